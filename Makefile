@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test quick lint docs
+
+install: .venv/installed
+
+# DeepSpeed looks for torch while it installs, so torch goes first.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt torch
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+demo: install
+	mkdir -p runs
+	$(BIN)/python -X utf8 -c "from pydoc_data.topics import topics; print(*dict.fromkeys(topics.values()))" > runs/python_reference.txt
+	$(BIN)/accelerate launch train.py --config configs/demo.yaml --train_data runs/python_reference.txt
+
+test: install
+	$(BIN)/pytest
+
+quick: install
+	$(BIN)/pytest -m "not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python docs/make_options.py > docs/options.md

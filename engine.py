@@ -1,0 +1,3 @@
+from surestep.engine import Trainer
+
+__all__ = ["Trainer"]

@@ -1,0 +1,3 @@
+from surestep.loggers import TensorBoardLogger, WandbLogger, WrappedLogger
+
+__all__ = ["TensorBoardLogger", "WandbLogger", "WrappedLogger"]

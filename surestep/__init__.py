@@ -1,0 +1,23 @@
+"""surestep: a thin training engine that gives the same result, whatever happens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .callbacks import Callback
+    from .config import Config
+    from .engine import Trainer
+    from .errors import SurestepError
+    from .tasks import Task
+
+__version__ = "0.1.0"
+__all__ = ["Callback", "Config", "SurestepError", "Task", "Trainer"]
+
+_HOMES = {"Callback": "callbacks", "Config": "config", "SurestepError": "errors", "Task": "tasks", "Trainer": "engine"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that `--help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'surestep' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,0 +1,268 @@
+"""One process and DDP. ZeroBackend overrides what differs under DeepSpeed."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import send_to_device
+from torch.nn.parallel import DistributedDataParallel
+
+from ..optim import Updater, plain_name
+from .ranks import Ranks
+from .zero_config import Settled
+
+WEIGHTS = "pytorch_model.bin"
+
+
+@dataclass
+class Shard:
+    """The part of a trained parameter that this rank updates: all of it, unless ZeRO has split it."""
+
+    name: str
+    shape: torch.Size
+    updater: int
+    slot: int  # Where `home` stands among its optimizer's tensors.
+    home: torch.Tensor  # The tensor that the optimizer steps.
+    span: tuple[int, int, int] | None = None  # Under ZeRO: start in `home`, start in the flat parameter, size.
+
+    def of(self, like_home: torch.Tensor) -> torch.Tensor:
+        return like_home if self.span is None else like_home[self.span[0] : self.span[0] + self.span[2]]
+
+    def pick(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole if self.span is None else whole.reshape(-1)[self.span[1] : self.span[1] + self.span[2]]
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self.of(self.home.data)
+
+
+class Backend(Ranks):
+    def __init__(self, settled: Settled, plugin: Callable[[], Any] | None = None) -> None:
+        if plugin is None and (integration := sys.modules.get("transformers.integrations.deepspeed")):
+            integration.unset_hf_deepspeed_config()  # Or an earlier ZeRO-3 run in this process would shard new models.
+        super().__init__(settled.config, plugin)
+        self.settled, self.config, self.stage = settled, settled.config, settled.stage
+        # On a CPU a number is read at once. Elsewhere reading makes the host wait, so it is put off.
+        self.lazy = self.device.type != "cpu"
+        self.generator: torch.Generator | None = None
+        if self.device.type == "mps":
+            self.generator = torch.mps._get_default_mps_generator()
+        elif self.lazy:
+            module = torch.get_device_module(self.device)
+            module.init()
+            self.generator = module.default_generators[module.current_device()]
+        elif self.config.mixed_precision == "fp16" and not self.stage:
+            # torch can do fp16 on a CPU, but Accelerate would silently run fp32.
+            self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
+        self.scaler = self.accelerator.scaler
+
+    @property
+    def layout(self) -> str:
+        if self.world == 1 and not self.stage:
+            return "1 process"
+        return f"{self.world} process{'es' * (self.world > 1)}, {f'ZeRO-{self.stage}' if self.stage else 'DDP'}"
+
+    # Setting up
+
+    def attach(self, model: torch.nn.Module) -> None:
+        """Take the user's model, and undo what an earlier Trainer's `prepare` left on it."""
+        self.given = model.module if isinstance(model, DistributedDataParallel) else model
+        self.model: torch.nn.Module = getattr(self.given, "_orig_mod", self.given)
+        for module in (self.given, self.model):
+            vars(module).pop("_is_accelerate_prepared", None)
+            if "_original_forward" in vars(module):
+                module.forward = vars(module).pop("_original_forward")
+        # An adapter's base weights come from their own source, and are left out of checkpoints.
+        self.saves_frozen = not hasattr(self.model, "peft_config")
+
+    def prepare(self, updaters: list[Updater], batch_size: int, accumulation: int) -> None:
+        self.updaters = updaters
+        pairs = [part for updater in updaters for part in (updater.optimizer, updater.scheduler)]
+        prepared = self.accelerator.prepare(self.given, *pairs)
+        self.wrapped, self.optimizers, self.schedulers = prepared[0], prepared[1::2], prepared[2::2]
+        self._ddp = self.wrapped if isinstance(self.wrapped, DistributedDataParallel) else None
+        self.for_eval = self._ddp.module if self._ddp else self.wrapped
+        kept = self.model.state_dict(keep_vars=True).keys()
+        self._buffers = [name for name, _ in self.model.named_buffers() if name in kept and self.world > 1]
+        self.accelerator.register_save_state_pre_hook(self._use_plain_names)
+        self.accelerator.register_load_state_pre_hook(self._load_plain_names)
+        self.share_buffers()
+
+    # A step
+
+    def to_device(self, batch: Any) -> Any:
+        return batch if self.device.type == "cpu" else send_to_device(batch, self.device, non_blocking=True)
+
+    def cast_inputs(self, batch: Any) -> Any:
+        return batch
+
+    def cast_output(self, output: Any) -> Any:
+        return output
+
+    def read(self, value: Any) -> Any:
+        """A number for the log, without its graph."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.detach().clone() if self.lazy else value.item()
+
+    def no_loss(self) -> torch.Tensor:
+        """A zero that reaches every parameter, so that this rank still joins the reduction of each."""
+        parameters = [p for updater in self.updaters for p in updater.parameters] if self.world > 1 else []
+        return sum((p.sum() * 0.0 for p in parameters), torch.zeros((), device=self.device, requires_grad=True))
+
+    def begin(self, last: bool) -> None:
+        """Announce a micro-batch. Gradients are reduced once a step, with the last one."""
+        if self._ddp:
+            self._ddp.require_backward_grad_sync = last  # What no_sync() sets.
+
+    def _contagious(self, loss: torch.Tensor) -> torch.Tensor:
+        """A loss that is not finite gets a NaN gradient, which the reduction carries to every rank."""
+        if self.lazy:
+            return loss * (loss.detach() * 0 + 1)
+        return loss if math.isfinite(loss.item()) else loss * math.nan
+
+    def backward(self, loss: torch.Tensor, updater: Updater) -> None:
+        loss = self._contagious(loss)
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def finish_gradients(self, updater: Updater) -> None:
+        """After this, the gradients are those of the whole step, unscaled and not yet clipped."""
+        if self.scaler:
+            self.scaler.unscale_(updater.optimizer)
+
+    def update(self, updater: Updater) -> Any:
+        """Clip and step, unless the gradient is not finite. Returns the gradient's norm.
+
+        The optimizer inside Accelerate's wrapper is called directly: the wrapper looks up packages and signatures
+        on every call.
+        """
+        optimizer: Any = updater.optimizer
+        gradients = [gradient for p in updater.parameters if (gradient := p.grad) is not None]
+        if not gradients:
+            return 0.0
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+        unread = self.lazy and updater.fused  # A fused kernel skips by itself, and the host never waits.
+        value = norm if unread else norm.item()
+        if updater.max_grad_norm and (unread or updater.max_grad_norm < value + 1e-6 < math.inf):  # type: ignore[operator]
+            torch._foreach_mul_(gradients, torch.clamp(updater.max_grad_norm / (norm + 1e-6), max=1.0))
+        if self.scaler:
+            self.scaler.step(optimizer)
+        elif unread:
+            optimizer.found_inf = (~norm.isfinite()).float()
+            optimizer.step()
+            del optimizer.found_inf
+        elif math.isfinite(value):
+            optimizer.step()
+        self._stepped = True
+        for parameter in updater.parameters:
+            parameter.grad = None
+        return value
+
+    _stepped = False
+
+    def end_step(self) -> None:
+        if self.scaler and self._stepped:
+            self.scaler.update()
+        self._stepped = False
+        if self._buffers:
+            self.share_buffers()
+
+    def share_buffers(self) -> None:
+        """Rank 0's buffers (BatchNorm's statistics) hold for all, so that eval and resume see one model."""
+        by_dtype = defaultdict(list)
+        for name in self._buffers:
+            buffer = self.model.get_buffer(name)
+            by_dtype[buffer.dtype].append(buffer.data)
+        for buffers in by_dtype.values():
+            flat = torch.cat([buffer.reshape(-1) for buffer in buffers]).to(self.device)
+            dist.broadcast(flat.view(torch.uint8), 0)
+            for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
+                buffer.copy_(part.view_as(buffer))
+
+    # Weights
+
+    def names(self) -> dict[torch.Tensor, str]:
+        return {parameter: plain_name(name) for name, parameter in self.model.named_parameters()}
+
+    def shards(self) -> list[Shard]:
+        names = self.names()
+        return [
+            Shard(names[parameter], parameter.shape, index, slot, parameter)
+            for index, updater in enumerate(self.updaters)
+            for slot, parameter in enumerate(updater.parameters)
+        ]
+
+    def whole(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+        """Join the ranks' `values` for one parameter. Every rank must call it; rank 0's result counts."""
+        return values
+
+    def refresh(self) -> None:
+        """Make the model compute with what the shards now hold."""
+
+    @contextmanager
+    def using(self, values: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Run with other weights, one tensor for each shard, and then put the real ones back."""
+        homes = [shard.values for shard in self.shards()]
+        real = [home.to("cpu", copy=True) for home in homes]
+        try:
+            torch._foreach_copy_(homes, list(values))
+            self.refresh()
+            yield
+        finally:
+            for home, value in zip(homes, real, strict=True):
+                home.copy_(value)
+            self.refresh()
+
+    def state(self, frozen: bool = True) -> dict[str, Any]:
+        """The model's live tensors under its own names."""
+        return {
+            plain_name(name): tensor
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if frozen or not isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+        }
+
+    def weights(self, frozen: bool = True) -> dict[str, Any]:
+        """The whole state dict, valid on rank 0. Every rank must call it."""
+        return {name: value.detach() if torch.is_tensor(value) else value for name, value in self.state(frozen).items()}
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Load those of the model's tensors that `weights` has."""
+        mine = {name: weights[plain_name(name)] for name in self.model.state_dict() if plain_name(name) in weights}
+        self.model.load_state_dict(mine, strict=False)
+
+    # Checkpoints
+
+    def _use_plain_names(self, models: list[Any], weights: list[Any], folder: str) -> None:
+        weights[:] = [self.weights(self.saves_frozen)]
+
+    def _load_plain_names(self, models: list[Any], folder: str) -> None:
+        models.clear()
+        self.load_weights(torch.load(Path(folder) / WEIGHTS, "cpu", weights_only=True, mmap=True))
+
+    def save_state(self, folder: Path) -> None:
+        # torch's format keeps shared and strided tensors as they are. It is read back with weights_only.
+        self.accelerator.save_state(str(folder), safe_serialization=False)
+
+    def load_state(self, folder: Path) -> None:
+        self.accelerator.load_state(str(folder), map_location="cpu")
+
+    def saving(self, write: Callable[[], None]) -> None:
+        """Have every rank write its part, and wait for all."""
+        self.everywhere(write)
+
+    def describe_shards(self) -> list[Any]:
+        """Where each parameter lies in this rank's files."""
+        return [[shard.name, shard.updater, shard.slot, shard.span and list(shard.span)] for shard in self.shards()]
+
+    def restore(self, folder: Path, layout: dict[str, Any]) -> None:
+        self.load_state(folder)
+        for updater in self.updaters:
+            updater.reapply()

@@ -1,0 +1,273 @@
+"""A user's DeepSpeed file and the launcher's settings, reconciled with the options.
+
+The file's optimizer, schedule, precision, clipping and batch sizes become ordinary options, so that they mean the same
+under every layout. DeepSpeed gets the rest.
+"""
+
+import copy
+import json
+import os
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import parse_flag_from_env
+
+from ..config import Config
+from ..errors import SurestepError, did_you_mean
+from ..files import read_text
+from ..optim import optimizer_class
+
+AUTO = "auto"
+_PACKAGE = Path(__file__).parents[1]
+SHIPPED = _PACKAGE / "ds_configs" if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent / "ds_configs"
+_SECTIONS = ("zero_optimization", "fp16", "bf16", "bfloat16", "amp", "optimizer", "scheduler", "tensor_parallel")
+_NUMBERS = {
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "train_batch_size": "global_batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+}
+
+
+@dataclass
+class Settled:
+    config: Config
+    source: str = "the launcher"
+    file: dict[str, Any] = field(default_factory=dict)
+    stage: int = 0
+    adopted: dict[str, Any] = field(default_factory=dict)  # Options that the file or the launcher set.
+    substitutes: list[str] = field(default_factory=list)  # What runs in place of something that cannot.
+
+
+def _read(name: str) -> dict[str, Any]:
+    shipped = {path.stem: path for path in SHIPPED.glob("*.json")}
+    path = Path(name)
+    if not path.is_file() and (key := name.removeprefix("ds_configs/").removesuffix(".json")) in shipped:
+        path = shipped[key]
+    if not path.is_file():
+        raise SurestepError(
+            f'deepspeed is "{name}", but there is no such file. Give a path, or one of {", ".join(sorted(shipped))}.'
+        )
+
+    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise SurestepError(f'{name}: "{twice[0]}" is set twice in one section. Keep one.')
+        return {key: AUTO if isinstance(value, str) and value.lower() == AUTO else value for key, value in pairs}
+
+    # DeepSpeed allows comments and trailing commas. Strings are matched first, so that they stay as they are.
+    text = read_text(path).rstrip("\x1a")
+    for noise in (r"//[^\n]*|#[^\n]*|/\*.*?\*/", r",(?=\s*[}\]])"):
+        pattern = rf'("(?:\\.|[^"\\])*")|{noise}'
+        text = re.sub(pattern, lambda match: match[1] or "\n" * match[0].count("\n"), text, flags=re.DOTALL)
+    try:
+        file = json.loads(text, object_pairs_hook=once)
+    except json.JSONDecodeError as error:
+        raise SurestepError(f"{name} line {error.lineno}: {error.msg}. Correct the JSON.") from None
+    if not isinstance(file, dict):
+        raise SurestepError(f'{name} should hold one JSON object, such as {{"zero_optimization": {{"stage": 2}}}}.')
+    for key, value in file.items():
+        if key in _SECTIONS and not isinstance(value, dict) and value not in (AUTO, None):
+            raise SurestepError(f'{name}: "{key}" is {value!r}, but should be a section in braces.')
+        # DeepSpeed ignores a key that it does not know, and would train without the setting.
+        for known in (*_SECTIONS, *_NUMBERS):
+            near = len(known) > 8 and abs(len(key) - len(known)) < 2 and key[:4] == known[:4] and did_you_mean(key, [known])
+            if key not in (*_SECTIONS, *_NUMBERS) and (near or key.strip().lower() == known):
+                raise SurestepError(f'{name}: DeepSpeed has no setting "{key}". Did you mean "{known}"?')
+    return {key: value for key, value in file.items() if key not in _SECTIONS or isinstance(value, dict)}
+
+
+def _from_launcher() -> dict[str, Any]:
+    """The file that `accelerate launch --use_deepspeed` describes with its own flags."""
+    zero: dict[str, Any] = {"stage": int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 2))}
+    for part in ("optimizer", "param"):
+        zero[f"offload_{part}"] = {"device": os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE", "none")}
+    return {"zero_optimization": zero}
+
+
+def _set(section: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if value != AUTO}
+
+
+def _on(section: Any) -> bool | None:
+    value = str((section or {}).get("enabled", AUTO)).lower()
+    return None if value == AUTO else value in ("true", "1")
+
+
+# Something that the file or the launcher says: its place there, our option, and the value.
+Claim = tuple[str, str, Any]
+
+
+def _optimizer_claims(section: dict[str, Any], settled: Settled, cpu: bool) -> list[Claim]:
+    given = _set(section.get("params") or {})
+    claims = [(f"optimizer.params.{key}", key, given.pop(key)) for key in ("lr", "weight_decay") if key in given]
+    written = str(section.get("type", AUTO))
+    name = written.lower()
+    if name == "lion" and shutil.which("c++"):
+        offloaded = settled.file["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none"
+        name = f"deepspeed.ops.lion.{'DeepSpeedCPULion' if cpu or offloaded else 'FusedLion'}"
+    elif name in ("adam", "adamw", "fusedadam", "cpuadam", "lion", "lamb", "onebitadam", "onebitlamb", "zerooneadam"):
+        # DeepSpeed's "Adam" decouples its weight decay unless told otherwise.
+        name = "adamw" if name == "adamw" or given.get("adam_w_mode", True) else "adam"
+        dropped = [key for key in given if key not in ("betas", "eps", "amsgrad", "adam_w_mode", "torch_adam")]
+        if not given.get("torch_adam") or dropped:
+            settled.substitutes.append(
+                f"torch's fused {optimizer_class(name).__name__}, which needs no compiler, runs in place of "
+                f"DeepSpeed's {written}" + (f", without {', '.join(dropped)}" if dropped else "")
+            )
+        given = {key: given[key] for key in ("betas", "eps", "amsgrad") if key in given}
+    claims += [("optimizer.type", "optimizer", name)] if name != AUTO else []
+    return claims + [(f"optimizer.params.{key}", f"optimizer_args.{key}", value) for key, value in given.items()]
+
+
+def _scheduler_claims(section: dict[str, Any]) -> list[Claim]:
+    given = _set(section.get("params") or {})
+    ours = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps"}
+    claims = [(f"scheduler.params.{key}", ours.get(key, f"lr_scheduler_args.{key}"), value) for key, value in given.items()]
+    if (name := section.get("type", AUTO)) == AUTO:
+        return [claim for claim in claims if claim[1] in ours.values()]
+    return [("scheduler.type", "lr_scheduler", str(name).lower()), *claims]
+
+
+def _claims(settled: Settled, cpu: bool) -> list[Claim]:
+    file, environment = settled.file, os.environ
+    claims = [(key, option, file[key]) for key, option in _NUMBERS.items() if file.get(key, AUTO) != AUTO]
+    if _on(file.pop("amp", None)):
+        file["fp16"] = {"enabled": True}
+        settled.substitutes.append("DeepSpeed's fp16 runs in place of Apex AMP")
+    file["bf16"] = file.pop("bfloat16", file.get("bf16", {}))
+    for kind in ("fp16", "bf16"):
+        if _on(file.get(kind)):
+            claims.append((f"{kind}.enabled", "mixed_precision", kind))
+    claims += _optimizer_claims(file.pop("optimizer", {}), settled, cpu) + _scheduler_claims(file.pop("scheduler", {}))
+    # The launcher exports its defaults too, so only other values count as the user's.
+    if (precision := environment.get("ACCELERATE_MIXED_PRECISION", "no")) != "no" and (
+        settled.source != "the launcher" or not settled.config.given("mixed_precision")
+    ):
+        claims.append(("the launcher's mixed_precision", "mixed_precision", precision))
+    for option, key in (("gradient_accumulation_steps", "ACCUMULATION_STEPS"), ("max_grad_norm", "CLIPPING")):
+        if (value := environment.get(f"ACCELERATE_GRADIENT_{key}", AUTO)) not in (AUTO, "1", "none"):
+            claims.append((f"the launcher's gradient_{key.lower()}", option, float(value)))
+    return claims
+
+
+def _adopt(settled: Settled, claims: list[Claim]) -> None:
+    """Take each claim as an option. Where the user set that option otherwise, list every conflict in one error."""
+    config, conflicts = settled.config, []
+    places: dict[str, str] = {}
+    for place, path, value in claims:
+        option, _, key = path.partition(".")
+        if key:
+            mine = getattr(config, option).get(key)
+            settled.adopted.setdefault(option, dict(getattr(config, option)))[key] = value
+        else:
+            value = getattr(Config().changed({option: value}, {option: f"{settled.source}, {place}"}), option)
+            mine = getattr(config, option) if config.given(option) else None
+            if option in places and settled.adopted[option] != value and mine is None:
+                conflicts.append(f"{place} is {value}, but {places[option]} is {settled.adopted[option]}")
+            settled.adopted[option], places[option] = value, place
+        if mine is not None and (list(mine) if isinstance(mine, tuple) else mine) != value and str(mine).lower() != value:
+            conflicts.append(f"{place} is {value}, but {path} is {mine}")
+
+    def stated(option: str) -> Any:
+        return getattr(config, option) if config.given(option) else None
+
+    if (precision := settled.adopted.get("mixed_precision", config.mixed_precision)) != "no" and _on(settled.file.get(precision)) is False:
+        conflicts.append(f"{precision}.enabled is false, but mixed_precision is {precision}")
+    if "warmup_steps" in places and stated("warmup_ratio") is not None and stated("warmup_steps") is None:
+        conflicts.append(f"{places['warmup_steps']} is {settled.adopted['warmup_steps']}, but warmup_ratio is {config.warmup_ratio}")
+    total = settled.adopted.get("lr_scheduler_args", {}).get("total_num_steps")
+    if total and config.max_steps and total != config.max_steps:
+        conflicts.append(f"scheduler.params.total_num_steps is {total}, but max_steps is {config.max_steps}")
+    settled.config = config.changed(settled.adopted)
+    size, accumulation = settled.config.global_batch_size, settled.adopted.get("gradient_accumulation_steps")
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    if size and accumulation and not settled.config.given("batch_size") and size % (accumulation * world) == 0:
+        settled.config = settled.config.changed({"batch_size": size // (accumulation * world)})
+    batch = settled.config.batch_size
+    if size and accumulation and isinstance(batch, int) and batch * accumulation * world != size:
+        conflicts.append(
+            f"{places['gradient_accumulation_steps']} is {accumulation}, but global_batch_size {size} at batch_size "
+            f"{batch} on {world} process(es) needs {size / batch / world:g}"
+        )
+    if conflicts:
+        raise SurestepError(
+            f"{settled.source} contradicts the options:\n  " + "\n  ".join(conflicts)
+            + '\nWrite "auto" for each of these in the file, or drop the option.'
+        )  # fmt: skip
+
+
+def _substitute(settled: Settled, cpu: bool) -> None:
+    """Put the nearest equivalent in place of what cannot run here."""
+    file, zero = settled.file, settled.file["zero_optimization"]
+    if cpu and settled.stage and settled.config.mixed_precision == "fp16":
+        settled.config = settled.config.changed({"mixed_precision": "bf16"})
+        settled.substitutes.append("DeepSpeed has no fp16 on a CPU, so bf16 runs in its place")
+    for part in ("offload_optimizer", "offload_param"):
+        offload = zero.get(part, {})
+        if offload.get("device") == "nvme" or offload.get("ratio", 1) != 1:
+            zero[part] = {"device": "cpu", "pin_memory": offload.get("pin_memory", False)}
+            settled.substitutes.append(f"{part} goes wholly to CPU memory, where export and EMA can read it")
+    in_fp32 = (file.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
+    if settled.stage == 1 and in_fp32 and settled.config.mixed_precision == "bf16":
+        settled.stage = 2
+        settled.substitutes.append("stage 2 runs in place of stage 1, which applies NaN updates with fp32 accumulation")
+
+
+def settle(config: Config, cpu: bool) -> Settled:
+    settled, name = Settled(config), config.deepspeed
+    if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        launched = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+        if name and launched != "none" and _read(name) != _read(launched):
+            raise SurestepError(f"--deepspeed is {name}, but the launcher's DeepSpeed file is {launched}. Give only one.")
+        name = name or (launched if launched != "none" else None)
+        settled.file = _from_launcher()
+    if name:
+        settled.source, settled.file = name, _read(name)
+    file = settled.file
+    zero = file["zero_optimization"] = {key: value for key, value in file.get("zero_optimization", {}).items() if value is not None}
+    for part in ("offload_optimizer", "offload_param"):
+        if part in zero:
+            zero[part] = _set(zero[part]) if isinstance(zero[part], dict) else {}
+    if zero.pop("cpu_offload", False) is True:  # The older spelling.
+        zero["offload_optimizer"] = {"device": "cpu"}
+    stage = {AUTO: "2"}.get(str(zero.get("stage", 0)), str(zero.get("stage", 0)))
+    if stage not in ("0", "1", "2", "3"):
+        raise SurestepError(f"{settled.source}: zero_optimization.stage is {stage}, but should be 0, 1, 2 or 3.")
+    settled.stage = int(stage)
+    for key, size in (("tensor_parallel", file.get("tensor_parallel", {}).get("autotp_size")), ("sequence_parallel_size", file.get("sequence_parallel_size"))):
+        if size not in (None, 0, 1, AUTO):
+            raise SurestepError(f"{settled.source} asks for {key}, which surestep does not support. Take it out of the file.")
+    _adopt(settled, _claims(settled, cpu))
+    _substitute(settled, cpu)
+    return settled
+
+
+def filled(settled: Settled, batch_size: int, accumulation: int, world: int, width: int | None) -> dict[str, Any]:
+    """The file for DeepSpeed. An "auto" that nothing here fills falls back to DeepSpeed's default."""
+    file = copy.deepcopy(settled.file)
+    zero = file["zero_optimization"]
+    if width:
+        # transformers' sizes, with a floor: a bucket for each tiny tensor would only slow a small model down.
+        bucket = max(width * width, 1 << 16)
+        sizes = {"reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": int(0.9 * bucket), "stage3_param_persistence_threshold": 10 * width}
+        zero |= {key: size for key, size in sizes.items() if zero.get(key) == AUTO}
+    zero["stage"] = settled.stage
+    for kind in ("fp16", "bf16"):
+        file[kind] = {**file.get(kind, {}), "enabled": settled.config.mixed_precision == kind}
+    file["bf16"]["check_grad_overflow"] = True  # Or stages 1 and 2 apply a NaN update.
+    file |= {
+        "train_micro_batch_size_per_gpu": batch_size,
+        "gradient_accumulation_steps": accumulation,
+        "train_batch_size": batch_size * accumulation * world,
+        "zero_force_ds_cpu_optimizer": False,
+        "steps_per_print": 10**12,
+    }
+
+    def without_auto(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: without_auto(value) if isinstance(value, dict) else value for key, value in _set(section).items()}
+
+    return without_auto(file)

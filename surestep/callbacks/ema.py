@@ -1,0 +1,56 @@
+"""A moving average of the trained weights, in fp32. Under ZeRO each rank averages its own shards."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..backend import Backend
+from . import Callback
+
+if TYPE_CHECKING:
+    from ..engine import Trainer
+
+
+class EMA(Callback):
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.average: list[torch.Tensor] = []
+        self.in_use = False
+
+    def _start(self) -> None:
+        self.shards = self.backend.shards()
+        self.live = [shard.values for shard in self.shards]
+        self.average = self.average or [values.to(torch.float32, copy=True) for values in self.live]
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        self._start()
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        config, step = trainer.config, trainer.train_state["step"]
+        if step % config.ema_interval == 0:
+            decay = min(config.ema_decay, (1 + step) / (config.ema_warmup + step)) ** config.ema_interval
+            torch._foreach_lerp_(self.average, [values.float() for values in self.live], 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        if self.in_use or not self.average:
+            yield
+            return
+        self.in_use = True
+        try:
+            with self.backend.using(self.average):
+                yield
+        finally:
+            self.in_use = False
+
+    def state_dict(self) -> dict[str, Any]:
+        # Whole tensors by name, so that any layout can take them back.
+        self._start()
+        return {shard.name: self.backend.whole(shard, mean) for shard, mean in zip(self.shards, self.average, strict=True)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._start()
+        for shard, mean in zip(self.shards, self.average, strict=True):
+            mean.copy_(shard.pick(state[shard.name]) if shard.name in state else shard.values)

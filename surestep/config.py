@@ -1,0 +1,175 @@
+"""Every engine option, once: type, default, help and checks. Keyword, YAML key and flag share each name."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from .options import Amount, Count, Natural, Options, Place, Positive, Several, Share, checked, word
+
+# What Trainer takes by position after val_dataset. The order is public.
+POSITIONAL = (
+    "batch_size", "weight_decay", "lr", "warmup_ratio", "num_workers", "lr_scheduler", "enable_ema", "num_epoch",
+    "log_to", "work_dir", "tb_logdir", "save_strategy", "save_step", "save_epoch", "eval_strategy", "eval_step",
+    "save_total_limit",
+)  # fmt: skip
+
+Strategy = Annotated[Literal["step", "epoch", "none"], word(steps="step", epochs="epoch", no="none", false="none")]
+Precision = Annotated[
+    Literal["no", "bf16", "fp16"], word(false="no", none="no", fp32="no", bfloat16="bf16", float16="fp16")
+]
+
+
+def _switch_or_path(value: Any) -> Any:
+    switches = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    return switches.get(str(value).lower(), value)
+
+
+class Data(Options):
+    """Batches"""
+
+    batch_size: Count = 8
+    """Examples in one micro-batch on one process."""
+    eval_batch_size: Count | None = None
+    """The same for eval. Default: batch_size."""
+    global_batch_size: Count | None = None
+    """Examples in one optimizer step, over all processes. Default: batch_size x accumulation x processes."""
+    gradient_accumulation_steps: Count | None = None
+    """Micro-batches per process in one step. A resumed run keeps its stored global batch."""
+    drop_last: bool = True
+    """Leave out an epoch's short last step. False: it is weighted by what it holds."""
+    num_workers: Natural = 0
+    """Loader processes per rank. The result does not depend on it."""
+    seed: Annotated[Natural, Field(lt=2**32)] = 42
+    """Decides the order of the data and every random draw."""
+
+
+class Length(Options):
+    """Length of the run"""
+
+    num_epoch: Positive = 1
+    """Passes over the training set."""
+    max_steps: Count | None = None
+    """Optimizer steps. Wins over num_epoch."""
+
+
+class Optimization(Options):
+    """Optimization"""
+
+    optimizer: str = "adamw"
+    """adamw, adam, sgd, rmsprop, adafactor, any other torch.optim class, or an import path."""
+    optimizer_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of the optimizer, such as {betas: [0.9, 0.99]}."""
+    lr: Amount = 3e-4
+    """Peak learning rate."""
+    weight_decay: Amount = 0.01
+    """Never applied to biases and norm weights."""
+    max_grad_norm: Amount = 1.0
+    """Clip the gradient to this norm. 0 turns clipping off."""
+    lr_scheduler: Annotated[str, word(none="constant_with_warmup")] = "linear"
+    """linear, cosine, constant, warmup_stable_decay, or another name from docs/optimization.md."""
+    lr_scheduler_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of the schedule."""
+    warmup_ratio: Share = 0.0
+    """Share of the run over which the learning rate rises from 0."""
+    warmup_steps: Natural | None = None
+    """The same as a number of steps. Wins over warmup_ratio."""
+    final_lr: Amount | None = None
+    """Where the schedule's decay ends. Default: 0."""
+
+
+class Losses(Options):
+    """Losses and averaging"""
+
+    loss_weights: dict[str, float] = Field(default_factory=dict)
+    """Factor of each *_loss output, for a model that returns no `loss`. Default: 1 each."""
+    max_bad_steps: Count = 10
+    """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
+    enable_ema: bool = False
+    """Keep an fp32 moving average of the weights, and use it for eval, sampling and export."""
+    ema_decay: Share = 0.999
+    """Share of the average that is kept in each step."""
+    ema_warmup: Natural = 10
+    """The decay at step s is at most (1 + s) / (ema_warmup + s). 0: no warm-up."""
+    ema_interval: Count = 1
+    """Update the average every this many steps, with the decay raised to that power."""
+
+
+class Hardware(Options):
+    """Hardware"""
+
+    mixed_precision: Precision = "no"
+    """no (fp32), bf16 or fp16. Default: what the launcher or the DeepSpeed file says."""
+    deepspeed: Place | None = None
+    """A DeepSpeed JSON file, or one of zero1, zero2, zero2_offload, zero3, zero3_offload."""
+
+
+class Saving(Options):
+    """Saving and resuming"""
+
+    work_dir: Place = "runs/default"
+    """The run folder."""
+    resume: Annotated[bool | Place, BeforeValidator(_switch_or_path)] = True
+    """true: carry on from the newest whole checkpoint in work_dir. false: insist on a new run. Or a checkpoint."""
+    save_strategy: Strategy = "epoch"
+    """step, epoch or none. A run also saves whenever it ends or is stopped."""
+    save_step: Count = 500
+    """Steps between saves, with save_strategy step."""
+    save_epoch: Positive = 1
+    """Epochs between saves, with save_strategy epoch. May be a fraction."""
+    save_total_limit: Count | None = None
+    """Checkpoints to keep. Default: all."""
+
+
+class Evaluation(Options):
+    """Evaluation"""
+
+    eval_strategy: Strategy = "epoch"
+    """step, epoch or none. Unless none, the last step is evaluated too."""
+    eval_step: Count = 500
+    """Steps between evals, with eval_strategy step."""
+    eval_epoch: Positive = 1
+    """Epochs between evals, with eval_strategy epoch. May be a fraction."""
+    monitor: str | None = None
+    """The figure that picks best/, such as accuracy, eval/loss or train/loss. Default: the eval loss."""
+    monitor_mode: Annotated[Literal["auto", "min", "max"], word(lower="min", higher="max")] = "auto"
+    """Whether lower or higher is better. auto knows the usual names."""
+
+
+class Logging(Options):
+    """Logging"""
+
+    log_to: Several[Annotated[Literal["tensorboard", "wandb", "none"], word(no="none", false="none")]] = Field(
+        default_factory=lambda: ["tensorboard"]  # type: ignore[arg-type]
+    )
+    """Any of tensorboard, wandb, none. The console and metrics.jsonl are always written."""
+    log_step: Count = 10
+    """Steps between log lines. Losses are the weighted mean since the last line."""
+    tb_logdir: Place | None = None
+    """Events go to tb_logdir/<work_dir's name>. Default: work_dir/tensorboard."""
+    progress: Annotated[Literal["auto", "bar", "plain", "json", "none"], word(no="none", false="none")] = "auto"
+    """auto is a bar on a terminal and plain lines elsewhere."""
+
+
+SECTIONS = (Data, Length, Optimization, Losses, Hardware, Saving, Evaluation, Logging)
+
+
+class Config(Logging, Evaluation, Saving, Hardware, Losses, Optimization, Length, Data):
+    """The options of a run. docs/options.md lists them."""
+
+    @model_validator(mode="after")
+    def _an_interval_names_its_strategy(self) -> Self:
+        # `--save_step 100` alone must not be ignored because the default strategy is by epoch.
+        for kind in ("save", "eval"):
+            if self.given(f"{kind}_step") and not self.given(f"{kind}_strategy") and not self.given(f"{kind}_epoch"):
+                setattr(self, f"{kind}_strategy", "step")
+        return self
+
+    def given(self, name: str) -> bool:
+        """Whether the user set this option, as opposed to leaving its default."""
+        return name in self.model_fields_set and getattr(self, name) is not None
+
+    def changed(self, values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> "Config":
+        """A checked copy with these values. `places` says where each came from, for errors."""
+        mine = self.model_dump(include=self.model_fields_set, exclude_unset=True)
+        return checked(Config, {**mine, **values}, Config.model_fields, places or {})

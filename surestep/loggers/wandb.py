@@ -1,0 +1,37 @@
+"""Weights & Biases."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import require
+from .base import Logger, keyed, rank
+
+
+class WandbLogger(Logger):
+    def __init__(self, work_dir: str | Path, **settings: Any) -> None:
+        """`settings` go to wandb.init."""
+        self.wandb = require("wandb", "wandb")
+        self.run = None
+        if rank() == 0:
+            Path(work_dir).mkdir(parents=True, exist_ok=True)
+            settings = {"name": Path(work_dir).resolve().name, **{key: value for key, value in settings.items() if value}}
+            self.run = self.wandb.init(dir=str(work_dir), resume="allow", reinit="create_new", **settings)
+            # W&B drops a point whose own step is not new, as after a resume. So ours is a figure, and the x axis.
+            self.run.define_metric("step")
+            self.run.define_metric("*", step_metric="step")
+
+    def log(self, items: Mapping[str, Any], step: int, prefix: str | None = "train") -> None:
+        if self.run is not None:
+            self.run.log({**{key: self._converted(value) for key, value in keyed(items, prefix).items()}, "step": step})
+
+    def _converted(self, value: Any) -> Any:
+        return self.wandb.Table(columns=["text"], data=[[value]]) if isinstance(value, str) else value
+
+    def log_config(self, config: Mapping[str, Any]) -> None:
+        if self.run is not None:
+            self.run.config.update(dict(config), allow_val_change=True)
+
+    def close(self) -> None:
+        if self.run is not None:
+            self.run.finish()

@@ -1,0 +1,129 @@
+"""Learning-rate schedules, as functions of the step.
+
+The names and values are transformers'. They are written out because importing its schedules loads its model code,
+which takes seconds.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .config import Optimization
+from .errors import SurestepError, did_you_mean
+
+Curve = Callable[[int], float]
+
+
+def _half_wave(progress: float) -> float:
+    return max(0.0, 0.5 * (1.0 + math.cos(math.pi * progress)))
+
+
+DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1.0 - progress,
+    "cosine": _half_wave,
+    "1-sqrt": lambda progress: 1.0 - math.sqrt(progress),
+}
+
+# Each shape gives the curve from 1 to 0 over the `span` steps after the warm-up, counted from there.
+
+
+def linear(warmup: int, span: int) -> Curve:
+    return lambda step: max(0.0, (span - step) / span)
+
+
+def cosine(warmup: int, span: int, num_cycles: float = 0.5) -> Curve:
+    return lambda step: _half_wave(num_cycles * 2.0 * step / span)
+
+
+def cosine_with_restarts(warmup: int, span: int, num_cycles: float = 1) -> Curve:
+    return lambda step: _half_wave(num_cycles * step / span % 1.0) if step < span else 0.0
+
+
+def cosine_one_ahead(warmup: int, span: int, num_cycles: float = 0.5) -> Curve:
+    return lambda step: _half_wave(num_cycles * 2.0 * (step + 1) / span)
+
+
+def polynomial(warmup: int, span: int, power: float = 1.0) -> Curve:
+    return lambda step: max(0.0, 1 - step / span) ** power
+
+
+def constant(warmup: int, span: int) -> Curve:
+    return lambda step: 1.0
+
+
+def inverse_sqrt(warmup: int, span: int, timescale: int | None = None) -> Curve:
+    scale = timescale or warmup or 10_000
+    return lambda step: 1.0 / math.sqrt((step + scale) / scale)
+
+
+def warmup_stable_decay(warmup: int, span: int, num_decay_steps: int | None = None, decay_type: str = "cosine") -> Curve:
+    decay, shape = num_decay_steps or max(1, span // 5), DECAYS[decay_type]
+    return lambda step: shape(min(1.0, max(0.0, (step - span + decay) / decay)))
+
+
+SHAPES: dict[str, Callable[..., Curve]] = {
+    "linear": linear,
+    "cosine": cosine,
+    "cosine_with_min_lr": cosine,
+    "cosine_warmup_with_min_lr": cosine_one_ahead,
+    "cosine_with_restarts": cosine_with_restarts,
+    "polynomial": polynomial,
+    "constant": constant,
+    "constant_with_warmup": constant,
+    "inverse_sqrt": inverse_sqrt,
+    "warmup_stable_decay": warmup_stable_decay,
+}
+
+
+def warmup_steps(options: Optimization, total: int) -> int:
+    return math.ceil(round(options.warmup_ratio * total, 6)) if options.warmup_steps is None else options.warmup_steps
+
+
+def curve(options: Optimization, total: int) -> Curve:
+    """The factor on the peak learning rate, by the number of steps done."""
+    name, arguments, peak = options.lr_scheduler, dict(options.lr_scheduler_args), options.lr or 1.0
+    if name not in SHAPES:
+        raise SurestepError(f'lr_scheduler is "{name}", but should be one of {", ".join(SHAPES)}.{did_you_mean(name, SHAPES)}')
+    # transformers has four names for the final rate.
+    floor = 1e-7 / peak if name == "polynomial" else 0.0
+    for key, unit in (("min_lr", peak), ("lr_end", peak), ("min_lr_rate", 1.0), ("min_lr_ratio", 1.0)):
+        floor = arguments.pop(key) / unit if key in arguments else floor
+    floor = floor if options.final_lr is None else options.final_lr / peak
+    warmup, ahead = warmup_steps(options, total), name == "cosine_warmup_with_min_lr"
+    try:
+        shape = SHAPES[name](warmup, max(1, total - warmup), **arguments)
+        shape(1)
+    except (TypeError, KeyError) as error:
+        takes = list(inspect.signature(SHAPES[name]).parameters)[2:]
+        raise SurestepError(
+            f"lr_scheduler_args is {options.lr_scheduler_args}, but {name} takes {takes or 'none'} ({error})."
+        ) from None
+    return lambda step: (step + ahead) / warmup if step < warmup else shape(step - warmup) * (1 - floor) + floor
+
+
+class Schedule(torch.optim.lr_scheduler.LRScheduler):
+    """Sets each group's rate from the step alone, so a resume with a new `lr` or length takes effect at once."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, factor: Curve) -> None:
+        # The base class's set-up is left out: it wraps optimizer.step only to warn about the order of calls.
+        self.optimizer, self.factor = optimizer, factor
+        self.base_lrs = [group["lr"] for group in optimizer.param_groups]
+        self.scale = 1.0  # Lowered on a plateau.
+        self.step(0)
+
+    def step(self, epoch: int | None = None) -> None:
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        factor = self.factor(self.last_epoch) * self.scale
+        self._last_lr = [base * factor for base in self.base_lrs]
+        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = lr
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch, "scale": self.scale}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scale = state_dict.get("scale", 1.0)
+        self.step(state_dict["last_epoch"])

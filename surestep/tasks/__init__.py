@@ -1,0 +1,21 @@
+"""A task hands the engine a model and data. Tasks never import the engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+
+@dataclass
+class Task:
+    """What a `--task` function returns. Each field is the Trainer argument of the same name."""
+
+    model: Any
+    train_dataset: Any
+    val_dataset: Any = None
+    _: KW_ONLY
+    collate_fn: Callable[..., Any] | None = None
+    loss_fn: Callable[..., Any] | None = None
+    batch_weight: Callable[..., Any] | None = None
+    lengths: Any = None
+    tokenizer: Any = None
+    callbacks: Sequence[Any] = ()

@@ -1,0 +1,37 @@
+"""Shows what a language model writes when its run is over."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..callbacks import Callback
+from ..loggers import WrappedLogger
+
+if TYPE_CHECKING:
+    from ..engine import Trainer
+
+log = WrappedLogger(__name__)
+
+
+class ShowSample(Callback):
+    def __init__(self, prompt: list[int], tokens: int, context: int) -> None:
+        self.prompt, self.tokens, self.context = prompt, tokens, context
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if not trainer.finished:
+            return
+        tokens, end = list(self.prompt), trainer.tokenizer.eos_token_id
+        # A plain loop, not generate(): the window slides past a short context, and ZeRO-3 needs every rank in
+        # every forward pass, so all follow rank 0's draw.
+        with trainer.evaluating():
+            for _ in range(self.tokens):
+                window = torch.tensor([tokens[-self.context :]], device=trainer.accelerator.device)
+                logits = trainer.backend.for_eval(input_ids=window, use_cache=False).logits[0, -1].float()
+                likely = logits.nan_to_num().topk(min(40, len(logits)))
+                drawn = int(likely.indices[torch.multinomial((likely.values / 0.8).softmax(-1), 1)])
+                tokens.append(trainer.backend.gather(drawn)[0])
+                if tokens[-1] == end:
+                    break
+        text = trainer.tokenizer.decode(tokens, skip_special_tokens=True)
+        log.info(f"A sample:\n{text}\n")
+        trainer.log({"text": text}, "sample")
