@@ -187,6 +187,7 @@ class Trainer:
             raise SurestepError("There is no train_dataset to train on. Give one, or call evaluate() instead.")
         with ExitStack() as stack:
             stack.enter_context(self.run.held())
+            stack.callback(self.saver.drain)
             source = self.backend.first(self.saver.find)
             if source:
                 self.saver.check(source)  # Up to here, a refused launch has changed nothing.

@@ -116,6 +116,12 @@ class Saver:
     def failed(self) -> bool:
         return self.in_flight is not None and self.in_flight.done() and self.in_flight.exception() is not None
 
+    def drain(self) -> None:
+        """Let the save in flight end, without the other ranks, so that a failing run still gets its checkpoint."""
+        if self.in_flight and (error := self.in_flight.exception()):
+            log.error(str(error))
+        self.in_flight = None
+
     def wait(self) -> None:
         """Wait for the save in flight. If it failed, every rank raises its error."""
         in_flight, self.in_flight = self.in_flight, None
