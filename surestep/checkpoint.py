@@ -82,7 +82,7 @@ def listed(work_dir: Path) -> list[Path]:
 
 
 def newest_whole(folders: list[Path], check: Callable[[Path], str | None] = fault) -> Path | None:
-    faults = []
+    faults: list[str] = []
     for folder in reversed(folders):
         if (found := check(folder)) is None:
             for found in faults:

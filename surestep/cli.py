@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def build_task(request: Request, config: "Config") -> Task:
     from_engine = {"config": config, **dict(config)}
     wanted = inspect.signature(request.function).parameters
-    task = request.function(**request.task_options, **{name: from_engine[name] for name in wanted if name in from_engine})
+    task = request.function(
+        **request.task_options, **{name: from_engine[name] for name in wanted if name in from_engine}
+    )
     if not isinstance(task, Task):
         raise SurestepError(
             f"{request.command.task} returned {type(task).__name__}. "

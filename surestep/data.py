@@ -32,7 +32,9 @@ def collate(examples: list[Any], field: str = "an example") -> Any:
     try:
         if isinstance(leaf, int | float):
             return torch.tensor(examples)
-        if isinstance(first, torch.Tensor) or (isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc"):
+        if isinstance(first, torch.Tensor) or (
+            isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc"
+        ):
             return default_collate(examples)
     except (RuntimeError, ValueError, TypeError) as error:
         raise SurestepError(f"Cannot stack {field} into a batch: {error}. Give a collate_fn that pads.") from None

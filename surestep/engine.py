@@ -74,7 +74,9 @@ class Trainer:
         self.ema = next((callback for callback in self.callbacks.all if isinstance(callback, EMA)), None)
 
         stored = self.saver.stored()
-        self.feed = Feed(backend, train_dataset, stored, collate_fn=collate_fn, batch_weight=batch_weight, lengths=lengths)
+        self.feed = Feed(
+            backend, train_dataset, stored, collate_fn=collate_fn, batch_weight=batch_weight, lengths=lengths
+        )
         self.total_steps = self.feed.total_steps
         self.updaters = build_updaters(self.model, self.config, self.total_steps, backend.device)
         backend.prepare(self.updaters, self.feed.batch_size, self.feed.accumulation)
@@ -95,7 +97,8 @@ class Trainer:
                 self._advance(step)
                 fire("on_step_end")
 
-                last, fresh = step.number == self.total_steps, {}
+                last = step.number == self.total_steps
+                fresh: dict[str, float] = {}
                 if last or step.number % config.log_step == 0:
                     fresh |= self._log_training()
                 if self._due(step, config.eval_strategy, config.eval_step, config.eval_epoch, last):
@@ -290,7 +293,9 @@ class Trainer:
 
 def _configured(config: Config | None, positional: Sequence[Any], options: dict[str, Any]) -> Config:
     if len(positional) > len(POSITIONAL):
-        raise SurestepError(f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest.")
+        raise SurestepError(
+            f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest."
+        )
     by_position = dict(zip(POSITIONAL, positional, strict=False))
     if twice := by_position.keys() & options.keys():
         raise SurestepError(f"{', '.join(sorted(twice))} is given by position and by name. Keep one.")

@@ -43,7 +43,11 @@ def score(trainer: "Trainer", dataset: Any, title: str) -> dict[str, float]:
             entries += objective.entries(scalars, objective.terms(scalars), micro.weights)
         del output
     values = to_floats([entry[1] for entry in entries])
-    mine = [(key, value * factor * weight, weight) for (key, _, weight, factor), value in zip(entries, values, strict=True) if weight]
+    mine = [
+        (key, value * factor * weight, weight)
+        for (key, _, weight, factor), value in zip(entries, values, strict=True)
+        if weight
+    ]
     columns = defaultdict(list)
     for rows in trainer.accelerator.gather_for_metrics([mine], use_gather_object=True):
         for key, total, weight in rows:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-
 from . import seeding
 from .backend import Backend
 from .data import Fetcher, collate, load, shifts_labels
@@ -36,7 +35,9 @@ class Feed:
         config = self.config
         self.global_batch = global_batch_size(backend, stored.get("identity", {}).get("global_batch_size"))
         self.batch_size = config.batch_size
-        self.fetcher = Fetcher(dataset, collate_fn or collate, batch_weight, shifts_labels(backend.model), config.seed, seeding.LOAD)
+        self.fetcher = Fetcher(
+            dataset, collate_fn or collate, batch_weight, shifts_labels(backend.model), config.seed, seeding.LOAD
+        )
         self.size = len(dataset) if dataset is not None else 0
         self.total_steps = self.steps_per_epoch = 0
         if dataset is not None:

@@ -73,7 +73,10 @@ def task_options(function: Callable[..., Any]) -> type[Options]:
     """The function's parameters as options. One named `config`, or like an engine option, is filled by the engine."""
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
-        if name in ("config", *Config.model_fields) or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+        if name in ("config", *Config.model_fields) or parameter.kind in (
+            parameter.VAR_KEYWORD,
+            parameter.VAR_POSITIONAL,
+        ):
             continue
         default = ... if parameter.default is parameter.empty else parameter.default
         guess = str if default in (..., None) else type(default)
@@ -113,7 +116,9 @@ def _split(argv: Sequence[str]) -> dict[str, list[str]]:
         parser.add_argument(flag, dest=option_name(flag), nargs="*", default=argparse.SUPPRESS)
     flags, strays = parser.parse_known_args(argv)
     if strays:
-        raise SurestepError(f'"{strays[0]}" is not a flag. Write --name value, or --config {strays[0]} for a YAML file.')
+        raise SurestepError(
+            f'"{strays[0]}" is not a flag. Write --name value, or --config {strays[0]} for a YAML file.'
+        )
     vars(flags).pop("local_rank", None)  # The deepspeed launcher adds it.
     return vars(flags)
 
@@ -140,7 +145,9 @@ def parse(argv: Sequence[str]) -> Request:
     if "version" in flags:
         print(f"surestep {__version__}")
         raise SystemExit(0)
-    early = {name: _flag_value(name, flags[name], Command.model_fields[name]) for name in ("config", "task") if name in flags}
+    early = {
+        name: _flag_value(name, flags[name], Command.model_fields[name]) for name in ("config", "task") if name in flags
+    }
     file = Path(early["config"]).expanduser() if early.get("config") else None
     values, places = read_options(file) if file else ({}, {})
     if "config" in values:
@@ -156,7 +163,11 @@ def parse(argv: Sequence[str]) -> Request:
     if unknown := [name for name in places if name not in fields]:
         raise SurestepError("\n".join(f"{places[name]}: {unknown_option(name, fields)}" for name in unknown))
     # Two ways to say one thing: a flag for either beats the file's value for the other.
-    for pair in (("global_batch_size", "gradient_accumulation_steps"), ("warmup_steps", "warmup_ratio"), ("max_steps", "num_epoch")):
+    for pair in (
+        ("global_batch_size", "gradient_accumulation_steps"),
+        ("warmup_steps", "warmup_ratio"),
+        ("max_steps", "num_epoch"),
+    ):
         if any(name in flags for name in pair):
             values = {name: value for name, value in values.items() if name not in pair}
     values |= {name: _flag_value(name, words, fields[name]) for name, words in flags.items()}

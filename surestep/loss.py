@@ -91,7 +91,11 @@ class Objective:
             if key not in keys:
                 raise SurestepError(
                     f'loss_weights names "{key}", but the loss is made of {keys}.{did_you_mean(key, keys)}'
-                    + (' A "loss" output is used as it is: leave it out to have the parts weighted.' if "loss" in keys else "")
+                    + (
+                        ' A "loss" output is used as it is: leave it out to have the parts weighted.'
+                        if "loss" in keys
+                        else ""
+                    )
                 )
         return [(key, self.loss_weights.get(key, 1.0)) for key in keys]
 
@@ -107,7 +111,9 @@ class Objective:
         entries += [(key, read(value), weight_of(weights, key), 1.0) for key, value in scalars.items() if key != "loss"]
         return entries
 
-    def share(self, scalars: Mapping[str, Any], terms: list[tuple[str, float]], weights: Weights, totals: Weights) -> Any:
+    def share(
+        self, scalars: Mapping[str, Any], terms: list[tuple[str, float]], weights: Weights, totals: Weights
+    ) -> Any:
         """This micro-batch's part of the step's loss, times the ranks, since their gradients are averaged."""
         loss = None
         for key, factor in terms:

@@ -67,8 +67,10 @@ def _undecayed(model: torch.nn.Module) -> set[torch.nn.Parameter]:
     return found
 
 
-def optimizer_class(name: str) -> type[torch.optim.Optimizer]:
-    known = {key.lower(): value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"}
+def optimizer_class(name: str) -> Any:
+    known = {
+        key.lower(): value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"
+    }
     found = known.get(name.lower().removeprefix("torch.optim.").removesuffix("_fused").removesuffix("_torch"))
     module, _, attribute = name.replace(":", ".").rpartition(".")
     if found is None and module:
@@ -81,7 +83,9 @@ def optimizer_class(name: str) -> type[torch.optim.Optimizer]:
             f'optimizer is "{name}", but should be a torch.optim class or the import path of one.{did_you_mean(name, known)}'
         )
     if found is torch.optim.LBFGS:
-        raise SurestepError("optimizer LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another.")
+        raise SurestepError(
+            "optimizer LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another."
+        )
     return found
 
 
@@ -90,20 +94,23 @@ def _optimizer(
 ) -> torch.optim.Optimizer:
     kind = optimizer_class(options.optimizer)
     takes = inspect.signature(kind).parameters
-    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in options.optimizer_args.items()}
+    arguments = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in options.optimizer_args.items()
+    }
     if misplaced := {"lr", "weight_decay"} & arguments.keys():
         raise SurestepError(f"optimizer_args holds {misplaced.pop()}, which is an option of its own. Move it there.")
     can_fuse = device.type in ("cpu", "cuda") and all(parameter.is_floating_point() for parameter in named.values())
     if issubclass(kind, torch.optim.Adam) and "fused" in takes and can_fuse and "foreach" not in arguments:
         arguments.setdefault("fused", True)
 
-    undecayed, groups = _undecayed(model), {}  # type: ignore[var-annotated]
+    undecayed = _undecayed(model)
+    groups: dict[Any, dict[str, Any]] = {}
     for parameter in named.values():
         exempt = parameter in undecayed
         settings = {"lr": options.lr, "weight_decay": 0.0 if exempt else options.weight_decay}
         groups.setdefault(exempt, {**settings, "params": []})["params"].append(parameter)
     try:
-        return kind(list(groups.values()), lr=options.lr, **arguments)  # type: ignore[call-arg]
+        return kind(list(groups.values()), lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SurestepError(
             f"optimizer_args is {options.optimizer_args}, but {kind.__name__} says: {error}. It takes {list(takes)[1:]}."

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,7 @@ def cut(items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int) ->
     bounds = [*starts, len(items)]
     return [
         MicroBatch(place, items[start:end], sum(lengths[start:end]), lengths[start] * (end - start))
-        for place, (start, end) in enumerate(zip(bounds, bounds[1:], strict=False))
+        for place, (start, end) in enumerate(pairwise(bounds))
     ]
 
 
@@ -115,7 +116,9 @@ def eval_steps(size: int, lengths: Any, batch_size: int, rank: int, world: int) 
     order = np.arange(size) if known is None else np.argsort(-known.astype(float), kind="stable")
     for start in range(0, size, batch_size * world):
         first = start // batch_size
-        batches = [order[i : i + batch_size].tolist() for i in range(start, min(size, start + batch_size * world), batch_size)]
+        batches = [
+            order[i : i + batch_size].tolist() for i in range(start, min(size, start + batch_size * world), batch_size)
+        ]
         yield eval_round(batches, first, rank)
 
 

@@ -48,7 +48,12 @@ class RunFolder:
 
         def write() -> dict[str, Any]:
             before = files.read_json(self.path / "run.json")
-            launch = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "command": sys.argv, "layout": self.backend.layout}
+            launch = {
+                "time": datetime.now(UTC).isoformat(timespec="seconds"),
+                "step": checkpoint.step_of(resumed_from) if resumed_from else 0,
+                "command": sys.argv,
+                "layout": self.backend.layout,
+            }
             record = {
                 "format": checkpoint.FORMAT,
                 "config": self.config(),

@@ -32,7 +32,12 @@ def explained(folder: Path) -> Iterator[None]:
         raise
     except Exception as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        if not (isinstance(cause, OSError) or any(sign in str(error) for sign in ("inline_container", "os error", "cannot be opened", "open file failed"))):
+        if not (
+            isinstance(cause, OSError)
+            or any(
+                sign in str(error) for sign in ("inline_container", "os error", "cannot be opened", "open file failed")
+            )
+        ):
             raise
         raise SurestepError(
             f"Cannot write {folder}: {cause}. Older checkpoints are intact. "
@@ -78,7 +83,11 @@ class Saver:
         trainer, backend = self.trainer, self.backend
         state = {
             **trainer.train_state,
-            "layout": {"world": backend.world, "zero_stage": backend.stage, "precision": backend.config.mixed_precision},
+            "layout": {
+                "world": backend.world,
+                "zero_stage": backend.stage,
+                "precision": backend.config.mixed_precision,
+            },
             "batch_size": trainer.feed.batch_size,
             "config": trainer.run.config(),
             "meter": trainer.meter.state_dict(),
@@ -182,7 +191,9 @@ class Saver:
         trainer.callbacks.load_state_dict(torch.load(folder / CALLBACKS, "cpu", weights_only=True, mmap=True))
         self.last, self.last_step = folder, state["step"] if inside else -1
         now = json.loads(json.dumps(trainer.run.config(), default=str))
-        known = {key: value for key, value in state["config"].items() if key in now and key not in ("resume", "work_dir")}
+        known = {
+            key: value for key, value in state["config"].items() if key in now and key not in ("resume", "work_dir")
+        }
         if changes := _differences(known, {key: now[key] for key in known}):
             log.info(f"Changed since the checkpoint: {'; '.join(changes)}.")
 

@@ -59,7 +59,9 @@ def inverse_sqrt(warmup: int, span: int, timescale: int | None = None) -> Curve:
     return lambda step: 1.0 / math.sqrt((step + scale) / scale)
 
 
-def warmup_stable_decay(warmup: int, span: int, num_decay_steps: int | None = None, decay_type: str = "cosine") -> Curve:
+def warmup_stable_decay(
+    warmup: int, span: int, num_decay_steps: int | None = None, decay_type: str = "cosine"
+) -> Curve:
     decay, shape = num_decay_steps or max(1, span // 5), DECAYS[decay_type]
     return lambda step: shape(min(1.0, max(0.0, (step - span + decay) / decay)))
 
@@ -86,7 +88,9 @@ def curve(options: Optimization, total: int) -> Curve:
     """The factor on the peak learning rate, by the number of steps done."""
     name, arguments, peak = options.lr_scheduler, dict(options.lr_scheduler_args), options.lr or 1.0
     if name not in SHAPES:
-        raise SurestepError(f'lr_scheduler is "{name}", but should be one of {", ".join(SHAPES)}.{did_you_mean(name, SHAPES)}')
+        raise SurestepError(
+            f'lr_scheduler is "{name}", but should be one of {", ".join(SHAPES)}.{did_you_mean(name, SHAPES)}'
+        )
     # transformers has four names for the final rate.
     floor = 1e-7 / peak if name == "polynomial" else 0.0
     for key, unit in (("min_lr", peak), ("lr_end", peak), ("min_lr_rate", 1.0), ("min_lr_ratio", 1.0)):

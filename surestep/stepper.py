@@ -33,7 +33,9 @@ class Stepper:
         totals = dict(mine[0].weights) if mine else {}
         for micro in mine[1:]:
             if micro.weights.keys() != totals.keys():
-                raise SurestepError(f"batch_weight gave the keys {list(totals)[1:]}, then {list(micro.weights)[1:]}. Always give the same.")
+                raise SurestepError(
+                    f"batch_weight gave the keys {list(totals)[1:]}, then {list(micro.weights)[1:]}. Always give the same."
+                )
             for key, weight in micro.weights.items():
                 totals[key] += weight
         if backend.world > 1:

@@ -4,12 +4,17 @@ import os
 import pytest
 import torch
 from hypothesis import settings
-from launching import Team
 
 import toys
+from launching import Team
 from surestep.loggers.messages import root
 
-os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
+os.environ |= {
+    "WANDB_MODE": "offline",
+    "WANDB_SILENT": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    "OMP_NUM_THREADS": "1",
+}
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -27,7 +27,16 @@ def free_port():
 
 
 def torchrun(world, *more):
-    return [BIN / "torchrun", "--nproc_per_node", world, "--master_addr", "127.0.0.1", "--master_port", free_port(), *more]
+    return [
+        BIN / "torchrun",
+        "--nproc_per_node",
+        world,
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+        *more,
+    ]
 
 
 def accelerate(*more):

@@ -3,9 +3,9 @@ import pty
 import sys
 
 import pytest
-from launching import BIN, ROOT, TOY, accelerate, finish, free_port, run, start
 
 import toys
+from launching import BIN, ROOT, TOY, accelerate, finish, free_port, run, start
 
 
 def test_help_and_mistakes_come_before_torch_is_imported():
@@ -29,7 +29,11 @@ def test_the_front_doors_give_the_packages_classes():
     ("launcher", "flags", "ranks"),
     [
         (lambda: accelerate("--multi_gpu", "--num_processes", 2, "-m", "surestep"), [], "2 processes, DDP"),
-        (lambda: [BIN / "deepspeed", "--num_gpus", 2, "--master_port", free_port(), "train.py"], ["--deepspeed", "ds_configs/zero2.json"], "2 processes, ZeRO-2"),
+        (
+            lambda: [BIN / "deepspeed", "--num_gpus", 2, "--master_port", free_port(), "train.py"],
+            ["--deepspeed", "ds_configs/zero2.json"],
+            "2 processes, ZeRO-2",
+        ),
     ],
     ids=["accelerate", "deepspeed"],
 )

@@ -100,10 +100,32 @@ def test_fp16_scales_its_loss_and_follows_fp32(tmp_path):
 
 
 def test_the_17_options_go_by_position(tmp_path):
-    values = (4, 0.2, 1e-3, 0.5, 0, "cosine", True, 2, "none", tmp_path / "run", tmp_path / "tb", "step", 7, 1, "step", 9, 2)
+    values = (
+        4,
+        0.2,
+        1e-3,
+        0.5,
+        0,
+        "cosine",
+        True,
+        2,
+        "none",
+        tmp_path / "run",
+        tmp_path / "tb",
+        "step",
+        7,
+        1,
+        "step",
+        9,
+        2,
+    )
     made = Trainer(Tagger(), Tokens(), Tokens(11), *values, collate_fn=toys.pad)
     made.train()
-    assert (made.config.weight_decay, made.config.lr_scheduler, made.train_state) == (0.2, "cosine", {"step": 24, "epoch": 2})
+    assert (made.config.weight_decay, made.config.lr_scheduler, made.train_state) == (
+        0.2,
+        "cosine",
+        {"step": 24, "epoch": 2},
+    )
     assert toys.checkpoints(tmp_path / "run") == ["step_21", "step_24"]
     assert [step for step, _ in column(tmp_path / "run", "eval/loss")] == [9, 18, 24]
     assert made.eval_loop() == made.evaluate()

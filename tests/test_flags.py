@@ -21,14 +21,28 @@ def test_values_are_read_as_meant(tmp_path, encoding):
     text = "lr: 1e-4 # café\r\nsave_strategy: no\r\nmax_steps: 1e4\r\nenable_ema: yes\r\nname: 007\r\noptimizer_args: {eps: 1e-6}"
     request = read(tmp_path, text, "--enable_ema", "false", "--eval-strategy=STEPS", "--drop_last", encoding=encoding)
     config = request.config
-    assert (config.lr, config.save_strategy, config.max_steps, config.optimizer_args) == (1e-4, "none", 10_000, {"eps": 1e-6})
+    assert (config.lr, config.save_strategy, config.max_steps, config.optimizer_args) == (
+        1e-4,
+        "none",
+        10_000,
+        {"eps": 1e-6},
+    )
     assert (config.enable_ema, config.eval_strategy, config.drop_last) == (False, "step", True)
     assert request.task_options["name"] == "007"
 
 
 def test_flags_take_lists_mappings_and_none(tmp_path):
     flags = ["--sizes", "3", "--flag", "no", "--log_to", "wandb,tensorboard", "--loss_weights", "kl_loss=1e-2"]
-    request = read(tmp_path, "max_steps: 5\nsave_total_limit: 2", *flags, "--num_epoch", "2", "--save_total_limit", "none", "--local_rank=0")
+    request = read(
+        tmp_path,
+        "max_steps: 5\nsave_total_limit: 2",
+        *flags,
+        "--num_epoch",
+        "2",
+        "--save_total_limit",
+        "none",
+        "--local_rank=0",
+    )
     assert request.task_options == {"name": "x", "sizes": [3], "flag": False}
     assert (request.config.log_to, request.config.loss_weights) == (["wandb", "tensorboard"], {"kl_loss": 0.01})
     assert request.config.max_steps is request.config.save_total_limit is None

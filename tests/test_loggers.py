@@ -46,7 +46,9 @@ def test_tensorboard_gets_the_figures_and_the_config(tmp_path):
 @pytest.mark.slow
 def test_wandb_gets_the_figures_and_the_config(tmp_path):
     toys.train(tmp_path, log_to="wandb")
-    assert [(row["step"], row["train/loss"]) for row in wandb_history(tmp_path) if "train/loss" in row] == column(tmp_path)
+    assert [(row["step"], row["train/loss"]) for row in wandb_history(tmp_path) if "train/loss" in row] == column(
+        tmp_path
+    )
     config = {item.key: item.value_json for record in wandb_records(tmp_path) for item in record.config.update}
     assert config["lr"] == "0.01"
 

@@ -30,7 +30,11 @@ def train_two_losses(work_dir, **options):
     Trainer(TwoLosses(), ROWS, ROWS, work_dir=work_dir, batch_weight=by_key, **settings).train()
 
 
-@pytest.mark.parametrize("layout", ["single", pytest.param("ddp", marks=pytest.mark.slow), pytest.param("zero2", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize(
+    "layout",
+    ["single", pytest.param("ddp", marks=pytest.mark.slow), pytest.param("zero2", marks=pytest.mark.slow)],
+    indirect=True,
+)
 def test_each_loss_is_the_mean_over_its_own_weights(tmp_path, layout):
     """Most micro-batches have no marked row, so that their marked_loss is NaN."""
     layout.run(train_two_losses, tmp_path)
@@ -69,10 +73,15 @@ def test_a_causal_models_labels_are_counted_after_the_shift(tmp_path):
 
     def collate(rows):
         batch = toys.pad(rows)
-        return {"input_ids": batch["input_ids"], "labels": batch["input_ids"].masked_fill(batch["input_ids"] == 0, -100)}
+        return {
+            "input_ids": batch["input_ids"],
+            "labels": batch["input_ids"].masked_fill(batch["input_ids"] == 0, -100),
+        }
 
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=301, n_embd=8, n_layer=1, n_head=1, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0))
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=301, n_embd=8, n_layer=1, n_head=1, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    )
     data = toys.Tokens(8)
     expected = model(**collate([data[i] for i in range(8)])).loss.item()
     toys.train(tmp_path, model=model, data=data, collate_fn=collate, batch_size=1, max_steps=1)

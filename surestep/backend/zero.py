@@ -131,13 +131,13 @@ class ZeroBackend(Backend):
         if self.stage < 3:
             self.zero.update_lp_params()
             return
-        self.engine.empty_partition_cache()  # Small parameters stay gathered between steps, and would be stale.
+        self.zero.empty_partition_cache()  # Small parameters stay gathered between steps, and would be stale.
         for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True):
             parameter.ds_tensor.data[: len(shard.values)].copy_(shard.values)  # type: ignore[attr-defined]
 
     def weights(self, frozen: bool = True, trained: bool = True) -> dict[str, Any]:
         # Trained parameters come from the fp32 master copy, one at a time, and only rank 0 keeps them.
-        shards = dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
+        shards: dict[Any, Shard] = dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
         joined: dict[int, Any] = {}  # Tied weights stay one tensor.
         weights = {}
         for name, tensor in self.state(frozen).items():

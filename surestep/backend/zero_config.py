@@ -74,7 +74,12 @@ def _read(name: str) -> dict[str, Any]:
             raise SurestepError(f'{name}: "{key}" is {value!r}, but should be a section in braces.')
         # DeepSpeed ignores a key that it does not know, and would train without the setting.
         for known in (*_SECTIONS, *_NUMBERS):
-            near = len(known) > 8 and abs(len(key) - len(known)) < 2 and key[:4] == known[:4] and did_you_mean(key, [known])
+            near = (
+                len(known) > 8
+                and abs(len(key) - len(known)) < 2
+                and key[:4] == known[:4]
+                and did_you_mean(key, [known])
+            )
             if key not in (*_SECTIONS, *_NUMBERS) and (near or key.strip().lower() == known):
                 raise SurestepError(f'{name}: DeepSpeed has no setting "{key}". Did you mean "{known}"?')
     return {key: value for key, value in file.items() if key not in _SECTIONS or isinstance(value, dict)}
@@ -84,7 +89,9 @@ def _from_launcher() -> dict[str, Any]:
     """The file that `accelerate launch --use_deepspeed` describes with its own flags."""
     zero: dict[str, Any] = {"stage": int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 2))}
     for part in ("optimizer", "param"):
-        zero[f"offload_{part}"] = {"device": os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE", "none")}
+        zero[f"offload_{part}"] = {
+            "device": os.environ.get(f"ACCELERATE_DEEPSPEED_OFFLOAD_{part.upper()}_DEVICE", "none")
+        }
     return {"zero_optimization": zero}
 
 
@@ -103,7 +110,9 @@ Claim = tuple[str, str, Any]
 
 def _optimizer_claims(section: dict[str, Any], settled: Settled, cpu: bool) -> list[Claim]:
     given = _set(section.get("params") or {})
-    claims = [(f"optimizer.params.{key}", key, given.pop(key)) for key in ("lr", "weight_decay") if key in given]
+    claims: list[Claim] = [
+        (f"optimizer.params.{key}", key, given.pop(key)) for key in ("lr", "weight_decay") if key in given
+    ]
     written = str(section.get("type", AUTO))
     name = written.lower()
     if name == "lion" and shutil.which("c++"):
@@ -126,7 +135,9 @@ def _optimizer_claims(section: dict[str, Any], settled: Settled, cpu: bool) -> l
 def _scheduler_claims(section: dict[str, Any]) -> list[Claim]:
     given = _set(section.get("params") or {})
     ours = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps"}
-    claims = [(f"scheduler.params.{key}", ours.get(key, f"lr_scheduler_args.{key}"), value) for key, value in given.items()]
+    claims = [
+        (f"scheduler.params.{key}", ours.get(key, f"lr_scheduler_args.{key}"), value) for key, value in given.items()
+    ]
     if (name := section.get("type", AUTO)) == AUTO:
         return [claim for claim in claims if claim[1] in ours.values()]
     return [("scheduler.type", "lr_scheduler", str(name).lower()), *claims]
@@ -169,16 +180,24 @@ def _adopt(settled: Settled, claims: list[Claim]) -> None:
             if option in places and settled.adopted[option] != value and mine is None:
                 conflicts.append(f"{place} is {value}, but {places[option]} is {settled.adopted[option]}")
             settled.adopted[option], places[option] = value, place
-        if mine is not None and (list(mine) if isinstance(mine, tuple) else mine) != value and str(mine).lower() != value:
+        if (
+            mine is not None
+            and (list(mine) if isinstance(mine, tuple) else mine) != value
+            and str(mine).lower() != value
+        ):
             conflicts.append(f"{place} is {value}, but {path} is {mine}")
 
     def stated(option: str) -> Any:
         return getattr(config, option) if config.given(option) else None
 
-    if (precision := settled.adopted.get("mixed_precision", config.mixed_precision)) != "no" and _on(settled.file.get(precision)) is False:
+    if (precision := settled.adopted.get("mixed_precision", config.mixed_precision)) != "no" and _on(
+        settled.file.get(precision)
+    ) is False:
         conflicts.append(f"{precision}.enabled is false, but mixed_precision is {precision}")
     if "warmup_steps" in places and stated("warmup_ratio") is not None and stated("warmup_steps") is None:
-        conflicts.append(f"{places['warmup_steps']} is {settled.adopted['warmup_steps']}, but warmup_ratio is {config.warmup_ratio}")
+        conflicts.append(
+            f"{places['warmup_steps']} is {settled.adopted['warmup_steps']}, but warmup_ratio is {config.warmup_ratio}"
+        )
     total = settled.adopted.get("lr_scheduler_args", {}).get("total_num_steps")
     if total and config.max_steps and total != config.max_steps:
         conflicts.append(f"scheduler.params.total_num_steps is {total}, but max_steps is {config.max_steps}")
@@ -222,13 +241,17 @@ def settle(config: Config, cpu: bool) -> Settled:
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         launched = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
         if name and launched != "none" and _read(name) != _read(launched):
-            raise SurestepError(f"--deepspeed is {name}, but the launcher's DeepSpeed file is {launched}. Give only one.")
+            raise SurestepError(
+                f"--deepspeed is {name}, but the launcher's DeepSpeed file is {launched}. Give only one."
+            )
         name = name or (launched if launched != "none" else None)
         settled.file = _from_launcher()
     if name:
         settled.source, settled.file = name, _read(name)
     file = settled.file
-    zero = file["zero_optimization"] = {key: value for key, value in file.get("zero_optimization", {}).items() if value is not None}
+    zero = file["zero_optimization"] = {
+        key: value for key, value in file.get("zero_optimization", {}).items() if value is not None
+    }
     for part in ("offload_optimizer", "offload_param"):
         if part in zero:
             zero[part] = _set(zero[part]) if isinstance(zero[part], dict) else {}
@@ -238,9 +261,14 @@ def settle(config: Config, cpu: bool) -> Settled:
     if stage not in ("0", "1", "2", "3"):
         raise SurestepError(f"{settled.source}: zero_optimization.stage is {stage}, but should be 0, 1, 2 or 3.")
     settled.stage = int(stage)
-    for key, size in (("tensor_parallel", file.get("tensor_parallel", {}).get("autotp_size")), ("sequence_parallel_size", file.get("sequence_parallel_size"))):
+    for key, size in (
+        ("tensor_parallel", file.get("tensor_parallel", {}).get("autotp_size")),
+        ("sequence_parallel_size", file.get("sequence_parallel_size")),
+    ):
         if size not in (None, 0, 1, AUTO):
-            raise SurestepError(f"{settled.source} asks for {key}, which surestep does not support. Take it out of the file.")
+            raise SurestepError(
+                f"{settled.source} asks for {key}, which surestep does not support. Take it out of the file."
+            )
     _adopt(settled, _claims(settled, cpu))
     _substitute(settled, cpu)
     return settled
@@ -253,7 +281,11 @@ def filled(settled: Settled, batch_size: int, accumulation: int, world: int, wid
     if width:
         # transformers' sizes, with a floor: a bucket for each tiny tensor would only slow a small model down.
         bucket = max(width * width, 1 << 16)
-        sizes = {"reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": int(0.9 * bucket), "stage3_param_persistence_threshold": 10 * width}
+        sizes = {
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": int(0.9 * bucket),
+            "stage3_param_persistence_threshold": 10 * width,
+        }
         zero |= {key: size for key, size in sizes.items() if zero.get(key) == AUTO}
     zero["stage"] = settled.stage
     for kind in ("fp16", "bf16"):

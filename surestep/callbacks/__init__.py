@@ -75,15 +75,23 @@ class Callbacks:
         from ..seeding import HOOK, reseed
 
         self.trainer, self.all = trainer, list(callbacks)
-        self._seed = lambda place: reseed(trainer.config.seed, HOOK, trainer.train_state["step"], place, trainer.backend.generator)
+        self._seed = lambda place: reseed(
+            trainer.config.seed, HOOK, trainer.train_state["step"], place, trainer.backend.generator
+        )
         for callback in self.all:
             if not isinstance(callback, Callback):
                 raise SurestepError(f"callbacks holds {callback!r}, which is not an instance of surestep.Callback.")
             for method in dir(callback):
                 if method.startswith("on_") and method not in HOOKS and callable(getattr(callback, method)):
-                    raise SurestepError(f"{callback.name}.{method} is not a hook, and would never run.{did_you_mean(method, HOOKS)}")
+                    raise SurestepError(
+                        f"{callback.name}.{method} is not a hook, and would never run.{did_you_mean(method, HOOKS)}"
+                    )
         self._hooks = {
-            hook: [getattr(each, hook) for each in self.all if getattr(getattr(each, hook), "__func__", None) is not getattr(Callback, hook)]
+            hook: [
+                getattr(each, hook)
+                for each in self.all
+                if getattr(getattr(each, hook), "__func__", None) is not getattr(Callback, hook)
+            ]
             for hook in HOOKS
         }
         self._stateful = [each for each in self.all if type(each).state_dict is not Callback.state_dict]

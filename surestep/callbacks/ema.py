@@ -48,7 +48,9 @@ class EMA(Callback):
     def state_dict(self) -> dict[str, Any]:
         # Whole tensors by name, so that any layout can take them back.
         self._start()
-        return {shard.name: self.backend.whole(shard, mean) for shard, mean in zip(self.shards, self.average, strict=True)}
+        return {
+            shard.name: self.backend.whole(shard, mean) for shard, mean in zip(self.shards, self.average, strict=True)
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start()

@@ -39,7 +39,9 @@ class Loggers:
             try:
                 self.all.append(WandbLogger(work_dir, id=trainer.run.record["wandb_id"]))
             except Exception as error:
-                raise SurestepError(f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
+                raise SurestepError(
+                    f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+                ) from None
         if keep_to is not None:
             self._each("log_config", json.loads(json.dumps(trainer.run.config(), default=str)))
 
@@ -65,7 +67,9 @@ class Loggers:
         except Exception as error:
             if (type(logger), method) not in self._reported:
                 self._reported.add((type(logger), method))
-                log.warning(f"{type(logger).__name__}.{method} failed, and training goes on: {type(error).__name__}: {error}")
+                log.warning(
+                    f"{type(logger).__name__}.{method} failed, and training goes on: {type(error).__name__}: {error}"
+                )
 
     def _each(self, method: str, *arguments: Any) -> None:
         for logger in self.all:

@@ -18,7 +18,9 @@ class TensorBoardLogger(Logger):
         """From `purge_step` on, TensorBoard hides what earlier launches wrote."""
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(str(log_dir), purge_step=purge_step, flush_secs=10, max_queue=1000) if rank() == 0 else None
+        self.writer = (
+            SummaryWriter(str(log_dir), purge_step=purge_step, flush_secs=10, max_queue=1000) if rank() == 0 else None
+        )
         self._step = purge_step or 0
 
     def log(self, items: Mapping[str, Any], step: int, prefix: str | None = "train") -> None:

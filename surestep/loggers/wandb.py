@@ -15,7 +15,10 @@ class WandbLogger(Logger):
         self.run = None
         if rank() == 0:
             Path(work_dir).mkdir(parents=True, exist_ok=True)
-            settings = {"name": Path(work_dir).resolve().name, **{key: value for key, value in settings.items() if value}}
+            settings = {
+                "name": Path(work_dir).resolve().name,
+                **{key: value for key, value in settings.items() if value},
+            }
             self.run = self.wandb.init(dir=str(work_dir), resume="allow", reinit="create_new", **settings)
             # W&B drops a point whose own step is not new, as after a resume. So ours is a figure, and the x axis.
             self.run.define_metric("step")

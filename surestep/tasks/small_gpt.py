@@ -13,7 +13,9 @@ def character_tokenizer(characters: Iterable[str]) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     vocabulary = {token: index for index, token in enumerate([END, UNKNOWN, *sorted(set(characters))])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN))  # With no merges: one token a character.
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, merges=[], unk_token=UNKNOWN)
+    )  # With no merges: one token a character.
     tokenizer.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=END, pad_token=END, unk_token=UNKNOWN,
