@@ -17,9 +17,9 @@ An option has one name as a `Trainer` keyword, a YAML key and a flag. Flags beat
 | mapping | `--optimizer_args eps=1e-6`, `--optimizer_args "{betas: [0.9, 0.99]}"` |
 | unset a value from the YAML | `--max_steps none` |
 
-A flag for one of `max_steps` and `num_epoch` sets aside the YAML's value for the other. So it goes for `warmup_steps` and
-`warmup_ratio`, and for `global_batch_size` and `gradient_accumulation_steps`. `save_step` or `eval_step` without a strategy
-selects `step`.""")
+A flag for one of `max_steps` and `num_epoch` sets aside the YAML's value for the other. So it goes for
+`warmup_steps` and `warmup_ratio`, and for `global_batch_size` and `gradient_accumulation_steps`. `save_step` or
+`eval_step` without a strategy selects `step`.""")
 for section in (Command, *SECTIONS, *(task_options(find_task(name)) for name in BUILT_IN)):
     print(f"\n## {section.__doc__}\n\n| Option | Default | Meaning |\n|---|---|---|")
     for name, field in section.model_fields.items():

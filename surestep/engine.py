@@ -222,7 +222,10 @@ class Trainer:
         self.callbacks.fire("on_train_end")
         self.run.set_status("finished" if self.finished else "interrupted")
         if not self.finished:
-            return f"Stopped at step {step} of {self.total_steps}. The checkpoint is {self.saver.last}; start the same command to carry on."
+            return (
+                f"Stopped at step {step} of {self.total_steps}. "
+                f"The checkpoint is {self.saver.last}; start the same command to carry on."
+            )
         best = f", and the best one in {self.work_dir / 'best'}" if (self.work_dir / "best").exists() else ""
         return f"Finished at step {step}. The model is in {final}{best}"
 

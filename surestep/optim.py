@@ -80,7 +80,8 @@ def optimizer_class(name: str) -> Any:
             raise SurestepError(f'optimizer is "{name}", but: {error}. Check the import path.') from None
     if not (inspect.isclass(found) and issubclass(found, torch.optim.Optimizer)):
         raise SurestepError(
-            f'optimizer is "{name}", but should be a torch.optim class or the import path of one.{did_you_mean(name, known)}'
+            f'optimizer is "{name}", but should be a torch.optim class or the import path of '
+            f"one.{did_you_mean(name, known)}"
         )
     if found is torch.optim.LBFGS:
         raise SurestepError(
@@ -113,7 +114,8 @@ def _optimizer(
         return kind(list(groups.values()), lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SurestepError(
-            f"optimizer_args is {options.optimizer_args}, but {kind.__name__} says: {error}. It takes {list(takes)[1:]}."
+            f"optimizer_args is {options.optimizer_args}, but {kind.__name__} says: {error}. "
+            f"It takes {list(takes)[1:]}."
         ) from None
 
 

@@ -145,7 +145,8 @@ class Saver:
             folder = Path(resume)
             if (fault := checkpoint.fault(folder)) is not None:
                 raise SurestepError(
-                    f'resume is "{resume}", but {fault}. Give a step_N or epoch_N folder, or true for the newest in work_dir.'
+                    f'resume is "{resume}", but {fault}. '
+                    "Give a step_N or epoch_N folder, or true for the newest in work_dir."
                 )
             if own and folder.resolve().parent != self.work_dir.resolve():
                 raise SurestepError(
@@ -171,7 +172,8 @@ class Saver:
             more = [f"and {len(changes) - 8} more"] if len(changes) > 8 else []
             raise SurestepError(
                 f"Cannot resume from {folder}:\n  " + "\n  ".join(changes[:8] + more)
-                + f"\nPut the old values back, or start a new run from its weights: another work_dir, with init_from {folder}."
+                + "\nPut the old values back, or start a new run from its weights: another work_dir, with "
+                f"init_from {folder}."
             )  # fmt: skip
 
     def restore(self, folder: Path) -> None:

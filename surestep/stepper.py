@@ -34,7 +34,8 @@ class Stepper:
         for micro in mine[1:]:
             if micro.weights.keys() != totals.keys():
                 raise SurestepError(
-                    f"batch_weight gave the keys {list(totals)[1:]}, then {list(micro.weights)[1:]}. Always give the same."
+                    f"batch_weight gave the keys {list(totals)[1:]}, then {list(micro.weights)[1:]}. "
+                    "Always give the same."
                 )
             for key, weight in micro.weights.items():
                 totals[key] += weight

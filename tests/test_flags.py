@@ -18,7 +18,10 @@ def read(tmp_path, text, *flags, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_values_are_read_as_meant(tmp_path, encoding):
     """L3."""
-    text = "lr: 1e-4 # café\r\nsave_strategy: no\r\nmax_steps: 1e4\r\nenable_ema: yes\r\nname: 007\r\noptimizer_args: {eps: 1e-6}"
+    text = (
+        "lr: 1e-4 # café\r\nsave_strategy: no\r\nmax_steps: 1e4\r\nenable_ema: yes\r\nname: "
+        "007\r\noptimizer_args: {eps: 1e-6}"
+    )
     request = read(tmp_path, text, "--enable_ema", "false", "--eval-strategy=STEPS", "--drop_last", encoding=encoding)
     config = request.config
     assert (config.lr, config.save_strategy, config.max_steps, config.optimizer_args) == (
