@@ -11,6 +11,7 @@ from .flags import Request, parse
 from .tasks import Task
 
 if TYPE_CHECKING:
+    from .backend import Backend
     from .config import Config
 
 
@@ -28,7 +29,7 @@ def build_task(request: Request, config: "Config") -> Task:
     return task
 
 
-def run(request: Request) -> None:
+def run(request: Request) -> "Backend":
     from . import seeding
     from .backend import start
     from .engine import Trainer
@@ -40,12 +41,14 @@ def run(request: Request) -> None:
     trainer.run.task = {"task": request.command.task, **request.task_options}
     trainer.run.task_file = inspect.getsourcefile(request.function)
     trainer.train()
-    backend.close()
+    return backend
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     try:
-        run(parse(sys.argv[1:] if argv is None else argv))
+        backend = run(parse(sys.argv[1:] if argv is None else argv))
+        if argv is None:  # The process is about to end.
+            backend.close()
     except SurestepError as error:
         print(f"surestep: error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None

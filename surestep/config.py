@@ -20,7 +20,7 @@ Precision = Annotated[
 ]
 
 
-def _switch_or_path(value: Any) -> Any:
+def _switch_or_text(value: Any) -> Any:
     switches = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
     return switches.get(str(value).lower(), value)
 
@@ -28,8 +28,8 @@ def _switch_or_path(value: Any) -> Any:
 class Data(Options):
     """Batches"""
 
-    batch_size: Count = 8
-    """Examples in one micro-batch on one process."""
+    batch_size: Count | Literal["auto"] = 8
+    """Examples in one micro-batch on one process. auto: the most that fit, within global_batch_size (default 32)."""
     eval_batch_size: Count | None = None
     """The same for eval. Default: batch_size."""
     global_batch_size: Count | None = None
@@ -102,6 +102,16 @@ class Hardware(Options):
     """no (fp32), bf16 or fp16. Default: what the launcher or the DeepSpeed file says."""
     deepspeed: Place | None = None
     """A DeepSpeed JSON file, or one of zero1, zero2, zero2_offload, zero3, zero3_offload."""
+    gradient_checkpointing: bool = False
+    """Save memory by computing each block's activations again in the backward pass."""
+    compile: Annotated[bool | str, BeforeValidator(_switch_or_text)] = False
+    """Use torch.compile: true, or the name of a compiler back end."""
+    tf32: bool = False
+    """Allow TF32 matrix products on a GPU: faster, and less exact than fp32."""
+    cudnn_benchmark: bool = False
+    """Let cuDNN time its kernels and pick the fastest. A resumed run may then differ in its last bits."""
+    find_unused_parameters: bool = False
+    """Under DDP, allow trained parameters that a forward pass does not use."""
 
 
 class Saving(Options):
@@ -109,7 +119,7 @@ class Saving(Options):
 
     work_dir: Place = "runs/default"
     """The run folder."""
-    resume: Annotated[bool | Place, BeforeValidator(_switch_or_path)] = True
+    resume: Annotated[bool | Place, BeforeValidator(_switch_or_text)] = True
     """true: carry on from the newest whole checkpoint in work_dir. false: insist on a new run. Or a checkpoint."""
     save_strategy: Strategy = "epoch"
     """step, epoch or none. A run also saves whenever it ends or is stopped."""

@@ -74,8 +74,15 @@ class Trainer:
         self.ema = next((callback for callback in self.callbacks.all if isinstance(callback, EMA)), None)
 
         stored = self.saver.stored()
+        backend.settled.inherit(stored.get("adopted"))
         self.feed = Feed(
-            backend, train_dataset, stored, collate_fn=collate_fn, batch_weight=batch_weight, lengths=lengths
+            backend,
+            self.objective,
+            train_dataset,
+            stored,
+            collate_fn=collate_fn,
+            batch_weight=batch_weight,
+            lengths=lengths,
         )
         self.total_steps = self.feed.total_steps
         self.updaters = build_updaters(self.model, self.config, self.total_steps, backend.device)

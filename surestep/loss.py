@@ -32,8 +32,8 @@ class Objective:
         self.takes = None if takes_any else set(parameters)
         self._dropped: set[str] = set()
 
-    def call(self, module: Callable[..., Any], batch: Any) -> Any:
-        inputs = self.backend.cast_inputs(batch)
+    def call(self, module: Callable[..., Any], batch: Any, cast: bool = True) -> Any:
+        inputs = self.backend.cast_inputs(batch) if cast else batch
         if isinstance(inputs, tuple | list):
             output = module(*(inputs[:-1] if self.loss_fn and len(inputs) > 1 else inputs))
         elif isinstance(inputs, Mapping):

@@ -24,12 +24,14 @@ class Updater:
     every: int = 1
     parameters: list[torch.nn.Parameter] = field(init=False)
     settings: list[dict[str, Any]] = field(init=False)
+    group_sizes: list[int] = field(init=False)
     fused: bool = field(init=False)
 
     def __post_init__(self) -> None:
         groups = self.optimizer.param_groups
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        self.group_sizes = [len(group["params"]) for group in groups]
         # Fused SGD is left out: it does not initialize its momentum when the first step is skipped.
         self.fused = isinstance(self.optimizer, torch.optim.Adam) and all(group["fused"] for group in groups)
 

@@ -83,11 +83,8 @@ class Saver:
         trainer, backend = self.trainer, self.backend
         state = {
             **trainer.train_state,
-            "layout": {
-                "world": backend.world,
-                "zero_stage": backend.stage,
-                "precision": backend.config.mixed_precision,
-            },
+            "layout": backend.describe(),
+            "adopted": backend.settled.record(),
             "batch_size": trainer.feed.batch_size,
             "config": trainer.run.config(),
             "meter": trainer.meter.state_dict(),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .config import Optimization
-from .errors import SurestepError, did_you_mean
+from .errors import SurestepError, did_you_mean, require
 
 Curve = Callable[[int], float]
 
@@ -84,9 +84,37 @@ def warmup_steps(options: Optimization, total: int) -> int:
     return math.ceil(round(options.warmup_ratio * total, 6)) if options.warmup_steps is None else options.warmup_steps
 
 
+DEEPSPEEDS = {name.lower(): name for name in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")}
+
+
+def _from_deepspeed(options: Optimization, total: int) -> Curve:
+    """A schedule that a DeepSpeed file names: its own class computes the rate, with the run's warm-up and total."""
+    kind = getattr(require("deepspeed", "deepspeed").runtime.lr_schedules, DEEPSPEEDS[options.lr_scheduler])
+    warmup, peak = warmup_steps(options, total), options.lr or 1.0
+    filled = {"warmup_max_lr": peak, "warmup_num_steps": max(1, warmup), "total_num_steps": total}
+    arguments = {key: value for key, value in filled.items() if key in inspect.signature(kind).parameters}
+    stand_in = torch.optim.Adam([torch.zeros(1)], peak)
+    try:
+        theirs = kind(stand_in, **arguments | options.lr_scheduler_args)
+    except (TypeError, ValueError) as error:
+        raise SurestepError(
+            f"The scheduler's params are {options.lr_scheduler_args}, but {kind.__name__} says: {error}"
+        ) from None
+    # DeepSpeed's warm-ups last at least 2 steps, the first at rate 0. A run that asked for none gets none.
+    first = 2 if "warmup_num_steps" in arguments and not warmup else 0
+
+    def factor(step: int) -> float:
+        theirs.step(max(step, first))
+        return stand_in.param_groups[0]["lr"] / peak
+
+    return factor
+
+
 def curve(options: Optimization, total: int) -> Curve:
     """The factor on the peak learning rate, by the number of steps done."""
     name, arguments, peak = options.lr_scheduler, dict(options.lr_scheduler_args), options.lr or 1.0
+    if name in DEEPSPEEDS:
+        return _from_deepspeed(options, total)
     if name not in SHAPES:
         raise SurestepError(
             f'lr_scheduler is "{name}", but should be one of {", ".join(SHAPES)}.{did_you_mean(name, SHAPES)}'

@@ -28,7 +28,11 @@ def test_the_front_doors_give_the_packages_classes():
 @pytest.mark.parametrize(
     ("launcher", "flags", "ranks"),
     [
-        (lambda: accelerate("--multi_gpu", "--num_processes", 2, "-m", "surestep"), [], "2 processes, DDP"),
+        (
+            lambda: accelerate("--config_file", "configs/accelerate/two_cpu_processes.yaml", "-m", "surestep"),
+            [],
+            "2 processes, DDP",
+        ),
         (
             lambda: [BIN / "deepspeed", "--num_gpus", 2, "--master_port", free_port(), "train.py"],
             ["--deepspeed", "ds_configs/zero2.json"],

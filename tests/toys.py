@@ -1,6 +1,7 @@
 """Small models and datasets that the tests share, and a plain torch loop to compare with."""
 
 import json
+import logging
 import random
 from pathlib import Path
 
@@ -93,7 +94,7 @@ def trainer(work_dir, *, model=None, data=None, val=None, noisy=True, stop=None,
     defaults = {"batch_size": 2, "global_batch_size": 8, "max_steps": 12, "lr": 1e-2, "log_step": 1, "collate_fn": pad}
     defaults |= {"log_to": "none", "progress": "none", "warmup_steps": 2}
     return Trainer(
-        model or Tagger(0.2 if noisy else 0.0),
+        Tagger(0.2 if noisy else 0.0) if model is None else model,
         Tokens(noisy=noisy) if data is None else data,
         Tokens(11, noisy) if val is None else val or None,
         work_dir=work_dir,
@@ -175,3 +176,15 @@ def plain_loop(model, data, steps, size, lr=1e-2, clip=1.0, factor=lambda step: 
 
 
 CONSTANT = {"lr_scheduler": "constant", "warmup_steps": 0}
+
+_MESSAGES = []
+
+
+def messages():
+    """What surestep has shown in this process since the first call."""
+    if not _MESSAGES:
+        handler = logging.Handler(logging.INFO)
+        handler.emit = lambda record: _MESSAGES.append(record.getMessage())
+        logging.getLogger("surestep").addHandler(handler)
+        _MESSAGES.append("")
+    return list(_MESSAGES)

@@ -14,11 +14,15 @@ import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch.nn.parallel import DistributedDataParallel
 
+from ..errors import SurestepError, did_you_mean
+from ..loggers import WrappedLogger
+from ..memory import checkpoint_gradients
 from ..optim import Updater, plain_name
+from .portable import WEIGHTS, Saved, load, numbered, pour_moments
 from .ranks import Ranks
 from .zero_config import Settled
 
-WEIGHTS = "pytorch_model.bin"
+log = WrappedLogger(__name__)
 
 
 @dataclass
@@ -62,6 +66,10 @@ class Backend(Ranks):
             # torch can do fp16 on a CPU, but Accelerate would silently run fp32.
             self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu")
         self.scaler = self.accelerator.scaler
+        if self.config.given("tf32"):
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.config.tf32
+        if self.config.given("cudnn_benchmark"):
+            torch.backends.cudnn.benchmark = self.config.cudnn_benchmark
 
     @property
     def layout(self) -> str:
@@ -81,13 +89,59 @@ class Backend(Ranks):
                 module.forward = vars(module).pop("_original_forward")
         # An adapter's base weights come from their own source, and are left out of checkpoints.
         self.saves_frozen = not hasattr(self.model, "peft_config")
+        if self.config.gradient_checkpointing and not checkpoint_gradients(self.model):
+            raise SurestepError(
+                "gradient_checkpointing found no blocks in the model. Keep its layers in an nn.ModuleList or "
+                "nn.Sequential, or call torch.utils.checkpoint in its forward."
+            )
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[torch.autocast]:
+        """For trying batch sizes on one rank alone: the bare model runs beside as much memory as training will add.
+
+        Yields the context for its forward pass. The model is left as it was.
+        """
+        if any(hasattr(parameter, "ds_tensor") for parameter in self.model.parameters()):
+            raise SurestepError(
+                "batch_size auto cannot try sizes on a model that ZeRO-3 has built in shards: a rank that runs out "
+                "of memory would leave the others waiting in a collective. Give batch_size as a number."
+            )
+        self.model.to(self.device)
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        # In fp32 copies of the trained weights: two moments and the EMA, which ZeRO shards; DDP's buckets.
+        copies = (2 + self.config.enable_ema + bool(self.stage)) / (self.world if self.stage else 1) + (self.world > 1)
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.config.mixed_precision)
+        was_training = self.model.training
+        try:
+            _ballast = torch.empty(int(trained * copies), device=self.device)
+            if not was_training:
+                self.model.train()
+            yield torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        finally:
+            self.model.zero_grad()
+            for buffer, value in buffers:
+                buffer.copy_(value)
 
     def prepare(self, updaters: list[Updater], batch_size: int, accumulation: int) -> None:
         self.updaters = updaters
+        if self.config.compile:
+            name, known = (
+                "inductor" if self.config.compile is True else self.config.compile,
+                torch.compiler.list_backends(()),
+            )
+            if name not in known:
+                raise SurestepError(
+                    f'compile is "{name}", but should be true, false or a back end.{did_you_mean(name, known)}'
+                )
+            self.given.compile(backend=name)  # In place, so that no tensor's name changes.
         pairs = [part for updater in updaters for part in (updater.optimizer, updater.scheduler)]
         prepared = self.accelerator.prepare(self.given, *pairs)
         self.wrapped, self.optimizers, self.schedulers = prepared[0], prepared[1::2], prepared[2::2]
-        self._ddp = self.wrapped if isinstance(self.wrapped, DistributedDataParallel) else None
+        inside = getattr(
+            self.wrapped, "_orig_mod", self.wrapped
+        )  # The launcher's --dynamo_backend compiles around DDP.
+        self._ddp = inside if isinstance(inside, DistributedDataParallel) else None
         self.for_eval = self._ddp.module if self._ddp else self.wrapped
         kept = self.model.state_dict(keep_vars=True).keys()
         self._buffers = [name for name, _ in self.model.named_buffers() if name in kept and self.world > 1]
@@ -245,7 +299,7 @@ class Backend(Ranks):
 
     def _load_plain_names(self, models: list[Any], folder: str) -> None:
         models.clear()
-        self.load_weights(torch.load(Path(folder) / WEIGHTS, "cpu", weights_only=True, mmap=True))
+        self.load_weights(load(Path(folder) / WEIGHTS))
 
     def save_state(self, folder: Path) -> None:
         # torch's format keeps shared and strided tensors as they are. It is read back with weights_only.
@@ -258,11 +312,40 @@ class Backend(Ranks):
         """Have every rank write its part, and wait for all."""
         self.everywhere(write)
 
-    def describe_shards(self) -> list[Any]:
-        """Where each parameter lies in this rank's files."""
-        return [[shard.name, shard.updater, shard.slot, shard.span and list(shard.span)] for shard in self.shards()]
+    def describe_shards(self) -> list[dict[str, Any]]:
+        """Where each parameter lies in this rank's files. Without ZeRO only rank 0 writes any."""
+        return [
+            {
+                "name": shard.name,
+                "shape": list(shard.shape),
+                "optimizer": shard.updater,
+                "slot": shard.slot,
+                "span": shard.span and list(shard.span),
+            }
+            for shard in (self.shards() if self.stage or self.rank == 0 else [])
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        groups = [updater.group_sizes for updater in self.updaters]
+        return {
+            "world": self.world,
+            "zero_stage": self.stage,
+            "precision": self.config.mixed_precision,
+            "groups": groups,
+        }
 
     def restore(self, folder: Path, layout: dict[str, Any]) -> None:
-        self.load_state(folder)
+        """Load a checkpoint of any layout."""
+        saved, now = Saved(folder), self.describe()
+        # DDP's files are the same for any number of processes.
+        fits = layout == (now if self.stage else {**now, "world": layout["world"]})
+        if all(self.gather(fits and (saved.by_rank + [[]] * self.world)[self.rank] == self.describe_shards())):
+            self.load_state(folder)
+        else:
+            log.info(f"The checkpoint has another layout, and is converted as it loads: now {self.layout}.")
+            self.load_weights(saved)
+            pour_moments(saved, self.shards(), self.updaters)
+            for index, updater in enumerate(self.updaters):
+                updater.scheduler.load_state_dict(load(numbered(folder, "scheduler", index)))
         for updater in self.updaters:
             updater.reapply()

@@ -52,7 +52,11 @@ class Ranks:
                 mixed_precision=config.mixed_precision,
                 deepspeed_plugin=plugin() if plugin else None,
                 step_scheduler_with_optimizer=False,
-                kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+                kwargs_handlers=[
+                    DistributedDataParallelKwargs(
+                        broadcast_buffers=False, find_unused_parameters=config.find_unused_parameters
+                    )
+                ],
             )
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index

@@ -24,6 +24,17 @@ AUTO = "auto"
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "ds_configs" if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent / "ds_configs"
 _SECTIONS = ("zero_optimization", "fp16", "bf16", "bfloat16", "amp", "optimizer", "scheduler", "tensor_parallel")
+_RECIPE = (
+    "optimizer",
+    "optimizer_args",
+    "lr",
+    "weight_decay",
+    "max_grad_norm",
+    "lr_scheduler",
+    "lr_scheduler_args",
+    "warmup_steps",
+    "batch_size",
+)
 _NUMBERS = {
     "train_micro_batch_size_per_gpu": "batch_size",
     "train_batch_size": "global_batch_size",
@@ -40,6 +51,20 @@ class Settled:
     stage: int = 0
     adopted: dict[str, Any] = field(default_factory=dict)  # Options that the file or the launcher set.
     substitutes: list[str] = field(default_factory=list)  # What runs in place of something that cannot.
+    recipe_from: str = ""
+
+    def record(self) -> dict[str, Any]:
+        options = {key: self.adopted[key] for key in _RECIPE if key in self.adopted}
+        return {"source": self.recipe_from or self.source, "options": options}
+
+    def inherit(self, record: dict[str, Any] | None) -> None:
+        """A run that leaves its DeepSpeed file behind keeps the recipe that came from it, unless given another."""
+        if record and record["source"] != self.source:
+            given = {option for option in Config.model_fields if self.config.given(option)}
+            for option, value in record["options"].items():
+                if not given & {option, option.removesuffix("_args"), option.replace("_steps", "_ratio")}:
+                    setattr(self.config, option, value)
+                    self.adopted[option], self.recipe_from = value, record["source"]
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -153,6 +178,10 @@ def _claims(settled: Settled, cpu: bool) -> list[Claim]:
     for kind in ("fp16", "bf16"):
         if _on(file.get(kind)):
             claims.append((f"{kind}.enabled", "mixed_precision", kind))
+    if (file.get("scheduler", {}).get("params") or {}).get(
+        "cycle_momentum", file.get("scheduler", {}).get("type") == "OneCycle"
+    ):
+        settled.substitutes.append("OneCycle cycles the learning rate alone, not the momentum")
     claims += _optimizer_claims(file.pop("optimizer", {}), settled, cpu) + _scheduler_claims(file.pop("scheduler", {}))
     # The launcher exports its defaults too, so only other values count as the user's.
     if (precision := environment.get("ACCELERATE_MIXED_PRECISION", "no")) != "no" and (
@@ -206,6 +235,7 @@ def _adopt(settled: Settled, claims: list[Claim]) -> None:
     world = int(os.environ.get("WORLD_SIZE", 1))
     if size and accumulation and not settled.config.given("batch_size") and size % (accumulation * world) == 0:
         settled.config = settled.config.changed({"batch_size": size // (accumulation * world)})
+        settled.adopted["batch_size"] = settled.config.batch_size
     batch = settled.config.batch_size
     if size and accumulation and isinstance(batch, int) and batch * accumulation * world != size:
         conflicts.append(
