@@ -18,7 +18,11 @@ demo: install
 	$(BIN)/python -X utf8 -c "from pydoc_data.topics import topics; print(*dict.fromkeys(topics.values()))" > runs/python_reference.txt
 	$(BIN)/accelerate launch train.py --config configs/demo.yaml --train_data runs/python_reference.txt
 
-test: install
+# The mirror's tests run against SeaweedFS, from conda-forge. Without micromamba, or `weed` on PATH, they are skipped.
+.venv/s3/bin/weed: | install
+	if command -v micromamba > /dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.venv/s3 -c conda-forge seaweedfs; fi
+
+test: install .venv/s3/bin/weed
 	$(BIN)/pytest
 
 quick: install

@@ -3,19 +3,23 @@
 import inspect
 import os
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from .config import Config
 from .errors import SurestepError
 from .flags import Request, parse
+from .loggers.messages import printable
+from .record import redacted
 from .tasks import Task
 
 if TYPE_CHECKING:
-    from .backend import Backend
-    from .config import Config
+    from .engine import Trainer
 
 
-def build_task(request: Request, config: "Config") -> Task:
+def _build_task(request: Request, config: Config) -> Task:
     from_engine = {"config": config, **dict(config)}
     wanted = inspect.signature(request.function).parameters
     task = request.function(
@@ -29,7 +33,8 @@ def build_task(request: Request, config: "Config") -> Task:
     return task
 
 
-def run(request: Request) -> "Backend":
+def build_trainer(request: Request, callbacks: Callable[[Sequence[Any]], Sequence[Any]] = list) -> "Trainer":
+    """`callbacks` may change the task's list of them."""
     from . import seeding
     from .backend import start
     from .engine import Trainer
@@ -37,23 +42,37 @@ def run(request: Request) -> "Backend":
     # The back end comes first, so that ZeRO-3 can shard a model while the task builds it.
     backend = start(request.config)
     seeding.reseed(backend.config.seed, seeding.START, cuda=backend.generator)
-    trainer = Trainer(**vars(build_task(request, backend.config)), config=backend)
+    task = _build_task(request, backend.config)
+    task.callbacks = callbacks(task.callbacks)
+    trainer = Trainer(**vars(task), config=backend)
     trainer.run.task = {"task": request.command.task, **request.task_options}
     trainer.run.task_file = inspect.getsourcefile(request.function)
-    trainer.train()
-    return backend
+    return trainer
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+@contextmanager
+def reporting_errors() -> Iterator[None]:
     try:
-        backend = run(parse(sys.argv[1:] if argv is None else argv))
-        if argv is None:  # The process is about to end.
-            backend.close()
+        yield
     except SurestepError as error:
-        print(f"surestep: error: {error}", file=sys.stderr, flush=True)
+        print(f"surestep: error: {printable(redacted(str(error)))}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None
     except BrokenPipeError:  # As in `--help | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    with reporting_errors():
+        request = parse(words)
+        if request.command.check_resume:
+            from .check_resume import check_resume
+
+            raise SystemExit(0 if check_resume(words, Path(request.config.work_dir)) else 1)
+        trainer = build_trainer(request)
+        trainer.train()
+        if argv is None:  # The process is about to end.
+            trainer.backend.close()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from .options import Amount, Count, Natural, Options, Place, Positive, Several, Share, checked, word
+from .options import Amount, Count, Duration, Natural, Options, Place, Positive, Several, Share, checked, word
 
 # What Trainer takes by position after val_dataset. The order is public.
 POSITIONAL = (
@@ -51,6 +51,12 @@ class Length(Options):
     """Passes over the training set."""
     max_steps: Count | None = None
     """Optimizer steps. Wins over num_epoch."""
+    time_limit: Duration | None = None
+    """Stop with a checkpoint this long after the launch, as in 3h50m."""
+    patience: Count | None = None
+    """Finish after this many evals in a row in which the monitored figure did not improve."""
+    min_delta: Amount = 0.0
+    """For patience, an improvement counts only if it is larger than this."""
 
 
 class Optimization(Options):
@@ -110,6 +116,10 @@ class Hardware(Options):
     """Allow TF32 matrix products on a GPU: faster, and less exact than fp32."""
     cudnn_benchmark: bool = False
     """Let cuDNN time its kernels and pick the fastest. A resumed run may then differ in its last bits."""
+    deterministic: bool = False
+    """Use only deterministic GPU kernels. On a GPU, the same bits need it."""
+    timeout: Duration = 1800
+    """How long a rank waits for the others before the run fails, in seconds or as in 10m."""
     find_unused_parameters: bool = False
     """Under DDP, allow trained parameters that a forward pass does not use."""
 
@@ -129,6 +139,12 @@ class Saving(Options):
     """Epochs between saves, with save_strategy epoch. May be a fraction."""
     save_total_limit: Count | None = None
     """Checkpoints to keep. Default: all."""
+    save_minutes: Positive | None = None
+    """Also save when this many minutes have passed since the last save."""
+    snapshot_step: Count | None = None
+    """Export the weights to snapshots/step_N every this many steps. Rotation keeps them."""
+    mirror: Place | None = None
+    """An fsspec URL, such as s3://bucket/run, to copy checkpoints to and to resume from."""
 
 
 class Evaluation(Options):
@@ -144,6 +160,10 @@ class Evaluation(Options):
     """The figure that picks best/, such as accuracy, eval/loss or train/loss. Default: the eval loss."""
     monitor_mode: Annotated[Literal["auto", "min", "max"], word(lower="min", higher="max")] = "auto"
     """Whether lower or higher is better. auto knows the usual names."""
+    best_after_step: Natural = 0
+    """Track the best only after this step."""
+    keep_every_best: bool = False
+    """Also keep each model that was the best so far, in snapshots/best_N."""
 
 
 class Logging(Options):
@@ -173,6 +193,14 @@ class Config(Logging, Evaluation, Saving, Hardware, Losses, Optimization, Length
         for kind in ("save", "eval"):
             if self.given(f"{kind}_step") and not self.given(f"{kind}_strategy") and not self.given(f"{kind}_epoch"):
                 setattr(self, f"{kind}_strategy", "step")
+        return self
+
+    @model_validator(mode="after")
+    def _kernels_agree(self) -> Self:
+        if self.deterministic and self.cudnn_benchmark:
+            raise ValueError(
+                "deterministic and cudnn_benchmark are both true, but timing picks other kernels each time. Drop one."
+            )
         return self
 
     def given(self, name: str) -> bool:

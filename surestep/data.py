@@ -1,7 +1,6 @@
 """Loading: from a planned step to collated, weighed batches. It gives the same in any process."""
 
 import math
-import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from . import seeding
 from .errors import SurestepError
 from .plan import Step, Weights
+from .signals import ignore_in_worker
 
 IGNORED = -100
 
@@ -110,12 +110,6 @@ def _unchanged(step: Any) -> Any:
     return step
 
 
-def _ignore_stop_signals(worker: int) -> None:
-    # Launchers and terminals signal the whole group. Workers must outlive that, or the rank dies before it saves.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-
-
 def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.device) -> Iterator[Step]:
     """The steps with their batches filled in. Close the iterator to end its workers."""
     loader = DataLoader(
@@ -124,7 +118,7 @@ def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.de
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=ignore_in_worker,
         generator=torch.Generator(),  # Or starting the loader would draw from the global one.
     )
     # The plan has dealt the micro-batches among the ranks, so Accelerate must not shard them again.

@@ -27,6 +27,7 @@ from .plan import Step
 from .report import Speedometer, banner
 from .run_folder import RunFolder
 from .saver import Saver
+from .signals import stopping_on_signals
 from .stepper import FAILED, FINISH, SAVE, STOP, Stepper
 
 log = WrappedLogger(__name__)
@@ -64,6 +65,7 @@ class Trainer:
         self.batch: Any = None
         self.output: Any = None
         self.finished = self._training = False
+        self._reason = ""
 
         self.run, self.saver, self.meter = RunFolder(self), Saver(self), Meter(backend)
         self.console = Console(self.config.progress, backend.rank)
@@ -73,6 +75,7 @@ class Trainer:
         self.callbacks = Callbacks(self, [*built_in(self), *callbacks])
         self.ema = next((callback for callback in self.callbacks.all if isinstance(callback, EMA)), None)
 
+        self.callbacks.fire("on_setup")
         stored = self.saver.stored()
         backend.settled.inherit(stored.get("adopted"))
         self.feed = Feed(
@@ -181,7 +184,7 @@ class Trainer:
         return {} if self.val_dataset is None else self.evaluate()
 
     def _save(self, by_epoch: bool = False) -> None:
-        self.stepper.requests &= ~SAVE
+        self.stepper.requests.discard(SAVE)
         step = self.train_state["step"]
         if self.saver.last_step != step:
             with self.speedometer.paused():
@@ -201,7 +204,8 @@ class Trainer:
             source = self.backend.first(self.saver.find)
             if source:
                 self.saver.check(source)  # Up to here, a refused launch has changed nothing.
-            self.run.begin(source)
+            stack.enter_context(self.run.recorded(source))
+            stack.enter_context(stopping_on_signals(self.stop))
             if source:
                 self.saver.restore(source)
             self.run.set_status("running")
@@ -216,25 +220,24 @@ class Trainer:
             self.callbacks.fire("on_train_start")
             yield
             message = self._end()
-        log.info(message)
+            log.debug(message)
+        log.info(message)  # Last, after whatever the loggers print as they close.
 
     def _end(self) -> str:
-        step, final = self.train_state["step"], self.work_dir / "final"
+        step, final, best = self.train_state["step"], self.work_dir / "final", self.work_dir / "best"
         self.finished = step >= self.total_steps or bool(self._requests & FINISH)
         self._save()
         self.saver.wait()
-        self.stepper.requests = 0
         if self.finished and self.backend.first(lambda: read_json(final / "surestep.json").get("step")) != step:
             export(self, final)
         self.callbacks.fire("on_train_end")
-        self.run.set_status("finished" if self.finished else "interrupted")
+        reason = next(filter(None, self.backend.gather(self._reason)), None) if step < self.total_steps else None
+        self.run.set_status("finished" if self.finished else "interrupted", reason=reason)
+        self.stepper.requests, self._reason = set(), ""
+        where = f"at step {step}" + (f" of {self.total_steps} ({reason})" if reason else "")
         if not self.finished:
-            return (
-                f"Stopped at step {step} of {self.total_steps}. "
-                f"The checkpoint is {self.saver.last}; start the same command to carry on."
-            )
-        best = f", and the best one in {self.work_dir / 'best'}" if (self.work_dir / "best").exists() else ""
-        return f"Finished at step {step}. The model is in {final}{best}"
+            return f"Stopped {where}. The checkpoint is {self.last_checkpoint}; start the same command to carry on."
+        return f"Finished {where}. The model is in {final}" + (f", and the best one in {best}" if best.exists() else "")
 
     # Calls for users and callbacks. All ranks make them together, except log(), and stop() and save() in the loop.
 
@@ -282,7 +285,7 @@ class Trainer:
     def save(self) -> Path:
         """Save a checkpoint. Inside the loop, that happens once the current step is complete."""
         if self._training:
-            self.stepper.requests |= SAVE
+            self.stepper.requests.add(SAVE)
         else:
             with self.run.held():
                 self.saver.save(f"step_{self.train_state['step']}")
@@ -297,8 +300,8 @@ class Trainer:
 
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
         """Stop every rank after the current step, with a checkpoint. `finished` also writes final/."""
-        self.stop_reason = reason
-        self.stepper.requests |= STOP | (FINISH if finished else 0)
+        self._reason = self._reason or reason
+        self.stepper.requests |= {STOP, FINISH} if finished else {STOP}
 
 
 def _configured(config: Config | None, positional: Sequence[Any], options: dict[str, Any]) -> Config:

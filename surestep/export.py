@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 from . import checkpoint, files
 from .errors import SurestepError
-from .saver import explained
+from .files import explained
+from .loggers.jsonl import finite
 
 if TYPE_CHECKING:
     from .engine import Trainer
@@ -58,7 +59,7 @@ def export(trainer: "Trainer", folder: Path, **facts: Any) -> None:
 
     def finish() -> None:
         with explained(folder):
-            record = {"format": checkpoint.FORMAT, **trainer.train_state, "figures": trainer.figures, **facts}
+            record = {"format": checkpoint.FORMAT, **trainer.train_state, "figures": finite(trainer.figures), **facts}
             files.write_json(draft / RECORD, record)
             for path in draft.rglob("*"):
                 files.sync(path)

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,9 +101,12 @@ def sync(path: Path) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(content, indent=1, default=str) + "\n", encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(json.dumps(content, indent=1, default=str) + "\n", encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def remove(folder: Path) -> None:
@@ -136,3 +140,27 @@ def tidy(parent: Path) -> None:
     for pattern in (".writing_*", ".removing_*", ".replaced_*"):
         for leftover in parent.glob(pattern):
             shutil.rmtree(leftover)
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Word a failure to write the draft of `folder`."""
+    try:
+        yield
+    except SurestepError:
+        raise
+    except Exception as error:
+        cause = error
+        if not isinstance(error, OSError):
+            # torch and safetensors hide the system's reason. Writing a little of our own brings it out.
+            try:
+                with tempfile.TemporaryFile(dir=draft_of(folder)) as probe:
+                    probe.write(bytes(_CHUNK))
+            except OSError as reason:
+                cause = reason
+            if cause is error and "inline_container" not in str(error):
+                raise
+        raise SurestepError(
+            f"Cannot write {folder}: {cause}. Older checkpoints are intact. "
+            "Free some space or correct the permissions, then start the same command again."
+        ) from error

@@ -29,6 +29,8 @@ class Command(Options):
     """A YAML file of options. Flags beat it, and it beats the defaults."""
     task: str = "causal_lm"
     """causal_lm, path/to/file.py:function or package.module:function."""
+    check_resume: bool = False
+    """Train nothing: check in a scratch folder that this task resumes to the same bits."""
 
 
 @dataclass

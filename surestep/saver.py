@@ -12,6 +12,7 @@ import torch
 
 from . import checkpoint, files
 from .errors import SurestepError
+from .files import explained
 from .loggers import WrappedLogger
 from .optim import full_shape
 
@@ -21,28 +22,6 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 CALLBACKS = "callbacks.pt"
-
-
-@contextmanager
-def explained(folder: Path) -> Iterator[None]:
-    """Word a failure to write. torch and safetensors report a full disk as errors of their own."""
-    try:
-        yield
-    except SurestepError:
-        raise
-    except Exception as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        if not (
-            isinstance(cause, OSError)
-            or any(
-                sign in str(error) for sign in ("inline_container", "os error", "cannot be opened", "open file failed")
-            )
-        ):
-            raise
-        raise SurestepError(
-            f"Cannot write {folder}: {cause}. Older checkpoints are intact. "
-            "Free some space or correct the permissions, then start the same command again."
-        ) from error
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -181,6 +160,8 @@ class Saver:
             for later in checkpoint.listed(self.work_dir):
                 if checkpoint.step_of(later) > state["step"]:
                     checkpoint.set_aside(later)
+            if files.read_json(self.work_dir / "final" / "surestep.json").get("step", 0) > state["step"]:
+                checkpoint.set_aside(self.work_dir / "final")
 
         backend.first(clear_the_way)
         backend.restore(folder, state["layout"])

@@ -19,17 +19,17 @@ MOST_WEIGHTS = 30
 class Stepper:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.backend, self.objective = trainer, trainer.backend, trainer.objective
-        self.requests = 0
+        self.requests: set[int] = set()  # A set, so that a signal handler can add to it at any moment.
         self._spare: MicroBatch | None = None
 
-    def agree(self, step: Step | None) -> int:
+    def agree(self, step: Step) -> int:
         """Total the step's weights over the ranks, and even out their micro-batches. Returns everyone's requests.
 
-        This is the one collective of a step besides the gradient's. `step` is None only to exchange requests.
+        This is the one collective of a step besides the gradient's.
         """
-        requests, backend = self.requests | (FAILED if self.trainer.saver.failed() else 0), self.backend
+        requests, backend = sum(self.requests) | (FAILED if self.trainer.saver.failed() else 0), self.backend
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
-        mine = [micro for micro in step.micro_batches if micro.weights] if step else []
+        mine = [micro for micro in step.micro_batches if micro.weights]
         totals = dict(mine[0].weights) if mine else {}
         for micro in mine[1:]:
             if micro.weights.keys() != totals.keys():
@@ -47,8 +47,7 @@ class Stepper:
                 requests |= int(row[0])
             totals = {key: sum(row[2 + index] for row in rows) for index, key in enumerate(totals)}
             mine += self._fillers(mine, [int(row[1]) for row in rows])
-        if step:
-            step.micro_batches, step.totals = mine, totals
+        step.micro_batches, step.totals = mine, totals
         return requests
 
     def _fillers(self, mine: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:

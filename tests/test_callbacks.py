@@ -52,3 +52,35 @@ def test_a_training_figure_can_pick_the_best(tmp_path):
 def test_a_monitor_that_cannot_work_is_an_error(tmp_path, options, message):
     with pytest.raises(SurestepError, match=message):
         toys.train(tmp_path, **options)
+
+
+def test_snapshots_and_every_best_outlive_rotation(tmp_path):
+    options = {"eval_step": 2, "val": Tokens(), "keep_every_best": True, "best_after_step": 8, "snapshot_step": 5}
+    toys.train(tmp_path / "run", save_step=1, save_total_limit=1, **options)
+    assert sorted(path.name for path in (tmp_path / "run/snapshots").iterdir()) == [
+        "best_10",
+        "best_12",
+        "step_10",
+        "step_5",
+    ]
+    assert (
+        difference(weights(tmp_path / "run", "snapshots/step_10"), weights(tmp_path / "run", "snapshots/best_10")) == 0
+    )
+
+
+def test_the_clock_saves_and_stops_all_ranks_at_one_step(tmp_path, layout):
+    layout.train(tmp_path / "unbroken", max_steps=4)
+    layout.train(tmp_path / "run", max_steps=4, time_limit="0.001s")
+    assert [toys.status(tmp_path / "run")[key] for key in ("status", "step", "reason")] == [
+        "interrupted",
+        1,
+        "time_limit",
+    ]
+    layout.train(tmp_path / "run", max_steps=4, save_minutes=1e-9, time_limit="3h50m")
+    assert toys.checkpoints(tmp_path / "run")[:2] == ["step_1", "step_2"]
+    toys.assert_same(tmp_path / "unbroken", tmp_path / "run")
+
+
+def test_any_one_rank_can_stop_all(tmp_path, layout):
+    layout.train(tmp_path, callbacks=[toys.StopAt(5, rank=layout.world - 1)])
+    assert toys.checkpoints(tmp_path) == ["step_5"] and not (tmp_path / "final").exists()

@@ -161,8 +161,8 @@ def test_hooks_run_in_the_documented_order(tmp_path):
     made = toys.trainer(tmp_path, data=Tokens(8), max_steps=1, callbacks=[spy])
     made.train()
     assert spy.seen == [
-        "train_start", "epoch_start", "step_start", "before_update", "step_end", "eval_start", "eval_end", "log",
-        "epoch_end", "save", "train_end",
+        "setup", "train_start", "epoch_start", "step_start", "before_update", "step_end", "eval_start", "eval_end",
+        "log", "epoch_end", "save", "train_end",
     ]  # fmt: skip
     assert made.output["logits"].shape[:2] == made.batch["input_ids"].shape
 

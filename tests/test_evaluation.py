@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -49,3 +52,24 @@ def test_every_module_is_back_in_the_mode_it_had(tmp_path):
 
     toys.train(tmp_path, model=model, eval_step=2, callbacks=[Watch()])
     assert modes == {("train", True, True, False), ("eval", False, False, False)}
+
+
+class Wide(torch.nn.Embedding):
+    def forward(self, ids):
+        logits = super().forward(ids)
+        return {"loss": logits.logsumexp(-1).mean(), "logits": logits}
+
+
+def peak_of_eval(work_dir, size, **options):
+    """In KiB. A batch's logits are 64 MiB."""
+    made = Trainer(Wide(4, 32768), None, torch.zeros(size, 64, dtype=torch.long), work_dir=work_dir, **options)
+    Path("/proc/self/clear_refs").write_text("5")
+    made.evaluate()
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.slow
+def test_ten_times_the_eval_data_needs_no_more_memory(tmp_path, layout):
+    """A7."""
+    small, large = (layout.run(peak_of_eval, tmp_path, size)[0] for size in (16, 160))
+    assert large - small < 32 * 1024

@@ -1,9 +1,11 @@
 import json
+import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import toys
+from surestep import Callback
 from toys import column
 
 
@@ -63,3 +65,51 @@ def test_figures_logged_after_training_join_the_run(tmp_path):
     made.train()
     made.log({"bleu": 31.5}, "later")
     assert toys.lines(tmp_path)[-1] == {"step": 12, "epoch": 2, "later/bleu": 31.5}
+
+
+def test_after_a_crash_every_log_shows_each_step_once(tmp_path, layout):
+    """L1."""
+    options = {"max_steps": 48, "log_step": 4, "save_step": 30, "log_to": "tensorboard"}
+    layout.train(tmp_path / "unbroken", **options)
+    run = tmp_path / "crashed"
+    assert all(
+        isinstance(error, toys.Crash)
+        for error in layout.attempt(toys.train, run, callbacks=[toys.CrashAt(37)], **options)
+    )
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2, "train/lo')
+    time.sleep(1)  # Event files are ordered by the second in their name.
+    layout.train(run, **options)
+    toys.assert_same(tmp_path / "unbroken", run)
+    shown = [(event.step, event.value) for event in events(run / "tensorboard").Scalars("train/loss")]
+    assert shown == [(step, pytest.approx(loss)) for step, loss in column(run)]
+
+
+@pytest.mark.slow
+def test_wandb_continues_the_same_run_against_our_step(tmp_path):
+    """L1."""
+    options = {"max_steps": 48, "log_step": 4, "save_step": 30, "log_to": "wandb"}
+    with pytest.raises(toys.Crash):
+        toys.train(tmp_path, callbacks=[toys.CrashAt(37)], **options)
+    time.sleep(1)
+    toys.train(tmp_path, **options)
+    records = list(wandb_records(tmp_path))
+    assert {record.run.run_id for record in records if record.HasField("run")} == {
+        json.loads((tmp_path / "run.json").read_text())["wandb_id"]
+    }
+    assert any(record.metric.glob_name == "*" and record.metric.step_metric == "step" for record in records)
+    assert {(row["step"], row["train/loss"]) for row in wandb_history(tmp_path) if "train/loss" in row} == set(
+        column(tmp_path)
+    )
+
+
+def test_a_failing_logger_is_one_warning(tmp_path, said):
+    """L2."""
+
+    class Sabotage(Callback):
+        def on_step_end(self, trainer):
+            trainer.loggers.all[0].writer = "broken"
+
+    toys.train(tmp_path, log_to="tensorboard", callbacks=[Sabotage()])
+    assert sum("TensorBoardLogger.log failed" in message for message in said) == 1
+    assert len(column(tmp_path)) == 12

@@ -1,7 +1,9 @@
 """Resuming. The rows of docs/guarantees.md are named in the docstrings."""
 
 import random
+import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -116,3 +118,102 @@ def test_a_save_asked_for_by_a_hook_follows_that_steps_log_and_eval(tmp_path):
     assert toys.checkpoints(tmp_path / "broken") == ["step_4"]
     toys.train(tmp_path / "broken", eval_step=4)
     assert_same(tmp_path / "unbroken", tmp_path / "broken")
+
+
+class Counted(toys.Tokens):
+    """Far longer than it is wide. It notes what is loaded."""
+
+    def __init__(self):
+        super().__init__()
+        self.loaded = []
+
+    def __len__(self):
+        return 900_000
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return super().__getitem__(index % 48)
+
+
+def test_a_resume_deep_in_an_epoch_loads_nothing_that_it_skips(tmp_path):
+    """R4."""
+    options = {"batch_size": 8, "max_steps": 100_002, "val": ()}
+    made = toys.trainer(tmp_path, data=Counted(), **options)
+    made.train_state["step"] = 100_000
+    made.save()
+    toys.train(tmp_path, data=(data := Counted()), **options)
+    assert data.loaded == np.random.RandomState([42, 1, 0]).permutation(900_000)[800_000:800_016].tolist()
+
+
+def test_patience_is_remembered_and_a_finished_run_trains_nothing(tmp_path, layout):
+    """R7: at a rate of 0, every eval after the first is a bad one."""
+    options = {"lr": 0, "eval_step": 2, "max_steps": 14}
+    for more, step, status in (
+        ({"patience": 3, "stop": 6}, 6, "interrupted"),
+        ({"patience": 3}, 8, "finished"),
+        ({"patience": 3}, 8, "finished"),
+        ({"patience": 9}, 14, "finished"),
+        ({"patience": 9}, 14, "finished"),
+    ):
+        layout.train(tmp_path, **options, **more)
+        assert (toys.status(tmp_path)["step"], toys.status(tmp_path)["status"]) == (step, status)
+        assert [step for step, _ in column(tmp_path)] == list(range(1, step + 1))
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def test_a_resume_of_another_run_is_refused_and_changes_nothing(tmp_path, layout):
+    """R8, D5."""
+    layout.train(tmp_path, stop=3)
+    before = contents(tmp_path)
+    for options, message in (
+        ({"seed": 1}, "seed was 42 and is now 1.*init_from"),
+        ({"data": toys.Tokens(50)}, "dataset length was 48 and is now 50"),
+        ({"model": toys.Tagger(width=5)}, r"embed.weight was \[301, 13\] and is now \[301, 5\]"),
+        ({"global_batch_size": 4}, "global_batch_size was 8 and is now 4"),
+        ({"optimizer": "sgd"}, "optimizer was AdamW and is now SGD"),
+        ({"resume": False}, "already holds a run.*another work_dir"),
+    ):
+        for error in layout.attempt(toys.train, tmp_path, **options):
+            assert isinstance(error, SurestepError) and re.search(message, str(error), re.DOTALL)
+    assert contents(tmp_path) == before
+
+
+def test_new_values_apply_on_resume_and_the_log_says_so(tmp_path, layout, said):
+    """R9."""
+    new = {"lr": 0.05, "batch_size": 4, "max_steps": 20, "max_grad_norm": 0.01, "weight_decay": 0.9}
+    layout.train(tmp_path / "resumed", lr=0, noisy=False, optimizer="sgd", max_steps=6)
+    layout.train(tmp_path / "resumed", noisy=False, optimizer="sgd", **new)
+    assert column(tmp_path / "resumed", "train/lr")[6] == (7, pytest.approx(0.05 * 14 / 18))
+    # Six steps at a rate of 0 leave plain SGD where it began.
+    direct = toys.trainer(tmp_path / "direct", noisy=False, optimizer="sgd", **new)
+    direct.train_state["step"] = 6
+    direct.lr_scheduler.step(6)
+    direct.train()
+    assert difference(weights(tmp_path / "resumed"), weights(tmp_path / "direct")) < 1e-6
+    log = (tmp_path / "resumed/logs/rank_0.log").read_text()
+    assert "lr was 0.0 and is now 0.05" in log and "batch_size was 2 and is now 4" in log
+
+
+def test_a_moved_run_resumes_and_knows_its_best(tmp_path, layout):
+    """R10."""
+    options = {"eval_step": 2, "monitor_mode": "max"}
+    layout.train(tmp_path / "unbroken", **options)
+    layout.train(tmp_path / "old", stop=7, **options).rename(tmp_path / "new")
+    layout.train(tmp_path / "new", **options)
+    assert_same(tmp_path / "unbroken", tmp_path / "new")
+    assert toys.status(tmp_path / "new")["best"] == toys.status(tmp_path / "unbroken")["best"]
+    assert toys.status(tmp_path / "new")["best"]["step"] < 7
+
+
+def test_going_back_to_a_named_checkpoint_keeps_the_later_ones_aside(tmp_path):
+    toys.train(tmp_path / "run", save_step=4)
+    toys.train(tmp_path / "branch", resume=tmp_path / "run/step_4")
+    assert difference(weights(tmp_path / "run"), weights(tmp_path / "branch")) == 0
+    toys.train(tmp_path / "run", resume=tmp_path / "run/step_4", stop=5)
+    assert toys.checkpoints(tmp_path / "run") == ["step_4", "step_5"]
+    assert (tmp_path / "run/set_aside_step_12/state.json").exists()
+    toys.train(tmp_path / "run", lr=0.5)
+    assert difference(weights(tmp_path / "run"), weights(tmp_path / "branch")) > 0.1

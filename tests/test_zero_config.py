@@ -157,9 +157,9 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_files_in_other_projects_styles_train_and_export(tmp_path, two, name):
-    two.run(toys.train, tmp_path, deepspeed=write(tmp_path, OTHERS[name]), noisy=False, max_steps=6, lr=0.05)
+    two.run(toys.train, tmp_path, deepspeed=write(tmp_path, OTHERS[name]), noisy=False, max_steps=6, val=toys.Tokens())
     model = toys.Tagger()
-    before = toys.trainer(tmp_path / "eval", model=model, noisy=False).evaluate()["loss"]
+    before = toys.trainer(tmp_path / "eval", model=model, noisy=False, val=toys.Tokens()).evaluate()["loss"]
     model.load_state_dict(toys.weights(tmp_path))
-    after = toys.trainer(tmp_path / "eval", model=model, noisy=False).evaluate()["loss"]
+    after = toys.trainer(tmp_path / "eval", model=model, noisy=False, val=toys.Tokens()).evaluate()["loss"]
     assert before > after == pytest.approx(column(tmp_path, "eval/loss")[-1][1], abs=0.01)

@@ -2,7 +2,11 @@
 
 import json
 import logging
+import os
 import random
+import resource
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -111,8 +115,32 @@ def train(work_dir, **options):
     return made.accelerator.num_processes, int(stage)
 
 
-def task(size: int = 48, dropout: float = 0.2):
-    return Task(Tagger(dropout), Tokens(size, True), Tokens(11, True), collate_fn=pad)
+class Mishap(Callback):
+    """Brings about one kind of trouble on the last rank, after step 5."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def on_step_end(self, trainer):
+        if self.kind == "slow":
+            time.sleep(0.05)
+        if trainer.train_state["step"] != 5 or not trainer.accelerator.is_last_process:
+            return
+        if self.kind == "raise":
+            raise KeyError("only on this rank")
+        if self.kind == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        if self.kind == "die once" and len(trainer.run.record["launches"]) == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def on_before_update(self, trainer):
+        if self.kind == "hang" and trainer.train_state["step"] == 5 and trainer.accelerator.is_last_process:
+            (trainer.work_dir / "hanging").touch()
+            time.sleep(100)
+
+
+def task(size: int = 48, dropout: float = 0.2, mishap: str = ""):
+    return Task(Tagger(dropout), Tokens(size, True), Tokens(11, True), collate_fn=pad, callbacks=[Mishap(mishap)])
 
 
 def weights(work_dir, name="final"):

@@ -1,6 +1,7 @@
 """One process and DDP. ZeroBackend overrides what differs under DeepSpeed."""
 
 import math
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,6 +52,10 @@ class Backend(Ranks):
     def __init__(self, settled: Settled, plugin: Callable[[], Any] | None = None) -> None:
         if plugin is None and (integration := sys.modules.get("transformers.integrations.deepspeed")):
             integration.unset_hf_deepspeed_config()  # Or an earlier ZeRO-3 run in this process would shard new models.
+        if settled.config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read when cuBLAS starts.
+        if settled.config.given("deterministic"):
+            torch.use_deterministic_algorithms(settled.config.deterministic)
         super().__init__(settled.config, plugin)
         self.settled, self.config, self.stage = settled, settled.config, settled.stage
         # On a CPU a number is read at once. Elsewhere reading makes the host wait, so it is put off.
@@ -142,6 +147,8 @@ class Backend(Ranks):
             self.wrapped, "_orig_mod", self.wrapped
         )  # The launcher's --dynamo_backend compiles around DDP.
         self._ddp = inside if isinstance(inside, DistributedDataParallel) else None
+        if self._ddp:
+            self._ddp.forward_sync_buffers = False  # share_buffers does it, and only for those that are saved.
         self.for_eval = self._ddp.module if self._ddp else self.wrapped
         kept = self.model.state_dict(keep_vars=True).keys()
         self._buffers = [name for name, _ in self.model.named_buffers() if name in kept and self.world > 1]

@@ -1,6 +1,8 @@
 """Starting the ranks, and what they say to each other besides gradients."""
 
 import os
+import secrets
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -34,12 +36,37 @@ def refuse_unsupported() -> None:
         )
 
 
+def _meet_afresh(cpu: bool, timeout: timedelta) -> None:
+    """Start the process group under a name that no earlier attempt has used.
+
+    torch's launcher keeps its store through --max_restarts, so restarted ranks would read the dead ones' addresses.
+    Its restart count can differ between machines, so rank 0 picks a name, and answers each rank's own random word.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or dist.is_initialized():
+        return
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    name, deadline = secrets.token_hex(8), time.monotonic() + timeout.total_seconds()
+    if rank:
+        store.set(f"surestep/ask/{rank}", name)
+        name = store.get(f"surestep/answer/{name}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+    for other in range(1, world) if rank == 0 else ():
+        while not store.check([f"{name}/heard/{other}"]) and time.monotonic() < deadline:
+            store.set(f"surestep/answer/{store.get(f'surestep/ask/{other}').decode()}", name)
+            time.sleep(0.005)
+    device = None if cpu else torch.accelerator.current_accelerator()
+    backend = dist.get_default_backend_for_device(device or "cpu")
+    dist.init_process_group(backend, timeout=timeout, world_size=world, rank=rank, store=dist.PrefixStore(name, store))
+
+
 class Ranks:
     def __init__(self, config: Config, plugin: Callable[[], Any] | None = None) -> None:
+        self.started_at = time.monotonic()
         # Accelerate keeps its state for the life of the process. A second Trainer may want another precision or stage.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
-        cpu, timeout = uses_cpu(), timedelta(seconds=1800)
+        cpu, timeout = uses_cpu(), timedelta(seconds=config.timeout)
+        _meet_afresh(cpu, timeout)
         # The options have taken in the launcher's settings, which Accelerate would apply a second time.
         with patch_environment(
             accelerate_use_deepspeed=plugin is not None, accelerate_use_cpu=False, accelerate_config_ds_fields="",
@@ -52,11 +79,7 @@ class Ranks:
                 mixed_precision=config.mixed_precision,
                 deepspeed_plugin=plugin() if plugin else None,
                 step_scheduler_with_optimizer=False,
-                kwargs_handlers=[
-                    DistributedDataParallelKwargs(
-                        broadcast_buffers=False, find_unused_parameters=config.find_unused_parameters
-                    )
-                ],
+                kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=config.find_unused_parameters)],
             )
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index

@@ -5,7 +5,8 @@ import math
 import os
 import socket
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,7 @@ class ZeroBackend(Backend):
         self.accelerator.gradient_accumulation_steps = accumulation
         super().prepare(updaters, batch_size, accumulation)
         self.engine, self.zero = self.wrapped, self.wrapped.optimizer
+        self.engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))  # DeepSpeed made its own.
 
     def _width(self) -> int:
         """The model's hidden size, which sets the "auto" bucket sizes: from its config, or its typical matrix."""
@@ -170,6 +172,12 @@ class ZeroBackend(Backend):
 
     def _use_plain_names(self, models: list[Any], weights: list[Any], folder: str) -> None:
         weights[:] = [self.weights(self.saves_frozen, trained=False)]
+
+    def saving(self, write: Callable[[], None]) -> None:
+        # DeepSpeed's save has barriers inside, so a rank that fails there cannot meet the others. It leaves its
+        # error in status.json and exits, which ends their wait.
+        write()
+        self.gather(None)
 
     def save_state(self, folder: Path) -> None:
         self.accelerator.save_state(str(folder), False, exclude_frozen_parameters=True, save_latest=False)

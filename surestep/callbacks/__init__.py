@@ -22,6 +22,9 @@ class Callback:
     def name(self, name: str) -> None:
         vars(self)["name"] = name
 
+    def on_setup(self, trainer: "Trainer") -> None:
+        """While the Trainer is made, before it looks for a checkpoint or builds an optimizer."""
+
     def on_train_start(self, trainer: "Trainer") -> None:
         """At every launch, after any checkpoint is loaded."""
 
@@ -66,7 +69,7 @@ class Callback:
 # A hook's place here seeds its random draws: add new ones at the end.
 HOOKS = (
     "on_train_start", "on_epoch_start", "on_step_start", "on_before_update", "on_step_end", "on_eval_start",
-    "on_eval_end", "on_log", "on_epoch_end", "on_save", "on_train_end",
+    "on_eval_end", "on_log", "on_epoch_end", "on_save", "on_train_end", "on_setup",
 )  # fmt: skip
 
 

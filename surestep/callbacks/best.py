@@ -23,6 +23,9 @@ class Best(Callback):
 
     def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
         value, step = self.monitor.read(figures), trainer.train_state["step"]
-        if value is not None and self.monitor.better(value, self.value):
-            self.value = value
-            export(trainer, trainer.work_dir / "best", best={"monitor": self.monitor.key, "value": value, "step": step})
+        if value is None or step <= trainer.config.best_after_step or not self.monitor.better(value, self.value):
+            return
+        self.value, best = value, {"monitor": self.monitor.key, "value": value, "step": step}
+        # best/ comes last: once it is written, a resumed run does not come here again for this step.
+        for name in [f"snapshots/best_{step}"] * trainer.config.keep_every_best + ["best"]:
+            export(trainer, trainer.work_dir / name, best=best)

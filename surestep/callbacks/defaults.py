@@ -4,7 +4,11 @@ from typing import TYPE_CHECKING
 
 from . import Callback
 from .best import Best
+from .clock import Clock
+from .early_stop import EarlyStop
 from .ema import EMA
+from .mirror import Mirror
+from .snapshots import Snapshots
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -17,4 +21,12 @@ def built_in(trainer: "Trainer") -> list[Callback]:
         callbacks.append(EMA(trainer.backend))
     if config.monitor or (trainer.val_dataset is not None and config.eval_strategy != "none"):
         callbacks.append(Best(trainer))
+    if config.patience:
+        callbacks.append(EarlyStop(trainer, config.min_delta))
+    if config.snapshot_step:
+        callbacks.append(Snapshots(config.snapshot_step))
+    if config.time_limit or config.save_minutes:
+        callbacks.append(Clock())
+    if config.mirror:
+        callbacks.append(Mirror(config.mirror))
     return callbacks

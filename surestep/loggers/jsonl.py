@@ -9,10 +9,13 @@ from typing import Any
 from ..files import sync
 
 
+def finite(numbers: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN, and strict readers refuse a file that holds one."""
+    return {key: value if math.isfinite(value) else None for key, value in numbers.items()}
+
+
 def line(numbers: Mapping[str, Any], step: int, epoch: float) -> str:
-    # JSON has no NaN, and strict readers refuse a file that holds one.
-    values = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
-    return json.dumps({"step": step, "epoch": round(epoch, 6), **values})
+    return json.dumps({"step": step, "epoch": round(epoch, 6), **finite(numbers)})
 
 
 class MetricsFile:

@@ -1,0 +1,23 @@
+#!/bin/bash
+# A job that goes back into the queue until its run is finished:
+#   sbatch examples/requeue.sbatch runs/big --config my_run.yaml
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+work_dir=$1
+shift
+
+# time_limit stops the run, with a checkpoint, ten minutes before SLURM would. A pre-empted job is requeued by SLURM
+# itself. With --max_restarts, the launcher starts all ranks again when one dies, and they resume.
+srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --max_restarts 3 \
+    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" \
+    --rdzv_endpoint "$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p):${PORT:-29500}" \
+    -m surestep --work_dir "$work_dir" --time_limit 3h50m --save_minutes 20 "$@"
+
+if grep -q '"status": "interrupted"' "$work_dir/status.json"; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
