@@ -72,7 +72,17 @@ def main(argv: Sequence[str] | None = None) -> None:
             from .check_resume import check_resume
 
             raise SystemExit(0 if check_resume(words, Path(request.config.work_dir)) else 1)
+        command = request.command
+        if command.dry_run or command.eval_only:
+            from .commands import dry_run, eval_only
+
+            request.config = request.config.changed({"mirror": None})
         trainer = build_trainer(request)
-        trainer.train()
+        if command.dry_run:
+            dry_run(trainer)
+        elif command.eval_only:
+            eval_only(trainer, command.eval_only)
+        else:
+            trainer.train()
         if argv is None:  # The process is about to end.
             trainer.backend.close()

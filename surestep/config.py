@@ -5,7 +5,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from .options import Amount, Count, Duration, Natural, Options, Place, Positive, Several, Share, checked, word
+from .options import (
+    Amount,
+    Count,
+    Duration,
+    Natural,
+    Options,
+    Place,
+    Positive,
+    Several,
+    Share,
+    checked,
+    switch_or_text,
+    word,
+)
 
 # What Trainer takes by position after val_dataset. The order is public.
 POSITIONAL = (
@@ -18,11 +31,6 @@ Strategy = Annotated[Literal["step", "epoch", "none"], word(steps="step", epochs
 Precision = Annotated[
     Literal["no", "bf16", "fp16"], word(false="no", none="no", fp32="no", bfloat16="bf16", float16="fp16")
 ]
-
-
-def _switch_or_text(value: Any) -> Any:
-    switches = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    return switches.get(str(value).lower(), value)
 
 
 class Data(Options):
@@ -38,6 +46,8 @@ class Data(Options):
     """Micro-batches per process in one step. A resumed run keeps its stored global batch."""
     drop_last: bool = True
     """Leave out an epoch's short last step. False: it is weighted by what it holds."""
+    group_by_length: bool = False
+    """Draw each step from examples of similar length. Needs `lengths`, which the built-in tasks have."""
     num_workers: Natural = 0
     """Loader processes per rank. The result does not depend on it."""
     seed: Annotated[Natural, Field(lt=2**32)] = 42
@@ -110,7 +120,7 @@ class Hardware(Options):
     """A DeepSpeed JSON file, or one of zero1, zero2, zero2_offload, zero3, zero3_offload."""
     gradient_checkpointing: bool = False
     """Save memory by computing each block's activations again in the backward pass."""
-    compile: Annotated[bool | str, BeforeValidator(_switch_or_text)] = False
+    compile: Annotated[bool | str, BeforeValidator(switch_or_text)] = False
     """Use torch.compile: true, or the name of a compiler back end."""
     tf32: bool = False
     """Allow TF32 matrix products on a GPU: faster, and less exact than fp32."""
@@ -129,7 +139,7 @@ class Saving(Options):
 
     work_dir: Place = "runs/default"
     """The run folder."""
-    resume: Annotated[bool | Place, BeforeValidator(_switch_or_text)] = True
+    resume: Annotated[bool | Place, BeforeValidator(switch_or_text)] = True
     """true: carry on from the newest whole checkpoint in work_dir. false: insist on a new run. Or a checkpoint."""
     save_strategy: Strategy = "epoch"
     """step, epoch or none. A run also saves whenever it ends or is stopped."""
@@ -156,6 +166,10 @@ class Evaluation(Options):
     """Steps between evals, with eval_strategy step."""
     eval_epoch: Positive = 1
     """Epochs between evals, with eval_strategy epoch. May be a fraction."""
+    eval_on_start: bool = False
+    """Also evaluate before the first step."""
+    eval_max_batches: Count | None = None
+    """Evaluate only the first examples of each validation set: this many batches in all."""
     monitor: str | None = None
     """The figure that picks best/, such as accuracy, eval/loss or train/loss. Default: the eval loss."""
     monitor_mode: Annotated[Literal["auto", "min", "max"], word(lower="min", higher="max")] = "auto"

@@ -80,6 +80,8 @@ class Fetcher(Dataset[Step]):
                 examples = [dataset[index] for index in micro.items]
             micro.batch = self.collate_fn(examples)
             micro.weights = self.weigh(micro.batch, len(micro.items))
+            if dataset is None:
+                micro.items = range(len(examples))  # A worker need not send the examples back.
         return step
 
     def weigh(self, batch: Any, examples: int) -> Weights:

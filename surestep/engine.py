@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from .run_folder import RunFolder
 from .saver import Saver
 from .signals import stopping_on_signals
 from .stepper import FAILED, FINISH, SAVE, STOP, Stepper
+from .weights import borrowed
 
 log = WrappedLogger(__name__)
 
@@ -42,10 +43,12 @@ class Trainer:
         train_dataset: Any = None,
         val_dataset: Any = None,
         *positional: Any,
+        test_dataset: Any = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         loss_fn: Callable[[Any, Any], Any] | None = None,
         batch_weight: Callable[[Any], Any] | None = None,
         lengths: Any = None,
+        metrics: Mapping[str, Any] | None = None,
         tokenizer: Any = None,
         callbacks: Sequence[Callback] = (),
         config: Config | Backend | None = None,
@@ -58,10 +61,13 @@ class Trainer:
         backend.attach(model)
         self.backend, self.config, self.accelerator = backend, backend.config, backend.accelerator
         self.model, self.tokenizer = backend.model, tokenizer
-        self.train_dataset, self.val_dataset = train_dataset, val_dataset
+        self.train_dataset, self.val_dataset, self.test_dataset = train_dataset, val_dataset, test_dataset
+        self.metrics = evaluation.check_metrics(metrics)
         self.work_dir = Path(self.config.work_dir)
         self.train_state: dict[str, Any] = {"step": 0, "epoch": 0.0}
         self.figures: dict[str, float] = {}  # The latest value of everything logged.
+        self.position: Any = None  # In a stream.
+        self.evaluated_at = -1
         self.batch: Any = None
         self.output: Any = None
         self.finished = self._training = False
@@ -146,7 +152,7 @@ class Trainer:
 
     def _steps(self) -> Iterator[Step]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
-        with closing(self.feed.train_steps(self.train_state["step"])) as steps:  # type: ignore[type-var]
+        with closing(self.feed.train_steps(self.train_state["step"], self.position)) as steps:  # type: ignore[type-var]
             for step in steps:
                 self._requests = self.stepper.agree(step)
                 if self._requests & FAILED:
@@ -162,6 +168,7 @@ class Trainer:
         self._rates = [updater.optimizer.param_groups[0]["lr"] for updater in self.updaters]
         for updater in self.updaters:
             updater.scheduler.step()
+        self._epoch_before, self.position = self.train_state["epoch"], step.position
         self.train_state["step"], self.train_state["epoch"] = step.number, step.epoch
         self.speedometer.count(step)
         self.console.advance()
@@ -171,8 +178,7 @@ class Trainer:
             return strategy != "none"
         if strategy == "step":
             return step.number % steps == 0
-        before = (step.number - 1) / self.feed.steps_per_epoch
-        return math.floor(step.epoch / epochs + 1e-9) > math.floor(before / epochs + 1e-9)
+        return math.floor(step.epoch / epochs + 1e-9) > math.floor(self._epoch_before / epochs + 1e-9)
 
     def _log_training(self) -> dict[str, float]:
         rates = {updater.key("lr"): lr for updater, lr in zip(self.updaters, self._rates, strict=True)}
@@ -218,6 +224,8 @@ class Trainer:
             self._training = True
             stack.callback(setattr, self, "_training", False)
             self.callbacks.fire("on_train_start")
+            if self.config.eval_on_start and not source:
+                self._evaluate_if_asked()
             yield
             message = self._end()
             log.debug(message)
@@ -271,12 +279,31 @@ class Trainer:
             raise SurestepError("There is no val_dataset to evaluate. Give one to Trainer, or to evaluate().")
         with self.evaluating():
             self.callbacks.fire("on_eval_start")
-            figures = evaluation.score(self, dataset, "eval")
+            figures = evaluation.score(self, dataset, "eval", self.config.eval_max_batches)
             self.log(figures, "eval")
+            self.evaluated_at = self.train_state["step"]
             self.callbacks.fire("on_eval_end")
         return figures
 
     eval_loop = evaluate
+
+    def best_folder(self) -> Path | None:
+        folder = self.work_dir / "best"
+        exists = self.backend.first(folder.exists)
+        return folder if exists and self.run.record else None
+
+    def test(self, dataset: Any) -> dict[str, float]:
+        """Exact figures over all of `dataset`, with the run's best weights if it has chosen any. They are logged."""
+        best = self.best_folder()
+        with self.evaluating(), borrowed(self.backend, best) if best else nullcontext():
+            figures = evaluation.score(self, dataset, "test")
+        self.log(figures, "test")
+        return figures
+
+    def predict(self, dataset: Any) -> Any:
+        """The model's outputs for every example, in the dataset's order, on the host of every rank."""
+        with self.evaluating():
+            return evaluation.predict(self, dataset)
 
     def log(self, items: Mapping[str, Any], prefix: str = "train") -> None:
         """Send numbers to every logger, at the current step. Rank 0's values are the ones written."""

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from . import checkpoint, files
+from .card import write_card
 from .errors import SurestepError
 from .files import explained
 from .loggers.jsonl import finite
@@ -22,7 +23,11 @@ RECORD = "surestep.json"
 def _write(model: torch.nn.Module, tokenizer: Any, weights: Mapping[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True)
     save_pretrained: Any = getattr(model, "save_pretrained", None)
-    if save_pretrained and hasattr(model, "config"):
+    if write_export := getattr(model, "write_export", None):  # A merged LoRA model's.
+        write_export(folder, weights)
+    elif save_pretrained and hasattr(model, "peft_config"):
+        save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
+    elif save_pretrained and hasattr(model, "config"):
         save_pretrained(folder, state_dict=dict(weights), save_original_format=False)
     else:
         # safetensors cannot share memory, so a tied weight is written under each of its names, and loads strictly.
@@ -37,6 +42,11 @@ def _write(model: torch.nn.Module, tokenizer: Any, weights: Mapping[str, Any], f
         tokenizer.save_pretrained(folder)
 
 
+def describe(trainer: "Trainer", folder: Path, record: dict[str, Any]) -> None:
+    write_card(trainer, folder, record)
+    files.write_json(folder / RECORD, record)
+
+
 def export(trainer: "Trainer", folder: Path, **facts: Any) -> None:
     """Replace `folder` in one move. With EMA it holds the average, and raw/ inside it the weights as trained."""
     backend, draft = trainer.backend, files.draft_of(folder)
@@ -49,7 +59,7 @@ def export(trainer: "Trainer", folder: Path, **facts: Any) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
     def write(target: Path) -> None:
-        weights = backend.weights(backend.saves_frozen)
+        weights = backend.weights(backend.saves_frozen or hasattr(trainer.model, "write_export"))
 
         def on_first() -> None:
             with explained(folder):
@@ -58,9 +68,12 @@ def export(trainer: "Trainer", folder: Path, **facts: Any) -> None:
         backend.first(on_first)
 
     def finish() -> None:
+        # Eval figures of an earlier step are not these weights'.
+        stale = ("test/",) if trainer.evaluated_at == trainer.train_state["step"] else ("test/", "eval/")
+        current = {key: value for key, value in trainer.figures.items() if not key.startswith(stale)}
         with explained(folder):
-            record = {"format": checkpoint.FORMAT, **trainer.train_state, "figures": finite(trainer.figures), **facts}
-            files.write_json(draft / RECORD, record)
+            record = {"format": checkpoint.FORMAT, **trainer.train_state, "figures": finite(current), **facts}
+            describe(trainer, draft, record)
             for path in draft.rglob("*"):
                 files.sync(path)
             files.publish(draft, folder)

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 
-from . import seeding
+from . import seeding, stream
 from .backend import Backend
 from .data import Fetcher, collate, load, shifts_labels
 from .errors import SurestepError
 from .loggers import WrappedLogger
 from .loss import Objective
 from .memory import largest_that_fits
-from .plan import MicroBatch, Plan, Step, as_lengths, eval_steps
+from .plan import MicroBatch, Plan, Sizes, Step, as_lengths, eval_steps
 
 log = WrappedLogger(__name__)
 
@@ -42,34 +43,61 @@ class Feed:
     ) -> None:  # fmt: skip
         self.backend, self.config, self.dataset = backend, backend.config, dataset
         config = self.config
-        self.global_batch = global_batch_size(backend, stored.get("identity", {}).get("global_batch_size"))
+        self.streams = dataset is not None and stream.is_stream(dataset)
+        self.size = 0 if dataset is None or self.streams else len(dataset)
         self.fetcher = Fetcher(
-            dataset, collate_fn or collate, batch_weight, shifts_labels(backend.model), config.seed, seeding.LOAD
-        )
-        self.size = len(dataset) if dataset is not None else 0
-        self.total_steps = self.steps_per_epoch = 0
-        self.lengths = as_lengths(getattr(dataset, "lengths", None) if lengths is None else lengths, self.size)
+            None if self.streams else dataset, collate_fn or collate, batch_weight, shifts_labels(backend.model),
+            config.seed, seeding.LOAD,
+        )  # fmt: skip
+        lengths = getattr(dataset, "lengths", None) if lengths is None else lengths
+        if self.streams and (
+            not config.max_steps or config.group_by_length or not (lengths is None or callable(lengths))
+        ):
+            raise SurestepError(
+                "The training set is a stream, whose length is unknown. Give max_steps, leave group_by_length off, "
+                "and give `lengths`, if at all, as a function of one example."
+            )
+        if callable(lengths) and self.size:
+            lengths = [lengths(dataset[index]) for index in range(self.size)]
+        self.lengths = as_lengths(lengths, self.size) if self.size else None
+        if config.group_by_length and self.size and self.lengths is None:
+            raise SurestepError(
+                "group_by_length needs each example's length. Give `lengths`, or a dataset that has it."
+            )
+
+        self.global_batch = global_batch_size(backend, stored.get("identity", {}).get("global_batch_size"))
         # A size that was searched for is remembered: the micro-batches, and so the random draws, depend on it.
         self.batch_size: int = (
             config.batch_size if config.batch_size != "auto" else stored.get("batch_size") or self._search(objective)
         )
-        if dataset is not None:
-            self.plan = Plan(
-                self.size, self.lengths,
-                global_batch=self.global_batch, batch_size=self.batch_size, seed=config.seed,
-                drop_last=config.drop_last, rank=backend.rank, world=backend.world,
-            )  # fmt: skip
+        self.sizes = Sizes(
+            self.global_batch, self.batch_size, config.seed, config.drop_last, backend.rank, backend.world
+        )
+        self.total_steps, self.steps_per_epoch = config.max_steps or 0, 0
+        self.plan: Any = None
+        if self.streams:
+            self.plan = stream.StreamPlan(dataset, lengths, self.sizes)
+        elif dataset is not None:
+            self.plan = Plan(self.size, self.lengths, self.sizes, config.group_by_length)
             self.steps_per_epoch = self.plan.steps_per_epoch
             self.total_steps = config.max_steps or math.ceil(round(config.num_epoch * self.steps_per_epoch, 6))
+
+    def first_examples(self, count: int) -> list[Any]:
+        return (
+            list(islice(self.dataset, count))
+            if self.streams
+            else [self.dataset[i] for i in range(min(count, self.size))]
+        )
 
     def _search(self, objective: Objective) -> int:
         """The largest micro-batch that fits on every rank, tried with the longest examples where those are known."""
         backend, most = self.backend, math.ceil(self.global_batch / self.backend.world)
-        if not self.size:
+        if self.dataset is None:
             return most
-        items = (
-            list(range(min(most, self.size))) if self.lengths is None else self.lengths.argsort()[::-1][:most].tolist()
-        )
+        if self.lengths is not None:
+            items = self.lengths.argsort()[::-1][:most].tolist()
+        else:
+            items = self.first_examples(most) if self.streams else list(range(min(most, self.size)))
 
         def attempt(size: int) -> None:
             step = self.fetcher.__getitems__(Step(0, 1.0, False, False, size, [MicroBatch(0, items[:size])]))
@@ -97,18 +125,24 @@ class Feed:
             "seed": self.config.seed,
             "global_batch_size": self.global_batch,
             "drop_last": self.config.drop_last,
+            "group_by_length": self.config.group_by_length,
             "dataset length": self.size,
             "data fingerprint": fingerprint if isinstance(fingerprint, str) else None,
         }
 
-    def train_steps(self, done: int) -> Iterator[Step]:
+    def train_steps(self, done: int, position: Any) -> Iterator[Step]:
+        self.plan.position = position or self.plan.position
         steps = self.plan.steps(done, self.total_steps)
         return load(steps, self.fetcher, self.config.num_workers, self.backend.device)
 
-    def eval_steps(self, dataset: Any) -> tuple[Iterator[Step], int | None]:
-        """A pass over `dataset`, and its number of examples."""
-        backend, size = self.backend, len(dataset)
+    def eval_steps(self, dataset: Any, cap: int | None) -> tuple[Iterator[Step], int | None]:
+        """A pass over at most `cap` batches of `dataset`, and its number of examples if that is known."""
         batch_size = self.config.eval_batch_size or self.batch_size
-        steps = eval_steps(size, getattr(dataset, "lengths", None), batch_size, backend.rank, backend.world)
+        size = cap and cap * batch_size
+        if stream.is_stream(dataset):
+            steps, dataset = stream.eval_steps(dataset, size, batch_size, self.sizes), None
+        else:
+            size, lengths = min(len(dataset), size or len(dataset)), getattr(dataset, "lengths", None)
+            steps = eval_steps(size, as_lengths(lengths, len(dataset)), batch_size, self.sizes.rank, self.sizes.world)
         fetcher = replace(self.fetcher, dataset=dataset, purpose=seeding.EVAL_LOAD)
-        return load(steps, fetcher, self.config.num_workers, backend.device), size
+        return load(steps, fetcher, self.config.num_workers, self.backend.device), size

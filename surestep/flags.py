@@ -8,18 +8,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import create_model
+from pydantic import BeforeValidator, create_model
 from pydantic.fields import FieldInfo
 
 from . import __version__
 from .config import SECTIONS, Config
 from .errors import SurestepError, did_you_mean
-from .options import Options, checked, unknown_option
+from .options import Options, checked, switch_or_text, unknown_option
 from .yaml_file import option_name, parse_value, read_options
 
-BUILT_IN = {"causal_lm": "surestep.tasks.causal_lm:causal_lm"}
+BUILT_IN = {
+    "causal_lm": "surestep.tasks.causal_lm:causal_lm",
+    "classification": "surestep.tasks.classification:classification",
+}
 
 
 class Command(Options):
@@ -28,9 +31,13 @@ class Command(Options):
     config: str | None = None
     """A YAML file of options. Flags beat it, and it beats the defaults."""
     task: str = "causal_lm"
-    """causal_lm, path/to/file.py:function or package.module:function."""
+    """causal_lm, classification, path/to/file.py:function or package.module:function."""
     check_resume: bool = False
     """Train nothing: check in a scratch folder that this task resumes to the same bits."""
+    dry_run: bool = False
+    """Train nothing: show the options, the counts, the padding and the first examples as the model will see them."""
+    eval_only: Annotated[bool | str, BeforeValidator(switch_or_text)] = False
+    """Train nothing: evaluate this checkpoint, export or run folder. Bare: work_dir's newest, or else the model."""
 
 
 @dataclass
@@ -134,12 +141,18 @@ def _flag_value(name: str, words: list[str], field: FieldInfo) -> Any:
     if (is_list or is_dict) and words[0].startswith(("{", "[")):
         return parse_value(" ".join(words), f"--{name}")
     if is_dict and all("=" in word for word in words) and not Path(words[0]).exists():
-        return {key: parse_value(value, f"--{name}") for key, _, value in (word.partition("=") for word in words)}
+        pairs = [word.split("=", 1) for word in words]
+        # A value that could also be one path, as val_data's, maps names to paths, and those stay text.
+        return {
+            key: value if _holds(field.annotation, str) else parse_value(value, f"--{name}") for key, value in pairs
+        }
     if len(words) > 1 and not is_list:
         raise SurestepError(f"--{name} takes one value, but got {len(words)}: {' '.join(words)}. Put it in quotes.")
-    if is_list and (len(words) > 1 or not field.metadata) and not (len(words) == 1 and _holds(field.annotation, str)):
-        return words
-    return None if words[0].lower() in ("none", "null") and _holds(field.annotation, type(None)) else words[0]
+    if len(words) == 1 and words[0].lower() in ("none", "null") and _holds(field.annotation, type(None)):
+        return None
+    if is_list and not (len(words) == 1 and _holds(field.annotation, str)):
+        return [part.strip() for word in words for part in word.split(",") if part.strip()]
+    return words[0]
 
 
 def parse(argv: Sequence[str]) -> Request:

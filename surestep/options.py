@@ -62,6 +62,11 @@ def word(**aliases: str) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+def switch_or_text(value: Any) -> Any:
+    switches = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    return switches.get(str(value).lower(), value)
+
+
 def _listed(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]

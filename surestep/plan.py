@@ -13,13 +13,13 @@ from .errors import SurestepError
 
 # What a micro-batch's loss averages over, by loss key. The key "" stands for every output.
 Weights = dict[str, float]
+BUCKET_STEPS = 50
 
 
 @dataclass(slots=True)
 class MicroBatch:
     place: int  # In the step's list, over all ranks. It seeds the micro-batch's random draws.
     items: Sequence[Any]  # Indices into the dataset, or a stream's examples.
-    tokens: int = 0
     padded: int = 0
     batch: Any = None
     weights: Weights = field(default_factory=dict)  # Empty for a filler.
@@ -35,6 +35,9 @@ class Step:
     ends_epoch: bool
     examples: int  # Over all ranks.
     micro_batches: list[MicroBatch]
+    tokens: int = 0  # Over all ranks, where lengths are known.
+    padded: int = 0
+    position: Any = None  # Of a stream: where a resume after this step starts reading.
     totals: Weights = field(default_factory=dict)  # Over all ranks.
 
     def pin_memory(self) -> "Step":
@@ -55,7 +58,7 @@ def cut(items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int) ->
     items, lengths = [items[i] for i in order], [lengths[i] for i in order]
     bounds = [*starts, len(items)]
     return [
-        MicroBatch(place, items[start:end], sum(lengths[start:end]), lengths[start] * (end - start))
+        MicroBatch(place, items[start:end], lengths[start] * (end - start))
         for place, (start, end) in enumerate(pairwise(bounds))
     ]
 
@@ -76,44 +79,71 @@ def as_lengths(lengths: Any, count: int) -> np.ndarray | None:
     return array
 
 
+@dataclass
+class Sizes:
+    """What turns a step's examples into this rank's micro-batches."""
+
+    global_batch: int
+    batch_size: int
+    seed: int
+    drop_last: bool
+    rank: int
+    world: int
+
+    def step(
+        self, number: int, epoch: float, starts: bool, ends: bool, items: list[Any], lengths: list[int] | None
+    ) -> Step:
+        parts = cut(items, lengths, self.batch_size)
+        step = Step(number, epoch, starts, ends, len(items), deal(parts, self.rank, self.world))
+        if lengths is not None:
+            step.tokens, step.padded = sum(lengths), sum(part.padded for part in parts)
+        return step
+
+
 class Plan:
     """The steps of a run over a dataset with a length."""
 
-    def __init__(
-        self, size: int, lengths: Any, *, global_batch: int, batch_size: int, seed: int, drop_last: bool,
-        rank: int, world: int,
-    ) -> None:  # fmt: skip
-        self.size, self.lengths = size, as_lengths(lengths, size)
-        self.global_batch, self.batch_size, self.seed = global_batch, batch_size, seed
-        self.rank, self.world = rank, world
-        self.steps_per_epoch = size // global_batch if drop_last else math.ceil(size / global_batch)
+    position = None
+
+    def __init__(self, size: int, lengths: np.ndarray | None, sizes: Sizes, grouped: bool = False) -> None:
+        self.size, self.lengths, self.sizes, self.grouped = size, lengths, sizes, grouped
+        self.steps_per_epoch = size // sizes.global_batch if sizes.drop_last else math.ceil(size / sizes.global_batch)
         if not self.steps_per_epoch:
             raise SurestepError(
-                f"The training set has {size} examples, fewer than one step of {global_batch}. "
+                f"The training set has {size} examples, fewer than one step of {sizes.global_batch}. "
                 + ("Lower batch_size or global_batch_size, or set drop_last to false." if size else "Check the data.")
             )
 
     def order(self, epoch: int) -> np.ndarray:
         # RandomState's stream is frozen; Generator's may change between NumPy releases.
-        return np.random.RandomState([self.seed, seeding.ORDER, epoch]).permutation(self.size)
+        random = np.random.RandomState([self.sizes.seed, seeding.ORDER, epoch])
+        order, size = random.permutation(self.size), self.sizes.global_batch
+        if self.grouped and self.lengths is not None:
+            # Sort within buckets, then shuffle the steps. What is left over was drawn before any sorting.
+            whole = order[: self.size - self.size % size]
+            for start in range(0, len(whole), BUCKET_STEPS * size):
+                bucket = whole[start : start + BUCKET_STEPS * size]
+                bucket[:] = bucket[np.argsort(self.lengths[bucket], kind="stable")]
+            whole[:] = whole.reshape(-1, size)[random.permutation(len(whole) // size)].ravel()
+        return order
 
     def steps(self, done: int, total: int) -> Iterator[Step]:
         """Steps `done + 1` to `total`. The step number is the whole position: nothing before it is touched."""
-        per_epoch, size = self.steps_per_epoch, self.global_batch
+        per_epoch, size = self.steps_per_epoch, self.sizes.global_batch
         for index in range(done, total):
             epoch, position = divmod(index, per_epoch)
             if position == 0 or index == done:
                 order = self.order(epoch)
             drawn = order[position * size : (position + 1) * size]
             lengths = None if self.lengths is None else self.lengths[drawn].tolist()
-            mine = deal(cut(drawn.tolist(), lengths, self.batch_size), self.rank, self.world)
-            yield Step(index + 1, (index + 1) / per_epoch, position == 0, position == per_epoch - 1, len(drawn), mine)
+            yield self.sizes.step(
+                index + 1, (index + 1) / per_epoch, position == 0, position == per_epoch - 1, drawn.tolist(), lengths
+            )
 
 
 def eval_steps(size: int, lengths: Any, batch_size: int, rank: int, world: int) -> Iterator[Step]:
     """One pass in rounds of one batch per rank. Every example is in exactly one batch."""
-    known = as_lengths(lengths, size)
-    order = np.arange(size) if known is None else np.argsort(-known.astype(float), kind="stable")
+    order = np.arange(size) if lengths is None else np.argsort(-np.asarray(lengths[:size], float), kind="stable")
     for start in range(0, size, batch_size * world):
         first = start // batch_size
         batches = [

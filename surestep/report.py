@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from .backend import Backend
+from .evaluation import named_sets
 from .optim import full_shape
 from .plan import Step
+from .stream import is_stream
 
 if TYPE_CHECKING:
     from .engine import Trainer
@@ -22,16 +24,19 @@ def banner(trainer: "Trainer", source: Path | None) -> str:
     feed, backend = trainer.feed, trainer.backend
     total = sum(full_shape(parameter).numel() for parameter in trainer.model.parameters())
     trained = sum(full_shape(parameter).numel() for updater in trainer.updaters for parameter in updater.parameters)
-    for_eval = f", {len(trainer.val_dataset):,} for eval" if hasattr(trainer.val_dataset, "__len__") else ""
+    sizes = [len(dataset) for dataset in named_sets(trainer.val_dataset).values() if not is_stream(dataset)]
+    for_eval = f", {' + '.join(f'{size:,}' for size in sizes)} for eval" if sizes else ""
     rows = {
-        "examples": f"{feed.size:,} for training{for_eval}",
-        "steps": f"{trainer.total_steps:,} ({feed.steps_per_epoch:,} an epoch)",
+        "examples": f"{'a stream' if feed.streams else f'{feed.size:,}'} for training{for_eval}",
+        "steps": f"{trainer.total_steps:,}" + (f" ({feed.steps_per_epoch:,} an epoch)" if feed.steps_per_epoch else ""),
         "global batch": f"{feed.global_batch:,} (micro-batches of up to {feed.batch_size}, {feed.accumulation} a rank)",
         "parameters": f"{total:,}" + (f" ({trained:,} trained)" if trained != total else ""),
         "precision": backend.config.mixed_precision.replace("no", "fp32"),
         "ranks": f"{backend.layout}, on {backend.device.type}",
         "start": f"resuming from {source} at step {trainer.train_state['step']:,}" if source else "a new run",
     }
+    if feed.streams and backend.config.save_strategy == "epoch" and not backend.config.save_minutes:
+        rows["steps"] += "; saves come only when the stream ends, so consider save_step"
     if resting := sum(not module.training for module in trainer.model.modules()):
         rows["parameters"] += f"; {resting} modules stay in eval mode"
     if (busy := -(-feed.global_batch // feed.batch_size)) < backend.world:
@@ -52,11 +57,12 @@ class Speedometer:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._since, self._pauses = perf_counter(), 0
-        self.examples = self.steps = 0
+        self.examples = self.tokens = self.padded = 0
 
     def count(self, step: Step) -> None:
-        self.steps += 1
         self.examples += step.examples
+        self.tokens += step.tokens
+        self.padded += step.padded
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -72,6 +78,8 @@ class Speedometer:
     def take(self) -> dict[str, float]:
         now = perf_counter()
         seconds = max(now - self._since, 1e-9)
-        figures = {"examples_per_second": self.examples / seconds, "memory_gb": peak_memory(self.backend.device)}
-        self._since, self.examples, self.steps = now, 0, 0
-        return figures
+        figures = {"examples_per_second": self.examples / seconds}
+        if self.padded:
+            figures |= {"tokens_per_second": self.tokens / seconds, "padding": 1 - self.tokens / self.padded}
+        self._since, self.examples, self.tokens, self.padded = now, 0, 0, 0
+        return figures | {"memory_gb": peak_memory(self.backend.device)}

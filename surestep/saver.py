@@ -12,6 +12,7 @@ import torch
 
 from . import checkpoint, files
 from .errors import SurestepError
+from .evaluation import named_sets
 from .files import explained
 from .loggers import WrappedLogger
 from .optim import full_shape
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 CALLBACKS = "callbacks.pt"
+STREAM = "stream position"  # Kept among the callbacks' states, since it too can hold tensors.
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -55,6 +57,12 @@ class Saver:
         shapes = {f"the shape of {name}": list(full_shape(t)) for name, t in tensors.items() if torch.is_tensor(t)}
         return self.trainer.feed.identity() | optimizers | shapes
 
+    def _eval_data(self) -> dict[str, str]:
+        return {
+            name: str(getattr(dataset, "fingerprint", ""))
+            for name, dataset in named_sets(self.trainer.val_dataset).items()
+        }
+
     # Saving
 
     def save(self, name: str) -> None:
@@ -68,9 +76,11 @@ class Saver:
             "config": trainer.run.config(),
             "meter": trainer.meter.state_dict(),
             "figures": dict(trainer.figures),
+            "evaluated_at": trainer.evaluated_at,
             "identity": self.identity(),
+            "eval_data": self._eval_data(),
         }
-        callbacks = trainer.callbacks.state_dict()
+        callbacks = trainer.callbacks.state_dict() | {STREAM: trainer.position}
         shards = backend.gather(backend.describe_shards())
         folder = self.work_dir / name
         draft = files.draft_of(folder)
@@ -167,8 +177,15 @@ class Saver:
         backend.restore(folder, state["layout"])
         trainer.train_state.update(step=state["step"], epoch=state["epoch"])
         trainer.figures.update(state["figures"])
+        trainer.evaluated_at = state["evaluated_at"]
         trainer.meter.load_state_dict(state["meter"])
-        trainer.callbacks.load_state_dict(torch.load(folder / CALLBACKS, "cpu", weights_only=True, mmap=True))
+        callbacks = torch.load(folder / CALLBACKS, "cpu", weights_only=True, mmap=True)
+        trainer.callbacks.load_state_dict(callbacks)
+        trainer.position = callbacks[STREAM]
+        if state["eval_data"] != self._eval_data():
+            log.warning(
+                "The validation data has changed since the checkpoint. best/ and patience compare with old figures."
+            )
         self.last, self.last_step = folder, state["step"] if inside else -1
         now = json.loads(json.dumps(trainer.run.config(), default=str))
         known = {

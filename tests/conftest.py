@@ -1,5 +1,6 @@
 import logging
 import os
+import tempfile
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     "OMP_NUM_THREADS": "1",
 }
+os.environ["SURESTEP_CACHE"] = (CACHE := tempfile.TemporaryDirectory()).name
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -24,7 +26,7 @@ LAYOUTS = {"ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3)}
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"one", "two", "four"} & set(item.fixturenames):
+        if {"one", "two", "four", "tiny_models"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -82,3 +84,38 @@ def said():
     root.addHandler(handler)
     yield messages
     root.removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """Folders as from_pretrained opens them: a GPT-2 and a BERT with random weights, and real byte-level tokenizers."""
+    import transformers
+    from tokenizers import ByteLevelBPETokenizer, processors
+
+    folder, bpe = tmp_path_factory.mktemp("models"), ByteLevelBPETokenizer()
+    text = ["What is the sum of one and two? It is three. good bad film User Assistant"] * 5
+    bpe.train_from_iterator(text, 320, show_progress=False, special_tokens=["<eos>", "<cls>", "<turn>"])
+    torch.manual_seed(0)
+    size = {
+        "vocab_size": 320,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "hidden_size": 16,
+        "max_position_embeddings": 128,
+    }
+    transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<eos>").save_pretrained(
+        folder / "gpt"
+    )
+    config = transformers.GPT2Config(**size, bos_token_id=0, eos_token_id=0, initializer_range=0.2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder / "gpt")
+    bpe._tokenizer.post_processor = processors.TemplateProcessing(
+        "<cls> $A <eos>", "<cls> $A <eos> $B:1 <eos>:1", [("<eos>", 0), ("<cls>", 1)]
+    )
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer, pad_token="<turn>", model_input_names=inputs
+    ).save_pretrained(folder / "bert")
+    transformers.BertModel(
+        transformers.BertConfig(**size, intermediate_size=16, initializer_range=0.2)
+    ).save_pretrained(folder / "bert")
+    return folder

@@ -73,3 +73,49 @@ def test_ten_times_the_eval_data_needs_no_more_memory(tmp_path, layout):
     """A7."""
     small, large = (layout.run(peak_of_eval, tmp_path, size)[0] for size in (16, 160))
     assert large - small < 32 * 1024
+
+
+def right(output, batch):
+    return (output["logits"].argmax(-1) == batch["labels"])[batch["labels"] != -100]
+
+
+def first_score(output, batch):
+    return output["logits"][:, 0, 0], batch["index"] % 2
+
+
+def measure(work_dir, **options):
+    from sklearn.metrics import roc_auc_score
+
+    data = Tokens(11)
+    data.lengths = [len(row) for row in data.rows]
+    metrics = {"accuracy": right, "auc": (first_score, lambda scores, kinds: roc_auc_score(kinds, scores))}
+    made = toys.trainer(work_dir, noisy=False, val=data, metrics=metrics, **options)
+    return made.evaluate(), [logits[0] for logits in made.predict(data)["logits"]]
+
+
+def test_metrics_are_exact_and_predictions_come_in_the_datasets_order(tmp_path, layout):
+    from sklearn.metrics import roc_auc_score
+
+    batch = toys.pad([Tokens(11)[i] for i in range(11)])
+    output = Tagger()(**batch)
+    scores, kinds = first_score(output, batch)
+    for figures, predicted in layout.run(measure, tmp_path):
+        assert figures["accuracy"] == pytest.approx(right(output, batch).double().mean().item())
+        assert figures["auc"] == pytest.approx(roc_auc_score(kinds, scores.detach()))
+        torch.testing.assert_close(torch.stack(predicted), output["logits"][:, 0].detach())
+
+
+def test_eval_can_be_capped(tmp_path):
+    assert evaluate_echo(tmp_path, list(range(100)), eval_max_batches=2) == {"loss": 4.5}
+
+
+def score_with_the_best(work_dir, **options):
+    made = toys.trainer(work_dir, noisy=False, eval_step=2, monitor_mode="max", enable_ema=True, **options)
+    made.train()
+    return made.test(Tokens(11))["loss"], made.evaluate()["loss"]
+
+
+def test_the_test_set_gets_the_best_weights_and_the_model_keeps_its_own(tmp_path, layout):
+    best, last = layout.run(score_with_the_best, tmp_path)[0]
+    losses = [loss for _, loss in toys.column(tmp_path, "eval/loss")]
+    assert (best, last) == (max(losses), losses[-2]) and best != last

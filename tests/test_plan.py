@@ -1,7 +1,8 @@
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surestep.plan import Plan, eval_steps
+from surestep.plan import Plan, Sizes, eval_steps
 
 sizes = st.lists(st.integers(1, 50), min_size=12, max_size=60)
 
@@ -10,8 +11,8 @@ def steps(lengths, sort, global_batch, batch_size, world, done=0):
     """Two epochs, as {step: {place: examples}} over all ranks."""
     found = {}
     for rank in range(world):
-        settings = {"global_batch": global_batch, "batch_size": batch_size, "rank": rank, "world": world}
-        plan = Plan(len(lengths), lengths if sort else None, seed=1, drop_last=False, **settings)
+        sizes = Sizes(global_batch, batch_size, 1, False, rank, world)
+        plan = Plan(len(lengths), np.array(lengths) if sort else None, sizes, grouped=sort == "grouped")
         for step in plan.steps(done, 2 * plan.steps_per_epoch):
             for micro in step.micro_batches:
                 assert micro.place not in found.setdefault(step.number, {})
@@ -19,7 +20,7 @@ def steps(lengths, sort, global_batch, batch_size, world, done=0):
     return found
 
 
-@given(sizes, st.booleans(), st.integers(1, 12), st.integers(1, 12), st.integers(2, 5))
+@given(sizes, st.sampled_from([False, True, "grouped"]), st.integers(1, 12), st.integers(1, 12), st.integers(2, 5))
 def test_a_step_depends_on_neither_the_ranks_nor_where_the_run_began(lengths, sort, global_batch, batch_size, world):
     alone = steps(lengths, sort, global_batch, batch_size, 1)
     assert steps(lengths, sort, global_batch, batch_size, world) == alone

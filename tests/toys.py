@@ -100,7 +100,7 @@ def trainer(work_dir, *, model=None, data=None, val=None, noisy=True, stop=None,
     return Trainer(
         Tagger(0.2 if noisy else 0.0) if model is None else model,
         Tokens(noisy=noisy) if data is None else data,
-        Tokens(11, noisy) if val is None else val or None,
+        Tokens(11, noisy) if val is None else None if val == () else val,
         work_dir=work_dir,
         callbacks=[*callbacks, *([StopAt(stop)] if stop else [])],
         **defaults | options,

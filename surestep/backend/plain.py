@@ -274,7 +274,8 @@ class Backend(Ranks):
         homes = [shard.values for shard in self.shards()]
         real = [home.to("cpu", copy=True) for home in homes]
         try:
-            torch._foreach_copy_(homes, list(values))
+            for home, value in zip(homes, values, strict=True):
+                home.copy_(value)
             self.refresh()
             yield
         finally:

@@ -7,6 +7,7 @@ from .best import Best
 from .clock import Clock
 from .early_stop import EarlyStop
 from .ema import EMA
+from .final_test import FinalTest
 from .mirror import Mirror
 from .snapshots import Snapshots
 
@@ -27,6 +28,8 @@ def built_in(trainer: "Trainer") -> list[Callback]:
         callbacks.append(Snapshots(config.snapshot_step))
     if config.time_limit or config.save_minutes:
         callbacks.append(Clock())
+    if trainer.test_dataset is not None:
+        callbacks.append(FinalTest(trainer.test_dataset))
     if config.mirror:
         callbacks.append(Mirror(config.mirror))
     return callbacks

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..errors import SurestepError, did_you_mean
+from ..evaluation import named_sets
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -18,7 +19,9 @@ class Monitor:
     def __init__(self, trainer: "Trainer") -> None:
         config = trainer.config
         name = re.sub(r"^(eval|train)_", r"\1/", config.monitor or "loss")
-        self.key = name if name.startswith(("eval/", "train/")) else f"eval/{name}"
+        # Among several validation sets, a bare name means the first one's figure.
+        first = next(iter(named_sets(trainer.val_dataset)), "") if "/" not in name else ""
+        self.key = name if name.startswith(("eval/", "train/")) else f"eval/{first}{name}"
         self.prefix = self.key[: self.key.index("/") + 1]
         if self.prefix == "eval/" and (trainer.val_dataset is None or config.eval_strategy == "none"):
             raise SurestepError(

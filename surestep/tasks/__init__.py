@@ -1,6 +1,6 @@
 """A task hands the engine a model and data. Tasks never import the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,9 +13,11 @@ class Task:
     train_dataset: Any
     val_dataset: Any = None
     _: KW_ONLY
+    test_dataset: Any = None
     collate_fn: Callable[..., Any] | None = None
     loss_fn: Callable[..., Any] | None = None
     batch_weight: Callable[..., Any] | None = None
     lengths: Any = None
+    metrics: Mapping[str, Any] | None = None
     tokenizer: Any = None
     callbacks: Sequence[Any] = ()

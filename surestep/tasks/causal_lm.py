@@ -1,45 +1,114 @@
 """The built-in task for language models. Heavy imports wait until it runs, so that `--help` stays quick."""
 
-import hashlib
-from pathlib import Path
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
-from ..files import read_text
-from ..options import Count, Natural, Place, Share
+from ..errors import SurestepError
+from ..options import Count, Natural, Share
 from . import Task
+from . import shared_options as shared
 
 
 def causal_lm(
-    train_data: Annotated[Place, "A text file."],
-    val_data: Annotated[Place | None, "The same for eval. Default: the last tenth of train_data."] = None,
+    train_data: shared.TrainData = None,
+    val_data: shared.ValData = None,
+    test_data: shared.TestData = None,
+    val_share: shared.ValShare = 0.1,
     model: Annotated[str | None, "A Hub name or a folder. Default: a small GPT over the data's characters."] = None,
-    max_length: Annotated[Count, "Tokens in one example."] = 256,
+    model_kwargs: shared.ModelKwargs = None,
+    max_length: Annotated[Count | None, "Tokens in one example. Default: up to 1024; 256 for the small GPT."] = None,
+    truncation: shared.Truncation = "keep_start",
+    packing: Annotated[bool, "Put several short examples in one row. They never attend to each other."] = False,
+    text_column: Annotated[str | None, "The column that is trained on whole, or that holds chats."] = None,
+    prompt_column: Annotated[str | None, "The column that is read, and not trained on."] = None,
+    completion_column: Annotated[str | None, "The column that follows it, and is trained on."] = None,
+    separator: Annotated[str | None, "Between those two. Default: a line break, except before `completion`."] = None,
+    streaming: shared.Streaming = False,
+    shuffle_buffer: shared.ShuffleBuffer = 10_000,
+    lora_rank: shared.LoraRank = None,
+    lora_alpha: shared.LoraAlpha = None,
+    lora_dropout: shared.LoraDropout = 0.0,
+    lora_targets: shared.LoraTargets = None,
+    lora_export: shared.LoraExport = "adapter",
     layers: Annotated[Count, "Of the small GPT."] = 4,
     heads: Annotated[Count, "Of the small GPT."] = 4,
     width: Annotated[Count, "Of the small GPT."] = 128,
     dropout: Annotated[Share, "Of the small GPT's attention."] = 0.0,
     sample_tokens: Annotated[Natural, "Length of the sample that is printed at the end. 0: none."] = 200,
+    seed: int = 0,
 ) -> Task:
+    if not (train_data or val_data or test_data):
+        raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
+    if lora_rank and not model:
+        raise SurestepError("lora_rank adapts a trained model, but no model is given. Give --model.")
+
     import numpy as np
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from . import hub, lm_batches
+    from .examples import Rows, Streamed, each_set, held_out
     from .generation import ShowSample
-    from .hub import pretrained, quiet_libraries
-    from .small_gpt import character_tokenizer, small_gpt
-    from .text_blocks import Blocks, next_token_loss, pad
+    from .lm_encoder import KNOWN, PIECES, LanguageEncoder, Reader
+    from .lora import with_lora
+    from .records import Source
+    from .small_gpt import character_tokenizer, characters, small_gpt
+    from .tables import column_name
+    from .token_store import tokenized
 
-    quiet_libraries()
-    texts = [read_text(Path(name)) for name in (train_data, val_data) if name]
+    read = Reader(text_column, prompt_column, completion_column, separator)
+    known = KNOWN | {column_name(name) for name in (text_column, prompt_column, completion_column) if name}
+    train_source = each_set(train_data, lambda name: Source(name, "train_data", known, streaming))
+    val_sources = each_set(val_data, lambda name: Source(name, "val_data", known))
+    test_source = each_set(test_data, lambda name: Source(name, "test_data", known))
+
+    hub.quiet_libraries()
     if model:
-        tokenizer, network = pretrained(AutoTokenizer, model), pretrained(AutoModelForCausalLM, model, dtype="float32")
+        from transformers import AutoModelForCausalLM
+
+        tokenizer = hub.load_tokenizer(model, model_kwargs)
+        network, fresh = hub.load_model(AutoModelForCausalLM, model, model_kwargs)
+        length = hub.usable_length(max_length, network, tokenizer, 1024)
+        if lora_rank:
+            network = with_lora(
+                network, "CAUSAL_LM", fresh, lora_rank, lora_alpha, lora_dropout, lora_targets, lora_export
+            )
     else:
-        tokenizer = character_tokenizer("".join(texts))
-        network = small_gpt(tokenizer, layers, heads, width, max_length, dropout)
-    tokens = [np.array(tokenizer(text, verbose=False)["input_ids"]) for text in texts]
-    train, val = tokens if val_data else np.split(tokens[0], [len(tokens[0]) * 9 // 10])
-    fingerprint = hashlib.sha256(train.tobytes()).hexdigest()[:16]
+        tokenizer, length = character_tokenizer(characters(train_source, read)), max_length or 256
+        network = small_gpt(tokenizer, layers, heads, width, length, dropout)
+    encoder = LanguageEncoder(tokenizer, read, length, truncation)
+
+    def parts(source: Source, share: float, for_training: bool) -> tuple[Any, Any]:
+        """The source's examples, and the last `share` of them apart."""
+        store = tokenized(source, encoder)
+        size = len(store.ids) if PIECES in store.counts else len(store.rows)
+        kept = size - held_out(size, share, source.name)
+        if PIECES in store.counts:
+            return lm_batches.Blocks(store, 0, kept, length, for_training), lm_batches.Blocks(
+                store, kept, size, length, False
+            )
+        if not store.counts["labels"]:
+            raise SurestepError(
+                f"No example of {source.name} has a token to train on within max_length {length}. "
+                "Raise it, set truncation to keep_end, or check that the chats have assistant turns."
+            )
+        rows = Rows(store, np.arange(kept), 1)
+        return lm_batches.Packed(rows, length) if packing and for_training else rows, Rows(
+            store, np.arange(kept, size), 1
+        )
+
+    train, val = None, each_set(val_sources, lambda source: parts(source, 0, False)[0])
+    test = each_set(test_source, lambda source: parts(source, 0, False)[0])
+    if train_source and streaming:
+        train = Streamed(
+            train_source, encoder, partial(lm_batches.arrange, length=length, packing=packing), shuffle_buffer, seed
+        )
+    elif train_source:
+        train, rest = parts(train_source, 0 if val_data else val_share, True)
+        val = val if val_data else rest if len(rest) else None
+
+    callbacks: list[Any] = [lm_batches.CheckPacking()] if packing else []
+    callbacks += [ShowSample(sample_tokens, length)] if sample_tokens else []
     return Task(
-        network, Blocks(train, max_length, True, fingerprint), Blocks(val, max_length, False, ""),
-        collate_fn=pad, loss_fn=next_token_loss, tokenizer=tokenizer,
-        callbacks=[ShowSample(val[:8].tolist(), sample_tokens, max_length)] if sample_tokens else [],
+        network, train, val, test_dataset=test, collate_fn=lm_batches.collate, loss_fn=lm_batches.next_token_loss,
+        lengths=lm_batches.input_length if streaming else None, metrics={"perplexity": (None, lm_batches.perplexity)},
+        tokenizer=tokenizer, callbacks=callbacks,
     )  # fmt: skip

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..callbacks import Callback
+from ..evaluation import named_sets
 from ..loggers import WrappedLogger
 
 if TYPE_CHECKING:
@@ -14,13 +15,18 @@ log = WrappedLogger(__name__)
 
 
 class ShowSample(Callback):
-    def __init__(self, prompt: list[int], tokens: int, context: int) -> None:
-        self.prompt, self.tokens, self.context = prompt, tokens, context
+    def __init__(self, tokens: int, context: int) -> None:
+        self.tokens, self.context = tokens, context
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if not trainer.finished:
             return
-        tokens, end = list(self.prompt), trainer.tokenizer.eos_token_id
+        # The prompt of the first validation example, or its first few tokens if all of it is trained on.
+        sets = [*named_sets(trainer.val_dataset).values(), trainer.train_dataset]
+        example = next(iter(sets[0]))
+        example = example[0] if isinstance(example, list) else example
+        tokens = example.ids[: int(example.marks.argmax()) if example.marks.argmax() > 1 else 8].tolist()
+        ends = {trainer.tokenizer.eos_token_id, *trainer.tokenizer.all_special_ids}
         # A plain loop, not generate(): the window slides past a short context, and ZeRO-3 needs every rank in
         # every forward pass, so all follow rank 0's draw.
         with trainer.evaluating():
@@ -30,7 +36,7 @@ class ShowSample(Callback):
                 likely = logits.nan_to_num().topk(min(40, len(logits)))
                 drawn = int(likely.indices[torch.multinomial((likely.values / 0.8).softmax(-1), 1)])
                 tokens.append(trainer.backend.gather(drawn)[0])
-                if tokens[-1] == end:
+                if tokens[-1] in ends:
                     break
         text = trainer.tokenizer.decode(tokens, skip_special_tokens=True)
         log.info(f"A sample:\n{text}\n")

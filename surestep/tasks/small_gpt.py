@@ -4,8 +4,23 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import SurestepError
+from .lm_encoder import Reader
+from .records import Source
 
 END, UNKNOWN = "<|endoftext|>", "<|unknown|>"
+
+
+def characters(source: Source | None, read: Reader) -> set[str]:
+    """Those of the training data, and of the plain chat template if it has chats. Others will read as unknown."""
+    if source is None or (source.dataset is not None and not hasattr(source.dataset, "__len__")):
+        raise SurestepError(
+            "The small GPT takes its vocabulary from a train_data that it can read whole. Give one, or --model."
+        )
+    found: set[str] = set()
+    for record in source:
+        for part in read(record):
+            found.update(part if isinstance(part, str) else f"{part['role'].capitalize()}:\n{part['content']}")
+    return found
 
 
 def character_tokenizer(characters: Iterable[str]) -> Any:
