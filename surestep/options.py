@@ -56,6 +56,8 @@ def word(**aliases: str) -> BeforeValidator:
     """A choice, read in any case and under other usual spellings."""
 
     def read(value: Any) -> Any:
+        if value is None:
+            raise ValueError("should not be empty")
         text = str(value).strip().lower()
         return aliases.get(text, text)
 

@@ -67,6 +67,16 @@ class Settled:
                     self.adopted[option], self.recipe_from = value, record["source"]
 
 
+def _as_meant(value: Any) -> Any:
+    """`"16"` and `16.0` are 16, and `"Auto"` is "auto". DeepSpeed would fail on some of these in mid-run."""
+    if isinstance(value, str):
+        value = value.strip()
+        if value.lower() in (AUTO, "true", "false"):
+            return {"true": True, "false": False}.get(value.lower(), AUTO)
+        value = float(value) if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", value) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _read(name: str) -> dict[str, Any]:
     shipped = {path.stem: path for path in SHIPPED.glob("*.json")}
     path = Path(name)
@@ -81,7 +91,7 @@ def _read(name: str) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         if twice := [key for key in keys if keys.count(key) > 1]:
             raise SurestepError(f'{name}: "{twice[0]}" is set twice in one section. Keep one.')
-        return {key: AUTO if isinstance(value, str) and value.lower() == AUTO else value for key, value in pairs}
+        return {key: _as_meant(value) for key, value in pairs if value is not None}
 
     # DeepSpeed allows comments and trailing commas. Strings are matched first, so that they stay as they are.
     text = read_text(path).rstrip("\x1a")
@@ -95,7 +105,7 @@ def _read(name: str) -> dict[str, Any]:
     if not isinstance(file, dict):
         raise SurestepError(f'{name} should hold one JSON object, such as {{"zero_optimization": {{"stage": 2}}}}.')
     for key, value in file.items():
-        if key in _SECTIONS and not isinstance(value, dict) and value not in (AUTO, None):
+        if key in _SECTIONS and not isinstance(value, dict) and value != AUTO:
             raise SurestepError(f'{name}: "{key}" is {value!r}, but should be a section in braces.')
         # DeepSpeed ignores a key that it does not know, and would train without the setting.
         for known in (*_SECTIONS, *_NUMBERS):
@@ -107,6 +117,9 @@ def _read(name: str) -> dict[str, Any]:
             )
             if key not in (*_SECTIONS, *_NUMBERS) and (near or key.strip().lower() == known):
                 raise SurestepError(f'{name}: DeepSpeed has no setting "{key}". Did you mean "{known}"?')
+    for key, value in file["fp16"].items() if isinstance(file.get("fp16"), dict) else ():
+        if isinstance(value, str) and value != AUTO:
+            raise SurestepError(f'{name}: fp16.{key} is "{value}", but should be a number, true, false or "auto".')
     return {key: value for key, value in file.items() if key not in _SECTIONS or isinstance(value, dict)}
 
 
@@ -153,6 +166,14 @@ def _optimizer_claims(section: dict[str, Any], settled: Settled, cpu: bool) -> l
                 f"DeepSpeed's {written}" + (f", without {', '.join(dropped)}" if dropped else "")
             )
         given = {key: given[key] for key in ("betas", "eps", "amsgrad") if key in given}
+    elif name != AUTO:
+        try:
+            optimizer_class(name)
+        except SurestepError:
+            raise SurestepError(
+                f'{settled.source}: optimizer.type is "{written}", but should be AdamW or the like.'
+            ) from None
+    given = {key: value for key, value in given.items() if key not in ("torch_adam", "adam_w_mode")}
     claims += [("optimizer.type", "optimizer", name)] if name != AUTO else []
     return claims + [(f"optimizer.params.{key}", f"optimizer_args.{key}", value) for key, value in given.items()]
 

@@ -25,9 +25,10 @@ class Terminal(logging.Handler):
             stream = sys.stderr if serious or self.all_to_stderr else sys.stdout
             start = f"[rank {rank()}] " * (rank() > 0) + f"{record.levelname.lower()}: " * serious
             try:
-                tqdm.write(start + printable(record.getMessage()), stream)
+                text, encoding = start + printable(record.getMessage()), stream.encoding or "utf-8"
+                tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
                 stream.flush()
-            except (OSError, UnicodeError):
+            except (OSError, ValueError):
                 pass  # A closed terminal must not end a run.
 
 

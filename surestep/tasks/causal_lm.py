@@ -74,6 +74,7 @@ def causal_lm(
     else:
         tokenizer, length = character_tokenizer(characters(train_source, read)), max_length or 256
         network = small_gpt(tokenizer, layers, heads, width, length, dropout)
+    lm_batches.LabelledOnly(network)
     encoder = LanguageEncoder(tokenizer, read, length, truncation)
 
     def parts(source: Source, share: float, for_training: bool) -> tuple[Any, Any]:

@@ -103,11 +103,35 @@ def collate(rows: list[Any]) -> dict[str, Any]:
             positions[index, at : at + size] = np.arange(size)
             at += size
     batch = {"input_ids": torch.from_numpy(inputs), "shift_labels": torch.from_numpy(targets), "use_cache": False}
-    return batch | {"position_ids": torch.from_numpy(positions)} if isinstance(rows[0], list) else batch
+    if isinstance(rows[0], list):
+        batch["position_ids"] = torch.from_numpy(positions)
+    if len(labelled := np.flatnonzero(targets != IGNORED)) < targets.size:
+        batch["labelled"] = torch.from_numpy(labelled)
+    return batch
+
+
+class LabelledOnly:
+    """Has the output layer, often half of a small model's work, compute logits only where there is a label."""
+
+    def __init__(self, model: Any) -> None:
+        self.labelled: torch.Tensor | None = None
+        model.register_forward_pre_hook(self._take, with_kwargs=True)
+        if (head := model.get_output_embeddings()) is not None:
+            head.register_forward_pre_hook(self._select)
+
+    def _take(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        self.labelled = keywords.get("labelled")
+        return arguments, {key: value for key, value in keywords.items() if key != "labelled"}
+
+    def _select(self, head: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return arguments if self.labelled is None else (arguments[0].flatten(0, 1)[self.labelled][None], *arguments[1:])
 
 
 def next_token_loss(output: Any, batch: dict[str, Any]) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(output.logits.float().flatten(0, 1), batch["shift_labels"].flatten())
+    logits, targets = output.logits.flatten(0, 1), batch["shift_labels"].flatten()
+    if len(logits) != len(targets):  # Else the model has computed every position's.
+        targets = targets[batch["labelled"]]
+    return torch.nn.functional.cross_entropy(logits.float(), targets)
 
 
 def perplexity(figures: dict[str, float]) -> float:
@@ -121,7 +145,7 @@ class CheckPacking(Callback):
         def second_example(first: int) -> torch.Tensor:
             row = [Encoded(np.array(ids), np.ones(4)) for ids in ([first] * 4, [1, 2, 1, 2])]
             batch = trainer.backend.to_device(collate([row, row]))
-            del batch["shift_labels"]
+            del batch["shift_labels"]  # Every position has a label, so all logits come back.
             return trainer.objective.call(trainer.backend.for_eval, batch).logits[:, 3:].float()
 
         with trainer.evaluating():
