@@ -44,7 +44,8 @@ def build_trainer(request: Request, callbacks: Callable[[Sequence[Any]], Sequenc
     seeding.reseed(backend.config.seed, seeding.START, cuda=backend.generator)
     task = _build_task(request, backend.config)
     task.callbacks = callbacks(task.callbacks)
-    trainer = Trainer(**vars(task), config=backend)
+    arguments = dict(vars(task))
+    trainer = (arguments.pop("trainer_class") or Trainer)(**arguments, config=backend)
     trainer.run.task = {"task": request.command.task, **request.task_options}
     trainer.run.task_file = inspect.getsourcefile(request.function)
     return trainer

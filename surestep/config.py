@@ -33,6 +33,22 @@ Precision = Annotated[
 ]
 
 
+class GroupSettings(Options):
+    lr: Amount | None = None
+    weight_decay: Amount | None = None
+
+
+class ValueSchedule(Options):
+    points: Annotated[dict[float, float], Field(min_length=1)]
+    by: Literal["step", "epoch"] = "step"
+    shape: Literal["linear", "cosine", "constant"] = "linear"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _points_alone(cls, value: Any) -> Any:
+        return {"points": value} if isinstance(value, dict) and not value.keys() & cls.model_fields.keys() else value
+
+
 class Data(Options):
     """Batches"""
 
@@ -92,6 +108,29 @@ class Optimization(Options):
     """The same as a number of steps. Wins over warmup_ratio."""
     final_lr: Amount | None = None
     """Where the schedule's decay ends. Default: 0."""
+    lr_interval: Literal["step", "epoch"] = "step"
+    """After the warm-up, change the rate at every step or once an epoch. Milestones count in the same unit."""
+    param_groups: dict[str, GroupSettings] = Field(default_factory=dict)
+    """lr and weight_decay by parameter glob, such as {"head.*": {lr: 1e-3}}. The first match counts."""
+
+
+class Start(Options):
+    """Starting weights"""
+
+    init_from: Place | None = None
+    """Start a new run from a checkpoint, run folder, export, .pt or .safetensors file, or from a URL of one."""
+    init_ignore: Several[str] = Field(default_factory=list)
+    """Globs of the tensors that init_from leaves as they are."""
+    init_rename: dict[str, str] = Field(default_factory=dict)
+    """Their prefix to ours, such as {encoder.: backbone.}."""
+    init_optimizer: bool = False
+    """Also take the checkpoint's optimizer state."""
+    init_step: bool = False
+    """Also take its step count, and so its place in the schedule and the data."""
+    freeze: Several[str] = Field(default_factory=list)
+    """Globs of the parameters that are not trained."""
+    train_only: Several[str] = Field(default_factory=list)
+    """Globs of the only parameters that are trained."""
 
 
 class Losses(Options):
@@ -99,6 +138,8 @@ class Losses(Options):
 
     loss_weights: dict[str, float] = Field(default_factory=dict)
     """Factor of each *_loss output, for a model that returns no `loss`. Default: 1 each."""
+    schedules: dict[str, ValueSchedule] = Field(default_factory=dict)
+    """Other numbers that change during the run, such as {loss_weights.kl_loss: {0: 0, 1000: 1}}."""
     max_bad_steps: Count = 10
     """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
     enable_ema: bool = False
@@ -193,12 +234,49 @@ class Logging(Options):
     """Events go to tb_logdir/<work_dir's name>. Default: work_dir/tensorboard."""
     progress: Annotated[Literal["auto", "bar", "plain", "json", "none"], word(no="none", false="none")] = "auto"
     """auto is a bar on a terminal and plain lines elsewhere."""
+    sample_from_step: Natural = 0
+    """Call sample_fn after the evals from this step on."""
+    wandb_project: str | None = None
+    """Default: W&B's own, or WANDB_PROJECT."""
+    wandb_entity: str | None = None
+    """The W&B team or user."""
+    wandb_id: str | None = None
+    """Default: a new id, which later launches of the run keep."""
+    wandb_name: str | None = None
+    """Default: work_dir's name."""
+    wandb_notes: str | None = None
+    """A description of the run."""
+    wandb_tags: Several[str] = Field(default_factory=list)
+    """Tags of the run."""
+    wandb_log_model: bool = False
+    """Store final/ and best/ as W&B artifacts when the run finishes."""
 
 
-SECTIONS = (Data, Length, Optimization, Losses, Hardware, Saving, Evaluation, Logging)
+class Debugging(Options):
+    """Finding problems"""
+
+    overfit_batch: bool = False
+    """Train on the same first examples in every step. The loss should fall to about 0."""
+    max_examples: Count | None = None
+    """Train on the first examples only."""
+    sanity_eval: Natural = 0
+    """Evaluate this many batches before training, without logging them, to meet errors early."""
+    profile_steps: Annotated[Several[Count], Field(max_length=2)] = Field(default_factory=list)
+    """The first and last step for torch.profiler, as in 10,12."""
+    log_timings: bool = False
+    """Log a step's time for data, forward, backward and update. On a GPU this waits for the device."""
+    log_layer_norms: bool = False
+    """Log each layer's parameter and gradient norm."""
+    log_flops: bool = False
+    """Log an estimate of FLOPs, and the utilisation where the device's peak is known."""
+    peak_tflops: Positive | None = None
+    """One device's peak, for the utilisation. Known for 16-bit work on V100, A100, L40S, H100 and H200."""
 
 
-class Config(Logging, Evaluation, Saving, Hardware, Losses, Optimization, Length, Data):
+SECTIONS = (Data, Length, Optimization, Start, Losses, Hardware, Saving, Evaluation, Logging, Debugging)
+
+
+class Config(Debugging, Logging, Evaluation, Saving, Hardware, Losses, Start, Optimization, Length, Data):
     """The options of a run. docs/options.md lists them."""
 
     @model_validator(mode="after")
@@ -217,11 +295,18 @@ class Config(Logging, Evaluation, Saving, Hardware, Losses, Optimization, Length
             )
         return self
 
+    @model_validator(mode="after")
+    def _init_options_have_a_source(self) -> Self:
+        for name in ("init_ignore", "init_rename", "init_optimizer", "init_step"):
+            if getattr(self, name) and not self.init_from:
+                raise ValueError(f"{name} is set, but init_from is not. Give init_from, or drop {name}.")
+        return self
+
     def given(self, name: str) -> bool:
         """Whether the user set this option, as opposed to leaving its default."""
         return name in self.model_fields_set and getattr(self, name) is not None
 
     def changed(self, values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> "Config":
         """A checked copy with these values. `places` says where each came from, for errors."""
-        mine = self.model_dump(include=self.model_fields_set, exclude_unset=True)
+        mine = {name: getattr(self, name) for name in self.model_fields_set}
         return checked(Config, {**mine, **values}, Config.model_fields, places or {})

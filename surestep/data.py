@@ -62,6 +62,7 @@ class Fetcher(Dataset[Step]):
     shift: bool
     seed: int
     purpose: int
+    same_draws: bool = False  # For overfitting one batch.
     epoch: int = -1
 
     def __getitems__(self, step: Step) -> Step:
@@ -71,7 +72,7 @@ class Fetcher(Dataset[Step]):
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(epoch)
         for micro in step.micro_batches:
-            seeding.reseed(self.seed, self.purpose, step.number, micro.place)
+            seeding.reseed(self.seed, self.purpose, 0 if self.same_draws else step.number, micro.place)
             if dataset is None:
                 examples = list(micro.items)
             elif getattr(dataset, "__getitems__", None):

@@ -13,7 +13,6 @@ from .errors import SurestepError
 from .loss import Entry
 from .meter import means, to_floats
 from .plan import MicroBatch
-from .stream import is_stream
 
 if TYPE_CHECKING:
     from .engine import Trainer
@@ -48,10 +47,10 @@ def _outputs(trainer: "Trainer", dataset: Any, title: str, cap: int | None) -> I
     with closing(steps), trainer.console.counting(title, size) as advance:  # type: ignore[type-var]
         for step in steps:
             (micro,) = step.micro_batches
-            batch = backend.to_device(micro.batch)
             seeding.reseed(seed, seeding.EVAL_FORWARD, 0, micro.place, backend.generator)
+            batch = trainer.feed.on_device(micro.batch)
             output = trainer.objective.call(backend.for_eval, batch)
-            if is_stream(dataset):
+            if isinstance(micro.items, range):  # A stream's examples have no index.
                 micro.items = [(micro.place, row) for row in range(len(micro.items))]
             if micro.place >= 0:
                 yield micro, batch, output

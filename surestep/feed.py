@@ -7,8 +7,9 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from . import seeding, stream
+from . import own_loader, seeding, stream
 from .backend import Backend
 from .data import Fetcher, collate, load, shifts_labels
 from .errors import SurestepError
@@ -39,15 +40,26 @@ def global_batch_size(backend: Backend, stored: int | None) -> int:
 class Feed:
     def __init__(
         self, backend: Backend, objective: Objective, dataset: Any, stored: dict[str, Any], *,
-        collate_fn: Callable[..., Any] | None, batch_weight: Callable[..., Any] | None, lengths: Any,
+        collate_fn: Callable[..., Any] | None, batch_fn: Callable[[Any], Any] | None,
+        batch_weight: Callable[..., Any] | None, lengths: Any, sampler: Any,
     ) -> None:  # fmt: skip
-        self.backend, self.config, self.dataset = backend, backend.config, dataset
-        config = self.config
-        self.streams = dataset is not None and stream.is_stream(dataset)
+        self.backend, self.config, self.batch_fn = backend, backend.config, batch_fn
+        config, batched = self.config, False
+        if isinstance(dataset, DataLoader):
+            dataset, its_collate, its_sampler, batched = own_loader.take_apart(dataset, config)
+            collate_fn, sampler = collate_fn or its_collate, its_sampler if sampler is None else sampler
+        self.global_batch = global_batch_size(backend, stored.get("identity", {}).get("global_batch_size"))
+        few = self.global_batch if config.overfit_batch else config.max_examples
+        if few and dataset is not None and stream.is_stream(dataset):
+            seeding.reseed(config.seed, seeding.DRAW)
+            dataset = list(islice(dataset, few))
+        self.dataset, self.streams = dataset, dataset is not None and stream.is_stream(dataset)
+        if sampler is not None and (self.streams or config.group_by_length):
+            raise SurestepError("A sampler decides the order, so it goes with neither a stream nor group_by_length.")
         self.size = 0 if dataset is None or self.streams else len(dataset)
         self.fetcher = Fetcher(
             None if self.streams else dataset, collate_fn or collate, batch_weight, shifts_labels(backend.model),
-            config.seed, seeding.LOAD,
+            config.seed, seeding.LOAD, config.overfit_batch,
         )  # fmt: skip
         lengths = getattr(dataset, "lengths", None) if lengths is None else lengths
         if self.streams and (
@@ -65,7 +77,6 @@ class Feed:
                 "group_by_length needs each example's length. Give `lengths`, or a dataset that has it."
             )
 
-        self.global_batch = global_batch_size(backend, stored.get("identity", {}).get("global_batch_size"))
         # A size that was searched for is remembered: the micro-batches, and so the random draws, depend on it.
         self.batch_size: int = (
             config.batch_size if config.batch_size != "auto" else stored.get("batch_size") or self._search(objective)
@@ -78,9 +89,17 @@ class Feed:
         if self.streams:
             self.plan = stream.StreamPlan(dataset, lengths, self.sizes)
         elif dataset is not None:
-            self.plan = Plan(self.size, self.lengths, self.sizes, config.group_by_length)
+            self.size = min(self.size, config.max_examples or self.size)
+            if sampler is not None and (batched or not few):
+                self.plan = own_loader.SampledPlan(sampler, batched, self.lengths, self.sizes, few)
+            else:
+                self.plan = Plan(self.size, self.lengths, self.sizes, config.group_by_length, config.overfit_batch)
             self.steps_per_epoch = self.plan.steps_per_epoch
             self.total_steps = config.max_steps or math.ceil(round(config.num_epoch * self.steps_per_epoch, 6))
+
+    def on_device(self, batch: Any) -> Any:
+        batch = self.backend.to_device(batch)
+        return batch if self.batch_fn is None else self.batch_fn(batch)
 
     def first_examples(self, count: int) -> list[Any]:
         return (
@@ -101,7 +120,7 @@ class Feed:
 
         def attempt(size: int) -> None:
             step = self.fetcher.__getitems__(Step(0, 1.0, False, False, size, [MicroBatch(0, items[:size])]))
-            batch = backend.to_device(step.micro_batches[0].batch)
+            batch = self.on_device(step.micro_batches[0].batch)
             for _ in range(2):  # The second pass runs beside the gradients, as under accumulation.
                 with autocast:
                     output = objective.call(backend.model, batch, cast=False)
@@ -137,12 +156,15 @@ class Feed:
 
     def eval_steps(self, dataset: Any, cap: int | None) -> tuple[Iterator[Step], int | None]:
         """A pass over at most `cap` batches of `dataset`, and its number of examples if that is known."""
-        batch_size = self.config.eval_batch_size or self.batch_size
+        collate_fn, batch_size = self.fetcher.collate_fn, None
+        if isinstance(dataset, DataLoader):
+            dataset, collate_fn, batch_size = own_loader.for_eval(dataset)
+        batch_size = batch_size or self.config.eval_batch_size or self.batch_size
         size = cap and cap * batch_size
         if stream.is_stream(dataset):
             steps, dataset = stream.eval_steps(dataset, size, batch_size, self.sizes), None
         else:
             size, lengths = min(len(dataset), size or len(dataset)), getattr(dataset, "lengths", None)
             steps = eval_steps(size, as_lengths(lengths, len(dataset)), batch_size, self.sizes.rank, self.sizes.world)
-        fetcher = replace(self.fetcher, dataset=dataset, purpose=seeding.EVAL_LOAD)
+        fetcher = replace(self.fetcher, dataset=dataset, collate_fn=collate_fn, purpose=seeding.EVAL_LOAD)
         return load(steps, fetcher, self.config.num_workers, self.backend.device), size

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ log = WrappedLogger(__name__)
 Entry = tuple[str, Any, float, float]
 # Keys of the loss's terms. Each term has its own weights, so the loss is the sum of their means.
 TERM = "loss:"
+# The output with which a model skips the step's update.
+SKIP = "skip_update"
 
 
 def weight_of(weights: Weights, key: str) -> float:
@@ -30,10 +33,13 @@ class Objective:
         parameters = inspect.signature(backend.model.forward).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self.takes = None if takes_any else set(parameters)
+        self.wants_optimizer_name = "optimizer_name" in parameters
         self._dropped: set[str] = set()
 
-    def call(self, module: Callable[..., Any], batch: Any, cast: bool = True) -> Any:
+    def call(self, module: Callable[..., Any], batch: Any, cast: bool = True, optimizer: str | None = None) -> Any:
         inputs = self.backend.cast_inputs(batch) if cast else batch
+        if self.wants_optimizer_name:
+            module = partial(module, optimizer_name=optimizer)
         if isinstance(inputs, tuple | list):
             output = module(*(inputs[:-1] if self.loss_fn and len(inputs) > 1 else inputs))
         elif isinstance(inputs, Mapping):
@@ -72,7 +78,9 @@ class Objective:
         for key, value in output.items():
             if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.ndim == 0):
                 scalars[key] = value
-            elif isinstance(value, torch.Tensor) and (key == "loss" or (key.endswith("_loss") and value.numel() == 1)):
+            elif isinstance(value, torch.Tensor) and (
+                key == "loss" or (key.endswith(("_loss", SKIP)) and value.numel() == 1)
+            ):
                 if value.numel() != 1:
                     raise SurestepError(f'"loss" has shape {tuple(value.shape)}. Return its mean.')
                 scalars[key] = value.reshape(())

@@ -9,7 +9,7 @@ import torch
 
 from .backend import Backend
 from .errors import SurestepError
-from .loss import TERM, Entry
+from .loss import SKIP, TERM, Entry
 
 NORM = "grad_norm"
 
@@ -62,8 +62,9 @@ class Meter:
             self._fold(step, by_step[step])
 
     def _fold(self, step: int, rows: Iterable[tuple[str, float, float]]) -> None:
-        bad_loss = skipped = False
+        bad_loss = skipped = asked = False
         for key, total, weight in rows:
+            asked |= key == SKIP and total > 0
             if math.isfinite(total):
                 pair = self.sums.setdefault(key, [0.0, 0.0])
                 pair[0] += total
@@ -73,7 +74,7 @@ class Meter:
                 skipped |= key.startswith(NORM)
         self.skipped += skipped
         # With fp16, a gradient that overflows while the loss is finite only means that the scale was too high.
-        if bad_loss or (skipped and self.backend.config.mixed_precision != "fp16"):
+        if not asked and (bad_loss or (skipped and self.backend.config.mixed_precision != "fp16")):
             self.bad_in_a_row += 1
         elif not skipped:
             self.bad_in_a_row = 0

@@ -1,7 +1,10 @@
 """Optimizers: which parameters each one updates, and with what settings."""
 
 import inspect
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from importlib import import_module
 from typing import Any
 
@@ -9,7 +12,8 @@ import torch
 
 from .config import Config, Optimization
 from .errors import SurestepError, did_you_mean
-from .schedules import Schedule, curve
+from .options import Count, checked
+from .schedules import SHAPES, Schedule, curve, reduce_on_plateau
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Updater:
     max_grad_norm: float
     loss: str | None = None
     every: int = 1
+    plateau: dict[str, Any] | None = None  # The schedule's arguments, if it reacts to the monitored figure.
     parameters: list[torch.nn.Parameter] = field(init=False)
     settings: list[dict[str, Any]] = field(init=False)
     group_sizes: list[int] = field(init=False)
@@ -48,6 +53,20 @@ class Updater:
 def plain_name(name: str) -> str:
     """A tensor's name without what torch.compile adds."""
     return name.replace("_orig_mod.", "")
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    """A glob matches a tensor's name, or the name of a module around it."""
+    return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in globs)
+
+
+def _check_globs(option: str, globs: Iterable[str], names: Collection[str]) -> None:
+    for glob in globs:
+        if not any(matches(name, [glob]) for name in names):
+            raise SurestepError(
+                f'{option} has "{glob}", which matches no parameter. Their names are like {", ".join(list(names)[:4])}.'
+                + did_you_mean(glob, names)
+            )
 
 
 def full_shape(tensor: torch.Tensor) -> torch.Size:
@@ -108,12 +127,15 @@ def _optimizer(
 
     undecayed = _undecayed(model)
     groups: dict[Any, dict[str, Any]] = {}
-    for parameter in named.values():
-        exempt = parameter in undecayed
-        settings = {"lr": options.lr, "weight_decay": 0.0 if exempt else options.weight_decay}
-        groups.setdefault(exempt, {**settings, "params": []})["params"].append(parameter)
+    rules = list(options.param_groups.items())
+    for name, parameter in named.items():
+        rule = next((index for index, (glob, _) in enumerate(rules) if matches(name, [glob])), -1)
+        settings = {"lr": options.lr, "weight_decay": options.weight_decay, "undecayed": parameter in undecayed}
+        settings |= rules[rule][1].model_dump(exclude_none=True) if rule >= 0 else {}
+        settings |= {"weight_decay": 0.0} if settings["undecayed"] else {}
+        groups.setdefault((rule, settings["undecayed"]), {**settings, "params": []})["params"].append(parameter)
     try:
-        return kind(list(groups.values()), lr=options.lr, **arguments)
+        return kind([groups[key] for key in sorted(groups)], lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SurestepError(
             f"optimizer_args is {options.optimizer_args}, but {kind.__name__} says: {error}. "
@@ -121,9 +143,94 @@ def _optimizer(
         ) from None
 
 
-def build_updaters(model: torch.nn.Module, config: Config, total_steps: int, device: torch.device) -> list[Updater]:
-    named = {plain_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if not named:
-        raise SurestepError("The model has no parameter to train. Check requires_grad.")
-    optimizer = _optimizer(config, model, named, device)
-    return [Updater("", optimizer, Schedule(optimizer, curve(config, total_steps)), config.max_grad_norm)]
+class _Spec(Optimization):
+    """One of several optimizers. What it leaves out comes from the run's options."""
+
+    params: Any = None
+    loss: str | None = None
+    every: Count = 1
+
+
+def _chosen(name: str, params: Any, named: dict[str, torch.nn.Parameter]) -> dict[str, torch.nn.Parameter]:
+    given = [params] if isinstance(params, str | torch.nn.Module) else list(params)
+    globs = [each for each in given if isinstance(each, str)]
+    _check_globs(f'The optimizer "{name}"', globs, named)
+    listed = {
+        p
+        for each in given
+        if not isinstance(each, str)
+        for p in (each.parameters() if isinstance(each, torch.nn.Module) else [each])
+    }
+    return {key: parameter for key, parameter in named.items() if parameter in listed or matches(key, globs)}
+
+
+def _updater(
+    name: str,
+    given: Any,
+    model: torch.nn.Module,
+    config: Config,
+    several: bool,
+    length: tuple[int, int],
+    device: torch.device,
+) -> Updater:
+    optimizer, scheduler = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    ready = isinstance(optimizer, torch.optim.Optimizer)
+    if not ready and not isinstance(given, Mapping):
+        raise SurestepError(
+            f"optimizers holds {given!r}. Give a mapping of options, an optimizer, or (optimizer, scheduler)."
+        )
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise SurestepError(
+            "A ReduceLROnPlateau needs a figure. Leave it out, and set lr_scheduler to reduce_on_plateau."
+        )
+    own = {} if ready else dict(given)
+    # Arguments belong to the run's optimizer or schedule, and do not carry over to another kind.
+    shared = {key: getattr(config, key) for key in Optimization.model_fields if key.removesuffix("_args") not in own}
+    shared |= {"warmup_steps": None} if "warmup_ratio" in own else {}
+    spec = checked(_Spec, shared | own, _Spec.model_fields, dict.fromkeys(own, f'optimizers["{name}"]'))
+    if not ready:
+        named = {plain_name(key): parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+        _check_globs("param_groups", spec.param_groups, named)
+        if several or spec.params is not None:
+            named = _chosen(name, name if spec.params is None else spec.params, named)
+        if not named:
+            raise SurestepError("There is no parameter to train. Check freeze, train_only and requires_grad.")
+        optimizer = _optimizer(spec, model, named, device)
+    on_plateau = scheduler is None and SHAPES.get(spec.lr_scheduler) is reduce_on_plateau
+    if scheduler is None:
+        lowest = (spec.final_lr or spec.lr_scheduler_args.get("min_lr", 0)) / (spec.lr or 1)
+        scheduler = Schedule(optimizer, curve(spec, *length), lowest)
+    plateau = {
+        key: value for key, value in spec.lr_scheduler_args.items() if key in ("factor", "patience", "threshold")
+    }
+    loss = spec.loss or (f"{name}_loss" if several else None)
+    return Updater(name, optimizer, scheduler, spec.max_grad_norm, loss, spec.every, plateau if on_plateau else None)
+
+
+def freeze(model: torch.nn.Module, config: Config) -> None:
+    named = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    _check_globs("freeze", config.freeze, named)
+    _check_globs("train_only", config.train_only, named)
+    wanted = {
+        parameter for name, parameter in named.items() if not config.train_only or matches(name, config.train_only)
+    }
+    for name, parameter in named.items():
+        if parameter not in wanted or matches(name, config.freeze):
+            parameter.requires_grad_(False)
+
+
+def build_updaters(
+    model: torch.nn.Module, config: Config, optimizers: Any, length: tuple[int, int], device: torch.device
+) -> list[Updater]:
+    """`length` is the run's steps, and an epoch's."""
+    specs = optimizers if isinstance(optimizers, Mapping) and optimizers else {"": optimizers or {}}
+    updaters = [_updater(name, given, model, config, len(specs) > 1, length, device) for name, given in specs.items()]
+    counts = Counter(parameter for updater in updaters for parameter in updater.parameters)
+    for name, parameter in model.named_parameters():
+        if (count := counts.pop(parameter, 0)) > 1:
+            raise SurestepError(f"{name} belongs to {count} optimizers. Give each parameter to one.")
+        if not count:
+            parameter.requires_grad_(False)
+    if counts:
+        raise SurestepError("An optimizer holds tensors that are not parameters of the model. Make them part of it.")
+    return updaters

@@ -105,7 +105,11 @@ class Plan:
 
     position = None
 
-    def __init__(self, size: int, lengths: np.ndarray | None, sizes: Sizes, grouped: bool = False) -> None:
+    def __init__(
+        self, size: int, lengths: np.ndarray | None, sizes: Sizes, grouped: bool = False, repeats: bool = False
+    ) -> None:
+        """With `repeats`, every step has the same first examples."""
+        self.repeats = repeats
         self.size, self.lengths, self.sizes, self.grouped = size, lengths, sizes, grouped
         self.steps_per_epoch = size // sizes.global_batch if sizes.drop_last else math.ceil(size / sizes.global_batch)
         if not self.steps_per_epoch:
@@ -115,6 +119,8 @@ class Plan:
             )
 
     def order(self, epoch: int) -> np.ndarray:
+        if self.repeats:
+            return np.arange(self.size) % self.sizes.global_batch
         # RandomState's stream is frozen; Generator's may change between NumPy releases.
         random = np.random.RandomState([self.sizes.seed, seeding.ORDER, epoch])
         order, size = random.permutation(self.size), self.sizes.global_batch

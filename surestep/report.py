@@ -1,19 +1,12 @@
-"""What a person is told about a run besides its losses: the banner, speed and memory."""
+"""The banner: what is about to run."""
 
-import resource
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import torch
+from torch.utils.data import DataLoader
 
-from .backend import Backend
 from .evaluation import named_sets
 from .optim import full_shape
-from .plan import Step
 from .stream import is_stream
 
 if TYPE_CHECKING:
@@ -24,7 +17,10 @@ def banner(trainer: "Trainer", source: Path | None) -> str:
     feed, backend = trainer.feed, trainer.backend
     total = sum(full_shape(parameter).numel() for parameter in trainer.model.parameters())
     trained = sum(full_shape(parameter).numel() for updater in trainer.updaters for parameter in updater.parameters)
-    sizes = [len(dataset) for dataset in named_sets(trainer.val_dataset).values() if not is_stream(dataset)]
+    sets: list[Any] = [
+        each.dataset if isinstance(each, DataLoader) else each for each in named_sets(trainer.val_dataset).values()
+    ]
+    sizes = [len(dataset) for dataset in sets if not is_stream(dataset)]
     for_eval = f", {' + '.join(f'{size:,}' for size in sizes)} for eval" if sizes else ""
     rows = {
         "examples": f"{'a stream' if feed.streams else f'{feed.size:,}'} for training{for_eval}",
@@ -42,44 +38,3 @@ def banner(trainer: "Trainer", source: Path | None) -> str:
     if (busy := -(-feed.global_batch // feed.batch_size)) < backend.world:
         rows["ranks"] += f"; only {busy} can work on a step, so lower batch_size"
     return "\n".join([f"surestep run in {trainer.work_dir}", *(f"  {name:<13} {text}" for name, text in rows.items())])
-
-
-def peak_memory(device: torch.device) -> float:
-    """In GiB: the most that was allocated on a GPU, or else the process's peak resident size."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-class Speedometer:
-    """Throughput since the last log line, without the time spent on eval and saving."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._since, self._pauses = perf_counter(), 0
-        self.examples = self.tokens = self.padded = 0
-
-    def count(self, step: Step) -> None:
-        self.examples += step.examples
-        self.tokens += step.tokens
-        self.padded += step.padded
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        began = perf_counter()
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-            if not self._pauses:
-                self._since += perf_counter() - began
-
-    def take(self) -> dict[str, float]:
-        now = perf_counter()
-        seconds = max(now - self._since, 1e-9)
-        figures = {"examples_per_second": self.examples / seconds}
-        if self.padded:
-            figures |= {"tokens_per_second": self.tokens / seconds, "padding": 1 - self.tokens / self.padded}
-        self._since, self.examples, self.tokens, self.padded = now, 0, 0, 0
-        return figures | {"memory_gb": peak_memory(self.backend.device)}

@@ -82,7 +82,10 @@ class RunFolder:
                 "config": self.config(),
             }
             record = {"format": checkpoint.FORMAT, **{key: launch[key] for key in ("config", "versions", "git_commit")}}
-            record |= {"wandb_id": before.get("wandb_id") or secrets.token_hex(4), "launches": [*launches, launch]}
+            record |= {
+                "wandb_id": self.trainer.config.wandb_id or before.get("wandb_id") or secrets.token_hex(4),
+                "launches": [*launches, launch],
+            }
             files.write_json(self.path / "run.json", record)
             return record
 

@@ -16,6 +16,7 @@ from .evaluation import named_sets
 from .files import explained
 from .loggers import WrappedLogger
 from .optim import full_shape
+from .stepper import SAVE
 
 if TYPE_CHECKING:
     from .engine import Trainer
@@ -65,9 +66,21 @@ class Saver:
 
     # Saving
 
+    def save_once(self, by_epoch: bool = False) -> None:
+        """Save the current step, unless that is done."""
+        trainer, step, epoch = self.trainer, self.trainer.train_state["step"], self.trainer.train_state["epoch"]
+        trainer.stepper.requests.discard(SAVE)
+        if self.last_step != step:
+            with trainer.speedometer.paused():
+                self.save(f"epoch_{round(epoch)}" if by_epoch else f"step_{step}")
+                if trainer.callbacks.listening("on_save"):
+                    self.wait()  # The hook finds a whole checkpoint.
+                    trainer.callbacks.fire("on_save")
+
     def save(self, name: str) -> None:
         """Write the live tensors, and leave checksums, syncing, renaming and rotation to run behind the next steps."""
         trainer, backend = self.trainer, self.backend
+        trainer.stepper.settle()
         state = {
             **trainer.train_state,
             "layout": backend.describe(),

@@ -6,7 +6,7 @@ which takes seconds.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,6 +66,24 @@ def warmup_stable_decay(
     return lambda step: shape(min(1.0, max(0.0, (step - span + decay) / decay)))
 
 
+def two_cosine(warmup: int, span: int, first_share: float = 0.5, middle_ratio: float = 0.1) -> Curve:
+    """Down to `middle_ratio` over the first `first_share` of the span, and from there to the end."""
+    turn = min(span, max(1, round(span * first_share)))
+    return lambda step: (
+        middle_ratio + (1 - middle_ratio) * _half_wave(step / turn)
+        if step < turn
+        else middle_ratio * _half_wave(min(1.0, (step - turn) / max(1, span - turn)))
+    )
+
+
+def milestones(warmup: int, span: int, milestones: Sequence[float], gamma: float = 0.1) -> Curve:
+    return lambda step: gamma ** sum(step + warmup >= milestone for milestone in milestones)
+
+
+def reduce_on_plateau(warmup: int, span: int, factor: float = 0.1, patience: int = 10, threshold: float = 0.0) -> Curve:
+    return constant(warmup, span)  # callbacks/plateau.py does the lowering.
+
+
 SHAPES: dict[str, Callable[..., Curve]] = {
     "linear": linear,
     "cosine": cosine,
@@ -77,6 +95,10 @@ SHAPES: dict[str, Callable[..., Curve]] = {
     "constant_with_warmup": constant,
     "inverse_sqrt": inverse_sqrt,
     "warmup_stable_decay": warmup_stable_decay,
+    "two_cosine": two_cosine,
+    "milestones": milestones,
+    "reduce_on_plateau": reduce_on_plateau,
+    "reduce_lr_on_plateau": reduce_on_plateau,
 }
 
 
@@ -110,7 +132,7 @@ def _from_deepspeed(options: Optimization, total: int) -> Curve:
     return factor
 
 
-def curve(options: Optimization, total: int) -> Curve:
+def curve(options: Optimization, total: int, per_epoch: int = 0) -> Curve:
     """The factor on the peak learning rate, by the number of steps done."""
     name, arguments, peak = options.lr_scheduler, dict(options.lr_scheduler_args), options.lr or 1.0
     if name in DEEPSPEEDS:
@@ -125,7 +147,11 @@ def curve(options: Optimization, total: int) -> Curve:
         floor = arguments.pop(key) / unit if key in arguments else floor
     floor = floor if options.final_lr is None else options.final_lr / peak
     warmup, ahead = warmup_steps(options, total), name == "cosine_warmup_with_min_lr"
+    if not (unit := per_epoch if options.lr_interval == "epoch" else 1) and total:
+        raise SurestepError("lr_interval is epoch, but a stream's epochs have no known length. Use step.")
     try:
+        if "milestones" in arguments:
+            arguments["milestones"] = [milestone * unit for milestone in arguments["milestones"]]
         shape = SHAPES[name](warmup, max(1, total - warmup), **arguments)
         shape(1)
     except (TypeError, KeyError) as error:
@@ -133,17 +159,21 @@ def curve(options: Optimization, total: int) -> Curve:
         raise SurestepError(
             f"lr_scheduler_args is {options.lr_scheduler_args}, but {name} takes {takes or 'none'} ({error})."
         ) from None
-    return lambda step: (step + ahead) / warmup if step < warmup else shape(step - warmup) * (1 - floor) + floor
+    return lambda step: (
+        (step + ahead) / warmup
+        if step < warmup
+        else shape(max(0, step - step % (unit or 1) - warmup)) * (1 - floor) + floor
+    )
 
 
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
     """Sets each group's rate from the step alone, so a resume with a new `lr` or length takes effect at once."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, factor: Curve) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, factor: Curve, floor: float = 0.0) -> None:
         # The base class's set-up is left out: it wraps optimizer.step only to warn about the order of calls.
         self.optimizer, self.factor = optimizer, factor
         self.base_lrs = [group["lr"] for group in optimizer.param_groups]
-        self.scale = 1.0  # Lowered on a plateau.
+        self.scale, self.floor = 1.0, floor  # A plateau lowers the scale, down to the floor.
         self.step(0)
 
     def step(self, epoch: int | None = None) -> None:

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from . import seeding
 from .errors import SurestepError
-from .optim import Updater
+from .loss import SKIP
 from .plan import MicroBatch, Step
 
 if TYPE_CHECKING:
     from .engine import Trainer
 
 # Bits that any rank may raise, and that all ranks then act on at the same step.
-STOP, FINISH, SAVE, FAILED = 1, 2, 4, 8
+STOP, FINISH, SAVE, FAILED, SKIPPED = 1, 2, 4, 8, 16
 MOST_WEIGHTS = 30
 
 
@@ -20,6 +22,9 @@ class Stepper:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.backend, self.objective = trainer, trainer.backend, trainer.objective
         self.requests: set[int] = set()  # A set, so that a signal handler can add to it at any moment.
+        self.agreed = 0  # Everyone's requests, as of the last exchange.
+        self.reason = ""
+        self.step: Any = None
         self._spare: MicroBatch | None = None
 
     def agree(self, step: Step) -> int:
@@ -47,8 +52,21 @@ class Stepper:
                 requests |= int(row[0])
             totals = {key: sum(row[2 + index] for row in rows) for index, key in enumerate(totals)}
             mine += self._fillers(mine, [int(row[1]) for row in rows])
-        step.micro_batches, step.totals = mine, totals
+        self.step, step.micro_batches, step.totals = step, mine, totals
+        self.agreed = requests
+        if requests & SKIPPED:
+            self._restore_scale()
         return requests
+
+    def _restore_scale(self) -> None:
+        """fp16's scaler took an update that the model skipped for an overflow, and lowered the scale."""
+        self.requests.discard(SKIPPED)
+        self.backend.scaler.update(self.backend.scaler.get_scale() / self.backend.scaler.get_backoff_factor())
+
+    def settle(self) -> None:
+        """Before a save, do what the next step's exchange would have done."""
+        if self.backend.scaler and any(self.backend.gather(SKIPPED in self.requests)):
+            self._restore_scale()
 
     def _fillers(self, mine: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
         """Valid batches at weight 0, so that every rank joins every collective."""
@@ -58,19 +76,27 @@ class Stepper:
         source = mine[-1] if mine else self._spare
         return [MicroBatch(-1, (), batch=source.batch) for _ in range(max(counts) - len(mine))] if source else []
 
-    def micro_batches(self, step: Step, updater: Updater) -> Iterator[Any]:
+    def micro_batches(self, step: Step, name: str | None) -> Iterator[Any]:
         trainer, backend, last = self.trainer, self.backend, len(step.micro_batches) - 1
-        self.step, self.updater = step, updater
+        names = [updater.name for updater in trainer.updaters]
+        if name not in names and (name is not None or len(names) > 1):
+            raise SurestepError(f"micro_batches was given the optimizer {name!r}, but the run's are {names}. Name one.")
+        turn = names.index(name) if name else 0
+        self.updater = trainer.updaters[turn]
         for index, self.micro in enumerate(step.micro_batches):
             trainer.output = None  # Or the last logits would stay alive through this forward pass.
-            trainer.batch = backend.to_device(self.micro.batch)
             backend.begin(index == last)
-            seeding.reseed(trainer.config.seed, seeding.FORWARD, step.number, self.micro.place, backend.generator)
+            place = self.micro.place + (turn << 32)  # Each optimizer's pass draws numbers of its own.
+            seeding.reseed(trainer.config.seed, seeding.FORWARD, step.number, place, backend.generator)
+            trainer.batch = trainer.feed.on_device(self.micro.batch)
             yield trainer.batch
 
     def backward(self, scalars: dict[str, Any]) -> None:
         objective, weights, step = self.objective, self.micro.weights, self.step
         terms = objective.terms(scalars, self.updater.loss)
+        if self.updater.loss:  # The other optimizers' losses are logged in their own passes.
+            others = {updater.loss for updater in self.trainer.updaters} - {self.updater.loss}
+            scalars = {key: value for key, value in scalars.items() if key not in others}
         if weights:
             self.trainer.meter.add(step.number, objective.entries(scalars, terms, weights))
         loss = objective.share(scalars, terms, weights, step.totals)
@@ -79,6 +105,11 @@ class Stepper:
                 f"The loss ({', '.join(key for key, _ in terms)}) does not depend on a trained parameter. "
                 "Return the tensor itself, not .item() or .detach() of it."
             )
+        if SKIP in scalars and weights:
+            # A NaN gradient reaches every rank with the reduction, and all of them skip.
+            loss = loss * torch.where(torch.as_tensor(scalars[SKIP]).bool(), torch.nan, 1.0)
+            if self.backend.scaler and scalars[SKIP]:
+                self.requests.add(SKIPPED)
         self.backend.backward(loss, self.updater)
 
     def update(self) -> None:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,3 +184,41 @@ def test_the_banner_and_last_line_say_what_runs_and_where_it_ends(tmp_path, said
     for fact in ("48 for training", "12 (6 an epoch)", "global batch  8", "4,311", "fp32", "1 process", "step_5"):
         assert fact in banner
     assert str(tmp_path / "final") in said[-1]
+
+
+class Doubling(Trainer):
+    def train_step(self, step):
+        for batch in self.micro_batches(step):
+            loss = self.model_wrapped(**batch)["loss"]
+            self.backward({"loss": 2 * loss, "plain": loss})
+        self.update()
+
+
+def train_doubled(work_dir, **options):
+    settings = {"batch_size": 3, "global_batch_size": 8, "max_steps": 12, "log_step": 1, "log_to": "none"}
+    Doubling(Tagger(), Tokens(), collate_fn=toys.pad, work_dir=work_dir, lr=0.05, **settings, **options).train()
+
+
+def test_train_step_can_be_overridden(tmp_path, layout):
+    sgd = {"optimizer": "sgd", "weight_decay": 0, "max_grad_norm": 0, **CONSTANT}
+    layout.run(train_doubled, tmp_path / "own", **sgd)
+    toys.train(tmp_path / "usual", noisy=False, lr=0.1, **sgd)
+    assert difference(weights(tmp_path / "own"), weights(tmp_path / "usual")) < 1e-6
+    assert column(tmp_path / "own", "train/plain")[-1] == pytest.approx(column(tmp_path / "usual")[-1])
+
+
+def test_nested_batches_with_other_fields_and_a_hook_to_reshape_them(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, about):
+            assert about["path"][0] == Path("a") and about["none"][0] is None and about["ids"].shape == (8, 2)
+            return super().forward(x).square().mean()
+
+    rows = [{"inputs": (torch.ones(2), [1.0]), "about": {"path": Path("a"), "none": None, "ids": [1, 2]}}] * 8
+    model = Model(3, 1)
+    expected = nn.Linear.forward(model, torch.ones(3)).square().item()
+
+    def joined(batch):
+        return {"x": torch.cat(batch["inputs"], 1), "about": batch["about"]}
+
+    figures = Trainer(model, rows, rows, batch_fn=joined, lr=0, work_dir=tmp_path, log_to="none").train()
+    assert figures["train/loss"] == figures["eval/loss"] == pytest.approx(expected)

@@ -1,11 +1,14 @@
 import json
 import time
+import wave
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import toys
 from surestep import Callback
+from surestep.loggers import Audio, Histogram, Image
 from toys import column
 
 
@@ -113,3 +116,97 @@ def test_a_failing_logger_is_one_warning(tmp_path, said):
     toys.train(tmp_path, log_to="tensorboard", callbacks=[Sabotage()])
     assert sum("TensorBoardLogger.log failed" in message for message in said) == 1
     assert len(column(tmp_path)) == 12
+
+
+def media(trainer):
+    from matplotlib.figure import Figure
+
+    assert not trainer.model.training and not torch.is_grad_enabled()
+    figure = Figure(figsize=(1, 1))
+    figure.subplots().plot(torch.rand(3))
+    pictures = {"grid": Image(torch.ones(3, 1, 4, 5)), "../plot": figure}
+    return pictures | {
+        "tone": Audio(torch.full((800,), 0.5), 8000),
+        "weights": Histogram(torch.randn(99)),
+        "note": "<b>*x*</b>",
+    }
+
+
+class Collects:
+    def __init__(self):
+        self.steps = []
+
+    def log(self, items, step, prefix):
+        if prefix == "sample":
+            self.steps.append((step, type(items["../plot"])))
+
+
+def test_samples_reach_tensorboard_files_and_a_users_logger_and_disturb_nothing(tmp_path):
+    toys.train(tmp_path / "plain", eval_step=4)
+    toys.train(
+        tmp_path / "run",
+        eval_step=4,
+        sample_fn=media,
+        sample_from_step=8,
+        log_to="tensorboard",
+        loggers=[own := Collects()],
+    )
+    toys.assert_same(tmp_path / "plain", tmp_path / "run")
+    assert own.steps == [(8, Image), (12, Image)]
+    read, folder = events(tmp_path / "run/tensorboard"), tmp_path / "run/media/sample"
+    assert [(image.step, image.height, image.width) for image in read.Images("sample/grid")] == [
+        (8, 9, 11),
+        (12, 9, 11),
+    ]
+    assert (
+        read.Audio("sample/tone")[0].length_frames == 800
+        and read.Histograms("sample/weights")[0].histogram_value.num == 99
+    )
+    assert read.Tensors("sample/note/text_summary")[0].tensor_proto.string_val[0] == b"    <b>*x*</b>"
+    assert sorted(str(path.relative_to(folder)) for path in folder.rglob("step_8.*")) == [
+        "__/plot/step_8.png", "grid/step_8.png", "note/step_8.txt", "tone/step_8.wav", "weights/step_8.json",
+    ]  # fmt: skip
+    with wave.open(str(folder / "tone/step_8.wav")) as sound:
+        assert (sound.getframerate(), sound.readframes(1)) == (8000, (16383).to_bytes(2, "little"))
+
+
+def sound_and_sight(trainer):
+    return {key: value for key, value in media(trainer).items() if "plot" not in key}
+
+
+@pytest.mark.slow
+def test_wandb_takes_media_names_and_models(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))
+    names = {
+        "wandb_project": "p",
+        "wandb_entity": "e",
+        "wandb_id": "i",
+        "wandb_name": "n",
+        "wandb_notes": "x",
+        "wandb_tags": "a,b",
+    }
+    toys.train(tmp_path, log_to="wandb", sample_fn=sound_and_sight, wandb_log_model=True, **names)
+    records = list(wandb_records(tmp_path))
+    run = next(record.run for record in records if record.HasField("run"))
+    assert (run.project, run.entity, run.run_id, run.display_name, run.notes, list(run.tags)) == (
+        "p",
+        "e",
+        "i",
+        "n",
+        "x",
+        ["a", "b"],
+    )
+    kinds = {value for row in wandb_history(tmp_path) for key, value in row.items() if key.endswith("._type")}
+    assert kinds == {"image-file", "audio-file", "histogram", "table-file"}
+    assert {"model-i-final", "model-i-best"} <= {record.artifact.name for record in records}
+
+
+@pytest.mark.parametrize("style", ["json", "none"])
+def test_progress_as_json_or_nothing(tmp_path, capsys, style):
+    toys.train(tmp_path, progress=style)
+    printed = capsys.readouterr().out
+    assert (
+        [json.loads(line) for line in printed.splitlines()] == toys.lines(tmp_path)
+        if style == "json"
+        else "loss" not in printed
+    )

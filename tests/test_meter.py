@@ -80,3 +80,26 @@ def test_fp16_overflows_do_not_count_as_bad_steps(tmp_path):
     made = toys.trainer(tmp_path, mixed_precision="fp16", max_bad_steps=2, max_steps=24, **CONSTANT)
     made.accelerator.scaler.load_state_dict(made.accelerator.scaler.state_dict() | {"scale": 2.0**30})
     assert 5 < made.train()["train/skipped_steps"] < 24
+
+
+class Picky(Tagger):
+    def forward(self, input_ids, labels, noise, index):
+        output = super().forward(input_ids, labels, noise, index)
+        return output | {"skip_update": True} if 7 in index else output
+
+
+def test_a_model_can_skip_an_update_from_one_rank(tmp_path, layout):
+    layout.train(tmp_path, model=Picky(), noisy=False, warmup_steps=0, max_bad_steps=1)
+    assert difference(weights(tmp_path), reference_without(7)) < 1e-5
+    assert len(column(tmp_path)) == 12
+
+
+def final_scale(work_dir, **options):
+    made = toys.trainer(work_dir, model=Picky(), mixed_precision="fp16", **options)
+    made.accelerator.scaler.load_state_dict(made.accelerator.scaler.state_dict() | {"scale": 64.0})
+    return made.train()["train/skipped_steps"], made.accelerator.scaler.get_scale()
+
+
+@pytest.mark.parametrize("layout", ["single", pytest.param("ddp", marks=pytest.mark.slow)], indirect=True)
+def test_a_skipped_update_leaves_fp16s_scale_alone(tmp_path, layout):
+    assert layout.run(final_scale, tmp_path, save_step=7) == [(2, 64)] * layout.world

@@ -181,7 +181,8 @@ class Backend(Ranks):
     def begin(self, last: bool) -> None:
         """Announce a micro-batch. Gradients are reduced once a step, with the last one."""
         if self._ddp:
-            self._ddp.require_backward_grad_sync = last  # What no_sync() sets.
+            # What no_sync() sets. DDP would reduce every optimizer's parameters, so several are reduced by hand.
+            self._ddp.require_backward_grad_sync = last and len(self.updaters) == 1
 
     def _contagious(self, loss: torch.Tensor) -> torch.Tensor:
         """A loss that is not finite gets a NaN gradient, which the reduction carries to every rank."""
@@ -191,12 +192,36 @@ class Backend(Ranks):
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         loss = self._contagious(loss)
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        (self.scaler.scale(loss) if self.scaler else loss).backward(
+            inputs=updater.parameters if len(self.updaters) > 1 else None
+        )
 
     def finish_gradients(self, updater: Updater) -> None:
         """After this, the gradients are those of the whole step, unscaled and not yet clipped."""
+        if self._ddp and len(self.updaters) > 1:
+            self._reduce(updater.parameters)
         if self.scaler:
             self.scaler.unscale_(updater.optimizer)
+
+    def _reduce(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Average in one collective. A parameter that no rank used keeps no gradient, as on one process."""
+        parts = [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).reshape(-1) for p in parameters]
+        used = torch.tensor([p.grad is not None for p in parameters]).to(self.device, non_blocking=True)
+        dist.all_reduce(flat := torch.cat([*parts, used]))
+        *means, users = flat.div_(self.world).split([*map(len, parts), len(parts)])
+        for index, (parameter, mean) in enumerate(zip(parameters, means, strict=True)):
+            if parameter.grad is not None or users[index]:
+                parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape))
+
+    def norms(self, updater: Updater) -> dict[tuple[str, str], Any]:
+        """Each parameter's norm and its gradient's, before the update."""
+        names = self.names()
+        return {
+            (names[parameter], kind): tensor.detach().float().norm()
+            for parameter in updater.parameters
+            for kind, tensor in (("weight_norm", parameter), ("grad_norm", parameter.grad))
+            if tensor is not None
+        }
 
     def update(self, updater: Updater) -> Any:
         """Clip and step, unless the gradient is not finite. Returns the gradient's norm.

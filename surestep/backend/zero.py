@@ -104,6 +104,13 @@ class ZeroBackend(Backend):
         self.engine.step()
         return self.read(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
 
+    def norms(self, updater: Updater) -> dict[tuple[str, str], Any]:
+        norms, scale = {}, self.zero.loss_scale
+        for parameter, shard in zip(updater.parameters, self.shards(), strict=True):
+            norms[shard.name, "weight_norm"] = self.whole(shard, shard.values).norm()
+            norms[shard.name, "grad_norm"] = self.deepspeed.utils.safe_get_full_grad(parameter).float().norm() / scale
+        return norms
+
     # Weights
 
     def shards(self) -> list[Shard]:

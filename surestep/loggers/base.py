@@ -4,22 +4,22 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from .media import loggable
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
 def keyed(items: Mapping[str, Any], prefix: str | None) -> dict[str, Any]:
-    """Names with their prefix, and single numbers as Python's own."""
+    """Names with their prefix, single numbers as Python's own, and figures as images."""
     start = f"{prefix.rstrip('/')}/" if prefix else ""
-    return {f"{start}{key}": value.item() if _is_single(value) else value for key, value in items.items()}
-
-
-def _is_single(value: Any) -> bool:
-    return hasattr(value, "item") and all(size == 1 for size in value.shape)
+    return {f"{start}{key}": value if type(value) is float else loggable(key, value) for key, value in items.items()}
 
 
 class Logger:
+    """Only `log` is required. It is called on rank 0, with numbers, text, `Image`, `Audio` and `Histogram`."""
+
     def log(self, items: Mapping[str, Any], step: int, prefix: str | None = "train") -> None:
         raise NotImplementedError
 
@@ -27,7 +27,7 @@ class Logger:
         """Called at each launch."""
 
     def flush(self) -> None:
-        """Called before each save."""
+        """Called before each save, and when training ends."""
 
     def close(self) -> None:
-        """Called when training ends."""
+        """Called for surestep's own loggers when training ends. One that you made is yours to close."""

@@ -1,7 +1,7 @@
 """Sends a trainer's figures to all its loggers. One that fails is reported, and training goes on."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import SurestepError, require
 from .base import keyed
 from .jsonl import MetricsFile
+from .media_files import MediaFiles
 from .messages import WrappedLogger
 from .tensorboard import TensorBoardLogger
 from .wandb import WandbLogger
@@ -20,8 +21,12 @@ log = WrappedLogger(__name__)
 
 
 class Loggers:
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: "Trainer", own: Sequence[Any]) -> None:
+        self.trainer, self.own = trainer, list(own)
+        if wrong := [
+            logger for logger in own if not callable(getattr(logger, "log", None)) or isinstance(logger, type)
+        ]:
+            raise SurestepError(f"loggers holds {wrong[0]!r}, which is not an object with log(items, step, prefix).")
         self.all: list[Any] = []
         self.metrics: MetricsFile | None = None
         self._open = False
@@ -37,11 +42,15 @@ class Loggers:
             self.all.append(TensorBoardLogger(folder, None if keep_to is None else keep_to + 1))
         if "wandb" in config.log_to:
             try:
-                self.all.append(WandbLogger(work_dir, id=trainer.run.record["wandb_id"]))
+                settings = {
+                    key: getattr(config, f"wandb_{key}") for key in ("project", "entity", "name", "notes", "tags")
+                }
+                self.all.append(WandbLogger(work_dir, id=trainer.run.record["wandb_id"], **settings))
             except Exception as error:
                 raise SurestepError(
                     f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
                 ) from None
+        self.all += [MediaFiles(work_dir / "media"), *self.own]
         if keep_to is not None:
             self._each("log_config", json.loads(json.dumps(trainer.run.config(), default=str)))
 
@@ -56,7 +65,10 @@ class Loggers:
             self._close()
 
     def _close(self) -> None:
-        self._each("close")
+        self._each("flush")
+        for logger in self.all:
+            if logger not in self.own:  # The user's own stay open, for what is logged after train().
+                self._call(logger, "close")
         self._call(self.metrics, "close")
         self.all, self.metrics, self._open = [], None, False
 
@@ -75,6 +87,10 @@ class Loggers:
         for logger in self.all:
             self._call(logger, method, *arguments)
 
+    def log_model(self, folder: Path) -> None:
+        if self.trainer.config.wandb_log_model and folder.exists():
+            self._each("log_model", folder)
+
     def flush(self) -> None:
         self._each("flush")
 
@@ -84,11 +100,13 @@ class Loggers:
         step, epoch = trainer.train_state["step"], trainer.train_state["epoch"]
         items = keyed(items, None)
         numbers = {key: value for key, value in keyed(items, prefix).items() if isinstance(value, int | float)}
+        trainer.figures |= numbers
         if trainer.backend.rank == 0 and items:
             # After train(), figures still belong to the run. Before it, the folder is not ours to write to.
             with self._reopened() if trainer.run.record and not self._open else nullcontext():
                 if numbers:
-                    self._call(trainer.console, "show", numbers, step, epoch, prefix)
+                    if prefix != "layers":  # Too many for a terminal.
+                        self._call(trainer.console, "show", numbers, step, epoch, prefix)
                     self._call(self.metrics, "write", numbers, step, epoch)
                 self._each("log", items, step, prefix)
         return numbers

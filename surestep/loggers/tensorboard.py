@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .base import Logger, keyed, rank
+from .media import Audio, Histogram, Image
 
 
 def _verbatim(text: str) -> str:
@@ -29,6 +30,12 @@ class TensorBoardLogger(Logger):
         for key, value in keyed(items, prefix).items():
             if isinstance(value, str):
                 self.writer.add_text(key, _verbatim(value), step)
+            elif isinstance(value, Image):
+                self.writer.add_image(key, value.pixels, step, dataformats="HWC")
+            elif isinstance(value, Audio):
+                self.writer.add_audio(key, value.samples, step, value.rate)
+            elif isinstance(value, Histogram):
+                self.writer.add_histogram(key, value.values, step)
             else:
                 self.writer.add_scalar(key, value, step)
 

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 from ..errors import require
 from .base import Logger, keyed, rank
+from .media import Audio, Histogram, Image
 
 
 class WandbLogger(Logger):
     def __init__(self, work_dir: str | Path, **settings: Any) -> None:
         """`settings` go to wandb.init."""
         self.wandb = require("wandb", "wandb")
-        self.run = None
+        self.run, self._scratch = None, TemporaryDirectory()
         if rank() == 0:
             Path(work_dir).mkdir(parents=True, exist_ok=True)
             settings = {
@@ -29,12 +32,27 @@ class WandbLogger(Logger):
             self.run.log({**{key: self._converted(value) for key, value in keyed(items, prefix).items()}, "step": step})
 
     def _converted(self, value: Any) -> Any:
+        if isinstance(value, Image):
+            return self.wandb.Image(value.pixels)
+        if isinstance(value, Histogram):
+            return self.wandb.Histogram(np_histogram=(value.counts, value.edges))
+        if isinstance(value, Audio):  # From a file: from samples it would need soundfile.
+            path = Path(self._scratch.name) / f"{uuid4().hex}.wav"
+            path.write_bytes(value.wav())
+            return self.wandb.Audio(str(path))
         return self.wandb.Table(columns=["text"], data=[[value]]) if isinstance(value, str) else value
 
     def log_config(self, config: Mapping[str, Any]) -> None:
         if self.run is not None:
             self.run.config.update(dict(config), allow_val_change=True)
 
+    def log_model(self, folder: Path) -> None:
+        if self.run is not None:
+            artifact = self.wandb.Artifact(f"model-{self.run.id}-{folder.name}", "model")
+            artifact.add_dir(str(folder))
+            self.run.log_artifact(artifact)
+
     def close(self) -> None:
         if self.run is not None:
             self.run.finish()
+        self._scratch.cleanup()

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Task:
-    """What a `--task` function returns. Each field is the Trainer argument of the same name."""
+    """What a `--task` function returns. Each field but the last is the Trainer argument of the same name."""
 
     model: Any
     train_dataset: Any
@@ -16,8 +16,14 @@ class Task:
     test_dataset: Any = None
     collate_fn: Callable[..., Any] | None = None
     loss_fn: Callable[..., Any] | None = None
+    batch_fn: Callable[..., Any] | None = None
     batch_weight: Callable[..., Any] | None = None
     lengths: Any = None
+    sampler: Any = None
+    optimizers: Any = None
     metrics: Mapping[str, Any] | None = None
+    sample_fn: Callable[..., Any] | None = None
     tokenizer: Any = None
     callbacks: Sequence[Any] = ()
+    loggers: Sequence[Any] = ()
+    trainer_class: Any = None  # A subclass of Trainer, for a `train_step` of your own.

@@ -1,0 +1,116 @@
+"""`init_from`: starting a new run from other weights, and saying what came of it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import checkpoint, files
+from .backend.portable import Saved, pour_moments
+from .errors import SurestepError
+from .loggers import WrappedLogger
+from .optim import full_shape, matches
+from .weights import bare, locate, read_weights
+
+if TYPE_CHECKING:
+    from .engine import Trainer
+
+log = WrappedLogger(__name__)
+
+
+@contextmanager
+def _on_disk(source: str) -> Iterator[Path]:
+    if "://" not in source:
+        if not Path(source).exists():
+            raise SurestepError(f'init_from is "{source}", but there is no such file or folder. Check the path.')
+        yield Path(source)
+        return
+    import fsspec
+
+    with tempfile.TemporaryDirectory() as scratch:
+        target = Path(scratch) / (Path(source.partition("?")[0]).name or "weights")
+        try:
+            store, path = fsspec.url_to_fs(source)
+            if target.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors") or not store.isdir(path):
+                store.get_file(path, str(target))
+            else:
+                store.get(path.rstrip("/") + "/", str(target), recursive=True)
+        except Exception as error:  # Each back end has errors of its own.
+            raise SurestepError(f'Cannot fetch init_from "{source}": {type(error).__name__}: {error}') from None
+        yield target
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+
+
+def _load_weights(trainer: "Trainer", found: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the source's name of each tensor that was loaded."""
+    config, live = trainer.config, trainer.backend.state()
+    offered = {_renamed(bare(name), config.init_rename): name for name in found}
+    for pattern in config.init_ignore:
+        if not any(matches(name, [pattern]) for name in (*offered, *map(bare, live))):
+            raise SurestepError(
+                f'init_ignore has "{pattern}", which matches nothing. The names are like {_some(list(offered))}.'
+            )
+    loaded, weights = {}, {}
+    report: dict[str, list[str]] = {"ignored": [], "skipped for their shape": [], "missing there": []}
+    for name, tensor in live.items():
+        theirs = offered.get(bare(name))
+        if matches(bare(name), config.init_ignore):
+            report["ignored"].append(name)
+        elif theirs is None:
+            report["missing there"].append(name)
+        elif hasattr(value := found[theirs], "shape") and value.shape != full_shape(tensor):
+            report["skipped for their shape"].append(
+                f"{name} ({list(value.shape)} there, {list(full_shape(tensor))} here)"
+            )
+        else:
+            loaded[name], weights[name] = theirs, value
+    tied = {id(live[name]) for name in loaded}
+    report["missing there"] = [name for name in report["missing there"] if id(live[name]) not in tied]
+    report["not in this model"] = sorted(offered.keys() - set(map(bare, live)))
+    lines = "".join(f"\n  {len(names)} {what}: {_some(names)}" for what, names in report.items() if names)
+    if not loaded:
+        raise SurestepError(
+            f"init_from {config.init_from} would load nothing:{lines}\nUse init_rename to match the names."
+        )
+    trainer.backend.load_weights(weights)
+    log.info(f"init_from {config.init_from}: loaded {len(loaded)} of the model's {len(live)} tensors.{lines}")
+    return loaded
+
+
+def warm_start(trainer: "Trainer", source: str, weights_only: bool) -> None:
+    config, backend = trainer.config, trainer.backend
+    with _on_disk(source) as path:
+        path = locate(path)
+        found = read_weights(path, adapter=not backend.saves_frozen)
+        loaded = _load_weights(trainer, found)
+        if weights_only:
+            return
+        record = checkpoint.read_state(path) or files.read_json(path / "surestep.json")
+        if config.init_optimizer:
+            kinds = {key: kind for key, kind in trainer.saver.identity().items() if key.startswith("optimizer")}
+            if not isinstance(found, Saved) or any(record["identity"].get(key) != kind for key, kind in kinds.items()):
+                raise SurestepError(
+                    f"init_optimizer needs a checkpoint of the same kind of optimizer, and {source} is none."
+                )
+            shards = [replace(shard, name=loaded[shard.name]) for shard in backend.shards() if shard.name in loaded]
+            pour_moments(found, shards, trainer.updaters)
+    if config.init_step:
+        if not 0 <= (step := record.get("step", -1)) < trainer.total_steps:
+            raise SurestepError(
+                f"init_step needs a checkpoint or export from before this run's last step, {trainer.total_steps}, but "
+                f"{source} has {f'step {step}' if step >= 0 else 'no step'}. Make the run longer, or drop init_step."
+            )
+        per_epoch = trainer.feed.steps_per_epoch
+        trainer.train_state.update(step=step, epoch=step / per_epoch if per_epoch else 0.0)
+        for updater in trainer.updaters:
+            for _ in range(step):
+                updater.scheduler.step()

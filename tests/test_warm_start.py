@@ -1,0 +1,68 @@
+import http.server
+import threading
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import toys
+from surestep import SurestepError
+from toys import Tagger, difference, weights
+
+
+@pytest.fixture
+def served(tmp_path):
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_every_kind_of_source_gives_the_same_weights(tmp_path, served):
+    toys.train(tmp_path / "old")
+    trained = weights(tmp_path / "old")
+    torch.save(
+        {"epoch": 3, "state_dict": {f"module.{name}": tensor for name, tensor in trained.items()}}, tmp_path / "ddp.pt"
+    )
+    local = [tmp_path / name for name in ("old", "old/epoch_2", "old/final", "old/final/model.safetensors", "ddp.pt")]
+    for source in [*local, f"{served}/ddp.pt", f"file://{tmp_path}/old/epoch_2"]:
+        assert difference(toys.trainer(tmp_path / "new", init_from=source).model.state_dict(), trained) == 0
+
+
+def test_the_report_names_what_was_ignored_missing_or_misshapen(tmp_path, said):
+    theirs = {f"net.{name}": tensor + 1 for name, tensor in Tagger(width=5).state_dict().items() if name != "head.bias"}
+    save_file(theirs | {"extra": torch.ones(1)}, tmp_path / "w.safetensors")
+    made = toys.trainer(
+        tmp_path, init_from=tmp_path / "w.safetensors", init_rename={"net.": ""}, init_ignore="scale", train_only="head"
+    )
+    for part in (
+        "loaded 2 of",
+        "2 ignored: scale.weight",
+        "embed.weight ([301, 5] there, [301, 13] here)",
+        "1 missing there: head.bias",
+        "1 not in this model: extra",
+    ):
+        assert part in said[-1]
+    assert torch.equal(made.model.head.weight, theirs["net.head.weight"])
+    assert [name for name, p in made.model.named_parameters() if p.requires_grad] == ["head.weight", "head.bias"]
+    with pytest.raises(SurestepError, match="would load nothing"):
+        toys.trainer(tmp_path, init_from=tmp_path / "w.safetensors")
+
+
+def test_a_file_that_would_run_code_is_refused(tmp_path):
+    torch.save(Tagger(), tmp_path / "whole.pt")
+    with pytest.raises(SurestepError, match="could run code"):
+        toys.trainer(tmp_path, init_from=tmp_path / "whole.pt")
+
+
+def test_with_optimizer_and_step_it_continues_the_old_run_and_then_resumes_its_own(tmp_path, layout):
+    toys.train(tmp_path / "old", save_step=4)
+    for stop in (7, None):
+        layout.train(
+            tmp_path / "new", init_from=tmp_path / "old/step_4", init_optimizer=True, init_step=True, stop=stop
+        )
+    assert difference(weights(tmp_path / "new"), weights(tmp_path / "old")) < 1e-5
+    assert [step for step, _ in toys.column(tmp_path / "new")] == list(range(5, 13))
