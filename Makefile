@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test quick lint docs
+.PHONY: install demo test quick lint bench docs
 
 install: .venv/installed
 
@@ -32,6 +32,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# DATA holds banking77/ and gsm8k/; docs/performance.md says where they come from.
+DATA ?= ../shared/data
+bench: install
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	$(BIN)/python benchmarks/speed.py --data $(DATA)
 
 docs: install
 	$(BIN)/python docs/make_options.py > docs/options.md

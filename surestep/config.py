@@ -228,7 +228,7 @@ class Logging(Options):
         default_factory=lambda: ["tensorboard"]  # type: ignore[arg-type]
     )
     """Any of tensorboard, wandb, none. The console and metrics.jsonl are always written."""
-    log_step: Count = 10
+    log_step: Count = 50
     """Steps between log lines. Losses are the weighted mean since the last line."""
     tb_logdir: Place | None = None
     """Events go to tb_logdir/<work_dir's name>. Default: work_dir/tensorboard."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from . import seeding
 from .errors import SurestepError
@@ -21,6 +21,11 @@ IGNORED = -100
 def collate(examples: list[Any], field: str = "an example") -> Any:
     """Stack tensors, arrays and numbers, also nested or in lists. Anything else, such as text, comes as a list."""
     first = examples[0]
+    if type(first) is torch.Tensor and get_worker_info() is None:  # A worker stacks into shared memory.
+        try:
+            return torch.stack(examples)
+        except (RuntimeError, TypeError):
+            pass  # Worded below.
     if isinstance(first, tuple):
         columns = [collate(list(column), field) for column in zip(*examples, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
@@ -103,7 +108,7 @@ class Fetcher(Dataset[Step]):
         else:
             labels = None
         if isinstance(labels, torch.Tensor) and labels.ndim and labels.dtype in (torch.int64, torch.int32):
-            array = labels.cpu().numpy()
+            array = labels.numpy(force=True)
             count = np.count_nonzero((array[..., 1:] if shift and array.ndim > 1 else array) != IGNORED)
             return {"": float(count)} if count else {}
         return {"": float(examples)}

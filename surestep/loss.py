@@ -22,6 +22,10 @@ TERM = "loss:"
 SKIP = "skip_update"
 
 
+class Scalars(dict[str, Any]):
+    """An output that is already reduced to its single numbers."""
+
+
 def weight_of(weights: Weights, key: str) -> float:
     return weights.get(key, weights[""])
 
@@ -66,17 +70,19 @@ class Objective:
         """The output's single numbers by name. With `batch`, the output goes through `loss_fn` first."""
         if self.loss_fn and batch is not None:
             output = self.loss_fn(output, batch)
+        if type(output) is Scalars:
+            return output
         if isinstance(output, torch.Tensor) and output.ndim == 0:
-            return {"loss": output}
+            return Scalars(loss=output)
         if not isinstance(output, Mapping):
             found = f"a tensor of shape {tuple(output.shape)}" if torch.is_tensor(output) else type(output).__name__
             raise SurestepError(
                 f"{'loss_fn' if self.loss_fn else 'The model'} returned {found}, which is not a loss. Return one "
                 'number, or a mapping with "loss" or "*_loss" keys, or give loss_fn(output, batch).'
             )
-        scalars = {}
+        scalars = Scalars()
         for key, value in output.items():
-            if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.ndim == 0):
+            if value.ndim == 0 if isinstance(value, torch.Tensor) else isinstance(value, int | float):
                 scalars[key] = value
             elif isinstance(value, torch.Tensor) and (
                 key == "loss" or (key.endswith(("_loss", SKIP)) and value.numel() == 1)

@@ -1,5 +1,6 @@
 """The one idea: step s is a fixed list of micro-batches, computed from the seed and s alone."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,14 +50,36 @@ class Step:
         return self
 
 
+def _cheapest_bounds(lengths: list[int], batch_size: int) -> list[int]:
+    """Where to cut descending `lengths` into the fewest parts of at most `batch_size`, with the least padding."""
+    count = math.ceil(len(lengths) / batch_size)
+    slack = count * batch_size - len(lengths)
+    if not slack or count == 1:
+        return [*range(0, len(lengths), batch_size), len(lengths)]
+    # Part j ends `short[i]` before j * batch_size, and that shortfall can only grow. At most 64 values are tried.
+    short = np.unique(np.linspace(0, slack, min(slack + 1, 64)).round().astype(int))
+    sizes, widths = batch_size - (short[None] - short[:, None]), np.array(lengths, float)
+    cost, choices = np.where(short == 0, 0.0, np.inf), []
+    for part in range(count):
+        padded = widths[np.maximum(0, part * batch_size - short), None] * sizes
+        total = np.where(sizes <= batch_size, cost[:, None] + padded, np.inf)
+        cost = total.min(0)
+        choices.append(total.argmin(0))
+    bounds, index = [len(lengths)], len(short) - 1
+    for part in reversed(range(count)):
+        index = choices[part][index]
+        bounds.append(part * batch_size - int(short[index]))
+    return bounds[::-1]
+
+
 def cut(items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int) -> list[MicroBatch]:
     """Cut a step's examples into as few micro-batches as `batch_size` allows, sorted by length where that is known."""
-    starts = range(0, len(items), batch_size)
     if lengths is None:
+        starts = range(0, len(items), batch_size)
         return [MicroBatch(place, items[start : start + batch_size]) for place, start in enumerate(starts)]
     order = sorted(range(len(items)), key=lengths.__getitem__, reverse=True)
     items, lengths = [items[i] for i in order], [lengths[i] for i in order]
-    bounds = [*starts, len(items)]
+    bounds = _cheapest_bounds(lengths, batch_size)
     return [
         MicroBatch(place, items[start:end], lengths[start] * (end - start))
         for place, (start, end) in enumerate(pairwise(bounds))
@@ -64,8 +87,18 @@ def cut(items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int) ->
 
 
 def deal(micro_batches: list[MicroBatch], rank: int, world: int) -> list[MicroBatch]:
-    """This rank's share."""
-    return micro_batches[rank::world]
+    """This rank's share. With lengths, the largest micro-batch goes to the rank that has least work and still room."""
+    if world == 1 or not micro_batches[0].padded:
+        return micro_batches[rank::world]
+    room, mine = math.ceil(len(micro_batches) / world), []
+    loads = [(0, other, 0) for other in range(world)]
+    for micro in sorted(micro_batches, key=lambda micro: -micro.padded):
+        load, taker, count = heapq.heappop(loads)
+        if taker == rank:
+            mine.append(micro)
+        if count + 1 < room:
+            heapq.heappush(loads, (load + micro.padded, taker, count + 1))
+    return mine
 
 
 def as_lengths(lengths: Any, count: int) -> np.ndarray | None:

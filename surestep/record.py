@@ -20,9 +20,14 @@ _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECAS
 _PACKAGES = ("torch", "accelerate", "transformers", "deepspeed", "datasets", "peft", "numpy")
 
 
-def redacted(value: Any) -> Any:
+def _secrets() -> list[str]:
+    found = [text for name in os.environ if _SECRET_NAME.search(name) and len(text := os.environ[name]) >= 8]
+    return sorted(found, key=len, reverse=True)
+
+
+def redacted(value: Any, secrets: list[str] | None = None) -> Any:
     """Without the values of secret environment variables, and without passwords and signatures in URLs."""
-    secrets = [text for name in os.environ if _SECRET_NAME.search(name) and len(text := os.environ[name]) >= 8]
+    hidden = _secrets() if secrets is None else secrets
 
     def clean(item: Any) -> Any:
         if isinstance(item, dict):
@@ -32,7 +37,7 @@ def redacted(value: Any) -> Any:
         if not isinstance(item, str | Path):
             return item
         text = str(item)
-        for secret in sorted(secrets, key=len, reverse=True):
+        for secret in hidden:
             text = text.replace(secret, "***")
         text = re.sub(r"(://[^/\s:@]*:)[^/\s@]+@", r"\1***@", text)
         return re.sub(r"(?i)([?&][\w-]*(?:sig|token|key|credential)[\w-]*=)[^&\s]+", r"\1***", text)
@@ -76,8 +81,12 @@ def describe_launch(folder: Path, task_file: str | None) -> dict[str, Any]:
 
 
 class _LogFile(logging.FileHandler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="replace")
+        self.secrets = _secrets()
+
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redacted(super().format(record)))
+        return printable(redacted(super().format(record), self.secrets))
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass  # A full disk is reported by the next save, not by every line.
@@ -86,7 +95,7 @@ class _LogFile(logging.FileHandler):
 @contextmanager
 def log_file(path: Path) -> Iterator[None]:
     path.parent.mkdir(exist_ok=True)
-    handler = _LogFile(path, encoding="utf-8", errors="replace")
+    handler = _LogFile(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     root.addHandler(handler)
     try:

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import toys
-from launching import ROOT, TOY, accelerate, finish, free_port, run, start
+from launching import ROOT, TOY, accelerate, finish, free_port, run, start, torchrun
 from surestep import SurestepError
 from toys import Tagger, assert_close
 
@@ -170,3 +170,28 @@ def test_two_machines_train_one_run(tmp_path):
     assert layout_of(tmp_path / "two") == (2, 2)
     toys.train(tmp_path / "one")
     assert_close(tmp_path / "one", tmp_path / "two")
+
+
+def collectives_in_two_steps(work_dir):
+    toys.train(work_dir, batch_size=1, log_step=50, profile_steps=[3, 4])  # Four micro-batches a rank.
+    trace = json.loads((work_dir / f"profile/rank_{torch.distributed.get_rank()}.json").read_text())
+    return sorted(event["name"] for event in trace["traceEvents"] if event["name"].startswith("c10d::"))
+
+
+def test_ddp_reduces_once_a_step_with_one_small_collective_between(tmp_path, two):
+    assert (
+        two.run(collectives_in_two_steps, tmp_path)
+        == [["c10d::allgather_", "c10d::allreduce_", "c10d::allreduce_"]] * 2
+    )
+
+
+@pytest.mark.slow
+def test_a_run_with_your_own_model_imports_no_library_that_it_does_not_use(tmp_path):
+    script = (
+        "import sys; from surestep.cli import main; main(); print('imported', sorted({name.split('.')[0] for "
+        "name in sys.modules}))"
+    )
+    (tmp_path / "script.py").write_text(script)
+    output = run([*torchrun(2), tmp_path / "script.py", *TOY, "--log_to", "tensorboard", "--work_dir", tmp_path])
+    assert output.count("'accelerate'") == 2
+    assert not [name for name in ("transformers", "deepspeed", "wandb", "datasets", "peft") if f"'{name}'" in output]

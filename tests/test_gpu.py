@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import toys
+from surestep import Callback
 
 pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
@@ -30,3 +31,22 @@ def test_two_gpus_agree_with_one(tmp_path, two, name):
 def test_deepspeeds_fp16_trains(tmp_path, one):
     one.run(toys.train, tmp_path, deepspeed="zero2", mixed_precision="fp16", max_steps=60)
     assert toys.column(tmp_path)[-1][1] < toys.column(tmp_path)[0][1]
+
+
+class Forbids(Callback):
+    """From the third step, when everything is allocated, to the last one before the log line."""
+
+    def on_step_end(self, trainer):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.train_state["step"] < 5 else "default")
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_no_host_sync_between_log_steps(tmp_path, precision):
+    made = toys.trainer(
+        tmp_path, max_steps=5, log_step=5, mixed_precision=precision, enable_ema=True, callbacks=[Forbids()]
+    )
+    try:
+        made.train()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert made.stepper.step.micro_batches[0].batch["input_ids"].is_pinned()

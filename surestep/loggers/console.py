@@ -60,4 +60,10 @@ class Console:
 
 
 def _rounded(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4f}" if 0.1 <= abs(value) < 10 else f"{value:.4g}"
+    return (
+        f"{value:.0f}"
+        if abs(value) >= 1000 or isinstance(value, int)
+        else f"{value:.4f}"
+        if 0.1 <= abs(value) < 10
+        else f"{value:.4g}"
+    )
