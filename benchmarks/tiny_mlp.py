@@ -4,7 +4,6 @@ As a script: tiny_mlp.py SIDE STEPS EXAMPLES. A side imports only its own librar
 """
 
 import json
-import resource
 import sys
 import tempfile
 import time
@@ -114,11 +113,9 @@ def measure(side, steps, examples):
     with tempfile.TemporaryDirectory() as folder:
         globals()[side](model, Rows(examples), steps, folder)
     step = (model.clock[steps] - model.clock[first]) / (steps - first)
-    return {
-        "step": step,
-        "first_step_done": model.clock[2],
-        "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-    }
+    from surestep.speed import peak_memory
+
+    return {"step": step, "first_step_done": model.clock[2], "memory": 1024 * peak_memory(DEVICE)}
 
 
 if __name__ == "__main__":

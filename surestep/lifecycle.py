@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from .checkpoint import set_aside
 from .errors import SurestepError
 from .evaluation import score
 from .export import RECORD, export
@@ -33,6 +34,8 @@ def launch(trainer: "Trainer") -> Iterator[None]:
         stack.enter_context(stopping_on_signals(trainer.stop))
         if source:
             saver.restore(source)
+        elif trainer.backend.rank == 0 and (best := trainer.work_dir / "best").exists():
+            set_aside(best)  # Left by a launch that died before its first save, perhaps with another model.
         run.set_status("running")
         stack.enter_context(trainer.loggers.opened(trainer.train_state["step"] if source else -1))
         if not trainer.model.training:

@@ -3,7 +3,8 @@
 import resource
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from time import perf_counter
 
 import torch
@@ -21,6 +22,8 @@ def peak_memory(device: torch.device) -> float:
     """In GiB: the most that was allocated on a GPU, or else the process's peak resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
+    with suppress(OSError, IndexError):  # Linux's getrusage counts the memory of the process that started this one.
+        return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split(None, 1)[0]) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 

@@ -163,3 +163,10 @@ def test_files_in_other_projects_styles_train_and_export(tmp_path, two, name):
     model.load_state_dict(toys.weights(tmp_path))
     after = toys.trainer(tmp_path / "eval", model=model, noisy=False, val=toys.Tokens()).evaluate()["loss"]
     assert before > after == pytest.approx(column(tmp_path, "eval/loss")[-1][1], abs=0.01)
+
+
+def test_a_scheduler_that_the_file_names_wins_with_a_warning(tmp_path):
+    path = write(tmp_path, {"scheduler": {"type": "WarmupLR"}})
+    settled = settle(Config(deepspeed=path, lr_scheduler="cosine", lr_scheduler_args={"num_cycles": 2}), cpu=True)
+    assert (settled.config.lr_scheduler, settled.config.lr_scheduler_args) == ("warmuplr", {})
+    assert "in place of lr_scheduler cosine" in settled.substitutes[0]

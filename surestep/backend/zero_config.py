@@ -215,8 +215,18 @@ def _claims(settled: Settled, cpu: bool) -> list[Claim]:
     return claims
 
 
+def _yield_to_names(settled: Settled, claims: list[Claim]) -> None:
+    """An optimizer or scheduler that the file names replaces the options' own, with its arguments."""
+    config = settled.config
+    for place, option, name in claims:
+        if option in ("optimizer", "lr_scheduler") and config.given(option) and getattr(config, option).lower() != name:
+            settled.substitutes.append(f"its {place}, {name}, runs in place of {option} {getattr(config, option)}")
+            settled.config = settled.config.changed({option: name, f"{option}_args": {}})
+
+
 def _adopt(settled: Settled, claims: list[Claim]) -> None:
     """Take each claim as an option. Where the user set that option otherwise, list every conflict in one error."""
+    _yield_to_names(settled, claims)
     config, conflicts = settled.config, []
     places: dict[str, str] = {}
     for place, path, value in claims:
@@ -300,9 +310,7 @@ def settle(config: Config, cpu: bool) -> Settled:
     if name:
         settled.source, settled.file = name, _read(name)
     file = settled.file
-    zero = file["zero_optimization"] = {
-        key: value for key, value in file.get("zero_optimization", {}).items() if value is not None
-    }
+    zero = file["zero_optimization"] = file.get("zero_optimization", {})
     for part in ("offload_optimizer", "offload_param"):
         if part in zero:
             zero[part] = _set(zero[part]) if isinstance(zero[part], dict) else {}
