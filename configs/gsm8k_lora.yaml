@@ -1,6 +1,7 @@
 # distilgpt2 with LoRA on GSM8K's answers. Give --train_data train.jsonl --test_data test.jsonl.
 task: causal_lm
 model: distilbert/distilgpt2
+model_kwargs: {attn_pdrop: 0, embd_pdrop: 0, resid_pdrop: 0}
 max_length: 512
 val_share: 0.005
 lora_rank: 8

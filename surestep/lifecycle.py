@@ -38,8 +38,9 @@ def launch(trainer: "Trainer") -> Iterator[None]:
             set_aside(best)  # Left by a launch that died before its first save, perhaps with another model.
         run.set_status("running")
         stack.enter_context(trainer.loggers.opened(trainer.train_state["step"] if source else -1))
-        if not trainer.model.training:
-            trainer.model.train()  # from_pretrained gives a model in eval mode. A part that the user chose stays.
+        # from_pretrained gives a model in eval mode, also inside peft's wrapper. A part that the user chose stays so.
+        if not (trainer.model.training and getattr(trainer.model, "get_base_model", lambda: trainer.model)().training):
+            trainer.model.train()
         log.info(banner(trainer, source))
         trainer.in_loop = True
         stack.callback(setattr, trainer, "in_loop", False)

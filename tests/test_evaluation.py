@@ -119,3 +119,14 @@ def test_the_test_set_gets_the_best_weights_and_the_model_keeps_its_own(tmp_path
     best, last = layout.run(score_with_the_best, tmp_path)[0]
     losses = [loss for _, loss in toys.column(tmp_path, "eval/loss")]
     assert (best, last) == (max(losses), losses[-2]) and best != last
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_pretrained_model_trains_with_its_dropout_on(tmp_path, tiny_models, lora):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_models / "gpt")
+    model = get_peft_model(model, LoraConfig(fan_in_fan_out=True)) if lora else model
+    Trainer(model, [{"input_ids": [1, 2], "labels": [1, 2]}] * 8, work_dir=tmp_path, log_to="none").train()
+    assert all(module.training for module in model.modules())

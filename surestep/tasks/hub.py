@@ -53,7 +53,7 @@ def load_model(loader: Any, name: str, model_kwargs: dict[str, Any] | None, **mo
         )
     arguments = {"dtype": "float32"} if "torch_dtype" not in (model_kwargs or {}) else {}
     model, loading = pretrained(loader, name, output_loading_info=True, **arguments | more | (model_kwargs or {}))
-    return model, [*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])]
+    return model.train(), [*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])]
 
 
 def usable_length(max_length: int | None, model: Any, tokenizer: Any, usual: int) -> int:
