@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .startup import importing
+
 if TYPE_CHECKING:
     from .callbacks import Callback
     from .config import Config
@@ -20,4 +22,5 @@ def __getattr__(name: str) -> Any:
     # Lazy, so that `--help` does not wait for torch.
     if name not in _HOMES:
         raise AttributeError(f"module 'surestep' has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    with importing():
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -13,6 +13,7 @@ from .errors import SurestepError
 from .flags import Request, parse
 from .loggers.messages import printable
 from .record import redacted
+from .startup import importing
 from .tasks import Task
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ def _build_task(request: Request, config: Config) -> Task:
 
 def build_trainer(request: Request, callbacks: Callable[[Sequence[Any]], Sequence[Any]] = list) -> "Trainer":
     """`callbacks` may change the task's list of them."""
-    from . import seeding
-    from .backend import start
-    from .engine import Trainer
+    with importing():
+        from . import seeding
+        from .backend import start
+        from .engine import Trainer
 
     # The back end comes first, so that ZeRO-3 can shard a model while the task builds it.
     backend = start(request.config)
@@ -68,7 +70,8 @@ def reporting_errors() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     with reporting_errors():
-        request = parse(words)
+        with importing():  # Of the task's file.
+            request = parse(words)
         if request.command.check_resume:
             from .check_resume import check_resume
 

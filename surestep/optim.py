@@ -14,6 +14,7 @@ from .config import Config, Optimization
 from .errors import SurestepError, did_you_mean
 from .options import Count, checked
 from .schedules import SHAPES, Schedule, curve, reduce_on_plateau
+from .startup import importing
 
 
 @dataclass
@@ -135,7 +136,8 @@ def _optimizer(
         settings |= {"weight_decay": 0.0} if settings["undecayed"] else {}
         groups.setdefault((rule, settings["undecayed"]), {**settings, "params": []})["params"].append(parameter)
     try:
-        return kind([groups[key] for key in sorted(groups)], lr=options.lr, **arguments)
+        with importing():  # The first optimizer imports torch._dynamo.
+            return kind([groups[key] for key in sorted(groups)], lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SurestepError(
             f"optimizer_args is {options.optimizer_args}, but {kind.__name__} says: {error}. "

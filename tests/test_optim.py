@@ -126,3 +126,13 @@ def test_any_optimizer_resumes_to_the_same_bits(tmp_path, name):
         )
         toys.train(tmp_path / folder, model=model, stop=stop, **options)
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw"])
+def test_the_direct_kernel_call_gives_the_bits_of_step_and_hooks_still_run(tmp_path, name):
+    calls, hooked = [], toys.trainer(tmp_path / "hooked", optimizer=name)
+    hooked.optimizer.optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    hooked.train()
+    toys.train(tmp_path / "direct", optimizer=name)
+    toys.assert_same(tmp_path / "hooked", tmp_path / "direct")
+    assert len(calls) == 12

@@ -19,6 +19,7 @@ from ..errors import SurestepError, did_you_mean
 from ..loggers import WrappedLogger
 from ..memory import checkpoint_gradients
 from ..optim import Updater, plain_name
+from .fused import FusedStep
 from .portable import WEIGHTS, Saved, load, numbered, pour_moments
 from .ranks import Ranks
 from .zero_config import Settled
@@ -149,6 +150,8 @@ class Backend(Ranks):
         self._ddp = inside if isinstance(inside, DistributedDataParallel) else None
         if self._ddp:
             self._ddp.forward_sync_buffers = False  # share_buffers does it, and only for those that are saved.
+        self._fused = {updater.name: FusedStep(updater.optimizer) for updater in updaters}
+        self._stepped = False
         self.for_eval = self._ddp.module if self._ddp else self.wrapped
         kept = self.model.state_dict(keep_vars=True).keys()
         self._buffers = [name for name, _ in self.model.named_buffers() if name in kept and self.world > 1]
@@ -241,18 +244,15 @@ class Backend(Ranks):
             torch._foreach_mul_(gradients, torch.clamp(updater.max_grad_norm / (norm + 1e-6), max=1.0))
         if self.scaler:
             self.scaler.step(optimizer)
-        elif unread:
-            optimizer.found_inf = (~norm.isfinite()).float()
-            optimizer.step()
-            del optimizer.found_inf
+        elif updater.fused and (unread or math.isfinite(value)):
+            skip = (~norm.isfinite()).float() if unread else None
+            self._fused[updater.name](len(gradients) == len(updater.parameters), skip)
         elif math.isfinite(value):
             optimizer.step()
         self._stepped = True
         for parameter in updater.parameters:
             parameter.grad = None
         return value
-
-    _stepped = False
 
     def end_step(self) -> None:
         if self.scaler and self._stepped:

@@ -1,0 +1,20 @@
+"""Keeps start-up short."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around a large import. It makes many lasting objects, which the collector would scan again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()  # These two move the new objects to the oldest generation without scanning them.
+            gc.unfreeze()
+        if was_on:
+            gc.enable()
