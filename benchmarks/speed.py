@@ -104,10 +104,12 @@ def streaming(data, rounds):
 def banking(data, rounds):
     from hub_models import banking_eval, banking_step
 
-    # Trainer needs a micro-batch that divides the step.
-    sizes = {"surestep": (24, 20, 15, 10), "trainer": (32, 16, 8)}
+    # Trainer needs a micro-batch that divides the step. Both sides are slower at 32.
+    sizes = {"surestep": (15, 10, 7), "trainer": (16, 8, 4)}
     tried = turns(
-        lambda side: {size: banking_step(side, data, micro_batch=size, steps=8) for size in sizes[side]}, list(sizes), 1
+        lambda side: {size: banking_step(side, data, micro_batch=size, steps=12) for size in sizes[side]},
+        list(sizes),
+        1,
     )
     best = {side: min(times, key=times.get) for side, (times,) in tried.items()}
     print(f"Seconds a step, by micro-batch: {tried}", file=sys.stderr)

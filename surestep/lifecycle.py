@@ -50,7 +50,7 @@ def launch(trainer: "Trainer") -> Iterator[None]:
                 score(trainer, trainer.val_dataset, "sanity eval", config.sanity_eval)
         if config.eval_on_start and not source and trainer.has_eval:
             trainer.evaluate()
-        with trainer.console.training(trainer.train_state["step"], trainer.total_steps):
+        with trainer.console.training(trainer.train_state["step"], trainer.total_steps), trainer.backend.training():
             trainer.speedometer.restart()
             yield
         message = _end(trainer)

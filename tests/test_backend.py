@@ -7,7 +7,7 @@ from torch import nn
 
 import toys
 from launching import ROOT, TOY, accelerate, finish, free_port, run, start, torchrun
-from surestep import SurestepError
+from surestep import Callback, SurestepError
 from toys import Tagger, assert_close
 
 
@@ -195,3 +195,47 @@ def test_a_run_with_your_own_model_imports_no_library_that_it_does_not_use(tmp_p
     output = run([*torchrun(2), tmp_path / "script.py", *TOY, "--log_to", "tensorboard", "--work_dir", tmp_path])
     assert output.count("'accelerate'") == 2
     assert not [name for name in ("transformers", "deepspeed", "wandb", "datasets", "peft") if f"'{name}'" in output]
+
+
+def train_large_table(work_dir, tied, **options):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def collate(rows):
+        ids = toys.pad(rows)["input_ids"]
+        return {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100)}
+
+    class Watch(Callback):
+        def on_before_update(self, trainer):
+            seen.add((model.transformer.wte.sparse, model.transformer.wte.weight.grad.is_sparse))
+
+    torch.manual_seed(0)
+    size = {
+        "vocab_size": 1 << 14,
+        "n_embd": 64,
+        "n_layer": 1,
+        "n_head": 1,
+        "n_positions": 16,
+        "tie_word_embeddings": tied,
+    }
+    model, seen = GPT2LMHeadModel(GPT2Config(**size, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)), set()
+    toys.train(
+        work_dir,
+        model=model,
+        collate_fn=collate,
+        val=(),
+        max_steps=4,
+        optimizer="sgd",
+        lr=1,
+        callbacks=[Watch()],
+        **options,
+    )
+    return seen, model.transformer.wte.sparse
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, two, tied):
+    assert train_large_table(tmp_path / "whole", tied, batch_size=8) == ({(False, False)}, False)
+    assert train_large_table(tmp_path / "one", tied) == ({(True, False)}, False)
+    assert two.run(train_large_table, tmp_path / "two", tied) == [({(True, False)}, False)] * 2
+    assert_close(tmp_path / "whole", tmp_path / "one")
+    assert_close(tmp_path / "whole", tmp_path / "two")

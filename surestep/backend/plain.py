@@ -5,7 +5,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ..errors import SurestepError, did_you_mean
 from ..loggers import WrappedLogger
 from ..memory import checkpoint_gradients
 from ..optim import Updater, plain_name
+from .embeddings import accumulating_rows
 from .fused import FusedStep
 from .portable import WEIGHTS, Saved, load, numbered, pour_moments
 from .ranks import Ranks
@@ -130,7 +131,7 @@ class Backend(Ranks):
                 buffer.copy_(value)
 
     def prepare(self, updaters: list[Updater], batch_size: int, accumulation: int) -> None:
-        self.updaters = updaters
+        self.updaters, self._accumulates = updaters, accumulation > 1 and not self.config.compile
         if self.config.compile:
             name, known = (
                 "inductor" if self.config.compile is True else self.config.compile,
@@ -158,6 +159,10 @@ class Backend(Ranks):
         self.accelerator.register_save_state_pre_hook(self._use_plain_names)
         self.accelerator.register_load_state_pre_hook(self._load_plain_names)
         self.share_buffers()
+
+    def training(self) -> AbstractContextManager[None]:
+        """Around the loop."""
+        return accumulating_rows(self.model) if self._accumulates and not (self.lazy or self.stage) else nullcontext()
 
     # A step
 
