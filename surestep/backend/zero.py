@@ -71,6 +71,12 @@ class ZeroBackend(Backend):
         super().prepare(updaters, batch_size, accumulation)
         self.engine, self.zero = self.wrapped, self.wrapped.optimizer
         self.engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))  # DeepSpeed made its own.
+        for parameter, shard in zip(updaters[0].parameters, self.shards(), strict=True) if self.stage < 3 else ():
+            if not torch.equal(shard.values.to(parameter).nan_to_num(), shard.pick(parameter.data).nan_to_num()):
+                raise SurestepError(
+                    f"{self.settled.source} lays {shard.name} out in a way that surestep cannot read, so exports "
+                    "would be wrong. Start from a file in ds_configs/, and add your settings one by one."
+                )
 
     def _width(self) -> int:
         """The model's hidden size, which sets the "auto" bucket sizes: from its config, or its typical matrix."""

@@ -291,6 +291,9 @@ def _substitute(settled: Settled, cpu: bool) -> None:
         if offload.get("device") == "nvme" or offload.get("ratio", 1) != 1:
             zero[part] = {"device": "cpu", "pin_memory": offload.get("pin_memory", False)}
             settled.substitutes.append(f"{part} goes wholly to CPU memory, where export and EMA can read it")
+    if zero.pop("round_robin_gradients", False):
+        # With it, DeepSpeed's map from parameters to partitions is wrong, and an export would be too.
+        settled.substitutes.append("gradients are partitioned in order, not round robin, which changes only the speed")
     in_fp32 = (file.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
     if settled.stage == 1 and in_fp32 and settled.config.mixed_precision == "bf16":
         settled.stage = 2
