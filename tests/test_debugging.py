@@ -38,7 +38,7 @@ def test_the_tools_change_no_bit_and_layer_norms_add_up(tmp_path, layout):
         column(tmp_path / "tools", "train/grad_norm")[0][1], rel=1e-5
     )
     assert layers["layers/weight_norm/embed"] == pytest.approx(Tagger().embed.weight.norm().item())
-    assert "aten::linear" in (tmp_path / "tools/profile/rank_0.json").read_text()
+    assert "aten::tanh" in (tmp_path / "tools/profile/rank_0.json").read_text()
 
 
 def test_flops_of_a_linear_layer_worked_out_on_paper(tmp_path):
