@@ -16,6 +16,8 @@ log = WrappedLogger(__name__)
 FORMAT = 1
 STATE = "state.json"
 SHARDS = "shards.json"
+CALLBACKS = "callbacks.pt"
+RECORD = "surestep.json"  # What an export has in place of state.json.
 NAME = re.compile(r"(step|epoch)_(\d+)")
 
 

@@ -10,14 +10,13 @@ from safetensors.torch import save_file
 
 from . import checkpoint, files
 from .card import write_card
+from .checkpoint import RECORD
 from .errors import SurestepError
 from .files import explained
 from .loggers.jsonl import finite
 
 if TYPE_CHECKING:
     from .engine import Trainer
-
-RECORD = "surestep.json"
 
 
 def _write(model: torch.nn.Module, tokenizer: Any, weights: Mapping[str, Any], folder: Path) -> None:

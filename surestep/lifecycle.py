@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from .checkpoint import set_aside
+from .checkpoint import RECORD, set_aside
 from .errors import SurestepError
 from .evaluation import score
-from .export import RECORD, export
+from .export import export
 from .files import read_json
 from .loggers import WrappedLogger
 from .report import banner

@@ -125,7 +125,7 @@ class RunFolder:
             raise SurestepError(message) from error
 
     def _write_status(self, status: str, **more: Any) -> None:
-        best = files.read_json(self.path / "best" / "surestep.json").get("best")
+        best = files.read_json(self.path / "best" / checkpoint.RECORD).get("best")
         content = {"status": status, **self.trainer.train_state, **more, "launch": len(self.record["launches"])}
         files.write_json(self.path / "status.json", content | {"best": best, "last": finite(self.trainer.figures)})
 

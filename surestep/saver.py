@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import checkpoint, files
+from .checkpoint import CALLBACKS
 from .errors import SurestepError
 from .evaluation import named_sets
 from .files import explained
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-CALLBACKS = "callbacks.pt"
 STREAM = "stream position"  # Kept among the callbacks' states, since it too can hold tensors.
 
 
@@ -183,7 +183,7 @@ class Saver:
             for later in checkpoint.listed(self.work_dir):
                 if checkpoint.step_of(later) > state["step"]:
                     checkpoint.set_aside(later)
-            if files.read_json(self.work_dir / "final" / "surestep.json").get("step", 0) > state["step"]:
+            if files.read_json(self.work_dir / "final" / checkpoint.RECORD).get("step", 0) > state["step"]:
                 checkpoint.set_aside(self.work_dir / "final")
 
         backend.first(clear_the_way)

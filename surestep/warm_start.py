@@ -94,7 +94,7 @@ def warm_start(trainer: "Trainer", source: str, weights_only: bool) -> None:
         loaded = _load_weights(trainer, found)
         if weights_only:
             return
-        record = checkpoint.read_state(path) or files.read_json(path / "surestep.json")
+        record = checkpoint.read_state(path) or files.read_json(path / checkpoint.RECORD)
         if config.init_optimizer:
             kinds = {key: kind for key, kind in trainer.saver.identity().items() if key.startswith("optimizer")}
             if not isinstance(found, Saved) or any(record["identity"].get(key) != kind for key, kind in kinds.items()):

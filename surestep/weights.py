@@ -49,7 +49,7 @@ def _read_file(path: Path) -> Mapping[str, Any]:
 def read_weights(source: Path, adapter: bool = False, averaged: bool = False) -> Mapping[str, Any]:
     """With `averaged`, a checkpoint gives its EMA where it has one. With `adapter`, a merged export its adapter."""
     if (source / checkpoint.SHARDS).exists():
-        average = load(source / "callbacks.pt").get("EMA") if averaged else None
+        average = load(source / checkpoint.CALLBACKS).get("EMA") if averaged else None
         return {**Saved(source), **average} if average else Saved(source)
     if source.is_file():
         return _read_file(source)

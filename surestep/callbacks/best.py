@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ..export import RECORD, export
+from ..checkpoint import RECORD
+from ..export import export
 from ..files import read_json
 from . import Callback
 from .monitor import Monitor

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from .. import files
-from ..export import RECORD, describe
+from ..checkpoint import RECORD
+from ..export import describe
 from ..loggers.jsonl import finite
 from . import Callback
 

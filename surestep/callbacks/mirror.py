@@ -12,9 +12,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from .. import checkpoint, files
-from ..checkpoint import SHARDS, STATE
+from ..checkpoint import RECORD, SHARDS, STATE
 from ..errors import SurestepError
-from ..export import RECORD
 from ..loggers import WrappedLogger
 from ..record import redacted
 from . import Callback
