@@ -116,6 +116,6 @@ def tiny_models(tmp_path_factory):
         tokenizer_object=bpe._tokenizer, pad_token="<turn>", model_input_names=inputs
     ).save_pretrained(folder / "bert")
     transformers.BertModel(
-        transformers.BertConfig(**size, intermediate_size=16, initializer_range=0.2)
+        transformers.BertConfig(**size | {"num_hidden_layers": 2}, intermediate_size=16, initializer_range=0.2)
     ).save_pretrained(folder / "bert")
     return folder

@@ -34,6 +34,7 @@ def classification(
 
     from . import hub, labelled_texts
     from .examples import Rows, Streamed, each_set, held_out
+    from .first_token import finish_first_token_only
     from .lora import with_lora
     from .records import Source
     from .tables import column_name
@@ -65,6 +66,7 @@ def classification(
     encoder = labelled_texts.LabelEncoder(
         tokenizer, read, names, hub.usable_length(max_length, network, tokenizer, 512), truncation
     )
+    finish_first_token_only(network)
     if lora_rank:
         network = with_lora(network, "SEQ_CLS", fresh, lora_rank, lora_alpha, lora_dropout, lora_targets, lora_export)
 
