@@ -233,9 +233,14 @@ def train_large_table(work_dir, tied, **options):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, two, tied):
-    assert train_large_table(tmp_path / "whole", tied, batch_size=8) == ({(False, False)}, False)
-    assert train_large_table(tmp_path / "one", tied) == ({(True, False)}, False)
-    assert two.run(train_large_table, tmp_path / "two", tied) == [({(True, False)}, False)] * 2
-    assert_close(tmp_path / "whole", tmp_path / "one")
-    assert_close(tmp_path / "whole", tmp_path / "two")
+def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, two, monkeypatch, tied):
+    with monkeypatch.context() as patch:
+        patch.setattr("surestep.backend.embeddings.LARGE", 1 << 40)
+        assert train_large_table(tmp_path / "plain", tied, batch_size=8) == ({(False, False)}, False)
+    by_rows = ({(True, False)}, False)
+    for passes in (1, 2):
+        alone, shared = tmp_path / f"one_{passes}", tmp_path / f"two_{passes}"
+        assert train_large_table(alone, tied, batch_size=8 // passes) == by_rows
+        assert two.run(train_large_table, shared, tied, batch_size=4 // passes) == [by_rows] * 2
+        assert_close(tmp_path / "plain", alone)
+        assert_close(tmp_path / "plain", shared)

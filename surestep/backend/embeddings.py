@@ -1,7 +1,7 @@
-"""Keeps a large embedding table from making small micro-batches dear on a CPU.
+"""Keeps a large embedding table from making each backward pass dear on a CPU.
 
-Each backward pass would allocate, zero and add a gradient as large as the table, to change a few rows of it. Here a
-pass hands over only its rows, and they are added to one dense gradient, which is all that DDP and the optimizer see.
+A pass would allocate, zero and add a gradient as large as the table, to change a few rows of it. Here it hands over
+only its rows. They are added to one dense gradient, allocated once, which is all that DDP and the optimizer see.
 """
 
 from collections.abc import Iterator

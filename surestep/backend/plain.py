@@ -131,7 +131,7 @@ class Backend(Ranks):
                 buffer.copy_(value)
 
     def prepare(self, updaters: list[Updater], batch_size: int, accumulation: int) -> None:
-        self.updaters, self._accumulates = updaters, accumulation > 1 and not self.config.compile
+        self.updaters = updaters
         if self.config.compile:
             name, known = (
                 "inductor" if self.config.compile is True else self.config.compile,
@@ -162,7 +162,7 @@ class Backend(Ranks):
 
     def training(self) -> AbstractContextManager[None]:
         """Around the loop."""
-        return accumulating_rows(self.model) if self._accumulates and not (self.lazy or self.stage) else nullcontext()
+        return nullcontext() if self.lazy or self.stage or self.config.compile else accumulating_rows(self.model)
 
     # A step
 
