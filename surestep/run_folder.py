@@ -16,7 +16,7 @@ import torch
 from . import checkpoint, files
 from .errors import SurestepError
 from .loggers import WrappedLogger
-from .loggers.jsonl import finite
+from .loggers.jsonl import METRICS, finite
 from .record import describe_launch, log_file, redacted
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class RunFolder:
         return redacted({**self.task, **self.trainer.config.model_dump()})
 
     def has_logs(self) -> bool:
-        metrics = self.path / "metrics.jsonl"
+        metrics = self.path / METRICS
         return metrics.exists() and metrics.stat().st_size > 0
 
     @contextmanager

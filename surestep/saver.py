@@ -16,6 +16,7 @@ from .errors import SurestepError
 from .evaluation import named_sets
 from .files import explained
 from .loggers import WrappedLogger
+from .loggers.jsonl import METRICS
 from .optim import full_shape
 from .stepper import SAVE
 
@@ -110,7 +111,7 @@ class Saver:
         def commit() -> None:
             with explained(folder):
                 _check_loadable(draft / CALLBACKS)
-                if (metrics := self.work_dir / "metrics.jsonl").exists():
+                if (metrics := self.work_dir / METRICS).exists():
                     files.sync(metrics)
                 checkpoint.commit(draft, folder, state, trainer.config.save_total_limit)
             for work in self.after_commit:

@@ -1,4 +1,4 @@
-"""Resuming. The rows of docs/guarantees.md are named in the docstrings."""
+"""Resuming."""
 
 import random
 import re

@@ -15,6 +15,7 @@ from .. import checkpoint, files
 from ..checkpoint import RECORD, SHARDS, STATE
 from ..errors import SurestepError
 from ..loggers import WrappedLogger
+from ..loggers.jsonl import METRICS
 from ..record import redacted
 from . import Callback
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-LOOSE_FILES = ("run.json", "metrics.jsonl")
+LOOSE_FILES = ("run.json", METRICS)
 
 
 class Mirror(Callback):

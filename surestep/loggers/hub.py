@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import SurestepError, require
 from .base import keyed
-from .jsonl import MetricsFile
+from .jsonl import METRICS, MetricsFile
 from .media_files import MediaFiles
 from .messages import WrappedLogger
 from .tensorboard import TensorBoardLogger
@@ -36,7 +36,7 @@ class Loggers:
 
     def _start(self, keep_to: int | None) -> None:
         trainer, config, work_dir = self.trainer, self.trainer.config, self.trainer.work_dir
-        self.metrics = MetricsFile(work_dir / "metrics.jsonl", keep_to)
+        self.metrics = MetricsFile(work_dir / METRICS, keep_to)
         if "tensorboard" in config.log_to:
             folder = Path(config.tb_logdir) / work_dir.resolve().name if config.tb_logdir else work_dir / "tensorboard"
             self.all.append(TensorBoardLogger(folder, None if keep_to is None else keep_to + 1))

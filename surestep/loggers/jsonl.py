@@ -8,6 +8,8 @@ from typing import Any
 
 from ..files import sync
 
+METRICS = "metrics.jsonl"
+
 
 def finite(numbers: Mapping[str, float]) -> dict[str, float | None]:
     """JSON has no NaN, and strict readers refuse a file that holds one."""
