@@ -1,16 +1,10 @@
-"""Fine-tuning Hub models with surestep's built-in tasks, and with transformers' Trainer as its documentation shows.
-
-As a script: hub_models.py SIDE DATA, for the GSM8K run, whose peak memory needs a process of its own.
-"""
+"""Fine-tuning Hub models with surestep's built-in tasks, and with transformers' Trainer as its documentation shows."""
 
 import csv
+import itertools
 import json
-import sys
 import tempfile
-import time
-from pathlib import Path
 
-import torch
 import transformers
 from tiny_mlp import DEVICE, their_arguments
 
@@ -22,71 +16,61 @@ from surestep.speed import peak_memory
 MINILM, GPT, STEP, LR = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", 32, 2e-4
 
 
-def now():
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 class Stopwatch:
-    """From the start of the first step to the end of the last: neither side's set-up, saving or export."""
+    """From the start of the first step to the end of the last, a step a lap: no side's set-up, saving or export."""
 
-    def start(self):
-        self.began = getattr(self, "began", None) or now()
+    def __init__(self, baton, steps):
+        self.baton, self.steps = baton, steps
 
-    def lap(self, steps):
-        self.step = (now() - self.began) / steps
+    def begin(self, done):
+        if not done:
+            self.baton.lap()
+
+    def end(self, done):
+        if done < self.steps:
+            self.baton.lap()
+        else:
+            self.baton.stop()
 
 
 class OurWatch(Stopwatch, Callback):
     def on_step_start(self, trainer):
-        self.start()
+        self.begin(trainer.train_state["step"])
 
     def on_step_end(self, trainer):
-        self.lap(trainer.train_state["step"])
+        self.end(trainer.train_state["step"])
 
 
 class TheirWatch(Stopwatch, transformers.TrainerCallback):
-    def on_step_begin(self, *arguments, **keywords):
-        self.start()
+    def on_step_begin(self, arguments, state, control, **keywords):
+        self.begin(state.global_step)
 
     def on_step_end(self, arguments, state, control, **keywords):
-        self.lap(state.global_step)
+        self.end(state.global_step)
 
 
-def ours(folder, *flags):
-    watch, shared = OurWatch(), ["--val_share", 0, "--global_batch_size", STEP, "--lr", LR, "--work_dir", folder]
-    return build_trainer(parse([str(word) for word in (*shared, *flags)]), lambda given: [*given, watch]), watch
+def ours(baton, folder, steps, micro_batch, seed, *flags):
+    options = {"val_share": 0, "global_batch_size": STEP, "batch_size": micro_batch, "lr": LR, "max_steps": steps}
+    words = [f"--{key}={value}" for key, value in (options | {"seed": seed, "work_dir": folder}).items()]
+    return build_trainer(parse([*words, *map(str, flags)]), lambda given: [*given, OurWatch(baton, steps)])
 
 
-def theirs(folder, model, collator, rows, micro_batch, metrics=None, **more):
+def theirs(baton, folder, steps, micro_batch, seed, model, collator, rows, metrics=None, **more):
     sizes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": STEP // micro_batch}
-    watch, arguments = (
-        TheirWatch(),
-        their_arguments(folder, learning_rate=LR, per_device_eval_batch_size=32, **sizes, **more),
+    arguments = their_arguments(
+        folder, learning_rate=LR, max_steps=steps, seed=seed, per_device_eval_batch_size=32, **sizes, **more
     )
-    return transformers.Trainer(model, arguments, collator, rows, callbacks=[watch], compute_metrics=metrics), watch
+    watch = TheirWatch(baton, steps)
+    return transformers.Trainer(model, arguments, collator, rows, callbacks=[watch], compute_metrics=metrics)
 
 
-def banking(side, data, folder, micro_batch=32, steps=60, grouped=False):
-    """Returns the trainer, its stopwatch, and the test set as that trainer takes it."""
+def banking(side, data, run, grouped=False, tested=False):
+    """Returns the trainer, and the test set as that trainer takes it. `run` is what `ours` and `theirs` begin with."""
     train, test = data / "banking77/train.csv", data / "banking77/test.csv"
     if side == "surestep":
-        flags = [
-            "--task",
-            "classification",
-            "--model",
-            MINILM,
-            "--train_data",
-            train,
-            "--test_data",
-            test,
-            "--max_steps",
-            steps,
-        ]
-        trainer, watch = ours(folder, *flags, "--batch_size", micro_batch, "--group_by_length", grouped)
-        trainer.callbacks = type(trainer.callbacks)(trainer, [watch])  # The test set is not scored after training.
-        return trainer, watch, trainer.test_dataset
+        flags = ["--task", "classification", "--model", MINILM, "--train_data", train, "--group_by_length", grouped]
+        trainer = ours(*run, *flags, *["--test_data", test] * tested)
+        return trainer, trainer.test_dataset
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     tables = [list(csv.DictReader(path.read_text("utf-8").splitlines(keepends=True))) for path in (train, test)]
     names = sorted({row["category"] for row in tables[0]})
@@ -98,41 +82,51 @@ def banking(side, data, folder, micro_batch=32, steps=60, grouped=False):
 
     order = {"train_sampling_strategy": "group_by_length"} if grouped else {}
     collator = transformers.DataCollatorWithPadding(tokenizer)
-    return *theirs(folder, model, collator, rows[0], micro_batch, accuracy, max_steps=steps, **order), rows[1]
+    return theirs(*run, model, collator, rows[0], accuracy, **order), rows[1]
 
 
-def banking_step(side, data, **settings):
+def count_tokens(model):
+    """A list that gets the size of each batch, padding included."""
+    sizes = []
+    model.register_forward_pre_hook(lambda _, __, batch: sizes.append(batch["input_ids"].numel()), with_kwargs=True)
+    return sizes
+
+
+def banking_step(baton, side, data, seed, micro_batch, grouped, steps=60):
     with tempfile.TemporaryDirectory() as folder:
-        trainer, watch, _ = banking(side, data, folder, **settings)
+        trainer, _ = banking(side, data, (baton, folder, steps, micro_batch, seed), grouped)
+        sizes = count_tokens(trainer.model)
         trainer.train()
-    return watch.step
+    return {"s": baton.seconds / steps, "tokens": sum(sizes) / steps}
 
 
-def banking_eval(side, data):
+def banking_eval(baton, side, data, seed):
     with tempfile.TemporaryDirectory() as folder:
-        trainer, _, test = banking(side, data, folder)
-        began = now()
+        trainer, test = banking(side, data, (baton, folder, 1, 32, seed), tested=True)
+        batches, sizes = itertools.count(1), count_tokens(trainer.model)
+        trainer.model.register_forward_pre_hook(lambda *_: None if next(batches) % 5 else baton.lap())
+        baton.lap()
         trainer.evaluate(test)
-        return now() - began
+        baton.stop()
+    return {"s": baton.seconds, "tokens": sum(sizes)}
 
 
-def gsm8k(side, data, folder):
+def gsm8k(side, data, run):
     train = data / "gsm8k/train.jsonl"
     if side == "surestep":
-        return ours(
-            folder, "--model", GPT, "--train_data", train, "--batch_size", 4, "--max_steps", 5, "--sample_tokens", 0
-        )
+        return ours(*run, "--model", GPT, "--train_data", train, "--sample_tokens", 0)
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(GPT, pad_token="<|endoftext|>"), []
     for record in map(json.loads, train.read_text("utf-8").splitlines()):
         prompt = tokenizer(record["question"] + "\n").input_ids
         answer = [*tokenizer(record["answer"]).input_ids, tokenizer.eos_token_id]
         rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT)
-    return theirs(folder, model, transformers.DataCollatorForSeq2Seq(tokenizer), rows, 4, max_steps=5)
+    return theirs(*run, model, transformers.DataCollatorForSeq2Seq(tokenizer), rows)
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        fitter, stopwatch = gsm8k(sys.argv[1], Path(sys.argv[2]), scratch)
-        fitter.train()
-    print(json.dumps({"step": stopwatch.step, "memory": peak_memory(DEVICE)}))
+def gsm8k_step(baton, side, data, seed, steps=5):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = gsm8k(side, data, (baton, folder, steps, 4, seed))
+        sizes = count_tokens(trainer.model)
+        trainer.train()
+    return {"s": baton.seconds / steps, "GiB": peak_memory(DEVICE), "tokens": sum(sizes) / steps}

@@ -1,7 +1,6 @@
 """surestep beside its peers, taking turns in one run. Prints the table of docs/performance.md."""
 
 import argparse
-import contextlib
 import json
 import subprocess
 import sys
@@ -10,71 +9,61 @@ import time
 from pathlib import Path
 from statistics import median
 
+from relay import race
+
 HERE = Path(__file__).parent
+PAIR = ("surestep", "trainer")
 missed = []
 
 
-def in_new_process(script, *arguments):
-    began = time.time()
-    done = subprocess.run([sys.executable, HERE / script, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    result = json.loads(done.stdout.splitlines()[-1])
-    return result | {"launch": result.get("first_step_done", began) - began}
+def one_by_one(work, sides, rounds):
+    """For what cannot be cut into laps. The order is reversed in every other round."""
+    return [{side: work(side) for side in sides[:: -1 if number % 2 else 1]} for number in range(rounds)]
 
 
-def turns(work, sides, rounds):
-    """Each side's results. The order is reversed in every other round."""
-    results = {side: [] for side in sides}
-    with contextlib.redirect_stdout(sys.stderr):
-        for number in range(rounds):
-            for side in sides[:: -1 if number % 2 else 1]:
-                results[side].append(work(side))
-    return results
+def row(work, rounds, unit, sides=PAIR, *, at_most=None, faster=None):
+    """Print one line. Each of `rounds` maps a side to its figures by unit. Ratios are taken within a round."""
 
+    def spread(values, form, after):
+        return f"{median(values):{form}}{after} ({min(values):{form}} to {max(values):{form}})"
 
-def column(results, key, factor=1):
-    return {side: [result[key] * factor for result in values] for side, values in results.items()}
-
-
-def row(work, ours, theirs, unit, *, at_most=None, faster=None):
-    def cell(values):
-        return f"{median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
-
-    ratio = median(ours) / median(theirs)
-    met = ratio <= at_most if at_most else 1 / ratio >= faster
-    verdict = (
-        f"**{ratio:.2f}x** as much | at most {at_most}x"
-        if at_most
-        else f"**{1 / ratio:.2f}x** as fast | at least {faster}x"
-    )
-    print(f"| {work} | {cell(ours)} | {cell(theirs)} | {verdict}{'' if met else ', MISSED'} |", flush=True)
+    ours, theirs = ([results[side][unit] for results in rounds] for side in sides)
+    ratios = [one / other if at_most else other / one for one, other in zip(ours, theirs, strict=True)]
+    met = median(ratios) <= at_most if at_most else median(ratios) >= faster
+    cells = [work, spread(ours, ".3g", f" {unit}"), spread(theirs, ".3g", f" {unit}")]
+    cells.append("**" + spread(ratios, ".2f", "x** as much" if at_most else "x** as fast"))
+    cells.append((f"at most {at_most}x" if at_most else f"at least {faster}x") + ("" if met else ", MISSED"))
+    print(f"| {' | '.join(cells)} |", flush=True)
+    print(f"{work}: {rounds}", file=sys.stderr)
     missed.extend([] if met else [work])
 
 
 def tiny(data, rounds):
     from tiny_mlp import measure
 
-    results = turns(
-        lambda side: measure(side, 2000, 20_000), ["surestep", "bare", "trainer", "lightning"], 2 * rounds + 1
-    )
-    times = column(results, "step", 1e3)
-    row("Tiny MLP, a step, beside a bare torch loop", times["surestep"], times["bare"], "ms", at_most=1.25)
-    row("The same, beside Trainer", times["surestep"], times["trainer"], "ms", faster=1.5)
-    row("The same, beside Lightning", times["surestep"], times["lightning"], "ms", faster=1.5)
+    sides = {side: (side, 2000, 20_000) for side in (*PAIR, "bare", "lightning")}
+    results = [race(measure, sides) for _ in range(rounds + 2)]
+    row("Tiny MLP, a step, beside a bare torch loop", results, "ms", ("surestep", "bare"), at_most=1.25)
+    row("The same, beside Trainer", results, "ms", faster=1.5)
+    row("The same, beside Lightning", results, "ms", ("surestep", "lightning"), faster=1.5)
 
 
 def launch(data, rounds):
-    results = turns(lambda side: in_new_process("tiny_mlp.py", side, 10, 1000), ["surestep", "trainer"], rounds + 2)
-    row("Launch to first step, own model", *column(results, "launch").values(), "s", at_most=0.5)
+    def to_first_step(side):
+        began = time.time()
+        printed = subprocess.check_output([sys.executable, HERE / "tiny_mlp.py", side])
+        return {"s": float(printed.split()[-1]) - began}
+
+    row("Launch to first step, own model", one_by_one(to_first_step, PAIR, 3 * rounds), "s", at_most=0.5)
 
 
 def scale(data, rounds):
-    results = turns(
-        lambda times: in_new_process("tiny_mlp.py", "surestep", 2000 * times, 100_000 * times), [10, 1], rounds
-    )
-    row("10x the steps and examples, a step, beside 1x", *column(results, "step", 1e3).values(), "ms", at_most=1.1)
-    row("The same, peak memory", *column(results, "memory").values(), "MiB", at_most=1.1)
+    from tiny_mlp import measure
+
+    sides = {times: ("surestep", 2000 * times, 100_000 * times) for times in (10, 1)}
+    results = [race(measure, sides) for _ in range(rounds)]
+    row("10x the steps and examples, a step, beside 1x", results, "ms", sides, at_most=1.1)
+    row("The same, peak memory", results, "MiB", sides, at_most=1.1)
 
 
 def streaming(data, rounds):
@@ -84,56 +73,47 @@ def streaming(data, rounds):
             file, work_dir = Path(scratch) / f"{times}.jsonl", Path(tempfile.mkdtemp(dir=scratch))
             with file.open("w") as lines:
                 lines.writelines(json.dumps({"text": f"Line {n}. " * 20}) + "\n" for n in range(50_000 * times))
-            flags = [
-                "--train_data",
-                file,
-                "--streaming",
-                "--max_steps",
-                5,
-                "--sample_tokens",
-                0,
-                "--work_dir",
-                work_dir,
-            ]
-            subprocess.run([sys.executable, "-m", "surestep", *map(str, flags)], check=True, capture_output=True)
-            return json.loads((work_dir / "status.json").read_text())["last"]["train/memory_gb"]
+            flags = ["--streaming", "--max_steps=5", "--sample_tokens=0", f"--train_data={file}"]
+            subprocess.check_output([sys.executable, "-m", "surestep", *flags, f"--work_dir={work_dir}"])
+            return {"GiB": json.loads((work_dir / "status.json").read_text())["last"]["train/memory_gb"]}
 
-        row("`--streaming` 10x the data, peak memory, beside 1x", *turns(peak, [10, 1], 1).values(), "GiB", at_most=1.2)
+        results = one_by_one(peak, (10, 1), 1)
+        row("`--streaming` 10x the data, peak memory, beside 1x", results, "GiB", (10, 1), at_most=1.2)
+
+
+def banking_training(work, data, rounds, grouped, sizes, faster):
+    """A first race, which is not counted, picks each side's best of its micro-batch `sizes`."""
+    from hub_models import banking_step
+
+    trials = {(side, size): (side, data, 0, size, grouped, 30) for side in PAIR for size in sizes[side]}
+    tried = race(banking_step, trials)
+    print(f"{work}, by micro-batch: {tried}", file=sys.stderr)
+    best = {side: min((tried[side, size]["s"], size) for size in sizes[side])[1] for side in PAIR}
+    results = [
+        race(banking_step, {side: (side, data, seed, best[side], grouped) for side in PAIR})
+        for seed in range(1, rounds + 1)
+    ]
+    row(f"{work}, at micro-batches of {best['surestep']} and {best['trainer']}", results, "s", faster=faster)
 
 
 def banking(data, rounds):
-    from hub_models import banking_eval, banking_step
+    from hub_models import banking_eval
 
-    # Trainer needs a micro-batch that divides the step. Both sides are slower at 32.
-    sizes = {"surestep": (15, 10, 7), "trainer": (16, 8, 4)}
-    tried = turns(
-        lambda side: {size: banking_step(side, data, micro_batch=size, steps=12) for size in sizes[side]},
-        list(sizes),
-        1,
-    )
-    best = {side: min(times, key=times.get) for side, (times,) in tried.items()}
-    print(f"Seconds a step, by micro-batch: {tried}", file=sys.stderr)
-    times = turns(lambda side: banking_step(side, data, micro_batch=best[side]), list(sizes), rounds)
-    row(
-        f"MiniLM on Banking77, a step, at micro-batches of {best['surestep']} and {best['trainer']}",
-        *times.values(),
-        "s",
-        faster=1.7,
-    )
-    times = turns(lambda side: banking_step(side, data, grouped=True), list(sizes), rounds)
-    row("The same with `group_by_length`, at 32", *times.values(), "s", faster=1)
-    row(
-        "Eval of the Banking77 test set",
-        *turns(lambda side: banking_eval(side, data), list(sizes), rounds).values(),
-        "s",
-        faster=2,
-    )
+    # Trainer needs a micro-batch that divides the step.
+    sizes = {"surestep": (24, 15, 10), "trainer": (32, 16, 8, 4)}
+    banking_training("MiniLM on Banking77, a step", data, rounds, False, sizes, 1.7)
+    banking_training("The same with `group_by_length`", data, rounds, True, dict.fromkeys(PAIR, (32, 16)), 1)
+    results = [race(banking_eval, {side: (side, data, seed) for side in PAIR}) for seed in range(rounds)]
+    row("Eval of the Banking77 test set", results, "s", faster=2)
 
 
 def gsm8k(data, rounds):
-    results = turns(lambda side: in_new_process("hub_models.py", side, data), ["surestep", "trainer"], rounds)
-    row("distilgpt2 on GSM8K answers, a step", *column(results, "step").values(), "s", faster=1.25)
-    row("The same, peak memory", *column(results, "memory").values(), "GiB", at_most=1)
+    from hub_models import gsm8k_step
+
+    # A round takes minutes on a CPU, so there is one fewer.
+    results = [race(gsm8k_step, {side: (side, data, seed) for side in PAIR}) for seed in range(max(rounds - 1, 1))]
+    row("distilgpt2 on GSM8K answers, a step", results, "s", faster=1.25)
+    row("The same, peak memory", results, "GiB", at_most=1)
 
 
 PARTS = {part.__name__: part for part in (tiny, launch, scale, streaming, banking, gsm8k)}

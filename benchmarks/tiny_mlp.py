@@ -1,9 +1,10 @@
-"""A model so small that the loop is the cost, in four loops. Each returns the seconds that a step takes.
+"""A model so small that the loop is the cost, in four loops.
 
-As a script: tiny_mlp.py SIDE STEPS EXAMPLES. A side imports only its own libraries, since start-up is measured too.
+As a script, `tiny_mlp.py SIDE` prints the time of day at which the first step was done. A side imports only its own
+libraries.
 """
 
-import json
+import itertools
 import sys
 import tempfile
 import time
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-BATCH, LR, WARM = 8, 1e-3, 100
+BATCH, LR, LAPS = 8, 1e-3, 20
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -29,19 +30,15 @@ class Rows:
 
 
 class MLP(nn.Module):
-    """It keeps the time itself, so that every loop is measured alike, and none pays for a callback."""
+    """It tells `clock` of each step itself, so that every loop is measured alike, and none pays for a callback."""
 
-    def __init__(self, steps):
+    def __init__(self, clock):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
-        self.clock = {"calls": 0, 2: None, min(WARM, steps // 2): None, steps: None}
+        self.clock = clock
 
     def forward(self, x, labels):
-        self.clock["calls"] += 1
-        if self.clock["calls"] in self.clock:
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
-            self.clock[self.clock["calls"]] = time.time()
+        self.clock()
         return {"loss": F.cross_entropy(self.layers(x), labels)}
 
 
@@ -107,16 +104,31 @@ def lightning(model, data, steps, folder):
     fitter.fit(Module(), DataLoader(data, BATCH, shuffle=True))
 
 
-def measure(side, steps, examples):
+def train(side, steps, examples, clock):
+    """`clock` gets the number of each step as its forward pass begins."""
     torch.manual_seed(0)
-    model, first = MLP(steps), min(WARM, steps // 2)
+    numbers = itertools.count(1)
     with tempfile.TemporaryDirectory() as folder:
-        globals()[side](model, Rows(examples), steps, folder)
-    step = (model.clock[steps] - model.clock[first]) / (steps - first)
+        globals()[side](MLP(lambda: clock(next(numbers))), Rows(examples), steps, folder)
+
+
+def measure(baton, side, steps, examples):
+    """The first of the laps warms up, and is not timed."""
+    lap = steps // LAPS
+
+    def clock(step):
+        if step == steps:
+            baton.stop()
+        elif step % lap == 0:
+            baton.lap()
+
+    train(side, steps, examples, clock)
     from surestep.speed import peak_memory
 
-    return {"step": step, "first_step_done": model.clock[2], "memory": 1024 * peak_memory(DEVICE)}
+    return {"ms": 1e3 * baton.seconds / (steps - lap), "MiB": 1024 * peak_memory(DEVICE)}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], *map(int, sys.argv[2:]))))
+    times = {}
+    train(sys.argv[1], 10, 1000, lambda step: times.setdefault(step, time.time()))
+    print(times[2])
