@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# The tests and benchmarks start many processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test quick lint bench docs
 
 install: .venv/installed
 
-# DeepSpeed looks for torch while it installs, so torch goes first.
+# DeepSpeed looks for torch while it installs, so torch goes first. pip would compile on one core, packages' tests too.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib > /dev/null 2>&1 || true
 	touch $@
 
 demo: install
@@ -23,7 +26,7 @@ demo: install
 	if command -v micromamba > /dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.venv/s3 -c conda-forge seaweedfs; fi
 
 test: install .venv/s3/bin/weed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: install
 	$(BIN)/pytest -m "not slow"
