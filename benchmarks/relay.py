@@ -59,7 +59,10 @@ def race(work, sides):
                     running.remove(link)
         for link in links.values():
             link.send(None)
-        return {name: link.recv() for name, link in links.items()}
+        results = {name: link.recv() for name, link in links.items()}
+        for process in processes:
+            process.join(30)
+        return results
     except EOFError:
         raise SystemExit("A side has failed: see its error above.") from None
     finally:
