@@ -26,7 +26,7 @@ demo: install
 	if command -v micromamba > /dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.venv/s3 -c conda-forge seaweedfs; fi
 
 test: install .venv/s3/bin/weed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest
 
 quick: install
 	$(BIN)/pytest -m "not slow"

@@ -42,7 +42,7 @@ def test_the_export_gives_the_logged_figures_through_pipeline(tmp_path, tiny_mod
 
     test = [*ROWS[::4], ("good", "NA"), ("bad bad", "007")]
     data = ["--train_data", table(tmp_path / "train.csv", ROWS), "--test_data", table(tmp_path / "test.csv", test)]
-    flags = [*data, "--num_epoch", 4, "--group_by_length", "--monitor", "macro_f1", *lora]
+    flags = [*data, "--num_epoch", 4, "--group_by_length", "--monitor", "macro_f1", "--batch_size", 3, *lora]
     classify(tiny_models, tmp_path / "run", *flags)
     guessed = [
         result["label"]
