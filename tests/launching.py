@@ -44,7 +44,11 @@ def accelerate(*more):
 
 
 def start(command, cwd=ROOT, env=None, **more):
-    environment = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", **(env or {})}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}{os.pathsep}{ROOT / 'tests/released'}",
+        **(env or {}),
+    }
     environment["PATH"] = f"{BIN}{os.pathsep}{environment['PATH']}"
     settings = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True} | more
     return subprocess.Popen([str(word) for word in command], cwd=cwd, env=environment, **settings)

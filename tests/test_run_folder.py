@@ -1,16 +1,14 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 
 import toys
-from launching import ROOT, TOY, free_port, kill, run, start, torchrun, wait_for
-from surestep import SurestepError, Trainer
+from launching import TOY, free_port, kill, run, start, torchrun, wait_for
+from surestep import SurestepError
 from surestep.checkpoint import fault
 from surestep.cli import main
 
@@ -117,28 +115,3 @@ def test_the_record_has_code_and_versions_and_no_secret(tmp_path, monkeypatch):
     assert "step 12/12" in (work_dir / "logs/rank_0.log").read_text()
     written = b"".join(path.read_bytes() for path in work_dir.rglob("*") if path.is_file())
     assert b"very_secret" not in written and b"password1" not in written
-
-
-def train_a_line(work_dir, **options):
-    torch.manual_seed(0)
-    data, settings = torch.arange(32.0).view(16, 2).sin(), {"batch_size": 4, "max_steps": 8, "lr": 0.1, "log_step": 2}
-    made = Trainer(
-        torch.nn.Linear(2, 1),
-        data,
-        data,
-        loss_fn=lambda y, _: y.square().mean(),
-        work_dir=work_dir,
-        enable_ema=True,
-        log_to="none",
-        **settings,
-        **options,
-    )
-    made.train()
-
-
-def test_a_run_folder_of_format_1_resumes(tmp_path, said):
-    """tests/format_1 is train_a_line, stopped at step 5. Every later version must open it: never write it anew."""
-    train_a_line(tmp_path / "new")
-    train_a_line(shutil.copytree(ROOT / "tests/format_1", tmp_path / "old"))
-    assert any("step_5 at step 5" in message for message in said)
-    toys.assert_close(tmp_path / "new", tmp_path / "old", 1e-6)
