@@ -35,6 +35,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # DATA holds banking77/ and gsm8k/; docs/performance.md says where they come from.
 DATA ?= ../shared/data

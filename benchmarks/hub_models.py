@@ -9,9 +9,9 @@ import transformers
 from tiny_mlp import DEVICE, their_arguments
 
 from surestep import Callback
-from surestep.cli import build_trainer
-from surestep.flags import parse
-from surestep.speed import peak_memory
+from surestep.cli.build import build_trainer
+from surestep.cli.flags import parse
+from surestep.loop.throughput import peak_memory
 
 MINILM, GPT, STEP, LR = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", 32, 2e-4
 

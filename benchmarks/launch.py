@@ -1,9 +1,10 @@
 """What the benchmarks share: starting a run in a layout, and reading its log."""
 
 import json
-import socket
 import sys
 from pathlib import Path
+
+from surestep.backend.launcher import free_port
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -11,10 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def command(world, stage, *flags):
     launcher = [sys.executable]
     if world > 1:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={world}", f"--master_port={port}"]
+        launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={world}", f"--master_port={free_port()}"]
     task = ["--task", f"{ROOT}/benchmarks/small_tasks.py:transformer", "--log_to", "none", "--log_step", 1]
     return [
         str(word)

@@ -43,7 +43,7 @@ def tiny(data, rounds):
 
     sides = {side: (side, 2000, 20_000) for side in (*PAIR, "bare", "lightning")}
     results = [race(measure, sides) for _ in range(rounds + 2)]
-    row("Tiny MLP, a step, beside a bare torch loop", results, "ms", ("surestep", "bare"), at_most=1.25)
+    row("Tiny MLP, a step, beside a bare torch loop", results, "ms", ("surestep", "bare"), at_most=1.1)
     row("The same, beside Trainer", results, "ms", faster=1.5)
     row("The same, beside Lightning", results, "ms", ("surestep", "lightning"), faster=1.5)
 

@@ -123,7 +123,7 @@ def measure(baton, side, steps, examples):
             baton.lap()
 
     train(side, steps, examples, clock)
-    from surestep.speed import peak_memory
+    from surestep.loop.throughput import peak_memory
 
     return {"ms": 1e3 * baton.seconds / (steps - lap), "MiB": 1024 * peak_memory(DEVICE)}
 

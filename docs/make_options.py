@@ -1,11 +1,11 @@
 """Prints docs/options.md. `make docs` runs it."""
 
-from surestep.config import SECTIONS
-from surestep.flags import BUILT_IN, Command, describe, find_task, task_options
+from surestep.cli.flags import BUILT_IN, Command, describe, find_task, task_options
+from surestep.config.options import SECTIONS
 
 print("""# Options
 
-<!-- Written by `make docs` from surestep/config.py and the tasks' signatures. -->
+<!-- Written by `make docs` from surestep/config/options.py and the tasks' signatures. -->
 
 An option has one name as a `Trainer` keyword, a YAML key and a flag. Flags beat YAML, and YAML beats the defaults.
 `Command` and `Task` options belong to the command line alone.

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .startup import importing
+from .version import __version__
 
 if TYPE_CHECKING:
     from .callbacks import Callback
@@ -12,15 +13,20 @@ if TYPE_CHECKING:
     from .errors import SurestepError
     from .tasks import Task
 
-__version__ = "0.1.0"
-__all__ = ["Callback", "Config", "SurestepError", "Task", "Trainer"]
+__all__ = ["Callback", "Config", "SurestepError", "Task", "Trainer", "__version__"]
 
-_HOMES = {"Callback": "callbacks", "Config": "config", "SurestepError": "errors", "Task": "tasks", "Trainer": "engine"}
+_MODULES = {
+    "Callback": "callbacks",
+    "Config": "config",
+    "SurestepError": "errors",
+    "Task": "tasks",
+    "Trainer": "engine",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `--help` does not wait for torch.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'surestep' has no attribute {name!r}")
     with importing():
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)

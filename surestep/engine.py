@@ -1,35 +1,53 @@
-"""Trainer: the loop, and the calls around it."""
+"""Trainer: builds the parts in order, runs the loop, and offers the calls around it."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from . import evaluation, seeding
-from .backend import Backend, start
-from .callbacks import Callback, Callbacks
-from .callbacks.defaults import built_in, for_optimizers
+from . import seeding
+from .backend import build_backend
+from .backend.model import take_model
+from .backend.swap import weights_from
+from .callbacks import Callback
+from .callbacks.defaults import built_in, needed_at_setup
+from .callbacks.dispatch import Callbacks
 from .callbacks.ema import EMA
-from .config import POSITIONAL, Config
+from .config import Config
+from .data import user_loader
+from .data.batches import Weigher, collate, shifts_labels
+from .data.datasets import TrainingSet
+from .data.feed import Feed, Placer
+from .data.fetch import Fetcher
+from .data.plan import Sizes, Step
 from .errors import SurestepError
-from .export import export
-from .feed import Feed
-from .lifecycle import launch
-from .loggers import Loggers
-from .loggers.console import Console
-from .loss import Objective
-from .meter import Meter
-from .optim import build_updaters, freeze
-from .plan import Step
-from .run_folder import RunFolder
-from .saver import Saver
-from .speed import Speedometer
-from .stepper import FAILED, FINISH, SAVE, STOP, Stepper
-from .warm_start import warm_start
-from .weights import borrowed
+from .loggers.hub import Loggers
+from .loop.auto_batch import find_batch_size
+from .loop.banner import banner
+from .loop.evaluate import Evaluator, check_metrics, eval_mode
+from .loop.objective import Objective
+from .loop.step import Stepper
+from .messages import WrappedLogger
+from .optim.build import build_updaters
+from .optim.parameters import freeze
+from .optim.schedules import RunLength
+from .run.card import Card
+from .run.checkpointer import Checkpointer
+from .run.contents import checkpoint_parts, identity
+from .run.export import Exporter
+from .run.folder import RunFolder
+from .run.launch import Launch, given_options
+from .run.resume import check_identity, clear_the_way, find_checkpoint
+from .run.warm_start import warm_start
+from .signals import stopping_on_signals
+from .state import FINISH, SAVE, SAVE_FAILED, STOP, Progress, Requests
+from .storage.tensors import count_parameters
+
+log = WrappedLogger(__name__)
 
 
 class Trainer:
@@ -54,87 +72,113 @@ class Trainer:
         tokenizer: Any = None,
         callbacks: Sequence[Callback] = (),
         loggers: Sequence[Any] = (),
-        config: Config | Backend | None = None,
+        config: Config | None = None,
+        launch: Launch | None = None,  # The command line's.
         **options: Any,
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise SurestepError(f"model is a {type(model).__name__}, but should be a torch.nn.Module.")
-        # The command line starts the back end itself, before its task builds the model.
-        backend = config if isinstance(config, Backend) else start(_configured(config, positional, options))
-        backend.attach(model)
-        self.backend, self.config, self.accelerator = backend, backend.config, backend.accelerator
-        self.model, self.tokenizer, self.metrics = backend.model, tokenizer, evaluation.check_metrics(metrics)
-        self.train_dataset, self.val_dataset, self.test_dataset = train_dataset, val_dataset, test_dataset
-        self.has_eval = val_dataset is not None or sample_fn is not None
-        self.work_dir = Path(self.config.work_dir)
-
-        self.train_state: dict[str, Any] = {"step": 0, "epoch": 0.0}
-        self.position: Any = None  # In a stream.
-        self.figures: dict[str, float] = {}  # The latest value of everything logged.
-        self.extra_figures: dict[str, float] = {}  # Callbacks add these to each training line.
-        self.evaluated_at = -1
+        # The ranks, the model and the folder: all that on_setup may use.
+        self.launch = Launch.start(given_options(config, positional, options), launch)
+        self.ranks = ranks = self.launch.ranks
+        self.accelerator = ranks.accelerator
+        self.config: Config = self.launch.options.config.frozen()
+        user_model = take_model(model, self.config)
+        self.model = user_model.module
+        self.tokenizer = tokenizer
+        self.train_dataset = train_dataset
+        self.val_dataset = val_dataset
+        self.test_dataset = test_dataset
+        self.progress = Progress()
+        self.train_state = self.progress.train_state
+        self.figures = self.progress.figures
+        self.requests = Requests()
+        self.folder = RunFolder(self.launch, self.progress)
+        self.work_dir = self.folder.path
+        self.loggers = Loggers(self.config, ranks, self.progress, loggers)
         self.batch: Any = None
         self.output: Any = None
-        self.finished = self.in_loop = False
+        self.finished = False
+        self._has_eval = val_dataset is not None or sample_fn is not None
+        self._in_loop = False
+        self._eval_figures: Mapping[str, float] = {}
+        metrics = check_metrics(metrics)
+        callbacks = [*needed_at_setup(self.config, train_dataset), *callbacks]
+        Callbacks(self, callbacks).fire("on_setup")
 
-        self.run, self.saver = RunFolder(self), Saver(self)
-        self.meter, self.speedometer = Meter(backend), Speedometer(backend)
-        self.console, self.loggers = Console(self.config.progress, backend.rank), Loggers(self, loggers)
-        self.objective = Objective(backend, loss_fn)
-        self.stepper = Stepper(self)
-        self.callbacks = Callbacks(self, [*built_in(self, sample_fn), *callbacks])
-        self.ema = next((callback for callback in self.callbacks.all if isinstance(callback, EMA)), None)
-        self.callbacks.fire("on_setup")
+        # The options, once the checkpoint and a user's loader have had their say.
+        self._resolved = resolved = self.launch.resolve(self.folder.stored_state(self.config.resume), train_dataset)
+        self.config = config = resolved.options.config
+        self.described_options = self.launch.describe(config)
+        freeze(self.model, config)
+        self.objective = Objective(self.model, loss_fn, config.loss_weights)
 
-        stored = self.saver.stored()
-        backend.settled.inherit(stored.get("adopted"))
-        freeze(self.model, self.config)
-        self.feed = feed = Feed(
-            backend, self.objective, train_dataset, stored,
-            collate_fn=collate_fn, batch_fn=batch_fn, batch_weight=batch_weight, lengths=lengths, sampler=sampler,
-        )  # fmt: skip
-        self.total_steps, length = feed.total_steps, (feed.total_steps, feed.steps_per_epoch)
-        self.updaters = build_updaters(self.model, self.config, optimizers, length, backend.device)
-        self.callbacks = Callbacks(self, [*for_optimizers(self), *self.callbacks.all])
-        backend.prepare(self.updaters, feed.batch_size, feed.accumulation)
+        # The data.
+        dataset = train_dataset
+        if isinstance(train_dataset, DataLoader):
+            dataset, loaders_collate, sampler = user_loader.take_apart(train_dataset, sampler)
+            collate_fn = collate_fn or loaders_collate
+        data = TrainingSet(dataset, lengths, sampler, config, resolved.global_batch)
+        weigher = Weigher(batch_weight, shifts_labels(self.model))
+        indexed = None if data.is_stream else data.dataset
+        fetcher = Fetcher(indexed, collate_fn or collate, weigher, config.seed, seeding.LOAD, config.overfit_batch)
+        place = Placer(ranks.device, batch_fn)
+        batch_size = resolved.batch_size or find_batch_size(ranks, resolved, self.objective, data, fetcher, place)
+        sizes = Sizes(resolved.global_batch, batch_size, config.seed, config.drop_last, ranks.rank, ranks.world)
+        self.feed = feed = Feed(config, data, sizes, fetcher, place)
+        self.total_steps = feed.total_steps
+
+        # The back end, with the optimizers.
+        length = RunLength(feed.total_steps, feed.steps_per_epoch)
+        make_updaters = partial(build_updaters, self.model, config, optimizers, length, ranks.device)
+        self.backend = backend = build_backend(ranks, resolved.options, user_model, sizes, make_updaters)
         self.model_wrapped = backend.wrapped
-        self.optimizer, self.lr_scheduler = backend.optimizers[0], backend.schedulers[0]
-        self.optimizers = {
-            each.name: prepared for each, prepared in zip(self.updaters, backend.optimizers, strict=True)
-        }
-        # A resume needs init_from again only for what checkpoints leave out: an adapter's base weights.
-        if self.config.init_from and not (stored and backend.saves_frozen):
-            warm_start(self, self.config.init_from, weights_only=bool(stored))
+        self.optimizer = backend.optimizers[0]
+        self.optimizers = {each.name: backend.optimizers[index] for index, each in enumerate(backend.updaters)}
+        self.lr_scheduler = backend.schedulers[0]
+        warm_start(backend, feed, self.progress, resolved.resumes)
+
+        # What the loop calls.
+        self.stepper = Stepper(backend, self.objective, place, self.requests)
+        self.evaluator = Evaluator(backend, feed, self.objective, metrics, self.loggers.console)
+        self.ema = EMA(backend) if config.enable_ema else None
+        card = Card(self.described_options, feed, type(self.model).__name__)
+        self.exporter = Exporter(backend, self.progress, card, tokenizer, self.evaluating, self._has_raw_weights)
+        features = built_in(backend, val_dataset, test_dataset, sample_fn) if train_dataset is not None else []
+        self.callbacks = Callbacks(self, [*([self.ema] if self.ema else []), *features, *callbacks])
+        states = (self.progress, self.stepper.meter, self.callbacks)
+        parts = checkpoint_parts(backend, feed, *states, val_dataset, self.described_options, resolved.options.recipe())
+        self.checkpointer = Checkpointer(self.folder, backend, parts, self.requests)
 
     # The loop
 
-    def train(self) -> dict[str, float]:
-        """Train, carrying on from the newest whole checkpoint in work_dir. Returns the latest figures."""
-        config, fire = self.config, self.callbacks.fire
-        with launch(self), closing(self._steps()) as steps:  # type: ignore[type-var]
+    def train(self, resume: bool | str | Path | None = None) -> dict[str, float]:
+        """Train, and return the latest figures. `resume` stands in for the option of that name."""
+        fire = self.callbacks.fire
+        with self._launched(resume), closing(self._steps()) as steps:
             for step in steps:
                 if step.starts_epoch:
                     fire("on_epoch_start")
                 fire("on_step_start")
                 self.train_step(step)
-                self._advance(step)
+                self.stepper.finish()
+                self.progress.advance(step.number, step.epoch, step.position)
+                self.loggers.console.advance()
                 fire("on_step_end")
 
-                last = step.number == self.total_steps
-                fresh = self._log_training() if last or step.number % config.log_step == 0 else {}
-                if self.has_eval and self._due(step, config.eval_strategy, config.eval_step, config.eval_epoch, last):
-                    fresh |= {f"eval/{key}": value for key, value in self.evaluate().items()}
-                if fresh:
-                    fire("on_log", fresh)  # best/, patience and plateaus act here.
+                new_figures = {}
+                if step.number % self.config.log_step == 0 or step.number == self.total_steps:
+                    new_figures = self.loggers.log(self.stepper.take_figures(), "train")
+                self._eval_figures = {}
+                self.maybe_eval()
+                if new_figures or self._eval_figures:  # best/, patience and plateaus act here.
+                    fire("on_log", new_figures | {f"eval/{key}": value for key, value in self._eval_figures.items()})
                 if step.ends_epoch:
                     fire("on_epoch_end")
-                if self._due(step, config.save_strategy, config.save_step, config.save_epoch, False):
-                    self.saver.save_once(by_epoch=config.save_strategy == "epoch" and step.ends_epoch)
+                self.maybe_save()
         return dict(self.figures)
 
     def train_step(self, step: Step) -> None:
         """One step. Override it for anything else, and build yours from the same four calls."""
-        for updater in self.updaters:
+        for updater in self.backend.updaters:
             if step.number % updater.every == 0:
                 for batch in self.micro_batches(step, updater.name):
                     self.backward(self.forward(batch))
@@ -142,118 +186,196 @@ class Trainer:
 
     def micro_batches(self, step: Step, optimizer: str | None = None) -> Iterator[Any]:
         """This rank's batches of the step, for the named optimizer: on the device, and each under its own seed."""
-        return self.stepper.micro_batches(step, optimizer)
+        for batch in self.stepper.micro_batches(step, optimizer):
+            self.batch = batch
+            self.output = None  # Or the last logits would stay alive through this forward pass.
+            yield batch
 
     def forward(self, batch: Any) -> dict[str, Any]:
         """Call the model and `loss_fn`. Returns the losses and other single numbers, by name."""
-        self.output = self.objective.call(self.model_wrapped, batch, optimizer=self.stepper.updater.name)
+        self.output = self.stepper.forward(batch)
         return self.objective.scalars(self.output, batch)
 
     def backward(self, losses: Any) -> None:
         """Add the current micro-batch's weighted share to the gradient, once. Takes a loss or a mapping of them."""
-        self.speedometer.lap("forward")
-        self.stepper.backward(self.objective.scalars(losses))
-        self.speedometer.lap("backward")
+        self.stepper.backward(losses)
 
     def update(self) -> None:
         """Clip and step the optimizer whose micro-batches were just run."""
-        self.stepper.update()
-        self.speedometer.lap("update")
+        self.stepper.update(partial(self.callbacks.fire, "on_before_update"))
 
-    def _steps(self) -> Iterator[Step]:
+    def maybe_eval(self) -> None:
+        """Called after every step. An override calls `evaluate()` when it wants, and must decide alike on all ranks."""
+        config = self.config
+        is_last = self.progress.step == self.total_steps and config.eval_strategy != "none"
+        if self._has_eval and (
+            is_last or self.progress.is_due(config.eval_strategy, config.eval_step, config.eval_epoch)
+        ):
+            self._eval_figures = self.evaluate()
+
+    def maybe_save(self) -> None:
+        """Called last in every step. An override calls `save()` when it wants."""
+        config = self.config
+        if self.progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
+            self._save_once(by_epoch=config.save_strategy == "epoch" and self.stepper.step.ends_epoch)
+
+    def _steps(self) -> Generator[Step, None, None]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
-        lap = self.speedometer.lap
-        with closing(self.feed.train_steps(self.train_state["step"], self.position)) as steps:  # type: ignore[type-var]
+        lap, requests = self.stepper.throughput.lap, self.requests
+        with closing(self.feed.train_steps(self.progress.step, self.progress.stream_position)) as steps:
             for step in steps:
                 lap("data")
-                requests = self.stepper.agree(step)
-                if requests & FAILED:
-                    self.saver.wait()
-                if requests & STOP:
+                self.stepper.agree(step)
+                if requests.agreed & SAVE_FAILED:
+                    self.checkpointer.wait()
+                if requests.agreed & STOP:
                     return
-                if requests & SAVE:
-                    self.saver.save_once()
+                if requests.agreed & SAVE:
+                    self._save_once()
                 lap("other")
                 yield step
                 lap("other")
 
-    def _advance(self, step: Step) -> None:
-        self.backend.end_step()
-        self._rates = [updater.optimizer.param_groups[0]["lr"] for updater in self.updaters]
-        for updater in self.updaters:
-            updater.scheduler.step()
-        self._epoch_before, self.position = self.train_state["epoch"], step.position
-        self.train_state["step"], self.train_state["epoch"] = step.number, step.epoch
-        self.speedometer.count(step)
-        self.console.advance()
+    def _save_once(self, by_epoch: bool = False) -> None:
+        """Save the current step, unless that is done."""
+        self.requests.mine.discard(SAVE)
+        if self.checkpointer.last_step != self.progress.step:
+            with self.stepper.throughput.paused():
+                self._save_as(f"epoch_{round(self.progress.epoch)}" if by_epoch else f"step_{self.progress.step}")
+                if self.callbacks.listening("on_save"):
+                    self.checkpointer.wait()  # The hook finds a whole checkpoint.
+                    self.callbacks.fire("on_save")
 
-    def _due(self, step: Step, strategy: str, steps: int, epochs: float, last: bool) -> bool:
-        if strategy == "none" or last:
-            return strategy != "none"
-        if strategy == "step":
-            return step.number % steps == 0
-        return math.floor(step.epoch / epochs + 1e-9) > math.floor(self._epoch_before / epochs + 1e-9)
+    def _save_as(self, name: str) -> None:
+        self.stepper.before_save()
+        self.loggers.flush()
+        self.checkpointer.save(name)
 
-    def _log_training(self) -> dict[str, float]:
-        rates = {updater.key("lr"): lr for updater, lr in zip(self.updaters, self._rates, strict=True)}
-        return self.loggers.log(self.meter.take() | rates | self.extra_figures | self.speedometer.take(), "train")
+    # Before and after the loop
+
+    @contextmanager
+    def _launched(self, resume: bool | str | Path | None) -> Iterator[None]:
+        config, folder = self.config, self.folder
+        if self.train_dataset is None:
+            raise SurestepError(
+                "There is nothing to train on. Give train_dataset, or --train_data at the command line."
+            )
+        with ExitStack() as stack:
+            stack.enter_context(folder.held())
+            stack.callback(self.checkpointer.drain)
+            source = self._checkpoint_for(
+                config.resume if resume is None else config.changed({"resume": resume}).resume
+            )
+            # Up to here, a refused launch has changed nothing.
+            stack.enter_context(folder.recorded(source, self.described_options, self.backend.layout_in_words))
+            stack.enter_context(stopping_on_signals(self.stop))
+            self.ranks.on_rank0(partial(clear_the_way, self.work_dir, source))
+            if source:
+                self.checkpointer.restore(source)
+            folder.set_status("running")
+            stack.enter_context(self.loggers.opened(self.progress.step if source else -1, folder.record))
+            if not self.backend.format.is_in_training_mode():  # Else a part that the user put in eval mode stays so.
+                self.model.train()
+            log.info(banner(self.backend, self.feed, self.val_dataset, source, self.progress.step))
+            self._in_loop = True
+            stack.callback(setattr, self, "_in_loop", False)
+            self.callbacks.fire("on_train_start")
+            if config.sanity_eval:
+                with self.evaluating():
+                    self.evaluator.score(self.val_dataset, "sanity eval", config.sanity_eval)
+            if config.eval_on_start and not source and self._has_eval:
+                self.evaluate()
+            with self.loggers.console.training(self.progress.step, self.total_steps), self.backend.training():
+                self.stepper.throughput.restart()
+                yield
+            message = self._end()
+            log.debug(message)
+        log.info(message)  # Last, after whatever the loggers print as they close.
+
+    def _checkpoint_for(self, resume: bool | str) -> Path | None:
+        source = self.ranks.on_rank0(partial(find_checkpoint, self.work_dir, resume))
+        if resume != self.config.resume:
+            wanted = self.launch.resolve(self.folder.stored_state(resume), self.train_dataset)
+            self._resolved.check_serves(wanted, self.feed.sizes.batch_size, resume)
+        if source:
+            check_identity(source, identity(self.backend, self.feed))
+        return source
+
+    def _end(self) -> str:
+        """Save, export, and say how the launch ended."""
+        step, final, best = self.progress.step, self.work_dir / "final", self.work_dir / "best"
+        self.finished = step >= self.total_steps or bool(self.requests.agreed & FINISH)
+        self._save_once()
+        self.checkpointer.wait()
+        has_new_result = self.finished and self.folder.export_record("final").get("step") != step
+        if has_new_result:
+            self.exporter.export(final)
+        self.callbacks.fire("on_train_end")
+        if has_new_result:
+            self.loggers.log_model(final)
+            self.loggers.log_model(best)
+        reason = next(filter(None, self.ranks.gather(self.requests.reason)), None) if step < self.total_steps else None
+        self.folder.set_status("finished" if self.finished else "interrupted", reason=reason)
+        self.requests.clear()
+        where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
+        if not self.finished:
+            return f"Stopped {where}. The checkpoint is {self.last_checkpoint}; start the same command to carry on."
+        return f"Finished {where}. The model is in {final}" + (f", and the best one in {best}" if best.exists() else "")
 
     # Calls for users and callbacks. All ranks make them together, except log(), and stop() and save() in the loop.
 
     @property
     def last_checkpoint(self) -> Path | None:
-        return self.saver.last
+        return self.checkpointer.last
+
+    def get_model_param_count(self, trainable_only: bool = False) -> int:
+        """Of the whole model, also where ZeRO-3 has sharded it. A tied weight counts once."""
+        return count_parameters(each for each in self.model.parameters() if each.requires_grad or not trainable_only)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, no gradients, and the averaged weights if there are any. Everything is put back afterwards."""
-        modes = [(module, module.training) for module in self.model.modules()]
-        with ExitStack() as stack:
-            stack.enter_context(seeding.preserved(self.backend.generator))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(self.speedometer.paused())
-            if self.ema:
-                stack.enter_context(self.ema.applied())
-            try:
-                self.model.eval()
-                yield
-            finally:
-                # Through train(), which a module may override. Parents come first, so each child has the last word.
-                for module, mode in modes:
-                    if module.training != mode:
-                        module.train(mode)
+        with (
+            seeding.preserved(self.ranks.generator),
+            torch.no_grad(),
+            self.stepper.throughput.paused(),
+            self.ema.applied() if self.ema else nullcontext(),
+            eval_mode(self.model),
+        ):
+            yield
+
+    def _has_raw_weights(self) -> bool:
+        return self.ema is not None and not self.ema.in_use
 
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
         """Exact figures over the validation set, or over `dataset`. They are logged, and returned on every rank."""
-        if (dataset := self.val_dataset if dataset is None else dataset) is None and not self.has_eval:
+        if dataset is None and self.val_dataset is None and not self._has_eval:
             raise SurestepError("There is no val_dataset to evaluate. Give one to Trainer, or to evaluate().")
         with self.evaluating():
             self.callbacks.fire("on_eval_start")
-            figures = evaluation.score(self, dataset, "eval", self.config.eval_max_batches)
+            sets = self.val_dataset if dataset is None else dataset
+            figures = self.evaluator.score(sets, "eval", self.config.eval_max_batches)
             self.log(figures, "eval")
-            self.evaluated_at = self.train_state["step"]
+            self.progress.evaluated_at = self.progress.step
             self.callbacks.fire("on_eval_end")
+        if sets is self.val_dataset:
+            self._eval_figures = figures
         return figures
 
     eval_loop = evaluate
 
-    def best_folder(self) -> Path | None:
-        folder = self.work_dir / "best"
-        exists = self.backend.first(folder.exists)
-        return folder if exists and self.run.record else None
-
     def test(self, dataset: Any) -> dict[str, float]:
         """Exact figures over all of `dataset`, with the run's best weights if it has chosen any. They are logged."""
-        best = self.best_folder()
-        with self.evaluating(), borrowed(self.backend, best) if best else nullcontext():
-            figures = evaluation.score(self, dataset, "test")
+        best = self.folder.best()
+        with self.evaluating(), weights_from(self.backend, best) if best else nullcontext():
+            figures = self.evaluator.score(dataset, "test")
         self.log(figures, "test")
         return figures
 
     def predict(self, dataset: Any) -> Any:
         """The model's outputs for every example, in the dataset's order, on the host of every rank."""
         with self.evaluating():
-            return evaluation.predict(self, dataset)
+            return self.evaluator.predict(dataset)
 
     def log(self, items: Mapping[str, Any], prefix: str = "train") -> None:
         """Send numbers, text and media to every logger, at the current step. Rank 0's values are the ones written."""
@@ -261,32 +383,21 @@ class Trainer:
 
     def save(self) -> Path:
         """Save a checkpoint. Inside the loop, that happens once the current step is complete."""
-        if self.in_loop:
-            self.stepper.requests.add(SAVE)
+        name = f"step_{self.progress.step}"
+        if self._in_loop:
+            self.requests.mine.add(SAVE)
         else:
-            with self.run.held():
-                self.saver.save(f"step_{self.train_state['step']}")
-                self.saver.wait()
-        return self.work_dir / f"step_{self.train_state['step']}"
+            with self.folder.held():
+                self._save_as(name)
+                self.checkpointer.wait()
+        return self.work_dir / name
 
     def export(self, folder: str | Path | None = None) -> Path:
         """Write the weights to use, by default to work_dir/final."""
         folder = Path(folder or self.work_dir / "final").absolute()
-        export(self, folder)
+        self.exporter.export(folder)
         return folder
 
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
         """Stop every rank after the current step, with a checkpoint. `finished` also writes final/."""
-        self.stepper.reason = self.stepper.reason or reason
-        self.stepper.requests |= {STOP, FINISH} if finished else {STOP}
-
-
-def _configured(config: Config | None, positional: Sequence[Any], options: dict[str, Any]) -> Config:
-    if len(positional) > len(POSITIONAL):
-        raise SurestepError(
-            f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest."
-        )
-    by_position = dict(zip(POSITIONAL, positional, strict=False))
-    if twice := by_position.keys() & options.keys():
-        raise SurestepError(f"{', '.join(sorted(twice))} is given by position and by name. Keep one.")
-    return (config or Config()).changed(by_position | options)
+        self.requests.stop(reason, finished)

@@ -12,7 +12,7 @@ START, ORDER, DRAW, LOAD, FORWARD, EVAL_DRAW, EVAL_LOAD, EVAL_FORWARD, HOOK = ra
 _MASK = (1 << 64) - 1
 
 
-def reseed(seed: int, purpose: int, step: int = 0, place: int = 0, cuda: torch.Generator | None = None) -> None:
+def reseed(seed: int, purpose: int, step: int = 0, place: int = 0, device: torch.Generator | None = None) -> None:
     """Seed Python, NumPy, torch and the given device's generator. `torch.manual_seed` would cost 25 times as much."""
     mixed = seed
     for part in (purpose, step, place):
@@ -22,15 +22,15 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0, cuda: torch.G
     # NumPy and torch share an algorithm and read 32 bits: different halves keep their streams apart.
     np.random.seed(mixed >> 32)
     torch.default_generator.manual_seed(mixed)
-    if cuda is not None:
-        cuda.manual_seed(mixed)
+    if device is not None:
+        device.manual_seed(mixed)
 
 
 @contextmanager
-def preserved(cuda: torch.Generator | None = None) -> Iterator[None]:
+def preserved(device: torch.Generator | None = None) -> Iterator[None]:
     """Leave every generator as it was found."""
     python, numpy = random.getstate(), np.random.get_state()
-    generators = [(each, each.get_state()) for each in (torch.default_generator, cuda) if each is not None]
+    generators = [(each, each.get_state()) for each in (torch.default_generator, device) if each is not None]
     try:
         yield
     finally:

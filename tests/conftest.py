@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import toys
 from launching import Team
-from surestep.loggers.messages import root
+from surestep.messages import root
 
 os.environ |= {
     "WANDB_MODE": "offline",
@@ -26,7 +26,8 @@ LAYOUTS = {"ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3)}
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"one", "two", "four", "tiny_models"} & set(item.fixturenames):
+        on_several_ranks = "layout" in item.fixturenames and item.callspec.params["layout"] != "single"
+        if on_several_ranks or {"one", "two", "three", "four", "tiny_models"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -42,7 +43,11 @@ def team(world):
     return fixture
 
 
-one, two, four = team(1), team(2), team(4)
+one, two, three, four = team(1), team(2), team(3), team(4)
+
+
+def layouts(*names):
+    return pytest.mark.parametrize("layout", names, indirect=True)
 
 
 class Layout:
@@ -52,6 +57,7 @@ class Layout:
         self.name, self.team = name, team
         self.world, self.stage = LAYOUTS.get(name, (1, 0))
         self.options = {"deepspeed": name} if self.stage else {}
+        self.flags = ["--deepspeed", name] if self.stage else []
 
     def run(self, function, *arguments, **options):
         options = self.options | options
@@ -70,9 +76,25 @@ class Layout:
         return work_dir
 
 
-@pytest.fixture(params=["single", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero2", "zero3"))])
+@pytest.fixture(params=["single", "ddp", "zero2", "zero3"])
 def layout(request):
+    """Every layout, unless `layouts` names those that matter to the test."""
     return Layout(request.param, request.getfixturevalue("two") if request.param in LAYOUTS else None)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """Gives the folder of a toy's run that was never stopped. Tests share them, and only read them."""
+    folders = {}
+
+    def folder_of(layout=None, **options):
+        layout = layout or Layout("single", None)
+        key = layout.name, repr(sorted(options.items()))
+        if key not in folders:
+            folders[key] = layout.train(tmp_path_factory.mktemp("unbroken"), **options)
+        return folders[key]
+
+    return folder_of
 
 
 @pytest.fixture

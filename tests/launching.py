@@ -1,18 +1,21 @@
-"""Real launchers and ranks. A Team is started once, and then runs any test function on all of its ranks."""
+"""Real launchers and ranks."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
-import socket
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
 import psutil
+import torch
+
+from surestep.backend import launcher
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -20,10 +23,16 @@ TOY = ["--task", "tests/toys.py:task", "--batch_size", "2", "--global_batch_size
 TOY += ["--max_steps", "12", "--warmup_steps", "2", "--log_step", "1", "--log_to", "none"]
 
 
+# Imports take ten times as long as a toy's run, so ranks are forked from one process that has made them.
+# CUDA does not survive a fork.
+WARM = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(
+    ["surestep.cli.build", "torch._dynamo", "deepspeed", "transformers.models.llama.modeling_llama", "peft", "pytest"]
+)
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+    return str(launcher.free_port())
 
 
 def torchrun(world, *more):
@@ -92,23 +101,90 @@ def wait_for(condition, process, timeout=120):
         time.sleep(0.01)
 
 
-class Team:
-    def __init__(self, world):
-        self.world, self.process = world, None
+def _as_rank(environment, output, function, *arguments):
+    os.setsid()
+    os.chdir(ROOT)
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in a process of its own.
+    if output:
+        descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+    function(*arguments)
 
-    def _start(self):
-        self.folder = tempfile.TemporaryDirectory()
-        address = f"{self.folder.name}/socket"
-        with Listener(address) as listener:
-            listener._listener._socket.settimeout(120)
-            self.process = start([*torchrun(self.world), __file__, address], stdout=None, stderr=None)
-            links = [listener.accept() for _ in range(self.world)]
-        self.links = [link for _, link in sorted((link.recv(), link) for link in links)]
+
+def _fork(world, output, function, arguments_by_rank, launched=True):
+    """With `launched`, the processes get the variables that a launcher would set."""
+    shared = {"WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    processes = []
+    for rank, arguments in enumerate(arguments_by_rank):
+        variables = {**shared, "RANK": rank, "LOCAL_RANK": rank} if launched else {}
+        environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+        processes.append(WARM.Process(target=_as_rank, args=(environment, output, function, *arguments)))
+        processes[-1].start()
+    return processes
+
+
+def _kill_groups(processes):
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
+
+
+def _command_line(*flags):
+    from surestep.cli import main
+
+    sys.argv[1:] = flags
+    main()
+
+
+class Job:
+    """The command line on `world` real ranks, without a launcher and without the wait for imports."""
+
+    def __init__(self, world, *flags, terminal=None):
+        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        words = [str(flag) for flag in flags]
+        self.ranks = _fork(world, terminal or self._file.name, _command_line, [words] * world, launched=world > 1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _kill_groups(self.ranks)
+        self._file.close()
+
+    @property
+    def output(self):
+        return Path(self._file.name).read_text()
+
+    def wait_for(self, condition, timeout=120):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert any(rank.is_alive() for rank in self.ranks) and time.monotonic() < deadline, self.output
+            time.sleep(0.01)
+
+    def exit_codes(self, timeout=120):
+        for rank in self.ranks:
+            rank.join(timeout)
+            assert not rank.is_alive(), self.output
+        return [rank.exitcode for rank in self.ranks]
+
+
+class Team:
+    """Real ranks that are started once, and then run any test function together."""
+
+    def __init__(self, world):
+        self.world, self.ranks, self.links = world, [], []
 
     def attempt(self, function, *arguments, **keywords):
         """Each rank's result, or its exception."""
-        if self.process is None:
-            self._start()
+        if not self.ranks:
+            self.links, theirs = zip(*(WARM.Pipe() for _ in range(self.world)), strict=True)
+            self.ranks = _fork(self.world, None, _serve, [[link] for link in theirs])
+            for link in theirs:
+                link.close()
         try:
             for link in self.links:
                 link.send_bytes(pickle.dumps((function, arguments, keywords)))
@@ -130,15 +206,11 @@ class Team:
         return results
 
     def close(self):
-        if self.process is not None:
-            kill(self.process)
-            self.folder.cleanup()
-        self.process = None
+        _kill_groups(self.ranks)
+        self.ranks = []
 
 
-def serve(address):
-    link = Client(address)
-    link.send(int(os.environ["RANK"]))
+def _serve(link):
     while True:
         function, arguments, keywords = pickle.loads(link.recv_bytes())
         try:
@@ -147,7 +219,3 @@ def serve(address):
             error.add_note(traceback.format_exc())
             result = error
         link.send_bytes(pickle.dumps(result))
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1])

@@ -21,7 +21,6 @@ def test_weights_equal_a_plain_torch_loop_bit_for_bit(tmp_path):
 
 @pytest.mark.parametrize("clip", [0.1, 0])
 def test_uneven_micro_batches_give_the_plain_loops_weights_in_every_layout(tmp_path, layout, clip):
-    """A1, Z2."""
     reference = Tagger()
     losses = plain_loop(reference, Tokens(), 12, 8, clip=clip)
     layout.train(tmp_path, noisy=False, batch_size=3, max_grad_norm=clip, **CONSTANT)
@@ -39,7 +38,6 @@ class ThreeAndThreeHundred:
 
 
 def test_3_and_300_labels_give_the_gradient_of_one_batch_that_holds_both(tmp_path, layout):
-    """A1."""
     model, data = Tagger(), ThreeAndThreeHundred()
     model(**toys.pad([data[0], data[1]]))["loss"].backward()
     expected = {name: parameter - parameter.grad for name, parameter in model.named_parameters()}
@@ -51,7 +49,6 @@ def test_3_and_300_labels_give_the_gradient_of_one_batch_that_holds_both(tmp_pat
 
 
 def test_a_short_last_step_is_the_mean_of_what_it_holds(tmp_path, layout):
-    """A2."""
     reference = Tagger()
     plain_loop(reference, Tokens(10), 6, 4)
     layout.train(tmp_path, data=Tokens(10), noisy=False, global_batch_size=4, drop_last=False, max_steps=6, **CONSTANT)
@@ -59,7 +56,7 @@ def test_a_short_last_step_is_the_mean_of_what_it_holds(tmp_path, layout):
 
 
 def test_micro_batches_and_steps_without_labels_add_nothing(tmp_path, layout):
-    """A3: with two labelled examples in 48, most steps have none, and the rest have one rank without."""
+    """With two labelled examples in 48, most steps have none, and the rest have one rank without."""
     data = Tokens(unlabelled=set(range(48)) - {5, 20})
     layout.train(tmp_path / "parts", data=data, noisy=False, batch_size=1)
     toys.train(tmp_path / "whole", data=data, noisy=False, batch_size=8)
@@ -68,12 +65,12 @@ def test_micro_batches_and_steps_without_labels_add_nothing(tmp_path, layout):
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "parts").values())
 
 
-def test_dropout_and_augmentation_do_not_depend_on_the_layout(tmp_path, layout):
-    toys.train(tmp_path / "single", enable_ema=True)
+def test_dropout_and_augmentation_do_not_depend_on_the_layout(tmp_path, layout, unbroken):
+    expected = unbroken(enable_ema=True)
     layout.train(tmp_path / "other", enable_ema=True)
-    toys.assert_close(tmp_path / "single", tmp_path / "other")
+    toys.assert_close(expected, tmp_path / "other")
     for name in ("best", "final/raw"):
-        assert difference(weights(tmp_path / "single", name), weights(tmp_path / "other", name)) < 1e-5
+        assert difference(weights(expected, name), weights(tmp_path / "other", name)) < 1e-5
 
 
 class Strict(Tagger):
@@ -85,7 +82,6 @@ class Strict(Tagger):
 
 
 def test_token_ids_stay_integers_under_bf16(tmp_path, layout):
-    """A9."""
     assert max(row[0] for row in Tokens().rows) > 256
     layout.train(tmp_path, model=Strict(), mixed_precision="bf16", max_steps=24)
     assert {bits for _, bits in column(tmp_path, "train/bits")} == {16}
@@ -130,7 +126,7 @@ def test_the_17_options_go_by_position(tmp_path):
     )
     assert toys.checkpoints(tmp_path / "run") == ["step_21", "step_24"]
     assert [step for step, _ in column(tmp_path / "run", "eval/loss")] == [9, 18, 24]
-    assert made.eval_loop() == made.evaluate()
+    assert made.eval_loop() == {"loss": column(tmp_path / "run", "eval/loss")[2][1]}
 
 
 def test_a_stock_classifier_needs_no_wrapper(tmp_path):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from test_causal_lm import surestep
-from test_loggers import events
 
 import toys
+from command_lines import surestep
+from dashboards import events
 from launching import ROOT
 from surestep.loggers import Audio
 

@@ -1,25 +1,44 @@
 """All that differs between one process, DDP and DeepSpeed. No file outside this package asks which it is."""
 
-from ..config import Config
-from ..loggers import WrappedLogger
-from . import zero_config
-from .plain import Backend, Shard
-from .ranks import refuse_unsupported, uses_cpu
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
 
-__all__ = ["Backend", "Shard", "start"]
+from ..data.plan import Sizes
+from ..errors import require
+from ..optim.build import Updater
+from .base import Backend
+from .ddp import DDPBackend
+from .launcher import uses_cpu
+from .model import UserModel
+from .ranks import Ranks
+from .reconcile import Reconciled
+
+__all__ = ["Backend", "Ranks", "build_backend", "join_ranks"]
 
 
-def start(config: Config) -> Backend:
-    """Join the other ranks. The back end's `config` adds what the launcher and a DeepSpeed file say."""
-    refuse_unsupported()
-    settled = zero_config.settle(config, uses_cpu())
-    if settled.stage:
-        from .zero import ZeroBackend
+def _zero() -> ModuleType:
+    if uses_cpu():
+        os.environ["DS_ACCELERATOR"] = "cpu"  # Read when DeepSpeed is imported.
+    require("deepspeed", "deepspeed")
+    from . import zero
 
-        backend: Backend = ZeroBackend(settled)
-    else:
-        # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs it.
-        backend = Backend(settled)
-    if settled.substitutes:
-        WrappedLogger(__name__).warning(f"{settled.source}: " + "; ".join(settled.substitutes) + ".")
-    return backend
+    return zero
+
+
+def join_ranks(options: Reconciled) -> Ranks:
+    # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs it.
+    if options.stage:
+        return _zero().join_ranks(options)
+    if integration := sys.modules.get("transformers.integrations.deepspeed"):
+        integration.unset_hf_deepspeed_config()  # Or an earlier ZeRO-3 run in this process would shard new models.
+    return Ranks(options.config)
+
+
+def build_backend(
+    ranks: Ranks, options: Reconciled, model: UserModel, sizes: Sizes, build_updaters: Callable[[], list[Updater]]
+) -> Backend:
+    if options.stage:
+        return _zero().ZeroBackend(ranks, options, model, sizes, build_updaters)
+    return DDPBackend(ranks, options.config, model, build_updaters)

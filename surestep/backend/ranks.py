@@ -1,83 +1,48 @@
-"""Starting the ranks, and what they say to each other besides gradients."""
+"""This process among the others: its device, and what the ranks say to each other besides gradients."""
 
 import os
-import secrets
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwargs, PartialState
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import parse_flag_from_env, patch_environment
+from accelerate.utils import patch_environment
 
 from ..config import Config
 from ..errors import SurestepError
+from .device import choose_kernels, generator_of
+from .launcher import meet_afresh, uses_cpu
 
 Result = TypeVar("Result")
 
 
-def uses_cpu() -> bool:
-    return parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-
-
-def refuse_unsupported() -> None:
-    names = {
-        "FSDP": "FSDP",
-        "MEGATRON_LM": "Megatron-LM",
-        "PARALLELISM_CONFIG": "tensor, context or sequence parallelism (parallelism_config)",
-    }
-    if asked := [name for key, name in names.items() if parse_flag_from_env(f"ACCELERATE_USE_{key}")]:
-        raise SurestepError(
-            f"The launcher asks for {' and '.join(asked)}, which surestep does not support. "
-            "Take it out of the launcher's flags or config, and shard the model with --deepspeed zero3."
-        )
-
-
-def _meet_afresh(cpu: bool, timeout: timedelta) -> None:
-    """Start the process group under a name that no earlier attempt has used.
-
-    torch's launcher keeps its store through --max_restarts, so restarted ranks would read the dead ones' addresses.
-    Its restart count can differ between machines, so rank 0 picks a name, and answers each rank's own random word.
-    """
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or dist.is_initialized():
-        return
-    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
-    name, deadline = secrets.token_hex(8), time.monotonic() + timeout.total_seconds()
-    if rank:
-        store.set(f"surestep/ask/{rank}", name)
-        name = store.get(f"surestep/answer/{name}").decode()
-        store.set(f"{name}/heard/{rank}", "")
-    for other in range(1, world) if rank == 0 else ():
-        while not store.check([f"{name}/heard/{other}"]) and time.monotonic() < deadline:
-            store.set(f"surestep/answer/{store.get(f'surestep/ask/{other}').decode()}", name)
-            time.sleep(0.005)
-    device = None if cpu else torch.accelerator.current_accelerator()
-    backend = dist.get_default_backend_for_device(device or "cpu")
-    dist.init_process_group(backend, timeout=timeout, world_size=world, rank=rank, store=dist.PrefixStore(name, store))
-
-
 class Ranks:
-    def __init__(self, config: Config, plugin: Callable[[], Any] | None = None) -> None:
-        self.started_at = time.monotonic()
+    """Owns the Accelerator and the process groups. All ranks must make the same calls in the same order."""
+
+    def __init__(self, config: Config, make_plugin: Callable[[], DeepSpeedPlugin] | None = None) -> None:
+        choose_kernels(config)
         # Accelerate keeps its state for the life of the process. A second Trainer may want another precision or stage.
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
-        cpu, timeout = uses_cpu(), timedelta(seconds=config.timeout)
-        _meet_afresh(cpu, timeout)
+        cpu = uses_cpu()
+        timeout = timedelta(seconds=config.timeout)
+        meet_afresh(cpu, timeout)
         # The options have taken in the launcher's settings, which Accelerate would apply a second time.
         with patch_environment(
-            accelerate_use_deepspeed=plugin is not None, accelerate_use_cpu=False, accelerate_config_ds_fields="",
+            accelerate_use_deepspeed=make_plugin is not None,
+            accelerate_use_cpu=False,
+            accelerate_config_ds_fields="",
             accelerate_gradient_accumulation_steps=1,
-        ):  # fmt: skip
+        ):
             # Without this first, each CPU rank under DeepSpeed takes itself for a world of one.
             PartialState(cpu=cpu, timeout=timeout)
             self.accelerator = Accelerator(
-                cpu=cpu and plugin is None,
+                cpu=cpu and make_plugin is None,
                 mixed_precision=config.mixed_precision,
-                deepspeed_plugin=plugin() if plugin else None,
+                deepspeed_plugin=make_plugin() if make_plugin else None,
                 step_scheduler_with_optimizer=False,
                 kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=config.find_unused_parameters)],
             )
@@ -89,23 +54,33 @@ class Ranks:
                 f"The launcher started {os.environ['WORLD_SIZE']} processes, but this one joined {self.world}. "
                 "Start them with accelerate launch, torchrun or deepspeed."
             )
+        self.generator = generator_of(self.device)
+        self.device_lags = (
+            self.device.type != "cpu"
+        )  # It works behind the host, which waits whenever it reads a number.
         # Small messages travel between hosts, so that they never make a GPU wait.
-        self.group = dist.new_group(backend="gloo", timeout=timeout) if self.world > 1 else None
+        self._hosts = dist.new_group(backend="gloo", timeout=timeout) if self.world > 1 else None
+
+    def kept_for_log(self, value: Any) -> Any:
+        """A number without its graph. It stays on a device that lags, and is read with the others at the log line."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.detach().clone() if self.device_lags else value.item()
 
     def exchange(self, numbers: Sequence[float]) -> list[list[float]]:
         """Every rank's numbers, in one collective. All ranks must give equally many."""
         rows = torch.empty(self.world, len(numbers), dtype=torch.float64)
-        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self.group)
+        dist.all_gather(list(rows), torch.tensor(numbers, dtype=torch.float64), group=self._hosts)
         return rows.tolist()
 
     def gather(self, value: Result) -> list[Result]:
         """Every rank's value."""
         values = [value] * self.world
         if self.world > 1:
-            dist.all_gather_object(values, value, group=self.group)
+            dist.all_gather_object(values, value, group=self._hosts)
         return values
 
-    def everywhere(self, work: Callable[[], Result]) -> list[Result]:
+    def on_every_rank(self, work: Callable[[], Result]) -> list[Result]:
         """Do `work` on every rank, and wait. If it fails on one, as on a full disk, it fails on all with that error."""
         result, failure = None, None
         try:
@@ -118,11 +93,12 @@ class Ranks:
                 raise SurestepError(failure)
         return [result for result, _ in results]  # type: ignore[misc]
 
-    def first(self, work: Callable[[], Result]) -> Result:
+    def on_rank0(self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0. Every rank gets its result or its error."""
-        return self.everywhere(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type,return-value]
+        return self.on_every_rank(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type,return-value]
 
     def close(self) -> None:
+        """For the end of the process."""
         if dist.is_initialized():
             self.gather(None)
             dist.destroy_process_group()

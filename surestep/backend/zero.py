@@ -1,57 +1,74 @@
-"""DeepSpeed ZeRO 1, 2 and 3."""
+"""DeepSpeed ZeRO 1, 2 and 3. Import it only through `backend/__init__.py`, which first sets DeepSpeed up."""
 
 import logging
 import math
 import os
-import socket
 import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 import torch
 import torch.distributed as dist
 from accelerate import DeepSpeedPlugin
 from accelerate.utils import convert_to_fp32, recursively_apply
 
-from ..errors import SurestepError, require
-from ..optim import Updater, full_shape
-from .plain import Backend, Shard
-from .ranks import uses_cpu
-from .zero_config import Settled, filled
+from ..data.plan import Sizes
+from ..errors import SurestepError
+from ..optim.build import Updater
+from ..storage.shards import Shard, Span
+from ..storage.tensors import full_shape
+from .base import Backend
+from .launcher import stand_in_for_a_launcher, uses_cpu
+from .model import UserModel
+from .ranks import Ranks
+from .reconcile import Reconciled, filled
 
 
-def _stand_in_for_a_launcher() -> None:
-    """DeepSpeed needs a process group even for one process."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+def join_ranks(options: Reconciled) -> Ranks:
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls.
+    if uses_cpu():  # An optional shared-memory op, which would be compiled at every first start.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    stand_in_for_a_launcher()
+    # Under ZeRO-3 the plugin makes from_pretrained build models in shards. The sizes are not known yet.
+    early = filled(options, 1, 1, int(os.environ.get("WORLD_SIZE", 1)), None)
+    ranks = Ranks(options.config, lambda: DeepSpeedPlugin(hf_ds_config=early, zero3_init_flag=options.stage == 3))
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    try:
+        deepspeed.DeepSpeedConfig(early)
+    except (ValueError, AssertionError, TypeError, deepspeed.DeepSpeedConfigError) as error:
+        raise SurestepError(f"{options.source}: DeepSpeed refuses this file. Correct it: {error}") from None
+    return ranks
 
 
 class ZeroBackend(Backend):
-    def __init__(self, settled: Settled) -> None:
-        if uses_cpu():
-            os.environ["DS_ACCELERATOR"] = "cpu"
-        self.deepspeed = require("deepspeed", "deepspeed")
-        self.deepspeed.utils.logger.setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls.
-        if uses_cpu():  # An optional shared-memory op, which would be compiled at every first start.
-            self.deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        if "LOCAL_RANK" not in os.environ:
-            _stand_in_for_a_launcher()
-        # Under ZeRO-3 the plugin makes from_pretrained build models in shards. The sizes are settled in prepare().
-        early = filled(settled, 1, 1, int(os.environ.get("WORLD_SIZE", 1)), None)
-        super().__init__(settled, lambda: DeepSpeedPlugin(hf_ds_config=early, zero3_init_flag=settled.stage == 3))
-        self.deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-        try:
-            self.deepspeed.DeepSpeedConfig(early)
-        except (ValueError, AssertionError, TypeError, self.deepspeed.DeepSpeedConfigError) as error:
-            raise SurestepError(f"{settled.source}: DeepSpeed refuses this file. Correct it: {error}") from None
-        self.dtype = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}[self.config.mixed_precision]
+    """Each rank holds and steps one stretch of the fp32 master weights."""
 
-    def prepare(self, updaters: list[Updater], batch_size: int, accumulation: int) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        options: Reconciled,
+        model: UserModel,
+        sizes: Sizes,
+        build_updaters: Callable[[], list[Updater]],
+    ) -> None:
+        self.options = options
+        self.sizes = sizes
+        self.zero_stage = options.stage
+        self.dtype = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}[options.config.mixed_precision]
+        super().__init__(ranks, options.config, model, build_updaters)
+        self.engine = self.for_eval = self.wrapped
+        self.zero = self.engine.optimizer
+        self._is_last = True
+        self.engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))  # DeepSpeed made its own.
+        if self.zero_stage < 3:
+            self._check_partitions()
+
+    def before_prepare(self) -> None:
+        updaters, sizes, accelerator = self.updaters, self.sizes, self.ranks.accelerator
         if len(updaters) > 1 or updaters[0].every > 1:
             raise SurestepError(
                 "DeepSpeed steps one optimizer in every step, so it cannot run several optimizers or an update "
@@ -64,17 +81,16 @@ class ZeroBackend(Backend):
             )
         if hasattr(next(self.model.parameters()), "_z3_optimizer") or hasattr(updaters[0].parameters[0], "_hp_mapping"):
             raise SurestepError("This model belongs to an earlier DeepSpeed run. Build it anew for a second Trainer.")
-        file = filled(self.settled, batch_size, accumulation, self.world, self._width())
+        file = filled(self.options, sizes.batch_size, sizes.accumulation, sizes.world, self._width())
         file["gradient_clipping"] = updaters[0].max_grad_norm  # DeepSpeed clips inside its own step.
-        self.accelerator.deepspeed_plugin.deepspeed_config.update(file)
-        self.accelerator.gradient_accumulation_steps = accumulation
-        super().prepare(updaters, batch_size, accumulation)
-        self.engine, self.zero = self.wrapped, self.wrapped.optimizer
-        self.engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))  # DeepSpeed made its own.
-        for parameter, shard in zip(updaters[0].parameters, self.shards(), strict=True) if self.stage < 3 else ():
-            if not torch.equal(shard.values.to(parameter).nan_to_num(), shard.pick(parameter.data).nan_to_num()):
+        accelerator.deepspeed_plugin.deepspeed_config.update(file)
+        accelerator.gradient_accumulation_steps = sizes.accumulation
+
+    def _check_partitions(self) -> None:
+        for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True):
+            if not torch.equal(shard.values.to(parameter).nan_to_num(), shard.cut_from(parameter.data).nan_to_num()):
                 raise SurestepError(
-                    f"{self.settled.source} lays {shard.name} out in a way that surestep cannot read, so exports "
+                    f"{self.options.source} lays {shard.name} out in a way that surestep cannot read, so exports "
                     "would be wrong. Start from a file in ds_configs/, and add your settings one by one."
                 )
 
@@ -97,105 +113,119 @@ class ZeroBackend(Backend):
     def cast_output(self, output: Any) -> Any:
         return convert_to_fp32(output) if self.dtype else output
 
-    def begin(self, last: bool) -> None:
-        self._last = last
-        self.engine.set_gradient_accumulation_boundary(last)
+    def begin_micro_batch(self, is_last: bool) -> None:
+        self._is_last = is_last
+        self.engine.set_gradient_accumulation_boundary(is_last)
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
-        self.engine.backward(self._contagious(loss), scale_wrt_gas=False)
-        if not self._last:
+        self.engine.backward(self.nan_unless_finite(loss), scale_wrt_gas=False)
+        if not self._is_last:
             self.engine.step()  # Only counts the micro-batch.
 
-    def update(self, updater: Updater) -> Any:
-        self.engine.step()
-        return self.read(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
+    def finish_gradients(self, updater: Updater) -> None:
+        """The last backward pass has reduced them."""
 
-    def norms(self, updater: Updater) -> dict[tuple[str, str], Any]:
+    def update(self, updater: Updater) -> float | torch.Tensor:
+        self.engine.step()
+        return (
+            self.ranks.kept_for_log(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
+        )
+
+    def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
         norms, scale = {}, self.zero.loss_scale
         for parameter, shard in zip(updater.parameters, self.shards(), strict=True):
-            norms[shard.name, "weight_norm"] = self.whole(shard, shard.values).norm()
-            norms[shard.name, "grad_norm"] = self.deepspeed.utils.safe_get_full_grad(parameter).float().norm() / scale
+            norms[shard.name, "weight_norm"] = self.join(shard, shard.values).norm()
+            norms[shard.name, "grad_norm"] = deepspeed.utils.safe_get_full_grad(parameter).float().norm() / scale
         return norms
 
     # Weights
 
     def shards(self) -> list[Shard]:
-        names, zero, shards = self.names(), self.zero, []
+        names, zero, shards = self.parameter_names(), self.zero, []
         for parameter in self.updaters[0].parameters:
             shape = full_shape(parameter)
-            if self.stage == 3:
+            if self.zero_stage == 3:
                 slot, at, room = zero.grad_position[zero.get_param_id(parameter)]
-                start = min(self.rank * room, shape.numel())
-                home, span = zero.fp32_partitioned_groups_flat[slot], (at, start, min(room, shape.numel() - start))
+                start = min(self.ranks.rank * room, shape.numel())
+                flat = zero.fp32_partitioned_groups_flat[slot]
+                span = Span(at, start, min(room, shape.numel() - start))
             elif (mapping := parameter._hp_mapping) is not None:  # type: ignore[attr-defined]
                 slot, address = mapping.param_group_index, mapping.lp_fragment_address
-                home = zero.single_partition_of_fp32_groups[slot]
-                span = (int(mapping.hp_fragment_address.start), int(address.start), int(address.numel))
+                flat = zero.single_partition_of_fp32_groups[slot]
+                span = Span(int(mapping.hp_fragment_address.start), int(address.start), int(address.numel))
             else:
-                slot, home, span = 0, zero.single_partition_of_fp32_groups[0], (0, 0, 0)
-            shards.append(Shard(names[parameter], shape, 0, slot, home, span))
+                slot, flat, span = 0, zero.single_partition_of_fp32_groups[0], Span(0, 0, 0)
+            shards.append(Shard(names[parameter], shape, 0, slot, flat, span))
         return shards
 
-    def whole(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
-        whole = torch.zeros(shard.shape, dtype=values.dtype, device=self.device)
-        shard.pick(whole).copy_(values)
+    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+        whole = torch.zeros(shard.shape, dtype=values.dtype, device=self.ranks.device)
+        shard.cut_from(whole).copy_(values)
         dist.all_reduce(whole)
-        return whole.cpu() if self.rank == 0 else torch.empty(0)
+        return whole.cpu() if self.ranks.rank == 0 else torch.empty(0)
 
-    def refresh(self) -> None:
-        if self.stage < 3:
+    def apply_shards(self) -> None:
+        if self.zero_stage < 3:
             self.zero.update_lp_params()
             return
         self.zero.empty_partition_cache()  # Small parameters stay gathered between steps, and would be stale.
         for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True):
             parameter.ds_tensor.data[: len(shard.values)].copy_(shard.values)  # type: ignore[attr-defined]
 
-    def weights(self, frozen: bool = True, trained: bool = True) -> dict[str, Any]:
+    def whole_weights(self, frozen: bool, trained: bool = True) -> dict[str, Any]:
         # Trained parameters come from the fp32 master copy, one at a time, and only rank 0 keeps them.
         shards: dict[Any, Shard] = dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
         joined: dict[int, Any] = {}  # Tied weights stay one tensor.
         weights = {}
-        for name, tensor in self.state(frozen).items():
+        for name, tensor in self.live_tensors(frozen).items():
             if not torch.is_tensor(tensor) or (tensor in shards and not trained):
                 continue
             if id(tensor) not in joined and tensor in shards:
-                joined[id(tensor)] = self.whole(shards[tensor], shards[tensor].values)
+                joined[id(tensor)] = self.join(shards[tensor], shards[tensor].values)
             elif id(tensor) not in joined:
-                with self.deepspeed.zero.GatheredParameters([tensor]):
-                    joined[id(tensor)] = tensor.detach().to("cpu", copy=True) if self.rank == 0 else torch.empty(0)
+                with deepspeed.zero.GatheredParameters([tensor]):
+                    joined[id(tensor)] = (
+                        tensor.detach().to("cpu", copy=True) if self.ranks.rank == 0 else torch.empty(0)
+                    )
             weights[name] = joined[id(tensor)]
         return weights
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         shards = dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
-        for name, tensor in self.state().items():
+        for name, tensor in self.live_tensors().items():
             if name not in weights:
                 continue
             if tensor in shards:
-                shards[tensor].values.copy_(shards[tensor].pick(weights[name]))
+                shards[tensor].values.copy_(shards[tensor].cut_from(weights[name]))
             elif hasattr(tensor, "ds_tensor"):
                 room = tensor.ds_tensor.numel()
-                mine = weights[name].reshape(-1)[self.rank * room : (self.rank + 1) * room]
+                mine = weights[name].reshape(-1)[self.ranks.rank * room : (self.ranks.rank + 1) * room]
                 tensor.ds_tensor.data[: len(mine)].copy_(mine)
             else:
                 tensor.data.copy_(weights[name])
-        self.refresh()
+        self.apply_shards()
 
     # Checkpoints: DeepSpeed's files hold what is trained, and one plain file holds the buffers and frozen weights.
 
-    def _use_plain_names(self, models: list[Any], weights: list[Any], folder: str) -> None:
-        weights[:] = [self.weights(self.saves_frozen, trained=False)]
+    def weights_for_checkpoint(self) -> dict[str, Any]:
+        return self.whole_weights(self.format.saves_frozen, trained=False)
 
-    def saving(self, write: Callable[[], None]) -> None:
+    def can_load(self, layout: Mapping[str, Any]) -> bool:
+        return layout == self.layout()
+
+    def describe_shards(self) -> list[dict[str, Any]]:
+        return [shard.describe() for shard in self.shards()]
+
+    def write_together(self, write: Callable[[], None]) -> None:
         # DeepSpeed's save has barriers inside, so a rank that fails there cannot meet the others. It leaves its
         # error in status.json and exits, which ends their wait.
         write()
-        self.gather(None)
+        self.ranks.gather(None)
 
     def save_state(self, folder: Path) -> None:
-        self.accelerator.save_state(str(folder), False, exclude_frozen_parameters=True, save_latest=False)
+        self.ranks.accelerator.save_state(str(folder), False, exclude_frozen_parameters=True, save_latest=False)
 
     def load_state(self, folder: Path) -> None:
         # The load hook sets the model's tensors from the master copy, so DeepSpeed has no module state to load.
-        self.accelerator.load_state(str(folder), load_module_strict=False, custom_load_fn=lambda src, dst: None)
+        self.ranks.accelerator.load_state(str(folder), load_module_strict=False, custom_load_fn=lambda src, dst: None)
         self.zero.clip_grad = self.updaters[0].max_grad_norm  # The checkpoint brought its own back.

@@ -3,7 +3,7 @@
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from . import Callback
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -15,11 +15,11 @@ class Clock(Callback):
 
     def on_step_end(self, trainer: "Trainer") -> None:
         config, now = trainer.config, monotonic()
-        if trainer.backend.rank:
+        if trainer.ranks.rank:
             return
         if trainer.last_checkpoint != self.saved:
             self.saved_at, self.saved = now, trainer.last_checkpoint
-        if config.time_limit and now - trainer.backend.started_at >= config.time_limit:
+        if config.time_limit and now - trainer.launch.started_at >= config.time_limit:
             trainer.stop("time_limit")
         elif config.save_minutes and now - self.saved_at >= 60 * config.save_minutes:
             trainer.save()

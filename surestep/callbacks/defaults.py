@@ -1,38 +1,44 @@
 """The callbacks that options switch on."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from . import Callback
+from ..backend import Backend
+from ..config import Config
+from .base import Callback
 from .best import Best
 from .clock import Clock
 from .early_stop import EarlyStop
-from .ema import EMA
 from .final_test import FinalTest
 from .flops import Flops
 from .layer_norms import LayerNorms
 from .mirror import Mirror
+from .monitor import Monitor
 from .plateau import Plateau
 from .profiler import Profiler
 from .sampling import Sampling
 from .scheduled_values import ScheduledValues
 from .snapshots import Snapshots
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
+
+def needed_at_setup(config: Config, train_dataset: Any) -> list[Callback]:
+    """Those that act before the run looks for a checkpoint."""
+    return [Mirror(config.mirror)] if config.mirror and train_dataset is not None else []
 
 
-def built_in(trainer: "Trainer", sample_fn: Callable[..., Any] | None) -> list[Callback]:
-    config = trainer.config
+def built_in(
+    backend: Backend, val_dataset: Any, test_dataset: Any, sample_fn: Callable[..., Any] | None
+) -> list[Callback]:
+    config = backend.config
     callbacks: list[Callback] = []
-    if config.enable_ema:
-        callbacks.append(EMA(trainer.backend))
-    if trainer.train_dataset is None:
-        return callbacks
-    if config.monitor or (trainer.val_dataset is not None and config.eval_strategy != "none"):
-        callbacks.append(Best(trainer))
+    for updater in backend.updaters:
+        if updater.plateau is not None:
+            monitor = Monitor(config, val_dataset)
+            callbacks.append(Plateau(monitor, updater.key("Plateau"), updater.scheduler, **updater.plateau))
+    if config.monitor or (val_dataset is not None and config.eval_strategy != "none"):
+        callbacks.append(Best(Monitor(config, val_dataset)))
     if config.patience:
-        callbacks.append(EarlyStop(trainer, config.min_delta))
+        callbacks.append(EarlyStop(Monitor(config, val_dataset), config.min_delta))
     if config.schedules:
         callbacks.append(ScheduledValues())
     if sample_fn:
@@ -47,17 +53,6 @@ def built_in(trainer: "Trainer", sample_fn: Callable[..., Any] | None) -> list[C
         callbacks.append(Snapshots(config.snapshot_step))
     if config.time_limit or config.save_minutes:
         callbacks.append(Clock())
-    if trainer.test_dataset is not None:
-        callbacks.append(FinalTest(trainer.test_dataset))
-    if config.mirror:
-        callbacks.append(Mirror(config.mirror))
+    if test_dataset is not None:
+        callbacks.append(FinalTest(test_dataset))
     return callbacks
-
-
-def for_optimizers(trainer: "Trainer") -> list[Callback]:
-    """Those that can be made only once the optimizers exist."""
-    return [
-        Plateau(trainer, updater.key("Plateau"), updater.scheduler, **updater.plateau)
-        for updater in trainer.updaters
-        if updater.plateau is not None and trainer.train_dataset is not None
-    ]

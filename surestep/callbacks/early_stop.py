@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import Callback
+from .base import Callback
 from .monitor import Monitor
 
 if TYPE_CHECKING:
@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 class Stagnation(Callback):
     """Counts the monitored figures in a row that were no better than the best before them."""
 
-    def __init__(self, trainer: "Trainer", margin: float) -> None:
-        self.monitor, self.margin = Monitor(trainer), margin
+    def __init__(self, monitor: Monitor, margin: float) -> None:
+        self.monitor = monitor
+        self.margin = margin
         self.best: float | None = None
         self.bad = 0
 

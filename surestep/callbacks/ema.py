@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..backend import Backend
-from . import Callback
+from ..backend.swap import swapped_shards
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
 class EMA(Callback):
+    """Owns the average, from the start of training on."""
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.average: list[torch.Tensor] = []
@@ -28,7 +31,7 @@ class EMA(Callback):
         self._start()
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        config, step = trainer.config, trainer.train_state["step"]
+        config, step = trainer.config, trainer.progress.step
         if step % config.ema_interval == 0:
             decay = min(config.ema_decay, (1 + step) / (config.ema_warmup + step)) ** config.ema_interval
             torch._foreach_lerp_(self.average, [values.float() for values in self.live], 1 - decay)
@@ -40,7 +43,7 @@ class EMA(Callback):
             return
         self.in_use = True
         try:
-            with self.backend.using(self.average):
+            with swapped_shards(self.backend, self.average):
                 yield
         finally:
             self.in_use = False
@@ -49,10 +52,10 @@ class EMA(Callback):
         # Whole tensors by name, so that any layout can take them back.
         self._start()
         return {
-            shard.name: self.backend.whole(shard, mean) for shard, mean in zip(self.shards, self.average, strict=True)
+            shard.name: self.backend.join(shard, mean) for shard, mean in zip(self.shards, self.average, strict=True)
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._start()
         for shard, mean in zip(self.shards, self.average, strict=True):
-            mean.copy_(shard.pick(state[shard.name]) if shard.name in state else shard.values)
+            mean.copy_(shard.cut_from(state[shard.name]) if shard.name in state else shard.values)

@@ -2,11 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .. import files
-from ..checkpoint import RECORD
-from ..export import describe
-from ..loggers.jsonl import finite
-from . import Callback
+from ..storage.files import finite
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -20,15 +17,15 @@ class FinalTest(Callback):
         if not trainer.finished:
             return
         # The figures are kept with the weights that earned them, which also says that the test is done.
-        folder = trainer.best_folder() or trainer.work_dir / "final"
-        record = trainer.backend.first(lambda: files.read_json(folder / RECORD))
+        folder = trainer.folder.best() or trainer.work_dir / "final"
+        record = trainer.folder.export_record(folder.name)
         known = {key: value for key, value in record["figures"].items() if key.startswith("test/")}
         if known and record.get("tested") == _identity(self.dataset):
-            trainer.figures |= {key: value for key, value in known.items() if value is not None}
+            trainer.figures.update({key: value for key, value in known.items() if value is not None})
             return
         record["figures"] |= finite({f"test/{key}": value for key, value in trainer.test(self.dataset).items()})
         record["tested"] = _identity(self.dataset)
-        trainer.backend.first(lambda: describe(trainer, folder, record))
+        trainer.ranks.on_rank0(lambda: trainer.exporter.describe(folder, record))
 
 
 def _identity(dataset: Any) -> str:

@@ -6,8 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..optim import full_shape
-from . import Callback
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -26,24 +25,23 @@ PEAKS = {
 
 
 def _known_peak(trainer: "Trainer") -> float | None:
-    if trainer.backend.device.type != "cuda" or trainer.config.mixed_precision == "no":
+    if trainer.ranks.device.type != "cuda" or trainer.config.mixed_precision == "no":
         return None
     return next((peak for part, peak in PEAKS.items() if part in torch.cuda.get_device_name()), None)
 
 
 class Flops(Callback):
     def on_step_end(self, trainer: "Trainer") -> None:
-        step, meter = trainer.stepper.step, trainer.speedometer
-        if meter.flops_each is not None or not step.micro_batches:
+        step, throughput = trainer.stepper.step, trainer.stepper.throughput
+        if throughput.flops_each is not None or not step.micro_batches:
             return
         # Counted in a forward pass of its own, because counting changes the kernels, and so the bits.
         micro, fast_path = step.micro_batches[0], torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)  # Fused kernels are not counted.
         with trainer.evaluating(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            trainer.objective.call(trainer.backend.for_eval, trainer.feed.on_device(micro.batch))
+            trainer.evaluator.forward(trainer.feed.place(micro.batch))
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        sizes = [(full_shape(parameter).numel(), parameter.requires_grad) for parameter in trainer.model.parameters()]
         # The backward pass costs one forward for the activations, and one for the weights that are trained.
-        passes = 2 + sum(size for size, trained in sizes if trained) / sum(size for size, _ in sizes)
-        meter.flops_each = passes * counter.get_total_flops() / (micro.padded or len(micro.items) or 1)
-        meter.peak_tflops = trainer.config.peak_tflops or _known_peak(trainer)
+        passes = 2 + trainer.get_model_param_count(trainable_only=True) / trainer.get_model_param_count()
+        throughput.flops_each = passes * counter.get_total_flops() / (micro.padded or len(micro.items) or 1)
+        throughput.peak_tflops = trainer.config.peak_tflops or _known_peak(trainer)

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from .. import checkpoint, files
-from ..checkpoint import RECORD, SHARDS, STATE
+from ..config.secrets import redacted
 from ..errors import SurestepError
-from ..loggers import WrappedLogger
-from ..loggers.jsonl import METRICS
-from ..record import redacted
-from . import Callback
+from ..messages import WrappedLogger
+from ..storage import checkpoint, files
+from ..storage.checkpoint import RECORD, SHARDS, STATE
+from ..storage.files import METRICS
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -28,6 +28,8 @@ LOOSE_FILES = ("run.json", METRICS)
 
 
 class Mirror(Callback):
+    """Owns the copy of one run at one URL."""
+
     def __init__(self, url: str, attempts: int = 4, pause: float = 1.0, **storage_options: Any) -> None:
         """The pause between two attempts starts at `pause` seconds, and doubles."""
         import fsspec
@@ -42,13 +44,13 @@ class Mirror(Callback):
 
     def on_setup(self, trainer: "Trainer") -> None:
         self.work_dir, self.config = trainer.work_dir, trainer.config
-        trainer.saver.after_commit.append(lambda folder: self._upload(folder, ["best"]))
+        trainer.folder.after_commit.append(lambda folder: self._upload(folder, ["best"]))
         if trainer.train_dataset is not None and not isinstance(self.config.resume, str):
-            with trainer.run.held():
-                trainer.backend.first(self._fetch)
+            with trainer.folder.held():
+                trainer.ranks.on_rank0(self._fetch)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if trainer.backend.rank == 0 and trainer.last_checkpoint:
+        if trainer.ranks.rank == 0 and trainer.last_checkpoint:
             self._upload(trainer.last_checkpoint, ["best", "final"])
 
     def _retried(self, what: str, work: Callable[[], Any]) -> Any:

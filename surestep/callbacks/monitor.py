@@ -3,27 +3,26 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
+from ..config import Config
+from ..data.datasets import named_sets
 from ..errors import SurestepError, did_you_mean
-from ..evaluation import named_sets
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
 
 LOWER = {"loss", "perplexity", "ppl", "error", "err", "mae", "mse", "rmse", "wer", "cer", "nll", "fid", "distance"}
 HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "iou", "psnr", "reward"}
 
 
 class Monitor:
-    def __init__(self, trainer: "Trainer") -> None:
-        config = trainer.config
+    """Knows the figure's full name, and which way is better."""
+
+    def __init__(self, config: Config, val_dataset: Any) -> None:
         name = re.sub(r"^(eval|train)_", r"\1/", config.monitor or "loss")
         # Among several validation sets, a bare name means the first one's figure.
-        first = next(iter(named_sets(trainer.val_dataset)), "") if "/" not in name else ""
+        first = next(iter(named_sets(val_dataset)), "") if "/" not in name else ""
         self.key = name if name.startswith(("eval/", "train/")) else f"eval/{first}{name}"
         self.prefix = self.key[: self.key.index("/") + 1]
-        if self.prefix == "eval/" and (trainer.val_dataset is None or config.eval_strategy == "none"):
+        if self.prefix == "eval/" and (val_dataset is None or config.eval_strategy == "none"):
             raise SurestepError(
                 f'The monitored figure is "{self.key}", but this run has no eval. '
                 "Give a validation set and an eval_strategy, or set monitor to train/loss."

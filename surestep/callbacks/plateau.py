@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from ..loggers import WrappedLogger
-from ..schedules import Schedule
+from ..messages import WrappedLogger
+from ..optim.schedules import Schedule
 from .early_stop import Stagnation
+from .monitor import Monitor
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -15,15 +16,18 @@ log = WrappedLogger(__name__)
 class Plateau(Stagnation):
     def __init__(
         self,
-        trainer: "Trainer",
+        monitor: Monitor,
         name: str,
         schedule: Schedule,
         factor: float = 0.1,
         patience: int = 10,
         threshold: float = 0.0,
     ) -> None:
-        super().__init__(trainer, threshold)
-        self.name, self.schedule, self.factor, self.patience = name, schedule, factor, patience
+        super().__init__(monitor, threshold)
+        self.name = name
+        self.schedule = schedule
+        self.factor = factor
+        self.patience = patience
 
     def act(self, trainer: "Trainer") -> None:
         if self.bad > self.patience:  # As in torch's ReduceLROnPlateau.

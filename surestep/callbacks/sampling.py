@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import Callback
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -15,5 +15,5 @@ class Sampling(Callback):
 
     def on_eval_end(self, trainer: "Trainer") -> None:
         # Still inside evaluating(), which puts modes, weights and generators back.
-        if trainer.train_state["step"] >= trainer.config.sample_from_step:
+        if trainer.progress.step >= trainer.config.sample_from_step:
             trainer.log(self.sample_fn(trainer) or {}, "sample")

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..config import ValueSchedule
+from ..config.options import ValueSchedule
 from ..errors import SurestepError
-from ..optim import plain_name
-from ..schedules import DECAYS
-from . import Callback
+from ..optim.schedules import DECAYS
+from ..storage.tensors import plain_name
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -48,7 +48,7 @@ def _setters(trainer: "Trainer", target: str) -> list[Callable[[float], Any]]:
                 updater.optimizer,
                 index,
             )
-            for updater in trainer.updaters
+            for updater in trainer.backend.updaters
             for index, group in enumerate(updater.settings)
             if isinstance(group.get(path), int | float) and not (path == "weight_decay" and group.get("undecayed"))
         ]
@@ -74,6 +74,6 @@ class ScheduledValues(Callback):
 
     def on_step_start(self, trainer: "Trainer") -> None:
         for target, schedule in trainer.config.schedules.items():
-            value = trainer.extra_figures[target] = value_at(schedule, trainer.train_state[schedule.by])
+            value = trainer.stepper.meter.extras[target] = value_at(schedule, trainer.train_state[schedule.by])
             for setter in self.setters[target]:
                 setter(value)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from . import Callback
+from .base import Callback
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -13,5 +13,5 @@ class Snapshots(Callback):
         self.every = every
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        if (step := trainer.train_state["step"]) % self.every == 0:
+        if (step := trainer.progress.step) % self.every == 0:
             trainer.export(trainer.work_dir / "snapshots" / f"step_{step}")

@@ -1,10 +1,9 @@
 """Where figures and messages go."""
 
+from ..messages import WrappedLogger
 from .base import Logger
-from .hub import Loggers
 from .media import Audio, Histogram, Image
-from .messages import WrappedLogger
 from .tensorboard import TensorBoardLogger
 from .wandb import WandbLogger
 
-__all__ = ["Audio", "Histogram", "Image", "Logger", "Loggers", "TensorBoardLogger", "WandbLogger", "WrappedLogger"]
+__all__ = ["Audio", "Histogram", "Image", "Logger", "TensorBoardLogger", "WandbLogger", "WrappedLogger"]

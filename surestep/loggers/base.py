@@ -1,14 +1,9 @@
 """The interface of a logger."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from .media import loggable
-
-
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
 
 
 def keyed(items: Mapping[str, Any], prefix: str | None) -> dict[str, Any]:

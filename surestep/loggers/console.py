@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..messages import WrappedLogger, printable, terminal
 from .jsonl import line
-from .messages import WrappedLogger, printable, terminal
 
 log = WrappedLogger(__name__)
 
@@ -16,11 +16,13 @@ SHORT = {"examples_per_second": "examples/s", "tokens_per_second": "tokens/s", "
 
 
 class Console:
+    """Owns the progress bars, and shows each logged line in the chosen style. Only rank 0 shows anything."""
+
     def __init__(self, style: str, rank: int) -> None:
         style = ("bar" if sys.stdout.isatty() else "plain") if style == "auto" else style
         terminal.all_to_stderr = style == "json"
         self.style = style if rank == 0 else "none"
-        self.bar: Any = None
+        self.bar: tqdm[Any] | None = None
         self.total = 0
 
     @contextmanager
@@ -60,10 +62,6 @@ class Console:
 
 
 def _rounded(value: float) -> str:
-    return (
-        f"{value:.0f}"
-        if abs(value) >= 1000 or isinstance(value, int)
-        else f"{value:.4f}"
-        if 0.1 <= abs(value) < 10
-        else f"{value:.4g}"
-    )
+    if abs(value) >= 1000 or isinstance(value, int):
+        return f"{value:.0f}"
+    return f"{value:.4f}" if 0.1 <= abs(value) < 10 else f"{value:.4g}"

@@ -4,38 +4,46 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..backend import Ranks
+from ..config import Config
 from ..errors import SurestepError, require
+from ..messages import WrappedLogger
+from ..state import Progress
+from ..storage.files import METRICS
 from .base import keyed
-from .jsonl import METRICS, MetricsFile
+from .console import Console
+from .jsonl import MetricsFile
 from .media_files import MediaFiles
-from .messages import WrappedLogger
 from .tensorboard import TensorBoardLogger
 from .wandb import WandbLogger
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
 
 log = WrappedLogger(__name__)
 
 
 class Loggers:
-    def __init__(self, trainer: "Trainer", own: Sequence[Any]) -> None:
-        self.trainer, self.own = trainer, list(own)
-        if wrong := [
-            logger for logger in own if not callable(getattr(logger, "log", None)) or isinstance(logger, type)
-        ]:
-            raise SurestepError(f"loggers holds {wrong[0]!r}, which is not an object with log(items, step, prefix).")
+    """Owns the console and the open loggers, which live on rank 0. `own` are the user's."""
+
+    def __init__(self, config: Config, ranks: Ranks, progress: Progress, own: Sequence[Any]) -> None:
+        for logger in own:
+            if not callable(getattr(logger, "log", None)) or isinstance(logger, type):
+                raise SurestepError(f"loggers holds {logger!r}, which is not an object with log(items, step, prefix).")
+        self.config = config
+        self.ranks = ranks
+        self.progress = progress
+        self.own = list(own)
+        self.console = Console(config.progress, ranks.rank)
+        self._wandb_id: str | None = None  # Known once the run has been launched.
         self.all: list[Any] = []
         self.metrics: MetricsFile | None = None
         self._open = False
         self._reported: set[tuple[type, str]] = set()
-        if "wandb" in trainer.config.log_to:
+        if "wandb" in config.log_to:
             require("wandb", "wandb")
 
     def _start(self, keep_to: int | None) -> None:
-        trainer, config, work_dir = self.trainer, self.trainer.config, self.trainer.work_dir
+        config, work_dir = self.config, Path(self.config.work_dir)
         self.metrics = MetricsFile(work_dir / METRICS, keep_to)
         if "tensorboard" in config.log_to:
             folder = Path(config.tb_logdir) / work_dir.resolve().name if config.tb_logdir else work_dir / "tensorboard"
@@ -45,21 +53,21 @@ class Loggers:
                 settings = {
                     key: getattr(config, f"wandb_{key}") for key in ("project", "entity", "name", "notes", "tags")
                 }
-                self.all.append(WandbLogger(work_dir, id=trainer.run.record["wandb_id"], **settings))
+                self.all.append(WandbLogger(work_dir, id=self._wandb_id, **settings))
             except Exception as error:
                 raise SurestepError(
                     f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
                 ) from None
         self.all += [MediaFiles(work_dir / "media"), *self.own]
-        if keep_to is not None:
-            self._each("log_config", json.loads(json.dumps(trainer.run.config(), default=str)))
 
     @contextmanager
-    def opened(self, keep_to: int | None) -> Iterator[None]:
-        """Loggers live on rank 0. What earlier launches wrote after step `keep_to` is withdrawn."""
+    def opened(self, keep_to: int, record: Mapping[str, Any]) -> Iterator[None]:
+        """For the run whose run.json is `record`. What earlier launches wrote after step `keep_to` is withdrawn."""
+        self._wandb_id = record["wandb_id"]
         try:
             self._open = True
-            self.trainer.backend.first(lambda: self._start(keep_to))
+            self.ranks.on_rank0(lambda: self._start(keep_to))
+            self._each("log_config", json.loads(json.dumps(record["config"], default=str)))
             yield
         finally:
             self._close()
@@ -88,7 +96,7 @@ class Loggers:
             self._call(logger, method, *arguments)
 
     def log_model(self, folder: Path) -> None:
-        if self.trainer.config.wandb_log_model and folder.exists():
+        if self.config.wandb_log_model and folder.exists():
             self._each("log_model", folder)
 
     def flush(self) -> None:
@@ -96,17 +104,16 @@ class Loggers:
 
     def log(self, items: Mapping[str, Any], prefix: str | None) -> dict[str, float]:
         """Returns the numbers among `items`, by their full names."""
-        trainer = self.trainer
-        step, epoch = trainer.train_state["step"], trainer.train_state["epoch"]
+        step, epoch = self.progress.step, self.progress.epoch
         items = keyed(items, None)
         numbers = {key: value for key, value in keyed(items, prefix).items() if isinstance(value, int | float)}
-        trainer.figures |= numbers
-        if trainer.backend.rank == 0 and items:
+        self.progress.figures.update(numbers)
+        if self.ranks.rank == 0 and items:
             # After train(), figures still belong to the run. Before it, the folder is not ours to write to.
-            with self._reopened() if trainer.run.record and not self._open else nullcontext():
+            with self._reopened() if self._wandb_id and not self._open else nullcontext():
                 if numbers:
                     if prefix != "layers":  # Too many for a terminal.
-                        self._call(trainer.console, "show", numbers, step, epoch, prefix)
+                        self._call(self.console, "show", numbers, step, epoch, prefix)
                     self._call(self.metrics, "write", numbers, step, epoch)
                 self._each("log", items, step, prefix)
         return numbers

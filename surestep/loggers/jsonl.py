@@ -6,14 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import sync
-
-METRICS = "metrics.jsonl"
-
-
-def finite(numbers: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN, and strict readers refuse a file that holds one."""
-    return {key: value if math.isfinite(value) else None for key, value in numbers.items()}
+from ..storage.files import finite, sync
 
 
 def line(numbers: Mapping[str, Any], step: int, epoch: float) -> str:
@@ -21,6 +14,8 @@ def line(numbers: Mapping[str, Any], step: int, epoch: float) -> str:
 
 
 class MetricsFile:
+    """Owns the open metrics.jsonl."""
+
     def __init__(self, path: Path, keep_to: int | None) -> None:
         """With `keep_to`, lines of later steps go: those steps were lost, and will be trained again."""
         if keep_to is not None and path.exists():

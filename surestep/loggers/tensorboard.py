@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .base import Logger, keyed, rank
+from ..messages import rank
+from .base import Logger, keyed
 from .media import Audio, Histogram, Image
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from uuid import uuid4
 
 from ..errors import require
-from .base import Logger, keyed, rank
+from ..messages import rank
+from .base import Logger, keyed
 from .media import Audio, Histogram, Image
 
 

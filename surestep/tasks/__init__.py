@@ -1,4 +1,4 @@
-"""A task hands the engine a model and data. Tasks never import the engine."""
+"""A task hands the engine a model and data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from ..options import Count, Place, Positive, Several, Share, word
+from ..config.types import Count, Place, Positive, Several, Share, word
 
 TrainData = Annotated[Place | None, "A file, folder, glob, saved datasets folder or Hub name. Required for training."]
 ValData = Annotated[Place | dict[str, Place] | None, "The same for eval, or several: name=file name=file."]

@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-import recipes
 from safetensors.torch import load_file
 
+import recipes
 import toys
 
 

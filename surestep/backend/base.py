@@ -1,0 +1,177 @@
+"""What a back end must do, and the little that all of them do alike."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..config import Config
+from ..optim.build import Updater
+from ..storage.shards import WEIGHTS, Shard, load_mapped
+from ..storage.tensors import plain_name
+from .buffers import broadcast_buffers, saved_buffers
+from .model import UserModel, compile_in_place
+from .ranks import Ranks
+
+
+class Backend(ABC):
+    """Owns the prepared model and optimizers: how gradients become an update, and where each weight lies."""
+
+    zero_stage = 0
+    for_eval: torch.nn.Module  # What to call for a forward pass that no backward pass follows.
+
+    def __init__(
+        self, ranks: Ranks, config: Config, model: UserModel, build_updaters: Callable[[], list[Updater]]
+    ) -> None:
+        self.ranks = ranks
+        self.config = config
+        self.model = model.module
+        self.format = model.format
+        self.shard_model()
+        self.updaters = build_updaters()  # Only now: an optimizer holds tensors that sharding may replace.
+        self.before_prepare()
+        if config.compile:
+            compile_in_place(model.given, config.compile)
+        pairs = [part for updater in self.updaters for part in (updater.optimizer, updater.scheduler)]
+        prepared = ranks.accelerator.prepare(model.given, *pairs)
+        self.wrapped = prepared[0]
+        self.optimizers = prepared[1::2]
+        self.schedulers = prepared[2::2]
+        self.scaler: torch.amp.GradScaler | None = ranks.accelerator.scaler
+        ranks.accelerator.register_save_state_pre_hook(self._save_under_plain_names)
+        ranks.accelerator.register_load_state_pre_hook(self._load_under_plain_names)
+        self._shared_buffers = saved_buffers(self.model) if ranks.world > 1 else []
+        broadcast_buffers(self.model, self._shared_buffers, ranks.device)
+
+    def shard_model(self) -> None:  # noqa: B027
+        """For a back end that replaces the model's parameters."""
+
+    def before_prepare(self) -> None:  # noqa: B027
+        """Refuse what this back end cannot run, and set the Accelerator up for the rest."""
+
+    def training(self) -> AbstractContextManager[None]:
+        """Around the loop."""
+        return nullcontext()
+
+    # A step
+
+    def cast_inputs(self, batch: Any) -> Any:
+        return batch
+
+    def cast_output(self, output: Any) -> Any:
+        return output
+
+    @abstractmethod
+    def begin_micro_batch(self, is_last: bool) -> None:
+        """Gradients are reduced once a step, with its last micro-batch."""
+
+    @abstractmethod
+    def backward(self, loss: torch.Tensor, updater: Updater) -> None:
+        """Add to the gradients. A loss that is not finite must make every rank skip the update."""
+
+    @abstractmethod
+    def finish_gradients(self, updater: Updater) -> None:
+        """After this, the gradients are those of the whole step, and not yet clipped."""
+
+    @abstractmethod
+    def update(self, updater: Updater) -> float | torch.Tensor:
+        """Clip and step, unless the gradient is not finite. Returns the gradient's norm."""
+
+    @abstractmethod
+    def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
+        """Each parameter's "weight_norm" and "grad_norm", before the update."""
+
+    def end_step(self) -> None:
+        if self._shared_buffers:
+            broadcast_buffers(self.model, self._shared_buffers, self.ranks.device)
+
+    def nan_unless_finite(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss, with a NaN gradient if it is not finite. The reduction carries that to every rank."""
+        if self.ranks.device_lags:
+            return loss * (loss.detach() * 0 + 1)
+        return loss if math.isfinite(loss.item()) else loss * math.nan
+
+    # Weights
+
+    @abstractmethod
+    def shards(self) -> list[Shard]:
+        """This rank's part of each trained parameter."""
+
+    @abstractmethod
+    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+        """All ranks' `values` for one parameter, as one tensor. Rank 0's result counts."""
+
+    @abstractmethod
+    def apply_shards(self) -> None:
+        """Make the model compute with what the shards now hold."""
+
+    @abstractmethod
+    def whole_weights(self, frozen: bool) -> dict[str, Any]:
+        """The state dict with whole tensors. Rank 0's result counts."""
+
+    @abstractmethod
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Load those of the model's tensors that `weights` has."""
+
+    def parameter_names(self) -> dict[torch.Tensor, str]:
+        return {parameter: plain_name(name) for name, parameter in self.model.named_parameters()}
+
+    def live_tensors(self, frozen: bool = True) -> dict[str, Any]:
+        """The model's state dict as it is, sharded or not."""
+        return {
+            plain_name(name): tensor
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if frozen or not isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+        }
+
+    # Checkpoints
+
+    @abstractmethod
+    def weights_for_checkpoint(self) -> dict[str, Any]:
+        """What goes into the one plain file of weights."""
+
+    @abstractmethod
+    def save_state(self, folder: Path) -> None:
+        """Write this rank's files."""
+
+    @abstractmethod
+    def load_state(self, folder: Path) -> None:
+        """Load files for which `can_load` holds. convert.py loads any others."""
+
+    @abstractmethod
+    def can_load(self, layout: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint of that layout has the files that this one would write."""
+
+    @abstractmethod
+    def write_together(self, write: Callable[[], None]) -> None:
+        """Have every rank call `write`, and wait for all."""
+
+    @abstractmethod
+    def describe_shards(self) -> list[dict[str, Any]]:
+        """Where each parameter lies in this rank's files."""
+
+    def layout(self) -> dict[str, Any]:
+        return {
+            "world": self.ranks.world,
+            "zero_stage": self.zero_stage,
+            "precision": self.config.mixed_precision,
+            "groups": [updater.group_sizes for updater in self.updaters],
+        }
+
+    @property
+    def layout_in_words(self) -> str:
+        processes = "1 process" if self.ranks.world == 1 else f"{self.ranks.world} processes"
+        if self.zero_stage:
+            return f"{processes}, ZeRO-{self.zero_stage}"
+        return processes if self.ranks.world == 1 else f"{processes}, DDP"
+
+    def _save_under_plain_names(self, models: list[Any], weights: list[Any], folder: str) -> None:
+        weights[:] = [self.weights_for_checkpoint()]
+
+    def _load_under_plain_names(self, models: list[Any], folder: str) -> None:
+        models.clear()
+        self.load_weights(load_mapped(Path(folder) / WEIGHTS))

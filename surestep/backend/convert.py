@@ -1,0 +1,57 @@
+"""Loading a checkpoint that any layout wrote into the layout that runs now."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..messages import WrappedLogger
+from ..optim.build import Updater
+from ..storage.shards import SavedTensors, Shard, load_mapped, numbered
+from .base import Backend
+
+log = WrappedLogger(__name__)
+
+
+def restore(backend: Backend, folder: Path, layout: Mapping[str, Any]) -> None:
+    ranks, saved = backend.ranks, SavedTensors(folder)
+    saved_shards = saved.by_rank[ranks.rank] if ranks.rank < len(saved.by_rank) else []
+    if all(ranks.gather(backend.can_load(layout) and saved_shards == backend.describe_shards())):
+        backend.load_state(folder)
+    else:
+        log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_in_words}.")
+        backend.load_weights(saved)
+        load_moments(saved, backend.shards(), backend.updaters)
+        for index, updater in enumerate(backend.updaters):
+            updater.scheduler.load_state_dict(load_mapped(numbered(folder, "scheduler", index)))
+    for updater in backend.updaters:
+        updater.reapply_settings()
+
+
+def load_moments(saved: SavedTensors, shards: Sequence[Shard], updaters: Sequence[Updater]) -> None:
+    """Give each optimizer the saved state of the shards that it steps."""
+    for shard in shards:
+        if shard.span is not None and not shard.span.size:
+            continue
+        updater, stepped = updaters[shard.optimizer], shard.tensor
+        for key, value in saved.moments(shard.name).items():
+            state = updater.optimizer.state[stepped]
+            if not torch.is_tensor(value):
+                state[key] = value
+            elif key == "step" or (value.ndim == 0 and (len(shard.shape) or key in ("mu_product", "eta", "mu"))):
+                # A fused kernel wants its step count beside the weights, and any other on the host.
+                settings = updater.settings[0]
+                state[key] = value.to(
+                    stepped.device if settings.get("fused") or settings.get("capturable") else "cpu", copy=True
+                )
+            elif shard.span is None:
+                state[key] = (
+                    torch.empty_like(stepped).copy_(value)
+                    if value.shape == stepped.shape
+                    else value.to(stepped, copy=True)
+                )
+            else:
+                if key not in state:
+                    state[key] = torch.zeros_like(stepped)
+                shard.within(state[key]).copy_(shard.cut_from(value))

@@ -1,0 +1,66 @@
+"""What is done to the user's model before it is wrapped: unwrapping, gradient checkpointing and compiling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from ..config import Config
+from ..errors import SurestepError, did_you_mean
+from ..storage.model_format import ModelFormat, format_of
+
+
+@dataclass(frozen=True)
+class UserModel:
+    given: torch.nn.Module  # It may be torch.compile's wrapper around `module`.
+    module: torch.nn.Module
+    format: ModelFormat
+
+
+def take_model(model: Any, config: Config) -> UserModel:
+    """Check the model, and undo what an earlier Trainer's `prepare` left on it."""
+    if not isinstance(model, torch.nn.Module):
+        raise SurestepError(f"model is a {type(model).__name__}, but should be a torch.nn.Module.")
+    given = model.module if isinstance(model, DistributedDataParallel) else model
+    module = getattr(given, "_orig_mod", given)
+    for each in (given, module):
+        vars(each).pop("_is_accelerate_prepared", None)
+        if "_original_forward" in vars(each):
+            each.forward = vars(each).pop("_original_forward")
+    if config.gradient_checkpointing and not _checkpoint_gradients(module):
+        raise SurestepError(
+            "gradient_checkpointing found no blocks in the model. Keep its layers in an nn.ModuleList or "
+            "nn.Sequential, or call torch.utils.checkpoint in its forward."
+        )
+    return UserModel(given, module, format_of(module))
+
+
+def compile_in_place(model: torch.nn.Module, option: bool | str) -> None:
+    """In place, so that no tensor's name changes."""
+    name = "inductor" if option is True else str(option)
+    if name not in (known := torch.compiler.list_backends(())):
+        raise SurestepError(f'compile is "{name}", but should be true, false or a back end.{did_you_mean(name, known)}')
+    model.compile(backend=name)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
+
+
+def _checkpoint_gradients(module: Any) -> bool:
+    """Recompute activations block by block: a transformers model's layers, or the items of the outermost lists."""
+    if getattr(module, "supports_gradient_checkpointing", False):
+        module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        return True
+    if not isinstance(module, torch.nn.ModuleList | torch.nn.Sequential):
+        return sum(_checkpoint_gradients(child) for child in module.children()) > 0
+    for block in module:
+        if next(block.parameters(), None) is not None and getattr(block.forward, "func", None) is not _recomputed:
+            block.forward = partial(_recomputed, block.forward)
+    return len(module) > 0

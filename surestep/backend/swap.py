@@ -1,0 +1,68 @@
+"""Running the model with other weights for a while: the EMA's, or those of an export."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import SurestepError
+from ..storage.tensors import bare_name
+from ..storage.weights import read_weights
+from .base import Backend
+
+
+@contextmanager
+def swapped_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Run with one other tensor for each shard, and then put the real ones back."""
+    live = [shard.values for shard in backend.shards()]
+    real = [values.to("cpu", copy=True) for values in live]
+
+    def fill(sources: Sequence[torch.Tensor]) -> None:
+        for values, source in zip(live, sources, strict=True):
+            values.copy_(source)
+        backend.apply_shards()
+
+    try:
+        fill(others)
+        yield
+    finally:
+        fill(real)
+
+
+def matched_weights(backend: Backend, source: Path) -> dict[str, Any]:
+    """The weights that `source` holds for this very model, under its live names. All trained ones must be there."""
+    found = read_weights(source, adapter=not backend.format.saves_frozen, averaged=True)
+    theirs = {bare_name(name): name for name in found}
+    live = backend.live_tensors()
+    # By the tensor, because tied weights may be stored under one of their names.
+    by_tensor = {id(live[name]): found[theirs[bare_name(name)]] for name in live if bare_name(name) in theirs}
+    weights = {name: by_tensor[id(tensor)] for name, tensor in live.items() if id(tensor) in by_tensor}
+    wrong = [shard.name for shard in backend.shards() if getattr(weights.get(shard.name), "shape", None) != shard.shape]
+    if wrong:
+        raise SurestepError(
+            f"{source} does not fit the model: {', '.join(wrong[:3])} ({len(wrong)} in all) is missing or has another "
+            "shape. Give the options that built the model then."
+        )
+    return weights
+
+
+@contextmanager
+def weights_from(backend: Backend, source: Path) -> Iterator[None]:
+    """Run with the trained weights and buffers of `source`, and then put the model's own back."""
+    weights = matched_weights(backend, source)
+    buffers = {
+        name: tensor
+        for name, tensor in backend.live_tensors().items()
+        if name in weights and not isinstance(tensor, torch.nn.Parameter)
+    }
+    own = {name: buffer.clone() for name, buffer in buffers.items()}
+    try:
+        for name, buffer in buffers.items():
+            buffer.copy_(weights[name])
+        with swapped_shards(backend, [shard.cut_from(weights[shard.name]) for shard in backend.shards()]):
+            yield
+    finally:
+        for name, buffer in buffers.items():
+            buffer.copy_(own[name])

@@ -1,0 +1,36 @@
+"""The command line: read the options, and run the one command that they ask for."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..startup import importing
+from .errors import reporting_errors
+from .flags import parse
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    with reporting_errors():
+        with importing():
+            request = parse(words)
+            # Only now, so that --help and a mistyped flag do not wait for torch.
+            from .build import build_trainer
+            from .check_resume import check_resume
+            from .dry_run import dry_run
+            from .eval_only import eval_only
+
+        command = request.command
+        if command.check_resume:
+            raise SystemExit(0 if check_resume(words, Path(request.config.work_dir)) else 1)
+        if command.dry_run or command.eval_only:
+            request.config = request.config.changed({"mirror": None})
+        trainer = build_trainer(request)
+        if command.dry_run:
+            dry_run(trainer)
+        elif command.eval_only:
+            eval_only(trainer, command.eval_only)
+        else:
+            trainer.train()
+        if argv is None:  # The process is about to end.
+            trainer.ranks.close()

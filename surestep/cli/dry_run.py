@@ -1,0 +1,74 @@
+"""`--dry_run`: shows what a run would train on, and trains nothing."""
+
+import json
+from collections.abc import Mapping
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from ..data.batches import IGNORED
+from ..data.datasets import named_sets
+from ..engine import Trainer
+from ..errors import SurestepError
+from ..loop.banner import banner
+from ..messages import WrappedLogger
+
+log = WrappedLogger(__name__)
+
+SHOWN, PLANNED = 3, 1000
+
+
+def _as_seen(trainer: Trainer, batch: Any) -> str:
+    """A batch of one example as text, with the trained-on part in ⟦⟧. Without a tokenizer, its shapes."""
+    if trainer.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return str(tree_map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}" if torch.is_tensor(leaf) else leaf, batch))
+    tokens, labels = batch["input_ids"][0].tolist(), batch.get("labels")
+    marks, ending = [False] * len(tokens), ""
+    if "shift_labels" in batch:
+        targets = batch["shift_labels"][0].tolist()
+        if targets[-1] != IGNORED:
+            tokens.append(targets[-1])
+        marks = [False, *(target != IGNORED for target in targets)]
+    elif labels is not None and labels.shape == batch["input_ids"].shape:
+        marks = (labels[0] != IGNORED).tolist()
+    elif labels is not None and labels.numel() == 1:
+        names = getattr(getattr(trainer.model, "config", None), "id2label", {})
+        ending = f" ⟦{names.get(labels.item(), labels.item())}⟧"
+    runs = [
+        (marked, [token for token, _ in run])
+        for marked, run in groupby(zip(tokens, marks, strict=False), lambda pair: pair[1])
+    ]
+    return "".join(("⟦{}⟧" if marked else "{}").format(trainer.tokenizer.decode(run)) for marked, run in runs) + ending
+
+
+def dry_run(trainer: Trainer) -> None:
+    feed = trainer.feed
+    if feed.plan is None:
+        raise SurestepError("dry_run shows the training data, but there is none. Give --train_data.")
+    log.info(
+        "Options:\n"
+        + "\n".join(
+            f"  {name}: {json.dumps(value, default=str, ensure_ascii=False)}"
+            for name, value in trainer.described_options.items()
+        )
+    )
+    log.info(banner(trainer.backend, feed, trainer.val_dataset))
+    steps = list(islice(feed.plan.steps(range(1, feed.total_steps + 1)), min(feed.steps_per_epoch or 20, PLANNED)))
+    if padded := sum(step.padded for step in steps):
+        log.info(f"Padding: {1 - sum(step.tokens for step in steps) / padded:.1%} of the first {len(steps)} steps.")
+    for title, datasets in (
+        ("train", feed.data.dataset),
+        ("eval", trainer.val_dataset),
+        ("test", trainer.test_dataset),
+    ):
+        for start, dataset in named_sets(datasets).items():
+            counts = getattr(dataset, "counts", None) or {
+                "examples": len(dataset) if hasattr(dataset, "__len__") else "streamed"
+            }
+            log.info(
+                f"{title} {start[:-1]}".strip() + ": " + ", ".join(f"{value} {name}" for name, value in counts.items())
+            )
+    for number, example in enumerate(feed.data.first_examples(min(SHOWN, feed.size or SHOWN)), 1):
+        log.info(f"\nExample {number}:\n{_as_seen(trainer, feed.fetcher.collate_fn([example]))}")

@@ -1,0 +1,75 @@
+"""The types of options: how a value is read, whether it comes from a keyword, YAML or a flag."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def whole(value: Any) -> Any:
+    """Read `1e4` as 10000, and keep `true` from passing as 1."""
+    if isinstance(value, bool):
+        raise ValueError("should be a whole number")
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value.strip()):
+        return float(value)
+    return value
+
+
+def word(**aliases: str) -> BeforeValidator:
+    """A choice, read in any case and under other usual spellings."""
+
+    def read(value: Any) -> Any:
+        if value is None:
+            raise ValueError("should not be empty")
+        text = str(value).strip().lower()
+        return aliases.get(text, text)
+
+    return BeforeValidator(read)
+
+
+def switch_or_text(value: Any) -> Any:
+    switches = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    return switches.get(str(value).lower(), value)
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [] if value is None else value if isinstance(value, Iterable) else [value]
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str) or re.fullmatch(r"\s*[\d.]+\s*", value):
+        return value
+    pattern = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
+    if not re.fullmatch(f"(?:{pattern})+", value.strip().lower()):
+        raise ValueError("should be a time such as 90s, 45m, 3h50m or 2d")
+    unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    return sum(float(number) * unit[letter] for number, letter in re.findall(pattern, value.lower()))
+
+
+def _path(value: Any) -> Any:
+    if isinstance(value, Path) or (isinstance(value, str) and value.startswith("~")):
+        return str(Path(value).expanduser())
+    return value
+
+
+Item = TypeVar("Item")
+Count = Annotated[int, Field(ge=1), BeforeValidator(whole)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(whole)]
+Positive = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+Place = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Several = Annotated[list[Item], BeforeValidator(_listed)]
+
+
+class Options(BaseModel):
+    """A set of options. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )

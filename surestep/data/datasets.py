@@ -1,0 +1,68 @@
+"""The user's datasets, checked against the options before anything is planned."""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from .. import seeding
+from ..config import Config
+from ..errors import SurestepError
+from .stream import is_stream
+
+
+def named_sets(datasets: Any) -> dict[str, Any]:
+    """Each set by the start of its figures' names: "" for a single one, "name/" for those of a mapping."""
+    if isinstance(datasets, Mapping):
+        return {f"{name}/": dataset for name, dataset in datasets.items()}
+    return {} if datasets is None else {"": datasets}
+
+
+def as_lengths(lengths: Any, count: int) -> np.ndarray | None:
+    if lengths is None:
+        return None
+    array = np.asarray(lengths)
+    if array.shape != (count,) or array.dtype.kind not in "iuf":
+        raise SurestepError(
+            f"lengths has shape {array.shape}, but the dataset has {count} examples. Give one number for each."
+        )
+    return array
+
+
+class TrainingSet:
+    """Owns the training examples, and what is known of their lengths and order. `dataset` is None for eval alone."""
+
+    def __init__(self, dataset: Any, lengths: Any, sampler: Any, config: Config, global_batch: int) -> None:
+        self.limit = global_batch if config.overfit_batch else config.max_examples  # Only the first so many are used.
+        if self.limit and dataset is not None and is_stream(dataset):
+            seeding.reseed(config.seed, seeding.DRAW)
+            dataset = list(islice(dataset, self.limit))
+        self.dataset = dataset
+        self.is_stream = dataset is not None and is_stream(dataset)
+        self.size = 0 if dataset is None or self.is_stream else len(dataset)
+        self.sampler = sampler
+        if sampler is not None and (self.is_stream or config.group_by_length):
+            raise SurestepError("A sampler decides the order, so it goes with neither a stream nor group_by_length.")
+
+        if lengths is None:
+            lengths = getattr(dataset, "lengths", None)
+        self.length_of = lengths if callable(lengths) else None
+        has_list_of_lengths = lengths is not None and self.length_of is None
+        if self.is_stream and (not config.max_steps or config.group_by_length or has_list_of_lengths):
+            raise SurestepError(
+                "The training set is a stream, whose length is unknown. Give max_steps, leave group_by_length off, "
+                "and give `lengths`, if at all, as a function of one example."
+            )
+        if self.length_of:
+            lengths = [self.length_of(dataset[index]) for index in range(self.size)]
+        self.lengths = as_lengths(lengths, self.size) if self.size else None
+        if config.group_by_length and self.size and self.lengths is None:
+            raise SurestepError(
+                "group_by_length needs each example's length. Give `lengths`, or a dataset that has it."
+            )
+
+    def first_examples(self, count: int) -> list[Any]:
+        if self.is_stream:
+            return list(islice(self.dataset, count))
+        return [self.dataset[index] for index in range(min(count, self.size))]

@@ -1,0 +1,77 @@
+"""Loading: from a planned step to collated, weighed batches. It gives the same in any process."""
+
+import math
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import torch
+from accelerate import skip_first_batches
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader, Dataset
+
+from .. import seeding
+from ..signals import ignore_in_worker
+from .batches import Weigher
+from .plan import Step
+
+
+@dataclass
+class Fetcher(Dataset[Step]):
+    """Fills a step's micro-batches, each under its own seed. A loader's workers each get a copy."""
+
+    dataset: Any  # None when the steps carry a stream's examples.
+    collate_fn: Callable[[list[Any]], Any]
+    weigh: Weigher
+    seed: int
+    purpose: int
+    same_draws: bool = False  # For overfitting one batch.
+    epoch: int = -1
+
+    def __getitems__(self, step: Step) -> Step:
+        dataset = self.dataset
+        if self.purpose == seeding.LOAD and (epoch := math.ceil(step.epoch) - 1) != self.epoch:
+            self.epoch = epoch
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
+        for micro in step.micro_batches:
+            seeding.reseed(self.seed, self.purpose, 0 if self.same_draws else step.number, micro.place)
+            if dataset is None:
+                examples = list(micro.items)
+            elif getattr(dataset, "__getitems__", None):
+                examples = dataset.__getitems__(micro.items)
+            else:
+                examples = [dataset[index] for index in micro.items]
+            micro.batch = self.collate_fn(examples)
+            micro.weights = self.weigh(micro.batch, len(micro.items))
+            if dataset is None:
+                micro.items = range(len(examples))  # A worker need not send the examples back.
+        return step
+
+
+def _unchanged(step: Any) -> Any:
+    return step
+
+
+def _prepared(dataset: Any, **settings: Any) -> Iterable[Any]:
+    loader = DataLoader(dataset, generator=torch.Generator(), **settings)  # Else starting it draws from the global one.
+    # The plan deals the micro-batches among the ranks, so Accelerate must not shard them again.
+    return prepare_data_loader(loader, num_processes=1, process_index=0)
+
+
+def step_numbers(done: int, total: int) -> Iterable[int]:
+    """Those of the steps that are left. Only numbers are skipped, so a resume loads no example that it does not use."""
+    return skip_first_batches(_prepared(range(1, total + 1), collate_fn=itemgetter(0)), done)
+
+
+def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.device) -> Generator[Step, None, None]:
+    """The steps with their batches filled in. Close the generator to end its workers."""
+    yield from _prepared(
+        fetcher,
+        batch_sampler=steps,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=ignore_in_worker,
+    )

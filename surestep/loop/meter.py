@@ -1,0 +1,126 @@
+"""Training figures since the last log line. Values stay on the device until someone needs them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..backend import Ranks
+from ..config import Config
+from ..data.plan import Weights
+from ..errors import SurestepError
+from .objective import SKIP, weight_of
+
+# A number to log: key, value, weight and factor. The mean of a key is sum(value * weight * factor) / sum(weight).
+Entry = tuple[str, Any, float, float]
+# Starts the keys of the loss's terms. Each term has its own weights, so the loss is the sum of their means.
+TERM = "loss:"
+NORM = "grad_norm"
+
+
+def entries_of(
+    ranks: Ranks, scalars: Mapping[str, Any], terms: list[tuple[str, float]], weights: Weights
+) -> list[Entry]:
+    """What one micro-batch adds to the logged figures."""
+    if len(weights) > 1 and not any(key in weights for key, _ in terms):
+        raise SurestepError(
+            f"batch_weight gives weights for {[key for key in weights if key]}, but the loss is made of "
+            f"{[key for key, _ in terms]}. Use the same keys, or return one number."
+        )
+    kept = ranks.kept_for_log
+    entries = [(TERM + key, kept(scalars[key]), weight_of(weights, key), factor) for key, factor in terms]
+    entries += [(key, kept(value), weight_of(weights, key), 1.0) for key, value in scalars.items() if key != "loss"]
+    return entries
+
+
+def to_floats(values: Sequence[Any]) -> list[float]:
+    """Read numbers and single-number tensors with one transfer for each device and dtype."""
+    floats = list(values)
+    kinds = defaultdict(list)
+    for index, value in enumerate(floats):
+        if type(value) is not float and isinstance(value, torch.Tensor):
+            kinds[value.device, value.dtype].append(index)
+    for indices in kinds.values():
+        for index, value in zip(indices, torch.stack([floats[i] for i in indices]).tolist(), strict=True):
+            floats[index] = value
+    return floats
+
+
+def means(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Each key's weighted mean, with the loss's terms added up as "loss"."""
+    figures = {key: total / weight for key, (total, weight) in sums.items() if weight}
+    terms = [figures.pop(key) for key in sorted(figures) if key.startswith(TERM)]
+    return {"loss": sum(terms), **figures} if terms else figures
+
+
+class Meter:
+    """Owns the sums behind the next log line, and the counts of skipped and bad steps."""
+
+    def __init__(self, ranks: Ranks, config: Config) -> None:
+        self.ranks = ranks
+        self.config = config
+        self.extras: dict[str, float] = {}  # Callbacks add these to each training line.
+        self.pending: list[tuple[int, list[Entry]]] = []
+        self.sums: dict[str, list[float]] = {}
+        self.skipped = self.bad_in_a_row = 0
+
+    def add(self, step: int, entries: list[Entry]) -> None:
+        self.pending.append((step, entries))
+
+    def _collect(self) -> None:
+        """Fold the pending steps of all ranks into the sums, in step order, so that when it is done changes no bit."""
+        values = iter(to_floats([entry[1] for _, entries in self.pending for entry in entries]))
+        mine = [
+            (step, key, next(values) * factor * weight, weight)
+            for step, entries in self.pending
+            for key, _, weight, factor in entries
+        ]
+        self.pending = []
+        by_step = defaultdict(list)
+        for rows in self.ranks.gather(mine):
+            for step, key, total, weight in rows:
+                if weight:
+                    by_step[step].append((key, total, weight))
+        for step in sorted(by_step):
+            self._fold(step, by_step[step])
+
+    def _fold(self, step: int, rows: Iterable[tuple[str, float, float]]) -> None:
+        bad_loss = skipped = asked = False
+        for key, total, weight in rows:
+            asked |= key == SKIP and total > 0
+            if math.isfinite(total):
+                pair = self.sums.setdefault(key, [0.0, 0.0])
+                pair[0] += total
+                pair[1] += weight
+            else:
+                bad_loss |= key.startswith(TERM)
+                skipped |= key.startswith(NORM)
+        self.skipped += skipped
+        # With fp16, a gradient that overflows while the loss is finite only means that the scale was too high.
+        if not asked and (bad_loss or (skipped and self.config.mixed_precision != "fp16")):
+            self.bad_in_a_row += 1
+        elif not skipped:
+            self.bad_in_a_row = 0
+        if self.bad_in_a_row >= self.config.max_bad_steps:
+            raise SurestepError(
+                f"The loss or gradient was NaN or infinite in {self.bad_in_a_row} steps in a row, up to step {step}. "
+                "Those updates were skipped, and the checkpoints are intact. Lower lr, check the data of those "
+                "steps, or raise max_bad_steps."
+            )
+
+    def take(self) -> dict[str, float]:
+        """The figures since the last call."""
+        self._collect()
+        figures, self.sums = means(self.sums), {}
+        return figures | {"skipped_steps": self.skipped} if self.skipped else figures
+
+    def state_dict(self) -> dict[str, Any]:
+        self._collect()
+        sums = {key: list(pair) for key, pair in self.sums.items()}
+        return {"sums": sums, "skipped": self.skipped, "bad_in_a_row": self.bad_in_a_row}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.pending, self.sums = [], state["sums"]
+        self.skipped, self.bad_in_a_row = state["skipped"], state["bad_in_a_row"]

@@ -1,0 +1,174 @@
+"""One step, top to bottom: the ranks agree on its weights, run its micro-batches, and update."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import seeding
+from ..backend import Backend
+from ..data.feed import Placer
+from ..data.plan import FILLER, MicroBatch, Step, Weights
+from ..errors import SurestepError
+from ..state import RESTORE_LOSS_SCALE, Requests
+from .meter import NORM, Meter, entries_of
+from .objective import SKIP, Objective, weight_of
+from .throughput import Throughput
+
+MOST_WEIGHTS = 30
+
+
+def _total(micro_batches: list[MicroBatch]) -> Weights:
+    totals = dict(micro_batches[0].weights) if micro_batches else {}
+    for micro in micro_batches[1:]:
+        if micro.weights.keys() != totals.keys():
+            raise SurestepError(
+                f"batch_weight gave the keys {list(totals)[1:]}, then {list(micro.weights)[1:]}. Always give the same."
+            )
+        for key, weight in micro.weights.items():
+            totals[key] += weight
+    return totals
+
+
+class Stepper:
+    """Owns the step that is being run, and the place within it."""
+
+    def __init__(self, backend: Backend, objective: Objective, place: Placer, requests: Requests) -> None:
+        self.backend = backend
+        self.ranks = backend.ranks
+        self.objective = objective
+        self.place = place
+        self.requests = requests
+        self.meter = Meter(backend.ranks, backend.config)
+        self.throughput = Throughput(backend.ranks, backend.config)
+        self.step = Step(0, 0.0, False, False, 0, [])
+        self.updater = backend.updaters[0]  # The one whose turn it is.
+        self._weights: Weights = {}  # Of the current micro-batch.
+        self._rates: list[float] = []  # Of the last step.
+        self._spare: MicroBatch | None = None
+
+    def agree(self, step: Step) -> None:
+        """Total the weights, even out the micro-batches and pool the requests, in a step's one small collective."""
+        requests = sum(self.requests.mine)
+        # A micro-batch with nothing to average over has a NaN loss, and is never run.
+        mine = [micro for micro in step.micro_batches if micro.weights]
+        totals = _total(mine)
+        if self.ranks.world > 1:
+            if len(totals) > MOST_WEIGHTS:
+                raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {MOST_WEIGHTS}.")
+            rows = self.ranks.exchange([requests, len(mine), *totals.values(), *[0] * (MOST_WEIGHTS - len(totals))])
+            for row in rows:
+                requests |= int(row[0])
+            totals = {key: sum(row[2 + index] for row in rows) for index, key in enumerate(totals)}
+            mine += self._fillers(mine, [int(row[1]) for row in rows])
+        step.micro_batches = mine
+        step.totals = totals
+        self.step = step
+        self.requests.agreed = requests
+        if requests & RESTORE_LOSS_SCALE:
+            self._restore_loss_scale()
+
+    def _fillers(self, mine: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
+        """Valid batches at weight 0, so that every rank joins every collective."""
+        if self._spare is None and min(counts) == 0 < max(counts):
+            lender = counts.index(max(counts))
+            self._spare = self.ranks.gather(mine[-1] if self.ranks.rank == lender else None)[lender]
+        source = mine[-1] if mine else self._spare
+        return [MicroBatch(FILLER, (), batch=source.batch) for _ in range(max(counts) - len(mine))] if source else []
+
+    def micro_batches(self, step: Step, optimizer: str | None) -> Iterator[Any]:
+        names = [updater.name for updater in self.backend.updaters]
+        if optimizer not in names and (optimizer is not None or len(names) > 1):
+            raise SurestepError(
+                f"micro_batches was given the optimizer {optimizer!r}, but the run's are {names}. Name one."
+            )
+        turn = names.index(optimizer) if optimizer else 0
+        self.updater = self.backend.updaters[turn]
+        for index, micro in enumerate(step.micro_batches, 1):
+            self._weights = micro.weights
+            self.backend.begin_micro_batch(index == len(step.micro_batches))
+            place = micro.place + (turn << 32)  # Each optimizer's pass draws numbers of its own.
+            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, place, self.ranks.generator)
+            yield self.place(micro.batch)
+
+    def forward(self, batch: Any) -> Any:
+        backend = self.backend
+        return backend.cast_output(self.objective.call(backend.wrapped, backend.cast_inputs(batch), self.updater.name))
+
+    def backward(self, losses: Any) -> None:
+        self.throughput.lap("forward")
+        scalars = self.objective.scalars(losses)
+        terms = self.objective.terms(scalars, self.updater.loss)
+        if self.updater.loss:  # The other optimizers' losses are logged in their own passes.
+            others = {updater.loss for updater in self.backend.updaters} - {self.updater.loss}
+            scalars = {key: value for key, value in scalars.items() if key not in others}
+        if self._weights:
+            self.meter.add(self.step.number, entries_of(self.ranks, scalars, terms, self._weights))
+        loss = self._share(scalars, terms)
+        if not getattr(loss, "requires_grad", False):
+            raise SurestepError(
+                f"The loss ({', '.join(key for key, _ in terms)}) does not depend on a trained parameter. "
+                "Return the tensor itself, not .item() or .detach() of it."
+            )
+        if SKIP in scalars and self._weights:
+            # A NaN gradient reaches every rank with the reduction, and all of them skip.
+            loss = loss * torch.where(torch.as_tensor(scalars[SKIP]).bool(), torch.nan, 1.0)
+            if self.backend.scaler and scalars[SKIP]:
+                self.requests.mine.add(RESTORE_LOSS_SCALE)
+        self.backend.backward(loss, self.updater)
+        self.throughput.lap("backward")
+
+    def _share(self, scalars: dict[str, Any], terms: list[tuple[str, float]]) -> Any:
+        """This micro-batch's part of the step's loss, times the ranks, since their gradients are averaged."""
+        loss = None
+        for key, factor in terms:
+            value = scalars[key]
+            weight = weight_of(self._weights, key) if self._weights else 0.0
+            if weight:
+                factor *= weight * self.ranks.world / weight_of(self.step.totals, key)
+                value = value if factor == 1 else value * factor
+            elif torch.as_tensor(value).isfinite():
+                value = value * 0.0
+            else:
+                value = self._zero_loss()  # A mean over nothing is NaN, and NaN times 0 is NaN.
+            loss = value if loss is None else loss + value
+        return loss
+
+    def _zero_loss(self) -> torch.Tensor:
+        """A zero that reaches every parameter, so that this rank still joins the reduction of each."""
+        zero = torch.zeros((), device=self.ranks.device, requires_grad=True)
+        if self.ranks.world == 1:
+            return zero
+        return sum((p.sum() * 0.0 for updater in self.backend.updaters for p in updater.parameters), zero)
+
+    def update(self, before_update: Callable[[], None]) -> None:
+        if self.step.micro_batches:  # Else no rank has a label in this step.
+            self.backend.finish_gradients(self.updater)
+            before_update()
+            norm = self.backend.update(self.updater)
+            if self.ranks.rank == 0:
+                self.meter.add(self.step.number, [(self.updater.key(NORM), norm, 1.0, 1.0)])
+        self.throughput.lap("update")
+
+    def finish(self) -> None:
+        self.backend.end_step()
+        self._rates = [updater.optimizer.param_groups[0]["lr"] for updater in self.backend.updaters]
+        for updater in self.backend.updaters:
+            updater.scheduler.step()
+        self.throughput.count(self.step)
+
+    def take_figures(self) -> dict[str, float]:
+        """A log line's, for the steps since the last one."""
+        rates = {updater.key("lr"): lr for updater, lr in zip(self.backend.updaters, self._rates, strict=True)}
+        return self.meter.take() | rates | self.meter.extras | self.throughput.take()
+
+    def before_save(self) -> None:
+        """Do what the next step's exchange would have done."""
+        if self.backend.scaler and any(self.ranks.gather(RESTORE_LOSS_SCALE in self.requests.mine)):
+            self._restore_loss_scale()
+
+    def _restore_loss_scale(self) -> None:
+        """fp16's scaler took an update that the model skipped for an overflow, and lowered the scale."""
+        self.requests.mine.discard(RESTORE_LOSS_SCALE)
+        if scaler := self.backend.scaler:
+            scaler.update(scaler.get_scale() / scaler.get_backoff_factor())

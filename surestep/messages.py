@@ -1,0 +1,63 @@
+"""Messages for people. They go through Python's `logging`, under the name "surestep"."""
+
+import logging
+import os
+import re
+import sys
+
+from tqdm import tqdm
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def printable(text: str) -> str:
+    """Show control characters, so that users' text cannot move the cursor or recolour a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class Terminal(logging.Handler):
+    """Writes above any progress bar."""
+
+    all_to_stderr = False  # Set when standard output carries JSON.
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if rank() == 0 or getattr(record, "every_rank", False):
+            serious = record.levelno >= logging.WARNING
+            stream = sys.stderr if serious or self.all_to_stderr else sys.stdout
+            start = f"[rank {rank()}] " if rank() else ""
+            if serious:
+                start += f"{record.levelname.lower()}: "
+            try:
+                text, encoding = start + printable(record.getMessage()), stream.encoding or "utf-8"
+                tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+                stream.flush()
+            except (OSError, ValueError):
+                pass  # A closed terminal must not end a run.
+
+
+terminal = Terminal(logging.INFO)
+root = logging.getLogger("surestep")
+root.setLevel(logging.DEBUG)
+root.addHandler(terminal)
+root.propagate = False
+
+
+class WrappedLogger:
+    """A logger that by default shows only rank 0's messages."""
+
+    def __init__(self, name: str = "user") -> None:
+        self._logger = root.getChild(name.removeprefix("surestep."))
+
+    def debug(self, message: str, on_rank0: bool = True) -> None:
+        self._logger.debug(message, extra={"every_rank": not on_rank0})
+
+    def info(self, message: str, on_rank0: bool = True) -> None:
+        self._logger.info(message, extra={"every_rank": not on_rank0})
+
+    def warning(self, message: str, on_rank0: bool = True) -> None:
+        self._logger.warning(message, extra={"every_rank": not on_rank0})
+
+    def error(self, message: str, on_rank0: bool = True) -> None:
+        self._logger.error(message, extra={"every_rank": not on_rank0})

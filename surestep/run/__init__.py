@@ -1,0 +1,1 @@
+"""A run in its folder: the lock, the record, checkpoints and exports."""

@@ -1,0 +1,115 @@
+"""A launch: one start of a run's processes, and the options that it runs with.
+
+The options come from the user, the launcher and a DeepSpeed file, the checkpoint, and a user's loader, in that order.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..backend import Ranks, join_ranks
+from ..backend.launcher import refuse_unsupported, uses_cpu
+from ..backend.reconcile import Reconciled, reconcile
+from ..config import Config
+from ..config.options import POSITIONAL
+from ..config.secrets import redacted
+from ..data import user_loader
+from ..errors import SurestepError
+from ..messages import WrappedLogger
+
+log = WrappedLogger(__name__)
+
+
+def given_options(config: Config | None, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Config:
+    """The Trainer's arguments as one set of options."""
+    if config is not None and not isinstance(config, Config):
+        raise SurestepError(f"config is a {type(config).__name__}, but should be a surestep.Config. Or give keywords.")
+    if len(positional) > len(POSITIONAL):
+        raise SurestepError(
+            f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest."
+        )
+    by_position = dict(zip(POSITIONAL, positional, strict=False))
+    if twice := by_position.keys() & keywords.keys():
+        raise SurestepError(f"{', '.join(sorted(twice))} is given by position and by name. Keep one.")
+    return (config or Config()).changed({**by_position, **keywords})
+
+
+def _global_batch(config: Config, world: int, stored: int | None) -> int:
+    accumulation = config.gradient_accumulation_steps
+    if config.batch_size == "auto":
+        return config.global_batch_size or stored or 32
+    implied = config.batch_size * (accumulation or 1) * world
+    if config.global_batch_size is None:
+        return stored or implied
+    if accumulation and implied != config.global_batch_size and stored is None:
+        raise SurestepError(
+            f"global_batch_size is {config.global_batch_size}, but batch_size {config.batch_size} x "
+            f"gradient_accumulation_steps {accumulation} x {world} processes is {implied}. Give only one of the two."
+        )
+    return config.global_batch_size
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What a run is built from. Nothing in it changes afterwards."""
+
+    options: Reconciled  # Its `config` is frozen.
+    global_batch: int
+    batch_size: int | None  # None if it has to be searched for.
+    resumes: bool
+
+    def check_serves(self, wanted: "Resolved", batch_size: int, resume: bool | str) -> None:
+        """For `train(resume=...)`: parts that were built from these values must do for those that it implies."""
+        config = self.options.config
+        skipped_warm_start = config.init_from and self.resumes and not wanted.resumes
+        same_sizes = wanted.global_batch == self.global_batch and wanted.batch_size in (None, batch_size)
+        if skipped_warm_start or not same_sizes or dict(wanted.options.config) != dict(config):
+            raise SurestepError(
+                f"train(resume={resume!r}) needs other batch sizes, options or starting weights than this Trainer took "
+                f"with resume={config.resume!r}. Give resume={resume!r} to Trainer(...) instead."
+            )
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Owns the joined ranks. The command line makes one before its task runs, so that ZeRO-3 can shard the model."""
+
+    given: Config
+    options: Reconciled
+    ranks: Ranks
+    started_at: float
+    task: Mapping[str, Any] = field(default_factory=dict)  # The command line's task and its options.
+    task_file: str | None = None
+
+    @staticmethod
+    def start(given: Config, earlier: "Launch | None" = None) -> "Launch":
+        """An `earlier` launch is kept if it has the same options. Else the ranks are joined anew."""
+        if earlier and earlier.given == given:
+            return earlier
+        started_at = time.monotonic()
+        refuse_unsupported()
+        options = reconcile(given, uses_cpu())
+        ranks = join_ranks(options)
+        if options.substitutes:
+            log.warning(f"{options.source}: {'; '.join(options.substitutes)}.")
+        if earlier:
+            return replace(earlier, given=given, options=options, ranks=ranks)
+        return Launch(given, options, ranks, started_at)
+
+    def resolve(self, stored: Mapping[str, Any], train_dataset: Any) -> Resolved:
+        """`stored` is the state.json of the checkpoint that the run would resume from."""
+        options = self.options.with_recipe(stored.get("adopted"))
+        config = options.config
+        if isinstance(train_dataset, DataLoader):
+            config = user_loader.with_options_of(train_dataset, config)
+        global_batch = _global_batch(config, self.ranks.world, stored.get("identity", {}).get("global_batch_size"))
+        # A size that was searched for is remembered: the micro-batches, and so the random draws, depend on it.
+        batch_size = stored.get("batch_size") if config.batch_size == "auto" else config.batch_size
+        return Resolved(replace(options, config=config.frozen()), global_batch, batch_size, bool(stored))
+
+    def describe(self, config: Config) -> dict[str, Any]:
+        """The task's options and the engine's, as they are written down."""
+        return redacted({**self.task, **config.model_dump()})

@@ -1,0 +1,32 @@
+"""A tensor's name and shape, whatever has wrapped or sharded its model."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what torch.compile adds."""
+    return name.replace("_orig_mod.", "")
+
+
+def bare_name(name: str) -> str:
+    """A tensor's name without what DDP, torch.compile and peft add."""
+    name = re.sub(r"^(module\.)?(base_model\.model\.)?", "", plain_name(name))
+    return re.sub(r"\.(base_layer|modules_to_save|default)(?=\.|$)", "", name)
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    """A glob matches a tensor's name, or the name of a module around it."""
+    return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in globs)
+
+
+def full_shape(tensor: torch.Tensor) -> torch.Size:
+    """Under ZeRO-3 a parameter is empty, and carries its shape beside it."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def count_parameters(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(full_shape(parameter).numel() for parameter in parameters)

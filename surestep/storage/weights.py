@@ -1,0 +1,56 @@
+"""Reading weights from a checkpoint, an export or a file, without running code."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from ..errors import SurestepError
+from . import checkpoint, files
+from .shards import SavedTensors, load_mapped
+
+
+def locate(source: Path) -> Path:
+    """A run folder stands for its newest whole checkpoint. A checkpoint is verified."""
+    if (source / checkpoint.SHARDS).exists():
+        return checkpoint.newest_whole([source]) or source
+    return (source.is_dir() and checkpoint.newest_whole(checkpoint.listed(source))) or source
+
+
+def _read_file(path: Path) -> Mapping[str, Any]:
+    try:
+        content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, UnpicklingError, RuntimeError, EOFError, KeyError) as error:
+        raise SurestepError(
+            f"{path} is damaged, or holds more than tensors, so loading it could run code ({type(error).__name__}). "
+            "Save the model's state_dict() alone, with torch.save or safetensors."
+        ) from None
+    for key in ("state_dict", "model_state_dict", "model", "module"):  # How other trainers wrap it.
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if not isinstance(content, Mapping):
+        raise SurestepError(f"{path} holds a {type(content).__name__}. Save the model's state_dict() instead.")
+    return {name: tensor for name, tensor in content.items() if torch.is_tensor(tensor)}
+
+
+def read_weights(source: Path, adapter: bool = False, averaged: bool = False) -> Mapping[str, Any]:
+    """With `averaged`, a checkpoint gives its EMA where it has one. With `adapter`, a merged export its adapter."""
+    if (source / checkpoint.SHARDS).exists():
+        average = load_mapped(source / checkpoint.CALLBACKS).get("EMA") if averaged else None
+        return {**SavedTensors(source), **average} if average else SavedTensors(source)
+    if source.is_file():
+        return _read_file(source)
+    folder = source / "adapter" if adapter and (source / "adapter").is_dir() else source
+    shards = files.read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    usual = [
+        name
+        for name in ("adapter_model.safetensors", "model.safetensors", "pytorch_model.bin")
+        if (folder / name).exists()
+    ]
+    if not (names := sorted(set(shards)) or usual[:1]):
+        raise SurestepError(f"{source} holds no weights. Give a checkpoint, an export, or a .pt or .safetensors file.")
+    return {name: tensor for file in names for name, tensor in _read_file(folder / file).items()}

@@ -1,0 +1,157 @@
+"""A language model's batches: blocks of running text, packed rows, padding and the loss."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ...callbacks import Callback
+from ...data.batches import IGNORED, to_device
+from ...errors import SurestepError
+from ..text.examples import Rows
+from ..text.token_store import Encoded, Store
+
+if TYPE_CHECKING:
+    from ...engine import Trainer
+
+
+class Blocks:
+    """Block i reads `length` tokens and predicts each one's successor, so a pass predicts every token but the first.
+
+    With `jitter`, a block starts at a random place within its stretch, so that epochs do not repeat the same cuts.
+    """
+
+    def __init__(self, store: Store, start: int, stop: int, length: int, jitter: bool) -> None:
+        self.store, self.start, self.stop, self.length, self.jitter = store, start, stop, length, jitter
+        self.fingerprint = f"{store.fingerprint}[{start}:{stop}]/{length}"
+        self.counts = {"examples": len(self), "tokens": stop - start, "labels": stop - start - 1}
+
+    def __len__(self) -> int:
+        return math.ceil(max(0, self.stop - self.start - 1) / self.length)
+
+    def __getitem__(self, index: int) -> Encoded:
+        first = self.start + index * self.length
+        if self.jitter:
+            first = max(self.start, min(first + np.random.randint(self.length), self.stop - self.length - 1))
+        window = slice(first, min(self.stop, first + self.length + 1))
+        return Encoded(self.store.ids[window], self.store.marks[window])
+
+
+def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
+    """Group whole examples into rows of at most `room` tokens: longest first, each into the fullest row that fits."""
+    rows: list[list[int]] = []
+    free: list[tuple[int, int]] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        if (at := bisect_left(free, (lengths[index], 0))) == len(free):
+            rows.append([])
+        left, row = free.pop(at) if at < len(free) else (room, len(rows) - 1)
+        rows[row].append(index)
+        if left > lengths[index]:
+            insort(free, (left - lengths[index], row))
+    return rows
+
+
+class Packed:
+    def __init__(self, examples: Rows, room: int) -> None:
+        self.examples, self.rows = examples, pack(examples.lengths.tolist(), room)
+        self.lengths = [int(examples.lengths[row].sum()) for row in self.rows]
+        self.fingerprint = f"{examples.fingerprint}/{room}"
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {**self.examples.counts, "packed rows": len(self.rows)}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> list[Encoded]:
+        return [self.examples[each] for each in self.rows[index]]
+
+
+def input_length(row: Encoded | list[Encoded]) -> int:
+    return sum(map(input_length, row)) if isinstance(row, list) else max(1, len(row.ids) - 1)
+
+
+def arrange(examples: list[Encoded], length: int, packing: bool) -> list[Any]:
+    """What `Blocks` and `Packed` do, for one buffer of a stream."""
+    if examples and examples[0].label < 0:
+        ids = np.concatenate([piece.ids for piece in examples])
+        windows = [ids[start : start + length + 1] for start in range(0, len(ids) - 1, length)]
+        return [Encoded(window, np.ones(len(window), bool)) for window in windows]
+    if packing:
+        return [[examples[index] for index in row] for row in pack([input_length(each) for each in examples], length)]
+    return examples
+
+
+def collate(rows: list[Any]) -> dict[str, Any]:
+    """Pad on the right. No token attends to later ones, so no mask is needed.
+
+    Labels come from the marks and never from token ids, so an end token that is also the padding is still trained on.
+    In a packed row the positions restart with each example, from which transformers builds its mask.
+    """
+    shape = len(rows), max(map(input_length, rows))
+    inputs, positions, targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+    for index, row in enumerate(rows):
+        at = 0
+        for example in row if isinstance(row, list) else [row]:
+            size = len(example.ids) - 1
+            inputs[index, at : at + size] = example.ids[:-1]
+            targets[index, at : at + size] = np.where(example.marks[1:], example.ids[1:], IGNORED)
+            positions[index, at : at + size] = np.arange(size)
+            at += size
+    batch = {"input_ids": torch.from_numpy(inputs), "shift_labels": torch.from_numpy(targets), "use_cache": False}
+    if isinstance(rows[0], list):
+        batch["position_ids"] = torch.from_numpy(positions)
+    if len(labelled := np.flatnonzero(targets != IGNORED)) < targets.size:
+        batch["labelled"] = torch.from_numpy(labelled)
+    return batch
+
+
+class LabelledOnly:
+    """Has the output layer, often half of a small model's work, compute logits only where there is a label."""
+
+    def __init__(self, model: Any) -> None:
+        self.labelled: torch.Tensor | None = None
+        model.register_forward_pre_hook(self._take, with_kwargs=True)
+        if (head := model.get_output_embeddings()) is not None:
+            head.register_forward_pre_hook(self._select)
+
+    def _take(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        self.labelled = keywords.get("labelled")
+        return arguments, {key: value for key, value in keywords.items() if key != "labelled"}
+
+    def _select(self, head: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return arguments if self.labelled is None else (arguments[0].flatten(0, 1)[self.labelled][None], *arguments[1:])
+
+
+def next_token_loss(output: Any, batch: dict[str, Any]) -> torch.Tensor:
+    logits, targets = output.logits.flatten(0, 1), batch["shift_labels"].flatten()
+    if len(logits) != len(targets):  # Else the model has computed every position's.
+        targets = targets[batch["labelled"]]
+    return torch.nn.functional.cross_entropy(logits.float(), targets)
+
+
+def perplexity(figures: dict[str, float]) -> float:
+    return math.exp(min(figures["loss"], 700))
+
+
+class CheckPacking(Callback):
+    """Not every architecture keeps packed examples apart, and none says so. So this one is tried."""
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        def second_example(first: int) -> torch.Tensor:
+            row = [Encoded(np.array(ids), np.ones(4)) for ids in ([first] * 4, [1, 2, 1, 2])]
+            batch = to_device(collate([row, row]), trainer.ranks.device)
+            del batch["shift_labels"]  # Every position has a label, so all logits come back.
+            return trainer.evaluator.forward(batch).logits[:, 3:].float()
+
+        with trainer.evaluating():
+            one, other = second_example(1), second_example(2)
+        if (one - other).abs().max() > 1e-4 * one.std():
+            raise SurestepError(
+                f"{type(trainer.model).__name__} lets packed examples attend to each other. Set packing to false and "
+                'group_by_length to true, or try model_kwargs {attn_implementation: "sdpa"}.'
+            )

@@ -1,0 +1,167 @@
+"""Classification's data: texts or pairs with a label each, their batches, and their figures."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import SurestepError, did_you_mean
+from ...messages import WrappedLogger
+from ..readers.columns import as_text, named, only
+from ..readers.records import Record
+from ..text.token_store import Encoded
+
+log = WrappedLogger(__name__)
+
+TEXTS = (
+    "text",
+    "sentence",
+    "review",
+    "content",
+    "document",
+    "question",
+    "query",
+    "utterance",
+    "comment",
+    "tweet",
+    "message",
+    "input",
+)
+PAIRS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("text", "text_pair"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("question", "sentence"),
+    ("sentence_1", "sentence_2"),
+)
+LABELS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic")
+KNOWN = {*TEXTS, *LABELS, *(name for pair in PAIRS for name in pair)}
+
+
+class Reader:
+    def __init__(self, texts: Sequence[str] | None, label: str | None) -> None:
+        if texts and len(texts) > 2:
+            raise SurestepError(f"text_column is {texts}, but should name one column, or two for a pair.")
+        self.texts, self.label = texts, label
+
+    def __call__(self, record: Record) -> tuple[list[str], str]:
+        place, values = record
+        if self.label:
+            label = named(record, "label_column", self.label)
+        else:
+            label = only(record, [name for name in LABELS if name in values], "the label", "--label_column")
+        if self.texts:
+            columns = [named(record, "text_column", name) for name in self.texts]
+        else:
+            pairs = [pair for pair in PAIRS if pair[0] in values and pair[1] in values]
+            singles = [(name,) for name in TEXTS if name in values and name != label]
+            columns = only(record, pairs or singles, "the text", "--text_column")
+        name = unicodedata.normalize("NFC", as_text(place, label, values[label]).replace("\u200b", "").strip())
+        return [as_text(place, column, values[column]) for column in columns], name
+
+
+def label_names(records: Iterable[Record], read: Reader, source: str) -> list[str]:
+    """In numerical order if all are integers, so that labels 0 to n keep their numbers."""
+    places: dict[str, str] = {}
+    for record in records:
+        places.setdefault(read(record)[1], record[0])
+    if len(places) < 2:
+        raise SurestepError(f"{source} has the labels {list(places)}, but needs at least two. Check --label_column.")
+    alike: dict[Any, str] = {}
+    for name, place in places.items():
+        key = float(name) if re.fullmatch(r"-?[1-9]\d*(\.0+)?|0(\.0+)?", name) else " ".join(name.casefold().split())
+        if (first := alike.setdefault(key, name)) != name:
+            log.warning(f'{place}: the label "{name}" is trained as another class than "{first}" ({places[first]}).')
+    integers = all(re.fullmatch(r"-?\d+", name) for name in places)
+    return sorted(places, key=lambda name: (int(name) if integers else 0, name))
+
+
+class LabelEncoder:
+    def __init__(self, tokenizer: Any, read: Reader, names: list[str], max_length: int, truncation: str) -> None:
+        self.tokenizer, self.read, self.max_length = tokenizer, read, max_length
+        self.numbers = {name: number for number, name in enumerate(names)}
+        self.settings = "classification", vars(read), names, max_length, truncation
+        self.counts: Counter[str] = Counter()
+        self.is_pair: bool | None = None
+        tokenizer.truncation_side = "right" if truncation == "keep_start" else "left"
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        texts, labels = zip(*map(self.read, records), strict=True)
+        for (place, _), parts, label in zip(records, texts, labels, strict=True):
+            self.is_pair = len(parts) == 2 if self.is_pair is None else self.is_pair
+            if self.is_pair != (len(parts) == 2):
+                raise SurestepError(f"{place}: single texts and pairs are mixed. Give every record the same columns.")
+            if label not in self.numbers:
+                raise SurestepError(
+                    f'{place}: the label "{label}" is not among the {len(self.numbers)} labels of train_data.'
+                    + (did_you_mean(label, self.numbers) or " Correct it, or add examples of it there.")
+                )
+        sides = [list(side) for side in zip(*texts, strict=True)]
+        batch = self.tokenizer(*sides, truncation=True, max_length=self.max_length, return_token_type_ids=True)
+        whole = (
+            self.tokenizer(*sides, verbose=False)["input_ids"]
+            if self.max_length in map(len, batch["input_ids"])
+            else []
+        )
+        cut = sum(len(ids) > self.max_length for ids in whole)
+        self.counts.update(
+            {
+                "examples": len(records),
+                "tokens": sum(map(len, batch["input_ids"])),
+                f"cut to {self.max_length} tokens": cut,
+            }
+        )
+        rows = zip(batch["input_ids"], batch["token_type_ids"], labels, strict=True)
+        return [Encoded(ids, types, self.numbers[label]) for ids, types, label in rows]
+
+
+def spread_share(labels: np.ndarray, count: int) -> np.ndarray:
+    """`count` examples, spread evenly over the labels. The last ones would not do: files come sorted by label."""
+    order = np.random.RandomState(0).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    return np.sort(order[((np.arange(count) + 0.5) * len(labels) / max(1, count)).astype(int)])
+
+
+def collate(examples: list[Encoded], padding: int, with_types: bool) -> dict[str, torch.Tensor]:
+    lengths = np.array([len(example.ids) for example in examples])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(real.shape, padding, np.int64)
+    ids[real] = np.concatenate([example.ids for example in examples])
+    batch = {
+        "input_ids": ids,
+        "attention_mask": real.astype(np.int64),
+        "labels": np.array([example.label for example in examples]),
+    }
+    if with_types:
+        batch["token_type_ids"] = np.zeros_like(ids)
+        batch["token_type_ids"][real] = np.concatenate([example.marks for example in examples])
+    return {key: torch.from_numpy(value) for key, value in batch.items()}
+
+
+def input_length(example: Encoded) -> int:
+    return len(example.ids)
+
+
+def smoothed_loss(output: Any, batch: dict[str, Any], smoothing: float) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(output.logits.float(), batch["labels"], label_smoothing=smoothing)
+
+
+def guesses(output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    return output.logits.argmax(-1), batch["labels"]
+
+
+def figures(guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+    """Macro-F1 is over the labels that are true or guessed at least once, as in scikit-learn."""
+    size = int(max(guessed.max(), true.max())) + 1
+    hits, seen = (
+        true[guessed == true].bincount(minlength=size).double(),
+        torch.cat([guessed, true]).bincount(minlength=size),
+    )
+    return {"accuracy": hits.sum().item() / len(true), "macro_f1": (2 * hits / seen)[seen > 0].mean().item()}

@@ -1,0 +1,103 @@
+"""The built-in task for classifying texts or pairs. Heavy imports wait until it runs, so that `--help` stays quick."""
+
+from functools import partial
+from typing import Annotated
+
+from ...config.types import Count, Several, Share
+from ...errors import SurestepError
+from .. import Task
+from .. import shared_options as shared
+
+
+def classification(
+    model: Annotated[str, "A Hub name or a folder."],
+    train_data: shared.TrainData = None,
+    val_data: shared.ValData = None,
+    test_data: shared.TestData = None,
+    val_share: shared.ValShare = 0.1,
+    model_kwargs: shared.ModelKwargs = None,
+    max_length: Annotated[Count | None, "Tokens in one example. Default: up to 512."] = None,
+    truncation: shared.Truncation = "keep_start",
+    text_column: Annotated[Several[str] | None, "The column of the text, or the two of a pair."] = None,
+    label_column: Annotated[str | None, "The column of the label."] = None,
+    label_smoothing: Annotated[Share, "Of the loss, in training and in eval."] = 0.0,
+    streaming: shared.Streaming = False,
+    shuffle_buffer: shared.ShuffleBuffer = 10_000,
+    lora_rank: shared.LoraRank = None,
+    lora_alpha: shared.LoraAlpha = None,
+    lora_dropout: shared.LoraDropout = 0.0,
+    lora_targets: shared.LoraTargets = None,
+    lora_export: shared.LoraExport = "merged",
+    seed: int = 0,
+) -> Task:
+    import numpy as np
+
+    from ..models import hub
+    from ..models.lora import with_lora
+    from ..readers.records import Source
+    from ..readers.tables import column_name
+    from ..text.examples import Rows, Streamed, each_set, held_out
+    from ..text.token_store import tokenized
+    from . import labelled_texts
+    from .first_token import finish_first_token_only
+
+    read = labelled_texts.Reader(text_column, label_column)
+    known = labelled_texts.KNOWN | {column_name(name) for name in (*(text_column or ()), label_column) if name}
+    train_source = each_set(train_data, lambda name: Source(name, "train_data", known, streaming))
+    val_sources = each_set(val_data, lambda name: Source(name, "val_data", known))
+    test_source = each_set(test_data, lambda name: Source(name, "test_data", known))
+    if not (train_source or val_sources or test_source):
+        raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
+    names = labelled_texts.label_names(train_source, read, train_source.name) if train_source else []
+
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    hub.quiet_libraries()
+    tokenizer = hub.load_tokenizer(model, model_kwargs)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    # A model that already knows these labels keeps its head and its numbering.
+    trained_on = hub.pretrained(AutoConfig, model, **hub.where_from(model_kwargs)).id2label
+    if set(names) <= set(trained_on.values()):
+        names = [trained_on[number] for number in sorted(trained_on)]
+    network, fresh = hub.load_model(
+        AutoModelForSequenceClassification,
+        model,
+        model_kwargs,
+        id2label=dict(enumerate(names)),
+        label2id={name: number for number, name in enumerate(names)},
+        ignore_mismatched_sizes=True,
+        problem_type="single_label_classification",
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    encoder = labelled_texts.LabelEncoder(
+        tokenizer, read, names, hub.usable_length(max_length, network, tokenizer, 512), truncation
+    )
+    finish_first_token_only(network)
+    if lora_rank:
+        network = with_lora(network, "SEQ_CLS", fresh, lora_rank, lora_alpha, lora_dropout, lora_targets, lora_export)
+
+    train: Rows | Streamed | None = None
+    val = each_set(val_sources, lambda source: Rows(tokenized(source, encoder)))
+    if train_source and streaming:
+        train = Streamed(train_source, encoder, list, shuffle_buffer, seed)
+    elif train_source:
+        store = tokenized(train_source, encoder)
+        apart = labelled_texts.spread_share(
+            store.rows[:, 2], held_out(len(store.rows), 0 if val_data else val_share, train_source.name)
+        )
+        train, val = (
+            Rows(store, np.setdiff1d(np.arange(len(store.rows)), apart)),
+            Rows(store, apart) if len(apart) else val,
+        )
+    with_types = "token_type_ids" in tokenizer.model_input_names
+    return Task(
+        network,
+        train,
+        val,
+        test_dataset=each_set(test_source, lambda source: Rows(tokenized(source, encoder))),
+        collate_fn=partial(labelled_texts.collate, padding=tokenizer.pad_token_id, with_types=with_types),
+        loss_fn=partial(labelled_texts.smoothed_loss, smoothing=label_smoothing) if label_smoothing else None,
+        lengths=labelled_texts.input_length if streaming else None,
+        metrics={"accuracy": (labelled_texts.guesses, labelled_texts.figures)},
+        tokenizer=tokenizer,
+    )

@@ -1,0 +1,63 @@
+"""Loading models and tokenizers from the Hub or a folder."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...errors import SurestepError
+
+
+def quiet_libraries() -> None:
+    """One set of progress bars at most, and none in a log file."""
+    from transformers.utils import logging
+
+    if not sys.stderr.isatty() or int(os.environ.get("RANK", 0)):
+        logging.disable_progress_bar()
+
+
+def pretrained(loader: Any, name: str, **arguments: Any) -> Any:
+    try:
+        return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **arguments)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise SurestepError(
+            f'Cannot load model "{name}": {str(error).strip().splitlines()[0]}\n'
+            "Give the name of a model on huggingface.co, or a folder that save_pretrained wrote."
+        ) from None
+
+
+def load_tokenizer(name: str, model_kwargs: dict[str, Any] | None) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = pretrained(AutoTokenizer, name, **where_from(model_kwargs))
+    if not tokenizer.is_fast:
+        raise SurestepError(f'The tokenizer of "{name}" has no tokenizer.json. Use a model with a fast tokenizer.')
+    return tokenizer
+
+
+def where_from(model_kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """Those of the loader's arguments that also find the model's tokenizer and config."""
+    shared = ("revision", "subfolder", "cache_dir", "token", "trust_remote_code", "local_files_only")
+    return {key: value for key, value in (model_kwargs or {}).items() if key in shared}
+
+
+def load_model(loader: Any, name: str, model_kwargs: dict[str, Any] | None, **more: Any) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that it had to initialize.
+
+    In fp32 unless told otherwise: many models are stored in 16 bits, in which small updates are lost.
+    """
+    if (Path(name) / "adapter_config.json").exists():
+        raise SurestepError(
+            f"{name} is a LoRA adapter. Give its base as --model, with the same lora options, and this folder as "
+            "--init_from or --eval_only."
+        )
+    arguments = {"dtype": "float32"} if "torch_dtype" not in (model_kwargs or {}) else {}
+    model, loading = pretrained(loader, name, output_loading_info=True, **arguments | more | (model_kwargs or {}))
+    return model.train(), [*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])]
+
+
+def usable_length(max_length: int | None, model: Any, tokenizer: Any, usual: int) -> int:
+    room = min(getattr(model.config, "max_position_embeddings", None) or 10**9, tokenizer.model_max_length)
+    if max_length and max_length > room:
+        raise SurestepError(f"max_length is {max_length}, but the model reads at most {room} tokens. Lower it.")
+    return max_length or min(room, usual)

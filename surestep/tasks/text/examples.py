@@ -1,0 +1,88 @@
+"""The built-in tasks' datasets: rows of a token store, or a stream that tokenizes as it goes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from ...errors import SurestepError
+from ..readers.records import Source
+from .token_store import Encoded, Encoder, Store, chunks, report
+
+
+class Rows:
+    def __init__(self, store: Store, indices: Any = None, spare: int = 0) -> None:
+        """`spare` tokens of each example are not inputs: a language model's last token is only predicted."""
+        self.store, self.indices = store, np.arange(len(store.rows)) if indices is None else indices
+        self.lengths = np.maximum(1, store.rows[self.indices, 1] - spare)
+        self.fingerprint = hashlib.sha256(store.fingerprint.encode() + self.indices.tobytes()).hexdigest()[:16]
+        self.spare = spare
+
+    @property
+    def counts(self) -> dict[str, int]:
+        rows = self.store.rows[self.indices]
+        labels = sum(int(self[index].marks[1:].sum()) for index in range(len(self))) if self.spare else len(rows)
+        return {"examples": len(rows), "tokens": int(rows[:, 1].sum()), "labels": labels}
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Encoded:
+        return self.store[self.indices[index]]
+
+
+class Streamed(IterableDataset[Any]):
+    """Reads `buffer` records at a time and shuffles within them. A resume tokenizes none of the earlier ones."""
+
+    def __init__(
+        self,
+        source: Source,
+        encoder: Encoder,
+        arrange: Callable[[list[Encoded]], list[Any]],
+        buffer: int,
+        seed: int | None,
+    ) -> None:
+        self.source, self.encoder, self.arrange, self.buffer, self.seed = source, encoder, arrange, buffer, seed
+        self.fingerprint = hashlib.sha256(repr((source.digest(), encoder.settings, buffer)).encode()).hexdigest()[:16]
+        self.epoch = 0
+        self._at = self._resume_at = (0, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"at": self._at}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._resume_at = state["at"]
+
+    def __iter__(self) -> Iterator[Any]:
+        (first, skip), self._resume_at = self._resume_at, (0, 0)
+        self.encoder.counts = Counter()
+        for number, chunk in islice(enumerate(chunks(self.source, self.buffer)), first, None):
+            examples = self.arrange([example for part in chunks(chunk) for example in self.encoder.encode(part)])
+            if self.seed is not None:
+                np.random.RandomState([self.seed, self.epoch, number]).shuffle(examples)
+            for index in range(skip if number == first else 0, len(examples)):
+                self._at = number, index + 1
+                yield examples[index]
+            if self.seed is not None and number == first:
+                report(f"{self.source.name}, {len(chunk):,} streamed records", self.encoder.counts)
+
+
+def each_set(names: Any, build: Callable[[Any], Any]) -> Any:
+    """One dataset, or several by name."""
+    if isinstance(names, Mapping):
+        return {key: build(name) for key, name in names.items()}
+    return None if names is None else build(names)
+
+
+def held_out(count: int, share: float, name: str) -> int:
+    """How many of `count` go to validation."""
+    if share and count < 2:
+        raise SurestepError(f"{name} is too small to hold out a part. Give --val_data, or --val_share 0.")
+    return min(count - 1, count - int(round(count * (1 - share), 6))) if share else 0

@@ -1,0 +1,255 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import toys
+from command_lines import SMALL, surestep
+from launching import ROOT, TOY, accelerate, finish, free_port, run, start, torchrun
+from surestep import Callback, SurestepError
+from toys import Tagger, assert_close
+
+
+class Tied(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(13, 13), nn.Linear(13, 13)
+        self.second.weight = self.first.weight
+        self.hidden = nn.Sequential(self.first, nn.Tanh(), self.second, self.hidden)
+
+
+def train_compiled(work_dir, how, **options):
+    model = torch.compile(Tied(), backend="eager") if how == "wrapped" else Tied()
+    toys.train(work_dir, model=model, max_steps=3, compile="eager" if how == "option" else False, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "how"),
+    [("single", "wrapped"), ("ddp", "option"), ("zero2", "wrapped"), ("zero3", "not")],
+    indirect=["layout"],
+)
+def test_final_loads_strictly_into_the_plain_model(tmp_path, layout, how):
+    toys.train(tmp_path / "plain", model=Tied(), max_steps=3)
+    layout.run(train_compiled, tmp_path / "other", how)
+    model = Tied()
+    model.load_state_dict(load_file(tmp_path / "other/final/model.safetensors"), strict=True)
+    assert model.first.weight is model.second.weight
+    assert_close(tmp_path / "plain", tmp_path / "other")
+
+
+def count_forwards(work_dir, **options):
+    model, calls = Tied(), []
+    model.first.forward = lambda x, forward=model.first.forward: calls.append(model.training) or forward(x)
+    toys.train(work_dir, model=model, max_steps=2, **options)
+    return sum(calls)
+
+
+def test_gradient_checkpointing_recomputes_and_changes_nothing(tmp_path, layout):
+    kept = layout.run(count_forwards, tmp_path / "kept")[0]
+    assert layout.run(count_forwards, tmp_path / "again", gradient_checkpointing=True)[0] == 2 * kept
+    toys.assert_same(tmp_path / "kept", tmp_path / "again")
+
+
+class Cramped(Tagger):
+    """Asks the allocator for the impossible above a batch size, which is lower on rank 1."""
+
+    def __init__(self, room):
+        super().__init__(0.2)
+        self.room = room
+
+    def forward(self, input_ids, labels, noise, index):
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        if len(index) > self.room - 2 * rank:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return super().forward(input_ids, labels, noise, index)
+
+
+def test_auto_finds_the_largest_micro_batch_and_remembers_it(tmp_path, layout):
+    options = {"batch_size": "auto", "global_batch_size": 16}
+    layout.train(tmp_path / "auto", model=Cramped(7), stop=4, **options)
+    layout.train(tmp_path / "auto", model=Cramped(100), **options)
+    layout.train(tmp_path / "given", batch_size=7 if layout.world == 1 else 5, global_batch_size=16)
+    toys.assert_same(tmp_path / "given", tmp_path / "auto")
+
+
+def test_auto_says_when_nothing_fits(tmp_path):
+    with pytest.raises(SurestepError, match="Not even one example"):
+        toys.trainer(tmp_path, model=Cramped(0), batch_size="auto")
+
+
+def test_unused_parameters_can_be_allowed(tmp_path, two):
+    model = Tagger(0.2)
+    model.idle = nn.Linear(2, 2)
+    two.run(toys.train, tmp_path / "two", model=model, find_unused_parameters=True)
+    toys.train(tmp_path / "one", model=model)
+    assert_close(tmp_path / "one", tmp_path / "two")
+
+
+def test_a_back_end_may_replace_the_parameters_before_the_optimizer_is_built(tmp_path, monkeypatch, unbroken):
+    def replace_parameters(backend):
+        copies = {name: tensor.clone() for name, tensor in backend.model.state_dict().items()}
+        backend.model.load_state_dict(copies, assign=True)
+
+    expected = unbroken()
+    monkeypatch.setattr("surestep.backend.ddp.DDPBackend.shard_model", replace_parameters)
+    toys.train(tmp_path)
+    toys.assert_same(expected, tmp_path)
+
+
+def test_kernel_options_reach_torch(tmp_path):
+    for value in (True, False):
+        toys.trainer(tmp_path, tf32=value, cudnn_benchmark=value)
+        assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.benchmark == value
+
+
+def test_what_zero_cannot_do_is_refused_at_the_start(tmp_path, two):
+    for error in two.attempt(toys.trainer, tmp_path, deepspeed="zero2", optimizer="adafactor"):
+        assert "whole matrices" in str(error)
+
+
+def load_sharded(folder):
+    from transformers import AutoModelForCausalLM
+
+    from surestep import Config
+    from surestep.run.launch import Launch
+
+    Launch.start(Config(deepspeed="zero3"))
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return sum(p.numel() + p.ds_tensor.numel() for p in model.parameters()) / sum(
+        p.ds_numel for p in model.parameters()
+    )
+
+
+def test_under_zero3_a_hub_model_is_built_in_shards_and_trains_to_the_same_loss(tmp_path, two):
+    (tmp_path / "text.txt").write_text("to be or not to be, that is the question. " * 40)
+    flags = [
+        *SMALL,
+        "--train_data",
+        tmp_path / "text.txt",
+        "--global_batch_size",
+        8,
+        "--batch_size",
+        4,
+        "--sample_tokens",
+        5,
+    ]
+    surestep(*flags, "--work_dir", tmp_path / "base")
+    assert two.run(load_sharded, tmp_path / "base/final") == [0.5, 0.5]
+    flags += ["--model", tmp_path / "base/final", "--gradient_checkpointing"]
+    surestep(*flags, "--work_dir", tmp_path / "plain")
+    two.run(surestep, *flags, "--work_dir", tmp_path / "zero3", "--deepspeed", "zero3")
+    assert_close(tmp_path / "plain", tmp_path / "zero3")
+
+
+def layout_of(work_dir):
+    layout = json.loads((work_dir / "epoch_2/state.json").read_text())["layout"]
+    return layout["world"], layout["zero_stage"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["flags", "config file"])
+def test_the_launcher_can_bring_the_deepspeed_file(tmp_path, way):
+    file = ROOT / "ds_configs/zero1.json"
+    config = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED", "num_processes": 2}
+    (tmp_path / "launcher.json").write_text(
+        json.dumps(config | {"deepspeed_config": {"deepspeed_config_file": str(file)}})
+    )
+    flags = ["--use_deepspeed", "--deepspeed_config_file", file, "--num_processes", 2]
+    launcher = accelerate(*flags if way == "flags" else ["--config_file", tmp_path / "launcher.json"])
+    run([*launcher, "train.py", *TOY, "--work_dir", tmp_path])
+    assert layout_of(tmp_path) == (2, 1)
+
+
+@pytest.mark.slow
+def test_two_machines_train_one_run(tmp_path, unbroken):
+    shared = [
+        "--config_file",
+        "configs/accelerate/several_machines.yaml",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        free_port(),
+    ]
+    flags = ["train.py", *TOY, "--work_dir", tmp_path / "two", "--deepspeed", "zero2"]
+    for process in [start([*accelerate(*shared, "--machine_rank", rank), *flags]) for rank in (0, 1)]:
+        finish(process)
+    assert layout_of(tmp_path / "two") == (2, 2)
+    expected = unbroken()
+    assert_close(expected, tmp_path / "two")
+
+
+def collectives_in_two_steps(work_dir):
+    toys.train(work_dir, batch_size=1, log_step=50, profile_steps=[3, 4])  # Four micro-batches a rank.
+    trace = json.loads((work_dir / f"profile/rank_{torch.distributed.get_rank()}.json").read_text())
+    return sorted(event["name"] for event in trace["traceEvents"] if event["name"].startswith("c10d::"))
+
+
+def test_ddp_reduces_once_a_step_with_one_small_collective_between(tmp_path, two):
+    assert (
+        two.run(collectives_in_two_steps, tmp_path)
+        == [["c10d::allgather_", "c10d::allreduce_", "c10d::allreduce_"]] * 2
+    )
+
+
+@pytest.mark.slow
+def test_a_run_with_your_own_model_imports_no_library_that_it_does_not_use(tmp_path):
+    script = (
+        "import sys; from surestep.cli import main; main(); print('imported', sorted({name.split('.')[0] for "
+        "name in sys.modules}))"
+    )
+    (tmp_path / "script.py").write_text(script)
+    output = run([*torchrun(2), tmp_path / "script.py", *TOY, "--log_to", "tensorboard", "--work_dir", tmp_path])
+    assert output.count("'accelerate'") == 2
+    assert not [name for name in ("transformers", "deepspeed", "wandb", "datasets", "peft") if f"'{name}'" in output]
+
+
+def train_large_table(work_dir, tied, **options):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def collate(rows):
+        ids = toys.pad(rows)["input_ids"]
+        return {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100)}
+
+    class Watch(Callback):
+        def on_before_update(self, trainer):
+            seen.add((model.transformer.wte.sparse, model.transformer.wte.weight.grad.is_sparse))
+
+    torch.manual_seed(0)
+    size = {
+        "vocab_size": 1 << 14,
+        "n_embd": 64,
+        "n_layer": 1,
+        "n_head": 1,
+        "n_positions": 16,
+        "tie_word_embeddings": tied,
+    }
+    model, seen = GPT2LMHeadModel(GPT2Config(**size, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)), set()
+    toys.train(
+        work_dir,
+        model=model,
+        collate_fn=collate,
+        val=(),
+        max_steps=4,
+        optimizer="sgd",
+        lr=1,
+        callbacks=[Watch()],
+        **options,
+    )
+    return seen, model.transformer.wte.sparse
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, two, monkeypatch, tied):
+    with monkeypatch.context() as patch:
+        patch.setattr("surestep.backend.embeddings.LARGE", 1 << 40)
+        assert train_large_table(tmp_path / "plain", tied, batch_size=8) == ({(False, False)}, False)
+    by_rows = ({(True, False)}, False)
+    for passes in (1, 2):
+        alone, shared = tmp_path / f"one_{passes}", tmp_path / f"two_{passes}"
+        assert train_large_table(alone, tied, batch_size=8 // passes) == by_rows
+        assert two.run(train_large_table, shared, tied, batch_size=4 // passes) == [by_rows] * 2
+        assert_close(tmp_path / "plain", alone)
+        assert_close(tmp_path / "plain", shared)

@@ -1,0 +1,85 @@
+import pytest
+
+import toys
+from surestep import SurestepError
+from toys import CONSTANT, Tagger, Tokens, column, difference, weights
+
+
+@pytest.mark.parametrize("interval", [1, 3])
+def test_ema_is_the_average_worked_out_by_hand(tmp_path, layout, interval):
+    model, steps = Tagger(), iter(range(1, 13))
+    average = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    def update():
+        if (step := next(steps)) % interval == 0:
+            decay = min(0.7, (1 + step) / (4 + step)) ** interval
+            for name, tensor in model.state_dict().items():
+                average[name] = decay * average[name] + (1 - decay) * tensor
+
+    toys.plain_loop(model, Tokens(), 12, 8, after_step=update)
+    layout.train(tmp_path, noisy=False, enable_ema=True, ema_decay=0.7, ema_warmup=4, ema_interval=interval, **CONSTANT)
+    assert difference(weights(tmp_path), average) < 1e-5
+    assert difference(weights(tmp_path, "final/raw"), model.state_dict()) < 1e-5
+    model.load_state_dict(average)
+    loss = model(**toys.pad([Tokens(11)[i] for i in range(11)]))["loss"].item()
+    assert column(tmp_path, "eval/loss")[-1][1] == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize(("mode", "pick"), [("auto", min), ("max", max)])
+def test_best_holds_the_weights_that_scored_best(tmp_path, mode, pick):
+    toys.train(tmp_path, noisy=False, eval_step=1, monitor_mode=mode, lr=0.1)
+    step, loss = pick(column(tmp_path, "eval/loss"), key=lambda pair: pair[1])
+    assert toys.status(tmp_path)["best"] == {"monitor": "eval/loss", "value": loss, "step": step}
+    model = Tagger()
+    model.load_state_dict(weights(tmp_path, "best"))
+    assert toys.trainer(tmp_path / "again", model=model, noisy=False).evaluate()["loss"] == loss
+
+
+def test_a_training_figure_can_pick_the_best(tmp_path):
+    toys.train(tmp_path, val=(), monitor="train/loss")
+    assert toys.status(tmp_path)["best"]["value"] == min(loss for _, loss in column(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"monitor": "accuracy"}, "the run logs eval/loss"),
+        ({"monitor": "score"}, "monitor_mode min or max"),
+        ({"monitor": "loss", "val": ()}, "has no eval"),
+    ],
+)
+def test_a_monitor_that_cannot_work_is_an_error(tmp_path, options, message):
+    with pytest.raises(SurestepError, match=message):
+        toys.train(tmp_path, **options)
+
+
+def test_snapshots_and_every_best_outlive_rotation(tmp_path):
+    options = {"eval_step": 2, "val": Tokens(), "keep_every_best": True, "best_after_step": 8, "snapshot_step": 5}
+    toys.train(tmp_path / "run", save_step=1, save_total_limit=1, **options)
+    assert sorted(path.name for path in (tmp_path / "run/snapshots").iterdir()) == [
+        "best_10",
+        "best_12",
+        "step_10",
+        "step_5",
+    ]
+    assert (
+        difference(weights(tmp_path / "run", "snapshots/step_10"), weights(tmp_path / "run", "snapshots/best_10")) == 0
+    )
+
+
+def test_the_clock_saves_and_stops_all_ranks_at_one_step(tmp_path, layout, unbroken):
+    expected = unbroken(layout, max_steps=4)
+    layout.train(tmp_path / "run", max_steps=4, time_limit="0.001s")
+    assert [toys.status(tmp_path / "run")[key] for key in ("status", "step", "reason")] == [
+        "interrupted",
+        1,
+        "time_limit",
+    ]
+    layout.train(tmp_path / "run", max_steps=4, save_minutes=1e-9, time_limit="3h50m")
+    assert toys.checkpoints(tmp_path / "run")[:2] == ["step_1", "step_2"]
+    toys.assert_same(expected, tmp_path / "run")
+
+
+def test_any_one_rank_can_stop_all(tmp_path, layout):
+    layout.train(tmp_path, callbacks=[toys.StopAt(5, rank=layout.world - 1)])
+    assert toys.checkpoints(tmp_path) == ["step_5"] and not (tmp_path / "final").exists()

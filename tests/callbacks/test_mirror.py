@@ -1,0 +1,124 @@
+"""Against a real S3 server on loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import fsspec
+import pytest
+
+import toys
+from conftest import layouts
+from launching import free_port, kill, start
+from surestep import SurestepError
+from surestep.callbacks.mirror import Mirror
+
+pytestmark = pytest.mark.slow
+KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def settings(port):
+    once = {"retries": {"max_attempts": 0}}
+    login = {"key": KEYS["AWS_ACCESS_KEY_ID"], "secret": KEYS["AWS_SECRET_ACCESS_KEY"], "use_listings_cache": False}
+    return {
+        "endpoint_url": f"http://127.0.0.1:{port}",
+        "client_kwargs": {"region_name": "us-east-1"},
+        "config_kwargs": once,
+        **login,
+    }
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    weed = shutil.which("weed", path=f"{sys.prefix}/s3/bin{os.pathsep}{os.environ['PATH']}")
+    if weed is None:
+        pytest.skip("needs SeaweedFS: `make test` installs it where there is micromamba")
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    flags = ["-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    flags += [
+        f"-dir={tmp_path_factory.mktemp('s3')}",
+        "-master.volumeSizeLimitMB=64",
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = start([weed, "server", *flags], env=KEYS, stdout=subprocess.DEVNULL)
+        try:
+            store, deadline = fsspec.filesystem("s3", **settings(ports["s3.port"])), time.monotonic() + 90
+            while True:
+                try:
+                    store.makedirs("runs", exist_ok=True)
+                    store.pipe_file("runs/ready", b"x" * 5000)
+                    break
+                except Exception:
+                    assert time.monotonic() < deadline and server.poll() is None, "the S3 server did not start"
+                    time.sleep(0.3)
+            yield store, settings(ports["s3.port"])
+        finally:
+            kill(server)
+
+
+def train(work_dir, url, storage, **options):
+    toys.train(
+        work_dir, callbacks=[Mirror(url, pause=0, **storage)], save_step=2, save_total_limit=2, eval_step=2, **options
+    )
+
+
+@layouts("single", "zero3")
+def test_a_run_resumes_on_an_empty_machine(tmp_path, s3, layout, unbroken):
+    (store, storage), url = s3, f"s3://runs/{layout.name}"
+    expected = unbroken(layout, eval_step=2)
+    layout.run(train, tmp_path / "first", url, storage, stop=7)
+    layout.run(train, tmp_path / "second", url, storage)
+    assert "step_7 at step 7" in (tmp_path / "second/logs/rank_0.log").read_text()
+    toys.assert_same(expected, tmp_path / "second")
+    assert toys.status(tmp_path / "second")["best"] == toys.status(expected)["best"]
+    assert sorted({path.split("/")[2] for path in store.find(url)}) == [
+        "best",
+        "final",
+        "metrics.jsonl",
+        "run.json",
+        "step_10",
+        "step_12",
+    ]
+
+
+@pytest.mark.parametrize("trouble", ["cut", "flaky", "damaged"])
+def test_a_bad_upload_never_counts_and_is_reported(tmp_path, s3, said, trouble):
+    (store, storage), url = s3, f"s3://runs/{trouble}"
+    failures = iter(range({"cut": 99, "flaky": 2, "damaged": 0}[trouble]))
+    mirror = Mirror(url, pause=0, skip_instance_cache=True, **storage)
+    put = mirror.fs.put_file
+
+    def unreliable(source, target):
+        if target.endswith("step_4/optimizer.bin") and next(failures, None) is not None:
+            raise ConnectionResetError("the line went dead")
+        put(source, target)
+
+    mirror.fs.put_file = unreliable
+    toys.train(tmp_path / "first", callbacks=[mirror], save_step=2, stop=4)
+    if trouble == "damaged":
+        store.pipe_file(f"{url}/step_4/optimizer.bin", b"?")
+    train(tmp_path / "second", url, storage, stop=5)
+    told = "\n".join(said)
+    assert f"second/step_{4 if trouble == 'flaky' else 2} at step" in told
+    assert {"cut": "is only on this machine", "flaky": "attempt 2 of 4", "damaged": "optimizer.bin has 1 bytes"}[
+        trouble
+    ] in told
+
+
+def test_an_unreachable_mirror_is_never_a_fresh_start(tmp_path, s3):
+    with pytest.raises(SurestepError, match="Could not read s3://runs/x"):
+        toys.trainer(tmp_path, callbacks=[Mirror("s3://runs/x", attempts=1, **settings(free_port()))])
+
+
+def test_the_option_takes_any_fsspec_url(tmp_path):
+    toys.train(tmp_path / "first", mirror=f"file://{tmp_path}/far", stop=5)
+    with pytest.raises(SurestepError, match="already holds a run"):
+        toys.train(tmp_path / "second", mirror=f"file://{tmp_path}/far", resume=False)
+    toys.train(tmp_path / "second", mirror=f"file://{tmp_path}/far")
+    assert len(toys.column(tmp_path / "second")) == 12

@@ -1,0 +1,104 @@
+"""Steps with a NaN or infinite loss or gradient."""
+
+import math
+
+import pytest
+import torch
+
+import toys
+from conftest import layouts
+from surestep import Callback, SurestepError
+from surestep.storage.checkpoint import fault
+from toys import CONSTANT, Tagger, Tokens, column, difference, weights
+
+
+class Poisoned(Tagger):
+    """Spoils the micro-batches that hold these examples."""
+
+    def __init__(self, kind, examples):
+        super().__init__()
+        self.kind, self.examples = kind, examples
+
+    def forward(self, input_ids, labels, noise, index):
+        output = super().forward(input_ids, labels, noise, index)
+        if self.training and set(index.tolist()) & self.examples:
+            if self.kind == "gradient":
+                output["logits"].register_hook(lambda gradient: gradient * math.inf)
+            else:
+                output["loss"] = output["loss"] + float(self.kind)
+        return output
+
+
+def reference_without(example):
+    model = Tagger()
+    forward = model.forward
+    # A loss that reaches no parameter leaves every gradient None, so AdamW does nothing.
+    model.forward = lambda **batch: (
+        {"loss": torch.zeros((), requires_grad=True)} if example in batch["index"] else forward(**batch)
+    )
+    toys.plain_loop(model, Tokens(), 12, 8, factor=lambda done: (12 - done) / 12)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["nan", "inf", "gradient"])
+def test_all_ranks_skip_the_update_and_the_schedule_goes_on(tmp_path, layout, kind):
+    layout.train(tmp_path, model=Poisoned(kind, {7}), noisy=False, warmup_steps=0)
+    assert difference(weights(tmp_path), reference_without(7)) < 1e-5
+    assert column(tmp_path, "train/skipped_steps")[-1] == (12, 2)
+
+
+@pytest.mark.parametrize("kind", ["inf", "gradient"])
+def test_the_path_that_never_reads_the_device_skips_and_clips_alike(tmp_path, kind):
+    made = toys.trainer(tmp_path, model=Poisoned(kind, {7}), noisy=False, warmup_steps=0, log_step=6)
+    made.ranks.device_lags = True
+    assert made.train()["train/skipped_steps"] == 2
+    assert difference(weights(tmp_path), reference_without(7)) < 1e-5
+
+
+def test_bf16_skips_too(tmp_path, layout):
+    layout.train(tmp_path, model=Poisoned("gradient", {7}), mixed_precision="bf16")
+    assert column(tmp_path, "train/skipped_steps")[-1] == (12, 2)
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+class SpoilAfter4(Callback):
+    def on_step_end(self, trainer):
+        if trainer.train_state["step"] == 4:
+            trainer.model.examples = set(range(48))
+
+
+def test_too_many_in_a_row_stop_the_run_before_the_next_save(tmp_path, layout):
+    options = {"max_bad_steps": 3, "log_step": 100, "save_step": 4, "save_total_limit": 1, "callbacks": [SpoilAfter4()]}
+    for error in layout.attempt(toys.train, tmp_path, model=Poisoned("nan", set()), **options):
+        assert isinstance(error, SurestepError) and "3 steps in a row, up to step 7" in str(error)
+    assert toys.checkpoints(tmp_path) == ["step_4"] and fault(tmp_path / "step_4") is None
+    assert toys.status(tmp_path)["status"] == "failed"
+
+
+def test_fp16_overflows_do_not_count_as_bad_steps(tmp_path):
+    made = toys.trainer(tmp_path, mixed_precision="fp16", max_bad_steps=2, max_steps=24, **CONSTANT)
+    made.accelerator.scaler.load_state_dict(made.accelerator.scaler.state_dict() | {"scale": 2.0**30})
+    assert 5 < made.train()["train/skipped_steps"] < 24
+
+
+class Picky(Tagger):
+    def forward(self, input_ids, labels, noise, index):
+        output = super().forward(input_ids, labels, noise, index)
+        return output | {"skip_update": True} if 7 in index else output
+
+
+def test_a_model_can_skip_an_update_from_one_rank(tmp_path, layout):
+    layout.train(tmp_path, model=Picky(), noisy=False, warmup_steps=0, max_bad_steps=1)
+    assert difference(weights(tmp_path), reference_without(7)) < 1e-5
+    assert len(column(tmp_path)) == 12
+
+
+def final_scale(work_dir, **options):
+    made = toys.trainer(work_dir, model=Picky(), mixed_precision="fp16", **options)
+    made.accelerator.scaler.load_state_dict(made.accelerator.scaler.state_dict() | {"scale": 64.0})
+    return made.train()["train/skipped_steps"], made.accelerator.scaler.get_scale()
+
+
+@layouts("single", "ddp")
+def test_a_skipped_update_leaves_fp16s_scale_alone(tmp_path, layout):
+    assert layout.run(final_scale, tmp_path, save_step=7) == [(2, 64)] * layout.world
