@@ -4,6 +4,8 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=256G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -11,9 +13,12 @@ set -euo pipefail
 work_dir=$1
 shift
 
+# Without the lines for cores and memory, a cluster may give all eight ranks one core.
 # time_limit stops the run, with a checkpoint, ten minutes before SLURM would. A pre-empted job is requeued by SLURM
-# itself. With --max_restarts, the launcher starts all ranks again when one dies, and they resume.
-srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --max_restarts 3 \
+# itself. With --max_restarts, the launcher starts all ranks again when one dies, and they resume
+# within the same time limit.
+srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
+    torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --max_restarts 3 \
     --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" \
     --rdzv_endpoint "$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p):${PORT:-29500}" \
     -m surestep --work_dir "$work_dir" --time_limit 3h50m --save_minutes 20 "$@"

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from . import seeding
-from .backend import build_backend
+from .backend import adjust_precision, build_backend
 from .backend.model import take_model
 from .backend.swap import weights_from
 from .callbacks import Callback
@@ -50,6 +50,10 @@ from .storage.tensors import count_parameters
 log = WrappedLogger(__name__)
 
 
+def _kept_by_progress(name: str) -> Any:
+    return property(lambda self: getattr(self._progress, name), lambda self, new: setattr(self._progress, name, new))
+
+
 class Trainer:
     """Trains `model` on `train_dataset`. Every option is a keyword: see docs/options.md and docs/python.md."""
 
@@ -76,24 +80,23 @@ class Trainer:
         launch: Launch | None = None,  # The command line's.
         **options: Any,
     ) -> None:
-        # The ranks, the model and the folder: all that on_setup may use.
-        self.launch = Launch.start(given_options(config, positional, options), launch)
-        self.ranks = ranks = self.launch.ranks
+        # Subclasses and callbacks add attributes of their own, so a new one here must not take a likely name.
+        # First the ranks, the model and the folder: all that on_setup may use.
+        self._launch = Launch.start(given_options(config, positional, options), launch)
+        self._ranks = ranks = self._launch.ranks
         self.accelerator = ranks.accelerator
-        self.config: Config = self.launch.options.config.frozen()
+        self.config: Config = self._launch.options.config.frozen()
         user_model = take_model(model, self.config)
         self.model = user_model.module
         self.tokenizer = tokenizer
         self.train_dataset = train_dataset
         self.val_dataset = val_dataset
         self.test_dataset = test_dataset
-        self.progress = Progress()
-        self.train_state = self.progress.train_state
-        self.figures = self.progress.figures
-        self.requests = Requests()
-        self.folder = RunFolder(self.launch, self.progress)
-        self.work_dir = self.folder.path
-        self.loggers = Loggers(self.config, ranks, self.progress, loggers)
+        self._progress = Progress()
+        self._requests = Requests()
+        self.run = RunFolder(self._launch, self._progress)
+        self.work_dir = self.run.path
+        self.loggers = Loggers(self.config, ranks, self._progress, loggers)
         self.batch: Any = None
         self.output: Any = None
         self.finished = False
@@ -105,10 +108,11 @@ class Trainer:
         Callbacks(self, callbacks).fire("on_setup")
 
         # The options, once the checkpoint and a user's loader have had their say.
-        self._resolved = resolved = self.launch.resolve(self.folder.stored_state(self.config.resume), train_dataset)
+        self._resolved = resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
         self.config = config = resolved.options.config
-        self.described_options = self.launch.describe(config)
+        self.described_options = self._launch.describe(config)
         freeze(self.model, config)
+        adjust_precision(user_model, resolved.options)
         self.objective = Objective(self.model, loss_fn, config.loss_weights)
 
         # The data.
@@ -134,19 +138,21 @@ class Trainer:
         self.optimizer = backend.optimizers[0]
         self.optimizers = {each.name: backend.optimizers[index] for index, each in enumerate(backend.updaters)}
         self.lr_scheduler = backend.schedulers[0]
-        warm_start(backend, feed, self.progress, resolved.resumes)
+        warm_start(backend, feed, self._progress, resolved.resumes)
 
         # What the loop calls.
-        self.stepper = Stepper(backend, self.objective, place, self.requests)
-        self.evaluator = Evaluator(backend, feed, self.objective, metrics, self.loggers.console)
+        self.stepper = Stepper(backend, self.objective, place, self._requests)
+        self.eval_runner = Evaluator(backend, feed, self.objective, metrics, self.loggers.console)
         self.ema = EMA(backend) if config.enable_ema else None
         card = Card(self.described_options, feed, type(self.model).__name__)
-        self.exporter = Exporter(backend, self.progress, card, tokenizer, self.evaluating, self._has_raw_weights)
-        features = built_in(backend, val_dataset, test_dataset, sample_fn) if train_dataset is not None else []
+        self.export_writer = Exporter(backend, self._progress, card, tokenizer, self.evaluating, self._has_raw_weights)
+        evaluates = config.eval_strategy != "none" or type(self).maybe_eval is not Trainer.maybe_eval
+        monitored = val_dataset if evaluates else None
+        features = built_in(backend, monitored, test_dataset, sample_fn) if train_dataset is not None else []
         self.callbacks = Callbacks(self, [*([self.ema] if self.ema else []), *features, *callbacks])
-        states = (self.progress, self.stepper.meter, self.callbacks)
+        states = (self._progress, self.stepper.meter, self.callbacks)
         parts = checkpoint_parts(backend, feed, *states, val_dataset, self.described_options, resolved.options.recipe())
-        self.checkpointer = Checkpointer(self.folder, backend, parts, self.requests)
+        self.saver = Checkpointer(self.run, backend, parts, self._requests)
 
     # The loop
 
@@ -160,7 +166,7 @@ class Trainer:
                 fire("on_step_start")
                 self.train_step(step)
                 self.stepper.finish()
-                self.progress.advance(step.number, step.epoch, step.position)
+                self._progress.advance(step.number, step.epoch, step.position)
                 self.loggers.console.advance()
                 fire("on_step_end")
 
@@ -207,27 +213,27 @@ class Trainer:
     def maybe_eval(self) -> None:
         """Called after every step. An override calls `evaluate()` when it wants, and must decide alike on all ranks."""
         config = self.config
-        is_last = self.progress.step == self.total_steps and config.eval_strategy != "none"
+        is_last = self._progress.step == self.total_steps and config.eval_strategy != "none"
         if self._has_eval and (
-            is_last or self.progress.is_due(config.eval_strategy, config.eval_step, config.eval_epoch)
+            is_last or self._progress.is_due(config.eval_strategy, config.eval_step, config.eval_epoch)
         ):
             self._eval_figures = self.evaluate()
 
     def maybe_save(self) -> None:
         """Called last in every step. An override calls `save()` when it wants."""
         config = self.config
-        if self.progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
+        if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
             self._save_once(by_epoch=config.save_strategy == "epoch" and self.stepper.step.ends_epoch)
 
     def _steps(self) -> Generator[Step, None, None]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
-        lap, requests = self.stepper.throughput.lap, self.requests
-        with closing(self.feed.train_steps(self.progress.step, self.progress.stream_position)) as steps:
+        lap, requests = self.stepper.throughput.lap, self._requests
+        with closing(self.feed.train_steps(self._progress.step, self._progress.stream_position)) as steps:
             for step in steps:
                 lap("data")
                 self.stepper.agree(step)
                 if requests.agreed & SAVE_FAILED:
-                    self.checkpointer.wait()
+                    self.saver.wait()
                 if requests.agreed & STOP:
                     return
                 if requests.agreed & SAVE:
@@ -238,54 +244,54 @@ class Trainer:
 
     def _save_once(self, by_epoch: bool = False) -> None:
         """Save the current step, unless that is done."""
-        self.requests.mine.discard(SAVE)
-        if self.checkpointer.last_step != self.progress.step:
+        self._requests.mine.discard(SAVE)
+        if self.saver.last_step != self._progress.step:
             with self.stepper.throughput.paused():
-                self._save_as(f"epoch_{round(self.progress.epoch)}" if by_epoch else f"step_{self.progress.step}")
+                self._save_as(f"epoch_{round(self._progress.epoch)}" if by_epoch else f"step_{self._progress.step}")
                 if self.callbacks.listening("on_save"):
-                    self.checkpointer.wait()  # The hook finds a whole checkpoint.
+                    self.saver.wait()  # The hook finds a whole checkpoint.
                     self.callbacks.fire("on_save")
 
     def _save_as(self, name: str) -> None:
         self.stepper.before_save()
         self.loggers.flush()
-        self.checkpointer.save(name)
+        self.saver.save(name)
 
     # Before and after the loop
 
     @contextmanager
     def _launched(self, resume: bool | str | Path | None) -> Iterator[None]:
-        config, folder = self.config, self.folder
+        config, folder = self.config, self.run
         if self.train_dataset is None:
             raise SurestepError(
                 "There is nothing to train on. Give train_dataset, or --train_data at the command line."
             )
         with ExitStack() as stack:
             stack.enter_context(folder.held())
-            stack.callback(self.checkpointer.drain)
+            stack.callback(self.saver.drain)
             source = self._checkpoint_for(
                 config.resume if resume is None else config.changed({"resume": resume}).resume
             )
             # Up to here, a refused launch has changed nothing.
             stack.enter_context(folder.recorded(source, self.described_options, self.backend.layout_in_words))
             stack.enter_context(stopping_on_signals(self.stop))
-            self.ranks.on_rank0(partial(clear_the_way, self.work_dir, source))
+            self._ranks.on_rank0(partial(clear_the_way, self.work_dir, source))
             if source:
-                self.checkpointer.restore(source)
+                self.saver.restore(source)
             folder.set_status("running")
-            stack.enter_context(self.loggers.opened(self.progress.step if source else -1, folder.record))
+            stack.enter_context(self.loggers.opened(self._progress.step if source else -1, folder.record))
             if not self.backend.format.is_in_training_mode():  # Else a part that the user put in eval mode stays so.
                 self.model.train()
-            log.info(banner(self.backend, self.feed, self.val_dataset, source, self.progress.step))
+            log.info(banner(self.backend, self.feed, self.val_dataset, source, self._progress.step))
             self._in_loop = True
             stack.callback(setattr, self, "_in_loop", False)
             self.callbacks.fire("on_train_start")
             if config.sanity_eval:
                 with self.evaluating():
-                    self.evaluator.score(self.val_dataset, "sanity eval", config.sanity_eval)
+                    self.eval_runner.score(self.val_dataset, "sanity eval", config.sanity_eval)
             if config.eval_on_start and not source and self._has_eval:
                 self.evaluate()
-            with self.loggers.console.training(self.progress.step, self.total_steps), self.backend.training():
+            with self.loggers.console.training(self._progress.step, self.total_steps), self.backend.training():
                 self.stepper.throughput.restart()
                 yield
             message = self._end()
@@ -293,9 +299,9 @@ class Trainer:
         log.info(message)  # Last, after whatever the loggers print as they close.
 
     def _checkpoint_for(self, resume: bool | str) -> Path | None:
-        source = self.ranks.on_rank0(partial(find_checkpoint, self.work_dir, resume))
+        source = self._ranks.on_rank0(partial(find_checkpoint, self.work_dir, resume))
         if resume != self.config.resume:
-            wanted = self.launch.resolve(self.folder.stored_state(resume), self.train_dataset)
+            wanted = self._launch.resolve(self.run.stored_state(resume), self.train_dataset)
             self._resolved.check_serves(wanted, self.feed.sizes.batch_size, resume)
         if source:
             check_identity(source, identity(self.backend, self.feed))
@@ -303,20 +309,22 @@ class Trainer:
 
     def _end(self) -> str:
         """Save, export, and say how the launch ended."""
-        step, final, best = self.progress.step, self.work_dir / "final", self.work_dir / "best"
-        self.finished = step >= self.total_steps or bool(self.requests.agreed & FINISH)
+        step, final, best = self._progress.step, self.work_dir / "final", self.work_dir / "best"
+        self.finished = step >= self.total_steps or bool(self._requests.agreed & FINISH)
         self._save_once()
-        self.checkpointer.wait()
-        has_new_result = self.finished and self.folder.export_record("final").get("step") != step
+        self.saver.wait()
+        has_new_result = self.finished and self.run.export_record("final").get("step") != step
         if has_new_result:
-            self.exporter.export(final)
+            self.export_writer.export(final)
         self.callbacks.fire("on_train_end")
         if has_new_result:
             self.loggers.log_model(final)
             self.loggers.log_model(best)
-        reason = next(filter(None, self.ranks.gather(self.requests.reason)), None) if step < self.total_steps else None
-        self.folder.set_status("finished" if self.finished else "interrupted", reason=reason)
-        self.requests.clear()
+        reason = (
+            next(filter(None, self._ranks.gather(self._requests.reason)), None) if step < self.total_steps else None
+        )
+        self.run.set_status("finished" if self.finished else "interrupted", reason=reason)
+        self._requests.clear()
         where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
         if not self.finished:
             return f"Stopped {where}. The checkpoint is {self.last_checkpoint}; start the same command to carry on."
@@ -324,9 +332,12 @@ class Trainer:
 
     # Calls for users and callbacks. All ranks make them together, except log(), and stop() and save() in the loop.
 
+    train_state = _kept_by_progress("train_state")
+    figures = _kept_by_progress("figures")
+
     @property
     def last_checkpoint(self) -> Path | None:
-        return self.checkpointer.last
+        return self.run.last_checkpoint
 
     def get_model_param_count(self, trainable_only: bool = False) -> int:
         """Of the whole model, also where ZeRO-3 has sharded it. A tied weight counts once."""
@@ -336,7 +347,7 @@ class Trainer:
     def evaluating(self) -> Iterator[None]:
         """Eval mode, no gradients, and the averaged weights if there are any. Everything is put back afterwards."""
         with (
-            seeding.preserved(self.ranks.generator),
+            seeding.preserved(),
             torch.no_grad(),
             self.stepper.throughput.paused(),
             self.ema.applied() if self.ema else nullcontext(),
@@ -354,9 +365,9 @@ class Trainer:
         with self.evaluating():
             self.callbacks.fire("on_eval_start")
             sets = self.val_dataset if dataset is None else dataset
-            figures = self.evaluator.score(sets, "eval", self.config.eval_max_batches)
+            figures = self.eval_runner.score(sets, "eval", self.config.eval_max_batches)
             self.log(figures, "eval")
-            self.progress.evaluated_at = self.progress.step
+            self._progress.evaluated_at = self._progress.step
             self.callbacks.fire("on_eval_end")
         if sets is self.val_dataset:
             self._eval_figures = figures
@@ -366,16 +377,16 @@ class Trainer:
 
     def test(self, dataset: Any) -> dict[str, float]:
         """Exact figures over all of `dataset`, with the run's best weights if it has chosen any. They are logged."""
-        best = self.folder.best()
+        best = self.run.best()
         with self.evaluating(), weights_from(self.backend, best) if best else nullcontext():
-            figures = self.evaluator.score(dataset, "test")
+            figures = self.eval_runner.score(dataset, "test")
         self.log(figures, "test")
         return figures
 
     def predict(self, dataset: Any) -> Any:
         """The model's outputs for every example, in the dataset's order, on the host of every rank."""
         with self.evaluating():
-            return self.evaluator.predict(dataset)
+            return self.eval_runner.predict(dataset)
 
     def log(self, items: Mapping[str, Any], prefix: str = "train") -> None:
         """Send numbers, text and media to every logger, at the current step. Rank 0's values are the ones written."""
@@ -383,21 +394,22 @@ class Trainer:
 
     def save(self) -> Path:
         """Save a checkpoint. Inside the loop, that happens once the current step is complete."""
-        name = f"step_{self.progress.step}"
+        name = f"step_{self._progress.step}"
         if self._in_loop:
-            self.requests.mine.add(SAVE)
+            self._requests.mine.add(SAVE)
         else:
-            with self.folder.held():
+            with self.run.held():
                 self._save_as(name)
-                self.checkpointer.wait()
+                self.saver.wait()
+                self.saver.drain()
         return self.work_dir / name
 
     def export(self, folder: str | Path | None = None) -> Path:
         """Write the weights to use, by default to work_dir/final."""
         folder = Path(folder or self.work_dir / "final").absolute()
-        self.exporter.export(folder)
+        self.export_writer.export(folder)
         return folder
 
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
         """Stop every rank after the current step, with a checkpoint. `finished` also writes final/."""
-        self.requests.stop(reason, finished)
+        self._requests.stop(reason, finished)

@@ -10,10 +10,18 @@ import torch
 # What a seed is for. These numbers, and `reseed`'s arithmetic, decide every run's result: they never change.
 START, ORDER, DRAW, LOAD, FORWARD, EVAL_DRAW, EVAL_LOAD, EVAL_FORWARD, HOOK = range(9)
 _MASK = (1 << 64) - 1
+# Like the host's generators, a device's belongs to the process. Whoever opens the device names it here.
+_device_generator: torch.Generator | None = None
 
 
-def reseed(seed: int, purpose: int, step: int = 0, place: int = 0, device: torch.Generator | None = None) -> None:
-    """Seed Python, NumPy, torch and the given device's generator. `torch.manual_seed` would cost 25 times as much."""
+def include_device(generator: torch.Generator | None) -> None:
+    """From now on, seed and preserve this generator too. None in a loader worker, which must not touch a GPU."""
+    global _device_generator
+    _device_generator = generator
+
+
+def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
+    """Seed Python, NumPy, torch and the device. `torch.manual_seed` would cost 25 times as much."""
     mixed = seed
     for part in (purpose, step, place):
         mixed = ((mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 + part + 1) * 0x94D049BB133111EB & _MASK
@@ -22,15 +30,15 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0, device: torch
     # NumPy and torch share an algorithm and read 32 bits: different halves keep their streams apart.
     np.random.seed(mixed >> 32)
     torch.default_generator.manual_seed(mixed)
-    if device is not None:
-        device.manual_seed(mixed)
+    if _device_generator is not None:
+        _device_generator.manual_seed(mixed)
 
 
 @contextmanager
-def preserved(device: torch.Generator | None = None) -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """Leave every generator as it was found."""
     python, numpy = random.getstate(), np.random.get_state()
-    generators = [(each, each.get_state()) for each in (torch.default_generator, device) if each is not None]
+    generators = [(each, each.get_state()) for each in (torch.default_generator, _device_generator) if each is not None]
     try:
         yield
     finally:

@@ -30,7 +30,7 @@ def stopping_on_signals(stop: Callable[[str], None]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def ignore_in_worker(worker: int) -> None:
+def ignore_in_worker() -> None:
     """Launchers and terminals signal the whole group. Loader workers must outlive that, or the rank cannot save."""
     for number in STOPPING:
         signal.signal(number, signal.SIG_IGN)

@@ -1,5 +1,7 @@
 """The calls that a script or a subclass builds on: train(resume=...), maybe_eval, maybe_save and the options."""
 
+import copy
+
 import pytest
 import torch
 
@@ -46,7 +48,7 @@ def train_at_own_times(work_dir, **options):
 
 @layouts("single", "zero3")
 def test_a_subclass_decides_when_to_evaluate_and_save(tmp_path, layout):
-    layout.run(train_at_own_times, tmp_path)
+    layout.run(train_at_own_times, tmp_path, eval_strategy="none")
     on_validation = column(tmp_path, "eval/loss")[::2]
     assert [step for step, _ in on_validation] == [1, 2, 4, 8]
     assert toys.status(tmp_path)["best"]["value"] == min(loss for _, loss in on_validation)
@@ -76,6 +78,9 @@ def test_the_options_are_frozen_and_the_users_own_config_is_left_alone(tmp_path)
     assert (made.config.batch_size, made.total_steps, config.batch_size) == (3, 2, 8)
     with pytest.raises(SurestepError, match=r"Give lr=1.0 to Trainer"):
         made.train()
+    for edited in (copy.copy(made.config), copy.deepcopy(made.config)):
+        edited.lr = 0.5
+        assert (Trainer(Tagger(), config=edited).config.lr, made.config.lr) == (0.5, 3e-4)
 
 
 class Stubborn(Trainer):
@@ -92,3 +97,19 @@ def stubborn_task(config):
 def test_options_from_a_task_and_its_subclass_count_at_the_command_line(tmp_path):
     surestep(*TOY, "--task", "test_subclassing:stubborn_task", "--work_dir", tmp_path)
     assert column(tmp_path, "train/lr") == [(1, 0), (2, 0.125), (3, 0.25)]
+
+
+def test_a_script_may_keep_things_of_its_own_on_the_trainer(tmp_path, unbroken):
+    class Keeps(Callback):
+        def on_setup(self, trainer):
+            assert trainer.last_checkpoint is None
+
+        def on_step_start(self, trainer):
+            for name in ("progress", "requests", "ranks", "folder", "launch", "checkpointer", "evaluator", "exporter"):
+                setattr(trainer, name, 0.5)
+            trainer.figures = {}
+            trainer.train_state = dict(trainer.train_state)
+
+    made = toys.trainer(tmp_path, callbacks=[Keeps()])
+    assert "eval/loss" in made.train() and made.train_state["step"] == 12
+    toys.assert_same(unbroken(), tmp_path)

@@ -11,11 +11,11 @@ from ..optim.build import Updater
 from .base import Backend
 from .ddp import DDPBackend
 from .launcher import uses_cpu
-from .model import UserModel
+from .model import UserModel, keep_trained_weights_in_fp32
 from .ranks import Ranks
 from .reconcile import Reconciled
 
-__all__ = ["Backend", "Ranks", "build_backend", "join_ranks"]
+__all__ = ["Backend", "Ranks", "adjust_precision", "build_backend", "join_ranks"]
 
 
 def _zero() -> ModuleType:
@@ -34,6 +34,12 @@ def join_ranks(options: Reconciled) -> Ranks:
     if integration := sys.modules.get("transformers.integrations.deepspeed"):
         integration.unset_hf_deepspeed_config()  # Or an earlier ZeRO-3 run in this process would shard new models.
     return Ranks(options.config)
+
+
+def adjust_precision(model: UserModel, options: Reconciled) -> None:
+    """Once it is known which weights train. DeepSpeed keeps fp32 masters of its own."""
+    if options.config.mixed_precision == "fp16" and not options.stage:
+        keep_trained_weights_in_fp32(model.module)
 
 
 def build_backend(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..data.devices import map_tensors
 from ..messages import WrappedLogger
 from ..optim.build import Updater
 from ..storage.shards import SavedTensors, Shard, load_mapped, numbered
@@ -19,6 +20,8 @@ def restore(backend: Backend, folder: Path, layout: Mapping[str, Any]) -> None:
     saved_shards = saved.by_rank[ranks.rank] if ranks.rank < len(saved.by_rank) else []
     if all(ranks.gather(backend.can_load(layout) and saved_shards == backend.describe_shards())):
         backend.load_state(folder)
+        for updater in backend.updaters:
+            _take_loaded_state(updater, is_mapped=not backend.zero_stage)
     else:
         log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_in_words}.")
         backend.load_weights(saved)
@@ -27,6 +30,22 @@ def restore(backend: Backend, folder: Path, layout: Mapping[str, Any]) -> None:
             updater.scheduler.load_state_dict(load_mapped(numbered(folder, "scheduler", index)))
     for updater in backend.updaters:
         updater.reapply_settings()
+
+
+def _counter_device(updater: Updater, stepped: torch.Tensor) -> torch.device | str:
+    """A fused kernel wants its step count beside the weights, and any other on the host."""
+    settings = updater.settings[0]
+    return stepped.device if settings.get("fused") or settings.get("capturable") else "cpu"
+
+
+def _take_loaded_state(updater: Updater, is_mapped: bool) -> None:
+    """torch placed the state for the optimizer that saved it, and left what stays on the host in the mapped file."""
+    for stepped, state in updater.optimizer.state.items():
+        for key, value in state.items():
+            if key == "step" and torch.is_tensor(value):
+                state[key] = value.to(_counter_device(updater, stepped), copy=True)
+            elif is_mapped:  # Rotation will delete that file.
+                state[key] = map_tensors(lambda each: each.clone() if each.is_cpu else each, value)
 
 
 def load_moments(saved: SavedTensors, shards: Sequence[Shard], updaters: Sequence[Updater]) -> None:
@@ -40,11 +59,7 @@ def load_moments(saved: SavedTensors, shards: Sequence[Shard], updaters: Sequenc
             if not torch.is_tensor(value):
                 state[key] = value
             elif key == "step" or (value.ndim == 0 and (len(shard.shape) or key in ("mu_product", "eta", "mu"))):
-                # A fused kernel wants its step count beside the weights, and any other on the host.
-                settings = updater.settings[0]
-                state[key] = value.to(
-                    stepped.device if settings.get("fused") or settings.get("capturable") else "cpu", copy=True
-                )
+                state[key] = value.to(_counter_device(updater, stepped), copy=True)
             elif shard.span is None:
                 state[key] = (
                     torch.empty_like(stepped).copy_(value)

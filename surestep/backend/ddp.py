@@ -14,6 +14,7 @@ from ..config import Config
 from ..optim.build import Updater
 from ..storage.shards import Shard
 from ..storage.tensors import plain_name
+from . import private
 from .base import Backend
 from .embeddings import accumulating_rows
 from .fused import FusedStep
@@ -31,7 +32,7 @@ class DDPBackend(Backend):
         )  # The launcher's --dynamo_backend compiles around DDP.
         self._ddp = inside if isinstance(inside, DistributedDataParallel) else None
         if self._ddp:
-            self._ddp.forward_sync_buffers = False  # end_step does it, and only for those that are saved.
+            self._ddp.broadcast_buffers = False  # end_step does it, and only for those that are saved.
         self.for_eval = self._ddp.module if self._ddp else self.wrapped
         self._fused_steps = {updater.name: FusedStep(updater.optimizer) for updater in self.updaters}
         self._has_updated = False
@@ -43,7 +44,8 @@ class DDPBackend(Backend):
             self.ranks.accelerator.scaler = torch.amp.GradScaler("cpu")
 
     def training(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.ranks.device_lags or self.config.compile else accumulating_rows(self.model)
+        is_compiled = self.config.compile or hasattr(self.wrapped, "_orig_mod")
+        return nullcontext() if self.ranks.device_lags or is_compiled else accumulating_rows(self.model)
 
     # A step
 
@@ -80,11 +82,11 @@ class DDPBackend(Backend):
         if not gradients:
             return 0.0
         dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+        norm = torch.linalg.vector_norm(torch.stack(tuple(private.norms(dense))))
         # A fused kernel skips a bad update by itself, so the host need not wait to read the norm.
         value = None if self.ranks.device_lags and updater.fused else norm.item()
         if updater.max_grad_norm and (value is None or updater.max_grad_norm < value + 1e-6 < math.inf):
-            torch._foreach_mul_(gradients, torch.clamp(updater.max_grad_norm / (norm + 1e-6), max=1.0))
+            private.multiply(gradients, torch.clamp(updater.max_grad_norm / (norm + 1e-6), max=1.0))
         if self.scaler:
             self.scaler.step(updater.optimizer)
         elif updater.fused and (value is None or math.isfinite(value)):
@@ -146,7 +148,8 @@ class DDPBackend(Backend):
         self.ranks.accelerator.save_state(str(folder), safe_serialization=False)
 
     def load_state(self, folder: Path) -> None:
-        self.ranks.accelerator.load_state(str(folder), map_location="cpu")
+        # Mapped, so that the ranks of a machine share one copy of the optimizer's file on its way to their devices.
+        self.ranks.accelerator.load_state(str(folder), load_kwargs={"mmap": True}, map_location="cpu")
 
     def can_load(self, layout: Mapping[str, Any]) -> bool:
         return layout == {**self.layout(), "world": layout["world"]}

@@ -1,6 +1,7 @@
 """Setting up this process's device."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -20,12 +21,18 @@ def choose_kernels(config: Config) -> None:
         torch.backends.cudnn.benchmark = config.cudnn_benchmark
 
 
-def generator_of(device: torch.device) -> torch.Generator | None:
-    """The default generator of a device that has one of its own."""
-    if device.type == "cpu":
-        return None
-    if device.type == "mps":
-        return torch.mps._get_default_mps_generator()
+class _ThroughModule:
+    """Stands in for the default generator of a device whose module does not hand it out, such as Apple's MPS."""
+
+    def __init__(self, module: Any) -> None:
+        self.manual_seed = module.manual_seed
+        self.get_state = module.get_rng_state
+        self.set_state = module.set_rng_state
+
+
+def generator_of(device: torch.device) -> Any:
     module = torch.get_device_module(device)
+    if not hasattr(module, "default_generators"):
+        return _ThroughModule(module)
     module.init()
     return module.default_generators[module.current_device()]

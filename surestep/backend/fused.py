@@ -1,15 +1,23 @@
 """Stepping a fused Adam without the Python around its kernel, which for a small model costs more than the kernel."""
 
+import sys
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# Private names of torch. If one of them is missing, every step goes through `optimizer.step()`.
+_KERNELS = ("_fused_adam_", "_fused_adamw_", "_foreach_add_", "_foreach_sub_")
+_OWN_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+_TORCHS_MODULE = sys.modules[torch.optim.Optimizer.__module__]
 
 
 def _is_routine(optimizer: Any) -> bool:
     """Whether `optimizer.step()` would do nothing but call the kernel, once for each group."""
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or "step" in vars(optimizer):
+    for owner, names in ((optimizer, _OWN_HOOKS), (_TORCHS_MODULE, _GLOBAL_HOOKS)):
+        if getattr(owner, names[0], True) or getattr(owner, names[1], True):
+            return False
+    if "step" in vars(optimizer):
         return False
     return type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and not optimizer.defaults["amsgrad"]
 
@@ -19,6 +27,7 @@ class FusedStep:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+        self._has_kernels = all(hasattr(torch, name) for name in _KERNELS)
         self._state: Any = None
         self._groups: list[tuple[Any, ...]] = []
 
@@ -39,19 +48,31 @@ class FusedStep:
 
     def __call__(self, all_have_gradients: bool, skip: torch.Tensor | None) -> None:
         """Where `skip` is 1, the kernel changes nothing."""
-        if not (all_have_gradients and _is_routine(self.optimizer) and self._look_up()):
+        if not (all_have_gradients and self._has_kernels and _is_routine(self.optimizer) and self._look_up()):
             self.optimizer.found_inf = skip
             self.optimizer.step()
             del self.optimizer.found_inf
             return
         with torch.no_grad():
             for group, means, squares, steps in self._groups:
-                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                decouples = group.get("decoupled_weight_decay", type(self.optimizer) is torch.optim.AdamW)
+                kernel = torch._fused_adamw_ if decouples else torch._fused_adam_
                 torch._foreach_add_(steps, 1)
                 kernel(
-                    group["params"], [parameter.grad for parameter in group["params"]], means, squares, [], steps,
-                    lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
-                    weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"], found_inf=skip,
-                )  # fmt: skip
+                    group["params"],
+                    [parameter.grad for parameter in group["params"]],
+                    means,
+                    squares,
+                    [],
+                    steps,
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    eps=group["eps"],
+                    weight_decay=group["weight_decay"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                    found_inf=skip,
+                )
                 if skip is not None:
                     torch._foreach_sub_(steps, [skip] * len(steps))

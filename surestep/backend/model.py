@@ -11,7 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ..config import Config
 from ..errors import SurestepError, did_you_mean
+from ..messages import WrappedLogger
 from ..storage.model_format import ModelFormat, format_of
+
+log = WrappedLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,39 @@ def take_model(model: Any, config: Config) -> UserModel:
         vars(each).pop("_is_accelerate_prepared", None)
         if "_original_forward" in vars(each):
             each.forward = vars(each).pop("_original_forward")
+    _refuse_several_devices(module)
     if config.gradient_checkpointing and not _checkpoint_gradients(module):
         raise SurestepError(
             "gradient_checkpointing found no blocks in the model. Keep its layers in an nn.ModuleList or "
             "nn.Sequential, or call torch.utils.checkpoint in its forward."
         )
     return UserModel(given, module, format_of(module))
+
+
+def _refuse_several_devices(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if len(places := {str(place) for place in (vars(module).get("hf_device_map") or {}).values()}) > 1:
+            raise SurestepError(
+                f"The model was loaded with a device_map that spreads it over {', '.join(sorted(places))}, but each "
+                "rank trains on one device. Leave device_map out, and start one process for each GPU. For a model "
+                "that does not fit on one, add --deepspeed zero3."
+            )
+
+
+def keep_trained_weights_in_fp32(model: torch.nn.Module) -> None:
+    """For fp16's loss scaling, which cannot unscale 16-bit gradients. Frozen weights stay as they are."""
+    halves = (torch.float16, torch.bfloat16)
+    owners = [
+        module
+        for module in model.modules()
+        if any(each.requires_grad and each.dtype in halves for each in module.parameters(recurse=False))
+    ]
+    for module in owners:
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            if tensor.dtype in halves:
+                tensor.data = tensor.data.float()
+    if owners:
+        log.warning("The model has 16-bit weights. With mixed_precision fp16, those that train are kept in fp32.")
 
 
 def compile_in_place(model: torch.nn.Module, option: bool | str) -> None:

@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwargs, PartialState
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import patch_environment
 
+from .. import seeding
 from ..config import Config
 from ..errors import SurestepError
 from .device import choose_kernels, generator_of
 from .launcher import meet_afresh, uses_cpu
+from .network import reaching_other_hosts
+from .private import reset_accelerate
 
 Result = TypeVar("Result")
 
@@ -24,12 +26,9 @@ class Ranks:
 
     def __init__(self, config: Config, make_plugin: Callable[[], DeepSpeedPlugin] | None = None) -> None:
         choose_kernels(config)
-        # Accelerate keeps its state for the life of the process. A second Trainer may want another precision or stage.
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
+        reset_accelerate()  # It keeps its state for the life of the process. A second Trainer may want another stage.
         cpu = uses_cpu()
         timeout = timedelta(seconds=config.timeout)
-        meet_afresh(cpu, timeout)
         # The options have taken in the launcher's settings, which Accelerate would apply a second time.
         with patch_environment(
             accelerate_use_deepspeed=make_plugin is not None,
@@ -38,7 +37,9 @@ class Ranks:
             accelerate_gradient_accumulation_steps=1,
         ):
             # Without this first, each CPU rank under DeepSpeed takes itself for a world of one.
-            PartialState(cpu=cpu, timeout=timeout)
+            with reaching_other_hosts():
+                meet_afresh(cpu, timeout)
+                PartialState(cpu=cpu, timeout=timeout)
             self.accelerator = Accelerator(
                 cpu=cpu and make_plugin is None,
                 mixed_precision=config.mixed_precision,
@@ -54,12 +55,14 @@ class Ranks:
                 f"The launcher started {os.environ['WORLD_SIZE']} processes, but this one joined {self.world}. "
                 "Start them with accelerate launch, torchrun or deepspeed."
             )
-        self.generator = generator_of(self.device)
+        if self.device.type != "cpu":
+            seeding.include_device(generator_of(self.device))
         self.device_lags = (
             self.device.type != "cpu"
         )  # It works behind the host, which waits whenever it reads a number.
         # Small messages travel between hosts, so that they never make a GPU wait.
-        self._hosts = dist.new_group(backend="gloo", timeout=timeout) if self.world > 1 else None
+        with reaching_other_hosts():
+            self._hosts = dist.new_group(backend="gloo", timeout=timeout) if self.world > 1 else None
 
     def kept_for_log(self, value: Any) -> Any:
         """A number without its graph. It stays on a device that lags, and is read with the others at the log line."""
@@ -96,6 +99,11 @@ class Ranks:
     def on_rank0(self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0. Every rank gets its result or its error."""
         return self.on_every_rank(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type,return-value]
+
+    def on_each_machine(self, work: Callable[[], Result]) -> Result:
+        """Do `work` on the first rank of each machine. Every rank gets its own machine's result, or any error."""
+        first_here = self.rank - self.accelerator.local_process_index
+        return self.on_every_rank(work if self.rank == first_here else lambda: None)[first_here]  # type: ignore[arg-type,return-value]
 
     def close(self) -> None:
         """For the end of the process."""

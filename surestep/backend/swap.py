@@ -31,6 +31,29 @@ def swapped_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator
         fill(real)
 
 
+@contextmanager
+def exchanged_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator[None]:
+    """The same without a copy of the model: meanwhile, `others` hold the real weights."""
+    live = [shard.values for shard in backend.shards()]
+    if any(values.dtype != other.dtype for values, other in zip(live, others, strict=True)):
+        with swapped_shards(backend, others):  # 16-bit weights would round what they hold.
+            yield
+        return
+
+    def exchange() -> None:
+        for values, other in zip(live, others, strict=True):
+            held = values.clone()
+            values.copy_(other)
+            other.copy_(held)
+        backend.apply_shards()
+
+    exchange()
+    try:
+        yield
+    finally:
+        exchange()
+
+
 def matched_weights(backend: Backend, source: Path) -> dict[str, Any]:
     """The weights that `source` holds for this very model, under its live names. All trained ones must be there."""
     found = read_weights(source, adapter=not backend.format.saves_frozen, averaged=True)

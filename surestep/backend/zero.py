@@ -13,10 +13,12 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from accelerate import DeepSpeedPlugin
-from accelerate.utils import convert_to_fp32, recursively_apply
+from accelerate.utils import convert_to_fp32
 
+from ..data.devices import map_tensors
 from ..data.plan import Sizes
 from ..errors import SurestepError
+from ..messages import WrappedLogger
 from ..optim.build import Updater
 from ..storage.shards import Shard, Span
 from ..storage.tensors import full_shape
@@ -25,6 +27,8 @@ from .launcher import stand_in_for_a_launcher, uses_cpu
 from .model import UserModel
 from .ranks import Ranks
 from .reconcile import Reconciled, filled
+
+log = WrappedLogger(__name__)
 
 
 def join_ranks(options: Reconciled) -> Ranks:
@@ -63,9 +67,18 @@ class ZeroBackend(Backend):
         self.engine = self.for_eval = self.wrapped
         self.zero = self.engine.optimizer
         self._is_last = True
-        self.engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))  # DeepSpeed made its own.
-        if self.zero_stage < 3:
-            self._check_partitions()
+        self._limit_waiting(timedelta(seconds=self.config.timeout))
+        self._check_partitions()
+
+    def _limit_waiting(self, timeout: timedelta) -> None:
+        """DeepSpeed makes a process group of its own, with torch's default timeout."""
+        group = self.engine.data_parallel_group
+        if hasattr(group, "set_timeout"):
+            group.set_timeout(timeout)
+        elif older_way := getattr(dist.distributed_c10d, "_set_pg_timeout", None):
+            older_way(timeout, group)
+        elif self.config.given("timeout"):
+            log.warning(f"With torch {torch.__version__}, timeout does not reach DeepSpeed's own collectives.")
 
     def before_prepare(self) -> None:
         updaters, sizes, accelerator = self.updaters, self.sizes, self.ranks.accelerator
@@ -87,12 +100,25 @@ class ZeroBackend(Backend):
         accelerator.gradient_accumulation_steps = sizes.accumulation
 
     def _check_partitions(self) -> None:
-        for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True):
-            if not torch.equal(shard.values.to(parameter).nan_to_num(), shard.cut_from(parameter.data).nan_to_num()):
-                raise SurestepError(
-                    f"{self.options.source} lays {shard.name} out in a way that surestep cannot read, so exports "
-                    "would be wrong. Start from a file in ds_configs/, and add your settings one by one."
-                )
+        """`shards` reads DeepSpeed's insides. So at the start, each shard must hold what its parameter holds."""
+        try:
+            wrong = [
+                shard.name
+                for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True)
+                if not self._holds_its_part(parameter, shard)
+            ]
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            wrong = [f"the parameters ({type(error).__name__}: {error})"]
+        if name := next((each for theirs in self.ranks.gather(wrong[:1]) for each in theirs), None):
+            raise SurestepError(
+                f"With {self.options.source}, DeepSpeed {deepspeed.__version__} lays out {name} in a way that surestep "
+                "cannot read, so exports would be wrong. Start from a file in ds_configs/ and add your settings one "
+                "by one, or install the DeepSpeed release in constraints.txt."
+            )
+
+    def _holds_its_part(self, parameter: Any, shard: Shard) -> bool:
+        part = parameter.ds_tensor[: len(shard.values)] if self.zero_stage == 3 else shard.cut_from(parameter.data)
+        return torch.equal(shard.values.to(part).nan_to_num(), part.nan_to_num())
 
     def _width(self) -> int:
         """The model's hidden size, which sets the "auto" bucket sizes: from its config, or its typical matrix."""
@@ -108,7 +134,7 @@ class ZeroBackend(Backend):
         # DeepSpeed casts the model itself. Token ids and masks must stay what they are.
         if self.dtype is None:
             return batch
-        return recursively_apply(lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, batch)
+        return map_tensors(lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor, batch)
 
     def cast_output(self, output: Any) -> Any:
         return convert_to_fp32(output) if self.dtype else output
@@ -168,9 +194,17 @@ class ZeroBackend(Backend):
         if self.zero_stage < 3:
             self.zero.update_lp_params()
             return
+        # ZeRO-3 gathers on a stream of its own, which knows nothing of these copies: it may still be reading the old
+        # values, and must not start on the new ones early.
         self.zero.empty_partition_cache()  # Small parameters stay gathered between steps, and would be stale.
+        self._wait_for_device()
         for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True):
             parameter.ds_tensor.data[: len(shard.values)].copy_(shard.values)  # type: ignore[attr-defined]
+        self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        if self.ranks.device_lags:
+            torch.accelerator.synchronize()
 
     def whole_weights(self, frozen: bool, trained: bool = True) -> dict[str, Any]:
         # Trained parameters come from the fp32 master copy, one at a time, and only rank 0 keeps them.

@@ -29,13 +29,14 @@ def needed_at_setup(config: Config, train_dataset: Any) -> list[Callback]:
 def built_in(
     backend: Backend, val_dataset: Any, test_dataset: Any, sample_fn: Callable[..., Any] | None
 ) -> list[Callback]:
+    """`val_dataset` is None if the loop never evaluates it."""
     config = backend.config
     callbacks: list[Callback] = []
     for updater in backend.updaters:
         if updater.plateau is not None:
             monitor = Monitor(config, val_dataset)
             callbacks.append(Plateau(monitor, updater.key("Plateau"), updater.scheduler, **updater.plateau))
-    if config.monitor or (val_dataset is not None and config.eval_strategy != "none"):
+    if config.monitor or val_dataset is not None:
         callbacks.append(Best(Monitor(config, val_dataset)))
     if config.patience:
         callbacks.append(EarlyStop(Monitor(config, val_dataset), config.min_delta))

@@ -46,9 +46,7 @@ class Callbacks:
         if methods := self._hooks[hook]:
             trainer = self.trainer
             # So that a hook draws the same numbers after a resume.
-            seeding.reseed(
-                trainer.config.seed, seeding.HOOK, trainer.progress.step, HOOKS.index(hook), trainer.ranks.generator
-            )
+            seeding.reseed(trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
             for method in methods:
                 method(trainer, *arguments)
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..backend import Backend
-from ..backend.swap import swapped_shards
+from ..backend import Backend, private
+from ..backend.swap import exchanged_shards
+from ..errors import SurestepError
 from .base import Callback
 
 if TYPE_CHECKING:
@@ -31,10 +32,10 @@ class EMA(Callback):
         self._start()
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        config, step = trainer.config, trainer.progress.step
+        config, step = trainer.config, trainer.train_state["step"]
         if step % config.ema_interval == 0:
             decay = min(config.ema_decay, (1 + step) / (config.ema_warmup + step)) ** config.ema_interval
-            torch._foreach_lerp_(self.average, [values.float() for values in self.live], 1 - decay)
+            private.move_towards(self.average, [values.float() for values in self.live], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,12 +44,14 @@ class EMA(Callback):
             return
         self.in_use = True
         try:
-            with swapped_shards(self.backend, self.average):
+            with exchanged_shards(self.backend, self.average):
                 yield
         finally:
             self.in_use = False
 
     def state_dict(self) -> dict[str, Any]:
+        if self.in_use:
+            raise SurestepError("save() inside evaluating() would save the average as the weights. Call it outside.")
         # Whole tensors by name, so that any layout can take them back.
         self._start()
         return {

@@ -17,15 +17,15 @@ class FinalTest(Callback):
         if not trainer.finished:
             return
         # The figures are kept with the weights that earned them, which also says that the test is done.
-        folder = trainer.folder.best() or trainer.work_dir / "final"
-        record = trainer.folder.export_record(folder.name)
+        folder = trainer.run.best() or trainer.work_dir / "final"
+        record = trainer.run.export_record(folder.name)
         known = {key: value for key, value in record["figures"].items() if key.startswith("test/")}
         if known and record.get("tested") == _identity(self.dataset):
             trainer.figures.update({key: value for key, value in known.items() if value is not None})
             return
         record["figures"] |= finite({f"test/{key}": value for key, value in trainer.test(self.dataset).items()})
         record["tested"] = _identity(self.dataset)
-        trainer.ranks.on_rank0(lambda: trainer.exporter.describe(folder, record))
+        trainer.run.ranks.on_rank0(lambda: trainer.export_writer.describe(folder, record))
 
 
 def _identity(dataset: Any) -> str:

@@ -25,7 +25,7 @@ PEAKS = {
 
 
 def _known_peak(trainer: "Trainer") -> float | None:
-    if trainer.ranks.device.type != "cuda" or trainer.config.mixed_precision == "no":
+    if trainer.run.ranks.device.type != "cuda" or trainer.config.mixed_precision == "no":
         return None
     return next((peak for part, peak in PEAKS.items() if part in torch.cuda.get_device_name()), None)
 
@@ -39,7 +39,7 @@ class Flops(Callback):
         micro, fast_path = step.micro_batches[0], torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)  # Fused kernels are not counted.
         with trainer.evaluating(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            trainer.evaluator.forward(trainer.feed.place(micro.batch))
+            trainer.eval_runner.forward(trainer.feed.place(micro.batch))
         torch.backends.mha.set_fastpath_enabled(fast_path)
         # The backward pass costs one forward for the activations, and one for the weights that are trained.
         passes = 2 + trainer.get_model_param_count(trainable_only=True) / trainer.get_model_param_count()

@@ -16,7 +16,7 @@ class LayerNorms(Callback):
         self.squares: dict[str, float] = defaultdict(float)
 
     def on_before_update(self, trainer: "Trainer") -> None:
-        if (trainer.progress.step + 1) % trainer.config.log_step == 0:
+        if (trainer.train_state["step"] + 1) % trainer.config.log_step == 0:
             norms = trainer.backend.norms(trainer.stepper.updater)
             for (name, kind), norm in zip(norms, to_floats(list(norms.values())), strict=True):
                 self.squares[f"{kind}/{name.rpartition('.')[0] or name}"] += norm * norm

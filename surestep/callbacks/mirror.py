@@ -44,13 +44,14 @@ class Mirror(Callback):
 
     def on_setup(self, trainer: "Trainer") -> None:
         self.work_dir, self.config = trainer.work_dir, trainer.config
-        trainer.folder.after_commit.append(lambda folder: self._upload(folder, ["best"]))
+        trainer.run.followers.listeners.append(lambda folder: self._upload(folder, ["best"]))
         if trainer.train_dataset is not None and not isinstance(self.config.resume, str):
-            with trainer.folder.held():
-                trainer.ranks.on_rank0(self._fetch)
+            with trainer.run.held():
+                trainer.run.ranks.on_rank0(self._fetch)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if trainer.ranks.rank == 0 and trainer.last_checkpoint:
+        if trainer.run.ranks.rank == 0 and trainer.last_checkpoint:
+            trainer.run.followers.finish()
             self._upload(trainer.last_checkpoint, ["best", "final"])
 
     def _retried(self, what: str, work: Callable[[], Any]) -> Any:

@@ -22,7 +22,7 @@ class Monitor:
         first = next(iter(named_sets(val_dataset)), "") if "/" not in name else ""
         self.key = name if name.startswith(("eval/", "train/")) else f"eval/{first}{name}"
         self.prefix = self.key[: self.key.index("/") + 1]
-        if self.prefix == "eval/" and (val_dataset is None or config.eval_strategy == "none"):
+        if self.prefix == "eval/" and val_dataset is None:
             raise SurestepError(
                 f'The monitored figure is "{self.key}", but this run has no eval. '
                 "Give a validation set and an eval_strategy, or set monitor to train/loss."

@@ -15,5 +15,5 @@ class Sampling(Callback):
 
     def on_eval_end(self, trainer: "Trainer") -> None:
         # Still inside evaluating(), which puts modes, weights and generators back.
-        if trainer.progress.step >= trainer.config.sample_from_step:
+        if trainer.train_state["step"] >= trainer.config.sample_from_step:
             trainer.log(self.sample_fn(trainer) or {}, "sample")

@@ -13,5 +13,5 @@ class Snapshots(Callback):
         self.every = every
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        if (step := trainer.progress.step) % self.every == 0:
+        if (step := trainer.train_state["step"]) % self.every == 0:
             trainer.export(trainer.work_dir / "snapshots" / f"step_{step}")

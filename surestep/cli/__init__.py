@@ -33,4 +33,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             trainer.train()
         if argv is None:  # The process is about to end.
-            trainer.ranks.close()
+            trainer.run.ranks.close()

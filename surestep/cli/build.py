@@ -37,7 +37,7 @@ def build_trainer(request: Request, callbacks: Callable[[Sequence[Callback]], Se
         task_file=inspect.getsourcefile(request.function),
     )
     config = launch.options.config
-    seeding.reseed(config.seed, seeding.START, device=launch.ranks.generator)
+    seeding.reseed(config.seed, seeding.START)
     tasks_config = config.model_copy(deep=True)
     task = _build_task(request, tasks_config)
     set_by_task = {name: value for name, value in tasks_config if value != getattr(config, name)}

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from itertools import groupby, islice
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_map
-
 from ..data.batches import IGNORED
 from ..data.datasets import named_sets
+from ..data.devices import map_tensors
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..loop.banner import banner
@@ -23,7 +21,7 @@ SHOWN, PLANNED = 3, 1000
 def _as_seen(trainer: Trainer, batch: Any) -> str:
     """A batch of one example as text, with the trained-on part in ⟦⟧. Without a tokenizer, its shapes."""
     if trainer.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
-        return str(tree_map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}" if torch.is_tensor(leaf) else leaf, batch))
+        return str(map_tensors(lambda tensor: f"{tensor.dtype}{list(tensor.shape)}", batch))
     tokens, labels = batch["input_ids"][0].tolist(), batch.get("labels")
     marks, ending = [False] * len(tokens), ""
     if "shift_labels" in batch:

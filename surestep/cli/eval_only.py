@@ -22,11 +22,11 @@ def eval_only(trainer: Trainer, source: bool | str) -> None:
     if path is None and trainer.config.given("work_dir") and checkpoint.listed(trainer.work_dir):
         path = trainer.work_dir
     if path is not None:
-        path = trainer.ranks.on_rank0(partial(locate, path))
+        path = trainer.run.ranks.on_rank0(partial(locate, path))
         trainer.backend.load_weights(matched_weights(trainer.backend, path))
     log.info(f"Evaluating {path or 'the model as it was loaded'}.")
     with trainer.evaluating():
         if trainer.val_dataset is not None:
             trainer.evaluate()
-        trainer.log(trainer.evaluator.score(trainer.test_dataset, "test"), "test")
+        trainer.log(trainer.eval_runner.score(trainer.test_dataset, "test"), "test")
     log.info(json.dumps(trainer.figures))

@@ -42,7 +42,7 @@ class Trace(Callback):
         self.half = half
 
     def _note(self, trainer: Trainer, kind: str, values: Mapping[str, Any]) -> None:
-        with (trainer.work_dir / f"trace_{trainer.ranks.rank}.jsonl").open("a") as file:
+        with (trainer.work_dir / f"trace_{trainer.run.ranks.rank}.jsonl").open("a") as file:
             for name, value in values.items():
                 print(json.dumps([trainer.train_state["step"], kind, name, value]), file=file)
 
@@ -77,7 +77,7 @@ def main(work_dir: str, half: str, *argv: str) -> None:
         request, lambda given: [*(each for each in given if not isinstance(each, Mirror)), Trace(half == "half")]
     )
     trainer.train()
-    trainer.ranks.close()
+    trainer.run.ranks.close()
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ class Length(Options):
     max_steps: Count | None = None
     """Optimizer steps. Wins over num_epoch."""
     time_limit: Duration | None = None
-    """Stop with a checkpoint this long after the launch, as in 3h50m."""
+    """Stop with a checkpoint this long after the launch, as in 3h50m. The launcher's restarts count too."""
     patience: Count | None = None
     """Finish after this many evals in a row in which the monitored figure did not improve."""
     min_delta: Amount = 0.0
@@ -318,6 +318,13 @@ class Config(Debugging, Logging, Evaluation, Saving, Hardware, Losses, Start, Op
 
 class FrozenConfig(Config):
     """The options that a run was built from. A later change would reach some of its parts and miss the others."""
+
+    def __copy__(self) -> Config:  # type: ignore[override]
+        """A copy may be edited, to start another run from."""
+        return Config.model_construct(set(self.model_fields_set), **dict(self))
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Config:  # type: ignore[override]
+        return self.__copy__().__deepcopy__(memo)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise SurestepError(

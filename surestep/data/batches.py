@@ -1,4 +1,4 @@
-"""What surestep knows about the inside of a batch: how to make one, what it weighs, and how to move it."""
+"""What surestep knows about the inside of a batch: how to make one, and what it weighs."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch.utils.data import default_collate, get_worker_info
 
 from ..errors import SurestepError
@@ -84,7 +83,3 @@ class Weigher:
             count = np.count_nonzero((array[..., 1:] if shift and array.ndim > 1 else array) != IGNORED)
             return {"": float(count)} if count else {}
         return {"": float(examples)}
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    return batch if device.type == "cpu" else send_to_device(batch, device, non_blocking=True)

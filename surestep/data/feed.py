@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from .. import seeding
 from ..config import Config
 from . import stream, user_loader
-from .batches import to_device
 from .datasets import TrainingSet, as_lengths
+from .devices import to_device
 from .fetch import Fetcher, load, step_numbers
 from .plan import Plan, ShuffledPlan, Sizes, Step, eval_steps
 

@@ -12,9 +12,13 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, Dataset
 
 from .. import seeding
+from ..messages import WrappedLogger
 from ..signals import ignore_in_worker
 from .batches import Weigher
+from .devices import holds_device_tensors
 from .plan import Step
+
+log = WrappedLogger(__name__)
 
 
 @dataclass
@@ -54,6 +58,11 @@ def _unchanged(step: Any) -> Any:
     return step
 
 
+def _start_worker(worker: int) -> None:
+    ignore_in_worker()
+    seeding.include_device(None)
+
+
 def _prepared(dataset: Any, **settings: Any) -> Iterable[Any]:
     loader = DataLoader(dataset, generator=torch.Generator(), **settings)  # Else starting it draws from the global one.
     # The plan deals the micro-batches among the ranks, so Accelerate must not shard them again.
@@ -67,11 +76,14 @@ def step_numbers(done: int, total: int) -> Iterable[int]:
 
 def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.device) -> Generator[Step, None, None]:
     """The steps with their batches filled in. Close the generator to end its workers."""
+    if workers and device.type != "cpu" and holds_device_tensors(fetcher.dataset):
+        log.warning(f"The dataset is on the device, where workers cannot read it. It is loaded without the {workers}.")
+        workers = 0
     yield from _prepared(
         fetcher,
         batch_sampler=steps,
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=ignore_in_worker,
+        worker_init_fn=_start_worker,
     )

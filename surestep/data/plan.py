@@ -8,11 +8,11 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from .. import seeding
 from ..errors import SurestepError
 from .cuts import cheapest_bounds
+from .devices import pinned
 
 # What a micro-batch's loss averages over, by loss key. The key "" stands for every output.
 Weights = dict[str, float]
@@ -47,8 +47,12 @@ class Step:
     def pin_memory(self) -> "Step":
         """DataLoader calls this in its pinning thread."""
         for micro in self.micro_batches:
-            micro.batch = pin_memory(micro.batch)
+            micro.batch = pinned(micro.batch)
         return self
+
+
+def _cost(micro: MicroBatch) -> int:
+    return micro.padded or len(micro.items)
 
 
 def cut(items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int) -> list[MicroBatch]:
@@ -99,7 +103,13 @@ class Sizes:
         self, number: int, epoch: float, starts: bool, ends: bool, items: list[Any], lengths: list[int] | None
     ) -> Step:
         parts = cut(items, lengths, self.batch_size)
-        step = Step(number, epoch, starts, ends, len(items), deal(parts, self.rank, self.world))
+        mine = deal(parts, self.rank, self.world)
+        if len(mine) * self.world < len(parts):
+            # This rank will need a filler. The model has to take the step's smallest micro-batch, so that size is safe.
+            smallest = min(parts, key=_cost)
+            if _cost(smallest) < _cost(mine[-1] if mine else parts[0]):
+                mine.append(MicroBatch(FILLER, smallest.items))
+        step = Step(number, epoch, starts, ends, len(items), mine)
         if lengths is not None:
             step.tokens, step.padded = sum(lengths), sum(part.padded for part in parts)
         return step

@@ -25,6 +25,8 @@ def _own_state(stream: Any) -> Any:
         return None
     # The state of a `datasets` stream leaves out its shuffle buffer, and would resume with other examples.
     part = getattr(stream, "_ex_iterable", None)
+    if part is None and type(stream).__module__.startswith("datasets."):  # A release that keeps its parts elsewhere.
+        return None
     while part is not None:
         if "Shuffled" in type(part).__name__ or hasattr(part, "ex_iterables"):
             return None

@@ -69,6 +69,9 @@ class Loggers:
             self.ranks.on_rank0(lambda: self._start(keep_to))
             self._each("log_config", json.loads(json.dumps(record["config"], default=str)))
             yield
+        except BaseException:
+            self._each("mark_failed")
+            raise
         finally:
             self._close()
 

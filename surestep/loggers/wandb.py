@@ -17,6 +17,7 @@ class WandbLogger(Logger):
         """`settings` go to wandb.init."""
         self.wandb = require("wandb", "wandb")
         self.run, self._scratch = None, TemporaryDirectory()
+        self._exit_code = 0
         if rank() == 0:
             Path(work_dir).mkdir(parents=True, exist_ok=True)
             settings = {
@@ -53,7 +54,10 @@ class WandbLogger(Logger):
             artifact.add_dir(str(folder))
             self.run.log_artifact(artifact)
 
+    def mark_failed(self) -> None:
+        self._exit_code = 1
+
     def close(self) -> None:
         if self.run is not None:
-            self.run.finish()
+            self.run.finish(exit_code=self._exit_code)
         self._scratch.cleanup()

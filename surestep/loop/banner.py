@@ -1,12 +1,14 @@
 """The banner: what is about to run."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ..backend import Backend
+from ..data.balance import even_batch_size, wasted_share
 from ..data.datasets import named_sets
 from ..data.feed import Feed
 from ..data.plan import Sizes
@@ -49,7 +51,15 @@ def _parameters(backend: Backend) -> str:
 def _ranks(backend: Backend, feed: Feed) -> str:
     text = f"{backend.layout_in_words}, on {backend.ranks.device.type}"
     if (busy := math.ceil(feed.sizes.global_batch / feed.sizes.batch_size)) < feed.sizes.world:
-        text += f"; only {busy} can work on a step, so lower batch_size"
+        text += f"; only {busy} can work on a step"
+    sizes = feed.sizes
+    if (wasted := wasted_share(sizes)) > 0.1:
+        text += f"; warning: fillers and waiting take about {wasted:.0%} of their time"
+        better = replace(sizes, batch_size=even_batch_size(sizes.global_batch, sizes.batch_size, sizes.world))
+        if wasted_share(better) <= 0.1:
+            text += f", so set batch_size to {better.batch_size}"
+        else:
+            text += f", so make global_batch_size a multiple of batch_size x {sizes.world}"
     return text
 
 

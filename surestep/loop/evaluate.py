@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -45,9 +46,9 @@ def eval_mode(model: torch.nn.Module) -> Iterator[None]:
                 module.train(mode)
 
 
-def _exact_sum(values: tuple[float, ...]) -> float:
-    # fsum rounds once, so the order of the ranks does not show.
-    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+def _exact(value: float) -> Fraction | float:
+    """Fractions add without rounding, so neither the order of the batches nor that of the ranks shows."""
+    return Fraction(value) if math.isfinite(value) else value
 
 
 class Evaluator:
@@ -85,7 +86,7 @@ class Evaluator:
         with closing(steps), self.console.counting(title, size) as advance:
             for step in steps:
                 (micro,) = step.micro_batches
-                seeding.reseed(self.feed.sizes.seed, seeding.EVAL_FORWARD, 0, micro.place, self.backend.ranks.generator)
+                seeding.reseed(self.feed.sizes.seed, seeding.EVAL_FORWARD, 0, micro.place)
                 batch = self.feed.place(micro.batch)
                 output = self.forward(batch)
                 if isinstance(micro.items, range):  # A stream's examples have no index.
@@ -128,17 +129,18 @@ class Evaluator:
         return figures
 
     def _exact_means(self, entries: list[Entry]) -> dict[str, float]:
-        floats = to_floats([entry[1] for entry in entries])
-        mine = [
-            (key, value * factor * weight, weight)
-            for (key, _, weight, factor), value in zip(entries, floats, strict=True)
-            if weight
-        ]
+        mine: dict[str, list[Any]] = {}
+        for (key, _, weight, factor), value in zip(entries, to_floats([entry[1] for entry in entries]), strict=True):
+            if weight:
+                sums = mine.setdefault(key, [0, 0])
+                sums[0] += _exact(value * factor * weight)
+                sums[1] += _exact(weight)
         by_key = defaultdict(list)
-        for key, total, weight in self._from_all_ranks(mine):
-            by_key[key].append((total, weight))
-        return means({key: [_exact_sum(column) for column in zip(*rows, strict=True)] for key, rows in by_key.items()})
+        for theirs in self.backend.ranks.accelerator.gather_for_metrics([mine], use_gather_object=True):
+            for key, sums in theirs.items():
+                by_key[key].append(sums)
+        return means({key: [float(sum(column)) for column in zip(*rows, strict=True)] for key, rows in by_key.items()})
 
-    def _from_all_ranks(self, mine: list[Any]) -> list[Any]:
-        by_rank = self.backend.ranks.accelerator.gather_for_metrics([mine], use_gather_object=True)
-        return [each for theirs in by_rank for each in theirs]
+    def _from_all_ranks(self, mine: list[Piece]) -> list[Piece]:
+        """Between the hosts: gather_for_metrics would take each example's values through every GPU."""
+        return [each for theirs in self.backend.ranks.gather(mine) for each in theirs]

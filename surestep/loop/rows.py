@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..data.devices import map_tensors
 from ..data.plan import MicroBatch
 from ..errors import SurestepError
 
@@ -20,7 +21,9 @@ def _per_example(value: Any, count: int) -> Any:
         return tuple(rows for each in value if (rows := _per_example(each, count)) is not None) or None
     if isinstance(value, torch.Tensor):
         return value.to("cpu", copy=True) if value.ndim and len(value) == count else None
-    return list(value) if hasattr(value, "__getitem__") and hasattr(value, "__len__") and len(value) == count else None
+    if hasattr(value, "__getitem__") and hasattr(value, "__len__") and len(value) == count:
+        return map_tensors(lambda tensor: tensor.to("cpu", copy=True), list(value))
+    return None
 
 
 def in_order(pieces: list[Piece]) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from .. import seeding
 from ..backend import Backend
+from ..data.devices import map_tensors
 from ..data.feed import Placer
 from ..data.plan import FILLER, MicroBatch, Step, Weights
 from ..errors import SurestepError
@@ -30,6 +31,10 @@ def _total(micro_batches: list[MicroBatch]) -> Weights:
     return totals
 
 
+def _on_host(micro: MicroBatch) -> MicroBatch:
+    return MicroBatch(FILLER, (), batch=map_tensors(torch.Tensor.cpu, micro.batch))
+
+
 class Stepper:
     """Owns the step that is being run, and the place within it."""
 
@@ -51,7 +56,8 @@ class Stepper:
         """Total the weights, even out the micro-batches and pool the requests, in a step's one small collective."""
         requests = sum(self.requests.mine)
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
-        mine = [micro for micro in step.micro_batches if micro.weights]
+        usable = [micro for micro in step.micro_batches if micro.weights]
+        mine = [micro for micro in usable if micro.place != FILLER]
         totals = _total(mine)
         if self.ranks.world > 1:
             if len(totals) > MOST_WEIGHTS:
@@ -60,7 +66,7 @@ class Stepper:
             for row in rows:
                 requests |= int(row[0])
             totals = {key: sum(row[2 + index] for row in rows) for index, key in enumerate(totals)}
-            mine += self._fillers(mine, [int(row[1]) for row in rows])
+            mine += self._fillers(usable, [int(row[1]) for row in rows])
         step.micro_batches = mine
         step.totals = totals
         self.step = step
@@ -68,13 +74,14 @@ class Stepper:
         if requests & RESTORE_LOSS_SCALE:
             self._restore_loss_scale()
 
-    def _fillers(self, mine: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
+    def _fillers(self, usable: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
         """Valid batches at weight 0, so that every rank joins every collective."""
         if self._spare is None and min(counts) == 0 < max(counts):
             lender = counts.index(max(counts))
-            self._spare = self.ranks.gather(mine[-1] if self.ranks.rank == lender else None)[lender]
-        source = mine[-1] if mine else self._spare
-        return [MicroBatch(FILLER, (), batch=source.batch) for _ in range(max(counts) - len(mine))] if source else []
+            self._spare = self.ranks.gather(_on_host(usable[-1]) if self.ranks.rank == lender else None)[lender]
+        source = usable[-1] if usable else self._spare
+        missing = max(counts) - counts[self.ranks.rank]
+        return [MicroBatch(FILLER, (), batch=source.batch) for _ in range(missing)] if source else []
 
     def micro_batches(self, step: Step, optimizer: str | None) -> Iterator[Any]:
         names = [updater.name for updater in self.backend.updaters]
@@ -88,7 +95,7 @@ class Stepper:
             self._weights = micro.weights
             self.backend.begin_micro_batch(index == len(step.micro_batches))
             place = micro.place + (turn << 32)  # Each optimizer's pass draws numbers of its own.
-            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, place, self.ranks.generator)
+            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, place)
             yield self.place(micro.batch)
 
     def forward(self, batch: Any) -> Any:

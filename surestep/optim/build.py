@@ -12,7 +12,7 @@ from ..config.options import Optimization
 from ..config.types import Count
 from ..errors import SurestepError
 from ..storage.tensors import plain_name
-from .from_options import make_optimizer
+from .from_options import ADAMS, make_optimizer
 from .parameters import check_globs, chosen_for
 from .schedules import RunLength, Schedule, plateau_arguments
 
@@ -44,7 +44,7 @@ class Updater:
         self.settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
         self.group_sizes = [len(group["params"]) for group in groups]
         # Fused SGD is left out: it does not initialize its momentum when the first step is skipped.
-        self.fused = isinstance(optimizer, torch.optim.Adam) and all(group["fused"] for group in groups)
+        self.fused = isinstance(optimizer, ADAMS) and all(group["fused"] for group in groups)
 
     def key(self, figure: str) -> str:
         return f"{figure}/{self.name}" if self.name else figure

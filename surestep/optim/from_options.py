@@ -12,12 +12,21 @@ from ..startup import importing
 from ..storage.tensors import matches
 from .parameters import Named, undecayed
 
+ADAMS = (torch.optim.Adam, torch.optim.AdamW)  # Before torch 2.7, the second is no subclass of the first.
+HAVE_FUSED_ADAM = {"cpu", "cuda"}
+SINCE_TORCH = {"muon": "2.9"}
+
 
 def optimizer_class(name: str) -> type[torch.optim.Optimizer]:
     known = {
         key.lower(): value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"
     }
     found = known.get(name.lower().removeprefix("torch.optim.").removesuffix("_fused").removesuffix("_torch"))
+    if found is None and (since := SINCE_TORCH.get(name.lower().removeprefix("torch.optim."))):
+        raise SurestepError(
+            f'optimizer "{name}" needs torch {since} or newer, and this is {torch.__version__}. '
+            "Upgrade torch, or use another optimizer."
+        )
     module, _, attribute = name.replace(":", ".").rpartition(".")
     if found is None and module:
         try:
@@ -63,8 +72,8 @@ def make_optimizer(
     }
     if misplaced := {"lr", "weight_decay"} & arguments.keys():
         raise SurestepError(f"optimizer_args holds {misplaced.pop()}, which is an option of its own. Move it there.")
-    can_fuse = device.type in ("cpu", "cuda") and all(parameter.is_floating_point() for parameter in named.values())
-    if issubclass(kind, torch.optim.Adam) and "fused" in takes and can_fuse and "foreach" not in arguments:
+    can_fuse = device.type in HAVE_FUSED_ADAM and all(parameter.is_floating_point() for parameter in named.values())
+    if issubclass(kind, ADAMS) and "fused" in takes and can_fuse and "foreach" not in arguments:
         arguments.setdefault("fused", True)
     try:
         with importing():  # The first optimizer imports torch._dynamo.

@@ -31,14 +31,13 @@ class Part(NamedTuple):
 
 
 class Checkpointer:
-    """Owns the newest checkpoint's place, and the one save that may be in flight."""
+    """Owns the one save that may be in flight."""
 
     def __init__(self, folder: RunFolder, backend: Backend, parts: list[Part], requests: Requests) -> None:
         self.folder = folder
         self.backend = backend
         self.parts = parts
         self.requests = requests
-        self.last: Path | None = None
         self.last_step = -1  # Of the newest checkpoint in this folder.
         self._in_flight: Future[None] | None = None
 
@@ -62,7 +61,7 @@ class Checkpointer:
                     torch.save(contents.pop(CALLBACKS), draft / CALLBACKS)
 
         backend.write_together(write)
-        self.last = target
+        self.folder.last_checkpoint = target
         self.last_step = int(state["step"])
         if ranks.rank == 0:
             thread = ThreadPoolExecutor(1, "surestep-save")
@@ -75,9 +74,8 @@ class Checkpointer:
                 _check_loadable(draft / CALLBACKS)
                 if (metrics := self.folder.path / files.METRICS).exists():
                     files.sync(metrics)
-                checkpoint.commit(draft, target, state, self.backend.config.save_total_limit)
-            for listener in self.folder.after_commit:
-                listener(target)
+                checkpoint.commit(draft, target, state)
+                self.folder.followers.rotate_and_announce(target, self.backend.config.save_total_limit)
         except Exception:
             self.requests.mine.add(SAVE_FAILED)  # All ranks then come to wait(), which raises it.
             raise
@@ -93,6 +91,7 @@ class Checkpointer:
             log.error(str(error))
         self._in_flight = None
         self.requests.mine.discard(SAVE_FAILED)
+        self.folder.followers.finish()
 
     def restore(self, source: Path) -> None:
         state = checkpoint.read_state(source)
@@ -101,7 +100,7 @@ class Checkpointer:
         for part in self.parts:
             if part.load:
                 part.load(contents[part.file][part.name] if part.name else contents[part.file])
-        self.last = source
+        self.folder.last_checkpoint = source
         self.last_step = state["step"] if source.resolve().parent == self.folder.path.resolve() else -1
 
 

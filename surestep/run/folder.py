@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
 from ..storage import checkpoint, files
+from .followers import Followers
 from .launch import Launch
 from .provenance import describe_launch, log_file
 from .resume import stored_state
@@ -34,9 +35,8 @@ class RunFolder:
         self.progress = progress
         self.path = Path(launch.given.work_dir)
         self.record: dict[str, Any] = {}  # run.json, once this process has trained in the folder.
-        self.after_commit: list[
-            Callable[[Path], None]
-        ] = []  # Told of each checkpoint on rank 0, behind the next steps.
+        self.last_checkpoint: Path | None = None
+        self.followers = Followers()
 
     def stored_state(self, resume: bool | str) -> dict[str, Any]:
         return self.ranks.on_rank0(lambda: stored_state(self.path, resume))

@@ -2,12 +2,12 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..backend import Backend
+from ..backend import Backend, Ranks
 from ..backend.convert import load_moments
 from ..data.feed import Feed
 from ..errors import SurestepError
@@ -22,26 +22,35 @@ from .contents import optimizer_kinds
 log = WrappedLogger(__name__)
 
 
-@contextmanager
-def _on_disk(source: str) -> Iterator[Path]:
-    if "://" not in source:
-        if not Path(source).exists():
-            raise SurestepError(f'init_from is "{source}", but there is no such file or folder. Check the path.')
-        yield Path(source)
-        return
+def _fetch(source: str, scratch: Path) -> Path:
     import fsspec
 
-    with tempfile.TemporaryDirectory() as scratch:
-        target = Path(scratch) / (Path(source.partition("?")[0]).name or "weights")
-        try:
-            store, path = fsspec.url_to_fs(source)
-            if target.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors") or not store.isdir(path):
-                store.get_file(path, str(target))
-            else:
-                store.get(path.rstrip("/") + "/", str(target), recursive=True)
-        except Exception as error:  # Each back end has errors of its own.
-            raise SurestepError(f'Cannot fetch init_from "{source}": {type(error).__name__}: {error}') from None
-        yield target
+    target = scratch / (Path(source.partition("?")[0]).name or "weights")
+    try:
+        store, path = fsspec.url_to_fs(source)
+        if target.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors") or not store.isdir(path):
+            store.get_file(path, str(target))
+        else:
+            store.get(path.rstrip("/") + "/", str(target), recursive=True)
+    except Exception as error:  # Each back end has errors of its own.
+        raise SurestepError(f'Cannot fetch init_from "{source}": {type(error).__name__}: {error}') from None
+    return target
+
+
+@contextmanager
+def _on_disk(source: str, ranks: Ranks) -> Iterator[Path]:
+    """The weights' file or folder. One rank of each machine fetches and verifies it, and all of them map it."""
+
+    def find() -> Path:
+        if "://" in source:
+            return locate(_fetch(source, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        if not Path(source).exists():
+            raise SurestepError(f'init_from is "{source}", but there is no such file or folder. Check the path.')
+        return locate(Path(source))
+
+    with ExitStack() as stack:
+        yield ranks.on_each_machine(find)
+        ranks.gather(None)  # A fetched copy stays until every rank has read it.
 
 
 def _some(names: list[str]) -> str:
@@ -93,8 +102,7 @@ def warm_start(backend: Backend, feed: Feed, progress: Progress, resumes: bool) 
     # A resume needs init_from again only for what checkpoints leave out: an adapter's base weights.
     if not source or (resumes and backend.format.saves_frozen):
         return
-    with _on_disk(source) as path:
-        path = locate(path)
+    with _on_disk(source, backend.ranks) as path:
         found = read_weights(path, adapter=not backend.format.saves_frozen)
         loaded = _load_weights(backend, found)
         if resumes:

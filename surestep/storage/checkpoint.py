@@ -108,12 +108,19 @@ def set_aside(folder: Path) -> None:
     log.warning(f"{folder} is not part of the run from here on. It is kept as {target.name}.")
 
 
-def commit(draft: Path, folder: Path, state: dict[str, Any], keep: int | None) -> None:
-    """Make a written draft a checkpoint. Only then do old ones go."""
+def commit(draft: Path, folder: Path, state: dict[str, Any]) -> None:
+    """Make a written draft a checkpoint."""
     seal(draft, state)
     if folder.exists() and step_of(folder) != state["step"]:
         set_aside(folder)
     files.publish(draft, folder)
-    whole = [each for each in listed(folder.parent) if each != folder and step_of(each) <= state["step"]]
-    while keep and len(whole) >= keep:
-        files.remove(whole.pop(0))
+
+
+def rotate(newest: Path, keep: int | None, spared: Path | None = None) -> None:
+    """Remove the oldest checkpoints, now that `newest` is whole."""
+    if keep:
+        step = step_of(newest)
+        older = [each for each in listed(newest.parent) if each != newest and step_of(each) <= step]
+        for folder in older[: max(0, len(older) + 1 - keep)]:
+            if folder != spared:
+                files.remove(folder)

@@ -1,5 +1,6 @@
 """Reading weights from a checkpoint, an export or a file, without running code."""
 
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from pickle import UnpicklingError
@@ -23,7 +24,10 @@ def locate(source: Path) -> Path:
 
 def _read_file(path: Path) -> Mapping[str, Any]:
     try:
-        content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        if path.suffix == ".safetensors":
+            content: Any = load_file(path)
+        else:  # torch's format from before 1.6 is no zip file, and cannot be mapped.
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError, KeyError) as error:
         raise SurestepError(
             f"{path} is damaged, or holds more than tensors, so loading it could run code ({type(error).__name__}). "

@@ -3,13 +3,15 @@
 import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ...callbacks import Callback
-from ...data.batches import IGNORED, to_device
+from ...data.batches import IGNORED
+from ...data.devices import to_device
 from ...errors import SurestepError
 from ..text.examples import Rows
 from ..text.token_store import Encoded, Store
@@ -110,21 +112,19 @@ def collate(rows: list[Any]) -> dict[str, Any]:
     return batch
 
 
-class LabelledOnly:
-    """Has the output layer, often half of a small model's work, compute logits only where there is a label."""
+def collate_in_one_row(rows: list[Any]) -> dict[str, Any]:
+    """For flash attention, which keeps packed examples apart only in a batch of one row, and needs no padding."""
+    examples = [example for row in rows for example in (row if isinstance(row, list) else [row])]
+    examples = [example for example in examples if len(example.ids) > 1] or examples[:1]
+    sizes = [input_length(example) for example in examples]
+    # transformers would work these out from the positions in every layer, and wait for the device each time.
+    bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)
+    limits = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": max(sizes), "max_length_k": max(sizes)}
+    return collate([examples]) | limits
 
-    def __init__(self, model: Any) -> None:
-        self.labelled: torch.Tensor | None = None
-        model.register_forward_pre_hook(self._take, with_kwargs=True)
-        if (head := model.get_output_embeddings()) is not None:
-            head.register_forward_pre_hook(self._select)
 
-    def _take(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        self.labelled = keywords.get("labelled")
-        return arguments, {key: value for key, value in keywords.items() if key != "labelled"}
-
-    def _select(self, head: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        return arguments if self.labelled is None else (arguments[0].flatten(0, 1)[self.labelled][None], *arguments[1:])
+def uses_flash_attention(model: Any) -> bool:
+    return "flash" in str(getattr(model.config, "_attn_implementation", ""))
 
 
 def next_token_loss(output: Any, batch: dict[str, Any]) -> torch.Tensor:
@@ -144,11 +144,11 @@ class CheckPacking(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         def second_example(first: int) -> torch.Tensor:
             row = [Encoded(np.array(ids), np.ones(4)) for ids in ([first] * 4, [1, 2, 1, 2])]
-            batch = to_device(collate([row, row]), trainer.ranks.device)
+            batch = to_device(trainer.feed.fetcher.collate_fn([row, row]), trainer.run.ranks.device)
             del batch["shift_labels"]  # Every position has a label, so all logits come back.
-            return trainer.evaluator.forward(batch).logits[:, 3:].float()
+            return trainer.eval_runner.forward(batch).logits.reshape(2, 6, -1)[:, 3:].float()
 
-        with trainer.evaluating():
+        with trainer.evaluating(), torch.compiler.set_stance("force_eager"):
             one, other = second_example(1), second_example(2)
         if (one - other).abs().max() > 1e-4 * one.std():
             raise SurestepError(

@@ -29,13 +29,13 @@ class ShowSample(Callback):
         ends = {trainer.tokenizer.eos_token_id, *trainer.tokenizer.all_special_ids}
         # A plain loop, not generate(): the window slides past a short context, and ZeRO-3 needs every rank in
         # every forward pass, so all follow rank 0's draw.
-        with trainer.evaluating():
+        with trainer.evaluating(), torch.compiler.set_stance("force_eager"):
             for _ in range(self.tokens):
                 window = torch.tensor([tokens[-self.context :]], device=trainer.accelerator.device)
                 logits = trainer.backend.for_eval(input_ids=window, use_cache=False).logits[0, -1].float()
                 likely = logits.nan_to_num().topk(min(40, len(logits)))
                 drawn = int(likely.indices[torch.multinomial((likely.values / 0.8).softmax(-1), 1)])
-                tokens.append(trainer.ranks.gather(drawn)[0])
+                tokens.append(trainer.run.ranks.gather(drawn)[0])
                 if tokens[-1] in ends:
                     break
         text = trainer.tokenizer.decode(tokens, skip_special_tokens=True)

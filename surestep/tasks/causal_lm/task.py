@@ -53,6 +53,7 @@ def causal_lm(
     from . import batches
     from .encoder import KNOWN, PIECES, LanguageEncoder, Reader
     from .generation import ShowSample
+    from .labelled_only import compute_labelled_logits_only
     from .small_gpt import character_tokenizer, characters, small_gpt
 
     read = Reader(text_column, prompt_column, completion_column, separator)
@@ -75,7 +76,7 @@ def causal_lm(
     else:
         tokenizer, length = character_tokenizer(characters(train_source, read)), max_length or 256
         network = small_gpt(tokenizer, layers, heads, width, length, dropout)
-    batches.LabelledOnly(network)
+    compute_labelled_logits_only(network)
     encoder = LanguageEncoder(tokenizer, read, length, truncation)
 
     def parts(source: Source, share: float, for_training: bool) -> tuple[Any, Any]:
@@ -105,6 +106,7 @@ def causal_lm(
         train, rest = parts(train_source, 0 if val_data else val_share, True)
         val = val if val_data else rest if len(rest) else None
 
+    in_one_row = packing and batches.uses_flash_attention(network)
     callbacks: list[Any] = [batches.CheckPacking()] if packing else []
     callbacks += [ShowSample(sample_tokens, length)] if sample_tokens else []
     return Task(
@@ -112,7 +114,7 @@ def causal_lm(
         train,
         val,
         test_dataset=test,
-        collate_fn=batches.collate,
+        collate_fn=batches.collate_in_one_row if in_one_row else batches.collate,
         loss_fn=batches.next_token_loss,
         lengths=batches.input_length if streaming else None,
         metrics={"perplexity": (None, batches.perplexity)},

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
+from uuid import uuid4
 
 import numpy as np
 from tqdm import tqdm
@@ -84,8 +85,8 @@ class Store:
         return Encoded(self.ids[start : start + length], self.marks[start : start + length], label)
 
 
-def _build(source: Source, encoder: Encoder, folder: Path) -> None:
-    draft, content, start = files.draft_of(folder), hashlib.sha256(), 0
+def _write(source: Source, encoder: Encoder, draft: Path) -> None:
+    content, start = hashlib.sha256(), 0
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     encoder.counts = Counter()
@@ -114,11 +115,35 @@ def _build(source: Source, encoder: Encoder, folder: Path) -> None:
     for name in ("ids", "marks", "rows"):
         files.sync(draft / name)
     files.write_json(draft / "facts.json", {"counts": encoder.counts, "fingerprint": content.hexdigest()[:16]})
-    files.publish(draft, folder)
+
+
+def _build_without_a_lock(source: Source, encoder: Encoder, folder: Path) -> None:
+    """Each rank writes a draft of its own. They are all alike, and the first one to be done counts."""
+    draft = files.draft_of(folder).with_suffix(f".{uuid4().hex}")
+    try:
+        _write(source, encoder, draft)
+        draft.rename(folder)
+    except OSError:
+        if not (folder / "facts.json").exists():
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _build_once(source: Source, encoder: Encoder, folder: Path) -> None:
+    """The first rank to come builds the store, while the others wait at its lock."""
+    with folder.with_suffix(".lock").open("a") as lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        except OSError:  # Lustre without flock, NFS without its lock daemon, and many FUSE mounts.
+            _build_without_a_lock(source, encoder, folder)
+            return
+        if not (folder / "facts.json").exists():
+            _write(source, encoder, files.draft_of(folder))
+            files.publish(files.draft_of(folder), folder)
 
 
 def tokenized(source: Source, encoder: Encoder) -> Store:
-    """The first rank to come builds the store, while the others wait at its lock."""
     tokenizer = encoder.tokenizer
     described = {
         key: value
@@ -138,11 +163,9 @@ def tokenized(source: Source, encoder: Encoder) -> Store:
         Path(home).expanduser() / hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
     )
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("a") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            if not (folder / "facts.json").exists():
-                _build(source, encoder, folder)
+        if not (folder / "facts.json").exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            _build_once(source, encoder, folder)
     except OSError as error:
         raise SurestepError(
             f"Cannot write the token cache in {folder.parent}: {error}. Set SURESTEP_CACHE to another folder."
