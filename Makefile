@@ -4,11 +4,12 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests and benchmarks start many processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test quick lint bench docs
+.PHONY: install demo test quick lint bench docs gpu-check test-oldest
 
 install: .venv/installed
 
 # DeepSpeed looks for torch while it installs, so torch goes first. pip would compile on one core, packages' tests too.
+# Some packages ship files that do not compile, which is no reason to stop.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt torch
@@ -36,6 +37,26 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# In .venv if there is one, and else in the environment that is active. It installs nothing.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
+
+# Every dependency at its lower bound in pyproject.toml. conda-forge has CPU builds of old torch releases.
+OLDEST := .venv-oldest
+$(OLDEST)/installed: pyproject.toml
+	rm -rf $(OLDEST)
+	if command -v micromamba > /dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST) -c conda-forge python=3.11 pip \
+			pytorch-cpu=$(shell sed -nE 's/.*"torch>=([0-9.]+).*/\1/p' pyproject.toml); \
+	else $(PYTHON) -m venv $(OLDEST); fi
+	grep -oE '"[A-Za-z_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' | grep -v hatchling > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/bounds.txt torch numpy
+	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/bounds.txt -e ".[dev]"
+	touch $@
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/pytest -m "not slow or launch"
 
 # DATA holds banking77/ and gsm8k/; docs/performance.md says where they come from.
 DATA ?= ../shared/data

@@ -6,7 +6,7 @@ import json
 import tempfile
 
 import transformers
-from tiny_mlp import DEVICE, their_arguments
+from loops import DEVICE, their_arguments
 
 from surestep import Callback
 from surestep.cli.build import build_trainer

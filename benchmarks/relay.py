@@ -31,6 +31,17 @@ class Baton:
     def lap(self):
         self._wait(False)
 
+    def clock(self, steps, lap):
+        """A function to call with each step's number as it begins. The first lap warms up, and is not timed."""
+
+        def tell(step):
+            if step == steps:
+                self.stop()
+            elif step % lap == 0:
+                self.lap()
+
+        return tell
+
     def stop(self):
         """Returns once every side has stopped, so that none saves or exports while another is timed."""
         self._wait(True)
@@ -41,9 +52,9 @@ def _side(link, work, arguments):
     link.send(work(Baton(link), *arguments))
 
 
-def race(work, sides):
+def race(work, sides, start_method="spawn"):
     """Run `work(baton, *arguments)` for each of `sides`, a mapping from a name to arguments. Returns their results."""
-    context, links, processes = multiprocessing.get_context("spawn"), {}, []
+    context, links, processes = multiprocessing.get_context(start_method), {}, []
     try:
         for name, arguments in sides.items():
             links[name], theirs = context.Pipe()

@@ -32,7 +32,7 @@ class TakeTurns(Callback):
     def on_step_start(self, trainer):
         if self.since:
             self.ours.append(time.perf_counter() - self.since)
-            trainer.checkpointer.wait()  # As after the many steps that lie between two real saves.
+            trainer.saver.wait()  # As after the many steps that lie between two real saves.
             os.sync()
 
 

@@ -9,13 +9,12 @@ import sys
 import tempfile
 import time
 
+import loops
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
 
-BATCH, LR, LAPS = 8, 1e-3, 20
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BATCH, LAPS = 8, 20
 
 
 class Rows:
@@ -42,90 +41,21 @@ class MLP(nn.Module):
         return {"loss": F.cross_entropy(self.layers(x), labels)}
 
 
-def optimizer_and_schedule(model, steps):
-    matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == kind] for kind in (True, False))
-    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], LR, fused=True)
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / steps)
-
-
-def bare(model, data, steps, folder):
-    optimizer, schedule = optimizer_and_schedule(model.to(DEVICE), steps)
-    for _, batch in zip(range(steps), DataLoader(data, BATCH, shuffle=True), strict=False):
-        model(batch["x"].to(DEVICE), batch["labels"].to(DEVICE))["loss"].backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-
-
-def surestep(model, data, steps, folder):
-    from surestep import Trainer
-
-    Trainer(model, data, batch_size=BATCH, lr=LR, max_steps=steps, work_dir=folder).train()
-
-
-def their_arguments(folder, **more):
-    from transformers import TrainingArguments
-
-    same = {"optim": "adamw_torch_fused", "weight_decay": 0.01, "max_grad_norm": 1.0, "dataloader_drop_last": True}
-    spared = {
-        "report_to": "none",
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "dataloader_pin_memory": DEVICE.type == "cuda",
-    }
-    return TrainingArguments(folder, **same | spared | more)
-
-
-def trainer(model, data, steps, folder):
-    from transformers import Trainer
-
-    arguments = their_arguments(folder, per_device_train_batch_size=BATCH, learning_rate=LR, max_steps=steps)
-    Trainer(model, arguments, train_dataset=data).train()
-
-
-def lightning(model, data, steps, folder):
-    import lightning
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch):
-            return self.model(**batch)["loss"]
-
-        def configure_optimizers(self):
-            optimizer, schedule = optimizer_and_schedule(self.model, steps)
-            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-    spared = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    fitter = lightning.Trainer(max_steps=steps, gradient_clip_val=1.0, devices=1, default_root_dir=folder, **spared)
-    fitter.fit(Module(), DataLoader(data, BATCH, shuffle=True))
-
-
 def train(side, steps, examples, clock):
     """`clock` gets the number of each step as its forward pass begins."""
     torch.manual_seed(0)
     numbers = itertools.count(1)
     with tempfile.TemporaryDirectory() as folder:
-        globals()[side](MLP(lambda: clock(next(numbers))), Rows(examples), steps, folder)
+        getattr(loops, side)(MLP(lambda: clock(next(numbers))), Rows(examples), steps, folder, BATCH)
 
 
 def measure(baton, side, steps, examples):
     """The first of the laps warms up, and is not timed."""
     lap = steps // LAPS
-
-    def clock(step):
-        if step == steps:
-            baton.stop()
-        elif step % lap == 0:
-            baton.lap()
-
-    train(side, steps, examples, clock)
+    train(side, steps, examples, baton.clock(steps, lap))
     from surestep.loop.throughput import peak_memory
 
-    return {"ms": 1e3 * baton.seconds / (steps - lap), "MiB": 1024 * peak_memory(DEVICE)}
+    return {"ms": 1e3 * baton.seconds / (steps - lap), "MiB": 1024 * peak_memory(loops.DEVICE)}
 
 
 if __name__ == "__main__":

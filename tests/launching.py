@@ -19,6 +19,7 @@ from surestep.backend import launcher
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+PATH = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
 TOY = ["--task", "tests/toys.py:task", "--batch_size", "2", "--global_batch_size", "8", "--lr", "1e-2"]
 TOY += ["--max_steps", "12", "--warmup_steps", "2", "--log_step", "1", "--log_to", "none"]
 
@@ -55,7 +56,7 @@ def accelerate(*more):
 def start(command, cwd=ROOT, env=None, **more):
     environment = {
         **os.environ,
-        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}{os.pathsep}{ROOT / 'tests/released'}",
+        "PYTHONPATH": PATH,
         **(env or {}),
     }
     environment["PATH"] = f"{BIN}{os.pathsep}{environment['PATH']}"
@@ -119,7 +120,7 @@ def _fork(world, output, function, arguments_by_rank, launched=True):
     processes = []
     for rank, arguments in enumerate(arguments_by_rank):
         variables = {**shared, "RANK": rank, "LOCAL_RANK": rank} if launched else {}
-        environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+        environment = {**os.environ, "PYTHONPATH": PATH, **{name: str(value) for name, value in variables.items()}}
         processes.append(WARM.Process(target=_as_rank, args=(environment, output, function, *arguments)))
         processes[-1].start()
     return processes
@@ -175,19 +176,22 @@ class Job:
 class Team:
     """Real ranks that are started once, and then run any test function together."""
 
-    def __init__(self, world):
+    def __init__(self, world, launched=True):
+        self.launched = launched
         self.world, self.ranks, self.links = world, [], []
 
     def attempt(self, function, *arguments, **keywords):
         """Each rank's result, or its exception."""
         if not self.ranks:
             self.links, theirs = zip(*(WARM.Pipe() for _ in range(self.world)), strict=True)
-            self.ranks = _fork(self.world, None, _serve, [[link] for link in theirs])
+            self.ranks = _fork(self.world, None, _serve, [[link] for link in theirs], self.launched)
             for link in theirs:
                 link.close()
         try:
             for link in self.links:
-                link.send_bytes(pickle.dumps((function, arguments, keywords)))
+                link.send_bytes(
+                    pickle.dumps((function, arguments, keywords, os.environ.get("ACCELERATE_USE_CPU", "false")))
+                )
             results = []
             for link in self.links:
                 assert link.poll(120), f"a rank hangs; the others gave {results}"
@@ -212,7 +216,7 @@ class Team:
 
 def _serve(link):
     while True:
-        function, arguments, keywords = pickle.loads(link.recv_bytes())
+        function, arguments, keywords, os.environ["ACCELERATE_USE_CPU"] = pickle.loads(link.recv_bytes())
         try:
             result = function(*arguments, **keywords)
         except Exception as error:

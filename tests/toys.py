@@ -130,7 +130,7 @@ class Mishap(Callback):
             raise KeyError("only on this rank")
         if self.kind == "full disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
-        if self.kind == "die once" and len(trainer.folder.record["launches"]) == 1:
+        if self.kind == "die once" and len(trainer.run.record["launches"]) == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def on_before_update(self, trainer):

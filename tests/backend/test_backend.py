@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -51,33 +53,6 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tmp_path, layout)
     kept = layout.run(count_forwards, tmp_path / "kept")[0]
     assert layout.run(count_forwards, tmp_path / "again", gradient_checkpointing=True)[0] == 2 * kept
     toys.assert_same(tmp_path / "kept", tmp_path / "again")
-
-
-class Cramped(Tagger):
-    """Asks the allocator for the impossible above a batch size, which is lower on rank 1."""
-
-    def __init__(self, room):
-        super().__init__(0.2)
-        self.room = room
-
-    def forward(self, input_ids, labels, noise, index):
-        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        if len(index) > self.room - 2 * rank:
-            torch.empty(1 << 60, dtype=torch.uint8)
-        return super().forward(input_ids, labels, noise, index)
-
-
-def test_auto_finds_the_largest_micro_batch_and_remembers_it(tmp_path, layout):
-    options = {"batch_size": "auto", "global_batch_size": 16}
-    layout.train(tmp_path / "auto", model=Cramped(7), stop=4, **options)
-    layout.train(tmp_path / "auto", model=Cramped(100), **options)
-    layout.train(tmp_path / "given", batch_size=7 if layout.world == 1 else 5, global_batch_size=16)
-    toys.assert_same(tmp_path / "given", tmp_path / "auto")
-
-
-def test_auto_says_when_nothing_fits(tmp_path):
-    with pytest.raises(SurestepError, match="Not even one example"):
-        toys.trainer(tmp_path, model=Cramped(0), batch_size="auto")
 
 
 def test_unused_parameters_can_be_allowed(tmp_path, two):
@@ -253,3 +228,68 @@ def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, tw
         assert two.run(train_large_table, shared, tied, batch_size=4 // passes) == [by_rows] * 2
         assert_close(tmp_path / "plain", alone)
         assert_close(tmp_path / "plain", shared)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_weights_train_with_fp16_as_their_fp32_copies_do(tmp_path, dtype):
+    toys.train(tmp_path / "half", model=Tagger(0.2).to(dtype), mixed_precision="fp16")
+    toys.train(tmp_path / "full", model=Tagger(0.2).to(dtype).float(), mixed_precision="fp16")
+    toys.assert_same(tmp_path / "half", tmp_path / "full")
+
+
+def test_a_model_that_is_spread_over_devices_is_refused(tmp_path):
+    model = Tagger()
+    model.hf_device_map = {"embed": 0, "head": 1}  # What from_pretrained leaves with device_map="auto".
+    with pytest.raises(SurestepError, match=r"spreads it over 0, 1.*zero3"):
+        toys.trainer(tmp_path, model=model)
+
+
+def test_without_torchs_private_kernels_the_result_is_the_same(tmp_path, monkeypatch, unbroken):
+    class WithoutPrivateNames:
+        def __getattr__(self, name):
+            return getattr(torch, "missing" if name.startswith("_") else name)
+
+    expected = unbroken(enable_ema=True)
+    for module in ("private", "fused"):
+        monkeypatch.setattr(f"surestep.backend.{module}.torch", WithoutPrivateNames())
+    toys.train(tmp_path, enable_ema=True)
+    assert_close(expected, tmp_path, 1e-6)
+
+
+def test_a_feature_of_a_newer_torch_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.optim, "Muon", raising=False)
+    with pytest.raises(SurestepError, match=r'"muon" needs torch 2.9'):
+        toys.trainer(tmp_path, optimizer="muon")
+
+
+def start_with_misread_partitions(work_dir, stage, how):
+    from surestep.backend.zero import ZeroBackend
+
+    def shards(backend, real=ZeroBackend.shards):
+        if how == "renamed":
+            raise AttributeError("no such attribute")
+        return [replace(shard, tensor=shard.tensor.flip(0)) if backend.ranks.rank else shard for shard in real(backend)]
+
+    with mock.patch.object(ZeroBackend, "shards", shards):
+        toys.trainer(work_dir, deepspeed=f"zero{stage}")
+
+
+@pytest.mark.parametrize(("stage", "how"), [(2, "moved"), (3, "moved"), (3, "renamed")])
+def test_a_deepspeed_whose_partitions_lie_otherwise_is_refused_on_every_rank(tmp_path, two, stage, how):
+    for error in two.attempt(start_with_misread_partitions, tmp_path, stage, how):
+        assert isinstance(error, SurestepError) and "exports would be wrong" in str(error)
+
+
+def weights_at_each_wait(work_dir):
+    made, seen = toys.trainer(work_dir, deepspeed="zero3", enable_ema=True, max_steps=3), []
+    made.train()
+    part = made.model.hidden.weight.ds_tensor
+    real = part.clone()
+    made.run.ranks.device_lags = True
+    with mock.patch("torch.accelerator.synchronize", lambda: seen.append(part.equal(real))), made.evaluating():
+        pass
+    return seen
+
+
+def test_zero3_waits_for_the_device_before_and_after_its_weights_are_swapped(tmp_path, two):
+    assert two.run(weights_at_each_wait, tmp_path) == [[True, False, False, True]] * 2

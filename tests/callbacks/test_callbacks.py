@@ -1,6 +1,11 @@
+import time
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 import toys
+from conftest import layouts
 from surestep import SurestepError
 from toys import CONSTANT, Tagger, Tokens, column, difference, weights
 
@@ -67,6 +72,7 @@ def test_snapshots_and_every_best_outlive_rotation(tmp_path):
     )
 
 
+@layouts("single", "ddp")
 def test_the_clock_saves_and_stops_all_ranks_at_one_step(tmp_path, layout, unbroken):
     expected = unbroken(layout, max_steps=4)
     layout.train(tmp_path / "run", max_steps=4, time_limit="0.001s")
@@ -80,6 +86,24 @@ def test_the_clock_saves_and_stops_all_ranks_at_one_step(tmp_path, layout, unbro
     toys.assert_same(expected, tmp_path / "run")
 
 
+@layouts("single", "ddp", "zero3")
 def test_any_one_rank_can_stop_all(tmp_path, layout):
     layout.train(tmp_path, callbacks=[toys.StopAt(5, rank=layout.world - 1)])
     assert toys.checkpoints(tmp_path) == ["step_5"] and not (tmp_path / "final").exists()
+
+
+def test_the_time_limit_counts_from_the_launchers_start_after_a_restart(tmp_path, monkeypatch):
+    launcher = SimpleNamespace(create_time=lambda: psutil.Process().create_time() - 3600)
+    monkeypatch.setattr(psutil.Process, "parent", lambda process: launcher)
+    for restarts, limit, step in ((0, "59m", 12), (1, "70m", 12), (1, "59m", 1)):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
+        toys.train(folder := tmp_path / f"{restarts}_{limit}", time_limit=limit)
+        assert toys.status(folder)["step"] == step
+
+
+@pytest.mark.parametrize(("minutes_left", "step"), [(30, 12), (4, 1)])
+def test_the_time_limit_ends_before_slurms_job_does(tmp_path, monkeypatch, minutes_left, step):
+    monkeypatch.setenv("SLURM_JOB_START_TIME", str(int(time.time()) - 4 * 3600))
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 60 * minutes_left))
+    toys.train(tmp_path, time_limit="3h50m")
+    assert toys.status(tmp_path)["step"] == step

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 
 import fsspec
@@ -12,8 +14,9 @@ import pytest
 import toys
 from conftest import layouts
 from launching import free_port, kill, start
-from surestep import SurestepError
+from surestep import Callback, SurestepError
 from surestep.callbacks.mirror import Mirror
+from surestep.storage.checkpoint import fault
 
 pytestmark = pytest.mark.slow
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -122,3 +125,32 @@ def test_the_option_takes_any_fsspec_url(tmp_path):
         toys.train(tmp_path / "second", mirror=f"file://{tmp_path}/far", resume=False)
     toys.train(tmp_path / "second", mirror=f"file://{tmp_path}/far")
     assert len(toys.column(tmp_path / "second")) == 12
+
+
+def test_a_stop_during_a_slow_upload_saves_on_this_machine_first(tmp_path, unbroken):
+    run, far, seen = tmp_path / "run", tmp_path / "far", []
+    mirror = Mirror(f"file://{far}", skip_instance_cache=True)
+    put, uploading = mirror.fs.put_file, threading.Event()
+
+    def stalls_until_step_7_is_whole(source, target):
+        if not uploading.is_set():
+            uploading.set()
+            deadline = time.monotonic() + 10
+            while not (run / "step_7").exists() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            seen.append((fault(run / "step_7"), fault(run / "step_2")))
+        put(source, target)
+
+    class Terminates(Callback):
+        def on_step_end(self, trainer):
+            if trainer.train_state["step"] == 3:
+                assert uploading.wait(10)
+            if trainer.train_state["step"] == 7:
+                signal.raise_signal(signal.SIGTERM)
+
+    mirror.fs.put_file = stalls_until_step_7_is_whole
+    toys.train(run, val=(), save_step=2, save_total_limit=1, callbacks=[mirror, Terminates()])
+    assert seen == [(None, None)]  # Rotation spared the one that was being read.
+    assert toys.checkpoints(run) == toys.checkpoints(far) == ["step_7"]
+    toys.train(tmp_path / "next", val=(), mirror=f"file://{far}")
+    assert toys.difference(toys.weights(tmp_path / "next"), toys.weights(unbroken())) == 0

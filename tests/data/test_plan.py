@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toys
-from surestep.data.plan import ShuffledPlan, Sizes, cut, deal, eval_steps
+from conftest import layouts
+from surestep.data.plan import FILLER, ShuffledPlan, Sizes, cut, deal, eval_steps
 
 sizes = st.lists(st.integers(1, 50), min_size=12, max_size=60)
 
@@ -18,6 +19,8 @@ def steps(lengths, sort, global_batch, batch_size, world, done=0):
         plan = ShuffledPlan(len(lengths), np.array(lengths) if sort else None, sizes, grouped=sort == "grouped")
         for step in plan.steps(range(done + 1, 2 * plan.steps_per_epoch + 1)):
             for micro in step.micro_batches:
+                if micro.place == FILLER:
+                    continue
                 assert micro.place not in found.setdefault(step.number, {})
                 found[step.number][micro.place] = list(micro.items)
     return found
@@ -59,6 +62,7 @@ def test_ranks_get_about_equal_work():
     assert [sum(part.padded for part in deal(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
 
 
+@layouts("single", "ddp")
 def test_without_dropout_sorting_leaves_the_gradient_unchanged(tmp_path, layout):
     one_step = {"noisy": False, "batch_size": 5, "global_batch_size": 24, "max_steps": 1, **toys.CONSTANT}
     sgd = {"optimizer": "sgd", "lr": 1, "weight_decay": 0, "max_grad_norm": 0}  # So the weights move by the gradient.

@@ -4,6 +4,7 @@ import pytest
 from torch.utils.data import IterableDataset
 
 import toys
+from conftest import layouts
 from surestep import Callback, SurestepError
 from toys import Tokens, assert_same
 
@@ -37,6 +38,7 @@ class Stateful(Stream):
 
 
 @pytest.mark.parametrize("kind", [Stream, Stateful])
+@layouts("single", "ddp")
 def test_a_stream_stopped_in_its_second_pass_ends_the_same(tmp_path, layout, kind):
     """A pass is 6 steps, the last one short."""
     options = {"drop_last": False, "max_steps": 15, "val": Stream()}
@@ -71,6 +73,7 @@ def seen_in_one_pass(work_dir, **options):
     return seen
 
 
+@layouts("single", "ddp")
 def test_ranks_and_workers_share_a_pass_with_no_duplicate(tmp_path, layout):
     assert sorted(index for seen in layout.run(seen_in_one_pass, tmp_path) for index in seen) == list(range(43))
 

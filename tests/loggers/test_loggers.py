@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import toys
+from conftest import layouts
 from dashboards import events, wandb_history, wandb_records
 from surestep import Callback
 from surestep.loggers import Audio, Histogram, Image
@@ -44,6 +45,7 @@ def test_figures_logged_after_training_join_the_run(tmp_path):
     assert toys.lines(tmp_path)[-1] == {"step": 12, "epoch": 2, "later/bleu": 31.5}
 
 
+@layouts("single", "ddp")
 def test_after_a_crash_every_log_shows_each_step_once(tmp_path, layout):
     options = {"max_steps": 48, "log_step": 4, "save_step": 30, "log_to": "tensorboard"}
     layout.train(tmp_path / "unbroken", **options)
@@ -72,6 +74,7 @@ def test_wandb_continues_the_same_run_against_our_step(tmp_path):
     assert {record.run.run_id for record in records if record.HasField("run")} == {
         json.loads((tmp_path / "run.json").read_text())["wandb_id"]
     }
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
     assert any(record.metric.glob_name == "*" and record.metric.step_metric == "step" for record in records)
     assert {(row["step"], row["train/loss"]) for row in wandb_history(tmp_path) if "train/loss" in row} == set(
         column(tmp_path)

@@ -1,3 +1,4 @@
+import pickle
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import toys
+from conftest import layouts
 from surestep import Callback, Trainer
 from toys import Echo, Tagger, Tokens
 
@@ -67,6 +69,7 @@ def peak_of_eval(work_dir, size, **options):
 
 
 @pytest.mark.slow
+@layouts("single", "ddp")
 def test_ten_times_the_eval_data_needs_no_more_memory(tmp_path, layout):
     small, large = (layout.run(peak_of_eval, tmp_path, size)[0] for size in (16, 160))
     assert large - small < 32 * 1024
@@ -127,3 +130,19 @@ def test_a_pretrained_model_trains_with_its_dropout_on(tmp_path, tiny_models, lo
     model = get_peft_model(model, LoraConfig(fan_in_fan_out=True)) if lora else model
     Trainer(model, [{"input_ids": [1, 2], "labels": [1, 2]}] * 8, work_dir=tmp_path, log_to="none").train()
     assert all(module.training for module in model.modules())
+
+
+def bytes_through_the_devices_group(work_dir, size, **options):
+    scoring = {"metrics": {"count": (lambda output, batch: output, len)}, "loss_fn": lambda output, batch: batch.mean()}
+    made, sizes = Trainer(torch.nn.Linear(1, 9), batch_size=2, work_dir=work_dir, **scoring, **options), []
+    gather = made.accelerator.gather_for_metrics
+    made.accelerator.gather_for_metrics = lambda data, **how: (
+        sizes.append(len(pickle.dumps(data))) or gather(data, **how)
+    )
+    assert made.evaluate(torch.ones(size, 1)) == {"loss": 1, "count": size}
+    assert len(made.predict(torch.ones(size, 1))) == size
+    return sum(sizes)
+
+
+def test_only_sums_go_through_the_devices_and_each_examples_values_stay_on_the_hosts(tmp_path, two):
+    assert all(0 < sent < 200 for sent in two.run(bytes_through_the_devices_group, tmp_path, 400))

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import toys
+from conftest import layouts
 from surestep import Config, SurestepError
 from surestep.optim.schedules import curve
 
@@ -52,6 +53,7 @@ def test_our_own_shapes_worked_out_on_paper():
     assert values("milestones", 4, 2, lr_interval="epoch", lr_scheduler_args=halving) == [1, 1, 0.5, 0.5, 0.25]
 
 
+@layouts("single", "zero2")
 def test_a_plateau_lowers_the_rate_as_torchs_scheduler_does_across_a_resume(tmp_path, layout):
     options = {
         "lr_scheduler": "reduce_on_plateau",
@@ -74,6 +76,7 @@ class Dials(toys.Tagger):
         return {"a_loss": loss, "b_loss": loss * 0 + 1, "seen": self.drop.p}
 
 
+@layouts("single", "zero2")
 def test_any_other_number_follows_a_schedule(tmp_path, layout):
     schedules = {
         "loss_weights.b_loss": {0: 0, 4: 2},

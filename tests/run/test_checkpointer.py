@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 from unittest import mock
 
 import accelerate
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import toys
+from conftest import layouts
 from surestep import Callback, SurestepError
 from toys import assert_same, column, difference, weights
 
@@ -44,6 +46,7 @@ def test_on_a_cpu_zero_runs_bf16_in_place_of_fp16(tmp_path, two):
     assert "bf16" in (tmp_path / "asked/logs/rank_0.log").read_text()
 
 
+@layouts("single", "ddp")
 def test_loader_workers_change_nothing(tmp_path, layout, unbroken):
     expected = unbroken(layout)
     layout.train(tmp_path / "broken", stop=4)
@@ -51,6 +54,7 @@ def test_loader_workers_change_nothing(tmp_path, layout, unbroken):
     assert_same(expected, tmp_path / "broken")
 
 
+@layouts("single", "zero2", "zero3")
 def test_more_evals_logs_and_saves_change_no_weight(tmp_path, layout):
     layout.train(tmp_path / "unbroken", enable_ema=True, log_step=5)
     layout.train(tmp_path / "broken", enable_ema=True, log_step=5, stop=4)
@@ -58,6 +62,7 @@ def test_more_evals_logs_and_saves_change_no_weight(tmp_path, layout):
     assert difference(weights(tmp_path / "unbroken"), weights(tmp_path / "broken")) == 0
 
 
+@layouts("single", "ddp", "zero2")
 def test_the_rate_is_the_same_at_every_step(tmp_path, layout):
     for stop in (7, None):
         layout.train(tmp_path, stop=stop, max_steps=100, warmup_steps=10, save_strategy="none", eval_strategy="none")
@@ -157,6 +162,7 @@ def test_a_resume_deep_in_an_epoch_loads_nothing_that_it_skips(tmp_path):
     assert data.loaded == np.random.RandomState([42, 1, 0]).permutation(900_000)[800_000:800_016].tolist()
 
 
+@layouts("single", "ddp")
 def test_patience_is_remembered_and_a_finished_run_trains_nothing(tmp_path, layout):
     """At a rate of 0, every eval after the first is a bad one."""
     options = {"lr": 0, "eval_step": 2, "max_steps": 14}
@@ -176,6 +182,7 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
+@layouts("single", "zero3")
 def test_a_resume_of_another_run_is_refused_and_changes_nothing(tmp_path, layout):
     layout.train(tmp_path, stop=3)
     before = contents(tmp_path)
@@ -207,6 +214,7 @@ def test_new_values_apply_on_resume_and_the_log_says_so(tmp_path, layout, said):
     assert "lr was 0.0 and is now 0.05" in log and "batch_size was 2 and is now 4" in log
 
 
+@layouts("single", "zero2")
 def test_a_moved_run_resumes_and_knows_its_best(tmp_path, layout):
     options = {"eval_step": 2, "monitor_mode": "max"}
     layout.train(tmp_path / "unbroken", **options)
@@ -226,3 +234,19 @@ def test_going_back_to_a_named_checkpoint_keeps_the_later_ones_aside(tmp_path):
     assert (tmp_path / "run/set_aside_step_12/state.json").exists()
     toys.train(tmp_path / "run", lr=0.5)
     assert difference(weights(tmp_path / "run"), weights(tmp_path / "branch")) > 0.1
+
+
+def test_the_optimizers_file_is_mapped_and_let_go_of(tmp_path):
+    toys.train(tmp_path, stop=5)
+    made = toys.trainer(tmp_path, stop=6)
+    with mock.patch("torch.load", wraps=torch.load) as load:
+        made.train()
+    assert {call.kwargs.get("mmap") for call in load.call_args_list if "optimizer.bin" in str(call.args[0])} == {True}
+    assert str(tmp_path / "step_5/optimizer.bin") not in Path("/proc/self/maps").read_text()
+
+
+def test_a_save_with_the_average_in_the_model_is_refused(tmp_path):
+    made = toys.trainer(tmp_path, enable_ema=True, max_steps=2)
+    made.train()
+    with pytest.raises(SurestepError, match="inside evaluating"), made.evaluating():
+        made.save()

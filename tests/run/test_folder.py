@@ -68,7 +68,7 @@ def test_max_restarts_recovers_from_a_killed_rank(tmp_path, two):
 def test_the_slurm_script_requeues_until_the_run_is_finished(tmp_path):
     """srun and scontrol are stand-ins; the launcher and the run are real."""
     for name, text in {
-        "srun": 'exec "$@"',
+        "srun": 'shift 2; exec "$@"',
         "scontrol": f'[ $1 = show ] && echo 127.0.0.1 || echo "$@" >> {tmp_path}/asked',
     }.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")

@@ -66,3 +66,17 @@ def test_with_optimizer_and_step_it_continues_the_old_run_and_then_resumes_its_o
         )
     assert difference(weights(tmp_path / "new"), weights(tmp_path / "old")) < 1e-5
     assert [step for step, _ in toys.column(tmp_path / "new")] == list(range(5, 13))
+
+
+def weights_after_start(work_dir, source):
+    return toys.trainer(work_dir, init_from=source).model.state_dict()
+
+
+def test_a_machine_fetches_the_source_once(tmp_path, three, served, capfd):
+    torch.save(given := {name: tensor + 1 for name, tensor in Tagger().state_dict().items()}, tmp_path / "w.pt")
+    weights_after_start(tmp_path / "run", f"{served}/w.pt")
+    requests = capfd.readouterr().err.count("GET /w.pt")
+    assert [difference(each, given) for each in three.run(weights_after_start, tmp_path / "run", f"{served}/w.pt")] == [
+        0
+    ] * 3
+    assert capfd.readouterr().err.count("GET /w.pt") == requests > 0

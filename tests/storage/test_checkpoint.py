@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import toys
+from conftest import layouts
 from launching import ROOT
 from surestep import Callback, SurestepError
 from surestep.storage import checkpoint
@@ -59,6 +60,7 @@ def test_any_damaged_file_is_named_and_the_checkpoint_before_serves(tmp_path, sa
         toys.assert_same(tmp_path / "unbroken", copy)
 
 
+@layouts("single", "zero3")
 def test_damage_in_any_layout_and_never_a_silent_fresh_start(tmp_path, layout, unbroken):
     expected = unbroken(layout)
     run = layout.train(tmp_path / "run", save_step=4, stop=8)
@@ -118,7 +120,7 @@ def train_on_a_full_disk(work_dir, where, **options):
     class Fills(Callback):
         def on_step_end(self, trainer):
             if trainer.train_state["step"] == 5:
-                trainer.checkpointer.wait()
+                trainer.saver.wait()
                 if where == "background":
                     stack.enter_context(mock.patch("os.fsync", side_effect=OSError(28, "No space left on device")))
                 elif trainer.accelerator.is_last_process:

@@ -1,9 +1,14 @@
+import errno
 import json
 import math
+import os
 import shutil
+from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import toys
 from command_lines import SMALL, jsonl, sums, surestep
@@ -276,3 +281,55 @@ def test_streaming_resumes_to_the_same_bits_in_its_second_pass(tmp_path, tiny_mo
         surestep_until_step_2(*flags, "--work_dir", tmp_path / name, stop=stop)
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
     assert toys.status(tmp_path / "broken")["epoch"] >= 2
+
+
+def train_without_locks(cache, *flags):
+    no_locks = mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOLCK, "No locks available"))
+    with no_locks, mock.patch.dict(os.environ, {"SURESTEP_CACHE": str(cache)}):
+        surestep(*flags)
+
+
+def test_ranks_share_a_token_cache_on_a_disk_without_locks(tmp_path, three):
+    flags = [*SMALL, "--train_data", jsonl(tmp_path / "data.jsonl", sums(60)), "--max_length", 99]
+    flags += ["--batch_size", 2, "--global_batch_size", 6, "--sample_tokens", 0]
+    three.run(train_without_locks, tmp_path / "cache", *flags, "--work_dir", tmp_path / "three")
+    surestep(*flags, "--work_dir", tmp_path / "one")
+    toys.assert_close(tmp_path / "one", tmp_path / "three")
+    assert len([path for path in (tmp_path / "cache").iterdir() if path.is_dir()]) == 1
+
+
+def attend_within_bounds(query, key, value, cu_seqlens_q, **settings):
+    """flash_attn_varlen_func's result, from torch's attention on each stretch."""
+    parts = [
+        F.scaled_dot_product_attention(*(x[start:end].transpose(0, 1) for x in (query, key, value)), is_causal=True)
+        for start, end in pairwise(cu_seqlens_q.tolist())
+    ]
+    return torch.cat(parts, 1).transpose(0, 1).contiguous()
+
+
+def attend_over_rows(query, key, value, **settings):
+    """flash_attn_func's: it knows nothing of packing."""
+    heads_first = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
+
+
+def test_packing_with_flash_attention_gives_the_run_of_separate_examples(tmp_path, monkeypatch):
+    """transformers' own code for flash attention runs, around stand-ins for the two CUDA kernels."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    from surestep.tasks.causal_lm import small_gpt
+
+    def with_flash(*sizes, make=small_gpt.small_gpt):
+        model = make(*sizes)
+        model.config._attn_implementation = "flash_attention_2"
+        return model
+
+    flags = [*SMALL, "--train_data", jsonl(tmp_path / "data.jsonl", sums(12)), "--max_length", 128, "--val_share", 0.25]
+    flags += ["--batch_size", 12, "--drop_last", "false", "--optimizer", "sgd", "--lr", 1, "--sample_tokens", 2]
+    surestep(*flags, "--work_dir", tmp_path / "apart")
+    kernels = attend_over_rows, attend_within_bounds, None, None, None
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_, **__: (kernels, (lambda **_: {}, None)))
+    monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)
+    monkeypatch.setattr(small_gpt, "small_gpt", with_flash)
+    surestep(*flags, "--packing", "--work_dir", tmp_path / "packed")
+    toys.assert_close(tmp_path / "apart", tmp_path / "packed")

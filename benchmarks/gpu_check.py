@@ -1,0 +1,227 @@
+"""Checks surestep's promises on this machine's GPU, times it, and prints one table to paste into a bug report.
+
+It needs no network and no data. With `--device cpu` it runs at tiny sizes, so that the tests can run it too.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import platform
+import signal
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from relay import race
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The checkout need not be installed.
+
+PATIENCE = 240  # Seconds for one process.
+
+
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass
+
+
+def _child(link, log, name, arguments):
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in a user's own process.
+    import gpu_cases
+
+    link.send(getattr(gpu_cases, name)(*arguments))
+
+
+def logged(work_dir, key):
+    lines = map(json.loads, (work_dir / "metrics.jsonl").read_text().splitlines())
+    return [line[key] for line in lines if key in line]
+
+
+def largest_gap(one, other):
+    keys = ("train/loss", "eval/loss")
+    return max(abs(a - b) for key in keys for a, b in zip(logged(one, key), logged(other, key), strict=True))
+
+
+def need(package):
+    if find_spec(package) is None:
+        raise Skipped(f"{package} is not installed")
+
+
+class Checks:
+    """Each check returns what it found, or raises Failed or Skipped."""
+
+    def __init__(self, scratch, on_gpu):
+        self.scratch, self.on_gpu = scratch, on_gpu
+        self.start_method = "spawn" if on_gpu else "forkserver"  # CUDA does not survive a fork.
+
+    def call(self, name, work_dir, *arguments, expected_exit=0):
+        """Run a function of gpu_cases.py in a new process."""
+        context, log = multiprocessing.get_context(self.start_method), work_dir.with_name(f"{work_dir.name}.log")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_child, args=(theirs, log, name, (work_dir, *arguments)))
+        process.start()
+        process.join(PATIENCE)
+        code = process.exitcode
+        process.kill()
+        if code != expected_exit:
+            output = log.read_text(errors="replace").strip() if log.exists() else ""
+            print(output[-6000:], file=sys.stderr)
+            errors = [line for line in output.splitlines() if "error" in line.lower()]
+            raise Failed(f"no end after {PATIENCE} s" if code is None else (errors or [f"exit code {code}"])[-1][:200])
+        return ours.recv() if ours.poll() else None
+
+    def kill_and_resume(self, name, **options):
+        unbroken, killed = self.scratch / f"{name}_unbroken", self.scratch / f"{name}_killed"
+        self.call("train", unbroken, False, options)
+        self.call("train", killed, True, options, expected_exit=-signal.SIGKILL)
+        self.call("train", killed, True, options)
+        if not json.loads((killed / "run.json").read_text())["launches"][-1]["step"]:
+            raise Failed("the second launch did not resume")
+        for file in ("final/model.safetensors", "final/raw/model.safetensors"):
+            if (unbroken / file).read_bytes() != (killed / file).read_bytes() or largest_gap(unbroken, killed):
+                raise Failed(f"{file} or the losses differ; the losses by {largest_gap(unbroken, killed):.1e}")
+        losses = logged(killed, "train/loss")
+        if not losses[-1] < losses[0]:
+            raise Failed(f"the loss did not fall: {losses}")
+        return "the same weights, EMA and losses"
+
+    def zero(self, file, precision):
+        need("deepspeed")
+        name = f"{file}_{precision}"
+        found = self.kill_and_resume(name, deepspeed=file, mixed_precision=precision)
+        if precision != "no":
+            return found
+        self.call("train", plain := self.scratch / f"{name}_plain", False, {})
+        if (gap := largest_gap(plain, self.scratch / f"{name}_unbroken")) > 1e-4:
+            raise Failed(f"the losses are {gap:.1e} from those without ZeRO")
+        return f"{found}; losses within {gap:.0e} of those without ZeRO"
+
+    def compile(self):
+        need("transformers")
+        plain, compiled = self.scratch / "uncompiled", self.scratch / "compiled"
+        self.call("train_on_answers", plain, False)
+        graphs = self.call("train_on_answers", compiled, True)
+        found = f"{graphs} graphs; losses within {largest_gap(plain, compiled):.0e} of the uncompiled ones"
+        if not 1 <= graphs <= 3 or largest_gap(plain, compiled) > 1e-4:
+            raise Failed(found)
+        return found
+
+    def host_syncs(self):
+        if not self.on_gpu:
+            raise Skipped("a CPU has none")
+        if places := self.call("host_syncs", self.scratch / "syncs"):
+            raise Failed(f"at {', '.join(places)}")
+        return "none in fp32, bf16 and fp16"
+
+    def auto(self):
+        size, global_batch, share = self.call("train_auto", self.scratch / "auto")
+        found = f"trained in micro-batches of {size} of {global_batch}"
+        if share is None:
+            return found
+        found += f", in {share:.0%} of the memory"
+        if size < global_batch and share < 0.5:
+            raise Failed(found)
+        return found
+
+    def speed(self, size_name, steps, lap):
+        import gpu_cases
+
+        size = getattr(gpu_cases, size_name)
+        sides = ["surestep", "bare", *(["trainer"] if find_spec("transformers") else [])]
+        try:
+            ms = race(gpu_cases.time_steps, {side: (side, size, steps, lap) for side in sides}, self.start_method)
+        except SystemExit as error:
+            raise Failed(str(error)) from None
+        found = f"{size[0]} x {size[1]}, 16 x {size[2]} tokens: {ms['surestep']:.2f} ms; "
+        found += f"{ms['surestep'] / ms['bare']:.2f}x a bare loop's time ({ms['bare']:.2f} ms); "
+        if "trainer" not in ms:
+            return found + "Trainer is skipped: transformers is not installed"
+        return found + f"{ms['trainer'] / ms['surestep']:.2f}x as fast as Trainer ({ms['trainer']:.2f} ms)"
+
+
+def outcome(check):
+    try:
+        return "ok", check()
+    except Skipped as reason:
+        return "skipped", str(reason)
+    except Failed as reason:
+        return "FAILED", str(reason)
+
+
+def machine(on_gpu):
+    import torch
+
+    versions = [f"Python {platform.python_version()}"]
+    for name in ("torch", "accelerate", "transformers", "deepspeed"):
+        versions.append(f"{name} {metadata.version(name)}" if find_spec(name) else f"no {name}")
+    device = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}" if on_gpu else "CPU"
+    return f"{device}; {', '.join(versions)}"
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    on_gpu = parser.parse_args(argv).device == "cuda"
+    if not on_gpu:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+        preloaded = [
+            "gpu_cases",
+            "torch._dynamo",
+            "deepspeed",
+            "transformers.trainer",
+            "transformers.models.llama.modeling_llama",
+        ]
+        multiprocessing.set_forkserver_preload(preloaded)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    try:
+        import torch
+
+        import surestep.engine
+    except ImportError as error:
+        sys.exit(f"{error}. Install surestep first: `pip install .`")
+    if on_gpu and not torch.cuda.is_available():
+        sys.exit("torch finds no CUDA device. Check the driver and torch's build, or give --device cpu.")
+
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = Checks(Path(scratch), on_gpu)
+        together = {
+            f"Kill and resume, {name}": partial(checks.kill_and_resume, name, mixed_precision=name, num_workers=1)
+            for name in ("fp32", "bf16", "fp16")
+        }
+        together["`compile`"] = checks.compile
+        together["Host syncs between log lines"] = checks.host_syncs
+        together["ZeRO-2, fp32"] = partial(checks.zero, "zero2", "no")
+        together["ZeRO-3 with offload, bf16"] = partial(checks.zero, "zero3_offload", "bf16")
+        if on_gpu:  # DeepSpeed has no fp16 on a CPU.
+            together["ZeRO-3, fp16"] = partial(checks.zero, "zero3", "fp16")
+        # These need the device to themselves.
+        alone = {"`batch_size: auto`": checks.auto}
+        alone["A small GPT's step"] = partial(checks.speed, "SMALL", *((600, 50) if on_gpu else (6, 2)))
+        if on_gpu:
+            alone["A larger GPT's step"] = partial(checks.speed, "LARGE", 200, 20)
+        with ThreadPoolExecutor(min(len(together), os.cpu_count() or 1)) as pool:
+            results = dict(zip(together, pool.map(outcome, together.values()), strict=True))
+        results |= {name: outcome(check) for name, check in alone.items()}
+
+    print(f"\nsurestep {surestep.__version__} on {machine(on_gpu)}; {time.monotonic() - began:.0f} s\n")
+    print("| Check | Result | Found |\n|---|---|---|")
+    for name, (result, found) in results.items():
+        print(f"| {name} | {result} | {found.replace('|', '/')} |")
+    sys.exit(any(result == "FAILED" for result, _ in results.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""What must hold on any device besides the CPU. The simulated device runs these, and so does a real GPU."""
+
+import os
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import toys
+from command_lines import ROWS, SMALL, classify, jsonl, sums, surestep, table
+from surestep import Trainer
+
+CASES = []
+QUIET = {"log_to": "none", "progress": "none"}
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def on_the_cpu():
+    return mock.patch.dict(os.environ, {"ACCELERATE_USE_CPU": "true"})
+
+
+@case
+def training_eval_ema_and_export_agree_with_the_cpu(folder, device, models):
+    options = {"noisy": False, "enable_ema": True, "eval_step": 4, "log_layer_norms": True, "snapshot_step": 6}
+    options["metrics"] = {"right": lambda output, batch: output["logits"].argmax(-1) == batch["labels"]}
+    made = toys.trainer(folder / "device", test_dataset=toys.Tokens(5), **options)
+    figures, predicted = made.train(), made.predict(toys.Tokens(5))["logits"]
+    assert made.model.head.weight.device.type == device
+    with on_the_cpu():
+        reference = toys.trainer(folder / "cpu", test_dataset=toys.Tokens(5), **options)
+        expected = reference.train()
+        torch.testing.assert_close(predicted, reference.predict(toys.Tokens(5))["logits"], atol=1e-4, rtol=0)
+    toys.assert_close(folder / "cpu", folder / "device", 1e-4)
+    for key in ("test/loss", "eval/right"):
+        assert figures[key] == pytest.approx(expected[key], abs=1e-4)
+
+
+@case
+def a_resume_with_dropout_gives_the_same_bits(folder, device, models):
+    for name, stop in (("unbroken", None), ("broken", 5), ("broken", None)):
+        toys.train(folder / name, stop=stop, enable_ema=True)
+    toys.assert_same(folder / "unbroken", folder / "broken")
+
+
+@case
+def a_checkpoint_resumes_whether_or_not_its_optimizer_was_fused(folder, device, models):
+    toys.train(folder / "unbroken")
+    for stop, fused in ((4, False), (8, True), (None, False)):
+        toys.train(folder / "mixed", stop=stop, optimizer_args={"fused": fused})
+    toys.assert_close(folder / "unbroken", folder / "mixed", 1e-4)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    x: torch.Tensor
+    more: dict
+
+
+class OnPairs(nn.Linear):
+    def forward(self, pair):
+        y = super().forward(pair.x + pair.more["shift"][0])
+        return {"loss": y.square().mean(), "rows": list(y), "nested": [{"y": row} for row in y]}
+
+
+@case
+def dataclass_batches_go_to_the_device_and_predicted_lists_come_back(folder, device, models):
+    def collate(rows):
+        return Pair(torch.stack(rows), {"shift": [torch.ones(3)]})
+
+    data = torch.arange(24.0).view(8, 3)
+    made = Trainer(OnPairs(3, 2), data, collate_fn=collate, batch_size=4, work_dir=folder, **QUIET)
+    made.train()
+    predicted = made.predict(data)
+    expected = nn.functional.linear(data + 1, made.model.weight.cpu(), made.model.bias.cpu())
+    torch.testing.assert_close(torch.stack(predicted["rows"]), expected)
+    torch.testing.assert_close(torch.stack([each["y"] for each in predicted["nested"]]), expected)
+
+
+class Jittered(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.rand_like(x), y
+
+
+@case
+def a_dataset_on_the_device_trains_and_resumes_also_with_workers(folder, device, models):
+    data = Jittered(torch.arange(48.0).view(16, 3).sin().to(device), (torch.arange(16) % 2).to(device))
+    for name, stop, workers in (("unbroken", None, 0), ("broken", 3, 0), ("broken", None, 2)):
+        torch.manual_seed(0)
+        options = {"num_workers": workers, "batch_size": 4, "max_steps": 8, "callbacks": [toys.StopAt(stop)], **QUIET}
+        loss = {"loss_fn": lambda logits, batch: nn.functional.cross_entropy(logits, batch[1])}
+        Trainer(nn.Linear(3, 2), data, data, work_dir=folder / name, **loss, **options).train()
+    toys.assert_same(folder / "unbroken", folder / "broken")
+
+
+def _built_in_task_agrees_with_the_cpu(folder, device, run):
+    run(folder / "device")
+    assert f"on {device}" in (folder / "device/logs/rank_0.log").read_text()
+    with on_the_cpu():
+        run(folder / "cpu")
+    for key in ("train/loss", "eval/loss"):
+        ((_, found),), ((_, expected),) = (toys.column(folder / name, key) for name in ("device", "cpu"))
+        assert found == pytest.approx(expected, abs=1e-4)
+
+
+@case
+def the_small_gpt_trains_on_text_and_on_packed_answers(folder, device, models):
+    (folder / "text.txt").write_text("to be or not to be, that is the question. " * 30)
+    answers = ["--train_data", jsonl(folder / "sums.jsonl", sums(40)), "--max_length", 99, "--packing"]
+    for name, data in (("text", ["--train_data", folder / "text.txt"]), ("answers", answers)):
+        flags = [*SMALL, *data, "--batch_size", 2, "--sample_tokens", 3, "--work_dir"]
+        _built_in_task_agrees_with_the_cpu(folder / name, device, lambda run, flags=flags: surestep(*flags, run))
+
+
+@case
+def lora_trains_and_is_merged(folder, device, models):
+    flags = ["--model", models / "gpt", "--train_data", jsonl(folder / "sums.jsonl", sums(20)), "--max_steps", 3]
+    flags += ["--lora_rank", 2, "--lora_export", "merged", "--batch_size", "auto", "--global_batch_size", 4]
+    flags += [
+        "--model_kwargs",
+        "use_kernels=false",
+        "attn_pdrop=0",
+        "resid_pdrop=0",
+        "embd_pdrop=0",
+        "--sample_tokens",
+        2,
+    ]
+    _built_in_task_agrees_with_the_cpu(
+        folder, device, lambda run: surestep(*flags, "--log_to", "none", "--work_dir", run)
+    )
+    assert toys.difference(toys.weights(folder / "device"), toys.weights(folder / "cpu")) < 1e-4
+
+
+@case
+def classification_trains(folder, device, models):
+    flags = ["--train_data", table(folder / "train.csv", ROWS), "--max_steps", 3, "--optimizer", "sgd"]
+    flags += ["--model_kwargs", "use_kernels=false", "hidden_dropout_prob=0", "attention_probs_dropout_prob=0"]
+    _built_in_task_agrees_with_the_cpu(folder, device, lambda run: classify(models, run, *flags))
