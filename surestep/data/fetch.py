@@ -71,7 +71,8 @@ def _prepared(dataset: Any, **settings: Any) -> Iterable[Any]:
 
 def step_numbers(done: int, total: int) -> Iterable[int]:
     """Those of the steps that are left. Only numbers are skipped, so a resume loads no example that it does not use."""
-    return skip_first_batches(_prepared(range(1, total + 1), collate_fn=itemgetter(0)), done)
+    loader = skip_first_batches(_prepared(range(1, total + 1), collate_fn=itemgetter(0)), done)
+    return filter(None, loader)  # Older releases of Accelerate make one None of a loader that is empty.
 
 
 def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.device) -> Generator[Step, None, None]:
@@ -79,7 +80,7 @@ def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.de
     if workers and device.type != "cpu" and holds_device_tensors(fetcher.dataset):
         log.warning(f"The dataset is on the device, where workers cannot read it. It is loaded without the {workers}.")
         workers = 0
-    yield from _prepared(
+    loader = _prepared(
         fetcher,
         batch_sampler=steps,
         collate_fn=_unchanged,
@@ -87,3 +88,4 @@ def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.de
         pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,
     )
+    yield from filter(None, loader)

@@ -34,6 +34,13 @@ def line(work_dir):
     Trainer(nn.Linear(2, 1), data, data, loss_fn=lambda y, _: y.square().mean(), work_dir=work_dir, **options).train()
 
 
+class Dropout(nn.Module):
+    """torch's own draws other masks in other builds. torch.rand is the same in all."""
+
+    def forward(self, x):
+        return x * (torch.rand_like(x) > 0.2) / 0.8 if self.training else x
+
+
 def _error(output, batch):
     return (output - batch[:, :1]).square().mean()
 
@@ -41,7 +48,7 @@ def _error(output, batch):
 def _train(work_dir, stop, data=POINTS, **options):
     """A model with dropout, a frozen weight, and parameters both with and without decay."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.Dropout(0.2), nn.Linear(5, 3), nn.Linear(3, 1))
+    model = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), Dropout(), nn.Linear(5, 3), nn.Linear(3, 1))
     model[3].weight.requires_grad_(False)
     usual = {"batch_size": 2, "global_batch_size": 8, "max_steps": 12, "lr": 0.05, "weight_decay": 0.3, "log_step": 2}
     usual |= {"enable_ema": True, "save_total_limit": 1, "log_to": "none"}
@@ -89,7 +96,7 @@ def plateau(work_dir, stop=None):
 
 
 def lora_task(base: str, data: str, stop: int = 0) -> Task:
-    task = causal_lm(data, model=base, lora_rank=2, lora_dropout=0.1, sample_tokens=0)
+    task = causal_lm(data, model=base, lora_rank=2, sample_tokens=0)
     task.callbacks = [*task.callbacks, StopAt(stop)]
     return task
 
