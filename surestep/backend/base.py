@@ -106,8 +106,8 @@ class Backend(ABC):
         """All ranks' `values` for one parameter, as one tensor. Rank 0's result counts."""
 
     @abstractmethod
-    def apply_shards(self) -> None:
-        """Make the model compute with what the shards now hold."""
+    def changing_shards(self) -> AbstractContextManager[None]:
+        """Write to the shards inside this. Afterwards, the model computes with what they hold."""
 
     @abstractmethod
     def whole_weights(self, frozen: bool) -> dict[str, Any]:

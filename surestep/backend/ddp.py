@@ -127,8 +127,8 @@ class DDPBackend(Backend):
     def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         return values
 
-    def apply_shards(self) -> None:
-        """The shards are the parameters themselves."""
+    def changing_shards(self) -> AbstractContextManager[None]:
+        return nullcontext()  # The shards are the parameters themselves.
 
     def whole_weights(self, frozen: bool) -> dict[str, Any]:
         tensors = self.live_tensors(frozen)

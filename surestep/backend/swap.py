@@ -20,9 +20,9 @@ def swapped_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator
     real = [values.to("cpu", copy=True) for values in live]
 
     def fill(sources: Sequence[torch.Tensor]) -> None:
-        for values, source in zip(live, sources, strict=True):
-            values.copy_(source)
-        backend.apply_shards()
+        with backend.changing_shards():
+            for values, source in zip(live, sources, strict=True):
+                values.copy_(source)
 
     try:
         fill(others)
@@ -41,11 +41,11 @@ def exchanged_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterat
         return
 
     def exchange() -> None:
-        for values, other in zip(live, others, strict=True):
-            held = values.clone()
-            values.copy_(other)
-            other.copy_(held)
-        backend.apply_shards()
+        with backend.changing_shards():
+            for values, other in zip(live, others, strict=True):
+                held = values.clone()
+                values.copy_(other)
+                other.copy_(held)
 
     exchange()
     try:

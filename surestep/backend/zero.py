@@ -4,7 +4,8 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -190,14 +191,17 @@ class ZeroBackend(Backend):
         dist.all_reduce(whole)
         return whole.cpu() if self.ranks.rank == 0 else torch.empty(0)
 
-    def apply_shards(self) -> None:
+    @contextmanager
+    def changing_shards(self) -> Iterator[None]:
         if self.zero_stage < 3:
+            yield
             self.zero.update_lp_params()
             return
         # ZeRO-3 gathers on a stream of its own, which knows nothing of these copies: it may still be reading the old
         # values, and must not start on the new ones early.
         self.zero.empty_partition_cache()  # Small parameters stay gathered between steps, and would be stale.
         self._wait_for_device()
+        yield
         for parameter, shard in zip(self.updaters[0].parameters, self.shards(), strict=True):
             parameter.ds_tensor.data[: len(shard.values)].copy_(shard.values)  # type: ignore[attr-defined]
         self._wait_for_device()
@@ -226,18 +230,18 @@ class ZeroBackend(Backend):
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         shards = dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
-        for name, tensor in self.live_tensors().items():
-            if name not in weights:
-                continue
-            if tensor in shards:
-                shards[tensor].values.copy_(shards[tensor].cut_from(weights[name]))
-            elif hasattr(tensor, "ds_tensor"):
-                room = tensor.ds_tensor.numel()
-                mine = weights[name].reshape(-1)[self.ranks.rank * room : (self.ranks.rank + 1) * room]
-                tensor.ds_tensor.data[: len(mine)].copy_(mine)
-            else:
-                tensor.data.copy_(weights[name])
-        self.apply_shards()
+        with self.changing_shards():
+            for name, tensor in self.live_tensors().items():
+                if name not in weights:
+                    continue
+                if tensor in shards:
+                    shards[tensor].values.copy_(shards[tensor].cut_from(weights[name]))
+                elif hasattr(tensor, "ds_tensor"):
+                    room = tensor.ds_tensor.numel()
+                    mine = weights[name].reshape(-1)[self.ranks.rank * room : (self.ranks.rank + 1) * room]
+                    tensor.ds_tensor.data[: len(mine)].copy_(mine)
+                else:
+                    tensor.data.copy_(weights[name])
 
     # Checkpoints: DeepSpeed's files hold what is trained, and one plain file holds the buffers and frozen weights.
 
