@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -25,6 +26,7 @@ LAYOUTS = {"ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3)}
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # `batch_size: auto` collects garbage after each try, and would walk all that was imported.
     for item in items:
         on_several_ranks = "layout" in item.fixturenames and item.callspec.params["layout"] != "single"
         if on_several_ranks or {"one", "two", "three", "four", "tiny_models"} & set(item.fixturenames):

@@ -1,6 +1,7 @@
 """Real launchers and ranks."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -103,6 +104,7 @@ def wait_for(condition, process, timeout=120):
 
 
 def _as_rank(environment, output, function, *arguments):
+    gc.freeze()  # DeepSpeed collects garbage several times in each start, and would walk all that was imported.
     os.setsid()
     os.chdir(ROOT)
     os.environ.update(environment)
