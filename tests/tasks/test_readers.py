@@ -105,7 +105,7 @@ def test_folders_and_globs_of_text(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b",\n', "a.jsonl line 3"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "a", "text": "b"}\n', 'line 2: the key "text" appears twice'),
         ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "a.json line 3"),
-        ("a.csv.gz", gzip.compress(b"text,label\n" * 99)[:-9], "cut or damaged gzip"),
+        ("a.csv.gz", gzip.compress(b"text,label\n" * 99, mtime=0)[:-9], "cut or damaged gzip"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
         ("a.xlsx", b"PK", "Save it as CSV"),
     ],
