@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,16 @@ from .network import reaching_other_hosts
 from .private import reset_accelerate
 
 Result = TypeVar("Result")
+
+
+@cache
+def _group_of_hosts(everyone: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
+    """Small messages travel between hosts, so that they never make a GPU wait.
+
+    A group's threads poll for as long as `everyone` lives, so the Trainers of one process share it.
+    """
+    with reaching_other_hosts():
+        return dist.new_group(dist.get_process_group_ranks(everyone), backend="gloo", timeout=timeout)
 
 
 class Ranks:
@@ -57,12 +68,9 @@ class Ranks:
             )
         if self.device.type != "cpu":
             seeding.include_device(generator_of(self.device))
-        self.device_lags = (
-            self.device.type != "cpu"
-        )  # It works behind the host, which waits whenever it reads a number.
-        # Small messages travel between hosts, so that they never make a GPU wait.
-        with reaching_other_hosts():
-            self._hosts = dist.new_group(backend="gloo", timeout=timeout) if self.world > 1 else None
+        # Such a device works behind the host, which waits whenever it reads a number.
+        self.device_lags = self.device.type != "cpu"
+        self._hosts = _group_of_hosts(dist.group.WORLD, timeout) if self.world > 1 else None
 
     def kept_for_log(self, value: Any) -> Any:
         """A number without its graph. It stays on a device that lags, and is read with the others at the log line."""
@@ -109,4 +117,5 @@ class Ranks:
         """For the end of the process."""
         if dist.is_initialized():
             self.gather(None)
+            _group_of_hosts.cache_clear()
             dist.destroy_process_group()

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 import toys
 from command_lines import SMALL, surestep
+from conftest import layouts
 from launching import ROOT, TOY, accelerate, finish, free_port, run, start, torchrun
 from surestep import Callback, SurestepError
 from toys import Tagger, assert_close
@@ -293,3 +295,17 @@ def weights_at_each_wait(work_dir):
 
 def test_zero3_waits_for_the_device_before_and_after_its_weights_are_swapped(tmp_path, two):
     assert two.run(weights_at_each_wait, tmp_path) == [[True, False, False, True]] * 2
+
+
+def threads_after_each_trainer(work_dir, **options):
+    counts = []
+    for index in range(3):
+        toys.train(work_dir / str(index), **options)
+        counts.append(sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+    return counts
+
+
+@layouts("ddp", "zero2")
+def test_further_trainers_in_one_process_leave_no_polling_threads_behind(tmp_path, layout):
+    for first, *later in layout.run(threads_after_each_trainer, tmp_path):
+        assert first > 0 and later == [first, first]
