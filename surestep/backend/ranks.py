@@ -1,6 +1,8 @@
 """This process among the others: its device, and what the ranks say to each other besides gradients."""
 
+import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
@@ -28,6 +30,9 @@ def _group_of_hosts(everyone: dist.ProcessGroup, timeout: timedelta) -> dist.Pro
 
     A group's threads poll for as long as `everyone` lives, so the Trainers of one process share it.
     """
+    # gloo's threads let go of a collective's tensors just after it has ended, and need Python's lock for that.
+    # One that asks for the lock while Python shuts down aborts the process, so they get a moment before.
+    atexit.register(time.sleep, 0.1)
     with reaching_other_hosts():
         return dist.new_group(dist.get_process_group_ranks(everyone), backend="gloo", timeout=timeout)
 
