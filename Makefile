@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := pytest --numprocesses 2 --dist worksteal
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests and benchmarks start many processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,10 +28,10 @@ demo: install
 	if command -v micromamba > /dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.venv/s3 -c conda-forge seaweedfs; fi
 
 test: install .venv/s3/bin/weed
-	$(BIN)/pytest
+	$(BIN)/$(PYTEST)
 
 quick: install
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .
@@ -56,7 +57,7 @@ $(OLDEST)/installed: pyproject.toml
 	touch $@
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/pytest -m "not slow or launch"
+	$(OLDEST)/bin/$(PYTEST) -m "not slow or launch"
 
 # DATA holds banking77/ and gsm8k/; docs/performance.md says where they come from.
 DATA ?= ../shared/data

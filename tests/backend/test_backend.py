@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -309,3 +310,32 @@ def threads_after_each_trainer(work_dir, **options):
 def test_further_trainers_in_one_process_leave_no_polling_threads_behind(tmp_path, layout):
     for first, *later in layout.run(threads_after_each_trainer, tmp_path):
         assert first > 0 and later == [first, first]
+
+
+ENDS_WITH_A_COLLECTIVE = """
+import atexit, os, threading, time, torch
+from surestep.backend.ranks import Ranks
+from surestep.config import Config
+
+ready, says_ready = os.pipe()
+child = os.fork()
+os.environ["RANK"] = os.environ["LOCAL_RANK"] = "1" if child else "0"
+ranks, done, exiting = Ranks(Config()), threading.Event(), threading.Event()
+if child:
+    os.read(ready, 1)  # Rank 0's callback is in place, so it will run on gloo's thread.
+work = torch.distributed.all_reduce(torch.ones(1), async_op=True)
+if child:
+    print("rank 0 exits with", os.waitstatus_to_exitcode(os.wait()[1]))
+else:
+    # Exit handlers run last to first, so this one comes just before surestep's.
+    atexit.register(exiting.set)
+    work.get_future().then(lambda _: (done.set(), exiting.wait(), time.sleep(0.03)))
+    os.write(says_ready, b"x")
+    done.wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_gloo_thread_that_is_late_does_not_abort_a_finished_script():
+    launch = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    assert "rank 0 exits with 0" in run([sys.executable, "-c", ENDS_WITH_A_COLLECTIVE], env=launch)
