@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from operator import itemgetter
 from typing import Any
 
@@ -69,10 +70,14 @@ def _prepared(dataset: Any, **settings: Any) -> Iterable[Any]:
     return prepare_data_loader(loader, num_processes=1, process_index=0)
 
 
+def _items(loader: Iterable[Any]) -> Iterable[Any]:
+    """For a loader that is empty, older releases of Accelerate yield None, and fail if they are asked for more."""
+    return takewhile(lambda item: item is not None, loader)
+
+
 def step_numbers(done: int, total: int) -> Iterable[int]:
     """Those of the steps that are left. Only numbers are skipped, so a resume loads no example that it does not use."""
-    loader = skip_first_batches(_prepared(range(1, total + 1), collate_fn=itemgetter(0)), done)
-    return filter(None, loader)  # Older releases of Accelerate make one None of a loader that is empty.
+    return _items(skip_first_batches(_prepared(range(1, total + 1), collate_fn=itemgetter(0)), done))
 
 
 def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.device) -> Generator[Step, None, None]:
@@ -88,4 +93,4 @@ def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.de
         pin_memory=device.type == "cuda",
         worker_init_fn=_start_worker,
     )
-    yield from filter(None, loader)
+    yield from _items(loader)
