@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from ..errors import SurestepError
+from .devices import attributes, has_attributes
 from .plan import Weights
 
 IGNORED = -100
@@ -72,6 +73,8 @@ class Weigher:
             has_loss = any(weights[key] for key in by_key)
             return weights if has_loss else {}
         shift = self.shift
+        if has_attributes(batch):  # A field that is not in use holds None.
+            batch = {name: value for name, value in attributes(batch).items() if value is not None}
         if isinstance(batch, tuple | list):
             labels = batch[-1] if len(batch) > 1 else None
         elif isinstance(batch, Mapping):

@@ -1,8 +1,8 @@
 """Taking the tensors inside a batch to a device, whatever holds them."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,17 @@ from accelerate.utils import send_to_device
 
 # Where a copy that does not block keeps its source alive. On Apple's MPS it may read memory that was freed.
 COPY_WITHOUT_BLOCKING = {"cuda", "xpu"}
+
+
+def has_attributes(value: Any) -> bool:
+    """Whether `value` is a plain holder of named parts."""
+    return isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type | Mapping))
+
+
+def attributes(holder: Any) -> dict[str, Any]:
+    """Those that were set later too. A dataclass with slots has only its fields."""
+    names = vars(holder) if hasattr(holder, "__dict__") else [each.name for each in fields(holder)]
+    return {name: getattr(holder, name) for name in names}
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any, own_method: str = "") -> Any:
@@ -28,11 +39,11 @@ def map_tensors(change: Callable[[Any], Any], value: Any, own_method: str = "") 
     if isinstance(value, list | tuple):
         parts = [map_tensors(change, each, own_method) for each in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+    if has_attributes(value):
         holder = copy.copy(value)
-        names = list(vars(value)) if hasattr(value, "__dict__") else [each.name for each in dataclasses.fields(value)]  # type: ignore[arg-type]
-        for name in names:  # Not through the constructor, which may compute things; and the class may be frozen.
-            object.__setattr__(holder, name, map_tensors(change, getattr(value, name), own_method))
+        # Not through the constructor, which may compute things; and the class may be frozen.
+        for name, each in attributes(value).items():
+            object.__setattr__(holder, name, map_tensors(change, each, own_method))
         return holder
     return value
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +39,7 @@ class Feed:
         self.sizes = sizes
         self.fetcher = fetcher
         self.place = place
+        self._watchers: list[Callable[[Step], None]] = []
         self.size = min(data.size, config.max_examples or data.size)
         self.plan = None if data.dataset is None else self._plan()
         self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0
@@ -63,10 +65,17 @@ class Feed:
             "data fingerprint": fingerprint if isinstance(fingerprint, str) else None,
         }
 
+    def show_next_step_to(self, watcher: Callable[[Step], None]) -> None:
+        self._watchers.append(watcher)
+
     def train_steps(self, done: int, stream_position: Any) -> Generator[Step, None, None]:
         assert self.plan is not None
         steps = self.plan.steps(step_numbers(done, self.total_steps), stream_position)
-        return load(steps, self.fetcher, self.config.num_workers, self.place.device)
+        with closing(load(steps, self.fetcher, self.config.num_workers, self.place.device)) as loaded:
+            for step in loaded:
+                while self._watchers:
+                    self._watchers.pop()(step)
+                yield step
 
     def eval_steps(self, dataset: Any, most_batches: int | None) -> tuple[Generator[Step, None, None], int | None]:
         """A pass over `dataset`, and its number of examples if that is known."""

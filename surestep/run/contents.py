@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from ..messages import WrappedLogger
 from ..state import Progress
 from ..storage.checkpoint import CALLBACKS, STATE
 from ..storage.tensors import full_shape
+from . import corrections
 from .checkpointer import Part
 from .resume import differences
 
@@ -71,6 +73,7 @@ def checkpoint_parts(
         Part(CALLBACKS, "stream position", lambda: progress.stream_position, set_stream_position),
         Part(STATE, "eval_data", eval_data, compare_eval_data),
         Part(STATE, "config", lambda: options, compare_options),
+        Part(STATE, None, corrections.applied, partial(corrections.warn_of_new_ones, feed)),
         # These are read before the run is built, or before anything is loaded.
         Part(STATE, "adopted", lambda: recipe),
         Part(STATE, "batch_size", lambda: feed.sizes.batch_size),

@@ -1,0 +1,63 @@
+"""Labels count wherever a batch holds them, and a run from before that was so is told."""
+
+import json
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import toys
+from surestep import Trainer
+from surestep.storage import checkpoint
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+    noise: torch.Tensor
+    index: torch.Tensor
+    shift_labels: torch.Tensor | None = None
+
+
+class OnObjects(toys.Tagger):
+    def forward(self, batch):
+        return super().forward(batch.input_ids, batch.labels, batch.noise, batch.index)
+
+
+def train(work_dir, holder, **options):
+    def collate(examples):
+        return holder(**toys.pad(examples))
+
+    model = toys.Tagger() if holder is dict else OnObjects()
+    settings = {"batch_size": 2, "global_batch_size": 8, "max_steps": 4, "lr": 1e-2, "log_to": "none"} | options
+    Trainer(model, toys.Tokens(48), toys.Tokens(11), collate_fn=collate, work_dir=work_dir, **settings).train()
+
+
+@pytest.mark.parametrize("holder", [Batch, SimpleNamespace])
+def test_labels_in_an_object_weigh_as_those_in_a_dict(tmp_path, holder):
+    train(tmp_path / "dict", dict)
+    train(tmp_path / "object", holder)
+    toys.assert_same(tmp_path / "dict", tmp_path / "object")
+
+
+@pytest.mark.parametrize(
+    ("holder", "is_older", "options", "warnings"),
+    [
+        (Batch, True, {}, 1),
+        (Batch, False, {}, 0),
+        (dict, True, {}, 0),
+        (Batch, True, {"batch_weight": lambda batch: batch.labels.numel()}, 0),
+    ],
+)
+def test_only_an_older_run_that_it_changes_is_warned(tmp_path, said, holder, is_older, options, warnings):
+    train(tmp_path, holder, **options)
+    if is_older:
+        state = checkpoint.read_state(tmp_path / "step_4")
+        del state["corrections"], state["files"]
+        (tmp_path / "step_4/state.json").unlink()
+        checkpoint.seal(tmp_path / "step_4", state)
+    train(tmp_path, holder, max_steps=8, **options)
+    assert json.loads((tmp_path / "run.json").read_text())["launches"][-1]["resumed_from"] == "step_4"
+    assert sum("weighed by their labels" in each for each in said) == warnings
