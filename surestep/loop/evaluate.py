@@ -72,8 +72,8 @@ class Evaluator:
         }
 
     def predict(self, dataset: Any) -> Any:
-        mine = [piece_of(micro, output, "The model") for micro, _, output in self._outputs(dataset, "predict", None)]
-        return in_order(self._from_all_ranks(mine))
+        outputs, world = self._outputs(dataset, "predict", None), self.backend.ranks.world
+        return self._joined([piece_of(micro, output, "The model", world) for micro, _, output in outputs], "The model")
 
     def forward(self, batch: Any) -> Any:
         backend = self.backend
@@ -116,13 +116,14 @@ class Evaluator:
                         )
                     entries.append((name, values.cpu().double().mean().item(), values.numel(), 1.0))
                 elif collect := metric[0]:
-                    pieces[name].append(piece_of(micro, collect(output, batch), f'The metric "{name}"'))
+                    source, world = f'The metric "{name}"', self.backend.ranks.world
+                    pieces[name].append(piece_of(micro, collect(output, batch), source, world))
             del output
         figures = self._exact_means(entries)
         for name, metric in self.metrics.items():
             if not callable(metric):
                 collect, compute = metric
-                given = in_order(self._from_all_ranks(pieces[name])) if collect else dict(figures)
+                given = self._joined(pieces[name], f'The metric "{name}"') if collect else dict(figures)
                 result = compute(*given) if isinstance(given, tuple) else compute(given)
                 results = result if isinstance(result, Mapping) else {name: result}
                 figures |= {key: float(value) for key, value in results.items()}
@@ -141,6 +142,6 @@ class Evaluator:
                 by_key[key].append(sums)
         return means({key: [float(sum(column)) for column in zip(*rows, strict=True)] for key, rows in by_key.items()})
 
-    def _from_all_ranks(self, mine: list[Piece]) -> list[Piece]:
+    def _joined(self, mine: list[Piece], source: str) -> Any:
         """Between the hosts: gather_for_metrics would take each example's values through every GPU."""
-        return [each for theirs in self.backend.ranks.gather(mine) for each in theirs]
+        return in_order([each for theirs in self.backend.ranks.gather(mine) for each in theirs], source)
