@@ -12,6 +12,16 @@
 set -euo pipefail
 work_dir=$1
 shift
+if [[ " $* " == *" --resume"[\ =]* ]]; then
+    echo "Leave --resume out: a requeued job keeps its arguments, and would go back to that checkpoint each time." >&2
+    exit 2
+fi
+
+# A field of status.json, or 0 before the first launch.
+status() {
+    python3 -c 'import json, sys; print(json.load(open(sys.argv[1]))[sys.argv[2]])' "$work_dir/status.json" "$1" 2> /dev/null || echo 0
+}
+step_before=$(status step)
 
 # Without the lines for cores and memory, a cluster may give all eight ranks one core.
 # time_limit stops the run, with a checkpoint, ten minutes before SLURM would. A pre-empted job is requeued by SLURM
@@ -23,6 +33,7 @@ srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
     --rdzv_endpoint "$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p):${PORT:-29500}" \
     -m surestep --work_dir "$work_dir" --time_limit 3h50m --save_minutes 20 "$@"
 
-if grep -q '"status": "interrupted"' "$work_dir/status.json"; then
+# Only a job that got further and then ran out of time goes on. One that trained nothing would come back for ever.
+if [[ $(status reason) =~ ^(time_limit|SIGUSR1|SIGTERM)$ ]] && (($(status step) > step_before)); then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -80,9 +80,11 @@ def test_the_slurm_script_requeues_until_the_run_is_finished(tmp_path):
         "SLURM_JOB_NODELIST": "a",
     }
     env["PET_LOCAL_ADDR"] = "127.0.0.1"
-    for flags in (["--time_limit", "0.001s"], []):
-        run(["bash", "examples/requeue.sbatch", tmp_path / "run", *TOY, *flags], env=env | {"PORT": free_port()})
+    script = ["bash", "examples/requeue.sbatch", tmp_path / "run", *TOY]
+    for flags in (["--time_limit", "0.001s"], ["--help"], []):  # The second trains nothing, and leaves the status.
+        run([*script, *flags], env=env | {"PORT": free_port()})
         assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert "Leave --resume out" in run([*script, "--resume", tmp_path / "run/step_1"], code=2, env=env)
     assert toys.status(tmp_path / "run")["status"] == "finished"
 
 
