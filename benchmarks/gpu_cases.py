@@ -1,5 +1,6 @@
 """What gpu_check.py runs, each call in a process of its own."""
 
+import io
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import signal
 import tempfile
 import traceback
 import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import loops
@@ -153,6 +155,7 @@ def time_steps(baton, side, size, steps, lap):
     """Milliseconds for a step of 16 rows."""
     numbers, clock = itertools.count(1), baton.clock(steps, lap)
     model = GPT(size, clock=lambda: clock(next(numbers)))
-    with tempfile.TemporaryDirectory() as folder:
+    unseen = io.StringIO()  # The banner and the log lines would bury the table.
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(unseen), redirect_stderr(unseen):
         getattr(loops, side)(model, Counting(size, 16 * steps), steps, folder, 16, bf16=ON_GPU)
     return 1e3 * baton.seconds / (steps - lap)
