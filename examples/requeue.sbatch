@@ -12,7 +12,7 @@
 set -euo pipefail
 work_dir=$1
 shift
-if [[ " $* " == *" --resume"[\ =]* ]]; then
+if [[ " $* " =~ \ --resume[\ =]([^-\ ][^\ ]*) && ! ${BASH_REMATCH[1],,} =~ ^(true|yes|on|1|false|no|off|0)$ ]]; then
     echo "Leave --resume out: a requeued job keeps its arguments, and would go back to that checkpoint each time." >&2
     exit 2
 fi

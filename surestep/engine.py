@@ -37,14 +37,18 @@ from .optim.parameters import freeze
 from .optim.schedules import RunLength
 from .run.card import Card
 from .run.checkpointer import Checkpointer
-from .run.contents import checkpoint_parts, identity
+from .run.contents import checkpoint_parts
+from .run.ending import Ender
 from .run.export import Exporter
 from .run.folder import RunFolder
+from .run.identity import Identity
 from .run.launch import Launch, given_options
-from .run.resume import check_identity, clear_the_way, find_checkpoint
+from .run.results import Results
+from .run.resume import Start
+from .run.starter import Starter
 from .run.warm_start import warm_start
 from .signals import stopping_on_signals
-from .state import FINISH, SAVE, SAVE_FAILED, STOP, Progress, Requests
+from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests, crosses
 from .storage.tensors import count_parameters
 
 log = WrappedLogger(__name__)
@@ -101,14 +105,15 @@ class Trainer:
         self.output: Any = None
         self.finished = False
         self._has_eval = val_dataset is not None or sample_fn is not None
-        self._in_loop = False
+        self._step_in_hand: tuple[Step, float] | None = None  # With the epoch before it.
         self._eval_figures: Mapping[str, float] = {}
         metrics = check_metrics(metrics)
-        callbacks = [*needed_at_setup(self.config, train_dataset), *callbacks]
-        Callbacks(self, callbacks).fire("on_setup")
+        callbacks = [*needed_at_setup(self.config), *callbacks]
+        with seeding.preserved():
+            Callbacks(self, callbacks).fire("on_setup")
 
         # The options, once the checkpoint and a user's loader have had their say.
-        self._resolved = resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
+        resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
         self.config = config = resolved.options.config
         self.described_options = self._launch.describe(config)
         freeze(self.model, config)
@@ -144,23 +149,27 @@ class Trainer:
         self.stepper = Stepper(backend, self.objective, place, self._requests)
         self.eval_runner = Evaluator(backend, feed, self.objective, metrics, self.loggers.console)
         self.ema = EMA(backend) if config.enable_ema else None
+        identity = Identity(backend, feed, val_dataset, self.described_options, optimizers)
+        self._results = Results(self.run, identity)
         card = Card(self.described_options, feed, type(self.model).__name__)
-        self.export_writer = Exporter(backend, self._progress, card, tokenizer, self.evaluating, self._has_raw_weights)
+        self.export_writer = Exporter(backend, self._results, card, tokenizer, self.evaluating, self._has_raw_weights)
         evaluates = config.eval_strategy != "none" or type(self).maybe_eval is not Trainer.maybe_eval
         monitored = val_dataset if evaluates else None
         features = built_in(backend, monitored, test_dataset, sample_fn) if train_dataset is not None else []
         self.callbacks = Callbacks(self, [*([self.ema] if self.ema else []), *features, *callbacks])
-        states = (self._progress, self.stepper.meter, self.callbacks)
-        parts = checkpoint_parts(backend, feed, *states, val_dataset, self.described_options, resolved.options.recipe())
+        self._starter = Starter(self.run, identity, resolved, train_dataset)
+        self._ender = Ender(self.run, self._requests, feed.total_steps)
+        parts = checkpoint_parts(self._ender, identity, self.stepper.meter, self.callbacks, resolved.options.recipe())
         self.saver = Checkpointer(self.run, backend, parts, self._requests)
+        self._starter.fetch_early()
 
     # The loop
 
     def train(self, resume: bool | str | Path | None = None) -> dict[str, float]:
         """Train, and return the latest figures. `resume` stands in for the option of that name."""
         fire = self.callbacks.fire
-        with self._launched(resume), closing(self._steps()) as steps:
-            for step in steps:
+        with self._launched(resume) as start, closing(self._steps()) as steps:
+            for step in () if start.stays_finished else steps:
                 if step.starts_epoch:
                     fire("on_epoch_start")
                 fire("on_step_start")
@@ -223,7 +232,21 @@ class Trainer:
         """Called last in every step. An override calls `save()` when it wants."""
         config = self.config
         if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
-            self._save_once(by_epoch=config.save_strategy == "epoch" and self.stepper.step.ends_epoch)
+            by_epoch = config.save_strategy == "epoch" and self.stepper.step.ends_epoch
+            if by_epoch and type(self).maybe_save is not Trainer.maybe_save:  # Then save() has promised step_N.
+                by_epoch = not any(self._ranks.gather(SAVE in self._requests.mine))
+            self._save_once(by_epoch)
+
+    def _next_checkpoint(self) -> Path:
+        """Where a save that is asked for now will be."""
+        config, (step, epoch_before) = self.config, self._step_in_hand or (None, 0.0)
+        number = step.number if step else self._progress.step
+        if self.last_checkpoint and number == self.saver.last_step:
+            return self.last_checkpoint
+        by_epoch = config.save_strategy == "epoch" and type(self).maybe_save is Trainer.maybe_save
+        if step and by_epoch and step.ends_epoch and crosses(epoch_before, step.epoch, config.save_epoch):
+            return self.work_dir / f"epoch_{round(step.epoch)}"
+        return self.work_dir / f"step_{number}"
 
     def _steps(self) -> Generator[Step, None, None]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
@@ -238,8 +261,13 @@ class Trainer:
                     return
                 if requests.agreed & SAVE:
                     self._save_once()
+                self.run.note_training()
+                self._step_in_hand = step, self._progress.epoch
                 lap("other")
-                yield step
+                try:
+                    yield step
+                finally:
+                    self._step_in_hand = None
                 lap("other")
 
     def _save_once(self, by_epoch: bool = False) -> None:
@@ -260,75 +288,47 @@ class Trainer:
     # Before and after the loop
 
     @contextmanager
-    def _launched(self, resume: bool | str | Path | None) -> Iterator[None]:
+    def _launched(self, resume: bool | str | Path | None) -> Iterator[Start]:
         config, folder = self.config, self.run
-        if self.train_dataset is None:
-            raise SurestepError(
-                "There is nothing to train on. Give train_dataset, or --train_data at the command line."
-            )
         with ExitStack() as stack:
-            stack.enter_context(folder.held())
-            stack.callback(self.saver.drain)
-            source = self._checkpoint_for(
-                config.resume if resume is None else config.changed({"resume": resume}).resume
-            )
-            # Up to here, a refused launch has changed nothing.
-            stack.enter_context(folder.recorded(source, self.described_options, self.backend.layout_in_words))
+            stack.enter_context(seeding.preserved())
+            start = stack.enter_context(self._starter.started(resume, self.saver.drain))
             stack.enter_context(stopping_on_signals(self.stop))
-            self._ranks.on_rank0(partial(clear_the_way, self.work_dir, source))
-            if source:
-                self.saver.restore(source)
+            self.saver.restore(start)
+            self._results.note_resumed(start.source)
             folder.set_status("running")
-            stack.enter_context(self.loggers.opened(self._progress.step if source else -1, folder.record))
+            options = folder.record["config"] if start.stays_finished else self.described_options
+            stack.enter_context(self.loggers.opened(start.step if start.source else -1, folder.record, options))
             if not self.backend.format.is_in_training_mode():  # Else a part that the user put in eval mode stays so.
                 self.model.train()
-            log.info(banner(self.backend, self.feed, self.val_dataset, source, self._progress.step))
-            self._in_loop = True
-            stack.callback(setattr, self, "_in_loop", False)
+            log.info(banner(self.backend, self.feed, self.val_dataset, start.in_words))
             self.callbacks.fire("on_train_start")
             if config.sanity_eval:
                 with self.evaluating():
                     self.eval_runner.score(self.val_dataset, "sanity eval", config.sanity_eval)
-            if config.eval_on_start and not source and self._has_eval:
+            if config.eval_on_start and not start.source and self._has_eval:
                 self.evaluate()
             with self.loggers.console.training(self._progress.step, self.total_steps), self.backend.training():
                 self.stepper.throughput.restart()
-                yield
-            message = self._end()
+                yield start
+            message = self._end(start)
             log.debug(message)
         log.info(message)  # Last, after whatever the loggers print as they close.
 
-    def _checkpoint_for(self, resume: bool | str) -> Path | None:
-        source = self._ranks.on_rank0(partial(find_checkpoint, self.work_dir, resume))
-        if resume != self.config.resume:
-            wanted = self._launch.resolve(self.run.stored_state(resume), self.train_dataset)
-            self._resolved.check_serves(wanted, self.feed.sizes.batch_size, resume)
-        if source:
-            check_identity(source, identity(self.backend, self.feed))
-        return source
-
-    def _end(self) -> str:
+    def _end(self, start: Start) -> str:
         """Save, export, and say how the launch ended."""
-        step, final, best = self._progress.step, self.work_dir / "final", self.work_dir / "best"
-        self.finished = step >= self.total_steps or bool(self._requests.agreed & FINISH)
+        ending = start.ending if start.stays_finished else self._ender.ending()
+        self.finished = ending is not None
         self._save_once()
         self.saver.wait()
-        has_new_result = self.finished and self.run.export_record("final").get("step") != step
-        if has_new_result:
-            self.export_writer.export(final)
+        is_new = ending is not None and not self.run.record["finished"]
+        if ending and is_new:
+            self.export_writer.export(self.work_dir / "final")
+            self.run.note_ending(ending)
         self.callbacks.fire("on_train_end")
-        if has_new_result:
-            self.loggers.log_model(final)
-            self.loggers.log_model(best)
-        reason = (
-            next(filter(None, self._ranks.gather(self._requests.reason)), None) if step < self.total_steps else None
-        )
-        self.run.set_status("finished" if self.finished else "interrupted", reason=reason)
-        self._requests.clear()
-        where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
-        if not self.finished:
-            return f"Stopped {where}. The checkpoint is {self.last_checkpoint}; start the same command to carry on."
-        return f"Finished {where}. The model is in {final}" + (f", and the best one in {best}" if best.exists() else "")
+        for name in ("final", "best") if is_new else ():
+            self.loggers.log_model(self.work_dir / name)
+        return self._ender.close(start, self.finished)
 
     # Calls for users and callbacks. All ranks make them together, except log(), and stop() and save() in the loop.
 
@@ -356,18 +356,20 @@ class Trainer:
             yield
 
     def _has_raw_weights(self) -> bool:
-        return self.ema is not None and not self.ema.in_use
+        return self.ema is not None and bool(self.ema.average) and not self.ema.in_use
 
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
         """Exact figures over the validation set, or over `dataset`. They are logged, and returned on every rank."""
         if dataset is None and self.val_dataset is None and not self._has_eval:
             raise SurestepError("There is no val_dataset to evaluate. Give one to Trainer, or to evaluate().")
+        sets = self.val_dataset if dataset is None else dataset
+        prefix = self._results.eval_prefix(sets, self.val_dataset)
         with self.evaluating():
             self.callbacks.fire("on_eval_start")
-            sets = self.val_dataset if dataset is None else dataset
             figures = self.eval_runner.score(sets, "eval", self.config.eval_max_batches)
-            self.log(figures, "eval")
-            self._progress.evaluated_at = self._progress.step
+            self.log(figures, prefix)
+            if prefix == "eval" and (sets is self.val_dataset or self.val_dataset is None):
+                self._progress.evaluated_at = self._progress.step
             self.callbacks.fire("on_eval_end")
         if sets is self.val_dataset:
             self._eval_figures = figures
@@ -376,15 +378,23 @@ class Trainer:
     eval_loop = evaluate
 
     def test(self, dataset: Any) -> dict[str, float]:
-        """Exact figures over all of `dataset`, with the run's best weights if it has chosen any. They are logged."""
-        best = self.run.best()
-        with self.evaluating(), weights_from(self.backend, best) if best else nullcontext():
+        """Exact figures over all of `dataset`, with the run's best weights unless others were loaded. Logged too."""
+        source = self._results.to_test()
+        with self.evaluating(), weights_from(self.backend, source) if source else nullcontext():
             figures = self.eval_runner.score(dataset, "test")
-        self.log(figures, "test")
+        self.log(figures, "other" if self._results.is_foreign else "test")
         return figures
+
+    def load(self, weights: str | Path = "best") -> Path:
+        """Give the model the run's "best", "final" or "last" weights, or those at a path. Returns where they are."""
+        path = self._results.load(weights)
+        if self.ema:
+            self.ema.forget()
+        return path
 
     def predict(self, dataset: Any) -> Any:
         """The model's outputs for every example, in the dataset's order, on the host of every rank."""
+        self._results.warn_if_as_given("predict")
         with self.evaluating():
             return self.eval_runner.predict(dataset)
 
@@ -394,19 +404,21 @@ class Trainer:
 
     def save(self) -> Path:
         """Save a checkpoint. Inside the loop, that happens once the current step is complete."""
-        name = f"step_{self._progress.step}"
-        if self._in_loop:
+        if self.run.is_launched:
             self._requests.mine.add(SAVE)
-        else:
-            with self.run.held():
-                self._save_as(name)
-                self.saver.wait()
-                self.saver.drain()
+            return self._next_checkpoint()
+        with self.run.held():
+            if standing := self._results.instead_of_saving():
+                return standing
+            self._save_as(name := f"step_{self._progress.step}")
+            self.saver.wait()
+            self.saver.drain()
         return self.work_dir / name
 
     def export(self, folder: str | Path | None = None) -> Path:
         """Write the weights to use, by default to work_dir/final."""
         folder = Path(folder or self.work_dir / "final").absolute()
+        self._results.check_export(folder)
         self.export_writer.export(folder)
         return folder
 

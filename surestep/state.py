@@ -8,6 +8,10 @@ from typing import Any
 STOP, FINISH, SAVE, SAVE_FAILED, RESTORE_LOSS_SCALE = 1, 2, 4, 8, 16
 
 
+def crosses(before: float, after: float, interval: float) -> bool:
+    return math.floor(after / interval + 1e-9) > math.floor(before / interval + 1e-9)
+
+
 class Progress:
     """Owns the step, the epoch, the place in a stream and the latest figures. Users hold on to both dicts."""
 
@@ -16,6 +20,7 @@ class Progress:
         self.figures: dict[str, float] = {}
         self.stream_position: Any = None
         self.evaluated_at = -1  # The step of the eval figures.
+        self.logged_at: dict[str, int] = {}  # The step of each figure that this launch has logged.
         self._previous_epoch = 0.0
 
     @property
@@ -34,8 +39,14 @@ class Progress:
     def is_due(self, strategy: str, steps: int, epochs: float) -> bool:
         """Whether the step that was just done ends an interval of so many steps or epochs."""
         if strategy == "epoch":
-            return math.floor(self.epoch / epochs + 1e-9) > math.floor(self._previous_epoch / epochs + 1e-9)
+            return crosses(self._previous_epoch, self.epoch, epochs)
         return strategy == "step" and self.step % steps == 0
+
+    def is_of_these_weights(self, figure: str) -> bool:
+        """An eval of an earlier step is not. A test is of the best weights."""
+        if figure.startswith("eval/"):
+            return self.logged_at.get(figure, self.evaluated_at) == self.step
+        return not figure.startswith(("test/", "other/"))
 
     def state_dict(self) -> dict[str, Any]:
         """Without the place in a stream, which can hold tensors and is saved apart."""
@@ -43,7 +54,10 @@ class Progress:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.advance(state["step"], state["epoch"])
+        for figure in [each for each in self.figures if each.startswith(("eval/", "test/"))]:
+            del self.figures[figure]  # They are of other weights.
         self.figures.update(state["figures"])
+        self.logged_at.clear()
         self.evaluated_at = state["evaluated_at"]
 
 

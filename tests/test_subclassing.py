@@ -49,7 +49,7 @@ def train_at_own_times(work_dir, **options):
 @layouts("single", "zero3")
 def test_a_subclass_decides_when_to_evaluate_and_save(tmp_path, layout):
     layout.run(train_at_own_times, tmp_path, eval_strategy="none")
-    on_validation = column(tmp_path, "eval/loss")[::2]
+    on_validation = column(tmp_path, "eval/loss")
     assert [step for step, _ in on_validation] == [1, 2, 4, 8]
     assert toys.status(tmp_path)["best"]["value"] == min(loss for _, loss in on_validation)
     assert toys.checkpoints(tmp_path) == ["step_12", "step_3", "step_9"]

@@ -83,6 +83,16 @@ class StopAt(Callback):
             trainer.stop()
 
 
+class FinishAt(Callback):
+    def __init__(self, step, hook="on_step_end"):
+        self.step = step
+        setattr(self, hook, self.finish)
+
+    def finish(self, trainer):
+        if trainer.train_state["step"] == self.step and trainer.accelerator.is_last_process:
+            trainer.stop("good enough", finished=True)
+
+
 class Crash(Exception):
     pass
 
@@ -161,6 +171,15 @@ def status(work_dir):
 
 def checkpoints(work_dir):
     return sorted(path.name for path in Path(work_dir).iterdir() if path.name.startswith(("step_", "epoch_")))
+
+
+def record(work_dir, name=None):
+    """run.json, or an export's own record."""
+    return json.loads((Path(work_dir) / (f"{name}/surestep.json" if name else "run.json")).read_text())
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
 def difference(one, other):

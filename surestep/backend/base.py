@@ -117,6 +117,10 @@ class Backend(ABC):
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Load those of the model's tensors that `weights` has."""
 
+    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        """Inside this, a frozen parameter is whole on every rank."""
+        return nullcontext()
+
     def parameter_names(self) -> dict[torch.Tensor, str]:
         return {parameter: plain_name(name) for name, parameter in self.model.named_parameters()}
 

@@ -16,6 +16,7 @@ from ..storage.shards import Shard
 from ..storage.tensors import plain_name
 from . import private
 from .base import Backend
+from .buckets import settle_buckets
 from .embeddings import accumulating_rows
 from .fused import FusedStep
 from .model import UserModel
@@ -33,6 +34,8 @@ class DDPBackend(Backend):
         self._ddp = inside if isinstance(inside, DistributedDataParallel) else None
         if self._ddp:
             self._ddp.broadcast_buffers = False  # end_step does it, and only for those that are saved.
+            if ranks.world > 2 and len(self.updaters) == 1:
+                settle_buckets(self._ddp)
         self.for_eval = self._ddp.module if self._ddp else self.wrapped
         self._fused_steps = {updater.name: FusedStep(updater.optimizer) for updater in self.updaters}
         self._has_updated = False

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from ..errors import SurestepError
-from ..storage.tensors import bare_name
+from ..messages import WrappedLogger
+from ..storage.tensors import bare_name, full_shape
 from ..storage.weights import read_weights
 from .base import Backend
+
+log = WrappedLogger(__name__)
 
 
 @contextmanager
@@ -63,29 +66,43 @@ def matched_weights(backend: Backend, source: Path) -> dict[str, Any]:
     by_tensor = {id(live[name]): found[theirs[bare_name(name)]] for name in live if bare_name(name) in theirs}
     weights = {name: by_tensor[id(tensor)] for name, tensor in live.items() if id(tensor) in by_tensor}
     wrong = [shard.name for shard in backend.shards() if getattr(weights.get(shard.name), "shape", None) != shard.shape]
+    wrong += [
+        name
+        for name, tensor in live.items()
+        if name in weights
+        and name not in wrong
+        and torch.is_tensor(tensor)
+        and weights[name].shape != full_shape(tensor)
+    ]
     if wrong:
         raise SurestepError(
             f"{source} does not fit the model: {', '.join(wrong[:3])} ({len(wrong)} in all) is missing or has another "
             "shape. Give the options that built the model then."
+        )
+    extra = sorted(theirs.keys() - set(map(bare_name, live)))
+    if extra:
+        log.warning(
+            f"{source} holds tensors that the model has no place for: {', '.join(extra[:3])} ({len(extra)} in all)."
         )
     return weights
 
 
 @contextmanager
 def weights_from(backend: Backend, source: Path) -> Iterator[None]:
-    """Run with the trained weights and buffers of `source`, and then put the model's own back."""
-    weights = matched_weights(backend, source)
-    buffers = {
-        name: tensor
+    """Run with the weights and buffers of `source`, and then put the model's own back."""
+    weights, shards = matched_weights(backend, source), backend.shards()
+    trained = {id(parameter) for updater in backend.updaters for parameter in updater.parameters}
+    others = {
+        name: getattr(tensor, "ds_tensor", tensor).data  # Under ZeRO-3, this rank's part.
         for name, tensor in backend.live_tensors().items()
-        if name in weights and not isinstance(tensor, torch.nn.Parameter)
+        if name in weights and torch.is_tensor(tensor) and id(tensor) not in trained
     }
-    own = {name: buffer.clone() for name, buffer in buffers.items()}
+    own = {name: values.to("cpu", copy=True) for name, values in others.items()}
     try:
-        for name, buffer in buffers.items():
-            buffer.copy_(weights[name])
-        with swapped_shards(backend, [shard.cut_from(weights[shard.name]) for shard in backend.shards()]):
+        backend.load_weights({name: weights[name] for name in others})
+        with swapped_shards(backend, [shard.cut_from(weights[shard.name]) for shard in shards]):
             yield
     finally:
-        for name, buffer in buffers.items():
-            buffer.copy_(own[name])
+        with backend.changing_shards():
+            for name, values in others.items():
+                values.copy_(own[name])

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -210,6 +210,9 @@ class ZeroBackend(Backend):
         if self.ranks.device_lags:
             torch.accelerator.synchronize()
 
+    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        return deepspeed.zero.GatheredParameters([parameter])
+
     def whole_weights(self, frozen: bool, trained: bool = True) -> dict[str, Any]:
         # Trained parameters come from the fp32 master copy, one at a time, and only rank 0 keeps them.
         shards: dict[Any, Shard] = dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
@@ -221,7 +224,7 @@ class ZeroBackend(Backend):
             if id(tensor) not in joined and tensor in shards:
                 joined[id(tensor)] = self.join(shards[tensor], shards[tensor].values)
             elif id(tensor) not in joined:
-                with deepspeed.zero.GatheredParameters([tensor]):
+                with self.gathered(tensor):
                     joined[id(tensor)] = (
                         tensor.detach().to("cpu", copy=True) if self.ranks.rank == 0 else torch.empty(0)
                     )

@@ -21,9 +21,9 @@ from .scheduled_values import ScheduledValues
 from .snapshots import Snapshots
 
 
-def needed_at_setup(config: Config, train_dataset: Any) -> list[Callback]:
+def needed_at_setup(config: Config) -> list[Callback]:
     """Those that act before the run looks for a checkpoint."""
-    return [Mirror(config.mirror)] if config.mirror and train_dataset is not None else []
+    return [Mirror(config.mirror)] if config.mirror else []
 
 
 def built_in(

@@ -28,6 +28,10 @@ class EMA(Callback):
         self.live = [shard.values for shard in self.shards]
         self.average = self.average or [values.to(torch.float32, copy=True) for values in self.live]
 
+    def forget(self) -> None:
+        """The model has been given other weights, which are to be used as they are."""
+        self.average = []
+
     def on_train_start(self, trainer: "Trainer") -> None:
         self._start()
 

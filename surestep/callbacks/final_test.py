@@ -1,7 +1,9 @@
-"""Scores the test set once, when the run is finished."""
+"""Scores the test set when the run is finished."""
 
 from typing import TYPE_CHECKING, Any
 
+from ..data.datasets import named_sets
+from ..data.sample import fingerprint_of
 from ..storage.files import finite
 from .base import Callback
 
@@ -20,13 +22,16 @@ class FinalTest(Callback):
         folder = trainer.run.best() or trainer.work_dir / "final"
         record = trainer.run.export_record(folder.name)
         known = {key: value for key, value in record["figures"].items() if key.startswith("test/")}
-        if known and record.get("tested") == _identity(self.dataset):
+        # Only a fingerprint vouches for every example: a few would not show a corrected label.
+        fingerprints = {start: fingerprint_of(each) for start, each in named_sets(self.dataset).items()}
+        tested = " ".join(start + each for start, each in fingerprints.items()) if all(fingerprints.values()) else None
+        if known and tested and record.get("tested") == tested:
             trainer.figures.update({key: value for key, value in known.items() if value is not None})
             return
-        record["figures"] |= finite({f"test/{key}": value for key, value in trainer.test(self.dataset).items()})
-        record["tested"] = _identity(self.dataset)
-        trainer.run.ranks.on_rank0(lambda: trainer.export_writer.describe(folder, record))
-
-
-def _identity(dataset: Any) -> str:
-    return str(getattr(dataset, "fingerprint", len(dataset) if hasattr(dataset, "__len__") else "a stream"))
+        trainer.loggers.already_written = known
+        scored = finite({f"test/{key}": value for key, value in trainer.test(self.dataset).items()})
+        trainer.loggers.already_written = {}
+        if scored != known or record.get("tested") != tested:
+            figures = {key: value for key, value in record["figures"].items() if key not in known}
+            record |= {"figures": figures | scored, "tested": tested}
+            trainer.run.ranks.on_rank0(lambda: trainer.export_writer.describe(folder, record))

@@ -1,15 +1,12 @@
 """`--eval_only`: scores weights, and trains nothing."""
 
 import json
-from functools import partial
 from pathlib import Path
 
-from ..backend.swap import matched_weights
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoint
-from ..storage.weights import locate
 
 log = WrappedLogger(__name__)
 
@@ -22,8 +19,7 @@ def eval_only(trainer: Trainer, source: bool | str) -> None:
     if path is None and trainer.config.given("work_dir") and checkpoint.listed(trainer.work_dir):
         path = trainer.work_dir
     if path is not None:
-        path = trainer.run.ranks.on_rank0(partial(locate, path))
-        trainer.backend.load_weights(matched_weights(trainer.backend, path))
+        path = Trainer.load(trainer, path)  # A subclass may have a load() of its own.
     log.info(f"Evaluating {path or 'the model as it was loaded'}.")
     with trainer.evaluating():
         if trainer.val_dataset is not None:

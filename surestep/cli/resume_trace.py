@@ -1,38 +1,19 @@
 """The process that `--check_resume` starts for each launch. It notes every batch, loss and tensor."""
 
-import hashlib
 import json
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-
 from ..callbacks import Callback
 from ..callbacks.mirror import Mirror
+from ..data.digest import content_hash
 from ..engine import Trainer
 from .build import build_trainer
 from .errors import reporting_errors
 from .flags import parse
 
 STEPS = 6
-
-
-def digest(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        content = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        content = value.tobytes()
-    elif isinstance(value, Mapping | list | tuple):
-        content = "".join(map(digest, value.values() if isinstance(value, Mapping) else value)).encode()
-    elif hasattr(value, "__dict__") and not callable(value):
-        return digest(
-            {key: each for key, each in vars(value).items() if not hasattr(each, "__dict__") or torch.is_tensor(each)}
-        )
-    else:
-        content = repr(value).encode() if isinstance(value, str | bytes | int | float) else b""
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 class Trace(Callback):
@@ -48,7 +29,7 @@ class Trace(Callback):
 
     def _tensors(self, trainer: Trainer) -> None:
         tensors = {shard.name: shard.values for shard in trainer.backend.shards()} | dict(trainer.model.named_buffers())
-        self._note(trainer, "tensor", {f"the tensor {name}": digest(tensor) for name, tensor in tensors.items()})
+        self._note(trainer, "tensor", {f"the tensor {name}": content_hash(tensor) for name, tensor in tensors.items()})
 
     def on_train_start(self, trainer: Trainer) -> None:
         self.left = (
@@ -60,7 +41,7 @@ class Trace(Callback):
 
     def on_log(self, trainer: Trainer, figures: Mapping[str, float]) -> None:
         self._note(
-            trainer, "batch", {"the batch": digest([micro.batch for micro in trainer.stepper.step.micro_batches])}
+            trainer, "batch", {"the batch": content_hash([micro.batch for micro in trainer.stepper.step.micro_batches])}
         )
         self._note(trainer, "loss", {"the loss": repr(figures.get("train/loss"))})
         self._tensors(trainer)
@@ -72,7 +53,7 @@ class Trace(Callback):
 def main(work_dir: str, half: str, *argv: str) -> None:
     request = parse(argv)
     quiet = {"log_to": "none", "mirror": None, "time_limit": None, "patience": None, "log_step": 1}
-    request.config = request.config.changed({"work_dir": work_dir, "resume": True, **quiet})
+    request.config = request.config.changed({"work_dir": work_dir, "resume": True, "overwrite": False, **quiet})
     trainer = build_trainer(
         request, lambda given: [*(each for each in given if not isinstance(each, Mirror)), Trace(half == "half")]
     )

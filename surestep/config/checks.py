@@ -31,6 +31,7 @@ THEIR_NAMES = {
     "optim": "optimizer",
     "optim_args": "optimizer_args",
     "output_dir": "work_dir",
+    "overwrite_output_dir": "overwrite",
     "per_device_eval_batch_size": "eval_batch_size",
     "per_device_train_batch_size": "batch_size",
     "report_to": "log_to",

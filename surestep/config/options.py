@@ -183,6 +183,8 @@ class Saving(Options):
     """The run folder."""
     resume: Annotated[bool | Place, BeforeValidator(switch_or_text)] = True
     """true: carry on from the newest whole checkpoint in work_dir. false: insist on a new run. Or a checkpoint."""
+    overwrite: bool = False
+    """Start again in a work_dir that holds a run. That run is moved to set_aside_run/, and nothing is deleted."""
     save_strategy: Strategy = "epoch"
     """step, epoch or none. A run also saves whenever it ends or is stopped."""
     save_step: Count = 500

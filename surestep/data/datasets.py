@@ -36,8 +36,9 @@ class TrainingSet:
     def __init__(self, dataset: Any, lengths: Any, sampler: Any, config: Config, global_batch: int) -> None:
         self.limit = global_batch if config.overfit_batch else config.max_examples  # Only the first so many are used.
         if self.limit and dataset is not None and is_stream(dataset):
-            seeding.reseed(config.seed, seeding.DRAW)
-            dataset = list(islice(dataset, self.limit))
+            with seeding.preserved():
+                seeding.reseed(config.seed, seeding.DRAW)
+                dataset = list(islice(dataset, self.limit))
         self.dataset = dataset
         self.is_stream = dataset is not None and is_stream(dataset)
         self.size = 0 if dataset is None or self.is_stream else len(dataset)

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from .. import seeding
 from ..errors import SurestepError
+from .digest import Digest, digest_of
 from .plan import Sizes, Step, eval_round
 
 
@@ -44,6 +45,7 @@ class StreamPlan:
         self.length_of = length_of
         self.sizes = sizes
         self.total_steps = total_steps
+        self.first_examples: Digest = {}  # Noted as they pass, since a stream may not bear being read twice.
 
     def _draws(self, position: dict[str, Any]) -> Iterator[tuple[int, int, list[Any], dict[str, Any]]]:
         """From `position` on, each step's number, epoch and examples, and the position after it."""
@@ -62,6 +64,8 @@ class StreamPlan:
                 seeding.reseed(sizes.seed, seeding.DRAW, drawn + 1, epoch)
                 taken = list(islice(examples, sizes.global_batch))
                 full = len(taken) == sizes.global_batch
+                if not drawn:
+                    self.first_examples = digest_of(taken)
                 if full and (after := _own_state(stream)) is not None:
                     position = {"epoch": epoch, "drawn": drawn + 1, "state": after}
                 if full or (taken and not sizes.drop_last):

@@ -11,7 +11,8 @@ from ..config import Config
 from ..errors import SurestepError, require
 from ..messages import WrappedLogger
 from ..state import Progress
-from ..storage.files import METRICS
+from ..storage.files import METRICS, finite, read_json
+from ..storage.holdings import RUN
 from .base import keyed
 from .console import Console
 from .jsonl import MetricsFile
@@ -34,7 +35,8 @@ class Loggers:
         self.progress = progress
         self.own = list(own)
         self.console = Console(config.progress, ranks.rank)
-        self._wandb_id: str | None = None  # Known once the run has been launched.
+        self._record: Mapping[str, Any] = {}  # run.json, once the run has been launched.
+        self.already_written: Mapping[str, Any] = {}  # A line of just these figures is not written again.
         self.all: list[Any] = []
         self.metrics: MetricsFile | None = None
         self._open = False
@@ -53,7 +55,7 @@ class Loggers:
                 settings = {
                     key: getattr(config, f"wandb_{key}") for key in ("project", "entity", "name", "notes", "tags")
                 }
-                self.all.append(WandbLogger(work_dir, id=self._wandb_id, **settings))
+                self.all.append(WandbLogger(work_dir, id=self._record["wandb_id"], **settings))
             except Exception as error:
                 raise SurestepError(
                     f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
@@ -61,13 +63,13 @@ class Loggers:
         self.all += [MediaFiles(work_dir / "media"), *self.own]
 
     @contextmanager
-    def opened(self, keep_to: int, record: Mapping[str, Any]) -> Iterator[None]:
+    def opened(self, keep_to: int, record: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[None]:
         """For the run whose run.json is `record`. What earlier launches wrote after step `keep_to` is withdrawn."""
-        self._wandb_id = record["wandb_id"]
+        self._record = record
         try:
             self._open = True
             self.ranks.on_rank0(lambda: self._start(keep_to))
-            self._each("log_config", json.loads(json.dumps(record["config"], default=str)))
+            self._each("log_config", json.loads(json.dumps(options, default=str)))
             yield
         except BaseException:
             self._each("mark_failed")
@@ -111,15 +113,20 @@ class Loggers:
         items = keyed(items, None)
         numbers = {key: value for key, value in keyed(items, prefix).items() if isinstance(value, int | float)}
         self.progress.figures.update(numbers)
-        if self.ranks.rank == 0 and items:
-            # After train(), figures still belong to the run. Before it, the folder is not ours to write to.
-            with self._reopened() if self._wandb_id and not self._open else nullcontext():
+        self.progress.logged_at.update(dict.fromkeys(numbers, step))
+        if self.ranks.rank == 0 and items and not (numbers and finite(numbers) == self.already_written):
+            with self._reopened() if not self._open and self._is_still_our_run() else nullcontext():
                 if numbers:
                     if prefix != "layers":  # Too many for a terminal.
                         self._call(self.console, "show", numbers, step, epoch, prefix)
                     self._call(self.metrics, "write", numbers, step, epoch)
                 self._each("log", items, step, prefix)
         return numbers
+
+    def _is_still_our_run(self) -> bool:
+        """After train(), figures still belong to the run, unless another has taken its folder or its later steps."""
+        there = read_json(Path(self.config.work_dir) / RUN) if self._record else {}
+        return bool(there) and all(there.get(key) == self._record[key] for key in ("id", "rewinds"))
 
     @contextmanager
     def _reopened(self) -> Iterator[None]:

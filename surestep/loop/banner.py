@@ -63,7 +63,7 @@ def _ranks(backend: Backend, feed: Feed) -> str:
     return text
 
 
-def banner(backend: Backend, feed: Feed, val_dataset: Any, source: Path | None = None, step: int = 0) -> str:
+def banner(backend: Backend, feed: Feed, val_dataset: Any, start: str = "a new run") -> str:
     config = backend.config
     rows = {
         "examples": _examples(feed, val_dataset),
@@ -72,7 +72,7 @@ def banner(backend: Backend, feed: Feed, val_dataset: Any, source: Path | None =
         "parameters": _parameters(backend),
         "precision": config.mixed_precision.replace("no", "fp32"),
         "ranks": _ranks(backend, feed),
-        "start": f"resuming from {source} at step {step:,}" if source else "a new run",
+        "start": start,
     }
     lines = [f"  {name:<13} {text}" for name, text in rows.items()]
     return "\n".join([f"surestep run in {Path(config.work_dir)}", *lines])

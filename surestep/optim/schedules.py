@@ -189,6 +189,10 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         # The base class's set-up is left out: it wraps optimizer.step only to warn about the order of calls.
         self.optimizer, self.factor = optimizer, factor
         self.base_lrs = [group["lr"] for group in optimizer.param_groups]
+        # A second Trainer with the user's same optimizer must not take the decayed rates for the peak ones.
+        if (earlier := vars(optimizer).get("_surestep_schedule")) and earlier.get_last_lr() == self.base_lrs:
+            self.base_lrs = earlier.base_lrs
+        vars(optimizer)["_surestep_schedule"] = self
         self.scale, self.floor = 1.0, floor  # A plateau lowers the scale, down to the floor.
         self.step(0)
 

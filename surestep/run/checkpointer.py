@@ -1,22 +1,21 @@
 """Saving a run's state, and bringing it back."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
 
 from ..backend import Backend, convert
-from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import SAVE_FAILED, Requests
 from ..storage import checkpoint, files
 from ..storage.checkpoint import CALLBACKS, STATE
+from ..storage.torch_files import check_loadable, without_crc
 from .folder import RunFolder
+from .resume import Start
 
 log = WrappedLogger(__name__)
 
@@ -54,7 +53,7 @@ class Checkpointer:
         self.wait()
 
         def write() -> None:
-            with files.explaining_failure(target), _without_crc():
+            with files.explaining_failure(target), without_crc():
                 backend.save_state(draft)
                 if ranks.rank == 0:
                     (draft / checkpoint.SHARDS).write_text(json.dumps(shards))
@@ -71,7 +70,7 @@ class Checkpointer:
     def _commit(self, draft: Path, target: Path, state: dict[str, Any]) -> None:
         try:
             with files.explaining_failure(target):
-                _check_loadable(draft / CALLBACKS)
+                check_loadable(draft / CALLBACKS)
                 if (metrics := self.folder.path / files.METRICS).exists():
                     files.sync(metrics)
                 checkpoint.commit(draft, target, state)
@@ -93,35 +92,13 @@ class Checkpointer:
         self.requests.mine.discard(SAVE_FAILED)
         self.folder.followers.finish()
 
-    def restore(self, source: Path) -> None:
+    def restore(self, start: Start) -> None:
+        self.folder.last_checkpoint, self.last_step = start.source, start.step if start.is_saved else -1
+        if not (source := start.source):
+            return
         state = checkpoint.read_state(source)
         convert.restore(self.backend, source, state["layout"])
         contents = {STATE: state, CALLBACKS: torch.load(source / CALLBACKS, "cpu", weights_only=True, mmap=True)}
         for part in self.parts:
             if part.load:
                 part.load(contents[part.file][part.name] if part.name else contents[part.file])
-        self.folder.last_checkpoint = source
-        self.last_step = state["step"] if source.resolve().parent == self.folder.path.resolve() else -1
-
-
-@contextmanager
-def _without_crc() -> Iterator[None]:
-    """torch.save would compute a checksum of its own while training waits. Ours is computed behind the next steps."""
-    before = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(False)
-    try:
-        yield
-    finally:
-        torch.serialization.set_crc32_options(before)
-
-
-def _check_loadable(path: Path) -> None:
-    """Find out at the first save, not at the resume a week later."""
-    try:
-        torch.load(path, "cpu", weights_only=True, mmap=True)
-    except UnpicklingError:
-        kinds = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        raise SurestepError(
-            f"A state_dict() of a callback or stream holds {kinds}, which cannot be loaded without running code. "
-            "Return only tensors, numbers, text, lists and dicts."
-        ) from None

@@ -1,6 +1,6 @@
 """Weights to use: a folder that the plain model, or from_pretrained, opens."""
 
-import shutil
+import filecmp
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,10 +9,16 @@ from typing import Any
 
 from ..backend import Backend
 from ..errors import SurestepError
-from ..state import Progress
 from ..storage import checkpoint, files
 from ..storage.checkpoint import RECORD
+from ..storage.holdings import export_record
 from .card import Card
+from .results import Results
+
+
+def _have_same_weights(one: Path, other: Path) -> bool:
+    names = {str(path.relative_to(folder)) for folder in (one, other) for path in folder.rglob("*.safetensors")}
+    return bool(names) and len(filecmp.cmpfiles(one, other, names, shallow=False)[0]) == len(names)
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Exporter:
     """Writes exports, each in one move. With EMA one holds the average, and raw/ inside it the weights as trained."""
 
     backend: Backend
-    progress: Progress
+    results: Results
     card: Card
     tokenizer: Any
     evaluating: Callable[[], AbstractContextManager[None]]  # Puts the weights to use into the model.
@@ -45,7 +51,7 @@ class Exporter:
             if folder.parent != Path(self.backend.config.work_dir):
                 raise SurestepError(f"{folder} holds files that are not an export. Export to a new or empty folder.")
             checkpoint.set_aside(folder)
-        shutil.rmtree(files.draft_of(folder), ignore_errors=True)
+        files.delete(files.draft_of(folder))
 
     def _write_weights(self, folder: Path, target: Path) -> None:
         model_format = self.backend.format
@@ -61,13 +67,17 @@ class Exporter:
         self.backend.ranks.on_rank0(write)
 
     def _publish(self, folder: Path, facts: dict[str, Any]) -> None:
-        progress, draft = self.progress, files.draft_of(folder)
-        # Eval figures of an earlier step are not these weights'.
-        stale = ("test/",) if progress.evaluated_at == progress.step else ("test/", "eval/")
-        figures = {key: value for key, value in progress.figures.items() if not key.startswith(stale)}
-        record = {"format": checkpoint.FORMAT, **progress.train_state, "figures": files.finite(figures), **facts}
+        draft, old = files.draft_of(folder), export_record(folder)
+        record = {"format": checkpoint.FORMAT, **self.results.record(), **facts}
+        keeps_old = bool(old) and self.results.must_keep(folder, old, record)
+        if keeps_old and _have_same_weights(folder, draft):
+            keeps_old = False
+            if old.get("step") == record["step"]:  # What they scored still holds.
+                record = old | record | {"figures": old["figures"] | record["figures"]}
         with files.explaining_failure(folder):
             self.describe(draft, record)
             for path in draft.rglob("*"):
                 files.sync(path)
+            if keeps_old:
+                checkpoint.set_aside(folder)
             files.publish(draft, folder)

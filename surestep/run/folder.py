@@ -2,28 +2,49 @@
 
 import errno
 import fcntl
+import json
 import os
 import secrets
 import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..backend import Ranks
 from ..config.secrets import redacted
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
 from ..storage import checkpoint, files
+from ..storage.holdings import RUN, STATUS, Holdings, export_record
+from ..storage.lineage import Lineage, Record
+from .aside import finish_moving
 from .followers import Followers
 from .launch import Launch
+from .mirrored import MirroredRun
 from .provenance import describe_launch, log_file
-from .resume import stored_state
+from .resume import TRAINED_WITH, Start, stored_state
 
 log = WrappedLogger(__name__)
+
+_CODE = ("versions", "git_commit")
+_ABSENT = object()
+
+
+def _picked(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: record[key] for key in keys if key in record}
+
+
+def _is_restart(record: Record, ranks: Ranks) -> bool:
+    """Whether torch's launcher or SLURM has started the job again that overwrote the folder."""
+    counts = [os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")]
+    overwrote = ranks.gather(bool(record.get("launches")) and record["launches"][-1]["config"].get("overwrite"))[0]
+    return any(ranks.gather(counts != ["0", "0"])) and bool(overwrote)
 
 
 class RunFolder:
@@ -35,32 +56,43 @@ class RunFolder:
         self.progress = progress
         self.path = Path(launch.given.work_dir)
         self.record: dict[str, Any] = {}  # run.json, once this process has trained in the folder.
+        self.lineage = Lineage()
+        self.is_launched = False
+        self.overwrites = launch.given.overwrite and not _is_restart(files.read_json(self.path / RUN), self.ranks)
         self.last_checkpoint: Path | None = None
         self.followers = Followers()
+        self.mirrors: list[MirroredRun] = []
+        self._untrained: Record | None = None  # What this launch will train with, until it does.
 
-    def stored_state(self, resume: bool | str) -> dict[str, Any]:
-        return self.ranks.on_rank0(lambda: stored_state(self.path, resume))
+    def stored_state(self, resume: bool | str) -> Record:
+        def read() -> Record:
+            held = Holdings(self.path, self.overwrites)
+            own = stored_state(held, resume)
+            if self.overwrites or not resume or (own and isinstance(resume, str)):
+                return own
+            return next(filter(None, (mirror.stored_state(held, resume) for mirror in self.mirrors)), own)
+
+        return self.ranks.on_rank0(read)
 
     def export_record(self, name: str) -> dict[str, Any]:
         """What an export says about itself. Empty if there is none."""
-        return self.ranks.on_rank0(lambda: files.read_json(self.path / name / checkpoint.RECORD))
+        return self.ranks.on_rank0(lambda: export_record(self.path / name))
 
     def best(self) -> Path | None:
         """best/, if the run that this process trained has chosen one."""
-        exists = self.ranks.on_rank0((self.path / "best").exists)
-        return self.path / "best" if exists and self.record else None
+        record = self.export_record("best")
+        return self.path / "best" if record and self.record and self.lineage.owns(record) else None
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Own the folder. A POSIX lock dies with its process, and loader workers do not inherit it."""
-
-        def take() -> None:
+    def locked(self) -> Iterator[None]:
+        """For rank 0. A POSIX lock dies with its process, and loader workers do not inherit it."""
+        with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((self.path / ".lock").open("a"))
             except OSError as error:
                 raise SurestepError(f"Cannot use work_dir {self.path}: {error.strerror}. Give another.") from None
-            record = files.read_json(self.path / "run.json")
+            record = files.read_json(self.path / RUN)
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
@@ -71,48 +103,80 @@ class RunFolder:
                     ) from None
                 log.warning(f"{self.path} is on a disk without locks ({error.strerror}). Start only one job in it.")
             checkpoint.check_format(record, self.path)
-
-        with ExitStack() as stack:
-            self.ranks.on_rank0(take)
+            files.recover(self.path)
+            finish_moving(self.path)
             yield
 
     @contextmanager
-    def recorded(self, source: Path | None, options: dict[str, Any], layout: str) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
+        """Own the folder."""
+        with ExitStack() as stack:
+            self.ranks.on_rank0(lambda: stack.enter_context(self.locked()))
+            yield
+
+    @contextmanager
+    def recorded(self, start: Start, trains_with: Record, layout: str) -> Iterator[None]:
         """Add this launch to the record, and keep its log and any failure."""
 
         def write() -> dict[str, Any]:
             files.tidy(self.path)
-            before = files.read_json(self.path / "run.json")
+            before = files.read_json(self.path / RUN)
             launches = before.get("launches", [])
             launch = describe_launch(self.path / "launches" / str(len(launches) + 1), self.launch.task_file) | {
                 "process": f"{os.getpid()} on {socket.gethostname()}",
                 "layout": layout,
                 "threads": torch.get_num_threads(),
-                "resumed_from": source and source.name,
-                "step": checkpoint.step_of(source) if source else 0,
-                "config": options,
+                "resumed_from": start.source and start.source.name,
+                "step": start.step,
+                "config": trains_with["config"],
             }
-            record = {"format": checkpoint.FORMAT, **{key: launch[key] for key in ("config", "versions", "git_commit")}}
+            is_same_run = getattr(Lineage.of_run(before), "id", None) == start.lineage.id
+            record = {"format": checkpoint.FORMAT, **start.lineage.for_run_json(), "finished": start.has_result}
+            record |= _picked(before if is_same_run else {**launch, **trains_with}, (*TRAINED_WITH, *_CODE))
+            if start.has_result and not before.get("finished"):  # The first release wrote any launch's options here.
+                record |= _picked(checkpoint.read_state(start.source or self.path), TRAINED_WITH)
             record |= {
                 "wandb_id": self.launch.given.wandb_id or before.get("wandb_id") or secrets.token_hex(4),
                 "launches": [*launches, launch],
             }
-            files.write_json(self.path / "run.json", record)
+            files.write_json(self.path / RUN, record)
             return record
 
-        self.record = self.ranks.on_rank0(write)
-        with log_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"):
+        with ExitStack() as stack:
             try:
+                self.record, self.lineage, self._untrained = self.ranks.on_rank0(write), start.lineage, trains_with
+                stack.enter_context(log_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
+                self.is_launched = True
                 yield
-            except Exception as error:
-                self._report(error)
+            except BaseException as error:
+                if self.is_launched or not start.has_result:
+                    self._report(error)
                 raise
+            finally:
+                self.is_launched = False
 
-    def _report(self, error: Exception) -> None:
+    def _update_record(self, **changes: Any) -> None:
+        self.record = {key: value for key, value in (self.record | changes).items() if value is not _ABSENT}
+        self.ranks.on_rank0(lambda: files.write_json(self.path / RUN, self.record))
+
+    def note_training(self) -> None:
+        """Before each step. Only a launch that trains makes its options the run's."""
+        if self._untrained is not None:
+            trains_with, self._untrained = self._untrained, None
+            self._update_record(**trains_with, **_picked(self.record["launches"][-1], _CODE), finished=False)
+
+    def note_ending(self, ending: Record) -> None:
+        """Once final/ is written. The run's options are those of its last checkpoint."""
+        self.lineage = replace(self.lineage, ending={**ending, **self.lineage.stamp()})
+        state = self.ranks.on_rank0(lambda: checkpoint.read_state(self.last_checkpoint or self.path))
+        trained_with = {key: state.get(key, _ABSENT) for key in TRAINED_WITH}
+        self._update_record(**trained_with, ending=self.lineage.ending, finished=True)
+
+    def _report(self, error: BaseException) -> None:
         """The first rank to fail says why. The others then fail for want of it, and repeat its error, not theirs."""
-        rank, status = self.ranks.rank, files.read_json(self.path / "status.json")
+        rank, status = self.ranks.rank, files.read_json(self.path / STATUS)
         log.debug("".join(traceback.format_exception(error)))
-        if status.get("status") == "failed" and status.get("launch") == len(self.record["launches"]):
+        if status.get("status") == "failed" and status.get("launch") == len(self.record.get("launches", [])):
             if isinstance(error, RuntimeError):
                 raise SurestepError(
                     f"rank {status['rank']} failed: {status['error']}\nSee {self.path / status['log']}"
@@ -127,17 +191,31 @@ class RunFolder:
             )
         else:
             message = str(error) if isinstance(error, SurestepError) else f"{type(error).__name__}: {error}"
-        with suppress(OSError):
-            self._write_status("failed", rank=rank, error=redacted(message), log=f"logs/rank_{rank}.log")
+        facts = {"rank": rank, "error": redacted(message), "log": f"logs/rank_{rank}.log"}
+        try:
+            self._write_status("failed", **facts)
+        except OSError:
+            self._write_in_place({"status": "failed", "step": self.progress.step, **facts})
         if timed_out:
             raise SurestepError(message) from error
 
+    def _write_in_place(self, status: dict[str, Any]) -> None:
+        """A full disk has no room for a new file, but the old one has its own. As much is written as fits."""
+        for content in (status, {"status": status["status"]}):
+            with suppress(OSError), (self.path / STATUS).open("r+b", buffering=0) as file:
+                if file.write(line := json.dumps(content).encode() + b"\n") == len(line):
+                    file.truncate()
+                    return
+
     def _write_status(self, status: str, **more: Any) -> None:
-        best = files.read_json(self.path / "best" / checkpoint.RECORD).get("best")
-        content = {"status": status, **self.progress.train_state, **more, "launch": len(self.record["launches"])}
-        files.write_json(
-            self.path / "status.json", content | {"best": best, "last": files.finite(self.progress.figures)}
-        )
+        best = export_record(self.path / "best").get("best")
+        content = {
+            "status": status,
+            **self.progress.train_state,
+            **more,
+            "launch": len(self.record.get("launches", [])),
+        }
+        files.write_json(self.path / STATUS, content | {"best": best, "last": files.finite(self.progress.figures)})
 
     def set_status(self, status: str, **more: Any) -> None:
         self.ranks.on_rank0(lambda: self._write_status(status, **more))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..messages import WrappedLogger
-from ..storage import checkpoint
+from ..storage.rotation import Rotation
 
 log = WrappedLogger(__name__)
 
@@ -19,12 +19,13 @@ class Followers:
         self._thread: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
         self._in_use: Path | None = None
-        self._rotation: tuple[Path, int | None] | None = None
+        self._rotation = Rotation()
+        self._newest_and_limit: tuple[Path, int | None] | None = None
 
     def rotate_and_announce(self, newest: Path, keep: int | None) -> None:
         with self._lock:
-            self._rotation = newest, keep
-            checkpoint.rotate(newest, keep, spared=self._in_use)
+            self._newest_and_limit = newest, keep
+            self._rotation.rotate(newest, keep, spared=self._in_use)
         if self.listeners:
             self._thread = self._thread or ThreadPoolExecutor(1, "surestep-upload")
             self._thread.submit(self._announce, newest)
@@ -41,8 +42,8 @@ class Followers:
             finally:
                 with self._lock:
                     self._in_use = None
-                    if self._rotation:
-                        checkpoint.rotate(*self._rotation)
+                    if self._newest_and_limit:
+                        self._rotation.rotate(*self._newest_and_limit)
         except Exception as error:  # Nobody waits for this thread's result.
             log.error(f"After saving {folder}: {type(error).__name__}: {error}")
 
@@ -51,3 +52,4 @@ class Followers:
         if self._thread:
             self._thread.shutdown()
         self._thread = None
+        self._rotation = Rotation()  # Until the next launch, others may change the folder.

@@ -1,79 +1,175 @@
-"""Which checkpoint a launch resumes from, and whether it may. Only `clear_the_way` changes anything on disk."""
+"""Which checkpoint a launch resumes from, and whether it may. Nothing here changes anything on disk."""
 
-from collections.abc import Mapping
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ..errors import SurestepError
 from ..storage import checkpoint, files
+from ..storage.holdings import STATUS, Holdings, export_record, is_inside, named_checkpoint
+from ..storage.lineage import Lineage, Record, id_in
+from .identity import Identity, differences
+
+START_AGAIN = "give another work_dir, or set overwrite to true, which sets this run aside"
+TRAINED_WITH = ("config", "objects", "total_steps", "digests", "base_weights")
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return [f"{key} was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}" for key in keys]
+@dataclass(frozen=True)
+class Start:
+    """How a launch begins."""
+
+    lineage: Lineage
+    source: Path | None = None
+    step: int = 0
+    is_saved: bool = False  # Whether the source is one of the folder's own checkpoints.
+    ending: Record | None = None  # How the run had finished at this step, if it had.
+    has_result: bool = False  # Whether that ending got as far as final/.
+    stays_finished: bool = False
+    changes: tuple[str, ...] = ()  # Of the options and data that decide the result.
+
+    @property
+    def in_words(self) -> str:
+        if self.stays_finished:
+            return f"finished already, at step {self.step:,}"
+        return f"resuming from {self.source} at step {self.step:,}" if self.source else "a new run"
 
 
-def stored_state(work_dir: Path, resume: bool | str) -> dict[str, Any]:
+def stored_state(held: Holdings, resume: bool | str) -> Record:
     """The state that a resume would start from, without reading the large files. Empty for a new run."""
-    if not resume:
-        return {}
-    folders = [Path(resume)] if isinstance(resume, str) else checkpoint.listed(work_dir)
-    return next((state for folder in reversed(folders) if (state := checkpoint.read_state(folder))), {})
-
-
-def find_checkpoint(work_dir: Path, resume: bool | str) -> Path | None:
-    """The checkpoint to resume from, verified."""
-    own = checkpoint.listed(work_dir)
     if isinstance(resume, str):
-        folder = Path(resume)
-        if (fault := checkpoint.fault(folder)) is not None:
-            raise SurestepError(
-                f'resume is "{resume}", but {fault}. '
-                "Give a step_N or epoch_N folder, or true for the newest in work_dir."
+        return checkpoint.read_state(named_checkpoint(held.path, resume))
+    return held.newest_state() if resume else {}
+
+
+def _named(held: Holdings, resume: str, faults: checkpoint.Faults) -> Path:
+    work_dir, folder = held.path, named_checkpoint(held.path, resume)
+    if (fault := faults[folder]) is not None:
+        raise SurestepError(
+            f'resume is "{resume}", but {fault}. Give a step_N or epoch_N folder, or true for the newest in work_dir.'
+        )
+    if held.is_empty and is_inside(work_dir, folder):
+        raise SurestepError(f"overwrite would set {folder} aside, which resume names. Drop one of the two options.")
+    if held.states and not is_inside(work_dir, folder):
+        raise SurestepError(
+            f"resume is {resume}, but {work_dir} has checkpoints of its own. "
+            "Drop the resume option to carry on from those, or give another work_dir."
+        )
+    return folder
+
+
+def find_checkpoint(held: Holdings, resume: bool | str, faults: checkpoint.Faults) -> Path | None:
+    """The checkpoint to resume from, verified."""
+    if isinstance(resume, str):
+        return _named(held, resume, faults)
+    work_dir, metrics = held.path, held.path / files.METRICS
+    has_logs = not held.is_empty and metrics.exists() and metrics.stat().st_size > 0
+    if not resume and (held.holds_run or has_logs):
+        raise SurestepError(
+            f"resume is false, but {work_dir} already holds a run. Set resume to true to carry on; or {START_AGAIN}."
+        )
+    if held.has_result and not held.checkpoints:
+        raise SurestepError(
+            f"{work_dir} holds a finished run, but no checkpoint to carry on from. Give another work_dir, with "
+            f"init_from {work_dir / 'final'} to start from its weights; or set overwrite to true to start again."
+        )
+    return checkpoint.newest_whole(held.checkpoints, faults.__getitem__)
+
+
+def _listing(title: str, changes: list[str]) -> str:
+    return "\n  ".join([title, *changes[:8], *([f"and {len(changes) - 8} more"] if len(changes) > 8 else [])])
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a run has been through: its run.json, the state of the checkpoint to go on from, and its status.json."""
+
+    identity: Identity
+    record: Record
+    state: Record
+    status: Record
+
+    @property
+    def trained(self) -> Record:
+        """With the options and digests that the run's weights come from."""
+        if self.record.get("finished"):
+            return {**self.state, **{key: self.record[key] for key in TRAINED_WITH if key in self.record}}
+        return self.state
+
+    @property
+    def ending(self) -> Record | None:
+        """A checkpoint notes it too, since a kill may come between that and final/."""
+        if self.record.get("finished"):
+            return self.record["ending"]
+        if "ending" in self.state:
+            return self.state["ending"]
+        # The first release noted it only in status.json.
+        step, length = self.state["step"], self.identity.length_in(self.state)
+        if step < length and (self.status.get("status"), self.status.get("step")) != ("finished", step):
+            return None
+        reason = self.status.get("reason") if step < length else None
+        return {"step": step, "total_steps": length, "patience": self.state["config"]["patience"], "reason": reason}
+
+    def is_raised(self, ending: Record) -> bool:
+        patience = self.identity.options["patience"] or math.inf
+        return self.identity.feed.total_steps > ending["total_steps"] or patience > (ending["patience"] or math.inf)
+
+    def refusal(self, place: str, is_named: bool) -> str | None:
+        """Why this Trainer may not go on from the checkpoint at `place`."""
+        identity, ending = self.identity, self.ending
+        if misfits := identity.misfits(self.state):
+            return (
+                f"{_listing(f'Cannot resume from {place}:', misfits)}\nPut the old values back. To start a new run, "
+                f"{START_AGAIN}; init_from starts one from a checkpoint's weights."
             )
-        if own and folder.resolve().parent != work_dir.resolve():
-            raise SurestepError(
-                f"resume is {resume}, but {work_dir} has checkpoints of its own. "
-                "Drop the resume option to carry on from those, or give another work_dir."
-            )
-        return folder
-    has_result = (work_dir / "run.json").exists() and (work_dir / "final").exists()
-    has_logs = (work_dir / files.METRICS).exists() and (work_dir / files.METRICS).stat().st_size > 0
-    if not resume and (own or has_result or has_logs):
-        raise SurestepError(
-            f"resume is false, but {work_dir} already holds a run. "
-            "Give another work_dir, or set resume to true to carry on."
+        if not ending or is_named or self.is_raised(ending):
+            return None
+        limits = {"its length in steps": identity.feed.total_steps, "patience": identity.options["patience"]}
+        changes = identity.other_recipe(self.trained) + identity.other_data(
+            self.trained, ending["step"] == self.state["step"]
         )
-    if has_result and not own:
-        raise SurestepError(
-            f"{work_dir} holds a finished run, but no checkpoint to carry on from. "
-            f"Give another work_dir, with init_from {work_dir / 'final'} to start from its weights."
-        )
-    return checkpoint.newest_whole(own)
-
-
-def check_identity(folder: Path, identity: Mapping[str, Any]) -> None:
-    if changes := differences(checkpoint.read_state(folder)["identity"], identity):
-        if len(changes) > 8:
-            changes[8:] = [f"and {len(changes) - 8} more"]
-        lines = "\n  ".join([f"Cannot resume from {folder}:", *changes])
-        raise SurestepError(
-            f"{lines}\nPut the old values back, or start a new run from its weights: another work_dir, with "
-            f"init_from {folder}."
+        changes += differences(dict(zip(limits, (ending["total_steps"], ending["patience"]), strict=True)), limits)
+        if not changes:
+            return None
+        title = f"{place.rpartition('/')[0]} holds a finished run, which was not trained this way:"
+        return (
+            f"{_listing(title, changes)}\nTo train a new one, {START_AGAIN}. To train this one further, raise its "
+            "length or patience, or have resume name one of its checkpoints. trainer.load() gives its weights."
         )
 
 
-def clear_the_way(work_dir: Path, source: Path | None) -> None:
-    """Set aside what does not belong to a run that goes on from `source`."""
+def decide(held: Holdings, resume: bool | str, identity: Identity, faults: checkpoint.Faults, new: Lineage) -> Start:
+    """`new` is the lineage that the run gets unless the folder has one."""
+    source = find_checkpoint(held, resume, faults)
     if source is None:
-        if (
-            work_dir / "best"
-        ).exists():  # Left by a launch that died before its first save, perhaps with another model.
-            checkpoint.set_aside(work_dir / "best")
-        return
-    step = checkpoint.step_of(source)
-    for folder in checkpoint.listed(work_dir):
-        if checkpoint.step_of(folder) > step:
-            checkpoint.set_aside(folder)
-    if files.read_json(work_dir / "final" / checkpoint.RECORD).get("step", 0) > step:
-        checkpoint.set_aside(work_dir / "final")
+        return Start(new)
+    state, is_named, lineage = checkpoint.read_state(source), isinstance(resume, str), held.lineage
+    if lineage and not lineage.wrote(state):
+        raise SurestepError(
+            f"{source} is from run {id_in(state)}, but {held.path} holds run {lineage.id}. Move that checkpoint out "
+            "of the folder to carry on with this run, or give it as resume with another work_dir."
+        )
+    record = held.record if lineage == Lineage.of_run(held.record) else {}
+    past = Past(identity, record, state, files.read_json(held.path / STATUS) if record else {})
+    if refusal := past.refusal(str(source), is_named):
+        raise SurestepError(refusal)
+
+    step, total = state["step"], identity.feed.total_steps
+    ending = past.ending if past.ending and past.ending["step"] == step else None
+    final = export_record(held.path / "final") if lineage else {}
+    if lineage and ending and not lineage.ending:
+        lineage = replace(lineage, ending={**ending, **lineage.stamp()})
+    # A best/ that is ahead of the checkpoint stays only if these steps will be trained just as they were.
+    turns = identity.goes_another_way(record if "config" in record else state)
+    ahead = max(final.get("step", 0), (past.ending or {}).get("step", 0), *map(checkpoint.step_of, held.checkpoints))
+    if lineage and (is_named or turns or ahead > step):
+        lineage = lineage.rewound_to(state)
+    return Start(
+        lineage or new,
+        source,
+        step,
+        is_saved=any(source.samefile(each) for each in held.checkpoints),
+        ending=ending,
+        has_result=bool(ending and final and (record.get("finished") or "id" not in record)),
+        stays_finished=bool(ending and (step >= total or not (is_named or past.is_raised(ending)))),
+        changes=(*identity.other_recipe(past.trained), *identity.other_data(past.trained)),
+    )

@@ -17,7 +17,7 @@ from ..storage import checkpoint, files
 from ..storage.shards import SavedTensors
 from ..storage.tensors import bare_name, full_shape, matches
 from ..storage.weights import locate, read_weights
-from .contents import optimizer_kinds
+from .identity import optimizer_kinds
 
 log = WrappedLogger(__name__)
 

@@ -1,9 +1,11 @@
-"""Checkpoint folders: seal, find, verify and rotate. It knows nothing of what is inside."""
+"""Checkpoint folders: seal, find and verify. It knows nothing of what is inside."""
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ RECORD = "surestep.json"  # What an export has in place of state.json.
 NAME = re.compile(r"(step|epoch)_(\d+)")
 
 
-def check_format(record: dict[str, Any], path: Path) -> None:
+def check_format(record: dict[str, Any], path: Path | str) -> None:
     if isinstance(record.get("format"), int) and record["format"] > FORMAT:
         raise SurestepError(
             f"{path} has format {record['format']}, and this surestep reads up to {FORMAT}. Upgrade surestep."
@@ -72,15 +74,26 @@ def fault(folder: Path) -> str | None:
     return None
 
 
+class Faults(dict[Path, str | None]):
+    """Each checkpoint's fault, found once: it takes a reading of every file."""
+
+    def __missing__(self, folder: Path) -> str | None:
+        return self.setdefault(folder, fault(folder))
+
+
 def step_of(folder: Path) -> float:
     """The real step. A folder whose state is unreadable counts as the newest, so that it is looked at and reported."""
     return read_state(folder).get("step", float("inf"))
 
 
+def is_one(path: Path) -> bool:
+    """A folder of the user's is no checkpoint, whatever it is called."""
+    return bool(NAME.fullmatch(path.name) and ((path / SHARDS).exists() or read_state(path)))
+
+
 def listed(work_dir: Path) -> list[Path]:
-    """The run's checkpoints, oldest first. A folder of the user's is not one, whatever it is called."""
-    folders = [path for path in work_dir.glob("*_*") if NAME.fullmatch(path.name)]
-    return sorted((folder for folder in folders if (folder / SHARDS).exists() or read_state(folder)), key=step_of)
+    """The run's checkpoints, oldest first."""
+    return sorted(filter(is_one, work_dir.glob("*_*")), key=step_of)
 
 
 def newest_whole(folders: list[Path], check: Callable[[Path], str | None] = fault) -> Path | None:
@@ -97,14 +110,18 @@ def newest_whole(folders: list[Path], check: Callable[[Path], str | None] = faul
     return None
 
 
+def name_aside(name: str, is_taken: Callable[[str], bool]) -> str:
+    names = (f"set_aside_{name}" + (f".{number}" if number else "") for number in count())
+    return next(each for each in names if not is_taken(each))
+
+
+def place_aside(path: Path) -> Path:
+    return path.with_name(name_aside(path.name, lambda name: os.path.lexists(path.with_name(name))))
+
+
 def set_aside(folder: Path) -> None:
     """Take a folder out of the run without deleting it."""
-    target = folder.with_name(f"set_aside_{folder.name}")
-    count = 0
-    while target.exists():
-        count += 1
-        target = folder.with_name(f"set_aside_{folder.name}.{count}")
-    folder.rename(target)
+    folder.rename(target := place_aside(folder))
     log.warning(f"{folder} is not part of the run from here on. It is kept as {target.name}.")
 
 
@@ -114,13 +131,3 @@ def commit(draft: Path, folder: Path, state: dict[str, Any]) -> None:
     if folder.exists() and step_of(folder) != state["step"]:
         set_aside(folder)
     files.publish(draft, folder)
-
-
-def rotate(newest: Path, keep: int | None, spared: Path | None = None) -> None:
-    """Remove the oldest checkpoints, now that `newest` is whole."""
-    if keep:
-        step = step_of(newest)
-        older = [each for each in listed(newest.parent) if each != newest and step_of(each) <= step]
-        for folder in older[: max(0, len(older) + 1 - keep)]:
-            if folder != spared:
-                files.remove(folder)

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,37 +48,54 @@ def write_json(path: Path, content: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
+def delete(folder: Path) -> None:
+    """Of a symbolic link, only the link."""
+    if folder.is_symlink() or folder.is_file():
+        folder.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
+
+
 def remove(folder: Path) -> None:
     """Delete a folder. It loses its name first, so that a half-deleted one is never taken for whole."""
     doomed = folder.with_name(f".removing_{folder.name}")
-    shutil.rmtree(doomed, ignore_errors=True)
+    delete(doomed)
     folder.rename(doomed)
-    shutil.rmtree(doomed)
+    delete(doomed)
 
 
 def publish(draft: Path, folder: Path) -> None:
-    """Give a finished draft its name. `tidy` brings the old folder back after a crash between the two renames."""
-    old = folder.with_name(f".replaced_{folder.name}")
-    if folder.exists():
-        shutil.rmtree(old, ignore_errors=True)
+    """Give a finished draft its name. `recover` brings the old folder back after a crash between the two renames."""
+    old = replaced(folder)
+    if os.path.lexists(folder):
+        delete(old)
         folder.rename(old)
     draft.rename(folder)
     sync(folder.parent)
-    shutil.rmtree(old, ignore_errors=True)
+    with suppress(OSError):  # As on NFS, while a reader has a file open. `tidy` tries again.
+        delete(old)
+
+
+def replaced(folder: Path) -> Path:
+    return folder.with_name(f".replaced_{folder.name}")
 
 
 def draft_of(folder: Path) -> Path:
     return folder.with_name(f".writing_{folder.name}")
 
 
+def recover(parent: Path) -> None:
+    for old in parent.glob(".replaced_*"):
+        if not os.path.lexists(folder := parent / old.name.removeprefix(".replaced_")):
+            old.rename(folder)
+
+
 def tidy(parent: Path) -> None:
     """Clear away what a killed job left of its saves."""
-    for old in parent.glob(".replaced_*"):
-        if not (folder := parent / old.name.removeprefix(".replaced_")).exists():
-            old.rename(folder)
+    recover(parent)
     for pattern in (".writing_*", ".removing_*", ".replaced_*"):
         for leftover in parent.glob(pattern):
-            shutil.rmtree(leftover)
+            delete(leftover)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import torch
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from toys import assert_same, column, difference, weights
+from toys import assert_same, column, contents, difference, weights
 
 FULL = {"max_steps": 20, "enable_ema": True, "log_step": 4}
 
@@ -176,10 +176,6 @@ def test_patience_is_remembered_and_a_finished_run_trains_nothing(tmp_path, layo
         layout.train(tmp_path, **options, **more)
         assert (toys.status(tmp_path)["step"], toys.status(tmp_path)["status"]) == (step, status)
         assert [step for step, _ in column(tmp_path)] == list(range(1, step + 1))
-
-
-def contents(folder):
-    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
 @layouts("single", "zero3")

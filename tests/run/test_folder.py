@@ -81,7 +81,7 @@ def test_the_slurm_script_requeues_until_the_run_is_finished(tmp_path):
     }
     env["PET_LOCAL_ADDR"] = "127.0.0.1"
     script = ["bash", "examples/requeue.sbatch", tmp_path / "run", *TOY]
-    for flags in (["--time_limit", "0.001s"], ["--help"], []):  # The second trains nothing, and leaves the status.
+    for flags in (["--time_limit", "0.001s"], ["--help"], ["--resume", "True"]):  # The second leaves the status.
         run([*script, *flags], env=env | {"PORT": free_port()})
         assert (tmp_path / "asked").read_text() == "requeue 7\n"
     assert "Leave --resume out" in run([*script, "--resume", tmp_path / "run/step_1"], code=2, env=env)
@@ -100,8 +100,9 @@ def test_the_record_has_code_and_versions_and_no_secret(tmp_path, monkeypatch):
         subprocess.run(["git", *words], cwd=tmp_path, check=True, capture_output=True)
     source.write_text(source.read_text() + "# changed, with hf_very_secret\n")
     work_dir = tmp_path / "run"
-    for note in ("hf_very_secret", "s3://me:password1@bucket/x"):
-        main([*TOY, "--task", f"{source}:task", "--note", note, "--work_dir", str(work_dir), "--log_to", "tensorboard"])
+    for note, steps in (("hf_very_secret", "12"), ("s3://me:password1@bucket/x", "13")):
+        flags = ["--note", note, "--max_steps", steps, "--work_dir", str(work_dir), "--log_to", "tensorboard"]
+        main([*TOY, "--task", f"{source}:task", *flags])
     record = json.loads((work_dir / "run.json").read_text())
     first, second = record["launches"]
     assert (record["format"], record["config"]["lr"], second["resumed_from"]) == (1, 0.01, "epoch_2")

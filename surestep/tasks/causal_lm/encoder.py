@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import SurestepError
 from ..readers.columns import as_text, named, only
-from ..readers.records import RUNNING, STARTS, Record
+from ..readers.records import FOLLOWS, RUNNING, STARTS, Record
 from ..text import chats
 from ..text.token_store import Encoded
 
@@ -118,7 +118,7 @@ class LanguageEncoder:
                 for first, last in rendered[index][1]:
                     marks |= (starts < last) & ((stops > first) | (starts == first))
             elif RUNNING in values:
-                ids = (end + self.start if self.counts[PIECES] else self.start) * values[STARTS] + ids
+                ids = (end + self.start if values[FOLLOWS] else self.start) * values[STARTS] + ids
                 self.counts.update({PIECES: 1, "tokens": len(ids)})
                 examples.append(Encoded(np.array(ids, np.int32), np.ones(len(ids), bool), -1))
                 continue

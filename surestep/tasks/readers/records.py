@@ -17,8 +17,8 @@ from .tables import bounded_lines, column_name, read_table
 log = WrappedLogger(__name__)
 
 Record = tuple[str, Mapping[str, Any]]
-# The one column of a piece of running text. A second one marks the piece that starts a file.
-RUNNING, STARTS = "running text", "starts a file"
+# The one column of a piece of running text. Two more mark a piece that starts a file, and every piece but the first.
+RUNNING, STARTS, FOLLOWS = "running text", "starts a file", "follows other text"
 KINDS = {".csv": "table", ".tsv": "table", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
 _NOT_TEXT = (
     ".xlsx",
@@ -222,6 +222,7 @@ class Source:
         if self.dataset is not None:
             yield from _dataset_rows(self.name, self.dataset)
             return
+        follows = False
         for path in self.files:
             if _suffix(path) in _NOT_TEXT:
                 raise SurestepError(
@@ -237,4 +238,6 @@ class Source:
                 elif kind == "table" or RUNNING not in self.known:
                     yield from read_table(file, path, self.known)
                 else:
-                    yield from _running_text(file, path)
+                    for place, piece in _running_text(file, path):
+                        yield place, {**piece, FOLLOWS: follows}
+                        follows = True

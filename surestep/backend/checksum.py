@@ -1,0 +1,46 @@
+"""A checksum of the frozen weights that checkpoints leave out: an adapter's base."""
+
+import hashlib
+
+import torch
+
+from .base import Backend
+
+# The same base may be held in fp32, or cast to either of these. So there is a sum for each, and one must agree.
+KINDS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PERIOD = 251
+CHUNK = PERIOD * 2**14
+
+
+def _sums(values: torch.Tensor) -> torch.Tensor:
+    """Of the values' bits, each weighted by its place. It is worked out on the device, in whole numbers."""
+    flat = values.detach().reshape(-1)
+    places = torch.arange(min(len(flat), CHUNK), dtype=torch.int32, device=flat.device) % PERIOD + 1
+    total = torch.zeros(len(KINDS), dtype=torch.int64, device=flat.device)
+    for number, chunk in enumerate(flat.split(CHUNK), 1):
+        bits = [chunk.to(kind).view(torch.int16) for kind in KINDS.values()]
+        total += torch.stack([(each * places[: len(chunk)]).sum() for each in bits]) * number
+    return total
+
+
+def base_checksum(backend: Backend) -> dict[str, str]:
+    """Empty where checkpoints hold every weight. All ranks call it together."""
+    if backend.format.saves_frozen:
+        return {}
+    sums = []
+    for name, parameter in backend.model.named_parameters():
+        # peft keeps the unused original of a module that it trains whole, often a head of random numbers.
+        # Quantized weights depend on the kernel that packed them, and the others tell two bases apart.
+        if not parameter.requires_grad and parameter.is_floating_point() and "original_module" not in name:
+            with backend.gathered(parameter):
+                sums.append(_sums(parameter))
+    columns = torch.stack(sums).T.tolist() if sums else []
+    mine = {
+        kind: hashlib.sha256(repr(sorted(column)).encode()).hexdigest()[:16]
+        for kind, column in zip(KINDS, columns, strict=False)
+    }
+    return backend.ranks.gather(mine)[0]
+
+
+def is_other_base(saved: dict[str, str] | None, now: dict[str, str]) -> bool:
+    return bool(saved and now) and not any(now.get(kind) == value for kind, value in (saved or {}).items())

@@ -1,0 +1,99 @@
+"""A dataset's digest, from a few examples that are spread over it and loaded under one seed."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Subset
+
+from .. import seeding
+from ..messages import WrappedLogger
+from .batches import Weigher
+from .digest import EXAMPLES, Digest, agreed, content_hash, digest_of
+from .feed import Feed
+from .fetch import load
+from .plan import MicroBatch, Step
+from .stream import StreamPlan, is_stream
+from .undisturbed import undisturbed
+from .user_loader import SampledPlan, for_eval
+
+log = WrappedLogger(__name__)
+
+
+def fingerprint_of(dataset: Any) -> str:
+    """What a dataset says of its own content. One that does is not read."""
+    return found if isinstance(found := getattr(dataset, "fingerprint", None), str) else ""
+
+
+def _spread(size: int) -> list[int]:
+    return np.linspace(0, size - 1, min(size, EXAMPLES)).round().astype(int).tolist()
+
+
+def _read(feed: Feed, dataset: Any, indices: Sequence[Any], purpose: int) -> Digest:
+    """Where the run has workers, one of them reads: a file that is opened here would be shared among them all."""
+    fetcher = replace(
+        feed.fetcher, dataset=dataset, collate_fn=digest_of, weigh=Weigher(None, False), seed=0, purpose=purpose
+    )
+    fetcher.same_draws, fetcher.epoch = True, -1
+    twice = [Step(1, 1.0, False, False, len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
+    try:
+        with closing(load(twice, fetcher, min(1, feed.config.num_workers), feed.place.device)) as steps:
+            return agreed(*(step.micro_batches[0].batch for step in steps))
+    except Exception as error:  # The run reports a bad example when it meets one, if it ever does.
+        log.debug(f"The data has no digest: {type(error).__name__}: {error}")
+        return {}
+
+
+def _indexed(feed: Feed, dataset: Any, indices: Sequence[Any], purpose: int) -> Digest:
+    digest = {"length": str(len(dataset))}
+    if isinstance(dataset, Subset):
+        digest["indices"] = content_hash(np.asarray(dataset.indices))
+    if fingerprint := fingerprint_of(dataset):
+        return digest | {"fingerprint": fingerprint}
+    return digest | _read(feed, dataset, indices, purpose)
+
+
+def _order(plan: SampledPlan) -> Digest:
+    plan.order(0)
+    return {"sampler": content_hash(plan.drawn)}
+
+
+def of_training_set(feed: Feed) -> Digest:
+    """Empty for a stream, whose plan notes its first examples."""
+    plan, dataset = feed.plan, feed.data.dataset
+    if dataset is None or feed.data.is_stream:
+        return {}
+    with undisturbed(dataset, feed.data.sampler):
+        if not isinstance(plan, SampledPlan):
+            return _indexed(feed, dataset, _spread(feed.size), seeding.LOAD)
+        order = agreed(_order(plan), _order(plan))
+        # Only the sampler knows what the dataset takes for an index. An order that never repeats names no examples.
+        drawn = [index for batch in plan.drawn[:EXAMPLES] for index in batch] if plan.batched else plan.drawn
+        return order | _indexed(feed, dataset, drawn[:EXAMPLES] if order else [], seeding.LOAD)
+
+
+def of_eval_set(feed: Feed, dataset: Any) -> Digest:
+    with undisturbed(dataset):
+        if isinstance(dataset, DataLoader):
+            dataset = for_eval(dataset)[0]
+        if is_stream(dataset):
+            return {"fingerprint": fingerprint} if (fingerprint := fingerprint_of(dataset)) else {}
+        return _indexed(feed, dataset, _spread(len(dataset)), seeding.EVAL_LOAD)
+
+
+def of_stream(plan: StreamPlan) -> Digest:
+    """This may use the stream up, so it is only for a run that will train no more."""
+
+    def read() -> Digest:
+        again = StreamPlan(plan.stream, None, plan.sizes, 1)
+        next(again.steps([1]))
+        return again.first_examples
+
+    try:
+        with undisturbed(plan.stream):
+            return agreed(read(), read())
+    except Exception as error:
+        log.debug(f"The stream has no digest: {type(error).__name__}: {error}")
+        return {}

@@ -1,0 +1,163 @@
+"""What this Trainer would train, to compare with what a checkpoint or run.json says was trained."""
+
+import json
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..backend import Backend
+from ..backend.checksum import base_checksum, is_other_base
+from ..config import Config
+from ..config.options import Data, Losses, Optimization, Start
+from ..data import sample
+from ..data.datasets import named_sets
+from ..data.digest import Digest, differ
+from ..data.feed import Feed
+from ..data.stream import StreamPlan
+from ..optim.settings import OptimizerSettings
+from ..storage.lineage import Record
+from ..storage.tensors import full_shape
+
+TRAINING_DATA = "the training data"
+# The options that decide a run's weights, its best/ or its figures. Its length and patience are compared apart.
+DECIDING = {
+    *(name for section in (Data, Optimization, Start, Losses) for name in section.model_fields),
+    *("min_delta", "mixed_precision", "tf32", "overfit_batch", "max_examples"),
+    *("monitor", "monitor_mode", "best_after_step", "eval_max_batches"),
+} - {"eval_batch_size", "num_workers", "global_batch_size", "max_bad_steps"}
+WHEN_TO_EVALUATE = {"eval_strategy", "eval_step", "eval_epoch"}
+# Any option of a task may decide them too, but for those that start so.
+_AFTER_TRAINING = ("test_", "sample_tokens")
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return [f"{key} was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}" for key in keys]
+
+
+def _differences_in_both(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    shared = [key for key in old if key in new]
+    return differences({key: old[key] for key in shared}, {key: new[key] for key in shared})
+
+
+def optimizer_kinds(backend: Backend) -> dict[str, str]:
+    return {f"optimizer {each.name}".strip(): type(each.optimizer).__name__ for each in backend.updaters}
+
+
+def _dropout_rates(model: torch.nn.Module) -> list[float]:
+    layers: list[Any] = [module for module in model.modules() if type(module).__module__ == torch.nn.Dropout.__module__]
+    return sorted({float(layer.p) for layer in layers if layer.p})
+
+
+class Identity:
+    """Owns the digests. `measure` takes them on all ranks together, and then any one rank may compare."""
+
+    def __init__(
+        self, backend: Backend, feed: Feed, val_dataset: Any, options: dict[str, Any], optimizers: Any
+    ) -> None:
+        self.backend = backend
+        self.feed = feed
+        self.val_dataset = val_dataset
+        self.options = json.loads(json.dumps(options, default=str))
+        self.settings = OptimizerSettings(backend.updaters, optimizers, backend.config.schedules)
+        self.objects = self.settings.described | {"dropout": _dropout_rates(backend.model)}
+        self._data: dict[str, Digest] | None = None
+
+    @cached_property
+    def base(self) -> dict[str, str]:
+        return base_checksum(self.backend)
+
+    def measure(self) -> None:
+        def digests() -> dict[str, Digest]:
+            sets = named_sets(self.val_dataset).items()
+            evals = {f"the validation data {start[:-1]}".strip(): each for start, each in sets}
+            found = {name: sample.of_eval_set(self.feed, dataset) for name, dataset in evals.items()}
+            return {TRAINING_DATA: sample.of_training_set(self.feed), **found}
+
+        if self._data is None:
+            self._data = self.backend.ranks.on_rank0(digests)
+            _ = self.base
+
+    @property
+    def data(self) -> dict[str, Digest]:
+        assert self._data is not None
+        plan = self.feed.plan
+        if isinstance(plan, StreamPlan) and plan.first_examples and not sample.fingerprint_of(plan.stream):
+            return self._data | {TRAINING_DATA: plan.first_examples}
+        return self._data
+
+    def sizes(self) -> dict[str, Any]:
+        """What must not change in a run."""
+        tensors = self.backend.live_tensors(self.backend.format.saves_frozen).items()
+        shapes = {f"the shape of {name}": list(full_shape(each)) for name, each in tensors if torch.is_tensor(each)}
+        return self.feed.identity() | optimizer_kinds(self.backend) | shapes
+
+    def eval_data(self) -> dict[str, str]:
+        sets = named_sets(self.val_dataset).items()
+        return {start: str(getattr(dataset, "fingerprint", "")) for start, dataset in sets}
+
+    def state_dict(self) -> dict[str, Any]:
+        """For state.json and run.json."""
+        facts = {"total_steps": self.feed.total_steps, "digests": self.data, "base_weights": self.base}
+        return {"config": self.options, "objects": self.objects, **facts}
+
+    def load_state_dict(self, state: Record) -> None:
+        """A stream that resumes is past its first examples."""
+        if self.feed.data.is_stream and self._data is not None:
+            self._data[TRAINING_DATA] = state.get("digests", {}).get(TRAINING_DATA, {})
+
+    # Comparing. What an older release did not write down is not compared.
+
+    def misfits(self, state: Record) -> list[str]:
+        """Why the checkpoint cannot be resumed at all."""
+        found = differences(state["identity"], self.sizes())
+        if is_other_base(state.get("base_weights"), self.base):
+            found.insert(0, "the frozen base weights are not those that its adapter was trained on")
+        return found
+
+    def other_data(self, trained: Record, reads_stream: bool = False) -> list[str]:
+        saved, now = dict(trained.get("digests", {})), dict(self.data)
+        for start, fingerprint in trained.get("eval_data", {}).items():
+            if fingerprint:
+                saved.setdefault(f"the validation data {start[:-1]}".strip(), {"fingerprint": fingerprint})
+        if reads_stream and isinstance(self.feed.plan, StreamPlan) and saved.get(TRAINING_DATA):
+            now[TRAINING_DATA] = now[TRAINING_DATA] or sample.of_stream(self.feed.plan)
+        return [f"{name} has changed" for name in now if differ(saved.get(name, {}), now[name])]
+
+    def other_options(self, trained: Record) -> list[str]:
+        """Any that differ."""
+        saved = {
+            key: value for key, value in trained["config"].items() if key not in ("resume", "overwrite", "work_dir")
+        }
+        return _differences_in_both(saved | trained.get("objects", {}), self.options | self.objects)
+
+    def other_recipe(self, trained: Record) -> list[str]:
+        """The options that differ and would give another result."""
+        deciding = DECIDING | (self.options.keys() - Config.model_fields.keys())
+        if self.options["patience"] or any(updater.plateau is not None for updater in self.backend.updaters):
+            deciding |= WHEN_TO_EVALUATE
+        if "digests" in trained or trained.get("identity", {}).get("data fingerprint"):
+            deciding -= {"train_data", "val_data"}  # A file may have moved. Its content is compared.
+
+        def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
+            found = {key: options[key] for key in options if key in deciding and not key.startswith(_AFTER_TRAINING)}
+            return found | ({"task": Path(found["task"]).name} if "task" in found else {})
+
+        return _differences_in_both(chosen(trained["config"]), chosen(self.options)) + _differences_in_both(
+            trained.get("objects", {}), self.objects
+        )
+
+    def goes_another_way(self, trained: Record) -> bool:
+        """Whether this Trainer would train other steps than those."""
+        return bool(self.other_recipe(trained) or self.other_data(trained)) or (
+            self.length_in(trained) != self.feed.total_steps
+        )
+
+    def length_in(self, trained: Record) -> int:
+        config = trained["config"]
+        by_epochs = math.ceil(round(config["num_epoch"] * self.feed.steps_per_epoch, 6))
+        return trained.get("total_steps") or config["max_steps"] or by_epochs

@@ -1,0 +1,79 @@
+"""Which checkpoints and exports belong to a run.
+
+run.json holds the run's id, and the step that it went back to each time it took another way. Every checkpoint and
+export is stamped with both, as they were when it was written. So one rule, here and in a mirror, tells the run's
+own from another run's and from those of steps that it has abandoned.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+Record = Mapping[str, Any]  # A run.json, a checkpoint's state.json, or an export's surestep.json.
+
+
+def id_in(item: Record) -> str | None:
+    """Of the run that wrote a checkpoint or export. The first release stamped none."""
+    return (item.get("run") or {}).get("id")
+
+
+def _rewinds_in(item: Record) -> list[int]:
+    return (item.get("run") or {}).get("rewinds", [])
+
+
+@dataclass(frozen=True)
+class Lineage:
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    rewinds: tuple[int, ...] = ()
+    replaces: str | None = None  # The id of the run that `overwrite` set aside for this one.
+    ending: Record | None = None  # How the run finished when it last did, stamped like a checkpoint.
+
+    @classmethod
+    def of_run(cls, record: Record) -> Self | None:
+        if "id" in record:
+            return cls(record["id"], tuple(record["rewinds"]), record["replaces"], record["ending"])
+        if not record.get("launches"):
+            return None
+        # The first release gave no id. Every copy of its run.json agrees on the first launch.
+        first = record["launches"][0]
+        return cls(hashlib.sha256(f"{first.get('time')} {first.get('process')}".encode()).hexdigest()[:16])
+
+    @classmethod
+    def of_item(cls, item: Record) -> Self | None:
+        return cls(found, tuple(_rewinds_in(item))) if (found := id_in(item)) else None
+
+    def for_run_json(self) -> dict[str, Any]:
+        return {"id": self.id, "rewinds": list(self.rewinds), "replaces": self.replaces, "ending": self.ending}
+
+    def stamp(self) -> dict[str, Any]:
+        return {"run": {"id": self.id, "rewinds": list(self.rewinds)}}
+
+    def is_same_run(self, other: "Lineage") -> bool:
+        """Two copies of a run that have each taken a way of their own are two runs."""
+        shared = min(len(self.rewinds), len(other.rewinds))
+        return self.id == other.id and self.rewinds[:shared] == other.rewinds[:shared]
+
+    def wrote(self, item: Record) -> bool:
+        return id_in(item) in (None, self.id)
+
+    def owns(self, item: Record) -> bool:
+        """Whether this run wrote it, and has not gone back to before it since."""
+        return self.wrote(item) and all(item.get("step", 0) <= step for step in self._rewinds_since(item))
+
+    def _rewinds_since(self, item: Record) -> tuple[int, ...]:
+        return self.rewinds[len(_rewinds_in(item)) :]
+
+    def rewound_to(self, state: Record) -> Self:
+        """To a checkpoint. If that was abandoned itself, all since the two ways parted is abandoned now."""
+        return replace(self, rewinds=(*self.rewinds, min([state["step"], *self._rewinds_since(state)])))
+
+    def must_keep(self, old: Record, new: Record) -> bool:
+        """Whether the export `old` is a result, which `new` may not simply replace."""
+        if not self.owns(old):
+            return True
+        if old.get("best") and old["best"]["monitor"] != new.get("best", {}).get("monitor"):
+            return True
+        ending = self.ending or {}
+        return old.get("step", 0) <= ending.get("step", -1) and len(_rewinds_in(old)) <= len(_rewinds_in(ending))

@@ -1,0 +1,154 @@
+"""A run folder at an fsspec URL.
+
+A store cannot rename. So a folder's marker (state.json, or an export's surestep.json) is uploaded last and removed
+first, and a folder that takes the place of a whole one is first uploaded beside it, as NAME.next.
+"""
+
+import json
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..config.secrets import redacted
+from ..errors import SurestepError
+from . import checkpoint, files
+from .checkpoint import RECORD, SHARDS, STATE
+
+NEXT = ".next"
+
+
+def _marker(name: str) -> str:
+    return STATE if checkpoint.NAME.fullmatch(name.removesuffix(NEXT)) else RECORD
+
+
+class Remote:
+    def __init__(self, url: str, **storage_options: Any) -> None:
+        import fsspec
+
+        self.url = redacted(url)
+        if re.match(r"\w+(:/[^/]|//|:\w)", url) and "://" not in url and not url.startswith("file:"):
+            raise SurestepError(
+                f'mirror is "{self.url}", which would be a local folder. Write a URL as s3://bucket/run.'
+            )
+        try:
+            self.fs, self.root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **storage_options})
+        except (ImportError, ValueError) as error:
+            raise SurestepError(
+                f'mirror is "{self.url}", but: {error}. surestep\'s "remote" extra brings S3.'
+            ) from None
+
+    def _at(self, *names: str) -> str:
+        return "/".join([self.root, *names])
+
+    # Reading
+
+    def names(self) -> list[str]:
+        if self.fs.exists(self.root):
+            return [PurePosixPath(path).name for path in self.fs.ls(self.root, detail=False)]
+        if bucket := self.root.partition("/")[0]:  # Where there are none, the path starts with a slash.
+            self._check_bucket(bucket)
+        return []
+
+    def _check_bucket(self, bucket: str) -> None:
+        """Making the run's folder would make a mistyped bucket too."""
+        try:
+            self.fs.ls(bucket, detail=False)
+        except FileNotFoundError:
+            raise SurestepError(
+                f'mirror is "{self.url}", but there is no bucket "{bucket}". Correct the name, or create the bucket.'
+            ) from None
+        except PermissionError:
+            pass  # A key may be good for one folder of it alone.
+
+    def json(self, *names: str) -> dict[str, Any]:
+        try:
+            return json.loads(self.fs.cat_file(self._at(*names)))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return {}
+
+    def marker_of(self, name: str) -> dict[str, Any]:
+        """Of a checkpoint or export. Empty if no upload of it is whole."""
+        return self.json(name, _marker(name)) or self.json(name + NEXT, _marker(name))
+
+    def checkpoints(self) -> dict[str, dict[str, Any]]:
+        """The state of each by its name. That of a cut upload is empty."""
+        ours = [
+            name.removesuffix(NEXT)
+            for name in self.names()
+            if _marker(name) == STATE and self.fs.exists(self._at(name, SHARDS))
+        ]
+        return {name: self.marker_of(name) for name in ours}
+
+    def get(self, name: str, work_dir: Path) -> Path:
+        """Downloads a folder as the draft of its twin in `work_dir`."""
+        draft = files.draft_of(work_dir / name)
+        start = self._at(name if self.json(name, _marker(name)) else name + NEXT)
+        files.delete(draft)
+        for path in self.fs.find(start):
+            inside = PurePosixPath(path).relative_to(start)
+            if ".." not in inside.parts:
+                (draft / inside).parent.mkdir(parents=True, exist_ok=True)
+                self.fs.get_file(path, str(draft / inside))
+        return draft
+
+    def get_file(self, path: Path) -> None:
+        if self.fs.exists(self._at(path.name)):
+            self.fs.get_file(self._at(path.name), str(draft := files.draft_of(path)))
+            draft.replace(path)
+
+    # Writing
+
+    def put_file(self, path: Path) -> None:
+        if path.exists():
+            self.fs.makedirs(self.root, exist_ok=True)
+            self.fs.pipe_file(self._at(path.name), path.read_bytes())
+
+    def put(self, folder: Path, keeps_old: bool = False) -> None:
+        name, marker = folder.name, _marker(folder.name)
+        there = self.json(name, marker)
+        if there != json.loads((folder / marker).read_bytes()):
+            if there:
+                self._write(folder, name + NEXT)
+                if keeps_old:
+                    self._move_aside(name)
+            self._write(folder, name)
+        self._remove(name + NEXT)
+
+    def _write(self, folder: Path, name: str) -> None:
+        marker = folder / _marker(name)
+        content = marker.read_bytes()
+        self._remove(name)
+        # shards.json goes first: it tells a cut upload of ours from a folder of the user's.
+        for path in sorted(folder.rglob("*"), key=lambda path: path.name != SHARDS):
+            if path.is_file() and path != marker:
+                target = self._at(name, path.relative_to(folder).as_posix())
+                self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                self.fs.put_file(str(path), target)
+        if marker.read_bytes() != content:
+            raise OSError(f"{folder} was replaced during its upload")
+        self.fs.pipe_file(self._at(name, marker.name), content)
+
+    def _remove(self, name: str) -> None:
+        if self.fs.exists(self._at(name)):
+            for path in (self._at(name, _marker(name)), self._at(name)):
+                if self.fs.exists(path):
+                    self.fs.rm(path, recursive=True)
+
+    def remove(self, name: str) -> None:
+        self._remove(name + NEXT)
+        self._remove(name)
+
+    def set_aside(self, name: str) -> None:
+        for each in {name, name + NEXT}.intersection(self.names()):
+            self._move_aside(each)
+
+    def _move_aside(self, name: str) -> None:
+        self.fs.mv(self._at(name), self._at(checkpoint.name_aside(name, self.names().__contains__)), recursive=True)
+
+    def set_all_aside(self, names: list[str]) -> None:
+        """Into one folder, in this order."""
+        there = self.names()
+        self.fs.makedirs(self._at(place := checkpoint.name_aside("run", there.__contains__)), exist_ok=True)
+        for name in names:
+            for each in {name, name + NEXT}.intersection(there):
+                self.fs.mv(self._at(each), self._at(place, each), recursive=True)
