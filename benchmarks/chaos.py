@@ -15,21 +15,43 @@ from pathlib import Path
 import psutil
 from launch import command, logged
 
-LAYOUTS = {"1 process": (1, 0), "DDP on 2": (2, 0), "ZeRO-3 on 2": (2, 3)}
+LAYOUTS = {"1 process": (1, 0), "DDP on 2": (2, 0), "DDP on 3": (3, 0), "ZeRO-3 on 2": (2, 3)}
 SAVE_STEP = 3
 
 
-def start(layout, work_dir, steps):
+class Launch:
+    """A run's launcher with all its processes."""
+
+    def __init__(self, layout, flags):
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self.process = psutil.Popen(command(*layout, *flags, "--progress", "none"), **output)
+
+    def has_ended(self):
+        return self.process.poll() is not None
+
+    def finish(self):
+        output = self.process.communicate()[0]
+        if self.process.returncode:
+            sys.exit(output)
+
+    def kill(self):
+        for member in [*self.process.children(recursive=True), self.process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        self.process.communicate()
+
+
+def flags_of(work_dir, steps):
     flags = ["--work_dir", work_dir, "--max_steps", steps, "--global_batch_size", 24, "--batch_size", 4, "--lr", 3e-3]
     flags += ["--num_workers", 1, "--enable_ema", "--save_step", SAVE_STEP, "--save_total_limit", 1]
     flags += ["--log_step", 2, "--eval_step", 8, "--eval_batch_size", 16]
-    return psutil.Popen(command(*layout, *flags), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return flags
 
 
-def finish(job):
-    output = job.communicate()[0]
-    if job.returncode:
-        sys.exit(output)
+def log_lines(work_dir):
+    """Of all launches. Unlike metrics.jsonl, this file only grows."""
+    path = work_dir / "logs/rank_0.log"
+    return path.read_text().count("train  loss") if path.exists() else 0
 
 
 def saving(work_dir):
@@ -38,29 +60,23 @@ def saving(work_dir):
 
 
 def wait_until(condition, job):
-    while not condition() and job.poll() is None:
+    while not condition() and not job.has_ended():
         time.sleep(0.001)
 
 
-def kill_once(layout, work_dir, steps, in_a_save, rng):
+def kill_once(start, work_dir, in_a_save, rng):
     """Returns whether the kill left a save unfinished, or None if the run ended first."""
-    job = start(layout, work_dir, steps)
-    for line in job.stdout:
-        if line.startswith("step "):
-            break
-    members = [*job.children(recursive=True), job] if job.poll() is None else []
+    before, job = log_lines(work_dir), start(work_dir)
+    wait_until(lambda: log_lines(work_dir) > before, job)
     for _ in range(rng.randint(0, 1)):  # Let a save or none go by.
         wait_until(lambda: saving(work_dir), job)
         wait_until(lambda: not saving(work_dir), job)
     if in_a_save:
         wait_until(lambda: saving(work_dir), job)
     time.sleep(rng.uniform(0, 0.03 if in_a_save else 0.25))
-    if job.poll() is not None:
-        return finish(job)
-    for member in {*members, *job.children(recursive=True)}:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            member.kill()
-    job.communicate()
+    if job.has_ended():
+        return job.finish()
+    job.kill()
     return saving(work_dir)
 
 
@@ -69,12 +85,16 @@ def result(work_dir):
     return exports, [logged(work_dir, key) for key in ("train/loss", "train/grad_norm", "eval/loss")]
 
 
-def chaos(name, kills, scratch, seed=0):
+def chaos(name, kills, scratch, seed=0, launch=Launch):
     """Returns the kills, those inside a save, and whether the run ended as its twin did."""
     rng, steps, layout = random.Random(f"{seed} {name}"), 12 + 8 * kills, LAYOUTS[name]
-    finish(start(layout, scratch / "unbroken", steps))
-    outcomes = [kill_once(layout, scratch / "killed", steps, index % 3 < 2, rng) for index in range(kills)]
-    finish(start(layout, scratch / "killed", steps))
+
+    def start(work_dir):
+        return launch(layout, flags_of(work_dir, steps))
+
+    start(scratch / "unbroken").finish()
+    outcomes = [kill_once(start, scratch / "killed", index % 3 < 2, rng) for index in range(kills)]
+    start(scratch / "killed").finish()
     return (
         kills - outcomes.count(None),
         outcomes.count(True),

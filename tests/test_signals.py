@@ -2,12 +2,15 @@
 
 import os
 import signal
+import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import toys
 from launching import TOY, Job, accelerate, finish, start, torchrun, wait_for
+from surestep import Callback
 
 pytestmark = pytest.mark.slow
 LONG = [*TOY, "--max_steps", 200, "--mishap", "slow", "--num_workers", 1]
@@ -69,3 +72,42 @@ def test_a_second_ctrl_c_exits_at_once_under_torchs_launcher(tmp_path):
     assert process.poll() is None
     os.killpg(process.pid, signal.SIGINT)
     finish(process, None, timeout=15)  # The launcher would wait 30 s.
+
+
+class Signals(Callback):
+    def __init__(self, number, step):
+        self.number, self.step = number, step
+
+    def on_step_end(self, trainer):
+        if trainer.train_state["step"] == self.step and trainer.accelerator.is_last_process:
+            signal.raise_signal(self.number)
+
+
+def folds(work_dir, number, step, **options):
+    """Returns what ended the loop."""
+    try:
+        for fold in range(2):
+            toys.train(work_dir / f"fold_{fold}", callbacks=[Signals(number, step)], **options)
+    except (SystemExit, KeyboardInterrupt) as end:
+        return repr(end)
+
+
+@pytest.mark.parametrize(
+    ("layout", "number", "step"), [("single", signal.SIGINT, 3), ("ddp", signal.SIGTERM, 12)], indirect=["layout"]
+)
+def test_a_signal_ends_a_scripts_loop_over_folds(tmp_path, layout, number, step):
+    """Also one that comes in a fold's last step, and to one rank alone."""
+    assert layout.run(folds, tmp_path, number, step) == ["SystemExit(0)"] * layout.world
+    assert [path.name for path in tmp_path.iterdir()] == ["fold_0"] and toys.status(tmp_path / "fold_0")["step"] == step
+
+
+def test_in_a_notebook_it_ends_the_cell_and_the_next_one_trains(tmp_path, monkeypatch, unbroken):
+    shell = SimpleNamespace(execution_count=1)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    assert folds(tmp_path, signal.SIGINT, 3) == "KeyboardInterrupt()"
+    made = toys.trainer(tmp_path / "fold_0", callbacks=[Signals(signal.SIGINT, 5)])
+    made.train()
+    shell.execution_count += 1
+    toys.train(tmp_path / "fold_1")
+    made.train()
+    toys.assert_same(unbroken(), tmp_path / "fold_0")

@@ -6,6 +6,7 @@ own from another run's and from those of steps that it has abandoned.
 """
 
 import hashlib
+import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -37,8 +38,7 @@ class Lineage:
         if not record.get("launches"):
             return None
         # The first release gave no id. Every copy of its run.json agrees on the first launch.
-        first = record["launches"][0]
-        return cls(hashlib.sha256(f"{first.get('time')} {first.get('process')}".encode()).hexdigest()[:16])
+        return cls(hashlib.sha256(json.dumps(record["launches"][0], sort_keys=True).encode()).hexdigest()[:16])
 
     @classmethod
     def of_item(cls, item: Record) -> Self | None:

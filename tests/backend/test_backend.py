@@ -1,5 +1,7 @@
 import json
+import os
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -298,18 +300,21 @@ def test_zero3_waits_for_the_device_before_and_after_its_weights_are_swapped(tmp
     assert two.run(weights_at_each_wait, tmp_path) == [[True, False, False, True]] * 2
 
 
-def threads_after_each_trainer(work_dir, **options):
+def held_after_each_trainer(work_dir, **options):
+    """gloo's threads, Python's, and open files and sockets."""
     counts = []
     for index in range(3):
-        toys.train(work_dir / str(index), **options)
-        counts.append(sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+        toys.train(work_dir / str(index), log_to="tensorboard", max_steps=2, **options)
+        gloos = sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+        pythons = [each for each in threading.enumerate() if not each.name.startswith("surestep") or each.join(5)]
+        counts.append((gloos, len(pythons), len(os.listdir("/proc/self/fd"))))
     return counts
 
 
-@layouts("ddp", "zero2")
-def test_further_trainers_in_one_process_leave_no_polling_threads_behind(tmp_path, layout):
-    for first, *later in layout.run(threads_after_each_trainer, tmp_path):
-        assert first > 0 and later == [first, first]
+@layouts("ddp", "zero2", "zero3")
+def test_further_trainers_in_one_process_leave_no_threads_or_descriptors_behind(tmp_path, layout):
+    for first, *later in layout.run(held_after_each_trainer, tmp_path):
+        assert first[0] > 0 and later == [first, first]
 
 
 ENDS_WITH_A_COLLECTIVE = """

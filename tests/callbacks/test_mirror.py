@@ -14,7 +14,7 @@ import pytest
 import toys
 from conftest import layouts
 from launching import free_port, kill, start
-from surestep import Callback, SurestepError
+from surestep import Callback, SurestepError, Trainer
 from surestep.callbacks.mirror import Mirror
 from surestep.storage.checkpoint import fault
 
@@ -117,6 +117,104 @@ def test_a_bad_upload_never_counts_and_is_reported(tmp_path, s3, said, trouble):
 def test_an_unreachable_mirror_is_never_a_fresh_start(tmp_path, s3):
     with pytest.raises(SurestepError, match="Could not read s3://runs/x"):
         toys.trainer(tmp_path, callbacks=[Mirror("s3://runs/x", attempts=1, **settings(free_port()))])
+
+
+def test_a_mistyped_bucket_is_an_error(tmp_path, s3):
+    store, storage = s3
+    with pytest.raises(SurestepError, match='no bucket "rnus"'):
+        train(tmp_path, "s3://rnus/first", storage)
+    assert "rnus" not in store.ls("")
+
+
+@pytest.mark.parametrize("url", ["s3:/runs/first", "s3//runs/first"])
+def test_a_mistyped_url_is_no_local_folder(tmp_path, url):
+    with pytest.raises(SurestepError, match="would be a local folder"):
+        toys.trainer(tmp_path, mirror=url)
+
+
+def test_overwrite_and_going_back_delete_nothing_in_a_store(tmp_path, s3):
+    (store, storage), url = s3, "s3://runs/again"
+    train(tmp_path, url, storage, max_steps=4, lr=0.5)
+    old = {path.removeprefix("runs/again/"): store.cat_file(path) for path in store.find(url)}
+    train(tmp_path, url, storage, max_steps=4, overwrite=True)
+    assert {name: store.cat_file(f"{url}/set_aside_run/{name}") for name in old} == old
+    final = store.cat_file(f"{url}/final/model.safetensors")
+    train(tmp_path, url, storage, resume="step_2", stop=3)
+    assert store.cat_file(f"{url}/set_aside_final/model.safetensors") == final and not store.exists(f"{url}/final")
+
+
+@pytest.mark.parametrize(
+    ("own_steps", "options", "message"),
+    [
+        (2, {}, "holds another run"),
+        (8, {"save_total_limit": 1}, "holds another run"),
+        (2, {"resume": "step_2"}, "holds another run"),
+        (2, {"overwrite": True}, "holds another run"),
+        (0, {"overwrite": True}, "holds another run"),
+        (0, {"lr": 0.5}, "holds a finished run"),
+    ],
+)
+def test_another_runs_mirror_is_refused_with_both_untouched(tmp_path, own_steps, options, message):
+    toys.train(tmp_path / "theirs", mirror=tmp_path / "far", max_steps=4)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/.lock").touch()
+    if own_steps:
+        toys.train(tmp_path / "mine", stop=own_steps)
+    before = toys.contents(tmp_path)
+    with pytest.raises(SurestepError, match=message):
+        toys.train(tmp_path / "mine", mirror=tmp_path / "far", max_steps=12 if own_steps else 4, **options)
+    assert toys.contents(tmp_path) == before
+
+
+def test_of_two_runs_that_start_on_one_empty_mirror_the_second_uploads_nothing(tmp_path, said):
+    class StartsTheOther(Callback):
+        def on_train_start(self, trainer):
+            toys.train(tmp_path / "first", mirror=tmp_path / "far", max_steps=2)
+            self.before = toys.contents(tmp_path / "far")
+
+    toys.train(tmp_path / "second", mirror=tmp_path / "far", save_total_limit=1, callbacks=[other := StartsTheOther()])
+    assert toys.contents(tmp_path / "far") == other.before and any("holds another run" in each for each in said)
+
+
+def test_a_kill_while_best_is_replaced_leaves_the_old_or_the_new(tmp_path):
+    """The mirror is copied before each change to it, as a kill at that moment would leave it."""
+    far, moments, options = tmp_path / "far", [], {"noisy": False, "val": toys.Tokens(), "eval_step": 2}
+    toys.train(tmp_path / "run", mirror=far, stop=2, **options)
+    old, mirror = toys.weights(far, "best"), Mirror(str(far), skip_instance_cache=True)
+
+    def copying(original):
+        def operation(*arguments, **keywords):
+            if "/best" in str(arguments[:2]):
+                moments.append(shutil.copytree(far, tmp_path / str(len(moments))))
+            return original(*arguments, **keywords)
+
+        return operation
+
+    for name in ("put_file", "pipe_file", "rm"):
+        setattr(mirror.fs, name, copying(getattr(mirror.fs, name)))
+    toys.train(tmp_path / "run", callbacks=[mirror], stop=4, **options)
+    seen = []
+    for moment in moments:
+        made = toys.trainer(moment.with_suffix(".next machine"), mirror=moment, **options)
+        made.load("best")
+        seen.append([toys.difference(made.model.state_dict(), each) == 0 for each in (old, toys.weights(far, "best"))])
+    assert all(map(any, seen)) and seen[0] == [True, False] and seen[-1] == [False, True]
+
+
+@pytest.mark.parametrize("damaged", ["optimizer.bin", "state.json"])
+def test_a_damaged_only_checkpoint_is_fetched_again(tmp_path, unbroken, said, damaged):
+    toys.train(tmp_path / "run", mirror=tmp_path / "far", stop=5)
+    (tmp_path / "run/step_5" / damaged).write_text("?")
+    toys.train(tmp_path / "run", mirror=tmp_path / "far")
+    assert any(f"step_5/{damaged}" in message and "mirror's copy is whole" in message for message in said)
+    toys.assert_same(unbroken(), tmp_path / "run")
+
+
+def test_a_trainer_without_data_loads_from_the_mirror(tmp_path):
+    toys.train(tmp_path / "run", mirror=tmp_path / "far")
+    made = Trainer(toys.Tagger(), work_dir=tmp_path / "empty", mirror=tmp_path / "far")
+    made.load("final")
+    assert toys.difference(made.model.state_dict(), toys.weights(tmp_path / "run")) == 0
 
 
 def test_the_option_takes_any_fsspec_url(tmp_path):

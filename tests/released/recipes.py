@@ -1,6 +1,6 @@
 """The programs that wrote the run folders beside this file. They use only what the manual names, and never change.
 
-format_1/NAME is the run of the function NAME as commit 6d55961 left it when stopped. format_1/NAME.safetensors holds
+format_1/NAME is the run of the function NAME as commit 6d55961 left it. Where it was stopped, NAME.safetensors holds
 the weights that the same commit reached from there. DeepSpeed was kept from copying its zero_to_fp32.py into them.
 """
 
@@ -93,6 +93,23 @@ def plateau(work_dir, stop=None):
         "lr_scheduler_args": {"factor": 0.5, "patience": 2, "threshold": 9},
     }
     _train(work_dir, stop, eval_step=1, patience=9, min_delta=9, **schedule)
+
+
+def finished(work_dir, **options):
+    """It was launched once more with lr 0.5, which trained nothing and went into run.json."""
+    _train(work_dir, None, **{"max_steps": 5, **options})
+
+
+class FinishAt(StopAt):
+    def on_step_end(self, trainer):
+        if trainer.train_state["step"] == self.step:
+            trainer.stop("good enough", finished=True)
+
+
+def declared_finished(work_dir, step=None):
+    torch.manual_seed(0)
+    options = {"batch_size": 4, "max_steps": 8, "log_to": "none", "callbacks": [FinishAt(step)]}
+    Trainer(nn.Linear(3, 1), POINTS, loss_fn=_error, work_dir=work_dir, **options).train()
 
 
 def lora_task(base: str, data: str, stop: int = 0) -> Task:

@@ -4,10 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import recipes
 import toys
+from surestep import SurestepError, Trainer
 
 
 def copied(name, tmp_path):
@@ -38,3 +40,37 @@ def test_a_zero_run_resumes_in_its_own_layout(tmp_path, two, name):
 def test_a_zero_run_resumes_on_one_process_without_deepspeed(tmp_path, name):
     getattr(recipes, name)(work_dir := copied(name, tmp_path), deepspeed=None)
     assert_resumed_to_the_released_weights(work_dir)
+
+
+def test_a_finished_run_is_checked_against_the_options_that_trained_it(tmp_path):
+    work_dir = copied("finished", tmp_path)
+    results = toys.contents(work_dir / "final")
+    assert toys.record(work_dir)["config"]["lr"] == 0.5
+    for _ in range(2):
+        with pytest.raises(SurestepError, match=r"lr was 0\.05 and is now 0\.5"):
+            recipes.finished(work_dir, lr=0.5)
+        recipes.finished(work_dir)
+        assert toys.record(work_dir)["config"]["lr"] == 0.05 and toys.contents(work_dir / "final") == results
+    recipes.finished(work_dir, max_steps=6)
+    assert [toys.record(work_dir, name)["step"] for name in ("set_aside_final", "final")] == [5, 6]
+
+
+def test_a_run_that_was_declared_finished_stays_so_and_gives_its_weights(tmp_path):
+    work_dir = copied("declared_finished", tmp_path)
+    made = Trainer(torch.nn.Linear(3, 1), work_dir=work_dir)
+    made.load("last")
+    made.export()
+    assert toys.difference(made.model.state_dict(), toys.weights(work_dir)) == 0
+    for _ in range(2):
+        recipes.declared_finished(work_dir)
+        assert [toys.status(work_dir)[key] for key in ("status", "step", "reason")] == ["finished", 3, "good enough"]
+    assert not list(work_dir.glob("set_aside*"))
+
+
+def test_its_mirror_is_known_for_its_own(tmp_path):
+    far, work_dir = shutil.copytree(recipes.FORMAT_1 / "plateau", tmp_path / "far"), copied("finished", tmp_path)
+    with pytest.raises(SurestepError, match="holds another run"):
+        recipes.finished(work_dir, mirror=far)
+    far = shutil.copytree(work_dir, tmp_path / "own")
+    recipes.finished(work_dir, mirror=far, max_steps=6)
+    assert toys.checkpoints(far) == ["step_6"]

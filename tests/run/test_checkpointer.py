@@ -39,6 +39,22 @@ def test_mixed_precision_resumes_to_the_same_bits(tmp_path, layout, precision):
     assert_same(tmp_path / "unbroken", tmp_path / "broken")
 
 
+def sparse():
+    model = toys.Tagger(0.2)
+    model.embed.sparse = True
+    return model
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"deepspeed": "zero2"}, {"model": sparse(), "optimizer": "sgd", "weight_decay": 0}], ids=len
+)
+def test_three_ranks_resume_to_the_same_bits(tmp_path, three, options):
+    """Two numbers have one sum. Three have several, by their order."""
+    for name, stop in (("unbroken", None), ("broken", 1), ("broken", 5), ("broken", None)):
+        three.run(toys.train, tmp_path / name, stop=stop, **options)
+    assert_same(tmp_path / "unbroken", tmp_path / "broken")
+
+
 def test_on_a_cpu_zero_runs_bf16_in_place_of_fp16(tmp_path, two):
     two.run(toys.train, tmp_path / "asked", deepspeed="zero2", mixed_precision="fp16", max_steps=3)
     two.run(toys.train, tmp_path / "bf16", deepspeed="zero2", mixed_precision="bf16", max_steps=3)

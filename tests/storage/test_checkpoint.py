@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import shutil
@@ -10,7 +11,7 @@ import pytest
 
 import toys
 from conftest import layouts
-from launching import ROOT
+from launching import Job
 from surestep import Callback, SurestepError
 from surestep.storage import checkpoint
 from surestep.storage.checkpoint import fault
@@ -106,17 +107,35 @@ def test_a_kill_between_any_two_disk_operations_leaves_a_whole_checkpoint(tmp_pa
         assert not list(moment.glob(".*_*"))
 
 
+class ForkedLaunch(Job):
+    """What benchmarks/chaos.py starts and kills, without the wait for imports."""
+
+    def __init__(self, layout, flags):
+        super().__init__(layout[0], "--task", "benchmarks/small_tasks.py:transformer", "--log_to", "none", *flags)
+
+    def has_ended(self):
+        return not any(rank.is_alive() for rank in self.ranks)
+
+    def finish(self):
+        with self:
+            assert not any(self.exit_codes()), self.output
+
+    def kill(self):
+        self.__exit__()
+
+
 @pytest.mark.slow
-def test_sigkill_at_random_moments(tmp_path, monkeypatch):
+def test_sigkill_at_random_moments(tmp_path):
     """The short form of benchmarks/chaos.py."""
     from chaos import chaos
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    kills, _, same = chaos("DDP on 2", 2, tmp_path)
-    assert (kills, same) == (2, True)
+    kills, _, same = chaos("DDP on 3", 3, tmp_path, launch=ForkedLaunch)
+    assert (kills, same) == (3, True) and toys.record(tmp_path / "killed")["launches"][-1][
+        "layout"
+    ] == "3 processes, DDP"
 
 
-def train_on_a_full_disk(work_dir, where, **options):
+def train_on_a_full_disk(work_dir, where, room=8000, **options):
     class Fills(Callback):
         def on_step_end(self, trainer):
             if trainer.train_state["step"] == 5:
@@ -125,7 +144,7 @@ def train_on_a_full_disk(work_dir, where, **options):
                     stack.enter_context(mock.patch("os.fsync", side_effect=OSError(28, "No space left on device")))
                 elif trainer.accelerator.is_last_process:
                     stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE))
-                    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, -1))
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))
 
     with ExitStack() as stack:
         toys.train(work_dir, save_step=4, save_total_limit=1, eval_strategy="none", callbacks=[Fills()], **options)
@@ -149,6 +168,51 @@ def test_a_failed_save_stops_every_rank_and_spares_older_checkpoints(tmp_path, l
         assert isinstance(error, SurestepError) and "Cannot write" in str(error)
         assert ("No space left" if where == "background" else "File too large") in str(error)
     assert checkpoints(tmp_path) == ["step_4"] and fault(tmp_path / "step_4") is None
+    assert toys.status(tmp_path)["status"] == "failed"
+
+
+@pytest.mark.parametrize("room", [30, 300])
+def test_a_disk_with_room_for_one_line_still_gets_the_status(tmp_path, one, room):
+    assert "File too large" in str(one.attempt(train_on_a_full_disk, tmp_path, "writing", room=room)[0])
+    assert toys.status(tmp_path)["status"] == "failed"
+
+
+def test_an_interrupt_that_ends_the_run_at_once_does_not_leave_it_running(tmp_path):
+    class Interrupts(Callback):
+        def on_step_end(self, trainer):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        toys.train(tmp_path, callbacks=[Interrupts()])
+    assert toys.status(tmp_path)["status"] == "failed"
+
+
+@pytest.mark.parametrize("resume", [True, "step_4"])
+def test_checkpoints_and_exports_may_be_links_whose_targets_stay(tmp_path, unbroken, resume):
+    run, options = tmp_path / "run", {"save_step": 2, "eval_step": 2, "val": toys.Tokens(), "noisy": False}
+    toys.train(run, stop=4, **options)
+    (elsewhere := tmp_path / "big disk").mkdir()
+    for name in ("step_4", "best"):
+        (run / name).symlink_to(Path("..", (run / name).rename(elsewhere / name).relative_to(tmp_path)))
+    (run / "keep").symlink_to("step_2")
+    (run / "final").symlink_to(tmp_path / "gone")
+    before = toys.contents(elsewhere)
+    toys.train(shutil.copytree(run, tmp_path / "again", symlinks=True), overwrite=True, max_steps=2)
+    assert fault(tmp_path / "again/set_aside_run/step_4") is None
+    toys.train(run, resume=resume, save_total_limit=1, **options)
+    assert checkpoints(run) == ["step_12", "step_2"] and toys.contents(elsewhere) == before
+    assert toys.record(run, "best")["step"] == 12 and not list(run.glob(".*_*"))
+    toys.assert_same(unbroken(**options), run)
+
+
+def test_a_save_reads_no_more_for_the_checkpoints_before_it(tmp_path):
+    def reads(steps):
+        folder = tmp_path / str(steps)
+        with mock.patch("json.loads", wraps=json.loads) as loads:
+            toys.train(folder / "run", max_steps=steps, save_step=1, save_total_limit=99, val=(), mirror=folder / "far")
+        return loads.call_count
+
+    assert reads(20) < 4 * reads(5)
 
 
 def test_training_goes_on_while_a_save_is_sealed(tmp_path, monkeypatch):

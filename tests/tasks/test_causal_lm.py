@@ -250,10 +250,14 @@ def test_tokens_are_cached_by_content_and_a_changed_file_is_noticed(tmp_path, ti
     assert "data fingerprint was" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", ["records", "packed", "text"])
+@pytest.mark.parametrize("kind", ["records", "packed", "text", "text files"])
 def test_streaming_resumes_to_the_same_bits_in_its_second_pass(tmp_path, tiny_models, kind):
     data = jsonl(tmp_path / "data.jsonl", sums(7))
     data = data.rename(tmp_path / "data.txt") if kind == "text" else data
+    if kind == "text files":  # Three to a buffer, so the resume starts at a file that follows another.
+        (data := tmp_path / "texts").mkdir()
+        for number, record in enumerate(sums(9)):
+            (data / f"{number}.txt").write_text(f"{record['question']} {record['answer']} " * 2)
     flags = [
         "--model",
         tiny_models / "gpt",
@@ -280,7 +284,7 @@ def test_streaming_resumes_to_the_same_bits_in_its_second_pass(tmp_path, tiny_mo
     for name, stop in (("unbroken", False), ("broken", True), ("broken", False)):
         surestep_until_step_2(*flags, "--work_dir", tmp_path / name, stop=stop)
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
-    assert toys.status(tmp_path / "broken")["epoch"] >= 2
+    assert toys.status(tmp_path / "broken")["epoch"] >= (1 if kind == "text files" else 2)
 
 
 def train_without_locks(cache, *flags):

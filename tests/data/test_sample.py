@@ -1,0 +1,86 @@
+"""Taking a dataset's digest leaves no trace in the run."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import toys
+from surestep.data import sample
+from toys import Tokens, difference, weights
+
+
+class OwnState(Tokens):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.generators = [np.random.default_rng(seed), random.Random(seed), torch.Generator().manual_seed(0)]
+        self.reads, self.cache = 0, {}
+
+    def __getitem__(self, index):
+        numpy, python, torchs = self.generators
+        self.reads += 1
+        drawn = numpy.random() + python.random() + torch.rand((), generator=torchs).item()
+        return super().__getitem__(index) | {
+            "noise": drawn + self.reads + self.cache.setdefault(index, random.random())
+        }
+
+
+class OpensLazily(Tokens):
+    """As one that reads HDF5 or LMDB does. Workers must not share its file."""
+
+    def __init__(self):
+        super().__init__()
+        self.opened_by, self.opaque = None, iter(())
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return super().__getitem__(index)
+
+
+class KnowsItsPlace(Tokens):
+    """It seeks only when it has to."""
+
+    def __init__(self, path):
+        super().__init__()
+        path.write_bytes(bytes(range(48)))
+        self.file, self.at = path.open("rb"), 0
+
+    def __getitem__(self, index):
+        self.file.seek(index - self.at, os.SEEK_CUR)
+        self.at = index + 1
+        return super().__getitem__(self.file.read(1)[0])
+
+
+@pytest.mark.parametrize("kind", ["own state", "opens lazily", "knows its place", "one-shot stream"])
+def test_the_run_trains_as_if_no_digest_had_been_taken(tmp_path, monkeypatch, kind):
+    def train(name):
+        data = {
+            "own state": OwnState,
+            "opens lazily": OpensLazily,
+            "knows its place": lambda: KnowsItsPlace(tmp_path / "file"),
+            "one-shot stream": lambda: (Tokens()[index % 48] for index in range(200)),
+        }[kind]()
+        toys.train(tmp_path / name, data=data, val=(), num_workers=int(kind == "opens lazily"), max_steps=4)
+        return weights(tmp_path / name)
+
+    with_digest = train("with")
+    assert any(key.startswith("field") for key in toys.record(tmp_path / "with")["digests"]["the training data"])
+    monkeypatch.setattr(sample, "of_training_set", lambda feed: {})
+    assert difference(with_digest, train("without")) == 0
+
+
+def test_noise_from_a_generator_of_its_own_is_not_other_data(tmp_path, said):
+    for stop in (3, None, None):
+        toys.train(tmp_path, data=OwnState(seed=None), stop=stop)
+    assert not any("training data" in message for message in said)
+
+
+def test_a_dataset_with_a_fingerprint_is_not_read(tmp_path):
+    data = OpensLazily()
+    data.fingerprint = "one"
+    made = toys.trainer(tmp_path, data=data)
+    made.save()
+    assert data.opened_by is None
