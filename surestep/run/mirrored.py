@@ -233,12 +233,12 @@ class MirroredRun:
         if self._is_known and there and (there.id, there.rewinds) == (run.id, run.rewinds):
             return
         self._look()
-        if theirs := self.lineage:
-            if theirs.id == run.replaces:
-                self.remote.set_all_aside([*self.states, *EXPORTS, METRICS, RUN])
-                self.states = {}
-            elif not run.is_same_run(theirs) or len(theirs.rewinds) > len(run.rewinds):
-                raise self._another_runs()
+        theirs = self.lineage
+        if (old := theirs or there) and old.id == run.replaces:
+            self.remote.set_all_aside([*EXPORTS, *self.states, METRICS, RUN], f"set_aside_run_{old.id}")
+            self.states = {}
+        elif theirs and (not run.is_same_run(theirs) or len(theirs.rewinds) > len(run.rewinds)):
+            raise self._another_runs()
         for name, item in (self.states | {name: self.remote.marker_of(name) for name in EXPORTS}).items():
             if item and not run.owns(item):
                 self.remote.set_aside(name)

@@ -68,7 +68,7 @@ class Remote:
 
     def marker_of(self, name: str) -> dict[str, Any]:
         """Of a checkpoint or export. Empty if no upload of it is whole."""
-        return self.json(name, _marker(name)) or self.json(name + NEXT, _marker(name))
+        return self.json(name + NEXT, _marker(name)) or self.json(name, _marker(name))
 
     def checkpoints(self) -> dict[str, dict[str, Any]]:
         """The state of each by its name. That of a cut upload is empty."""
@@ -82,7 +82,7 @@ class Remote:
     def get(self, name: str, work_dir: Path) -> Path:
         """Downloads a folder as the draft of its twin in `work_dir`."""
         draft = files.draft_of(work_dir / name)
-        start = self._at(name if self.json(name, _marker(name)) else name + NEXT)
+        start = self._at(name + NEXT if self.json(name + NEXT, _marker(name)) else name)
         files.delete(draft)
         for path in self.fs.find(start):
             inside = PurePosixPath(path).relative_to(start)
@@ -138,17 +138,25 @@ class Remote:
         self._remove(name + NEXT)
         self._remove(name)
 
+    def _move(self, name: str, target: str) -> None:
+        """File by file, since S3 cannot copy a folder's own entry. The marker goes last."""
+        start = self._at(name)
+        for path in sorted(self.fs.find(start), key=lambda path: PurePosixPath(path).name == _marker(name)):
+            moved = self._at(target) + path.removeprefix(start)
+            self.fs.makedirs(moved.rpartition("/")[0], exist_ok=True)
+            self.fs.mv(path, moved)
+        self._remove(name)
+
+    def _move_aside(self, name: str) -> None:
+        self._move(name, checkpoint.name_aside(name, self.names().__contains__))
+
     def set_aside(self, name: str) -> None:
         for each in {name, name + NEXT}.intersection(self.names()):
             self._move_aside(each)
 
-    def _move_aside(self, name: str) -> None:
-        self.fs.mv(self._at(name), self._at(checkpoint.name_aside(name, self.names().__contains__)), recursive=True)
-
-    def set_all_aside(self, names: list[str]) -> None:
-        """Into one folder, in this order."""
+    def set_all_aside(self, names: list[str], place: str) -> None:
+        """In this order. A second call ends what the first has left undone."""
         there = self.names()
-        self.fs.makedirs(self._at(place := checkpoint.name_aside("run", there.__contains__)), exist_ok=True)
         for name in names:
             for each in {name, name + NEXT}.intersection(there):
-                self.fs.mv(self._at(each), self._at(place, each), recursive=True)
+                self._move(each, f"{place}/{each}")

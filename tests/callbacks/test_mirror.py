@@ -136,8 +136,9 @@ def test_overwrite_and_going_back_delete_nothing_in_a_store(tmp_path, s3):
     (store, storage), url = s3, "s3://runs/again"
     train(tmp_path, url, storage, max_steps=4, lr=0.5)
     old = {path.removeprefix("runs/again/"): store.cat_file(path) for path in store.find(url)}
+    aside = f"{url}/set_aside_run_{toys.record(tmp_path)['id']}"
     train(tmp_path, url, storage, max_steps=4, overwrite=True)
-    assert {name: store.cat_file(f"{url}/set_aside_run/{name}") for name in old} == old
+    assert {name: store.cat_file(f"{aside}/{name}") for name in old} == old
     final = store.cat_file(f"{url}/final/model.safetensors")
     train(tmp_path, url, storage, resume="step_2", stop=3)
     assert store.cat_file(f"{url}/set_aside_final/model.safetensors") == final and not store.exists(f"{url}/final")
