@@ -55,9 +55,17 @@ def _indexed(feed: Feed, dataset: Any, indices: Sequence[Any], purpose: int) -> 
     return digest | _read(feed, dataset, indices, purpose)
 
 
-def _order(plan: SampledPlan) -> Digest:
-    plan.order(0)
-    return {"sampler": content_hash(plan.drawn)}
+def _sampled(plan: SampledPlan, dataset: Any) -> tuple[Digest, list[Any]]:
+    """The digest of a sampler's first epoch and its first indices, if it can be drawn without a trace and repeats."""
+    with undisturbed(plan.sampler, passed_over=dataset) as can_be_put_back:
+        hashes = set()
+        for _ in range(2 if can_be_put_back else 0):
+            plan.order(0)
+            hashes.add(content_hash(plan.drawn))
+    if len(hashes) != 1:
+        return {}, _spread(len(dataset))
+    drawn = [index for batch in plan.drawn[:EXAMPLES] for index in batch] if plan.batched else plan.drawn
+    return {"sampler": hashes.pop()}, drawn[:EXAMPLES]
 
 
 def of_training_set(feed: Feed) -> Digest:
@@ -65,13 +73,9 @@ def of_training_set(feed: Feed) -> Digest:
     plan, dataset = feed.plan, feed.data.dataset
     if dataset is None or feed.data.is_stream:
         return {}
-    with undisturbed(dataset, feed.data.sampler):
-        if not isinstance(plan, SampledPlan):
-            return _indexed(feed, dataset, _spread(feed.size), seeding.LOAD)
-        order = agreed(_order(plan), _order(plan))
-        # Only the sampler knows what the dataset takes for an index. An order that never repeats names no examples.
-        drawn = [index for batch in plan.drawn[:EXAMPLES] for index in batch] if plan.batched else plan.drawn
-        return order | _indexed(feed, dataset, drawn[:EXAMPLES] if order else [], seeding.LOAD)
+    with undisturbed(dataset):
+        order, indices = _sampled(plan, dataset) if isinstance(plan, SampledPlan) else ({}, _spread(feed.size))
+        return order | _indexed(feed, dataset, indices, seeding.LOAD)
 
 
 def of_eval_set(feed: Feed, dataset: Any) -> Digest:

@@ -37,54 +37,63 @@ def _refill(container: Any, before: Any) -> None:
         (container.extend if isinstance(container, list | deque) else container.update)(before)
 
 
+Undo = list[Callable[[], Any]]
+
+
+def _undo_of_generator(value: Any) -> Callable[[], Any] | None:
+    if isinstance(value, random.Random):
+        return partial(value.setstate, value.getstate())
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
+
+
 class _Snapshot:
-    def __init__(self) -> None:
-        self.undo: list[Callable[[], Any]] = []
-        self._seen: dict[int, bool] = {}
+    """An open file or a decoder cannot be put back. What lies beside one may say where it stands, and is left too."""
 
-    def take(self, value: Any, depth: int) -> bool:
-        """Returns whether all of `value` can be put back.
+    def __init__(self, passed_over: Any) -> None:
+        self.undo: Undo = []
+        self._is_whole = {id(passed_over): True}
 
-        An open file or a decoder cannot. The attributes beside one may say where it stands, so they are left too.
-        """
+    def take(self, value: Any, depth: int, of_owner: Undo) -> bool:
+        """Returns whether all of `value` can be put back. A list or dict is put back only with its owner."""
         if isinstance(value, _UNCHANGING) or not depth:
             return True
-        if id(value) not in self._seen:
-            self._seen[id(value)] = True
-            self._seen[id(value)] = self._take_generator(value) or self._take_parts(value, depth)
-        return self._seen[id(value)]
+        if id(value) not in self._is_whole:
+            self._is_whole[id(value)] = True  # For a part that leads back here.
+            if put_back := _undo_of_generator(value):
+                self.undo.append(put_back)
+            elif isinstance(value, tuple | list | dict | set | deque):
+                self._is_whole[id(value)] = self._take_container(value, depth, of_owner)
+            else:
+                self._is_whole[id(value)] = self._take_object(value, depth)
+        return self._is_whole[id(value)]
 
-    def _take_generator(self, value: Any) -> bool:
-        if isinstance(value, random.Random):
-            self.undo.append(partial(value.setstate, value.getstate()))
-        elif isinstance(value, torch.Generator | np.random.RandomState):
-            self.undo.append(partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
-        elif isinstance(value, np.random.Generator):
-            self.undo.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
-        else:
-            return False
-        return True
-
-    def _take_parts(self, value: Any, depth: int) -> bool:
-        if isinstance(value, io.IOBase):
-            return False
-        if not isinstance(value, tuple | list | dict | set | deque):
-            return self.take(vars(value), depth + 1) if hasattr(value, "__dict__") else callable(value)
+    def _take_container(self, value: Any, depth: int, of_owner: Undo) -> bool:
+        if not isinstance(value, tuple):
+            of_owner.append(partial(_refill, value, dict(value) if isinstance(value, dict) else copy.copy(value)))
         parts: Iterable[Any] = () if len(value) > MOST_ITEMS else value.values() if isinstance(value, dict) else value
-        is_whole = False not in [self.take(part, depth - 1) for part in list(parts)]
-        if is_whole and not isinstance(value, tuple):
-            self.undo.append(partial(_refill, value, dict(value) if isinstance(value, dict) else copy.copy(value)))
+        return False not in [self.take(part, depth - 1, of_owner) for part in list(parts)]
+
+    def _take_object(self, value: Any, depth: int) -> bool:
+        if isinstance(value, io.IOBase) or not hasattr(value, "__dict__"):
+            return callable(value)
+        its_own: Undo = []
+        is_whole = self._take_container(vars(value), depth, its_own)
+        self.undo += its_own if is_whole else []
         return is_whole
 
 
 @contextmanager
-def undisturbed(*objects: Any) -> Iterator[None]:
-    """Afterwards, their attributes, their generators and the global ones are as they were."""
-    snapshot = _Snapshot()
-    snapshot.take(objects, DEPTH)
+def undisturbed(value: Any, passed_over: Any = None) -> Iterator[bool]:
+    """Afterwards its generators and the global ones are as they were. Yields whether all its attributes will be."""
+    snapshot = _Snapshot(passed_over)
+    is_whole = snapshot.take(value, DEPTH, [])
     try:
         with seeding.preserved():
-            yield
+            yield is_whole
     finally:
         for put_back in snapshot.undo:
             put_back()

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from ..backend import Ranks
 from ..config.secrets import redacted
 from ..errors import SurestepError
 from ..messages import WrappedLogger
@@ -27,7 +26,7 @@ from .aside import finish_moving
 from .followers import Followers
 from .launch import Launch
 from .mirrored import MirroredRun
-from .provenance import describe_launch, log_file
+from .provenance import describe_launch, job_name, log_file, was_restarted
 from .resume import TRAINED_WITH, Start, stored_state
 
 log = WrappedLogger(__name__)
@@ -38,13 +37,6 @@ _ABSENT = object()
 
 def _picked(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: record[key] for key in keys if key in record}
-
-
-def _is_restart(record: Record, ranks: Ranks) -> bool:
-    """Whether torch's launcher or SLURM has started the job again that overwrote the folder."""
-    counts = [os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")]
-    overwrote = ranks.gather(bool(record.get("launches")) and record["launches"][-1]["config"].get("overwrite"))[0]
-    return any(ranks.gather(counts != ["0", "0"])) and bool(overwrote)
 
 
 class RunFolder:
@@ -58,11 +50,16 @@ class RunFolder:
         self.record: dict[str, Any] = {}  # run.json, once this process has trained in the folder.
         self.lineage = Lineage()
         self.is_launched = False
-        self.overwrites = launch.given.overwrite and not _is_restart(files.read_json(self.path / RUN), self.ranks)
+        self.overwrites = launch.given.overwrite and not self._is_restart()
         self.last_checkpoint: Path | None = None
         self.followers = Followers()
         self.mirrors: list[MirroredRun] = []
         self._untrained: Record | None = None  # What this launch will train with, until it does.
+
+    def _is_restart(self) -> bool:
+        """Whether the job that last overwrote this folder has been started again."""
+        last = self.ranks.on_rank0(lambda: files.read_json(self.path / RUN).get("launches", [{}])[-1].get("job"))
+        return any(self.ranks.gather(was_restarted())) and last == self.ranks.gather(job_name())[0]
 
     def stored_state(self, resume: bool | str) -> Record:
         def read() -> Record:
@@ -124,6 +121,7 @@ class RunFolder:
             launches = before.get("launches", [])
             launch = describe_launch(self.path / "launches" / str(len(launches) + 1), self.launch.task_file) | {
                 "process": f"{os.getpid()} on {socket.gethostname()}",
+                "job": job_name(),
                 "layout": layout,
                 "threads": torch.get_num_threads(),
                 "resumed_from": start.source and start.source.name,

@@ -79,7 +79,7 @@ class Identity:
             return {TRAINING_DATA: sample.of_training_set(self.feed), **found}
 
         if self._data is None:
-            self._data = self.backend.ranks.on_rank0(digests)
+            self._data = self.backend.ranks.on_every_rank(digests)[0]  # So that no rank's dataset is treated otherwise.
             _ = self.base
 
     @property

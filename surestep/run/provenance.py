@@ -1,6 +1,8 @@
 """The record of a launch: versions, git state, the task's source and a log for each rank. Secrets stay out of it."""
 
+import hashlib
 import logging
+import os
 import platform
 import subprocess
 import sys
@@ -23,6 +25,17 @@ def _git(folder: Path, *words: str) -> str | None:
         done = subprocess.run(["git", *words], cwd=folder, capture_output=True, timeout=20, check=True)
         return done.stdout.decode(errors="replace")
     return None
+
+
+def was_restarted() -> bool:
+    """By torch's launcher, or by SLURM."""
+    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+
+
+def job_name() -> str:
+    """The same for all restarts of a job. A launcher without an id is known by its process."""
+    given = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return hashlib.sha256(str(os.getppid() if given == "none" else given).encode()).hexdigest()[:8]
 
 
 def describe_launch(folder: Path, task_file: str | None) -> dict[str, Any]:

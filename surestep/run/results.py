@@ -176,7 +176,12 @@ class Results:
     def must_keep(self, folder: Path, old: Record, new: Record) -> bool:
         """Whether the export in `folder` is set aside, where `new` takes its place. Rank 0 alone asks."""
         home = _home_of(folder)
-        if home and (lineage := self.folder.lineage if self._is_launched_in(home) else Holdings(home).lineage):
+        is_from_before_stamps = folder.name == "final" and id_in(old) is None
+        if (
+            home
+            and not is_from_before_stamps
+            and (lineage := self.folder.lineage if self._is_launched_in(home) else Holdings(home).lineage)
+        ):
             return lineage.must_keep(old, new)
         return bool(old.get("step")) and (id_in(old) is None or id_in(old) != id_in(new))
 

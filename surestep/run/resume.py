@@ -169,7 +169,9 @@ def decide(held: Holdings, resume: bool | str, identity: Identity, faults: check
         step,
         is_saved=any(source.samefile(each) for each in held.checkpoints),
         ending=ending,
-        has_result=bool(ending and final and (record.get("finished") or "id" not in record)),
+        has_result=bool(
+            ending and final and (record.get("finished") or ("id" not in record and final.get("step") == step))
+        ),
         stays_finished=bool(ending and (step >= total or not (is_named or past.is_raised(ending)))),
         changes=(*identity.other_recipe(past.trained), *identity.other_data(past.trained)),
     )

@@ -2,6 +2,7 @@
 
 import os
 import random
+import tarfile
 
 import numpy as np
 import pytest
@@ -54,16 +55,48 @@ class KnowsItsPlace(Tokens):
         return super().__getitem__(self.file.read(1)[0])
 
 
-@pytest.mark.parametrize("kind", ["own state", "opens lazily", "knows its place", "one-shot stream"])
+class Archived(Tokens):
+    """tarfile lists an archive's members when it is first asked for one."""
+
+    def __init__(self, path):
+        super().__init__()
+        with tarfile.open(path, "w") as archive:
+            for index in range(48):
+                archive.addfile(tarfile.TarInfo(str(index)))
+        self.archive = tarfile.open(path)  # noqa: SIM115
+
+    def __getitem__(self, index):
+        return super().__getitem__(int(self.archive.getmember(str(index)).name))
+
+
+class CountsItsEpochs:
+    def __init__(self, beside=None):
+        self.epoch, self.beside = 0, beside
+
+    def __len__(self):
+        return 48
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.random.RandomState(self.epoch).permutation(48).tolist())
+
+
+@pytest.mark.parametrize(
+    "kind", ["own state", "opens lazily", "knows its place", "archived", "sampler", "opaque sampler", "one-shot stream"]
+)
 def test_the_run_trains_as_if_no_digest_had_been_taken(tmp_path, monkeypatch, kind):
     def train(name):
         data = {
             "own state": OwnState,
             "opens lazily": OpensLazily,
             "knows its place": lambda: KnowsItsPlace(tmp_path / "file"),
+            "archived": lambda: Archived(tmp_path / "file"),
             "one-shot stream": lambda: (Tokens()[index % 48] for index in range(200)),
-        }[kind]()
-        toys.train(tmp_path / name, data=data, val=(), num_workers=int(kind == "opens lazily"), max_steps=4)
+        }.get(kind, Tokens)()
+        sampler = {"sampler": CountsItsEpochs(data), "opaque sampler": CountsItsEpochs(iter(()))}.get(kind)
+        toys.train(
+            tmp_path / name, data=data, sampler=sampler, val=(), num_workers=int(kind == "opens lazily"), max_steps=4
+        )
         return weights(tmp_path / name)
 
     with_digest = train("with")

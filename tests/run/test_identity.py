@@ -164,7 +164,8 @@ def test_overwrite_sets_the_run_aside_whole_and_starts_again(tmp_path, layout, u
 
 
 def test_overwrite_happens_once_for_a_trainer_and_once_for_a_job(tmp_path, monkeypatch, unbroken):
-    toys.train(tmp_path, lr=0.5)
+    toys.train(tmp_path, lr=0.5, overwrite=True)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")  # The job's first start died before it got to the folder.
     made = toys.trainer(tmp_path, overwrite=True, callbacks=[toys.StopAt(3), toys.StopAt(5)])
     made.train()
