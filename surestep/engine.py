@@ -182,14 +182,18 @@ class Trainer:
                 new_figures = {}
                 if step.number % self.config.log_step == 0 or step.number == self.total_steps:
                     new_figures = self.loggers.log(self.stepper.take_figures(), "train")
-                self._eval_figures = {}
-                self.maybe_eval()
-                if new_figures or self._eval_figures:  # best/, patience and plateaus act here.
-                    fire("on_log", new_figures | {f"eval/{key}": value for key, value in self._eval_figures.items()})
+                self._evaluate_and_act(new_figures)
                 if step.ends_epoch:
                     fire("on_epoch_end")
                 self.maybe_save()
         return dict(self.figures)
+
+    def _evaluate_and_act(self, new_figures: dict[str, float]) -> None:
+        self._eval_figures = {}
+        self.maybe_eval()
+        new_figures |= {f"eval/{key}": value for key, value in self._eval_figures.items()}
+        if new_figures:  # best/, patience and plateaus act here.
+            self.callbacks.fire("on_log", new_figures)
 
     def train_step(self, step: Step) -> None:
         """One step. Override it for anything else, and build yours from the same four calls."""
@@ -222,7 +226,7 @@ class Trainer:
     def maybe_eval(self) -> None:
         """Called after every step. An override calls `evaluate()` when it wants, and must decide alike on all ranks."""
         config = self.config
-        is_last = self._progress.step == self.total_steps and config.eval_strategy != "none"
+        is_last = (self._progress.step == self.total_steps or self.finished) and config.eval_strategy != "none"
         if self._has_eval and (
             is_last or self._progress.is_due(config.eval_strategy, config.eval_step, config.eval_epoch)
         ):
@@ -294,11 +298,13 @@ class Trainer:
             stack.enter_context(seeding.preserved())
             start = stack.enter_context(self._starter.started(resume, self.saver.drain))
             stack.enter_context(stopping_on_signals(self.stop))
+            self.finished = False
             self.saver.restore(start)
-            self._results.note_resumed(start.source)
+            keep_to = self._progress.step if start.source or self._results.is_trained else -1
+            self._results.note_resumed(start)
             folder.set_status("running")
             options = folder.record["config"] if start.stays_finished else self.described_options
-            stack.enter_context(self.loggers.opened(start.step if start.source else -1, folder.record, options))
+            stack.enter_context(self.loggers.opened(keep_to, folder.record, options))
             if not self.backend.format.is_in_training_mode():  # Else a part that the user put in eval mode stays so.
                 self.model.train()
             log.info(banner(self.backend, self.feed, self.val_dataset, start.in_words))
@@ -319,9 +325,12 @@ class Trainer:
         """Save, export, and say how the launch ended."""
         ending = start.ending if start.stays_finished else self._ender.ending()
         self.finished = ending is not None
+        is_new = ending is not None and not self.run.record["finished"]
+        is_unscored = self._progress.evaluated_at != self._progress.step
+        if is_new and is_unscored and type(self).maybe_eval is Trainer.maybe_eval:  # It ends between two evals.
+            self._evaluate_and_act({})
         self._save_once()
         self.saver.wait()
-        is_new = ending is not None and not self.run.record["finished"]
         if ending and is_new:
             self.export_writer.export(self.work_dir / "final")
             self.run.note_ending(ending)

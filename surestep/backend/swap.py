@@ -57,7 +57,17 @@ def exchanged_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterat
         exchange()
 
 
-def matched_weights(backend: Backend, source: Path) -> dict[str, Any]:
+def holds_weights_of(backend: Backend, source: Path) -> bool:
+    """Whether the model's trained weights are those of `source`, on every rank."""
+    try:
+        weights = matched_weights(backend, source, warns=False)
+    except SurestepError:
+        return False
+    pairs = ((shard.values, shard.cut_from(weights[shard.name])) for shard in backend.shards())
+    return all(backend.ranks.gather(all(torch.equal(mine, theirs.to(mine)) for mine, theirs in pairs)))
+
+
+def matched_weights(backend: Backend, source: Path, warns: bool = True) -> dict[str, Any]:
     """The weights that `source` holds for this very model, under its live names. All trained ones must be there."""
     found = read_weights(source, adapter=not backend.format.saves_frozen, averaged=True)
     theirs = {bare_name(name): name for name in found}
@@ -80,7 +90,7 @@ def matched_weights(backend: Backend, source: Path) -> dict[str, Any]:
             "shape. Give the options that built the model then."
         )
     extra = sorted(theirs.keys() - set(map(bare_name, live)))
-    if extra:
+    if extra and warns:
         log.warning(
             f"{source} holds tensors that the model has no place for: {', '.join(extra[:3])} ({len(extra)} in all)."
         )

@@ -14,6 +14,10 @@ EXAMPLES = 16
 Digest = dict[str, str]  # A hash for each field of the examples, and for whatever else is known of the set.
 
 
+def _is_data(value: Any) -> bool:
+    return torch.is_tensor(value) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__"))
+
+
 def content_hash(value: Any) -> str:
     """Of the numbers and texts in `value`. It is the same in any process, so nothing goes by an object's address."""
     if isinstance(value, torch.Tensor):
@@ -31,12 +35,11 @@ def content_hash(value: Any) -> str:
         if array.dtype == object:
             return content_hash(array.tolist())
         content = array.tobytes() + repr(array.shape).encode()
-    elif (has_attributes(value) or hasattr(value, "__dict__")) and not callable(value):
+    elif (hasattr(value, "__dict__") or hasattr(value, "__slots__")) and not callable(value):
         # Not into further objects, which may lead back to the whole dataset.
-        parts = attributes(value).items()
-        return content_hash(
-            {key: each for key, each in parts if torch.is_tensor(each) or not hasattr(each, "__dict__")}
-        )
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+        parts = {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in slots}}.items()
+        return content_hash({key: each for key, each in parts if _is_data(each)})
     else:
         content = b""
     return hashlib.sha256(content).hexdigest()[:16]
@@ -55,7 +58,7 @@ def digest_of(examples: Sequence[Any]) -> Digest:
     for example in examples[:EXAMPLES]:
         for name, value in _fields(example).items():
             hashes.setdefault(f"field {name}".strip(), []).append(content_hash(value))
-    return {name: content_hash(each) for name, each in hashes.items()}
+    return {f"{name} of {len(each)} examples": content_hash(each) for name, each in hashes.items()}
 
 
 def agreed(first: Digest, second: Digest) -> Digest:

@@ -40,6 +40,7 @@ class Feed:
         self.fetcher = fetcher
         self.place = place
         self._watchers: list[Callable[[Step], None]] = []
+        self.first_in_eval: dict[int, dict[str, str]] = {}  # The digest of each validation stream, by its id().
         self.size = min(data.size, config.max_examples or data.size)
         self.plan = None if data.dataset is None else self._plan()
         self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0
@@ -80,13 +81,13 @@ class Feed:
     def eval_steps(self, dataset: Any, most_batches: int | None) -> tuple[Generator[Step, None, None], int | None]:
         """A pass over `dataset`, and its number of examples if that is known."""
         collate_fn = self.fetcher.collate_fn
-        batch_size = None
+        batch_size, first = None, self.first_in_eval.get(id(dataset), {})
         if isinstance(dataset, DataLoader):
             dataset, collate_fn, batch_size = user_loader.for_eval(dataset)
         batch_size = batch_size or self.config.eval_batch_size or self.sizes.batch_size
         size = most_batches and most_batches * batch_size
         if stream.is_stream(dataset):
-            steps = stream.eval_steps(dataset, size, batch_size, self.sizes)
+            steps = stream.eval_steps(dataset, size, batch_size, self.sizes, first)
             dataset = None
         else:
             size = min(len(dataset), size or len(dataset))

@@ -1,6 +1,6 @@
 """A dataset's digest, from a few examples that are spread over it and loaded under one seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset
 
 from .. import seeding
 from ..messages import WrappedLogger
+from . import stream
 from .batches import Weigher
 from .digest import EXAMPLES, Digest, agreed, content_hash, digest_of
 from .feed import Feed
@@ -78,25 +79,43 @@ def of_training_set(feed: Feed) -> Digest:
         return order | _indexed(feed, dataset, indices, seeding.LOAD)
 
 
-def of_eval_set(feed: Feed, dataset: Any) -> Digest:
-    with undisturbed(dataset):
-        if isinstance(dataset, DataLoader):
-            dataset = for_eval(dataset)[0]
+def of_eval_set(feed: Feed, given: Any) -> Digest:
+    """Empty for a stream, whose first eval notes its first examples."""
+    with undisturbed(given):
+        dataset = for_eval(given)[0] if isinstance(given, DataLoader) else given
         if is_stream(dataset):
-            return {"fingerprint": fingerprint} if (fingerprint := fingerprint_of(dataset)) else {}
+            fingerprint = fingerprint_of(dataset)
+            return {"fingerprint": fingerprint} if fingerprint else feed.first_in_eval.setdefault(id(given), {})
         return _indexed(feed, dataset, _spread(len(dataset)), seeding.EVAL_LOAD)
 
 
-def of_stream(plan: StreamPlan) -> Digest:
-    """This may use the stream up, so it is only for a run that will train no more."""
+# Reading a stream may use it up, so these two are only for a run that will train no more.
 
+
+def of_training_stream(plan: StreamPlan) -> Digest:
     def read() -> Digest:
         again = StreamPlan(plan.stream, None, plan.sizes, 1)
         next(again.steps([1]))
         return again.first_examples
 
+    return _read_twice(plan.stream, read)
+
+
+def of_eval_stream(feed: Feed, given: Any) -> Digest:
+    dataset, _, batch_size = for_eval(given) if isinstance(given, DataLoader) else (given, None, None)
+
+    def read() -> Digest:
+        first: Digest = {}
+        size = batch_size or feed.config.eval_batch_size or feed.sizes.batch_size
+        next(stream.eval_steps(dataset, size, size, feed.sizes, first))
+        return first
+
+    return _read_twice(dataset, read)
+
+
+def _read_twice(dataset: Any, read: Callable[[], Digest]) -> Digest:
     try:
-        with undisturbed(plan.stream):
+        with undisturbed(dataset):
             return agreed(read(), read())
     except Exception as error:
         log.debug(f"The stream has no digest: {type(error).__name__}: {error}")

@@ -99,13 +99,16 @@ class StreamPlan:
             yield step
 
 
-def eval_steps(stream: Any, most: int | None, batch_size: int, sizes: Sizes) -> Iterator[Step]:
+def eval_steps(stream: Any, most: int | None, batch_size: int, sizes: Sizes, first: Digest) -> Iterator[Step]:
+    """If `first` is empty, the first batch's digest is noted in it."""
     seeding.reseed(sizes.seed, seeding.EVAL_DRAW)
     examples, batches = islice(stream, most), []
     for index in count():
         seeding.reseed(sizes.seed, seeding.EVAL_DRAW, 1, index)
         if batch := list(islice(examples, batch_size)):
             batches.append(batch)
+            if not first:
+                first |= digest_of(batch)
         if batches and (len(batches) == sizes.world or not batch):
             yield eval_round(batches, index - len(batches) + bool(batch), sizes.rank)
             batches = []

@@ -5,7 +5,6 @@ Reading may move a generator or a counter of its own, or fill a cache, and so ch
 
 import copy
 import io
-import random
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,12 +20,13 @@ import numpy as np
 import torch
 
 from .. import seeding
+from .own_generators import GENERATORS, undo_of_generators
 
 DEPTH = 8
 MOST_ITEMS = 200  # A longer list or dict holds examples, and is not looked into.
 _UNCHANGING = (
     NoneType, int, float, str, bytes, range, frozenset, Enum, PurePath, re.Pattern, type, ModuleType, FunctionType,
-    np.ndarray, np.generic, np.dtype, torch.Tensor, torch.dtype, torch.device, random.SystemRandom,
+    np.ndarray, np.generic, np.dtype, torch.Tensor, torch.dtype, torch.device, *GENERATORS,
 )  # fmt: skip
 
 
@@ -38,16 +38,6 @@ def _refill(container: Any, before: Any) -> None:
 
 
 Undo = list[Callable[[], Any]]
-
-
-def _undo_of_generator(value: Any) -> Callable[[], Any] | None:
-    if isinstance(value, random.Random):
-        return partial(value.setstate, value.getstate())
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return None
 
 
 class _Snapshot:
@@ -63,9 +53,7 @@ class _Snapshot:
             return True
         if id(value) not in self._is_whole:
             self._is_whole[id(value)] = True  # For a part that leads back here.
-            if put_back := _undo_of_generator(value):
-                self.undo.append(put_back)
-            elif isinstance(value, tuple | list | dict | set | deque):
+            if isinstance(value, tuple | list | dict | set | deque):
                 self._is_whole[id(value)] = self._take_container(value, depth, of_owner)
             else:
                 self._is_whole[id(value)] = self._take_object(value, depth)
@@ -91,6 +79,7 @@ def undisturbed(value: Any, passed_over: Any = None) -> Iterator[bool]:
     """Afterwards its generators and the global ones are as they were. Yields whether all its attributes will be."""
     snapshot = _Snapshot(passed_over)
     is_whole = snapshot.take(value, DEPTH, [])
+    snapshot.undo += undo_of_generators(value)
     try:
         with seeding.preserved():
             yield is_whole

@@ -8,6 +8,9 @@ import copy
 import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from .build import Updater
@@ -30,8 +33,20 @@ def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps({key: value for key, value in settings.items() if _is_plain(value)}))
 
 
-def _has_fresh_scheduler_of_its_own(updater: Updater) -> bool:
-    return not isinstance(updater.scheduler, Schedule) and getattr(updater.scheduler, "last_epoch", None) == 0
+def _is_fresh(scheduler: Any) -> bool:
+    """ChainedScheduler leaves the counting to its parts."""
+    counting = scheduler if hasattr(scheduler, "last_epoch") else getattr(scheduler, "_schedulers", [None])[0]
+    return getattr(counting, "last_epoch", None) == 0
+
+
+def _facts(scheduler: Any) -> dict[str, Any]:
+    """Its state, which leaves out plain functions. Those show in a few of their values."""
+    facts = {**scheduler.state_dict(), "class": type(scheduler).__name__}
+    functions = [each for each in getattr(scheduler, "lr_lambdas", ()) if isinstance(each, FunctionType | partial)]
+    for step in (0, 1, 10, 100, 1000, 10_000, 100_000) if functions else ():
+        with suppress(Exception):  # It may not be defined past the run's end.
+            facts[f"factor at step {step}"] = [float(f"{function(step):.9g}") for function in functions]
+    return facts
 
 
 class OptimizerSettings:
@@ -43,7 +58,7 @@ class OptimizerSettings:
         self._fresh = {
             updater.name: copy.deepcopy(updater.scheduler.state_dict())
             for updater in updaters
-            if _has_fresh_scheduler_of_its_own(updater)
+            if not isinstance(updater.scheduler, Schedule) and _is_fresh(updater.scheduler)
         }
         self.described: dict[str, Any] = {}  # What the user set here, and not through the options.
         for updater in updaters if given else ():
@@ -54,16 +69,18 @@ class OptimizerSettings:
         title = f"optimizer {updater.name}".strip()
         if isinstance(own, Mapping):
             return {title: _plain(own)}
-        # One that an earlier Trainer has stepped no longer shows what the user had set.
-        if not isinstance(updater.scheduler, Schedule) and updater.name not in self._fresh:
-            return {}
+        scheduler = updater.scheduler
+        kind = "lr_scheduler" if isinstance(scheduler, Schedule) else type(scheduler).__name__
         parts = {f"{title}, group {index}": group for index, group in enumerate(updater.settings)}
-        if isinstance(updater.scheduler, Schedule):  # It has set the first step's rate already.
-            peaks = zip(parts.items(), updater.scheduler.base_lrs, strict=True)
+        if isinstance(scheduler, Schedule):  # It has set the first step's rate already.
+            peaks = zip(parts.items(), scheduler.base_lrs, strict=True)
             parts = {part: {**group, "lr": peak} for (part, group), peak in peaks}
-        elif fresh := self._fresh.get(updater.name):
-            inner = {f"part {index}": each for index, each in enumerate(fresh.get("_schedulers", []))}
-            parts[f"{title}, schedule"] = {"class": type(updater.scheduler).__name__, **fresh, **inner}
+        elif updater.name in self._fresh:
+            for index, each in enumerate([scheduler, *getattr(scheduler, "_schedulers", [])]):
+                parts[f"{title}, schedule" + (f" {index}" if index else "")] = _facts(each)
+        else:  # An earlier Trainer has stepped it, and it no longer shows what the user had set.
+            parts = {}
+        parts[f"{title}, schedule"] = parts.get(f"{title}, schedule", {}) | {"class": kind}
         return {
             f"{part}: {key}": value
             for part, settings in parts.items()

@@ -1,6 +1,7 @@
 """Weights to use: a folder that the plain model, or from_pretrained, opens."""
 
 import filecmp
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from .results import Results
 
 
 def _have_same_weights(one: Path, other: Path) -> bool:
-    names = {str(path.relative_to(folder)) for folder in (one, other) for path in folder.rglob("*.safetensors")}
+    names = {path.name for folder in (one, other) for path in folder.glob("*.safetensors")}
     return bool(names) and len(filecmp.cmpfiles(one, other, names, shallow=False)[0]) == len(names)
 
 
@@ -74,6 +75,8 @@ class Exporter:
             keeps_old = False
             if old.get("step") == record["step"]:  # What they scored still holds.
                 record = old | record | {"figures": old["figures"] | record["figures"]}
+            if (folder / "raw").exists() and not (draft / "raw").exists():
+                shutil.copytree(folder / "raw", draft / "raw")
         with files.explaining_failure(folder):
             self.describe(draft, record)
             for path in draft.rglob("*"):

@@ -165,7 +165,10 @@ class RunFolder:
 
     def note_ending(self, ending: Record) -> None:
         """Once final/ is written. The run's options are those of its last checkpoint."""
-        self.lineage = replace(self.lineage, ending={**ending, **self.lineage.stamp()})
+        figures = {key: value for key, value in self.progress.figures.items() if key.startswith("eval/")}
+        self.lineage = replace(
+            self.lineage, ending={**ending, "figures": files.finite(figures), **self.lineage.stamp()}
+        )
         state = self.ranks.on_rank0(lambda: checkpoint.read_state(self.last_checkpoint or self.path))
         trained_with = {key: state.get(key, _ABSENT) for key in TRAINED_WITH}
         self._update_record(**trained_with, ending=self.lineage.ending, finished=True)

@@ -15,11 +15,12 @@ from ..config import Config
 from ..config.options import Data, Losses, Optimization, Start
 from ..data import sample
 from ..data.datasets import named_sets
-from ..data.digest import Digest, differ
+from ..data.digest import Digest, content_hash, differ
 from ..data.feed import Feed
 from ..data.stream import StreamPlan
 from ..optim.settings import OptimizerSettings
 from ..storage.lineage import Record
+from ..storage.model_format import ModelFormat
 from ..storage.tensors import full_shape
 
 TRAINING_DATA = "the training data"
@@ -48,9 +49,25 @@ def optimizer_kinds(backend: Backend) -> dict[str, str]:
     return {f"optimizer {each.name}".strip(): type(each.optimizer).__name__ for each in backend.updaters}
 
 
-def _dropout_rates(model: torch.nn.Module) -> list[float]:
-    layers: list[Any] = [module for module in model.modules() if type(module).__module__ == torch.nn.Dropout.__module__]
-    return sorted({float(layer.p) for layer in layers if layer.p})
+def _eval_title(start: str) -> str:
+    return f"the validation data {start[:-1]}".strip()
+
+
+def _model_facts(backend: Backend) -> dict[str, Any]:
+    """What sweeps often vary in a model, and its shapes do not show."""
+
+    def layers_like(kind: type) -> list[Any]:
+        return [module for module in backend.model.modules() if type(module).__module__ == kind.__module__]
+
+    names = backend.parameter_names()
+    trained = sorted(names[parameter] for updater in backend.updaters for parameter in updater.parameters)
+    facts = {
+        "what is trained": f"{len(trained)} tensors ({content_hash(trained)[:6]})",
+        "dropout": sorted({float(layer.p) for layer in layers_like(torch.nn.Dropout) if layer.p}),
+    }
+    if type(backend.format) is ModelFormat:  # transformers changes its classes between releases.
+        facts["activation"] = sorted({type(layer).__name__ for layer in layers_like(torch.nn.ReLU)})
+    return facts
 
 
 class Identity:
@@ -62,9 +79,10 @@ class Identity:
         self.backend = backend
         self.feed = feed
         self.val_dataset = val_dataset
+        self._eval_sets = {_eval_title(start): each for start, each in named_sets(val_dataset).items()}
         self.options = json.loads(json.dumps(options, default=str))
         self.settings = OptimizerSettings(backend.updaters, optimizers, backend.config.schedules)
-        self.objects = self.settings.described | {"dropout": _dropout_rates(backend.model)}
+        self.objects = self.settings.described | _model_facts(backend)
         self._data: dict[str, Digest] | None = None
 
     @cached_property
@@ -73,9 +91,7 @@ class Identity:
 
     def measure(self) -> None:
         def digests() -> dict[str, Digest]:
-            sets = named_sets(self.val_dataset).items()
-            evals = {f"the validation data {start[:-1]}".strip(): each for start, each in sets}
-            found = {name: sample.of_eval_set(self.feed, dataset) for name, dataset in evals.items()}
+            found = {name: sample.of_eval_set(self.feed, dataset) for name, dataset in self._eval_sets.items()}
             return {TRAINING_DATA: sample.of_training_set(self.feed), **found}
 
         if self._data is None:
@@ -86,9 +102,10 @@ class Identity:
     def data(self) -> dict[str, Digest]:
         assert self._data is not None
         plan = self.feed.plan
-        if isinstance(plan, StreamPlan) and plan.first_examples and not sample.fingerprint_of(plan.stream):
-            return self._data | {TRAINING_DATA: plan.first_examples}
-        return self._data
+        passed = {name: self.feed.first_in_eval.get(id(each)) for name, each in self._eval_sets.items()}
+        if isinstance(plan, StreamPlan) and not sample.fingerprint_of(plan.stream):
+            passed[TRAINING_DATA] = plan.first_examples
+        return {name: passed.get(name) or digest for name, digest in self._data.items()}
 
     def sizes(self) -> dict[str, Any]:
         """What must not change in a run."""
@@ -106,9 +123,8 @@ class Identity:
         return {"config": self.options, "objects": self.objects, **facts}
 
     def load_state_dict(self, state: Record) -> None:
-        """A stream that resumes is past its first examples."""
-        if self.feed.data.is_stream and self._data is not None:
-            self._data[TRAINING_DATA] = state.get("digests", {}).get(TRAINING_DATA, {})
+        """A stream keeps its digest until its first examples pass again."""
+        self._data = {name: digest or state.get("digests", {}).get(name, {}) for name, digest in self.data.items()}
 
     # Comparing. What an older release did not write down is not compared.
 
@@ -119,13 +135,16 @@ class Identity:
             found.insert(0, "the frozen base weights are not those that its adapter was trained on")
         return found
 
-    def other_data(self, trained: Record, reads_stream: bool = False) -> list[str]:
+    def other_data(self, trained: Record, reads_streams: bool = False) -> list[str]:
         saved, now = dict(trained.get("digests", {})), dict(self.data)
         for start, fingerprint in trained.get("eval_data", {}).items():
             if fingerprint:
-                saved.setdefault(f"the validation data {start[:-1]}".strip(), {"fingerprint": fingerprint})
-        if reads_stream and isinstance(self.feed.plan, StreamPlan) and saved.get(TRAINING_DATA):
-            now[TRAINING_DATA] = now[TRAINING_DATA] or sample.of_stream(self.feed.plan)
+                saved.setdefault(_eval_title(start), {"fingerprint": fingerprint})
+        for name in [name for name in now if reads_streams and saved.get(name) and not now[name]]:
+            if name in self._eval_sets:
+                now[name] = sample.of_eval_stream(self.feed, self._eval_sets[name])
+            elif isinstance(self.feed.plan, StreamPlan):
+                now[name] = sample.of_training_stream(self.feed.plan)
         return [f"{name} has changed" for name in now if differ(saved.get(name, {}), now[name])]
 
     def other_options(self, trained: Record) -> list[str]:

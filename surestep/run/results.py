@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backend.checksum import is_other_base
-from ..backend.swap import matched_weights
+from ..backend.swap import holds_weights_of, matched_weights
 from ..data.datasets import named_sets
 from ..errors import SurestepError
 from ..messages import WrappedLogger
@@ -15,6 +15,7 @@ from ..storage.lineage import Record, id_in
 from ..storage.weights import locate
 from .folder import RunFolder
 from .identity import Identity
+from .resume import Start
 
 log = WrappedLogger(__name__)
 
@@ -42,9 +43,14 @@ class Results:
         self.loaded: dict[str, Any] | None = None  # What an export of the loaded weights says about them.
         self._has_warned = False
 
-    def note_resumed(self, source: Path | None) -> None:
-        if self.loaded is not None and source:
-            log.warning(f"train() goes on from {source}, not from the loaded weights. For those, use init_from.")
+    def note_resumed(self, start: Start) -> None:
+        if self.loaded is not None and start.source:
+            log.warning(f"train() goes on from {start.source}, not from the loaded weights. For those, use init_from.")
+        self.identity.backend.model.zero_grad()  # From a step that failed, or from the user's own trial.
+        # A run that was declared finished may have had its last eval after its last save.
+        for key, value in (start.ending or {}).get("figures", {}).items():
+            if value is not None and value != self.folder.progress.figures.get(key):
+                self.folder.progress.figures[key], self.folder.progress.logged_at[key] = value, start.step
         self.is_trained, self.loaded = True, None
 
     @property
@@ -125,12 +131,17 @@ class Results:
         """The weights that test() scores. None stands for the model's own."""
         if self.is_trained and self.loaded is None:
             return self.folder.best()
-        if self.loaded is not None or not self._is_meant():
+        if self.loaded is not None or not self._is_meant() or self._given_export():
             return None
         path, _ = self._checked(lambda: self._first_of(self._holdings(fetch=True)))
         if path:
             log.info(f"This Trainer has trained nothing, so test() scores {path}.")
         return path
+
+    def _given_export(self) -> Path | None:
+        """The run's export whose weights the user has put into the model themselves, if any."""
+        exports = self.ranks.on_rank0(lambda: list(filter(None, map(self._holdings().export, ("best", "final")))))
+        return next((each for each in exports if holds_weights_of(self.identity.backend, each)), None)
 
     def _first_of(self, held: Holdings) -> Path | None:
         return next(filter(None, (_find(held, name) for name in NAMES)), None) if held.holds_run else None
@@ -138,7 +149,7 @@ class Results:
     def warn_if_as_given(self, call: str) -> None:
         if self.is_as_given and not self._has_warned and self._is_meant():
             self._has_warned = True
-            if self.ranks.on_rank0(lambda: self._holdings().holds_run):
+            if self.ranks.on_rank0(lambda: self._holdings().holds_run) and not self._given_export():
                 log.warning(
                     f"{call}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
                     'For the run\'s, call trainer.load("best"), "final" or "last" first.'
@@ -166,6 +177,8 @@ class Results:
                     'Call trainer.load("best"), "final" or "last" first, or export to another folder.'
                 )
 
+        if self.is_as_given and _home_of(folder) and (source := self._given_export()):
+            self.loaded = self._checked(lambda: source)[1]
         if (home := _home_of(folder)) and not (self._is_launched_in(home) and self.loaded is None):
             self.ranks.on_rank0(lambda: check(home))
         self.warn_if_as_given("export")

@@ -121,6 +121,12 @@ class Past:
                 f"{_listing(f'Cannot resume from {place}:', misfits)}\nPut the old values back. To start a new run, "
                 f"{START_AGAIN}; init_from starts one from a checkpoint's weights."
             )
+        earlier, step = self.record.get("ending"), self.state["step"]
+        if not ending and earlier and earlier["total_steps"] == identity.feed.total_steps < step:
+            return (
+                f"The run had finished with this length, and has since been trained on to step {step}. Give the greater "
+                f"length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
+            )
         if not ending or is_named or self.is_raised(ending):
             return None
         limits = {"its length in steps": identity.feed.total_steps, "patience": identity.options["patience"]}

@@ -3,6 +3,7 @@
 import os
 import random
 import tarfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,6 +27,21 @@ class OwnState(Tokens):
         return super().__getitem__(index) | {
             "noise": drawn + self.reads + self.cache.setdefault(index, random.random())
         }
+
+
+AT_MODULE_LEVEL = np.random.default_rng()
+
+
+class DrawsElsewhere(Tokens):
+    def __init__(self):
+        super().__init__()
+        AT_MODULE_LEVEL.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        enclosed = random.Random(0)
+        self.draws = [lambda: enclosed.random(), partial(torch.rand, (), generator=torch.Generator().manual_seed(0))]
+
+    def __getitem__(self, index):
+        drawn = AT_MODULE_LEVEL.random() + sum(float(draw()) for draw in self.draws)
+        return super().__getitem__(index) | {"noise": drawn}
 
 
 class OpensLazily(Tokens):
@@ -82,12 +98,23 @@ class CountsItsEpochs:
 
 
 @pytest.mark.parametrize(
-    "kind", ["own state", "opens lazily", "knows its place", "archived", "sampler", "opaque sampler", "one-shot stream"]
+    "kind",
+    [
+        "own state",
+        "draws elsewhere",
+        "opens lazily",
+        "knows its place",
+        "archived",
+        "sampler",
+        "opaque sampler",
+        "one-shot stream",
+    ],
 )
 def test_the_run_trains_as_if_no_digest_had_been_taken(tmp_path, monkeypatch, kind):
     def train(name):
         data = {
             "own state": OwnState,
+            "draws elsewhere": DrawsElsewhere,
             "opens lazily": OpensLazily,
             "knows its place": lambda: KnowsItsPlace(tmp_path / "file"),
             "archived": lambda: Archived(tmp_path / "file"),

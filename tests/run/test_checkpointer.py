@@ -86,6 +86,29 @@ def test_the_rate_is_the_same_at_every_step(tmp_path, layout):
     assert [lr for _, lr in column(tmp_path, "train/lr")] == pytest.approx(expected, abs=1e-15)
 
 
+class FailsOnce(toys.Tagger):
+    calls = 0
+
+    def forward(self, **batch):
+        self.calls += self.training
+        if self.calls == self.fails_at:
+            raise toys.Crash
+        return super().forward(**batch)
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_a_step_that_failed_half_way_leaves_no_gradient_behind(tmp_path, unbroken, step):
+    """Before the first checkpoint, and after it."""
+    model = FailsOnce(0.2)
+    model.fails_at = 4 * step - 1
+    made = toys.trainer(tmp_path, model=model)
+    with pytest.raises(toys.Crash):
+        made.train()
+    made.train()
+    assert difference(weights(unbroken()), weights(tmp_path)) == 0
+    assert [step for step, _ in column(tmp_path)] == list(range(1, 13))
+
+
 class Tally(Callback):
     def __init__(self, name):
         self.name, self.total = name, 0.0

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, StepLR
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 import toys
@@ -42,7 +43,31 @@ def own_sgd(lr):
     return {"model": model, "optimizers": torch.optim.SGD(model.parameters(), lr)}
 
 
+def scheduled(make):
+    options = own_sgd(0.1)
+    scheduler = make(options["optimizers"])
+    return options | ({"optimizers": (options["optimizers"], scheduler)} if scheduler else {})
+
+
+def with_layer(layer):
+    model = Tagger()
+    model.drop = layer
+    return {"model": model}
+
+
+def probe(frozen):
+    model = Tagger()
+    model.embed.requires_grad_(not frozen)
+    return {"model": model}
+
+
 OTHER_WAYS = {
+    "what is trained was 7 tensors": probe,
+    "activation was .*ReLU.*Tanh": lambda other: with_layer(torch.nn.Tanh() if other else torch.nn.ReLU()),
+    "class was lr_scheduler and is now StepLR": lambda other: scheduled(lambda sgd: other and StepLR(sgd, 3)),
+    "factor at step 1 was": lambda other: scheduled(lambda sgd: LambdaLR(sgd, lambda step: (0.9 - other / 2) ** step)),
+    "step_size was 2 and is now 3": lambda other: scheduled(lambda sgd: ChainedScheduler([StepLR(sgd, 2 + other)])),
+    "the validation data has (c)hanged": lambda other: {"val": Stream(fold(other, 12))},
     "lr was 0.01 and is now 0.02": lambda other: {"lr": 0.02 if other else 0.01},
     "batch_size was 2 and is now 4": lambda other: {"batch_size": 4 if other else 2, "global_batch_size": None},
     "its length in steps was 12 and is now 8": lambda other: {"max_steps": 8 if other else 12},
@@ -118,6 +143,24 @@ def test_a_run_that_was_declared_finished_stays_so(tmp_path, layout, hook):
     for max_steps, step in ((12, 5), (13, 13)):
         layout.train(tmp_path, max_steps=max_steps)
         assert (toys.status(tmp_path)["status"], toys.status(tmp_path)["step"]) == ("finished", step)
+
+
+def test_the_weights_that_it_was_declared_finished_with_are_evaluated(tmp_path):
+    toys.train(tmp_path / "scored", eval_step=5, stop=5)
+    ((_, loss),) = toys.column(tmp_path / "scored", "eval/loss")
+    for callbacks in ([toys.FinishAt(5)], []):
+        assert (
+            toys.trainer(tmp_path / "run", eval_step=3, save_step=5, callbacks=callbacks).train()["eval/loss"] == loss
+        )
+    assert [step for step, _ in toys.column(tmp_path / "run", "eval/loss")] == [3, 5]
+    assert toys.record(tmp_path / "run", "final")["figures"]["eval/loss"] == loss
+
+
+def test_the_first_command_is_refused_once_the_run_has_been_trained_past_it(tmp_path):
+    toys.train(tmp_path)
+    toys.train(tmp_path, max_steps=20, stop=14)
+    with pytest.raises(SurestepError, match="since been trained on to step 14"):
+        toys.train(tmp_path)
 
 
 def test_it_stays_so_after_a_kill_between_its_checkpoint_and_its_export(tmp_path, monkeypatch):

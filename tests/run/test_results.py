@@ -78,6 +78,18 @@ def test_an_export_of_loaded_weights_says_what_they_are_and_keeps_the_old_result
     assert difference(final, weights(tmp_path, "set_aside_final")) == 0
 
 
+def test_the_runs_weights_are_known_when_the_user_has_loaded_them(tmp_path, said):
+    toys.train(tmp_path, **OPTIONS)
+    model, raw = Tagger(), weights(tmp_path, "final/raw")
+    model.load_state_dict(weights(tmp_path))
+    made = toys.trainer(tmp_path, model=model, **OPTIONS)
+    made.evaluate()
+    assert made.test(Tokens(9))["loss"] == loss_of(weights(tmp_path), Tokens(9))
+    made.export()
+    assert difference(raw, weights(tmp_path, "final/raw")) == 0 and not list(tmp_path.glob("set_aside*"))
+    assert not any("uses the weights that the model was given" in message for message in said)
+
+
 def test_other_runs_weights_replace_no_result(tmp_path, unbroken):
     theirs = shutil.copytree(unbroken(), tmp_path / "theirs")
     made = toys.trainer(tmp_path / "mine", lr=0.5)
