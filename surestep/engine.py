@@ -43,12 +43,13 @@ from .run.export import Exporter
 from .run.folder import RunFolder
 from .run.identity import Identity
 from .run.launch import Launch, given_options
+from .run.naming import Naming
 from .run.results import Results
 from .run.resume import Start
 from .run.starter import Starter
 from .run.warm_start import warm_start
 from .signals import stopping_on_signals
-from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests, crosses
+from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests
 from .storage.tensors import count_parameters
 
 log = WrappedLogger(__name__)
@@ -105,7 +106,6 @@ class Trainer:
         self.output: Any = None
         self.finished = False
         self._has_eval = val_dataset is not None or sample_fn is not None
-        self._step_in_hand: tuple[Step, float] | None = None  # With the epoch before it.
         self._eval_figures: Mapping[str, float] = {}
         metrics = check_metrics(metrics)
         callbacks = [*needed_at_setup(self.config), *callbacks]
@@ -161,6 +161,7 @@ class Trainer:
         self._ender = Ender(self.run, self._requests, feed.total_steps)
         parts = checkpoint_parts(self._ender, identity, self.stepper.meter, self.callbacks, resolved.options.recipe())
         self.saver = Checkpointer(self.run, backend, parts, self._requests)
+        self._naming = Naming(config, self.saver, type(self).maybe_save is not Trainer.maybe_save)
         self._starter.fetch_early()
 
     # The loop
@@ -236,21 +237,7 @@ class Trainer:
         """Called last in every step. An override calls `save()` when it wants."""
         config = self.config
         if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
-            by_epoch = config.save_strategy == "epoch" and self.stepper.step.ends_epoch
-            if by_epoch and type(self).maybe_save is not Trainer.maybe_save:  # Then save() has promised step_N.
-                by_epoch = not any(self._ranks.gather(SAVE in self._requests.mine))
-            self._save_once(by_epoch)
-
-    def _next_checkpoint(self) -> Path:
-        """Where a save that is asked for now will be."""
-        config, (step, epoch_before) = self.config, self._step_in_hand or (None, 0.0)
-        number = step.number if step else self._progress.step
-        if self.last_checkpoint and number == self.saver.last_step:
-            return self.last_checkpoint
-        by_epoch = config.save_strategy == "epoch" and type(self).maybe_save is Trainer.maybe_save
-        if step and by_epoch and step.ends_epoch and crosses(epoch_before, step.epoch, config.save_epoch):
-            return self.work_dir / f"epoch_{round(step.epoch)}"
-        return self.work_dir / f"step_{number}"
+            self._save_once(self._naming.scheduled())
 
     def _steps(self) -> Generator[Step, None, None]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
@@ -266,20 +253,20 @@ class Trainer:
                 if requests.agreed & SAVE:
                     self._save_once()
                 self.run.note_training()
-                self._step_in_hand = step, self._progress.epoch
+                self._naming.in_hand = step, self._progress.epoch
                 lap("other")
                 try:
                     yield step
                 finally:
-                    self._step_in_hand = None
+                    self._naming.in_hand = None
                 lap("other")
 
-    def _save_once(self, by_epoch: bool = False) -> None:
+    def _save_once(self, name: str | None = None) -> None:
         """Save the current step, unless that is done."""
         self._requests.mine.discard(SAVE)
         if self.saver.last_step != self._progress.step:
             with self.stepper.throughput.paused():
-                self._save_as(f"epoch_{round(self._progress.epoch)}" if by_epoch else f"step_{self._progress.step}")
+                self._save_as(name or f"step_{self._progress.step}")
                 if self.callbacks.listening("on_save"):
                     self.saver.wait()  # The hook finds a whole checkpoint.
                     self.callbacks.fire("on_save")
@@ -415,7 +402,7 @@ class Trainer:
         """Save a checkpoint. Inside the loop, that happens once the current step is complete."""
         if self.run.is_launched:
             self._requests.mine.add(SAVE)
-            return self._next_checkpoint()
+            return self._naming.promised()
         with self.run.held():
             if standing := self._results.instead_of_saving():
                 return standing

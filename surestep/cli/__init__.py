@@ -18,13 +18,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             from .build import build_trainer
             from .check_resume import check_resume
             from .dry_run import dry_run
-            from .eval_only import eval_only
+            from .eval_only import eval_only, options_for_eval
 
         command = request.command
         if command.check_resume:
             raise SystemExit(0 if check_resume(words, Path(request.config.work_dir)) else 1)
-        if command.dry_run or command.eval_only:
+        if command.dry_run:
             request.config = request.config.changed({"mirror": None})
+        elif command.eval_only:
+            request.config = options_for_eval(request.config, command.eval_only)
         trainer = build_trainer(request)
         if command.dry_run:
             dry_run(trainer)

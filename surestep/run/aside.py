@@ -53,7 +53,8 @@ def finish_moving(work_dir: Path) -> None:
     was_launched = (work_dir / RUN).exists() or (moving / RUN).exists()
     earlier = [each for each in work_dir.glob("set_aside_*") if not each.name.startswith("set_aside_run")]
     others = [work_dir / name for name in (*_OURS, RUN) if was_launched]
-    parts = [each for each in (*checkpoint.listed(work_dir), *earlier, *others) if os.path.lexists(each)]
+    checkpoints = [*checkpoint.listed(work_dir), *checkpoint.broken_links(work_dir)]
+    parts = [each for each in (*checkpoints, *earlier, *others) if os.path.lexists(each)]
     for path in parts:
         target = os.readlink(path) if path.is_symlink() else "/"
         if os.path.isabs(target) or ((work_dir / target).name == target and work_dir / target in parts):

@@ -71,6 +71,12 @@ class RunFolder:
 
         return self.ranks.on_rank0(read)
 
+    def fetched(self) -> Holdings:
+        """For rank 0: the folder, once it has what a mirror has more of."""
+        for mirror in () if self.record else self.mirrors:
+            mirror.fetch_if_ahead(self.locked)
+        return Holdings(self.path)
+
     def export_record(self, name: str) -> dict[str, Any]:
         """What an export says about itself. Empty if there is none."""
         return self.ranks.on_rank0(lambda: export_record(self.path / name))
@@ -140,9 +146,18 @@ class RunFolder:
             files.write_json(self.path / RUN, record)
             return record
 
+        def write_or_explain() -> dict[str, Any]:
+            try:
+                return write()
+            except OSError as error:
+                raise SurestepError(
+                    f"Cannot write to {self.path}: {error}. Free some space or correct the permissions."
+                ) from None
+
         with ExitStack() as stack:
             try:
-                self.record, self.lineage, self._untrained = self.ranks.on_rank0(write), start.lineage, trains_with
+                self.record = self.ranks.on_rank0(write_or_explain)
+                self.lineage, self._untrained = start.lineage, trains_with
                 stack.enter_context(log_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
                 self.is_launched = True
                 yield

@@ -63,10 +63,10 @@ def _model_facts(backend: Backend) -> dict[str, Any]:
     trained = sorted(names[parameter] for updater in backend.updaters for parameter in updater.parameters)
     facts = {
         "what is trained": f"{len(trained)} tensors ({content_hash(trained)[:6]})",
-        "dropout": sorted({float(layer.p) for layer in layers_like(torch.nn.Dropout) if layer.p}),
+        "the model's dropout": sorted({float(layer.p) for layer in layers_like(torch.nn.Dropout) if layer.p}),
     }
     if type(backend.format) is ModelFormat:  # transformers changes its classes between releases.
-        facts["activation"] = sorted({type(layer).__name__ for layer in layers_like(torch.nn.ReLU)})
+        facts["the model's activation"] = sorted({type(layer).__name__ for layer in layers_like(torch.nn.ReLU)})
     return facts
 
 
@@ -161,6 +161,8 @@ class Identity:
             deciding |= WHEN_TO_EVALUATE
         if "digests" in trained or trained.get("identity", {}).get("data fingerprint"):
             deciding -= {"train_data", "val_data"}  # A file may have moved. Its content is compared.
+        if trained.get("base_weights") and self.base:
+            deciding -= {"model"}
 
         def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
             found = {key: options[key] for key in options if key in deciding and not key.startswith(_AFTER_TRAINING)}

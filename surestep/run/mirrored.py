@@ -14,17 +14,13 @@ from ..storage import checkpoint, files
 from ..storage.files import METRICS
 from ..storage.holdings import RUN, Holdings, export_record, is_inside, named_checkpoint
 from ..storage.lineage import Lineage, Record
-from ..storage.remote import Remote
+from ..storage.remote import CHECKSUMS, Remote, checksums_of, has_same_weights, without_checksums
 
 log = WrappedLogger(__name__)
 
 EXPORTS = ("best", "final")
 Result = TypeVar("Result")
 Check = Callable[[Record, Record, str], None]  # Given a run.json, a checkpoint's state and its place, it may refuse.
-
-
-def _is_same_export(one: Record, other: Record) -> bool:
-    return all(one.get(key) == other.get(key) for key in ("run", "step"))
 
 
 class MirroredRun:
@@ -37,7 +33,7 @@ class MirroredRun:
         self.record: Record = {}
         self.states: dict[str, dict[str, Any]] = {}
         self._damaged: dict[str, str] = {}  # Faults, by the checksum of the checkpoint's state.
-        self._is_known = False
+        self._is_known = self._has_result = False
 
     def _retried(self, what: str, work: Callable[[], Result]) -> Result:
         for attempt in range(1, self.attempts + 1):
@@ -58,13 +54,13 @@ class MirroredRun:
     def _look(self) -> None:
         self.states, self.record = self.remote.checkpoints(), self.remote.json(RUN)
         checkpoint.check_format(dict(self.record), self.url)
-        self._is_known = True
+        self._is_known, self._has_result = True, bool(self.record and self.remote.marker_of("final"))
 
     @property
     def lineage(self) -> Lineage | None:
         """None if the mirror holds no run."""
         whole = sorted(filter(None, self.states.values()), key=lambda state: -state["step"])
-        return (Lineage.of_run(self.record) or Lineage.of_item(whole[0])) if whole else None
+        return (Lineage.of_run(self.record) or Lineage.of_item(whole[0])) if whole or self._has_result else None
 
     def _is_replaced(self, held: Holdings) -> bool:
         """Whether `overwrite` has set that run aside here, and not yet there."""
@@ -77,20 +73,27 @@ class MirroredRun:
             "Give each run a mirror of its own. To carry on with that one, give an empty work_dir."
         )
 
-    def check(self, held: Holdings, resume: bool | str, overwrites: bool) -> Lineage | None:
+    def check(self, held: Holdings, resume: bool | str, overwrites: bool, trains: bool = True) -> Lineage | None:
         """Reads the mirror, and refuses another run's. Returns the lineage of the run there."""
         if self.remote.root == str(self.work_dir.resolve()):
             raise SurestepError(f"mirror is {self.url}, which is work_dir itself. Give a place on another disk.")
         self._retried("read", self._look)
         theirs = self.lineage
-        if not any(self.states.values()) or self._is_replaced(held):
+        if not (any(self.states.values()) or self._has_result) or self._is_replaced(held):
             return theirs
         if held.holds_run:
             if theirs and not (held.lineage and held.lineage.is_same_run(theirs)):
                 raise self._another_runs()
         elif overwrites:
             if self.record.get("config", {}).get("work_dir") != self.config.work_dir:
-                raise self._another_runs()
+                raise SurestepError(
+                    f"overwrite would set aside the run in {self.url}, which was not trained in {self.work_dir}. "
+                    "Give the new run a mirror of its own."
+                )
+        elif trains and not any(self.states.values()):
+            raise SurestepError(
+                f"{self.url} holds a finished run, but no checkpoint to carry on from. Give another mirror."
+            )
         elif isinstance(resume, str) and not is_inside(self.work_dir, named_checkpoint(self.work_dir, resume)):
             raise SurestepError(
                 f"resume is {resume}, but {self.url} has checkpoints of its own. "
@@ -126,10 +129,13 @@ class MirroredRun:
 
     def fetch_if_ahead(self, locked: Callable[[], AbstractContextManager[None]]) -> None:
         """For a Trainer that only wants the run's weights."""
-        self.check(held := Holdings(self.work_dir), True, False)
+        self.check(held := Holdings(self.work_dir), True, False, trains=False)
         if self.is_ahead_of(held):
             with locked():
                 self.fetch(True, lambda record, state, place: None, checkpoint.Faults())
+        elif self._has_result and not held.holds_run and not self._is_replaced(held):
+            with locked():
+                self._retried("download from", self._get_the_rest)
 
     def fetch(self, resume: bool | str, check: Check, faults: checkpoint.Faults) -> None:
         """Bring what is newer or more whole than this machine's. Nothing is changed before `check` has passed."""
@@ -187,18 +193,30 @@ class MirroredRun:
         log.info(f"Fetched {folder.name} from {self.url}.")
 
     def _get_the_rest(self) -> None:
-        run = self.lineage or Lineage()
         for name in EXPORTS:
-            folder, theirs = self.work_dir / name, self.remote.marker_of(name)
-            mine = export_record(folder)
-            is_newer_here = mine and run.owns(mine) and mine.get("step", 0) > theirs.get("step", 0)
-            if theirs and run.owns(theirs) and theirs != mine and not is_newer_here:
-                draft = self.remote.get(name, self.work_dir)
-                if folder.exists() and not _is_same_export(mine, theirs) and (not mine or run.must_keep(mine, theirs)):
-                    checkpoint.set_aside(folder)
-                files.publish(draft, folder)
+            self._get_export(self.lineage or Lineage(), self.work_dir / name)
         for name in (METRICS, RUN):
             self.remote.get_file(self.work_dir / name)
+
+    def _get_export(self, run: Lineage, folder: Path) -> None:
+        mine, there = export_record(folder), self.remote.marker_of(folder.name)
+        theirs = without_checksums(there)
+        is_newer_here = mine and run.owns(mine) and mine.get("step", 0) > theirs.get("step", 0)
+        if not theirs or not run.owns(theirs) or theirs == mine or is_newer_here:
+            return
+        if mine and run.owns(mine) and has_same_weights(there, {**mine, CHECKSUMS: checksums_of(folder)}):
+            self.remote.get_file(folder / "README.md", folder.name)  # Only what they scored is new.
+            files.write_json(folder / checkpoint.RECORD, theirs)
+            return
+        draft = self.remote.get(folder.name, self.work_dir)
+        if not has_same_weights(there, {**theirs, CHECKSUMS: checksums_of(draft)}):
+            log.warning(f"{self.url}/{folder.name} does not match its checksums, and is not fetched.")
+            files.delete(draft)
+            return
+        files.write_json(draft / checkpoint.RECORD, theirs)
+        if folder.exists() and (not mine or run.must_keep(mine, theirs)):
+            checkpoint.set_aside(folder)
+        files.publish(draft, folder)
 
     # Up
 
@@ -236,7 +254,7 @@ class MirroredRun:
         theirs = self.lineage
         if (old := theirs or there) and old.id == run.replaces:
             self.remote.set_all_aside([*EXPORTS, *self.states, METRICS, RUN], f"set_aside_run_{old.id}")
-            self.states = {}
+            self.states, self._has_result = {}, False
         elif theirs and (not run.is_same_run(theirs) or len(theirs.rewinds) > len(run.rewinds)):
             raise self._another_runs()
         for name, item in (self.states | {name: self.remote.marker_of(name) for name in EXPORTS}).items():
@@ -247,7 +265,7 @@ class MirroredRun:
     def _put_export(self, run: Lineage, folder: Path) -> None:
         if mine := export_record(folder):
             theirs = self.remote.marker_of(folder.name)
-            self.remote.put(folder, keeps_old=not _is_same_export(mine, theirs) and run.must_keep(theirs, mine))
+            self.remote.put(folder, is_result=run.must_keep(theirs, mine))
 
     def _put_checkpoint(self, folder: Path) -> None:
         self.remote.put(folder)

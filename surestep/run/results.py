@@ -68,11 +68,6 @@ class Results:
         takes_their_names = sets is not val_dataset and named_sets(sets).keys() & named_sets(val_dataset).keys()
         return "other" if takes_their_names or (self.is_trained and self.loaded is not None) else "eval"
 
-    def _holdings(self, fetch: bool = False) -> Holdings:
-        for mirror in self.folder.mirrors if fetch and not self.folder.record else ():
-            mirror.fetch_if_ahead(self.folder.locked)
-        return Holdings(self.folder.path)
-
     def _is_meant(self) -> bool:
         """Whether the run in the folder is this Trainer's, before it has trained."""
         config = self.identity.backend.config
@@ -113,7 +108,7 @@ class Results:
                 if not (path := Path(which).expanduser()).exists():
                     raise SurestepError(f'There is no {path} to load. Give "best", "final", "last" or a path.')
                 return locate(path)
-            held = self._holdings(fetch=True)
+            held = self.folder.fetched()
             if found := _find(held, str(which)):
                 return found
             others = [name for name in NAMES if (held.checkpoints if name == "last" else held.export(name))]
@@ -133,14 +128,16 @@ class Results:
             return self.folder.best()
         if self.loaded is not None or not self._is_meant() or self._given_export():
             return None
-        path, _ = self._checked(lambda: self._first_of(self._holdings(fetch=True)))
+        path, _ = self._checked(lambda: self._first_of(self.folder.fetched()))
         if path:
             log.info(f"This Trainer has trained nothing, so test() scores {path}.")
         return path
 
     def _given_export(self) -> Path | None:
         """The run's export whose weights the user has put into the model themselves, if any."""
-        exports = self.ranks.on_rank0(lambda: list(filter(None, map(self._holdings().export, ("best", "final")))))
+        exports = self.ranks.on_rank0(
+            lambda: list(filter(None, map(Holdings(self.folder.path).export, ("best", "final"))))
+        )
         return next((each for each in exports if holds_weights_of(self.identity.backend, each)), None)
 
     def _first_of(self, held: Holdings) -> Path | None:
@@ -149,7 +146,7 @@ class Results:
     def warn_if_as_given(self, call: str) -> None:
         if self.is_as_given and not self._has_warned and self._is_meant():
             self._has_warned = True
-            if self.ranks.on_rank0(lambda: self._holdings().holds_run) and not self._given_export():
+            if self.ranks.on_rank0(lambda: Holdings(self.folder.path).holds_run) and not self._given_export():
                 log.warning(
                     f"{call}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
                     'For the run\'s, call trainer.load("best"), "final" or "last" first.'
@@ -169,18 +166,21 @@ class Results:
         return record
 
     def check_export(self, folder: Path) -> None:
-        def check(home: Path) -> None:
+        def check(home: Path) -> int | None:
             record, held = self.record(), Holdings(home)
             if held.holds_run and not (held.lineage and id_in(record) and held.lineage.owns(record)):
                 raise SurestepError(
                     f"{folder} is for the result of the run in {home}, and the model's weights are not that run's. "
                     'Call trainer.load("best"), "final" or "last" first, or export to another folder.'
                 )
+            return held.newest_state().get("step")
 
         if self.is_as_given and _home_of(folder) and (source := self._given_export()):
             self.loaded = self._checked(lambda: source)[1]
         if (home := _home_of(folder)) and not (self._is_launched_in(home) and self.loaded is None):
-            self.ranks.on_rank0(lambda: check(home))
+            step = self.ranks.on_rank0(lambda: check(home))
+            if self.loaded is not None:
+                self.loaded["run_at_step"] = step
         self.warn_if_as_given("export")
 
     def _is_launched_in(self, home: Path) -> bool:

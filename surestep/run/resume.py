@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import SurestepError
+from ..messages import WrappedLogger
 from ..storage import checkpoint, files
 from ..storage.holdings import STATUS, Holdings, export_record, is_inside, named_checkpoint
 from ..storage.lineage import Lineage, Record, id_in
 from .identity import Identity, differences
+
+log = WrappedLogger(__name__)
 
 START_AGAIN = "give another work_dir, or set overwrite to true, which sets this run aside"
 TRAINED_WITH = ("config", "objects", "total_steps", "digests", "base_weights")
@@ -67,6 +70,11 @@ def find_checkpoint(held: Holdings, resume: bool | str, faults: checkpoint.Fault
         raise SurestepError(
             f"resume is false, but {work_dir} already holds a run. Set resume to true to carry on; or {START_AGAIN}."
         )
+    if broken := held.broken_links():
+        fault = f"{broken[-1]} is a link to {broken[-1].readlink()}, which is not there"
+        if not held.checkpoints:
+            raise SurestepError(f"{fault}. Bring that disk back to carry on; or {START_AGAIN}.")
+        log.warning(f"{fault}. The run goes on from the newest of its other checkpoints.")
     if held.has_result and not held.checkpoints:
         raise SurestepError(
             f"{work_dir} holds a finished run, but no checkpoint to carry on from. Give another work_dir, with "
@@ -124,8 +132,8 @@ class Past:
         earlier, step = self.record.get("ending"), self.state["step"]
         if not ending and earlier and earlier["total_steps"] == identity.feed.total_steps < step:
             return (
-                f"The run had finished with this length, and has since been trained on to step {step}. Give the greater "
-                f"length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
+                f"The run had finished with this length, and has since been trained on to step {step}. Give the "
+                f"greater length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
             )
         if not ending or is_named or self.is_raised(ending):
             return None
@@ -162,6 +170,7 @@ def decide(held: Holdings, resume: bool | str, identity: Identity, faults: check
     step, total = state["step"], identity.feed.total_steps
     ending = past.ending if past.ending and past.ending["step"] == step else None
     final = export_record(held.path / "final") if lineage else {}
+    is_exported = step in (final.get("step"), final.get("run_at_step"))  # The second, where load() chose its weights.
     if lineage and ending and not lineage.ending:
         lineage = replace(lineage, ending={**ending, **lineage.stamp()})
     # A best/ that is ahead of the checkpoint stays only if these steps will be trained just as they were.
@@ -175,9 +184,7 @@ def decide(held: Holdings, resume: bool | str, identity: Identity, faults: check
         step,
         is_saved=any(source.samefile(each) for each in held.checkpoints),
         ending=ending,
-        has_result=bool(
-            ending and final and (record.get("finished") or ("id" not in record and final.get("step") == step))
-        ),
+        has_result=bool(ending and is_exported and (record.get("finished") or "id" not in record)),
         stays_finished=bool(ending and (step >= total or not (is_named or past.is_raised(ending)))),
         changes=(*identity.other_recipe(past.trained), *identity.other_data(past.trained)),
     )

@@ -46,7 +46,9 @@ class Starter:
     def _fetch(self, resume: bool | str, faults: checkpoint.Faults) -> None:
         def check(record: Record, state: Record, place: str) -> None:
             if refusal := Past(self.identity, record, state, {}).refusal(place, isinstance(resume, str)):
-                raise SurestepError(refusal)
+                is_here = Holdings(self.folder.path).holds_run
+                hint = "" if is_here else "\nThat run is in the mirror, so a new one needs a mirror of its own."
+                raise SurestepError(refusal + hint)
 
         for mirror in self.folder.mirrors:
             mirror.fetch(resume, check, faults)

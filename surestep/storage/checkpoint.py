@@ -40,14 +40,20 @@ def _own_checksum(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
+def listing(folder: Path, pattern: str = "*") -> dict[str, dict[str, Any]]:
+    """The size and checksum of each file."""
+    return {
+        path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "sha256": _checksum(path)}
+        for path in sorted(folder.rglob(pattern))
+        if path.is_file()
+    }
+
+
 def seal(draft: Path, state: dict[str, Any]) -> None:
     """Sync every file, then write state.json with the size and checksum of each, and of itself."""
-    listed = {}
-    for path in sorted(draft.rglob("*")):
+    for path in draft.rglob("*"):
         files.sync(path)
-        if path.is_file():
-            listed[path.relative_to(draft).as_posix()] = {"size": path.stat().st_size, "sha256": _checksum(path)}
-    state = json.loads(json.dumps({"format": FORMAT, **state, "files": listed}, default=str))
+    state = json.loads(json.dumps({"format": FORMAT, **state, "files": listing(draft)}, default=str))
     files.write_json(draft / STATE, {**state, "sha256": _own_checksum(state)})
     files.sync(draft)
 
@@ -94,6 +100,11 @@ def is_one(path: Path) -> bool:
 def listed(work_dir: Path) -> list[Path]:
     """The run's checkpoints, oldest first."""
     return sorted(filter(is_one, work_dir.glob("*_*")), key=step_of)
+
+
+def broken_links(work_dir: Path) -> list[Path]:
+    """Checkpoints that were moved to a disk which is not mounted now."""
+    return sorted(path for path in work_dir.glob("*_*") if NAME.fullmatch(path.name) and not path.exists())
 
 
 def newest_whole(folders: list[Path], check: Callable[[Path], str | None] = fault) -> Path | None:

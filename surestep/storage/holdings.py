@@ -59,6 +59,9 @@ class Holdings:
         run = self.lineage
         return [each for each, state in self.states.items() if not (run and run.wrote(state)) or run.owns(state)]
 
+    def broken_links(self) -> list[Path]:
+        return [] if self.is_empty else checkpoint.broken_links(self.path)
+
     def newest_state(self) -> dict[str, Any]:
         return next(filter(None, map(self.states.get, reversed(self.checkpoints))), {})
 

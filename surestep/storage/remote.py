@@ -15,6 +15,20 @@ from . import checkpoint, files
 from .checkpoint import RECORD, SHARDS, STATE
 
 NEXT = ".next"
+CHECKSUMS = "checksums"  # Of its weights. An export's record has them only in a mirror.
+
+
+def checksums_of(export: Path) -> dict[str, Any]:
+    return checkpoint.listing(export, "*.safetensors")
+
+
+def without_checksums(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key != CHECKSUMS}
+
+
+def has_same_weights(there: dict[str, Any], mine: dict[str, Any]) -> bool:
+    """The first release uploaded no checksums."""
+    return there[CHECKSUMS] == mine[CHECKSUMS] if CHECKSUMS in there else there.get("step") == mine.get("step")
 
 
 def _marker(name: str) -> str:
@@ -47,6 +61,8 @@ class Remote:
             return [PurePosixPath(path).name for path in self.fs.ls(self.root, detail=False)]
         if bucket := self.root.partition("/")[0]:  # Where there are none, the path starts with a slash.
             self._check_bucket(bucket)
+        elif file := next(filter(self.fs.isfile, map(str, PurePosixPath(self.root).parents)), None):
+            raise SurestepError(f'mirror is "{self.url}", but {file} is a file. Give a folder.')
         return []
 
     def _check_bucket(self, bucket: str) -> None:
@@ -91,9 +107,9 @@ class Remote:
                 self.fs.get_file(path, str(draft / inside))
         return draft
 
-    def get_file(self, path: Path) -> None:
-        if self.fs.exists(self._at(path.name)):
-            self.fs.get_file(self._at(path.name), str(draft := files.draft_of(path)))
+    def get_file(self, path: Path, *inside: str) -> None:
+        if self.fs.exists(self._at(*inside, path.name)):
+            self.fs.get_file(self._at(*inside, path.name), str(draft := files.draft_of(path)))
             draft.replace(path)
 
     # Writing
@@ -103,20 +119,24 @@ class Remote:
             self.fs.makedirs(self.root, exist_ok=True)
             self.fs.pipe_file(self._at(path.name), path.read_bytes())
 
-    def put(self, folder: Path, keeps_old: bool = False) -> None:
-        name, marker = folder.name, _marker(folder.name)
-        there = self.json(name, marker)
-        if there != json.loads((folder / marker).read_bytes()):
+    def put(self, folder: Path, is_result: bool = False) -> None:
+        """With `is_result`, an export there with other weights is set aside."""
+        name = folder.name
+        there, content = self.json(name, _marker(name)), (folder / _marker(name)).read_bytes()
+        mine = json.loads(content)
+        if without_checksums(there) != mine:
+            if _marker(name) == RECORD:  # Only now, behind the next steps, since it takes a reading of the weights.
+                mine[CHECKSUMS] = checksums_of(folder)
             if there:
-                self._write(folder, name + NEXT)
-                if keeps_old:
+                self._write(folder, name + NEXT, content, mine)
+                if is_result and not has_same_weights(there, mine):
                     self._move_aside(name)
-            self._write(folder, name)
+            self._write(folder, name, content, mine)
         self._remove(name + NEXT)
 
-    def _write(self, folder: Path, name: str) -> None:
+    def _write(self, folder: Path, name: str, content: bytes, described: dict[str, Any]) -> None:
+        """`content` is the folder's marker as it was when that was described."""
         marker = folder / _marker(name)
-        content = marker.read_bytes()
         self._remove(name)
         # shards.json goes first: it tells a cut upload of ours from a folder of the user's.
         for path in sorted(folder.rglob("*"), key=lambda path: path.name != SHARDS):
@@ -126,7 +146,7 @@ class Remote:
                 self.fs.put_file(str(path), target)
         if marker.read_bytes() != content:
             raise OSError(f"{folder} was replaced during its upload")
-        self.fs.pipe_file(self._at(name, marker.name), content)
+        self.fs.pipe_file(self._at(name, marker.name), json.dumps(described, indent=1).encode())
 
     def _remove(self, name: str) -> None:
         if self.fs.exists(self._at(name)):

@@ -1,5 +1,6 @@
 """Against a real S3 server on loopback."""
 
+import json
 import os
 import shutil
 import signal
@@ -12,8 +13,9 @@ import fsspec
 import pytest
 
 import toys
+from command_lines import surestep
 from conftest import layouts
-from launching import free_port, kill, start
+from launching import TOY, free_port, kill, start
 from surestep import Callback, SurestepError, Trainer
 from surestep.callbacks.mirror import Mirror
 from surestep.storage.checkpoint import fault
@@ -151,7 +153,7 @@ def test_overwrite_and_going_back_delete_nothing_in_a_store(tmp_path, s3):
         (8, {"save_total_limit": 1}, "holds another run"),
         (2, {"resume": "step_2"}, "holds another run"),
         (2, {"overwrite": True}, "holds another run"),
-        (0, {"overwrite": True}, "holds another run"),
+        (0, {"overwrite": True}, "was not trained in"),
         (0, {"lr": 0.5}, "holds a finished run"),
     ],
 )
@@ -209,6 +211,44 @@ def test_a_damaged_only_checkpoint_is_fetched_again(tmp_path, unbroken, said, da
     toys.train(tmp_path / "run", mirror=tmp_path / "far")
     assert any(f"step_5/{damaged}" in message and "mirror's copy is whole" in message for message in said)
     toys.assert_same(unbroken(), tmp_path / "run")
+
+
+def test_a_kill_before_a_longer_runs_final_is_uploaded_does_not_pass_the_old_one_off(tmp_path):
+    far = tmp_path / "far"
+    toys.train(tmp_path / "first", mirror=far, max_steps=4)
+    shutil.copytree(far / "final", tmp_path / "old")
+    toys.train(tmp_path / "first", mirror=far, max_steps=6)
+    shutil.copytree(tmp_path / "old", far / "final", dirs_exist_ok=True)
+    toys.train(tmp_path / "second", mirror=far, max_steps=6)
+    assert toys.difference(toys.weights(tmp_path / "first"), toys.weights(tmp_path / "second")) == 0
+
+
+def test_a_damaged_export_is_not_fetched_and_new_figures_replace_no_weights(tmp_path, said):
+    first, far = tmp_path / "first", tmp_path / "far"
+    toys.train(first, mirror=far)
+    (first / "best/notes.txt").write_text("mine")
+    toys.train(tmp_path / "second", mirror=far, test_dataset=toys.Tokens(9))
+    for name in ("best", "final"):
+        (far / name / "model.safetensors").write_text("?")
+    toys.train(first, mirror=far)
+    assert (first / "best/notes.txt").exists() and "test/loss" in toys.record(first, "best")["figures"]
+    toys.train(tmp_path / "third", mirror=far)
+    assert any("far/final does not match its checksums" in message for message in said)
+    assert toys.difference(toys.weights(first), toys.weights(tmp_path / "third")) == 0
+
+
+def test_a_mirror_without_checkpoints_still_holds_its_finished_run(tmp_path):
+    toys.train(tmp_path / "first", mirror=tmp_path / "far", save_strategy="none")
+    shutil.rmtree(tmp_path / "far/step_12")
+    with pytest.raises(SurestepError, match="far holds a finished run, but no checkpoint"):
+        toys.train(tmp_path / "second", mirror=tmp_path / "far", lr=0.5)
+    assert Trainer(toys.Tagger(), work_dir=tmp_path / "second", mirror=tmp_path / "far").load("final").exists()
+
+
+def test_eval_only_scores_the_mirrors_run_on_a_machine_that_has_nothing(tmp_path, said):
+    surestep(*TOY, "--work_dir", tmp_path / "first", "--mirror", tmp_path / "far")
+    surestep(*TOY, "--work_dir", tmp_path / "second", "--mirror", tmp_path / "far", "--lr", 1, "--eval_only")
+    assert json.loads(said[-1])["eval/loss"] == toys.status(tmp_path / "first")["last"]["eval/loss"]
 
 
 def test_a_trainer_without_data_loads_from_the_mirror(tmp_path):

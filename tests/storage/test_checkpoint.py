@@ -205,6 +205,14 @@ def test_checkpoints_and_exports_may_be_links_whose_targets_stay(tmp_path, unbro
     toys.assert_same(unbroken(**options), run)
 
 
+def test_links_to_a_disk_that_is_gone_are_no_fresh_start(tmp_path):
+    toys.train(tmp_path, stop=5)
+    shutil.rmtree(tmp_path / "step_5")
+    (tmp_path / "step_5").symlink_to("/unmounted/step_5")
+    with pytest.raises(SurestepError, match="step_5 is a link to /unmounted/step_5, which is not there"):
+        toys.train(tmp_path)
+
+
 def test_a_save_reads_no_more_for_the_checkpoints_before_it(tmp_path):
     def reads(steps):
         folder = tmp_path / str(steps)
