@@ -12,10 +12,10 @@ PERIOD = 251
 CHUNK = PERIOD * 2**14
 
 
-def _sums(values: torch.Tensor) -> torch.Tensor:
+def _sums(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """Of the values' bits, each weighted by its place. It is worked out on the device, in whole numbers."""
     flat = values.detach().reshape(-1)
-    places = torch.arange(min(len(flat), CHUNK), dtype=torch.int32, device=flat.device) % PERIOD + 1
+    places = places[: len(flat)].to(flat.device)
     total = torch.zeros(len(KINDS), dtype=torch.int64, device=flat.device)
     for number, chunk in enumerate(flat.split(CHUNK), 1):
         bits = [chunk.to(kind).view(torch.int16) for kind in KINDS.values()]
@@ -28,12 +28,13 @@ def base_checksum(backend: Backend) -> dict[str, str]:
     if backend.format.saves_frozen:
         return {}
     sums = []
+    places = (torch.arange(CHUNK, dtype=torch.int32) % PERIOD + 1).to(backend.ranks.device)
     for name, parameter in backend.model.named_parameters():
         # peft keeps the unused original of a module that it trains whole, often a head of random numbers.
         # Quantized weights depend on the kernel that packed them, and the others tell two bases apart.
         if not parameter.requires_grad and parameter.is_floating_point() and "original_module" not in name:
             with backend.gathered(parameter):
-                sums.append(_sums(parameter))
+                sums.append(_sums(parameter, places))
     columns = torch.stack(sums).T.tolist() if sums else []
     mine = {
         kind: hashlib.sha256(repr(sorted(column)).encode()).hexdigest()[:16]

@@ -195,7 +195,7 @@ class MirroredRun:
     def _get_the_rest(self) -> None:
         for name in EXPORTS:
             self._get_export(self.lineage or Lineage(), self.work_dir / name)
-        for name in (METRICS, RUN):
+        for name in (METRICS, RUN) if self.record else (METRICS,):  # A kill may have cut its run.json.
             self.remote.get_file(self.work_dir / name)
 
     def _get_export(self, run: Lineage, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 Random sequences of launches are played on two machines that share a mirror, beside a small model of what the run
 should be. The one weight shows its whole history: where it started, and each step's rate and data.
+Set HISTORIES to play more of them.
 """
 
 import json
