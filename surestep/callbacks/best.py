@@ -28,7 +28,7 @@ class Best(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         # best/ says itself what it scored. It may be newer than the checkpoint, and must not lose to a worse model.
         record = trainer.run.export_record("best")
-        if self.so_far.get("monitor") != self.monitor.key:
+        if self.so_far.get("monitor") != self.monitor.key or self.so_far["step"] > trainer.train_state["step"]:
             self.so_far = {}
         if self.so_far and not record:
             self._bring_back(trainer)

@@ -199,6 +199,7 @@ EVENTS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 8))))
 def test_no_result_is_lost_or_credited_to_another_run(tmp_path, seed):
     world = World(tmp_path, seed)

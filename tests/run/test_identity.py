@@ -83,6 +83,7 @@ OTHER_WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", OTHER_WAYS)
 def test_a_finished_run_refuses_other_data_and_options_and_names_the_ways_out(tmp_path, message):
     first = toys.trainer(tmp_path, **OTHER_WAYS[message](0)).train()

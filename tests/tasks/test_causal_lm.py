@@ -257,7 +257,7 @@ def test_streaming_resumes_to_the_same_bits_in_its_second_pass(tmp_path, tiny_mo
     if kind == "text files":  # Three to a buffer, so the resume starts at a file that follows another.
         (data := tmp_path / "texts").mkdir()
         for number, record in enumerate(sums(9)):
-            (data / f"{number}.txt").write_text(f"{record['question']} {record['answer']} " * 2)
+            (data / f"{number}.txt").write_text(f"{record['question']} {record['answer']} " * 5)
     flags = [
         "--model",
         tiny_models / "gpt",
