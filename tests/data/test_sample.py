@@ -13,6 +13,8 @@ import toys
 from surestep.data import sample
 from toys import Tokens, difference, weights
 
+pytestmark = pytest.mark.slow
+
 
 class OwnState(Tokens):
     def __init__(self, seed=0):

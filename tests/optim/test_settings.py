@@ -8,6 +8,8 @@ import toys
 from surestep import Callback
 from toys import Tagger, column
 
+pytestmark = pytest.mark.slow
+
 SCHEDULERS = {
     "one cycle": lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=steps + 1),
     "cyclic": lambda optimizer, steps: lr_scheduler.CyclicLR(optimizer, 0.01, 0.05, step_size_up=3),

@@ -5,6 +5,8 @@ import pytest
 import toys
 from toys import Tokens, difference, weights
 
+pytestmark = pytest.mark.slow
+
 # Every eval on the training set is better than the one before.
 OPTIONS = {"noisy": False, "val": Tokens(), "eval_step": 3, "save_step": 2, "snapshot_step": 4}
 

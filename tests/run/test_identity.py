@@ -15,6 +15,8 @@ from launching import TOY
 from surestep import SurestepError
 from toys import Tagger, Tokens, contents, difference, weights
 
+pytestmark = pytest.mark.slow
+
 
 def fold(number, size=64):
     return Subset(Tokens(size), [index for index in range(size) if index % 4 != number])
@@ -83,7 +85,6 @@ OTHER_WAYS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("message", OTHER_WAYS)
 def test_a_finished_run_refuses_other_data_and_options_and_names_the_ways_out(tmp_path, message):
     first = toys.trainer(tmp_path, **OTHER_WAYS[message](0)).train()

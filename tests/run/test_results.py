@@ -10,6 +10,8 @@ from conftest import layouts
 from surestep import Callback, SurestepError, Trainer
 from toys import Tagger, Tokens, column, contents, difference, weights
 
+pytestmark = pytest.mark.slow
+
 # best/ is the worst, so that it is not final/.
 OPTIONS = {"noisy": False, "eval_step": 2, "monitor_mode": "max", "freeze": "embed", "enable_ema": True}
 
