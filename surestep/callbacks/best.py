@@ -86,6 +86,5 @@ def _copy_export(source: Path, folder: Path, record: Mapping[str, Any]) -> None:
     with files.explaining_failure(folder):
         shutil.copytree(source, draft, dirs_exist_ok=True)
         files.write_json(draft / RECORD, record)
-        for path in draft.rglob("*"):
-            files.sync(path)
+        files.sync_inside(draft)
         files.publish(draft, folder)

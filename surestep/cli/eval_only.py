@@ -24,8 +24,9 @@ def eval_only(trainer: Trainer, source: bool | str) -> None:
     if trainer.val_dataset is None and trainer.test_dataset is None:
         raise SurestepError("eval_only has nothing to evaluate. Give --val_data or --test_data.")
     folder, is_named = trainer.run, trainer.config.given("work_dir") or bool(trainer.config.mirror)
-    has_run = is_named and folder.ranks.on_rank0(lambda: bool(folder.fetched().checkpoints))
-    weights = Path(source) if isinstance(source, str) else "last" if has_run else None
+    weights: Path | str | None = Path(source) if isinstance(source, str) else None
+    if weights is None and is_named and folder.ranks.on_rank0(lambda: bool(folder.fetched().checkpoints)):
+        weights = "last"
     path = weights and Trainer.load(trainer, weights)  # A subclass may have a load() of its own.
     log.info(f"Evaluating {path or 'the model as it was loaded'}.")
     with trainer.evaluating():

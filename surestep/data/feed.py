@@ -44,7 +44,10 @@ class Feed:
         self.size = min(data.size, config.max_examples or data.size)
         self.plan = None if data.dataset is None else self._plan()
         self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0
-        self.total_steps = config.max_steps or math.ceil(round(config.num_epoch * self.steps_per_epoch, 6))
+        self.total_steps = self.steps_for(config.max_steps, config.num_epoch)
+
+    def steps_for(self, max_steps: int | None, num_epoch: float) -> int:
+        return max_steps or math.ceil(round(num_epoch * self.steps_per_epoch, 6))
 
     def _plan(self) -> Plan:
         config, data = self.config, self.data

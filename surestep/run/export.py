@@ -79,8 +79,7 @@ class Exporter:
                 shutil.copytree(folder / "raw", draft / "raw")
         with files.explaining_failure(folder):
             self.describe(draft, record)
-            for path in draft.rglob("*"):
-                files.sync(path)
+            files.sync_inside(draft)
             if keeps_old:
                 checkpoint.set_aside(folder)
             files.publish(draft, folder)

@@ -1,7 +1,6 @@
 """What this Trainer would train, to compare with what a checkpoint or run.json says was trained."""
 
 import json
-import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -180,5 +179,4 @@ class Identity:
 
     def length_in(self, trained: Record) -> int:
         config = trained["config"]
-        by_epochs = math.ceil(round(config["num_epoch"] * self.feed.steps_per_epoch, 6))
-        return trained.get("total_steps") or config["max_steps"] or by_epochs
+        return trained.get("total_steps") or self.feed.steps_for(config["max_steps"], config["num_epoch"])

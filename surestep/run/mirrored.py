@@ -243,12 +243,12 @@ class MirroredRun:
 
     def needs_clearing(self, run: Lineage) -> bool:
         theirs = self.lineage
-        return theirs is not None and (theirs.id, theirs.rewinds) != (run.id, run.rewinds)
+        return theirs is not None and theirs.stamp() != run.stamp()
 
     def _make_way(self, run: Lineage) -> None:
         """Another job may have taken the mirror since the last upload, so its run.json is read each time."""
         there = Lineage.of_run(self.remote.json(RUN))
-        if self._is_known and there and (there.id, there.rewinds) == (run.id, run.rewinds):
+        if self._is_known and there and there.stamp() == run.stamp():
             return
         self._look()
         theirs = self.lineage

@@ -203,7 +203,7 @@ class Results:
 
         def check() -> Path | None:
             held, mine = Holdings(self.folder.path), self.folder.lineage
-            is_mine = held.lineage and (held.lineage.id, held.lineage.rewinds) == (mine.id, mine.rewinds)
+            is_mine = held.lineage and held.lineage.stamp() == mine.stamp()
             if not held.holds_run or (is_mine and self.loaded is None):
                 return None
             if self.is_as_given and held.checkpoints:

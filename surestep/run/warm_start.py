@@ -13,7 +13,8 @@ from ..data.feed import Feed
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
-from ..storage import checkpoint, files
+from ..storage import checkpoint
+from ..storage.holdings import export_record
 from ..storage.shards import SavedTensors
 from ..storage.tensors import bare_name, full_shape, matches
 from ..storage.weights import locate, read_weights
@@ -107,7 +108,7 @@ def warm_start(backend: Backend, feed: Feed, progress: Progress, resumes: bool) 
         loaded = _load_weights(backend, found)
         if resumes:
             return
-        record = checkpoint.read_state(path) or files.read_json(path / checkpoint.RECORD)
+        record = checkpoint.read_state(path) or export_record(path)
         if config.init_optimizer:
             kinds = optimizer_kinds(backend)
             if not isinstance(found, SavedTensors) or any(

@@ -51,8 +51,7 @@ def listing(folder: Path, pattern: str = "*") -> dict[str, dict[str, Any]]:
 
 def seal(draft: Path, state: dict[str, Any]) -> None:
     """Sync every file, then write state.json with the size and checksum of each, and of itself."""
-    for path in draft.rglob("*"):
-        files.sync(path)
+    files.sync_inside(draft)
     state = json.loads(json.dumps({"format": FORMAT, **state, "files": listing(draft)}, default=str))
     files.write_json(draft / STATE, {**state, "sha256": _own_checksum(state)})
     files.sync(draft)

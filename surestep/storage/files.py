@@ -38,6 +38,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_inside(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        sync(path)
+
+
 def write_json(path: Path, content: Any) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
