@@ -334,10 +334,9 @@ class Trainer:
         return self.run.last_checkpoint
 
     def get_model_param_count(self, trainable_only: bool = False) -> int:
-        """Of the whole model, also where ZeRO-3 has sharded it. A tied weight counts once."""
-        return count_parameters(
-            each for each in self.model.parameters() if each in self.backend.trained.now or not trainable_only
-        )
+        """Of the whole model, also where it is sharded. A tied weight counts once."""
+        trained = self.backend.trained
+        return count_parameters((trained.now if trainable_only else trained.names.keys()) - trained.of_loss)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -345,7 +344,11 @@ class Trainer:
         with seeding.preserved(), self.stepper.throughput.paused(), ExitStack() as stack:
             for weights in self._weights_to_use:
                 stack.enter_context(weights.applied())
-            with torch.set_grad_enabled(self.config.eval_grad), eval_mode(self.backend.whole):
+            with (
+                torch.set_grad_enabled(self.config.eval_grad),
+                eval_mode(self.backend.whole),
+                self.backend.evaluating(),
+            ):
                 yield
 
     def _has_raw_weights(self) -> bool:

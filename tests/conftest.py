@@ -23,6 +23,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 LAYOUTS = {"ddp": (2, 0), "ddp3": (3, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3)}
+LAYOUTS |= {"fsdp": (2, "fsdp"), "fsdp3": (3, "fsdp")}
 
 
 def pytest_collection_modifyitems(items):
@@ -36,6 +37,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_logfinish():
+    torch.use_deterministic_algorithms(False)  # It belongs to the process.
     spare_the_collector()
 
 
@@ -70,6 +72,8 @@ class Layout:
         self.world, self.stage = LAYOUTS.get(name, (1, 0))
         self.options = {"deepspeed": name} if self.stage else {}
         self.flags = ["--deepspeed", name] if self.stage else []
+        if self.stage == "fsdp":
+            self.options, self.flags = {"fsdp": True}, ["--fsdp"]
 
     def run(self, function, *arguments, **options):
         options = self.options | options

@@ -231,4 +231,5 @@ def _serve(link):
             error.add_note(traceback.format_exc())
             result = error
         link.send_bytes(pickle.dumps(result))
+        torch.use_deterministic_algorithms(False)  # It belongs to the process.
         spare_the_collector()

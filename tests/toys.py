@@ -118,11 +118,18 @@ def trainer(work_dir, *, model=None, data=None, val=None, noisy=True, stop=None,
 
 
 def train(work_dir, **options):
-    """Train, and return the process count and ZeRO stage that really ran."""
+    """Train, and return the process count and the ZeRO stage or "fsdp" that really ran."""
     made = trainer(work_dir, **options)
     made.train()
-    stage = getattr(made.model_wrapped, "zero_optimization_stage", lambda: 0)()
-    return made.accelerator.num_processes, int(stage)
+    return layout_of(made)
+
+
+def layout_of(made):
+    """FSDP counts only if each rank holds no more than its share of every matrix's rows."""
+    world, matrices = made.accelerator.num_processes, [each for each in made.model.parameters() if each.ndim > 1]
+    if matrices and all(hasattr(p, "to_local") and len(p.to_local()) <= -(-len(p) // world) for p in matrices):
+        return world, "fsdp"
+    return world, int(getattr(made.model_wrapped, "zero_optimization_stage", lambda: 0)())
 
 
 class Mishap(Callback):

@@ -1,8 +1,7 @@
-"""All that differs between one process, DDP and DeepSpeed. No file outside this package asks which it is."""
+"""All that differs between one process, DDP, FSDP and DeepSpeed. No file outside this package asks which it is."""
 
 import os
 import sys
-from collections.abc import Callable
 from types import ModuleType
 
 from ..data.plan import Sizes
@@ -13,7 +12,8 @@ from .launcher import uses_cpu
 from .model import UserModel, check_pure_bf16, keep_trained_weights_in_fp32
 from .ranks import Ranks
 from .reconcile import Reconciled
-from .trained import Trained
+from .summing import SummingBackend
+from .trained import BuildTrained
 
 __all__ = ["Backend", "Ranks", "adjust_precision", "build_backend", "join_ranks"]
 
@@ -45,8 +45,12 @@ def adjust_precision(model: UserModel, options: Reconciled) -> None:
 
 
 def build_backend(
-    ranks: Ranks, options: Reconciled, model: UserModel, sizes: Sizes, build_trained: Callable[[], Trained]
+    ranks: Ranks, options: Reconciled, model: UserModel, sizes: Sizes, build_trained: BuildTrained
 ) -> Backend:
     if options.stage:
         return _zero().ZeroBackend(ranks, options, model, sizes, build_trained)
-    return DDPBackend(ranks, options.config, model, build_trained)
+    if options.config.fsdp:
+        from .fsdp import FSDPBackend  # torch's FSDP takes a second to import.
+
+        return FSDPBackend(ranks, options, model, build_trained)
+    return (SummingBackend if options.config.bitwise else DDPBackend)(ranks, options.config, model, build_trained)

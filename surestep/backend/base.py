@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from ..config import Config
 from ..optim.build import Updater
+from ..optim.parameters import Replaced
 from ..storage.shards import WEIGHTS, Shard, load_mapped
 from ..storage.tensors import plain_name
 from .buffers import broadcast_buffers, saved_buffers
@@ -18,23 +19,25 @@ from .masters import Masters
 from .model import UserModel, compile_in_place
 from .ranks import Ranks
 from .sync_batchnorm import batchnorm_layers, synced
-from .trained import Trained
+from .trained import BuildTrained
 
 
 class Backend(ABC):
     """Owns the prepared model and optimizers: how gradients become an update, and where each weight lies."""
 
     zero_stage = 0
+    shards_model = False  # Whether every rank must join each forward pass.
+    drops_fillers = False  # Whether a filler's gradient is thrown away, so that it may be NaN.
     for_eval: torch.nn.Module  # What to call for a forward pass that no backward pass follows.
 
-    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: Callable[[], Trained]) -> None:
+    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrained) -> None:
         self.ranks = ranks
         self.config = config
         self.model = model.module
         self.whole = model.whole
         self.format = model.format
-        self.shard_model()
-        self.trained = build_trained()  # Only now: an optimizer holds tensors that sharding may replace.
+        self.averages_over = ranks.world  # What the reduction divides the ranks' sum by.
+        self.trained = build_trained(self.shard_model(model))
         self.updaters = self.trained.updaters
         self.masters = Masters()  # Stays empty under ZeRO, which has its own.
         self._synced = batchnorm_layers(self.model) if config.sync_batchnorm else []
@@ -42,7 +45,7 @@ class Backend(ABC):
         if config.compile:
             compile_in_place(model.given, config.compile)
         pairs = [part for updater in self.updaters for part in (updater.optimizer, updater.scheduler)]
-        prepared = ranks.accelerator.prepare(model.given, *pairs)
+        prepared = self.prepare(model.given, pairs)
         self.wrapped = prepared[0]
         self.optimizers = prepared[1::2]
         self.schedulers = prepared[2::2]
@@ -52,11 +55,18 @@ class Backend(ABC):
         self._shared_buffers = saved_buffers(self.whole) if ranks.world > 1 else []
         broadcast_buffers(self.whole, self._shared_buffers, ranks.device)
 
-    def shard_model(self) -> None:  # noqa: B027
-        """For a back end that replaces the model's parameters."""
+    def shard_model(self, model: UserModel) -> Replaced:
+        """Before the optimizers are built. Returns the new parameter for each one that it has replaced."""
+        return {}
 
     def before_prepare(self) -> None:  # noqa: B027
         """Refuse what this back end cannot run, and set the Accelerator up for the rest."""
+
+    def prepare(self, model: torch.nn.Module, pairs: list[Any]) -> Sequence[Any]:
+        return self.ranks.accelerator.prepare(model, *pairs)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def training(self) -> AbstractContextManager[None]:
         """Around the loop."""
@@ -70,8 +80,12 @@ class Backend(ABC):
     def cast_output(self, output: Any) -> Any:
         return output
 
+    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        """What autograd sees in a parameter's place."""
+        return parameter
+
     @abstractmethod
-    def begin_micro_batch(self, is_last: bool, is_filler: bool) -> None:
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
         """Gradients are reduced once a step, with its last micro-batch."""
 
     @abstractmethod
@@ -93,7 +107,7 @@ class Backend(ABC):
     def zero_loss(self) -> torch.Tensor:
         """A zero that reaches every parameter, so that this rank still joins the reduction of each."""
         zero = torch.zeros((), device=self.ranks.device, requires_grad=True)
-        reached = [each for updater in self.updaters for each in updater.parameters if self.ranks.world > 1]
+        reached = [each for updater in self.updaters for each in updater.parameters if self.averages_over > 1]
         return sum((each.sum() * 0.0 for each in reached if each.requires_grad), zero)
 
     def end_step(self) -> None:
@@ -129,8 +143,8 @@ class Backend(ABC):
         """Load those of the model's tensors that `weights` has."""
 
     def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
-        """Inside this, a frozen parameter is whole on every rank."""
-        return nullcontext()
+        """Gives a frozen parameter whole, on every rank."""
+        return nullcontext(parameter)
 
     def live_tensors(self, frozen: bool = True) -> dict[str, Any]:
         """The state dict as it is, sharded or not."""

@@ -37,12 +37,14 @@ def base_checksum(backend: Backend) -> dict[str, str]:
         return {}
     sums = []
     places = _places(backend)
-    for name, parameter in backend.model.named_parameters():
+    for name, parameter in backend.trained.named.items():
+        if parameter in backend.trained.of_loss:
+            continue
         # peft keeps the unused original of a module that it trains whole, often a head of random numbers.
         # Quantized weights depend on the kernel that packed them, and the others tell two bases apart.
         if parameter not in backend.trained.kept and parameter.is_floating_point() and "original_module" not in name:
-            with backend.gathered(parameter):
-                sums.append(_sums(parameter, places))
+            with backend.gathered(parameter) as whole:
+                sums.append(_sums(whole, places))
     columns = torch.stack(sums).T.tolist() if sums else []
     mine = {kind: _digest(column) for kind, column in zip(DTYPES, columns, strict=False)}
     return backend.ranks.gather(mine)[0]

@@ -38,6 +38,8 @@ def _restore(backend: Backend, folder: Path, layout: dict[str, Any]) -> None:
         load_moments(saved, backend.shards(), backend.updaters)
         for index, updater in enumerate(backend.updaters):
             updater.scheduler.load_state_dict(load_mapped(numbered(folder, "scheduler", index)))
+        if backend.scaler and (scale := folder / "scaler.pt").exists():  # DeepSpeed keeps its own elsewhere.
+            backend.scaler.load_state_dict(load_mapped(scale))
     for updater in backend.updaters:
         updater.reapply_settings()
 

@@ -20,19 +20,22 @@ from .fused import FusedStep
 from .model import UserModel, keep_trained_weights_in_fp32
 from .ranks import Ranks
 from .reduction import Reduction
-from .trained import Trained
+from .trained import BuildTrained
 
 
 class DDPBackend(Backend):
-    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: Callable[[], Trained]) -> None:
+    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrained) -> None:
         super().__init__(ranks, config, model, build_trained)
-        inside = getattr(self.wrapped, "_orig_mod", self.wrapped)  # The launcher's --dynamo_backend compiles DDP.
-        ddp = inside if isinstance(inside, DistributedDataParallel) else None
-        self.for_eval = ddp.module if ddp else self.wrapped
-        self._reduction = Reduction(ranks, ddp, self.trained)
+        self._reduction = self._reduction_of_gradients()
         self._has_updated = False
         self._follow_trained()
         self.trained.listeners.append(self._follow_trained)
+
+    def _reduction_of_gradients(self) -> Any:
+        inside = getattr(self.wrapped, "_orig_mod", self.wrapped)  # The launcher's --dynamo_backend compiles DDP.
+        ddp = inside if isinstance(inside, DistributedDataParallel) else None
+        self.for_eval = ddp.module if ddp else self.wrapped
+        return Reduction(self.ranks, ddp, self.trained)
 
     def _follow_trained(self) -> None:
         self._keep_masters()
@@ -59,7 +62,7 @@ class DDPBackend(Backend):
 
     # A step
 
-    def begin_micro_batch(self, is_last: bool, is_filler: bool) -> None:
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
         self._reduction.begin_micro_batch(is_last, is_filler)
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
@@ -68,7 +71,7 @@ class DDPBackend(Backend):
             loss = self.scaler.scale(loss)
         if len(self.updaters) == 1:
             loss.backward()
-        elif its_own := [parameter for parameter in updater.parameters if parameter.requires_grad]:
+        elif its_own := [self.leaf_of(parameter) for parameter in updater.parameters if parameter.requires_grad]:
             loss.backward(inputs=its_own)
 
     def finish_gradients(self, updater: Updater) -> None:
@@ -87,23 +90,28 @@ class DDPBackend(Backend):
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         if not gradients:
             return 0.0
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        norm = torch.linalg.vector_norm(torch.stack(tuple(private.norms(dense))))
+        norm = self._norm(updater, gradients)
         # A fused kernel skips a bad update by itself, so the host need not wait to read the norm.
         value = None if self.ranks.device_lags and updater.fused else norm.item()
         if updater.max_grad_norm and (value is None or updater.max_grad_norm < value + 1e-6 < math.inf):
             private.multiply(gradients, (norm + 1e-6).reciprocal_().mul_(updater.max_grad_norm).clamp_(max=1.0))
-        if self.scaler:
-            self.scaler.step(updater.optimizer)
-        elif updater.fused and (value is None or math.isfinite(value)):
-            skip = (~norm.isfinite()).float() if value is None else None
-            self._fused_steps[updater.name](len(gradients) == len(parameters), skip)
-        elif value is not None and math.isfinite(value):
-            updater.optimizer.step()
+        self._step(updater, len(gradients) == len(parameters), norm, value)
         self._has_updated = True
         for parameter in parameters:
             parameter.grad = None
         return norm if value is None else value
+
+    def _step(self, updater: Updater, all_have_gradients: bool, norm: torch.Tensor, value: float | None) -> None:
+        if self.scaler:
+            self.scaler.step(updater.optimizer)
+        elif updater.fused and (value is None or math.isfinite(value)):
+            self._fused_steps[updater.name](all_have_gradients, (~norm.isfinite()).float() if value is None else None)
+        elif value is not None and math.isfinite(value):
+            updater.optimizer.step()
+
+    def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        return torch.linalg.vector_norm(torch.stack(tuple(private.norms(dense))))
 
     def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
         return {

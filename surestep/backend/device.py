@@ -10,14 +10,17 @@ from ..config import Config
 
 def choose_kernels(config: Config) -> None:
     """These settings belong to the process. One that the user has not given stays as their script left it."""
-    if config.deterministic:
+    if config.deterministic or config.bitwise:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Read when cuBLAS starts.
     if config.given("deterministic"):
         torch.use_deterministic_algorithms(config.deterministic)
+    elif config.bitwise:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if config.given("tf32"):
         torch.backends.cuda.matmul.allow_tf32 = config.tf32
         torch.backends.cudnn.allow_tf32 = config.tf32
-    if config.given("cudnn_benchmark"):
+    if config.given("cudnn_benchmark") or config.bitwise:
         torch.backends.cudnn.benchmark = config.cudnn_benchmark
 
 

@@ -33,14 +33,13 @@ def uses_cpu() -> bool:
 
 def refuse_unsupported() -> None:
     names = {
-        "FSDP": "FSDP",
         "MEGATRON_LM": "Megatron-LM",
         "PARALLELISM_CONFIG": "tensor, context or sequence parallelism (parallelism_config)",
     }
     if asked := [name for key, name in names.items() if parse_flag_from_env(f"ACCELERATE_USE_{key}")]:
         raise SurestepError(
             f"The launcher asks for {' and '.join(asked)}, which surestep does not support. "
-            "Take it out of the launcher's flags or config, and shard the model with --deepspeed zero3."
+            "Take it out of the launcher's flags or config, and shard the model with --fsdp or --deepspeed zero3."
         )
 
 

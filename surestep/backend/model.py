@@ -11,6 +11,7 @@ from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..optim.freezing import Freezing
 from ..storage.model_format import ModelFormat, format_of
+from ..storage.tensors import is_fsdp_shard
 from .companions import checked_companions, take_from_rank0
 from .masters import HALVES
 from .ranks import Ranks
@@ -44,6 +45,11 @@ def take_model(model: Any, config: Config, loss_fn: Any = None, companions: Any 
         if "_original_forward" in vars(each):
             each.forward = vars(each).pop("_original_forward")
     _refuse_several_devices(module)
+    if any(map(is_fsdp_shard, module.parameters())):
+        raise SurestepError(
+            "The model is sharded already, by an earlier Trainer or by fully_shard. Build it anew, and leave the "
+            "sharding to the fsdp option. init_from gives it the weights of an earlier run."
+        )
     if config.gradient_checkpointing and not checkpoint_gradients(module):
         raise SurestepError(
             "gradient_checkpointing found no blocks in the model. Keep its layers in an nn.ModuleList or "
@@ -67,7 +73,7 @@ def _refuse_several_devices(model: torch.nn.Module) -> None:
             raise SurestepError(
                 f"The model was loaded with a device_map that spreads it over {', '.join(sorted(places))}, but each "
                 "rank trains on one device. Leave device_map out, and start one process for each GPU. For a model "
-                "that does not fit on one, add --deepspeed zero3."
+                "that does not fit on one, add --fsdp or --deepspeed zero3."
             )
 
 

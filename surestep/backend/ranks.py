@@ -49,6 +49,7 @@ class Ranks:
         with patch_environment(
             accelerate_use_deepspeed=make_plugin is not None,
             accelerate_use_cpu=False,
+            accelerate_use_fsdp=False,
             accelerate_config_ds_fields="",
             accelerate_gradient_accumulation_steps=1,
         ):

@@ -14,8 +14,12 @@ from accelerate.utils import parse_flag_from_env
 
 from ..config import Config
 from ..errors import SurestepError
+from ..messages import WrappedLogger
 from ..optim.from_options import optimizer_class
+from . import fsdp_launcher
 from .deepspeed_file import AUTO, NUMBERS, read_file
+
+log = WrappedLogger(__name__)
 
 _RECIPE = (
     "optimizer",
@@ -41,6 +45,7 @@ class Reconciled:
     adopted: dict[str, Any] = field(default_factory=dict)  # Options that the file or the launcher set.
     substitutes: list[str] = field(default_factory=list)  # What runs in place of something that cannot.
     recipe_from: str = ""
+    reshards: bool = True  # Whether FSDP lets go of a block between its forward and backward passes.
 
     def recipe(self) -> dict[str, Any]:
         """For checkpoints: how the file or the launcher has the model trained."""
@@ -216,7 +221,10 @@ def _adopt(options: Reconciled, claims: list[Claim]) -> None:
         )
     if conflicts:
         lines = "\n  ".join([f"{options.source} contradicts the options:", *conflicts])
-        raise SurestepError(f'{lines}\nWrite "auto" for each of these in the file, or drop the option.')
+        way = (
+            'Write "auto" for each of these in the file' if options.source != "the launcher" else "Change its settings"
+        )
+        raise SurestepError(f"{lines}\n{way}, or drop the option.")
 
 
 def _substitute(options: Reconciled, cpu: bool) -> None:
@@ -237,6 +245,19 @@ def _substitute(options: Reconciled, cpu: bool) -> None:
     if options.stage == 1 and in_fp32 and options.config.mixed_precision == "bf16":
         options.stage = 2
         options.substitutes.append("stage 2 runs in place of stage 1, which applies NaN updates with fp32 accumulation")
+
+
+def _refuse_mixed_back_ends(options: Reconciled) -> None:
+    config = options.config
+    if config.fsdp and options.stage:
+        raise SurestepError(f"fsdp is on, and {options.source} asks for ZeRO-{options.stage}. Keep one of the two.")
+    if config.bitwise and options.stage:
+        raise SurestepError(
+            f"bitwise cannot hold under ZeRO-{options.stage}, which adds and clips gradients in an order of its own. "
+            "Give --fsdp in place of DeepSpeed: it shards the model and keeps the bits, and resumes ZeRO's checkpoints."
+        )
+    if not config.fsdp and (unused := [name for name in ("fsdp_wrap", "fsdp_offload") if getattr(config, name)]):
+        log.warning(f"{', '.join(unused)}: not used without fsdp, so the model is not sharded by it.")
 
 
 def reconcile(config: Config, cpu: bool) -> Reconciled:
@@ -270,8 +291,11 @@ def reconcile(config: Config, cpu: bool) -> Reconciled:
             raise SurestepError(
                 f"{options.source} asks for {key}, which surestep does not support. Take it out of the file."
             )
-    _adopt(options, _claims(options, cpu))
+    of_fsdp, options.reshards, substitutes = fsdp_launcher.from_launcher()
+    options.substitutes += substitutes
+    _adopt(options, _claims(options, cpu) + [(f"its FSDP config's {key}", key, of_fsdp[key]) for key in of_fsdp])
     _substitute(options, cpu)
+    _refuse_mixed_back_ends(options)
     return options
 
 

@@ -9,6 +9,7 @@ from accelerate.utils.memory import should_reduce_batch_size
 
 from ..errors import SurestepError
 from ..storage.tensors import DTYPES
+from .gradient_sum import BUCKET
 from .ranks import Ranks
 from .reconcile import Reconciled
 
@@ -22,6 +23,8 @@ def is_out_of_memory(error: Exception) -> bool:
 def added_bytes(trained: int, options: Reconciled, world: int, device: torch.device) -> int:
     """What training keeps on the device beside the weights and their gradients, with Adam."""
     moments_and_average = 4 * trained * (2 + options.config.enable_ema)
+    if options.config.bitwise:  # The float64 sums, and two buckets on their way, each sent and received.
+        return moments_and_average + 8 * trained // world + (16 * min(trained, BUCKET) if world > 1 else 0)
     if not options.stage:
         ddps_buckets = 4 * trained if world > 1 else 0
         return moments_and_average + ddps_buckets
@@ -46,6 +49,10 @@ def rehearsal(model: torch.nn.Module, ranks: Ranks, options: Reconciled) -> Iter
         raise SurestepError(
             "batch_size auto cannot try sizes on a model that ZeRO-3 has built in shards: a rank that runs out "
             "of memory would leave the others waiting in a collective. Give batch_size as a number."
+        )
+    if config.fsdp:
+        raise SurestepError(
+            "batch_size auto tries sizes on the whole model, which under FSDP no rank holds. Give it as a number."
         )
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     reserved = added_bytes(trained, options, ranks.world, ranks.device) + _margin(ranks.device)

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage.tensors import bare_name, full_shape, is_of_loss
+from ..storage.tensors import bare_name, full_shape, is_of_loss, local_part
 from ..storage.weights import read_weights
 from .base import Backend
 from .whole import loss_names
@@ -108,7 +108,7 @@ def weights_from(backend: Backend, source: Path) -> Iterator[None]:
     weights, shards = matched_weights(backend, source), backend.shards()
     trained = set(map(id, backend.trained.ever))
     others = {
-        name: getattr(tensor, "ds_tensor", tensor).data  # Under ZeRO-3, this rank's part.
+        name: local_part(tensor).data
         for name, tensor in backend.live_tensors().items()
         if name in weights and torch.is_tensor(tensor) and id(tensor) not in trained
     }

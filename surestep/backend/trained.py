@@ -13,7 +13,8 @@ from ..messages import WrappedLogger, some
 from ..optim import joining
 from ..optim.build import build_updaters
 from ..optim.freezing import Freezing
-from ..optim.parameters import named_parameters
+from ..optim.given import with_replaced
+from ..optim.parameters import Replaced, named_parameters
 from ..optim.schedules import RunLength
 from ..storage.tensors import count_parameters
 from .model import UserModel
@@ -33,7 +34,10 @@ class Trained:
         optimizers: Any,
         length: RunLength,
         device: torch.device,
+        replaced: Replaced,
     ) -> None:
+        freezing.follow(replaced)
+        optimizers = with_replaced(optimizers, replaced)
         self.model = model
         self.config = config
         self.freezing = freezing
@@ -243,3 +247,6 @@ class Trained:
         self.modes.load_state_dict(state.get("modes", {}))
         self._moved, self._restored = set(moved), moved
         self.ever = self.at_first | self.held().intersection(map(self.named.get, state.get("ever", [])))
+
+
+BuildTrained = Callable[[Replaced], Trained]

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from .launcher import stand_in_for_a_launcher, uses_cpu
 from .model import UserModel
 from .ranks import Ranks
 from .reconcile import Reconciled, filled
-from .trained import Trained
+from .trained import BuildTrained
 from .zero_limits import refuse_what_zero_cannot_train
 
 log = WrappedLogger(__name__)
@@ -60,11 +60,12 @@ class ZeroBackend(Backend):
         options: Reconciled,
         model: UserModel,
         sizes: Sizes,
-        build_trained: Callable[[], Trained],
+        build_trained: BuildTrained,
     ) -> None:
         self.options = options
         self.sizes = sizes
         self.zero_stage = options.stage
+        self.shards_model = options.stage == 3
         self.dtype = DTYPES.get(options.config.mixed_precision)
         super().__init__(ranks, options.config, model, build_trained)
         self.engine = self.for_eval = self.wrapped
@@ -133,7 +134,7 @@ class ZeroBackend(Backend):
     def cast_output(self, output: Any) -> Any:
         return convert_to_fp32(output) if self.dtype else output
 
-    def begin_micro_batch(self, is_last: bool, is_filler: bool) -> None:
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
         self._is_last = is_last
         self.engine.set_gradient_accumulation_boundary(is_last)
 
@@ -203,8 +204,10 @@ class ZeroBackend(Backend):
         if self.ranks.device_lags:
             torch.accelerator.synchronize()
 
-    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
-        return deepspeed.zero.GatheredParameters([parameter])
+    @contextmanager
+    def gathered(self, parameter: torch.Tensor) -> Iterator[torch.Tensor]:
+        with deepspeed.zero.GatheredParameters([parameter]):
+            yield parameter
 
     def whole_weights(self, frozen: bool, trained: bool = True) -> dict[str, Any]:
         # Trained parameters come from the fp32 master copy, one at a time, and only rank 0 keeps them.

@@ -1,4 +1,4 @@
-"""A moving average of the trained weights, in fp32. Under ZeRO each rank averages its own shards."""
+"""A moving average of the trained weights, in fp32. Under ZeRO and FSDP each rank averages its own shards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -57,4 +57,5 @@ class ScheduleFree(Callback):
     def state_dict(self) -> dict[str, Any]:
         """For load("last"), which must not need the optimizer."""
         with self.applied():
-            return {shard.name: shard.values.to("cpu", copy=True) for shard in self.backend.shards()}
+            joined = ((shard.name, self.backend.join(shard, shard.values)) for shard in self.backend.shards())
+            return {name: values.to("cpu", copy=True) for name, values in joined}

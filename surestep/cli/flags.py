@@ -35,7 +35,7 @@ BUILT_IN = {
 # The engine's options that the first release lacked. A task that has a parameter of such a name keeps it for itself.
 NEWER = (
     "overwrite", "shuffle", "stream_sharding", "unfreeze", "freeze_statistics", "eval_grad", "sync_batchnorm",
-    "pure_bf16",
+    "pure_bf16", "bitwise", "fsdp", "fsdp_wrap", "fsdp_offload",
 )  # fmt: skip
 FILLED_BY_ENGINE = {"config", *Config.model_fields}.difference(NEWER)
 

@@ -170,6 +170,12 @@ class Hardware(Options):
     """Step bf16 weights as they are, without fp32 masters. That halves the memory, and loses small updates."""
     deepspeed: Place | None = None
     """A DeepSpeed JSON file, or one of zero1, zero2, zero2_offload, zero3, zero3_offload."""
+    fsdp: bool = False
+    """Shard weights, gradients and optimizer state over the processes, with torch's FSDP2."""
+    fsdp_wrap: Several[str] = Field(default_factory=list)
+    """Globs of the names or classes of the modules that FSDP gathers one at a time, or none. Default: its blocks."""
+    fsdp_offload: bool = False
+    """Keep FSDP's shards in the host's memory, and run the optimizer there."""
     gradient_checkpointing: bool = False
     """Save memory by computing each block's activations again in the backward pass."""
     compile: Annotated[bool | str, BeforeValidator(switch_or_text)] = False
@@ -180,6 +186,8 @@ class Hardware(Options):
     """Let cuDNN time its kernels and pick the fastest. A resumed run may then differ in its last bits."""
     deterministic: bool = False
     """Use only deterministic GPU kernels. On a GPU, the same bits need it."""
+    bitwise: bool = False
+    """Give the same bits on any number of processes, with or without FSDP. It turns deterministic on."""
     timeout: Duration = 1800
     """How long a rank waits for the others before the run fails, in seconds or as in 10m."""
     find_unused_parameters: bool = False
@@ -310,6 +318,18 @@ class Config(Debugging, Logging, Evaluation, Saving, Hardware, Losses, Start, Op
             raise ValueError(
                 "deterministic and cudnn_benchmark are both true, but timing picks other kernels each time. Drop one."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _bits_can_be_equal(self) -> Self:
+        reasons = {
+            "deterministic is false": self.given("deterministic") and not self.deterministic,
+            "cudnn_benchmark picks other kernels each time": self.cudnn_benchmark,
+            "sync_batchnorm takes its statistics over however many ranks there are": self.sync_batchnorm,
+            "with stream_sharding own, a step's examples depend on the ranks": self.stream_sharding == "own",
+        }
+        if self.bitwise and (reason := next((text for text, holds in reasons.items() if holds), None)):
+            raise ValueError(f"bitwise is true, but {reason}. Drop one of the two.")
         return self
 
     @model_validator(mode="after")

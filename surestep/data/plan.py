@@ -96,6 +96,7 @@ class Sizes:
     drop_last: bool
     rank: int
     world: int
+    in_turn: bool = False  # Deal by place alone, so that the ranks run the list from its start to its end.
 
     @property
     def accumulation(self) -> int:
@@ -105,7 +106,7 @@ class Sizes:
         self, number: int, epoch: float, starts: bool, ends: bool, items: list[Any], lengths: list[int] | None
     ) -> Step:
         parts = cut(items, lengths, self.batch_size)
-        mine = deal(parts, self.rank, self.world)
+        mine = parts[self.rank :: self.world] if self.in_turn else deal(parts, self.rank, self.world)
         if len(mine) * self.world < len(parts):
             # This rank will need a filler. The model has to take the step's smallest micro-batch, so that size is safe.
             smallest = min(parts, key=_cost)

@@ -91,7 +91,7 @@ class Evaluator:
         entries: list[Entry] = []
         tried: list[Any] = []
         objective, weight = self.objective, 0.0
-        tallies = Tallies(self.metrics, objective, self.ranks, self._told)
+        tallies = Tallies(self.metrics, objective, self.ranks, self._told, self.backend.config.bitwise)
         for micro, batch, output in self._outputs(dataset, title, most_batches, self._trial is not None):
             if micro.weights:
                 scalars = objective.scalars(output, batch)
@@ -101,7 +101,7 @@ class Evaluator:
             elif self.ranks.world > 1:
                 with suppress(Exception):  # Its value does not count, but loss_fn may gather across the ranks.
                     objective.scalars(output, batch)
-            entries += tallies.add(micro, output, batch) if micro.items else []
+            entries += tallies.add(micro, output, batch)
             tried += micro.halves or []
             del output
         figures = self._exact_means(entries)

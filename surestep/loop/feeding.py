@@ -60,5 +60,7 @@ class Feeding:
             size = resolved.batch_size or find_batch_size(
                 ranks, resolved, self.objective, self.data, self.fetcher, self.place
             )
-        sizes = Sizes(resolved.global_batch, size, config.seed, config.drop_last, ranks.rank, ranks.world)
+        sizes = Sizes(
+            resolved.global_batch, size, config.seed, config.drop_last, ranks.rank, ranks.world, config.bitwise
+        )
         return Feed(config, self.data, sizes, self.fetcher, self.place, ranks.gather)

@@ -19,6 +19,7 @@ Entry = tuple[str, Any, float, float]
 # Starts the keys of the loss's terms. Each term has its own weights, so the loss is the sum of their means.
 TERM = "loss:"
 NORM = "grad_norm"
+LAST = 1 << 32  # The place of what comes after a step's micro-batches.
 
 
 def entries_of(
@@ -74,29 +75,29 @@ class Meter:
         self.ranks = ranks
         self.config = config
         self.extras: dict[str, float] = {}  # Callbacks add these to each training line.
-        self.pending: list[tuple[int, list[Entry]]] = []
+        self.pending: list[tuple[int, int, list[Entry]]] = []
         self.sums: dict[str, list[float]] = {}
         self.skipped = self.bad_in_a_row = 0
 
-    def add(self, step: int, entries: list[Entry]) -> None:
-        self.pending.append((step, entries))
+    def add(self, step: int, entries: list[Entry], place: int) -> None:
+        self.pending.append((step, place, entries))
 
     def _collect(self) -> None:
-        """Fold the pending steps of all ranks into the sums, in step order, so that when it is done changes no bit."""
-        values = iter(to_floats([entry[1] for _, entries in self.pending for entry in entries]))
+        """Fold the pending steps of all ranks into the sums, by step and place: no bit depends on when, or on ranks."""
+        values = iter(to_floats([entry[1] for _, _, entries in self.pending for entry in entries]))
         mine = [
-            (step, key, next(values) * factor * weight, weight)
-            for step, entries in self.pending
+            (step, place, key, next(values) * factor * weight, weight)
+            for step, place, entries in self.pending
             for key, _, weight, factor in entries
         ]
         self.pending = []
         by_step = defaultdict(list)
         for rows in self.ranks.gather(mine):
-            for step, key, total, weight in rows:
+            for step, place, key, total, weight in rows:
                 if weight:
-                    by_step[step].append((key, total, weight))
+                    by_step[step].append((place, key, total, weight))
         for step in sorted(by_step):
-            self._fold(step, by_step[step])
+            self._fold(step, [row[1:] for row in sorted(by_step[step], key=lambda row: row[0])])
 
     def _fold(self, step: int, rows: Iterable[tuple[str, float, float]]) -> None:
         bad_loss = skipped = asked = False

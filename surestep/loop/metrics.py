@@ -8,6 +8,7 @@ import torch
 
 from ..backend import Ranks
 from ..data.batches import IGNORED
+from ..data.devices import map_tensors, to_device
 from ..data.mix import Mix
 from ..data.plan import MicroBatch
 from ..errors import SurestepError
@@ -61,7 +62,11 @@ def mean_by_shares(datasets: Any, figures: Mapping[str, float], metrics: Mapping
 class Tallies:
     """Owns what the metrics have seen of one pass."""
 
-    def __init__(self, metrics: Mapping[str, Any], objective: Objective, ranks: Ranks, told: set[str]) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], objective: Objective, ranks: Ranks, told: set[str], in_order: bool
+    ) -> None:
+        """`in_order`, rank 0's torchmetrics objects see every batch, as those of one process do."""
+        self.in_order = in_order and ranks.world > 1
         self.objective = objective
         self.ranks = ranks
         self.told = told  # The metrics of which the log has said that labels are left out.
@@ -92,9 +97,13 @@ class Tallies:
     def add(self, micro: MicroBatch, output: Any, batch: Any) -> list[Entry]:
         """Returns the entries of the metrics that are means."""
         entries: list[Entry] = []
-        self.has_batches = True
+        self.has_batches |= self.ranks.rank == 0 if self.in_order else bool(micro.items)
         for name, metric in self.metrics.items():
-            if callable(metric):
+            if self.in_order and not callable(metric) and is_torchmetric(metric[1]):
+                self._update_in_order(name, metric[1], metric[0](output, batch) if micro.items else None)
+            elif not micro.items:
+                continue
+            elif callable(metric):
                 values = self._values(name, metric, output, batch)
                 entries.append((name, values.cpu().double().mean().item(), values.numel(), 1.0))
             elif is_torchmetric(metric[1]):
@@ -103,6 +112,15 @@ class Tallies:
                 piece = piece_of(micro, metric[0](output, batch), f'The metric "{name}"', self.ranks.world)
                 self.pieces[name].append(piece)
         return entries
+
+    def _update_in_order(self, name: str, metric: Any, mine: Any) -> None:
+        everyones = self.ranks.gather(map_tensors(lambda each: each.detach().cpu(), mine))
+
+        def update() -> None:
+            for given in (each for each in everyones if each is not None):
+                self._update(name, metric, to_device(given, self.ranks.device))
+
+        self.ranks.on_rank0(update)
 
     def _update(self, name: str, metric: Any, given: Any) -> None:
         given = given if isinstance(given, tuple) else (given,)

@@ -8,33 +8,17 @@ import torch
 from .. import seeding
 from ..backend import Backend
 from ..backend.together import Together
-from ..data.devices import map_tensors
 from ..data.feed import Placer
 from ..data.plan import FILLER, MicroBatch, Step, Weights
 from ..errors import SurestepError
 from ..state import RESTORE_LOSS_SCALE, Requests
 from .hints import warn_of_strangers
-from .meter import NORM, Meter, entries_of
+from .meter import LAST, NORM, Meter, entries_of
 from .objective import SKIP, Objective, weight_of
+from .rounds import Rounds, total_of
 from .throughput import Throughput
 
 MOST_WEIGHTS = 30
-
-
-def _total(micro_batches: list[MicroBatch]) -> Weights:
-    totals = dict(micro_batches[0].weights) if micro_batches else {}
-    for micro in micro_batches[1:]:
-        if micro.weights.keys() != totals.keys():
-            raise SurestepError(
-                f"batch_weight gave the keys {list(totals)[1:]}, then {list(micro.weights)[1:]}. Always give the same."
-            )
-        for key, weight in micro.weights.items():
-            totals[key] += weight
-    return totals
-
-
-def _on_host(micro: MicroBatch) -> MicroBatch:
-    return MicroBatch(FILLER, (), batch=map_tensors(torch.Tensor.cpu, micro.batch))
 
 
 class Stepper:
@@ -50,9 +34,9 @@ class Stepper:
         self.throughput = Throughput(backend.ranks, backend.config)
         self.step = Step(0, 0.0, False, False, 0, [])
         self.updater = backend.updaters[0]  # The one whose turn it is.
-        self._weights: Weights = {}  # Of the current micro-batch.
+        self._micro = MicroBatch(FILLER, ())  # The one that is being run.
         self._rates: list[float] = []  # Of the last step.
-        self._spare: MicroBatch | None = None
+        self._rounds = Rounds(self.ranks)
         self._together = Together(self.ranks, False)
         self._has_run = False
 
@@ -62,7 +46,7 @@ class Stepper:
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
         usable = [micro for micro in step.micro_batches if micro.weights]
         mine = [micro for micro in usable if micro.place != FILLER]
-        totals = _total(mine)
+        totals = total_of([micro.weights for micro in mine])
         if self.ranks.world > 1:
             if len(totals) > MOST_WEIGHTS:
                 raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {MOST_WEIGHTS}.")
@@ -70,22 +54,17 @@ class Stepper:
             for row in rows:
                 requests |= int(row[0])
             totals = {key: sum(row[2 + index] for row in rows) for index, key in enumerate(totals)}
-            mine += self._fillers(usable, [int(row[1]) for row in rows])
+            counts = [int(row[1]) for row in rows]
+            if self.backend.config.bitwise:
+                mine, totals = self._rounds.in_turn(usable, counts)
+            else:
+                mine += self._rounds.fillers(usable, counts)
         step.micro_batches = mine
         step.totals = totals
         self.step = step
         self.requests.agreed = requests
         if requests & RESTORE_LOSS_SCALE:
             self._restore_loss_scale()
-
-    def _fillers(self, usable: list[MicroBatch], counts: list[int]) -> list[MicroBatch]:
-        """Valid batches at weight 0, so that every rank joins every collective."""
-        if self._spare is None and min(counts) == 0 < max(counts):
-            lender = counts.index(max(counts))
-            self._spare = self.ranks.gather(_on_host(usable[-1]) if self.ranks.rank == lender else None)[lender]
-        source = usable[-1] if usable else self._spare
-        missing = max(counts) - counts[self.ranks.rank]
-        return [MicroBatch(FILLER, (), batch=source.batch) for _ in range(missing)] if source else []
 
     def micro_batches(self, step: Step, optimizer: str | None) -> Iterator[Any]:
         names = [updater.name for updater in self.backend.updaters]
@@ -97,8 +76,8 @@ class Stepper:
         self.updater = self.backend.updaters[turn]
         self.backend.trained.follow(step.number - 1)
         for index, micro in enumerate(step.micro_batches, 1):
-            self._weights = micro.weights
-            self.backend.begin_micro_batch(index == len(step.micro_batches), micro.place == FILLER)
+            self._micro = micro
+            self.backend.begin_micro_batch(self.updater, index == len(step.micro_batches), micro.place == FILLER)
             place = micro.place + (turn << 32)  # Each optimizer's pass draws numbers of its own.
             seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, place)
             with Together(self.ranks, micro.place == FILLER) as self._together:
@@ -116,11 +95,11 @@ class Stepper:
         if self.updater.loss:  # The other optimizers' losses are logged in their own passes.
             others = {updater.loss for updater in self.backend.updaters} - {self.updater.loss}
             scalars = {key: value for key, value in scalars.items() if key not in others}
-        weights, totals = self.objective.weights_for(self._weights), self.objective.weights_for(self.step.totals)
+        weights, totals = self.objective.weights_for(self._micro.weights), self.objective.weights_for(self.step.totals)
         if weights and self.objective.sums:  # Its weighted mean over the micro-batches is then their sum.
             terms = [(key, factor * weight_of(totals, key) / weight_of(weights, key)) for key, factor in terms]
         if weights:
-            self.meter.add(self.step.number, entries_of(self.ranks, scalars, terms, weights))
+            self.meter.add(self.step.number, entries_of(self.ranks, scalars, terms, weights), self._micro.place)
         loss = self._share(scalars, terms, weights, totals)
         if not getattr(loss, "requires_grad", False):
             raise SurestepError(
@@ -129,7 +108,7 @@ class Stepper:
             )
         if not self._has_run:
             self._has_run = True
-            warn_of_strangers(loss, self.backend.trained.names)
+            warn_of_strangers(loss, set(map(self.backend.leaf_of, self.backend.trained.names)))
         if SKIP in scalars and weights:
             # A NaN gradient reaches every rank with the reduction, and all of them skip.
             loss = loss * torch.where(torch.as_tensor(scalars[SKIP]).bool(), torch.nan, 1.0)
@@ -139,15 +118,19 @@ class Stepper:
         self.throughput.lap("backward")
 
     def _share(self, scalars: dict[str, Any], terms: list[tuple[str, float]], weights: Weights, totals: Weights) -> Any:
-        """This micro-batch's part of the step's loss, times the ranks, since their gradients are averaged."""
+        """This micro-batch's part of the step's loss, times the ranks where their gradients are averaged."""
         loss = None
         for key, factor in terms:
             value = scalars[key]
             weight = weight_of(weights, key) if weights else 0.0
             if weight:
-                factor *= weight * self.ranks.world / weight_of(totals, key)
+                factor *= weight * self.backend.averages_over / weight_of(totals, key)
                 value = value if factor == 1 else value * factor
-            elif self._together.has_gathered or torch.as_tensor(value).isfinite():
+            elif (
+                self._together.has_gathered
+                or (self.backend.drops_fillers and not weights)
+                or torch.as_tensor(value).isfinite()
+            ):
                 value = value * 0.0
             else:
                 value = self.backend.zero_loss()  # A mean over nothing is NaN, and NaN times 0 is NaN.
@@ -161,7 +144,7 @@ class Stepper:
             before_update()
             norm = self.backend.update(self.updater)
             if self.ranks.rank == 0:
-                self.meter.add(self.step.number, [(self.updater.key(NORM), norm, 1.0, 1.0)])
+                self.meter.add(self.step.number, [(self.updater.key(NORM), norm, 1.0, 1.0)], LAST)
         self.throughput.lap("update")
 
     def finish(self) -> None:

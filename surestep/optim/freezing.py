@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.nn import Parameter
 
 from ..config import Config
 from ..storage.tensors import matches, plain_name
-from .parameters import check_globs
+from .parameters import Replaced, check_globs
 
 
 def _late(config: Config, matched: dict[str, set[Parameter]]) -> dict[Parameter, int]:
@@ -60,6 +61,13 @@ class Freezing:
             self._given = None
             for each, flag in given.items():
                 each.requires_grad_(flag)
+
+    def follow(self, replaced: Replaced) -> None:
+        self.only_late = {replaced.get(each, each) for each in self.only_late}
+        kept: list[dict[Parameter, Any]] = [self.late, self._flags, self._given or {}]
+        for values in kept:
+            for old in [each for each in values if each in replaced]:
+                values[replaced[old]] = values.pop(old)
 
     def freeze(self, parameters: Iterable[Parameter]) -> None:
         assert self._given is not None

@@ -1,7 +1,7 @@
 """Optimizers and schedulers that the user has made, and checks on any optimizer."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from ..config import Config
 from ..config.options import Optimization
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..storage.tensors import DTYPES
 from .joint import JointOptimizer, JointSchedule, has_modes, optimizers_in
-from .parameters import sparse_tables
+from .parameters import Replaced, sparse_tables
 from .schedules import RunLength, Schedule, plateau_arguments
 
 log = WrappedLogger(__name__)
@@ -74,6 +75,33 @@ def take_given(given: Any, options: Optimization, length: RunLength) -> tuple[Op
     if plateau_arguments(options) is not None:
         raise SurestepError("reduce_on_plateau lowers the rates of all optimizers in a list. Drop their schedulers.")
     return joint, JointSchedule(joint, [pairs[each] or Schedule.from_options(each, options, length) for each in pairs])
+
+
+def replace_parameters(optimizer: Optimizer, replaced: Replaced) -> None:
+    for part in optimizers_in(optimizer):
+        for group in part.param_groups:
+            group["params"][:] = [replaced.get(each, each) for each in group["params"]]
+        for old in [each for each in part.state if each in replaced]:
+            part.state[replaced[old]] = state = part.state.pop(old)
+            for key, value in state.items():  # Some optimizers make their state before the first step.
+                if torch.is_tensor(value) and value.dtype == old.dtype and value.dtype in DTYPES.values():
+                    state[key] = value.to(replaced[old].dtype)
+
+
+def with_replaced(given: Any, replaced: Replaced) -> Any:
+    """The Trainer's `optimizers`, for a model whose parameters have been sharded since the user chose them."""
+    if not replaced:
+        return given
+    if not isinstance(given, Mapping):
+        for each in _flat(given):
+            if isinstance(each, Optimizer):
+                replace_parameters(each, replaced)
+        return given
+    if isinstance(listed := given.get("params"), Collection) and not isinstance(
+        listed, str | Mapping | torch.nn.Module
+    ):
+        return {**given, "params": [replaced.get(each, each) for each in listed]}
+    return {name: with_replaced(each, replaced) for name, each in given.items()}
 
 
 def warn_of_unused_options(config: Config, makes_optimizer: bool, makes_schedule: bool) -> None:

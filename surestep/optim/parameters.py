@@ -1,7 +1,7 @@
 """Choosing parameters: by glob, and by what they are for."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ..errors import SurestepError, did_you_mean
 from ..storage.tensors import full_shape, matches, plain_name
 
 Named = dict[str, torch.nn.Parameter]
+Replaced = Mapping[Any, Any]  # From a parameter to the one that now stands in its place.
 
 
 def named_parameters(model: torch.nn.Module) -> Named:

@@ -31,6 +31,7 @@ def checkpoint_parts(
 ) -> list[Part]:
     folder, progress = ender.folder, ender.folder.progress
     backend, feed, settings = identity.backend, identity.feed, identity.settings
+    conditions = identity.conditions
     has_epoch_hooks = callbacks.listening("on_epoch_start")
 
     def stream_position() -> Any:
@@ -49,6 +50,7 @@ def checkpoint_parts(
         Part(CALLBACKS, "stream position", stream_position, set_stream_position),
         Part(STATE, None, identity.state_dict, identity.load_state_dict),
         Part(STATE, None, corrections.applied, partial(corrections.warn_of_new_ones, identity, has_epoch_hooks)),
+        Part(STATE, None, conditions.state_dict, conditions.load_state_dict),
         # These are read before the run is built, or before anything is loaded.
         Part(STATE, None, lambda: folder.lineage.stamp()),
         Part(STATE, "task", lambda: folder.launch.settled),

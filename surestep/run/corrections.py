@@ -59,7 +59,7 @@ def _touching(identity: Identity, has_epoch_hooks: bool) -> dict[str, bool]:
         "the model's own train()": trained.modes.is_overridden,
         "statistics under recomputing": trained.config.gradient_checkpointing
         and bool(with_statistics(trained.model.module)),
-        "fp32 masters": bool(identity.backend.masters),
+        "fp32 masters": bool(identity.backend.masters.copies()),
         "switches as text": any(as_meant(text) is False for text in texts),
         "epoch hooks": has_epoch_hooks,
     }

@@ -19,10 +19,12 @@ from ..data.digest import Digest, content_hash, differ, fingerprint_of
 from ..data.feed import Feed
 from ..data.mix import Mix
 from ..data.stream import StreamPlan
+from ..messages import differences
 from ..optim.settings import OptimizerSettings
 from ..storage.lineage import Record
 from ..storage.model_format import ModelFormat
 from ..storage.tensors import LOSS, full_shape
+from .conditions import Conditions
 
 TRAINING_DATA = "the training data"
 # The options that decide a run's weights, its best/ or its figures. Its length and patience are compared apart.
@@ -34,11 +36,6 @@ DECIDING = {
 WHEN_TO_EVALUATE = {"eval_strategy", "eval_step", "eval_epoch"}
 # Any option of a task may decide them too, but for those that start so.
 _AFTER_TRAINING = ("test_", "sample_tokens", "sample_prompts", "push_to_hub")
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return [f"{key} was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}" for key in keys]
 
 
 def _differences_in_both(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -92,6 +89,7 @@ class Identity:
         self.options = json.loads(json.dumps(options, default=str))
         self.settings = OptimizerSettings(backend.updaters, optimizers, backend.config.schedules)
         self.objects = self.settings.described | _model_facts(backend) | loss
+        self.conditions = Conditions(backend, feed)
         self._data: dict[str, Digest] | None = None
 
     @cached_property

@@ -40,12 +40,12 @@ def job_name() -> str:
 
 
 @cache
-def _versions() -> dict[str, str]:
-    versions = {"surestep": __version__, "python": platform.python_version()}
+def versions() -> dict[str, str]:
+    found = {"surestep": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+            found[name] = metadata.version(name)
+    return found
 
 
 def describe_launch(folder: Path, task_file: str | None) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def describe_launch(folder: Path, task_file: str | None) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": redacted_command(sys.argv),
-        "versions": dict(_versions()),
+        "versions": dict(versions()),
         "git_commit": commit and commit.strip(),
     }
     for key, (name, text) in texts.items():

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import SurestepError
-from ..messages import WrappedLogger
+from ..messages import WrappedLogger, differences
 from ..storage import checkpoint, files
 from ..storage.holdings import STATUS, Holdings, export_record, is_inside, named_checkpoint
 from ..storage.lineage import Lineage, Record, id_in
-from .identity import Identity, differences
+from .identity import Identity
 
 log = WrappedLogger(__name__)
 

@@ -85,6 +85,7 @@ class Starter:
             stack.enter_context(folder.recorded(start, identity.state_dict(), identity.backend.layout_in_words))
             _last_started = ref(self), start.lineage.id
             ranks.on_rank0(partial(clear_the_way, folder.path, start.lineage, start.source))
+            identity.conditions.say(not start.source)
             if start.source:
                 self._say_what_changed(start, checkpoint.read_state(start.source))
             yield start

@@ -19,7 +19,7 @@ WEIGHTS = "pytorch_model.bin"
 
 
 class Span(NamedTuple):
-    """A stretch of a flattened parameter inside one of ZeRO's flat tensors."""
+    """A stretch of a flattened parameter inside one of ZeRO's flat tensors, or the rows that FSDP has cut from it."""
 
     start_in_tensor: int
     start_in_parameter: int
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 @dataclass
 class Shard:
-    """The part of a trained parameter that this rank updates: all of it, unless ZeRO has split it."""
+    """The part of a trained parameter that this rank updates: all of it, unless ZeRO or FSDP has split it."""
 
     name: str
     shape: torch.Size  # Of the whole parameter.
@@ -43,7 +43,7 @@ class Shard:
 
     def within(self, flat: torch.Tensor) -> torch.Tensor:
         """This shard's place in something that is laid out like `tensor`, such as one of its moments."""
-        return flat if self.span is None else flat.narrow(0, self.span.start_in_tensor, self.span.size)
+        return flat if self.span is None else flat.view(-1).narrow(0, self.span.start_in_tensor, self.span.size)
 
     def cut_from(self, whole: torch.Tensor) -> torch.Tensor:
         """This shard's part of something that is shaped like the whole parameter."""
@@ -75,37 +75,49 @@ def numbered(folder: Path, kind: str, index: int) -> Path:
     return folder / f"{kind}{f'_{index}' if index else ''}.bin"
 
 
+def fsdp_file(folder: Path, rank: int) -> Path:
+    """It holds a list with an entry for each optimizer: its "state_dict", and its "weights" by slot."""
+    return folder / f"fsdp_rank_{rank}.pt"
+
+
 class SavedTensors(Mapping[str, Any]):
     """A checkpoint's weights by name, and with `moments` its optimizer state."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.stage = folder, read_state(folder)["layout"]["zero_stage"]
+        layout = read_state(folder)["layout"]
+        self.folder, self.stage, self.is_fsdp = folder, layout["zero_stage"], layout.get("fsdp", False)
         self.plain = load_mapped(folder / WEIGHTS)
         self.by_rank = json.loads((folder / SHARDS).read_text())
         self.pieces = defaultdict(list)
         for rank, shards in enumerate(self.by_rank):
             for shard in shards:
                 if shard["span"] is None or shard["span"][2]:
-                    self.pieces[shard["name"]].append({**shard, "file": rank if self.stage else shard["optimizer"]})
-        self._files: dict[int, tuple[Any, Any]] = {}
+                    self.pieces[shard["name"]].append({**shard, "file": (rank, shard["optimizer"])})
+        self._files: dict[tuple[int, int], tuple[Any, Any]] = {}
 
-    def _file(self, index: int) -> tuple[Any, Any]:
-        """The master weights and the optimizer's state, of one ZeRO rank or one plain optimizer."""
-        if index not in self._files and not self.stage:
-            self._files[index] = None, load_mapped(numbered(self.folder, "optimizer", index))["state"]
-        elif index not in self._files:
-            (path,) = self.folder.glob(f"pytorch_model/*zero_pp_rank_{index}_mp_rank_00_optim_states.pt")
-            zero = load_mapped(path)["optimizer_state_dict"]
-            masters, inner = ("fp32_flat_groups", "optimizer_state_dict")
-            if self.stage < 3:
-                masters, inner = ("single_partition_of_fp32_groups", "base_optimizer_state")
-            self._files[index] = zero[masters], zero[inner]["state"]
-        return self._files[index]
+    def _read(self, rank: int, optimizer: int) -> tuple[Any, Any]:
+        if self.is_fsdp:
+            entry = load_mapped(fsdp_file(self.folder, rank))[optimizer]
+            return entry["weights"], entry["state_dict"]["state"]
+        if not self.stage:
+            return None, load_mapped(numbered(self.folder, "optimizer", optimizer))["state"]
+        (path,) = self.folder.glob(f"pytorch_model/*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        zero = load_mapped(path)["optimizer_state_dict"]
+        if self.stage < 3:
+            return zero["single_partition_of_fp32_groups"], zero["base_optimizer_state"]["state"]
+        return zero["fp32_flat_groups"], zero["optimizer_state_dict"]["state"]
+
+    def _file(self, key: tuple[int, int]) -> tuple[Any, Any]:
+        """The master weights and the state that one rank holds for one optimizer."""
+        if key not in self._files:
+            self._files[key] = self._read(*key)
+        return self._files[key]
 
     def _joined(self, name: str, flats: Sequence[torch.Tensor]) -> torch.Tensor:
         pieces = self.pieces[name]
         parts = [
-            flat.detach()[piece["span"][0] :][: piece["span"][2]] for piece, flat in zip(pieces, flats, strict=True)
+            flat.detach().view(-1)[piece["span"][0] :][: piece["span"][2]]
+            for piece, flat in zip(pieces, flats, strict=True)
         ]
         return torch.cat(parts).view(pieces[0]["shape"])  # Ranks hold consecutive stretches.
 
@@ -126,7 +138,7 @@ class SavedTensors(Mapping[str, Any]):
     def moments(self, name: str) -> dict[str, Any]:
         """The optimizer's state for one parameter, as a plain optimizer would hold it."""
         states = [self._file(piece["file"])[1].get(piece["slot"], {}) for piece in self.pieces.get(name, [])]
-        if not self.stage or not states:
+        if not states or self.pieces[name][0]["span"] is None:
             return states[0] if states else {}
         return {
             key: self._joined(name, [state[key] for state in states])

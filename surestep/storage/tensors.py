@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 
@@ -37,6 +38,19 @@ def matches(name: str, globs: Iterable[str]) -> bool:
 def full_shape(tensor: torch.Tensor) -> torch.Size:
     """Under ZeRO-3 a parameter is empty, and carries its shape beside it."""
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def is_fsdp_shard(tensor: object) -> bool:
+    """By its attribute, because importing torch's DTensor takes half a second."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """What this rank holds of it, in the same memory and without autograd."""
+    if is_fsdp_shard(tensor):
+        with torch.no_grad():
+            return tensor.to_local().detach()
+    return getattr(tensor, "ds_tensor", tensor).detach()
 
 
 def count_parameters(parameters: Iterable[torch.Tensor]) -> int:

@@ -23,6 +23,7 @@ class Surroundings:
     read_state: Callable[[], Mapping[str, Any]] = dict  # Of the checkpoint that the run goes on from.
     began: Callable[[], datetime] = datetime.now  # When the run did, by rank 0's clock.
     settled: dict[str, Any] = field(default_factory=dict)  # Goes into every checkpoint.
+    reads_weights: bool = True  # False on a rank that FSDP will send its shards to.
 
     @staticmethod
     def current() -> "Surroundings":

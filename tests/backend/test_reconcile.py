@@ -74,9 +74,7 @@ def test_a_faulty_file_is_explained(tmp_path, content, message):
         reconcile(Config(deepspeed=write(tmp_path, content)), cpu=True)
 
 
-@pytest.mark.parametrize(
-    ("variable", "name"), [("FSDP", "FSDP"), ("MEGATRON_LM", "Megatron"), ("PARALLELISM_CONFIG", "tensor")]
-)
+@pytest.mark.parametrize(("variable", "name"), [("MEGATRON_LM", "Megatron"), ("PARALLELISM_CONFIG", "tensor")])
 def test_unsupported_launcher_settings_are_refused_by_name(tmp_path, monkeypatch, variable, name):
     monkeypatch.setenv(f"ACCELERATE_USE_{variable}", "true")
     with pytest.raises(SurestepError, match=name):

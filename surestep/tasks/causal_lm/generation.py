@@ -34,8 +34,8 @@ class ShowSample(Callback):
         example = example[0] if isinstance(example, list) else example
         tokens = example.ids[: int(example.marks.argmax()) if example.marks.argmax() > 1 else 8].tolist()
         ends = {trainer.tokenizer.eos_token_id, *trainer.tokenizer.all_special_ids, *stops_of(trainer.model)}
-        # A plain loop, not generate(): the window slides past a short context, and ZeRO-3 needs every rank in
-        # every forward pass, so all follow rank 0's draw.
+        # A plain loop, not generate(): the window slides past a short context, and a sharded model needs every
+        # rank in every forward pass, so all follow rank 0's draw.
         with trainer.evaluating(), torch.compiler.set_stance("force_eager"):
             for _ in range(self.tokens):
                 window = torch.tensor([tokens[-self.context :]], device=trainer.accelerator.device)
@@ -100,7 +100,7 @@ class AnswerPrompts:
                     do_sample=False,
                     use_cache=True,
                     pad_token_id=trainer.tokenizer.eos_token_id,
-                    synced_gpus=trainer.backend.zero_stage == 3,  # Every rank must join each forward pass.
+                    synced_gpus=trainer.backend.shards_model,  # Every rank must join each forward pass.
                 )
             answer = trainer.tokenizer.decode(written[len(ids) :])
             shown = prompt if isinstance(prompt, str) else trainer.tokenizer.decode(ids)[-200:]

@@ -12,7 +12,7 @@ from ...messages import WrappedLogger
 from ...storage.adapted_base import AdapterWithBase, MergedAdapter
 from ...storage.tensors import full_shape
 from ..surroundings import Surroundings
-from . import hub, lora, quantized
+from . import hollow, hub, lora, quantized
 from .adapters import BASE, SavedAdapter
 
 log = WrappedLogger(__name__)
@@ -122,8 +122,13 @@ class Pretrained:
             more["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self.quantize:
             more |= quantized.four_bit_arguments(self.around, heads)
+        is_hollow = not (self.around.reads_weights or "device_map" in (self.model_kwargs or {}))
+        if is_hollow and not getattr(self.config(), "quantization_config", None):
+            more["device_map"] = "meta"
         with self._base_place() as place:
             model, self._fresh = hub.load_model(loader, place, self.model_kwargs, **more)
+        if is_hollow:
+            hollow.fill_with_zeros(model)
         if place != self.base and self.has_lora:  # peft writes this into the adapter.
             model.name_or_path = model.config.name_or_path = self.base or ""
         if getattr(model, "is_quantized", False):

@@ -15,8 +15,9 @@ def four_bit_arguments(around: Surroundings, heads: Sequence[str]) -> dict[str, 
     require("bitsandbytes", "quantize")
     from transformers import BitsAndBytesConfig
 
-    if around.zero_stage == 3:
-        raise SurestepError("ZeRO-3 cannot shard 4-bit weights. Drop quantize, or use zero2, or no DeepSpeed.")
+    if around.zero_stage == 3 or around.config.fsdp:
+        name = "FSDP" if around.config.fsdp else "ZeRO-3"
+        raise SurestepError(f"{name} cannot shard 4-bit weights. Drop quantize, or use zero2, or no sharding.")
     dtype = DTYPES.get(around.config.mixed_precision, torch.float32)
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype

@@ -1,0 +1,320 @@
+"""FSDP2: each rank holds and steps its rows of every parameter. Import it only through `backend/__init__.py`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
+from torch.nn import Parameter
+
+from ..optim.build import Updater
+from ..optim.parameters import Replaced
+from ..storage.shards import Shard, fsdp_file, load_mapped
+from ..storage.tensors import is_fsdp_shard, local_part
+from . import fsdp_limits, private
+from .fsdp_model import ShardedModel
+from .gradient_sum import Bucket, GradientSum, buckets_of, span_of
+from .model import UserModel
+from .ranks import Ranks
+from .reconcile import Reconciled
+from .summing import SummingBackend
+from .trained import BuildTrained
+
+
+class FSDPBackend(SummingBackend):
+    """Single numbers and a loss module's parameters stay whole on every rank."""
+
+    shards_model = True
+
+    def __init__(self, ranks: Ranks, options: Reconciled, model: UserModel, build_trained: BuildTrained) -> None:
+        self._reshards = options.reshards
+        self._evaluating = 0
+        self.home = torch.device("cpu") if options.config.fsdp_offload else ranks.device  # Of the shards.
+        super().__init__(ranks, options.config, model, build_trained)
+
+    def shard_model(self, model: UserModel) -> Replaced:
+        fsdp_limits.refuse_model(model.whole, self.config, self.ranks)
+        if not dist.is_initialized():  # One process, which may still want to offload.
+            kind = dist.get_default_backend_for_device(self.ranks.device)
+            dist.init_process_group(kind, store=dist.HashStore(), rank=0, world_size=1)
+        self.sharded = ShardedModel(model, self.ranks, self.config, self._reshards)
+        self.sharded.start()
+        return self.sharded.replaced
+
+    def before_prepare(self) -> None:
+        super().before_prepare()
+        self.sharded.retire_replaced()
+        fsdp_limits.try_optimizers(self.updaters, self.config, self.home)
+        for updater in self.updaters:  # Some optimizers make their state before the first step.
+            for parameter, state in updater.optimizer.state.items():
+                for key, value in state.items():
+                    if is_fsdp_shard(parameter) and torch.is_tensor(value) and value.shape == parameter.shape:
+                        state[key] = self._my_rows(parameter, value).to(self.home, copy=True)
+
+    def _my_rows(self, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        if is_fsdp_shard(whole) or not is_fsdp_shard(parameter):
+            return local_part(whole)
+        _, start, size = span_of(parameter.shape, self.ranks)
+        return whole.reshape(-1)[start : start + size].view(local_part(parameter).shape)
+
+    def prepare(self, model: torch.nn.Module, pairs: list[Any]) -> Sequence[Any]:
+        # The Accelerator is not told of the optimizers: it would save rank 0's state for all.
+        self.sharded.call = partial(self._with_autocast(model))
+        prepared: list[Any] = [self.sharded]
+        for updater in self.updaters:
+            prepared.append(AcceleratedOptimizer(updater.optimizer, False, self.ranks.accelerator.scaler))
+            prepared.append(self.ranks.accelerator.prepare_scheduler(updater.scheduler))
+        return prepared
+
+    def _keep_masters(self) -> None:
+        self.masters.add(self.trained.ever, widens=not (self.scaler or self.config.pure_bf16))
+
+    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self.sharded.leaves.get(parameter, parameter)
+
+    def _make_sum(self, parameters: Sequence[Parameter]) -> GradientSum:
+        by_unit = defaultdict(list)
+        for parameter in parameters:
+            by_unit[self.sharded.unit_of.get(parameter)].append(parameter)
+        buckets = [bucket for members in by_unit.values() for bucket in buckets_of(members, self.ranks, math.inf)]
+        return GradientSum(buckets, self.ranks, self.leaf_of, self.config.bitwise, self.home)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        if reset := getattr(self.sharded.root, "reset_iter_state", None):  # After a step that failed.
+            reset()
+        try:
+            with super().training(), fsdp_limits.explaining_shards():
+                yield
+        finally:
+            self.sharded.release()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """What is in no block stays gathered, so that any method of the model can be called, such as generate."""
+        self._evaluating += 1
+        try:
+            self.sharded.root.unshard()
+            with fsdp_limits.explaining_shards():
+                yield
+        finally:
+            self._evaluating -= 1
+            if not self._evaluating:
+                self.sharded.release()
+
+    # A step
+
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
+        if self._reduction.is_between_passes:
+            self.sharded.release()  # A hook may have called the model, and then changed weights or flags.
+            self.sharded.calls = 0
+        super().begin_micro_batch(updater, is_last, is_filler)
+        self.sharded.begin_round()
+
+    def _sending(self) -> AbstractContextManager[None]:
+        total, unit_of = self._reduction.sum, self.sharded.unit_of
+
+        def send(block: int) -> None:
+            for bucket in [each for each in total.unsent if unit_of.get(each.parameters[0]) == block]:
+                total.send(bucket)
+
+        return self.sharded.backward(send)
+
+    def _calls(self) -> float:
+        return self.sharded.calls
+
+    def finish_gradients(self, updater: Updater) -> None:
+        fsdp_limits.refuse_gradients_on_shards(self.sharded.leaves, self.trained)
+        self.sharded.release()
+        super().finish_gradients(updater)
+        fsdp_limits.refuse_thawed(self._reduction.late.keys() - self.trained.now, self.trained)
+
+    def _hand_over(self, bucket: Bucket, total: torch.Tensor, used: set[Parameter]) -> None:
+        if not is_fsdp_shard(bucket.parameters[0]):
+            super()._hand_over(bucket, total, used)
+            return
+        for parameter, part in zip(bucket.parameters, total.split(bucket.rooms), strict=True):
+            if parameter in used:
+                parameter.grad = torch.empty_like(parameter)
+                rows = local_part(parameter.grad)
+                rows.view(-1).copy_(part[: rows.numel()])
+
+    def _add_late(self, parameter: Parameter, gradient: torch.Tensor) -> None:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        rows = local_part(parameter.grad)
+        rows.add_(self._my_rows(parameter, gradient).to(rows))
+
+    def _unscale(self, updater: Updater) -> None:
+        """The scaler sees plain tensors, and one more that is not finite on any rank if one gradient is not."""
+        gradients = {each: local_part(each.grad) for each in updater.parameters if each.grad is not None}
+        stand_ins = [Parameter(each) for each in (*gradients.values(), torch.zeros(1, device=self.home))]
+        for each in stand_ins:
+            each.grad = each.detach()
+        if gradients:
+            stand_ins[-1].grad.add_(torch.stack([each.sum() * 0 for each in gradients.values()]).sum())  # type: ignore[union-attr]
+        dist.all_reduce(stand_ins[-1].grad)
+        groups = [(group, group["params"]) for group in updater.optimizer.param_groups]
+        for index, (group, _) in enumerate(groups):
+            group["params"] = [] if index else stand_ins
+        super()._unscale(updater)
+        for group, parameters in groups:
+            group["params"] = parameters
+
+    def update(self, updater: Updater) -> float | torch.Tensor:
+        self.sharded.release()
+        self._stepped = [each for each in updater.parameters if each.grad is not None]
+        self._wait_for_gathers()
+        return super().update(updater)
+
+    def _wait_for_gathers(self) -> None:
+        """The device copies offloaded shards behind the host's back."""
+        if self.home != self.ranks.device:
+            torch.accelerator.synchronize()
+
+    def _wholes(self, parts: Mapping[Any, torch.Tensor]) -> Iterator[tuple[Any, torch.Tensor]]:
+        """From this rank's part of something for each parameter, a bucket at a time."""
+        yield from ((each, part) for each, part in parts.items() if not is_fsdp_shard(each))
+        for bucket in buckets_of(filter(is_fsdp_shard, parts), self.ranks):
+            wholes = bucket.wholes(bucket.row_of([parts[each] for each in bucket.parameters]))
+            yield from (
+                (each, whole.to(parts[each].dtype)) for each, whole in zip(bucket.parameters, wholes, strict=True)
+            )
+
+    def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        parts = dict(zip(self._stepped, gradients, strict=True))
+        if self.config.bitwise:  # A sum over the ranks' parts would depend on the cuts.
+            norms = {each: torch.linalg.vector_norm(whole) for each, whole in self._wholes(parts)}
+            return torch.linalg.vector_norm(torch.stack([norms[each] for each in parts])).to(self.home)
+        mine = [part for each, part in parts.items() if is_fsdp_shard(each) or self.ranks.rank == 0]
+        squares = torch.zeros(1, device=self.ranks.device)
+        for device in {part.device for part in mine}:
+            own = private.norms([part for part in mine if part.device == device])
+            squares += torch.stack(tuple(own)).float().square().sum().to(squares)
+        dist.all_reduce(squares)
+        return squares[0].sqrt().to(self.home)
+
+    def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
+        training = [each for each in updater.parameters if each.requires_grad]
+        kinds = {
+            "weight_norm": {each: local_part(each) for each in training},
+            "grad_norm": {each: local_part(each.grad) for each in training if each.grad is not None},
+        }
+        found = {(each, kind): whole.float().norm() for kind in kinds for each, whole in self._wholes(kinds[kind])}
+        return {
+            (self.trained.names[each], kind): found[each, kind]
+            for each in training
+            for kind in kinds
+            if (each, kind) in found
+        }
+
+    # Weights
+
+    def shards(self) -> list[Shard]:
+        shards = super().shards()
+        for shard in shards:
+            if is_fsdp_shard(self.trained.named[shard.name]):
+                shard.span = span_of(shard.shape, self.ranks)
+        return shards
+
+    def _whole(self, parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        return next(self._wholes({parameter: values}))[1]
+
+    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+        whole = self._whole(self.trained.named[shard.name], values)
+        return whole.cpu() if self.ranks.rank == 0 else torch.empty(0)
+
+    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
+        return nullcontext(self._whole(parameter, local_part(parameter)))
+
+    @contextmanager
+    def _released(self) -> Iterator[None]:
+        self.sharded.release()
+        self._wait_for_gathers()
+        yield
+        if self._evaluating:
+            self.sharded.root.unshard()
+
+    @contextmanager
+    def changing_shards(self) -> Iterator[None]:
+        with self._released(), self.masters.changing():
+            yield
+
+    def live_tensors(self, frozen: bool = True) -> dict[str, Any]:
+        self.sharded.release()
+        return super().live_tensors(frozen)
+
+    def whole_weights(self, frozen: bool, trained: bool = True) -> dict[str, Any]:
+        self.masters.take_edits()
+        joined: dict[int, Any] = {}  # Tied weights stay one tensor.
+        weights = {}
+        with self._released():
+            for name, tensor in self.live_tensors(frozen).items():
+                if not is_fsdp_shard(tensor):
+                    weights[name] = self.masters.get(tensor, tensor).detach() if torch.is_tensor(tensor) else tensor
+                elif trained or tensor not in self.masters:
+                    if id(tensor) not in joined:
+                        whole = self._whole(tensor, local_part(self.masters.get(tensor, tensor)))
+                        joined[id(tensor)] = whole.cpu() if self.ranks.rank == 0 else torch.empty(0)
+                    weights[name] = joined[id(tensor)]
+        return weights
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        with self.changing_shards():
+            live = {name: tensor for name, tensor in self.live_tensors().items() if name in weights}
+            for name, tensor in live.items():
+                if torch.is_tensor(tensor):
+                    local_part(self.masters.get(tensor, tensor)).copy_(self._my_rows(tensor, weights[name]))
+            if others := {name: weights[name] for name, value in live.items() if not isinstance(value, Parameter)}:
+                self.whole.load_state_dict(others, strict=False)  # A module may take in its state in a way of its own.
+
+    # Checkpoints: each rank's file holds its shards of what is trained, and one plain file holds the rest.
+
+    def weights_for_checkpoint(self) -> dict[str, Any]:
+        return self._plain_weights
+
+    def save_state(self, folder: Path) -> None:
+        self._plain_weights = self.whole_weights(self.format.saves_frozen, trained=False)  # Before any rank can fail.
+        try:
+            super().save_state(folder)
+        finally:
+            self._plain_weights = {}
+        entries: list[dict[str, Any]] = [
+            {"state_dict": updater.optimizer.state_dict(), "weights": {}} for updater in self.updaters
+        ]
+        for shard in self.shards():
+            entries[shard.optimizer]["weights"][shard.slot] = shard.values
+        torch.save(entries, fsdp_file(folder, self.ranks.rank))
+
+    def load_state(self, folder: Path) -> None:
+        super().load_state(folder)
+        entries = load_mapped(fsdp_file(folder, self.ranks.rank))
+        with self.changing_shards():
+            for shard in self.shards():
+                shard.values.copy_(entries[shard.optimizer]["weights"][shard.slot])
+        for updater, entry in zip(self.updaters, entries, strict=True):
+            updater.optimizer.load_state_dict(entry["state_dict"])
+
+    def can_load(self, layout: Mapping[str, Any]) -> bool:
+        return layout == self.layout()
+
+    def describe_shards(self) -> list[dict[str, Any]]:
+        return [shard.describe() for shard in self.shards() if shard.span is not None or self.ranks.rank == 0]
+
+    def layout(self) -> dict[str, Any]:
+        return super().layout() | {"fsdp": True}
+
+    @property
+    def layout_in_words(self) -> str:
+        processes = "1 process" if self.ranks.world == 1 else f"{self.ranks.world} processes"
+        parts = [
+            processes,
+            f"FSDP2 in {len(self.sharded.blocks)} blocks" if self.sharded.blocks else "FSDP2 in one piece",
+        ]
+        return ", ".join(parts + ["offloaded"] * self.config.fsdp_offload + ["bitwise"] * self.config.bitwise)

@@ -1,0 +1,247 @@
+"""A model under torch's `fully_shard`, which cuts each parameter by its rows and gathers a block when it is called.
+
+FSDP's own reduction is off, for gradient_sum.py takes the gradients. It would mix them up where the ranks use different
+parameters, and add in an order that depends on the ranks.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from ..config import Config
+from ..data.devices import map_tensors
+from ..errors import SurestepError
+from ..storage.tensors import DTYPES, is_fsdp_shard
+from .fsdp_blocks import blocks_of
+from .model import UserModel
+from .ranks import Ranks
+from .recompute import with_statistics
+
+Place = tuple[nn.Module, str]
+
+
+def _places(module: nn.Module) -> dict[nn.Parameter, list[Place]]:
+    """Of the parameters that are still whole. A tied one has several."""
+    places: dict[nn.Parameter, list[Place]] = {}
+    for owner in module.modules():
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            if not is_fsdp_shard(parameter):
+                places.setdefault(parameter, []).append((owner, name))
+    return places
+
+
+def _put(places: Sequence[Place], parameter: nn.Parameter | None) -> None:
+    for owner, name in places:
+        owner.register_parameter(name, parameter)
+
+
+class _Replaced(nn.Parameter):
+    """What becomes of a parameter once FSDP has put a sharded one in its place. Using it would have no effect."""
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise SurestepError(
+            "A parameter was used that FSDP has replaced by a sharded one. Take parameters from the model when you "
+            "need them, and not before the Trainer is made."
+        )
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    """Any other holder stays as it is: the block may write to it, as to a cache."""
+    if type(value) in (tuple, list):
+        return type(value)(_cast(each, dtype) for each in value)
+    return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+
+class _Root(nn.Module):
+    """Holds all that is in no block. The user's model keeps its class, and FSDP never sees its inputs or outputs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], None]) -> None:
+        work()
+
+
+class ShardedModel(nn.Module):
+    """Owns FSDP's units. Between steps, each parameter of the model is a DTensor, but for single numbers."""
+
+    def __init__(self, given: UserModel, ranks: Ranks, config: Config, reshards: bool) -> None:
+        super().__init__()
+        model = given.given
+        self.ranks = ranks
+        self.root: Any = _Root(model)
+        self.call: Any = partial(model.__call__)
+        self.blocks: list[Any] = list(blocks_of(given.module, config.fsdp_wrap).values())
+        self.leaves: dict[torch.Tensor, torch.Tensor] = {}  # What the model computes with, for each sharded parameter.
+        self.unit_of: dict[torch.Tensor, int] = {}  # The number of its block, or -1.
+        self.replaced: dict[nn.Parameter, nn.Parameter] = {}
+        self._place_of: dict[torch.Tensor, Place] = {}
+        beside = set(given.loss.modules()).difference(model.modules()) if given.loss else ()
+        self._of_loss = {each for module in beside for each in module.parameters(recurse=False)}
+        self.calls = 0  # A checksum of the blocks that were called.
+        self._called: dict[int, None] = {}  # By their first call since the last backward pass.
+        self._when_done: Callable[[int], None] | None = None  # Only during a backward pass.
+        self._inputs: Any = None
+        self._shard_all(config, reshards)
+        model.register_forward_pre_hook(torch.compiler.disable(lambda *_: self.root.unshard()), prepend=True)
+
+    def _shard_all(self, config: Config, reshards: bool) -> None:
+        device = self.ranks.device
+        offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if config.fsdp_offload else OffloadPolicy()
+        shard = partial(fully_shard, mesh=DeviceMesh.from_group(dist.group.WORLD, device.type), offload_policy=offload)  # type: ignore[arg-type]
+        buffers: dict[torch.Tensor, torch.Tensor] = {}
+        for owner in self.root.modules():
+            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
+                if buffer not in buffers:
+                    buffers[buffer] = self._from_rank0(buffer)
+                setattr(owner, name, buffers[buffer])
+        for number, block in enumerate(self.blocks):
+            # Without bitwise, 16 bits travel. The block then computes in them, as it does under ZeRO.
+            dtype = None if config.bitwise or with_statistics(block) else DTYPES.get(config.mixed_precision)
+            policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=False)
+            block.register_forward_pre_hook(
+                torch.compiler.disable(partial(self._show, dtype)), prepend=True, with_kwargs=True
+            )
+            block.register_forward_hook(torch.compiler.disable(partial(self._after, number)))
+            self._shard(block, number, partial(shard, mp_policy=policy, reshard_after_forward=reshards))
+            block.register_forward_pre_hook(torch.compiler.disable(self._hide), prepend=True, with_kwargs=True)
+        self._shard(self.root, -1, partial(shard, reshard_after_forward=False))
+        self.root.set_requires_gradient_sync(False)
+        self.root.set_reshard_after_backward(False)
+
+    def _from_rank0(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On the device. On the other ranks it may have been a shape without values."""
+        device = self.ranks.device
+        values = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
+        if self.ranks.world > 1 and values.numel():
+            sent = values.contiguous() if self.ranks.rank == 0 else values.new_empty(values.shape)
+            dist.broadcast(sent.view(-1).view(torch.uint8), 0)
+            return sent
+        return values
+
+    def _shard(self, unit: nn.Module, number: int, shard: Callable[[nn.Module], Any]) -> None:
+        """One unit at a time, so that no device ever holds the whole model."""
+        places = _places(unit)
+        # FSDP refuses a single number, and a loss module needs its tensors whole. It does not get to see those.
+        whole = {each for each in places if not each.ndim or each in self._of_loss}
+        for old, its_places in places.items():
+            values = self._from_rank0(old)
+            if old in whole and not old.is_meta:
+                old.data = values
+            else:
+                self.replaced[old] = nn.Parameter(values, old.requires_grad)
+                old.data = old.data.new_empty(0)
+            _put(its_places, None if old in whole else self.replaced[old])
+        shard(unit)
+        for old, its_places in places.items():
+            if old in whole:
+                _put(its_places, self.replaced.get(old, old))
+            else:
+                new = self.replaced[old] = getattr(*its_places[0])
+                self.unit_of[new], self._place_of[new] = number, its_places[0]
+
+    def retire_replaced(self) -> None:
+        """Once the optimizers hold the new ones."""
+        while self.replaced:
+            self.replaced.popitem()[0].__class__ = _Replaced
+
+    def start(self) -> None:
+        """FSDP sets itself up at the root's first call, and makes each parameter's leaf at its first gathering."""
+        with torch.no_grad():
+            self.root(lambda: None)
+        for number, unit in (*enumerate(self.blocks), (-1, self.root), (-1, self.root)):
+            unit.unshard()
+            for parameter in (each for each, its_unit in self.unit_of.items() if its_unit == number):
+                leaf = getattr(*self._place_of[parameter])
+                if self.leaves.setdefault(parameter, leaf) is not leaf or is_fsdp_shard(leaf):
+                    self._refuse_version()
+            unit.reshard()
+
+    def _refuse_version(self) -> None:
+        raise SurestepError(
+            f"The FSDP of torch {torch.__version__} keeps its parameters in a way that surestep cannot follow, so "
+            "nothing would train. Install the torch release in constraints.txt, or use --deepspeed zero3."
+        )
+
+    def release(self) -> None:
+        """Let go of all gathered weights, which would be stale once the shards change."""
+        for unit in (*self.blocks, self.root):
+            unit.reshard()
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        outcome: list[Any] = []
+
+        def work() -> None:
+            try:
+                outcome[:] = self.call(*arguments, **keywords), None
+            except Exception as error:  # FSDP must see the end of the pass all the same.
+                outcome[:] = None, error
+
+        self.root(work)
+        self.root.unshard()  # FSDP has let go of it if the model has taken a gradient inside its forward.
+        output, error = outcome
+        outcome.clear()
+        if error:
+            raise error
+        return output
+
+    # Hooks on the blocks. FSDP would put a node of its own before a block's inputs. Where one of them is also used
+    # elsewhere, that changes the order in which autograd adds its gradients. So it is shown none.
+
+    def _hide(self, block: nn.Module, arguments: Any, keywords: Any) -> tuple[Any, Any]:
+        self._inputs = arguments, keywords
+        return (), {}
+
+    def _show(self, dtype: torch.dtype | None, block: nn.Module, *_: Any) -> tuple[Any, Any]:
+        (arguments, keywords), self._inputs = self._inputs, None
+        if dtype is None:
+            return arguments, keywords
+        return _cast(arguments, dtype), {name: _cast(value, dtype) for name, value in keywords.items()}
+
+    def _after(self, number: int, block: nn.Module, arguments: Any, output: Any) -> Any:
+        if not torch.is_grad_enabled() or self._when_done:
+            return output
+        self._called.setdefault(number)
+        self.calls = zlib.crc32(number.to_bytes(4), self.calls)
+        reached = partial(self._reached, len(self._called))
+
+        def watched(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.grad_fn is None:
+                return tensor
+            if tensor._base is not None:  # An in-place operation on a view, as a ReLU's may be, would drop its hooks.
+                tensor = tensor.clone()
+            tensor.register_hook(reached)
+            return tensor
+
+        return map_tensors(watched, output)
+
+    def _reached(self, count: int, _: torch.Tensor) -> None:
+        """The backward pass has come to a block's output, so it is through with all that were first called later."""
+        while self._when_done and len(self._called) > count:
+            number = self._called.popitem()[0]
+            self.blocks[number].reshard()
+            self._when_done(number)
+
+    def begin_round(self) -> None:
+        self._called = {}
+        self.root.unshard()  # For a step that calls a part of the model, and not the whole.
+
+    @contextmanager
+    def backward(self, when_done: Callable[[int], None]) -> Iterator[None]:
+        """`when_done` gets a block's number once its gradients are there, at the same point on every rank."""
+        self._when_done = when_done
+        try:
+            yield
+            self._reached(0, torch.empty(0))
+        finally:
+            self._when_done = None
