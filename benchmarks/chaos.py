@@ -15,7 +15,13 @@ from pathlib import Path
 import psutil
 from launch import command, logged
 
-LAYOUTS = {"1 process": (1, 0), "DDP on 2": (2, 0), "DDP on 3": (3, 0), "ZeRO-3 on 2": (2, 3)}
+LAYOUTS = {
+    "1 process": (1, 0),
+    "DDP on 2": (2, 0),
+    "DDP on 3": (3, 0),
+    "ZeRO-3 on 2": (2, 3),
+    "FSDP2 on 3": (3, "fsdp"),
+}
 SAVE_STEP = 3
 
 

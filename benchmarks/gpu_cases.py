@@ -18,6 +18,7 @@ from torch import nn
 
 import surestep
 from surestep import Callback, Trainer
+from surestep.backend.launcher import free_port
 from surestep.cli import main
 
 ON_GPU = loops.DEVICE.type == "cuda"
@@ -91,6 +92,17 @@ class DiesOnce(Callback):
 def train(work_dir, dies, options):
     callbacks = [DiesOnce()] if dies else []
     _trainer(work_dir, deterministic=True, save_step=5, eval_step=8, callbacks=callbacks, **options).train()
+
+
+def _train_as_rank(rank, world, port, work_dir, options):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    os.environ |= {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
+    train(work_dir, False, options)
+
+
+def train_on_ranks(work_dir, world, options):
+    arguments = (world, free_port(), work_dir, options)
+    torch.multiprocessing.start_processes(_train_as_rank, arguments, world, start_method="spawn" if ON_GPU else "fork")
 
 
 def train_auto(work_dir):

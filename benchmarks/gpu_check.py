@@ -86,6 +86,10 @@ class Checks:
         self.call("train", unbroken, False, options)
         self.call("train", killed, True, options, expected_exit=-signal.SIGKILL)
         self.call("train", killed, True, options)
+        self.compare(unbroken, killed)
+        return "the same weights, EMA and losses"
+
+    def compare(self, unbroken, killed):
         if not json.loads((killed / "run.json").read_text())["launches"][-1]["step"]:
             raise Failed("the second launch did not resume")
         for file in ("final/model.safetensors", "final/raw/model.safetensors"):
@@ -94,18 +98,32 @@ class Checks:
         losses = logged(killed, "train/loss")
         if not losses[-1] < losses[0]:
             raise Failed(f"the loss did not fall: {losses}")
-        return "the same weights, EMA and losses"
 
-    def zero(self, file, precision):
-        need("deepspeed")
-        name = f"{file}_{precision}"
-        found = self.kill_and_resume(name, deepspeed=file, mixed_precision=precision)
+    def sharded(self, name, precision, **options):
+        if "deepspeed" in options:
+            need("deepspeed")
+        found = self.kill_and_resume(name := f"{name}_{precision}", mixed_precision=precision, **options)
         if precision != "no":
             return found
         self.call("train", plain := self.scratch / f"{name}_plain", False, {})
         if (gap := largest_gap(plain, self.scratch / f"{name}_unbroken")) > 1e-4:
-            raise Failed(f"the losses are {gap:.1e} from those without ZeRO")
-        return f"{found}; losses within {gap:.0e} of those without ZeRO"
+            raise Failed(f"the losses are {gap:.1e} from those without sharding")
+        return f"{found}; losses within {gap:.0e} of those without sharding"
+
+    def bitwise(self):
+        """Killed on one process, and resumed under FSDP on up to three."""
+        import torch
+        from launch import check_layout
+
+        options = {"bitwise": True, "mixed_precision": "bf16", "batch_size": 2}
+        world = min(3, torch.cuda.device_count()) if self.on_gpu else 2
+        unbroken, moved = self.scratch / "bitwise_unbroken", self.scratch / "bitwise_moved"
+        self.call("train", unbroken, False, options)
+        self.call("train", moved, True, options, expected_exit=-signal.SIGKILL)
+        self.call("train_on_ranks", moved, world, options | {"fsdp": True})
+        check_layout(moved, world, "fsdp")
+        self.compare(unbroken, moved)
+        return f"the same weights, EMA and losses on 1 process and under FSDP2 on {world}"
 
     def compile(self):
         need("transformers")
@@ -178,6 +196,7 @@ def main(argv=None):
         preloaded = [
             "gpu_cases",
             "torch._dynamo",
+            "torch.distributed.fsdp",
             "deepspeed",
             "transformers.trainer",
             "transformers.models.llama.modeling_llama",
@@ -203,10 +222,13 @@ def main(argv=None):
         }
         together["`compile`"] = checks.compile
         together["Host syncs between log lines"] = checks.host_syncs
-        together["ZeRO-2, fp32"] = partial(checks.zero, "zero2", "no")
-        together["ZeRO-3 with offload, bf16"] = partial(checks.zero, "zero3_offload", "bf16")
+        together["ZeRO-2, fp32"] = partial(checks.sharded, "zero2", "no", deepspeed="zero2")
+        together["ZeRO-3 with offload, bf16"] = partial(checks.sharded, "zero3", "bf16", deepspeed="zero3_offload")
         if on_gpu:  # DeepSpeed has no fp16 on a CPU.
-            together["ZeRO-3, fp16"] = partial(checks.zero, "zero3", "fp16")
+            together["ZeRO-3, fp16"] = partial(checks.sharded, "zero3", "fp16", deepspeed="zero3")
+        together["FSDP2, fp32"] = partial(checks.sharded, "fsdp", "no", fsdp=True)
+        together["FSDP2 with offload, bf16"] = partial(checks.sharded, "fsdp", "bf16", fsdp=True, fsdp_offload=True)
+        together["`bitwise`, bf16"] = checks.bitwise
         # These need the device to themselves.
         alone = {"`batch_size: auto`": checks.auto}
         alone["A small GPT's step"] = partial(checks.speed, "SMALL", *((600, 50) if on_gpu else (6, 2)))

@@ -10,14 +10,25 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def command(world, stage, *flags):
+    """`stage` is ZeRO's, or "fsdp". The flags may name another task."""
     launcher = [sys.executable]
     if world > 1:
         launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={world}", f"--master_port={free_port()}"]
     task = ["--task", f"{ROOT}/benchmarks/small_tasks.py:transformer", "--log_to", "none", "--log_step", 1]
-    return [
-        str(word)
-        for word in (*launcher, ROOT / "train.py", *task, *flags, *(["--deepspeed", f"zero{stage}"] if stage else []))
-    ]
+    sharding = ["--fsdp"] if stage == "fsdp" else ["--deepspeed", f"zero{stage}"] if stage else []
+    return [str(word) for word in (*launcher, ROOT / "train.py", *task, *flags, *sharding)]
+
+
+def name(world, stage):
+    kind = "FSDP2" if stage == "fsdp" else f"ZeRO-{stage}" if stage else "DDP"
+    return "1 process" if world == 1 else f"{kind} on {world}"
+
+
+def check_layout(work_dir, world, stage):
+    """Launchers can silently start fewer processes. The newest checkpoint says what has run."""
+    newest = max(Path(work_dir).glob("step_*"), key=lambda path: int(path.name.partition("_")[2]))
+    saved = json.loads((newest / "state.json").read_text())["layout"]
+    assert (saved["world"], "fsdp" if saved.get("fsdp") else saved["zero_stage"]) == (world, stage)
 
 
 def logged(work_dir, key):

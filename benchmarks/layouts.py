@@ -6,16 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from launch import command, logged
+from launch import check_layout, command, logged, name
 
 STEPS, TOLERANCE = 50, 1e-5
-# Each leg is (processes, ZeRO stage).
-RUNS = [[(1, 0)], [(2, 0)], [(3, 0)], [(4, 0)], [(2, 1)], [(2, 2)], [(2, 3)]]
-RUNS += [[(1, 0), (2, 3)], [(2, 2), (4, 2)], [(2, 3), (1, 0)]]
-
-
-def name(world, stage):
-    return "1 process" if world == 1 else f"{f'ZeRO-{stage}' if stage else 'DDP'} on {world}"
+# Each leg is (processes, ZeRO stage or "fsdp").
+RUNS = [[(1, 0)], [(2, 0)], [(3, 0)], [(4, 0)], [(2, 1)], [(2, 2)], [(2, 3)], [(2, "fsdp")], [(3, "fsdp")]]
+RUNS += [[(1, 0), (2, 3)], [(2, 2), (4, 2)], [(2, 3), (1, 0)], [(2, 3), (3, "fsdp")], [(3, "fsdp"), (2, 2)]]
 
 
 def train(work_dir, legs):
@@ -32,8 +28,7 @@ def train(work_dir, legs):
         done = subprocess.run(command(world, stage, *flags), capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stdout + done.stderr)
-        saved = json.loads((work_dir / f"step_{STEPS // len(legs) * (index + 1)}" / "state.json").read_text())["layout"]
-        assert (saved["world"], saved["zero_stage"]) == (world, stage)
+        check_layout(work_dir, world, stage)
 
 
 def gap(one, other, key):

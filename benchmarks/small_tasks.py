@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from surestep import Callback, Task
+from surestep.storage.tensors import local_part
 
 VOCABULARY, WIDTH = 61, 48
 
@@ -78,7 +79,7 @@ class Probe(Callback):
             trainer.stop()
 
     def on_train_end(self, trainer):
-        weights = [getattr(parameter, "ds_tensor", parameter) for parameter in trainer.model.parameters()]
+        weights = [local_part(parameter) for parameter in trainer.model.parameters()]
         state = [tensor for entry in trainer.optimizer.state.values() for tensor in entry.values() if tensor.ndim]
         mine = torch.tensor([[sum(tensor.nbytes for tensor in kind) for kind in (weights, state)]])
         sizes = trainer.accelerator.gather(mine.to(trainer.accelerator.device)).amax(0).tolist()

@@ -175,7 +175,7 @@ class FSDPBackend(SummingBackend):
 
     def _wait_for_gathers(self) -> None:
         """The device copies offloaded shards behind the host's back."""
-        if self.home != self.ranks.device:
+        if self.home.type != self.ranks.device.type:
             torch.accelerator.synchronize()
 
     def _wholes(self, parts: Mapping[Any, torch.Tensor]) -> Iterator[tuple[Any, torch.Tensor]]:

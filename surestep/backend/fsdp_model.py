@@ -93,7 +93,10 @@ class ShardedModel(nn.Module):
         self._when_done: Callable[[int], None] | None = None  # Only during a backward pass.
         self._inputs: Any = None
         self._shard_all(config, reshards)
-        model.register_forward_pre_hook(torch.compiler.disable(lambda *_: self.root.unshard()), prepend=True)
+        model.register_forward_pre_hook(torch.compiler.disable(self._gather_root), prepend=True)
+
+    def _gather_root(self, *_: Any) -> None:
+        self.root.unshard()
 
     def _shard_all(self, config: Config, reshards: bool) -> None:
         device = self.ranks.device

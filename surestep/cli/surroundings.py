@@ -47,5 +47,5 @@ def surroundings_of(launch: Launch, eval_only: bool | str) -> Surroundings:
         config, scored, bool(eval_only), launch.options.stage, ranks.device, read_state, began, launch.settled
     )
     # A user's task may do more with the model than to hand it over, such as to copy it for a teacher.
-    found.reads_weights = not (config.fsdp and ranks.rank) or launch.is_users
+    found.sharing = ranks if config.fsdp and not launch.is_users else None
     return found

@@ -6,9 +6,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config import Config
+
+if TYPE_CHECKING:
+    from ..backend import Ranks
 
 _current: ContextVar["Surroundings"] = ContextVar("surroundings")
 
@@ -23,7 +26,7 @@ class Surroundings:
     read_state: Callable[[], Mapping[str, Any]] = dict  # Of the checkpoint that the run goes on from.
     began: Callable[[], datetime] = datetime.now  # When the run did, by rank 0's clock.
     settled: dict[str, Any] = field(default_factory=dict)  # Goes into every checkpoint.
-    reads_weights: bool = True  # False on a rank that FSDP will send its shards to.
+    sharing: "Ranks | None" = None  # The ranks, where FSDP will send each its shards of what the first one has read.
 
     @staticmethod
     def current() -> "Surroundings":

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -122,13 +123,13 @@ class Pretrained:
             more["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self.quantize:
             more |= quantized.four_bit_arguments(self.around, heads)
-        is_hollow = not (self.around.reads_weights or "device_map" in (self.model_kwargs or {}))
-        if is_hollow and not getattr(self.config(), "quantization_config", None):
-            more["device_map"] = "meta"
         with self._base_place() as place:
-            model, self._fresh = hub.load_model(loader, place, self.model_kwargs, **more)
-        if is_hollow:
-            hollow.fill_with_zeros(model)
+            load = partial(hub.load_model, loader, place, self.model_kwargs, **more)
+            ranks = self.around.sharing
+            if ranks and hollow.can_be_hollow(self.config(), self.model_kwargs):
+                model, self._fresh = hollow.whole_on_first_rank(load, ranks)
+            else:
+                model, self._fresh = load()
         if place != self.base and self.has_lora:  # peft writes this into the adapter.
             model.name_or_path = model.config.name_or_path = self.base or ""
         if getattr(model, "is_quantized", False):
