@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.nn import Parameter
 
 from ..optim.build import Updater
-from .gradient_sum import Bucket, GradientSum
+from .gradient_sum import GradientSum
+from .packing import Bucket
 from .ranks import Ranks
 from .trained import Trained
 
@@ -78,7 +79,6 @@ class ByRounds:
         self._updater, parameters = None, updater.parameters
         if self.ranks.world == 1:
             return self.sum.used, {each: self.late[each] for each in parameters if each in self.late}, {note}
-        self.sum.totals()
         rows = self.ranks.exchange([note, *((each in self.sum.used) + (each in self.late) for each in parameters)])
         notes, *columns = zip(*rows, strict=True)
         marks = dict(zip(parameters, map(max, columns), strict=True))

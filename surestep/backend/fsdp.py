@@ -19,8 +19,9 @@ from ..storage.shards import Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
 from . import fsdp_limits, private
 from .fsdp_model import ShardedModel
-from .gradient_sum import Bucket, GradientSum, buckets_of, span_of
+from .gradient_sum import GradientSum
 from .model import UserModel
+from .packing import Bucket, FlatBucket, ShardBucket, grouped, span_of
 from .ranks import Ranks
 from .reconcile import Reconciled
 from .summing import SummingBackend
@@ -82,7 +83,11 @@ class FSDPBackend(SummingBackend):
         by_unit = defaultdict(list)
         for parameter in parameters:
             by_unit[self.sharded.unit_of.get(parameter)].append(parameter)
-        buckets = [bucket for members in by_unit.values() for bucket in buckets_of(members, self.ranks, math.inf)]
+        buckets = [
+            (FlatBucket if unit is None else ShardBucket)(members, self.ranks)
+            for unit, its_own in by_unit.items()
+            for members in grouped(its_own, math.inf)
+        ]
         return GradientSum(buckets, self.ranks, self.leaf_of, self.config.bitwise, self.home)
 
     @contextmanager
@@ -136,7 +141,7 @@ class FSDPBackend(SummingBackend):
         fsdp_limits.refuse_thawed(self._reduction.late.keys() - self.trained.now, self.trained)
 
     def _hand_over(self, bucket: Bucket, total: torch.Tensor, used: set[Parameter]) -> None:
-        if not is_fsdp_shard(bucket.parameters[0]):
+        if not isinstance(bucket, ShardBucket):
             super()._hand_over(bucket, total, used)
             return
         for parameter, part in zip(bucket.parameters, total.split(bucket.rooms), strict=True):
@@ -181,7 +186,8 @@ class FSDPBackend(SummingBackend):
     def _wholes(self, parts: Mapping[Any, torch.Tensor]) -> Iterator[tuple[Any, torch.Tensor]]:
         """From this rank's part of something for each parameter, a bucket at a time."""
         yield from ((each, part) for each, part in parts.items() if not is_fsdp_shard(each))
-        for bucket in buckets_of(filter(is_fsdp_shard, parts), self.ranks):
+        for members in grouped(filter(is_fsdp_shard, parts)):
+            bucket = ShardBucket(members, self.ranks)
             wholes = bucket.wholes(bucket.row_of([parts[each] for each in bucket.parameters]))
             yield from (
                 (each, whole.to(parts[each].dtype)) for each, whole in zip(bucket.parameters, wholes, strict=True)

@@ -1,94 +1,31 @@
-"""Adds up a step's micro-batch gradients, of which each rank keeps the sum of its own rows.
+"""Adds up a step's micro-batch gradients, of which each rank keeps the sum of its own part.
 
-After each round of micro-batches, the ranks hand each other those rows. `in_order`, they arrive one micro-batch apart
-and are added by place, in float64. Every value is then the same chain of additions on any number of ranks, whatever its
-size, so nothing has to be scaled or rounded to a grid.
+After each round of micro-batches, the ranks hand each other those parts. `in_order`, each micro-batch's part arrives by
+itself, and they are added by place, in float64. Every value is then the same chain of additions on any number of ranks,
+whatever its size, so nothing has to be scaled or rounded to a grid.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn import Parameter
 
-from ..storage.shards import Span
+from . import private
+from .packing import NOTHING, Bucket
 from .ranks import Ranks
 
-BUCKET = 1 << 23  # Values that travel together, unless one parameter has more.
 
-
-def room_of(shape: torch.Size, world: int) -> int:
-    """The values that a rank has room for. They are whole rows, as FSDP cuts them."""
-    rows = shape[0] if shape else 1
-    return math.ceil(rows / world) * math.prod(shape[1:])
-
-
-def span_of(shape: torch.Size, ranks: Ranks) -> Span:
-    room = room_of(shape, ranks.world)
-    start = min(ranks.rank * room, shape.numel())
-    return Span(0, start, min(room, shape.numel() - start))
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-class Bucket:
-    """Parameters of one type, side by side. Row r of a packed bucket is the part that rank r keeps."""
-
-    def __init__(self, parameters: Sequence[Parameter], ranks: Ranks) -> None:
-        self.parameters = parameters
-        self.ranks = ranks
-        self.dtype = _wide(parameters[0].dtype)
-        self.shapes = [each.shape for each in parameters]
-        self.rooms = [room_of(shape, ranks.world) for shape in self.shapes]
-        self.width = sum(self.rooms)
-
-    def packed(self, wholes: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        world = self.ranks.world
-        rows = torch.empty(world, self.width, dtype=self.dtype, device=self.ranks.device)
-        for place, room, whole in zip(rows.split(self.rooms, 1), self.rooms, wholes, strict=True):
-            if whole is None:
-                place.zero_()
-            elif missing := room * world - whole.numel():
-                place.copy_(torch.nn.functional.pad(whole.reshape(-1), (0, missing)).view(world, room))
+def _add(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """On a CPU, torch would first make a wide copy of the second tensor, and take two or three times as long."""
+    with np.errstate(all="ignore"):
+        for total, values in pairs:
+            if total.is_cpu and total.dtype == torch.float64 and values.dtype == torch.float32:
+                np.add(in_place := total.numpy(), values.numpy(), out=in_place)
             else:
-                place.copy_(whole.reshape(world, room))
-        return rows
-
-    def wholes(self, mine: torch.Tensor) -> list[torch.Tensor]:
-        """From each rank's row. Every one is in memory of its own: a kernel's sum may depend on where it starts."""
-        rows = mine[None]
-        if self.ranks.world > 1:
-            rows = torch.empty(self.ranks.world, self.width, dtype=self.dtype, device=self.ranks.device)
-            dist.all_gather(list(rows), mine.to(rows))
-        parts = [
-            part.to(self.ranks.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-            for part in rows.split(self.rooms, 1)
-        ]
-        return [part.view(-1)[: shape.numel()].view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def row_of(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """This rank's row, from its part of each parameter."""
-        row = torch.zeros(self.width, dtype=self.dtype, device=self.ranks.device)
-        for place, part in zip(row.split(self.rooms), parts, strict=True):
-            place[: part.numel()].copy_(part.reshape(-1))
-        return row
-
-
-def buckets_of(parameters: Iterable[Parameter], ranks: Ranks, most: float = BUCKET) -> list[Bucket]:
-    lists: list[list[Parameter]] = []
-    open_ones: dict[torch.dtype, tuple[list[Parameter], int]] = {}
-    for parameter in parameters:
-        members, size = open_ones.get(_wide(parameter.dtype), ([], 0))
-        if not members or size + parameter.numel() > most:
-            members, size = [], 0
-            lists.append(members)
-        members.append(parameter)
-        open_ones[_wide(parameter.dtype)] = members, size + parameter.numel()
-    return [Bucket(members, ranks) for members in lists]
+                total.add_(values)
 
 
 class GradientSum:
@@ -106,42 +43,44 @@ class GradientSum:
         self.ranks = ranks
         self.leaf_of = leaf_of
         self.in_order = in_order
+        self._is_offloaded = home.type != ranks.device.type
         at_least = torch.float64 if in_order else torch.float32
         self.sums = {
             bucket: torch.empty(bucket.width, dtype=torch.promote_types(bucket.dtype, at_least), device=home)
             for bucket in buckets
         }
-        self._parts = {bucket: total.split(bucket.rooms) for bucket, total in self.sums.items()}
+        self._parts = {bucket: bucket.parts(total) for bucket, total in self.sums.items() if ranks.world == 1}
         self.used: set[Parameter] = set()  # Those that a real micro-batch of this rank has reached.
         self.unsent: dict[Bucket, None] = {}  # In this round.
+        self._begun: set[Bucket] = set()  # Those whose sum is of this step, and not left from the last.
         self._is_filler = False
         self._in_flight: tuple[Bucket, Any, torch.Tensor, torch.Tensor] | None = None
 
     def begin_step(self) -> None:
-        self.used, self._in_flight = set(), None
-        for total in self.sums.values():
-            total.zero_()
+        self._land()  # After a step that failed.
+        self.used, self._begun = set(), set()
 
     def begin_round(self, is_filler: bool) -> None:
         self.unsent, self._is_filler = dict.fromkeys(self.sums), is_filler
 
     def take(self, parameter: Parameter) -> torch.Tensor | None:
         leaf = self.leaf_of(parameter)
-        gradient, leaf.grad = leaf.grad, None
-        if gradient is None or self._is_filler:
+        if (gradient := leaf.grad) is None:
+            return None
+        leaf.grad = None
+        if self._is_filler:
             return None
         self.used.add(parameter)
         return gradient.detach().to_dense() if gradient.is_sparse or gradient.requires_grad else gradient
 
     def send(self, bucket: Bucket) -> None:
-        """Take the bucket's gradients from autograd. They travel while the backward pass goes on."""
+        """Take the bucket's gradients from autograd. They travel while the next ones are computed."""
         del self.unsent[bucket]
         gradients = [self.take(each) for each in bucket.parameters]
         if self.ranks.world == 1:
-            for part, gradient in zip(self._parts[bucket], gradients, strict=True):
-                if gradient is not None:
-                    part.add_(gradient.reshape(-1).to(part.device))
+            self._add_alone(bucket, gradients)
             return
+        self._land()
         sent = bucket.packed(gradients)
         received = torch.empty_like(sent if self.in_order else sent[:1])
         if self.in_order:
@@ -149,8 +88,18 @@ class GradientSum:
         else:
             reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             work = reduce_scatter(received.view(-1), sent.view(-1), async_op=True)
-        self._land()
         self._in_flight = bucket, work, sent, received
+
+    def _add_alone(self, bucket: Bucket, gradients: Sequence[torch.Tensor | None]) -> None:
+        pairs = [
+            (part, gradient.cpu() if self._is_offloaded else gradient)
+            for part, gradient in zip(self._parts[bucket], gradients, strict=True)
+            if gradient is not None
+        ]
+        if bucket not in self._begun and len(pairs) < len(gradients):
+            self.sums[bucket].fill_(NOTHING)
+        (_add if bucket in self._begun else private.copy)(pairs)
+        self._begun.add(bucket)
 
     def _land(self) -> None:
         if self._in_flight:
@@ -158,7 +107,8 @@ class GradientSum:
             work.wait()
             total = self.sums[bucket]
             for row in received.to(total.device):  # By rank, which within a round is by place.
-                total.add_(row)
+                (_add if bucket in self._begun else private.copy)([(total, row)])
+                self._begun.add(bucket)
 
     def end_round(self) -> None:
         for bucket in list(self.unsent):

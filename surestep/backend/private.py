@@ -20,6 +20,15 @@ def multiply(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
             tensor.mul_(factor)
 
 
+def copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Each pair's second tensor into its first."""
+    if pairs and (at_once := getattr(torch, "_foreach_copy_", None)):
+        at_once(*zip(*pairs, strict=True))
+    else:
+        for tensor, source in pairs:
+            tensor.copy_(source)
+
+
 def move_towards(tensors: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], share: float) -> None:
     if at_once := getattr(torch, "_foreach_lerp_", None):
         at_once(tensors, ends, share)

@@ -9,7 +9,6 @@ from accelerate.utils.memory import should_reduce_batch_size
 
 from ..errors import SurestepError
 from ..storage.tensors import DTYPES
-from .gradient_sum import BUCKET
 from .ranks import Ranks
 from .reconcile import Reconciled
 
@@ -23,8 +22,8 @@ def is_out_of_memory(error: Exception) -> bool:
 def added_bytes(trained: int, options: Reconciled, world: int, device: torch.device) -> int:
     """What training keeps on the device beside the weights and their gradients, with Adam."""
     moments_and_average = 4 * trained * (2 + options.config.enable_ema)
-    if options.config.bitwise:  # The float64 sums, and two buckets on their way, each sent and received.
-        return moments_and_average + 8 * trained // world + (16 * min(trained, BUCKET) if world > 1 else 0)
+    if options.config.bitwise:  # The float64 sums, beside buckets like DDP's.
+        return moments_and_average + 8 * trained // world + (4 * trained if world > 1 else 0)
     if not options.stage:
         ddps_buckets = 4 * trained if world > 1 else 0
         return moments_and_average + ddps_buckets

@@ -20,8 +20,9 @@ from .base import Backend
 from .by_rounds import ByRounds
 from .companions import take_from_rank0
 from .ddp import DDPBackend
-from .gradient_sum import Bucket, GradientSum, buckets_of
+from .gradient_sum import GradientSum
 from .model import UserModel
+from .packing import Bucket, FlatBucket, grouped
 from .ranks import Ranks
 from .running_statistics import RunningStatistics
 from .slicing import alike_when_cut
@@ -72,7 +73,9 @@ class SummingBackend(DDPBackend):
     def _make_sum(self, parameters: Sequence[Parameter]) -> GradientSum:
         # Most models' gradients arrive from the last parameter to the first.
         order = {each: index for index, each in enumerate(self.trained.names)}
-        buckets = buckets_of(sorted(parameters, key=order.__getitem__, reverse=True), self.ranks)
+        buckets = [
+            FlatBucket(each, self.ranks) for each in grouped(sorted(parameters, key=order.__getitem__, reverse=True))
+        ]
         return GradientSum(buckets, self.ranks, self.leaf_of, True, self.ranks.device)
 
     @contextmanager

@@ -22,6 +22,13 @@ def total_of(weights: Sequence[Weights]) -> Weights:
     return totals
 
 
+def order_matters(micro_batches: Sequence[MicroBatch]) -> bool:
+    """Whole numbers add up alike in any order, and without a gap the fillers all come last."""
+    return not all(
+        micro.weights and all(float(each).is_integer() for each in micro.weights.values()) for micro in micro_batches
+    )
+
+
 def _on_host(micro: MicroBatch) -> MicroBatch:
     return MicroBatch(FILLER, (), batch=map_tensors(torch.Tensor.cpu, micro.batch))
 

@@ -15,7 +15,7 @@ from ..state import RESTORE_LOSS_SCALE, Requests
 from .hints import warn_of_strangers
 from .meter import LAST, NORM, Meter, entries_of
 from .objective import SKIP, Objective, weight_of
-from .rounds import Rounds, total_of
+from .rounds import Rounds, order_matters, total_of
 from .throughput import Throughput
 
 MOST_WEIGHTS = 30
@@ -50,12 +50,14 @@ class Stepper:
         if self.ranks.world > 1:
             if len(totals) > MOST_WEIGHTS:
                 raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {MOST_WEIGHTS}.")
-            rows = self.ranks.exchange([requests, len(mine), *totals.values(), *[0] * (MOST_WEIGHTS - len(totals))])
+            needs_order = self.backend.config.bitwise and order_matters(step.micro_batches)
+            padding = [0] * (MOST_WEIGHTS - len(totals))
+            rows = self.ranks.exchange([requests, len(mine), needs_order, *totals.values(), *padding])
             for row in rows:
                 requests |= int(row[0])
-            totals = {key: sum(row[2 + index] for row in rows) for index, key in enumerate(totals)}
+            totals = {key: sum(row[3 + index] for row in rows) for index, key in enumerate(totals)}
             counts = [int(row[1]) for row in rows]
-            if self.backend.config.bitwise:
+            if any(row[2] for row in rows):
                 mine, totals = self._rounds.in_turn(usable, counts)
             else:
                 mine += self._rounds.fillers(usable, counts)

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 from functools import partial
+from unittest import mock
 
 import awkward
 import pytest
@@ -137,13 +138,8 @@ def test_without_it_the_layouts_differ(tmp_path, three):
 
 
 def small_buckets(work_dir, **options):
-    from surestep.backend import gradient_sum
-
-    before, gradient_sum.buckets_of.__defaults__ = gradient_sum.buckets_of.__defaults__, (500,)
-    try:
+    with mock.patch("surestep.backend.packing.BUCKET", 500):
         return awkward.train(work_dir, bitwise=True, **options)
-    finally:
-        gradient_sum.buckets_of.__defaults__ = before
 
 
 def test_buckets_that_leave_during_the_backward_pass_change_nothing(tmp_path, three):
