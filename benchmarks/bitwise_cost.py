@@ -21,8 +21,8 @@ def works(data):
     shakespeare = [*config("shakespeare", "tinyshakespeare.txt"), "--dropout", 0.1]
     lora = [*config("gsm8k_lora", "gsm8k/train.jsonl"), "--global_batch_size", 4, "--batch_size", 2]
     return {
-        "Shakespeare, 2 micro-batches of 6": (shakespeare, 110, 10),
-        "Shakespeare, 6 micro-batches of 2": ([*shakespeare, "--batch_size", 2], 110, 10),
+        "Shakespeare, 2 micro-batches of 6": (shakespeare, 124, 4),
+        "Shakespeare, 6 micro-batches of 2": ([*shakespeare, "--batch_size", 2], 124, 4),
         "distilgpt2 with LoRA, 2 micro-batches of 2": ([*lora, "--eval_on_start", "false"], 7, 1),
         "all of MiniLM, 2 micro-batches of 32": (
             [*config("banking77", "banking77/train.csv"), "--global_batch_size", 64],
