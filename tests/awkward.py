@@ -45,7 +45,7 @@ class Model(nn.Module):
             hidden = self.norm(hidden.flatten(0, 1)).view(hidden.shape)
         for block in self.blocks:
             hidden = block(hidden, memory)
-        if (is_rare := index % 11 == 0).any():
+        if (is_rare := index < 5).any():
             hidden = hidden + self.rare(hidden) * is_rare[:, None, None]
         return self.head(self.last(hidden)).float() * self.temperature
 

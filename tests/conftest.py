@@ -92,7 +92,7 @@ class Layout:
         return work_dir
 
 
-@pytest.fixture(params=["single", "ddp", "zero2", "zero3"])
+@pytest.fixture(params=["single", "ddp", "zero2", "zero3", "fsdp"])
 def layout(request):
     """Every layout, unless `layouts` names those that matter to the test."""
     team = {2: "two", 3: "three"}.get(LAYOUTS.get(request.param, (1,))[0])

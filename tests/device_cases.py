@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from unittest import mock
 
+import awkward
 import pytest
 import torch
 from torch import nn
@@ -47,6 +48,18 @@ def a_resume_with_dropout_gives_the_same_bits(folder, device, models):
     for name, stop in (("unbroken", None), ("broken", 5), ("broken", None)):
         toys.train(folder / name, stop=stop, enable_ema=True)
     toys.assert_same(folder / "unbroken", folder / "broken")
+
+
+@case
+def bitwise_resumes_to_the_same_bits_and_agrees_with_the_default(folder, device, models):
+    def train(name, **options):
+        awkward.train(folder / name, model=awkward.Model(norm=nn.BatchNorm1d(awkward.WIDTH)), lr=1e-4, **options)
+
+    train("default")
+    for name, stop in (("unbroken", None), ("broken", 5), ("broken", None)):
+        train(name, stop=stop, bitwise=True)
+    awkward.assert_same_bits(folder / "unbroken", folder / "broken")
+    toys.assert_close(folder / "default", folder / "broken", 1e-3)
 
 
 @case

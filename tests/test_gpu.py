@@ -1,5 +1,6 @@
 """On a GPU: `pytest -m gpu`."""
 
+import awkward
 import pytest
 import torch
 
@@ -28,6 +29,27 @@ def test_two_gpus_agree_with_one(tmp_path, two, name):
     toys.train(tmp_path / "one")
     assert [world for world, _ in two.run(toys.train, tmp_path / "two", deepspeed=name)] == [2, 2]
     toys.assert_close(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["one", pytest.param("two", marks=several)])
+def test_bitwise_holds_under_ddp_and_fsdp(tmp_path, request, name, precision):
+    options, team = {"bitwise": True, "mixed_precision": precision, "enable_ema": True}, request.getfixturevalue(name)
+    awkward.train(tmp_path / "plain", **options)
+    for stop, fsdp in ((3, False), (5, True), (None, True)):
+        team.run(awkward.train, tmp_path / "moved", stop=stop, fsdp=fsdp, **options)
+    awkward.assert_same_bits(tmp_path / "plain", tmp_path / "moved")
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("name", ["one", pytest.param("two", marks=several)])
+def test_fsdp_agrees_with_plain_training(tmp_path, request, name, offload):
+    team = request.getfixturevalue(name)
+    awkward.train(tmp_path / "plain", enable_ema=True)
+    for stop in (5, None):
+        ran = team.run(awkward.train, tmp_path / "fsdp", stop=stop, fsdp=True, fsdp_offload=offload, enable_ema=True)
+        assert ran[0][0] == (team.world, "fsdp")
+    toys.assert_close(tmp_path / "plain", tmp_path / "fsdp", 1e-3)
 
 
 def test_deepspeeds_fp16_trains(tmp_path, one):

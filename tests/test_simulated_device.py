@@ -48,12 +48,12 @@ def test_on_the_device(tmp_path, sim, tiny_models, case):
 
 
 class CountsSyncs(Callback):
-    """From the end of the first step to the end of the last, before its log line."""
+    """From the end of the first step, or with bitwise the second, to the end of the last, before its log line."""
 
     def on_step_end(self, trainer):
         from simulated_device import SYNCS
 
-        if trainer.train_state["step"] == 1:
+        if trainer.train_state["step"] == 1 + trainer.config.bitwise:
             SYNCS.clear()
         self.ours = {place: count for place, count in SYNCS.items() if place.startswith(str(ROOT / "surestep"))}
 
@@ -71,6 +71,7 @@ def syncs_of_a_task(*flags):
 
 def test_the_host_never_waits_between_log_lines(tmp_path, sim, tiny_models):
     assert sim.run(syncs_of_the_toy, tmp_path / "toy") == [{}]
+    assert sim.run(syncs_of_the_toy, tmp_path / "bitwise", bitwise=True) == [{}]
     answers = [
         *SMALL,
         "--train_data",

@@ -60,7 +60,7 @@ def count(work_dir, **options):
     return made.get_model_param_count(), made.get_model_param_count(trainable_only=True)
 
 
-@layouts("single", "zero3")
+@layouts("single", "zero3", "fsdp")
 def test_parameters_are_counted_whole(tmp_path, layout):
     trained = (13 * 17 + 17) + 2 * 17 + (17 * 7 + 7)
     assert layout.run(count, tmp_path) == [(trained + 301 * 13, trained)] * layout.world

@@ -37,7 +37,10 @@ class FSDPBackend(SummingBackend):
         self._reshards = options.reshards
         self._evaluating = 0
         self.home = torch.device("cpu") if options.config.fsdp_offload else ranks.device  # Of the shards.
+        self._stepped: list[Parameter] = []  # Those with a gradient, in the update that is being made.
+        self._plain_weights: dict[str, Any] = {}  # During a save.
         super().__init__(ranks, options.config, model, build_trained)
+        self.sharded.keeps_root = lambda: bool(self._evaluating) or not self._reduction.is_between_passes
 
     def shard_model(self, model: UserModel) -> Replaced:
         fsdp_limits.refuse_model(model.whole, self.config, self.ranks)
@@ -98,6 +101,7 @@ class FSDPBackend(SummingBackend):
             with super().training(), fsdp_limits.explaining_shards():
                 yield
         finally:
+            self._reduction.forget_pass()
             self.sharded.release()
 
     @contextmanager
@@ -110,7 +114,7 @@ class FSDPBackend(SummingBackend):
                 yield
         finally:
             self._evaluating -= 1
-            if not self._evaluating:
+            if not self.sharded.keeps_root():
                 self.sharded.release()
 
     # A step
@@ -130,6 +134,13 @@ class FSDPBackend(SummingBackend):
                 total.send(bucket)
 
         return self.sharded.backward(send)
+
+    def _watch_weights(self) -> None:
+        self.sharded.edited = set()
+
+    def _check_weights(self) -> None:
+        edited, self.sharded.edited = self.sharded.edited or (), None
+        fsdp_limits.refuse_edited(self.ranks.gather([self.trained.names[each] for each in edited]))
 
     def _calls(self) -> float:
         return self.sharded.calls
@@ -175,6 +186,7 @@ class FSDPBackend(SummingBackend):
     def update(self, updater: Updater) -> float | torch.Tensor:
         self.sharded.release()
         self._stepped = [each for each in updater.parameters if each.grad is not None]
+        fsdp_limits.refuse_moved({each: self.masters[each] for each in self._stepped if each in self.masters})
         self._wait_for_gathers()
         return super().update(updater)
 
@@ -244,7 +256,7 @@ class FSDPBackend(SummingBackend):
         self.sharded.release()
         self._wait_for_gathers()
         yield
-        if self._evaluating:
+        if self.sharded.keeps_root():
             self.sharded.root.unshard()
 
     @contextmanager
@@ -273,12 +285,13 @@ class FSDPBackend(SummingBackend):
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         with self.changing_shards():
-            live = {name: tensor for name, tensor in self.live_tensors().items() if name in weights}
-            for name, tensor in live.items():
-                if torch.is_tensor(tensor):
+            # Not through load_state_dict, after which older releases of FSDP move their shards.
+            for name, tensor in self.live_tensors().items():
+                owner, _, last = name.rpartition(".")
+                if name in weights and last == "_extra_state":
+                    self.model.get_submodule(owner).set_extra_state(weights[name])
+                elif name in weights:
                     local_part(self.masters.get(tensor, tensor)).copy_(self._my_rows(tensor, weights[name]))
-            if others := {name: weights[name] for name, value in live.items() if not isinstance(value, Parameter)}:
-                self.whole.load_state_dict(others, strict=False)  # A module may take in its state in a way of its own.
 
     # Checkpoints: each rank's file holds its shards of what is trained, and one plain file holds the rest.
 

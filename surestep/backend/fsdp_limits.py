@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from ..messages import WrappedLogger, some
 from ..optim.build import Updater
 from ..optim.joint import optimizers_in
 from ..optim.parameters import sparse_tables
+from ..storage.tensors import local_part
 from .masters import HALVES
 from .ranks import Ranks
 from .slicing import change_when_cut
@@ -95,11 +97,37 @@ def refuse_thawed(with_gradients: Iterable[torch.Tensor], trained: Trained) -> N
         )
 
 
+def refuse_edited(by_rank: Sequence[Sequence[str]]) -> None:
+    if names := sorted(set().union(*by_rank)):
+        raise SurestepError(
+            f"The forward pass changes {some(names)}, which under FSDP is a passing copy, so the change would be lost. "
+            "Make it a buffer, or change it in on_step_end, or run without fsdp."
+        )
+
+
+def refuse_moved(stand_ins: Mapping[Any, torch.Tensor]) -> None:
+    for parameter, stand_in in stand_ins.items():
+        if (
+            parameter.dtype == stand_in.dtype
+            and stand_in.numel()
+            and local_part(parameter).data_ptr() != stand_in.data_ptr()
+        ):
+            raise SurestepError(
+                "FSDP has moved its shards, as it may in load_state_dict or to(), and the optimizer no longer reaches "
+                "them. Do that before the Trainer is made, or use init_from or trainer.load()."
+            )
+
+
 @contextmanager
 def explaining_shards() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "out of bounds for storage of size 0" in str(error) or "data is not allocated yet" in str(error):
+            raise SurestepError(
+                "A weight was needed after FSDP had let go of its block. A block must return its results as tensors, "
+                "or in tuples, lists, dicts or dataclasses. Leave any other out of fsdp_wrap, or set that to none."
+            ) from error
         if "mixed torch.Tensor and DTensor" not in str(error):
             raise
         raise SurestepError(f"A sharded weight was used where it is not gathered. {OUTSIDE}") from error

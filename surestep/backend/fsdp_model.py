@@ -20,6 +20,7 @@ from ..config import Config
 from ..data.devices import map_tensors
 from ..errors import SurestepError
 from ..storage.tensors import DTYPES, is_fsdp_shard
+from .edits import Watched
 from .fsdp_blocks import blocks_of
 from .model import UserModel
 from .ranks import Ranks
@@ -92,11 +93,20 @@ class ShardedModel(nn.Module):
         self._called: dict[int, None] = {}  # By their first call since the last backward pass.
         self._when_done: Callable[[int], None] | None = None  # Only during a backward pass.
         self._inputs: Any = None
+        self.keeps_root: Callable[[], bool] = bool  # Whether a step or an eval is under way.
+        self.edited: set[torch.Tensor] | None = None  # If it is a set, those that a forward pass changes go into it.
+        self._watched: dict[int, Watched] = {}
         self._shard_all(config, reshards)
         model.register_forward_pre_hook(torch.compiler.disable(self._gather_root), prepend=True)
+        model.register_forward_hook(torch.compiler.disable(self._let_go_of_root))
 
     def _gather_root(self, *_: Any) -> None:
         self.root.unshard()
+
+    def _let_go_of_root(self, *_: Any) -> None:
+        """Or a hook that has called the model would go on to change the gathered weights, and not the shards."""
+        if not (self.keeps_root() or torch.is_grad_enabled()):
+            self.root.reshard()
 
     def _shard_all(self, config: Config, reshards: bool) -> None:
         device = self.ranks.device
@@ -105,15 +115,17 @@ class ShardedModel(nn.Module):
         buffers: dict[torch.Tensor, torch.Tensor] = {}
         for owner in self.root.modules():
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False):
-                if buffer not in buffers:
+                if buffer not in buffers and buffer.is_meta:
                     buffers[buffer] = self._from_rank0(buffer)
+                elif buffer not in buffers:
+                    buffer.data, buffers[buffer] = self._from_rank0(buffer), buffer
                 setattr(owner, name, buffers[buffer])
         for number, block in enumerate(self.blocks):
             # Without bitwise, 16 bits travel. The block then computes in them, as it does under ZeRO.
             dtype = None if config.bitwise or with_statistics(block) else DTYPES.get(config.mixed_precision)
             policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=False)
             block.register_forward_pre_hook(
-                torch.compiler.disable(partial(self._show, dtype)), prepend=True, with_kwargs=True
+                torch.compiler.disable(partial(self._show, number, dtype)), prepend=True, with_kwargs=True
             )
             block.register_forward_hook(torch.compiler.disable(partial(self._after, number)))
             self._shard(block, number, partial(shard, mp_policy=policy, reshard_after_forward=reshards))
@@ -178,6 +190,7 @@ class ShardedModel(nn.Module):
 
     def release(self) -> None:
         """Let go of all gathered weights, which would be stale once the shards change."""
+        self._watched = {}
         for unit in (*self.blocks, self.root):
             unit.reshard()
 
@@ -205,13 +218,15 @@ class ShardedModel(nn.Module):
         self._inputs = arguments, keywords
         return (), {}
 
-    def _show(self, dtype: torch.dtype | None, block: nn.Module, *_: Any) -> tuple[Any, Any]:
+    def _show(self, number: int, dtype: torch.dtype | None, block: nn.Module, *_: Any) -> tuple[Any, Any]:
+        self._watch(number)
         (arguments, keywords), self._inputs = self._inputs, None
         if dtype is None:
             return arguments, keywords
         return _cast(arguments, dtype), {name: _cast(value, dtype) for name, value in keywords.items()}
 
     def _after(self, number: int, block: nn.Module, arguments: Any, output: Any) -> Any:
+        self._look(number)
         if not torch.is_grad_enabled() or self._when_done:
             return output
         self._called.setdefault(number)
@@ -221,8 +236,9 @@ class ShardedModel(nn.Module):
         def watched(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.grad_fn is None:
                 return tensor
-            if tensor._base is not None:  # An in-place operation on a view, as a ReLU's may be, would drop its hooks.
-                tensor = tensor.clone()
+            # An in-place operation on a view, as a ReLU's may be, would drop its hooks. An expanded one allows none.
+            if tensor._base is not None and all(tensor.stride()):
+                tensor = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
             tensor.register_hook(reached)
             return tensor
 
@@ -235,13 +251,25 @@ class ShardedModel(nn.Module):
             self.blocks[number].reshard()
             self._when_done(number)
 
+    def _watch(self, number: int) -> None:
+        if self.edited is not None and not self._when_done:
+            self._watched[number] = Watched(
+                {each: self.leaves[each] for each in self.leaves if self.unit_of[each] == number}
+            )
+
+    def _look(self, number: int) -> None:
+        if (watched := self._watched.pop(number, None)) and self.edited is not None:
+            self.edited.update(watched.changed())
+
     def begin_round(self) -> None:
         self._called = {}
         self.root.unshard()  # For a step that calls a part of the model, and not the whole.
+        self._watch(-1)
 
     @contextmanager
     def backward(self, when_done: Callable[[int], None]) -> Iterator[None]:
         """`when_done` gets a block's number once its gradients are there, at the same point on every rank."""
+        self._look(-1)
         self._when_done = when_done
         try:
             yield

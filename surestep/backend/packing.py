@@ -59,7 +59,8 @@ class Bucket(ABC):
     def _rows(self) -> torch.Tensor:
         return torch.empty(self.ranks.world, self.width, dtype=self.dtype, device=self.ranks.device)
 
-    def _all_rows(self, mine: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    def _all_rows(self, mine: torch.Tensor) -> torch.Tensor:
+        rows = self._rows()
         rows[self.ranks.rank].copy_(mine)
         if self.ranks.world > 1:
             dist.all_gather(list(rows), rows[self.ranks.rank])
@@ -67,7 +68,7 @@ class Bucket(ABC):
 
     @abstractmethod
     def parts(self, row: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Each parameter's place in the one row that there is on one process."""
+        """Each parameter's place in the whole bucket, which on one process is one row."""
 
     @abstractmethod
     def packed(self, wholes: Sequence[torch.Tensor | None]) -> torch.Tensor: ...
@@ -84,7 +85,7 @@ class FlatBucket(Bucket):
         super().__init__(parameters, ranks)
         self._starts = [0, *accumulate(math.ceil(shape.numel() / ALIGNED) * ALIGNED for shape in self.shapes)]
         self.width = math.ceil(self._starts[-1] / ranks.world)
-        if ranks.world > 1:  # It is what is sent in each round, and at last the gradient.
+        if ranks.world > 1:
             self._kept = self._rows().zero_()
             self._places = self.parts(self._kept.view(-1))
 
@@ -100,10 +101,7 @@ class FlatBucket(Bucket):
         return self._kept
 
     def wholes(self, mine: torch.Tensor) -> Sequence[torch.Tensor]:
-        if self.ranks.world == 1:
-            return self.parts(mine.to(self.ranks.device, self.dtype, copy=True))
-        self._all_rows(mine, self._kept)
-        return [place.detach() for place in self._places]
+        return self.parts(self._all_rows(mine).view(-1))
 
 
 class ShardBucket(Bucket):
@@ -135,6 +133,6 @@ class ShardBucket(Bucket):
         return row
 
     def wholes(self, mine: torch.Tensor) -> Sequence[torch.Tensor]:
-        columns = self._all_rows(mine, self._rows()).split(self.rooms, 1)
+        columns = self._all_rows(mine).split(self.rooms, 1)
         flats = (each.clone(memory_format=torch.contiguous_format).view(-1) for each in columns)
         return [flat[: shape.numel()].view(shape) for flat, shape in zip(flats, self.shapes, strict=True)]

@@ -20,6 +20,7 @@ from .base import Backend
 from .by_rounds import ByRounds
 from .companions import take_from_rank0
 from .ddp import DDPBackend
+from .edits import Watched
 from .gradient_sum import GradientSum
 from .model import UserModel
 from .packing import Bucket, FlatBucket, grouped
@@ -32,6 +33,7 @@ from .trained import BuildTrained
 log = WrappedLogger(__name__)
 
 ALIGNMENT = 64
+WATCHED_PASSES = 2  # At the start of a launch, in which the weights are compared before and after.
 
 
 def _align(module: torch.nn.Module) -> None:
@@ -50,6 +52,7 @@ class SummingBackend(DDPBackend):
             raise SurestepError("bitwise adds gradients in float64, which Apple's MPS lacks. Drop it, or use the CPU.")
         super().__init__(ranks, config, model, build_trained)
         self.averages_over = 1
+        self._passes = 0
         self._said: set[str] = set()
         self._statistics = RunningStatistics(self.whole, ranks) if config.bitwise else None
 
@@ -92,9 +95,20 @@ class SummingBackend(DDPBackend):
     # A step
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
+        if self._reduction.is_between_passes and self._passes < WATCHED_PASSES:
+            self._watch_weights()
         self._reduction.begin_round(updater, is_filler)
         if self._statistics:
             self._statistics.begin_round(is_filler)
+
+    def _watch_weights(self) -> None:
+        self._watched = Watched(self.trained.named)
+
+    def _check_weights(self) -> None:
+        if names := sorted(set().union(*self.ranks.gather(self._watched.changed()))):
+            self._say_not_exact(
+                f"the forward pass changes the weight {some(names)}, unless it does so alike for any batch"
+            )
 
     def _sending(self) -> AbstractContextManager[None]:
         return self._reduction.sending_when_ready()
@@ -110,6 +124,8 @@ class SummingBackend(DDPBackend):
         return 0.0
 
     def finish_gradients(self, updater: Updater) -> None:
+        if self._reduction.is_between_passes:  # No micro-batch has run since the last update.
+            return
         used, late, calls = self._reduction.finish(updater, self._calls())
         if len(calls) > 1:
             raise SurestepError(
@@ -117,6 +133,9 @@ class SummingBackend(DDPBackend):
                 "No update was made. Call the same blocks on every rank, or name in fsdp_wrap only modules that always "
                 "run, such as the one around those that do not."
             )
+        if self._passes < WATCHED_PASSES:
+            self._check_weights()
+        self._passes += 1
         for bucket, total in self._reduction.sum.totals():
             self._hand_over(bucket, total, used)
         for parameter, gradient in late.items():

@@ -9,6 +9,8 @@ from ..data.devices import map_tensors
 from ..data.plan import FILLER, MicroBatch, Weights
 from ..errors import SurestepError
 
+MOST_WEIGHTS = 30
+
 
 def total_of(weights: Sequence[Weights]) -> Weights:
     totals = dict(weights[0]) if weights else {}
@@ -20,6 +22,13 @@ def total_of(weights: Sequence[Weights]) -> Weights:
         for key, weight in each.items():
             totals[key] += weight
     return totals
+
+
+def as_row(totals: Weights) -> list[float]:
+    """Of one length on all ranks, also on one that has no micro-batch."""
+    if len(totals) > MOST_WEIGHTS:
+        raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {MOST_WEIGHTS}.")
+    return [*totals.values(), *[0] * (MOST_WEIGHTS - len(totals))]
 
 
 def order_matters(micro_batches: Sequence[MicroBatch]) -> bool:

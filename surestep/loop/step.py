@@ -15,10 +15,8 @@ from ..state import RESTORE_LOSS_SCALE, Requests
 from .hints import warn_of_strangers
 from .meter import LAST, NORM, Meter, entries_of
 from .objective import SKIP, Objective, weight_of
-from .rounds import Rounds, order_matters, total_of
+from .rounds import Rounds, as_row, order_matters, total_of
 from .throughput import Throughput
-
-MOST_WEIGHTS = 30
 
 
 class Stepper:
@@ -48,11 +46,8 @@ class Stepper:
         mine = [micro for micro in usable if micro.place != FILLER]
         totals = total_of([micro.weights for micro in mine])
         if self.ranks.world > 1:
-            if len(totals) > MOST_WEIGHTS:
-                raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {MOST_WEIGHTS}.")
             needs_order = self.backend.config.bitwise and order_matters(step.micro_batches)
-            padding = [0] * (MOST_WEIGHTS - len(totals))
-            rows = self.ranks.exchange([requests, len(mine), needs_order, *totals.values(), *padding])
+            rows = self.ranks.exchange([requests, len(mine), needs_order, *as_row(totals)])
             for row in rows:
                 requests |= int(row[0])
             totals = {key: sum(row[3 + index] for row in rows) for index, key in enumerate(totals)}

@@ -223,6 +223,11 @@ def counting():
     return {"model": Counting()}
 
 
+def renormed():
+    model = nn.Sequential(nn.Embedding(24, 3, max_norm=0.5))
+    return {"model": model, "train_dataset": TensorDataset(torch.arange(24), torch.arange(24) % 3)}
+
+
 def thawing():
     return {"model": Thawing()}
 
@@ -236,6 +241,7 @@ def gathering():
     [
         (counting, "the forward pass changes the buffer seen,"),
         (gathering, "gather_rows"),
+        (renormed, "changes the weight 0.weight"),
         (thawing, "the gradient of middle.weight, middle.bias came outside"),
     ],
 )

@@ -14,10 +14,11 @@ def test_a_run_follows_its_owner_through_every_layout(tmp_path, one, two, four):
     options = {"max_steps": 20, "enable_ema": True, "weight_decay": 0.5, "log_step": 3, "global_batch_size": None}
     toys.train(tmp_path / "unbroken", gradient_accumulation_steps=4, **options)
     toys.train(tmp_path / "moved", gradient_accumulation_steps=4, stop=2, **options)
-    legs = [(two, 3), (one, 3), (two, 2), (four, 2), (one, 1), (two, 0), (four, 3), (two, 1), (one, 0)]
+    legs = [(two, 3), (one, 3), (two, 2), (four, 2), (one, 1), (two, 0), (four, 3), (two, 1)]
+    legs += [(four, "fsdp"), (two, 3), (two, "fsdp"), (four, "fsdp"), (two, 2), (two, 0), (two, "fsdp"), (one, 0)]
     for index, (team, stage) in enumerate(legs):
-        zero = {"deepspeed": f"zero{stage}"} if stage else {}
-        ran = team.run(toys.train, tmp_path / "moved", stop=4 + 2 * index, **zero, **options)
+        sharding = {"fsdp": True} if stage == "fsdp" else {"deepspeed": f"zero{stage}"} if stage else {}
+        ran = team.run(toys.train, tmp_path / "moved", stop=5 + index, **sharding, **options)
         assert ran == [(team.world, stage)] * team.world
     assert_close(tmp_path / "unbroken", tmp_path / "moved")
 

@@ -12,7 +12,7 @@ from torch import nn
 import research
 import toys
 from conftest import layouts
-from surestep import Callback, Config, SurestepError
+from surestep import Callback, Config, SurestepError, Trainer
 from surestep.backend.fsdp_blocks import blocks_of
 from surestep.backend.reconcile import reconcile
 
@@ -90,7 +90,7 @@ def test_under_mixed_precision_16_bits_travel_and_fp32_is_stepped(tmp_path, two)
 
 
 class Calling(Callback):
-    """Calls the model outside of an eval, and a method of it inside one."""
+    """Calls the model outside of an eval, and a method of it inside one. Then it changes a weight."""
 
     def on_step_end(self, trainer):
         batch = toys.pad([toys.Tokens()[1]])
@@ -98,6 +98,7 @@ class Calling(Callback):
             logits = trainer.model.logits(batch["input_ids"], batch["noise"], batch["index"])
         with torch.no_grad():
             trainer.log({"called": trainer.model(**batch)["loss"].item(), "method": logits.mean().item()})
+            trainer.model.embed.weight.clamp_(-1, 1)
 
 
 def test_a_hook_may_call_the_model_and_gets_the_weights_of_that_moment(tmp_path, two):
@@ -106,6 +107,26 @@ def test_a_hook_may_call_the_model_and_gets_the_weights_of_that_moment(tmp_path,
     two.run(awkward.train, tmp_path / "two", fsdp=True, **options)
     awkward.assert_same_bits(tmp_path / "one", tmp_path / "two")
     assert len({value for _, value in toys.column(tmp_path / "two", "train/method")}) > 6
+
+
+class WithTeacher(Trainer):
+    """Runs the model in eval mode between a forward pass and its backward pass."""
+
+    def backward(self, losses):
+        with self.evaluating():
+            teachers = self.model(self.batch[0])
+        super().backward(losses["loss"] + (self.output - teachers).square().mean())
+
+
+def taught(work_dir, **options):
+    given = {"loss_fn": research.cross_entropy, "work_dir": work_dir, "bitwise": True, **research.OPTIONS}
+    WithTeacher(research.Net(), research.pairs(), **given, **options).train()
+
+
+def test_a_step_may_evaluate_between_its_two_passes(tmp_path, three):
+    taught(tmp_path / "one")
+    three.run(taught, tmp_path / "three", fsdp=True)
+    awkward.assert_same_bits(tmp_path / "one", tmp_path / "three")
 
 
 # Blocks
@@ -172,6 +193,20 @@ class Thawing(research.Net):
         return super().forward(x)
 
 
+class Editing(research.Net):
+    def __init__(self, name):
+        super().__init__()
+        self.get_submodule(name).register_forward_pre_hook(self.edit)
+
+    def edit(self, layer, inputs):
+        layer.weight.data.lerp_(inputs[0].mean(), 0.01)
+
+
+class Hiding(nn.Linear):
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x), 1)
+
+
 def mistake(name):
     model = research.Net()
     early, first = model.head.weight, model.encoder[0]
@@ -188,6 +223,9 @@ def mistake(name):
         "Adafactor": {"optimizer": "adafactor"},
         "other blocks": {"model": Skipping(), "batch_size": 4},
         "thawing": {"model": Thawing(), "freeze": "middle"},
+        "an edit in a block": {"model": Editing("encoder.0")},
+        "an edit elsewhere": {"model": Editing("head")},
+        "a hidden output": {"model": nn.Sequential(model, Hiding(3, 3)), "loss_fn": lambda y, _: y.mean.sum()},
         "auto": {"batch_size": "auto"},
         "ZeRO": {"deepspeed": "zero2"},
     }
@@ -207,6 +245,9 @@ def mistake(name):
         ("a block's weight", "whole only inside its own forward"),
         ("other blocks", "called different blocks"),
         ("thawing", "set requires_grad between steps"),
+        ("an edit in a block", "changes encoder.0.weight"),
+        ("an edit elsewhere", "changes head.weight"),
+        ("a hidden output", "must return its results as tensors"),
         ("auto", "Give it as a number"),
         ("ZeRO", "Keep one of the two"),
     ],

@@ -33,7 +33,7 @@ def thawed_by_a_hook(own=None):
     return {"model": model, "callbacks": [Thaw()], "optimizers": own and torch.optim.Adam(held, 1e-2)}
 
 
-@layouts("single", "ddp3")
+@layouts("single", "ddp3", "fsdp3")
 @pytest.mark.parametrize("own", [None, "all", "the trained ones"])
 def test_a_hook_thaws_and_freezes(tmp_path, layout, own):
     model = Net()
@@ -134,7 +134,7 @@ def tempered():
     return {"loss_fn": Tempered(), "callbacks": [CountSteps()]}
 
 
-@layouts("single", "ddp3")
+@layouts("single", "ddp3", "fsdp3")
 def test_a_loss_module_is_trained_and_saved(tmp_path, layout):
     model, loss = Net(), Tempered()
     expected = plain_loop(model, [torch.optim.Adam([*model.parameters(), loss.scale], 1e-2)], loss=loss)
@@ -163,7 +163,7 @@ def distilled(seed=1):
     return {"loss_fn": loss, "companions": {"teacher": teacher}}
 
 
-@layouts("single", "ddp3", "zero3")
+@layouts("single", "ddp3", "zero3", "fsdp3")
 def test_a_companion_is_frozen_in_eval_mode_and_not_saved(tmp_path, layout):
     given = distilled()
     given["companions"]["teacher"].eval()

@@ -7,6 +7,8 @@ import pytest
 import toys
 from launching import BIN, ROOT, TOY, Job, accelerate, free_port, run
 
+WRAPPED = ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--fsdp_transformer_layer_cls_to_wrap", "Linear"]
+
 
 def test_help_and_mistakes_come_before_torch_is_imported():
     for flags, code in ((["--help"], 0), (["--learning_rate", "1"], 2)):
@@ -39,8 +41,13 @@ def test_the_front_doors_give_the_packages_classes():
             ["--deepspeed", "ds_configs/zero2.json"],
             "2 processes, ZeRO-2",
         ),
+        (
+            lambda: accelerate("--use_fsdp", "--fsdp_version", 2, "--num_processes", 2, *WRAPPED, "train.py"),
+            [],
+            "2 processes, FSDP2 in 2 blocks",
+        ),
     ],
-    ids=["accelerate", "deepspeed"],
+    ids=["accelerate", "deepspeed", "fsdp"],
 )
 def test_launchers_start_two_real_ranks_that_agree_with_one(tmp_path, launcher, flags, ranks, unbroken):
     output = run([*launcher(), *TOY, *flags, "--work_dir", tmp_path / "two"])

@@ -99,6 +99,6 @@ def final_scale(work_dir, **options):
     return made.train()["train/skipped_steps"], made.accelerator.scaler.get_scale()
 
 
-@layouts("single", "ddp")
+@layouts("single", "ddp", "fsdp")
 def test_a_skipped_update_leaves_fp16s_scale_alone(tmp_path, layout):
     assert layout.run(final_scale, tmp_path, save_step=7) == [(2, 64)] * layout.world

@@ -31,7 +31,7 @@ def train_two_losses(work_dir, **options):
     Trainer(TwoLosses(), ROWS, ROWS, work_dir=work_dir, batch_weight=by_key, **settings).train()
 
 
-@layouts("single", "ddp", "zero2")
+@layouts("single", "ddp", "zero2", "fsdp")
 def test_each_loss_is_the_mean_over_its_own_weights(tmp_path, layout):
     """Most micro-batches have no marked row, so that their marked_loss is NaN."""
     layout.run(train_two_losses, tmp_path)

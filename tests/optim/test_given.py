@@ -76,7 +76,7 @@ def schedule_free():
     return {"model": model, "optimizers": optimizer, "val_dataset": research.pairs(7)}
 
 
-@layouts("single", "ddp")
+@layouts("single", "ddp", "fsdp")
 def test_a_schedule_free_optimizer_is_switched_for_eval_and_export(tmp_path, layout):
     model, optimizer, val = schedule_free().values()
     optimizer.train()

@@ -41,7 +41,7 @@ def look_back(work_dir, **options):
     return scores
 
 
-@layouts("single", "zero3")
+@layouts("single", "zero3", "fsdp")
 def test_a_new_trainer_tests_the_best_loads_any_and_replaces_nothing(tmp_path, layout):
     layout.train(tmp_path, **OPTIONS)
     before = contents(tmp_path)
