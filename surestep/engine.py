@@ -48,7 +48,6 @@ from .run.starter import Starter
 from .run.warm_start import warm_start
 from .signals import stopping_on_signals
 from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests
-from .storage.tensors import count_parameters
 
 log = WrappedLogger(__name__)
 
@@ -168,7 +167,8 @@ class Trainer:
                     fire("on_epoch_start")
                     continue
                 fire("on_step_start")
-                self.train_step(step)
+                with self.backend.running_users_code():
+                    self.train_step(step)
                 self.stepper.finish()
                 self._progress.advance(step.number, step.epoch, step.position)
                 self.loggers.console.advance()
@@ -335,8 +335,7 @@ class Trainer:
 
     def get_model_param_count(self, trainable_only: bool = False) -> int:
         """Of the whole model, also where it is sharded. A tied weight counts once."""
-        trained = self.backend.trained
-        return count_parameters((trained.now if trainable_only else trained.names.keys()) - trained.of_loss)
+        return self.backend.trained.count_in_model(trainable_only)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

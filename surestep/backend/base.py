@@ -68,6 +68,9 @@ class Backend(ABC):
     def evaluating(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def running_users_code(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def training(self) -> AbstractContextManager[None]:
         """Around the loop."""
         return synced(self._synced if self.ranks.world > 1 else [])
@@ -91,6 +94,9 @@ class Backend(ABC):
     @abstractmethod
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         """Add to the gradients. A loss that is not finite must make every rank skip the update."""
+
+    def end_pass(self, updater: Updater, step: int) -> None:  # noqa: B027
+        """After its last micro-batch. From here on, a step of the user's may read and change the gradients."""
 
     @abstractmethod
     def finish_gradients(self, updater: Updater) -> None:

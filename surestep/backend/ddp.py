@@ -18,6 +18,7 @@ from .base import Backend
 from .embeddings import accumulating_rows
 from .fused import FusedStep
 from .model import UserModel, keep_trained_weights_in_fp32
+from .norms import by_parameter, joint_norm
 from .ranks import Ranks
 from .reduction import Reduction
 from .trained import BuildTrained
@@ -110,16 +111,10 @@ class DDPBackend(Backend):
             updater.optimizer.step()
 
     def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        return torch.linalg.vector_norm(torch.stack(tuple(private.norms(dense))))
+        return joint_norm(gradients, one_by_one=self.config.bitwise)
 
     def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
-        return {
-            (self.trained.names[parameter], kind): tensor.detach().float().norm()
-            for parameter in updater.parameters
-            for kind, tensor in (("weight_norm", parameter), ("grad_norm", parameter.grad))
-            if tensor is not None and parameter.requires_grad
-        }
+        return by_parameter(updater.parameters, self.trained.names)
 
     def end_step(self) -> None:
         if self.scaler and self._has_updated:

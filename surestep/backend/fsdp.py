@@ -18,10 +18,11 @@ from ..optim.parameters import Replaced
 from ..storage.shards import Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
 from . import fsdp_limits, private
+from .fsdp_guard import Guard
 from .fsdp_model import ShardedModel
 from .gradient_sum import GradientSum
 from .model import UserModel
-from .packing import Bucket, FlatBucket, ShardBucket, grouped, span_of
+from .packing import Bucket, FlatBucket, ShardBucket, grouped, rows_of, span_of, whole_of
 from .ranks import Ranks
 from .reconcile import Reconciled
 from .summing import SummingBackend
@@ -36,6 +37,8 @@ class FSDPBackend(SummingBackend):
     def __init__(self, ranks: Ranks, options: Reconciled, model: UserModel, build_trained: BuildTrained) -> None:
         self._reshards = options.reshards
         self._evaluating = 0
+        self._guard = Guard(ranks, options.config.bitwise)
+        self._was_guarding = False  # Before the pass that is being run.
         self.home = torch.device("cpu") if options.config.fsdp_offload else ranks.device  # Of the shards.
         self._stepped: list[Parameter] = []  # Those with a gradient, in the update that is being made.
         self._plain_weights: dict[str, Any] = {}  # During a save.
@@ -64,8 +67,7 @@ class FSDPBackend(SummingBackend):
     def _my_rows(self, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
         if is_fsdp_shard(whole) or not is_fsdp_shard(parameter):
             return local_part(whole)
-        _, start, size = span_of(parameter.shape, self.ranks)
-        return whole.reshape(-1)[start : start + size].view(local_part(parameter).shape)
+        return rows_of(whole, self.ranks)
 
     def prepare(self, model: torch.nn.Module, pairs: list[Any]) -> Sequence[Any]:
         # The Accelerator is not told of the optimizers: it would save rank 0's state for all.
@@ -110,19 +112,24 @@ class FSDPBackend(SummingBackend):
         self._evaluating += 1
         try:
             self.sharded.root.unshard()
-            with fsdp_limits.explaining_shards():
+            with fsdp_limits.explaining_shards(), self._guard.switched(False):
                 yield
         finally:
             self._evaluating -= 1
             if not self.sharded.keeps_root():
                 self.sharded.release()
 
+    def running_users_code(self) -> AbstractContextManager[None]:
+        return self._guard.switched(True)
+
     # A step
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
         if self._reduction.is_between_passes:
             self.sharded.release()  # A hook may have called the model, and then changed weights or flags.
-            self.sharded.calls = 0
+            self.sharded.calls, self._was_guarding = 0, self._guard.is_on
+            self._guard.switch(False)
+            fsdp_limits.refuse_hooks(self.sharded.leaves, self.trained.names)
         super().begin_micro_batch(updater, is_last, is_filler)
         self.sharded.begin_round()
 
@@ -145,11 +152,14 @@ class FSDPBackend(SummingBackend):
     def _calls(self) -> float:
         return self.sharded.calls
 
-    def finish_gradients(self, updater: Updater) -> None:
-        fsdp_limits.refuse_gradients_on_shards(self.sharded.leaves, self.trained)
+    def _sum_up(self, updater: Updater) -> None:
+        fsdp_limits.refuse_gradients_on_shards(
+            [each for each in updater.parameters if each in self.sharded.leaves], self.trained
+        )
         self.sharded.release()
-        super().finish_gradients(updater)
+        super()._sum_up(updater)
         fsdp_limits.refuse_thawed(self._reduction.late.keys() - self.trained.now, self.trained)
+        self._guard.switch(self._was_guarding)
 
     def _hand_over(self, bucket: Bucket, total: torch.Tensor, used: set[Parameter]) -> None:
         if not isinstance(bucket, ShardBucket):
@@ -186,9 +196,16 @@ class FSDPBackend(SummingBackend):
     def update(self, updater: Updater) -> float | torch.Tensor:
         self.sharded.release()
         self._stepped = [each for each in updater.parameters if each.grad is not None]
-        fsdp_limits.refuse_moved({each: self.masters[each] for each in self._stepped if each in self.masters})
-        self._wait_for_gathers()
-        return super().update(updater)
+        with self._guard.switched(False):
+            stand_ins = {each: self.masters[each] for each in self._stepped if each in self.masters}
+            fsdp_limits.refuse_moved(stand_ins)
+            places = {each: each.data for each in stand_ins.values()}
+            self._wait_for_gathers()
+            norm = super().update(updater)
+            for stand_in, place in places.items():  # Some optimizers write `p.data = ...`.
+                if stand_in.data_ptr() != place.data_ptr():
+                    stand_in.data = place.copy_(stand_in.data)
+        return norm
 
     def _wait_for_gathers(self) -> None:
         """The device copies offloaded shards behind the host's back."""
@@ -242,7 +259,7 @@ class FSDPBackend(SummingBackend):
         return shards
 
     def _whole(self, parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return next(self._wholes({parameter: values}))[1]
+        return whole_of(parameter, values, self.ranks) if is_fsdp_shard(parameter) else values
 
     def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         whole = self._whole(self.trained.named[shard.name], values)

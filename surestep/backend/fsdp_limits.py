@@ -28,6 +28,15 @@ OUTSIDE = (
 )
 
 
+def refuse_hooks(parameters: Iterable[Any], names: Mapping[Any, str]) -> None:
+    for each in parameters:
+        if each._backward_hooks or getattr(each, "_post_accumulate_grad_hooks", None):
+            raise SurestepError(
+                f"FSDP cannot shard {names[each]}, which has a hook for its gradient: that would never be called. "
+                "Change the gradient in on_before_update, or run without fsdp."
+            )
+
+
 def refuse_model(model: torch.nn.Module, config: Config, ranks: Ranks) -> None:
     sparse = sparse_tables(model)
     for name, each in model.named_parameters():
@@ -36,12 +45,21 @@ def refuse_model(model: torch.nn.Module, config: Config, ranks: Ranks) -> None:
             "is complex": each.is_complex(),
             "has sparse gradients": each in sparse,
             "is not contiguous, as with channels_last": not each.is_contiguous(),
-            "has a hook for its gradient, which would never be called": bool(
-                each._backward_hooks or getattr(each, "_post_accumulate_grad_hooks", None)
-            ),
         }
         if reason := next((text for text, holds in reasons.items() if holds), None):
             raise SurestepError(f"FSDP cannot shard {name}, which {reason}. Change that, or run without fsdp.")
+    names = {each: name for name, each in model.named_parameters()}
+    refuse_hooks([each for each in names if each.ndim], names)
+    loose = [
+        f"{name}.{key}".lstrip(".")
+        for name, module in model.named_modules()
+        for key, each in vars(module).items()
+        if torch.is_tensor(each) and each.is_meta
+    ]
+    if loose := sorted(set().union(*ranks.gather(loose))):
+        raise SurestepError(
+            f"{some(loose)} is on the meta device, and FSDP sends out only parameters and buffers. Make it a buffer."
+        )
     empty = [name for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta]
     if empty := ranks.gather(empty)[0]:
         raise SurestepError(
@@ -84,8 +102,8 @@ def try_optimizers(updaters: Sequence[Updater], config: Config, device: torch.de
             )
 
 
-def refuse_gradients_on_shards(leaves: Mapping[torch.Tensor, torch.Tensor], trained: Trained) -> None:
-    if names := [trained.names[each] for each in leaves if each.grad is not None]:
+def refuse_gradients_on_shards(sharded: Iterable[torch.Tensor], trained: Trained) -> None:
+    if names := [trained.names[each] for each in sharded if each.grad is not None]:
         raise SurestepError(f"The loss has read this rank's shard of {some(names)}, and not the whole. {OUTSIDE}")
 
 

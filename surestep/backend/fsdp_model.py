@@ -121,8 +121,9 @@ class ShardedModel(nn.Module):
                     buffer.data, buffers[buffer] = self._from_rank0(buffer), buffer
                 setattr(owner, name, buffers[buffer])
         for number, block in enumerate(self.blocks):
-            # Without bitwise, 16 bits travel. The block then computes in them, as it does under ZeRO.
-            dtype = None if config.bitwise or with_statistics(block) else DTYPES.get(config.mixed_precision)
+            # transformers' layers are made to take 16 bits. Another block may be given a time or a position.
+            is_narrowed = type(block).__module__.startswith("transformers") and not with_statistics(block)
+            dtype = DTYPES.get(config.mixed_precision) if is_narrowed and not config.bitwise else None
             policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=False)
             block.register_forward_pre_hook(
                 torch.compiler.disable(partial(self._show, number, dtype)), prepend=True, with_kwargs=True

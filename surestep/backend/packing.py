@@ -136,3 +136,16 @@ class ShardBucket(Bucket):
         columns = self._all_rows(mine).split(self.rooms, 1)
         flats = (each.clone(memory_format=torch.contiguous_format).view(-1) for each in columns)
         return [flat[: shape.numel()].view(shape) for flat, shape in zip(flats, self.shapes, strict=True)]
+
+
+def whole_of(like: torch.Tensor, mine: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """From all ranks' rows of something that is shaped and sharded as `like` is."""
+    bucket = ShardBucket([like], ranks)  # type: ignore[list-item]
+    bucket.dtype = mine.dtype if not mine.is_floating_point() and mine.itemsize >= 4 else bucket.dtype
+    return bucket.wholes(bucket.row_of([mine]))[0].to(mine.dtype)
+
+
+def rows_of(whole: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """This rank's."""
+    rows = math.ceil(len(whole) / ranks.world)
+    return whole[ranks.rank * rows : (ranks.rank + 1) * rows]

@@ -53,6 +53,7 @@ class SummingBackend(DDPBackend):
         super().__init__(ranks, config, model, build_trained)
         self.averages_over = 1
         self._passes = 0
+        self._carried: dict[Parameter, Any] = {}  # From an earlier pass that no update has followed.
         self._said: set[str] = set()
         self._statistics = RunningStatistics(self.whole, ranks) if config.bitwise else None
 
@@ -95,8 +96,12 @@ class SummingBackend(DDPBackend):
     # A step
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
-        if self._reduction.is_between_passes and self._passes < WATCHED_PASSES:
-            self._watch_weights()
+        if self._reduction.is_between_passes:
+            self._carried = {each: each.grad for each in updater.parameters if each.grad is not None}
+            for parameter in self._carried:
+                parameter.grad = None
+            if self._passes < WATCHED_PASSES:
+                self._watch_weights()
         self._reduction.begin_round(updater, is_filler)
         if self._statistics:
             self._statistics.begin_round(is_filler)
@@ -123,9 +128,19 @@ class SummingBackend(DDPBackend):
         """A number for the blocks that this rank has called in the pass, where all ranks must call the same."""
         return 0.0
 
+    def end_pass(self, updater: Updater, step: int) -> None:
+        if not self._reduction.is_between_passes:
+            self.trained.follow(step - 1)
+            self._sum_up(updater)
+
     def finish_gradients(self, updater: Updater) -> None:
-        if self._reduction.is_between_passes:  # No micro-batch has run since the last update.
-            return
+        if not self._reduction.is_between_passes:  # A step has left its loop early.
+            self._sum_up(updater)
+        self._keep_sparse(updater)
+        if self.scaler:
+            self._unscale(updater)
+
+    def _sum_up(self, updater: Updater) -> None:
         used, late, calls = self._reduction.finish(updater, self._calls())
         if len(calls) > 1:
             raise SurestepError(
@@ -138,22 +153,20 @@ class SummingBackend(DDPBackend):
         self._passes += 1
         for bucket, total in self._reduction.sum.totals():
             self._hand_over(bucket, total, used)
-        for parameter, gradient in late.items():
+        for parameter, gradient in (*late.items(), *self._carried.items()):
             self._add_late(parameter, gradient)
+        self._carried = {}
         if late:
             self._say_not_exact(
                 f"the gradient of {some([self.trained.names[each] for each in late])} came outside the step's order. "
                 "Set requires_grad between steps, call backward once for each micro-batch, and give checkpoint() "
                 "use_reentrant=False"
             )
-        self._keep_sparse(updater)
         if self._statistics and (moved := self._statistics.end_pass()):
             self._say_not_exact(
                 f"the forward pass changes the buffer {some(moved)}, so its value depends on which micro-batches rank "
                 "0 runs, and so does all that is computed from it"
             )
-        if self.scaler:
-            self._unscale(updater)
 
     def _hand_over(self, bucket: Bucket, total: torch.Tensor, used: set[Parameter]) -> None:
         for parameter, whole in zip(bucket.parameters, bucket.wholes(total), strict=True):
@@ -173,11 +186,6 @@ class SummingBackend(DDPBackend):
     def _unscale(self, updater: Updater) -> None:
         assert self.scaler is not None
         self.scaler.unscale_(updater.optimizer)
-
-    def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        """One tensor at a time, as FSDP has to take them."""
-        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        return torch.linalg.vector_norm(torch.stack([torch.linalg.vector_norm(each) for each in dense]))
 
     def _step(self, updater: Updater, all_have_gradients: bool, norm: torch.Tensor, value: float | None) -> None:
         if not (self.config.bitwise and norm.is_cpu):

@@ -66,6 +66,9 @@ class Trained:
     def held(self) -> set[Parameter]:
         return {parameter for updater in self.updaters for parameter in updater.parameters}
 
+    def count_in_model(self, trained_only: bool) -> int:
+        return count_parameters((self.now if trained_only else self.names.keys()) - self.of_loss)
+
     def _freeze_unheld(self) -> None:
         held = self.held()
         unheld = {name: each for name, each in self.named.items() if each.requires_grad and each not in held}

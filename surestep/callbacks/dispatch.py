@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from .. import seeding
@@ -51,7 +52,9 @@ class Callbacks:
             seeding.reseed(trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
             before = self._in_vain.look()
             for method in methods:
-                method(trainer, *arguments)
+                is_ours = hook == "on_setup" or getattr(method, "__module__", "").startswith("surestep.")
+                with nullcontext() if is_ours else trainer.backend.running_users_code():
+                    method(trainer, *arguments)
             self._in_vain.warn(hook, before)
 
     def state_dict(self) -> dict[str, Any]:

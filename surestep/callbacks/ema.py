@@ -30,7 +30,6 @@ class EMA(Callback):
         """The average of a parameter that has not trained so far is the parameter."""
         known = {shard.name: mean for shard, mean in zip(self.shards, self.average, strict=False)}
         self.shards = self.backend.shards()
-        self.live = [shard.values for shard in self.shards]
         self.average = [
             known[shard.name] if shard.name in known else shard.values.to(torch.float32, copy=True)
             for shard in self.shards
@@ -47,7 +46,7 @@ class EMA(Callback):
         config, step = trainer.config, trainer.train_state["step"]
         if step % config.ema_interval == 0:
             decay = min(config.ema_decay, (1 + step) / (config.ema_warmup + step)) ** config.ema_interval
-            private.move_towards(self.average, [values.float() for values in self.live], 1 - decay)
+            private.move_towards(self.average, [shard.values.float() for shard in self.shards], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

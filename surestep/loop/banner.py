@@ -160,6 +160,7 @@ def _ranks(backend: Backend, feed: Feed) -> str:
             text += f", so set batch_size to {better.batch_size}"
         else:
             text += f", so make global_batch_size a multiple of batch_size x {sizes.world}"
+        text += " (which gives other bits)" if backend.config.bitwise else ""
     return text
 
 

@@ -1,7 +1,7 @@
 """What to write, for a loss that fails or that trains less than it seems to."""
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -39,8 +39,9 @@ def explaining_no_grad() -> Iterator[None]:
         ) from error
 
 
-def warn_of_strangers(loss: torch.Tensor, known: Collection[torch.Tensor]) -> None:
+def warn_of_strangers(loss: torch.Tensor, named: Collection[torch.Tensor], leaf_of: Callable[[Any], Any]) -> None:
     """Of parameters that get a gradient, and belong neither to the model nor to a loss module."""
+    known = {*named, *map(leaf_of, named)}
     waiting, seen, strangers = [loss.grad_fn], set(), []
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

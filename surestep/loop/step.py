@@ -79,6 +79,7 @@ class Stepper:
             seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, place)
             with Together(self.ranks, micro.place == FILLER) as self._together:
                 yield self.place(micro.batch, for_training=True)
+        self.backend.end_pass(self.updater, step.number)
 
     def forward(self, batch: Any) -> Any:
         backend = self.backend
@@ -105,7 +106,7 @@ class Stepper:
             )
         if not self._has_run:
             self._has_run = True
-            warn_of_strangers(loss, set(map(self.backend.leaf_of, self.backend.trained.names)))
+            warn_of_strangers(loss, self.backend.trained.names, self.backend.leaf_of)
         if SKIP in scalars and weights:
             # A NaN gradient reaches every rank with the reduction, and all of them skip.
             loss = loss * torch.where(torch.as_tensor(scalars[SKIP]).bool(), torch.nan, 1.0)

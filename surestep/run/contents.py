@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol
 
+from ..backend.sharded_state import loaded_in_shards, saved_whole
 from ..data.sharded_stream import ShardedPlan
 from ..storage.checkpoint import CALLBACKS, STATE
 from . import corrections
@@ -46,7 +47,12 @@ def checkpoint_parts(
         Part(STATE, None, progress.state_dict, progress.load_state_dict),
         Part(STATE, "meter", meter.state_dict, meter.load_state_dict),
         Part(STATE, None, settings.state_dict, settings.load_state_dict),
-        Part(CALLBACKS, None, callbacks.state_dict, callbacks.load_state_dict),
+        Part(
+            CALLBACKS,
+            None,
+            partial(saved_whole, backend, callbacks.state_dict),
+            partial(loaded_in_shards, backend, callbacks.load_state_dict),
+        ),
         Part(CALLBACKS, "stream position", stream_position, set_stream_position),
         Part(STATE, None, identity.state_dict, identity.load_state_dict),
         Part(STATE, None, corrections.applied, partial(corrections.warn_of_new_ones, identity, has_epoch_hooks)),

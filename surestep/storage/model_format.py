@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load, save_file
 
 from ..messages import WrappedLogger, some
-from .tensors import bare_name
+from .tensors import bare_name, is_fsdp_shard
 from .weights import BESIDE_ADAPTER, adapter_settings
 
 log = WrappedLogger(__name__)
@@ -133,7 +133,10 @@ class Adapter(ModelFormat):
     def warn_of_left_out(self, moving: Collection[str]) -> None:
         if self.exports_frozen or not hasattr(self.model, "save_pretrained"):
             return
-        beside = self._beside_the_adapter(self.model.state_dict(keep_vars=True))
+        live = self.model.state_dict(keep_vars=True)
+        # peft would gather FSDP's shards, and hand back other tensors.
+        shapes = {id(each): torch.empty(each.shape, device="meta") for each in live.values() if is_fsdp_shard(each)}
+        beside = self._beside_the_adapter({name: shapes.get(id(each), each) for name, each in live.items()})
         if names := [bare_name(name) for name in beside if name in self.trained or name.rpartition(".")[0] in moving]:
             log.warning(
                 f"{some(names)} will change in this run, but peft does not save that with an adapter. Exports keep it "

@@ -74,19 +74,10 @@ def test_one_process_can_offload(tmp_path, one):
     toys.assert_close(tmp_path / "plain", tmp_path / "fsdp", 1e-4)
 
 
-def types_seen(work_dir, **options):
-    model, seen = Model(), set()
-    model.blocks[0].up.register_forward_pre_hook(lambda layer, _: seen.add(layer.weight.dtype))
-    awkward.train(work_dir, model=model, mixed_precision="bf16", **options)
-    return seen
-
-
-def test_under_mixed_precision_16_bits_travel_and_fp32_is_stepped(tmp_path, two):
-    awkward.train(tmp_path / "one", mixed_precision="bf16")
-    assert two.run(types_seen, tmp_path / "two", fsdp=True) == [{torch.bfloat16}] * 2
-    assert {each.dtype for each in toys.weights(tmp_path / "two").values()} == {torch.float32}
-    losses = [dict(toys.column(tmp_path / name)) for name in ("one", "two")]
-    assert losses[1] == pytest.approx(losses[0], rel=2e-2)
+def test_under_mixed_precision_a_users_blocks_compute_as_on_one_process(tmp_path, two):
+    awkward.train(tmp_path / "one", mixed_precision="bf16", max_steps=2)
+    two.run(awkward.train, tmp_path / "two", mixed_precision="bf16", max_steps=2, fsdp=True)
+    toys.assert_close(tmp_path / "one", tmp_path / "two", 1e-4)
 
 
 class Calling(Callback):

@@ -33,10 +33,11 @@ def files(folder):
 def assert_any_layout_gives_the_same(tmp_path, two, three, *flags):
     """One process, and a run that goes from FSDP on 3 to DDP on 2 to FSDP on 2."""
     train(*flags, "--work_dir", tmp_path / "one")
-    moved = [*flags, "--work_dir", tmp_path / "moved"]
+    moved, before = [*flags, "--work_dir", tmp_path / "moved"], len(two.run(toys.messages)[0])
     assert three.run(train, *moved, "--fsdp", stop=2) == [(3, "fsdp")] * 3
     assert two.run(train, *moved, stop=3) == [(2, 0)] * 2
     assert two.run(train, *moved, "--fsdp") == [(2, "fsdp")] * 2
+    assert not any("peft does not save" in each for each in two.run(toys.messages)[0][before:])
     assert files(tmp_path / "one/final") == files(tmp_path / "moved/final") != {}
     assert awkward.figures(tmp_path / "one") == awkward.figures(tmp_path / "moved")
 
@@ -88,6 +89,22 @@ def test_a_classifier_with_a_new_head(tmp_path, two, three, tiny_models, more):
         table(tmp_path / "a.csv", ROWS),
     ]
     assert_any_layout_gives_the_same(tmp_path, two, three, *flags, *QUICK, *more)
+
+
+def types_in_a_layer(*flags):
+    made, seen = build_trainer(parse(list(map(str, flags)))), set()
+    made.model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda layer, _: seen.add(layer.weight.dtype))
+    made.train()
+    return seen
+
+
+def test_without_bitwise_16_bits_travel_and_fp32_is_stepped(tmp_path, two):
+    flags = ["--model", tiny_lms.save(tmp_path / "base"), "--train_data", jsonl(tmp_path / "a.jsonl", sums(40))]
+    flags += [*QUICK[:-1], "--mixed_precision", "bf16", "--sample_tokens", 0, "--lr", 1e-3]
+    train(*flags, "--work_dir", tmp_path / "one")
+    assert two.run(types_in_a_layer, *flags, "--fsdp", "--work_dir", tmp_path / "two") == [{torch.bfloat16}] * 2
+    assert {each.dtype for each in toys.weights(tmp_path / "two").values()} == {torch.float32}
+    assert dict(toys.column(tmp_path / "two")) == pytest.approx(dict(toys.column(tmp_path / "one")), rel=1e-2)
 
 
 def resident_as_handed_over(*flags):
