@@ -110,7 +110,7 @@ def chaos(name, kills, scratch, seed=0, launch=Launch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=25 * len(LAYOUTS))
     wanted = parser.parse_args().kills
     print("| Layout | Kills | Inside a save | Same bits and losses |\n|---|---|---|---|")
     rows = []

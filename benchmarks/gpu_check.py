@@ -58,6 +58,13 @@ def need(package):
         raise Skipped(f"{package} is not installed")
 
 
+def need_fsdp():
+    import torch
+
+    if torch.__version__ < "2.7":
+        raise Skipped("FSDP needs torch 2.7")
+
+
 class Checks:
     """Each check returns what it found, or raises Failed or Skipped."""
 
@@ -102,6 +109,8 @@ class Checks:
     def sharded(self, name, precision, **options):
         if "deepspeed" in options:
             need("deepspeed")
+        else:
+            need_fsdp()
         found = self.kill_and_resume(name := f"{name}_{precision}", mixed_precision=precision, **options)
         if precision != "no":
             return found
@@ -115,6 +124,7 @@ class Checks:
         import torch
         from launch import check_layout
 
+        need_fsdp()
         options = {"bitwise": True, "mixed_precision": "bf16", "batch_size": 2}
         world = min(3, torch.cuda.device_count()) if self.on_gpu else 2
         unbroken, moved = self.scratch / "bitwise_unbroken", self.scratch / "bitwise_moved"

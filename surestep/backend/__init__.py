@@ -4,8 +4,10 @@ import os
 import sys
 from types import ModuleType
 
+import torch
+
 from ..data.plan import Sizes
-from ..errors import require
+from ..errors import SurestepError, require
 from .base import Backend
 from .ddp import DDPBackend
 from .launcher import uses_cpu
@@ -50,6 +52,10 @@ def build_backend(
     if options.stage:
         return _zero().ZeroBackend(ranks, options, model, sizes, build_trained)
     if options.config.fsdp:
+        if torch.__version__ < "2.7":
+            raise SurestepError(
+                f"fsdp needs torch 2.7 or newer, and this is {torch.__version__}. Upgrade, or use ZeRO-3."
+            )
         from .fsdp import FSDPBackend  # torch's FSDP takes a second to import.
 
         return FSDPBackend(ranks, options, model, build_trained)
