@@ -17,7 +17,7 @@ from ..optim.build import Updater
 from ..optim.parameters import Replaced
 from ..storage.shards import Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
-from . import fsdp_limits, private
+from . import fsdp_limits, fsdp_norms
 from .fsdp_guard import Guard
 from .fsdp_model import ShardedModel
 from .gradient_sum import GradientSum
@@ -212,42 +212,12 @@ class FSDPBackend(SummingBackend):
         if self.home.type != self.ranks.device.type:
             torch.accelerator.synchronize()
 
-    def _wholes(self, parts: Mapping[Any, torch.Tensor]) -> Iterator[tuple[Any, torch.Tensor]]:
-        """From this rank's part of something for each parameter, a bucket at a time."""
-        yield from ((each, part) for each, part in parts.items() if not is_fsdp_shard(each))
-        for members in grouped(filter(is_fsdp_shard, parts)):
-            bucket = ShardBucket(members, self.ranks)
-            wholes = bucket.wholes(bucket.row_of([parts[each] for each in bucket.parameters]))
-            yield from (
-                (each, whole.to(parts[each].dtype)) for each, whole in zip(bucket.parameters, wholes, strict=True)
-            )
-
     def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         parts = dict(zip(self._stepped, gradients, strict=True))
-        if self.config.bitwise:  # A sum over the ranks' parts would depend on the cuts.
-            norms = {each: torch.linalg.vector_norm(whole) for each, whole in self._wholes(parts)}
-            return torch.linalg.vector_norm(torch.stack([norms[each] for each in parts])).to(self.home)
-        mine = [part for each, part in parts.items() if is_fsdp_shard(each) or self.ranks.rank == 0]
-        squares = torch.zeros(1, device=self.ranks.device)
-        for device in {part.device for part in mine}:
-            own = private.norms([part for part in mine if part.device == device])
-            squares += torch.stack(tuple(own)).float().square().sum().to(squares)
-        dist.all_reduce(squares)
-        return squares[0].sqrt().to(self.home)
+        return fsdp_norms.joint_norm(parts, self.ranks, self.config.bitwise).to(self.home)
 
     def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
-        training = [each for each in updater.parameters if each.requires_grad]
-        kinds = {
-            "weight_norm": {each: local_part(each) for each in training},
-            "grad_norm": {each: local_part(each.grad) for each in training if each.grad is not None},
-        }
-        found = {(each, kind): whole.float().norm() for kind in kinds for each, whole in self._wholes(kinds[kind])}
-        return {
-            (self.trained.names[each], kind): found[each, kind]
-            for each in training
-            for kind in kinds
-            if (each, kind) in found
-        }
+        return fsdp_norms.by_parameter(updater.parameters, self.trained.names, self.ranks)
 
     # Weights
 

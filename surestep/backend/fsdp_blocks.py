@@ -60,12 +60,7 @@ def _by_default(model: nn.Module) -> Blocks:
         # transformers also lists embeddings and heads, which may be tied or read without a call.
         return module in items and (module not in inside or type(module).__name__ in classes)
 
-    found = dict(_outermost(model, fits))
-    return found or dict(_outermost(model, lambda _, module: module in items and module not in _of_adapters(model)))
-
-
-def _of_adapters(model: nn.Module) -> set[nn.Module]:
-    return {each for name, each in model.named_modules() if "lora_" in name}
+    return dict(_outermost(model, fits)) or dict(_outermost(model, lambda _, module: module in items))
 
 
 def blocks_of(model: nn.Module, globs: Sequence[str]) -> Blocks:

@@ -6,6 +6,7 @@ gives one rank's share as its norm.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,10 +30,6 @@ def _memory(tensor: torch.Tensor) -> int:
 
 def _by_rows(tensor: Any) -> bool:
     return is_fsdp_shard(tensor) and tensor.placements[0].is_shard(0)
-
-
-def _is_a_share(value: Any) -> bool:
-    return is_fsdp_shard(value) and value.placements[0].is_partial()
 
 
 class Guard(TorchFunctionMode):
@@ -60,70 +57,60 @@ class Guard(TorchFunctionMode):
         finally:
             self.switch(before)
 
-    def _whole(self, tensor: Any) -> torch.Tensor:
-        if _by_rows(tensor):
+    def _whole(self, tensor: Any, keeps_graph: bool = False) -> torch.Tensor:
+        if _by_rows(tensor) and not (keeps_graph and tensor.requires_grad and torch.is_grad_enabled()):
             return whole_of(tensor, local_part(tensor), self.ranks).to(local_part(tensor))
         return tensor.full_tensor() if is_fsdp_shard(tensor) else tensor
 
-    def _write(self, tensor: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-        local_part(tensor).copy_(rows_of(whole, self.ranks))
+    def _write(self, tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        rows = local_part(values) if _by_rows(values) else rows_of(self._whole(values).detach(), self.ranks)
+        local_part(tensor).copy_(rows)
         return tensor
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None
     ) -> Any:
-        keywords = keywords or {}
-        first = arguments[0] if arguments else next(iter(keywords.values()), None)
-        if not is_fsdp_shard(first[0] if isinstance(first, list | tuple) and first else first):
+        keywords, name = keywords or {}, getattr(function, "__name__", "")
+        first: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
+        if name == "_foreach_norm" and any(map(is_fsdp_shard, first)):  # clip_grad_norm_ calls it.
+
+            def norm_of(tensor: torch.Tensor) -> torch.Tensor:
+                return function([tensor], *arguments[1:], **keywords)[0]
+
+            return [self._reduced(norm_of, [each], {}) for each in first]
+        if not is_fsdp_shard(first):
             return function(*arguments, **keywords)
-        name = getattr(function, "__name__", "")
-        if isinstance(first, list | tuple):
-            result = function(*arguments, **keywords)
-            if name == "_foreach_norm":
-                return [
-                    self._settled(function, [[each], *arguments[1:]], keywords, [share])[0]
-                    for each, share in zip(first, result, strict=True)
-                ]
-            return result
-        assert first is not None
         changes = name in IN_PLACE or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
         if changes and _memory(first) in self._copies:
             raise SurestepError(
                 f"{name} was called on a part of a tensor that FSDP has sharded. That part is a copy, so the change "
                 "would be lost. Assign to it instead, as in weight.grad[:3] = 0."
             )
+        if not _by_rows(first):
+            return self._reduced(function, arguments, keywords)
         if name == "__set__" and function.__self__ is torch.Tensor.data:
-            with torch.no_grad():
-                first.copy_(arguments[1]) if is_fsdp_shard(arguments[1]) else self._write(first, arguments[1])
+            self._write(first, arguments[1])
             return None
-        if _by_rows(first) and (
-            name in DRAWS or name == "__setitem__" or getattr(function, "__module__", "") == "torch.nn.init"
-        ):
+        if name in DRAWS or name == "__setitem__" or getattr(function, "__module__", "") == "torch.nn.init":
             whole = self._whole(first)
-            given = map_tensors(
-                lambda each: whole if each is first else self._whole(each), (tuple(arguments), keywords)
-            )
-            result = function(*given[0], **given[1])
+            given = map_tensors(lambda each: whole if each is first else self._whole(each), (arguments, keywords))
+            made = function(*given[0], **given[1])
             return (
-                self._write(first, whole)
-                if changes
-                else self._write(torch.empty_like(first, dtype=result.dtype), result)
+                self._write(first, whole) if changes else self._write(torch.empty_like(first, dtype=made.dtype), made)
             )
-        result = function(*arguments, **keywords)
+        result = self._reduced(function, arguments, keywords)
         for each in result if isinstance(result, tuple) else [result]:
-            if is_fsdp_shard(each) and _by_rows(first) and not _by_rows(each) and each._base is not None:
+            if is_fsdp_shard(each) and not _by_rows(each) and each._base is not None and each.numel():
                 self._copies[_memory(each)] = each
-        return self._settled(function, arguments, keywords, result) if _is_a_share(result) else result
+        return result
 
-    def _settled(self, function: Callable[..., Any], arguments: Any, keywords: Any, share: Any) -> Any:
-        """The result of a reduction, the same on every rank. Only that of whole tensors has one process's bits."""
-        one = share[0] if isinstance(share, list) else share
-        if not _is_a_share(one):
-            return share
-        if self.is_bitwise and not one.requires_grad:
-            given = map_tensors(self._whole, (tuple(arguments), keywords))
-            values = function(*given[0], **given[1])
-            one = DTensor.from_local(values[0] if isinstance(share, list) else values, one.device_mesh, [Replicate()])
-        else:
-            one = one.redistribute(placements=[Replicate()])
-        return [one] if isinstance(share, list) else one
+    def _reduced(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        """The call's result. That of a sum or norm is the same on every rank, and not a share."""
+        result = function(*arguments, **keywords)
+        if not (is_fsdp_shard(result) and result.placements[0].is_partial()):
+            return result
+        if not self.is_bitwise:
+            return result.redistribute(placements=[Replicate()])
+        # Only whole tensors give the bits of one process.
+        given = map_tensors(partial(self._whole, keeps_graph=True), (arguments, keywords))
+        return DTensor.from_local(function(*given[0], **given[1]), result.device_mesh, [Replicate()])

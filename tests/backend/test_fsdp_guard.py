@@ -27,6 +27,7 @@ class Edits(Callback):
         model, step = trainer.model, trainer.train_state["step"]
         model.middle.bias.data = model.middle.bias.data * 0.9
         model.encoder[0].weight.data[1] = 0.25
+        trainer.log({"weight": model.middle.weight.norm()})
         if step == 3:
             model.head.reset_parameters()
         for name, value in model.state_dict().items():
