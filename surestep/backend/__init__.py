@@ -12,6 +12,7 @@ from .base import Backend
 from .ddp import DDPBackend
 from .launcher import uses_cpu
 from .model import UserModel, check_pure_bf16, keep_trained_weights_in_fp32
+from .private import restore_linear
 from .ranks import Ranks
 from .reconcile import Reconciled
 from .summing import SummingBackend
@@ -30,6 +31,8 @@ def _zero() -> ModuleType:
 
 
 def join_ranks(options: Reconciled) -> Ranks:
+    if options.stage != 3:
+        restore_linear()
     # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs it.
     if options.stage:
         return _zero().join_ranks(options)

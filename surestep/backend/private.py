@@ -42,3 +42,9 @@ def reset_accelerate() -> None:
     if hasattr(AcceleratorState, "_reset_state") and hasattr(GradientState, "_reset_state"):
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+
+
+def restore_linear() -> None:
+    """ZeRO-3 puts its own in torch's place for the life of the process, and that one rounds otherwise."""
+    if getattr(torch.nn.functional.linear, "__name__", "") == "zero3_linear_wrap":
+        torch.nn.functional.linear = torch._C._nn.linear  # type: ignore[assignment]

@@ -52,7 +52,7 @@ class Callbacks:
             seeding.reseed(trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
             before = self._in_vain.look()
             for method in methods:
-                is_ours = hook == "on_setup" or getattr(method, "__module__", "").startswith("surestep.")
+                is_ours = hook == "on_setup" or str(getattr(method, "__module__", "")).startswith("surestep.")
                 with nullcontext() if is_ours else trainer.backend.running_users_code():
                     method(trainer, *arguments)
             self._in_vain.warn(hook, before)

@@ -69,9 +69,10 @@ def test_unused_parameters_can_be_allowed(tmp_path, two):
 
 
 def test_a_back_end_may_replace_the_parameters_before_the_optimizer_is_built(tmp_path, monkeypatch, unbroken):
-    def replace_parameters(backend):
+    def replace_parameters(backend, model):
         copies = {name: tensor.clone() for name, tensor in backend.model.state_dict().items()}
         backend.model.load_state_dict(copies, assign=True)
+        return {}
 
     expected = unbroken()
     monkeypatch.setattr("surestep.backend.ddp.DDPBackend.shard_model", replace_parameters)

@@ -275,3 +275,11 @@ def test_it_turns_deterministic_kernels_on(tmp_path):
     assert not torch.are_deterministic_algorithms_enabled()
     research.trainer(tmp_path, bitwise=True)
     assert torch.are_deterministic_algorithms_enabled()
+
+
+def test_an_earlier_zero3_run_in_the_process_changes_no_bit(tmp_path, two):
+    two.run(toys.train, tmp_path / "zero", deepspeed="zero3", max_steps=1)
+    options = {"mixed_precision": "bf16", "bitwise": True, "max_steps": 2}
+    two.run(awkward.train, tmp_path / "two", **options)
+    awkward.train(tmp_path / "one", **options)
+    assert_same_bits(tmp_path / "one", tmp_path / "two")

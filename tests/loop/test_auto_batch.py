@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import toys
+from conftest import layouts
 from surestep import Config, SurestepError
 from surestep.backend.reconcile import reconcile
 from surestep.backend.rehearsal import added_bytes
@@ -22,6 +23,7 @@ class Cramped(Tagger):
         return super().forward(input_ids, labels, noise, index)
 
 
+@layouts("single", "ddp", "zero2", "zero3")
 def test_auto_finds_the_largest_micro_batch_and_remembers_it(tmp_path, layout):
     options = {"batch_size": "auto", "global_batch_size": 16}
     layout.train(tmp_path / "auto", model=Cramped(7), stop=4, **options)
