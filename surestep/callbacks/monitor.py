@@ -12,6 +12,8 @@ from ..errors import SurestepError, did_you_mean
 
 LOWER = {"loss", "perplexity", "ppl", "error", "err", "mae", "mse", "rmse", "wer", "cer", "nll", "fid", "distance"}
 HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "iou", "psnr", "reward"}
+# These count only in a name that has none of those, so that "match_loss" is a loss.
+ALSO_HIGHER = {"chrf", "rouge1", "rouge2", "rougel", "match", "pearson", "spearman"}
 
 
 class Monitor:
@@ -29,7 +31,8 @@ class Monitor:
                 "Give a validation set and an eval_strategy, or set monitor to train/loss."
             )
         words = set(re.split(r"[^a-z0-9]+", self.key.rpartition("/")[2].lower()))
-        if config.monitor_mode == "auto" and bool(words & LOWER) == bool(words & HIGHER):
+        higher = HIGHER if words & LOWER else HIGHER | ALSO_HIGHER
+        if config.monitor_mode == "auto" and bool(words & LOWER) == bool(words & higher):
             raise SurestepError(f'monitor is "{config.monitor}". Say which way is better: monitor_mode min or max.')
         self.sign = 1 if config.monitor_mode == "min" or (config.monitor_mode == "auto" and words & LOWER) else -1
 

@@ -12,7 +12,8 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..run.launch import Launch
 from ..tasks import Task
-from .flags import FILLED_BY_ENGINE, Request
+from .earlier_run import OF_USE
+from .flags import BUILT_IN, FILLED_BY_ENGINE, Request
 from .surroundings import surroundings_of
 
 
@@ -40,9 +41,13 @@ def build_trainer(request: Request, callbacks: Callable[[Sequence[Callback]], Se
     config = launch.options.config
     seeding.reseed(config.seed, seeding.START)
     tasks_config = config.model_copy(deep=True)
-    with surroundings_of(launch, request.command.eval_only).around_the_task():
+    around = surroundings_of(launch, request.command.eval_only, bool(request.command.predict))
+    if request.command.task in BUILT_IN:
+        around.note("options", {name: launch.task[name] for name in OF_USE if name in launch.task})
+    with around.around_the_task():
         task = _build_task(request, tasks_config)
     set_by_task = {name: value for name, value in tasks_config if value != getattr(config, name)}
     arguments: dict[str, Any] = {**vars(task), "callbacks": callbacks(task.callbacks)}
+    request.predict_fn = arguments.pop("predict_fn")
     trainer_class = arguments.pop("trainer_class") or Trainer
     return trainer_class(**arguments, config=request.config.changed(set_by_task), launch=launch)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from itertools import groupby, islice
+from itertools import islice
 from typing import Any
 
 from ..data.batches import IGNORED
@@ -13,14 +13,18 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..loop.banner import banner
 from ..messages import WrappedLogger
+from ..tasks.text.collator import Collator, with_brackets
 
 log = WrappedLogger(__name__)
 
 SHOWN, PLANNED = 3, 1000
 
 
-def _as_seen(trainer: Trainer, batch: Any) -> str:
-    """A batch of one example as text, with the trained-on part in ⟦⟧. Without a tokenizer, its shapes."""
+def _as_seen(trainer: Trainer, example: Any) -> str:
+    """As text, with the trained-on part in ⟦⟧. Without a tokenizer, the shapes of its batch."""
+    if isinstance(collate := trainer.feed.fetcher.collate_fn, Collator) and trainer.tokenizer is not None:
+        return collate.describe(example, trainer.tokenizer)
+    batch = collate([example])
     if trainer.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
         return str(map_tensors(lambda tensor: f"{tensor.dtype}{list(tensor.shape)}", batch))
     tokens, labels = batch["input_ids"][0].tolist(), batch.get("labels")
@@ -35,14 +39,7 @@ def _as_seen(trainer: Trainer, batch: Any) -> str:
     elif labels is not None and labels.numel() == 1:
         names = getattr(getattr(trainer.model, "config", None), "id2label", {})
         ending = f" ⟦{names.get(labels.item(), labels.item())}⟧"
-    # Each stretch is decoded with all before it: alone, a tokenizer might hide a space at its start.
-    shown, before, end = "", "", 0
-    for marked, run in groupby(marks[: len(tokens)]):
-        end += len(list(run))
-        text = trainer.tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
-        new = text[len(before.rstrip("\ufffd")) :]  # A character may be cut in two.
-        shown, before = shown + (f"⟦{new}⟧" if marked else new), text
-    return shown + ending
+    return with_brackets(trainer.tokenizer, tokens, marks) + ending
 
 
 def dry_run(trainer: Trainer) -> None:
@@ -80,4 +77,4 @@ def dry_run(trainer: Trainer) -> None:
             f"An example of {name}": next(iter(each)) if is_stream(each) else each[0] for name, each in mix.sets.items()
         }
     for title, example in examples.items():
-        log.info(f"\n{title}:\n{_as_seen(trainer, feed.fetcher.collate_fn([example]))}")
+        log.info(f"\n{title}:\n{_as_seen(trainer, example)}")

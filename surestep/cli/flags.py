@@ -19,23 +19,27 @@ from pydantic.fields import FieldInfo
 from ..config.checks import checked, unknown_option
 from ..config.options import SECTIONS, Config
 from ..config.secrets import note_secrets
-from ..config.types import FILES, VERBATIM, Options, switch_or_text
+from ..config.types import FILES, VERBATIM, Options, Place, switch_or_text
 from ..config.yaml_file import option_name, parse_value, read_options
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..version import __version__
+from .earlier_run import options_from_before
 
 log = WrappedLogger(__name__)
 
 BUILT_IN = {
     "causal_lm": "surestep.tasks.causal_lm:causal_lm",
     "classification": "surestep.tasks.classification:classification",
+    "token_classification": "surestep.tasks.token_classification:token_classification",
+    "seq2seq": "surestep.tasks.seq2seq:seq2seq",
+    "preference": "surestep.tasks.preference:preference",
 }
 
-# The engine's options that the first release lacked. A task that has a parameter of such a name keeps it for itself.
+# The options that the first release lacked. A task that has a parameter of such a name keeps it for itself.
 NEWER = (
     "overwrite", "shuffle", "stream_sharding", "unfreeze", "freeze_statistics", "eval_grad", "sync_batchnorm",
-    "pure_bf16", "bitwise", "fsdp", "fsdp_wrap", "fsdp_offload",
+    "pure_bf16", "bitwise", "fsdp", "fsdp_wrap", "fsdp_offload", "predict", "predict_to",
 )  # fmt: skip
 FILLED_BY_ENGINE = {"config", *Config.model_fields}.difference(NEWER)
 
@@ -46,13 +50,17 @@ class Command(Options):
     config: str | None = None
     """A YAML file of options. Flags beat it, and it beats the defaults."""
     task: str = "causal_lm"
-    """causal_lm, classification, path/to/file.py:function or package.module:function."""
+    """causal_lm, classification, token_classification, seq2seq, preference, file.py:function or module:function."""
     check_resume: bool = False
     """Train nothing: check in a scratch folder that this task resumes to the same bits."""
     dry_run: bool = False
     """Train nothing: show the options, the counts, the padding and the first examples as the model will see them."""
     eval_only: Annotated[bool | str, BeforeValidator(switch_or_text)] = False
     """Train nothing: evaluate this checkpoint, export or run folder. Bare: work_dir's newest, or else the model."""
+    predict: Place | None = None
+    """Train nothing: write this file's rows with their predictions, by work_dir's best weights or else the model."""
+    predict_to: Place | None = None
+    """The .csv or .jsonl file for that. Default: one in work_dir/predictions."""
 
 
 @dataclass
@@ -63,6 +71,7 @@ class Request:
     config: Config
     function: Callable[..., Any]
     task_options: dict[str, Any]
+    predict_fn: Callable[..., Any] | None = None  # The task's, once that is built.
 
 
 def find_task(name: str, near: Path = Path()) -> Callable[..., Any]:
@@ -192,6 +201,9 @@ def parse(argv: Sequence[str]) -> Request:
     values, places = read_options(file) if file else ({}, {})
     if "config" in values:
         raise SurestepError(f"{places['config']}: one config cannot include another. Put all options in one file.")
+    first_words = {name: words[0] if words else True for name, words in flags.items()}
+    defaults, fixed = options_from_before(values | first_words, BUILT_IN)
+    values = defaults | values
     function = find_task(str(early.get("task") or values.get("task") or "causal_lm"), file.parent if file else Path())
     own = task_options(function)
     if "help" in flags:
@@ -199,7 +211,7 @@ def parse(argv: Sequence[str]) -> Request:
         raise SystemExit(0)
 
     fields = {**Command.model_fields, **Config.model_fields, **own.model_fields}
-    places |= {name: f"--{name}" for name in flags}
+    places = dict.fromkeys(values, "the run's record") | places | {name: f"--{name}" for name in flags}
     if unknown := [name for name in places if name not in fields]:
         raise SurestepError("\n".join(f"{places[name]}: {unknown_option(name, fields)}" for name in unknown))
     given = Counter(option_name(word.partition("=")[0]) for word in argv if word.startswith("--"))
@@ -215,10 +227,11 @@ def parse(argv: Sequence[str]) -> Request:
         if any(name in flags for name in pair):
             values = {name: value for name, value in values.items() if name not in pair}
     values |= {name: _flag_value(name, words, fields[name]) for name, words in flags.items()}
+    values |= {name: value for name, value in fixed.items() if name in own.model_fields}
     note_secrets(values)
 
     def build(kind: Any) -> Any:
-        names = kind.model_fields.keys() - (own.model_fields.keys() if kind is Config else set())
+        names = kind.model_fields.keys() - (set() if kind is own else own.model_fields.keys() & NEWER)
         return checked(kind, {name: values[name] for name in values if name in names}, fields, places)
 
     return Request(build(Command), build(Config), function, dict(build(own)))

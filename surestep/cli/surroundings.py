@@ -9,12 +9,15 @@ from ..run.folder import RunFolder
 from ..run.launch import Launch
 from ..run.mirrored import MirroredRun
 from ..state import Progress
+from ..storage.checkpoint import USE
 from ..storage.holdings import Holdings
 from ..storage.remote import Remote
 from ..tasks.surroundings import Surroundings
+from .earlier_run import use_at
 
 
-def surroundings_of(launch: Launch, eval_only: bool | str) -> Surroundings:
+def surroundings_of(launch: Launch, eval_only: bool | str, predicts: bool = False) -> Surroundings:
+    eval_only = eval_only or predicts
     config, ranks = launch.options.config, launch.ranks
     records: list[Mapping[str, Any]] = []  # run.json, from the mirror and from here. Rank 0 has them.
 
@@ -48,4 +51,8 @@ def surroundings_of(launch: Launch, eval_only: bool | str) -> Surroundings:
     )
     # A user's task may do more with the model than to hand it over, such as to copy it for a teacher.
     found.sharing = ranks if config.fsdp and not launch.is_users else None
+    found.predicts = predicts
+    if eval_only and not launch.is_users:
+        of_the_run = (found.stored.get("task") or {}).get(USE) or use_at(config.work_dir)
+        found.learned = use_at(scored) if scored else of_the_run if found.stored else use_at(launch.task.get("model"))
     return found

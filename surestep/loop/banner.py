@@ -190,6 +190,7 @@ def _precision(backend: Backend) -> str:
 def banner(backend: Backend, feed: Feed, val_dataset: Any, start: str = "a new run") -> str:
     config = backend.config
     rows = {
+        "task": getattr(feed.fetcher.collate_fn, "task_in_words", ""),  # A built-in task's collator has it.
         "examples": _examples(feed, val_dataset),
         "mix": _mix(feed),
         "steps": _steps(feed),

@@ -11,7 +11,12 @@ from ..data.feed import Feed
 from ..version import __version__
 
 _OPTIONS = ("optimizer", "lr", "lr_scheduler", "weight_decay", "mixed_precision", "enable_ema", "seed")
-_PIPELINES = {"causal_lm": "text-generation", "classification": "text-classification"}
+_PIPELINES = {
+    "causal_lm": "text-generation",
+    "preference": "text-generation",
+    "classification": "text-classification",
+    "token_classification": "token-classification",
+}
 
 
 def _text(value: Any) -> str:

@@ -163,6 +163,7 @@ class Results:
         figures = {key: value for key, value in progress.figures.items() if progress.is_of_these_weights(key)}
         record = {**progress.train_state, "figures": files.finite(figures)}
         if self.is_trained:
+            record |= {key: value for key, value in self.folder.launch.settled.items() if key == checkpoint.USE}
             record |= self.folder.lineage.stamp() | ({"base_weights": base} if (base := self.identity.base) else {})
         return record
 

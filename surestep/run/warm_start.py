@@ -94,6 +94,13 @@ def _load_weights(backend: Backend, found: Mapping[str, Any]) -> dict[str, str]:
     return loaded
 
 
+def load_starting_weights(backend: Backend) -> None:
+    """Those of init_from, for a launch that needs them although it resumes."""
+    if backend.config.init_from and backend.format.saves_frozen:
+        with _on_disk(backend.config.init_from, backend.ranks) as path:
+            _load_weights(backend, read_weights(path, adapter=False))
+
+
 def warm_start(backend: Backend, feed: Feed, progress: Progress, resumes: bool) -> None:
     config, source = backend.config, backend.config.init_from
     # A resume needs init_from again only for what checkpoints leave out: an adapter's base weights.

@@ -20,6 +20,7 @@ STATE = "state.json"
 SHARDS = "shards.json"
 CALLBACKS = "callbacks.pt"
 RECORD = "surestep.json"  # What an export has in place of state.json.
+USE = "use"  # The key, in an export's record and in the task's part of a state, for how to use a built-in task's model.
 NAME = re.compile(r"(step|epoch)_(\d+)")
 
 

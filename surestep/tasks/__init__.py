@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Task:
-    """What a `--task` function returns. Each field but the last is the Trainer argument of the same name."""
+    """What a `--task` function returns. Each field but the last two is the Trainer argument of the same name."""
 
     model: Any
     train_dataset: Any
@@ -29,3 +29,4 @@ class Task:
     callbacks: Sequence[Any] = ()
     loggers: Sequence[Any] = ()
     trainer_class: Any = None  # A subclass of Trainer, for a `train_step` of your own.
+    predict_fn: Callable[..., Any] | None = None  # For `--predict`: see docs/predicting.md.

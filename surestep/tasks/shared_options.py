@@ -1,4 +1,4 @@
-"""Options that both built-in tasks have."""
+"""Options that several built-in tasks have."""
 
 import codecs
 import re
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from ..config.types import FILES, Amount, Count, Place, Positive, Several, Share, switch_or_text, word
+from ..config.types import FILES, VERBATIM, Amount, Count, Place, Positive, Several, Share, Texts, switch_or_text, word
 
 
 def _four_bit(value: Any) -> Any:
@@ -89,3 +89,13 @@ PushToHub = Annotated[
     str | None, BeforeValidator(_repository), "Upload the finished model to this repository, as in owner/name."
 ]
 LoraExport = Annotated[Literal["adapter", "merged"], word(), "adapter, or merged into the base weights."]
+Model = Annotated[str | None, "A model or adapter, by Hub name or folder. Required."]
+LabelSmoothing = Annotated[Share, "Of the loss, in training and in eval."]
+ChatTemplate = Annotated[Place | None, "A Jinja file, or a model whose template is taken."]
+AddTokens = Annotated[Texts[str] | None, VERBATIM, "New tokens. The embedding grows, and their rows train."]
+EvalGenerate = Annotated[bool, "Eval also writes answers, and gives their BLEU, chrF, ROUGE and exact match."]
+MaxNewTokens = Annotated[Count | None, "The most tokens of an answer that eval or predict writes. Default: up to 256."]
+GenerationKwargs = Annotated[dict[str, Any] | None, "For those answers' generate(), such as {num_beams: 4}."]
+AnswerPattern = Annotated[
+    str | None, "A regular expression for the part of an answer that exact match compares, such as '#### (.+)'."
+]

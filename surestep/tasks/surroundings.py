@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..config import Config
+from ..storage.checkpoint import USE
 
 if TYPE_CHECKING:
     from ..backend import Ranks
@@ -27,6 +28,8 @@ class Surroundings:
     began: Callable[[], datetime] = datetime.now  # When the run did, by rank 0's clock.
     settled: dict[str, Any] = field(default_factory=dict)  # Goes into every checkpoint.
     sharing: "Ranks | None" = None  # The ranks, where FSDP will send each its shards of what the first one has read.
+    predicts: bool = False  # Then the task needs no data of its own.
+    learned: Mapping[str, Any] = field(default_factory=dict)  # What `note` was told in the run that is scored or used.
 
     @staticmethod
     def current() -> "Surroundings":
@@ -53,3 +56,7 @@ class Surroundings:
         """A new run takes `new`, and keeps it through every resume. One that began without deciding takes `older`."""
         self.settled[name] = (self.stored.get("task") or {}).get(name, older) if self.stored else new
         return self.settled[name]
+
+    def note(self, name: str, value: Any) -> None:
+        """Something that the trained model cannot be used without. Checkpoints and exports keep it."""
+        self.settled.setdefault(USE, {})[name] = value

@@ -1,9 +1,10 @@
 """From a language model's records to tokens, each marked as trained on or not."""
 
 import copy
+import sys
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -20,7 +21,7 @@ from ..text.marked_answers import tokens_and_marks
 from ..text.template import PLAIN_TEMPLATE, Template, TemplateRefuses, sources_of
 from ..text.token_store import Encoded
 from ..text.turns import Chat, Turn, with_results_in_order
-from .formats import Reader, Texts
+from .formats import Content, Reader, Texts
 
 # Counts that the task goes by.
 PIECES, CHATS, CALLS, PAIRS = "pieces of running text", "chats", "tool calls", "prompts with a completion"
@@ -89,6 +90,13 @@ class LanguageEncoder:
     def reading_with(self, read: Reader) -> Self:
         other = copy.copy(self)
         other.read = read
+        return other
+
+    def uncut(self, read: Callable[[Record, Findings], Content], findings: Findings) -> Self:
+        """One that keeps every token, and takes its contents from `read`."""
+        other: Any = copy.copy(self)
+        other.read, other.findings, other.counts, other.max_length = read, findings, Counter(), sys.maxsize
+        other.chats = Chats(self.template, lambda _: False)
         return other
 
     @cached_property

@@ -50,7 +50,7 @@ Content = Texts | Chat | Encoded
 
 
 @lru_cache(64)
-def _usual_forms(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
+def usual_forms(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
     """The most structured form wins: chat and instruction sets often carry a flattened copy beside it."""
     texts = [*PAIRS, *((name,) for name in TEXTS)]
     for forms in ([(name,) for name in CHATS], INSTRUCTIONS, texts, [(TOKENS,), (SEGMENTS,)]):
@@ -59,7 +59,7 @@ def _usual_forms(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
     return []
 
 
-def _holds_turns(value: Any) -> bool:
+def holds_turns(value: Any) -> bool:
     """Also as JSON text. A list of other things in a text is that text."""
     if isinstance(value, str):
         found = structured(value) if _STARTS_TURNS.match(value) else None
@@ -126,6 +126,49 @@ def _history(place: str, value: Any) -> list[Turn]:
     ]
 
 
+def read_chat(record: Record, columns: tuple[str, ...], used: list[str], findings: Findings) -> Chat:
+    """From one column with the whole chat, or from a prompt and its answer. What else it takes is added to `used`."""
+    place, values = record
+
+    def take(name: str) -> Any:
+        used.append(name)
+        return values[name] if is_filled(values.get(name)) else None
+
+    if len(columns) == 1:
+        turns = read_turns(place, values[columns[0]], findings)
+    else:
+        prompt, completion = (values[name] for name in columns)
+        if columns[0] in CHATS or holds_turns(prompt):
+            turns = [replace(turn, trained=False) for turn in read_turns(place, prompt, findings)]
+        else:
+            more = [name for name in ("input", "context") if columns[0] == "instruction" and name not in columns]
+            texts = [as_text(place, name, values[name], True) for name in (columns[0], *filter(take, more))]
+            turns = _history(place, values["history"]) if take("history") else []
+            turns.append(Turn("user", "\n\n".join(text for text in texts if text.strip())))
+        if holds_turns(completion):
+            answer = read_turns(place, completion, findings)
+        else:
+            answer = [Turn("assistant", as_text(place, columns[1], completion), trained=True)]
+        # Preference sets often repeat the prompt at the start of each answer.
+        repeats = [(turn.role, turn.content) for turn in answer[: len(turns)]] == [(t.role, t.content) for t in turns]
+        turns += answer[len(turns) :] if repeats else answer
+    system = next((name for name in ("system", "system_prompt") if is_filled(values.get(name))), None)
+    if system and (text := as_text(place, system, values[system], True)):
+        turns = turns if turns[0].role == "system" else [Turn("system", text), *turns]
+        used += [system] if turns[0].content == text else []
+
+    name = "tools" if is_filled(values.get("tools")) else "functions"
+    if (tools := read_tools(take(name) or [])) is None:
+        fault = f'"{name}" should be a list of JSON schemas, each with a "name"'
+        if any(turn.calls for turn in turns):
+            raise SurestepError(f"{place}: {fault}, not {str(values[name])[:60]}. Correct it.")
+        findings.note(place, f"{fault}. It is left out where it is not.")
+    settings = structured(take("chat_template_kwargs") or {})
+    if not isinstance(settings, dict):
+        raise SurestepError(f'{place}: "chat_template_kwargs" should be like {{"enable_thinking": false}}.')
+    return Chat(turns, tools or [], with_numbers(settings))
+
+
 @dataclass
 class Reader:
     """Owns the user's choice of columns."""
@@ -151,7 +194,7 @@ class Reader:
             return named(record, "prompt_column", self.prompt), named(record, "completion_column", self.completion)
         return only(
             record,
-            _usual_forms(tuple(record[1])),
+            usual_forms(tuple(record[1])),
             "the text",
             "--text_column, or --prompt_column and --completion_column",
         )
@@ -173,7 +216,7 @@ class Reader:
         elif columns == (SEGMENTS,):
             content = _segments(place, values[SEGMENTS])
         elif self._is_chat(values, columns):
-            content = self._chat(record, columns, used, findings)
+            content = read_chat(record, columns, used, findings)
         elif len(columns) == 1:
             if self.as_chat:
                 raise SurestepError(
@@ -196,7 +239,7 @@ class Reader:
         """Of a record that is no part of the data."""
         if not (columns := [name for name in CHATS if name in values]):
             raise SurestepError(f'{place}: {str(values)[:60]} should be a text, or a record with "messages".')
-        return self._chat((place, values), (columns[0],), [], Findings())
+        return read_chat((place, values), (columns[0],), [], Findings())
 
     def between(self, prompt: str, completion: str, column: str) -> str:
         if self.separator is not None:
@@ -210,13 +253,13 @@ class Reader:
         if is_filled(values.get("preferred_output")):
             raise SurestepError(
                 f'{place}: "preferred_output" makes this a file of preferences, which causal_lm does not learn from. '
-                'To train on the better answers, add each to its input\'s "messages", and save those alone.'
+                'Give --task preference. Or add each better answer to its input\'s "messages", and save those alone.'
             )
         if found := [name for name in _PREFERENCES if is_filled(values.get(name))]:
             raise SurestepError(
-                f'{place}: "{found[0]}" makes this a file of preferences, which causal_lm does not learn from. To '
-                "train on the better answers alone, name them: --prompt_column prompt --completion_column chosen, or "
-                "--text_column chosen where that holds the whole chat."
+                f'{place}: "{found[0]}" makes this a file of preferences, which causal_lm does not learn from. Give '
+                "--task preference. To train on the better answers alone, name them: --prompt_column prompt "
+                "--completion_column chosen, or --text_column chosen where that holds the whole chat."
             )
         for name in _VERDICTS:
             value = str(values.get(name)).strip().lower()
@@ -230,49 +273,6 @@ class Reader:
                 )
 
     def _is_chat(self, values: Mapping[str, Any], columns: tuple[str, ...]) -> bool:
-        if columns[0] in CHATS or _holds_turns(values[columns[0]]) or isinstance(values[columns[-1]], list | dict):
+        if columns[0] in CHATS or holds_turns(values[columns[0]]) or isinstance(values[columns[-1]], list | dict):
             return True
         return len(columns) == 2 and (self.as_chat or (columns in INSTRUCTIONS and not self.prompt))
-
-    def _chat(self, record: Record, columns: tuple[str, ...], used: list[str], findings: Findings) -> Chat:
-        place, values = record
-
-        def take(name: str) -> Any:
-            used.append(name)
-            return values[name] if is_filled(values.get(name)) else None
-
-        if len(columns) == 1:
-            turns = read_turns(place, values[columns[0]], findings)
-        else:
-            prompt, completion = (values[name] for name in columns)
-            if columns[0] in CHATS or _holds_turns(prompt):
-                turns = [replace(turn, trained=False) for turn in read_turns(place, prompt, findings)]
-            else:
-                more = [name for name in ("input", "context") if columns[0] == "instruction" and name not in columns]
-                texts = [as_text(place, name, values[name], True) for name in (columns[0], *filter(take, more))]
-                turns = _history(place, values["history"]) if take("history") else []
-                turns.append(Turn("user", "\n\n".join(text for text in texts if text.strip())))
-            if _holds_turns(completion):
-                answer = read_turns(place, completion, findings)
-            else:
-                answer = [Turn("assistant", as_text(place, columns[1], completion), trained=True)]
-            # Preference sets often repeat the prompt at the start of each answer.
-            repeats = [(turn.role, turn.content) for turn in answer[: len(turns)]] == [
-                (t.role, t.content) for t in turns
-            ]
-            turns += answer[len(turns) :] if repeats else answer
-        system = next((name for name in ("system", "system_prompt") if is_filled(values.get(name))), None)
-        if system and (text := as_text(place, system, values[system], True)):
-            turns = turns if turns[0].role == "system" else [Turn("system", text), *turns]
-            used += [system] if turns[0].content == text else []
-
-        name = "tools" if is_filled(values.get("tools")) else "functions"
-        if (tools := read_tools(take(name) or [])) is None:
-            fault = f'"{name}" should be a list of JSON schemas, each with a "name"'
-            if any(turn.calls for turn in turns):
-                raise SurestepError(f"{place}: {fault}, not {str(values[name])[:60]}. Correct it.")
-            findings.note(place, f"{fault}. It is left out where it is not.")
-        settings = structured(take("chat_template_kwargs") or {})
-        if not isinstance(settings, dict):
-            raise SurestepError(f'{place}: "chat_template_kwargs" should be like {{"enable_thinking": false}}.')
-        return Chat(turns, tools or [], with_numbers(settings))

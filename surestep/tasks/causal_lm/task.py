@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 from typing import Annotated, Any
 
-from ...config.types import VERBATIM, Count, Natural, Place, Share, Texts
+from ...config.types import VERBATIM, Count, Natural, Share, Texts
 from ...errors import SurestepError
 from .. import Task
 from .. import shared_options as shared
@@ -40,8 +40,8 @@ def causal_lm(
     sample_tokens: Annotated[Natural, "The most tokens of a sample, such as the one at the end. 0: none."] = 200,
     seed: int = 0,
     as_chat: Annotated[bool, "Train a prompt and its completion as a user's turn and the answer."] = False,
-    chat_template: Annotated[Place | None, "A Jinja file, or a model whose template is taken."] = None,
-    add_tokens: Annotated[Texts[str] | None, VERBATIM, "New tokens. The embedding grows, and their rows train."] = None,
+    chat_template: shared.ChatTemplate = None,
+    add_tokens: shared.AddTokens = None,
     lora_args: shared.LoraArgs = None,
     quantize: shared.Quantize = None,
     sample_prompts: Annotated[
@@ -50,15 +50,21 @@ def causal_lm(
     push_to_hub: shared.PushToHub = None,
     train_weights: shared.TrainWeights = None,
     encoding: shared.Encoding = None,
+    eval_generate: shared.EvalGenerate = False,
+    max_new_tokens: shared.MaxNewTokens = None,
+    generation_kwargs: shared.GenerationKwargs = None,
+    answer_pattern: shared.AnswerPattern = None,
 ) -> Task:
     from ...data.datasets import named_sets
-    from ..models import hub, lora
+    from ..inference.generated_eval import QUESTIONS, generated_eval, with_questions
+    from ..models import hub
     from ..models.pretrained import Pretrained, rows_of
     from ..models.push import PushToHub
     from ..readers.records import column_name
     from ..text.examples import tokens_needed
     from ..text.sets import Sources
     from . import batches, datasets, loss, vocabulary
+    from .answering import Answering
     from .choose_encoder import choose_encoder
     from .encoder import PAIRS
     from .formats import KNOWN, Reader
@@ -72,15 +78,19 @@ def causal_lm(
     readers = {source: datasets.reader_for(source, read, sources) for source in sources.all}
 
     # The tokenizer and the model as they come.
-    hub.quiet_libraries()
     model_kwargs = hub.loader_arguments(model_kwargs)
-    given = lora.given_settings((lora_rank, lora_alpha, lora_dropout, lora_targets), lora_args)
-    pretrained = Pretrained(model, model_kwargs, given, quantize)
+    lora = lora_rank, lora_alpha, lora_dropout, lora_targets
+    pretrained = Pretrained.of_options(model, model_kwargs, lora, lora_args, quantize)
+    asks = generated_eval(
+        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.around.predicts
+    )
     if pretrained.name:
         tokenizer = pretrained.tokenizer()
     elif lora_rank or chat_template:
         option = "lora_rank" if lora_rank else "chat_template"
         raise SurestepError(f"{option} is for a trained model, but no model is given. Give --model.")
+    elif pretrained.around.predicts and pretrained.is_the_result:
+        raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
     else:
         tokenizer = character_tokenizer(characters({each: readers[each] for each in sources.train.values()}))
     added = vocabulary.take_template(tokenizer, chat_template, model_kwargs) if chat_template else []
@@ -97,10 +107,17 @@ def causal_lm(
     # The data.
     encoder = choose_encoder(pretrained, network, tokenizer, read, length, truncation, sources.train.get(""), streaming)
     encoders = {source: encoder.reading_with(each) for source, each in readers.items()}
+    room = hub.usable_length(None, network, tokenizer, 10**9)
+    answering = Answering(encoder, readers, asks, room, max_new_tokens)
+
+    def split(source: Any, share: float) -> tuple[Any, Any]:
+        kept, apart = datasets.split(source, encoders[source], share, packing, sources.is_mix)
+        return kept, answering.to_score(source, apart)
+
     train, val, test = sources.datasets(
         val_share,
-        lambda source: datasets.split(source, encoders[source], 0)[0],
-        lambda source, share: datasets.split(source, encoders[source], share, packing, sources.is_mix),
+        lambda source: answering.to_score(source, datasets.split(source, encoders[source], 0)[0]),
+        split,
         lambda source: datasets.streamed(source, encoders[source], packing, shuffle_buffer, seed),
     )
     counts = dict(zip(sources.train.values(), map(datasets.counts_of, named_sets(train).values()), strict=True))
@@ -112,7 +129,7 @@ def causal_lm(
     if ends := vocabulary.stop_at(network, tokenizer, end_tokens):
         pretrained.base_differs.append("another end token")
     objective = loss.WithRouterLoss(network, loss.router_factor(network))
-    room = hub.usable_length(None, network, tokenizer, 10**9)
+    predictor = answering.set_up(network, generation_kwargs, known, counts, (val, test))
     network = pretrained.adapted(network, "CAUSAL_LM", lora_export, added, ends)
     compute_labelled_logits_only(network)
 
@@ -121,6 +138,11 @@ def causal_lm(
         loss.warn_if_routers_were_left_out(pretrained.around)
         collate = partial(batches.collate_for_routers, most=length) if collate is batches.collate else collate
     callbacks: list[Any] = [batches.CheckPacking()] if packing else []
+    metrics: dict[str, Any] = {"perplexity": (None, loss.perplexity)}
+    if asks:
+        collate, metrics["generated"] = partial(with_questions, collate=collate), (asks.collect, asks.compute)
+        callbacks.append(asks)
+        hub.keep_from_model(network, QUESTIONS)
     callbacks += [loss.CheckLoss(objective)] if pretrained.name else []
     callbacks += [ShowSample(sample_tokens, length)] if sample_tokens and not sample_prompts else []
     callbacks += [PushToHub(push_to_hub)] if push_to_hub else []
@@ -137,8 +159,9 @@ def causal_lm(
         collate_fn=collate,
         loss_fn=objective if objective.factor else loss.next_token_loss,
         lengths=batches.input_length if streaming else None,
-        metrics={"perplexity": (None, loss.perplexity)},
+        metrics=metrics,
         sample_fn=answer,
         tokenizer=tokenizer,
         callbacks=callbacks,
+        predict_fn=predictor,
     )

@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,18 @@ def quiet_libraries() -> None:
         logging.disable_progress_bar()
 
 
+@contextmanager
+def without_reports() -> Iterator[None]:
+    from transformers.utils import logging
+
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+
+
 def pretrained(loader: Any, name: str, **arguments: Any) -> Any:
     try:
         return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **arguments)
@@ -35,10 +50,10 @@ def pretrained(loader: Any, name: str, **arguments: Any) -> Any:
         ) from None
 
 
-def load_tokenizer(name: str, model_kwargs: dict[str, Any] | None) -> Any:
+def load_tokenizer(name: str, model_kwargs: dict[str, Any] | None, **more: Any) -> Any:
     from transformers import AutoTokenizer
 
-    tokenizer = pretrained(AutoTokenizer, name, **where_from(model_kwargs))
+    tokenizer = pretrained(AutoTokenizer, name, **where_from(model_kwargs), **more)
     if not tokenizer.is_fast:
         raise SurestepError(f'The tokenizer of "{name}" has no tokenizer.json. Use a model with a fast tokenizer.')
     return tokenizer
@@ -67,8 +82,17 @@ def load_model(loader: Any, name: str, model_kwargs: dict[str, Any] | None, **mo
     return model.train(), [*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])]
 
 
-def usable_length(max_length: int | None, model: Any, tokenizer: Any, usual: int) -> int:
+def usable_length(max_length: int | None, model: Any, tokenizer: Any, usual: int, option: str = "max_length") -> int:
     room = min(getattr(model.config, "max_position_embeddings", None) or 10**9, tokenizer.model_max_length)
     if max_length and max_length > room:
-        raise SurestepError(f"max_length is {max_length}, but the model reads at most {room} tokens. Lower it.")
+        raise SurestepError(f"{option} is {max_length}, but the model reads at most {room} tokens. Lower it.")
     return max_length or min(room, usual)
+
+
+def _without(keys: tuple[str, ...], model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return arguments, {key: value for key, value in keywords.items() if key not in keys}
+
+
+def keep_from_model(model: Any, *keys: str) -> None:
+    """These keys of a batch are for the loss or the metrics. transformers would hand them down to its kernels."""
+    model.register_forward_pre_hook(partial(_without, keys), with_kwargs=True)

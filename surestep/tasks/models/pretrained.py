@@ -2,14 +2,14 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger
+from ...messages import WrappedLogger, some
 from ...storage.adapted_base import AdapterWithBase, MergedAdapter
 from ...storage.tensors import full_shape
 from ..surroundings import Surroundings
@@ -63,6 +63,15 @@ class Pretrained:
         if "r" not in self.settings:
             self._refuse_without_lora()
 
+    @staticmethod
+    def of_options(
+        name: str | None, model_kwargs: Any, lora_options: Sequence[Any], lora_args: Any, quantize: str | None
+    ) -> "Pretrained":
+        """`lora_options` are the rank, alpha, dropout and targets."""
+        hub.quiet_libraries()
+        given = lora.given_settings(lora_options, lora_args)
+        return Pretrained(name, hub.loader_arguments(model_kwargs), given, quantize)
+
     def _take_base_of(self, adapter: SavedAdapter) -> None:
         own = adapter.settings
         if adapter.holds_base and not (self.quantize and own.get(BASE)):  # Quantized a second time, it would differ.
@@ -95,8 +104,19 @@ class Pretrained:
         places = (each.place_of(file) for each in (self._as_weights, self._as_model) if each)
         return next((str(place) for place in places if place), None)
 
-    def tokenizer(self) -> Any:
-        return hub.load_tokenizer(self._place_of("tokenizer_config.json") or self.name, self.model_kwargs)
+    def tokenizer(self, **more: Any) -> Any:
+        if not self.name:
+            raise SurestepError("model is required: give --model, or set it in the config.")
+        return hub.load_tokenizer(self._place_of("tokenizer_config.json") or self.name, self.model_kwargs, **more)
+
+    @property
+    def is_the_result(self) -> bool:
+        """Whether the model is scored or used as it is loaded, with no run's weights put into it."""
+        return self.around.is_eval and not (self.around.scored or self.around.stored)
+
+    @property
+    def is_an_adapter(self) -> bool:
+        return self._as_model is not None
 
     @contextmanager
     def _base_place(self) -> Iterator[str]:
@@ -123,13 +143,20 @@ class Pretrained:
             more["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self.quantize:
             more |= quantized.four_bit_arguments(self.around, heads)
-        with self._base_place() as place:
+        is_replaced = self.around.is_eval and not self.is_the_result  # So a new head is nothing to report.
+        with self._base_place() as place, hub.without_reports() if is_replaced else nullcontext():
             load = partial(hub.load_model, loader, place, self.model_kwargs, **more)
             ranks = self.around.sharing
             if ranks and hollow.can_be_hollow(self.config(), self.model_kwargs):
                 model, self._fresh = hollow.whole_on_first_rank(load, ranks)
             else:
                 model, self._fresh = load()
+        start = self.around.config.init_from
+        if self._fresh and self.around.predicts and self.is_the_result and not (self.adapter or start):
+            raise SurestepError(
+                f"{self.name} has no trained {some(sorted(self._fresh))}, so it would predict at random. Give the "
+                "work_dir of a run, or an export such as best/ as --model."
+            )
         if place != self.base and self.has_lora:  # peft writes this into the adapter.
             model.name_or_path = model.config.name_or_path = self.base or ""
         if getattr(model, "is_quantized", False):

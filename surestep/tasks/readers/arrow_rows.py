@@ -25,8 +25,14 @@ def saved_dataset(folder: Path) -> Any:
         raise SurestepError(f"{folder} is not a whole saved dataset: {error}. Save or copy it again.") from None
 
 
+def _classes(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The names of each column that holds a class, or a list of them."""
+    kinds = {key: each[0] if isinstance(each, list) else each.get("feature", each) for key, each in features.items()}
+    return {key: kind["names"] for key, kind in kinds.items() if "_type" in kind and "names" in kind}
+
+
 def dataset_rows(name: str, dataset: Any) -> Iterator[Record]:
-    classes = {key: feature.names for key, feature in (dataset.features or {}).items() if hasattr(feature, "names")}
+    classes = _classes(dataset.features.to_dict() if dataset.features else {})
     for number, row in enumerate(dataset, 1):
         yield as_record(f"{name} row {number}", _with_names(row, classes))
 
@@ -40,10 +46,16 @@ def _without_gaps(value: Any) -> Any:
     return value
 
 
-def _with_names(row: dict[str, Any], classes: Mapping[str, list[str]]) -> dict[str, Any]:
+def _class_name(value: Any, names: list[str]) -> Any:
     """`datasets` stores a class as a number, and -1 for none."""
+    if isinstance(value, list):
+        return [_class_name(each, names) for each in value]
+    return None if value is None or value < 0 else names[value]
+
+
+def _with_names(row: dict[str, Any], classes: Mapping[str, list[str]]) -> dict[str, Any]:
     row = {key: _without_gaps(value) for key, value in row.items()}
-    return row | {key: None if row[key] is None or row[key] < 0 else names[row[key]] for key, names in classes.items()}
+    return row | {key: _class_name(row[key], names) for key, names in classes.items()}
 
 
 def _json_parts(value: Any, kind: Any, path: Path) -> Any:
@@ -63,9 +75,7 @@ def parquet_rows(path: Path) -> Iterator[Record]:
     try:
         with ParquetFile(path) as file:
             notes = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-            classes = {
-                key: kind["names"] for key, kind in notes.get("info", {}).get("features", {}).items() if "names" in kind
-            }
+            classes = _classes(notes.get("info", {}).get("features", {}))
             with_json = [column for column in file.schema_arrow if "arrow.json" in str(column.type)]
             rows = (row for batch in file.iter_batches(1000) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):

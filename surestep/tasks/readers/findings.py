@@ -24,6 +24,9 @@ class Findings:
             if name not in used and is_filled(value):
                 self._unused[f'"{name}"{where}'] = None
 
+    def forget_unused(self) -> None:
+        self._unused = {}
+
     def note(self, place: str, text: str) -> None:
         self._counts[text] += 1
         # Findings are cached by the file's content, so its name may be another one by the time they are shown.

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 from ...errors import SurestepError
-from .records import Record, column_name
+from .records import Record, WithUnnamed, column_name
 
 Row = list[str]
 Say = Callable[[str], None]  # Tells the user of a row that is left out.
@@ -46,6 +47,7 @@ def records_under_header(
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise SurestepError(f'{where} {at}: two columns are called "{twice[0]}". Rename one.')
     last = len(names) - 1
+    written = [header[at] if name or not at else f"column {at + 1}" for at, name in enumerate(names)]
     initial = header[last].lstrip()[:1].lower()  # It tells nearly every row from the header.
     for number, row in rows:
         if len(row) != len(names) and (len(row) < len(names) or filled_width(row) > len(names)):
@@ -53,8 +55,10 @@ def records_under_header(
         if last and row[last].lstrip()[:1].lower() == initial and _repeats(row, names):
             say(f"{where} {number} repeats the header, and is left out.")
         else:
-            values = dict(zip(names, row, strict=False))
-            values.pop("", None)  # Such as the index that pandas writes.
+            values: dict[str, Any] = dict(zip(names, row, strict=False))
+            if values.pop("", None) is not None:  # Such as the index that pandas writes.
+                values = WithUnnamed(values)
+                values.written = dict(zip(written, row, strict=False))
             yield f"{where} {number}", values
 
 

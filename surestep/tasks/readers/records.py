@@ -37,9 +37,30 @@ def with_numbers(value: Any) -> Any:
     return json.loads(value) if isinstance(value, Number) and len(value) < 4000 else value
 
 
+class Column(str):
+    """A column's name as tasks know it."""
+
+    written: str  # As the file has it.
+
+
+class WithUnnamed(dict[str, Any]):
+    """A row of a table that has columns without a name. Tasks do not see those."""
+
+    written: dict[str, Any]
+
+
 @lru_cache(256)
 def column_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+    column = Column(re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower()))
+    column.written = name
+    return column
+
+
+def as_written(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A record with all its columns, under the file's own names."""
+    if isinstance(values, WithUnnamed):
+        return values.written
+    return {getattr(name, "written", name): value for name, value in values.items()}
 
 
 def as_record(place: str, values: Any) -> Record:

@@ -14,6 +14,7 @@ from ...messages import WrappedLogger, some
 from ...text_files import TextFile
 from ..surroundings import Surroundings
 from . import arrow_rows, json_records, running_text, sheets
+from .conll import CONLL, Conll, has_a_word_a_line
 from .findings import Findings
 from .folders import ALL, KINDS, SPLITS, TEST, TRAIN, VALIDATION, Listing, places_named, split_named, suffix_of
 from .records import FOLLOWS, RUNNING, STARTS, Record
@@ -21,7 +22,7 @@ from .tables import Table
 
 log = WrappedLogger(__name__)
 
-SPLIT_OF = {"train_data": TRAIN, "val_data": VALIDATION, "test_data": TEST}
+SPLIT_OF = {"train_data": TRAIN, "val_data": VALIDATION, "test_data": TEST, "predict": TEST}
 _NOT_TEXT = (
     ".xls", ".xlsb", ".ods", ".numbers", ".docx", ".pdf", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".pt",
     ".png", ".jpg",
@@ -60,6 +61,7 @@ class Source:
         self._texts: dict[Path, TextFile] = {}
         self._tables: dict[Path, Table] = {}
         self._sheets: dict[Path, str] = {}
+        self._conll: dict[Path, Conll] = {}
 
         start, *choice = [name] if places_named(name) else name.split(":")
         if arrow_rows.is_saved_dataset(Path(start)):
@@ -77,6 +79,8 @@ class Source:
     def _missing(self) -> SurestepError:
         hint = " Several are a list, as in [a.jsonl, b.csv]." if re.search(r"\.\w+[ ,]", self.name) else ""
         hint += " Among several sets, give a name to all or to none." if "=" in self.name else ""
+        if Surroundings.current().predicts:
+            hint += " To predict without the run's data, give its --task, and its best/ as --model, but no work_dir."
         return SurestepError(
             f'{self.option} is "{self.name}", but there is no such file. '
             f"Give a file, a folder, a glob, or a Hub name such as owner/name.{hint}"
@@ -137,7 +141,8 @@ class Source:
                 self._sheets[path] = sheets.choose_sheet(path, choice if is_of_sheets else None, split)
 
     def _kind(self, path: Path) -> str:
-        return KINDS.get(suffix_of(path), "text" if RUNNING in self.known else "table")
+        otherwise = "text" if RUNNING in self.known else "conll" if CONLL in self.known else "table"
+        return KINDS.get(suffix_of(path), otherwise)
 
     def _look_at(self, path: Path, encoding: str | None) -> None:
         text = TextFile.at(path, encoding)
@@ -148,6 +153,10 @@ class Source:
         with text.open() as file:
             if self._kind(path) == "json":
                 json_records.read_start(file, path)
+            elif self._kind(path) == "conll" or (
+                CONLL in self.known and suffix_of(path) == ".tsv" and has_a_word_a_line(file, path)
+            ):
+                self._conll[path] = Conll(file, path)
             elif self._kind(path) == "table":
                 self._tables[path] = table = Table(file, path, self.known, self.is_current)
                 if table.is_outdated:
@@ -171,6 +180,11 @@ class Source:
                     f"{name} is not Unicode, and is taken as {encoding}: {first.special_letters}. If those letters "
                     "are wrong, name its encoding with --encoding, such as cp1251 or iso-8859-2."
                 )
+
+    @property
+    def has_spaced_columns(self) -> bool:
+        """Whether it is read as a CoNLL file that might also be plain text."""
+        return any(each.width > 1 and not each.has_tabs for each in self._conll.values())
 
     def is_a_part_of(self, path: Path) -> bool:
         """Whether it is one split or sheet of a file that may have others."""
@@ -208,6 +222,8 @@ class Source:
             with self._texts[path].open() as file:
                 if path in self._tables:
                     yield from self._tables[path].records(file, self.findings, self._say)
+                elif path in self._conll:
+                    yield from self._conll[path].records(file, self._say)
                 elif self._kind(path) == "json":
                     yield from json_records.json_records(file, path)
                 else:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def encodings(backend: Any, texts: Sequence[Any], special_tokens: bool = False, **truncation: Any) -> list[Any]:
+def encodings(
+    backend: Any, texts: Sequence[Any], special_tokens: bool = False, with_offsets: bool = False, **truncation: Any
+) -> list[Any]:
     """Without the offsets and the copies that make transformers' own call take half as long again."""
     backend.no_padding()  # Each of that call's settings stays until the next.
     backend.no_truncation()
     if truncation:
         backend.enable_truncation(**truncation)
-    return backend.encode_batch_fast(texts, add_special_tokens=special_tokens)
+    encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+    return encode(texts, add_special_tokens=special_tokens)
 
 
 def _without_prefix(part: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 from ...data.datasets import named_sets
 from ...errors import SurestepError
 from ..readers.findings import Findings
+from ..readers.records import Record
 from ..readers.source import Source
 from .token_store import Encoded, Encoder, Store, chunks, report
 
@@ -36,6 +37,29 @@ class Rows:
 
     def __getitem__(self, index: int) -> Encoded:
         return self.store[self.indices[index]]
+
+
+def records_at(source: Source, numbers: Collection[int]) -> Iterator[Record]:
+    """In the source's order."""
+    wanted = set(numbers)
+    return (record for number, record in islice(enumerate(source), max(wanted, default=-1) + 1) if number in wanted)
+
+
+class RowsWithLabels(Rows):
+    """Each example's labels follow its tokens, and its `label` is the number of those tokens."""
+
+    def __init__(self, store: Store, indices: Any = None) -> None:
+        super().__init__(store, indices)
+        self.lengths = store.rows[self.indices, 2]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        whole, tokens = self.store.rows[self.indices, 1:].sum(0).tolist()
+        return {"examples": len(self), "tokens": tokens, "labels": whole - tokens}
+
+
+def tokens_before_labels(example: Encoded) -> int:
+    return example.label
 
 
 class Streamed(IterableDataset[Any]):
@@ -102,3 +126,16 @@ def held_out(count: int, share: float, name: str) -> int:
     if share and count < 2:
         raise SurestepError(f"{name} is too small to hold out a part. Give --val_data, or --val_share 0.")
     return min(count - 1, count - int(round(count * (1 - share), 6))) if share else 0
+
+
+def spread_share(labels: np.ndarray, count: int) -> np.ndarray:
+    """`count` examples, spread evenly over the labels. The last ones would not do: files come sorted by label."""
+    order = np.random.RandomState(0).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    return np.sort(order[((np.arange(count) + 0.5) * len(labels) / max(1, count)).astype(int)])
+
+
+def split_evenly(store: Store, kind: type[Rows], share: float, name: str) -> tuple[Rows, Rows]:
+    """For training and for validation, with the same spread of each example's `label`."""
+    apart = spread_share(store.rows[:, 2], held_out(len(store.rows), share, name))
+    return kind(store, np.setdiff1d(np.arange(len(store.rows)), apart)), kind(store, apart)

@@ -13,6 +13,7 @@ from ..readers.folders import SPLITS, TEST, TRAIN, VALIDATION
 from ..readers.records import RUNNING, column_name
 from ..readers.source import Source
 from ..shared_options import VAL_SHARE
+from ..surroundings import Surroundings
 
 log = WrappedLogger(__name__)
 
@@ -64,7 +65,7 @@ class Sources:
         encoding: str | None,
     ) -> None:
         """`names` are the values of train_data, val_data and test_data."""
-        if not any(names):
+        if not (any(names) or Surroundings.current().predicts):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
         train, val, test = map(by_name, names, ("train_data", "val_data", "test_data"))
         self.streaming, self.is_mix = streaming, bool(train) and "" not in train

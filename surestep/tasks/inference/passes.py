@@ -1,0 +1,60 @@
+"""Work on batches that the ranks share, with the same batches on any number of them."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ... import seeding
+from ...data.devices import to_device
+
+if TYPE_CHECKING:
+    from ...engine import Trainer
+
+Work = Callable[[list[int]], Sequence[Any]]  # From the indices of a batch to a result for each.
+
+
+def batches_by_length(trainer: "Trainer", lengths: Any) -> list[list[int]]:
+    """As eval cuts them."""
+    size = trainer.config.eval_batch_size or trainer.feed.sizes.batch_size
+    order = np.argsort(-np.asarray(lengths, float), kind="stable").tolist()
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def over_batches(trainer: "Trainer", batches: Sequence[list[int]], work: Work, title: str) -> dict[int, Any]:
+    """Each index's first result, on every rank. All ranks call it together, inside `trainer.evaluating()`."""
+    ranks, mine = trainer.run.ranks, {}
+    with (
+        trainer.loggers.console.counting(title, sum(map(len, batches))) as advance,
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        for first in range(0, len(batches), ranks.world):
+            seeding.reseed(trainer.config.seed, seeding.EVAL_FORWARD, 0, place := first + ranks.rank)
+            if place < len(batches):
+                mine[place] = work(batches[place])
+            elif trainer.backend.shards_model:  # Every rank must join each forward pass.
+                work(batches[first][:1])
+            advance(sum(map(len, batches[first : first + ranks.world])))
+    results = {place: each for theirs in ranks.gather(mine) for place, each in theirs.items()}
+    places = reversed(range(len(batches)))
+    return {index: each for place in places for index, each in zip(batches[place], results[place], strict=True)}
+
+
+def from_outputs(
+    trainer: "Trainer",
+    examples: Sequence[Any],
+    lengths: Any,
+    read: Callable[[Any, dict[str, Any]], Sequence[Any]],
+    batches: Sequence[list[int]] | None = None,
+    title: str = "predict",
+) -> dict[int, Any]:
+    """What `read(output, batch)` finds for each example, or for those of `batches`."""
+
+    def work(indices: list[int]) -> Sequence[Any]:
+        batch = to_device(trainer.feed.fetcher.collate_fn([examples[each] for each in indices]), device)
+        return read(trainer.eval_runner.forward(batch), batch)
+
+    device = trainer.run.ranks.device
+    return over_batches(trainer, batches_by_length(trainer, lengths) if batches is None else batches, work, title)

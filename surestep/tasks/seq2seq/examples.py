@@ -1,0 +1,161 @@
+"""From records with a source and a target to examples.
+
+An example holds the source's tokens, and then the target's, which are marked. Its label is a hash of the source.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...errors import SurestepError
+from ..inference.generated_eval import Question
+from ..inference.writer import Prompt
+from ..readers.columns import as_text, named, only
+from ..readers.findings import Findings
+from ..readers.records import Record, column_name
+from ..readers.source import Source
+from ..text.examples import Rows, held_out, records_at
+from ..text.sets import Sources
+from ..text.token_store import Encoded, Store
+
+PAIRS = (
+    ("source", "target"), ("src", "tgt"), ("source_text", "target_text"), ("input", "output"), ("input", "target"),
+    ("inputs", "targets"), ("input_text", "target_text"), ("prompt", "completion"), ("prompt", "response"),
+    ("question", "answer"), ("text", "summary"), ("document", "summary"), ("dialogue", "summary"),
+    ("article", "summary"), ("article", "highlights"), ("mr", "ref"),
+)  # fmt: skip
+KNOWN = {name for pair in PAIRS for name in pair}
+_FLAGS = "--source_column and --target_column"
+
+
+def _opened(record: Record) -> Record:
+    """Translation sets keep their languages in one column, as in {"translation": {"en": ..., "de": ...}}."""
+    place, values = record
+    if not isinstance(inside := values.get("translation"), dict):
+        return record
+    others = {name: value for name, value in values.items() if name != "translation"}
+    return place, others | {column_name(name): value for name, value in inside.items()}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Owns the user's choice of columns."""
+
+    source: str | None
+    target: str | None
+
+    def fitted_to(self, source: Source, sources: Sources) -> "Reader":
+        is_nested = source.first and _opened(source.first) is not source.first
+        return self if is_nested or sources.columns_for(source, (self.source, self.target)) else Reader(None, None)
+
+    def _column(self, record: Record, side: int, needs_both: bool) -> str:
+        if given := (self.source, self.target)[side]:
+            return named(record, ("source_column", "target_column")[side], given)
+        other, values = (self.target, self.source)[side], record[1]
+        there = [pair for pair in PAIRS if pair[side] in values and pair[side] != column_name(other or "")]
+        found = [pair for pair in there if pair[1 - side] in values] or (there if other or not needs_both else [])
+        return only(record, list({pair[side]: 0 for pair in found}), ("the source", "the target")[side], _FLAGS)
+
+    def source_of(self, record: Record) -> str:
+        place, values = record = _opened(record)
+        column = self._column(record, 0, False)
+        return as_text(place, column, values[column])
+
+    def __call__(self, record: Record, findings: Findings) -> tuple[str, str]:
+        place, values = record = _opened(record)
+        source, target = columns = self._column(record, 0, True), self._column(record, 1, True)
+        findings.unused(values, columns)
+        return as_text(place, source, values[source]), as_text(place, target, values[target])
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.strip().encode()).digest()[:8], signed=True)
+
+
+class PairEncoder:
+    def __init__(
+        self, tokenizer: Any, read: Reader, prefix: str, lengths: tuple[int, int], truncation: str, languages: Any
+    ) -> None:
+        """`lengths` are the most tokens of a source and of a target."""
+        self.tokenizer, self.read, self.prefix = tokenizer, read, prefix
+        self.lengths, self.truncation = lengths, truncation
+        self.settings = "seq2seq", vars(read), prefix, lengths, truncation, languages
+        self.counts: Counter[str] = Counter()
+        self.findings = Findings()
+        self.edition = 1
+
+    def _tokens(self, records: Sequence[Record], texts: list[str], side: int, findings: Findings) -> list[list[int]]:
+        """Through transformers' own call, which knows how a target differs from a source."""
+        tokenizer, most = self.tokenizer, self.lengths[side]
+        key, what, option = (("text", "sources", "max_length"), ("text_target", "targets", "max_target_length"))[side]
+        found = tokenizer(**{key: texts}, verbose=False).input_ids
+        tokenizer.truncation_side = "left" if self.truncation == "keep_end" and not side else "right"
+        for index, (place, _) in enumerate(records):
+            if tokenizer.unk_token_id in found[index] and tokenizer.unk_token_id != tokenizer.eos_token_id:
+                can = "write" if side else "read"
+                findings.note(place, f"{what} have characters that the tokenizer lacks, and the model cannot {can}.")
+            if len(found[index]) > most:
+                findings.note(place, f"{what} are cut to {most} tokens. Raise {option} to keep them whole.")
+                found[index] = self._cut(key, texts[index], most, side)
+        tokenizer.truncation_side = "right"
+        return found
+
+    def _cut(self, key: str, text: str, most: int, side: int) -> list[int]:
+        if side or self.truncation == "keep_start" or not self.prefix:
+            return self.tokenizer(**{key: text}, truncation=True, max_length=most).input_ids
+        # The prefix stays, and the source loses its start.
+        whole, start = self.tokenizer(text, verbose=False).input_ids, self.tokenizer(self.prefix.rstrip()).input_ids
+        kept = min(most - 1, next((at for at, token in enumerate(start) if token != whole[at]), len(start)))
+        return whole[:kept] + whole[kept - most :]
+
+    def prompts(self, records: Sequence[Record], findings: Findings) -> list[Prompt]:
+        texts = [self.prefix + self.read.source_of(record) for record in records]
+        return list(map(tuple, self._tokens(records, texts, 0, findings)))
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        pairs = [self.read(record, self.findings) for record in records]
+        sources = self._tokens(records, [self.prefix + source for source, _ in pairs], 0, self.findings)
+        targets = self._tokens(records, [target for _, target in pairs], 1, self.findings)
+        labels = sum(map(len, targets))
+        self.counts.update({"examples": len(pairs), "tokens": sum(map(len, sources)) + labels, "labels": labels})
+        return [
+            Encoded(source + target, [0] * len(source) + [1] * len(target), _hash(text))
+            for source, target, (text, _) in zip(sources, targets, pairs, strict=True)
+        ]
+
+
+def sides(example: Encoded) -> tuple[Any, Any]:
+    size = len(example.ids) - np.count_nonzero(example.marks)
+    return example.ids[:size], example.ids[size:]
+
+
+def length_of(example: Encoded) -> int:
+    return len(example.ids)
+
+
+class Pairs(Rows):
+    @property
+    def counts(self) -> dict[str, int]:
+        labels = sum(len(sides(self[index])[1]) for index in range(len(self)))
+        return super().counts | {"labels": labels, "sources": len(np.unique(self.store.rows[self.indices, 2]))}
+
+
+def split(store: Store, share: float, name: str) -> tuple[Pairs, Pairs]:
+    """By their sources, so that none is in both sets. The order of their hashes is as good as a random one."""
+    of_rows = store.rows[:, 2]
+    sources = np.unique(of_rows)
+    if share and len(sources) == 1 < len(of_rows):
+        raise SurestepError(f"All rows of {name} have the same source. Check --source_column.")
+    is_apart = np.isin(of_rows, sources[: held_out(len(sources), share, name)])
+    return Pairs(store, np.flatnonzero(~is_apart)), Pairs(store, np.flatnonzero(is_apart))
+
+
+def questions(source: Source, rows: Rows, read: Reader) -> Iterator[Question]:
+    """References are the file's own texts. Tokens would have lost what is cut, or unknown to the tokenizer."""
+    for index, record in enumerate(records_at(source, rows.indices.tolist())):
+        (prompt, target), reference = sides(rows[index]), read(record, Findings())[1].strip()
+        yield Question(record[0], rows[index].label, tuple(prompt.tolist()), reference, len(target))
