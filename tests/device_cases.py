@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import research
+import tiny_tasks
 import toys
 from command_lines import ROWS, SMALL, classify, jsonl, sums, surestep, table
 from surestep import Trainer
@@ -184,3 +185,23 @@ def classification_trains(folder, device, models):
     flags = ["--train_data", table(folder / "train.csv", ROWS), "--max_steps", 3, "--optimizer", "sgd"]
     flags += ["--model_kwargs", "use_kernels=false", "hidden_dropout_prob=0", "attention_probs_dropout_prob=0"]
     _built_in_task_agrees_with_the_cpu(folder, device, lambda run: classify(models, run, *flags))
+
+
+@case
+def the_other_tasks_train_and_predict(folder, device, models):
+    of_bert = ["hidden_dropout_prob=0", "attention_probs_dropout_prob=0"]
+    of_gpt = ["attn_pdrop=0", "resid_pdrop=0", "embd_pdrop=0"]
+    no_dropout = dict.fromkeys(("tags", "scores", "label sets"), of_bert) | {"seq2seq": ["dropout_rate=0"]}
+    for name, settings in (no_dropout | {"answers": of_gpt, "preference": []}).items():
+        (here := folder / name).mkdir()
+        flags, data = tiny_tasks.flags_of(name, here, models)
+        flags += ["--model_kwargs", "use_kernels=false", *settings, "--optimizer", "sgd", "--log_to", "none"]
+        rows = []
+
+        def run(work_dir, flags=flags, data=data, rows=rows):
+            surestep(*flags, "--max_steps", 2, "--work_dir", work_dir)
+            rows.append(tiny_tasks.predicted(work_dir, data))
+
+        _built_in_task_agrees_with_the_cpu(here, device, run)
+        for found, expected in zip(*rows, strict=True):
+            assert found["prediction"] == pytest.approx(expected["prediction"], abs=1e-3), name

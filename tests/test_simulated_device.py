@@ -5,6 +5,7 @@ import torch
 
 import device_cases
 import research
+import tiny_tasks
 import toys
 from command_lines import ROWS, SMALL, jsonl, sums, table
 from launching import ROOT, Team
@@ -92,6 +93,12 @@ def test_the_host_never_waits_between_log_lines(tmp_path, sim, tiny_models):
     labels += ["--model_kwargs", "use_kernels=false"]  # transformers' kernels from the Hub know no such device.
     for name, flags in (("answers", answers), ("labels", labels)):
         assert sim.run(syncs_of_a_task, *flags, "--max_steps", 4, "--work_dir", tmp_path / name) == [{}]
+
+
+@pytest.mark.parametrize("name", ["tags", "label sets", "seq2seq", "preference"])
+def test_nor_does_it_in_the_other_tasks(tmp_path, sim, tiny_models, name):
+    flags = [*tiny_tasks.flags_of(name, tmp_path, tiny_models)[0], "--model_kwargs", "use_kernels=false"]
+    assert sim.run(syncs_of_a_task, *flags, "--eval_step", 4, "--save_step", 4, "--work_dir", tmp_path / "run") == [{}]
 
 
 def syncs_of_research_code(work_dir, kind):

@@ -56,7 +56,7 @@ def test_pairs_integer_labels_and_named_validation_sets(tmp_path, tiny_models, s
         (
             ("text", "category"),
             [("fine", "NA"), ("fine", "na")],
-            'val.csv line 3: the label "na" is not among the 3 labels of train_data. Did you mean "NA"?',
+            'val.csv line 3: the label "na" is not among the 3 labels of train_data or the model. Did you mean "NA"?',
         ),
         (("text", "category"), [("fine", "-1")], "val.csv line 2: the label is -1, so this row has no label"),
         (("text", "category"), [("fine", "")], 'val.csv line 2: "category" is empty'),

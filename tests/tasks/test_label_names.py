@@ -5,8 +5,9 @@ import pytest
 import toys
 from command_lines import ROWS, classify, jsonl, refused, table
 from surestep import SurestepError
-from surestep.tasks.classification.label_names import as_asked, label_names
 from surestep.tasks.classification.labelled_texts import KNOWN, Reader
+from surestep.tasks.classification.survey import Survey
+from surestep.tasks.models.heads import as_asked
 from surestep.tasks.readers.source import Source
 
 WORDS, DIGITS = ["card", "refund"], ["0", "2"]
@@ -63,7 +64,7 @@ def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_pat
             tiny_models, tmp_path / "b", "--train_data", table(tmp_path / "b.csv", ROWS[20:]), start, final, "--dry_run"
         )
     assert sum("was trained on other labels" in message for message in said) == 2
-    with refused("has one label a row"):
+    with refused("a regression needs a number"):
         classify(tiny_models, tmp_path / "c", *flags, "--model_kwargs", "problem_type=regression")
 
 
@@ -80,5 +81,7 @@ def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_pat
 )
 def test_a_label_that_looks_like_a_slip_is_named(tmp_path, said, labels, warning):
     path = jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": label} for label in labels])
-    assert len(label_names({Source(str(path), "train_data", KNOWN): Reader(None, None)})) == len(set(labels))
+    assert len(Survey({Source(str(path), "train_data", KNOWN): Reader(None, None)}).names("single_label")) == len(
+        set(labels)
+    )
     assert [warning in message for message in said] == [True] * bool(warning)

@@ -1,0 +1,131 @@
+"""`--predict`: which weights it takes, and what it writes."""
+
+import csv
+import json
+import math
+
+import pytest
+
+from command_lines import ROWS, classify, jsonl, refused, surestep, table
+from surestep.cli.prediction_file import as_cell
+from tiny_tasks import predicted
+
+TASK = """
+import torch
+from surestep import Task
+
+def task(gives: str = "rows"):
+    data = [(torch.tensor([1.0]), torch.tensor([3.0]))] * 8
+    def predict(trainer, rows):
+        return trainer.model(torch.tensor([[float(row["X"])] for row in rows]))[: 1 if gives == "one" else None, 0]
+    return Task(torch.nn.Linear(1, 1), data, loss_fn=torch.nn.MSELoss(), predict_fn=None if gives == "no" else predict)
+
+def own(predict: str = "mine"):
+    print("got", predict)
+    return task()
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, tiny_models):
+    folder = tmp_path_factory.mktemp("predict")
+    rows = [(text, label.replace("007", "=1+1")) for text, label in ROWS]
+    classify(tiny_models, folder / "run", "--train_data", table(folder / "a.csv", rows), "--num_epoch", 4)
+    return folder / "run"
+
+
+def test_a_table_keeps_its_columns_and_order_and_no_text_becomes_a_formula(tmp_path, run, said):
+    from transformers import pipeline
+
+    header = ["", "Ticket ID", "Text", "Prediction", "=note"]
+    rows = [
+        [str(i), f"00{i}", text, "-1.5", note]
+        for i, ((text, _), note) in enumerate(zip(ROWS[::7], ["=A1", "+x", "@y", "- z", 'é "a",\nb'] * 2, strict=False))
+    ]
+    surestep("--work_dir", run, "--predict", table(tmp_path / "new.csv", rows, header))
+    with (run / "predictions/new.csv").open(encoding="utf-8-sig", newline="") as file:
+        names, *written = csv.reader(file)
+    assert names == ["", "Ticket ID", "Text", "Prediction", "'=note", "new_prediction", "probability"]
+    assert [row[:5] for row in written] == [[*row[:4], row[4] if "é" in row[4] else f"'{row[4]}"] for row in rows]
+    expected = pipeline("text-classification", str(run / "best"))([row[2] for row in rows])
+    assert [row[5] for row in written] == [each["label"].replace("=", "'=") for each in expected]
+    assert [float(row[6]) for row in written] == pytest.approx([each["score"] for each in expected], abs=1e-5)
+    assert any(f"Predicting with {run / 'best'}" in each for each in said) and written[0][5] == "'=1+1"
+
+
+def test_json_keeps_every_value_as_it_was_written(tmp_path, run):
+    lines = [
+        '{"Id": 12345678901234567890.10, "text": "bad film", "More": {"a": [1, null, "=1\u2028"]}}',
+        '{"text": "a"}',
+    ]
+    (data := tmp_path / "new.jsonl").write_text("\n".join(lines), "utf-8")
+    surestep("--work_dir", run, "--predict", data)
+    written = (run / "predictions/new.jsonl").read_text("utf-8").split("\n")
+    assert [line.partition(', "prediction"')[0] + "}" for line in written[:-1]] == lines
+    surestep("--work_dir", run, "--predict", data, "--predict_to", tmp_path / "out.csv")
+    first, second = csv.DictReader((tmp_path / "out.csv").open(encoding="utf-8-sig", newline=""))
+    assert first["Id"] == "12345678901234567890.10" and json.loads(first["More"])["a"][:2] == [1, None]
+    assert second["Id"] == "" and second["prediction"]
+
+
+@pytest.mark.parametrize("text", ["=1", " =1", "\t=1", "+1+1", "-1+1", "@SUM(A1)", "-"])
+def test_what_a_spreadsheet_would_compute_gets_an_apostrophe(text):
+    assert as_cell(text) == f"'{text}"
+
+
+def test_bad_requests_are_refused_and_leave_nothing(tmp_path, run, tiny_models):
+    data = jsonl(tmp_path / "new.jsonl", [{"text": "good"}, {"text": [1]}])
+    (out := tmp_path / "out.jsonl").write_text("earlier")
+    for flags, message in (
+        (["--work_dir", run, "--predict", data, "--predict_to", out], 'line 2: "text" is a list'),
+        (["--work_dir", run, "--predict", data, "--predict_to", data], "would replace"),
+        (["--work_dir", run, "--predict", data, "--predict_to", "out.xlsx"], "should end with .csv or .jsonl"),
+        (["--work_dir", run, "--predict", tmp_path / "none.csv"], "no such file"),
+        (["--work_dir", run, "--model", run / "final", "--predict", data], "are both trained models"),
+        (
+            ["--model", run / "best", "--predict", jsonl(run / "p.jsonl", [{"text": "a", "text_pair": "b"}])],
+            "has a pair",
+        ),
+        (["--work_dir", run, "--predict_to", out], "nothing to predict"),
+        (["--task", "classification", "--model", tiny_models / "bert", "--predict", data], "would predict at random"),
+    ):
+        with refused(message):
+            surestep(*flags)
+    assert (
+        sorted(each.name for each in tmp_path.iterdir()) == ["new.jsonl", "out.jsonl"] and out.read_text() == "earlier"
+    )
+
+
+def test_a_run_keeps_its_labels_when_its_data_changes(tmp_path, tiny_models, said):
+    data = table(tmp_path / "a.csv", ROWS, ("body", "Category"))
+    classify(tiny_models, tmp_path / "run", "--train_data", data, "--text_column", "body", "--num_epoch", 4)
+    table(data, [(text, label.replace("007", "z")) for text, label in ROWS], ("body", "Category"))
+    (new := tmp_path / "new.csv").write_text("id,Customer msg\n1,good film\n2,\n3,bad film\n")
+    rows = predicted(tmp_path / "run", new, "--text_column", "Customer msg")
+    assert [row["prediction"] for row in rows] == ["007", None, "NA"] and any(
+        "get no prediction" in each for each in said
+    )
+    with refused("The run was trained on the labels 007"):
+        classify(tiny_models, tmp_path / "run", "--train_data", data, "--text_column", "body", "--eval_only")
+
+
+@pytest.mark.parametrize(("column", "seen"), [("response", "Hi\\n'"), ("completion", "Hi'")])
+def test_an_export_knows_what_follows_a_prompt(tmp_path, tiny_models, said, column, seen):
+    data = jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", column: "good"}] * 10)
+    surestep("--model", tiny_models / "gpt", "--train_data", data, "--work_dir", tmp_path / "run", "--log_to", "none")
+    predicted(tmp_path / "none", jsonl(tmp_path / "p.jsonl", [{"prompt": "Hi"}]), "--model", tmp_path / "run/final")
+    assert any(each.startswith("The first prompt") and each.endswith(seen) for each in said)
+
+
+def test_a_users_task(tmp_path, capsys):
+    (file := tmp_path / "a_line.py").write_text(TASK)
+    task, data = ["--task", f"{file}:task"], jsonl(tmp_path / "new.jsonl", [{"X": 1}, {"X": 2.5}])
+    surestep(*task, "--work_dir", tmp_path / "run", "--max_steps", 99, "--lr", 0.2, "--log_to", "none")
+    rows = predicted(tmp_path / "run", data, *task)
+    assert [row["X"] for row in rows] == [1, 2.5] and math.isclose(rows[0]["prediction"], 3, abs_tol=0.1)
+    for gives, message in (("no", "Give its Task a predict_fn"), ("one", "an entry for each")):
+        with refused(message):
+            predicted(tmp_path / "run", data, *task, "--gives", gives)
+    # A task that has a parameter of that name keeps it.
+    surestep("--task", f"{file}:own", "--predict", "x", "--work_dir", tmp_path / "own", "--log_to", "none")
+    assert "got x" in capsys.readouterr().out and (tmp_path / "own/final").exists()
