@@ -27,9 +27,11 @@ with atheris.instrument_imports(include=["surestep", "yaml"]):
     from surestep.config.yaml_file import read_options
     from surestep.errors import SurestepError
     from surestep.tasks.causal_lm import formats
+    from surestep.tasks.preference import forms
     from surestep.tasks.readers.findings import Findings
     from surestep.tasks.readers.records import RUNNING
     from surestep.tasks.readers.source import Source
+    from surestep.tasks.token_classification import sentences
 
 SCRATCH = tempfile.TemporaryDirectory()
 CALL = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -59,6 +61,18 @@ def records(name, content):
         if RUNNING not in record[1]:
             with contextlib.suppress(SurestepError):
                 read(record, Findings())
+
+
+def tagged(content):
+    for record in Source(
+        str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", sentences.KNOWN
+    ):
+        sentences.Reader(None, None)(record, Findings())
+
+
+def pairs(content):
+    for record in Source(str(saved("a.jsonl", content)), "train_data", forms.KNOWN):
+        forms.Reader(None, None, None, None, False)(record, Findings())
 
 
 def workbook_parts():
@@ -99,6 +113,22 @@ READERS = {
     "json": (
         partial(records, "a.jsonl"),
         [*(json.dumps(each) + "\n" for each in RECORDS), json.dumps({"data": RECORDS[1:]}, indent=1), "{}\n{}\n"],
+    ),
+    "conll": (
+        tagged,
+        [
+            "-DOCSTART- O\n\n# id = 1\na B-X\n# O\n",
+            "id\tword\ttag\n1\ta\tO\n",
+            "tokens\ttags\n['a\\n' \"b\"]\t[0, 1]\n",
+        ],
+    ),
+    "pairs": (
+        pairs,
+        [
+            json.dumps({"prompt": TURNS[:1], "chosen": TURNS, "rejected": "a", "system": "b"}),
+            json.dumps({"input": {"messages": TURNS[:1]}, "preferred_output": TURNS[1], "non_preferred_output": "a"}),
+            json.dumps({"question": "a", "chosen": "ab", "rejected": "ac"}),
+        ],
     ),
     "text": (partial(records, "a.txt"), ["Some words, \r\nand more. \n", "\ufeff我的退款\n在哪里"]),
     "xlsx": (sheet, [PARTS[SHEET].decode()]),

@@ -15,7 +15,9 @@ from transformers import AutoTokenizer
 
 from surestep.messages import terminal
 from surestep.tasks.causal_lm import encoder, formats
-from surestep.tasks.classification import label_names, labelled_texts
+from surestep.tasks.classification import examples, labelled_texts, survey
+from surestep.tasks.classification.problems import SINGLE, SingleLabel
+from surestep.tasks.models.heads import Numbering
 from surestep.tasks.readers.source import Source
 from surestep.tasks.text.token_store import tokenized
 
@@ -63,8 +65,10 @@ def by_surestep(path, tokenizer, has_labels):
         made = encoder.LanguageEncoder(tokenizer, formats.Reader(None, None, None, None), 1024, "keep_start")
         return tokenized(Source(str(path), "train_data", formats.KNOWN), made)
     source, read = Source(str(path), "train_data", labelled_texts.KNOWN), labelled_texts.Reader(None, None)
-    names = label_names.label_names({source: read})
-    return tokenized(source, labelled_texts.LabelEncoder(tokenizer, read, names, 512, "keep_start"))
+    names = survey.Survey({source: read}).names(SINGLE)
+    return tokenized(
+        source, examples.LabelEncoder(tokenizer, read, SingleLabel(Numbering(names, names)), 512, "keep_start")
+    )
 
 
 def by_datasets(path, tokenizer, has_labels):
