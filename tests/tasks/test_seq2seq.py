@@ -140,6 +140,14 @@ def test_no_source_is_in_both_sets_and_a_cut_source_keeps_its_prefix(tmp_path):
 
 
 @slow
+def test_references_listed_in_one_cell_are_named_in_a_warning(tmp_path, said):
+    rows = ["source,target", "a,[sic] a cat", """b,"['a cat', 'the cat']\"""", "c,['a dog' 'the dog']", "d,[a dog]"]
+    (table := tmp_path / "a.csv").write_text("\n".join(rows))
+    trainer(*seq2seq(encoder_decoder(tmp_path / "base"), table, tmp_path / "run"))
+    assert any("targets look like lists" in each and "Records: 2, first at line 3" in each for each in said)
+
+
+@slow
 def test_a_model_with_tokens_for_languages_needs_them(tmp_path):
     from transformers import AutoModelForSeq2SeqLM, NllbTokenizer
 

@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import SurestepError
 from ..inference.generated_eval import Question
 from ..inference.writer import Prompt
-from ..readers.columns import as_text, named, only
+from ..readers.columns import as_list, as_text, named, only
 from ..readers.findings import Findings
 from ..readers.records import Record, column_name
 from ..readers.source import Source
@@ -30,6 +30,10 @@ PAIRS = (
 )  # fmt: skip
 KNOWN = {name for pair in PAIRS for name in pair}
 _FLAGS = "--source_column and --target_column"
+_LISTED = (
+    "targets look like lists, and each is taken as one text, with its brackets. "
+    "If they hold several references, give each a row of its own, with the same source."
+)
 
 
 def _opened(record: Record) -> Record:
@@ -69,7 +73,10 @@ class Reader:
         place, values = record = _opened(record)
         source, target = columns = self._column(record, 0, True), self._column(record, 1, True)
         findings.unused(values, columns)
-        return as_text(place, source, values[source]), as_text(place, target, values[target])
+        texts = as_text(place, source, values[source]), as_text(place, target, values[target])
+        if as_list(texts[1]):
+            findings.note(place, _LISTED)
+        return texts
 
 
 def _hash(text: str) -> int:
