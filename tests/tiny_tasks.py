@@ -123,7 +123,8 @@ def flags_of(name, folder, tiny_models):
     generated = ["--eval_generate", "--max_new_tokens", 6]
     task, model, records, more = {
         "tags": ("token_classification", lambda: tiny_models / "bert", tagged(21), []),
-        "scores": ("classification", lambda: tiny_models / "bert", scores(21), []),
+        # No text comes twice: rounding would decide whether its two predictions tie, and Spearman's figure jumps there.
+        "scores": ("classification", lambda: tiny_models / "bert", scores(15), []),
         "label sets": ("classification", lambda: tiny_models / "bert", label_sets(21), ["--class_weights", "balanced"]),
         "seq2seq": ("seq2seq", lambda: encoder_decoder(folder / "base"), descriptions(10), generated),
         "answers": ("causal_lm", lambda: tiny_models / "gpt", descriptions(10), [*generated, "--sample_tokens", 0]),

@@ -47,6 +47,7 @@ def _of_the_run(work_dir: Path, stored: dict[str, Any], model: Any) -> tuple[dic
     fixed: dict[str, Any] = {"test_data": None, "push_to_hub": None}
     if stored["model"] and "options" in use_at(work_dir):  # The small GPT's tokens come from its data.
         fixed |= dict.fromkeys(_OF_DATA) | dict.fromkeys(_SWITCHES_OF_DATA, False)
+        defaults.pop("val_share", None)
     return defaults, fixed
 
 

@@ -12,7 +12,7 @@ NAMES = ["tags", "scores", "label sets", "seq2seq", "answers", "preference"]
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_run_that_moves_between_layouts_has_the_same_bits_figures_and_predictions(
-    tmp_path, tiny_models, two, three, name
+    tmp_path, tiny_models, two, three, said, name
 ):
     flags, data = flags_of(name, tmp_path, tiny_models)
     train(*flags, "--bitwise", "--work_dir", one := tmp_path / "one")
@@ -22,8 +22,10 @@ def test_a_run_that_moves_between_layouts_has_the_same_bits_figures_and_predicti
     assert toys.difference(toys.weights(one), toys.weights(tmp_path / "moved")) == 0
     assert awkward.figures(one) == awkward.figures(tmp_path / "moved")
     assert len(figures(one / "best")) > 8
-    three.run(surestep, "--work_dir", one, "--predict", data, "--predict_to", tmp_path / "three.jsonl", "--fsdp")
-    assert len(predicted(one, data)) == len(data.read_text().splitlines())
+    sharded = ["--predict", data, "--predict_to", tmp_path / "three.jsonl", "--fsdp", "--bitwise"]
+    three.run(surestep, "--work_dir", one, *sharded)
+    assert len(predicted(one, data, "--bitwise")) == len(data.read_text().splitlines())
+    assert not any("val_share" in each for each in said)
     assert (tmp_path / "three.jsonl").read_text() == (tmp_path / "out.jsonl").read_text()
 
 

@@ -75,7 +75,7 @@ def test_tags_that_datasets_stores_as_numbers_get_their_names(tmp_path):
     names = ["O", "B-LOC", "B-X"]
     rows = [{"tokens": words, "ner_tags": list(map(names.index, tags)), "pos_tags": [0]} for words, tags in SENTENCES]
     made = datasets.Dataset.from_list(rows).cast_column("ner_tags", datasets.Sequence(datasets.ClassLabel(names=names)))
-    made.to_parquet(tmp_path / "a.parquet"), made.save_to_disk(tmp_path / "saved")
+    made.to_parquet(tmp_path / "a.parquet"), made.save_to_disk(str(tmp_path / "saved"))
     assert sentences_in(tmp_path / "a.parquet") == sentences_in(tmp_path / "saved") == SENTENCES
 
 
