@@ -64,6 +64,7 @@ def encoder_decoder(folder, kind="T5", **settings):
     tokenizer = tiny_lms.llama_tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
     tokenizer.pad_token, tokenizer.model_input_names = "<|end|>", ["input_ids", "attention_mask"]
+    tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names  # transformers 4 saves only these.
     tokenizer.save_pretrained(folder)
     size = {"vocab_size": len(tokenizer), "d_model": 16, "pad_token_id": 3, "eos_token_id": 2}
     if kind == "T5":

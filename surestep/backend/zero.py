@@ -48,6 +48,12 @@ def join_ranks(options: Reconciled) -> Ranks:
         deepspeed.DeepSpeedConfig(early)
     except (ValueError, AssertionError, TypeError, deepspeed.DeepSpeedConfigError) as error:
         raise SurestepError(f"{options.source}: DeepSpeed refuses this file. Correct it: {error}") from None
+    release = deepspeed.__version_major__, deepspeed.__version_minor__, deepspeed.__version_patch__
+    if options.stage == 3 and dist.get_backend() == "gloo" and dist.get_world_size() > 1 and release < (0, 19, 8):
+        log.warning(
+            f"On CPU processes, ZeRO-3 in DeepSpeed {deepspeed.__version__} can use weights before they have arrived, "
+            "and so give wrong figures. Upgrade to 0.19.8 or newer, or use ZeRO-2 or fsdp."
+        )
     return ranks
 
 

@@ -79,7 +79,9 @@ def load_model(loader: Any, name: str, model_kwargs: dict[str, Any] | None, **mo
     if "torch_dtype" in arguments:
         arguments["dtype"] = arguments.pop("torch_dtype")
     model, loading = pretrained(loader, name, output_loading_info=True, **arguments)
-    return model.train(), [*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])]
+    # transformers 5 gives each name together with the two shapes, and 4 gives it alone.
+    resized = (each if isinstance(each, str) else each[0] for each in loading["mismatched_keys"])
+    return model.train(), [*loading["missing_keys"], *resized]
 
 
 def usable_length(max_length: int | None, model: Any, tokenizer: Any, usual: int, option: str = "max_length") -> int:

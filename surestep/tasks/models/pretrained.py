@@ -143,9 +143,13 @@ class Pretrained:
             more["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self.quantize:
             more |= quantized.four_bit_arguments(self.around, heads)
+        model_kwargs = self.model_kwargs
+        if self.around.zero_stage == 3 and _is_older("transformers", 5):
+            # It would take each shard for a weight of another size, and start the whole model from random values.
+            model_kwargs = (model_kwargs or {}) | {"ignore_mismatched_sizes": False}
         is_replaced = self.around.is_eval and not self.is_the_result  # So a new head is nothing to report.
         with self._base_place() as place, hub.without_reports() if is_replaced else nullcontext():
-            load = partial(hub.load_model, loader, place, self.model_kwargs, **more)
+            load = partial(hub.load_model, loader, place, model_kwargs, **more)
             ranks = self.around.sharing
             if ranks and hollow.can_be_hollow(self.config(), self.model_kwargs):
                 model, self._fresh = hollow.whole_on_first_rank(load, ranks)
