@@ -124,10 +124,15 @@ def numbered(pretrained: Pretrained, names: list[str], asked: Mapping[str, Any])
     return found
 
 
-def _refuse_another_size(pretrained: Pretrained, kind: str, size: int) -> None:
+def _has_head(config: Any, of_words: bool) -> bool:
+    kind = "ForTokenClassification" if of_words else "ForSequenceClassification"
+    return any(name.endswith(kind) for name in config.architectures or ())
+
+
+def _refuse_another_size(pretrained: Pretrained, of_words: bool, size: int) -> None:
     """transformers cannot leave out a weight of another size while it loads a model in ZeRO-3's shards."""
     config = pretrained.config()
-    if any(name.endswith(kind) for name in config.architectures or ()) and config.num_labels != size:
+    if _has_head(config, of_words) and config.num_labels != size:
         raise SurestepError(
             f"The head of {pretrained.name} has {config.num_labels} outputs, and this run needs {size}. Under ZeRO-3, "
             "transformers cannot replace it. Use ZeRO-2 or fsdp, or a model without a head."
@@ -136,14 +141,13 @@ def _refuse_another_size(pretrained: Pretrained, kind: str, size: int) -> None:
 
 def load_with_head(pretrained: Pretrained, loader: Any, exported: list[str], tokenizer: Any, **more: Any) -> Any:
     of_words = "Token" in loader.__name__
-    other = "ForSequenceClassification" if of_words else "ForTokenClassification"
-    if pretrained.is_the_result and any(name.endswith(other) for name in pretrained.config().architectures or ()):
+    if pretrained.is_the_result and _has_head(pretrained.config(), not of_words):
         raise SurestepError(
             f"The head of {pretrained.name} was trained on {'whole texts' if of_words else 'single words'}. Give "
             f"--task {'classification' if of_words else 'token_classification'}, or another model."
         )
     if pretrained.around.zero_stage == 3:
-        _refuse_another_size(pretrained, loader.__name__.removeprefix("AutoModel"), len(exported))
+        _refuse_another_size(pretrained, of_words, len(exported))
     network = pretrained.load(
         loader,
         _HEADS,

@@ -154,8 +154,13 @@ class Sources:
         if val_share not in (0, VAL_SHARE) and (
             self.streaming or self._has_val_data or self.train.keys() <= val.keys()
         ):
-            why = "a stream holds nothing out. Give --val_data" if self.train else "there is no train_data"
-            log.warning(f"val_share is not used, since {'there are validation files' if val else why}.")
+            if val:
+                why = "there are validation files"
+            elif self.train:
+                why = "a stream holds nothing out. Give --val_data"
+            else:
+                why = "there is no train_data"
+            log.warning(f"val_share is not used, since {why}.")
         for key, source in self.train.items():
             if self.streaming:
                 train[key] = streamed(source)
