@@ -11,7 +11,7 @@ from loops import DEVICE, their_arguments
 from surestep import Callback
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import parse
-from surestep.loop.throughput import peak_memory
+from surestep.run.memory import peak_memory
 
 MINILM, GPT, STEP, LR = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", 32, 2e-4
 
@@ -49,8 +49,9 @@ class TheirWatch(Stopwatch, transformers.TrainerCallback):
         self.end(state.global_step)
 
 
-def ours(baton, folder, steps, micro_batch, seed, *flags):
-    options = {"val_share": 0, "global_batch_size": STEP, "batch_size": micro_batch, "lr": LR, "max_steps": steps}
+def ours(baton, folder, steps, sizes, seed, *flags):
+    """`sizes` are options, such as batch_size or batch_tokens."""
+    options = {"val_share": 0, "global_batch_size": STEP, **sizes, "lr": LR, "max_steps": steps}
     words = [f"--{key}={value}" for key, value in (options | {"seed": seed, "work_dir": folder}).items()]
     return build_trainer(parse([*words, *map(str, flags)]), lambda given: [*given, OurWatch(baton, steps)])
 

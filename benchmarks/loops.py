@@ -37,9 +37,7 @@ def surestep(model, data, steps, folder, batch_size, bf16=False):
     ).train()
 
 
-def their_arguments(folder, **more):
-    from transformers import TrainingArguments
-
+def their_settings():
     same = {"optim": "adamw_torch_fused", "weight_decay": 0.01, "max_grad_norm": 1.0, "dataloader_drop_last": True}
     spared = {
         "report_to": "none",
@@ -47,7 +45,13 @@ def their_arguments(folder, **more):
         "disable_tqdm": True,
         "dataloader_pin_memory": DEVICE.type == "cuda",
     }
-    return TrainingArguments(folder, **same | spared | more)
+    return same | spared
+
+
+def their_arguments(folder, **more):
+    from transformers import TrainingArguments
+
+    return TrainingArguments(folder, **their_settings() | more)
 
 
 def trainer(model, data, steps, folder, batch_size, bf16=False):

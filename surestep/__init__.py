@@ -13,9 +13,20 @@ if TYPE_CHECKING:
     from .data.mix import Mix
     from .engine import Trainer
     from .errors import SurestepError
+    from .loop.chunked.heads import chunked_cross_entropy
     from .tasks import Task
 
-__all__ = ["Callback", "Config", "Mix", "SurestepError", "Task", "Trainer", "__version__", "gather_rows"]
+__all__ = [
+    "Callback",
+    "Config",
+    "Mix",
+    "SurestepError",
+    "Task",
+    "Trainer",
+    "__version__",
+    "chunked_cross_entropy",
+    "gather_rows",
+]
 
 _MODULES = {
     "Callback": "callbacks",
@@ -24,6 +35,7 @@ _MODULES = {
     "SurestepError": "errors",
     "Task": "tasks",
     "Trainer": "engine",
+    "chunked_cross_entropy": "loop.chunked.heads",
     "gather_rows": "backend.together",
 }
 

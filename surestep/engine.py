@@ -116,7 +116,7 @@ class Trainer:
         resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
         self.config = config = resolved.options.config
         self.described_options = self._launch.describe(config)
-        self.objective = objective = Objective(self.model, loss_fn, config.loss_weights, train_batch_fn is not None)
+        self.objective = objective = Objective(self.model, loss_fn, config, train_batch_fn is not None)
 
         # The data, and the back end with the optimizers.
         place = Placer(ranks.device, batch_fn, train_batch_fn)
@@ -139,6 +139,7 @@ class Trainer:
         # What the loop calls.
         self.stepper = Stepper(backend, objective, place, self._requests)
         self.eval_runner = Evaluator(backend, feed, objective, metrics, self.loggers.console, self._launch.is_users)
+        self.eval_runner.try_the_call()
         self._weights_to_use = weights_to_use(backend)
         self.ema = next((each for each in self._weights_to_use if isinstance(each, EMA)), None)
         identity = Identity(backend, feed, val_dataset, self.described_options, optimizers, objective.described())
@@ -258,20 +259,21 @@ class Trainer:
                     self._naming.in_hand = None
                 lap("other")
 
-    def _save_once(self, name: str | None = None) -> None:
+    def _save_once(self, name: str | None = None, is_last: bool = False) -> None:
         """Save the current step, unless that is done."""
         self._requests.mine.discard(SAVE)
         if self.saver.last_step != self._progress.step:
             with self.stepper.throughput.paused():
-                self._save_as(name or f"step_{self._progress.step}")
-                if self.callbacks.listening("on_save"):
+                has_hook = self.callbacks.listening("on_save")
+                self._save_as(name or f"step_{self._progress.step}", is_last or has_hook)
+                if has_hook:
                     self.saver.wait()  # The hook finds a whole checkpoint.
                     self.callbacks.fire("on_save")
 
-    def _save_as(self, name: str) -> None:
+    def _save_as(self, name: str, is_awaited: bool) -> None:
         self.stepper.before_save()
         self.loggers.flush()
-        self.saver.save(name)
+        self.saver.save(name, is_awaited)
 
     # Before and after the loop
 
@@ -314,7 +316,7 @@ class Trainer:
         is_unscored = self._progress.evaluated_at != self._progress.step
         if is_new and is_unscored and type(self).maybe_eval is Trainer.maybe_eval:  # It ends between two evals.
             self._evaluate_and_act({})
-        self._save_once()
+        self._save_once(is_last=True)
         self.saver.wait()
         if ending and is_new:
             self.export_writer.export(self.work_dir / "final")
@@ -405,7 +407,7 @@ class Trainer:
         with self.run.held():
             if standing := self._results.instead_of_saving():
                 return standing
-            self._save_as(name := f"step_{self._progress.step}")
+            self._save_as(name := f"step_{self._progress.step}", is_awaited=True)
             self.saver.wait()
             self.saver.drain()
         return self.work_dir / name

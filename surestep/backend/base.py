@@ -50,6 +50,7 @@ class Backend(ABC):
         self.optimizers = prepared[1::2]
         self.schedulers = prepared[2::2]
         self.scaler: torch.amp.GradScaler | None = ranks.accelerator.scaler
+        self._weights_to_save: Callable[[], Any] = self.weights_for_checkpoint
         ranks.accelerator.register_save_state_pre_hook(self._save_under_plain_names)
         ranks.accelerator.register_load_state_pre_hook(self._load_under_plain_names)
         self._shared_buffers = saved_buffers(self.whole) if ranks.world > 1 else []
@@ -164,9 +165,13 @@ class Backend(ABC):
     def weights_for_checkpoint(self) -> dict[str, Any]:
         """What goes into the one plain file of weights."""
 
+    def large_files(self) -> dict[str, Any] | None:
+        """By name, this rank's files that a copy can stand in for. Their tensors are live. None where nothing can."""
+        return None
+
     @abstractmethod
-    def save_state(self, folder: Path) -> None:
-        """Write this rank's files."""
+    def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
+        """Write this rank's files. If the `large` ones are not given, they are written afterwards."""
 
     def before_loading(self) -> None:  # noqa: B027
         """Once it is known which parameters have trained in the checkpoint's run."""
@@ -203,7 +208,7 @@ class Backend(ABC):
         return processes if self.ranks.world == 1 else f"{processes}, DDP"
 
     def _save_under_plain_names(self, models: list[Any], weights: list[Any], folder: str) -> None:
-        weights[:] = [self.weights_for_checkpoint()]
+        weights[:] = [self._weights_to_save()]
 
     def _load_under_plain_names(self, models: list[Any], folder: str) -> None:
         models.clear()

@@ -15,7 +15,7 @@ from torch.nn import Parameter
 
 from ..optim.build import Updater
 from ..optim.parameters import Replaced
-from ..storage.shards import Shard, fsdp_file, load_mapped
+from ..storage.shards import WEIGHTS, Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
 from . import fsdp_limits, fsdp_norms
 from .fsdp_guard import Guard
@@ -41,7 +41,6 @@ class FSDPBackend(SummingBackend):
         self._was_guarding = False  # Before the pass that is being run.
         self.home = torch.device("cpu") if options.config.fsdp_offload else ranks.device  # Of the shards.
         self._stepped: list[Parameter] = []  # Those with a gradient, in the update that is being made.
-        self._plain_weights: dict[str, Any] = {}  # During a save.
         super().__init__(ranks, options.config, model, build_trained)
         self.sharded.keeps_root = lambda: bool(self._evaluating) or not self._reduction.is_between_passes
 
@@ -283,20 +282,22 @@ class FSDPBackend(SummingBackend):
     # Checkpoints: each rank's file holds its shards of what is trained, and one plain file holds the rest.
 
     def weights_for_checkpoint(self) -> dict[str, Any]:
-        return self._plain_weights
+        return self.whole_weights(self.format.saves_frozen, trained=False)
 
-    def save_state(self, folder: Path) -> None:
-        self._plain_weights = self.whole_weights(self.format.saves_frozen, trained=False)  # Before any rank can fail.
-        try:
-            super().save_state(folder)
-        finally:
-            self._plain_weights = {}
+    def large_files(self) -> dict[str, Any]:
+        plain = self.weights_for_checkpoint()
         entries: list[dict[str, Any]] = [
             {"state_dict": updater.optimizer.state_dict(), "weights": {}} for updater in self.updaters
         ]
         for shard in self.shards():
             entries[shard.optimizer]["weights"][shard.slot] = shard.values
-        torch.save(entries, fsdp_file(folder, self.ranks.rank))
+        return {fsdp_file(Path(), self.ranks.rank).name: entries} | ({WEIGHTS: plain} if self.ranks.rank == 0 else {})
+
+    def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
+        super().save_state(folder, large)
+        if large is not None:
+            path = fsdp_file(folder, self.ranks.rank)
+            torch.save(large[path.name], path)
 
     def load_state(self, folder: Path) -> None:
         super().load_state(folder)

@@ -1,6 +1,7 @@
 """This process among the others: its device, and what the ranks say to each other besides gradients."""
 
 import atexit
+import copy
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ Result = TypeVar("Result")
 
 
 @cache
-def _group_of_hosts(everyone: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
+def _group_of_hosts(everyone: dist.ProcessGroup, timeout: timedelta, thread: str = "main") -> dist.ProcessGroup:
     """Small messages travel between hosts, so that they never make a GPU wait.
 
     A group's threads poll for as long as `everyone` lives, so the Trainers of one process share it.
@@ -76,7 +77,14 @@ class Ranks:
             seeding.include_device(generator_of(self.device))
         # Such a device works behind the host, which waits whenever it reads a number.
         self.device_lags = self.device.type != "cpu"
+        self._timeout = timeout
         self._hosts = _group_of_hosts(dist.group.WORLD, timeout) if self.world > 1 else None
+
+    def in_thread(self, name: str) -> "Ranks":
+        """These ranks with a group of their own, for a thread whose collectives run beside the main one's."""
+        ranks = copy.copy(self)
+        ranks._hosts = _group_of_hosts(dist.group.WORLD, self._timeout, name) if self.world > 1 else None
+        return ranks
 
     def kept_for_log(self, value: Any) -> Any:
         """A number without its graph. It stays on a device that lags, and is read with the others at the log line."""

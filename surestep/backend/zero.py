@@ -95,10 +95,12 @@ class ZeroBackend(Backend):
         refuse_what_zero_cannot_train(self.trained)
         # The user's own optimizer may hold frozen ones, which DeepSpeed leaves out.
         updaters[0].parameters = [each for each in updaters[0].parameters if each.requires_grad]
-        file = filled(self.options, sizes.batch_size, sizes.accumulation, sizes.world, self._width())
+        # Under batch_tokens it varies. DeepSpeed is told of each step's end, and needs only to know that it adds up.
+        accumulation = 2 if sizes.budget else sizes.accumulation
+        file = filled(self.options, sizes.batch_size, accumulation, sizes.world, self._width())
         file["gradient_clipping"] = updaters[0].max_grad_norm  # DeepSpeed clips inside its own step.
         accelerator.deepspeed_plugin.deepspeed_config.update(file)
-        accelerator.gradient_accumulation_steps = sizes.accumulation
+        accelerator.gradient_accumulation_steps = accumulation
 
     def _check_partitions(self) -> None:
         """`shards` reads DeepSpeed's insides. So at the start, each shard must hold what its parameter holds."""
@@ -265,7 +267,7 @@ class ZeroBackend(Backend):
         write()
         self.ranks.gather(None)
 
-    def save_state(self, folder: Path) -> None:
+    def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
         self.ranks.accelerator.save_state(str(folder), False, exclude_frozen_parameters=True, save_latest=False)
 
     def load_state(self, folder: Path) -> None:

@@ -18,7 +18,10 @@ OF_USE = (
     "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma",
 )  # fmt: skip
 _OF_THE_LOSS = ("task", "loss_type", "beta", "simpo_gamma")
-_OF_THE_ENGINE = ("init_from", "seed", "mixed_precision", "batch_size", "eval_batch_size", "drop_last", "max_steps")
+_OF_THE_ENGINE = (
+    "init_from", "seed", "mixed_precision", "batch_size", "batch_tokens", "eval_batch_size", "drop_last", "max_steps",
+    "chunked_loss",
+)  # fmt: skip
 _OF_DATA = ("train_data", "val_data", "train_weights", "class_weights", "answer_pattern", "sample_prompts")
 _SWITCHES_OF_DATA = ("streaming", "eval_generate")
 
@@ -43,7 +46,8 @@ def _of_the_run(work_dir: Path, stored: dict[str, Any], model: Any) -> tuple[dic
     if isinstance(stored.get("model_kwargs"), dict):  # A secret was not written down.
         stored["model_kwargs"] = {key: value for key, value in stored["model_kwargs"].items() if value != "***"}
     defaults = {name: value for name, value in stored.items() if name not in Config.model_fields}
-    defaults |= {name: stored[name] for name in _OF_THE_ENGINE if stored[name] != Config.model_fields[name].default}
+    of_engine = {name: stored[name] for name in _OF_THE_ENGINE if name in stored}  # An older run lacks some.
+    defaults |= {name: value for name, value in of_engine.items() if value != Config.model_fields[name].default}
     fixed: dict[str, Any] = {"test_data": None, "push_to_hub": None}
     if stored["model"] and "options" in use_at(work_dir):  # The small GPT's tokens come from its data.
         fixed |= dict.fromkeys(_OF_DATA) | dict.fromkeys(_SWITCHES_OF_DATA, False)

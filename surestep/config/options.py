@@ -55,8 +55,10 @@ class Data(Options):
 
     batch_size: Count | Literal["auto"] = 8
     """Examples in one micro-batch on one process. auto: the most that fit, within global_batch_size (default 32)."""
+    batch_tokens: Count | None = None
+    """Cut a step into micro-batches of at most so many tokens, with padding. global_batch_size then defaults to 32."""
     eval_batch_size: Count | None = None
-    """The same for eval. Default: batch_size."""
+    """Examples in one batch of an eval. Default: as batch_size or batch_tokens says."""
     global_batch_size: Count | None = None
     """Examples in one optimizer step, over all processes. Default: batch_size x accumulation x processes."""
     gradient_accumulation_steps: Count | None = None
@@ -178,6 +180,8 @@ class Hardware(Options):
     """Keep FSDP's shards in the host's memory, and run the optimizer there."""
     gradient_checkpointing: bool = False
     """Save memory by computing each block's activations again in the backward pass."""
+    chunked_loss: bool | None = None
+    """Compute a transformers language model's loss without holding all logits. Default: in the built-in tasks."""
     compile: Annotated[bool | str, BeforeValidator(switch_or_text)] = False
     """Use torch.compile: true, or the name of a compiler back end."""
     tf32: bool = False
@@ -330,6 +334,12 @@ class Config(Debugging, Logging, Evaluation, Saving, Hardware, Losses, Start, Op
         }
         if self.bitwise and (reason := next((text for text, holds in reasons.items() if holds), None)):
             raise ValueError(f"bitwise is true, but {reason}. Drop one of the two.")
+        return self
+
+    @model_validator(mode="after")
+    def _one_thing_sizes_a_micro_batch(self) -> Self:
+        if self.batch_tokens and self.batch_size == "auto":
+            raise ValueError("batch_tokens is given, but batch_size auto would find a size itself. Drop one.")
         return self
 
     @model_validator(mode="after")

@@ -3,7 +3,9 @@
 import math
 from dataclasses import replace
 
-from .plan import Sizes
+import numpy as np
+
+from .plan import Sizes, cut
 
 
 def even_batch_size(global_batch: int, most: int, world: int) -> int:
@@ -27,3 +29,16 @@ def wasted_share(sizes: Sizes) -> float:
             load += min(sizes.batch_size, sizes.global_batch)
         busiest = max(busiest, load)
     return 1 - sizes.global_batch / (busiest * sizes.world)
+
+
+def under_a_budget(sizes: Sizes, lengths: np.ndarray) -> tuple[float, float]:
+    """The micro-batches in a step, and the share of the ranks' time that is wasted, over a few steps at random."""
+    random, counts, busiest, work = np.random.RandomState(0), [], 0.0, 0.0
+    for _ in range(8):
+        drawn = lengths[random.randint(len(lengths), size=sizes.global_batch)].tolist()
+        parts = cut(range(len(drawn)), drawn, sizes.batch_size, sizes.budget)
+        dealt = [sizes.share(parts, rank) for rank in range(min(sizes.world, len(parts)))]
+        counts.append(len(parts))
+        busiest += max(sum(part.padded for part in mine) for mine in dealt)
+        work += sum(part.padded for part in parts)
+    return float(np.mean(counts)), 1 - work / (busiest * sizes.world) if work else 0.0

@@ -1,6 +1,7 @@
 """Where to cut a step's sorted examples into micro-batches, so that they need the least padding."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,3 +26,34 @@ def cheapest_bounds(lengths: list[int], batch_size: int) -> list[int]:
         index = choices[part][index]
         bounds.append(part * batch_size - int(short[index]))
     return bounds[::-1]
+
+
+def bounds_by_tokens(lengths: Sequence[float], tokens: int, most: int | None) -> list[int]:
+    """Where to cut descending `lengths` into the fewest parts of at most `tokens` when padded, with the least padding.
+
+    A part has at most `most` examples. One that is longer than `tokens` is a part of its own.
+    """
+    widths = np.maximum(np.asarray(lengths, float), 1)
+    count = len(widths)
+    rooms = np.clip(tokens // widths, 1, most or count).astype(int).tolist()
+    per_part = count * widths[0] + 1  # More than all padding.
+    # From the end: the cost of all from each place on, and where its first part then ends.
+    cost, ends, places = np.zeros(count + 1), [count] * count, np.arange(1, count + 1)
+    for start in reversed(range(count)):
+        room = min(rooms[start], count - start)
+        totals = cost[start + 1 : start + 1 + room] + widths[start] * places[:room]
+        best = int(totals.argmin())
+        cost[start], ends[start] = totals[best] + per_part, start + 1 + best
+    bounds = [0]
+    while bounds[-1] < count:
+        bounds.append(ends[bounds[-1]])
+    return bounds
+
+
+def filled_bounds(lengths: Sequence[float], tokens: int, most: int | None) -> list[int]:
+    """The same for a whole sorted set, where little padding is left to save: each part takes all that fits."""
+    bounds = [0]
+    while (start := bounds[-1]) < len(lengths):
+        room = max(1, int(tokens // max(1, lengths[start])))
+        bounds.append(min(start + min(room, most or room), len(lengths)))
+    return bounds

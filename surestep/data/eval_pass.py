@@ -8,12 +8,12 @@ from torch.utils.data import DataLoader
 
 from .. import seeding
 from ..messages import WrappedLogger
-from . import sample, stream, user_loader
+from . import sample, stream, token_budget, user_loader
 from .datasets import as_lengths
 from .feed import Feed
 from .fetch import load
 from .halves import HalvingFetcher
-from .plan import Step, eval_steps
+from .plan import Step, eval_batches, eval_steps
 from .stream_checks import eval_rounds
 
 log = WrappedLogger(__name__)
@@ -27,6 +27,7 @@ def eval_pass(
     dataset, collate_fn, batch_size = given, feed.fetcher.collate_fn, None
     if isinstance(given, DataLoader):
         dataset, collate_fn, batch_size = user_loader.for_eval(given)
+    budget = None if batch_size or config.eval_batch_size else sizes.budget
     batch_size = batch_size or config.eval_batch_size or sizes.batch_size
     size = most_batches and most_batches * batch_size
 
@@ -39,6 +40,8 @@ def eval_pass(
             )
 
     if stream.is_stream(dataset):
+        if budget:
+            token_budget.say_eval_goes_by_count("is a stream", batch_size)
         batches = stream.eval_batches(dataset, size, batch_size, sizes.seed, feed.first_in_eval.get(id(given), {}))
         steps, dataset = eval_rounds(batches, sizes, most_batches, feed.gather, warn), None
     else:
@@ -47,7 +50,9 @@ def eval_pass(
             sample.warn_if_ranks_differ("a set to evaluate", feed.gather(sample.of_eval_set(feed, given)))
         size = min(len(dataset), size or len(dataset))
         lengths = as_lengths(getattr(dataset, "lengths", None), len(dataset))
-        steps = eval_steps(size, lengths, batch_size, sizes.rank, sizes.world)
+        if budget and lengths is None:
+            lengths = token_budget.eval_lengths(feed.data.length_of, dataset, size, batch_size)
+        steps = eval_steps(eval_batches(size, lengths, batch_size, budget), sizes.rank, sizes.world)
     fetcher = replace(feed.fetcher, dataset=dataset, collate_fn=collate_fn, purpose=seeding.EVAL_LOAD)
     if with_halves:
         fetcher = HalvingFetcher(**vars(fetcher))

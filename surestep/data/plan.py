@@ -4,14 +4,14 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, Protocol
+from itertools import count, islice, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .. import seeding
 from ..errors import SurestepError
-from .cuts import cheapest_bounds
+from .cuts import bounds_by_tokens, cheapest_bounds, filled_bounds
 from .devices import pinned
 
 # What a micro-batch's loss averages over, by loss key. The key "" stands for every output.
@@ -57,14 +57,23 @@ def _cost(micro: MicroBatch) -> int:
     return micro.padded or len(micro.items)
 
 
-def cut(items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int) -> list[MicroBatch]:
-    """Cut a step's examples into as few micro-batches as `batch_size` allows, sorted by length where that is known."""
+class Budget(NamedTuple):
+    """What a micro-batch may hold under `batch_tokens`."""
+
+    tokens: int  # With padding.
+    examples: int | None
+
+
+def cut(
+    items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int, budget: Budget | None = None
+) -> list[MicroBatch]:
+    """Cut a step's examples into as few micro-batches as their size allows, sorted by length where that is known."""
     if lengths is None:
         starts = range(0, len(items), batch_size)
         return [MicroBatch(place, items[start : start + batch_size]) for place, start in enumerate(starts)]
     order = sorted(range(len(items)), key=lengths.__getitem__, reverse=True)
     items, lengths = [items[i] for i in order], [lengths[i] for i in order]
-    bounds = cheapest_bounds(lengths, batch_size)
+    bounds = bounds_by_tokens(lengths, *budget) if budget else cheapest_bounds(lengths, batch_size)
     return [
         MicroBatch(place, items[start:end], lengths[start] * (end - start))
         for place, (start, end) in enumerate(pairwise(bounds))
@@ -78,11 +87,11 @@ def deal(micro_batches: list[MicroBatch], rank: int, world: int) -> list[MicroBa
     room, mine = math.ceil(len(micro_batches) / world), []
     loads = [(0, other, 0) for other in range(world)]
     for micro in sorted(micro_batches, key=lambda micro: -micro.padded):
-        load, taker, count = heapq.heappop(loads)
+        load, taker, taken = heapq.heappop(loads)
         if taker == rank:
             mine.append(micro)
-        if count + 1 < room:
-            heapq.heappush(loads, (load + micro.padded, taker, count + 1))
+        if taken + 1 < room:
+            heapq.heappush(loads, (load + micro.padded, taker, taken + 1))
     return mine
 
 
@@ -97,16 +106,29 @@ class Sizes:
     rank: int
     world: int
     in_turn: bool = False  # Deal by place alone, so that the ranks run the list from its start to its end.
+    budget: Budget | None = None  # It stands in for `batch_size` wherever lengths are known.
 
     @property
     def accumulation(self) -> int:
         return math.ceil(self.global_batch / self.batch_size / self.world)
 
+    @property
+    def in_words(self) -> str:
+        """Of a micro-batch."""
+        if not self.budget:
+            return f"up to {self.batch_size}"
+        return f"up to {self.budget.tokens:,} tokens" + (
+            f" and {most} examples" if (most := self.budget.examples) else ""
+        )
+
+    def share(self, parts: list[MicroBatch], rank: int) -> list[MicroBatch]:
+        return parts[rank :: self.world] if self.in_turn else deal(parts, rank, self.world)
+
     def step(
         self, number: int, epoch: float, starts: bool, ends: bool, items: list[Any], lengths: list[int] | None
     ) -> Step:
-        parts = cut(items, lengths, self.batch_size)
-        mine = parts[self.rank :: self.world] if self.in_turn else deal(parts, self.rank, self.world)
+        parts = cut(items, lengths, self.batch_size, self.budget)
+        mine = self.share(parts, self.rank)
         if len(mine) * self.world < len(parts):
             # This rank will need a filler. The model has to take the step's smallest micro-batch, so that size is safe.
             smallest = min(parts, key=_cost)
@@ -180,15 +202,22 @@ class ShuffledPlan:
             )
 
 
-def eval_steps(size: int, lengths: Any, batch_size: int, rank: int, world: int) -> Iterator[Step]:
-    """One pass in rounds of one batch per rank. Every example is in exactly one batch."""
+def eval_batches(size: int, lengths: Any, batch_size: int, budget: Budget | None) -> Iterator[list[int]]:
+    """The first `size` examples, each in exactly one batch, and from long to short where that is known."""
     order = np.arange(size) if lengths is None else np.argsort(-np.asarray(lengths[:size], float), kind="stable")
-    for start in range(0, size, batch_size * world):
-        first = start // batch_size
-        batches = [
-            order[i : i + batch_size].tolist() for i in range(start, min(size, start + batch_size * world), batch_size)
-        ]
-        yield eval_round(batches, first, rank)
+    if budget and lengths is not None:
+        bounds = filled_bounds(np.asarray(lengths)[order].tolist(), *budget)
+    else:
+        bounds = [*range(0, size, batch_size), size]
+    return (order[start:end].tolist() for start, end in pairwise(bounds))
+
+
+def eval_steps(batches: Iterator[Sequence[Any]], rank: int, world: int) -> Iterator[Step]:
+    """One pass in rounds of one batch per rank."""
+    for first in count(0, world):
+        if not (one_each := list(islice(batches, world))):
+            return
+        yield eval_round(one_each, first, rank)
 
 
 def eval_round(batches: Sequence[Sequence[Any]], first: int, rank: int) -> Step:

@@ -15,7 +15,7 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from .digest import Digest, content_hash, digest_of
 from .epochs import pause_before, set_epoch
-from .plan import Sizes, Step, eval_round
+from .plan import Sizes, Step
 from .stream_state import NOT_REPEATED, OwnState, begin_at, reopened
 
 log = WrappedLogger(__name__)
@@ -137,10 +137,3 @@ def eval_batches(stream: Any, most: int | None, batch_size: int, seed: int, firs
         if not first:
             first |= digest_of(batch)
         yield batch
-
-
-def dealt_rounds(batches: Iterator[list[Any]], sizes: Sizes) -> Iterator[Step]:
-    for first in count(0, sizes.world):
-        if not (one_each := list(islice(batches, sizes.world))):
-            return
-        yield eval_round(one_each, first, sizes.rank)

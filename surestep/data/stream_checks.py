@@ -9,9 +9,9 @@ from typing import Any
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from .digest import Digest, agreed, digest_of
-from .plan import FILLER, MicroBatch, Sizes, Step
+from .plan import FILLER, MicroBatch, Sizes, Step, eval_steps
 from .sharded_stream import Gather
-from .stream import StreamPlan, dealt_rounds
+from .stream import StreamPlan
 from .undisturbed import undisturbed
 
 log = WrappedLogger(__name__)
@@ -79,7 +79,7 @@ def eval_rounds(
     batches = chain([first] if first else [], batches)
     digests = gather(digest_of(first))
     if not _disagree(digests):
-        yield from dealt_rounds(batches, sizes)
+        yield from eval_steps(batches, sizes.rank, sizes.world)
         return
     warn()
     spare = first[:1] if all(digests) else next(filter(None, gather(first[:1])))

@@ -55,6 +55,8 @@ def with_options_of(loader: data.DataLoader[Any], config: Config) -> Config:
     settings = {"num_workers": loader.num_workers, "drop_last": getattr(batcher, "drop_last", loader.drop_last)}
     changes = {name: value for name, value in settings.items() if not config.given(name)}
     if batcher is None or _has_own_batches(loader):
+        if config.batch_tokens:
+            raise SurestepError("batch_tokens is given, but your loader makes its own batches. Drop one.")
         changes["batch_size"] = 1  # One of the loader's own batches.
     elif not config.given("batch_size"):
         changes["batch_size"] = batcher.batch_size

@@ -88,12 +88,15 @@ def find_batch_size(
         return most
 
     def search() -> int:
+        def forward(batch: Any) -> Any:
+            with autocast:
+                return objective.call(objective.model, batch)
+
         def attempt(size: int) -> None:
             for items in batches:
                 batch = place(_loaded(fetcher, items[:size]).batch, for_training=True)
                 for _ in range(2):  # The second pass runs beside the gradients, as under accumulation.
-                    with autocast:
-                        output = objective.call(objective.model, batch)
+                    output = forward(batch)
                     if resolved.options.config.mixed_precision != "no":
                         output = convert_to_fp32(output)  # As the prepared model will.
                     scalars = objective.scalars(output, batch)
@@ -102,6 +105,8 @@ def find_batch_size(
 
         batches = _hardest_batches(data, fetcher, most)
         with rehearsal(objective.model, ranks, resolved.options) as autocast:
+            if objective.call.needs_trial:
+                objective.call.try_out(forward, ranks.device)
             return largest_that_fits(attempt, len(batches[0]))
 
     with seeding.preserved():

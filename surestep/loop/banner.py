@@ -13,11 +13,10 @@ from torch.utils.data import DataLoader
 from ..backend import Backend
 from ..backend.masters import HALVES
 from ..backend.modes import frozen_with_statistics, still_moving
-from ..data.balance import even_batch_size, wasted_share
+from ..data.balance import even_batch_size, under_a_budget, wasted_share
 from ..data.datasets import named_sets
 from ..data.feed import Feed
 from ..data.mixing import MixedPlan
-from ..data.plan import Sizes
 from ..data.stream import is_stream
 from ..messages import some
 from ..optim.build import Updater
@@ -68,8 +67,13 @@ def _steps(feed: Feed) -> str:
     return text
 
 
-def _global_batch(sizes: Sizes) -> str:
-    return f"{sizes.global_batch:,} (micro-batches of up to {sizes.batch_size}, {sizes.accumulation} a rank)"
+def _global_batch(feed: Feed) -> str:
+    sizes, count = feed.sizes, ""
+    if not sizes.budget:
+        count = f", {sizes.accumulation} a rank"
+    elif feed.data.lengths is not None:
+        count = f", about {under_a_budget(sizes, feed.data.lengths)[0]:.0f} a step"
+    return f"{sizes.global_batch:,} (micro-batches of {sizes.in_words}{count})"
 
 
 def _training(backend: Backend) -> set[torch.nn.Parameter]:
@@ -150,6 +154,11 @@ def _for_each(backend: Backend, worded: Callable[[Updater], str]) -> str:
 
 def _ranks(backend: Backend, feed: Feed) -> str:
     text = f"{backend.layout_in_words}, on {backend.ranks.device.type}"
+    if feed.sizes.budget:
+        if feed.data.lengths is not None and (wasted := under_a_budget(feed.sizes, feed.data.lengths)[1]) > 0.2:
+            text += f"; warning: waiting takes about {wasted:.0%} of their time, so lower batch_tokens or raise "
+            text += "global_batch_size"
+        return text
     if (busy := math.ceil(feed.sizes.global_batch / feed.sizes.batch_size)) < feed.sizes.world:
         text += f"; only {busy} can work on a step"
     sizes = feed.sizes
@@ -194,7 +203,7 @@ def banner(backend: Backend, feed: Feed, val_dataset: Any, start: str = "a new r
         "examples": _examples(feed, val_dataset),
         "mix": _mix(feed),
         "steps": _steps(feed),
-        "global batch": _global_batch(feed.sizes),
+        "global batch": _global_batch(feed),
         "parameters": _parameters(backend),
         **_beside_the_model(backend),
         "optimizer": _for_each(backend, _optimizer),

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ log = WrappedLogger(__name__)
 
 class Caller:
     """Knows what the model's forward takes."""
+
+    needs_trial = False
 
     def __init__(self, model: torch.nn.Module, has_loss_fn: bool) -> None:
         self.has_loss_fn = has_loss_fn
@@ -47,6 +50,20 @@ class Caller:
         if has_attributes(inputs) and self._goes_by_fields(fields := attributes(inputs)):
             return module(**self._taken(fields))
         return module(inputs)
+
+    # These are for chunked/caller.py, whose calls leave the logits out.
+
+    def try_out(self, forward: Callable[[Any], Any], device: torch.device) -> str | None:
+        """Returns what speaks against that on this rank."""
+        return None
+
+    def settle(self, objections: list[str | None], eval_reads_logits: bool) -> None:
+        """Given every rank's."""
+
+    def keeping_logits(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    # Batches
 
     def count_for(self, items: Sequence[Any]) -> int:
         """How many of a tuple's items the model gets. The last is left for `loss_fn`, unless forward needs it."""

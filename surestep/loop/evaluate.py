@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from fractions import Fraction
 from typing import Any
 
@@ -22,6 +22,7 @@ from .meter import Entry, entries_of, means, to_floats
 from .metrics import Tallies, mean_by_shares
 from .objective import Objective
 from .rows import joined, piece_of
+from .torch_metrics import is_torchmetric
 
 
 def _exact(value: float) -> Fraction | float:
@@ -42,12 +43,21 @@ class Evaluator:
         self.metrics = metrics
         self.console = console
         self._told: set[str] = set()
+        self._reads_logits = tries and any(
+            callable(each) or each[0] or is_torchmetric(each[1]) for each in metrics.values()
+        )
         is_known = objective.sums or (objective.stock and feed.place.batch_fn is None)
         self._trial = HalvesTrial(backend, objective, feed.place, self.forward) if tries and not is_known else None
 
+    def try_the_call(self) -> None:
+        """Once, when the model can first be run."""
+        if (call := self.objective.call).needs_trial:
+            with self.backend.evaluating():
+                call.settle(self.ranks.gather(call.try_out(self.forward, self.ranks.device)), self._reads_logits)
+
     def score(self, datasets: Any, title: str, most_batches: int | None = None) -> dict[str, float]:
         """The figures of one set, or of several named ones."""
-        with explaining_no_grad():
+        with explaining_no_grad(), self.objective.call.keeping_logits() if self._reads_logits else nullcontext():
             figures = {
                 start + key: value
                 for start, dataset in named_sets(datasets).items()
@@ -58,7 +68,10 @@ class Evaluator:
 
     def predict(self, dataset: Any) -> Any:
         outputs = self._outputs(dataset, "predict", None, False)
-        pieces = [piece_of(micro, output, "The model", self.ranks.world) for micro, _, output in outputs if micro.items]
+        with self.objective.call.keeping_logits():
+            pieces = [
+                piece_of(each, output, "The model", self.ranks.world) for each, _, output in outputs if each.items
+            ]
         return joined(self.ranks, pieces, "The model")
 
     def forward(self, batch: Any) -> Any:

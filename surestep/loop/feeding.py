@@ -14,6 +14,7 @@ from ..data.datasets import TrainingSet
 from ..data.feed import Feed, Placer
 from ..data.fetch import Fetcher
 from ..data.plan import Sizes
+from ..data.token_budget import budget_of
 from ..optim.freezing import Freezing
 from ..run.launch import Resolved
 from .auto_batch import find_batch_size
@@ -60,7 +61,8 @@ class Feeding:
             size = resolved.batch_size or find_batch_size(
                 ranks, resolved, self.objective, self.data, self.fetcher, self.place
             )
+        budget = budget_of(config, self.data)
         sizes = Sizes(
-            resolved.global_batch, size, config.seed, config.drop_last, ranks.rank, ranks.world, config.bitwise
+            resolved.global_batch, size, config.seed, config.drop_last, ranks.rank, ranks.world, config.bitwise, budget
         )
         return Feed(config, self.data, sizes, self.fetcher, self.place, ranks.gather)

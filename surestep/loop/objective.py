@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from ..config import Config
 from ..data.plan import Weights
 from ..errors import SurestepError, did_you_mean
-from .calling import Caller
+from .chunked.caller import caller_for
 from .hints import explain_loss_failure
 from .stock_losses import StockLoss, is_stock
 
@@ -26,16 +27,14 @@ def weight_of(weights: Weights, key: str) -> float:
 class Objective:
     """Owns the loss's factors, and knows how to call the model and what in its output is the loss."""
 
-    def __init__(
-        self, model: torch.nn.Module, loss_fn: Any, loss_weights: Mapping[str, float], may_soften: bool = False
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, loss_fn: Any, config: Config, may_soften: bool = False) -> None:
         if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
             raise SurestepError(f"loss_fn is {loss_fn!r}. Give a function, or a module such as nn.CrossEntropyLoss().")
         self.model = model
-        self.call = Caller(model, loss_fn is not None)
+        self.call = caller_for(model, loss_fn, config)
         self.stock = StockLoss(loss_fn, self.call, may_soften) if is_stock(loss_fn) else None
         self.loss_fn = self.stock or loss_fn
-        self.loss_weights = dict(loss_weights)
+        self.loss_weights = dict(config.loss_weights)
         self.sums = bool(self.stock and self.stock.sums)  # Whether the loss is a sum, where any other is a mean.
 
     def described(self) -> dict[str, str]:

@@ -1,10 +1,7 @@
 """Throughput, memory, and where a step's time goes."""
 
-import resource
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from time import perf_counter
 
 import torch
@@ -13,19 +10,11 @@ from ..backend import Ranks
 from ..config import Config
 from ..data.plan import Step
 from ..messages import WrappedLogger
+from ..run.memory import peak_memory
 
 log = WrappedLogger(__name__)
 
 PHASES = ("data", "forward", "backward", "update", "other")
-
-
-def peak_memory(device: torch.device) -> float:
-    """In GiB: the most that was allocated on a GPU, or else the process's peak resident size."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    with suppress(OSError, IndexError):  # Linux's getrusage counts the memory of the process that started this one.
-        return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split(None, 1)[0]) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 class Throughput:

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ..backend import Backend, convert
+from ..backend import Backend, Ranks, convert
 from ..messages import WrappedLogger
 from ..state import SAVE_FAILED, Requests
 from ..storage import checkpoint, files
@@ -16,6 +17,7 @@ from ..storage.checkpoint import CALLBACKS, STATE
 from ..storage.torch_files import check_loadable, without_crc
 from .folder import RunFolder
 from .resume import Start
+from .staging import Stager
 
 log = WrappedLogger(__name__)
 
@@ -29,6 +31,13 @@ class Part(NamedTuple):
     load: Callable[[Any], None] | None = None
 
 
+def _write_all(contents: dict[str, Any], target: Path) -> None:
+    """Each file's content is let go of once it is written."""
+    with files.explaining_failure(target), without_crc():
+        for name in list(contents):
+            torch.save(contents.pop(name), files.draft_of(target) / name)
+
+
 class Checkpointer:
     """Owns the one save that may be in flight."""
 
@@ -39,50 +48,65 @@ class Checkpointer:
         self.requests = requests
         self.last_step = -1  # Of the newest checkpoint in this folder.
         self._in_flight: Future[None] | None = None
+        self._stager = Stager(backend.ranks)
 
-    def save(self, name: str) -> None:
-        """Write the live tensors, and leave checksums, syncing, renaming and rotation to run behind the next steps."""
+    def save(self, name: str, is_awaited: bool) -> None:
+        """Copy the live tensors, or else write them. All the rest runs behind the next steps, if there are any."""
         backend, ranks = self.backend, self.backend.ranks
+        self.wait()
         contents: dict[str, dict[str, Any]] = {STATE: {}, CALLBACKS: {}}
         for part in self.parts:
             contents[part.file].update({part.name: part.save()} if part.name else part.save())
-        state = contents[STATE]
+        state = json.loads(json.dumps(contents[STATE], default=str))  # The next steps may change what it refers to.
+        own = {CALLBACKS: contents[CALLBACKS]} if ranks.rank == 0 else {}
         shards = ranks.gather(backend.describe_shards())
         target = self.folder.path / name
         draft = files.draft_of(target)
-        self.wait()
+        large = backend.large_files()
+        copies = None if large is None or is_awaited else self._stager.copy(large | own)
 
         def write() -> None:
             with files.explaining_failure(target), without_crc():
-                backend.save_state(draft)
+                backend.save_state(draft, large if copies is None else None)
                 if ranks.rank == 0:
                     (draft / checkpoint.SHARDS).write_text(json.dumps(shards))
-                    torch.save(contents.pop(CALLBACKS), draft / CALLBACKS)
+            _write_all(own if copies is None else {}, target)
 
         backend.write_together(write)
         self.folder.last_checkpoint = target
         self.last_step = int(state["step"])
-        if ranks.rank == 0:
+        writers = ranks.in_thread("save") if copies is not None and backend.shards_model else None
+        if ranks.rank == 0 or writers:
             thread = ThreadPoolExecutor(1, "surestep-save")
-            self._in_flight = thread.submit(self._commit, draft, target, state)
+            self._in_flight = thread.submit(self._finish, target, copies or {}, writers, state)
             thread.shutdown(wait=False)
 
-    def _commit(self, draft: Path, target: Path, state: dict[str, Any]) -> None:
+    def _finish(self, target: Path, copies: dict[str, Any], writers: Ranks | None, state: dict[str, Any]) -> None:
+        """Rank 0 seals the folder, once any other `writers` are through."""
         try:
-            with files.explaining_failure(target):
-                check_loadable(draft / CALLBACKS)
-                if (metrics := self.folder.path / files.METRICS).exists():
-                    files.sync(metrics)
-                checkpoint.commit(draft, target, state)
-                self.folder.followers.rotate_and_announce(target, self.backend.config.save_total_limit)
+            if writers:
+                writers.on_every_rank(partial(_write_all, copies, target))
+            else:
+                _write_all(copies, target)
+            if self.backend.ranks.rank == 0:
+                self._commit(target, state)
         except Exception:
             self.requests.mine.add(SAVE_FAILED)  # All ranks then come to wait(), which raises it.
             raise
 
+    def _commit(self, target: Path, state: dict[str, Any]) -> None:
+        draft = files.draft_of(target)
+        with files.explaining_failure(target):
+            check_loadable(draft / CALLBACKS)
+            if (metrics := self.folder.path / files.METRICS).exists():
+                files.sync(metrics)
+            checkpoint.commit(draft, target, state)
+            self.folder.followers.rotate_and_announce(target, self.backend.config.save_total_limit)
+
     def wait(self) -> None:
         """Wait for the save in flight. If it failed, every rank raises its error."""
         in_flight, self._in_flight = self._in_flight, None
-        self.backend.ranks.on_rank0(in_flight.result if in_flight else lambda: None)
+        self.backend.ranks.on_every_rank(in_flight.result if in_flight else lambda: None)
 
     def drain(self) -> None:
         """Let the save in flight end, without the other ranks, so that a failing run still gets its checkpoint."""

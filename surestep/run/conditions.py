@@ -52,6 +52,7 @@ class Conditions:
             "the optimizer's device": _processor() if is_offloaded else "the model's",
             THREADS: torch.get_num_threads(),
             "batch_size": size,
+            "batch_tokens": self.feed.sizes.budget and self.feed.sizes.in_words,
             "eval_batch_size": config.eval_batch_size or size,
             "mixed_precision": config.mixed_precision,
             "tf32": config.tf32,
@@ -64,7 +65,8 @@ class Conditions:
         config, now, world = self.backend.config, self.now, self.backend.ranks.world
         if not now:
             return
-        sizes = f"batch_size {now['batch_size']} and global_batch_size {self.feed.sizes.global_batch}"
+        limit = f"micro-batches of {now['batch_tokens']}" if now["batch_tokens"] else f"batch_size {now['batch_size']}"
+        sizes = f"{limit} and global_batch_size {self.feed.sizes.global_batch}"
         log.info(
             f"bitwise: any layout gives these bits on {now['the device']}, with {now[THREADS]} thread(s) a process, "
             f"torch {now['torch']}, {sizes}."
@@ -74,7 +76,8 @@ class Conditions:
                 values = f"{everyones[0].get(key)} on rank 0 and {theirs.get(key)} on rank {rank}"
                 log.warning(f"bitwise does not hold: {key} is {values}.")
                 break
-        if is_new and (config.batch_size == "auto" or (config.global_batch_size is None and world > 1)):
+        counts_ranks = config.global_batch_size is None and (config.given("batch_size") or not config.batch_tokens)
+        if is_new and (config.batch_size == "auto" or (counts_ranks and world > 1)):
             log.warning(
                 "bitwise: the batch sizes have followed from this layout. A resume keeps them, but a new run on "
                 f"another needs {sizes} for the same bits."

@@ -58,7 +58,13 @@ def given_options(config: Config | None, positional: Sequence[Any], keywords: Ma
 
 def _global_batch(config: Config, world: int, stored: int | None) -> int:
     accumulation = config.gradient_accumulation_steps
-    if config.batch_size == "auto":
+    goes_by_tokens = config.batch_tokens and not config.given("batch_size")
+    if goes_by_tokens and (accumulation or 1) > 1:
+        raise SurestepError(
+            f"gradient_accumulation_steps is {accumulation}, but with batch_tokens each step has as many micro-batches "
+            "as it needs. Give global_batch_size in its place: the examples in a step."
+        )
+    if config.batch_size == "auto" or goes_by_tokens:
         return config.global_batch_size or stored or 32
     implied = config.batch_size * (accumulation or 1) * world
     if config.global_batch_size is None:

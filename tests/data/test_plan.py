@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import toys
 from conftest import layouts
-from surestep.data.plan import FILLER, ShuffledPlan, Sizes, cut, deal, eval_steps
+from surestep.data.plan import FILLER, ShuffledPlan, Sizes, cut, deal, eval_batches, eval_steps
 
 sizes = st.lists(st.integers(1, 50), min_size=12, max_size=60)
 
@@ -39,7 +39,9 @@ def test_a_step_depends_on_neither_the_ranks_nor_where_the_run_began(lengths, so
 
 @given(sizes, st.integers(1, 20), st.integers(1, 5))
 def test_an_eval_holds_each_example_once_in_equally_many_rounds(lengths, batch_size, world):
-    ranks = [list(eval_steps(len(lengths), lengths, batch_size, rank, world)) for rank in range(world)]
+    ranks = [
+        list(eval_steps(eval_batches(len(lengths), lengths, batch_size, None), rank, world)) for rank in range(world)
+    ]
     assert len({len(rounds) for rounds in ranks}) == 1
     real = [step.micro_batches[0] for rounds in ranks for step in rounds if step.micro_batches[0].place >= 0]
     assert sorted(index for micro in real for index in micro.items) == list(range(len(lengths)))

@@ -9,6 +9,7 @@ import torch
 from ...callbacks import Callback
 from ...data.batches import IGNORED
 from ...data.devices import to_device
+from ...loop.chunked.caller import TokenLoss
 from ...messages import WrappedLogger
 from ..surroundings import Surroundings
 from ..text.token_store import Encoded
@@ -19,13 +20,6 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 _ROUTER_FACTORS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
-
-
-def next_token_loss(output: Any, batch: dict[str, Any]) -> torch.Tensor:
-    logits, targets = output.logits.flatten(0, 1), batch["shift_labels"].flatten()
-    if len(logits) != len(targets):  # Else the model has computed every position's.
-        targets = targets[batch["labelled"]]
-    return torch.nn.functional.cross_entropy(logits.float(), targets)
 
 
 def perplexity(figures: dict[str, float]) -> float:
@@ -50,17 +44,18 @@ def warn_if_routers_were_left_out(around: Surroundings) -> None:
     around.settled["router loss"] = True
 
 
-class WithRouterLoss:
+class WithRouterLoss(TokenLoss):
     """The routers' loss depends on which examples share a batch, so it is left out of eval, whose figures do not."""
 
     def __init__(self, model: Any, factor: float) -> None:
+        super().__init__()
         self.model, self.factor = model, factor
 
     def __call__(self, output: Any, batch: dict[str, Any]) -> Any:
-        return self.parts(output, batch) if self.model.training else next_token_loss(output, batch)
+        return self.parts(output, batch) if self.model.training else output.loss
 
     def parts(self, output: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        tokens, routers = next_token_loss(output, batch), getattr(output, "aux_loss", None)
+        tokens, routers = output.loss, getattr(output, "aux_loss", None)
         if not torch.is_tensor(routers):
             return {"loss": tokens}
         return {"loss": tokens + self.factor * routers, "token_loss": tokens, "router_loss": routers}

@@ -56,6 +56,7 @@ def causal_lm(
     answer_pattern: shared.AnswerPattern = None,
 ) -> Task:
     from ...data.datasets import named_sets
+    from ...loop.chunked.caller import TokenLoss
     from ..inference.generated_eval import QUESTIONS, generated_eval, with_questions
     from ..models import hub
     from ..models.pretrained import Pretrained, rows_of
@@ -69,7 +70,6 @@ def causal_lm(
     from .encoder import PAIRS
     from .formats import KNOWN, Reader
     from .generation import AnswerPrompts, ShowSample
-    from .labelled_only import compute_labelled_logits_only
     from .small_gpt import character_tokenizer, characters, small_gpt
 
     read = Reader(text_column, prompt_column, completion_column, separator, as_chat)
@@ -131,7 +131,6 @@ def causal_lm(
     objective = loss.WithRouterLoss(network, loss.router_factor(network))
     predictor = answering.set_up(network, generation_kwargs, known, counts, (val, test))
     network = pretrained.adapted(network, "CAUSAL_LM", lora_export, added, ends)
-    compute_labelled_logits_only(network)
 
     collate = batches.collate_in_one_row if packing and batches.uses_flash_attention(network) else batches.collate
     if objective.factor:
@@ -157,7 +156,7 @@ def causal_lm(
         val,
         test_dataset=test,
         collate_fn=collate,
-        loss_fn=objective if objective.factor else loss.next_token_loss,
+        loss_fn=objective if objective.factor else TokenLoss(),
         lengths=batches.input_length if streaming else None,
         metrics=metrics,
         sample_fn=answer,

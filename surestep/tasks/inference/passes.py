@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from ... import seeding
 from ...data.devices import to_device
+from ...data.plan import eval_batches
 
 if TYPE_CHECKING:
     from ...engine import Trainer
@@ -17,9 +17,8 @@ Work = Callable[[list[int]], Sequence[Any]]  # From the indices of a batch to a 
 
 def batches_by_length(trainer: "Trainer", lengths: Any) -> list[list[int]]:
     """As eval cuts them."""
-    size = trainer.config.eval_batch_size or trainer.feed.sizes.batch_size
-    order = np.argsort(-np.asarray(lengths, float), kind="stable").tolist()
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    given, sizes = trainer.config.eval_batch_size, trainer.feed.sizes
+    return list(eval_batches(len(lengths), lengths, given or sizes.batch_size, None if given else sizes.budget))
 
 
 def over_batches(trainer: "Trainer", batches: Sequence[list[int]], work: Work, title: str) -> dict[int, Any]:

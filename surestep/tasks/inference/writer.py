@@ -95,7 +95,7 @@ class Writer:
         """Each answer, and whether it was cut off. All ranks call it together. A prompt is answered once."""
         distinct = list(dict.fromkeys(prompts))
         lengths = list(map(len, distinct))
-        batches = batches_by_length(trainer, lengths)
+        batches = batches_by_length(trainer, [length + self.most for length in lengths])
         if not self.may_pad:
             batches = [list(alike) for batch in batches for _, alike in groupby(batch, lengths.__getitem__)]
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from ...data.batches import IGNORED
 from ...errors import SurestepError
+from ...loop.chunked.caller import TokenLoss
 from ...messages import WrappedLogger
 from ..causal_lm.loss import router_factor
 from .examples import REFERENCE
@@ -16,14 +17,7 @@ log = WrappedLogger(__name__)
 
 def log_probabilities(output: Any, batch: dict[str, Any]) -> torch.Tensor:
     """Of each answer, with a row for the better sides and one for the worse."""
-    logits, targets = output.logits.flatten(0, 1).float(), batch["shift_labels"].flatten()
-    if len(logits) == len(targets):
-        of_tokens = F.cross_entropy(logits, targets, reduction="none")
-    else:  # The model has computed only those that are scored.
-        places = batch["labelled"]
-        scored = F.cross_entropy(logits, targets[places], reduction="none")
-        of_tokens = scored.new_zeros(len(targets)).index_put((places,), scored)
-    return -of_tokens.view(2, -1, batch["shift_labels"].shape[1]).sum(-1)
+    return -output.loss.view(2, -1, batch["shift_labels"].shape[1]).sum(-1)
 
 
 def _log_odds(log_probability: torch.Tensor) -> torch.Tensor:
@@ -31,8 +25,11 @@ def _log_odds(log_probability: torch.Tensor) -> torch.Tensor:
     return log_probability - torch.log(-torch.expm1(below_one))
 
 
-class PreferenceLoss:
+class PreferenceLoss(TokenLoss):
+    reduction = "none"
+
     def __init__(self, kind: str, beta: float, gamma: float | None) -> None:
+        super().__init__()
         if gamma is not None and kind != "simpo":
             raise SurestepError(f"simpo_gamma is given, but loss_type is {kind}. Set that to simpo, or drop it.")
         self.kind, self.beta, self.gamma = kind, beta, 0.5 if gamma is None else gamma

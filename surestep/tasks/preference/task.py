@@ -49,7 +49,6 @@ def preference(
     from ..causal_lm import datasets, vocabulary
     from ..causal_lm.answering import Answering
     from ..causal_lm.choose_encoder import choose_encoder
-    from ..causal_lm.labelled_only import compute_labelled_logits_only
     from ..models import hub
     from ..models.pretrained import Pretrained, rows_of
     from ..models.push import PushToHub
@@ -104,8 +103,7 @@ def preference(
     losses.warn_of_routers(network)
     network = pretrained.adapted(network, "CAUSAL_LM", lora_export, added, ends)
     losses.switch_dropout_off(network, lora_dropout)
-    compute_labelled_logits_only(network)
-    hub.keep_from_model(network, "shift_labels", examples.REFERENCE)
+    hub.keep_from_model(network, examples.REFERENCE)
 
     reference = Reference(pretrained) if loss.has_reference else None
     callbacks: list[Any] = [*([reference] if reference else []), *([PushToHub(push_to_hub)] if push_to_hub else [])]

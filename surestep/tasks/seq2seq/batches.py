@@ -1,4 +1,4 @@
-"""An encoder-decoder's batches, and its loss."""
+"""An encoder-decoder's batches."""
 
 from typing import Any
 
@@ -32,7 +32,8 @@ class PairCollator(Collator):
         sources, targets = zip(*map(sides, examples), strict=True)
         shifted = [[target[-1] if self.start is None else self.start, *target[:-1]] for target in targets]
         of_decoder = {"decoder_input_ids": padded(shifted, self.padding), "shift_labels": padded(targets, IGNORED)}
-        return with_mask(sources, self.padding) | of_decoder | {"use_cache": False}
+        labelled = (of_decoder["shift_labels"].flatten() != IGNORED).nonzero()[:, 0]
+        return with_mask(sources, self.padding) | of_decoder | {"labelled": labelled, "use_cache": False}
 
     def __call__(self, examples: list[Encoded]) -> dict[str, Any]:
         return with_questions(examples, self._batch)
@@ -40,8 +41,3 @@ class PairCollator(Collator):
     def describe(self, example: Encoded, tokenizer: Any) -> str:
         source, target = (tokenizer.decode(list(each), clean_up_tokenization_spaces=False) for each in sides(example))
         return f"{source} ⟦{target}⟧"
-
-
-def target_loss(output: Any, batch: dict[str, Any], smoothing: float) -> torch.Tensor:
-    logits, targets = output.logits.flatten(0, 1).float(), batch["shift_labels"].flatten()
-    return torch.nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing)

@@ -1,6 +1,5 @@
 """The built-in task for encoder-decoder models. Heavy imports wait until it runs, so that `--help` stays quick."""
 
-from functools import partial
 from typing import Annotated, Any
 
 from ...config.types import Count
@@ -42,6 +41,7 @@ def seq2seq(
     push_to_hub: shared.PushToHub = None,
     seed: int = 0,
 ) -> Task:
+    from ...loop.chunked.caller import TokenLoss
     from ..inference.generated_eval import QUESTIONS, AnswerPredictor, generated_eval
     from ..inference.writer import Writer
     from ..models import hub
@@ -102,14 +102,14 @@ def seq2seq(
     collate = batches.PairCollator(network, tokenizer)
     pretrained.base_differs += ["the target's language"] if languages else []
     network = pretrained.adapted(network, "SEQ_2_SEQ_LM", lora_export, new)
-    hub.keep_from_model(network, "shift_labels", QUESTIONS)
+    hub.keep_from_model(network, QUESTIONS)
     return Task(
         network,
         train,
         val,
         test_dataset=test,
         collate_fn=collate,
-        loss_fn=partial(batches.target_loss, smoothing=label_smoothing),
+        loss_fn=TokenLoss(label_smoothing),
         lengths=examples.length_of if streaming else None,
         metrics={"generated": (asks.collect, asks.compute)} if asks else None,
         tokenizer=tokenizer,
