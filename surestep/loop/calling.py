@@ -20,6 +20,7 @@ class Caller:
     """Knows what the model's forward takes."""
 
     needs_trial = False
+    joins_rows = False  # Whether the model is given no padding.
 
     def __init__(self, model: torch.nn.Module, has_loss_fn: bool) -> None:
         self.has_loss_fn = has_loss_fn

@@ -155,7 +155,7 @@ class Stepper:
     def take_figures(self) -> dict[str, float]:
         """A log line's, for the steps since the last one."""
         rates = {updater.key("lr"): lr for updater, lr in zip(self.backend.updaters, self._rates, strict=True)}
-        return self.meter.take() | rates | self.meter.extras | self.throughput.take()
+        return self.meter.take() | rates | self.meter.extras | self.throughput.take(self.objective.call.joins_rows)
 
     def before_save(self) -> None:
         """Do what the next step's exchange would have done."""

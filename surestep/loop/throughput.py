@@ -67,14 +67,14 @@ class Throughput:
             if not self._pauses:
                 self._last += perf_counter() - began
 
-    def take(self) -> dict[str, float]:
+    def take(self, is_unpadded: bool) -> dict[str, float]:
         self.lap("other")
         seconds = max(sum(self.seconds.values()), 1e-9)
         figures = {"examples_per_second": self.examples / seconds}
         if self.tokens or self.ids:
             figures["tokens_per_second"] = (self.tokens or self.ids) / seconds
         if self.padded:
-            figures["padding"] = 1 - self.tokens / self.padded
+            figures["padding"] = 0.0 if is_unpadded else 1 - self.tokens / self.padded
         if self.flops_each:
             flops = self.flops_each * (self.padded or self.examples)
             figures |= {"flops_per_step": flops / self.steps, "tflops_per_second": flops / seconds / 1e12}

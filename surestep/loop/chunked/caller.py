@@ -16,11 +16,12 @@ from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ..calling import Caller
 from . import hooks, trial
+from .flat import Flat, way_to_join
 from .linear import Form
 
 log = WrappedLogger(__name__)
 
-TARGETS, PLACES = "shift_labels", "labelled"
+TARGETS, PLACES, FLAT = "shift_labels", "labelled", "flat_row"
 # What a batch may hold beside its labels. Any other key may change the model's loss.
 UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "use_cache"),
@@ -34,17 +35,18 @@ class TokenLoss:
 
     reduction = "mean"  # Or "none", for each token's.
 
-    def __init__(self, smoothing: float = 0.0) -> None:
+    def __init__(self, smoothing: float = 0.0, may_join_rows: bool = False) -> None:
         self.smoothing = smoothing
+        self.may_join_rows = may_join_rows  # Whether a batch with padding brings its flat row.
 
     def __call__(self, output: Any, batch: dict[str, Any]) -> Any:
         return output.loss
 
 
-def _mark_sizes_as_varying(inputs: Mapping[str, Any]) -> None:
+def _mark_sizes_as_varying(inputs: list[Any]) -> None:
     """That spares torch.compile a first graph for fixed ones. Without this private call, it finds out itself."""
     if mark := getattr(torch._dynamo, "maybe_mark_dynamic", None):
-        for tensor in filter(torch.is_tensor, inputs.values()):
+        for tensor in filter(torch.is_tensor, inputs):
             for dimension in range(tensor.ndim):
                 mark(tensor, dimension)
 
@@ -87,7 +89,7 @@ class _ChunkingCaller(Caller):
         try:
             with seeding.preserved(), torch.no_grad(), eval_mode(self.model), torch.compiler.set_stance("force_eager"):
                 self._try(forward, *trial.trial_inputs(self.model, device))
-        except (trial.Unfit, TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        except (trial.Unfit, *trial.FAILURES) as error:
             self.form = None
             is_unfit = isinstance(error, trial.Unfit)
             return str(error) if is_unfit else f"it fails on a trial of token ids ({type(error).__name__}: {error})"
@@ -105,13 +107,20 @@ class _ChunkingCaller(Caller):
 class ForTasks(_ChunkingCaller):
     """The model is never given labels. The loss is the cross-entropy of its logits, and nothing else."""
 
+    _join: Callable[[Flat], dict[str, Any]] | None = None
+
     def __call__(self, module: Callable[..., Any], inputs: Any, optimizer: str | None = None) -> Any:
+        rest = {key: inputs[key] for key in inputs if key not in (TARGETS, PLACES, FLAT)}
         if TARGETS not in inputs:
-            return super().__call__(module, inputs, optimizer)
+            return super().__call__(module, rest)
+        request = self._request(inputs[TARGETS], inputs.get(PLACES))
+        if self._join and request.is_chunked and (flat := inputs.get(FLAT)):
+            rest |= {"input_ids": flat.input_ids, "position_ids": flat.position_ids, **self._join(flat)}
+            request = replace(request, in_flat_row=flat.labelled)
         if self.config.compile and PLACES in inputs:
-            _mark_sizes_as_varying(inputs)
-        with hooks.asking(self._request(inputs[TARGETS], inputs.get(PLACES))):
-            return super().__call__(module, {key: inputs[key] for key in inputs if key not in (TARGETS, PLACES)})
+            _mark_sizes_as_varying([inputs[PLACES], *rest.values()])
+        with hooks.asking(request):
+            return super().__call__(module, rest)
 
     def _try(self, forward: trial.Forward, inputs: dict[str, Any], labels: torch.Tensor) -> None:
         if not self._shifts:
@@ -122,6 +131,15 @@ class ForTasks(_ChunkingCaller):
         ours, count = forward({**inputs, TARGETS: labels}).loss, (labels != IGNORED).sum()
         ours = ours.sum() / count if ours.ndim else ours
         trial.compare(ours, own.sum() / count, "the one in chunks", 2e-2 if is_half else 1e-3)
+        if self.loss.may_join_rows:
+            self._join = way_to_join(self.model, labels.device, bool(self.config.compile))
+        if self._join and not trial.keeps_examples_apart(self.model, forward, self._join, inputs["input_ids"]):
+            log.debug("The model mixes up the examples of one row, so batches are padded.")
+            self._join = None
+
+    def settle(self, objections: list[str | None], eval_reads_logits: bool) -> None:
+        super().settle(objections, eval_reads_logits)
+        self.joins_rows = self._join is not None and self.form is not None
 
 
 class ForLabels(_ChunkingCaller):

@@ -24,6 +24,7 @@ class Request:
     form: Form
     is_chunked: bool
     selects: bool = False  # On the plain way: the output layer is given only the `places`.
+    in_flat_row: torch.Tensor | None = None  # Where the `places` lie, if the model is given its rows as one.
 
 
 # torch.compile takes the size of whatever it reaches through a module or its hooks as fixed, and would compile again
@@ -52,12 +53,14 @@ def _from_logits(logits: torch.Tensor, request: Request) -> torch.Tensor:
 
 
 def _in_chunks(model: Any, taken: list[Any], request: Request) -> torch.Tensor:
-    if [hidden.shape[:-1] for hidden, _ in taken] != [request.labels.shape]:
+    is_flat = request.in_flat_row is not None
+    if len(taken) != 1 or not (is_flat or taken[0][0].shape[:-1] == request.labels.shape):
         raise SurestepError(
             f"The labels have the shape {list(request.labels.shape)}, but the output layer was given "
             f"{[list(hidden.shape) for hidden, _ in taken]}. Give a label for each token, or set chunked_loss to false."
         )
     ((hidden, dtype),) = taken
+    hidden = hidden[:, request.in_flat_row] if is_flat else hidden
     head, is_summed = model.get_output_embeddings(), request.reduction != "none"
     losses_of = partial(head_losses, head, request.form, is_summed)
     with torch.autocast(hidden.device.type, dtype) if dtype else nullcontext():

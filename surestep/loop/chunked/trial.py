@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...data.batches import IGNORED
+from ...data.devices import to_device
+from .flat import Flat, flat_row
 from .linear import Form
 
 Forward = Callable[[dict[str, Any]], Any]
+FAILURES = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError)
 
 
 class Unfit(Exception):
@@ -92,3 +96,31 @@ def compare(ours: torch.Tensor, theirs: torch.Tensor | None, whose: str, toleran
         raise Unfit("it returns no loss of its own")
     if not math.isclose(float(ours), float(theirs), rel_tol=tolerance, abs_tol=tolerance):
         raise Unfit(f"on a trial example its own loss is {float(theirs):.6g}, and {whose} is {float(ours):.6g}")
+
+
+def keeps_examples_apart(
+    model: Any, forward: Forward, join: Callable[[Flat], dict[str, Any]], ids: torch.Tensor
+) -> bool:
+    """Whether the second of two examples in a flat row gets the same as in a padded batch, whatever the first holds."""
+    given: list[torch.Tensor] = []
+    rows, first = ids.cpu().numpy(), 5
+
+    def second_example(inputs: dict[str, Any]) -> torch.Tensor:
+        forward({**inputs, "use_cache": False})
+        return given.pop().flatten(0, 1)[-ids.shape[1] :]
+
+    def joined(one: np.ndarray) -> torch.Tensor:
+        flat = to_device(flat_row(np.stack([one, rows[1]]), rows, [first, ids.shape[1]]), ids.device)
+        return second_example({"input_ids": flat.input_ids, "position_ids": flat.position_ids, **join(flat)}).float()
+
+    def note(module: Any, arguments: Any, output: torch.Tensor) -> None:
+        given.append(arguments[0] if output.element_size() >= 4 else arguments[0].to(output.dtype))
+
+    with model.get_output_embeddings().register_forward_hook(note):
+        try:
+            padded, one, other = second_example({"input_ids": ids}), joined(rows[0]), joined(rows[1])
+        except FAILURES:
+            return False
+    # Rows of other shapes may be rounded otherwise, but not two of one shape.
+    rounding = 1e-3 if padded.element_size() >= 4 else 5e-2
+    return bool((one - other).norm() <= 1e-5 * one.norm() and (one - padded).norm() <= rounding * one.norm())

@@ -13,6 +13,8 @@ from ...callbacks import Callback
 from ...data.batches import IGNORED
 from ...data.devices import to_device
 from ...errors import SurestepError
+from ...loop.chunked.caller import FLAT, PLACES
+from ...loop.chunked.flat import flash_limits, flat_row
 from ..text.examples import Rows
 from ..text.token_store import Encoded, Store
 
@@ -119,7 +121,9 @@ def collate(rows: list[Any]) -> dict[str, Any]:
     if _any_packed(rows):
         batch["position_ids"] = torch.from_numpy(positions)
     if len(labelled := np.flatnonzero(targets != IGNORED)) < targets.size:
-        batch["labelled"] = torch.from_numpy(labelled)
+        batch[PLACES] = torch.from_numpy(labelled)
+    if not _any_packed(rows) and min(sizes := list(map(input_length, rows))) < shape[1]:
+        batch[FLAT] = flat_row(inputs, targets, sizes)
     return batch
 
 
@@ -128,14 +132,7 @@ def collate_in_one_row(rows: list[Any]) -> dict[str, Any]:
     examples = _examples_in(rows)
     examples = [example for example in examples if len(example.ids) > 1] or examples[:1]
     sizes = [input_length(example) for example in examples]
-    # transformers would work these out from the positions in every layer, and wait for the device each time.
-    bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)
-    limits = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": max(sizes), "max_length_k": max(sizes)}
-    return collate([examples]) | limits
-
-
-def uses_flash_attention(model: Any) -> bool:
-    return "flash" in str(getattr(model.config, "_attn_implementation", ""))
+    return collate([examples]) | flash_limits(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), max(sizes))
 
 
 def collate_for_routers(rows: list[Any], most: int) -> dict[str, Any]:
@@ -163,7 +160,6 @@ class CheckPacking(Callback):
             row = [Encoded(np.array(ids), np.ones(4)) for ids in ([first] * 4, [1, 2, 1, 2])]
             batch = to_device(trainer.feed.fetcher.collate_fn([row, row]), trainer.run.ranks.device)
             del batch["shift_labels"]
-            batch.pop("labelled", None)
             logits = trainer.eval_runner.forward(batch).logits
             return logits.reshape(4, -1, logits.shape[-1])[1::2].float()
 

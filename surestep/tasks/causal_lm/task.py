@@ -57,6 +57,7 @@ def causal_lm(
 ) -> Task:
     from ...data.datasets import named_sets
     from ...loop.chunked.caller import TokenLoss
+    from ...loop.chunked.flat import uses_flash_attention
     from ..inference.generated_eval import QUESTIONS, generated_eval, with_questions
     from ..models import hub
     from ..models.pretrained import Pretrained, rows_of
@@ -132,7 +133,7 @@ def causal_lm(
     predictor = answering.set_up(network, generation_kwargs, known, counts, (val, test))
     network = pretrained.adapted(network, "CAUSAL_LM", lora_export, added, ends)
 
-    collate = batches.collate_in_one_row if packing and batches.uses_flash_attention(network) else batches.collate
+    collate = batches.collate_in_one_row if packing and uses_flash_attention(network) else batches.collate
     if objective.factor:
         loss.warn_if_routers_were_left_out(pretrained.around)
         collate = partial(batches.collate_for_routers, most=length) if collate is batches.collate else collate
@@ -156,7 +157,7 @@ def causal_lm(
         val,
         test_dataset=test,
         collate_fn=collate,
-        loss_fn=objective if objective.factor else TokenLoss(),
+        loss_fn=objective if objective.factor else TokenLoss(may_join_rows=not packing),
         lengths=batches.input_length if streaming else None,
         metrics=metrics,
         sample_fn=answer,

@@ -29,7 +29,7 @@ class PreferenceLoss(TokenLoss):
     reduction = "none"
 
     def __init__(self, kind: str, beta: float, gamma: float | None) -> None:
-        super().__init__()
+        super().__init__(may_join_rows=True)
         if gamma is not None and kind != "simpo":
             raise SurestepError(f"simpo_gamma is given, but loss_type is {kind}. Set that to simpo, or drop it.")
         self.kind, self.beta, self.gamma = kind, beta, 0.5 if gamma is None else gamma

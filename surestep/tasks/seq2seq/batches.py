@@ -6,6 +6,7 @@ import torch
 
 from ...data.batches import IGNORED
 from ...errors import SurestepError
+from ...loop.chunked.caller import PLACES
 from ..inference.generated_eval import with_questions
 from ..text.collator import Collator, padded, with_mask
 from ..text.token_store import Encoded
@@ -33,7 +34,7 @@ class PairCollator(Collator):
         shifted = [[target[-1] if self.start is None else self.start, *target[:-1]] for target in targets]
         of_decoder = {"decoder_input_ids": padded(shifted, self.padding), "shift_labels": padded(targets, IGNORED)}
         labelled = (of_decoder["shift_labels"].flatten() != IGNORED).nonzero()[:, 0]
-        return with_mask(sources, self.padding) | of_decoder | {"labelled": labelled, "use_cache": False}
+        return with_mask(sources, self.padding) | of_decoder | {PLACES: labelled, "use_cache": False}
 
     def __call__(self, examples: list[Encoded]) -> dict[str, Any]:
         return with_questions(examples, self._batch)
