@@ -1,8 +1,10 @@
 """Language models of today's kinds with random weights, and what transformers alone makes of an export."""
 
 import string
+from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 CHATML = (
     "{% for m in messages %}{{ m.role + '\\n' + m.content + '<|end|>' }}{% endfor %}"
@@ -67,3 +69,22 @@ def loss_on(folder, records, **arguments):
             ]
         )
     return torch.cat(losses).mean().item()
+
+
+def small_chunks():
+    """Of 5 tokens."""
+    return mock.patch("surestep.loop.chunked.linear.ON_A_CPU", (1, 5))
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most rows of any result that has a column for each word, also in the backward pass."""
+
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.vocabulary, self.rows = vocabulary, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if torch.is_tensor(result) and self.vocabulary in result.shape:
+            self.rows = max(self.rows, result.numel() // self.vocabulary)
+        return result

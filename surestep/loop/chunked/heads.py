@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...data.batches import IGNORED
 from ...errors import SurestepError
-from .linear import Form, linear_losses, tokens_in_a_chunk
+from .linear import Form, autocast_dtype, linear_losses, tokens_in_a_chunk
 
 Weights = Callable[[], tuple[torch.Tensor, torch.Tensor | None]]
 _LEAVE_OUTPUTS_ALONE = ("deepspeed.", "torch.distributed.", "surestep.")  # The hooks of these packages.
@@ -72,7 +73,10 @@ def _by_calls(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor, form:
     chunks = zip(hidden.tensor_split(count), labels.tensor_split(count), strict=True)
     if not torch.is_grad_enabled():
         return torch.cat([of_chunk(*chunk) for chunk in chunks])
-    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+    # Through autocast's one cached copy of a weight, the chunks' gradients would be added up in 16 bits.
+    dtype = autocast_dtype(hidden.device)
+    with torch.autocast(hidden.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def head_losses(
