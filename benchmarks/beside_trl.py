@@ -64,17 +64,20 @@ def _trl(baton, kind, folder, steps, sizes, model, records, has_lora, **more):
 def _ours(baton, folder, steps, sizes, model, records, *flags):
     data = write(Path(folder, "data.jsonl"), records)
     flags = [*flags, "--model", model, "--model_kwargs", "dtype=float32", "--train_data", data, "--shuffle", False]
-    return ours(baton, Path(folder, "run"), steps, sizes, 0, *flags)
+    options = dict(zip(("global_batch_size", "batch_size"), sizes, strict=True))
+    return ours(baton, Path(folder, "run"), steps, options, 0, *flags)
 
 
-def _figures(baton, trainer, steps):
+def _figures(baton, trainer):
     """The loss shows that both sides have done the same work."""
     result = trainer.train()
     loss = result["train/loss"] if isinstance(result, dict) else result.training_loss
-    return {"s": baton.seconds / steps, "GiB": peak_memory(DEVICE), "loss": loss}
+    laps = baton.laps[1:] if DEVICE.type == "cuda" else baton.laps  # A GPU's first step loads its kernels.
+    return {"s": sum(laps) / len(laps), "GiB": peak_memory(DEVICE), "loss": loss}
 
 
 def wide_step(baton, side, model, rows, length, steps, precision="no"):
+    """The side "plain" is surestep with all logits at once."""
     vocabulary, draw = transformers.AutoConfig.from_pretrained(model).vocab_size, random.Random(0).randrange
     records = [{"input_ids": [draw(vocabulary) for _ in range(length)]} for _ in range(rows * steps)]
     with tempfile.TemporaryDirectory() as folder:
@@ -83,9 +86,9 @@ def wide_step(baton, side, model, rows, length, steps, precision="no"):
             trainer = _trl(baton, "SFT", folder, steps, (rows, rows), model, records, False, **more)
         else:
             flags = ["--max_length", length, "--sample_tokens", 0, "--mixed_precision", precision]
-            sizes = {"global_batch_size": rows, "batch_size": rows}
-            trainer = _ours(baton, folder, steps, sizes, model, records, *flags)
-        return _figures(baton, trainer, steps)
+            flags += ["--chunked_loss", side != "plain"]
+            trainer = _ours(baton, folder, steps, (rows, rows), model, records, *flags)
+        return _figures(baton, trainer)
 
 
 def _problems(data, first, count):
@@ -98,7 +101,7 @@ def _turn(role, content):
 
 
 def chat_step(baton, side, data, number, size, steps):
-    """Round `number` has problems of its own. `size` is TRL's micro-batch, or surestep's options for one."""
+    """Round `number` has problems of its own. `size` is the micro-batch's."""
     records = [
         {"prompt": _turn("user", each["question"]), "completion": _turn("assistant", each["answer"])}
         for each in _problems(data, number * 16 * steps, 16 * steps)
@@ -108,8 +111,8 @@ def chat_step(baton, side, data, number, size, steps):
             trainer = _trl(baton, "SFT", folder, steps, (16, size), SMOL, records, True)
         else:
             flags = ["--lora_rank", RANK, "--sample_tokens", 0]
-            trainer = _ours(baton, folder, steps, {"global_batch_size": 16, **size}, SMOL, records, *flags)
-        return _figures(baton, trainer, steps)
+            trainer = _ours(baton, folder, steps, (16, size), SMOL, records, *flags)
+        return _figures(baton, trainer)
 
 
 def dpo_step(baton, side, data, number, size, steps):
@@ -127,5 +130,5 @@ def dpo_step(baton, side, data, number, size, steps):
             trainer = _trl(baton, "DPO", folder, steps, (8, size), SMOL, records, True, precompute_ref_log_probs=True)
         else:
             flags = ["--task", "preference", "--lora_rank", RANK]
-            trainer = _ours(baton, folder, steps, {"global_batch_size": 8, **size}, SMOL, records, *flags)
-        return _figures(baton, trainer, steps)
+            trainer = _ours(baton, folder, steps, (8, size), SMOL, records, *flags)
+        return _figures(baton, trainer)

@@ -177,6 +177,32 @@ class Checks:
             return found + "Trainer is skipped: transformers is not installed"
         return found + f"{ms['trainer'] / ms['surestep']:.2f}x as fast as Trainer ({ms['trainer']:.2f} ms)"
 
+    def vocabulary(self):
+        """So many rows that all their logits, at about 18 bytes each, take half of the GPU."""
+        need("transformers")
+        import torch
+        from beside_trl import VOCABULARY, save_wide_model, wide_step
+
+        length, words, rows, steps = 16, 64, 2, 2
+        if self.on_gpu:
+            length, words, steps = 2048, VOCABULARY, 40
+            rows = max(1, torch.cuda.get_device_properties(0).total_memory // (2 * 18 * length * words))
+        save_wide_model(model := self.scratch / "wide", length, vocabulary=words)
+        peers = {"plain": "all logits at once"} | ({"trl": "SFTTrainer"} if find_spec("trl") else {})
+        work = (model, rows, length, steps, "bf16" if self.on_gpu else "no")
+        try:
+            results = race(wide_step, {side: (side, *work) for side in ("surestep", *peers)}, self.start_method)
+        except SystemExit as error:
+            raise Failed(str(error)) from None
+        ours, plain = results["surestep"], results["plain"]
+        found = f"{rows} x {length} tokens: {1e3 * ours['s']:.0f} ms, {ours['GiB']:.2f} GiB"
+        for side, name in peers.items():
+            speed, memory = results[side]["s"] / ours["s"], ours["GiB"] / results[side]["GiB"]
+            found += f"; {speed:.2f}x as fast as {name}, in {memory:.2f}x the memory"
+        if abs(ours["loss"] / plain["loss"] - 1) > 1e-3 or (self.on_gpu and ours["GiB"] > plain["GiB"] / 2):
+            raise Failed(f"{found}; losses {ours['loss']:.4f} and {plain['loss']:.4f}")
+        return found + ("" if "trl" in peers else "; TRL is skipped: it is not installed")
+
 
 def outcome(check):
     try:
@@ -241,6 +267,7 @@ def main(argv=None):
         together["`bitwise`, bf16"] = checks.bitwise
         # These need the device to themselves.
         alone = {"`batch_size: auto`": checks.auto}
+        alone["A large vocabulary"] = checks.vocabulary
         alone["A small GPT's step"] = partial(checks.speed, "SMALL", *((600, 50) if on_gpu else (6, 2)))
         if on_gpu:
             alone["A larger GPT's step"] = partial(checks.speed, "LARGE", 200, 20)

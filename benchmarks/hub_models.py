@@ -50,7 +50,8 @@ class TheirWatch(Stopwatch, transformers.TrainerCallback):
 
 
 def ours(baton, folder, steps, sizes, seed, *flags):
-    """`sizes` are options, such as batch_size or batch_tokens."""
+    """`sizes` is a micro-batch's, or a mapping of options such as batch_tokens."""
+    sizes = sizes if isinstance(sizes, dict) else {"batch_size": sizes}
     options = {"val_share": 0, "global_batch_size": STEP, **sizes, "lr": LR, "max_steps": steps}
     words = [f"--{key}={value}" for key, value in (options | {"seed": seed, "work_dir": folder}).items()]
     return build_trainer(parse([*words, *map(str, flags)]), lambda given: [*given, OurWatch(baton, steps)])
@@ -87,18 +88,26 @@ def banking(side, data, run, grouped=False, tested=False):
 
 
 def count_tokens(model):
-    """A list that gets the size of each batch, padding included."""
+    """A list that gets the size of each batch: with padding, and without where it has a mask."""
     sizes = []
-    model.register_forward_pre_hook(lambda _, __, batch: sizes.append(batch["input_ids"].numel()), with_kwargs=True)
+
+    def note(module, arguments, batch):
+        size, mask = batch["input_ids"].numel(), batch.get("attention_mask")
+        sizes.append((size, size if mask is None else int(mask.sum())))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
     return sizes
 
 
-def banking_step(baton, side, data, seed, micro_batch, grouped, steps=60):
+def banking_step(baton, side, data, seed, micro_batch, grouped, steps):
+    """The ms are for one token of the examples, which is fair also where the sides' steps hold other examples."""
     with tempfile.TemporaryDirectory() as folder:
-        trainer, _ = banking(side, data, (baton, folder, steps, micro_batch, seed), grouped)
+        sizes = {"batch_tokens": micro_batch} if side == "surestep" else micro_batch
+        trainer, _ = banking(side, data, (baton, folder, steps, sizes, seed), grouped)
         sizes = count_tokens(trainer.model)
         trainer.train()
-    return {"s": baton.seconds / steps, "tokens": sum(sizes) / steps}
+    padded, tokens = map(sum, zip(*sizes, strict=True))
+    return {"ms": 1e3 * baton.seconds / tokens, "s": baton.seconds / steps, "padded": padded, "tokens": tokens}
 
 
 def banking_eval(baton, side, data, seed):
@@ -109,7 +118,7 @@ def banking_eval(baton, side, data, seed):
         baton.lap()
         trainer.evaluate(test)
         baton.stop()
-    return {"s": baton.seconds, "tokens": sum(sizes)}
+    return {"s": baton.seconds, "padded": sum(padded for padded, _ in sizes)}
 
 
 def gsm8k(side, data, run):
@@ -125,9 +134,9 @@ def gsm8k(side, data, run):
     return theirs(*run, model, transformers.DataCollatorForSeq2Seq(tokenizer), rows)
 
 
-def gsm8k_step(baton, side, data, seed, steps=5):
+def gsm8k_step(baton, side, data, seed, steps=2):
     with tempfile.TemporaryDirectory() as folder:
         trainer = gsm8k(side, data, (baton, folder, steps, 4, seed))
         sizes = count_tokens(trainer.model)
         trainer.train()
-    return {"s": baton.seconds / steps, "GiB": peak_memory(DEVICE), "tokens": sum(sizes) / steps}
+    return {"s": baton.seconds / steps, "GiB": peak_memory(DEVICE), "padded": sum(padded for padded, _ in sizes)}

@@ -15,7 +15,11 @@ class Baton:
     """A side's clock. It runs from the first `lap()` to `stop()`, and only while all other sides wait."""
 
     def __init__(self, link):
-        self.link, self.seconds, self.began = link, 0.0, None
+        self.link, self.laps, self.began = link, [], None
+
+    @property
+    def seconds(self):
+        return sum(self.laps)
 
     def _wait(self, is_done):
         import torch
@@ -23,7 +27,7 @@ class Baton:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         if self.began is not None:
-            self.seconds += time.perf_counter() - self.began
+            self.laps.append(time.perf_counter() - self.began)
         self.link.send(is_done)
         self.link.recv()
         self.began = time.perf_counter()

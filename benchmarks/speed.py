@@ -13,7 +13,7 @@ from statistics import median
 from relay import race
 
 HERE = Path(__file__).parent
-PAIR = ("surestep", "trainer")
+PAIR, TRL = ("surestep", "trainer"), ("surestep", "trl")
 missed = []
 
 
@@ -82,28 +82,29 @@ def streaming(data, rounds):
         row("`--streaming` 10x the data, peak memory, beside 1x", results, "GiB", (10, 1), at_most=1.2)
 
 
-def banking_training(work, data, rounds, grouped, sizes, faster):
-    """A first race, which is not counted, picks each side's best of its micro-batch `sizes`."""
+def banking_training(work, data, rounds, grouped, sizes, steps, faster):
+    """A first race, which is not counted, picks each side's best of its `sizes`: our tokens, Trainer's examples."""
     from hub_models import banking_step
 
-    trials = {(side, size): (side, data, 0, size, grouped, 30) for side in PAIR for size in sizes[side]}
+    trials = {(side, size): (side, data, 0, size, grouped, 15) for side in PAIR for size in sizes[side]}
     tried = race(banking_step, trials)
     print(f"{work}, by micro-batch: {tried}", file=sys.stderr)
-    best = {side: min((tried[side, size]["s"], size) for size in sizes[side])[1] for side in PAIR}
+    best = {side: min((tried[side, size]["ms"], size) for size in sizes[side])[1] for side in PAIR}
     results = [
-        race(banking_step, {side: (side, data, seed, best[side], grouped) for side in PAIR})
+        race(banking_step, {side: (side, data, seed, best[side], grouped, steps) for side in PAIR})
         for seed in range(1, rounds + 1)
     ]
-    row(f"{work}, at micro-batches of {best['surestep']} and {best['trainer']}", results, "s", faster=faster)
+    sized = f"`batch_tokens` {best['surestep']} beside micro-batches of {best['trainer']}"
+    row(f"{work}, a token, at {sized}", results, "ms", faster=faster)
 
 
 def banking(data, rounds):
     from hub_models import banking_eval
 
-    # Trainer needs a micro-batch that divides the step.
-    sizes = {"surestep": (24, 15, 10), "trainer": (32, 16, 8, 4)}
-    banking_training("MiniLM on Banking77, a step", data, rounds, False, sizes, 1.7)
-    banking_training("The same with `group_by_length`", data, rounds, True, dict.fromkeys(PAIR, (32, 16)), 1)
+    # Trainer needs a micro-batch that divides the step. Grouped, it goes from long to short within each 50 steps.
+    sizes = {"surestep": (512, 256), "trainer": (16, 8, 4)}
+    banking_training("MiniLM on Banking77", data, rounds, False, sizes, 30, 1.8)
+    banking_training("The same with `group_by_length`", data, rounds, True, sizes | {"trainer": (32, 16)}, 50, 1)
     results = [race(banking_eval, {side: (side, data, seed) for side in PAIR}) for seed in range(rounds)]
     row("Eval of the Banking77 test set", results, "s", faster=2)
 
@@ -115,6 +116,46 @@ def gsm8k(data, rounds):
     results = [race(gsm8k_step, {side: (side, data, seed) for side in PAIR}) for seed in range(max(rounds - 1, 1))]
     row("distilgpt2 on GSM8K answers, a step", results, "s", faster=1.25)
     row("The same, peak memory", results, "GiB", at_most=1)
+
+
+def vocabulary(data, rounds):
+    from beside_trl import save_wide_model, wide_step
+
+    with tempfile.TemporaryDirectory() as scratch:
+        wide, narrow = Path(scratch, "wide"), Path(scratch, "narrow")
+        save_wide_model(wide, 8192)
+        save_wide_model(narrow, 8192, vocabulary=2)
+        results = [race(wide_step, {side: (side, wide, 2, 2048, 2) for side in TRL}) for _ in range(max(rounds - 1, 1))]
+        row("151,936 tokens, 2 rows of 2,048, a step, beside `SFTTrainer`", results, "s", TRL, faster=3.5)
+        row("The same, peak memory", results, "GiB", TRL, at_most=0.35)
+
+        def growth(model):
+            peaks = race(wide_step, {length: ("surestep", model, 2, length, 2) for length in (2048, 8192)})
+            return {"GiB": peaks[8192]["GiB"] - peaks[2048]["GiB"]}
+
+        work = "Rows 4 times as long, growth of the peak, beside the blocks alone"
+        row(work, one_by_one(growth, (wide, narrow), 1), "GiB", (wide, narrow), at_most=1)
+
+
+def chats(data, rounds):
+    from beside_trl import chat_step, dpo_step
+
+    for work, step, size, faster in (
+        ("SmolLM2-135M with LoRA on GSM8K as chats, a step, beside `SFTTrainer`", chat_step, 4, 1.7),
+        ("DPO on that model, a step, beside `DPOTrainer`", dpo_step, 2, 1.5),
+    ):
+        numbers = range(max(rounds - 1, 1))
+        results = [race(step, {side: (side, data, number, size, 2) for side in TRL}) for number in numbers]
+        row(work, results, "s", TRL, faster=faster)
+        row("The same, peak memory", results, "GiB", TRL, at_most=0.6)
+
+
+def saving(data, rounds):
+    from save_wait import measure
+
+    results = race(measure, {"all": (2 * rounds + 1,)})["all"]
+    row("Waiting for a 1 GB save, beside a copy of its tensors", results, "s", ("surestep", "copy"), at_most=1.5)
+    row("The same, beside a plain `save_state`", results, "s", ("surestep", "save_state"), at_most=1)
 
 
 def tokenizing(data, rounds):
@@ -145,8 +186,10 @@ def formats(data, rounds):
             measure(kind)
 
 
-PARTS = {part.__name__: part for part in (tiny, launch, scale, streaming, banking, gsm8k, tokenizing, formats)}
+IN_ORDER = (vocabulary, chats, banking, gsm8k, saving, tiny, launch, scale, streaming, tokenizing, formats)
+PARTS = {part.__name__: part for part in IN_ORDER}
 NEEDS = {"banking": ["banking77"], "gsm8k": ["gsm8k"], "tokenizing": ["gsm8k", "banking77"], "formats": ["gsm8k"]}
+NEEDS["chats"] = ["gsm8k"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,7 +16,7 @@ def test_every_check_passes_or_is_skipped_by_name():
     assert [(name, result) for name, result, _ in rows if result != "ok"] == [
         ("| Host syncs between log lines", "skipped")
     ]
-    assert len(rows) == 12 and "as fast as Trainer" in rows[-1][2]
+    assert len(rows) == 13 and "as fast as SFTTrainer" in rows[-2][2] and "as fast as Trainer" in rows[-1][2]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

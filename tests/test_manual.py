@@ -17,7 +17,7 @@ import toys
 from launching import ROOT
 from research import Net, plain_loop
 
-PAGES = ("python", "losses", "data", "mixing", "optimization", "custom_training")
+PAGES = ("python", "losses", "data", "mixing", "optimization", "custom_training", "memory")
 BLOCKS = [
     block for page in PAGES for block in re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())
 ]
@@ -205,3 +205,10 @@ def test_a_mix(tmp_path, run, monkeypatch):
 
 def test_every_example_is_run():
     assert set(BLOCKS) == TESTED
+
+
+@example("chunked_cross_entropy")
+def test_a_language_model_of_ones_own(tmp_path, run):
+    model, batch = run(tmp_path)["LanguageModel"](), toys.pad([toys.Tokens()[index] for index in range(4)])
+    logits = model.head(model.body(model.tokens(batch["input_ids"]))[0])
+    assert torch.allclose(model(batch["input_ids"], batch["labels"]), F.cross_entropy(logits.mT, batch["labels"]))

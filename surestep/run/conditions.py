@@ -55,6 +55,7 @@ class Conditions:
             "batch_tokens": self.feed.sizes.budget and self.feed.sizes.in_words,
             "eval_batch_size": config.eval_batch_size or size,
             "mixed_precision": config.mixed_precision,
+            "chunked_loss": config.chunked_loss,
             "tf32": config.tf32,
             "compile": config.compile and f"{config.compile}{cuts}",
             **{name: version for name, version in versions().items() if name in COMPUTING},

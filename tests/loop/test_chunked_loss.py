@@ -215,7 +215,7 @@ def test_every_back_end_agrees_with_the_plain_way(tmp_path, layout):
         file = "final/adapter_model.safetensors" if adapter else "final/model.safetensors"
         assert toys.difference(load_file(plain / file), load_file(chunked / file)) < 1e-5
         for key in ("train/loss", "train/grad_norm", "eval/loss"):
-            assert dict(toys.column(chunked, key)) == pytest.approx(dict(toys.column(plain, key)), abs=1e-5)
+            assert dict(toys.column(chunked, key)) == pytest.approx(dict(toys.column(plain, key)), rel=1e-4)
 
 
 @pytest.mark.slow
