@@ -12,12 +12,13 @@ import torch
 from ..config import Config
 from ..optim.build import Updater
 from ..optim.parameters import Replaced
-from ..storage.shards import WEIGHTS, Shard, load_mapped
+from ..storage.shards import Shard
 from ..storage.tensors import plain_name
 from .buffers import broadcast_buffers, saved_buffers
 from .masters import Masters
 from .model import UserModel, compile_in_place
 from .ranks import Ranks
+from .state_files import StateFiles
 from .sync_batchnorm import batchnorm_layers, synced
 from .trained import BuildTrained
 
@@ -50,9 +51,7 @@ class Backend(ABC):
         self.optimizers = prepared[1::2]
         self.schedulers = prepared[2::2]
         self.scaler: torch.amp.GradScaler | None = ranks.accelerator.scaler
-        self._weights_to_save: Callable[[], Any] = self.weights_for_checkpoint
-        ranks.accelerator.register_save_state_pre_hook(self._save_under_plain_names)
-        ranks.accelerator.register_load_state_pre_hook(self._load_under_plain_names)
+        self.state_files = StateFiles(ranks.accelerator, self.weights_for_checkpoint, self.load_weights)
         self._shared_buffers = saved_buffers(self.whole) if ranks.world > 1 else []
         broadcast_buffers(self.whole, self._shared_buffers, ranks.device)
 
@@ -206,10 +205,3 @@ class Backend(ABC):
         if self.zero_stage:
             return f"{processes}, ZeRO-{self.zero_stage}"
         return processes if self.ranks.world == 1 else f"{processes}, DDP"
-
-    def _save_under_plain_names(self, models: list[Any], weights: list[Any], folder: str) -> None:
-        weights[:] = [self._weights_to_save()]
-
-    def _load_under_plain_names(self, models: list[Any], folder: str) -> None:
-        models.clear()
-        self.load_weights(load_mapped(Path(folder) / WEIGHTS))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -167,14 +167,7 @@ class DDPBackend(Backend):
         return {WEIGHTS: weights, **states} if self.ranks.rank == 0 else {}
 
     def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_weights_to_save", self._weights_to_save)
-            self._weights_to_save = lambda: (large or {}).get(WEIGHTS, {})
-            for wrapper in self.optimizers if large is None else ():
-                wrapper.state_dict = dict  # Accelerate has no way to leave one out, so it writes an empty one.
-                stack.callback(delattr, wrapper, "state_dict")
-            # torch's format keeps shared and strided tensors as they are. It is read back with weights_only.
-            self.ranks.accelerator.save_state(str(folder), safe_serialization=False)
+        self.state_files.save(folder, (large or {}).get(WEIGHTS, {}), self.optimizers if large is None else ())
 
     def load_state(self, folder: Path) -> None:
         # Mapped, so that the ranks of a machine share one copy of the optimizer's file on its way to their devices.

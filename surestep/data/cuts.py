@@ -2,8 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Budget(NamedTuple):
+    """What a micro-batch may hold under `batch_tokens`."""
+
+    tokens: int  # With padding.
+    examples: int | None
+
+    def __str__(self) -> str:
+        return f"{self.tokens:,} tokens" + (f" and {self.examples} examples" if self.examples else "")
 
 
 def cheapest_bounds(lengths: list[int], batch_size: int) -> list[int]:

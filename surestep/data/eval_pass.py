@@ -10,10 +10,11 @@ from .. import seeding
 from ..messages import WrappedLogger
 from . import sample, stream, token_budget, user_loader
 from .datasets import as_lengths
+from .eval_plan import eval_batches, eval_steps
 from .feed import Feed
 from .fetch import load
 from .halves import HalvingFetcher
-from .plan import Step, eval_batches, eval_steps
+from .plan import Step
 from .stream_checks import eval_rounds
 
 log = WrappedLogger(__name__)

@@ -4,14 +4,14 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice, pairwise
-from typing import Any, NamedTuple, Protocol
+from itertools import pairwise
+from typing import Any, Protocol
 
 import numpy as np
 
 from .. import seeding
 from ..errors import SurestepError
-from .cuts import bounds_by_tokens, cheapest_bounds, filled_bounds
+from .cuts import Budget, bounds_by_tokens, cheapest_bounds
 from .devices import pinned
 
 # What a micro-batch's loss averages over, by loss key. The key "" stands for every output.
@@ -55,13 +55,6 @@ class Step:
 
 def _cost(micro: MicroBatch) -> int:
     return micro.padded or len(micro.items)
-
-
-class Budget(NamedTuple):
-    """What a micro-batch may hold under `batch_tokens`."""
-
-    tokens: int  # With padding.
-    examples: int | None
 
 
 def cut(
@@ -111,15 +104,6 @@ class Sizes:
     @property
     def accumulation(self) -> int:
         return math.ceil(self.global_batch / self.batch_size / self.world)
-
-    @property
-    def in_words(self) -> str:
-        """Of a micro-batch."""
-        if not self.budget:
-            return f"up to {self.batch_size}"
-        return f"up to {self.budget.tokens:,} tokens" + (
-            f" and {most} examples" if (most := self.budget.examples) else ""
-        )
 
     def share(self, parts: list[MicroBatch], rank: int) -> list[MicroBatch]:
         return parts[rank :: self.world] if self.in_turn else deal(parts, rank, self.world)
@@ -200,27 +184,3 @@ class ShuffledPlan:
             yield self.sizes.step(
                 number, number / per_epoch, index == 0, index == per_epoch - 1, drawn.tolist(), lengths
             )
-
-
-def eval_batches(size: int, lengths: Any, batch_size: int, budget: Budget | None) -> Iterator[list[int]]:
-    """The first `size` examples, each in exactly one batch, and from long to short where that is known."""
-    order = np.arange(size) if lengths is None else np.argsort(-np.asarray(lengths[:size], float), kind="stable")
-    if budget and lengths is not None:
-        bounds = filled_bounds(np.asarray(lengths)[order].tolist(), *budget)
-    else:
-        bounds = [*range(0, size, batch_size), size]
-    return (order[start:end].tolist() for start, end in pairwise(bounds))
-
-
-def eval_steps(batches: Iterator[Sequence[Any]], rank: int, world: int) -> Iterator[Step]:
-    """One pass in rounds of one batch per rank."""
-    for first in count(0, world):
-        if not (one_each := list(islice(batches, world))):
-            return
-        yield eval_round(one_each, first, rank)
-
-
-def eval_round(batches: Sequence[Sequence[Any]], first: int, rank: int) -> Step:
-    """A rank without a batch repeats one example as a filler, because ZeRO-3 needs every rank in every forward."""
-    mine = MicroBatch(first + rank, batches[rank]) if rank < len(batches) else MicroBatch(FILLER, batches[0][:1])
-    return Step(0, 0.0, False, False, sum(map(len, batches)), [mine])

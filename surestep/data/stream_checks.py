@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from .digest import Digest, agreed, digest_of
-from .plan import FILLER, MicroBatch, Sizes, Step, eval_steps
+from .eval_plan import eval_steps
+from .plan import FILLER, MicroBatch, Sizes, Step
 from .sharded_stream import Gather
 from .stream import StreamPlan
 from .undisturbed import undisturbed

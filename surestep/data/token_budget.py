@@ -10,8 +10,8 @@ from .. import seeding
 from ..config import Config
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from .cuts import Budget
 from .datasets import TrainingSet
-from .plan import Budget
 
 log = WrappedLogger(__name__)
 

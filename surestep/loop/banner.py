@@ -73,7 +73,7 @@ def _global_batch(feed: Feed) -> str:
         count = f", {sizes.accumulation} a rank"
     elif feed.data.lengths is not None:
         count = f", about {under_a_budget(sizes, feed.data.lengths)[0]:.0f} a step"
-    return f"{sizes.global_batch:,} (micro-batches of {sizes.in_words}{count})"
+    return f"{sizes.global_batch:,} (micro-batches of up to {sizes.budget or sizes.batch_size}{count})"
 
 
 def _training(backend: Backend) -> set[torch.nn.Parameter]:

@@ -2,24 +2,19 @@
 
 import json
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ..backend import Backend, Ranks, convert
-from ..messages import WrappedLogger
-from ..state import SAVE_FAILED, Requests
+from ..backend import Backend, convert
+from ..state import Requests
 from ..storage import checkpoint, files
 from ..storage.checkpoint import CALLBACKS, STATE
-from ..storage.torch_files import check_loadable, without_crc
+from ..storage.torch_files import without_crc
 from .folder import RunFolder
+from .in_flight import InFlight, write_all
 from .resume import Start
 from .staging import Stager
-
-log = WrappedLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -31,15 +26,8 @@ class Part(NamedTuple):
     load: Callable[[Any], None] | None = None
 
 
-def _write_all(contents: dict[str, Any], target: Path) -> None:
-    """Each file's content is let go of once it is written."""
-    with files.explaining_failure(target), without_crc():
-        for name in list(contents):
-            torch.save(contents.pop(name), files.draft_of(target) / name)
-
-
 class Checkpointer:
-    """Owns the one save that may be in flight."""
+    """Owns the named parts. in_flight.py does what a save leaves to run behind the next steps."""
 
     def __init__(self, folder: RunFolder, backend: Backend, parts: list[Part], requests: Requests) -> None:
         self.folder = folder
@@ -47,7 +35,8 @@ class Checkpointer:
         self.parts = parts
         self.requests = requests
         self.last_step = -1  # Of the newest checkpoint in this folder.
-        self._in_flight: Future[None] | None = None
+        self._in_flight = InFlight(folder, backend, requests)
+        self.wait, self.drain = self._in_flight.wait, self._in_flight.drain
         self._stager = Stager(backend.ranks)
 
     def save(self, name: str, is_awaited: bool) -> None:
@@ -70,51 +59,12 @@ class Checkpointer:
                 backend.save_state(draft, large if copies is None else None)
                 if ranks.rank == 0:
                     (draft / checkpoint.SHARDS).write_text(json.dumps(shards))
-            _write_all(own if copies is None else {}, target)
+            write_all(own if copies is None else {}, target)
 
         backend.write_together(write)
         self.folder.last_checkpoint = target
         self.last_step = int(state["step"])
-        writers = ranks.in_thread("save") if copies is not None and backend.shards_model else None
-        if ranks.rank == 0 or writers:
-            thread = ThreadPoolExecutor(1, "surestep-save")
-            self._in_flight = thread.submit(self._finish, target, copies or {}, writers, state)
-            thread.shutdown(wait=False)
-
-    def _finish(self, target: Path, copies: dict[str, Any], writers: Ranks | None, state: dict[str, Any]) -> None:
-        """Rank 0 seals the folder, once any other `writers` are through."""
-        try:
-            if writers:
-                writers.on_every_rank(partial(_write_all, copies, target))
-            else:
-                _write_all(copies, target)
-            if self.backend.ranks.rank == 0:
-                self._commit(target, state)
-        except Exception:
-            self.requests.mine.add(SAVE_FAILED)  # All ranks then come to wait(), which raises it.
-            raise
-
-    def _commit(self, target: Path, state: dict[str, Any]) -> None:
-        draft = files.draft_of(target)
-        with files.explaining_failure(target):
-            check_loadable(draft / CALLBACKS)
-            if (metrics := self.folder.path / files.METRICS).exists():
-                files.sync(metrics)
-            checkpoint.commit(draft, target, state)
-            self.folder.followers.rotate_and_announce(target, self.backend.config.save_total_limit)
-
-    def wait(self) -> None:
-        """Wait for the save in flight. If it failed, every rank raises its error."""
-        in_flight, self._in_flight = self._in_flight, None
-        self.backend.ranks.on_every_rank(in_flight.result if in_flight else lambda: None)
-
-    def drain(self) -> None:
-        """Let the save in flight end, without the other ranks, so that a failing run still gets its checkpoint."""
-        if self._in_flight and (error := self._in_flight.exception()):
-            log.error(str(error))
-        self._in_flight = None
-        self.requests.mine.discard(SAVE_FAILED)
-        self.folder.followers.finish()
+        self._in_flight.start(target, copies, state)
 
     def restore(self, start: Start) -> None:
         self.folder.last_checkpoint, self.last_step = start.source, start.step if start.is_saved else -1

@@ -52,7 +52,7 @@ class Conditions:
             "the optimizer's device": _processor() if is_offloaded else "the model's",
             THREADS: torch.get_num_threads(),
             "batch_size": size,
-            "batch_tokens": self.feed.sizes.budget and self.feed.sizes.in_words,
+            "batch_tokens": self.feed.sizes.budget and str(self.feed.sizes.budget),
             "eval_batch_size": config.eval_batch_size or size,
             "mixed_precision": config.mixed_precision,
             "chunked_loss": config.chunked_loss,
@@ -66,7 +66,11 @@ class Conditions:
         config, now, world = self.backend.config, self.now, self.backend.ranks.world
         if not now:
             return
-        limit = f"micro-batches of {now['batch_tokens']}" if now["batch_tokens"] else f"batch_size {now['batch_size']}"
+        limit = (
+            f"micro-batches of up to {now['batch_tokens']}"
+            if now["batch_tokens"]
+            else f"batch_size {now['batch_size']}"
+        )
         sizes = f"{limit} and global_batch_size {self.feed.sizes.global_batch}"
         log.info(
             f"bitwise: any layout gives these bits on {now['the device']}, with {now[THREADS]} thread(s) a process, "

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import toys
 from conftest import layouts
-from surestep.data.plan import FILLER, ShuffledPlan, Sizes, cut, deal, eval_batches, eval_steps
+from surestep.data.eval_plan import eval_batches, eval_steps
+from surestep.data.plan import FILLER, ShuffledPlan, Sizes, cut, deal
 
 sizes = st.lists(st.integers(1, 50), min_size=12, max_size=60)
 

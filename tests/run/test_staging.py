@@ -9,7 +9,7 @@ import torch
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.run import checkpointer, memory, staging
+from surestep.run import in_flight, memory, staging
 from surestep.storage.checkpoint import fault
 
 OPTIONS = {"save_step": 4, "max_steps": 8, "enable_ema": True}
@@ -17,7 +17,7 @@ OPTIONS = {"save_step": 4, "max_steps": 8, "enable_ema": True}
 
 def train_with_late_writes(work_dir, **options):
     """The first save's tensors are written only once two more steps have changed the live ones."""
-    went_on, write_all, overlapped = threading.Event(), checkpointer._write_all, []
+    went_on, write_all, overlapped = threading.Event(), in_flight.write_all, []
 
     def late(contents, target):
         if threading.current_thread() is not threading.main_thread() and target.name == "step_4":
@@ -29,7 +29,7 @@ def train_with_late_writes(work_dir, **options):
             if trainer.train_state["step"] == 6:
                 went_on.set()
 
-    with mock.patch.object(checkpointer, "_write_all", late):
+    with mock.patch.object(in_flight, "write_all", late):
         toys.train(work_dir, callbacks=[Later()], **OPTIONS | options)
     return overlapped
 

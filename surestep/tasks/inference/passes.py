@@ -7,7 +7,7 @@ import torch
 
 from ... import seeding
 from ...data.devices import to_device
-from ...data.plan import eval_batches
+from ...data.eval_plan import eval_batches
 
 if TYPE_CHECKING:
     from ...engine import Trainer
