@@ -56,7 +56,7 @@ def dry_run(trainer: Trainer) -> None:
     log.info(banner(trainer.backend, feed, trainer.val_dataset))
     steps = list(islice(feed.plan.steps(range(1, feed.total_steps + 1)), min(feed.steps_per_epoch or 20, PLANNED)))
     if trainer.objective.call.joins_rows:
-        log.info("Padding: none, since a micro-batch is run as one row.")
+        log.info("Padding: 0.0%, since a micro-batch is run as one row.")
     elif padded := sum(step.padded for step in steps):
         log.info(f"Padding: {1 - sum(step.tokens for step in steps) / padded:.1%} of the first {len(steps)} steps.")
     for title, datasets in (

@@ -318,7 +318,7 @@ def attend_over_rows(query, key, value, **settings):
     return F.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
 
 
-def test_packing_with_flash_attention_gives_the_run_of_separate_examples(tmp_path, monkeypatch):
+def test_flash_attention_needs_no_padding_and_gives_the_run_of_separate_examples(tmp_path, monkeypatch):
     """transformers' own code for flash attention runs, around stand-ins for the two CUDA kernels."""
     from transformers import modeling_flash_attention_utils as flash
 
@@ -331,10 +331,17 @@ def test_packing_with_flash_attention_gives_the_run_of_separate_examples(tmp_pat
 
     flags = [*SMALL, "--train_data", jsonl(tmp_path / "data.jsonl", sums(12)), "--max_length", 128, "--val_share", 0.25]
     flags += ["--batch_size", 12, "--drop_last", "false", "--optimizer", "sgd", "--lr", 1, "--sample_tokens", 2]
-    surestep(*flags, "--work_dir", tmp_path / "apart")
+    surestep(*flags, "--chunked_loss", "false", "--work_dir", tmp_path / "apart")
     kernels = attend_over_rows, attend_within_bounds, None, None, None
     monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_, **__: (kernels, (lambda **_: {}, None)))
     monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)
     monkeypatch.setattr(small_gpt, "small_gpt", with_flash)
     surestep(*flags, "--packing", "--work_dir", tmp_path / "packed")
     toys.assert_close(tmp_path / "apart", tmp_path / "packed")
+    surestep(*flags, "--work_dir", tmp_path / "flat")
+    toys.assert_close(tmp_path / "apart", tmp_path / "flat")
+    assert (
+        toys.column(tmp_path / "flat", "train/padding")[0][1]
+        == 0
+        < toys.column(tmp_path / "apart", "train/padding")[0][1]
+    )

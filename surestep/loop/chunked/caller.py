@@ -1,5 +1,6 @@
 """Calls a transformers model so that its output has the loss, and no logits."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -60,6 +61,7 @@ class _ChunkingCaller(Caller):
         self.form: Form | None = None
         self.needs_trial = config.chunked_loss is not False
         self._keeps_logits = False
+        self._is_compiled = bool(config.compile) or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
         self._shifts = shifts_labels(model)
         hooks.attach(model)
 
@@ -117,7 +119,7 @@ class ForTasks(_ChunkingCaller):
         if self._join and request.is_chunked and (flat := inputs.get(FLAT)):
             rest |= {"input_ids": flat.input_ids, "position_ids": flat.position_ids, **self._join(flat)}
             request = replace(request, in_flat_row=flat.labelled)
-        if self.config.compile and PLACES in inputs:
+        if self._is_compiled and PLACES in inputs:
             _mark_sizes_as_varying([inputs[PLACES], *rest.values()])
         with hooks.asking(request):
             return super().__call__(module, rest)
@@ -132,7 +134,7 @@ class ForTasks(_ChunkingCaller):
         ours = ours.sum() / count if ours.ndim else ours
         trial.compare(ours, own.sum() / count, "the one in chunks", 2e-2 if is_half else 1e-3)
         if self.loss.may_join_rows:
-            self._join = way_to_join(self.model, labels.device, bool(self.config.compile))
+            self._join = way_to_join(self.model, labels.device, self._is_compiled)
         if self._join and not trial.keeps_examples_apart(self.model, forward, self._join, inputs["input_ids"]):
             log.debug("The model mixes up the examples of one row, so batches are padded.")
             self._join = None

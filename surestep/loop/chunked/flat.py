@@ -28,9 +28,9 @@ class Flat(NamedTuple):
 
 def flat_row(input_ids: np.ndarray, labels: np.ndarray, sizes: Sequence[int]) -> Flat:
     """Of rows that are padded on the right."""
-    positions = np.broadcast_to(np.arange(input_ids.shape[1]), input_ids.shape)
-    is_real = positions < np.array(sizes)[:, None]
-    ids, positions = (torch.from_numpy(each[is_real])[None] for each in (input_ids, positions))
+    columns = np.broadcast_to(np.arange(input_ids.shape[1]), input_ids.shape)
+    is_real = columns < np.array(sizes)[:, None]
+    ids, positions = (torch.from_numpy(each[is_real])[None] for each in (input_ids, columns))
     labelled = torch.from_numpy(np.flatnonzero(labels[is_real] != IGNORED))
     return Flat(ids, positions, labelled, torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), tuple(sizes))
 

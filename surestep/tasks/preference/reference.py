@@ -87,6 +87,7 @@ class Reference(Callback):
         """A trial pair shows whether these are the weights that the run started from."""
         ids, config, around = np.arange(16) % 5 + 1, trainer.config, self.around
         way = f"{config.mixed_precision} {trainer.backend.zero_stage} {config.fsdp} {trainer.run.ranks.device.type}"
+        way += "" if config.chunked_loss is False else " in chunks"
         now = {"values": self._scored(trainer, [Encoded(ids, np.ones(16), 8)], [0], None)[0], "way": way}
         then = (around.learned if around.is_eval else (around.stored.get("task") or {}).get(USE, {})).get(KEPT, now)
         around.note(KEPT, then)
