@@ -231,6 +231,8 @@ def main(argv=None):
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
         preloaded = [
             "gpu_cases",
+            "beside_trl",
+            "trl.trainer.sft_trainer",
             "torch._dynamo",
             "torch.distributed.fsdp",
             "deepspeed",

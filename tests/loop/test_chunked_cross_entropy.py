@@ -131,6 +131,12 @@ def test_what_it_cannot_take_is_named():
         chunked_cross_entropy(hidden, head.weight, labels)
     with pytest.raises(SurestepError, match="reduction 'batchmean'"):
         chunked_cross_entropy(hidden, head, labels, reduction="batchmean")
+    with pytest.raises(SurestepError, match="a tensor there would get no gradient"):
+        chunked_cross_entropy(hidden, head, labels, scale=nn.Parameter(torch.ones(())))
+    with pytest.raises(SurestepError, match="A label is -1, but the output layer has the classes 0 to 52"):
+        chunked_cross_entropy(hidden, head, labels.clamp(min=-1))
+    with pytest.raises(SurestepError, match="create_graph"):
+        torch.autograd.grad(chunked_cross_entropy(hidden, head, labels), hidden, create_graph=True)
 
 
 class Tagger(nn.Module):

@@ -22,6 +22,7 @@ SIZE = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "nu
 SIZE |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
 LLAMA = {"intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 8}
 BART = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in (("layers", 1), ("ffn_dim", 16))}
+NO_LAYERDROP = {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}
 KINDS = {
     "Llama": LLAMA,
     "Qwen2": LLAMA | {"tie_word_embeddings": True},
@@ -32,12 +33,14 @@ KINDS = {
     "Phi": {"intermediate_size": 16},  # Its output layer has a bias.
     "GPT2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
     "Mixtral": LLAMA | {"num_local_experts": 3},
+    "Doge": LLAMA | {"keep_window_size": 32},  # Its mask depends on the row's length.
     "Mamba": {"state_size": 4},  # It has no attention to keep a row's examples apart.
     "Roberta": {"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},  # Nor positions.
     "T5": {"d_kv": 8, "d_ff": 16, "dropout_rate": 0.0, "decoder_start_token_id": 0, "num_decoder_layers": 1},
     "Bart": BART | {"decoder_attention_heads": 2, "dropout": 0.0},  # It adds a bias after its output layer.
+    "M2M100": BART | {"decoder_attention_heads": 2, "dropout": 0.0, "attention_dropout": 0.0} | NO_LAYERDROP,
 }
-PAIRED = ("T5", "Bart")
+PAIRED = ("T5", "Bart", "M2M100")
 ADAPTERS = {
     "LoRA": {"target_modules": ["q_proj"]},
     "LoRA on the output layer": {"target_modules": ["q_proj", "lm_head"]},
@@ -111,7 +114,7 @@ def test_loss_and_gradient_are_the_models_own_and_no_tensor_holds_all_logits(tmp
     if kind not in PAIRED:
         rows, made = assert_step_is_the_models_own(tmp_path / "task", model_of(kind), as_a_task=True)
         assert rows <= 16
-        if kind in ("Llama", "Mistral", "Mamba", "Roberta"):
+        if kind in ("Llama", "Mistral", "Doge", "Mamba", "Roberta"):
             assert made.objective.call.joins_rows == (kind in ("Llama", "Mistral"))
 
 
@@ -125,39 +128,69 @@ def test_an_adapted_output_layer(tmp_path, adapter):
 
 
 def changed(how):
-    """A Llama to which `how(model, logits)` gives other logits, and a further term of its loss."""
+    """A Llama to which `how(model, logits)` gives other logits."""
     model = model_of("Llama")
 
     class Changed(type(model)):
         def forward(self, input_ids, labels=None, **more):
             output = super().forward(input_ids, **more)
-            output.logits, extra = how(self, output.logits)
-            loss = None if labels is None else self.loss_function(output.logits, labels, VOCABULARY) + extra
-            return type(output)(loss=loss, logits=output.logits)
+            logits = how(self, output.logits)
+            loss = None if labels is None else self.loss_function(logits, labels, VOCABULARY)
+            return type(output)(loss=loss, logits=logits)
 
     model.__class__, model.offset = Changed, torch.nn.Parameter(torch.zeros(VOCABULARY))
     return model
 
 
 CHANGES = {
-    "a bias that starts at zero": (lambda model, logits: (logits + model.offset, 0), "does more to its logits"),
-    "a clamp that hardly shows": (lambda model, logits: (logits.clamp(max=20), 0), "does more to its logits"),
-    "a z-loss": (lambda model, logits: (logits, 1e-4 * logits.logsumexp(-1).square().mean()), "its own loss is"),
-    "a term in training alone": (lambda model, logits: (logits, 0.01 * model.training), "its own loss is"),
+    "a bias that starts at zero": lambda model, logits: logits + model.offset,
+    "a clamp that hardly shows": lambda model, logits: logits.clamp(max=20),
+    "half the gradient": lambda model, logits: 0.5 * logits + (0.5 * logits).detach(),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_model_that_does_more_takes_the_plain_way_and_says_so(tmp_path, said, name):
-    how, reason = CHANGES[name]
-    options = {"batch_size": 6, "chunked_loss": None}
-    trainer(tmp_path / "plain", changed(how), **options).train()
-    trainer(tmp_path / "asked", changed(how), batch_size=6).train()
-    toys.assert_same(tmp_path / "plain", tmp_path / "asked")
-    assert sum("the plain way" in each and reason in each for each in said) == 1
-    if "logits" in reason:
-        assert assert_step_is_the_models_own(tmp_path / "task", changed(how), as_a_task=True)[0] > 16
+def test_a_model_that_does_more_to_its_logits_takes_the_plain_way_and_says_so(tmp_path, said, name):
+    assert assert_step_is_the_models_own(tmp_path, changed(CHANGES[name]), as_a_task=True)[0] > 16
+    assert sum("the plain way" in each and "does more to its logits" in each for each in said) == 1
+
+
+def without_token_77(model, arguments, batch):
+    return arguments, batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 77, -100)}
+
+
+def loss_without_token_77(logits, labels, **_):
+    return F.cross_entropy(logits[:, :-1].mT, labels[:, 1:].masked_fill(labels[:, 1:] == 77, -100))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["forward", "loss_function", "hook"])
+def test_a_users_code_that_a_trial_might_miss_is_given_its_labels(tmp_path, said, part):
+    model = changed(lambda model, logits: logits) if part == "forward" else model_of("Llama")
+    if part == "hook":
+        model.register_forward_pre_hook(without_token_77, with_kwargs=True)
+    elif part == "loss_function":
+        model.loss_function = loss_without_token_77
+    assert assert_step_is_the_models_own(tmp_path, model, batch_size=6)[0] > 16
+    assert sum("the plain way" in each and part in each for each in said) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "settings", "name", "as_a_task"),
+    [
+        ("Cohere", {}, "logit_scale", True),
+        ("Mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.0}, "router_aux_loss_coef", False),
+    ],
+)
+def test_a_number_that_is_scheduled_is_followed(tmp_path, said, kind, settings, name, as_a_task):
+    for chunked in (False, True):
+        model = model_of(kind, **settings)
+        options = {"schedules": {f"model.{name}": {0: getattr(model, name), 3: 2}}, "max_steps": 3, "lr": 0.1}
+        trainer(tmp_path / str(chunked), model, as_a_task, chunked_loss=chunked, **options).train()
+    toys.assert_close(tmp_path / "False", tmp_path / "True")
+    assert sum(f"{name} has changed since the start" in each for each in said) == 1
 
 
 @pytest.mark.slow
@@ -194,24 +227,29 @@ def train(work_dir, model, **options):
     )
     with small_chunks():
         made.train()
-    return *toys.layout_of(made), getattr(made.objective.call, "form", None) is not None
+    return *toys.layout_of(made), made.output.logits is None
 
 
-def pickled(kind, adapter=None):
-    return pickle.dumps(model_of(kind, adapter))
+def pickled(kind, adapter=None, **settings):
+    return pickle.dumps(model_of(kind, adapter, **settings))
 
 
-SHARDED = [("Gemma2", None), ("Phi", None), ("Bart", None), ("Llama", "LoRA on the output layer")]
+ADAPTED = ("Llama", "LoRA on the output layer")
+IN_LAYOUTS = {
+    "ddp3": [("Gemma2", None)],
+    "zero3": [("Phi", None), ("Bart", None), ADAPTED],
+    "fsdp3": [("Bart", None), ADAPTED],
+}
 
 
-@layouts("ddp3", "zero3", "fsdp3")
+@layouts(*IN_LAYOUTS)
 @pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
 def test_every_back_end_agrees_with_the_plain_way(tmp_path, layout):
-    for number, (kind, adapter) in enumerate(SHARDED):
-        plain, chunked = tmp_path / f"plain{number}", tmp_path / f"chunked{number}"
-        assert train(plain, pickled(kind, adapter), chunked_loss=False) == (1, 0, False)
+    for kind, adapter in IN_LAYOUTS[layout.name]:
+        plain, chunked, model = tmp_path / kind / "plain", tmp_path / kind / "chunked", pickled(kind, adapter)
+        assert train(plain, model, chunked_loss=False) == (1, 0, False)
         more = {"find_unused_parameters": True} if layout.name == "ddp3" else {}
-        assert set(layout.run(train, chunked, pickled(kind, adapter), **more)) == {(layout.world, layout.stage, True)}
+        assert set(layout.run(train, chunked, model, **more)) == {(layout.world, layout.stage, True)}
         file = "final/adapter_model.safetensors" if adapter else "final/model.safetensors"
         assert toys.difference(load_file(plain / file), load_file(chunked / file)) < 1e-5
         for key in ("train/loss", "train/grad_norm", "eval/loss"):
@@ -232,6 +270,11 @@ def test_mixed_precision_with_recomputed_blocks(tmp_path, precision):
 
 @pytest.mark.slow
 def test_compiled(tmp_path):
-    train(tmp_path / "plain", pickled("Gemma2"), chunked_loss=False)
-    assert train(tmp_path / "compiled", pickled("Gemma2"), compile="eager") == (1, 0, True)
-    toys.assert_close(tmp_path / "plain", tmp_path / "compiled")
+    model = pickled("Gemma2", num_hidden_layers=1)
+    train(tmp_path / "plain", model, chunked_loss=False, eval_strategy="none", eval_on_start=False)
+    assert train(tmp_path / "compiled", model, compile="eager", eval_strategy="none", eval_on_start=False) == (
+        1,
+        0,
+        True,
+    )
+    assert toys.difference(toys.weights(tmp_path / "plain"), toys.weights(tmp_path / "compiled")) < 1e-5

@@ -16,7 +16,7 @@ from ...data.batches import IGNORED, shifts_labels
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ..calling import Caller
-from . import hooks, trial
+from . import hooks, trial, trust
 from .flat import Flat, way_to_join
 from .linear import Form
 
@@ -55,12 +55,16 @@ def _mark_sizes_as_varying(inputs: list[Any]) -> None:
 class _ChunkingCaller(Caller):
     """Owns what the trial has found. Until then, and where it fails, the loss is computed the plain way."""
 
+    watched = trust.OF_LOGITS
+
     def __init__(self, model: Any, loss: TokenLoss | None, config: Config) -> None:
         super().__init__(model, loss is not None)
         self.model, self.loss, self.config = model, loss or TokenLoss(), config
         self.form: Form | None = None
         self.needs_trial = config.chunked_loss is not False
         self._keeps_logits = False
+        self._tried_with: dict[str, Any] = {}
+        self._said: set[str] = set()
         self._is_compiled = bool(config.compile) or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
         self._shifts = shifts_labels(model)
         hooks.attach(model)
@@ -73,8 +77,25 @@ class _ChunkingCaller(Caller):
         finally:
             self._keeps_logits = before
 
-    def _request(self, labels: torch.Tensor, places: torch.Tensor | None) -> hooks.Request:
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
+
+    def _is_chunked(self) -> bool:
+        """It keeps no memory of earlier steps, so a resumed run goes the same way."""
         if self.form is None or self._keeps_logits:
+            return False
+        now, then = trust.settings_of(self.model, self.watched), self._tried_with
+        if changed := sorted(name for name in now | then if now.get(name) != then.get(name)):
+            self._warn_once(
+                f"The model's {changed[0].strip('_')} has changed since the start. For as long as it differs, the loss "
+                "is computed the plain way, from all logits."
+            )
+        return not changed
+
+    def _request(self, labels: torch.Tensor, places: torch.Tensor | None) -> hooks.Request:
+        if self.form is None or not self._is_chunked():
             selects = places is not None and not self._keeps_logits and self._shifts
             return hooks.Request(
                 labels, places, self.loss.reduction, Form(smoothing=self.loss.smoothing), False, selects
@@ -87,7 +108,7 @@ class _ChunkingCaller(Caller):
         raise NotImplementedError
 
     def try_out(self, forward: trial.Forward, device: torch.device) -> str | None:
-        self.form = None
+        self.form, self._tried_with = None, trust.settings_of(self.model, self.watched)
         try:
             with seeding.preserved(), torch.no_grad(), eval_mode(self.model), torch.compiler.set_stance("force_eager"):
                 self._try(forward, *trial.trial_inputs(self.model, device))
@@ -147,7 +168,17 @@ class ForTasks(_ChunkingCaller):
 class ForLabels(_ChunkingCaller):
     """A user's model that computes its own loss from `labels`. The plain way is to let it."""
 
-    _has_warned_of_keys = False
+    watched = trust.OF_THE_LOSS
+
+    def __init__(self, model: Any, config: Config) -> None:
+        self._own_code = trust.own_code_in(model)  # Before Accelerate wraps its forward.
+        super().__init__(model, None, config)
+
+    def _decoder_inputs(self, labels: torch.Tensor) -> torch.Tensor:
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        shifted = F.pad(labels[..., :-1], (1, 0), value=self.model.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self.model.config.pad_token_id)
 
     def _apart(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
         """What the model is given, and the label of each of its positions."""
@@ -155,33 +186,33 @@ class ForLabels(_ChunkingCaller):
         if not self.model.config.is_encoder_decoder:
             return rest, F.pad(labels[..., 1:], (0, 1), value=IGNORED)
         if rest.get("decoder_input_ids") is None:
-            rest["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+            rest["decoder_input_ids"] = self._decoder_inputs(labels)
         return {**rest, "use_cache": False}, labels
 
     def _is_understood(self, inputs: Any) -> bool:
         others = sorted(map(str, inputs.keys() - UNDERSTOOD)) if isinstance(inputs, Mapping) else ["no keys"]
-        if others and not self._has_warned_of_keys:
-            self._has_warned_of_keys = True
-            log.warning(
+        if others:
+            self._warn_once(
                 f"chunked_loss is true, but a batch has {some(others)}, which may change the model's loss. Such "
-                "batches are computed the plain way, from all their logits.",
-                on_rank0=False,
+                "batches are computed the plain way, from all their logits."
             )
         return not others and inputs.get("labels") is not None
 
     def __call__(self, module: Callable[..., Any], inputs: Any, optimizer: str | None = None) -> Any:
-        if self.form is None or self._keeps_logits or not self._is_understood(inputs):
+        if not self._is_chunked() or not self._is_understood(inputs):
             return super().__call__(module, inputs, optimizer)
         rest, labels = self._apart(inputs)
         with hooks.asking(self._request(labels, None)):
             return super().__call__(module, rest, optimizer)
 
     def _try(self, forward: trial.Forward, inputs: dict[str, Any], labels: torch.Tensor) -> None:
+        if self._own_code:
+            raise trial.Unfit(f"{self._own_code}. Such code can call surestep.chunked_cross_entropy itself")
         batch = {**inputs, "labels": labels}
         inputs, targets = self._apart(batch)
         form = trial.form_of(self.model, forward, inputs, 0.0)
-        for module in filter(lambda each: hasattr(each, "lm_head") or each is self.model, self.model.modules()):
-            module.training = True  # A term may be added only in training. Its parts stay without dropout.
+        # A term may be added only in training. The model's parts stay without dropout.
+        trust.language_model_in(self.model).training = True
         output, is_half = trial.in_fp32(self.model, forward, batch)
         plain = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten())
         trial.compare(plain, output.get("loss"), "the cross-entropy of its logits", 2e-6)
@@ -201,4 +232,4 @@ def caller_for(model: Any, loss_fn: Any, config: Config) -> Caller:
         )
     if loss_fn is not None:
         raise SurestepError(f"chunked_loss is true, so there would be no logits for loss_fn. {way_out}")
-    return ForLabels(model, None, config)
+    return ForLabels(model, config)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ...data.batches import IGNORED
+from ...errors import SurestepError
 
 _OVER_WHOLE_EXAMPLES = {"full_attention", "sliding_attention"}  # Other kinds may count blocks from the row's start.
 
@@ -62,7 +63,10 @@ class _ByExample:
     def __call__(self, module: Any, *given: Any, example_sizes: Sequence[int] = (), **settings: Any) -> Any:
         if not example_sizes:
             return self.attend(module, *given, **settings)
-        mask = given[3] if len(given) > 3 else settings.pop("attention_mask", None)  # A sliding window has one.
+        mask = given[3] if len(given) > 3 else settings.pop("attention_mask", None)
+        has_window = getattr(getattr(module, "config", None), "sliding_window", None)
+        if mask is not None and not (has_window and mask.dtype == torch.bool):  # It may depend on the row's length.
+            raise SurestepError("The model makes a mask of its own for a row of examples. Set chunked_loss to false.")
         parts = zip(*(states.split(example_sizes, 2) for states in given[:3]), strict=True)
         spans = [slice(*pair) for pair in pairwise([0, *accumulate(example_sizes)])]
         outputs = [

@@ -14,16 +14,14 @@ from torch.utils.checkpoint import checkpoint
 from ...data.batches import IGNORED
 from ...errors import SurestepError
 from .linear import Form, autocast_dtype, linear_losses, tokens_in_a_chunk
+from .trust import has_foreign_hooks
 
 Weights = Callable[[], tuple[torch.Tensor, torch.Tensor | None]]
-_LEAVE_OUTPUTS_ALONE = ("deepspeed.", "torch.distributed.", "surestep.")  # The hooks of these packages.
 
 
 def _has_own_code(module: nn.Module) -> bool:
     """A replaced forward, or a hook that may read or change the logits."""
-    hooks = (getattr(hook, "func", hook) for hook in module._forward_hooks.values())
-    is_hooked = not all(str(getattr(hook, "__module__", "")).startswith(_LEAVE_OUTPUTS_ALONE) for hook in hooks)
-    return is_hooked or "forward" in vars(module)
+    return has_foreign_hooks(module._forward_hooks) or "forward" in vars(module)
 
 
 def _is_gathered_by_calls(head: nn.Module) -> bool:
@@ -68,7 +66,7 @@ def _by_calls(hidden: torch.Tensor, head: nn.Module, labels: torch.Tensor, form:
         count = int(most)
 
     def of_chunk(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return form.losses(head(states), targets)
+        return form.losses(head(states.clone()), targets)  # It may change its input in place.
 
     chunks = zip(hidden.tensor_split(count), labels.tensor_split(count), strict=True)
     if not torch.is_grad_enabled():
@@ -146,6 +144,11 @@ def chunked_cross_entropy(
         )
     if reduction not in ("mean", "sum", "none"):
         raise SurestepError(f'chunked_cross_entropy has reduction {reduction!r}. Give "mean", "sum" or "none".')
+    if any(map(torch.is_tensor, (scale, soft_cap, label_smoothing))):
+        raise SurestepError(
+            "chunked_cross_entropy takes plain numbers for scale, soft_cap and label_smoothing, and a tensor there "
+            "would get no gradient. Apply one that trains inside the head's forward."
+        )
     if not 0 <= label_smoothing <= 1:
         raise SurestepError(f"chunked_cross_entropy has label_smoothing {label_smoothing}. Give one from 0 to 1.")
     losses_of = partial(head_losses, head, Form(scale, soft_cap, label_smoothing), reduction != "none")

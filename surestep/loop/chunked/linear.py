@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ...data.batches import IGNORED
+from ...errors import SurestepError
 
 # The logits in one chunk, and its fewest tokens. Fewer would wait for the weights' memory, on a GPU above all.
 ON_A_CPU = 1 << 24, 256
@@ -134,8 +135,12 @@ class _LinearLoss(torch.autograd.Function):
         return losses.sum() if is_summed else losses
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, factors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise SurestepError(
+                "create_graph is true, but the gradient of a loss in chunks cannot be differentiated again. Set "
+                "chunked_loss to false, or compute this loss with F.cross_entropy."
+            )
         gradients, context.early = context.early, None  # A second backward pass computes them again.
         if gradients is not None:
             factors = factors[:, None] if factors.ndim else factors
@@ -165,6 +170,11 @@ def linear_losses(
     """The loss of each row of `hidden`, or their sum. Unless it `may_ignore`, no label is -100."""
     counted = labels != IGNORED if may_ignore else None
     labels = labels if counted is None else labels.where(counted, 0)
+    if labels.is_cpu and len(strays := labels[(labels < 0) | (labels >= len(weight))]):  # A GPU asserts it itself.
+        raise SurestepError(
+            f"A label is {int(strays[0])}, but the output layer has the classes 0 to {len(weight) - 1:,}. Mark a token "
+            f"without a label as {IGNORED}."
+        )
     wanted = tuple(torch.is_grad_enabled() and getattr(each, "requires_grad", False) for each in (hidden, weight, bias))
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
     dtype = dtype if dtype == torch.float64 else autocast_dtype(hidden.device) or dtype

@@ -11,11 +11,12 @@ import torch
 
 from ...data.batches import IGNORED
 from ...data.devices import to_device
+from ...errors import SurestepError
 from .flat import Flat, flat_row
 from .linear import Form
 
 Forward = Callable[[dict[str, Any]], Any]
-FAILURES = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError)
+FAILURES = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError, SurestepError)
 
 
 class Unfit(Exception):
@@ -64,13 +65,14 @@ def form_of(model: Any, forward: Forward, inputs: dict[str, Any], smoothing: flo
     class Watched(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-            met.extend(each for each in (*arguments, *(keywords or {}).values()) if type(each) is not cls)
+            given = [*arguments, *(keywords or {}).values()]
+            met.extend(given[1:] if given and type(given[0]) is cls else given)
             return super().__torch_function__(function, types, arguments, keywords)
 
     with _with_outputs(head, lambda output: _spread(output).as_subclass(Watched)) as outputs:
         output = forward(inputs)
     numbers = {float(each) for each in met if type(each) in (int, float) and each > 0}
-    # Such a tensor may be zero now, and train.
+    # Such a tensor may be zero now and train, or be the logits themselves without their gradient.
     bias = added_bias(model)
     has_others = any(torch.is_tensor(each) and each is not bias for each in met)
     if not isinstance(output, Mapping) or "logits" not in output:
