@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import torch
@@ -94,10 +94,7 @@ def load(steps: Iterable[Step], fetcher: Fetcher, workers: int, device: torch.de
     if workers and device.type != "cpu" and holds_device_tensors(fetcher.dataset):
         log.warning(f"The dataset is on the device, where workers cannot read it. It is loaded without the {workers}.")
         workers = 0
-    if workers or device.type != "cpu":
-        yield from _items(_prepared(fetcher, batch_sampler=steps, **_settings(workers, device)))
-    else:  # A loader would have nothing to do, at a tenth of a small model's step. Like it, this reads one step ahead.
-        yield from (step for step, _ in pairwise(chain(map(fetcher.__getitems__, steps), [None])) if step)
+    yield from _items(_prepared(fetcher, batch_sampler=steps, **_settings(workers, device)))
 
 
 def load_own(reader: Any, workers: int, device: torch.device) -> Generator[Any, None, None]:
