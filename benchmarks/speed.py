@@ -102,7 +102,7 @@ def banking(data, rounds):
     from hub_models import banking_eval
 
     # Trainer needs a micro-batch that divides the step. Grouped, it goes from long to short within each 50 steps.
-    sizes = {"surestep": (512, 256), "trainer": (16, 8, 4)}
+    sizes = {"surestep": (512, 320, 192), "trainer": (16, 8, 4)}
     banking_training("MiniLM on Banking77", data, rounds, False, sizes, 30, 1.8)
     banking_training("The same with `group_by_length`", data, rounds, True, sizes | {"trainer": (32, 16)}, 50, 1)
     results = [race(banking_eval, {side: (side, data, seed) for side in PAIR}) for seed in range(rounds)]
@@ -121,20 +121,26 @@ def gsm8k(data, rounds):
 def vocabulary(data, rounds):
     from beside_trl import save_wide_model, wide_step
 
-    with tempfile.TemporaryDirectory() as scratch:
-        wide, narrow = Path(scratch, "wide"), Path(scratch, "narrow")
-        save_wide_model(wide, 8192)
-        save_wide_model(narrow, 8192, vocabulary=2)
-        results = [race(wide_step, {side: (side, wide, 2, 2048, 2) for side in TRL}) for _ in range(max(rounds - 1, 1))]
-        row("151,936 tokens, 2 rows of 2,048, a step, beside `SFTTrainer`", results, "s", TRL, faster=3.5)
-        row("The same, peak memory", results, "GiB", TRL, at_most=0.35)
+    with tempfile.TemporaryDirectory() as model:
+        save_wide_model(model, 2048)
+        sides = {side: (side, model, 2, 2048, 2) for side in TRL}
+        results = [race(wide_step, sides) for _ in range(max(rounds - 1, 1))]
+    row("151,936 tokens, 2 rows of 2,048, a step, beside `SFTTrainer`", results, "s", TRL, faster=3.5)
+    row("The same, peak memory", results, "GiB", TRL, at_most=0.35)
 
-        def growth(model):
+
+def long_rows(data, rounds):
+    from beside_trl import VOCABULARY, save_wide_model, wide_step
+
+    def growth(words):
+        with tempfile.TemporaryDirectory() as model:
+            save_wide_model(model, 8192, vocabulary=words)
             peaks = race(wide_step, {length: ("surestep", model, 2, length, 2) for length in (2048, 8192)})
-            return {"GiB": peaks[8192]["GiB"] - peaks[2048]["GiB"]}
+        return {"GiB": peaks[8192]["GiB"] - peaks[2048]["GiB"], "peaks": peaks}
 
-        work = "Rows 4 times as long, growth of the peak, beside the blocks alone"
-        row(work, one_by_one(growth, (wide, narrow), 1), "GiB", (wide, narrow), at_most=1)
+    sides = (VOCABULARY, 64)
+    work = "Rows 4 times as long, growth of the peak, beside the same blocks with 64 tokens"
+    row(work, one_by_one(growth, sides, 1), "GiB", sides, at_most=1)
 
 
 def chats(data, rounds):
@@ -186,7 +192,7 @@ def formats(data, rounds):
             measure(kind)
 
 
-IN_ORDER = (vocabulary, chats, banking, gsm8k, saving, tiny, launch, scale, streaming, tokenizing, formats)
+IN_ORDER = (vocabulary, long_rows, chats, banking, gsm8k, saving, tiny, launch, scale, streaming, tokenizing, formats)
 PARTS = {part.__name__: part for part in IN_ORDER}
 NEEDS = {"banking": ["banking77"], "gsm8k": ["gsm8k"], "tokenizing": ["gsm8k", "banking77"], "formats": ["gsm8k"]}
 NEEDS["chats"] = ["gsm8k"]
