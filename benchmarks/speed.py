@@ -102,7 +102,7 @@ def banking(data, rounds):
     from hub_models import banking_eval
 
     # Trainer needs a micro-batch that divides the step. Grouped, it goes from long to short within each 50 steps.
-    sizes = {"surestep": (512, 320, 192), "trainer": (16, 8, 4)}
+    sizes = {"surestep": (512, 256), "trainer": (16, 8, 4)}
     banking_training("MiniLM on Banking77", data, rounds, False, sizes, 30, 1.8)
     banking_training("The same with `group_by_length`", data, rounds, True, sizes | {"trainer": (32, 16)}, 50, 1)
     results = [race(banking_eval, {side: (side, data, seed) for side in PAIR}) for seed in range(rounds)]
@@ -200,7 +200,7 @@ NEEDS["chats"] = ["gsm8k"]
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds banking77/ and gsm8k/")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     print("| Work | surestep | Peer | Ratio | Target |\n|---|---|---|---|---|")
