@@ -33,6 +33,8 @@ from .loop.objective import Objective
 from .loop.step import Stepper
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
+from .replay.beginning import Beginning
+from .replay.in_python import explain_with
 from .run.card import Card
 from .run.checkpointer import Checkpointer
 from .run.contents import checkpoint_parts
@@ -137,7 +139,7 @@ class Trainer:
         warm_start(backend, feed, self._progress, resolved.resumes)
 
         # What the loop calls.
-        self.stepper = Stepper(backend, objective, place, self._requests)
+        self.stepper = Stepper(backend, objective, place, self._requests, bool(self._launch.task))
         self.eval_runner = Evaluator(backend, feed, objective, metrics, self.loggers.console, self._launch.is_users)
         self.eval_runner.try_the_call()
         self._weights_to_use = weights_to_use(backend)
@@ -155,34 +157,38 @@ class Trainer:
         parts = checkpoint_parts(self._ender, identity, self.stepper.meter, self.callbacks, resolved.options.recipe())
         self.saver = Checkpointer(self.run, backend, parts, self._requests)
         self._naming = Naming(config, self.saver, type(self).maybe_save is not Trainer.maybe_save)
+        self._beginning = Beginning(backend, self.callbacks, self._progress, is_wanted=not self._launch.task)
         self._starter.fetch_early()
 
     # The loop
 
     def train(self, resume: bool | str | Path | None = None) -> dict[str, float]:
         """Train, and return the latest figures. `resume` stands in for the option of that name."""
-        fire = self.callbacks.fire
         with self._launched(resume) as start, closing(self._steps()) as steps:
             for step in () if start.stays_finished else steps:
-                if step.is_pause:
-                    fire("on_epoch_start")
-                    continue
-                fire("on_step_start")
-                with self.backend.running_users_code():
-                    self.train_step(step)
-                self.stepper.finish()
-                self._progress.advance(step.number, step.epoch, step.position)
-                self.loggers.console.advance()
-                fire("on_step_end")
-
-                new_figures = {}
-                if step.number == self.total_steps or logs_training(self.config, self._progress, self._has_eval):
-                    new_figures = self.loggers.log(self.stepper.take_figures(), "train")
-                self._evaluate_and_act(new_figures)
-                if step.ends_epoch:
-                    fire("on_epoch_end")
-                self.maybe_save()
+                self._go_through(step)
         return dict(self.figures)
+
+    def _go_through(self, step: Step) -> None:
+        fire = self.callbacks.fire
+        if step.is_pause:
+            return fire("on_epoch_start")
+        fire("on_step_start")
+        if not step.is_left_out:
+            with self.backend.running_users_code():
+                self.train_step(step)
+        self.stepper.finish()
+        self._progress.advance(step.number, step.epoch, step.position)
+        self.loggers.console.advance()
+        fire("on_step_end")
+
+        new_figures = {}
+        if step.number == self.total_steps or logs_training(self.config, self._progress, self._has_eval):
+            new_figures = self.loggers.log(self.stepper.take_figures(), "train")
+        self._evaluate_and_act(new_figures)
+        if step.ends_epoch:
+            fire("on_epoch_end")
+        self.maybe_save()
 
     def _evaluate_and_act(self, new_figures: dict[str, float]) -> None:
         self._eval_figures = {}
@@ -286,6 +292,7 @@ class Trainer:
             stack.enter_context(stopping_on_signals(self.stop))
             stack.enter_context(self.backend.trained.training())
             self.finished = False
+            self._beginning.keep()
             self.saver.restore(start)
             keep_to = self._progress.step if start.source or self._results.is_trained else -1
             self._results.note_resumed(start)
@@ -384,6 +391,7 @@ class Trainer:
 
     def load(self, weights: str | Path = "best") -> Path:
         """Give the model the run's "best", "final" or "last" weights, or those at a path. Returns where they are."""
+        self._beginning.keep()
         path = self._results.load(weights)
         for weights_of_the_run in self._weights_to_use:
             weights_of_the_run.forget()
@@ -394,6 +402,10 @@ class Trainer:
         self._results.warn_if_as_given("predict")
         with self.evaluating():
             return self.eval_runner.predict(dataset)
+
+    def explain(self, step: int, data_only: bool = False) -> Any:
+        """Replay the run up to `step`, and show and return its examples, by their loss. Nothing is left changed."""
+        return explain_with(self, step, data_only)
 
     def log(self, items: Mapping[str, Any], prefix: str = "train") -> None:
         """Send numbers, text and media to every logger, at the current step. Rank 0's values are the ones written."""

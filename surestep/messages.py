@@ -4,7 +4,9 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -21,6 +23,12 @@ def printable(text: str) -> str:
 
 def some(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def shortened(text: str, most: int) -> str:
+    """On one line, with its start and its end."""
+    text = text.replace("\n", "\\n").replace("\t", "\\t")
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-(most // 3 - 3) :]}"
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -53,6 +61,20 @@ root = logging.getLogger("surestep")
 root.setLevel(logging.DEBUG)
 root.addHandler(terminal)
 root.propagate = False
+
+
+@contextmanager
+def showing(level: int) -> Iterator[None]:
+    """The terminal shows only messages of this level and above."""
+    before = terminal.level
+    terminal.setLevel(level)
+    try:
+        yield
+    finally:
+        terminal.setLevel(before)
+
+
+only_warnings, with_information = partial(showing, logging.WARNING), partial(showing, logging.INFO)
 
 
 class WrappedLogger:

@@ -103,8 +103,8 @@ class Backend(ABC):
         """After this, the gradients are those of the whole step, and not yet clipped."""
 
     @abstractmethod
-    def update(self, updater: Updater) -> float | torch.Tensor:
-        """Clip and step, unless the gradient is not finite. Returns the gradient's norm."""
+    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
+        """Clip and step, unless the gradient's norm is not finite or `accepts` says no to it. Returns that norm."""
 
     @abstractmethod
     def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:

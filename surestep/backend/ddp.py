@@ -80,23 +80,24 @@ class DDPBackend(Backend):
         if self.scaler:
             self.scaler.unscale_(updater.optimizer)
 
-    def update(self, updater: Updater) -> float | torch.Tensor:
+    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
         if not self.masters:
-            return self._update(updater, updater.parameters)
+            return self._update(updater, updater.parameters, accepts)
         with self.masters.in_optimizers([updater]):
-            return self._update(updater, self.masters.with_gradients(updater.parameters))
+            return self._update(updater, self.masters.with_gradients(updater.parameters), accepts)
 
-    def _update(self, updater: Updater, parameters: Sequence[torch.Tensor]) -> float | torch.Tensor:
+    def _update(self, updater: Updater, parameters: Sequence[torch.Tensor], accepts: Any) -> float | torch.Tensor:
         # The optimizer inside Accelerate's wrapper is called: the wrapper looks up packages on every call.
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         if not gradients:
             return 0.0
         norm = self._norm(updater, gradients)
         # A fused kernel skips a bad update by itself, so the host need not wait to read the norm.
-        value = None if self.ranks.device_lags and updater.fused else norm.item()
+        value = None if self.ranks.device_lags and updater.fused and not accepts else norm.item()
         if updater.max_grad_norm and (value is None or updater.max_grad_norm < value + 1e-6 < math.inf):
             private.multiply(gradients, (norm + 1e-6).reciprocal_().mul_(updater.max_grad_norm).clamp_(max=1.0))
-        self._step(updater, len(gradients) == len(parameters), norm, value)
+        if not accepts or accepts(value):
+            self._step(updater, len(gradients) == len(parameters), norm, value)
         self._has_updated = True
         for parameter in parameters:
             parameter.grad = None

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -192,7 +192,7 @@ class FSDPBackend(SummingBackend):
         for group, parameters in groups:
             group["params"] = parameters
 
-    def update(self, updater: Updater) -> float | torch.Tensor:
+    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
         self.sharded.release()
         self._stepped = [each for each in updater.parameters if each.grad is not None]
         with self._guard.switched(False):
@@ -200,7 +200,7 @@ class FSDPBackend(SummingBackend):
             fsdp_limits.refuse_moved(stand_ins)
             places = {each: each.data for each in stand_ins.values()}
             self._wait_for_gathers()
-            norm = super().update(updater)
+            norm = super().update(updater, accepts)
             for stand_in, place in places.items():  # Some optimizers write `p.data = ...`.
                 if stand_in.data_ptr() != place.data_ptr():
                     stand_in.data = place.copy_(stand_in.data)

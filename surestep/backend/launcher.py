@@ -1,16 +1,19 @@
-"""What a launcher tells its processes, and how they find each other."""
+"""What a launcher tells its processes, and how they find and leave each other."""
 
+import atexit
 import os
 import secrets
 import socket
 import time
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
 from accelerate.utils import parse_flag_from_env
 
 from ..errors import SurestepError
+from .network import reaching_other_hosts
 
 
 def free_port(host: str = "127.0.0.1") -> int:
@@ -65,3 +68,32 @@ def meet_afresh(cpu: bool, timeout: timedelta) -> None:
     device = None if cpu else torch.accelerator.current_accelerator()
     backend = dist.get_default_backend_for_device(device or "cpu")
     dist.init_process_group(backend, timeout=timeout, world_size=world, rank=rank, store=dist.PrefixStore(name, store))
+
+
+_main_groups: list[dist.ProcessGroup] = []
+
+
+@cache
+def group_of_hosts(everyone: dist.ProcessGroup, timeout: timedelta, thread: str = "main") -> dist.ProcessGroup:
+    """Small messages travel between hosts, so that they never make a GPU wait.
+
+    A group's threads poll for as long as `everyone` lives, so the Trainers of one process share it.
+    """
+    # gloo's threads let go of a collective's tensors just after it has ended, and need Python's lock for that.
+    # One that asks for the lock while Python shuts down aborts the process, so they get a moment before.
+    atexit.register(time.sleep, 0.1)
+    with reaching_other_hosts():
+        group = dist.new_group(dist.get_process_group_ranks(everyone), backend="gloo", timeout=timeout)
+    if thread == "main":
+        _main_groups.append(group)
+    return group
+
+
+def leave_together() -> None:
+    """For the end of the process."""
+    if dist.is_initialized():
+        if _main_groups:
+            dist.barrier(_main_groups[-1])
+        _main_groups.clear()
+        group_of_hosts.cache_clear()
+        dist.destroy_process_group()

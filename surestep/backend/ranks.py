@@ -1,12 +1,9 @@
 """This process among the others: its device, and what the ranks say to each other besides gradients."""
 
-import atexit
 import copy
 import os
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -18,24 +15,11 @@ from .. import seeding
 from ..config import Config
 from ..errors import SurestepError
 from .device import choose_kernels, generator_of
-from .launcher import meet_afresh, uses_cpu
+from .launcher import group_of_hosts, meet_afresh, uses_cpu
 from .network import reaching_other_hosts
 from .private import reset_accelerate
 
 Result = TypeVar("Result")
-
-
-@cache
-def _group_of_hosts(everyone: dist.ProcessGroup, timeout: timedelta, thread: str = "main") -> dist.ProcessGroup:
-    """Small messages travel between hosts, so that they never make a GPU wait.
-
-    A group's threads poll for as long as `everyone` lives, so the Trainers of one process share it.
-    """
-    # gloo's threads let go of a collective's tensors just after it has ended, and need Python's lock for that.
-    # One that asks for the lock while Python shuts down aborts the process, so they get a moment before.
-    atexit.register(time.sleep, 0.1)
-    with reaching_other_hosts():
-        return dist.new_group(dist.get_process_group_ranks(everyone), backend="gloo", timeout=timeout)
 
 
 class Ranks:
@@ -78,12 +62,12 @@ class Ranks:
         # Such a device works behind the host, which waits whenever it reads a number.
         self.device_lags = self.device.type != "cpu"
         self._timeout = timeout
-        self._hosts = _group_of_hosts(dist.group.WORLD, timeout) if self.world > 1 else None
+        self._hosts = group_of_hosts(dist.group.WORLD, timeout) if self.world > 1 else None
 
     def in_thread(self, name: str) -> "Ranks":
         """These ranks with a group of their own, for a thread whose collectives run beside the main one's."""
         ranks = copy.copy(self)
-        ranks._hosts = _group_of_hosts(dist.group.WORLD, self._timeout, name) if self.world > 1 else None
+        ranks._hosts = group_of_hosts(dist.group.WORLD, self._timeout, name) if self.world > 1 else None
         return ranks
 
     def kept_for_log(self, value: Any) -> Any:
@@ -126,10 +110,3 @@ class Ranks:
         """Do `work` on the first rank of each machine. Every rank gets its own machine's result, or any error."""
         first_here = self.rank - self.accelerator.local_process_index
         return self.on_every_rank(work if self.rank == first_here else lambda: None)[first_here]  # type: ignore[arg-type,return-value]
-
-    def close(self) -> None:
-        """For the end of the process."""
-        if dist.is_initialized():
-            self.gather(None)
-            _group_of_hosts.cache_clear()
-            dist.destroy_process_group()

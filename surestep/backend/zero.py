@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from .launcher import stand_in_for_a_launcher, uses_cpu
 from .model import UserModel
 from .ranks import Ranks
 from .reconcile import Reconciled, filled
+from .skipping import stepping_only_if
 from .trained import BuildTrained
 from .zero_limits import refuse_what_zero_cannot_train
 
@@ -154,8 +155,9 @@ class ZeroBackend(Backend):
     def finish_gradients(self, updater: Updater) -> None:
         """The last backward pass has reduced them."""
 
-    def update(self, updater: Updater) -> float | torch.Tensor:
-        self.engine.step()
+    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
+        with stepping_only_if(accepts, self.zero) if accepts else nullcontext():
+            self.engine.step()
         return (
             self.ranks.kept_for_log(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
         )

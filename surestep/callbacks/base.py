@@ -63,6 +63,10 @@ class Callback:
         """Take back what `state_dict()` returned."""
 
 
+class Bystander(Callback):
+    """One of surestep's own that changes nothing in the training. A replay leaves it out."""
+
+
 # A hook's place here seeds its random draws: add new ones at the end.
 HOOKS = (
     "on_train_start", "on_epoch_start", "on_step_start", "on_before_update", "on_step_end", "on_eval_start",

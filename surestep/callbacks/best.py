@@ -9,7 +9,7 @@ from ..messages import WrappedLogger
 from ..storage import files
 from ..storage.checkpoint import RECORD
 from ..storage.holdings import export_record
-from .base import Callback
+from .base import Bystander
 from .monitor import Monitor
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 
-class Best(Callback):
+class Best(Bystander):
     def __init__(self, monitor: Monitor) -> None:
         self.name = "best so far"
         self.monitor = monitor

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -32,7 +32,7 @@ def _seconds_left_in_slurm() -> float:
     return end - min(300, (end - start) / 10) - time() if end > start else math.inf
 
 
-class Clock(Callback):
+class Clock(Bystander):
     def on_train_start(self, trainer: "Trainer") -> None:
         self.saved_at, self.saved = monotonic(), trainer.last_checkpoint
         self.deadline = math.inf

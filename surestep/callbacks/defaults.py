@@ -21,6 +21,7 @@ from .profiler import Profiler
 from .sampling import Sampling
 from .schedule_free import ScheduleFree, with_modes
 from .scheduled_values import ScheduledValues
+from .skip_spikes import SkipSpikes
 from .snapshots import Snapshots
 
 
@@ -53,6 +54,8 @@ def built_in(
         callbacks.append(SameCompanions(backend))
     if config.schedules:
         callbacks.append(ScheduledValues())
+    if config.skip_spikes:
+        callbacks.append(SkipSpikes(config.skip_spikes))
     if sample_fn:
         callbacks.append(Sampling(sample_fn))
     if config.log_layer_norms:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 from ..data.datasets import named_sets
 from ..data.digest import fingerprint_of
 from ..storage.files import finite
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
-class FinalTest(Callback):
+class FinalTest(Bystander):
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 

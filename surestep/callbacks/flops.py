@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -30,7 +30,7 @@ def _known_peak(trainer: "Trainer") -> float | None:
     return next((peak for part, peak in PEAKS.items() if part in torch.cuda.get_device_name()), None)
 
 
-class Flops(Callback):
+class Flops(Bystander):
     def on_step_end(self, trainer: "Trainer") -> None:
         step, throughput = trainer.stepper.step, trainer.stepper.throughput
         if throughput.flops_each is not None or not step.micro_batches:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ..loop.meter import to_floats
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
-class LayerNorms(Callback):
+class LayerNorms(Bystander):
     def __init__(self) -> None:
         self.squares: dict[str, float] = defaultdict(float)
 

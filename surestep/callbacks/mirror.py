@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from ..run.mirrored import EXPORTS, MirroredRun
 from ..storage.holdings import Holdings
 from ..storage.remote import Remote
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
-class Mirror(Callback):
+class Mirror(Bystander):
     """Tells the run of its copy at one URL, and has each checkpoint uploaded."""
 
     def __init__(self, url: str, attempts: int = 4, pause: float = 1.0, **storage_options: Any) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..messages import WrappedLogger
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 
-class Profiler(Callback):
+class Profiler(Bystander):
     def __init__(self, first: int, last: int) -> None:
         self.first, self.last = first, last
         self.running: torch.profiler.profile | None = None

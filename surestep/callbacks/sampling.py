@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
-class Sampling(Callback):
+class Sampling(Bystander):
     def __init__(self, sample_fn: Callable[["Trainer"], Mapping[str, Any] | None]) -> None:
         self.sample_fn = sample_fn
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from .base import Callback
+from .base import Bystander
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
-class Snapshots(Callback):
+class Snapshots(Bystander):
     def __init__(self, every: int) -> None:
         self.every = every
 

@@ -2,41 +2,30 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from importlib import import_module
 
 from ..startup import importing
 from .errors import reporting_errors
-from .flags import parse
+from .subcommands import subcommand_in
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     with reporting_errors():
-        with importing():
-            request = parse(words)
-            # Only now, so that --help and a mistyped flag do not wait for torch.
-            from .build import build_trainer
-            from .check_resume import check_resume
-            from .dry_run import dry_run
-            from .eval_only import eval_only, options_for_eval
-            from .predict import check_request, predict
-
-        command = request.command
-        check_request(request)
-        if command.check_resume:
-            raise SystemExit(0 if check_resume(words, Path(request.config.work_dir)) else 1)
-        if command.dry_run:
-            request.config = request.config.changed({"mirror": None})
-        elif command.eval_only or command.predict:
-            request.config = options_for_eval(request.config, command.eval_only or True)
-        trainer = build_trainer(request)
-        if command.dry_run:
-            dry_run(trainer)
-        elif command.predict:
-            predict(trainer, request)
-        elif command.eval_only:
-            eval_only(trainer, command.eval_only)
+        # Each command is imported only now, so that `show`, `--help` and a mistyped flag do not wait for torch.
+        if arguments := subcommand_in(words):
+            with importing():
+                command = import_module(f".{arguments.module}", __name__)
+            code = command.run(arguments)
         else:
-            trainer.train()
-        if argv is None:  # The process is about to end.
-            trainer.run.ranks.close()
+            with importing():
+                from .flags import parse
+
+                request = parse(words)
+                from .train import run
+
+            code = run(request, words)
+        if argv is None and (launcher := sys.modules.get("surestep.backend.launcher")):  # The process is about to end.
+            launcher.leave_together()
+        if code:
+            raise SystemExit(code)

@@ -37,11 +37,13 @@ def build_trainer(request: Request, callbacks: Callable[[Sequence[Callback]], Se
         Launch.start(request.config),
         task={"task": request.command.task, **request.task_options},
         task_file=inspect.getsourcefile(request.function),
+        asked=request.asked,
     )
     config = launch.options.config
     seeding.reseed(config.seed, seeding.START)
     tasks_config = config.model_copy(deep=True)
     around = surroundings_of(launch, request.command.eval_only, bool(request.command.predict))
+    around.decided = request.decided
     if request.command.task in BUILT_IN:
         around.note("options", {name: launch.task[name] for name in OF_USE if name in launch.task})
     with around.around_the_task():

@@ -1,45 +1,19 @@
 """`--dry_run`: shows what a run would train on, and trains nothing."""
 
 import json
-from collections.abc import Mapping
 from itertools import islice
-from typing import Any
 
-from ..data.batches import IGNORED
+from ..data.as_seen import as_seen
 from ..data.datasets import named_sets
-from ..data.devices import map_tensors
 from ..data.stream import is_stream
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..loop.banner import banner
 from ..messages import WrappedLogger
-from ..tasks.text.collator import Collator, with_brackets
 
 log = WrappedLogger(__name__)
 
 SHOWN, PLANNED = 3, 1000
-
-
-def _as_seen(trainer: Trainer, example: Any) -> str:
-    """As text, with the trained-on part in ⟦⟧. Without a tokenizer, the shapes of its batch."""
-    if isinstance(collate := trainer.feed.fetcher.collate_fn, Collator) and trainer.tokenizer is not None:
-        return collate.describe(example, trainer.tokenizer)
-    batch = collate([example])
-    if trainer.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
-        return str(map_tensors(lambda tensor: f"{tensor.dtype}{list(tensor.shape)}", batch))
-    tokens, labels = batch["input_ids"][0].tolist(), batch.get("labels")
-    marks, ending = [False] * len(tokens), ""
-    if "shift_labels" in batch:
-        targets = batch["shift_labels"][0].tolist()
-        if targets[-1] != IGNORED:
-            tokens.append(targets[-1])
-        marks = [False, *(target != IGNORED for target in targets)]
-    elif labels is not None and labels.shape == batch["input_ids"].shape:
-        marks = (labels[0] != IGNORED).tolist()
-    elif labels is not None and labels.numel() == 1:
-        names = getattr(getattr(trainer.model, "config", None), "id2label", {})
-        ending = f" ⟦{names.get(labels.item(), labels.item())}⟧"
-    return with_brackets(trainer.tokenizer, tokens, marks) + ending
 
 
 def dry_run(trainer: Trainer) -> None:
@@ -79,4 +53,4 @@ def dry_run(trainer: Trainer) -> None:
             f"An example of {name}": next(iter(each)) if is_stream(each) else each[0] for name, each in mix.sets.items()
         }
     for title, example in examples.items():
-        log.info(f"\n{title}:\n{_as_seen(trainer, example)}")
+        log.info(f"\n{title}:\n{as_seen(example, feed.fetcher.collate_fn, trainer.tokenizer, trainer.model)}")

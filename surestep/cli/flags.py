@@ -7,7 +7,7 @@ import os
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -25,6 +25,7 @@ from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..version import __version__
 from .earlier_run import options_from_before
+from .subcommands import COMMANDS, usage
 
 log = WrappedLogger(__name__)
 
@@ -39,9 +40,15 @@ BUILT_IN = {
 # The options that the first release lacked. A task that has a parameter of such a name keeps it for itself.
 NEWER = (
     "overwrite", "shuffle", "stream_sharding", "unfreeze", "freeze_statistics", "eval_grad", "sync_batchnorm",
-    "pure_bf16", "bitwise", "fsdp", "fsdp_wrap", "fsdp_offload", "predict", "predict_to",
+    "pure_bf16", "bitwise", "fsdp", "fsdp_wrap", "fsdp_offload", "predict", "predict_to", "batch_tokens",
+    "chunked_loss", "skip_steps", "skip_spikes", "find_lr",
 )  # fmt: skip
 FILLED_BY_ENGINE = {"config", *Config.model_fields}.difference(NEWER)
+_TWO_WAYS = (
+    ("global_batch_size", "gradient_accumulation_steps"),
+    ("warmup_steps", "warmup_ratio"),
+    ("max_steps", "num_epoch"),
+)
 
 
 class Command(Options):
@@ -61,6 +68,8 @@ class Command(Options):
     """Train nothing: write this file's rows with their predictions, by work_dir's best weights or else the model."""
     predict_to: Place | None = None
     """The .csv or .jsonl file for that. Default: one in work_dir/predictions."""
+    find_lr: Annotated[bool | Place, BeforeValidator(switch_or_text)] = False
+    """Train nothing: sweep the rate over a short scratch run, and suggest one. With a file, also draw a picture."""
 
 
 @dataclass
@@ -71,6 +80,8 @@ class Request:
     config: Config
     function: Callable[..., Any]
     task_options: dict[str, Any]
+    asked: dict[str, Any]  # As the flags and the YAML file have them, for the run's record.
+    decided: Mapping[str, Any] | None = None  # For a replay: what the task had settled for its run.
     predict_fn: Callable[..., Any] | None = None  # The task's, once that is built.
 
 
@@ -125,6 +136,7 @@ def describe(field: FieldInfo) -> tuple[str, str]:
 
 def _print_help(sections: Sequence[type[Options]]) -> None:
     print("usage: accelerate launch train.py [--config run.yaml] [--option value ...]")
+    print(f"\nOr, for a run that exists:\n{usage()}")
     for section in sections:
         print(f"\n{section.__doc__}:")
         for name, field in section.model_fields.items():
@@ -148,6 +160,7 @@ def _split(argv: Sequence[str]) -> dict[str, list[str]]:
     if strays:
         raise SurestepError(
             f'"{strays[0]}" is not a flag. Write --name value, or --config {strays[0]} for a YAML file.'
+            + (did_you_mean(strays[0], COMMANDS) if strays[0] not in COMMANDS else " A command is the first word.")
         )
     vars(flags).pop("local_rank", None)  # The deepspeed launcher adds it.
     return vars(flags)
@@ -189,7 +202,23 @@ def _flag_value(name: str, words: list[str], field: FieldInfo) -> Any:
     return words[0]
 
 
-def parse(argv: Sequence[str]) -> Request:
+def _over(values: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
+    """Where there are two ways to say one thing, either of them beats the weaker value for the other."""
+    beaten = {name for pair in _TWO_WAYS if any(name in stronger for name in pair) for name in pair}
+    return {name: value for name, value in values.items() if name not in beaten} | dict(stronger)
+
+
+def _asked(values: Mapping[str, Any], own: type[Options], near: Path) -> dict[str, Any]:
+    """It holds without the YAML file."""
+    asked = {name: values[name] for name in values if name in own.model_fields or name not in Command.model_fields}
+    task = str(values.get("task") or "causal_lm")
+    source = task.rpartition(":")[0]
+    is_near = source.endswith(".py") and not Path(source).expanduser().is_file()
+    return asked | {"task": f"{near / source}{task[len(source) :]}" if is_near else task}
+
+
+def parse(argv: Sequence[str], stored: dict[str, Any] | None = None) -> Request:
+    """The flags beat the YAML file, and that beats the options that a run has `stored`."""
     flags = _split(["--help" if word == "-h" else word for word in argv])
     if "version" in flags:
         print(f"surestep {__version__}")
@@ -203,9 +232,12 @@ def parse(argv: Sequence[str]) -> Request:
         raise SurestepError(f"{places['config']}: one config cannot include another. Put all options in one file.")
     first_words = {name: words[0] if words else True for name, words in flags.items()}
     defaults, fixed = options_from_before(values | first_words, BUILT_IN)
-    values = defaults | values
-    function = find_task(str(early.get("task") or values.get("task") or "causal_lm"), file.parent if file else Path())
+    stored, near = stored or {}, file.parent if file else Path()
+    function = find_task(str(early.get("task") or (stored | defaults | values).get("task") or "causal_lm"), near)
     own = task_options(function)
+    unset = {name for name, field in own.model_fields.items() if field.default is None}
+    stored = {name: value for name, value in stored.items() if not (value is None and name in unset)}
+    values = _over(stored | defaults, values)
     if "help" in flags:
         _print_help([Command, own, *SECTIONS])
         raise SystemExit(0)
@@ -218,15 +250,7 @@ def parse(argv: Sequence[str]) -> Request:
     for name in flags:
         if given[name] > 1 and FILES in fields[name].metadata:
             log.warning(f"--{name} is given twice, and only the last counts. For several sets, write --{name} a b.")
-    # Two ways to say one thing: a flag for either beats the file's value for the other.
-    for pair in (
-        ("global_batch_size", "gradient_accumulation_steps"),
-        ("warmup_steps", "warmup_ratio"),
-        ("max_steps", "num_epoch"),
-    ):
-        if any(name in flags for name in pair):
-            values = {name: value for name, value in values.items() if name not in pair}
-    values |= {name: _flag_value(name, words, fields[name]) for name, words in flags.items()}
+    values = _over(values, {name: _flag_value(name, words, fields[name]) for name, words in flags.items()})
     values |= {name: value for name, value in fixed.items() if name in own.model_fields}
     note_secrets(values)
 
@@ -234,4 +258,4 @@ def parse(argv: Sequence[str]) -> Request:
         names = kind.model_fields.keys() - (set() if kind is own else own.model_fields.keys() & NEWER)
         return checked(kind, {name: values[name] for name in values if name in names}, fields, places)
 
-    return Request(build(Command), build(Config), function, dict(build(own)))
+    return Request(build(Command), build(Config), function, dict(build(own)), _asked(values, own, near))

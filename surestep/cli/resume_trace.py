@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ..backend.launcher import leave_together
 from ..callbacks import Callback
 from ..callbacks.mirror import Mirror
 from ..data.digest import content_hash
@@ -60,7 +61,7 @@ def main(work_dir: str, half: str, *argv: str) -> None:
         lambda given: [*(each for each in given if not isinstance(each, Mirror | PushToHub)), Trace(half == "half")],
     )
     trainer.train()
-    trainer.run.ranks.close()
+    leave_together()
 
 
 if __name__ == "__main__":

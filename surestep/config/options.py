@@ -17,6 +17,7 @@ from .types import (
     Positive,
     Several,
     Share,
+    Steps,
     switch_or_text,
     word,
 )
@@ -153,6 +154,10 @@ class Losses(Options):
     """Other numbers that change during the run, such as {loss_weights.kl_loss: {0: 0, 1000: 1}}."""
     max_bad_steps: Count = 10
     """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
+    skip_steps: Steps = Field(default_factory=list)
+    """Steps that are left out, such as [800, 1200-1210]. All others keep their examples and their rate."""
+    skip_spikes: Positive | None = None
+    """Skip an update whose gradient norm lies this many standard deviations above the recent ones, such as 6."""
     enable_ema: bool = False
     """Keep an fp32 moving average of the weights, and use it for eval, sampling and export."""
     ema_decay: Share = 0.999

@@ -50,6 +50,18 @@ def _seconds(value: Any) -> Any:
     return sum(float(number) * unit[letter] for number, letter in re.findall(pattern, value.lower()))
 
 
+def _stretch(value: Any) -> Any:
+    found = re.fullmatch(r"\s*(\d{1,18})\s*(?:(?:[-\u2013]|\.\.|to)\s*(\d{1,18})\s*)?", str(value))
+    if not found or not 1 <= (first := int(found[1])) <= (last := int(found[2] or first)):
+        raise ValueError("should be steps from 1 on, or stretches of them, as in [800, 1200-1210]")
+    return f"{first}-{last}" if first < last else str(first)
+
+
+def stretches_in(steps: Iterable[str]) -> list[range]:
+    """Of an option whose type is Steps. Both ends belong to a stretch."""
+    return [range(int(each.partition("-")[0]), int(each.rpartition("-")[2]) + 1) for each in steps]
+
+
 def _path(value: Any) -> Any:
     if isinstance(value, Path) or (isinstance(value, str) and value.startswith("~")):
         return str(Path(value).expanduser())
@@ -65,6 +77,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 Place = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 Several = Annotated[list[Item], BeforeValidator(_listed)]
+Steps = Several[Annotated[str, BeforeValidator(_stretch)]]
 # A list of the user's own texts, whose commas and brackets mean nothing. VERBATIM tells the flags so.
 Texts = Annotated[list[Item], BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)]
 VERBATIM = object()

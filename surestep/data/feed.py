@@ -14,6 +14,7 @@ from . import epochs, stream, user_loader
 from .datasets import TrainingSet
 from .devices import to_device
 from .fetch import Fetcher, load, step_numbers
+from .left_out import LeftOut
 from .mix import Mix
 from .mixing import MixedPlan
 from .plan import Plan, ShuffledPlan, Sizes, Step
@@ -47,6 +48,7 @@ class Feed:
         self.fetcher = fetcher
         self.place = place
         self.gather = gather
+        self.left_out = LeftOut(config.skip_steps)
         self.compared: set[int] = set()  # The id() of each eval set that the ranks have compared.
         self._watchers: list[Callable[[Step], None]] = []
         self.first_in_eval: dict[int, dict[str, str]] = {}  # The digest of each validation stream, by its id().
@@ -102,10 +104,11 @@ class Feed:
             steps = epochs.with_pauses(plan, numbers, self._enter)
         else:
             steps = plan.steps(numbers, stream_position)
+        steps = self.left_out.emptying(steps)
         loaded: Any = steps if isinstance(plan, ShardedPlan) else epochs.loaded_between_pauses(steps, loading)
         with closing(loaded):
             for step in loaded:
-                while self._watchers and not step.is_pause:
+                while self._watchers and not (step.is_pause or step.is_left_out):
                     self._watchers.pop()(step)
                 yield step
 

@@ -28,6 +28,7 @@ class MicroBatch:
     batch: Any = None
     weights: Weights = field(default_factory=dict)  # Empty for a filler.
     halves: Any = None  # For the trial of the loss at the first eval.
+    examples: Any = None  # For `explain`.
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Step:
     position: Any = None  # Of a stream: where a resume after this step starts reading.
     totals: Weights = field(default_factory=dict)  # Over all ranks.
     is_pause: bool = False  # No step, but the moment before an epoch, when nothing of it is loaded yet.
+    is_left_out: bool = False  # By `skip_steps`.
 
     def pin_memory(self) -> "Step":
         """DataLoader calls this in its pinning thread."""

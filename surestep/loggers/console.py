@@ -42,9 +42,9 @@ class Console:
             self.bar.update()
 
     @contextmanager
-    def counting(self, title: str, total: int | None) -> Iterator[Callable[[int], Any]]:
+    def counting(self, title: str, total: int | None, unit: str = "example") -> Iterator[Callable[[int], Any]]:
         off = self.style != "bar"
-        with tqdm(desc=title, total=total, unit="example", leave=False, disable=off, file=sys.stdout) as bar:
+        with tqdm(desc=title, total=total, unit=unit, leave=False, disable=off, file=sys.stdout) as bar:
             yield bar.update
 
     def show(self, numbers: Mapping[str, float], step: int, epoch: float, prefix: str | None) -> None:

@@ -1,6 +1,7 @@
 """Training figures since the last log line. Values stay on the device until someone needs them."""
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ..config import Config
 from ..data.plan import Weights
 from ..errors import SurestepError
 from ..state import Progress
+from ..storage.spikes import RecentLosses
 from .objective import SKIP, weight_of
 
 # A number to log: key, value, weight and factor. The mean of a key is sum(value * weight * factor) / sum(weight).
@@ -71,13 +73,16 @@ def logs_training(config: Config, progress: Progress, has_eval: bool) -> bool:
 class Meter:
     """Owns the sums behind the next log line, and the counts of skipped and bad steps."""
 
-    def __init__(self, ranks: Ranks, config: Config) -> None:
+    def __init__(self, ranks: Ranks, config: Config, by_cli: bool = False) -> None:
         self.ranks = ranks
         self.config = config
         self.extras: dict[str, float] = {}  # Callbacks add these to each training line.
+        self.by_cli = by_cli  # Whether the command line has made the run.
         self.pending: list[tuple[int, int, list[Entry]]] = []
         self.sums: dict[str, list[float]] = {}
         self.skipped = self.bad_in_a_row = 0
+        self.recent = RecentLosses()
+        self.marks: dict[str, float] = {}  # Single steps that the next line names, since its mean would hide them.
 
     def add(self, step: int, entries: list[Entry], place: int) -> None:
         self.pending.append((step, place, entries))
@@ -101,7 +106,11 @@ class Meter:
 
     def _fold(self, step: int, rows: Iterable[tuple[str, float, float]]) -> None:
         bad_loss = skipped = asked = False
+        terms: dict[str, tuple[float, float]] = {}
         for key, total, weight in rows:
+            if key.startswith(TERM):
+                so_far = terms.get(key, (0.0, 0.0))
+                terms[key] = so_far[0] + total, so_far[1] + weight
             asked |= key == SKIP and total > 0
             if math.isfinite(total):
                 pair = self.sums.setdefault(key, [0.0, 0.0])
@@ -114,26 +123,41 @@ class Meter:
         # With fp16, a gradient that overflows while the loss is finite only means that the scale was too high.
         if not asked and (bad_loss or (skipped and self.config.mixed_precision != "fp16")):
             self.bad_in_a_row += 1
+            self.marks.setdefault("nan_step", step)
         elif not skipped:
             self.bad_in_a_row = 0
+        if terms and not bad_loss:
+            self._look_for_a_spike(step, sum(total / weight for total, weight in terms.values()))
         if self.bad_in_a_row >= self.config.max_bad_steps:
             raise SurestepError(
                 f"The loss or gradient was NaN or infinite in {self.bad_in_a_row} steps in a row, up to step {step}. "
-                "Those updates were skipped, and the checkpoints are intact. Lower lr, check the data of those "
-                "steps, or raise max_bad_steps."
+                "Those updates were skipped, and the checkpoints are intact. Lower lr, raise max_bad_steps, or look at "
+                f"the first of them with: {self.how_to_explain(step - self.bad_in_a_row + 1)}"
             )
+
+    def _look_for_a_spike(self, step: int, loss: float) -> None:
+        is_spike = self.recent.usual_below(loss) is not None
+        if is_spike and self.config.log_step > 1 and loss > self.marks.get("spike_loss", -math.inf):
+            self.marks |= {"spike_step": step, "spike_loss": loss}
+
+    def how_to_explain(self, step: int) -> str:
+        if self.by_cli:
+            return f"surestep explain {shlex.quote(self.config.work_dir)} --step {step}"
+        return f"trainer.explain({step})"
 
     def take(self) -> dict[str, float]:
         """The figures since the last call."""
         self._collect()
-        figures, self.sums = means(self.sums), {}
+        figures, self.sums, self.marks = means(self.sums) | self.marks, {}, {}
         return figures | {"skipped_steps": self.skipped} if self.skipped else figures
 
     def state_dict(self) -> dict[str, Any]:
         self._collect()
         sums = {key: list(pair) for key, pair in self.sums.items()}
-        return {"sums": sums, "skipped": self.skipped, "bad_in_a_row": self.bad_in_a_row}
+        counts = {"skipped": self.skipped, "bad_in_a_row": self.bad_in_a_row}
+        return {"sums": sums, **counts, "recent": list(self.recent.losses), "marks": dict(self.marks)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.pending, self.sums = [], state["sums"]
         self.skipped, self.bad_in_a_row = state["skipped"], state["bad_in_a_row"]
+        self.recent, self.marks = RecentLosses(state.get("recent", ())), dict(state.get("marks", {}))

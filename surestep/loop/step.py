@@ -22,17 +22,18 @@ from .throughput import Throughput
 class Stepper:
     """Owns the step that is being run, and the place within it."""
 
-    def __init__(self, backend: Backend, objective: Objective, place: Placer, requests: Requests) -> None:
+    def __init__(self, backend: Backend, objective: Objective, place: Placer, requests: Requests, by_cli: bool) -> None:
         self.backend = backend
         self.ranks = backend.ranks
         self.objective = objective
         self.place = place
         self.requests = requests
-        self.meter = Meter(backend.ranks, backend.config)
+        self.meter = Meter(backend.ranks, backend.config, by_cli)
         self.throughput = Throughput(backend.ranks, backend.config)
         self.step = Step(0, 0.0, False, False, 0, [])
         self.updater = backend.updaters[0]  # The one whose turn it is.
         self._micro = MicroBatch(FILLER, ())  # The one that is being run.
+        self.judge: Callable[[float], bool] | None = None  # Says by the gradient's norm whether to update.
         self._rates: list[float] = []  # Of the last step.
         self._rounds = Rounds(self.ranks)
         self._together = Together(self.ranks, False)
@@ -140,7 +141,7 @@ class Stepper:
             self.backend.trained.follow(self.step.number - 1)
             self.backend.finish_gradients(self.updater)
             before_update()
-            norm = self.backend.update(self.updater)
+            norm = self.backend.update(self.updater, self.judge)
             if self.ranks.rank == 0:
                 self.meter.add(self.step.number, [(self.updater.key(NORM), norm, 1.0, 1.0)], LAST)
         self.throughput.lap("update")

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ COMPUTING = ("surestep", "torch", "transformers", "peft", "numpy")  # The packag
 THREADS = "the thread count"
 
 
+@cache
 def _processor() -> str:
     described = Path("/proc/cpuinfo")
     lines = described.read_text().splitlines() if described.exists() else []
@@ -26,7 +27,7 @@ def _processor() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def _device(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type == "cpu":
         return _processor()
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
@@ -48,7 +49,7 @@ class Conditions:
         # FSDP's hooks cut a compiled graph at each block, and other operations are then fused.
         cuts = f" between FSDP's blocks {', '.join(config.fsdp_wrap)}".rstrip() if config.fsdp else ""
         return {
-            "the device": _device(device),
+            "the device": device_name(device),
             "the optimizer's device": _processor() if is_offloaded else "the model's",
             THREADS: torch.get_num_threads(),
             "batch_size": size,

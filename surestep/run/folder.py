@@ -20,7 +20,7 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
 from ..storage import checkpoint, files
-from ..storage.holdings import RUN, STATUS, Holdings, export_record
+from ..storage.holdings import FORKED_FROM, RUN, STATUS, Holdings, export_record
 from ..storage.lineage import Lineage, Record
 from .aside import finish_moving
 from .followers import Followers
@@ -118,7 +118,7 @@ class RunFolder:
             yield
 
     @contextmanager
-    def recorded(self, start: Start, trains_with: Record, layout: str) -> Iterator[None]:
+    def recorded(self, start: Start, trains_with: Record, facts: Record) -> Iterator[None]:
         """Add this launch to the record, and keep its log and any failure."""
 
         def write() -> dict[str, Any]:
@@ -128,7 +128,7 @@ class RunFolder:
             launch = describe_launch(self.path / "launches" / str(len(launches) + 1), self.launch.task_file) | {
                 "process": f"{os.getpid()} on {socket.gethostname()}",
                 "job": job_name(),
-                "layout": layout,
+                **facts,
                 "threads": torch.get_num_threads(),
                 "resumed_from": start.source and start.source.name,
                 "step": start.step,
@@ -136,7 +136,9 @@ class RunFolder:
             }
             is_same_run = getattr(Lineage.of_run(before), "id", None) == start.lineage.id
             record = {"format": checkpoint.FORMAT, **start.lineage.for_run_json(), "finished": start.has_result}
-            record |= _picked(before if is_same_run else {**launch, **trains_with}, (*TRAINED_WITH, *_CODE))
+            record |= _picked(
+                before if is_same_run else {**launch, **trains_with}, (*TRAINED_WITH, *_CODE, FORKED_FROM)
+            )
             if start.has_result and not before.get("finished"):  # The first release wrote any launch's options here.
                 record |= _picked(checkpoint.read_state(start.source or self.path), TRAINED_WITH)
             record |= {

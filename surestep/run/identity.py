@@ -21,6 +21,7 @@ from ..data.mix import Mix
 from ..data.stream import StreamPlan
 from ..messages import differences
 from ..optim.settings import OptimizerSettings
+from ..storage.holdings import FORKED_FROM
 from ..storage.lineage import Record
 from ..storage.model_format import ModelFormat
 from ..storage.tensors import LOSS, full_shape
@@ -46,6 +47,11 @@ def _differences_in_both(old: Mapping[str, Any], new: Mapping[str, Any]) -> list
 
 def optimizer_kinds(backend: Backend) -> dict[str, str]:
     return {f"optimizer {each.name}".strip(): each.kind for each in backend.updaters}
+
+
+def _is_of_weights(key: str) -> bool:
+    """Of the keys of `sizes`. The others are of the data."""
+    return key.startswith(("optimizer", "the shape of "))
 
 
 def _eval_title(start: str) -> str:
@@ -140,17 +146,26 @@ class Identity:
 
     # Comparing. What an older release did not write down is not compared.
 
-    def misfits(self, state: Record) -> list[str]:
+    def misfits(self, state: Record, of_weights_alone: bool = False) -> list[str]:
         """Why the checkpoint cannot be resumed at all."""
         saved, now = dict(state["identity"]), self.sizes()
         for key in saved.keys() ^ now.keys():  # A loss may gain or lose tensors, and may come to train them.
             if key.startswith(f"the shape of {LOSS}."):
                 saved.pop(key, None)
                 now.pop(key, None)
+        # A fork may take other data. But a stream's position, and a reference's log-probabilities, are of the old data.
+        is_bound_to_data = self.feed.data.is_stream or "reference" in (state.get("task") or {})
+        if of_weights_alone or (FORKED_FROM in state and not is_bound_to_data):
+            saved, now = ({key: each[key] for key in each if _is_of_weights(key)} for each in (saved, now))
         found = differences(saved, now)
         if is_other_base(state.get("base_weights"), self.base):
             found.insert(0, "the frozen base weights are not those that its adapter was trained on")
         return found
+
+    def other_steps(self, state: Record) -> list[str]:
+        """Why the steps hold other examples than they did in the checkpoint's run."""
+        saved = {key: value for key, value in state["identity"].items() if not _is_of_weights(key)}
+        return differences(saved, self.feed.identity())
 
     def other_data(self, trained: Record, reads_streams: bool = False) -> list[str]:
         saved, now = dict(trained.get("digests", {})), dict(self.data)

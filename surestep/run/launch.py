@@ -109,6 +109,7 @@ class Launch:
     task: Mapping[str, Any] = field(default_factory=dict)  # The command line's task and its options.
     task_file: str | None = None
     settled: dict[str, Any] = field(default_factory=dict)  # What a built-in task has decided for the whole run.
+    asked: Mapping[str, Any] = field(default_factory=dict)  # The command line's options, as the user gave them.
 
     @staticmethod
     def start(given: Config, earlier: "Launch | None" = None) -> "Launch":

@@ -9,13 +9,16 @@ from typing import Any
 from weakref import ReferenceType, ref
 
 from .. import signals
+from ..config.secrets import redacted
 from ..data.digest import differ
+from ..data.left_out import LeftOut
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoint
-from ..storage.holdings import Holdings
+from ..storage.holdings import FORKED_FROM, Holdings
 from ..storage.lineage import Lineage, Record, id_in
 from .aside import clear_the_way, set_run_aside
+from .conditions import device_name
 from .folder import RunFolder
 from .identity import TRAINING_DATA, Identity
 from .launch import Resolved
@@ -82,13 +85,26 @@ class Starter:
             if folder.overwrites:
                 ranks.on_rank0(self._overwrite)
                 folder.overwrites = False  # A second train() carries on.
-            stack.enter_context(folder.recorded(start, identity.state_dict(), identity.backend.layout_in_words))
+            stack.enter_context(folder.recorded(start, identity.state_dict(), self._facts()))
             _last_started = ref(self), start.lineage.id
             ranks.on_rank0(partial(clear_the_way, folder.path, start.lineage, start.source))
             identity.conditions.say(not start.source)
+            self._say_what_is_left_out(start)
             if start.source:
                 self._say_what_changed(start, checkpoint.read_state(start.source))
             yield start
+
+    def _facts(self) -> Record:
+        """For the launch's entry in run.json: what it takes to build this Trainer again."""
+        launch, sizes = self.folder.launch, self.identity.feed.sizes
+        facts: dict[str, Any] = {"layout": self.identity.backend.layout_in_words}
+        facts["device"] = device_name(launch.ranks.device)
+        facts["sizes"] = {"global_batch_size": sizes.global_batch, "batch_size": sizes.batch_size}
+        if launch.task:
+            facts["asked"] = {**launch.asked, **self.resolved.options.adopted}
+            facts["decided"] = {name: value for name, value in launch.settled.items() if name != checkpoint.USE}
+            facts["started_in"] = str(Path.cwd())
+        return redacted(facts)
 
     def _checked(self, resume: bool | str | Path | None) -> bool | str:
         config = self.resolved.options.config
@@ -121,6 +137,17 @@ class Starter:
                 checkpoint.set_aside(events)
         set_run_aside(work_dir)
 
+    def _say_what_is_left_out(self, start: Start) -> None:
+        feed = self.identity.feed
+        before = checkpoint.read_state(start.source)["config"].get("skip_steps", []) if start.source else []
+        if (first := feed.left_out.first_not_in(LeftOut(before))) and first <= start.step:
+            log.warning(
+                f"skip_steps names step {first}, but the run is at step {start.step} and has trained it. To undo that, "
+                "fork the run, or have resume name an earlier checkpoint."
+            )
+        if late := [each.start for each in feed.left_out.stretches if each.start > feed.total_steps]:
+            log.warning(f"skip_steps names step {late[0]}, but the run ends at step {feed.total_steps}.")
+
     def _say_what_changed(self, start: Start, state: Record) -> None:
         identity, feed = self.identity, self.identity.feed
 
@@ -140,7 +167,12 @@ class Starter:
         if start.stays_finished:
             return
         other_data = identity.other_data(state)
-        if other_data and other_data[0].startswith(TRAINING_DATA):
+        if FORKED_FROM in state and (changes := identity.other_steps(state)):
+            log.warning(
+                f"From step {start.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
+                f"come twice in this epoch, and others not at all: {'; '.join(changes)}."
+            )
+        elif other_data and other_data[0].startswith(TRAINING_DATA):
             warn_of_training_data()
         elif feed.data.is_stream:
             feed.show_next_step_to(check_stream)

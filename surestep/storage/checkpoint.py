@@ -58,6 +58,12 @@ def seal(draft: Path, state: dict[str, Any]) -> None:
     files.sync(draft)
 
 
+def restate(folder: Path, changes: dict[str, Any]) -> None:
+    """Give a whole checkpoint another state.json. The old file is not written into, since a link may share it."""
+    state = read_state(folder) | changes
+    files.write_json(folder / STATE, {**state, "sha256": _own_checksum(state)})
+
+
 def read_state(folder: Path) -> dict[str, Any]:
     """The folder's state.json; empty unless it is whole."""
     state = files.read_json(folder / STATE)

@@ -9,6 +9,7 @@ from .lineage import Lineage
 
 RUN = "run.json"
 STATUS = "status.json"
+FORKED_FROM = "forked_from"  # In run.json, and in the state of the checkpoint that a fork begins with.
 MOVING = ".setting_aside"  # A run that is on its way out of the folder.
 
 

@@ -27,6 +27,7 @@ class Surroundings:
     read_state: Callable[[], Mapping[str, Any]] = dict  # Of the checkpoint that the run goes on from.
     began: Callable[[], datetime] = datetime.now  # When the run did, by rank 0's clock.
     settled: dict[str, Any] = field(default_factory=dict)  # Goes into every checkpoint.
+    decided: Mapping[str, Any] | None = None  # What a run had settled, when it is replayed from its start.
     sharing: "Ranks | None" = None  # The ranks, where FSDP will send each its shards of what the first one has read.
     predicts: bool = False  # Then the task needs no data of its own.
     learned: Mapping[str, Any] = field(default_factory=dict)  # What `note` was told in the run that is scored or used.
@@ -54,7 +55,8 @@ class Surroundings:
 
     def settle(self, name: str, new: Any, older: Any) -> Any:
         """A new run takes `new`, and keeps it through every resume. One that began without deciding takes `older`."""
-        self.settled[name] = (self.stored.get("task") or {}).get(name, older) if self.stored else new
+        decided = (self.stored.get("task") or {}) if self.stored else self.decided
+        self.settled[name] = new if decided is None else decided.get(name, older)
         return self.settled[name]
 
     def note(self, name: str, value: Any) -> None:

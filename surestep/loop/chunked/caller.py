@@ -80,7 +80,7 @@ class _ChunkingCaller(Caller):
     def _warn_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            log.warning(message)
+            log.warning(message, on_rank0=False)
 
     def _is_chunked(self) -> bool:
         """It keeps no memory of earlier steps, so a resumed run goes the same way."""

@@ -1,8 +1,9 @@
 """A language model's batches: blocks of running text, packed rows, padding and the loss."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from ...errors import SurestepError
 from ...loop.chunked.caller import FLAT, PLACES
 from ...loop.chunked.flat import flash_limits, flat_row
 from ..text.examples import Rows
+from ..text.origins import within
 from ..text.token_store import Encoded, Store
 
 if TYPE_CHECKING:
@@ -42,7 +44,8 @@ class Blocks:
         if self.jitter:
             first = max(self.start, min(first + np.random.randint(self.length), self.stop - self.length - 1))
         window = slice(first, min(self.stop, first + self.length + 1))
-        return Encoded(self.store.ids[window], self.store.marks[window])
+        origin = partial(self.store.place_of_tokens, window)
+        return Encoded(self.store.ids[window], self.store.marks[window], origin=origin)
 
 
 def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -85,8 +88,14 @@ def arrange(examples: list[Encoded], length: int, packing: bool) -> list[Any]:
     """What `Blocks` and `Packed` do, for one buffer of a stream."""
     if examples and examples[0].label < 0:
         ids = np.concatenate([piece.ids for piece in examples])
-        windows = [ids[start : start + length + 1] for start in range(0, len(ids) - 1, length)]
-        return [Encoded(window, np.ones(len(window), bool)) for window in windows]
+        starts = [0, *accumulate(len(piece.ids) for piece in examples)]
+
+        def block(start: int) -> Encoded:
+            window, piece = ids[start : start + length + 1], bisect_right(starts, start) - 1
+            origin = partial(within, examples[piece].origin, ids[starts[piece] : start], window)
+            return Encoded(window, np.ones(len(window), bool), origin=origin)
+
+        return list(map(block, range(0, len(ids) - 1, length)))
     if packing:
         return [[examples[index] for index in row] for row in pack([input_length(each) for each in examples], length)]
     return examples

@@ -18,6 +18,7 @@ from ..readers.records import FOLLOWS, RUNNING, STARTS, Record
 from ..text.back_end import continuing, encodings
 from ..text.chats import Chats, Exchange, Unaligned
 from ..text.marked_answers import tokens_and_marks
+from ..text.origins import At
 from ..text.template import PLAIN_TEMPLATE, Template, TemplateRefuses, sources_of
 from ..text.token_store import Encoded
 from ..text.turns import Chat, Turn, with_results_in_order
@@ -143,6 +144,7 @@ class LanguageEncoder:
                 found = self._within_reach(place, found)
             for number, each in enumerate(found):
                 examples.append(self.cut(each.ids, each.marks, SAME_RECORD if number else 0))
+                examples[-1].origin = At(place)
         return examples
 
     def _within_reach(self, place: str, examples: list[Encoded]) -> list[Encoded]:

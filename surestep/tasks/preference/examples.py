@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...data.as_seen import with_brackets
 from ...errors import SurestepError
 from ..causal_lm import batches
 from ..causal_lm.encoder import CALLS, CHATS, PAIRS, LanguageEncoder
 from ..readers.findings import Findings
 from ..readers.records import Record
-from ..text.collator import Collator, with_brackets
+from ..text.collator import Collator
 from ..text.examples import Rows, held_out
+from ..text.origins import At
 from ..text.token_store import Encoded, Store
 from ..text.turns import Chat
 from .forms import Reader, TextPair, shared_start
@@ -93,7 +95,8 @@ class PairEncoder:
                 place, "both sides have the same tokens, so nothing is learned, and they count as wrong."
             )
         self.counts[f"cut to {most} tokens"] += any(len(side.ids) > most for side in whole)
-        return Encoded(np.concatenate([one.ids, other.ids]), np.concatenate([one.marks, other.marks]), len(one.ids))
+        ids, marks = np.concatenate([one.ids, other.ids]), np.concatenate([one.marks, other.marks])
+        return Encoded(ids, marks, len(one.ids), origin=At(place))
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         examples = [example for example in map(self.pair, records) if example]
@@ -135,7 +138,7 @@ class Pairs(Rows):
 
     def __getitem__(self, index: int) -> WithReference:
         example = super().__getitem__(index)
-        return WithReference(example.ids, example.marks, example.label, self.reference[index])
+        return WithReference(example.ids, example.marks, example.label, self.reference[index], origin=example.origin)
 
 
 def split(store: Store, share: float, name: str) -> tuple[Pairs, Pairs]:

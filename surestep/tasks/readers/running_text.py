@@ -27,7 +27,7 @@ _LONGEST = 1 << 18  # A piece that has no such place is cut anywhere.
 
 
 def running_text(file: IO[str], path: Path, cutting: Cutting) -> Iterator[Record]:
-    rest, starts = "", True
+    rest, starts, line = "", True, 1
     while True:
         read = file.read(cutting.size)
         text, end = rest + read, None
@@ -36,7 +36,7 @@ def running_text(file: IO[str], path: Path, cutting: Cutting) -> Iterator[Record
             end = found.end() if found else 0 if len(text) < _LONGEST else None
         text, rest = (text, "") if end is None else (text[:end], text[end:])
         if text:
-            yield str(path), {RUNNING: text, STARTS: starts}
-            starts = False
+            yield f"{path} line {line}", {RUNNING: text, STARTS: starts}
+            starts, line = False, line + text.count("\n")
         if not read:
             return

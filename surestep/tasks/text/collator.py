@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -35,14 +34,3 @@ def with_mask(rows: Sequence[Any], padding: int) -> dict[str, Any]:
     lengths = np.array([len(row) for row in rows])
     mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
     return {"input_ids": padded(rows, padding), "attention_mask": torch.from_numpy(mask)}
-
-
-def with_brackets(tokenizer: Any, tokens: Sequence[int], marks: Sequence[Any]) -> str:
-    """Each stretch is decoded with all before it: alone, a tokenizer might hide a space at its start."""
-    shown, before, end = "", "", 0
-    for marked, run in groupby(marks[: len(tokens)]):
-        end += len(list(run))
-        text = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
-        new = text[len(before.rstrip("\ufffd")) :]  # A character may be cut in two.
-        shown, before = shown + (f"⟦{new}⟧" if marked else new), text
-    return shown

@@ -15,7 +15,7 @@ from ...errors import SurestepError
 from ..readers.findings import Findings
 from ..readers.records import Record
 from ..readers.source import Source
-from .token_store import Encoded, Encoder, Store, chunks, report
+from .token_store import Encoded, Encoder, Store, chunks, encoded, report
 
 
 class Rows:
@@ -93,7 +93,7 @@ class Streamed(IterableDataset[Any]):
         (first, skip), self._resume_at = self._resume_at, (0, 0)
         self.encoder.counts, self.encoder.findings = Counter(), Findings()
         for number, chunk in islice(enumerate(chunks(self.source, self.buffer)), first, None):
-            examples = self.arrange([example for part in chunks(chunk) for example in self.encoder.encode(part)])
+            examples = self.arrange([example for part in chunks(chunk) for example in encoded(self.encoder, part)])
             self._report(len(chunk), number == first)
             if self.seed is not None:
                 np.random.RandomState([self.seed, self.epoch, number]).shuffle(examples)

@@ -7,10 +7,10 @@ import os
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,10 +26,12 @@ from ...version import __version__
 from ..readers.findings import Findings
 from ..readers.records import Record
 from ..readers.source import Source
+from .origins import NOWHERE, At, Names, within
 
 log = WrappedLogger(__name__)
 
 _ARRAYS = ("ids", "marks", "rows")
+_PLACES = "places"  # A line for each example.
 
 
 @dataclass(slots=True)
@@ -37,6 +39,7 @@ class Encoded:
     ids: Any
     marks: Any  # For each token: whether it is trained on, or which text of a pair it belongs to.
     label: int = 0
+    origin: Callable[[Any], str] = field(default=NOWHERE, kw_only=True, compare=False, repr=False)
 
 
 class Encoder(Protocol):
@@ -49,7 +52,17 @@ class Encoder(Protocol):
     def settings(self) -> Any:
         """The options that decide what `encode` gives."""
 
-    def encode(self, records: Sequence[Record]) -> list[Encoded]: ...
+    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+        """An example for each record. An encoder that gives more or fewer sets their `origin` itself."""
+
+
+def encoded(encoder: Encoder, records: Sequence[Record]) -> list[Encoded]:
+    """With their origins."""
+    examples = encoder.encode(records)
+    if examples and examples[0].origin is NOWHERE:
+        for example, (place, _) in zip(examples, records, strict=True):
+            example.origin = At(place)
+    return examples
 
 
 def chunks(records: Iterable[Record], most: int = 500) -> Iterator[list[Record]]:
@@ -68,14 +81,14 @@ def chunks(records: Iterable[Record], most: int = 500) -> Iterator[list[Record]]
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder, facts = folder, checkpoint.read_state(folder)
+    def __init__(self, folder: Path, names: Names) -> None:
+        self.folder, self.names, facts = folder, names, checkpoint.read_state(folder)
         self.counts: dict[str, int] = facts["counts"]
         self.fingerprint: str = facts["fingerprint"]
         self.warnings: list[str] = facts["warnings"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder,)  # A spawned worker maps the files itself.
+        return Store, (self.folder, self.names)  # A spawned worker maps the files itself.
 
     def _mapped(self, name: str, dtype: type) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, dtype, "r"))
@@ -95,7 +108,26 @@ class Store:
 
     def __getitem__(self, index: int) -> Encoded:
         start, length, label = self.rows[index].tolist()
-        return Encoded(self.ids[start : start + length], self.marks[start : start + length], label)
+        window = slice(start, start + length)
+        return Encoded(self.ids[window], self.marks[window], label, origin=partial(self._place_of, index))
+
+    @cached_property
+    def _line_ends(self) -> np.ndarray:
+        return np.flatnonzero(self._mapped(_PLACES, np.uint8) == ord("\n"))
+
+    def _place_of(self, index: int, tokenizer: Any = None) -> str:
+        start = self._line_ends[index - 1] + 1 if index else 0
+        return self.names.named(self._mapped(_PLACES, np.uint8)[start : self._line_ends[index]].tobytes().decode())
+
+    def place_of_tokens(self, window: slice, tokenizer: Any) -> str:
+        """For running text."""
+        piece = int(np.searchsorted(self.rows[:, 0], window.start, "right")) - 1
+        before = self.ids[self.rows[piece, 0] : window.start]
+        return within(partial(self._place_of, piece), before, self.ids[window], tokenizer)
+
+
+def _names_in(source: Source) -> Names:
+    return Names([source.name] if source.dataset is not None else list(map(str, source.files)))
 
 
 def _end_to_end(parts: list[Any], dtype: type) -> np.ndarray:
@@ -131,7 +163,9 @@ def _write(source: Source, encoder: Encoder, draft: Path) -> None:
         tqdm(desc="tokenize", unit="token", unit_scale=True, leave=False, disable=not sys.stderr.isatty()) as bar,
     ):
         opened = [stack.enter_context((draft / name).open("wb")) for name in _ARRAYS]
-        for examples in filter(None, map(encoder.encode, chunks(source))):
+        places, names = stack.enter_context((draft / _PLACES).open("w", encoding="utf-8")), _names_in(source)
+        for examples in filter(None, map(partial(encoded, encoder), chunks(source))):
+            places.writelines(f"{names.numbered(example.origin(None))}\n" for example in examples)
             ids, *_ = arrays = _as_arrays(examples, start)
             for file, array in zip(opened, arrays, strict=True):
                 file.write(array.data)
@@ -153,7 +187,7 @@ def _build(source: Source, encoder: Encoder, folder: Path) -> None:
         draft.mkdir()
         _write(source, encoder, draft)
         folder.mkdir(exist_ok=True)
-        for name in (*_ARRAYS, checkpoint.STATE):
+        for name in (*_ARRAYS, _PLACES, checkpoint.STATE):
             (draft / name).replace(folder / name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -178,6 +212,7 @@ def tokenized(source: Source, encoder: Encoder, quietly: bool = False) -> Store:
     described = hashlib.sha256(tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2].encode()).hexdigest()
     key = [
         __version__,
+        _PLACES,
         source.digest(),
         encoder.settings,
         described,
@@ -197,7 +232,7 @@ def tokenized(source: Source, encoder: Encoder, quietly: bool = False) -> Store:
         raise SurestepError(
             f"Cannot write the token cache in {folder.parent}: {error}. Set SURESTEP_CACHE to another folder."
         ) from None
-    store = Store(folder)
+    store = Store(folder, _names_in(source))
     if not quietly:
         report(source.name, store.counts, store.warnings)
     return store

@@ -1,0 +1,65 @@
+"""Skips an update whose gradient's norm lies far above the recent ones."""
+
+import math
+import statistics
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from ..messages import WrappedLogger
+from .base import Callback
+
+if TYPE_CHECKING:
+    from ..engine import Trainer
+
+log = WrappedLogger(__name__)
+
+RECENT, FEWEST = 50, 20
+LEAST_DEVIATION = 0.01  # As a share of the mean. Below that, any wobble would be a spike.
+
+
+class SkipSpikes(Callback):
+    """Owns each optimizer's recent norms."""
+
+    def __init__(self, deviations: float) -> None:
+        self.name = "recent gradient norms"
+        self.deviations = deviations
+        self.recent: dict[str, list[float]] = defaultdict(list)
+        self._skipped: dict[str, tuple[float, float]] = {}  # In this step: the norm and its limit, by figure.
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        stepper = trainer.stepper
+
+        def accepts(norm: float) -> bool:
+            if stepper.ranks.world > 1:  # Two kinds of device might round it apart.
+                norm = stepper.ranks.exchange([norm])[0][0]
+            return not math.isfinite(norm) or self._accepts(stepper.updater.key("grad_norm"), norm)
+
+        stepper.judge = accepts
+
+    def _accepts(self, figure: str, norm: float) -> bool:
+        recent, limit = self.recent[figure], math.inf
+        if len(recent) >= FEWEST and (mean := statistics.fmean(recent)):
+            deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
+            limit = mean + self.deviations * max(deviation, LEAST_DEVIATION * mean)
+        # A spike counts as its limit. So it hides no later one, and yet the limit follows norms that stay high.
+        recent[:] = [*recent[1 - RECENT :], min(norm, limit)]
+        if norm > limit:
+            self._skipped[figure] = norm, limit
+        return norm <= limit
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        skipped, self._skipped = self._skipped, {}
+        meter, step = trainer.stepper.meter, trainer.train_state["step"]
+        meter.skipped += bool(skipped)
+        for figure, (norm, limit) in skipped.items():
+            trainer.log({figure: norm}, "skipped")
+            log.warning(
+                f"Step {step} is skipped: its {figure} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
+                f"To see why: {meter.how_to_explain(step)}"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {figure: list(norms) for figure, norms in self.recent.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.recent = defaultdict(list, {figure: list(norms) for figure, norms in state.items()})

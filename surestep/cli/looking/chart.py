@@ -1,0 +1,36 @@
+"""Curves in a terminal, in plain ASCII."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from statistics import fmean
+
+WIDTH, HEIGHT = 72, 11
+Points = Mapping[float, float] | Mapping[int, float]
+
+
+def is_wide(values: list[float]) -> bool:
+    """Whether a logarithmic axis shows them better."""
+    return min(values) > 0 and max(values) > 20 * min(values)
+
+
+def chart(series: Mapping[str, Points], x_in_words: Callable[[float], str] = "{:,.0f}".format) -> list[str]:
+    """Each series is drawn with its one-letter key, over those before it. Points that share a column are averaged."""
+    xs = [x for points in series.values() for x in points]
+    left, span = min(xs), max(xs) - min(xs) or 1
+    columns: dict[str, dict[int, list[float]]] = {mark: defaultdict(list) for mark in series}
+    for mark, points in series.items():
+        for x, y in points.items():
+            columns[mark][round((x - left) / span * (WIDTH - 1))].append(y)
+    drawn = [(mark, column, fmean(ys)) for mark, each in columns.items() for column, ys in each.items()]
+    scale, unscale = (math.log, math.exp) if is_wide([y for _, _, y in drawn]) else (float, float)
+    low, high = min(scale(y) for _, _, y in drawn), max(scale(y) for _, _, y in drawn)
+    rows = [[" "] * WIDTH for _ in range(HEIGHT)]
+    for mark, column, y in drawn:
+        rows[round((high - scale(y)) / (high - low or 1) * (HEIGHT - 1))][column] = mark
+    labels = {row: f"{unscale(high - (high - low) * row / (HEIGHT - 1)):.3g}" for row in (0, HEIGHT // 2, HEIGHT - 1)}
+    lines = [f"{labels.get(number, ''):>9} |{''.join(row)}".rstrip() for number, row in enumerate(rows)]
+    first, middle, last = (x_in_words(left + span * share) for share in (0, 0.5, 1))
+    third = WIDTH // 3
+    ticks = f"{first:<{third}}{middle:^{third}}{last:>{third}}" if len(set(xs)) > 1 else first
+    return [*lines, f"{'':>9} +{'-' * WIDTH}", f"{'':>11}{ticks}"]

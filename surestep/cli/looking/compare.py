@@ -1,0 +1,130 @@
+"""`surestep compare RUN...`."""
+
+import hashlib
+import json
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...errors import SurestepError
+from ...messages import WrappedLogger, printable, shortened
+from ...storage.history import History
+from .chart import is_wide
+from .picture import check_picture, logarithmic, picture
+from .show import number
+from .summary import LOSS, eval_loss_of, summary_of
+
+log = WrappedLogger(__name__)
+
+_OF_THE_FOLDER = ("work_dir", "resume", "overwrite", "wandb_id", "wandb_name")
+_DATA = "the training data"
+
+
+def _histories(paths: Sequence[Path]) -> list[History]:
+    """A glob brings other things too."""
+    found, faults = [], []
+    for path in dict.fromkeys(paths):
+        try:
+            found.append(History(path))
+        except SurestepError as error:
+            if not path.exists():
+                raise
+            faults.append((path, error))
+    if not found:
+        raise faults[0][1]
+    for path, _ in faults:
+        log.warning(f"{path} is not a run folder, and is left out.")
+    return found
+
+
+def _options_of(history: History) -> dict[str, Any]:
+    """With what a run has noted of its own objects, such as an optimizer's settings."""
+    options = {key: value for key, value in history.record["config"].items() if key not in _OF_THE_FOLDER}
+    options |= history.sizes_of(history.launches[-1]) if history.launches else {}
+    if digest := history.record.get("digests", {}).get(_DATA):
+        options[_DATA] = hashlib.sha256(json.dumps(digest, sort_keys=True).encode()).hexdigest()[:6]
+    return options | history.record.get("objects", {})
+
+
+def _differing(histories: Sequence[History]) -> list[dict[str, Any]]:
+    everyones = list(map(_options_of, histories))
+    names = dict.fromkeys(name for options in everyones for name in options)
+    if any(len(options) < len(names) for options in everyones):
+        from ...config.options import Config  # An older release had no such option, and did as its default does.
+
+        defaults = {name: field.get_default(call_default_factory=True) for name, field in Config.model_fields.items()}
+        everyones = [defaults | options for options in everyones]
+    chosen = [name for name in names if any(each.get(name) != everyones[0].get(name) for each in everyones)]
+    return [{name: options.get(name) for name in chosen} for options in everyones]
+
+
+def _cell(value: Any) -> str:
+    if value is None or value in ([], {}):
+        return "-"
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 60)
+
+
+def _table(runs: Sequence[Mapping[str, Any]]) -> str:
+    figures = dict.fromkeys(key for each in runs for key in each["results"])
+    rows = [["run", *runs[0]["options"], "status", "step", *figures, "best"]]
+    for each in runs:
+        best = each["best"]
+        rows.append(
+            [
+                each["run"],
+                *map(_cell, each["options"].values()),
+                each["status"],
+                str(each["step"]),
+                *(number(each["results"][key]) if key in each["results"] else "-" for key in figures),
+                f"{best['monitor']} {number(best['value'])} at {best['step']}" if best else "-",
+            ]
+        )
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _draw(histories: Sequence[History], runs: Sequence[Mapping[str, Any]], path: Path) -> None:
+    monitored = (each["best"]["monitor"] for each in runs if each["best"])
+    names = list(dict.fromkeys([LOSS, *filter(None, map(eval_loss_of, histories)), *monitored]))[:4]
+    with picture(path, len(names)) as panels:
+        for axes, name in zip(panels, names, strict=True):
+            curves = []
+            values: list[float] = []
+            for history, each in zip(histories, runs, strict=True):
+                points = history.column(name)
+                spikes = {spike["step"]: spike["loss"] for spike in each["spikes"] if name == LOSS}
+                points = dict(sorted((points | spikes).items()))
+                curves += axes.plot(list(points), list(points.values()), lw=1.2, marker="o" if len(points) < 30 else "")
+                color = curves[-1].get_color()
+                axes.scatter(list(spikes), list(spikes.values()), s=70, facecolors="none", edgecolors=color)
+                values += points.values()
+            axes.set(title=name, xlabel="step")
+            if values and is_wide(values):
+                logarithmic(axes, "y")
+            if axes is panels[0]:
+                axes.legend(
+                    curves, [f" {printable(each['run'])}" for each in runs]
+                )  # One that starts with _ is hidden.
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.plot:
+        check_picture(arguments.plot)
+    histories, runs = _histories(arguments.run), []
+    for history, options in zip(histories, _differing(histories), strict=True):
+        found = summary_of(history)
+        results = {
+            key: value for key, value in found["last"].items() if key == LOSS or key.startswith(("eval/", "test/"))
+        }
+        kept = {key: found[key] for key in ("run", "status", "step", "best", "spikes", "forked_from")}
+        runs.append(kept | {"options": options, "results": results})
+    if arguments.plot:
+        _draw(histories, runs, arguments.plot)
+    if arguments.json:
+        print(json.dumps(runs))
+    else:
+        log.info(_table(runs))

@@ -1,0 +1,98 @@
+"""`trainer.explain()`: a replay with the user's own Trainer, which is put back as it was."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..callbacks.schedule_free import ScheduleFree
+from ..errors import SurestepError
+from ..loop.meter import Meter
+from ..messages import WrappedLogger, only_warnings
+from ..storage.checkpoint import read_state
+from ..storage.history import History
+from .beginning import MOST_BYTES
+from .explain import check_step, explain_step, list_examples
+from .explanation import Explanation
+from .replay import Replay, Trainer
+from .scratch import borrow_newest, scratch_beside
+
+log = WrappedLogger(__name__)
+
+
+@contextmanager
+def _put_back_afterwards(replay: Replay) -> Iterator[None]:
+    trainer, progress = replay.trainer, replay.trainer._progress
+    before, joinings = copy.deepcopy(vars(progress)), trainer.backend.trained.state_dict()["joinings"]
+    resting = [each for each in trainer.callbacks.all if isinstance(each, ScheduleFree) and not each.is_training]
+    saved = replay.save("before")
+    try:
+        yield
+    finally:
+        if trainer.backend.trained.state_dict()["joinings"] != joinings:  # An optimizer cannot let go of a group.
+            trainer._beginning.is_past = True
+            log.warning(f"Parameters have joined the optimizer, so this Trainer stays at step {replay.step}.")
+        else:
+            trainer.backend.whole.zero_grad()
+            replay.restore(saved)
+            for switch in resting:
+                switch.forget()
+            for name, value in before.items():
+                if name in ("train_state", "figures"):  # Users hold on to both.
+                    getattr(progress, name).clear()
+                    getattr(progress, name).update(value)
+                else:
+                    setattr(progress, name, value)
+
+
+def _other_options(trainer: Trainer, history: History, start: int, step: int) -> list[str]:
+    identity, legs = trainer._results.identity, history.legs_between(start, step)
+    trained = ({**history.record, "config": leg.launch["config"]} for leg in legs)
+    changes = [change for each in trained for change in identity.other_recipe(each)]
+    lengths = {identity.length_in({"config": leg.launch["config"]}) for leg in legs} - {trainer.total_steps}
+    changes += [f"the run's length was {each} and is now {trainer.total_steps}" for each in lengths]
+    return list(dict.fromkeys(changes))
+
+
+def _replayed(trainer: Trainer, history: History, step: int, source: Path | None, scratch: Path) -> Explanation:
+    beginning = trainer._beginning
+    if not source and beginning.is_past and not beginning.is_kept:
+        raise SurestepError(
+            f"No checkpoint comes before step {step}, and this Trainer no longer has its starting state. It keeps that "
+            f"only for a model of up to {MOST_BYTES >> 20} MiB that is not sharded. Make the Trainer anew, and call "
+            "explain() before train()."
+        )
+    start = read_state(source)["step"] if source else 0
+    modes = {module: module.training for module in trainer.backend.whole.modules()}
+    try:
+        with Replay(trainer, scratch, {}).entered() as replay, _put_back_afterwards(replay):
+            if not source and beginning.is_past:
+                beginning.go_back()
+                trainer.stepper.meter.load_state_dict(Meter(trainer.run.ranks, trainer.config).state_dict())
+            replay.begin(source)
+            causes = _other_options(trainer, history, start, step)
+            return explain_step(replay, history, step, start, trainer.total_steps, causes)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def explain_with(trainer: Trainer, step: int, data_only: bool) -> Explanation:
+    ranks = trainer.run.ranks
+    if trainer.run.is_launched:
+        raise SurestepError("explain() cannot be called while this Trainer trains. Call it from another process.")
+    if trainer.train_dataset is None:
+        raise SurestepError("explain() needs the run's training set. Make the Trainer as it was made for train().")
+    history = ranks.on_rank0(lambda: History(trainer.run.path))
+    check_step(history, step, data_only)
+    if step > trainer.total_steps:
+        raise SurestepError(f"step is {step}, but this Trainer has {trainer.total_steps}. Give it the run's length.")
+    with scratch_beside(trainer.run.path, ranks) as scratch, only_warnings():
+        needs_source = not data_only or trainer.feed.data.is_stream
+        source = ranks.on_rank0(lambda: borrow_newest(history, step - 1, scratch / "run")) if needs_source else None
+        if data_only:
+            found = list_examples(trainer, history, step, source)
+        else:
+            found = _replayed(trainer, history, step, source, scratch)
+    log.info(str(found))
+    return found
