@@ -22,6 +22,7 @@ from .looking.picture import check_picture, logarithmic, picture
 log = WrappedLogger(__name__)
 
 STEPS, LOWEST, HIGHEST = 100, -7, 1  # The rates go from 10 to the power of the one to that of the other.
+THIRD = math.log10(3)
 SMOOTHED = 4  # A loss is averaged with so many on either side.
 FIRST = 12  # The steps whose rate is too low to do anything. They show the loss at the start, and its noise.
 _FOR_THE_SWEEP = {
@@ -69,11 +70,11 @@ def smoothed(losses: Mapping[float, float]) -> dict[float, float]:
 
 
 def suggestion(losses: Mapping[float, float]) -> float | None:
-    """The exponent of a tenth of the rate with the lowest loss. None if the loss never falls by more than its noise."""
+    """The exponent of a third of the rate with the lowest loss. None if the loss never falls by more than its noise."""
     first, curve = list(losses.values())[:FIRST], smoothed(losses)
     lowest = min(curve, key=curve.__getitem__)
     noise = statistics.stdev(first) / math.sqrt(2 * SMOOTHED + 1)
-    return lowest - 1 if statistics.fmean(first) - curve[lowest] > 4 * noise else None
+    return lowest - THIRD if statistics.fmean(first) - curve[lowest] > 4 * noise else None
 
 
 def _sweep(request: Request) -> tuple[dict[float, float], Trainer]:
@@ -128,5 +129,5 @@ def find_lr(request: Request) -> int:
         log.warning("The loss falls at no rate by more than its noise. Try a larger global_batch_size, which has less.")
         return 1
     way = "for your optimizer's first group" if trainer.backend.updaters[0].is_users else f"with --lr {10**chosen:.1g}"
-    log.info(f"The loss is lowest at a rate of {10 ** (chosen + 1):.1g}. Try a tenth of that, {way}.")
+    log.info(f"The loss is lowest at a rate of {10 ** (chosen + THIRD):.1g}. Try a third of that, {way}.")
     return 0

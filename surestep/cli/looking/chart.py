@@ -2,16 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from statistics import fmean
 
 WIDTH, HEIGHT = 72, 11
+LINE = "*"  # The points of this series are joined.
 Points = Mapping[float, float] | Mapping[int, float]
 
 
 def is_wide(values: list[float]) -> bool:
     """Whether a logarithmic axis shows them better."""
     return min(values) > 0 and max(values) > 20 * min(values)
+
+
+def _between(points: list[tuple[str, int, float]]) -> Iterator[tuple[str, int, float]]:
+    for (mark, start, first), (_, end, last) in pairwise(sorted(points)):
+        for column in range(start + 1, end):
+            yield mark, column, first + (last - first) * (column - start) / (end - start)
 
 
 def chart(series: Mapping[str, Points], x_in_words: Callable[[float], str] = "{:,.0f}".format) -> list[str]:
@@ -23,6 +31,7 @@ def chart(series: Mapping[str, Points], x_in_words: Callable[[float], str] = "{:
         for x, y in points.items():
             columns[mark][round((x - left) / span * (WIDTH - 1))].append(y)
     drawn = [(mark, column, fmean(ys)) for mark, each in columns.items() for column, ys in each.items()]
+    drawn = [*_between([each for each in drawn if each[0] == LINE]), *drawn]
     scale, unscale = (math.log, math.exp) if is_wide([y for _, _, y in drawn]) else (float, float)
     low, high = min(scale(y) for _, _, y in drawn), max(scale(y) for _, _, y in drawn)
     rows = [[" "] * WIDTH for _ in range(HEIGHT)]
