@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import research
+import spiky
 import tiny_tasks
 import toys
 from command_lines import ROWS, SMALL, classify, jsonl, sums, surestep, table
@@ -49,6 +50,15 @@ def a_resume_with_dropout_gives_the_same_bits(folder, device, models):
     for name, stop in (("unbroken", None), ("broken", 5), ("broken", None)):
         toys.train(folder / name, stop=stop, enable_ema=True)
     toys.assert_same(folder / "unbroken", folder / "broken")
+
+
+@case
+def a_spike_is_skipped_explained_and_verified(folder, device, models):
+    spiky.run(folder / "run", skip_spikes=6, deterministic=True)
+    found = spiky.as_json("explain", folder / "run", "--step", spiky.SPIKE)
+    spiky.assert_explains(found)
+    assert found["is_exact"] and "skip_spikes" in found["skipped"]
+    assert spiky.exit_code("verify", folder / "run", "--step", spiky.SPIKE) == 0
 
 
 @case

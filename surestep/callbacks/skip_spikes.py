@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
+from ..loop.meter import RECENT_NORMS
 from ..messages import WrappedLogger
 from .base import Callback
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-RECENT, FEWEST = 50, 20
+FEWEST = 20
 LEAST_DEVIATION = 0.01  # As a share of the mean. Below that, any wobble would be a spike.
 
 
@@ -27,7 +28,14 @@ class SkipSpikes(Callback):
         self._skipped: dict[str, tuple[float, float]] = {}  # In this step: the norm and its limit, by figure.
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        stepper = trainer.stepper
+        stepper, step = trainer.stepper, trainer.train_state["step"]
+        if not self.recent:  # The run may have come this far without the option.
+            for figure, norms in stepper.meter.recent_norms.items():
+                for norm in norms:
+                    self._accepts(figure, norm)
+            self._skipped = {}
+        if step >= FEWEST and not self.recent:
+            log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + FEWEST}.")
 
         def accepts(norm: float) -> bool:
             if stepper.ranks.world > 1:  # Two kinds of device might round it apart.
@@ -42,7 +50,7 @@ class SkipSpikes(Callback):
             deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
             limit = mean + self.deviations * max(deviation, LEAST_DEVIATION * mean)
         # A spike counts as its limit. So it hides no later one, and yet the limit follows norms that stay high.
-        recent[:] = [*recent[1 - RECENT :], min(norm, limit)]
+        recent[:] = [*recent[1 - RECENT_NORMS :], min(norm, limit)]
         if norm > limit:
             self._skipped[figure] = norm, limit
         return norm <= limit

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,7 +33,7 @@ def usage() -> str:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise SurestepError(f"{message[:1].upper()}{message[1:]}. Write: {self.usage}")
+        raise SurestepError(f"{message}. Write: {self.usage}")
 
 
 def _folder(word: str) -> Path:
@@ -51,22 +52,26 @@ def subcommand_in(words: Sequence[str]) -> argparse.Namespace | None:
     if name not in COMMANDS:
         return None
     module, takes, does = COMMANDS[name]
-    parser = _Parser(usage=f"surestep {name} {takes}", description=f"{does.capitalize()}.", allow_abbrev=False)
-    parser.add_argument("run", metavar="RUN", type=_folder, nargs="+" if "RUN..." in takes else None)  # type: ignore[arg-type]
-    if "NEW" in takes:
-        parser.add_argument("new", metavar="NEW", type=_folder)
+    own = _Parser(usage=f"surestep {name} {takes}", add_help=False, allow_abbrev=False)
     if "--step" in takes:
-        parser.add_argument("--step", metavar="N", type=_step, required="[--step" not in takes)
+        own.add_argument("--step", metavar="N", type=_step)
     if "--data_only" in takes:
-        parser.add_argument("--data_only", "--data-only", action="store_true", help="list them at once, with no replay")
+        own.add_argument("--data_only", "--data-only", action="store_true", help="list them at once, with no replay")
     if "--plot" in takes:
-        parser.add_argument("--plot", metavar="FILE", type=_folder, help="draw the curves, as .png, .svg or .pdf")
+        own.add_argument("--plot", metavar="FILE", type=_folder, help="draw the curves, as .png, .svg or .pdf")
     if "--json" in takes:
-        parser.add_argument("--json", action="store_true", help="write JSON, and nothing else, to standard output")
-    if module.startswith("looking"):
-        return parser.parse_intermixed_args(rest, argparse.Namespace(module=module))
-    # The folders come first, or an option's value would be taken for one.
-    if any(word.startswith("-") for word in rest[: 1 + ("NEW" in takes)]) and not {"-h", "--help"} & set(rest):
-        parser.error("the folder must come before the options")
-    arguments, flags = parser.parse_known_args(rest)
-    return argparse.Namespace(**vars(arguments), module=module, flags=flags)
+        own.add_argument("--json", action="store_true", help="write JSON, and nothing else, to standard output")
+    if {"-h", "--help"} & set(rest):
+        print(f"{own.format_help()}\n{does[0].upper()}{does[1:]}.")
+        raise SystemExit(0)
+    arguments, others = own.parse_known_args(rest)
+    folders = list(map(_folder, takewhile(lambda word: not word.startswith("-"), others)))
+    arguments.module, arguments.flags = module, others[len(folders) :]
+    if arguments.flags and module.startswith("looking"):
+        own.error(f"{name} has no option {arguments.flags[0]}")
+    if not folders or ("RUN..." not in takes and len(folders) != 1 + ("NEW" in takes)):
+        own.error(f"{name} got {len(folders)} folder(s) before its options")
+    if "--step" in takes and "[--step" not in takes and arguments.step is None:
+        own.error(f"{name} needs a step")
+    arguments.folders, arguments.run = folders, folders[0]
+    return arguments

@@ -21,6 +21,7 @@ Entry = tuple[str, Any, float, float]
 # Starts the keys of the loss's terms. Each term has its own weights, so the loss is the sum of their means.
 TERM = "loss:"
 NORM = "grad_norm"
+RECENT_NORMS = 50
 LAST = 1 << 32  # The place of what comes after a step's micro-batches.
 
 
@@ -82,6 +83,7 @@ class Meter:
         self.sums: dict[str, list[float]] = {}
         self.skipped = self.bad_in_a_row = 0
         self.recent = RecentLosses()
+        self.recent_norms: dict[str, list[float]] = {}  # For a launch or a fork that turns skip_spikes on.
         self.marks: dict[str, float] = {}  # Single steps that the next line names, since its mean would hide them.
 
     def add(self, step: int, entries: list[Entry], place: int) -> None:
@@ -116,6 +118,8 @@ class Meter:
                 pair = self.sums.setdefault(key, [0.0, 0.0])
                 pair[0] += total
                 pair[1] += weight
+                if key.startswith(NORM):
+                    self.recent_norms[key] = [*self.recent_norms.get(key, ())[1 - RECENT_NORMS :], total]
             else:
                 bad_loss |= key.startswith(TERM)
                 skipped |= key.startswith(NORM)
@@ -155,9 +159,11 @@ class Meter:
         self._collect()
         sums = {key: list(pair) for key, pair in self.sums.items()}
         counts = {"skipped": self.skipped, "bad_in_a_row": self.bad_in_a_row}
-        return {"sums": sums, **counts, "recent": list(self.recent.losses), "marks": dict(self.marks)}
+        recent = {"recent": list(self.recent.losses), "recent_norms": dict(self.recent_norms)}
+        return {"sums": sums, **counts, **recent, "marks": dict(self.marks)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.pending, self.sums = [], state["sums"]
         self.skipped, self.bad_in_a_row = state["skipped"], state["bad_in_a_row"]
         self.recent, self.marks = RecentLosses(state.get("recent", ())), dict(state.get("marks", {}))
+        self.recent_norms = dict(state.get("recent_norms", {}))

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ COMPUTING = ("surestep", "torch", "transformers", "peft", "numpy")  # The packag
 THREADS = "the thread count"
 
 
-@cache
 def _processor() -> str:
     described = Path("/proc/cpuinfo")
     lines = described.read_text().splitlines() if described.exists() else []

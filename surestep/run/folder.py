@@ -136,9 +136,9 @@ class RunFolder:
             }
             is_same_run = getattr(Lineage.of_run(before), "id", None) == start.lineage.id
             record = {"format": checkpoint.FORMAT, **start.lineage.for_run_json(), "finished": start.has_result}
-            record |= _picked(
-                before if is_same_run else {**launch, **trains_with}, (*TRAINED_WITH, *_CODE, FORKED_FROM)
-            )
+            record |= _picked(before if is_same_run else {**launch, **trains_with}, (*TRAINED_WITH, *_CODE))
+            if is_same_run or not before.get(FORKED_FROM, {}).get("step"):  # A fork from step 0 has no checkpoint yet.
+                record |= _picked(before, (FORKED_FROM,))
             if start.has_result and not before.get("finished"):  # The first release wrote any launch's options here.
                 record |= _picked(checkpoint.read_state(start.source or self.path), TRAINED_WITH)
             record |= {

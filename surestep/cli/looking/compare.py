@@ -114,7 +114,7 @@ def _draw(histories: Sequence[History], runs: Sequence[Mapping[str, Any]], path:
 def run(arguments: Namespace) -> None:
     if arguments.plot:
         check_picture(arguments.plot)
-    histories, runs = _histories(arguments.run), []
+    histories, runs = _histories(arguments.folders), []
     for history, options in zip(histories, _differing(histories), strict=True):
         found = summary_of(history)
         results = {

@@ -138,7 +138,7 @@ def run(arguments: Namespace) -> int:
     check_has_a_task(history, "Give its Trainer a new work_dir, and one of this run's checkpoints as resume.")
     here = Path.cwd()
     with where_it_started(history, last_launch(history), arguments.flags) as flags:
-        new = arguments.new if Path.cwd() == here else here / arguments.new
+        new = arguments.folders[1] if Path.cwd() == here else here / arguments.folders[1]
         request = _request(history, flags, new)
         step = _step_for(history, request, arguments.step)
         if not ranks.on_rank0(lambda: _is_this_fork(new, history, None if arguments.step is None else step)):

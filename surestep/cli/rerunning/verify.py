@@ -1,7 +1,8 @@
 """`surestep verify RUN`."""
 
 from argparse import Namespace
-from itertools import pairwise
+from contextlib import suppress
+from itertools import chain, pairwise
 from pathlib import Path
 
 from ...errors import SurestepError
@@ -34,6 +35,16 @@ def _stretches(history: History, step: int | None) -> list[tuple[int, int]]:
     if step is not None and not first < step <= stretches[-1][1]:
         raise SurestepError(f"step is {step}, but the checkpoints cover the steps {first + 1} to {stretches[-1][1]}.")
     return [each for each in stretches if step is None or each[0] < step <= each[1]]
+
+
+def _pinned(history: History, stretches: list[tuple[int, int]], scratch: Path) -> dict[int, Path]:
+    """A run that is training may remove its checkpoints before their turn has come."""
+    pinned = dict(history.checkpoints)
+    for step in pinned.keys() & chain(*stretches):
+        with suppress(OSError):  # Its stretch says so.
+            linked_copy(pinned[step], target := scratch / "pinned" / pinned[step].name)
+            pinned[step] = target
+    return pinned
 
 
 class _Stretch:
@@ -119,6 +130,8 @@ def run(arguments: Namespace) -> int:
         where_it_started(history, history.launch_of(stretches[-1][1]), arguments.flags) as flags,
         rebuilding(history, flags, ranks, history.path) as rebuilder,
     ):
+        if ranks.on_rank0(history.is_live):
+            history.checkpoints = ranks.on_rank0(lambda: _pinned(history, stretches, rebuilder.folder.parent))
         for start, end in stretches:
             stretch = _Stretch(rebuilder, start, end)
             stretch.replay()

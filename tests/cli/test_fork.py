@@ -1,0 +1,137 @@
+"""`surestep fork` and `surestep resume`."""
+
+import json
+
+import pytest
+
+import spiky
+import toys
+from command_lines import refused, surestep
+from spiky import SPIKE
+from surestep.cli.flags import NEWER
+from surestep.config import Config
+
+NOISY = {"dropout": 0.2, "enable_ema": True, "eval_step": 4, "lr_scheduler": "cosine"}
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory):
+    return spiky.run(tmp_path_factory.mktemp("runs") / "parent")
+
+
+def assert_is_the_plain_loop(work_dir, **loop):
+    assert toys.difference(toys.weights(work_dir), spiky.plain_loop(**loop).state_dict()) < 2e-5
+
+
+@pytest.mark.parametrize("step", [0, 7, 20, 23])
+def test_a_fork_without_changes_has_its_parents_bits_log_and_best(tmp_path, step):
+    parent = spiky.run(tmp_path / "parent", **NOISY)
+    before = toys.contents(parent)
+    surestep("fork", parent, fork := tmp_path / "new/fork", "--step", step)
+    toys.assert_same(fork, parent)
+    assert toys.record(fork, "best")["best"] == toys.record(parent, "best")["best"]
+    assert toys.contents(parent) == before and [each.name for each in fork.parent.iterdir()] == ["fork"]
+    origin = toys.record(fork)["forked_from"]
+    assert (origin["run"], origin["id"], origin["step"]) == (str(parent), toys.record(parent)["id"], step)
+    assert toys.record(fork)["id"] != origin["id"]
+
+
+def test_changed_options_hold_from_the_next_step_and_a_fork_is_explained_and_forked(parent, tmp_path):
+    surestep("fork", parent, fork := tmp_path / "fork", "--step", 13, "--lr", 0.03, "--save_total_limit", 1)
+    assert_is_the_plain_loop(fork, rate=lambda step: 0.01 if step <= 13 else 0.03)
+    found = spiky.as_json("explain", fork, "--step", SPIKE)
+    assert (found["is_exact"], found["replayed_from"]) == (True, 0)
+    surestep("fork", fork, second := tmp_path / "second", "--step", 30, "--lr", 0.02)
+    assert_is_the_plain_loop(second, rate=lambda step: 0.01 if step <= 13 else 0.03 if step <= 30 else 0.02)
+    assert spiky.exit_code("verify", fork) == spiky.exit_code("verify", second) == 0
+
+
+@pytest.mark.parametrize("step", [[], ["--step", SPIKE], ["--step", 40]], ids=str)
+def test_a_fork_begins_before_a_step_that_it_leaves_out(parent, tmp_path, step, said):
+    for _ in range(2):
+        surestep("fork", parent, tmp_path, *step, "--skip_steps", SPIKE)
+    assert_is_the_plain_loop(tmp_path, without=[SPIKE])
+    assert toys.record(tmp_path)["forked_from"]["step"] == SPIKE - 1 and "finished already" in said[-1]
+
+
+def test_a_fork_keeps_an_earlier_best(tmp_path):
+    parent = spiky.run(tmp_path / "parent", eval_step=10, monitor="loss", monitor_mode="max")
+    surestep("fork", parent, tmp_path / "fork", "--step", 30)
+    assert toys.record(tmp_path / "fork", "best")["step"] == 10 == toys.record(parent, "best")["step"]
+    assert toys.difference(toys.weights(tmp_path / "fork", "best"), toys.weights(parent, "best")) == 0
+    assert not list((tmp_path / "fork").glob("set_aside*"))
+
+
+def test_a_fork_may_take_other_data_and_a_resume_of_it_may_not(parent, tmp_path, said):
+    surestep("fork", parent, tmp_path, "--step", 20, "--seed", 1, "--max_steps", 30)
+    assert any("hold other examples" in each and "seed was 42 and is now 1" in each for each in said)
+    assert spiky.as_json("explain", tmp_path, "--step", 15)["is_exact"]
+    assert spiky.as_json("explain", tmp_path, "--step", 25)["is_exact"]
+    with refused("seed was 1 and is now 2"):
+        surestep("resume", tmp_path, "--seed", 2, "--max_steps", 40)
+
+
+def test_a_fork_sends_nothing_to_its_parents_mirror(tmp_path, said):
+    parent = spiky.run(tmp_path / "parent", mirror=tmp_path / "mirror")
+    before = toys.contents(tmp_path / "mirror")
+    surestep("fork", parent, tmp_path / "fork", "--step", 25)
+    assert spiky.exit_code("verify", parent) == 0 and toys.contents(tmp_path / "mirror") == before
+    assert any("does not take its parent's mirror" in each for each in said)
+
+
+def test_a_zero_run_is_forked_on_its_ranks(tmp_path, two):
+    two.run(spiky.run, tmp_path / "parent", deepspeed="zero2", **NOISY)
+    two.run(surestep, "fork", tmp_path / "parent", tmp_path / "fork", "--step", 23)
+    toys.assert_same(tmp_path / "fork", tmp_path / "parent")
+
+
+def test_forks_that_are_refused(parent, tmp_path):
+    other = spiky.run(tmp_path / "other", max_steps=1)
+    before = toys.contents(other)
+    for words, message in (
+        ([other], "already holds a run"),
+        ([parent], "already holds a run"),
+        ([parent / "inside"], "lies inside"),
+        ([tmp_path / "new", "--step", 41], "has only come to step 40"),
+        ([tmp_path / "new", "--lrr", 1], 'Did you mean "lr"'),
+        ([tmp_path / "new", "--gradient_accumulation_steps", 4], "Give global_batch_size"),
+        ([tmp_path / "new", "--overwrite"], "overwrite does not go with fork"),
+    ):
+        with refused(message):
+            surestep("fork", parent, *words)
+    assert list(tmp_path.iterdir()) == [other] and toys.contents(other) == before
+    with refused("greater max_steps"):
+        surestep("fork", parent, tmp_path / "new")
+    with refused("has never started"):
+        surestep("resume", tmp_path / "new")
+    surestep("fork", parent, tmp_path / "new", "--max_steps", 42)
+    assert toys.status(tmp_path / "new")["step"] == 42
+
+
+def test_resume_needs_neither_the_flags_nor_the_config_nor_the_launchers_settings(tmp_path, monkeypatch):
+    spiky.run(tmp_path / "unbroken", mixed_precision="bf16", **NOISY)
+    (config := tmp_path / "run.yaml").write_text(json.dumps(NOISY | {"overwrite": True}))
+    with monkeypatch.context() as patch, pytest.raises(toys.Crash):
+        patch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+        patch.setattr("surestep.engine.Trainer.maybe_eval", lambda self: toys.CrashAt(25).on_step_end(self))
+        spiky.run(tmp_path / "run", config=config, lr_scheduler=None)
+    config.unlink()
+    surestep("resume", tmp_path / "run")
+    assert toys.record(tmp_path / "run")["launches"][-1]["resumed_from"] == "step_20"
+    assert toys.difference(toys.weights(tmp_path / "run"), toys.weights(tmp_path / "unbroken")) == 0
+    surestep("resume", tmp_path / "run", "--num_epoch", 1.5)
+    assert toys.status(tmp_path / "run")["step"] == 60
+
+
+def test_a_secret_has_to_be_given_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "not for the record")
+    spiky.run(tmp_path, fault="not for the record", max_steps=2)
+    assert "not for the record" not in (tmp_path / "run.json").read_text()
+    with refused("held a secret.*--fault again"):
+        surestep("resume", tmp_path)
+    surestep("resume", tmp_path, "--fault", "not for the record", "--max_steps", 3)
+
+
+def test_a_task_keeps_a_parameter_that_is_named_like_any_newer_option():
+    released = toys.record(spiky.__file__.removesuffix("spiky.py") + "released/format_1/zero3")["config"]
+    assert Config.model_fields.keys() - released.keys() <= set(NEWER)
