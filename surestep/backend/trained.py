@@ -224,6 +224,13 @@ class Trained:
             "modes": self.modes.state_dict(),
         }
 
+    def take_back_since(self, state: Mapping[str, Any]) -> None:
+        """For a replay, which goes back to before parameters have joined their optimizer."""
+        while len(self._joinings) > len(state.get("joinings", [])):
+            last = self._joinings.pop()
+            updater = next(each for each in self.updaters if each.name == last["optimizer"])
+            joining.take_back(updater, {self.named[name] for name in last["names"]} - self.at_first)
+
     def load_state_dict(self, state: Mapping[str, Any], done: int) -> None:
         """Before the optimizers' state is loaded, which needs their groups as they were."""
         joinings, known = state.get("joinings", []), len(self._joinings)

@@ -129,5 +129,5 @@ def find_lr(request: Request) -> int:
         log.warning("The loss falls at no rate by more than its noise. Try a larger global_batch_size, which has less.")
         return 1
     way = "for your optimizer's first group" if trainer.backend.updaters[0].is_users else f"with --lr {10**chosen:.1g}"
-    log.info(f"The loss is lowest at a rate of {10 ** (chosen + THIRD):.1g}. Try a third of that, {way}.")
+    log.info(f"The loss is lowest at a rate of {10 ** (chosen + THIRD):.2g}. Try a third of that, {way}.")
     return 0

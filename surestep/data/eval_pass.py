@@ -1,7 +1,6 @@
 """One loaded pass over a validation or test set."""
 
 from collections.abc import Generator
-from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,7 +11,7 @@ from . import sample, stream, token_budget, user_loader
 from .datasets import as_lengths
 from .eval_plan import eval_batches, eval_steps
 from .feed import Feed
-from .fetch import load
+from .fetch import Fetcher, load
 from .halves import HalvingFetcher
 from .plan import Step
 from .stream_checks import eval_rounds
@@ -54,7 +53,6 @@ def eval_pass(
         if budget and lengths is None:
             lengths = token_budget.eval_lengths(feed.data.length_of, dataset, size, batch_size)
         steps = eval_steps(eval_batches(size, lengths, batch_size, budget), sizes.rank, sizes.world)
-    fetcher = replace(feed.fetcher, dataset=dataset, collate_fn=collate_fn, purpose=seeding.EVAL_LOAD)
-    if with_halves:
-        fetcher = HalvingFetcher(**vars(fetcher))
+    kind, of_training = HalvingFetcher if with_halves else Fetcher, feed.fetcher
+    fetcher = kind(dataset, collate_fn, of_training.weigh, of_training.seed, seeding.EVAL_LOAD, of_training.same_draws)
     return load(steps, fetcher, config.num_workers, feed.place.device), size

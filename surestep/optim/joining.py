@@ -1,6 +1,6 @@
 """Parameters that join an optimizer during the run. Each joining is noted, so that a resume can repeat it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,23 @@ def join(updater: Updater, model: torch.nn.Module, named: Named, group: Mapping[
         else:
             for each in fresh.param_groups:
                 optimizer.add_param_group(each)
+    _note(updater)
+
+
+def take_back(updater: Updater, parameters: Collection[torch.Tensor]) -> None:
+    """The last ones that have joined."""
+    for part in optimizers_in(updater.optimizer):
+        for group in part.param_groups:
+            group["params"][:] = [each for each in group["params"] if each not in parameters]
+        while part.param_groups and not part.param_groups[-1]["params"]:
+            part.param_groups.pop()
+        for parameter in parameters:
+            part.state.pop(parameter, None)
+    if isinstance(updater.optimizer, JointOptimizer):
+        updater.optimizer.parts = [part for part in updater.optimizer.parts if part.param_groups]
+    del updater.settings[len(updater.optimizer.param_groups) :]
+    if isinstance(updater.scheduler, Schedule):
+        del updater.scheduler.base_lrs[len(updater.settings) :]
     _note(updater)
 
 

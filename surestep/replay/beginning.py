@@ -63,6 +63,7 @@ class Beginning:
     def go_back(self) -> None:
         assert self._kept is not None
         backend, states = self.backend, copy.deepcopy(self._kept["states"])
+        backend.trained.take_back_since({})
         backend.trained.load_state_dict({}, states[0]["step"])
         with backend.masters.in_optimizers(backend.updaters):
             for part, state in zip(self._stateful(), states, strict=True):

@@ -1,7 +1,7 @@
 """Looks inside one step of a replay."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import seeding
+from ..backend.checksum import is_other_base
 from ..callbacks import Callback
 from ..data.digest import differ
 from ..data.plan import Step
@@ -31,9 +32,11 @@ log = WrappedLogger(__name__)
 CLOSE = 1e-2  # A gap up to this share may be rounding.
 
 
-def check_step(history: History, step: Any, data_only: bool) -> None:
+def check_step(history: History | None, step: Any, data_only: bool) -> None:
     if isinstance(step, bool) or not isinstance(step, int) or step < 1:
         raise SurestepError(f"step is {step!r}, but should be the number of a step, from 1 on.")
+    if history is None:
+        return
     if step > (total := history.record.get("total_steps", math.inf)):
         raise SurestepError(f"step is {step}, but {history.path} has {total} steps.")
     # What has been trained since the last line has left no trace, if the run was killed.
@@ -65,13 +68,16 @@ def changed_data(trainer: Trainer, history: History, step: int, refuses: bool = 
         )
     digests = (state or history.record).get("digests", {}).get(TRAINING_DATA, {})
     is_other = changes or differ(digests, identity.data[TRAINING_DATA])
-    return ["the training data has changed since the run read it", *moved] if is_other else []
+    found = ["the training data has changed since the run read it", *moved] if is_other else []
+    if is_other_base((state or history.record).get("base_weights"), identity.base):
+        found.append("the frozen base weights are not those that the run had")
+    return found
 
 
-def list_examples(trainer: Trainer, history: History, number: int, source: Path | None) -> Explanation:
+def list_examples(trainer: Trainer, history: History | None, number: int, source: Path | None) -> Explanation:
     """Without a replay. A stream is read from its place in the checkpoint `source`."""
     feed, found = trainer.feed, Explanation(number)
-    found.notes += [f"Beware: {each}." for each in changed_data(trainer, history, number)]
+    found.notes += [f"Beware: {each}." for each in (changed_data(trainer, history, number) if history else ())]
     done, position = number - 1, None
     if source and feed.data.is_stream:
         position = torch.load(source / checkpoint.CALLBACKS, "cpu", weights_only=True, mmap=True)["stream position"]
@@ -138,13 +144,32 @@ class _Inside(Callback):
             found.skipped = "the model has asked for that"
         elif not math.isfinite(found.loss + found.grad_norm):
             found.skipped = f"its loss or gradient was not finite. {self._cause(probe)}"
+        else:
+            self._forget_faults()
 
     def _cause(self, probe: Probe) -> str:
-        if culprit := next((each for each in self.found.examples if each.fault), None):
+        found = self.found
+        measured = [each for each in found.examples if each.weight]
+        if len(measured) > 1 and all(each.fault for each in measured):
+            # The weights are spoilt, or the model needs several examples. Only one that stands out tells anything.
+            usual, count = Counter(each.fault for each in measured).most_common(1)[0]
+            for example in (each for each in measured if each.fault == usual and count > 1):
+                example.loss = example.grad_norm = example.fault = None
+            found.notes += [f"Alone, {count} of the examples fail alike, and have no figures: {usual}."] * (count > 1)
+        if culprit := next((each for each in measured if each.fault), None):
             return f"In {culprit.place}, {culprit.fault}"
-        if self.trainer.config.mixed_precision == "fp16" and math.isfinite(self.found.loss or 0):
+        if self.trainer.config.mixed_precision == "fp16" and math.isfinite(found.loss or 0):
             return "With fp16 that happens now and then, when the loss scale has grown too high"
-        return f"No example does that alone. In the whole step, {probe.first_nan_of_the_step()}"
+        return f"No single example causes that. In the whole step, {probe.first_nan_of_the_step()}"
+
+    def _forget_faults(self) -> None:
+        """The step is sound, so they come from running the examples alone."""
+        if faulty := [each for each in self.found.examples if each.fault]:
+            self.found.notes.append(
+                f"{len(faulty)} of the examples cannot be run alone, and have no figures: {faulty[0].fault}."
+            )
+        for example in faulty:
+            example.loss = example.grad_norm = example.fault = None
 
     def on_before_update(self, trainer: Trainer) -> None:
         if self._is_in_the_step:
@@ -177,7 +202,7 @@ def _compare_with_the_log(found: Explanation, history: History, lines: Lines, ca
 
 def _note_examples_that_differ(found: Explanation, sums: bool) -> None:
     measured = [(each.loss, each.weight or 0) for each in found.examples if each.loss is not None]
-    if measured and found.loss is not None:
+    if measured and len(measured) == sum(bool(each.weight) for each in found.examples) and found.loss is not None:
         weights = sum(weight for _, weight in measured)
         alone = sum(loss if sums else loss * weight / weights for loss, weight in measured)
         if abs(alone - found.loss) > 0.05 * abs(found.loss):

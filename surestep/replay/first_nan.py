@@ -30,13 +30,14 @@ def _is_finite(gradients: Any) -> bool:
 
 
 class FirstNaN(ExitStack):
-    """Owns its hooks. `found` says in words where it began."""
+    """Owns its hooks."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.found: str | None = None
-        self._inside: list[str] = []  # The modules whose forward has begun and not ended.
+        self._made: str | None = None
+        self._given: str | None = None
+        self._inside: list[tuple[str, str | None]] = []  # The modules that are running, and their inputs' faults.
         self._watched: set[Any] = set()  # Autograd's nodes.
 
     def __enter__(self) -> Self:
@@ -46,20 +47,26 @@ class FirstNaN(ExitStack):
             self.enter_context(module.register_forward_hook(partial(self._leave, title)))
         return self
 
+    @property
+    def found(self) -> str | None:
+        """In words. An input may hold a NaN on purpose, so it is named only if no module has made one."""
+        return self._made or self._given
+
     def _enter(self, title: str, module: nn.Module, *inputs: Any) -> None:
-        if not self.found and (fault := _fault_in(inputs)):
-            if self._inside:
-                self.found = f"{self._inside[-1]} is the first to give {fault}, which it hands to {title}"
-            else:
-                self.found = f"the input holds {fault} when it reaches {title}"
+        fault = _fault_in(inputs)
         if self._inside:
-            self._watch_backward(self._inside[-1], inputs)
-        self._inside.append(title)
+            outer, outers_fault = self._inside[-1]
+            if fault and not outers_fault:
+                self._made = self._made or f"{outer} is the first to give {fault}, which it hands to {title}"
+            self._watch_backward(outer, inputs)
+        elif fault:
+            self._given = self._given or f"the input holds {fault}"
+        self._inside.append((title, fault))
 
     def _leave(self, title: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        del self._inside[-1:]
-        if not self.found and (fault := _fault_in(output)):
-            self.found = f"{title} is the first to give {fault}"
+        _, given = self._inside.pop() if self._inside else (title, None)
+        if not (self._made or given) and (fault := _fault_in(output)):
+            self._made = f"{title} is the first to give {fault}"
         self._watch_backward(title, output)
 
     def _watch_backward(self, title: str, results: Any) -> None:
@@ -72,5 +79,5 @@ class FirstNaN(ExitStack):
                 nodes += [earlier for earlier, _ in node.next_functions]
 
     def _after_backward(self, title: str, operation: str, given: Any, received: Any) -> None:
-        if not self.found and _is_finite(received) and not _is_finite(given):
-            self.found = f"{title} is the first to give a gradient that is not finite, in {operation}"
+        if not self._made and _is_finite(received) and not _is_finite(given):
+            self._made = f"{title} is the first to give a gradient that is not finite, in {operation}"

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .. import seeding
 from ..callbacks.schedule_free import ScheduleFree
 from ..errors import SurestepError
 from ..loop.meter import Meter
 from ..messages import WrappedLogger, only_warnings
 from ..storage.checkpoint import read_state
 from ..storage.history import History
+from ..storage.holdings import RUN
 from .beginning import MOST_BYTES
 from .explain import check_step, explain_step, list_examples
 from .explanation import Explanation
@@ -23,26 +25,33 @@ log = WrappedLogger(__name__)
 @contextmanager
 def _put_back_afterwards(replay: Replay) -> Iterator[None]:
     trainer, progress = replay.trainer, replay.trainer._progress
-    before, joinings = copy.deepcopy(vars(progress)), trainer.backend.trained.state_dict()["joinings"]
+    before = copy.deepcopy(vars(progress))
     resting = [each for each in trainer.callbacks.all if isinstance(each, ScheduleFree) and not each.is_training]
     saved = replay.save("before")
     try:
         yield
     finally:
-        if trainer.backend.trained.state_dict()["joinings"] != joinings:  # An optimizer cannot let go of a group.
-            trainer._beginning.is_past = True
-            log.warning(f"Parameters have joined the optimizer, so this Trainer stays at step {replay.step}.")
-        else:
-            trainer.backend.whole.zero_grad()
-            replay.restore(saved)
-            for switch in resting:
-                switch.forget()
-            for name, value in before.items():
-                if name in ("train_state", "figures"):  # Users hold on to both.
-                    getattr(progress, name).clear()
-                    getattr(progress, name).update(value)
-                else:
-                    setattr(progress, name, value)
+        trainer.backend.whole.zero_grad()
+        replay.restore(saved)
+        for switch in resting:
+            switch.forget()
+        for name, value in before.items():
+            if name in ("train_state", "figures"):  # Users hold on to both.
+                getattr(progress, name).clear()
+                getattr(progress, name).update(value)
+            else:
+                setattr(progress, name, value)
+
+
+@contextmanager
+def _epoch_put_back(trainer: Trainer) -> Iterator[None]:
+    """For a dataset that has set_epoch."""
+    fetcher = trainer.feed.fetcher
+    try:
+        yield
+    finally:
+        with seeding.preserved():
+            fetcher.enter(max(0, fetcher.epoch))
 
 
 def _other_options(trainer: Trainer, history: History, start: int, step: int) -> list[str]:
@@ -83,14 +92,16 @@ def explain_with(trainer: Trainer, step: int, data_only: bool) -> Explanation:
         raise SurestepError("explain() cannot be called while this Trainer trains. Call it from another process.")
     if trainer.train_dataset is None:
         raise SurestepError("explain() needs the run's training set. Make the Trainer as it was made for train().")
-    history = ranks.on_rank0(lambda: History(trainer.run.path))
+    path = trainer.run.path
+    history = ranks.on_rank0(lambda: None if data_only and not (path / RUN).exists() else History(path))
     check_step(history, step, data_only)
     if step > trainer.total_steps:
         raise SurestepError(f"step is {step}, but this Trainer has {trainer.total_steps}. Give it the run's length.")
-    with scratch_beside(trainer.run.path, ranks) as scratch, only_warnings():
-        needs_source = not data_only or trainer.feed.data.is_stream
-        source = ranks.on_rank0(lambda: borrow_newest(history, step - 1, scratch / "run")) if needs_source else None
-        if data_only:
+    with scratch_beside(path, ranks) as scratch, only_warnings(), _epoch_put_back(trainer):
+        source = None
+        if history and (not data_only or trainer.feed.data.is_stream):
+            source = ranks.on_rank0(lambda: borrow_newest(history, step - 1, scratch / "run"))
+        if data_only or not history:
             found = list_examples(trainer, history, step, source)
         else:
             found = _replayed(trainer, history, step, source, scratch)

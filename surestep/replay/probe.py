@@ -97,10 +97,13 @@ class Probe:
         """Fill in the figures of one of the step's `count` examples."""
         trainer, example = self.trainer, single.example
         micro = MicroBatch(FILLER if self.ranks.rank else 0, (), batch=single.batch, weights=single.weights)
-        lighter = count if trainer.config.mixed_precision == "fp16" and not trainer.objective.sums else 1
+        is_scaled = trainer.config.mixed_precision == "fp16" and not trainer.objective.sums
+        lighter = count if is_scaled else 1
         with _each_on_its_own(trainer.backend.whole):
             try:
                 figures = self._figures([micro], lighter)
+                if is_scaled and not math.isfinite(joint_norm(figures)):  # It may only have overflowed.
+                    figures = self._figures([micro], lighter := lighter * 1024)
             except Exception as error:
                 if self.ranks.world > 1 or trainer.backend.zero_stage:
                     raise

@@ -116,6 +116,7 @@ class Replay:
                 f"The task no longer builds the model of the run's {source.name}: {'; '.join(shapes[:3])}. Put its "
                 "code and data back as they were."
             )
+        trainer.backend.trained.take_back_since(state.get("trained", {}))
         trainer.saver.restore(Start(trainer.run.lineage, source, state["step"]))
 
     @contextmanager

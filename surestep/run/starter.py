@@ -26,6 +26,7 @@ from .resume import Past, Start, decide
 
 log = WrappedLogger(__name__)
 
+_IN_CHECKPOINTS = (checkpoint.USE, checkpoint.NUMBERING)  # They may be long.
 _last_started: "tuple[ReferenceType[Starter], str] | None" = None  # In this process, and its run's id.
 
 
@@ -102,7 +103,7 @@ class Starter:
         facts["sizes"] = {"global_batch_size": sizes.global_batch, "batch_size": sizes.batch_size}
         if launch.task:
             facts["asked"] = {**launch.asked, **self.resolved.options.adopted}
-            facts["decided"] = {name: value for name, value in launch.settled.items() if name != checkpoint.USE}
+            facts["decided"] = {name: value for name, value in launch.settled.items() if name not in _IN_CHECKPOINTS}
             facts["started_in"] = str(Path.cwd())
         return redacted(facts)
 
@@ -171,6 +172,8 @@ class Starter:
             log.warning(
                 f"From step {start.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
                 f"come twice in this epoch, and others not at all: {'; '.join(changes)}."
+                + " If your task numbers tokens or labels by its data, they must keep their numbers."
+                * self.folder.launch.is_users
             )
         elif other_data and other_data[0].startswith(TRAINING_DATA):
             warn_of_training_data()

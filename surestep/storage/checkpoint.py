@@ -21,6 +21,7 @@ SHARDS = "shards.json"
 CALLBACKS = "callbacks.pt"
 RECORD = "surestep.json"  # What an export has in place of state.json.
 USE = "use"  # The key, in an export's record and in the task's part of a state, for how to use a built-in task's model.
+NUMBERING = "numbering"  # In the task's part of a state: the characters or labels that its data had.
 NAME = re.compile(r"(step|epoch)_(\d+)")
 
 

@@ -9,7 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..config import Config
-from ..storage.checkpoint import USE
+from ..errors import SurestepError
+from ..messages import some
+from ..storage.checkpoint import NUMBERING, USE
+from ..storage.holdings import FORKED_FROM
 
 if TYPE_CHECKING:
     from ..backend import Ranks
@@ -58,6 +61,20 @@ class Surroundings:
         decided = (self.stored.get("task") or {}) if self.stored else self.decided
         self.settled[name] = new if decided is None else decided.get(name, older)
         return self.settled[name]
+
+    def numbered(self, what: str, found: list[str]) -> list[str]:
+        """The characters or labels that the weights' rows stand for. A run keeps its own, if its data has no others."""
+        decided = (self.stored.get("task") if self.stored else self.decided) or {}
+        kept = decided.get(NUMBERING, found)
+        if new := sorted(set(found) - set(kept)):
+            if FORKED_FROM in self.stored:
+                raise SurestepError(
+                    f"The data has the {what} {some(list(map(repr, new)), 10)}, for which the run's model has no "
+                    "place. Take them out, or fork with --step 0."
+                )
+            kept = found
+        self.settled[NUMBERING] = kept
+        return kept
 
     def note(self, name: str, value: Any) -> None:
         """Something that the trained model cannot be used without. Checkpoints and exports keep it."""

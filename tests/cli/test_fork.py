@@ -6,7 +6,7 @@ import pytest
 
 import spiky
 import toys
-from command_lines import refused, surestep
+from command_lines import ROWS, SMALL, classify, jsonl, refused, sums, surestep, table
 from spiky import SPIKE
 from surestep.cli.flags import NEWER
 from surestep.config import Config
@@ -39,6 +39,7 @@ def test_a_fork_without_changes_has_its_parents_bits_log_and_best(tmp_path, step
 def test_changed_options_hold_from_the_next_step_and_a_fork_is_explained_and_forked(parent, tmp_path):
     surestep("fork", parent, fork := tmp_path / "fork", "--step", 13, "--lr", 0.03, "--save_total_limit", 1)
     assert_is_the_plain_loop(fork, rate=lambda step: 0.01 if step <= 13 else 0.03)
+    assert spiky.as_json("compare", parent, fork)[1]["options"]["lr"] == "0.01, 0.03 from step 14"
     found = spiky.as_json("explain", fork, "--step", SPIKE)
     assert (found["is_exact"], found["replayed_from"]) == (True, 0)
     surestep("fork", fork, second := tmp_path / "second", "--step", 30, "--lr", 0.02)
@@ -52,6 +53,41 @@ def test_a_fork_begins_before_a_step_that_it_leaves_out(parent, tmp_path, step, 
         surestep("fork", parent, tmp_path, *step, "--skip_steps", SPIKE)
     assert_is_the_plain_loop(tmp_path, without=[SPIKE])
     assert toys.record(tmp_path)["forked_from"]["step"] == SPIKE - 1 and "finished already" in said[-1]
+
+
+def test_steps_to_skip_are_added_to_the_parents(tmp_path):
+    parent = spiky.run(tmp_path / "parent", skip_steps="3,35")
+    surestep("fork", parent, tmp_path / "more", "--skip_steps", SPIKE)
+    assert_is_the_plain_loop(tmp_path / "more", without=[3, SPIKE, 35])
+    surestep("fork", parent, tmp_path / "none", "--step", 20, "--skip_steps", "[]")
+    assert [spiky.as_json("show", tmp_path / name)["left_out"] for name in ("more", "none")] == [
+        ["3", "27", "35"],
+        ["3"],
+    ]
+
+
+@pytest.mark.slow
+def test_characters_keep_their_numbers_in_a_fork_with_a_corrected_file(tmp_path):
+    def with_first(text):
+        return jsonl(tmp_path / f"{len(text)}.jsonl", [{"question": text, "answer": "It is"}, *sums(40)])
+
+    surestep("--train_data", with_first("What!"), *SMALL, "--save_step", 2, "--work_dir", parent := tmp_path / "parent")
+    surestep("fork", parent, fork := tmp_path / "fork", "--step", 2, "--train_data", with_first("What"))
+    surestep("resume", fork, "--max_steps", 5)
+    assert (fork / "final/tokenizer.json").read_text() == (parent / "final/tokenizer.json").read_text()
+    with refused("has the characters '#', for which the run's model has no place"):
+        surestep("fork", parent, tmp_path / "other", "--step", 2, "--train_data", with_first("What #"))
+
+
+def test_and_so_do_labels(tmp_path, tiny_models):
+    def with_first(label):
+        return table(tmp_path / f"{label}.csv", [("good film", label)] * 3 + ROWS)
+
+    classify(tiny_models, parent := tmp_path / "parent", "--train_data", with_first("Na"), "--save_step", 2)
+    surestep("fork", parent, fork := tmp_path / "fork", "--step", 2, "--train_data", with_first("NA"))
+    assert (fork / "final/config.json").read_text() == (parent / "final/config.json").read_text()
+    with refused("has the labels 'zero'"):
+        surestep("fork", parent, tmp_path / "other", "--step", 2, "--train_data", with_first("zero"))
 
 
 def test_a_fork_keeps_an_earlier_best(tmp_path):
@@ -102,8 +138,9 @@ def test_forks_that_are_refused(parent, tmp_path):
     assert list(tmp_path.iterdir()) == [other] and toys.contents(other) == before
     with refused("greater max_steps"):
         surestep("fork", parent, tmp_path / "new")
-    with refused("has never started"):
-        surestep("resume", tmp_path / "new")
+    with refused("cannot go on from its parent's step 20: optimizer was AdamW and is now SGD"):
+        surestep("fork", parent, tmp_path / "new", "--step", 20, "--optimizer", "sgd")
+    assert list(tmp_path.iterdir()) == [other]
     surestep("fork", parent, tmp_path / "new", "--max_steps", 42)
     assert toys.status(tmp_path / "new")["step"] == 42
 

@@ -63,6 +63,15 @@ def test_an_export_that_was_changed_is_found(copy, said):
     assert exit_code("verify", copy, "--step", 40) == 1 and "1 of 12 tensors differ in final/" in said[-1]
 
 
+def test_it_claims_only_what_it_has_compared(sound, tmp_path, said):
+    run = spiky.run(tmp_path / "run", init_from=sound / "step_20", init_step=True, snapshot_step=25)
+    (run / "metrics.jsonl").write_text("")
+    assert exit_code("verify", run) == 0 and "from step 21 to step 40" in said[-1]
+    assert any("with snapshots/step_25/. The log lacks 2 of its 2 lines" in each for each in said)
+    (run / "snapshots/step_25/model.safetensors").unlink()
+    assert exit_code("verify", run) == 1 and "missing or unreadable" in said[-1]
+
+
 def test_a_fault_of_the_device_is_placed_by_the_log(tmp_path, monkeypatch, said):
     calls, squared = iter(range(10**6)), spiky.squared
     with monkeypatch.context() as patch:

@@ -20,7 +20,7 @@ def explain(work_dir, step=SPIKE, *flags):
 
 @pytest.fixture(scope="module")
 def work_dir(tmp_path_factory):
-    return spiky.run(tmp_path_factory.mktemp("runs") / "run")
+    return spiky.run(tmp_path_factory.mktemp("runs") / "run", eval_step=3)
 
 
 @pytest.mark.parametrize(("step", "start"), [(1, 0), (10, 0), (11, 10), (SPIKE, 20), (40, 30)])

@@ -9,6 +9,7 @@ from torch import nn
 
 import spiky
 import toys
+from conftest import layouts
 from research import Net
 from spiky import CULPRIT, SPIKE
 from surestep import Callback, Mix, SurestepError, Trainer
@@ -41,6 +42,7 @@ class Short(torch.utils.data.IterableDataset):
         return iter(list(spiky.pairs(50, None)))
 
 
+TWO = {"a": {"params": "head.*", "every": 2, "loss": "loss"}, "b": {"params": "[em]*", "loss": "loss"}}
 PLATEAU = {"lr_scheduler": "reduce_on_plateau", "lr_scheduler_args": {"patience": 0, "threshold": 1, "factor": 0.5}}
 RECIPES = {
     "EMA and BatchNorm": lambda: {"model": Net(norm=True), "enable_ema": True, "skip_spikes": 6},
@@ -54,7 +56,9 @@ RECIPES = {
     "its own shards": lambda: {"train_dataset": Short(), "max_steps": 40, "stream_sharding": "own", "num_workers": 1},
     "a loader": lambda: {"train_dataset": torch.utils.data.DataLoader(spiky.pairs(), 2, drop_last=True)},
     "recomputing": lambda: {"gradient_checkpointing": True},
-    "two optimizers": lambda: {"optimizers": {"a": {"params": "head.*", "every": 2}, "b": {"params": "[em]*"}}},
+    "two optimizers": lambda: {"optimizers": TWO},
+    "unfreezing": lambda: {"unfreeze": {"encoder": 15, "middle": 5}, "eval_step": 3},
+    "unfreezing under Muon": lambda: {"unfreeze": {"encoder": 15}, "optimizer": "muon"},
 }
 
 
@@ -95,13 +99,28 @@ def test_a_large_model_needs_a_new_trainer_before_the_first_checkpoint(tmp_path,
     assert trainer.explain(11).is_exact and len(trainer.explain(3, data_only=True).examples) == spiky.SIZE
 
 
-def test_parameters_that_join_later(tmp_path, said):
-    (trained := spiky.trainer(tmp_path / "run", unfreeze={"encoder": 15})).train()
-    assert trained.explain(SPIKE).is_exact
-    with pytest.raises(SurestepError, match="Make a new Trainer"):
-        trained.explain(12)
-    assert spiky.trainer(tmp_path / "run", unfreeze={"encoder": 15}).explain(18).is_exact
-    assert any("stays at step 20" in each for each in said)
+@layouts("single", "fsdp")
+def test_loaded_weights_stay_although_parameters_join_in_the_replay(tmp_path, layout):
+    layout.run(spiky.train, tmp_path / "run", unfreeze={"encoder": 15})
+    assert all(layout.run(keeps_its_weights, tmp_path / "run", unfreeze={"encoder": 15}))
+
+
+def keeps_its_weights(work_dir, **options):
+    (trainer := spiky.trainer(work_dir, **options)).load("final")
+    before = trainer.evaluate()
+    return trainer.explain(18).is_exact and trainer.explain(12).is_exact and trainer.evaluate() == before
+
+
+class WithEpochs(torch.utils.data.TensorDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def test_a_dataset_gets_its_epoch_back_and_is_listed_before_there_is_a_run(tmp_path):
+    trainer = spiky.trainer(tmp_path / "run", train_dataset=WithEpochs(*spiky.pairs(8, None).tensors), num_epoch=3)
+    assert len(trainer.explain(3, data_only=True).examples) == 4 and not list(tmp_path.iterdir())
+    trainer.train()
+    assert trainer.explain(1).is_exact and trainer.train_dataset.epoch == 2
 
 
 def test_other_options_are_named(tmp_path):
@@ -208,7 +227,30 @@ def test_a_skipped_step_names_its_example_and_its_module(tmp_path, first, value,
 def test_a_nan_that_no_example_has_alone(tmp_path):
     model = nn.Sequential(Root(lambda x: x * (1.5 - len(x)) ** torch.tensor(0.5)), Net())
     (trainer := spiky.trainer(tmp_path / "run", model=model, max_steps=2, val_dataset=None)).train()
-    assert "No example does that alone. In the whole step, 0 (Root) is the first" in trainer.explain(2).skipped
+    assert "No single example causes that. In the whole step, 0 (Root) is the first" in trainer.explain(2).skipped
+
+
+def test_a_model_that_needs_several_examples_blames_only_the_one_that_stands_out(tmp_path):
+    model = nn.Sequential(Root(lambda x: x + 0 * x.std(0)), Net())
+    (
+        trainer := spiky.trainer(
+            tmp_path / "run", model=model, val_dataset=None, train_dataset=spiky.pairs(fault="nan")
+        )
+    ).train()
+    sound, spoilt = trainer.explain(3), trainer.explain(SPIKE)
+    assert not any(each.fault or each.loss for each in sound.examples) and "cannot be run alone" in str(sound)
+    assert f"In index {CULPRIT}, the input holds a NaN" in spoilt.skipped and spoilt.examples[0].index == CULPRIT
+
+
+def test_a_nan_that_the_input_holds_on_purpose_is_not_blamed(tmp_path):
+    data, clean = spiky.pairs(fault="nan"), nn.Identity()
+    data.tensors[0][CULPRIT, 0], clean.forward = 200, torch.nan_to_num
+    (
+        trainer := spiky.trainer(
+            tmp_path / "run", model=nn.Sequential(clean, Root(torch.exp), Net()), train_dataset=data
+        )
+    ).train()
+    assert "1 (Root) is the first to give an infinity" in trainer.explain(SPIKE).skipped
 
 
 def test_the_example_that_crashed_a_run(tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import json
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from ...storage.history import History
 from .chart import is_wide
 from .picture import check_picture, logarithmic, picture
 from .show import number
-from .summary import LOSS, eval_loss_of, summary_of
+from .summary import LOSS, eval_loss_of, left_out_of, summary_of
 
 log = WrappedLogger(__name__)
 
 _OF_THE_FOLDER = ("work_dir", "resume", "overwrite", "wandb_id", "wandb_name")
+_SIZES = ("global_batch_size", "gradient_accumulation_steps")
 _DATA = "the training data"
 
 
@@ -44,7 +46,18 @@ def _options_of(history: History) -> dict[str, Any]:
     options |= history.sizes_of(history.launches[-1]) if history.launches else {}
     if digest := history.record.get("digests", {}).get(_DATA):
         options[_DATA] = hashlib.sha256(json.dumps(digest, sort_keys=True).encode()).hexdigest()[:6]
-    return options | history.record.get("objects", {})
+    return options | history.record.get("objects", {}) | _changed_in(history) | {"skip_steps": left_out_of(history)}
+
+
+def _changed_in(history: History) -> dict[str, str]:
+    """The options that have changed during the run, as in "0.01, 0.03 from step 14"."""
+    legs, found = history.legs_between(0, history.reached), {}
+    for name in legs[-1].launch["config"].keys() - {*_OF_THE_FOLDER, *_SIZES} if legs else ():
+        known = [(leg.start, leg.launch["config"][name]) for leg in legs if name in leg.launch["config"]]
+        later = [f"{_cell(new)} from step {start + 1}" for (_, old), (start, new) in pairwise(known) if old != new]
+        if later:
+            found[name] = ", ".join([_cell(known[0][1]), *later])
+    return found
 
 
 def _differing(histories: Sequence[History]) -> list[dict[str, Any]]:

@@ -66,8 +66,8 @@ def _steps_to_look_at(found: Mapping[str, Any], config: Mapping[str, Any]) -> It
     for why in ("not finite", "skip_spikes"):
         if steps := [str(each["step"]) for each in found["skipped"] if each["why"] == why]:
             yield f"Skipped ({why}): step {some(steps, 10)}."
-    if config.get("skip_steps"):
-        yield f"Left out (skip_steps): step {some(config['skip_steps'], 10)}."
+    if found["left_out"]:
+        yield f"Left out (skip_steps): step {some(found['left_out'], 10)}."
     if step := next((each["step"] for each in (*highest, *found["skipped"])), None):
         run = shlex.quote(found["run"])
         yield "Look inside: " + (

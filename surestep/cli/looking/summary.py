@@ -61,6 +61,19 @@ def skipped_of(history: History) -> list[dict[str, Any]]:
     return skipped
 
 
+def left_out_of(history: History) -> list[str]:
+    """As each launch has had it, for the steps that were its own."""
+    found: list[list[float]] = []
+    for leg in history.legs:
+        stretches = (each.split("-") for each in leg.launch["config"].get("skip_steps", ()))
+        for first, last in sorted(
+            (max(int(each[0]), leg.start + 1), min(int(each[-1]), leg.end)) for each in stretches
+        ):
+            if first <= last:
+                found.append([first, last])
+    return [f"{first}-{last}" if first < last else str(first) for first, last in found]
+
+
 def seconds_left(history: History, status: str) -> float | None:
     """By the launch's pace on the clock while it runs, and else by its steps alone, without evals and saves."""
     total, launch = history.record.get("total_steps"), history.launches[-1]
@@ -99,6 +112,7 @@ def summary_of(history: History) -> dict[str, Any]:
         "exports": list(history.exports),
         "spikes": spikes_of(history),
         "skipped": skipped_of(history),
+        "left_out": left_out_of(history),
     }
 
 

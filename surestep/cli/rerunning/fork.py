@@ -3,11 +3,14 @@
 import json
 import os
 from argparse import Namespace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...backend import Ranks
 from ...data.left_out import LeftOut
+from ...engine import Trainer
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ...replay.explain import CLOSE, changed_data
@@ -22,7 +25,14 @@ from ..build import build_trainer
 from ..flags import Request
 from .rebuild import Rebuilder, join_and_read, rebuilding
 from .resume import carry_on
-from .stored import check_has_a_task, last_launch, options_of, request_for, where_it_started, with_sizes
+from .stored import (
+    add_to_skip_steps,
+    check_has_a_task,
+    last_launch,
+    options_of,
+    request_for,
+    where_it_started,
+)
 
 log = WrappedLogger(__name__)
 
@@ -31,17 +41,31 @@ NOT_INHERITED = ("mirror", "push_to_hub", "wandb_id", "wandb_name")
 
 
 def _request(history: History, flags: list[str], new: Path) -> Request:
-    launch = last_launch(history)
-    options = with_sizes(options_of(launch), history.sizes_of(launch))
+    options = options_of(last_launch(history))
     request = request_for({name: options[name] for name in options if name not in NOT_INHERITED}, flags, new)
+    add_to_skip_steps(request, options)
     for name in ("resume", "overwrite", "gradient_accumulation_steps"):
-        if name in request.asked:
+        if name in request.asked and request.asked[name] != options.get(name):
             way = "Give global_batch_size for another size of a step" if "steps" in name else "Leave it out"
             raise SurestepError(f"{name} does not go with fork. {way}.")
     if request.command.dry_run:
         raise SurestepError("--dry_run does not go with fork. Leave it out.")
     if left := [name for name in NOT_INHERITED if options.get(name) and name not in request.asked]:
         log.warning(f"The fork does not take its parent's {some(left, 4)}. Give it its own, if it needs one.")
+    return request
+
+
+def _fitted_to(step: int, request: Request, history: History) -> Request:
+    """A checkpoint brings the weights and the size of a step. From step 0, the options must."""
+    launch = last_launch(history)
+    if step:
+        before = options_of(launch)
+        changed = [name for name, value in request.asked.items() if value != before.get(name)]
+        if names := [name for name in changed if name == "model" or name.startswith("init_")]:
+            log.warning(f"The fork has its parent's weights of step {step}, whatever {some(names)} says.")
+    elif not request.config.global_batch_size and (sizes := history.sizes_of(launch)):
+        size = {"global_batch_size": sizes["global_batch_size"], "gradient_accumulation_steps": None}
+        return replace(request, config=request.config.changed(size), asked=request.asked | size)
     return request
 
 
@@ -133,6 +157,32 @@ def _make(history: History, ranks: Ranks, step: int, new: Path) -> None:
         ranks.on_rank0(lambda: _plant(history, step, source, rebuilder.folder, new))
 
 
+def _check(trainer: Trainer, step: int) -> None:
+    if trainer.total_steps <= step:
+        raise SurestepError(
+            f"The fork would begin after step {step}, and has only {trainer.total_steps}. Give it a greater max_steps "
+            "or num_epoch, or an earlier step."
+        )
+    if state := checkpoint.read_state(trainer.work_dir / f"step_{step}"):
+        identity, numbering = trainer._results.identity, checkpoint.NUMBERING
+        misfits = identity.misfits(state)
+        if numbering in trainer.run.launch.settled and numbering not in (state.get("task") or {}):
+            misfits += identity.other_steps(state)  # An older release has not noted its characters or labels.
+        if misfits:
+            raise SurestepError(
+                f"The fork cannot go on from its parent's step {step}: {some(misfits, 8)}. Leave that as it was, or "
+                "fork with --step 0, and with init_from for the parent's weights."
+            )
+
+
+def _take_away(new: Path, step: int) -> None:
+    """A fork that is refused leaves nothing."""
+    for name in (RUN, f"step_{step}", "best", files.METRICS, ".lock"):
+        files.delete(new / name)
+    with suppress(OSError):
+        new.rmdir()
+
+
 def run(arguments: Namespace) -> int:
     ranks, history = join_and_read(arguments.run)
     check_has_a_task(history, "Give its Trainer a new work_dir, and one of this run's checkpoints as resume.")
@@ -145,11 +195,12 @@ def run(arguments: Namespace) -> int:
             _make(history, ranks, step, new)
         elif (fork := ranks.on_rank0(lambda: History(new))).record.get("launches"):
             return carry_on(fork, flags)
-        trainer = build_trainer(request)
-        if trainer.total_steps <= step:
-            raise SurestepError(
-                f"The fork would begin after step {step}, and has only {trainer.total_steps}. Give it a greater "
-                "max_steps or num_epoch, or fork into another folder from an earlier step."
-            )
-        trainer.train()
+        try:
+            trainer = build_trainer(_fitted_to(step, request, history))
+            _check(trainer, step)
+            trainer.train()
+        except Exception:
+            if ranks.rank == 0 and not files.read_json(new / RUN).get("launches"):
+                _take_away(new, step)
+            raise
     return 0

@@ -91,7 +91,7 @@ class Rebuilder:
             request = request_for(options, self.flags, self.folder)
             if request.command.dry_run:
                 raise SurestepError("--dry_run does not go with this command. Leave it out.")
-            request.decided = leg.launch.get("decided", self.history.newest_state.get("task") or {})
+            request.decided = (self.history.newest_state.get("task") or {}) | leg.launch.get("decided", {})
             self._built = options, in_scratch(request, self.folder)
             self._note_other_code(leg.launch, self._built[1].run.launch.task_file)
         return self._built[1]

@@ -72,6 +72,13 @@ def request_for(options: Mapping[str, Any], flags: Sequence[str], work_dir: Path
     return request
 
 
+def add_to_skip_steps(request: Request, options: Mapping[str, Any]) -> None:
+    """Or a spike that was left out would come back with the next one's removal. An empty list drops them all."""
+    if given := request.config.skip_steps:
+        steps = list(dict.fromkeys([*Config(skip_steps=options.get("skip_steps", [])).skip_steps, *given]))
+        request.config, request.asked["skip_steps"] = request.config.changed({"skip_steps": steps}), steps
+
+
 def _paths_in(value: Any) -> Iterator[str]:
     if isinstance(value, str) and 0 < len(value) < 250 and "\0" not in value:
         yield re.sub(r"(:\w+|[^/]*[*?].*)$", "", value) or "."  # Without a function, a split or a glob's pattern.

@@ -1,5 +1,6 @@
 """`surestep verify RUN`."""
 
+import math
 from argparse import Namespace
 from contextlib import suppress
 from itertools import chain, pairwise
@@ -14,7 +15,7 @@ from ...replay.scratch import borrow, linked_copy
 from ...replay.tensors import Compared, compare_checkpoints, compare_exports
 from ...storage import files
 from ...storage.checkpoint import read_state
-from ...storage.history import History
+from ...storage.history import History, is_of_training
 from ...storage.holdings import FORKED_FROM, export_record
 from .rebuild import Rebuilder, join_and_read, rebuilding
 from .stored import check_has_a_task, where_it_started
@@ -63,7 +64,9 @@ class _Stretch:
     def _borrow(self) -> tuple[Path, dict[str, int]]:
         files.delete(self.theirs)
         steps = {}
-        for name, folder in self.history.exports.items():
+        snapshots = {f"snapshots/{each.name}": each for each in self.history.path.glob("snapshots/[sb]*_*")}
+        snapshots = {name: each for name, each in snapshots.items() if not each.name.startswith("set_aside")}
+        for name, folder in (self.history.exports | snapshots).items():
             if self.start < export_record(folder).get("step", 0) <= self.end:
                 linked_copy(folder, self.theirs / name)
                 steps[name] = export_record(self.theirs / name)["step"]
@@ -75,15 +78,20 @@ class _Stretch:
 
     def _after_a_step(self, replay: Replay) -> None:
         for name in (name for name, step in self._exports.items() if step == replay.step):
-            replay.export(ours := replay.scratch / f"our_{name}")
+            replay.export(ours := replay.scratch / f"our_{Path(name).name}")
             self.compared[f"{name}/"] = self.ranks.on_rank0(lambda: compare_exports(self.theirs / name, ours))  # noqa: B023
+            self.ranks.on_rank0(lambda: files.delete(ours))
+
+    def _begun_at(self, replay: Replay) -> int:
+        """init_step lets a run begin after step 0."""
+        return replay.step if replay.step < self.rebuilder.legs[0].end else 0
 
     def replay(self) -> None:
         theirs, self._exports = self.ranks.on_rank0(self._borrow)
         source = self.rebuilder.borrow(self.start)
         self.start = read_state(source)["step"] if source else 0
         with self.rebuilder.replaying(source, self.end, self._after_a_step, evaluates=True) as replay:
-            trainer = replay.trainer
+            trainer, self.start = replay.trainer, self.start or self._begun_at(replay)
             self.conditions = other_conditions(trainer, self.history.legs_between(self.start, self.end))
             self.tolerance = ROUNDING[trainer.config.mixed_precision] if self.conditions else 0.0
             self.causes = [*changed_data(trainer, self.history, self.end, refuses=False), *self.rebuilder.causes]
@@ -101,11 +109,16 @@ class _Stretch:
         if not differing and not self._first_gap(0):
             count, exports = sum(each.count for each in self.compared.values()), list(self.compared)[2:]
             with_exports = f", with {' and '.join(exports)}" if exports else ""
-            return SAME, f"{title}: the same bits in all {count:,} tensors{with_exports}, and the same log."
+            ours = [
+                at for at, line in self.rebuilder.lines.items() if self.start < at <= self.end and is_of_training(line)
+            ]
+            lacking = sum(not is_of_training(self.history.lines.get(at, {})) for at in ours)
+            of_the_log = f". The log lacks {lacking} of its {len(ours)} lines" if lacking else ", and the same log"
+            return SAME, f"{title}: the same bits in all {count:,} tensors{with_exports}{of_the_log}."
         first = self._first_gap(self.tolerance)
         lines = [
-            f"  {each.differing:,} of {each.count:,} tensors differ in {what}; most of all {each.worst}, by "
-            f"{each.gap:.1g} of its largest value."
+            f"  {each.differing:,} of {each.count:,} tensors differ in {what}; most of all {each.worst}, "
+            + (f"by {each.gap:.1g} of its largest value." if each.gap < math.inf else "which is missing or unreadable.")
             for what, each in differing.items()
         ]
         if self.conditions and not first:
@@ -125,7 +138,7 @@ class _Stretch:
 def run(arguments: Namespace) -> int:
     ranks, history = join_and_read(arguments.run)
     check_has_a_task(history, "trainer.explain(step) compares a replay with the log.")
-    stretches, conditions = _stretches(history, arguments.step), []
+    stretches, conditions, first = _stretches(history, arguments.step), [], history.reached
     with (
         where_it_started(history, history.launch_of(stretches[-1][1]), arguments.flags) as flags,
         rebuilding(history, flags, ranks, history.path) as rebuilder,
@@ -135,6 +148,7 @@ def run(arguments: Namespace) -> int:
         for start, end in stretches:
             stretch = _Stretch(rebuilder, start, end)
             stretch.replay()
+            first = min(first, stretch.start)
             code, words = stretch.verdict()
             with with_information():
                 log.info(words)
@@ -150,5 +164,5 @@ def run(arguments: Namespace) -> int:
     later = f" The steps after {stretches[-1][1]} have no checkpoint yet." * (
         history.reached > max(history.checkpoints)
     )
-    log.info(f"{history.path} is verified from step {stretches[0][0] + 1} to step {stretches[-1][1]}.{later}")
+    log.info(f"{history.path} is verified from step {first + 1} to step {stretches[-1][1]}.{later}")
     return SAME

@@ -93,7 +93,8 @@ def causal_lm(
     elif pretrained.around.predicts and pretrained.is_the_result:
         raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
     else:
-        tokenizer = character_tokenizer(characters({each: readers[each] for each in sources.train.values()}))
+        found = sorted(characters({each: readers[each] for each in sources.train.values()}))
+        tokenizer = character_tokenizer(pretrained.around.numbered("characters", found))
     added = vocabulary.take_template(tokenizer, chat_template, model_kwargs) if chat_template else []
     added += vocabulary.add_tokens(tokenizer, add_tokens or [])
     if pretrained.name:

@@ -112,6 +112,7 @@ def numbered(pretrained: Pretrained, names: list[str], asked: Mapping[str, Any])
     others = {} if names else {str(number): name for number, name in enumerate(_in_order(asked) or ())}
     if then and exported_then and set(names) <= set(then):
         return Numbering(then, exported_then, {name: name for name in exported_then} | others)
+    names = names if around.is_eval else around.numbered("labels", names)
     found = Numbering(*_for_the_model(pretrained, names, asked), others)
     if exported_then not in (None, found.exported) and not pretrained.is_the_result and (then or not asked):
         raise SurestepError(
