@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import toys
-from launching import Team, spare_the_collector
+from launching import FEWER_COLLECTIONS, Team, spare_the_collector
 from surestep.messages import root
 
 os.environ |= {
@@ -19,6 +19,7 @@ os.environ |= {
 }
 os.environ["SURESTEP_CACHE"] = (CACHE := tempfile.TemporaryDirectory()).name
 torch.set_num_threads(1)
+gc.set_threshold(FEWER_COLLECTIONS)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -23,6 +23,7 @@ BIN = Path(sys.executable).parent
 PATH = os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))
 TOY = ["--task", "tests/toys.py:task", "--batch_size", "2", "--global_batch_size", "8", "--lr", "1e-2"]
 TOY += ["--max_steps", "12", "--warmup_steps", "2", "--log_step", "1", "--log_to", "none"]
+FEWER_COLLECTIONS = 50_000  # New objects between two. There is a full one after each test.
 
 
 # Imports take ten times as long as a toy's run, so ranks are forked from one process that has made them.
@@ -111,6 +112,7 @@ def spare_the_collector():
 
 def _as_rank(environment, output, function, *arguments):
     gc.freeze()  # DeepSpeed collects garbage several times in each start, and would walk all that was imported.
+    gc.set_threshold(FEWER_COLLECTIONS)
     os.setsid()
     os.chdir(ROOT)
     os.environ.update(environment)

@@ -17,6 +17,7 @@ log = WrappedLogger(__name__)
 
 
 def restore(backend: Backend, folder: Path, layout: dict[str, Any]) -> None:
+    backend.masters.keep_only(backend.trained.ever)
     backend.before_loading()
     with backend.masters.in_optimizers(backend.updaters):
         _restore(backend, folder, layout)

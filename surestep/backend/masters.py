@@ -4,7 +4,7 @@ The model keeps its own weights, so that it computes as it was built to. Under F
 stand-in of this kind: its shard as a plain tensor, which is a copy only where the type differs.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,11 @@ class Masters(dict[Any, torch.Tensor]):
             is_copy = widens and each.dtype in HALVES
             if (is_copy or is_fsdp_shard(each)) and each not in self:
                 self[each] = torch.nn.Parameter(local_part(each).float() if is_copy else local_part(each))
+
+    def keep_only(self, parameters: Collection[torch.Tensor]) -> None:
+        """When a run goes back to before the others have trained."""
+        for each in [each for each in self if each not in parameters]:
+            del self[each]
 
     def copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each 16-bit weight that this rank holds, with its master."""

@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import BeforeValidator, create_model
+from pydantic import BeforeValidator, ConfigDict, create_model
 from pydantic.fields import FieldInfo
 
 from ..config.checks import checked, unknown_option
@@ -85,6 +85,11 @@ class Request:
     predict_fn: Callable[..., Any] | None = None  # The task's, once that is built.
 
 
+class _OfATask(Options):
+    # It has no source to read docstrings from, and the search for that would go through every imported module.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+
 def find_task(name: str, near: Path = Path()) -> Callable[..., Any]:
     """Import a task's function. A file is looked for in the current folder, then `near` the config."""
     source, _, function = BUILT_IN.get(name, name).rpartition(":")
@@ -98,12 +103,12 @@ def find_task(name: str, near: Path = Path()) -> Callable[..., Any]:
         if file is None:
             raise SurestepError(f'task is "{name}", but there is no file {source}. Check the path.')
         # As for a script: its neighbours can be imported, and spawned loader workers find its classes.
-        sys.path.insert(0, str(file.parent))
+        sys.path[:] = dict.fromkeys([str(file.parent), *sys.path])
         module = import_module(file.stem) if "." not in file.stem else None
         if module is None or Path(getattr(module, "__file__", "")).resolve() != file:
             raise SurestepError(f'{source} cannot be imported as "{file.stem}": the name is taken. Rename the file.')
     else:
-        sys.path.append(str(Path.cwd()))
+        sys.path[:] = dict.fromkeys([*sys.path, str(Path.cwd())])
         try:
             module = import_module(source)
         except ModuleNotFoundError as error:
@@ -122,7 +127,7 @@ def task_options(function: Callable[..., Any]) -> type[Options]:
         default = ... if parameter.default is parameter.empty else parameter.default
         guess = str if default in (..., None) else type(default)
         fields[name] = (guess if parameter.annotation is parameter.empty else parameter.annotation, default)
-    return create_model("Task", __base__=Options, __doc__=f"Task {function.__name__}", **fields)
+    return create_model("Task", __base__=_OfATask, __doc__=f"Task {function.__name__}", **fields)
 
 
 def describe(field: FieldInfo) -> tuple[str, str]:

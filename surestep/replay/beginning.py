@@ -65,6 +65,7 @@ class Beginning:
         backend, states = self.backend, copy.deepcopy(self._kept["states"])
         backend.trained.take_back_since({})
         backend.trained.load_state_dict({}, states[0]["step"])
+        backend.masters.keep_only(backend.trained.ever)
         with backend.masters.in_optimizers(backend.updaters):
             for part, state in zip(self._stateful(), states, strict=True):
                 part.load_state_dict(state)

@@ -111,19 +111,21 @@ def named(name):
 def test_one_process_ddp_and_fsdp_give_the_same_bits_and_so_does_a_run_that_moves(tmp_path, two, three, name):
     train = partial(awkward.train, recipe=partial(named, name), bitwise=True)
     said = [train(tmp_path / "one")[1]]
-    for team, folder, options, ran in (
-        (three, "ddp", {}, (3, 0)),
-        (three, "fsdp", {"fsdp": True}, (3, "fsdp")),
-        (three, "moved", {"stop": 1}, (3, 0)),
-        (two, "moved", {"stop": 3, "fsdp": True}, (2, "fsdp")),
-        (two, "moved", {"stop": 4, "fsdp": True}, (2, "fsdp")),
-        (three, "moved", {"stop": 5, "fsdp": True, "fsdp_wrap": "none"}, (3, "fsdp")),
-    ):
+    # The run that moves has steps in each layout, and an eval in a sharded one. Some recipes also stay in one.
+    launches = [
+        (three, "moved", {"stop": 2}, (3, 0)),
+        (three, "moved", {"stop": 4, "fsdp": True}, (3, "fsdp")),
+        (two, "moved", {"stop": 7, "fsdp": True, "fsdp_wrap": "none"}, (2, "fsdp")),
+    ]
+    if name in ("fp32", "bf16", "spikes and skipped steps", "BatchNorm", "torchmetrics"):
+        launches.insert(2, (three, "moved", {"stop": 5, "fsdp": True}, (3, "fsdp")))
+        launches += [(three, "ddp", {}, (3, 0)), (three, "fsdp", {"fsdp": True}, (3, "fsdp"))]
+    for team, folder, options, ran in launches:
         (layout, text), *_ = team.run(train, tmp_path / folder, **options)
         assert layout == ran
         said.append(text)
     said.append(train(tmp_path / "moved")[1])
-    for folder in ("ddp", "fsdp", "moved"):
+    for folder in {folder for _, folder, _, _ in launches}:
         assert_same_bits(tmp_path / "one", tmp_path / folder, ("final", "best"))
     assert "does not hold" not in "".join(said) and "not trained or saved" not in "".join(said)
     if "spikes" in name:

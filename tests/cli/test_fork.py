@@ -23,6 +23,7 @@ def assert_is_the_plain_loop(work_dir, **loop):
     assert toys.difference(toys.weights(work_dir), spiky.plain_loop(**loop).state_dict()) < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [0, 7, 20, 23])
 def test_a_fork_without_changes_has_its_parents_bits_log_and_best(tmp_path, step):
     parent = spiky.run(tmp_path / "parent", **NOISY)

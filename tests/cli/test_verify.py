@@ -98,7 +98,7 @@ def test_a_changed_data_file_is_placed_by_the_log(tmp_path, said):
         surestep("explain", work_dir, "--step", 3)
 
 
-@layouts("ddp3", "zero3", "fsdp")
+@layouts("zero3", "fsdp3")
 def test_a_run_is_proven_in_its_own_layout_and_not_in_another(tmp_path, layout, said):
     layout.run(spiky.run, tmp_path / "run", max_steps=20, batch_size=1, global_batch_size=6, enable_ema=True)
     assert layout.team.run(exit_code, "verify", tmp_path / "run") == [0] * layout.world

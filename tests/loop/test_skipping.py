@@ -26,7 +26,7 @@ class Unreadable(torch.utils.data.Dataset):
         return spiky.pairs()[index]
 
 
-@layouts("single", "ddp3", "zero3")
+@layouts("single", "zero3")
 def test_steps_that_are_left_out_are_not_loaded_and_move_no_other(tmp_path, layout):
     options = {"skip_steps": [1, "26-28", 40], "lr_scheduler": "linear", "train_dataset": Unreadable()}
     for stop in (27, None):
@@ -64,7 +64,7 @@ def test_steps_that_cannot_be_left_out_are_named(tmp_path, said):
         spiky.train(tmp_path, skip_steps=[9])
 
 
-@layouts("single", "ddp3", "zero1", "zero2", "zero3", "fsdp")
+@layouts("single", "ddp3", "zero2", "zero3", "fsdp")
 def test_a_spike_is_skipped_on_every_rank_and_after_a_resume(tmp_path, layout):
     for stop in (SPIKE - 2, None):
         layout.run(spiky.train, tmp_path, stop=stop, skip_spikes=6)

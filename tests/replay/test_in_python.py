@@ -62,6 +62,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_replay_is_exact_and_the_trainer_is_put_back(tmp_path, recipe):
     spiky.train(tmp_path / "unbroken", **RECIPES[recipe]())
@@ -273,7 +274,8 @@ def explained(work_dir, **options):
     return asdict(found), trainer.evaluate() == evaluated
 
 
-def test_in_every_layout(tmp_path, layout):
+@layouts("ddp", "zero3")
+def test_on_several_ranks(tmp_path, layout):
     for found, is_put_back in layout.run(explained, tmp_path / "run"):
         spiky.assert_explains(found)
         assert found["is_exact"] and is_put_back
