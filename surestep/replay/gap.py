@@ -11,6 +11,8 @@ from ..run.provenance import versions
 from ..storage.history import Leg, Lines, is_of_training
 from .replay import Trainer
 
+# Where a replay rounds otherwise than the run did, a logged figure may be off by this share, by the precision.
+ROUNDING = {"no": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 # Those that are a function of the run. Times and memory are not, nor need be what a user's code logs.
 _OF_TRAINING = re.compile(r"train/(loss|(lr|grad_norm)(/.*)?)")
 _OF_EVAL = re.compile(r"eval/(?!.*(time|second)).*")

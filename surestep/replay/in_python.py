@@ -14,7 +14,8 @@ from ..storage.checkpoint import read_state
 from ..storage.history import History
 from ..storage.holdings import RUN
 from .beginning import MOST_BYTES
-from .explain import check_step, explain_step, list_examples
+from .checks import check_step
+from .explain import explain_step, list_examples
 from .explanation import Explanation
 from .replay import Replay, Trainer
 from .scratch import borrow_newest, scratch_beside

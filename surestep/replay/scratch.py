@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..backend import Ranks
@@ -14,6 +14,8 @@ from ..storage import checkpoint, files
 from ..storage.history import History
 
 log = WrappedLogger(__name__)
+
+_SMALL = 1 << 20  # Such a file is copied. It may be written into later, as a model card is.
 
 
 @contextmanager
@@ -33,14 +35,14 @@ def scratch_beside(work_dir: Path, ranks: Ranks) -> Iterator[Path]:
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:  # Another disk, or one without links.
-        shutil.copyfile(source, target)
+    if os.path.getsize(source) > _SMALL:
+        with suppress(OSError):  # Another disk, or one without links.
+            return os.link(os.path.realpath(source), target)
+    shutil.copyfile(source, target)
 
 
 def linked_copy(folder: Path, target: Path) -> None:
-    """surestep never writes into a file that it has sealed, so two folders may share it."""
+    """surestep never writes into a file of tensors, so two folders may share it."""
     files.delete(target)
     shutil.copytree(folder, target, copy_function=_link_or_copy)
     target.chmod(0o755)  # The run may be read-only.

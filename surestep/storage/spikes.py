@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice, pairwise
 
-RECENT, FEWEST = 40, 12
+RECENT, FEWEST, LEVEL = 40, 12, 7  # The level is the median of the last few, so that it follows a loss that falls.
 
 
 class RecentLosses:
@@ -13,14 +14,15 @@ class RecentLosses:
         self.losses = deque(losses, RECENT)
 
     def usual_below(self, loss: float) -> float | None:
-        """Take in a finite loss. If it is a spike, returns the median of those before it.
+        """Take in a finite loss. If it is a spike, returns the level before it.
 
-        A spike lies above that median by five times as much as their highest tenth does, and by a tenth of it.
+        A spike lies above that level by a tenth of it, and by four times the jump that nine in ten stay within.
         """
         usual = None
-        if len(self.losses) >= FEWEST:
-            ordered = sorted(self.losses)
-            median, high = ordered[len(ordered) // 2], ordered[len(ordered) * 9 // 10 - 1]
-            usual = median if loss - median > max(5 * (high - median), 0.1 * abs(median)) else None
+        if len(self.losses) >= FEWEST and loss > self.losses[-1]:
+            level = sorted(islice(reversed(self.losses), LEVEL))[LEVEL // 2]
+            if loss - level > 0.1 * abs(level):
+                jumps = sorted([abs(after - before) for before, after in pairwise(self.losses)])
+                usual = level if loss - level > 4 * jumps[len(jumps) * 9 // 10] else None
         self.losses.append(loss)
         return usual

@@ -61,6 +61,12 @@ def test_noise_and_a_falling_curve_have_no_spikes():
         assert sum(recent.usual_below(loss) is not None for loss in losses) <= 1
 
 
+def test_a_spike_is_found_while_the_loss_still_falls_steeply():
+    losses, recent = 3 * 0.93 ** np.arange(60) + 0.3, RecentLosses()
+    losses[20] += 1.5
+    assert [at for at, loss in enumerate(losses) if recent.usual_below(loss)] == [20]
+
+
 def test_compare_has_only_the_options_that_differ(runs, tmp_path, said):
     found = as_json("compare", *runs, "--plot", picture := tmp_path / "new/curves.png")
     assert [each["options"] for each in found] == [{"lr": 0.01, "skip_steps": []}, {"lr": 0.02, "skip_steps": ["27"]}]

@@ -7,7 +7,8 @@ from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 
 from ...messages import WrappedLogger
-from ...replay.explain import check_step, explain_step, list_examples
+from ...replay.checks import check_step
+from ...replay.explain import explain_step, list_examples
 from ...storage.checkpoint import read_state
 from .rebuild import join_and_read, rebuilding
 from .stored import check_has_a_task, where_it_started

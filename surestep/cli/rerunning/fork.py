@@ -13,8 +13,8 @@ from ...data.left_out import LeftOut
 from ...engine import Trainer
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
-from ...replay.explain import CLOSE, changed_data
-from ...replay.gap import gaps, other_conditions
+from ...replay.checks import changed_data
+from ...replay.gap import ROUNDING, gaps, other_conditions
 from ...replay.scratch import linked_copy
 from ...run.resume import TRAINED_WITH
 from ...storage import checkpoint, files
@@ -118,7 +118,11 @@ def _reach(rebuilder: Rebuilder, step: int) -> Path | None:
         source = replay.save()
     worst = max(gaps(history.lines, rebuilder.lines), key=lambda gap: gap.share, default=None)
     if (worst and worst.share) or (causes and not worst):
-        how = "is not" if worst and worst.share >= CLOSE else "may not be exactly"
+        how = (
+            "is not"
+            if worst and worst.share >= ROUNDING[replay.trainer.config.mixed_precision]
+            else "may not be exactly"
+        )
         why = "; ".join([*([str(worst)] if worst else []), *causes])
         log.warning(f"The fork's step {step} was replayed, and {how} the run's: {why}. A checkpoint's step is exact.")
     return source

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger, with_information
-from ...replay.explain import changed_data
-from ...replay.gap import Gap, gaps, other_conditions
+from ...replay.checks import changed_data
+from ...replay.gap import ROUNDING, Gap, gaps, other_conditions
 from ...replay.replay import Replay
 from ...replay.scratch import borrow, linked_copy
 from ...replay.tensors import Compared, compare_checkpoints, compare_exports
@@ -23,8 +23,6 @@ from .stored import check_has_a_task, where_it_started
 log = WrappedLogger(__name__)
 
 SAME, DIFFERENT, UNPROVEN = 0, 1, 3  # The exit codes.
-# Where the replay rounds otherwise than the run did, a logged figure may be off by this share, by the precision.
-ROUNDING = {"no": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 
 
 def _stretches(history: History, step: int | None) -> list[tuple[int, int]]:

@@ -163,6 +163,10 @@ class Reference(Callback):
         self._is_restored = True
         for key in self.sets.keys() & state.keys():
             kept = state[key].numpy()
+            if len(kept) != len(self.sets[key]):  # Only a replay comes this far with other data.
+                raise SurestepError(
+                    f"The run had {len(kept):,} pairs, and there are now {len(self.sets[key]):,}. Put the data back."
+                )
             np.copyto(self.sets[key].reference, kept, where=~np.isnan(kept))
 
 
