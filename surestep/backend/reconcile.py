@@ -34,6 +34,10 @@ _RECIPE = (
 )
 
 
+class Contradiction(SurestepError):
+    """Between a DeepSpeed file, or the launcher, and the options."""
+
+
 @dataclass
 class Reconciled:
     """The options together with what the launcher and a DeepSpeed file say."""
@@ -224,7 +228,7 @@ def _adopt(options: Reconciled, claims: list[Claim]) -> None:
         way = (
             'Write "auto" for each of these in the file' if options.source != "the launcher" else "Change its settings"
         )
-        raise SurestepError(f"{lines}\n{way}, or drop the option.")
+        raise Contradiction(f"{lines}\n{way}, or drop the option.")
 
 
 def _substitute(options: Reconciled, cpu: bool) -> None:

@@ -24,6 +24,7 @@ class SkipSpikes(Callback):
     def __init__(self, deviations: float) -> None:
         self.name = "recent gradient norms"
         self.deviations = deviations
+        self.say = log.warning
         self.recent: dict[str, list[float]] = defaultdict(list)
         self._skipped: dict[str, tuple[float, float]] = {}  # In this step: the norm and its limit, by figure.
 
@@ -61,7 +62,7 @@ class SkipSpikes(Callback):
         meter.skipped += bool(skipped)
         for figure, (norm, limit) in skipped.items():
             trainer.log({figure: norm}, "skipped")
-            log.warning(
+            self.say(
                 f"Step {step} is skipped: its {figure} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
                 f"To see why: {meter.how_to_explain(step)}"
             )

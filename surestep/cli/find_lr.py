@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger, only_warnings
+from ..optim.build import Updater
+from ..optim.joint import schedulers_in
 from ..optim.schedules import plateau_arguments
 from ..replay.replay import Replay, do_nothing, standing_in
 from .flags import Request
@@ -26,14 +28,25 @@ THIRD = math.log10(3)
 SMOOTHED = 4  # A loss is averaged with so many on either side.
 FIRST = 12  # The steps whose rate is too low to do anything. They show the loss at the start, and its noise.
 _FOR_THE_SWEEP = {
-    **{"max_steps": STEPS, "log_step": 1, "eval_strategy": "none", "eval_on_start": False, "enable_ema": False},
-    **{"patience": None, "monitor": None, "skip_steps": [], "skip_spikes": None, "max_bad_steps": STEPS + 1},
-    "init_step": False,
-}
+    "log_step": 1, "eval_strategy": "none", "eval_on_start": False, "enable_ema": False, "patience": None,
+    "monitor": None, "skip_steps": [], "skip_spikes": None, "max_bad_steps": STEPS + 1, "init_step": False,
+}  # fmt: skip
 
 
 def exponent_of(step: int) -> float:
     return LOWEST + (HIGHEST - LOWEST) * (step - 1) / (STEPS - 1)
+
+
+def _peaks_of(updater: Updater) -> list[float]:
+    """Each group's rate, before a schedule has lowered it for its first step."""
+    peaks = [rate for each in schedulers_in(updater.scheduler) for rate in getattr(each, "base_lrs", ())]
+    if len(peaks) == len(updater.settings):
+        return peaks
+    return [group.get("max_lr", group.get("initial_lr", group["lr"])) for group in updater.settings]
+
+
+def _main_rate(updaters: Sequence[Updater]) -> float:
+    return _peaks_of(updaters[0])[0] if updaters[0].is_users else updaters[0].options.lr
 
 
 class _Sweep(Callback):
@@ -45,10 +58,9 @@ class _Sweep(Callback):
 
     def on_step_start(self, trainer: Trainer) -> None:
         updaters, rate = trainer.backend.updaters, 10 ** exponent_of(trainer.train_state["step"] + 1)
-        peaks = [[group.get("initial_lr", group["lr"]) for group in updater.settings] for updater in updaters]
-        main = peaks[0][0] if updaters[0].is_users else updaters[0].options.lr
-        for updater, its_peaks in zip(updaters, peaks, strict=True):
-            for group, peak in zip(updater.optimizer.param_groups, its_peaks, strict=False):
+        main = _main_rate(updaters)
+        for updater in updaters:
+            for group, peak in zip(updater.optimizer.param_groups, _peaks_of(updater), strict=True):
                 group["lr"] = rate * peak / main if main else rate
 
     def on_log(self, trainer: Trainer, figures: Mapping[str, float]) -> None:
@@ -87,6 +99,8 @@ def _sweep(request: Request) -> tuple[dict[float, float], Trainer]:
         if trainer.train_dataset is None:
             raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
         stack.enter_context(only_warnings())
+        for owner in (trainer, trainer.feed, trainer.feed.plan):  # max_steps might contradict a DeepSpeed file.
+            stack.enter_context(standing_in(owner, total_steps=STEPS))
         replay = stack.enter_context(Replay(trainer, scratch, {}).entered())
         for updater in trainer.backend.updaters:
             stack.enter_context(standing_in(updater, advance=do_nothing))
@@ -130,4 +144,7 @@ def find_lr(request: Request) -> int:
         return 1
     way = "for your optimizer's first group" if trainer.backend.updaters[0].is_users else f"with --lr {10**chosen:.1g}"
     log.info(f"The loss is lowest at a rate of {10 ** (chosen + THIRD):.2g}. Try a third of that, {way}.")
+    updaters = trainer.backend.updaters
+    if (main := _main_rate(updaters)) and any(peak != main for each in updaters for peak in _peaks_of(each)):
+        log.info(f"The other groups' rates were swept along. Multiply them by {10**chosen / main:.1g} too.")
     return 0

@@ -13,7 +13,7 @@ from ..storage.history import History, Lines
 from .checks import changed_data
 from .examples import keeping_examples, singles_of
 from .explanation import Explanation
-from .gap import ROUNDING, gaps, other_conditions
+from .gap import ROUNDING, gaps, other_conditions, suspect
 from .inside import Inside
 from .replay import Replay, Trainer, standing_in
 
@@ -97,6 +97,8 @@ def explain_step(
     found.replayed_from = start
     if any(key.startswith("skipped/") for key in replay.lines.get(number, {})):
         found.skipped = "skip_spikes has found its gradient too large"
+    if any(gap.share for gap in gaps(history.lines, replay.lines)):
+        causes += suspect(trainer, start)
     _compare_with_the_log(found, history, replay.lines, causes, ROUNDING[trainer.config.mixed_precision])
     _note_examples_that_differ(found, trainer.objective.sums)
     found.sort()

@@ -65,3 +65,9 @@ def other_conditions(trainer: Trainer, legs: Sequence[Leg]) -> list[str]:
     if backend.ranks.device_lags and not (backend.config.deterministic or backend.config.bitwise):
         found.append("without `deterministic`, a GPU does not repeat its own bits")
     return list(dict.fromkeys(found))
+
+
+def suspect(trainer: Trainer, start: int) -> list[str]:
+    """What nothing records, for a replay from step `start` that is not the run."""
+    source = trainer.config.init_from
+    return [f"init_from {source} may not hold the weights that it held"] if source and not start else []

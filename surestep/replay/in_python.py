@@ -7,8 +7,10 @@ from pathlib import Path
 
 from .. import seeding
 from ..callbacks.schedule_free import ScheduleFree
+from ..data.undisturbed import undisturbed
 from ..errors import SurestepError
 from ..loop.meter import Meter
+from ..loop.traceless import used_by, without_a_trace
 from ..messages import WrappedLogger, only_warnings
 from ..storage.checkpoint import read_state
 from ..storage.history import History
@@ -73,18 +75,18 @@ def _replayed(trainer: Trainer, history: History, step: int, source: Path | None
             "explain() before train()."
         )
     start = read_state(source)["step"] if source else 0
-    modes = {module: module.training for module in trainer.backend.whole.modules()}
-    try:
-        with Replay(trainer, scratch, {}).entered() as replay, _put_back_afterwards(replay):
-            if not source and beginning.is_past:
-                beginning.go_back()
-                trainer.stepper.meter.load_state_dict(Meter(trainer.run.ranks, trainer.config).state_dict())
-            replay.begin(source)
-            causes = _other_options(trainer, history, start, step)
-            return explain_step(replay, history, step, start, trainer.total_steps, causes)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with (
+        without_a_trace([*used_by(trainer.model, trainer.objective.loss_fn), trainer.objective.loss_weights]),
+        undisturbed(trainer.train_dataset),  # Schedules and hooks set attributes that no checkpoint holds.
+        Replay(trainer, scratch, {}).entered() as replay,
+        _put_back_afterwards(replay),
+    ):
+        if not source and beginning.is_past:
+            beginning.go_back()
+            trainer.stepper.meter.load_state_dict(Meter(trainer.run.ranks, trainer.config).state_dict())
+        replay.begin(source)
+        causes = _other_options(trainer, history, start, step)
+        return explain_step(replay, history, step, start, trainer.total_steps, causes)
 
 
 def explain_with(trainer: Trainer, step: int, data_only: bool) -> Explanation:

@@ -9,6 +9,7 @@ from .. import seeding
 from ..callbacks.base import Bystander
 from ..callbacks.best import Best
 from ..callbacks.dispatch import Callbacks
+from ..callbacks.skip_spikes import SkipSpikes
 from ..data.plan import Step
 from ..errors import SurestepError
 from ..loggers.hub import Loggers
@@ -95,6 +96,8 @@ class Replay:
                 standing_in(trainer.saver, last_step=-1),
                 standing_in(trainer._results, is_trained=True, loaded=None),
                 standing_in(trainer.export_writer, **({} if self.keeps_best else {"export": do_nothing})),
+                standing_in(trainer.stepper.meter, how_to_explain="explain, for step {}".format),
+                *(standing_in(each, say=do_nothing) for each in self.callbacks if isinstance(each, SkipSpikes)),
                 trainer.backend.trained.training(),
             ):
                 stack.enter_context(context)

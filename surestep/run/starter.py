@@ -168,7 +168,10 @@ class Starter:
         if start.stays_finished:
             return
         other_data = identity.other_data(state)
-        if FORKED_FROM in state and (changes := identity.other_steps(state)):
+        changes = identity.other_steps(state) if FORKED_FROM in state else []
+        if changes and all("fingerprint" in each for each in changes):
+            log.warning(f"From step {start.step + 1} on, the fork trains on other data, in its parent's order.")
+        elif changes:
             log.warning(
                 f"From step {start.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
                 f"come twice in this epoch, and others not at all: {'; '.join(changes)}."
@@ -180,8 +183,7 @@ class Starter:
         elif feed.data.is_stream:
             feed.show_next_step_to(check_stream)
         if any(not each.startswith(TRAINING_DATA) for each in other_data) or state["eval_data"] != identity.eval_data():
-            log.warning(
-                "The validation data has changed since the checkpoint. best/ and patience compare with old figures."
-            )
+            what = "The validation data, or the file that it is held out of," if changes else "The validation data"
+            log.warning(f"{what} has changed since the checkpoint. best/ and patience compare with old figures.")
         if start.step > feed.total_steps:
             log.warning(f"The run is at step {start.step}, past its new length of {feed.total_steps}, and ends there.")

@@ -1,6 +1,7 @@
 """`surestep fork` and `surestep resume`."""
 
 import json
+import shutil
 
 import pytest
 
@@ -89,6 +90,18 @@ def test_and_so_do_labels(tmp_path, tiny_models):
     assert (fork / "final/config.json").read_text() == (parent / "final/config.json").read_text()
     with refused("has the labels 'zero'"):
         surestep("fork", parent, tmp_path / "other", "--step", 2, "--train_data", with_first("zero"))
+
+
+def test_starting_weights_that_have_changed_are_noticed_also_before_the_first_log_line(parent, tmp_path, said):
+    shutil.copytree(parent / "step_10", source := tmp_path / "source")
+    run = spiky.run(tmp_path / "run", init_from=source, init_step=True)
+    with refused("by init_step the run began after step 10"):
+        surestep("fork", run, tmp_path / "fork", "--step", 5)
+    run = spiky.run(tmp_path / "other", init_from=source)
+    shutil.copytree(parent / "step_20", source, dirs_exist_ok=True)
+    surestep("fork", run, tmp_path / "fork", "--step", 3, "--global_batch_size", 8)
+    assert any("is not the run's" in each and f"init_from {source} may not hold" in each for each in said)
+    assert spiky.as_json("compare", run, tmp_path / "fork")[1]["options"]["global_batch_size"] == "4, 8 from step 4"
 
 
 def test_a_fork_keeps_an_earlier_best(tmp_path):

@@ -102,12 +102,13 @@ def test_both_import_no_torch_and_run_no_code(runs, tmp_path):
     assert shown.endswith("set()\n") and "missing.py:task\\x1b" in shown
 
 
-def test_find_lr_sweeps_as_a_plain_loop_does_and_leaves_only_its_picture(tmp_path, said, monkeypatch):
+@pytest.mark.parametrize("schedule", [{"warmup_steps": 10}, {"lr_scheduler": "onecycle", "max_steps": 5}], ids=str)
+def test_find_lr_sweeps_as_a_plain_loop_does_and_leaves_only_its_picture(tmp_path, said, monkeypatch, schedule):
     swept = []
     monkeypatch.setattr(
         find_lr, "suggestion", lambda losses, real=find_lr.suggestion: swept.append(losses) or real(losses)
     )
-    surestep(*spiky.flags(tmp_path / "run", fault="none"), "--find_lr", tmp_path / "lr.png")
+    surestep(*spiky.flags(tmp_path / "run", fault="none", **schedule), "--find_lr", tmp_path / "lr.png")
     assert [each.name for each in tmp_path.iterdir()] == ["lr.png"]
     model = spiky.plain_loop(25, rate=lambda step: 1e-7 * 1e8 ** ((step - 1) / 99))
     assert list(swept[0].values())[25] == pytest.approx(spiky.loss_and_gradients(model, spiky.indices_of(26))[0])

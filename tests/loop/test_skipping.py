@@ -93,6 +93,7 @@ def test_the_command_line_logs_the_command_that_explains_it(tmp_path, said):
     assert any(each.endswith(f"surestep explain '{work_dir}' --step {SPIKE}") for each in said)
     found = spiky.as_json("explain", work_dir, "--step", SPIKE)
     assert found["is_exact"] and "skip_spikes" in found["skipped"]
+    assert sum("is skipped" in each for each in said) == 1
 
 
 def test_the_limit_is_the_mean_and_so_many_deviations_and_follows_norms_that_stay_high():

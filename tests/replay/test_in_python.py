@@ -112,6 +112,27 @@ def keeps_its_weights(work_dir, **options):
     return trainer.explain(18).is_exact and trainer.explain(12).is_exact and trainer.evaluate() == before
 
 
+class Scaled(Net):
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.0
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
+
+
+class Marking(Callback):
+    def on_step_start(self, trainer):
+        trainer.train_dataset.mark = trainer.train_state["step"]
+
+
+def test_what_schedules_and_hooks_have_set_is_put_back(tmp_path):
+    schedules = {"model.scale": {0: 0.1, 40: 1}, "loss_weights.loss": {0: 0.5, 40: 2}}
+    (trainer := spiky.trainer(tmp_path / "run", model=Scaled(), schedules=schedules, callbacks=[Marking()])).train()
+    before = trainer.evaluate()
+    assert trainer.explain(3).is_exact and trainer.evaluate() == before and trainer.train_dataset.mark == 39
+
+
 class WithEpochs(torch.utils.data.TensorDataset):
     def set_epoch(self, epoch):
         self.epoch = epoch

@@ -19,7 +19,6 @@ from .summary import LOSS, eval_loss_of, left_out_of, summary_of
 log = WrappedLogger(__name__)
 
 _OF_THE_FOLDER = ("work_dir", "resume", "overwrite", "wandb_id", "wandb_name")
-_SIZES = ("global_batch_size", "gradient_accumulation_steps")
 _DATA = "the training data"
 
 
@@ -52,8 +51,9 @@ def _options_of(history: History) -> dict[str, Any]:
 def _changed_in(history: History) -> dict[str, str]:
     """The options that have changed during the run, as in "0.01, 0.03 from step 14"."""
     legs, found = history.legs_between(0, history.reached), {}
-    for name in legs[-1].launch["config"].keys() - {*_OF_THE_FOLDER, *_SIZES} if legs else ():
-        known = [(leg.start, leg.launch["config"][name]) for leg in legs if name in leg.launch["config"]]
+    by_start = {leg.start: leg.launch["config"] | history.sizes_of(leg.launch) for leg in legs}
+    for name in {name for options in by_start.values() for name in options}.difference(_OF_THE_FOLDER):
+        known = [(start, options[name]) for start, options in by_start.items() if name in options]
         later = [f"{_cell(new)} from step {start + 1}" for (_, old), (start, new) in pairwise(known) if old != new]
         if later:
             found[name] = ", ".join([_cell(known[0][1]), *later])

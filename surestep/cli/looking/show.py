@@ -17,7 +17,7 @@ MOST_SPIKES = 5
 
 
 def number(value: Any) -> str:
-    return "NaN" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "NaN/inf" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _duration(seconds: float) -> str:

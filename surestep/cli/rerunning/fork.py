@@ -14,7 +14,8 @@ from ...engine import Trainer
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ...replay.checks import changed_data
-from ...replay.gap import ROUNDING, gaps, other_conditions
+from ...replay.gap import ROUNDING, gaps, other_conditions, suspect
+from ...replay.replay import do_nothing, standing_in
 from ...replay.scratch import linked_copy
 from ...run.resume import TRAINED_WITH
 from ...storage import checkpoint, files
@@ -112,10 +113,15 @@ def _reach(rebuilder: Rebuilder, step: int) -> Path | None:
     if start == step:
         return source
     with rebuilder.replaying(source, step, keeps_best=True) as replay:
+        if replay.step > step:
+            raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
         causes = [*changed_data(replay.trainer, history, step), *rebuilder.causes]
         causes += other_conditions(replay.trainer, history.legs_between(start, step))
         replay.run_to(step)
-        source = replay.save()
+        source, line = replay.save(), history.line_that_covers(step)
+        if line and line <= rebuilder.leg_of(step).end and not (causes or any(gaps(history.lines, rebuilder.lines))):
+            with standing_in(replay.trainer.export_writer, export=do_nothing):  # Only the next line can confirm it.
+                replay.run_to(line)
     worst = max(gaps(history.lines, rebuilder.lines), key=lambda gap: gap.share, default=None)
     if (worst and worst.share) or (causes and not worst):
         how = (
@@ -123,7 +129,7 @@ def _reach(rebuilder: Rebuilder, step: int) -> Path | None:
             if worst and worst.share >= ROUNDING[replay.trainer.config.mixed_precision]
             else "may not be exactly"
         )
-        why = "; ".join([*([str(worst)] if worst else []), *causes])
+        why = "; ".join([*([str(worst)] if worst else []), *causes, *suspect(replay.trainer, start)])
         log.warning(f"The fork's step {step} was replayed, and {how} the run's: {why}. A checkpoint's step is exact.")
     return source
 

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ...backend.reconcile import Contradiction
 from ...config.options import Config
 from ...config.secrets import HIDDEN
 from ...errors import SurestepError
@@ -109,10 +110,14 @@ def _absolute(word: str) -> str:
 def where_it_started(history: History, launch: Record, flags: Sequence[str]) -> Iterator[list[str]]:
     """Goes to the folder in which the run's relative paths hold. Gives the flags, and `history`, paths that do."""
     folder = _folder_of(history, launch)
-    if folder.samefile(Path.cwd()):
-        yield list(flags)
-        return
-    history.pin_paths()
-    flags = list(map(_absolute, flags))
-    with chdir(folder):
-        yield flags
+    if is_elsewhere := not folder.samefile(Path.cwd()):
+        history.pin_paths()
+    flags = list(map(_absolute, flags) if is_elsewhere else flags)
+    try:
+        with chdir(folder) if is_elsewhere else nullcontext():
+            yield flags
+    except Contradiction as error:
+        raise SurestepError(
+            f"{error}\nHere the options are the run's own, with what it took from there when it was launched. Put that "
+            "back as it was, or give the new values as flags."
+        ) from None

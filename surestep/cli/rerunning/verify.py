@@ -9,7 +9,7 @@ from pathlib import Path
 from ...errors import SurestepError
 from ...messages import WrappedLogger, with_information
 from ...replay.checks import changed_data
-from ...replay.gap import ROUNDING, Gap, gaps, other_conditions
+from ...replay.gap import ROUNDING, Gap, gaps, other_conditions, suspect
 from ...replay.replay import Replay
 from ...replay.scratch import borrow, linked_copy
 from ...replay.tensors import Compared, compare_checkpoints, compare_exports
@@ -56,6 +56,7 @@ class _Stretch:
         self.compared: dict[str, Compared] = {}
         self.conditions: list[str] = []
         self.causes: list[str] = []
+        self.suspects: list[str] = []
         self.tolerance = 0.0
         self._exports: dict[str, int] = {}  # The steps of those that this stretch has written.
 
@@ -93,6 +94,7 @@ class _Stretch:
             self.conditions = other_conditions(trainer, self.history.legs_between(self.start, self.end))
             self.tolerance = ROUNDING[trainer.config.mixed_precision] if self.conditions else 0.0
             self.causes = [*changed_data(trainer, self.history, self.end, refuses=False), *self.rebuilder.causes]
+            self.suspects = suspect(trainer, self.start)
             replay.run_to(self.end, after=self._after_a_step)
             if replay.step < self.end:
                 raise SurestepError(f"The run now ends at step {replay.step}: {'; '.join(self.causes)}.")
@@ -129,7 +131,7 @@ class _Stretch:
         else:
             lines.insert(0, "  No logged figure differs.")
         guess = "the run's device made an error, its files were changed, or the task does not repeat itself"
-        lines.append(f"  The likely cause: {'; '.join([*self.causes, *self.conditions]) or guess}.")
+        lines.append(f"  The likely cause: {'; '.join([*self.causes, *self.conditions, *self.suspects]) or guess}.")
         return DIFFERENT, "\n".join([f"{title}: NOT THE SAME.", *lines])
 
 
