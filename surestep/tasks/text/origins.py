@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class At:
     place: str
 
@@ -34,18 +34,22 @@ class Names:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
+        self._starts = [tuple(f"{name} {unit} " for unit in ("line", "row", "record")) for name in names]
         self._last = 0
 
-    def numbered(self, place: str) -> str:
-        """Places come in the order of their files."""
-        for number in range(self._last, len(self.names)):
-            if place.startswith(name := self.names[number]) and re.match(_AFTER_NAME, place[len(name) :]):
-                self._last = number
-                return f"{number}{place[len(name) :]}"
-        return f"{self._last}"
+    def lines(self, places: Sequence[str]) -> str:
+        """Places come in the order of their files, and mostly all from one."""
+        if not places[-1].startswith(self._starts[self._last]):
+            return "".join(f"{self._numbered(place)}\n" for place in places)
+        size = len(self.names[self._last])
+        return "".join([f"{self._last}{place[size:]}\n" for place in places])
+
+    def _numbered(self, place: str) -> str:
+        while not place.startswith(self._starts[self._last]):
+            if self._last + 1 == len(self.names):
+                return f"{self._last}"
+            self._last += 1
+        return f"{self._last}{place[len(self.names[self._last]) :]}"
 
     def named(self, numbered: str) -> str:
         return re.sub(r"^\d+", lambda number: self.names[int(number[0])], numbered)
-
-
-_AFTER_NAME = re.compile(r",? (line|row|record) ")

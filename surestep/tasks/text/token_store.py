@@ -56,12 +56,17 @@ class Encoder(Protocol):
         """An example for each record. An encoder that gives more or fewer sets their `origin` itself."""
 
 
+def _places_of(examples: Sequence[Encoded], records: Sequence[Record]) -> list[str]:
+    if examples and examples[0].origin is NOWHERE:
+        return [place for place, _ in records]
+    return [example.origin(None) for example in examples]
+
+
 def encoded(encoder: Encoder, records: Sequence[Record]) -> list[Encoded]:
     """With their origins."""
     examples = encoder.encode(records)
-    if examples and examples[0].origin is NOWHERE:
-        for example, (place, _) in zip(examples, records, strict=True):
-            example.origin = At(place)
+    for example, place in zip(examples, _places_of(examples, records), strict=True):
+        example.origin = At(place)
     return examples
 
 
@@ -164,8 +169,10 @@ def _write(source: Source, encoder: Encoder, draft: Path) -> None:
     ):
         opened = [stack.enter_context((draft / name).open("wb")) for name in _ARRAYS]
         places, names = stack.enter_context((draft / _PLACES).open("w", encoding="utf-8")), _names_in(source)
-        for examples in filter(None, map(partial(encoded, encoder), chunks(source))):
-            places.writelines(f"{names.numbered(example.origin(None))}\n" for example in examples)
+        for records in chunks(source):
+            if not (examples := encoder.encode(records)):
+                continue
+            places.write(names.lines(_places_of(examples, records)))
             ids, *_ = arrays = _as_arrays(examples, start)
             for file, array in zip(opened, arrays, strict=True):
                 file.write(array.data)
