@@ -243,7 +243,7 @@ class Trainer:
     def _steps(self) -> Generator[Step, None, None]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
         lap, requests = self.stepper.throughput.lap, self._requests
-        has_hooks = self.callbacks.listening("on_epoch_start") or self.callbacks.listening("on_epoch_end")
+        has_hooks = self.callbacks.has_epoch_hooks
         has_begun = False  # A step whose pause has passed is run, or its hook would fire again on a resume.
         with closing(self.feed.train_steps(self._progress.step, self._progress.stream_position, has_hooks)) as steps:
             for step in steps:

@@ -45,6 +45,10 @@ class Callbacks:
     def listening(self, hook: str) -> bool:
         return bool(self._hooks[hook])
 
+    @property
+    def has_epoch_hooks(self) -> bool:
+        return self.listening("on_epoch_start") or self.listening("on_epoch_end")
+
     def fire(self, hook: str, *arguments: Any) -> None:
         if methods := self._hooks[hook]:
             trainer = self.trainer

@@ -7,10 +7,9 @@ from typing import Any
 
 from ..backend.launcher import leave_together
 from ..callbacks import Callback
-from ..callbacks.mirror import Mirror
+from ..callbacks.base import Bystander
 from ..data.digest import content_hash
 from ..engine import Trainer
-from ..tasks.models.push import PushToHub
 from .build import build_trainer
 from .errors import reporting_errors
 from .flags import parse
@@ -58,7 +57,7 @@ def main(work_dir: str, half: str, *argv: str) -> None:
     request.config = request.config.changed({"work_dir": work_dir, "resume": True, "overwrite": False, **quiet})
     trainer = build_trainer(
         request,
-        lambda given: [*(each for each in given if not isinstance(each, Mirror | PushToHub)), Trace(half == "half")],
+        lambda given: [*(each for each in given if not isinstance(each, Bystander)), Trace(half == "half")],
     )
     trainer.train()
     leave_together()

@@ -16,6 +16,7 @@ from .explanation import Explanation
 from .gap import ROUNDING, gaps, other_conditions, suspect
 from .inside import Inside
 from .replay import Replay, Trainer, standing_in
+from .scratch import start_of
 
 
 def list_examples(trainer: Trainer, history: History | None, number: int, source: Path | None) -> Explanation:
@@ -26,8 +27,8 @@ def list_examples(trainer: Trainer, history: History | None, number: int, source
     if source and feed.data.is_stream:
         position = torch.load(source / checkpoint.CALLBACKS, "cpu", weights_only=True, mmap=True)["stream position"]
     if isinstance(feed.plan, ShardedPlan):  # It cannot pass over a step.
-        done = checkpoint.read_state(source)["step"] if source else 0
-    if any(map(trainer.callbacks.listening, ("on_epoch_start", "on_epoch_end"))):
+        done = start_of(source)
+    if trainer.callbacks.has_epoch_hooks:
         found.notes.append("No hook has run. What yours change in the dataset shows only in a replay.")
     with (
         seeding.preserved(),

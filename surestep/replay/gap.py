@@ -52,7 +52,7 @@ def gaps(logged: Lines, replayed: Lines) -> Iterator[Gap]:
 
 def other_conditions(trainer: Trainer, legs: Sequence[Leg]) -> list[str]:
     """Why this Trainer may round otherwise than those launches did."""
-    backend, found = trainer.backend, []
+    backend, found, here = trainer.backend, [], device_name(trainer.backend.ranks.device)
     for launch in (leg.launch for leg in legs):
         if launch["layout"] != backend.layout_in_words and not (
             backend.config.bitwise and launch["config"].get("bitwise")
@@ -60,7 +60,7 @@ def other_conditions(trainer: Trainer, legs: Sequence[Leg]) -> list[str]:
             found.append(f"the run had {launch['layout']}, and the replay has {backend.layout_in_words}")
         theirs = {name: version for name, version in launch["versions"].items() if name in COMPUTING}
         found += differences(theirs, {name: versions().get(name) for name in theirs})
-        if launch.get("device", here := device_name(backend.ranks.device)) != here:
+        if launch.get("device", here) != here:
             found.append(f"the run was on {launch['device']}, and the replay is on {here}")
     if backend.ranks.device_lags and not (backend.config.deterministic or backend.config.bitwise):
         found.append("without `deterministic`, a GPU does not repeat its own bits")

@@ -12,7 +12,6 @@ from ..errors import SurestepError
 from ..loop.meter import Meter
 from ..loop.traceless import used_by, without_a_trace
 from ..messages import WrappedLogger, only_warnings
-from ..storage.checkpoint import read_state
 from ..storage.history import History
 from ..storage.holdings import RUN
 from .beginning import MOST_BYTES
@@ -20,7 +19,7 @@ from .checks import check_step
 from .explain import explain_step, list_examples
 from .explanation import Explanation
 from .replay import Replay, Trainer
-from .scratch import borrow_newest, scratch_beside
+from .scratch import borrow_newest, scratch_beside, start_of
 
 log = WrappedLogger(__name__)
 
@@ -74,7 +73,7 @@ def _replayed(trainer: Trainer, history: History, step: int, source: Path | None
             f"only for a model of up to {MOST_BYTES >> 20} MiB that is not sharded. Make the Trainer anew, and call "
             "explain() before train()."
         )
-    start = read_state(source)["step"] if source else 0
+    start = start_of(source)
     with (
         without_a_trace([*used_by(trainer.model, trainer.objective.loss_fn), trainer.objective.loss_weights]),
         undisturbed(trainer.train_dataset),  # Schedules and hooks set attributes that no checkpoint holds.

@@ -4,8 +4,9 @@ import math
 from collections import Counter, defaultdict
 
 from ..callbacks import Callback
+from ..callbacks.layer_norms import squared_norms
 from ..data.plan import Step
-from ..loop.meter import NORM, to_floats
+from ..loop.meter import NORM
 from ..loop.objective import SKIP
 from .examples import Single, singles_of
 from .explanation import Explanation
@@ -90,7 +91,6 @@ class Inside(Callback):
 
     def on_before_update(self, trainer: Trainer) -> None:
         if self._is_in_the_step:
-            norms = trainer.backend.norms(trainer.stepper.updater)
-            for (name, kind), norm in zip(norms, to_floats(list(norms.values())), strict=True):
+            for kind, layer, square in squared_norms(trainer):
                 if kind == NORM:
-                    self._squares[name.rpartition(".")[0] or name] += norm * norm
+                    self._squares[layer] += square

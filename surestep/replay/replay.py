@@ -145,7 +145,7 @@ class Replay:
         if self.step >= last:
             return
         with self._with_its_callbacks(), trainer.backend.training():
-            has_hooks = any(map(trainer.callbacks.listening, ("on_epoch_start", "on_epoch_end")))
+            has_hooks = trainer.callbacks.has_epoch_hooks
             with (
                 closing(trainer.feed.train_steps(self.step, progress.stream_position, has_hooks)) as steps,
                 trainer.eval_runner.console.counting("replay", last - self.step, "step") as advance,

@@ -64,6 +64,11 @@ def borrow(folder: Path, into: Path) -> Path:
     return target
 
 
+def start_of(source: Path | None) -> int:
+    """The step of what `borrow_newest` has returned."""
+    return checkpoint.read_state(source)["step"] if source else 0
+
+
 def borrow_newest(history: History, up_to: int, into: Path) -> Path | None:
     """The newest whole checkpoint of that step or an earlier one. None stands for the run's beginning."""
     candidates = [folder for step, folder in history.checkpoints.items() if step <= up_to]

@@ -90,9 +90,10 @@ class Starter:
             _last_started = ref(self), start.lineage.id
             ranks.on_rank0(partial(clear_the_way, folder.path, start.lineage, start.source))
             identity.conditions.say(not start.source)
-            self._say_what_is_left_out(start)
+            state = checkpoint.read_state(start.source) if start.source else {}
+            self._say_what_is_left_out(start, state.get("config", {}).get("skip_steps", []))
             if start.source:
-                self._say_what_changed(start, checkpoint.read_state(start.source))
+                self._say_what_changed(start, state)
             yield start
 
     def _facts(self) -> Record:
@@ -138,9 +139,8 @@ class Starter:
                 checkpoint.set_aside(events)
         set_run_aside(work_dir)
 
-    def _say_what_is_left_out(self, start: Start) -> None:
+    def _say_what_is_left_out(self, start: Start, before: list[str]) -> None:
         feed = self.identity.feed
-        before = checkpoint.read_state(start.source)["config"].get("skip_steps", []) if start.source else []
         if (first := feed.left_out.first_not_in(LeftOut(before))) and first <= start.step:
             log.warning(
                 f"skip_steps names step {first}, but the run is at step {start.step} and has trained it. To undo that, "

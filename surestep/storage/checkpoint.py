@@ -42,6 +42,10 @@ def _own_checksum(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    files.write_json(folder / STATE, {**state, "sha256": _own_checksum(state)})
+
+
 def listing(folder: Path, pattern: str = "*") -> dict[str, dict[str, Any]]:
     """The size and checksum of each file."""
     return {
@@ -54,15 +58,13 @@ def listing(folder: Path, pattern: str = "*") -> dict[str, dict[str, Any]]:
 def seal(draft: Path, state: dict[str, Any]) -> None:
     """Sync every file, then write state.json with the size and checksum of each, and of itself."""
     files.sync_inside(draft)
-    state = json.loads(json.dumps({"format": FORMAT, **state, "files": listing(draft)}, default=str))
-    files.write_json(draft / STATE, {**state, "sha256": _own_checksum(state)})
+    _write_state(draft, json.loads(json.dumps({"format": FORMAT, **state, "files": listing(draft)}, default=str)))
     files.sync(draft)
 
 
 def restate(folder: Path, changes: dict[str, Any]) -> None:
     """Give a whole checkpoint another state.json. The old file is not written into, since a link may share it."""
-    state = read_state(folder) | changes
-    files.write_json(folder / STATE, {**state, "sha256": _own_checksum(state)})
+    _write_state(folder, read_state(folder) | changes)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

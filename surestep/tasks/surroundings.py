@@ -56,16 +56,19 @@ class Surroundings:
         """False for a run that the first release began. It keeps that release's way of reading and tokenizing."""
         return self.settle("edition", 2, 1) > 1
 
+    @property
+    def _settled_before(self) -> Mapping[str, Any] | None:
+        """None for a new run."""
+        return (self.stored.get("task") or {}) if self.stored else self.decided
+
     def settle(self, name: str, new: Any, older: Any) -> Any:
         """A new run takes `new`, and keeps it through every resume. One that began without deciding takes `older`."""
-        decided = (self.stored.get("task") or {}) if self.stored else self.decided
-        self.settled[name] = new if decided is None else decided.get(name, older)
+        self.settled[name] = new if self._settled_before is None else self._settled_before.get(name, older)
         return self.settled[name]
 
     def numbered(self, what: str, found: list[str]) -> list[str]:
         """The characters or labels that the weights' rows stand for. A run keeps its own, if its data has no others."""
-        decided = (self.stored.get("task") if self.stored else self.decided) or {}
-        kept = decided.get(NUMBERING, found)
+        kept = (self._settled_before or {}).get(NUMBERING, found)
         if new := sorted(set(found) - set(kept)):
             if FORKED_FROM in self.stored:
                 raise SurestepError(

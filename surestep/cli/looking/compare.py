@@ -14,7 +14,7 @@ from ...storage.history import History
 from .chart import is_wide
 from .picture import check_picture, logarithmic, picture
 from .show import number
-from .summary import LOSS, eval_loss_of, left_out_of, summary_of
+from .summary import LOSS, eval_loss_of, left_out_of, results_in, summary_of
 
 log = WrappedLogger(__name__)
 
@@ -66,7 +66,7 @@ def _differing(histories: Sequence[History]) -> list[dict[str, Any]]:
     if any(len(options) < len(names) for options in everyones):
         from ...config.options import Config  # An older release had no such option, and did as its default does.
 
-        defaults = {name: field.get_default(call_default_factory=True) for name, field in Config.model_fields.items()}
+        defaults = dict(Config())
         everyones = [defaults | options for options in everyones]
     chosen = [name for name in names if any(each.get(name) != everyones[0].get(name) for each in everyones)]
     return [{name: options.get(name) for name in chosen} for options in everyones]
@@ -130,11 +130,8 @@ def run(arguments: Namespace) -> None:
     histories, runs = _histories(arguments.folders), []
     for history, options in zip(histories, _differing(histories), strict=True):
         found = summary_of(history)
-        results = {
-            key: value for key, value in found["last"].items() if key == LOSS or key.startswith(("eval/", "test/"))
-        }
         kept = {key: found[key] for key in ("run", "status", "step", "best", "spikes", "forked_from")}
-        runs.append(kept | {"options": options, "results": results})
+        runs.append(kept | {"options": options, "results": results_in(found["last"])})
     if arguments.plot:
         _draw(histories, runs, arguments.plot)
     if arguments.json:

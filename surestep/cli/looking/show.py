@@ -9,7 +9,7 @@ from typing import Any
 from ...messages import WrappedLogger, some
 from ...storage.history import History
 from .chart import chart
-from .summary import LOSS, eval_loss_of, summary_of
+from .summary import LOSS, eval_loss_of, results_in, summary_of
 
 log = WrappedLogger(__name__)
 
@@ -37,8 +37,7 @@ def _facts(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"forked from  {parent['run']}, after step {parent['step']:,}"
     if best := found["best"]:
         yield f"best         {best['monitor']} {number(best['value'])} at step {best['step']:,}"
-    shown = {key: value for key, value in found["last"].items() if key == LOSS or key.startswith(("eval/", "test/"))}
-    if shown:
+    if shown := results_in(found["last"]):
         yield f"last         {'  '.join(f'{key} {number(value)}' for key, value in shown.items())}"
     names = [each["name"] for each in found["checkpoints"]]
     names = names if len(names) <= 8 else [*names[:2], f"({len(names) - 7} more)", *names[-5:]]

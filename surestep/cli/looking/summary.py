@@ -1,6 +1,7 @@
 """A run in a few facts."""
 
 import time
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -36,17 +37,15 @@ def best_of(history: History) -> dict[str, Any] | None:
 
 def spikes_of(history: History) -> list[dict[str, Any]]:
     """A run notes those of single steps itself. `first_step` is below `step` where only a line's mean is known."""
-    spikes, recent, before = [], RecentLosses(), 0
-    losses: list[float] = []
-    for step, loss in history.column(LOSS).items():
+    spikes, recent, before, losses = [], RecentLosses(), 0, history.column(LOSS)
+    for step, loss in losses.items():
         line, usual = history.lines[step], recent.usual_below(loss)
         if line.get("train/spike_step"):
-            at, usual = line["train/spike_step"], usual or (losses[-1] if losses else loss)
+            at, usual = line["train/spike_step"], usual or losses.get(before, loss)
             spikes.append({"step": at, "first_step": at, "loss": line["train/spike_loss"], "usual": usual})
         elif usual is not None:
             spikes.append({"step": step, "first_step": before + 1, "loss": loss, "usual": usual})
         before = step
-        losses.append(loss)
     return spikes
 
 
@@ -114,6 +113,10 @@ def summary_of(history: History) -> dict[str, Any]:
         "skipped": skipped_of(history),
         "left_out": left_out_of(history),
     }
+
+
+def results_in(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in figures.items() if key == LOSS or key.startswith(("eval/", "test/"))}
 
 
 def eval_loss_of(history: History) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from ...messages import WrappedLogger
 from ...replay.checks import check_step
 from ...replay.explain import explain_step, list_examples
-from ...storage.checkpoint import read_state
+from ...replay.scratch import start_of
 from .rebuild import join_and_read, rebuilding
 from .stored import check_has_a_task, where_it_started
 
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
             found = list_examples(trainer, history, step, source)
         else:
             source = rebuilder.borrow(step - 1)
-            start = read_state(source)["step"] if source else 0
+            start = start_of(source)
             with rebuilder.replaying(source, step) as replay:
                 found = explain_step(replay, history, step, start, leg.end, rebuilder.causes)
     if not arguments.json:

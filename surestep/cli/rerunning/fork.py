@@ -16,7 +16,7 @@ from ...messages import WrappedLogger, some
 from ...replay.checks import changed_data
 from ...replay.gap import ROUNDING, gaps, other_conditions, suspect
 from ...replay.replay import do_nothing, standing_in
-from ...replay.scratch import linked_copy
+from ...replay.scratch import linked_copy, start_of
 from ...run.resume import TRAINED_WITH
 from ...storage import checkpoint, files
 from ...storage.history import History
@@ -26,14 +26,7 @@ from ..build import build_trainer
 from ..flags import Request
 from .rebuild import Rebuilder, join_and_read, rebuilding
 from .resume import carry_on
-from .stored import (
-    add_to_skip_steps,
-    check_has_a_task,
-    last_launch,
-    options_of,
-    request_for,
-    where_it_started,
-)
+from .stored import check_has_a_task, last_launch, options_of, request_to_train_on, where_it_started
 
 log = WrappedLogger(__name__)
 
@@ -43,8 +36,7 @@ NOT_INHERITED = ("mirror", "push_to_hub", "wandb_id", "wandb_name")
 
 def _request(history: History, flags: list[str], new: Path) -> Request:
     options = options_of(last_launch(history))
-    request = request_for({name: options[name] for name in options if name not in NOT_INHERITED}, flags, new)
-    add_to_skip_steps(request, options)
+    request = request_to_train_on({name: options[name] for name in options if name not in NOT_INHERITED}, flags, new)
     for name in ("resume", "overwrite", "gradient_accumulation_steps"):
         if name in request.asked and request.asked[name] != options.get(name):
             way = "Give global_batch_size for another size of a step" if "steps" in name else "Leave it out"
@@ -101,7 +93,7 @@ def _is_this_fork(new: Path, history: History, step: int | None) -> bool:
 def _reach(rebuilder: Rebuilder, step: int) -> Path | None:
     """A checkpoint of `step` in the scratch folder, beside the best weights so far if they are still there."""
     history, source = rebuilder.history, rebuilder.borrow(step)
-    start = checkpoint.read_state(source)["step"] if source else 0
+    start = start_of(source)
 
     def borrow_best() -> None:
         kept = [*filter(None, [history.exports.get("best")]), *history.path.glob("snapshots/best_*")]

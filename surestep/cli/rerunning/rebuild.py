@@ -17,7 +17,7 @@ from ...engine import Trainer
 from ...errors import SurestepError
 from ...messages import only_warnings
 from ...replay.replay import After, Replay, do_nothing
-from ...replay.scratch import borrow_newest
+from ...replay.scratch import borrow_newest, start_of
 from ...storage import checkpoint, files
 from ...storage.history import History, Leg, Lines
 from ...storage.lineage import Record
@@ -110,7 +110,7 @@ class Rebuilder:
     ) -> Iterator[Replay]:
         """Gives a replay that has begun, with the options of `step`. Steps with other options are done by then."""
         while True:
-            leg = self.leg_of(min(step, (checkpoint.read_state(source)["step"] if source else 0) + 1))
+            leg = self.leg_of(min(step, start_of(source) + 1))
             with Replay(self.trainer_for(leg, source), self.folder, self.lines, **settings).entered() as replay:
                 replay.begin(source)
                 if step <= leg.end:

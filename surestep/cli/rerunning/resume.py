@@ -7,15 +7,7 @@ from ...errors import SurestepError
 from ...messages import WrappedLogger
 from ...storage.history import History
 from .. import train
-from .stored import (
-    add_to_skip_steps,
-    check_has_a_task,
-    last_launch,
-    options_of,
-    request_for,
-    where_it_started,
-    with_sizes,
-)
+from .stored import check_has_a_task, last_launch, options_of, request_to_train_on, where_it_started, with_sizes
 
 log = WrappedLogger(__name__)
 
@@ -27,8 +19,7 @@ def carry_on(history: History, flags: list[str]) -> int:
     if not history.checkpoints:  # It would have kept the size of a step.
         options = with_sizes(options, history.sizes_of(launch))
     with where_it_started(history, launch, flags) as flags:
-        request = request_for(options, flags, history.path)
-        add_to_skip_steps(request, options)
+        request = request_to_train_on(options, flags, history.path)
         if request.config.overwrite:
             raise SurestepError(f"overwrite would set {history.path} aside. To start again, fork it with --step 0.")
         had, has = launch["layout"].partition(" ")[0], os.environ.get("WORLD_SIZE", "1")

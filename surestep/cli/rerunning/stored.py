@@ -37,7 +37,7 @@ def options_of(launch: Record) -> dict[str, Any]:
     """As they were given. An older release noted only the values, and those that are not defaults stand for them."""
     config = launch["config"]
     if (asked := launch.get("asked")) is None:
-        defaults = {name: field.get_default(call_default_factory=True) for name, field in Config.model_fields.items()}
+        defaults = dict(Config())
         asked = {name: value for name, value in config.items() if name not in defaults or value != defaults[name]}
         asked |= {f"{kind}_strategy": config[f"{kind}_strategy"] for kind in ("save", "eval")}
     return {name: value for name, value in asked.items() if name not in _OF_ONE_LAUNCH}
@@ -61,8 +61,8 @@ def request_for(options: Mapping[str, Any], flags: Sequence[str], work_dir: Path
     """A secret was not written down. One among other settings is left to the environment."""
     stored = {name: _without_hidden(value) for name, value in options.items()}
     request = parse(flags, stored)
-    if own := [name for name in _OF_ONE_LAUNCH[:1] if name in request.asked]:
-        raise SurestepError(f"The run's folder is {work_dir}, so there is no use for {own[0]}. Leave it out.")
+    if "work_dir" in request.asked:
+        raise SurestepError(f"The run's folder is {work_dir}, so there is no use for work_dir. Leave it out.")
     if hidden := [name for name, value in request.asked.items() if value == stored.get(name) and HIDDEN in str(value)]:
         raise SurestepError(
             f"The run's {hidden[0]} held a secret, which was not written down. Give --{hidden[0]} again."
@@ -73,11 +73,13 @@ def request_for(options: Mapping[str, Any], flags: Sequence[str], work_dir: Path
     return request
 
 
-def add_to_skip_steps(request: Request, options: Mapping[str, Any]) -> None:
-    """Or a spike that was left out would come back with the next one's removal. An empty list drops them all."""
+def request_to_train_on(options: Mapping[str, Any], flags: Sequence[str], work_dir: Path) -> Request:
+    """skip_steps adds to the run's, or one spike would come back with the next one's removal. [] drops them all."""
+    request = request_for(options, flags, work_dir)
     if given := request.config.skip_steps:
         steps = list(dict.fromkeys([*Config(skip_steps=options.get("skip_steps", [])).skip_steps, *given]))
         request.config, request.asked["skip_steps"] = request.config.changed({"skip_steps": steps}), steps
+    return request
 
 
 def _paths_in(value: Any) -> Iterator[str]:

@@ -11,10 +11,9 @@ from ...messages import WrappedLogger, with_information
 from ...replay.checks import changed_data
 from ...replay.gap import ROUNDING, Gap, gaps, other_conditions, suspect
 from ...replay.replay import Replay
-from ...replay.scratch import borrow, linked_copy
+from ...replay.scratch import borrow, linked_copy, start_of
 from ...replay.tensors import Compared, compare_checkpoints, compare_exports
 from ...storage import files
-from ...storage.checkpoint import read_state
 from ...storage.history import History, is_of_training
 from ...storage.holdings import FORKED_FROM, export_record
 from .rebuild import Rebuilder, join_and_read, rebuilding
@@ -88,7 +87,7 @@ class _Stretch:
     def replay(self) -> None:
         theirs, self._exports = self.ranks.on_rank0(self._borrow)
         source = self.rebuilder.borrow(self.start)
-        self.start = read_state(source)["step"] if source else 0
+        self.start = start_of(source)
         with self.rebuilder.replaying(source, self.end, self._after_a_step, evaluates=True) as replay:
             trainer, self.start = replay.trainer, self.start or self._begun_at(replay)
             self.conditions = other_conditions(trainer, self.history.legs_between(self.start, self.end))
