@@ -24,7 +24,8 @@ def train(*flags, stop=None):
 
 
 def predicted(work_dir, data, *flags):
-    surestep("--work_dir", work_dir, "--predict", data, "--predict_to", out := data.with_name("out.jsonl"), *flags)
+    (out := data.with_name("out.jsonl")).unlink(missing_ok=True)  # It may be another input's.
+    surestep("--work_dir", work_dir, "--predict", data, "--predict_to", out, *flags)
     return [json.loads(line) for line in out.read_text().splitlines()]
 
 

@@ -12,8 +12,8 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..run.launch import Launch
 from ..tasks import Task
-from .earlier_run import OF_USE
 from .flags import BUILT_IN, FILLED_BY_ENGINE, Request
+from .stored_options import OF_USE
 from .surroundings import surroundings_of
 
 

@@ -236,7 +236,7 @@ def parse(argv: Sequence[str], stored: dict[str, Any] | None = None) -> Request:
     if "config" in values:
         raise SurestepError(f"{places['config']}: one config cannot include another. Put all options in one file.")
     first_words = {name: words[0] if words else True for name, words in flags.items()}
-    defaults, fixed = options_from_before(values | first_words, BUILT_IN)
+    defaults, fixed, record = options_from_before(values | first_words, BUILT_IN)
     stored, near = stored or {}, file.parent if file else Path()
     function = find_task(str(early.get("task") or (stored | defaults | values).get("task") or "causal_lm"), near)
     own = task_options(function)
@@ -248,7 +248,8 @@ def parse(argv: Sequence[str], stored: dict[str, Any] | None = None) -> Request:
         raise SystemExit(0)
 
     fields = {**Command.model_fields, **Config.model_fields, **own.model_fields}
-    places = dict.fromkeys(values, "the run's record") | places | {name: f"--{name}" for name in flags}
+    places = dict.fromkeys(values, "the run's record") | dict.fromkeys(defaults, str(record)) | places
+    places |= {name: f"--{name}" for name in flags}
     if unknown := [name for name in places if name not in fields]:
         raise SurestepError("\n".join(f"{places[name]}: {unknown_option(name, fields)}" for name in unknown))
     given = Counter(option_name(word.partition("=")[0]) for word in argv if word.startswith("--"))

@@ -10,7 +10,7 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..tasks.inference.predictor import CHUNK, Predictor
-from ..tasks.readers.folders import KINDS, suffix_of
+from ..tasks.readers.folders import KINDS, places_named, suffix_of
 from ..tasks.readers.records import RUNNING, Record, as_written, with_numbers
 from ..tasks.readers.source import Source
 from ..tasks.text.token_store import chunks
@@ -29,6 +29,14 @@ def check_request(request: Request) -> None:
         raise SurestepError("predict goes with neither dry_run nor check_resume. Give one of them.")
     if command.predict_to and Path(command.predict_to).suffix.lower() not in FORMATS:
         raise SurestepError(f'predict_to is "{command.predict_to}", but should end with {" or ".join(FORMATS)}.')
+    if command.predict and command.predict_to:
+        PredictionFile(Path(command.predict_to), _resolved(command.predict)).check()
+
+
+def _resolved(name: str) -> str:
+    """Return a name for the input that holds from any current folder. It includes the split or sheet."""
+    start, *choice = [name] if places_named(name) else name.split(":")
+    return ":".join([str(Path(start).resolve()), *choice]) if places_named(start) else name
 
 
 def _target(request: Request, source: Source, work_dir: Path) -> Path:
@@ -36,15 +44,10 @@ def _target(request: Request, source: Source, work_dir: Path) -> Path:
     is_table = bool(source.files) and KINDS.get(suffix_of(source.files[0])) in ("table", "workbook")
     stem = Path(source.name.partition(":")[0].replace("*", "all").removesuffix(".gz")).stem
     target = Path(request.command.predict_to or work_dir / "predictions" / f"{stem}.{'csv' if is_table else 'jsonl'}")
-    given = [request.task_options.get(name) for name in ("train_data", "val_data", "test_data")]
-    read = [*source.files, *(Path(each) for one in given for each in _listed(one) if isinstance(each, str))]
-    if any(target.resolve() == each.resolve() for each in read):
+    # An earlier output inside an input folder would be read as input, and its rows would appear twice.
+    if target.is_file() and any(target.samefile(file) for file in source.files):
         raise SurestepError(f"The predictions would replace {target}, which is read. Give another --predict_to.")
     return target
-
-
-def _listed(given: Any) -> Sequence[Any]:
-    return list(given.values()) if isinstance(given, dict) else given if isinstance(given, list) else [given]
 
 
 def _weights(trainer: Trainer, request: Request) -> str | Path | None:
@@ -88,7 +91,7 @@ def predict(trainer: Trainer, request: Request) -> None:
     source = Source(str(request.command.predict), "predict", known, encoding=request.task_options.get("encoding"))
     if source.first is None:
         raise SurestepError(f"{source.name} holds no rows to predict. Check the file.")
-    output = PredictionFile(_target(request, source, trainer.work_dir))
+    output = PredictionFile(_target(request, source, trainer.work_dir), _resolved(str(request.command.predict)))
     ranks.on_rank0(output.start)
     try:
         if ours:

@@ -1,6 +1,11 @@
-"""Rows with their predictions, as JSON Lines or CSV. The file appears whole, or not at all."""
+"""Rows with their predictions, as JSON Lines or CSV. The file appears whole, or not at all.
+
+A hidden record beside the file holds the input's name and the file's SHA-256. An existing file is replaced only if
+that record shows that these very bytes were written for the same input.
+"""
 
 import csv
+import hashlib
 import json
 import math
 import os
@@ -12,6 +17,7 @@ from typing import Any
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..storage.files import read_json
 from ..tasks.readers.json_records import decoded
 from ..tasks.readers.records import NoValue, Number, Record, as_written, column_name
 
@@ -42,12 +48,19 @@ def as_cell(value: Any) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class PredictionFile:
     """Owns the drafts. Rows go into one as JSON Lines, since a CSV's header is known only after the last of them."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.count = path, 0
-        self._rows, self._table = (path.with_name(f".{path.name}.{os.getpid()}.{kind}") for kind in ("rows", "table"))
+    def __init__(self, path: Path, input_name: str) -> None:
+        self.path, self.input_name, self.count = path, input_name, 0
+        self._record = path.with_name(f".{path.name}.surestep")
+        self._drafts = [path.with_name(f".{path.name}.{os.getpid()}.{kind}") for kind in ("rows", "table", "record")]
+        self._rows, self._table, self._new_record = self._drafts
         self._own: dict[str, None] = {}
         self._new: dict[str, None] = {}
         self._renamed: set[str] = set()
@@ -62,11 +75,56 @@ class PredictionFile:
         except OSError as error:
             raise SurestepError(f"Cannot write {self.path}: {error.strerror}. Give another --predict_to.") from None
 
+    def _refusal(self, file: Path, reason: str) -> SurestepError:
+        return SurestepError(
+            f"The predictions would replace {file}, which {reason}. Move or delete it, or give another --predict_to."
+        )
+
+    def check(self) -> str | None:
+        """Refuse to replace anything but this input's earlier output. Return that output's SHA-256, if it exists."""
+        try:
+            if self.path.is_dir():
+                raise SurestepError(f"{self.path} is a folder. Give --predict_to a file's name.")
+            record = read_json(self._record) if self._record.is_file() else {}
+            if os.path.lexists(self._record) and not {"input", "sha256"} <= record.keys():
+                raise self._refusal(self._record, "is not a record of earlier predictions")
+            if self.path.is_symlink():
+                raise self._refusal(self.path, "is a symbolic link")
+            if not self.path.exists():
+                return None
+            if not (record and self.path.is_file()):
+                raise self._refusal(self.path, "is not recorded as an output of --predict")
+            if record["input"] != self.input_name:
+                raise self._refusal(self.path, f"holds the predictions for another input, {record['input']}")
+            digest = _sha256(self.path)
+        except OSError as error:
+            raise SurestepError(f"Cannot read {self.path}: {error.strerror}. Give another --predict_to.") from None
+        if digest not in (record["sha256"], record.get("replaces")):
+            raise self._refusal(self.path, "has changed since it was written")
+        return digest
+
     def start(self) -> None:
-        if self.path.is_dir():
-            raise SurestepError(f"{self.path} is a folder. Give --predict_to a file's name.")
-        with self._writing(self._rows, "w"):
+        self.check()
+        self.discard()  # A leftover draft could be a link to another file.
+        with self._writing(self._rows, "x"):
             pass
+
+    def _publish(self, draft: Path) -> None:
+        """Give the finished draft its name, after checking again what has that name by now."""
+        digest, earlier = _sha256(draft), self.check()
+        # The record goes first and covers both versions, so that the command can be repeated after a kill in between.
+        with self._writing(self._new_record, "x") as file:
+            json.dump({"input": self.input_name, "sha256": digest, "replaces": earlier}, file)
+            file.close()
+            self._new_record.replace(self._record)
+            if earlier:
+                draft.replace(self.path)
+                return
+            try:
+                os.link(draft, self.path)  # Unlike a rename, this fails if a file has appeared since the check.
+            except OSError:  # That has happened, or the file system has no hard links.
+                self.check()
+                draft.replace(self.path)
 
     def _free_name(self, name: str, taken: set[str]) -> str:
         free = name
@@ -90,11 +148,11 @@ class PredictionFile:
 
     def finish(self) -> None:
         if self.path.suffix.lower() != ".csv":
-            self._rows.replace(self.path)
+            self._publish(self._rows)
             return
         # Excel reads UTF-8 only after a byte-order mark.
         with (
-            self._writing(self._table, "w", "utf-8-sig") as file,
+            self._writing(self._table, "x", "utf-8-sig") as file,
             self._rows.open(encoding="utf-8", newline="\n") as rows,
         ):
             table, columns = csv.writer(file), list(self._own | self._new)
@@ -102,9 +160,9 @@ class PredictionFile:
             for number, line in enumerate(rows, 1):
                 row = decoded(line, self._rows, number)
                 table.writerow([as_cell(row.get(name)) for name in columns])
-        self._table.replace(self.path)
+        self._publish(self._table)
 
     def discard(self) -> None:
-        for draft in (self._rows, self._table):
-            if draft.exists():
+        for draft in self._drafts:
+            if os.path.lexists(draft):
                 draft.unlink()

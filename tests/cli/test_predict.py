@@ -3,11 +3,16 @@
 import csv
 import json
 import math
+import shutil
 
 import pytest
 
 from command_lines import ROWS, classify, jsonl, refused, surestep, table
-from surestep.cli.prediction_file import as_cell
+from surestep import SurestepError
+from surestep.cli.flags import BUILT_IN, find_task, parse, task_options
+from surestep.cli.prediction_file import PredictionFile, as_cell
+from surestep.cli.stored_options import plain_options
+from surestep.storage import checkpoint
 from tiny_tasks import predicted
 
 TASK = """
@@ -75,7 +80,7 @@ def test_what_a_spreadsheet_would_compute_gets_an_apostrophe(text):
 
 def test_bad_requests_are_refused_and_leave_nothing(tmp_path, run, tiny_models):
     data = jsonl(tmp_path / "new.jsonl", [{"text": "good"}, {"text": [1]}])
-    (out := tmp_path / "out.jsonl").write_text("earlier")
+    out = tmp_path / "out.jsonl"
     for flags, message in (
         (["--work_dir", run, "--predict", data, "--predict_to", out], 'line 2: "text" is a list'),
         (["--work_dir", run, "--predict", data, "--predict_to", data], "would replace"),
@@ -91,9 +96,7 @@ def test_bad_requests_are_refused_and_leave_nothing(tmp_path, run, tiny_models):
     ):
         with refused(message):
             surestep(*flags)
-    assert (
-        sorted(each.name for each in tmp_path.iterdir()) == ["new.jsonl", "out.jsonl"] and out.read_text() == "earlier"
-    )
+    assert [file.name for file in tmp_path.iterdir()] == ["new.jsonl"]
 
 
 def test_a_run_keeps_its_labels_when_its_data_changes(tmp_path, tiny_models, said):
@@ -129,3 +132,106 @@ def test_a_users_task(tmp_path, capsys):
     # A task that has a parameter of that name keeps it.
     surestep("--task", f"{file}:own", "--predict", "x", "--work_dir", tmp_path / "own", "--log_to", "none")
     assert "got x" in capsys.readouterr().out and (tmp_path / "own/final").exists()
+
+
+@pytest.fixture(params=["run.json", "surestep.json", "state.json"])
+def storing(request, tmp_path, run):
+    """Gives a function that stores options in one kind of record, and returns the flags that read it."""
+    copy = shutil.copytree(run, tmp_path / "copy")
+    folder = {"run.json": copy, "surestep.json": copy / "best", "state.json": checkpoint.listed(copy)[-1]}
+    file = folder[request.param] / request.param
+
+    def store(options):
+        record = json.loads(file.read_text())
+        holder = record["task"] if file.name == "state.json" else record
+        holder, key = (record, "config") if file.name == "run.json" else (holder["use"], "options")
+        holder[key] = holder[key] | options if isinstance(options, dict) else options
+        if file.name == "state.json":
+            checkpoint._write_state(file.parent, record)
+        else:
+            file.write_text(json.dumps(record))
+        return ["--work_dir" if file.name == "run.json" else "--model", str(file.parent), "--predict", "new.csv"]
+
+    store.name = file.name
+    return store
+
+
+def test_a_record_cannot_choose_code_to_run(tmp_path, storing):
+    (file := tmp_path / "helper.py").write_text("open(__file__ + '.ran', 'w').close()")
+    with refused(f"{storing.name} names the task .*helper.py.*--task"):
+        surestep(*storing({"task": f"{file}:task"}))
+    assert not (tmp_path / "helper.py.ran").exists()
+
+
+def test_a_setting_that_is_not_plain_needs_the_users_flag(storing):
+    for option, name, value in (
+        *(("model_kwargs", "trust_remote_code", value) for value in (True, 1, 0.5, "yes", [0])),
+        ("model_kwargs", "attn_implementation", "someone/kernel"),
+        ("model_kwargs", "weights_only", 0),
+        ("model_kwargs", "use_kernels", True),
+        ("model_kwargs", "a_future_switch", 1),
+        ("lora_args", "megatron_core", "helper"),
+    ):
+        flags = storing({"model_kwargs": None, option: {name: value}})
+        with refused(f"{storing.name} sets '{name}' in {option}.*--{option}"):
+            surestep(*flags)
+        assert parse([*flags, f"--{option}", f"{name}=true"]).task_options[option] == {name: True}
+        assert parse([*flags, f"--{option}", "none"]).task_options[option] is None
+    with refused(f"{storing.name} sets 'custom_generate'"):
+        surestep(*storing({"lora_args": None, "generation_kwargs": {"custom_generate": "someone/code"}}))
+
+
+def test_plain_settings_are_used_and_places_to_write_are_not(storing):
+    plain = {"dtype": "bfloat16", "revision": "refs/pr/1", "attn_pdrop": 0.1, "use_kernels": "false"}
+    writes = {"predict_to": "a.csv", "config": "a.yaml", "push_to_hub": "a/b"}
+    request = parse(storing({"model_kwargs": plain | {"cache_dir": "cache", "token": "***"}, **writes}))
+    assert request.task_options["model_kwargs"] == plain and request.task_options["push_to_hub"] is None
+    assert request.command.predict_to is request.command.config is None
+    with refused("sets 'find_lr'"):
+        surestep(*storing({"find_lr": "a.png"}))
+
+
+@pytest.mark.parametrize("options", [[1], {"task": ["a"]}, {"model_kwargs": "a"}, {"max_length": {}}], ids=str)
+def test_a_malformed_record_is_named(storing, options):
+    with refused(storing.name):
+        surestep(*storing(options))
+
+
+@pytest.mark.parametrize("task", BUILT_IN)
+def test_the_allow_list_knows_every_option_of_a_built_in_task(tmp_path, task):
+    stored = dict.fromkeys(task_options(find_task(task)).model_fields)
+    assert stored.keys() - plain_options(stored, tmp_path, (), BUILT_IN).keys() == {"test_data", "push_to_hub"}
+
+
+def test_only_the_same_inputs_unchanged_output_is_replaced(tmp_path, run, monkeypatch):
+    data, out = jsonl(tmp_path / "twice.jsonl", [{"text": "good"}]), run / "predictions/twice.jsonl"
+    surestep("--work_dir", run, "--predict", data)
+    jsonl(data, [{"text": "good"}, {"text": "bad"}])
+    monkeypatch.chdir(tmp_path)
+    surestep("--work_dir", run, "--predict", data.name)
+    assert len(out.read_text().splitlines()) == 2
+
+    def is_kept(file, reason, *flags):
+        before = file.read_bytes()
+        with refused(f"would replace .*{file.name}, which {reason}.*--predict_to"):
+            surestep("--work_dir", run, "--predict", *flags)
+        return file.read_bytes() == before
+
+    (tmp_path / "other").mkdir()
+    (link := tmp_path / "link.jsonl").symlink_to(out)
+    assert is_kept(out, "holds the predictions for another input", shutil.copy(data, tmp_path / "other"))
+    assert is_kept(run.parent / "a.csv", "is not recorded", data, "--predict_to", run.parent / "a.csv")
+    assert is_kept(link, "is a symbolic link", data, "--predict_to", link)
+    out.write_text(out.read_text().replace("good", "fine"))
+    assert is_kept(out, "has changed", data)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_a_file_that_appears_while_predicting_is_kept(tmp_path, name):
+    output = PredictionFile(tmp_path / name, "new.csv")
+    output.start()
+    output.path.write_text("mine")
+    with pytest.raises(SurestepError, match="would replace"):
+        output.finish()
+    output.discard()
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
