@@ -21,17 +21,16 @@ import openpyxl
 import torch  # noqa: F401
 
 with atheris.instrument_imports(include=["surestep", "yaml"]):
-    from surestep.backend.deepspeed_file import read_file
-    from surestep.config.arguments import as_meant
+    from surestep.backend.launcher_config import read_file
+    from surestep.config.files import read_options
     from surestep.config.secrets import redacted_command
-    from surestep.config.yaml_file import read_options
+    from surestep.config.types import as_meant
     from surestep.errors import SurestepError
     from surestep.tasks.causal_lm import formats
-    from surestep.tasks.preference import forms
-    from surestep.tasks.readers.findings import Findings
-    from surestep.tasks.readers.records import RUNNING
+    from surestep.tasks.preference.data import PREFERENCE_COLUMNS, PreferenceReader
+    from surestep.tasks.readers.records import RUNNING, DataWarnings
     from surestep.tasks.readers.source import Source
-    from surestep.tasks.token_classification import sentences
+    from surestep.tasks.token_classification.data import KNOWN, SentenceReader
 
 SCRATCH = tempfile.TemporaryDirectory()
 CALL = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -56,23 +55,21 @@ def saved(name, content):
 
 
 def records(name, content):
-    read = formats.Reader(None, None, None, None)
+    read = formats.TextRecordReader(None, None, None, None)
     for record in Source(str(saved(name, content)), "train_data", formats.KNOWN):
         if RUNNING not in record[1]:
             with contextlib.suppress(SurestepError):
-                read(record, Findings())
+                read(record, DataWarnings())
 
 
 def tagged(content):
-    for record in Source(
-        str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", sentences.KNOWN
-    ):
-        sentences.Reader(None, None)(record, Findings())
+    for record in Source(str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", KNOWN):
+        SentenceReader(None, None)(record, DataWarnings())
 
 
 def pairs(content):
-    for record in Source(str(saved("a.jsonl", content)), "train_data", forms.KNOWN):
-        forms.Reader(None, None, None, None, False)(record, Findings())
+    for record in Source(str(saved("a.jsonl", content)), "train_data", PREFERENCE_COLUMNS):
+        PreferenceReader(None, None, None, None, False)(record, DataWarnings())
 
 
 def workbook_parts():

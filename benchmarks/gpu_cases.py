@@ -18,7 +18,7 @@ from torch import nn
 
 import surestep
 from surestep import Callback, Trainer
-from surestep.backend.launcher import free_port
+from surestep.backend.ranks import free_port
 from surestep.cli import main
 
 ON_GPU = loops.DEVICE.type == "cuda"

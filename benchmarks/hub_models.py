@@ -9,9 +9,9 @@ import transformers
 from loops import DEVICE, their_arguments
 
 from surestep import Callback
+from surestep.checkpoint.background import peak_memory
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import parse
-from surestep.run.memory import peak_memory
 
 MINILM, GPT, STEP, LR = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", 32, 2e-4
 

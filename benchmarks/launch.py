@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from surestep.backend.launcher import free_port
+from surestep.backend.ranks import free_port
 
 ROOT = Path(__file__).resolve().parents[1]
 

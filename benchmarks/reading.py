@@ -15,11 +15,13 @@ from transformers import AutoTokenizer
 
 from surestep.messages import terminal
 from surestep.tasks.causal_lm import encoder, formats
-from surestep.tasks.classification import examples, labelled_texts, survey
+from surestep.tasks.classification import examples
+from surestep.tasks.classification.labels import Survey
 from surestep.tasks.classification.problems import SINGLE, SingleLabel
+from surestep.tasks.classification.records import KNOWN, LabelledTextReader
 from surestep.tasks.models.heads import Numbering
 from surestep.tasks.readers.source import Source
-from surestep.tasks.text.token_store import tokenized
+from surestep.tasks.text.token_cache import tokenized
 
 datasets.disable_progress_bars()
 terminal.setLevel("WARNING")
@@ -62,10 +64,10 @@ def questions(data, count):
 
 def by_surestep(path, tokenizer, has_labels):
     if not has_labels:
-        made = encoder.LanguageEncoder(tokenizer, formats.Reader(None, None, None, None), 1024, "keep_start")
+        made = encoder.LanguageEncoder(tokenizer, formats.TextRecordReader(None, None, None, None), 1024, "keep_start")
         return tokenized(Source(str(path), "train_data", formats.KNOWN), made)
-    source, read = Source(str(path), "train_data", labelled_texts.KNOWN), labelled_texts.Reader(None, None)
-    names = survey.Survey({source: read}).names(SINGLE)
+    source, read = Source(str(path), "train_data", KNOWN), LabelledTextReader(None, None)
+    names = Survey({source: read}).names(SINGLE)
     return tokenized(
         source, examples.LabelEncoder(tokenizer, read, SingleLabel(Numbering(names, names)), 512, "keep_start")
     )

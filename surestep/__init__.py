@@ -7,13 +7,13 @@ from .startup import importing
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .backend.together import gather_rows
+    from .backend.collectives import gather_rows
     from .callbacks import Callback
     from .config import Config
     from .data.mix import Mix
     from .engine import Trainer
     from .errors import SurestepError
-    from .loop.chunked.heads import chunked_cross_entropy
+    from .losses.chunked import chunked_cross_entropy
     from .tasks import Task
 
 __all__ = [
@@ -35,8 +35,8 @@ _MODULES = {
     "SurestepError": "errors",
     "Task": "tasks",
     "Trainer": "engine",
-    "chunked_cross_entropy": "loop.chunked.heads",
-    "gather_rows": "backend.together",
+    "chunked_cross_entropy": "losses.chunked",
+    "gather_rows": "backend.collectives",
 }
 
 

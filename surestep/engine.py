@@ -10,44 +10,38 @@ import torch
 
 from . import seeding
 from .backend import adjust_precision, build_backend
-from .backend.model import place_beside, take_model
-from .backend.swap import weights_from
-from .backend.trained import Trained
-from .backend.whole import eval_mode
+from .backend.model import eval_mode, place_beside, take_model
+from .backend.trainable import TrainableParameters
 from .callbacks import Callback
+from .callbacks.base import CallbackList
 from .callbacks.defaults import built_in, needed_at_setup, weights_to_use
-from .callbacks.dispatch import Callbacks
 from .callbacks.ema import EMA
+from .callbacks.initial_state import InitialState
+from .checkpoint.export import Exporter, ModelCard
+from .checkpoint.manager import CheckpointManager, CheckpointNamer
+from .checkpoint.weights import warm_start, weights_from
 from .config import Config
-from .data.feed import Placer
+from .data.pipeline import BatchToDevice
 from .data.plan import Step
 from .errors import SurestepError
-from .loggers.hub import Loggers
+from .loggers.group import LoggerGroup
 from .loop.banner import banner
+from .loop.build_pipeline import PipelineBuilder
 from .loop.evaluate import Evaluator
-from .loop.feeding import Feeding
-from .loop.lazy import materialize
 from .loop.meter import logs_training
 from .loop.metrics import check_metrics
 from .loop.objective import Objective
-from .loop.step import Stepper
+from .loop.probing import materialize
+from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
-from .replay.beginning import Beginning
-from .replay.in_python import explain_with
-from .run.card import Card
-from .run.checkpointer import Checkpointer
-from .run.contents import checkpoint_parts
-from .run.ending import Ender
-from .run.export import Exporter
+from .replay.in_process import explain_with
 from .run.folder import RunFolder
-from .run.identity import Identity
 from .run.launch import Launch, given_options
-from .run.naming import Naming
-from .run.results import Results
-from .run.resume import Start
-from .run.starter import Starter
-from .run.warm_start import warm_start
+from .run.lifecycle import Ender, Starter, checkpoint_parts
+from .run.results import WeightsTracker
+from .run.resume import ResumePlan
+from .run.spec import RunSpec
 from .signals import stopping_on_signals
 from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests
 
@@ -103,7 +97,7 @@ class Trainer:
         self._requests = Requests()
         self.run = RunFolder(self._launch, self._progress)
         self.work_dir = self.run.path
-        self.loggers = Loggers(self.config, ranks, self._progress, loggers)
+        self.loggers = LoggerGroup(self.config, ranks, self._progress, loggers)
         self.batch: Any = None
         self.output: Any = None
         self.finished = False
@@ -112,7 +106,7 @@ class Trainer:
         metrics = check_metrics(metrics)
         callbacks = [*needed_at_setup(self.config), *callbacks]
         with seeding.preserved():
-            Callbacks(self, callbacks).fire("on_setup")
+            CallbackList(self, callbacks).fire("on_setup")
 
         # The options, once the checkpoint and a user's loader have had their say.
         resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
@@ -121,43 +115,53 @@ class Trainer:
         self.objective = objective = Objective(self.model, loss_fn, config, train_batch_fn is not None)
 
         # The data, and the back end with the optimizers.
-        place = Placer(ranks.device, batch_fn, train_batch_fn)
-        feeding = Feeding(resolved, objective, place, train_dataset, collate_fn, batch_weight, lengths, sampler)
-        materialize(user_model, objective, [feeding.data.dataset, val_dataset, test_dataset], feeding.fetcher, place)
+        place = BatchToDevice(ranks.device, batch_fn, train_batch_fn)
+        feeding = PipelineBuilder(resolved, objective, place, train_dataset, collate_fn, batch_weight, lengths, sampler)
+        materialize(
+            user_model, objective, [feeding.data.dataset, val_dataset, test_dataset], feeding.batch_loader, place
+        )
         place_beside(user_model, ranks)
         with (freezing := user_model.freezing(config)).applied():
             adjust_precision(user_model, resolved.options)
-            self.feed = feed = feeding.feed(ranks, freezing)
-            length = RunLength(feed.total_steps, feed.steps_per_epoch)
-            make_trained = partial(Trained, user_model, config, freezing, optimizers, length, ranks.device)
-            self.backend = backend = build_backend(ranks, resolved.options, user_model, feed.sizes, make_trained)
-        self.total_steps = feed.total_steps
+            self.data_pipeline = data_pipeline = feeding.data_pipeline(ranks, freezing)
+            length = RunLength(data_pipeline.total_steps, data_pipeline.steps_per_epoch)
+            make_trained = partial(TrainableParameters, user_model, config, freezing, optimizers, length, ranks.device)
+            self.backend = backend = build_backend(
+                ranks, resolved.options, user_model, data_pipeline.sizes, make_trained
+            )
+        self.total_steps = data_pipeline.total_steps
         self.model_wrapped = backend.wrapped
         self.optimizer = backend.optimizers[0]
         self.optimizers = {each.name: backend.optimizers[index] for index, each in enumerate(backend.updaters)}
         self.lr_scheduler = backend.schedulers[0]
-        warm_start(backend, feed, self._progress, resolved.resumes)
+        warm_start(backend, data_pipeline, self._progress, resolved.resumes)
 
         # What the loop calls.
-        self.stepper = Stepper(backend, objective, place, self._requests, bool(self._launch.task))
-        self.eval_runner = Evaluator(backend, feed, objective, metrics, self.loggers.console, self._launch.is_users)
+        self.step_runner = StepRunner(backend, objective, place, self._requests, bool(self._launch.task))
+        self.eval_runner = Evaluator(
+            backend, data_pipeline, objective, metrics, self.loggers.console, self._launch.is_users
+        )
         self.eval_runner.try_the_call()
         self._weights_to_use = weights_to_use(backend)
         self.ema = next((each for each in self._weights_to_use if isinstance(each, EMA)), None)
-        identity = Identity(backend, feed, val_dataset, self.described_options, optimizers, objective.described())
-        self._results = Results(self.run, identity)
-        card = Card(self.described_options, feed, type(self.model).__name__)
+        identity = RunSpec(
+            backend, data_pipeline, val_dataset, self.described_options, optimizers, objective.described()
+        )
+        self._results = WeightsTracker(self.run, identity)
+        card = ModelCard(self.described_options, data_pipeline, type(self.model).__name__)
         self.export_writer = Exporter(backend, self._results, card, tokenizer, self.evaluating, self._has_raw_weights)
         evaluates = config.eval_strategy != "none" or type(self).maybe_eval is not Trainer.maybe_eval
         monitored = val_dataset if evaluates else None
         features = built_in(backend, monitored, test_dataset, sample_fn) if train_dataset is not None else []
-        self.callbacks = Callbacks(self, [*self._weights_to_use, *features, *callbacks])
+        self.callbacks = CallbackList(self, [*self._weights_to_use, *features, *callbacks])
         self._starter = Starter(self.run, identity, resolved, train_dataset)
-        self._ender = Ender(self.run, self._requests, feed.total_steps)
-        parts = checkpoint_parts(self._ender, identity, self.stepper.meter, self.callbacks, resolved.options.recipe())
-        self.saver = Checkpointer(self.run, backend, parts, self._requests)
-        self._naming = Naming(config, self.saver, type(self).maybe_save is not Trainer.maybe_save)
-        self._beginning = Beginning(backend, self.callbacks, self._progress, is_wanted=not self._launch.task)
+        self._ender = Ender(self.run, self._requests, data_pipeline.total_steps)
+        parts = checkpoint_parts(
+            self._ender, identity, self.step_runner.meter, self.callbacks, resolved.options.recipe()
+        )
+        self.saver = CheckpointManager(self.run, backend, parts, self._requests)
+        self._naming = CheckpointNamer(config, self.saver, type(self).maybe_save is not Trainer.maybe_save)
+        self._beginning = InitialState(backend, self.callbacks, self._progress, is_wanted=not self._launch.task)
         self._starter.fetch_early()
 
     # The loop
@@ -177,14 +181,14 @@ class Trainer:
         if not step.is_left_out:
             with self.backend.running_users_code():
                 self.train_step(step)
-        self.stepper.finish()
+        self.step_runner.finish()
         self._progress.advance(step.number, step.epoch, step.position)
         self.loggers.console.advance()
         fire("on_step_end")
 
         new_figures = {}
         if step.number == self.total_steps or logs_training(self.config, self._progress, self._has_eval):
-            new_figures = self.loggers.log(self.stepper.take_figures(), "train")
+            new_figures = self.loggers.log(self.step_runner.take_figures(), "train")
         self._evaluate_and_act(new_figures)
         if step.ends_epoch:
             fire("on_epoch_end")
@@ -207,23 +211,23 @@ class Trainer:
 
     def micro_batches(self, step: Step, optimizer: str | None = None) -> Iterator[Any]:
         """This rank's batches of the step, for the named optimizer: on the device, and each under its own seed."""
-        for batch in self.stepper.micro_batches(step, optimizer):
+        for batch in self.step_runner.micro_batches(step, optimizer):
             self.batch = batch
             self.output = None  # Or the last logits would stay alive through this forward pass.
             yield batch
 
     def forward(self, batch: Any) -> dict[str, Any]:
         """Call the model and `loss_fn`. Returns the losses and other single numbers, by name."""
-        self.output = self.stepper.forward(batch)
+        self.output = self.step_runner.forward(batch)
         return self.objective.scalars(self.output, batch)
 
     def backward(self, losses: Any) -> None:
         """Add the current micro-batch's weighted share to the gradient, once. Takes a loss or a mapping of them."""
-        self.stepper.backward(losses)
+        self.step_runner.backward(losses)
 
     def update(self) -> None:
         """Clip and step the optimizer whose micro-batches were just run."""
-        self.stepper.update(partial(self.callbacks.fire, "on_before_update"))
+        self.step_runner.update(partial(self.callbacks.fire, "on_before_update"))
 
     def maybe_eval(self) -> None:
         """Called after every step. An override calls `evaluate()` when it wants, and must decide alike on all ranks."""
@@ -242,13 +246,15 @@ class Trainer:
 
     def _steps(self) -> Generator[Step, None, None]:
         """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
-        lap, requests = self.stepper.throughput.lap, self._requests
+        lap, requests = self.step_runner.throughput.lap, self._requests
         has_hooks = self.callbacks.has_epoch_hooks
         has_begun = False  # A step whose pause has passed is run, or its hook would fire again on a resume.
-        with closing(self.feed.train_steps(self._progress.step, self._progress.stream_position, has_hooks)) as steps:
+        with closing(
+            self.data_pipeline.train_steps(self._progress.step, self._progress.stream_position, has_hooks)
+        ) as steps:
             for step in steps:
                 lap("data")
-                self.stepper.agree(step)
+                self.step_runner.agree(step)
                 if requests.agreed & SAVE_FAILED:
                     self.saver.wait()
                 if requests.agreed & STOP and not has_begun:
@@ -269,7 +275,7 @@ class Trainer:
         """Save the current step, unless that is done."""
         self._requests.mine.discard(SAVE)
         if self.saver.last_step != self._progress.step:
-            with self.stepper.throughput.paused():
+            with self.step_runner.throughput.paused():
                 has_hook = self.callbacks.listening("on_save")
                 self._save_as(name or f"step_{self._progress.step}", is_last or has_hook)
                 if has_hook:
@@ -277,14 +283,14 @@ class Trainer:
                     self.callbacks.fire("on_save")
 
     def _save_as(self, name: str, is_awaited: bool) -> None:
-        self.stepper.before_save()
+        self.step_runner.before_save()
         self.loggers.flush()
         self.saver.save(name, is_awaited)
 
     # Before and after the loop
 
     @contextmanager
-    def _launched(self, resume: bool | str | Path | None) -> Iterator[Start]:
+    def _launched(self, resume: bool | str | Path | None) -> Iterator[ResumePlan]:
         config, folder = self.config, self.run
         with ExitStack() as stack:
             stack.enter_context(seeding.preserved())
@@ -299,7 +305,7 @@ class Trainer:
             folder.set_status("running")
             options = folder.record["config"] if start.stays_finished else self.described_options
             stack.enter_context(self.loggers.opened(keep_to, folder.record, options))
-            log.info(banner(self.backend, self.feed, self.val_dataset, start.in_words))
+            log.info(banner(self.backend, self.data_pipeline, self.val_dataset, start.in_words))
             self.export_writer.rehearse(not start.source)
             self.callbacks.fire("on_train_start")
             self.backend.trained.after_start(self._progress.step)
@@ -309,13 +315,13 @@ class Trainer:
             if config.eval_on_start and not start.source and self._has_eval:
                 self.evaluate()
             with self.loggers.console.training(self._progress.step, self.total_steps), self.backend.training():
-                self.stepper.throughput.restart()
+                self.step_runner.throughput.restart()
                 yield start
             message = self._end(start)
             log.debug(message)
         log.info(message)  # Last, after whatever the loggers print as they close.
 
-    def _end(self, start: Start) -> str:
+    def _end(self, start: ResumePlan) -> str:
         """Save, export, and say how the launch ended."""
         ending = start.ending if start.stays_finished else self._ender.ending()
         self.finished = ending is not None
@@ -349,7 +355,7 @@ class Trainer:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, no gradients, and the averaged weights if there are any. Everything is put back afterwards."""
-        with seeding.preserved(), self.stepper.throughput.paused(), ExitStack() as stack:
+        with seeding.preserved(), self.step_runner.throughput.paused(), ExitStack() as stack:
             for weights in self._weights_to_use:
                 stack.enter_context(weights.applied())
             with (

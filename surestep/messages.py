@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -94,3 +94,18 @@ class WrappedLogger:
 
     def error(self, message: str, on_rank0: bool = True) -> None:
         self._logger.error(message, extra={"every_rank": not on_rank0})
+
+
+class WarnOnce:
+    """Shows each warning once for the life of this object, so its owner decides what "once" means."""
+
+    def __init__(self, logger: WrappedLogger) -> None:
+        self._logger = logger
+        self._shown: set[Hashable] = set()
+
+    def __call__(self, message: str, key: Hashable | None = None, on_rank0: bool = True) -> None:
+        """Warn, unless a warning with this `key` was shown before. The key defaults to the message."""
+        key = message if key is None else key
+        if key not in self._shown:
+            self._shown.add(key)
+            self._logger.warning(message, on_rank0)

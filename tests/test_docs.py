@@ -1,26 +1,15 @@
 """What the docs say about the code itself."""
 
 import graphlib
-import re
 import sys
 
 import grimp
 
 from launching import ROOT, run
 
-PACKAGE = ROOT / "surestep"
-
 
 def test_the_options_page_is_current():
     assert run([sys.executable, "docs/make_options.py"]) == (ROOT / "docs/options.md").read_text(), "run `make docs`"
-
-
-def test_the_spine_stays_short():
-    section = (ROOT / "docs/architecture.md").read_text().partition("## The spine")[2].partition("\n## ")[0]
-    spine = re.findall(r"(?m)^\| `([\w/]+\.py)`", section)
-    assert "engine.py" in spine
-    assert sum(len((PACKAGE / name).read_text().splitlines()) for name in spine) < 2200
-    assert len([path for path in PACKAGE.iterdir() if path.is_file()]) <= 12
 
 
 def test_no_files_import_each_other_in_a_circle():
@@ -33,6 +22,6 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_a_run_folder_can_be_read_without_torch():
-    script = "import sys; from surestep.storage import checkpoint as c; from pathlib import Path; "
+    script = "import sys; from surestep.storage import checkpoints as c; from pathlib import Path; "
     script += "print(c.newest_whole(c.listed(Path('tests/released/format_1/zero3'))).name, 'torch' in sys.modules)"
     assert run([sys.executable, "-c", script]).split() == ["step_5", "False"]

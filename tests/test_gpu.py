@@ -7,7 +7,7 @@ import torch
 import device_cases
 import toys
 from surestep import Callback, SurestepError, Trainer
-from surestep.backend.rehearsal import MARGIN
+from surestep.loop.auto_batch import MARGIN
 
 pytestmark = pytest.mark.gpu
 several = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
@@ -73,7 +73,7 @@ def test_no_host_sync_between_log_steps(tmp_path, precision):
         made.train()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert made.stepper.step.micro_batches[0].batch["input_ids"].is_pinned()
+    assert made.step_runner.step.micro_batches[0].batch["input_ids"].is_pinned()
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"])

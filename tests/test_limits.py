@@ -8,11 +8,10 @@ import pytest
 
 from command_lines import read, refused, surestep
 from surestep import SurestepError
-from surestep.backend.deepspeed_file import read_file
-from surestep.config.yaml_file import parse_value, read_options
+from surestep.backend.launcher_config import read_file
+from surestep.config.files import parse_value, read_options
 from surestep.tasks.causal_lm import formats
-from surestep.tasks.readers.findings import Findings
-from surestep.tasks.readers.records import RECORD_LIMIT
+from surestep.tasks.readers.records import RECORD_LIMIT, DataWarnings
 
 TOO_DEEP = "more deeply than the limit of 100 levels"
 DEPTHS = pytest.mark.parametrize("depth", [150, 100_000])
@@ -61,7 +60,9 @@ def test_a_deep_deepspeed_file(tmp_path, depth):
 def test_a_deep_cell(depth, column):
     chat = json.dumps([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
     with pytest.raises(SurestepError, match=rf"a\.csv line 2: .*{TOO_DEEP}"):
-        formats.Reader(None, None, None, None)(("a.csv line 2", {"messages": chat, column: nested(depth)}), Findings())
+        formats.TextRecordReader(None, None, None, None)(
+            ("a.csv line 2", {"messages": chat, column: nested(depth)}), DataWarnings()
+        )
 
 
 @pytest.mark.parametrize("first", ['{"text": "cut her', '{"text": "a", ', '{"messages": [', 'xt": "its start"}'])

@@ -117,7 +117,7 @@ def test_an_optimizer_that_cannot_skip_by_itself_waits_once_a_step(tmp_path, sim
 
 
 def blocking_copies(work_dir):
-    from surestep.data.devices import COPY_WITHOUT_BLOCKING
+    from surestep.data.containers import COPY_WITHOUT_BLOCKING
 
     COPY_WITHOUT_BLOCKING.remove("sim")
     try:
@@ -130,7 +130,7 @@ def blocking_copies(work_dir):
 
 
 def test_copies_block_on_a_device_where_others_are_not_known_to_be_safe(tmp_path, sim):
-    from surestep.data.devices import COPY_WITHOUT_BLOCKING
+    from surestep.data.containers import COPY_WITHOUT_BLOCKING
 
     assert "mps" not in COPY_WITHOUT_BLOCKING
     assert sim.run(blocking_copies, tmp_path)[0] >= 4 * 4 * 4  # Steps, micro-batches and tensors.

@@ -9,7 +9,8 @@ import toys
 from command_lines import surestep
 from conftest import layouts
 from launching import TOY
-from surestep import Callback, Config, SurestepError, Task, Trainer
+from surestep import Callback, SurestepError, Task, Trainer
+from surestep.config import Config
 from toys import Tagger, Tokens, column
 
 

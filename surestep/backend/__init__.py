@@ -6,17 +6,16 @@ from types import ModuleType
 
 import torch
 
-from ..data.plan import Sizes
+from ..data.plan import BatchSizes
 from ..errors import SurestepError, require
 from .base import Backend
+from .bitwise import BitwiseBackend
 from .ddp import DDPBackend
-from .launcher import uses_cpu
+from .launcher_config import LaunchConfig
 from .model import UserModel, check_pure_bf16, keep_trained_weights_in_fp32
-from .private import restore_linear
-from .ranks import Ranks
-from .reconcile import Reconciled
-from .summing import SummingBackend
-from .trained import BuildTrained
+from .optimizer_step import restore_linear
+from .ranks import Ranks, uses_cpu
+from .trainable import BuildTrainable
 
 __all__ = ["Backend", "Ranks", "adjust_precision", "build_backend", "join_ranks"]
 
@@ -30,7 +29,7 @@ def _zero() -> ModuleType:
     return zero
 
 
-def join_ranks(options: Reconciled) -> Ranks:
+def join_ranks(options: LaunchConfig) -> Ranks:
     if options.stage != 3:
         restore_linear()
     # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs it.
@@ -41,7 +40,7 @@ def join_ranks(options: Reconciled) -> Ranks:
     return Ranks(options.config)
 
 
-def adjust_precision(model: UserModel, options: Reconciled) -> None:
+def adjust_precision(model: UserModel, options: LaunchConfig) -> None:
     """Once it is known which weights train. DeepSpeed keeps fp32 masters of its own."""
     if options.config.pure_bf16:
         check_pure_bf16(model.whole, options.config, options.stage)
@@ -50,7 +49,7 @@ def adjust_precision(model: UserModel, options: Reconciled) -> None:
 
 
 def build_backend(
-    ranks: Ranks, options: Reconciled, model: UserModel, sizes: Sizes, build_trained: BuildTrained
+    ranks: Ranks, options: LaunchConfig, model: UserModel, sizes: BatchSizes, build_trained: BuildTrainable
 ) -> Backend:
     if options.stage:
         return _zero().ZeroBackend(ranks, options, model, sizes, build_trained)
@@ -62,4 +61,4 @@ def build_backend(
         from .fsdp import FSDPBackend  # torch's FSDP takes a second to import.
 
         return FSDPBackend(ranks, options, model, build_trained)
-    return (SummingBackend if options.config.bitwise else DDPBackend)(ranks, options.config, model, build_trained)
+    return (BitwiseBackend if options.config.bitwise else DDPBackend)(ranks, options.config, model, build_trained)

@@ -1,26 +1,57 @@
-"""What a back end must do, and the little that all of them do alike."""
+"""What a back end must do, and the little that all of them do alike.
+
+Accelerate's `save_state` and `load_state`, with the model's weights as the back end gives and takes them.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 
 from ..config import Config
 from ..optim.build import Updater
 from ..optim.parameters import Replaced
-from ..storage.shards import Shard
+from ..storage.shards import WEIGHTS, Shard, load_mapped
 from ..storage.tensors import plain_name
-from .buffers import broadcast_buffers, saved_buffers
-from .masters import Masters
-from .model import UserModel, compile_in_place
+from .collectives import batchnorm_layers, synced
+from .model import UserModel, broadcast_buffers, compile_in_place, saved_buffers
+from .optimizer_step import MasterWeights
 from .ranks import Ranks
-from .state_files import StateFiles
-from .sync_batchnorm import batchnorm_layers, synced
-from .trained import BuildTrained
+from .trainable import BuildTrainable
+
+
+class StateFiles:
+    """Owns the two hooks on the Accelerator."""
+
+    def __init__(self, accelerator: Accelerator, weights: Callable[[], Any], load: Callable[[Any], None]) -> None:
+        self.accelerator = accelerator
+        self.weights = weights
+        self.load = load
+        accelerator.register_save_state_pre_hook(self._before_saving)
+        accelerator.register_load_state_pre_hook(self._before_loading)
+
+    def _before_saving(self, models: list[Any], weights: list[Any], folder: str) -> None:
+        weights[:] = [self.weights()]
+
+    def _before_loading(self, models: list[Any], folder: str) -> None:
+        models.clear()
+        self.load(load_mapped(Path(folder) / WEIGHTS))
+
+    def save(self, folder: Path, weights: Any, left_out: Sequence[Any]) -> None:
+        """Accelerate cannot leave an optimizer out, so for those that are `left_out` it writes an empty file."""
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "weights", self.weights)
+            self.weights = lambda: weights
+            for wrapper in left_out:
+                wrapper.state_dict = dict
+                stack.callback(delattr, wrapper, "state_dict")
+            # torch's format keeps shared and strided tensors as they are. It is read back with weights_only.
+            self.accelerator.save_state(str(folder), safe_serialization=False)
 
 
 class Backend(ABC):
@@ -28,19 +59,19 @@ class Backend(ABC):
 
     zero_stage = 0
     shards_model = False  # Whether every rank must join each forward pass.
-    drops_fillers = False  # Whether a filler's gradient is thrown away, so that it may be NaN.
+    drops_dummy_gradients = False  # Whether a filler's gradient is thrown away, so that it may be NaN.
     for_eval: torch.nn.Module  # What to call for a forward pass that no backward pass follows.
 
-    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrained) -> None:
+    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrainable) -> None:
         self.ranks = ranks
         self.config = config
         self.model = model.module
         self.whole = model.whole
         self.format = model.format
-        self.averages_over = ranks.world  # What the reduction divides the ranks' sum by.
+        self.averages_over = ranks.dp_size  # What the reduction divides the ranks' sum by.
         self.trained = build_trained(self.shard_model(model))
         self.updaters = self.trained.updaters
-        self.masters = Masters()  # Stays empty under ZeRO, which has its own.
+        self.masters = MasterWeights()  # Stays empty under ZeRO, which has its own.
         self._synced = batchnorm_layers(self.model) if config.sync_batchnorm else []
         self.before_prepare()
         if config.compile:
@@ -52,7 +83,7 @@ class Backend(ABC):
         self.schedulers = prepared[2::2]
         self.scaler: torch.amp.GradScaler | None = ranks.accelerator.scaler
         self.state_files = StateFiles(ranks.accelerator, self.weights_for_checkpoint, self.load_weights)
-        self._shared_buffers = saved_buffers(self.whole) if ranks.world > 1 else []
+        self._shared_buffers = saved_buffers(self.whole) if ranks.dp_size > 1 else []
         broadcast_buffers(self.whole, self._shared_buffers, ranks.device)
 
     def shard_model(self, model: UserModel) -> Replaced:
@@ -73,7 +104,7 @@ class Backend(ABC):
 
     def training(self) -> AbstractContextManager[None]:
         """Around the loop."""
-        return synced(self._synced if self.ranks.world > 1 else [])
+        return synced(self._synced if self.ranks.dp_size > 1 else [])
 
     # A step
 
@@ -88,7 +119,7 @@ class Backend(ABC):
         return parameter
 
     @abstractmethod
-    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
         """Gradients are reduced once a step, with its last micro-batch."""
 
     @abstractmethod
@@ -122,7 +153,7 @@ class Backend(ABC):
 
     def nan_unless_finite(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss, with a NaN gradient if it is not finite. The reduction carries that to every rank."""
-        if self.ranks.device_lags:
+        if self.ranks.device_is_async:
             return loss * (loss.detach() * 0 + 1)
         return loss if math.isfinite(loss.item()) else loss * math.nan
 
@@ -193,7 +224,7 @@ class Backend(ABC):
 
     def layout(self) -> dict[str, Any]:
         return {
-            "world": self.ranks.world,
+            "world": self.ranks.dp_size,
             "zero_stage": self.zero_stage,
             "precision": self.config.mixed_precision,
             "groups": [updater.group_sizes for updater in self.updaters],
@@ -201,7 +232,7 @@ class Backend(ABC):
 
     @property
     def layout_in_words(self) -> str:
-        processes = "1 process" if self.ranks.world == 1 else f"{self.ranks.world} processes"
+        processes = "1 process" if self.ranks.dp_size == 1 else f"{self.ranks.dp_size} processes"
         if self.zero_stage:
             return f"{processes}, ZeRO-{self.zero_stage}"
-        return processes if self.ranks.world == 1 else f"{processes}, DDP"
+        return processes if self.ranks.dp_size == 1 else f"{processes}, DDP"

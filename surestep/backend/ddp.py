@@ -13,19 +13,16 @@ from ..config import Config
 from ..optim.build import Updater
 from ..storage.shards import WEIGHTS, Shard, numbered
 from ..storage.tensors import plain_name
-from . import private
 from .base import Backend
-from .embeddings import accumulating_rows
-from .fused import FusedStep
-from .model import UserModel, keep_trained_weights_in_fp32
-from .norms import by_parameter, joint_norm
+from .model import UserModel, accumulating_rows, keep_trained_weights_in_fp32
+from .optimizer_step import FusedStep, by_parameter, foreach_mul, joint_norm
 from .ranks import Ranks
-from .reduction import Reduction
-from .trained import BuildTrained
+from .reducer import GradientReducer
+from .trainable import BuildTrainable
 
 
 class DDPBackend(Backend):
-    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrained) -> None:
+    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrainable) -> None:
         super().__init__(ranks, config, model, build_trained)
         self._reduction = self._reduction_of_gradients()
         self._has_updated = False
@@ -36,7 +33,7 @@ class DDPBackend(Backend):
         inside = getattr(self.wrapped, "_orig_mod", self.wrapped)  # The launcher's --dynamo_backend compiles DDP.
         ddp = inside if isinstance(inside, DistributedDataParallel) else None
         self.for_eval = ddp.module if ddp else self.wrapped
-        return Reduction(self.ranks, ddp, self.trained)
+        return GradientReducer(self.ranks, ddp, self.trained)
 
     def _follow_trained(self) -> None:
         self._keep_masters()
@@ -57,14 +54,14 @@ class DDPBackend(Backend):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        is_plain = not (self.ranks.device_lags or self.config.compile or hasattr(self.wrapped, "_orig_mod"))
+        is_plain = not (self.ranks.device_is_async or self.config.compile or hasattr(self.wrapped, "_orig_mod"))
         with super().training(), accumulating_rows(self.model) if is_plain else nullcontext():
             yield
 
     # A step
 
-    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
-        self._reduction.begin_micro_batch(is_last, is_filler)
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
+        self._reduction.begin_micro_batch(is_last, is_dummy)
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         loss = self.nan_unless_finite(loss)
@@ -93,9 +90,9 @@ class DDPBackend(Backend):
             return 0.0
         norm = self._norm(updater, gradients)
         # A fused kernel skips a bad update by itself, so the host need not wait to read the norm.
-        value = None if self.ranks.device_lags and updater.fused and not accepts else norm.item()
+        value = None if self.ranks.device_is_async and updater.fused and not accepts else norm.item()
         if updater.max_grad_norm and (value is None or updater.max_grad_norm < value + 1e-6 < math.inf):
-            private.multiply(gradients, (norm + 1e-6).reciprocal_().mul_(updater.max_grad_norm).clamp_(max=1.0))
+            foreach_mul(gradients, (norm + 1e-6).reciprocal_().mul_(updater.max_grad_norm).clamp_(max=1.0))
         if not accepts or accepts(value):
             self._step(updater, len(gradients) == len(parameters), norm, value)
         self._has_updated = True

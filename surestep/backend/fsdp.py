@@ -1,4 +1,7 @@
-"""FSDP2: each rank holds and steps its rows of every parameter. Import it only through `backend/__init__.py`."""
+"""FSDP2: each rank holds and steps its rows of every parameter. Import it only through `backend/__init__.py`.
+
+Norms of tensors of which each rank holds some rows. `parts` maps a parameter to this rank's part of one.
+"""
 
 import math
 from collections import defaultdict
@@ -17,27 +20,73 @@ from ..optim.build import Updater
 from ..optim.parameters import Replaced
 from ..storage.shards import WEIGHTS, Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
-from . import fsdp_limits, fsdp_norms
-from .fsdp_guard import Guard
+from .bitwise import BitwiseBackend
+from .fsdp_checks import (
+    DTensorGuard,
+    explaining_shards,
+    refuse_edited,
+    refuse_gradients_on_shards,
+    refuse_hooks,
+    refuse_model,
+    refuse_moved,
+    refuse_thawed,
+    try_optimizers,
+)
 from .fsdp_model import ShardedModel
-from .gradient_sum import GradientSum
+from .launcher_config import LaunchConfig
 from .model import UserModel
-from .packing import Bucket, FlatBucket, ShardBucket, grouped, rows_of, span_of, whole_of
+from .optimizer_step import foreach_norm
+from .ordered_sum import Bucket, FlatBucket, GradientSum, ShardBucket, grouped, rows_of, span_of, whole_of
 from .ranks import Ranks
-from .reconcile import Reconciled
-from .summing import SummingBackend
-from .trained import BuildTrained
+from .trainable import BuildTrainable
+
+Parts = Mapping[Any, torch.Tensor]
 
 
-class FSDPBackend(SummingBackend):
+def _wholes(parts: Parts, ranks: Ranks) -> Iterator[tuple[Any, torch.Tensor]]:
+    """A bucket at a time."""
+    yield from ((each, part) for each, part in parts.items() if not is_fsdp_shard(each))
+    for members in grouped(filter(is_fsdp_shard, parts)):
+        bucket = ShardBucket(members, ranks)
+        wholes = bucket.wholes(bucket.row_of([parts[each] for each in members]))
+        yield from ((each, whole.to(parts[each].dtype)) for each, whole in zip(members, wholes, strict=True))
+
+
+def joint_norm(parts: Parts, ranks: Ranks, of_wholes: bool) -> torch.Tensor:
+    """`of_wholes` gathers them, for the bits of one process: a sum over the ranks' parts depends on the cuts."""
+    if of_wholes:
+        norms = {each: torch.linalg.vector_norm(whole) for each, whole in _wholes(parts, ranks)}
+        return torch.linalg.vector_norm(torch.stack([norms[each] for each in parts]))
+    mine = [part for each, part in parts.items() if is_fsdp_shard(each) or ranks.rank == 0]
+    squares = torch.zeros(1, device=ranks.device)
+    for device in dict.fromkeys(part.device for part in mine):
+        own = foreach_norm([part for part in mine if part.device == device])
+        squares += torch.stack(tuple(own)).float().square().sum().to(squares)
+    dist.all_reduce(squares)
+    return squares[0].sqrt()
+
+
+def by_parameter(
+    parameters: Sequence[Any], names: Mapping[Any, str], ranks: Ranks
+) -> dict[tuple[str, str], torch.Tensor]:
+    training = [each for each in parameters if each.requires_grad]
+    kinds = {
+        "weight_norm": {each: local_part(each) for each in training},
+        "grad_norm": {each: local_part(each.grad) for each in training if each.grad is not None},
+    }
+    found = {(each, kind): whole.float().norm() for kind in kinds for each, whole in _wholes(kinds[kind], ranks)}
+    return {(names[each], kind): found[each, kind] for each in training for kind in kinds if (each, kind) in found}
+
+
+class FSDPBackend(BitwiseBackend):
     """Single numbers and a loss module's parameters stay whole on every rank."""
 
     shards_model = True
 
-    def __init__(self, ranks: Ranks, options: Reconciled, model: UserModel, build_trained: BuildTrained) -> None:
+    def __init__(self, ranks: Ranks, options: LaunchConfig, model: UserModel, build_trained: BuildTrainable) -> None:
         self._reshards = options.reshards
         self._evaluating = 0
-        self._guard = Guard(ranks, options.config.bitwise)
+        self._guard = DTensorGuard(ranks, options.config.bitwise)
         self._was_guarding = False  # Before the pass that is being run.
         self.home = torch.device("cpu") if options.config.fsdp_offload else ranks.device  # Of the shards.
         self._stepped: list[Parameter] = []  # Those with a gradient, in the update that is being made.
@@ -45,7 +94,7 @@ class FSDPBackend(SummingBackend):
         self.sharded.keeps_root = lambda: bool(self._evaluating) or not self._reduction.is_between_passes
 
     def shard_model(self, model: UserModel) -> Replaced:
-        fsdp_limits.refuse_model(model.whole, self.config, self.ranks)
+        refuse_model(model.whole, self.config, self.ranks)
         if not dist.is_initialized():  # One process, which may still want to offload.
             kind = dist.get_default_backend_for_device(self.ranks.device)
             dist.init_process_group(kind, store=dist.HashStore(), rank=0, world_size=1)
@@ -56,7 +105,7 @@ class FSDPBackend(SummingBackend):
     def before_prepare(self) -> None:
         super().before_prepare()
         self.sharded.retire_replaced()
-        fsdp_limits.try_optimizers(self.updaters, self.config, self.home)
+        try_optimizers(self.updaters, self.config, self.home)
         for updater in self.updaters:  # Some optimizers make their state before the first step.
             for parameter, state in updater.optimizer.state.items():
                 for key, value in state.items():
@@ -99,7 +148,7 @@ class FSDPBackend(SummingBackend):
         if reset := getattr(self.sharded.root, "reset_iter_state", None):  # After a step that failed.
             reset()
         try:
-            with super().training(), fsdp_limits.explaining_shards():
+            with super().training(), explaining_shards():
                 yield
         finally:
             self._reduction.forget_pass()
@@ -111,7 +160,7 @@ class FSDPBackend(SummingBackend):
         self._evaluating += 1
         try:
             self.sharded.root.unshard()
-            with fsdp_limits.explaining_shards(), self._guard.switched(False):
+            with explaining_shards(), self._guard.switched(False):
                 yield
         finally:
             self._evaluating -= 1
@@ -123,13 +172,13 @@ class FSDPBackend(SummingBackend):
 
     # A step
 
-    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
         if self._reduction.is_between_passes:
             self.sharded.release()  # A hook may have called the model, and then changed weights or flags.
             self.sharded.calls, self._was_guarding = 0, self._guard.is_on
             self._guard.switch(False)
-            fsdp_limits.refuse_hooks(self.sharded.leaves, self.trained.names)
-        super().begin_micro_batch(updater, is_last, is_filler)
+            refuse_hooks(self.sharded.leaves, self.trained.names)
+        super().begin_micro_batch(updater, is_last, is_dummy)
         self.sharded.begin_round()
 
     def _sending(self) -> AbstractContextManager[None]:
@@ -146,18 +195,16 @@ class FSDPBackend(SummingBackend):
 
     def _check_weights(self) -> None:
         edited, self.sharded.edited = self.sharded.edited or (), None
-        fsdp_limits.refuse_edited(self.ranks.gather([self.trained.names[each] for each in edited]))
+        refuse_edited(self.ranks.gather([self.trained.names[each] for each in edited]))
 
     def _calls(self) -> float:
         return self.sharded.calls
 
     def _sum_up(self, updater: Updater) -> None:
-        fsdp_limits.refuse_gradients_on_shards(
-            [each for each in updater.parameters if each in self.sharded.leaves], self.trained
-        )
+        refuse_gradients_on_shards([each for each in updater.parameters if each in self.sharded.leaves], self.trained)
         self.sharded.release()
         super()._sum_up(updater)
-        fsdp_limits.refuse_thawed(self._reduction.late.keys() - self.trained.now, self.trained)
+        refuse_thawed(self._reduction.late.keys() - self.trained.now, self.trained)
         self._guard.switch(self._was_guarding)
 
     def _hand_over(self, bucket: Bucket, total: torch.Tensor, used: set[Parameter]) -> None:
@@ -197,7 +244,7 @@ class FSDPBackend(SummingBackend):
         self._stepped = [each for each in updater.parameters if each.grad is not None]
         with self._guard.switched(False):
             stand_ins = {each: self.masters[each] for each in self._stepped if each in self.masters}
-            fsdp_limits.refuse_moved(stand_ins)
+            refuse_moved(stand_ins)
             places = {each: each.data for each in stand_ins.values()}
             self._wait_for_gathers()
             norm = super().update(updater, accepts)
@@ -213,10 +260,10 @@ class FSDPBackend(SummingBackend):
 
     def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         parts = dict(zip(self._stepped, gradients, strict=True))
-        return fsdp_norms.joint_norm(parts, self.ranks, self.config.bitwise).to(self.home)
+        return joint_norm(parts, self.ranks, self.config.bitwise).to(self.home)
 
     def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
-        return fsdp_norms.by_parameter(updater.parameters, self.trained.names, self.ranks)
+        return by_parameter(updater.parameters, self.trained.names, self.ranks)
 
     # Weights
 
@@ -319,7 +366,7 @@ class FSDPBackend(SummingBackend):
 
     @property
     def layout_in_words(self) -> str:
-        processes = "1 process" if self.ranks.world == 1 else f"{self.ranks.world} processes"
+        processes = "1 process" if self.ranks.dp_size == 1 else f"{self.ranks.dp_size} processes"
         parts = [
             processes,
             f"FSDP2 in {len(self.sharded.blocks)} blocks" if self.sharded.blocks else "FSDP2 in one piece",

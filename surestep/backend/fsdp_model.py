@@ -2,11 +2,15 @@
 
 FSDP's own reduction is off, for gradient_sum.py takes the gradients. It would mix them up where the ranks use different
 parameters, and add in an order that depends on the ranks.
+
+Chooses the blocks: the modules whose weights FSDP gathers one at a time. All others are gathered together.
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -17,14 +21,93 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from ..config import Config
-from ..data.devices import map_tensors
-from ..errors import SurestepError
-from ..storage.tensors import DTYPES, is_fsdp_shard
-from .edits import Watched
-from .fsdp_blocks import blocks_of
-from .model import UserModel
+from ..data.containers import map_tensors
+from ..errors import SurestepError, did_you_mean
+from ..messages import WrappedLogger, some
+from ..storage.tensors import DTYPES, bare_name, is_fsdp_shard, plain_name
+from .bitwise import WeightWatcher
+from .model import UserModel, with_statistics
 from .ranks import Ranks
-from .recompute import with_statistics
+
+log = WrappedLogger(__name__)
+
+
+Blocks = dict[str, nn.Module]
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)  # Nothing calls these.
+
+
+def _outermost(
+    module: nn.Module, fits: Callable[[str, nn.Module], bool], start: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if fits(start + name, child) and not isinstance(child, CONTAINERS):
+            yield start + name, child
+        else:
+            yield from _outermost(child, fits, f"{start}{name}.")
+
+
+def _is_named(glob: str, name: str, module: nn.Module) -> bool:
+    return any(fnmatchcase(each, glob) for each in (plain_name(name), bare_name(name), type(module).__name__))
+
+
+def _by_globs(model: nn.Module, globs: Sequence[str]) -> Blocks:
+    def fits(name: str, module: nn.Module) -> bool:
+        parent = name.rpartition(".")[0]
+        in_named_list = isinstance(model.get_submodule(parent), CONTAINERS) and parent and parent in lists
+        return bool(in_named_list) or any(_is_named(glob, name, module) for glob in globs)
+
+    modules = dict(model.named_modules())
+    lists = {name for name, each in modules.items() if any(_is_named(glob, name, each) for glob in globs)}
+    for glob in globs:
+        if not any(_is_named(glob, name, each) for name, each in modules.items()):
+            known = list(dict.fromkeys([*map(bare_name, modules), *(type(each).__name__ for each in modules.values())]))
+            raise SurestepError(
+                f'fsdp_wrap has "{glob}", which is neither the name nor the class of a module. They are like '
+                f"{some([bare_name(name) for name in modules if name], 5)}.{did_you_mean(glob, known)}"
+            )
+    return dict(_outermost(model, fits))
+
+
+def _by_default(model: nn.Module) -> Blocks:
+    """A transformers model's layers, and outside such a model the items of the outermost lists."""
+    owners = [each for each in model.modules() if getattr(each, "_no_split_modules", None) and hasattr(each, "config")]
+    classes = {name for owner in owners for name in owner._no_split_modules}  # type: ignore[union-attr]
+    inside = {each for owner in owners for each in owner.modules()}
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    items = {item for each in lists for item in each}
+
+    def fits(_: str, module: nn.Module) -> bool:
+        # transformers also lists embeddings and heads, which may be tied or read without a call.
+        return module in items and (module not in inside or type(module).__name__ in classes)
+
+    return dict(_outermost(model, fits)) or dict(_outermost(model, lambda _, module: module in items))
+
+
+def blocks_of(model: nn.Module, globs: Sequence[str]) -> Blocks:
+    """One that shares a weight with another part of the model is left to the rest."""
+    if [glob.lower() for glob in globs] == ["none"]:
+        return {}
+    found = _by_globs(model, globs) if globs else _by_default(model)
+    by_module = {module: name for name, module in reversed(found.items())}  # A block may stand at several places.
+    owners: Counter[nn.Parameter] = Counter()
+    outside: set[nn.Parameter] = set()
+    waiting = [model]
+    while waiting:
+        if (module := waiting.pop()) not in by_module:
+            outside.update(module.parameters(recurse=False))
+            waiting += module.children()
+    owners.update([*outside, *(each for module in by_module for each in module.parameters())])
+    tied = [name for module, name in by_module.items() if any(owners[each] > 1 for each in module.parameters())]
+    if tied and globs:
+        log.warning(
+            f"fsdp_wrap: {some(sorted(tied))} shares weights with another module, and is gathered with the rest."
+        )
+    return {
+        name: module
+        for name, module in found.items()
+        if by_module[module] == name and name not in tied and any(each.ndim for each in module.parameters())
+    }
+
 
 Place = tuple[nn.Module, str]
 
@@ -95,7 +178,7 @@ class ShardedModel(nn.Module):
         self._inputs: Any = None
         self.keeps_root: Callable[[], bool] = bool  # Whether a step or an eval is under way.
         self.edited: set[torch.Tensor] | None = None  # If it is a set, those that a forward pass changes go into it.
-        self._watched: dict[int, Watched] = {}
+        self._watched: dict[int, WeightWatcher] = {}
         self._shard_all(config, reshards)
         model.register_forward_pre_hook(torch.compiler.disable(self._gather_root), prepend=True)
         model.register_forward_hook(torch.compiler.disable(self._let_go_of_root))
@@ -139,7 +222,7 @@ class ShardedModel(nn.Module):
         """On the device. On the other ranks it may have been a shape without values."""
         device = self.ranks.device
         values = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
-        if self.ranks.world > 1 and values.numel():
+        if self.ranks.dp_size > 1 and values.numel():
             sent = values.contiguous() if self.ranks.rank == 0 else values.new_empty(values.shape)
             dist.broadcast(sent.view(-1).view(torch.uint8), 0)
             return sent
@@ -254,7 +337,7 @@ class ShardedModel(nn.Module):
 
     def _watch(self, number: int) -> None:
         if self.edited is not None and not self._when_done:
-            self._watched[number] = Watched(
+            self._watched[number] = WeightWatcher(
                 {each: self.leaves[each] for each in self.leaves if self.unit_of[each] == number}
             )
 

@@ -1,4 +1,9 @@
-"""DeepSpeed ZeRO 1, 2 and 3. Import it only through `backend/__init__.py`, which first sets DeepSpeed up."""
+"""DeepSpeed ZeRO 1, 2 and 3. Import it only through `backend/__init__.py`, which first sets DeepSpeed up.
+
+Updates that are dropped although their gradient is finite.
+
+What DeepSpeed cannot train as it was meant.
+"""
 
 import logging
 import math
@@ -7,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +22,99 @@ import torch.distributed as dist
 from accelerate import DeepSpeedPlugin
 from accelerate.utils import convert_to_fp32
 
-from ..data.devices import map_tensors
-from ..data.plan import Sizes
+from ..data.containers import map_tensors
+from ..data.plan import BatchSizes
 from ..errors import SurestepError
-from ..messages import WrappedLogger
+from ..messages import WrappedLogger, some
 from ..optim.build import Updater
+from ..optim.user import JointOptimizer, has_modes
 from ..storage.shards import Shard, Span
 from ..storage.tensors import DTYPES, full_shape
 from .base import Backend
-from .launcher import stand_in_for_a_launcher, uses_cpu
+from .launcher_config import LaunchConfig, filled
 from .model import UserModel
-from .ranks import Ranks
-from .reconcile import Reconciled, filled
-from .skipping import stepping_only_if
-from .trained import BuildTrained
-from .zero_limits import refuse_what_zero_cannot_train
+from .ranks import Ranks, stand_in_for_a_launcher, uses_cpu
+from .trainable import BuildTrainable, TrainableParameters
 
 log = WrappedLogger(__name__)
 
 
-def join_ranks(options: Reconciled) -> Ranks:
+FIXED = (
+    "DeepSpeed divides the trained parameters among the ranks once, and cannot follow that. Run without --deepspeed, "
+    "or train in two runs, the second with init_from."
+)
+
+
+def refuse_what_zero_cannot_train(trained: TrainableParameters) -> None:
+    updaters = trained.updaters
+    trained.refusal = FIXED
+    if trained.freezing.late:
+        raise SurestepError(f"unfreeze changes which parameters train. {FIXED}")
+    if of_loss := sorted(trained.names[each] for each in trained.now & trained.of_loss):
+        raise SurestepError(
+            f"DeepSpeed trains only the model's parameters, and not {some(of_loss)}. Move the loss module into the "
+            "model, or run without --deepspeed. If that is a teacher, freeze it or name it in companions."
+        )
+    if len(updaters) > 1 or updaters[0].every > 1:
+        raise SurestepError(
+            "DeepSpeed steps one optimizer in every step, so it cannot run several optimizers or an update "
+            "interval. Run this model without --deepspeed: DDP supports both."
+        )
+    if (kind := updaters[0].kind).split()[0] in ("Adafactor", "Muon", "SparseAdam"):
+        raise SurestepError(
+            f"optimizer {kind} works on whole matrices, and ZeRO hands it flat slices. "
+            "Use another optimizer, or run without --deepspeed."
+        )
+    if hasattr(next(trained.model.module.parameters()), "_z3_optimizer") or hasattr(
+        updaters[0].parameters[0], "_hp_mapping"
+    ):
+        raise SurestepError("This model belongs to an earlier DeepSpeed run. Build it anew for a second Trainer.")
+    if isinstance(updaters[0].optimizer, JointOptimizer):
+        raise SurestepError(f"DeepSpeed steps one optimizer, not {kind}. Run without --deepspeed: DDP supports a list.")
+    if has_modes(updaters[0].optimizer):
+        raise SurestepError(
+            f"{kind} changes the weights for eval, which it cannot do to ZeRO's slices. Use another optimizer, or run "
+            "without --deepspeed."
+        )
+
+
+@contextmanager
+def stepping_only_if(accepts: Callable[[float], bool], zero: Any) -> Iterator[None]:
+    """ZeRO knows the norm only inside its step. An optimizer that is shown no gradient there changes nothing."""
+    hidden: dict[torch.Tensor, Any] = {}
+
+    @cache  # The optimizer is stepped once for each group.
+    def is_accepted() -> bool:
+        return accepts(float(zero._global_grad_norm))
+
+    def hide(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group in () if is_accepted() else optimizer.param_groups:
+            for partition in group["params"]:
+                hidden[partition], partition.grad = partition.grad, None
+
+    def give_back(*_: Any) -> None:
+        while hidden:  # With offload, ZeRO uses them again.
+            partition, gradient = hidden.popitem()
+            partition.grad = gradient
+
+    with zero.optimizer.register_step_pre_hook(hide), zero.optimizer.register_step_post_hook(give_back):
+        yield
+
+
+@contextmanager
+def loss_scale_kept(backend: Backend) -> Iterator[None]:
+    """Around trial steps, which fp16's scaler would count."""
+    of_zero = vars(backend.wrapped.optimizer.loss_scaler) if backend.zero_stage else {}
+    before, state = dict(of_zero), backend.scaler and backend.scaler.state_dict()
+    try:
+        yield
+    finally:
+        of_zero.update(before)
+        if backend.scaler and state:
+            backend.scaler.load_state_dict(state)
+
+
+def join_ranks(options: LaunchConfig) -> Ranks:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls.
     if uses_cpu():  # An optional shared-memory op, which would be compiled at every first start.
@@ -64,10 +143,10 @@ class ZeroBackend(Backend):
     def __init__(
         self,
         ranks: Ranks,
-        options: Reconciled,
+        options: LaunchConfig,
         model: UserModel,
-        sizes: Sizes,
-        build_trained: BuildTrained,
+        sizes: BatchSizes,
+        build_trained: BuildTrainable,
     ) -> None:
         self.options = options
         self.sizes = sizes
@@ -98,7 +177,7 @@ class ZeroBackend(Backend):
         updaters[0].parameters = [each for each in updaters[0].parameters if each.requires_grad]
         # Under batch_tokens it varies. DeepSpeed is told of each step's end, and needs only to know that it adds up.
         accumulation = 2 if sizes.budget else sizes.accumulation
-        file = filled(self.options, sizes.batch_size, accumulation, sizes.world, self._width())
+        file = filled(self.options, sizes.batch_size, accumulation, sizes.dp_size, self._width())
         file["gradient_clipping"] = updaters[0].max_grad_norm  # DeepSpeed clips inside its own step.
         accelerator.deepspeed_plugin.deepspeed_config.update(file)
         accelerator.gradient_accumulation_steps = accumulation
@@ -143,7 +222,7 @@ class ZeroBackend(Backend):
     def cast_output(self, output: Any) -> Any:
         return convert_to_fp32(output) if self.dtype else output
 
-    def begin_micro_batch(self, updater: Updater, is_last: bool, is_filler: bool) -> None:
+    def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
         self._is_last = is_last
         self.engine.set_gradient_accumulation_boundary(is_last)
 
@@ -211,7 +290,7 @@ class ZeroBackend(Backend):
         self._wait_for_device()
 
     def _wait_for_device(self) -> None:
-        if self.ranks.device_lags:
+        if self.ranks.device_is_async:
             torch.accelerator.synchronize()
 
     @contextmanager

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from ..backend import Backend
-from ..backend.checksum import companion_checksums
 from ..messages import WrappedLogger
+from ..run.spec import companion_checksums
 from .base import Callback
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 
-class SameCompanions(Callback):
+class CompanionCheck(Callback):
     def __init__(self, backend: Backend) -> None:
         self.name = "the companions' checksums"
         self.backend = backend

@@ -6,23 +6,14 @@ from typing import Any
 from ..backend import Backend
 from ..config import Config
 from .base import Callback
-from .best import Best
-from .clock import Clock
-from .companions import SameCompanions
-from .early_stop import EarlyStop
-from .ema import EMA
-from .final_test import FinalTest
-from .flops import Flops
-from .layer_norms import LayerNorms
+from .companions import CompanionCheck
+from .debug import Flops, LayerNorms, Profiler
+from .ema import EMA, ScheduleFree, with_modes
 from .mirror import Mirror
-from .monitor import Monitor
-from .plateau import Plateau
-from .profiler import Profiler
-from .sampling import Sampling
-from .schedule_free import ScheduleFree, with_modes
+from .monitor import BestModel, EarlyStop, Monitor, Plateau
+from .periodic import Clock, FinalTest, Sampling, Snapshots
 from .scheduled_values import ScheduledValues
 from .skip_spikes import SkipSpikes
-from .snapshots import Snapshots
 
 
 def needed_at_setup(config: Config) -> list[Callback]:
@@ -47,11 +38,11 @@ def built_in(
             monitor = Monitor(config, val_dataset)
             callbacks.append(Plateau(monitor, updater.key("Plateau"), updater.scheduler, **updater.plateau))
     if config.monitor or val_dataset is not None:
-        callbacks.append(Best(Monitor(config, val_dataset)))
+        callbacks.append(BestModel(Monitor(config, val_dataset)))
     if config.patience:
         callbacks.append(EarlyStop(Monitor(config, val_dataset), config.min_delta))
     if backend.trained.model.companions:
-        callbacks.append(SameCompanions(backend))
+        callbacks.append(CompanionCheck(backend))
     if config.schedules:
         callbacks.append(ScheduledValues())
     if config.skip_spikes:

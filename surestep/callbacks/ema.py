@@ -1,4 +1,7 @@
-"""A moving average of the trained weights, in fp32. Under ZeRO and FSDP each rank averages its own shards."""
+"""Switches optimizers that have train() and eval(): they train at other weights than those to use.
+
+A moving average of the trained weights, in fp32. Under ZeRO and FSDP each rank averages its own shards.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..backend import Backend, private
-from ..backend.swap import exchanged_shards
+from ..backend import Backend
+from ..backend.optimizer_step import foreach_lerp
+from ..checkpoint.weights import exchanged_shards
 from ..errors import SurestepError
+from ..optim.user import has_modes, optimizers_in
 from ..storage.shards import Shard
+from ..storage.weights import SCHEDULE_FREE
 from .base import Callback
 
 if TYPE_CHECKING:
@@ -46,7 +52,7 @@ class EMA(Callback):
         config, step = trainer.config, trainer.train_state["step"]
         if step % config.ema_interval == 0:
             decay = min(config.ema_decay, (1 + step) / (config.ema_warmup + step)) ** config.ema_interval
-            private.move_towards(self.average, [shard.values.float() for shard in self.shards], 1 - decay)
+            foreach_lerp(self.average, [shard.values.float() for shard in self.shards], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -73,3 +79,55 @@ class EMA(Callback):
         self._start()
         for shard, mean in zip(self.shards, self.average, strict=True):
             mean.copy_(shard.cut_from(state[shard.name]) if shard.name in state else shard.values)
+
+
+if TYPE_CHECKING:
+    from ..engine import Trainer
+
+
+def with_modes(backend: Backend) -> list[Any]:
+    return [part for updater in backend.updaters for part in optimizers_in(updater.optimizer) if has_modes(part)]
+
+
+class ScheduleFree(Callback):
+    def __init__(self, backend: Backend) -> None:
+        self.name = SCHEDULE_FREE
+        self.backend = backend
+        self.is_training = False
+        backend.trained.listeners.append(lambda: self._switch(True))  # At the start, and for a group that joins.
+
+    def _switch(self, to_training: bool) -> None:
+        self.is_training = to_training
+        with self.backend.masters.in_optimizers(self.backend.updaters):
+            for optimizer in with_modes(self.backend):
+                optimizer.train() if to_training else optimizer.eval()
+
+    def forget(self) -> None:
+        """The model has been given other weights, which are to be used as they are."""
+        self.is_training = False
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        self._switch(False)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        if not self.is_training:
+            yield
+            return
+        # The way there and back rounds, and how often a run evaluates must not change its weights.
+        live = [shard.values for shard in self.backend.shards()]
+        real = [values.to("cpu", copy=True) for values in live]
+        self._switch(False)
+        try:
+            yield
+        finally:
+            self._switch(True)
+            with self.backend.changing_shards():
+                for values, source in zip(live, real, strict=True):
+                    values.copy_(source)
+
+    def state_dict(self) -> dict[str, Any]:
+        """For load("last"), which must not need the optimizer."""
+        with self.applied():
+            joined = ((shard.name, self.backend.join(shard, shard.values)) for shard in self.backend.shards())
+            return {name: values.to("cpu", copy=True) for name, values in joined}

@@ -4,16 +4,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..run.mirrored import EXPORTS, MirroredRun
-from ..storage.holdings import Holdings
+from ..run.mirror import EXPORTS, MirroredRun
 from ..storage.remote import Remote
-from .base import Bystander
+from ..storage.run_directory import RunDirectory
+from .base import Observer
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 
-class Mirror(Bystander):
+class Mirror(Observer):
     """Tells the run of its copy at one URL, and has each checkpoint uploaded."""
 
     def __init__(self, url: str, attempts: int = 4, pause: float = 1.0, **storage_options: Any) -> None:
@@ -31,7 +31,7 @@ class Mirror(Bystander):
             folder.ranks.on_rank0(partial(self._check, folder.path, config.resume, folder.overwrites))
 
     def _check(self, work_dir: Path, resume: bool | str, overwrites: bool) -> None:
-        self.copy.check(Holdings(work_dir), resume, overwrites)
+        self.copy.check(RunDirectory(work_dir), resume, overwrites)
 
     def on_train_start(self, trainer: "Trainer") -> None:
         self.lineage = trainer.run.lineage

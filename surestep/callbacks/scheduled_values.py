@@ -79,6 +79,6 @@ class ScheduledValues(Callback):
     def on_step_start(self, trainer: "Trainer") -> None:
         for target, setters in (self.setters or {}).items():
             schedule = trainer.config.schedules[target]
-            value = trainer.stepper.meter.extras[target] = value_at(schedule, trainer.train_state[schedule.by])
+            value = trainer.step_runner.meter.extras[target] = value_at(schedule, trainer.train_state[schedule.by])
             for setter in setters:
                 setter(value)

@@ -29,9 +29,9 @@ class SkipSpikes(Callback):
         self._skipped: dict[str, tuple[float, float]] = {}  # In this step: the norm and its limit, by figure.
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        stepper, step = trainer.stepper, trainer.train_state["step"]
+        step_runner, step = trainer.step_runner, trainer.train_state["step"]
         if not self.recent:  # The run may have come this far without the option.
-            for figure, norms in stepper.meter.recent_norms.items():
+            for figure, norms in step_runner.meter.recent_norms.items():
                 for norm in norms:
                     self._accepts(figure, norm)
             self._skipped = {}
@@ -39,11 +39,11 @@ class SkipSpikes(Callback):
             log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + FEWEST}.")
 
         def accepts(norm: float) -> bool:
-            if stepper.ranks.world > 1:  # Two kinds of device might round it apart.
-                norm = stepper.ranks.exchange([norm])[0][0]
-            return not math.isfinite(norm) or self._accepts(stepper.updater.key("grad_norm"), norm)
+            if step_runner.ranks.dp_size > 1:  # Two kinds of device might round it apart.
+                norm = step_runner.ranks.exchange([norm])[0][0]
+            return not math.isfinite(norm) or self._accepts(step_runner.updater.key("grad_norm"), norm)
 
-        stepper.judge = accepts
+        step_runner.judge = accepts
 
     def _accepts(self, figure: str, norm: float) -> bool:
         recent, limit = self.recent[figure], math.inf
@@ -58,7 +58,7 @@ class SkipSpikes(Callback):
 
     def on_step_end(self, trainer: "Trainer") -> None:
         skipped, self._skipped = self._skipped, {}
-        meter, step = trainer.stepper.meter, trainer.train_state["step"]
+        meter, step = trainer.step_runner.meter, trainer.train_state["step"]
         meter.skipped += bool(skipped)
         for figure, (norm, limit) in skipped.items():
             trainer.log({figure: norm}, "skipped")

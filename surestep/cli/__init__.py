@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..startup import importing
-from .errors import reporting_errors
-from .subcommands import subcommand_in
+from .main import reporting_errors, subcommand_in
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 from .train import run
 
             code = run(request, words)
-        if argv is None and (launcher := sys.modules.get("surestep.backend.launcher")):  # The process is about to end.
+        if argv is None and (launcher := sys.modules.get("surestep.backend.ranks")):  # The process is about to end.
             launcher.leave_together()
         if code:
             raise SystemExit(code)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..backend.launcher import free_port
+from ..backend.ranks import free_port
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 

@@ -3,7 +3,7 @@
 import json
 from itertools import islice
 
-from ..data.as_seen import as_seen
+from ..data.batches import as_seen
 from ..data.datasets import named_sets
 from ..data.stream import is_stream
 from ..engine import Trainer
@@ -17,8 +17,8 @@ SHOWN, PLANNED = 3, 1000
 
 
 def dry_run(trainer: Trainer) -> None:
-    feed, mix = trainer.feed, trainer.feed.data.mix
-    if feed.plan is None:
+    data_pipeline, mix = trainer.data_pipeline, trainer.data_pipeline.data.mix
+    if data_pipeline.plan is None:
         raise SurestepError("dry_run shows the training data, but there is none. Give --train_data.")
     log.info(
         "Options:\n"
@@ -27,14 +27,19 @@ def dry_run(trainer: Trainer) -> None:
             for name, value in trainer.described_options.items()
         )
     )
-    log.info(banner(trainer.backend, feed, trainer.val_dataset))
-    steps = list(islice(feed.plan.steps(range(1, feed.total_steps + 1)), min(feed.steps_per_epoch or 20, PLANNED)))
+    log.info(banner(trainer.backend, data_pipeline, trainer.val_dataset))
+    steps = list(
+        islice(
+            data_pipeline.plan.steps(range(1, data_pipeline.total_steps + 1)),
+            min(data_pipeline.steps_per_epoch or 20, PLANNED),
+        )
+    )
     if trainer.objective.call.joins_rows:
         log.info("Padding: 0.0%, since a micro-batch is run as one row.")
     elif padded := sum(step.padded for step in steps):
         log.info(f"Padding: {1 - sum(step.tokens for step in steps) / padded:.1%} of the first {len(steps)} steps.")
     for title, datasets in (
-        ("train", feed.data.dataset if mix is None else mix),
+        ("train", data_pipeline.data.dataset if mix is None else mix),
         ("eval", trainer.val_dataset),
         ("test", trainer.test_dataset),
     ):
@@ -46,11 +51,13 @@ def dry_run(trainer: Trainer) -> None:
                 f"{title} {start[:-1]}".strip() + ": " + ", ".join(f"{value} {name}" for name, value in counts.items())
             )
     if mix is None:
-        first = feed.data.first_examples(min(SHOWN, feed.size or SHOWN))
+        first = data_pipeline.data.first_examples(min(SHOWN, data_pipeline.size or SHOWN))
         examples = {f"Example {number}": example for number, example in enumerate(first, 1)}
     else:
         examples = {
             f"An example of {name}": next(iter(each)) if is_stream(each) else each[0] for name, each in mix.sets.items()
         }
     for title, example in examples.items():
-        log.info(f"\n{title}:\n{as_seen(example, feed.fetcher.collate_fn, trainer.tokenizer, trainer.model)}")
+        log.info(
+            f"\n{title}:\n{as_seen(example, data_pipeline.batch_loader.collate_fn, trainer.tokenizer, trainer.model)}"
+        )

@@ -13,13 +13,12 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger, only_warnings
 from ..optim.build import Updater
-from ..optim.joint import schedulers_in
 from ..optim.schedules import plateau_arguments
+from ..optim.user import schedulers_in
 from ..replay.replay import Replay, do_nothing, standing_in
+from .build import in_scratch, scratch_for_a_command
+from .charts import chart, check_picture, logarithmic, picture
 from .flags import Request
-from .in_scratch import in_scratch, scratch_for_a_command
-from .looking.chart import chart
-from .looking.picture import check_picture, logarithmic, picture
 
 log = WrappedLogger(__name__)
 
@@ -99,7 +98,11 @@ def _sweep(request: Request) -> tuple[dict[float, float], Trainer]:
         if trainer.train_dataset is None:
             raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
         stack.enter_context(only_warnings())
-        for owner in (trainer, trainer.feed, trainer.feed.plan):  # max_steps might contradict a DeepSpeed file.
+        for owner in (
+            trainer,
+            trainer.data_pipeline,
+            trainer.data_pipeline.plan,
+        ):  # max_steps might contradict a DeepSpeed file.
             stack.enter_context(standing_in(owner, total_steps=STEPS))
         replay = stack.enter_context(Replay(trainer, scratch, {}).entered())
         for updater in trainer.backend.updaters:

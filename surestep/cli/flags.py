@@ -16,16 +16,17 @@ from typing import Annotated, Any, get_args, get_origin
 from pydantic import BeforeValidator, ConfigDict, create_model
 from pydantic.fields import FieldInfo
 
-from ..config.checks import checked, unknown_option
-from ..config.options import SECTIONS, Config
+from ..config import Config
+from ..config.files import option_name, parse_value, read_options
+from ..config.options import SECTIONS
 from ..config.secrets import note_secrets
 from ..config.types import FILES, VERBATIM, Options, Place, switch_or_text
-from ..config.yaml_file import option_name, parse_value, read_options
+from ..config.validation import checked, unknown_option
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..version import __version__
-from .earlier_run import options_from_before
-from .subcommands import COMMANDS, usage
+from .main import COMMANDS, usage
+from .stored_options import options_from_before
 
 log = WrappedLogger(__name__)
 

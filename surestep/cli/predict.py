@@ -9,11 +9,11 @@ from typing import Any
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..tasks.inference.predictor import CHUNK, Predictor
+from ..tasks.predict import CHUNK, Predictor
 from ..tasks.readers.folders import KINDS, places_named, suffix_of
 from ..tasks.readers.records import RUNNING, Record, as_written, with_numbers
 from ..tasks.readers.source import Source
-from ..tasks.text.token_store import chunks
+from ..tasks.text.token_cache import chunks
 from .flags import Request
 from .prediction_file import FORMATS, PredictionFile
 

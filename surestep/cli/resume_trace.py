@@ -5,14 +5,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ..backend.launcher import leave_together
+from ..backend.ranks import leave_together
 from ..callbacks import Callback
-from ..callbacks.base import Bystander
-from ..data.digest import content_hash
+from ..callbacks.base import Observer
+from ..data.hashing import content_hash
 from ..engine import Trainer
 from .build import build_trainer
-from .errors import reporting_errors
 from .flags import parse
+from .main import reporting_errors
 
 STEPS = 6
 
@@ -42,7 +42,9 @@ class Trace(Callback):
 
     def on_log(self, trainer: Trainer, figures: Mapping[str, float]) -> None:
         self._note(
-            trainer, "batch", {"the batch": content_hash([micro.batch for micro in trainer.stepper.step.micro_batches])}
+            trainer,
+            "batch",
+            {"the batch": content_hash([micro.batch for micro in trainer.step_runner.step.micro_batches])},
         )
         self._note(trainer, "loss", {"the loss": repr(figures.get("train/loss"))})
         self._tensors(trainer)
@@ -57,7 +59,7 @@ def main(work_dir: str, half: str, *argv: str) -> None:
     request.config = request.config.changed({"work_dir": work_dir, "resume": True, "overwrite": False, **quiet})
     trainer = build_trainer(
         request,
-        lambda given: [*(each for each in given if not isinstance(each, Bystander)), Trace(half == "half")],
+        lambda given: [*(each for each in given if not isinstance(each, Observer)), Trace(half == "half")],
     )
     trainer.train()
     leave_together()

@@ -7,7 +7,7 @@ from ..errors import SurestepError
 from .build import build_trainer
 from .check_resume import check_resume
 from .dry_run import dry_run
-from .eval_only import eval_only, options_for_eval
+from .evaluate import eval_only, options_for_eval
 from .find_lr import find_lr
 from .flags import Request
 from .predict import check_request, predict

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ..errors import SurestepError
-from .checks import checked
 from .types import (
     Amount,
     Count,
@@ -21,6 +20,7 @@ from .types import (
     switch_or_text,
     word,
 )
+from .validation import checked
 
 # What Trainer takes by position after val_dataset. The order is public.
 POSITIONAL = (

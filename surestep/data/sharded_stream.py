@@ -16,12 +16,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .. import seeding
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from .digest import Digest, content_hash, digest_of
-from .epochs import pause_before, set_epoch
-from .fetch import Fetcher, load_own
+from .hashing import Digest, content_hash, digest_of
+from .loader import BatchLoader, load_own, pause_before, set_epoch
 from .plan import Step
-from .stream import START, Position, StreamPlan, too_short
-from .stream_state import NOT_REPEATED, OwnState, begin_at, reopened
+from .stream import NOT_REPEATED, START, OwnState, Position, StreamPlan, begin_at, reopened, too_short
 
 log = WrappedLogger(__name__)
 
@@ -58,7 +56,7 @@ class _Reader(IterableDataset[Share | None]):
 
     def _draws(self, worker: int, place: dict[str, Any]) -> Iterator[tuple[list[Any], int, OwnState]]:
         stream, sizes = self.plan.stream, self.plan.sizes
-        size, reader = sizes.global_batch // sizes.world, (1 + sizes.rank + worker * sizes.world) << 32
+        size, reader = sizes.global_batch // sizes.dp_size, (1 + sizes.rank + worker * sizes.dp_size) << 32
         begin_at(stream, place["state"], self.epoch)
         # A stream may shuffle its shards before it takes its part, which all readers must do alike.
         seeding.reseed(sizes.seed, seeding.DRAW, 0, self.epoch)
@@ -103,27 +101,29 @@ class _Reader(IterableDataset[Share | None]):
         lengths = [plan.length_of(example) for example in examples] if plan.length_of else None
         # The number only seeds the collator: which step this will be is not known here.
         seeds = number + (worker << 32) + (self.epoch << 48)
-        step = replace(sizes, rank=0, world=1).step(seeds, 0.0, False, False, examples, lengths)
+        step = replace(sizes, rank=0, dp_size=1).step(seeds, 0.0, False, False, examples, lengths)
         for micro in step.micro_batches:
-            micro.place = micro.place * sizes.world + sizes.rank
-        return plan.fetcher.__getitems__(step)
+            micro.place = micro.place * sizes.dp_size + sizes.rank
+        return plan.batch_loader.__getitems__(step)
 
 
 class ShardedPlan(StreamPlan):
     """Its steps come loaded. All ranks draw them together."""
 
-    def __init__(self, plain: StreamPlan, fetcher: Fetcher, workers: int, device: torch.device, gather: Gather) -> None:
+    def __init__(
+        self, plain: StreamPlan, batch_loader: BatchLoader, workers: int, device: torch.device, gather: Gather
+    ) -> None:
         super().__init__(plain.stream, plain.length_of, plain.sizes, plain.total_steps)
-        self.fetcher = fetcher
+        self.batch_loader = batch_loader
         self.workers = workers
         self.device = device
         self.gather = gather
         self._has_warned = False
         sizes = self.sizes
-        if sizes.global_batch % sizes.world:
+        if sizes.global_batch % sizes.dp_size:
             raise SurestepError(
-                f"With stream_sharding own, each of the {sizes.world} ranks reads an equal part of a step, but "
-                f"global_batch_size is {sizes.global_batch}. Make it a multiple of {sizes.world}."
+                f"With stream_sharding own, each of the {sizes.dp_size} ranks reads an equal part of a step, but "
+                f"global_batch_size is {sizes.global_batch}. Make it a multiple of {sizes.dp_size}."
             )
 
     def to_save(self, position: Position | None) -> Position | None:
@@ -134,13 +134,13 @@ class ShardedPlan(StreamPlan):
         return position
 
     def _mine_in(self, position: Position, done: int) -> dict[str, Any] | None:
-        if position.get("workers") == self.workers and len(position["ranks"]) == self.sizes.world:
+        if position.get("workers") == self.workers and len(position["ranks"]) == self.sizes.dp_size:
             return position["ranks"][self.sizes.rank]
         if "ranks" in position and position["ranks"][0]["has_ended"]:
             return None
         if "ranks" in position or position["state"] is not None or position["drawn"] < done:
             log.warning(
-                f"The checkpoint was not written with stream_sharding own on {self.sizes.world} ranks with "
+                f"The checkpoint was not written with stream_sharding own on {self.sizes.dp_size} ranks with "
                 f"{self.workers} workers each, so its place in the stream does not apply. The pass starts again."
             )
             return {"places": {}, "last_worker": -1}
@@ -167,7 +167,9 @@ class ShardedPlan(StreamPlan):
                     if (number := next(numbers, 0)) == 0:
                         return
             if starts:
-                raise too_short(epoch, f"no rank or worker its {self.sizes.global_batch // self.sizes.world} examples")
+                raise too_short(
+                    epoch, f"no rank or worker its {self.sizes.global_batch // self.sizes.dp_size} examples"
+                )
             mine = None
 
     def _pass(self, epoch: int, mine: dict[str, Any]) -> Generator[Step, None, None]:
@@ -212,7 +214,7 @@ class ShardedPlan(StreamPlan):
             return
         openings |= new
         for kind, way, readers in (
-            ("rank", "rank", [(rank, 0) for rank in range(self.sizes.world)]),
+            ("rank", "rank", [(rank, 0) for rank in range(self.sizes.dp_size)]),
             ("loader worker", "get_worker_info()", [(0, worker) for worker in range(self.workers)]),
         ):
             found = {openings.get(reader) for reader in readers}

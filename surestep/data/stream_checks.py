@@ -8,12 +8,10 @@ from typing import Any
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from .digest import Digest, agreed, digest_of
-from .eval_plan import eval_steps
-from .plan import FILLER, MicroBatch, Sizes, Step
+from .hashing import Digest, agreed, digest_of, preserve_dataset_state
+from .plan import DUMMY, BatchSizes, MicroBatch, Step, eval_steps
 from .sharded_stream import Gather
 from .stream import StreamPlan
-from .undisturbed import undisturbed
 
 log = WrappedLogger(__name__)
 
@@ -34,7 +32,7 @@ def _repeated(plan: StreamPlan, first: Digest) -> Digest:
     if hasattr(plan.stream, "__next__"):
         return {}
     try:
-        with undisturbed(plan.stream):
+        with preserve_dataset_state(plan.stream):
             return agreed(first, first_examples_again(plan))
     except Exception as error:
         log.debug(f"The stream cannot be read again: {type(error).__name__}: {error}")
@@ -55,7 +53,8 @@ class SameOnAllRanks:
         gather = self.gather
         message = (
             "The training stream gives each rank other examples. surestep has every rank read all of it and keep its "
-            f"share of each step, so a stream that shards itself by rank loses {1 - 1 / self.plan.sizes.world:.0%} of "
+            f"share of each step, so a stream that shards itself by rank loses {1 - 1 / self.plan.sizes.dp_size:.0%}"
+            " of "
             "its data. For such a stream, set stream_sharding to own. In a Mix, leave the sharding out."
         )
         if self.has_warned:  # If the ranks' passes end apart, they would wait for each other.
@@ -73,20 +72,20 @@ class SameOnAllRanks:
 
 
 def eval_rounds(
-    batches: Iterator[list[Any]], sizes: Sizes, most: int | None, gather: Gather, warn: Callable[[], None]
+    batches: Iterator[list[Any]], sizes: BatchSizes, most: int | None, gather: Gather, warn: Callable[[], None]
 ) -> Iterator[Step]:
     """Where the ranks' first batches differ, each scores all of its own, and runs fillers until the last has ended."""
     first = next(batches, [])
     batches = chain([first] if first else [], batches)
     digests = gather(digest_of(first))
     if not _disagree(digests):
-        yield from eval_steps(batches, sizes.rank, sizes.world)
+        yield from eval_steps(batches, sizes.rank, sizes.dp_size)
         return
     warn()
     spare = first[:1] if all(digests) else next(filter(None, gather(first[:1])))
     for index in count():
-        place = index * sizes.world + sizes.rank
+        place = index * sizes.dp_size + sizes.rank
         batch = next(batches, []) if most is None or place < most else []
         if not (examples := sum(gather(len(batch)))):
             return
-        yield Step(0, 0.0, False, False, examples, [MicroBatch(place, batch) if batch else MicroBatch(FILLER, spare)])
+        yield Step(0, 0.0, False, False, examples, [MicroBatch(place, batch) if batch else MicroBatch(DUMMY, spare)])

@@ -14,7 +14,7 @@ from ..config import Config
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from .datasets import TrainingSet
-from .plan import ShuffledPlan, Sizes, Step
+from .plan import BatchSizes, ShuffledPlan, Step
 from .stream import is_stream
 
 log = WrappedLogger(__name__)
@@ -43,7 +43,7 @@ def _is_plain_shuffle(sampler: Any, dataset: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class OwnBatches:
+class UserBatchSampler:
     """Stands for a sampler that gives whole micro-batches."""
 
     batch_sampler: Any
@@ -85,7 +85,7 @@ def take_apart(loader: data.DataLoader[Any], sampler: Any, shuffle: bool) -> tup
         )
     elif sampler is None and (shuffle or type(its_sampler) is not data.SequentialSampler):
         sampler = its_sampler
-    return loader.dataset, _collate_of(loader), OwnBatches(sampler) if batched else sampler
+    return loader.dataset, _collate_of(loader), UserBatchSampler(sampler) if batched else sampler
 
 
 def for_eval(loader: data.DataLoader[Any]) -> tuple[Any, Callable[..., Any], int | None]:
@@ -103,12 +103,12 @@ def for_eval(loader: data.DataLoader[Any]) -> tuple[Any, Callable[..., Any], int
 class SampledPlan(ShuffledPlan):
     """Each epoch's order is drawn whole from the sampler, under that epoch's seed."""
 
-    def __init__(self, training_set: TrainingSet, sizes: Sizes) -> None:
+    def __init__(self, training_set: TrainingSet, sizes: BatchSizes) -> None:
         if training_set.limit:
             raise SurestepError(
                 "overfit_batch and max_examples count examples, and cannot cut a batch_sampler's batches. Drop one."
             )
-        self.batched = isinstance(training_set.sampler, OwnBatches)
+        self.batched = isinstance(training_set.sampler, UserBatchSampler)
         self.sampler = sampler = training_set.sampler.batch_sampler if self.batched else training_set.sampler
         self.parts = [sampler, *filter(None, [getattr(sampler, "sampler", None)])]
         if any(getattr(part, "num_replicas", 1) > 1 for part in self.parts) or not hasattr(sampler, "__len__"):

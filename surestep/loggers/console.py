@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..messages import WrappedLogger, printable, terminal
-from .jsonl import line
+from .files import line
 
 log = WrappedLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""The banner: what is about to run."""
+"""The banner: what is about to run.
+
+How evenly a step's micro-batches are dealt among the ranks. A step takes as long as its busiest rank.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,22 +14,58 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..backend import Backend
-from ..backend.masters import HALVES
-from ..backend.modes import frozen_with_statistics, still_moving
-from ..data.balance import even_batch_size, under_a_budget, wasted_share
+from ..backend.optimizer_step import HALVES
+from ..backend.trainable import frozen_with_statistics, still_moving
 from ..data.datasets import named_sets
-from ..data.feed import Feed
-from ..data.mixing import MixedPlan
+from ..data.mix import MixedPlan
+from ..data.pipeline import DataPipeline
+from ..data.plan import BatchSizes, cut
 from ..data.stream import is_stream
 from ..messages import some
 from ..optim.build import Updater
-from ..optim.joint import optimizers_in, schedulers_in
 from ..optim.schedules import Schedule
+from ..optim.user import optimizers_in, schedulers_in
 from ..storage.tensors import count_parameters
 
 
-def _examples(feed: Feed, val_dataset: Any) -> str:
-    text = "a stream for training" if feed.data.is_stream else f"{feed.size:,} for training"
+def even_batch_size(global_batch: int, most: int, dp_size: int) -> int:
+    """The micro-batch of at most `most` that needs no more rounds than `most` does, and fills them best."""
+    if dp_size == 1:
+        return most
+    per_rank = math.ceil(global_batch / dp_size)
+    return math.ceil(per_rank / math.ceil(per_rank / most))
+
+
+def wasted_share(sizes: BatchSizes) -> float:
+    """Of all ranks' time in a step, the part that goes to fillers or waiting, if examples are of one length."""
+    examples = list(range(sizes.global_batch))
+    # Rank 0 has the most real examples, and the first rank that lacks a micro-batch has the most with its filler.
+    short_rank = math.ceil(sizes.global_batch / sizes.batch_size) % sizes.dp_size
+    busiest = 0
+    for rank in {0, short_rank}:
+        parts = replace(sizes, rank=rank).step(1, 0.0, False, False, examples, None).micro_batches
+        load = sum(len(part.items) for part in parts)
+        if len(parts) < sizes.accumulation:  # No smaller filler is planned, so it repeats a whole micro-batch.
+            load += min(sizes.batch_size, sizes.global_batch)
+        busiest = max(busiest, load)
+    return 1 - sizes.global_batch / (busiest * sizes.dp_size)
+
+
+def under_a_budget(sizes: BatchSizes, lengths: np.ndarray) -> tuple[float, float]:
+    """The micro-batches in a step, and the share of the ranks' time that is wasted, over a few steps at random."""
+    random, counts, busiest, work = np.random.RandomState(0), [], 0.0, 0.0
+    for _ in range(8):
+        drawn = lengths[random.randint(len(lengths), size=sizes.global_batch)].tolist()
+        parts = cut(range(len(drawn)), drawn, sizes.batch_size, sizes.budget)
+        dealt = [sizes.share(parts, rank) for rank in range(min(sizes.dp_size, len(parts)))]
+        counts.append(len(parts))
+        busiest += max(sum(part.padded for part in mine) for mine in dealt)
+        work += sum(part.padded for part in parts)
+    return float(np.mean(counts)), 1 - work / (busiest * sizes.dp_size) if work else 0.0
+
+
+def _examples(data_pipeline: DataPipeline, val_dataset: Any) -> str:
+    text = "a stream for training" if data_pipeline.data.is_stream else f"{data_pipeline.size:,} for training"
     sets: list[Any] = [
         each.dataset if isinstance(each, DataLoader) else each for each in named_sets(val_dataset).values()
     ]
@@ -35,13 +74,16 @@ def _examples(feed: Feed, val_dataset: Any) -> str:
     return text
 
 
-def _mix(feed: Feed) -> str:
-    if (mix := feed.data.mix) is None or feed.data.sampler is not None:
+def _mix(data_pipeline: DataPipeline) -> str:
+    if (mix := data_pipeline.data.mix) is None or data_pipeline.data.sampler is not None:
         return ""
-    shares, lengths = np.array(list(mix.shares.values())), feed.data.lengths
-    seen, tokens = (shares * feed.total_steps * feed.sizes.global_batch).round().astype(int).tolist(), None
-    if isinstance(feed.plan, MixedPlan):
-        seen = feed.plan.examples_in(feed.total_steps)
+    shares, lengths = np.array(list(mix.shares.values())), data_pipeline.data.lengths
+    seen, tokens = (
+        (shares * data_pipeline.total_steps * data_pipeline.sizes.global_batch).round().astype(int).tolist(),
+        None,
+    )
+    if isinstance(data_pipeline.plan, MixedPlan):
+        seen = data_pipeline.plan.examples_in(data_pipeline.total_steps)
         if lengths is not None:  # A language model's loss goes by these.
             tokens = shares * [part.mean() for part in np.split(lengths, mix.cumulative_sizes[:-1])]
     lines = []
@@ -50,29 +92,37 @@ def _mix(feed: Feed) -> str:
         text += "" if tokens is None else f", {tokens[number] / tokens.sum():.0%} of the tokens"
         if is_stream(dataset):
             text += f"; {seen[number]:,} from a stream"
-        elif not feed.data.limit:
+        elif not data_pipeline.data.limit:
             passes = seen[number] / len(dataset)
             text += f"; {passes:{',.2f' if passes >= 0.1 else '.2g'}} passes over {len(dataset):,}"
         lines.append(text)
     return f"\n{'':16}".join(lines)
 
 
-def _steps(feed: Feed) -> str:
-    text = f"{feed.total_steps:,}"
-    if feed.steps_per_epoch:
-        text += f" ({feed.steps_per_epoch:,} an epoch)"
-    if feed.data.is_stream and feed.config.save_strategy == "epoch" and not feed.config.save_minutes:
-        when = "when the stream ends" if feed.data.mix is None else "at the end, since a mix of streams has no epochs"
+def _steps(data_pipeline: DataPipeline) -> str:
+    text = f"{data_pipeline.total_steps:,}"
+    if data_pipeline.steps_per_epoch:
+        text += f" ({data_pipeline.steps_per_epoch:,} an epoch)"
+    if (
+        data_pipeline.data.is_stream
+        and data_pipeline.config.save_strategy == "epoch"
+        and not data_pipeline.config.save_minutes
+    ):
+        when = (
+            "when the stream ends"
+            if data_pipeline.data.mix is None
+            else "at the end, since a mix of streams has no epochs"
+        )
         text += f"; saves come only {when}, so consider save_step"
     return text
 
 
-def _global_batch(feed: Feed) -> str:
-    sizes, count = feed.sizes, ""
+def _global_batch(data_pipeline: DataPipeline) -> str:
+    sizes, count = data_pipeline.sizes, ""
     if not sizes.budget:
         count = f", {sizes.accumulation} a rank"
-    elif feed.data.lengths is not None:
-        count = f", about {under_a_budget(sizes, feed.data.lengths)[0]:.0f} a step"
+    elif data_pipeline.data.lengths is not None:
+        count = f", about {under_a_budget(sizes, data_pipeline.data.lengths)[0]:.0f} a step"
     return f"{sizes.global_batch:,} (micro-batches of up to {sizes.budget or sizes.batch_size}{count})"
 
 
@@ -152,23 +202,28 @@ def _for_each(backend: Backend, worded: Callable[[Updater], str]) -> str:
     return next(iter(texts.values())) if is_shared else "; ".join(f"{name}: {text}" for name, text in texts.items())
 
 
-def _ranks(backend: Backend, feed: Feed) -> str:
+def _ranks(backend: Backend, data_pipeline: DataPipeline) -> str:
     text = f"{backend.layout_in_words}, on {backend.ranks.device.type}"
-    if feed.sizes.budget:
-        if feed.data.lengths is not None and (wasted := under_a_budget(feed.sizes, feed.data.lengths)[1]) > 0.2:
+    if data_pipeline.sizes.budget:
+        if (
+            data_pipeline.data.lengths is not None
+            and (wasted := under_a_budget(data_pipeline.sizes, data_pipeline.data.lengths)[1]) > 0.2
+        ):
             text += f"; warning: waiting takes about {wasted:.0%} of their time, so lower batch_tokens or raise "
             text += "global_batch_size"
         return text
-    if (busy := math.ceil(feed.sizes.global_batch / feed.sizes.batch_size)) < feed.sizes.world:
+    if (
+        busy := math.ceil(data_pipeline.sizes.global_batch / data_pipeline.sizes.batch_size)
+    ) < data_pipeline.sizes.dp_size:
         text += f"; only {busy} can work on a step"
-    sizes = feed.sizes
+    sizes = data_pipeline.sizes
     if (wasted := wasted_share(sizes)) > 0.1:
         text += f"; warning: fillers and waiting take about {wasted:.0%} of their time"
-        better = replace(sizes, batch_size=even_batch_size(sizes.global_batch, sizes.batch_size, sizes.world))
+        better = replace(sizes, batch_size=even_batch_size(sizes.global_batch, sizes.batch_size, sizes.dp_size))
         if wasted_share(better) <= 0.1:
             text += f", so set batch_size to {better.batch_size}"
         else:
-            text += f", so make global_batch_size a multiple of batch_size x {sizes.world}"
+            text += f", so make global_batch_size a multiple of batch_size x {sizes.dp_size}"
         text += " (which gives other bits)" if backend.config.bitwise else ""
     return text
 
@@ -196,21 +251,23 @@ def _precision(backend: Backend) -> str:
     return "; ".join(parts) or "fp32"
 
 
-def banner(backend: Backend, feed: Feed, val_dataset: Any, start: str = "a new run") -> str:
+def banner(backend: Backend, data_pipeline: DataPipeline, val_dataset: Any, start: str = "a new run") -> str:
     config = backend.config
     rows = {
-        "task": getattr(feed.fetcher.collate_fn, "task_in_words", ""),  # A built-in task's collator has it.
-        "examples": _examples(feed, val_dataset),
-        "mix": _mix(feed),
-        "steps": _steps(feed),
-        "global batch": _global_batch(feed),
+        "task": getattr(
+            data_pipeline.batch_loader.collate_fn, "task_in_words", ""
+        ),  # A built-in task's collator has it.
+        "examples": _examples(data_pipeline, val_dataset),
+        "mix": _mix(data_pipeline),
+        "steps": _steps(data_pipeline),
+        "global batch": _global_batch(data_pipeline),
         "parameters": _parameters(backend),
         **_beside_the_model(backend),
         "optimizer": _for_each(backend, _optimizer),
         "schedule": _for_each(backend, _schedule),
         "clipping": _for_each(backend, _clipping),
         "precision": _precision(backend),
-        "ranks": _ranks(backend, feed),
+        "ranks": _ranks(backend, data_pipeline),
         "start": start,
     }
     lines = [f"  {name:<13} {text}" for name, text in rows.items() if text]

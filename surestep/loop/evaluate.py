@@ -9,20 +9,18 @@ from typing import Any
 
 from .. import seeding
 from ..backend import Backend
-from ..backend.together import Together
+from ..backend.collectives import SyncContext
 from ..data.datasets import named_sets
-from ..data.eval_pass import eval_pass
-from ..data.feed import Feed
-from ..data.plan import FILLER, MicroBatch
+from ..data.eval_loader import eval_pass
+from ..data.pipeline import DataPipeline
+from ..data.plan import DUMMY, MicroBatch
 from ..errors import SurestepError
 from ..loggers.console import Console
-from .halves import HalvesTrial
-from .hints import explaining_no_grad
+from .loss_normalization import LossNormalizationCheck
 from .meter import Entry, entries_of, means, to_floats
-from .metrics import Tallies, mean_by_shares
-from .objective import Objective
-from .rows import joined, piece_of
-from .torch_metrics import is_torchmetric
+from .metrics import Tallies, is_torchmetric, mean_by_shares
+from .objective import Objective, explaining_no_grad
+from .outputs import joined, piece_of
 
 
 def _exact(value: float) -> Fraction | float:
@@ -34,11 +32,17 @@ class Evaluator:
     """Owns the metrics. Its calls belong inside `Trainer.evaluating()`."""
 
     def __init__(
-        self, backend: Backend, feed: Feed, objective: Objective, metrics: dict[str, Any], console: Console, tries: bool
+        self,
+        backend: Backend,
+        data_pipeline: DataPipeline,
+        objective: Objective,
+        metrics: dict[str, Any],
+        console: Console,
+        tries: bool,
     ) -> None:
         self.backend = backend
         self.ranks = backend.ranks
-        self.feed = feed
+        self.data_pipeline = data_pipeline
         self.objective = objective
         self.metrics = metrics
         self.console = console
@@ -46,8 +50,12 @@ class Evaluator:
         self._reads_logits = tries and any(
             callable(each) or each[0] or is_torchmetric(each[1]) for each in metrics.values()
         )
-        is_known = objective.sums or (objective.stock and feed.place.batch_fn is None)
-        self._trial = HalvesTrial(backend, objective, feed.place, self.forward) if tries and not is_known else None
+        is_known = objective.sums or (objective.stock and data_pipeline.place.batch_fn is None)
+        self._trial = (
+            LossNormalizationCheck(backend, objective, data_pipeline.place, self.forward)
+            if tries and not is_known
+            else None
+        )
 
     def try_the_call(self) -> None:
         """Once, when the model can first be run."""
@@ -70,7 +78,7 @@ class Evaluator:
         outputs = self._outputs(dataset, "predict", None, False)
         with self.objective.call.keeping_logits():
             pieces = [
-                piece_of(each, output, "The model", self.ranks.world) for each, _, output in outputs if each.items
+                piece_of(each, output, "The model", self.ranks.dp_size) for each, _, output in outputs if each.items
             ]
         return joined(self.ranks, pieces, "The model")
 
@@ -82,18 +90,18 @@ class Evaluator:
         self, dataset: Any, title: str, most: int | None, halves: bool
     ) -> Iterator[tuple[MicroBatch, Any, Any]]:
         """This rank's batches with the model's output for each. A filler has no items and no weights."""
-        steps, size = eval_pass(self.feed, dataset, most, halves)
+        steps, size = eval_pass(self.data_pipeline, dataset, most, halves)
         seen = 0
         with closing(steps), self.console.counting(title, size) as advance:
             for step in steps:
                 (micro,) = step.micro_batches
-                seeding.reseed(self.feed.sizes.seed, seeding.EVAL_FORWARD, 0, micro.place)
-                if micro.place == FILLER:
+                seeding.reseed(self.data_pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, micro.place)
+                if micro.place == DUMMY:
                     micro.items, micro.weights = (), {}
                 elif isinstance(micro.items, range):  # A stream's examples have no index.
                     micro.items = [(micro.place, row) for row in range(len(micro.items))]
-                with Together(self.ranks, micro.place == FILLER):
-                    batch = self.feed.place(micro.batch)
+                with SyncContext(self.ranks, micro.place == DUMMY):
+                    batch = self.data_pipeline.place(micro.batch)
                     yield micro, batch, self.forward(batch)
                 seen += step.examples
                 advance(step.examples)
@@ -111,7 +119,7 @@ class Evaluator:
                 weights = {"": 1.0} if objective.sums else objective.weights_for(micro.weights)
                 entries += entries_of(self.ranks, scalars, objective.terms(scalars), weights)
                 weight += 1
-            elif self.ranks.world > 1:
+            elif self.ranks.dp_size > 1:
                 with suppress(Exception):  # Its value does not count, but loss_fn may gather across the ranks.
                     objective.scalars(output, batch)
             entries += tallies.add(micro, output, batch)

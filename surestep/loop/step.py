@@ -1,28 +1,99 @@
-"""One step, top to bottom: the ranks agree on its weights, run its micro-batches, and update."""
+"""One step, top to bottom: the ranks agree on its weights, run its micro-batches, and update.
 
-from collections.abc import Callable, Iterator
+Evens out a step's micro-batches. In one round, each rank runs one of them, or else a filler at weight 0.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import seeding
-from ..backend import Backend
-from ..backend.together import Together
-from ..data.feed import Placer
-from ..data.plan import FILLER, MicroBatch, Step, Weights
+from ..backend import Backend, Ranks
+from ..backend.collectives import SyncContext
+from ..data.containers import map_tensors
+from ..data.pipeline import BatchToDevice
+from ..data.plan import DUMMY, MicroBatch, Step, Weights
 from ..errors import SurestepError
 from ..state import RESTORE_LOSS_SCALE, Requests
-from .hints import warn_of_strangers
-from .meter import LAST, NORM, Meter, entries_of
-from .objective import SKIP, Objective, weight_of
-from .rounds import Rounds, as_row, order_matters, total_of
-from .throughput import Throughput
+from .meter import LAST, NORM, Meter, Throughput, entries_of
+from .objective import SKIP, Objective, warn_of_strangers, weight_of
+
+MOST_WEIGHTS = 30
 
 
-class Stepper:
+def total_of(weights: Sequence[Weights]) -> Weights:
+    totals = dict(weights[0]) if weights else {}
+    for each in weights[1:]:
+        if each.keys() != totals.keys():
+            raise SurestepError(
+                f"batch_weight gave the keys {list(totals)[1:]}, then {list(each)[1:]}. Always give the same."
+            )
+        for key, weight in each.items():
+            totals[key] += weight
+    return totals
+
+
+def as_row(totals: Weights) -> list[float]:
+    """Of one length on all ranks, also on one that has no micro-batch."""
+    if len(totals) > MOST_WEIGHTS:
+        raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {MOST_WEIGHTS}.")
+    return [*totals.values(), *[0] * (MOST_WEIGHTS - len(totals))]
+
+
+def order_matters(micro_batches: Sequence[MicroBatch]) -> bool:
+    """Whole numbers add up alike in any order, and without a gap the fillers all come last."""
+    return not all(
+        micro.weights and all(float(each).is_integer() for each in micro.weights.values()) for micro in micro_batches
+    )
+
+
+def _on_host(micro: MicroBatch) -> MicroBatch:
+    return MicroBatch(DUMMY, (), batch=map_tensors(torch.Tensor.cpu, micro.batch))
+
+
+class Rounds:
+    """Owns the spare batch of a rank that has none. `counts` are the ranks' numbers of real micro-batches."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._spare: MicroBatch | None = None
+
+    def _source(self, usable: Sequence[MicroBatch], counts: list[int]) -> MicroBatch:
+        """What this rank's fillers repeat."""
+        if self._spare is None and min(counts) == 0 < max(counts):
+            lender = counts.index(max(counts))
+            self._spare = self.ranks.gather(_on_host(usable[-1]) if self.ranks.rank == lender else None)[lender]
+        return usable[-1] if usable else self._spare or MicroBatch(DUMMY, ())
+
+    def dummy_batches(self, usable: Sequence[MicroBatch], counts: list[int]) -> list[MicroBatch]:
+        """Valid batches at weight 0, so that every rank joins every collective."""
+        source = self._source(usable, counts)
+        return [MicroBatch(DUMMY, (), batch=source.batch) for _ in range(max(counts) - counts[self.ranks.rank])]
+
+    def in_turn(self, usable: Sequence[MicroBatch], counts: list[int]) -> tuple[list[MicroBatch], Weights]:
+        """For `bitwise`: this rank's list, and the weights added up by place, as one process adds them.
+
+        A micro-batch without labels leaves a gap that a filler takes, so that no later one overtakes its neighbours.
+        """
+        source, dp_size = self._source(usable, counts), self.ranks.dp_size
+        mine = {micro.place // dp_size: micro for micro in usable if micro.place != DUMMY}
+        everyones = self.ranks.gather({micro.place: micro.weights for micro in mine.values()})
+        weights = dict(sorted(pair for theirs in everyones for pair in theirs.items()))
+        # A filler may come before its source here, and a model may change its batch in place.
+        listed = [
+            mine.get(number) or MicroBatch(DUMMY, (), batch=map_tensors(torch.clone, source.batch))
+            for number in dict.fromkeys(place // dp_size for place in weights)
+        ]
+        return listed, total_of(list(weights.values()))
+
+
+class StepRunner:
     """Owns the step that is being run, and the place within it."""
 
-    def __init__(self, backend: Backend, objective: Objective, place: Placer, requests: Requests, by_cli: bool) -> None:
+    def __init__(
+        self, backend: Backend, objective: Objective, place: BatchToDevice, requests: Requests, by_cli: bool
+    ) -> None:
         self.backend = backend
         self.ranks = backend.ranks
         self.objective = objective
@@ -32,11 +103,11 @@ class Stepper:
         self.throughput = Throughput(backend.ranks, backend.config)
         self.step = Step(0, 0.0, False, False, 0, [])
         self.updater = backend.updaters[0]  # The one whose turn it is.
-        self._micro = MicroBatch(FILLER, ())  # The one that is being run.
+        self._micro = MicroBatch(DUMMY, ())  # The one that is being run.
         self.judge: Callable[[float], bool] | None = None  # Says by the gradient's norm whether to update.
         self._rates: list[float] = []  # Of the last step.
         self._rounds = Rounds(self.ranks)
-        self._together = Together(self.ranks, False)
+        self._together = SyncContext(self.ranks, False)
         self._has_run = False
 
     def agree(self, step: Step) -> None:
@@ -44,9 +115,9 @@ class Stepper:
         requests = sum(self.requests.mine)
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
         usable = [micro for micro in step.micro_batches if micro.weights]
-        mine = [micro for micro in usable if micro.place != FILLER]
+        mine = [micro for micro in usable if micro.place != DUMMY]
         totals = total_of([micro.weights for micro in mine])
-        if self.ranks.world > 1:
+        if self.ranks.dp_size > 1:
             needs_order = self.backend.config.bitwise and order_matters(step.micro_batches)
             rows = self.ranks.exchange([requests, len(mine), needs_order, *as_row(totals)])
             for row in rows:
@@ -56,7 +127,7 @@ class Stepper:
             if any(row[2] for row in rows):
                 mine, totals = self._rounds.in_turn(usable, counts)
             else:
-                mine += self._rounds.fillers(usable, counts)
+                mine += self._rounds.dummy_batches(usable, counts)
         step.micro_batches = mine
         step.totals = totals
         self.step = step
@@ -75,10 +146,10 @@ class Stepper:
         self.backend.trained.follow(step.number - 1)
         for index, micro in enumerate(step.micro_batches, 1):
             self._micro = micro
-            self.backend.begin_micro_batch(self.updater, index == len(step.micro_batches), micro.place == FILLER)
+            self.backend.begin_micro_batch(self.updater, index == len(step.micro_batches), micro.place == DUMMY)
             place = micro.place + (turn << 32)  # Each optimizer's pass draws numbers of its own.
             seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, place)
-            with Together(self.ranks, micro.place == FILLER) as self._together:
+            with SyncContext(self.ranks, micro.place == DUMMY) as self._together:
                 yield self.place(micro.batch, for_training=True)
         self.backend.end_pass(self.updater, step.number)
 
@@ -127,7 +198,7 @@ class Stepper:
                 value = value if factor == 1 else value * factor
             elif (
                 self._together.has_gathered
-                or (self.backend.drops_fillers and not weights)
+                or (self.backend.drops_dummy_gradients and not weights)
                 or torch.as_tensor(value).isfinite()
             ):
                 value = value * 0.0

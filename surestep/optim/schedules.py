@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from ..config.arguments import arguments_as_meant
 from ..config.options import Optimization
+from ..config.types import arguments_as_meant
 from ..errors import SurestepError, did_you_mean, require
 from ..messages import WrappedLogger
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..backend.recompute import with_statistics
-from ..config.arguments import as_meant
-from ..data.devices import has_attributes
-from ..data.epochs import with_set_epoch
-from ..data.plan import FILLER, Step
+from ..backend.model import with_statistics
+from ..config.types import as_meant
+from ..data.containers import has_attributes
+from ..data.loader import with_set_epoch
+from ..data.plan import DUMMY, Step
 from ..messages import WrappedLogger
 from ..optim.schedules import Schedule
-from .identity import Identity
+from .spec import RunSpec
 
 log = WrappedLogger(__name__)
 
@@ -43,8 +43,8 @@ def applied() -> dict[str, list[str]]:
     return {"corrections": [LABELS_AS_ATTRIBUTES, *OTHERS]}
 
 
-def _touching(identity: Identity, has_epoch_hooks: bool) -> dict[str, bool]:
-    trained, dataset = identity.backend.trained, identity.feed.data.dataset
+def _touching(identity: RunSpec, has_epoch_hooks: bool) -> dict[str, bool]:
+    trained, dataset = identity.backend.trained, identity.data_pipeline.data.dataset
     by_epoch = [each.scheduler for each in trained.updaters if each.options.lr_interval == "epoch"]
     arguments = [identity.options.get("model_kwargs")]
     arguments += [
@@ -65,9 +65,9 @@ def _touching(identity: Identity, has_epoch_hooks: bool) -> dict[str, bool]:
     }
 
 
-def warn_of_new_ones(identity: Identity, has_epoch_hooks: bool, state: Mapping[str, Any]) -> None:
+def warn_of_new_ones(identity: RunSpec, has_epoch_hooks: bool, state: Mapping[str, Any]) -> None:
     """Only of those that touch this run."""
-    feed = identity.feed
+    data_pipeline = identity.data_pipeline
     for name, touches in _touching(identity, has_epoch_hooks).items():
         if touches and name not in state.get("corrections", []):
             log.warning(f"The release that wrote this checkpoint {OTHERS[name]}")
@@ -76,7 +76,7 @@ def warn_of_new_ones(identity: Identity, has_epoch_hooks: bool, state: Mapping[s
         if any(
             has_attributes(micro.batch) and micro.weights.get("", 0) != len(micro.items)
             for micro in step.micro_batches
-            if micro.place != FILLER
+            if micro.place != DUMMY
         ):
             log.warning(
                 "The release that wrote this checkpoint weighed these batches by their examples. From here on they "
@@ -84,5 +84,8 @@ def warn_of_new_ones(identity: Identity, has_epoch_hooks: bool, state: Mapping[s
                 "give a batch_weight that returns a batch's number of examples."
             )
 
-    if LABELS_AS_ATTRIBUTES not in state.get("corrections", []) and feed.fetcher.weigh.batch_weight is None:
-        feed.show_next_step_to(check_weights)
+    if (
+        LABELS_AS_ATTRIBUTES not in state.get("corrections", [])
+        and data_pipeline.batch_loader.weigh.batch_weight is None
+    ):
+        data_pipeline.show_next_step_to(check_weights)

@@ -1,10 +1,14 @@
-"""The run folder's lock, and what the folder says about itself: run.json and status.json."""
+"""The run folder's lock, and what the folder says about itself: run.json and status.json.
+
+Taking things out of a run folder without deleting them.
+"""
 
 import errno
 import fcntl
 import json
 import os
 import secrets
+import shutil
 import socket
 import traceback
 from collections.abc import Iterator
@@ -15,21 +19,77 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.background import PostSaveJobs
 from ..config.secrets import redacted
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
-from ..storage import checkpoint, files
-from ..storage.holdings import FORKED_FROM, RUN, STATUS, Holdings, export_record
-from ..storage.lineage import Lineage, Record
-from .aside import finish_moving
-from .followers import Followers
+from ..storage import checkpoints as checkpoint
+from ..storage import files
+from ..storage.run_directory import FORKED_FROM, MOVING, RUN, STATUS, Lineage, Record, RunDirectory, export_record
 from .launch import Launch
-from .mirrored import MirroredRun
+from .mirror import MirroredRun
 from .provenance import describe_launch, job_name, log_file, was_restarted
-from .resume import TRAINED_WITH, Start, stored_state
+from .resume import TRAINED_WITH, ResumePlan, stored_state
 
 log = WrappedLogger(__name__)
+
+
+_OURS = (
+    STATUS, files.METRICS, "logs", "launches", "tensorboard", "wandb", "media", "profile", "best", "final", "snapshots",
+)  # fmt: skip
+
+
+def clear_the_way(work_dir: Path, lineage: Lineage, source: Path | None) -> None:
+    """Set aside what does not belong to the run that goes on from `source`."""
+    step = checkpoint.step_of(source) if source else 0
+    abandoned = [
+        folder
+        for folder in checkpoint.listed(work_dir)
+        if checkpoint.step_of(folder) > step or not lineage.owns(checkpoint.read_state(folder))
+    ]
+    if abandoned and (work_dir / files.METRICS).exists():  # Their lines are about to be withdrawn.
+        shutil.copyfile(work_dir / files.METRICS, checkpoint.place_aside(work_dir / files.METRICS))
+    for folder in abandoned:
+        if not (source and folder.samefile(source)):
+            checkpoint.set_aside(folder)
+    snapshots = [*work_dir.glob("snapshots/step_*"), *work_dir.glob("snapshots/best_*")]
+    for folder in (work_dir / "best", work_dir / "final", *snapshots):
+        record = export_record(folder)
+        # Without a source, it is from a launch that died before its first save, perhaps with another model.
+        if record and (not lineage.owns(record) or (source is None and record.get("step"))):
+            checkpoint.set_aside(folder)
+
+
+def set_run_aside(work_dir: Path) -> None:
+    """For `overwrite`. The user's own files stay where they are."""
+    if (work_dir / RUN).exists() or checkpoint.listed(work_dir):
+        files.tidy(work_dir)
+        (work_dir / MOVING).mkdir()
+        finish_moving(work_dir)
+
+
+def finish_moving(work_dir: Path) -> None:
+    """Once the hidden folder exists, the run counts as gone. So a later launch ends a move that a kill has cut."""
+    moving = work_dir / MOVING
+    if not moving.exists():
+        return
+    was_launched = (work_dir / RUN).exists() or (moving / RUN).exists()
+    earlier = [each for each in work_dir.glob("set_aside_*") if not each.name.startswith("set_aside_run")]
+    others = [work_dir / name for name in (*_OURS, RUN) if was_launched]
+    checkpoints = [*checkpoint.listed(work_dir), *checkpoint.broken_links(work_dir)]
+    parts = [each for each in (*checkpoints, *earlier, *others) if os.path.lexists(each)]
+    for path in parts:
+        target = os.readlink(path) if path.is_symlink() else "/"
+        if os.path.isabs(target) or ((work_dir / target).name == target and work_dir / target in parts):
+            path.rename(moving / path.name)
+        else:  # A relative link would lead elsewhere from one folder further down.
+            (moving / path.name).unlink(missing_ok=True)
+            (moving / path.name).symlink_to(Path("..", target))
+            path.unlink()
+    moving.rename(place := checkpoint.place_aside(work_dir / "run"))
+    log.warning(f"The run that {work_dir} held is set aside, in {place}.")
+
 
 _CODE = ("versions", "git_commit")
 _ABSENT = object()
@@ -52,7 +112,7 @@ class RunFolder:
         self.is_launched = False
         self.overwrites = launch.given.overwrite and not self._is_restart()
         self.last_checkpoint: Path | None = None
-        self.followers = Followers()
+        self.followers = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []
         self._untrained: Record | None = None  # What this launch will train with, until it does.
 
@@ -63,7 +123,7 @@ class RunFolder:
 
     def stored_state(self, resume: bool | str) -> Record:
         def read() -> Record:
-            held = Holdings(self.path, self.overwrites)
+            held = RunDirectory(self.path, self.overwrites)
             own = stored_state(held, resume)
             if self.overwrites or not resume or (own and isinstance(resume, str)):
                 return own
@@ -71,11 +131,11 @@ class RunFolder:
 
         return self.ranks.on_rank0(read)
 
-    def fetched(self) -> Holdings:
+    def fetched(self) -> RunDirectory:
         """For rank 0: the folder, once it has what a mirror has more of."""
         for mirror in () if self.record else self.mirrors:
             mirror.fetch_if_ahead(self.locked)
-        return Holdings(self.path)
+        return RunDirectory(self.path)
 
     def export_record(self, name: str) -> dict[str, Any]:
         """What an export says about itself. Empty if there is none."""
@@ -118,7 +178,7 @@ class RunFolder:
             yield
 
     @contextmanager
-    def recorded(self, start: Start, trains_with: Record, facts: Record) -> Iterator[None]:
+    def recorded(self, start: ResumePlan, trains_with: Record, facts: Record) -> Iterator[None]:
         """Add this launch to the record, and keep its log and any failure."""
 
         def write() -> dict[str, Any]:
@@ -208,7 +268,7 @@ class RunFolder:
                     f"rank {status['rank']} failed: {status['error']}\nSee {self.path / status['log']}"
                 ) from error
             return
-        timed_out = isinstance(error, RuntimeError) and self.ranks.world > 1 and "timed out" in str(error).lower()
+        timed_out = isinstance(error, RuntimeError) and self.ranks.dp_size > 1 and "timed out" in str(error).lower()
         if timed_out:
             message = (
                 f"Rank {rank} waited {self.launch.given.timeout:g} s for the others at step "

@@ -12,8 +12,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..backend import Ranks, join_ranks
-from ..backend.launcher import refuse_unsupported, uses_cpu
-from ..backend.reconcile import Reconciled, reconcile
+from ..backend.launcher_config import LaunchConfig, reconcile
+from ..backend.ranks import refuse_unsupported, uses_cpu
 from ..config import Config
 from ..config.options import POSITIONAL
 from ..config.secrets import note_secrets, redacted
@@ -56,7 +56,7 @@ def given_options(config: Config | None, positional: Sequence[Any], keywords: Ma
     return (config or Config()).changed(options)
 
 
-def _global_batch(config: Config, world: int, stored: int | None) -> int:
+def _global_batch(config: Config, dp_size: int, stored: int | None) -> int:
     accumulation = config.gradient_accumulation_steps
     goes_by_tokens = config.batch_tokens and not config.given("batch_size")
     if goes_by_tokens and (accumulation or 1) > 1:
@@ -66,27 +66,27 @@ def _global_batch(config: Config, world: int, stored: int | None) -> int:
         )
     if config.batch_size == "auto" or goes_by_tokens:
         return config.global_batch_size or stored or 32
-    implied = config.batch_size * (accumulation or 1) * world
+    implied = config.batch_size * (accumulation or 1) * dp_size
     if config.global_batch_size is None:
         return stored or implied
     if accumulation and implied != config.global_batch_size and stored is None:
         raise SurestepError(
             f"global_batch_size is {config.global_batch_size}, but batch_size {config.batch_size} x "
-            f"gradient_accumulation_steps {accumulation} x {world} processes is {implied}. Give only one of the two."
+            f"gradient_accumulation_steps {accumulation} x {dp_size} processes is {implied}. Give only one of the two."
         )
     return config.global_batch_size
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedOptions:
     """What a run is built from. Nothing in it changes afterwards."""
 
-    options: Reconciled  # Its `config` is frozen.
+    options: LaunchConfig  # Its `config` is frozen.
     global_batch: int
     batch_size: int | None  # None if it has to be searched for.
     resumes: bool
 
-    def check_serves(self, wanted: "Resolved", batch_size: int, resume: bool | str) -> None:
+    def check_serves(self, wanted: "ResolvedOptions", batch_size: int, resume: bool | str) -> None:
         """For `train(resume=...)`: parts that were built from these values must do for those that it implies."""
         config = self.options.config
         skipped_warm_start = config.init_from and self.resumes and not wanted.resumes
@@ -103,7 +103,7 @@ class Launch:
     """Owns the joined ranks. The command line makes one before its task runs, so that ZeRO-3 can shard the model."""
 
     given: Config
-    options: Reconciled
+    options: LaunchConfig
     ranks: Ranks
     started_at: float
     task: Mapping[str, Any] = field(default_factory=dict)  # The command line's task and its options.
@@ -126,16 +126,16 @@ class Launch:
             return replace(earlier, given=given, options=options, ranks=ranks)
         return Launch(given, options, ranks, started_at)
 
-    def resolve(self, stored: Mapping[str, Any], train_dataset: Any) -> Resolved:
+    def resolve(self, stored: Mapping[str, Any], train_dataset: Any) -> ResolvedOptions:
         """`stored` is the state.json of the checkpoint that the run would resume from."""
         options = self.options.with_recipe(stored.get("adopted"))
         config = options.config
         if isinstance(train_dataset, DataLoader):
             config = user_loader.with_options_of(train_dataset, config)
-        global_batch = _global_batch(config, self.ranks.world, stored.get("identity", {}).get("global_batch_size"))
+        global_batch = _global_batch(config, self.ranks.dp_size, stored.get("identity", {}).get("global_batch_size"))
         # A size that was searched for is remembered: the micro-batches, and so the random draws, depend on it.
         batch_size = stored.get("batch_size") if config.batch_size == "auto" else config.batch_size
-        return Resolved(replace(options, config=config.frozen()), global_batch, batch_size, bool(stored))
+        return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, bool(stored))
 
     @property
     def is_users(self) -> bool:

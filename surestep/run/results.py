@@ -4,26 +4,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..backend.checksum import is_other_base
-from ..backend.swap import holds_weights_of, matched_weights
+from ..checkpoint.weights import holds_weights_of, matched_weights
 from ..data.datasets import named_sets
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage import checkpoint, files
-from ..storage.holdings import Holdings, export_record, is_inside
-from ..storage.lineage import Record, id_in
+from ..storage import checkpoints, files
+from ..storage.run_directory import Record, RunDirectory, export_record, id_in, is_inside
 from ..storage.weights import locate
 from .folder import RunFolder
-from .identity import Identity
-from .resume import Start
+from .resume import ResumePlan
+from .spec import RunSpec, is_other_base
 
 log = WrappedLogger(__name__)
 
 NAMES = ("best", "final", "last")
 
 
-def _find(held: Holdings, name: str) -> Path | None:
-    return checkpoint.newest_whole(held.checkpoints) if name == "last" else held.export(name)
+def _find(held: RunDirectory, name: str) -> Path | None:
+    return checkpoints.newest_whole(held.checkpoints) if name == "last" else held.export(name)
 
 
 def _home_of(folder: Path) -> Path | None:
@@ -32,10 +30,10 @@ def _home_of(folder: Path) -> Path | None:
     return parent if folder.name in ("best", "final") else parent.parent if parent.name == "snapshots" else None
 
 
-class Results:
+class WeightsTracker:
     """Keeps other weights from being taken for a run's result, and from replacing one. All ranks call it together."""
 
-    def __init__(self, folder: RunFolder, identity: Identity) -> None:
+    def __init__(self, folder: RunFolder, identity: RunSpec) -> None:
         self.folder = folder
         self.ranks = folder.ranks
         self.identity = identity
@@ -43,7 +41,7 @@ class Results:
         self.loaded: dict[str, Any] | None = None  # What an export of the loaded weights says about them.
         self._has_warned = False
 
-    def note_resumed(self, start: Start) -> None:
+    def note_resumed(self, start: ResumePlan) -> None:
         if self.loaded is not None and start.source:
             log.warning(f"train() goes on from {start.source}, not from the loaded weights. For those, use init_from.")
         self.identity.backend.whole.zero_grad()  # From a step that failed, or from the user's own trial.
@@ -71,20 +69,24 @@ class Results:
     def _is_meant(self) -> bool:
         """Whether the run in the folder is this Trainer's, before it has trained."""
         config = self.identity.backend.config
-        is_chosen = config.given("work_dir") or self.identity.feed.plan is not None
+        is_chosen = config.given("work_dir") or self.identity.data_pipeline.plan is not None
         return is_chosen and config.resume is not False and not self.folder.overwrites
 
     # Getting a run's weights
 
     def _described(self, path: Path) -> dict[str, Any]:
-        state = checkpoint.read_state(path)
+        state = checkpoints.read_state(path)
         record = state or export_record(path)
         stale = ("test/", "eval/") if state and state["evaluated_at"] != state["step"] else ("test/",)
         figures = {key: value for key, value in record.get("figures", {}).items() if not key.startswith(stale)}
         described = {"step": record.get("step", 0), "epoch": record.get("epoch", 0.0)}
         described |= {key: record[key] for key in ("run", "base_weights") if key in record}
         is_unstamped_own = record and "run" not in record and not path.name.startswith("set_aside")
-        if is_unstamped_own and is_inside(self.folder.path, path) and (lineage := Holdings(self.folder.path).lineage):
+        if (
+            is_unstamped_own
+            and is_inside(self.folder.path, path)
+            and (lineage := RunDirectory(self.folder.path).lineage)
+        ):
             described |= lineage.stamp()
         return described | {"figures": files.finite(figures) if state else figures}
 
@@ -137,17 +139,17 @@ class Results:
     def _given_export(self) -> Path | None:
         """The run's export whose weights the user has put into the model themselves, if any."""
         exports = self.ranks.on_rank0(
-            lambda: list(filter(None, map(Holdings(self.folder.path).export, ("best", "final"))))
+            lambda: list(filter(None, map(RunDirectory(self.folder.path).export, ("best", "final"))))
         )
         return next((each for each in exports if holds_weights_of(self.identity.backend, each)), None)
 
-    def _first_of(self, held: Holdings) -> Path | None:
+    def _first_of(self, held: RunDirectory) -> Path | None:
         return next(filter(None, (_find(held, name) for name in NAMES)), None) if held.holds_run else None
 
     def warn_if_as_given(self, call: str) -> None:
         if self.is_as_given and not self._has_warned and self._is_meant():
             self._has_warned = True
-            if self.ranks.on_rank0(lambda: Holdings(self.folder.path).holds_run) and not self._given_export():
+            if self.ranks.on_rank0(lambda: RunDirectory(self.folder.path).holds_run) and not self._given_export():
                 log.warning(
                     f"{call}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
                     'For the run\'s, call trainer.load("best"), "final" or "last" first.'
@@ -163,13 +165,13 @@ class Results:
         figures = {key: value for key, value in progress.figures.items() if progress.is_of_these_weights(key)}
         record = {**progress.train_state, "figures": files.finite(figures)}
         if self.is_trained:
-            record |= {key: value for key, value in self.folder.launch.settled.items() if key == checkpoint.USE}
+            record |= {key: value for key, value in self.folder.launch.settled.items() if key == checkpoints.USE}
             record |= self.folder.lineage.stamp() | ({"base_weights": base} if (base := self.identity.base) else {})
         return record
 
     def check_export(self, folder: Path) -> None:
         def check(home: Path) -> int | None:
-            record, held = self.record(), Holdings(home)
+            record, held = self.record(), RunDirectory(home)
             if held.holds_run and not (held.lineage and id_in(record) and held.lineage.owns(record)):
                 raise SurestepError(
                     f"{folder} is for the result of the run in {home}, and the model's weights are not that run's. "
@@ -195,7 +197,7 @@ class Results:
         if (
             home
             and not is_from_before_stamps
-            and (lineage := self.folder.lineage if self._is_launched_in(home) else Holdings(home).lineage)
+            and (lineage := self.folder.lineage if self._is_launched_in(home) else RunDirectory(home).lineage)
         ):
             return lineage.must_keep(old, new)
         return bool(old.get("step")) and (id_in(old) is None or id_in(old) != id_in(new))
@@ -204,7 +206,7 @@ class Results:
         """For save() outside the loop: the checkpoint that stands, if this Trainer has nothing of the run to save."""
 
         def check() -> Path | None:
-            held, mine = Holdings(self.folder.path), self.folder.lineage
+            held, mine = RunDirectory(self.folder.path), self.folder.lineage
             is_mine = held.lineage and held.lineage.stamp() == mine.stamp()
             if not held.holds_run or (is_mine and self.loaded is None):
                 return None

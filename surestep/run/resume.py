@@ -6,10 +6,18 @@ from pathlib import Path
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger, differences
-from ..storage import checkpoint, files
-from ..storage.holdings import STATUS, Holdings, export_record, is_inside, named_checkpoint
-from ..storage.lineage import Lineage, Record, id_in
-from .identity import Identity
+from ..storage import checkpoints, files
+from ..storage.run_directory import (
+    STATUS,
+    Lineage,
+    Record,
+    RunDirectory,
+    export_record,
+    id_in,
+    is_inside,
+    named_checkpoint,
+)
+from .spec import RunSpec
 
 log = WrappedLogger(__name__)
 
@@ -18,7 +26,7 @@ TRAINED_WITH = ("config", "objects", "total_steps", "digests", "base_weights")
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePlan:
     """How a launch begins."""
 
     lineage: Lineage
@@ -37,14 +45,14 @@ class Start:
         return f"resuming from {self.source} at step {self.step:,}" if self.source else "a new run"
 
 
-def stored_state(held: Holdings, resume: bool | str) -> Record:
+def stored_state(held: RunDirectory, resume: bool | str) -> Record:
     """The state that a resume would start from, without reading the large files. Empty for a new run."""
     if isinstance(resume, str):
-        return checkpoint.read_state(named_checkpoint(held.path, resume))
+        return checkpoints.read_state(named_checkpoint(held.path, resume))
     return held.newest_state() if resume else {}
 
 
-def _named(held: Holdings, resume: str, faults: checkpoint.Faults) -> Path:
+def _named(held: RunDirectory, resume: str, faults: checkpoints.Faults) -> Path:
     work_dir, folder = held.path, named_checkpoint(held.path, resume)
     if (fault := faults[folder]) is not None:
         raise SurestepError(
@@ -60,7 +68,7 @@ def _named(held: Holdings, resume: str, faults: checkpoint.Faults) -> Path:
     return folder
 
 
-def find_checkpoint(held: Holdings, resume: bool | str, faults: checkpoint.Faults) -> Path | None:
+def find_checkpoint(held: RunDirectory, resume: bool | str, faults: checkpoints.Faults) -> Path | None:
     """The checkpoint to resume from, verified."""
     if isinstance(resume, str):
         return _named(held, resume, faults)
@@ -80,7 +88,7 @@ def find_checkpoint(held: Holdings, resume: bool | str, faults: checkpoint.Fault
             f"{work_dir} holds a finished run, but no checkpoint to carry on from. Give another work_dir, with "
             f"init_from {work_dir / 'final'} to start from its weights; or set overwrite to true to start again."
         )
-    return checkpoint.newest_whole(held.checkpoints, faults.__getitem__)
+    return checkpoints.newest_whole(held.checkpoints, faults.__getitem__)
 
 
 def _listing(title: str, changes: list[str]) -> str:
@@ -88,10 +96,10 @@ def _listing(title: str, changes: list[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Past:
+class StoredRun:
     """What a run has been through: its run.json, the state of the checkpoint to go on from, and its status.json."""
 
-    identity: Identity
+    identity: RunSpec
     record: Record
     state: Record
     status: Record
@@ -119,7 +127,9 @@ class Past:
 
     def is_raised(self, ending: Record) -> bool:
         patience = self.identity.options["patience"] or math.inf
-        return self.identity.feed.total_steps > ending["total_steps"] or patience > (ending["patience"] or math.inf)
+        return self.identity.data_pipeline.total_steps > ending["total_steps"] or patience > (
+            ending["patience"] or math.inf
+        )
 
     def refusal(self, place: str, is_named: bool) -> str | None:
         """Why this Trainer may not go on from the checkpoint at `place`."""
@@ -130,14 +140,14 @@ class Past:
                 f"{START_AGAIN}; init_from starts one from a checkpoint's weights."
             )
         earlier, step = self.record.get("ending"), self.state["step"]
-        if not ending and earlier and earlier["total_steps"] == identity.feed.total_steps < step:
+        if not ending and earlier and earlier["total_steps"] == identity.data_pipeline.total_steps < step:
             return (
                 f"The run had finished with this length, and has since been trained on to step {step}. Give the "
                 f"greater length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
             )
         if not ending or is_named or self.is_raised(ending):
             return None
-        limits = {"its length in steps": identity.feed.total_steps, "patience": identity.options["patience"]}
+        limits = {"its length in steps": identity.data_pipeline.total_steps, "patience": identity.options["patience"]}
         changes = identity.other_recipe(self.trained) + identity.other_data(
             self.trained, ending["step"] == self.state["step"]
         )
@@ -151,23 +161,25 @@ class Past:
         )
 
 
-def decide(held: Holdings, resume: bool | str, identity: Identity, faults: checkpoint.Faults, new: Lineage) -> Start:
+def decide(
+    held: RunDirectory, resume: bool | str, identity: RunSpec, faults: checkpoints.Faults, new: Lineage
+) -> ResumePlan:
     """`new` is the lineage that the run gets unless the folder has one."""
     source = find_checkpoint(held, resume, faults)
     if source is None:
-        return Start(new)
-    state, is_named, lineage = checkpoint.read_state(source), isinstance(resume, str), held.lineage
+        return ResumePlan(new)
+    state, is_named, lineage = checkpoints.read_state(source), isinstance(resume, str), held.lineage
     if lineage and not lineage.wrote(state):
         raise SurestepError(
             f"{source} is from run {id_in(state)}, but {held.path} holds run {lineage.id}. Move that checkpoint out "
             "of the folder to carry on with this run, or give it as resume with another work_dir."
         )
     record = held.record if lineage == Lineage.of_run(held.record) else {}
-    past = Past(identity, record, state, files.read_json(held.path / STATUS) if record else {})
+    past = StoredRun(identity, record, state, files.read_json(held.path / STATUS) if record else {})
     if refusal := past.refusal(str(source), is_named):
         raise SurestepError(refusal)
 
-    step, total = state["step"], identity.feed.total_steps
+    step, total = state["step"], identity.data_pipeline.total_steps
     ending = past.ending if past.ending and past.ending["step"] == step else None
     final = export_record(held.path / "final") if lineage else {}
     is_exported = step in (final.get("step"), final.get("run_at_step"))  # The second, where load() chose its weights.
@@ -175,10 +187,10 @@ def decide(held: Holdings, resume: bool | str, identity: Identity, faults: check
         lineage = replace(lineage, ending={**ending, **lineage.stamp()})
     # A best/ that is ahead of the checkpoint stays only if these steps will be trained just as they were.
     turns = identity.goes_another_way(record if "config" in record else state)
-    ahead = max(final.get("step", 0), (past.ending or {}).get("step", 0), *map(checkpoint.step_of, held.checkpoints))
+    ahead = max(final.get("step", 0), (past.ending or {}).get("step", 0), *map(checkpoints.step_of, held.checkpoints))
     if lineage and (is_named or turns or ahead > step):
         lineage = lineage.rewound_to(state)
-    return Start(
+    return ResumePlan(
         lineage or new,
         source,
         step,

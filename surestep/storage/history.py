@@ -1,22 +1,51 @@
-"""What a run has been through, read from its small files while it may still be training."""
+"""What a run has been through, read from its small files while it may still be training.
+
+What counts as a spike of the loss. A run judges each of its steps by it, and `show` each logged line.
+"""
 
 import json
 import os
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from ..errors import SurestepError
-from . import checkpoint, files
-from .holdings import FORKED_FROM, RUN, STATUS, Holdings
-from .lineage import Lineage, Record
+from . import checkpoints, files
+from .run_directory import FORKED_FROM, RUN, STATUS, Lineage, Record, RunDirectory
+
+RECENT, FEWEST, LEVEL = 40, 12, 7  # The level is the median of the last few, so that it follows a loss that falls.
+
+
+class RecentLosses:
+    """Owns the losses that the next one is judged by."""
+
+    def __init__(self, losses: Iterable[float] = ()) -> None:
+        self.losses = deque(losses, RECENT)
+
+    def usual_below(self, loss: float) -> float | None:
+        """Take in a finite loss. If it is a spike, returns the level before it.
+
+        A spike lies above that level by a tenth of it, and by four times the jump that nine in ten stay within.
+        """
+        usual = None
+        if len(self.losses) >= FEWEST and loss > self.losses[-1]:
+            level = sorted(islice(reversed(self.losses), LEVEL))[LEVEL // 2]
+            if loss - level > 0.1 * abs(level):
+                jumps = sorted([abs(after - before) for before, after in pairwise(self.losses)])
+                usual = level if loss - level > 4 * jumps[len(jumps) * 9 // 10] else None
+        self.losses.append(loss)
+        return usual
+
 
 Lines = dict[int, dict[str, Any]]  # The logged figures, by step.
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     """The steps after `start` and up to `end`, which one launch has trained."""
 
     start: int
@@ -44,14 +73,14 @@ def _no_run(path: Path) -> SurestepError:
     return SurestepError(f"{path} is not a run folder: {fault}. Give the work_dir of a run.")
 
 
-class History:
+class RunHistory:
     """A look at a run at one moment. It writes nothing, and takes no lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        held = Holdings(path)
+        held = RunDirectory(path)
         self.record = held.record
-        checkpoint.check_format(self.record, path)
+        checkpoints.check_format(self.record, path)
         if not isinstance(self.record.get("config"), dict):
             raise _no_run(path)
         self.status = files.read_json(path / STATUS)
@@ -81,15 +110,15 @@ class History:
         return [{"config": self.record["config"], **each} for each in listed]
 
     @cached_property
-    def legs(self) -> list[Leg]:
+    def legs(self) -> list[Segment]:
         """Without what a later launch has trained again."""
         standing: list[Record] = []
         for launch in self.launches:
             standing = [*(each for each in standing if each["step"] < launch["step"]), launch]
         ends = [*(each["step"] for each in standing[1:]), float("inf")]
-        return [Leg(each["step"], end, each) for each, end in zip(standing, ends, strict=False)]
+        return [Segment(each["step"], end, each) for each, end in zip(standing, ends, strict=False)]
 
-    def legs_between(self, start: int, end: int) -> list[Leg]:
+    def legs_between(self, start: int, end: int) -> list[Segment]:
         return [leg for leg in self.legs if leg.start < end and start < leg.end]
 
     def launch_of(self, step: int) -> Record:

@@ -11,8 +11,9 @@ from typing import Any
 
 from ..config.secrets import redacted
 from ..errors import SurestepError
-from . import checkpoint, files
-from .checkpoint import RECORD, SHARDS, STATE
+from . import checkpoints as checkpoint
+from . import files
+from .checkpoints import RECORD, SHARDS, STATE
 
 NEXT = ".next"
 CHECKSUMS = "checksums"  # Of its weights. An export's record has them only in a mirror.

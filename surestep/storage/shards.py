@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .checkpoint import SHARDS, read_state
+from .checkpoints import SHARDS, read_state
 
 WEIGHTS = "pytorch_model.bin"
 

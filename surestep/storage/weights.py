@@ -1,7 +1,11 @@
-"""Reading weights from a checkpoint, an export or a file, without running code."""
+"""Reading weights from a checkpoint, an export or a file, without running code.
+
+Writing torch's files quickly, and so that they load without running code.
+"""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -11,8 +15,32 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ..errors import SurestepError
-from . import checkpoint, files
+from . import checkpoints, files
 from .shards import SavedTensors, load_mapped
+
+
+@contextmanager
+def without_crc() -> Iterator[None]:
+    """torch.save would compute a checksum of its own while training waits. Ours is computed behind the next steps."""
+    before = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(before)
+
+
+def check_loadable(path: Path) -> None:
+    """Find out at the first save, not at the resume a week later."""
+    try:
+        torch.load(path, "cpu", weights_only=True, mmap=True)
+    except UnpicklingError:
+        kinds = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        raise SurestepError(
+            f"A state_dict() of a callback or stream holds {kinds}, which cannot be loaded without running code. "
+            "Return only tensors, numbers, text, lists and dicts."
+        ) from None
+
 
 LOSS_FILE = "loss_fn.safetensors"
 BESIDE_ADAPTER = "beside_adapter.safetensors"
@@ -22,9 +50,9 @@ SCHEDULE_FREE = "schedule-free weights"
 
 def locate(source: Path) -> Path:
     """A run folder stands for its newest whole checkpoint. A checkpoint is verified."""
-    if (source / checkpoint.SHARDS).exists():
-        return checkpoint.newest_whole([source]) or source
-    return (source.is_dir() and checkpoint.newest_whole(checkpoint.listed(source))) or source
+    if (source / checkpoints.SHARDS).exists():
+        return checkpoints.newest_whole([source]) or source
+    return (source.is_dir() and checkpoints.newest_whole(checkpoints.listed(source))) or source
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:
@@ -50,7 +78,7 @@ def adapter_settings(source: Path) -> dict[str, Any]:
     """peft's settings of the adapter in an export or a built-in task's checkpoint. Empty if there is none."""
     if not source.is_dir():
         return {}
-    if not (state := checkpoint.read_state(source)):
+    if not (state := checkpoints.read_state(source)):
         return files.read_json(source / ADAPTER_CONFIG) or files.read_json(source / "adapter" / ADAPTER_CONFIG)
     options = state.get("config", {})
     if (kept := (state.get("task") or {}).get("lora")) or not (rank := options.get("lora_rank")):
@@ -62,8 +90,8 @@ def adapter_settings(source: Path) -> dict[str, Any]:
 
 def read_weights(source: Path, adapter: bool = False, averaged: bool = False) -> Mapping[str, Any]:
     """With `averaged`, a checkpoint gives its EMA where it has one. With `adapter`, a merged export its adapter."""
-    if (source / checkpoint.SHARDS).exists():
-        states = load_mapped(source / checkpoint.CALLBACKS) if averaged else {}
+    if (source / checkpoints.SHARDS).exists():
+        states = load_mapped(source / checkpoints.CALLBACKS) if averaged else {}
         average = states.get("EMA") or states.get(SCHEDULE_FREE)
         return {**SavedTensors(source), **average} if average else SavedTensors(source)
     if source.is_file():

@@ -94,7 +94,7 @@ def test_what_zero_cannot_do_is_refused_at_the_start(tmp_path, two):
 def load_sharded(folder):
     from transformers import AutoModelForCausalLM
 
-    from surestep import Config
+    from surestep.config import Config
     from surestep.run.launch import Launch
 
     Launch.start(Config(deepspeed="zero3"))
@@ -225,7 +225,7 @@ def train_large_table(work_dir, tied, **options):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, two, monkeypatch, tied):
     with monkeypatch.context() as patch:
-        patch.setattr("surestep.backend.embeddings.LARGE", 1 << 40)
+        patch.setattr("surestep.backend.model.LARGE", 1 << 40)
         assert train_large_table(tmp_path / "plain", tied, batch_size=8) == ({(False, False)}, False)
     by_rows = ({(True, False)}, False)
     for passes in (1, 2):
@@ -256,7 +256,7 @@ def test_without_torchs_private_kernels_the_result_is_the_same(tmp_path, monkeyp
             return getattr(torch, "missing" if name.startswith("_") else name)
 
     expected = unbroken(enable_ema=True)
-    for module in ("private", "fused"):
+    for module in ("optimizer_step",):
         monkeypatch.setattr(f"surestep.backend.{module}.torch", WithoutPrivateNames())
     toys.train(tmp_path, enable_ema=True)
     assert_close(expected, tmp_path, 1e-6)
@@ -291,7 +291,7 @@ def weights_at_each_wait(work_dir):
     made.train()
     part = made.model.hidden.weight.ds_tensor
     real = part.clone()
-    made.run.ranks.device_lags = True
+    made.run.ranks.device_is_async = True
     with mock.patch("torch.accelerator.synchronize", lambda: seen.append(part.equal(real))), made.evaluating():
         pass
     return seen

@@ -12,9 +12,10 @@ from torch import nn
 import research
 import toys
 from conftest import layouts
-from surestep import Callback, Config, SurestepError, Trainer
-from surestep.backend.fsdp_blocks import blocks_of
-from surestep.backend.reconcile import reconcile
+from surestep import Callback, SurestepError, Trainer
+from surestep.backend.fsdp_model import blocks_of
+from surestep.backend.launcher_config import reconcile
+from surestep.config import Config
 
 
 def held(tensor):

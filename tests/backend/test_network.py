@@ -10,7 +10,7 @@ import pytest
 import toys
 from launching import TOY, finish, start
 from surestep import SurestepError
-from surestep.backend.network import reaching_other_hosts
+from surestep.backend.ranks import reaching_other_hosts
 
 ADDRESSES = ["10.231.0.1", "10.231.0.2"]
 

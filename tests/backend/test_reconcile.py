@@ -5,8 +5,9 @@ import pytest
 
 import toys
 from launching import ROOT
-from surestep import Config, SurestepError
-from surestep.backend.reconcile import filled, reconcile
+from surestep import SurestepError
+from surestep.backend.launcher_config import filled, reconcile
+from surestep.config import Config
 from toys import column
 
 THEIRS = sorted((ROOT.parent / "shared/data/deepspeed").glob("*.json"))

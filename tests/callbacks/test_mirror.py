@@ -18,7 +18,7 @@ from conftest import layouts
 from launching import TOY, free_port, kill, start
 from surestep import Callback, SurestepError, Trainer
 from surestep.callbacks.mirror import Mirror
-from surestep.storage.checkpoint import fault
+from surestep.storage.checkpoints import fault
 
 pytestmark = pytest.mark.slow
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_EC2_METADATA_DISABLED": "true"}

@@ -3,9 +3,10 @@ from typing import Annotated
 
 import pytest
 
-from surestep import Config, SurestepError, Task, Trainer
+from surestep import SurestepError, Task, Trainer
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import find_task, parse, task_options
+from surestep.config import Config
 from toys import Tagger
 
 

@@ -12,7 +12,7 @@ from surestep import SurestepError
 from surestep.cli.flags import BUILT_IN, find_task, parse, task_options
 from surestep.cli.prediction_file import PredictionFile, as_cell
 from surestep.cli.stored_options import plain_options
-from surestep.storage import checkpoint
+from surestep.storage import checkpoints
 from tiny_tasks import predicted
 
 TASK = """
@@ -138,7 +138,7 @@ def test_a_users_task(tmp_path, capsys):
 def storing(request, tmp_path, run):
     """Gives a function that stores options in one kind of record, and returns the flags that read it."""
     copy = shutil.copytree(run, tmp_path / "copy")
-    folder = {"run.json": copy, "surestep.json": copy / "best", "state.json": checkpoint.listed(copy)[-1]}
+    folder = {"run.json": copy, "surestep.json": copy / "best", "state.json": checkpoints.listed(copy)[-1]}
     file = folder[request.param] / request.param
 
     def store(options):
@@ -147,7 +147,7 @@ def storing(request, tmp_path, run):
         holder, key = (record, "config") if file.name == "run.json" else (holder["use"], "options")
         holder[key] = holder[key] | options if isinstance(options, dict) else options
         if file.name == "state.json":
-            checkpoint._write_state(file.parent, record)
+            checkpoints._write_state(file.parent, record)
         else:
             file.write_text(json.dumps(record))
         return ["--work_dir" if file.name == "run.json" else "--model", str(file.parent), "--predict", "new.csv"]

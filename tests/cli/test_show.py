@@ -16,7 +16,7 @@ from command_lines import refused, surestep
 from launching import run
 from spiky import SPIKE, as_json
 from surestep.cli import find_lr
-from surestep.storage.spikes import RecentLosses
+from surestep.storage.history import RecentLosses
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import toys
 from command_lines import SMALL, jsonl, refused, sums, surestep
 from conftest import layouts
 from spiky import exit_code
-from surestep.storage import checkpoint
+from surestep.storage import checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_one_wrong_bit_is_found(copy, said, file, pick, name):
     torch.save(content, path)
     with refused(f"{path} (does not match its checksum|has .* bytes)"):
         surestep("verify", copy)
-    checkpoint.restate(path.parent, {"files": checkpoint.listing(path.parent, "*.[bp][it]*")})
+    checkpoints.restate(path.parent, {"files": checkpoints.listing(path.parent, "*.[bp][it]*")})
     assert exit_code("verify", copy) == 1
     assert said[-1].startswith("Steps 11 to 20: NOT THE SAME") and "1 of " in said[-1] and name in said[-1]
 

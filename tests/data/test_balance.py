@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toys
-from surestep.data.balance import even_batch_size, wasted_share
-from surestep.data.plan import Sizes
+from surestep.data.plan import BatchSizes
+from surestep.loop.banner import even_batch_size, wasted_share
 
 
 class Counts(toys.Tagger):
@@ -49,21 +49,21 @@ def test_a_filler_without_labels_is_not_used(tmp_path, three):
 
 
 def test_waste_worked_out_on_paper():
-    assert wasted_share(Sizes(256, 31, 0, True, 0, 8)) == 1 - 32 / (31 + 8)
-    assert wasted_share(Sizes(24, 8, 0, True, 0, 2)) == 1 - 12 / 16
-    assert wasted_share(Sizes(8, 8, 0, True, 0, 4)) == 3 / 4
-    assert wasted_share(Sizes(32, 15, 0, True, 0, 1)) == 0
+    assert wasted_share(BatchSizes(256, 31, 0, True, 0, 8)) == 1 - 32 / (31 + 8)
+    assert wasted_share(BatchSizes(24, 8, 0, True, 0, 2)) == 1 - 12 / 16
+    assert wasted_share(BatchSizes(8, 8, 0, True, 0, 4)) == 3 / 4
+    assert wasted_share(BatchSizes(32, 15, 0, True, 0, 1)) == 0
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(2, 8))
 def test_the_even_size_fits_and_needs_no_more_rounds(per_rank, most, world):
-    even = Sizes(per_rank * world, even_batch_size(per_rank * world, most, world), 0, True, 0, world)
+    even = BatchSizes(per_rank * world, even_batch_size(per_rank * world, most, world), 0, True, 0, world)
     assert even.batch_size <= most and even.accumulation == -(-per_rank // most)
     assert even.batch_size * even.accumulation - per_rank < even.accumulation
 
 
 def test_pinning_leaves_alone_what_cannot_be_pinned():
-    from surestep.data.devices import pinned
+    from surestep.data.containers import pinned
 
     batch = {"elsewhere": torch.empty(2, device="meta"), "sparse": torch.ones(2).to_sparse()}
     assert all(pinned(batch)[key] is batch[key] for key in batch)

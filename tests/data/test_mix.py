@@ -14,8 +14,8 @@ import toys
 from conftest import layouts
 from surestep import Mix, SurestepError
 from surestep.data.batches import collate
-from surestep.data.mixing import MixedPlan, indices_at
-from surestep.data.plan import Sizes
+from surestep.data.mix import MixedPlan, indices_at
+from surestep.data.plan import BatchSizes
 
 WEIGHTS = {"large": 2, "small": 1, "tiny": 1}
 SIZES = {"large": 17, "small": 5, "tiny": 2}
@@ -92,7 +92,7 @@ def test_a_limit_on_examples_keeps_the_shares_and_a_weight_of_0_is_never_read(tm
 
 
 def test_grouping_by_length_keeps_each_steps_shares_and_makes_no_copies():
-    mix, sizes = Mix({"few": range(20), "many": range(5000)}, [1, 1]), Sizes(8, 8, 42, True, 0, 1)
+    mix, sizes = Mix({"few": range(20), "many": range(5000)}, [1, 1]), BatchSizes(8, 8, 42, True, 0, 1)
     lengths = np.random.RandomState(0).randint(1, 200, len(mix))
     steps, plain = (MixedPlan(mix, lengths, sizes, each, True).order(0).reshape(-1, 8) for each in (True, False))
     assert all(len(set(step)) == 8 and (step < 20).sum() == 4 for step in steps)

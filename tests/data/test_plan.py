@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 import toys
 from conftest import layouts
-from surestep.data.eval_plan import eval_batches, eval_steps
-from surestep.data.plan import FILLER, ShuffledPlan, Sizes, cut, deal
+from surestep.data.plan import DUMMY, BatchSizes, ShuffledPlan, cut, distribute, eval_batches, eval_steps
 
 sizes = st.lists(st.integers(1, 50), min_size=12, max_size=60)
 
@@ -16,11 +15,11 @@ def steps(lengths, sort, global_batch, batch_size, world, done=0):
     """Two epochs, as {step: {place: examples}} over all ranks."""
     found = {}
     for rank in range(world):
-        sizes = Sizes(global_batch, batch_size, 1, False, rank, world)
+        sizes = BatchSizes(global_batch, batch_size, 1, False, rank, world)
         plan = ShuffledPlan(len(lengths), np.array(lengths) if sort else None, sizes, grouped=sort == "grouped")
         for step in plan.steps(range(done + 1, 2 * plan.steps_per_epoch + 1)):
             for micro in step.micro_batches:
-                if micro.place == FILLER:
+                if micro.place == DUMMY:
                     continue
                 assert micro.place not in found.setdefault(step.number, {})
                 found[step.number][micro.place] = list(micro.items)
@@ -62,7 +61,7 @@ def test_the_cut_pads_no_more_than_any_other_into_as_few_parts(lengths, batch_si
 
 def test_ranks_get_about_equal_work():
     parts = cut(range(8), list(range(1, 9)), 1)
-    assert [sum(part.padded for part in deal(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
+    assert [sum(part.padded for part in distribute(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
 
 
 @layouts("single", "ddp")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import toys
-from surestep.data import sample
+from surestep.data import fingerprint as sample
 from toys import Tokens, difference, weights
 
 pytestmark = pytest.mark.slow

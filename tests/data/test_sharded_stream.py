@@ -86,7 +86,7 @@ class Seen(Callback):
         self.steps = []
 
     def on_step_end(self, trainer):
-        real = [micro for micro in trainer.stepper.step.micro_batches if micro.weights]
+        real = [micro for micro in trainer.step_runner.step.micro_batches if micro.weights]
         self.steps.append((trainer.train_state["epoch"], [i for micro in real for i in micro.batch[2].tolist()]))
 
 

@@ -64,7 +64,7 @@ def seen_in_one_pass(work_dir, **options):
         def on_step_end(self, trainer):
             seen.extend(
                 index
-                for micro in trainer.stepper.step.micro_batches
+                for micro in trainer.step_runner.step.micro_batches
                 if micro.weights
                 for index in micro.batch["index"].tolist()
             )

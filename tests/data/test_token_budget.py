@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.data.cuts import Budget
-from surestep.data.eval_plan import eval_batches
-from surestep.data.plan import cut
+from surestep.data.plan import Budget, cut, eval_batches
 
 
 def length_of(example):

@@ -3,9 +3,10 @@ import torch
 
 import toys
 from conftest import layouts
-from surestep import Config, SurestepError
-from surestep.backend.reconcile import reconcile
-from surestep.backend.rehearsal import added_bytes
+from surestep import SurestepError
+from surestep.backend.launcher_config import reconcile
+from surestep.config import Config
+from surestep.loop.auto_batch import added_bytes
 from toys import Tagger
 
 
@@ -75,6 +76,6 @@ def test_only_what_will_be_on_the_device_is_reserved(deepspeed, ema, each):
 
 
 def test_no_room_for_the_optimizer_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setattr("surestep.backend.rehearsal.added_bytes", lambda *_: 1 << 60)
+    monkeypatch.setattr("surestep.loop.auto_batch.added_bytes", lambda *_: 1 << 60)
     with pytest.raises(SurestepError, match="for its optimizer do not fit"):
         toys.trainer(tmp_path, batch_size="auto")

@@ -10,7 +10,7 @@ from torch import nn
 import toys
 from conftest import layouts
 from surestep import SurestepError, chunked_cross_entropy
-from surestep.loop.chunked.linear import Form, linear_losses
+from surestep.losses.chunked import Form, linear_losses
 from tiny_lms import Largest, small_chunks
 
 WIDTH, CLASSES = 6, 53

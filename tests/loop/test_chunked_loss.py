@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import toys
 from conftest import layouts
 from surestep import SurestepError, Trainer
-from surestep.loop.chunked.caller import TokenLoss
-from surestep.tasks.causal_lm.batches import collate
-from surestep.tasks.text.token_store import Encoded
+from surestep.losses.hf_caller import TokenLoss
+from surestep.tasks.text.packing import collate
+from surestep.tasks.text.token_cache import Encoded
 from tiny_lms import Largest, small_chunks
 
 VOCABULARY = 97

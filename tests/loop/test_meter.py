@@ -8,7 +8,7 @@ import torch
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.storage.checkpoint import fault
+from surestep.storage.checkpoints import fault
 from toys import CONSTANT, Tagger, Tokens, column, difference, weights
 
 
@@ -50,7 +50,7 @@ def test_all_ranks_skip_the_update_and_the_schedule_goes_on(tmp_path, layout, ki
 @pytest.mark.parametrize("kind", ["inf", "gradient"])
 def test_the_path_that_never_reads_the_device_skips_and_clips_alike(tmp_path, kind):
     made = toys.trainer(tmp_path, model=Poisoned(kind, {7}), noisy=False, warmup_steps=0, log_step=6)
-    made.run.ranks.device_lags = True
+    made.run.ranks.device_is_async = True
     assert made.train()["train/skipped_steps"] == 2
     assert difference(weights(tmp_path), reference_without(7)) < 1e-5
 

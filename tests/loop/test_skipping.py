@@ -7,8 +7,9 @@ import spiky
 import toys
 from conftest import layouts
 from spiky import SPIKE
-from surestep import Config, SurestepError
+from surestep import SurestepError
 from surestep.callbacks.skip_spikes import SkipSpikes
+from surestep.config import Config
 
 
 def assert_is_the_plain_loop(work_dir, without, **loop):

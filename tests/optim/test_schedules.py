@@ -3,7 +3,8 @@ import torch
 
 import toys
 from conftest import layouts
-from surestep import Config, SurestepError
+from surestep import SurestepError
+from surestep.config import Config
 from surestep.optim.schedules import curve
 
 

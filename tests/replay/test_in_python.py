@@ -13,7 +13,7 @@ from conftest import layouts
 from research import Net
 from spiky import CULPRIT, SPIKE
 from surestep import Callback, Mix, SurestepError, Trainer
-from surestep.replay import beginning
+from surestep.callbacks import initial_state as beginning
 
 
 @pytest.mark.parametrize("step", [3, SPIKE])

@@ -194,7 +194,7 @@ def test_a_resume_deep_in_an_epoch_loads_nothing_that_it_skips(tmp_path):
     made = toys.trainer(tmp_path, data=Counted(), **options)
     made.train_state["step"] = 100_000
     made.save()
-    with mock.patch("surestep.data.fetch.skip_first_batches", wraps=accelerate.skip_first_batches) as skip:
+    with mock.patch("surestep.data.loader.skip_first_batches", wraps=accelerate.skip_first_batches) as skip:
         toys.train(tmp_path, data=(data := Counted()), **options)
     ((loader, skipped),) = [call.args for call in skip.call_args_list]
     assert (

@@ -10,7 +10,7 @@ import torch
 import research
 import toys
 from surestep import Trainer
-from surestep.storage import checkpoint
+from surestep.storage import checkpoints
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ def test_labels_in_an_object_weigh_as_those_in_a_dict(tmp_path, holder):
 
 
 def make_older(folder):
-    state = checkpoint.read_state(folder)
+    state = checkpoints.read_state(folder)
     del state["corrections"], state["files"], state["trained"]
     (folder / "state.json").unlink()
-    checkpoint.seal(folder, state)
+    checkpoints.seal(folder, state)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import toys
 from launching import TOY, Job, free_port, run, torchrun
 from surestep import SurestepError
 from surestep.cli import main
-from surestep.storage.checkpoint import fault
+from surestep.storage.checkpoints import fault
 
 
 @pytest.mark.slow

@@ -9,8 +9,10 @@ import torch
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.run import in_flight, memory, staging
-from surestep.storage.checkpoint import fault
+from surestep.checkpoint import background as memory
+from surestep.checkpoint import background as staging
+from surestep.checkpoint import manager as in_flight
+from surestep.storage.checkpoints import fault
 
 OPTIONS = {"save_step": 4, "max_steps": 8, "enable_ema": True}
 

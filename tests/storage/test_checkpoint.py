@@ -13,8 +13,8 @@ import toys
 from conftest import layouts
 from launching import Job
 from surestep import Callback, SurestepError
-from surestep.storage import checkpoint
-from surestep.storage.checkpoint import fault
+from surestep.storage import checkpoints as checkpoint
+from surestep.storage.checkpoints import fault
 from toys import checkpoints
 
 

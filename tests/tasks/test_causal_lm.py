@@ -111,13 +111,13 @@ def test_a_hub_models_own_template(tmp_path):
     from transformers import AutoTokenizer
 
     from surestep.tasks.causal_lm.encoder import LanguageEncoder
-    from surestep.tasks.causal_lm.formats import Reader
+    from surestep.tasks.causal_lm.formats import TextRecordReader
 
     try:
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip("the Hub cannot be reached")
-    (example,) = LanguageEncoder(tokenizer, Reader(None, None, None, None), 99, "keep_start").encode(
+    (example,) = LanguageEncoder(tokenizer, TextRecordReader(None, None, None, None), 99, "keep_start").encode(
         [("here", MESSAGES)]
     )
     assert example.ids.tolist() == tokenizer.apply_chat_template(MESSAGES["messages"])["input_ids"]
@@ -322,7 +322,7 @@ def test_flash_attention_needs_no_padding_and_gives_the_run_of_separate_examples
     """transformers' own code for flash attention runs, around stand-ins for the two CUDA kernels."""
     from transformers import modeling_flash_attention_utils as flash
 
-    from surestep.tasks.causal_lm import small_gpt
+    from surestep.tasks.causal_lm import model as small_gpt
 
     def with_flash(*sizes, make=small_gpt.small_gpt):
         model = make(*sizes)

@@ -244,7 +244,7 @@ def test_a_run_keeps_its_date_on_another_day_and_machine(tmp_path, monkeypatch, 
     def on_day(day, *more, **options):
         monkeypatch.setenv("SURESTEP_CACHE", str(tmp_path / f"cache_{day}"))
         clock = mock.Mock(wraps=datetime, now=lambda: datetime(2031, 3, day))
-        with mock.patch("surestep.cli.surroundings.datetime", clock):
+        with mock.patch("surestep.cli.build.datetime", clock):
             train(*flags, *more, **options) if options else surestep(*flags, *more)
 
     on_day(1, "--work_dir", tmp_path / "unbroken")

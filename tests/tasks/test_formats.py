@@ -10,9 +10,9 @@ from launching import ROOT
 from surestep import SurestepError
 from surestep.tasks.causal_lm.datasets import counts_of, end_tokens, split, streamed
 from surestep.tasks.causal_lm.encoder import LanguageEncoder
-from surestep.tasks.causal_lm.formats import KNOWN, Reader
+from surestep.tasks.causal_lm.formats import KNOWN, TextRecordReader
 from surestep.tasks.readers.source import Source
-from surestep.tasks.text.token_store import tokenized
+from surestep.tasks.text.token_cache import tokenized
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,7 @@ TEMPLATE = (ROOT / "configs/tool_calls.jinja").read_text()
 
 
 def encoder_for(*columns, as_chat=False, template=TEMPLATE):
-    reader = Reader(*[*columns, None, None, None, None][:4], as_chat)
+    reader = TextRecordReader(*[*columns, None, None, None, None][:4], as_chat)
     return LanguageEncoder(tokenizer_for(template), reader, 999, "keep_start")
 
 
@@ -227,7 +227,7 @@ def test_llamas_kind_of_tokenizer_gives_the_tokens_of_the_files_text(tmp_path, l
     tokenizer = llama_tokenizer(legacy)
 
     def tokens(path):
-        encoder = LanguageEncoder(tokenizer, Reader(None, None, None, None), 99, "keep_start")
+        encoder = LanguageEncoder(tokenizer, TextRecordReader(None, None, None, None), 99, "keep_start")
         return tokenized(Source(str(path), "train_data", KNOWN), encoder).ids.tolist()
 
     for record, text in (

@@ -5,8 +5,8 @@ import pytest
 import toys
 from command_lines import ROWS, classify, jsonl, refused, table
 from surestep import SurestepError
-from surestep.tasks.classification.labelled_texts import KNOWN, Reader
-from surestep.tasks.classification.survey import Survey
+from surestep.tasks.classification.labels import Survey
+from surestep.tasks.classification.records import KNOWN, LabelledTextReader
 from surestep.tasks.models.heads import as_asked
 from surestep.tasks.readers.source import Source
 
@@ -81,7 +81,7 @@ def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_pat
 )
 def test_a_label_that_looks_like_a_slip_is_named(tmp_path, said, labels, warning):
     path = jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": label} for label in labels])
-    assert len(Survey({Source(str(path), "train_data", KNOWN): Reader(None, None)}).names("single_label")) == len(
-        set(labels)
-    )
+    assert len(
+        Survey({Source(str(path), "train_data", KNOWN): LabelledTextReader(None, None)}).names("single_label")
+    ) == len(set(labels))
     assert [warning in message for message in said] == [True] * bool(warning)

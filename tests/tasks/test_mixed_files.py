@@ -8,7 +8,7 @@ import toys
 from command_lines import ROWS, SMALL, classify, jsonl, refused, sums, surestep, table
 from launching import Job
 from surestep.cli.flags import parse
-from surestep.tasks.text.sets import by_name
+from surestep.tasks.text.sources import by_name
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import torch
 import tiny_lms
 import toys
 from command_lines import jsonl, refused, surestep
-from surestep.tasks.preference.examples import sides_of
+from surestep.tasks.preference.data import sides_of
 from tiny_tasks import assert_step_is_that_of, figures, one_sgd_step, predicted, preferences, train, trainer
 
 pytestmark = pytest.mark.slow
@@ -137,7 +137,10 @@ FORMS = [
 
 def test_every_form_gives_the_same_pair(tmp_path, models):
     made = trainer(*preference(models / "base", jsonl(tmp_path / "a.jsonl", FORMS), tmp_path / "run"))
-    shown = {made.feed.fetcher.collate_fn.describe(made.train_dataset[i], made.tokenizer) for i in range(len(FORMS))}
+    shown = {
+        made.data_pipeline.batch_loader.collate_fn.describe(made.train_dataset[i], made.tokenizer)
+        for i in range(len(FORMS))
+    }
     start = "system\nBe brief<|end|>\nuser\nWhy?<|end|>\nassistant\n"
     assert shown == {f"chosen: {start}⟦So<|end|>\n⟧\nrejected: {start}⟦No<|end|>\n⟧"}
 
@@ -211,7 +214,9 @@ def test_keep_end_leaves_both_sides_the_same_prompt(tmp_path, models):
     records = [{"prompt": "0123456789", "chosen": chosen, "rejected": "z"} for chosen in ("ab", "abcdefghijkl")]
     flags = preference(models / "base", jsonl(tmp_path / "a.jsonl", records), tmp_path / "run")
     made = trainer(*flags, "--max_length", 10, "--truncation", "keep_end")
-    assert [made.feed.fetcher.collate_fn.describe(made.train_dataset[i], made.tokenizer) for i in (0, 1)] == [
+    assert [
+        made.data_pipeline.batch_loader.collate_fn.describe(made.train_dataset[i], made.tokenizer) for i in (0, 1)
+    ] == [
         "chosen: 3456789⟦ab</s>⟧\nrejected: 3456789⟦z</s>⟧",
         "chosen: 56789⟦abcde⟧\nrejected: 56789⟦z</s>⟧",
     ]

@@ -98,7 +98,10 @@ def test_several_labels_figures_are_scikit_learns(tmp_path, tiny_models):
 def test_the_labels_decide_the_problem(tmp_path, tiny_models, said, column, cells, more, targets, warning):
     data = table(tmp_path / "a.csv", [("good", cell) for cell in cells], ("text", column))
     made = trainer(*classifier(tiny_models, data, tmp_path / "run"), "--val_share", 0, *more)
-    assert made.feed.fetcher.collate_fn([made.train_dataset[0], made.train_dataset[1]])["labels"].tolist() == targets
+    assert (
+        made.data_pipeline.batch_loader.collate_fn([made.train_dataset[0], made.train_dataset[1]])["labels"].tolist()
+        == targets
+    )
     assert [warning in each for each in said if "Set problem" in each] == [True] * bool(warning)
 
 
@@ -122,15 +125,15 @@ def test_labels_that_do_not_fit_are_refused(tmp_path, tiny_models, cells, more, 
 
 
 def test_an_older_run_keeps_its_classes(tmp_path, tiny_models, said):
-    from surestep.storage import checkpoint
+    from surestep.storage import checkpoints
 
     records = [{"text": each["text"], "label": each["score"]} for each in scores(30)]
     flags = [*classifier(tiny_models, jsonl(tmp_path / "a.jsonl", records), tmp_path / "run"), "--max_steps", 4]
     train(*flags, "--problem", "single_label", stop=2)
-    state = checkpoint.read_state(folder := tmp_path / "run/step_2")
+    state = checkpoints.read_state(folder := tmp_path / "run/step_2")
     del state["task"]["problem"], state["task"]["use"], state["config"]["problem"], state["files"]
     (folder / "state.json").unlink()
-    checkpoint.seal(folder, state)
+    checkpoints.seal(folder, state)
     with refused("this run began as single_label"):
         surestep(*flags, "--problem", "regression")
     train(*flags)

@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 import tiny_lms
 import tiny_tasks
 from command_lines import jsonl, refused, surestep
-from surestep.tasks.inference.text_scores import TextScores
+from surestep.tasks.generation_metrics import TextScores
 from tiny_tasks import descriptions, encoder_decoder, figures, predicted, train, trainer
 
 slow = pytest.mark.slow
@@ -132,7 +132,10 @@ def test_no_source_is_in_both_sets_and_a_cut_source_keeps_its_prefix(tmp_path):
     flags += ["--source_column", "en", "--target_column", "de", "--prefix", "say: ", "--val_share", 0.3]
     made = trainer(*flags, "--max_length", 22, "--truncation", "keep_end")
     shown = [
-        {made.feed.fetcher.collate_fn.describe(rows[i], made.tokenizer).partition("</s>")[0] for i in range(len(rows))}
+        {
+            made.data_pipeline.batch_loader.collate_fn.describe(rows[i], made.tokenizer).partition("</s>")[0]
+            for i in range(len(rows))
+        }
         for rows in (made.train_dataset, made.val_dataset)
     ]
     assert list(map(len, shown)) == [21, 9] and shown[0].isdisjoint(shown[1])
@@ -170,7 +173,7 @@ def test_a_model_with_tokens_for_languages_needs_them(tmp_path):
     with refused("source_lang is not given, but this model needs one of"):
         surestep(*flags)
     (made := trainer(*flags, "--source_lang", "fra_Latn", "--target_lang", "deu_Latn", "--max_steps", 1)).train()
-    shown = made.feed.fetcher.collate_fn.describe(made.train_dataset[0], made.tokenizer)
+    shown = made.data_pipeline.batch_loader.collate_fn.describe(made.train_dataset[0], made.tokenizer)
     assert shown.startswith("fra_Latn") and "⟦deu_Latn" in shown
     written = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "run/final").generate(torch.tensor([[5, 6]]))
     assert written[0, 1] == tokenizer.convert_tokens_to_ids("deu_Latn")

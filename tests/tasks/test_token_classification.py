@@ -10,9 +10,9 @@ import tiny_tasks
 from command_lines import jsonl, read, refused, surestep, table
 from surestep import SurestepError
 from surestep.tasks.models.heads import Numbering
-from surestep.tasks.readers.findings import Findings
+from surestep.tasks.readers.records import DataWarnings
 from surestep.tasks.readers.source import Source
-from surestep.tasks.token_classification.sentences import KNOWN, Reader
+from surestep.tasks.token_classification.data import KNOWN, SentenceReader
 from surestep.tasks.token_classification.tags import Tags
 from tiny_tasks import NO_DROPOUT, figures, predicted, tagged, train, trainer
 
@@ -60,7 +60,7 @@ FILES = {
 
 
 def sentences_in(path):
-    return [Reader(None, None)(record, Findings()) for record in Source(str(path), "train_data", KNOWN)]
+    return [SentenceReader(None, None)(record, DataWarnings()) for record in Source(str(path), "train_data", KNOWN)]
 
 
 @pytest.mark.parametrize("name", FILES)

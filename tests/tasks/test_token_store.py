@@ -7,7 +7,7 @@ from command_lines import jsonl
 from surestep import SurestepError
 from surestep.tasks.causal_lm import encoder, formats
 from surestep.tasks.readers.source import Source
-from surestep.tasks.text.token_store import tokenized
+from surestep.tasks.text.token_cache import tokenized
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def tokenizer(tiny_models):
 
 
 def store_of(path, tokenizer):
-    made = encoder.LanguageEncoder(tokenizer, formats.Reader(None, None, None, None), 64, "keep_start")
+    made = encoder.LanguageEncoder(tokenizer, formats.TextRecordReader(None, None, None, None), 64, "keep_start")
     return tokenized(Source(str(path), "train_data", formats.KNOWN), made)
 
 

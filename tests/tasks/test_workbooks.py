@@ -6,7 +6,7 @@ import pytest
 
 from command_lines import read
 from surestep import SurestepError
-from surestep.tasks.readers.columns import as_text
+from surestep.tasks.readers.records import as_text
 
 HEADER = ["Text", "Label"]
 

@@ -4,23 +4,23 @@ from datetime import datetime
 from typing import Any
 
 from ...messages import WrappedLogger
-from ..models.pretrained import Pretrained, rows_of
+from ..models.pretrained import ModelLoader, rows_of
 from ..readers.source import Source
 from ..text.template import writes_the_date
 from .datasets import makes_the_same
 from .encoder import LanguageEncoder
 from .first_edition import KEPT, FirstEncoder
-from .formats import Reader
-from .vocabulary import stops_of
+from .formats import TextRecordReader
+from .model import stops_of
 
 log = WrappedLogger(__name__)
 
 
 def choose_encoder(
-    pretrained: Pretrained,
+    pretrained: ModelLoader,
     model: Any,
     tokenizer: Any,
-    read: Reader,
+    read: TextRecordReader,
     length: int,
     truncation: str,
     source: Source | None,
@@ -28,8 +28,8 @@ def choose_encoder(
 ) -> LanguageEncoder:
     now = None
     if writes_the_date(tokenizer):
-        began = pretrained.around.began().isoformat()
-        now = datetime.fromisoformat(pretrained.around.settle("date", began, began))
+        began = pretrained.context.began().isoformat()
+        now = datetime.fromisoformat(pretrained.context.settle("date", began, began))
     stops = tokenizer.convert_ids_to_tokens([each for each in stops_of(model) if 0 <= each < len(tokenizer)])
     arguments = tokenizer, read, length, truncation, stops, now, rows_of(model)
     encoder = LanguageEncoder(*arguments)

@@ -11,17 +11,17 @@ from ...errors import SurestepError
 from ...messages import WrappedLogger
 from ..readers.records import RUNNING
 from ..readers.source import Source
-from ..text.examples import Rows, Streamed, held_out
-from ..text.sets import Sources
-from ..text.token_store import chunks, tokenized
-from . import batches
+from ..text.datasets import TokenDataset, TokenStream, held_out
+from ..text.packing import Blocks, Packed, arrange_rows
+from ..text.sources import DataSources
+from ..text.token_cache import chunks, tokenized
 from .encoder import CALLS, CHATS, PAIRS, PIECES, SAME_RECORD, LanguageEncoder
-from .formats import Reader
+from .formats import TextRecordReader
 
 log = WrappedLogger(__name__)
 
 
-def reader_for(source: Source, read: Reader, sources: Sources) -> Reader:
+def reader_for(source: Source, read: TextRecordReader, sources: DataSources) -> TextRecordReader:
     """In a mix, the named columns and as_chat hold for the sets that they fit."""
     if not sources.columns_for(source, (read.text, read.prompt, read.completion)):
         read = replace(read, text=None, prompt=None, completion=None)
@@ -38,10 +38,10 @@ def split(
     size = len(store.ids) if PIECES in store.counts else len(store.rows)
     kept = size - held_out(size, share, source.name)
     if PIECES in store.counts:
-        first = batches.Blocks(store, 0, kept, length, packing is not None)
+        first = Blocks(store, 0, kept, length, packing is not None)
         if is_mixed:  # So that a step's examples can be sorted.
             first.lengths = np.full(len(first), min(length, kept))
-        return first, batches.Blocks(store, kept, size, length, False)
+        return first, Blocks(store, kept, size, length, False)
     if not store.counts["labels"]:
         raise SurestepError(
             f"No example of {source.name} has a token to train on within max_length {length}. "
@@ -51,18 +51,18 @@ def split(
         kept -= 1
     if not kept:
         raise SurestepError(f"{source.name} is too small to hold out a part. Give --val_data, or --val_share 0.")
-    rows = Rows(store, np.arange(kept), 1)
-    return batches.Packed(rows, length) if packing else rows, Rows(store, np.arange(kept, size), 1)
+    rows = TokenDataset(store, np.arange(kept), 1)
+    return Packed(rows, length) if packing else rows, TokenDataset(store, np.arange(kept, size), 1)
 
 
-def streamed(source: Source, encoder: LanguageEncoder, packing: bool, buffer: int, seed: int) -> Streamed:
-    arrange = partial(batches.arrange, length=encoder.max_length, packing=packing)
-    return Streamed(source, encoder, arrange, buffer, seed)
+def streamed(source: Source, encoder: LanguageEncoder, packing: bool, buffer: int, seed: int) -> TokenStream:
+    arrange = partial(arrange_rows, length=encoder.max_length, packing=packing)
+    return TokenStream(source, encoder, arrange, buffer, seed)
 
 
 def counts_of(dataset: Any) -> Counter[str]:
     """What kinds of record it has. A stream is judged by its first ones."""
-    if not isinstance(dataset, Streamed):
+    if not isinstance(dataset, TokenStream):
         return Counter(dataset.store.counts)
     encoder = dataset.encoder
     encoder.counts = Counter()

@@ -13,16 +13,12 @@ from typing import Any, Self
 import numpy as np
 
 from ...errors import SurestepError
-from ..readers.findings import Findings
-from ..readers.records import FOLLOWS, RUNNING, STARTS, Record
-from ..text.back_end import continuing, encodings
-from ..text.chats import Chats, Exchange, Unaligned
-from ..text.marked_answers import tokens_and_marks
-from ..text.origins import At
+from ..readers.records import FOLLOWS, RUNNING, STARTS, DataWarnings, Record
+from ..text.chats import Chats, Exchange, Unaligned, tokens_and_marks
 from ..text.template import PLAIN_TEMPLATE, Template, TemplateRefuses, sources_of
-from ..text.token_store import Encoded
+from ..text.token_cache import At, Encoded, continuing, encodings
 from ..text.turns import Chat, Turn, with_results_in_order
-from .formats import Content, Reader, Texts
+from .formats import Content, TextRecordReader, Texts
 
 # Counts that the task goes by.
 PIECES, CHATS, CALLS, PAIRS = "pieces of running text", "chats", "tool calls", "prompts with a completion"
@@ -61,7 +57,7 @@ class LanguageEncoder:
     def __init__(
         self,
         tokenizer: Any,
-        read: Reader,
+        read: TextRecordReader,
         max_length: int,
         truncation: str,
         stops: Collection[str] = (),
@@ -74,7 +70,7 @@ class LanguageEncoder:
         self.tokenizer, self.read, self.max_length, self.truncation = tokenizer, read, max_length, truncation
         self.vocabulary = max(len(tokenizer), rows)
         self.counts: Counter[str] = Counter()
-        self.findings = Findings()
+        self.findings = DataWarnings()
         self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self.end = [tokenizer.eos_token_id]
         if not tokenizer.chat_template:  # It is exported with the tokenizer, so that inference builds the same prompt.
@@ -88,12 +84,12 @@ class LanguageEncoder:
     def settings(self) -> Any:
         return "causal_lm", vars(self.read), self.max_length, self.truncation
 
-    def reading_with(self, read: Reader) -> Self:
+    def reading_with(self, read: TextRecordReader) -> Self:
         other = copy.copy(self)
         other.read = read
         return other
 
-    def uncut(self, read: Callable[[Record, Findings], Content], findings: Findings) -> Self:
+    def uncut(self, read: Callable[[Record, DataWarnings], Content], findings: DataWarnings) -> Self:
         """One that keeps every token, and takes its contents from `read`."""
         other: Any = copy.copy(self)
         other.read, other.findings, other.counts, other.max_length = read, findings, Counter(), sys.maxsize

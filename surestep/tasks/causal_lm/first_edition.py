@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..readers.columns import as_text
-from ..readers.findings import Findings
-from ..readers.records import FOLLOWS, RUNNING, STARTS, Record
-from ..text.marked_answers import tokens_and_marks
-from ..text.token_store import Encoded
+from ..readers.records import FOLLOWS, RUNNING, STARTS, DataWarnings, Record, as_text
+from ..text.chats import tokens_and_marks
+from ..text.token_cache import Encoded
 from ..text.turns import Turn, read_turns
 from .encoder import CHATS as COUNTED_CHATS
 from .encoder import LanguageEncoder
@@ -64,7 +62,7 @@ class FirstEncoder(LanguageEncoder):
         keys = ("role", "from", "content", "value")
         if isinstance(given, list):
             given = [{key: value for key, value in turn.items() if key.strip().lower() in keys} for turn in given]
-        turns = read_turns(place, given, Findings())
+        turns = read_turns(place, given, DataWarnings())
         return [Turn(turn.role, turn.content, trained=turn.role == "assistant") for turn in turns]
 
     def _answers(self, place: str, turns: list[Turn]) -> Encoded:

@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ...config.nesting import TooDeep
+from ...config.files import TooDeep
 from ...data.batches import IGNORED
 from ...errors import SurestepError
-from ..readers.columns import as_text, named, only
-from ..readers.findings import Findings, is_filled
-from ..readers.records import RUNNING, Record, with_numbers
-from ..text.token_store import Encoded
+from ..readers.records import RUNNING, DataWarnings, Record, as_text, is_filled, named, only, with_numbers
+from ..text.token_cache import Encoded
 from ..text.turns import Chat, Turn, as_switch, read_tools, read_turns, structured
 
 CHATS = ("messages", "conversations", "conversation")
-PAIRS = (
+PAIR_COLUMNS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
@@ -29,7 +27,7 @@ PAIRS = (
 INSTRUCTIONS = (("instruction", "output"), ("instruction", "response"))
 TEXTS = ("text", "content")
 TOKENS, SEGMENTS = "input_ids", "segments"
-KNOWN = {RUNNING, TOKENS, SEGMENTS, *CHATS, *TEXTS, *(name for pair in PAIRS + INSTRUCTIONS for name in pair)}
+KNOWN = {RUNNING, TOKENS, SEGMENTS, *CHATS, *TEXTS, *(name for pair in PAIR_COLUMNS + INSTRUCTIONS for name in pair)}
 _PREFERENCES = ("chosen", "rejected", "chosen_messages", "rejected_messages")
 _VERDICTS = ("label", "kto_tag")
 _OF_PREFERENCES = {"preferred_output", *_PREFERENCES, *_VERDICTS}
@@ -52,7 +50,7 @@ Content = Texts | Chat | Encoded
 @lru_cache(64)
 def usual_forms(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
     """The most structured form wins: chat and instruction sets often carry a flattened copy beside it."""
-    texts = [*PAIRS, *((name,) for name in TEXTS)]
+    texts = [*PAIR_COLUMNS, *((name,) for name in TEXTS)]
     for forms in ([(name,) for name in CHATS], INSTRUCTIONS, texts, [(TOKENS,), (SEGMENTS,)]):
         if found := [form for form in forms if all(name in columns for name in form)]:
             return found
@@ -126,7 +124,7 @@ def _history(place: str, value: Any) -> list[Turn]:
     ]
 
 
-def read_chat(record: Record, columns: tuple[str, ...], used: list[str], findings: Findings) -> Chat:
+def read_chat(record: Record, columns: tuple[str, ...], used: list[str], findings: DataWarnings) -> Chat:
     """From one column with the whole chat, or from a prompt and its answer. What else it takes is added to `used`."""
     place, values = record
 
@@ -170,7 +168,7 @@ def read_chat(record: Record, columns: tuple[str, ...], used: list[str], finding
 
 
 @dataclass
-class Reader:
+class TextRecordReader:
     """Owns the user's choice of columns."""
 
     text: str | None
@@ -199,13 +197,13 @@ class Reader:
             "--text_column, or --prompt_column and --completion_column",
         )
 
-    def __call__(self, record: Record, findings: Findings) -> Content:
+    def __call__(self, record: Record, findings: DataWarnings) -> Content:
         try:
             return self._content(record, findings)
         except TooDeep as error:
             raise SurestepError(f"{record[0]}: in a cell, {error}. Correct or remove the record.") from None
 
-    def _content(self, record: Record, findings: Findings) -> Content:
+    def _content(self, record: Record, findings: DataWarnings) -> Content:
         place, values = record
         self._refuse_preferences(record)
         columns = self.columns(record)
@@ -239,7 +237,7 @@ class Reader:
         """Of a record that is no part of the data."""
         if not (columns := [name for name in CHATS if name in values]):
             raise SurestepError(f'{place}: {str(values)[:60]} should be a text, or a record with "messages".')
-        return read_chat((place, values), (columns[0],), [], Findings())
+        return read_chat((place, values), (columns[0],), [], DataWarnings())
 
     def between(self, prompt: str, completion: str, column: str) -> str:
         if self.separator is not None:

@@ -8,11 +8,11 @@ import torch
 
 from ...callbacks import Callback
 from ...data.batches import IGNORED
-from ...data.devices import to_device
-from ...loop.chunked.caller import TokenLoss
+from ...data.containers import to_device
+from ...losses.hf_caller import TokenLoss
 from ...messages import WrappedLogger
-from ..surroundings import Surroundings
-from ..text.token_store import Encoded
+from ..context import TaskContext
+from ..text.token_cache import Encoded
 
 if TYPE_CHECKING:
     from ...engine import Trainer
@@ -35,13 +35,13 @@ def router_factor(model: Any) -> float:
     return float(next((each for each in factors if each is not None), 0.0))
 
 
-def warn_if_routers_were_left_out(around: Surroundings) -> None:
-    if around.stored and not around.is_eval and "router loss" not in (around.stored.get("task") or {}):
+def warn_if_routers_were_left_out(context: TaskContext) -> None:
+    if context.stored and not context.is_eval and "router loss" not in (context.stored.get("task") or {}):
         log.warning(
             "This run has so far been trained without the routers' loss. From here on it is trained with it. To go on "
             "as before, give --model_kwargs output_router_logits=false."
         )
-    around.settled["router loss"] = True
+    context.settled["router loss"] = True
 
 
 class WithRouterLoss(TokenLoss):
@@ -69,7 +69,9 @@ class CheckLoss(Callback):
 
     def on_train_start(self, trainer: "Trainer") -> None:
         ids = np.array([1, 2, 3, 1, 3, 2, 2, 1])
-        batch = to_device(trainer.feed.fetcher.collate_fn([Encoded(ids, ids != 3)]), trainer.run.ranks.device)
+        batch = to_device(
+            trainer.data_pipeline.batch_loader.collate_fn([Encoded(ids, ids != 3)]), trainer.run.ranks.device
+        )
         labels = torch.from_numpy(np.where(ids != 3, ids, IGNORED))[None].to(trainer.run.ranks.device)
         whole = {"input_ids": torch.from_numpy(ids)[None].to(labels.device), "labels": labels, "use_cache": False}
         with trainer.evaluating(), torch.compiler.set_stance("force_eager"):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from ...config.types import VERBATIM, Count, Natural, Share, Texts
 from ...errors import SurestepError
 from .. import Task
-from .. import shared_options as shared
+from .. import options as shared
 
 
 def causal_lm(
@@ -56,45 +56,46 @@ def causal_lm(
     answer_pattern: shared.AnswerPattern = None,
 ) -> Task:
     from ...data.datasets import named_sets
-    from ...loop.chunked.caller import TokenLoss
-    from ...loop.chunked.flat import uses_flash_attention
-    from ..inference.generated_eval import QUESTIONS, generated_eval, with_questions
+    from ...losses.hf_caller import TokenLoss
+    from ...losses.packing import uses_flash_attention
+    from ..generation_metrics import QUESTIONS, generated_eval, with_questions
     from ..models import hub
-    from ..models.pretrained import Pretrained, rows_of
+    from ..models.pretrained import ModelLoader, rows_of
     from ..models.push import PushToHub
     from ..readers.records import column_name
-    from ..text.examples import tokens_needed
-    from ..text.sets import Sources
-    from . import batches, datasets, loss, vocabulary
-    from .answering import Answering
+    from ..text import packing as batches
+    from ..text.datasets import tokens_needed
+    from ..text.sources import DataSources
+    from . import datasets, loss
+    from . import model as vocabulary
     from .choose_encoder import choose_encoder
     from .encoder import PAIRS
-    from .formats import KNOWN, Reader
-    from .generation import AnswerPrompts, ShowSample
-    from .small_gpt import character_tokenizer, characters, small_gpt
+    from .formats import KNOWN, TextRecordReader
+    from .model import character_tokenizer, characters, small_gpt
+    from .prompts import Answering, AnswerPrompts, ShowSample
 
-    read = Reader(text_column, prompt_column, completion_column, separator, as_chat)
+    read = TextRecordReader(text_column, prompt_column, completion_column, separator, as_chat)
     known = KNOWN | {column_name(name) for name in (text_column, prompt_column, completion_column) if name}
-    sources = Sources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
+    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
     readers = {source: datasets.reader_for(source, read, sources) for source in sources.all}
 
     # The tokenizer and the model as they come.
     model_kwargs = hub.loader_arguments(model_kwargs)
     lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = Pretrained.of_options(model, model_kwargs, lora, lora_args, quantize)
+    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
     asks = generated_eval(
-        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.around.predicts
+        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.context.predicts
     )
     if pretrained.name:
         tokenizer = pretrained.tokenizer()
     elif lora_rank or chat_template:
         option = "lora_rank" if lora_rank else "chat_template"
         raise SurestepError(f"{option} is for a trained model, but no model is given. Give --model.")
-    elif pretrained.around.predicts and pretrained.is_the_result:
+    elif pretrained.context.predicts and pretrained.is_the_result:
         raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
     else:
         found = sorted(characters({each: readers[each] for each in sources.train.values()}))
-        tokenizer = character_tokenizer(pretrained.around.numbered("characters", found))
+        tokenizer = character_tokenizer(pretrained.context.numbered("characters", found))
     added = vocabulary.take_template(tokenizer, chat_template, model_kwargs) if chat_template else []
     added += vocabulary.add_tokens(tokenizer, add_tokens or [])
     if pretrained.name:
@@ -136,7 +137,7 @@ def causal_lm(
 
     collate = batches.collate_in_one_row if packing and uses_flash_attention(network) else batches.collate
     if objective.factor:
-        loss.warn_if_routers_were_left_out(pretrained.around)
+        loss.warn_if_routers_were_left_out(pretrained.context)
         collate = partial(batches.collate_for_routers, most=length) if collate is batches.collate else collate
     callbacks: list[Any] = [batches.CheckPacking()] if packing else []
     metrics: dict[str, Any] = {"perplexity": (None, loss.perplexity)}

@@ -1,4 +1,7 @@
-"""From classification's records to examples, batches and predictions."""
+"""A classifier of the BERT family reads only the first token, so its last block need not finish the others.
+
+From classification's records to examples, batches and predictions.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -7,16 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...errors import SurestepError
-from ..inference.passes import from_outputs
-from ..inference.predictor import Predictor
-from ..readers.columns import as_text
-from ..readers.findings import Findings
-from ..readers.records import Record, column_name
-from ..text.back_end import encodings
-from ..text.collator import Collator, padded, with_mask
-from ..text.token_store import Encoded
-from .labelled_texts import Reader
+from ..predict import Predictor, from_outputs
+from ..readers.records import DataWarnings, Record, as_text, column_name
+from ..text.datasets import Collator, padded, with_mask
+from ..text.token_cache import Encoded, encodings
 from .problems import Problem
+from .records import LabelledTextReader
 
 if TYPE_CHECKING:
     from ...engine import Trainer
@@ -24,7 +23,13 @@ if TYPE_CHECKING:
 
 class LabelEncoder:
     def __init__(
-        self, tokenizer: Any, read: Reader, problem: Problem, max_length: int, truncation: str, switches: int = 0
+        self,
+        tokenizer: Any,
+        read: LabelledTextReader,
+        problem: Problem,
+        max_length: int,
+        truncation: str,
+        switches: int = 0,
     ) -> None:
         """`switches` is the length of the labels' lists, where those have a 0 or a 1 for each label."""
         self.tokenizer, self.read, self.problem, self.max_length = tokenizer, read, problem, max_length
@@ -32,7 +37,7 @@ class LabelEncoder:
         columns = {"texts": read.texts, "label": read.label}
         self.settings = "classification", columns, problem.names, max_length, truncation, *problem.key
         self.counts: Counter[str] = Counter()
-        self.findings = Findings()
+        self.findings = DataWarnings()
         self.edition = (2, problem.others) if problem.others else 2
         self.is_pair: bool | None = None
         tokenizer.truncation_side = "right" if truncation == "keep_start" else "left"
@@ -110,3 +115,30 @@ class LabelPredictor(Predictor):
         examples = [problem.labelled(each.ids, each.type_ids, None) for each in found]
         results = from_outputs(trainer, examples, list(map(len, found)), problem.predictions)
         return [results[index] for index in range(len(records))]
+
+
+# By model type: where the blocks are, and the module in a block from which on no token sees another.
+AFTER_ATTENTION = {
+    **dict.fromkeys(
+        ("bert", "roberta", "xlm-roberta", "camembert", "electra", "deberta-v2"), ("encoder.layer", "attention.output")
+    ),
+    "mpnet": ("encoder.layer", "attention.LayerNorm"),
+    "distilbert": ("transformer.layer", "sa_layer_norm"),
+}
+
+
+def _first_token(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(states[:, :1] for states in arguments)
+
+
+def finish_first_token_only(classifier: Any) -> None:
+    """Saves up to three quarters of one block. Logits and gradients stay as they are; any other model is left alone."""
+    config = classifier.config
+    # A repository's own code may pool otherwise under the same model type.
+    if config.model_type not in AFTER_ATTENTION or not type(classifier).__module__.startswith("transformers.models."):
+        return
+    path, module = AFTER_ATTENTION[config.model_type]
+    blocks = classifier.base_model.get_submodule(path)
+    # These need whole rows. DeBERTa may have a convolution after its first block.
+    if len(blocks) > 1 and not (config.output_hidden_states or config.chunk_size_feed_forward):
+        blocks[-1].get_submodule(module).register_forward_pre_hook(_first_token)

@@ -1,4 +1,7 @@
-"""What a label is: one class, a number, or several classes. Each has its own loss, figures and predictions."""
+"""What a label is: one class, a number, or several classes. Each has its own loss, figures and predictions.
+
+Figures of a whole set, as scikit-learn and SciPy define them.
+"""
 
 import math
 import re
@@ -12,12 +15,52 @@ import torch.nn.functional as F
 from ...errors import SurestepError, did_you_mean
 from ...messages import some
 from ..models.heads import Numbering
-from ..readers.columns import as_list
+from ..readers.records import as_list
 from ..readers.source import Source
-from ..text.examples import Rows, RowsWithLabels
-from ..text.token_store import Encoded
-from . import figures
-from .labelled_texts import NO_LABEL, Reader, label_text, no_label
+from ..text.datasets import LabelledTokenDataset, TokenDataset
+from ..text.token_cache import Encoded
+from .records import NO_LABEL, LabelledTextReader, label_text, no_label
+
+
+def of_classes(guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+    """Macro-F1 is over the labels that are true or guessed at least once."""
+    size = int(max(guessed.max(), true.max())) + 1
+    hits, seen = (
+        true[guessed == true].bincount(minlength=size).double(),
+        torch.cat([guessed, true]).bincount(minlength=size),
+    )
+    return {"accuracy": hits.sum().item() / len(true), "macro_f1": (2 * hits / seen)[seen > 0].mean().item()}
+
+
+def of_sets(guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+    """Macro-F1 is over all labels. A row is right for the accuracy only if all its labels are."""
+    hits, seen = (guessed & true).sum(0).double(), guessed.sum(0) + true.sum(0)
+    return {
+        "accuracy": (guessed == true).all(1).double().mean().item(),
+        "micro_f1": 2 * hits.sum().item() / max(1, int(seen.sum())),
+        "macro_f1": (2 * hits / seen.clamp(min=1)).mean().item(),
+    }
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of theirs."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[which]
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    one, other = one - one.mean(), other - other.mean()
+    spread = math.sqrt((one * one).sum() * (other * other).sum())
+    return (one * other).sum() / spread if spread else math.nan
+
+
+def of_numbers(guessed: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    return {
+        "mse": ((guessed - true) ** 2).mean(),
+        "pearson": _correlation(guessed, true),
+        "spearman": _correlation(_ranks(guessed), _ranks(true)) if np.isfinite(guessed).all() else math.nan,
+    }
+
 
 SINGLE, REGRESSION, MULTI = "single_label", "regression", "multi_label"
 PROBLEM_TYPES = {SINGLE: "single_label_classification", REGRESSION: "regression", MULTI: "multi_label_classification"}
@@ -38,7 +81,7 @@ def number_in(place: str, column: str, value: Any) -> float:
     return float(text)
 
 
-def switches_in(source: Source, read: Reader) -> int:
+def switches_in(source: Source, read: LabelledTextReader) -> int:
     """The number of labels, if every record has a 0 or a 1 for each, as in [0, 1, 0]. Else 0."""
     width = 0
     for record in source:
@@ -72,7 +115,7 @@ def labels_in(place: str, column: str, value: Any, are_switches: bool) -> list[s
 class Problem(ABC):
     """Owns the labels' numbers and weights."""
 
-    rows: type[Rows] = Rows
+    rows: type[TokenDataset] = TokenDataset
     key: tuple[str, ...] = ()  # What tells its tokens from those of the others.
 
     def __init__(self, numbering: Numbering, smoothing: float = 0.0) -> None:
@@ -155,7 +198,7 @@ class SingleLabel(Problem):
         return output.logits.argmax(-1), batch["labels"]
 
     def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-        return figures.of_classes(guessed, true)
+        return of_classes(guessed, true)
 
     def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
         logits = output.logits.float().cpu()
@@ -187,7 +230,7 @@ class Regression(Problem):
         return output.logits[:, 0].float(), batch["labels"]
 
     def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-        return figures.of_numbers(guessed.double().numpy(), true.double().numpy())
+        return of_numbers(guessed.double().numpy(), true.double().numpy())
 
     def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
         return [{"prediction": each if math.isfinite(each) else None} for each in output.logits[:, 0].tolist()]
@@ -200,7 +243,7 @@ class Regression(Problem):
 
 
 class MultiLabel(Problem):
-    rows = RowsWithLabels
+    rows = LabelledTokenDataset
     key = (MULTI,)
 
     def read(self, place: str, column: str, value: Any, are_switches: bool) -> list[int]:
@@ -228,7 +271,7 @@ class MultiLabel(Problem):
         return output.logits > 0, batch["labels"] > 0
 
     def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-        return figures.of_sets(guessed, true)
+        return of_sets(guessed, true)
 
     def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
         return [

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 from ...config.types import Count, Positive, Several, word
 from ...errors import SurestepError
 from .. import Task
-from .. import shared_options as shared
+from .. import options as shared
 
 # transformers' names for the problems.
 _THEIRS = {
@@ -83,22 +83,20 @@ def classification(
     ] = None,
 ) -> Task:
     from ..models import heads, hub
-    from ..models.pretrained import Pretrained, rows_of
+    from ..models.pretrained import ModelLoader, rows_of
     from ..models.push import PushToHub
     from ..readers.records import column_name
-    from ..text.examples import Streamed, split_evenly, tokens_needed
-    from ..text.sets import Sources
-    from ..text.token_store import tokenized
-    from . import labelled_texts
-    from .class_weights import class_weights_for
-    from .examples import LabelCollator, LabelEncoder, LabelPredictor
-    from .first_token import finish_first_token_only
+    from ..text.datasets import TokenStream, split_evenly, tokens_needed
+    from ..text.sources import DataSources
+    from ..text.token_cache import tokenized
+    from .examples import LabelCollator, LabelEncoder, LabelPredictor, finish_first_token_only
+    from .labels import Survey, choose_problem, class_weights_for
     from .problems import MULTI, PROBLEM_TYPES, PROBLEMS, REGRESSION, SINGLE, SingleLabel, switches_in
-    from .survey import Survey, choose_problem
+    from .records import KNOWN, LabelledTextReader, check_pairs
 
-    read = labelled_texts.Reader(text_column, label_column)
-    known = labelled_texts.KNOWN | {column_name(name) for name in (*(text_column or ()), label_column) if name}
-    sources = Sources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
+    read = LabelledTextReader(text_column, label_column)
+    known = KNOWN | {column_name(name) for name in (*(text_column or ()), label_column) if name}
+    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
     readers = {source: read.fitted_to(source, sources) for source in sources.all}
     survey = Survey({each: readers[each] for each in sources.train.values()})
 
@@ -109,7 +107,7 @@ def classification(
     of_labels = heads.take_label_arguments(model_kwargs)
     asked = _asked(problem, model_kwargs.pop("problem_type", None))
     lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = Pretrained.of_options(model, model_kwargs, lora, lora_args, quantize)
+    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
     tokenizer = pretrained.tokenizer()
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     kind, reason = choose_problem(survey, pretrained, asked)
@@ -136,10 +134,10 @@ def classification(
         val_share,
         lambda source: labels.rows(tokenized(source, encoders[source])),
         lambda source, share: split_evenly(tokenized(source, encoders[source]), labels.rows, share, source.name),
-        lambda source: Streamed(source, encoders[source], list, shuffle_buffer, seed),
+        lambda source: TokenStream(source, encoders[source], list, shuffle_buffer, seed),
     )
-    trained_sizes = labelled_texts.check_pairs(readers, sources) or set(pretrained.around.learned.get("texts", ()))
-    pretrained.around.note("texts", sorted(trained_sizes))
+    trained_sizes = check_pairs(readers, sources) or set(pretrained.context.learned.get("texts", ()))
+    pretrained.context.note("texts", sorted(trained_sizes))
     if class_weights:
         labels.weights = class_weights_for(class_weights, train, labels, survey)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ...storage.files import read_json
-from .pretrained import Pretrained
+from .pretrained import ModelLoader
 
 log = WrappedLogger(__name__)
 
@@ -86,33 +86,33 @@ class Numbering(NamedTuple):
         return found | {name: number for number, name in enumerate(self.names)}
 
 
-def _for_the_model(pretrained: Pretrained, names: list[str], asked: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+def _for_the_model(pretrained: ModelLoader, names: list[str], asked: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """A model that already knows these labels keeps its head and its numbering."""
     trained_on = pretrained.config().id2label
     known = [trained_on[number] for number in sorted(trained_on)]
     names = known if set(names) <= set(known) else names
     names, exported = as_asked(names, asked, pretrained.is_current) if asked else (names, names)
-    if exported != known and set(exported) <= set(known) and pretrained.around.settle("own numbering", True, False):
+    if exported != known and set(exported) <= set(known) and pretrained.context.settle("own numbering", True, False):
         log.warning(
             f"{pretrained.name} knows the labels of id2label by other numbers. Numbers in the data are read by "
             f"id2label, but the model and its exports keep their own order: {some(known, 10)}."
         )
         in_data = dict(zip(exported, names, strict=True))
         names, exported = [in_data.get(name, name) for name in known], known
-    if not (pretrained.around.stored or pretrained.around.is_eval):
-        start = pretrained.around.config.init_from
+    if not (pretrained.context.stored or pretrained.context.is_eval):
+        start = pretrained.context.config.init_from
         _warn_of_another_head(start or pretrained.name, None if start else trained_on, exported)
     return names, exported
 
 
-def numbered(pretrained: Pretrained, names: list[str], asked: Mapping[str, Any]) -> Numbering:
+def numbered(pretrained: ModelLoader, names: list[str], asked: Mapping[str, Any]) -> Numbering:
     """`names` are those of the training sets. A run's weights are read by that run's labels, whatever those are now."""
-    around = pretrained.around
-    then, exported_then = around.learned.get("labels"), around.learned.get("exported")
+    context = pretrained.context
+    then, exported_then = context.learned.get("labels"), context.learned.get("exported")
     others = {} if names else {str(number): name for number, name in enumerate(_in_order(asked) or ())}
     if then and exported_then and set(names) <= set(then):
         return Numbering(then, exported_then, {name: name for name in exported_then} | others)
-    names = names if around.is_eval else around.numbered("labels", names)
+    names = names if context.is_eval else context.numbered("labels", names)
     found = Numbering(*_for_the_model(pretrained, names, asked), others)
     if exported_then not in (None, found.exported) and not pretrained.is_the_result and (then or not asked):
         raise SurestepError(
@@ -120,8 +120,8 @@ def numbered(pretrained: Pretrained, names: list[str], asked: Mapping[str, Any])
             f"{some(found.exported, 10)}. Give the training data as it was, or the run's best/ as --model without a "
             "work_dir."
         )
-    around.note("labels", found.names)
-    around.note("exported", found.exported)
+    context.note("labels", found.names)
+    context.note("exported", found.exported)
     return found
 
 
@@ -130,7 +130,7 @@ def _has_head(config: Any, of_words: bool) -> bool:
     return any(name.endswith(kind) for name in config.architectures or ())
 
 
-def _refuse_another_size(pretrained: Pretrained, of_words: bool, size: int) -> None:
+def _refuse_another_size(pretrained: ModelLoader, of_words: bool, size: int) -> None:
     """transformers cannot leave out a weight of another size while it loads a model in ZeRO-3's shards."""
     config = pretrained.config()
     if _has_head(config, of_words) and config.num_labels != size:
@@ -140,14 +140,14 @@ def _refuse_another_size(pretrained: Pretrained, of_words: bool, size: int) -> N
         )
 
 
-def load_with_head(pretrained: Pretrained, loader: Any, exported: list[str], tokenizer: Any, **more: Any) -> Any:
+def load_with_head(pretrained: ModelLoader, loader: Any, exported: list[str], tokenizer: Any, **more: Any) -> Any:
     of_words = "Token" in loader.__name__
     if pretrained.is_the_result and _has_head(pretrained.config(), not of_words):
         raise SurestepError(
             f"The head of {pretrained.name} was trained on {'whole texts' if of_words else 'single words'}. Give "
             f"--task {'classification' if of_words else 'token_classification'}, or another model."
         )
-    if pretrained.around.zero_stage == 3:
+    if pretrained.context.zero_stage == 3:
         _refuse_another_size(pretrained, of_words, len(exported))
     network = pretrained.load(
         loader,

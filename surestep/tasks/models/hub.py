@@ -1,15 +1,27 @@
-"""Loading models and tokenizers from the Hub or a folder."""
+"""A frozen base in 4 bits, through bitsandbytes.
+
+Under FSDP only rank 0 reads a model's weights. The other ranks get their shards from it.
+
+Loading models and tokenizers from the Hub or a folder.
+"""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...config.arguments import arguments_as_meant
-from ...errors import SurestepError
+import numpy as np
+import torch
+from torch import nn
+
+from ...backend import Ranks
+from ...config.types import arguments_as_meant
+from ...errors import SurestepError, require
+from ...storage.tensors import DTYPES
+from ..context import TaskContext
 
 _NAMES = ("revision", "subfolder", "cache_dir", "variant", "code_revision")
 
@@ -98,3 +110,68 @@ def _without(keys: tuple[str, ...], model: Any, arguments: Any, keywords: dict[s
 def keep_from_model(model: Any, *keys: str) -> None:
     """These keys of a batch are for the loss or the metrics. transformers would hand them down to its kernels."""
     model.register_forward_pre_hook(partial(_without, keys), with_kwargs=True)
+
+
+def _untouched_zeros(like: torch.Tensor) -> torch.Tensor:
+    """The system gives such memory no pages until it is written to."""
+    if not like.numel():
+        return torch.zeros_like(like, device="cpu")
+    return torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
+
+
+def _fill_with_zeros(model: nn.Module) -> None:
+    """For a model on the meta device, where it could be neither resized nor given a trained adapter."""
+    made: dict[torch.Tensor, torch.Tensor] = {}  # Tied weights stay tied.
+    for module in model.modules():
+        vars(module).pop("hf_device_map", None)
+        kinds = (module.named_parameters, module.named_buffers)
+        for name, tensor in [pair for named in kinds for pair in named(recurse=False, remove_duplicate=False)]:
+            if tensor.is_meta:
+                if tensor not in made:
+                    zeros = _untouched_zeros(tensor)
+                    made[tensor] = (
+                        nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros
+                    )
+                setattr(module, name, made[tensor])
+
+
+def can_be_hollow(config: Any, model_kwargs: dict[str, Any] | None) -> bool:
+    """Not with settings that depend on where the weights are."""
+    settings = {"device_map", "kernel_config", "kernels_mode", "use_kernels", "quantization_config"}
+    return not (getattr(config, "quantization_config", None) or settings.intersection(model_kwargs or ()))
+
+
+def whole_on_first_rank(load: Callable[..., tuple[Any, list[str]]], ranks: Ranks) -> tuple[Any, list[str]]:
+    """On the others, the model has the same shapes, and zeros that take no memory."""
+    # transformers chooses kernels by the weights' device, so that has to wait until they are off the meta one.
+    model, fresh = load(device_map="meta", use_kernels=False) if ranks.rank else load()
+    uses_kernels = ranks.gather(getattr(model, "use_kernels", False))[0]
+    if ranks.rank:
+        _fill_with_zeros(model)
+        if uses_kernels:
+            model.eval().set_use_kernels(True)
+    return model.train(), fresh
+
+
+def four_bit_arguments(context: TaskContext, heads: Sequence[str]) -> dict[str, Any]:
+    """For from_pretrained: QLoRA's NF4 with quantized scales, on this rank's device."""
+    require("bitsandbytes", "quantize")
+    from transformers import BitsAndBytesConfig
+
+    if context.zero_stage == 3 or context.config.fsdp:
+        name = "FSDP" if context.config.fsdp else "ZeRO-3"
+        raise SurestepError(f"{name} cannot shard 4-bit weights. Drop quantize, or use zero2, or no sharding.")
+    dtype = DTYPES.get(context.config.mixed_precision, torch.float32)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    if heads:
+        config.llm_int8_skip_modules = [*heads, *(f".*\\.{name}" for name in heads)]  # At the top, and further in.
+    return {"quantization_config": config, "device_map": {"": context.device}}
+
+
+def keep_packing(model: torch.nn.Module) -> None:
+    """On some CPUs, the first eval would repack and round each weight, and training would go on with those."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

@@ -10,11 +10,12 @@ from typing import Any
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
-from ...storage.adapted_base import AdapterWithBase, MergedAdapter
+from ...storage.model_format import AdapterWithBase, MergedAdapter
 from ...storage.tensors import full_shape
-from ..surroundings import Surroundings
-from . import hollow, hub, lora, quantized
-from .adapters import BASE, SavedAdapter
+from ..context import TaskContext
+from . import hub, lora
+from .hub import can_be_hollow, four_bit_arguments, keep_packing, whole_on_first_rank
+from .lora import BASE, SavedAdapter
 
 log = WrappedLogger(__name__)
 
@@ -27,26 +28,26 @@ def _is_older(package: str, *than: int) -> bool:
     return tuple(map(int, metadata.version(package).split(".")[: len(than)])) < than
 
 
-class Pretrained:
+class ModelLoader:
     """Owns where the base, the tokenizer and the adapter's settings come from."""
 
     def __init__(
         self, name: str | None, model_kwargs: dict[str, Any] | None, given: dict[str, Any], quantize: str | None
     ) -> None:
         """`given` are the user's LoRA settings. Without any name, `name` stays None."""
-        self.around = around = Surroundings.current()
+        self.context = context = TaskContext.current()
         self.given, self.quantize, self.model_kwargs = given, quantize, model_kwargs
-        self.is_current = around.is_current
+        self.is_current = context.is_current
         self.base_differs: list[str] = []  # How, from the model that an export of the adapter alone would load.
         self._own_rows = 0  # Of an embedding that the adapter brings.
         self._as_model = SavedAdapter.named(name, model_kwargs) if name else None
-        self._as_weights = SavedAdapter.at(around.scored or around.config.init_from, "r" in given)
-        if not (around.scored or self.is_current):
+        self._as_weights = SavedAdapter.at(context.scored or context.config.init_from, "r" in given)
+        if not (context.scored or self.is_current):
             self._as_weights = None  # The first release took only the weights from init_from.
         self.adapter = adapter = self._as_weights or self._as_model
 
         own = adapter.settings if adapter else {}
-        insists = bool(around.scored) or not self._as_weights
+        insists = bool(context.scored) or not self._as_weights
         self.settings = lora.with_adapters_own(given, own, str(adapter.folder), insists) if adapter else given
         self.name: Any = name or own.get(BASE) or (adapter and adapter.holds_base and str(adapter.folder))
         self.base: Any = self.name  # The name by which others find it. None if it has none.
@@ -57,7 +58,7 @@ class Pretrained:
             self._take_base_of(adapter)
         elif adapter and adapter.holds_base:
             log.warning(f"{adapter.folder} holds a base of its own, but the adapter is put on {name}.")
-        if (start := around.config.init_from) and self.is_current and not SavedAdapter.at(start, "r" in given):
+        if (start := context.config.init_from) and self.is_current and not SavedAdapter.at(start, "r" in given):
             self.base = None if Path(start).is_dir() else self.base  # A file or URL may hold just an adapter.
             self.base_differs.append("weights from init_from")
         if "r" not in self.settings:
@@ -66,11 +67,11 @@ class Pretrained:
     @staticmethod
     def of_options(
         name: str | None, model_kwargs: Any, lora_options: Sequence[Any], lora_args: Any, quantize: str | None
-    ) -> "Pretrained":
+    ) -> "ModelLoader":
         """`lora_options` are the rank, alpha, dropout and targets."""
         hub.quiet_libraries()
         given = lora.given_settings(lora_options, lora_args)
-        return Pretrained(name, hub.loader_arguments(model_kwargs), given, quantize)
+        return ModelLoader(name, hub.loader_arguments(model_kwargs), given, quantize)
 
     def _take_base_of(self, adapter: SavedAdapter) -> None:
         own = adapter.settings
@@ -79,7 +80,7 @@ class Pretrained:
             self.base_differs.append(f"the base in {adapter.folder}")
         elif own.get(BASE):
             self.name = self.base = own[BASE]
-        elif adapter is self._as_model or not self.name or (adapter.is_checkpoint and not self.around.scored):
+        elif adapter is self._as_model or not self.name or (adapter.is_checkpoint and not self.context.scored):
             raise SurestepError(
                 f"{adapter.folder} is an adapter that names no base. Give an export of its run as --model, such as "
                 "final/. Or give the base as --model, and an adapter's folder as --init_from."
@@ -112,7 +113,7 @@ class Pretrained:
     @property
     def is_the_result(self) -> bool:
         """Whether the model is scored or used as it is loaded, with no run's weights put into it."""
-        return self.around.is_eval and not (self.around.scored or self.around.stored)
+        return self.context.is_eval and not (self.context.scored or self.context.stored)
 
     @property
     def is_an_adapter(self) -> bool:
@@ -139,24 +140,24 @@ class Pretrained:
 
     def load(self, loader: Any, heads: Sequence[str] = (), **more: Any) -> Any:
         """`heads` name the layers that may be new, and so cannot be quantized."""
-        if self.has_lora and self.is_current and self.around.config.mixed_precision != "no":
+        if self.has_lora and self.is_current and self.context.config.mixed_precision != "no":
             more["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self.quantize:
-            more |= quantized.four_bit_arguments(self.around, heads)
+            more |= four_bit_arguments(self.context, heads)
         model_kwargs = self.model_kwargs
-        if self.around.zero_stage == 3 and _is_older("transformers", 5):
+        if self.context.zero_stage == 3 and _is_older("transformers", 5):
             # It would take each shard for a weight of another size, and start the whole model from random values.
             model_kwargs = (model_kwargs or {}) | {"ignore_mismatched_sizes": False}
-        is_replaced = self.around.is_eval and not self.is_the_result  # So a new head is nothing to report.
+        is_replaced = self.context.is_eval and not self.is_the_result  # So a new head is nothing to report.
         with self._base_place() as place, hub.without_reports() if is_replaced else nullcontext():
             load = partial(hub.load_model, loader, place, model_kwargs, **more)
-            ranks = self.around.sharing
-            if ranks and hollow.can_be_hollow(self.config(), self.model_kwargs):
-                model, self._fresh = hollow.whole_on_first_rank(load, ranks)
+            ranks = self.context.sharing
+            if ranks and can_be_hollow(self.config(), self.model_kwargs):
+                model, self._fresh = whole_on_first_rank(load, ranks)
             else:
                 model, self._fresh = load()
-        start = self.around.config.init_from
-        if self._fresh and self.around.predicts and self.is_the_result and not (self.adapter or start):
+        start = self.context.config.init_from
+        if self._fresh and self.context.predicts and self.is_the_result and not (self.adapter or start):
             raise SurestepError(
                 f"{self.name} has no trained {some(sorted(self._fresh))}, so it would predict at random. Give the "
                 "work_dir of a run, or an export such as best/ as --model."
@@ -164,9 +165,9 @@ class Pretrained:
         if place != self.base and self.has_lora:  # peft writes this into the adapter.
             model.name_or_path = model.config.name_or_path = self.base or ""
         if getattr(model, "is_quantized", False):
-            if not self.has_lora and self.is_current and not self.around.is_eval:
+            if not self.has_lora and self.is_current and not self.context.is_eval:
                 raise SurestepError(f"{self.name} is quantized, and such weights cannot train. Give --lora_rank.")
-            quantized.keep_packing(model)
+            keep_packing(model)
         return model
 
     def make_room(self, model: Any, tokenizer: Any, needed: int) -> list[int]:
@@ -181,7 +182,7 @@ class Pretrained:
                     "add_tokens and chat_template of its run, or one of that run's exports."
                 )
         wanted = len(tokenizer) if not self.has_lora or max(needed, known) > rows else rows
-        if (size := self.around.settle("embedding rows", max(rows, wanted, known), rows)) > rows:
+        if (size := self.context.settle("embedding rows", max(rows, wanted, known), rows)) > rows:
             model.resize_token_embeddings(size)
             log.info(
                 f"The tokenizer has {len(tokenizer):,} tokens, so the embedding grows from {rows:,} rows to {size:,}."
@@ -198,7 +199,7 @@ class Pretrained:
         whole = sorted({name.rpartition(".")[0] for name in self._fresh})
         if self.is_current:  # peft trains these itself, and cannot load an adapter that also names their parts.
             whole = [name for name in whole if not name.startswith(("classifier.", "score."))]
-        tokens = [] if self.around.is_eval or self._own_rows else sorted({*new, *ends})
+        tokens = [] if self.context.is_eval or self._own_rows else sorted({*new, *ends})
         if self.adapter and (theirs := self.adapter.trained_tokens):
             if left := sorted(set(tokens).intersection(new) - theirs):
                 log.warning(
@@ -210,11 +211,11 @@ class Pretrained:
         # Its 0.17 cannot train those of an output layer.
         is_tied = len({id(layer.weight) for layer in layers.values()}) < len(layers)
         more = []
-        if tokens and (self.around.zero_stage == 3 or (is_tied and taken) or _is_older("peft", 0, 18)):
+        if tokens and (self.context.zero_stage == 3 or (is_tied and taken) or _is_older("peft", 0, 18)):
             more = [name for name in layers if name not in taken] if new or not taken else []
             tokens = []
-        whole += self.around.settle("whole token layers", more, [])
-        return whole, self.around.settle("trained tokens", tokens, [])
+        whole += self.context.settle("whole token layers", more, [])
+        return whole, self.context.settle("trained tokens", tokens, [])
 
     def adapted(self, model: Any, kind: str, export: str, new: Sequence[int] = (), ends: Sequence[int] = ()) -> Any:
         """`new` are tokens that the base has never seen, and `ends` those at which it has not stopped."""
@@ -225,7 +226,7 @@ class Pretrained:
             self.base_differs.append("another embedding")
         revision = (self.model_kwargs or {}).get("revision")
         model = lora.with_lora(model, kind, self.settings, self.given, whole, tokens, revision)
-        self.around.settled["lora"] = lora.settings_of(model)
+        self.context.settled["lora"] = lora.settings_of(model)
         if self._as_model:
             self._as_model.load_into(model)
         if export == "merged":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ...callbacks.base import Bystander
+from ...callbacks.base import Observer
 from ...errors import SurestepError
 from ...messages import WrappedLogger
 
@@ -16,7 +16,7 @@ log = WrappedLogger(__name__)
 _REPLACED = ["model*.safetensors*", "adapter_*", "config.json", "adapter/*"]
 
 
-class PushToHub(Bystander):
+class PushToHub(Observer):
     def __init__(self, repository: str) -> None:
         self.repository = repository
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 from ...data.batches import IGNORED
 from ...errors import SurestepError
-from ...loop.chunked.caller import TokenLoss
+from ...losses.hf_caller import TokenLoss
 from ...messages import WrappedLogger
 from ..causal_lm.loss import router_factor
-from .examples import REFERENCE
+from .data import REFERENCE
 
 log = WrappedLogger(__name__)
 

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..inference.generated_eval import AnswerPredictor
-from ..inference.passes import from_outputs
-from ..inference.predictor import CHUNK, Predictor
-from ..readers.findings import Findings
-from ..readers.records import Record
+from ..generation_metrics import AnswerPredictor
+from ..predict import CHUNK, Predictor, from_outputs
+from ..readers.records import DataWarnings, Record
 from ..readers.source import Source
-from ..text.token_store import Encoded, chunks
-from .examples import PairEncoder, WithReference, length_of
+from ..text.token_cache import Encoded, chunks
+from .data import PairEncoder, WithReference, length_of
 from .losses import PreferenceLoss
 from .reference import Reference
 
@@ -30,7 +28,7 @@ class RewardPredictor(Predictor):
         self._has_pairs = False
         self._references: list[dict[int, Any]] = []  # For each chunk of records that is still to come.
 
-    def _pairs(self, records: Sequence[Record], findings: Findings) -> dict[int, Encoded]:
+    def _pairs(self, records: Sequence[Record], findings: DataWarnings) -> dict[int, Encoded]:
         """By their places among the records."""
         self.encoder.findings = findings
         pairs = {index: pair for index, pair in enumerate(map(self.encoder.pair, records)) if pair}
@@ -40,7 +38,7 @@ class RewardPredictor(Predictor):
     def prepare(self, trainer: "Trainer", source: Source) -> None:
         self._has_pairs = bool(source.first and self.encoder.read.has_sides(source.first))
         for records in chunks(source, CHUNK) if self._has_pairs else ():
-            pairs = list(self._pairs(records, Findings()).values())
+            pairs = list(self._pairs(records, DataWarnings()).values())
             found = self.reference and self.reference.of(trainer, pairs, list(map(length_of, pairs)), None)
             self._references.append(found or {})
 

@@ -16,16 +16,16 @@ import numpy as np
 import torch
 
 from ...callbacks import Callback
+from ...checkpoint.weights import load_starting_weights
 from ...data.datasets import named_sets
 from ...engine import Trainer
 from ...errors import SurestepError
 from ...messages import WrappedLogger
-from ...run.warm_start import load_starting_weights
-from ...storage.checkpoint import USE
-from ..inference.passes import batches_by_length, from_outputs
-from ..models.pretrained import Pretrained
-from ..text.token_store import Encoded
-from .examples import Pairs
+from ...storage.checkpoints import USE
+from ..models.pretrained import ModelLoader
+from ..predict import batches_by_length, from_outputs
+from ..text.token_cache import Encoded
+from .data import Pairs
 from .losses import log_probabilities
 
 log = WrappedLogger(__name__)
@@ -35,13 +35,13 @@ KEPT = "reference"  # In the task's part of state.json: for how many steps, and 
 
 def _first_batches(trainer: Trainer, after: int) -> Iterator[list[int]]:
     """The micro-batches in which some pair comes for the first time, in the steps `after` so many."""
-    feed = trainer.feed
-    if feed.plan is None:
+    data_pipeline = trainer.data_pipeline
+    if data_pipeline.plan is None:
         return
-    plan: Any = copy.copy(feed.plan)
-    plan.sizes = replace(feed.sizes, rank=0, world=1)
-    is_met = np.zeros(feed.data.size, bool)
-    for step in plan.steps(range(1, feed.total_steps + 1)):
+    plan: Any = copy.copy(data_pipeline.plan)
+    plan.sizes = replace(data_pipeline.sizes, rank=0, dp_size=1)
+    is_met = np.zeros(data_pipeline.data.size, bool)
+    for step in plan.steps(range(1, data_pipeline.total_steps + 1)):
         for items in (list(micro.items) for micro in step.micro_batches):
             if step.number > after and not is_met[items].all():
                 yield items
@@ -54,7 +54,7 @@ def _scored_sets(trainer: Trainer) -> dict[str, tuple[Pairs, int]]:
     """By what tells them apart, each with the number of its pairs that are scored."""
     config, found = trainer.config, {}
     most = config.eval_max_batches and max(config.eval_max_batches, config.sanity_eval or 0)
-    most = most and most * (config.eval_batch_size or trainer.feed.sizes.batch_size)
+    most = most and most * (config.eval_batch_size or trainer.data_pipeline.sizes.batch_size)
     for option, sets, limit in (("val", trainer.val_dataset, most), ("test", trainer.test_dataset, None)):
         for pairs in named_sets(sets).values():
             size = min(len(pairs), limit or len(pairs))
@@ -65,9 +65,9 @@ def _scored_sets(trainer: Trainer) -> dict[str, tuple[Pairs, int]]:
 class Reference(Callback):
     """Owns when they are computed. The sets hold them."""
 
-    def __init__(self, pretrained: Pretrained) -> None:
+    def __init__(self, pretrained: ModelLoader) -> None:
         self.name = "reference log-probabilities"
-        self.around, self.source = pretrained.around, pretrained.name
+        self.context, self.source = pretrained.context, pretrained.name
         self.is_the_result, self.is_an_adapter = pretrained.is_the_result, pretrained.is_an_adapter
         self.sets: dict[str, Pairs] = {}
         self._is_restored = self._has_start = False
@@ -85,12 +85,12 @@ class Reference(Callback):
 
     def _check_start(self, trainer: Trainer) -> None:
         """A trial pair shows whether these are the weights that the run started from."""
-        ids, config, around = np.arange(16) % 5 + 1, trainer.config, self.around
+        ids, config, context = np.arange(16) % 5 + 1, trainer.config, self.context
         way = f"{config.mixed_precision} {trainer.backend.zero_stage} {config.fsdp} {trainer.run.ranks.device.type}"
         way += "" if config.chunked_loss is False else " in chunks"
         now = {"values": self._scored(trainer, [Encoded(ids, np.ones(16), 8)], [0], None)[0], "way": way}
-        then = (around.learned if around.is_eval else (around.stored.get("task") or {}).get(USE, {})).get(KEPT, now)
-        around.note(KEPT, then)
+        then = (context.learned if context.is_eval else (context.stored.get("task") or {}).get(USE, {})).get(KEPT, now)
+        context.note(KEPT, then)
         is_same = np.allclose(then["values"], now["values"], rtol=1e-4 if then["way"] == way else 2e-2, atol=0)
         if self.is_the_result and not (self.is_an_adapter and is_same):
             what = "is scored against its base, which was not its" if self.is_an_adapter else "is its own"
@@ -108,19 +108,19 @@ class Reference(Callback):
         """The model must not have been given a checkpoint's weights yet."""
         if not self._has_start:
             self._has_start = True
-            if self.around.stored:
+            if self.context.stored:
                 load_starting_weights(trainer.backend)
             self._check_start(trainer)
         return self._scored(trainer, examples, lengths, batches)
 
     def _compute(self, trainer: Trainer, kept: dict[str, Any]) -> None:
         """All but what is `kept`."""
-        batches = [] if self.around.is_eval else list(_first_batches(trainer, kept.get("steps", 0)))
+        batches = [] if self.context.is_eval else list(_first_batches(trainer, kept.get("steps", 0)))
         scored = [each for key, each in _scored_sets(trainer).items() if key not in kept.get("sets", ())]
         if count := sum(map(len, batches)) + sum(size for _, size in scored):
             log.info(f"Computing the reference's log-probabilities of {count:,} pairs.")
         if batches:
-            dataset = trainer.feed.data.dataset
+            dataset = trainer.data_pipeline.data.dataset
             for index, values in self.of(trainer, dataset, None, batches).items():
                 dataset[index].reference[:] = values
         for pairs, size in scored:
@@ -133,10 +133,10 @@ class Reference(Callback):
         """A run that has grown longer, or has other eval sets, needs its starting weights once more."""
         trained = {f"train {number}": each for number, each in enumerate(named_sets(trainer.train_dataset).values())}
         self.sets = trained | {key: pairs for key, (pairs, _) in _scored_sets(trainer).items()}
-        stored, now = self.around.stored, json.loads(json.dumps(trainer.feed.identity()))
-        if self.around.is_eval and not self.around.predicts:
+        stored, now = self.context.stored, json.loads(json.dumps(trainer.data_pipeline.identity()))
+        if self.context.is_eval and not self.context.predicts:
             self._compute(trainer, {})
-        elif stored and not self.around.is_eval and all(stored["identity"].get(key) == now[key] for key in now):
+        elif stored and not self.context.is_eval and all(stored["identity"].get(key) == now[key] for key in now):
             self._compute(trainer, stored["task"].get(KEPT, {}))  # Any other run is about to be refused.
 
     def on_train_start(self, trainer: Trainer) -> None:
@@ -144,7 +144,7 @@ class Reference(Callback):
             if trainer.config.init_step:
                 log.warning("init_from is this run's reference, and not the model that its earlier steps started from.")
             self._compute(trainer, {})
-        dataset = trainer.feed.data.dataset
+        dataset = trainer.data_pipeline.data.dataset
         scored = (pairs.reference[:size] for pairs, size in _scored_sets(trainer).values())
         trained = (dataset[index].reference for batch in _first_batches(trainer, 0) for index in batch)
         if any(np.isnan(each).any() for each in chain(scored, trained)):
@@ -152,9 +152,9 @@ class Reference(Callback):
                 f"{trainer.last_checkpoint} lacks the reference's log-probabilities of some pairs. Give that "
                 "checkpoint as --resume, and they are computed."
             )
-        if self.around.stored:
-            self.around.note(KEPT, self.around.stored["task"][USE][KEPT])
-        self.around.settled[KEPT] = {"steps": trainer.total_steps, "sets": list(_scored_sets(trainer))}
+        if self.context.stored:
+            self.context.note(KEPT, self.context.stored["task"][USE][KEPT])
+        self.context.settled[KEPT] = {"steps": trainer.total_steps, "sets": list(_scored_sets(trainer))}
 
     def state_dict(self) -> dict[str, Any]:
         return {key: torch.from_numpy(pairs.reference.copy()) for key, pairs in self.sets.items()}

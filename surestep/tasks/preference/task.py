@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from ...config.types import Amount, Count, Positive, word
 from ...errors import SurestepError
 from .. import Task
-from .. import shared_options as shared
+from .. import options as shared
 
 
 def preference(
@@ -46,17 +46,29 @@ def preference(
     seed: int = 0,
 ) -> Task:
     from ...data.datasets import named_sets
-    from ..causal_lm import datasets, vocabulary
-    from ..causal_lm.answering import Answering
+    from ..causal_lm import datasets
+    from ..causal_lm import model as vocabulary
     from ..causal_lm.choose_encoder import choose_encoder
+    from ..causal_lm.prompts import Answering
     from ..models import hub
-    from ..models.pretrained import Pretrained, rows_of
+    from ..models.pretrained import ModelLoader, rows_of
     from ..models.push import PushToHub
     from ..readers.records import column_name
-    from ..text.examples import Streamed, tokens_needed
-    from ..text.sets import Sources
-    from ..text.token_store import tokenized
-    from . import examples, forms, losses
+    from ..text.datasets import TokenStream, tokens_needed
+    from ..text.sources import DataSources
+    from ..text.token_cache import tokenized
+    from . import losses
+    from .data import (
+        PREFERENCE_COLUMNS,
+        REFERENCE,
+        PairCollator,
+        PairEncoder,
+        Pairs,
+        PreferenceReader,
+        length_of,
+        pairs_in,
+        split,
+    )
     from .predictor import RewardPredictor
     from .reference import Reference, TrainerWithReference
 
@@ -66,15 +78,15 @@ def preference(
             f"{loss_type} computes its reference for all pairs before the first step, which a stream does not allow. "
             "Drop streaming: the token cache is memory-mapped."
         )
-    read = forms.Reader(prompt_column, chosen_column, rejected_column, separator, as_chat)
-    known = forms.KNOWN | {column_name(name) for name in read.named if name}
-    sources = Sources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
+    read = PreferenceReader(prompt_column, chosen_column, rejected_column, separator, as_chat)
+    known = PREFERENCE_COLUMNS | {column_name(name) for name in read.named if name}
+    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
     readers = {source: read.fitted_to(source, sources) for source in sources.all}
 
     from transformers import AutoModelForCausalLM
 
     lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = Pretrained.of_options(model, model_kwargs, lora, lora_args, quantize)
+    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
     tokenizer = pretrained.tokenizer()
     added = (
         vocabulary.take_template(tokenizer, chat_template, hub.loader_arguments(model_kwargs)) if chat_template else []
@@ -84,12 +96,12 @@ def preference(
 
     length = hub.usable_length(max_length, network, tokenizer, 1024)
     language = choose_encoder(pretrained, network, tokenizer, read.of_prompts(), length, truncation, None, False)
-    encoders = {source: examples.PairEncoder(language, each) for source, each in readers.items()}
+    encoders = {source: PairEncoder(language, each) for source, each in readers.items()}
     train, val, test = sources.datasets(
         val_share,
-        lambda source: examples.Pairs(tokenized(source, encoders[source])),
-        lambda source, share: examples.split(tokenized(source, encoders[source]), share, source.name),
-        lambda source: Streamed(source, encoders[source], list, shuffle_buffer, seed),
+        lambda source: Pairs(tokenized(source, encoders[source])),
+        lambda source, share: split(tokenized(source, encoders[source]), share, source.name),
+        lambda source: TokenStream(source, encoders[source], list, shuffle_buffer, seed),
     )
     counts = dict(zip(sources.train.values(), map(datasets.counts_of, named_sets(train).values()), strict=True))
 
@@ -103,7 +115,7 @@ def preference(
     losses.warn_of_routers(network)
     network = pretrained.adapted(network, "CAUSAL_LM", lora_export, added, ends)
     losses.switch_dropout_off(network, lora_dropout)
-    hub.keep_from_model(network, examples.REFERENCE)
+    hub.keep_from_model(network, REFERENCE)
 
     reference = Reference(pretrained) if loss.has_reference else None
     callbacks: list[Any] = [*([reference] if reference else []), *([PushToHub(push_to_hub)] if push_to_hub else [])]
@@ -112,12 +124,12 @@ def preference(
         train,
         val,
         test_dataset=test,
-        collate_fn=examples.PairCollator(loss.in_words()),
+        collate_fn=PairCollator(loss.in_words()),
         loss_fn=loss,
-        batch_weight=examples.pairs_in,
-        lengths=examples.length_of if streaming else None,
+        batch_weight=pairs_in,
+        lengths=length_of if streaming else None,
         tokenizer=tokenizer,
         callbacks=callbacks,
         trainer_class=TrainerWithReference,
-        predict_fn=answers and RewardPredictor(examples.PairEncoder(language, read), loss, reference, answers),
+        predict_fn=answers and RewardPredictor(PairEncoder(language, read), loss, reference, answers),
     )

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from ...config.nesting import shallow_json
+from ...config.files import shallow_json
 from ...errors import SurestepError
 from .records import RECORD_LIMIT, Number, Record, as_record, bounded_lines, too_large
 
@@ -75,7 +75,7 @@ def _unpacked(value: Any, place: str) -> Iterator[Record]:
 
 
 @dataclass(frozen=True)
-class Start:
+class JsonStart:
     """What has been read of a file, from its first line that is not blank."""
 
     line: int
@@ -83,7 +83,7 @@ class Start:
     is_document: bool
 
 
-def read_start(file: IO[str], path: Path) -> Start:
+def read_start(file: IO[str], path: Path) -> JsonStart:
     """A fault in it is refused here, however large the rest is."""
     lines = enumerate(iter(lambda: file.readline(RECORD_LIMIT + 2), ""), 1)
     number, text = next(((number, text) for number, text in lines if text.strip(_BLANK)), (1, "[]"))
@@ -92,7 +92,7 @@ def read_start(file: IO[str], path: Path) -> Start:
         raise too_large(f"{path} line {number}")
     in_line = _error_in(text.rstrip(_BLANK)) if is_whole else None
     if is_whole and not in_line:
-        return Start(number, text.rstrip(_BLANK), False)
+        return JsonStart(number, text.rstrip(_BLANK), False)
     more = file.read(_TRIED)
     error = _error_in((text[:_TRIED] if len(text) > _TRIED else text + more).rstrip("\x1a"))
     if error and not _only_ends_early(error):
@@ -100,7 +100,7 @@ def read_start(file: IO[str], path: Path) -> Start:
         at = getattr(error, "lineno", 4)
         is_of_lines = at <= 3 and text.strip() != "{" and text.startswith("{") and more.lstrip("\n").startswith('{"')
         raise _fault(in_line if in_line and (at == 1 or is_of_lines) else error, path, number)
-    return Start(number, text + more, True)
+    return JsonStart(number, text + more, True)
 
 
 def json_records(file: IO[str], path: Path) -> Iterator[Record]:

@@ -1,13 +1,22 @@
-"""What every reader gives: records, each a place and {column: value}. No row is dropped or retyped."""
+"""Finding the columns that a task needs, and reading their values. A doubt is an error that lists the columns.
 
+What was noticed while one source was read. Each kind of thing is said once, however many records have it.
+
+What every reader gives: records, each a place and {column: value}. No row is dropped or retyped.
+"""
+
+import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
-from ...errors import SurestepError
+from ...errors import SurestepError, did_you_mean
+from ...messages import some
 
 Record = tuple[str, Mapping[str, Any]]
 # The one column of a piece of running text. Two more mark a piece that starts a file, and every piece but the first.
@@ -85,3 +94,123 @@ def bounded_lines(file: IO[str], path: Path, first: int = 1) -> Iterator[str]:
             raise too_large(f"{path} line {number}")
         # Joined files have byte-order marks inside, and old Windows programs end a file with Ctrl+Z.
         yield line.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def is_filled(value: Any) -> bool:
+    return value is not None and not (isinstance(value, str | list | dict) and not value)
+
+
+class DataWarnings:
+    def __init__(self) -> None:
+        self._unused: dict[str, None] = {}
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def unused(self, values: Mapping[str, Any], used: Collection[str], where: str = "") -> None:
+        """Whatever else `values` holds. `where` words a part of a record, as in " of a turn"."""
+        for name, value in values.items():
+            if name not in used and is_filled(value):
+                self._unused[f'"{name}"{where}'] = None
+
+    def forget_unused(self) -> None:
+        self._unused = {}
+
+    def note(self, place: str, text: str) -> None:
+        self._counts[text] += 1
+        # Findings are cached by the file's content, so its name may be another one by the time they are shown.
+        found = re.search(r"(line|record|row) \d+", place)
+        self._first.setdefault(text, found[0] if found else "the start")
+
+    def warnings(self) -> list[str]:
+        """Each follows the source's name."""
+        return list(self.by_kind().values())
+
+    def by_kind(self) -> dict[str, str]:
+        """The warnings, by their words without a count."""
+        unused = [f"these are not used: {some(list(self._unused), 20)}."] if self._unused else []
+        return {text: text for text in unused} | {
+            text: f"{text} (Records: {self._counts[text]:,}, first at {place}.)" for text, place in self._first.items()
+        }
+
+
+# Of a list in a cell: a text in quotes, or a number or a switch, and then a comma or white space.
+_ITEM = re.compile(r"""\s*+('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d[\d.e+-]*+|(?i:true|false))\s*+,?""")
+
+
+class EmptyCell(SurestepError):
+    def __init__(self, place: str, column: str) -> None:
+        super().__init__(f'{place}: "{column}" is empty. Fill it in, or remove the row.')
+        self.place, self.column = place, column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EmptyCell, (self.place, self.column)
+
+
+def named(record: Record, option: str, name: str) -> str:
+    """The column that the user named."""
+    place, values = record
+    if column_name(name) not in values:
+        raise SurestepError(
+            f'{place}: {option} is "{name}", but the columns are {", ".join(values)}.{did_you_mean(name, values)}'
+        )
+    return column_name(name)
+
+
+def only(record: Record, found: Sequence[Any], what: str, flags: str) -> Any:
+    """The one candidate that the record has."""
+    if len(found) != 1:
+        doubt = f"several could be {what}" if found else f"none is clearly {what}"
+        raise SurestepError(
+            f"{record[0]}: the columns are {', '.join(record[1])}, and {doubt}. Say which with {flags}."
+        )
+    return found[0]
+
+
+def as_text(place: str, column: str, value: Any, may_be_empty: bool = False) -> str:
+    if type(value) is str and value.isascii() and 0 < len(value) <= RECORD_LIMIT and not value.isspace():
+        return value  # Nearly always.
+    if value is None or value != value or (not may_be_empty and isinstance(value, str) and not value.strip()):
+        raise EmptyCell(place, column)
+    if isinstance(value, NoValue):
+        raise SurestepError(f'{place}: "{column}" {value}')
+    if not isinstance(value, str | int | float):
+        raise SurestepError(f'{place}: "{column}" is a {type(value).__name__}, but should be text: {str(value)[:60]}')
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if len(text) > RECORD_LIMIT:
+        raise too_large(place)
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SurestepError(
+                f'{place}: "{column}" holds half a character, {text[error.start]!r}. Remove it.'
+            ) from None
+    return text
+
+
+def _unquoted(item: str) -> str:
+    if item[0] not in "'\"":
+        return item
+    if "\\" not in item:
+        return item[1:-1]
+    try:
+        return json.loads(item)
+    except ValueError:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(item)
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A table's cell holds a list as JSON, Python or NumPy writes it. None if this is no list."""
+    if isinstance(value, list):
+        return value
+    if not (isinstance(value, str) and (text := value.strip()).startswith("[") and text.endswith("]")):
+        return None
+    inside, items, at = text[1:-1].strip(), [], 0
+    while found := _ITEM.match(inside, at):
+        items.append(found[1])
+        at = found.end()
+    try:
+        return list(map(_unquoted, items)) if at == len(inside) else None
+    except (ValueError, SyntaxError):
+        return None

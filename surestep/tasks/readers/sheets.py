@@ -12,8 +12,8 @@ from typing import Any
 from ...errors import SurestepError, require
 from ...messages import WrappedLogger, some
 from .folders import split_named
-from .headers import ROWS_TRIED, Row, Say, filled_width, find_header, records_under_header
 from .records import NoValue, Record
+from .tables import ROWS_TRIED, Row, Say, filled_width, find_header, records_under_header
 
 log = WrappedLogger(__name__)
 

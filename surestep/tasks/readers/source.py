@@ -12,13 +12,13 @@ from typing import Any
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ...text_files import TextFile
-from ..surroundings import Surroundings
-from . import arrow_rows, json_records, running_text, sheets
-from .conll import CONLL, Conll, has_a_word_a_line
-from .findings import Findings
+from ..context import TaskContext
+from . import arrow_rows, json_records, sheets
+from . import text as running_text
 from .folders import ALL, KINDS, SPLITS, TEST, TRAIN, VALIDATION, Listing, places_named, split_named, suffix_of
-from .records import FOLLOWS, RUNNING, STARTS, Record
+from .records import FOLLOWS, RUNNING, STARTS, DataWarnings, Record
 from .tables import Table
+from .text import CONLL, Conll, has_a_word_a_line
 
 log = WrappedLogger(__name__)
 
@@ -52,11 +52,11 @@ class Source:
         self, name: str, option: str, known: Collection[str], streaming: bool = False, encoding: str | None = None
     ) -> None:
         self.name, self.option, self.known = name, option, known
-        self.is_current = Surroundings.current().is_current
+        self.is_current = TaskContext.current().is_current
         self.dataset: Any = None
         self.files: list[Path] = []
         self.other_splits: dict[str, str] = {}  # Those of its folder, each with the name that stands for it.
-        self.findings = Findings()  # Of the latest reading.
+        self.findings = DataWarnings()  # Of the latest reading.
         self._said: set[str] = set()
         self._texts: dict[Path, TextFile] = {}
         self._tables: dict[Path, Table] = {}
@@ -79,7 +79,7 @@ class Source:
     def _missing(self) -> SurestepError:
         hint = " Several are a list, as in [a.jsonl, b.csv]." if re.search(r"\.\w+[ ,]", self.name) else ""
         hint += " Among several sets, give a name to all or to none." if "=" in self.name else ""
-        if Surroundings.current().predicts:
+        if TaskContext.current().predicts:
             hint += " To predict without the run's data, give its --task, and its best/ as --model, but no work_dir."
         return SurestepError(
             f'{self.option} is "{self.name}", but there is no such file. '
@@ -231,7 +231,7 @@ class Source:
                     yield from running_text.running_text(file, path, cutting)
 
     def __iter__(self) -> Iterator[Record]:
-        self.findings = Findings()
+        self.findings = DataWarnings()
         if self.dataset is not None:
             yield from arrow_rows.dataset_rows(self.name, self.dataset)
             return

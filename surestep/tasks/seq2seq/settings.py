@@ -4,13 +4,13 @@ from typing import Any
 
 from ...errors import SurestepError, did_you_mean
 from ...messages import WrappedLogger, some
-from ..inference.writer import Writer
-from ..models.pretrained import Pretrained
+from ..generate import TextGenerator
+from ..models.pretrained import ModelLoader
 
 log = WrappedLogger(__name__)
 
 
-def check_architecture(pretrained: Pretrained) -> None:
+def check_architecture(pretrained: ModelLoader) -> None:
     config = pretrained.config()
     if not config.is_encoder_decoder:
         raise SurestepError(
@@ -51,7 +51,7 @@ def set_languages(tokenizer: Any, model: Any, source: str | None, target: str | 
     return tokenizer.src_lang, tokenizer.tgt_lang
 
 
-def export_with(model: Any, writer: Writer) -> None:
+def export_with(model: Any, writer: TextGenerator) -> None:
     """So that an export's `generate` writes what eval has scored. By itself it would stop after 20 tokens."""
     config = model.generation_config
     for name, value in {

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from ...config.types import Count
 from .. import Task
-from .. import shared_options as shared
+from .. import options as shared
 
 
 def seq2seq(
@@ -41,29 +41,30 @@ def seq2seq(
     push_to_hub: shared.PushToHub = None,
     seed: int = 0,
 ) -> Task:
-    from ...loop.chunked.caller import TokenLoss
-    from ..inference.generated_eval import QUESTIONS, AnswerPredictor, generated_eval
-    from ..inference.writer import Writer
+    from ...losses.hf_caller import TokenLoss
+    from ..generate import TextGenerator
+    from ..generation_metrics import QUESTIONS, AnswerPredictor, generated_eval
     from ..models import hub
-    from ..models.pretrained import Pretrained, rows_of
+    from ..models.pretrained import ModelLoader, rows_of
     from ..models.push import PushToHub
     from ..readers.records import column_name
-    from ..text.examples import Streamed, tokens_needed
-    from ..text.sets import Sources
-    from ..text.token_store import tokenized
-    from . import batches, examples, settings
+    from ..text.datasets import TokenStream, tokens_needed
+    from ..text.sources import DataSources
+    from ..text.token_cache import tokenized
+    from . import data, settings
+    from .data import Seq2SeqCollator
 
-    read = examples.Reader(source_column, target_column)
-    known = examples.KNOWN | {column_name(name) for name in (source_column, target_column) if name}
-    sources = Sources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
+    read = data.Seq2SeqReader(source_column, target_column)
+    known = data.KNOWN | {column_name(name) for name in (source_column, target_column) if name}
+    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
     readers = {source: read.fitted_to(source, sources) for source in sources.all}
 
     from transformers import AutoModelForSeq2SeqLM
 
     lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = Pretrained.of_options(model, model_kwargs, lora, lora_args, quantize)
+    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
     asks = generated_eval(
-        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.around.predicts
+        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.context.predicts
     )
     tokenizer = pretrained.tokenizer()
     settings.check_architecture(pretrained)
@@ -76,30 +77,30 @@ def seq2seq(
     )
     usual = max_target_length or network.generation_config.max_new_tokens or lengths[1]
     most = hub.usable_length(max_new_tokens, network, tokenizer, usual, "max_new_tokens")
-    writer = Writer(network, tokenizer, most, generation_kwargs)
+    writer = TextGenerator(network, tokenizer, most, generation_kwargs)
     settings.export_with(network, writer)
 
-    def encoder_with(reader: examples.Reader) -> examples.PairEncoder:
-        return examples.PairEncoder(tokenizer, reader, prefix, lengths, truncation, languages)
+    def encoder_with(reader: data.Seq2SeqReader) -> data.Seq2SeqEncoder:
+        return data.Seq2SeqEncoder(tokenizer, reader, prefix, lengths, truncation, languages)
 
     def to_score(source: Any, rows: Any) -> Any:
-        return asks.asking(source.name, rows, examples.questions(source, rows, readers[source])) if asks else rows
+        return asks.asking(source.name, rows, data.questions(source, rows, readers[source])) if asks else rows
 
     def split(source: Any, share: float) -> tuple[Any, Any]:
-        kept, apart = examples.split(tokenized(source, encoder_with(readers[source])), share, source.name)
+        kept, apart = data.split(tokenized(source, encoder_with(readers[source])), share, source.name)
         return kept, to_score(source, apart)
 
     train, val, test = sources.datasets(
         val_share,
-        lambda source: to_score(source, examples.Pairs(tokenized(source, encoder_with(readers[source])))),
+        lambda source: to_score(source, data.Seq2SeqDataset(tokenized(source, encoder_with(readers[source])))),
         split,
-        lambda source: Streamed(source, encoder_with(readers[source]), list, shuffle_buffer, seed),
+        lambda source: TokenStream(source, encoder_with(readers[source]), list, shuffle_buffer, seed),
     )
     if asks:
         asks.use(writer, (val, test))
 
     new = pretrained.make_room(network, tokenizer, tokens_needed([train, val, test], tokenizer, rows_of(network)))
-    collate = batches.PairCollator(network, tokenizer)
+    collate = Seq2SeqCollator(network, tokenizer)
     pretrained.base_differs += ["the target's language"] if languages else []
     network = pretrained.adapted(network, "SEQ_2_SEQ_LM", lora_export, new)
     hub.keep_from_model(network, QUESTIONS)
@@ -110,7 +111,7 @@ def seq2seq(
         test_dataset=test,
         collate_fn=collate,
         loss_fn=TokenLoss(label_smoothing),
-        lengths=examples.length_of if streaming else None,
+        lengths=data.length_of if streaming else None,
         metrics={"generated": (asks.collect, asks.compute)} if asks else None,
         tokenizer=tokenizer,
         callbacks=[*([asks] if asks else []), *([PushToHub(push_to_hub)] if push_to_hub else [])],

@@ -5,11 +5,9 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...config.nesting import TooDeep, shallow_json
+from ...config.files import TooDeep, shallow_json
 from ...errors import SurestepError
-from ..readers.columns import as_text
-from ..readers.findings import Findings, is_filled
-from ..readers.records import with_numbers
+from ..readers.records import DataWarnings, as_text, is_filled, with_numbers
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -96,7 +94,7 @@ def _calls(where: str, given: Any) -> tuple[Call, ...]:
     return tuple(_call(where, each) for each in (found if isinstance(found, list) else [found or given]))
 
 
-def _joined_parts(where: str, parts: list[Any], findings: Findings) -> tuple[str, str]:
+def _joined_parts(where: str, parts: list[Any], findings: DataWarnings) -> tuple[str, str]:
     """The text, and the reasoning."""
     texts: list[str] = []
     thoughts: list[str] = []
@@ -117,7 +115,7 @@ def _is_trained(where: str, given: dict[str, Any], key: str) -> bool:
     return switch
 
 
-def _turn(where: str, given: dict[str, Any], findings: Findings) -> Turn:
+def _turn(where: str, given: dict[str, Any], findings: DataWarnings) -> Turn:
     used: list[str] = []
 
     def first(*keys: str) -> str | None:
@@ -155,7 +153,7 @@ def _turn(where: str, given: dict[str, Any], findings: Findings) -> Turn:
     return turn
 
 
-def read_turns(place: str, given: Any, findings: Findings) -> list[Turn]:
+def read_turns(place: str, given: Any, findings: DataWarnings) -> list[Turn]:
     given = structured(given)
     given = [given] if isinstance(given, dict) else list(map(structured, given)) if isinstance(given, list) else given
     if not isinstance(given, list) or not given or not all(isinstance(turn, dict) for turn in given):

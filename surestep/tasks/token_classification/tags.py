@@ -8,7 +8,7 @@ import torch
 
 from ...errors import SurestepError, did_you_mean
 from ...messages import WrappedLogger, some
-from ..classification.figures import of_classes
+from ..classification.problems import of_classes
 from ..models.heads import Numbering
 
 log = WrappedLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from ...config.types import Count
 from .. import Task
-from .. import shared_options as shared
+from .. import options as shared
 
 
 def token_classification(
@@ -35,54 +35,67 @@ def token_classification(
     from functools import partial
 
     from ..models import heads, hub
-    from ..models.pretrained import Pretrained, rows_of
+    from ..models.pretrained import ModelLoader, rows_of
     from ..models.push import PushToHub
     from ..readers.records import column_name
-    from ..text.examples import RowsWithLabels, Streamed, split_evenly, tokens_before_labels, tokens_needed
-    from ..text.sets import Sources
-    from ..text.token_store import tokenized
-    from . import examples, sentences
+    from ..text.datasets import LabelledTokenDataset, TokenStream, split_evenly, tokens_before_labels, tokens_needed
+    from ..text.sources import DataSources
+    from ..text.token_cache import tokenized
+    from .data import (
+        KNOWN,
+        OF_WORDS,
+        SentenceReader,
+        TagCollator,
+        TagEncoder,
+        TagPredictor,
+        first_places,
+        guesses,
+        tag_loss,
+        tokenizer_for_words,
+    )
     from .tags import Tags, tag_names
 
-    read = sentences.Reader(text_column, label_column)
-    known = sentences.KNOWN | {column_name(name) for name in (text_column, label_column) if name}
-    sources = Sources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
+    read = SentenceReader(text_column, label_column)
+    known = KNOWN | {column_name(name) for name in (text_column, label_column) if name}
+    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
     readers = {source: read.fitted_to(source, sources) for source in sources.all}
-    places = sentences.first_places({each: readers[each] for each in sources.train.values()})
+    places = first_places({each: readers[each] for each in sources.train.values()})
 
     from transformers import AutoModelForTokenClassification
 
     model_kwargs = hub.loader_arguments(model_kwargs)
     of_labels = heads.take_label_arguments(model_kwargs)
     lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = Pretrained.of_options(model, model_kwargs, lora, lora_args, quantize)
-    tokenizer = examples.tokenizer_for_words(pretrained)
+    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
+    tokenizer = tokenizer_for_words(pretrained)
     names = tag_names(places, may_add=not of_labels, known=pretrained.config().id2label.values())
     tags = Tags(heads.numbered(pretrained, names, of_labels))
     network = heads.load_with_head(pretrained, AutoModelForTokenClassification, tags.exported, tokenizer)
 
     length = hub.usable_length(max_length, network, tokenizer, 512)
-    encoders = {source: examples.TagEncoder(tokenizer, each, tags, length) for source, each in readers.items()}
+    encoders = {source: TagEncoder(tokenizer, each, tags, length) for source, each in readers.items()}
     train, val, test = sources.datasets(
         val_share,
-        lambda source: RowsWithLabels(tokenized(source, encoders[source])),
-        lambda source, share: split_evenly(tokenized(source, encoders[source]), RowsWithLabels, share, source.name),
-        lambda source: Streamed(source, encoders[source], list, shuffle_buffer, seed),
+        lambda source: LabelledTokenDataset(tokenized(source, encoders[source])),
+        lambda source, share: split_evenly(
+            tokenized(source, encoders[source]), LabelledTokenDataset, share, source.name
+        ),
+        lambda source: TokenStream(source, encoders[source], list, shuffle_buffer, seed),
     )
 
     new = pretrained.make_room(network, tokenizer, tokens_needed([train, val, test], tokenizer, rows_of(network)))
     network = pretrained.adapted(network, "TOKEN_CLS", lora_export, new)
-    hub.keep_from_model(network, examples.OF_WORDS)
+    hub.keep_from_model(network, OF_WORDS)
     return Task(
         network,
         train,
         val,
         test_dataset=test,
-        collate_fn=examples.TagCollator(tokenizer, tags),
-        loss_fn=partial(examples.tag_loss, smoothing=label_smoothing),
+        collate_fn=TagCollator(tokenizer, tags),
+        loss_fn=partial(tag_loss, smoothing=label_smoothing),
         lengths=tokens_before_labels if streaming else None,
-        metrics={"figures": (examples.guesses, tags.figures)},
+        metrics={"figures": (guesses, tags.figures)},
         tokenizer=tokenizer,
         callbacks=[PushToHub(push_to_hub)] if push_to_hub else [],
-        predict_fn=examples.TagPredictor(known, examples.TagEncoder(tokenizer, read, tags, length)),
+        predict_fn=TagPredictor(known, TagEncoder(tokenizer, read, tags, length)),
     )

@@ -1,0 +1,1 @@
+"""Saving and restoring a live run: checkpoints, exports, and weights from elsewhere."""

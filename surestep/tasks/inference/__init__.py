@@ -1,1 +1,0 @@
-"""Using a task's model outside the loop's own passes: predictions, generated answers and their scores."""
