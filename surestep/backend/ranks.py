@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwargs, PartialState
 from accelerate.utils import parse_flag_from_env, patch_environment
+from accelerate.utils.memory import should_reduce_batch_size
 
 from .. import seeding
 from ..config import Config
