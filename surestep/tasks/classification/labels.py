@@ -204,11 +204,6 @@ def choose_problem(survey: Survey, pretrained: ModelLoader, asked: str | None) -
         raise SurestepError(
             f"problem is {asked}, but this run began as {problem}. Leave it out, or give another work_dir."
         )
-    if survey.readers and "problem" not in (pretrained.context.stored.get("task") or {}):
-        log.warning(
-            f"The release that began this run took each label for a class. The run goes on that way. A new one would "
-            f"be {found}, since {reason}."
-        )
     return problem, "the run began so"
 
 

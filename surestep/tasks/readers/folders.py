@@ -47,17 +47,17 @@ def split_named(name: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def _files_in(top: Path, with_links: bool, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _files_in(top: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Without hidden files, and without the lock files of office programs. A link that leads nowhere is given too."""
     if not top.is_dir():
-        yield from [top] if top.is_file() or (with_links and not top.exists()) else []
-    elif (real := top.resolve()) not in above and (with_links or not (above and top.is_symlink())):
+        yield from [top] if top.is_file() or not top.exists() else []
+    elif (real := top.resolve()) not in above:
         try:
             inside = [each for each in top.iterdir() if not each.name.startswith((".", "~$"))]
         except OSError as error:
             raise SurestepError(f"Cannot read {top}: {error.strerror}. Check the folder's permissions.") from None
         for each in inside:
-            yield from _files_in(each, with_links, (*above, real))
+            yield from _files_in(each, (*above, real))
 
 
 def places_named(name: str) -> list[Path]:
@@ -73,9 +73,8 @@ class Listing:
     left_out: list[Path] = field(default_factory=list)
 
     @staticmethod
-    def of(name: str, places: list[Path], with_links: bool = True) -> "Listing":
-        """The first release followed only links to files."""
-        listing = Listing(name, sorted({each for top in places for each in _files_in(top, with_links)}))
+    def of(name: str, places: list[Path]) -> "Listing":
+        listing = Listing(name, sorted({each for top in places for each in _files_in(top)}))
         listing._keep([each for each in listing.files if not _OF_OTHER_TOOLS.fullmatch(each.name)])
         listing._keep([each for each in listing.files if suffix_of(each) in KINDS])
         return listing

@@ -12,7 +12,6 @@ from typing import Any
 from ...errors import SurestepError
 from ...messages import WrappedLogger, some
 from ...text_files import TextFile
-from ..context import TaskContext
 from . import arrow_rows, json_records, sheets
 from . import text as running_text
 from .folders import ALL, KINDS, SPLITS, TEST, TRAIN, VALIDATION, Listing, places_named, split_named, suffix_of
@@ -30,10 +29,6 @@ _NOT_TEXT = (
 _NAME_IT = "Name the file's encoding with --encoding, such as cp1251 or iso-8859-2, or save the whole file as UTF-8."
 
 
-def _kept(what: str) -> None:
-    log.warning(f"The release that began this run {what}. The run goes on that way. A new one would not.")
-
-
 def _refuse_a_stand_in(path: Path) -> None:
     if not path.exists():
         raise SurestepError(f"{path} is a link that leads nowhere. Mend or remove it.")
@@ -49,10 +44,16 @@ class Source:
     """
 
     def __init__(
-        self, name: str, option: str, known: Collection[str], streaming: bool = False, encoding: str | None = None
+        self,
+        name: str,
+        option: str,
+        known: Collection[str],
+        streaming: bool = False,
+        encoding: str | None = None,
+        predicts: bool = False,
     ) -> None:
+        self._predicts = predicts or option == "predict"
         self.name, self.option, self.known = name, option, known
-        self.is_current = TaskContext.current().is_current
         self.dataset: Any = None
         self.files: list[Path] = []
         self.other_splits: dict[str, str] = {}  # Those of its folder, each with the name that stands for it.
@@ -79,7 +80,7 @@ class Source:
     def _missing(self) -> SurestepError:
         hint = " Several are a list, as in [a.jsonl, b.csv]." if re.search(r"\.\w+[ ,]", self.name) else ""
         hint += " Among several sets, give a name to all or to none." if "=" in self.name else ""
-        if TaskContext.current().predicts:
+        if self._predicts:
             hint += " To predict without the run's data, give its --task, and its best/ as --model, but no work_dir."
         return SurestepError(
             f'{self.option} is "{self.name}", but there is no such file. '
@@ -112,16 +113,11 @@ class Source:
         return dataset[split]
 
     def _take_files(self, start: str, places: list[Path], choice: str) -> None:
-        listing, split = Listing.of(start, places, self.is_current), SPLIT_OF[self.option]
-        if not self.is_current and (linked := set(Listing.of(start, places).files) - set(listing.files)):
-            _kept(f"left out the links in {start} to {some(sorted(each.name for each in linked))}")
+        listing, split = Listing.of(start, places), SPLIT_OF[self.option]
         is_of_sheets = len(listing.files) == 1 and KINDS.get(suffix_of(listing.files[0])) == "workbook"
         if not listing.files or (choice not in ("", ALL) and not (is_of_sheets or split_named(choice))):
             raise self._missing()
-        if not self.is_current and not choice:
-            if len(listing.by_split().keys() - {None, split}) and len(listing.by_split()) > 1:
-                _kept(f"read all of {start} as {self.option}, though its files are named for several splits")
-        elif choice != ALL and not is_of_sheets:
+        if choice != ALL and not is_of_sheets:
             others = listing.choose(split_named(choice) or split, bool(choice))
             self.other_splits = {} if choice else {key: f"{start}:{key}" for key in others if key}
         listing.without_workbooks()
@@ -146,9 +142,6 @@ class Source:
 
     def _look_at(self, path: Path, encoding: str | None) -> None:
         text = TextFile.at(path, encoding)
-        if text.special_letters and not (encoding or self.is_current or text.encoding == "cp1252"):
-            _kept(f"read {path} as cp1252")
-            text = TextFile.at(path, "cp1252")
         self._texts[path] = text = replace(text, way_out=_NAME_IT)
         with text.open() as file:
             if self._kind(path) == "json":
@@ -158,9 +151,7 @@ class Source:
             ):
                 self._conll[path] = Conll(file, path)
             elif self._kind(path) == "table":
-                self._tables[path] = table = Table(file, path, self.known, self.is_current)
-                if table.is_outdated:
-                    _kept(f"judged the quotes of {path} by its first lines, and so read other rows")
+                self._tables[path] = Table(file, path, self.known)
 
     def _say_encodings(self, given: str | None) -> None:
         by_encoding: dict[str, list[TextFile]] = {}
@@ -199,8 +190,7 @@ class Source:
                     total.update(hashlib.file_digest(file, "sha256").digest() + suffix_of(path).encode())
             except OSError as error:
                 raise SurestepError(f"Cannot read {path}: {error.strerror}.") from None
-        if self.is_current:
-            total.update(repr([*(each.encoding for each in self._texts.values()), *self._sheets.values()]).encode())
+        total.update(repr([*(each.encoding for each in self._texts.values()), *self._sheets.values()]).encode())
         return total.hexdigest() if self.files else f"{self.name} {getattr(self.dataset, '_fingerprint', '')}"
 
     @cached_property
@@ -227,8 +217,7 @@ class Source:
                 elif self._kind(path) == "json":
                     yield from json_records.json_records(file, path)
                 else:
-                    cutting = running_text.BETWEEN_WORDS if self.is_current else running_text.FIRST_RELEASES
-                    yield from running_text.running_text(file, path, cutting)
+                    yield from running_text.running_text(file, path, running_text.BETWEEN_WORDS)
 
     def __iter__(self) -> Iterator[Record]:
         self.findings = DataWarnings()

@@ -137,15 +137,6 @@ def _is_whole_if_quoted(lines: Iterable[str], width: int) -> bool:
         return False
 
 
-def _quoted_in_the_first_release(sample: str) -> bool:
-    """It went by the first lines alone."""
-    lines = [line for line in sample.split("\n")[:-1] if "\t" in line]
-    if len({line.count("\t") for line in lines}) != 1 or len(lines) < sample.count("\n") - HEADER_WITHIN:
-        return True
-    plainly_quoted = all(_QUOTED.fullmatch(cell) for line in lines for cell in line.split("\t") if '"' in cell)
-    return plainly_quoted or any(line.strip() and "\t" not in line and '"' in line for line in sample.split("\n")[:-1])
-
-
 def _has_swallowed_rows(row: Row, delimiter: str, firsts: set[str], lasts: set[str]) -> bool:
     """Many texts have two lines and one comma. So two must also end or start as other rows do, as with a label."""
     parts = [part.split(delimiter) for part in delimiter.join(row).split("\n")]
@@ -195,21 +186,16 @@ def _noting_quotes(lines: Iterator[str], findings: DataWarnings) -> Iterator[str
 class Table:
     """Owns what has been found out about one file's layout."""
 
-    def __init__(self, file: IO[str], path: Path, known: Collection[str], is_current: bool = True) -> None:
-        """Without `is_current`, a TSV is read as the first release read it."""
+    def __init__(self, file: IO[str], path: Path, known: Collection[str]) -> None:
         csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
         self.path, start = path, _first_lines(bounded_lines(file, path))
         delimiter, self.above, width = _layout(start, path, known)
         self.dialect: Dialect = {"delimiter": delimiter}
-        self.is_outdated = False  # Whether a new run would read other rows.
         self._is_in_doubt = False  # Whether its quotes are taken as characters, though they could enclose cells.
         if delimiter == "\t":
             quotes = _quotes_cells(self._below_titles(file), width)
             if not quotes and _is_whole_if_quoted(self._below_titles(file), width):
                 quotes, self._is_in_doubt = width == 1, width > 1  # In one column, any line is a whole row.
-            if not is_current and quotes != _quoted_in_the_first_release("".join(start)):
-                file.seek(0)
-                quotes, self.is_outdated = not quotes, any('"' in line for line in file)
             self.dialect["quoting"] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         # `a, b` in the header: the space belongs to the separator, and a quote may follow it.
         header = next(islice(_filled_rows(start, path, **self.dialect), self.above, None), [])

@@ -134,7 +134,6 @@ class Cutting:
 BETWEEN_WORDS = Cutting(
     1 << 14, (r"(?s).*[^\W_](?= [^\W_])", r"(?s).*[^\W_](?=\s)", r"(?s).*\n(?=\S)", r"(?s).*\S(?=\s)")
 )
-FIRST_RELEASES = Cutting(1 << 18, (r"(?s).*\S(?=\n)",))
 _LONGEST = 1 << 18  # A piece that has no such place is cut anywhere.
 
 

@@ -63,9 +63,11 @@ class DataSources:
         known: Collection[str],
         streaming: bool,
         encoding: str | None,
+        predicts: bool | None = None,
     ) -> None:
         """`names` are the values of train_data, val_data and test_data."""
-        if not (any(names) or TaskContext.current().predicts):
+        predicts = TaskContext.current().predicts if predicts is None else predicts
+        if not (any(names) or predicts):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
         train, val, test = map(by_name, names, ("train_data", "val_data", "test_data"))
         self.streaming, self.is_mix = streaming, bool(train) and "" not in train
@@ -79,7 +81,7 @@ class DataSources:
             raise SurestepError("With streaming, the sets have no sizes to go by. Give --train_weights, such as 1 1.")
 
         def sources(given: dict[str, str], option: str, streams: bool = False) -> dict[str, Source]:
-            return {key: Source(name, option, known, streams, encoding) for key, name in given.items()}
+            return {key: Source(name, option, known, streams, encoding, predicts) for key, name in given.items()}
 
         self.train = sources(train, "train_data", streaming)
         self._has_val_data, self._has_test_data = bool(val), bool(test)
