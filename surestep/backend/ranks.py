@@ -227,6 +227,7 @@ class Ranks:
             )
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
+        self.dp_rank: int = self.accelerator.process_index
         self.dp_size: int = self.accelerator.num_processes
         if int(os.environ.get("WORLD_SIZE", self.dp_size)) != self.dp_size:
             raise SurestepError(
@@ -239,6 +240,11 @@ class Ranks:
         self.device_is_async = self.device.type != "cpu"
         self._timeout = timeout
         self._hosts = group_of_hosts(dist.group.WORLD, timeout) if self.dp_size > 1 else None
+
+    @property
+    def dp_group(self) -> dist.ProcessGroup | None:
+        """The process group over which gradients are reduced and weights are sharded."""
+        return dist.group.WORLD
 
     def in_thread(self, name: str) -> "Ranks":
         """These ranks with a group of their own, for a thread whose collectives run beside the main one's."""
