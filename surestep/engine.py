@@ -39,9 +39,11 @@ from .replay.in_process import explain_with
 from .run.folder import RunFolder
 from .run.launch import Launch, given_options
 from .run.lifecycle import Ender, Starter, checkpoint_parts
+from .run.outputs import Outputs
 from .run.results import WeightsTracker
 from .run.resume import ResumePlan
 from .run.spec import RunSpec
+from .runtime import Runtime
 from .signals import stopping_on_signals
 from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests
 
@@ -162,6 +164,12 @@ class Trainer:
         self.saver = CheckpointManager(self.run, backend, parts, self._requests)
         self._naming = CheckpointNamer(config, self.saver, type(self).maybe_save is not Trainer.maybe_save)
         self._beginning = InitialState(backend, self.callbacks, self._progress, is_wanted=not self._launch.task)
+        self._outputs = Outputs(
+            config, self.run, self.loggers, self.saver, self._naming, self._results, self.export_writer
+        )
+        self.runtime = Runtime(
+            backend, data_pipeline, self.step_runner, self.eval_runner, identity, lambda: self._outputs
+        )
         self._starter.fetch_early()
 
     # The loop
