@@ -1,4 +1,11 @@
-"""What a built-in task knows of the run that it is built for, also when a user's task has called it."""
+"""What a built-in task knows about the run that it is built for, and what it stores in that run.
+
+A task is built before there is a Trainer, so the command line describes the run in a `TaskContext`. The task also
+writes its own state there, which every checkpoint saves. That state has two parts:
+
+- Decisions that must hold for the whole run, such as the size of the embedding. See `persist`.
+- The model's usage: what is needed to use the trained model, such as its labels. Exports keep this part too.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..config import Config
 from ..errors import SurestepError
@@ -15,70 +22,115 @@ from ..storage.checkpoints import NUMBERING, USE
 from ..storage.run_directory import FORKED_FROM
 
 if TYPE_CHECKING:
+    import torch
+
     from ..backend import Ranks
 
-_current: ContextVar["TaskContext"] = ContextVar("surroundings")
+Value = TypeVar("Value")
+
+# A user's task may call a built-in one with nothing but its options, so the context cannot be an argument of that call.
+# `TaskBuilder.build_from_options` is the only reader, and hands the context to every part that needs it.
+_active_context: ContextVar["TaskContext"] = ContextVar("task_context")
 
 
 @dataclass
 class TaskContext:
+    """Describes the run to a built-in task. The defaults describe a new run on a CPU."""
+
     config: Config = field(default_factory=Config)
-    scored: str | None = None  # The path that eval_only names.
-    is_eval: bool = False
+    eval_path: str | None = None  # The checkpoint, export or run folder that `--eval_only` names.
+    is_eval: bool = False  # True for `--eval_only` and for `--predict`.
     zero_stage: int = 0
-    device: Any = "cpu"
-    read_state: Callable[[], Mapping[str, Any]] = dict  # Of the checkpoint that the run goes on from.
-    began: Callable[[], datetime] = datetime.now  # When the run did, by rank 0's clock.
-    settled: dict[str, Any] = field(default_factory=dict)  # Goes into every checkpoint.
-    decided: Mapping[str, Any] | None = None  # What a run had settled, when it is replayed from its start.
-    sharing: "Ranks | None" = None  # The ranks, where FSDP will send each its shards of what the first one has read.
-    predicts: bool = False  # Then the task needs no data of its own.
-    learned: Mapping[str, Any] = field(default_factory=dict)  # What `note` was told in the run that is scored or used.
+    device: "torch.device | str" = "cpu"
+    read_checkpoint_state: Callable[[], Mapping[str, Any]] = dict  # See `checkpoint_state`.
+    read_start_time: Callable[[], datetime] = datetime.now  # Returns when the run first began, by rank 0's clock.
+    task_state: dict[str, Any] = field(default_factory=dict)  # What the task stores in every checkpoint.
+    replayed_state: Mapping[str, Any] | None = None  # The task state of a run that is replayed from its start.
+    fsdp_ranks: "Ranks | None" = None  # Set if only rank 0 has to read the weights, since FSDP will distribute them.
+    is_predict: bool = False  # With `--predict`, a task needs no data of its own.
+    usage: Mapping[str, Any] = field(default_factory=dict)  # The usage of the model that is evaluated or predicts.
 
     @staticmethod
     def current() -> "TaskContext":
-        return _current.get(None) or TaskContext()
+        """Return the context that is active, or the default one if a task is called outside the command line."""
+        return _active_context.get(None) or TaskContext()
 
     @contextmanager
-    def around_the_task(self) -> Iterator[None]:
-        token = _current.set(self)
+    def activate(self) -> Iterator[None]:
+        """Make this the context of every built-in task that is called inside the block."""
+        token = _active_context.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
+            _active_context.reset(token)
 
     @cached_property
-    def stored(self) -> Mapping[str, Any]:
-        return self.read_state()
+    def checkpoint_state(self) -> Mapping[str, Any]:
+        """The state.json of the checkpoint that the run resumes from, or an empty mapping for a new run.
+
+        All ranks must make their first access together.
+        """
+        return self.read_checkpoint_state()
+
+    @property
+    def previous_state(self) -> Mapping[str, Any]:
+        """The task state of the run that is resumed or replayed, or an empty mapping for a new run."""
+        if self.checkpoint_state:
+            return self.checkpoint_state.get("task") or {}
+        return self.replayed_state or {}
+
+    def persist(self, name: str, value: Value) -> Value:
+        """Store a decision for the whole run. Return `value` in a new run, and the stored value after a resume."""
+        self.task_state[name] = self.previous_state.get(name, value)
+        return self.task_state[name]
+
+    def persist_numbering(self, kind: str, names: list[str]) -> list[str]:
+        """Return the characters or labels that the rows of the model's weights stand for, in order.
+
+        `names` are those in the data now, and `kind` is what messages call them. A resumed run keeps its stored list
+        as long as that covers the data. Otherwise the data has changed, which the engine refuses in a resume. A fork
+        may change its data, so it is refused here.
+        """
+        numbering = self.previous_state.get(NUMBERING, names)
+        unknown = sorted(set(names) - set(numbering))
+        if unknown:
+            if FORKED_FROM in self.checkpoint_state:
+                raise SurestepError(
+                    f"The data has the {kind} {some(list(map(repr, unknown)), 10)}, for which the run's model has no "
+                    "place. Take them out, or fork with --step 0."
+                )
+            numbering = names
+        self.task_state[NUMBERING] = numbering
+        return numbering
+
+    def record_usage(self, name: str, value: object) -> None:
+        """Record something that is needed to use the trained model. Checkpoints and exports keep it."""
+        self.task_state.setdefault(USE, {})[name] = value
+
+    # TEMPORARY: the old names, until their users have switched.
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            object.__setattr__(self, _OLD.get(name, name), value)
+
+    else:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def __getattr__(self, name: str) -> Any:
+        return object.__getattribute__(self, _OLD.get(name, name))
 
     @property
     def is_current(self) -> bool:
-        """False for a run that the first release began. It keeps that release's way of reading and tokenizing."""
-        return self.settle("edition", 2, 1) > 1
-
-    @property
-    def _settled_before(self) -> Mapping[str, Any] | None:
-        """None for a new run."""
-        return (self.stored.get("task") or {}) if self.stored else self.decided
+        return True
 
     def settle(self, name: str, new: Any, older: Any) -> Any:
-        """A new run takes `new`, and keeps it through every resume. One that began without deciding takes `older`."""
-        self.settled[name] = new if self._settled_before is None else self._settled_before.get(name, older)
-        return self.settled[name]
+        return self.persist(name, new)
 
-    def numbered(self, what: str, found: list[str]) -> list[str]:
-        """The characters or labels that the weights' rows stand for. A run keeps its own, if its data has no others."""
-        kept = (self._settled_before or {}).get(NUMBERING, found)
-        if new := sorted(set(found) - set(kept)):
-            if FORKED_FROM in self.stored:
-                raise SurestepError(
-                    f"The data has the {what} {some(list(map(repr, new)), 10)}, for which the run's model has no "
-                    "place. Take them out, or fork with --step 0."
-                )
-            kept = found
-        self.settled[NUMBERING] = kept
-        return kept
 
-    def note(self, name: str, value: Any) -> None:
-        """Something that the trained model cannot be used without. Checkpoints and exports keep it."""
-        self.settled.setdefault(USE, {})[name] = value
+_OLD = {
+    "scored": "eval_path", "read_state": "read_checkpoint_state", "began": "read_start_time", "settled": "task_state",
+    "decided": "replayed_state", "sharing": "fsdp_ranks", "predicts": "is_predict", "learned": "usage",
+    "stored": "checkpoint_state", "note": "record_usage", "around_the_task": "activate",
+    "numbered": "persist_numbering",
+}  # fmt: skip

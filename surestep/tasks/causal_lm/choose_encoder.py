@@ -7,9 +7,7 @@ from ...messages import WrappedLogger
 from ..models.pretrained import ModelLoader, rows_of
 from ..readers.source import Source
 from ..text.template import writes_the_date
-from .datasets import makes_the_same
 from .encoder import LanguageEncoder
-from .first_edition import KEPT, FirstEncoder
 from .formats import TextRecordReader
 from .model import stops_of
 
@@ -32,10 +30,4 @@ def choose_encoder(
         now = datetime.fromisoformat(pretrained.context.settle("date", began, began))
     stops = tokenizer.convert_ids_to_tokens([each for each in stops_of(model) if 0 <= each < len(tokenizer)])
     arguments = tokenizer, read, length, truncation, stops, now, rows_of(model)
-    encoder = LanguageEncoder(*arguments)
-    if pretrained.is_current:
-        return encoder
-    first = FirstEncoder(*arguments)
-    if source and not makes_the_same(source, first, encoder, streaming):
-        log.warning(KEPT)
-    return first
+    return LanguageEncoder(*arguments)

@@ -137,7 +137,6 @@ def causal_lm(
 
     collate = batches.collate_in_one_row if packing and uses_flash_attention(network) else batches.collate
     if objective.factor:
-        loss.warn_if_routers_were_left_out(pretrained.context)
         collate = partial(batches.collate_for_routers, most=length) if collate is batches.collate else collate
     callbacks: list[Any] = [batches.CheckPacking()] if packing else []
     metrics: dict[str, Any] = {"perplexity": (None, loss.perplexity)}

@@ -60,6 +60,10 @@ def as_asked(names: list[str], model_kwargs: Mapping[str, Any], is_current: bool
     return names, asked or [*names, *(f"LABEL_{number}" for number in range(len(names), count))]
 
 
+def apply_label_arguments(names: list[str], model_kwargs: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    return as_asked(names, model_kwargs, True)
+
+
 def _warn_of_another_head(source: str | None, trained_on: Mapping[Any, str] | None, names: list[str]) -> None:
     """A head of the same size is loaded row by row. Without `trained_on`, the labels are those of an export."""
     if trained_on is None:
