@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := pytest --numprocesses 2 --dist worksteal
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-# The tests and benchmarks start many processes, and each would compile what it imports again.
+# The tests, checks and benchmarks start many processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test quick lint bench docs gpu-check test-oldest
@@ -41,7 +41,7 @@ lint: install
 
 # In .venv if there is one, and else in the environment that is active. It installs nothing.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py
+	$(PYTHON) checks/gpu_check.py
 
 # Every dependency at its lower bound in pyproject.toml. conda-forge has CPU builds of old torch releases.
 OLDEST := .venv-oldest

@@ -8,8 +8,11 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from launch import ROOT, free_port
 from relay import race
+
+from surestep.backend.ranks import free_port
+
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def works(data):

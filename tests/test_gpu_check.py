@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_every_check_passes_or_is_skipped_by_name():
-    output = run([sys.executable, "benchmarks/gpu_check.py", "--device", "cpu"])
+    output = run([sys.executable, "checks/gpu_check.py", "--device", "cpu"])
     rows = [line.split(" | ") for line in output.partition("|---|---|---|\n")[2].splitlines() if line.startswith("|")]
     assert [(name, result) for name, result, _ in rows if result != "ok"] == [
         ("| Host syncs between log lines", "skipped")

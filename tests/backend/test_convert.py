@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_run_follows_its_owner_through_every_layout(tmp_path, one, two, four):
-    """The short form of benchmarks/layouts.py."""
+    """The short form of checks/layouts.py."""
     options = {"max_steps": 20, "enable_ema": True, "weight_decay": 0.5, "log_step": 3, "global_batch_size": None}
     toys.train(tmp_path / "unbroken", gradient_accumulation_steps=4, **options)
     toys.train(tmp_path / "moved", gradient_accumulation_steps=4, stop=2, **options)

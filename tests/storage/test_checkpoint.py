@@ -108,10 +108,10 @@ def test_a_kill_between_any_two_disk_operations_leaves_a_whole_checkpoint(tmp_pa
 
 
 class ForkedLaunch(Job):
-    """What benchmarks/chaos.py starts and kills, without the wait for imports."""
+    """What checks/chaos.py starts and kills, without the wait for imports."""
 
     def __init__(self, layout, flags):
-        super().__init__(layout[0], "--task", "benchmarks/small_tasks.py:transformer", "--log_to", "none", *flags)
+        super().__init__(layout[0], "--task", "checks/small_tasks.py:transformer", "--log_to", "none", *flags)
 
     def has_ended(self):
         return not any(rank.is_alive() for rank in self.ranks)
@@ -126,7 +126,7 @@ class ForkedLaunch(Job):
 
 @pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path):
-    """The short form of benchmarks/chaos.py."""
+    """The short form of checks/chaos.py."""
     from chaos import chaos
 
     kills, _, same = chaos("DDP on 3", 3, tmp_path, launch=ForkedLaunch)

@@ -44,7 +44,7 @@ def assert_any_layout_gives_the_same(tmp_path, two, three, *flags):
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_shakespeares_config(tmp_path, two, three, precision):
-    """The short form of benchmarks/bitwise.py."""
+    """The short form of checks/bitwise.py."""
     (text := tmp_path / "text.txt").write_text((ROOT / "LICENSE").read_text())
     flags = ["--config", ROOT / "configs/shakespeare.yaml", "--train_data", text, "--dropout", 0.1, "--bitwise"]
     flags += ["--batch_size", 2, "--max_steps", 4, "--warmup_steps", 1, "--log_to", "none", "--sample_tokens", 3]

@@ -1,6 +1,6 @@
 """Fuzzes one reader with atheris, for crashes and for time that grows faster than the input.
 
-pip install atheris; python benchmarks/fuzz_readers.py csv -max_total_time=600
+pip install atheris; python checks/fuzz_readers.py csv -max_total_time=600
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Scores an export without surestep, one example at a time, beside the figure that its run logged.
 
-python benchmarks/check_exports.py runs/banking77/best test.csv
+python checks/check_exports.py runs/banking77/best test.csv
 """
 
 import csv

@@ -1,4 +1,4 @@
-"""What the benchmarks share: starting a run in a layout, and reading its log."""
+"""What the checks share: starting a run in a layout, and reading its log."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ def command(world, stage, *flags):
     launcher = [sys.executable]
     if world > 1:
         launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={world}", f"--master_port={free_port()}"]
-    task = ["--task", f"{ROOT}/benchmarks/small_tasks.py:transformer", "--log_to", "none", "--log_step", 1]
+    task = ["--task", f"{ROOT}/checks/small_tasks.py:transformer", "--log_to", "none", "--log_step", 1]
     sharding = ["--fsdp"] if stage == "fsdp" else ["--deepspeed", f"zero{stage}"] if stage else []
     return [str(word) for word in (*launcher, ROOT / "train.py", *task, *flags, *sharding)]
 

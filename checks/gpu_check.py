@@ -18,9 +18,11 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from relay import race
+# The checkout need not be installed. The timings use the benchmarks' reference loops and their way of taking turns.
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(ROOT), str(ROOT / "benchmarks")]
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # The checkout need not be installed.
+from relay import race  # noqa: E402
 
 PATIENCE = 240  # Seconds for one process.
 
