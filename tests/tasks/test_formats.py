@@ -29,7 +29,8 @@ def read(path, *columns, **options):
     encoder = encoder_for(*columns, **options)
     store, decode = tokenized(Source(str(path), "train_data", KNOWN), encoder), encoder.tokenizer.decode
     return [
-        (decode(each.ids), decode(each.ids[each.marks > 0])) for each in map(store.__getitem__, range(len(store.rows)))
+        (decode(each.ids), decode(each.ids[each.loss_mask > 0]))
+        for each in map(store.__getitem__, range(len(store.rows)))
     ]
 
 

@@ -50,7 +50,7 @@ def shown(template, record):
     encoder, examples = encoded((TEMPLATES / template).read_text() if template.endswith(".jinja") else template, record)
 
     def text(example):
-        runs = groupby(zip(example.ids.tolist(), example.marks, strict=True), lambda pair: pair[1])
+        runs = groupby(zip(example.ids.tolist(), example.loss_mask, strict=True), lambda pair: pair[1])
         return "".join(
             ("⟦{}⟧" if on else "{}").format(encoder.tokenizer.decode([i for i, _ in run])) for on, run in runs
         )
@@ -134,7 +134,7 @@ def check_rule(encoder, record, examples, render):
     trained = []  # Each stretch that is trained on, with all the tokens before it.
     for example in examples:
         at, ids = 0, example.ids.tolist()
-        for is_trained, run in groupby(example.marks):
+        for is_trained, run in groupby(example.loss_mask):
             size = len(list(run))
             trained += [(ids[:at], ids[at : at + size])] if is_trained else []
             at += size
@@ -278,11 +278,11 @@ def test_an_answer_does_not_melt_into_its_prompts_last_token():
     """Two line breaks are one token, which a model that was given the first could not write."""
     encoder, (first, second) = encoded(CHATML, turns("Q", "\n\nA", "P", "B"))
     assert encoder.tokenizer.convert_ids_to_tokens(first.ids[-5:]) == ["Ċ", "Ċ", "Ċ", "A", "<|end|>"]
-    assert first.marks[-5:].tolist() == [False, True, True, True, True]
+    assert first.loss_mask[-5:].tolist() == [False, True, True, True, True]
     assert second.ids.tolist() == encoder.tokenizer.apply_chat_template(
         **{"conversation": turns("Q", "\n\nA", "P", "B")["messages"]}, return_dict=False
     )
-    assert encoder.tokenizer.decode(second.ids[second.marks]) == "B<|end|>"
+    assert encoder.tokenizer.decode(second.ids[second.loss_mask]) == "B<|end|>"
 
 
 def test_a_call_that_the_template_would_drop_is_refused():
@@ -336,7 +336,7 @@ def test_a_long_chat_is_rendered_only_as_far_as_it_is_kept(template, monkeypatch
     monkeypatch.setattr(tokenizer, "apply_chat_template", calls := mock.Mock(wraps=tokenizer.apply_chat_template))
     encoder = LanguageEncoder(tokenizer, TextRecordReader(None, None, None, None), 300, "keep_start")
     examples = encoder.encode([("here", record := chat(0, rounds=500))])
-    assert calls.call_count < 60 and all(each.marks.any() for each in examples)
+    assert calls.call_count < 60 and all(each.loss_mask.any() for each in examples)
     whole = encoded(tokenizer.chat_template, {"messages": record["messages"][:30]})[1]
-    expected = [each.ids[:300].tolist() for each in whole if each.marks[:300].any()]
+    expected = [each.ids[:300].tolist() for each in whole if each.loss_mask[:300].any()]
     assert [each.ids.tolist() for each in examples] == expected

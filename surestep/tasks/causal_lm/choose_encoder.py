@@ -26,8 +26,8 @@ def choose_encoder(
 ) -> LanguageEncoder:
     now = None
     if writes_the_date(tokenizer):
-        began = pretrained.context.began().isoformat()
-        now = datetime.fromisoformat(pretrained.context.settle("date", began, began))
+        began = pretrained.context.read_start_time().isoformat()
+        now = datetime.fromisoformat(pretrained.context.persist("date", began))
     stops = tokenizer.convert_ids_to_tokens([each for each in stops_of(model) if 0 <= each < len(tokenizer)])
     arguments = tokenizer, read, length, truncation, stops, now, rows_of(model)
     return LanguageEncoder(*arguments)

@@ -90,7 +90,7 @@ def makes_the_same(source: Source, one: LanguageEncoder, other: LanguageEncoder,
     def made_by(encoder: LanguageEncoder) -> Any:
         if not streaming:
             return tokenized(source, encoder, quietly=True).fingerprint
-        return [(each.ids.tolist(), each.marks.tolist()) for each in encoder.encode(next(chunks(source)))]
+        return [(each.ids.tolist(), each.loss_mask.tolist()) for each in encoder.encode(next(chunks(source)))]
 
     try:
         return made_by(one) == made_by(other)

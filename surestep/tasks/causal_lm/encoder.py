@@ -139,12 +139,12 @@ class LanguageEncoder:
                 self.counts["chats whose turns are separate examples"] += 1
                 found = self._within_reach(place, found)
             for number, each in enumerate(found):
-                examples.append(self.cut(each.ids, each.marks, SAME_RECORD if number else 0))
+                examples.append(self.cut(each.ids, each.loss_mask, SAME_RECORD if number else 0))
                 examples[-1].origin = At(place)
         return examples
 
     def _within_reach(self, place: str, examples: list[Encoded]) -> list[Encoded]:
-        kept = [each for each in examples if self.truncation == "keep_end" or each.marks[: self.max_length].any()]
+        kept = [each for each in examples if self.truncation == "keep_end" or each.loss_mask[: self.max_length].any()]
         if len(kept) < len(examples):
             self.findings.note(
                 place,
@@ -260,7 +260,7 @@ class LanguageEncoder:
     def cut(self, ids: np.ndarray, marks: np.ndarray, label: int = 0) -> Encoded:
         kept = slice(self.max_length) if self.truncation == "keep_start" else slice(-self.max_length, None)
         example = Encoded(ids[kept], marks[kept], label)
-        labels = int(np.count_nonzero(example.marks[1:]))  # Nothing predicts the first token.
+        labels = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
         counts = self.counts
         counts["examples"] += 1
         counts["tokens"] += len(example.ids)

@@ -82,7 +82,7 @@ class LabelCollator(Collator):
         batch = with_mask([each.ids for each in inputs], self.padding)
         batch["labels"] = torch.from_numpy(self.targets(examples))
         if self.with_types:
-            batch["token_type_ids"] = padded([each.marks for each in inputs], 0)
+            batch["token_type_ids"] = padded([each.loss_mask for each in inputs], 0)
         return batch
 
     def describe(self, example: Encoded, tokenizer: Any) -> str:

@@ -229,7 +229,7 @@ class PairEncoder:
                 "be scored in one row. Let the two sides differ only in their last turn."
             )
         self.counts[CALLS] += sum(len(turn.calls) for turn in chat.turns if turn.trained)
-        marks = side.marks.copy()
+        marks = side.loss_mask.copy()
         if chat.turns[-1].trained:
             marks[len(marks) - marks[::-1].argmax() :] = True  # What closes the turn after its end token.
         return Encoded(side.ids, marks)
@@ -244,11 +244,11 @@ class PairEncoder:
             whole = [self._of_chat(place, chat) for chat in content]
         start = 0
         if self.language.truncation == "keep_end":  # Both lose the same start, and the prompt keeps half of the room.
-            prompt = min(int(side.marks.argmax()) for side in whole)
+            prompt = min(int(side.loss_mask.argmax()) for side in whole)
             start = max(0, min(max(len(side.ids) for side in whole) - most, prompt - most // 2))
         kept = slice(start, start + most)
-        one, other = sides = [Encoded(side.ids[kept], side.marks[kept]) for side in whole]
-        if not all(side.marks[1:].any() for side in sides):
+        one, other = sides = [Encoded(side.ids[kept], side.loss_mask[kept]) for side in whole]
+        if not all(side.loss_mask[1:].any() for side in sides):
             self.findings.note(
                 place,
                 f"pairs that have no answer within max_length {most} are left out. Raise it, or set truncation to "
@@ -260,20 +260,23 @@ class PairEncoder:
                 place, "both sides have the same tokens, so nothing is learned, and they count as wrong."
             )
         self.counts[f"cut to {most} tokens"] += any(len(side.ids) > most for side in whole)
-        ids, marks = np.concatenate([one.ids, other.ids]), np.concatenate([one.marks, other.marks])
+        ids, marks = np.concatenate([one.ids, other.ids]), np.concatenate([one.loss_mask, other.loss_mask])
         return Encoded(ids, marks, len(one.ids), origin=At(place))
 
     def encode(self, records: Sequence[Record]) -> list[Encoded]:
         examples = [example for example in map(self.pair, records) if example]
         self.counts["examples"] += len(examples)
         self.counts["tokens"] += sum(len(example.ids) for example in examples)
-        self.counts["labels"] += sum(int(side.marks[1:].sum()) for example in examples for side in sides_of(example))
+        self.counts["labels"] += sum(
+            int(side.loss_mask[1:].sum()) for example in examples for side in sides_of(example)
+        )
         return examples
 
 
 def sides_of(example: Encoded) -> list[Encoded]:
     return [
-        Encoded(example.ids[part], example.marks[part]) for part in (slice(example.label), slice(example.label, None))
+        Encoded(example.ids[part], example.loss_mask[part])
+        for part in (slice(example.label), slice(example.label, None))
     ]
 
 
@@ -298,12 +301,14 @@ class Pairs(TokenDataset):
 
     @property
     def counts(self) -> dict[str, int]:
-        labels = sum(int(side.marks[1:].sum()) for index in range(len(self)) for side in sides_of(self[index]))
+        labels = sum(int(side.loss_mask[1:].sum()) for index in range(len(self)) for side in sides_of(self[index]))
         return super().counts | {"labels": labels}
 
     def __getitem__(self, index: int) -> WithReference:
         example = super().__getitem__(index)
-        return WithReference(example.ids, example.marks, example.label, self.reference[index], origin=example.origin)
+        return WithReference(
+            example.ids, example.loss_mask, example.label, self.reference[index], origin=example.origin
+        )
 
 
 def split(store: TokenCache, share: float, name: str) -> tuple[Pairs, Pairs]:
@@ -328,7 +333,8 @@ class PairCollator(Collator):
 
     def describe(self, example: Encoded, tokenizer: Any) -> str:
         chosen, rejected = (
-            with_brackets(tokenizer, side.ids.tolist(), [False, *side.marks[1:].tolist()]) for side in sides_of(example)
+            with_brackets(tokenizer, side.ids.tolist(), [False, *side.loss_mask[1:].tolist()])
+            for side in sides_of(example)
         )
         return f"chosen: {chosen}\nrejected: {rejected}"
 

@@ -149,7 +149,7 @@ class Seq2SeqEncoder:
 
 
 def sides(example: Encoded) -> tuple[Any, Any]:
-    size = len(example.ids) - np.count_nonzero(example.marks)
+    size = len(example.ids) - np.count_nonzero(example.loss_mask)
     return example.ids[:size], example.ids[size:]
 
 

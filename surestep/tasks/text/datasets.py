@@ -33,7 +33,7 @@ class TokenDataset:
     @property
     def counts(self) -> dict[str, int]:
         rows = self.store.rows[self.indices]
-        labels = sum(int(self[index].marks[1:].sum()) for index in range(len(self))) if self.spare else len(rows)
+        labels = sum(int(self[index].loss_mask[1:].sum()) for index in range(len(self))) if self.spare else len(rows)
         return {"examples": len(rows), "tokens": int(rows[:, 1].sum()), "labels": labels}
 
     def __len__(self) -> int:

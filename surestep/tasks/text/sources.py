@@ -66,7 +66,7 @@ class DataSources:
         predicts: bool | None = None,
     ) -> None:
         """`names` are the values of train_data, val_data and test_data."""
-        predicts = TaskContext.current().predicts if predicts is None else predicts
+        predicts = TaskContext.current().is_predict if predicts is None else predicts
         if not (any(names) or predicts):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
         train, val, test = map(by_name, names, ("train_data", "val_data", "test_data"))

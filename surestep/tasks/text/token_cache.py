@@ -125,9 +125,17 @@ _PLACES = "places"  # A line for each example.
 @dataclass(slots=True)
 class Encoded:
     ids: Any
-    marks: Any  # For each token: whether it is trained on, or which text of a pair it belongs to.
+    loss_mask: Any  # For each token: whether it is trained on, or which text of a pair it belongs to.
     label: int = 0
     origin: Callable[[Any], str] = field(default=NOWHERE, kw_only=True, compare=False, repr=False)
+
+    @property
+    def marks(self) -> Any:  # TEMPORARY: until its users say loss_mask.
+        return self.loss_mask
+
+    @property
+    def token_type_ids(self) -> Any:
+        return self.loss_mask
 
 
 class Encoder(Protocol):
@@ -194,6 +202,10 @@ class TokenCache:
     def marks(self) -> np.ndarray:
         return self._mapped("marks", np.uint8)
 
+    @property
+    def loss_mask(self) -> np.ndarray:
+        return self.marks
+
     @cached_property
     def rows(self) -> np.ndarray:
         """Each example's start, length and label."""
@@ -243,7 +255,7 @@ def _as_arrays(examples: list[Encoded], start: int) -> tuple[np.ndarray, np.ndar
     lengths = np.array([len(example.ids) for example in examples], np.int64)
     rows = np.stack([start + lengths.cumsum() - lengths, lengths, [example.label for example in examples]], 1)
     ids = _end_to_end([example.ids for example in examples], np.int32)
-    marks = _end_to_end([example.marks for example in examples], np.uint8)
+    marks = _end_to_end([example.loss_mask for example in examples], np.uint8)
     return ids, marks, rows
 
 

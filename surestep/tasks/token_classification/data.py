@@ -167,7 +167,7 @@ def _by_word(example: Encoded) -> tuple[np.ndarray, np.ndarray]:
     """Each word's tag, and the place of its first token."""
     size = example.label
     firsts = np.full(len(example.ids) - size, UNREAD)
-    firsts[example.marks[size:] > 0] = np.flatnonzero(example.marks[:size])
+    firsts[example.loss_mask[size:] > 0] = np.flatnonzero(example.loss_mask[:size])
     return example.ids[size:], firsts
 
 
