@@ -1,0 +1,267 @@
+"""The types of the JSON files in a run directory.
+
+| File                                   | Type              |
+|----------------------------------------|-------------------|
+| `run.json`                             | `RunRecord`       |
+| `status.json`                          | `StatusRecord`    |
+| `step_N/state.json`                    | `CheckpointState` |
+| `best/surestep.json` and other exports | `ExportRecord`    |
+
+These are the records of the current format. Readers pass older ones through migrate.py, so no other code sees those.
+
+A reader returns an empty record for a file that is missing or damaged, which is why the records of whole files are
+declared with `total=False`. A record that is not empty has every key, except for those whose comment says "Only".
+"""
+
+from typing import Final, Literal, TypedDict
+
+from ..user_types import StateDict
+
+FORMAT: Final = 2  # The version of the run directory's format that this package writes.
+
+Options = dict[str, object]  # The options of the engine and of the task, by name, as JSON values.
+StoredMetrics = dict[str, float | None]  # Metrics by name. JSON has no NaN or infinity, so those are None.
+Digests = dict[str, dict[str, str]]  # For each dataset, its length and its fingerprint or the hashes of some examples.
+
+
+# Parts that several files share
+
+
+class RunStamp(TypedDict):
+    """Identifies the run that wrote a checkpoint or an export. See `Lineage`."""
+
+    id: str  # The run's random id.
+    rewinds: list[int]  # The step that the run went back to, for each time that it had abandoned later steps.
+
+
+class Ending(TypedDict, total=False):
+    """Describes how a run finished."""
+
+    step: int  # The last step that was trained.
+    total_steps: int  # The planned length. It is greater than `step` after an early stop.
+    patience: int | None  # The `patience` option, since raising it lets a finished run continue.
+    reason: str | None  # Why the run stopped before `total_steps`, if it did.
+    figures: StoredMetrics  # Only in run.json: the last evaluation's metrics.
+    run: RunStamp | None  # Only in run.json: the run's stamp when it finished.
+
+
+class BestMetric(TypedDict):
+    """The best value of the monitored metric so far."""
+
+    monitor: str  # The metric's name.
+    value: float  # Its best value.
+    step: int  # The step at which it had that value.
+
+
+class ForkOrigin(TypedDict, total=False):
+    """Says which run a fork branched off from."""
+
+    run: str  # The path of the parent's run directory.
+    id: str | None  # The parent's id.
+    step: int  # The last step that the fork shares with its parent.
+    launches: list["LaunchRecord"]  # Only in run.json: the parent's launches that trained the shared steps.
+
+
+class SpecRecord(TypedDict, total=False):
+    """What a run was trained with. `RunSpec` writes it into state.json and run.json, and compares it on a resume."""
+
+    config: Options  # Every option, with secrets redacted.
+    objects: dict[str, object]  # Descriptions of the user's objects: optimizers, the loss, the model's dropout, ...
+    total_steps: int  # The planned number of steps.
+    digests: Digests  # The digests of the training set and of the validation sets.
+    base_weights: dict[str, str]  # Checksums of an adapter's frozen base, by dtype. It is empty without an adapter.
+
+
+# A built-in task's state
+
+
+class ModelUsage(TypedDict, total=False):
+    """What a built-in task needs in order to predict with a trained model. Each task writes only its own keys."""
+
+    options: Options  # The task, and those of its options that say how inputs are read and encoded.
+    problem: str  # For classification: whether there is a single label, several labels, or a number to predict.
+    labels: list[str]  # For classification and tagging: the label of each row of the head, during training.
+    exported: list[str]  # The same labels, in the order of the exported head.
+    texts: list[int]  # For classification: how many texts an example had in training (1, 2 or both).
+    answers: StateDict  # For language models: the form of the prompts and answers in the training data.
+    stops: list[int]  # For language models: the ids of the tokens that end a generation.
+    reference: StateDict  # For preference training: a few log-probabilities that identify the reference model.
+
+
+# The decisions that a built-in task keeps for the whole run. Each task writes only its own keys.
+TaskState = TypedDict(
+    "TaskState",
+    {
+        "use": ModelUsage,  # What predicting needs. Exports keep this part too.
+        "numbering": list[str],  # The characters or labels that the rows of the model's weights stand for.
+        "own numbering": bool,  # Whether a pretrained head keeps its own order of labels.
+        "problem": str,  # The kind of classification problem.
+        "embedding rows": int,  # The size of the token embedding, after any resizing.
+        "whole token layers": list[str],  # The embedding and output layers that train in full beside an adapter.
+        "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
+        "lora": StateDict,  # The settings of the LoRA adapter.
+        "router loss": bool,  # Whether a mixture of experts' load-balancing loss is added.
+        "date": str,  # The date that a chat template is told, in ISO format.
+        "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.
+    },
+    total=False,
+)
+
+
+# state.json
+
+
+class TrainableState(TypedDict):
+    """How the set of trained parameters has changed since the run began."""
+
+    ever: list[str]  # The parameters that were frozen at first, and have been trained since.
+    moved: dict[str, bool]  # The `requires_grad` of each parameter for which a hook has changed it.
+    joinings: list[StateDict]  # The parameters that were added to an optimizer in mid-run, in order.
+    modes: dict[str, bool]  # The `training` flag of each module for which a hook has changed it.
+
+
+class MeterState(TypedDict):
+    """The training metrics that have been accumulated since the last log line."""
+
+    sums: dict[str, list[float]]  # For each metric, its weighted sum and its total weight.
+    skipped: int  # The number of steps whose update was skipped.
+    bad_in_a_row: int  # The number of consecutive steps with a loss or gradient that was not finite.
+    recent: list[float]  # The latest losses, against which a loss spike is detected.
+    recent_norms: dict[str, list[float]]  # The latest gradient norms, against which a gradient spike is detected.
+    marks: dict[str, float]  # Events, such as spikes, that the next log line reports.
+
+
+class ParallelLayout(TypedDict, total=False):
+    """The parallel setup that wrote a checkpoint. Loading with another one reshards the checkpoint."""
+
+    world: int  # The number of data-parallel ranks.
+    zero_stage: int  # DeepSpeed's ZeRO stage, or 0 without DeepSpeed.
+    precision: str  # The `mixed_precision` option.
+    groups: list[list[int]]  # For each optimizer, the number of parameters in each of its groups.
+    fsdp: bool  # Only under FSDP.
+
+
+class AdoptedOptions(TypedDict):
+    """The training options that came from a DeepSpeed file or from the launcher, and not from the user's flags."""
+
+    source: str  # Where they came from.
+    options: Options  # Their values.
+
+
+class FileEntry(TypedDict):
+    """Lets a reader verify one file of a checkpoint."""
+
+    size: int  # In bytes.
+    sha256: str  # The checksum of the content.
+
+
+class CheckpointState(SpecRecord, total=False):
+    """A checkpoint's state.json: everything about the run at one step, except for the tensors."""
+
+    format: int  # See `FORMAT`.
+    run: RunStamp | None  # The run that wrote it. It is None if that is not known, and any run may then own it.
+    step: int  # The number of steps that are done.
+    epoch: float  # The number of epochs that are done.
+    figures: dict[str, float]  # The latest value of each metric.
+    evaluated_at: int  # The step of the evaluation metrics among them, or -1.
+    ending: Ending | None  # How the run finishes at this step, if it does.
+    meter: MeterState  # The metrics since the last log line.
+    trained: TrainableState  # Changes to which parameters train.
+    moved_settings: list[StateDict]  # For each parameter group, the first and the current value of changed settings.
+    identity: StateDict  # What a resume must not change: the data order, optimizer classes and tensor shapes.
+    eval_data: dict[str, str]  # The fingerprint of each validation set, by the prefix of its metrics.
+    batch_size: int  # The micro-batch size, which may have been found by a search.
+    layout: ParallelLayout  # The parallel setup.
+    adopted: AdoptedOptions  # Options that a resume keeps even if it leaves their source behind.
+    task: TaskState  # A built-in task's state. It is empty for any other.
+    bitwise: StateDict  # Only with `bitwise`: the conditions that results depend on, such as the device.
+    forked_from: ForkOrigin  # Only in the checkpoint that a fork begins with.
+    files: dict[str, FileEntry]  # Every other file of the checkpoint, by its relative path.
+    sha256: str  # The checksum of the other keys, as they are on disk.
+
+
+# run.json
+
+
+class BatchSizes(TypedDict, total=False):
+    """The batch sizes of a launch. It is empty if they are not known."""
+
+    global_batch_size: int  # The number of examples in a step.
+    batch_size: int  # The number of examples in a micro-batch.
+
+
+class LaunchRecord(TypedDict, total=False):
+    """One start of a run's processes. It holds what a replay needs to build the same Trainer again."""
+
+    time: str  # When it started, in ISO format and UTC.
+    command: list[str]  # The command line, with secrets redacted.
+    versions: dict[str, str]  # The versions of Python and of the packages that matter.
+    git_commit: str | None  # The commit of the repository that holds the user's code.
+    task_file: str | None  # The path, in the run directory, of a copy of the task file or script.
+    git_diff: str | None  # The path, in the run directory, of the uncommitted changes.
+    process: str  # Rank 0's process id and host.
+    job: str | None  # A name that all restarts of one job share.
+    layout: str  # The parallel setup, in words.
+    device: str | None  # The name of rank 0's device.
+    threads: int  # The number of torch's CPU threads.
+    sizes: BatchSizes  # The batch sizes.
+    resumed_from: str | None  # The name of the checkpoint that it resumed from.
+    step: int  # The step that it began after.
+    config: Options  # Every option, with secrets redacted.
+    asked: Options  # Only at the command line: the options as the user gave them.
+    decided: TaskState  # Only at the command line: the task's state, without "use" and "numbering".
+    started_in: str  # Only at the command line: the working directory.
+
+
+class RunRecord(SpecRecord, total=False):
+    """A run's run.json. Its `SpecRecord` is that of the last launch that trained a step."""
+
+    format: int  # See `FORMAT`.
+    id: str  # The run's random id.
+    rewinds: list[int]  # See `RunStamp`.
+    replaces: str | None  # The id of the run that `overwrite` archived to make room for this one.
+    ending: Ending | None  # How the run finished when it last did. It may have been trained further since.
+    finished: bool  # Whether final/ is written, and no step has been trained since.
+    forked_from: ForkOrigin  # Only in a fork.
+    # A fork has the keys below only once it has been launched.
+    versions: dict[str, str]  # Those of the last launch that trained a step.
+    git_commit: str | None  # That of the last launch that trained a step.
+    wandb_id: str  # The id of the run in Weights & Biases.
+    launches: list[LaunchRecord]  # Every launch, oldest first.
+
+
+# status.json
+
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+
+class StatusRecord(TypedDict, total=False):
+    """A run's status.json, which is for people and for job schedulers. On a full disk it may have only `status`."""
+
+    status: Status  # The state of the latest launch.
+    step: int  # The number of steps that were done when it was written.
+    epoch: float  # The number of epochs that were done.
+    launch: int  # The number of the launch that wrote it, from 1.
+    best: BestMetric | None  # The metric of best/.
+    last: StoredMetrics  # The latest value of each metric.
+    reason: str | None  # Only when finished or interrupted: why the run stopped before its last step.
+    rank: int  # Only after a failure: the first rank that failed.
+    error: str  # Only after a failure: that rank's error message.
+    log: str  # Only after a failure: the path of that rank's log, in the run directory.
+
+
+# surestep.json
+
+
+class ExportRecord(TypedDict, total=False):
+    """An export's surestep.json, which says where its weights come from."""
+
+    format: int  # See `FORMAT`.
+    step: int  # The number of steps that the weights were trained for.
+    epoch: float  # The number of epochs that they were trained for.
+    figures: StoredMetrics  # The metrics of these weights.
+    run: RunStamp | None  # Only for weights that are known to come from a run: that run.
+    base_weights: dict[str, str]  # Only for an adapter. See `SpecRecord`.
+    use: ModelUsage  # Only for a built-in task: what predicting needs.
+    best: BestMetric  # Only in best/ and its snapshots: the metric that the weights were chosen by.
+    run_at_step: int | None  # Only for weights that `load()` brought: the step that the run had reached.
