@@ -1,4 +1,4 @@
-"""Where figures and messages go."""
+"""The loggers that a run's metrics, samples and messages go to, and the kinds of media that they accept."""
 
 from ..messages import WrappedLogger
 from .base import Logger

@@ -1,28 +1,32 @@
-"""The interface of a logger."""
+"""The interface that every logger implements, whether it is built in or written by the user."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from .media import loggable
-
-
-def keyed(items: Mapping[str, Any], prefix: str | None) -> dict[str, Any]:
-    """Names with their prefix, single numbers as Python's own, and figures as images."""
-    start = f"{prefix.rstrip('/')}/" if prefix else ""
-    return {f"{start}{key}": value if type(value) is float else loggable(key, value) for key, value in items.items()}
+from .media import Loggable, to_loggable
 
 
 class Logger:
-    """Only `log` is required. It is called on rank 0, with numbers, text, `Image`, `Audio` and `Histogram`."""
+    """Base class of loggers. A Trainer calls its loggers on rank 0 only, and needs no method other than `log`."""
 
-    def log(self, items: Mapping[str, Any], step: int, prefix: str | None = "train") -> None:
+    def log(self, items: Mapping[str, object], step: int, prefix: str | None = "train") -> None:
+        """Record numbers, text, `Image`s, `Audio` and `Histogram`s at `step`, each under the name "prefix/key"."""
         raise NotImplementedError
 
-    def log_config(self, config: Mapping[str, Any]) -> None:
-        """Called at each launch."""
+    def log_config(self, config: Mapping[str, object]) -> None:
+        """Record the run's options. This is called once in every launch."""
 
     def flush(self) -> None:
-        """Called before each save, and when training ends."""
+        """Write out whatever is buffered. This is called before each save, and when training ends."""
 
     def close(self) -> None:
-        """Called for surestep's own loggers when training ends. One that you made is yours to close."""
+        """Release the logger's resources. A Trainer closes only the loggers that it created, when training ends."""
+
+
+def prepare_items(items: Mapping[str, object], prefix: str | None) -> dict[str, Loggable]:
+    """Put `prefix` in front of every name, and convert every value to a type that all loggers accept."""
+    name_start = f"{prefix.rstrip('/')}/" if prefix else ""
+    # Nearly all values are floats already, and skipping the conversion for them keeps logging cheap.
+    return {
+        f"{name_start}{name}": value if type(value) is float else to_loggable(name, value)
+        for name, value in items.items()
+    }

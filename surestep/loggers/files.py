@@ -1,6 +1,7 @@
-"""Pictures, sound, text and histograms as files: media/<name>/step_N.png and so on.
+"""The logs that every run writes into its own folder.
 
-metrics.jsonl: one line for each log event.
+Numbers go to metrics.jsonl, one line for each call of `log`. Images, audio, text and histograms go to files such as
+media/<name>/step_N.png.
 """
 
 import json
@@ -8,56 +9,61 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..storage.files import finite, sync
-from .base import Logger, keyed
+from .base import Logger, prepare_items
 from .media import Audio, Histogram, Image
 
 
-def line(numbers: Mapping[str, Any], step: int, epoch: float) -> str:
-    return json.dumps({"step": step, "epoch": round(epoch, 6), **finite(numbers)})
+def format_json_line(metrics: Mapping[str, float], step: int, epoch: float) -> str:
+    """Return the metrics as one line of metrics.jsonl, without the newline."""
+    return json.dumps({"step": step, "epoch": round(epoch, 6), **finite(metrics)})
 
 
 class MetricsFile:
-    """Owns the open metrics.jsonl."""
+    """Appends lines to metrics.jsonl.
 
-    def __init__(self, path: Path, keep_to: int | None) -> None:
-        """With `keep_to`, lines of later steps go: those steps were lost, and will be trained again."""
-        if keep_to is not None and path.exists():
-            draft = path.with_name(f".{path.name}")
-            with path.open("rb") as old, draft.open("wb") as new:
-                new.writelines(text for text in old if _step(text) <= keep_to)
-            sync(draft)
-            draft.replace(path)
-        self.file = path.open("a", encoding="utf-8", buffering=1)
+    If `keep_up_to_step` is given, the lines of later steps are removed first. Those steps came after the checkpoint
+    that the run resumes from, so they will be trained and logged again.
+    """
 
-    def write(self, numbers: Mapping[str, Any], step: int, epoch: float) -> None:
-        self.file.write(line(numbers, step, epoch) + "\n")
+    def __init__(self, path: Path, keep_up_to_step: int | None) -> None:
+        if keep_up_to_step is not None and path.exists():
+            temporary = path.with_name(f".{path.name}")
+            with path.open("rb") as old_file, temporary.open("wb") as new_file:
+                new_file.writelines(line for line in old_file if _parse_step(line) <= keep_up_to_step)
+            sync(temporary)
+            temporary.replace(path)
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def write(self, metrics: Mapping[str, float], step: int, epoch: float) -> None:
+        self._file.write(format_json_line(metrics, step, epoch) + "\n")
 
     def close(self) -> None:
-        self.file.close()
+        self._file.close()
 
 
-def _step(text: bytes) -> float:
+def _parse_step(line: bytes) -> float:
+    """Return the step of a line of metrics.jsonl, or infinity if the process was killed while writing the line."""
     try:
-        return int(json.loads(text)["step"]) if text.endswith(b"\n") else math.inf
+        return int(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
     except (ValueError, KeyError, TypeError):
-        return math.inf  # Cut by a kill.
+        return math.inf
 
 
 class MediaFiles(Logger):
+    """Writes everything that is not a number to a file of its own under `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def log(self, items: Mapping[str, Any], step: int, prefix: str | None = "train") -> None:
-        for key, value in keyed(items, prefix).items():
+    def log(self, items: Mapping[str, object], step: int, prefix: str | None = "train") -> None:
+        for name, value in prepare_items(items, prefix).items():
             if isinstance(value, int | float):
                 continue
-            # A name is the user's text, and must not lead out of the folder.
-            path = self.folder.joinpath(
-                *(re.sub(r"[^\w-]", "_", part)[:80] or "_" for part in key.split("/")), f"step_{step}"
-            )
+            # The name comes from the user, and must not lead out of the folder.
+            subfolders = [re.sub(r"[^\w-]", "_", part)[:80] or "_" for part in name.split("/")]
+            path = self.folder.joinpath(*subfolders, f"step_{step}")
             path.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(value, Image):
                 import PIL.Image
@@ -66,8 +72,7 @@ class MediaFiles(Logger):
             elif isinstance(value, Audio):
                 path.with_suffix(".wav").write_bytes(value.wav())
             elif isinstance(value, Histogram):
-                path.with_suffix(".json").write_text(
-                    json.dumps({"counts": value.counts.tolist(), "edges": value.edges.tolist()})
-                )
+                histogram = {"counts": value.counts.tolist(), "edges": value.edges.tolist()}
+                path.with_suffix(".json").write_text(json.dumps(histogram))
             else:
                 path.with_suffix(".txt").write_text(value, "utf-8", "replace")

@@ -1,19 +1,21 @@
-"""Sends a trainer's figures to all its loggers. One that fails is reported, and training goes on."""
+"""Sends whatever a Trainer logs to the console, to metrics.jsonl and to all of its loggers.
+
+The loggers are open on rank 0 only. A logger that raises is reported with a warning, and training goes on.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from ..backend import Ranks
 from ..config import Config
 from ..errors import SurestepError, require
-from ..messages import WrappedLogger
+from ..messages import WarnOnce, WrappedLogger, terminal
 from ..state import Progress
 from ..storage.files import METRICS, finite, read_json
 from ..storage.run_directory import RUN
-from .base import keyed
+from .base import prepare_items
 from .console import Console
 from .files import MediaFiles, MetricsFile
 from .tensorboard import TensorBoardLogger
@@ -23,114 +25,175 @@ log = WrappedLogger(__name__)
 
 
 class LoggerGroup:
-    """Owns the console and the open loggers, which live on rank 0. `own` are the user's."""
+    """Owns the console, metrics.jsonl and the loggers that the options ask for, and also calls `user_loggers`.
 
-    def __init__(self, config: Config, ranks: Ranks, progress: Progress, own: Sequence[Any]) -> None:
-        for logger in own:
+    A user's logger need not subclass `Logger`: any of its methods other than `log` may be missing.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks, progress: Progress, user_loggers: Sequence[object]) -> None:
+        for logger in user_loggers:
             if not callable(getattr(logger, "log", None)) or isinstance(logger, type):
                 raise SurestepError(f"loggers holds {logger!r}, which is not an object with log(items, step, prefix).")
         self.config = config
         self.ranks = ranks
         self.progress = progress
-        self.own = list(own)
-        self.console = Console(config.progress, ranks.rank)
-        self._record: Mapping[str, Any] = {}  # run.json, once the run has been launched.
-        self.already_written: Mapping[str, Any] = {}  # A line of just these figures is not written again.
-        self.all: list[Any] = []
-        self.metrics: MetricsFile | None = None
-        self._open = False
-        self._reported: set[tuple[type, str]] = set()
+        self.console = self._create_console()
+        self.open_loggers: list[object] = []
+        # Metrics that the log holds already. A call of `log` with exactly these is not written a second time.
+        self.already_written: Mapping[str, object] = {}
+        self._user_loggers = list(user_loggers)
+        self._metrics_file: MetricsFile | None = None
+        self._run_record: Mapping[str, object] = {}  # The content of run.json, once the run has been launched.
+        self._is_open = False
+        self._warn_once = WarnOnce(log)
         if "wandb" in config.log_to:
             require("wandb", "wandb")
 
-    def _start(self, keep_to: int | None) -> None:
-        config, work_dir = self.config, Path(self.config.work_dir)
-        self.metrics = MetricsFile(work_dir / METRICS, keep_to)
-        if "tensorboard" in config.log_to:
-            folder = Path(config.tb_logdir) / work_dir.resolve().name if config.tb_logdir else work_dir / "tensorboard"
-            self.all.append(TensorBoardLogger(folder, None if keep_to is None else keep_to + 1))
-        if "wandb" in config.log_to:
-            try:
-                settings = {
-                    key: getattr(config, f"wandb_{key}") for key in ("project", "entity", "name", "notes", "tags")
-                }
-                self.all.append(WandbLogger(work_dir, id=self._record["wandb_id"], **settings))
-            except Exception as error:
-                raise SurestepError(
-                    f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
-                ) from None
-        self.all += [MediaFiles(work_dir / "media"), *self.own]
+    def _create_console(self) -> Console:
+        # Standard output must hold nothing but JSON lines in that style, so messages go to standard error.
+        terminal.all_to_stderr = self.config.progress == "json"
+        return Console(self.config.progress, self.ranks.rank)
 
     @contextmanager
-    def opened(self, keep_to: int, record: Mapping[str, Any], options: Mapping[str, Any]) -> Iterator[None]:
-        """For the run whose run.json is `record`. What earlier launches wrote after step `keep_to` is withdrawn."""
-        self._record = record
+    def opened(
+        self, keep_up_to_step: int, run_record: Mapping[str, object], options: Mapping[str, object]
+    ) -> Iterator[None]:
+        """Keep the loggers open for one launch. All ranks must enter this together.
+
+        Args:
+            keep_up_to_step: What earlier launches logged after this step is removed, or hidden in TensorBoard.
+            run_record: The content of the run's run.json.
+            options: The run's options, which are passed to each logger's `log_config`.
+        """
+        self._run_record = run_record
         try:
-            self._open = True
-            self.ranks.on_rank0(lambda: self._start(keep_to))
-            self._each("log_config", json.loads(json.dumps(options, default=str)))
+            self._is_open = True
+            self.ranks.on_rank0(lambda: self._open(keep_up_to_step))
+            self._call_all("log_config", json.loads(json.dumps(options, default=str)))
             yield
         except BaseException:
-            self._each("mark_failed")
+            self._call_all("mark_failed")
             raise
         finally:
             self._close()
 
-    def _close(self) -> None:
-        self._each("flush")
-        for logger in self.all:
-            if logger not in self.own:  # The user's own stay open, for what is logged after train().
-                self._call(logger, "close")
-        self._call(self.metrics, "close")
-        self.all, self.metrics, self._open = [], None, False
+    def log(self, items: Mapping[str, object], prefix: str | None) -> dict[str, float]:
+        """Log `items` at the current step, and return those that are numbers, by their names with the prefix."""
+        step, epoch = self.progress.step, self.progress.epoch
+        items = prepare_items(items, None)
+        prefixed_items = prepare_items(items, prefix)
+        metrics = {name: value for name, value in prefixed_items.items() if isinstance(value, int | float)}
+        self.progress.figures.update(metrics)
+        self.progress.logged_at.update(dict.fromkeys(metrics, step))
+        if self.ranks.rank != 0 or not items:
+            return metrics
+        if metrics and finite(metrics) == self.already_written:
+            return metrics
 
-    def _call(self, logger: Any, method: str, *arguments: Any) -> None:
+        must_reopen = not self._is_open and self._folder_still_holds_run()
+        with self._reopened() if must_reopen else nullcontext():
+            if metrics:
+                if prefix != "layers":  # There are too many per-layer norms to show on a terminal.
+                    self._call(self.console, "show", metrics, step, epoch, prefix)
+                self._call(self._metrics_file, "write", metrics, step, epoch)
+            self._call_all("log", items, step, prefix)
+        return metrics
+
+    def log_model(self, folder: Path) -> None:
+        """Upload an exported model as an artifact, if `wandb_log_model` asks for that."""
+        if self.config.wandb_log_model and folder.exists():
+            self._call_all("log_model", folder)
+
+    def flush(self) -> None:
+        self._call_all("flush")
+
+    def _open(self, keep_up_to_step: int | None) -> None:
+        config = self.config
+        work_dir = Path(config.work_dir)
+        self._metrics_file = MetricsFile(work_dir / METRICS, keep_up_to_step)
+        if "tensorboard" in config.log_to:
+            folder = Path(config.tb_logdir) / work_dir.resolve().name if config.tb_logdir else work_dir / "tensorboard"
+            purge_step = None if keep_up_to_step is None else keep_up_to_step + 1
+            self.open_loggers.append(TensorBoardLogger(folder, purge_step))
+        if "wandb" in config.log_to:
+            self.open_loggers.append(self._start_wandb(work_dir))
+        self.open_loggers += [MediaFiles(work_dir / "media"), *self._user_loggers]
+
+    def _start_wandb(self, work_dir: Path) -> WandbLogger:
+        names = ("project", "entity", "name", "notes", "tags")
+        settings = {name: getattr(self.config, f"wandb_{name}") for name in names}
+        try:
+            return WandbLogger(work_dir, id=self._run_record["wandb_id"], **settings)
+        except Exception as error:
+            raise SurestepError(f"W&B did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
+
+    def _close(self) -> None:
+        self._call_all("flush")
+        for logger in self.open_loggers:
+            if logger not in self._user_loggers:  # The user's loggers stay open for what is logged after train().
+                self._call(logger, "close")
+        self._call(self._metrics_file, "close")
+        self.open_loggers = []
+        self._metrics_file = None
+        self._is_open = False
+
+    def _folder_still_holds_run(self) -> bool:
+        """Return whether metrics that are logged after train() may be added to the run's logs.
+
+        They may not once another run has taken over the folder, or the run has been rewound to an earlier step.
+        """
+        if not self._run_record:
+            return False
+        on_disk = read_json(Path(self.config.work_dir) / RUN)
+        return bool(on_disk) and all(on_disk.get(key) == self._run_record[key] for key in ("id", "rewinds"))
+
+    @contextmanager
+    def _reopened(self) -> Iterator[None]:
+        """Open the loggers for a single call of `log` after train() has returned."""
+        try:
+            self._open(None)
+            yield
+        finally:
+            self._close()
+
+    def _call(self, logger: object, method: str, *arguments: object) -> None:
+        """Call a logger's method if it has one, and turn any error into a warning."""
         try:
             if hasattr(logger, method):
                 getattr(logger, method)(*arguments)
         except Exception as error:
-            if (type(logger), method) not in self._reported:
-                self._reported.add((type(logger), method))
-                log.warning(
-                    f"{type(logger).__name__}.{method} failed, and training goes on: {type(error).__name__}: {error}"
-                )
+            self._warn_once(
+                f"{type(logger).__name__}.{method} failed, and training goes on: {type(error).__name__}: {error}",
+                key=(type(logger), method),
+            )
 
-    def _each(self, method: str, *arguments: Any) -> None:
-        for logger in self.all:
+    def _call_all(self, method: str, *arguments: object) -> None:
+        for logger in self.open_loggers:
             self._call(logger, method, *arguments)
 
-    def log_model(self, folder: Path) -> None:
-        if self.config.wandb_log_model and folder.exists():
-            self._each("log_model", folder)
 
-    def flush(self) -> None:
-        self._each("flush")
+class RecordingLoggerGroup(LoggerGroup):
+    """Collects the logged metrics in `lines`, by step, and neither shows nor writes anything. Replays use it.
 
-    def log(self, items: Mapping[str, Any], prefix: str | None) -> dict[str, float]:
-        """Returns the numbers among `items`, by their full names."""
-        step, epoch = self.progress.step, self.progress.epoch
-        items = keyed(items, None)
-        numbers = {key: value for key, value in keyed(items, prefix).items() if isinstance(value, int | float)}
-        self.progress.figures.update(numbers)
-        self.progress.logged_at.update(dict.fromkeys(numbers, step))
-        if self.ranks.rank == 0 and items and not (numbers and finite(numbers) == self.already_written):
-            with self._reopened() if not self._open and self._is_still_our_run() else nullcontext():
-                if numbers:
-                    if prefix != "layers":  # Too many for a terminal.
-                        self._call(self.console, "show", numbers, step, epoch, prefix)
-                    self._call(self.metrics, "write", numbers, step, epoch)
-                self._each("log", items, step, prefix)
-        return numbers
+    As in metrics.jsonl, a value that is not finite is recorded as None.
+    """
 
-    def _is_still_our_run(self) -> bool:
-        """After train(), figures still belong to the run, unless another has taken its folder or its later steps."""
-        there = read_json(Path(self.config.work_dir) / RUN) if self._record else {}
-        return bool(there) and all(there.get(key) == self._record[key] for key in ("id", "rewinds"))
+    def __init__(
+        self, config: Config, ranks: Ranks, progress: Progress, lines: dict[int, dict[str, float | None]]
+    ) -> None:
+        super().__init__(config.changed({"log_to": "none"}), ranks, progress, ())
+        self.lines = lines
+
+    def _create_console(self) -> Console:
+        return Console("none", self.ranks.rank)
 
     @contextmanager
-    def _reopened(self) -> Iterator[None]:
-        try:
-            self._start(None)
-            yield
-        finally:
-            self._close()
+    def opened(
+        self, keep_up_to_step: int, run_record: Mapping[str, object], options: Mapping[str, object]
+    ) -> Iterator[None]:
+        yield
+
+    def log(self, items: Mapping[str, object], prefix: str | None) -> dict[str, float]:
+        metrics = super().log(items, prefix)
+        self.lines.setdefault(self.progress.step, {}).update(finite(metrics))
+        return metrics

@@ -1,88 +1,115 @@
-"""What can be logged besides numbers and text: `Image`, `Audio`, `Histogram`, and matplotlib figures as they are."""
+"""What can be logged besides numbers and text: `Image`, `Audio` and `Histogram`.
+
+Each takes tensors, arrays or lists, and keeps a NumPy copy in the one form that all loggers read. A matplotlib figure
+or a PIL image can be logged directly, and becomes an `Image`.
+"""
 
 import io
 import math
 import wave
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import SurestepError
 
-
-def _array(values: Any) -> np.ndarray:
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values
-    return np.asarray(values)
-
-
-def _grid(pictures: np.ndarray) -> np.ndarray:
-    columns = math.ceil(math.sqrt(len(pictures)))
-    rows = math.ceil(len(pictures) / columns)
-    framed = np.pad(pictures, ((0, rows * columns - len(pictures)), (0, 1), (0, 1), (0, 0)))
-    return np.concatenate([np.concatenate(list(row), axis=1) for row in np.split(framed, rows)])[:-1, :-1]
+_CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
 
 
 class Image:
-    """(H, W), (C, H, W), (H, W, C), a batch of the last two, a PIL image or a matplotlib figure.
+    """A picture to log. `pixels` holds it as RGB bytes of shape (H, W, 3).
 
-    Values are bytes, or from 0 to 1. Any other range is stretched to fit.
+    `picture` is a PIL image, a matplotlib figure, or an array or tensor of shape (H, W), (C, H, W) or (H, W, C). A
+    batch of the last two is laid out as a grid. Values are bytes or lie from 0 to 1; any other range is rescaled.
     """
 
     def __init__(self, picture: Any) -> None:
         if hasattr(picture, "savefig"):
             import PIL.Image
 
-            picture.savefig(drawn := io.BytesIO(), format="png")
-            picture = PIL.Image.open(drawn)
-        pixels = _array(picture.convert("RGB") if hasattr(picture, "convert") else picture)
-        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-        if pixels.ndim in (3, 4) and pixels.shape[-1] not in (1, 3, 4):
+            png = io.BytesIO()
+            picture.savefig(png, format="png")
+            picture = PIL.Image.open(png)
+        pixels = _to_numpy(picture.convert("RGB") if hasattr(picture, "convert") else picture)
+        if pixels.ndim == 2:
+            pixels = pixels[..., None]
+        if pixels.ndim in (3, 4) and pixels.shape[-1] not in _CHANNEL_COUNTS:
             pixels = np.moveaxis(pixels, -3, -1)
-        if pixels.ndim not in (3, 4) or pixels.shape[-1] not in (1, 3, 4):
+        if pixels.ndim not in (3, 4) or pixels.shape[-1] not in _CHANNEL_COUNTS:
             raise SurestepError(
                 f"An image of shape {np.shape(picture)} cannot be shown. Give (H, W), (C, H, W) or (N, C, H, W)."
             )
         if pixels.dtype != np.uint8:
-            pixels = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
-            low, high = (0, 1) if pixels.min() >= 0 and pixels.max() <= 1 else (pixels.min(), pixels.max())
-            pixels = np.round(255 * (pixels - low) / (high - low or 1)).astype(np.uint8)
-        pixels = _grid(pixels) if pixels.ndim == 4 else pixels
-        self.pixels = np.ascontiguousarray(np.repeat(pixels, 3, -1) if pixels.shape[-1] == 1 else pixels[..., :3])
+            pixels = _scale_to_bytes(pixels)
+        if pixels.ndim == 4:
+            pixels = _make_grid(pixels)
+        rgb = np.repeat(pixels, 3, -1) if pixels.shape[-1] == 1 else pixels[..., :3]
+        self.pixels = np.ascontiguousarray(rgb)
 
 
 class Audio:
-    """One channel of samples from -1 to 1."""
+    """A sound to log: one channel of samples from -1 to 1, at `rate` samples a second."""
 
-    def __init__(self, samples: Any, rate: int) -> None:
-        self.samples, self.rate = np.nan_to_num(_array(samples).squeeze()).clip(-1, 1), rate
+    def __init__(self, samples: object, rate: int) -> None:
+        self.samples = np.nan_to_num(_to_numpy(samples).squeeze()).clip(-1, 1)
+        self.rate = rate
         if self.samples.ndim != 1:
             raise SurestepError(f"Audio of shape {self.samples.shape} cannot be played. Give one channel.")
 
     def wav(self) -> bytes:
-        with wave.open(content := io.BytesIO(), "wb") as file:
+        """Return the content of a 16-bit WAV file."""
+        content = io.BytesIO()
+        with wave.open(content, "wb") as file:
             file.setparams((1, 2, self.rate, 0, "NONE", ""))
             file.writeframes((self.samples * 32767).astype("<i2").tobytes())
         return content.getvalue()
 
 
 class Histogram:
-    def __init__(self, values: Any) -> None:
-        flat = _array(values).ravel().astype(float)
+    """The distribution of the finite numbers among `values`, in 64 bins."""
+
+    def __init__(self, values: object) -> None:
+        flat = _to_numpy(values).ravel().astype(float)
         self.values = flat[np.isfinite(flat)]
         self.counts, self.edges = np.histogram(self.values, 64)
 
 
-def loggable(name: str, value: Any) -> Any:
+Loggable: TypeAlias = float | str | Image | Audio | Histogram
+
+
+def to_loggable(name: str, value: Any) -> Loggable:
+    """Convert a one-element tensor or array to a number, and a matplotlib figure or PIL image to an `Image`."""
     if hasattr(value, "item") and all(size == 1 for size in value.shape):
         return value.item()
     if hasattr(value, "savefig") or hasattr(value, "getpixel"):
         return Image(value)
     if not isinstance(value, int | float | str | Image | Audio | Histogram):
         raise SurestepError(
-            f'"{name}" is a {type(value).__name__}, which cannot be logged. '
-            "Give a number, text or a figure, or wrap it in "
-            "Image, Audio or Histogram from surestep.loggers."
+            f'"{name}" is a {type(value).__name__}, which cannot be logged. Give a number, text or a figure, or wrap '
+            "it in Image, Audio or Histogram from surestep.loggers."
         )
     return value
+
+
+def _to_numpy(values: object) -> np.ndarray:
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu()
+        values = tensor.float() if tensor.is_floating_point() else tensor  # NumPy has no bfloat16.
+    return np.asarray(values)
+
+
+def _scale_to_bytes(pixels: np.ndarray) -> np.ndarray:
+    pixels = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
+    is_in_unit_range = pixels.min() >= 0 and pixels.max() <= 1
+    low, high = (0, 1) if is_in_unit_range else (pixels.min(), pixels.max())
+    return np.round(255 * (pixels - low) / (high - low or 1)).astype(np.uint8)
+
+
+def _make_grid(pictures: np.ndarray) -> np.ndarray:
+    """Lay out a batch of shape (N, H, W, C) as one nearly square picture, with a black line between neighbours."""
+    columns = math.ceil(math.sqrt(len(pictures)))
+    rows = math.ceil(len(pictures) / columns)
+    empty_cells = rows * columns - len(pictures)
+    framed = np.pad(pictures, ((0, empty_cells), (0, 1), (0, 1), (0, 0)))
+    strips = [np.concatenate(list(row), axis=1) for row in np.split(framed, rows)]
+    return np.concatenate(strips)[:-1, :-1]

@@ -1,47 +1,45 @@
-"""TensorBoard event files."""
+"""The logger that writes TensorBoard event files."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..messages import rank
-from .base import Logger, keyed
+from .base import Logger, prepare_items
 from .media import Audio, Histogram, Image
 
 
-def _verbatim(text: str) -> str:
-    """TensorBoard renders Markdown. As an indented block, text stays text."""
-    return "\n".join(f"    {line}" for line in text.splitlines())
-
-
 class TensorBoardLogger(Logger):
+    """Writes event files to `log_dir` on rank 0, and does nothing on the other ranks.
+
+    If `purge_step` is given, TensorBoard hides what earlier launches logged from that step on.
+    """
+
     def __init__(self, log_dir: str | Path, purge_step: int | None = None) -> None:
-        """From `purge_step` on, TensorBoard hides what earlier launches wrote."""
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = (
-            SummaryWriter(str(log_dir), purge_step=purge_step, flush_secs=10, max_queue=1000) if rank() == 0 else None
-        )
-        self._step = purge_step or 0
+        self.writer: SummaryWriter | None = None
+        if rank() == 0:
+            self.writer = SummaryWriter(str(log_dir), purge_step=purge_step, flush_secs=10, max_queue=1000)
+        self._first_step = purge_step or 0
 
-    def log(self, items: Mapping[str, Any], step: int, prefix: str | None = "train") -> None:
+    def log(self, items: Mapping[str, object], step: int, prefix: str | None = "train") -> None:
         if self.writer is None:
             return
-        for key, value in keyed(items, prefix).items():
+        for name, value in prepare_items(items, prefix).items():
             if isinstance(value, str):
-                self.writer.add_text(key, _verbatim(value), step)
+                self.writer.add_text(name, _as_code_block(value), step)
             elif isinstance(value, Image):
-                self.writer.add_image(key, value.pixels, step, dataformats="HWC")
+                self.writer.add_image(name, value.pixels, step, dataformats="HWC")
             elif isinstance(value, Audio):
-                self.writer.add_audio(key, value.samples, step, value.rate)
+                self.writer.add_audio(name, value.samples, step, value.rate)
             elif isinstance(value, Histogram):
-                self.writer.add_histogram(key, value.values, step)
+                self.writer.add_histogram(name, value.values, step)
             else:
-                self.writer.add_scalar(key, value, step)
+                self.writer.add_scalar(name, value, step)
 
-    def log_config(self, config: Mapping[str, Any]) -> None:
-        self.log({"config": json.dumps(config, indent=1, default=str)}, self._step, None)
+    def log_config(self, config: Mapping[str, object]) -> None:
+        self.log({"config": json.dumps(config, indent=1, default=str)}, self._first_step, None)
 
     def flush(self) -> None:
         if self.writer is not None:
@@ -50,3 +48,8 @@ class TensorBoardLogger(Logger):
     def close(self) -> None:
         if self.writer is not None:
             self.writer.close()
+
+
+def _as_code_block(text: str) -> str:
+    """Indent the text, so that TensorBoard shows it as it is instead of rendering it as Markdown."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

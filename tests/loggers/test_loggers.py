@@ -1,6 +1,7 @@
 import json
 import time
 import wave
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,14 @@ import toys
 from conftest import layouts
 from dashboards import events, wandb_history, wandb_records
 from surestep import Callback
+from surestep.config import Config
 from surestep.loggers import Audio, Histogram, Image
+from surestep.loggers.group import RecordingLoggerGroup
+from surestep.state import Progress
 from toys import column
 
 
-def test_tensorboard_gets_the_figures_and_the_config(tmp_path):
+def test_tensorboard_gets_the_metrics_and_the_config(tmp_path):
     toys.train(tmp_path / "run", log_to="tensorboard", tb_logdir=tmp_path / "tb", log_step=4)
     read = events(tmp_path / "tb" / "run")
     for key in ("loss", "lr", "grad_norm", "examples_per_second", "memory_gb"):
@@ -24,7 +28,7 @@ def test_tensorboard_gets_the_figures_and_the_config(tmp_path):
 
 
 @pytest.mark.slow
-def test_wandb_gets_the_figures_and_the_config(tmp_path):
+def test_wandb_gets_the_metrics_and_the_config(tmp_path):
     toys.train(tmp_path, log_to="wandb")
     assert [(row["step"], row["train/loss"]) for row in wandb_history(tmp_path) if "train/loss" in row] == column(
         tmp_path
@@ -38,7 +42,7 @@ def test_a_line_is_the_weighted_mean_since_the_last_one(tmp_path):
     assert column(tmp_path)[0][1] == pytest.approx(column(tmp_path, "eval/loss")[0][1], abs=1e-6)
 
 
-def test_figures_logged_after_training_join_the_run(tmp_path):
+def test_metrics_logged_after_training_join_the_run(tmp_path):
     made = toys.trainer(tmp_path)
     made.train()
     made.log({"bleu": 31.5}, "later")
@@ -85,7 +89,7 @@ def test_a_failing_logger_is_one_warning(tmp_path, said):
 
     class Sabotage(Callback):
         def on_step_end(self, trainer):
-            trainer.loggers.all[0].writer = "broken"
+            trainer.loggers.open_loggers[0].writer = "broken"
 
     toys.train(tmp_path, log_to="tensorboard", callbacks=[Sabotage()])
     assert sum("TensorBoardLogger.log failed" in message for message in said) == 1
@@ -184,3 +188,13 @@ def test_progress_as_json_or_nothing(tmp_path, capsys, style):
         if style == "json"
         else "loss" not in printed
     )
+
+
+def test_a_recording_group_keeps_the_metrics_and_writes_nothing(tmp_path, capsys):
+    lines = {}
+    config = Config(work_dir=tmp_path, progress="json")
+    group = RecordingLoggerGroup(config, SimpleNamespace(rank=0), Progress(), lines)
+    with group.opened(0, {}, {}):
+        group.log({"loss": float("nan"), "lr": 0.5, "note": "text"}, "train")
+    assert lines == {0: {"train/loss": None, "train/lr": 0.5}}
+    assert not list(tmp_path.iterdir()) and not capsys.readouterr().out
