@@ -59,11 +59,11 @@ def build_task_context(launch: Launch, eval_only: bool | str, predicts: bool = F
 
     def began() -> datetime:
         def first_launch() -> datetime:
-            launches = records[0].get("launches") if found.stored and records else None
+            launches = records[0].get("launches") if found.checkpoint_state and records else None
             time = datetime.fromisoformat(launches[0]["time"]).astimezone() if launches else datetime.now()
             return time.replace(tzinfo=None, microsecond=0)
 
-        _ = found.stored  # All ranks read it together.
+        _ = found.checkpoint_state  # All ranks read it together.
         return ranks.on_rank0(first_launch)
 
     scored = eval_only if isinstance(eval_only, str) else None
@@ -71,11 +71,13 @@ def build_task_context(launch: Launch, eval_only: bool | str, predicts: bool = F
         config, scored, bool(eval_only), launch.options.stage, ranks.device, read_state, began, launch.settled
     )
     # A user's task may do more with the model than to hand it over, such as to copy it for a teacher.
-    found.sharing = ranks if config.fsdp and not launch.is_users else None
-    found.predicts = predicts
+    found.fsdp_ranks = ranks if config.fsdp and not launch.is_users else None
+    found.is_predict = predicts
     if eval_only and not launch.is_users:
-        of_the_run = (found.stored.get("task") or {}).get(USE) or use_at(config.work_dir)
-        found.learned = use_at(scored) if scored else of_the_run if found.stored else use_at(launch.task.get("model"))
+        of_the_run = (found.checkpoint_state.get("task") or {}).get(USE) or use_at(config.work_dir)
+        found.usage = (
+            use_at(scored) if scored else of_the_run if found.checkpoint_state else use_at(launch.task.get("model"))
+        )
     return found
 
 
@@ -105,10 +107,10 @@ def build_trainer(request: Request, callbacks: Callable[[Sequence[Callback]], Se
     seeding.reseed(config.seed, seeding.START)
     tasks_config = config.model_copy(deep=True)
     context = build_task_context(launch, request.command.eval_only, bool(request.command.predict))
-    context.decided = request.decided
+    context.replayed_state = request.decided
     if request.command.task in BUILT_IN:
-        context.note("options", {name: launch.task[name] for name in OF_USE if name in launch.task})
-    with context.around_the_task():
+        context.record_usage("options", {name: launch.task[name] for name in OF_USE if name in launch.task})
+    with context.activate():
         task = _build_task(request, tasks_config)
     set_by_task = {name: value for name, value in tasks_config if value != getattr(config, name)}
     arguments: dict[str, Any] = {**vars(task), "callbacks": callbacks(task.callbacks)}
