@@ -5,8 +5,8 @@ Accelerate's `save_state` and `load_state`, with the model's weights as the back
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,9 @@ class Backend(ABC):
     """Owns the prepared model and optimizers: how gradients become an update, and where each weight lies."""
 
     zero_stage = 0
+    shards_optimizer = False
+    has_dtensors = False
+    has_flat_partitions = False
     shards_model = False  # Whether every rank must join each forward pass.
     drops_dummy_gradients = False  # Whether a filler's gradient is thrown away, so that it may be NaN.
     for_eval: torch.nn.Module  # What to call for a forward pass that no backward pass follows.
@@ -105,6 +108,16 @@ class Backend(ABC):
     def training(self) -> AbstractContextManager[None]:
         """Around the loop."""
         return synced(self._synced if self.ranks.dp_size > 1 else [])
+
+    @contextmanager
+    def preserving_loss_scale(self) -> Iterator[None]:
+        """Restore fp16's loss scaler afterwards, so that it does not count the steps of a probe."""
+        state = self.scaler.state_dict() if self.scaler else None
+        try:
+            yield
+        finally:
+            if self.scaler and state:
+                self.scaler.load_state_dict(state)
 
     # A step
 

@@ -82,6 +82,8 @@ class FSDPBackend(BitwiseBackend):
     """Single numbers and a loss module's parameters stay whole on every rank."""
 
     shards_model = True
+    shards_optimizer = True
+    has_dtensors = True
 
     def __init__(self, ranks: Ranks, options: LaunchConfig, model: UserModel, build_trained: BuildTrainable) -> None:
         self._reshards = options.reshards

@@ -140,6 +140,9 @@ def join_ranks(options: LaunchConfig) -> Ranks:
 class ZeroBackend(Backend):
     """Each rank holds and steps one stretch of the fp32 master weights."""
 
+    shards_optimizer = True
+    has_flat_partitions = True
+
     def __init__(
         self,
         ranks: Ranks,
@@ -210,6 +213,16 @@ class ZeroBackend(Backend):
             return width
         shapes = [full_shape(parameter) for parameter in self.model.parameters()]
         return max((min(shape[:2]) for shape in shapes if len(shape) > 1), default=1)
+
+    @contextmanager
+    def preserving_loss_scale(self) -> Iterator[None]:
+        scaler_state = vars(self.wrapped.optimizer.loss_scaler)
+        before = dict(scaler_state)
+        try:
+            with super().preserving_loss_scale():
+                yield
+        finally:
+            scaler_state.update(before)
 
     # A step
 
