@@ -1,9 +1,12 @@
-"""surestep: a thin training engine that gives the same result, whatever happens."""
+"""surestep is a thin training engine that gives the same result through kills and on any number of processes.
+
+Start with `Trainer`. docs/architecture.md follows one step, one save and one resume through the package.
+"""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .startup import importing
+from .startup import fast_imports
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -40,9 +43,9 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `--help` does not wait for torch.
+def __getattr__(name: str) -> object:
+    """Import a public name on first use, so that `--help` does not wait for torch."""
     if name not in _MODULES:
         raise AttributeError(f"module 'surestep' has no attribute {name!r}")
-    with importing():
+    with fast_imports():
         return getattr(import_module(f".{_MODULES[name]}", __name__), name)

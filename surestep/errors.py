@@ -1,27 +1,34 @@
-"""The one error that users are meant to read, and helpers to word it."""
+"""The exception for mistakes that a user can correct, and helpers for its messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
 
 
 class SurestepError(ValueError):
-    """Something that the user can put right. The command line prints it without a traceback."""
+    """A mistake in the user's options, data or code.
+
+    Its message names the value, the place and the way out. The command line prints it without a traceback.
+    """
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A suggestion to append to a message, or nothing."""
-    by_lower = {name.lower(): name for name in known}
+    """Return a sentence that suggests the closest of the `known` names, or "" if none is close.
+
+    The sentence starts with a space, so that it can be appended to a message.
+    """
+    by_lowercase = {name.lower(): name for name in known}
     word = word.strip().lower()
-    # A slip of a letter or two, or else the start of a longer name.
-    close = get_close_matches(word, by_lower, 1, 0.75) or [name for name in by_lower if name.startswith(f"{word}_")]
-    return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
+    matches = get_close_matches(word, by_lowercase, n=1, cutoff=0.75)  # This allows a typo of a letter or two.
+    if not matches:
+        matches = [name for name in by_lowercase if name.startswith(f"{word}_")]
+    return f' Did you mean "{by_lowercase[matches[0]]}"?' if matches else ""
 
 
-def require(module: str, extra: str) -> Any:
-    """Import an optional package, or name the extra that brings it."""
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency. If it is missing, raise an error that names the `extra` which installs it."""
     if find_spec(module) is None:
         raise SurestepError(
             f'{module} is not installed. It comes with surestep\'s "{extra}" extra: '

@@ -1,87 +1,117 @@
-"""Messages for people. They go through Python's `logging`, under the name "surestep"."""
+"""Messages for people, and helpers that format values for them.
+
+Messages go through Python's `logging`, under the name "surestep". One handler prints them on the terminal, and a run
+adds another that writes its log file. Metrics take a different path: see loggers/.
+"""
 
 import logging
 import os
 import re
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
 
 from tqdm import tqdm
 
-
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and newline.
 
 
 def printable(text: str) -> str:
-    """Show control characters, so that users' text cannot move the cursor or recolour a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Escape control characters, so that users' text cannot move the cursor or recolour a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def some(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def list_names(names: Sequence[str], limit: int = 3) -> str:
+    """Join the first `limit` names with commas and count the rest, as in "a, b, c and 4 more"."""
+    listed = ", ".join(names[:limit])
+    if len(names) > limit:
+        return f"{listed} and {len(names) - limit} more"
+    return listed
 
 
-def shortened(text: str, most: int) -> str:
-    """On one line, with its start and its end."""
+def shorten(text: str, width: int) -> str:
+    """Fit `text` on one line of at most `width` characters, by leaving out its middle."""
     text = text.replace("\n", "\\n").replace("\t", "\\t")
-    return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-(most // 3 - 3) :]}"
+    if len(text) <= width:
+        return text
+    separator = " … "
+    start = text[: width * 2 // 3]
+    end = text[-(width // 3 - len(separator)) :]
+    return start + separator + end
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return [f"{key} was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}" for key in keys]
+def describe_differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    """Return a phrase such as "lr was 0.1 and is now 0.2" for each key whose value differs."""
+    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return [f"{key} was {old.get(key, 'absent')} and is now {new.get(key, 'absent')}" for key in changed]
 
 
-class Terminal(logging.Handler):
-    """Writes above any progress bar."""
+def rank() -> int:
+    """Return this process's rank as the launcher gave it. This works before a process group exists."""
+    return int(os.environ.get("RANK", 0))
 
-    all_to_stderr = False  # Set when standard output carries JSON.
+
+class TerminalHandler(logging.Handler):
+    """Prints messages above any progress bar: warnings and errors on stderr, and the rest on stdout."""
+
+    all_to_stderr = False  # The console logger sets this when stdout carries JSON.
 
     def emit(self, record: logging.LogRecord) -> None:
-        if rank() == 0 or getattr(record, "every_rank", False):
-            serious = record.levelno >= logging.WARNING
-            stream = sys.stderr if serious or self.all_to_stderr else sys.stdout
-            start = f"[rank {rank()}] " if rank() else ""
-            if serious:
-                start += f"{record.levelname.lower()}: "
-            try:
-                text, encoding = start + printable(record.getMessage()), stream.encoding or "utf-8"
-                tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
-                stream.flush()
-            except (OSError, ValueError):
-                pass  # A closed terminal must not end a run.
+        process_rank = rank()
+        if process_rank != 0 and not getattr(record, "every_rank", False):
+            return
+
+        is_serious = record.levelno >= logging.WARNING
+        stream = sys.stderr if is_serious or self.all_to_stderr else sys.stdout
+        prefix = f"[rank {process_rank}] " if process_rank else ""
+        if is_serious:
+            prefix += f"{record.levelname.lower()}: "
+        try:
+            text = prefix + printable(record.getMessage())
+            encoding = stream.encoding or "utf-8"
+            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+            stream.flush()
+        except (OSError, ValueError):
+            pass  # A closed terminal must not end a run.
 
 
-terminal = Terminal(logging.INFO)
-root = logging.getLogger("surestep")
-root.setLevel(logging.DEBUG)
-root.addHandler(terminal)
-root.propagate = False
+terminal = TerminalHandler(logging.INFO)
+package_logger = logging.getLogger("surestep")
+package_logger.setLevel(logging.DEBUG)
+package_logger.addHandler(terminal)
+package_logger.propagate = False
 
 
 @contextmanager
-def showing(level: int) -> Iterator[None]:
-    """The terminal shows only messages of this level and above."""
-    before = terminal.level
+def terminal_level(level: int) -> Iterator[None]:
+    """Inside the block, show only messages of this `logging` level and above on the terminal."""
+    previous_level = terminal.level
     terminal.setLevel(level)
     try:
         yield
     finally:
-        terminal.setLevel(before)
+        terminal.setLevel(previous_level)
 
 
-only_warnings, with_information = partial(showing, logging.WARNING), partial(showing, logging.INFO)
+def hide_info() -> AbstractContextManager[None]:
+    """Inside the block, show only warnings and errors on the terminal."""
+    return terminal_level(logging.WARNING)
+
+
+def show_info() -> AbstractContextManager[None]:
+    """Inside the block, show informational messages again, even within `hide_info`."""
+    return terminal_level(logging.INFO)
 
 
 class WrappedLogger:
-    """A logger that by default shows only rank 0's messages."""
+    """A logger for code that runs on all ranks.
+
+    By default only rank 0's message is shown. With `on_rank0=False`, every rank that makes the call shows it, with its
+    rank in front.
+    """
 
     def __init__(self, name: str = "user") -> None:
-        self._logger = root.getChild(name.removeprefix("surestep."))
+        self._logger = package_logger.getChild(name.removeprefix("surestep."))
 
     def debug(self, message: str, on_rank0: bool = True) -> None:
         self._logger.debug(message, extra={"every_rank": not on_rank0})
@@ -109,3 +139,11 @@ class WarnOnce:
         if key not in self._shown:
             self._shown.add(key)
             self._logger.warning(message, on_rank0)
+
+
+some = list_names  # SHIM
+shortened = shorten  # SHIM
+differences = describe_differences  # SHIM
+root = package_logger  # SHIM
+only_warnings = hide_info  # SHIM
+with_information = show_info  # SHIM

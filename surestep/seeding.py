@@ -1,4 +1,9 @@
-"""Every random draw in a run is seeded from the run's seed and the draw's place in the run."""
+"""Seeds every random draw from the run's seed and the draw's position in the run.
+
+The global generators are seeded anew before each micro-batch is loaded, before each forward pass and before each hook.
+No draw therefore depends on what this process drew earlier. That is why a checkpoint needs no generator state, and why
+a micro-batch gets the same dropout masks on whichever rank it runs.
+"""
 
 import random
 from collections.abc import Iterator
@@ -7,28 +12,55 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-# What a seed is for. These numbers, and `reseed`'s arithmetic, decide every run's result: they never change.
-START, ORDER, DRAW, LOAD, FORWARD, EVAL_DRAW, EVAL_LOAD, EVAL_FORWARD, HOOK, EPOCH, MIX = range(11)
-_MASK = (1 << 64) - 1
-# Like the host's generators, a device's belongs to the process. Whoever opens the device names it here.
+# What a seed is for. These numbers and the arithmetic in `reseed` decide every run's result, so they never change.
+START = 0  # Building the model.
+ORDER = 1  # Shuffling an epoch.
+DRAW = 2  # Reading examples from a training stream.
+LOAD = 3  # Loading and collating a training micro-batch.
+FORWARD = 4  # A training micro-batch's forward pass.
+EVAL_DRAW = 5  # Reading examples from an evaluation stream.
+EVAL_LOAD = 6  # Loading and collating an evaluation batch.
+EVAL_FORWARD = 7  # An evaluation batch's forward pass.
+HOOK = 8  # A callback's hook.
+EPOCH = 9  # A dataset's `set_epoch`.
+MIX = 10  # Interleaving the datasets of a `Mix`.
+
+_LOW_64_BITS = (1 << 64) - 1
+
+# Like the host's generators, a device's generator is global to the process.
 _device_generator: torch.Generator | None = None
 
 
-def include_device(generator: torch.Generator | None) -> None:
-    """From now on, seed and preserve this generator too. None in a loader worker, which must not touch a GPU."""
+def set_device_generator(generator: torch.Generator | None) -> None:
+    """Seed and preserve this device generator too, from now on.
+
+    A loader worker passes None, because it must not touch a GPU.
+    """
     global _device_generator
     _device_generator = generator
 
 
 def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
-    """Seed Python, NumPy, torch and the device. `torch.manual_seed` would cost 25 times as much."""
+    """Seed the global generators of Python, NumPy, torch and the device.
+
+    Args:
+        seed: The run's seed.
+        purpose: One of the constants above.
+        step: The number of the step, or another counter that belongs to the purpose.
+        place: The position within the step, such as the index of a micro-batch.
+    """
+    # Hash the four numbers into one, with the multipliers of SplitMix64.
     mixed = seed
     for part in (purpose, step, place):
-        mixed = ((mixed ^ mixed >> 29) * 0xBF58476D1CE4E5B9 + part + 1) * 0x94D049BB133111EB & _MASK
+        mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9 + part + 1
+        mixed = (mixed * 0x94D049BB133111EB) & _LOW_64_BITS
     mixed ^= mixed >> 31
+
     random.seed(mixed)
-    # NumPy and torch share an algorithm and read 32 bits: different halves keep their streams apart.
+    # NumPy and torch use the same algorithm, and torch reads only the low 32 bits. NumPy gets the high ones, so that
+    # the two do not draw the same numbers.
     np.random.seed(mixed >> 32)
+    # `torch.manual_seed` would seed every kind of device, which takes 25 times as long.
     torch.default_generator.manual_seed(mixed)
     if _device_generator is not None:
         _device_generator.manual_seed(mixed)
@@ -36,13 +68,20 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Leave every generator as it was found."""
-    python, numpy = random.getstate(), np.random.get_state()
-    generators = [(each, each.get_state()) for each in (torch.default_generator, _device_generator) if each is not None]
+    """Restore the state of every global generator at the end of the block."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    generators = [torch.default_generator]
+    if _device_generator is not None:
+        generators.append(_device_generator)
+    torch_states = [generator.get_state() for generator in generators]
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in generators:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
+
+
+include_device = set_device_generator  # SHIM
