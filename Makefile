@@ -43,21 +43,18 @@ lint: install
 gpu-check:
 	$(PYTHON) checks/gpu_check.py
 
-# Every dependency at its lower bound in pyproject.toml. conda-forge has CPU builds of old torch releases.
+# The whole suite, with every dependency at its lower bound in pyproject.toml.
 OLDEST := .venv-oldest
 $(OLDEST)/installed: pyproject.toml
 	rm -rf $(OLDEST)
-	if command -v micromamba > /dev/null; then \
-		micromamba create --quiet --yes --prefix $(CURDIR)/$(OLDEST) -c conda-forge python=3.11 pip \
-			pytorch-cpu=$(shell sed -nE 's/.*"torch>=([0-9.]+).*/\1/p' pyproject.toml); \
-	else $(PYTHON) -m venv $(OLDEST); fi
+	$(PYTHON) -m venv $(OLDEST)
 	grep -oE '"[A-Za-z_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' | grep -v hatchling > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/bounds.txt torch numpy
 	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/bounds.txt -e ".[dev]"
 	touch $@
 
-test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/$(PYTEST) -m "not slow or launch"
+test-oldest: $(OLDEST)/installed .venv/s3/bin/weed
+	PATH="$(abspath $(OLDEST))/bin:$$PATH" $(PYTEST)
 
 # DATA holds banking77/ and gsm8k/; docs/performance.md says where they come from.
 DATA ?= ../shared/data
