@@ -17,7 +17,8 @@ from pydantic import BeforeValidator, ConfigDict, create_model
 from pydantic.fields import FieldInfo
 
 from ..config import Config
-from ..config.files import option_name, parse_value, read_options
+from ..config.files import normalize_option_name as option_name
+from ..config.files import parse_value, read_options
 from ..config.options import SECTIONS
 from ..config.secrets import note_secrets
 from ..config.types import FILES, VERBATIM, Options, Place, switch_or_text

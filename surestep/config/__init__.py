@@ -1,4 +1,4 @@
-"""The options of a run, their types, and the files that hold them."""
+"""The options of a run: their declarations and types, the YAML files that hold them, and the secrets among them."""
 
 from .options import Config, FrozenConfig
 

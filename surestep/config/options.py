@@ -1,4 +1,8 @@
-"""Every engine option, once: type, default, help and checks. Keyword, YAML key and flag share each name."""
+"""Declares every option of the engine: its type, its default, its help text, and the checks between options.
+
+An option has the same name as a Trainer keyword, as a YAML key and as a flag. The options are declared in sections,
+which `Config` joins. `--help` and docs/options.md are generated from the sections' titles and the fields' docstrings.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -7,322 +11,392 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..errors import SurestepError
 from .types import (
-    Amount,
-    Count,
     Duration,
-    Natural,
+    ListOf,
+    NonNegativeFloat,
+    NonNegativeInt,
     Options,
-    Place,
-    Positive,
-    Several,
-    Share,
-    Steps,
-    switch_or_text,
-    word,
+    PathOrUrl,
+    PositiveFloat,
+    PositiveInt,
+    Ratio,
+    StepRanges,
+    normalize_choice,
+    parse_bool_or_text,
 )
-from .validation import checked
+from .validation import validate_options
 
-# What Trainer takes by position after val_dataset. The order is public.
+# The options that Trainer takes by position, after val_dataset. Users' code relies on this order.
 POSITIONAL = (
     "batch_size", "weight_decay", "lr", "warmup_ratio", "num_workers", "lr_scheduler", "enable_ema", "num_epoch",
     "log_to", "work_dir", "tb_logdir", "save_strategy", "save_step", "save_epoch", "eval_strategy", "eval_step",
     "save_total_limit",
 )  # fmt: skip
 
-Strategy = Annotated[Literal["step", "epoch", "none"], word(steps="step", epochs="epoch", no="none", false="none")]
-Precision = Annotated[
-    Literal["no", "bf16", "fp16"], word(false="no", none="no", fp32="no", bfloat16="bf16", float16="fp16")
+Strategy = Annotated[
+    Literal["step", "epoch", "none"], normalize_choice(steps="step", epochs="epoch", no="none", false="none")
 ]
+Precision = Annotated[
+    Literal["no", "bf16", "fp16"], normalize_choice(false="no", none="no", fp32="no", bfloat16="bf16", float16="fp16")
+]
+LoggerName = Annotated[Literal["tensorboard", "wandb", "none"], normalize_choice(no="none", false="none")]
+ProgressStyle = Annotated[Literal["auto", "bar", "plain", "json", "none"], normalize_choice(no="none", false="none")]
 
 
 class GroupSettings(Options):
-    lr: Amount | None = None
-    weight_decay: Amount | None = None
+    """One entry of `param_groups`. A setting that is None follows the run's option of the same name."""
+
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
 
 
 class ValueSchedule(Options):
+    """One entry of `schedules`. `points` maps steps or epochs to values, and `shape` interpolates between them."""
+
     points: Annotated[dict[float, float], Field(min_length=1)]
     by: Literal["step", "epoch"] = "step"
     shape: Literal["linear", "cosine", "constant"] = "linear"
 
     @model_validator(mode="before")
     @classmethod
-    def _points_alone(cls, value: Any) -> Any:
-        return {"points": value} if isinstance(value, dict) and not value.keys() & cls.model_fields.keys() else value
+    def _accept_bare_points(cls, value: object) -> object:
+        """Read `{0: 0, 1000: 1}` as short for `{points: {0: 0, 1000: 1}}`."""
+        if isinstance(value, dict) and not value.keys() & cls.model_fields.keys():
+            return {"points": value}
+        return value
 
 
-class Data(Options):
-    """Batches"""
+class BatchOptions(Options, title="Batches"):
+    """The options that decide which examples each step holds, and how they are loaded."""
 
-    batch_size: Count | Literal["auto"] = 8
-    """Examples in one micro-batch on one process. auto: the most that fit, within global_batch_size (default 32)."""
-    batch_tokens: Count | None = None
-    """Cut a step into micro-batches of at most so many tokens, with padding. global_batch_size then defaults to 32."""
-    eval_batch_size: Count | None = None
-    """Examples in one batch of an eval. Default: as batch_size or batch_tokens says."""
-    global_batch_size: Count | None = None
-    """Examples in one optimizer step, over all processes. Default: batch_size x accumulation x processes."""
-    gradient_accumulation_steps: Count | None = None
-    """Micro-batches per process in one step. A resumed run keeps its stored global batch."""
+    batch_size: PositiveInt | Literal["auto"] = 8
+    """The number of examples in a micro-batch on one process. With auto, it is the largest that fits in memory, up to
+    global_batch_size (which then defaults to 32)."""
+    batch_tokens: PositiveInt | None = None
+    """Split each step into micro-batches of at most this many tokens, padding included. global_batch_size then defaults
+    to 32."""
+    eval_batch_size: PositiveInt | None = None
+    """The number of examples in an evaluation batch. By default, it follows batch_size or batch_tokens."""
+    global_batch_size: PositiveInt | None = None
+    """The number of examples in one optimizer step, over all processes. The default is batch_size x
+    gradient_accumulation_steps x the number of processes."""
+    gradient_accumulation_steps: PositiveInt | None = None
+    """The number of micro-batches that each process runs in one step. A resumed run keeps its stored global batch size
+    instead."""
     drop_last: bool = True
-    """Leave out an epoch's short last step. False: it is weighted by what it holds."""
+    """Drop the last step of an epoch if it has too few examples. If false, that step is trained, and its loss is
+    averaged over the examples that it has."""
     shuffle: bool = True
-    """False: every epoch takes the examples in the dataset's order."""
+    """Shuffle the training set in every epoch. If false, the examples come in the dataset's order."""
     stream_sharding: Literal["surestep", "own"] = "surestep"
-    """own: the training stream gives each rank and loader worker its own part, as webdataset does."""
+    """Who splits a streamed training set among the processes. Choose own if the stream itself gives each rank and
+    loader worker its part, as webdataset does."""
     group_by_length: bool = False
-    """Draw each step from examples of similar length. Needs `lengths`, which the built-in tasks have."""
-    num_workers: Natural = 0
-    """Loader processes per rank. The result does not depend on it."""
-    seed: Annotated[Natural, Field(lt=2**32)] = 42
-    """Decides the order of the data and every random draw."""
+    """Put examples of similar length into the same step. This needs `lengths`, which the built-in tasks provide."""
+    num_workers: NonNegativeInt = 0
+    """The number of data loader processes for each rank. Results do not depend on it."""
+    seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 42
+    """The seed for the order of the data and for all random numbers."""
 
 
-class Length(Options):
-    """Length of the run"""
+class LengthOptions(Options, title="Length of the run"):
+    """The options that decide when a run ends."""
 
-    num_epoch: Positive = 1
-    """Passes over the training set."""
-    max_steps: Count | None = None
-    """Optimizer steps. Wins over num_epoch."""
+    num_epoch: PositiveFloat = 1
+    """The number of passes over the training set. It may be a fraction."""
+    max_steps: PositiveInt | None = None
+    """The number of optimizer steps. It overrides num_epoch."""
     time_limit: Duration | None = None
-    """Stop with a checkpoint this long after the launch, as in 3h50m. The launcher's restarts count too."""
-    patience: Count | None = None
-    """Finish after this many evals in a row in which the monitored figure did not improve."""
-    min_delta: Amount = 0.0
+    """Save a checkpoint and stop this long after the launch, as in 3h50m. The clock keeps running when the launcher
+    restarts the processes."""
+    patience: PositiveInt | None = None
+    """Finish early after this many evaluations in a row in which the monitored metric did not improve."""
+    min_delta: NonNegativeFloat = 0.0
     """For patience, an improvement counts only if it is larger than this."""
 
 
-class Optimization(Options):
-    """Optimization"""
+class OptimizationOptions(Options, title="Optimization"):
+    """The options of the optimizer and of the learning rate schedule."""
 
     optimizer: str = "adamw"
-    """adamw, adam, sgd, rmsprop, adafactor, muon, any other torch.optim class, or an import path."""
+    """The optimizer: adamw, adam, sgd, rmsprop, adafactor, muon, any other class in torch.optim, or an import path."""
     optimizer_args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of the optimizer, such as {betas: [0.9, 0.99]}."""
-    lr: Amount = 3e-4
-    """Peak learning rate."""
-    weight_decay: Amount = 0.01
-    """Never applied to biases and norm weights."""
-    max_grad_norm: Amount = 1.0
+    """Further keyword arguments for the optimizer, such as {betas: [0.9, 0.99]}."""
+    lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.01
+    """The weight decay. It is not applied to biases or to the weights of normalization layers."""
+    max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
-    lr_scheduler: Annotated[str, word(none="constant_with_warmup")] = "linear"
-    """linear, cosine, constant, onecycle, warmup_stable_decay, or another name from docs/optimization.md."""
+    lr_scheduler: Annotated[str, normalize_choice(none="constant_with_warmup")] = "linear"
+    """The learning rate schedule: linear, cosine, constant, onecycle, warmup_stable_decay, or another name from
+    docs/optimization.md."""
     lr_scheduler_args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of the schedule."""
-    warmup_ratio: Share = 0.0
-    """Share of the run over which the learning rate rises from 0."""
-    warmup_steps: Natural | None = None
-    """The same as a number of steps. Wins over warmup_ratio."""
-    final_lr: Amount | None = None
-    """Where the schedule's decay ends. Default: 0."""
+    """Further keyword arguments for the learning rate schedule."""
+    warmup_ratio: Ratio = 0.0
+    """The fraction of the run over which the learning rate rises from 0 to its peak."""
+    warmup_steps: NonNegativeInt | None = None
+    """The length of the warm-up in steps. It overrides warmup_ratio."""
+    final_lr: NonNegativeFloat | None = None
+    """The learning rate that the schedule decays to. The default is 0."""
     lr_interval: Literal["step", "epoch"] = "step"
-    """After the warm-up, the rate changes every step or once an epoch. Also for milestones and your own scheduler."""
+    """Whether the learning rate changes every step or once an epoch after the warm-up. This is also the unit of
+    milestones, and how often a scheduler of your own is stepped."""
     param_groups: dict[str, GroupSettings] = Field(default_factory=dict)
-    """lr and weight_decay by parameter glob, such as {"head.*": {lr: 1e-3}}. The first match counts."""
+    """Set lr and weight_decay for the parameters whose names match a glob, as in {"head.*": {lr: 1e-3}}. The first
+    match counts."""
 
 
-class Start(Options):
-    """Starting weights"""
+class InitOptions(Options, title="Starting weights"):
+    """The options that decide which weights a run starts from, and which of them it trains."""
 
-    init_from: Place | None = None
-    """Start a new run from a checkpoint, run folder, export, .pt or .safetensors file, or from a URL of one."""
-    init_ignore: Several[str] = Field(default_factory=list)
-    """Globs of the tensors that init_from leaves as they are."""
+    init_from: PathOrUrl | None = None
+    """Start a new run from the weights in a checkpoint, run directory, export, .pt file or .safetensors file. It may be
+    a URL."""
+    init_ignore: ListOf[str] = Field(default_factory=list)
+    """Do not load the tensors whose names match these globs from init_from."""
     init_rename: dict[str, str] = Field(default_factory=dict)
-    """Their prefix to ours, such as {encoder.: backbone.}."""
+    """Map prefixes of tensor names in init_from to those of the model, as in {encoder.: backbone.}."""
     init_optimizer: bool = False
-    """Also take the checkpoint's optimizer state."""
+    """Also load the optimizer state from the init_from checkpoint."""
     init_step: bool = False
-    """Also take its step count, and so its place in the schedule and the data."""
-    freeze: Several[str] = Field(default_factory=list)
-    """Globs of the parameters that are not trained."""
-    train_only: Several[str] = Field(default_factory=list)
-    """Globs of the only parameters that are trained."""
-    unfreeze: dict[str, Natural] = Field(default_factory=dict)
-    """Globs of parameters that stay frozen for so many steps and then train, such as {encoder: 1000}."""
+    """Also take the step count of the init_from checkpoint, and with it the position in the schedule and the data."""
+    freeze: ListOf[str] = Field(default_factory=list)
+    """Do not train the parameters whose names match these globs."""
+    train_only: ListOf[str] = Field(default_factory=list)
+    """Train only the parameters whose names match these globs."""
+    unfreeze: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    """Keep the parameters that match a glob frozen for a number of steps, and then train them, as in {encoder:
+    1000}."""
     freeze_statistics: bool = False
-    """Keep frozen BatchNorm layers in eval mode, so that their running statistics are used and do not move."""
+    """Keep frozen BatchNorm layers in eval mode, so that their running statistics are used and not updated."""
 
 
-class Losses(Options):
-    """Losses and averaging"""
+class LossOptions(Options, title="Losses and averaging"):
+    """The options for weighting losses, for skipping steps, and for the moving average of the weights."""
 
     loss_weights: dict[str, float] = Field(default_factory=dict)
-    """Factor of each *_loss output, for a model that returns no `loss`. Default: 1 each."""
+    """The weight of each *_loss output in the total, for a model that returns no `loss`. Each defaults to 1."""
     schedules: dict[str, ValueSchedule] = Field(default_factory=dict)
-    """Other numbers that change during the run, such as {loss_weights.kl_loss: {0: 0, 1000: 1}}."""
-    max_bad_steps: Count = 10
+    """Change numbers other than the learning rate during the run, as in {loss_weights.kl_loss: {0: 0, 1000: 1}}."""
+    max_bad_steps: PositiveInt = 10
     """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
-    skip_steps: Steps = Field(default_factory=list)
-    """Steps that are left out, such as [800, 1200-1210]. All others keep their examples and their rate."""
-    skip_spikes: Positive | None = None
-    """Skip an update whose gradient norm lies this many standard deviations above the recent ones, such as 6."""
+    skip_steps: StepRanges = Field(default_factory=list)
+    """Do not train these steps, as in [800, 1200-1210]. All other steps keep their examples and their learning rate."""
+    skip_spikes: PositiveFloat | None = None
+    """Skip an update whose gradient norm is this many standard deviations above the recent ones, such as 6."""
     enable_ema: bool = False
-    """Keep an fp32 moving average of the weights, and use it for eval, sampling and export."""
-    ema_decay: Share = 0.999
-    """Share of the average that is kept in each step."""
-    ema_warmup: Natural = 10
-    """The decay at step s is at most (1 + s) / (ema_warmup + s). 0: no warm-up."""
-    ema_interval: Count = 1
-    """Update the average every this many steps, with the decay raised to that power."""
+    """Keep an exponential moving average (EMA) of the weights in fp32, and use it for evaluation, sampling and
+    export."""
+    ema_decay: Ratio = 0.999
+    """The fraction of the moving average that is kept in each step."""
+    ema_warmup: NonNegativeInt = 10
+    """Limit the EMA decay at step s to (1 + s) / (ema_warmup + s). 0 turns this warm-up off."""
+    ema_interval: PositiveInt = 1
+    """Update the moving average once in this many steps, with the decay raised to that power."""
 
 
-class Hardware(Options):
-    """Hardware"""
+class HardwareOptions(Options, title="Hardware"):
+    """The options for precision, parallelism, memory and determinism."""
 
     mixed_precision: Precision = "no"
-    """no (fp32), bf16 or fp16. Default: what the launcher or the DeepSpeed file says."""
+    """The precision to compute in: no (fp32), bf16 or fp16. By default, the launcher or the DeepSpeed file decides."""
     pure_bf16: bool = False
-    """Step bf16 weights as they are, without fp32 masters. That halves the memory, and loses small updates."""
-    deepspeed: Place | None = None
-    """A DeepSpeed JSON file, or one of zero1, zero2, zero2_offload, zero3, zero3_offload."""
+    """Update bf16 weights directly, without fp32 master weights. That halves the memory, but small updates are lost to
+    rounding."""
+    deepspeed: PathOrUrl | None = None
+    """Train with DeepSpeed. Give a JSON file, or one of zero1, zero2, zero2_offload, zero3 and zero3_offload."""
     fsdp: bool = False
-    """Shard weights, gradients and optimizer state over the processes, with torch's FSDP2."""
-    fsdp_wrap: Several[str] = Field(default_factory=list)
-    """Globs of the names or classes of the modules that FSDP gathers one at a time, or none. Default: its blocks."""
+    """Shard the weights, gradients and optimizer state over the processes, with torch's FSDP2."""
+    fsdp_wrap: ListOf[str] = Field(default_factory=list)
+    """The modules that FSDP gathers one at a time, as globs of their names or classes, or none. The default is the
+    model's blocks."""
     fsdp_offload: bool = False
-    """Keep FSDP's shards in the host's memory, and run the optimizer there."""
+    """Keep FSDP's shards in CPU memory, and run the optimizer there."""
     gradient_checkpointing: bool = False
     """Save memory by computing each block's activations again in the backward pass."""
     chunked_loss: bool | None = None
-    """Compute a transformers language model's loss without holding all logits. Default: in the built-in tasks."""
-    compile: Annotated[bool | str, BeforeValidator(switch_or_text)] = False
-    """Use torch.compile: true, or the name of a compiler back end."""
+    """Compute a transformers language model's loss in chunks, without holding all logits at once. By default, only the
+    built-in tasks do so."""
+    compile: Annotated[bool | str, BeforeValidator(parse_bool_or_text)] = False
+    """Compile the model with torch.compile. Give true, or the name of a compiler backend."""
     tf32: bool = False
-    """Allow TF32 matrix products on a GPU: faster, and less exact than fp32."""
+    """Allow TF32 matrix products on a GPU. They are faster than fp32, and less exact."""
     cudnn_benchmark: bool = False
-    """Let cuDNN time its kernels and pick the fastest. A resumed run may then differ in its last bits."""
+    """Let cuDNN time its kernels and pick the fastest. A resumed run may then not be bit-identical."""
     deterministic: bool = False
-    """Use only deterministic GPU kernels. On a GPU, the same bits need it."""
+    """Use only deterministic GPU kernels. Bit-identical results on a GPU need this."""
     bitwise: bool = False
-    """Give the same bits on any number of processes, with or without FSDP. It turns deterministic on."""
+    """Give bit-identical results on any number of processes, with or without FSDP. This turns deterministic on."""
     timeout: Duration = 1800
     """How long a rank waits for the others before the run fails, in seconds or as in 10m."""
     find_unused_parameters: bool = False
-    """Under DDP, allow trained parameters that a forward pass does not use."""
+    """Under DDP, allow trainable parameters that a forward pass does not use."""
     sync_batchnorm: bool = False
-    """BatchNorm takes its statistics over the micro-batches that all ranks run at that moment."""
+    """Compute BatchNorm statistics over the micro-batches that all ranks run at the same time."""
 
 
-class Saving(Options):
-    """Saving and resuming"""
+class SavingOptions(Options, title="Saving and resuming"):
+    """The options that decide where and when a run saves, and what it resumes from."""
 
-    work_dir: Place = "runs/default"
-    """The run folder."""
-    resume: Annotated[bool | Place, BeforeValidator(switch_or_text)] = True
-    """true: carry on from the newest whole checkpoint in work_dir. false: insist on a new run. Or a checkpoint."""
+    work_dir: PathOrUrl = "runs/default"
+    """The run directory, which holds the checkpoints, logs and exports."""
+    resume: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = True
+    """If true, continue from the newest complete checkpoint in work_dir. If false, insist on a new run. A path names
+    the checkpoint to continue from."""
     overwrite: bool = False
     """Start again in a work_dir that holds a run. That run is moved to set_aside_run/, and nothing is deleted."""
     save_strategy: Strategy = "epoch"
-    """step, epoch or none. A run also saves whenever it ends or is stopped."""
-    save_step: Count = 500
-    """Steps between saves, with save_strategy step."""
-    save_epoch: Positive = 1
-    """Epochs between saves, with save_strategy epoch. May be a fraction."""
-    save_total_limit: Count | None = None
-    """Checkpoints to keep. Default: all."""
-    save_minutes: Positive | None = None
-    """Also save when this many minutes have passed since the last save."""
-    snapshot_step: Count | None = None
-    """Export the weights to snapshots/step_N every this many steps. Rotation keeps them."""
-    mirror: Place | None = None
-    """An fsspec URL, such as s3://bucket/run, to copy checkpoints to and to resume from."""
+    """Whether checkpoints are saved by step, by epoch, or none. A run also saves whenever it ends or is stopped."""
+    save_step: PositiveInt = 500
+    """The number of steps between checkpoints, if save_strategy is step."""
+    save_epoch: PositiveFloat = 1
+    """The number of epochs between checkpoints, if save_strategy is epoch. It may be a fraction."""
+    save_total_limit: PositiveInt | None = None
+    """Keep only this many of the newest checkpoints. By default, all are kept."""
+    save_minutes: PositiveFloat | None = None
+    """Also save a checkpoint when this many minutes have passed since the last one."""
+    snapshot_step: PositiveInt | None = None
+    """Export the weights to snapshots/step_N once in this many steps. save_total_limit does not delete them."""
+    mirror: PathOrUrl | None = None
+    """Copy checkpoints to this fsspec URL, such as s3://bucket/run, and resume from there."""
 
 
-class Evaluation(Options):
-    """Evaluation"""
+class EvaluationOptions(Options, title="Evaluation"):
+    """The options that decide when a run evaluates, and which of its models is the best."""
 
     eval_strategy: Strategy = "epoch"
-    """step, epoch or none. Unless none, the last step is evaluated too."""
-    eval_step: Count = 500
-    """Steps between evals, with eval_strategy step."""
-    eval_epoch: Positive = 1
-    """Epochs between evals, with eval_strategy epoch. May be a fraction."""
+    """Whether evaluations are run by step, by epoch, or none. Unless it is none, the last step is evaluated too."""
+    eval_step: PositiveInt = 500
+    """The number of steps between evaluations, if eval_strategy is step."""
+    eval_epoch: PositiveFloat = 1
+    """The number of epochs between evaluations, if eval_strategy is epoch. It may be a fraction."""
     eval_on_start: bool = False
     """Also evaluate before the first step."""
-    eval_max_batches: Count | None = None
-    """Evaluate only the first examples of each validation set: this many batches in all."""
+    eval_max_batches: PositiveInt | None = None
+    """Evaluate only this many batches from the start of each validation set, counted over all processes."""
     eval_grad: bool = False
-    """Leave autograd on in eval, for a loss that takes gradients itself, such as a gradient penalty."""
+    """Leave autograd on during evaluation, for a loss that computes gradients itself, such as a gradient penalty."""
     monitor: str | None = None
-    """The figure that picks best/, such as accuracy, eval/loss or train/loss. Default: the eval loss."""
-    monitor_mode: Annotated[Literal["auto", "min", "max"], word(lower="min", higher="max")] = "auto"
-    """Whether lower or higher is better. auto knows the usual names."""
-    best_after_step: Natural = 0
-    """Track the best only after this step."""
+    """The metric that decides which model is kept in best/, such as accuracy, eval/loss or train/loss. The default is
+    the validation loss."""
+    monitor_mode: Annotated[Literal["auto", "min", "max"], normalize_choice(lower="min", higher="max")] = "auto"
+    """Whether the monitored metric is better when lower (min) or higher (max). auto knows the usual metrics."""
+    best_after_step: NonNegativeInt = 0
+    """Look for the best model only after this step."""
     keep_every_best: bool = False
-    """Also keep each model that was the best so far, in snapshots/best_N."""
+    """Also keep every model that was the best so far, in snapshots/best_N."""
 
 
-class Logging(Options):
-    """Logging"""
+class LoggingOptions(Options, title="Logging"):
+    """The options that decide where metrics go, and how often."""
 
-    log_to: Several[Annotated[Literal["tensorboard", "wandb", "none"], word(no="none", false="none")]] = Field(
-        default_factory=lambda: ["tensorboard"]  # type: ignore[arg-type]
-    )
-    """Any of tensorboard, wandb, none. The console and metrics.jsonl are always written."""
-    log_step: Count = 50
-    """Steps between log lines. Losses are the weighted mean since the last line."""
-    tb_logdir: Place | None = None
-    """Events go to tb_logdir/<work_dir's name>. Default: work_dir/tensorboard."""
-    progress: Annotated[Literal["auto", "bar", "plain", "json", "none"], word(no="none", false="none")] = "auto"
-    """auto is a bar on a terminal and plain lines elsewhere."""
-    sample_from_step: Natural = 0
-    """Call sample_fn after the evals from this step on."""
+    log_to: ListOf[LoggerName] = Field(default_factory=lambda: ["tensorboard"])  # type: ignore[arg-type]
+    """Send metrics to tensorboard, wandb, both, or none. They always go to the console and to metrics.jsonl."""
+    log_step: PositiveInt = 50
+    """The number of steps between log lines. A logged loss is the weighted mean since the previous line."""
+    tb_logdir: PathOrUrl | None = None
+    """Write TensorBoard events to tb_logdir/<work_dir's name>. By default, they go to work_dir/tensorboard."""
+    progress: ProgressStyle = "auto"
+    """How progress is shown: bar, plain, json or none. auto shows a bar on a terminal, and plain lines elsewhere."""
+    sample_from_step: NonNegativeInt = 0
+    """Call sample_fn only after the evaluations from this step on."""
     wandb_project: str | None = None
-    """Default: W&B's own, or WANDB_PROJECT."""
+    """The W&B project. The default is WANDB_PROJECT, or else W&B's own choice."""
     wandb_entity: str | None = None
-    """The W&B team or user."""
+    """The W&B team or user that owns the run."""
     wandb_id: str | None = None
-    """Default: a new id, which later launches of the run keep."""
+    """The id of the W&B run. By default, the first launch makes a new one, and later launches keep it."""
     wandb_name: str | None = None
-    """Default: work_dir's name."""
+    """The name of the W&B run. The default is the name of work_dir."""
     wandb_notes: str | None = None
-    """A description of the run."""
-    wandb_tags: Several[str] = Field(default_factory=list)
-    """Tags of the run."""
+    """A description of the W&B run."""
+    wandb_tags: ListOf[str] = Field(default_factory=list)
+    """The tags of the W&B run."""
     wandb_log_model: bool = False
-    """Store final/ and best/ as W&B artifacts when the run finishes."""
+    """Upload final/ and best/ as W&B artifacts when the run finishes."""
 
 
-class Debugging(Options):
-    """Finding problems"""
+class DebuggingOptions(Options, title="Finding problems"):
+    """The options for finding bugs and bottlenecks."""
 
     overfit_batch: bool = False
     """Train on the same first examples in every step. The loss should fall to about 0."""
-    max_examples: Count | None = None
-    """Train on the first examples only."""
-    sanity_eval: Natural = 0
-    """Evaluate this many batches before training, without logging them, to meet errors early."""
-    profile_steps: Annotated[Several[Count], Field(max_length=2)] = Field(default_factory=list)
-    """The first and last step for torch.profiler, as in 10,12."""
+    max_examples: PositiveInt | None = None
+    """Train only on this many examples from the start of the training set."""
+    sanity_eval: NonNegativeInt = 0
+    """Evaluate this many batches before training, without logging the result, so that errors show up early."""
+    profile_steps: Annotated[ListOf[PositiveInt], Field(max_length=2)] = Field(default_factory=list)
+    """Run torch.profiler from the first of these steps to the second, as in 10,12."""
     log_timings: bool = False
-    """Log a step's time for data, forward, backward and update. On a GPU this waits for the device."""
+    """Log how long a step spends on data loading, the forward pass, the backward pass and the update. On a GPU, this
+    synchronizes with the device."""
     log_layer_norms: bool = False
-    """Log each layer's parameter and gradient norm."""
+    """Log the norms of each layer's parameters and gradients."""
     log_flops: bool = False
-    """Log an estimate of FLOPs, and the utilisation where the device's peak is known."""
-    peak_tflops: Positive | None = None
-    """One device's peak, for the utilisation. Known for 16-bit work on V100, A100, L40S, H100 and H200."""
+    """Log an estimate of the FLOPs, and also the device's utilization if its peak is known."""
+    peak_tflops: PositiveFloat | None = None
+    """The peak TFLOPS of one device, for log_flops. It is built in for 16-bit work on V100, A100, L40S, H100 and
+    H200."""
 
 
-SECTIONS = (Data, Length, Optimization, Start, Losses, Hardware, Saving, Evaluation, Logging, Debugging)
+SECTIONS = (
+    BatchOptions,
+    LengthOptions,
+    OptimizationOptions,
+    InitOptions,
+    LossOptions,
+    HardwareOptions,
+    SavingOptions,
+    EvaluationOptions,
+    LoggingOptions,
+    DebuggingOptions,
+)
 
 
-class Config(Debugging, Logging, Evaluation, Saving, Hardware, Losses, Start, Optimization, Length, Data):
-    """The options of a run. docs/options.md lists them."""
+# pydantic lists the fields of the last base first, so this order gives that of SECTIONS.
+class Config(
+    DebuggingOptions,
+    LoggingOptions,
+    EvaluationOptions,
+    SavingOptions,
+    HardwareOptions,
+    LossOptions,
+    InitOptions,
+    OptimizationOptions,
+    LengthOptions,
+    BatchOptions,
+    title="Config",
+):
+    """All the options of a run. docs/options.md lists them.
+
+    For example, `Trainer(model, data, config=Config(lr=1e-3))` is the same as `Trainer(model, data, lr=1e-3)`.
+    """
+
+    def given(self, name: str) -> bool:
+        """Return whether the user set this option, as opposed to leaving it at its default."""
+        return name in self.model_fields_set and getattr(self, name) is not None
+
+    def changed(self, values: Mapping[str, object], sources: Mapping[str, str] | None = None) -> "Config":
+        """Return a validated copy with `values` set. `sources` says where each of them came from, for errors."""
+        already_set = {name: getattr(self, name) for name in self.model_fields_set}
+        return validate_options(Config, {**already_set, **values}, Config.model_fields, sources or {})
+
+    def frozen(self) -> "FrozenConfig":
+        """Return a copy whose options cannot be assigned to."""
+        return FrozenConfig.model_construct(set(self.model_fields_set), **dict(self))
 
     @model_validator(mode="after")
-    def _an_interval_names_its_strategy(self) -> Self:
-        # `--save_step 100` alone must not be ignored because the default strategy is by epoch.
-        for kind in ("save", "eval"):
-            if self.given(f"{kind}_step") and not self.given(f"{kind}_strategy") and not self.given(f"{kind}_epoch"):
-                setattr(self, f"{kind}_strategy", "step")
+    def _infer_step_strategy(self) -> Self:
+        # `--save_step 100` on its own must not be ignored just because the default strategy is "epoch".
+        for action in ("save", "eval"):
+            has_other_setting = self.given(f"{action}_strategy") or self.given(f"{action}_epoch")
+            if self.given(f"{action}_step") and not has_other_setting:
+                setattr(self, f"{action}_strategy", "step")
         return self
 
     @model_validator(mode="after")
-    def _kernels_agree(self) -> Self:
+    def _check_deterministic(self) -> Self:
         if self.deterministic and self.cudnn_benchmark:
             raise ValueError(
                 "deterministic and cudnn_benchmark are both true, but timing picks other kernels each time. Drop one."
@@ -330,61 +404,59 @@ class Config(Debugging, Logging, Evaluation, Saving, Hardware, Losses, Start, Op
         return self
 
     @model_validator(mode="after")
-    def _bits_can_be_equal(self) -> Self:
-        reasons = {
+    def _check_bitwise(self) -> Self:
+        conflicts = {
             "deterministic is false": self.given("deterministic") and not self.deterministic,
             "cudnn_benchmark picks other kernels each time": self.cudnn_benchmark,
             "sync_batchnorm takes its statistics over however many ranks there are": self.sync_batchnorm,
             "with stream_sharding own, a step's examples depend on the ranks": self.stream_sharding == "own",
         }
-        if self.bitwise and (reason := next((text for text, holds in reasons.items() if holds), None)):
-            raise ValueError(f"bitwise is true, but {reason}. Drop one of the two.")
+        for conflict, applies in conflicts.items():
+            if self.bitwise and applies:
+                raise ValueError(f"bitwise is true, but {conflict}. Drop one of the two.")
         return self
 
     @model_validator(mode="after")
-    def _one_thing_sizes_a_micro_batch(self) -> Self:
+    def _check_batch_tokens(self) -> Self:
         if self.batch_tokens and self.batch_size == "auto":
             raise ValueError("batch_tokens is given, but batch_size auto would find a size itself. Drop one.")
         return self
 
     @model_validator(mode="after")
-    def _order_is_clear(self) -> Self:
+    def _check_shuffle(self) -> Self:
         if self.group_by_length and not self.shuffle:
             raise ValueError("shuffle is false, but group_by_length draws an order of its own. Drop one.")
         return self
 
     @model_validator(mode="after")
-    def _init_options_have_a_source(self) -> Self:
+    def _check_init_from(self) -> Self:
         for name in ("init_ignore", "init_rename", "init_optimizer", "init_step"):
             if getattr(self, name) and not self.init_from:
                 raise ValueError(f"{name} is set, but init_from is not. Give init_from, or drop {name}.")
         return self
 
-    def given(self, name: str) -> bool:
-        """Whether the user set this option, as opposed to leaving its default."""
-        return name in self.model_fields_set and getattr(self, name) is not None
-
-    def changed(self, values: Mapping[str, Any], places: Mapping[str, str] | None = None) -> "Config":
-        """A checked copy with these values. `places` says where each came from, for errors."""
-        mine = {name: getattr(self, name) for name in self.model_fields_set}
-        return checked(Config, {**mine, **values}, Config.model_fields, places or {})
-
-    def frozen(self) -> "FrozenConfig":
-        return FrozenConfig.model_construct(set(self.model_fields_set), **dict(self))
-
 
 class FrozenConfig(Config):
-    """The options that a run was built from. A later change would reach some of its parts and miss the others."""
+    """The options of a Trainer that has been built.
+
+    They cannot be assigned to, since a change would reach some parts of the Trainer and miss others. A copy is an
+    ordinary `Config`, so it can be edited to start another run.
+    """
 
     def __copy__(self) -> Config:  # type: ignore[override]
-        """A copy may be edited, to start another run from."""
         return Config.model_construct(set(self.model_fields_set), **dict(self))
 
-    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Config:  # type: ignore[override]
+    def __deepcopy__(self, memo: dict[int, object] | None = None) -> Config:  # type: ignore[override]
         return self.__copy__().__deepcopy__(memo)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise SurestepError(
             f"A Trainer's options cannot change once it is made. Give {name}={value!r} to Trainer(...), "
             "or use the schedules option for a number that changes during the run."
         )
+
+
+Data = BatchOptions  # SHIM
+Optimization = OptimizationOptions  # SHIM
+Start = InitOptions  # SHIM
+Losses = LossOptions  # SHIM

@@ -1,4 +1,12 @@
-"""Keeps secrets out of whatever is written down or shown."""
+"""Replaces secrets with "***" in everything that surestep writes down or shows.
+
+A secret is recognized in three ways:
+
+- By its name: an option such as `token`, or an environment variable such as WANDB_API_KEY. Its value is then also
+  replaced wherever else it appears.
+- By its form: a Hugging Face token.
+- By its position: the password or the signature in a URL.
+"""
 
 import glob
 import os
@@ -8,89 +16,125 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .types import switch_or_text
+from .types import parse_bool_or_text
 
 HIDDEN = "***"
-_SHORTEST = 8  # A shorter text would turn up in too many others.
-# A variable goes by the words of its name: TOKENIZER_PATH, MAX_TOKENS and GIT_AUTHOR_NAME have none of these.
+
+_MIN_LENGTH = 8  # A shorter value is not searched for, since it would turn up inside too many harmless texts.
+# Only whole words of a variable's name count, so TOKENIZER_PATH, MAX_TOKENS and GIT_AUTHOR_NAME do not match.
 _SECRET_VARIABLE = re.compile(
     r"(?i)(KEYS?|TOKEN|SECRETS?|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|AUTH|AUTHORIZATION)(?![A-Z])"
 )
-_NO_SECRET = re.compile(r"(?i)_(PATH|FILE|DIR|FOLDER|SOCK|NAME|COLUMN|TYPE)$|(^|_)([BE]OS|PAD|UNK|SEP|CLS|MASK)_TOKEN")
-# Among options, most tokens and keys are a tokenizer's and a mapping's.
+_HARMLESS_VARIABLE = re.compile(
+    r"(?i)_(PATH|FILE|DIR|FOLDER|SOCK|NAME|COLUMN|TYPE)$|(^|_)([BE]OS|PAD|UNK|SEP|CLS|MASK)_TOKEN"
+)
+# The rule for options is narrower, since a "token" there is mostly a tokenizer's, and a "key" a mapping's.
 _SECRET_OPTION = (
     r"(?:(?:[a-z]++[_-])*?(?:password|passwd|secret|authorization|(?:api|access|secret|private)[_-]?key)"
     r"|(?:[a-z]++[_-])*?(?:hf|hub|huggingface|auth|access|api|bearer|session|wandb|github)[_-]?token|token)"
 )
-_given: set[str] = set()  # The secrets among this process's options.
+# The next three patterns work on words that are joined by NUL characters. They match `--token VALUE`, `token=VALUE`
+# and `"token": "VALUE"`, and group 1 is all that comes before the value.
+_SECRET_FLAG = rf"--{_SECRET_OPTION}[=\0](?!-)"
+_SECRET_KEY = rf"[\"']?{_SECRET_OPTION}[\"']?[=:][\s\0]*+[\"']?"
+_NAMED_SECRET = rf"(?i)((?<![^\0\s{{,])(?:{_SECRET_FLAG}|{_SECRET_KEY}))(?!(?:true|false)\b)[^\0\s,}}\"']+"
+
+_HUB_TOKEN = r"\bhf_[A-Za-z]{34}\b"
+_URL_PASSWORD = r"(://[^/\s:@]*:)[^/\s@]+@"
+_URL_SIGNATURE = r"(?i)([?&](?=[\w-]*?(?:sig|token|key|credential))[\w-]*+=)[^&\s]+"
+_SETTINGS_FILE_HEADER = r'diff --git .*\.(ya?ml|json|toml|ini|cfg|env|sh)"?\n'
+
+_secrets_in_options: set[str] = set()
 
 
-def _is_secret_option(name: Any, value: Any) -> bool:
-    is_text = isinstance(value, str) and value not in ("", HIDDEN) and not isinstance(switch_or_text(value), bool)
-    return is_text and bool(re.fullmatch(_SECRET_OPTION, str(name)[:100].lower()))
+def register_secrets(options: object) -> None:
+    """Remember the secrets in these nested options, so that they are also hidden in logs, errors and diffs."""
+    if not isinstance(options, Mapping):
+        return
+    for name, value in options.items():
+        if _is_secret_option(name, value) and len(value) >= _MIN_LENGTH:
+            _secrets_in_options.add(value)
+        register_secrets(value)
 
 
-def note_secrets(options: Any) -> None:
-    """From now on they are hidden in any text too: a command line, a diff, a log or an error."""
-    for name, value in options.items() if isinstance(options, Mapping) else ():
-        if _is_secret_option(name, value) and len(value) >= _SHORTEST:
-            _given.add(value)
-        note_secrets(value)
+def list_secrets() -> list[str]:
+    """Return the secrets in the environment and in registered options, longest first, since one may contain another."""
+    secrets = set(_secrets_in_options)
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and not _HARMLESS_VARIABLE.search(name) and len(value) >= _MIN_LENGTH:
+            secrets.add(value)
+    return sorted(secrets, key=len, reverse=True)
 
 
-def known_secrets() -> list[str]:
-    names = [name for name in os.environ if _SECRET_VARIABLE.search(name) and not _NO_SECRET.search(name)]
-    found = {text for name in names if len(text := os.environ[name]) >= _SHORTEST}
-    return sorted(found | _given, key=len, reverse=True)
+def redact(value: object, secrets: list[str] | None = None) -> Any:
+    """Return a copy of a text, or of nested dicts and lists, with every secret hidden.
+
+    Tuples become lists, and paths become text. A caller that redacts many values may pass `list_secrets()` as
+    `secrets`, so that the environment is searched only once.
+    """
+    if secrets is None:
+        secrets = list_secrets()
+    if isinstance(value, dict):
+        return {key: HIDDEN if _is_secret_option(key, item) else redact(item, secrets) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact(item, secrets) for item in value]
+    if not isinstance(value, str | Path):
+        return value
+    text = str(value)
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    text = re.sub(_HUB_TOKEN, HIDDEN, text)
+    text = re.sub(_URL_PASSWORD, rf"\1{HIDDEN}@", text)
+    return re.sub(_URL_SIGNATURE, rf"\1{HIDDEN}", text)
 
 
-def redacted(value: Any, secrets: list[str] | None = None) -> Any:
-    """Without secret options, the values of secret environment variables, and passwords and signatures in URLs."""
-    hidden = known_secrets() if secrets is None else secrets
-
-    def clean(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: HIDDEN if _is_secret_option(key, each) else clean(each) for key, each in item.items()}
-        if isinstance(item, list | tuple):
-            return [clean(each) for each in item]
-        if not isinstance(item, str | Path):
-            return item
-        text = str(item)
-        for secret in hidden:
-            text = text.replace(secret, HIDDEN)
-        text = re.sub(r"\bhf_[A-Za-z]{34}\b", HIDDEN, text)  # The Hub's tokens are known by their looks.
-        text = re.sub(r"(://[^/\s:@]*:)[^/\s@]+@", rf"\1{HIDDEN}@", text)
-        return re.sub(r"(?i)([?&](?=[\w-]*?(?:sig|token|key|credential))[\w-]*+=)[^&\s]+", rf"\1{HIDDEN}", text)
-
-    return clean(value)
+def redact_command(words: Sequence[str]) -> list[str]:
+    """Redact a command line. Whatever follows a secret's name is hidden too, even if it is short or not registered."""
+    return _hide_named_values(redact(words))
 
 
-def _without_named_secrets(words: Sequence[str]) -> list[str]:
-    text = "\0".join(words)
-    name = rf"(?i)((?<![^\0\s{{,])(?:--{_SECRET_OPTION}[=\0](?!-)|[\"']?{_SECRET_OPTION}[\"']?[=:][\s\0]*+[\"']?))"
-    return re.sub(name + r"(?!(?:true|false)\b)[^\0\s,}\"']+", rf"\1{HIDDEN}", text).split("\0")
+def redact_diff(diff: str) -> str:
+    """Redact a git diff.
+
+    In files of settings, whatever follows a secret's name is hidden too. In source code it is left, since there it is
+    usually the name of a variable.
+    """
+    sections = []
+    for section in re.split(r"(?m)^(?=diff --git )", redact(diff)):
+        if re.match(_SETTINGS_FILE_HEADER, section):
+            section = re.sub(r"(?m)^([-+ ])(.*)", _redact_diff_line, section)
+        sections.append(section)
+    return "".join(sections)
 
 
-def redacted_command(words: Sequence[str]) -> list[str]:
-    """Also without what follows a secret's name, however short it is and whoever has read it."""
-    return _without_named_secrets(redacted(words))
+def matches_redacted(stored: object, current: object) -> bool:
+    """Return whether an option's stored value could be its current one, if "***" stands for any text."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return stored.keys() == current.keys() and all(matches_redacted(stored[key], current[key]) for key in current)
+    if isinstance(stored, str) and isinstance(current, str) and HIDDEN in stored:
+        return fnmatchcase(current, "*".join(map(glob.escape, stored.split(HIDDEN))))
+    return stored == current
 
 
-def redacted_diff(diff: str) -> str:
-    """Settings also lose what follows a secret's name. In code, that is a variable."""
-    files = re.split(r"(?m)^(?=diff --git )", redacted(diff))
-    is_settings = re.compile(r'diff --git .*\.(ya?ml|json|toml|ini|cfg|env|sh)"?\n').match
-    return "".join(re.sub(r"(?m)^([-+ ])(.*)", _redacted_line, each) if is_settings(each) else each for each in files)
+def _is_secret_option(name: object, value: object) -> bool:
+    # A boolean is no secret: `token: true` only says that the saved login is to be used.
+    if not isinstance(value, str) or value in ("", HIDDEN) or isinstance(parse_bool_or_text(value), bool):
+        return False
+    return bool(re.fullmatch(_SECRET_OPTION, str(name)[:100].lower()))
 
 
-def _redacted_line(line: re.Match[str]) -> str:
-    return line[1] + " ".join(_without_named_secrets(line[2].split(" ")))
+def _hide_named_values(words: Sequence[str]) -> list[str]:
+    return re.sub(_NAMED_SECRET, rf"\1{HIDDEN}", "\0".join(words)).split("\0")
 
 
-def may_be_the_same(written: Any, now: Any) -> bool:
-    """Whether an option that was written down could be this one. An older release hid more than secrets."""
-    if isinstance(written, dict) and isinstance(now, dict):
-        return written.keys() == now.keys() and all(may_be_the_same(written[key], now[key]) for key in now)
-    if isinstance(written, str) and isinstance(now, str) and HIDDEN in written:
-        return fnmatchcase(now, "*".join(map(glob.escape, written.split(HIDDEN))))
-    return bool(written == now)
+def _redact_diff_line(line: re.Match[str]) -> str:
+    marker, content = line.groups()
+    return marker + " ".join(_hide_named_values(content.split(" ")))
+
+
+note_secrets = register_secrets  # SHIM
+known_secrets = list_secrets  # SHIM
+redacted = redact  # SHIM
+redacted_command = redact_command  # SHIM
+redacted_diff = redact_diff  # SHIM
+may_be_the_same = matches_redacted  # SHIM

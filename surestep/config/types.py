@@ -1,6 +1,7 @@
-"""Arguments that are handed on to a library, which would take the text "false" for true.
+"""The types that options are declared with.
 
-The types of options: how a value is read, whether it comes from a keyword, YAML or a flag.
+A value may come from a Python keyword, a YAML file or a flag, so it often arrives as text. Each type here reads the
+usual spellings of its values and checks their range, which makes an option behave alike wherever it is given.
 """
 
 import re
@@ -10,9 +11,40 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+_BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SECONDS_IN_UNIT = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"[-+]?(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?"
+_NUMBER_LIST = rf"[\[(]?\s*+{_NUMBER}(?:\s*+,\s*+{_NUMBER})*+[\s,]*+[\])]?"
+_MAX_LITERAL_LENGTH = 1000
 
-def whole(value: Any) -> Any:
-    """Read `1e4` as 10000, and keep `true` from passing as 1."""
+
+class Options(BaseModel):
+    """Base class of a group of options. A field's docstring is its help text, and `title` is the group's heading."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
+    )
+
+
+def normalize_choice(**aliases: str) -> BeforeValidator:
+    """Return a validator for a `Literal` option, which ignores case and maps other usual spellings to ours."""
+
+    def normalize(value: object) -> str:
+        if value is None:
+            raise ValueError("should not be empty")
+        text = str(value).strip().lower()
+        return aliases.get(text, text)
+
+    return BeforeValidator(normalize)
+
+
+def parse_bool_or_text(value: object) -> object:
+    """Return True or False for any usual spelling of them, including 1 and 0. Other values are returned unchanged."""
+    return (_BOOLEAN_WORDS | {"1": True, "0": False}).get(str(value).lower(), value)
+
+
+def _parse_integer(value: object) -> object:
+    """Let the text "1e4" pass as an integer, and keep True from passing as 1."""
     if isinstance(value, bool):
         raise ValueError("should be a whole number")
     if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value.strip()):
@@ -20,98 +52,105 @@ def whole(value: Any) -> Any:
     return value
 
 
-def word(**aliases: str) -> BeforeValidator:
-    """A choice, read in any case and under other usual spellings."""
-
-    def read(value: Any) -> Any:
-        if value is None:
-            raise ValueError("should not be empty")
-        text = str(value).strip().lower()
-        return aliases.get(text, text)
-
-    return BeforeValidator(read)
-
-
-def switch_or_text(value: Any) -> Any:
-    switches = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    return switches.get(str(value).lower(), value)
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [] if value is None else value if isinstance(value, Iterable) else [value]
-
-
-def _seconds(value: Any) -> Any:
+def _parse_duration(value: object) -> object:
+    """Convert a text such as "3h50m" to seconds."""
     if not isinstance(value, str) or re.fullmatch(r"\s*[\d.]+\s*", value):
         return value
-    pattern = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
-    if not re.fullmatch(f"(?:{pattern})+", value.strip().lower()):
+    term = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
+    if not re.fullmatch(f"(?:{term})+", value.strip().lower()):
         raise ValueError("should be a time such as 90s, 45m, 3h50m or 2d")
-    unit = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-    return sum(float(number) * unit[letter] for number, letter in re.findall(pattern, value.lower()))
+    return sum(float(number) * _SECONDS_IN_UNIT[unit] for number, unit in re.findall(term, value.lower()))
 
 
-def _stretch(value: Any) -> Any:
-    found = re.fullmatch(r"\s*(\d{1,18})\s*(?:(?:[-\u2013]|\.\.|to)\s*(\d{1,18})\s*)?", str(value))
-    if not found or not 1 <= (first := int(found[1])) <= (last := int(found[2] or first)):
-        raise ValueError("should be steps from 1 on, or stretches of them, as in [800, 1200-1210]")
-    return f"{first}-{last}" if first < last else str(first)
-
-
-def stretches_in(steps: Iterable[str]) -> list[range]:
-    """Of an option whose type is Steps. Both ends belong to a stretch."""
-    return [range(int(each.partition("-")[0]), int(each.rpartition("-")[2]) + 1) for each in steps]
-
-
-def _path(value: Any) -> Any:
+def _expand_home(value: object) -> object:
     if isinstance(value, Path) or (isinstance(value, str) and value.startswith("~")):
         return str(Path(value).expanduser())
     return value
 
 
+def _split_into_list(value: object) -> object:
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value if isinstance(value, Iterable) else [value]
+
+
+def _wrap_in_list(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _normalize_step_range(value: object) -> str:
+    """Return a step as "800", and a range of steps as "1200-1210"."""
+    match = re.fullmatch(r"\s*(\d{1,18})\s*(?:(?:[-\u2013]|\.\.|to)\s*(\d{1,18})\s*)?", str(value))
+    if match:
+        first = int(match[1])
+        last = int(match[2] or first)
+        if 1 <= first <= last:
+            return f"{first}-{last}" if first < last else str(first)
+    raise ValueError("should be steps from 1 on, or ranges of them, as in [800, 1200-1210]")
+
+
+def parse_step_ranges(steps: Iterable[str]) -> list[range]:
+    """Return the ranges that an option of the type `StepRanges` holds. "1200-1210" includes both of its ends."""
+    return [range(int(text.partition("-")[0]), int(text.rpartition("-")[2]) + 1) for text in steps]
+
+
 Item = TypeVar("Item")
-Count = Annotated[int, Field(ge=1), BeforeValidator(whole)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(whole)]
-Positive = Annotated[float, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
-Place = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
-Several = Annotated[list[Item], BeforeValidator(_listed)]
-Steps = Several[Annotated[str, BeforeValidator(_stretch)]]
-# A list of the user's own texts, whose commas and brackets mean nothing. VERBATIM tells the flags so.
-Texts = Annotated[list[Item], BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)]
-VERBATIM = object()
-FILES = object()  # Tells the flags that each word is a path, whatever is in it.
+
+PositiveInt = Annotated[int, Field(ge=1), BeforeValidator(_parse_integer)]
+NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_parse_integer)]
+PositiveFloat = Annotated[float, Field(gt=0)]
+NonNegativeFloat = Annotated[float, Field(ge=0)]
+Ratio = Annotated[float, Field(ge=0, le=1)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]  # In seconds.
+PathOrUrl = Annotated[str, Field(min_length=1), BeforeValidator(_expand_home)]
+ListOf = Annotated[list[Item], BeforeValidator(_split_into_list)]  # It also takes one item, or the text "a,b".
+TextList = Annotated[list[Item], BeforeValidator(_wrap_in_list)]  # It also takes one item, and never splits a text.
+StepRanges = ListOf[Annotated[str, BeforeValidator(_normalize_step_range)]]
+
+# These markers go into an option's `Annotated`, and tell the command line how to read the words after its flag.
+VERBATIM = object()  # Every word is a text of the user's, in which commas and brackets have no meaning.
+FILES = object()  # Every word is a path, whatever characters it holds.
 
 
-class Options(BaseModel):
-    """A set of options. A field's docstring is its help text."""
+def parse_literal(value: object) -> object:
+    """Convert a boolean, None, a number or a list of numbers that was written as text. Other values are unchanged.
 
-    model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
-    )
-
-
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "null": None}
-_NUMBER = r"[-+]?(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?"
-
-
-def as_meant(value: Any) -> Any:
-    """A switch, a number or several numbers that were written as text. "none" is a word that libraries know."""
+    This is for arguments that have no declared type and are passed on to a library, which would take the text "false"
+    for true. The text "none" stays text, since libraries use it as the name of a choice.
+    """
     if isinstance(value, list | tuple):
-        return type(value)(map(as_meant, value))
-    if not isinstance(value, str) or len(text := value.strip()) > 1000:
+        return type(value)(map(parse_literal, value))
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if len(text) > _MAX_LITERAL_LENGTH:
         return value
     if re.fullmatch(_NUMBER, text):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
-    if re.fullmatch(rf"[\[(]?\s*+{_NUMBER}(?:\s*+,\s*+{_NUMBER})*+[\s,]*+[\])]?", text):
-        return [as_meant(part) for part in re.findall(_NUMBER, text)]
-    return None if text == "None" else _WORDS.get(text.lower(), value)
+    if re.fullmatch(_NUMBER_LIST, text):
+        return [parse_literal(number) for number in re.findall(_NUMBER, text)]
+    if text == "None" or text.lower() == "null":
+        return None
+    return _BOOLEAN_WORDS.get(text.lower(), value)
 
 
-def arguments_as_meant(arguments: Mapping[str, Any] | None, texts: Collection[str] = ()) -> dict[str, Any]:
-    """Those that are named in `texts` stay as they are."""
-    return {name: value if name in texts else as_meant(value) for name, value in (arguments or {}).items()}
+def parse_arguments(arguments: Mapping[str, object] | None, texts: Collection[str] = ()) -> dict[str, Any]:
+    """Apply `parse_literal` to a library's keyword arguments, except for those whose names are in `texts`."""
+    return {name: value if name in texts else parse_literal(value) for name, value in (arguments or {}).items()}
+
+
+word = normalize_choice  # SHIM
+switch_or_text = parse_bool_or_text  # SHIM
+stretches_in = parse_step_ranges  # SHIM
+Count = PositiveInt  # SHIM
+Natural = NonNegativeInt  # SHIM
+Positive = PositiveFloat  # SHIM
+Amount = NonNegativeFloat  # SHIM
+Share = Ratio  # SHIM
+Place = PathOrUrl  # SHIM
+Several = ListOf  # SHIM
+Texts = TextList  # SHIM
+as_meant = parse_literal  # SHIM
+arguments_as_meant = parse_arguments  # SHIM

@@ -1,17 +1,65 @@
-"""Turning values into options, or into one error that names every fault.
+"""Validates options, and reports every mistake in one error that says where each value came from.
 
-The options of transformers' Trainer, TRL, LLaMA-Factory and Axolotl, and what to write in their place.
+People bring their configs from transformers' Trainer, TRL, LLaMA-Factory and Axolotl. So an unknown option is looked up
+in two tables of those libraries' options, and the error says what to write instead.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from ..errors import SurestepError, did_you_mean
 
-# Those that have one counterpart, with a few usual guesses.
-THEIR_NAMES = {
+Model = TypeVar("Model")
+
+
+def validate_options(
+    model: Callable[..., Model], values: Mapping[str, object], known: Iterable[str], sources: Mapping[str, str]
+) -> Model:
+    """Build a pydantic model of options, or raise one SurestepError with a line for each option that is wrong.
+
+    Args:
+        model: The class to build.
+        values: The options by name.
+        known: The names of all options, from which a correction of a misspelled name is suggested.
+        sources: Where each value came from, such as "run.yaml line 3". It need not have every name.
+    """
+    try:
+        return model(**values)
+    except ValidationError as failure:
+        problems: dict[str, str] = {}
+        for error in failure.errors():
+            path = [str(part) for part in error["loc"]]
+            name = path[0] if path else ""
+            reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if not name:  # A check of several options together has failed, and its message names them.
+                problem = reason
+            elif error["type"] == "extra_forbidden" and len(path) == 1:
+                problem = explain_unknown_option(name, known)
+            elif error["type"] == "extra_forbidden":
+                problem = f'{name} has no setting "{path[-1]}".'
+            elif error["type"] == "missing" and len(path) == 1:
+                problem = f"{name} is required: give --{name}, or set it in the config."
+            else:
+                problem = f"{name} is {values.get(name)!r}, but {reason}."
+            # A union reports an error for each of its members, and the first one says enough.
+            problems.setdefault(name, f"{sources[name]}: {problem}" if name in sources else problem)
+        raise SurestepError("\n".join(problems.values())) from None
+
+
+def explain_unknown_option(name: str, known: Iterable[str]) -> str:
+    """Return the message for an option that does not exist, with what the user probably wants instead."""
+    if name in _OUR_NAMES:
+        return f'"{name}" is not a surestep option; ours is called "{_OUR_NAMES[name]}".'
+    if name in _ADVICE:
+        return f'"{name}" is not a surestep option; {_ADVICE[name]}.'
+    suggestion = did_you_mean(name, known) or " `--help` lists them."
+    return f'"{name}" is not an option.{suggestion}'
+
+
+# Other libraries' options that have a direct counterpart here, and a few common guesses.
+_OUR_NAMES = {
     "activation_checkpointing": "gradient_checkpointing",
     "adam_beta1": "optimizer_args",
     "adam_beta2": "optimizer_args",
@@ -107,84 +155,58 @@ THEIR_NAMES = {
 }
 
 
-def _inside(option: str, **keys: str) -> dict[str, str]:
-    return {theirs: f'write it as "{option}: {{{ours}: ...}}"' for theirs, ours in keys.items()}
+def _nest_in(option: str, **our_keys: str) -> dict[str, str]:
+    """Return the advice for other libraries' options that are keys inside one of our mapping options."""
+    return {theirs: f'write it as "{option}: {{{ours}: ...}}"' for theirs, ours in our_keys.items()}
 
 
-def _all(names: str, way: str) -> dict[str, str]:
-    return dict.fromkeys(names.split(), way)
+def _advise(names: str, advice: str) -> dict[str, str]:
+    """Return the same advice for each of the space-separated `names`."""
+    return dict.fromkeys(names.split(), advice)
 
 
-THEIR_WAYS = {
-    **_inside("lora_args", use_dora="use_dora", use_rslora="use_rslora", lora_target_parameters="target_parameters"),
-    **_inside("lora_args", additional_target="modules_to_save", lora_modules_to_save="modules_to_save"),
-    **_inside("model_kwargs", dtype="dtype", torch_dtype="dtype", trust_remote_code="trust_remote_code"),
-    **_inside("model_kwargs", attn_implementation="attn_implementation", flash_attn="attn_implementation"),
-    **_inside("model_kwargs", model_revision="revision", cache_dir="cache_dir", rope_scaling="rope_scaling"),
-    **_inside("model_kwargs", moe_aux_loss_coef="router_aux_loss_coef", router_aux_loss_coef="router_aux_loss_coef"),
-    **_inside("param_groups", loraplus_lr_ratio="*lora_B*"),
-    **_all("finetuning_type use_peft adapter peft_config", 'give "lora_rank" for LoRA, and nothing to train it all'),
-    **_all("quantization_bit quantization_method load_in_4bit bnb_4bit_quant_type", 'write "quantize: 4bit"'),
-    **_all("use_bnb_nested_quant double_quantization", '"quantize: 4bit" quantizes the scales too'),
-    **_all("stage lora_task_type", 'ours is called "task", and "causal_lm" does both sft and pt, and "preference" dpo'),
-    **_inside("generation_kwargs", num_beams="num_beams", generation_num_beams="num_beams"),
-    **_all("ref_model precompute_ref_log_probs", "leave it out, since the starting weights are scored once"),
-    **_all("do_predict", 'give "test_data" for figures, or "predict" for predictions'),
-    **_all("dataset_dir dataset_config dataset_train_split", 'give "train_data" a path, or name:config:split'),
-    **_all("dataset_test_split", 'give "val_data" a path, or name:config:split'),
-    **_all("export_dir", 'exports are in "work_dir", and "lora_export: merged" merges them'),
-    **_all("auto_find_batch_size", 'write "batch_size: auto"'),
-    **_all("use_liger_kernel enable_liger_kernel", 'ours is called "chunked_loss", and the built-in tasks have it on'),
-    **_all("padding_free", "leave it out, since rows are joined wherever the attention kernel gains by it"),
-    **_all("max_tokens_per_batch tokens_per_batch", 'ours is called "batch_tokens"'),
-    **_all("disable_shuffling", 'write "shuffle: false"'),
-    **_all("do_eval", 'ours is called "eval_strategy", and "eval_only" trains nothing'),
-    **_all("save_only_model", '"snapshot_step" saves the weights alone'),
-    **_all("train_sampling_strategy", 'ours are "group_by_length" and "shuffle"'),
-    **_all("hub_token hf_hub_token", "set HF_TOKEN in the environment"),
-    **_all("train_on_prompt", 'prompts are not trained on, but all of a "text_column" is'),
-    **_all("mask_history", 'give the earlier turns "weight": 0 in the data'),
-    **_all("enable_thinking", 'give the data a "chat_template_kwargs" column'),
-    **_all("assistant_only_loss completion_only_loss", "leave it out, since only answers are trained on"),
-    **_all("eos_token", "leave it out, since exports stop at the token with which the template ends a turn"),
-    **_all("resize_vocab", "leave it out, since the embedding grows with the tokenizer"),
-    **_all("load_best_model_at_end", 'leave it out, since best/ holds the best model by "monitor"'),
-    **_all("hub_private_repo", 'leave it out, since "push_to_hub" makes a new repository private'),
-    **_all("preprocessing_num_workers dataset_num_proc", "leave it out, since tokenizing uses every core"),
-    **_all("overwrite_cache tokenized_path", "leave it out, since tokens are cached by the data's content"),
-    **_all("do_train", "leave it out, since training is the default"),
+# Other libraries' options that need more than another name.
+_ADVICE = {
+    **_nest_in("lora_args", use_dora="use_dora", use_rslora="use_rslora", lora_target_parameters="target_parameters"),
+    **_nest_in("lora_args", additional_target="modules_to_save", lora_modules_to_save="modules_to_save"),
+    **_nest_in("model_kwargs", dtype="dtype", torch_dtype="dtype", trust_remote_code="trust_remote_code"),
+    **_nest_in("model_kwargs", attn_implementation="attn_implementation", flash_attn="attn_implementation"),
+    **_nest_in("model_kwargs", model_revision="revision", cache_dir="cache_dir", rope_scaling="rope_scaling"),
+    **_nest_in("model_kwargs", moe_aux_loss_coef="router_aux_loss_coef", router_aux_loss_coef="router_aux_loss_coef"),
+    **_nest_in("param_groups", loraplus_lr_ratio="*lora_B*"),
+    **_advise("finetuning_type use_peft adapter peft_config", 'give "lora_rank" for LoRA, and nothing to train it all'),
+    **_advise("quantization_bit quantization_method load_in_4bit bnb_4bit_quant_type", 'write "quantize: 4bit"'),
+    **_advise("use_bnb_nested_quant double_quantization", '"quantize: 4bit" quantizes the scales too'),
+    **_advise(
+        "stage lora_task_type", 'ours is called "task", and "causal_lm" does both sft and pt, and "preference" dpo'
+    ),
+    **_nest_in("generation_kwargs", num_beams="num_beams", generation_num_beams="num_beams"),
+    **_advise("ref_model precompute_ref_log_probs", "leave it out, since the starting weights are scored once"),
+    **_advise("do_predict", 'give "test_data" for metrics, or "predict" for predictions'),
+    **_advise("dataset_dir dataset_config dataset_train_split", 'give "train_data" a path, or name:config:split'),
+    **_advise("dataset_test_split", 'give "val_data" a path, or name:config:split'),
+    **_advise("export_dir", 'exports are in "work_dir", and "lora_export: merged" merges them'),
+    **_advise("auto_find_batch_size", 'write "batch_size: auto"'),
+    **_advise("use_liger_kernel enable_liger_kernel", 'ours is called "chunked_loss", and built-in tasks have it on'),
+    **_advise("padding_free", "leave it out, since rows are joined wherever the attention kernel gains by it"),
+    **_advise("max_tokens_per_batch tokens_per_batch", 'ours is called "batch_tokens"'),
+    **_advise("disable_shuffling", 'write "shuffle: false"'),
+    **_advise("do_eval", 'ours is called "eval_strategy", and "eval_only" trains nothing'),
+    **_advise("save_only_model", '"snapshot_step" saves the weights alone'),
+    **_advise("train_sampling_strategy", 'ours are "group_by_length" and "shuffle"'),
+    **_advise("hub_token hf_hub_token", "set HF_TOKEN in the environment"),
+    **_advise("train_on_prompt", 'prompts are not trained on, but all of a "text_column" is'),
+    **_advise("mask_history", 'give the earlier turns "weight": 0 in the data'),
+    **_advise("enable_thinking", 'give the data a "chat_template_kwargs" column'),
+    **_advise("assistant_only_loss completion_only_loss", "leave it out, since only answers are trained on"),
+    **_advise("eos_token", "leave it out, since exports stop at the token with which the template ends a turn"),
+    **_advise("resize_vocab", "leave it out, since the embedding grows with the tokenizer"),
+    **_advise("load_best_model_at_end", 'leave it out, since best/ holds the best model by "monitor"'),
+    **_advise("hub_private_repo", 'leave it out, since "push_to_hub" makes a new repository private'),
+    **_advise("preprocessing_num_workers dataset_num_proc", "leave it out, since tokenizing uses every core"),
+    **_advise("overwrite_cache tokenized_path", "leave it out, since tokens are cached by the data's content"),
+    **_advise("do_train", "leave it out, since training is the default"),
 }
 
 
-def unknown_option(name: str, known: Iterable[str]) -> str:
-    if name in THEIR_NAMES:
-        return f'"{name}" is not a surestep option; ours is called "{THEIR_NAMES[name]}".'
-    if name in THEIR_WAYS:
-        return f'"{name}" is not a surestep option; {THEIR_WAYS[name]}.'
-    return f'"{name}" is not an option.{did_you_mean(name, known) or " `--help` lists them."}'
-
-
-Checked = TypeVar("Checked")
-
-
-def checked(
-    build: Callable[..., Checked], values: Mapping[str, Any], known: Iterable[str], places: Mapping[str, str]
-) -> Checked:
-    """Build options from `values`, or raise one error that lists every fault with its place."""
-    try:
-        return build(**values)
-    except ValidationError as failure:
-        faults: dict[str, str] = {}
-        for error in failure.errors():
-            path = [str(part) for part in error["loc"]]
-            name = path[0] if path else ""
-            reason = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            if error["type"] == "extra_forbidden":
-                fault = unknown_option(name, known) if len(path) == 1 else f'{name} has no setting "{path[-1]}".'
-            elif error["type"] == "missing" and len(path) == 1:
-                fault = f"{name} is required: give --{name}, or set it in the config."
-            else:
-                fault = f"{name} is {values.get(name)!r}, but {reason}." if name else reason
-            # A union reports once for each of its members: the first says enough.
-            faults.setdefault(name, f"{places[name]}: {fault}" if name in places else fault)
-        raise SurestepError("\n".join(faults.values())) from None
+checked = validate_options  # SHIM

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
-from ..config.secrets import redacted, redacted_command
+from ..config.secrets import redact, redact_command
 from ..errors import require
 from ..messages import rank
 from .base import Logger, prepare_items
@@ -31,9 +31,9 @@ class WandbLogger(Logger):
         init_settings: dict[str, object] = {"name": Path(work_dir).resolve().name}
         for name, value in settings.items():
             if value:
-                init_settings[name] = redacted(value) if name in ("notes", "tags") else value
+                init_settings[name] = redact(value) if name in ("notes", "tags") else value
         original_argv = sys.argv
-        sys.argv = redacted_command(sys.argv)  # W&B records the command line, which may hold secrets.
+        sys.argv = redact_command(sys.argv)  # W&B records the command line, which may hold secrets.
         try:
             self.run = self.wandb.init(dir=str(work_dir), resume="allow", reinit="create_new", **init_settings)
         finally:

@@ -8,7 +8,7 @@ import pytest
 import toys
 from command_lines import SMALL, jsonl, sums
 from surestep.cli import main
-from surestep.config.secrets import may_be_the_same, redacted, redacted_command, redacted_diff
+from surestep.config.secrets import matches_redacted, redact, redact_command, redact_diff
 
 
 @pytest.mark.parametrize(
@@ -20,32 +20,32 @@ from surestep.config.secrets import may_be_the_same, redacted, redacted_command,
 )
 def test_a_variable_goes_by_the_words_of_its_name(monkeypatch, name, is_secret):
     monkeypatch.setenv(name, "some/long-value")
-    assert redacted({"model": "some/long-value"}) == {"model": "***" if is_secret else "some/long-value"}
+    assert redact({"model": "some/long-value"}) == {"model": "***" if is_secret else "some/long-value"}
 
 
 def test_an_option_goes_by_its_name():
     plain = {"pad_token": "<pad>", "add_tokens": ["<a>"], "sample_tokens": 5, "model_kwargs": {"token": True}}
-    assert redacted(plain) == plain
+    assert redact(plain) == plain
     secret = {"model_kwargs": {"token": "a", "use_auth_token": "b"}, "openai_api_key": "c"}
-    assert redacted(secret) == {"model_kwargs": {"token": "***", "use_auth_token": "***"}, "openai_api_key": "***"}
+    assert redact(secret) == {"model_kwargs": {"token": "***", "use_auth_token": "***"}, "openai_api_key": "***"}
 
 
 @pytest.mark.parametrize(
     "words", [["--model_kwargs", "token=xyz"], ["--hub_token", "xyz"], ["--model_kwargs", '{"token": "xyz", "a": 1}']]
 )
 def test_a_command_line_loses_only_the_secret(words):
-    assert redacted_command([*words, "--lr", "1"]) == [*(word.replace("xyz", "***") for word in words), "--lr", "1"]
+    assert redact_command([*words, "--lr", "1"]) == [*(word.replace("xyz", "***") for word in words), "--lr", "1"]
 
 
 def test_a_diff_loses_the_secrets_of_settings_and_keeps_its_code():
     settings = "diff --git a/a.yaml b/a.yaml\n model_kwargs:\n-  token: xyz\n+token: 'xyz'\n+pad_token: <pad>\n"
     code = "diff --git a/a.py b/a.py\n+load(name, token=token)\n"
-    assert redacted_diff(settings + code) == settings.replace("xyz", "***") + code
+    assert redact_diff(settings + code) == settings.replace("xyz", "***") + code
 
 
-def test_what_the_first_release_hid_by_mistake_may_be_anything():
-    assert may_be_the_same({"model": "***/base"}, {"model": "/models/base"})
-    assert not may_be_the_same({"model": "***/base"}, {"model": "/models/large"})
+def test_a_hidden_part_of_a_stored_option_matches_any_text():
+    assert matches_redacted({"model": "***/base"}, {"model": "/models/base"})
+    assert not matches_redacted({"model": "***/base"}, {"model": "/models/large"})
 
 
 def test_a_run_stores_no_token_and_resumes_with_a_new_one(tmp_path, tiny_models, monkeypatch):
