@@ -21,7 +21,9 @@ A flag for one of `max_steps` and `num_epoch` sets aside the YAML's value for th
 `warmup_steps` and `warmup_ratio`, and for `global_batch_size` and `gradient_accumulation_steps`. `save_step` or
 `eval_step` without a strategy selects `step`.""")
 for section in (Command, *SECTIONS, *(task_options(find_task(name)) for name in BUILT_IN)):
-    print(f"\n## {section.__doc__}\n\n| Option | Default | Meaning |\n|---|---|---|")
+    print(
+        f"\n## {section.model_config.get('title') or section.__doc__}\n\n| Option | Default | Meaning |\n|---|---|---|"
+    )
     for name, field in section.model_fields.items():
         default, text = describe(field)
         text = text.replace("*", r"\*").replace("<", r"\<")

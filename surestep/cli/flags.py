@@ -22,7 +22,7 @@ from ..config.files import parse_value, read_options
 from ..config.options import SECTIONS
 from ..config.secrets import note_secrets
 from ..config.types import FILES, VERBATIM, Options, Place, switch_or_text
-from ..config.validation import checked, unknown_option
+from ..config.validation import checked, explain_unknown_option
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..version import __version__
@@ -145,7 +145,7 @@ def _print_help(sections: Sequence[type[Options]]) -> None:
     print("usage: accelerate launch train.py [--config run.yaml] [--option value ...]")
     print(f"\nOr, for a run that exists:\n{usage()}")
     for section in sections:
-        print(f"\n{section.__doc__}:")
+        print(f"\n{section.model_config.get('title') or section.__doc__}:")
         for name, field in section.model_fields.items():
             default, text = describe(field)
             print(f"  --{name} {f'[{default}]' if default else ''}".rstrip())
@@ -253,7 +253,7 @@ def parse(argv: Sequence[str], stored: dict[str, Any] | None = None) -> Request:
     places = dict.fromkeys(values, "the run's record") | dict.fromkeys(defaults, str(record)) | places
     places |= {name: f"--{name}" for name in flags}
     if unknown := [name for name in places if name not in fields]:
-        raise SurestepError("\n".join(f"{places[name]}: {unknown_option(name, fields)}" for name in unknown))
+        raise SurestepError("\n".join(f"{places[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
     given = Counter(option_name(word.partition("=")[0]) for word in argv if word.startswith("--"))
     for name in flags:
         if given[name] > 1 and FILES in fields[name].metadata:

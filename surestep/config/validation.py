@@ -177,9 +177,7 @@ _ADVICE = {
     **_advise("finetuning_type use_peft adapter peft_config", 'give "lora_rank" for LoRA, and nothing to train it all'),
     **_advise("quantization_bit quantization_method load_in_4bit bnb_4bit_quant_type", 'write "quantize: 4bit"'),
     **_advise("use_bnb_nested_quant double_quantization", '"quantize: 4bit" quantizes the scales too'),
-    **_advise(
-        "stage lora_task_type", 'ours is called "task", and "causal_lm" does both sft and pt, and "preference" dpo'
-    ),
+    **_advise("stage lora_task_type", 'ours is called "task": "causal_lm" does sft and pt, and "preference" dpo'),
     **_nest_in("generation_kwargs", num_beams="num_beams", generation_num_beams="num_beams"),
     **_advise("ref_model precompute_ref_log_probs", "leave it out, since the starting weights are scored once"),
     **_advise("do_predict", 'give "test_data" for metrics, or "predict" for predictions'),
