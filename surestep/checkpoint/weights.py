@@ -17,7 +17,6 @@ from ..backend.model import loss_names
 from ..data.pipeline import DataPipeline
 from ..errors import SurestepError
 from ..messages import WrappedLogger, some
-from ..run.spec import optimizer_kinds
 from ..state import Progress
 from ..storage import checkpoints
 from ..storage.run_directory import export_record
@@ -211,6 +210,10 @@ def load_starting_weights(backend: Backend) -> None:
     if backend.config.init_from and backend.format.saves_frozen:
         with _on_disk(backend.config.init_from, backend.ranks) as path:
             _load_weights(backend, read_weights(path, adapter=False))
+
+
+def optimizer_kinds(backend: Backend) -> dict[str, str]:
+    return {f"optimizer {each.name}".strip(): each.kind for each in backend.updaters}
 
 
 def warm_start(backend: Backend, data_pipeline: DataPipeline, progress: Progress, resumes: bool) -> None:

@@ -3,6 +3,7 @@
 Taking things out of a run folder without deleting them.
 """
 
+import copy
 import errno
 import fcntl
 import json
@@ -115,6 +116,17 @@ class RunFolder:
         self.followers = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []
         self._untrained: Record | None = None  # What this launch will train with, until it does.
+
+    def for_replay(self, path: Path) -> "RunFolder":
+        """Return a launched copy of this folder at a replay's scratch `path`. It has no mirrors and no checkpoint."""
+        scratch = copy.copy(self)
+        scratch.path = path
+        scratch.followers = PostSaveJobs()
+        scratch.mirrors = []
+        scratch.last_checkpoint = None
+        scratch.is_launched = True
+        scratch._untrained = None
+        return scratch
 
     def _is_restart(self) -> bool:
         """Whether the job that last overwrote this folder has been started again."""

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..backend import Backend
+from ..checkpoint.weights import optimizer_kinds
 from ..config import Config
 from ..config.options import Data, Losses, Optimization, Start
 from ..config.secrets import may_be_the_same, redacted
@@ -200,10 +201,6 @@ def _differences_in_both(old: Mapping[str, Any], new: Mapping[str, Any]) -> list
     old, new = redacted([dict(old), dict(new)])  # An older release may have written a secret down.
     shared = [key for key in old if key in new and not may_be_the_same(old[key], new[key])]
     return differences({key: old[key] for key in shared}, {key: new[key] for key in shared})
-
-
-def optimizer_kinds(backend: Backend) -> dict[str, str]:
-    return {f"optimizer {each.name}".strip(): each.kind for each in backend.updaters}
 
 
 def _is_of_weights(key: str) -> bool:

@@ -100,7 +100,7 @@ TaskState = TypedDict(
         "whole token layers": list[str],  # The embedding and output layers that train in full beside an adapter.
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
-        "router loss": bool,  # Whether a mixture of experts' load-balancing loss is added.
+        "guessed encoding": bool,  # Whether a data file is not Unicode, so that chardet had to guess its encoding.
         "date": str,  # The date that a chat template is told, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.
     },
