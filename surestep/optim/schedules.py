@@ -1,43 +1,119 @@
-"""Learning-rate schedules, as functions of the step.
+"""The built-in learning-rate schedules, each a pure function of the step.
 
-The names and values are transformers'. They are written out because importing its schedules loads its model code,
-which takes seconds.
+`make_lr_curve` turns the options into a function that gives the factor on the peak learning rate, and `Schedule`
+applies that function to an optimizer.
+
+The schedules have transformers' names and values. They are written out here because importing transformers' schedules
+loads its model code, which takes seconds.
 """
 
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
 from ..config.options import Optimization
 from ..config.types import arguments_as_meant
 from ..errors import SurestepError, did_you_mean, require
-from ..messages import WrappedLogger
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import StateDict
 
 log = WrappedLogger(__name__)
 
-Curve = Callable[[int], float]
+Curve = Callable[[int], float]  # Maps a number of steps to a factor on the peak learning rate.
 
 
 class RunLength(NamedTuple):
+    """The length of the run, which a schedule is stretched over."""
+
     total_steps: int
-    steps_per_epoch: int  # 0 for a stream.
+    steps_per_epoch: int  # It is 0 for a stream.
 
 
-def _half_wave(progress: float) -> float:
+class Schedule(torch.optim.lr_scheduler.LRScheduler):
+    """A scheduler that sets each group's learning rate to its peak value times `factor(step)`.
+
+    The learning rate depends on the step alone, so a resume with a new `lr` or a new length takes effect at once.
+    Checkpoints store this class's name.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, factor: Curve, floor: float = 0.0) -> None:
+        # The base class's __init__ is not called: it wraps optimizer.step only to warn about the order of calls.
+        self.optimizer = optimizer
+        self.factor = factor
+        self.scale = 1.0  # The Plateau callback lowers this further factor, down to `floor`.
+        self.floor = floor
+
+        self.base_lrs = [group["lr"] for group in optimizer.param_groups]
+        # A second Trainer with the same optimizer must not mistake the decayed learning rates for the peak ones.
+        previous = vars(optimizer).get("_surestep_schedule")
+        if previous and previous.get_last_lr() == self.base_lrs:
+            self.base_lrs = previous.base_lrs
+        vars(optimizer)["_surestep_schedule"] = self
+
+        self._was_overridden = False  # Whether the user's code had set a learning rate for the last step.
+        self._warn_once = WarnOnce(log)
+        self.step(0)
+
+    @classmethod
+    def from_options(cls, optimizer: torch.optim.Optimizer, options: Optimization, length: RunLength) -> Self:
+        """Return the schedule that `lr_scheduler` and its related options describe."""
+        min_lr = options.final_lr or arguments_as_meant(options.lr_scheduler_args).get("min_lr", 0)
+        factor = make_lr_curve(options, length.total_steps, length.steps_per_epoch)
+        return cls(optimizer, factor, floor=min_lr / (options.lr or 1))
+
+    def step(self, epoch: int | None = None) -> None:
+        """Go on by one step, or jump to the step `epoch`. As in torch's schedulers, "epoch" here means a step."""
+        if epoch is None:
+            self._check_for_overrides()
+            epoch = self.last_epoch + 1
+        self.last_epoch = epoch
+        factor = self.factor(epoch) * self.scale
+        self._last_lr = [peak_lr * factor for peak_lr in self.base_lrs]
+        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = lr
+
+    def _check_for_overrides(self) -> None:
+        """Warn if the user's code has set a learning rate for one step and not for the next.
+
+        A learning rate that a hook sets in every step holds. One that it sets once an epoch is lost a step later.
+        """
+        groups = zip(self.optimizer.param_groups, self._last_lr, strict=False)
+        is_overridden = any(group["lr"] is not lr and group["lr"] != lr for group, lr in groups)
+        if self._was_overridden and not is_overridden:
+            self._warn_once(
+                f"Your code set a learning rate for step {self.last_epoch}, and lr_scheduler has replaced it one step "
+                "later. Set it in every on_step_start, or give optimizers=(optimizer, scheduler), with lr_interval "
+                "epoch for one that counts epochs.",
+                key="override",
+            )
+        self._was_overridden = is_overridden
+
+    def state_dict(self) -> StateDict:
+        return {"last_epoch": self.last_epoch, "scale": self.scale}
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self.scale = state_dict.get("scale", 1.0)
+        self.step(state_dict["last_epoch"])
+
+
+# The shapes. Each returns a curve that starts at 1 when the warm-up ends, and counts its steps from there. `warmup` is
+# the length of the warm-up, and `span` the number of steps after it. Further arguments come from `lr_scheduler_args`.
+
+
+def _cosine_decay(progress: float) -> float:
     return max(0.0, 0.5 * (1.0 + math.cos(math.pi * progress)))
 
 
+# Each of these falls from 1 to 0 as `progress` goes from 0 to 1.
 DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1.0 - progress,
-    "cosine": _half_wave,
+    "cosine": _cosine_decay,
     "1-sqrt": lambda progress: 1.0 - math.sqrt(progress),
 }
-
-# Each shape gives the curve from 1 to 0 over the `span` steps after the warm-up, counted from there.
 
 
 def linear(warmup: int, span: int) -> Curve:
@@ -45,15 +121,16 @@ def linear(warmup: int, span: int) -> Curve:
 
 
 def cosine(warmup: int, span: int, num_cycles: float = 0.5) -> Curve:
-    return lambda step: _half_wave(num_cycles * 2.0 * step / span)
+    return lambda step: _cosine_decay(num_cycles * 2.0 * step / span)
 
 
 def cosine_with_restarts(warmup: int, span: int, num_cycles: float = 1) -> Curve:
-    return lambda step: _half_wave(num_cycles * step / span % 1.0) if step < span else 0.0
+    return lambda step: _cosine_decay(num_cycles * step / span % 1.0) if step < span else 0.0
 
 
-def cosine_one_ahead(warmup: int, span: int, num_cycles: float = 0.5) -> Curve:
-    return lambda step: _half_wave(num_cycles * 2.0 * (step + 1) / span)
+def cosine_warmup_with_min_lr(warmup: int, span: int, num_cycles: float = 0.5) -> Curve:
+    """Return a cosine that is one step ahead, as transformers' schedule of this name is."""
+    return lambda step: _cosine_decay(num_cycles * 2.0 * (step + 1) / span)
 
 
 def polynomial(warmup: int, span: int, power: float = 1.0) -> Curve:
@@ -72,33 +149,39 @@ def inverse_sqrt(warmup: int, span: int, timescale: int | None = None) -> Curve:
 def warmup_stable_decay(
     warmup: int, span: int, num_decay_steps: int | None = None, decay_type: str = "cosine"
 ) -> Curve:
-    decay, shape = num_decay_steps or max(1, span // 5), DECAYS[decay_type]
-    return lambda step: shape(min(1.0, max(0.0, (step - span + decay) / decay)))
+    """Return a curve that stays at 1, and decays over the last `num_decay_steps`, by default a fifth of the span."""
+    decay_steps = num_decay_steps or max(1, span // 5)
+    decay = DECAYS[decay_type]
+    return lambda step: decay(min(1.0, max(0.0, (step - span + decay_steps) / decay_steps)))
 
 
 def two_cosine(warmup: int, span: int, first_share: float = 0.5, middle_ratio: float = 0.1) -> Curve:
-    """Down to `middle_ratio` over the first `first_share` of the span, and from there to the end."""
-    turn = min(span, max(1, round(span * first_share)))
-    return lambda step: (
-        middle_ratio + (1 - middle_ratio) * _half_wave(step / turn)
-        if step < turn
-        else middle_ratio * _half_wave(min(1.0, (step - turn) / max(1, span - turn)))
-    )
+    """Return a cosine down to `middle_ratio` over the `first_share` of the span, and a second one from there to 0."""
+    first_steps = min(span, max(1, round(span * first_share)))
+
+    def factor(step: int) -> float:
+        if step < first_steps:
+            return middle_ratio + (1 - middle_ratio) * _cosine_decay(step / first_steps)
+        return middle_ratio * _cosine_decay(min(1.0, (step - first_steps) / max(1, span - first_steps)))
+
+    return factor
 
 
 def milestones(warmup: int, span: int, milestones: Sequence[float], gamma: float = 0.1) -> Curve:
+    """Return a curve that is multiplied by `gamma` at each milestone. Milestones count from the start of the run."""
     return lambda step: gamma ** sum(step + warmup >= milestone for milestone in milestones)
 
 
 def reduce_on_plateau(warmup: int, span: int, factor: float = 0.1, patience: int = 10, threshold: float = 0.0) -> Curve:
-    return constant(warmup, span)  # callbacks/plateau.py does the lowering.
+    """Return a constant curve. The arguments are for the Plateau callback, which lowers `Schedule.scale`."""
+    return constant(warmup, span)
 
 
 SHAPES: dict[str, Callable[..., Curve]] = {
     "linear": linear,
     "cosine": cosine,
     "cosine_with_min_lr": cosine,
-    "cosine_warmup_with_min_lr": cosine_one_ahead,
+    "cosine_warmup_with_min_lr": cosine_warmup_with_min_lr,
     "cosine_with_restarts": cosine_with_restarts,
     "polynomial": polynomial,
     "constant": constant,
@@ -110,165 +193,139 @@ SHAPES: dict[str, Callable[..., Curve]] = {
     "reduce_on_plateau": reduce_on_plateau,
     "reduce_lr_on_plateau": reduce_on_plateau,
 }
+# These schedules are computed by torch's and DeepSpeed's own classes.
+ONE_CYCLE_NAMES = ("onecycle", "one_cycle", "onecyclelr")
+DEEPSPEED_SCHEDULERS = {
+    name.lower(): name for name in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
+}
 
 
-def warmup_steps(options: Optimization, total: int) -> int:
-    return math.ceil(round(options.warmup_ratio * total, 6)) if options.warmup_steps is None else options.warmup_steps
+def plateau_arguments(options: Optimization) -> StateDict | None:
+    """Return the arguments for the Plateau callback, or None unless `lr_scheduler` is reduce_on_plateau."""
+    if SHAPES.get(options.lr_scheduler) is not reduce_on_plateau:
+        return None
+    arguments = arguments_as_meant(options.lr_scheduler_args)
+    return {key: value for key, value in arguments.items() if key in ("factor", "patience", "threshold")}
 
 
-DEEPSPEEDS = {name.lower(): name for name in ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")}
-
-
-def _arguments(options: Optimization) -> dict[str, Any]:
-    return arguments_as_meant(options.lr_scheduler_args)
-
-
-def _from_deepspeed(options: Optimization, total: int) -> Curve:
-    """A schedule that a DeepSpeed file names: its own class computes the rate, with the run's warm-up and total."""
-    kind = getattr(require("deepspeed", "deepspeed").runtime.lr_schedules, DEEPSPEEDS[options.lr_scheduler])
-    warmup, peak = warmup_steps(options, total), options.lr or 1.0
-    filled = {"warmup_max_lr": peak, "warmup_num_steps": max(1, warmup), "total_num_steps": total}
-    arguments = {key: value for key, value in filled.items() if key in inspect.signature(kind).parameters}
-    stand_in = torch.optim.Adam([torch.zeros(1)], peak)
-    try:
-        theirs = kind(stand_in, **arguments | _arguments(options))
-    except (TypeError, ValueError) as error:
-        raise SurestepError(
-            f"The scheduler's params are {options.lr_scheduler_args}, but {kind.__name__} says: {error}"
-        ) from None
-    # DeepSpeed's warm-ups last at least 2 steps, the first at rate 0. A run that asked for none gets none.
-    first = 2 if "warmup_num_steps" in arguments and not warmup else 0
-
-    def factor(step: int) -> float:
-        theirs.step(max(step, first))
-        return stand_in.param_groups[0]["lr"] / peak
-
-    return factor
-
-
-ONE_CYCLE = ("onecycle", "one_cycle", "onecyclelr")
-
-
-def _one_cycle(options: Optimization, total: int) -> Curve:
-    """The rates of torch's OneCycleLR. A warm-up is the length of its rise, and `final_lr` where it ends."""
-    arguments, peak = _arguments(options), options.lr or 1.0
-    takes = ["pct_start", "anneal_strategy", "div_factor", "final_div_factor", "three_phase"]
-    if warmup := warmup_steps(options, total):
-        arguments.setdefault("pct_start", warmup / max(total, warmup))
-    if options.final_lr is not None:
-        ratio = peak / options.final_lr if options.final_lr else math.inf
-        arguments.setdefault("final_div_factor", ratio / arguments.get("div_factor", 25.0))
-    try:
-        if unknown := arguments.keys() - takes:
-            raise TypeError(f"it has no {unknown.pop()}")
-        stand_in = torch.optim.SGD([torch.zeros(1)], 1.0)
-        theirs = torch.optim.lr_scheduler.OneCycleLR(stand_in, 1.0, max(total, 1), cycle_momentum=False, **arguments)
-    except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise SurestepError(
-            f"lr_scheduler onecycle over {total} steps fails with {arguments}: {error}. "
-            f"lr_scheduler_args takes {takes}."
-        ) from None
-
-    def factor(step: int) -> float:
-        theirs.last_epoch = min(step, max(total - 1, 0))
-        with warnings.catch_warnings(action="ignore"):  # Of a call from outside its own step().
-            return float(theirs.get_lr()[0])
-
-    return factor
-
-
-def curve(options: Optimization, total: int, per_epoch: int = 0) -> Curve:
-    """The factor on the peak learning rate, by the number of steps done."""
-    name, arguments, peak = options.lr_scheduler, _arguments(options), options.lr or 1.0
-    if name in ONE_CYCLE and "cycle_max_lr" not in arguments:  # DeepSpeed's own needs that argument.
-        cycle, interval = _one_cycle(options, total), per_epoch if options.lr_interval == "epoch" else 1
-        return lambda step: cycle(step - step % (interval or 1))
-    if name in DEEPSPEEDS:
-        return _from_deepspeed(options, total)
+def make_lr_curve(options: Optimization, total_steps: int, steps_per_epoch: int = 0) -> Curve:
+    """Return the factor on the peak learning rate as a function of the number of steps done, warm-up included."""
+    name = options.lr_scheduler
+    # The learning rate changes once in so many steps. That is 0 for the epochs of a stream.
+    interval = steps_per_epoch if options.lr_interval == "epoch" else 1
+    # torch and DeepSpeed both have a "onecycle". Only DeepSpeed's has the argument cycle_max_lr, and it needs it.
+    if name in ONE_CYCLE_NAMES and "cycle_max_lr" not in options.lr_scheduler_args:
+        one_cycle = _make_one_cycle_curve(options, total_steps)
+        return lambda step: one_cycle(step - step % (interval or 1))
+    if name in DEEPSPEED_SCHEDULERS:
+        return _make_deepspeed_curve(options, total_steps)
     if name not in SHAPES:
-        known = [*SHAPES, ONE_CYCLE[0]]
+        known = [*SHAPES, ONE_CYCLE_NAMES[0]]
         raise SurestepError(
             f'lr_scheduler is "{name}", but should be one of {", ".join(known)}.{did_you_mean(name, known)} '
             "For any other, give optimizers=(optimizer, scheduler)."
         )
-    # transformers has four names for the final rate.
-    floor = 1e-7 / peak if name == "polynomial" else 0.0
-    for key, unit in (("min_lr", peak), ("lr_end", peak), ("min_lr_rate", 1.0), ("min_lr_ratio", 1.0)):
-        floor = arguments.pop(key) / unit if key in arguments else floor
-    floor = floor if options.final_lr is None else options.final_lr / peak
-    warmup, ahead = warmup_steps(options, total), name == "cosine_warmup_with_min_lr"
-    if not (unit := per_epoch if options.lr_interval == "epoch" else 1) and total:
+    return _make_builtin_curve(options, total_steps, interval)
+
+
+def _make_builtin_curve(options: Optimization, total_steps: int, interval: int) -> Curve:
+    """Return a linear warm-up followed by one of SHAPES, scaled so that it ends at the final learning rate."""
+    name = options.lr_scheduler
+    arguments = arguments_as_meant(options.lr_scheduler_args)
+    final_factor = _pop_final_factor(options, arguments)
+    warmup = _count_warmup_steps(options, total_steps)
+    if not interval and total_steps:
         raise SurestepError("lr_interval is epoch, but a stream's epochs have no known length. Use step.")
     try:
         if "milestones" in arguments:
-            arguments["milestones"] = [milestone * unit for milestone in arguments["milestones"]]
-        shape = SHAPES[name](warmup, max(1, total - warmup), **arguments)
-        shape(1)
+            arguments["milestones"] = [milestone * interval for milestone in arguments["milestones"]]
+        shape = SHAPES[name](warmup, max(1, total_steps - warmup), **arguments)
+        shape(1)  # An argument of the wrong type should fail now, and not after the warm-up.
     except (TypeError, KeyError) as error:
-        takes = list(inspect.signature(SHAPES[name]).parameters)[2:]
+        accepted = list(inspect.signature(SHAPES[name]).parameters)[2:]
         raise SurestepError(
-            f"lr_scheduler_args is {options.lr_scheduler_args}, but {name} takes {takes or 'none'} ({error})."
+            f"lr_scheduler_args is {options.lr_scheduler_args}, but {name} takes {accepted or 'none'} ({error})."
         ) from None
+    steps_ahead = 1 if name == "cosine_warmup_with_min_lr" else 0
 
     def factor(step: int) -> float:
         if step < warmup:
-            return (step + ahead) / warmup
-        return shape(max(0, step - step % (unit or 1) - warmup)) * (1 - floor) + floor
+            return (step + steps_ahead) / warmup
+        interval_start = step - step % (interval or 1)
+        return shape(max(0, interval_start - warmup)) * (1 - final_factor) + final_factor
 
     return factor
 
 
-def plateau_arguments(options: Optimization) -> dict[str, Any] | None:
-    """The schedule's arguments, if it reacts to the monitored figure."""
-    if SHAPES.get(options.lr_scheduler) is not reduce_on_plateau:
-        return None
-    return {key: value for key, value in _arguments(options).items() if key in ("factor", "patience", "threshold")}
+def _pop_final_factor(options: Optimization, arguments: dict[str, float]) -> float:
+    """Return the final learning rate over the peak one, and remove transformers' four names for it from `arguments`."""
+    peak_lr = options.lr or 1.0
+    final_factor = 1e-7 / peak_lr if options.lr_scheduler == "polynomial" else 0.0
+    for key, divisor in (("min_lr", peak_lr), ("lr_end", peak_lr), ("min_lr_rate", 1.0), ("min_lr_ratio", 1.0)):
+        if key in arguments:
+            final_factor = arguments.pop(key) / divisor
+    return final_factor if options.final_lr is None else options.final_lr / peak_lr
 
 
-class Schedule(torch.optim.lr_scheduler.LRScheduler):
-    """Sets each group's rate from the step alone, so a resume with a new `lr` or length takes effect at once."""
+def _count_warmup_steps(options: Optimization, total_steps: int) -> int:
+    if options.warmup_steps is not None:
+        return options.warmup_steps
+    return math.ceil(round(options.warmup_ratio * total_steps, 6))  # Unrounded, 0.14 * 50 would give 8 steps.
 
-    def __init__(self, optimizer: torch.optim.Optimizer, factor: Curve, floor: float = 0.0) -> None:
-        # The base class's set-up is left out: it wraps optimizer.step only to warn about the order of calls.
-        self.optimizer, self.factor = optimizer, factor
-        self.base_lrs = [group["lr"] for group in optimizer.param_groups]
-        # A second Trainer with the user's same optimizer must not take the decayed rates for the peak ones.
-        if (earlier := vars(optimizer).get("_surestep_schedule")) and earlier.get_last_lr() == self.base_lrs:
-            self.base_lrs = earlier.base_lrs
-        vars(optimizer)["_surestep_schedule"] = self
-        self.scale, self.floor = 1.0, floor  # A plateau lowers the scale, down to the floor.
-        self._is_set = self._has_warned = False  # Of a rate that something else has set.
-        self.step(0)
 
-    @classmethod
-    def from_options(cls, optimizer: torch.optim.Optimizer, options: Optimization, length: RunLength) -> Self:
-        lowest = options.final_lr or _arguments(options).get("min_lr", 0)
-        return cls(optimizer, curve(options, *length), lowest / (options.lr or 1))
+def _make_one_cycle_curve(options: Optimization, total_steps: int) -> Curve:
+    """Return the curve of torch's OneCycleLR. A warm-up sets the length of its rise, and `final_lr` where it ends."""
+    accepted = ["pct_start", "anneal_strategy", "div_factor", "final_div_factor", "three_phase"]
+    arguments = arguments_as_meant(options.lr_scheduler_args)
+    warmup = _count_warmup_steps(options, total_steps)
+    if warmup:
+        arguments.setdefault("pct_start", warmup / max(total_steps, warmup))
+    if options.final_lr is not None:
+        peak_over_final = (options.lr or 1.0) / options.final_lr if options.final_lr else math.inf
+        arguments.setdefault("final_div_factor", peak_over_final / arguments.get("div_factor", 25.0))
+    try:
+        unknown = arguments.keys() - accepted
+        if unknown:
+            raise TypeError(f"it has no {unknown.pop()}")
+        dummy_optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(
+            dummy_optimizer, max_lr=1.0, total_steps=max(total_steps, 1), cycle_momentum=False, **arguments
+        )
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise SurestepError(
+            f"lr_scheduler onecycle over {total_steps} steps fails with {arguments}: {error}. "
+            f"lr_scheduler_args takes {accepted}."
+        ) from None
 
-    def step(self, epoch: int | None = None) -> None:
-        if epoch is None:
-            self._notice_other_rates()
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        factor = self.factor(self.last_epoch) * self.scale
-        self._last_lr = [base * factor for base in self.base_lrs]
-        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = lr
+    def factor(step: int) -> float:
+        scheduler.last_epoch = min(step, max(total_steps - 1, 0))
+        with warnings.catch_warnings(action="ignore"):  # torch warns when get_lr() is called from outside step().
+            return float(scheduler.get_lr()[0])
 
-    def _notice_other_rates(self) -> None:
-        """A rate that a hook sets in every step holds. One that it sets once an epoch is gone a step later."""
-        groups = zip(self.optimizer.param_groups, self._last_lr, strict=False)
-        was_set, self._is_set = self._is_set, any(group["lr"] is not lr and group["lr"] != lr for group, lr in groups)
-        if was_set and not self._is_set and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"Your code set a learning rate for step {self.last_epoch}, and lr_scheduler has replaced it one step "
-                "later. Set it in every on_step_start, or give optimizers=(optimizer, scheduler), with lr_interval "
-                "epoch for one that counts epochs."
-            )
+    return factor
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch, "scale": self.scale}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.scale = state_dict.get("scale", 1.0)
-        self.step(state_dict["last_epoch"])
+def _make_deepspeed_curve(options: Optimization, total_steps: int) -> Curve:
+    """Return the curve of a scheduler that a DeepSpeed config names, with the run's warm-up and length filled in."""
+    lr_schedules = require("deepspeed", "deepspeed").runtime.lr_schedules
+    scheduler_class = getattr(lr_schedules, DEEPSPEED_SCHEDULERS[options.lr_scheduler])
+    warmup = _count_warmup_steps(options, total_steps)
+    peak_lr = options.lr or 1.0
+    run_arguments = {"warmup_max_lr": peak_lr, "warmup_num_steps": max(1, warmup), "total_num_steps": total_steps}
+    accepted = inspect.signature(scheduler_class).parameters
+    arguments = {key: value for key, value in run_arguments.items() if key in accepted}
+    dummy_optimizer = torch.optim.Adam([torch.zeros(1)], lr=peak_lr)
+    try:
+        scheduler = scheduler_class(dummy_optimizer, **arguments | arguments_as_meant(options.lr_scheduler_args))
+    except (TypeError, ValueError) as error:
+        raise SurestepError(
+            f"The scheduler's params are {options.lr_scheduler_args}, but {scheduler_class.__name__} says: {error}"
+        ) from None
+    # DeepSpeed's warm-ups last at least 2 steps, the first at a learning rate of 0. A run without warm-up skips them.
+    first_step = 2 if "warmup_num_steps" in arguments and not warmup else 0
+
+    def factor(step: int) -> float:
+        scheduler.step(max(step, first_step))
+        return dummy_optimizer.param_groups[0]["lr"] / peak_lr
+
+    return factor

@@ -5,7 +5,7 @@ import toys
 from conftest import layouts
 from surestep import SurestepError
 from surestep.config import Config
-from surestep.optim.schedules import curve
+from surestep.optim.schedules import make_lr_curve
 
 
 @pytest.mark.slow
@@ -28,19 +28,19 @@ def test_schedules_have_transformers_values(name, arguments):
 
     optimizer = torch.optim.SGD([torch.zeros(1)], 1e-3)
     (theirs,) = get_scheduler(name, optimizer, 7, 50, dict(arguments)).lr_lambdas
-    ours = curve(Config(lr=1e-3, lr_scheduler=name, lr_scheduler_args=arguments, warmup_ratio=0.14), 50)
+    ours = make_lr_curve(Config(lr=1e-3, lr_scheduler=name, lr_scheduler_args=arguments, warmup_ratio=0.14), 50)
     assert [ours(step) for step in range(50)] == pytest.approx([theirs(step) for step in range(50)], abs=1e-12)
 
 
 def test_a_wrong_schedule_or_argument_is_named():
     with pytest.raises(SurestepError, match='Did you mean "cosine"'):
-        curve(Config(lr_scheduler="cosin"), 10)
+        make_lr_curve(Config(lr_scheduler="cosin"), 10)
     with pytest.raises(SurestepError, match=r"cosine takes \['num_cycles'\]"):
-        curve(Config(lr_scheduler="cosine", lr_scheduler_args={"cycles": 2}), 10)
+        make_lr_curve(Config(lr_scheduler="cosine", lr_scheduler_args={"cycles": 2}), 10)
 
 
 def values(name, total, per_epoch=0, **options):
-    factor = curve(Config(lr=1, lr_scheduler=name, **options), total, per_epoch)
+    factor = make_lr_curve(Config(lr=1, lr_scheduler=name, **options), total, per_epoch)
     return [factor(step) for step in range(total + 1)]
 
 

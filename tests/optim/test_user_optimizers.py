@@ -14,8 +14,6 @@ from research import Net, assert_follows, plain_loop
 from surestep import SurestepError
 from surestep.errors import did_you_mean
 
-needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
-
 
 def split(model):
     return [[each for each in model.parameters() if each.ndim == ndim] for ndim in (2, 1)]
@@ -36,7 +34,6 @@ def test_a_list_is_clipped_together_and_a_scheduler_steps_by_epoch(tmp_path, lay
     assert "your SGD at lr 0.1 + Adam at lr 0.01" in said and "your StepLR, stepped once an epoch + constant" in said
 
 
-@needs_muon
 @layouts("single")
 def test_muon_leaves_the_vectors_to_adamw(tmp_path, layout):
     matrices, vectors = split(model := Net())

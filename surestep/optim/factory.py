@@ -1,0 +1,168 @@
+"""Make the torch optimizer that the options `optimizer`, `optimizer_args` and `param_groups` describe."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..config.options import Optimization
+from ..config.types import arguments_as_meant
+from ..errors import SurestepError, did_you_mean
+from ..startup import importing
+from ..storage.tensors import full_shape, matches
+from ..user_types import StateDict
+from .joint import JointOptimizer
+from .selection import NamedParameters, find_no_decay_parameters, find_sparse_embeddings, find_vocabulary_weights
+
+FUSED_ADAM_DEVICES = {"cpu", "cuda"}  # The device types on which Adam and AdamW use their fused kernel by default.
+
+
+def make_optimizer(
+    options: Optimization, model: nn.Module, named: NamedParameters, device: torch.device, *, mid_run: bool = False
+) -> Optimizer:
+    """Return an optimizer for the parameters `named` of `model`.
+
+    Muon and SparseAdam cannot take every parameter. They come in a JointOptimizer, with AdamW for the rest.
+    `mid_run` says that the parameters start to train during the run, and so are only a part of those that train.
+    """
+    optimizer_class = find_optimizer_class(options.optimizer)
+    if optimizer_class is torch.optim.Muon:
+        supported = _select_for_muon(model, named, mid_run)
+    elif optimizer_class is torch.optim.SparseAdam:
+        sparse = find_sparse_embeddings(model)
+        if not sparse and not mid_run:  # The forward pass may ask for sparse gradients itself, through F.embedding.
+            return _instantiate(optimizer_class, options, model, named, device)
+        supported = {name: parameter for name, parameter in named.items() if parameter in sparse}
+    else:
+        return _instantiate(optimizer_class, options, model, named, device)
+
+    parts = []
+    if supported:
+        parts.append(_instantiate(optimizer_class, options, model, supported, device))
+    rest = {name: parameter for name, parameter in named.items() if name not in supported}
+    if rest:
+        adamw_options = options.model_copy(update={"optimizer_args": {}})
+        parts.append(_instantiate(torch.optim.AdamW, adamw_options, model, rest, device))
+    return JointOptimizer(parts)
+
+
+def find_optimizer_class(name: str) -> type[Optimizer]:
+    """Return the class that `name` means: one of torch.optim's, in upper or lower case, or an import path."""
+    torch_classes = {
+        key.lower(): value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"
+    }
+    # The suffixes are those of transformers' names, such as "adamw_torch_fused".
+    short_name = name.lower().removeprefix("torch.optim.").removesuffix("_fused").removesuffix("_torch")
+    optimizer_class = torch_classes.get(short_name)
+    module, _, attribute = name.replace(":", ".").rpartition(".")
+    if optimizer_class is None and module:
+        try:
+            optimizer_class = getattr(import_module(module), attribute)
+        except (ImportError, AttributeError) as error:
+            raise SurestepError(f'optimizer is "{name}", but: {error}. Check the import path.') from None
+    if not (inspect.isclass(optimizer_class) and issubclass(optimizer_class, Optimizer)):
+        raise SurestepError(
+            f'optimizer is "{name}", but should be a torch.optim class or the import path of '
+            f"one.{did_you_mean(name, torch_classes)}"
+        )
+    if optimizer_class is torch.optim.LBFGS:
+        raise SurestepError(
+            "optimizer LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another."
+        )
+    return optimizer_class
+
+
+def _select_for_muon(model: nn.Module, named: NamedParameters, mid_run: bool) -> NamedParameters:
+    """Return the matrices, except for embeddings and the output layer."""
+    sparse = find_sparse_embeddings(model)
+    matrices = {
+        name: parameter
+        for name, parameter in named.items()
+        if len(full_shape(parameter)) == 2 and parameter not in sparse
+    }
+    if len(matrices) == len(named) and not mid_run:  # Muon can take all that it was given, so it does.
+        return matrices
+    vocabulary_weights = find_vocabulary_weights(model)
+    return {name: matrix for name, matrix in matrices.items() if matrix not in vocabulary_weights}
+
+
+def _instantiate(
+    optimizer_class: type[Optimizer],
+    options: Optimization,
+    model: nn.Module,
+    named: NamedParameters,
+    device: torch.device,
+) -> Optimizer:
+    signature = inspect.signature(optimizer_class).parameters
+    arguments = _parse_arguments(options.optimizer_args, signature)
+    misplaced = {"lr", "weight_decay"} & arguments.keys()
+    if misplaced:
+        raise SurestepError(f"optimizer_args holds {misplaced.pop()}, which is an option of its own. Move it there.")
+
+    has_fused_kernel = issubclass(optimizer_class, torch.optim.Adam) and "fused" in signature  # AdamW is a subclass.
+    can_fuse = device.type in FUSED_ADAM_DEVICES and all(parameter.is_floating_point() for parameter in named.values())
+    if has_fused_kernel and can_fuse and "foreach" not in arguments:
+        arguments.setdefault("fused", True)
+
+    construct: Callable[..., Optimizer] = optimizer_class  # Its signature is not the base class's.
+    try:
+        with importing():  # The first optimizer imports torch._dynamo.
+            return construct(_make_param_groups(options, model, named), lr=options.lr, **arguments)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SurestepError(
+            f"optimizer_args is {options.optimizer_args}, but {optimizer_class.__name__} says: {error}. "
+            f"It takes {list(signature)[1:]}."
+        ) from None
+
+
+def _parse_arguments(
+    optimizer_args: Mapping[str, object], signature: Mapping[str, inspect.Parameter]
+) -> dict[str, object]:
+    """Convert quoted values such as "1e-8", and refuse text where the argument's default is a number or a tuple.
+
+    torch checks the types of few arguments, and of some only in the middle of the run.
+    """
+    text_arguments = [
+        name
+        for name, argument in signature.items()
+        if isinstance(argument.default, str) or re.search(r"\bstr\b", str(argument.annotation))
+    ]
+    arguments = arguments_as_meant(optimizer_args, text_arguments)
+    for name, value in arguments.items():
+        if not isinstance(value, str) or name not in signature or name in text_arguments:
+            continue
+        default = signature[name].default
+        if isinstance(default, int | float | tuple):
+            expected = "true or false" if isinstance(default, bool) else f"like {default}"
+            raise SurestepError(f'optimizer_args has {name}: "{value}", but that should be {expected}.')
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
+
+
+def _make_param_groups(options: Optimization, model: nn.Module, named: NamedParameters) -> list[StateDict]:
+    """Return up to two groups for each rule of `param_groups`, one with weight decay and one without.
+
+    The parameters that match no rule come first. Checkpoints depend on the order of the groups.
+    """
+    no_decay = find_no_decay_parameters(model)
+    sparse = find_sparse_embeddings(model)
+    rules = list(options.param_groups.items())
+    groups: dict[tuple[int, bool], StateDict] = {}
+    for name, parameter in named.items():
+        settings = {"lr": options.lr, "weight_decay": options.weight_decay}
+        rule_index = -1
+        for index, (glob, overrides) in enumerate(rules):
+            if matches(name, [glob]):
+                rule_index = index
+                settings |= overrides.model_dump(exclude_none=True)
+                break
+        # No optimizer can apply weight decay to a sparse embedding.
+        is_undecayed = parameter in no_decay or (parameter in sparse and settings["weight_decay"] != 0)
+        if is_undecayed:
+            settings["weight_decay"] = 0.0
+        group = groups.setdefault((rule_index, is_undecayed), {**settings, "undecayed": is_undecayed, "params": []})
+        group["params"].append(parameter)
+    return [groups[key] for key in sorted(groups)]

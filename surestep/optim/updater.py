@@ -1,0 +1,187 @@
+"""Build the run's optimizers. Each is held by an `Updater`, together with its scheduler and its options.
+
+Most runs have one Updater. A run with several losses, such as a GAN, has one for each loss. The back ends read an
+Updater to clip the gradients and step the optimizer.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..config import Config
+from ..config.options import Optimization
+from ..config.types import Count
+from ..config.validation import checked
+from ..errors import SurestepError
+from ..messages import WrappedLogger
+from ..user_types import StateDict
+from .factory import make_optimizer
+from .joint import optimizers_in, schedulers_in
+from .schedules import RunLength, Schedule, plateau_arguments
+from .selection import check_globs, find_sparse_embeddings, named_parameters, select_parameters
+from .user_optimizers import is_schedule_free, resolve_optimizer
+
+log = WrappedLogger(__name__)
+
+OPTIMIZER_OPTIONS = ("optimizer", "optimizer_args", "lr", "weight_decay", "param_groups")
+SCHEDULER_OPTIONS = ("lr_scheduler", "lr_scheduler_args", "warmup_ratio", "warmup_steps", "final_lr")
+SPARSE_OPTIMIZERS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)  # These take sparse gradients.
+
+
+class UpdaterOptions(Optimization):
+    """The options of one optimizer. Those that it does not set for itself come from the run's options."""
+
+    params: Any = None  # The globs, modules or parameters that it trains. None means all.
+    loss: str | None = None  # The key of its loss, where the model returns several.
+    every: Count = 1  # It runs in every step whose number is a multiple of this.
+
+
+class Updater:
+    """One optimizer with its scheduler and options. The name of a run's only Updater is the empty string."""
+
+    def __init__(
+        self, name: str, optimizers: object, options: UpdaterOptions, length: RunLength, *, is_user_made: bool
+    ) -> None:
+        self.name = name
+        self.options = options
+        self.is_users = is_user_made  # Otherwise the optimizer was made from the options.
+        self.max_grad_norm = options.max_grad_norm
+        self.loss = options.loss
+        self.every = options.every
+
+        self.optimizer, user_scheduler = resolve_optimizer(optimizers, options, length)
+        class_names = dict.fromkeys(type(part).__name__ for part in optimizers_in(self.optimizer))
+        self.kind = " + ".join(class_names)  # For example "Muon + AdamW". Checkpoints store it.
+        self.plateau = None if user_scheduler else plateau_arguments(options)
+        self.scheduler = user_scheduler or Schedule.from_options(self.optimizer, options, length)
+
+        self.settings: list[StateDict] = []  # Each group's hyperparameters, as they were when it was first seen.
+        self.record_groups()
+
+    def record_groups(self) -> None:
+        """Copy the parameters and settings out of the optimizer's groups. Call it whenever the groups have changed.
+
+        The groups cannot be read for these later: DeepSpeed replaces their parameters, and loading a checkpoint
+        replaces their settings.
+        """
+        groups = self.optimizer.param_groups
+        self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
+        self.group_sizes = [len(group["params"]) for group in groups]
+        for group in groups[len(self.settings) :]:
+            self.settings.append({key: value for key, value in group.items() if key != "params"})
+        # Fused SGD does not count, because it does not initialize its momentum when the first step is skipped.
+        self.fused = isinstance(self.optimizer, torch.optim.Adam) and all(group["fused"] for group in groups)
+
+    def key(self, metric: str) -> str:
+        """Return the name under which this optimizer's `metric` is logged, such as "lr" or "lr/generator"."""
+        return f"{metric}/{self.name}" if self.name else metric
+
+    def advance(self, ends_epoch: bool) -> None:
+        """Step the schedulers after an optimizer step. Under `lr_interval: epoch`, a user's waits for an epoch's end.
+
+        A built-in Schedule counts steps either way, and applies `lr_interval` itself.
+        """
+        for scheduler in schedulers_in(self.scheduler):
+            if ends_epoch or self.options.lr_interval == "step" or isinstance(scheduler, Schedule):
+                scheduler.step()
+
+    def reapply_settings(self) -> None:
+        """Give the groups this launch's settings again, after a checkpoint has overwritten them with its own."""
+        learning_rates = iter(self.scheduler.get_last_lr())
+        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
+            group.update(settings, lr=next(learning_rates, settings["lr"]))
+
+
+def build_updaters(
+    model: nn.Module, config: Config, optimizers: object, length: RunLength, device: torch.device
+) -> list[Updater]:
+    """Return the run's Updaters. `optimizers` is the Trainer's argument of that name, and may be None."""
+    entries = optimizers if isinstance(optimizers, Mapping) and optimizers else {"": optimizers or {}}
+    named = named_parameters(model)
+    updaters = []
+    for name, entry in entries.items():
+        # An entry is either a mapping of options, or the user's own optimizer and scheduler.
+        overrides = entry if isinstance(entry, Mapping) else {}
+        options = _merge_options(name, overrides, config)
+        if len(entries) > 1:  # By default, the name "critic" means the module `critic` and the loss "critic_loss".
+            options.params = name if options.params is None else options.params
+            options.loss = options.loss or f"{name}_loss"
+        if not isinstance(entry, Mapping):
+            updaters.append(Updater(name, entry, options, length, is_user_made=True))
+            continue
+        check_globs("param_groups", options.param_groups, named)
+        selected = select_parameters(name, options.params, named)
+        trained = {key: parameter for key, parameter in selected.items() if parameter.requires_grad}
+        if not trained:
+            raise SurestepError("There is no parameter to train. Check freeze, train_only and requires_grad.")
+        optimizer = make_optimizer(options, model, trained, device)
+        updaters.append(Updater(name, optimizer, options, length, is_user_made=False))
+
+    _check_optimizers(model, updaters, config)
+    _warn_of_unused_options(updaters, config)
+    return updaters
+
+
+def _merge_options(name: str, overrides: Mapping[str, object], config: Config) -> UpdaterOptions:
+    """Return the run's optimization options, with the `overrides` of the optimizer `name`."""
+    # `optimizer_args` are not inherited by one that names its own `optimizer`. The same holds for the scheduler.
+    inherited = {
+        key: getattr(config, key) for key in Optimization.model_fields if key.removesuffix("_args") not in overrides
+    }
+    if "warmup_ratio" in overrides:  # The run's warmup_steps would win over it.
+        inherited["warmup_steps"] = None
+    origins = dict.fromkeys(overrides, f'optimizers["{name}"]')
+    return checked(UpdaterOptions, {**inherited, **overrides}, UpdaterOptions.model_fields, origins)
+
+
+def _check_optimizers(model: nn.Module, updaters: Sequence[Updater], config: Config) -> None:
+    """Check that each optimized tensor is a parameter of the model, and has exactly one optimizer that can step it."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    optimizers = [part for updater in updaters for part in optimizers_in(updater.optimizer)]
+    assignments: list[tuple[Optimizer, nn.Parameter]] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            assignments += [(optimizer, parameter) for parameter in group["params"]]
+
+    for parameter, count in Counter(parameter for _, parameter in assignments).items():
+        if parameter not in names:
+            raise SurestepError(
+                f"An optimizer holds a tensor of shape {list(parameter.shape)} that is no parameter of the model or of "
+                "loss_fn. Make it part of one of them."
+            )
+        if count > 1:
+            raise SurestepError(f"{names[parameter]} belongs to {count} optimizers. Give each parameter to one.")
+
+    sparse = find_sparse_embeddings(model)
+    for optimizer, parameter in assignments:
+        is_from_torch = type(optimizer).__module__.startswith("torch.optim.")  # Nothing is known of other optimizers.
+        needs_dense = is_from_torch and not isinstance(optimizer, SPARSE_OPTIMIZERS)
+        if parameter in sparse and parameter.requires_grad and needs_dense:
+            raise SurestepError(
+                f"{names[parameter]} has sparse gradients, which {type(optimizer).__name__} cannot take. Set optimizer "
+                "to sparseadam, which leaves the other parameters to AdamW, or build the embedding with sparse=False."
+            )
+
+    if any(is_schedule_free(optimizer) for optimizer, _ in assignments) and not config.given("lr_scheduler"):
+        log.warning(
+            "A schedule-free optimizer needs no decay, but the default is linear. Set lr_scheduler to constant."
+        )
+
+
+def _warn_of_unused_options(updaters: Sequence[Updater], config: Config) -> None:
+    """Warn of options that the user has set, but that have no effect on an optimizer or scheduler of their own."""
+
+    def warn(what: str, option_names: Sequence[str]) -> None:
+        unused = [name for name in option_names if config.given(name)]
+        if unused:
+            log.warning(f"Your own {what} keeps its settings, so these options are not used: {', '.join(unused)}.")
+
+    if all(updater.is_users for updater in updaters):
+        warn("optimizer", OPTIMIZER_OPTIONS)
+    schedulers = [part for updater in updaters for part in schedulers_in(updater.scheduler)]
+    if not any(isinstance(scheduler, Schedule) for scheduler in schedulers):
+        warn("scheduler", SCHEDULER_OPTIONS)

@@ -1,0 +1,126 @@
+"""Take over the optimizers and schedulers that the user has made and passed as the Trainer's `optimizers`.
+
+That argument is an optimizer, an (optimizer, scheduler) pair, or a list of those. It can also be a mapping from names
+to such values or to settings, for a run with one loss for each optimizer.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ..config.options import Optimization
+from ..errors import SurestepError
+from ..messages import WrappedLogger
+from ..storage.tensors import DTYPES
+from .joint import JointOptimizer, JointSchedule, optimizers_in
+from .schedules import RunLength, Schedule, plateau_arguments
+from .selection import ParameterReplacements
+
+log = WrappedLogger(__name__)
+
+
+def resolve_optimizer(
+    optimizers: object, options: Optimization, length: RunLength
+) -> tuple[Optimizer, LRScheduler | None]:
+    """Return `optimizers` as one optimizer and one scheduler. The scheduler is None if the user has given none."""
+    schedulers = _pair_with_schedulers(optimizers)
+    if len(schedulers) == 1:
+        return next(iter(schedulers.items()))
+    joint = JointOptimizer(list(schedulers))
+    if not any(schedulers.values()):
+        return joint, None
+    if plateau_arguments(options) is not None:
+        raise SurestepError(
+            "reduce_on_plateau lowers the learning rates of all optimizers in a list. Drop their schedulers."
+        )
+    parts = [
+        scheduler or Schedule.from_options(optimizer, options, length) for optimizer, scheduler in schedulers.items()
+    ]
+    return joint, JointSchedule(joint, parts)
+
+
+def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | None]:
+    """Return the scheduler of each optimizer in `optimizers`, or None for one that has no scheduler."""
+    items = list(_flatten(optimizers))
+    schedulers: dict[Optimizer, LRScheduler | None] = {item: None for item in items if isinstance(item, Optimizer)}
+    for item in items:
+        if isinstance(item, Optimizer):
+            continue
+        if not schedulers or not hasattr(item, "step"):
+            raise SurestepError(
+                f"optimizers holds {item!r}. Give a torch.optim.Optimizer, (optimizer, scheduler), a list of those "
+                "for one loss, or a mapping from names to their settings for a loss each."
+            )
+        if isinstance(item, ReduceLROnPlateau):
+            raise SurestepError(
+                "A ReduceLROnPlateau needs a metric. Leave it out, and set lr_scheduler to reduce_on_plateau."
+            )
+        class_name = type(item).__name__
+        optimizer = getattr(item, "optimizer", next(iter(schedulers)))
+        if optimizer not in schedulers:
+            raise SurestepError(f"The {class_name} was made for an optimizer that is not in optimizers. Give that one.")
+        if schedulers[optimizer] is not None:
+            raise SurestepError(
+                f"The {class_name} is the second scheduler of one optimizer. Join them in torch's SequentialLR or "
+                "ChainedScheduler."
+            )
+        if not isinstance(item, LRScheduler) and len(schedulers) == 1:
+            log.warning(
+                f"The {class_name} is no torch LRScheduler, so checkpoints leave it out and a resume restarts it."
+            )
+        schedulers[optimizer] = item  # type: ignore[assignment]  # Any object with step() may act as a scheduler.
+    if not schedulers:
+        raise SurestepError(f"optimizers holds {optimizers!r}, and no optimizer. Give one, or leave it out.")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in schedulers):
+        raise SurestepError("LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another.")
+    return schedulers
+
+
+def _flatten(value: object) -> Iterator[object]:
+    """Yield the items of nested lists and tuples, except for None."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _flatten(item)
+    elif value is not None:
+        yield value
+
+
+def is_schedule_free(optimizer: Optimizer) -> bool:
+    """Whether the optimizer trains at other weights than those to evaluate, and has train() and eval() to switch."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def apply_replacements(optimizers: object, replacements: ParameterReplacements) -> object:
+    """Return the Trainer's `optimizers` for a model whose parameters have been sharded since the user chose them.
+
+    Optimizer objects are changed in place. Mappings are copied.
+    """
+    if not replacements:
+        return optimizers
+    if not isinstance(optimizers, Mapping):
+        for item in _flatten(optimizers):
+            if isinstance(item, Optimizer):
+                replace_parameters(item, replacements)
+        return optimizers
+    params = optimizers.get("params")
+    if isinstance(params, Collection) and not isinstance(params, str | Mapping | torch.nn.Module):
+        return {**optimizers, "params": [replacements.get(selector, selector) for selector in params]}
+    return {name: apply_replacements(value, replacements) for name, value in optimizers.items()}
+
+
+def replace_parameters(optimizer: Optimizer, replacements: ParameterReplacements) -> None:
+    """Make `optimizer` step the replacements of its parameters, and move their state over."""
+    for part in optimizers_in(optimizer):
+        for group in part.param_groups:
+            group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
+        # Some optimizers, such as Adagrad, create their state before the first step.
+        for old in [parameter for parameter in part.state if parameter in replacements]:
+            new = replacements[old]
+            state = part.state.pop(old)
+            part.state[new] = state
+            for key, value in state.items():
+                # The 16-bit state of a 16-bit parameter takes the dtype of its master copy.
+                if torch.is_tensor(value) and value.dtype == old.dtype and value.dtype in DTYPES.values():
+                    state[key] = value.to(new.dtype)
