@@ -1,30 +1,33 @@
-"""Prints docs/options.md. `make docs` runs it."""
+"""Prints docs/options.md, from the declarations of the options. `make docs` runs this script."""
 
-from surestep.cli.flags import BUILT_IN, Command, describe, find_task, task_options
+from surestep.cli.flags import format_default, format_help
+from surestep.cli.task_function import BUILT_IN_TASKS, CommandOptions, build_options_model, find_task
 from surestep.config.options import SECTIONS
 
-print("""# Options
+INTRODUCTION = """# Options
 
 <!-- Written by `make docs` from surestep/config/options.py and the tasks' signatures. -->
 
-An option has one name as a `Trainer` keyword, a YAML key and a flag. Flags beat YAML, and YAML beats the defaults.
-`Command` and `Task` options belong to the command line alone.
+An option has the same name as a `Trainer` keyword, a YAML key and a flag. Flags override YAML, and YAML overrides the
+defaults. The `Command` and `Task` options exist only on the command line.
 
 | Kind | As a flag |
 |---|---|
-| switch | `--enable_ema`, `--enable_ema false` |
+| boolean | `--enable_ema`, `--enable_ema false` |
 | list | `--log_to tensorboard wandb`, `--log_to tensorboard,wandb` |
 | mapping | `--optimizer_args eps=1e-6`, `--optimizer_args "{betas: [0.9, 0.99]}"` |
 | unset a value from the YAML | `--max_steps none` |
 
-A flag for one of `max_steps` and `num_epoch` sets aside the YAML's value for the other. So it goes for
+A flag for one of `max_steps` and `num_epoch` discards the YAML's value for the other. The same holds for
 `warmup_steps` and `warmup_ratio`, and for `global_batch_size` and `gradient_accumulation_steps`. `save_step` or
-`eval_step` without a strategy selects `step`.""")
-for section in (Command, *SECTIONS, *(task_options(find_task(name)) for name in BUILT_IN)):
-    print(
-        f"\n## {section.model_config.get('title') or section.__doc__}\n\n| Option | Default | Meaning |\n|---|---|---|"
-    )
-    for name, field in section.model_fields.items():
-        default, text = describe(field)
-        text = text.replace("*", r"\*").replace("<", r"\<")
-        print(f"| `{name}` | {f'`{default}`' if default else ''} | {text} |")
+`eval_step` without a strategy selects the strategy `step`."""
+
+print(INTRODUCTION)
+task_sections = [build_options_model(find_task(name)) for name in BUILT_IN_TASKS]
+for section in (CommandOptions, *SECTIONS, *task_sections):
+    print(f"\n## {section.model_config['title']}\n\n| Option | Default | Meaning |\n|---|---|---|")
+    for name, option in section.model_fields.items():
+        default = format_default(option)
+        default_cell = f"`{default}`" if default else ""
+        help_cell = format_help(option).replace("*", r"\*").replace("<", r"\<")
+        print(f"| `{name}` | {default_cell} | {help_cell} |")

@@ -1,135 +1,192 @@
-"""A Trainer whose folder is thrown away.
+"""Builds a Trainer from the command line's `Request`.
 
-From the command line's request to a Trainer.
+The ranks are joined first, so that ZeRO-3 can shard the model while the task creates it. The task function then runs
+inside a `TaskContext`, and the `Task` that it returns supplies the Trainer's arguments.
 
-Looks into the run folder for a task, before there is a Trainer. Nothing is read until the task asks.
+Commands that train without leaving anything behind, such as `--find_lr` and the replays, build their Trainer in a
+scratch directory.
 """
 
 import inspect
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from .. import seeding
-from ..backend import Ranks
 from ..callbacks import Callback
 from ..callbacks.base import Observer
 from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
+from ..extension import Launch, Ranks, read_stored_run
 from ..replay.replay import scratch_beside
-from ..run.folder import RunFolder
-from ..run.launch import Launch
-from ..run.mirror import MirroredRun
-from ..state import Progress
-from ..storage.checkpoints import USE
-from ..storage.remote import Remote
-from ..storage.run_directory import RunDirectory
+from ..storage.records import CheckpointState, ModelUsage, RunRecord
 from ..tasks import Task
 from ..tasks.context import TaskContext
-from .flags import BUILT_IN, FILLED_BY_ENGINE, Request
-from .stored_options import OF_USE, use_at
+from .flags import Request
+from .stored_options import USAGE_OPTIONS, read_usage
+from .task_function import (
+    BUILT_IN_TASKS,
+    check_shared_default,
+    check_stored_run,
+    convert_shared_value,
+    is_built_in,
+    list_shared_parameters,
+)
+
+CallbackEditor = Callable[[Sequence[Callback]], Sequence[Callback]]
 
 
-def build_task_context(launch: Launch, eval_only: bool | str, predicts: bool = False) -> TaskContext:
-    eval_only = eval_only or predicts
-    config, ranks = launch.options.config, launch.ranks
-    records: list[Mapping[str, Any]] = []  # run.json, from the mirror and from here. Rank 0 has them.
+def build_trainer(request: Request, edit_callbacks: CallbackEditor = list) -> Trainer:
+    """Run the task function and return its Trainer. `edit_callbacks` may change the task's list of callbacks."""
+    return build_task_and_trainer(request, edit_callbacks)[1]
 
-    def read_state() -> Mapping[str, Any]:
-        if eval_only and not (config.given("work_dir") or config.mirror):
-            return {}
-        folder = RunFolder(launch, Progress())
 
-        def look() -> None:
-            held = RunDirectory(Path(config.work_dir))
-            if config.mirror:
-                folder.mirrors.append(copy := MirroredRun(Remote(config.mirror), config))
-                copy.check(held, config.resume, folder.overwrites, trains=not eval_only)
-            records.extend(filter(None, [*(each.record for each in folder.mirrors), held.record]))
-
-        ranks.on_rank0(look)
-        return folder.stored_state(config.resume)
-
-    def began() -> datetime:
-        def first_launch() -> datetime:
-            launches = records[0].get("launches") if found.checkpoint_state and records else None
-            time = datetime.fromisoformat(launches[0]["time"]).astimezone() if launches else datetime.now()
-            return time.replace(tzinfo=None, microsecond=0)
-
-        _ = found.checkpoint_state  # All ranks read it together.
-        return ranks.on_rank0(first_launch)
-
-    scored = eval_only if isinstance(eval_only, str) else None
-    found = TaskContext(
-        config, scored, bool(eval_only), launch.options.stage, ranks.device, read_state, began, launch.settled
+def build_task_and_trainer(request: Request, edit_callbacks: CallbackEditor = list) -> tuple[Task, Trainer]:
+    """Like `build_trainer`, but also return the `Task`. All ranks call this together."""
+    launch = replace(
+        Launch.start(request.config),
+        task={"task": request.command.task, **request.task_options},
+        task_file=inspect.getsourcefile(request.task_function),
+        asked=request.asked,
     )
-    # A user's task may do more with the model than to hand it over, such as to copy it for a teacher.
-    found.fsdp_ranks = ranks if config.fsdp and not launch.is_users else None
-    found.is_predict = predicts
-    if eval_only and not launch.is_users:
-        of_the_run = (found.checkpoint_state.get("task") or {}).get(USE) or use_at(config.work_dir)
-        found.usage = (
-            use_at(scored) if scored else of_the_run if found.checkpoint_state else use_at(launch.task.get("model"))
-        )
-    return found
-
-
-def _build_task(request: Request, config: Config) -> Task:
-    from_engine = {"config": config, **dict(config)}
-    wanted = inspect.signature(request.function).parameters
-    task = request.function(
-        **request.task_options, **{name: from_engine[name] for name in wanted if name in FILLED_BY_ENGINE}
-    )
+    config = launch.options.config
+    seeding.reseed(config.seed, seeding.START)
+    task_config = config.model_copy(deep=True)  # The task may assign to its copy, which then counts as giving options.
+    context = _build_task_context(request, launch)
+    with context.activate():
+        task = request.task_function(**request.task_options, **_collect_engine_arguments(request, task_config, context))
     if not isinstance(task, Task):
         raise SurestepError(
             f"{request.command.task} returned {type(task).__name__}. "
             "Return surestep.Task(model, train_dataset, val_dataset)."
         )
-    return task
+
+    set_by_task = {name: value for name, value in task_config if value != getattr(config, name)}
+    arguments = {name: value for name, value in vars(task).items() if name not in ("trainer_class", "predict_fn")}
+    arguments["callbacks"] = edit_callbacks(task.callbacks)
+    trainer_class = task.trainer_class or Trainer
+    return task, trainer_class(**arguments, config=request.config.changed(set_by_task), launch=launch)
 
 
-def build_trainer(request: Request, callbacks: Callable[[Sequence[Callback]], Sequence[Callback]] = list) -> Trainer:
-    """`callbacks` may change the task's list of them."""
-    launch = replace(
-        Launch.start(request.config),
-        task={"task": request.command.task, **request.task_options},
-        task_file=inspect.getsourcefile(request.function),
-        asked=request.asked,
-    )
+def _collect_engine_arguments(request: Request, config: Config, context: TaskContext) -> dict[str, object]:
+    """Return the task function's arguments that come from the engine: `config`, and those that it shares by name."""
+    function = request.task_function
+    values = dict(request.command) | dict(config)
+    set_by_user = request.command.model_fields_set | request.config.model_fields_set
+    arguments: dict[str, object] = {"config": config} if "config" in inspect.signature(function).parameters else {}
+    for parameter in list_shared_parameters(function):
+        value = values[parameter.name]
+        if not is_built_in(function):  # A built-in task's defaults are only for those who call it from Python.
+            stored_config = request.stored_config or context.checkpoint_state.get("config")
+            if stored_config:
+                check_stored_run(parameter, stored_config)
+            elif parameter.name not in set_by_user:
+                check_shared_default(parameter, value)
+        arguments[parameter.name] = convert_shared_value(parameter, value)
+    return arguments
+
+
+# The task's context
+
+
+class _StoredRun:
+    """Reads the run that a launch would resume, but only once a task asks for it. All ranks must ask together."""
+
+    def __init__(self, launch: Launch, trains: bool) -> None:
+        self._launch = launch
+        self._trains = trains
+
+    @cached_property
+    def _records(self) -> tuple[CheckpointState, RunRecord]:
+        config = self._launch.options.config
+        # A run that happens to be in the default work_dir has nothing to do with the model that is being evaluated.
+        if not self._trains and not (config.given("work_dir") or config.mirror):
+            return {}, {}
+        return read_stored_run(self._launch, trains=self._trains)
+
+    def read_checkpoint_state(self) -> CheckpointState:
+        return self._records[0]
+
+    def read_start_time(self) -> datetime:
+        """Return when the run was first launched, or the present time for a new run, in rank 0's local time."""
+        state, record = self._records
+
+        def read_on_rank0() -> datetime:
+            launches = record.get("launches") if state else None
+            time = datetime.fromisoformat(launches[0]["time"]).astimezone() if launches else datetime.now()
+            return time.replace(tzinfo=None, microsecond=0)
+
+        return self._launch.ranks.on_rank0(read_on_rank0)
+
+
+def _build_task_context(request: Request, launch: Launch) -> TaskContext:
+    command = request.command
     config = launch.options.config
-    seeding.reseed(config.seed, seeding.START)
-    tasks_config = config.model_copy(deep=True)
-    context = build_task_context(launch, request.command.eval_only, bool(request.command.predict))
-    context.replayed_state = request.decided
-    if request.command.task in BUILT_IN:
-        context.record_usage("options", {name: launch.task[name] for name in OF_USE if name in launch.task})
-    with context.activate():
-        task = _build_task(request, tasks_config)
-    set_by_task = {name: value for name, value in tasks_config if value != getattr(config, name)}
-    arguments: dict[str, Any] = {**vars(task), "callbacks": callbacks(task.callbacks)}
-    request.predict_fn = arguments.pop("predict_fn")
-    trainer_class = arguments.pop("trainer_class") or Trainer
-    return trainer_class(**arguments, config=request.config.changed(set_by_task), launch=launch)
+    is_eval = bool(command.eval_only or command.predict)
+    stored_run = _StoredRun(launch, trains=not is_eval)
+    context = TaskContext(
+        config=config,
+        eval_path=command.eval_only if command.eval_only and isinstance(command.eval_only, str) else None,
+        is_eval=is_eval,
+        is_predict=bool(command.predict),
+        zero_stage=launch.options.stage,
+        device=launch.ranks.device,
+        read_checkpoint_state=stored_run.read_checkpoint_state,
+        read_start_time=stored_run.read_start_time,
+        task_state=launch.settled,
+        replayed_state=request.replayed_state,
+        # A user's task needs the weights on every rank, since it may use them, for example to copy them for a teacher.
+        fsdp_ranks=launch.ranks if config.fsdp and not launch.is_users else None,
+    )
+    if is_eval and not launch.is_users:
+        context.usage = _find_usage(context, request.task_options.get("model"))
+    if command.task in BUILT_IN_TASKS:
+        context.record_usage("options", {name: launch.task[name] for name in USAGE_OPTIONS if name in launch.task})
+    return context
 
 
-def in_scratch(request: Request, folder: Path, **options: Any) -> Trainer:
-    """A Trainer that sends nothing anywhere."""
-    quiet = {"work_dir": folder, "resume": True, "overwrite": False, "mirror": None, "log_to": "none"}
-    request = replace(request, config=request.config.changed(quiet | options))
-    return build_trainer(request, lambda given: [each for each in given if not isinstance(each, Observer)])
+def _find_usage(context: TaskContext, model: object) -> ModelUsage:
+    """Return the usage of the weights that are evaluated: those at `--eval_only`'s path, the run's, or `--model`."""
+    task_state = context.checkpoint_state.get("task") or {}
+    run_usage = task_state.get("use") or read_usage(context.config.work_dir)
+    if context.eval_path:
+        return read_usage(context.eval_path)
+    return run_usage if context.checkpoint_state else read_usage(model)
+
+
+# Trainers that leave nothing behind
+
+
+def build_scratch_trainer(request: Request, work_dir: Path, **options: object) -> Trainer:
+    """Return a Trainer that writes only to `work_dir`, and sends nothing to loggers, mirrors or the Hub.
+
+    `options` override those of the request.
+    """
+    isolated = {"work_dir": work_dir, "resume": True, "overwrite": False, "mirror": None, "log_to": "none"}
+    return build_trainer(replace(request, config=request.config.changed(isolated | options)), drop_observers)
+
+
+def drop_observers(callbacks: Sequence[Callback]) -> list[Callback]:
+    """Return the callbacks that can affect training, without those that only watch it or send its results out."""
+    return [callback for callback in callbacks if not isinstance(callback, Observer)]
 
 
 @contextmanager
-def scratch_for_a_command(beside: Path, ranks: Ranks) -> Iterator[Path]:
-    """It is removed after a SIGTERM too."""
+def command_scratch_directory(beside: Path, ranks: Ranks) -> Iterator[Path]:
+    """Create a scratch directory next to `beside`, and remove it at the end, even if the process gets a SIGTERM."""
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
+        if threading.current_thread() is threading.main_thread():  # Only that thread may set signal handlers.
+            previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+            stack.callback(signal.signal, signal.SIGTERM, previous_handler)
         yield stack.enter_context(scratch_beside(beside, ranks))
+
+
+in_scratch = build_scratch_trainer  # SHIM
+scratch_for_a_command = command_scratch_directory  # SHIM

@@ -1,76 +1,119 @@
-"""Curves as a picture, by matplotlib.
-
-Curves in a terminal, in plain ASCII.
-"""
+"""Draws curves, either as ASCII text for a terminal or as an image file with matplotlib."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..errors import SurestepError, require
 
-WIDTH, HEIGHT = 72, 11
-LINE = "*"  # The points of this series are joined.
-Points = Mapping[float, float] | Mapping[int, float]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Points = Mapping[float, float] | Mapping[int, float]  # The y value for each x value.
+
+_WIDTH = 72  # The size of a terminal chart's plotting area, in characters.
+_HEIGHT = 11
+_LABEL_WIDTH = 9  # The width of the y axis's labels.
+LEFT_MARGIN = _LABEL_WIDTH + len(" |")
+_LINE_MARKER = "*"  # The points of the series with this marker are joined into a line.
+_IMAGE_SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
 
-def is_wide(values: list[float]) -> bool:
-    """Whether a logarithmic axis shows them better."""
+def needs_log_scale(values: Sequence[float]) -> bool:
+    """Return whether the values are positive, and spread so widely that a logarithmic axis shows them better."""
     return min(values) > 0 and max(values) > 20 * min(values)
 
 
-def _between(points: list[tuple[str, int, float]]) -> Iterator[tuple[str, int, float]]:
-    for (mark, start, first), (_, end, last) in pairwise(sorted(points)):
-        for column in range(start + 1, end):
-            yield mark, column, first + (last - first) * (column - start) / (end - start)
+# Terminal charts
 
 
-def chart(series: Mapping[str, Points], x_in_words: Callable[[float], str] = "{:,.0f}".format) -> list[str]:
-    """Each series is drawn with its one-letter key, over those before it. Points that share a column are averaged."""
-    xs = [x for points in series.values() for x in points]
-    left, span = min(xs), max(xs) - min(xs) or 1
-    columns: dict[str, dict[int, list[float]]] = {mark: defaultdict(list) for mark in series}
-    for mark, points in series.items():
+class _Dot(NamedTuple):
+    """One character of a terminal chart, before its y value is turned into a row."""
+
+    marker: str
+    column: int
+    y: float
+
+
+def render_chart(series: Mapping[str, Points], format_x: Callable[[float], str] = "{:,.0f}".format) -> list[str]:
+    """Return the lines of an ASCII chart.
+
+    Args:
+        series: The points of each series, by the character that marks them. A later series covers an earlier one.
+        format_x: Returns the label for a value on the x axis.
+    """
+    x_values = {x for points in series.values() for x in points}
+    x_min = min(x_values)
+    x_span = max(x_values) - x_min or 1
+    dots = _average_by_column(series, x_min, x_span)
+    dots = [*_interpolate([dot for dot in dots if dot.marker == _LINE_MARKER]), *dots]
+
+    first, middle, last = (format_x(x_min + x_span * fraction) for fraction in (0, 0.5, 1))
+    third = _WIDTH // 3
+    x_labels = f"{first:<{third}}{middle:^{third}}{last:>{third}}" if len(x_values) > 1 else first
+    return [*_render_rows(dots), " " * _LABEL_WIDTH + " +" + "-" * _WIDTH, " " * LEFT_MARGIN + x_labels]
+
+
+def _average_by_column(series: Mapping[str, Points], x_min: float, x_span: float) -> list[_Dot]:
+    dots = []
+    for marker, points in series.items():
+        y_values_by_column = defaultdict(list)
         for x, y in points.items():
-            columns[mark][round((x - left) / span * (WIDTH - 1))].append(y)
-    drawn = [(mark, column, fmean(ys)) for mark, each in columns.items() for column, ys in each.items()]
-    drawn = [*_between([each for each in drawn if each[0] == LINE]), *drawn]
-    scale, unscale = (math.log, math.exp) if is_wide([y for _, _, y in drawn]) else (float, float)
-    low, high = min(scale(y) for _, _, y in drawn), max(scale(y) for _, _, y in drawn)
-    rows = [[" "] * WIDTH for _ in range(HEIGHT)]
-    for mark, column, y in drawn:
-        rows[round((high - scale(y)) / (high - low or 1) * (HEIGHT - 1))][column] = mark
-    labels = {row: f"{unscale(high - (high - low) * row / (HEIGHT - 1)):.3g}" for row in (0, HEIGHT // 2, HEIGHT - 1)}
-    lines = [f"{labels.get(number, ''):>9} |{''.join(row)}".rstrip() for number, row in enumerate(rows)]
-    first, middle, last = (x_in_words(left + span * share) for share in (0, 0.5, 1))
-    third = WIDTH // 3
-    ticks = f"{first:<{third}}{middle:^{third}}{last:>{third}}" if len(set(xs)) > 1 else first
-    return [*lines, f"{'':>9} +{'-' * WIDTH}", f"{'':>11}{ticks}"]
+            y_values_by_column[round((x - x_min) / x_span * (_WIDTH - 1))].append(y)
+        dots += [_Dot(marker, column, fmean(y_values)) for column, y_values in y_values_by_column.items()]
+    return dots
 
 
-KINDS = (".png", ".svg", ".pdf", ".jpg")
+def _interpolate(dots: Sequence[_Dot]) -> Iterator[_Dot]:
+    """Yield a dot for every empty column between these."""
+    for left, right in pairwise(sorted(dots)):
+        for column in range(left.column + 1, right.column):
+            y = left.y + (right.y - left.y) * (column - left.column) / (right.column - left.column)
+            yield _Dot(left.marker, column, y)
 
 
-def check_picture(path: Path) -> None:
-    if path.suffix.lower() not in KINDS:
-        raise SurestepError(f'The picture is to be "{path}", but its name should end with {", ".join(KINDS)}.')
+def _render_rows(dots: Sequence[_Dot]) -> list[str]:
+    """Return the rows of the plotting area from the top down, with the y axis and its labels."""
+    is_logarithmic = needs_log_scale([dot.y for dot in dots])
+    heights = [math.log(dot.y) if is_logarithmic else dot.y for dot in dots]
+    top = max(heights)
+    span = top - min(heights)
+    grid = [[" "] * _WIDTH for _ in range(_HEIGHT)]
+    for dot, height in zip(dots, heights, strict=True):
+        grid[round((top - height) / (span or 1) * (_HEIGHT - 1))][dot.column] = dot.marker
+
+    labels = [""] * _HEIGHT
+    for row in (0, _HEIGHT // 2, _HEIGHT - 1):
+        height = top - span * row / (_HEIGHT - 1)
+        labels[row] = f"{math.exp(height) if is_logarithmic else height:.3g}"
+    return [f"{label:>{_LABEL_WIDTH}} |{''.join(cells)}".rstrip() for label, cells in zip(labels, grid, strict=True)]
+
+
+# Image files
+
+
+def check_plot_path(path: Path) -> None:
+    """Refuse an unknown image format or a missing matplotlib, before any work is done."""
+    if path.suffix.lower() not in _IMAGE_SUFFIXES:
+        raise SurestepError(f'The plot is to be "{path}", but its name should end with {", ".join(_IMAGE_SUFFIXES)}.')
     require("matplotlib", "plots")
 
 
 @contextmanager
-def picture(path: Path, panels: int) -> Iterator[list[Any]]:
-    """Gives the axes, side by side, and then writes the file."""
+def plot_to_file(path: Path, panel_count: int) -> Iterator[list["Axes"]]:
+    """Yield the axes of a figure with its panels side by side, and write the figure to `path` after the block."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    with rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):  # A name may hold a $.
-        figure = Figure((max(7, 5 * panels), 3.6), layout="constrained")
-        yield list(figure.subplots(1, panels, squeeze=False)[0])
+    # The name of a run or a metric may hold a $, which must not start a formula.
+    with rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
+        figure = Figure((max(7, 5 * panel_count), 3.6), layout="constrained")
+        yield list(figure.subplots(1, panel_count, squeeze=False)[0])
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(path, dpi=110)
@@ -78,10 +121,17 @@ def picture(path: Path, panels: int) -> Iterator[list[Any]]:
             raise SurestepError(f"Cannot write {path}: {error.strerror}. Give another file.") from None
 
 
-def logarithmic(axes: Any, axis: str) -> None:
-    """With plain numbers, since matplotlib's own are formulas."""
+def use_log_scale(axes: "Axes", axis: Literal["x", "y"]) -> None:
+    """Make an axis logarithmic. Its labels are plain numbers, since matplotlib's own are formulas, which are off."""
     from matplotlib.ticker import NullFormatter
 
     getattr(axes, f"set_{axis}scale")("log")
-    getattr(axes, f"{axis}axis").set_major_formatter("{x:g}")
-    getattr(axes, f"{axis}axis").set_minor_formatter(NullFormatter())
+    ticks = axes.xaxis if axis == "x" else axes.yaxis
+    ticks.set_major_formatter("{x:g}")
+    ticks.set_minor_formatter(NullFormatter())
+
+
+chart = render_chart  # SHIM
+check_picture = check_plot_path  # SHIM
+picture = plot_to_file  # SHIM
+logarithmic = use_log_scale  # SHIM

@@ -1,63 +1,83 @@
-"""`--dry_run`: shows what a run would train on, and trains nothing."""
+"""`--dry_run`: shows the options and the data that a run would train with, without training."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 
-from ..data.batches import as_seen
-from ..data.datasets import named_sets
-from ..data.stream import is_stream
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..loop.banner import banner
+from ..extension import is_stream, named_sets
 from ..messages import WrappedLogger
+from ..runtime import Runtime, TrainingData
+from ..user_types import Dataset, Example
+from .build import build_trainer
+from .flags import Request
 
 log = WrappedLogger(__name__)
 
-SHOWN, PLANNED = 3, 1000
+_EXAMPLES_SHOWN = 3
+# Padding is measured over the first epoch, up to the first number of steps. The second is for an unknown epoch length.
+_MAX_STEPS_MEASURED = 1000
+_STREAM_STEPS_MEASURED = 20
 
 
-def dry_run(trainer: Trainer) -> None:
-    data_pipeline, mix = trainer.data_pipeline, trainer.data_pipeline.data.mix
-    if data_pipeline.plan is None:
+def dry_run(request: Request) -> None:
+    """Build the Trainer, and log its options, its banner, the padding, the sizes of its datasets and some examples."""
+    trainer = build_trainer(replace(request, config=request.config.changed({"mirror": None})))
+    runtime = trainer.runtime
+    if runtime.data.dataset is None:
         raise SurestepError("dry_run shows the training data, but there is none. Give --train_data.")
-    log.info(
-        "Options:\n"
-        + "\n".join(
-            f"  {name}: {json.dumps(value, default=str, ensure_ascii=False)}"
-            for name, value in trainer.described_options.items()
-        )
-    )
-    log.info(banner(trainer.backend, data_pipeline, trainer.val_dataset))
-    steps = list(
-        islice(
-            data_pipeline.plan.steps(range(1, data_pipeline.total_steps + 1)),
-            min(data_pipeline.steps_per_epoch or 20, PLANNED),
-        )
-    )
-    if trainer.objective.call.joins_rows:
+    _show_options(trainer.described_options)
+    log.info(runtime.describe_run())
+    _show_padding(runtime)
+    _show_dataset_sizes(trainer)
+    for title, example in _pick_examples(runtime.data).items():
+        log.info(f"\n{title}:\n{runtime.describe_example(example, trainer.tokenizer)}")
+
+
+def _show_options(options: Mapping[str, object]) -> None:
+    lines = [f"  {name}: {json.dumps(value, default=str, ensure_ascii=False)}" for name, value in options.items()]
+    log.info("\n".join(["Options:", *lines]))
+
+
+def _show_padding(runtime: Runtime) -> None:
+    step_count = min(runtime.data.steps_per_epoch or _STREAM_STEPS_MEASURED, _MAX_STEPS_MEASURED)
+    steps = list(islice(runtime.data.planned_steps(), step_count))
+    padded_tokens = sum(step.padded for step in steps)
+    if runtime.joins_rows:
         log.info("Padding: 0.0%, since a micro-batch is run as one row.")
-    elif padded := sum(step.padded for step in steps):
-        log.info(f"Padding: {1 - sum(step.tokens for step in steps) / padded:.1%} of the first {len(steps)} steps.")
-    for title, datasets in (
-        ("train", data_pipeline.data.dataset if mix is None else mix),
-        ("eval", trainer.val_dataset),
-        ("test", trainer.test_dataset),
-    ):
-        for start, dataset in named_sets(datasets).items():
-            counts = getattr(dataset, "counts", None) or {
-                "examples": len(dataset) if hasattr(dataset, "__len__") else "streamed"
-            }
-            log.info(
-                f"{title} {start[:-1]}".strip() + ": " + ", ".join(f"{value} {name}" for name, value in counts.items())
-            )
-    if mix is None:
-        first = data_pipeline.data.first_examples(min(SHOWN, data_pipeline.size or SHOWN))
-        examples = {f"Example {number}": example for number, example in enumerate(first, 1)}
-    else:
-        examples = {
-            f"An example of {name}": next(iter(each)) if is_stream(each) else each[0] for name, each in mix.sets.items()
-        }
-    for title, example in examples.items():
-        log.info(
-            f"\n{title}:\n{as_seen(example, data_pipeline.batch_loader.collate_fn, trainer.tokenizer, trainer.model)}"
-        )
+    elif padded_tokens:
+        real_tokens = sum(step.tokens for step in steps)
+        log.info(f"Padding: {1 - real_tokens / padded_tokens:.1%} of the first {len(steps)} steps.")
+
+
+def _show_dataset_sizes(trainer: Trainer) -> None:
+    data = trainer.runtime.data
+    splits = {
+        "train": data.dataset if data.mix is None else data.mix,
+        "eval": trainer.val_dataset,
+        "test": trainer.test_dataset,
+    }
+    for split, datasets in splits.items():
+        for metric_prefix, dataset in named_sets(datasets).items():
+            title = f"{split} {metric_prefix.removesuffix('/')}".strip()
+            log.info(f"{title}: {_describe_size(dataset)}")
+
+
+def _describe_size(dataset: Dataset) -> str:
+    counts = getattr(dataset, "counts", None)  # The built-in tasks' datasets also count such things as tokens.
+    if not counts:
+        counts = {"examples": len(dataset) if hasattr(dataset, "__len__") else "streamed"}
+    return ", ".join(f"{count} {unit}" for unit, count in counts.items())
+
+
+def _pick_examples(data: TrainingData) -> dict[str, Example]:
+    """Return the examples to show, by title: the first few, or the first one of each dataset in a mix."""
+    if data.mix is None:
+        examples = data.first_examples(min(_EXAMPLES_SHOWN, data.size or _EXAMPLES_SHOWN))
+        return {f"Example {number}": example for number, example in enumerate(examples, 1)}
+    return {
+        f"An example of {name}": next(iter(dataset)) if is_stream(dataset) else dataset[0]
+        for name, dataset in data.mix.sets.items()
+    }

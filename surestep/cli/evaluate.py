@@ -1,36 +1,64 @@
-"""`--eval_only`: scores weights, and trains nothing."""
+"""`--eval_only`: evaluates weights on the validation and test sets, without training."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
-from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints
+from .build import build_trainer
+from .flags import Request
 
 log = WrappedLogger(__name__)
 
 
-def options_for_eval(config: Config, source: bool | str) -> Config:
-    """A mirror is read only for a run that this machine does not have."""
-    if config.mirror and source is True and not checkpoints.listed(Path(config.work_dir)):
-        return config.changed({"resume": True, "overwrite": False})
-    return config.changed({"mirror": None})
-
-
-def eval_only(trainer: Trainer, source: bool | str) -> None:
-    """Scores the weights at a path; or those of work_dir, if that was given; or else the model as the task built it."""
+def evaluate(request: Request) -> None:
+    """Evaluate the weights at the given path, or else the run's latest checkpoint, or else the task's own model."""
+    trainer = build_trainer(restrict_mirror(request))
     if trainer.val_dataset is None and trainer.test_dataset is None:
         raise SurestepError("eval_only has nothing to evaluate. Give --val_data or --test_data.")
-    folder, is_named = trainer.run, trainer.config.given("work_dir") or bool(trainer.config.mirror)
-    weights: Path | str | None = Path(source) if isinstance(source, str) else None
-    if weights is None and is_named and folder.ranks.on_rank0(lambda: bool(folder.fetched().checkpoints)):
-        weights = "last"
-    path = weights and Trainer.load(trainer, weights)  # A subclass may have a load() of its own.
-    log.info(f"Evaluating {path or 'the model as it was loaded'}.")
+    description = load_weights(trainer, _choose_weights(trainer, request.command.eval_only))
+    log.info(f"Evaluating {description}.")
     with trainer.evaluating():
         if trainer.val_dataset is not None:
             trainer.evaluate()
-        trainer.log(trainer.eval_runner.score(trainer.test_dataset, "test"), "test")
+        trainer.log(trainer.runtime.score(trainer.test_dataset), "test")
     log.info(json.dumps(trainer.figures))
+
+
+def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | None:
+    if isinstance(eval_only, str):
+        return Path(eval_only)
+    runtime = trainer.runtime
+    if names_a_run(trainer) and runtime.on_rank0(lambda: bool(runtime.run_directory().checkpoints)):
+        return "last"
+    return None
+
+
+# The functions below also serve `--predict`.
+
+
+def restrict_mirror(request: Request) -> Request:
+    """Return the request without its mirror, unless the weights have to come from there.
+
+    That is so if no path to the weights is given, and this machine has no checkpoint of the run.
+    """
+    config = request.config
+    has_path = bool(request.command.eval_only) and isinstance(request.command.eval_only, str)
+    if config.mirror and not has_path and not checkpoints.listed(Path(config.work_dir)):
+        return replace(request, config=config.changed({"resume": True, "overwrite": False}))
+    return replace(request, config=config.changed({"mirror": None}))
+
+
+def names_a_run(trainer: Trainer) -> bool:
+    """Return whether the user has pointed at a run. One that happens to be in the default work_dir is not used."""
+    return trainer.config.given("work_dir") or bool(trainer.config.mirror)
+
+
+def load_weights(trainer: Trainer, weights: Path | str | None) -> str:
+    """Load a path or a name such as "best", and return a description of the weights. None keeps the task's own."""
+    if weights is None:
+        return "the model as it was loaded"
+    return str(Trainer.load(trainer, weights))  # A subclass may have an unrelated method that is also called `load`.

@@ -1,10 +1,13 @@
-"""`--predict`: writes a file's rows with a prediction for each, and trains nothing."""
+"""`--predict`: writes the rows of a file with a prediction for each, without training.
 
-from collections.abc import Mapping, Sequence
+The predictions come from the task's `predict_fn`. A built-in task's is a `Predictor`, which gets records that know
+their place in the file. A user's function gets plain rows. prediction_file.py writes the output.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 from ..engine import Trainer
 from ..errors import SurestepError
@@ -14,98 +17,135 @@ from ..tasks.readers.folders import KINDS, places_named, suffix_of
 from ..tasks.readers.records import RUNNING, Record, as_written, with_numbers
 from ..tasks.readers.source import Source
 from ..tasks.text.token_cache import chunks
+from .build import build_task_and_trainer
+from .evaluate import load_weights, names_a_run, restrict_mirror
 from .flags import Request
 from .prediction_file import FORMATS, PredictionFile
+from .task_function import CommandOptions
 
 log = WrappedLogger(__name__)
 
+Prediction = Mapping[str, object]  # The new columns of one row.
 
-def check_request(request: Request) -> None:
-    """Before any model is loaded."""
-    command = request.command
+
+def check_predict_options(command: CommandOptions) -> None:
+    """Refuse what can be refused before any model is loaded, including an output file that must not be replaced."""
     if command.predict_to and not command.predict:
         raise SurestepError("predict_to is given, but there is nothing to predict. Give --predict FILE.")
     if command.predict and (command.dry_run or command.check_resume):
         raise SurestepError("predict goes with neither dry_run nor check_resume. Give one of them.")
-    if command.predict_to and Path(command.predict_to).suffix.lower() not in FORMATS:
-        raise SurestepError(f'predict_to is "{command.predict_to}", but should end with {" or ".join(FORMATS)}.')
     if command.predict and command.predict_to:
-        PredictionFile(Path(command.predict_to), _resolved(command.predict)).check()
+        if Path(command.predict_to).suffix.lower() not in FORMATS:
+            raise SurestepError(f'predict_to is "{command.predict_to}", but should end with {" or ".join(FORMATS)}.')
+        PredictionFile(Path(command.predict_to), _resolve_input_name(command.predict)).check()
 
 
-def _resolved(name: str) -> str:
-    """Return a name for the input that holds from any current folder. It includes the split or sheet."""
-    start, *choice = [name] if places_named(name) else name.split(":")
-    return ":".join([str(Path(start).resolve()), *choice]) if places_named(start) else name
-
-
-def _target(request: Request, source: Source, work_dir: Path) -> Path:
-    """A table stays a table."""
-    is_table = bool(source.files) and KINDS.get(suffix_of(source.files[0])) in ("table", "workbook")
-    stem = Path(source.name.partition(":")[0].replace("*", "all").removesuffix(".gz")).stem
-    target = Path(request.command.predict_to or work_dir / "predictions" / f"{stem}.{'csv' if is_table else 'jsonl'}")
-    # An earlier output inside an input folder would be read as input, and its rows would appear twice.
-    if target.is_file() and any(target.samefile(file) for file in source.files):
-        raise SurestepError(f"The predictions would replace {target}, which is read. Give another --predict_to.")
-    return target
-
-
-def _weights(trainer: Trainer, request: Request) -> str | Path | None:
-    """None stands for the model as the task built it."""
-    if isinstance(request.command.eval_only, str):
-        return Path(request.command.eval_only)
-    if not (trainer.config.given("work_dir") or trainer.config.mirror):
-        return None
-
-    def first() -> str | None:
-        held = trainer.run.fetched()
-        return next(filter(held.export, ("best", "final")), "last" if held.checkpoints else None)
-
-    if (found := trainer.run.ranks.on_rank0(first)) is None:
-        log.warning(f"{trainer.work_dir} holds no run, so the predictions are those of the model as it was loaded.")
-    return found
-
-
-def _by_ours(predictor: Any, trainer: Trainer, records: list[Record]) -> list[dict[str, Any]]:
-    has_input = list(map(predictor.has_input, records))
-    found = iter(predictor(trainer, list(compress(records, has_input))) if any(has_input) else ())
-    return [next(found) if each else {"prediction": None} for each in has_input]
-
-
-def _by_a_users_function(function: Any, trainer: Trainer, records: list[Record]) -> list[dict[str, Any]]:
-    found = function(trainer, [with_numbers(as_written(values)) for _, values in records])
-    found = found.tolist() if hasattr(found, "tolist") else found
-    if not isinstance(found, Sequence) or isinstance(found, str) or len(found) != len(records):
-        raise SurestepError(f"predict_fn got {len(records)} rows, and must return a list with an entry for each.")
-    return [dict(each) if isinstance(each, Mapping) else {"prediction": each} for each in found]
-
-
-def predict(trainer: Trainer, request: Request) -> None:
-    if (function := request.predict_fn) is None:
+def predict(request: Request) -> None:
+    """Build the task, load its weights, and write the predictions. All ranks read the input, and rank 0 writes."""
+    command = request.command
+    task, trainer = build_task_and_trainer(restrict_mirror(request))
+    predict_fn = task.predict_fn
+    if predict_fn is None:
         raise SurestepError(
-            f"{request.command.task} does not say how to predict a file's rows. Give its Task a "
-            "predict_fn(trainer, rows) that returns a prediction for each."
+            f"{command.task} does not say how to predict a file's rows. Give its Task a predict_fn(trainer, rows) that "
+            "returns a prediction for each."
         )
-    ours, ranks = function if isinstance(function, Predictor) else None, trainer.run.ranks
-    known = set(ours.known) - {RUNNING} if ours else ()
-    source = Source(str(request.command.predict), "predict", known, encoding=request.task_options.get("encoding"))
-    if source.first is None:
-        raise SurestepError(f"{source.name} holds no rows to predict. Check the file.")
-    output = PredictionFile(_target(request, source, trainer.work_dir), _resolved(str(request.command.predict)))
-    ranks.on_rank0(output.start)
+    predictor = predict_fn if isinstance(predict_fn, Predictor) else None
+    source = _open_input(request, predictor)
+    output_path = _choose_output_path(command, source, trainer.work_dir)
+    output = PredictionFile(output_path, _resolve_input_name(str(command.predict)))
+
+    on_rank0 = trainer.runtime.on_rank0
+    on_rank0(output.start)
     try:
-        if ours:
-            ours.prepare(trainer, source)
-        weights = _weights(trainer, request)
-        path = weights and Trainer.load(trainer, weights)  # A subclass may have a load() of its own.
-        log.info(f"Predicting with {path or 'the model as it was loaded'}.")
+        if predictor:
+            predictor.prepare(trainer, source)
+        description = load_weights(trainer, _choose_weights(trainer, command.eval_only))
+        log.info(f"Predicting with {description}.")
         with trainer.evaluating():
             for records in chunks(source, CHUNK):
-                found = (_by_ours if ours else _by_a_users_function)(function, trainer, records)
-                ranks.on_rank0(partial(output.add, records, found))
-        ranks.on_rank0(output.finish)
+                if predictor:
+                    predictions = _call_predictor(predictor, trainer, records)
+                else:
+                    predictions = _call_user_function(predict_fn, trainer, records)
+                on_rank0(partial(output.add, records, predictions))
+        on_rank0(output.finish)
     finally:
         output.discard()
-    for warning in (*source.findings.warnings(), *(ours.findings.warnings() if ours else ())):
+
+    warnings = list(source.findings.warnings())
+    if predictor:
+        warnings += predictor.findings.warnings()
+    for warning in warnings:
         log.warning(f"{source.name}: {warning}")
     log.info(f"Wrote {output.count:,} predictions to {output.path}.")
+
+
+def _open_input(request: Request, predictor: Predictor | None) -> Source:
+    # The input must consist of rows, so it is never read as running text, even if the task could train on that.
+    known_columns = set(predictor.known) - {RUNNING} if predictor else set()
+    encoding = request.task_options.get("encoding")
+    source = Source(str(request.command.predict), "predict", known_columns, encoding=str(encoding) if encoding else None)
+    if source.first is None:
+        raise SurestepError(f"{source.name} holds no rows to predict. Check the file.")
+    return source
+
+
+def _resolve_input_name(name: str) -> str:
+    """Return a name for the input that does not depend on the current directory. It keeps any :split or :sheet."""
+    path, *selectors = [name] if places_named(name) else name.split(":")
+    if not places_named(path):  # It is a dataset on the Hub.
+        return name
+    return ":".join([str(Path(path).resolve()), *selectors])
+
+
+def _choose_output_path(command: CommandOptions, source: Source, work_dir: Path) -> Path:
+    """Return `predict_to`, or else a file named after the input: CSV if that is a table, and JSON Lines if not."""
+    if command.predict_to:
+        path = Path(command.predict_to)
+    else:
+        is_table = bool(source.files) and KINDS.get(suffix_of(source.files[0])) in ("table", "workbook")
+        stem = Path(source.name.partition(":")[0].replace("*", "all").removesuffix(".gz")).stem
+        path = work_dir / "predictions" / (f"{stem}.csv" if is_table else f"{stem}.jsonl")
+    # An earlier output inside an input folder would be read as input, and its rows would appear twice.
+    if path.is_file() and any(path.samefile(file) for file in source.files):
+        raise SurestepError(f"The predictions would replace {path}, which is read. Give another --predict_to.")
+    return path
+
+
+def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | None:
+    """Return the path of `--eval_only`, or the name of the run's best weights, or None for the task's own model."""
+    if isinstance(eval_only, str):
+        return Path(eval_only)
+    if not names_a_run(trainer):
+        return None
+
+    def find_in_run() -> str | None:
+        directory = trainer.runtime.run_directory()
+        for name in ("best", "final"):
+            if directory.export(name):
+                return name
+        return "last" if directory.checkpoints else None
+
+    weights = trainer.runtime.on_rank0(find_in_run)
+    if weights is None:
+        log.warning(f"{trainer.work_dir} holds no run, so the predictions are those of the model as it was loaded.")
+    return weights
+
+
+def _call_predictor(predictor: Predictor, trainer: Trainer, records: list[Record]) -> list[Prediction]:
+    """Predict the records that have an input. The others get None as their prediction."""
+    has_input = [predictor.has_input(record) for record in records]
+    usable = list(compress(records, has_input))
+    predictions = iter(predictor(trainer, usable) if usable else [])
+    return [next(predictions) if is_usable else {"prediction": None} for is_usable in has_input]
+
+
+def _call_user_function(predict_fn: Callable[..., object], trainer: Trainer, records: list[Record]) -> list[Prediction]:
+    """Call a user's `predict_fn`, which returns a value or a mapping of new columns for each row."""
+    results = predict_fn(trainer, [with_numbers(as_written(values)) for _, values in records])
+    if hasattr(results, "tolist"):
+        results = results.tolist()
+    if not isinstance(results, Sequence) or isinstance(results, str) or len(results) != len(records):
+        raise SurestepError(f"predict_fn got {len(records)} rows, and must return a list with an entry for each.")
+    return [dict(result) if isinstance(result, Mapping) else {"prediction": result} for result in results]

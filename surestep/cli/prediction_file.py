@@ -1,7 +1,8 @@
-"""Rows with their predictions, as JSON Lines or CSV. The file appears whole, or not at all.
+"""Writes the output of `--predict`, as JSON Lines or CSV, without ever replacing a file of the user's.
 
-A hidden record beside the file holds the input's name and the file's SHA-256. An existing file is replaced only if
-that record shows that these very bytes were written for the same input.
+The rows are written to a temporary file, which gets its name only once it is complete. A hidden record beside the
+output holds the input's name and the output's SHA-256. An existing file is replaced only if that record shows that
+these very bytes were written for the same input.
 """
 
 import csv
@@ -13,10 +14,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from ..errors import SurestepError
-from ..messages import WrappedLogger
+from ..messages import WarnOnce, WrappedLogger
 from ..storage.files import read_json
 from ..tasks.readers.json_records import decoded
 from ..tasks.readers.records import NoValue, Number, Record, as_written, column_name
@@ -24,145 +25,177 @@ from ..tasks.readers.records import NoValue, Number, Record, as_written, column_
 log = WrappedLogger(__name__)
 
 FORMATS = (".csv", ".jsonl")
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d++([eE][-+]?\d+)?")
 
-
-def as_json(value: Any) -> str:
-    """A number stays as the file had it, so that an id loses no digit. What JSON lacks, such as a date, is text."""
-    if isinstance(value, Number):
-        return str(value)
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(as_json, value)) + "]"
-    if hasattr(value, "tolist"):
-        return as_json(value.tolist())
-    is_missing = isinstance(value, NoValue) or (isinstance(value, float) and not math.isfinite(value))
-    return json.dumps(None if is_missing else value, ensure_ascii=False, default=str)
-
-
-def as_cell(value: Any) -> str:
-    """A spreadsheet takes a text for a formula by its first character, unless an apostrophe comes before that."""
-    text = "" if value is None else value if isinstance(value, str) else as_json(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+# A spreadsheet evaluates a cell that starts like this. The second four signs are the full-width forms of the first.
+_FORMULA_START = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001
+_PLAIN_NUMBER = re.compile(r"[-+]?\d*[.,]?\d++([eE][-+]?\d+)?")
 
 
 class PredictionFile:
-    """Owns the drafts. Rows go into one as JSON Lines, since a CSV's header is known only after the last of them."""
+    """The output file at `path`, for the input that is called `input_name`.
+
+    Call `start`, then `add` for each chunk of rows, then `finish`, and in any case `discard`. The rows are always
+    collected as JSON Lines, since the header of a CSV is known only after the last of them.
+    """
 
     def __init__(self, path: Path, input_name: str) -> None:
-        self.path, self.input_name, self.count = path, input_name, 0
-        self._record = path.with_name(f".{path.name}.surestep")
-        self._drafts = [path.with_name(f".{path.name}.{os.getpid()}.{kind}") for kind in ("rows", "table", "record")]
-        self._rows, self._table, self._new_record = self._drafts
-        self._own: dict[str, None] = {}
-        self._new: dict[str, None] = {}
-        self._renamed: set[str] = set()
-
-    @contextmanager
-    def _writing(self, draft: Path, mode: str, encoding: str = "utf-8") -> Iterator[Any]:
-        try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            # Half a character, which JSON can hold, stays an escape.
-            with draft.open(mode, encoding=encoding, errors="backslashreplace", newline="") as file:
-                yield file
-        except OSError as error:
-            raise SurestepError(f"Cannot write {self.path}: {error.strerror}. Give another --predict_to.") from None
-
-    def _refusal(self, file: Path, reason: str) -> SurestepError:
-        return SurestepError(
-            f"The predictions would replace {file}, which {reason}. Move or delete it, or give another --predict_to."
-        )
+        self.path = path
+        self.input_name = input_name
+        self.count = 0  # The number of rows that have been added.
+        self._record_path = path.with_name(f".{path.name}.surestep")
+        self._temp_jsonl = path.with_name(f".{path.name}.{os.getpid()}.rows")
+        self._temp_csv = path.with_name(f".{path.name}.{os.getpid()}.table")
+        self._temp_record = path.with_name(f".{path.name}.{os.getpid()}.record")
+        # These two dicts serve as ordered sets.
+        self._input_columns: dict[str, None] = {}
+        self._new_columns: dict[str, None] = {}
+        self._warn_once = WarnOnce(log)
 
     def check(self) -> str | None:
         """Refuse to replace anything but this input's earlier output. Return that output's SHA-256, if it exists."""
         try:
             if self.path.is_dir():
                 raise SurestepError(f"{self.path} is a folder. Give --predict_to a file's name.")
-            record = read_json(self._record) if self._record.is_file() else {}
-            if os.path.lexists(self._record) and not {"input", "sha256"} <= record.keys():
-                raise self._refusal(self._record, "is not a record of earlier predictions")
+            record = read_json(self._record_path) if self._record_path.is_file() else {}
+            if os.path.lexists(self._record_path) and not {"input", "sha256"} <= record.keys():
+                raise _replacement_error(self._record_path, "is not a record of earlier predictions")
             if self.path.is_symlink():
-                raise self._refusal(self.path, "is a symbolic link")
+                raise _replacement_error(self.path, "is a symbolic link")
             if not self.path.exists():
                 return None
             if not (record and self.path.is_file()):
-                raise self._refusal(self.path, "is not recorded as an output of --predict")
+                raise _replacement_error(self.path, "is not recorded as an output of --predict")
             if record["input"] != self.input_name:
-                raise self._refusal(self.path, f"holds the predictions for another input, {record['input']}")
-            digest = _sha256(self.path)
+                raise _replacement_error(self.path, f"holds the predictions for another input, {record['input']}")
+            digest = _hash_file(self.path)
         except OSError as error:
             raise SurestepError(f"Cannot read {self.path}: {error.strerror}. Give another --predict_to.") from None
         if digest not in (record["sha256"], record.get("replaces")):
-            raise self._refusal(self.path, "has changed since it was written")
+            raise _replacement_error(self.path, "has changed since it was written")
         return digest
 
     def start(self) -> None:
+        """Check that the output may be written, and create the temporary file."""
         self.check()
-        self.discard()  # A leftover draft could be a link to another file.
-        with self._writing(self._rows, "x"):
+        self.discard()  # A leftover temporary file could be a link to another file.
+        with self._open(self._temp_jsonl, "x"):
             pass
 
-    def _publish(self, draft: Path) -> None:
-        """Give the finished draft its name, after checking again what has that name by now."""
-        digest, earlier = _sha256(draft), self.check()
-        # The record goes first and covers both versions, so that the command can be repeated after a kill in between.
-        with self._writing(self._new_record, "x") as file:
-            json.dump({"input": self.input_name, "sha256": digest, "replaces": earlier}, file)
-            file.close()
-            self._new_record.replace(self._record)
-            if earlier:
-                draft.replace(self.path)
-                return
-            try:
-                os.link(draft, self.path)  # Unlike a rename, this fails if a file has appeared since the check.
-            except OSError:  # That has happened, or the file system has no hard links.
-                self.check()
-                draft.replace(self.path)
-
-    def _free_name(self, name: str, taken: set[str]) -> str:
-        free = name
-        while column_name(free) in taken:
-            free = f"new_{free}"
-        if free != name and name not in self._renamed:
-            self._renamed.add(name)
-            log.warning(f'The file has a column "{name}" already, so the model\'s is called "{free}".')
-        return free
-
-    def add(self, records: Sequence[Record], predictions: Sequence[Mapping[str, Any]]) -> None:
+    def add(self, records: Sequence[Record], predictions: Sequence[Mapping[str, object]]) -> None:
+        """Append each record's own columns, followed by those of its prediction."""
         rows = [as_written(values) for _, values in records]
-        self._own |= {name: None for row in rows for name in row}
-        taken = set(map(column_name, self._own))
-        with self._writing(self._rows, "a") as file:
+        for row in rows:
+            self._input_columns |= dict.fromkeys(row)
+        taken_names = set(map(column_name, self._input_columns))
+        with self._open(self._temp_jsonl, "a") as file:
             for row, prediction in zip(rows, predictions, strict=True):
-                new = {self._free_name(str(name), taken): value for name, value in prediction.items()}
-                self._new |= dict.fromkeys(new)
-                file.write(as_json(row | new) + "\n")
+                new_cells = {self._find_free_name(str(name), taken_names): value for name, value in prediction.items()}
+                self._new_columns |= dict.fromkeys(new_cells)
+                file.write(format_json(row | new_cells) + "\n")
         self.count += len(rows)
 
     def finish(self) -> None:
-        if self.path.suffix.lower() != ".csv":
-            self._publish(self._rows)
-            return
-        # Excel reads UTF-8 only after a byte-order mark.
-        with (
-            self._writing(self._table, "x", "utf-8-sig") as file,
-            self._rows.open(encoding="utf-8", newline="\n") as rows,
-        ):
-            table, columns = csv.writer(file), list(self._own | self._new)
-            table.writerow(map(as_cell, columns))
-            for number, line in enumerate(rows, 1):
-                row = decoded(line, self._rows, number)
-                table.writerow([as_cell(row.get(name)) for name in columns])
-        self._publish(self._table)
+        """Give the output its name, after converting it to CSV if that is its format."""
+        if self.path.suffix.lower() == ".csv":
+            self._convert_to_csv()
+            self._publish(self._temp_csv)
+        else:
+            self._publish(self._temp_jsonl)
 
     def discard(self) -> None:
-        for draft in self._drafts:
-            if os.path.lexists(draft):
-                draft.unlink()
+        """Delete whichever temporary files are left."""
+        for temp_path in (self._temp_jsonl, self._temp_csv, self._temp_record):
+            if os.path.lexists(temp_path):
+                temp_path.unlink()
+
+    def _find_free_name(self, name: str, taken_names: set[str]) -> str:
+        """Put "new_" in front of a prediction's column for as long as the input has a column of that name."""
+        free_name = name
+        while column_name(free_name) in taken_names:
+            free_name = f"new_{free_name}"
+        if free_name != name:
+            self._warn_once(f'The file has a column "{name}" already, so the model\'s is called "{free_name}".', name)
+        return free_name
+
+    def _convert_to_csv(self) -> None:
+        columns = list(self._input_columns | self._new_columns)
+        with (
+            self._open(self._temp_csv, "x", "utf-8-sig") as file,  # Excel reads UTF-8 only after a byte-order mark.
+            self._temp_jsonl.open(encoding="utf-8", newline="\n") as lines,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(map(format_cell, columns))
+            for line_number, line in enumerate(lines, 1):
+                row = decoded(line, self._temp_jsonl, line_number)
+                writer.writerow([format_cell(row.get(name)) for name in columns])
+
+    def _publish(self, temp_path: Path) -> None:
+        """Give the finished file its name, after checking again what has that name by now."""
+        digest = _hash_file(temp_path)
+        earlier_digest = self.check()
+        # The record goes first and covers both versions, so that the command can be repeated after a kill in between.
+        with self._open(self._temp_record, "x") as file:
+            json.dump({"input": self.input_name, "sha256": digest, "replaces": earlier_digest}, file)
+        with self._report_write_errors():
+            self._temp_record.replace(self._record_path)
+            if earlier_digest:
+                temp_path.replace(self.path)
+                return
+            try:
+                os.link(temp_path, self.path)  # Unlike a rename, this fails if a file has appeared since the check.
+            except OSError:  # Either that has happened, or the file system has no hard links.
+                self.check()
+                temp_path.replace(self.path)
+
+    @contextmanager
+    def _open(self, temp_path: Path, mode: str, encoding: str = "utf-8") -> Iterator[IO[str]]:
+        with self._report_write_errors():
+            temp_path.parent.mkdir(parents=True, exist_ok=True)
+            # JSON can hold a lone surrogate, which UTF-8 cannot encode. It is written as an escape again.
+            with temp_path.open(mode, encoding=encoding, errors="backslashreplace", newline="") as file:
+                yield file
+
+    @contextmanager
+    def _report_write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SurestepError(f"Cannot write {self.path}: {error.strerror}. Give another --predict_to.") from None
+
+
+def format_json(value: object) -> str:
+    """Return `value` as JSON.
+
+    A number from the input is written with the digits that it had there, so that a long id loses none. A value that
+    JSON has no type for, such as a date, becomes text. NaN and infinity become null.
+    """
+    if isinstance(value, Number):
+        return str(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{format_json(str(key))}: {format_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(format_json, value)) + "]"
+    if hasattr(value, "tolist"):
+        return format_json(value.tolist())
+    is_missing = isinstance(value, NoValue) or (isinstance(value, float) and not math.isfinite(value))
+    return json.dumps(None if is_missing else value, ensure_ascii=False, default=str)
+
+
+def format_cell(value: object) -> str:
+    """Return `value` as a CSV cell. A text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else format_json(value)
+    looks_like_formula = _FORMULA_START.match(text) and not _PLAIN_NUMBER.fullmatch(text)
+    return f"'{text}" if looks_like_formula else text
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _replacement_error(file: Path, reason: str) -> SurestepError:
+    return SurestepError(
+        f"The predictions would replace {file}, which {reason}. Move or delete it, or give another --predict_to."
+    )

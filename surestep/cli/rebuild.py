@@ -1,245 +1,184 @@
-"""Builds a run's Trainer again in a scratch folder, for each stretch of steps with the options that it had.
+"""Builds an existing run's Trainer again in a scratch directory, so that its steps can be replayed.
 
-From a launch's entry in run.json back to its options, and to the folder in which its paths hold.
+`explain`, `verify` and `fork` use this. A run may have been launched several times with different options. So its steps
+are divided into segments, and each segment is replayed by a Trainer with the options that it was trained with. A replay
+passes from one segment to the next through a checkpoint in the scratch directory, just as the run did.
 """
 
 import gc
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..backend import Ranks
-from ..backend.launcher_config import ConfigConflict
 from ..config import Config
-from ..config.secrets import HIDDEN, redacted
+from ..config.secrets import redact
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..messages import only_warnings
+from ..extension import Ranks
+from ..messages import hide_info
 from ..replay.replay import After, Replay, borrow_newest, do_nothing, start_of
 from ..storage import checkpoints, files
 from ..storage.history import Lines, RunHistory, Segment
-from ..storage.run_directory import Record
-from .build import in_scratch, scratch_for_a_command
-from .flags import Request, parse
+from ..storage.records import LaunchRecord
+from .build import build_scratch_trainer, command_scratch_directory
+from .relaunch import build_request, get_launch_options, pin_global_batch_size
+from .relaunch import build_training_request as request_to_train_on  # noqa: F401  # SHIM
+from .relaunch import enter_launch_directory as where_it_started  # noqa: F401  # SHIM
+from .relaunch import find_last_launch as last_launch  # noqa: F401  # SHIM
+from .relaunch import get_launch_options as options_of  # noqa: F401  # SHIM
+from .relaunch import require_task as check_has_a_task  # noqa: F401  # SHIM
 
-_OF_ONE_LAUNCH = ("work_dir", "resume", "overwrite")
-
-
-def check_has_a_task(history: RunHistory, instead: str) -> None:
-    if "task" not in history.record["config"]:
-        script = Path(history.launches[-1]["command"][0]).name if history.launches else ""
-        by = f"the script {script}" if script.endswith(".py") else "Python code"
-        raise SurestepError(f"{history.path} was made by {by}, so its record names no task to build. {instead}")
-
-
-def last_launch(history: RunHistory) -> Record:
-    """The last one that has trained. A later one may have failed at its start, or found the run finished."""
-    if not (own := history.record.get("launches")):
-        raise SurestepError(f"{history.path} is a fork that has never started. Run its fork command again.")
-    launches = history.launches[-len(own) :]
-    return next((each for each in reversed(launches) if each["config"] == history.record["config"]), launches[-1])
-
-
-def options_of(launch: Record) -> dict[str, Any]:
-    """As they were given. An older release noted only the values, and those that are not defaults stand for them."""
-    config = launch["config"]
-    if (asked := launch.get("asked")) is None:
-        defaults = dict(Config())
-        asked = {name: value for name, value in config.items() if name not in defaults or value != defaults[name]}
-        asked |= {f"{kind}_strategy": config[f"{kind}_strategy"] for kind in ("save", "eval")}
-    return {name: value for name, value in asked.items() if name not in _OF_ONE_LAUNCH}
-
-
-def with_sizes(options: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
-    """So that a step holds what it held, on any number of processes."""
-    if not sizes:
-        return dict(options)
-    kept = {name: value for name, value in options.items() if name != "gradient_accumulation_steps"}
-    return kept | {"global_batch_size": sizes["global_batch_size"]}
-
-
-def _without_hidden(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_hidden(each) for key, each in value.items() if each != HIDDEN}
-
-
-def request_for(options: Mapping[str, Any], flags: Sequence[str], work_dir: Path) -> Request:
-    """A secret was not written down. One among other settings is left to the environment."""
-    stored = {name: _without_hidden(value) for name, value in options.items()}
-    request = parse(flags, stored)
-    if "work_dir" in request.asked:
-        raise SurestepError(f"The run's folder is {work_dir}, so there is no use for work_dir. Leave it out.")
-    if hidden := [name for name, value in request.asked.items() if value == stored.get(name) and HIDDEN in str(value)]:
-        raise SurestepError(
-            f"The run's {hidden[0]} held a secret, which was not written down. Give --{hidden[0]} again."
-        )
-    if others := [name for name, value in request.command if value and name not in ("task", "config", "dry_run")]:
-        raise SurestepError(f"--{others[0]} does not go with this command. Give it to train.py, with --work_dir.")
-    request.config = request.config.changed({"work_dir": work_dir})
-    return request
-
-
-def request_to_train_on(options: Mapping[str, Any], flags: Sequence[str], work_dir: Path) -> Request:
-    """skip_steps adds to the run's, or one spike would come back with the next one's removal. [] drops them all."""
-    request = request_for(options, flags, work_dir)
-    if given := request.config.skip_steps:
-        steps = list(dict.fromkeys([*Config(skip_steps=options.get("skip_steps", [])).skip_steps, *given]))
-        request.config, request.asked["skip_steps"] = request.config.changed({"skip_steps": steps}), steps
-    return request
-
-
-def _paths_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and 0 < len(value) < 250 and "\0" not in value:
-        yield re.sub(r"(:\w+|[^/]*[*?].*)$", "", value) or "."  # Without a function, a split or a glob's pattern.
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _paths_in(each)
-
-
-def _folder_of(history: RunHistory, launch: Record) -> Path:
-    """Where most of its paths are found: as far above the run as the launch was, where it was, or here."""
-    run, given = history.path.resolve(), Path(launch["config"]["work_dir"]).parts
-    above = [run.parents[len(given) - 1]] if given and run.parts[-len(given) :] == given != run.parts else []
-    candidates = [*above, *map(Path, filter(None, [launch.get("started_in")])), Path.cwd()]
-    options = options_of(launch)
-    paths = [*_paths_in(options), options["task"].rpartition(":")[0].replace(".", "/") + ".py"]
-    existing = [each for each in candidates if each.is_dir()]
-    return max(existing, key=lambda folder: sum(os.path.exists(folder / path) for path in paths))
-
-
-def _absolute(word: str) -> str:
-    """For a flag's value, or the part of one, that is a path from here."""
-    start, path, end = re.fullmatch(r"(?s)([\w-]+=|)(.*?)(:\w+|)", word).groups()  # type: ignore[union-attr]
-    is_here = any(each != "." and os.path.exists(each) for each in _paths_in(path))
-    return f"{start}{os.path.abspath(path)}{end}" if is_here else word
-
-
-@contextmanager
-def where_it_started(history: RunHistory, launch: Record, flags: Sequence[str]) -> Iterator[list[str]]:
-    """Goes to the folder in which the run's relative paths hold. Gives the flags, and `history`, paths that do."""
-    folder = _folder_of(history, launch)
-    if is_elsewhere := not folder.samefile(Path.cwd()):
-        history.pin_paths()
-    flags = list(map(_absolute, flags) if is_elsewhere else flags)
-    try:
-        with chdir(folder) if is_elsewhere else nullcontext():
-            yield flags
-    except ConfigConflict as error:
-        raise SurestepError(
-            f"{error}\nHere the options are the run's own, with what it took from there when it was launched. Put that "
-            "back as it was, or give the new values as flags."
-        ) from None
-
-
-# These change no step and no logged figure.
-NO_PART_IN_A_REPLAY = (
-    "mirror", "push_to_hub", "log_to", "tb_logdir", "progress", "wandb_", "save_", "snapshot_step", "keep_every_best",
-    "time_limit", "profile_steps", "sanity_eval",
+# A replay leaves out the engine's options whose names start like this. They change no step and no logged metric.
+_IRRELEVANT_PREFIXES = (
+    "mirror", "log_to", "tb_logdir", "progress", "wandb_", "save_", "snapshot_step", "keep_every_best", "time_limit",
+    "profile_steps", "sanity_eval",
 )  # fmt: skip
-_NAMED_BY_DEEPSPEED = ("mixed_precision", "optimizer_args", "lr_scheduler_args")
+# A DeepSpeed file can add to these options. A replay without that file needs the values that resulted.
+_SET_BY_DEEPSPEED = ("mixed_precision", "optimizer_args", "lr_scheduler_args")
 
 
-def join_and_read(path: Path) -> tuple[Ranks, RunHistory]:
-    """All ranks get one look at the run, which may be training."""
+def join_ranks_and_read_run(path: Path) -> tuple[Ranks, RunHistory]:
+    """Join the ranks, and read the run on rank 0 only. It may still be training, and all must see the same snapshot."""
     ranks = Ranks(Config())
     return ranks, ranks.on_rank0(lambda: RunHistory(path))
 
 
-def _replay_options(history: RunHistory, launch: Record) -> dict[str, Any]:
-    sizes, config = history.sizes_of(launch), launch["config"]
-    options = with_sizes(options_of(launch), sizes)
-    if options.get("batch_size") == "auto" and sizes:
-        options["batch_size"] = sizes["batch_size"]
-    if os.environ.get("WORLD_SIZE", "1") == "1" and not launch["layout"].startswith("1 process"):
-        options |= {name: config[name] for name in _NAMED_BY_DEEPSPEED if name in options}
-        options = {name: value for name, value in options.items() if not name.startswith(("deepspeed", "fsdp"))}
-    is_ours = Config.model_fields.keys() | {"push_to_hub"}
-    return {name: options[name] for name in options if not (name in is_ours and name.startswith(NO_PART_IN_A_REPLAY))}
-
-
 class Rebuilder:
-    """Owns the scratch folder's Trainer, and the figures that its replays have logged."""
+    """Builds and replays the Trainers of one run. All ranks use it together. Get one from `open_rebuilder`.
+
+    Attributes:
+        folder: The work_dir of these Trainers, inside the scratch directory.
+        legs: The run's segments. Neighbours that have the same options are merged.
+        lines: The metrics that the replays have logged, by step.
+        causes: Descriptions of changes to the task's file, which would explain why a replay differs from the run.
+    """
 
     def __init__(self, history: RunHistory, flags: Sequence[str], ranks: Ranks, scratch: Path) -> None:
         self.history = history
-        self.flags = flags
         self.ranks = ranks
         self.folder = scratch / "run"
+        self.legs = _merge_segments(history.legs)
         self.lines: Lines = {}
-        self.causes: list[str] = []  # Of a gap to the log.
-        self._built: tuple[dict[str, Any], Trainer] | None = None
-        self.legs: list[Segment] = []  # Those of one set of options are joined.
-        for leg in history.legs:
-            if self.legs and self._options(leg) == self._options(self.legs[-1]):
-                leg = replace(self.legs.pop(), end=leg.end)
-            self.legs.append(leg)
-
-    def _options(self, leg: Segment) -> dict[str, Any]:
-        return _replay_options(self.history, leg.launch)
+        self.causes: list[str] = []
+        self._flags = flags
+        self._trainer: Trainer | None = None
+        self._trainer_options: dict[str, object] = {}
 
     def leg_of(self, step: int) -> Segment:
-        return next(leg for leg in self.legs if step <= leg.end)
+        """Return the segment that holds `step`."""
+        return next(segment for segment in self.legs if step <= segment.end)
 
     def borrow(self, up_to: int) -> Path | None:
+        """Copy the run's newest checkpoint of step `up_to` or earlier into `folder`. Return None if there is none."""
         return self.ranks.on_rank0(lambda: borrow_newest(self.history, up_to, self.folder))
 
-    def _keep_only(self, source: Path | None) -> None:
-        """A task, and the Trainer, look at the newest checkpoint in their folder."""
-        for other in set(checkpoints.listed(self.folder)) - {source}:
-            files.delete(other)
+    def trainer_for(self, segment: Segment, checkpoint: Path | None) -> Trainer:
+        """Return a Trainer with the segment's options, which is to start from `checkpoint` or else from the beginning.
 
-    def trainer_for(self, leg: Segment, source: Path | None) -> Trainer:
-        self.ranks.on_rank0(lambda: self._keep_only(source))
-        options = self._options(leg)
-        torch.set_num_threads(leg.launch["threads"])  # A CPU's sums depend on it.
-        if not (source and self._built and self._built[0] == options):
-            self._built = None
-            gc.collect()  # The one before may fill the GPU.
-            request = request_for(options, self.flags, self.folder)
-            if request.command.dry_run:
-                raise SurestepError("--dry_run does not go with this command. Leave it out.")
-            request.decided = (self.history.newest_state.get("task") or {}) | leg.launch.get("decided", {})
-            self._built = options, in_scratch(request, self.folder)
-            self._note_other_code(leg.launch, self._built[1].run.launch.task_file)
-        return self._built[1]
+        The previous Trainer is reused if it has the same options, and a checkpoint is going to reset its state.
+        """
+        self.ranks.on_rank0(lambda: self._delete_other_checkpoints(checkpoint))
+        options = _get_replay_options(segment.launch)
+        torch.set_num_threads(segment.launch["threads"])  # Floating-point sums on a CPU depend on the thread count.
+        if checkpoint and self._trainer is not None and self._trainer_options == options:
+            return self._trainer
 
-    def _note_other_code(self, launch: Record, task_file: str | None) -> None:
-        is_own = any(each["time"] == launch["time"] for each in self.history.record.get("launches", []))
-        copy = self.history.path / (launch.get("task_file") or "")
-        if is_own and task_file and copy.is_file():
-            now = redacted(Path(task_file).read_text("utf-8", "replace"))
-            if now != copy.read_text("utf-8") and (cause := f"{task_file} is not what {copy} was") not in self.causes:
-                self.causes.append(cause)
+        self._trainer = None
+        gc.collect()  # The previous Trainer may fill the GPU.
+        request = build_request(options, self._flags, self.folder, segment.launch)
+        if request.command.dry_run:
+            raise SurestepError("--dry_run does not go with this command. Leave it out.")
+        newest_task_state = self.history.newest_state.get("task") or {}
+        request.replayed_state = newest_task_state | segment.launch["decided"]
+        self._trainer = build_scratch_trainer(request, self.folder)
+        self._trainer_options = options
+        self._check_task_file(segment.launch, self._trainer.runtime.task_file)
+        return self._trainer
 
     @contextmanager
     def replaying(
-        self, source: Path | None, step: int, after: After = do_nothing, **settings: bool
+        self, checkpoint: Path | None, step: int, after: After = do_nothing, **settings: bool
     ) -> Iterator[Replay]:
-        """Gives a replay that has begun, with the options of `step`. Steps with other options are done by then."""
+        """Yield a replay that is ready to run up to `step`, with the options that this step had.
+
+        It starts from `checkpoint`, or from the beginning if that is None. Any segments with other options that lie in
+        between are replayed first, with `after` called after each of their steps. `settings` are passed to `Replay`.
+        """
         while True:
-            leg = self.leg_of(min(step, start_of(source) + 1))
-            with Replay(self.trainer_for(leg, source), self.folder, self.lines, **settings).entered() as replay:
-                replay.begin(source)
-                if step <= leg.end:
+            segment = self.leg_of(min(step, start_of(checkpoint) + 1))
+            with Replay(self.trainer_for(segment, checkpoint), self.folder, self.lines, **settings).entered() as replay:
+                replay.begin(checkpoint)
+                if step <= segment.end:
                     yield replay
                     return
-                replay.run_to(int(leg.end), after=after)
-                source = replay.save()
-            del replay
+                replay.run_to(int(segment.end), after=after)
+                checkpoint = replay.save()
+            del replay  # Otherwise its Trainer would stay in memory while the next one is built.
+
+    def _delete_other_checkpoints(self, checkpoint: Path | None) -> None:
+        """Leave only `checkpoint` in `folder`, since a task and its Trainer read the newest one that they find."""
+        for other in set(checkpoints.listed(self.folder)) - {checkpoint}:
+            files.delete(other)
+
+    def _check_task_file(self, launch: LaunchRecord, task_file: str | None) -> None:
+        """Record it if the task's source file differs from the copy that the launch has kept."""
+        # The copies of a fork's inherited launches are in its parent's directory.
+        is_own_launch = any(own["time"] == launch["time"] for own in self.history.record.get("launches", []))
+        stored_copy = self.history.path / (launch.get("task_file") or "")
+        if not (is_own_launch and task_file and stored_copy.is_file()):
+            return
+        source = redact(Path(task_file).read_text("utf-8", "replace"))
+        change = f"{task_file} is not what {stored_copy} was"
+        if source != stored_copy.read_text("utf-8") and change not in self.causes:
+            self.causes.append(change)
 
 
 @contextmanager
-def rebuilding(history: RunHistory, flags: Sequence[str], ranks: Ranks, beside: Path) -> Iterator[Rebuilder]:
-    threads = torch.get_num_threads()
+def open_rebuilder(history: RunHistory, flags: Sequence[str], ranks: Ranks, beside: Path) -> Iterator[Rebuilder]:
+    """Yield a `Rebuilder` whose scratch directory is next to `beside`. `flags` override the run's stored options.
+
+    Informational messages are hidden inside the block, and torch's thread count is restored after it.
+    """
+    thread_count = torch.get_num_threads()
     try:
-        with scratch_for_a_command(beside, ranks) as scratch, only_warnings():
+        with command_scratch_directory(beside, ranks) as scratch, hide_info():
             yield Rebuilder(history, flags, ranks, scratch)
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(thread_count)
+
+
+def _merge_segments(segments: Sequence[Segment]) -> list[Segment]:
+    merged: list[Segment] = []
+    for segment in segments:
+        if merged and _get_replay_options(segment.launch) == _get_replay_options(merged[-1].launch):
+            merged[-1] = replace(merged[-1], end=segment.end)
+        else:
+            merged.append(segment)
+    return merged
+
+
+def _get_replay_options(launch: LaunchRecord) -> dict[str, object]:
+    """Return the options that repeat a launch's steps on the processes that run now."""
+    sizes = launch["sizes"]
+    options = pin_global_batch_size(get_launch_options(launch), sizes)
+    if options.get("batch_size") == "auto" and sizes:
+        options["batch_size"] = sizes["batch_size"]
+
+    is_single_process = os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_single_process and not launch["layout"].startswith("1 process"):
+        # A distributed run is replayed on one process, without its sharding.
+        options |= {name: launch["config"][name] for name in _SET_BY_DEEPSPEED if name in options}
+        options = {name: value for name, value in options.items() if not name.startswith(("deepspeed", "fsdp"))}
+    return {name: value for name, value in options.items() if not _is_irrelevant(name)}
+
+
+def _is_irrelevant(option: str) -> bool:
+    return option == "push_to_hub" or (option in Config.model_fields and option.startswith(_IRRELEVANT_PREFIXES))
+
+
+join_and_read = join_ranks_and_read_run  # SHIM
+rebuilding = open_rebuilder  # SHIM

@@ -1,35 +1,53 @@
-"""`surestep resume RUN`."""
+"""`surestep resume RUN`: continues a run with the options that its run.json holds."""
 
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage.history import RunHistory
+from ..storage.records import LaunchRecord
 from . import train
-from .rebuild import check_has_a_task, last_launch, options_of, request_to_train_on, where_it_started, with_sizes
+from .relaunch import (
+    build_training_request,
+    enter_launch_directory,
+    find_last_launch,
+    get_launch_options,
+    pin_global_batch_size,
+    require_task,
+)
 
 log = WrappedLogger(__name__)
 
 
-def carry_on(history: RunHistory, flags: list[str]) -> int:
-    check_has_a_task(history, "Start that again, and it carries on.")
-    launch = last_launch(history)
-    options = options_of(launch)
-    if not history.checkpoints:  # It would have kept the size of a step.
-        options = with_sizes(options, history.sizes_of(launch))
-    with where_it_started(history, launch, flags) as flags:
-        request = request_to_train_on(options, flags, history.path)
+def run(arguments: Namespace) -> int:
+    return resume(RunHistory(arguments.run), arguments.flags)
+
+
+def resume(history: RunHistory, flags: Sequence[str]) -> int:
+    """Train the run further, with `flags` overriding its stored options. Return the exit code."""
+    require_task(history, "Start that again, and it carries on.")
+    launch = find_last_launch(history)
+    options = get_launch_options(launch)
+    if not history.checkpoints:  # A checkpoint would bring the global batch size itself.
+        options = pin_global_batch_size(options, launch["sizes"])
+    with enter_launch_directory(history, launch, flags) as absolute_flags:
+        request = build_training_request(options, absolute_flags, history.path, launch)
         if request.config.overwrite:
             raise SurestepError(f"overwrite would set {history.path} aside. To start again, fork it with --step 0.")
-        had, has = launch["layout"].partition(" ")[0], os.environ.get("WORLD_SIZE", "1")
-        if has == "1" != had and not history.record.get("finished"):
-            log.warning(
-                f"The run had {launch['layout']}, and goes on with one. For several, write: accelerate launch "
-                f"--num_processes {had} -m surestep resume {history.path}"
-            )
-        return train.run(request, flags)
+        _warn_if_launcher_is_missing(history, launch)
+        return train.run(request, absolute_flags)
 
 
-def run(arguments: Namespace) -> int:
-    return carry_on(RunHistory(arguments.run), arguments.flags)
+def _warn_if_launcher_is_missing(history: RunHistory, launch: LaunchRecord) -> None:
+    process_count = launch["layout"].partition(" ")[0]  # The layout reads like "2 processes, DDP".
+    is_single_process = os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_single_process and process_count != "1" and not history.record.get("finished"):
+        log.warning(
+            f"The run had {launch['layout']}, and goes on with one. For several, write: accelerate launch "
+            f"--num_processes {process_count} -m surestep resume {history.path}"
+        )
+
+
+carry_on = resume  # SHIM

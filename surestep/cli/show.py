@@ -1,85 +1,117 @@
-"""`surestep show RUN`."""
+"""`surestep show RUN`: prints a run's status and results, its loss curve, and the steps that deserve a closer look.
+
+It only reads the run's small files, and does not import torch.
+"""
 
 import json
 import shlex
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from typing import Any
 
-from ..messages import WrappedLogger, some
+from ..messages import WrappedLogger, list_names
 from ..storage.history import RunHistory
-from .charts import chart
-from .summary import LOSS, eval_loss_of, results_in, summary_of
+from .charts import LEFT_MARGIN, render_chart
+from .summary import TRAIN_LOSS, RunSummary, Spike, find_eval_loss_name, format_metric, select_results, summarize
 
 log = WrappedLogger(__name__)
 
-MOST_SPIKES = 5
-
-
-def number(value: Any) -> str:
-    return "NaN/inf" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    return f"{seconds:.0f} s" if seconds < 90 else f"{minutes // 60} h {minutes % 60} min".removeprefix("0 h ")
-
-
-def _facts(found: Mapping[str, Any]) -> Iterator[str]:
-    total, left = found["total_steps"], found["seconds_left"]
-    line = f"{found['run']}: {found['status']}, at step {found['step']:,}"
-    line += f" of {total:,} ({found['step'] * 100 // total}%)" if total else ""
-    line += f", epoch {found['epoch']:.2f}"
-    yield line + (f", about {_duration(left)} left" if left else "")
-    if found["reason"]:
-        yield f"reason       {found['reason']}"
-    if parent := found["forked_from"]:
-        yield f"forked from  {parent['run']}, after step {parent['step']:,}"
-    if best := found["best"]:
-        yield f"best         {best['monitor']} {number(best['value'])} at step {best['step']:,}"
-    if shown := results_in(found["last"]):
-        yield f"last         {'  '.join(f'{key} {number(value)}' for key, value in shown.items())}"
-    names = [each["name"] for each in found["checkpoints"]]
-    names = names if len(names) <= 8 else [*names[:2], f"({len(names) - 7} more)", *names[-5:]]
-    yield f"checkpoints  {'  '.join(names) or 'none'}"
-
-
-def _curve(history: RunHistory, spikes: list[dict[str, Any]]) -> Iterator[str]:
-    name, at_spikes = eval_loss_of(history), {each["step"]: each["loss"] for each in spikes}
-    usual = {step: loss for step, loss in history.column(LOSS).items() if step not in at_spikes}
-    series = {"*": (LOSS, usual), "o": (name, history.column(name or "")), "!": ("spike", at_spikes)}
-    if series := {mark: each for mark, each in series.items() if each[1]}:
-        yield ""
-        yield from chart({mark: points for mark, (_, points) in series.items()})
-        yield " " * 11 + "   ".join(f"{mark} {title}" for mark, (title, _) in series.items())
-
-
-def _steps_to_look_at(found: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
-    highest = sorted(found["spikes"], key=lambda each: (each["usual"] - each["loss"]) / (abs(each["usual"]) or 1))
-    for each in sorted(highest[:MOST_SPIKES], key=lambda each: each["step"]):
-        first, last = each["first_step"], each["step"]
-        where = f"at step {last}" if first == last else f"in steps {first} to {last}"
-        yield f"Spike {where}: the loss is {number(each['loss'])}, where {number(each['usual'])} is usual."
-    if len(highest) > MOST_SPIKES:
-        yield f"There are {len(highest) - MOST_SPIKES} lower ones, which --json lists."
-    for why in ("not finite", "skip_spikes"):
-        if steps := [str(each["step"]) for each in found["skipped"] if each["why"] == why]:
-            yield f"Skipped ({why}): step {some(steps, 10)}."
-    if found["left_out"]:
-        yield f"Left out (skip_steps): step {some(found['left_out'], 10)}."
-    if step := next((each["step"] for each in (*highest, *found["skipped"])), None):
-        run = shlex.quote(found["run"])
-        yield "Look inside: " + (
-            f"surestep explain {run} --step {step}" if "task" in config else f"trainer.explain({step})"
-        )
+_MAX_SPIKES_SHOWN = 5
 
 
 def run(arguments: Namespace) -> None:
     history = RunHistory(arguments.run)
-    found = summary_of(history)
+    summary = summarize(history)
     if arguments.json:
-        curves = {name: list(history.column(name).items()) for name in (LOSS, eval_loss_of(history)) if name}
-        print(json.dumps(found | {"curves": curves}))
+        names = filter(None, [TRAIN_LOSS, find_eval_loss_name(history)])
+        curves = {name: list(history.column(name).items()) for name in names}
+        print(json.dumps({**summary, "curves": curves}))
         return
-    notes = list(_steps_to_look_at(found, history.record["config"]))
-    log.info("\n".join([*_facts(found), *_curve(history, found["spikes"]), *([""] if notes else []), *notes]))
+    sections = [
+        _format_overview(summary),
+        _format_curves(history, summary["spikes"]),
+        _format_anomalies(summary, has_task="task" in history.record["config"]),
+    ]
+    log.info("\n\n".join("\n".join(lines) for lines in sections if lines))
+
+
+def _format_overview(summary: RunSummary) -> list[str]:
+    lines = [_format_headline(summary)]
+    if summary["reason"]:
+        lines.append(f"reason       {summary['reason']}")
+    parent = summary["forked_from"]
+    if parent:
+        lines.append(f"forked from  {parent['run']}, after step {parent['step']:,}")
+    best = summary["best"]
+    if best:
+        lines.append(f"best         {best['monitor']} {format_metric(best['value'])} at step {best['step']:,}")
+    results = [f"{name} {format_metric(value)}" for name, value in select_results(summary["last"]).items()]
+    if results:
+        lines.append(f"last         {'  '.join(results)}")
+    names = [checkpoint["name"] for checkpoint in summary["checkpoints"]]
+    if len(names) > 8:
+        names = [*names[:2], f"({len(names) - 7} more)", *names[-5:]]
+    lines.append(f"checkpoints  {'  '.join(names) or 'none'}")
+    return lines
+
+
+def _format_headline(summary: RunSummary) -> str:
+    step, total_steps = summary["step"], summary["total_steps"]
+    headline = f"{summary['run']}: {summary['status']}, at step {step:,}"
+    if total_steps:
+        headline += f" of {total_steps:,} ({step * 100 // total_steps}%)"
+    headline += f", epoch {summary['epoch']:.2f}"
+    if summary["seconds_left"]:
+        headline += f", about {_format_duration(summary['seconds_left'])} left"
+    return headline
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def _format_curves(history: RunHistory, spikes: list[Spike]) -> list[str]:
+    """Return a chart of the training loss, the validation loss and the spikes, followed by its legend."""
+    spike_losses = {spike["step"]: spike["loss"] for spike in spikes}
+    train_losses = {step: loss for step, loss in history.column(TRAIN_LOSS).items() if step not in spike_losses}
+    eval_name = find_eval_loss_name(history)
+    eval_losses = history.column(eval_name) if eval_name else {}
+    all_series = {"*": train_losses, "o": eval_losses, "!": spike_losses}
+    series = {marker: points for marker, points in all_series.items() if points}
+    if not series:
+        return []
+    titles = {"*": TRAIN_LOSS, "o": eval_name, "!": "spike"}
+    legend = "   ".join(f"{marker} {titles[marker]}" for marker in series)
+    return [*render_chart(series), " " * LEFT_MARGIN + legend]
+
+
+def _format_anomalies(summary: RunSummary, has_task: bool) -> list[str]:
+    """Describe the highest spikes and the skipped steps, and give the command that explains the worst of them."""
+    lines = []
+    spikes = sorted(summary["spikes"], key=_measure_relative_height, reverse=True)
+    for spike in sorted(spikes[:_MAX_SPIKES_SHOWN], key=lambda spike: spike["step"]):
+        first, last = spike["first_step"], spike["step"]
+        where = f"at step {last}" if first == last else f"in steps {first} to {last}"
+        loss, usual = format_metric(spike["loss"]), format_metric(spike["usual"])
+        lines.append(f"Spike {where}: the loss is {loss}, where {usual} is usual.")
+    if len(spikes) > _MAX_SPIKES_SHOWN:
+        lines.append(f"There are {len(spikes) - _MAX_SPIKES_SHOWN} lower ones, which --json lists.")
+
+    for reason in ("not finite", "skip_spikes"):
+        steps = [str(skipped["step"]) for skipped in summary["skipped"] if skipped["why"] == reason]
+        if steps:
+            lines.append(f"Skipped ({reason}): step {list_names(steps, 10)}.")
+    if summary["left_out"]:
+        lines.append(f"Left out (skip_steps): step {list_names(summary['left_out'], 10)}.")
+
+    suspect_steps = [spike["step"] for spike in spikes] + [skipped["step"] for skipped in summary["skipped"]]
+    if suspect_steps and has_task:
+        lines.append(f"Look inside: surestep explain {shlex.quote(summary['run'])} --step {suspect_steps[0]}")
+    elif suspect_steps:  # A script has made this run, and only that script can build its Trainer.
+        lines.append(f"Look inside: trainer.explain({suspect_steps[0]})")
+    return lines
+
+
+def _measure_relative_height(spike: Spike) -> float:
+    return (spike["loss"] - spike["usual"]) / (abs(spike["usual"]) or 1)

@@ -1,124 +1,215 @@
-"""A run in a few facts."""
+"""Summarizes a run from its records and its logged metrics, for `show` and `compare`.
+
+`RunSummary` is also what `show --json` prints, so its keys are part of the interface.
+"""
 
 import time
-from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Literal, TypedDict
 
 from ..storage.files import METRICS
 from ..storage.history import RecentLosses, RunHistory
-from ..storage.run_directory import FORKED_FROM, export_record
+from ..storage.records import BestMetric, ForkOrigin, StoredMetrics
+from ..storage.run_directory import export_record
 
-LOSS = "train/loss"
+TRAIN_LOSS = "train/loss"
 
-
-def status_of(history: RunHistory) -> str:
-    """status.json still says "running" after a kill."""
-    said = history.status.get("status", "not started")
-    if history.is_live():
-        return "running"
-    return "killed" if said == "running" else said
+# These metrics describe a single step, so their latest values say nothing about the run as a whole.
+_SINGLE_STEP_PREFIXES = ("layers/", "skipped/", "train/spike_", "train/nan_step")
+_THROUGHPUT_LINES = 10  # The time that is left is estimated from the throughput in this many of the latest log lines.
 
 
-def last_figures(history: RunHistory) -> dict[str, Any]:
-    """Each one's latest value. Those that name a single step are not carried on."""
-    figures = {key: value for line in history.lines.values() for key, value in line.items()}
-    return {key: value for key, value in figures.items() if not key.startswith(_OF_ONE_STEP)}
+class Spike(TypedDict):
+    """A loss that is far above those before it."""
+
+    step: int
+    first_step: int  # It is below `step` if only the mean loss of the steps from here to `step` is known.
+    loss: float
+    usual: float  # The level of the loss before the spike.
 
 
-_OF_ONE_STEP = ("layers/", "skipped/", "train/spike_", "train/nan_step")
+class SkippedStep(TypedDict):
+    """A step whose update the engine has skipped."""
+
+    step: int
+    why: Literal["not finite", "skip_spikes"]
 
 
-def best_of(history: RunHistory) -> dict[str, Any] | None:
-    folder = history.exports.get("best")
-    return export_record(folder).get("best") if folder else None
+class CheckpointEntry(TypedDict):
+    """A checkpoint's folder name and step."""
+
+    name: str
+    step: int
 
 
-def spikes_of(history: RunHistory) -> list[dict[str, Any]]:
-    """A run notes those of single steps itself. `first_step` is below `step` where only a line's mean is known."""
-    spikes, recent, before, losses = [], RecentLosses(), 0, history.column(LOSS)
-    for step, loss in losses.items():
-        line, usual = history.lines[step], recent.usual_below(loss)
-        if line.get("train/spike_step"):
-            at, usual = line["train/spike_step"], usual or losses.get(before, loss)
-            spikes.append({"step": at, "first_step": at, "loss": line["train/spike_loss"], "usual": usual})
-        elif usual is not None:
-            spikes.append({"step": step, "first_step": before + 1, "loss": loss, "usual": usual})
-        before = step
-    return spikes
+class RunSummary(TypedDict):
+    """The main facts about a run."""
+
+    run: str  # The path of the run directory.
+    status: str  # The value in status.json, or "killed" or "not started".
+    reason: str | None  # Why the run has stopped or failed.
+    step: int
+    total_steps: int | None
+    epoch: float
+    seconds_left: float | None
+    layout: str | None  # The parallel setup of the latest launch, in words.
+    forked_from: ForkOrigin | None
+    best: BestMetric | None
+    last: StoredMetrics  # The latest value of each metric.
+    checkpoints: list[CheckpointEntry]
+    exports: list[str]
+    spikes: list[Spike]
+    skipped: list[SkippedStep]
+    left_out: list[str]  # The steps that the `skip_steps` option has left out, such as "800" and "1200-1210".
 
 
-def skipped_of(history: RunHistory) -> list[dict[str, Any]]:
-    """Of those with a NaN, the first of each line."""
-    skipped = []
-    for step, line in history.lines.items():
-        if line.get("train/nan_step"):
-            skipped.append({"step": line["train/nan_step"], "why": "not finite"})
-        if any(key.startswith("skipped/") for key in line):
-            skipped.append({"step": step, "why": "skip_spikes"})
-    return skipped
-
-
-def left_out_of(history: RunHistory) -> list[str]:
-    """As each launch has had it, for the steps that were its own."""
-    found: list[list[float]] = []
-    for leg in history.legs:
-        stretches = (each.split("-") for each in leg.launch["config"].get("skip_steps", ()))
-        for first, last in sorted(
-            (max(int(each[0]), leg.start + 1), min(int(each[-1]), leg.end)) for each in stretches
-        ):
-            if first <= last:
-                found.append([first, last])
-    return [f"{first}-{last}" if first < last else str(first) for first, last in found]
-
-
-def seconds_left(history: RunHistory, status: str) -> float | None:
-    """By the launch's pace on the clock while it runs, and else by its steps alone, without evals and saves."""
-    total, launch = history.record.get("total_steps"), history.launches[-1]
-    if not total or status == "finished":
-        return 0.0 if status == "finished" else None
-    last = max(history.lines, default=0)
-    if status == "running" and last > launch["step"]:
-        logged_at = (history.path / METRICS).stat().st_mtime
-        pace = (logged_at - datetime.fromisoformat(launch["time"]).timestamp()) / (last - launch["step"])
-        return max(0.0, (total - last) * pace - min(time.time() - logged_at, launch["config"]["log_step"] * pace))
-    rates = list(history.column("train/examples_per_second").values())[-10:]
-    size = history.sizes_of(launch).get("global_batch_size")
-    left = total - (history.reached if status == "running" else max(history.checkpoints, default=0))
-    return max(0, left) * size * len(rates) / sum(rates) if size and sum(rates) else None
-
-
-def summary_of(history: RunHistory) -> dict[str, Any]:
-    status, parent = status_of(history), history.record.get(FORKED_FROM)
-    epochs = [line["epoch"] for line in history.lines.values() if "epoch" in line]
-    step = history.reached
+def summarize(history: RunHistory) -> RunSummary:
+    """Return the summary of a run, which may still be training."""
+    status = _determine_status(history)
+    reason = history.status.get("error") or history.status.get("reason")
+    best_export = history.exports.get("best")
     return {
         "run": str(history.path),
         "status": status,
-        "reason": None
-        if status in ("running", "killed")
-        else history.status.get("error") or history.status.get("reason"),
-        "step": step,
-        "total_steps": history.record.get("total_steps") or history.record["config"].get("max_steps"),
-        "epoch": history.status["epoch"] if history.status.get("step") == step else (epochs or [0.0])[-1],
-        "seconds_left": seconds_left(history, status) if history.launches else None,
+        "reason": None if status in ("running", "killed") else reason,
+        "step": history.reached,
+        "total_steps": _find_total_steps(history),
+        "epoch": _find_epoch(history),
+        "seconds_left": _estimate_seconds_left(history, status) if history.launches else None,
         "layout": history.launches[-1]["layout"] if history.launches else None,
-        "forked_from": parent and {key: parent[key] for key in ("run", "id", "step")},
-        "best": best_of(history),
-        "last": {key: value for key, value in last_figures(history).items() if key != "epoch"},
-        "checkpoints": [{"name": folder.name, "step": at} for at, folder in history.checkpoints.items()],
+        "forked_from": _find_parent(history),
+        "best": export_record(best_export).get("best") if best_export else None,
+        "last": {name: value for name, value in _collect_latest_metrics(history).items() if name != "epoch"},
+        "checkpoints": [{"name": folder.name, "step": step} for step, folder in history.checkpoints.items()],
         "exports": list(history.exports),
-        "spikes": spikes_of(history),
-        "skipped": skipped_of(history),
-        "left_out": left_out_of(history),
+        "spikes": _find_spikes(history),
+        "skipped": _find_skipped_steps(history),
+        "left_out": find_left_out_steps(history),
     }
 
 
-def results_in(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in figures.items() if key == LOSS or key.startswith(("eval/", "test/"))}
+def select_results(metrics: StoredMetrics) -> StoredMetrics:
+    """Return the metrics that say how good the model is: the training loss, and those of validation and test sets."""
+    return {name: value for name, value in metrics.items() if name == TRAIN_LOSS or name.startswith(("eval/", "test/"))}
 
 
-def eval_loss_of(history: RunHistory) -> str | None:
-    """With several validation sets, the first one's."""
-    names = [key for key in last_figures(history) if key.startswith("eval/") and key.endswith("/loss")]
+def find_eval_loss_name(history: RunHistory) -> str | None:
+    """Return the name of the validation loss. With several validation sets and no mean over them, it is the first's."""
+    names = [name for name in _collect_latest_metrics(history) if name.startswith("eval/") and name.endswith("/loss")]
     return "eval/loss" if "eval/loss" in names else next(iter(names), None)
+
+
+def find_left_out_steps(history: RunHistory) -> list[str]:
+    """Return the steps that `skip_steps` leaves out. Each launch's value counts for the steps that it has trained."""
+    left_out = []
+    for segment in history.legs:
+        skip_steps = segment.launch["config"].get("skip_steps")
+        if not isinstance(skip_steps, list):
+            continue
+        ranges = []
+        for text in skip_steps:
+            bounds = text.split("-")
+            first = max(int(bounds[0]), segment.start + 1)
+            last = min(int(bounds[-1]), segment.end)
+            if first <= last:
+                ranges.append((first, last))
+        left_out += [f"{first}-{last}" if first < last else str(first) for first, last in sorted(ranges)]
+    return left_out
+
+
+def format_metric(value: object) -> str:
+    """Format a logged value for a terminal. metrics.jsonl holds None for a value that was not finite."""
+    if value is None:
+        return "NaN/inf"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _determine_status(history: RunHistory) -> str:
+    if history.is_live():
+        return "running"
+    status = history.status.get("status", "not started")
+    return "killed" if status == "running" else status  # A process that is killed cannot update status.json.
+
+
+def _find_total_steps(history: RunHistory) -> int | None:
+    max_steps = history.record["config"].get("max_steps")
+    return history.record.get("total_steps") or (max_steps if isinstance(max_steps, int) else None)
+
+
+def _find_epoch(history: RunHistory) -> float:
+    if history.status.get("step") == history.reached:
+        return history.status["epoch"]
+    logged_epochs = [line["epoch"] for line in history.lines.values() if "epoch" in line]
+    return logged_epochs[-1] if logged_epochs else 0.0
+
+
+def _find_parent(history: RunHistory) -> ForkOrigin | None:
+    origin = history.record.get("forked_from")
+    return {"run": origin["run"], "id": origin["id"], "step": origin["step"]} if origin else None
+
+
+def _collect_latest_metrics(history: RunHistory) -> StoredMetrics:
+    latest: StoredMetrics = {}
+    for line in history.lines.values():
+        latest |= line
+    return {name: value for name, value in latest.items() if not name.startswith(_SINGLE_STEP_PREFIXES)}
+
+
+def _find_spikes(history: RunHistory) -> list[Spike]:
+    """Return the spikes of single steps that the run has logged itself, and those among the log lines' mean losses."""
+    spikes: list[Spike] = []
+    detector = RecentLosses()
+    losses = history.column(TRAIN_LOSS)
+    previous_step = 0
+    for step, loss in losses.items():
+        line = history.lines[step]
+        usual = detector.usual_below(loss)
+        spike_step = line.get("train/spike_step")
+        if spike_step:
+            usual = usual or losses.get(previous_step, loss)
+            spikes.append(Spike(step=spike_step, first_step=spike_step, loss=line["train/spike_loss"], usual=usual))
+        elif usual is not None:
+            spikes.append(Spike(step=step, first_step=previous_step + 1, loss=loss, usual=usual))
+        previous_step = step
+    return spikes
+
+
+def _find_skipped_steps(history: RunHistory) -> list[SkippedStep]:
+    """Return the skipped steps that the log names. Of those with a NaN, each log line names only the first."""
+    skipped: list[SkippedStep] = []
+    for step, line in history.lines.items():
+        if line.get("train/nan_step"):
+            skipped.append(SkippedStep(step=line["train/nan_step"], why="not finite"))
+        if any(name.startswith("skipped/") for name in line):
+            skipped.append(SkippedStep(step=step, why="skip_spikes"))
+    return skipped
+
+
+def _estimate_seconds_left(history: RunHistory, status: str) -> float | None:
+    """Estimate how much longer the run needs.
+
+    While it is running, this goes by the wall-clock time of the current launch. Otherwise it goes by the logged
+    throughput, which leaves out evaluations and saves.
+    """
+    if status == "finished":
+        return 0.0
+    total_steps = history.record.get("total_steps")
+    if not total_steps:
+        return None
+    launch = history.launches[-1]
+    last_logged_step = max(history.lines, default=0)
+    if status == "running" and last_logged_step > launch["step"]:
+        logged_at = (history.path / METRICS).stat().st_mtime
+        launched_at = datetime.fromisoformat(launch["time"]).timestamp()
+        seconds_per_step = (logged_at - launched_at) / (last_logged_step - launch["step"])
+        # The run has moved on since its last log line, but by less than the steps between two lines.
+        log_interval = int(str(launch["config"]["log_step"]))
+        seconds_since_line = min(time.time() - logged_at, log_interval * seconds_per_step)
+        return max(0.0, (total_steps - last_logged_step) * seconds_per_step - seconds_since_line)
+
+    throughputs = list(history.column("train/examples_per_second").values())[-_THROUGHPUT_LINES:]
+    global_batch_size = launch["sizes"].get("global_batch_size")
+    if not (global_batch_size and sum(throughputs)):
+        return None
+    steps_done = history.reached if status == "running" else max(history.checkpoints, default=0)
+    return max(0, total_steps - steps_done) * global_batch_size * len(throughputs) / sum(throughputs)

@@ -1,4 +1,4 @@
-"""The command line without a subcommand: it trains, unless a flag asks for something else."""
+"""The command line without a subcommand. It trains, unless a flag such as `--dry_run` asks for something else."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,34 +7,31 @@ from ..errors import SurestepError
 from .build import build_trainer
 from .check_resume import check_resume
 from .dry_run import dry_run
-from .evaluate import eval_only, options_for_eval
+from .evaluate import evaluate
 from .find_lr import find_lr
 from .flags import Request
-from .predict import check_request, predict
-
-_OTHER_WORK = ("check_resume", "dry_run", "eval_only", "predict")
+from .predict import check_predict_options, predict
 
 
-def run(request: Request, words: Sequence[str]) -> int:
+def run(request: Request, argv: Sequence[str]) -> int:
+    """Do what the request asks for, and return the exit code. `argv` holds the flags that it was parsed from."""
     command = request.command
-    check_request(request)
-    if command.find_lr and (others := [name for name in _OTHER_WORK if getattr(command, name)]):
-        raise SurestepError(f"find_lr does not go with {others[0]}. Give one of them.")
-    if command.check_resume:
-        raise SystemExit(0 if check_resume(words, Path(request.config.work_dir)) else 1)
+    check_predict_options(command)
     if command.find_lr:
+        for name in ("check_resume", "dry_run", "eval_only", "predict"):
+            if getattr(command, name):
+                raise SurestepError(f"find_lr does not go with {name}. Give one of them.")
         return find_lr(request)
+    if command.check_resume:
+        is_identical = check_resume(argv, Path(request.config.work_dir))
+        raise SystemExit(0 if is_identical else 1)
+
     if command.dry_run:
-        request.config = request.config.changed({"mirror": None})
-    elif command.eval_only or command.predict:
-        request.config = options_for_eval(request.config, command.eval_only or True)
-    trainer = build_trainer(request)
-    if command.dry_run:
-        dry_run(trainer)
+        dry_run(request)
     elif command.predict:
-        predict(trainer, request)
+        predict(request)
     elif command.eval_only:
-        eval_only(trainer, command.eval_only)
+        evaluate(request)
     else:
-        trainer.train()
+        build_trainer(request).train()
     return 0

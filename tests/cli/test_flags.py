@@ -3,9 +3,9 @@ from typing import Annotated
 
 import pytest
 
-from surestep import SurestepError, Task, Trainer
-from surestep.cli.build import build_trainer
-from surestep.cli.flags import find_task, parse, task_options
+from surestep import SurestepError, Trainer
+from surestep.cli.flags import parse
+from surestep.cli.task_function import build_options_model, find_task
 from surestep.config import Config
 from toys import Tagger
 
@@ -86,18 +86,6 @@ def test_help_lists_the_tasks_options(capsys):
     assert "--name [x]\n      Its help." in capsys.readouterr().out
 
 
-def shuffling_task(shuffle: bool = False, lr: float = 0.0):
-    return Task(Tagger(), [(shuffle, lr)])
-
-
-@pytest.mark.parametrize(("flags", "expected"), [([], False), (["--shuffle", "true"], True), (["--shuffle=no"], False)])
-def test_a_tasks_parameter_stays_its_own_when_the_engine_gains_that_name(tmp_path, flags, expected):
-    words = ["--task", "test_flags:shuffling_task", "--lr=0.5", "--batch_size=1", f"--work_dir={tmp_path}", *flags]
-    trainer = build_trainer(parse(words))
-    assert trainer.train_dataset == [(expected, 0.5)]
-    assert trainer.config.shuffle and trainer.described_options["shuffle"] == expected
-
-
 def test_each_key_of_a_llama_factory_or_trl_config_is_answered_with_an_option_of_ours(tmp_path):
     keys = [
         "model_name_or_path", "trust_remote_code", "stage", "finetuning_type", "lora_target", "dataset", "template",
@@ -112,6 +100,6 @@ def test_each_key_of_a_llama_factory_or_trl_config_is_answered_with_an_option_of
     (tmp_path / "run.yaml").write_text("".join(f"{key}: 1\n" for key in keys))
     with pytest.raises(SurestepError) as error:
         parse(["--config", str(tmp_path / "run.yaml")])
-    ours = {"task", *Config.model_fields, *task_options(find_task("causal_lm")).model_fields, "val_dataset"}
+    ours = {"task", *Config.model_fields, *build_options_model(find_task("causal_lm")).model_fields, "val_dataset"}
     for key, line in zip(keys, str(error.value).splitlines(), strict=True):
         assert re.search(rf'"{key}" is not a surestep option; [^"]*"(\w+)', line)[1] in ours

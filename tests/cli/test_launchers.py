@@ -3,7 +3,6 @@ import pty
 import sys
 
 import pytest
-import torch
 
 import toys
 from launching import BIN, ROOT, TOY, Job, accelerate, free_port, run
@@ -51,9 +50,6 @@ def test_the_front_doors_give_the_packages_classes():
     ids=["accelerate", "deepspeed", "fsdp"],
 )
 def test_launchers_start_two_real_ranks_that_agree_with_one(tmp_path, launcher, flags, ranks, unbroken):
-    if "FSDP" in ranks and torch.__version__ < "2.7":
-        assert "fsdp needs torch 2.7" in run([*launcher(), *TOY, "--work_dir", tmp_path / "two"], None)
-        return
     output = run([*launcher(), *TOY, *flags, "--work_dir", tmp_path / "two"])
     assert output.count(ranks) == 1 and output.count("step 12/12") == 2 and "\r" not in output
     expected = unbroken()

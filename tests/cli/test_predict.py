@@ -9,9 +9,10 @@ import pytest
 
 from command_lines import ROWS, classify, jsonl, refused, surestep, table
 from surestep import SurestepError
-from surestep.cli.flags import BUILT_IN, find_task, parse, task_options
-from surestep.cli.prediction_file import PredictionFile, as_cell
-from surestep.cli.stored_options import plain_options
+from surestep.cli.flags import parse
+from surestep.cli.task_function import BUILT_IN_TASKS, build_options_model, find_task
+from surestep.cli.prediction_file import PredictionFile, format_cell
+from surestep.cli.stored_options import filter_options
 from surestep.storage import checkpoints
 from tiny_tasks import predicted
 
@@ -25,7 +26,7 @@ def task(gives: str = "rows"):
         return trainer.model(torch.tensor([[float(row["X"])] for row in rows]))[: 1 if gives == "one" else None, 0]
     return Task(torch.nn.Linear(1, 1), data, loss_fn=torch.nn.MSELoss(), predict_fn=None if gives == "no" else predict)
 
-def own(predict: str = "mine"):
+def sharing(predict: str | None = None):
     print("got", predict)
     return task()
 """
@@ -75,7 +76,7 @@ def test_json_keeps_every_value_as_it_was_written(tmp_path, run):
 
 @pytest.mark.parametrize("text", ["=1", " =1", "\t=1", "+1+1", "-1+1", "@SUM(A1)", "-"])
 def test_what_a_spreadsheet_would_compute_gets_an_apostrophe(text):
-    assert as_cell(text) == f"'{text}"
+    assert format_cell(text) == f"'{text}"
 
 
 def test_bad_requests_are_refused_and_leave_nothing(tmp_path, run, tiny_models):
@@ -129,9 +130,9 @@ def test_a_users_task(tmp_path, capsys):
     for gives, message in (("no", "Give its Task a predict_fn"), ("one", "an entry for each")):
         with refused(message):
             predicted(tmp_path / "run", data, *task, "--gives", gives)
-    # A task that has a parameter of that name keeps it.
-    surestep("--task", f"{file}:own", "--predict", "x", "--work_dir", tmp_path / "own", "--log_to", "none")
-    assert "got x" in capsys.readouterr().out and (tmp_path / "own/final").exists()
+    # A task that has a parameter named `predict` gets the file's name, and the file is still predicted.
+    assert len(predicted(tmp_path / "run", data, "--task", f"{file}:sharing")) == 2
+    assert f"got {data}" in capsys.readouterr().out
 
 
 @pytest.fixture(params=["run.json", "surestep.json", "state.json"])
@@ -197,10 +198,10 @@ def test_a_malformed_record_is_named(storing, options):
         surestep(*storing(options))
 
 
-@pytest.mark.parametrize("task", BUILT_IN)
+@pytest.mark.parametrize("task", BUILT_IN_TASKS)
 def test_the_allow_list_knows_every_option_of_a_built_in_task(tmp_path, task):
-    stored = dict.fromkeys(task_options(find_task(task)).model_fields)
-    assert stored.keys() - plain_options(stored, tmp_path, (), BUILT_IN).keys() == {"test_data", "push_to_hub"}
+    stored = dict.fromkeys(build_options_model(find_task(task)).model_fields)
+    assert stored.keys() - filter_options(stored, tmp_path, (), BUILT_IN_TASKS).keys() == {"test_data", "push_to_hub"}
 
 
 def test_only_the_same_inputs_unchanged_output_is_replaced(tmp_path, run, monkeypatch):

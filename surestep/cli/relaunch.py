@@ -1,0 +1,176 @@
+"""Turns a launch that run.json has recorded back into a `Request`, for `resume`, `fork`, `explain` and `verify`.
+
+A launch's record holds the options as the user gave them, and those may contain relative paths. So these commands also
+have to find the directory in which the paths are valid, and work from there.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import chdir, contextmanager, nullcontext
+from pathlib import Path
+
+from ..config import Config
+from ..config.secrets import HIDDEN
+from ..errors import SurestepError
+from ..extension import ConfigConflict
+from ..storage.history import RunHistory
+from ..storage.records import BatchSizes, LaunchRecord
+from .flags import Request, parse
+from .task_function import find_unshared_options
+
+# These say where one launch wrote and how it began, so a later launch does not inherit them.
+_PER_LAUNCH_OPTIONS = ("work_dir", "resume", "overwrite")
+_MAX_PATH_LENGTH = 250  # A longer text is not taken for a path, since the file system might refuse to look it up.
+
+
+# The stored options
+
+
+def require_task(history: RunHistory, advice: str) -> None:
+    """Refuse a run that a script has made, since only that script can build it. `advice` ends the message."""
+    if "task" not in history.record["config"]:
+        script = Path(history.launches[-1]["command"][0]).name if history.launches else ""
+        maker = f"the script {script}" if script.endswith(".py") else "Python code"
+        raise SurestepError(f"{history.path} was made by {maker}, so its record names no task to build. {advice}")
+
+
+def find_last_launch(history: RunHistory) -> LaunchRecord:
+    """Return the last launch that trained. A later one may have failed at its start, or found the run finished."""
+    own_count = len(history.record.get("launches", []))  # A fork's history begins with its parent's launches.
+    if not own_count:
+        raise SurestepError(f"{history.path} is a fork that has never started. Run its fork command again.")
+    launches = history.launches[-own_count:]
+    for launch in reversed(launches):
+        if launch["config"] == history.record["config"]:
+            return launch
+    return launches[-1]
+
+
+def get_launch_options(launch: LaunchRecord) -> dict[str, object]:
+    """Return the options that the user gave to a launch, and that a later launch takes over.
+
+    A value that only the task got must not reach the engine's option of the same name now.
+    """
+    excluded = {*_PER_LAUNCH_OPTIONS, *find_unshared_options(launch["config"])}
+    return {name: value for name, value in launch["asked"].items() if name not in excluded}
+
+
+def pin_global_batch_size(options: Mapping[str, object], sizes: BatchSizes) -> dict[str, object]:
+    """Return options with which a step holds as many examples as in `sizes`, on any number of processes."""
+    pinned = dict(options)
+    if sizes:
+        pinned.pop("gradient_accumulation_steps", None)
+        pinned["global_batch_size"] = sizes["global_batch_size"]
+    return pinned
+
+
+def build_request(
+    options: Mapping[str, object], flags: Sequence[str], work_dir: Path, launch: LaunchRecord | None = None
+) -> Request:
+    """Return the request to repeat a launch in `work_dir`, with its stored `options` and the user's new `flags`.
+
+    Secrets were not stored. One inside a mapping is dropped, so that the library takes it from the environment. Any
+    other has to be given again.
+    """
+    stored = {name: _drop_hidden_entries(value) for name, value in options.items()}
+    request = parse(flags, stored)
+    if "work_dir" in request.asked:
+        raise SurestepError(f"The run's folder is {work_dir}, so there is no use for work_dir. Leave it out.")
+    for name, value in request.asked.items():
+        if value == stored.get(name) and HIDDEN in str(value):
+            raise SurestepError(f"The run's {name} held a secret, which was not written down. Give --{name} again.")
+    for name, value in request.command:
+        if value and name not in ("task", "config", "dry_run"):
+            raise SurestepError(f"--{name} does not go with this command. Give it to train.py, with --work_dir.")
+    request.config = request.config.changed({"work_dir": work_dir})
+    request.stored_config = launch["config"] if launch else {}
+    return request
+
+
+def build_training_request(
+    options: Mapping[str, object], flags: Sequence[str], work_dir: Path, launch: LaunchRecord | None = None
+) -> Request:
+    """Like `build_request`, for training further. `--skip_steps` adds to the stored steps, and `[]` clears them.
+
+    If it replaced them, skipping a second spike would bring the first one back.
+    """
+    request = build_request(options, flags, work_dir, launch)
+    if request.config.skip_steps:
+        stored_steps = Config().changed({"skip_steps": options.get("skip_steps", [])}).skip_steps
+        steps = list(dict.fromkeys([*stored_steps, *request.config.skip_steps]))
+        request.config = request.config.changed({"skip_steps": steps})
+        request.asked["skip_steps"] = steps
+    return request
+
+
+def _drop_hidden_entries(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _drop_hidden_entries(item) for key, item in value.items() if item != HIDDEN}
+
+
+# The working directory
+
+
+@contextmanager
+def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Sequence[str]) -> Iterator[list[str]]:
+    """Inside the block, work from the directory in which the launch's relative paths are valid.
+
+    If that is not the current directory, the paths in `history` are made absolute. So are those in the user's `flags`,
+    which the context yields.
+    """
+    directory = _find_launch_directory(history, launch)
+    must_move = not directory.samefile(Path.cwd())
+    if must_move:
+        history.pin_paths()
+        flags = [_make_path_absolute(word) for word in flags]
+    try:
+        with chdir(directory) if must_move else nullcontext():
+            yield list(flags)
+    except ConfigConflict as error:
+        raise SurestepError(
+            f"{error}\nHere the options are the run's own, with what it took from there when it was launched. Put that "
+            "back as it was, or give the new values as flags."
+        ) from None
+
+
+def _find_launch_directory(history: RunHistory, launch: LaunchRecord) -> Path:
+    """Return the directory in which most of the launch's paths exist. Among equals, the first candidate wins."""
+    candidates = []
+    # If the whole project has moved, the directory still lies as far above the run as the relative work_dir says.
+    run_path = history.path.resolve()
+    work_dir_parts = Path(str(launch["config"]["work_dir"])).parts
+    depth = len(work_dir_parts)
+    if 0 < depth < len(run_path.parts) and run_path.parts[-depth:] == work_dir_parts:
+        candidates.append(run_path.parents[depth - 1])
+    started_in = launch.get("started_in")
+    if started_in:
+        candidates.append(Path(started_in))
+    candidates.append(Path.cwd())
+
+    options = get_launch_options(launch)
+    task_module = str(options["task"]).rpartition(":")[0]
+    paths = [*_find_possible_paths(options), task_module.replace(".", "/") + ".py"]
+    existing = [directory for directory in candidates if directory.is_dir()]
+    return max(existing, key=lambda directory: sum(os.path.exists(directory / path) for path in paths))
+
+
+def _find_possible_paths(value: object) -> Iterator[str]:
+    """Yield every text in a nested value that could be a path, without a final :function, :split or glob pattern."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _find_possible_paths(item)
+    elif isinstance(value, str) and 0 < len(value) < _MAX_PATH_LENGTH and "\0" not in value:
+        yield re.sub(r"(:\w+|[^/]*[*?].*)$", "", value) or "."
+
+
+def _make_path_absolute(word: str) -> str:
+    """If a word such as "data.csv" or "--train_data=data:train" names a path that exists, make that path absolute."""
+    match = re.fullmatch(r"(?s)([\w-]+=|)(.*?)(:\w+|)", word)
+    assert match is not None  # Every part of the pattern may be empty.
+    prefix, path, suffix = match.groups()
+    exists = any(candidate != "." and os.path.exists(candidate) for candidate in _find_possible_paths(path))
+    return f"{prefix}{os.path.abspath(path)}{suffix}" if exists else word

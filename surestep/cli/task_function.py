@@ -1,0 +1,238 @@
+"""Imports the function that `--task` names, and decides what each of its parameters gets.
+
+A task function's parameters are of three kinds:
+
+- A parameter named `config` gets the engine's whole `Config`.
+- A parameter that is named like an option of the engine or of the command is *shared*. The name stands for one option
+  with one value, which both the engine and the task get.
+- Any other parameter is an option of the task's own, with a flag and a YAML key of that name.
+
+Nothing here imports torch, though a user's task file may.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, ValidationError, create_model
+
+from ..config import Config
+from ..config.types import Options, PathOrUrl, parse_bool_or_text
+from ..errors import SurestepError, did_you_mean
+
+TaskFunction = Callable[..., object]
+
+DEFAULT_TASK = "causal_lm"
+BUILT_IN_TASKS = {
+    "causal_lm": "surestep.tasks.causal_lm:causal_lm",
+    "classification": "surestep.tasks.classification:classification",
+    "token_classification": "surestep.tasks.token_classification:token_classification",
+    "seq2seq": "surestep.tasks.seq2seq:seq2seq",
+    "preference": "surestep.tasks.preference:preference",
+}
+
+
+class CommandOptions(Options, title="Command"):
+    """The options that only the command line has. They choose the task, and what is done with it."""
+
+    config: str | None = None
+    """A YAML file of options. Flags override its values."""
+    task: str = DEFAULT_TASK
+    """The task to run: causal_lm, classification, token_classification, seq2seq, preference, or your own function as
+    file.py:function or module:function."""
+    check_resume: bool = False
+    """Instead of training, check in a scratch directory that this task resumes with bit-identical results."""
+    dry_run: bool = False
+    """Instead of training, show the options, the sizes of the datasets, the padding, and the first examples as the
+    model will see them."""
+    eval_only: Annotated[bool | str, BeforeValidator(parse_bool_or_text)] = False
+    """Instead of training, evaluate this checkpoint, export or run directory. Without a path, evaluate the latest
+    checkpoint in work_dir, or the model as it was loaded if there is none."""
+    predict: PathOrUrl | None = None
+    """Instead of training, write this file's rows with a prediction for each. It uses the best weights in work_dir, or
+    the model as it was loaded if there are none."""
+    predict_to: PathOrUrl | None = None
+    """The .csv or .jsonl file that predict writes. By default, it is a file in work_dir/predictions."""
+    find_lr: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = False
+    """Instead of training, sweep the learning rate over a short scratch run, and suggest one. With a file name, also
+    plot the loss."""
+
+
+ENGINE_FIELDS = {**CommandOptions.model_fields, **Config.model_fields}  # Every option that is not a task's own.
+
+
+# Importing the function
+
+
+def find_task(name: str, config_dir: Path = Path()) -> TaskFunction:
+    """Import the function of a built-in task, or that of "file.py:function" or "module:function".
+
+    A file is looked for in the current directory, and then in `config_dir`, where the YAML file is.
+    """
+    source, _, function_name = BUILT_IN_TASKS.get(name, name).rpartition(":")
+    if not source:
+        raise SurestepError(
+            f'task is "{name}", but should be {", ".join(BUILT_IN_TASKS)}, path/to/file.py:function or '
+            f"package.module:function.{did_you_mean(name, BUILT_IN_TASKS)}"
+        )
+    module = _import_file(name, source, config_dir) if source.endswith(".py") else _import_by_name(name, source)
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        raise SurestepError(f'{source} has no function "{function_name}".{did_you_mean(function_name, vars(module))}')
+    return function
+
+
+def _import_file(task: str, source: str, config_dir: Path) -> ModuleType:
+    candidates = (Path(source).expanduser(), config_dir / source)
+    file = next((path.resolve() for path in candidates if path.is_file()), None)
+    if file is None:
+        raise SurestepError(f'task is "{task}", but there is no file {source}. Check the path.')
+    # The file's directory goes first on the path, as a script's does. The file can then import its neighbours, and
+    # spawned data loader workers can import its classes.
+    sys.path[:] = dict.fromkeys([str(file.parent), *sys.path])
+    if "." not in file.stem:
+        module = import_module(file.stem)
+        if Path(getattr(module, "__file__", "")).resolve() == file:
+            return module
+    raise SurestepError(f'{source} cannot be imported as "{file.stem}": the name is taken. Rename the file.')
+
+
+def _import_by_name(task: str, source: str) -> ModuleType:
+    sys.path[:] = dict.fromkeys([*sys.path, str(Path.cwd())])
+    try:
+        return import_module(source)
+    except ModuleNotFoundError as error:
+        raise SurestepError(f'task is "{task}", but: {error}. Install it, or give a file\'s path.') from None
+
+
+def is_built_in(function: TaskFunction) -> bool:
+    """Return whether the function is one of surestep's own tasks."""
+    return getattr(function, "__module__", "").startswith("surestep.")
+
+
+def _list_parameters(function: TaskFunction) -> list[inspect.Parameter]:
+    """Return the function's parameters, other than *args and **kwargs."""
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return [parameter for parameter in parameters if parameter.kind not in variadic]
+
+
+# The task's own options
+
+
+class _TaskOptions(Options):
+    """Base class of the models that `build_options_model` generates."""
+
+    # A generated class has no source to read docstrings from, and pydantic would search every imported module for it.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+
+def build_options_model(function: TaskFunction) -> type[Options]:
+    """Return a pydantic model of the task's own options. A parameter with no annotation has its default's type."""
+    fields: dict[str, Any] = {}
+    for parameter in _list_parameters(function):
+        if parameter.name in ENGINE_FIELDS:
+            continue
+        default = ... if parameter.default is parameter.empty else parameter.default  # pydantic's "required".
+        annotation = parameter.annotation
+        if annotation is parameter.empty:
+            annotation = str if default in (..., None) else type(default)
+        fields[parameter.name] = (annotation, default)
+    title = f"Task {function.__name__}"
+    return create_model("Task", __base__=_TaskOptions, __cls_kwargs__={"title": title}, **fields)
+
+
+# Parameters that are shared with the engine
+
+
+def list_shared_parameters(function: TaskFunction) -> list[inspect.Parameter]:
+    """Return the parameters that are named like an option of the engine or of the command."""
+    parameters = _list_parameters(function)
+    return [parameter for parameter in parameters if parameter.name in ENGINE_FIELDS and parameter.name != "config"]
+
+
+def convert_shared_value(parameter: inspect.Parameter, value: object) -> object:
+    """Return an engine option's value in the type of the task's parameter, such as a Path for `work_dir: Path`.
+
+    A value that does not fit that type is refused, since the task then means something else by the name. None, the
+    value of an option that is not set, fits every type.
+    """
+    annotation = _infer_type(parameter)
+    if value is None or annotation is object:
+        return value
+    model = create_model("Parameter", __config__=ConfigDict(arbitrary_types_allowed=True), value=(annotation, ...))
+    try:
+        converted = dict(model(value=value))["value"]
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ")
+        raise SurestepError(
+            f"The task's parameter {parameter.name} is named like an engine option, so it gets that option's value. "
+            f"That is {value!r}, but for the task it {reason}. Change the parameter's type, or rename it."
+        ) from None
+    # The original object is passed if possible, so that a task can change a mapping option by editing it in place.
+    return value if type(converted) is type(value) and converted == value else converted
+
+
+def _infer_type(parameter: inspect.Parameter) -> object:
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    if parameter.default is parameter.empty or parameter.default is None:
+        return object
+    default_type = type(parameter.default)
+    return int | float if default_type in (int, float) else default_type
+
+
+def check_shared_default(parameter: inspect.Parameter, value: object) -> None:
+    """Refuse a new run that does not give a shared option, if the task's default for it differs from the engine's.
+
+    The user may mean either of the two. `value` is the option's value, which the launcher may have set.
+    """
+    name, default = parameter.name, parameter.default
+    if default is parameter.empty or default is None or value != _get_engine_default(name):
+        return
+    are_both_empty = not default and not value  # For example, () and [], or False and None.
+    if default != convert_shared_value(parameter, value) and not are_both_empty:
+        raise SurestepError(
+            f"The task's parameter {name} is named like an engine option, so both get one value. But the task's "
+            f"default is {default!r}, and the engine's is {value!r}. Give --{name}, remove the parameter's default, or "
+            "rename the parameter if it means something else."
+        )
+
+
+def _get_engine_default(name: str) -> object:
+    return ENGINE_FIELDS[name].get_default(call_default_factory=True)
+
+
+def find_unshared_options(stored_config: Mapping[str, object]) -> list[str]:
+    """Return the engine options whose stored value belongs to the run's task alone.
+
+    That is so if the engine got an option of that name only after the run was made. A stored config lists the task's
+    own options before the engine's, which is how they are told apart.
+    """
+    names = list(stored_config)
+    first_engine_option = next(iter(Config.model_fields))
+    if first_engine_option not in names:
+        return []
+    own_options = names[: names.index(first_engine_option)]
+    return [name for name in own_options if name in ENGINE_FIELDS and name != "task"]
+
+
+def check_stored_run(parameter: inspect.Parameter, stored_config: Mapping[str, object]) -> None:
+    """Refuse to go on with a run in which the task and the engine had different values under the parameter's name.
+
+    Whichever value they shared now, one of the two would change its behaviour in the middle of the run.
+    """
+    name = parameter.name
+    if name not in find_unshared_options(stored_config):
+        return
+    engine_value = _get_engine_default(name)
+    if stored_config[name] != engine_value:
+        raise SurestepError(
+            f"The run was trained with {name}={stored_config[name]!r} for the task and {name}={engine_value!r} for the "
+            "engine, but a parameter that is named like an engine option now shares its value. To go on with this run, "
+            f"rename the task's parameter, for example to task_{name}, and give the task's value as --task_{name}."
+        )
