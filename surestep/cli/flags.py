@@ -142,7 +142,7 @@ def _read_config_file(config_file: str | None) -> tuple[dict[str, object], dict[
 
 
 def _drop_unset(stored: Mapping[str, object], task_model: type[Options]) -> dict[str, object]:
-    """Leave out a stored None that is just the task's default. A parameter such as `size: int = None` would refuse it."""
+    """Leave out a stored None that is just the task's default, since a type as in `size: int = None` refuses it."""
     default_to_none = {name for name, option in task_model.model_fields.items() if option.default is None}
     return {name: value for name, value in stored.items() if not (value is None and name in default_to_none)}
 
@@ -269,7 +269,7 @@ def _are_paths(words: list[str]) -> bool:
 
 
 def _accepts(annotation: object, value_type: type) -> bool:
-    """Return whether an annotation is `value_type` or a union with it. The types of a container's items do not count."""
+    """Return whether an annotation is `value_type` or a union with it. A container's item types do not count."""
     origin = get_origin(annotation)
     if annotation is value_type or origin is value_type:
         return True

@@ -85,7 +85,9 @@ def _open_input(request: Request, predictor: Predictor | None) -> Source:
     # The input must consist of rows, so it is never read as running text, even if the task could train on that.
     known_columns = set(predictor.known) - {RUNNING} if predictor else set()
     encoding = request.task_options.get("encoding")
-    source = Source(str(request.command.predict), "predict", known_columns, encoding=str(encoding) if encoding else None)
+    source = Source(
+        str(request.command.predict), "predict", known_columns, encoding=str(encoding) if encoding else None
+    )
     if source.first is None:
         raise SurestepError(f"{source.name} holds no rows to predict. Check the file.")
     return source

@@ -164,7 +164,8 @@ def convert_shared_value(parameter: inspect.Parameter, value: object) -> object:
     annotation = _infer_type(parameter)
     if value is None or annotation is object:
         return value
-    model = create_model("Parameter", __config__=ConfigDict(arbitrary_types_allowed=True), value=(annotation, ...))
+    fields: dict[str, Any] = {"value": (annotation, ...)}
+    model = create_model("Parameter", __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
     try:
         converted = dict(model(value=value))["value"]
     except ValidationError as error:

@@ -112,7 +112,7 @@ class _StrictLoader(yaml.SafeLoader):
         self._depth = 0
         self._extents: dict[yaml.Node, _Extent] = {}  # It holds the nodes that have been composed to their end.
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         mark = self.peek_event().start_mark
         is_alias = self.check_event(yaml.AliasEvent)
         self._depth += 1

@@ -164,7 +164,7 @@ class LoggerGroup:
         except Exception as error:
             self._warn_once(
                 f"{type(logger).__name__}.{method} failed, and training goes on: {type(error).__name__}: {error}",
-                key=(type(logger), method),
+                key=f"{type(logger)}.{method}",
             )
 
     def _call_all(self, method: str, *arguments: object) -> None:

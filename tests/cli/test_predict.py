@@ -10,9 +10,9 @@ import pytest
 from command_lines import ROWS, classify, jsonl, refused, surestep, table
 from surestep import SurestepError
 from surestep.cli.flags import parse
-from surestep.cli.task_function import BUILT_IN_TASKS, build_options_model, find_task
 from surestep.cli.prediction_file import PredictionFile, format_cell
 from surestep.cli.stored_options import filter_options
+from surestep.cli.task_function import BUILT_IN_TASKS, build_options_model, find_task
 from surestep.storage import checkpoints
 from tiny_tasks import predicted
 
