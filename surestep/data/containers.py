@@ -1,76 +1,93 @@
-"""Taking the tensors inside a batch to a device, whatever holds them."""
+"""Work on the tensors inside a batch, whichever mappings, sequences or dataclasses hold them."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 
-# Where a copy that does not block keeps its source alive. On Apple's MPS it may read memory that was freed.
-COPY_WITHOUT_BLOCKING = {"cuda", "xpu"}
+from ..user_types import Batch, Dataset
+
+# On these device types, a non-blocking copy keeps its source alive. On Apple's MPS it may read memory that was freed.
+NON_BLOCKING_DEVICES = {"cuda", "xpu"}
 
 
-def has_attributes(value: Any) -> bool:
-    """Whether `value` is a plain holder of named parts."""
-    return isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type | Mapping))
+def is_dataclass_like(value: object) -> bool:
+    """Whether `value` is a SimpleNamespace, or an instance of a dataclass that is not also a mapping."""
+    if isinstance(value, SimpleNamespace):
+        return True
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping)
 
 
-def attributes(holder: Any) -> dict[str, Any]:
-    """Those that were set later too. A dataclass with slots has only its fields."""
-    names = vars(holder) if hasattr(holder, "__dict__") else [each.name for each in fields(holder)]
-    return {name: getattr(holder, name) for name in names}
+def get_fields(value: Batch) -> dict[str, Batch]:
+    """Return the attributes of a dataclass-like object by name, with any that were set after it was made."""
+    has_slots = not hasattr(value, "__dict__")
+    names = [field.name for field in dataclasses.fields(value)] if has_slots else vars(value)
+    return {name: getattr(value, name) for name in names}
 
 
-def map_tensors(change: Callable[[Any], Any], value: Any, own_method: str = "") -> Any:
-    """A copy of `value` with each tensor changed. An object that has `own_method` is changed whole."""
-    if isinstance(value, torch.Tensor) or (own_method and hasattr(value, own_method)):
-        return change(value)
+def map_tensors(function: Callable[[torch.Tensor], object], value: Batch, leaf_method: str = "") -> Batch:
+    """Return a copy of `value` in which each tensor is replaced by `function(tensor)`.
+
+    Mappings, lists, tuples and dataclass-like objects are searched at any depth. An object that has a method called
+    `leaf_method`, such as "to", is passed to `function` whole. Anything else is left as it is.
+    """
+    if isinstance(value, torch.Tensor) or (leaf_method and hasattr(value, leaf_method)):
+        return function(value)
     if isinstance(value, Mapping):
-        items = {key: map_tensors(change, each, own_method) for key, each in value.items()}
+        items = {key: map_tensors(function, item, leaf_method) for key, item in value.items()}
         if type(value) is dict or not isinstance(value, MutableMapping):
             return items
-        changed = copy.copy(value)
-        for key, each in items.items():
-            changed[key] = each
-        return changed
+        mapping = copy.copy(value)  # This keeps its class and its attributes.
+        for key, item in items.items():
+            mapping[key] = item
+        return mapping
     if isinstance(value, list | tuple):
-        parts = [map_tensors(change, each, own_method) for each in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if has_attributes(value):
-        holder = copy.copy(value)
-        # Not through the constructor, which may compute things; and the class may be frozen.
-        for name, each in attributes(value).items():
-            object.__setattr__(holder, name, map_tensors(change, each, own_method))
-        return holder
+        elements = [map_tensors(function, item, leaf_method) for item in value]
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*elements) if is_named_tuple else type(value)(elements)
+    if is_dataclass_like(value):
+        # The constructor is avoided because it may compute things, and plain setattr because the class may be frozen.
+        instance = copy.copy(value)
+        for name, item in get_fields(value).items():
+            object.__setattr__(instance, name, map_tensors(function, item, leaf_method))
+        return instance
     return value
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Return `batch` with its tensors on `device`. An object in it that has a `to` method is moved by that."""
     if device.type == "cpu":
         return batch
-    non_blocking = device.type in COPY_WITHOUT_BLOCKING
-    return map_tensors(lambda each: send_to_device(each, device, non_blocking), batch, "to")
+    non_blocking = device.type in NON_BLOCKING_DEVICES
+    return map_tensors(lambda leaf: send_to_device(leaf, device, non_blocking), batch, leaf_method="to")
 
 
-def pinned(batch: Any) -> Any:
-    """What is on a device already, or sparse, cannot be pinned, and need not be."""
+def pin_batch(batch: Batch) -> Batch:
+    """Return `batch` with its tensors in pinned memory, except for those that are sparse or on a device already."""
 
-    def pin(each: Any) -> Any:
-        can_pin = not torch.is_tensor(each) or (each.is_cpu and each.layout == torch.strided)
-        return each.pin_memory() if can_pin else each
+    def pin(leaf: Batch) -> Batch:
+        can_pin = not torch.is_tensor(leaf) or (leaf.is_cpu and leaf.layout == torch.strided)
+        return leaf.pin_memory() if can_pin else leaf
 
-    return map_tensors(pin, batch, "pin_memory")
+    return map_tensors(pin, batch, leaf_method="pin_memory")
 
 
-def holds_device_tensors(dataset: Any, depth: int = 4) -> bool:
-    """It looks at attributes and first items, and loads no example."""
+def holds_device_tensors(dataset: Dataset, depth: int = 4) -> bool:
+    """Whether a tensor outside the CPU is among the dataset's first attributes and items. No example is loaded."""
     if isinstance(dataset, torch.Tensor):
         return not dataset.is_cpu
     if isinstance(dataset, list | tuple):
-        parts = list(dataset[:8])
+        children = list(dataset[:8])
     else:
-        parts = list((dataset if type(dataset) is dict else getattr(dataset, "__dict__", {})).values())[:64]
-    return depth > 0 and any(holds_device_tensors(part, depth - 1) for part in parts)
+        members = dataset if type(dataset) is dict else getattr(dataset, "__dict__", {})
+        children = list(members.values())[:64]
+    return depth > 0 and any(holds_device_tensors(child, depth - 1) for child in children)
+
+
+COPY_WITHOUT_BLOCKING = NON_BLOCKING_DEVICES  # SHIM
+has_attributes = is_dataclass_like  # SHIM
+attributes = get_fields  # SHIM
+pinned = pin_batch  # SHIM

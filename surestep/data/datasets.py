@@ -1,99 +1,83 @@
-"""`batch_tokens`: what it needs of the data, and what is said where it cannot hold.
+"""Take in the user's datasets, and check them against the options before any step is planned."""
 
-The user's datasets, checked against the options before anything is planned.
-"""
-
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch.utils.data import ConcatDataset, Subset
 
 from .. import seeding
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WrappedLogger
-from .hashing import fingerprint_of
-from .mix import Mix, MixedStream, indices_at, refuse_a_wrapped_eval_mix, refuse_a_wrapped_mix
-from .plan import Budget
-from .stream import is_stream
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import Dataset, Example
+from .batching import TokenBudget
+from .hashing import get_fingerprint
+from .mix import Mix, refuse_wrapped_eval_mix, refuse_wrapped_mix
+from .mix_plan import MixedStream, fill_slots
+from .stream import LengthFn, is_stream
 
 log = WrappedLogger(__name__)
 
-
-def named_sets(datasets: Any) -> dict[str, Any]:
-    """Each set by the start of its figures' names: "" for a single one, "name/" for those of a mapping or a Mix."""
-    refuse_a_wrapped_eval_mix(datasets)
-    datasets = datasets.sets if isinstance(datasets, Mix) else datasets
-    if isinstance(datasets, Mapping):
-        return {f"{name}/": dataset for name, dataset in datasets.items()}
-    return {} if datasets is None else {"": datasets}
+Lengths = ArrayLike | LengthFn  # The Trainer's `lengths`: one number for each example, or a function of an example.
 
 
-def as_lengths(lengths: Any, count: int) -> np.ndarray | None:
-    if lengths is None:
-        return None
-    array = np.asarray(lengths)
-    if array.shape != (count,) or array.dtype.kind not in "iuf":
-        raise SurestepError(
-            f"lengths has shape {array.shape}, but the dataset has {count} examples. Give one number for each."
-        )
-    return array
+@dataclass(frozen=True)
+class UserBatchSampler:
+    """Marks a user's sampler as one that yields whole batches of indices. Each batch becomes a micro-batch."""
+
+    batch_sampler: Iterable[Iterable[int]]
 
 
 class TrainingSet:
-    """Owns the training examples, and what is known of their lengths and order. `dataset` is None for eval alone."""
+    """The training examples, with what is known about their lengths and their order.
 
-    def __init__(self, dataset: Any, lengths: Any, sampler: Any, config: Config, global_batch: int) -> None:
-        self.limit = global_batch if config.overfit_batch else config.max_examples  # Only the first so many are used.
-        refuse_a_wrapped_mix(dataset)
-        if isinstance(dataset, dict) and dataset and all(isinstance(name, str) for name in dataset) and sampler is None:
-            raise SurestepError(
-                f"The training set is a dict of {', '.join(list(dataset)[:5])}. For several sets, give Mix(sets)."
-            )
+    Attributes:
+        dataset: What the steps are read from, or None for a Trainer that only evaluates. It is not always the user's
+            own object: a Mix with a stream becomes a MixedStream, for example.
+        mix: The Mix that the user gave, if it was one.
+        sampler: The user's sampler, if there is one.
+        limit: If set, only the first so many examples are used, because of `max_examples` or `overfit_batch`.
+        size: The length of `dataset`, or 0 for a stream.
+        lengths: Each example's length, if that is known. A stream has at most a `length_fn`.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset | None,
+        lengths: Lengths | None,
+        sampler: Iterable[int] | UserBatchSampler | None,
+        config: Config,
+        global_batch: int,
+    ) -> None:
+        self.sampler = sampler
+        self.limit = global_batch if config.overfit_batch else config.max_examples
+        refuse_wrapped_mix(dataset)
+        if sampler is None:  # With a sampler, a dict can be a dataset, whose keys the sampler yields.
+            _refuse_dict_of_sets(dataset)
+
         self.mix = dataset if isinstance(dataset, Mix) else None
         if self.mix is not None:
-            dataset, lengths = self._of_mix(self.mix, lengths, sampler, config)
+            dataset, lengths = self._unpack_mix(self.mix, lengths, config)
         if self.limit and dataset is not None and is_stream(dataset):
             with seeding.preserved():
                 seeding.reseed(config.seed, seeding.DRAW)
                 dataset = list(islice(dataset, self.limit))
-        self.dataset = dataset
+        self.dataset: Dataset = dataset
         self.is_stream = dataset is not None and is_stream(dataset)
         self.size = 0 if dataset is None or self.is_stream else len(dataset)
-        self.sampler = sampler
-        if sampler is not None and (self.is_stream or config.group_by_length):
-            raise SurestepError("A sampler decides the order, so it goes with neither a stream nor group_by_length.")
-        if sampler is not None and not config.shuffle:
-            raise SurestepError("shuffle is false, but a sampler decides the order. Drop one.")
-        if config.stream_sharding == "own" and self.size and not self.limit:
-            raise SurestepError(
-                "stream_sharding is own, but the training set has a length and indices, and surestep deals those "
-                "among the ranks. Leave the option out, or give an IterableDataset."
-            )
+        self._check_order_options(config)
 
         if lengths is None:
             lengths = getattr(dataset, "lengths", None)
-        self.length_of = lengths if callable(lengths) else None
-        has_list_of_lengths = lengths is not None and self.length_of is None
-        if self.is_stream and (not config.max_steps or config.group_by_length or has_list_of_lengths):
-            raise SurestepError(
-                "The training set is a stream, whose length is unknown. Give max_steps, leave group_by_length off, "
-                "and give `lengths`, if at all, as a function of one example."
-            )
-        if self.length_of:
-            lengths = [self.length_of(dataset[index]) for index in range(self.size)]
-        self.lengths = as_lengths(lengths, self.size) if self.size else None
-        if config.group_by_length and self.size and self.lengths is None:
-            raise SurestepError(
-                "group_by_length needs each example's length. Give `lengths`, or a dataset that has it."
-            )
+        self.length_of: LengthFn | None = lengths if callable(lengths) else None
+        self.lengths = self._resolve_lengths(lengths, config)
 
-    def _of_mix(self, mix: Mix, lengths: Any, sampler: Any, config: Config) -> tuple[Any, Any]:
-        """What is read in its place, and the lengths of that."""
-        if sampler is not None and mix.weights:
+    def _unpack_mix(self, mix: Mix, lengths: Lengths | None, config: Config) -> tuple[Dataset, Lengths | None]:
+        """Return the dataset that the steps of `mix` are read from, and its lengths."""
+        if self.sampler is not None and mix.weights:
             raise SurestepError(
                 "A sampler, or a DataLoader that does not shuffle, decides the order, and the Mix would lose its "
                 "weights. Give the Mix itself."
@@ -101,82 +85,145 @@ class TrainingSet:
         if mix.has_stream and config.stream_sharding == "own":
             raise SurestepError("stream_sharding is own, but a Mix needs every rank to read all of each set. Drop one.")
         if mix.has_stream:
-            return MixedStream(mix, config.seed, config.shuffle), lengths
+            return MixedStream(mix, config.seed, shuffle=config.shuffle), lengths
         if not self.limit or (self.limit >= len(mix) and not config.overfit_batch):
             return mix, lengths
-        # Its first examples by index would all be of one set.
-        indices = indices_at(mix, config.seed, False, 0, self.limit)
-        indices = np.resize(indices, len(mix)) if config.overfit_batch else indices
-        lengths = mix.lengths if lengths is None else lengths
-        known = None if callable(lengths) else as_lengths(lengths, len(mix))
-        return Subset(ConcatDataset(mix.datasets), indices.tolist()), lengths if known is None else known[indices]
 
-    def mix_identity(self) -> dict[str, Any]:
-        """Without the sets' names, which may follow their files'."""
+        # The first examples by index would all be from one set. Take the first of the mixed order instead.
+        indices = fill_slots(mix, config.seed, 0, self.limit, shuffle=False)
+        if config.overfit_batch:  # An epoch keeps its length.
+            indices = np.resize(indices, len(mix))
+        if lengths is None:
+            lengths = mix.lengths
+        if lengths is not None and not callable(lengths):
+            lengths = check_lengths(lengths, len(mix))[indices]
+        return Subset(ConcatDataset(mix.datasets), indices.tolist()), lengths
+
+    def _check_order_options(self, config: Config) -> None:
+        if self.sampler is not None and (self.is_stream or config.group_by_length):
+            raise SurestepError("A sampler decides the order, so it goes with neither a stream nor group_by_length.")
+        if self.sampler is not None and not config.shuffle:
+            raise SurestepError("shuffle is false, but a sampler decides the order. Drop one.")
+        if config.stream_sharding == "own" and self.size and not self.limit:
+            raise SurestepError(
+                "stream_sharding is own, but the training set has a length and indices, and surestep distributes those "
+                "among the ranks. Leave the option out, or give an IterableDataset."
+            )
+
+    def _resolve_lengths(self, lengths: Lengths | None, config: Config) -> np.ndarray | None:
+        """Return each example's length, or None for a stream or where the user has given no lengths."""
+        has_list_of_lengths = lengths is not None and not callable(lengths)
+        if self.is_stream and (not config.max_steps or config.group_by_length or has_list_of_lengths):
+            raise SurestepError(
+                "The training set is a stream, whose length is unknown. Give max_steps, leave group_by_length off, "
+                "and give `lengths`, if at all, as a function of one example."
+            )
+        if not self.size:
+            return None
+        if callable(lengths):
+            lengths = [lengths(self.dataset[index]) for index in range(self.size)]
+        if lengths is not None:
+            return check_lengths(lengths, self.size)
+        if config.group_by_length:
+            raise SurestepError(
+                "group_by_length needs each example's length. Give `lengths`, or a dataset that has it."
+            )
+        return None
+
+    def mix_identity(self) -> dict[str, object]:
+        """Return what a resume must find unchanged in a Mix. The sets' names may change, as their files' names do."""
         if self.mix is None:
             return {}
-        sizes = [None if is_stream(each) else len(each) for each in self.mix.datasets]
+        datasets = self.mix.datasets
         return {
-            "each set's size": sizes,
-            "each set's share": [round(each, 9) for each in self.mix.shares.values()],
-            "each set's fingerprint": [fingerprint_of(each) or None for each in self.mix.datasets],
+            "each set's size": [None if is_stream(dataset) else len(dataset) for dataset in datasets],
+            "each set's share": [round(share, 9) for share in self.mix.shares.values()],
+            "each set's fingerprint": [get_fingerprint(dataset) or None for dataset in datasets],
         }
 
-    def first_examples(self, count: int) -> list[Any]:
+    def first_examples(self, count: int) -> list[Example]:
+        """Return the first `count` examples, without shuffling."""
         if self.is_stream:
             return list(islice(self.dataset, count))
         return [self.dataset[index] for index in range(min(count, self.size))]
 
 
-def _warn_of_longer(which: str, tokens: int) -> None:
-    log.warning(
-        f"batch_tokens is {tokens:,}, but {which}. Such an example is a micro-batch of its own, and needs more memory "
-        "than the others. Raise batch_tokens, or shorten the examples, as max_length does."
-    )
+def _refuse_dict_of_sets(dataset: Dataset) -> None:
+    if isinstance(dataset, dict) and dataset and all(isinstance(name, str) for name in dataset):
+        raise SurestepError(
+            f"The training set is a dict of {', '.join(list(dataset)[:5])}. For several sets, give Mix(sets)."
+        )
 
 
-class _WatchedLength:
-    """A stream's lengths are known only as they come."""
-
-    def __init__(self, length_of: Callable[[Any], int], tokens: int) -> None:
-        self.length_of, self.tokens = length_of, tokens
-        self._has_warned = False
-
-    def __call__(self, example: Any) -> int:
-        length = self.length_of(example)
-        if length > self.tokens and not self._has_warned:
-            self._has_warned = True
-            _warn_of_longer(f"the stream has an example of {length:,}", self.tokens)
-        return length
+def check_lengths(lengths: ArrayLike, num_examples: int) -> np.ndarray:
+    """Return `lengths` as an array, after checking that it has one number for each example."""
+    array = np.asarray(lengths)
+    if array.shape != (num_examples,) or array.dtype.kind not in "iuf":
+        raise SurestepError(
+            f"lengths has shape {array.shape}, but the dataset has {num_examples} examples. Give one number for each."
+        )
+    return array
 
 
-def budget_of(config: Config, data: TrainingSet) -> Budget | None:
-    if not (tokens := config.batch_tokens):
+def named_sets(eval_data: Dataset | Mapping[str, Dataset] | None) -> dict[str, Dataset]:
+    """Return each dataset in a Trainer's validation or test data, by the prefix of its metrics' names.
+
+    The prefix is "" for a single dataset, and "name/" for the sets of a mapping or a Mix.
+    """
+    refuse_wrapped_eval_mix(eval_data)
+    if isinstance(eval_data, Mix):
+        eval_data = eval_data.sets
+    if isinstance(eval_data, Mapping):
+        return {f"{name}/": dataset for name, dataset in eval_data.items()}
+    return {} if eval_data is None else {"": eval_data}
+
+
+def make_token_budget(config: Config, training_set: TrainingSet) -> TokenBudget | None:
+    """Return the budget that `batch_tokens` sets, if it is given, and warn of examples that exceed it.
+
+    A stream's lengths are known only as it is read, so its `length_fn` is replaced with one that warns.
+    """
+    max_tokens = config.batch_tokens
+    if not max_tokens:
         return None
-    if (data.size or data.is_stream) and data.lengths is None and not data.length_of:
+    lengths = training_set.lengths
+    has_examples = training_set.size or training_set.is_stream
+    if has_examples and lengths is None and not training_set.length_of:
         raise SurestepError(
             "batch_tokens needs each example's length. Give `lengths`, or a training set that has it, or batch_size."
         )
-    if data.lengths is not None and (longer := np.count_nonzero(data.lengths > tokens)):
-        _warn_of_longer(f"{longer:,} training example(s) are longer, up to {data.lengths.max():,}", tokens)
-    if data.is_stream and data.length_of:
-        data.length_of = _WatchedLength(data.length_of, tokens)
-    return Budget(tokens, int(config.batch_size) if config.given("batch_size") else None)
+    if lengths is not None:
+        num_longer = np.count_nonzero(lengths > max_tokens)
+        if num_longer:
+            finding = f"{num_longer:,} training example(s) are longer, up to {lengths.max():,}"
+            log.warning(_format_too_long_warning(max_tokens, finding))
+    if training_set.is_stream and training_set.length_of:
+        training_set.length_of = _WarningLengthFn(training_set.length_of, max_tokens)
+    max_examples = int(config.batch_size) if config.given("batch_size") else None
+    return TokenBudget(max_tokens, max_examples)
 
 
-@cache
-def say_eval_goes_by_count(because: str, batch_size: int) -> None:
-    log.warning(
-        f"A set to evaluate {because}, so batch_tokens does not hold for it: its batches have {batch_size} examples. "
-        "Give eval_batch_size to choose their size."
+class _WarningLengthFn:
+    """Wraps a stream's length function, and warns of the first example that is longer than `max_tokens`."""
+
+    def __init__(self, length_fn: LengthFn, max_tokens: int) -> None:
+        self._length_fn = length_fn
+        self._max_tokens = max_tokens
+        self._warn_once = WarnOnce(log)
+
+    def __call__(self, example: Example) -> int:
+        length = self._length_fn(example)
+        if length > self._max_tokens:
+            finding = f"the stream has an example of {length:,}"
+            self._warn_once(_format_too_long_warning(self._max_tokens, finding), key="too long")
+        return length
+
+
+def _format_too_long_warning(max_tokens: int, finding: str) -> str:
+    return (
+        f"batch_tokens is {max_tokens:,}, but {finding}. Such an example is a micro-batch of its own, and needs more "
+        "memory than the others. Raise batch_tokens, or shorten the examples, as max_length does."
     )
 
 
-def eval_lengths(length_of: Callable[[Any], int] | None, dataset: Any, size: int, batch_size: int) -> np.ndarray | None:
-    """For a set without `lengths` of its own."""
-    if length_of is None:
-        say_eval_goes_by_count("has no `lengths`", batch_size)
-        return None
-    with seeding.preserved():
-        seeding.reseed(0, seeding.EVAL_LOAD)  # All ranks must find the same.
-        return np.array([length_of(dataset[index]) for index in range(size)])
+budget_of = make_token_budget  # SHIM

@@ -1,119 +1,182 @@
-"""One loaded pass over a validation or test set.
+"""Load one pass over a validation or test set.
 
-Collating a few of the first eval's batches in halves too. loop/halves.py tries the loss on them.
+A run's first evaluation also checks how the loss is normalized (loop/loss_normalization.py): a batch must give the same
+loss whole as in two halves. The batches for that check are collated here, where the examples are still at hand.
 """
 
 import copy
-from collections.abc import Generator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from .. import seeding
-from ..messages import WrappedLogger
-from . import stream, user_loader
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import Batch, Dataset, Example
+from .batching import split_eval_set
 from .containers import map_tensors
-from .datasets import as_lengths, eval_lengths, say_eval_goes_by_count
-from .fingerprint import of_eval_set, warn_if_ranks_differ
-from .hashing import content_hash, preserve_dataset_state
-from .loader import BatchLoader, load
+from .dataset_state import preserve_dataset_state
+from .datasets import check_lengths
+from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
+from .fingerprint import digest_eval_set, warn_if_ranks_differ
+from .hashing import content_hash
+from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
-from .plan import MicroBatch, Step, Weights, eval_batches, eval_steps
-from .stream_checks import eval_rounds
+from .plan import DUMMY, LossWeights, MicroBatch, Steps
+from .stream import LengthFn, is_stream
+from .user_loader import unpack_eval_loader
 
 log = WrappedLogger(__name__)
+warn_once = WarnOnce(log)
 
 
-class Piece(NamedTuple):
-    batch: Any
+def load_eval_pass(
+    pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, with_halves: bool = False
+) -> tuple[Steps, int | None]:
+    """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known. Collective.
+
+    `eval_set` is a dataset or a DataLoader. The last argument adds the batches for the loss normalization check.
+    """
+    config = pipeline.config
+    sizes = pipeline.sizes
+    train_loader = pipeline.batch_loader
+    if isinstance(eval_set, DataLoader):
+        dataset, collate_fn, loader_batch_size = unpack_eval_loader(eval_set)
+    else:
+        dataset = eval_set
+        collate_fn = train_loader.collate_fn
+        loader_batch_size = None
+    explicit_batch_size = loader_batch_size or config.eval_batch_size
+    batch_size = explicit_batch_size or sizes.batch_size
+    budget = None if explicit_batch_size else sizes.budget
+    size = None if max_batches is None else max_batches * batch_size
+
+    if is_stream(dataset):
+        if budget:
+            _warn_of_unused_budget("is a stream", batch_size)
+        first_digest = pipeline.first_in_eval.get(id(eval_set), {})
+        batches = read_eval_batches(dataset, size, batch_size, sizes.seed, first_digest)
+        on_sharded = partial(_warn_of_sharded_stream, pipeline, eval_set)
+        rounds = plan_stream_eval_rounds(batches, sizes, max_batches, pipeline.gather, on_sharded)
+        dataset = None  # The rounds carry their examples.
+    else:
+        _compare_across_ranks(pipeline, eval_set)
+        size = min(len(dataset), size or len(dataset))
+        lengths = getattr(dataset, "lengths", None)
+        if lengths is not None:
+            lengths = check_lengths(lengths, len(dataset))
+        elif budget and pipeline.data.length_of is not None:
+            lengths = _measure_lengths(pipeline.data.length_of, dataset, size)
+        elif budget:
+            _warn_of_unused_budget("has no `lengths`", batch_size)
+        rounds = plan_eval_rounds(split_eval_set(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
+
+    loader_class = ProbingBatchLoader if with_halves else BatchLoader
+    batch_loader = loader_class(
+        dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.same_draws
+    )
+    return load_steps(rounds, batch_loader, config.num_workers, pipeline.place.device), size
+
+
+def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
+    """Before a set's first evaluation, warn if the ranks hold different examples in it. Collective."""
+    is_new = id(eval_set) not in pipeline.compared_eval_sets
+    # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
+    if pipeline.sizes.dp_size > 1 and any(pipeline.gather(is_new)):
+        pipeline.compared_eval_sets.add(id(eval_set))
+        warn_if_ranks_differ("a set to evaluate", pipeline.gather(digest_eval_set(pipeline, eval_set)))
+
+
+def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.ndarray:
+    """Return the lengths of the first `size` examples, by the training set's length function."""
+    with seeding.preserved():
+        seeding.reseed(0, seeding.EVAL_LOAD)  # All ranks must find the same lengths, also for random examples.
+        return np.array([length_fn(dataset[index]) for index in range(size)])
+
+
+def _warn_of_unused_budget(reason: str, batch_size: int) -> None:
+    warn_once(
+        f"A set to evaluate {reason}, so batch_tokens does not hold for it: its batches have {batch_size} examples. "
+        "Give eval_batch_size to choose their size."
+    )
+
+
+def _warn_of_sharded_stream(pipeline: DataPipeline, eval_set: Dataset) -> None:
+    if pipeline.config.stream_sharding != "own":
+        pipeline.warn_once(
+            "The eval stream gives each rank other examples, so each scores all that it gets. That is exact if the "
+            "stream shards itself by rank. If it is random instead, seed it alike on all ranks.",
+            key=id(eval_set),
+        )
+
+
+class ProbeBatch(NamedTuple):
+    """A collated batch for the loss normalization check: a whole batch, or one of its halves."""
+
+    batch: Batch
     examples: int
-    weights: Weights
+    weights: LossWeights
 
 
-def is_tried(place: int) -> bool:
-    """Batches 0 to 3, 7, 15, 31 and so on: the first may hold nothing that shows a fault."""
-    return place >= 0 and (place < 4 or place & (place + 1) == 0)
+class ProbingBatchLoader(BatchLoader):
+    """Gives some micro-batches `probes`, each of which is a list of a whole batch and its two halves."""
 
-
-def _copied(examples: list[Any]) -> list[Any]:
-    """A collator may change its examples. A deep copy of a tensor's row alone would copy all of that tensor."""
-    clones: dict[int, Any] = {}
-    map_tensors(lambda tensor: clones.setdefault(id(tensor), tensor.clone()), examples)
-    return copy.deepcopy(examples, clones)
-
-
-class SplitBatchLoader(BatchLoader):
-    def collate(self, micro: MicroBatch, examples: list[Any]) -> Any:
-        if is_tried(micro.place):
-            micro.halves = []
-            # It may fail, as on examples that cannot be copied, or a collator that needs a full batch.
+    def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
+        if _is_probed(micro.place):
+            probes: list[list[ProbeBatch]] = []
+            micro.halves = probes
+            # The check is optional, and may fail: examples may not be copyable, or a collator may need a full batch.
             with suppress(Exception), preserve_dataset_state(self.collate_fn):
-                for batch in (examples, *(self._mixed(len(examples)) if micro.place == 0 else ())):
-                    micro.halves += filter(None, [self._pieces(batch)] if len(batch) > 1 else [])
+                candidates = [examples]
+                if micro.place == 0:
+                    candidates += self._sample_across_dataset(len(examples))
+                for candidate in candidates:
+                    probe = self._make_probe(candidate)
+                    if probe:
+                        probes.append(probe)
         return self.collate_fn(examples)
 
-    def _mixed(self, count: int) -> list[list[Any]]:
-        """Two batches from all over the set. In one that is sorted by class, a batch's halves are alike."""
+    def _sample_across_dataset(self, batch_size: int) -> list[list[Example]]:
+        """Return two batches from all over the dataset. If it is sorted by class, a batch's halves are alike."""
         if self.dataset is None or len(self.dataset) < 2:
             return []
-        indices = np.linspace(0, len(self.dataset) - 1, 2 * max(2, count)).round().astype(int).tolist()
+        indices = np.linspace(0, len(self.dataset) - 1, 2 * max(2, batch_size)).round().astype(int).tolist()
         with preserve_dataset_state(self.dataset):
             return [[self.dataset[index] for index in indices[start::2]] for start in (0, 1)]
 
-    def _pieces(self, examples: list[Any]) -> list[Piece] | None:
-        """The whole, and its halves. None if the collator is random."""
-
-        def piece(part: list[Any], draw: int = 0) -> Piece:
-            seeding.reseed(self.seed, seeding.EVAL_LOAD, 1, draw)
-            batch = self.collate_fn(_copied(part))
-            return Piece(batch, len(part), self.weigh(batch, len(part)))
-
-        whole, middle = piece(examples), len(examples) // 2
-        if {content_hash(piece(examples, draw).batch) for draw in (1, 2, 3)} != {content_hash(whole.batch)}:
+    def _make_probe(self, examples: list[Example]) -> list[ProbeBatch] | None:
+        """Return the whole batch and its halves, or None if there is only one example or the collator is random."""
+        if len(examples) < 2:
             return None
-        return [whole, piece(examples[:middle]), piece(examples[middle:])]
+        whole = self._collate_copies(examples)
+        hashes_under_other_seeds = {content_hash(self._collate_copies(examples, draw).batch) for draw in (1, 2, 3)}
+        if hashes_under_other_seeds != {content_hash(whole.batch)}:
+            return None
+        middle = len(examples) // 2
+        return [whole, self._collate_copies(examples[:middle]), self._collate_copies(examples[middle:])]
+
+    def _collate_copies(self, examples: list[Example], draw: int = 0) -> ProbeBatch:
+        """Collate copies of the examples, since a collator may change them. `draw` chooses the seed."""
+        seeding.reseed(self.seed, seeding.EVAL_LOAD, 1, draw)
+        batch = self.collate_fn(_copy_examples(examples))
+        return ProbeBatch(batch, len(examples), self.weigh(batch, len(examples)))
 
 
-def eval_pass(
-    data_pipeline: DataPipeline, given: Any, most_batches: int | None, with_halves: bool = False
-) -> tuple[Generator[Step, None, None], int | None]:
-    """The rounds, and the number of examples if that is known."""
-    config, sizes = data_pipeline.config, data_pipeline.sizes
-    dataset, collate_fn, batch_size = given, data_pipeline.batch_loader.collate_fn, None
-    if isinstance(given, DataLoader):
-        dataset, collate_fn, batch_size = user_loader.for_eval(given)
-    budget = None if batch_size or config.eval_batch_size else sizes.budget
-    batch_size = batch_size or config.eval_batch_size or sizes.batch_size
-    size = most_batches and most_batches * batch_size
+def _is_probed(index: int) -> bool:
+    """Whether this is one of the batches 0 to 3, 7, 15, 31 and so on. The first few alone may not reveal a fault."""
+    is_before_power_of_two = index & (index + 1) == 0
+    return index != DUMMY and (index < 4 or is_before_power_of_two)
 
-    def warn() -> None:
-        if config.stream_sharding != "own" and id(given) not in data_pipeline.compared:
-            data_pipeline.compared.add(id(given))
-            log.warning(
-                "The eval stream gives each rank other examples, so each scores all that it gets. That is exact if the "
-                "stream shards itself by rank. If it is random instead, seed it alike on all ranks."
-            )
 
-    if stream.is_stream(dataset):
-        if budget:
-            say_eval_goes_by_count("is a stream", batch_size)
-        batches = stream.stream_eval_batches(
-            dataset, size, batch_size, sizes.seed, data_pipeline.first_in_eval.get(id(given), {})
-        )
-        steps, dataset = eval_rounds(batches, sizes, most_batches, data_pipeline.gather, warn), None
-    else:
-        if sizes.dp_size > 1 and any(data_pipeline.gather(id(given) not in data_pipeline.compared)):
-            data_pipeline.compared.add(id(given))
-            warn_if_ranks_differ("a set to evaluate", data_pipeline.gather(of_eval_set(data_pipeline, given)))
-        size = min(len(dataset), size or len(dataset))
-        lengths = as_lengths(getattr(dataset, "lengths", None), len(dataset))
-        if budget and lengths is None:
-            lengths = eval_lengths(data_pipeline.data.length_of, dataset, size, batch_size)
-        steps = eval_steps(eval_batches(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
-    kind, of_training = SplitBatchLoader if with_halves else BatchLoader, data_pipeline.batch_loader
-    batch_loader = kind(
-        dataset, collate_fn, of_training.weigh, of_training.seed, seeding.EVAL_LOAD, of_training.same_draws
-    )
-    return load(steps, batch_loader, config.num_workers, data_pipeline.place.device), size
+def _copy_examples(examples: list[Example]) -> list[Example]:
+    """Return a deep copy. Tensors are cloned, since deepcopy would copy all of a tensor of which one is just a row."""
+    clones: dict[int, torch.Tensor] = {}
+    map_tensors(lambda tensor: clones.setdefault(id(tensor), tensor.clone()), examples)
+    return copy.deepcopy(examples, memo=clones)
+
+
+eval_pass = load_eval_pass  # SHIM
+Piece = ProbeBatch  # SHIM

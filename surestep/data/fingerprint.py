@@ -1,158 +1,210 @@
-"""A dataset's digest, from a few examples that are spread over it and loaded under one seed."""
+"""Compute a dataset's digest, by which a resume notices other data, and the ranks notice that they differ.
+
+A dataset that has a `fingerprint` string is taken at its word. From any other, a few examples are read, evenly spaced
+and under a fixed seed, and hashed field by field (hashing.py). They are read twice, and a field that comes out
+differently is left out of the digest. The reading leaves no trace in the dataset (dataset_state.py).
+
+A stream may not be readable twice, so its digest is normally taken in passing, from the first examples that are used.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, Subset
 
 from .. import seeding
 from ..messages import WrappedLogger
-from . import stream
-from .batches import BatchWeigher
-from .hashing import EXAMPLES, Digest, agreed, content_hash, differ, digest_of, fingerprint_of, preserve_dataset_state
-from .loader import load
-from .mix import Mix, MixedStream
+from ..user_types import Dataset
+from .dataset_state import preserve_dataset_state
+from .eval_plan import read_eval_batches
+from .hashing import (
+    DIGEST_EXAMPLES,
+    Digest,
+    content_hash,
+    digest_examples,
+    digests_differ,
+    get_fingerprint,
+    intersect_digests,
+)
+from .loader import BatchLoader, load_steps
+from .loss_weights import BatchWeigher
+from .mix import Mix
+from .mix_plan import MixedStream
 from .pipeline import DataPipeline
 from .plan import BatchSizes, MicroBatch, Step
 from .sharded_stream import ShardedPlan
 from .stream import StreamPlan, is_stream
-from .stream_checks import first_examples_again
-from .user_loader import SampledPlan, for_eval
+from .stream_checks import digest_first_step
+from .user_loader import SampledPlan, unpack_eval_loader
 
 log = WrappedLogger(__name__)
 
 
-def _spread(size: int) -> list[int]:
-    return np.linspace(0, size - 1, min(size, EXAMPLES)).round().astype(int).tolist()
+def digest_training_set(pipeline: DataPipeline) -> Digest:
+    """Return the digest of the training set. It is empty for a stream, whose plan takes one as it reads step 1."""
+    dataset = pipeline.data.dataset
+    if isinstance(dataset, MixedStream):
+        with preserve_dataset_state(dataset.mix):
+            return _digest_mix(pipeline, dataset.mix, seeding.LOAD)
+    if dataset is None or pipeline.data.is_stream:
+        return {}
+    with preserve_dataset_state(dataset):
+        if isinstance(pipeline.plan, SampledPlan):
+            sampler_digest, indices = _digest_sampler(pipeline.plan, dataset)
+            return sampler_digest | _digest_indexed(pipeline, dataset, indices, seeding.LOAD)
+        return _digest_indexed(pipeline, dataset, _spread_indices(pipeline.size), seeding.LOAD)
 
 
-def _read(data_pipeline: DataPipeline, dataset: Any, indices: Sequence[Any], purpose: int) -> Digest:
-    """Where the run has workers, one of them reads: a file that is opened here would be shared among them all."""
-    batch_loader = replace(
-        data_pipeline.batch_loader,
-        dataset=dataset,
-        collate_fn=digest_of,
-        weigh=BatchWeigher(None, False),
-        seed=0,
-        purpose=purpose,
-    )
-    batch_loader.same_draws, batch_loader.epoch = True, -1
-    twice = [Step(1, 1.0, False, False, len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
+def digest_eval_set(pipeline: DataPipeline, eval_set: Dataset) -> Digest:
+    """Return the digest of a dataset or DataLoader to evaluate.
+
+    For a stream without a fingerprint, the result is empty until the stream's first evaluation fills it in.
+    """
+    with preserve_dataset_state(eval_set):
+        dataset = unpack_eval_loader(eval_set)[0] if isinstance(eval_set, DataLoader) else eval_set
+        if not is_stream(dataset):
+            return _digest_indexed(pipeline, dataset, _spread_indices(len(dataset)), seeding.EVAL_LOAD)
+        fingerprint = get_fingerprint(dataset)
+        if fingerprint:
+            return {"fingerprint": fingerprint}
+        return pipeline.first_in_eval.setdefault(id(eval_set), {})
+
+
+def warn_if_ranks_differ(description: str, digests: Sequence[Digest]) -> None:
+    """Warn if the ranks' `digests` of one dataset differ. `description` names that dataset."""
+    if any(digests_differ(digests[0], digest) for digest in digests):
+        log.warning(
+            f"The ranks differ in {description}. surestep distributes the examples by index, so every rank must hold "
+            "the same ones in the same order. Leave out any sharding by rank, and seed any random split."
+        )
+
+
+# Datasets with a length
+
+
+def _spread_indices(size: int) -> list[int]:
+    """Return a few indices, evenly spaced from the first example to the last."""
+    return np.linspace(0, size - 1, min(size, DIGEST_EXAMPLES)).round().astype(int).tolist()
+
+
+def _digest_indexed(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
+    """Return the digest of a dataset with a length, from its fingerprint or else from the examples at `indices`."""
+    digest = {"length": str(len(dataset))}
+    if isinstance(dataset, Subset):
+        digest["indices"] = content_hash(np.asarray(dataset.indices))
+    fingerprint = get_fingerprint(dataset)
+    if fingerprint:
+        return digest | {"fingerprint": fingerprint}
+    if isinstance(dataset, Mix):  # Examples that are spread over all of it could miss a small set.
+        return _digest_mix(pipeline, dataset, purpose)
+    return digest | _read_and_digest(pipeline, dataset, indices, purpose)
+
+
+def _read_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
+    """Load the examples at `indices` twice, and return what the two digests agree on."""
+    # With `digest_examples` as the collate function, each loaded "batch" is a digest.
+    weigh = BatchWeigher(batch_weight=None, shift=False)
+    batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, purpose=purpose, same_draws=True)
+    steps = [Step.unnumbered(len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
+    for step in steps:
+        step.epoch = 1.0  # A training set is read as it is in its first epoch.
+    # If the run has workers, one of them reads. A file that the dataset opened in this process would be inherited by
+    # all of the run's workers, which would then share its offset.
+    num_workers = min(1, pipeline.config.num_workers)
     try:
-        with closing(
-            load(twice, batch_loader, min(1, data_pipeline.config.num_workers), data_pipeline.place.device)
-        ) as steps:
-            return agreed(*(step.micro_batches[0].batch for step in steps))
-    except Exception as error:  # The run reports a bad example when it meets one, if it ever does.
+        with closing(load_steps(steps, batch_loader, num_workers, pipeline.place.device)) as loaded:
+            first, second = [step.micro_batches[0].batch for step in loaded]
+        return intersect_digests(first, second)
+    except Exception as error:  # The run reports a bad example when it reaches it, which it may never do.
         log.debug(f"The data has no digest: {type(error).__name__}: {error}")
         return {}
 
 
-def _indexed(data_pipeline: DataPipeline, dataset: Any, indices: Sequence[Any], purpose: int) -> Digest:
-    digest = {"length": str(len(dataset))}
-    if isinstance(dataset, Subset):
-        digest["indices"] = content_hash(np.asarray(dataset.indices))
-    if fingerprint := fingerprint_of(dataset):
-        return digest | {"fingerprint": fingerprint}
-    if isinstance(dataset, Mix):  # Examples that are spread over the whole would pass a small set by.
-        return _of_each_set(data_pipeline, dataset, purpose)
-    return digest | _read(data_pipeline, dataset, indices, purpose)
+def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[int]]:
+    """Return the digest of the sampler's first epoch, and the indices of the examples to hash.
 
-
-def _of_a_mixed_stream(data_pipeline: DataPipeline, dataset: Any) -> Digest:
-    """A rare set is not among the first step's examples. So it is read now, if that can be done without a trace."""
-    if fingerprint := fingerprint_of(dataset):
-        return {"fingerprint": fingerprint}
-    plan = StreamPlan(dataset, None, BatchSizes(EXAMPLES, EXAMPLES, data_pipeline.sizes.seed, False, 0, 1), 1)
-    with preserve_dataset_state(dataset) as can_be_put_back:
-        is_safe = can_be_put_back and not hasattr(dataset, "__next__")
-        return of_training_stream(plan) if is_safe else {}
-
-
-def _of_each_set(data_pipeline: DataPipeline, mix: Mix, purpose: int) -> Digest:
-    parts = [
-        _of_a_mixed_stream(data_pipeline, each)
-        if is_stream(each)
-        else _indexed(data_pipeline, each, _spread(len(each)), purpose)
-        for each in mix.datasets
-    ]
-    return {f"{key} in set {number}": value for number, part in enumerate(parts, 1) for key, value in part.items()}
-
-
-def _sampled(plan: SampledPlan, dataset: Any) -> tuple[Digest, list[Any]]:
-    """The digest of a sampler's first epoch and its first indices, if it can be drawn without a trace and repeats."""
-    with preserve_dataset_state(plan.sampler, passed_over=dataset) as can_be_put_back:
-        hashes = set()
-        for _ in range(2 if can_be_put_back else 0):
-            plan.order(0)
-            hashes.add(content_hash(plan.drawn))
+    Those are the sampler's first indices. If it cannot be drawn from without a trace, or does not repeat itself, its
+    digest is empty and the indices are spread over the dataset.
+    """
+    hashes = set()
+    with preserve_dataset_state(plan.sampler, exclude=dataset) as is_restorable:
+        if is_restorable:
+            for _ in range(2):
+                plan.order(0)
+                hashes.add(content_hash(plan.samples))
     if len(hashes) != 1:
-        return {}, _spread(len(dataset))
-    drawn = [index for batch in plan.drawn[:EXAMPLES] for index in batch] if plan.batched else plan.drawn
-    return {"sampler": hashes.pop()}, drawn[:EXAMPLES]
+        return {}, _spread_indices(len(dataset))
+    indices = plan.samples[:DIGEST_EXAMPLES]
+    if plan.yields_batches:
+        indices = [index for batch in indices for index in batch]
+    return {"sampler": hashes.pop()}, indices[:DIGEST_EXAMPLES]
 
 
-def of_training_set(data_pipeline: DataPipeline) -> Digest:
-    """Empty for a stream, whose plan notes its first examples."""
-    plan, dataset = data_pipeline.plan, data_pipeline.data.dataset
-    if isinstance(dataset, MixedStream):
-        with preserve_dataset_state(dataset.mix):
-            return _of_each_set(data_pipeline, dataset.mix, seeding.LOAD)
-    if dataset is None or data_pipeline.data.is_stream:
-        return {}
-    with preserve_dataset_state(dataset):
-        order, indices = _sampled(plan, dataset) if isinstance(plan, SampledPlan) else ({}, _spread(data_pipeline.size))
-        return order | _indexed(data_pipeline, dataset, indices, seeding.LOAD)
-
-
-def of_eval_set(data_pipeline: DataPipeline, given: Any) -> Digest:
-    """Empty for a stream, whose first eval notes its first examples."""
-    with preserve_dataset_state(given):
-        dataset = for_eval(given)[0] if isinstance(given, DataLoader) else given
+def _digest_mix(pipeline: DataPipeline, mix: Mix, purpose: int) -> Digest:
+    """Return the digests of all sets in one, with each set's number in its keys."""
+    digest = {}
+    for number, dataset in enumerate(mix.datasets, 1):
         if is_stream(dataset):
-            fingerprint = fingerprint_of(dataset)
-            return (
-                {"fingerprint": fingerprint} if fingerprint else data_pipeline.first_in_eval.setdefault(id(given), {})
-            )
-        return _indexed(data_pipeline, dataset, _spread(len(dataset)), seeding.EVAL_LOAD)
+            set_digest = _digest_stream_in_mix(pipeline, dataset)
+        else:
+            set_digest = _digest_indexed(pipeline, dataset, _spread_indices(len(dataset)), purpose)
+        digest |= {f"{key} in set {number}": value for key, value in set_digest.items()}
+    return digest
 
 
-def warn_if_ranks_differ(name: str, digests: Sequence[Digest]) -> None:
-    if any(differ(digests[0], each) for each in digests):
-        log.warning(
-            f"The ranks differ in {name}. surestep deals the examples by index, so every rank must hold the same ones "
-            "in the same order. Leave out any sharding by rank, and seed any random split."
-        )
+# Streams
 
 
-# Reading a stream may use it up, so these two are only for one that is put back, or a run that will train no more.
+def _digest_stream_in_mix(pipeline: DataPipeline, stream: Dataset) -> Digest:
+    """Read a stream's first examples now, if that leaves no trace. A rare set may be missing from the first step."""
+    fingerprint = get_fingerprint(stream)
+    if fingerprint:
+        return {"fingerprint": fingerprint}
+    sizes = BatchSizes(DIGEST_EXAMPLES, DIGEST_EXAMPLES, pipeline.sizes.seed, drop_last=False, rank=0, dp_size=1)
+    with preserve_dataset_state(stream) as is_restorable:
+        if not is_restorable or hasattr(stream, "__next__"):
+            return {}
+        return digest_training_stream(StreamPlan(stream, None, sizes, total_steps=1))
 
 
-def of_training_stream(plan: StreamPlan) -> Digest:
-    if isinstance(plan, ShardedPlan):  # Its first examples are those of one worker, which only a pass starts.
+def digest_training_stream(plan: StreamPlan) -> Digest:
+    """Read the first step of a training stream now, and return its digest.
+
+    Reading may use the stream up. So call this only if the stream can be restored, or if the run will train no more.
+    """
+    if isinstance(plan, ShardedPlan):  # Its first examples are those of one loader worker, which only a pass starts.
         return {}
-    return _read_twice(plan.stream, lambda: first_examples_again(plan))
+    return _digest_twice(plan.stream, lambda: digest_first_step(plan))
 
 
-def of_eval_stream(data_pipeline: DataPipeline, given: Any) -> Digest:
-    dataset, _, batch_size = for_eval(given) if isinstance(given, DataLoader) else (given, None, None)
+def digest_eval_stream(pipeline: DataPipeline, eval_set: Dataset) -> Digest:
+    """Read the first batch of an evaluation stream now, and return its digest. This too may use the stream up."""
+    stream = eval_set
+    loader_batch_size = None
+    if isinstance(eval_set, DataLoader):
+        stream, _, loader_batch_size = unpack_eval_loader(eval_set)
+    batch_size = loader_batch_size or pipeline.config.eval_batch_size or pipeline.sizes.batch_size
 
-    def read() -> Digest:
-        first: Digest = {}
-        size = batch_size or data_pipeline.config.eval_batch_size or data_pipeline.sizes.batch_size
-        next(stream.stream_eval_batches(dataset, size, size, data_pipeline.sizes.seed, first))
-        return first
+    def digest_first_batch() -> Digest:
+        digest: Digest = {}
+        next(read_eval_batches(stream, batch_size, batch_size, pipeline.sizes.seed, digest))
+        return digest
 
-    return _read_twice(dataset, read)
+    return _digest_twice(stream, digest_first_batch)
 
 
-def _read_twice(dataset: Any, read: Callable[[], Digest]) -> Digest:
+def _digest_twice(stream: Dataset, read_digest: Callable[[], Digest]) -> Digest:
+    """Return what two calls of `read_digest` agree on, or an empty digest if the stream cannot be read."""
     try:
-        with preserve_dataset_state(dataset):
-            return agreed(read(), read())
+        with preserve_dataset_state(stream):
+            return intersect_digests(read_digest(), read_digest())
     except Exception as error:
         log.debug(f"The stream has no digest: {type(error).__name__}: {error}")
         return {}
+
+
+of_training_set = digest_training_set  # SHIM
+of_eval_set = digest_eval_set  # SHIM
+of_training_stream = digest_training_stream  # SHIM
+of_eval_stream = digest_eval_stream  # SHIM

@@ -1,172 +1,147 @@
-"""Loading: from a planned step to collated, weighed batches. It gives the same in any process.
+"""Load planned steps: fetch their examples, collate them, and count their loss weights.
 
-Loading epoch by epoch, for a dataset that may change between two of them.
-
-A loader reads ahead, and its workers hold copies of the dataset. So each epoch gets a loader of its own, which starts
-after the hooks and `set_epoch` have run.
+The work is done by an ordinary DataLoader, used in an unusual way. Its batch sampler is the plan, so each "batch of
+indices" is a whole `Step`, and its dataset is a `BatchLoader`, whose `__getitems__` fills that step in. Every
+micro-batch is loaded under its own seed, so the result is the same with any number of workers.
 """
 
+import copy
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from itertools import chain, groupby, islice, takewhile
-from typing import Any
+from itertools import chain, islice
+from typing import TypeVar
 
 import torch
 from accelerate import skip_first_batches
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils import data
 
 from .. import seeding
-from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..signals import ignore_in_worker
-from .batches import BatchWeigher
+from ..user_types import Batch, Dataset, Example
+from .collators import CollateFn
 from .containers import holds_device_tensors
-from .plan import MicroBatch, ShuffledPlan, Step
+from .epochs import find_epoch_aware_datasets as with_set_epoch  # noqa: F401  # SHIM
+from .epochs import set_epoch
+from .loss_weights import BatchWeigher
+from .plan import MicroBatch, Step, Steps
 
 log = WrappedLogger(__name__)
 
+Item = TypeVar("Item")
 
-def pause_before(number: int, epoch: float, ends_epoch: bool) -> Step:
-    return Step(number, epoch, True, ends_epoch, 0, [], is_pause=True)
-
-
-def with_set_epoch(dataset: Any) -> list[Any]:
-    """The dataset if it has that method. Else those inside torch's wrappers, such as random_split's, that have it."""
-    if hasattr(dataset, "set_epoch"):
-        return [dataset]
-    if isinstance(dataset, Subset):
-        return with_set_epoch(dataset.dataset)
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset | ChainDataset) else ()
-    parts = parts if isinstance(parts, list | tuple) else ()
-    return list({id(each): each for part in parts for each in with_set_epoch(part)}.values())
-
-
-def set_epoch(dataset: Any, seed: int, epoch: int) -> None:
-    for place, each in enumerate(with_set_epoch(dataset)):
-        seeding.reseed(seed, seeding.EPOCH, epoch, place)
-        each.set_epoch(epoch)
-
-
-def _length(dataset: Any) -> int:
-    """A ConcatDataset measures its parts only when it is made."""
-    return sum(map(_length, dataset.datasets)) if type(dataset) is ConcatDataset else len(dataset)
-
-
-def check_length(dataset: Any, planned: int, epoch: int) -> None:
-    if (length := _length(dataset)) != planned:
-        raise SurestepError(
-            f"The training set had {planned} examples, and has {length} in epoch {epoch + 1}. The steps and the "
-            "schedule were planned from the first number. Keep the length, and map each index to an example that is "
-            "in use, as in examples[index % in_use]. Or make it an IterableDataset, whose passes may have any length."
-        )
-
-
-def with_pauses(plan: ShuffledPlan, numbers: Iterable[int], enter: Callable[[int], None]) -> Iterator[Step]:
-    """`enter` is called before an epoch's order is drawn, also by a resume in its middle."""
-    per_epoch = plan.steps_per_epoch
-    for epoch, its_numbers in groupby(numbers, lambda number: (number - 1) // per_epoch):
-        first = next(its_numbers)
-        if first == epoch * per_epoch + 1:
-            yield pause_before(first, first / per_epoch, per_epoch == 1)
-        enter(epoch)
-        yield from plan.steps(chain([first], its_numbers))  # noqa: B031
-
-
-def loaded_between_pauses(
-    steps: Iterable[Step], load: Callable[[Iterable[Step]], Generator[Step, None, None]]
-) -> Iterator[Step]:
-    # groupby reads the pause that ends a stretch, and nothing beyond it.
-    for is_pause, stretch in groupby(steps, lambda step: step.is_pause):
-        with closing((step for step in stretch) if is_pause else load(stretch)) as loaded:  # noqa: B031
-            yield from loaded
-
-
-_NUMBERS = 256
+EVERY_STEP = -1  # As `BatchLoader.inspected_step`, this keeps the examples of all steps.
+STEP_NUMBERS_PER_BATCH = 256
 
 
 @dataclass
-class BatchLoader(Dataset[Step]):
-    """Fills a step's micro-batches, each under its own seed. A loader's workers each get a copy."""
+class BatchLoader(data.Dataset[Step]):
+    """Fills in the micro-batches of a planned step. Each loader worker has a copy of it."""
 
-    dataset: Any  # None when the steps carry a stream's examples.
-    collate_fn: Callable[[list[Any]], Any]
+    dataset: Dataset | None  # It is None for a stream, whose steps carry their examples.
+    collate_fn: CollateFn
     weigh: BatchWeigher
     seed: int
-    purpose: int
-    same_draws: bool = False  # For overfitting one batch.
-    epoch: int = -1
+    purpose: int  # It is seeding.LOAD for training, and seeding.EVAL_LOAD for an evaluation.
+    same_draws: bool = False  # Whether every step gets the same random draws, as `overfit_batch` needs.
+    epoch: int = -1  # The epoch that this copy of the dataset was last set to.
+    inspected_step: int | None = None  # The step whose micro-batches keep copies of their examples.
 
     def enter(self, epoch: int) -> None:
+        """Call the dataset's `set_epoch`. This method has another name, or Accelerate would call it too."""
         self.epoch = epoch
         set_epoch(self.dataset, self.seed, epoch)
 
-    def collate(self, micro: MicroBatch, examples: list[Any]) -> Any:
-        return self.collate_fn(examples)
-
     def __getitems__(self, step: Step) -> Step:
+        """Set the `batch` and the `weights` of each of the step's micro-batches, and return the step."""
+        if self.purpose == seeding.LOAD:
+            epoch = math.ceil(step.epoch) - 1
+            if epoch != self.epoch:
+                self.enter(epoch)
         dataset = self.dataset
-        if self.purpose == seeding.LOAD and (epoch := math.ceil(step.epoch) - 1) != self.epoch:
-            self.enter(epoch)
+        seeded_step = 0 if self.same_draws else step.number
         for micro in step.micro_batches:
-            seeding.reseed(self.seed, self.purpose, 0 if self.same_draws else step.number, micro.place)
+            seeding.reseed(self.seed, self.purpose, seeded_step, micro.place)
             if dataset is None:
                 examples = list(micro.items)
             elif getattr(dataset, "__getitems__", None):
                 examples = dataset.__getitems__(micro.items)
             else:
                 examples = [dataset[index] for index in micro.items]
+            if self.inspected_step in (step.number, EVERY_STEP):
+                micro.examples = copy.deepcopy(examples)  # The collator may change the originals.
             micro.batch = self.collate(micro, examples)
             micro.weights = self.weigh(micro.batch, len(micro.items))
             if dataset is None:
-                micro.items = range(len(examples))  # A worker need not send the examples back.
+                micro.items = range(len(examples))  # A worker need not send the stream's examples back.
         return step
 
-
-def _unchanged(step: Any) -> Any:
-    return step
-
-
-def _start_worker(worker: int) -> None:
-    ignore_in_worker()
-    seeding.include_device(None)
+    def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
+        """Return the batch for `micro`. A subclass can override this to do more with the examples."""
+        return self.collate_fn(examples)
 
 
-def _prepared(dataset: Any, **settings: Any) -> Iterable[Any]:
-    loader = DataLoader(dataset, generator=torch.Generator(), **settings)  # Else starting it draws from the global one.
-    # The plan deals the micro-batches among the ranks, so Accelerate must not shard them again.
+def load_steps(steps: Iterable[Step], batch_loader: BatchLoader, num_workers: int, device: torch.device) -> Steps:
+    """Yield the `steps` with their batches filled in. Close the generator to end its workers."""
+    if num_workers and device.type != "cpu" and holds_device_tensors(batch_loader.dataset):
+        log.warning(
+            f"The dataset is on the device, where workers cannot read it. It is loaded without the {num_workers}."
+        )
+        num_workers = 0
+    yield from _prepare(_make_data_loader(batch_loader, num_workers, device, steps))
+
+
+def load_sharded(
+    dataset: data.IterableDataset[Item], num_workers: int, device: torch.device
+) -> Generator[Item, None, None]:
+    """Yield the items of an IterableDataset that shards itself by rank and worker.
+
+    The loader is not prepared by Accelerate, which would have rank 0 read for all ranks.
+    """
+    yield from _make_data_loader(dataset, num_workers, device, steps=None)
+
+
+def remaining_step_numbers(steps_done: int, total_steps: int) -> Iterable[int]:
+    """Return the step numbers after `steps_done`. Only numbers are skipped, so a resume loads no unused example."""
+    # The numbers come in large batches. A DataLoader's overhead for each one would be 5% of a small model's step.
+    loader: data.DataLoader[int] = data.DataLoader(
+        range(1, total_steps + 1),  # type: ignore[arg-type]
+        batch_size=STEP_NUMBERS_PER_BATCH,
+        collate_fn=_identity,
+        generator=torch.Generator(),
+    )
+    batches_done, remainder = divmod(steps_done, STEP_NUMBERS_PER_BATCH)
+    batches = skip_first_batches(_prepare(loader), batches_done)
+    return islice(chain.from_iterable(batches), remainder, None)
+
+
+def _make_data_loader(
+    dataset: data.Dataset[Item], num_workers: int, device: torch.device, steps: Iterable[Step] | None
+) -> data.DataLoader[Item]:
+    """Return a DataLoader that gives `dataset` one of the `steps` at a time. Without steps, it iterates over it."""
+    return data.DataLoader(
+        dataset,
+        batch_size=None if steps is None else 1,  # With a batch sampler, a DataLoader requires its default of 1.
+        batch_sampler=steps,  # type: ignore[arg-type]
+        collate_fn=_identity,
+        num_workers=num_workers,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_init_worker,
+        generator=torch.Generator(),  # Without one, starting the loader would draw from the global generator.
+    )
+
+
+def _prepare(loader: data.DataLoader[Item]) -> data.DataLoader[Item]:
+    # The plan has distributed the micro-batches among the ranks already, so Accelerate must not shard them again.
     return prepare_data_loader(loader, num_processes=1, process_index=0)
 
 
-def _items(loader: Iterable[Any]) -> Iterable[Any]:
-    """For a loader that is empty, older releases of Accelerate yield None, and fail if they are asked for more."""
-    return takewhile(lambda item: item is not None, loader)
+def _identity(item: Item) -> Item:
+    return item
 
 
-def step_numbers(done: int, total: int) -> Iterable[int]:
-    """Those of the steps that are left. Only numbers are skipped, so a resume loads no example that it does not use."""
-    # Many numbers to a batch: a loader's own work for each would be a twentieth of a small model's step.
-    batches = _prepared(range(1, total + 1), batch_size=_NUMBERS, collate_fn=_unchanged)
-    return islice(chain.from_iterable(_items(skip_first_batches(batches, done // _NUMBERS))), done % _NUMBERS, None)
-
-
-def load(
-    steps: Iterable[Step], batch_loader: BatchLoader, workers: int, device: torch.device
-) -> Generator[Step, None, None]:
-    """The steps with their batches filled in. Close the generator to end its workers."""
-    if workers and device.type != "cpu" and holds_device_tensors(batch_loader.dataset):
-        log.warning(f"The dataset is on the device, where workers cannot read it. It is loaded without the {workers}.")
-        workers = 0
-    yield from _items(_prepared(batch_loader, batch_sampler=steps, **_settings(workers, device)))
-
-
-def load_own(reader: Any, workers: int, device: torch.device) -> Generator[Any, None, None]:
-    """The items of an IterableDataset that deals itself. Accelerate would have rank 0 read for all."""
-    yield from DataLoader(reader, batch_size=None, generator=torch.Generator(), **_settings(workers, device))
-
-
-def _settings(workers: int, device: torch.device) -> dict[str, Any]:
-    pins = device.type == "cuda"
-    return {"collate_fn": _unchanged, "num_workers": workers, "pin_memory": pins, "worker_init_fn": _start_worker}
+def _init_worker(worker_id: int) -> None:
+    ignore_in_worker()
+    seeding.include_device(None)  # A worker must not touch the GPU, not even to seed it.

@@ -1,41 +1,53 @@
-"""A run's data: the size of a step, the length of the run, and its loader."""
+"""The run's data pipeline: it chooses the plan that suits the training set, and hands loaded steps to the loop."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from ..config import Config
-from . import stream, user_loader
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import Batch
 from .containers import to_device
-from .datasets import TrainingSet
-from .loader import BatchLoader, check_length, load, loaded_between_pauses, step_numbers, with_pauses, with_set_epoch
-from .mix import Mix, MixedPlan
-from .plan import BatchSizes, Plan, ShuffledPlan, SkippedSteps, Step
-from .sharded_stream import Gather, ShardedPlan
-from .stream_checks import SameOnAllRanks
+from .datasets import TrainingSet, UserBatchSampler
+from .epochs import check_length, find_epoch_aware_datasets, load_between_pauses, plan_with_pauses
+from .hashing import Digest
+from .loader import EVERY_STEP, BatchLoader, load_steps, remaining_step_numbers
+from .mix import Mix
+from .mix_plan import MixedPlan
+from .plan import BatchSizes, Plan, ShuffledPlan, Step, Steps
+from .sharded_stream import ShardedPlan
+from .skipped_steps import SkippedSteps
+from .stream import StreamPlan
+from .stream_checks import Gather, RankAgreementCheck
+from .stream_position import StreamPosition
+from .user_loader import SampledPlan
+
+log = WrappedLogger(__name__)
 
 
 @dataclass(frozen=True)
 class BatchToDevice:
-    """Takes a loaded batch to the device, and through the user's `batch_fn`."""
+    """Moves a loaded batch to the device, and then applies the user's `batch_fn` and, in training, `train_batch_fn`."""
 
     device: torch.device
-    batch_fn: Callable[[Any], Any] | None
-    train_batch_fn: Callable[[Any], Any] | None
+    batch_fn: Callable[[Batch], Batch] | None
+    train_batch_fn: Callable[[Batch], Batch] | None
 
-    def __call__(self, batch: Any, for_training: bool = False) -> Any:
+    def __call__(self, batch: Batch, for_training: bool = False) -> Batch:
         batch = to_device(batch, self.device)
-        batch = batch if self.batch_fn is None else self.batch_fn(batch)
-        return self.train_batch_fn(batch) if for_training and self.train_batch_fn else batch
+        if self.batch_fn is not None:
+            batch = self.batch_fn(batch)
+        if for_training and self.train_batch_fn:
+            batch = self.train_batch_fn(batch)
+        return batch
 
 
 class DataPipeline:
-    """Owns the plan, and hands out loaded steps for training."""
+    """Owns the plan and the length of the run, and yields the loaded training steps."""
 
     def __init__(
         self,
@@ -53,74 +65,145 @@ class DataPipeline:
         self.place = place
         self.gather = gather
         self.left_out = SkippedSteps(config.skip_steps)
-        self.compared: set[int] = set()  # The id() of each eval set that the ranks have compared.
-        self._watchers: list[Callable[[Step], None]] = []
-        self.first_in_eval: dict[int, dict[str, str]] = {}  # The digest of each validation stream, by its id().
-        self.size = min(data.size, config.max_examples or data.size)
-        self.plan = None if data.dataset is None else self._plan()
+        self._next_step_callbacks: list[Callable[[Step], None]] = []
+
+        self.size = min(data.size, config.max_examples or data.size)  # The examples in use, or 0 for a stream.
+        self.plan = None if data.dataset is None else self._choose_plan()
         self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0
         self.total_steps = self.steps_for(config.max_steps, config.num_epoch)
 
+        # Evaluations keep this between their passes. They know each dataset by its id().
+        self.compared_eval_sets: set[int] = set()  # Those that the ranks have compared with each other.
+        self.first_in_eval: dict[int, Digest] = {}  # The digest of each validation stream's first batch.
+        self.warn_once = WarnOnce(log)
+
+    def _choose_plan(self) -> Plan:
+        config = self.config
+        training_set = self.data
+        dataset = training_set.dataset
+        if training_set.is_stream:
+            total_steps = config.max_steps or 0
+            if config.stream_sharding != "own":
+                return StreamPlan(dataset, training_set.length_of, self.sizes, total_steps)
+            return ShardedPlan(
+                dataset,
+                training_set.length_of,
+                self.sizes,
+                total_steps,
+                self.batch_loader,
+                config.num_workers,
+                self.place.device,
+                self.gather,
+            )
+
+        # `max_examples` and `overfit_batch` overrule a plain sampler. With a batch sampler, SampledPlan refuses them.
+        sampler = training_set.sampler
+        if isinstance(sampler, UserBatchSampler) or (sampler is not None and not training_set.limit):
+            return SampledPlan(training_set, self.sizes)
+
+        lengths = training_set.lengths
+        if isinstance(dataset, Mix):
+            return MixedPlan(
+                dataset, lengths, self.sizes, group_by_length=config.group_by_length, shuffle=config.shuffle
+            )
+        repeat_first = None
+        if config.overfit_batch:
+            repeat_first = self.sizes.global_batch
+        elif not config.shuffle:
+            repeat_first = self.size
+        return ShuffledPlan(
+            self.size, lengths, self.sizes, group_by_length=config.group_by_length, repeat_first=repeat_first
+        )
+
     def steps_for(self, max_steps: int | None, num_epoch: float) -> int:
+        """Return the length in steps of a run over this data with these two options."""
         return max_steps or math.ceil(round(num_epoch * self.steps_per_epoch, 6))
 
-    def _plan(self) -> Plan:
-        config, data = self.config, self.data
-        if data.is_stream:
-            plan = stream.StreamPlan(data.dataset, data.length_of, self.sizes, config.max_steps or 0)
-            is_own = config.stream_sharding == "own"
-            return (
-                ShardedPlan(plan, self.batch_loader, config.num_workers, self.place.device, self.gather)
-                if is_own
-                else plan
-            )
-        if isinstance(data.sampler, user_loader.UserBatchSampler) or (data.sampler is not None and not data.limit):
-            return user_loader.SampledPlan(data, self.sizes)
-        if isinstance(data.dataset, Mix):
-            return MixedPlan(data.dataset, data.lengths, self.sizes, config.group_by_length, config.shuffle)
-        period = self.sizes.global_batch if config.overfit_batch else None if config.shuffle else self.size
-        return ShuffledPlan(self.size, data.lengths, self.sizes, config.group_by_length, period)
-
-    def identity(self) -> dict[str, Any]:
-        """What decides which examples a step holds. A resume must find all of it unchanged."""
-        fingerprint = getattr(self.data.dataset, "fingerprint", None)
-        return {
+    def identity(self) -> dict[str, object]:
+        """Return the values that decide which examples a step holds. A resume must find all of them unchanged."""
+        identity: dict[str, object] = {
             "seed": self.config.seed,
             "global_batch_size": self.sizes.global_batch,
             "drop_last": self.config.drop_last,
             "group_by_length": self.config.group_by_length,
-            **({} if self.config.shuffle or self.data.is_stream else {"shuffle": False}),
-            "dataset length": self.size,
-            "data fingerprint": fingerprint if isinstance(fingerprint, str) else None,
-            **self.data.mix_identity(),
         }
+        if not self.config.shuffle and not self.data.is_stream:
+            identity["shuffle"] = False
+        identity["dataset length"] = self.size
+        fingerprint = getattr(self.data.dataset, "fingerprint", None)
+        identity["data fingerprint"] = fingerprint if isinstance(fingerprint, str) else None
+        return identity | self.data.mix_identity()
 
-    def show_next_step_to(self, watcher: Callable[[Step], None]) -> None:
-        self._watchers.append(watcher)
+    def train_steps(
+        self,
+        done: int,
+        stream_position: StreamPosition | None,
+        has_epoch_hooks: bool,
+        *,
+        total_steps: int | None = None,
+        inspected_step: int | None = None,
+    ) -> Steps:
+        """Yield the rest of the run's steps, with their batches loaded. Close the generator to end its workers.
 
-    def train_steps(self, done: int, stream_position: Any, has_epoch_hooks: bool) -> Generator[Step, None, None]:
-        """Where the dataset may change between epochs, each one begins with a pause."""
-        plan, numbers = self.plan, step_numbers(done, self.total_steps)
+        Args:
+            done: The number of steps that are done already.
+            stream_position: For a stream, the position after those steps.
+            has_epoch_hooks: Whether a callback may change the dataset between epochs. If so, or if the dataset has
+                `set_epoch`, each epoch begins with a pause. See epochs.py.
+            total_steps: The number of the last step, if that is not the run's own `total_steps`.
+            inspected_step: The number of a step whose micro-batches keep copies of their examples. That step is
+                loaded even if `skip_steps` names it.
+        """
+        if total_steps is None:
+            total_steps = self.total_steps
+        numbers = remaining_step_numbers(done, total_steps)
+        plan = self.plan
         assert plan is not None
-        loading = partial(
-            load, batch_loader=self.batch_loader, workers=self.config.num_workers, device=self.place.device
-        )
-        if isinstance(plan, stream.StreamPlan):
-            plan.pauses = has_epoch_hooks
-            plan.watcher = SameOnAllRanks(plan, not done, self.gather) if self.sizes.dp_size > 1 else None
-        if isinstance(plan, ShuffledPlan) and (has_epoch_hooks or with_set_epoch(self.data.dataset)):
-            steps = with_pauses(plan, numbers, self._enter)
+        batch_loader = self.batch_loader
+        if inspected_step is not None:
+            # A sharded stream is loaded before its steps have their numbers.
+            kept_step = EVERY_STEP if isinstance(plan, ShardedPlan) else inspected_step
+            batch_loader = replace(batch_loader, inspected_step=kept_step)
+
+        if isinstance(plan, ShardedPlan):
+            steps = plan.load_steps(numbers, stream_position, batch_loader, with_pauses=has_epoch_hooks)
+        elif isinstance(plan, StreamPlan):
+            check = RankAgreementCheck(plan, self.gather, is_new_run=done == 0) if self.sizes.dp_size > 1 else None
+            steps = plan.read_steps(numbers, stream_position, total_steps, with_pauses=has_epoch_hooks, observer=check)
+        elif isinstance(plan, ShuffledPlan) and (has_epoch_hooks or find_epoch_aware_datasets(self.data.dataset)):
+            steps = plan_with_pauses(plan, numbers, partial(self._begin_epoch, batch_loader))
         else:
-            steps = plan.steps(numbers, stream_position)
-        steps = self.left_out.emptying(steps)
-        loaded: Any = steps if isinstance(plan, ShardedPlan) else loaded_between_pauses(steps, loading)
-        with closing(loaded):
-            for step in loaded:
-                while self._watchers and not (step.is_pause or step.is_left_out):
-                    self._watchers.pop()(step)
+            steps = plan.steps(numbers)
+
+        if self.left_out.stretches:
+            steps = self._empty_skipped_steps(steps, inspected_step or self.left_out.spared)
+        if not isinstance(plan, ShardedPlan):
+            num_workers = self.config.num_workers
+            load = partial(load_steps, batch_loader=batch_loader, num_workers=num_workers, device=self.place.device)
+            steps = load_between_pauses(steps, load)
+
+        with closing(steps):
+            for step in steps:
+                while self._next_step_callbacks and not (step.is_pause or step.is_left_out):
+                    self._next_step_callbacks.pop()(step)
                 yield step
 
-    def _enter(self, epoch: int) -> None:
-        self.batch_loader.enter(epoch)
-        if not isinstance(self.plan, user_loader.SampledPlan):  # A sampler's own length is checked.
+    def show_next_step_to(self, callback: Callable[[Step], None]) -> None:
+        """Have `callback` called once, with the next step that is going to be trained on, when that is loaded."""
+        self._next_step_callbacks.append(callback)
+
+    def _begin_epoch(self, batch_loader: BatchLoader, epoch: int) -> None:
+        batch_loader.enter(epoch)
+        if not isinstance(self.plan, SampledPlan):  # That plan checks the length of its sampler instead.
             check_length(self.data.dataset, self.data.size, epoch)
+
+    def _empty_skipped_steps(self, steps: Steps, inspected_step: int | None) -> Steps:
+        """Mark the steps that `skip_steps` names, and remove their micro-batches so that they are not loaded."""
+        with closing(steps):
+            for step in steps:
+                if not step.is_pause and step.number in self.left_out:
+                    step.is_left_out = True
+                    step.examples = step.tokens = step.padded = 0
+                    if step.number != inspected_step:
+                        step.micro_batches = []
+                yield step

@@ -1,310 +1,303 @@
-"""`skip_steps`: steps that keep their number and their place in the data, and are neither loaded nor run.
+"""Decide which examples each training step holds.
 
-The plan for one pass over a set to evaluate.
+This is surestep's central idea: **a step is a function of its number**. Given the seed and the dataset's length, step
+s is a fixed list of micro-batches, which any process can compute without running the steps before it:
 
-The one idea: step s is a fixed list of micro-batches, computed from the seed and s alone.
+1. Each epoch has one permutation of the dataset, seeded by the run's seed and the epoch (`ShuffledPlan.order`).
+2. A step takes the next `global_batch_size` indices of that permutation (`ShuffledPlan.steps`).
+3. Those are split into micro-batches, with as little padding as possible (`split_into_micro_batches`).
+4. Only then do the ranks matter. Each computes the same list, and keeps its own part (`BatchSizes.make_step`).
 
-Where to cut a step's sorted examples into micro-batches, so that they need the least padding.
+For example, with `global_batch_size` 6 and `batch_size` 2::
+
+    permutation of epoch 0    7 2 9 4 0 5 | 11 3 8 1 10 6
+    step 2                                  [11 3] [8 1] [10 6]     micro-batches 0, 1 and 2
+    on one rank                             rank 0 runs 0, 1 and 2
+    on two ranks                            rank 0 runs 0 and 2, and rank 1 runs 1
+
+Random draws, such as augmentation and dropout, are seeded by the step's number and the micro-batch's index in that
+list, and never by the rank or the loader worker. So a resume needs nothing but the step's number, a run can continue
+on another number of ranks, and any step can be replayed on its own.
+
+A plan handles only indices. loader.py fetches the examples and collates them. A stream has no indices, so its plan
+(stream.py) has to carry a position from one step to the next.
 """
 
 import heapq
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, islice, pairwise
-from typing import Any, NamedTuple, Protocol
+from itertools import pairwise
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from .. import seeding
-from ..config.types import stretches_in
 from ..errors import SurestepError
-from .containers import pinned
+from ..user_types import Batch, Example
+from .batching import TokenBudget, boundaries_by_count, boundaries_by_tokens
+from .batching import split_eval_set as eval_batches  # noqa: F401  # SHIM
+from .containers import pin_batch
+from .skipped_steps import SkippedSteps as SkippedSteps  # SHIM
+from .stream_position import StreamPosition
 
+if TYPE_CHECKING:
+    from .eval_loader import ProbeBatch
 
-class Budget(NamedTuple):
-    """What a micro-batch may hold under `batch_tokens`."""
+# How many things a loss averages over, such as labelled tokens, by the loss's key. The key "" applies to every loss
+# that has no entry of its own. A micro-batch counts towards its step's gradient in proportion to this.
+LossWeights = dict[str, float]
+Weights = LossWeights  # SHIM
 
-    tokens: int  # With padding.
-    examples: int | None
+# The index of a dummy batch. A rank that has run out of real micro-batches runs one, only to take part in the
+# collectives of the other ranks' forward and backward passes. Its loss counts for nothing.
+DUMMY = -1
 
-    def __str__(self) -> str:
-        return f"{self.tokens:,} tokens" + (f" and {self.examples} examples" if self.examples else "")
-
-
-def cheapest_bounds(lengths: list[int], batch_size: int) -> list[int]:
-    """Where to cut descending `lengths` into the fewest parts of at most `batch_size`, with the least padding."""
-    count = math.ceil(len(lengths) / batch_size)
-    slack = count * batch_size - len(lengths)
-    if not slack or count == 1:
-        return [*range(0, len(lengths), batch_size), len(lengths)]
-    # Part j ends `short[i]` before j * batch_size, and that shortfall can only grow. At most 64 values are tried.
-    short = np.unique(np.linspace(0, slack, min(slack + 1, 64)).round().astype(int))
-    sizes, widths = batch_size - (short[None] - short[:, None]), np.array(lengths, float)
-    cost, choices = np.where(short == 0, 0.0, np.inf), []
-    for part in range(count):
-        padded = widths[np.maximum(0, part * batch_size - short), None] * sizes
-        total = np.where(sizes <= batch_size, cost[:, None] + padded, np.inf)
-        cost = total.min(0)
-        choices.append(total.argmin(0))
-    bounds, index = [len(lengths)], len(short) - 1
-    for part in reversed(range(count)):
-        index = choices[part][index]
-        bounds.append(part * batch_size - int(short[index]))
-    return bounds[::-1]
-
-
-def bounds_by_tokens(lengths: Sequence[float], tokens: int, most: int | None) -> list[int]:
-    """Where to cut descending `lengths` into the fewest parts of at most `tokens` when padded, with the least padding.
-
-    A part has at most `most` examples. One that is longer than `tokens` is a part of its own.
-    """
-    widths = np.maximum(np.asarray(lengths, float), 1)
-    count = len(widths)
-    rooms = np.clip(tokens // widths, 1, most or count).astype(int).tolist()
-    per_part = count * widths[0] + 1  # More than all padding.
-    # From the end: the cost of all from each place on, and where its first part then ends.
-    cost, ends, places = np.zeros(count + 1), [count] * count, np.arange(1, count + 1)
-    for start in reversed(range(count)):
-        room = min(rooms[start], count - start)
-        totals = cost[start + 1 : start + 1 + room] + widths[start] * places[:room]
-        best = int(totals.argmin())
-        cost[start], ends[start] = totals[best] + per_part, start + 1 + best
-    bounds = [0]
-    while bounds[-1] < count:
-        bounds.append(ends[bounds[-1]])
-    return bounds
-
-
-def filled_bounds(lengths: Sequence[float], tokens: int, most: int | None) -> list[int]:
-    """The same for a whole sorted set, where little padding is left to save: each part takes all that fits."""
-    bounds = [0]
-    while (start := bounds[-1]) < len(lengths):
-        room = max(1, int(tokens // max(1, lengths[start])))
-        bounds.append(min(start + min(room, most or room), len(lengths)))
-    return bounds
-
-
-# What a micro-batch's loss averages over, by loss key. The key "" stands for every output.
-Weights = dict[str, float]
+# `group_by_length` sorts the examples within buckets of this many steps.
 BUCKET_STEPS = 50
-DUMMY = -1  # The place of a micro-batch that is run only so that its rank joins the collectives.
 
 
 @dataclass(slots=True)
 class MicroBatch:
-    place: int  # In the step's list, over all ranks. It seeds the micro-batch's random draws.
-    items: Sequence[Any]  # Indices into the dataset, or a stream's examples.
-    padded: int = 0
-    batch: Any = None
-    weights: Weights = field(default_factory=dict)  # Empty for a filler.
-    halves: Any = None  # For the trial of the loss at the first eval.
-    examples: Any = None  # For `explain`.
+    """The examples of one forward pass."""
+
+    # The plan sets these.
+    place: int  # Its index among the step's micro-batches on all ranks, or DUMMY. It seeds the random draws.
+    items: Sequence[Example]  # Indices into the dataset, or the examples themselves if they come from a stream.
+    padded: int = 0  # Its number of tokens with padding, or 0 if the examples' lengths are unknown.
+
+    # The loader sets these.
+    batch: Batch = None  # What the collate function has returned.
+    weights: LossWeights = field(default_factory=dict)  # It is empty if the batch has nothing to compute a loss on.
+    halves: Sequence[Sequence["ProbeBatch"]] = ()  # Extra batches, with which the first evaluation checks the loss.
+    examples: Sequence[Example] = ()  # Copies of the examples before collating, in a step that `explain` inspects.
 
 
 @dataclass(slots=True)
 class Step:
-    """One optimizer step, with this rank's share of its micro-batches."""
+    """One optimizer step. The micro-batches are this rank's, and all counts are totals over the ranks."""
 
-    number: int  # From 1.
-    epoch: float  # Once the step is done.
+    number: int  # The first step is number 1.
+    epoch: float  # How many epochs are done once this step is.
     starts_epoch: bool
     ends_epoch: bool
-    examples: int  # Over all ranks.
+    examples: int
     micro_batches: list[MicroBatch]
-    tokens: int = 0  # Over all ranks, where lengths are known.
+    tokens: int = 0  # This and the next count are 0 if the examples' lengths are unknown.
     padded: int = 0
-    position: Any = None  # Of a stream: where a resume after this step starts reading.
-    totals: Weights = field(default_factory=dict)  # Over all ranks.
-    is_pause: bool = False  # No step, but the moment before an epoch, when nothing of it is loaded yet.
-    is_left_out: bool = False  # By `skip_steps`.
+    position: StreamPosition | None = None  # For a stream, where a resume after this step starts reading.
+    totals: LossWeights = field(default_factory=dict)  # The sum of the micro-batches' weights. The loop sets it.
+    is_pause: bool = False  # Whether this is no real step, but a marker before an epoch. See `pause_before`.
+    is_left_out: bool = False  # Whether `skip_steps` names this step.
+
+    @staticmethod
+    def unnumbered(num_examples: int, micro_batches: list[MicroBatch]) -> "Step":
+        """Return a step that is not, or not yet, part of the training run, such as a round of an evaluation."""
+        return Step(0, 0.0, starts_epoch=False, ends_epoch=False, examples=num_examples, micro_batches=micro_batches)
 
     def pin_memory(self) -> "Step":
-        """DataLoader calls this in its pinning thread."""
+        """Move the batches to pinned memory. A DataLoader calls this method in its pinning thread."""
         for micro in self.micro_batches:
-            micro.batch = pinned(micro.batch)
+            micro.batch = pin_batch(micro.batch)
         return self
 
 
-def _cost(micro: MicroBatch) -> int:
-    return micro.padded or len(micro.items)
-
-
-def cut(
-    items: Sequence[Any], lengths: Sequence[int] | None, batch_size: int, budget: Budget | None = None
-) -> list[MicroBatch]:
-    """Cut a step's examples into as few micro-batches as their size allows, sorted by length where that is known."""
-    if lengths is None:
-        starts = range(0, len(items), batch_size)
-        return [MicroBatch(place, items[start : start + batch_size]) for place, start in enumerate(starts)]
-    order = sorted(range(len(items)), key=lengths.__getitem__, reverse=True)
-    items, lengths = [items[i] for i in order], [lengths[i] for i in order]
-    bounds = bounds_by_tokens(lengths, *budget) if budget else cheapest_bounds(lengths, batch_size)
-    return [
-        MicroBatch(place, items[start:end], lengths[start] * (end - start))
-        for place, (start, end) in enumerate(pairwise(bounds))
-    ]
-
-
-def distribute(micro_batches: list[MicroBatch], rank: int, dp_size: int) -> list[MicroBatch]:
-    """This rank's share. With lengths, the largest micro-batch goes to the rank that has least work and still room."""
-    if dp_size == 1 or not micro_batches[0].padded:
-        return micro_batches[rank::dp_size]
-    room, mine = math.ceil(len(micro_batches) / dp_size), []
-    loads = [(0, other, 0) for other in range(dp_size)]
-    for micro in sorted(micro_batches, key=lambda micro: -micro.padded):
-        load, taker, taken = heapq.heappop(loads)
-        if taker == rank:
-            mine.append(micro)
-        if taken + 1 < room:
-            heapq.heappush(loads, (load + micro.padded, taker, taken + 1))
-    return mine
-
-
-@dataclass(frozen=True)
-class BatchSizes:
-    """What turns a step's examples into this rank's micro-batches."""
-
-    global_batch: int
-    batch_size: int
-    seed: int
-    drop_last: bool
-    rank: int
-    dp_size: int
-    in_turn: bool = False  # Deal by place alone, so that the ranks run the list from its start to its end.
-    budget: Budget | None = None  # It stands in for `batch_size` wherever lengths are known.
-
-    @property
-    def accumulation(self) -> int:
-        return math.ceil(self.global_batch / self.batch_size / self.dp_size)
-
-    def share(self, parts: list[MicroBatch], rank: int) -> list[MicroBatch]:
-        return parts[rank :: self.dp_size] if self.in_turn else distribute(parts, rank, self.dp_size)
-
-    def step(
-        self, number: int, epoch: float, starts: bool, ends: bool, items: list[Any], lengths: list[int] | None
-    ) -> Step:
-        parts = cut(items, lengths, self.batch_size, self.budget)
-        mine = self.share(parts, self.rank)
-        if len(mine) * self.dp_size < len(parts):
-            # This rank will need a filler. The model has to take the step's smallest micro-batch, so that size is safe.
-            smallest = min(parts, key=_cost)
-            if _cost(smallest) < _cost(mine[-1] if mine else parts[0]):
-                mine.append(MicroBatch(DUMMY, smallest.items))
-        step = Step(number, epoch, starts, ends, len(items), mine)
-        if lengths is not None:
-            step.tokens, step.padded = sum(lengths), sum(part.padded for part in parts)
-        return step
+Steps = Generator[Step, None, None]  # Closing it releases what it holds, such as loader workers.
 
 
 class Plan(Protocol):
-    """Knows which examples each step holds."""
+    """Anything that knows which examples each step holds."""
 
-    steps_per_epoch: int  # 0 where that is not known.
+    steps_per_epoch: int  # It is 0 where the length of an epoch is unknown.
 
-    def steps(self, numbers: Iterable[int], position: Any = None) -> Iterator[Step]:
-        """The steps of these consecutive numbers. `position` is that of the step before them."""
+    def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
+        """Yield the steps with these consecutive `numbers`, not yet loaded.
+
+        Only a stream needs `position`, which is the stream position of the step before the first one.
+        """
 
 
 class ShuffledPlan:
-    """The plan for a dataset with a length. The step number is the whole position: nothing before it is touched."""
+    """The plan for a dataset with a length, in which each epoch is a permutation of the indices.
+
+    Args:
+        size: The number of examples.
+        lengths: Each example's length, or None if the lengths are unknown.
+        sizes: The seed, the batch sizes and this rank.
+        group_by_length: Whether examples of similar length should share a step.
+        repeat_first: If given, nothing is shuffled, and the first so many examples come in order, again and again.
+    """
 
     def __init__(
-        self, size: int, lengths: np.ndarray | None, sizes: BatchSizes, grouped: bool = False, period: int | None = None
+        self,
+        size: int,
+        lengths: np.ndarray | None,
+        sizes: "BatchSizes",
+        *,
+        group_by_length: bool = False,
+        repeat_first: int | None = None,
     ) -> None:
         self.size = size
         self.lengths = lengths
         self.sizes = sizes
-        self.grouped = grouped
-        self.period = period  # If given, the first so many examples come in order, again and again.
+        self.group_by_length = group_by_length
+        self.repeat_first = repeat_first
         self.steps_per_epoch = size // sizes.global_batch if sizes.drop_last else math.ceil(size / sizes.global_batch)
         if not self.steps_per_epoch:
+            advice = "Lower batch_size or global_batch_size, or set drop_last to false." if size else "Check the data."
             raise SurestepError(
-                f"The training set has {size} examples, fewer than one step of {sizes.global_batch}. "
-                + ("Lower batch_size or global_batch_size, or set drop_last to false." if size else "Check the data.")
+                f"The training set has {size} examples, fewer than one step of {sizes.global_batch}. {advice}"
             )
 
-    def _drawn(self, epoch: int, random: np.random.RandomState) -> np.ndarray:
-        return random.permutation(self.size)
-
-    def _group(self, whole: np.ndarray, lengths: np.ndarray, epoch: int, random: np.random.RandomState) -> None:
-        """Sort within buckets, then shuffle the steps. What is left over of an epoch was drawn before any sorting."""
-        size = self.sizes.global_batch
-        for start in range(0, len(whole), BUCKET_STEPS * size):
-            bucket = whole[start : start + BUCKET_STEPS * size]
-            bucket[:] = bucket[np.argsort(lengths[bucket], kind="stable")]
-        whole[:] = whole.reshape(-1, size)[random.permutation(len(whole) // size)].ravel()
-
-    def order(self, epoch: int) -> np.ndarray:
-        if self.period:
-            return np.arange(self.size) % self.period
-        # RandomState's stream is frozen; Generator's may change between NumPy releases.
-        random = np.random.RandomState([self.sizes.seed, seeding.ORDER, epoch])
-        order, size = self._drawn(epoch, random), self.sizes.global_batch
-        if self.grouped and self.lengths is not None:
-            self._group(order[: self.size - self.size % size], self.lengths, epoch, random)
-        return order
-
-    def steps(self, numbers: Iterable[int], position: Any = None) -> Iterator[Step]:
-        per_epoch, size = self.steps_per_epoch, self.sizes.global_batch
+    def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
+        """Yield the steps with these consecutive `numbers`. No earlier step is computed, wherever they start."""
+        step_size = self.sizes.global_batch
         order = None
         for number in numbers:
-            epoch, index = divmod(number - 1, per_epoch)
-            if order is None or index == 0:
+            epoch, step_in_epoch = divmod(number - 1, self.steps_per_epoch)
+            if order is None or step_in_epoch == 0:
                 order = self.order(epoch)
-            drawn = order[index * size : (index + 1) * size]
-            lengths = None if self.lengths is None else self.lengths[drawn].tolist()
-            yield self.sizes.step(
-                number, number / per_epoch, index == 0, index == per_epoch - 1, drawn.tolist(), lengths
+            indices = order[step_in_epoch * step_size : (step_in_epoch + 1) * step_size]
+            lengths = None if self.lengths is None else self.lengths[indices].tolist()
+            yield self.sizes.make_step(
+                number,
+                indices.tolist(),
+                lengths,
+                epoch=number / self.steps_per_epoch,
+                starts_epoch=step_in_epoch == 0,
+                ends_epoch=step_in_epoch == self.steps_per_epoch - 1,
             )
 
+    def order(self, epoch: int) -> np.ndarray:
+        """Return the dataset's indices in the order in which `epoch` uses them. Epochs count from 0."""
+        if self.repeat_first:
+            return np.arange(self.size) % self.repeat_first
+        # NumPy guarantees that RandomState gives the same numbers in every release. It does not for Generator.
+        generator = np.random.RandomState([self.sizes.seed, seeding.ORDER, epoch])
+        order = self._draw_order(epoch, generator)
+        if self.group_by_length and self.lengths is not None:
+            # The remainder stays out of the sorting. Otherwise `drop_last` would always drop the longest examples.
+            remainder = self.size % self.sizes.global_batch
+            self._group_by_length(order[: self.size - remainder], self.lengths, epoch, generator)
+        return order
 
-def eval_batches(size: int, lengths: Any, batch_size: int, budget: Budget | None) -> Iterator[list[int]]:
-    """The first `size` examples, each in exactly one batch, and from long to short where that is known."""
-    order = np.arange(size) if lengths is None else np.argsort(-np.asarray(lengths[:size], float), kind="stable")
-    if budget and lengths is not None:
-        bounds = filled_bounds(np.asarray(lengths)[order].tolist(), *budget)
-    else:
-        bounds = [*range(0, size, batch_size), size]
-    return (order[start:end].tolist() for start, end in pairwise(bounds))
+    # A Mix overrides these two methods.
+
+    def _draw_order(self, epoch: int, generator: np.random.RandomState) -> np.ndarray:
+        return generator.permutation(self.size)
+
+    def _group_by_length(
+        self, order: np.ndarray, lengths: np.ndarray, epoch: int, generator: np.random.RandomState
+    ) -> None:
+        """Sort `order` by length within each bucket, and then shuffle its steps as wholes. This works in place."""
+        step_size = self.sizes.global_batch
+        bucket_size = BUCKET_STEPS * step_size
+        for start in range(0, len(order), bucket_size):
+            bucket = order[start : start + bucket_size]
+            bucket[:] = bucket[np.argsort(lengths[bucket], kind="stable")]
+        steps = order.reshape(-1, step_size)
+        order[:] = steps[generator.permutation(len(steps))].ravel()
 
 
-def eval_steps(batches: Iterator[Sequence[Any]], rank: int, dp_size: int) -> Iterator[Step]:
-    """One pass in rounds of one batch per rank."""
-    for first in count(0, dp_size):
-        if not (one_each := list(islice(batches, dp_size))):
-            return
-        yield eval_round(one_each, first, rank)
+@dataclass(frozen=True)
+class BatchSizes:
+    """The settings that turn a step's examples into this rank's micro-batches."""
+
+    global_batch: int  # The examples in a step, over all ranks.
+    batch_size: int  # The most examples in a micro-batch.
+    seed: int
+    drop_last: bool  # Whether an epoch's last step is dropped if it is not full.
+    rank: int  # This process's data-parallel rank.
+    dp_size: int  # The number of data-parallel ranks.
+    in_turn: bool = False  # Never balance the ranks' work. `bitwise` needs the micro-batches to run in their order.
+    budget: TokenBudget | None = None  # It replaces `batch_size` wherever the examples' lengths are known.
+
+    @property
+    def accumulation(self) -> int:
+        """The number of micro-batches that the busiest rank runs in a step, unless there is a token budget."""
+        return math.ceil(self.global_batch / self.batch_size / self.dp_size)
+
+    def for_one_rank(self) -> "BatchSizes":
+        """Return these settings for a single process, which runs all micro-batches of a step."""
+        return replace(self, rank=0, dp_size=1)
+
+    def make_step(
+        self,
+        number: int,
+        items: list[Example],
+        lengths: list[int] | None,
+        *,
+        epoch: float,
+        starts_epoch: bool,
+        ends_epoch: bool,
+    ) -> Step:
+        """Return this rank's view of the step that holds `items`, which are indices or a stream's examples."""
+        all_batches = split_into_micro_batches(items, lengths, self.batch_size, self.budget)
+        own_batches = self.share(all_batches, self.rank)
+
+        if len(own_batches) * self.dp_size < len(all_batches):
+            # Another rank has more micro-batches, so this one will run a dummy batch. The loop can repeat a real
+            # one for that, but a smaller one saves time. The step's smallest is safe: the model has to accept it.
+            smallest = min(all_batches, key=_estimate_cost)
+            repeated = own_batches[-1] if own_batches else all_batches[0]
+            if _estimate_cost(smallest) < _estimate_cost(repeated):
+                own_batches.append(MicroBatch(DUMMY, smallest.items))
+
+        step = Step(number, epoch, starts_epoch, ends_epoch, len(items), own_batches)
+        if lengths is not None:
+            step.tokens = sum(lengths)
+            step.padded = sum(micro.padded for micro in all_batches)
+        return step
+
+    def share(self, micro_batches: list[MicroBatch], dp_rank: int) -> list[MicroBatch]:
+        """Return those of a step's micro-batches that the rank `dp_rank` runs."""
+        lengths_are_known = micro_batches[0].padded != 0
+        if self.dp_size > 1 and lengths_are_known and not self.in_turn:
+            return balance_across_ranks(micro_batches, dp_rank, self.dp_size)
+        return micro_batches[dp_rank :: self.dp_size]
 
 
-def eval_round(batches: Sequence[Sequence[Any]], first: int, rank: int) -> Step:
-    """A rank without a batch repeats one example as a filler, because ZeRO-3 needs every rank in every forward."""
-    mine = MicroBatch(first + rank, batches[rank]) if rank < len(batches) else MicroBatch(DUMMY, batches[0][:1])
-    return Step(0, 0.0, False, False, sum(map(len, batches)), [mine])
+def split_into_micro_batches(
+    items: Sequence[Example], lengths: Sequence[int] | None, batch_size: int, budget: TokenBudget | None = None
+) -> list[MicroBatch]:
+    """Split a step's items into as few micro-batches as `batch_size` or the token `budget` allows.
+
+    If their `lengths` are known, the items are sorted from long to short, and split where that pads the least.
+    """
+    if lengths is None:
+        starts = range(0, len(items), batch_size)
+        return [MicroBatch(index, items[start : start + batch_size]) for index, start in enumerate(starts)]
+
+    longest_first = sorted(range(len(items)), key=lengths.__getitem__, reverse=True)
+    items = [items[index] for index in longest_first]
+    lengths = [lengths[index] for index in longest_first]
+    boundaries = boundaries_by_tokens(lengths, budget) if budget else boundaries_by_count(lengths, batch_size)
+    return [
+        MicroBatch(index, items[start:end], padded=lengths[start] * (end - start))
+        for index, (start, end) in enumerate(pairwise(boundaries))
+    ]
 
 
-class SkippedSteps:
-    def __init__(self, steps: Sequence[str]) -> None:
-        self.stretches = stretches_in(steps)
-        self.spared = 0  # One that `explain` wants to see all the same.
+cut = split_into_micro_batches  # SHIM
 
-    def __contains__(self, number: int) -> bool:
-        return any(number in each for each in self.stretches)
 
-    def first_not_in(self, other: "SkippedSteps", after: int = 0) -> int | None:
-        """The first of these steps that `other` lacks."""
-        edges = [after + 1, *(each.start for each in self.stretches), *(each.stop for each in other.stretches)]
-        return min((each for each in edges if each > after and each in self and each not in other), default=None)
+def balance_across_ranks(micro_batches: list[MicroBatch], dp_rank: int, dp_size: int) -> list[MicroBatch]:
+    """Return the micro-batches of the rank `dp_rank`, chosen so that all ranks get about equally many tokens.
 
-    def emptying(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return self._emptied(steps) if self.stretches else steps
+    From the largest to the smallest, each micro-batch goes to the rank that has the fewest tokens so far. No rank
+    gets more micro-batches than it would in turn, since every rank has to run as many forward passes as the busiest.
+    """
+    max_per_rank = math.ceil(len(micro_batches) / dp_size)
+    ranks_with_room = [(0, rank, 0) for rank in range(dp_size)]  # A heap of (tokens, rank, micro-batches).
+    own_batches = []
+    for micro in sorted(micro_batches, key=lambda micro: -micro.padded):
+        tokens, rank, count = heapq.heappop(ranks_with_room)
+        if rank == dp_rank:
+            own_batches.append(micro)
+        if count + 1 < max_per_rank:
+            heapq.heappush(ranks_with_room, (tokens + micro.padded, rank, count + 1))
+    return own_batches
 
-    def _emptied(self, steps: Any) -> Generator[Step, None, None]:
-        with closing(steps):
-            for step in steps:
-                if step.is_pause or step.number not in self:
-                    yield step
-                else:
-                    kept = step.micro_batches if step.number == self.spared else []
-                    yield replace(step, micro_batches=kept, examples=0, tokens=0, padded=0, is_left_out=True)
+
+def _estimate_cost(micro: MicroBatch) -> int:
+    return micro.padded or len(micro.items)

@@ -1,227 +1,335 @@
-"""`stream_sharding: own`: a stream that gives each rank and loader worker its own part.
+"""Plan steps under `stream_sharding: own`, for a stream that gives each rank and each loader worker its own part.
 
-Each worker reads, collates and weighs one rank's whole share of a step, and a rank's workers take turns. A rank whose
-part has ended runs fillers until all have. So the steps depend on the numbers of ranks and workers.
+A rank's examples for one step are called its "share". Each share is read, collated and weighed by one loader worker,
+and a rank's workers take turns. A rank whose part of the stream has ended runs dummy batches until all parts have. So
+the steps depend on the numbers of ranks and workers, unlike those of any other plan.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from itertools import chain, count
-from typing import Any
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import seeding
 from ..errors import SurestepError
-from ..messages import WrappedLogger
-from .hashing import Digest, content_hash, digest_of
-from .loader import BatchLoader, load_own, pause_before, set_epoch
-from .plan import Step
-from .stream import NOT_REPEATED, START, OwnState, Position, StreamPlan, begin_at, reopened, too_short
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import Dataset, Example
+from .epochs import pause_before, set_epoch
+from .hashing import Digest, content_hash, digest_examples
+from .loader import BatchLoader, load_sharded
+from .plan import BatchSizes, Step, Steps
+from .stream import NOT_REPEATED_WARNING, LengthFn, StreamPlan, StreamReader, pass_too_short_error, reopen_pass, seek
+from .stream_checks import Gather
+from .stream_position import RankPosition, StreamPosition, WorkerPosition, start_of_pass
 
 log = WrappedLogger(__name__)
 
-Gather = Callable[[Any], list[Any]]
-
 
 @dataclass
-class Share:
-    """One rank's part of a step, and where the worker that read it stands afterwards."""
+class _Share:
+    """What a loader worker sends to its rank for one step."""
 
-    step: Step
+    step: Step  # It is loaded. Its counts are this rank's alone, and it has no step number yet.
     worker: int
-    place: dict[str, Any]  # "shares" so far in this pass, the stream's "state", and the hash of its "opening" share.
-    digest: Digest  # Of the run's very first examples.
-    telling: str  # A hash of the pass's first examples, once there are two that differ.
-    is_repeated: bool
+    worker_position: WorkerPosition  # Where the worker stands after this share.
+    is_repeated: bool  # It is False if a resume has found that the pass begins differently than it did.
+    first_digest: Digest  # Only the run's very first share has one.
+    signature: str  # A hash of the worker's first examples, by which copies of a stream are found. It may be empty.
 
-    def pin_memory(self) -> "Share":
+    def pin_memory(self) -> "_Share":
         self.step.pin_memory()
         return self
 
 
-def _no_step() -> Step:
-    return Step(0, 0.0, False, False, 0, [])
+class _RankReport(NamedTuple):
+    """What the ranks tell each other in every step. The defaults are those of a rank whose part has ended."""
 
-
-@dataclass
-class _Reader(IterableDataset[Share | None]):
-    plan: "ShardedPlan"
-    epoch: int
-    places: dict[int, dict[str, Any]]  # By worker.
-    last_worker: int
-    has_ended: bool = False  # The pass is only begun again, to see that the stream repeats itself.
-
-    def _draws(self, worker: int, place: dict[str, Any]) -> Iterator[tuple[list[Any], int, OwnState]]:
-        stream, sizes = self.plan.stream, self.plan.sizes
-        size, reader = sizes.global_batch // sizes.dp_size, (1 + sizes.rank + worker * sizes.dp_size) << 32
-        begin_at(stream, place["state"], self.epoch)
-        # A stream may shuffle its shards before it takes its part, which all readers must do alike.
-        seeding.reseed(sizes.seed, seeding.DRAW, 0, self.epoch)
-        examples, own = iter(stream), OwnState(stream)
-        if place["state"] is None:
-            examples = chain(own.take(examples, 1), examples)
-        for number in count(1 if place["state"] is None else place["state at"] + 1):
-            seeding.reseed(sizes.seed, seeding.DRAW, number, self.epoch + reader)
-            if len(taken := own.take(examples, size)) < (size if sizes.drop_last else 1):
-                return
-            yield taken, number, own
-
-    def __iter__(self) -> Iterator[Share | None]:
-        worker = info.id if (info := get_worker_info()) else 0
-        place = self.places.get(worker, {"shares": 0, "state": None})
-        if worker <= self.last_worker:
-            yield None  # After a resume, the turn is not the first worker's.
-        draws, is_repeated = self._draws(worker, place), True
-        if place["shares"] and place["state"] is None:
-            missed = 0 if info else self.epoch - self.plan.passes_begun  # Each pass's workers get a fresh copy.
-            draws, is_repeated = reopened(self.plan.stream, draws, missed, place["opening"])
-        self.plan.passes_begun = max(self.plan.passes_begun, self.epoch + 1)
-        if self.has_ended:
-            yield Share(_no_step(), worker, place, {}, "", is_repeated)
-            return
-        hashes: list[str] = []
-        for taken, number, own in draws:
-            if number == 1:
-                place = place | {"opening": content_hash(taken)}
-            if self.epoch == 0 and len(hashes) == (number - 1) * len(taken) < 2:
-                hashes += map(content_hash, taken)
-            if number > place["shares"]:
-                state = own.now()
-                place = place | {"shares": number} | ({} if state is None else {"state": state, "state at": number})
-                digest = digest_of(taken) if (self.epoch, number, worker) == (0, 1, 0) else {}
-                telling = content_hash(hashes) if len(set(hashes)) > 1 else ""
-                yield Share(self._loaded(taken, number, worker), worker, place, digest, telling, is_repeated)
-                is_repeated = True
-
-    def _loaded(self, examples: list[Any], number: int, worker: int) -> Step:
-        plan, sizes = self.plan, self.plan.sizes
-        lengths = [plan.length_of(example) for example in examples] if plan.length_of else None
-        # The number only seeds the collator: which step this will be is not known here.
-        seeds = number + (worker << 32) + (self.epoch << 48)
-        step = replace(sizes, rank=0, dp_size=1).step(seeds, 0.0, False, False, examples, lengths)
-        for micro in step.micro_batches:
-            micro.place = micro.place * sizes.dp_size + sizes.rank
-        return plan.batch_loader.__getitems__(step)
+    num_examples: int = 0
+    num_tokens: int = 0
+    padded_tokens: int = 0
+    has_more: bool = False  # Whether it has a share for the next step too.
+    worker: int = 0
+    signature: str = ""
+    is_repeated: bool = True
 
 
 class ShardedPlan(StreamPlan):
-    """Its steps come loaded. All ranks draw them together."""
+    """The plan for a stream that shards itself. Its steps come loaded, and drawing one is a collective."""
 
     def __init__(
-        self, plain: StreamPlan, batch_loader: BatchLoader, workers: int, device: torch.device, gather: Gather
+        self,
+        stream: Dataset,
+        length_fn: LengthFn | None,
+        sizes: BatchSizes,
+        total_steps: int,
+        batch_loader: BatchLoader,
+        num_workers: int,
+        device: torch.device,
+        gather: Gather,
     ) -> None:
-        super().__init__(plain.stream, plain.length_of, plain.sizes, plain.total_steps)
-        self.batch_loader = batch_loader
-        self.workers = workers
-        self.device = device
-        self.gather = gather
-        self._has_warned = False
-        sizes = self.sizes
         if sizes.global_batch % sizes.dp_size:
             raise SurestepError(
                 f"With stream_sharding own, each of the {sizes.dp_size} ranks reads an equal part of a step, but "
                 f"global_batch_size is {sizes.global_batch}. Make it a multiple of {sizes.dp_size}."
             )
+        super().__init__(stream, length_fn, sizes, total_steps)
+        self.share_size = sizes.global_batch // sizes.dp_size
+        self.batch_loader = batch_loader
+        self._num_workers = num_workers
+        self._device = device
+        self._gather = gather
+        self._warn_once = WarnOnce(log)
 
-    def to_save(self, position: Position | None) -> Position | None:
-        """With every rank's places. Any other plan reads this as the start of the pass."""
-        if position and "mine" in position:
-            everyones = {"workers": self.workers, "ranks": self.gather(position["mine"])}
-            return {key: position[key] for key in START} | everyones
-        return position
+    def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
+        return self.load_steps(numbers, position, self.batch_loader)
 
-    def _mine_in(self, position: Position, done: int) -> dict[str, Any] | None:
-        if position.get("workers") == self.workers and len(position["ranks"]) == self.sizes.dp_size:
-            return position["ranks"][self.sizes.rank]
-        if "ranks" in position and position["ranks"][0]["has_ended"]:
-            return None
-        if "ranks" in position or position["state"] is not None or position["drawn"] < done:
-            log.warning(
-                f"The checkpoint was not written with stream_sharding own on {self.sizes.dp_size} ranks with "
-                f"{self.workers} workers each, so its place in the stream does not apply. The pass starts again."
-            )
-            return {"places": {}, "last_worker": -1}
-        return position.get("mine")
-
-    def steps(self, numbers: Iterable[int], position: Any = None) -> Iterator[Step]:
-        position, numbers = position or START, iter(numbers)
-        if (number := next(numbers, 0)) == 0:
+    def load_steps(
+        self,
+        numbers: Iterable[int],
+        position: StreamPosition | None,
+        batch_loader: BatchLoader,
+        *,
+        with_pauses: bool = False,
+    ) -> Steps:
+        """Yield the loaded steps that follow `position`, and give them these `numbers`. No step can be passed over."""
+        numbers = iter(numbers)
+        number = next(numbers, None)
+        if number is None:
             return
-        mine = self._mine_in(position, number - 1)
-        if mine and mine.get("has_ended"):
-            self._begin_again(position["epoch"] - 1, mine)
-            mine = None
-        for epoch in count(position["epoch"]):
-            starts = mine is None
-            if starts and self.pauses:
-                yield pause_before(number, float(epoch), False)
-            set_epoch(self.stream, self.sizes.seed, epoch)
-            with closing(self._pass(epoch, mine or {"places": {}, "last_worker": -1})) as steps:
-                for step in steps:
-                    step.number, step.starts_epoch, starts = number, starts, False
-                    step.position = {"epoch": int(step.epoch), "drawn": number, "state": None} | step.position
-                    yield step
-                    if (number := next(numbers, 0)) == 0:
-                        return
-            if starts:
-                raise too_short(
-                    epoch, f"no rank or worker its {self.sizes.global_batch // self.sizes.dp_size} examples"
-                )
-            mine = None
+        position = position or start_of_pass(0, 0)
+        rank_position = self._find_rank_position(position, steps_done=number - 1)
+        if rank_position and rank_position.get("has_ended"):
+            is_repeated = self._reopen_ended_pass(position["epoch"] - 1, rank_position, batch_loader)
+            if not is_repeated and not with_pauses:  # An epoch hook may have changed the stream on purpose.
+                log.warning(NOT_REPEATED_WARNING)
+            rank_position = None
 
-    def _pass(self, epoch: int, mine: dict[str, Any]) -> Generator[Step, None, None]:
-        reader = _Reader(self, epoch, mine["places"], mine["last_worker"])
-        openings: dict[tuple[int, int], str] = {}
-        has_warned = False
-        with closing(load_own(reader, self.workers, self.device)) as loaded:
+        for epoch in count(position["epoch"]):
+            starts_epoch = rank_position is None
+            if starts_epoch and with_pauses:
+                yield pause_before(number, float(epoch))
+            set_epoch(self.stream, self.sizes.seed, epoch)
+            with closing(self._load_pass(epoch, rank_position or _start_of_rank(), batch_loader)) as steps:
+                for step, position_after in steps:
+                    step.number = number
+                    step.starts_epoch = starts_epoch
+                    step.position = {**start_of_pass(int(step.epoch), number), "mine": position_after}
+                    yield step
+                    starts_epoch = False
+                    number = next(numbers, None)
+                    if number is None:
+                        return
+            if starts_epoch:
+                raise pass_too_short_error(epoch, f"no rank or worker its {self.share_size} examples")
+            rank_position = None
+
+    def to_save(self, position: StreamPosition | None) -> StreamPosition | None:
+        """Return a step's `position` as a checkpoint stores it, with the positions of all ranks. Collective.
+
+        A plain StreamPlan that resumes from it begins the pass again.
+        """
+        if not position or "mine" not in position:
+            return position
+        return {
+            "epoch": position["epoch"],
+            "drawn": position["drawn"],
+            "state": position["state"],
+            "workers": self._num_workers,
+            "ranks": self._gather(position["mine"]),
+        }
+
+    def _find_rank_position(self, position: StreamPosition, steps_done: int) -> RankPosition | None:
+        """Return this rank's part of `position`, or None if a new pass is to begin."""
+        if "ranks" in position:
+            ranks = position["ranks"]
+            if position.get("workers") == self._num_workers and len(ranks) == self.sizes.dp_size:
+                return ranks[self.sizes.rank]
+            if ranks[0]["has_ended"]:  # Between two passes, the numbers of ranks and workers may change.
+                return None
+        elif position["state"] is None and position["drawn"] >= steps_done:
+            return position.get("mine")
+        log.warning(
+            f"The checkpoint was not written with stream_sharding own on {self.sizes.dp_size} ranks with "
+            f"{self._num_workers} workers each, so its place in the stream does not apply. The pass starts again."
+        )
+        return _start_of_rank()
+
+    def _load_pass(
+        self, epoch: int, position: RankPosition, batch_loader: BatchLoader
+    ) -> Generator[tuple[Step, RankPosition], None, None]:
+        """Yield the steps up to the end of the pass on all ranks, each with this rank's position after it."""
+        dataset = _ShareDataset(self, batch_loader, epoch, position["places"], position["last_worker"])
+        signatures: dict[tuple[int, int], str] = {}
+        warn_once_per_pass = WarnOnce(log)
+        with closing(load_sharded(dataset, self._num_workers, self._device)) as loaded:
             shares = filter(None, loaded)
-            following = next(shares, None)
+            next_share = next(shares, None)
             while True:
-                share, following = following, next(shares, None)
-                step = share.step if share else _no_step()
-                if share:
-                    mine = {"places": mine["places"] | {share.worker: share.place}, "last_worker": share.worker}
-                    self.first_examples = share.digest or self.first_examples
-                said = (share.worker, share.telling, share.is_repeated) if share else (0, "", True)
-                rows = self.gather((step.examples, step.tokens, step.padded, following is not None, said))
-                step.examples, step.tokens, step.padded, more = (sum(row[i] for row in rows) for i in range(4))
-                self._look_for_copies([row[4][:2] for row in rows], openings)
-                if not all(row[4][2] for row in rows) and not has_warned:
-                    has_warned = True
-                    log.warning(NOT_REPEATED)
+                share = next_share
+                next_share = next(shares, None)  # Reading one share ahead shows which step ends the pass.
+                if share is None:
+                    step = Step.unnumbered(0, [])
+                    report = _RankReport()
+                else:
+                    step = share.step
+                    report = _RankReport(
+                        step.examples,
+                        step.tokens,
+                        step.padded,
+                        has_more=next_share is not None,
+                        worker=share.worker,
+                        signature=share.signature,
+                        is_repeated=share.is_repeated,
+                    )
+                    worker_positions = position["places"] | {share.worker: share.worker_position}
+                    position = {"places": worker_positions, "last_worker": share.worker}
+                    self.first_examples = share.first_digest or self.first_examples
+
+                reports = self._gather(report)
+                self._warn_of_copies(reports, signatures)
+                if not all(report.is_repeated for report in reports):
+                    warn_once_per_pass(NOT_REPEATED_WARNING)
+                step.examples = sum(report.num_examples for report in reports)
                 if not step.examples:
                     return
-                step.ends_epoch, step.epoch = not more, float(epoch + (not more))
-                step.position = {"mine": mine | {"has_ended": not more}}
-                yield step
-                if not more:
+                step.tokens = sum(report.num_tokens for report in reports)
+                step.padded = sum(report.padded_tokens for report in reports)
+                has_ended = not any(report.has_more for report in reports)
+                step.ends_epoch = has_ended
+                step.epoch = float(epoch + has_ended)
+                yield step, {**position, "has_ended": has_ended}
+                if has_ended:
                     return
 
-    def _begin_again(self, epoch: int, mine: dict[str, Any]) -> None:
-        reader = _Reader(self, epoch, mine["places"], -1, has_ended=True)
+    def _reopen_ended_pass(self, epoch: int, position: RankPosition, batch_loader: BatchLoader) -> bool:
+        """Begin again the pass that ended at the checkpoint. Return whether it begins as it did, on all ranks."""
+        dataset = _ShareDataset(self, batch_loader, epoch, position["places"], last_worker=-1, only_reopens=True)
         set_epoch(self.stream, self.sizes.seed, epoch)
-        is_repeated = [share.is_repeated for share in load_own(reader, self.workers, self.device)]
-        if not all(self.gather(all(is_repeated))) and not self.pauses:  # A hook may have changed the stream since.
-            log.warning(NOT_REPEATED)
+        shares = list(load_sharded(dataset, self._num_workers, self._device))
+        is_repeated = all(share.is_repeated for share in shares if share)
+        return all(self._gather(is_repeated))
 
-    def _look_for_copies(self, said: list[tuple[int, str]], openings: dict[tuple[int, int], str]) -> None:
-        """Only where all agree: a stream that draws its shards at random gives two readers the same now and then."""
-        new = {(rank, worker): telling for rank, (worker, telling) in enumerate(said) if telling}
-        if self._has_warned or new.keys() <= openings.keys():
+    def _warn_of_copies(self, reports: list[_RankReport], signatures: dict[tuple[int, int], str]) -> None:
+        """Warn if all ranks, or all workers, begin with the same examples, which means that the stream is not sharded.
+
+        `signatures` collects what is known of them, by rank and worker. It is not enough that two of them agree: a
+        stream that draws its shards at random gives two readers the same one now and then.
+        """
+        latest = {(rank, report.worker): report.signature for rank, report in enumerate(reports) if report.signature}
+        if latest.keys() <= signatures.keys():
             return
-        openings |= new
-        for kind, way, readers in (
-            ("rank", "rank", [(rank, 0) for rank in range(self.sizes.dp_size)]),
-            ("loader worker", "get_worker_info()", [(0, worker) for worker in range(self.workers)]),
-        ):
-            found = {openings.get(reader) for reader in readers}
-            if len(readers) > 1 and len(found) == 1 and None not in found:
-                self._has_warned = True
-                log.warning(
-                    f"stream_sharding is own, but the stream gives every {kind} the same first examples, so each is "
-                    f"trained on {len(readers)} times. Unless it draws its shards at random, have it take its part by "
-                    f"{way}, or leave the option out, and surestep deals the examples."
+        signatures |= latest
+        by_rank = [signatures.get((rank, 0)) for rank in range(self.sizes.dp_size)]
+        by_worker = [signatures.get((0, worker)) for worker in range(self._num_workers)]
+        for reader, shard_by, seen in (("rank", "rank", by_rank), ("loader worker", "get_worker_info()", by_worker)):
+            if len(seen) > 1 and len(set(seen)) == 1 and None not in seen:
+                self._warn_once(
+                    f"stream_sharding is own, but the stream gives every {reader} the same first examples, so each is "
+                    f"trained on {len(seen)} times. Unless it draws its shards at random, have it take its part by "
+                    f"{shard_by}, or leave the option out, and surestep distributes the examples.",
+                    key="copies",
                 )
+
+
+def _start_of_rank() -> RankPosition:
+    return {"places": {}, "last_worker": -1}
+
+
+class _WorkerDraw(NamedTuple):
+    """One share's examples, as a worker has read them."""
+
+    examples: list[Example]
+    number: int  # It counts the worker's shares in this pass, from 1.
+    reader: StreamReader
+
+
+@dataclass
+class _ShareDataset(IterableDataset[_Share | None]):
+    """Yields a rank's shares in one pass. Each loader worker iterates over a copy of it, and yields its own shares."""
+
+    plan: ShardedPlan
+    batch_loader: BatchLoader
+    epoch: int
+    worker_positions: dict[int, WorkerPosition]
+    last_worker: int  # The worker that had the last turn.
+    only_reopens: bool = False  # If set, each worker yields one empty share, which says whether the pass is repeated.
+
+    def __iter__(self) -> Iterator[_Share | None]:
+        worker_info = get_worker_info()
+        worker = worker_info.id if worker_info else 0
+        position = self.worker_positions.get(worker, {"shares": 0, "state": None})
+        if worker <= self.last_worker:
+            yield None  # A new DataLoader starts with worker 0. After a resume, this passes the turn on.
+
+        draws = self._read_shares(worker, position)
+        is_repeated = True
+        if position["shares"] and position["state"] is None:  # The pass has to be read again from its start.
+            # A worker gets a fresh copy of the stream in every pass, so only the main process can have missed some.
+            missed_passes = 0 if worker_info else self.epoch - self.plan.passes_begun
+            draws, is_repeated = reopen_pass(self.plan.stream, draws, missed_passes, position["opening"])
+        self.plan.passes_begun = max(self.plan.passes_begun, self.epoch + 1)
+        if self.only_reopens:
+            yield _Share(Step.unnumbered(0, []), worker, position, is_repeated, first_digest={}, signature="")
+            return
+
+        first_hashes: list[str] = []
+        for examples, number, reader in draws:
+            if number == 1:
+                position = {**position, "opening": content_hash(examples)}
+            # The signature covers the run's first share, or its first two if a share is a single example.
+            has_all_earlier_hashes = len(first_hashes) == (number - 1) * len(examples)
+            if self.epoch == 0 and has_all_earlier_hashes and len(first_hashes) < 2:
+                first_hashes += map(content_hash, examples)
+            if number <= position["shares"]:  # It was trained on before the checkpoint.
+                continue
+
+            position = {**position, "shares": number}
+            state = reader.get_state()
+            if state is not None:
+                position = {**position, "state": state, "state at": number}
+            is_first_of_run = self.epoch == 0 and number == 1 and worker == 0
+            first_digest = digest_examples(examples) if is_first_of_run else {}
+            # Examples that all have the same hash cannot tell one reader from another.
+            signature = content_hash(first_hashes) if len(set(first_hashes)) > 1 else ""
+            step = self._load_share(examples, number, worker)
+            yield _Share(step, worker, position, is_repeated, first_digest, signature)
+            is_repeated = True  # A difference is reported only once.
+
+    def _read_shares(self, worker: int, position: WorkerPosition) -> Iterator[_WorkerDraw]:
+        """Yield the examples of the worker's shares, from the stream's state in `position` or from the pass's start."""
+        sizes = self.plan.sizes
+        state = position["state"]
+        seek(self.plan.stream, state, self.epoch)
+        # A stream may shuffle its shards before it takes its part. All ranks and workers must do that alike, so the
+        # first example is read under a common seed.
+        seeding.reseed(sizes.seed, seeding.DRAW, 0, self.epoch)
+        reader = StreamReader(self.plan.stream)
+        if state is None:
+            reader.read_ahead()
+
+        seed_offset = (1 + sizes.rank + worker * sizes.dp_size) << 32  # From here on, each has seeds of its own.
+        min_examples = self.plan.share_size if sizes.drop_last else 1
+        first_number = 1 if state is None else position["state at"] + 1
+        for number in count(first_number):
+            seeding.reseed(sizes.seed, seeding.DRAW, number, self.epoch + seed_offset)
+            examples = reader.take(self.plan.share_size)
+            if len(examples) < min_examples:
+                return
+            yield _WorkerDraw(examples, number, reader)
+
+    def _load_share(self, examples: list[Example], number: int, worker: int) -> Step:
+        """Split a share into micro-batches, and collate them."""
+        sizes = self.plan.sizes
+        lengths = self.plan.measure(examples)
+        # A worker does not know which step this will be. This stand-in for the step's number seeds the collator.
+        unique_number = number + (worker << 32) + (self.epoch << 48)
+        step = sizes.for_one_rank().make_step(
+            unique_number, examples, lengths, epoch=0.0, starts_epoch=False, ends_epoch=False
+        )
+        for micro in step.micro_batches:
+            micro.place = micro.place * sizes.dp_size + sizes.rank
+        return self.batch_loader.__getitems__(step)

@@ -1,16 +1,18 @@
-"""Steps over a dataset without a length.
+"""Plan steps over a stream, which is any dataset without a length, such as an IterableDataset.
 
-Each rank reads the whole stream in its main process and keeps its share of every step; workers collate. So the steps
-do not depend on the ranks, the workers or the stream's shards, nothing comes twice, and all ranks see it end together.
+Each rank reads the whole stream in its main process, and keeps its own micro-batches of every step. Loader workers only
+collate. So the steps do not depend on the ranks, the workers or the stream's shards, no example comes twice, and all
+ranks see the stream end at the same step. One pass over the stream is an epoch.
 
-Getting back to a place in a stream: by its own state, or by reading its pass again.
+A resume has two ways back to its place. If the stream has a usable `state_dict()`, that state is loaded. Otherwise the
+pass is read again from its start, under the same seeds, and the steps that are done already are thrown away.
 """
 
 import copy
 import random
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count, islice, pairwise
-from typing import Any, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,196 +21,259 @@ from torch.utils.data import IterableDataset
 from .. import seeding
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from .hashing import Digest, content_hash, digest_of
-from .loader import pause_before, set_epoch
-from .plan import BatchSizes, Step
+from ..user_types import Dataset, Example, StateDict
+from .epochs import pause_before, set_epoch
+from .hashing import Digest, content_hash, digest_examples
+from .plan import BatchSizes, Steps
+from .stream_position import PassStart, StreamPosition, start_of_pass
 
 log = WrappedLogger(__name__)
 
+LengthFn = Callable[[Example], int]
+DrawObserver = Callable[[list[Example]], None]  # It is shown each step's examples as they are read.
 
-Draw = TypeVar("Draw", bound=tuple[Any, ...])  # Its first item is a list of examples.
-
-NOT_REPEATED = (
+NOT_REPEATED_WARNING = (
     "The stream gives other examples than it did before the checkpoint, so the run does not go on as it would have, "
     "and some of a pass may come twice. Seed the stream's shuffling, or give it a state_dict()."
 )
 
 
-def _generators() -> tuple[Any, ...]:
-    numpy: Any = np.random.get_state()
-    return random.getstate(), numpy[1].tobytes(), numpy[2], torch.get_rng_state().numpy().tobytes()
-
-
-def _parts(stream: Any) -> Iterator[Any]:
-    """Of a `datasets` stream."""
-    part = getattr(stream, "_ex_iterable", None)
-    while part is not None:
-        yield part
-        part = getattr(part, "ex_iterable", None)
-
-
-class OwnState:
-    """Reads from a stream, and knows whether its state_dict() would bring back the same examples."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-        parts = list(_parts(stream))
-        self.holds = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        if type(stream).__module__.startswith("datasets.") and not parts:  # A release that keeps its parts elsewhere.
-            self.holds = False
-        # The state of a `datasets` stream leaves out its shuffle buffer.
-        if any("Shuffled" in type(part).__name__ or hasattr(part, "ex_iterables") for part in parts):
-            self.holds = False
-        # It also maps a batch again that it was in the middle of, and a random map would then draw other numbers.
-        self._maps_batches = any(getattr(part, "batched", False) for part in parts)
-
-    def take(self, examples: Iterator[Any], count: int) -> list[Any]:
-        before = _generators() if self.holds and self._maps_batches else None
-        taken = list(islice(examples, count))
-        self.holds = self.holds and (before is None or before == _generators())
-        return taken
-
-    def now(self) -> Any:
-        return copy.deepcopy(self.stream.state_dict()) if self.holds else None
-
-
-def begin_at(stream: Any, state: Any, epoch: int) -> None:
-    """Without a state, at the start. Older releases of `datasets` would begin every later pass at a loaded one."""
-    if state is not None:
-        stream.load_state_dict(state)
-    elif epoch and getattr(stream, "_starting_state_dict", None):
-        stream._starting_state_dict = None
-
-
-def reopened(stream: Any, draws: Iterator[Draw], missed: int, opening: str) -> tuple[Iterator[Draw], bool]:
-    """`draws` of a pass from its start, and whether it begins as it did.
-
-    A stream may count its passes itself, as webdataset's detshuffle does. So the `missed` ones are begun first.
-    """
-    for _ in range(0 if hasattr(stream, "set_epoch") or hasattr(stream, "__next__") else missed):
-        next(iter(stream), None)
-    first = list(islice(draws, 1))
-    return chain(first, draws), bool(first) and content_hash(first[0][0]) == opening
-
-
-Position = dict[str, Any]
-START: Position = {"epoch": 0, "drawn": 0, "state": None}
-
-
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: Dataset) -> bool:
+    """Whether `dataset` can only be read from start to end, and not by index."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
 
 
-def too_short(epoch: int, what: str) -> SurestepError:
+class _Draw(NamedTuple):
+    """One step's examples, as they were read from the stream."""
+
+    examples: list[Example]
+    position: StreamPosition | None  # The position after them, if the stream has a usable state there.
+
+
+class StreamPlan:
+    """The plan for a stream. Each step that it yields carries the position from which a resume can go on."""
+
+    steps_per_epoch = 0
+
+    def __init__(self, stream: Dataset, length_fn: LengthFn | None, sizes: BatchSizes, total_steps: int) -> None:
+        self.stream = stream
+        self.length_fn = length_fn
+        self.sizes = sizes
+        self.total_steps = total_steps
+        self.passes_begun = 0  # By this process.
+        # The digest of the first step's examples. It is taken in passing, since not every stream can be read twice.
+        self.first_examples: Digest = {}
+
+    def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
+        return self.read_steps(numbers, position, self.total_steps)
+
+    def read_steps(
+        self,
+        numbers: Iterable[int],
+        position: StreamPosition | None,
+        total_steps: int,
+        *,
+        with_pauses: bool = False,
+        observer: DrawObserver | None = None,
+    ) -> Steps:
+        """Read the stream from `position` on, and yield the steps with these consecutive `numbers`.
+
+        Nothing is read beyond the step `total_steps`. `with_pauses` puts a pause before each pass.
+        """
+        numbers = iter(numbers)
+        wanted = next(numbers, None)
+        if wanted is None:
+            return
+        position = position or start_of_pass(0, 0)
+        number = position["drawn"]  # The last step that was read.
+        last_pass = position.get("began")
+        if last_pass and last_pass[0] < position["epoch"]:
+            # The checkpoint is at the end of a pass. Begin that pass again, to see that the stream repeats itself. If
+            # there are epoch hooks, one of them may have changed the stream on purpose.
+            first_digest = self.first_examples
+            self._reread_pass(last_pass, observer, warn=not with_pauses)
+            self.first_examples = first_digest
+
+        for epoch in count(position["epoch"]):
+            state = position["state"] if position["epoch"] == epoch else None
+            starts_epoch = state is None
+            if position["state"] is None:
+                position = start_of_pass(epoch, number)
+            if starts_epoch and with_pauses and number + 1 == wanted:
+                yield pause_before(wanted, float(epoch))
+            if last_pass and last_pass[0] == epoch:
+                # The resume itself compares the first pass's first examples, and has its own warning for them.
+                draws = self._reread_pass(last_pass, observer, warn=epoch > 0)
+            else:
+                draws = self._read_pass(epoch, number, state, observer)
+
+            # Reading one step ahead shows which step ends the pass. Nothing is read ahead of the run's last step.
+            for draw, next_draw in pairwise(chain(islice(draws, total_steps - number), [None])):
+                assert draw is not None
+                if starts_epoch and position["state"] is None:
+                    last_pass = (epoch, number, content_hash(draw.examples))
+                number += 1
+                ends_epoch = next_draw is None and number < total_steps
+                if draw.position is not None:
+                    position = draw.position
+                elif ends_epoch and position["state"] is None:
+                    position = start_of_pass(epoch + 1, number)
+
+                if number == wanted:  # An earlier step is read only to get past it.
+                    step = self.sizes.make_step(
+                        number,
+                        draw.examples,
+                        self.measure(draw.examples),
+                        epoch=float(epoch + ends_epoch),
+                        starts_epoch=starts_epoch,
+                        ends_epoch=ends_epoch,
+                    )
+                    step.position = position if position["state"] is not None else {**position, "began": last_pass}
+                    yield step
+                    wanted = next(numbers, None)
+                    if wanted is None:
+                        return
+                starts_epoch = False
+
+    def measure(self, examples: list[Example]) -> list[int] | None:
+        """Return the lengths of `examples`, or None if the user has given no function for them."""
+        return [self.length_fn(example) for example in examples] if self.length_fn else None
+
+    def _read_pass(
+        self, epoch: int, steps_before: int, state: StateDict | None, observer: DrawObserver | None
+    ) -> Iterator[_Draw]:
+        """Yield each step's examples up to the end of the pass `epoch`, from the stream's `state` or from its start."""
+        seed = self.sizes.seed
+        step_size = self.sizes.global_batch
+        self.passes_begun = max(self.passes_begun, epoch + 1)
+        set_epoch(self.stream, seed, epoch)
+        seek(self.stream, state, epoch)
+        seeding.reseed(seed, seeding.DRAW, 0, epoch)
+        reader = StreamReader(self.stream)
+
+        for number in count(steps_before + 1):
+            seeding.reseed(seed, seeding.DRAW, number, epoch)
+            examples = reader.take(step_size)
+            if observer:
+                observer(examples)
+            if number == 1:
+                self.first_examples = digest_examples(examples)
+            if len(examples) < step_size:
+                break
+            state_after = reader.get_state()
+            if state_after is None:
+                yield _Draw(examples, None)
+            else:
+                yield _Draw(examples, {"epoch": epoch, "drawn": number, "state": state_after})
+
+        if examples and not self.sizes.drop_last:
+            yield _Draw(examples, None)
+        elif number == steps_before + 1 and state is None:
+            raise pass_too_short_error(epoch, f"{len(examples)} examples, fewer than one step of {step_size}")
+
+    def _reread_pass(self, start: PassStart, observer: DrawObserver | None, *, warn: bool) -> Iterator[_Draw]:
+        """Begin again a pass that had begun before the checkpoint. With `warn`, say so if it begins differently."""
+        epoch, steps_before, first_hash = start
+        draws = self._read_pass(epoch, steps_before, None, observer)
+        draws, is_repeated = reopen_pass(self.stream, draws, epoch - self.passes_begun, first_hash)
+        if warn and not is_repeated:
+            log.warning(NOT_REPEATED_WARNING)
+        return draws
+
+
+def pass_too_short_error(epoch: int, outcome: str) -> SurestepError:
+    """Return the error for a pass that did not fill a single step. `outcome` says what it gave."""
     return SurestepError(
-        f"Pass {epoch + 1} over the stream gave {what}. Each iter() must start it again. Else lower batch_size or "
+        f"Pass {epoch + 1} over the stream gave {outcome}. Each iter() must start it again. Else lower batch_size or "
         "max_steps, or set drop_last to false."
     )
 
 
-class StreamPlan:
-    """The plan for a stream. Its position is the stream's own state if it has one, else the start of the pass."""
-
-    steps_per_epoch = 0
-
-    def __init__(
-        self, stream: Any, length_of: Callable[[Any], int] | None, sizes: BatchSizes, total_steps: int
-    ) -> None:
-        self.stream = stream
-        self.length_of = length_of
-        self.sizes = sizes
-        self.total_steps = total_steps
-        self.pauses = False  # Whether a pause comes before each pass.
-        self.passes_begun = 0
-        self.watcher: Callable[[list[Any]], bool] | None = None  # It is shown each draw, until it returns False.
-        self.first_examples: Digest = {}  # Noted as they pass, since a stream may not bear being read twice.
-
-    def _draws(self, epoch: int, position: Position) -> Iterator[tuple[list[Any], Position]]:
-        """To the end of the pass, each step's examples and the position after it."""
-        stream, sizes = self.stream, self.sizes
-        drawn, state = position["drawn"], position["state"] if position["epoch"] == epoch else None
-        self.passes_begun = max(self.passes_begun, epoch + 1)
-        set_epoch(stream, sizes.seed, epoch)
-        begin_at(stream, state, epoch)
-        seeding.reseed(sizes.seed, seeding.DRAW, 0, epoch)
-        examples, before, own = iter(stream), drawn, OwnState(stream)
-        while True:
-            seeding.reseed(sizes.seed, seeding.DRAW, drawn + 1, epoch)
-            taken = own.take(examples, sizes.global_batch)
-            full = len(taken) == sizes.global_batch
-            if self.watcher and not self.watcher(taken):
-                self.watcher = None
-            if not drawn:
-                self.first_examples = digest_of(taken)
-            after = {"epoch": epoch, "drawn": drawn + 1, "state": own.now()} if full else {"state": None}
-            if full or (taken and not sizes.drop_last):
-                drawn += 1
-                yield taken, after
-            if not full:
-                break
-        if drawn == before and state is None:
-            raise too_short(epoch, f"{len(taken)} examples, fewer than one step of {sizes.global_batch}")
-
-    def _read_again(self, began: tuple[int, int, str], warns: bool) -> Iterator[tuple[list[Any], Position]]:
-        epoch, drawn, opening = began
-        draws = self._draws(epoch, {"epoch": epoch, "drawn": drawn, "state": None})
-        draws, is_repeated = reopened(self.stream, draws, epoch - self.passes_begun, opening)
-        if warns and not is_repeated:
-            log.warning(NOT_REPEATED)
-        return draws
-
-    def steps(self, numbers: Iterable[int], position: Any = None) -> Iterator[Step]:
-        position = position or START
-        number, numbers = position["drawn"], iter(numbers)
-        if (wanted := next(numbers, None)) is None:
-            return
-        # Of the last pass that had begun: its epoch, the steps before it, and the hash of its first examples.
-        began = position.get("began")
-        if began and began[0] < position["epoch"]:
-            first_examples = self.first_examples
-            self._read_again(began, warns=not self.pauses)  # A hook may have changed the stream since.
-            self.first_examples = first_examples
-        for epoch in count(position["epoch"]):
-            starts = position["state"] is None or epoch != position["epoch"]
-            if position["state"] is None:
-                position = {"epoch": epoch, "drawn": number, "state": None}
-            if starts and self.pauses and number + 1 == wanted:
-                yield pause_before(wanted, float(epoch), False)
-            if began and began[0] == epoch:
-                draws = self._read_again(began, warns=epoch > 0)  # The run compares the first pass's itself.
-            else:
-                draws = self._draws(epoch, position | {"drawn": number})
-            # One draw ahead, to know which step ends the pass. The run's last step needs none.
-            pairs: Iterator[Any] = pairwise(chain(islice(draws, self.total_steps - number), [None]))
-            for (examples, after), following in pairs:
-                if starts and position["state"] is None:
-                    began = (epoch, number, content_hash(examples))
-                number += 1
-                ends = following is None and number < self.total_steps
-                if after["state"] is not None:
-                    position = after
-                elif ends and position["state"] is None:
-                    position = {"epoch": epoch + 1, "drawn": number, "state": None}
-                if number == wanted:  # Else a stream without a state is being read again from the start of its pass.
-                    lengths = [self.length_of(example) for example in examples] if self.length_of else None
-                    step = self.sizes.step(number, float(epoch + ends), starts, ends, examples, lengths)
-                    step.position = position if position["state"] is not None else position | {"began": began}
-                    yield step
-                    if (wanted := next(numbers, None)) is None:
-                        return
-                starts = False
+# Getting back to a place in a stream
 
 
-def stream_eval_batches(
-    stream: Any, most: int | None, batch_size: int, seed: int, first: Digest
-) -> Iterator[list[Any]]:
-    """If `first` is empty, the first batch's digest is noted in it."""
-    seeding.reseed(seed, seeding.EVAL_DRAW)
-    examples = islice(stream, most)
-    for index in count():
-        seeding.reseed(seed, seeding.EVAL_DRAW, 1, index)
-        if not (batch := list(islice(examples, batch_size))):
-            return
-        if not first:
-            first |= digest_of(batch)
-        yield batch
+class StreamReader:
+    """Reads one pass over a stream, and tracks whether its `state_dict()` would give the same examples again."""
+
+    def __init__(self, stream: Dataset) -> None:
+        self._stream = stream
+        self._examples = iter(stream)
+        stages = _get_hf_stages(stream)
+        has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        # The stages are private to `datasets`. If a release keeps them elsewhere, its state cannot be judged.
+        has_unknown_stages = type(stream).__module__.startswith("datasets.") and not stages
+        # The state of a `datasets` stream leaves out its shuffle buffer, which may also be in an interleaved stream.
+        may_shuffle = any("Shuffled" in type(stage).__name__ or hasattr(stage, "ex_iterables") for stage in stages)
+        self._is_state_usable = has_state and not has_unknown_stages and not may_shuffle
+        # On loading its state, such a stream maps the batch again that it was in the middle of. If that map is
+        # random, it then draws other numbers, so `take` watches for random draws.
+        self._has_batched_map = any(getattr(stage, "batched", False) for stage in stages)
+
+    def take(self, count: int) -> list[Example]:
+        """Return the next `count` examples, or fewer if the pass ends."""
+        if not (self._is_state_usable and self._has_batched_map):
+            return list(islice(self._examples, count))
+        generators_before = _get_generator_states()
+        examples = list(islice(self._examples, count))
+        self._is_state_usable = _get_generator_states() == generators_before
+        return examples
+
+    def read_ahead(self) -> None:
+        """Read one example now, under the current seed, and keep it for the next call of `take`."""
+        first = self.take(1)
+        self._examples = chain(first, self._examples)
+
+    def get_state(self) -> StateDict | None:
+        """Return a copy of the stream's state, or None if it has no usable one."""
+        return copy.deepcopy(self._stream.state_dict()) if self._is_state_usable else None
+
+
+def _get_hf_stages(stream: Dataset) -> list[object]:
+    """Return the stages of a Hugging Face `datasets` stream, such as its maps and shuffles. Other streams have none."""
+    stages = []
+    stage = getattr(stream, "_ex_iterable", None)
+    while stage is not None:
+        stages.append(stage)
+        stage = getattr(stage, "ex_iterable", None)
+    return stages
+
+
+def _get_generator_states() -> tuple[object, ...]:
+    """Return the states of Python's, NumPy's and torch's global generators, in a form that == can compare."""
+    _, numpy_keys, numpy_position, *_ = np.random.get_state()
+    return random.getstate(), bytes(numpy_keys), numpy_position, torch.get_rng_state().numpy().tobytes()
+
+
+def seek(stream: Dataset, state: StateDict | None, epoch: int) -> None:
+    """Make the next iter() of the stream begin at `state`, or without one at the start of the pass."""
+    if state is not None:
+        stream.load_state_dict(state)
+    elif epoch and getattr(stream, "_starting_state_dict", None):
+        # A `datasets` stream keeps a loaded state, and would begin there whenever it reads that epoch again, as it
+        # does in a replay or for a second Trainer.
+        stream._starting_state_dict = None
+
+
+class _HasExamples(Protocol):
+    @property
+    def examples(self) -> list[Example]: ...
+
+
+AnyDraw = TypeVar("AnyDraw", bound=_HasExamples)
+
+
+def reopen_pass(
+    stream: Dataset, draws: Iterator[AnyDraw], missed_passes: int, first_hash: str
+) -> tuple[Iterator[AnyDraw], bool]:
+    """Start `draws`, which read a pass from its beginning. Return them, and whether the first has `first_hash` again.
+
+    A stream without `set_epoch` may count its passes itself, as webdataset's detshuffle does. So the `missed_passes`
+    that this process has not read are begun first. An iterator is spared, since that would use up its examples.
+    """
+    if not hasattr(stream, "set_epoch") and not hasattr(stream, "__next__"):
+        for _ in range(missed_passes):
+            next(iter(stream), None)
+    first = next(draws, None)
+    if first is None:
+        return draws, False
+    return chain([first], draws), content_hash(first.examples) == first_hash

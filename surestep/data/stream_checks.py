@@ -1,91 +1,93 @@
-"""Noticing a stream that gives the ranks other examples, where each was to read all of it."""
+"""Notice a training stream that gives each rank other examples.
 
-from collections.abc import Callable, Iterator
+By default, every rank reads all of a stream and keeps its own part of each step. A stream that also shards itself by
+rank would then silently lose most of its data. So the ranks compare the examples of their first step.
+"""
+
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, count
-from typing import Any
+from typing import Protocol, TypeVar
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from .hashing import Digest, agreed, digest_of, preserve_dataset_state
-from .plan import DUMMY, BatchSizes, MicroBatch, Step, eval_steps
-from .sharded_stream import Gather
+from ..user_types import Example
+from .dataset_state import preserve_dataset_state
+from .hashing import Digest, digest_examples, intersect_digests
 from .stream import StreamPlan
 
 log = WrappedLogger(__name__)
 
-
-def _disagree(digests: list[Digest]) -> bool:
-    return any(each != digests[0] for each in digests)
+Value = TypeVar("Value")
 
 
-def first_examples_again(plan: StreamPlan) -> Digest:
-    again = StreamPlan(plan.stream, None, plan.sizes, 1)
-    with suppress(SurestepError):  # Of a pass that is shorter than a step.
-        next(again.steps([1]))
-    return again.first_examples
+class Gather(Protocol):
+    """A collective that returns every rank's value, in the order of the ranks."""
+
+    def __call__(self, value: Value, /) -> list[Value]: ...
 
 
-def _repeated(plan: StreamPlan, first: Digest) -> Digest:
-    """What a second reading agrees on. An iterator has none to give."""
-    if hasattr(plan.stream, "__next__"):
-        return {}
-    try:
-        with preserve_dataset_state(plan.stream):
-            return agreed(first, first_examples_again(plan))
-    except Exception as error:
-        log.debug(f"The stream cannot be read again: {type(error).__name__}: {error}")
-        return {}
+class RankAgreementCheck:
+    """Observes a stream's steps as they are read, and checks that all ranks have read the same first examples.
 
+    If they have not, a new run is refused when the stream is evidently sharded. A stream that is merely random may be
+    sound, and gets a warning. So does any stream in a resumed run.
+    """
 
-@dataclass
-class SameOnAllRanks:
-    """Looks at the first step's examples. A stream that is merely random may be sound, and gets a warning."""
-
-    plan: StreamPlan
-    is_new_run: bool
-    gather: Gather
-    has_warned: bool = False
-
-    def __call__(self, examples: list[Any]) -> bool:
-        """Returns whether it wants to see the next ones too."""
-        gather = self.gather
-        message = (
+    def __init__(self, plan: StreamPlan, gather: Gather, *, is_new_run: bool) -> None:
+        self._plan = plan
+        self._gather = gather
+        self._is_new_run = is_new_run
+        self._ranks_agree: bool | None = None  # It is None until the first step.
+        lost_share = 1 - 1 / plan.sizes.dp_size
+        self._message = (
             "The training stream gives each rank other examples. surestep has every rank read all of it and keep its "
-            f"share of each step, so a stream that shards itself by rank loses {1 - 1 / self.plan.sizes.dp_size:.0%}"
-            " of "
-            "its data. For such a stream, set stream_sharding to own. In a Mix, leave the sharding out."
+            f"share of each step, so a stream that shards itself by rank loses {lost_share:.0%} of its data. For such "
+            "a stream, set stream_sharding to own. In a Mix, leave the sharding out."
         )
-        if self.has_warned:  # If the ranks' passes end apart, they would wait for each other.
-            if len(set(gather(len(examples)))) > 1:
-                raise SurestepError(f"A pass has ended on only some of the ranks. {message}")
-            return True
-        if not _disagree(gather(mine := digest_of(examples))):
-            return False
-        repeated = gather(_repeated(self.plan, mine)) if self.is_new_run else [{}]
-        if (all(repeated) and _disagree(repeated)) or len(set(gather(len(examples)))) > 1:
-            raise SurestepError(message)
-        log.warning(f"{message} If it only draws from a generator of its own, seed that alike on all ranks.")
-        self.has_warned = True
-        return True
 
+    def __call__(self, examples: list[Example]) -> None:
+        """Check one step's examples. Collective."""
+        if self._ranks_agree is None:
+            self._check_first_step(examples)
+        elif not self._ranks_agree and self._counts_differ(examples):  # The ranks would wait for each other forever.
+            raise SurestepError(f"A pass has ended on only some of the ranks. {self._message}")
 
-def eval_rounds(
-    batches: Iterator[list[Any]], sizes: BatchSizes, most: int | None, gather: Gather, warn: Callable[[], None]
-) -> Iterator[Step]:
-    """Where the ranks' first batches differ, each scores all of its own, and runs fillers until the last has ended."""
-    first = next(batches, [])
-    batches = chain([first] if first else [], batches)
-    digests = gather(digest_of(first))
-    if not _disagree(digests):
-        yield from eval_steps(batches, sizes.rank, sizes.dp_size)
-        return
-    warn()
-    spare = first[:1] if all(digests) else next(filter(None, gather(first[:1])))
-    for index in count():
-        place = index * sizes.dp_size + sizes.rank
-        batch = next(batches, []) if most is None or place < most else []
-        if not (examples := sum(gather(len(batch)))):
+    def _check_first_step(self, examples: list[Example]) -> None:
+        digest = digest_examples(examples)
+        self._ranks_agree = are_all_equal(self._gather(digest))
+        if self._ranks_agree:
             return
-        yield Step(0, 0.0, False, False, examples, [MicroBatch(place, batch) if batch else MicroBatch(DUMMY, spare)])
+        is_sharded = False
+        if self._is_new_run:
+            # The stream is sharded, and not just random, if the ranks differ in what each can read a second time.
+            repeatable = self._gather(self._find_repeatable_part(digest))
+            is_sharded = all(repeatable) and not are_all_equal(repeatable)
+        if is_sharded or self._counts_differ(examples):
+            raise SurestepError(self._message)
+        log.warning(f"{self._message} If it only draws from a generator of its own, seed that alike on all ranks.")
+
+    def _counts_differ(self, examples: list[Example]) -> bool:
+        return len(set(self._gather(len(examples)))) > 1
+
+    def _find_repeatable_part(self, digest: Digest) -> Digest:
+        """Return the entries of `digest` that a second reading confirms. An iterator cannot be read a second time."""
+        stream = self._plan.stream
+        if hasattr(stream, "__next__"):
+            return {}
+        try:
+            with preserve_dataset_state(stream):
+                return intersect_digests(digest, digest_first_step(self._plan))
+        except Exception as error:
+            log.debug(f"The stream cannot be read again: {type(error).__name__}: {error}")
+            return {}
+
+
+def are_all_equal(digests: list[Digest]) -> bool:
+    return all(digest == digests[0] for digest in digests)
+
+
+def digest_first_step(plan: StreamPlan) -> Digest:
+    """Read the stream's first step anew and return its digest, without changing `plan`."""
+    fresh_plan = StreamPlan(plan.stream, None, plan.sizes, total_steps=1)
+    with suppress(SurestepError):  # A pass that is shorter than a step has a digest all the same.
+        next(fresh_plan.steps([1]))
+    return fresh_plan.first_examples

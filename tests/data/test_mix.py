@@ -13,8 +13,8 @@ import research
 import toys
 from conftest import layouts
 from surestep import Mix, SurestepError
-from surestep.data.batches import collate
-from surestep.data.mix import MixedPlan, indices_at
+from surestep.data.collators import collate
+from surestep.data.mix_plan import MixedPlan, fill_slots
 from surestep.data.plan import BatchSizes
 
 WEIGHTS = {"large": 2, "small": 1, "tiny": 1}
@@ -32,8 +32,8 @@ def sets():
 )
 def test_every_stretch_has_the_shares_and_no_set_repeats_before_its_end(parts, seed, start):
     mix = Mix({str(number): range(size) for number, (size, _) in enumerate(parts)}, [weight for _, weight in parts])
-    indices = indices_at(mix, seed, True, 0, 400)
-    assert indices_at(mix, seed, True, start, 50).tolist() == indices[start : start + 50].tolist()
+    indices = fill_slots(mix, seed, 0, 400, shuffle=True)
+    assert fill_slots(mix, seed, start, 50, shuffle=True).tolist() == indices[start : start + 50].tolist()
     owners = np.searchsorted(mix.cumulative_sizes, indices, "right")
     for number, ((size, _), share) in enumerate(zip(parts, mix.shares.values(), strict=True)):
         assert abs((owners[start : start + 16] == number).sum() - 16 * share) < 2.5
@@ -94,7 +94,10 @@ def test_a_limit_on_examples_keeps_the_shares_and_a_weight_of_0_is_never_read(tm
 def test_grouping_by_length_keeps_each_steps_shares_and_makes_no_copies():
     mix, sizes = Mix({"few": range(20), "many": range(5000)}, [1, 1]), BatchSizes(8, 8, 42, True, 0, 1)
     lengths = np.random.RandomState(0).randint(1, 200, len(mix))
-    steps, plain = (MixedPlan(mix, lengths, sizes, each, True).order(0).reshape(-1, 8) for each in (True, False))
+    steps, plain = (
+        MixedPlan(mix, lengths, sizes, group_by_length=grouped, shuffle=True).order(0).reshape(-1, 8)
+        for grouped in (True, False)
+    )
     assert all(len(set(step)) == 8 and (step < 20).sum() == 4 for step in steps)
     assert sorted(steps[:50].ravel()) == sorted(plain[:50].ravel())
     padding = [np.ptp(lengths[each[each >= 20].reshape(-1, 4)], axis=1).mean() for each in (steps, plain)]
@@ -108,7 +111,7 @@ def mixed(weights=WEIGHTS):
 @layouts("single", "ddp3", "zero3")
 def test_any_layout_follows_a_plain_loop_and_resumes_to_the_same_bits(tmp_path, layout):
     mix = mixed()["train_dataset"]
-    in_order = [mix[int(index)] for index in indices_at(mix, 42, True, 0, 72)]
+    in_order = [mix[int(index)] for index in fill_slots(mix, 42, 0, 72, shuffle=True)]
     model = research.Net()
     expected = research.plain_loop(model, data=in_order, shuffle=False)
     research.assert_follows(tmp_path, layout.run, mixed, expected)

@@ -6,17 +6,19 @@ from hypothesis import strategies as st
 
 import toys
 from conftest import layouts
-from surestep.data.plan import DUMMY, BatchSizes, ShuffledPlan, cut, distribute, eval_batches, eval_steps
+from surestep.data.batching import split_eval_set
+from surestep.data.eval_plan import plan_eval_rounds
+from surestep.data.plan import DUMMY, BatchSizes, ShuffledPlan, balance_across_ranks, split_into_micro_batches
 
 sizes = st.lists(st.integers(1, 50), min_size=12, max_size=60)
 
 
-def steps(lengths, sort, global_batch, batch_size, world, done=0):
+def steps(lengths, sort, global_batch, batch_size, dp_size, done=0):
     """Two epochs, as {step: {place: examples}} over all ranks."""
     found = {}
-    for rank in range(world):
-        sizes = BatchSizes(global_batch, batch_size, 1, False, rank, world)
-        plan = ShuffledPlan(len(lengths), np.array(lengths) if sort else None, sizes, grouped=sort == "grouped")
+    for rank in range(dp_size):
+        sizes = BatchSizes(global_batch, batch_size, 1, False, rank, dp_size)
+        plan = ShuffledPlan(len(lengths), np.array(lengths) if sort else None, sizes, group_by_length=sort == "grouped")
         for step in plan.steps(range(done + 1, 2 * plan.steps_per_epoch + 1)):
             for micro in step.micro_batches:
                 if micro.place == DUMMY:
@@ -27,10 +29,10 @@ def steps(lengths, sort, global_batch, batch_size, world, done=0):
 
 
 @given(sizes, st.sampled_from([False, True, "grouped"]), st.integers(1, 12), st.integers(1, 12), st.integers(2, 5))
-def test_a_step_depends_on_neither_the_ranks_nor_where_the_run_began(lengths, sort, global_batch, batch_size, world):
+def test_a_step_depends_on_neither_the_ranks_nor_where_the_run_began(lengths, sort, global_batch, batch_size, dp_size):
     alone = steps(lengths, sort, global_batch, batch_size, 1)
-    assert steps(lengths, sort, global_batch, batch_size, world) == alone
-    assert steps(lengths, sort, global_batch, batch_size, world, done=1) == {n: alone[n] for n in alone if n > 1}
+    assert steps(lengths, sort, global_batch, batch_size, dp_size) == alone
+    assert steps(lengths, sort, global_batch, batch_size, dp_size, done=1) == {n: alone[n] for n in alone if n > 1}
     batches = [batch for number in sorted(alone) for batch in alone[number].values()]
     assert max(map(len, batches)) <= batch_size
     seen = [index for batch in batches for index in batch]
@@ -38,9 +40,10 @@ def test_a_step_depends_on_neither_the_ranks_nor_where_the_run_began(lengths, so
 
 
 @given(sizes, st.integers(1, 20), st.integers(1, 5))
-def test_an_eval_holds_each_example_once_in_equally_many_rounds(lengths, batch_size, world):
+def test_an_eval_holds_each_example_once_in_equally_many_rounds(lengths, batch_size, dp_size):
     ranks = [
-        list(eval_steps(eval_batches(len(lengths), lengths, batch_size, None), rank, world)) for rank in range(world)
+        list(plan_eval_rounds(split_eval_set(len(lengths), lengths, batch_size, None), rank, dp_size))
+        for rank in range(dp_size)
     ]
     assert len({len(rounds) for rounds in ranks}) == 1
     real = [step.micro_batches[0] for rounds in ranks for step in rounds if step.micro_batches[0].place >= 0]
@@ -49,7 +52,7 @@ def test_an_eval_holds_each_example_once_in_equally_many_rounds(lengths, batch_s
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=11), st.integers(1, 11))
 def test_the_cut_pads_no_more_than_any_other_into_as_few_parts(lengths, batch_size):
-    parts, ordered = cut(range(len(lengths)), lengths, batch_size), sorted(lengths, reverse=True)
+    parts, ordered = split_into_micro_batches(range(len(lengths)), lengths, batch_size), sorted(lengths, reverse=True)
     assert len(parts) == -(-len(lengths) // batch_size)
     assert all(part.padded == len(part.items) * max(lengths[index] for index in part.items) for part in parts)
     others = [
@@ -60,8 +63,8 @@ def test_the_cut_pads_no_more_than_any_other_into_as_few_parts(lengths, batch_si
 
 
 def test_ranks_get_about_equal_work():
-    parts = cut(range(8), list(range(1, 9)), 1)
-    assert [sum(part.padded for part in distribute(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
+    parts = split_into_micro_batches(range(8), list(range(1, 9)), 1)
+    assert [sum(part.padded for part in balance_across_ranks(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
 
 
 @layouts("single", "ddp")

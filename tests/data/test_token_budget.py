@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.data.plan import Budget, cut, eval_batches
+from surestep.data.batching import TokenBudget, split_eval_set
+from surestep.data.plan import split_into_micro_batches
 
 
 def length_of(example):
@@ -29,9 +30,9 @@ def test_no_other_cut_within_the_budget_has_fewer_parts_or_then_less_padding(len
     cuts = (inner for size in range(count) for inner in combinations(range(1, count), size))
     ways = ([ordered[start:end] for start, end in pairwise([0, *inner, count])] for inner in cuts)
     best = min((len(way), sum(len(each) * each[0] for each in way)) for way in ways if all(map(fits, way)))
-    parts = cut(range(count), lengths, 2, Budget(tokens, most))
+    parts = split_into_micro_batches(range(count), lengths, 2, TokenBudget(tokens, most))
     assert (len(parts), sum(part.padded for part in parts)) == best
-    for batches in ([part.items for part in parts], list(eval_batches(count, lengths, 2, Budget(tokens, most)))):
+    for batches in ([part.items for part in parts], list(split_eval_set(count, lengths, 2, TokenBudget(tokens, most)))):
         assert sorted(index for batch in batches for index in batch) == list(range(count))
         assert all(fits([lengths[index] for index in batch]) for batch in batches)
 

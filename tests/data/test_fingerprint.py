@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import toys
-from surestep.data import fingerprint as sample
+from surestep.data import fingerprint
 from toys import Tokens, difference, weights
 
 pytestmark = pytest.mark.slow
@@ -130,7 +130,8 @@ def test_the_run_trains_as_if_no_digest_had_been_taken(tmp_path, monkeypatch, ki
 
     with_digest = train("with")
     assert any(key.startswith("field") for key in toys.record(tmp_path / "with")["digests"]["the training data"])
-    monkeypatch.setattr(sample, "of_training_set", lambda feed: {})
+    monkeypatch.setattr(fingerprint, "_digest_indexed", lambda *arguments: {})
+    monkeypatch.setattr(fingerprint, "_digest_sampler", lambda *arguments: ({}, []))
     assert difference(with_digest, train("without")) == 0
 
 

@@ -1,0 +1,140 @@
+"""Collate examples into a batch, with surestep's default collator or with the user's `collate_fn`."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, get_worker_info
+
+from ..errors import SurestepError
+from ..messages import WarnOnce, WrappedLogger, some
+from ..user_types import Batch, Dataset, Example
+from .containers import get_fields, is_dataclass_like
+
+log = WrappedLogger(__name__)
+warn_once = WarnOnce(log)
+
+CollateFn = Callable[[list[Example]], Batch]
+
+# A transformers collator needs these columns even if the model's forward does not name them.
+LABEL_COLUMNS = ("label", "labels", "label_ids")
+TOKENIZER_COLUMNS = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask")
+
+
+def choose_collator(
+    collate_fn: CollateFn | None, dataset: Dataset, forward_arguments: Collection[str], has_batch_fn: bool
+) -> CollateFn:
+    """Return the run's collate function: the user's `collate_fn` if there is one, and otherwise the default.
+
+    `forward_arguments` are the names of the parameters of the model's forward method.
+    """
+    if collate_fn is None:
+        # A `batch_fn` gets dataclass examples as a list, because it may be the code that collates them.
+        return collate if has_batch_fn else collate_dataclasses
+    if not type(collate_fn).__module__.startswith("transformers.data."):
+        return collate_fn
+
+    used = {*forward_arguments, *LABEL_COLUMNS, *TOKENIZER_COLUMNS}
+    if getattr(collate_fn, "whole_word_mask", False):
+        used.add("offset_mapping")
+    columns = getattr(dataset, "column_names", None) or ()
+    unused = [name for name in columns if name not in used]
+    if unused:
+        log.info(f"The model does not take {some(unused)}: left out where {type(collate_fn).__name__} cannot stack it.")
+    return partial(_collate_without_unused_columns, collate_fn, used)
+
+
+def collate(examples: list[Example], description: str = "an example") -> Batch:
+    """Stack tensors, arrays and numbers, also inside tuples, mappings and lists. Nothing is padded.
+
+    Anything else, such as text, is returned as a list. `description` names the values in an error message.
+    """
+    first = examples[0]
+    # This is the fast path. A worker leaves tensors to default_collate, which stacks them in shared memory.
+    if type(first) is torch.Tensor and get_worker_info() is None:
+        try:
+            return torch.stack(examples)
+        except (RuntimeError, TypeError):
+            pass  # It fails again below, with a helpful message.
+    if isinstance(first, tuple):
+        columns = [collate(list(column), description) for column in zip(*examples, strict=True)]
+        is_named_tuple = hasattr(first, "_fields")
+        return type(first)(*columns) if is_named_tuple else tuple(columns)
+    if isinstance(first, Mapping):
+        _check_keys(examples)
+        return {key: collate([example[key] for example in examples], f'"{key}"') for key in first}
+
+    leaf = first
+    while isinstance(leaf, list) and leaf:
+        leaf = leaf[0]
+    try:
+        if isinstance(leaf, int | float):
+            return torch.tensor(examples)
+        is_numeric_array = isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc"
+        if is_numeric_array or isinstance(first, torch.Tensor):
+            return default_collate(examples)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise SurestepError(f"Cannot stack {description} into a batch: {error}. Give a collate_fn that pads.") from None
+    if isinstance(first, list) and isinstance(leaf, torch.Tensor | np.ndarray):
+        return [collate(list(column), description) for column in zip(*examples, strict=True)]
+    return examples
+
+
+def _check_keys(examples: list[Example]) -> None:
+    """A batch has the keys of its first example. Refuse an example that lacks one, and warn of one that has more."""
+    keys = examples[0].keys()
+    for example in examples:
+        if example.keys() == keys:
+            continue
+        missing = keys - example.keys()
+        if missing:
+            raise SurestepError(
+                f'Only some examples have "{missing.pop()}". Give it to all of them, or give a collate_fn.'
+            )
+        for key in example.keys() - keys:
+            warn_once(
+                f'Only some examples have "{key}", so their batch lacks it. Give it to all of them.', on_rank0=False
+            )
+
+
+def collate_dataclasses(examples: list[Example]) -> Batch:
+    """Like `collate`, but turn dataclass examples into one instance of their class, with each field collated.
+
+    A field that is None in every example stays None.
+    """
+    if not is_dataclass_like(examples[0]):
+        return collate(examples)
+    batch = copy.copy(examples[0])
+    for name in get_fields(batch):
+        column = [getattr(example, name) for example in examples]
+        is_unused = all(value is None for value in column)
+        object.__setattr__(batch, name, None if is_unused else collate(column, f'"{name}"'))
+    return batch
+
+
+def _collate_without_unused_columns(collator: CollateFn, used: Collection[str], examples: list[Example]) -> Batch:
+    """Call a transformers collator, without the unused columns that it could not stack.
+
+    Those collators turn every column into a tensor, and rely on transformers' Trainer to remove the unused ones.
+    """
+    if not isinstance(examples[0], Mapping):
+        return collator(examples)
+
+    def collate_without(dropped: Collection[str]) -> Batch:
+        return collator([{key: example[key] for key in example if key not in dropped} for example in examples])
+
+    unused = [key for key in examples[0] if key not in used]
+    try:
+        return collate_without([key for key in unused if any(_is_text(example.get(key)) for example in examples)])
+    except (ValueError, RuntimeError, TypeError):
+        # A column holds lists of uneven lengths, such as offsets, that the collator does not pad.
+        return collate_without([key for key in unused if not isinstance(examples[0][key], int | float)])
+
+
+def _is_text(value: object) -> bool:
+    """Whether `value` is text, a mapping or None, or a list of those. None of these can become a tensor."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, str | bytes | Mapping | None)

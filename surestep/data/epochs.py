@@ -1,0 +1,88 @@
+"""Support datasets that change between epochs, through `set_epoch` or through a callback's epoch hooks.
+
+A DataLoader reads ahead, and its workers hold copies of the dataset, so they would miss such a change. For these
+datasets, the plan therefore puts a "pause" before each epoch: a marker among the steps, at which loading stops. The
+training loop runs the hooks when it meets the pause, and only then does a new DataLoader start on the epoch.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from itertools import chain, groupby
+
+from torch.utils.data import ChainDataset, ConcatDataset, Subset
+
+from .. import seeding
+from ..errors import SurestepError
+from ..user_types import Dataset
+from .plan import ShuffledPlan, Step, Steps
+
+
+def pause_before(number: int, epoch: float, *, ends_epoch: bool = False) -> Step:
+    """Return the pause before step `number`, which starts an epoch. Hooks see the same `epoch` as for that step."""
+    return Step(number, epoch, starts_epoch=True, ends_epoch=ends_epoch, examples=0, micro_batches=[], is_pause=True)
+
+
+def plan_with_pauses(plan: ShuffledPlan, numbers: Iterable[int], begin_epoch: Callable[[int], None]) -> Steps:
+    """Yield the steps with these `numbers`, with a pause before each epoch.
+
+    `begin_epoch` is called after the pause and before the epoch's order is drawn. A resume in the middle of an epoch
+    has no pause, but calls it too.
+    """
+    steps_per_epoch = plan.steps_per_epoch
+    for epoch, epoch_numbers in groupby(numbers, lambda number: (number - 1) // steps_per_epoch):
+        first = next(epoch_numbers)
+        if first == epoch * steps_per_epoch + 1:
+            yield pause_before(first, first / steps_per_epoch, ends_epoch=steps_per_epoch == 1)
+        begin_epoch(epoch)
+        yield from plan.steps(chain([first], epoch_numbers))  # noqa: B031
+
+
+def load_between_pauses(steps: Iterable[Step], load: Callable[[Iterable[Step]], Steps]) -> Steps:
+    """Yield the pauses as they are, and the steps between two pauses through one call of `load`."""
+    # groupby reads as far as the pause that ends a group, so no loader can read ahead into the next epoch.
+    for is_pause, group in groupby(steps, lambda step: step.is_pause):
+        if is_pause:
+            yield from group
+        else:
+            with closing(load(group)) as loaded:
+                yield from loaded
+
+
+def set_epoch(dataset: Dataset, seed: int, epoch: int) -> None:
+    """Call `set_epoch` on the dataset, or on those inside it, under a seed that is the same in every process."""
+    for index, part in enumerate(find_epoch_aware_datasets(dataset)):
+        seeding.reseed(seed, seeding.EPOCH, epoch, index)
+        part.set_epoch(epoch)
+
+
+def find_epoch_aware_datasets(dataset: Dataset) -> list[Dataset]:
+    """Return the dataset if it has `set_epoch`. Otherwise look for such datasets inside torch's wrappers."""
+    if hasattr(dataset, "set_epoch"):
+        return [dataset]
+    if isinstance(dataset, Subset):
+        return find_epoch_aware_datasets(dataset.dataset)
+    # A ChainDataset may hold a generator of datasets, which a search would use up.
+    if not isinstance(dataset, ConcatDataset | ChainDataset) or not isinstance(dataset.datasets, list | tuple):
+        return []
+    by_id = {}  # Several Subsets may wrap the same dataset.
+    for part in dataset.datasets:
+        for inner in find_epoch_aware_datasets(part):
+            by_id[id(inner)] = inner
+    return list(by_id.values())
+
+
+def check_length(dataset: Dataset, planned_length: int, epoch: int) -> None:
+    """Raise an error if the dataset no longer has the length that the run's steps were planned from."""
+    length = _measure_length(dataset)
+    if length != planned_length:
+        raise SurestepError(
+            f"The training set had {planned_length} examples, and has {length} in epoch {epoch + 1}. The steps and the "
+            "schedule were planned from the first number. Keep the length, and map each index to an example that is "
+            "in use, as in examples[index % in_use]. Or make it an IterableDataset, whose passes may have any length."
+        )
+
+
+def _measure_length(dataset: Dataset) -> int:
+    if type(dataset) is ConcatDataset:  # Its own len() is what its parts measured when it was made.
+        return sum(map(_measure_length, dataset.datasets))
+    return len(dataset)
