@@ -143,7 +143,7 @@ def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[i
 
 def _digest_mix(pipeline: DataPipeline, mix: Mix, purpose: int) -> Digest:
     """Return the digests of all sets in one, with each set's number in its keys."""
-    digest = {}
+    digest: Digest = {}
     for number, dataset in enumerate(mix.datasets, 1):
         if is_stream(dataset):
             set_digest = _digest_stream_in_mix(pipeline, dataset)

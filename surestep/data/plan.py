@@ -159,13 +159,13 @@ class ShuffledPlan:
                 order = self.order(epoch)
             indices = order[step_in_epoch * step_size : (step_in_epoch + 1) * step_size]
             lengths = None if self.lengths is None else self.lengths[indices].tolist()
-            yield self.sizes.make_step(
+            yield self.sizes.step(
                 number,
-                indices.tolist(),
-                lengths,
                 epoch=number / self.steps_per_epoch,
                 starts_epoch=step_in_epoch == 0,
                 ends_epoch=step_in_epoch == self.steps_per_epoch - 1,
+                items=indices.tolist(),
+                lengths=lengths,
             )
 
     def order(self, epoch: int) -> np.ndarray:
@@ -221,15 +221,14 @@ class BatchSizes:
         """Return these settings for a single process, which runs all micro-batches of a step."""
         return replace(self, rank=0, dp_size=1)
 
-    def make_step(
+    def step(
         self,
         number: int,
-        items: list[Example],
-        lengths: list[int] | None,
-        *,
         epoch: float,
         starts_epoch: bool,
         ends_epoch: bool,
+        items: list[Example],
+        lengths: list[int] | None,
     ) -> Step:
         """Return this rank's view of the step that holds `items`, which are indices or a stream's examples."""
         all_batches = split_into_micro_batches(items, lengths, self.batch_size, self.budget)

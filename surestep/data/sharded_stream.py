@@ -327,8 +327,8 @@ class _ShareDataset(IterableDataset[_Share | None]):
         lengths = self.plan.measure(examples)
         # A worker does not know which step this will be. This stand-in for the step's number seeds the collator.
         unique_number = number + (worker << 32) + (self.epoch << 48)
-        step = sizes.for_one_rank().make_step(
-            unique_number, examples, lengths, epoch=0.0, starts_epoch=False, ends_epoch=False
+        step = sizes.for_one_rank().step(
+            unique_number, epoch=0.0, starts_epoch=False, ends_epoch=False, items=examples, lengths=lengths
         )
         for micro in step.micro_batches:
             micro.place = micro.place * sizes.dp_size + sizes.rank

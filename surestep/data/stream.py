@@ -120,13 +120,13 @@ class StreamPlan:
                     position = start_of_pass(epoch + 1, number)
 
                 if number == wanted:  # An earlier step is read only to get past it.
-                    step = self.sizes.make_step(
+                    step = self.sizes.step(
                         number,
-                        draw.examples,
-                        self.measure(draw.examples),
                         epoch=float(epoch + ends_epoch),
                         starts_epoch=starts_epoch,
                         ends_epoch=ends_epoch,
+                        items=draw.examples,
+                        lengths=self.measure(draw.examples),
                     )
                     step.position = position if position["state"] is not None else {**position, "began": last_pass}
                     yield step
@@ -240,8 +240,9 @@ def _get_hf_stages(stream: Dataset) -> list[object]:
 
 def _get_generator_states() -> tuple[object, ...]:
     """Return the states of Python's, NumPy's and torch's global generators, in a form that == can compare."""
-    _, numpy_keys, numpy_position, *_ = np.random.get_state()
-    return random.getstate(), bytes(numpy_keys), numpy_position, torch.get_rng_state().numpy().tobytes()
+    numpy_state = np.random.get_state(legacy=False)["state"]
+    torch_state = torch.get_rng_state().numpy()
+    return random.getstate(), numpy_state["key"].tobytes(), numpy_state["pos"], torch_state.tobytes()
 
 
 def seek(stream: Dataset, state: StateDict | None, epoch: int) -> None:

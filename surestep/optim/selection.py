@@ -70,13 +70,13 @@ def find_no_decay_parameters(model: nn.Module) -> set[nn.Parameter]:
     return no_decay
 
 
-def find_sparse_embeddings(model: nn.Module) -> set[Tensor]:
+def find_sparse_embeddings(model: nn.Module) -> set[nn.Parameter]:
     """Return the embedding weights whose gradients are sparse. A weight that is tied to a dense layer is not one."""
-    uses: Counter[Tensor] = Counter()
+    uses: Counter[nn.Parameter] = Counter()
     for module in model.modules():
         uses.update(module.parameters(recurse=False))
     sparse_uses = Counter(layer.weight for layer in _embedding_layers(model) if layer.sparse)
-    return {weight for weight, count in sparse_uses.items() if count == uses[weight]}
+    return {weight for weight, count in uses.items() if count == sparse_uses[weight]}
 
 
 def find_vocabulary_weights(model: nn.Module) -> set[Tensor]:
