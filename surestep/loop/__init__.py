@@ -1,1 +1,1 @@
-"""What the loop does in a step and in an eval, and what it reports of both."""
+"""One training step and one evaluation, and the metrics that both report. Start reading at step.py."""

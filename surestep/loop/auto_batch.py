@@ -1,14 +1,16 @@
-"""The search behind `batch_size: auto`.
+"""`batch_size: auto`: the search for the largest micro-batch that fits in memory.
 
-Trying a batch on one rank alone, before the model is wrapped, beside as much memory as training will add.
+Each rank searches on its own, before the model is wrapped, so running out of memory leaves no other rank waiting in a
+collective. It runs forward and backward passes on the dataset's hardest examples, while a placeholder tensor takes up
+the memory that the optimizer and the gradient reduction will need later.
 """
 
 import heapq
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
+import numpy as np
 import torch
 from accelerate.utils import convert_to_fp32
 from accelerate.utils.memory import release_memory
@@ -21,129 +23,18 @@ from ..data.loader import BatchLoader
 from ..data.pipeline import BatchToDevice
 from ..data.plan import MicroBatch, Step
 from ..errors import SurestepError
+from ..losses.probing import probing
 from ..messages import WrappedLogger
 from ..run.launch import ResolvedOptions
 from ..storage.tensors import DTYPES
-from .banner import even_batch_size
+from ..user_types import Batch, Example, ModelOutput
+from .balance import even_batch_size
 from .objective import Objective
 
 log = WrappedLogger(__name__)
 
-
-MARGIN = 0.08  # Of a GPU's memory, for the gaps that batches of changing size leave in its allocator.
-
-
-def added_bytes(trained: int, options: LaunchConfig, dp_size: int, device: torch.device) -> int:
-    """What training keeps on the device beside the weights and their gradients, with Adam."""
-    moments_and_average = 4 * trained * (2 + options.config.enable_ema)
-    if options.config.bitwise:  # The float64 sums, beside buckets like DDP's.
-        return moments_and_average + 8 * trained // dp_size + (4 * trained if dp_size > 1 else 0)
-    if not options.stage:
-        ddps_buckets = 4 * trained if dp_size > 1 else 0
-        return moments_and_average + ddps_buckets
-    zero = options.file["zero_optimization"]
-    bucket = zero.get("reduce_bucket_size", 500_000_000)  # An "auto" one is as small as one matrix.
-    buckets = 4 * bucket if isinstance(bucket, int) and options.stage > 1 and device.type != "cpu" else 0
-    if zero.get("offload_optimizer", {}).get("device", "none") != "none" and device.type != "cpu":
-        return buckets
-    masters = 4 * trained
-    return (masters + moments_and_average) // dp_size + buckets
-
-
-def _margin(device: torch.device) -> int:
-    return int(MARGIN * torch.cuda.mem_get_info(device)[1]) if device.type == "cuda" else 0
-
-
-@contextmanager
-def rehearsal(model: torch.nn.Module, ranks: Ranks, options: LaunchConfig) -> Iterator[AbstractContextManager[Any]]:
-    """Yields the context for the forward pass. Gradients and buffers are left as they were."""
-    config = options.config
-    if any(hasattr(parameter, "ds_tensor") for parameter in model.parameters()):
-        raise SurestepError(
-            "batch_size auto cannot try sizes on a model that ZeRO-3 has built in shards: a rank that runs out "
-            "of memory would leave the others waiting in a collective. Give batch_size as a number."
-        )
-    if config.fsdp:
-        raise SurestepError(
-            "batch_size auto tries sizes on the whole model, which under FSDP no rank holds. Give it as a number."
-        )
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    reserved = added_bytes(trained, options, ranks.dp_size, ranks.device) + _margin(ranks.device)
-    try:
-        model.to(ranks.device)
-        _ballast = torch.empty(reserved, dtype=torch.uint8, device=ranks.device)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise SurestepError(
-            f"batch_size auto: the model and {reserved / 2**30:.1f} GiB for its optimizer do not fit in memory, even "
-            "without a batch. Try --deepspeed zero2_offload or LoRA, or zero3 with batch_size as a number."
-        ) from None
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    dtype = DTYPES.get(config.mixed_precision)
-    try:
-        if not model.training:
-            model.train()
-        yield torch.autocast(ranks.device.type, dtype) if dtype else nullcontext()
-    finally:
-        model.zero_grad()
-        for buffer, value in buffers:
-            buffer.copy_(value)
-
-
-MOST_WEIGHED = 4096
-
-
-def largest_that_fits(attempt: Callable[[int], None], most: int) -> int:
-    """The largest size up to `most` at which `attempt` does not run out of memory."""
-    fits, fails, size = 0, most + 1, 1
-    while fails - fits > 1:
-        try:
-            attempt(size)
-            fits = size
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            fails = size
-        release_memory()
-        # Upwards from 1, because a host that is asked for far too much may kill the process instead of refusing.
-        size = min(2 * fits, most) if fails > most else (fits + fails) // 2
-    if not fits:
-        raise SurestepError(
-            "Not even one example fits in memory. Try gradient_checkpointing, mixed_precision bf16, shorter examples, "
-            "or --deepspeed zero3 with a batch_size of 1."
-        )
-    return fits
-
-
-def _loaded(batch_loader: BatchLoader, items: list[Any]) -> MicroBatch:
-    return batch_loader.__getitems__(Step(0, 1.0, False, False, len(items), [MicroBatch(0, items)])).micro_batches[0]
-
-
-def _most_labelled(data: TrainingSet, batch_loader: BatchLoader, longest_first: list[int], count: int) -> list[int]:
-    """An example has no more labels than tokens, so the search ends at those that are too short to compete."""
-    assert data.lengths is not None
-    best: list[tuple[float, int]] = []
-    for index in longest_first[:MOST_WEIGHED]:
-        if len(best) == count and (data.lengths[index] <= best[0][0] or max(best)[0] == best[0][0] == 1):
-            break
-        heapq.heappush(best, (max(_loaded(batch_loader, [index]).weights.values(), default=0), index))
-        if len(best) > count:
-            heapq.heappop(best)
-    return [index for _, index in sorted(best, reverse=True)]
-
-
-def _hardest_batches(data: TrainingSet, batch_loader: BatchLoader, count: int) -> list[list[Any]]:
-    """The longest examples, and those with most labels, since logits can need more memory than all else."""
-    if data.lengths is None:
-        return [data.first_examples(count) if data.is_stream else list(range(min(count, data.size)))]
-    longest_first = data.lengths.argsort()[::-1].tolist()
-    longest = longest_first[:count]
-    labelled = _most_labelled(data, batch_loader, longest_first, count)
-    if set(labelled) == set(longest):
-        return [longest]
-    padded_to_the_longest = list(dict.fromkeys([longest[0], *labelled]))[:count]
-    return [longest, labelled, padded_to_the_longest]
+MARGIN = 0.08  # The share of a GPU's memory that is left for the gaps that batches of changing size cause.
+_MAX_LABEL_COUNTS = 4096  # At most this many examples are loaded to find those with the most labels.
 
 
 def find_batch_size(
@@ -152,38 +43,177 @@ def find_batch_size(
     objective: Objective,
     data: TrainingSet,
     batch_loader: BatchLoader,
-    place: BatchToDevice,
+    to_device: BatchToDevice,
 ) -> int:
-    """The largest micro-batch that fits on every rank, lowered until the ranks get equally many."""
-    most = math.ceil(resolved.global_batch / ranks.dp_size)
+    """Return the largest micro-batch size that fits on every rank, lowered so that a step's micro-batches are even."""
+    max_size = math.ceil(resolved.global_batch / ranks.dp_size)
     if data.dataset is None:
-        return most
+        return max_size
+    model = objective.model
+    mixed_precision = resolved.options.config.mixed_precision
+
+    def forward(batch: Batch) -> ModelOutput:
+        dtype = DTYPES.get(mixed_precision)
+        with torch.autocast(ranks.device.type, dtype) if dtype else nullcontext():
+            return objective.call(model, batch)
+
+    def train_on(items: Sequence[int | Example]) -> None:
+        batch = to_device(_load(batch_loader, items).batch, for_training=True)
+        for _ in range(2):  # The second pass runs while gradients exist, as under accumulation.
+            output = forward(batch)
+            if mixed_precision != "no":
+                output = convert_to_fp32(output)  # The prepared model will do this too.
+            scalars = objective.scalars(output, batch)
+            losses = [torch.as_tensor(scalars[key]) for key, _ in objective.loss_terms(scalars)]
+            torch.autograd.backward(losses)
+            del output, scalars, losses
 
     def search() -> int:
-        def forward(batch: Any) -> Any:
-            with autocast:
-                return objective.call(objective.model, batch)
+        batches = _hardest_batches(data, batch_loader, max_size)
 
-        def attempt(size: int) -> None:
+        def try_size(size: int) -> None:
             for items in batches:
-                batch = place(_loaded(batch_loader, items[:size]).batch, for_training=True)
-                for _ in range(2):  # The second pass runs beside the gradients, as under accumulation.
-                    output = forward(batch)
-                    if resolved.options.config.mixed_precision != "no":
-                        output = convert_to_fp32(output)  # As the prepared model will.
-                    scalars = objective.scalars(output, batch)
-                    torch.autograd.backward([scalars[key] for key, _ in objective.terms(scalars)])
-                    del output, scalars
+                train_on(items[:size])
 
-        batches = _hardest_batches(data, batch_loader, most)
-        with rehearsal(objective.model, ranks, resolved.options) as autocast:
-            if objective.call.needs_trial:
-                objective.call.try_out(forward, ranks.device)
-            return largest_that_fits(attempt, len(batches[0]))
+        _refuse_if_sharded(model, resolved.options)
+        _placeholder = _reserve_training_memory(model, ranks, resolved.options)  # It is held until the search ends.
+        with probing(model, training=True):
+            if objective.call.needs_probe:  # A loss in chunks needs far less memory.
+                objective.call.probe(forward, ranks.device)
+            return _largest_size_that_fits(try_size, len(batches[0]))
 
-    with seeding.preserved():
-        fitting = min(ranks.on_every_rank(search))
+    with seeding.preserved():  # Loading examples reseeds the generators.
+        largest_size = min(ranks.on_every_rank(search))
     release_memory()
-    size = even_batch_size(resolved.global_batch, fitting, ranks.dp_size)
+    size = even_batch_size(resolved.global_batch, largest_size, ranks.dp_size)
     log.info(f"batch_size auto: micro-batches of {size}.")
     return size
+
+
+def _largest_size_that_fits(try_size: Callable[[int], None], max_size: int) -> int:
+    """Return the largest size up to `max_size` for which `try_size` does not run out of memory.
+
+    The size doubles from 1 until it fails, and is then bisected. Starting from the top would not be safe: a host that
+    is asked for far too much memory may kill the process instead of raising an error.
+    """
+    largest_good = 0
+    smallest_bad = max_size + 1
+    size = 1
+    while smallest_bad - largest_good > 1:
+        try:
+            try_size(size)
+            largest_good = size
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            smallest_bad = size
+        release_memory()
+        has_failed = smallest_bad <= max_size
+        size = (largest_good + smallest_bad) // 2 if has_failed else min(2 * largest_good, max_size)
+    if not largest_good:
+        raise SurestepError(
+            "Not even one example fits in memory. Try gradient_checkpointing, mixed_precision bf16, shorter examples, "
+            "or --deepspeed zero3 with a batch_size of 1."
+        )
+    return largest_good
+
+
+def _refuse_if_sharded(model: torch.nn.Module, options: LaunchConfig) -> None:
+    if any(hasattr(parameter, "ds_tensor") for parameter in model.parameters()):
+        raise SurestepError(
+            "batch_size auto cannot try sizes on a model that ZeRO-3 has built in shards: a rank that runs out "
+            "of memory would leave the others waiting in a collective. Give batch_size as a number."
+        )
+    if options.config.fsdp:
+        raise SurestepError(
+            "batch_size auto tries sizes on the whole model, which under FSDP no rank holds. Give it as a number."
+        )
+
+
+# The memory that training adds
+
+
+def _reserve_training_memory(model: torch.nn.Module, ranks: Ranks, options: LaunchConfig) -> torch.Tensor:
+    """Move the model to the device, and return a tensor there that is as large as what training will add."""
+    trained_count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    size = training_overhead_bytes(trained_count, options, ranks.dp_size, ranks.device)
+    if ranks.device.type == "cuda":
+        _, total_memory = torch.cuda.mem_get_info(ranks.device)
+        size += int(MARGIN * total_memory)
+    try:
+        model.to(ranks.device)
+        return torch.empty(size, dtype=torch.uint8, device=ranks.device)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SurestepError(
+            f"batch_size auto: the model and {size / 2**30:.1f} GiB for its optimizer do not fit in memory, even "
+            "without a batch. Try --deepspeed zero2_offload or LoRA, or zero3 with batch_size as a number."
+        ) from None
+
+
+def training_overhead_bytes(trained_count: int, options: LaunchConfig, dp_size: int, device: torch.device) -> int:
+    """Return what training `trained_count` parameters with Adam keeps on a device, beside weights and gradients."""
+    fp32_copy = 4 * trained_count
+    optimizer_state = fp32_copy * (3 if options.config.enable_ema else 2)  # Adam's two moments, and the EMA.
+    gradient_buckets = fp32_copy if dp_size > 1 else 0
+    if options.config.bitwise:
+        float64_sums = 2 * fp32_copy // dp_size
+        return optimizer_state + float64_sums + gradient_buckets
+    if not options.stage:
+        return optimizer_state + gradient_buckets
+
+    zero = options.file["zero_optimization"]
+    is_on_gpu = device.type != "cpu"
+    bucket_size = zero.get("reduce_bucket_size", 500_000_000)  # If it is "auto", it is as small as one matrix.
+    zero_buckets = 4 * bucket_size if isinstance(bucket_size, int) and options.stage > 1 and is_on_gpu else 0
+    offloads_optimizer = zero.get("offload_optimizer", {}).get("device", "none") != "none"
+    if offloads_optimizer and is_on_gpu:
+        return zero_buckets
+    master_weights = fp32_copy
+    return (master_weights + optimizer_state) // dp_size + zero_buckets
+
+
+# The examples that need the most memory
+
+
+def _hardest_batches(data: TrainingSet, batch_loader: BatchLoader, size: int) -> list[Sequence[int | Example]]:
+    """Return the batches to try, as indices or as a stream's examples, with the hardest example first in each.
+
+    Those are the longest examples, and the ones with the most labels, since logits can need more memory than the rest.
+    """
+    if data.lengths is None:
+        return [data.first_examples(size) if data.is_stream else list(range(min(size, data.size)))]
+    longest_first = data.lengths.argsort()[::-1].tolist()
+    longest = longest_first[:size]
+    most_labelled = _find_most_labelled(data.lengths, batch_loader, longest_first, size)
+    if set(most_labelled) == set(longest):
+        return [longest]
+    padded_to_longest = list(dict.fromkeys([longest[0], *most_labelled]))[:size]
+    return [longest, most_labelled, padded_to_longest]
+
+
+def _find_most_labelled(
+    lengths: np.ndarray, batch_loader: BatchLoader, longest_first: list[int], count: int
+) -> list[int]:
+    """Return the indices of the `count` examples with the most labels, in descending order of that number."""
+    heap: list[tuple[float, int]] = []  # (number of labels, index), with the fewest labels on top.
+    for index in longest_first[:_MAX_LABEL_COUNTS]:
+        if len(heap) == count:
+            fewest_labels = heap[0][0]
+            has_one_label_each = fewest_labels == 1 and max(heap)[0] == 1  # As in classification.
+            # An example has no more labels than tokens, so one that is this short cannot get into the heap.
+            if lengths[index] <= fewest_labels or has_one_label_each:
+                break
+        label_count = max(_load(batch_loader, [index]).weights.values(), default=0)
+        heapq.heappush(heap, (label_count, index))
+        if len(heap) > count:
+            heapq.heappop(heap)
+    return [index for _, index in sorted(heap, reverse=True)]
+
+
+def _load(batch_loader: BatchLoader, items: Sequence[int | Example]) -> MicroBatch:
+    """Collate and weigh one micro-batch, as the training loader would."""
+    micro_batches = [MicroBatch(0, items)]
+    step = Step(0, epoch=1.0, starts_epoch=False, ends_epoch=False, examples=len(items), micro_batches=micro_batches)
+    return batch_loader.__getitems__(step).micro_batches[0]

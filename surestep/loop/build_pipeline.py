@@ -1,8 +1,11 @@
-"""Puts the user's dataset, collator and loss together into the run's Feed."""
+"""Builds the run's `DataPipeline` from the user's dataset, collator and loss.
 
-from collections.abc import Callable
-from typing import Any
+That takes two stages, because `batch_size: auto` needs to load batches before the batch size is known.
+"""
 
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 from torch.utils.data import DataLoader
 
 from .. import seeding
@@ -15,59 +18,73 @@ from ..data.pipeline import BatchToDevice, DataPipeline
 from ..data.plan import BatchSizes
 from ..optim.parameters import Freezing
 from ..run.launch import ResolvedOptions
+from ..user_types import Batch, Dataset, Example
 from .auto_batch import find_batch_size
 from .objective import Objective
 
 
-def weigher_for(objective: Objective, batch_weight: Callable[[Any], Any] | None) -> BatchWeigher:
-    if objective.stock and batch_weight is None:
-        return BatchWeigher(objective.stock.weigh, False, is_ours=True)
-    last_used = objective.call.most - (objective.loss_fn is None)
-    return BatchWeigher(batch_weight, shifts_labels(objective.model), last_used)
-
-
 class PipelineBuilder:
-    """The parts of a Feed but for its batch size, which may have to be searched for with them."""
+    """Holds the parts of a `DataPipeline` that do not depend on the batch size: the training set and its loader.
+
+    `dataset` and the arguments after it are those that the user has given the Trainer.
+    """
 
     def __init__(
         self,
         resolved: ResolvedOptions,
         objective: Objective,
-        place: BatchToDevice,
-        dataset: Any,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        batch_weight: Callable[[Any], Any] | None,
-        lengths: Any,
-        sampler: Any,
+        to_device: BatchToDevice,
+        dataset: Dataset,
+        collate_fn: Callable[[list[Example]], Batch] | None,
+        batch_weight: Callable[[Batch], object] | None,
+        lengths: Sequence[float] | np.ndarray | Callable[[Example], float] | None,
+        sampler: Iterable[int] | None,
     ) -> None:
-        self.resolved = resolved
-        self.objective = objective
-        self.place = place
-        config, caller = resolved.options.config, objective.call
+        self._resolved = resolved
+        self._objective = objective
+        self._to_device = to_device
+        config = resolved.options.config
         if isinstance(dataset, DataLoader):
-            dataset, loaders_collate, sampler = user_loader.take_apart(dataset, sampler, config.shuffle)
-            collate_fn = collate_fn or loaders_collate
-        caller.made_the_batches = collate_fn is None and place.batch_fn is None
-        collate_fn = collator_for(collate_fn, dataset, caller.named, place.batch_fn is not None)
+            dataset, loader_collate_fn, sampler = user_loader.take_apart(dataset, sampler, config.shuffle)
+            collate_fn = collate_fn or loader_collate_fn
+        has_batch_fn = to_device.batch_fn is not None
+        objective.call.uses_default_collator = collate_fn is None and not has_batch_fn
+        collate_fn = collator_for(collate_fn, dataset, objective.call.parameter_names, has_batch_fn)
+
         self.data = TrainingSet(dataset, lengths, sampler, config, resolved.global_batch)
-        indexed, weigher = None if self.data.is_stream else self.data.dataset, weigher_for(objective, batch_weight)
-        self.batch_loader = BatchLoader(indexed, collate_fn, weigher, config.seed, seeding.LOAD, config.overfit_batch)
+        indexed_dataset = None if self.data.is_stream else self.data.dataset
+        weigher = _make_weigher(objective, batch_weight)
+        self.batch_loader = BatchLoader(
+            indexed_dataset, collate_fn, weigher, config.seed, seeding.LOAD, config.overfit_batch
+        )
 
     def data_pipeline(self, ranks: Ranks, freezing: Freezing) -> DataPipeline:
-        resolved, config = self.resolved, self.resolved.options.config
-        with freezing.all_thawed():  # The batch must still fit then.
-            size = resolved.batch_size or find_batch_size(
-                ranks, resolved, self.objective, self.data, self.batch_loader, self.place
+        """Search for the batch size if that is "auto", and return the finished pipeline. All ranks call it together."""
+        resolved = self._resolved
+        config = resolved.options.config
+        with freezing.all_thawed():  # The batch must still fit once `unfreeze` has thawed everything.
+            batch_size = resolved.batch_size or find_batch_size(
+                ranks, resolved, self._objective, self.data, self.batch_loader, self._to_device
             )
-        budget = budget_of(config, self.data)
         sizes = BatchSizes(
             resolved.global_batch,
-            size,
+            batch_size,
             config.seed,
             config.drop_last,
-            ranks.rank,
+            ranks.dp_rank,
             ranks.dp_size,
             config.bitwise,
-            budget,
+            budget_of(config, self.data),
         )
-        return DataPipeline(config, self.data, sizes, self.batch_loader, self.place, ranks.gather)
+        return DataPipeline(config, self.data, sizes, self.batch_loader, self._to_device, ranks.gather)
+
+
+def _make_weigher(objective: Objective, batch_weight: Callable[[Batch], object] | None) -> BatchWeigher:
+    """Return what counts a batch's weight: the user's function, a torch loss's own divisor, or else its labels."""
+    if objective.torch_loss and batch_weight is None:
+        return BatchWeigher(objective.torch_loss.weigh, shift=False, is_ours=True)
+    # In a tuple, the labels are the model's last input, or the item after that if there is a `loss_fn`.
+    label_position = objective.call.max_positional
+    if objective.loss_fn is None:
+        label_position -= 1
+    return BatchWeigher(batch_weight, shifts_labels(objective.model), label_position)

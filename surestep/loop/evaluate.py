@@ -1,44 +1,49 @@
-"""Exact figures and predictions over a dataset: every example counts once, on any number of ranks."""
+"""Evaluation and prediction over a dataset, in which every example counts exactly once, on any number of ranks.
+
+The losses are weighted means, as in training. Their sums are kept as fractions, which add up without rounding, so the
+result depends neither on the order of the batches nor on which rank ran them.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from fractions import Fraction
-from typing import Any
+
+import torch
 
 from .. import seeding
 from ..backend import Backend
 from ..backend.collectives import SyncContext
 from ..data.datasets import named_sets
-from ..data.eval_loader import eval_pass
+from ..data.eval_loader import Piece, eval_pass
 from ..data.pipeline import DataPipeline
 from ..data.plan import DUMMY, MicroBatch
 from ..errors import SurestepError
 from ..loggers.console import Console
+from ..user_types import Batch, Dataset, ModelOutput
 from .loss_normalization import LossNormalizationCheck
-from .meter import Entry, entries_of, means, to_floats
-from .metrics import Tallies, is_torchmetric, mean_by_shares
-from .objective import Objective, explaining_no_grad
-from .outputs import joined, piece_of
-
-
-def _exact(value: float) -> Fraction | float:
-    """Fractions add without rounding, so neither the order of the batches nor that of the ranks shows."""
-    return Fraction(value) if math.isfinite(value) else value
+from .meter import Entry, log_entries, to_floats, weighted_means
+from .metrics import Metric, MetricAccumulator, average_over_mix, reads_model_output
+from .objective import Objective
+from .per_example import gather_in_order, take_rows
 
 
 class Evaluator:
-    """Owns the metrics. Its calls belong inside `Trainer.evaluating()`."""
+    """Computes metrics and predictions. All ranks call its methods together, inside `Trainer.evaluating()`.
+
+    `check_loss` says that the loss and the metrics are the user's own, and not a built-in task's. The first evaluation
+    then checks how the loss is normalized, and the metrics are given logits even if the loss is computed in chunks.
+    """
 
     def __init__(
         self,
         backend: Backend,
         data_pipeline: DataPipeline,
         objective: Objective,
-        metrics: dict[str, Any],
+        metrics: dict[str, Metric],
         console: Console,
-        tries: bool,
+        check_loss: bool,
     ) -> None:
         self.backend = backend
         self.ranks = backend.ranks
@@ -46,101 +51,143 @@ class Evaluator:
         self.objective = objective
         self.metrics = metrics
         self.console = console
-        self._told: set[str] = set()
-        self._reads_logits = tries and any(
-            callable(each) or each[0] or is_torchmetric(each[1]) for each in metrics.values()
-        )
-        is_known = objective.sums or (objective.stock and data_pipeline.place.batch_fn is None)
-        self._trial = (
-            LossNormalizationCheck(backend, objective, data_pipeline.place, self.forward)
-            if tries and not is_known
-            else None
-        )
+        self._masked_metrics: set[str] = set()  # Those of which the log has said that they leave out ignored labels.
+        self._metrics_read_logits = check_loss and any(map(reads_model_output, metrics.values()))
+
+        # The weights of torch's own losses are known to be right, unless a `batch_fn` changes the labels afterwards.
+        has_batch_fn = data_pipeline.place.batch_fn is not None
+        is_known_right = objective.sums or (objective.torch_loss is not None and not has_batch_fn)
+        self._normalization_check: LossNormalizationCheck | None = None  # It is dropped once it has run.
+        if check_loss and not is_known_right:
+            self._normalization_check = LossNormalizationCheck(backend, objective, data_pipeline.place, self.forward)
 
     def try_the_call(self) -> None:
-        """Once, when the model can first be run."""
-        if (call := self.objective.call).needs_trial:
+        """Probe whether the loss can be computed in chunks. The Trainer calls this once the model is prepared."""
+        caller = self.objective.call
+        if caller.needs_probe:
             with self.backend.evaluating():
-                call.settle(self.ranks.gather(call.try_out(self.forward, self.ranks.device)), self._reads_logits)
+                reasons = self.ranks.gather(caller.probe(self.forward, self.ranks.device))
+                caller.apply_probe_results(reasons, self._metrics_read_logits)
 
-    def score(self, datasets: Any, title: str, most_batches: int | None = None) -> dict[str, float]:
-        """The figures of one set, or of several named ones."""
-        with explaining_no_grad(), self.objective.call.keeping_logits() if self._reads_logits else nullcontext():
-            figures = {
-                start + key: value
-                for start, dataset in named_sets(datasets).items()
-                for key, value in self._score_one(dataset, f"{title} {start[:-1]}".strip(), most_batches).items()
-            }
-        self._trial = self._trial if title == "sanity eval" else None
-        return mean_by_shares(datasets, figures, self.metrics) | figures
-
-    def predict(self, dataset: Any) -> Any:
-        outputs = self._outputs(dataset, "predict", None, False)
-        with self.objective.call.keeping_logits():
-            pieces = [
-                piece_of(each, output, "The model", self.ranks.dp_size) for each, _, output in outputs if each.items
-            ]
-        return joined(self.ranks, pieces, "The model")
-
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Batch) -> ModelOutput:
+        """Call the model on a batch that is on the device, for a pass that no backward pass follows."""
         backend = self.backend
         return backend.cast_output(self.objective.call(backend.for_eval, backend.cast_inputs(batch)))
 
-    def _outputs(
-        self, dataset: Any, title: str, most: int | None, halves: bool
-    ) -> Iterator[tuple[MicroBatch, Any, Any]]:
-        """This rank's batches with the model's output for each. A filler has no items and no weights."""
-        steps, size = eval_pass(self.data_pipeline, dataset, most, halves)
-        seen = 0
-        with closing(steps), self.console.counting(title, size) as advance:
+    def score(self, datasets: Dataset, title: str, max_batches: int | None = None) -> dict[str, float]:
+        """Return the metrics of one dataset, or of several named ones under keys such as "name/loss".
+
+        `title` names the evaluation in the progress bar and in errors.
+        """
+        metrics = {}
+        logits_context = self.objective.call.keeping_logits() if self._metrics_read_logits else nullcontext()
+        with _explaining_missing_gradients(), logits_context:
+            for prefix, dataset in named_sets(datasets).items():
+                set_title = f"{title} {prefix.removesuffix('/')}".strip()
+                for key, value in self._score_dataset(dataset, set_title, max_batches).items():
+                    metrics[prefix + key] = value
+        if title != "sanity eval":  # That has too few batches to count as the check.
+            self._normalization_check = None
+        return average_over_mix(datasets, metrics, self.metrics) | metrics
+
+    def predict(self, dataset: Dataset) -> ModelOutput:
+        """Return the model's outputs for every example, in the dataset's order, on the host of every rank."""
+        with self.objective.call.keeping_logits():
+            batch_rows = [
+                take_rows(micro, output, "The model", self.ranks.dp_size)
+                for micro, _, output in self._run_batches(dataset, "predict")
+                if micro.items
+            ]
+        return gather_in_order(self.ranks, batch_rows, "The model")
+
+    def _run_batches(
+        self, dataset: Dataset, title: str, max_batches: int | None = None, *, with_halves: bool = False
+    ) -> Iterator[tuple[MicroBatch, Batch, ModelOutput]]:
+        """Yield each of this rank's micro-batches, with its batch on the device and the model's output.
+
+        A dummy batch has no items and no weights. `with_halves` has some batches collated in halves too.
+        """
+        steps, example_count = eval_pass(self.data_pipeline, dataset, max_batches, with_halves)
+        examples_seen = 0
+        with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
                 (micro,) = step.micro_batches
                 seeding.reseed(self.data_pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, micro.place)
-                if micro.place == DUMMY:
-                    micro.items, micro.weights = (), {}
-                elif isinstance(micro.items, range):  # A stream's examples have no index.
+                is_dummy = micro.place == DUMMY
+                if is_dummy:
+                    micro.items = ()
+                    micro.weights = {}
+                elif isinstance(micro.items, range):  # A stream's examples have no index, so they get a sort key.
                     micro.items = [(micro.place, row) for row in range(len(micro.items))]
-                with SyncContext(self.ranks, micro.place == DUMMY):
+                with SyncContext(self.ranks, is_dummy):
                     batch = self.data_pipeline.place(micro.batch)
                     yield micro, batch, self.forward(batch)
-                seen += step.examples
+                examples_seen += step.examples
                 advance(step.examples)
-        if not seen:
+        if not examples_seen:
             raise SurestepError(f"The {title} set is empty. Check the data, or leave the set out.")
 
-    def _score_one(self, dataset: Any, title: str, most_batches: int | None) -> dict[str, float]:
+    def _score_dataset(self, dataset: Dataset, title: str, max_batches: int | None) -> dict[str, float]:
+        objective = self.objective
+        check = self._normalization_check
+        accumulator = MetricAccumulator(
+            self.metrics, objective, self.ranks, self._masked_metrics, bitwise=self.backend.config.bitwise
+        )
         entries: list[Entry] = []
-        tried: list[Any] = []
-        objective, weight = self.objective, 0.0
-        tallies = Tallies(self.metrics, objective, self.ranks, self._told, self.backend.config.bitwise)
-        for micro, batch, output in self._outputs(dataset, title, most_batches, self._trial is not None):
+        split_batches: list[Sequence[Piece]] = []
+        batch_count = 0
+        for micro, batch, output in self._run_batches(dataset, title, max_batches, with_halves=check is not None):
             if micro.weights:
                 scalars = objective.scalars(output, batch)
-                weights = {"": 1.0} if objective.sums else objective.weights_for(micro.weights)
-                entries += entries_of(self.ranks, scalars, objective.terms(scalars), weights)
-                weight += 1
+                weights = {"": 1.0} if objective.sums else objective.select_weights(micro.weights)
+                entries += log_entries(self.ranks, scalars, objective.loss_terms(scalars), weights)
+                batch_count += 1
             elif self.ranks.dp_size > 1:
-                with suppress(Exception):  # Its value does not count, but loss_fn may gather across the ranks.
+                with suppress(Exception):  # The value does not count, but `loss_fn` may gather across the ranks.
                     objective.scalars(output, batch)
-            entries += tallies.add(micro, output, batch)
-            tried += micro.halves or []
-            del output
-        figures = self._exact_means(entries)
-        if objective.sums and "loss" in figures:  # Each batch had the weight 1.
-            figures["loss"] *= sum(self.ranks.gather(weight))
-        if self._trial and self._trial.run(tried, figures.get("loss", 0.0)):
-            self._trial = None
-        return tallies.figures(figures)
+            entries += accumulator.add_batch(micro, output, batch)
+            split_batches += micro.halves or []
+            del output  # Or its logits would stay alive through the next forward pass.
+
+        means = self._exact_means(entries)
+        if objective.sums and "loss" in means:  # Each batch had the weight 1, so this turns the mean into the sum.
+            means["loss"] *= sum(self.ranks.gather(batch_count))
+        if check is not None:
+            has_warned = check.run(split_batches, means.get("loss", 0.0))
+            if has_warned:  # One warning is enough, also if there are more sets.
+                self._normalization_check = None
+        return accumulator.compute(means)
 
     def _exact_means(self, entries: list[Entry]) -> dict[str, float]:
-        mine: dict[str, list[Any]] = {}
-        for (key, _, weight, factor), value in zip(entries, to_floats([entry[1] for entry in entries]), strict=True):
+        """Return each key's weighted mean over the entries of all ranks."""
+        local_sums: dict[str, list[Fraction | float]] = {}
+        values = to_floats([value for _, value, _, _ in entries])
+        for (key, _, weight, factor), value in zip(entries, values, strict=True):
             if weight:
-                sums = mine.setdefault(key, [0, 0])
-                sums[0] += _exact(value * factor * weight)
-                sums[1] += _exact(weight)
-        by_key = defaultdict(list)
-        for theirs in self.ranks.accelerator.gather_for_metrics([mine], use_gather_object=True):
-            for key, sums in theirs.items():
-                by_key[key].append(sums)
-        return means({key: [float(sum(column)) for column in zip(*rows, strict=True)] for key, rows in by_key.items()})
+                pair = local_sums.setdefault(key, [0, 0])
+                pair[0] += _to_fraction(value * factor * weight)
+                pair[1] += _to_fraction(weight)
+        sums: dict[str, list[Fraction | float]] = defaultdict(lambda: [0, 0])
+        for rank_sums in self.ranks.accelerator.gather_for_metrics([local_sums], use_gather_object=True):
+            for key, (total, weight) in rank_sums.items():
+                sums[key][0] += total
+                sums[key][1] += weight
+        return weighted_means({key: [float(total), float(weight)] for key, (total, weight) in sums.items()})
+
+
+def _to_fraction(value: float) -> Fraction | float:
+    """Return `value` as an exact fraction. A NaN or an infinity stays a float, and so reaches the result."""
+    return Fraction(value) if math.isfinite(value) else value
+
+
+@contextmanager
+def _explaining_missing_gradients() -> Iterator[None]:
+    """Turn autograd's error about a tensor without a gradient into one that names the `eval_grad` option."""
+    try:
+        yield
+    except RuntimeError as error:
+        if torch.is_grad_enabled() or "require grad" not in str(error):
+            raise
+        raise SurestepError(
+            f"The model or its loss takes a gradient in eval, where autograd is off ({error}). Set eval_grad to true."
+        ) from error

@@ -1,185 +1,237 @@
-"""Tries whether the loss is the mean that its weights say: a batch's loss must be the weighted mean of its halves'."""
+"""Checks that a batch's weight is what its loss really averages over.
+
+If it is, the loss of a batch equals the weighted mean of the losses of its two halves. The first evaluation collates a
+few batches in halves too, and this module compares them. On a mismatch it tries some common counts, such as the labels
+that are not 255, to find the `batch_weight` that the user should write, and warns.
+"""
 
 import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import TypeAlias
 
 import torch
+from torch import nn
 
 from .. import seeding
 from ..backend import Backend
 from ..data.containers import attributes, has_attributes, map_tensors
 from ..data.eval_loader import Piece
 from ..data.pipeline import BatchToDevice
+from ..losses.caller import Forward
+from ..losses.probing import objects_used_by, probing
 from ..messages import WrappedLogger
-from .objective import Objective, weight_of
-from .probing import restore_attributes, used_by
+from ..user_types import Batch
+from .objective import Objective, weight_for
 
 log = WrappedLogger(__name__)
 
-DRAWS = 6  # A loss that gives the same under so many seeds is not noisy.
-VOID_LABELS = (255, -1, -100, 0, 1)
+SplitBatch: TypeAlias = Sequence[Piece]  # A whole batch, followed by its two halves.
+Losses: TypeAlias = dict[str, float]  # The terms of one batch's loss, by key. It is empty for a batch of weight 0.
 
-
-def _tensors_in(batch: Any) -> dict[str, torch.Tensor]:
-    """By the code that takes each out of `batch`. Labels tend to come last, so the last comes first."""
-    parts = {"batch": batch}
-    if has_attributes(batch):
-        parts = {f"batch.{name}": value for name, value in attributes(batch).items()}
-    elif isinstance(batch, Mapping):
-        parts = {f'batch["{key}"]': value for key, value in batch.items()}
-    elif isinstance(batch, tuple | list):
-        parts = {f"batch[{index}]": value for index, value in enumerate(batch)}
-    return {code: value for code, value in reversed(parts.items()) if torch.is_tensor(value) and value.ndim}
-
-
-def _counts(tensor: torch.Tensor, class_weights: Sequence[torch.Tensor]) -> dict[str, float]:
-    """What a loss might average over, by the code that counts it. {} stands for the tensor."""
-    counts = {"len({})": len(tensor), "{}.numel()": tensor.numel(), "{}.sum()": tensor.sum().item()}
-    if tensor.is_floating_point():
-        return counts | {
-            "({} != 0).sum()": (tensor != 0).sum().item(),
-            "{}.isfinite().sum()": tensor.isfinite().sum().item(),
-        }
-    labels = tensor.long()
-    for void in VOID_LABELS:
-        counts[f"({{}} != {void}).sum()"] = (labels != void).sum().item()
-        counts[f"({{}}[..., 1:] != {void}).sum()"] = (labels[..., 1:] != void).sum().item()
-    for weights in class_weights:
-        ways = {"{}": labels} | {f"{{}}[{{}} != {void}]": labels[labels != void] for void in VOID_LABELS[:3]}
-        for code, kept in ways.items():
-            if ((kept >= 0) & (kept < len(weights))).all():
-                counts[f"class_weights[{code}].sum()"] = weights[kept].sum().item()
-    return counts
-
-
-def _to_send(tried: Any) -> Any:
-    """Nothing, if a batch cannot be pickled: the other ranks would wait for it."""
-    try:
-        return pickle.loads(pickle.dumps(map_tensors(torch.Tensor.cpu, tried)))
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return []
-
-
-def _mean(losses: Sequence[float], weights: Sequence[float]) -> float:
-    total = sum(weights)
-    return sum(loss * w for loss, w in zip(losses, weights, strict=True) if w) / total if total > 0 else math.nan
+_SEEDS_FOR_NOISE = 6  # A loss that is the same under this many seeds is taken to be deterministic.
+_MAX_CLASS_WEIGHT_CANDIDATES = 20
+_IGNORE_LABELS = (255, -1, -100)  # Labels that commonly mean "does not count".
+_PADDING_LABELS = (0, 1)  # Token ids that commonly stand for padding.
 
 
 class LossNormalizationCheck:
-    """Warns once. All ranks run it together, on the same batches, since a forward pass may hold collectives."""
+    """Compares losses on whole batches with those on their halves.
 
-    def __init__(
-        self, backend: Backend, objective: Objective, place: BatchToDevice, forward: Callable[[Any], Any]
-    ) -> None:
-        self.backend = backend
-        self.objective = objective
-        self.place = place
-        self.forward = forward
-        is_16_bits = any(each.dtype in (torch.float16, torch.bfloat16) for each in backend.model.parameters())
-        # A GPU's convolutions round to 10 bits by default.
-        rounding = 1e-4 if backend.ranks.device.type == "cpu" else 2e-3
-        self.tolerance = 1e-2 if is_16_bits or backend.config.mixed_precision != "no" else rounding
+    All ranks run it together, and on the same batches, because a forward pass may hold collectives. For the same
+    reason they all follow rank 0's decisions.
+    """
 
-    def _losses(self, piece: Piece, draw: int) -> dict[str, float]:
-        seeding.reseed(self.backend.config.seed, seeding.EVAL_FORWARD, 1, draw)
-        batch = self.place(map_tensors(torch.clone, piece.batch))  # A batch_fn or a model may change it in place.
-        scalars = self.objective.scalars(self.forward(batch), batch)
-        return {key: float(torch.as_tensor(scalars[key]).detach()) for key, _ in self.objective.terms(scalars)}
+    def __init__(self, backend: Backend, objective: Objective, to_device: BatchToDevice, forward: Forward) -> None:
+        self._backend = backend
+        self._ranks = backend.ranks
+        self._objective = objective
+        self._to_device = to_device
+        self._forward = forward
+        dtypes = {parameter.dtype for parameter in backend.model.parameters()}
+        if dtypes & {torch.float16, torch.bfloat16} or backend.config.mixed_precision != "no":
+            self._tolerance = 1e-2
+        elif backend.ranks.device.type == "cpu":
+            self._tolerance = 1e-4
+        else:
+            self._tolerance = 2e-3  # By default a GPU computes convolutions in TF32, which has 10 bits of precision.
 
-    def _is_close(self, one: float, other: float, tolerance: float) -> bool:
-        return math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance * 1e-2) or repr(one) == repr(other)
-
-    def run(self, mine: Sequence[Sequence[Piece]], figure: float) -> bool:
-        """Each of `mine` is one of this rank's batches, and its halves. Returns whether it has warned."""
-        if self.backend.ranks.dp_size > 1:
-            mine = _to_send(mine)
-        tried = [pieces for theirs in self.backend.ranks.gather(mine) for pieces in theirs]
+    def run(self, local_batches: Sequence[SplitBatch], eval_loss: float) -> bool:
+        """Check the split batches of all ranks, and return whether that has led to a warning."""
+        if self._ranks.dp_size > 1:
+            local_batches = _copy_for_sending(local_batches)
+        batches = [pieces for pieces in chain.from_iterable(self._ranks.gather(local_batches)) if pieces[0].weights]
+        model = self._backend.model
         try:
-            with restore_attributes(used_by(self.backend.model, self.objective.loss_fn)):
-                warning = self._find_fault([pieces for pieces in tried if pieces[0].weights], figure)
-        except Exception as error:  # Such as a model that takes no batch of one.
+            with probing(model, grad=torch.is_grad_enabled(), restore=objects_used_by(model, self._objective.loss_fn)):
+                warning = self._find_problem(batches, eval_loss)
+        except Exception as error:  # For example, a model may not take a batch of one example.
             log.debug(f"The loss could not be tried on halves: {type(error).__name__}: {error}")
             return False
         if warning:
             log.warning(warning)
-        return bool(warning)
+        return warning is not None
 
-    def _find_fault(self, tried: Sequence[Sequence[Piece]], figure: float) -> str | None:
-        losses = [[self._losses(piece, 0) if piece.weights else {} for piece in pieces] for pieces in tried]
-        for pieces, (whole, *halves) in zip(tried, losses, strict=True):
-            for key in whole:
-                weights = [weight_of(piece.weights, key) if piece.weights else 0.0 for piece in pieces[1:]]
-                mean = _mean([half.get(key, 0.0) for half in halves], weights)
-                # A NaN whole is a void batch or a diverged model. A NaN half of a finite whole is a wrong weight.
-                is_off = (
-                    any(weights) and math.isfinite(whole[key]) and not self._is_close(whole[key], mean, self.tolerance)
-                )
-                if self.backend.ranks.gather(is_off)[0]:
-                    if self.backend.ranks.gather(self._is_noisy(pieces, [whole, *halves], key))[0]:
-                        return None
-                    values = [[each.get(key, 0.0) for each in row] for row in losses]
-                    return self._worded(key, len(whole) > 1, whole[key], mean, self._right_count(tried, values))
-        if math.isnan(figure) and any(math.isfinite(sum(whole.values())) for whole, *_ in losses):
+    def _find_problem(self, batches: Sequence[SplitBatch], eval_loss: float) -> str | None:
+        """Return the warning for the first loss that does not add up, or None if all do."""
+        all_losses = [[self._compute_losses(piece, seed_index=0) for piece in pieces] for pieces in batches]
+        for pieces, losses in zip(batches, all_losses, strict=True):
+            whole, *halves = losses
+            for key, whole_loss in whole.items():
+                weights = [weight_for(half.weights, key) if half.weights else 0.0 for half in pieces[1:]]
+                mean = _weighted_mean([half.get(key, 0.0) for half in halves], weights)
+                # If the whole is NaN, the batch has no labels or the model has diverged, which is not a wrong weight.
+                # A NaN in one half of a finite whole is.
+                can_compare = any(weights) and math.isfinite(whole_loss)
+                if not self._on_rank0(can_compare and not _is_close(whole_loss, mean, self._tolerance)):
+                    continue
+                if self._on_rank0(self._is_noisy(pieces, losses, key)):
+                    return None
+                expression = self._find_weight_expression(batches, all_losses, key)
+                return self._mismatch_warning(key, whole_loss, mean, expression, has_other_terms=len(whole) > 1)
+
+        has_finite_batch = any(math.isfinite(sum(whole.values())) for whole, *_ in all_losses)
+        if math.isnan(eval_loss) and has_finite_batch:
             return (
                 "The eval loss is NaN, though that of some batches is not. If a batch can have nothing to average "
                 "over, give a batch_weight that is 0 for it, such as lambda batch: (batch[1] != 255).sum()."
             )
         return None
 
-    def _is_noisy(self, pieces: Sequence[Piece], losses: Sequence[Mapping[str, float]], key: str) -> bool:
-        again = [
-            self._is_close(self._losses(piece, draw)[key], first[key], self.tolerance / 30)
-            for draw in range(1, DRAWS)
-            for piece, first in zip(pieces, losses, strict=True)
-            if first
-        ]
-        return not all(again)
+    def _on_rank0(self, decision: bool) -> bool:
+        """Return rank 0's `decision` on every rank."""
+        return self._ranks.gather(decision)[0]
 
-    def _class_weights(self) -> list[torch.Tensor]:
-        used = used_by(self.backend.model, self.objective.loss_fn)
-        modules = [part for each in used if isinstance(each, torch.nn.Module) for part in each.modules()]
-        near = [each for part in modules for each in (*vars(part).values(), *part.buffers(recurse=False))] + used
-        vectors = [each for each in near if torch.is_tensor(each) and each.ndim == 1 and each.is_floating_point()]
-        return [each.detach().cpu().double() for each in dict.fromkeys(vectors)][-20:]
+    def _compute_losses(self, piece: Piece, seed_index: int) -> Losses:
+        if not piece.weights:
+            return {}
+        seeding.reseed(self._backend.config.seed, seeding.EVAL_FORWARD, 1, seed_index)
+        batch = self._to_device(map_tensors(torch.clone, piece.batch))  # A batch_fn or a model may change it in place.
+        scalars = self._objective.scalars(self._forward(batch), batch)
+        return {key: float(torch.as_tensor(scalars[key]).detach()) for key, _ in self._objective.loss_terms(scalars)}
 
-    def _right_count(self, tried: Sequence[Sequence[Piece]], values: Sequence[Sequence[float]]) -> str | None:
-        """The code of a weight with which every tried batch adds up."""
-        for class_weights in ([], *([each] for each in self._class_weights())):
-            counts = [
-                [
-                    {
-                        code.replace("{}", part): count
-                        for part, tensor in _tensors_in(piece.batch).items()
-                        for code, count in _counts(tensor.cpu(), class_weights).items()
-                    }
-                    for piece in pieces[1:]
-                ]
-                for pieces in tried
-            ]
-            for code in counts[0][0]:
-                weights = [[half.get(code, -1) for half in halves] for halves in counts]
-                if all(
-                    min(its_weights) >= 0 and self._is_close(row[0], _mean(row[1:], its_weights), self.tolerance / 3)
-                    for row, its_weights in zip(values, weights, strict=True)
-                ):
-                    return code
-        return None
+    def _is_noisy(self, pieces: SplitBatch, first_losses: Sequence[Losses], key: str) -> bool:
+        """Return whether the loss changes with the seed, in which case a mismatch proves nothing."""
+        is_noisy = False
+        # The loops never end early, because all ranks must make the same forward passes.
+        for seed_index in range(1, _SEEDS_FOR_NOISE):
+            for piece, first in zip(pieces, first_losses, strict=True):
+                if first:
+                    repeated = self._compute_losses(piece, seed_index)
+                    is_noisy |= not _is_close(repeated[key], first[key], self._tolerance / 30)
+        return is_noisy
 
-    def _worded(self, key: str, is_one_of_several: bool, whole: float, mean: float, code: str | None) -> str:
-        start = (
-            f'A batch\'s "{key}" is {whole:.5g}, but the weighted mean of its two halves is {mean:.5g}. '
-            "So eval figures are not exact, and the gradient depends on how a step is cut into micro-batches. "
+    def _mismatch_warning(
+        self, key: str, whole_loss: float, mean: float, expression: str | None, *, has_other_terms: bool
+    ) -> str:
+        problem = (
+            f'A batch\'s "{key}" is {whole_loss:.5g}, but the weighted mean of its two halves is {mean:.5g}. '
+            "So eval metrics are not exact, and the gradient depends on how a step is cut into micro-batches. "
         )
-        if self.place.batch_fn and not code:
-            start += "Weights are counted before batch_fn. "
-        count = code or "<what the loss averages over>"
-        line = "batch_weight=lambda batch: " + (f'{{"{key}": {count}}}' if is_one_of_several else count)
-        if code:
-            return f"{start}Give {line}" + (", with the loss's weights on the host." if "class_w" in code else ".")
+        weight = expression or "<what the loss averages over>"
+        if has_other_terms:
+            weight = f'{{"{key}": {weight}}}'
+        argument = f"batch_weight=lambda batch: {weight}"
+        if expression:
+            ending = ", with the loss's weights on the host." if "class_weights" in expression else "."
+            return f"{problem}Give {argument}{ending}"
+        if self._to_device.batch_fn:
+            problem += "Weights are counted before batch_fn. "
         return (
-            f"{start}If it is a mean, give {line}, such as (labels != 255).sum() for a void label, or "
+            f"{problem}If it is a mean, give {argument}, such as (labels != 255).sum() for a void label, or "
             "class_weights[labels].sum(). If it is a sum, divide it. If it couples a batch's examples, as a "
             "contrastive or Dice loss does, no weight makes it exact: keep batch_size and eval_batch_size fixed."
         )
+
+    # Finding the right weight
+
+    def _find_weight_expression(
+        self, batches: Sequence[SplitBatch], all_losses: Sequence[Sequence[Losses]], key: str
+    ) -> str | None:
+        """Return the Python code of a weight with which the loss `key` adds up in every batch, if one is found."""
+
+        def adds_up(expression: str, losses: Sequence[Losses], half_counts: Sequence[Mapping[str, float]]) -> bool:
+            whole, *halves = (piece_losses.get(key, 0.0) for piece_losses in losses)
+            weights = [counts.get(expression, -1) for counts in half_counts]
+            return min(weights) >= 0 and _is_close(whole, _weighted_mean(halves, weights), self._tolerance / 3)
+
+        for class_weights in (None, *self._class_weight_candidates()):
+            counts = [[_candidate_counts(half.batch, class_weights) for half in pieces[1:]] for pieces in batches]
+            for expression in counts[0][0]:
+                pairs = zip(all_losses, counts, strict=True)
+                if all(adds_up(expression, losses, half_counts) for losses, half_counts in pairs):
+                    return expression
+        return None
+
+    def _class_weight_candidates(self) -> list[torch.Tensor]:
+        """Return the float vectors that the model or the loss can reach, any of which may hold class weights."""
+        objects = objects_used_by(self._backend.model, self._objective.loss_fn)
+        reachable: list[object] = []
+        for value in objects:
+            if isinstance(value, nn.Module):
+                for module in value.modules():
+                    reachable += [*vars(module).values(), *module.buffers(recurse=False)]
+        tensors = dict.fromkeys(value for value in reachable + objects if isinstance(value, torch.Tensor))
+        vectors = [tensor for tensor in tensors if tensor.ndim == 1 and tensor.is_floating_point()]
+        # The loss's own vectors come last.
+        return [vector.detach().cpu().double() for vector in vectors[-_MAX_CLASS_WEIGHT_CANDIDATES:]]
+
+
+def _candidate_counts(batch: Batch, class_weights: torch.Tensor | None) -> dict[str, float]:
+    """Return what a loss might average over in `batch`, keyed by the Python code that counts it."""
+    if has_attributes(batch):
+        parts = {f"batch.{name}": value for name, value in attributes(batch).items()}
+    elif isinstance(batch, Mapping):
+        parts = {f'batch["{key}"]': value for key, value in batch.items()}
+    elif isinstance(batch, tuple | list):
+        parts = {f"batch[{index}]": value for index, value in enumerate(batch)}
+    else:
+        parts = {"batch": batch}
+    counts: dict[str, float] = {}
+    for code, value in reversed(parts.items()):  # Labels tend to come last, and the first count that fits is taken.
+        if isinstance(value, torch.Tensor) and value.ndim:
+            counts |= _tensor_counts(code, value.cpu(), class_weights)
+    return counts
+
+
+def _tensor_counts(code: str, tensor: torch.Tensor, class_weights: torch.Tensor | None) -> dict[str, float]:
+    """Return the candidate counts of one tensor, which `code` takes out of the batch."""
+    counts = {f"len({code})": len(tensor), f"{code}.numel()": tensor.numel(), f"{code}.sum()": tensor.sum().item()}
+    if tensor.is_floating_point():
+        counts[f"({code} != 0).sum()"] = (tensor != 0).sum().item()
+        counts[f"{code}.isfinite().sum()"] = tensor.isfinite().sum().item()
+        return counts
+
+    labels = tensor.long()
+    for ignored in _IGNORE_LABELS + _PADDING_LABELS:
+        counts[f"({code} != {ignored}).sum()"] = (labels != ignored).sum().item()
+        counts[f"({code}[..., 1:] != {ignored}).sum()"] = (labels[..., 1:] != ignored).sum().item()
+    if class_weights is not None:
+        selections = {code: labels}
+        selections |= {f"{code}[{code} != {ignored}]": labels[labels != ignored] for ignored in _IGNORE_LABELS}
+        for selection_code, selected in selections.items():
+            if ((selected >= 0) & (selected < len(class_weights))).all():
+                counts[f"class_weights[{selection_code}].sum()"] = class_weights[selected].sum().item()
+    return counts
+
+
+def _copy_for_sending(batches: Sequence[SplitBatch]) -> Sequence[SplitBatch]:
+    """Return the batches on the host, or none if they cannot be pickled: the other ranks would wait for them."""
+    try:
+        return pickle.loads(pickle.dumps(map_tensors(torch.Tensor.cpu, batches)))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return []
+
+
+def _weighted_mean(losses: Sequence[float], weights: Sequence[float]) -> float:
+    """Return the weighted mean, to which a loss of weight 0 adds nothing even if it is NaN."""
+    total_weight = sum(weights)
+    if not total_weight > 0:
+        return math.nan
+    return sum(loss * weight for loss, weight in zip(losses, weights, strict=True) if weight) / total_weight
+
+
+def _is_close(first: float, second: float, tolerance: float) -> bool:
+    both_nan = math.isnan(first) and math.isnan(second)
+    return both_nan or math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * 1e-2)

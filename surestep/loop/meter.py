@@ -1,265 +1,252 @@
-"""Throughput, memory, and where a step's time goes.
+"""The training metrics since the last log line: weighted means of the losses, and the gradient's norm.
 
-Training figures since the last log line. Values stay on the device until someone needs them.
+A step only appends its values to a list, where they may still be tensors on the device. When a log line or a
+checkpoint needs them, all ranks' values are read, gathered, and added up by step and micro-batch. So the sums are
+bit-identical on any number of ranks, and do not depend on when they were read. That is also when the meter sees NaNs
+and loss spikes.
 """
 
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from time import perf_counter
-from typing import Any
+from itertools import chain
+from operator import itemgetter
+from typing import TypeAlias
 
 import torch
 
 from ..backend import Ranks
-from ..checkpoint.background import peak_memory
 from ..config import Config
-from ..data.plan import Step, Weights
+from ..data.plan import Weights
 from ..errors import SurestepError
-from ..messages import WrappedLogger
 from ..state import Progress
 from ..storage.history import RecentLosses
-from .objective import SKIP, weight_of
+from ..storage.records import MeterState
+from .objective import SKIP_UPDATE, LossTerms, Scalar, weight_for
 
-log = WrappedLogger(__name__)
+# One value to log: (key, value, weight, factor). A key's mean is sum(value * factor * weight) / sum(weight).
+# It is a plain tuple, because each micro-batch makes several.
+Entry: TypeAlias = tuple[str, Scalar, float, float]
+# One micro-batch's entries, not yet read from the device: (step, micro-batch's index, entries).
+PendingEntries: TypeAlias = tuple[int, int, list[Entry]]
+# An entry once it is read from the device: (key, value * factor * weight, weight).
+WeightedValue: TypeAlias = tuple[str, float, float]
+
+# Each term of the loss has its own weights, so each is averaged under a key with this prefix. "loss" is their sum.
+TERM_PREFIX = "loss:"
+GRAD_NORM = "grad_norm"
+RECENT_NORMS = 50  # How many gradient norms are kept for `skip_spikes`.
+AFTER_MICRO_BATCHES = 1 << 32  # As a micro-batch's index, this sorts an entry after all others of its step.
+
+NORM = GRAD_NORM  # SHIM
 
 
-# A number to log: key, value, weight and factor. The mean of a key is sum(value * weight * factor) / sum(weight).
-Entry = tuple[str, Any, float, float]
-# Starts the keys of the loss's terms. Each term has its own weights, so the loss is the sum of their means.
-TERM = "loss:"
-NORM = "grad_norm"
-RECENT_NORMS = 50
-LAST = 1 << 32  # The place of what comes after a step's micro-batches.
+def is_log_step(config: Config, progress: Progress, has_eval: bool) -> bool:
+    """Return whether the step that has just ended gets a training log line.
+
+    There is one every `log_step` steps, and one with the evaluation after an epoch that is shorter than that.
+    """
+    if progress.step % config.log_step == 0:
+        return True
+    evaluates_now = has_eval and config.eval_strategy == "epoch" and progress.is_due("epoch", 1, config.eval_epoch)
+    if not evaluates_now:
+        return False
+    # If a training metric is monitored, each line counts towards `patience`, so more lines would change the run.
+    monitors_training = (config.monitor or "").startswith(("train/", "train_"))
+    steps_since_eval = progress.step - max(progress.evaluated_at, 0)
+    return steps_since_eval < config.log_step and not monitors_training
 
 
-def entries_of(
-    ranks: Ranks, scalars: Mapping[str, Any], terms: list[tuple[str, float]], weights: Weights
-) -> list[Entry]:
-    """What one micro-batch adds to the logged figures."""
+logs_training = is_log_step  # SHIM
+
+
+def log_entries(ranks: Ranks, scalars: Mapping[str, Scalar], terms: LossTerms, weights: Weights) -> list[Entry]:
+    """Return one micro-batch's entries: one for each term of the loss, and one for each other scalar output."""
     if len(weights) > 1 and not any(key in weights for key, _ in terms):
         raise SurestepError(
             f"batch_weight gives weights for {[key for key in weights if key]}, but the loss is made of "
             f"{[key for key, _ in terms]}. Use the same keys, or return one number."
         )
-    kept = ranks.kept_for_log
-    entries = [(TERM + key, kept(scalars[key]), weight_of(weights, key), factor) for key, factor in terms]
-    entries += [(key, kept(value), weight_of(weights, key), 1.0) for key, value in scalars.items() if key != "loss"]
+    detach = ranks.kept_for_log
+    entries = [(TERM_PREFIX + key, detach(scalars[key]), weight_for(weights, key), factor) for key, factor in terms]
+    entries += [(key, detach(value), weight_for(weights, key), 1.0) for key, value in scalars.items() if key != "loss"]
     return entries
 
 
-def to_floats(values: Sequence[Any]) -> list[float]:
-    """Read numbers and single-number tensors with one transfer for each device and dtype."""
-    floats = list(values)
-    kinds = defaultdict(list)
-    for index, value in enumerate(floats):
+def to_floats(values: Sequence[Scalar]) -> list[float]:
+    """Convert numbers and scalar tensors to Python numbers, with one transfer for each device and dtype."""
+    numbers: list[float] = []
+    tensor_groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
+    for value in values:
+        # Most values are floats, and that test is much cheaper than the one for a tensor.
         if type(value) is not float and isinstance(value, torch.Tensor):
-            kinds[value.device, value.dtype].append(index)
-    for indices in kinds.values():
-        for index, value in zip(indices, torch.stack([floats[i] for i in indices]).tolist(), strict=True):
-            floats[index] = value
-    return floats
+            tensor_groups[value.device, value.dtype][len(numbers)] = value
+            numbers.append(math.nan)  # Filled in below.
+        else:
+            numbers.append(value)
+    for tensors in tensor_groups.values():
+        for index, number in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
+            numbers[index] = number
+    return numbers
 
 
-def means(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
-    """Each key's weighted mean, with the loss's terms added up as "loss"."""
-    figures = {key: total / weight for key, (total, weight) in sums.items() if weight}
-    terms = [figures.pop(key) for key in sorted(figures) if key.startswith(TERM)]
-    return {"loss": sum(terms), **figures} if terms else figures
-
-
-def logs_training(config: Config, progress: Progress, has_eval: bool) -> bool:
-    """Every `log_step` steps, and with the eval of an epoch that is shorter than that."""
-    if progress.step % config.log_step == 0:
-        return True
-    if not (has_eval and config.eval_strategy == "epoch" and progress.is_due("epoch", 1, config.eval_epoch)):
-        return False
-    # A monitored training figure counts for patience at each line, and more lines would change the run.
-    is_monitored = (config.monitor or "").startswith(("train/", "train_"))
-    return progress.step - max(progress.evaluated_at, 0) < config.log_step and not is_monitored
+def weighted_means(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Turn each key's (weighted sum, weight) into its mean. The loss's terms are added up as "loss"."""
+    means = {key: total / weight for key, (total, weight) in sums.items() if weight}
+    term_means = [means.pop(key) for key in sorted(means) if key.startswith(TERM_PREFIX)]
+    if not term_means:
+        return means
+    return {"loss": sum(term_means), **means}
 
 
 class Meter:
-    """Owns the sums behind the next log line, and the counts of skipped and bad steps."""
+    """Keeps the sums for the next log line, and counts the steps that were skipped or not finite."""
 
-    def __init__(self, ranks: Ranks, config: Config, by_cli: bool = False) -> None:
+    def __init__(self, ranks: Ranks, config: Config, from_cli: bool = False) -> None:
         self.ranks = ranks
         self.config = config
-        self.extras: dict[str, float] = {}  # Callbacks add these to each training line.
-        self.by_cli = by_cli  # Whether the command line has made the run.
-        self.pending: list[tuple[int, int, list[Entry]]] = []
-        self.sums: dict[str, list[float]] = {}
-        self.skipped = self.bad_in_a_row = 0
-        self.recent = RecentLosses()
-        self.recent_norms: dict[str, list[float]] = {}  # For a launch or a fork that turns skip_spikes on.
-        self.marks: dict[str, float] = {}  # Single steps that the next line names, since its mean would hide them.
+        self.extras: dict[str, float] = {}  # Callbacks put values here, which go into every training line.
+        self._from_cli = from_cli
+        self._is_replaying = False
+        self.reset()
 
-    def add(self, step: int, entries: list[Entry], place: int) -> None:
-        self.pending.append((step, place, entries))
+    def reset(self) -> None:
+        """Go back to the state before a run's first step."""
+        self.pending: list[PendingEntries] = []
+        self.sums: dict[str, list[float]] = {}  # [weighted sum, weight] by key.
+        self.skipped = 0
+        # They are kept even without `skip_spikes`, because a resume or a fork may turn that on.
+        self.recent_norms: dict[str, list[float]] = {}
+        self._bad_steps_in_a_row = 0
+        self._recent_losses = RecentLosses()
+        self._outliers: dict[str, float] = {}  # NaN and spike steps for the next line, whose mean would hide them.
 
-    def _collect(self) -> None:
-        """Fold the pending steps of all ranks into the sums, by step and place: no bit depends on when, or on ranks."""
-        values = iter(to_floats([entry[1] for _, _, entries in self.pending for entry in entries]))
-        mine = [
-            (step, place, key, next(values) * factor * weight, weight)
-            for step, place, entries in self.pending
+    def add(self, step: int, entries: list[Entry], micro_batch_index: int) -> None:
+        """Keep a micro-batch's entries for later, without reading them from the device."""
+        self.pending.append((step, micro_batch_index, entries))
+
+    def take(self) -> dict[str, float]:
+        """Return the metrics since the last call, and start anew. All ranks call it together."""
+        self._flush()
+        metrics = weighted_means(self.sums) | self._outliers
+        if self.skipped:
+            metrics["skipped_steps"] = self.skipped
+        self.sums = {}
+        self._outliers = {}
+        return metrics
+
+    def peek(self, step: int) -> dict[str, float]:
+        """Return the means of one step that has not been logged yet, with any NaNs and infinities.
+
+        The meter is left as it is. All ranks call it together.
+        """
+        pending = [item for item in self.pending if item[0] == step]
+        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for key, total, weight in self._gather(pending).get(step, []):
+            sums[key][0] += total
+            sums[key][1] += weight
+        return weighted_means(sums)
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Mark the block as a replay, whose errors name no command, since its run directory is a temporary one."""
+        self._is_replaying = True
+        try:
+            yield
+        finally:
+            self._is_replaying = False
+
+    def how_to_explain(self, step: int) -> str:
+        """Return the command or the call with which the user can look into `step`."""
+        if self._is_replaying:
+            return f"explain, for step {step}"
+        if self._from_cli:
+            return f"surestep explain {shlex.quote(self.config.work_dir)} --step {step}"
+        return f"trainer.explain({step})"
+
+    def state_dict(self) -> MeterState:
+        """Return what a checkpoint stores of the meter. All ranks call it together."""
+        self._flush()
+        return {
+            "sums": {key: list(pair) for key, pair in self.sums.items()},
+            "skipped": self.skipped,
+            "bad_in_a_row": self._bad_steps_in_a_row,
+            "recent": list(self._recent_losses.losses),
+            "recent_norms": dict(self.recent_norms),
+            "marks": dict(self._outliers),
+        }
+
+    def load_state_dict(self, state: MeterState) -> None:
+        self.pending = []
+        self.sums = state["sums"]
+        self.skipped = state["skipped"]
+        self._bad_steps_in_a_row = state["bad_in_a_row"]
+        self._recent_losses = RecentLosses(state.get("recent", ()))
+        self.recent_norms = dict(state.get("recent_norms", {}))
+        self._outliers = dict(state.get("marks", {}))
+
+    def _flush(self) -> None:
+        """Add all ranks' pending entries to the sums."""
+        pending, self.pending = self.pending, []
+        for step, values in self._gather(pending).items():
+            self._add_step(step, values)
+
+    def _gather(self, pending: Sequence[PendingEntries]) -> dict[int, list[WeightedValue]]:
+        """Read every rank's `pending` entries, and return them in the order of the steps and their micro-batches."""
+        values = iter(to_floats([entry[1] for _, _, entries in pending for entry in entries]))
+        local_rows = [
+            (step, index, key, next(values) * factor * weight, weight)
+            for step, index, entries in pending
             for key, _, weight, factor in entries
         ]
-        self.pending = []
-        by_step = defaultdict(list)
-        for rows in self.ranks.gather(mine):
-            for step, place, key, total, weight in rows:
-                if weight:
-                    by_step[step].append((place, key, total, weight))
-        for step in sorted(by_step):
-            self._fold(step, [row[1:] for row in sorted(by_step[step], key=lambda row: row[0])])
+        rows = chain.from_iterable(self.ranks.gather(local_rows))
+        values_by_step = defaultdict(list)
+        for step, _, key, total, weight in sorted(rows, key=itemgetter(0, 1)):
+            if weight:
+                values_by_step[step].append((key, total, weight))
+        return values_by_step
 
-    def _fold(self, step: int, rows: Iterable[tuple[str, float, float]]) -> None:
-        bad_loss = skipped = asked = False
+    def _add_step(self, step: int, values: Sequence[WeightedValue]) -> None:
+        """Add one step's finite values to the sums, and look at whether the step went wrong."""
+        has_bad_loss = has_bad_gradient = model_asked_to_skip = False
         terms: dict[str, tuple[float, float]] = {}
-        for key, total, weight in rows:
-            if key.startswith(TERM):
-                so_far = terms.get(key, (0.0, 0.0))
-                terms[key] = so_far[0] + total, so_far[1] + weight
-            asked |= key == SKIP and total > 0
+        for key, total, weight in values:
+            if key.startswith(TERM_PREFIX):
+                term_total, term_weight = terms.get(key, (0.0, 0.0))
+                terms[key] = term_total + total, term_weight + weight
+            model_asked_to_skip |= key == SKIP_UPDATE and total > 0
             if math.isfinite(total):
                 pair = self.sums.setdefault(key, [0.0, 0.0])
                 pair[0] += total
                 pair[1] += weight
-                if key.startswith(NORM):
+                if key.startswith(GRAD_NORM):
                     self.recent_norms[key] = [*self.recent_norms.get(key, ())[1 - RECENT_NORMS :], total]
             else:
-                bad_loss |= key.startswith(TERM)
-                skipped |= key.startswith(NORM)
-        self.skipped += skipped
-        # With fp16, a gradient that overflows while the loss is finite only means that the scale was too high.
-        if not asked and (bad_loss or (skipped and self.config.mixed_precision != "fp16")):
-            self.bad_in_a_row += 1
-            self.marks.setdefault("nan_step", step)
-        elif not skipped:
-            self.bad_in_a_row = 0
-        if terms and not bad_loss:
-            self._look_for_a_spike(step, sum(total / weight for total, weight in terms.values()))
-        if self.bad_in_a_row >= self.config.max_bad_steps:
+                has_bad_loss |= key.startswith(TERM_PREFIX)
+                has_bad_gradient |= key.startswith(GRAD_NORM)
+
+        self.skipped += has_bad_gradient
+        # With fp16, a gradient that overflows while the loss is finite only means that the loss scale was too high.
+        is_bad = has_bad_loss or (has_bad_gradient and self.config.mixed_precision != "fp16")
+        if is_bad and not model_asked_to_skip:
+            self._bad_steps_in_a_row += 1
+            self._outliers.setdefault("nan_step", step)
+        elif not has_bad_gradient:
+            self._bad_steps_in_a_row = 0
+        if terms and not has_bad_loss:
+            self._record_spike(step, sum(total / weight for total, weight in terms.values()))
+        if self._bad_steps_in_a_row >= self.config.max_bad_steps:
+            count = self._bad_steps_in_a_row
             raise SurestepError(
-                f"The loss or gradient was NaN or infinite in {self.bad_in_a_row} steps in a row, up to step {step}. "
+                f"The loss or gradient was NaN or infinite in {count} steps in a row, up to step {step}. "
                 "Those updates were skipped, and the checkpoints are intact. Lower lr, raise max_bad_steps, or look at "
-                f"the first of them with: {self.how_to_explain(step - self.bad_in_a_row + 1)}"
+                f"the first of them with: {self.how_to_explain(step - count + 1)}"
             )
 
-    def _look_for_a_spike(self, step: int, loss: float) -> None:
-        is_spike = self.recent.usual_below(loss) is not None
-        if is_spike and self.config.log_step > 1 and loss > self.marks.get("spike_loss", -math.inf):
-            self.marks |= {"spike_step": step, "spike_loss": loss}
-
-    def how_to_explain(self, step: int) -> str:
-        if self.by_cli:
-            return f"surestep explain {shlex.quote(self.config.work_dir)} --step {step}"
-        return f"trainer.explain({step})"
-
-    def take(self) -> dict[str, float]:
-        """The figures since the last call."""
-        self._collect()
-        figures, self.sums, self.marks = means(self.sums) | self.marks, {}, {}
-        return figures | {"skipped_steps": self.skipped} if self.skipped else figures
-
-    def state_dict(self) -> dict[str, Any]:
-        self._collect()
-        sums = {key: list(pair) for key, pair in self.sums.items()}
-        counts = {"skipped": self.skipped, "bad_in_a_row": self.bad_in_a_row}
-        recent = {"recent": list(self.recent.losses), "recent_norms": dict(self.recent_norms)}
-        return {"sums": sums, **counts, **recent, "marks": dict(self.marks)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.pending, self.sums = [], state["sums"]
-        self.skipped, self.bad_in_a_row = state["skipped"], state["bad_in_a_row"]
-        self.recent, self.marks = RecentLosses(state.get("recent", ())), dict(state.get("marks", {}))
-        self.recent_norms = dict(state.get("recent_norms", {}))
-
-
-PHASES = ("data", "forward", "backward", "update", "other")
-
-
-class Throughput:
-    """Owns the counts and times since the last log line, without the time spent on eval and saving."""
-
-    def __init__(self, ranks: Ranks, config: Config) -> None:
-        self.ranks = ranks
-        self.config = config
-        self.flops_each: float | None = None  # For a padded token where lengths are known, else for an example.
-        self.peak_tflops: float | None = None
-        self._waits = ranks.device_is_async and config.log_timings  # A GPU's time can only be told apart by waiting.
-        self._pauses = 0
-        self._hinted = False
-        self._data_seconds = self._all_seconds = 0.0  # Since the launch.
-        self.restart()
-
-    def restart(self) -> None:
-        self.seconds, self._last = dict.fromkeys(PHASES, 0.0), perf_counter()
-        self.steps = self.examples = self.tokens = self.padded = self.ids = 0
-
-    def lap(self, phase: str) -> None:
-        """The time since the last call went to `phase`."""
-        if self._waits:
-            torch.accelerator.synchronize()
-        now = perf_counter()
-        self.seconds[phase] += now - self._last
-        self._last = now
-
-    def count(self, step: Step) -> None:
-        self.steps += 1
-        self.examples += step.examples
-        if step.padded:
-            self.tokens += step.tokens
-            self.padded += step.padded
-        elif (
-            step.micro_batches
-            and isinstance(batch := step.micro_batches[0].batch, Mapping)
-            and torch.is_tensor(ids := batch.get("input_ids"))
-        ):
-            self.ids += step.examples * ids[0].numel()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        began = perf_counter()
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-            if not self._pauses:
-                self._last += perf_counter() - began
-
-    def take(self, is_unpadded: bool) -> dict[str, float]:
-        self.lap("other")
-        seconds = max(sum(self.seconds.values()), 1e-9)
-        figures = {"examples_per_second": self.examples / seconds}
-        if self.tokens or self.ids:
-            figures["tokens_per_second"] = (self.tokens or self.ids) / seconds
-        if self.padded:
-            figures["padding"] = 0.0 if is_unpadded else 1 - self.tokens / self.padded
-        if self.flops_each:
-            flops = self.flops_each * (self.padded or self.examples)
-            figures |= {"flops_per_step": flops / self.steps, "tflops_per_second": flops / seconds / 1e12}
-            if self.peak_tflops:
-                figures["utilisation"] = figures["tflops_per_second"] / self.peak_tflops / self.ranks.dp_size
-        if self.config.log_timings:
-            figures |= {f"{phase}_ms": 1000 * spent / self.steps for phase, spent in self.seconds.items()}
-        self._hint(seconds)
-        self.restart()
-        return figures | {"memory_gb": peak_memory(self.ranks.device)}
-
-    def _hint(self, seconds: float) -> None:
-        # Without waiting, a GPU works while the host loads, and the host's time says nothing.
-        self._data_seconds += self.seconds["data"]
-        self._all_seconds += seconds
-        sure = self.config.log_timings or (not self.ranks.device_is_async and self._all_seconds > 30)
-        if sure and not self._hinted and self._data_seconds > 0.5 * self._all_seconds:
-            self._hinted = True
-            share = self._data_seconds / self._all_seconds
-            log.warning(
-                f"The loader is the bottleneck: {share:.0%} of the time goes to waiting for data. "
-                f"Raise num_workers from {self.config.num_workers}, or prepare the examples beforehand."
-            )
+    def _record_spike(self, step: int, loss: float) -> None:
+        """Have the next log line name this step, if its loss is the highest spike since the last line."""
+        is_spike = self._recent_losses.usual_below(loss) is not None
+        if is_spike and self.config.log_step > 1 and loss > self._outliers.get("spike_loss", -math.inf):
+            self._outliers |= {"spike_step": step, "spike_loss": loss}

@@ -1,11 +1,17 @@
-"""The user's metrics. For one pass, each becomes a tally, which sees every batch and then gives its figures.
+"""The user's `metrics`, accumulated over one pass through a dataset.
 
-torchmetrics objects. They are known by their classes' names, so surestep does not depend on the package.
+Each entry of `metrics` has one of these forms, which docs/losses.md describes with examples:
+
+- `function(output, batch)` returns a value for each example or token. Their mean is accumulated like a loss.
+- `(collect, compute)`: `collect(output, batch)` returns small per-example values. Those of the whole dataset are
+  passed to `compute`, in the dataset's order.
+- `(None, compute)`: `compute` derives the metric from the other metrics, as perplexity is derived from the loss.
+- A torchmetrics object, alone or as the `compute` of a pair.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import torch
 
@@ -15,214 +21,223 @@ from ..data.containers import map_tensors, to_device
 from ..data.mix import Mix
 from ..data.plan import MicroBatch
 from ..errors import SurestepError
-from ..losses.torch_losses import target_in
+from ..losses.torch_losses import find_target
 from ..messages import WrappedLogger
+from ..user_types import Batch, Dataset, ModelOutput
 from .meter import Entry
 from .objective import Objective
-from .outputs import Piece, joined, piece_of
+from .per_example import BatchRows, gather_in_order, take_rows
+from .torch_metrics import TorchMetric, compute_over_ranks, is_metric_collection, is_torchmetric
 
 log = WrappedLogger(__name__)
 
-
-MOST_VALUES = 1000
-
-
-def _is_a(value: Any, name: str) -> bool:
-    return any(each.__name__ == name and each.__module__.startswith("torchmetrics") for each in type(value).__mro__)
+BatchFunction: TypeAlias = Callable[[ModelOutput, Batch], ModelOutput]
+Compute: TypeAlias = Callable[..., float | Mapping[str, float]]
+Metric: TypeAlias = BatchFunction | tuple[BatchFunction | None, Compute]  # A torchmetrics object is callable too.
 
 
-def is_torchmetric(value: Any) -> bool:
-    return _is_a(value, "Metric") or _is_a(value, "MetricCollection")
-
-
-def _merge(metric: Any, states: list[Mapping[str, Any]]) -> None:
-    """As torchmetrics' own sync does. That needs every rank to have had a batch, and goes through the devices."""
-    for name, reduce in metric._reductions.items():
-        parts = [map_tensors(lambda each: each.to(metric.device), state[name]) for state in states]
-        if isinstance(parts[0], list):
-            setattr(metric, name, [each for part in parts for each in part])
-        elif len(parts) > 1:
-            setattr(metric, name, reduce(torch.stack(parts)) if reduce else torch.stack(parts))
-
-
-def _flat(name: str, result: Any) -> Iterator[tuple[str, float]]:
-    if isinstance(result, Mapping):
-        for key, value in result.items():
-            yield from _flat(f"{name}_{key}" if name else str(key), value)
-    elif not torch.is_tensor(result) or result.numel() > MOST_VALUES:
-        raise SurestepError(
-            f'The metric "{name}" gives a curve or more than {MOST_VALUES} values, which are no figures to log. '
-            "Compute it from trainer.predict() instead."
-        )
-    elif result.numel() == 1:
-        yield name, float(result)
-    else:
-        for index, value in enumerate(result):
-            yield from _flat(f"{name}_{index}", value)
-
-
-def merged_figures(name: str, metric: Any, has_batches: bool, ranks: Ranks) -> dict[str, float]:
-    """Over all ranks' batches. One with several values gives name_0, name_1 and so on."""
-    if _is_a(metric, "MetricCollection"):
-        metric.items()  # Those that share a state get it now.
-    parts = [each for each in metric.modules() if _is_a(each, "Metric")]
-    mine = [map_tensors(torch.Tensor.cpu, {key: getattr(part, key) for key in part._reductions}) for part in parts]
-    everyones = list(filter(None, ranks.gather(mine if has_batches else None)))
-
-    def compute() -> dict[str, float]:
-        for index, part in enumerate(parts):
-            _merge(part, [states[index] for states in everyones])
-            part._to_sync = part.sync_on_compute = False
-        return dict(_flat(name, metric.compute()))
-
-    return ranks.on_rank0(compute)
-
-
-def _is_sound(metric: Any) -> bool:
-    return callable(metric) or (isinstance(metric, tuple) and len(metric) == 2 and callable(metric[1]))
-
-
-def check_metrics(metrics: Any) -> dict[str, Any]:
-    if is_torchmetric(metrics) and hasattr(metrics, "items"):
-        return {"": metrics}  # A MetricCollection names its own figures.
-    if metrics is not None and not (isinstance(metrics, Mapping) and all(map(_is_sound, metrics.values()))):
+def check_metrics(metrics: object) -> dict[str, Metric]:
+    """Return the Trainer's `metrics` argument as a dict, or raise if it has none of the forms above."""
+    if metrics is None:
+        return {}
+    if is_metric_collection(metrics):
+        return {"": metrics}  # A collection names its values itself.
+    if not isinstance(metrics, Mapping) or not all(map(_is_metric, metrics.values())):
         raise SurestepError(
             f"metrics is {metrics!r}, but should map each name to a function(output, batch), to a pair "
             "(collect, compute), or to a torchmetrics object."
         )
-    return dict(metrics or {})
+    return dict(metrics)
 
 
-def _figures_of(name: str, result: Any) -> dict[str, float]:
-    return {key: float(value) for key, value in (result if isinstance(result, Mapping) else {name: result}).items()}
+def _is_metric(value: object) -> bool:
+    return callable(value) or (isinstance(value, tuple) and len(value) == 2 and callable(value[1]))
 
 
-def mean_by_shares(datasets: Any, figures: Mapping[str, float], metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Of a Mix, for the figures that all its sets have. One such as perplexity follows from the other means."""
+def reads_model_output(metric: Metric) -> bool:
+    """Return whether `metric` looks at the batches. Only one that is derived from other metrics does not."""
+    if not isinstance(metric, tuple):
+        return True
+    collect, compute = metric
+    return collect is not None or is_torchmetric(compute)
+
+
+def average_over_mix(datasets: Dataset, values: Mapping[str, float], metrics: Mapping[str, Metric]) -> dict[str, float]:
+    """If `datasets` is a `Mix`, return the means of its sets' `values`, weighted by the sets' shares.
+
+    Only metrics that all sets have are averaged. A derived one, such as perplexity, is derived again from the means.
+    """
     if not isinstance(datasets, Mix):
         return {}
     shares = {f"{name}/": share for name, share in datasets.shares.items() if share}
-    first = next(iter(shares))
-    keys = [key.removeprefix(first) for key in figures if key.startswith(first)]
-    means = {
-        key: sum(share * figures[start + key] for start, share in shares.items())
-        for key in keys
-        if all(start + key in figures for start in shares)
-    }
+    first_prefix = next(iter(shares))
+    keys = [key.removeprefix(first_prefix) for key in values if key.startswith(first_prefix)]
+    means = {}
+    for key in keys:
+        if all(prefix + key in values for prefix in shares):
+            means[key] = sum(share * values[prefix + key] for prefix, share in shares.items())
     for name, metric in metrics.items():
-        if means and isinstance(metric, tuple) and metric[0] is None and not is_torchmetric(metric[1]):
-            means |= _figures_of(name, metric[1](dict(means)))
+        if means and isinstance(metric, tuple) and not reads_model_output(metric):
+            _, compute = metric
+            means |= _name_values(name, compute(dict(means)))
     return means
 
 
-class Tallies:
-    """Owns what the metrics have seen of one pass."""
+def _name_values(name: str, result: float | Mapping[str, float]) -> dict[str, float]:
+    """Return what a `compute` function has returned as floats by name. One number gets the metric's own name."""
+    if isinstance(result, Mapping):
+        return {key: float(value) for key, value in result.items()}
+    return {name: float(result)}
+
+
+class MetricAccumulator:
+    """Holds what the metrics have seen of one pass. All ranks call its methods together.
+
+    `masked_metrics` are the names of the metrics of which the log has already said that they leave out ignored labels.
+    It is added to. With `bitwise`, rank 0's torchmetrics objects see every batch, in the order of one process.
+    """
 
     def __init__(
-        self, metrics: Mapping[str, Any], objective: Objective, ranks: Ranks, told: set[str], in_order: bool
+        self,
+        metrics: Mapping[str, Metric],
+        objective: Objective,
+        ranks: Ranks,
+        masked_metrics: set[str],
+        *,
+        bitwise: bool,
     ) -> None:
-        """`in_order`, rank 0's torchmetrics objects see every batch, as those of one process do."""
-        self.in_order = in_order and ranks.dp_size > 1
-        self.objective = objective
-        self.ranks = ranks
-        self.told = told  # The metrics of which the log has said that labels are left out.
-        self.metrics = {name: self._for_this_pass(metric) for name, metric in metrics.items()}
-        self.pieces: dict[str, list[Piece]] = {name: [] for name in metrics}
-        self.has_batches = False
+        self._objective = objective
+        self._ranks = ranks
+        self._masked_metrics = masked_metrics
+        self._updates_on_rank0 = bitwise and ranks.dp_size > 1
+        self._has_updates = False  # Whether this rank's torchmetrics objects have seen a batch.
+        self._metrics = {name: self._prepare(metric) for name, metric in metrics.items()}
+        self._collected: dict[str, list[BatchRows]] = {name: [] for name in metrics}
 
-    def _for_this_pass(self, metric: Any) -> Any:
+    def _prepare(self, metric: Metric) -> Metric:
+        """Replace a torchmetrics object with a pair that has a fresh copy of it. Leave any other metric as it is."""
         collect, compute = metric if isinstance(metric, tuple) else (None, metric)
         if not is_torchmetric(compute):
             return metric
-        fresh = copy.deepcopy(compute).to(self.ranks.device)
+        fresh = copy.deepcopy(compute).to(self._ranks.device)
         fresh.reset()
-        return collect or self._output_and_target, fresh
+        return collect or self._predictions_and_target, fresh
 
-    def _output_and_target(self, output: Any, batch: Any) -> tuple[Any, Any]:
-        predictions = output.get("logits") if isinstance(output, Mapping) else output
-        target = target_in(batch, self.objective.call)
-        if not (torch.is_tensor(predictions) and torch.is_tensor(target)):
-            raise SurestepError(
-                "A torchmetrics object alone gets the model's output or its \"logits\", and the batch's target, but "
-                "one of them is not there. Give (lambda output, batch: (predictions, target), metric)."
-            )
-        if predictions.ndim > 2 and predictions.shape[:-1] == target.shape and self.objective.stock is None:
-            return predictions.movedim(-1, 1), target  # A token model has its classes last, and torchmetrics second.
-        return predictions, target
-
-    def add(self, micro: MicroBatch, output: Any, batch: Any) -> list[Entry]:
-        """Returns the entries of the metrics that are means."""
+    def add_batch(self, micro: MicroBatch, output: ModelOutput, batch: Batch) -> list[Entry]:
+        """Show one batch to all metrics. Return the entries of those that are means, for the caller to add up."""
+        is_dummy = not micro.items
+        self._has_updates |= self._ranks.rank == 0 if self._updates_on_rank0 else not is_dummy
         entries: list[Entry] = []
-        self.has_batches |= self.ranks.rank == 0 if self.in_order else bool(micro.items)
-        for name, metric in self.metrics.items():
-            if self.in_order and not callable(metric) and is_torchmetric(metric[1]):
-                self._update_in_order(name, metric[1], metric[0](output, batch) if micro.items else None)
-            elif not micro.items:
+        for name, metric in self._metrics.items():
+            if not isinstance(metric, tuple):
+                if not is_dummy:
+                    values = self._values_to_average(name, metric, output, batch)
+                    entries.append((name, values.cpu().double().mean().item(), values.numel(), 1.0))
                 continue
-            elif callable(metric):
-                values = self._values(name, metric, output, batch)
-                entries.append((name, values.cpu().double().mean().item(), values.numel(), 1.0))
-            elif is_torchmetric(metric[1]):
-                self._update(name, metric[1], metric[0](output, batch))
-            elif metric[0]:
-                piece = piece_of(micro, metric[0](output, batch), f'The metric "{name}"', self.ranks.dp_size)
-                self.pieces[name].append(piece)
+            collect, compute = metric
+            if collect is None:
+                continue
+            if is_torchmetric(compute) and self._updates_on_rank0:
+                self._update_on_rank0(name, compute, None if is_dummy else collect(output, batch))
+            elif is_dummy:
+                continue
+            elif is_torchmetric(compute):
+                self._update(name, compute, collect(output, batch))
+            else:
+                rows = take_rows(micro, collect(output, batch), f'The metric "{name}"', self._ranks.dp_size)
+                self._collected[name].append(rows)
         return entries
 
-    def _update_in_order(self, name: str, metric: Any, mine: Any) -> None:
-        everyones = self.ranks.gather(map_tensors(lambda each: each.detach().cpu(), mine))
+    def compute(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Return `means`, which are those of the entries, together with the values of all other metrics."""
+        values = dict(means)
+        for name, metric in self._metrics.items():
+            if not isinstance(metric, tuple):
+                continue
+            collect, compute = metric
+            if is_torchmetric(compute):
+                values |= compute_over_ranks(name, compute, self._ranks, has_updates=self._has_updates)
+            elif collect is None:
+                values |= _name_values(name, compute(dict(values)))
+            else:
+                collected = gather_in_order(self._ranks, self._collected[name], f'The metric "{name}"')
+                values |= _name_values(name, compute(*_as_arguments(collected)))
+        return values
 
-        def update() -> None:
-            for given in (each for each in everyones if each is not None):
-                self._update(name, metric, to_device(given, self.ranks.device))
+    # Metrics that are means
 
-        self.ranks.on_rank0(update)
-
-    def _update(self, name: str, metric: Any, given: Any) -> None:
-        given = given if isinstance(given, tuple) else (given,)
-        try:
-            with torch.no_grad():
-                metric.update(*given)
-        except (RuntimeError, ValueError) as error:
-            shapes = [list(each.shape) for each in given if torch.is_tensor(each)]
-            raise SurestepError(
-                f'The metric "{name or type(metric).__name__}" was given tensors of the shapes {shapes}, and says: '
-                f"{error} Give it an ignore_index for labels that do not count, or choose its arguments with "
-                "(lambda output, batch: (predictions, target), metric)."
-            ) from None
-
-    def _values(self, name: str, metric: Callable[..., Any], output: Any, batch: Any) -> torch.Tensor:
+    def _values_to_average(self, name: str, metric: BatchFunction, output: ModelOutput, batch: Batch) -> torch.Tensor:
+        """Return the metric's values on one batch. If there is one for each label, drop those of ignored labels."""
         values = torch.as_tensor(metric(output, batch)).detach()
         if values.ndim == 0:
             raise SurestepError(
                 f'The metric "{name}" returned one number, and a mean of means is not exact. '
                 "Return a value for each example or token."
             )
-        labels, stock = target_in(batch, self.objective.call), self.objective.stock
-        if not torch.is_tensor(labels) or labels.is_floating_point() or labels.dtype == torch.bool:
+        labels = find_target(batch, self._objective.call)
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
             return values
-        void = stock.setting("ignore_index") if stock else None
-        void = IGNORED if void is None else void
-        labels = labels.flatten() if values.shape == (labels.numel(),) else labels
-        # A causal model's predictions are compared with the labels after the first.
-        labels = labels[..., 1:] if labels.ndim > 1 and values.shape == labels[..., 1:].shape else labels
-        if values.shape != labels.shape or (counts := labels.long() != void).all():
+        if values.shape == (labels.numel(),):
+            labels = labels.flatten()
+        elif labels.ndim > 1 and values.shape == labels[..., 1:].shape:
+            labels = labels[..., 1:]  # A causal model's predictions are compared with the labels after the first.
+        if values.shape != labels.shape:
             return values
-        if name not in self.told:
-            self.told.add(name)
-            log.info(f'The metric "{name}" has a value for each label. Those of the label {void} are left out.')
-        return values[counts.to(values.device)]
 
-    def figures(self, means: dict[str, float]) -> dict[str, float]:
-        """`means` and the other metrics' figures. All ranks call it together."""
-        figures = dict(means)
-        for name, metric in self.metrics.items():
-            if callable(metric):
-                continue
-            collect, compute = metric
-            if is_torchmetric(compute):
-                figures |= merged_figures(name, compute, self.has_batches, self.ranks)
-                continue
-            given = joined(self.ranks, self.pieces[name], f'The metric "{name}"') if collect else dict(figures)
-            figures |= _figures_of(name, compute(*given) if isinstance(given, tuple) else compute(given))
-        return figures
+        torch_loss = self._objective.torch_loss
+        ignore_index = torch_loss.setting("ignore_index") if torch_loss else None
+        if ignore_index is None:
+            ignore_index = IGNORED
+        mask = labels.long() != ignore_index
+        if mask.all():
+            return values
+        if name not in self._masked_metrics:
+            self._masked_metrics.add(name)
+            log.info(f'The metric "{name}" has a value for each label. Those of the label {ignore_index} are left out.')
+        return values[mask.to(values.device)]
+
+    # torchmetrics objects
+
+    def _predictions_and_target(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Serve as `collect` for a torchmetrics object that was given without one."""
+        predictions = output.get("logits") if isinstance(output, Mapping) else output
+        target = find_target(batch, self._objective.call)
+        if not (isinstance(predictions, torch.Tensor) and isinstance(target, torch.Tensor)):
+            raise SurestepError(
+                "A torchmetrics object alone gets the model's output or its \"logits\", and the batch's target, but "
+                "one of them is not there. Give (lambda output, batch: (predictions, target), metric)."
+            )
+        # A token model has its classes last, and torchmetrics wants them second, as torch's own losses do.
+        has_classes_last = predictions.ndim > 2 and predictions.shape[:-1] == target.shape
+        if has_classes_last and self._objective.torch_loss is None:
+            return predictions.movedim(-1, 1), target
+        return predictions, target
+
+    def _update_on_rank0(self, name: str, metric: TorchMetric, collected: ModelOutput) -> None:
+        """Update rank 0's metric with what each rank has `collected`. That is None for a dummy batch."""
+        collected_by_rank = self._ranks.gather(map_tensors(lambda tensor: tensor.detach().cpu(), collected))
+
+        def update() -> None:
+            for rank_collected in collected_by_rank:
+                if rank_collected is not None:
+                    self._update(name, metric, to_device(rank_collected, self._ranks.device))
+
+        self._ranks.on_rank0(update)
+
+    def _update(self, name: str, metric: TorchMetric, collected: ModelOutput) -> None:
+        arguments = _as_arguments(collected)
+        try:
+            with torch.no_grad():
+                metric.update(*arguments)
+        except (RuntimeError, ValueError) as error:
+            shapes = [list(argument.shape) for argument in arguments if isinstance(argument, torch.Tensor)]
+            raise SurestepError(
+                f'The metric "{name or type(metric).__name__}" was given tensors of the shapes {shapes}, and says: '
+                f"{error} Give it an ignore_index for labels that do not count, or choose its arguments with "
+                "(lambda output, batch: (predictions, target), metric)."
+            ) from None
+
+
+def _as_arguments(collected: ModelOutput) -> tuple[ModelOutput, ...]:
+    """Return what `collect` has returned as positional arguments: a tuple is several, and anything else is one."""
+    return collected if isinstance(collected, tuple) else (collected,)

@@ -1,140 +1,115 @@
-"""The model's contract: from an output to weighted losses.
+"""How the loss is found in what a model or `loss_fn` returns.
 
-What to write, for a loss that fails or that trains less than it seems to.
+The output is either one number, or a mapping. In a mapping, "loss" is the loss. Without that key, the loss is the sum
+of the "*_loss" entries, each times its factor in `loss_weights`. Every other scalar in the mapping is logged.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
 import torch
+from torch import nn
 
 from ..config import Config
 from ..data.plan import Weights
 from ..errors import SurestepError, did_you_mean
 from ..losses.hf_caller import caller_for
-from ..losses.torch_losses import StockLoss, is_stock
-from ..messages import WrappedLogger, some
+from ..losses.torch_losses import TorchLoss, is_torch_loss
+from ..messages import WrappedLogger, list_names
+from ..user_types import Batch, ModelOutput
 
 log = WrappedLogger(__name__)
 
+Scalar: TypeAlias = torch.Tensor | float  # A tensor has no dimensions here.
+LossTerms: TypeAlias = list[tuple[str, float]]  # The keys of the outputs that the loss adds up, with their factors.
+LossFunction: TypeAlias = Callable[[ModelOutput, Batch], ModelOutput]
 
-OF_A_TARGET = ("target", "targets", "label", "labels", "y", "y_true", "truth")
+SKIP_UPDATE = "skip_update"  # A model that returns a true value under this key has the step's update skipped.
+SKIP = SKIP_UPDATE  # SHIM
 
-
-def explain_loss_failure(loss_fn: Any, batch: Any, error: Exception) -> None:
-    """Raises if the loss was written for a target, and has failed on the batch."""
-    names = []
-    with suppress(TypeError, ValueError):
-        names = list(inspect.signature(getattr(loss_fn, "forward", loss_fn)).parameters)
-    if names[1:] and names[1] in OF_A_TARGET and not torch.is_tensor(batch):
-        raise SurestepError(
-            f'loss_fn is called with the whole batch, here a {type(batch).__name__}, as its "{names[1]}", and failed: '
-            f"{error}. Take the target out first, as in `_, {names[1]} = batch`."
-        ) from error
+# A loss function whose second parameter has one of these names expects a target, and not the whole batch.
+_TARGET_NAMES = ("target", "targets", "label", "labels", "y", "y_true", "truth")
 
 
-@contextmanager
-def explaining_no_grad() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if torch.is_grad_enabled() or "require grad" not in str(error):
-            raise
-        raise SurestepError(
-            f"The model or its loss takes a gradient in eval, where autograd is off ({error}). Set eval_grad to true."
-        ) from error
+class Scalars(dict[str, Scalar]):
+    """The scalar entries of an output. The class marks them as extracted, so that this is not done twice."""
 
 
-def warn_of_strangers(loss: torch.Tensor, named: Collection[torch.Tensor], leaf_of: Callable[[Any], Any]) -> None:
-    """Of parameters that get a gradient, and belong neither to the model nor to a loss module."""
-    known = {*named, *map(leaf_of, named)}
-    waiting, seen, strangers = [loss.grad_fn], set(), []
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter) and leaf not in known:
-                strangers.append(str(list(leaf.shape)))
-    if strangers:
-        log.warning(
-            f"The loss depends on parameters that are not trained or saved, of shape {some(strangers)}: they are not "
-            "part of the model. To train them, make them part of the model, or of a module that you give as loss_fn. "
-            "If they are a teacher's, name it in companions."
-        )
-
-
-# The output with which a model skips the step's update.
-SKIP = "skip_update"
-
-
-class Scalars(dict[str, Any]):
-    """An output that is already reduced to its single numbers."""
-
-
-def weight_of(weights: Weights, key: str) -> float:
+def weight_for(weights: Weights, key: str) -> float:
+    """Return the weight of the output `key`. Outputs without one of their own use the weight under ""."""
     return weights.get(key, weights[""])
 
 
 class Objective:
-    """Owns the loss's factors, and knows how to call the model and what in its output is the loss."""
+    """Knows how to call the model and `loss_fn`, and which of their outputs make up the loss.
 
-    def __init__(self, model: torch.nn.Module, loss_fn: Any, config: Config, may_soften: bool = False) -> None:
+    `labels_may_soften` says that a `train_batch_fn` may turn class indices into probabilities, as mixup does.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFunction | None, config: Config, labels_may_soften: bool = False
+    ) -> None:
         if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
             raise SurestepError(f"loss_fn is {loss_fn!r}. Give a function, or a module such as nn.CrossEntropyLoss().")
         self.model = model
         self.call = caller_for(model, loss_fn, config)
-        self.stock = StockLoss(loss_fn, self.call, may_soften) if is_stock(loss_fn) else None
-        self.loss_fn = self.stock or loss_fn
+        self.torch_loss: TorchLoss | None = None  # Set if `loss_fn` is one of torch's own, which takes a target.
+        if loss_fn is not None and is_torch_loss(loss_fn):
+            self.torch_loss = TorchLoss(loss_fn, self.call, labels_may_soften)
+        self.loss_fn = self.torch_loss or loss_fn
         self.loss_weights = dict(config.loss_weights)
-        self.sums = bool(self.stock and self.stock.sums)  # Whether the loss is a sum, where any other is a mean.
+        # Only torch's losses can be known to have reduction="sum". Any other loss is taken to be a mean.
+        self.sums = self.torch_loss is not None and self.torch_loss.is_sum
 
     def described(self) -> dict[str, str]:
-        return {"the loss": self.stock.described()} if self.stock else {}
+        """Return what is known of the loss, for the comparison of a resumed run with its checkpoint."""
+        return {"the loss": self.torch_loss.describe()} if self.torch_loss else {}
 
-    def weights_for(self, weights: Weights) -> Weights:
-        """Those that hold for the loss that has just been computed."""
-        return self.stock.chosen(weights) if self.stock else weights
+    def select_weights(self, weights: Weights) -> Weights:
+        """Return those of a batch's weights that hold for the loss that has just been computed."""
+        return self.torch_loss.select_weights(weights) if self.torch_loss else weights
 
-    def scalars(self, output: Any, batch: Any = None) -> dict[str, Any]:
-        """The output's single numbers by name. With `batch`, the output goes through `loss_fn` first."""
+    def scalars(self, output: ModelOutput, batch: Batch = None) -> Scalars:
+        """Return the output's scalars by name. If `batch` is given, the output goes through `loss_fn` first."""
         if self.loss_fn is not None and batch is not None:
             try:
                 output = self.loss_fn(output, batch)
             except (TypeError, AttributeError) as error:
-                explain_loss_failure(self.loss_fn, batch, error)
+                _raise_if_target_was_expected(self.loss_fn, batch, error)
                 raise
         if type(output) is Scalars:
             return output
         if isinstance(output, torch.Tensor) and output.ndim == 0:
             return Scalars(loss=output)
         if not isinstance(output, Mapping):
-            found = f"a tensor of shape {tuple(output.shape)}" if torch.is_tensor(output) else type(output).__name__
-            raise SurestepError(
-                f"{'The model' if self.loss_fn is None else 'loss_fn'} returned {found}, which is not a loss. "
-                'Return one number, or a mapping with "loss" or "*_loss" keys, or give loss_fn(output, batch), '
-                "such as loss_fn=nn.CrossEntropyLoss()."
-            )
+            raise self._not_a_loss_error(output)
+
         scalars = Scalars()
         for key, value in output.items():
-            if value.ndim == 0 if isinstance(value, torch.Tensor) else isinstance(value, int | float):
+            if not isinstance(value, torch.Tensor):
+                if isinstance(value, int | float):
+                    scalars[key] = value
+            elif value.ndim == 0:
                 scalars[key] = value
-            elif isinstance(value, torch.Tensor) and (
-                key == "loss" or (key.endswith(("_loss", SKIP)) and value.numel() == 1)
-            ):
-                if value.numel() != 1:
-                    raise SurestepError(f'"loss" has shape {tuple(value.shape)}. Return its mean.')
+            elif key == "loss" and value.numel() != 1:
+                raise SurestepError(f'"loss" has shape {tuple(value.shape)}. Return its mean.')
+            elif key == "loss" or (key.endswith(("_loss", SKIP_UPDATE)) and value.numel() == 1):
                 scalars[key] = value.reshape(())
         return scalars
 
-    def terms(self, scalars: Mapping[str, Any], only: str | None = None) -> list[tuple[str, float]]:
-        """The outputs that make up the loss, each with its factor."""
-        keys = [only] if only else ["loss"] if "loss" in scalars else [key for key in scalars if key.endswith("_loss")]
+    def loss_terms(self, scalars: Mapping[str, Scalar], only: str | None = None) -> LossTerms:
+        """Return the keys that make up the loss, each with its factor. `only` names one optimizer's own loss."""
+        if only:
+            keys = [only]
+        elif "loss" in scalars:
+            keys = ["loss"]
+        else:
+            keys = [key for key in scalars if key.endswith("_loss")]
         if not keys or keys[0] not in scalars:
-            wanted = f'"{only}"' if only else '"loss" or "*_loss"'
+            expected = f'"{only}"' if only else '"loss" or "*_loss"'
             raise SurestepError(
-                f"The model returned no {wanted}; its single numbers are {list(scalars)}. "
+                f"The model returned no {expected}; its single numbers are {list(scalars)}. "
                 "Put the labels in the batch, or give loss_fn(output, batch)."
             )
         for key in self.loss_weights:
@@ -144,3 +119,55 @@ class Objective:
                     message += ' A "loss" output is used as it is: leave it out to have the parts weighted.'
                 raise SurestepError(message)
         return [(key, self.loss_weights.get(key, 1.0)) for key in keys]
+
+    def _not_a_loss_error(self, output: object) -> SurestepError:
+        source = "The model" if self.loss_fn is None else "loss_fn"
+        description = type(output).__name__
+        if isinstance(output, torch.Tensor):
+            description = f"a tensor of shape {tuple(output.shape)}"
+        return SurestepError(
+            f"{source} returned {description}, which is not a loss. "
+            'Return one number, or a mapping with "loss" or "*_loss" keys, or give loss_fn(output, batch), '
+            "such as loss_fn=nn.CrossEntropyLoss()."
+        )
+
+
+def _raise_if_target_was_expected(loss_fn: LossFunction, batch: Batch, error: Exception) -> None:
+    """Explain `error`, if `loss_fn` seems to be written for a target tensor and was given a whole batch."""
+    try:
+        names = list(inspect.signature(getattr(loss_fn, "forward", loss_fn)).parameters)
+    except (TypeError, ValueError):  # Some built-in callables have no signature.
+        return
+    if len(names) > 1 and names[1] in _TARGET_NAMES and not torch.is_tensor(batch):
+        raise SurestepError(
+            f'loss_fn is called with the whole batch, here a {type(batch).__name__}, as its "{names[1]}", and failed: '
+            f"{error}. Take the target out first, as in `_, {names[1]} = batch`."
+        ) from error
+
+
+def warn_of_untrained_parameters(
+    loss: torch.Tensor, parameters: Collection[torch.Tensor], autograd_leaf: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """Warn if the graph of `loss` reaches a parameter that is not among the run's `parameters`.
+
+    `autograd_leaf` returns the tensor that stands for a parameter in the graph, which under FSDP is another one.
+    """
+    known = {*parameters, *map(autograd_leaf, parameters)}
+    unknown_shapes = []
+    stack = [loss.grad_fn]
+    visited = set()
+    while stack:
+        node = stack.pop()
+        if node is None or node in visited:
+            continue
+        visited.add(node)
+        stack += [parent for parent, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and leaf not in known:
+            unknown_shapes.append(str(list(leaf.shape)))
+    if unknown_shapes:
+        log.warning(
+            f"The loss depends on parameters that are not trained or saved, of shape {list_names(unknown_shapes)}: "
+            "they are not part of the model. To train them, make them part of the model, or of a module that you give "
+            "as loss_fn. If they are a teacher's, name it in companions."
+        )

@@ -1,109 +1,127 @@
-"""From a batch to a call of the model."""
+"""How a batch becomes the arguments of the model's `forward`.
+
+A tuple or a list is passed by position, a mapping by keyword, and anything else as one argument. What `forward` does
+not take is left out. The subclasses in hf_caller.py also have the loss computed in chunks during the call.
+"""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
 from ..data.containers import attributes, has_attributes
 from ..errors import SurestepError
-from ..messages import WrappedLogger
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import Batch, ModelOutput
 
 log = WrappedLogger(__name__)
 
+Forward: TypeAlias = Callable[[Batch], ModelOutput]  # Runs the model on a batch, in the run's precision and layout.
+
 
 class ModelCaller:
-    """Knows what the model's forward takes."""
+    """Calls a model with a batch, going by the signature of its `forward`."""
 
-    needs_trial = False
-    joins_rows = False  # Whether the model is given no padding.
+    needs_probe = False  # Whether `probe` and `apply_probe_results` must be called before the first batch.
+    joins_rows = False  # Whether padded batches are packed into one row, so that the model is given no padding.
 
-    def __init__(self, model: torch.nn.Module, has_loss_fn: bool) -> None:
+    def __init__(self, model: torch.nn.Module, *, has_loss_fn: bool) -> None:
         self.has_loss_fn = has_loss_fn
-        self.made_the_batches = False  # Whether surestep's own collator does.
+        self.uses_default_collator = False  # Set by the data pipeline if the user has neither collate_fn nor batch_fn.
         parameters = dict(inspect.signature(model.forward).parameters)
-        self.wants_optimizer_name = parameters.pop("optimizer_name", None) is not None
+        self._takes_optimizer_name = parameters.pop("optimizer_name", None) is not None
         kinds = [parameter.kind for parameter in parameters.values()]
-        placed = [each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        self.named = set(parameters)
-        self.takes_any = inspect.Parameter.VAR_KEYWORD in kinds
-        self.required = [each.name for each in placed if each.default is each.empty]
-        self.most = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(placed)
-        self._placed = [each.name for each in placed]
-        self._dropped: set[str] = set()
-        self._has_warned = False
+        positional = [
+            parameter for parameter in parameters.values() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
+        self.parameter_names = set(parameters)
+        self.max_positional = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional)
+        self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        self._positional_names = [parameter.name for parameter in positional]
+        self._required_names = {parameter.name for parameter in positional if parameter.default is parameter.empty}
+        self._min_positional = max(1, len(self._required_names))  # A model always gets a tuple's first item.
+        self._dropped_names: set[str] = set()
+        self._warn_once = WarnOnce(log)
 
-    def __call__(self, module: Callable[..., Any], inputs: Any, optimizer: str | None = None) -> Any:
-        """`module` is the model, or a wrapper around it."""
-        if self.wants_optimizer_name:
+    def __call__(self, module: Callable[..., ModelOutput], batch: Batch, optimizer: str | None = None) -> ModelOutput:
+        """Call `module`, which is the model or a wrapper around it, for the pass of the named optimizer."""
+        if self._takes_optimizer_name:
             module = partial(module, optimizer_name=optimizer)
-        if isinstance(inputs, tuple | list):
-            count = self.count_for(inputs)
-            if self.has_loss_fn and count > max(1, len(self.required)) and not self._has_warned:
-                self._warn_of_optional(inputs, count)
-            return module(*inputs[:count])
-        if isinstance(inputs, Mapping):
-            return module(**self._taken(inputs))
-        if has_attributes(inputs) and self._goes_by_fields(fields := attributes(inputs)):
-            return module(**self._taken(fields))
-        return module(inputs)
+        if isinstance(batch, tuple | list):
+            count = self.count_inputs(batch)
+            if self.has_loss_fn and count > self._min_positional:
+                self._warn_of_optional_argument(batch, count)
+            return module(*batch[:count])
+        if isinstance(batch, Mapping):
+            return module(**self._accepted_keywords(batch))
+        if has_attributes(batch):
+            fields = attributes(batch)
+            if self._should_pass_fields(fields):
+                return module(**self._accepted_keywords(fields))
+        return module(batch)
 
-    # These are for chunked/caller.py, whose calls leave the logits out.
-
-    def try_out(self, forward: Callable[[Any], Any], device: torch.device) -> str | None:
-        """Returns what speaks against that on this rank."""
-        return None
-
-    def settle(self, objections: list[str | None], eval_reads_logits: bool) -> None:
-        """Given every rank's."""
-
-    def keeping_logits(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    # Batches
-
-    def count_for(self, items: Sequence[Any]) -> int:
-        """How many of a tuple's items the model gets. The last is left for `loss_fn`, unless forward needs it."""
-        count = len(items) - (self.has_loss_fn and len(items) > max(1, len(self.required)))
-        if count > self.most:
-            count = int(self.most)
+    def count_inputs(self, items: Sequence[object]) -> int:
+        """Return how many of a tuple's items the model gets. The last is for `loss_fn`, unless `forward` needs it."""
+        count = len(items)
+        if self.has_loss_fn and count > self._min_positional:
+            count -= 1
+        if count > self.max_positional:
+            count = int(self.max_positional)
             if not self.has_loss_fn:
-                self._say_dropped({f"item {index} of the batch" for index in range(count, len(items))})
+                self._log_dropped({f"item {index} of the batch" for index in range(count, len(items))})
         return count
 
-    def _warn_of_optional(self, items: Sequence[Any], count: int) -> None:
-        """(x, mask, y) and (x, y, index) look alike."""
-        self._has_warned = True
-        names, place = self._placed[:count], max(1, len(self.required))
-        if names[place:] and list(getattr(items, "_fields", ())[:count]) != names:
-            log.warning(
-                f'Item {place} of the batch goes to the optional "{names[place]}" of the forward pass, and only the '
-                f"last is left for loss_fn. If item {place} is the target, give batch_fn=lambda batch: "
-                f"batch[:{place + 1}]. If it is meant, take that argument's default away, or make the batch a mapping."
+    def _warn_of_optional_argument(self, items: Sequence[object], count: int) -> None:
+        """Warn that an item goes to an optional parameter, since (x, mask, y) and (x, y, index) look alike."""
+        names = self._positional_names[:count]
+        index = self._min_positional
+        fields_match = list(getattr(items, "_fields", ())[:count]) == names  # A named tuple says what it means.
+        if index < len(names) and not fields_match:
+            self._warn_once(
+                f'Item {index} of the batch goes to the optional "{names[index]}" of the forward pass, and only the '
+                f"last is left for loss_fn. If item {index} is the target, give batch_fn=lambda batch: "
+                f"batch[:{index + 1}]. If it is meant, take that argument's default away, or make the batch a mapping."
             )
 
-    def _goes_by_fields(self, fields: Mapping[str, Any]) -> bool:
-        """A batch of the user's own making goes in whole wherever forward can take one thing."""
-        are_named = fields.keys() >= set(self.required) and not self.named.isdisjoint(fields)
-        return are_named and (self.made_the_batches or len(self.required) > 1)
+    def _should_pass_fields(self, fields: Mapping[str, object]) -> bool:
+        """Return whether a batch such as a dataclass is passed as keywords, and not as one argument.
 
-    def _taken(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self.takes_any or self.named.issuperset(inputs):
-            return inputs
-        taken = {key: inputs[key] for key in inputs if key in self.named}
-        if not taken:
+        A batch object that the user's own code has made is passed whole, unless `forward` needs several arguments.
+        """
+        names_match = fields.keys() >= self._required_names and not self.parameter_names.isdisjoint(fields)
+        return names_match and (self.uses_default_collator or len(self._required_names) > 1)
+
+    def _accepted_keywords(self, batch: Mapping[str, object]) -> Mapping[str, object]:
+        """Return the entries of `batch` that `forward` takes."""
+        if self._takes_any_keyword or self.parameter_names.issuperset(batch):
+            return batch
+        accepted = {key: batch[key] for key in batch if key in self.parameter_names}
+        if not accepted:
             raise SurestepError(
-                f"The batch has the keys {list(inputs)}, but the model's forward takes {sorted(self.named)}. "
+                f"The batch has the keys {list(batch)}, but the model's forward takes {sorted(self.parameter_names)}. "
                 "Rename one side."
             )
-        self._say_dropped(inputs.keys() - self.named)
-        return taken
+        self._log_dropped(batch.keys() - self.parameter_names)
+        return accepted
 
-    def _say_dropped(self, names: set[str]) -> None:
-        if new := names - self._dropped:
-            log.info(f"The model's forward does not take {', '.join(sorted(new))}: left out of the call.")
-            self._dropped |= new
+    def _log_dropped(self, names: set[str]) -> None:
+        if new_names := names - self._dropped_names:
+            log.info(f"The model's forward does not take {', '.join(sorted(new_names))}: left out of the call.")
+            self._dropped_names |= new_names
+
+    # The callers that compute the loss in chunks override these three.
+
+    def probe(self, forward: Forward, device: torch.device) -> str | None:
+        """Find out whether the loss can be computed in chunks on this rank. If not, return the reason."""
+        return None
+
+    def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:
+        """Given what `probe` has returned on each rank, choose one way for all of them, and log it."""
+
+    def keeping_logits(self) -> AbstractContextManager[None]:
+        """Return a context inside which the model's output has its logits."""
+        return nullcontext()

@@ -1,335 +1,335 @@
-"""Calls a transformers model so that its output has the loss, and no logits.
+"""Calls a transformers language model so that its output has a loss that was computed in chunks, and no logits.
 
-Takes a transformers model's output layer out of its forward pass, and puts the loss into its output.
+There are two cases. The built-in tasks never give the model labels, and ask for the cross-entropy through a
+`TokenLoss`. A user's own model is given `labels` and computes its own loss, unless `chunked_loss=True` is set.
 
-The hooks do nothing outside `asking`, so a model that is called in any other way still returns its logits.
+In both, a probe at the start checks that the loss in chunks equals the one from the full logits. Until then, and if
+the probe fails, the full logits are used. hf_hooks.py does the computing.
 """
 
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
-from .. import seeding
-from ..backend.model import eval_mode
 from ..config import Config
 from ..data.batches import IGNORED, shifts_labels
+from ..data.containers import to_device
 from ..errors import SurestepError
-from ..messages import WrappedLogger, some
-from .caller import ModelCaller
-from .chunked import (
-    OF_LOGITS,
-    OF_THE_LOSS,
-    Form,
-    autocast_dtype,
-    head_losses,
-    language_model_in,
-    over_labels,
-    own_code_in,
-    settings_of,
+from ..messages import WrappedLogger, list_names
+from ..user_types import Batch, ModelOutput
+from .caller import Forward, ModelCaller
+from .hf_hooks import LossRequest, install_hooks, requesting_loss
+from .hf_inspection import (
+    LOGIT_SETTINGS,
+    LOSS_SETTINGS,
+    CannotChunk,
+    find_extra_bias,
+    find_user_code,
+    forward_with_fp32_logits,
+    infer_spec,
+    read_settings,
+    unwrap_peft,
 )
-from .packing import Flat, way_to_join
-from .probe import FAILURES, Forward, Unfit, added_bias, compare, form_of, in_fp32, keeps_examples_apart, trial_inputs
+from .linear import CrossEntropySpec
+from .packing import AttentionArguments, keeps_examples_apart, pack_batch, prepare_packed_attention
+from .probing import probing, sample_token_ids
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 log = WrappedLogger(__name__)
 
+# The keys of a built-in task's batch that are for the loss, and are not passed to the model.
+SHIFT_LABELS = "shift_labels"  # For each position, the token that it predicts, or -100.
+LABEL_INDICES = "label_indices"  # Optional: where the flattened `shift_labels` are not -100.
+PACKED_BATCH = "packed_batch"  # Optional: the same batch without its padding, as a `PackedBatch`.
+PLACES = LABEL_INDICES  # SHIM
 
-@dataclass(frozen=True)
-class LossRequest:
-    labels: torch.Tensor  # Shifted already.
-    places: torch.Tensor | None  # Of the flat labels that are not -100.
-    reduction: str
-    form: Form
-    is_chunked: bool
-    selects: bool = False  # On the plain way: the output layer is given only the `places`.
-    in_flat_row: torch.Tensor | None = None  # Where the `places` lie, if the model is given its rows as one.
-
-
-# torch.compile takes the size of whatever it reaches through a module or its hooks as fixed, and would compile again
-# for each number of labels. A global's size may vary.
-_request: LossRequest | None = None
-_selected: torch.Tensor | None = None
-_taken: list[tuple[torch.Tensor, torch.dtype | None]] | None = None  # The output layer's input, and autocast's type.
-
-
-def _before_the_head(head: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    hidden = arguments[0] if arguments else None
-    if _taken is not None and hidden is not None:
-        _taken.append((hidden, autocast_dtype(hidden.device)))
-        return hidden[:1, :1].detach(), *arguments[1:]  # The rest of the forward pass needs something to work on.
-    if _selected is not None and hidden is not None:
-        return hidden.flatten(0, 1)[_selected][None], *arguments[1:]
-    return arguments
-
-
-def _from_logits(logits: torch.Tensor, request: LossRequest) -> torch.Tensor:
-    def losses_of(rows: torch.Tensor, labels: torch.Tensor, may_ignore: bool) -> torch.Tensor:
-        losses = request.form.losses(rows, labels)
-        return losses if request.reduction == "none" else losses.sum()
-
-    return over_labels(losses_of, logits, request.labels, request.places, request.reduction)
-
-
-def _in_chunks(model: Any, taken: list[Any], request: LossRequest) -> torch.Tensor:
-    is_flat = request.in_flat_row is not None
-    if len(taken) != 1 or not (is_flat or taken[0][0].shape[:-1] == request.labels.shape):
-        raise SurestepError(
-            f"The labels have the shape {list(request.labels.shape)}, but the output layer was given "
-            f"{[list(hidden.shape) for hidden, _ in taken]}. Give a label for each token, or set chunked_loss to false."
-        )
-    ((hidden, dtype),) = taken
-    hidden = hidden[:, request.in_flat_row] if is_flat else hidden
-    head, is_summed = model.get_output_embeddings(), request.reduction != "none"
-    losses_of = partial(head_losses, head, request.form, is_summed)
-    with torch.autocast(hidden.device.type, dtype) if dtype else nullcontext():
-        return over_labels(losses_of, hidden, request.labels, request.places, request.reduction)
-
-
-@torch.compiler.disable
-def _after_the_model(model: Any, arguments: Any, output: Any) -> Any:
-    """Inside the model's call, where DDP, FSDP and ZeRO see the loss as one of its results."""
-    global _request, _selected, _taken
-    request, taken = _request, _taken
-    _request = _selected = _taken = None
-    if request is None:
-        return output
-    if taken is None:
-        return type(output)(**{**output, "loss": _from_logits(output.logits, request)})
-    return type(output)(**{**output, "loss": _in_chunks(model, taken, request), "logits": None})
-
-
-def attach(model: Any) -> None:
-    if _after_the_model not in model._forward_hooks.values():  # An earlier Trainer may have left them.
-        model.register_forward_hook(_after_the_model)
-    head = model.get_output_embeddings()
-    if head is not None and _before_the_head not in head._forward_pre_hooks.values():
-        head.register_forward_pre_hook(_before_the_head)
-
-
-@contextmanager
-def asking(request: LossRequest) -> Iterator[None]:
-    """Around one call of the model."""
-    global _request, _selected, _taken
-    _request = request
-    _taken = [] if request.is_chunked else None
-    _selected = request.places if request.selects else None
-    try:
-        yield
-    finally:
-        _request = _selected = _taken = None
-
-
-TARGETS, PLACES, FLAT = "shift_labels", "labelled", "flat_row"
-# What a batch may hold beside its labels. Any other key may change the model's loss.
-UNDERSTOOD = {
+# The keys that a user's batch may have for its loss to be computed in chunks. Any other may change the model's loss.
+_KNOWN_KEYS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "use_cache"),
     *("decoder_input_ids", "decoder_attention_mask", "labels"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 }
 
+# What a model may raise when it is given a probe's batch that it was not written for.
+_PROBE_ERRORS = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError, SurestepError)
+
 
 class TokenLoss:
-    """A built-in task's loss_fn. It finds the cross-entropy of the batch's `shift_labels` in `output.loss`."""
+    """The `loss_fn` of a built-in language task. It has the cross-entropy of `shift_labels` put into `output.loss`.
 
-    reduction = "mean"  # Or "none", for each token's.
+    Args:
+        smoothing: The label smoothing.
+        may_join_rows: Whether the collator adds a `PackedBatch` to each batch that has padding.
+    """
+
+    reduction = "mean"  # A subclass sets "none" to get each token's loss.
 
     def __init__(self, smoothing: float = 0.0, may_join_rows: bool = False) -> None:
         self.smoothing = smoothing
-        self.may_join_rows = may_join_rows  # Whether a batch with padding brings its flat row.
+        self.may_join_rows = may_join_rows
 
-    def __call__(self, output: Any, batch: dict[str, Any]) -> Any:
+    def __call__(self, output: ModelOutput, batch: Batch) -> ModelOutput:
         return output.loss
 
 
-def _mark_sizes_as_varying(inputs: list[Any]) -> None:
-    """That spares torch.compile a first graph for fixed ones. Without this private call, it finds out itself."""
-    if mark := getattr(torch._dynamo, "maybe_mark_dynamic", None):
-        for tensor in filter(torch.is_tensor, inputs):
-            for dimension in range(tensor.ndim):
-                mark(tensor, dimension)
+def caller_for(model: "PreTrainedModel | nn.Module", loss_fn: object, config: Config) -> ModelCaller:
+    """Return the caller that suits the model, its `loss_fn` and the `chunked_loss` option."""
+    if isinstance(loss_fn, TokenLoss):
+        return TokenLossCaller(model, loss_fn, config)
+    if not config.chunked_loss:
+        return ModelCaller(model, has_loss_fn=loss_fn is not None)
+    advice = "Drop the option. A model of your own can call surestep.chunked_cross_entropy in its forward."
+    get_head = getattr(model, "get_output_embeddings", None)
+    if get_head is None or get_head() is None:
+        raise SurestepError(
+            f"chunked_loss is true, but {type(model).__name__} is not one of transformers' language models. {advice}"
+        )
+    if loss_fn is not None:
+        raise SurestepError(f"chunked_loss is true, so there would be no logits for loss_fn. {advice}")
+    return ModelLossCaller(model, config)
 
 
-class _ChunkingCaller(ModelCaller):
-    """Owns what the trial has found. Until then, and where it fails, the loss is computed the plain way."""
+class _ChunkingCaller(ModelCaller, ABC):
+    """What both callers share: running the probe, and deciding before each call whether to use chunks."""
 
-    watched = OF_LOGITS
+    _watched_settings: str  # The pattern of the model's settings that must stay as the probe saw them.
 
-    def __init__(self, model: Any, loss: TokenLoss | None, config: Config) -> None:
-        super().__init__(model, loss is not None)
-        self.model, self.loss, self.config = model, loss or TokenLoss(), config
-        self.form: Form | None = None
-        self.needs_trial = config.chunked_loss is not False
+    def __init__(self, model: "PreTrainedModel", loss: TokenLoss | None, config: Config) -> None:
+        super().__init__(model, has_loss_fn=loss is not None)
+        self.needs_probe = config.chunked_loss is not False
+        self._model = model
+        self._loss = loss or TokenLoss()
+        self._user_asked_for_chunks = bool(config.chunked_loss)
+        self._spec: CrossEntropySpec | None = None  # Set by a probe that has succeeded.
+        self._probed_settings: dict[str, object] = {}
         self._keeps_logits = False
-        self._tried_with: dict[str, Any] = {}
-        self._said: set[str] = set()
-        self._is_compiled = bool(config.compile) or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
-        self._shifts = shifts_labels(model)
-        attach(model)
+        self._is_decoder_only = shifts_labels(model)
+        install_hooks(model)
 
-    @contextmanager
-    def keeping_logits(self) -> Iterator[None]:
-        before, self._keeps_logits = self._keeps_logits, True
+    def probe(self, forward: Forward, device: torch.device) -> str | None:
+        self._spec = None
+        self._probed_settings = read_settings(self._model, self._watched_settings)
         try:
-            yield
-        finally:
-            self._keeps_logits = before
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message, on_rank0=False)
-
-    def _is_chunked(self) -> bool:
-        """It keeps no memory of earlier steps, so a resumed run goes the same way."""
-        if self.form is None or self._keeps_logits:
-            return False
-        now, then = settings_of(self.model, self.watched), self._tried_with
-        if changed := sorted(name for name in now | then if now.get(name) != then.get(name)):
-            self._warn_once(
-                f"The model's {changed[0].strip('_')} has changed since the start. For as long as it differs, the loss "
-                "is computed the plain way, from all logits."
-            )
-        return not changed
-
-    def _request(self, labels: torch.Tensor, places: torch.Tensor | None) -> LossRequest:
-        if self.form is None or not self._is_chunked():
-            selects = places is not None and not self._keeps_logits and self._shifts
-            return LossRequest(labels, places, self.loss.reduction, Form(smoothing=self.loss.smoothing), False, selects)
-        form = replace(self.form, added=added_bias(self.model))
-        return LossRequest(labels, places, self.loss.reduction, form, True)
-
-    def _try(self, forward: Forward, inputs: dict[str, Any], labels: torch.Tensor) -> None:
-        """Sets `form`, or raises Unfit."""
-        raise NotImplementedError
-
-    def try_out(self, forward: Forward, device: torch.device) -> str | None:
-        self.form, self._tried_with = None, settings_of(self.model, self.watched)
-        try:
-            with seeding.preserved(), torch.no_grad(), eval_mode(self.model), torch.compiler.set_stance("force_eager"):
-                self._try(forward, *trial_inputs(self.model, device))
-        except (Unfit, *FAILURES) as error:
-            self.form = None
-            is_unfit = isinstance(error, Unfit)
-            return str(error) if is_unfit else f"it fails on a trial of token ids ({type(error).__name__}: {error})"
+            with probing(self._model):
+                input_ids = torch.from_numpy(sample_token_ids(self._model))
+                labels = input_ids.flip(0)
+                labels[0, 2] = IGNORED
+                self._run_probe(forward, {"input_ids": input_ids.to(device), "use_cache": False}, labels.to(device))
+        except CannotChunk as error:
+            self._spec = None
+            return str(error)
+        except _PROBE_ERRORS as error:
+            self._spec = None
+            return f"it fails on a probe batch of token ids ({type(error).__name__}: {error})"
         return None
 
-    def settle(self, objections: list[str | None], eval_reads_logits: bool) -> None:
-        if reason := next(filter(None, objections), None):
-            self.form = None
-            say = log.warning if self.config.chunked_loss else log.info
-            say(f"The model's loss is computed the plain way, from all its logits: {reason}.")
+    @abstractmethod
+    def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:
+        """Set `_spec` and check the loss that it gives, or raise CannotChunk."""
+
+    def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:
+        reason = next(filter(None, reasons), None)
+        if reason:
+            self._spec = None
+            report = log.warning if self._user_asked_for_chunks else log.info
+            report(f"The model's loss is computed from the full logits, and not in chunks: {reason}.")
         elif eval_reads_logits:
             log.info("The loss is computed in chunks. Eval holds all logits, since the metrics may read them.")
 
+    @contextmanager
+    def keeping_logits(self) -> Iterator[None]:
+        previous, self._keeps_logits = self._keeps_logits, True
+        try:
+            yield
+        finally:
+            self._keeps_logits = previous
 
-class ForTasks(_ChunkingCaller):
-    """The model is never given labels. The loss is the cross-entropy of its logits, and nothing else."""
+    def _can_chunk(self) -> bool:
+        """Return whether the next call can use chunks. Earlier steps have no say, so a resumed run decides alike."""
+        if self._spec is None or self._keeps_logits:
+            return False
+        current = read_settings(self._model, self._watched_settings)
+        probed = self._probed_settings
+        changed = sorted(name for name in current | probed if current.get(name) != probed.get(name))
+        if changed:
+            self._warn_once(
+                f"The model's {changed[0].strip('_')} has changed since the start. For as long as it differs, the loss "
+                "is computed from the full logits.",
+                on_rank0=False,
+            )
+        return not changed
 
-    _join: Callable[[Flat], dict[str, Any]] | None = None
+    def _make_request(self, labels: torch.Tensor, label_indices: torch.Tensor | None) -> LossRequest:
+        """Return the request for these labels: in chunks if that is possible now, and else from the full logits."""
+        reduction = self._loss.reduction
+        if self._spec is not None and self._can_chunk():
+            spec = replace(self._spec, extra_bias=find_extra_bias(self._model))
+            return LossRequest(labels, label_indices, reduction, spec, is_chunked=True)
+        spec = CrossEntropySpec(label_smoothing=self._loss.smoothing)
+        skips_unlabelled = label_indices is not None and not self._keeps_logits and self._is_decoder_only
+        return LossRequest(labels, label_indices, reduction, spec, is_chunked=False, skips_unlabelled=skips_unlabelled)
 
-    def __call__(self, module: Callable[..., Any], inputs: Any, optimizer: str | None = None) -> Any:
-        rest = {key: inputs[key] for key in inputs if key not in (TARGETS, PLACES, FLAT)}
-        if TARGETS not in inputs:
-            return super().__call__(module, rest)
-        request = self._request(inputs[TARGETS], inputs.get(PLACES))
-        if self._join and request.is_chunked and (flat := inputs.get(FLAT)):
-            rest |= {"input_ids": flat.input_ids, "position_ids": flat.position_ids, **self._join(flat)}
-            request = replace(request, in_flat_row=flat.labelled)
-        if self._is_compiled and PLACES in inputs:
-            _mark_sizes_as_varying([inputs[PLACES], *rest.values()])
-        with asking(request):
-            return super().__call__(module, rest)
 
-    def _try(self, forward: Forward, inputs: dict[str, Any], labels: torch.Tensor) -> None:
-        if not self._shifts:
+class TokenLossCaller(_ChunkingCaller):
+    """Calls a built-in task's model. That is never given labels, so the loss is the cross-entropy and nothing else."""
+
+    _watched_settings = LOGIT_SETTINGS
+
+    def __init__(self, model: "PreTrainedModel", loss: TokenLoss, config: Config) -> None:
+        super().__init__(model, loss, config)
+        self._is_compiled = bool(config.compile) or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+        self._attention_arguments: AttentionArguments | None = None  # Set if the probe has shown that packing works.
+
+    def __call__(self, module: Callable[..., ModelOutput], batch: Batch, optimizer: str | None = None) -> ModelOutput:
+        inputs = {key: batch[key] for key in batch if key not in (SHIFT_LABELS, LABEL_INDICES, PACKED_BATCH)}
+        if SHIFT_LABELS not in batch:
+            return super().__call__(module, inputs)
+        request = self._make_request(batch[SHIFT_LABELS], batch.get(LABEL_INDICES))
+        if self._attention_arguments and request.is_chunked and PACKED_BATCH in batch:
+            packed = batch[PACKED_BATCH]
+            inputs |= {"input_ids": packed.input_ids, **self._attention_arguments(packed.boundaries)}
+            request = replace(request, packed_label_indices=packed.label_indices)
+        if self._is_compiled and LABEL_INDICES in batch:
+            _mark_shapes_as_dynamic([batch[LABEL_INDICES], *inputs.values()])
+        with requesting_loss(request):
+            return super().__call__(module, inputs)
+
+    def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:
+        if not self._is_decoder_only:
             inputs["decoder_input_ids"] = inputs["input_ids"]
-        self.form = form_of(self.model, forward, inputs, self.loss.smoothing)
-        output, is_half = in_fp32(self.model, forward, inputs)
-        own = Form(smoothing=self.loss.smoothing).losses(output.logits.flatten(0, 1), labels.flatten())
-        ours, count = forward({**inputs, TARGETS: labels}).loss, (labels != IGNORED).sum()
-        ours = ours.sum() / count if ours.ndim else ours
-        compare(ours, own.sum() / count, "the one in chunks", 2e-2 if is_half else 1e-3)
-        if self.loss.may_join_rows:
-            self._join = way_to_join(self.model, labels.device, self._is_compiled)
-        if self._join and not keeps_examples_apart(self.model, forward, self._join, inputs["input_ids"]):
-            log.debug("The model mixes up the examples of one row, so batches are padded.")
-            self._join = None
+        smoothing = self._loss.smoothing
+        self._spec = infer_spec(self._model, forward, inputs, smoothing)
+        output, is_16_bit = forward_with_fp32_logits(self._model, forward, inputs)
+        label_count = (labels != IGNORED).sum()
+        losses = CrossEntropySpec(label_smoothing=smoothing).token_losses(output.logits.flatten(0, 1), labels.flatten())
+        chunked_loss = forward({**inputs, SHIFT_LABELS: labels}).loss
+        if chunked_loss.ndim:  # The reduction is "none".
+            chunked_loss = chunked_loss.sum() / label_count
+        _check_same_loss(losses.sum() / label_count, chunked_loss, "the one in chunks", 2e-2 if is_16_bit else 1e-3)
 
-    def settle(self, objections: list[str | None], eval_reads_logits: bool) -> None:
-        super().settle(objections, eval_reads_logits)
-        self.joins_rows = self._join is not None and self.form is not None
+        if self._loss.may_join_rows:
+            arguments = prepare_packed_attention(self._model, labels.device, is_compiled=self._is_compiled)
+            if arguments and not self._probe_packing(forward, arguments, inputs["input_ids"]):
+                log.debug("The model mixes up the examples of one row, so batches are padded.")
+                arguments = None
+            self._attention_arguments = arguments
+
+    def _probe_packing(
+        self, forward: Forward, attention_arguments: AttentionArguments, token_ids: torch.Tensor
+    ) -> bool:
+        """Return whether an example has the same last hidden states in a packed row as in a padded batch."""
+        length = token_ids.shape[1]
+        head_inputs: list[torch.Tensor] = []
+
+        def record(head: nn.Module, arguments: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+            # Under autocast the input is in fp32, but only as precise as the head's output. The dtype must show that.
+            head_inputs.append(arguments[0] if output.element_size() >= 4 else arguments[0].to(output.dtype))
+
+        def last_example_states(inputs: Batch) -> torch.Tensor:
+            forward({**inputs, "use_cache": False})
+            return head_inputs.pop().flatten(0, 1)[-length:]
+
+        def run_packed(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+            rows = np.stack([first, second])
+            # The first example is cut short, so that the batch has padding.
+            packed = to_device(pack_batch(rows, labels=rows, lengths=[5, length]), token_ids.device)
+            return last_example_states({"input_ids": packed.input_ids, **attention_arguments(packed.boundaries)})
+
+        with self._model.get_output_embeddings().register_forward_hook(record):
+            try:
+                unpacked = last_example_states({"input_ids": token_ids})
+                return keeps_examples_apart(run_packed, token_ids.cpu().numpy(), unpacked)
+            except _PROBE_ERRORS:
+                return False
+
+    def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:
+        super().apply_probe_results(reasons, eval_reads_logits)
+        self.joins_rows = self._attention_arguments is not None and self._spec is not None
 
 
-class ForLabels(_ChunkingCaller):
-    """A user's model that computes its own loss from `labels`. The plain way is to let it."""
+class ModelLossCaller(_ChunkingCaller):
+    """Calls a user's model that computes its own loss from `labels`. Where chunks cannot be used, it is left to."""
 
-    watched = OF_THE_LOSS
+    _watched_settings = LOSS_SETTINGS
 
-    def __init__(self, model: Any, config: Config) -> None:
-        self._own_code = own_code_in(model)  # Before Accelerate wraps its forward.
+    def __init__(self, model: "PreTrainedModel", config: Config) -> None:
+        self._user_code = find_user_code(model)  # Looked for now, before Accelerate wraps the model's forward.
         super().__init__(model, None, config)
 
-    def _decoder_inputs(self, labels: torch.Tensor) -> torch.Tensor:
-        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
-        shifted = F.pad(labels[..., :-1], (1, 0), value=self.model.config.decoder_start_token_id)
-        return shifted.masked_fill(shifted == IGNORED, self.model.config.pad_token_id)
-
-    def _apart(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
-        """What the model is given, and the label of each of its positions."""
-        labels, rest = inputs["labels"], {key: inputs[key] for key in inputs if key != "labels"}
-        if not self.model.config.is_encoder_decoder:
-            return rest, F.pad(labels[..., 1:], (0, 1), value=IGNORED)
-        if rest.get("decoder_input_ids") is None:
-            rest["decoder_input_ids"] = self._decoder_inputs(labels)
-        return {**rest, "use_cache": False}, labels
-
-    def _is_understood(self, inputs: Any) -> bool:
-        others = sorted(map(str, inputs.keys() - UNDERSTOOD)) if isinstance(inputs, Mapping) else ["no keys"]
-        if others:
-            self._warn_once(
-                f"chunked_loss is true, but a batch has {some(others)}, which may change the model's loss. Such "
-                "batches are computed the plain way, from all their logits."
-            )
-        return not others and inputs.get("labels") is not None
-
-    def __call__(self, module: Callable[..., Any], inputs: Any, optimizer: str | None = None) -> Any:
-        if not self._is_chunked() or not self._is_understood(inputs):
+    def __call__(self, module: Callable[..., ModelOutput], batch: Batch, optimizer: str | None = None) -> ModelOutput:
+        if not self._can_chunk() or not self._is_known_batch(batch):
+            return super().__call__(module, batch, optimizer)
+        inputs, shift_labels = self._split_off_labels(batch)
+        with requesting_loss(self._make_request(shift_labels, label_indices=None)):
             return super().__call__(module, inputs, optimizer)
-        rest, labels = self._apart(inputs)
-        with asking(self._request(labels, None)):
-            return super().__call__(module, rest, optimizer)
 
-    def _try(self, forward: Forward, inputs: dict[str, Any], labels: torch.Tensor) -> None:
-        if self._own_code:
-            raise Unfit(f"{self._own_code}. Such code can call surestep.chunked_cross_entropy itself")
+    def _is_known_batch(self, batch: Batch) -> bool:
+        """Return whether the batch has labels, and nothing else that may change the model's loss."""
+        unknown = sorted(map(str, batch.keys() - _KNOWN_KEYS)) if isinstance(batch, Mapping) else ["no keys"]
+        if unknown:
+            self._warn_once(
+                f"chunked_loss is true, but a batch has {list_names(unknown)}, which may change the model's loss. "
+                "The loss of such batches is computed from the full logits.",
+                on_rank0=False,
+            )
+        return not unknown and batch.get("labels") is not None
+
+    def _split_off_labels(self, batch: Batch) -> tuple[Batch, torch.Tensor]:
+        """Return the model's inputs without `labels`, and the label that each position predicts."""
+        labels = batch["labels"]
+        inputs = {key: batch[key] for key in batch if key != "labels"}
+        if not self._model.config.is_encoder_decoder:
+            return inputs, F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        # An encoder-decoder model does these two things itself when it is given labels.
+        if inputs.get("decoder_input_ids") is None:
+            inputs["decoder_input_ids"] = self._decoder_input_ids(labels)
+        inputs["use_cache"] = False
+        return inputs, labels
+
+    def _decoder_input_ids(self, labels: torch.Tensor) -> torch.Tensor:
+        if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
+            return self._model.prepare_decoder_input_ids_from_labels(labels=labels)
+        shifted = F.pad(labels[..., :-1], (1, 0), value=self._model.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self._model.config.pad_token_id)
+
+    def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:
+        if self._user_code:
+            raise CannotChunk(f"{self._user_code}. Such code can call surestep.chunked_cross_entropy itself")
         batch = {**inputs, "labels": labels}
-        inputs, targets = self._apart(batch)
-        form = form_of(self.model, forward, inputs, 0.0)
-        # A term may be added only in training. The model's parts stay without dropout.
-        language_model_in(self.model).training = True
-        output, is_half = in_fp32(self.model, forward, batch)
-        plain = F.cross_entropy(output.logits.flatten(0, 1).float(), targets.flatten())
-        compare(plain, output.get("loss"), "the cross-entropy of its logits", 2e-6)
-        self.form = form
-        compare(forward(batch).loss, plain, "the one in chunks", 2e-2 if is_half else 1e-3)
+        inputs, shift_labels = self._split_off_labels(batch)
+        spec = infer_spec(self._model, forward, inputs, label_smoothing=0.0)
+        # A model may add a term to its loss only in training. Only its own flag is set, so dropout stays off.
+        unwrap_peft(self._model).training = True
+        output, is_16_bit = forward_with_fp32_logits(self._model, forward, batch)
+        if output.get("loss") is None:
+            raise CannotChunk("it returns no loss of its own")
+        cross_entropy = F.cross_entropy(output.logits.flatten(0, 1).float(), shift_labels.flatten())
+        _check_same_loss(output["loss"], cross_entropy, "the cross-entropy of its logits", 2e-6)
+        self._spec = spec
+        _check_same_loss(cross_entropy, forward(batch).loss, "the one in chunks", 2e-2 if is_16_bit else 1e-3)
 
 
-def caller_for(model: Any, loss_fn: Any, config: Config) -> ModelCaller:
-    if isinstance(loss_fn, TokenLoss):
-        return ForTasks(model, loss_fn, config)
-    if not config.chunked_loss:
-        return ModelCaller(model, loss_fn is not None)
-    way_out = "Drop the option. A model of your own can call surestep.chunked_cross_entropy in its forward."
-    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
-        raise SurestepError(
-            f"chunked_loss is true, but {type(model).__name__} is not one of transformers' language models. {way_out}"
-        )
-    if loss_fn is not None:
-        raise SurestepError(f"chunked_loss is true, so there would be no logits for loss_fn. {way_out}")
-    return ForLabels(model, config)
+def _check_same_loss(model_loss: torch.Tensor, other_loss: torch.Tensor, other_name: str, tolerance: float) -> None:
+    expected, actual = float(model_loss), float(other_loss)
+    if not math.isclose(actual, expected, rel_tol=tolerance, abs_tol=tolerance):
+        raise CannotChunk(f"on a probe batch its own loss is {expected:.6g}, and {other_name} is {actual:.6g}")
+
+
+def _mark_shapes_as_dynamic(values: Iterable[object]) -> None:
+    """Spare torch.compile a first graph for fixed shapes. If this private call is missing, it finds out by itself."""
+    mark_dynamic = getattr(torch._dynamo, "maybe_mark_dynamic", None)
+    for value in values:
+        if mark_dynamic and isinstance(value, torch.Tensor):
+            for dimension in range(value.ndim):
+                mark_dynamic(value, dimension)

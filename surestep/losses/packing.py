@@ -1,93 +1,183 @@
-"""Runs a padded batch as one row without padding, where attention can be told where each example ends.
+"""Packing: several examples in one row, without padding, and with their boundaries given to attention.
 
-Flash attention takes those bounds itself. On a CPU, a call costs so little that SDPA is called once for each example.
-On a GPU it would need a mask over the whole row, which costs more than the padding.
+Rows are packed in two places, and both use this module:
+
+- The `packing` option groups a dataset's examples into rows once, before training: see tasks/text/packing.py.
+- Without that option, a padded batch is packed into one row just before the forward pass, if attention can make use
+  of that. The collator prepares a `PackedBatch`, and hf_caller.py hands it to the model.
+
+In a packed row, `position_ids` restart at 0 with each example. Flash attention also takes the boundaries directly. On
+a CPU, a kernel call costs so little that SDPA is called once for each example. On a GPU, SDPA needs a mask over the
+whole row, which costs more than padding does, so there a padded batch is left as it is.
+
+Not every architecture keeps the examples of a row apart, and none says so. `keeps_examples_apart` probes for that.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..data.batches import IGNORED
 from ..errors import SurestepError
 
-_OVER_WHOLE_EXAMPLES = {"full_attention", "sliding_attention"}  # Other kinds may count blocks from the row's start.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# Other layer types, such as chunked attention, may count their blocks from the start of the row.
+_PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
-class Flat(NamedTuple):
-    """What a collator adds to a batch that has padding. It is made on the host, so that no GPU is waited for."""
+class Boundaries(NamedTuple):
+    """Where the examples of one packed row begin and end. It is made on the host, so that no GPU is waited for."""
 
-    input_ids: torch.Tensor
-    position_ids: torch.Tensor
-    labelled: torch.Tensor  # The places in this row that have a label.
-    bounds: torch.Tensor
-    sizes: tuple[int, ...]
+    lengths: tuple[int, ...]
+    position_ids: torch.Tensor  # Of shape [1, tokens].
+    cu_seqlens: torch.Tensor  # The cumulative lengths, starting with 0.
 
-
-def flat_row(input_ids: np.ndarray, labels: np.ndarray, sizes: Sequence[int]) -> Flat:
-    """Of rows that are padded on the right."""
-    columns = np.broadcast_to(np.arange(input_ids.shape[1]), input_ids.shape)
-    is_real = columns < np.array(sizes)[:, None]
-    ids, positions = (torch.from_numpy(each[is_real])[None] for each in (input_ids, columns))
-    labelled = torch.from_numpy(np.flatnonzero(labels[is_real] != IGNORED))
-    return Flat(ids, positions, labelled, torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), tuple(sizes))
+    @classmethod
+    def from_lengths(cls, lengths: Sequence[int]) -> Self:
+        position_ids = torch.from_numpy(packed_positions(lengths))[None]
+        return cls(tuple(lengths), position_ids, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
 
-def uses_flash_attention(model: Any) -> bool:
+def packed_positions(lengths: Sequence[int]) -> np.ndarray:
+    """Return the position ids of a row with examples of these lengths: [0, 1, 2, 0, 1] for the lengths 3 and 2."""
+    return np.concatenate([np.arange(length, dtype=np.int64) for length in lengths])
+
+
+class PackedBatch(NamedTuple):
+    """A padded batch, rewritten as one packed row."""
+
+    input_ids: torch.Tensor  # Of shape [1, tokens].
+    label_indices: torch.Tensor  # The positions in this row that have a label.
+    boundaries: Boundaries
+
+
+def pack_batch(input_ids: np.ndarray, labels: np.ndarray, lengths: Sequence[int]) -> PackedBatch:
+    """Pack rows that are padded on the right, and whose real `lengths` are given, into one row."""
+    is_real = np.arange(input_ids.shape[1]) < np.array(lengths)[:, None]
+    return PackedBatch(
+        input_ids=torch.from_numpy(input_ids[is_real])[None],
+        label_indices=torch.from_numpy(np.flatnonzero(labels[is_real] != IGNORED)),
+        boundaries=Boundaries.from_lengths(lengths),
+    )
+
+
+# Telling attention about the boundaries
+
+# Returns the keyword arguments with which a model keeps the examples of a packed row apart.
+AttentionArguments: TypeAlias = Callable[[Boundaries], dict[str, object]]
+
+
+def uses_flash_attention(model: "PreTrainedModel") -> bool:
     return "flash" in str(getattr(model.config, "_attn_implementation", ""))
 
 
-def flash_limits(bounds: torch.Tensor, longest: int) -> dict[str, Any]:
-    """transformers would work these out from the positions in every layer, and wait for the device each time."""
-    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+def flash_attention_arguments(boundaries: Boundaries) -> dict[str, object]:
+    """Return the boundaries as flash attention takes them.
+
+    transformers would otherwise work them out from the positions in every layer, and wait for the device each time.
+    """
+    max_length = max(boundaries.lengths)
+    return {
+        "position_ids": boundaries.position_ids,
+        "cu_seq_lens_q": boundaries.cu_seqlens,
+        "cu_seq_lens_k": boundaries.cu_seqlens,
+        "max_length_q": max_length,
+        "max_length_k": max_length,
+    }
 
 
-def _for_flash(flat: Flat) -> dict[str, Any]:
-    return flash_limits(flat.bounds, max(flat.sizes))
+def _sdpa_arguments(boundaries: Boundaries) -> dict[str, object]:
+    """Return the boundaries as `_PerExampleSdpa` takes them."""
+    return {
+        "position_ids": boundaries.position_ids,
+        # Without a mask of ones, transformers would build a mask over the whole row from the positions.
+        "attention_mask": torch.ones_like(boundaries.position_ids),
+        "example_lengths": boundaries.lengths,
+    }
 
 
-def _for_sdpa(flat: Flat) -> dict[str, Any]:
-    # Without a mask, transformers would build one over the whole row from the positions.
-    return {"attention_mask": torch.ones_like(flat.input_ids), "example_sizes": flat.sizes}
+def prepare_packed_attention(
+    model: "PreTrainedModel", device: torch.device, *, is_compiled: bool
+) -> AttentionArguments | None:
+    """Return how to give this model a packed batch, or None if packing would be wrong or gain nothing.
 
-
-class _ByExample:
-    """transformers' SDPA. A call without `example_sizes` goes straight through."""
-
-    def __init__(self, attend: Callable[..., Any]) -> None:
-        self.attend = attend
-
-    def __call__(self, module: Any, *given: Any, example_sizes: Sequence[int] = (), **settings: Any) -> Any:
-        if not example_sizes:
-            return self.attend(module, *given, **settings)
-        mask = given[3] if len(given) > 3 else settings.pop("attention_mask", None)
-        has_window = getattr(getattr(module, "config", None), "sliding_window", None)
-        if mask is not None and not (has_window and mask.dtype == torch.bool):  # It may depend on the row's length.
-            raise SurestepError("The model makes a mask of its own for a row of examples. Set chunked_loss to false.")
-        parts = zip(*(states.split(example_sizes, 2) for states in given[:3]), strict=True)
-        spans = [slice(*pair) for pair in pairwise([0, *accumulate(example_sizes)])]
-        outputs = [
-            self.attend(module, *states, None if mask is None else mask[..., span, span], **settings)[0]
-            for states, span in zip(parts, spans, strict=True)
-        ]
-        return torch.cat(outputs, 1), None
-
-
-def way_to_join(model: Any, device: torch.device, is_compiled: bool) -> Callable[[Flat], dict[str, Any]] | None:
-    """What the model is to be told of a flat row. None where it gains nothing. A trial must still show it right."""
+    For SDPA on a CPU, this registers `_PerExampleSdpa` with transformers. The caller must still probe the result.
+    """
     config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if not kinds <= _OVER_WHOLE_EXAMPLES or getattr(config, "attention_chunk_size", None):
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if not layer_types <= _PACKABLE_LAYER_TYPES or getattr(config, "attention_chunk_size", None):
         return None
     if uses_flash_attention(model):
-        return _for_flash
+        return flash_attention_arguments
     if device.type != "cpu" or is_compiled or getattr(config, "_attn_implementation", None) != "sdpa":
         return None
     from transformers import AttentionInterface
 
-    if not isinstance(attend := AttentionInterface()["sdpa"], _ByExample):
-        AttentionInterface.register("sdpa", _ByExample(attend))
-    return _for_sdpa
+    sdpa = AttentionInterface()["sdpa"]
+    if not isinstance(sdpa, _PerExampleSdpa):
+        AttentionInterface.register("sdpa", _PerExampleSdpa(sdpa))
+    return _sdpa_arguments
+
+
+class _PerExampleSdpa:
+    """Wraps transformers' SDPA, and calls it once for each example of a packed row.
+
+    It is registered for the whole process, so a call without `example_lengths` is passed on unchanged.
+    """
+
+    def __init__(self, sdpa: Callable[..., tuple[torch.Tensor, None]]) -> None:
+        self._sdpa = sdpa
+
+    def __call__(
+        self, module: nn.Module, *tensors: torch.Tensor, example_lengths: Sequence[int] = (), **keywords: object
+    ) -> tuple[torch.Tensor, None]:
+        """`tensors` are the query, the key, the value and perhaps the mask, with the tokens in dimension 2."""
+        if not example_lengths:
+            return self._sdpa(module, *tensors, **keywords)
+        mask = tensors[3] if len(tensors) > 3 else keywords.pop("attention_mask", None)
+        # Only a sliding window's mask can be cut up. Any other may depend on the length of the whole row.
+        has_window = getattr(getattr(module, "config", None), "sliding_window", None)
+        window_mask = mask if has_window and isinstance(mask, torch.Tensor) and mask.dtype == torch.bool else None
+        if mask is not window_mask:
+            raise SurestepError("The model makes a mask of its own for a row of examples. Set chunked_loss to false.")
+
+        queries, keys, values = (states.split(example_lengths, dim=2) for states in tensors[:3])
+        spans = [slice(start, stop) for start, stop in pairwise([0, *accumulate(example_lengths)])]
+        outputs = []
+        for query, key, value, span in zip(queries, keys, values, spans, strict=True):
+            example_mask = None if window_mask is None else window_mask[..., span, span]
+            outputs.append(self._sdpa(module, query, key, value, example_mask, **keywords)[0])
+        return torch.cat(outputs, dim=1), None
+
+
+# The probe
+
+
+def keeps_examples_apart(
+    run_packed: Callable[[np.ndarray, np.ndarray], torch.Tensor],
+    token_ids: np.ndarray,
+    unpacked: torch.Tensor | None = None,
+) -> bool:
+    """Return whether the second example of a packed row gets the same outputs, whatever the first example holds.
+
+    Args:
+        run_packed: Runs the model on a row with two examples, given as token ids, and returns the second's outputs.
+        token_ids: Two different examples of one length. The second is packed after each of them in turn.
+        unpacked: The outputs of the second example in a row of its own. If they are given, they must match too.
+    """
+    after_other = run_packed(token_ids[0], token_ids[1]).float()
+    after_itself = run_packed(token_ids[1], token_ids[1]).float()
+    size = after_other.norm()
+    if (after_other - after_itself).norm() > 1e-5 * size:
+        return False
+    if unpacked is None:
+        return True
+    # The two packed rows have one shape, and so round alike. A batch of another shape may round differently.
+    tolerance = 1e-3 if unpacked.element_size() >= 4 else 5e-2
+    return bool((after_other - unpacked).norm() <= tolerance * size)

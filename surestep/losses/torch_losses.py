@@ -1,7 +1,12 @@
-"""torch's own losses as `loss_fn`: what they are called with, and what they average over."""
+"""Support for torch's own losses as `loss_fn`, such as `nn.CrossEntropyLoss()` or `F.mse_loss`.
+
+A `loss_fn` is called with the output and the whole batch, but torch's losses take a target. `TorchLoss` finds the
+target in the batch. It also knows what each loss divides by, so the weighted mean over micro-batches equals the loss
+of the whole step, with class weights and `ignore_index` too.
+"""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,133 +16,198 @@ from ..backend.model import is_stock_loss
 from ..data.containers import attributes, has_attributes
 from ..data.plan import Weights
 from ..errors import SurestepError
+from ..user_types import Batch, ModelOutput
 from .caller import ModelCaller
 
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-# With class weights, torch divides by those of the labels, but by the examples once mixup has made the labels soft.
-IF_SOFT = "with soft labels"
-BY_CLASS = ("crossentropy", "linearcrossentropy", "nll")
-BY_ROW = ("multimargin", "multilabelmargin", "multilabelsoftmargin", "cosineembedding", "tripletmargin")
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+# With class weights, torch divides by the sum of the labels' weights. But if mixup has made the labels soft, it divides
+# by their number. Weights are counted before that is known, so a batch then carries the second one under this key.
+_SOFT_LABELS = "with soft labels"
+
+# Losses by their normalized names: see `_normalized_name`. Any other loss compares element by element.
+_CLASSIFICATION_LOSSES = ("crossentropy", "linearcrossentropy", "nll")
+_PER_ROW_LOSSES = ("multimargin", "multilabelmargin", "multilabelsoftmargin", "cosineembedding", "tripletmargin")
 
 
-def is_stock(loss_fn: Any) -> bool:
+def is_torch_loss(loss_fn: object) -> bool:
+    """Return whether `loss_fn` is a loss module of torch.nn, a function of torch.nn.functional, or a partial of one."""
     function = getattr(loss_fn, "func", loss_fn)
     return is_stock_loss(loss_fn) or (inspect.isfunction(function) and function.__module__ == F.__name__)
 
 
-def target_in(batch: Any, caller: ModelCaller) -> Any:
-    """None if the batch has none to tell."""
-    batch = attributes(batch) if has_attributes(batch) else batch
-    if named := [key for key in TARGET_KEYS if key in getattr(batch, "_fields", ())]:
-        return getattr(batch, named[0])
+def find_target(batch: Batch, caller: ModelCaller) -> object:
+    """Return the part of `batch` that a loss or a metric compares the output with, or None if that is not clear."""
+    if has_attributes(batch):
+        batch = attributes(batch)
+    for key in _TARGET_KEYS:
+        if key in getattr(batch, "_fields", ()):  # A named tuple.
+            return getattr(batch, key)
     if isinstance(batch, Mapping):
-        keys = [key for key in TARGET_KEYS if key in batch]
-        keys = keys or [key for key in batch if key not in caller.named and torch.is_tensor(batch[key])]
+        keys = [key for key in _TARGET_KEYS if key in batch]
+        if not keys:
+            keys = [key for key in batch if key not in caller.parameter_names and torch.is_tensor(batch[key])]
         return batch[keys[0]] if len(keys) == 1 else None
     if isinstance(batch, tuple | list):
-        place = caller.count_for(batch) - (not caller.has_loss_fn)  # A model with a loss of its own takes it last.
-        return batch[place] if place < len(batch) else batch[0] if len(batch) == 1 else None
-    return batch  # An autoencoder's.
+        index = caller.count_inputs(batch)
+        if not caller.has_loss_fn:  # A model that computes its own loss takes the target as its last input.
+            index -= 1
+        if index < len(batch):
+            return batch[index]
+        return batch[0] if len(batch) == 1 else None
+    return batch  # A batch that is one tensor is its own target, as for an autoencoder.
 
 
-def _described(value: Any) -> str:
-    return f"{list(value.shape)} of {value.dtype}" if torch.is_tensor(value) else f"a {type(value).__name__}"
+class TorchLoss:
+    """Wraps one of torch's losses, and serves as both `loss_fn(output, batch)` and `batch_weight(batch)`."""
 
-
-class StockLoss:
-    """Stands for `loss_fn(output, batch)` and `batch_weight(batch)`."""
-
-    def __init__(self, loss: Any, caller: ModelCaller, may_soften: bool) -> None:
+    def __init__(self, loss: Callable[..., torch.Tensor], caller: ModelCaller, labels_may_soften: bool) -> None:
         self.loss = loss
-        self.caller = caller
+        self._caller = caller
         function = getattr(loss, "func", loss)
-        self.name = function.__name__ if inspect.isfunction(function) else type(loss).__name__
-        own_class = next((each for each in type(loss).__mro__ if "forward" in vars(each)), None)
-        self.kind = (own_class.__name__ if own_class else self.name).lower().replace("_", "").replace("loss", "")
+        self._name = function.__name__ if inspect.isfunction(function) else type(loss).__name__
+        self._family = _normalized_name(loss, self._name)
+
         parameters = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
-        self.arguments = [each.name for each in parameters if each.default is each.empty]
-        self._keywords = {each.name: each.default for each in parameters if each.default is not each.empty}
-        if self._keywords.get("reduce") is False or self._keywords.get("size_average") is False:  # The old names.
-            self._keywords["reduction"] = "none" if self._keywords["reduce"] is False else "sum"
-        self._weight = self.setting("weight")
-        self._on_host = None if self._weight is None else self._weight.detach().cpu().double()
-        self._may_soften = may_soften and self.kind in BY_CLASS and self._weight is not None
-        self._is_soft = False  # Of the last target.
-        self.sums = self.setting("reduction") == "sum"
-        if self.kind == "ctc" or self.setting("reduction") == "none":
-            call = f"criterion({', '.join(self.arguments)})" + ("" if self.kind == "ctc" else ".mean()")
-            why = "takes lengths too" if self.kind == "ctc" else 'has reduction "none", which gives no single number'
-            raise SurestepError(f"loss_fn, a {self.name}, {why}. Write loss_fn=lambda output, batch: {call}.")
+        self._tensor_names = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+        self._keywords = {
+            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+        }
+        # torch still accepts these two deprecated spellings of `reduction`.
+        if self._keywords.get("reduce") is False:
+            self._keywords["reduction"] = "none"
+        elif self._keywords.get("size_average") is False:
+            self._keywords["reduction"] = "sum"
+        self.is_sum: bool = self.setting("reduction") == "sum"
+
+        weight = self.setting("weight")
+        self._class_weights: torch.Tensor | None = None if weight is None else weight.detach().cpu().double()
+        self._labels_may_soften = labels_may_soften
+        self._last_target_was_soft = False
+        self._refuse_if_unsupported()
+
+    def _refuse_if_unsupported(self) -> None:
+        call = f"criterion({', '.join(self._tensor_names)})"
+        if self._family == "ctc":
+            problem = "takes lengths too"
+        elif self.setting("reduction") == "none":
+            problem = 'has reduction "none", which gives no single number'
+            call += ".mean()"
+        else:
+            return
+        raise SurestepError(f"loss_fn, a {self._name}, {problem}. Write loss_fn=lambda output, batch: {call}.")
 
     def setting(self, name: str) -> Any:
+        """Return a setting such as "ignore_index", from a function's keywords or a module's attributes, or None."""
         return self._keywords.get(name, getattr(self.loss, name, None))
 
-    def described(self) -> str:
-        """For telling two runs apart."""
-        settings = {**vars(self.loss), **vars(self.loss).get("_buffers", {})} | self._keywords
-        settings = {key: value.tolist() if torch.is_tensor(value) else value for key, value in settings.items()}
-        shown = [key for key in sorted(settings) if isinstance(settings[key], str | int | float | list)]
-        return f"{self.kind}({', '.join(f'{key}={settings[key]}' for key in shown if key != 'training')})"
+    def describe(self) -> str:
+        """Return the loss and its settings as text. Checkpoints store this, so its format must not change."""
+        settings = vars(self.loss) | vars(self.loss).get("_buffers", {}) | self._keywords
+        parts = []
+        for key in sorted(settings):
+            value = settings[key].tolist() if torch.is_tensor(settings[key]) else settings[key]
+            if key != "training" and isinstance(value, str | int | float | list):
+                parts.append(f"{key}={value}")
+        return f"{self._family}({', '.join(parts)})"
 
-    def _given(self, tensors: list[Any]) -> str:
-        return " and ".join(f"{name} {_described(each)}" for name, each in zip(self.arguments, tensors, strict=True))
+    # As `loss_fn`
 
-    def __call__(self, output: Any, batch: Any) -> torch.Tensor:
-        target = target_in(batch, self.caller)
-        outputs = [output.get("logits", output) if isinstance(output, Mapping) else output]
-        outputs = list(output) if isinstance(output, tuple | list) and len(self.arguments) > 2 else outputs
-        if "target" in self.arguments:
-            outputs.insert(self.arguments.index("target"), target)
-        if len(outputs) != len(self.arguments) or not all(map(torch.is_tensor, outputs)):
-            keys = f", with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
+    def __call__(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
+        target = find_target(batch, self._caller)
+        if isinstance(output, Mapping):
+            tensors = [output.get("logits", output)]
+        elif isinstance(output, tuple | list) and len(self._tensor_names) > 2:  # As for a triplet loss.
+            tensors = list(output)
+        else:
+            tensors = [output]
+        if "target" in self._tensor_names:
+            tensors.insert(self._tensor_names.index("target"), target)
+        if len(tensors) != len(self._tensor_names) or not all(map(torch.is_tensor, tensors)):
+            raise self._missing_tensors_error(output, batch)
+        is_elementwise = len(tensors) == 2 and not self._family.startswith(_CLASSIFICATION_LOSSES + _PER_ROW_LOSSES)
+        if is_elementwise and tensors[0].shape != tensors[1].shape:
             raise SurestepError(
-                f"loss_fn, a {self.name}, takes the tensors {', '.join(self.arguments)}, but the model returned "
-                f"{_described(output)} and the batch is {_described(batch)}{keys}. Say which they are: "
-                "loss_fn=lambda output, batch: criterion(output[0], batch[1]), or the like."
-            )
-        is_by_element = len(outputs) == 2 and not self.kind.startswith(BY_CLASS + BY_ROW)
-        if is_by_element and outputs[0].shape != target.shape:
-            raise SurestepError(
-                f"loss_fn, a {self.name}, compares element by element, but got {self._given(outputs)}. "
+                f"loss_fn, a {self._name}, compares element by element, but got {self._describe_tensors(tensors)}. "
                 "torch would broadcast them, or fail. Give both one shape, as with squeeze(-1) in the model."
             )
-        self._is_soft = torch.is_tensor(target) and target.is_floating_point()
-        for name in ("weight", "pos_weight"):  # Those of a module have moved with it.
-            if torch.is_tensor(tensor := self._keywords.get(name)):
-                self._keywords[name] = tensor.to(outputs[0].device)
-        try:
-            return self.loss(*outputs, **{key: each for key, each in self._keywords.items() if torch.is_tensor(each)})
-        except (RuntimeError, ValueError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            is_class_last = self.kind in BY_CLASS and outputs[0].ndim > 2 and outputs[0].shape[:-1] == target.shape
-            hint = " It wants the classes second: return logits.movedim(-1, 1)." if is_class_last else ""
-            raise SurestepError(
-                f"loss_fn, a {self.name}, got {self._given(outputs)}, and says: {error}.{hint}"
-            ) from None
 
-    def weigh(self, batch: Any) -> Any:
-        """On the host, before `batch_fn`. None stands for the number of examples."""
-        target = target_in(batch, self.caller)
-        if not torch.is_tensor(target) or not target.ndim or self.kind.startswith(BY_ROW):
+        self._last_target_was_soft = isinstance(target, torch.Tensor) and target.is_floating_point()
+        for name in ("weight", "pos_weight"):  # A module's weights have moved to the device with it, a partial's not.
+            if isinstance(self._keywords.get(name), torch.Tensor):
+                self._keywords[name] = self._keywords[name].to(tensors[0].device)
+        tensor_keywords = {key: value for key, value in self._keywords.items() if torch.is_tensor(value)}
+        try:
+            return self.loss(*tensors, **tensor_keywords)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise self._rejected_tensors_error(tensors, error) from None
+
+    def _missing_tensors_error(self, output: ModelOutput, batch: Batch) -> SurestepError:
+        keys = f", with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
+        return SurestepError(
+            f"loss_fn, a {self._name}, takes the tensors {', '.join(self._tensor_names)}, but the model returned "
+            f"{_describe_value(output)} and the batch is {_describe_value(batch)}{keys}. Say which they are: "
+            "loss_fn=lambda output, batch: criterion(output[0], batch[1]), or the like."
+        )
+
+    def _rejected_tensors_error(self, tensors: Sequence[torch.Tensor], error: Exception) -> SurestepError:
+        message = f"loss_fn, a {self._name}, got {self._describe_tensors(tensors)}, and says: {error}."
+        logits, target = tensors[0], tensors[-1]
+        if self._family in _CLASSIFICATION_LOSSES and logits.ndim > 2 and logits.shape[:-1] == target.shape:
+            message += " It wants the classes second: return logits.movedim(-1, 1)."
+        return SurestepError(message)
+
+    def _describe_tensors(self, tensors: Sequence[torch.Tensor]) -> str:
+        pairs = zip(self._tensor_names, tensors, strict=True)
+        return " and ".join(f"{name} {_describe_value(tensor)}" for name, tensor in pairs)
+
+    # As `batch_weight`
+
+    def weigh(self, batch: Batch) -> Weights | float | None:
+        """Return what the loss divides by on `batch`, or None if that is the number of examples.
+
+        The batch is still on the host, and has not been through `batch_fn`.
+        """
+        target = find_target(batch, self._caller)
+        if not isinstance(target, torch.Tensor) or not target.ndim or self._family.startswith(_PER_ROW_LOSSES):
             return None
         if self.setting("reduction") == "batchmean":
             return len(target)
-        if self.kind not in BY_CLASS:
+        if self._family not in _CLASSIFICATION_LOSSES:
             return target.numel()
-        if target.is_floating_point():
+        if target.is_floating_point():  # Class probabilities, with the classes in dimension 1.
             return target.numel() // target.shape[1] if target.ndim > 1 else None
+
         labels = target[target != self.setting("ignore_index")].cpu().long()
-        if self._on_host is None or self.sums:
+        if self._class_weights is None or self.is_sum:
             return len(labels)
-        if len(labels) and not 0 <= labels.min() <= labels.max() < len(self._on_host):
+        if len(labels) and not 0 <= labels.min() <= labels.max() < len(self._class_weights):
             raise SurestepError(
                 f"A batch has labels from {labels.min()} to {labels.max()}, but loss_fn has weights for "
-                f"{len(self._on_host)} classes. Give one for each class, and any void label as ignore_index."
+                f"{len(self._class_weights)} classes. Give one for each class, and any void label as ignore_index."
             )
-        total = self._on_host[labels].sum().item()
-        return {"": total, IF_SOFT: target.numel()} if self._may_soften else total
+        total = self._class_weights[labels].sum().item()
+        return {"": total, _SOFT_LABELS: target.numel()} if self._labels_may_soften else total
 
-    def chosen(self, weights: Weights) -> Weights:
-        """The weight that holds for the target that the loss has just had."""
-        return {"": weights[IF_SOFT if self._is_soft else ""]} if IF_SOFT in weights else weights
+    def select_weights(self, weights: Weights) -> Weights:
+        """Of the weights for hard and for soft labels, return the one that fits the target of the last call."""
+        if _SOFT_LABELS not in weights:
+            return weights
+        return {"": weights[_SOFT_LABELS if self._last_target_was_soft else ""]}
+
+
+def _normalized_name(loss: object, name: str) -> str:
+    """Return one name for a loss's function, module and subclasses, such as "crossentropy"."""
+    for loss_class in type(loss).__mro__:
+        if "forward" in vars(loss_class):
+            name = loss_class.__name__
+            break
+    return name.lower().replace("_", "").replace("loss", "")
+
+
+def _describe_value(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{list(value.shape)} of {value.dtype}"
+    return f"a {type(value).__name__}"

@@ -6,7 +6,7 @@ from conftest import layouts
 from surestep import SurestepError
 from surestep.backend.launcher_config import reconcile
 from surestep.config import Config
-from surestep.loop.auto_batch import added_bytes
+from surestep.loop.auto_batch import training_overhead_bytes
 from toys import Tagger
 
 
@@ -72,10 +72,10 @@ def test_the_batch_with_most_labels_is_tried_too(tmp_path):
 )
 def test_only_what_will_be_on_the_device_is_reserved(deepspeed, ema, each):
     options = reconcile(Config(deepspeed=deepspeed, enable_ema=ema), cpu=False)
-    assert added_bytes(1000, options, 4, torch.device("cuda")) == 1000 * each
+    assert training_overhead_bytes(1000, options, 4, torch.device("cuda")) == 1000 * each
 
 
 def test_no_room_for_the_optimizer_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setattr("surestep.loop.auto_batch.added_bytes", lambda *_: 1 << 60)
+    monkeypatch.setattr("surestep.loop.auto_batch.training_overhead_bytes", lambda *_: 1 << 60)
     with pytest.raises(SurestepError, match="for its optimizer do not fit"):
         toys.trainer(tmp_path, batch_size="auto")

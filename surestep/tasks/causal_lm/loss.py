@@ -1,90 +1,108 @@
-"""A language model's loss: the next token's, and a mixture of experts' for its routers."""
+"""The loss of `causal_lm`: the next token's cross-entropy, plus the load-balancing loss of a mixture of experts."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ...callbacks import Callback
-from ...data.batches import IGNORED
-from ...data.containers import to_device
+from ...extension import IGNORED
 from ...losses.hf_caller import TokenLoss
+from ...losses.probing import probing, sample_token_ids
 from ...messages import WrappedLogger
-from ..context import TaskContext
+from ...user_types import Batch, ModelOutput
 from ..text.token_cache import Encoded
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from ...engine import Trainer
 
 log = WrappedLogger(__name__)
 
+# The names under which architectures keep the factor of their routers' loss.
 _ROUTER_FACTORS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
-def perplexity(figures: dict[str, float]) -> float:
-    return math.exp(min(figures["loss"], 700))
+def perplexity(metrics: Mapping[str, float]) -> float:
+    return math.exp(min(metrics["loss"], 700))  # A float overflows a little above exp(709).
 
 
-def router_factor(model: Any) -> float:
-    """Of the loss that balances the experts. 0 where the model has none, or is not asked for it."""
+def router_loss_coefficient(model: "PreTrainedModel") -> float:
+    """Return the factor of the loss that balances the experts. It is 0 unless the config has `output_router_logits`."""
     config = model.config.get_text_config()
     if not getattr(config, "output_router_logits", False):
         return 0.0
-    factors = (getattr(owner, name, None) for owner in (model, config) for name in _ROUTER_FACTORS)
-    return float(next((each for each in factors if each is not None), 0.0))
+    for owner in (model, config):
+        for name in _ROUTER_FACTORS:
+            coefficient = getattr(owner, name, None)
+            if coefficient is not None:
+                return float(coefficient)
+    return 0.0
 
 
-def warn_if_routers_were_left_out(context: TaskContext) -> None:
-    if context.stored and not context.is_eval and "router loss" not in (context.stored.get("task") or {}):
-        log.warning(
-            "This run has so far been trained without the routers' loss. From here on it is trained with it. To go on "
-            "as before, give --model_kwargs output_router_logits=false."
-        )
-    context.settled["router loss"] = True
+router_factor = router_loss_coefficient  # SHIM
 
 
-class WithRouterLoss(TokenLoss):
-    """The routers' loss depends on which examples share a batch, so it is left out of eval, whose figures do not."""
+class LossWithRouters(TokenLoss):
+    """The tokens' cross-entropy, plus `factor` times the routers' loss in training.
 
-    def __init__(self, model: Any, factor: float) -> None:
+    The routers' loss depends on which examples share a batch. Eval metrics must not, so they leave it out.
+    """
+
+    def __init__(self, model: "PreTrainedModel", factor: float) -> None:
         super().__init__()
-        self.model, self.factor = model, factor
+        self.model = model
+        self.factor = factor
 
-    def __call__(self, output: Any, batch: dict[str, Any]) -> Any:
-        return self.parts(output, batch) if self.model.training else output.loss
+    def __call__(self, output: ModelOutput, batch: Batch) -> torch.Tensor | dict[str, torch.Tensor]:
+        return self.training_losses(output) if self.model.training else output.loss
 
-    def parts(self, output: Any, batch: dict[str, Any]) -> dict[str, Any]:
-        tokens, routers = output.loss, getattr(output, "aux_loss", None)
-        if not torch.is_tensor(routers):
-            return {"loss": tokens}
-        return {"loss": tokens + self.factor * routers, "token_loss": tokens, "router_loss": routers}
+    def training_losses(self, output: ModelOutput) -> dict[str, torch.Tensor]:
+        """Return the loss to train on, and its two terms for the log if the model has returned a routers' loss."""
+        token_loss = output.loss
+        router_loss = getattr(output, "aux_loss", None)
+        if not isinstance(router_loss, torch.Tensor):
+            return {"loss": token_loss}
+        return {"loss": token_loss + self.factor * router_loss, "token_loss": token_loss, "router_loss": router_loss}
+
+
+WithRouterLoss = LossWithRouters  # SHIM
 
 
 class CheckLoss(Callback):
-    """The model is never given labels, so its own loss may have a term that ours lacks. One example shows that."""
+    """Warns at the start if the model's own loss has a term that is not trained here.
 
-    def __init__(self, loss: WithRouterLoss) -> None:
+    In training the model is never given labels. This probe gives it some, and compares the two losses on one example.
+    """
+
+    def __init__(self, loss: LossWithRouters) -> None:
         self.loss = loss
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        ids = np.array([1, 2, 3, 1, 3, 2, 2, 1])
-        batch = to_device(
-            trainer.data_pipeline.batch_loader.collate_fn([Encoded(ids, ids != 3)]), trainer.run.ranks.device
-        )
-        labels = torch.from_numpy(np.where(ids != 3, ids, IGNORED))[None].to(trainer.run.ranks.device)
-        whole = {"input_ids": torch.from_numpy(ids)[None].to(labels.device), "labels": labels, "use_cache": False}
-        with trainer.evaluating(), torch.compiler.set_stance("force_eager"):
-            ours = float(self.loss.parts(trainer.eval_runner.forward(batch), batch)["loss"])
-            output = trainer.eval_runner.forward(whole)
-        if (own := getattr(output, "loss", None)) is None:
+        runtime = trainer.runtime
+        token_ids = sample_token_ids(self.loss.model)[0]
+        loss_mask = token_ids != 3  # Leaves a few tokens without a label.
+        task_batch = runtime.collate([Encoded(token_ids, loss_mask)])
+        input_ids = torch.from_numpy(token_ids)[None].to(runtime.device)
+        labels = torch.from_numpy(np.where(loss_mask, token_ids, IGNORED))[None].to(runtime.device)
+        with trainer.evaluating(), probing(trainer.model):
+            trained_loss = float(self.loss.training_losses(runtime.forward(task_batch))["loss"])
+            output = runtime.forward({"input_ids": input_ids, "labels": labels, "use_cache": False})
+        if getattr(output, "loss", None) is None:
             return
-        # The decoders of BART's kind expect labels that are shifted already.
-        unshifted = float(torch.nn.functional.cross_entropy(output.logits[0].float(), labels[0]))
+
+        own_loss = float(output.loss)
+        # Decoders such as BART's expect labels that are shifted already, so their own loss is this one.
+        unshifted_loss = float(F.cross_entropy(output.logits[0].float(), labels[0]))
         is_fp32 = trainer.config.mixed_precision == "no" and output.logits.dtype == torch.float32
-        if not any(math.isclose(float(own), each, rel_tol=1e-4 if is_fp32 else 2e-2) for each in (ours, unshifted)):
+        tolerance = 1e-4 if is_fp32 else 2e-2
+        if not any(math.isclose(own_loss, loss, rel_tol=tolerance) for loss in (trained_loss, unshifted_loss)):
             log.warning(
-                f"On a trial example, the model's own loss is {float(own):.5f}, and the one that is trained here is "
-                f"{ours:.5f}. Whatever else the model adds to the next token's cross-entropy is not trained. To train "
-                "it, give the model and batches with labels to a Trainer, or to a task of your own."
+                f"On a probe example, the model's own loss is {own_loss:.5f}, and the one that is trained here is "
+                f"{trained_loss:.5f}. Whatever else the model adds to the next token's cross-entropy is not trained. "
+                "To train it, give the model and batches with labels to a Trainer, or to a task of your own."
             )

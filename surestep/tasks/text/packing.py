@@ -1,37 +1,59 @@
-"""A language model's batches: blocks of running text, packed rows, padding and the loss."""
+"""How a causal language model's tokens become rows, and rows become batches.
+
+A row is one of three things: one example, a block that is cut from running text, or with the `packing` option a list
+of whole examples. The collators shift the labels, pad the rows, and tell the model where packed examples end.
+losses/packing.py describes packed rows, and has what they share with the packing of a padded batch.
+"""
 
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, chain
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 
 from ...callbacks import Callback
-from ...data.batches import IGNORED
-from ...data.containers import to_device
 from ...errors import SurestepError
-from ...losses.hf_caller import FLAT, PLACES
-from ...losses.packing import flash_limits, flat_row
+from ...extension import IGNORED
+from ...losses.hf_caller import LABEL_INDICES, PACKED_BATCH, SHIFT_LABELS
+from ...losses.packing import Boundaries, flash_attention_arguments, keeps_examples_apart, pack_batch, packed_positions
+from ...losses.probing import probing, sample_token_ids
 from .datasets import TokenDataset
 from .token_cache import Encoded, TokenCache, within
 
 if TYPE_CHECKING:
     from ...engine import Trainer
 
+Row: TypeAlias = Encoded | list[Encoded]  # A list is a packed row.
 
-class Blocks:
-    """Block i reads `length` tokens and predicts each one's successor, so a pass predicts every token but the first.
 
-    With `jitter`, a block starts at a random place within its stretch, so that epochs do not repeat the same cuts.
+def input_length(row: Row) -> int:
+    """Return how many tokens of `row` the model reads. An example's last token is only predicted."""
+    if isinstance(row, list):
+        return sum(map(input_length, row))
+    return max(1, len(row.ids) - 1)
+
+
+# From examples to rows
+
+
+class TokenBlocks:
+    """A dataset of fixed-length blocks, cut from the tokens `start` to `stop` of a cache.
+
+    Block i reads `length` tokens and predicts each one's successor, so an epoch predicts every token but the first.
+    With `jitter`, each block starts up to `length` tokens later, at random, so that epochs do not repeat the same cuts.
     """
 
     def __init__(self, store: TokenCache, start: int, stop: int, length: int, jitter: bool) -> None:
-        self.store, self.start, self.stop, self.length, self.jitter = store, start, stop, length, jitter
-        self.lengths: np.ndarray | None = None
+        self.store = store
+        self.start = start
+        self.stop = stop
+        self.length = length
+        self.jitter = jitter
+        self.lengths: np.ndarray | None = None  # Blocks are equally long, so there is nothing to sort by.
         self.fingerprint = f"{store.fingerprint}[{start}:{stop}]/{length}"
         self.counts = {"examples": len(self), "tokens": stop - start, "labels": stop - start - 1}
 
@@ -41,31 +63,24 @@ class Blocks:
     def __getitem__(self, index: int) -> Encoded:
         first = self.start + index * self.length
         if self.jitter:
-            first = max(self.start, min(first + np.random.randint(self.length), self.stop - self.length - 1))
+            last_full_start = self.stop - self.length - 1
+            first = max(self.start, min(first + np.random.randint(self.length), last_full_start))
         window = slice(first, min(self.stop, first + self.length + 1))
         origin = partial(self.store.place_of_tokens, window)
         return Encoded(self.store.ids[window], self.store.marks[window], origin=origin)
 
 
-def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
-    """Group whole examples into rows of at most `room` tokens: longest first, each into the fullest row that fits."""
-    rows: list[list[int]] = []
-    free: list[tuple[int, int]] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if (at := bisect_left(free, (lengths[index], 0))) == len(free):
-            rows.append([])
-        left, row = free.pop(at) if at < len(free) else (room, len(rows) - 1)
-        rows[row].append(index)
-        if left > lengths[index]:
-            insort(free, (left - lengths[index], row))
-    return rows
+Blocks = TokenBlocks  # SHIM
 
 
-class Packed:
-    def __init__(self, examples: TokenDataset, room: int) -> None:
-        self.examples, self.rows = examples, pack(examples.lengths.tolist(), room)
+class PackedDataset:
+    """A dataset whose items are packed rows: lists of whole examples with at most `max_length` tokens in all."""
+
+    def __init__(self, examples: TokenDataset, max_length: int) -> None:
+        self.examples = examples
+        self.rows = assign_to_rows(examples.lengths.tolist(), max_length)
         self.lengths = [int(examples.lengths[row].sum()) for row in self.rows]
-        self.fingerprint = f"{examples.fingerprint}/{room}"
+        self.fingerprint = f"{examples.fingerprint}/{max_length}"
         self.store = examples.store
 
     @property
@@ -76,104 +91,161 @@ class Packed:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> list[Encoded]:
-        return [self.examples[each] for each in self.rows[index]]
+        return [self.examples[example_index] for example_index in self.rows[index]]
 
 
-def input_length(row: Encoded | list[Encoded]) -> int:
-    return sum(map(input_length, row)) if isinstance(row, list) else max(1, len(row.ids) - 1)
+Packed = PackedDataset  # SHIM
 
 
-def arrange_rows(examples: list[Encoded], length: int, packing: bool) -> list[Any]:
-    """What `Blocks` and `Packed` do, for one buffer of a stream."""
-    if examples and examples[0].label < 0:
-        ids = np.concatenate([piece.ids for piece in examples])
-        starts = [0, *accumulate(len(piece.ids) for piece in examples)]
+def assign_to_rows(lengths: Sequence[int], max_length: int) -> list[list[int]]:
+    """Group the indices of examples into rows of at most `max_length` tokens, by best-fit decreasing.
 
-        def block(start: int) -> Encoded:
-            window, piece = ids[start : start + length + 1], bisect_right(starts, start) - 1
-            origin = partial(within, examples[piece].origin, ids[starts[piece] : start], window)
-            return Encoded(window, np.ones(len(window), bool), origin=origin)
+    The longest example comes first, and each goes into the fullest row that still has room for it.
+    """
+    rows: list[list[int]] = []
+    open_rows: list[tuple[int, int]] = []  # (free tokens, row's index) of the rows that are not full, sorted.
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        best_fit = bisect_left(open_rows, (lengths[index], 0))
+        if best_fit < len(open_rows):
+            free_tokens, row_index = open_rows.pop(best_fit)
+        else:
+            free_tokens, row_index = max_length, len(rows)
+            rows.append([])
+        rows[row_index].append(index)
+        if free_tokens > lengths[index]:
+            insort(open_rows, (free_tokens - lengths[index], row_index))
+    return rows
 
-        return list(map(block, range(0, len(ids) - 1, length)))
+
+def arrange_rows(examples: list[Encoded], length: int, packing: bool) -> Sequence[Row]:
+    """Turn one buffer of a stream's examples into rows, as `TokenBlocks` and `PackedDataset` do for a cache."""
+    is_running_text = bool(examples) and examples[0].label < 0
+    if is_running_text:
+        return _cut_into_blocks(examples, length)
     if packing:
-        return [[examples[index] for index in row] for row in pack([input_length(each) for each in examples], length)]
+        rows = assign_to_rows([input_length(example) for example in examples], length)
+        return [[examples[index] for index in row] for row in rows]
     return examples
 
 
-def _any_packed(rows: list[Any]) -> bool:
-    """In a mix, packed rows lie beside blocks of running text."""
-    return any(isinstance(row, list) for row in rows)
+def _cut_into_blocks(pieces: list[Encoded], length: int) -> list[Encoded]:
+    """Join pieces of running text, and cut them into blocks that each read `length` tokens."""
+    token_ids = np.concatenate([piece.ids for piece in pieces])
+    piece_starts = [0, *accumulate(len(piece.ids) for piece in pieces)]
+    blocks = []
+    for start in range(0, len(token_ids) - 1, length):
+        window = token_ids[start : start + length + 1]
+        piece_index = bisect_right(piece_starts, start) - 1  # A block's origin is the piece in which it starts.
+        origin = partial(within, pieces[piece_index].origin, token_ids[piece_starts[piece_index] : start], window)
+        blocks.append(Encoded(window, np.ones(len(window), bool), origin=origin))
+    return blocks
 
 
-def _examples_in(rows: list[Any]) -> list[Encoded]:
-    return [example for row in rows for example in (row if isinstance(row, list) else [row])]
+# From rows to a batch
 
 
-def collate(rows: list[Any]) -> dict[str, Any]:
-    """Pad on the right. No token attends to later ones, so no mask is needed.
+def collate(rows: Sequence[Row]) -> dict[str, object]:
+    """Return a batch of `rows`, padded on the right. No token attends to later ones, so it needs no attention mask.
 
-    Labels come from the marks and never from token ids, so an end token that is also the padding is still trained on.
-    In a packed row the positions restart with each example, from which transformers builds its mask.
+    Labels come from the loss mask and never from token ids, so an end token that is also the padding token is still
+    trained on. In a packed row the positions restart with each example, and transformers builds its mask from that.
     """
-    shape = len(rows), max(map(input_length, rows))
-    inputs, positions, targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
-    for index, row in enumerate(rows):
-        at = 0
-        for example in row if isinstance(row, list) else [row]:
-            size = len(example.ids) - 1
-            inputs[index, at : at + size] = example.ids[:-1]
-            targets[index, at : at + size] = np.where(example.marks[1:], example.ids[1:], IGNORED)
-            positions[index, at : at + size] = np.arange(size)
-            at += size
-    batch = {"input_ids": torch.from_numpy(inputs), "shift_labels": torch.from_numpy(targets), "use_cache": False}
-    if _any_packed(rows):
-        batch["position_ids"] = torch.from_numpy(positions)
-    if len(labelled := np.flatnonzero(targets != IGNORED)) < targets.size:
-        batch[PLACES] = torch.from_numpy(labelled)
-    if not _any_packed(rows) and min(sizes := list(map(input_length, rows))) < shape[1]:
-        batch[FLAT] = flat_row(inputs, targets, sizes)
+    row_lengths = [input_length(row) for row in rows]
+    shape = len(rows), max(row_lengths)
+    input_ids = np.zeros(shape, np.int64)
+    labels = np.full(shape, IGNORED, np.int64)
+    for row_index, row in enumerate(rows):
+        start = 0
+        for example in _examples_in(row):
+            stop = start + len(example.ids) - 1
+            input_ids[row_index, start:stop] = example.ids[:-1]
+            labels[row_index, start:stop] = np.where(example.marks[1:], example.ids[1:], IGNORED)
+            start = stop
+
+    batch = {"input_ids": torch.from_numpy(input_ids), SHIFT_LABELS: torch.from_numpy(labels), "use_cache": False}
+    label_indices = np.flatnonzero(labels != IGNORED)
+    if len(label_indices) < labels.size:
+        batch[LABEL_INDICES] = torch.from_numpy(label_indices)
+    if _has_packed_rows(rows):
+        batch["position_ids"] = _position_ids(rows, shape)
+    elif min(row_lengths) < max(row_lengths):
+        batch[PACKED_BATCH] = pack_batch(input_ids, labels, row_lengths)
     return batch
 
 
-def collate_in_one_row(rows: list[Any]) -> dict[str, Any]:
-    """For flash attention, which keeps packed examples apart only in a batch of one row, and needs no padding."""
-    examples = _examples_in(rows)
+def collate_for_flash_attention(rows: Sequence[Row]) -> dict[str, object]:
+    """Pack all examples into one row. Flash attention keeps packed examples apart only in a batch of one row."""
+    examples = _all_examples(rows)
+    # An example of one token has nothing to predict, and would be an empty sequence.
     examples = [example for example in examples if len(example.ids) > 1] or examples[:1]
-    sizes = [input_length(example) for example in examples]
-    return collate([examples]) | flash_limits(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), max(sizes))
+    boundaries = Boundaries.from_lengths([input_length(example) for example in examples])
+    return collate([examples]) | flash_attention_arguments(boundaries)
 
 
-def collate_for_routers(rows: list[Any], most: int) -> dict[str, Any]:
-    """The routers' loss is over every token that is read: the last one too, and no padding.
+collate_in_one_row = collate_for_flash_attention  # SHIM
 
-    A mask would hide from transformers that a row is packed, so packed rows are joined into one that has no padding.
+
+def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
+    """Collate for a mixture of experts, whose routers' loss is over every token of an example, and over no padding.
+
+    So the model must also read each example's last token, unless it would then read more than the length limit. An
+    attention mask keeps the padding out. That mask would hide from transformers that a row is packed, so packed rows
+    are joined into one that has no padding.
     """
 
-    def read_whole(example: Encoded) -> Encoded:
-        is_full = len(example.ids) > most
-        return example if is_full else Encoded(np.append(example.ids, 0), np.append(example.marks, 0))
+    def with_last_token_read(example: Encoded) -> Encoded:
+        if len(example.ids) > most:
+            return example
+        return Encoded(np.append(example.ids, 0), np.append(example.marks, 0))  # The added token has no label.
 
-    if _any_packed(rows):
-        return collate([list(map(read_whole, _examples_in(rows)))])
-    examples = list(map(read_whole, rows))
+    examples = [with_last_token_read(example) for example in _all_examples(rows)]
+    if _has_packed_rows(rows):
+        return collate([examples])
     lengths = torch.tensor([input_length(example) for example in examples])
-    return collate(examples) | {"attention_mask": (torch.arange(int(lengths.max())) < lengths[:, None]).long()}
+    attention_mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    return collate(examples) | {"attention_mask": attention_mask.long()}
+
+
+def _position_ids(rows: Sequence[Row], shape: tuple[int, int]) -> torch.Tensor:
+    """Return positions that restart with each example of a row, and are 0 in its padding."""
+    position_ids = np.zeros(shape, np.int64)
+    for row_index, row in enumerate(rows):
+        positions = packed_positions([len(example.ids) - 1 for example in _examples_in(row)])
+        position_ids[row_index, : len(positions)] = positions
+    return torch.from_numpy(position_ids)
+
+
+def _has_packed_rows(rows: Sequence[Row]) -> bool:
+    """Return whether any row is packed. In a mix, packed rows can share a batch with blocks of running text."""
+    return any(isinstance(row, list) for row in rows)
+
+
+def _examples_in(row: Row) -> list[Encoded]:
+    return row if isinstance(row, list) else [row]
+
+
+def _all_examples(rows: Sequence[Row]) -> list[Encoded]:
+    return list(chain.from_iterable(map(_examples_in, rows)))
 
 
 class CheckPacking(Callback):
-    """Not every architecture keeps packed examples apart, and none says so. So this one is tried."""
+    """Refuses the `packing` option at the start, if the model lets a row's examples attend to each other."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        def second_example(first: int) -> torch.Tensor:
-            row = [Encoded(np.array(ids), np.ones(4)) for ids in ([first] * 4, [1, 2, 1, 2])]
-            batch = to_device(trainer.data_pipeline.batch_loader.collate_fn([row, row]), trainer.run.ranks.device)
-            del batch["shift_labels"]
-            logits = trainer.eval_runner.forward(batch).logits
-            return logits.reshape(4, -1, logits.shape[-1])[1::2].float()
+        runtime = trainer.runtime
 
-        with trainer.evaluating(), torch.compiler.set_stance("force_eager"):
-            one, other = second_example(1), second_example(2)
-        if (one - other).abs().max() > 1e-4 * one.std():
+        def run_packed(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+            row = [Encoded(token_ids, np.ones(len(token_ids))) for token_ids in (first, second)]
+            batch = runtime.collate([row, row])  # Some kernels keep examples apart only in a batch of one row.
+            del batch[SHIFT_LABELS]  # Without labels, the model returns its logits.
+            logits = runtime.forward(batch).logits
+            logits_by_example = logits.reshape(4, -1, logits.shape[-1])
+            return logits_by_example[1::2]
+
+        token_ids = sample_token_ids(trainer.model)[:, :4]  # Short enough for a model with very few positions.
+        with trainer.evaluating(), probing(trainer.model):
+            is_sound = keeps_examples_apart(run_packed, token_ids)
+        if not is_sound:
             raise SurestepError(
                 f"{type(trainer.model).__name__} lets packed examples attend to each other. Set packing to false and "
                 'group_by_length to true, or try model_kwargs {attn_implementation: "sdpa"}.'

@@ -151,9 +151,9 @@ CHANGES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_model_that_does_more_to_its_logits_takes_the_plain_way_and_says_so(tmp_path, said, name):
+def test_a_model_that_does_more_to_its_logits_uses_the_full_logits_and_says_so(tmp_path, said, name):
     assert assert_step_is_the_models_own(tmp_path, changed(CHANGES[name]), as_a_task=True)[0] > 16
-    assert sum("the plain way" in each and "does more to its logits" in each for each in said) == 1
+    assert sum("from the full logits" in each and "does more to its logits" in each for each in said) == 1
 
 
 def without_token_77(model, arguments, batch):
@@ -166,14 +166,14 @@ def loss_without_token_77(logits, labels, **_):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", ["forward", "loss_function", "hook"])
-def test_a_users_code_that_a_trial_might_miss_is_given_its_labels(tmp_path, said, part):
+def test_a_users_code_that_a_probe_might_miss_is_given_its_labels(tmp_path, said, part):
     model = changed(lambda model, logits: logits) if part == "forward" else model_of("Llama")
     if part == "hook":
         model.register_forward_pre_hook(without_token_77, with_kwargs=True)
     elif part == "loss_function":
         model.loss_function = loss_without_token_77
     assert assert_step_is_the_models_own(tmp_path, model, batch_size=6)[0] > 16
-    assert sum("the plain way" in each and part in each for each in said) == 1
+    assert sum("from the full logits" in each and part in each for each in said) == 1
 
 
 @pytest.mark.slow
@@ -197,7 +197,7 @@ def test_a_number_that_is_scheduled_is_followed(tmp_path, said, kind, settings, 
 def test_the_routers_loss_is_not_dropped(tmp_path, said):
     model = model_of("Mixtral", output_router_logits=True)
     assert_step_is_the_models_own(tmp_path, model, batch_size=6)
-    assert any("the plain way" in each for each in said)
+    assert any("from the full logits" in each for each in said)
 
 
 @pytest.mark.slow
@@ -244,7 +244,7 @@ IN_LAYOUTS = {
 
 @layouts(*IN_LAYOUTS)
 @pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
-def test_every_back_end_agrees_with_the_plain_way(tmp_path, layout):
+def test_every_back_end_agrees_with_the_full_logits(tmp_path, layout):
     for kind, adapter in IN_LAYOUTS[layout.name]:
         plain, chunked, model = tmp_path / kind / "plain", tmp_path / kind / "chunked", pickled(kind, adapter)
         assert train(plain, model, chunked_loss=False) == (1, 0, False)

@@ -10,7 +10,7 @@ from torch import nn
 import toys
 from conftest import layouts
 from surestep import SurestepError, chunked_cross_entropy
-from surestep.losses.chunked import Form, linear_losses
+from surestep.losses.linear import CrossEntropySpec, linear_cross_entropy
 from tiny_lms import Largest, small_chunks
 
 WIDTH, CLASSES = 6, 53
@@ -82,8 +82,14 @@ def test_a_gpus_way_with_ignored_labels(reduction):
     """There, they are masked and not sought out."""
     hidden, head, labels = example("bias")
     with small_chunks():
-        found = linear_losses(
-            hidden.flatten(0, 1), head.weight, head.bias, labels.flatten(), Form(), reduction == "mean", True
+        found = linear_cross_entropy(
+            hidden.flatten(0, 1),
+            head.weight,
+            head.bias,
+            labels.flatten(),
+            CrossEntropySpec(),
+            is_summed=reduction == "mean",
+            may_have_ignored=True,
         )
         found = found.view(labels.shape) if found.ndim else found / (labels != -100).sum()
         found = with_gradients(found, hidden, head)

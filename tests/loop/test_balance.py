@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import toys
 from surestep.data.plan import BatchSizes
-from surestep.loop.banner import even_batch_size, wasted_share
+from surestep.loop.balance import even_batch_size, wasted_share
 
 
 class Counts(toys.Tagger):

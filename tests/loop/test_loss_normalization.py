@@ -102,7 +102,7 @@ def test_a_noisy_loss_raises_no_alarm(tmp_path):
     assert not scored(tmp_path, lambda logits, _: logits.square().mean(), collate_fn=jitter)[1]
 
 
-def test_the_trial_leaves_no_trace_in_what_a_loss_collects(tmp_path):
+def test_the_check_leaves_no_trace_in_what_a_loss_collects(tmp_path):
     seen = []
 
     class Counting(nn.Module):

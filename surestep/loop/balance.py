@@ -1,0 +1,63 @@
+"""Estimates of how evenly a step's work is spread over the ranks. A step takes as long as its busiest rank.
+
+The banner warns with these, and `batch_size: auto` chooses by them. They have no effect on what a step holds.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.plan import BatchSizes, cut
+
+_SAMPLED_STEPS = 8
+
+
+def even_batch_size(global_batch: int, max_size: int, dp_size: int) -> int:
+    """Return the micro-batch size that gives a rank no more micro-batches than `max_size` does, and fills them best."""
+    if dp_size == 1:
+        return max_size
+    examples_per_rank = math.ceil(global_batch / dp_size)
+    micro_batches_per_rank = math.ceil(examples_per_rank / max_size)
+    return math.ceil(examples_per_rank / micro_batches_per_rank)
+
+
+def wasted_share(sizes: BatchSizes) -> float:
+    """Return the share of the ranks' time that goes to dummy batches or waiting, if all examples have one length."""
+    examples = list(range(sizes.global_batch))
+    # Only two ranks can be the busiest. Rank 0 has the most real examples. The first rank that is one micro-batch short
+    # has the most once its dummy batch is counted.
+    first_short_rank = math.ceil(sizes.global_batch / sizes.batch_size) % sizes.dp_size
+    max_load = 0
+    for rank in {0, first_short_rank}:
+        micro_batches = replace(sizes, rank=rank).step(1, 0.0, False, False, examples, None).micro_batches
+        load = sum(len(micro.items) for micro in micro_batches)
+        if len(micro_batches) < sizes.accumulation:  # No small dummy is planned, so a whole micro-batch is repeated.
+            load += min(sizes.batch_size, sizes.global_batch)
+        max_load = max(max_load, load)
+    return 1 - sizes.global_batch / (max_load * sizes.dp_size)
+
+
+class TokenBudgetEstimate(NamedTuple):
+    """What a typical step looks like under `batch_tokens`."""
+
+    micro_batches: float  # Over all ranks.
+    wasted_share: float  # Of the ranks' time, which goes to waiting.
+
+
+def estimate_token_budget(sizes: BatchSizes, lengths: np.ndarray) -> TokenBudgetEstimate:
+    """Plan a few steps of examples that are drawn at random from `lengths`, and return their averages."""
+    generator = np.random.RandomState(0)
+    micro_batch_counts = []
+    busiest_tokens = 0
+    all_tokens = 0
+    for _ in range(_SAMPLED_STEPS):
+        step_lengths = lengths[generator.randint(len(lengths), size=sizes.global_batch)].tolist()
+        micro_batches = cut(range(len(step_lengths)), step_lengths, sizes.batch_size, sizes.budget)
+        rank_shares = [sizes.share(micro_batches, rank) for rank in range(min(sizes.dp_size, len(micro_batches)))]
+        micro_batch_counts.append(len(micro_batches))
+        busiest_tokens += max(sum(micro.padded for micro in share) for share in rank_shares)
+        all_tokens += sum(micro.padded for micro in micro_batches)
+    wasted = 1 - all_tokens / (busiest_tokens * sizes.dp_size) if all_tokens else 0.0
+    return TokenBudgetEstimate(float(np.mean(micro_batch_counts)), wasted)

@@ -1,0 +1,121 @@
+"""The one small collective before a step, in which the ranks tell each other what their micro-batches weigh.
+
+Afterwards every rank knows the step's total weights, and any rank's request to stop or save. All ranks must also run
+equally many micro-batches, because forward and backward passes can hold collectives. So a rank that has too few adds
+dummy batches: valid batches that it runs at weight 0.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..backend import Ranks
+from ..data.containers import map_tensors
+from ..data.plan import DUMMY, MicroBatch, Step, Weights
+from ..errors import SurestepError
+
+# A rank without a micro-batch does not know how many weights there are, so the message has a fixed number of slots.
+_WEIGHT_SLOTS = 30
+# The columns of one rank's message. The weights take all from the last one on.
+_REQUESTS, _MICRO_BATCH_COUNT, _NEEDS_ORDER, _FIRST_WEIGHT = range(4)
+
+
+def sum_weights(all_weights: Sequence[Weights]) -> Weights:
+    """Add up the weights of some micro-batches, key by key and in the given order."""
+    totals = dict(all_weights[0]) if all_weights else {}
+    for weights in all_weights[1:]:
+        if weights.keys() != totals.keys():
+            raise SurestepError(
+                f"batch_weight gave the keys {list(totals)[1:]}, then {list(weights)[1:]}. Always give the same."
+            )
+        for key, weight in weights.items():
+            totals[key] += weight
+    return totals
+
+
+class StepExchange:
+    """Runs the exchange on several ranks, and makes the dummy batches."""
+
+    def __init__(self, ranks: Ranks, *, bitwise: bool) -> None:
+        self._ranks = ranks
+        self._bitwise = bitwise
+        self._spare: MicroBatch | None = None  # What a rank repeats in a step in which it has no batch of its own.
+
+    def run(
+        self, step: Step, usable: list[MicroBatch], real: list[MicroBatch], local_totals: Weights, requests: int
+    ) -> tuple[list[MicroBatch], Weights, int]:
+        """Return the micro-batches that this rank must run, the step's total weights, and all ranks' request bits.
+
+        `usable` are this rank's micro-batches that have a weight, and `real` those of them that the plan did not add
+        as dummies. `local_totals` is the sum of the real ones' weights.
+        """
+        needs_order = self._bitwise and _order_matters(step.micro_batches)
+        messages = self._ranks.exchange([requests, len(real), needs_order, *_fill_slots(local_totals)])
+        for message in messages:
+            requests |= int(message[_REQUESTS])
+        counts = [int(message[_MICRO_BATCH_COUNT]) for message in messages]
+        template = self._dummy_template(usable, counts)
+        if any(message[_NEEDS_ORDER] for message in messages):
+            micro_batches, totals = self._arrange_in_order(real, template)
+            return micro_batches, totals, requests
+
+        totals = {
+            key: sum(message[column] for message in messages) for column, key in enumerate(local_totals, _FIRST_WEIGHT)
+        }
+        missing = max(counts) - len(real)
+        return real + [MicroBatch(DUMMY, (), batch=template.batch) for _ in range(missing)], totals, requests
+
+    def _dummy_template(self, usable: Sequence[MicroBatch], counts: list[int]) -> MicroBatch:
+        """Return the micro-batch that this rank's dummies repeat. `counts` are the ranks' numbers of real ones.
+
+        The first time that some rank has none, the busiest rank sends one of its own, which all ranks keep.
+        """
+        if self._spare is None and min(counts) == 0 < max(counts):
+            sender = counts.index(max(counts))
+            spare = None
+            if self._ranks.rank == sender:
+                spare = MicroBatch(DUMMY, (), batch=map_tensors(torch.Tensor.cpu, usable[-1].batch))
+            self._spare = self._ranks.gather(spare)[sender]
+        if usable:
+            return usable[-1]
+        return self._spare or MicroBatch(DUMMY, ())
+
+    def _arrange_in_order(self, real: Sequence[MicroBatch], template: MicroBatch) -> tuple[list[MicroBatch], Weights]:
+        """Return this rank's micro-batches and the total weights, so that all sums have the order of one process.
+
+        Under `bitwise`, the ranks run the step's list in rounds: micro-batch i belongs to round `i // dp_size`. One
+        without labels leaves a gap. A dummy fills it, so that the rank's later micro-batches stay in their rounds.
+        """
+        dp_size = self._ranks.dp_size
+        weights_by_index: dict[int, Weights] = {}
+        for rank_weights in self._ranks.gather({micro.place: micro.weights for micro in real}):
+            weights_by_index |= rank_weights
+        indices = sorted(weights_by_index)
+
+        real_by_round = {micro.place // dp_size: micro for micro in real}
+        micro_batches = []
+        for round_number in sorted({index // dp_size for index in indices}):
+            if round_number in real_by_round:
+                micro_batches.append(real_by_round[round_number])
+            else:
+                # This dummy may run before the batch that it repeats, and a model may change its batch in place.
+                micro_batches.append(MicroBatch(DUMMY, (), batch=map_tensors(torch.clone, template.batch)))
+        return micro_batches, sum_weights([weights_by_index[index] for index in indices])
+
+
+def _fill_slots(totals: Weights) -> list[float]:
+    """Return the weights' values, padded with zeros to the same length on every rank."""
+    if len(totals) > _WEIGHT_SLOTS:
+        raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {_WEIGHT_SLOTS}.")
+    return [*totals.values()] + [0.0] * (_WEIGHT_SLOTS - len(totals))
+
+
+def _order_matters(micro_batches: Sequence[MicroBatch]) -> bool:
+    """Return whether a bit-identical result needs the slower, ordered exchange.
+
+    It does not if all weights are whole numbers, which add up exactly in any order, and no micro-batch lacks labels.
+    """
+    for micro in micro_batches:
+        if not micro.weights or not all(float(weight).is_integer() for weight in micro.weights.values()):
+            return True
+    return False
