@@ -2,12 +2,12 @@
 
 The Trainer calls the methods of `StepRunner` in the order in which they are written here::
 
-    runner.agree(step)
+    runner.begin_step(step)
     for batch in runner.micro_batches(step, optimizer):
         output = runner.forward(batch)
-        runner.backward(objective.scalars(output, batch))
+        runner.backward(objective.extract_scalars(output, batch))
     runner.update(before_update)
-    runner.finish()
+    runner.end_step()
 
 A micro-batch's weight is what its loss averages over, such as its number of labels. Each micro-batch back-propagates
 `loss * weight / total weight of the step`, so the gradient is that of the whole step as one batch.
@@ -204,8 +204,8 @@ class StepRunner:
     def probe(self, step: Step, train_step: Callable[[Step], None], shrink: float = 1.0) -> dict[str, float]:
         """Run `train_step` on `step` but drop its update, and return its losses and gradient norms, finite or not.
 
-        The gradient is divided by `shrink`, and the losses are not. The run's own meter and requests see nothing of
-        this step. All ranks call it together.
+        The gradient is divided by `gradient_divisor`, and the losses are not. The run's own meter and requests see
+        nothing of this step. All ranks call it together.
         """
         saved_parts = self.meter, self.judge, self.step
         saved_requests = self.requests.mine, self.requests.agreed

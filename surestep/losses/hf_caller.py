@@ -69,8 +69,8 @@ class TokenLoss:
     """The `loss_fn` of a built-in language task. It has the cross-entropy of `shift_labels` put into `output.loss`.
 
     Args:
-        smoothing: The label smoothing.
-        may_join_rows: Whether the collator adds a `PackedBatch` to each batch that has padding.
+        label_smoothing: As in `F.cross_entropy`.
+        may_pack: Whether the collator adds a `PackedBatch` to each batch that has padding.
     """
 
     reduction = "mean"  # A subclass sets "none" to get each token's loss.
@@ -259,7 +259,7 @@ class TokenLossCaller(_ChunkingCaller):
 
 
 class ModelLossCaller(_ChunkingCaller):
-    """Calls a user's model that computes its own loss from `labels`. Where chunks cannot be used, it is left to."""
+    """Calls a user's model that computes its own loss from `labels`. Without chunks, that own loss is used."""
 
     _watched_settings = LOSS_SETTINGS
 

@@ -48,7 +48,7 @@ router_factor = router_loss_coefficient  # SHIM
 
 
 class LossWithRouters(TokenLoss):
-    """The tokens' cross-entropy, plus `factor` times the routers' loss in training.
+    """The tokens' cross-entropy, plus `coefficient` times the routers' loss in training.
 
     The routers' loss depends on which examples share a batch. Eval metrics must not, so they leave it out.
     """

@@ -188,7 +188,7 @@ collate_in_one_row = collate_for_flash_attention  # SHIM
 def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
     """Collate for a mixture of experts, whose routers' loss is over every token of an example, and over no padding.
 
-    So the model must also read each example's last token, unless it would then read more than the length limit. An
+    So the model must also read each example's last token, unless it would then read more than `max_length`. An
     attention mask keeps the padding out. That mask would hide from transformers that a row is packed, so packed rows
     are joined into one that has no padding.
     """
@@ -244,8 +244,8 @@ class CheckPacking(Callback):
 
         token_ids = sample_token_ids(trainer.model)[:, :4]  # Short enough for a model with very few positions.
         with trainer.evaluating(), probing(trainer.model):
-            is_sound = keeps_examples_apart(run_packed, token_ids)
-        if not is_sound:
+            is_kept_apart = keeps_examples_apart(run_packed, token_ids)
+        if not is_kept_apart:
             raise SurestepError(
                 f"{type(trainer.model).__name__} lets packed examples attend to each other. Set packing to false and "
                 'group_by_length to true, or try model_kwargs {attn_implementation: "sdpa"}.'
