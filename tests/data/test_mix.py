@@ -109,7 +109,7 @@ def mixed(weights=WEIGHTS):
 
 
 @layouts("single", "ddp3", "zero3")
-def test_any_layout_follows_a_plain_loop_and_resumes_to_the_same_bits(tmp_path, layout):
+def test_any_layout_follows_a_plain_loop_and_resumes_bit_identically(tmp_path, layout):
     mix = mixed()["train_dataset"]
     in_order = [mix[int(index)] for index in fill_slots(mix, 42, 0, 72, shuffle=True)]
     model = research.Net()
@@ -144,7 +144,7 @@ def scored():
 
 
 @layouts("single", "ddp3")
-def test_each_set_has_its_figure_and_their_mean_picks_the_best(tmp_path, layout):
+def test_each_set_has_its_metric_and_their_mean_picks_the_best(tmp_path, layout):
     layout.run(research.train, tmp_path, scored)
     (model := research.Net()).load_state_dict(toys.weights(tmp_path))
     batches = {name: default_collate(list(each)) for name, each in sets().items()}

@@ -85,7 +85,7 @@ def test_several_optimizers_equal_a_hand_written_loop(tmp_path, layout):
 
 @PLAIN
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-def test_several_optimizers_resume_to_the_same_bits(tmp_path, layout, precision):
+def test_several_optimizers_resume_bit_identically(tmp_path, layout, precision):
     options = {"noise": 0.1, "mixed_precision": precision, "enable_ema": True}
     for name, stop in (("unbroken", None), ("broken", 3), ("broken", None)):
         layout.run(duel, tmp_path / name, stop=stop, **options)
@@ -116,7 +116,7 @@ def test_groups_and_frozen_globs(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "rmsprop", "torch.optim.adamax:Adamax", "ready"])
-def test_any_optimizer_resumes_to_the_same_bits(tmp_path, name):
+def test_any_optimizer_resumes_bit_identically(tmp_path, name):
     for folder, stop in (("unbroken", None), ("broken", 5), ("broken", None)):
         model = toys.Tagger(0.2)
         own = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

@@ -55,7 +55,7 @@ def test_our_own_shapes_worked_out_on_paper():
 
 
 @layouts("single", "zero2")
-def test_a_plateau_lowers_the_rate_as_torchs_scheduler_does_across_a_resume(tmp_path, layout):
+def test_a_plateau_lowers_the_learning_rate_as_torchs_scheduler_does_across_a_resume(tmp_path, layout):
     options = {
         "lr_scheduler": "reduce_on_plateau",
         "lr_scheduler_args": {"factor": 0.5, "patience": 1},

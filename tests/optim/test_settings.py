@@ -47,7 +47,7 @@ def test_settings_that_training_has_moved_go_on_from_there(tmp_path, layout, sch
 @pytest.mark.parametrize(
     ("schedule", "new"), [("one cycle", {"max_steps": 20}), ("step", {"lr": 0.3}), ("chained", {"max_steps": 20})]
 )
-def test_a_scheduler_that_was_given_a_new_length_or_rate_follows_it(tmp_path, schedule, new):
+def test_a_scheduler_that_was_given_a_new_length_or_lr_follows_it(tmp_path, schedule, new):
     train(tmp_path / "from the start", schedule, **new)
     train(tmp_path / "changed", schedule, stop=5)
     train(tmp_path / "changed", schedule, **new)
