@@ -73,7 +73,7 @@ def loss_on(folder, records, **arguments):
 
 def small_chunks():
     """Of 5 tokens."""
-    return mock.patch("surestep.losses.chunked.ON_A_CPU", (1, 5))
+    return mock.patch("surestep.losses.linear.CPU_CHUNK_LIMITS", (1, 5))
 
 
 class Largest(TorchDispatchMode):
