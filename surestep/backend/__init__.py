@@ -1,4 +1,14 @@
-"""All that differs between one process, DDP, FSDP and DeepSpeed. No file outside this package asks which it is."""
+"""Everything that differs between one process, DDP, FSDP and DeepSpeed. Only this package asks which of them runs.
+
+A Trainer uses it in this order:
+
+1. `launcher_config.reconcile` merges the options with the launcher's settings and a DeepSpeed file.
+2. `join_ranks` starts the process group, and returns the `Ranks`.
+3. `model.make_user_model` checks the model, and `adjust_precision` the dtypes of its weights.
+4. `build_backend` shards or wraps the model, and returns the `Backend` that the training loop calls.
+
+Start reading at base.py, which says what a back end must do, and then ddp.py, which is the simplest one.
+"""
 
 import os
 import sys
@@ -7,58 +17,68 @@ from types import ModuleType
 import torch
 
 from ..data.plan import BatchSizes
-from ..errors import SurestepError, require
+from ..errors import require
 from .base import Backend
 from .bitwise import BitwiseBackend
 from .ddp import DDPBackend
 from .launcher_config import LaunchConfig
-from .model import UserModel, check_pure_bf16, keep_trained_weights_in_fp32
-from .optimizer_step import restore_linear
-from .ranks import Ranks, uses_cpu
+from .model import UserModel
+from .precision import check_pure_bf16, upcast_trainable_modules
+from .process_group import uses_cpu
+from .ranks import Ranks
 from .trainable import BuildTrainable
 
 __all__ = ["Backend", "Ranks", "adjust_precision", "build_backend", "join_ranks"]
 
 
-def _zero() -> ModuleType:
+def join_ranks(options: LaunchConfig) -> Ranks:
+    """Set this process up for the back end that `options` ask for, and connect it to the other ranks."""
+    if options.stage != 3:
+        _restore_torch_linear()
+    # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs in its place.
+    if options.stage:
+        return _import_zero().join_ranks(options)
+    integration = sys.modules.get("transformers.integrations.deepspeed")
+    if integration is not None:
+        # After an earlier ZeRO-3 run in this process, `from_pretrained` would still build models in shards.
+        integration.unset_hf_deepspeed_config()
+    return Ranks(options.config)
+
+
+def adjust_precision(model: UserModel, options: LaunchConfig) -> None:
+    """Check or convert the dtypes of the trainable weights. Call it once `requires_grad` says which those are."""
+    if options.config.pure_bf16:
+        check_pure_bf16(model.whole, options.config, options.stage)
+    if options.config.mixed_precision == "fp16" and not options.stage:  # DeepSpeed keeps its own fp32 weights.
+        upcast_trainable_modules(model.whole)
+
+
+def build_backend(
+    ranks: Ranks, options: LaunchConfig, model: UserModel, sizes: BatchSizes, build_trainable: BuildTrainable
+) -> Backend:
+    """Return the back end that `options` ask for. It calls `build_trainable` once the model is sharded. Collective."""
+    if options.stage:
+        return _import_zero().ZeroBackend(ranks, options, model, sizes, build_trainable)
+    if options.config.fsdp:
+        from .fsdp import FSDPBackend  # torch's FSDP takes a second to import.
+
+        return FSDPBackend(ranks, options, model, build_trainable)
+    if options.config.bitwise:
+        return BitwiseBackend(ranks, options.config, model, build_trainable)
+    return DDPBackend(ranks, options.config, model, build_trainable)
+
+
+def _import_zero() -> ModuleType:
+    """Import zero.py, and with it DeepSpeed, which is optional and chooses its device when it is imported."""
     if uses_cpu():
-        os.environ["DS_ACCELERATOR"] = "cpu"  # Read when DeepSpeed is imported.
+        os.environ["DS_ACCELERATOR"] = "cpu"
     require("deepspeed", "deepspeed")
     from . import zero
 
     return zero
 
 
-def join_ranks(options: LaunchConfig) -> Ranks:
-    if options.stage != 3:
-        restore_linear()
-    # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs it.
-    if options.stage:
-        return _zero().join_ranks(options)
-    if integration := sys.modules.get("transformers.integrations.deepspeed"):
-        integration.unset_hf_deepspeed_config()  # Or an earlier ZeRO-3 run in this process would shard new models.
-    return Ranks(options.config)
-
-
-def adjust_precision(model: UserModel, options: LaunchConfig) -> None:
-    """Once it is known which weights train. DeepSpeed keeps fp32 masters of its own."""
-    if options.config.pure_bf16:
-        check_pure_bf16(model.whole, options.config, options.stage)
-    if options.config.mixed_precision == "fp16" and not options.stage:
-        keep_trained_weights_in_fp32(model.whole)
-
-
-def build_backend(
-    ranks: Ranks, options: LaunchConfig, model: UserModel, sizes: BatchSizes, build_trained: BuildTrainable
-) -> Backend:
-    if options.stage:
-        return _zero().ZeroBackend(ranks, options, model, sizes, build_trained)
-    if options.config.fsdp:
-        if torch.__version__ < "2.7":
-            raise SurestepError(
-                f"fsdp needs torch 2.7 or newer, and this is {torch.__version__}. Upgrade, or use ZeRO-3."
-            )
-        from .fsdp import FSDPBackend  # torch's FSDP takes a second to import.
-
-        return FSDPBackend(ranks, options, model, build_trained)
-    return (BitwiseBackend if options.config.bitwise else DDPBackend)(ranks, options.config, model, build_trained)
+def _restore_torch_linear() -> None:
+    """Undo ZeRO-3's replacement of `F.linear`, which lasts for the life of the process and rounds differently."""
+    if getattr(torch.nn.functional.linear, "__name__", "") == "zero3_linear_wrap":
+        torch.nn.functional.linear = torch._C._nn.linear  # type: ignore[assignment]

@@ -1,113 +1,158 @@
-"""What a back end must do, and the little that all of them do alike.
+"""`Backend`: the interface between the training loop and one process, DDP, FSDP or DeepSpeed.
 
-Accelerate's `save_state` and `load_state`, with the model's weights as the back end gives and takes them.
+A back end owns the prepared model and optimizers. It decides how gradients become an update, which part of each weight
+a rank holds, and which files a checkpoint has. The loop calls it like this, on every rank:
+
+    with backend.training():
+        for step in steps:
+            for updater in backend.updaters:  # An updater is one optimizer with its schedule.
+                for batch in step.micro_batches:
+                    backend.begin_micro_batch(updater, is_last, is_dummy)
+                    output = backend.cast_output(backend.wrapped_model(backend.cast_inputs(batch)))
+                    backend.backward(loss_fn(output, batch), updater)
+                backend.end_pass(updater, step.number)
+                backend.finish_gradients(updater)
+                backend.update(updater, accepts)
+            backend.end_step()
+
+These terms are used throughout the package:
+
+- A *pass* is one optimizer's run through all of a step's micro-batches.
+- A *dummy batch* is run at weight 0 by a rank that has fewer micro-batches than another, so that it joins every
+  collective.
+- A *layout* is the parallel setup: the back end, the number of ranks, the precision and the optimizers' groups.
+- A *collective* method must be called by all ranks in the same order, because it communicates on some back end.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
+from torch import nn
 
 from ..config import Config
-from ..optim.build import Updater
-from ..optim.parameters import Replaced
-from ..storage.shards import WEIGHTS, Shard, load_mapped
+from ..optim.selection import ParameterReplacements
+from ..optim.updater import Updater
+from ..storage.records import ParallelLayout
+from ..storage.shards import Shard
 from ..storage.tensors import plain_name
-from .collectives import batchnorm_layers, synced
-from .model import UserModel, broadcast_buffers, compile_in_place, saved_buffers
-from .optimizer_step import MasterWeights
+from ..user_types import Batch, ModelOutput, StateDict
+from .collectives import broadcast_buffers, persistent_buffer_names
+from .model import UserModel, compile_in_place
+from .precision import MasterWeights
 from .ranks import Ranks
+from .state_hooks import AcceleratorStateHooks
+from .sync_batchnorm import find_batchnorm_layers, syncing_batchnorm
 from .trainable import BuildTrainable
 
+AcceptsNorm = Callable[[float], bool]  # Says from the gradient norm whether an update should be made.
+ParameterNorms = dict[tuple[str, str], torch.Tensor]  # The key is a parameter's name and "weight_norm" or "grad_norm".
 
-class StateFiles:
-    """Owns the two hooks on the Accelerator."""
 
-    def __init__(self, accelerator: Accelerator, weights: Callable[[], Any], load: Callable[[Any], None]) -> None:
-        self.accelerator = accelerator
-        self.weights = weights
-        self.load = load
-        accelerator.register_save_state_pre_hook(self._before_saving)
-        accelerator.register_load_state_pre_hook(self._before_loading)
+class Prepared(NamedTuple):
+    """The wrappers that `Backend.prepare` has put around the model, and around each updater's parts."""
 
-    def _before_saving(self, models: list[Any], weights: list[Any], folder: str) -> None:
-        weights[:] = [self.weights()]
-
-    def _before_loading(self, models: list[Any], folder: str) -> None:
-        models.clear()
-        self.load(load_mapped(Path(folder) / WEIGHTS))
-
-    def save(self, folder: Path, weights: Any, left_out: Sequence[Any]) -> None:
-        """Accelerate cannot leave an optimizer out, so for those that are `left_out` it writes an empty file."""
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "weights", self.weights)
-            self.weights = lambda: weights
-            for wrapper in left_out:
-                wrapper.state_dict = dict
-                stack.callback(delattr, wrapper, "state_dict")
-            # torch's format keeps shared and strided tensors as they are. It is read back with weights_only.
-            self.accelerator.save_state(str(folder), safe_serialization=False)
+    model: nn.Module
+    optimizers: Sequence[AcceleratedOptimizer]
+    schedulers: Sequence[AcceleratedScheduler]
 
 
 class Backend(ABC):
-    """Owns the prepared model and optimizers: how gradients become an update, and where each weight lies."""
+    """The prepared model and optimizers, and all that is done to them differently in each layout.
 
-    zero_stage = 0
-    shards_optimizer = False
-    has_dtensors = False
-    has_flat_partitions = False
-    shards_model = False  # Whether every rank must join each forward pass.
-    drops_dummy_gradients = False  # Whether a filler's gradient is thrown away, so that it may be NaN.
-    for_eval: torch.nn.Module  # What to call for a forward pass that no backward pass follows.
+    Creating a back end is collective.
 
-    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrainable) -> None:
+    Attributes:
+        model: The user's model, without any wrapper.
+        model_with_loss: The model together with the loss module's own tensors: all that is trained and saved.
+        wrapped_model: What to call for a forward pass in training.
+        eval_model: What to call for a forward pass that no backward pass follows.
+        model_format: How the model is saved: as a plain module, a transformers model or an adapter.
+        trainable: Which parameters train, and how that has changed during the run.
+        updaters: Each optimizer with its schedule and settings.
+        optimizers: Accelerate's wrapper of each updater's optimizer.
+        schedulers: Accelerate's wrapper of each updater's scheduler.
+        scaler: The loss scaler for fp16. It is None in any other precision, and under ZeRO, which has its own.
+        master_weights: What the optimizers step in place of 16-bit or sharded parameters. It is empty under ZeRO.
+        gradient_divisor: What the reduction divides the sum of the ranks' gradients by. The loop multiplies the loss
+            by it, to cancel that.
+    """
+
+    zero_stage = 0  # DeepSpeed's ZeRO stage, or 0 without DeepSpeed.
+    shards_model = False  # Whether the weights are sharded, so that every rank must join each forward pass.
+    shards_optimizer = False  # Whether each rank holds only a part of the optimizer's state.
+    has_dtensors = False  # Whether the parameters and their gradients are DTensors between steps.
+    has_flat_partitions = False  # Whether the optimizer steps flat tensors that each span several parameters.
+    drops_dummy_gradients = False  # Whether a dummy batch's gradient is thrown away, so that it may be NaN.
+    for_eval: nn.Module
+
+    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trainable: BuildTrainable) -> None:
         self.ranks = ranks
         self.config = config
         self.model = model.module
         self.whole = model.whole
         self.format = model.format
-        self.averages_over = ranks.dp_size  # What the reduction divides the ranks' sum by.
-        self.trained = build_trained(self.shard_model(model))
+        self.averages_over = ranks.dp_size
+
+        replaced = self.shard_model(model)
+        self.trained = build_trainable(replaced)
         self.updaters = self.trained.updaters
-        self.masters = MasterWeights()  # Stays empty under ZeRO, which has its own.
-        self._synced = batchnorm_layers(self.model) if config.sync_batchnorm else []
+        self.masters = MasterWeights()
+        self._batchnorm_layers = find_batchnorm_layers(self.model) if config.sync_batchnorm else []
+
         self.before_prepare()
         if config.compile:
-            compile_in_place(model.given, config.compile)
-        pairs = [part for updater in self.updaters for part in (updater.optimizer, updater.scheduler)]
-        prepared = self.prepare(model.given, pairs)
-        self.wrapped = prepared[0]
-        self.optimizers = prepared[1::2]
-        self.schedulers = prepared[2::2]
+            compile_in_place(model.maybe_compiled, config.compile)
+        prepared = self.prepare(model.maybe_compiled)
+        self.wrapped = prepared.model
+        self.optimizers = prepared.optimizers
+        self.schedulers = prepared.schedulers
         self.scaler: torch.amp.GradScaler | None = ranks.accelerator.scaler
-        self.state_files = StateFiles(ranks.accelerator, self.weights_for_checkpoint, self.load_weights)
-        self._shared_buffers = saved_buffers(self.whole) if ranks.dp_size > 1 else []
-        broadcast_buffers(self.whole, self._shared_buffers, ranks.device)
+        self._state_hooks = AcceleratorStateHooks(ranks.accelerator, self.weights_for_checkpoint, self.load_weights)
 
-    def shard_model(self, model: UserModel) -> Replaced:
-        """Before the optimizers are built. Returns the new parameter for each one that it has replaced."""
+        self._broadcast_buffer_names = persistent_buffer_names(self.whole) if ranks.dp_size > 1 else []
+        broadcast_buffers(self.whole, self._broadcast_buffer_names, ranks)
+
+    # Setting up. `__init__` calls these three, in this order.
+
+    def shard_model(self, model: UserModel) -> ParameterReplacements:
+        """Place or shard the weights before the optimizers are built. Return any parameters' replacements."""
         return {}
 
     def before_prepare(self) -> None:  # noqa: B027
-        """Refuse what this back end cannot run, and set the Accelerator up for the rest."""
+        """Refuse what this back end cannot run, and configure the Accelerator. The optimizers exist by now."""
 
-    def prepare(self, model: torch.nn.Module, pairs: list[Any]) -> Sequence[Any]:
-        return self.ranks.accelerator.prepare(model, *pairs)
+    def prepare(self, model: nn.Module) -> Prepared:
+        """Wrap the model, and each updater's optimizer and scheduler, as `Accelerator.prepare` does."""
+        wrapped_model, *wrappers = self.ranks.accelerator.prepare(model, *self._optimizers_and_schedulers())
+        return Prepared(wrapped_model, optimizers=wrappers[0::2], schedulers=wrappers[1::2])
+
+    def _optimizers_and_schedulers(self) -> list[object]:
+        """Return the first updater's optimizer and scheduler, then the second's, and so on."""
+        return [part for updater in self.updaters for part in (updater.optimizer, updater.scheduler)]
+
+    # Contexts
+
+    def training(self) -> AbstractContextManager[None]:
+        """Return the context around the whole training loop, in which the back end's hooks are on the model."""
+        return syncing_batchnorm(self._batchnorm_layers if self.ranks.dp_size > 1 else [])
 
     def evaluating(self) -> AbstractContextManager[None]:
+        """Return a context in which any method of the model can be called, such as `generate`. Collective.
+
+        It may be nested. It changes neither the modules' modes nor autograd's.
+        """
         return nullcontext()
 
     def running_users_code(self) -> AbstractContextManager[None]:
+        """Return the context around a user's hook or step, in which sharded parameters behave like full ones."""
         return nullcontext()
-
-    def training(self) -> AbstractContextManager[None]:
-        """Around the loop."""
-        return synced(self._synced if self.ranks.dp_size > 1 else [])
 
     @contextmanager
     def preserving_loss_scale(self) -> Iterator[None]:
@@ -119,123 +164,143 @@ class Backend(ABC):
             if self.scaler and state:
                 self.scaler.load_state_dict(state)
 
-    # A step
-
-    def cast_inputs(self, batch: Any) -> Any:
-        return batch
-
-    def cast_output(self, output: Any) -> Any:
-        return output
-
-    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
-        """What autograd sees in a parameter's place."""
-        return parameter
+    # A step, in the order of the calls
 
     @abstractmethod
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
-        """Gradients are reduced once a step, with its last micro-batch."""
+        """Get ready for a micro-batch's forward pass. `is_last` marks the last one of the pass. Collective."""
+
+    def cast_inputs(self, batch: Batch) -> Batch:
+        """Return `batch` in the dtype that the model takes. Under autocast there is nothing to do."""
+        return batch
+
+    def cast_output(self, output: ModelOutput) -> ModelOutput:
+        """Return the model's output with its 16-bit tensors in fp32. Under autocast, Accelerate has done that."""
+        return output
 
     @abstractmethod
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
-        """Add to the gradients. A loss that is not finite must make every rank skip the update."""
+        """Add the gradient of `loss` to those of the updater's parameters. Collective.
+
+        A loss that is not finite on any one rank must make every rank skip the update.
+        """
 
     def end_pass(self, updater: Updater, step: int) -> None:  # noqa: B027
-        """After its last micro-batch. From here on, a step of the user's may read and change the gradients."""
+        """Finish the pass after its last micro-batch. `step` is the step's number, from 1. Collective.
+
+        From here on, a user's own `train_step` may read and change the gradients. It is not called if that step leaves
+        its loop over the micro-batches early.
+        """
 
     @abstractmethod
     def finish_gradients(self, updater: Updater) -> None:
-        """After this, the gradients are those of the whole step, and not yet clipped."""
+        """Complete the reduction, so that the gradients are the whole step's, not yet clipped. Collective.
+
+        It is called once before each `update`, and the on_before_update hook runs between the two.
+        """
 
     @abstractmethod
-    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
-        """Clip and step, unless the gradient's norm is not finite or `accepts` says no to it. Returns that norm."""
+    def norms(self, updater: Updater) -> ParameterNorms:
+        """Return the norm of each trainable parameter and of its gradient. Call it before `update`. Collective."""
 
     @abstractmethod
-    def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
-        """Each parameter's "weight_norm" and "grad_norm", before the update."""
+    def update(self, updater: Updater, accepts: AcceptsNorm | None) -> float | torch.Tensor:
+        """Clip the gradients, step the optimizer and clear the gradients. Collective.
 
-    def zero_loss(self) -> torch.Tensor:
-        """A zero that reaches every parameter, so that this rank still joins the reduction of each."""
-        zero = torch.zeros((), device=self.ranks.device, requires_grad=True)
-        reached = [each for updater in self.updaters for each in updater.parameters if self.averages_over > 1]
-        return sum((each.sum() * 0.0 for each in reached if each.requires_grad), zero)
+        The optimizer is not stepped if the gradient norm is not finite, or if `accepts` returns False for it.
+
+        Returns:
+            The gradient norm before clipping. It is a tensor on the device if reading it would make the host wait.
+        """
 
     def end_step(self) -> None:
-        if self._shared_buffers:
-            broadcast_buffers(self.whole, self._shared_buffers, self.ranks.device)
+        """Finish a step, after all of its updates. Collective.
 
-    def nan_unless_finite(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss, with a NaN gradient if it is not finite. The reduction carries that to every rank."""
+        All ranks take rank 0's buffers, such as BatchNorm's statistics, so that evaluation and a resume see one model.
+        """
+        if self._broadcast_buffer_names:
+            broadcast_buffers(self.whole, self._broadcast_buffer_names, self.ranks)
+
+    # Helpers for the backward pass
+
+    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        """Return the tensor that stands for `parameter` in autograd's graph. Under FSDP that is its gathered copy."""
+        return parameter
+
+    def zero_loss(self) -> torch.Tensor:
+        """Return a loss of 0 that depends on every trainable parameter, so that this rank joins each one's reduction.
+
+        The loop uses it in place of a loss that has nothing to average over, and is therefore NaN.
+        """
+        loss = torch.zeros((), device=self.ranks.device, requires_grad=True)
+        if self.averages_over == 1:  # There is one rank, or a reduction that does not wait for autograd's hooks.
+            return loss
+        for updater in self.updaters:
+            for parameter in updater.parameters:
+                if parameter.requires_grad:
+                    loss = loss + parameter.sum() * 0.0
+        return loss
+
+    def _nan_unless_finite(self, loss: torch.Tensor) -> torch.Tensor:
+        """Return `loss`, changed to give NaN gradients if it is not finite. The reduction takes those to every rank."""
         if self.ranks.device_is_async:
-            return loss * (loss.detach() * 0 + 1)
+            return loss * (loss.detach() * 0 + 1)  # The factor is 1 or NaN, and the host need not know which.
         return loss if math.isfinite(loss.item()) else loss * math.nan
 
-    # Weights
+    # Weights. Call these between steps. They name tensors as the state dict does, without torch.compile's prefix.
 
     @abstractmethod
     def shards(self) -> list[Shard]:
-        """This rank's part of each trained parameter."""
+        """Return the part of each trained parameter that this rank's optimizers step. The values are not copies.
+
+        Every rank lists the same parameters in the same order. Where there are fp32 master weights, these are returned.
+        """
 
     @abstractmethod
     def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
-        """All ranks' `values` for one parameter, as one tensor. Rank 0's result counts."""
+        """Assemble all ranks' `values`, each shaped like `shard.values`, into the parameter's shape. Collective.
+
+        Only rank 0 is sure to get the result. The others may get an empty tensor.
+        """
 
     @abstractmethod
     def changing_shards(self) -> AbstractContextManager[None]:
-        """Write to the shards inside this. Afterwards, the model computes with what they hold."""
+        """Return a context in which `shards` may be written to. Afterwards the model uses their values. Collective."""
 
-    @abstractmethod
-    def whole_weights(self, frozen: bool) -> dict[str, Any]:
-        """The state dict with whole tensors. Rank 0's result counts."""
-
-    @abstractmethod
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Load those of the model's tensors that `weights` has."""
-
-    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
-        """Gives a frozen parameter whole, on every rank."""
+    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        """Return a context that gives the full values of a frozen parameter on every rank, to read. Collective."""
         return nullcontext(parameter)
 
-    def live_tensors(self, frozen: bool = True) -> dict[str, Any]:
-        """The state dict as it is, sharded or not."""
-        tensors = self.whole.state_dict(keep_vars=True).items()
-        saved = ((name, each) for name, each in tensors if self.trained.is_saved(each, frozen))
-        return {plain_name(name): tensor for name, tensor in saved if self.format.holds(name)}
+    def live_tensors(self, frozen: bool = True) -> StateDict:
+        """Return the state dict that would be saved, holding the model's own tensors, whether sharded or not.
 
-    # Checkpoints
-
-    @abstractmethod
-    def weights_for_checkpoint(self) -> dict[str, Any]:
-        """What goes into the one plain file of weights."""
-
-    def large_files(self) -> dict[str, Any] | None:
-        """By name, this rank's files that a copy can stand in for. Their tensors are live. None where nothing can."""
-        return None
+        Without `frozen`, it leaves out the parameters that have never trained, such as an adapter's base model.
+        """
+        return {
+            plain_name(name): value
+            for name, value in self.whole.state_dict(keep_vars=True).items()
+            if self.trained.is_saved(value, frozen) and self.format.holds(name)
+        }
 
     @abstractmethod
-    def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
-        """Write this rank's files. If the `large` ones are not given, they are written afterwards."""
+    def whole_weights(self, frozen: bool) -> StateDict:
+        """Return the entries of `live_state_dict` unsharded, with the values of any master weights. Collective.
 
-    def before_loading(self) -> None:  # noqa: B027
-        """Once it is known which parameters have trained in the checkpoint's run."""
-
-    @abstractmethod
-    def load_state(self, folder: Path) -> None:
-        """Load files for which `can_load` holds. convert.py loads any others."""
+        Only rank 0 is sure to get the values. They may share memory with the model.
+        """
 
     @abstractmethod
-    def can_load(self, layout: Mapping[str, Any]) -> bool:
-        """Whether a checkpoint of that layout has the files that this one would write."""
+    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Copy the full tensors in `weights` into the model and its master weights. Collective.
 
-    @abstractmethod
-    def write_together(self, write: Callable[[], None]) -> None:
-        """Have every rank call `write`, and wait for all."""
+        Every rank gives the same `weights`. A tensor that they do not name stays as it is.
+        """
 
-    @abstractmethod
-    def describe_shards(self) -> list[dict[str, Any]]:
-        """Where each parameter lies in this rank's files."""
+    # Saving a checkpoint. The caller asks for `describe_shards` and `large_files`, and then has
+    # `write_on_all_ranks` call `save_state`.
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> ParallelLayout:
+        """Return the record of this layout that a checkpoint stores."""
         return {
             "world": self.ranks.dp_size,
             "zero_stage": self.zero_stage,
@@ -245,7 +310,53 @@ class Backend(ABC):
 
     @property
     def layout_in_words(self) -> str:
+        """The layout as the banner shows it and run.json stores it, such as "2 processes, ZeRO-2"."""
         processes = "1 process" if self.ranks.dp_size == 1 else f"{self.ranks.dp_size} processes"
-        if self.zero_stage:
-            return f"{processes}, ZeRO-{self.zero_stage}"
-        return processes if self.ranks.dp_size == 1 else f"{processes}, DDP"
+        return ", ".join([processes, *self._describe_parallelism()])
+
+    @abstractmethod
+    def _describe_parallelism(self) -> list[str]:
+        """Return the phrases that follow the number of processes in `layout_description`."""
+
+    @abstractmethod
+    def describe_shards(self) -> list[StateDict]:
+        """Return where each parameter lies in this rank's files, so that another layout can read the checkpoint."""
+
+    @abstractmethod
+    def weights_for_checkpoint(self) -> StateDict:
+        """Return the content of the checkpoint's weights file: all that no rank's own file holds. Collective."""
+
+    def large_files(self) -> dict[str, object] | None:
+        """Return the content of this rank's files of weights and optimizer state, by file name. Collective.
+
+        The tensors are not copies. The caller may copy them, and write those while training goes on. The result is None
+        for a back end whose files only `save_state` can write.
+        """
+        return None
+
+    @abstractmethod
+    def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
+        """Write this rank's files into `folder`. Collective.
+
+        `large` is the result of `large_files`, or None if the caller will write those files itself afterwards.
+        """
+
+    @abstractmethod
+    def write_together(self, write: Callable[[], None]) -> None:
+        """Call `write`, which calls `save_state`, and wait for all ranks. A failure must not leave any rank waiting."""
+
+    # Loading a checkpoint
+
+    def before_loading(self) -> None:  # noqa: B027
+        """Create what the checkpoint will be loaded into. It is called once `trainable` has loaded its own state."""
+
+    @abstractmethod
+    def can_load(self, layout: ParallelLayout) -> bool:
+        """Return whether a checkpoint with this `layout` has the files that `load_state` reads."""
+
+    @abstractmethod
+    def load_state(self, folder: Path) -> None:
+        """Load the weights, optimizers, schedulers and loss scaler from a checkpoint that `can_load`. Collective.
+
+        checkpoint/reshard.py loads any other checkpoint, through `load_weights` and `shards`.
+        """

@@ -1,118 +1,160 @@
-"""One process, or DistributedDataParallel: every rank holds the whole model and optimizer."""
+"""The back end for one process and for DistributedDataParallel: every rank holds the whole model and optimizer.
+
+base.py documents the methods. Accelerate's `accumulate` and `backward` are not used, because the step's own list of
+micro-batches says when to reduce. The optimizer is stepped directly, because Accelerate's wrapper around it looks up
+installed packages on every call.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config import Config
-from ..optim.build import Updater
+from ..optim.updater import Updater
+from ..storage.records import ParallelLayout
 from ..storage.shards import WEIGHTS, Shard, numbered
 from ..storage.tensors import plain_name
-from .base import Backend
-from .model import UserModel, accumulating_rows, keep_trained_weights_in_fp32
-from .optimizer_step import FusedStep, by_parameter, foreach_mul, joint_norm
+from ..user_types import StateDict
+from .base import AcceptsNorm, Backend, ParameterNorms
+from .model import UserModel
+from .optimizer_step import CLIP_EPSILON, FusedAdamStep, clip_gradients, total_norm
+from .precision import upcast_trainable_modules
 from .ranks import Ranks
-from .reducer import GradientReducer
+from .reducer import DDPReducer
+from .sparse_embedding import accumulating_embedding_rows
 from .trainable import BuildTrainable
 
 
 class DDPBackend(Backend):
-    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trained: BuildTrainable) -> None:
-        super().__init__(ranks, config, model, build_trained)
-        self._reduction = self._reduction_of_gradients()
-        self._has_updated = False
-        self._follow_trained()
-        self.trained.listeners.append(self._follow_trained)
+    """Trains on one process or under DDP. `BitwiseBackend` and `FSDPBackend` build on it, and reduce in another way."""
 
-    def _reduction_of_gradients(self) -> Any:
-        inside = getattr(self.wrapped, "_orig_mod", self.wrapped)  # The launcher's --dynamo_backend compiles DDP.
-        ddp = inside if isinstance(inside, DistributedDataParallel) else None
-        self.for_eval = ddp.module if ddp else self.wrapped
-        return GradientReducer(self.ranks, ddp, self.trained)
-
-    def _follow_trained(self) -> None:
-        self._keep_masters()
-        self._reduction.follow_trained()
-        self._fused_steps = {updater.name: FusedStep(updater.optimizer) for updater in self.updaters}
-
-    def _keep_masters(self) -> None:
-        if self.scaler:
-            keep_trained_weights_in_fp32(self.whole)
-        elif not self.config.pure_bf16:
-            self.masters.add(self.trained.ever)
+    def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trainable: BuildTrainable) -> None:
+        super().__init__(ranks, config, model, build_trainable)
+        self._has_updated = False  # Whether `update` has seen gradients in this step.
+        self._set_up_reduction()
+        self._on_trainable_change()
+        self.trained.listeners.append(self._on_trainable_change)
 
     def before_prepare(self) -> None:
         if self.config.mixed_precision == "fp16" and self.ranks.device.type == "cpu":
-            # torch can do fp16 on a CPU, but Accelerate would silently run fp32.
+            # torch can run fp16 on a CPU, but Accelerate would silently run fp32.
             self.ranks.accelerator.native_amp = True
             self.ranks.accelerator.scaler = torch.amp.GradScaler("cpu")
 
+    def _set_up_reduction(self) -> None:
+        """Create the object that reduces the gradients, and set `eval_model`."""
+        uncompiled = getattr(self.wrapped, "_orig_mod", self.wrapped)  # The launcher's --dynamo_backend compiles DDP.
+        ddp = uncompiled if isinstance(uncompiled, DistributedDataParallel) else None
+        self.for_eval = ddp.module if ddp else self.wrapped
+        self._ddp_reducer = DDPReducer(self.ranks, ddp, self.trained)
+
+    def _on_trainable_change(self) -> None:
+        """Rebuild whatever depends on which parameters train."""
+        self._create_master_weights()
+        self._refresh_reduction()
+        self._fused_steps = {updater.name: FusedAdamStep(updater.optimizer) for updater in self.updaters}
+
+    def _create_master_weights(self) -> None:
+        """Make sure that each 16-bit parameter that has trained is stepped in fp32, unless `pure_bf16` is on."""
+        if self.scaler:
+            upcast_trainable_modules(self.whole)
+        elif not self.config.pure_bf16:
+            self.masters.add(self.trained.ever)
+
+    def _refresh_reduction(self) -> None:
+        self._ddp_reducer.on_trainable_change()
+
     @contextmanager
     def training(self) -> Iterator[None]:
-        is_plain = not (self.ranks.device_is_async or self.config.compile or hasattr(self.wrapped, "_orig_mod"))
-        with super().training(), accumulating_rows(self.model) if is_plain else nullcontext():
+        is_compiled = self.config.compile or hasattr(self.wrapped, "_orig_mod")
+        with super().training(), ExitStack() as stack:
+            if not self.ranks.device_is_async and not is_compiled:
+                stack.enter_context(accumulating_embedding_rows(self.model))
             yield
 
     # A step
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
-        self._reduction.begin_micro_batch(is_last, is_dummy)
+        self._ddp_reducer.begin_micro_batch(is_last, is_dummy)
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
-        loss = self.nan_unless_finite(loss)
+        loss = self._nan_unless_finite(loss)
         if self.scaler:
             loss = self.scaler.scale(loss)
         if len(self.updaters) == 1:
             loss.backward()
-        elif its_own := [self.leaf_of(parameter) for parameter in updater.parameters if parameter.requires_grad]:
-            loss.backward(inputs=its_own)
+            return
+        # This loss must not add to the gradients of another optimizer's parameters.
+        leaves = [self.leaf_of(parameter) for parameter in updater.parameters if parameter.requires_grad]
+        if leaves:
+            loss.backward(inputs=leaves)
 
     def finish_gradients(self, updater: Updater) -> None:
-        self._reduction.finish(updater)
+        self._ddp_reducer.finish(updater)
         if self.scaler:
             self.scaler.unscale_(updater.optimizer)
 
-    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
-        if not self.masters:
-            return self._update(updater, updater.parameters, accepts)
-        with self.masters.in_optimizers([updater]):
-            return self._update(updater, self.masters.with_gradients(updater.parameters), accepts)
+    def norms(self, updater: Updater) -> ParameterNorms:
+        norms = {}
+        for parameter in updater.parameters:
+            if parameter.requires_grad:
+                name = self.trained.names[parameter]
+                norms[name, "weight_norm"] = parameter.detach().float().norm()
+                if parameter.grad is not None:
+                    norms[name, "grad_norm"] = parameter.grad.detach().float().norm()
+        return norms
 
-    def _update(self, updater: Updater, parameters: Sequence[torch.Tensor], accepts: Any) -> float | torch.Tensor:
-        # The optimizer inside Accelerate's wrapper is called: the wrapper looks up packages on every call.
-        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+    def update(self, updater: Updater, accepts: AcceptsNorm | None) -> float | torch.Tensor:
+        if not self.masters:
+            return self._clip_and_step(updater, updater.parameters, accepts)
+        with self.masters.in_optimizers([updater]):
+            return self._clip_and_step(updater, self.masters.take_gradients(updater.parameters), accepts)
+
+    def _clip_and_step(
+        self, updater: Updater, parameters: Sequence[torch.Tensor], accepts: AcceptsNorm | None
+    ) -> float | torch.Tensor:
+        """Do the work of `update` on `parameters`, the tensors that the optimizer now holds."""
+        all_gradients = [parameter.grad for parameter in parameters]
+        gradients = [gradient for gradient in all_gradients if gradient is not None]
         if not gradients:
             return 0.0
-        norm = self._norm(updater, gradients)
-        # A fused kernel skips a bad update by itself, so the host need not wait to read the norm.
-        value = None if self.ranks.device_is_async and updater.fused and not accepts else norm.item()
-        if updater.max_grad_norm and (value is None or updater.max_grad_norm < value + 1e-6 < math.inf):
-            foreach_mul(gradients, (norm + 1e-6).reciprocal_().mul_(updater.max_grad_norm).clamp_(max=1.0))
-        if not accepts or accepts(value):
-            self._step(updater, len(gradients) == len(parameters), norm, value)
+        norm = self._gradient_norm(gradients)
+        max_norm = updater.max_grad_norm
+
+        # A fused kernel skips a bad update by itself, so on a GPU the host need not wait to read the norm.
+        stays_on_device = self.ranks.device_is_async and updater.fused and accepts is None
+        host_norm = None if stays_on_device else norm.item()
+        if max_norm and (host_norm is None or max_norm < host_norm + CLIP_EPSILON < math.inf):
+            clip_gradients(gradients, max_norm, norm)
+        if accepts is None or host_norm is None or accepts(host_norm):
+            self._step_optimizer(updater, norm, host_norm, all_have_gradients=len(gradients) == len(parameters))
+
         self._has_updated = True
         for parameter in parameters:
             parameter.grad = None
-        return norm if value is None else value
+        return norm if host_norm is None else host_norm
 
-    def _step(self, updater: Updater, all_have_gradients: bool, norm: torch.Tensor, value: float | None) -> None:
+    def _gradient_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        return total_norm(gradients, foreach=not self.config.bitwise)
+
+    def _step_optimizer(
+        self, updater: Updater, norm: torch.Tensor, host_norm: float | None, *, all_have_gradients: bool
+    ) -> None:
+        """Step the optimizer if `norm` is finite. `host_norm` is its value, or None if the host has not read it."""
         if self.scaler:
-            self.scaler.step(updater.optimizer)
-        elif updater.fused and (value is None or math.isfinite(value)):
-            self._fused_steps[updater.name](all_have_gradients, (~norm.isfinite()).float() if value is None else None)
-        elif value is not None and math.isfinite(value):
+            self.scaler.step(updater.optimizer)  # The scaler has made its own check of the gradients.
+        elif host_norm is None:
+            self._fused_steps[updater.name](all_have_gradients, found_inf=(~norm.isfinite()).float())
+        elif not math.isfinite(host_norm):
+            return
+        elif updater.fused:
+            self._fused_steps[updater.name](all_have_gradients, found_inf=None)
+        else:
             updater.optimizer.step()
-
-    def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        return joint_norm(gradients, one_by_one=self.config.bitwise)
-
-    def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
-        return by_parameter(updater.parameters, self.trained.names)
 
     def end_step(self) -> None:
         if self.scaler and self._has_updated:
@@ -120,62 +162,72 @@ class DDPBackend(Backend):
         self._has_updated = False
         super().end_step()
 
-    # Weights
+    # Weights. A rank's shard of a parameter is all of it.
 
     def shards(self) -> list[Shard]:
-        return [
-            Shard(self.trained.names[parameter], parameter.shape, index, slot, self.masters.get(parameter, parameter))
-            for index, updater in enumerate(self.updaters)
-            for slot, parameter in enumerate(updater.parameters)
-            if parameter in self.trained.ever
-        ]
+        shards = []
+        for optimizer_index, updater in enumerate(self.updaters):
+            for slot, parameter in enumerate(updater.parameters):
+                if parameter in self.trained.ever:
+                    stepped = self.masters.get(parameter, parameter)
+                    shards.append(Shard(self.trained.names[parameter], parameter.shape, optimizer_index, slot, stepped))
+        return shards
 
     def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         return values
 
     def changing_shards(self) -> AbstractContextManager[None]:
-        return self.masters.changing()  # Any other shard is the parameter itself.
+        return self.masters.modifying()  # A shard that is not a master weight is the parameter itself.
 
-    def whole_weights(self, frozen: bool) -> dict[str, Any]:
-        tensors = self.live_tensors(frozen)
-        self.masters.take_edits()
-        return {
-            name: self.masters.get(value, value).detach() if torch.is_tensor(value) else value
-            for name, value in tensors.items()
-        }
+    def whole_weights(self, frozen: bool) -> StateDict:
+        state = self.live_tensors(frozen)
+        self.masters.copy_edits_from_model()
+        return {name: self._master_or_own(value) for name, value in state.items()}
 
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
-        mine = {name: weights[plain_name(name)] for name in self.whole.state_dict() if plain_name(name) in weights}
-        self.whole.load_state_dict(mine, strict=False)
-        for weight, master in self.masters.items():
-            if (name := self.trained.names[weight]) in weights:
+    def _master_or_own(self, value: object) -> object:
+        """Return what to save for an unsharded entry of the state dict. A module's extra state may be any object."""
+        return self.masters.get(value, value).detach() if isinstance(value, torch.Tensor) else value
+
+    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        names = [name for name in self.whole.state_dict() if plain_name(name) in weights]
+        self.whole.load_state_dict({name: weights[plain_name(name)] for name in names}, strict=False)
+        for parameter, master in self.masters.items():
+            name = self.trained.names[parameter]
+            if name in weights:
                 master.detach().copy_(weights[name])
 
-    def before_loading(self) -> None:
-        self._keep_masters()
+    # Checkpoints. Rank 0 writes everything but the random generators' states, so the files serve any number of ranks.
 
-    # Checkpoints: rank 0 writes all but the generators' states, so the files serve any number of processes.
+    def _describe_parallelism(self) -> list[str]:
+        return ["DDP"] if self.ranks.dp_size > 1 else []
 
-    def weights_for_checkpoint(self) -> dict[str, Any]:
+    def describe_shards(self) -> list[StateDict]:
+        return [shard.describe() for shard in self.shards()] if self.ranks.rank == 0 else []
+
+    def weights_for_checkpoint(self) -> StateDict:
         return self.whole_weights(self.format.saves_frozen)
 
-    def large_files(self) -> dict[str, Any]:
-        weights, optimizers = self.weights_for_checkpoint(), enumerate(self.optimizers)
-        states = {numbered(Path(), "optimizer", index).name: each.state_dict() for index, each in optimizers}
-        return {WEIGHTS: weights, **states} if self.ranks.rank == 0 else {}
+    def large_files(self) -> dict[str, object]:
+        files: dict[str, object] = {WEIGHTS: self.weights_for_checkpoint()}
+        for index, optimizer in enumerate(self.optimizers):
+            files[numbered(Path(), "optimizer", index).name] = optimizer.state_dict()
+        return files if self.ranks.rank == 0 else {}
 
-    def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
-        self.state_files.save(folder, (large or {}).get(WEIGHTS, {}), self.optimizers if large is None else ())
-
-    def load_state(self, folder: Path) -> None:
-        # Mapped, so that the ranks of a machine share one copy of the optimizer's file on its way to their devices.
-        self.ranks.accelerator.load_state(str(folder), load_kwargs={"mmap": True}, map_location="cpu")
-
-    def can_load(self, layout: Mapping[str, Any]) -> bool:
-        return layout == {**self.layout(), "world": layout["world"]}
+    def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
+        if large is None:  # Accelerate writes empty files, which the caller replaces.
+            self._state_hooks.save(folder, weights={}, skipped_optimizers=self.optimizers)
+        else:
+            self._state_hooks.save(folder, weights=large.get(WEIGHTS, {}), skipped_optimizers=())
 
     def write_together(self, write: Callable[[], None]) -> None:
         self.ranks.on_every_rank(write)
 
-    def describe_shards(self) -> list[dict[str, Any]]:
-        return [shard.describe() for shard in self.shards()] if self.ranks.rank == 0 else []
+    def before_loading(self) -> None:
+        self._create_master_weights()
+
+    def can_load(self, layout: ParallelLayout) -> bool:
+        return {**layout, "world": self.ranks.dp_size} == self.layout()
+
+    def load_state(self, folder: Path) -> None:
+        # With mmap, the ranks of a machine share one copy of the optimizer's file on its way to their devices.
+        self.ranks.accelerator.load_state(str(folder), load_kwargs={"mmap": True}, map_location="cpu")

@@ -1,352 +1,435 @@
-"""FSDP2: each rank holds and steps its rows of every parameter. Import it only through `backend/__init__.py`.
+"""The back end for FSDP2: each rank holds and steps its own rows of every parameter.
 
-Norms of tensors of which each rank holds some rows. `parts` maps a parameter to this rank's part of one.
+fsdp_model.py shards the model and gathers its weights. The gradients are summed as in bitwise.py, whose back end this
+one extends, whether or not `bitwise` is on. The optimizers never see a DTensor: they step each shard as a plain tensor,
+by way of `MasterWeights`. Scalar parameters and those of a loss module are replicated, and are treated as under DDP.
+
+base.py documents the methods. Importing torch's FSDP is slow, so only `build_backend` imports this file.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
-from torch.nn import Parameter
+from torch import nn
 
-from ..optim.build import Updater
-from ..optim.parameters import Replaced
+from ..errors import SurestepError
+from ..messages import some
+from ..optim.selection import ParameterReplacements
+from ..optim.updater import Updater
+from ..storage.records import ParallelLayout
 from ..storage.shards import WEIGHTS, Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
+from ..user_types import StateDict
+from .base import AcceptsNorm, ParameterNorms, Prepared
 from .bitwise import BitwiseBackend
-from .fsdp_checks import (
-    DTensorGuard,
-    explaining_shards,
-    refuse_edited,
-    refuse_gradients_on_shards,
-    refuse_hooks,
-    refuse_model,
-    refuse_moved,
-    refuse_thawed,
-    try_optimizers,
+from .buckets import (
+    Bucket,
+    FlatBucket,
+    ShardedBucket,
+    gather_full_tensor,
+    local_span,
+    slice_local_shard,
+    split_into_buckets,
 )
+from .fsdp_checks import (
+    UNGATHERED_WEIGHT_ADVICE,
+    check_model,
+    check_optimizers,
+    explaining_sharding_errors,
+    refuse_gradient_hooks,
+)
+from .fsdp_guard import DTensorGuard
 from .fsdp_model import ShardedModel
 from .launcher_config import LaunchConfig
 from .model import UserModel
 from .optimizer_step import foreach_norm
-from .ordered_sum import Bucket, FlatBucket, GradientSum, ShardBucket, grouped, rows_of, span_of, whole_of
+from .ordered_sum import GradientSum
 from .ranks import Ranks
 from .trainable import BuildTrainable
 
-Parts = Mapping[Any, torch.Tensor]
-
-
-def _wholes(parts: Parts, ranks: Ranks) -> Iterator[tuple[Any, torch.Tensor]]:
-    """A bucket at a time."""
-    yield from ((each, part) for each, part in parts.items() if not is_fsdp_shard(each))
-    for members in grouped(filter(is_fsdp_shard, parts)):
-        bucket = ShardBucket(members, ranks)
-        wholes = bucket.wholes(bucket.row_of([parts[each] for each in members]))
-        yield from ((each, whole.to(parts[each].dtype)) for each, whole in zip(members, wholes, strict=True))
-
-
-def joint_norm(parts: Parts, ranks: Ranks, of_wholes: bool) -> torch.Tensor:
-    """`of_wholes` gathers them, for the bits of one process: a sum over the ranks' parts depends on the cuts."""
-    if of_wholes:
-        norms = {each: torch.linalg.vector_norm(whole) for each, whole in _wholes(parts, ranks)}
-        return torch.linalg.vector_norm(torch.stack([norms[each] for each in parts]))
-    mine = [part for each, part in parts.items() if is_fsdp_shard(each) or ranks.rank == 0]
-    squares = torch.zeros(1, device=ranks.device)
-    for device in dict.fromkeys(part.device for part in mine):
-        own = foreach_norm([part for part in mine if part.device == device])
-        squares += torch.stack(tuple(own)).float().square().sum().to(squares)
-    dist.all_reduce(squares)
-    return squares[0].sqrt()
-
-
-def by_parameter(
-    parameters: Sequence[Any], names: Mapping[Any, str], ranks: Ranks
-) -> dict[tuple[str, str], torch.Tensor]:
-    training = [each for each in parameters if each.requires_grad]
-    kinds = {
-        "weight_norm": {each: local_part(each) for each in training},
-        "grad_norm": {each: local_part(each.grad) for each in training if each.grad is not None},
-    }
-    found = {(each, kind): whole.float().norm() for kind in kinds for each, whole in _wholes(kinds[kind], ranks)}
-    return {(names[each], kind): found[each, kind] for each in training for kind in kinds if (each, kind) in found}
+# Maps a parameter to this rank's part of a tensor that is sharded like it, such as its gradient.
+LocalParts = Mapping[torch.Tensor, torch.Tensor]
 
 
 class FSDPBackend(BitwiseBackend):
-    """Single numbers and a loss module's parameters stay whole on every rank."""
+    """Trains with the weights, the gradients and the optimizers' state sharded over the data-parallel ranks."""
 
     shards_model = True
     shards_optimizer = True
     has_dtensors = True
 
-    def __init__(self, ranks: Ranks, options: LaunchConfig, model: UserModel, build_trained: BuildTrainable) -> None:
-        self._reshards = options.reshards
-        self._evaluating = 0
+    def __init__(self, ranks: Ranks, options: LaunchConfig, model: UserModel, build_trainable: BuildTrainable) -> None:
+        self._reshard_after_forward = options.reshard_after_forward
+        self._shard_device = torch.device("cpu") if options.config.fsdp_offload else ranks.device
         self._guard = DTensorGuard(ranks, options.config.bitwise)
-        self._was_guarding = False  # Before the pass that is being run.
-        self.home = torch.device("cpu") if options.config.fsdp_offload else ranks.device  # Of the shards.
-        self._stepped: list[Parameter] = []  # Those with a gradient, in the update that is being made.
-        super().__init__(ranks, options.config, model, build_trained)
-        self.sharded.keeps_root = lambda: bool(self._evaluating) or not self._reduction.is_between_passes
+        self._guard_was_enabled = False  # Before the pass that is running, which disables it.
+        self._evaluation_depth = 0
+        self._parameters_with_gradients: list[nn.Parameter] = []  # In the update that is being made.
+        super().__init__(ranks, options.config, model, build_trainable)
+        self._sharded.keeps_root_gathered = self._is_in_pass_or_evaluation
 
-    def shard_model(self, model: UserModel) -> Replaced:
-        refuse_model(model.whole, self.config, self.ranks)
-        if not dist.is_initialized():  # One process, which may still want to offload.
-            kind = dist.get_default_backend_for_device(self.ranks.device)
-            dist.init_process_group(kind, store=dist.HashStore(), rank=0, world_size=1)
-        self.sharded = ShardedModel(model, self.ranks, self.config, self._reshards)
-        self.sharded.start()
-        return self.sharded.replaced
+    def _is_in_pass_or_evaluation(self) -> bool:
+        return self._evaluation_depth > 0 or not self._reducer.is_between_passes
+
+    # Setting up
+
+    def shard_model(self, model: UserModel) -> ParameterReplacements:
+        check_model(model.whole, self.config, self.ranks)
+        if not dist.is_initialized():  # FSDP needs a group even on one process, where it is used for offloading.
+            backend_name = dist.get_default_backend_for_device(self.ranks.device)
+            dist.init_process_group(backend_name, store=dist.HashStore(), rank=0, world_size=1)
+        self._sharded = ShardedModel(model, self.ranks, self.config, self._reshard_after_forward)
+        return self._sharded.replacements
 
     def before_prepare(self) -> None:
         super().before_prepare()
-        self.sharded.retire_replaced()
-        try_optimizers(self.updaters, self.config, self.home)
-        for updater in self.updaters:  # Some optimizers make their state before the first step.
-            for parameter, state in updater.optimizer.state.items():
-                for key, value in state.items():
-                    if is_fsdp_shard(parameter) and torch.is_tensor(value) and value.shape == parameter.shape:
-                        state[key] = self._my_rows(parameter, value).to(self.home, copy=True)
-
-    def _my_rows(self, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-        if is_fsdp_shard(whole) or not is_fsdp_shard(parameter):
-            return local_part(whole)
-        return rows_of(whole, self.ranks)
-
-    def prepare(self, model: torch.nn.Module, pairs: list[Any]) -> Sequence[Any]:
-        # The Accelerator is not told of the optimizers: it would save rank 0's state for all.
-        self.sharded.call = partial(self._with_autocast(model))
-        prepared: list[Any] = [self.sharded]
+        self._sharded.invalidate_replaced_parameters()
+        check_optimizers(self.updaters, self.config, self._shard_device)
         for updater in self.updaters:
-            prepared.append(AcceleratedOptimizer(updater.optimizer, False, self.ranks.accelerator.scaler))
-            prepared.append(self.ranks.accelerator.prepare_scheduler(updater.scheduler))
-        return prepared
+            self._shard_initial_state(updater.optimizer)
 
-    def _keep_masters(self) -> None:
-        self.masters.add(self.trained.ever, widens=not (self.scaler or self.config.pure_bf16))
+    def _shard_initial_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Cut the state that some optimizers create before their first step, as Adagrad does, down to this rank's."""
+        for parameter, state in optimizer.state.items():
+            for key, value in state.items():
+                if is_fsdp_shard(parameter) and torch.is_tensor(value) and value.shape == parameter.shape:
+                    state[key] = self._local_part_like(parameter, value).to(self._shard_device, copy=True)
 
-    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
-        return self.sharded.leaves.get(parameter, parameter)
+    def prepare(self, model: nn.Module) -> Prepared:
+        accelerator = self.ranks.accelerator
+        # `partial` keeps nn.Module from registering the model as a child once more.
+        self._sharded.call_model = partial(self._prepare_without_ddp(model))
+        # The Accelerator is not told of the optimizers, because it would save rank 0's state for all ranks.
+        optimizers = [
+            AcceleratedOptimizer(updater.optimizer, device_placement=False, scaler=accelerator.scaler)
+            for updater in self.updaters
+        ]
+        schedulers = [accelerator.prepare_scheduler(updater.scheduler) for updater in self.updaters]
+        return Prepared(self._sharded, optimizers, schedulers)
 
-    def _make_sum(self, parameters: Sequence[Parameter]) -> GradientSum:
+    def _create_master_weights(self) -> None:
+        self.masters.add(self.trained.ever, upcast=not (self.scaler or self.config.pure_bf16))
+
+    def _make_gradient_sum(self, parameters: Sequence[torch.Tensor]) -> GradientSum:
+        """Give each unit buckets of its own, so that they can be sent as soon as its backward pass is done."""
         by_unit = defaultdict(list)
         for parameter in parameters:
-            by_unit[self.sharded.unit_of.get(parameter)].append(parameter)
-        buckets = [
-            (FlatBucket if unit is None else ShardBucket)(members, self.ranks)
-            for unit, its_own in by_unit.items()
-            for members in grouped(its_own, math.inf)
-        ]
-        return GradientSum(buckets, self.ranks, self.leaf_of, self.config.bitwise, self.home)
+            by_unit[self._sharded.unit_index.get(parameter)].append(parameter)
+        buckets: list[Bucket] = []
+        for unit_index, unit_parameters in by_unit.items():
+            for members in split_into_buckets(unit_parameters, max_size=math.inf):
+                is_replicated = unit_index is None
+                buckets.append(FlatBucket(members, self.ranks) if is_replicated else ShardedBucket(members, self.ranks))
+        return GradientSum(buckets, self.ranks, self.leaf_of, in_order=self.config.bitwise, device=self._shard_device)
+
+    # Contexts
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        if reset := getattr(self.sharded.root, "reset_iter_state", None):  # After a step that failed.
-            reset()
+        # A step that failed may have left FSDP in the middle of a pass. torch 2.11 has no method to clear that.
+        if hasattr(self._sharded.root, "reset_iter_state"):
+            self._sharded.root.reset_iter_state()
         try:
-            with super().training(), explaining_shards():
+            with super().training(), explaining_sharding_errors():
                 yield
         finally:
-            self._reduction.forget_pass()
-            self.sharded.release()
+            self._reducer.abandon_pass()
+            self._sharded.reshard_all()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """What is in no block stays gathered, so that any method of the model can be called, such as generate."""
-        self._evaluating += 1
+        """Keep the root gathered, because a method such as `generate` may read its weights outside `forward`."""
+        self._evaluation_depth += 1
         try:
-            self.sharded.root.unshard()
-            with explaining_shards(), self._guard.switched(False):
+            self._sharded.root.unshard()
+            with explaining_sharding_errors(), self._guard.temporarily(enabled=False):
                 yield
         finally:
-            self._evaluating -= 1
-            if not self.sharded.keeps_root():
-                self.sharded.release()
+            self._evaluation_depth -= 1
+            if not self._is_in_pass_or_evaluation():
+                self._sharded.reshard_all()
 
     def running_users_code(self) -> AbstractContextManager[None]:
-        return self._guard.switched(True)
+        return self._guard.temporarily(enabled=True)
 
-    # A step
+    # A pass
+
+    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self._sharded.leaves.get(parameter, parameter)
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
-        if self._reduction.is_between_passes:
-            self.sharded.release()  # A hook may have called the model, and then changed weights or flags.
-            self.sharded.calls, self._was_guarding = 0, self._guard.is_on
-            self._guard.switch(False)
-            refuse_hooks(self.sharded.leaves, self.trained.names)
         super().begin_micro_batch(updater, is_last, is_dummy)
-        self.sharded.begin_round()
+        self._sharded.begin_micro_batch()
 
-    def _sending(self) -> AbstractContextManager[None]:
-        total, unit_of = self._reduction.sum, self.sharded.unit_of
+    def _begin_pass(self, updater: Updater) -> None:
+        self._sharded.reshard_all()  # A hook may have called the model, and then changed weights or flags.
+        self._sharded.block_checksum = 0
+        self._guard_was_enabled = self._guard.is_enabled
+        self._guard.set_enabled(False)
+        refuse_gradient_hooks(self._sharded.leaves, self.trained.names)
+        super()._begin_pass(updater)
 
-        def send(block: int) -> None:
-            for bucket in [each for each in total.unsent if unit_of.get(each.parameters[0]) == block]:
-                total.send(bucket)
+    def _sending_gradients(self) -> AbstractContextManager[None]:
+        gradient_sum = self._reducer.sum
 
-        return self.sharded.backward(send)
+        def send_buckets_of_block(block_index: int) -> None:
+            for bucket in list(gradient_sum.unsent):
+                if self._sharded.unit_index.get(bucket.parameters[0]) == block_index:
+                    gradient_sum.send(bucket)
 
-    def _watch_weights(self) -> None:
-        self.sharded.edited = set()
+        return self._sharded.running_backward(send_buckets_of_block)
 
-    def _check_weights(self) -> None:
-        edited, self.sharded.edited = self.sharded.edited or (), None
-        refuse_edited(self.ranks.gather([self.trained.names[each] for each in edited]))
+    def _finish_pass(self, updater: Updater) -> None:
+        self._refuse_gradients_on_shards(updater)
+        self._sharded.reshard_all()
+        super()._finish_pass(updater)
+        self._refuse_unfreezing_inside_pass()
+        self._guard.set_enabled(self._guard_was_enabled)
 
-    def _calls(self) -> float:
-        return self.sharded.calls
+    def _block_checksum(self) -> float:
+        return self._sharded.block_checksum
 
-    def _sum_up(self, updater: Updater) -> None:
-        refuse_gradients_on_shards([each for each in updater.parameters if each in self.sharded.leaves], self.trained)
-        self.sharded.release()
-        super()._sum_up(updater)
-        refuse_thawed(self._reduction.late.keys() - self.trained.now, self.trained)
-        self._guard.switch(self._was_guarding)
-
-    def _hand_over(self, bucket: Bucket, total: torch.Tensor, used: set[Parameter]) -> None:
-        if not isinstance(bucket, ShardBucket):
-            super()._hand_over(bucket, total, used)
+    def _set_gradients(self, bucket: Bucket, total: torch.Tensor, used: set[torch.Tensor]) -> None:
+        if not isinstance(bucket, ShardedBucket):
+            super()._set_gradients(bucket, total, used)
             return
-        for parameter, part in zip(bucket.parameters, total.split(bucket.rooms), strict=True):
+        for parameter, padded_shard in zip(bucket.parameters, total.split(bucket.shard_sizes), strict=True):
             if parameter in used:
                 parameter.grad = torch.empty_like(parameter)
-                rows = local_part(parameter.grad)
-                rows.view(-1).copy_(part[: rows.numel()])
+                shard = local_part(parameter.grad)
+                shard.view(-1).copy_(padded_shard[: shard.numel()])
 
-    def _add_late(self, parameter: Parameter, gradient: torch.Tensor) -> None:
+    def _add_to_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        rows = local_part(parameter.grad)
-        rows.add_(self._my_rows(parameter, gradient).to(rows))
+        shard = local_part(parameter.grad)
+        shard.add_(self._local_part_like(parameter, gradient).to(shard))
 
-    def _unscale(self, updater: Updater) -> None:
-        """The scaler sees plain tensors, and one more that is not finite on any rank if one gradient is not."""
-        gradients = {each: local_part(each.grad) for each in updater.parameters if each.grad is not None}
-        stand_ins = [Parameter(each) for each in (*gradients.values(), torch.zeros(1, device=self.home))]
-        for each in stand_ins:
-            each.grad = each.detach()
+    def _unscale(self, scaler: torch.amp.GradScaler, updater: Updater) -> None:
+        """Unscale this rank's shards, such that all ranks' scalers see an overflow if any one has it.
+
+        For the call, the optimizer holds the shards as plain tensors, and one more whose gradient is 0, or NaN if any
+        rank has a gradient that is not finite.
+        """
+        gradients = [local_part(parameter.grad) for parameter in updater.parameters if parameter.grad is not None]
+        overflow = torch.zeros(1, device=self._shard_device)
         if gradients:
-            stand_ins[-1].grad.add_(torch.stack([each.sum() * 0 for each in gradients.values()]).sum())  # type: ignore[union-attr]
-        dist.all_reduce(stand_ins[-1].grad)
-        groups = [(group, group["params"]) for group in updater.optimizer.param_groups]
-        for index, (group, _) in enumerate(groups):
-            group["params"] = [] if index else stand_ins
-        super()._unscale(updater)
-        for group, parameters in groups:
+            overflow.add_(torch.stack([gradient.sum() * 0 for gradient in gradients]).sum())
+        dist.all_reduce(overflow, group=self.ranks.dp_group)
+        placeholders = []
+        for gradient in (*gradients, overflow):
+            placeholder = nn.Parameter(gradient)
+            placeholder.grad = gradient.detach()
+            placeholders.append(placeholder)
+
+        groups = updater.optimizer.param_groups
+        real_parameters = [group["params"] for group in groups]
+        for index, group in enumerate(groups):
+            group["params"] = placeholders if index == 0 else []
+        scaler.unscale_(updater.optimizer)
+        for group, parameters in zip(groups, real_parameters, strict=True):
             group["params"] = parameters
 
-    def update(self, updater: Updater, accepts: Callable[[float], bool] | None) -> float | torch.Tensor:
-        self.sharded.release()
-        self._stepped = [each for each in updater.parameters if each.grad is not None]
-        with self._guard.switched(False):
-            stand_ins = {each: self.masters[each] for each in self._stepped if each in self.masters}
-            refuse_moved(stand_ins)
-            places = {each: each.data for each in stand_ins.values()}
-            self._wait_for_gathers()
+    # What a pass must not do
+
+    def _start_watching_weights(self) -> None:
+        self._sharded.start_watching_weights()
+
+    def _check_watched_weights(self) -> None:
+        changed = self._sharded.stop_watching_weights()
+        names = self.ranks.gather_union([self.trained.names[parameter] for parameter in changed])
+        if names:
+            raise SurestepError(
+                f"The forward pass changes {some(names)}, which under FSDP is a temporary copy, so the change would be "
+                "lost. Make it a buffer, or change it in on_step_end, or run without fsdp."
+            )
+
+    def _refuse_gradients_on_shards(self, updater: Updater) -> None:
+        """Raise if autograd has reached a sharded parameter itself, and not its gathered copy."""
+        sharded = [parameter for parameter in updater.parameters if parameter in self._sharded.leaves]
+        names = [self.trained.names[parameter] for parameter in sharded if parameter.grad is not None]
+        if names:
+            raise SurestepError(
+                f"The loss has read this rank's shard of {some(names)}, and not the whole. {UNGATHERED_WEIGHT_ADVICE}"
+            )
+
+    def _refuse_unfreezing_inside_pass(self) -> None:
+        untrained = self._reducer.late_gradients.keys() - self.trained.now
+        if untrained:
+            names = sorted(self.trained.names[parameter] for parameter in untrained)
+            raise SurestepError(
+                f"{some(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between steps, "
+                "as in on_step_start, and not inside the forward pass."
+            )
+
+    # The update
+
+    def update(self, updater: Updater, accepts: AcceptsNorm | None) -> float | torch.Tensor:
+        self._sharded.reshard_all()
+        parameters = [parameter for parameter in updater.parameters if parameter.grad is not None]
+        self._parameters_with_gradients = parameters
+        with self._guard.temporarily(enabled=False):
+            masters = {parameter: self.masters[parameter] for parameter in parameters if parameter in self.masters}
+            _refuse_moved_shards(masters)
+            original_data = {master: master.data for master in masters.values()}
+            self._wait_for_offloaded_copies()
             norm = super().update(updater, accepts)
-            for stand_in, place in places.items():  # Some optimizers write `p.data = ...`.
-                if stand_in.data_ptr() != place.data_ptr():
-                    stand_in.data = place.copy_(stand_in.data)
+            # Some optimizers assign to `p.data`, which would cut a master off from the shard whose memory it shares.
+            for master, data in original_data.items():
+                if master.data_ptr() != data.data_ptr():
+                    master.data = data.copy_(master.data)
         return norm
 
-    def _wait_for_gathers(self) -> None:
-        """The device copies offloaded shards behind the host's back."""
-        if self.home.type != self.ranks.device.type:
+    def _wait_for_offloaded_copies(self) -> None:
+        """Wait until the device has read the offloaded shards, which it does asynchronously, so they can be changed."""
+        if self._shard_device.type != self.ranks.device.type:
             torch.accelerator.synchronize()
 
-    def _norm(self, updater: Updater, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        parts = dict(zip(self._stepped, gradients, strict=True))
-        return joint_norm(parts, self.ranks, self.config.bitwise).to(self.home)
+    def _gradient_norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+        parts: LocalParts = dict(zip(self._parameters_with_gradients, gradients, strict=True))
+        compute_norm = _total_norm_of_full_tensors if self.config.bitwise else _total_norm_of_shards
+        return compute_norm(parts, self.ranks).to(self._shard_device)
 
-    def norms(self, updater: Updater) -> dict[tuple[str, str], torch.Tensor]:
-        return by_parameter(updater.parameters, self.trained.names, self.ranks)
+    def norms(self, updater: Updater) -> ParameterNorms:
+        parameters: list[torch.Tensor] = [parameter for parameter in updater.parameters if parameter.requires_grad]
+        weights = {parameter: local_part(parameter) for parameter in parameters}
+        gradients = {parameter: local_part(parameter.grad) for parameter in parameters if parameter.grad is not None}
+        weight_norms = {parameter: full.float().norm() for parameter, full in _gather_parts(weights, self.ranks)}
+        grad_norms = {parameter: full.float().norm() for parameter, full in _gather_parts(gradients, self.ranks)}
+        norms = {}
+        for parameter in parameters:
+            name = self.trained.names[parameter]
+            norms[name, "weight_norm"] = weight_norms[parameter]
+            if parameter in grad_norms:
+                norms[name, "grad_norm"] = grad_norms[parameter]
+        return norms
 
     # Weights
+
+    def _local_part_like(self, parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the part of `tensor` that corresponds to what this rank holds of `parameter`."""
+        if is_fsdp_shard(parameter) and not is_fsdp_shard(tensor):
+            return slice_local_shard(tensor, self.ranks)
+        return local_part(tensor)
+
+    def _gather_like(self, parameter: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+        """Return the full tensor from each rank's `part`, which corresponds to what it holds of `parameter`."""
+        return gather_full_tensor(parameter, part, self.ranks) if is_fsdp_shard(parameter) else part
+
+    def _gather_to_rank0(self, parameter: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+        full = self._gather_like(parameter, part)
+        return full.cpu() if self.ranks.rank == 0 else torch.empty(0)
 
     def shards(self) -> list[Shard]:
         shards = super().shards()
         for shard in shards:
             if is_fsdp_shard(self.trained.named[shard.name]):
-                shard.span = span_of(shard.shape, self.ranks)
+                shard.span = local_span(shard.shape, self.ranks)
         return shards
 
-    def _whole(self, parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        return whole_of(parameter, values, self.ranks) if is_fsdp_shard(parameter) else values
-
     def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
-        whole = self._whole(self.trained.named[shard.name], values)
-        return whole.cpu() if self.ranks.rank == 0 else torch.empty(0)
+        return self._gather_to_rank0(self.trained.named[shard.name], values)
 
-    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[Any]:
-        return nullcontext(self._whole(parameter, local_part(parameter)))
+    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        return nullcontext(self._gather_like(parameter, local_part(parameter)))
 
     @contextmanager
-    def _released(self) -> Iterator[None]:
-        self.sharded.release()
-        self._wait_for_gathers()
+    def _resharded(self) -> Iterator[None]:
+        """Inside this context nothing is gathered. Afterwards the root is gathered again, if it is needed."""
+        self._sharded.reshard_all()
+        self._wait_for_offloaded_copies()
         yield
-        if self.sharded.keeps_root():
-            self.sharded.root.unshard()
+        if self._is_in_pass_or_evaluation():
+            self._sharded.root.unshard()
 
     @contextmanager
     def changing_shards(self) -> Iterator[None]:
-        with self._released(), self.masters.changing():
+        with self._resharded(), self.masters.modifying():
             yield
 
-    def live_tensors(self, frozen: bool = True) -> dict[str, Any]:
-        self.sharded.release()
+    def live_tensors(self, frozen: bool = True) -> StateDict:
+        self._sharded.reshard_all()
         return super().live_tensors(frozen)
 
-    def whole_weights(self, frozen: bool, trained: bool = True) -> dict[str, Any]:
-        self.masters.take_edits()
-        joined: dict[int, Any] = {}  # Tied weights stay one tensor.
-        weights = {}
-        with self._released():
-            for name, tensor in self.live_tensors(frozen).items():
-                if not is_fsdp_shard(tensor):
-                    weights[name] = self.masters.get(tensor, tensor).detach() if torch.is_tensor(tensor) else tensor
-                elif trained or tensor not in self.masters:
-                    if id(tensor) not in joined:
-                        whole = self._whole(tensor, local_part(self.masters.get(tensor, tensor)))
-                        joined[id(tensor)] = whole.cpu() if self.ranks.rank == 0 else torch.empty(0)
-                    weights[name] = joined[id(tensor)]
-        return weights
+    def whole_weights(self, frozen: bool) -> StateDict:
+        return self._gather_state_dict(frozen, include_trained=True)
 
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
+    def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
+        """Gather one tensor at a time to rank 0's host memory. Replicated tensors are included in any case."""
+        self.masters.copy_edits_from_model()
+        gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
+        state = {}
+        with self._resharded():
+            for name, value in self.live_tensors(frozen).items():
+                if not is_fsdp_shard(value):
+                    state[name] = self._master_or_own(value)
+                elif include_trained or value not in self.masters:
+                    if value not in gathered:
+                        gathered[value] = self._gather_to_rank0(value, local_part(self.masters.get(value, value)))
+                    state[name] = gathered[value]
+        return state
+
+    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        # This avoids `load_state_dict`, after which FSDP may move its shards away from the masters that share them.
         with self.changing_shards():
-            # Not through load_state_dict, after which older releases of FSDP move their shards.
             for name, tensor in self.live_tensors().items():
-                owner, _, last = name.rpartition(".")
-                if name in weights and last == "_extra_state":
-                    self.model.get_submodule(owner).set_extra_state(weights[name])
-                elif name in weights:
-                    local_part(self.masters.get(tensor, tensor)).copy_(self._my_rows(tensor, weights[name]))
+                if name not in weights:
+                    continue
+                module_name, _, attribute = name.rpartition(".")
+                if attribute == "_extra_state":
+                    self.model.get_submodule(module_name).set_extra_state(weights[name])
+                else:
+                    local_part(self.masters.get(tensor, tensor)).copy_(self._local_part_like(tensor, weights[name]))
 
-    # Checkpoints: each rank's file holds its shards of what is trained, and one plain file holds the rest.
+    # Checkpoints. Each rank's file holds its shards of the trained weights and of the optimizers' state, and the
+    # weights file holds all else. `torch.distributed.checkpoint` is not used, because its metadata is a pickle.
 
-    def weights_for_checkpoint(self) -> dict[str, Any]:
-        return self.whole_weights(self.format.saves_frozen, trained=False)
+    def layout(self) -> ParallelLayout:
+        return {**super().layout(), "fsdp": True}
 
-    def large_files(self) -> dict[str, Any]:
-        plain = self.weights_for_checkpoint()
-        entries: list[dict[str, Any]] = [
+    def _describe_parallelism(self) -> list[str]:
+        block_count = len(self._sharded.blocks)
+        phrases = [f"FSDP2 in {block_count} blocks" if block_count else "FSDP2 in one piece"]
+        if self.config.fsdp_offload:
+            phrases.append("offloaded")
+        if self.config.bitwise:
+            phrases.append("bitwise")
+        return phrases
+
+    def describe_shards(self) -> list[StateDict]:
+        # A shard without a span is a replicated parameter, which is listed only once.
+        return [shard.describe() for shard in self.shards() if shard.span is not None or self.ranks.rank == 0]
+
+    def weights_for_checkpoint(self) -> StateDict:
+        return self._gather_state_dict(self.format.saves_frozen, include_trained=False)
+
+    def large_files(self) -> dict[str, object]:
+        weights = self.weights_for_checkpoint()
+        entries: list[StateDict] = [
             {"state_dict": updater.optimizer.state_dict(), "weights": {}} for updater in self.updaters
         ]
         for shard in self.shards():
             entries[shard.optimizer]["weights"][shard.slot] = shard.values
-        return {fsdp_file(Path(), self.ranks.rank).name: entries} | ({WEIGHTS: plain} if self.ranks.rank == 0 else {})
+        files: dict[str, object] = {fsdp_file(Path(), self.ranks.rank).name: entries}
+        if self.ranks.rank == 0:
+            files[WEIGHTS] = weights
+        return files
 
-    def save_state(self, folder: Path, large: Mapping[str, Any] | None) -> None:
+    def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
         super().save_state(folder, large)
         if large is not None:
             path = fsdp_file(folder, self.ranks.rank)
             torch.save(large[path.name], path)
+
+    def can_load(self, layout: ParallelLayout) -> bool:
+        return layout == self.layout()
 
     def load_state(self, folder: Path) -> None:
         super().load_state(folder)
@@ -357,20 +440,46 @@ class FSDPBackend(BitwiseBackend):
         for updater, entry in zip(self.updaters, entries, strict=True):
             updater.optimizer.load_state_dict(entry["state_dict"])
 
-    def can_load(self, layout: Mapping[str, Any]) -> bool:
-        return layout == self.layout()
 
-    def describe_shards(self) -> list[dict[str, Any]]:
-        return [shard.describe() for shard in self.shards() if shard.span is not None or self.ranks.rank == 0]
+def _refuse_moved_shards(masters: Mapping[nn.Parameter, torch.Tensor]) -> None:
+    """Raise if a master that should share its parameter's memory no longer does, so that the update would be lost."""
+    for parameter, master in masters.items():
+        should_share = parameter.dtype == master.dtype and master.numel() > 0
+        if should_share and local_part(parameter).data_ptr() != master.data_ptr():
+            raise SurestepError(
+                "FSDP has moved its shards, as it may in load_state_dict or to(), and the optimizer no longer reaches "
+                "them. Do that before the Trainer is made, or use init_from or trainer.load()."
+            )
 
-    def layout(self) -> dict[str, Any]:
-        return super().layout() | {"fsdp": True}
 
-    @property
-    def layout_in_words(self) -> str:
-        processes = "1 process" if self.ranks.dp_size == 1 else f"{self.ranks.dp_size} processes"
-        parts = [
-            processes,
-            f"FSDP2 in {len(self.sharded.blocks)} blocks" if self.sharded.blocks else "FSDP2 in one piece",
-        ]
-        return ", ".join(parts + ["offloaded"] * self.config.fsdp_offload + ["bitwise"] * self.config.bitwise)
+def _gather_parts(parts: LocalParts, ranks: Ranks) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield each parameter with its full tensor, gathering one bucket at a time. Collective."""
+    sharded = []
+    for parameter, part in parts.items():
+        if is_fsdp_shard(parameter):
+            sharded.append(parameter)
+        else:
+            yield parameter, part
+    for members in split_into_buckets(sharded):
+        bucket = ShardedBucket(members, ranks)
+        full_tensors = bucket.gather(bucket.make_row([parts[parameter] for parameter in members]))
+        for parameter, full in zip(members, full_tensors, strict=True):
+            yield parameter, full.to(parts[parameter].dtype)
+
+
+def _total_norm_of_full_tensors(parts: LocalParts, ranks: Ranks) -> torch.Tensor:
+    """Return a total norm that is bit-identical to one process's. A sum over shards depends on where they are cut."""
+    norms = {parameter: torch.linalg.vector_norm(full) for parameter, full in _gather_parts(parts, ranks)}
+    return torch.linalg.vector_norm(torch.stack([norms[parameter] for parameter in parts]))
+
+
+def _total_norm_of_shards(parts: LocalParts, ranks: Ranks) -> torch.Tensor:
+    """Return the total norm from each rank's sum of squares, with one all-reduce."""
+    # Only the first rank counts a replicated parameter.
+    counted = [part for parameter, part in parts.items() if is_fsdp_shard(parameter) or ranks.dp_rank == 0]
+    sum_of_squares = torch.zeros(1, device=ranks.device)
+    for device in dict.fromkeys(part.device for part in counted):  # With offloading, there are two devices.
+        norms = foreach_norm([part for part in counted if part.device == device])
+        sum_of_squares += torch.stack(tuple(norms)).float().square().sum().to(sum_of_squares)
+    dist.all_reduce(sum_of_squares, group=ranks.dp_group)
+    return sum_of_squares[0].sqrt()

@@ -1,260 +1,154 @@
-"""What FSDP cannot train as it was meant.
+"""Checks for models and optimizers that FSDP cannot train as the user meant, and plain words for torch's own errors.
 
-Makes what users' hooks do to FSDP's DTensors mean what it does for whole tensors, or refuses it.
-
-Left to itself, a DTensor drops `.data = ...` and writes to its rows, draws the same random numbers for each shard, and
-gives one rank's share as its norm.
+The checks that need a running step are in fsdp.py.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from itertools import chain
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
-from torch.overrides import TorchFunctionMode
+from torch import nn
+from torch.optim import Optimizer
 
 from ..config import Config
-from ..data.containers import map_tensors
 from ..errors import SurestepError
 from ..messages import WrappedLogger, some
-from ..optim.build import Updater
-from ..optim.parameters import sparse_tables
-from ..optim.user import optimizers_in
-from ..storage.tensors import is_fsdp_shard, local_part
-from .optimizer_slicing import change_when_cut
-from .optimizer_step import HALVES
-from .ordered_sum import rows_of, whole_of
+from ..optim.joint import optimizers_in
+from ..optim.selection import find_sparse_embeddings
+from ..optim.updater import Updater
+from .optimizer_slicing import measure_slicing_error
+from .precision import HALF_DTYPES
 from .ranks import Ranks
-from .trainable import TrainableParameters
 
 log = WrappedLogger(__name__)
 
-
-DRAWS = {"uniform_", "normal_", "bernoulli_", "exponential_", "random_", "cauchy_", "log_normal_", "geometric_"}
-DRAWS |= {"rand_like", "randn_like", "randint_like", "bernoulli", "normal", "dropout", "poisson"}
-IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow")} | {"__setitem__"}
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return local_part(tensor).untyped_storage().data_ptr()
-
-
-def _by_rows(tensor: Any) -> bool:
-    return is_fsdp_shard(tensor) and tensor.placements[0].is_shard(0)
-
-
-class DTensorGuard(TorchFunctionMode):
-    def __init__(self, ranks: Ranks, is_bitwise: bool) -> None:
-        super().__init__()
-        self.ranks = ranks
-        self.is_bitwise = is_bitwise
-        self.is_on = False
-        self._copies: dict[int, torch.Tensor] = {}  # What looks like a view of a sharded tensor, and is none.
-
-    def switch(self, on: bool) -> None:
-        """It is off while the model runs: any such mode costs time, and keeps attention from its fast path."""
-        if on and not self.is_on:
-            self.__enter__()
-        elif self.is_on and not on:
-            self.__exit__(None, None, None)
-        self.is_on, self._copies = on, {}
-
-    @contextmanager
-    def switched(self, on: bool) -> Iterator[None]:
-        before = self.is_on
-        self.switch(on)
-        try:
-            yield
-        finally:
-            self.switch(before)
-
-    def _whole(self, tensor: Any, keeps_graph: bool = False) -> torch.Tensor:
-        if _by_rows(tensor) and not (keeps_graph and tensor.requires_grad and torch.is_grad_enabled()):
-            return whole_of(tensor, local_part(tensor), self.ranks).to(local_part(tensor))
-        return tensor.full_tensor() if is_fsdp_shard(tensor) else tensor
-
-    def _write(self, tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        rows = local_part(values) if _by_rows(values) else rows_of(self._whole(values).detach(), self.ranks)
-        local_part(tensor).copy_(rows)
-        return tensor
-
-    def __torch_function__(
-        self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None
-    ) -> Any:
-        keywords, name = keywords or {}, getattr(function, "__name__", "")
-        first: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
-        if name == "_foreach_norm" and any(map(is_fsdp_shard, first)):  # clip_grad_norm_ calls it.
-
-            def norm_of(tensor: torch.Tensor) -> torch.Tensor:
-                return function([tensor], *arguments[1:], **keywords)[0]
-
-            return [self._reduced(norm_of, [each], {}) for each in first]
-        if not is_fsdp_shard(first):
-            return function(*arguments, **keywords)
-        changes = name in IN_PLACE or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
-        if changes and _memory(first) in self._copies:
-            raise SurestepError(
-                f"{name} was called on a part of a tensor that FSDP has sharded. That part is a copy, so the change "
-                "would be lost. Assign to it instead, as in weight.grad[:3] = 0."
-            )
-        if not _by_rows(first):
-            return self._reduced(function, arguments, keywords)
-        if name == "__set__" and function.__self__ is torch.Tensor.data:
-            self._write(first, arguments[1])
-            return None
-        if name in DRAWS or name == "__setitem__" or getattr(function, "__module__", "") == "torch.nn.init":
-            whole = self._whole(first)
-            given = map_tensors(lambda each: whole if each is first else self._whole(each), (arguments, keywords))
-            made = function(*given[0], **given[1])
-            return (
-                self._write(first, whole) if changes else self._write(torch.empty_like(first, dtype=made.dtype), made)
-            )
-        result = self._reduced(function, arguments, keywords)
-        for each in result if isinstance(result, tuple) else [result]:
-            if is_fsdp_shard(each) and not _by_rows(each) and each._base is not None and each.numel():
-                self._copies[_memory(each)] = each
-        return result
-
-    def _reduced(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-        """The call's result. That of a sum or norm is the same on every rank, and not a share."""
-        result = function(*arguments, **keywords)
-        if not (is_fsdp_shard(result) and result.placements[0].is_partial()):
-            return result
-        if not self.is_bitwise:
-            return result.redistribute(placements=[Replicate()])
-        # Only whole tensors give the bits of one process.
-        given = map_tensors(partial(self._whole, keeps_graph=True), (arguments, keywords))
-        return DTensor.from_local(function(*given[0], **given[1]), result.device_mesh, [Replicate()])
-
-
-OUTSIDE = (
+UNGATHERED_WEIGHT_ADVICE = (
     "Under FSDP, a block's weights are whole only inside its own forward. Use them there, or leave that module out of "
     "fsdp_wrap; with fsdp_wrap none, all weights are whole throughout a step and an eval. Elsewhere, call the model "
     "inside trainer.evaluating(), on every rank."
 )
 
 
-def refuse_hooks(parameters: Iterable[Any], names: Mapping[Any, str]) -> None:
-    for each in parameters:
-        if each._backward_hooks or getattr(each, "_post_accumulate_grad_hooks", None):
-            raise SurestepError(
-                f"FSDP cannot shard {names[each]}, which has a hook for its gradient: that would never be called. "
-                "Change the gradient in on_before_update, or run without fsdp."
-            )
-
-
-def refuse_model(model: torch.nn.Module, config: Config, ranks: Ranks) -> None:
-    sparse = sparse_tables(model)
-    for name, each in model.named_parameters():
-        reasons = {
-            "is quantized": not each.is_floating_point() and type(each) is not torch.nn.Parameter,
-            "is complex": each.is_complex(),
-            "has sparse gradients": each in sparse,
-            "is not contiguous, as with channels_last": not each.is_contiguous(),
-        }
-        if reason := next((text for text, holds in reasons.items() if holds), None):
-            raise SurestepError(f"FSDP cannot shard {name}, which {reason}. Change that, or run without fsdp.")
-    names = {each: name for name, each in model.named_parameters()}
-    refuse_hooks([each for each in names if each.ndim], names)
-    loose = [
-        f"{name}.{key}".lstrip(".")
-        for name, module in model.named_modules()
-        for key, each in vars(module).items()
-        if torch.is_tensor(each) and each.is_meta
-    ]
-    if loose := sorted(set().union(*ranks.gather(loose))):
-        raise SurestepError(
-            f"{some(loose)} is on the meta device, and FSDP sends out only parameters and buffers. Make it a buffer."
-        )
-    empty = [name for name, each in (*model.named_parameters(), *model.named_buffers()) if each.is_meta]
-    if empty := ranks.gather(empty)[0]:
-        raise SurestepError(
-            f"{some(empty)} is on the meta device on rank 0, which hands out the values. Load it there."
-        )
-    for name, module in model.named_modules():
-        if getattr(module, "max_norm", None) is not None and isinstance(
-            module, torch.nn.Embedding | torch.nn.EmbeddingBag
-        ):
-            raise SurestepError(
-                f"{name} has a max_norm, which would change only FSDP's passing copy. Drop one of the two."
-            )
-        if ranks.dp_size > 1 and isinstance(rate := getattr(module, "layerdrop", 0), float) and rate:
-            raise SurestepError(
-                f"{name or 'The model'} has a layerdrop of {rate}, but under FSDP all ranks must run the same blocks. "
-                "Set it to 0, or run without fsdp."
-            )
+def check_model(model: nn.Module, config: Config, ranks: Ranks) -> None:
+    """Raise if FSDP cannot shard `model`. Call it before sharding. Collective."""
+    _check_parameters(model)
+    _check_meta_tensors(model, ranks)
+    _check_modules(model, ranks)
     if config.fsdp_offload and config.mixed_precision == "fp16":
         raise SurestepError("fp16's loss scaling needs the gradients on the device. With fsdp_offload, use bf16.")
 
 
-def try_optimizers(updaters: Sequence[Updater], config: Config, device: torch.device) -> None:
-    for part in (part for updater in updaters for part in optimizers_in(updater.optimizer)):
-        kind, first = type(part).__name__, part.param_groups[0]["params"][0]
-        dtype = first.dtype if first.dtype not in HALVES or config.pure_bf16 else torch.float32
-        change = math.inf if kind in ("Muon", "SparseAdam") else change_when_cut(part, dtype, device)
-        if change > (0.1 if dtype in HALVES else 1e-4):
+def _check_parameters(model: nn.Module) -> None:
+    sparse = find_sparse_embeddings(model)
+    names: dict[torch.Tensor, str] = {}
+    for name, parameter in model.named_parameters():
+        names[parameter] = name
+        if not parameter.is_floating_point() and type(parameter) is not nn.Parameter:
+            reason = "is quantized"
+        elif parameter.is_complex():
+            reason = "is complex"
+        elif parameter in sparse:
+            reason = "has sparse gradients"
+        elif not parameter.is_contiguous():
+            reason = "is not contiguous, as with channels_last"
+        else:
+            continue
+        raise SurestepError(f"FSDP cannot shard {name}, which {reason}. Change that, or run without fsdp.")
+    refuse_gradient_hooks([parameter for parameter in names if parameter.ndim > 0], names)  # Scalars are not sharded.
+
+
+def refuse_gradient_hooks(parameters: Iterable[torch.Tensor], names: Mapping[torch.Tensor, str]) -> None:
+    """Raise if one of these parameters has a gradient hook. Autograd sees only its gathered copy, which has none."""
+    for parameter in parameters:
+        if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
             raise SurestepError(
-                f"optimizer {kind} works on whole tensors, and FSDP hands it some of their rows. Use another "
-                "optimizer, or run without fsdp."
-            )
-        if math.isnan(change):
-            log.warning(
-                f"FSDP hands {kind} some rows of each tensor, and no second one could be made to try that. If it looks "
-                "at whole tensors, as LAMB and Shampoo do, it trains otherwise than without fsdp."
-            )
-        elif change and config.bitwise:
-            log.warning(
-                f"bitwise does not hold under FSDP: on this device, {kind} rounds otherwise where a tensor is cut."
+                f"FSDP cannot shard {names[parameter]}, which has a hook for its gradient: that would never be called. "
+                "Change the gradient in on_before_update, or run without fsdp."
             )
 
 
-def refuse_gradients_on_shards(sharded: Iterable[torch.Tensor], trained: TrainableParameters) -> None:
-    if names := [trained.names[each] for each in sharded if each.grad is not None]:
-        raise SurestepError(f"The loss has read this rank's shard of {some(names)}, and not the whole. {OUTSIDE}")
-
-
-def refuse_thawed(with_gradients: Iterable[torch.Tensor], trained: TrainableParameters) -> None:
-    if names := sorted(trained.names[each] for each in with_gradients):
+def _check_meta_tensors(model: nn.Module, ranks: Ranks) -> None:
+    """Raise if a tensor on the meta device would never get values. Rank 0 sends only its parameters and buffers."""
+    local_attributes = []
+    for module_name, module in model.named_modules():
+        for name, value in vars(module).items():
+            if torch.is_tensor(value) and value.is_meta:
+                local_attributes.append(f"{module_name}.{name}".lstrip("."))
+    attributes = ranks.gather_union(local_attributes)
+    if attributes:
         raise SurestepError(
-            f"{some(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between steps, as in "
-            "on_step_start, and not inside the forward pass."
+            f"{some(attributes)} is on the meta device, and FSDP sends out only parameters and buffers. "
+            "Make it a buffer."
+        )
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    missing_on_rank0 = ranks.gather([name for name, tensor in tensors if tensor.is_meta])[0]
+    if missing_on_rank0:
+        raise SurestepError(
+            f"{some(missing_on_rank0)} is on the meta device on rank 0, which hands out the values. Load it there."
         )
 
 
-def refuse_edited(by_rank: Sequence[Sequence[str]]) -> None:
-    if names := sorted(set().union(*by_rank)):
-        raise SurestepError(
-            f"The forward pass changes {some(names)}, which under FSDP is a passing copy, so the change would be lost. "
-            "Make it a buffer, or change it in on_step_end, or run without fsdp."
-        )
-
-
-def refuse_moved(stand_ins: Mapping[Any, torch.Tensor]) -> None:
-    for parameter, stand_in in stand_ins.items():
-        if (
-            parameter.dtype == stand_in.dtype
-            and stand_in.numel()
-            and local_part(parameter).data_ptr() != stand_in.data_ptr()
-        ):
+def _check_modules(model: nn.Module, ranks: Ranks) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise SurestepError(
-                "FSDP has moved its shards, as it may in load_state_dict or to(), and the optimizer no longer reaches "
-                "them. Do that before the Trainer is made, or use init_from or trainer.load()."
+                f"{name} has a max_norm, which would change only FSDP's temporary copy. Drop one of the two."
             )
+        layerdrop = getattr(module, "layerdrop", 0)
+        if ranks.dp_size > 1 and isinstance(layerdrop, float) and layerdrop:
+            raise SurestepError(
+                f"{name or 'The model'} has a layerdrop of {layerdrop}, but under FSDP all ranks must run the same "
+                "blocks. Set it to 0, or run without fsdp."
+            )
+
+
+def check_optimizers(updaters: Sequence[Updater], config: Config, device: torch.device) -> None:
+    """Raise if an optimizer would train differently on the shards on `device`, and warn if that is not certain."""
+    for updater in updaters:
+        for optimizer in optimizers_in(updater.optimizer):
+            _check_optimizer(optimizer, config, device)
+
+
+def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device) -> None:
+    name = type(optimizer).__name__
+    dtype = optimizer.param_groups[0]["params"][0].dtype
+    if dtype in HALF_DTYPES and not config.pure_bf16:
+        dtype = torch.float32  # It steps the master weights.
+    # These two cannot be run on the probe's tensors, and are known not to work.
+    error = math.inf if name in ("Muon", "SparseAdam") else measure_slicing_error(optimizer, dtype, device)
+    rounding_tolerance = 0.1 if dtype in HALF_DTYPES else 1e-4
+    if error > rounding_tolerance:
+        raise SurestepError(
+            f"optimizer {name} works on whole tensors, and FSDP hands it some of their rows. Use another "
+            "optimizer, or run without fsdp."
+        )
+    if math.isnan(error):
+        log.warning(
+            f"FSDP hands {name} some rows of each tensor, and surestep could not build a second {name} to test the "
+            "effect. If it looks at whole tensors, as LAMB and Shampoo do, it trains differently than without fsdp."
+        )
+    elif error and config.bitwise:
+        log.warning(
+            f"bitwise does not hold under FSDP: on this device, {name}'s rounding depends on where a tensor is sharded."
+        )
 
 
 @contextmanager
-def explaining_shards() -> Iterator[None]:
+def explaining_sharding_errors() -> Iterator[None]:
+    """Replace torch's errors about freed or sharded weights with ones that tell the user what to change."""
     try:
         yield
     except RuntimeError as error:
-        if "out of bounds for storage of size 0" in str(error) or "data is not allocated yet" in str(error):
+        message = str(error)
+        if "out of bounds for storage of size 0" in message or "data is not allocated yet" in message:
             raise SurestepError(
-                "A weight was needed after FSDP had let go of its block. A block must return its results as tensors, "
+                "A weight was needed after FSDP had freed its block. A block must return its results as tensors, "
                 "or in tuples, lists, dicts or dataclasses. Leave any other out of fsdp_wrap, or set that to none."
             ) from error
-        if "mixed torch.Tensor and DTensor" not in str(error):
-            raise
-        raise SurestepError(f"A sharded weight was used where it is not gathered. {OUTSIDE}") from error
+        if "mixed torch.Tensor and DTensor" in message:
+            raise SurestepError(
+                f"A sharded weight was used where it is not gathered. {UNGATHERED_WEIGHT_ADVICE}"
+            ) from error
+        raise

@@ -1,71 +1,101 @@
-"""Whether an optimizer gives the same for a matrix, and for the rows that FSDP cuts it into."""
+"""Whether an optimizer's update of a matrix is the same as its updates of the slices of rows that FSDP cuts it into.
+
+An elementwise optimizer, such as Adam, gives the same update apart from rounding. One that looks at whole tensors, such
+as LAMB or Adafactor, does not. `measure_slicing_error` tells the two apart by trying.
+`using_slice_invariant_kernels` removes the difference in rounding on a CPU.
+"""
 
 import inspect
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ..optim.user import has_modes, optimizers_in
+from ..optim.joint import optimizers_in
+from ..optim.user_optimizers import is_schedule_free
+from ..user_types import StateDict
 
-LANES = 32  # The most values that a CPU's kernel takes at once.
-TRIED = ((7, 75), (7, 3 * LANES), (203,))
+SIMD_WIDTH = 32  # The most values that a CPU kernel processes at once.
+_PROBE_SHAPES = ((7, 75), (7, 3 * SIMD_WIDTH), (203,))
+_PROBE_CUTS = (2, 5)  # The rows at which the probe's tensors are sliced.
+_PROBE_STEPS = 8
 
 
 @contextmanager
-def alike_when_cut(optimizer: Optimizer) -> Iterator[None]:
-    """A CPU's fused kernels round what is left over from their lanes in another way.
+def using_slice_invariant_kernels(optimizer: Optimizer) -> Iterator[None]:
+    """Inside this context, a step of one of torch's optimizers on a CPU rounds the same wherever a tensor is sliced.
 
-    Inside this, they step only matrices whose rows fill the lanes. The plain kernels step the others.
+    A fused CPU kernel rounds differently for the values at a tensor's end that do not fill a SIMD register. So it gets
+    only matrices whose row length is a multiple of the SIMD width, and the `foreach` kernels step all other tensors.
     """
-    parts = [
-        (part, part.param_groups) for part in optimizers_in(optimizer) if type(part).__module__.startswith("torch.")
-    ]
-    for part, groups in parts:
-        part.param_groups = []
-        for group in groups:
-            fills = {each: math.prod(each.shape[1:]) % LANES == 0 for each in group["params"] if group.get("fused")}
-            part.param_groups.append(group | {"params": [each for each in fills if fills[each]]} if fills else group)
-            if others := [each for each in fills if not fills[each]]:
-                part.param_groups.append(group | {"params": others, "fused": False, "foreach": True})
+    torch_optimizers = [inner for inner in optimizers_in(optimizer) if type(inner).__module__.startswith("torch.")]
+    original_groups = [inner.param_groups for inner in torch_optimizers]
+    for inner in torch_optimizers:
+        inner.param_groups = [part for group in inner.param_groups for part in _split_by_kernel(group)]
     try:
         yield
     finally:
-        for part, groups in parts:
-            part.param_groups = groups
+        for inner, groups in zip(torch_optimizers, original_groups, strict=True):
+            inner.param_groups = groups
 
 
-def _stepped(like: Optimizer, dtype: torch.dtype, device: torch.device, cuts: Sequence[int]) -> torch.Tensor:
-    """What a few steps do to some weights, with an optimizer of the same kind and settings."""
-    generator = torch.Generator().manual_seed(0)
-
-    def drawn() -> list[torch.Tensor]:
-        wholes = [torch.randn(shape, generator=generator) * torch.rand(shape, generator=generator) for shape in TRIED]
-        return [part.to(dtype).to(device, copy=True) for whole in wholes for part in whole.tensor_split(list(cuts))]
-
-    weights = [torch.nn.Parameter(each) for each in drawn()]
-    takes = inspect.signature(type(like)).parameters
-    settings = {key: value for key, value in like.defaults.items() if key in takes} | {"lr": 0.1}
-    kind: Any = type(like)
-    optimizer = kind(weights, **settings)
-    if has_modes(optimizer):
-        optimizer.train()
-    for _ in range(8):
-        for weight, gradient in zip(weights, drawn(), strict=True):
-            weight.grad = gradient
-        with alike_when_cut(optimizer) if device.type == "cpu" else torch.no_grad():
-            optimizer.step()
-    return torch.cat([each.detach().reshape(-1).float().cpu() for each in weights])
+def _split_by_kernel(group: StateDict) -> list[StateDict]:
+    """Return a parameter group as one group for the fused kernel and, if needed, one for the `foreach` kernels."""
+    if not group.get("fused") or not group["params"]:
+        return [group]
+    aligned = []
+    unaligned = []
+    for parameter in dict.fromkeys(group["params"]):
+        row_length = math.prod(parameter.shape[1:])
+        if row_length % SIMD_WIDTH == 0:
+            aligned.append(parameter)
+        else:
+            unaligned.append(parameter)
+    groups = [group | {"params": aligned}]
+    if unaligned:
+        groups.append(group | {"params": unaligned, "fused": False, "foreach": True})
+    return groups
 
 
-def change_when_cut(like: Optimizer, dtype: torch.dtype, device: torch.device) -> float:
-    """The largest difference that cutting makes. NaN if a second optimizer of that kind cannot be made and run."""
+def measure_slicing_error(optimizer: Optimizer, dtype: torch.dtype, device: torch.device) -> float:
+    """Return the largest difference that slicing makes to a weight, in a few steps on random tensors.
+
+    The steps are made by new optimizers of the same class and settings. The result is NaN if those cannot be run.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            return float((_stepped(like, dtype, device, []) - _stepped(like, dtype, device, [2, 5])).abs().max())
-    except Exception:  # Other people's optimizers have errors of many kinds.
+            unsliced = _run_probe(optimizer, dtype, device, cuts=())
+            sliced = _run_probe(optimizer, dtype, device, cuts=_PROBE_CUTS)
+            return float((unsliced - sliced).abs().max())
+    except Exception:  # Third-party optimizers raise errors of many kinds.
         return math.nan
+
+
+def _run_probe(template: Optimizer, dtype: torch.dtype, device: torch.device, cuts: Sequence[int]) -> torch.Tensor:
+    """Step seeded random weights, sliced at the rows `cuts`, with an optimizer like `template`. Return them flat."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random_slices() -> list[torch.Tensor]:
+        slices = []
+        for shape in _PROBE_SHAPES:
+            tensor = torch.randn(shape, generator=generator) * torch.rand(shape, generator=generator)
+            slices += [part.to(dtype).to(device, copy=True) for part in tensor.tensor_split(list(cuts))]
+        return slices
+
+    weights = [torch.nn.Parameter(values) for values in random_slices()]
+    optimizer_class: Callable[..., Optimizer] = type(template)
+    accepted = inspect.signature(optimizer_class).parameters
+    settings = {key: value for key, value in template.defaults.items() if key in accepted}
+    settings["lr"] = 0.1
+    optimizer = optimizer_class(weights, **settings)
+    if is_schedule_free(optimizer):
+        optimizer.train()  # type: ignore[attr-defined]
+    for _ in range(_PROBE_STEPS):
+        for weight, gradient in zip(weights, random_slices(), strict=True):
+            weight.grad = gradient
+        with using_slice_invariant_kernels(optimizer) if device.type == "cpu" else torch.no_grad():
+            optimizer.step()
+    return torch.cat([weight.detach().reshape(-1).float().cpu() for weight in weights])

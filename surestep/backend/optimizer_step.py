@@ -1,209 +1,114 @@
-"""Stepping a fused Adam without the Python around its kernel, which for a small model costs more than the kernel.
+"""The arithmetic of an update, with little Python around the kernels: the gradient norm, clipping, and Adam's step.
 
-fp32 copies of 16-bit weights, which the optimizer steps. In 16 bits, most small updates would round to nothing.
-
-The model keeps its own weights, so that it computes as it was built to. Under FSDP every trained parameter has a
-stand-in of this kind: its shard as a plain tensor, which is a copy only where the type differs.
-
-Norms of tensors that this rank holds whole.
-
-Private names of torch and Accelerate. Each has a public way to the same result, for a release that lacks it.
+For a small model that Python costs more than the kernels do. So this file calls torch's private `_foreach` and fused
+kernels directly. Each call has a public fallback, for a release of torch that drops the private name.
 """
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from accelerate.state import AcceleratorState, GradientState
+from torch.optim import Optimizer
 
-from ..optim.build import Updater
-from ..optim.user import replace_parameters
-from ..storage.tensors import DTYPES, is_fsdp_shard, local_part
+from ..user_types import StateDict
 
-
-def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    if at_once := getattr(torch, "_foreach_norm", None):
-        return at_once(tensors)
-    return [torch.linalg.vector_norm(tensor) for tensor in tensors]
+CLIP_EPSILON = 1e-6  # torch's `clip_grad_norm_` adds this to the norm before it divides.
 
 
-def foreach_mul(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
-    if at_once := getattr(torch, "_foreach_mul_", None):
-        at_once(tensors, factor)
-    else:
-        for tensor in tensors:
-            tensor.mul_(factor)
+def total_norm(gradients: Sequence[torch.Tensor], foreach: bool = True) -> torch.Tensor:
+    """Return the L2 norm of all `gradients` together.
 
-
-def foreach_copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Each pair's second tensor into its first."""
-    if pairs and (at_once := getattr(torch, "_foreach_copy_", None)):
-        at_once(*zip(*pairs, strict=True))
-    else:
-        for tensor, source in pairs:
-            tensor.copy_(source)
-
-
-def foreach_lerp(tensors: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], share: float) -> None:
-    if at_once := getattr(torch, "_foreach_lerp_", None):
-        at_once(tensors, ends, share)
-    else:
-        for tensor, end in zip(tensors, ends, strict=True):
-            tensor.lerp_(end, share)
-
-
-def reset_accelerate() -> None:
-    """Without this, Accelerate keeps its first settings, and itself refuses a later Trainer that wants others."""
-    if hasattr(AcceleratorState, "_reset_state") and hasattr(GradientState, "_reset_state"):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-
-
-def restore_linear() -> None:
-    """ZeRO-3 puts its own in torch's place for the life of the process, and that one rounds otherwise."""
-    if getattr(torch.nn.functional.linear, "__name__", "") == "zero3_linear_wrap":
-        torch.nn.functional.linear = torch._C._nn.linear  # type: ignore[assignment]
-
-
-def joint_norm(gradients: Sequence[torch.Tensor], one_by_one: bool = False) -> torch.Tensor:
-    """`one_by_one` is slower, and has the bits that FSDP gets from one gathered tensor at a time."""
-    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    norms = map(torch.linalg.vector_norm, dense) if one_by_one else foreach_norm(dense)
+    Without `foreach` it is slower, but bit-identical to FSDP's norm, which gathers one tensor at a time.
+    """
+    # `torch.nn.utils.get_total_norm` takes four times as long for a small model. It also regroups the tensors by dtype,
+    # which rounds differently where dtypes are mixed.
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    norms = foreach_norm(dense) if foreach else [torch.linalg.vector_norm(gradient) for gradient in dense]
     return torch.linalg.vector_norm(torch.stack(tuple(norms)))
 
 
-def by_parameter(parameters: Sequence[torch.Tensor], names: Mapping[Any, str]) -> dict[tuple[str, str], torch.Tensor]:
-    return {
-        (names[parameter], kind): tensor.detach().float().norm()
-        for parameter in parameters
-        for kind, tensor in (("weight_norm", parameter), ("grad_norm", parameter.grad))
-        if tensor is not None and parameter.requires_grad
-    }
+def clip_gradients(gradients: Sequence[torch.Tensor], max_norm: float, norm: torch.Tensor) -> None:
+    """Scale `gradients` in place, so that their total `norm` becomes at most `max_norm`."""
+    # `torch.nn.utils.clip_grads_with_norm_` is bit-identical, but takes twice as long for a small model.
+    factor = (norm + CLIP_EPSILON).reciprocal_().mul_(max_norm).clamp_(max=1.0)
+    if hasattr(torch, "_foreach_mul_"):
+        torch._foreach_mul_(tuple(gradients), factor)
+    else:
+        for gradient in gradients:
+            gradient.mul_(factor)
 
 
-HALVES = {dtype: name for name, dtype in DTYPES.items()}
+def foreach_norm(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Return the L2 norm of each tensor."""
+    if hasattr(torch, "_foreach_norm"):
+        return torch._foreach_norm(tuple(tensors))
+    return [torch.linalg.vector_norm(tensor) for tensor in tensors]
 
 
-def _replace(updaters: Sequence[Updater], others: Mapping[Any, Any]) -> None:
-    for updater in updaters:
-        replace_parameters(updater.optimizer, others)
+def foreach_copy(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copy the second tensor of each pair into the first."""
+    if pairs and hasattr(torch, "_foreach_copy_"):
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in pairs:
+            target.copy_(source)
 
 
-class MasterWeights(dict[Any, torch.Tensor]):
-    """By the model's parameter."""
-
-    def add(self, parameters: Iterable[torch.Tensor], widens: bool = True) -> None:
-        for each in parameters:
-            is_copy = widens and each.dtype in HALVES
-            if (is_copy or is_fsdp_shard(each)) and each not in self:
-                self[each] = torch.nn.Parameter(local_part(each).float() if is_copy else local_part(each))
-
-    def keep_only(self, parameters: Collection[torch.Tensor]) -> None:
-        """When a run goes back to before the others have trained."""
-        for each in [each for each in self if each not in parameters]:
-            del self[each]
-
-    def copies(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each 16-bit weight that this rank holds, with its master."""
-        return [(local_part(weight), master) for weight, master in self.items() if weight.dtype != master.dtype]
-
-    @torch.no_grad()
-    def take_edits(self) -> None:
-        """Where the user's code has changed a weight, by clamping or pruning it, the master follows."""
-        for weight, master in self.copies():
-            master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
-
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        self.take_edits()
-        try:
-            yield
-        finally:
-            for weight, master in self.copies():
-                weight.copy_(master.detach())
-
-    @contextmanager
-    def in_optimizers(self, updaters: Sequence[Updater]) -> Iterator[None]:
-        """Outside of this, an optimizer holds the model's parameters, as the user's code expects."""
-        if not self:
-            yield
-            return
-        _replace(updaters, self)
-        try:
-            with self.changing():
-                yield
-        finally:
-            _replace(updaters, {master: weight for weight, master in self.items()})
-
-    def with_gradients(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """What stands in for each parameter, with its gradient."""
-        for each in parameters:
-            if each in self and each.grad is not None:
-                self[each].grad, each.grad = local_part(each.grad).to(self[each].dtype), None
-        return [self.get(each, each) for each in parameters]
+def foreach_lerp(tensors: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], weight: float) -> None:
+    """Move each tensor towards its counterpart in `ends`, in place, by the fraction `weight`."""
+    if hasattr(torch, "_foreach_lerp_"):
+        torch._foreach_lerp_(tuple(tensors), tuple(ends), weight)
+    else:
+        for tensor, end in zip(tensors, ends, strict=True):
+            tensor.lerp_(end, weight)
 
 
-# Private names of torch. If one of them is missing, every step goes through `optimizer.step()`.
-_KERNELS = ("_fused_adam_", "_fused_adamw_", "_foreach_add_", "_foreach_sub_")
-_OWN_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
-_TORCHS_MODULE = sys.modules[torch.optim.Optimizer.__module__]
+# Fused Adam
+
+_FUSED_KERNELS = ("_fused_adam_", "_fused_adamw_", "_foreach_add_", "_foreach_sub_")
+_OPTIMIZER_MODULE = sys.modules[Optimizer.__module__]  # It holds the global step hooks.
 
 
-def _is_routine(optimizer: Any) -> bool:
-    """Whether `optimizer.step()` would do nothing but call the kernel, once for each group."""
-    for owner, names in ((optimizer, _OWN_HOOKS), (_TORCHS_MODULE, _GLOBAL_HOOKS)):
-        if getattr(owner, names[0], True) or getattr(owner, names[1], True):
-            return False
-    if "step" in vars(optimizer):
-        return False
-    return type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and not optimizer.defaults["amsgrad"]
+class _GroupState(NamedTuple):
+    """A parameter group, and Adam's state for its parameters as the lists that the kernel takes."""
+
+    group: StateDict
+    exp_avgs: list[torch.Tensor]
+    exp_avg_sqs: list[torch.Tensor]
+    steps: list[torch.Tensor]
 
 
-class FusedStep:
-    """Gives the bits of `optimizer.step()`, and calls that for the first step and for anything unusual."""
+class FusedAdamStep:
+    """Steps a fused Adam or AdamW by calling its kernel directly. The result is bit-identical to `optimizer.step()`.
 
-    def __init__(self, optimizer: Any) -> None:
+    The first step goes through `optimizer.step()`, which creates the state, and so does any step that is unusual.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._has_kernels = all(hasattr(torch, name) for name in _KERNELS)
-        self._state: Any = None
-        self._groups: list[tuple[Any, ...]] = []
+        self._has_kernels = all(hasattr(torch, name) for name in _FUSED_KERNELS)
+        self._groups: list[_GroupState] = []
+        self._cached_state: object = None  # The `optimizer.state` that `_groups` was built from.
 
-    def _look_up(self) -> bool:
-        """List each group's tensors once. Loading a checkpoint replaces `state`, and they are listed again."""
-        optimizer = self.optimizer
-        if self._state is not optimizer.state or len(self._groups) != len(optimizer.param_groups):
-            self._state, self._groups = None, []
-            for group in optimizer.param_groups:
-                states = [optimizer.state.get(parameter) for parameter in group["params"]]
-                if not all(states) or len({(each.dtype, each.device) for each in group["params"]}) != 1:
-                    return False
-                self._groups.append(
-                    (group, *([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")))
-                )
-            self._state = optimizer.state
-        return True
-
-    def __call__(self, all_have_gradients: bool, skip: torch.Tensor | None) -> None:
-        """Where `skip` is 1, the kernel changes nothing."""
-        if not (all_have_gradients and self._has_kernels and _is_routine(self.optimizer) and self._look_up()):
-            self.optimizer.found_inf = skip
+    def __call__(self, all_have_gradients: bool, found_inf: torch.Tensor | None) -> None:
+        """Make one step. If the scalar `found_inf` is 1, the kernel changes nothing, and the host need not read it."""
+        if not (all_have_gradients and self._has_kernels and self._is_plain_adam() and self._cache_groups()):
+            self.optimizer.found_inf = found_inf  # type: ignore[attr-defined]  # GradScaler passes it this way too.
             self.optimizer.step()
-            del self.optimizer.found_inf
+            del self.optimizer.found_inf  # type: ignore[attr-defined]
             return
         with torch.no_grad():
-            for group, means, squares, steps in self._groups:
-                decouples = group.get("decoupled_weight_decay", type(self.optimizer) is torch.optim.AdamW)
-                kernel = torch._fused_adamw_ if decouples else torch._fused_adam_
+            for group, exp_avgs, exp_avg_sqs, steps in self._groups:
+                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
                 torch._foreach_add_(steps, 1)
                 kernel(
                     group["params"],
                     [parameter.grad for parameter in group["params"]],
-                    means,
-                    squares,
-                    [],
+                    exp_avgs,
+                    exp_avg_sqs,
+                    [],  # Only AMSGrad has `max_exp_avg_sqs`.
                     steps,
                     lr=group["lr"],
                     beta1=group["betas"][0],
@@ -212,7 +117,47 @@ class FusedStep:
                     weight_decay=group["weight_decay"],
                     amsgrad=False,
                     maximize=group["maximize"],
-                    found_inf=skip,
+                    found_inf=found_inf,
                 )
-                if skip is not None:
-                    torch._foreach_sub_(steps, [skip] * len(steps))
+                if found_inf is not None:  # A skipped step does not count.
+                    torch._foreach_sub_(steps, [found_inf] * len(steps))
+
+    def _is_plain_adam(self) -> bool:
+        """Return whether `optimizer.step()` would do nothing but call the kernel once for each group."""
+        optimizer = self.optimizer
+        # These attributes are private. If one is missing, assume that there are hooks.
+        has_hooks = (
+            getattr(optimizer, "_optimizer_step_pre_hooks", True)
+            or getattr(optimizer, "_optimizer_step_post_hooks", True)
+            or getattr(_OPTIMIZER_MODULE, "_global_optimizer_pre_hooks", True)
+            or getattr(_OPTIMIZER_MODULE, "_global_optimizer_post_hooks", True)
+        )
+        is_patched = "step" in vars(optimizer)
+        if has_hooks or is_patched:
+            return False
+        return type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and not optimizer.defaults["amsgrad"]
+
+    def _cache_groups(self) -> bool:
+        """Bring `_groups` up to date. Return False if a parameter has no state yet, or a group mixes dtypes or devices.
+
+        The lists are built once, and again after loading a checkpoint, which replaces `optimizer.state`.
+        """
+        optimizer = self.optimizer
+        if self._cached_state is optimizer.state and len(self._groups) == len(optimizer.param_groups):
+            return True
+        self._cached_state = None
+        self._groups = []
+        for group in optimizer.param_groups:
+            states = [optimizer.state.get(parameter, {}) for parameter in group["params"]]
+            dtypes_and_devices = {(parameter.dtype, parameter.device) for parameter in group["params"]}
+            if not all(states) or len(dtypes_and_devices) != 1:
+                return False
+            exp_avgs = [state["exp_avg"] for state in states]
+            exp_avg_sqs = [state["exp_avg_sq"] for state in states]
+            steps = [state["step"] for state in states]
+            self._groups.append(_GroupState(group, exp_avgs, exp_avg_sqs, steps))
+        self._cached_state = optimizer.state
+        return True
+
+
+from .precision import HALF_DTYPES as HALVES  # noqa: E402, F401  # SHIM

@@ -1,12 +1,7 @@
-"""Who averages a gradient over the ranks: DDP behind the backward pass where it can, and else by_hand.py after it.
+"""Averaging the gradients over the ranks, for the DDP back end.
 
-Averaging the gradients that DDP cannot: several optimizers', sparse ones, and those of a loss module.
-
-Settles DDP's buckets before the first step.
-
-DDP reduces its first gradients in one bucket, and then cuts new ones in the order in which those arrived. A value's
-place in its bucket decides in which order three or more ranks add it up, so the first step after a resume would round
-otherwise than the same step of an unbroken run.
+DDP does this during the last backward pass of a step, wherever it can. It cannot with several optimizers, with sparse
+gradients, or for the parameters of a loss module. Those gradients are reduced manually after the pass.
 """
 
 from collections.abc import Collection, Sequence
@@ -17,32 +12,169 @@ from torch import nn
 from torch.nn import Parameter
 from torch.nn.parallel import DistributedDataParallel
 
-from ..optim.build import Updater
-from ..optim.parameters import sparse_tables
-from ..optim.user import optimizers_in
-from .collectives import all_rows
-from .model import take_from_rank0
+from ..optim.joint import optimizers_in
+from ..optim.selection import find_sparse_embeddings
+from ..optim.updater import Updater
+from .collectives import all_gather_rows, broadcast_module
 from .ranks import Ranks
 from .trainable import TrainableParameters
 
 
-class _Zero(nn.Module):
-    """Stands in for the model. Its gradients arrive from the last parameter to the first, as most models' do."""
+class DDPReducer:
+    """Decides which gradients DDP reduces and which are reduced manually, and follows changes in what trains."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    def __init__(self, ranks: Ranks, ddp: DistributedDataParallel | None, trainable: TrainableParameters) -> None:
+        """`ddp` is None on one process, and for a model with nothing to train yet, which Accelerate does not wrap."""
+        self._ranks = ranks
+        self._ddp = ddp
+        self._trainable = trainable
+        self._manual = ManualReducer(ranks)
+        self._known_to_ddp = self._trainable_in_model()  # DDP has put its hooks on these.
+        self._reduced_by_ddp: set[Parameter] = set()
+        self._has_final_buckets = False
+        # If what trains has changed since the last forward pass began, DDP may have reduced nothing.
+        self._changed_since_forward = False
+        # They are looked up now, so that they do not include the table that sparse_embedding.py makes sparse later.
+        self._sparse_tables = find_sparse_embeddings(trainable.model.whole)
+        if ddp:
+            ddp.broadcast_buffers = False  # `Backend.end_step` does that, and only for the persistent ones.
+        else:
+            broadcast_module(trainable.model.module, ranks)
 
-    def forward(self, _: None) -> torch.Tensor:
-        return torch.stack([parameter.sum().real.float() * 0.0 for parameter in self.trained]).sum()
+    def _trainable_in_model(self) -> set[Parameter]:
+        return {parameter for parameter in self._trainable.model.module.parameters() if parameter.requires_grad}
+
+    def on_trainable_change(self) -> None:
+        """Divide the trainable parameters between DDP and the manual reduction. Collective."""
+        updaters = self._trainable.updaters
+        in_model = self._trainable_in_model()
+        sparse = self._sparse_tables.union(*(find_sparse_adam_parameters(updater) for updater in updaters))
+        sparse &= self._trainable.ever
+        self._manual.sparse = sparse
+        self._changed_since_forward = True
+
+        # With several optimizers, DDP would reduce all of their parameters in each one's pass.
+        can_use_ddp = len(updaters) == 1 and in_model and sparse.isdisjoint(in_model)
+        if self._ddp is None or not can_use_ddp:
+            self._reduced_by_ddp = set()
+            return
+        self._reduced_by_ddp = in_model
+        if in_model != self._known_to_ddp:
+            self._ddp.__setstate__(self._ddp.__getstate__())  # As after unpickling, DDP reads requires_grad again.
+            self._known_to_ddp = in_model
+            self._has_final_buckets = False
+        if self._ranks.dp_size > 2 and not self._has_final_buckets:  # The sum of two numbers has only one order.
+            self._has_final_buckets = True
+            _build_final_buckets(self._ddp)
+
+    def begin_micro_batch(self, is_last: bool, is_dummy: bool) -> None:
+        self._changed_since_forward = False
+        if self._ddp:
+            self._ddp.require_backward_grad_sync = is_last and bool(self._reduced_by_ddp)  # `no_sync()` sets this.
+        if is_dummy:
+            self._manual.before_dummy_batch()
+
+    def finish(self, updater: Updater) -> None:
+        """Reduce those of the updater's gradients that DDP has not. Collective."""
+        if self._ranks.dp_size == 1:
+            return
+        if self._changed_since_forward:
+            remaining = self._trainable.ever
+        elif len(self._reduced_by_ddp) < len(self._trainable.now):
+            remaining = self._trainable.now - self._reduced_by_ddp
+        else:
+            return
+        self._manual.reduce([parameter for parameter in updater.parameters if parameter in remaining])
 
 
-def settle_buckets(ddp: DistributedDataParallel) -> None:
-    """Have DDP learn the order from a pass that is the same at every launch."""
+def find_sparse_adam_parameters(updater: Updater) -> list[Parameter]:
+    """Return those of the updater's parameters that a `SparseAdam` steps, which needs sparse gradients."""
+    parameters = []
+    for optimizer in optimizers_in(updater.optimizer):
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            for group in optimizer.param_groups:
+                parameters += group["params"]
+    return parameters
+
+
+class ManualReducer:
+    """Averages gradients over the ranks after the backward passes.
+
+    A parameter that no rank has used keeps a gradient of None, as it would on one process.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.sparse: Collection[Parameter] = ()  # The parameters whose gradients must stay sparse.
+        self._real_sparse_gradients: dict[Parameter, torch.Tensor | None] = {}
+
+    def before_dummy_batch(self) -> None:
+        """Set the sparse gradients aside, so that the dummy batch adds no rows to them.
+
+        Its rows would be zero, but a sparse optimizer moves every row that a gradient lists.
+        """
+        for parameter in self.sparse:
+            self._real_sparse_gradients.setdefault(parameter, parameter.grad)
+            parameter.grad = None
+
+    def reduce(self, parameters: Sequence[Parameter]) -> None:
+        """Replace each parameter's gradient with the mean over the ranks. Collective."""
+        for parameter, gradient in self._real_sparse_gradients.items():
+            parameter.grad = gradient
+        self._real_sparse_gradients = {}
+        dense = [parameter for parameter in parameters if parameter not in self.sparse]
+        if dense:
+            self._reduce_dense(dense)
+        for parameter in parameters:
+            if parameter in self.sparse:
+                self._reduce_sparse(parameter)
+
+    def _reduce_dense(self, parameters: Sequence[Parameter]) -> None:
+        """Use one all-reduce for all gradients, followed by a flag for each that says whether this rank has it."""
+        gradients = []
+        for parameter in parameters:
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            gradients.append(gradient.reshape(-1))
+        has_gradient = torch.tensor([parameter.grad is not None for parameter in parameters])
+        flat = torch.cat([*gradients, has_gradient.to(self._ranks.device, non_blocking=True)])
+        dist.all_reduce(flat, group=self._ranks.dp_group)
+        flat.div_(self._ranks.dp_size)
+        sizes = [len(gradient) for gradient in gradients]
+        *means, used_by_any_rank = flat.split([*sizes, len(parameters)])
+        for index, (parameter, mean) in enumerate(zip(parameters, means, strict=True)):
+            # Reading the flag makes the host wait, so it is read only where this rank has no gradient.
+            if parameter.grad is not None or used_by_any_rank[index]:
+                parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape))
+
+    def _reduce_sparse(self, table: Parameter) -> None:
+        """Gather all ranks' rows and add them locally, because NCCL cannot add sparse tensors."""
+        if table.grad is None:
+            indices = table.new_zeros(0, dtype=torch.long)
+            rows = table.new_zeros(0, *table.shape[1:])
+        else:
+            gradient = table.grad.coalesce() if table.grad.is_sparse else table.grad.to_sparse(1)
+            indices = gradient.indices()[0]
+            rows = gradient.values()
+        counts = self._ranks.gather(len(indices))
+        if not any(counts):
+            return
+        indices = all_gather_rows(indices, counts, self._ranks)
+        rows = all_gather_rows(rows, counts, self._ranks) / self._ranks.dp_size
+        table.grad = torch.sparse_coo_tensor(indices[None], rows, table.shape, check_invariants=False).coalesce()
+
+
+def _build_final_buckets(ddp: DistributedDataParallel) -> None:
+    """Have DDP choose its buckets now, from a pass of zeros that is the same at every launch.
+
+    DDP reduces its first gradients in one bucket, and then builds new buckets in the order in which those arrived. A
+    value's position in its bucket decides in which order three or more ranks add it up. So without this, the first step
+    after a resume would round differently from the same step of an uninterrupted run.
+    """
     model = ddp.module
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     model.zero_grad()
-    ddp.module = _Zero(model)
+    ddp.require_backward_grad_sync = True
+    ddp.module = _ZeroGradientModel(model)
     try:
         with torch.enable_grad():
             ddp(None).backward()
@@ -52,98 +184,12 @@ def settle_buckets(ddp: DistributedDataParallel) -> None:
             parameter.grad = gradient
 
 
-class ManualReducer:
-    """A parameter that no rank used keeps no gradient, as on one process."""
+class _ZeroGradientModel(nn.Module):
+    """Gives each trainable parameter of a model a zero gradient, from the last to the first, as most models do."""
 
-    def __init__(self, ranks: Ranks, sparse: Collection[Parameter]) -> None:
-        self.ranks = ranks
-        self.sparse = sparse
-        self._before_fillers: dict[Parameter, torch.Tensor | None] = {}
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
-    def before_filler(self) -> None:
-        """A filler's rows have a gradient of zero, but a sparse optimizer would move every row that is listed."""
-        for parameter in self.sparse:
-            self._before_fillers.setdefault(parameter, parameter.grad)
-            parameter.grad = None
-
-    def reduce(self, parameters: Sequence[Parameter]) -> None:
-        for parameter, gradient in self._before_fillers.items():
-            parameter.grad = gradient
-        self._before_fillers = {}
-        if dense := [each for each in parameters if each not in self.sparse]:
-            self._reduce_dense(dense)
-        for parameter in parameters:
-            if parameter in self.sparse:
-                self._reduce_sparse(parameter)
-
-    def _reduce_dense(self, parameters: Sequence[Parameter]) -> None:
-        parts = [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).reshape(-1) for p in parameters]
-        used = torch.tensor([p.grad is not None for p in parameters]).to(self.ranks.device, non_blocking=True)
-        dist.all_reduce(flat := torch.cat([*parts, used]))
-        *means, users = flat.div_(self.ranks.dp_size).split([*map(len, parts), len(parts)])
-        for index, (parameter, mean) in enumerate(zip(parameters, means, strict=True)):
-            if parameter.grad is not None or users[index]:
-                parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape))
-
-    def _reduce_sparse(self, table: Parameter) -> None:
-        """NCCL cannot add sparse tensors, so the ranks gather each other's rows."""
-        places, rows = table.new_zeros(0, dtype=torch.long), table.new_zeros(0, *table.shape[1:])
-        if table.grad is not None:
-            mine = table.grad.coalesce() if table.grad.is_sparse else table.grad.to_sparse(1)
-            places, rows = mine.indices()[0], mine.values()
-        if any(counts := self.ranks.gather(len(places))):
-            places, rows = all_rows(places, counts), all_rows(rows, counts)
-            whole = torch.sparse_coo_tensor(
-                places[None], rows / self.ranks.dp_size, table.shape, check_invariants=False
-            )
-            table.grad = whole.coalesce()
-
-
-class GradientReducer:
-    def __init__(self, ranks: Ranks, ddp: DistributedDataParallel | None, trained: TrainableParameters) -> None:
-        self.ranks = ranks
-        self.ddp = ddp
-        self.trained = trained
-        self._known_to_ddp = self._of_model()
-        self._is_settled = False
-        self._has_changed = False  # Since the last forward pass began. If so, DDP may have reduced nothing.
-        self._by_ddp: set[Parameter] = set()
-        self._by_hand = ManualReducer(ranks, ())
-        # Not the table that embeddings.py makes sparse later on.
-        self._sparse = sparse_tables(trained.model.whole)
-        if ddp:
-            ddp.broadcast_buffers = False  # end_step does it, and only for those that are saved.
-        else:  # Accelerate does not wrap a model that has nothing to train yet.
-            take_from_rank0(trained.model.module, ranks)
-
-    def _of_model(self) -> set[Parameter]:
-        return {each for each in self.trained.model.module.parameters() if each.requires_grad}
-
-    def follow_trained(self) -> None:
-        updaters, wanted = self.trained.updaters, self._of_model()
-        parts = [part for updater in updaters for part in optimizers_in(updater.optimizer)]
-        groups = [group for part in parts if isinstance(part, torch.optim.SparseAdam) for group in part.param_groups]
-        sparse = self._sparse.union(*(group["params"] for group in groups)) & self.trained.ever
-        self._by_hand.sparse, self._has_changed = sparse, True
-        # DDP would reduce every optimizer's parameters in each one's pass.
-        self._by_ddp = wanted if self.ddp and len(updaters) == 1 and not sparse & wanted else set()
-        if not (self.ddp and self._by_ddp):
-            return
-        if wanted != self._known_to_ddp:
-            self.ddp.__setstate__(self.ddp.__getstate__())  # As after unpickling, it looks at requires_grad again.
-            self._known_to_ddp, self._is_settled = wanted, False
-        if self.ranks.dp_size > 2 and not self._is_settled:
-            self.ddp.require_backward_grad_sync = self._is_settled = True
-            settle_buckets(self.ddp)
-
-    def begin_micro_batch(self, is_last: bool, is_dummy: bool) -> None:
-        self._has_changed = False
-        if self.ddp:
-            self.ddp.require_backward_grad_sync = is_last and bool(self._by_ddp)  # What no_sync() sets.
-        if is_dummy:
-            self._by_hand.before_filler()
-
-    def finish(self, updater: Updater) -> None:
-        if self.ranks.dp_size > 1 and (self._has_changed or len(self._by_ddp) < len(self.trained.now)):
-            left = self.trained.ever if self._has_changed else self.trained.now - self._by_ddp
-            self._by_hand.reduce([each for each in updater.parameters if each in left])
+    def forward(self, _: None) -> torch.Tensor:
+        return torch.stack([parameter.sum().real.float() * 0.0 for parameter in self._trainable]).sum()

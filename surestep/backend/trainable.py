@@ -1,178 +1,141 @@
-"""Which parameters train. It follows `requires_grad` and `unfreeze` through the run, and across a resume.
+"""Which parameters train, as that changes during a run and across a resume.
 
-Which modules are in training mode, and frozen layers whose running statistics would still move.
+It changes in three ways: the `unfreeze` option reaches a step, the user's code sets `requires_grad`, or the user's code
+calls `add_param_group`. The loop has `TrainableParameters` look for these in every step. It then gives new parameters
+to an optimizer, and tells its listeners, such as the gradient reduction and the EMA. A checkpoint stores the changes,
+and a resume repeats them before it loads the optimizers' state.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import Parameter
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WrappedLogger, some
-from ..optim.build import build_updaters
-from ..optim.param_groups import Joining, added_by_user, join, planned, take_back
-from ..optim.parameters import Freezing, Replaced, named_parameters
+from ..messages import WarnOnce, WrappedLogger, some
+from ..optim.additions import ParameterAddition, add_parameters, adopt_user_groups, plan_additions, remove_parameters
+from ..optim.freezing import Freezing
 from ..optim.schedules import RunLength
-from ..optim.user import with_replaced
-from ..storage.tensors import count_parameters, plain_name
+from ..optim.selection import ParameterReplacements, named_parameters
+from ..optim.updater import build_updaters
+from ..optim.user_optimizers import apply_replacements
+from ..storage.records import TrainableState
+from ..storage.tensors import count_parameters
 from .model import UserModel
+from .module_modes import ModuleModes, describe_moving_statistics, find_frozen_norm_layers
 
 log = WrappedLogger(__name__)
 
 
-def frozen_with_statistics(model: nn.Module, trained: Collection[nn.Parameter]) -> dict[str, nn.Module]:
-    """By name. A layer without parameters is frozen if the module around it is."""
-
-    def found(name: str, module: nn.Module, is_frozen: bool) -> Iterator[tuple[str, nn.Module]]:
-        if parameters := list(module.parameters()):
-            is_frozen = not any(each in trained for each in parameters)
-        if is_frozen and getattr(module, "track_running_stats", False):
-            yield plain_name(name), module
-        for child_name, child in module.named_children():
-            yield from found(f"{name}.{child_name}".lstrip("."), child, is_frozen)
-
-    return dict(found("", model, False))
-
-
-def still_moving(layers: dict[str, nn.Module]) -> str:
-    """Empty if all are in eval mode."""
-    if not (names := [name for name, layer in layers.items() if layer.training]):
-        return ""
-    return f"the running statistics of frozen {some(names)} still move; freeze_statistics stops them"
-
-
-class ModuleModes:
-    """Owns the modes that the run sets, and the record of those that hooks have set."""
-
-    def __init__(self, model: UserModel) -> None:
-        self.model = model
-        self.is_overridden = False  # Whether a train() of the model's own keeps a part in eval mode.
-        self._named = {plain_name(name): module for name, module in model.whole.named_modules()}
-        self._companions = [each for companion in model.companions.values() for each in companion.modules()]
-        self._resting: list[nn.Module] = []  # Layers that freeze_statistics has put in eval mode.
-        self._at_start: dict[str, bool] | None = None
-        self._moved: dict[str, bool] = {}
-
-    def enter(self) -> None:
-        """In a model that arrives in training mode, a part that the user has put in eval mode stays so."""
-        module, is_training = self.model.module, self.model.format.is_in_training_mode()
-        stay = {each for each in module.modules() if is_training and not each.training}
-        module.train()
-        self.is_overridden = is_training and any(not each.training and each not in stay for each in module.modules())
-        for each in stay:
-            each.training = False
-
-    def after_start(self) -> None:
-        self._at_start = {name: module.training for name, module in self._named.items()}
-        for name, mode in self._moved.items():
-            self._named[name].training = mode
-
-    def leave(self) -> None:
-        self.rest([])
-        self._moved = self.state_dict()
-        self._at_start = None
-
-    def rest(self, frozen: Collection[nn.Module]) -> None:
-        layers = [layer for layer in frozen if layer.training or layer in self._resting]
-        for layer in (*self._resting, *layers):
-            layer.train(layer not in layers)
-        self._resting = layers
-
-    def keep(self) -> None:
-        """A hook may have called train()."""
-        for module in (*self._resting, *self._companions):
-            if module.training:
-                module.eval()
-
-    def state_dict(self) -> dict[str, bool]:
-        for name, first in (self._at_start or {}).items():
-            mode = self._named[name].training or self._named[name] in self._resting
-            if mode != first or name in self._moved:
-                self._moved[name] = mode
-        return dict(self._moved)
-
-    def load_state_dict(self, state: Mapping[str, bool]) -> None:
-        for name in self._moved.keys() - state.keys():  # A hook of this process has changed it since.
-            self._named[name].training = not self._moved[name]
-        self._moved = {name: mode for name, mode in state.items() if name in self._named}
-
-
 class TrainableParameters:
-    """Owns the optimizers, the set of trained parameters, and its history."""
+    """The optimizers, the set of parameters that they train, and the history of that set.
+
+    Attributes:
+        updaters: Each optimizer with its schedule.
+        by_name: Every parameter of the model and of the loss module, frozen or not, by name.
+        names: The name of each of those parameters.
+        loss_parameters: Those that belong to the loss module.
+        current: Those that train at the moment: they require a gradient, and an optimizer holds them.
+        ever_trained: Those that have trained at any time in the run.
+        always_saved: Those that a checkpoint holds even if it leaves frozen weights out, as an adapter's does. They
+            train from the start, or `unfreeze` will reach them.
+        listeners: The functions to call after a change, and at the start of training.
+        fixed_reason: Why the back end cannot follow any change, as a sentence for the user. It is empty if it can.
+    """
 
     def __init__(
         self,
         model: UserModel,
         config: Config,
         freezing: Freezing,
-        optimizers: Any,
+        optimizers: object,
         length: RunLength,
         device: torch.device,
-        replaced: Replaced,
+        replacements: ParameterReplacements,
     ) -> None:
-        freezing.follow(replaced)
-        optimizers = with_replaced(optimizers, replaced)
+        """Build the optimizers. `optimizers` is the Trainer's argument, and `replacements` comes from sharding."""
+        freezing.follow(replacements)
+        optimizers = apply_replacements(optimizers, replacements)
         self.model = model
         self.config = config
         self.freezing = freezing
         self.updaters = build_updaters(model.whole, config, optimizers, length, device)
         self.named = named_parameters(model.whole)
-        self.names: dict[Any, str] = {parameter: name for name, parameter in self.named.items()}
+        self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in self.named.items()}
         self.of_loss = set(self.named.values()).difference(model.module.parameters())
-        self.refusal = ""  # Why the back end cannot follow a change.
-        self.listeners: list[Callable[[], None]] = []  # They are called after one.
-        self._freeze_unheld()
-        self._all = list(self.named.values())
-        self._flags = [each.requires_grad for each in self._all]  # As last seen.
-        self.now = self.at_first = {each for each in self._all if each.requires_grad}
-        self.ever = set(self.now)
-        self.kept = self.now | freezing.only_late  # What a checkpoint holds even where it leaves frozen weights out.
-        model.format.trained = {self.names[each] for each in self.kept}
-        self._moved: set[Parameter] = set()  # Those whose flag the user's code has changed.
-        self._restored: dict[Parameter, bool] = {}
-        self._joinings: list[Joining] = []
-        self._has_run = False
-        self._is_stale = False  # Whether something has changed that the optimizers and listeners have not followed.
-        self._told = {frozenset(self.now)}
-        self.modes = ModuleModes(model)
-        self._check_late()
+        self.listeners: list[Callable[[], None]] = []
+        self.fixed_reason = ""
+        self._freeze_those_without_optimizer()
+
+        self._parameters = list(self.named.values())
+        self._initially_trained = {parameter for parameter in self._parameters if parameter.requires_grad}
+        self.now = set(self._initially_trained)
+        self.ever = set(self._initially_trained)
+        self.kept = self._initially_trained | freezing.only_late
+        model.format.trained = {self.names[parameter] for parameter in self.kept}
+
+        self._last_flags = self._read_flags()
+        self._changed_by_user: set[Parameter] = set()  # The user's code has set their `requires_grad`.
+        self._flags_to_restore: dict[Parameter, bool] = {}  # They come from a checkpoint, and wait for `after_start`.
+        self._additions: list[ParameterAddition] = []
+        self._has_unapplied_changes = False  # Whether the optimizers and the listeners are out of date.
+        self._has_trained = False  # Whether `train()` has been called in this process.
+        self._announced_sets = {frozenset(self.now)}
+        self._warn_once = WarnOnce(log)
+        self._modes = ModuleModes(model)
+        self.modes = self._modes  # TEMPORARY
+        self._check_unfreeze_option()
 
     def held(self) -> set[Parameter]:
+        """Return the parameters that some optimizer holds. A user's optimizer may hold frozen ones too."""
         return {parameter for updater in self.updaters for parameter in updater.parameters}
 
     def count_in_model(self, trained_only: bool) -> int:
-        return count_parameters((self.now if trained_only else self.names.keys()) - self.of_loss)
+        """Return the number of values in the model's parameters, without those of the loss module."""
+        parameters = self.now if trained_only else set(self._parameters)
+        return count_parameters(parameters - self.of_loss)
 
-    def _freeze_unheld(self) -> None:
+    def is_saved(self, value: object, frozen: bool) -> bool:
+        """Return whether an entry of the state dict is saved. `frozen` says whether the model's frozen weights are.
+
+        A loss module's frozen weights never are, because they come with the user's program.
+        """
+        if not isinstance(value, Parameter) or value in self.kept or value in self.ever:
+            return True
+        return frozen and value not in self.of_loss
+
+    # Checks at the start
+
+    def _freeze_those_without_optimizer(self) -> None:
         held = self.held()
-        unheld = {name: each for name, each in self.named.items() if each.requires_grad and each not in held}
-        self.freezing.freeze(unheld.values())
-        if names := [name for name, each in unheld.items() if each in self.of_loss]:
-            log.warning(f"No optimizer holds {some(names)}, so that is not trained. Add it to one, or freeze it.")
+        left_out = [parameter for parameter in self.named.values() if parameter.requires_grad and parameter not in held]
+        self.freezing.freeze(left_out)
+        names_in_loss = [self.names[parameter] for parameter in left_out if parameter in self.of_loss]
+        if names_in_loss:
+            log.warning(
+                f"No optimizer holds {some(names_in_loss)}, so that is not trained. Add it to one, or freeze it."
+            )
 
-    def _without_optimizer(self, parameters: Iterable[Parameter]) -> tuple[list[Joining], list[str]]:
-        """How those that no optimizer holds yet would join one, and the names of those that none takes."""
-        new = set(parameters) - self.held()
-        names = [name for name, each in self.named.items() if each in new]
-        joinings = planned(self.updaters, self.named, names) if names else []
-        taken = {name for each in joinings for name in each["names"]}
-        return joinings, [name for name in names if name not in taken]
-
-    def _check_late(self) -> None:
-        self._refuse_base(self.freezing.late)
-        if left := self._without_optimizer(self.freezing.late)[1]:
-            raise SurestepError(f"unfreeze names {some(left)}, which no optimizer would take. Give that to one.")
-
-    def _refuse_base(self, parameters: Iterable[Parameter]) -> None:
-        base = [self.names[each] for each in parameters if each not in self.kept and each not in self.of_loss]
-        if base and not self.model.format.saves_frozen:
+    def _check_unfreeze_option(self) -> None:
+        self._refuse_adapter_base(self.freezing.late)
+        _, rejected_names = self._plan_additions(self.freezing.late)
+        if rejected_names:
             raise SurestepError(
-                f"{some(sorted(base))} cannot start to train during the run: checkpoints and exports of an adapter "
+                f"unfreeze names {some(rejected_names)}, which no optimizer would take. Give that to one."
+            )
+
+    def _refuse_adapter_base(self, unfrozen: Iterable[Parameter]) -> None:
+        """Raise if one of the `unfrozen` parameters is in an adapter's base model, and so would not be saved."""
+        names = [
+            self.names[parameter]
+            for parameter in unfrozen
+            if parameter not in self.kept and parameter not in self.of_loss
+        ]
+        if names and not self.model.format.saves_frozen:
+            raise SurestepError(
+                f"{some(sorted(names))} cannot start to train during the run: checkpoints and exports of an adapter "
                 "hold only what trained from the start. Name it in the adapter's modules_to_save."
             )
 
@@ -180,162 +143,197 @@ class TrainableParameters:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """The model has the run's flags inside this, and gets its own back."""
+        """Put the model in training mode, and give the parameters the run's `requires_grad` until the context ends."""
         with self.freezing.applied():
             try:
-                self._is_stale = True
-                self.modes.enter()
+                self._has_unapplied_changes = True
+                self._modes.begin_training()
                 yield
             finally:
-                self._has_run = True
-                self._flags = [each.requires_grad for each in self._all]
-                self.modes.leave()
+                self._has_trained = True
+                self._last_flags = self._read_flags()
+                self._modes.end_training()
 
-    def _note(self) -> None:
-        """See what the user's code has done."""
-        flags = [each.requires_grad for each in self._all]
-        if flags != self._flags:
-            changed = [each for each, old, new in zip(self._all, self._flags, flags, strict=True) if old != new]
-            if self.refusal:
-                raise SurestepError(
-                    f"requires_grad of {some([self.names[p] for p in changed])} changed. {self.refusal}"
-                )
-            self._refuse_base(each for each in changed if each.requires_grad)
-            self._moved.update(changed)
-            self._flags, self._is_stale = flags, True
-        for updater in self.updaters:
-            if len(updater.optimizer.param_groups) > len(updater.settings):
-                if self.refusal:
-                    raise SurestepError(f"add_param_group was called. {self.refusal}")
-                self._joinings += added_by_user(updater, self.names)
-                self._is_stale = True
+    def after_start(self, steps_done: int) -> None:
+        """Take in what on_train_start has changed.
 
-    def _set(self, flags: Mapping[Parameter, bool]) -> None:
+        That hook runs at every launch, so the changes that later hooks had made before the checkpoint override it.
+        """
+        self._detect_user_changes()
+        self._set_flags(self._flags_to_restore)
+        self._flags_to_restore = {}
+        self._modes.after_start()
+        self._apply_unfreeze_option(steps_done)
+        # New parameters get an optimizer only in the first step, because a hook may give them a group before then.
+        self._publish_changes(steps_done)
+        norm_layers = find_frozen_norm_layers(self.model.module, trainable=())
+        self.model.format.warn_of_left_out([name for name, layer in norm_layers.items() if layer.training])
+
+    def follow(self, steps_done: int) -> None:
+        """Apply all changes so far. Call it before a step's forward passes, and after them, as they may set flags."""
+        self._detect_user_changes()
+        self._apply_unfreeze_option(steps_done)
+        if self._has_unapplied_changes:
+            self._add_new_parameters_to_optimizers()
+            self._has_unapplied_changes = False
+            self._publish_changes(steps_done)
+        self._modes.enforce_eval()
+
+    def _read_flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters]
+
+    def _set_flags(self, flags: Mapping[Parameter, bool]) -> None:
+        """Set `requires_grad`, and count the flags as they now are as the run's own, and not as the user's changes."""
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
-        self._flags, self._is_stale = [each.requires_grad for each in self._all], True
+        self._last_flags = self._read_flags()
+        self._has_unapplied_changes = True
 
-    def _turn(self, done: int) -> None:
-        if turned := self.freezing.move_to(done):
-            self._moved.difference_update(turned)
-            self._set({})
+    def _find_changed_flags(self) -> list[Parameter]:
+        """Return the parameters whose `requires_grad` is not what it was when last seen."""
+        pairs = zip(self._parameters, self._last_flags, strict=True)
+        return [parameter for parameter, last_flag in pairs if parameter.requires_grad != last_flag]
 
-    def after_start(self, done: int) -> None:
-        """on_train_start runs at every launch. What later hooks had done before the checkpoint wins over it."""
-        self._note()
-        self._set(self._restored)
-        self._restored = {}
-        self.modes.after_start()
-        self._turn(done)
-        self._follow(done, joins=False)
-        moving = [name for name, layer in frozen_with_statistics(self.model.module, ()).items() if layer.training]
-        self.model.format.warn_of_left_out(moving)
+    def _detect_user_changes(self) -> None:
+        """Record the flags that the user's code has set, and the parameter groups that it has added."""
+        flags = self._read_flags()
+        if flags != self._last_flags:
+            changed = self._find_changed_flags()
+            if self.fixed_reason:
+                names = [self.names[parameter] for parameter in changed]
+                raise SurestepError(f"requires_grad of {some(names)} changed. {self.fixed_reason}")
+            self._refuse_adapter_base(parameter for parameter in changed if parameter.requires_grad)
+            self._changed_by_user.update(changed)
+            self._last_flags = flags
+            self._has_unapplied_changes = True
+        for updater in self.updaters:
+            if len(updater.optimizer.param_groups) > len(updater.settings):
+                if self.fixed_reason:
+                    raise SurestepError(f"add_param_group was called. {self.fixed_reason}")
+                self._additions += adopt_user_groups(updater, self.names)
+                self._has_unapplied_changes = True
 
-    def follow(self, done: int) -> None:
-        """Before the forward passes of the step after `done`, and after them, since they may set flags too."""
-        self._note()
-        self._turn(done)
-        if self._is_stale:
-            self._follow(done)
-        self.modes.keep()
+    def _apply_unfreeze_option(self, steps_done: int) -> None:
+        switched = self.freezing.move_to(steps_done)
+        if switched:
+            self._changed_by_user.difference_update(switched)
+            self._set_flags({})
 
-    def _follow(self, done: int, joins: bool = True) -> None:
-        """Without `joins`, new parameters wait for the step, by which a hook may have given them a group."""
-        if joins:
-            joinings, left = self._without_optimizer(each for each in self._all if each.requires_grad)
-            self._join(joinings)
-            self._warn_of(joinings, left)
-            self._set({self.named[name]: False for name in left})
-            self._is_stale = False
-        self.now = {each for each in self.held() if each.requires_grad}
+    def _plan_additions(self, parameters: Iterable[Parameter]) -> tuple[list[ParameterAddition], list[str]]:
+        """Decide which optimizer takes each parameter that is in none yet. Also return the names that none takes."""
+        new = set(parameters) - self.held()
+        names = [name for name, parameter in self.named.items() if parameter in new]
+        additions = plan_additions(self.updaters, self.named, names) if names else []
+        accepted = {name for addition in additions for name in addition["names"]}
+        return additions, [name for name in names if name not in accepted]
+
+    def _add_new_parameters_to_optimizers(self) -> None:
+        """Give each parameter that requires a gradient to an optimizer, or freeze it again if none takes it."""
+        requiring_grad = [parameter for parameter in self._parameters if parameter.requires_grad]
+        additions, rejected_names = self._plan_additions(requiring_grad)
+        self._apply_additions(additions)
+        if additions and len(self.updaters) == 1 and self.updaters[0].is_users:
+            log.warning(
+                f"{some(additions[0]['names'])} now trains, but your optimizer did not hold it. It has joined the "
+                "first group, with that group's settings. For others, give it to the optimizer from the start."
+            )
+        if rejected_names:
+            self._warn_once(
+                f"requires_grad was set for {some(rejected_names)}, but no optimizer holds that, so it stays frozen. "
+                "Give it to one from the start.",
+                key=frozenset(rejected_names),
+            )
+        self._set_flags({self.named[name]: False for name in rejected_names})
+
+    def _apply_additions(self, additions: Sequence[ParameterAddition]) -> None:
+        """Add the parameters to their optimizers, and record that."""
+        updaters = {updater.name: updater for updater in self.updaters}
+        for addition in additions:
+            # After a resume with other options, an optimizer or a parameter may be gone, or be held from the start.
+            held = self.held()
+            names = [name for name in addition["names"] if name in self.named and self.named[name] not in held]
+            updater = updaters.get(addition["optimizer"])
+            if updater and names:
+                new_parameters = {name: self.named[name] for name in names}
+                add_parameters(updater, self.model.whole, new_parameters, addition.get("group"))
+            self._additions.append(addition)
+
+    def _publish_changes(self, steps_done: int) -> None:
+        """Bring `current` and `ever_trained` up to date, log a set that is new, and call the listeners."""
+        self.now = {parameter for parameter in self.held() if parameter.requires_grad}
         self.ever |= self.now
-        frozen = frozen_with_statistics(self.model.module, self.now)
+        frozen_layers = find_frozen_norm_layers(self.model.module, self.now)
         if self.config.freeze_statistics:
-            self.modes.rest(frozen.values())
-        if frozenset(self.now) not in self._told:
-            self._told.add(frozenset(self.now))
-            count, total = count_parameters(self.now), count_parameters(self._all)
-            moving = still_moving(frozen)
-            log.info(f"From step {done + 1}, {count:,} of {total:,} parameters train{'; ' if moving else ''}{moving}.")
+            self._modes.hold_in_eval(frozen_layers.values())
+        if frozenset(self.now) not in self._announced_sets:
+            self._announced_sets.add(frozenset(self.now))
+            count = count_parameters(self.now)
+            total = count_parameters(self._parameters)
+            message = f"From step {steps_done + 1}, {count:,} of {total:,} parameters train"
+            note = describe_moving_statistics(frozen_layers)
+            log.info(f"{message}; {note}." if note else f"{message}.")
         for listener in self.listeners:
             listener()
 
-    def _join(self, joinings: Iterable[Joining]) -> None:
-        for each in joinings:
-            updater = next((updater for updater in self.updaters if updater.name == each["optimizer"]), None)
-            held = self.held()
-            # After a resume with other options, some may have had their optimizer from the start.
-            named = {name: self.named[name] for name in each["names"] if name in self.named}
-            if updater and (named := {name: found for name, found in named.items() if found not in held}):
-                join(updater, self.model.whole, named, each.get("group"))
-            self._joinings.append(each)
-
-    def _warn_of(self, joinings: Sequence[Joining], left: list[str]) -> None:
-        if joinings and self.updaters[0].is_users and len(self.updaters) == 1:
-            log.warning(
-                f"{some(joinings[0]['names'])} now trains, but your optimizer did not hold it. It has joined the first "
-                "group, with that group's settings. For others, give it to the optimizer from the start."
-            )
-        if left and frozenset(self.named[name] for name in left) not in self._told:
-            self._told.add(frozenset(self.named[name] for name in left))
-            log.warning(
-                f"requires_grad was set for {some(left)}, but no optimizer holds that, so it stays frozen. Give it to "
-                "one from the start."
-            )
-
     # Checkpoints
 
-    def is_saved(self, tensor: Any, frozen: bool) -> bool:
-        """`frozen` says whether the model's frozen weights are. A loss's never are: they come with the program."""
-        if not isinstance(tensor, Parameter) or tensor in self.kept or tensor in self.ever:
-            return True
-        return frozen and tensor not in self.of_loss
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> TrainableState:
         with self.freezing.applied():
-            self._note()
+            self._detect_user_changes()
+        trained_later = self.ever - self._initially_trained
+        flags = zip(self._parameters, self._last_flags, strict=True)
         return {
-            "ever": [name for name, each in self.named.items() if each in self.ever and each not in self.at_first],
-            "moved": {
-                self.names[each]: flag for each, flag in zip(self._all, self._flags, strict=True) if each in self._moved
-            },
-            "joinings": list(self._joinings),
-            "modes": self.modes.state_dict(),
+            "ever": [name for name, parameter in self.named.items() if parameter in trained_later],
+            "moved": {self.names[parameter]: flag for parameter, flag in flags if parameter in self._changed_by_user},
+            "joinings": [dict(addition) for addition in self._additions],
+            "modes": self._modes.state_dict(),
         }
 
-    def take_back_since(self, state: Mapping[str, Any]) -> None:
-        """For a replay, which goes back to before parameters have joined their optimizer."""
-        while len(self._joinings) > len(state.get("joinings", [])):
-            last = self._joinings.pop()
-            updater = next(each for each in self.updaters if each.name == last["optimizer"])
-            take_back(updater, {self.named[name] for name in last["names"]} - self.at_first)
+    def take_back_since(self, state: TrainableState) -> None:
+        """Remove the parameters that were added to optimizers after `state` was saved, for a replay that goes back."""
+        while len(self._additions) > len(state.get("joinings", [])):
+            addition = self._additions.pop()
+            updater = next(updater for updater in self.updaters if updater.name == addition["optimizer"])
+            remove_parameters(updater, {self.named[name] for name in addition["names"]} - self._initially_trained)
 
-    def load_state_dict(self, state: Mapping[str, Any], done: int) -> None:
-        """Before the optimizers' state is loaded, which needs their groups as they were."""
-        joinings, known = state.get("joinings", []), len(self._joinings)
-        if joinings[:known] != self._joinings:
+    def load_state_dict(self, state: TrainableState, steps_done: int) -> None:
+        """Repeat a checkpoint's changes. Call it before the optimizers' state is loaded, which needs the same groups.
+
+        An empty `state` stands for the start of the run.
+        """
+        saved_additions = state.get("joinings", [])
+        already_applied = len(self._additions)
+        if saved_additions[:already_applied] != self._additions:
             raise SurestepError(
                 "Parameters have joined this Trainer's optimizer since the checkpoint. Make a new Trainer, with a new "
                 "optimizer if it is your own, to go back there."
             )
-        moved = {self.named[name]: flag for name, flag in state.get("moved", {}).items() if name in self.named}
-        if self.refusal and (joinings or any(each.requires_grad != flag for each, flag in moved.items())):
-            raise SurestepError(f"This run has changed which parameters train. {self.refusal}")
-        self._join(joinings[known:])
-        since = {
-            each: not flag for each, flag in zip(self._all, self._flags, strict=True) if each.requires_grad != flag
-        }
-        self._note()
-        # What the program has changed between two train() calls is new. Before the first, it is done at every launch.
-        moved = moved | since if self._has_run else since | moved
-        # What a hook of this process has changed since the checkpoint goes back.
-        self._set({each: each in self.at_first for each in self._moved})
+        saved_flags = {self.named[name]: flag for name, flag in state.get("moved", {}).items() if name in self.named}
+        flags_differ = any(parameter.requires_grad != flag for parameter, flag in saved_flags.items())
+        if self.fixed_reason and (saved_additions or flags_differ):
+            raise SurestepError(f"This run has changed which parameters train. {self.fixed_reason}")
+        self._apply_additions(saved_additions[already_applied:])  # type: ignore[arg-type]
+
+        # The program may have set flags outside of training. Between two train() calls that is news, and overrides the
+        # checkpoint. Before the first call it happens at every launch, and the checkpoint overrides it.
+        program_flags = {parameter: parameter.requires_grad for parameter in self._find_changed_flags()}
+        self._detect_user_changes()
+        flags = (saved_flags | program_flags) if self._has_trained else (program_flags | saved_flags)
+
+        # Go back to the run's first flags, which undoes what hooks have set since the checkpoint, and then forward.
+        self._set_flags({parameter: parameter in self._initially_trained for parameter in self._changed_by_user})
         self.freezing.forget_turns()
-        self._turn(done - 1)
-        self._set(moved)
-        self.modes.load_state_dict(state.get("modes", {}))
-        self._moved, self._restored = set(moved), moved
-        self.ever = self.at_first | self.held().intersection(map(self.named.get, state.get("ever", [])))
+        self._apply_unfreeze_option(steps_done - 1)
+        self._set_flags(flags)
+        self._modes.load_state_dict(state.get("modes", {}))
+        self._changed_by_user = set(flags)
+        self._flags_to_restore = flags
+        trained_later = {self.named[name] for name in state.get("ever", []) if name in self.named}
+        self.ever = self._initially_trained | (trained_later & self.held())
 
 
-BuildTrainable = Callable[[Replaced], TrainableParameters]
+# A back end calls this once it has sharded the model, with the new parameter for each one that it has replaced.
+BuildTrainable = Callable[[ParameterReplacements], TrainableParameters]
+
+frozen_with_statistics = find_frozen_norm_layers  # SHIM
+still_moving = describe_moving_statistics  # SHIM

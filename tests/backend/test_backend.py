@@ -225,7 +225,7 @@ def train_large_table(work_dir, tied, **options):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, two, monkeypatch, tied):
     with monkeypatch.context() as patch:
-        patch.setattr("surestep.backend.model.LARGE", 1 << 40)
+        patch.setattr("surestep.backend.sparse_embedding.MIN_TABLE_SIZE", 1 << 40)
         assert train_large_table(tmp_path / "plain", tied, batch_size=8) == ({(False, False)}, False)
     by_rows = ({(True, False)}, False)
     for passes in (1, 2):
@@ -256,16 +256,9 @@ def test_without_torchs_private_kernels_the_result_is_the_same(tmp_path, monkeyp
             return getattr(torch, "missing" if name.startswith("_") else name)
 
     expected = unbroken(enable_ema=True)
-    for module in ("optimizer_step",):
-        monkeypatch.setattr(f"surestep.backend.{module}.torch", WithoutPrivateNames())
+    monkeypatch.setattr("surestep.backend.optimizer_step.torch", WithoutPrivateNames())
     toys.train(tmp_path, enable_ema=True)
     assert_close(expected, tmp_path, 1e-6)
-
-
-def test_a_feature_of_a_newer_torch_is_refused_by_name(tmp_path, monkeypatch):
-    monkeypatch.delattr(torch.optim, "Muon", raising=False)
-    with pytest.raises(SurestepError, match=r'"muon" needs torch 2.9'):
-        toys.trainer(tmp_path, optimizer="muon")
 
 
 def start_with_misread_partitions(work_dir, stage, how):

@@ -140,7 +140,7 @@ def test_without_it_the_layouts_differ(tmp_path, three):
 
 
 def small_buckets(work_dir, **options):
-    with mock.patch("surestep.backend.ordered_sum.BUCKET", 500):
+    with mock.patch("surestep.backend.buckets.BUCKET_SIZE", 500):
         return awkward.train(work_dir, bitwise=True, **options)
 
 

@@ -13,7 +13,7 @@ import research
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError, Trainer
-from surestep.backend.fsdp_model import blocks_of
+from surestep.backend.fsdp_blocks import find_blocks
 from surestep.backend.launcher_config import reconcile
 from surestep.config import Config
 
@@ -136,14 +136,14 @@ def test_a_step_may_evaluate_between_its_two_passes(tmp_path, three):
     ],
 )
 def test_blocks_are_the_outermost_lists_items_or_what_globs_name(globs, names, said):
-    assert list(blocks_of(Model(), globs)) == names
+    assert list(find_blocks(Model(), globs)) == names
     assert any("embed shares weights" in each for each in said) == ("embed" in globs)
 
 
 def test_a_model_without_a_list_is_one_piece_and_a_wrong_glob_is_refused():
-    assert not blocks_of(toys.Tagger(), [])
+    assert not find_blocks(toys.Tagger(), [])
     with pytest.raises(SurestepError, match=r'fsdp_wrap has "block".*"blocks"|"Block"'):
-        blocks_of(Model(), ["block"])
+        find_blocks(Model(), ["block"])
 
 
 @pytest.mark.slow
@@ -152,10 +152,10 @@ def test_a_transformers_models_blocks_are_its_layers(tiny_models):
     import transformers
 
     bert = transformers.AutoModelForSequenceClassification.from_pretrained(tiny_models / "bert")
-    assert list(blocks_of(bert, [])) == ["bert.encoder.layer.0", "bert.encoder.layer.1"]
+    assert list(find_blocks(bert, [])) == ["bert.encoder.layer.0", "bert.encoder.layer.1"]
     adapted = peft.get_peft_model(bert, peft.LoraConfig(task_type="SEQ_CLS"))
     for globs in ([], ["bert.encoder.layer"]):
-        assert list(blocks_of(adapted, globs)) == [f"base_model.model.bert.encoder.layer.{n}" for n in (0, 1)]
+        assert list(find_blocks(adapted, globs)) == [f"base_model.model.bert.encoder.layer.{n}" for n in (0, 1)]
 
 
 # Refusals
@@ -284,7 +284,7 @@ def test_a_launchers_settings_become_options(monkeypatch):
         "fsdp_wrap": ["A", "B"],
         "gradient_checkpointing": True,
     }
-    assert not options.reshards and not options.substitutes
+    assert not options.reshard_after_forward and not options.substitutes
 
 
 @pytest.mark.parametrize(

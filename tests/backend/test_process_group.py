@@ -10,7 +10,7 @@ import pytest
 import toys
 from launching import TOY, finish, start
 from surestep import SurestepError
-from surestep.backend.ranks import reaching_other_hosts
+from surestep.backend.process_group import using_reachable_interface
 
 ADDRESSES = ["10.231.0.1", "10.231.0.2"]
 
@@ -62,5 +62,5 @@ def test_where_they_cannot_the_error_names_the_variable(monkeypatch):
         "MASTER_PORT": "1",
     }.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(SurestepError, match="set GLOO_SOCKET_IFNAME"), reaching_other_hosts():
+    with pytest.raises(SurestepError, match="set GLOO_SOCKET_IFNAME"), using_reachable_interface():
         raise RuntimeError("Gloo connectFullMesh failed with: Connection refused")

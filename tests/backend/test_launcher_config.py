@@ -6,7 +6,7 @@ import pytest
 import toys
 from launching import ROOT
 from surestep import SurestepError
-from surestep.backend.launcher_config import filled, reconcile
+from surestep.backend.launcher_config import fill_deepspeed_config, reconcile
 from surestep.config import Config
 from toys import column
 
@@ -28,7 +28,7 @@ def test_auto_is_filled_from_the_options(tmp_path):
     )
     reconciled = reconcile(Config(deepspeed=path, lr=0.5, mixed_precision="bf16"), cpu=True)
     assert (reconciled.config.lr, reconciled.config.optimizer_args) == (0.5, {"betas": [0.8, 0.9]})
-    file = filled(reconciled, 4, 3, 2, 1000)
+    file = fill_deepspeed_config(reconciled, 4, 3, 2, 1000)
     assert (file["train_batch_size"], file["bf16"]["enabled"], file["zero_optimization"]["reduce_bucket_size"]) == (
         24,
         True,

@@ -1,0 +1,207 @@
+"""Translating the settings of a DeepSpeed file and of `accelerate launch` into surestep's options.
+
+The launcher passes its settings in environment variables. It exports its defaults too, so only other values count as
+the user's. Where a setting cannot run as it is, the nearest equivalent is chosen, and a sentence about that is appended
+to the `substitutions` list that these functions take. launcher_config.py merges the results with the user's options.
+"""
+
+import os
+import shutil
+from typing import NamedTuple
+
+from accelerate.utils import parse_flag_from_env
+
+from ..errors import SurestepError
+from ..optim.factory import find_optimizer_class
+from .deepspeed_file import AUTO, NUMBER_OPTIONS, DeepSpeedSection, is_enabled, without_auto
+
+
+class Setting(NamedTuple):
+    """One value from a DeepSpeed file or from the launcher."""
+
+    origin: str  # What it is called there, for messages.
+    option: str  # The option that it sets, or a key inside one, as in "optimizer_args.eps".
+    value: object
+
+
+# A DeepSpeed file
+
+# DeepSpeed's own optimizers, for which torch's Adam or AdamW runs.
+_ADAM_LIKE = ("adam", "adamw", "fusedadam", "cpuadam", "lion", "lamb", "onebitadam", "onebitlamb", "zerooneadam")
+_TORCH_ADAM_ARGUMENTS = ("betas", "eps", "amsgrad")
+_ADAM_SWITCHES = ("torch_adam", "adam_w_mode")  # These tell DeepSpeed which Adam to use, and are not arguments.
+_SCHEDULER_OPTIONS = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps"}
+
+
+def take_file_settings(file: DeepSpeedSection, source: str, cpu: bool, substitutions: list[str]) -> list[Setting]:
+    """Return the settings of the DeepSpeed file `source` that are options of surestep.
+
+    This removes the optimizer and the scheduler from `file`, because surestep builds those itself.
+    """
+    settings = [
+        Setting(key, option, file[key]) for key, option in NUMBER_OPTIONS.items() if file.get(key, AUTO) != AUTO
+    ]
+
+    if is_enabled(file.pop("amp", None)):
+        file["fp16"] = {"enabled": True}
+        substitutions.append("DeepSpeed's fp16 runs in place of Apex AMP")
+    file["bf16"] = file.pop("bfloat16", file.get("bf16", {}))  # DeepSpeed accepts both spellings.
+    for precision in ("fp16", "bf16"):
+        if is_enabled(file.get(precision)):
+            settings.append(Setting(f"{precision}.enabled", "mixed_precision", precision))
+
+    scheduler_settings = _translate_scheduler(file.pop("scheduler", {}), substitutions)
+    offload_device = file["zero_optimization"].get("offload_optimizer", {}).get("device", "none")
+    steps_on_cpu = cpu or offload_device != "none"
+    optimizer_settings = _translate_optimizer(file.pop("optimizer", {}), source, steps_on_cpu, substitutions)
+    return settings + optimizer_settings + scheduler_settings
+
+
+def _translate_optimizer(
+    section: DeepSpeedSection, source: str, steps_on_cpu: bool, substitutions: list[str]
+) -> list[Setting]:
+    arguments = without_auto(section.get("params") or {})
+    settings = []
+    for key in ("lr", "weight_decay"):
+        if key in arguments:
+            settings.append(Setting(f"optimizer.params.{key}", key, arguments.pop(key)))
+
+    written_name = str(section.get("type", AUTO))
+    name = written_name.lower()
+    if name == "lion" and shutil.which("c++"):  # DeepSpeed compiles its Lion at the first use.
+        name = "deepspeed.ops.lion.DeepSpeedCPULion" if steps_on_cpu else "deepspeed.ops.lion.FusedLion"
+    elif name in _ADAM_LIKE:
+        # DeepSpeed's "Adam" decouples its weight decay unless it is told not to.
+        name = "adamw" if name == "adamw" or arguments.get("adam_w_mode", True) else "adam"
+        dropped = [key for key in arguments if key not in _TORCH_ADAM_ARGUMENTS + _ADAM_SWITCHES]
+        if dropped or not arguments.get("torch_adam"):
+            without = f", without {', '.join(dropped)}" if dropped else ""
+            substitutions.append(
+                f"torch's fused {find_optimizer_class(name).__name__}, which needs no compiler, runs in place of "
+                f"DeepSpeed's {written_name}{without}"
+            )
+        arguments = {key: arguments[key] for key in _TORCH_ADAM_ARGUMENTS if key in arguments}
+    elif name != AUTO:
+        try:
+            find_optimizer_class(name)
+        except SurestepError:
+            raise SurestepError(
+                f'{source}: optimizer.type is "{written_name}", but should be AdamW or the like.'
+            ) from None
+
+    if name != AUTO:
+        settings.append(Setting("optimizer.type", "optimizer", name))
+    for key, value in arguments.items():
+        if key not in _ADAM_SWITCHES:
+            settings.append(Setting(f"optimizer.params.{key}", f"optimizer_args.{key}", value))
+    return settings
+
+
+def _translate_scheduler(section: DeepSpeedSection, substitutions: list[str]) -> list[Setting]:
+    name = section.get("type", AUTO)
+    arguments = section.get("params") or {}
+    if arguments.get("cycle_momentum", name == "OneCycle"):
+        substitutions.append("OneCycle cycles the learning rate alone, not the momentum")
+    settings = []
+    if name != AUTO:
+        settings.append(Setting("scheduler.type", "lr_scheduler", str(name).lower()))
+    for key, value in without_auto(arguments).items():
+        if key in _SCHEDULER_OPTIONS:
+            settings.append(Setting(f"scheduler.params.{key}", _SCHEDULER_OPTIONS[key], value))
+        elif name != AUTO:  # The other arguments mean something only to the scheduler that the file names.
+            settings.append(Setting(f"scheduler.params.{key}", f"lr_scheduler_args.{key}", value))
+    return settings
+
+
+# The launcher
+
+
+def read_deepspeed_flags() -> DeepSpeedSection:
+    """Return the DeepSpeed config that `accelerate launch --use_deepspeed` describes with its own flags."""
+    return {
+        "zero_optimization": {
+            "stage": int(os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", 2)),
+            "offload_optimizer": {"device": os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none")},
+            "offload_param": {"device": os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "none")},
+        }
+    }
+
+
+def read_launcher_settings(include_precision: bool) -> list[Setting]:
+    """Return the launcher's precision, gradient accumulation and gradient clipping, where they are not its defaults."""
+    settings = []
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if include_precision and precision != "no":
+        settings.append(Setting("the launcher's mixed_precision", "mixed_precision", precision))
+    options = {"gradient_accumulation_steps": "gradient_accumulation_steps", "gradient_clipping": "max_grad_norm"}
+    for flag, option in options.items():
+        value = os.environ.get(f"ACCELERATE_{flag.upper()}", AUTO)
+        if value not in (AUTO, "1", "none"):
+            settings.append(Setting(f"the launcher's {flag}", option, float(value)))
+    return settings
+
+
+# FSDP1's sharding strategies, which the launcher gives by name or by number. FSDP2 has only "true" and "false".
+_DEFAULT_STRATEGIES = ("", "true", "full_shard", "1")
+_UNSHARDED_STRATEGIES = ("no_shard", "3")
+_HYBRID_STRATEGIES = ("hybrid_shard", "4", "hybrid_shard_zero2", "5")
+_STRATEGIES_WITHOUT_RESHARDING = ("false", "shard_grad_op", "2", "hybrid_shard_zero2", "5")
+
+
+class FSDPSettings(NamedTuple):
+    """What the launcher's FSDP config asks for."""
+
+    settings: list[Setting]
+    reshard_after_forward: bool
+
+
+def read_fsdp_settings(substitutions: list[str]) -> FSDPSettings:
+    """Return the settings of `accelerate launch --use_fsdp`. There are none without that flag."""
+    if not parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        return FSDPSettings([], reshard_after_forward=True)
+    # If this were on, transformers would leave the weights empty on all ranks but the first. That includes a teacher's,
+    # which nothing would send to them.
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
+    strategy = _get_fsdp_variable("RESHARD_AFTER_FORWARD").lower()
+    if strategy in _DEFAULT_STRATEGIES:
+        strategy = _get_fsdp_variable("SHARDING_STRATEGY").lower()
+
+    options: dict[str, object] = {}
+    if _get_fsdp_variable("ACTIVATION_CHECKPOINTING").lower() == "true":
+        options["gradient_checkpointing"] = True
+    if strategy in _UNSHARDED_STRATEGIES:
+        substitutions.append("DDP runs in place of FSDP's NO_SHARD")
+    else:
+        options |= _translate_sharding(strategy, substitutions)
+    settings = [Setting(f"its FSDP config's {option}", option, value) for option, value in options.items()]
+    return FSDPSettings(settings, reshard_after_forward=strategy not in _STRATEGIES_WITHOUT_RESHARDING)
+
+
+def _translate_sharding(strategy: str, substitutions: list[str]) -> dict[str, object]:
+    options: dict[str, object] = {"fsdp": True}
+    if _get_fsdp_variable("OFFLOAD_PARAMS").lower() == "true":
+        options["fsdp_offload"] = True
+    wrap_policy = _get_fsdp_variable("AUTO_WRAP_POLICY").lower()
+    wrapped_classes = _get_fsdp_variable("TRANSFORMER_CLS_TO_WRAP")
+    if wrap_policy == "no_wrap":
+        options["fsdp_wrap"] = ["none"]
+    elif wrap_policy != "size_based_wrap" and wrapped_classes:
+        options["fsdp_wrap"] = wrapped_classes
+
+    if _get_fsdp_variable("VERSION") == "1":
+        substitutions.append("FSDP2 runs in place of FSDP1")
+    if strategy in _HYBRID_STRATEGIES:
+        substitutions.append("the model is sharded over all ranks, and not within each machine")
+    if wrap_policy == "size_based_wrap":
+        substitutions.append("blocks are chosen by fsdp_wrap or the model's lists, and not by size")
+    if _get_fsdp_variable("IGNORED_MODULES"):
+        substitutions.append("fsdp_ignored_modules are sharded too")
+    if _get_fsdp_variable("ACTIVATION_CHECKPOINTING_OFFLOAD").lower() == "true":
+        substitutions.append("checkpointed activations stay on the device")
+    return options
+
+
+def _get_fsdp_variable(name: str) -> str:
+    """Return the launcher's variable FSDP_<name>, or "" if it is not set."""
+    value = os.environ.get(f"FSDP_{name}", "").strip()
+    return "" if value.lower() == "none" else value

@@ -1,0 +1,111 @@
+"""Which modules are in training mode and which in eval mode, through a run and across a resume.
+
+The user may keep a part of the model in eval mode, and a hook may switch modes in mid-run. A checkpoint records such
+switches. A frozen BatchNorm layer in training mode still updates its running statistics, unless `freeze_statistics`
+keeps it in eval mode.
+"""
+
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from ..messages import some
+from ..storage.tensors import plain_name
+from .model import UserModel
+
+
+class ModuleModes:
+    """Sets the modules' modes for training, and records those that the user's hooks change afterwards."""
+
+    def __init__(self, model: UserModel) -> None:
+        self._model = model
+        self.is_overridden = False  # TEMPORARY
+        self._modules = {plain_name(name): module for name, module in model.whole.named_modules()}
+        self._companion_modules = [module for companion in model.companions.values() for module in companion.modules()]
+        self._held_in_eval: list[nn.Module] = []  # The layers that `freeze_statistics` has put in eval mode.
+        self._initial_modes: dict[
+            str, bool
+        ] = {}  # Each module's `training` after on_train_start, while the run trains.
+        self._changed_modes: dict[str, bool] = {}  # The `training` of each module that a hook has switched since.
+
+    def begin_training(self) -> None:
+        """Put the model in training mode. If it is in that mode already, parts that are in eval mode stay so."""
+        model = self._model.module
+        kept_in_eval = []
+        if self._model.format.is_in_training_mode():
+            kept_in_eval = [module for module in model.modules() if not module.training]
+        model.train()
+        for module in kept_in_eval:
+            module.training = False
+
+    def after_start(self) -> None:
+        """Record the modes that on_train_start has left, and apply the changes that later hooks had made."""
+        self._initial_modes = {name: module.training for name, module in self._modules.items()}
+        for name, mode in self._changed_modes.items():
+            self._modules[name].training = mode
+
+    def end_training(self) -> None:
+        """Release the layers that were held in eval mode, and keep the hooks' changes for the next `train()`."""
+        self.hold_in_eval([])
+        self._record_changes()
+        self._initial_modes = {}
+
+    def hold_in_eval(self, layers: Collection[nn.Module]) -> None:
+        """Keep `layers` in eval mode from now on, and put the others that were held back in training mode."""
+        # A layer that the user has put in eval mode is not held, or it would be switched to training mode later.
+        held = [layer for layer in layers if layer.training or layer in self._held_in_eval]
+        for layer in (*self._held_in_eval, *held):
+            layer.train(layer not in held)
+        self._held_in_eval = held
+
+    def enforce_eval(self) -> None:
+        """Put the held layers and the companions back in eval mode, in case a hook has called `train()`."""
+        for module in (*self._held_in_eval, *self._companion_modules):
+            if module.training:
+                module.eval()
+
+    def _record_changes(self) -> None:
+        for name, initial_mode in self._initial_modes.items():
+            module = self._modules[name]
+            mode = module.training or module in self._held_in_eval
+            if mode != initial_mode or name in self._changed_modes:
+                self._changed_modes[name] = mode
+
+    def state_dict(self) -> dict[str, bool]:
+        """Return `training` for each module that a hook has switched, by the module's name."""
+        self._record_changes()
+        return dict(self._changed_modes)
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        # Undo the switches that a hook in this process has made since the checkpoint.
+        for name in self._changed_modes.keys() - state.keys():
+            self._modules[name].training = not self._changed_modes[name]
+        self._changed_modes = {name: mode for name, mode in state.items() if name in self._modules}
+
+
+def find_frozen_norm_layers(model: nn.Module, trainable: Collection[nn.Parameter]) -> dict[str, nn.Module]:
+    """Return the layers that track running statistics and have no parameter in `trainable`, by name.
+
+    A layer without parameters counts as frozen if the module around it is.
+    """
+    layers = {}
+
+    def visit(name: str, module: nn.Module, is_frozen: bool) -> None:
+        parameters = list(module.parameters())
+        if parameters:
+            is_frozen = not any(parameter in trainable for parameter in parameters)
+        if is_frozen and getattr(module, "track_running_stats", False):
+            layers[plain_name(name)] = module
+        for child_name, child in module.named_children():
+            visit(f"{name}.{child_name}".lstrip("."), child, is_frozen)
+
+    visit("", model, is_frozen=False)
+    return layers
+
+
+def describe_moving_statistics(frozen_layers: Mapping[str, nn.Module]) -> str:
+    """Return a note about the frozen layers that still update their statistics, or "" if all are in eval mode."""
+    names = [name for name, layer in frozen_layers.items() if layer.training]
+    if not names:
+        return ""
+    return f"the running statistics of frozen {some(names)} still move; freeze_statistics stops them"
