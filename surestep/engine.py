@@ -147,7 +147,13 @@ class Trainer:
         self._weights_to_use = weights_to_use(backend)
         self.ema = next((each for each in self._weights_to_use if isinstance(each, EMA)), None)
         identity = RunSpec(
-            backend, data_pipeline, val_dataset, self.described_options, optimizers, objective.described()
+            backend,
+            data_pipeline,
+            val_dataset,
+            self.described_options,
+            optimizers,
+            objective.described(),
+            self._launch.settled,
         )
         self._results = WeightsTracker(self.run, identity)
         card = ModelCard(self.described_options, data_pipeline, type(self.model).__name__)

@@ -1,6 +1,10 @@
-"""Loading a checkpoint that any layout wrote into the layout that runs now.
+"""Loads a checkpoint into the current parallel setup, whichever setup wrote it.
 
-A callback's state may hold FSDP's DTensors, such as a copy of the weights. A checkpoint holds them whole.
+If the checkpoint has exactly the shards that this launch has, the back end loads its own files directly. Otherwise the
+weights and the optimizer state are reassembled one parameter at a time, and each rank takes its part of them.
+
+A callback's state may hold FSDP's DTensors too, such as a copy of the weights. Those are saved as full tensors, and
+sharded again on loading.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,112 +19,155 @@ from ..data.containers import map_tensors
 from ..messages import WrappedLogger
 from ..optim.build import Updater
 from ..optim.user import JointOptimizer
-from ..storage.shards import SavedTensors, Shard, load_mapped, numbered
+from ..storage.records import ParallelLayout
+from ..storage.shards import CheckpointTensors, Shard, accelerate_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
+from ..user_types import StateDict
 
 log = WrappedLogger(__name__)
 
+SHARDED_KEY = "was sharded by FSDP"  # In callbacks.pt, a DTensor is stored as {SHARDED_KEY: its full tensor}.
+_SCALAR_STATE_KEYS = ("mu_product", "eta", "mu")  # NAdam and ASGD keep these scalars for each parameter.
 
-MARK = "was sharded by FSDP"
+
+# The model, the optimizers and the schedulers
 
 
-def saved_whole(backend: Backend, state_dict: Callable[[], Any]) -> Any:
-    def whole(tensor: Any) -> Any:
+def restore(backend: Backend, folder: Path, layout: ParallelLayout) -> None:
+    """Load the checkpoint `folder`, which was written with `layout`. Collective."""
+    backend.masters.keep_only(backend.trained.ever)
+    backend.before_loading()
+    with backend.masters.in_optimizers(backend.updaters):
+        saved = CheckpointTensors(folder)
+        if all(backend.ranks.gather(_has_same_shards(backend, saved, layout))):
+            _load_directly(backend, folder)
+        else:
+            _load_resharded(backend, saved, layout)
+        for updater in backend.updaters:
+            updater.reapply_settings()
+
+
+def _has_same_shards(backend: Backend, saved: CheckpointTensors, layout: ParallelLayout) -> bool:
+    """Return whether this rank's files of the checkpoint hold the trained parameters exactly as the rank does now."""
+    rank = backend.ranks.dp_rank
+    saved_entries = saved.entries_by_rank[rank] if rank < len(saved.entries_by_rank) else []
+    current_entries = backend.describe_shards()
+    # A checkpoint may also list parameters that its optimizer held, and that are not trained now.
+    names = {entry["name"] for entry in current_entries}
+    return backend.can_load(layout) and [entry for entry in saved_entries if entry["name"] in names] == current_entries
+
+
+def _load_directly(backend: Backend, folder: Path) -> None:
+    backend.load_state(folder)
+    # torch has placed the state as the optimizer that saved it wanted. What stays on the host is still in the mapped
+    # file, which rotation is going to delete. DeepSpeed does not map its files.
+    is_mapped = not backend.has_flat_partitions
+    for updater in backend.updaters:
+        for parameter, state in updater.optimizer.state.items():
+            for key, value in state.items():
+                if key == "step" and torch.is_tensor(value):
+                    state[key] = value.to(_find_scalar_device(updater, parameter), copy=True)
+                elif is_mapped:
+                    state[key] = map_tensors(lambda tensor: tensor.clone() if tensor.is_cpu else tensor, value)
+
+
+def _load_resharded(backend: Backend, saved: CheckpointTensors, layout: ParallelLayout) -> None:
+    # Other parameter groups alone are not worth a message, except under ZeRO, where they change the partitions.
+    is_same_setup = {**layout, "groups": None} == {**backend.layout(), "groups": None}
+    if not is_same_setup or backend.has_flat_partitions:
+        log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_in_words}.")
+    backend.load_weights(saved)
+    load_optimizer_state(saved, backend.shards(), backend.updaters)
+    for index, updater in enumerate(backend.updaters):
+        updater.scheduler.load_state_dict(load_mapped(accelerate_file(saved.folder, "scheduler", index)))
+    scaler_file = saved.folder / "scaler.pt"  # DeepSpeed keeps its loss scale in its own files.
+    if backend.scaler and scaler_file.exists():
+        backend.scaler.load_state_dict(load_mapped(scaler_file))
+
+
+def load_optimizer_state(saved: CheckpointTensors, shards: Sequence[Shard], updaters: Sequence[Updater]) -> None:
+    """Give each optimizer the saved state of those `shards` that it updates."""
+    for shard in shards:
+        if shard.span is not None and not shard.span.size:
+            continue
+        updater = updaters[shard.optimizer]
+        parameter = shard.tensor
+        for key, value in saved.moments(shard.name).items():
+            state = updater.optimizer.state[parameter]
+            if not torch.is_tensor(value):
+                state[key] = value
+            elif _is_scalar_state(key, value, shard):
+                state[key] = value.to(_find_scalar_device(updater, parameter), copy=True)
+            elif shard.span is not None:
+                if key not in state:
+                    state[key] = torch.zeros_like(parameter)
+                shard.view_in(state[key]).copy_(shard.cut_from(value))
+            elif value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter).copy_(value)  # This keeps the parameter's memory format.
+            else:
+                state[key] = value.to(parameter, copy=True)
+
+
+def _is_scalar_state(key: str, value: torch.Tensor, shard: Shard) -> bool:
+    """Return whether `value` is a scalar like the step count, and not the moment of a scalar parameter."""
+    if key == "step":
+        return True
+    return value.ndim == 0 and (len(shard.shape) > 0 or key in _SCALAR_STATE_KEYS)
+
+
+def _find_scalar_device(updater: Updater, parameter: torch.Tensor) -> torch.device | str:
+    """Return where a parameter's step count belongs: on its device for a fused kernel, and else on the host."""
+    settings = updater.settings[0]
+    if isinstance(updater.optimizer, JointOptimizer):  # Each of its groups may belong to another kind of optimizer.
+        for group, group_settings in zip(updater.optimizer.param_groups, updater.settings, strict=False):
+            if any(member is parameter for member in group["params"]):
+                settings = group_settings
+                break
+    return parameter.device if settings.get("fused") or settings.get("capturable") else "cpu"
+
+
+# The callbacks' states
+
+
+def save_unsharded(backend: Backend, state_dict: Callable[[], StateDict]) -> StateDict:
+    """Call `state_dict`, and replace each DTensor in the result by its full tensor, which rank 0 gets. Collective."""
+
+    def unshard(tensor: torch.Tensor) -> object:
         if not is_fsdp_shard(tensor):
             return tensor
         if not tensor.placements[0].is_shard(0):
             return tensor.full_tensor()
-        values = whole_of(tensor, local_part(tensor), backend.ranks)
-        return {MARK: values.cpu() if backend.ranks.rank == 0 else None}
+        full = whole_of(tensor, local_part(tensor), backend.ranks)
+        return {SHARDED_KEY: full.cpu() if backend.ranks.rank == 0 else None}
 
-    return map_tensors(whole, state_dict()) if backend.config.fsdp else state_dict()
+    state = state_dict()
+    return map_tensors(unshard, state) if backend.has_dtensors else state
 
 
-def _placed(backend: Backend, value: Any) -> Any:
-    if isinstance(value, Mapping) and MARK in value:
-        like = next(filter(is_fsdp_shard, backend.trained.names), None)
-        if like is None:
-            return value[MARK].to(backend.ranks.device, copy=True)
-        whole, mine = value[MARK], rows_of(value[MARK], backend.ranks).to(like.device, copy=True)
-        return type(like).from_local(mine, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride())
+def load_sharded(backend: Backend, load_state_dict: Callable[[StateDict], None], state: StateDict) -> None:
+    """Call `load_state_dict` with a result of `save_unsharded`, after sharding its tensors as the model now is."""
+    load_state_dict(_shard_nested(backend, state))
+
+
+def _shard_nested(backend: Backend, value: Any) -> Any:
+    if isinstance(value, Mapping) and SHARDED_KEY in value:
+        return _shard_like_model(backend, value[SHARDED_KEY])
     if isinstance(value, dict):
-        value.update({key: _placed(backend, each) for key, each in value.items()})
+        value.update({key: _shard_nested(backend, item) for key, item in value.items()})
     elif type(value) in (list, tuple):
-        return type(value)(_placed(backend, each) for each in value)
+        return type(value)(_shard_nested(backend, item) for item in value)
     return value
 
 
-def loaded_in_shards(backend: Backend, load_state_dict: Callable[[Any], None], state: Any) -> None:
-    load_state_dict(_placed(backend, state))
+def _shard_like_model(backend: Backend, full: torch.Tensor) -> torch.Tensor:
+    """Return `full` as a DTensor on the model's mesh, or as a plain tensor on the device if FSDP is not in use."""
+    example = next(filter(is_fsdp_shard, backend.trained.names), None)
+    if example is None:
+        return full.to(backend.ranks.device, copy=True)
+    rows = rows_of(full, backend.ranks).to(example.device, copy=True)
+    return type(example).from_local(
+        rows, example.device_mesh, example.placements, shape=full.shape, stride=full.stride()
+    )
 
 
-def restore(backend: Backend, folder: Path, layout: dict[str, Any]) -> None:
-    backend.masters.keep_only(backend.trained.ever)
-    backend.before_loading()
-    with backend.masters.in_optimizers(backend.updaters):
-        _restore(backend, folder, layout)
-
-
-def _restore(backend: Backend, folder: Path, layout: dict[str, Any]) -> None:
-    ranks, saved = backend.ranks, SavedTensors(folder)
-    saved_shards = saved.by_rank[ranks.rank] if ranks.rank < len(saved.by_rank) else []
-    mine = backend.describe_shards()
-    names = {shard["name"] for shard in mine}  # An earlier release also listed the frozen ones that an optimizer held.
-    if all(ranks.gather(backend.can_load(layout) and [each for each in saved_shards if each["name"] in names] == mine)):
-        backend.load_state(folder)
-        for updater in backend.updaters:
-            _take_loaded_state(updater, is_mapped=not backend.zero_stage)
-    else:
-        if layout | {"groups": None} != backend.layout() | {"groups": None} or backend.zero_stage:
-            log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_in_words}.")
-        backend.load_weights(saved)
-        load_moments(saved, backend.shards(), backend.updaters)
-        for index, updater in enumerate(backend.updaters):
-            updater.scheduler.load_state_dict(load_mapped(numbered(folder, "scheduler", index)))
-        if backend.scaler and (scale := folder / "scaler.pt").exists():  # DeepSpeed keeps its own elsewhere.
-            backend.scaler.load_state_dict(load_mapped(scale))
-    for updater in backend.updaters:
-        updater.reapply_settings()
-
-
-def _counter_device(updater: Updater, stepped: torch.Tensor) -> torch.device | str:
-    """A fused kernel wants its step count beside the weights, and any other on the host."""
-    groups = zip(updater.optimizer.param_groups, updater.settings, strict=False)
-    is_joint = isinstance(updater.optimizer, JointOptimizer)
-    its_own = (settings for group, settings in groups if is_joint and any(each is stepped for each in group["params"]))
-    settings = next(its_own, updater.settings[0])
-    return stepped.device if settings.get("fused") or settings.get("capturable") else "cpu"
-
-
-def _take_loaded_state(updater: Updater, is_mapped: bool) -> None:
-    """torch placed the state for the optimizer that saved it, and left what stays on the host in the mapped file."""
-    for stepped, state in updater.optimizer.state.items():
-        for key, value in state.items():
-            if key == "step" and torch.is_tensor(value):
-                state[key] = value.to(_counter_device(updater, stepped), copy=True)
-            elif is_mapped:  # Rotation will delete that file.
-                state[key] = map_tensors(lambda each: each.clone() if each.is_cpu else each, value)
-
-
-def load_moments(saved: SavedTensors, shards: Sequence[Shard], updaters: Sequence[Updater]) -> None:
-    """Give each optimizer the saved state of the shards that it steps."""
-    for shard in shards:
-        if shard.span is not None and not shard.span.size:
-            continue
-        updater, stepped = updaters[shard.optimizer], shard.tensor
-        for key, value in saved.moments(shard.name).items():
-            state = updater.optimizer.state[stepped]
-            if not torch.is_tensor(value):
-                state[key] = value
-            elif key == "step" or (value.ndim == 0 and (len(shard.shape) or key in ("mu_product", "eta", "mu"))):
-                state[key] = value.to(_counter_device(updater, stepped), copy=True)
-            elif shard.span is None:
-                state[key] = (
-                    torch.empty_like(stepped).copy_(value)
-                    if value.shape == stepped.shape
-                    else value.to(stepped, copy=True)
-                )
-            else:
-                if key not in state:
-                    state[key] = torch.zeros_like(stepped)
-                shard.within(state[key]).copy_(shard.cut_from(value))
+MARK = SHARDED_KEY  # SHIM

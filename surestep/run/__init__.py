@@ -1,1 +1,5 @@
-"""A run in its folder: the lock, the record, checkpoints and exports."""
+"""A run in its directory: starting or resuming it, recording it, mirroring it and finishing it.
+
+A launch passes through these modules in order. launch.py resolves the options, spec.py describes what would be trained,
+resume.py picks the checkpoint, start.py takes the directory over through folder.py, and finish.py records the end.
+"""

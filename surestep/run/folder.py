@@ -1,6 +1,7 @@
-"""The run folder's lock, and what the folder says about itself: run.json and status.json.
+"""The run directory as a launch uses it: its lock, run.json, status.json and each rank's log file.
 
-Taking things out of a run folder without deleting them.
+Rank 0 reads and writes the files, and shares the result. So the methods of `RunFolder` are collective, unless they say
+that they are for rank 0. storage/run_directory.py is the read-only view that needs no Trainer.
 """
 
 import copy
@@ -9,14 +10,12 @@ import fcntl
 import json
 import os
 import secrets
-import shutil
 import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -25,295 +24,300 @@ from ..config.secrets import redacted
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
-from ..storage import checkpoints as checkpoint
-from ..storage import files
-from ..storage.run_directory import FORKED_FROM, MOVING, RUN, STATUS, Lineage, Record, RunDirectory, export_record
+from ..storage import checkpoints, files
+from ..storage.lineage import Lineage
+from ..storage.records import (
+    FORMAT,
+    CheckpointState,
+    Ending,
+    ExportRecord,
+    LaunchRecord,
+    RunRecord,
+    SpecRecord,
+    Status,
+    StatusRecord,
+    extract_spec,
+)
+from ..storage.run_directory import (
+    RUN_FILE,
+    STATUS_FILE,
+    RunDirectory,
+    read_export_record,
+    read_run_record,
+    read_status,
+)
+from .archive import finish_archiving_run
 from .launch import Launch
 from .mirror import MirroredRun
-from .provenance import describe_launch, job_name, log_file, was_restarted
-from .resume import TRAINED_WITH, ResumePlan, stored_state
+from .provenance import get_job_name, log_to_file, record_provenance, was_restarted
+from .resume import ResumePlan, peek_state
 
 log = WrappedLogger(__name__)
 
 
-_OURS = (
-    STATUS, files.METRICS, "logs", "launches", "tensorboard", "wandb", "media", "profile", "best", "final", "snapshots",
-)  # fmt: skip
-
-
-def clear_the_way(work_dir: Path, lineage: Lineage, source: Path | None) -> None:
-    """Set aside what does not belong to the run that goes on from `source`."""
-    step = checkpoint.step_of(source) if source else 0
-    abandoned = [
-        folder
-        for folder in checkpoint.listed(work_dir)
-        if checkpoint.step_of(folder) > step or not lineage.owns(checkpoint.read_state(folder))
-    ]
-    if abandoned and (work_dir / files.METRICS).exists():  # Their lines are about to be withdrawn.
-        shutil.copyfile(work_dir / files.METRICS, checkpoint.place_aside(work_dir / files.METRICS))
-    for folder in abandoned:
-        if not (source and folder.samefile(source)):
-            checkpoint.set_aside(folder)
-    snapshots = [*work_dir.glob("snapshots/step_*"), *work_dir.glob("snapshots/best_*")]
-    for folder in (work_dir / "best", work_dir / "final", *snapshots):
-        record = export_record(folder)
-        # Without a source, it is from a launch that died before its first save, perhaps with another model.
-        if record and (not lineage.owns(record) or (source is None and record.get("step"))):
-            checkpoint.set_aside(folder)
-
-
-def set_run_aside(work_dir: Path) -> None:
-    """For `overwrite`. The user's own files stay where they are."""
-    if (work_dir / RUN).exists() or checkpoint.listed(work_dir):
-        files.tidy(work_dir)
-        (work_dir / MOVING).mkdir()
-        finish_moving(work_dir)
-
-
-def finish_moving(work_dir: Path) -> None:
-    """Once the hidden folder exists, the run counts as gone. So a later launch ends a move that a kill has cut."""
-    moving = work_dir / MOVING
-    if not moving.exists():
-        return
-    was_launched = (work_dir / RUN).exists() or (moving / RUN).exists()
-    earlier = [each for each in work_dir.glob("set_aside_*") if not each.name.startswith("set_aside_run")]
-    others = [work_dir / name for name in (*_OURS, RUN) if was_launched]
-    checkpoints = [*checkpoint.listed(work_dir), *checkpoint.broken_links(work_dir)]
-    parts = [each for each in (*checkpoints, *earlier, *others) if os.path.lexists(each)]
-    for path in parts:
-        target = os.readlink(path) if path.is_symlink() else "/"
-        if os.path.isabs(target) or ((work_dir / target).name == target and work_dir / target in parts):
-            path.rename(moving / path.name)
-        else:  # A relative link would lead elsewhere from one folder further down.
-            (moving / path.name).unlink(missing_ok=True)
-            (moving / path.name).symlink_to(Path("..", target))
-            path.unlink()
-    moving.rename(place := checkpoint.place_aside(work_dir / "run"))
-    log.warning(f"The run that {work_dir} held is set aside, in {place}.")
-
-
-_CODE = ("versions", "git_commit")
-_ABSENT = object()
-
-
-def _picked(record: Record, keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: record[key] for key in keys if key in record}
-
-
 class RunFolder:
-    """Owns the lock, run.json, status.json and the ranks' log files."""
+    """One Trainer's handle on its `work_dir`."""
 
     def __init__(self, launch: Launch, progress: Progress) -> None:
         self.launch = launch
         self.ranks = launch.ranks
         self.progress = progress
         self.path = Path(launch.given.work_dir)
-        self.record: dict[str, Any] = {}  # run.json, once this process has trained in the folder.
+        self.record: RunRecord = {}  # The content of run.json. It is empty until `train()` has been called.
         self.lineage = Lineage()
-        self.is_launched = False
-        self.overwrites = launch.given.overwrite and not self._is_restart()
+        self.is_launched = False  # Whether `train()` is running.
+        # Whether the next `train()` archives the directory's run. A restarted job must not archive its own.
+        self.overwrites = launch.given.overwrite and not self._is_restarted_job()
         self.last_checkpoint: Path | None = None
         self.followers = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []
-        self._untrained: Record | None = None  # What this launch will train with, until it does.
+        self._pending_spec: SpecRecord | None = None  # It goes into run.json when the launch trains its first step.
+
+    def _is_restarted_job(self) -> bool:
+        """Return whether this is a restart of the job that launched in the directory last."""
+        last_job = self.ranks.on_rank0(lambda: self._read_last_launch().get("job"))
+        return any(self.ranks.gather(was_restarted())) and last_job == self.ranks.gather(get_job_name())[0]
+
+    def _read_last_launch(self) -> LaunchRecord:
+        launches = read_run_record(self.path).get("launches")
+        return launches[-1] if launches else {}
 
     def for_replay(self, path: Path) -> "RunFolder":
-        """Return a launched copy of this folder at a replay's scratch `path`. It has no mirrors and no checkpoint."""
+        """Return a launched copy of this handle for a replay's scratch `path`. This is not collective."""
         scratch = copy.copy(self)
         scratch.path = path
         scratch.followers = PostSaveJobs()
         scratch.mirrors = []
         scratch.last_checkpoint = None
         scratch.is_launched = True
-        scratch._untrained = None
+        scratch._pending_spec = None
         return scratch
 
-    def _is_restart(self) -> bool:
-        """Whether the job that last overwrote this folder has been started again."""
-        last = self.ranks.on_rank0(lambda: files.read_json(self.path / RUN).get("launches", [{}])[-1].get("job"))
-        return any(self.ranks.gather(was_restarted())) and last == self.ranks.gather(job_name())[0]
+    # Reading
 
-    def stored_state(self, resume: bool | str) -> Record:
-        def read() -> Record:
-            held = RunDirectory(self.path, self.overwrites)
-            own = stored_state(held, resume)
-            if self.overwrites or not resume or (own and isinstance(resume, str)):
-                return own
-            return next(filter(None, (mirror.stored_state(held, resume) for mirror in self.mirrors)), own)
+    def stored_state(self, resume: bool | str) -> CheckpointState:
+        """Return the state of the checkpoint that a launch would resume from, be it here or in a mirror."""
+
+        def read() -> CheckpointState:
+            directory = RunDirectory(self.path, empty=self.overwrites)
+            local = peek_state(directory, resume)
+            is_named_and_here = isinstance(resume, str) and local
+            if self.overwrites or not resume or is_named_and_here:
+                return local
+            for mirror in self.mirrors:
+                mirrored = mirror.peek_state(directory, resume)
+                if mirrored:
+                    return mirrored
+            return local
 
         return self.ranks.on_rank0(read)
 
     def fetched(self) -> RunDirectory:
-        """For rank 0: the folder, once it has what a mirror has more of."""
-        for mirror in () if self.record else self.mirrors:
-            mirror.fetch_if_ahead(self.locked)
+        """Return a view of the directory, after downloading from any mirror that is ahead. This is for rank 0."""
+        if not self.record:  # After a launch, no mirror can be ahead.
+            for mirror in self.mirrors:
+                mirror.fetch_if_ahead(self._lock_on_rank0)
         return RunDirectory(self.path)
 
-    def export_record(self, name: str) -> dict[str, Any]:
-        """What an export says about itself. Empty if there is none."""
-        return self.ranks.on_rank0(lambda: export_record(self.path / name))
+    def export_record(self, name: str) -> ExportRecord:
+        """Return the record of the directory's export `name`. It is empty if there is no such export."""
+        return self.ranks.on_rank0(lambda: read_export_record(self.path / name))
 
     def best(self) -> Path | None:
-        """best/, if the run that this process trained has chosen one."""
+        """Return the path of best/, if this Trainer has launched a run and best/ belongs to that."""
         record = self.export_record("best")
         return self.path / "best" if record and self.record and self.lineage.owns(record) else None
 
+    # The lock
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """For rank 0. A POSIX lock dies with its process, and loader workers do not inherit it."""
+    def held(self) -> Iterator[None]:
+        """Hold the directory's lock. It raises a SurestepError if another job has it."""
+        with ExitStack() as stack:
+            self.ranks.on_rank0(lambda: stack.enter_context(self._lock_on_rank0()))
+            yield
+
+    @contextmanager
+    def _lock_on_rank0(self) -> Iterator[None]:
+        """Take the lock, and complete any rename that a kill has interrupted.
+
+        It is a POSIX lock, because that is released when its process dies, and DataLoader workers do not inherit it.
+        """
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((self.path / ".lock").open("a"))
             except OSError as error:
                 raise SurestepError(f"Cannot use work_dir {self.path}: {error.strerror}. Give another.") from None
-            record = files.read_json(self.path / RUN)
+            last_launch = self._read_last_launch()  # This also refuses a newer format, before anything is changed.
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    owner = record.get("launches", [{}])[-1].get("process", "unknown")
+                    owner = last_launch.get("process", "unknown")
                     raise SurestepError(
                         f"Another live job (process {owner}) is using {self.path}. Stop it, or give another work_dir."
                     ) from None
                 log.warning(f"{self.path} is on a disk without locks ({error.strerror}). Start only one job in it.")
-            checkpoint.check_format(record, self.path)
-            files.recover(self.path)
-            finish_moving(self.path)
+            files.restore_backups(self.path)
+            finish_archiving_run(self.path)
             yield
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Own the folder."""
-        with ExitStack() as stack:
-            self.ranks.on_rank0(lambda: stack.enter_context(self.locked()))
-            yield
+    # run.json
 
     @contextmanager
-    def recorded(self, start: ResumePlan, trains_with: Record, facts: Record) -> Iterator[None]:
-        """Add this launch to the record, and keep its log and any failure."""
+    def record_launch(self, plan: ResumePlan, spec: SpecRecord, details: LaunchRecord) -> Iterator[None]:
+        """Add this launch to run.json, with these `details`. Inside the block, log to a file and record any failure."""
 
-        def write() -> dict[str, Any]:
-            files.tidy(self.path)
-            before = redacted(files.read_json(self.path / RUN))  # An older release hid less.
-            launches = before.get("launches", [])
-            launch = describe_launch(self.path / "launches" / str(len(launches) + 1), self.launch.task_file) | {
-                "process": f"{os.getpid()} on {socket.gethostname()}",
-                "job": job_name(),
-                **facts,
-                "threads": torch.get_num_threads(),
-                "resumed_from": start.source and start.source.name,
-                "step": start.step,
-                "config": trains_with["config"],
-            }
-            is_same_run = getattr(Lineage.of_run(before), "id", None) == start.lineage.id
-            record = {"format": checkpoint.FORMAT, **start.lineage.for_run_json(), "finished": start.has_result}
-            record |= _picked(before if is_same_run else {**launch, **trains_with}, (*TRAINED_WITH, *_CODE))
-            if is_same_run or not before.get(FORKED_FROM, {}).get("step"):  # A fork from step 0 has no checkpoint yet.
-                record |= _picked(before, (FORKED_FROM,))
-            if start.has_result and not before.get("finished"):  # The first release wrote any launch's options here.
-                record |= _picked(checkpoint.read_state(start.source or self.path), TRAINED_WITH)
-            record |= {
-                "wandb_id": self.launch.given.wandb_id or before.get("wandb_id") or secrets.token_hex(4),
-                "launches": [*launches, launch],
-            }
-            files.write_json(self.path / RUN, record)
-            return record
-
-        def write_or_explain() -> dict[str, Any]:
+        def write() -> RunRecord:
             try:
-                return write()
+                files.clean_up(self.path)
+                record = self._build_record(plan, spec, details)
+                files.write_json(self.path / RUN_FILE, record)
             except OSError as error:
                 raise SurestepError(
                     f"Cannot write to {self.path}: {error}. Free some space or correct the permissions."
                 ) from None
+            return record
 
         with ExitStack() as stack:
             try:
-                self.record = self.ranks.on_rank0(write_or_explain)
-                self.ranks.on_every_rank(self._check_shared)
-                self.lineage, self._untrained = start.lineage, trains_with
-                stack.enter_context(log_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
+                self.record = self.ranks.on_rank0(write)
+                self.ranks.on_every_rank(self._check_is_shared)
+                self.lineage = plan.lineage
+                self._pending_spec = spec
+                stack.enter_context(log_to_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
                 self.is_launched = True
                 yield
             except BaseException as error:
-                if self.is_launched or not start.has_result:
-                    self._report(error)
+                if self.is_launched or not plan.has_final:  # A launch that never began leaves a result "finished".
+                    self._record_failure(error)
                 raise
             finally:
                 self.is_launched = False
 
-    def _check_shared(self) -> None:
+    def _build_record(self, plan: ResumePlan, spec: SpecRecord, details: LaunchRecord) -> RunRecord:
+        # The old record may hold a secret that was not known as one when it was written.
+        previous: RunRecord = redacted(read_run_record(self.path))
+        launches = previous.get("launches", [])
+        launch: LaunchRecord = {
+            **record_provenance(self.path / "launches" / str(len(launches) + 1), self.launch.task_file),
+            "process": f"{os.getpid()} on {socket.gethostname()}",
+            "job": get_job_name(),
+            **details,
+            "threads": torch.get_num_threads(),
+            "resumed_from": plan.source.name if plan.source else None,
+            "step": plan.step,
+            "config": spec["config"],
+        }
+        record: RunRecord = {"format": FORMAT, **plan.lineage.for_run_json(), "finished": plan.has_final}
+
+        # A run keeps the options and the code that trained it, until this launch trains a step.
+        is_same_run = previous.get("id") == plan.lineage.id
+        record |= extract_spec(previous) if is_same_run else spec
+        code = previous if is_same_run else launch
+        if "versions" in code:
+            record["versions"] = code["versions"]
+            record["git_commit"] = code["git_commit"]
+
+        # A fork from step 0 has no checkpoint yet, and so gets a new id.
+        origin = previous.get("forked_from")
+        if origin and (is_same_run or not origin["step"]):
+            record["forked_from"] = origin
+        record["wandb_id"] = self.launch.given.wandb_id or previous.get("wandb_id") or secrets.token_hex(4)
+        record["launches"] = [*launches, launch]
+        return record
+
+    def _check_is_shared(self) -> None:
         if not self.path.is_dir():
             raise SurestepError(
                 f"There is no {self.path}, though rank 0 has made its work_dir. Every rank needs the same one, on a "
                 "shared disk. Leave times and process ids out of its name."
             )
 
-    def _update_record(self, **changes: Any) -> None:
-        self.record = {key: value for key, value in (self.record | changes).items() if value is not _ABSENT}
-        self.ranks.on_rank0(lambda: files.write_json(self.path / RUN, self.record))
-
     def note_training(self) -> None:
-        """Before each step. Only a launch that trains makes its options the run's."""
-        if self._untrained is not None:
-            trains_with, self._untrained = self._untrained, None
-            self._update_record(**trains_with, **_picked(self.record["launches"][-1], _CODE), finished=False)
-
-    def note_ending(self, ending: Record) -> None:
-        """Once final/ is written. The run's options are those of its last checkpoint."""
-        figures = {key: value for key, value in self.progress.figures.items() if key.startswith("eval/")}
-        self.lineage = replace(
-            self.lineage, ending={**ending, "figures": files.finite(figures), **self.lineage.stamp()}
+        """Call this before each step. At the first one, the launch's options and code become the run's."""
+        if self._pending_spec is None:
+            return
+        spec = self._pending_spec
+        self._pending_spec = None
+        launch = self.record["launches"][-1]
+        self._update_record(
+            {**spec, "versions": launch["versions"], "git_commit": launch["git_commit"], "finished": False}
         )
-        state = self.ranks.on_rank0(lambda: checkpoint.read_state(self.last_checkpoint or self.path))
-        trained_with = {key: state.get(key, _ABSENT) for key in TRAINED_WITH}
-        self._update_record(**trained_with, ending=self.lineage.ending, finished=True)
 
-    def _report(self, error: BaseException) -> None:
-        """The first rank to fail says why. The others then fail for want of it, and repeat its error, not theirs."""
-        rank, status = self.ranks.rank, files.read_json(self.path / STATUS)
+    def note_ending(self, ending: Ending) -> None:
+        """Mark the run as finished, once final/ is written. Its options are then those of its last checkpoint."""
+        metrics = {name: value for name, value in self.progress.figures.items() if name.startswith("eval/")}
+        stamped: Ending = {**ending, "figures": files.replace_non_finite(metrics), **self.lineage.stamp()}
+        self.lineage = replace(self.lineage, ending=stamped)
+        state = self.ranks.on_rank0(lambda: checkpoints.read_state(self.last_checkpoint or self.path))
+        self._update_record({**extract_spec(state), "ending": stamped, "finished": True})
+
+    def _update_record(self, changes: RunRecord) -> None:
+        self.record = self.record | changes
+        self.ranks.on_rank0(lambda: files.write_json(self.path / RUN_FILE, self.record))
+
+    # status.json
+
+    def set_status(self, status: Status, **details: str | None) -> None:
+        """Write status.json, with the current step and metrics. `details` are further keys, such as the `reason`."""
+        self.ranks.on_rank0(lambda: self._write_status(status, **details))
+
+    def _write_status(self, status: Status, **details: object) -> None:
+        content = {
+            "status": status,
+            **self.progress.train_state,
+            **details,
+            "launch": self._launch_number,
+            "best": read_export_record(self.path / "best").get("best"),
+            "last": files.replace_non_finite(self.progress.figures),
+        }
+        files.write_json(self.path / STATUS_FILE, content)
+
+    @property
+    def _launch_number(self) -> int:
+        return len(self.record.get("launches", []))
+
+    def _record_failure(self, error: BaseException) -> None:
+        """Write this rank's error to status.json, unless another rank has failed first. This is not collective.
+
+        When one rank fails, the others fail in their next collective, with a RuntimeError that says nothing useful.
+        They raise the first rank's error in its place.
+        """
         log.debug("".join(traceback.format_exception(error)))
-        if status.get("status") == "failed" and status.get("launch") == len(self.record.get("launches", [])):
+        status = read_status(self.path)
+        if status.get("status") == "failed" and status.get("launch") == self._launch_number:
             if isinstance(error, RuntimeError):
                 raise SurestepError(
                     f"rank {status['rank']} failed: {status['error']}\nSee {self.path / status['log']}"
                 ) from error
             return
+
+        rank = self.ranks.rank
         timed_out = isinstance(error, RuntimeError) and self.ranks.dp_size > 1 and "timed out" in str(error).lower()
         if timed_out:
             message = (
-                f"Rank {rank} waited {self.launch.given.timeout:g} s for the others at step "
-                f"{self.progress.step}. "
+                f"Rank {rank} waited {self.launch.given.timeout:g} s for the others at step {self.progress.step}. "
                 f"Look for the one that hangs in {self.path / 'logs'}, or raise timeout."
             )
+        elif isinstance(error, SurestepError):
+            message = str(error)
         else:
-            message = str(error) if isinstance(error, SurestepError) else f"{type(error).__name__}: {error}"
-        facts = {"rank": rank, "error": redacted(message), "log": f"logs/rank_{rank}.log"}
+            message = f"{type(error).__name__}: {error}"
+        details: StatusRecord = {"rank": rank, "error": redacted(message), "log": f"logs/rank_{rank}.log"}
         try:
-            self._write_status("failed", **facts)
+            self._write_status("failed", **details)
         except OSError:
-            self._write_in_place({"status": "failed", "step": self.progress.step, **facts})
+            self._overwrite_status({"status": "failed", "step": self.progress.step, **details})
         if timed_out:
             raise SurestepError(message) from error
 
-    def _write_in_place(self, status: dict[str, Any]) -> None:
-        """A full disk has no room for a new file, but the old one has its own. As much is written as fits."""
+    def _overwrite_status(self, status: StatusRecord) -> None:
+        """Write into the existing status.json, since a full disk has no room for a new file. Write as much as fits."""
         for content in (status, {"status": status["status"]}):
-            with suppress(OSError), (self.path / STATUS).open("r+b", buffering=0) as file:
-                if file.write(line := json.dumps(content).encode() + b"\n") == len(line):
+            line = json.dumps(content).encode() + b"\n"
+            with suppress(OSError), (self.path / STATUS_FILE).open("r+b", buffering=0) as file:
+                if file.write(line) == len(line):
                     file.truncate()
                     return
-
-    def _write_status(self, status: str, **more: Any) -> None:
-        best = export_record(self.path / "best").get("best")
-        content = {
-            "status": status,
-            **self.progress.train_state,
-            **more,
-            "launch": len(self.record.get("launches", [])),
-        }
-        files.write_json(self.path / STATUS, content | {"best": best, "last": files.finite(self.progress.figures)})
-
-    def set_status(self, status: str, **more: Any) -> None:
-        self.ranks.on_rank0(lambda: self._write_status(status, **more))

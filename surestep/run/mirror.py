@@ -1,281 +1,365 @@
-"""A run's copy in a mirror: whose it is, bringing it back, and keeping it up to date. Rank 0 alone does these."""
+"""A run's copy in a mirror: checking whose it is, downloading it to a machine that is behind, and keeping it current.
+
+Only rank 0 uses this module. The `Mirror` callback creates a `MirroredRun` and has each checkpoint uploaded, and
+storage/remote.py does the transfers. The lineage decides, as it does locally, which of the mirror's folders count.
+"""
 
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..config import Config
 from ..config.secrets import redacted
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
-from ..storage.files import METRICS
-from ..storage.remote import CHECKSUMS, Remote, checksums_of, has_same_weights, without_checksums
-from ..storage.run_directory import RUN, Lineage, Record, RunDirectory, export_record, is_inside, named_checkpoint
+from ..storage.checkpoints import EXPORT_RECORD_FILE, DamageCache
+from ..storage.files import METRICS_FILE
+from ..storage.lineage import Lineage, Stamped
+from ..storage.records import CheckpointState, RunRecord
+from ..storage.remote import RemoteDirectory, checksum_weights, has_same_weights, without_checksums
+from ..storage.run_directory import RUN_FILE, RunDirectory, is_inside, read_export_record, resolve_checkpoint
 
 log = WrappedLogger(__name__)
 
-EXPORTS = ("best", "final")
+EXPORTS = ("best", "final")  # The exports that are mirrored.
+
 Result = TypeVar("Result")
-Check = Callable[[Record, Record, str], None]  # Given a run.json, a checkpoint's state and its place, it may refuse.
+# It is given a run.json, a checkpoint's state, and that checkpoint's path or URL. It raises an error to refuse them.
+ResumeCheck = Callable[[RunRecord, CheckpointState, str], None]
+
+
+class _Candidate(NamedTuple):
+    """A checkpoint to resume from. The greatest is the best: the highest step, and at the same step the local one."""
+
+    step: float
+    is_local: bool
+    folder: Path  # Where it is, or where it would be downloaded to.
+
+
+class _Position(NamedTuple):
+    """How far a copy of a run has come. A rewind outranks a higher step, since it has abandoned that step."""
+
+    rewinds: int
+    step: int
+    launches: int
+
+    @staticmethod
+    def of(lineage: Lineage | None, step: int, record: RunRecord) -> "_Position":
+        return _Position(len(lineage.rewinds) if lineage else 0, step, len(record.get("launches", [])))
 
 
 class MirroredRun:
-    """Owns what is known of the mirror, so that an upload need not read every checkpoint there again."""
+    """The copy at `remote` of the run in `config.work_dir`. It caches what it has read of the mirror.
 
-    def __init__(self, remote: Remote, config: Config, attempts: int = 4, pause: float = 1.0) -> None:
-        self.remote, self.url, self.attempts, self.pause = remote, remote.url, attempts, pause
+    A failed transfer is tried `attempts` times in all. The pause between two starts at `pause` seconds, and doubles.
+    """
+
+    def __init__(self, remote: RemoteDirectory, config: Config, attempts: int = 4, pause: float = 1.0) -> None:
+        self.remote = remote
+        self.url = remote.url
         self.config = config
+        self.attempts = attempts
+        self.pause = pause
         self.work_dir = Path(config.work_dir)
-        self.record: Record = {}
-        self.states: dict[str, dict[str, Any]] = {}
-        self._damaged: dict[str, str] = {}  # Faults, by the checksum of the checkpoint's state.
-        self._is_known = self._has_result = False
+        self.record: RunRecord = {}  # The mirror's run.json.
+        self.states: dict[str, CheckpointState] = {}  # Its checkpoints by name. An interrupted upload's is empty.
+        self._has_final = False
+        self._is_cache_valid = False  # Whether the three above can be trusted. After a failed transfer they cannot.
+        self._damage: dict[str, str] = {}  # What was wrong with a download, by the checksum of its state.
 
-    def _retried(self, what: str, work: Callable[[], Result]) -> Result:
+    def _with_retries(self, action: str, work: Callable[[], Result]) -> Result:
+        """Call `work` until it succeeds. `action` completes the message "Could not ... URL"."""
         for attempt in range(1, self.attempts + 1):
             try:
                 return work()
             except SurestepError:
                 raise
-            except Exception as error:  # Each back end has errors of its own.
-                self._is_known = False
-                failure = f"Could not {what} {self.url} (attempt {attempt} of {self.attempts}): {redacted(str(error))}"
+            except Exception as error:  # Each of fsspec's file systems has exceptions of its own.
+                self._is_cache_valid = False
+                reason = redacted(str(error))
+                failure = f"Could not {action} {self.url} (attempt {attempt} of {self.attempts}): {reason}"
                 if attempt < self.attempts:
                     log.warning(failure)
                     time.sleep(self.pause * 2 ** (attempt - 1))
         raise SurestepError(failure)
 
-    # Whose it is
+    # Whose run the mirror holds
 
-    def _look(self) -> None:
-        self.states, self.record = self.remote.checkpoints(), self.remote.json(RUN)
-        checkpoints.check_format(dict(self.record), self.url)
-        self._is_known, self._has_result = True, bool(self.record and self.remote.marker_of("final"))
-
-    @property
-    def lineage(self) -> Lineage | None:
-        """None if the mirror holds no run."""
-        whole = sorted(filter(None, self.states.values()), key=lambda state: -state["step"])
-        return (Lineage.of_run(self.record) or Lineage.of_item(whole[0])) if whole or self._has_result else None
-
-    def _is_replaced(self, held: RunDirectory) -> bool:
-        """Whether `overwrite` has set that run aside here, and not yet there."""
-        return self.lineage is not None and held.record.get("replaces") == self.lineage.id
-
-    def _another_runs(self) -> SurestepError:
-        theirs = self.record.get("config", {}).get("work_dir", "another folder")
-        return SurestepError(
-            f"The mirror {self.url} holds another run than {self.work_dir}: one that was trained in {theirs}. "
-            "Give each run a mirror of its own. To carry on with that one, give an empty work_dir."
-        )
-
-    def check(self, held: RunDirectory, resume: bool | str, overwrites: bool, trains: bool = True) -> Lineage | None:
-        """Reads the mirror, and refuses another run's. Returns the lineage of the run there."""
+    def check(
+        self, directory: RunDirectory, resume: bool | str, overwrites: bool, trains: bool = True
+    ) -> Lineage | None:
+        """Read the mirror, and refuse it if this launch may not use it. Return the lineage of the run that it holds."""
         if self.remote.root == str(self.work_dir.resolve()):
             raise SurestepError(f"mirror is {self.url}, which is work_dir itself. Give a place on another disk.")
-        self._retried("read", self._look)
-        theirs = self.lineage
-        if not (any(self.states.values()) or self._has_result) or self._is_replaced(held):
-            return theirs
-        if held.holds_run:
-            if theirs and not (held.lineage and held.lineage.is_same_run(theirs)):
-                raise self._another_runs()
+        self._with_retries("read", self._refresh)
+        mirrored = self.lineage
+        has_checkpoint = any(self.states.values())
+        if not (has_checkpoint or self._has_final) or self._is_overwritten(directory):
+            return mirrored
+        if directory.holds_run:
+            if mirrored and not (directory.lineage and directory.lineage.is_same_run(mirrored)):
+                raise self._make_other_run_error()
         elif overwrites:
             if self.record.get("config", {}).get("work_dir") != self.config.work_dir:
                 raise SurestepError(
                     f"overwrite would set aside the run in {self.url}, which was not trained in {self.work_dir}. "
                     "Give the new run a mirror of its own."
                 )
-        elif trains and not any(self.states.values()):
+        elif trains and not has_checkpoint:
             raise SurestepError(
                 f"{self.url} holds a finished run, but no checkpoint to carry on from. Give another mirror."
             )
-        elif isinstance(resume, str) and not is_inside(self.work_dir, named_checkpoint(self.work_dir, resume)):
+        elif isinstance(resume, str) and not is_inside(self.work_dir, resolve_checkpoint(self.work_dir, resume)):
             raise SurestepError(
                 f"resume is {resume}, but {self.url} has checkpoints of its own. "
                 "Drop the resume option to carry on from those, or give another mirror."
             )
         if not resume and not overwrites:
             raise SurestepError(f"resume is false, but {self.url} already holds a run. Give another mirror, or resume.")
-        return theirs
+        return mirrored
 
-    # Down
+    def _refresh(self) -> None:
+        self.record = self.remote.read_run_record()
+        self.states = self.remote.read_states()
+        self._has_final = bool(self.record and self.remote.read_export_record("final"))
+        self._is_cache_valid = True
 
-    def _offered(self, held: RunDirectory) -> dict[str, dict[str, Any]]:
-        """The whole checkpoints there that neither side has abandoned, oldest first."""
-        runs = list(filter(None, [held.lineage, self.lineage]))
-        whole = [] if self._is_replaced(held) else [pair for pair in self.states.items() if pair[1]]
-        owned = [(name, state) for name, state in whole if all(run.owns(state) for run in runs)]
-        return dict(sorted(owned, key=lambda pair: pair[1]["step"]))
+    @property
+    def lineage(self) -> Lineage | None:
+        """The lineage of the mirror's run, or None if it holds no run."""
+        complete = [state for state in self.states.values() if state]
+        if not complete and not self._has_final:
+            return None
+        recorded = Lineage.from_run_record(self.record)
+        if recorded or not complete:
+            return recorded
+        return Lineage.from_stamp(max(complete, key=lambda state: state["step"]))
 
-    def is_ahead_of(self, held: RunDirectory) -> bool:
-        def reach(lineage: Lineage | None, step: int, record: Record) -> tuple[int, int, int]:
-            return len(lineage.rewinds) if lineage else 0, step, len(record.get("launches", []))
+    def _is_overwritten(self, directory: RunDirectory) -> bool:
+        """Return whether `overwrite` has archived the mirror's run locally, and not yet in the mirror."""
+        return self.lineage is not None and directory.record.get("replaces") == self.lineage.id
 
-        steps = [state["step"] for state in self._offered(held).values()]
-        here = reach(held.lineage, held.newest_state().get("step", -1), held.record)
-        return bool(steps) and reach(self.lineage, steps[-1], self.record) > here
+    def _make_other_run_error(self) -> SurestepError:
+        trained_in = self.record.get("config", {}).get("work_dir", "another folder")
+        return SurestepError(
+            f"The mirror {self.url} holds another run than {self.work_dir}: one that was trained in {trained_in}. "
+            "Give each run a mirror of its own. To carry on with that one, give an empty work_dir."
+        )
 
-    def stored_state(self, held: RunDirectory, resume: bool | str) -> Record:
-        """Of the checkpoint that `fetch` would bring."""
-        offered = self._offered(held)
+    # Downloading
+
+    def _list_usable(self, directory: RunDirectory) -> dict[str, CheckpointState]:
+        """Return the mirror's complete checkpoints that neither side has abandoned, by name, oldest first."""
+        if self._is_overwritten(directory):
+            return {}
+        lineages = [lineage for lineage in (directory.lineage, self.lineage) if lineage]
+        usable = [
+            (name, state)
+            for name, state in self.states.items()
+            if state and all(lineage.owns(state) for lineage in lineages)
+        ]
+        return dict(sorted(usable, key=lambda entry: entry[1]["step"]))
+
+    def is_ahead_of(self, directory: RunDirectory) -> bool:
+        """Return whether the mirror's copy of the run has come further than the local one."""
+        steps = [state["step"] for state in self._list_usable(directory).values()]
+        if not steps:
+            return False
+        local = _Position.of(directory.lineage, directory.newest_state().get("step", -1), directory.record)
+        return _Position.of(self.lineage, steps[-1], self.record) > local
+
+    def peek_state(self, directory: RunDirectory, resume: bool | str) -> CheckpointState:
+        """Return the state of the checkpoint that `fetch` would download. It is empty if there is none."""
+        usable = self._list_usable(directory)
         if isinstance(resume, str):
-            return offered.get(named_checkpoint(self.work_dir, resume).name, {})
-        return list(offered.values())[-1] if self.is_ahead_of(held) else {}
+            return usable.get(resolve_checkpoint(self.work_dir, resume).name, {})
+        return list(usable.values())[-1] if self.is_ahead_of(directory) else {}
 
-    def fetch_if_ahead(self, locked: Callable[[], AbstractContextManager[None]]) -> None:
-        """For a Trainer that only wants the run's weights."""
-        self.check(held := RunDirectory(self.work_dir), True, False, trains=False)
-        if self.is_ahead_of(held):
-            with locked():
-                self.fetch(True, lambda record, state, place: None, checkpoints.Faults())
-        elif self._has_result and not held.holds_run and not self._is_replaced(held):
-            with locked():
-                self._retried("download from", self._get_the_rest)
+    def fetch_if_ahead(self, lock: Callable[[], AbstractContextManager[None]]) -> None:
+        """Download what is newer, for a Trainer that only wants the run's weights. `lock` locks the run directory."""
+        directory = RunDirectory(self.work_dir)
+        self.check(directory, resume=True, overwrites=False, trains=False)
+        if self.is_ahead_of(directory):
+            with lock():
+                self.fetch(resume=True, check=lambda record, state, place: None, damage=DamageCache())
+        elif self._has_final and not directory.holds_run and not self._is_overwritten(directory):
+            with lock():
+                self._with_retries("download from", self._download_exports_and_logs)
 
-    def fetch(self, resume: bool | str, check: Check, faults: checkpoints.Faults) -> None:
-        """Bring what is newer or more whole than this machine's. Nothing is changed before `check` has passed."""
-        held = RunDirectory(self.work_dir)
-        if not (offered := self._offered(held)):
+    def fetch(self, resume: bool | str, check: ResumeCheck, damage: DamageCache) -> None:
+        """Download a checkpoint that is newer than the local intact ones. Nothing changes before `check` has passed."""
+        directory = RunDirectory(self.work_dir)
+        usable = self._list_usable(directory)
+        if not usable:
             return
-        is_ahead, theirs = self.is_ahead_of(held), self.lineage
-        own = [each for each in held.checkpoints if not theirs or theirs.owns(held.states[each])]
-        if isinstance(resume, str):
-            named = named_checkpoint(self.work_dir, resume)
-            own = [named]
-            offered = {name: state for name, state in offered.items() if named == self.work_dir / name}
-        # At the same step, this machine's comes first.
-        choices = [(state["step"], False, self.work_dir / name) for name, state in offered.items()]
-        choices += [(checkpoints.step_of(folder), True, folder) for folder in own]
+        is_ahead = self.is_ahead_of(directory)
+        record = self.record if is_ahead else directory.record
         failures = []
-        for _, is_here, folder in sorted(choices, reverse=True):
-            if is_here and faults[folder] is not None:
-                continue  # If nothing better comes, the resume reports it.
-            state = checkpoints.read_state(folder) if is_here else offered[folder.name]
-            if is_ahead or not is_here:
-                place = str(folder) if is_here else f"{self.url}/{folder.name}"
-                check(self.record if is_ahead else held.record, state, place)
-            if not is_here and (fault := self._download(folder.name, state)):
-                failures.append(fault)
-                continue
-            for fault in failures:
-                log.warning(f"{fault}. Going back to {folder.name}.")
+        for _, is_local, folder in self._list_candidates(directory, usable, resume):
+            if is_local:
+                if damage[folder] is not None:
+                    continue  # If nothing better comes, the resume reports it.
+                if is_ahead:
+                    check(record, checkpoints.read_state(folder), str(folder))
+            else:
+                check(record, usable[folder.name], f"{self.url}/{folder.name}")
+                failure = self._download_checkpoint(folder.name, usable[folder.name])
+                if failure:
+                    failures.append(failure)
+                    continue
+            for failure in failures:
+                log.warning(f"{failure}. Going back to {folder.name}.")
             if is_ahead:
-                self._retried("download from", self._get_the_rest)
-            if not is_here:
-                self._take_in(folder, faults)
+                self._with_retries("download from", self._download_exports_and_logs)
+            if not is_local:
+                self._publish_checkpoint(folder, damage)
             return
-        if failures and not held.states:
+        if failures and not directory.states:
             lines = "\n  ".join(["No checkpoint is whole:", *failures])
             raise SurestepError(f"{lines}\nRestore one from a copy, or start over with another mirror.")
 
-    def _download(self, name: str, state: Record) -> str | None:
-        """Returns what is wrong with the checkpoint."""
-        key = state.get("sha256", name)
-        if key not in self._damaged:
-            draft = self._retried(f"download {name} from", lambda: self.remote.get(name, self.work_dir))
-            if fault := checkpoints.fault(draft):
-                self._damaged[key] = fault.replace(str(draft), f"{self.url}/{name}")
-                files.delete(draft)
-        return self._damaged.get(key)
+    def _list_candidates(
+        self, directory: RunDirectory, usable: dict[str, CheckpointState], resume: bool | str
+    ) -> list[_Candidate]:
+        """Return the local and the `usable` remote checkpoints that `resume` allows, the best first."""
+        remote = [_Candidate(state["step"], False, self.work_dir / name) for name, state in usable.items()]
+        if isinstance(resume, str):
+            named = resolve_checkpoint(self.work_dir, resume)
+            folders = [named]
+            remote = [candidate for candidate in remote if candidate.folder == named]
+        else:
+            lineage = self.lineage
+            folders = [path for path in directory.checkpoints if not lineage or lineage.owns(directory.states[path])]
+        local = [_Candidate(checkpoints.read_step(folder), True, folder) for folder in folders]
+        return sorted(remote + local, reverse=True)
 
-    def _take_in(self, folder: Path, faults: checkpoints.Faults) -> None:
+    def _download_checkpoint(self, name: str, state: CheckpointState) -> str | None:
+        """Download a checkpoint as a draft, and verify it. Return what is wrong with it, or None if it is intact."""
+        key = state.get("sha256", name)
+        if key not in self._damage:
+            draft = self._with_retries(
+                f"download {name} from", lambda: self.remote.download_folder(name, self.work_dir)
+            )
+            problem = checkpoints.find_damage(draft)
+            if problem:
+                self._damage[key] = problem.replace(str(draft), f"{self.url}/{name}")
+                files.delete(draft)
+        return self._damage.get(key)
+
+    def _publish_checkpoint(self, folder: Path, damage: DamageCache) -> None:
         if folder.exists():
-            if faults[folder]:
-                log.warning(f"{faults[folder]}. The mirror's copy is whole.")
-            checkpoints.set_aside(folder)
-        files.publish(files.draft_of(folder), folder)
-        faults[folder] = None
+            if damage[folder]:
+                log.warning(f"{damage[folder]}. The mirror's copy is whole.")
+            checkpoints.archive(folder)
+        files.publish(files.draft_path(folder), folder)
+        damage[folder] = None
         log.info(f"Fetched {folder.name} from {self.url}.")
 
-    def _get_the_rest(self) -> None:
+    def _download_exports_and_logs(self) -> None:
         for name in EXPORTS:
-            self._get_export(self.lineage or Lineage(), self.work_dir / name)
-        for name in (METRICS, RUN) if self.record else (METRICS,):  # A kill may have cut its run.json.
-            self.remote.get_file(self.work_dir / name)
+            self._download_export(self.lineage or Lineage(), self.work_dir / name)
+        self.remote.download_file(self.work_dir / METRICS_FILE)
+        if self.record:  # Otherwise a kill may have cut off the mirror's run.json.
+            self.remote.download_file(self.work_dir / RUN_FILE)
 
-    def _get_export(self, run: Lineage, folder: Path) -> None:
-        mine, there = export_record(folder), self.remote.marker_of(folder.name)
-        theirs = without_checksums(there)
-        is_newer_here = mine and run.owns(mine) and mine.get("step", 0) > theirs.get("step", 0)
-        if not theirs or not run.owns(theirs) or theirs == mine or is_newer_here:
+    def _download_export(self, lineage: Lineage, folder: Path) -> None:
+        local = read_export_record(folder)
+        remote = self.remote.read_export_record(folder.name)
+        record = without_checksums(remote)
+        if not record or not lineage.owns(record) or record == local:
             return
-        if mine and run.owns(mine) and has_same_weights(there, {**mine, CHECKSUMS: checksums_of(folder)}):
-            self.remote.get_file(folder / "README.md", folder.name)  # Only what they scored is new.
-            files.write_json(folder / checkpoints.RECORD, theirs)
-            return
-        draft = self.remote.get(folder.name, self.work_dir)
-        if not has_same_weights(there, {**theirs, CHECKSUMS: checksums_of(draft)}):
+        if local and lineage.owns(local):
+            if local.get("step", 0) > record.get("step", 0):
+                return
+            if has_same_weights(remote, local, checksum_weights(folder)):  # Only the weights' metrics are new.
+                self.remote.download_file(folder / "README.md", folder.name)
+                files.write_json(folder / EXPORT_RECORD_FILE, record)
+                return
+        draft = self.remote.download_folder(folder.name, self.work_dir)
+        if not has_same_weights(remote, record, checksum_weights(draft)):
             log.warning(f"{self.url}/{folder.name} does not match its checksums, and is not fetched.")
             files.delete(draft)
             return
-        files.write_json(draft / checkpoints.RECORD, theirs)
-        if folder.exists() and (not mine or run.must_keep(mine, theirs)):
-            checkpoints.set_aside(folder)
+        files.write_json(draft / EXPORT_RECORD_FILE, record)
+        if folder.exists() and (not local or lineage.must_keep(local, record)):
+            checkpoints.archive(folder)
         files.publish(draft, folder)
 
-    # Up
+    # Uploading
 
-    def upload(self, run: Lineage, folder: Path | None, exports: tuple[str, ...] = ()) -> None:
-        """`run` is the lineage that the launch began with. Without a checkpoint, this only clears the way."""
+    def upload(self, lineage: Lineage, checkpoint: Path | None, exports: tuple[str, ...] = ()) -> None:
+        """Archive what the run has abandoned in the mirror, and upload run.json, the metrics and these folders.
 
-        def work() -> None:
-            self._make_way(run)
-            for name in (RUN, METRICS):
-                self.remote.put_file(self.work_dir / name)
+        `lineage` is the one that the launch began with. A failure is logged, and does not stop the training.
+        """
+
+        def transfer() -> None:
+            self._archive_abandoned(lineage)
+            for name in (RUN_FILE, METRICS_FILE):
+                self.remote.upload_file(self.work_dir / name)
             for name in exports:
-                self._put_export(run, self.work_dir / name)
-            if folder:
-                self._put_checkpoint(folder)
+                self._upload_export(lineage, self.work_dir / name)
+            if checkpoint:
+                self._upload_checkpoint(checkpoint)
 
-        what = folder.name if folder else RUN
+        what = checkpoint.name if checkpoint else RUN_FILE
         try:
-            self._retried(f"upload {what} to", work)
+            self._with_retries(f"upload {what} to", transfer)
         except SurestepError as error:
             log.error(
                 f"{error}\n{self.work_dir / what} is only on this machine. "
                 "The next save, or the next launch, tries again."
             )
 
-    def needs_clearing(self, run: Lineage) -> bool:
-        theirs = self.lineage
-        return theirs is not None and theirs.stamp() != run.stamp()
+    def needs_clearing(self, lineage: Lineage) -> bool:
+        """Return whether the mirror still holds a run or steps that a launch with this `lineage` has abandoned."""
+        mirrored = self.lineage
+        return mirrored is not None and mirrored.stamp() != lineage.stamp()
 
-    def _make_way(self, run: Lineage) -> None:
-        """Another job may have taken the mirror since the last upload, so its run.json is read each time."""
-        there = Lineage.of_run(self.remote.json(RUN))
-        if self._is_known and there and there.stamp() == run.stamp():
+    def _archive_abandoned(self, lineage: Lineage) -> None:
+        # Another job may have taken the mirror over since the last upload, so its run.json is read every time.
+        recorded = Lineage.from_run_record(self.remote.read_run_record())
+        if self._is_cache_valid and recorded and recorded.stamp() == lineage.stamp():
             return
-        self._look()
-        theirs = self.lineage
-        if (old := theirs or there) and old.id == run.replaces:
-            self.remote.set_all_aside([*EXPORTS, *self.states, METRICS, RUN], f"set_aside_run_{old.id}")
-            self.states, self._has_result = {}, False
-        elif theirs and (not run.is_same_run(theirs) or len(theirs.rewinds) > len(run.rewinds)):
-            raise self._another_runs()
-        for name, item in (self.states | {name: self.remote.marker_of(name) for name in EXPORTS}).items():
-            if item and not run.owns(item):
-                self.remote.set_aside(name)
+        self._refresh()
+        mirrored = self.lineage
+        previous = mirrored or recorded
+        if previous and previous.id == lineage.replaces:
+            self.remote.move_into([*EXPORTS, *self.states, METRICS_FILE, RUN_FILE], f"set_aside_run_{previous.id}")
+            self.states = {}
+            self._has_final = False
+        elif mirrored and (not lineage.is_same_run(mirrored) or len(mirrored.rewinds) > len(lineage.rewinds)):
+            raise self._make_other_run_error()
+        records: dict[str, Stamped] = dict(self.states)
+        records |= {name: self.remote.read_export_record(name) for name in EXPORTS}
+        for name, record in records.items():
+            if record and not lineage.owns(record):
+                self.remote.archive(name)
                 self.states.pop(name, None)
 
-    def _put_export(self, run: Lineage, folder: Path) -> None:
-        if mine := export_record(folder):
-            theirs = self.remote.marker_of(folder.name)
-            self.remote.put(folder, is_result=run.must_keep(theirs, mine))
+    def _upload_export(self, lineage: Lineage, folder: Path) -> None:
+        local = read_export_record(folder)
+        if local:
+            remote = self.remote.read_export_record(folder.name)
+            self.remote.upload_export(folder, keep_old=lineage.must_keep(remote, local))
 
-    def _put_checkpoint(self, folder: Path) -> None:
-        self.remote.put(folder)
-        self.states[folder.name] = newest = checkpoints.read_state(folder)
-        steps = {name: state.get("step") for name, state in self.states.items()}
-        older = sorted(
-            (step, name == folder.name, name)
-            for name, step in steps.items()
-            if step is not None and step <= newest["step"]
+    def _upload_checkpoint(self, folder: Path) -> None:
+        """Upload a checkpoint, and then delete those beyond `save_total_limit` and any interrupted uploads."""
+        self.remote.upload_checkpoint(folder)
+        newest = checkpoints.read_state(folder)
+        self.states[folder.name] = newest
+        # Oldest first. The new one sorts after any other of the same step.
+        up_to_newest = sorted(
+            (state["step"], name == folder.name, name)
+            for name, state in self.states.items()
+            if state and state["step"] <= newest["step"]
         )
-        stale = [name for _, _, name in older[: -(self.config.save_total_limit or len(older))]]
-        for name in (*stale, *(name for name, step in steps.items() if step is None)):
-            self.remote.remove(name)
+        limit = self.config.save_total_limit
+        surplus = [name for _, _, name in up_to_newest[:-limit]] if limit else []
+        interrupted = [name for name, state in self.states.items() if not state]
+        for name in (*surplus, *interrupted):
+            self.remote.delete(name)
             del self.states[name]

@@ -1,4 +1,7 @@
-"""The record of a launch: versions, git state, the task's source and a log for each rank. Secrets stay out of it."""
+"""Records where a launch came from: package versions, the git state, the task's source, and a log for each rank.
+
+Secrets are redacted from everything that is written here.
+"""
 
 import hashlib
 import logging
@@ -12,82 +15,82 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from ..config.secrets import known_secrets, redacted, redacted_command, redacted_diff
 from ..messages import printable, root
+from ..storage.records import LaunchRecord
 from ..version import __version__
 
 _PACKAGES = ("torch", "accelerate", "transformers", "deepspeed", "datasets", "peft", "numpy")
 
 
-def _git(folder: Path, *words: str) -> str | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        done = subprocess.run(["git", *words], cwd=folder, capture_output=True, timeout=20, check=True)
-        return done.stdout.decode(errors="replace")
-    return None
+def record_provenance(folder: Path, task_file: str | None) -> LaunchRecord:
+    """Copy the task's source and the uncommitted changes to `folder`, and return the launch's facts for run.json.
+
+    `folder` is `launches/N` in the run directory. Without a `task_file`, the running script is the source.
+    """
+    source = Path(task_file or getattr(sys.modules["__main__"], "__file__", ""))
+    is_users_file = source.is_file() and Path(__file__).parents[1] not in source.resolve().parents
+    repository = source.resolve().parent if is_users_file else Path.cwd()
+    commit = _run_git(repository, "rev-parse", "HEAD").strip()
+    diff = _run_git(repository, "diff", "--no-ext-diff", "HEAD") if commit else ""
+    code = source.read_text("utf-8", "replace") if source.is_file() else ""
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": redacted_command(sys.argv),
+        "versions": dict(get_versions()),
+        "git_commit": commit or None,
+        "task_file": _write_copy(folder, source.name, redacted(code)),
+        "git_diff": _write_copy(folder, "git.diff", redacted_diff(diff)),
+    }
 
 
-def was_restarted() -> bool:
-    """By torch's launcher, or by SLURM."""
-    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+def _run_git(repository: Path, *arguments: str) -> str:
+    """Return git's output. It is empty if git is missing or fails, as it does outside a repository."""
+    try:
+        process = subprocess.run(["git", *arguments], cwd=repository, capture_output=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return process.stdout.decode(errors="replace")
 
 
-def job_name() -> str:
-    """The same for all restarts of a job. A launcher without an id is known by its process."""
-    given = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return hashlib.sha256(str(os.getppid() if given == "none" else given).encode()).hexdigest()[:8]
+def _write_copy(folder: Path, name: str, text: str) -> str | None:
+    """Write `text` unless it is empty, and return the file's path relative to the run directory."""
+    if not text:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text(text, "utf-8")
+    return f"{folder.parent.name}/{folder.name}/{name}"
 
 
 @cache
-def versions() -> dict[str, str]:
-    found = {"surestep": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
+def get_versions() -> dict[str, str]:
+    """Return the versions of surestep, of Python, and of those packages that matter and are installed."""
+    installed = {"surestep": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            installed[package] = metadata.version(package)
+    return installed
 
 
-def describe_launch(folder: Path, task_file: str | None) -> dict[str, Any]:
-    """Facts for run.json. The task's source and the uncommitted changes are written to `folder`."""
-    source = Path(task_file or getattr(sys.modules["__main__"], "__file__", ""))
-    is_users = source.is_file() and Path(__file__).parents[1] not in source.resolve().parents
-    repository = source.resolve().parent if is_users else Path.cwd()
-    commit = _git(repository, "rev-parse", "HEAD")
-    texts = {
-        "task_file": (source.name, redacted(source.read_text("utf-8", "replace")) if source.is_file() else None),
-        "git_diff": ("git.diff", commit and redacted_diff(_git(repository, "diff", "--no-ext-diff", "HEAD") or "")),
-    }
-    facts: dict[str, Any] = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": redacted_command(sys.argv),
-        "versions": dict(versions()),
-        "git_commit": commit and commit.strip(),
-    }
-    for key, (name, text) in texts.items():
-        facts[key] = f"{folder.parent.name}/{folder.name}/{name}" if text else None
-        if text:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, "utf-8")
-    return facts
+def was_restarted() -> bool:
+    """Return whether torch's launcher or SLURM has restarted this job."""
+    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
 
 
-class _LogFile(logging.FileHandler):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, encoding="utf-8", errors="replace")
-        self.secrets = known_secrets()
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(redacted(super().format(record), self.secrets))
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        pass  # A full disk is reported by the next save, not by every line.
+def get_job_name() -> str:
+    """Return a name that all restarts of this job share. A launcher that gives no id is known by its process id."""
+    job_id = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    if job_id == "none":
+        job_id = str(os.getppid())
+    return hashlib.sha256(job_id.encode()).hexdigest()[:8]
 
 
 @contextmanager
-def log_file(path: Path) -> Iterator[None]:
+def log_to_file(path: Path) -> Iterator[None]:
+    """Append all of surestep's messages to `path` inside the block, including those that the terminal does not show."""
     path.parent.mkdir(exist_ok=True)
-    handler = _LogFile(path)
+    handler = _RedactingFileHandler(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     root.addHandler(handler)
     try:
@@ -96,3 +99,20 @@ def log_file(path: Path) -> Iterator[None]:
         root.removeHandler(handler)
         with suppress(OSError):
             handler.close()
+
+
+class _RedactingFileHandler(logging.FileHandler):
+    """Writes log records without secrets or control characters."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="replace")
+        self._secrets = known_secrets()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redacted(super().format(record), self._secrets))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass  # The next save reports a full disk once. Otherwise every line would.
+
+
+versions = get_versions  # SHIM

@@ -1,4 +1,8 @@
-"""Which checkpoint a launch resumes from, and whether it may. Nothing here changes anything on disk."""
+"""Decides which checkpoint a launch resumes from, and whether it may. Nothing here changes anything on disk.
+
+`plan_resume` finds the newest intact checkpoint, or the one that the `resume` option names. `StoredRun` compares it
+with the Trainer's `RunSpec`, and refuses the launch if they do not fit. The result is a `ResumePlan`.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,60 +11,138 @@ from pathlib import Path
 from ..errors import SurestepError
 from ..messages import WrappedLogger, differences
 from ..storage import checkpoints, files
-from ..storage.run_directory import (
-    STATUS,
-    Lineage,
-    Record,
-    RunDirectory,
-    export_record,
-    id_in,
-    is_inside,
-    named_checkpoint,
-)
+from ..storage.checkpoints import DamageCache
+from ..storage.lineage import Lineage, get_run_id
+from ..storage.records import SPEC_KEYS as TRAINED_WITH  # noqa: F401  # SHIM
+from ..storage.records import CheckpointState, Ending, RunRecord, SpecRecord
+from ..storage.run_directory import RunDirectory, is_inside, read_export_record, resolve_checkpoint
 from .spec import RunSpec
 
 log = WrappedLogger(__name__)
 
-START_AGAIN = "give another work_dir, or set overwrite to true, which sets this run aside"
-TRAINED_WITH = ("config", "objects", "total_steps", "digests", "base_weights")
+_HOW_TO_START_AGAIN = "give another work_dir, or set overwrite to true, which sets this run aside"
+_MAX_LISTED_CHANGES = 8
 
 
 @dataclass(frozen=True)
 class ResumePlan:
-    """How a launch begins."""
+    """How a launch begins. With only a lineage, it describes a new run."""
 
     lineage: Lineage
-    source: Path | None = None
-    step: int = 0
-    is_saved: bool = False  # Whether the source is one of the folder's own checkpoints.
-    ending: Record | None = None  # How the run had finished at this step, if it had.
-    has_result: bool = False  # Whether that ending got as far as final/.
-    stays_finished: bool = False
-    changes: tuple[str, ...] = ()  # Of the options and data that decide the result.
+    source: Path | None = None  # The checkpoint to resume from.
+    step: int = 0  # That checkpoint's step.
+    is_saved: bool = False  # Whether `source` is one of the run directory's own checkpoints.
+    ending: Ending | None = None  # How the run had finished at this step, if it had.
+    has_final: bool = False  # Whether that ending got as far as writing final/.
+    stays_finished: bool = False  # Whether the run had finished, and this launch trains no step.
+    changes: tuple[str, ...] = ()  # The changes to the options and the data that decide the result.
 
     @property
     def in_words(self) -> str:
+        """A phrase for the banner."""
         if self.stays_finished:
             return f"finished already, at step {self.step:,}"
         return f"resuming from {self.source} at step {self.step:,}" if self.source else "a new run"
 
 
-def stored_state(held: RunDirectory, resume: bool | str) -> Record:
-    """The state that a resume would start from, without reading the large files. Empty for a new run."""
-    if isinstance(resume, str):
-        return checkpoints.read_state(named_checkpoint(held.path, resume))
-    return held.newest_state() if resume else {}
-
-
-def _named(held: RunDirectory, resume: str, faults: checkpoints.Faults) -> Path:
-    work_dir, folder = held.path, named_checkpoint(held.path, resume)
-    if (fault := faults[folder]) is not None:
+def plan_resume(
+    directory: RunDirectory, resume: bool | str, spec: RunSpec, damage: DamageCache, new_lineage: Lineage
+) -> ResumePlan:
+    """Return how the launch begins, or raise a SurestepError. `new_lineage` is used if the directory holds no run."""
+    source = _find_checkpoint(directory, resume, damage)
+    if source is None:
+        return ResumePlan(new_lineage)
+    state = checkpoints.read_state(source)
+    lineage = directory.lineage
+    if lineage and not lineage.wrote(state):
         raise SurestepError(
-            f'resume is "{resume}", but {fault}. Give a step_N or epoch_N folder, or true for the newest in work_dir.'
+            f"{source} is from run {get_run_id(state)}, but {directory.path} holds run {lineage.id}. Move that "
+            "checkpoint out of the folder to carry on with this run, or give it as resume with another work_dir."
         )
-    if held.is_empty and is_inside(work_dir, folder):
+    is_named = isinstance(resume, str)
+    # run.json may be left from another launch that saved nothing. It then says nothing about the checkpoint.
+    record: RunRecord = directory.record if lineage == Lineage.from_run_record(directory.record) else {}
+    stored = StoredRun(spec, record, state)
+    stored.check(str(source), is_named)
+
+    step = state["step"]
+    ending = stored.ending if stored.ending and stored.ending["step"] == step else None
+    stays_finished = False
+    if ending:
+        may_continue = is_named or stored.has_higher_limits(ending)
+        stays_finished = step >= spec.data_pipeline.total_steps or not may_continue
+
+    final = read_export_record(directory.path / "final") if lineage else {}
+    is_exported = step in (final.get("step"), final.get("run_at_step"))  # The latter is set after a `load()`.
+    if lineage:
+        if ending and not lineage.ending:  # A kill came between the last checkpoint and the update of run.json.
+            lineage = replace(lineage, ending=ending | lineage.stamp())
+        # A best/ that is ahead of the checkpoint stays only if the lost steps will be trained exactly as before.
+        last_trained = (stored.record or stored.state) if stays_finished else (record or state)
+        saved_steps = [final.get("step", 0), *map(checkpoints.read_step, directory.checkpoints)]
+        if stored.ending:
+            saved_steps.append(stored.ending["step"])
+        if is_named or spec.trains_differently(last_trained) or max(saved_steps) > step:
+            lineage = lineage.rewound_to(state)
+    return ResumePlan(
+        lineage or new_lineage,
+        source,
+        step,
+        is_saved=any(source.samefile(folder) for folder in directory.checkpoints),
+        ending=ending,
+        has_final=bool(ending and is_exported and record.get("finished")),
+        stays_finished=stays_finished,
+        changes=(*spec.other_recipe(stored.trained_with), *spec.diff_data(stored.trained_with)),
+    )
+
+
+# Finding the checkpoint
+
+
+def peek_state(directory: RunDirectory, resume: bool | str) -> CheckpointState:
+    """Return the state that a resume would start from, without verifying the large files. It is empty for a new run."""
+    if isinstance(resume, str):
+        return checkpoints.read_state(resolve_checkpoint(directory.path, resume))
+    return directory.newest_state() if resume else {}
+
+
+def _find_checkpoint(directory: RunDirectory, resume: bool | str, damage: DamageCache) -> Path | None:
+    """Return the verified checkpoint to resume from, or None for a new run."""
+    if isinstance(resume, str):
+        return _find_named_checkpoint(directory, resume, damage)
+    work_dir = directory.path
+    metrics = work_dir / files.METRICS_FILE
+    has_logs = not directory.is_empty and metrics.exists() and metrics.stat().st_size > 0
+    if not resume and (directory.holds_run or has_logs):
+        raise SurestepError(
+            f"resume is false, but {work_dir} already holds a run. Set resume to true to carry on; or "
+            f"{_HOW_TO_START_AGAIN}."
+        )
+    broken_links = directory.list_broken_links()
+    if broken_links:
+        problem = f"{broken_links[-1]} is a link to {broken_links[-1].readlink()}, which is not there"
+        if not directory.checkpoints:
+            raise SurestepError(f"{problem}. Bring that disk back to carry on; or {_HOW_TO_START_AGAIN}.")
+        log.warning(f"{problem}. The run goes on from the newest of its other checkpoints.")
+    if directory.has_final and not directory.checkpoints:
+        raise SurestepError(
+            f"{work_dir} holds a finished run, but no checkpoint to carry on from. Give another work_dir, with "
+            f"init_from {work_dir / 'final'} to start from its weights; or set overwrite to true to start again."
+        )
+    return checkpoints.find_newest_intact(directory.checkpoints, lambda folder: damage[folder])
+
+
+def _find_named_checkpoint(directory: RunDirectory, resume: str, damage: DamageCache) -> Path:
+    work_dir = directory.path
+    folder = resolve_checkpoint(work_dir, resume)
+    if damage[folder] is not None:
+        raise SurestepError(
+            f'resume is "{resume}", but {damage[folder]}. Give a step_N or epoch_N folder, or true for the newest in '
+            "work_dir."
+        )
+    if directory.is_empty and is_inside(work_dir, folder):
         raise SurestepError(f"overwrite would set {folder} aside, which resume names. Drop one of the two options.")
-    if held.states and not is_inside(work_dir, folder):
+    if directory.states and not is_inside(work_dir, folder):
         raise SurestepError(
             f"resume is {resume}, but {work_dir} has checkpoints of its own. "
             "Drop the resume option to carry on from those, or give another work_dir."
@@ -68,135 +150,78 @@ def _named(held: RunDirectory, resume: str, faults: checkpoints.Faults) -> Path:
     return folder
 
 
-def find_checkpoint(held: RunDirectory, resume: bool | str, faults: checkpoints.Faults) -> Path | None:
-    """The checkpoint to resume from, verified."""
-    if isinstance(resume, str):
-        return _named(held, resume, faults)
-    work_dir, metrics = held.path, held.path / files.METRICS
-    has_logs = not held.is_empty and metrics.exists() and metrics.stat().st_size > 0
-    if not resume and (held.holds_run or has_logs):
-        raise SurestepError(
-            f"resume is false, but {work_dir} already holds a run. Set resume to true to carry on; or {START_AGAIN}."
-        )
-    if broken := held.broken_links():
-        fault = f"{broken[-1]} is a link to {broken[-1].readlink()}, which is not there"
-        if not held.checkpoints:
-            raise SurestepError(f"{fault}. Bring that disk back to carry on; or {START_AGAIN}.")
-        log.warning(f"{fault}. The run goes on from the newest of its other checkpoints.")
-    if held.has_result and not held.checkpoints:
-        raise SurestepError(
-            f"{work_dir} holds a finished run, but no checkpoint to carry on from. Give another work_dir, with "
-            f"init_from {work_dir / 'final'} to start from its weights; or set overwrite to true to start again."
-        )
-    return checkpoints.newest_whole(held.checkpoints, faults.__getitem__)
+# Checking that the Trainer may resume it
 
 
-def _listing(title: str, changes: list[str]) -> str:
-    return "\n  ".join([title, *changes[:8], *([f"and {len(changes) - 8} more"] if len(changes) > 8 else [])])
-
-
-@dataclass(frozen=True)
 class StoredRun:
-    """What a run has been through: its run.json, the state of the checkpoint to go on from, and its status.json."""
+    """Compares a Trainer's `spec` with a run's `record`, which may be empty, and with its checkpoint's `state`."""
 
-    identity: RunSpec
-    record: Record
-    state: Record
-    status: Record
+    def __init__(self, spec: RunSpec, record: RunRecord, state: CheckpointState) -> None:
+        self._spec = spec
+        self.record = spec.accept_reader_changes(record)
+        self.state = spec.accept_reader_changes(state)
+        is_finished = self.record.get("finished")
+        # The options and the digests that the run's weights come from.
+        self.trained_with: SpecRecord = self.record if is_finished else self.state
+        # A checkpoint records the ending too, since a kill may come between it and final/.
+        self.ending = self.record["ending"] if is_finished else self.state["ending"]
 
-    @property
-    def trained(self) -> Record:
-        """With the options and digests that the run's weights come from."""
-        if self.record.get("finished"):
-            return {**self.state, **{key: self.record[key] for key in TRAINED_WITH if key in self.record}}
-        return self.state
+    def has_higher_limits(self, ending: Ending) -> bool:
+        """Return whether the Trainer has a greater length or patience than the run had when it finished."""
+        if self._spec.data_pipeline.total_steps > ending["total_steps"]:
+            return True
+        return (self._spec.options["patience"] or math.inf) > (ending["patience"] or math.inf)
 
-    @property
-    def ending(self) -> Record | None:
-        """A checkpoint notes it too, since a kill may come between that and final/."""
-        if self.record.get("finished"):
-            return self.record["ending"]
-        if "ending" in self.state:
-            return self.state["ending"]
-        # The first release noted it only in status.json.
-        step, length = self.state["step"], self.identity.length_in(self.state)
-        if step < length and (self.status.get("status"), self.status.get("step")) != ("finished", step):
-            return None
-        reason = self.status.get("reason") if step < length else None
-        return {"step": step, "total_steps": length, "patience": self.state["config"]["patience"], "reason": reason}
+    def check(self, place: str, is_named: bool) -> None:
+        """Raise a SurestepError if the Trainer may not resume from the checkpoint at the path or URL `place`.
 
-    def is_raised(self, ending: Record) -> bool:
-        patience = self.identity.options["patience"] or math.inf
-        return self.identity.data_pipeline.total_steps > ending["total_steps"] or patience > (
-            ending["patience"] or math.inf
-        )
-
-    def refusal(self, place: str, is_named: bool) -> str | None:
-        """Why this Trainer may not go on from the checkpoint at `place`."""
-        identity, ending = self.identity, self.ending
-        if misfits := identity.misfits(self.state):
-            return (
-                f"{_listing(f'Cannot resume from {place}:', misfits)}\nPut the old values back. To start a new run, "
-                f"{START_AGAIN}; init_from starts one from a checkpoint's weights."
+        `is_named` says that the `resume` option names it, which is how a user asks to train a finished run further.
+        """
+        mismatches = self._spec.misfits(self.state)
+        if mismatches:
+            raise SurestepError(
+                f"{_format_changes(f'Cannot resume from {place}:', mismatches)}\nPut the old values back. To start a "
+                f"new run, {_HOW_TO_START_AGAIN}; init_from starts one from a checkpoint's weights."
             )
-        earlier, step = self.record.get("ending"), self.state["step"]
-        if not ending and earlier and earlier["total_steps"] == identity.data_pipeline.total_steps < step:
-            return (
+        if not self.ending:
+            self._check_length_is_not_outdated()
+        elif not is_named and not self.has_higher_limits(self.ending):
+            self._check_same_result(self.ending, work_dir=place.rpartition("/")[0])
+
+    def _check_length_is_not_outdated(self) -> None:
+        """Refuse the command of a run's first ending, once the run has been extended and trained beyond that."""
+        earlier_ending = self.record.get("ending")
+        total_steps = self._spec.data_pipeline.total_steps
+        step = self.state["step"]
+        if earlier_ending and earlier_ending["total_steps"] == total_steps and total_steps < step:
+            raise SurestepError(
                 f"The run had finished with this length, and has since been trained on to step {step}. Give the "
                 f"greater length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
             )
-        if not ending or is_named or self.is_raised(ending):
-            return None
-        limits = {"its length in steps": identity.data_pipeline.total_steps, "patience": identity.options["patience"]}
-        changes = identity.other_recipe(self.trained) + identity.other_data(
-            self.trained, ending["step"] == self.state["step"]
+
+    def _check_same_result(self, ending: Ending, work_dir: str) -> None:
+        """Refuse to present a finished run as the result of other options or data than it was trained with."""
+        spec = self._spec
+        changes = spec.other_recipe(self.trained_with)
+        changes += spec.diff_data(self.trained_with, read_streams=ending["step"] == self.state["step"])
+        changes += differences(
+            {"its length in steps": ending["total_steps"], "patience": ending["patience"]},
+            {"its length in steps": spec.data_pipeline.total_steps, "patience": spec.options["patience"]},
         )
-        changes += differences(dict(zip(limits, (ending["total_steps"], ending["patience"]), strict=True)), limits)
-        if not changes:
-            return None
-        title = f"{place.rpartition('/')[0]} holds a finished run, which was not trained this way:"
-        return (
-            f"{_listing(title, changes)}\nTo train a new one, {START_AGAIN}. To train this one further, raise its "
-            "length or patience, or have resume name one of its checkpoints. trainer.load() gives its weights."
-        )
+        # Converting its checkpoint is only worth it if the run trains on.
+        if spec.reader_changes.changes_characters(self.state, spec.identity()):
+            changes.append("this version of surestep reads other characters from its files")
+        if changes:
+            title = f"{work_dir} holds a finished run, which was not trained this way:"
+            raise SurestepError(
+                f"{_format_changes(title, changes)}\nTo train a new one, {_HOW_TO_START_AGAIN}. To train this one "
+                "further, raise its length or patience, or have resume name one of its checkpoints. trainer.load() "
+                "gives its weights."
+            )
 
 
-def decide(
-    held: RunDirectory, resume: bool | str, identity: RunSpec, faults: checkpoints.Faults, new: Lineage
-) -> ResumePlan:
-    """`new` is the lineage that the run gets unless the folder has one."""
-    source = find_checkpoint(held, resume, faults)
-    if source is None:
-        return ResumePlan(new)
-    state, is_named, lineage = checkpoints.read_state(source), isinstance(resume, str), held.lineage
-    if lineage and not lineage.wrote(state):
-        raise SurestepError(
-            f"{source} is from run {id_in(state)}, but {held.path} holds run {lineage.id}. Move that checkpoint out "
-            "of the folder to carry on with this run, or give it as resume with another work_dir."
-        )
-    record = held.record if lineage == Lineage.of_run(held.record) else {}
-    past = StoredRun(identity, record, state, files.read_json(held.path / STATUS) if record else {})
-    if refusal := past.refusal(str(source), is_named):
-        raise SurestepError(refusal)
-
-    step, total = state["step"], identity.data_pipeline.total_steps
-    ending = past.ending if past.ending and past.ending["step"] == step else None
-    final = export_record(held.path / "final") if lineage else {}
-    is_exported = step in (final.get("step"), final.get("run_at_step"))  # The second, where load() chose its weights.
-    if lineage and ending and not lineage.ending:
-        lineage = replace(lineage, ending={**ending, **lineage.stamp()})
-    # A best/ that is ahead of the checkpoint stays only if these steps will be trained just as they were.
-    turns = identity.goes_another_way(record if "config" in record else state)
-    ahead = max(final.get("step", 0), (past.ending or {}).get("step", 0), *map(checkpoints.step_of, held.checkpoints))
-    if lineage and (is_named or turns or ahead > step):
-        lineage = lineage.rewound_to(state)
-    return ResumePlan(
-        lineage or new,
-        source,
-        step,
-        is_saved=any(source.samefile(each) for each in held.checkpoints),
-        ending=ending,
-        has_result=bool(ending and is_exported and (record.get("finished") or "id" not in record)),
-        stays_finished=bool(ending and (step >= total or not (is_named or past.is_raised(ending)))),
-        changes=(*identity.other_recipe(past.trained), *identity.other_data(past.trained)),
-    )
+def _format_changes(title: str, changes: list[str]) -> str:
+    lines = [title, *changes[:_MAX_LISTED_CHANGES]]
+    if len(changes) > _MAX_LISTED_CHANGES:
+        lines.append(f"and {len(changes) - _MAX_LISTED_CHANGES} more")
+    return "\n  ".join(lines)

@@ -1,370 +1,289 @@
-"""What this Trainer would train, to compare with what a checkpoint or run.json says was trained.
+"""Describes what a Trainer would train, and compares that with what a checkpoint or run.json says was trained.
 
-What `bitwise` cannot make equal. Checkpoints record it, and a launch that changes it warns.
+The description has three parts, which a resume treats differently:
 
-A checksum of the frozen weights that checkpoints leave out: an adapter's base, and companions.
+- The "identity" must never change within a run: the order of the examples, the optimizers and the tensors' shapes.
+- The options and the user's objects may change while a run is unfinished. A finished run refuses those changes that
+  would have given another result.
+- The digests of the datasets are treated likewise, but a change always gets a warning.
+
+resume.py draws these conclusions. This module only lists the differences, as phrases for messages.
 """
 
-import hashlib
 import json
-import platform
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from ..backend import Backend
-from ..checkpoint.weights import optimizer_kinds
+from ..checkpoint.warm_start import describe_optimizers
 from ..config import Config
 from ..config.options import Data, Losses, Optimization, Start
 from ..config.secrets import may_be_the_same, redacted
 from ..data.datasets import named_sets
 from ..data.fingerprint import of_eval_set, of_eval_stream, of_training_set, of_training_stream, warn_if_ranks_differ
-from ..data.hashing import Digest, content_hash, differ, fingerprint_of
+from ..data.hashing import content_hash, differ, fingerprint_of
 from ..data.mix import Mix
 from ..data.pipeline import DataPipeline
 from ..data.stream import StreamPlan
-from ..messages import WrappedLogger, differences
+from ..messages import differences
 from ..optim.param_groups import OptimizerSettings
 from ..storage.model_format import ModelFormat
-from ..storage.run_directory import FORKED_FROM, Record
-from ..storage.tensors import DTYPES, LOSS, full_shape
-from .provenance import versions
+from ..storage.records import CheckpointState, Digests, Options, RunRecord, SpecRecord, TaskState
+from ..storage.tensors import LOSS_PREFIX, full_shape
+from ..user_types import Dataset
+from .bitwise_conditions import NUMERIC_PACKAGES as COMPUTING  # noqa: F401  # SHIM
+from .bitwise_conditions import BitwiseConditions
+from .bitwise_conditions import get_device_name as device_name  # noqa: F401  # SHIM
+from .checksums import CHUNK_SIZE as CHUNK  # noqa: F401  # SHIM
+from .checksums import checksum_base, checksum_companions, is_other_base
+from .checksums import checksum_companions as companion_checksums  # noqa: F401  # SHIM
+from .reader_changes import ReaderChanges
 
-log = WrappedLogger(__name__)
+TRAINING_DATA = "the training data"  # The training set's key among the digests.
 
-
-# The same base may be held in fp32, or cast to either of DTYPES. So there is a sum for each, and one must agree.
-PERIOD = 251
-CHUNK = PERIOD * 2**14
-
-
-def _sums(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """Of the values' bits, each weighted by its place. It is worked out on the device, in whole numbers."""
-    flat = values.detach().reshape(-1)
-    places = places[: len(flat)].to(flat.device)
-    total = torch.zeros(len(DTYPES), dtype=torch.int64, device=flat.device)
-    for number, chunk in enumerate(flat.split(CHUNK), 1):
-        bits = [chunk.to(kind).view(torch.int16) for kind in DTYPES.values()]
-        total += torch.stack([(each * places[: len(chunk)]).sum() for each in bits]) * number
-    return total
-
-
-def _places(backend: Backend) -> torch.Tensor:
-    return (torch.arange(CHUNK, dtype=torch.int32) % PERIOD + 1).to(backend.ranks.device)
-
-
-def _digest(sums: list[int]) -> str:
-    return hashlib.sha256(repr(sorted(sums)).encode()).hexdigest()[:16]
-
-
-def base_checksum(backend: Backend) -> dict[str, str]:
-    """Empty where checkpoints hold every weight. All ranks call it together."""
-    if backend.format.saves_frozen:
-        return {}
-    sums = []
-    places = _places(backend)
-    for name, parameter in backend.trained.named.items():
-        if parameter in backend.trained.of_loss:
-            continue
-        # peft keeps the unused original of a module that it trains whole, often a head of random numbers.
-        # Quantized weights depend on the kernel that packed them, and the others tell two bases apart.
-        if parameter not in backend.trained.kept and parameter.is_floating_point() and "original_module" not in name:
-            with backend.gathered(parameter) as whole:
-                sums.append(_sums(whole, places))
-    columns = torch.stack(sums).T.tolist() if sums else []
-    mine = {kind: _digest(column) for kind, column in zip(DTYPES, columns, strict=False)}
-    return backend.ranks.gather(mine)[0]
-
-
-def companion_checksums(backend: Backend) -> dict[str, str]:
-    found = {}
-    for name, companion in backend.trained.model.companions.items():
-        places = _places(backend)
-        tensors = [each for each in companion.state_dict().values() if torch.is_tensor(each) and each.numel()]
-        sums = [_sums(each.float(), places) for each in tensors if not each.is_quantized]
-        found[name] = _digest(torch.stack(sums).flatten().tolist() if sums else [])
-    return found
-
-
-def is_other_base(saved: dict[str, str] | None, now: dict[str, str]) -> bool:
-    return bool(saved and now) and not any(now.get(kind) == value for kind, value in (saved or {}).items())
-
-
-COMPUTING = ("surestep", "torch", "transformers", "peft", "numpy")  # The packages whose code computes a step.
-THREADS = "the thread count"
-
-
-def _processor() -> str:
-    described = Path("/proc/cpuinfo")
-    lines = described.read_text().splitlines() if described.exists() else []
-    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return _processor()
-    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
-    return name_of(device) if name_of else device.type
-
-
-class BitwiseConditions:
-    def __init__(self, backend: Backend, data_pipeline: DataPipeline) -> None:
-        self.backend = backend
-        self.data_pipeline = data_pipeline
-
-    @cached_property
-    def now(self) -> dict[str, Any]:
-        """Empty without `bitwise`."""
-        config, device, size = self.backend.config, self.backend.ranks.device, self.data_pipeline.sizes.batch_size
-        if not config.bitwise:
-            return {}
-        is_offloaded = config.fsdp and config.fsdp_offload and device.type != "cpu"
-        # FSDP's hooks cut a compiled graph at each block, and other operations are then fused.
-        cuts = f" between FSDP's blocks {', '.join(config.fsdp_wrap)}".rstrip() if config.fsdp else ""
-        return {
-            "the device": device_name(device),
-            "the optimizer's device": _processor() if is_offloaded else "the model's",
-            THREADS: torch.get_num_threads(),
-            "batch_size": size,
-            "batch_tokens": self.data_pipeline.sizes.budget and str(self.data_pipeline.sizes.budget),
-            "eval_batch_size": config.eval_batch_size or size,
-            "mixed_precision": config.mixed_precision,
-            "chunked_loss": config.chunked_loss,
-            "tf32": config.tf32,
-            "compile": config.compile and f"{config.compile}{cuts}",
-            **{name: version for name, version in versions().items() if name in COMPUTING},
-        }
-
-    def say(self, is_new: bool) -> None:
-        """At the start, on all ranks together."""
-        config, now, dp_size = self.backend.config, self.now, self.backend.ranks.dp_size
-        if not now:
-            return
-        limit = (
-            f"micro-batches of up to {now['batch_tokens']}"
-            if now["batch_tokens"]
-            else f"batch_size {now['batch_size']}"
-        )
-        sizes = f"{limit} and global_batch_size {self.data_pipeline.sizes.global_batch}"
-        log.info(
-            f"bitwise: any layout gives these bits on {now['the device']}, with {now[THREADS]} thread(s) a process, "
-            f"torch {now['torch']}, {sizes}."
-        )
-        for rank, theirs in enumerate(everyones := self.backend.ranks.gather(now)):
-            if key := next((key for key in now if theirs.get(key) != everyones[0].get(key)), None):
-                values = f"{everyones[0].get(key)} on rank 0 and {theirs.get(key)} on rank {rank}"
-                log.warning(f"bitwise does not hold: {key} is {values}.")
-                break
-        counts_ranks = config.global_batch_size is None and (config.given("batch_size") or not config.batch_tokens)
-        if is_new and (config.batch_size == "auto" or (counts_ranks and dp_size > 1)):
-            log.warning(
-                "bitwise: the batch sizes have followed from this layout. A resume keeps them, but a new run on "
-                f"another needs {sizes} for the same bits."
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"bitwise": self.now} if self.now else {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved, now = state.get("bitwise", {}), self.now
-        if state["step"] >= self.data_pipeline.total_steps or not (saved or now):
-            return
-        if not now:
-            log.warning("The run has had bitwise so far, and goes on without it: its bits now depend on the layout.")
-        elif not saved:
-            log.warning(f"bitwise holds only from here on: steps up to {state['step']:,} were made without it.")
-        elif changes := differences({key: saved.get(key, now[key]) for key in now}, now):
-            hint = f" OMP_NUM_THREADS={saved[THREADS]} sets the thread count." if saved[THREADS] != now[THREADS] else ""
-            log.warning(
-                f"bitwise does not hold across this resume: {'; '.join(changes)}. The run goes on, but may not end "
-                f"with the bits of an unbroken one.{hint}"
-            )
-
-
-TRAINING_DATA = "the training data"
-# The options that decide a run's weights, its best/ or its figures. Its length and patience are compared apart.
-DECIDING = {
+# The engine's options that decide a run's weights, its best/ or its metrics. Length and patience are compared apart.
+_RESULT_OPTIONS = {
     *(name for section in (Data, Optimization, Start, Losses) for name in section.model_fields),
     *("min_delta", "mixed_precision", "pure_bf16", "tf32", "overfit_batch", "max_examples", "sync_batchnorm"),
     *("monitor", "monitor_mode", "best_after_step", "eval_max_batches"),
 } - {"eval_batch_size", "num_workers", "global_batch_size", "max_bad_steps"}
-WHEN_TO_EVALUATE = {"eval_strategy", "eval_step", "eval_epoch"}
-# Any option of a task may decide them too, but for those that start so.
-_AFTER_TRAINING = ("test_", "sample_tokens", "sample_prompts", "push_to_hub")
+# These decide the result too if evaluations steer the training, through patience or a plateau schedule.
+_EVAL_SCHEDULE_OPTIONS = {"eval_strategy", "eval_step", "eval_epoch"}
+# Any option of a task may decide the result, except for those with these prefixes.
+_POST_TRAINING_PREFIXES = ("test_", "sample_tokens", "sample_prompts", "push_to_hub")
 
-
-def _differences_in_both(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    old, new = redacted([dict(old), dict(new)])  # An older release may have written a secret down.
-    shared = [key for key in old if key in new and not may_be_the_same(old[key], new[key])]
-    return differences({key: old[key] for key in shared}, {key: new[key] for key in shared})
-
-
-def _is_of_weights(key: str) -> bool:
-    """Of the keys of `sizes`. The others are of the data."""
-    return key.startswith(("optimizer", "the shape of "))
-
-
-def _eval_title(start: str) -> str:
-    return f"the validation data {start[:-1]}".strip()
-
-
-def _model_facts(backend: Backend) -> dict[str, Any]:
-    """What sweeps often vary in a model, and its shapes do not show."""
-
-    def layers_like(kind: type) -> list[Any]:
-        return [module for module in backend.model.modules() if type(module).__module__ == kind.__module__]
-
-    # With what an optimizer holds frozen, and without the loss's, as the first release counted.
-    trained = sorted(backend.trained.names[each] for each in backend.trained.held() - backend.trained.of_loss)
-    facts = {
-        "what is trained": f"{len(trained)} tensors ({content_hash(trained)[:6]})",
-        "the model's dropout": sorted({float(layer.p) for layer in layers_like(torch.nn.Dropout) if layer.p}),
-    }
-    facts |= {f"the companion {name}": checksum for name, checksum in companion_checksums(backend).items()}
-    if type(backend.format) is ModelFormat:  # transformers changes its classes between releases.
-        facts["the model's activation"] = sorted({type(layer).__name__ for layer in layers_like(torch.nn.ReLU)})
-    return facts
+Stored = TypeVar("Stored", CheckpointState, RunRecord)
 
 
 class RunSpec:
-    """Owns the digests. `measure` takes them on all ranks together, and then any one rank may compare."""
+    """What one Trainer would train. After all ranks have called `measure`, any one rank may compare.
+
+    `options` are those of the task and of the engine. `optimizers` is the Trainer's argument of that name, `loss`
+    describes the loss function, and `task_state` is what a built-in task has decided.
+    """
 
     def __init__(
         self,
         backend: Backend,
         data_pipeline: DataPipeline,
-        val_dataset: Any,
-        options: dict[str, Any],
-        optimizers: Any,
+        val_dataset: Dataset | None,
+        options: Mapping[str, object],
+        optimizers: object,
         loss: dict[str, str],
+        task_state: TaskState,
     ) -> None:
         self.backend = backend
         self.data_pipeline = data_pipeline
         self.val_dataset = val_dataset
-        self._eval_sets = {_eval_title(start): each for start, each in named_sets(val_dataset).items()}
-        self.options = json.loads(json.dumps(options, default=str))
+        self.options = json.loads(json.dumps(options, default=str))  # They are compared with values read from JSON.
         self.settings = OptimizerSettings(backend.updaters, optimizers, backend.config.schedules)
-        self.objects = self.settings.described | _model_facts(backend) | loss
+        self.objects: dict[str, object] = {**self.settings.described, **_describe_model(backend), **loss}
         self.conditions = BitwiseConditions(backend, data_pipeline)
-        self._data: dict[str, Digest] | None = None
+        self.reader_changes = ReaderChanges(self.options, task_state)
+        # The validation sets, by their keys among the digests.
+        self._eval_sets = {
+            f"the validation data {prefix[:-1]}".strip(): dataset for prefix, dataset in named_sets(val_dataset).items()
+        }
+        self._digests: Digests | None = None
+
+    # Describing
+
+    def measure(self) -> None:
+        """Compute the digests of the datasets and the checksums of the base, unless that is done. Collective."""
+        if self._digests is not None:
+            return
+        # Reading a dataset can change its state, so every rank reads its own, though only rank 0's digests are kept.
+        by_rank = self.backend.ranks.on_every_rank(self._compute_digests)
+        self._digests = by_rank[0]
+        warn_if_ranks_differ(TRAINING_DATA, [digests[TRAINING_DATA] for digests in by_rank])
+        _ = self.base  # It is collective, and rank 0 will need it alone.
+
+    def _compute_digests(self) -> Digests:
+        validation = {name: of_eval_set(self.data_pipeline, dataset) for name, dataset in self._eval_sets.items()}
+        if isinstance(self.val_dataset, Mix):
+            shares = {name: f"{share:.9f}" for name, share in self.val_dataset.shares.items()}
+            validation["the weighting of the validation data"] = shares
+        return {TRAINING_DATA: of_training_set(self.data_pipeline), **validation}
 
     @cached_property
     def base(self) -> dict[str, str]:
-        return base_checksum(self.backend)
-
-    def measure(self) -> None:
-        def digests() -> dict[str, Digest]:
-            found = {name: of_eval_set(self.data_pipeline, dataset) for name, dataset in self._eval_sets.items()}
-            if isinstance(self.val_dataset, Mix):
-                shares = {name: f"{share:.9f}" for name, share in self.val_dataset.shares.items()}
-                found["the weighting of the validation data"] = shares
-            return {TRAINING_DATA: of_training_set(self.data_pipeline), **found}
-
-        if self._data is None:
-            everyones = self.backend.ranks.on_every_rank(digests)  # So that no rank's dataset is treated otherwise.
-            self._data = everyones[0]
-            warn_if_ranks_differ(TRAINING_DATA, [each[TRAINING_DATA] for each in everyones])
-            _ = self.base
+        """The checksums of an adapter's base model. The first access is collective."""
+        return checksum_base(self.backend)
 
     @property
-    def data(self) -> dict[str, Digest]:
-        assert self._data is not None
-        plan = self.data_pipeline.plan
-        passed = {name: self.data_pipeline.first_in_eval.get(id(each)) for name, each in self._eval_sets.items()}
-        if isinstance(plan, StreamPlan) and not fingerprint_of(plan.stream):
-            passed[TRAINING_DATA] = plan.first_examples
-        return {name: digest | (passed.get(name) or {}) for name, digest in self._data.items()}
+    def data(self) -> Digests:
+        """The digest of each dataset. A stream's is empty until its first examples have been read."""
+        assert self._digests is not None, "measure() has not been called"
+        pipeline = self.data_pipeline
+        streamed = {name: pipeline.first_in_eval.get(id(dataset)) for name, dataset in self._eval_sets.items()}
+        if isinstance(pipeline.plan, StreamPlan) and not fingerprint_of(pipeline.plan.stream):
+            streamed[TRAINING_DATA] = pipeline.plan.first_examples
+        return {name: digest | (streamed.get(name) or {}) for name, digest in self._digests.items()}
 
-    def sizes(self) -> dict[str, Any]:
-        """What must not change in a run."""
-        tensors = self.backend.live_tensors(self.backend.format.saves_frozen).items()
-        shapes = {f"the shape of {name}": list(full_shape(each)) for name, each in tensors if torch.is_tensor(each)}
-        return self.data_pipeline.identity() | optimizer_kinds(self.backend) | shapes
+    def identity(self) -> dict[str, object]:
+        """Return the values that must not change within a run."""
+        tensors = self.backend.live_tensors(self.backend.format.saves_frozen)
+        shapes = {
+            f"the shape of {name}": list(full_shape(tensor))
+            for name, tensor in tensors.items()
+            if torch.is_tensor(tensor)
+        }
+        return {**self.data_pipeline.identity(), **describe_optimizers(self.backend), **shapes}
 
-    def eval_data(self) -> dict[str, str]:
-        sets = named_sets(self.val_dataset).items()
-        return {start: str(getattr(dataset, "fingerprint", "")) for start, dataset in sets}
+    def eval_fingerprints(self) -> dict[str, str]:
+        """Return the fingerprint of each validation set, or "" for one without, by the prefix of its metrics."""
+        datasets = named_sets(self.val_dataset)
+        return {prefix: str(getattr(dataset, "fingerprint", "")) for prefix, dataset in datasets.items()}
 
-    def state_dict(self) -> dict[str, Any]:
-        """For state.json and run.json."""
-        facts = {"total_steps": self.data_pipeline.total_steps, "digests": self.data, "base_weights": self.base}
-        return {"config": self.options, "objects": self.objects, **facts}
+    def state_dict(self) -> SpecRecord:
+        """Return the keys that both state.json and run.json store."""
+        return {
+            "config": self.options,
+            "objects": self.objects,
+            "total_steps": self.data_pipeline.total_steps,
+            "digests": self.data,
+            "base_weights": self.base,
+            "reader_changes": [],
+        }
 
-    def load_state_dict(self, state: Record) -> None:
-        """A stream keeps its digest until its first examples pass again."""
-        self._data = {name: digest or state.get("digests", {}).get(name, {}) for name, digest in self.data.items()}
+    def load_state_dict(self, state: CheckpointState) -> None:
+        """Take over the checkpoint's digest of each stream, until the stream's first examples are read again."""
+        self._digests = {name: digest or state["digests"].get(name, {}) for name, digest in self.data.items()}
 
-    # Comparing. What an older release did not write down is not compared.
+    # Comparing the identity
 
-    def misfits(self, state: Record, of_weights_alone: bool = False) -> list[str]:
-        """Why the checkpoint cannot be resumed at all."""
-        saved, now = dict(state["identity"]), self.sizes()
-        for key in saved.keys() ^ now.keys():  # A loss may gain or lose tensors, and may come to train them.
-            if key.startswith(f"the shape of {LOSS}."):
+    def misfits(self, state: CheckpointState, of_weights_alone: bool = False) -> list[str]:
+        """Return the reasons why the checkpoint cannot be resumed at all, or only why its tensors cannot be loaded."""
+        saved = dict(state["identity"])
+        current = self.identity()
+        mismatches = []
+        if is_other_base(state["base_weights"], self.base):
+            mismatches.append("the frozen base weights are not those that its adapter was trained on")
+        if not of_weights_alone and self.reader_changes.apply_to(state):
+            mismatches += self.reader_changes.find_label_mismatches(state, current)
+            saved = self.reader_changes.update_identity(state, current)
+
+        for key in saved.keys() ^ current.keys():  # A loss may gain or lose tensors, and may begin to train them.
+            if key.startswith(f"the shape of {LOSS_PREFIX}."):
                 saved.pop(key, None)
-                now.pop(key, None)
-        # A fork may take other data. But a stream's position, and a reference's log-probabilities, are of the old data.
-        is_bound_to_data = self.data_pipeline.data.is_stream or "reference" in (state.get("task") or {})
-        if of_weights_alone or (FORKED_FROM in state and not is_bound_to_data):
-            saved, now = ({key: each[key] for key in each if _is_of_weights(key)} for each in (saved, now))
-        found = differences(saved, now)
-        if is_other_base(state.get("base_weights"), self.base):
-            found.insert(0, "the frozen base weights are not those that its adapter was trained on")
-        return found
+                current.pop(key, None)
+        # A fork may change its data, unless it carries a position in a stream or a reference model's scores.
+        is_bound_to_data = self.data_pipeline.data.is_stream or "reference" in state["task"]
+        if of_weights_alone or ("forked_from" in state and not is_bound_to_data):
+            saved = {key: value for key, value in saved.items() if _describes_weights(key)}
+            current = {key: value for key, value in current.items() if _describes_weights(key)}
+        return mismatches + differences(saved, current)
 
-    def other_steps(self, state: Record) -> list[str]:
-        """Why the steps hold other examples than they did in the checkpoint's run."""
-        saved = {key: value for key, value in state["identity"].items() if not _is_of_weights(key)}
+    def other_steps(self, state: CheckpointState) -> list[str]:
+        """Return the reasons why the steps hold other examples than they did in the checkpoint's run."""
+        saved = {key: value for key, value in state["identity"].items() if not _describes_weights(key)}
         return differences(saved, self.data_pipeline.identity())
 
-    def other_data(self, trained: Record, reads_streams: bool = False) -> list[str]:
-        saved, now = dict(trained.get("digests", {})), dict(self.data)
-        for start, fingerprint in trained.get("eval_data", {}).items():
-            if fingerprint:
-                saved.setdefault(_eval_title(start), {"fingerprint": fingerprint})
-        for name in [name for name in now if reads_streams and saved.get(name) and not now[name]]:
-            if name in self._eval_sets:
-                now[name] = of_eval_stream(self.data_pipeline, self._eval_sets[name])
-            elif isinstance(self.data_pipeline.plan, StreamPlan):
-                now[name] = of_training_stream(self.data_pipeline.plan)
-        return [f"{name} has changed" for name in now if differ(saved.get(name, {}), now[name])]
+    # Comparing options and data. Only what both sides have recorded is compared.
 
-    def other_options(self, trained: Record) -> list[str]:
-        """Any that differ."""
-        saved = {
-            key: value for key, value in trained["config"].items() if key not in ("resume", "overwrite", "work_dir")
-        }
-        return _differences_in_both(saved | trained.get("objects", {}), self.options | self.objects)
+    def diff_data(self, stored: SpecRecord, read_streams: bool = False) -> list[str]:
+        """Return which datasets have changed. With `read_streams`, a stream's first examples are read to find out."""
+        saved = stored["digests"]
+        current = self.data
+        for name in current:
+            if read_streams and saved.get(name) and not current[name]:
+                if name in self._eval_sets:
+                    current[name] = of_eval_stream(self.data_pipeline, self._eval_sets[name])
+                elif isinstance(self.data_pipeline.plan, StreamPlan):
+                    current[name] = of_training_stream(self.data_pipeline.plan)
+        return [f"{name} has changed" for name, digest in current.items() if differ(saved.get(name, {}), digest)]
 
-    def other_recipe(self, trained: Record) -> list[str]:
-        """The options that differ and would give another result."""
-        deciding = DECIDING | (self.options.keys() - Config.model_fields.keys())
+    def diff_options(self, stored: SpecRecord) -> list[str]:
+        """Return all options and objects that have changed, except for the options that belong to one launch."""
+        per_launch = ("resume", "overwrite", "work_dir")
+        saved = {name: value for name, value in stored["config"].items() if name not in per_launch}
+        return _diff_shared_keys(saved | stored["objects"], self.options | self.objects)
+
+    def other_recipe(self, stored: SpecRecord) -> list[str]:
+        """Return the options and objects that have changed and would give another result."""
+        task_options = self.options.keys() - Config.model_fields.keys()
+        names = _RESULT_OPTIONS | task_options
         if self.options["patience"] or any(updater.plateau is not None for updater in self.backend.updaters):
-            deciding |= WHEN_TO_EVALUATE
-        if "digests" in trained or trained.get("identity", {}).get("data fingerprint"):
-            # A file may have moved. Its content is compared, and so are the shares of several.
-            deciding -= {"train_data", "val_data", "encoding", "train_weights"}
-        if trained.get("base_weights") and self.base:
-            deciding -= {"model"}
+            names |= _EVAL_SCHEDULE_OPTIONS
+        # Files and models may have moved. Where their content can be compared, their paths are not.
+        if TRAINING_DATA in stored["digests"]:
+            names -= {"train_data", "val_data", "encoding", "train_weights"}
+        if stored["base_weights"] and self.base:
+            names -= {"model"}
+        changed_options = _diff_shared_keys(_select(stored["config"], names), _select(self.options, names))
+        return changed_options + _diff_shared_keys(stored["objects"], self.objects)
 
-        def chosen(options: Mapping[str, Any]) -> dict[str, Any]:
-            found = {key: options[key] for key in options if key in deciding and not key.startswith(_AFTER_TRAINING)}
-            return found | ({"task": Path(found["task"]).name} if "task" in found else {})
+    def trains_differently(self, stored: SpecRecord) -> bool:
+        """Return whether this Trainer's steps would differ from those that `stored` describes."""
+        if self.other_recipe(stored) or self.diff_data(stored):
+            return True
+        return stored["total_steps"] != self.data_pipeline.total_steps
 
-        return _differences_in_both(chosen(trained["config"]), chosen(self.options)) + _differences_in_both(
-            trained.get("objects", {}), self.objects
-        )
+    def length_in(self, stored: SpecRecord) -> int:  # TEMPORARY: use stored["total_steps"].
+        return stored["total_steps"]
 
-    def goes_another_way(self, trained: Record) -> bool:
-        """Whether this Trainer would train other steps than those."""
-        return bool(self.other_recipe(trained) or self.other_data(trained)) or (
-            self.length_in(trained) != self.data_pipeline.total_steps
-        )
+    def accept_reader_changes(self, stored: Stored) -> Stored:
+        """Return `stored` as if it had been trained on the current data, if reader changes explain any difference.
 
-    def length_in(self, trained: Record) -> int:
-        config = trained["config"]
-        return trained.get("total_steps") or self.data_pipeline.steps_for(config["max_steps"], config["num_epoch"])
+        Comparing with the result then finds only what the user has changed. See reader_changes.py.
+        """
+        if not stored or not self.reader_changes.apply_to(stored):
+            return stored
+        accepted = stored.copy()
+        accepted["digests"] = self.data
+        # A length in epochs follows the size of the training set.
+        if all(stored["config"][name] == self.options[name] for name in ("max_steps", "num_epoch")):
+            accepted["total_steps"] = self.data_pipeline.total_steps
+            ending = stored["ending"]
+            if ending and ending["total_steps"] == stored["total_steps"]:
+                accepted["ending"] = ending | {"total_steps": self.data_pipeline.total_steps}
+        return accepted
+
+
+def _describe_model(backend: Backend) -> dict[str, object]:
+    """Return what sweeps often vary in a model, and what its tensors' shapes do not show."""
+    trained = backend.trained
+    # Stored runs count the frozen parameters that an optimizer holds, and do not count the loss's.
+    names = sorted(trained.names[parameter] for parameter in trained.held() - trained.of_loss)
+    dropouts = _find_layers_like(backend.model, torch.nn.Dropout)
+    description: dict[str, object] = {
+        "what is trained": f"{len(names)} tensors ({content_hash(names)[:6]})",
+        "the model's dropout": sorted({float(vars(layer)["p"]) for layer in dropouts} - {0.0}),
+    }
+    for name, checksum in checksum_companions(backend).items():
+        description[f"the companion {name}"] = checksum
+    if type(backend.format) is ModelFormat:  # transformers changes its models' activation classes between releases.
+        activations = _find_layers_like(backend.model, torch.nn.ReLU)
+        description["the model's activation"] = sorted({type(layer).__name__ for layer in activations})
+    return description
+
+
+def _find_layers_like(model: torch.nn.Module, example: type[torch.nn.Module]) -> list[torch.nn.Module]:
+    """Return the layers whose class is defined in the same file of torch as `example`, such as all dropouts."""
+    return [layer for layer in model.modules() if type(layer).__module__ == example.__module__]
+
+
+def _describes_weights(identity_key: str) -> bool:
+    """Return whether a key of the identity is about the model or the optimizers. The others are about the data."""
+    return identity_key.startswith(("optimizer", "the shape of "))
+
+
+def _select(options: Options, names: set[str]) -> Options:
+    """Return the options among `names` that act before the training ends. Of the task's path, only the name counts."""
+    selected = {
+        name: value for name, value in options.items() if name in names and not name.startswith(_POST_TRAINING_PREFIXES)
+    }
+    if "task" in selected:
+        selected["task"] = Path(str(selected["task"])).name
+    return selected
+
+
+def _diff_shared_keys(saved: Options, current: Options) -> list[str]:
+    # The stored side is redacted again, since it may hold a secret that was not known as one when it was written.
+    saved, current = redacted([saved, current])
+    changed = [key for key in saved if key in current and not may_be_the_same(saved[key], current[key])]
+    return differences({key: saved[key] for key in changed}, {key: current[key] for key in changed})

@@ -1,187 +1,245 @@
-"""Removing a run's oldest checkpoints.
+"""Sealing, finding, verifying, archiving and rotating checkpoint folders.
 
-Checkpoint folders: seal, find and verify. It knows nothing of what is inside.
+A folder is "sealed" by writing its state.json last, with the size and the checksum of every other file and a checksum
+of itself. A checkpoint is intact if all of these match. This module does not know what the other files hold, so the
+token cache seals its folders in the same way.
+
+To "archive" something is to rename it to `set_aside_NAME`. That takes it out of the run without deleting it.
 """
 
 import hashlib
 import json
+import math
 import os
 import re
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from . import files
+from .migrate import check_format, migrate_state
+from .records import (
+    FORMAT,
+    NUMBERING,  # noqa: F401  # SHIM
+    USE,  # noqa: F401  # SHIM
+    CheckpointState,
+    FileEntry,
+)
 
 log = WrappedLogger(__name__)
 
-
-FORMAT = 1
-STATE = "state.json"
-SHARDS = "shards.json"
-CALLBACKS = "callbacks.pt"
-RECORD = "surestep.json"  # What an export has in place of state.json.
-USE = "use"  # The key, in an export's record and in the task's part of a state, for how to use a built-in task's model.
-NUMBERING = "numbering"  # In the task's part of a state: the characters or labels that its data had.
-NAME = re.compile(r"(step|epoch)_(\d+)")
+STATE_FILE = "state.json"
+SHARDS_FILE = "shards.json"
+CALLBACKS_FILE = "callbacks.pt"
+EXPORT_RECORD_FILE = "surestep.json"  # An export has this in place of state.json.
+CHECKPOINT_NAME = re.compile(r"(step|epoch)_(\d+)")
 
 
-def check_format(record: dict[str, Any], path: Path | str) -> None:
-    if isinstance(record.get("format"), int) and record["format"] > FORMAT:
-        raise SurestepError(
-            f"{path} has format {record['format']}, and this surestep reads up to {FORMAT}. Upgrade surestep."
-        )
+# Writing
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def commit(draft: Path, folder: Path, state: Mapping[str, object]) -> None:
+    """Seal a written draft and publish it as the checkpoint `folder`. One of another step in its way is archived."""
+    seal(draft, {"format": FORMAT, **state})
+    if folder.exists() and read_step(folder) != state["step"]:
+        archive(folder)
+    files.publish(draft, folder)
 
 
-def _own_checksum(state: dict[str, Any]) -> str:
-    rest = {key: value for key, value in state.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+def seal(draft: Path, content: Mapping[str, object]) -> None:
+    """Flush every file of `draft` to the disk, and then write its state.json: `content`, and the files' checksums."""
+    files.sync_contents(draft)
+    # The checksum must be that of the values which a reader will get, so they go through JSON first.
+    state = json.loads(json.dumps({**content, "files": describe_files(draft)}, default=str))
+    _write_state(draft, state)
+    files.sync(draft)
 
 
-def _write_state(folder: Path, state: dict[str, Any]) -> None:
-    files.write_json(folder / STATE, {**state, "sha256": _own_checksum(state)})
+def update_state(folder: Path, changes: Mapping[str, object]) -> None:
+    """Change keys of a checkpoint's state.json. The file is replaced, since a hard link may share the old one."""
+    _write_state(folder, {**read_state(folder), **changes})
 
 
-def listing(folder: Path, pattern: str = "*") -> dict[str, dict[str, Any]]:
-    """The size and checksum of each file."""
+def describe_files(folder: Path, pattern: str = "*") -> dict[str, FileEntry]:
+    """Return the size and the checksum of each file in `folder` that matches `pattern`, by its relative path."""
     return {
-        path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "sha256": _checksum(path)}
+        path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "sha256": _hash_file(path)}
         for path in sorted(folder.rglob(pattern))
         if path.is_file()
     }
 
 
-def seal(draft: Path, state: dict[str, Any]) -> None:
-    """Sync every file, then write state.json with the size and checksum of each, and of itself."""
-    files.sync_inside(draft)
-    _write_state(draft, json.loads(json.dumps({"format": FORMAT, **state, "files": listing(draft)}, default=str)))
-    files.sync(draft)
+def _write_state(folder: Path, state: Mapping[str, object]) -> None:
+    files.write_json(folder / STATE_FILE, {**state, "sha256": _hash_state(state)})
 
 
-def restate(folder: Path, changes: dict[str, Any]) -> None:
-    """Give a whole checkpoint another state.json. The old file is not written into, since a link may share it."""
-    _write_state(folder, read_state(folder) | changes)
+def _hash_state(state: Mapping[str, object]) -> str:
+    content = {key: value for key, value in state.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def read_state(folder: Path) -> dict[str, Any]:
-    """The folder's state.json; empty unless it is whole."""
-    state = files.read_json(folder / STATE)
-    return state if state.get("sha256") == _own_checksum(state) else {}
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def fault(folder: Path) -> str | None:
-    """What is wrong with this checkpoint, naming the file."""
-    if not (state := read_state(folder)):
-        return f"{folder / STATE} is {'damaged' if (folder / STATE).exists() else 'missing'}"
-    check_format(state, folder)
-    for name, listed in state["files"].items():
+# Reading and verifying
+
+
+def read_sealed(folder: Path) -> dict[str, Any]:
+    """Return the state.json of any sealed folder as it is stored. It is empty if that file is missing or damaged."""
+    stored = files.read_json(folder / STATE_FILE)
+    return stored if stored.get("sha256") == _hash_state(stored) else {}
+
+
+def read_state(folder: Path) -> CheckpointState:
+    """Return a checkpoint's state in the current format. It is empty if state.json is missing or damaged."""
+    return migrate_state(read_sealed(folder), folder)
+
+
+def read_step(folder: Path) -> float:
+    """Return a checkpoint's step. A damaged one counts as the newest, so that a resume looks at it and reports it."""
+    return read_sealed(folder).get("step", math.inf)
+
+
+def find_damage(folder: Path) -> str | None:
+    """Verify every file of a sealed folder. Return what is wrong with the first bad one, or None if all are intact."""
+    stored = read_sealed(folder)
+    if not stored:
+        path = folder / STATE_FILE
+        return f"{path} is damaged" if path.exists() else f"{path} is missing"
+    check_format(stored, folder)
+    for name, expected in stored["files"].items():
         path = folder / name
         if not path.is_file():
             return f"{path} is missing"
-        if (size := path.stat().st_size) != listed["size"]:
-            return f"{path} has {size} bytes instead of {listed['size']}"
-        if _checksum(path) != listed["sha256"]:
+        size = path.stat().st_size
+        if size != expected["size"]:
+            return f"{path} has {size} bytes instead of {expected['size']}"
+        if _hash_file(path) != expected["sha256"]:
             return f"{path} does not match its checksum"
     return None
 
 
-class Faults(dict[Path, str | None]):
-    """Each checkpoint's fault, found once: it takes a reading of every file."""
+class DamageCache(dict[Path, str | None]):
+    """Maps a checkpoint to the result of `find_damage`, which reads every file and is therefore called only once."""
 
     def __missing__(self, folder: Path) -> str | None:
-        return self.setdefault(folder, fault(folder))
+        return self.setdefault(folder, find_damage(folder))
 
 
-def step_of(folder: Path) -> float:
-    """The real step. A folder whose state is unreadable counts as the newest, so that it is looked at and reported."""
-    return read_state(folder).get("step", float("inf"))
+# Finding
 
 
-def is_one(path: Path) -> bool:
-    """A folder of the user's is no checkpoint, whatever it is called."""
-    return bool(NAME.fullmatch(path.name) and ((path / SHARDS).exists() or read_state(path)))
+def is_checkpoint(path: Path) -> bool:
+    """Return whether surestep wrote `path` as a checkpoint. A user's folder with such a name does not count."""
+    if not CHECKPOINT_NAME.fullmatch(path.name):
+        return False
+    return (path / SHARDS_FILE).exists() or bool(read_sealed(path))
 
 
-def listed(work_dir: Path) -> list[Path]:
-    """The run's checkpoints, oldest first."""
-    return sorted(filter(is_one, work_dir.glob("*_*")), key=step_of)
+def list_checkpoints(work_dir: Path) -> list[Path]:
+    """Return the checkpoints in `work_dir`, oldest first, without verifying them."""
+    return sorted(filter(is_checkpoint, work_dir.glob("*_*")), key=read_step)
 
 
-def broken_links(work_dir: Path) -> list[Path]:
-    """Checkpoints that were moved to a disk which is not mounted now."""
-    return sorted(path for path in work_dir.glob("*_*") if NAME.fullmatch(path.name) and not path.exists())
+def list_broken_links(work_dir: Path) -> list[Path]:
+    """Return the checkpoints that are symbolic links to nowhere, for example to a disk that is not mounted."""
+    return sorted(path for path in work_dir.glob("*_*") if CHECKPOINT_NAME.fullmatch(path.name) and not path.exists())
 
 
-def newest_whole(folders: list[Path], check: Callable[[Path], str | None] = fault) -> Path | None:
-    faults: list[str] = []
+def find_newest_intact(folders: list[Path], verify: Callable[[Path], str | None] = find_damage) -> Path | None:
+    """Return the last intact one of `folders`, and warn of the damaged ones after it.
+
+    The result is None if there are no folders. It is an error if all of them are damaged.
+    """
+    problems: list[str] = []
     for folder in reversed(folders):
-        if (found := check(folder)) is None:
-            for found in faults:
-                log.warning(f"{found}. Going back to {folder}.")
+        damage = verify(folder)
+        if damage is None:
+            for problem in problems:
+                log.warning(f"{problem}. Going back to {folder}.")
             return folder
-        faults.append(found)
-    if faults:
-        lines = "\n  ".join(["No checkpoint is whole:", *faults])
+        problems.append(damage)
+    if problems:
+        lines = "\n  ".join(["No checkpoint is whole:", *problems])
         raise SurestepError(f"{lines}\nRestore one from a copy, or start over in another work_dir.")
     return None
 
 
-def name_aside(name: str, is_taken: Callable[[str], bool]) -> str:
-    names = (f"set_aside_{name}" + (f".{number}" if number else "") for number in count())
-    return next(each for each in names if not is_taken(each))
+# Archiving and rotating
 
 
-def place_aside(path: Path) -> Path:
-    return path.with_name(name_aside(path.name, lambda name: os.path.lexists(path.with_name(name))))
-
-
-def set_aside(folder: Path) -> None:
-    """Take a folder out of the run without deleting it."""
-    folder.rename(target := place_aside(folder))
+def archive(folder: Path) -> None:
+    """Rename `folder` to `set_aside_NAME`, and tell the user."""
+    target = find_archive_path(folder)
+    folder.rename(target)
     log.warning(f"{folder} is not part of the run from here on. It is kept as {target.name}.")
 
 
-def commit(draft: Path, folder: Path, state: dict[str, Any]) -> None:
-    """Make a written draft a checkpoint."""
-    seal(draft, state)
-    if folder.exists() and step_of(folder) != state["step"]:
-        set_aside(folder)
-    files.publish(draft, folder)
+def find_archive_path(path: Path) -> Path:
+    """Return an unused path beside `path` under which it can be archived."""
+    return path.with_name(find_archive_name(path.name, lambda name: os.path.lexists(path.with_name(name))))
 
 
-class Rotation:
-    """Owns the checkpoints' steps, so that a save need not read the state.json of all before it again."""
+def find_archive_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """Return the first of `set_aside_NAME`, `set_aside_NAME.1`, `set_aside_NAME.2`, ... that is not taken."""
+    candidate = f"set_aside_{name}"
+    number = 0
+    while is_taken(candidate):
+        number += 1
+        candidate = f"set_aside_{name}.{number}"
+    return candidate
+
+
+class CheckpointRotation:
+    """Deletes a run's oldest checkpoints. It caches their steps, so that a save need not read every state.json."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, float | None] = {}  # None for what is no checkpoint.
-
-    def _step_of(self, folder: Path) -> float | None:
-        return step_of(folder) if is_one(folder) else None
+        self._steps: dict[str, float | None] = {}  # By the name of each entry. It is None for what is no checkpoint.
 
     def rotate(self, newest: Path, keep: int | None, spared: Path | None = None) -> None:
-        """Now that `newest` is whole. One that a symbolic link in the run folder leads to stays."""
+        """Keep `keep` checkpoints up to the just committed `newest`, or all of them if `keep` is None.
+
+        `spared` is never deleted, and neither is the target of a symbolic link in the run directory.
+        """
         if not keep:
             return
-        work_dir, entries = newest.parent, list(os.scandir(newest.parent))
-        known = {name: step for name, step in self._steps.items() if name != newest.name}
-        self._steps = steps = {
-            each.name: known[each.name] if each.name in known else self._step_of(work_dir / each.name)
-            for each in entries
-        }
-        last = step_of(newest)
+        work_dir = newest.parent
+        entries = list(os.scandir(work_dir))
+        self._steps.pop(newest.name, None)  # It may have replaced a folder of the same name.
+        self._steps = {entry.name: self._look_up_step(work_dir / entry.name) for entry in entries}
+
+        newest_step = read_step(newest)
         older = sorted(
-            (step, name) for name, step in steps.items() if step is not None and step <= last and name != newest.name
+            (step, name)
+            for name, step in self._steps.items()
+            if step is not None and step <= newest_step and name != newest.name
         )
-        linked = {os.path.realpath(each.path) for each in entries if each.is_symlink()}
-        for _, name in older[: max(0, len(older) + 1 - keep)]:
+        link_targets = {os.path.realpath(entry.path) for entry in entries if entry.is_symlink()}
+        surplus = max(0, len(older) + 1 - keep)
+        for _, name in older[:surplus]:
             folder = work_dir / name
-            if folder != spared and (folder.is_symlink() or os.path.realpath(folder) not in linked):
-                files.remove(folder)
+            is_link_target = not folder.is_symlink() and os.path.realpath(folder) in link_targets
+            if folder != spared and not is_link_target:
+                files.delete_atomically(folder)
+
+    def _look_up_step(self, path: Path) -> float | None:
+        if path.name in self._steps:
+            return self._steps[path.name]
+        return read_step(path) if is_checkpoint(path) else None
+
+
+STATE = STATE_FILE  # SHIM
+SHARDS = SHARDS_FILE  # SHIM
+CALLBACKS = CALLBACKS_FILE  # SHIM
+RECORD = EXPORT_RECORD_FILE  # SHIM
+restate = update_state  # SHIM
+listing = describe_files  # SHIM
+fault = find_damage  # SHIM
+listed = list_checkpoints  # SHIM
+newest_whole = find_newest_intact  # SHIM
+set_aside = archive  # SHIM
+Rotation = CheckpointRotation  # SHIM

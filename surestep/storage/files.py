@@ -1,4 +1,11 @@
-"""Writing so that a crash leaves the old or the new, never half."""
+"""File operations that survive a crash: afterwards there is the old content or the new, and never half of either.
+
+A folder is written as a hidden draft, and then published by renaming it. These hidden names are used for a folder NAME:
+
+- `.writing_NAME` is the draft.
+- `.replaced_NAME` is the old folder, between the two renames that replace it.
+- `.removing_NAME` is a folder that is being deleted.
+"""
 
 import json
 import math
@@ -11,17 +18,18 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SurestepError
+from .records import StoredMetrics
 
-METRICS = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"
 
 
-def finite(numbers: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN, and strict readers refuse a file that holds one."""
-    return {key: value if math.isfinite(value) else None for key, value in numbers.items()}
+def replace_non_finite(metrics: Mapping[str, float]) -> StoredMetrics:
+    """Return the metrics with None for NaN and infinity. JSON has neither, and strict readers refuse them."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of our own JSON files; empty when it is missing or unreadable."""
+    """Return the JSON object in `path`, or an empty one if the file is missing or holds something else."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -29,21 +37,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def sync(path: Path) -> None:
-    """Force a file, or a folder's list of names, to disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def sync_inside(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        sync(path)
-
-
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
+    """Replace `path` atomically. Values that JSON cannot hold are written as strings."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(json.dumps(content, indent=1, default=str) + "\n", encoding="utf-8")
@@ -53,75 +48,106 @@ def write_json(path: Path, content: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
-def delete(folder: Path) -> None:
-    """Of a symbolic link, only the link."""
-    if folder.is_symlink() or folder.is_file():
-        folder.unlink()
-    elif folder.exists():
-        shutil.rmtree(folder)
+def sync(path: Path) -> None:
+    """Flush a file's content, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
-def remove(folder: Path) -> None:
-    """Delete a folder. It loses its name first, so that a half-deleted one is never taken for whole."""
-    doomed = folder.with_name(f".removing_{folder.name}")
-    delete(doomed)
-    folder.rename(doomed)
-    delete(doomed)
+def sync_contents(folder: Path) -> None:
+    """Flush everything inside `folder` to the disk."""
+    for path in folder.rglob("*"):
+        sync(path)
 
 
-def publish(draft: Path, folder: Path) -> None:
-    """Give a finished draft its name. `recover` brings the old folder back after a crash between the two renames."""
-    old = replaced(folder)
-    if os.path.lexists(folder):
-        delete(old)
-        folder.rename(old)
-    draft.rename(folder)
-    sync(folder.parent)
-    with suppress(OSError):  # As on NFS, while a reader has a file open. `tidy` tries again.
-        delete(old)
-
-
-def replaced(folder: Path) -> Path:
-    return folder.with_name(f".replaced_{folder.name}")
-
-
-def draft_of(folder: Path) -> Path:
+def draft_path(folder: Path) -> Path:
+    """Return where `folder` is written before it is published."""
     return folder.with_name(f".writing_{folder.name}")
 
 
-def recover(parent: Path) -> None:
-    for old in parent.glob(".replaced_*"):
-        if not os.path.lexists(folder := parent / old.name.removeprefix(".replaced_")):
-            old.rename(folder)
+def backup_path(folder: Path) -> Path:
+    """Return where `publish` keeps the old `folder` while it puts the new one in place."""
+    return folder.with_name(f".replaced_{folder.name}")
 
 
-def tidy(parent: Path) -> None:
-    """Clear away what a killed job left of its saves."""
-    recover(parent)
+def publish(draft: Path, folder: Path) -> None:
+    """Rename a finished draft to `folder`. After a crash in between, `restore_backups` brings the old one back."""
+    backup = backup_path(folder)
+    if os.path.lexists(folder):
+        delete(backup)
+        folder.rename(backup)
+    draft.rename(folder)
+    sync(folder.parent)
+    # On NFS this fails while a reader has one of the files open. `clean_up` tries again at the next launch.
+    with suppress(OSError):
+        delete(backup)
+
+
+def delete(path: Path) -> None:
+    """Delete a file or a folder, if it exists. Of a symbolic link, only the link is deleted."""
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)
+
+
+def delete_atomically(folder: Path) -> None:
+    """Rename a folder and then delete it, so that a half-deleted one is never taken for complete."""
+    renamed = folder.with_name(f".removing_{folder.name}")
+    delete(renamed)
+    folder.rename(renamed)
+    delete(renamed)
+
+
+def restore_backups(parent: Path) -> None:
+    """Bring back each folder in `parent` that a crash in `publish` has left without its name."""
+    for backup in parent.glob(".replaced_*"):
+        folder = parent / backup.name.removeprefix(".replaced_")
+        if not os.path.lexists(folder):
+            backup.rename(folder)
+
+
+def clean_up(parent: Path) -> None:
+    """Delete the hidden folders that a killed job has left in `parent`, after restoring those that are needed."""
+    restore_backups(parent)
     for pattern in (".writing_*", ".removing_*", ".replaced_*"):
         for leftover in parent.glob(pattern):
             delete(leftover)
 
 
 @contextmanager
-def explaining_failure(folder: Path) -> Iterator[None]:
-    """Word a failure to write the draft of `folder`."""
+def explain_write_errors(folder: Path) -> Iterator[None]:
+    """Turn a failure to write the draft of `folder` into a SurestepError that gives the system's reason."""
     try:
         yield
     except SurestepError:
         raise
     except Exception as error:
-        cause = error
-        if not isinstance(error, OSError):
-            # torch and safetensors hide the system's reason. Writing a little of our own brings it out.
-            try:
-                with tempfile.TemporaryFile(dir=draft_of(folder)) as probe:
-                    probe.write(bytes(1 << 20))
-            except OSError as reason:
-                cause = reason
-            if cause is error and "inline_container" not in str(error):
-                raise
+        cause = error if isinstance(error, OSError) else _try_writing(draft_path(folder))
+        is_from_torch_save = "inline_container" in str(error)  # That is the source file of torch's zip writer.
+        if cause is None and not is_from_torch_save:
+            raise
         raise SurestepError(
-            f"Cannot write {folder}: {cause}. Older checkpoints are intact. "
+            f"Cannot write {folder}: {cause or error}. Older checkpoints are intact. "
             "Free some space or correct the permissions, then start the same command again."
         ) from error
+
+
+def _try_writing(folder: Path) -> OSError | None:
+    """Return the error that a small write to `folder` gives. torch and safetensors hide the one that they got."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(1 << 20))
+    except OSError as error:
+        return error
+    return None
+
+
+METRICS = METRICS_FILE  # SHIM
+finite = replace_non_finite  # SHIM
+sync_inside = sync_contents  # SHIM
+draft_of = draft_path  # SHIM
+explaining_failure = explain_write_errors  # SHIM

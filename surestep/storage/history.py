@@ -1,156 +1,156 @@
-"""What a run has been through, read from its small files while it may still be training.
+"""A run's history: its launches, checkpoints and logged metrics, for `show`, `compare` and the replay commands.
 
-What counts as a spike of the loss. A run judges each of its steps by it, and `show` each logged line.
+It is read from the run's small files without taking the lock, so the run may be training at the same time.
 """
 
 import json
+import math
 import os
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from ..errors import SurestepError
-from . import checkpoints, files
-from .run_directory import FORKED_FROM, RUN, STATUS, Lineage, Record, RunDirectory
+from . import files
+from .lineage import Lineage
+from .records import CheckpointState, LaunchRecord
+from .run_directory import RUN_FILE, RunDirectory, read_status
+from .spikes import LossSpikeDetector as RecentLosses  # noqa: F401  # SHIM
 
-RECENT, FEWEST, LEVEL = 40, 12, 7  # The level is the median of the last few, so that it follows a loss that falls.
-
-
-class RecentLosses:
-    """Owns the losses that the next one is judged by."""
-
-    def __init__(self, losses: Iterable[float] = ()) -> None:
-        self.losses = deque(losses, RECENT)
-
-    def usual_below(self, loss: float) -> float | None:
-        """Take in a finite loss. If it is a spike, returns the level before it.
-
-        A spike lies above that level by a tenth of it, and by four times the jump that nine in ten stay within.
-        """
-        usual = None
-        if len(self.losses) >= FEWEST and loss > self.losses[-1]:
-            level = sorted(islice(reversed(self.losses), LEVEL))[LEVEL // 2]
-            if loss - level > 0.1 * abs(level):
-                jumps = sorted([abs(after - before) for before, after in pairwise(self.losses)])
-                usual = level if loss - level > 4 * jumps[len(jumps) * 9 // 10] else None
-        self.losses.append(loss)
-        return usual
+MetricsByStep = dict[int, dict[str, Any]]  # The lines of metrics.jsonl, merged by step. Users may log any JSON value.
 
 
-Lines = dict[int, dict[str, Any]]  # The logged figures, by step.
+def read_metrics(path: Path) -> MetricsByStep:
+    """Return the lines of a metrics.jsonl, in the order of their steps."""
+    if not path.exists():
+        return {}
+    metrics: MetricsByStep = {}
+    for text in path.read_bytes().splitlines():
+        try:
+            line = json.loads(text)
+            metrics.setdefault(int(line.pop("step")), {}).update(line)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue  # The line is being written, or a kill has cut it off.
+    return dict(sorted(metrics.items()))
+
+
+def is_training_line(line: Mapping[str, object]) -> bool:
+    """Return whether a line has training metrics. It goes by the learning rate, since a non-finite loss is left out."""
+    return any(key == "train/lr" or key.startswith("train/lr/") for key in line)
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The steps after `start` and up to `end`, which one launch has trained."""
+    """The steps after `start` and up to `end`, which one launch has trained. The last segment ends at infinity."""
 
     start: int
     end: float
-    launch: Record
-
-
-def read_lines(path: Path) -> Lines:
-    lines: Lines = {}
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            line = json.loads(text)
-            lines.setdefault(int(line.pop("step")), {}).update(line)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            continue  # It is being written, or was cut by a kill.
-    return dict(sorted(lines.items()))
-
-
-def _no_run(path: Path) -> SurestepError:
-    if (path.parent / RUN).exists():
-        return SurestepError(f"{path} is a part of a run. Give the run's folder, {path.parent}.")
-    if inside := sorted(each.parent.name for each in path.glob(f"*/{RUN}")):
-        return SurestepError(f"{path} is not a run, but holds some. Give one, such as {path / inside[0]}.")
-    fault = f"{path / RUN} is damaged" if (path / RUN).exists() else f"there is no {path / RUN}"
-    return SurestepError(f"{path} is not a run folder: {fault}. Give the work_dir of a run.")
+    launch: LaunchRecord
 
 
 class RunHistory:
-    """A look at a run at one moment. It writes nothing, and takes no lock."""
+    """A snapshot of the run in the directory `path`. It raises a SurestepError if there is none."""
 
     def __init__(self, path: Path) -> None:
+        directory = RunDirectory(path)
+        if not isinstance(directory.record.get("config"), dict):
+            raise SurestepError(_explain_missing_run(path))
         self.path = path
-        held = RunDirectory(path)
-        self.record = held.record
-        checkpoints.check_format(self.record, path)
-        if not isinstance(self.record.get("config"), dict):
-            raise _no_run(path)
-        self.status = files.read_json(path / STATUS)
-        # By step, oldest first.
-        self.checkpoints = {state["step"]: each for each in held.checkpoints if (state := held.states[each])}
-        self.states = {step: held.states[folder] for step, folder in self.checkpoints.items()}
-        self.newest_state = held.newest_state()
-        self.exports = {name: folder for name in ("best", "final") if (folder := held.export(name))}
-        self.lines = read_lines(path / files.METRICS)
-        self.id = getattr(held.lineage or Lineage.of_run(self.record), "id", None)
+        self.record = directory.record
+        self.status = read_status(path)
+        lineage = directory.lineage or Lineage.from_run_record(self.record)
+        self.id = lineage.id if lineage else None
+
+        # The readable checkpoints and their states, by step, oldest first.
+        self.checkpoints: dict[int, Path] = {}
+        self.states: dict[int, CheckpointState] = {}
+        for folder in directory.checkpoints:
+            state = directory.states[folder]
+            if state:
+                self.checkpoints[state["step"]] = folder
+                self.states[state["step"]] = state
+        self.newest_state = directory.newest_state()
+
+        exports = {name: directory.export(name) for name in ("best", "final")}
+        self.exports = {name: folder for name, folder in exports.items() if folder}
+        self.lines = read_metrics(path / files.METRICS_FILE)
 
     def pin_paths(self) -> None:
-        """Before the process goes to another folder."""
+        """Make all paths absolute. Call this before the process changes its working directory."""
         self.path = self.path.absolute()
         self.checkpoints = {step: folder.absolute() for step, folder in self.checkpoints.items()}
         self.exports = {name: folder.absolute() for name, folder in self.exports.items()}
 
     @cached_property
     def reached(self) -> int:
-        """The last step that has left a trace."""
+        """The last step that a log line, a checkpoint or the status mentions."""
         return max([0, *self.lines, *self.checkpoints, self.status.get("step", 0)])
 
-    @cached_property
-    def launches(self) -> list[Record]:
-        """For a fork, those of its parent come first. The first release noted only the last one's options."""
-        listed = [*self.record.get(FORKED_FROM, {}).get("launches", []), *self.record.get("launches", [])]
-        return [{"config": self.record["config"], **each} for each in listed]
-
-    @cached_property
-    def legs(self) -> list[Segment]:
-        """Without what a later launch has trained again."""
-        standing: list[Record] = []
-        for launch in self.launches:
-            standing = [*(each for each in standing if each["step"] < launch["step"]), launch]
-        ends = [*(each["step"] for each in standing[1:]), float("inf")]
-        return [Segment(each["step"], end, each) for each, end in zip(standing, ends, strict=False)]
-
-    def legs_between(self, start: int, end: int) -> list[Segment]:
-        return [leg for leg in self.legs if leg.start < end and start < leg.end]
-
-    def launch_of(self, step: int) -> Record:
-        return next(leg.launch for leg in self.legs if step <= leg.end)
-
-    def sizes_of(self, launch: Record) -> dict[str, int]:
-        """An older release has them only in its checkpoints."""
-        if "sizes" in launch or not (state := self.newest_state):
-            return launch.get("sizes", {})
-        return {"global_batch_size": state["identity"]["global_batch_size"], "batch_size": state["batch_size"]}
-
-    def column(self, figure: str) -> dict[int, float]:
-        return {step: line[figure] for step, line in self.lines.items() if line.get(figure) is not None}
-
-    def line_that_covers(self, step: int) -> int | None:
-        """The first training line from `step` on."""
-        return next((at for at, line in self.lines.items() if at >= step and is_of_training(line)), None)
-
     def is_live(self) -> bool:
-        """Whether another process holds the folder."""
+        """Return whether another process holds the directory's lock."""
         try:
             with (self.path / ".lock").open("rb") as lock:
                 os.lockf(lock.fileno(), os.F_TEST, 0)
         except (PermissionError, BlockingIOError) as error:
-            return error.filename is None
+            return error.filename is None  # An error with a file name comes from open(), and not from the lock.
         except FileNotFoundError:
             return False
-        except OSError:  # A disk without locks.
+        except OSError:  # The file system has no locks.
             return self.status.get("status") == "running"
         return False
 
+    # Launches
 
-def is_of_training(line: Record) -> bool:
-    """Such a line always has a rate. It has no loss if none of its steps had a finite one."""
-    return any(key == "train/lr" or key.startswith("train/lr/") for key in line)
+    @cached_property
+    def launches(self) -> list[LaunchRecord]:
+        """All launches, oldest first. A fork's begin with those of its parent."""
+        inherited = self.record["forked_from"]["launches"] if "forked_from" in self.record else []
+        return [*inherited, *self.record.get("launches", [])]
+
+    @cached_property
+    def legs(self) -> list[Segment]:
+        """The run's steps, divided by the launch that trained them. Of steps trained twice, the later time counts."""
+        effective: list[LaunchRecord] = []
+        for launch in self.launches:
+            effective = [earlier for earlier in effective if earlier["step"] < launch["step"]]
+            effective.append(launch)
+        ends = [*(launch["step"] for launch in effective[1:]), math.inf]
+        return [Segment(launch["step"], end, launch) for launch, end in zip(effective, ends, strict=False)]
+
+    def legs_between(self, start: int, end: int) -> list[Segment]:
+        """Return the segments that hold any of the steps after `start` and up to `end`."""
+        return [segment for segment in self.legs if segment.start < end and start < segment.end]
+
+    def launch_of(self, step: int) -> LaunchRecord:
+        """Return the launch that trained `step`."""
+        return next(segment.launch for segment in self.legs if step <= segment.end)
+
+    # Metrics
+
+    def column(self, metric: str) -> dict[int, float]:
+        """Return the finite values of one metric, by step."""
+        return {step: line[metric] for step, line in self.lines.items() if line.get(metric) is not None}
+
+    def line_that_covers(self, step: int) -> int | None:
+        """Return the step of the training line whose averages include `step`, which is the first from `step` on."""
+        for logged_step, line in self.lines.items():
+            if logged_step >= step and is_training_line(line):
+                return logged_step
+        return None
+
+
+def _explain_missing_run(path: Path) -> str:
+    if (path.parent / RUN_FILE).exists():
+        return f"{path} is a part of a run. Give the run's folder, {path.parent}."
+    runs_inside = sorted(file.parent.name for file in path.glob(f"*/{RUN_FILE}"))
+    if runs_inside:
+        return f"{path} is not a run, but holds some. Give one, such as {path / runs_inside[0]}."
+    file = path / RUN_FILE
+    problem = f"{file} is damaged" if file.exists() else f"there is no {file}"
+    return f"{path} is not a run folder: {problem}. Give the work_dir of a run."
+
+
+Lines = MetricsByStep  # SHIM
+is_of_training = is_training_line  # SHIM

@@ -19,6 +19,11 @@ from ..user_types import StateDict
 
 FORMAT: Final = 2  # The version of the run directory's format that this package writes.
 
+# Keys that several packages use.
+USE: Final = "use"
+NUMBERING: Final = "numbering"
+FORKED_FROM: Final = "forked_from"
+
 Options = dict[str, object]  # The options of the engine and of the task, by name, as JSON values.
 StoredMetrics = dict[str, float | None]  # Metrics by name. JSON has no NaN or infinity, so those are None.
 Digests = dict[str, dict[str, str]]  # For each dataset, its length and its fingerprint or the hashes of some examples.
@@ -42,7 +47,7 @@ class Ending(TypedDict, total=False):
     patience: int | None  # The `patience` option, since raising it lets a finished run continue.
     reason: str | None  # Why the run stopped before `total_steps`, if it did.
     figures: StoredMetrics  # Only in run.json: the last evaluation's metrics.
-    run: RunStamp | None  # Only in run.json: the run's stamp when it finished.
+    run: RunStamp  # Only in run.json: the run's stamp when it finished.
 
 
 class BestMetric(TypedDict):
@@ -62,6 +67,11 @@ class ForkOrigin(TypedDict, total=False):
     launches: list["LaunchRecord"]  # Only in run.json: the parent's launches that trained the shared steps.
 
 
+# A change to the built-in tasks that can give a run other examples from the same files and options. "decoding" affects
+# the files whose encoding has to be guessed. "tokenization" can affect the records, the split and the tokens of any.
+ReaderChange = Literal["decoding", "tokenization"]
+
+
 class SpecRecord(TypedDict, total=False):
     """What a run was trained with. `RunSpec` writes it into state.json and run.json, and compares it on a resume."""
 
@@ -70,6 +80,19 @@ class SpecRecord(TypedDict, total=False):
     total_steps: int  # The planned number of steps.
     digests: Digests  # The digests of the training set and of the validation sets.
     base_weights: dict[str, str]  # Checksums of an adapter's frozen base, by dtype. It is empty without an adapter.
+    reader_changes: list[ReaderChange]  # How the built-in tasks have changed since `digests` were taken.
+
+
+SPEC_KEYS: Final = ("config", "objects", "total_steps", "digests", "base_weights", "reader_changes")
+
+
+def extract_spec(record: SpecRecord) -> SpecRecord:
+    """Return only the `SpecRecord` keys of a state.json or a run.json. An empty record gives an empty one."""
+    spec: SpecRecord = {}
+    for key in SPEC_KEYS:
+        if key in record:
+            spec[key] = record[key]
+    return spec
 
 
 # A built-in task's state
@@ -81,7 +104,7 @@ class ModelUsage(TypedDict, total=False):
     options: Options  # The task, and those of its options that say how inputs are read and encoded.
     problem: str  # For classification: whether there is a single label, several labels, or a number to predict.
     labels: list[str]  # For classification and tagging: the label of each row of the head, during training.
-    exported: list[str]  # The same labels, in the order of the exported head.
+    exported: list[str]  # The same labels, under the names that the model's id2label gives them.
     texts: list[int]  # For classification: how many texts an example had in training (1, 2 or both).
     answers: StateDict  # For language models: the form of the prompts and answers in the training data.
     stops: list[int]  # For language models: the ids of the tokens that end a generation.
@@ -94,10 +117,10 @@ TaskState = TypedDict(
     {
         "use": ModelUsage,  # What predicting needs. Exports keep this part too.
         "numbering": list[str],  # The characters or labels that the rows of the model's weights stand for.
-        "own numbering": bool,  # Whether a pretrained head keeps its own order of labels.
         "problem": str,  # The kind of classification problem.
         "embedding rows": int,  # The size of the token embedding, after any resizing.
         "whole token layers": list[str],  # The embedding and output layers that train in full beside an adapter.
+        "whole modules": list[str],  # The new modules, such as a head, that train in full beside an adapter.
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
         "guessed encoding": bool,  # Whether a data file is not Unicode, so that chardet had to guess its encoding.
@@ -159,7 +182,7 @@ class CheckpointState(SpecRecord, total=False):
     """A checkpoint's state.json: everything about the run at one step, except for the tensors."""
 
     format: int  # See `FORMAT`.
-    run: RunStamp | None  # The run that wrote it. It is None if that is not known, and any run may then own it.
+    run: RunStamp  # Only if it is known which run wrote it. Without it, the checkpoint belongs to the run around it.
     step: int  # The number of steps that are done.
     epoch: float  # The number of epochs that are done.
     figures: dict[str, float]  # The latest value of each metric.
@@ -210,7 +233,7 @@ class LaunchRecord(TypedDict, total=False):
     config: Options  # Every option, with secrets redacted.
     asked: Options  # Only at the command line: the options as the user gave them.
     decided: TaskState  # Only at the command line: the task's state, without "use" and "numbering".
-    started_in: str  # Only at the command line: the working directory.
+    started_in: str | None  # Only at the command line: the working directory, if it is known.
 
 
 class RunRecord(SpecRecord, total=False):
@@ -260,8 +283,9 @@ class ExportRecord(TypedDict, total=False):
     step: int  # The number of steps that the weights were trained for.
     epoch: float  # The number of epochs that they were trained for.
     figures: StoredMetrics  # The metrics of these weights.
-    run: RunStamp | None  # Only for weights that are known to come from a run: that run.
+    run: RunStamp  # Only for weights that are known to come from a run: that run.
     base_weights: dict[str, str]  # Only for an adapter. See `SpecRecord`.
     use: ModelUsage  # Only for a built-in task: what predicting needs.
     best: BestMetric  # Only in best/ and its snapshots: the metric that the weights were chosen by.
     run_at_step: int | None  # Only for weights that `load()` brought: the step that the run had reached.
+    checksums: dict[str, FileEntry]  # Only in a mirror: the weights files, so that a download can be verified.

@@ -1,47 +1,63 @@
-"""A run folder at an fsspec URL.
+"""A run directory at an fsspec URL, such as a bucket on S3. run/mirror.py decides what is copied there, and when.
 
-A store cannot rename. So a folder's marker (state.json, or an export's surestep.json) is uploaded last and removed
-first, and a folder that takes the place of a whole one is first uploaded beside it, as NAME.next.
+An object store cannot rename, so the atomic writes of files.py are not possible. Two rules take their place:
+
+- Each folder has a "marker": state.json in a checkpoint, and surestep.json in an export. The marker is uploaded last
+  and deleted first, so a folder that has its marker is complete.
+- A folder that replaces a complete one is first uploaded beside it, as NAME.next. One of the two is always complete,
+  and readers prefer NAME.next.
 """
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..config.secrets import redacted
 from ..errors import SurestepError
-from . import checkpoints as checkpoint
-from . import files
-from .checkpoints import RECORD, SHARDS, STATE
+from . import checkpoints, files
+from .checkpoints import EXPORT_RECORD_FILE, SHARDS_FILE, STATE_FILE
+from .migrate import migrate_export_record, migrate_run_record, migrate_state
+from .records import CheckpointState, ExportRecord, FileEntry, RunRecord
+from .run_directory import RUN_FILE
 
-NEXT = ".next"
-CHECKSUMS = "checksums"  # Of its weights. An export's record has them only in a mirror.
-
-
-def checksums_of(export: Path) -> dict[str, Any]:
-    return checkpoint.listing(export, "*.safetensors")
+NEXT_SUFFIX = ".next"
 
 
-def without_checksums(record: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in record.items() if key != CHECKSUMS}
+def checksum_weights(export: Path) -> dict[str, FileEntry]:
+    """Return the size and the checksum of each weights file of a local export."""
+    return checkpoints.describe_files(export, "*.safetensors")
 
 
-def has_same_weights(there: dict[str, Any], mine: dict[str, Any]) -> bool:
-    """The first release uploaded no checksums."""
-    return there[CHECKSUMS] == mine[CHECKSUMS] if CHECKSUMS in there else there.get("step") == mine.get("step")
+def without_checksums(record: ExportRecord) -> ExportRecord:
+    """Return a mirrored export's record as it is in a run directory."""
+    local = record.copy()
+    local.pop("checksums", None)
+    return local
 
 
-def _marker(name: str) -> str:
-    return STATE if checkpoint.NAME.fullmatch(name.removesuffix(NEXT)) else RECORD
+def has_same_weights(remote: ExportRecord, local: ExportRecord, local_checksums: dict[str, FileEntry]) -> bool:
+    """Return whether two exports hold the same weights. If the remote one has no checksums, their steps decide."""
+    if "checksums" in remote:
+        return remote["checksums"] == local_checksums
+    return remote.get("step") == local.get("step")
 
 
-class Remote:
-    def __init__(self, url: str, **storage_options: Any) -> None:
+def _marker_name(folder_name: str) -> str:
+    is_checkpoint = checkpoints.CHECKPOINT_NAME.fullmatch(folder_name.removesuffix(NEXT_SUFFIX))
+    return STATE_FILE if is_checkpoint else EXPORT_RECORD_FILE
+
+
+class RemoteDirectory:
+    """Reads and writes the run directory at `url`. `storage_options` go to fsspec's file system."""
+
+    def __init__(self, url: str, **storage_options: object) -> None:
         import fsspec
 
-        self.url = redacted(url)
-        if re.match(r"\w+(:/[^/]|//|:\w)", url) and "://" not in url and not url.startswith("file:"):
+        self.url = redacted(url)  # It is for messages only.
+        looks_like_mistyped_url = re.match(r"\w+(:/[^/]|//|:\w)", url) and "://" not in url
+        if looks_like_mistyped_url and not url.startswith("file:"):
             raise SurestepError(
                 f'mirror is "{self.url}", which would be a local folder. Write a URL as s3://bucket/run.'
             )
@@ -52,22 +68,26 @@ class Remote:
                 f'mirror is "{self.url}", but: {error}. surestep\'s "remote" extra brings S3.'
             ) from None
 
-    def _at(self, *names: str) -> str:
+    def _path(self, *names: str) -> str:
         return "/".join([self.root, *names])
 
     # Reading
 
-    def names(self) -> list[str]:
+    def list_names(self) -> list[str]:
+        """Return the names of the directory's entries. If it does not exist, check that it could be created."""
         if self.fs.exists(self.root):
             return [PurePosixPath(path).name for path in self.fs.ls(self.root, detail=False)]
-        if bucket := self.root.partition("/")[0]:  # Where there are none, the path starts with a slash.
+        bucket = self.root.partition("/")[0]  # On a file system without buckets, the path starts with a slash.
+        if bucket:
             self._check_bucket(bucket)
-        elif file := next(filter(self.fs.isfile, map(str, PurePosixPath(self.root).parents)), None):
-            raise SurestepError(f'mirror is "{self.url}", but {file} is a file. Give a folder.')
+            return []
+        for parent in PurePosixPath(self.root).parents:
+            if self.fs.isfile(str(parent)):
+                raise SurestepError(f'mirror is "{self.url}", but {parent} is a file. Give a folder.')
         return []
 
     def _check_bucket(self, bucket: str) -> None:
-        """Making the run's folder would make a mistyped bucket too."""
+        """Refuse a bucket that does not exist, since creating the directory would create a mistyped bucket too."""
         try:
             self.fs.ls(bucket, detail=False)
         except FileNotFoundError:
@@ -75,109 +95,140 @@ class Remote:
                 f'mirror is "{self.url}", but there is no bucket "{bucket}". Correct the name, or create the bucket.'
             ) from None
         except PermissionError:
-            pass  # A key may be good for one folder of it alone.
+            pass  # The credentials may be valid for only one folder of the bucket.
 
-    def json(self, *names: str) -> dict[str, Any]:
+    def read_run_record(self) -> RunRecord:
+        """Return run.json in the current format. It is empty if the file is missing or damaged."""
+        return migrate_run_record(self._read_json(RUN_FILE), self.url, newest={}, status={}, final={})
+
+    def read_states(self) -> dict[str, CheckpointState]:
+        """Return the state of each checkpoint, by its name. That of an interrupted upload is empty."""
+        names = [
+            name.removesuffix(NEXT_SUFFIX)
+            for name in self.list_names()
+            if _marker_name(name) == STATE_FILE and self.fs.exists(self._path(name, SHARDS_FILE))
+        ]
+        return {name: migrate_state(self._read_marker(name), f"{self.url}/{name}") for name in names}
+
+    def read_export_record(self, name: str) -> ExportRecord:
+        """Return the record of the export `name`, with its checksums. It is empty if no upload of it is complete."""
+        return migrate_export_record(self._read_marker(name), f"{self.url}/{name}")
+
+    def _read_marker(self, name: str) -> dict[str, Any]:
+        marker = _marker_name(name)
+        return self._read_json(name + NEXT_SUFFIX, marker) or self._read_json(name, marker)
+
+    def _read_json(self, *names: str) -> dict[str, Any]:
         try:
-            return json.loads(self.fs.cat_file(self._at(*names)))
+            return json.loads(self.fs.cat_file(self._path(*names)))
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return {}
 
-    def marker_of(self, name: str) -> dict[str, Any]:
-        """Of a checkpoint or export. Empty if no upload of it is whole."""
-        return self.json(name + NEXT, _marker(name)) or self.json(name, _marker(name))
-
-    def checkpoints(self) -> dict[str, dict[str, Any]]:
-        """The state of each by its name. That of a cut upload is empty."""
-        ours = [
-            name.removesuffix(NEXT)
-            for name in self.names()
-            if _marker(name) == STATE and self.fs.exists(self._at(name, SHARDS))
-        ]
-        return {name: self.marker_of(name) for name in ours}
-
-    def get(self, name: str, work_dir: Path) -> Path:
-        """Downloads a folder as the draft of its twin in `work_dir`."""
-        draft = files.draft_of(work_dir / name)
-        start = self._at(name + NEXT if self.json(name + NEXT, _marker(name)) else name)
+    def download_folder(self, name: str, work_dir: Path) -> Path:
+        """Download a checkpoint or an export as the draft of `work_dir / name`, and return that draft."""
+        draft = files.draft_path(work_dir / name)
+        has_next = self._read_json(name + NEXT_SUFFIX, _marker_name(name))
+        source = self._path(name + NEXT_SUFFIX if has_next else name)
         files.delete(draft)
-        for path in self.fs.find(start):
-            inside = PurePosixPath(path).relative_to(start)
-            if ".." not in inside.parts:
-                (draft / inside).parent.mkdir(parents=True, exist_ok=True)
-                self.fs.get_file(path, str(draft / inside))
+        for path in self.fs.find(source):
+            relative = PurePosixPath(path).relative_to(source)
+            if ".." not in relative.parts:  # An object's key must not lead out of the draft.
+                (draft / relative).parent.mkdir(parents=True, exist_ok=True)
+                self.fs.get_file(path, str(draft / relative))
         return draft
 
-    def get_file(self, path: Path, *inside: str) -> None:
-        if self.fs.exists(self._at(*inside, path.name)):
-            self.fs.get_file(self._at(*inside, path.name), str(draft := files.draft_of(path)))
-            draft.replace(path)
+    def download_file(self, target: Path, *folders: str) -> None:
+        """Replace `target` by the remote file of the same name, if there is one. That lies inside `folders`."""
+        source = self._path(*folders, target.name)
+        if self.fs.exists(source):
+            draft = files.draft_path(target)
+            self.fs.get_file(source, str(draft))
+            draft.replace(target)
 
     # Writing
 
-    def put_file(self, path: Path) -> None:
+    def upload_file(self, path: Path) -> None:
+        """Upload a file to the top of the directory, if the file exists."""
         if path.exists():
             self.fs.makedirs(self.root, exist_ok=True)
-            self.fs.pipe_file(self._at(path.name), path.read_bytes())
+            self.fs.pipe_file(self._path(path.name), path.read_bytes())
 
-    def put(self, folder: Path, is_result: bool = False) -> None:
-        """With `is_result`, an export there with other weights is set aside."""
+    def upload_checkpoint(self, folder: Path) -> None:
+        """Upload a checkpoint, unless the same one is there already."""
+        marker_bytes = (folder / STATE_FILE).read_bytes()
+        state = json.loads(marker_bytes)  # It is not migrated, since its checksum must hold after a download.
+        remote = self._read_json(folder.name, STATE_FILE)
+        if remote != state:
+            if remote:
+                self._upload(folder, folder.name + NEXT_SUFFIX, marker_bytes, state)
+            self._upload(folder, folder.name, marker_bytes, state)
+        self._delete_folder(folder.name + NEXT_SUFFIX)
+
+    def upload_export(self, folder: Path, keep_old: bool) -> None:
+        """Upload an export, unless the same one is there. With `keep_old`, one with other weights is archived."""
         name = folder.name
-        there, content = self.json(name, _marker(name)), (folder / _marker(name)).read_bytes()
-        mine = json.loads(content)
-        if without_checksums(there) != mine:
-            if _marker(name) == RECORD:  # Only now, behind the next steps, since it takes a reading of the weights.
-                mine[CHECKSUMS] = checksums_of(folder)
-            if there:
-                self._write(folder, name + NEXT, content, mine)
-                if is_result and not has_same_weights(there, mine):
-                    self._move_aside(name)
-            self._write(folder, name, content, mine)
-        self._remove(name + NEXT)
+        marker_bytes = (folder / EXPORT_RECORD_FILE).read_bytes()
+        local = migrate_export_record(json.loads(marker_bytes), folder)
+        remote = migrate_export_record(self._read_json(name, EXPORT_RECORD_FILE), f"{self.url}/{name}")
+        if without_checksums(remote) != local:
+            # This reads all weights, so it is done here, in the background, and not when the export is written.
+            local["checksums"] = checksum_weights(folder)
+            if remote:
+                self._upload(folder, name + NEXT_SUFFIX, marker_bytes, local)
+                if keep_old and not has_same_weights(remote, local, local["checksums"]):
+                    self._archive_folder(name)
+            self._upload(folder, name, marker_bytes, local)
+        self._delete_folder(name + NEXT_SUFFIX)
 
-    def _write(self, folder: Path, name: str, content: bytes, described: dict[str, Any]) -> None:
-        """`content` is the folder's marker as it was when that was described."""
-        marker = folder / _marker(name)
-        self._remove(name)
-        # shards.json goes first: it tells a cut upload of ours from a folder of the user's.
-        for path in sorted(folder.rglob("*"), key=lambda path: path.name != SHARDS):
+    def _upload(self, folder: Path, name: str, marker_bytes: bytes, remote_marker: Mapping[str, object]) -> None:
+        """Upload `folder` as `name`. `marker_bytes` is its marker as it was when `remote_marker` was made from it."""
+        marker = folder / _marker_name(name)
+        self._delete_folder(name)
+        # shards.json goes first, because it tells an interrupted upload of a checkpoint from a folder of the user's.
+        for path in sorted(folder.rglob("*"), key=lambda path: path.name != SHARDS_FILE):
             if path.is_file() and path != marker:
-                target = self._at(name, path.relative_to(folder).as_posix())
+                target = self._path(name, path.relative_to(folder).as_posix())
                 self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self.fs.put_file(str(path), target)
-        if marker.read_bytes() != content:
+        if marker.read_bytes() != marker_bytes:
             raise OSError(f"{folder} was replaced during its upload")
-        self.fs.pipe_file(self._at(name, marker.name), json.dumps(described, indent=1).encode())
+        self.fs.pipe_file(self._path(name, marker.name), json.dumps(remote_marker, indent=1).encode())
 
-    def _remove(self, name: str) -> None:
-        if self.fs.exists(self._at(name)):
-            for path in (self._at(name, _marker(name)), self._at(name)):
+    def delete(self, name: str) -> None:
+        """Delete a checkpoint or an export, with its NAME.next."""
+        self._delete_folder(name + NEXT_SUFFIX)
+        self._delete_folder(name)
+
+    def _delete_folder(self, name: str) -> None:
+        if self.fs.exists(self._path(name)):
+            for path in (self._path(name, _marker_name(name)), self._path(name)):
                 if self.fs.exists(path):
                     self.fs.rm(path, recursive=True)
 
-    def remove(self, name: str) -> None:
-        self._remove(name + NEXT)
-        self._remove(name)
+    def archive(self, name: str) -> None:
+        """Move a checkpoint or an export, and its NAME.next, to `set_aside_NAME`."""
+        for existing in {name, name + NEXT_SUFFIX}.intersection(self.list_names()):
+            self._archive_folder(existing)
 
-    def _move(self, name: str, target: str) -> None:
-        """File by file, since S3 cannot copy a folder's own entry. The marker goes last."""
-        start = self._at(name)
-        for path in sorted(self.fs.find(start), key=lambda path: PurePosixPath(path).name == _marker(name)):
-            moved = self._at(target) + path.removeprefix(start)
-            self.fs.makedirs(moved.rpartition("/")[0], exist_ok=True)
-            self.fs.mv(path, moved)
-        self._remove(name)
-
-    def _move_aside(self, name: str) -> None:
-        self._move(name, checkpoint.name_aside(name, self.names().__contains__))
-
-    def set_aside(self, name: str) -> None:
-        for each in {name, name + NEXT}.intersection(self.names()):
-            self._move_aside(each)
-
-    def set_all_aside(self, names: list[str], place: str) -> None:
-        """In this order. A second call ends what the first has left undone."""
-        there = self.names()
+    def move_into(self, names: list[str], folder: str) -> None:
+        """Move entries into `folder`, in this order. A second call completes a first one that was interrupted."""
+        present = self.list_names()
         for name in names:
-            for each in {name, name + NEXT}.intersection(there):
-                self._move(each, f"{place}/{each}")
+            for existing in {name, name + NEXT_SUFFIX}.intersection(present):
+                self._move(existing, f"{folder}/{existing}")
+
+    def _archive_folder(self, name: str) -> None:
+        taken = self.list_names()
+        self._move(name, checkpoints.find_archive_name(name, lambda candidate: candidate in taken))
+
+    def _move(self, name: str, new_name: str) -> None:
+        """Move an entry file by file, since S3 cannot copy a folder's own object. The marker goes last."""
+        source = self._path(name)
+        for path in sorted(self.fs.find(source), key=lambda path: PurePosixPath(path).name == _marker_name(name)):
+            target = self._path(new_name) + path.removeprefix(source)
+            self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self.fs.mv(path, target)
+        self._delete_folder(name)
+
+
+Remote = RemoteDirectory  # SHIM

@@ -1,154 +1,137 @@
-"""What a run folder holds, as far as its small files say.
+"""A read-only view of a run directory: its run.json, and the checkpoints and exports that belong to its run.
 
-Which checkpoints and exports belong to a run.
-
-run.json holds the run's id, and the step that it went back to each time it took another way. Every checkpoint and
-export is stamped with both, as they were when it was written. So one rule, here and in a mirror, tells the run's
-own from another run's and from those of steps that it has abandoned.
+Only the small JSON files are read, and no checkpoint is verified. run/folder.py is what locks and writes the directory.
 """
 
-import hashlib
-import json
-import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from . import checkpoints as checkpoint
-from . import files
+from . import checkpoints, files
+from .lineage import Lineage, Stamped
+from .lineage import get_run_id as id_in  # noqa: F401  # SHIM
+from .migrate import migrate_export_record, migrate_run_record, needs_migration
+from .records import (
+    FORKED_FROM,  # noqa: F401  # SHIM
+    CheckpointState,
+    ExportRecord,
+    RunRecord,
+    StatusRecord,
+)
 
-Record = Mapping[str, Any]  # A run.json, a checkpoint's state.json, or an export's surestep.json.
-
-
-def id_in(item: Record) -> str | None:
-    """Of the run that wrote a checkpoint or export. The first release stamped none."""
-    return (item.get("run") or {}).get("id")
-
-
-def _rewinds_in(item: Record) -> list[int]:
-    return (item.get("run") or {}).get("rewinds", [])
-
-
-@dataclass(frozen=True)
-class Lineage:
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
-    rewinds: tuple[int, ...] = ()
-    replaces: str | None = None  # The id of the run that `overwrite` set aside for this one.
-    ending: Record | None = None  # How the run finished when it last did, stamped like a checkpoint.
-
-    @classmethod
-    def of_run(cls, record: Record) -> Self | None:
-        if "id" in record:
-            return cls(record["id"], tuple(record["rewinds"]), record["replaces"], record["ending"])
-        if not record.get("launches"):
-            return None
-        # The first release gave no id. Every copy of its run.json agrees on the first launch.
-        return cls(hashlib.sha256(json.dumps(record["launches"][0], sort_keys=True).encode()).hexdigest()[:16])
-
-    @classmethod
-    def of_item(cls, item: Record) -> Self | None:
-        return cls(found, tuple(_rewinds_in(item))) if (found := id_in(item)) else None
-
-    def for_run_json(self) -> dict[str, Any]:
-        return {"id": self.id, "rewinds": list(self.rewinds), "replaces": self.replaces, "ending": self.ending}
-
-    def stamp(self) -> dict[str, Any]:
-        return {"run": {"id": self.id, "rewinds": list(self.rewinds)}}
-
-    def is_same_run(self, other: "Lineage") -> bool:
-        """Two copies of a run that have each taken a way of their own are two runs."""
-        shared = min(len(self.rewinds), len(other.rewinds))
-        return self.id == other.id and self.rewinds[:shared] == other.rewinds[:shared]
-
-    def wrote(self, item: Record) -> bool:
-        return id_in(item) in (None, self.id)
-
-    def owns(self, item: Record) -> bool:
-        """Whether this run wrote it, and has not gone back to before it since."""
-        return self.wrote(item) and all(item.get("step", 0) <= step for step in self._rewinds_since(item))
-
-    def _rewinds_since(self, item: Record) -> tuple[int, ...]:
-        return self.rewinds[len(_rewinds_in(item)) :]
-
-    def rewound_to(self, state: Record) -> Self:
-        """To a checkpoint. If that was abandoned itself, all since the two ways parted is abandoned now."""
-        return replace(self, rewinds=(*self.rewinds, min([state["step"], *self._rewinds_since(state)])))
-
-    def must_keep(self, old: Record, new: Record) -> bool:
-        """Whether the export `old` is a result, which `new` may not simply replace."""
-        if not self.owns(old):
-            return True
-        if old.get("best") and old["best"]["monitor"] != new.get("best", {}).get("monitor"):
-            return True
-        ending = self.ending or {}
-        return old.get("step", 0) <= ending.get("step", -1) and len(_rewinds_in(old)) <= len(_rewinds_in(ending))
+RUN_FILE = "run.json"
+STATUS_FILE = "status.json"
+ARCHIVING_FOLDER = (
+    ".setting_aside"  # `overwrite` collects the old run in here. While it exists, the run counts as gone.
+)
 
 
-RUN = "run.json"
-STATUS = "status.json"
-FORKED_FROM = "forked_from"  # In run.json, and in the state of the checkpoint that a fork begins with.
-MOVING = ".setting_aside"  # A run that is on its way out of the folder.
+def read_run_record(work_dir: Path) -> RunRecord:
+    """Return the run.json of `work_dir` in the current format. It is empty if the file is missing or damaged."""
+    stored = files.read_json(work_dir / RUN_FILE)
+    if not needs_migration(stored):
+        return migrate_run_record(stored, work_dir, newest={}, status={}, final={})
+    states = map(checkpoints.read_state, reversed(checkpoints.list_checkpoints(work_dir)))
+    newest: CheckpointState = next(filter(None, states), {})
+    return migrate_run_record(stored, work_dir, newest, read_status(work_dir), read_export_record(work_dir / "final"))
 
 
-def export_record(folder: Path) -> dict[str, Any]:
-    return files.read_json(folder / checkpoint.RECORD)
+def read_status(work_dir: Path) -> StatusRecord:
+    """Return the status.json of `work_dir`, which all formats share. It is empty if the file is missing or damaged."""
+    stored: Any = files.read_json(work_dir / STATUS_FILE)
+    return stored
 
 
-def named_checkpoint(work_dir: Path, resume: str) -> Path:
-    """A bare step_N that is not in the current folder is the run's."""
-    return work_dir / resume if checkpoint.NAME.fullmatch(resume) and not Path(resume).exists() else Path(resume)
+def read_export_record(folder: Path) -> ExportRecord:
+    """Return the surestep.json of an export in the current format. It is empty if `folder` is no export."""
+    return migrate_export_record(files.read_json(folder / checkpoints.EXPORT_RECORD_FILE), folder)
+
+
+def resolve_checkpoint(work_dir: Path, resume: str) -> Path:
+    """Return the path that the `resume` option names. A bare `step_N` is in `work_dir`, unless it exists as given."""
+    if checkpoints.CHECKPOINT_NAME.fullmatch(resume) and not Path(resume).exists():
+        return work_dir / resume
+    return Path(resume)
 
 
 def is_inside(work_dir: Path, path: Path) -> bool:
-    """Directly inside, be it as a symbolic link or as the target of one."""
-    return work_dir.resolve() in (path.parent.resolve(), path.resolve().parent) or any(
-        each.resolve() == path.resolve() for each in work_dir.glob("*_*")
-    )
+    """Return whether `path` is an entry of `work_dir`, or the target of a symbolic link that is one."""
+    if work_dir.resolve() in (path.parent.resolve(), path.resolve().parent):
+        return True
+    return any(entry.resolve() == path.resolve() for entry in work_dir.glob("*_*"))
 
 
 class RunDirectory:
-    """A look at the folder at one moment. With `empty`, it is as `overwrite` will leave it."""
+    """A snapshot of what `work_dir` holds. With `empty`, it shows the directory as `overwrite` is going to leave it."""
 
     def __init__(self, work_dir: Path, empty: bool = False) -> None:
         self.path = work_dir
-        self.is_empty = empty = empty or (work_dir / MOVING).exists()
-        self.record = {} if empty else files.read_json(work_dir / RUN)
-        # Oldest first. The state of one that is damaged may be empty.
-        self.states = {} if empty else {each: checkpoint.read_state(each) for each in checkpoint.listed(work_dir)}
-        self.has_result = not empty and (work_dir / RUN).exists() and (work_dir / "final").exists()
-
-    @cached_property
-    def lineage(self) -> Lineage | None:
-        """None without a run. A launch that died before its first save has left none."""
-        recorded = Lineage.of_run(self.record)
-        items = [*self.states.values(), *([export_record(self.path / "final")] if self.has_result else [])]
-        if recorded and any(map(recorded.wrote, items)):
-            return recorded
-        # Checkpoints that were copied here without their run.json.
-        return next(filter(None, map(Lineage.of_item, reversed(self.states.values()))), None)
+        self.is_empty = empty or (work_dir / ARCHIVING_FOLDER).exists()
+        self.record: RunRecord = {}
+        # Every checkpoint in the directory, oldest first. The state of a damaged one may be empty.
+        self.states: dict[Path, CheckpointState] = {}
+        self.has_final = False
+        if not self.is_empty:
+            self.record = read_run_record(work_dir)
+            self.states = {folder: checkpoints.read_state(folder) for folder in checkpoints.list_checkpoints(work_dir)}
+            self.has_final = (work_dir / RUN_FILE).exists() and (work_dir / "final").exists()
 
     @property
     def holds_run(self) -> bool:
-        return bool(self.states) or self.has_result
+        """Whether there is a checkpoint or a final/. A launch that died before its first save has left no run."""
+        return bool(self.states) or self.has_final
+
+    @cached_property
+    def lineage(self) -> Lineage | None:
+        """The lineage of the run that the directory holds, if it holds one."""
+        saved: list[Stamped] = list(self.states.values())
+        if self.has_final:
+            saved.append(read_export_record(self.path / "final"))
+        recorded = Lineage.from_run_record(self.record)
+        if recorded and any(recorded.wrote(record) for record in saved):
+            return recorded
+        # The checkpoints were copied here without their run.json.
+        for state in reversed(self.states.values()):
+            stamped = Lineage.from_stamp(state)
+            if stamped:
+                return stamped
+        return None
 
     @cached_property
     def checkpoints(self) -> list[Path]:
-        """Oldest first, and without those of abandoned steps."""
-        run = self.lineage
-        return [each for each, state in self.states.items() if not (run and run.wrote(state)) or run.owns(state)]
+        """The checkpoints, oldest first, without those that the run has abandoned.
 
-    def broken_links(self) -> list[Path]:
-        return [] if self.is_empty else checkpoint.broken_links(self.path)
+        Another run's checkpoints are included, so that a resume finds them and refuses.
+        """
+        lineage = self.lineage
+        if lineage is None:
+            return list(self.states)
+        return [folder for folder, state in self.states.items() if lineage.owns(state) or not lineage.wrote(state)]
 
-    def newest_state(self) -> dict[str, Any]:
-        return next(filter(None, map(self.states.get, reversed(self.checkpoints))), {})
+    def list_broken_links(self) -> list[Path]:
+        """Return the checkpoints that are symbolic links to nowhere."""
+        return [] if self.is_empty else checkpoints.list_broken_links(self.path)
+
+    def newest_state(self) -> CheckpointState:
+        """Return the state of the newest checkpoint whose state.json is readable, or an empty one."""
+        for folder in reversed(self.checkpoints):
+            if self.states[folder]:
+                return self.states[folder]
+        return {}
 
     def export(self, name: str) -> Path | None:
-        """The run's own best or final, also where a kill has left it in the middle of being replaced."""
-        for folder in () if self.is_empty else (self.path / name, files.replaced(self.path / name)):
-            if record := export_record(folder):
-                run = self.lineage or Lineage.of_run(self.record)
-                return folder if run is None or run.owns(record) else None
+        """Return the run's own "best" or "final" export, even if a kill has left it half replaced."""
+        if self.is_empty:
+            return None
+        for folder in (self.path / name, files.backup_path(self.path / name)):
+            record = read_export_record(folder)
+            if record:
+                lineage = self.lineage or Lineage.from_run_record(self.record)
+                return folder if lineage is None or lineage.owns(record) else None
         return None
+
+
+Record = Mapping[str, Any]  # TEMPORARY: use a type of records.py.
+RUN = RUN_FILE  # SHIM
+export_record = read_export_record  # SHIM

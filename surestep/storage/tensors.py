@@ -1,52 +1,57 @@
-"""A tensor's name and shape, whatever has wrapped or sharded its model."""
+"""A tensor's name, shape and local values, whatever has wrapped, compiled or sharded its model."""
 
 import math
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 
-LOSS = "loss_fn"  # The name that a loss module's own tensors are saved under.
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # By the name that mixed_precision gives them.
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+LOSS_PREFIX = "loss_fn"  # The tensors of a loss module are saved as "loss_fn.NAME", beside the model's.
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # By the value of the `mixed_precision` option.
 
 
-def is_of_loss(name: str) -> bool:
-    return name.startswith(f"{LOSS}.")
+def is_loss_tensor(name: str) -> bool:
+    """Return whether `name` is that of a loss module's tensor, and not of the model's."""
+    return name.startswith(f"{LOSS_PREFIX}.")
 
 
-def plain_name(name: str) -> str:
-    """A tensor's name without what torch.compile adds."""
+def strip_compile_prefix(name: str) -> str:
+    """Return a tensor's name without what torch.compile adds to it."""
     return name.replace("_orig_mod.", "")
 
 
-def bare_name(name: str) -> str:
-    """A tensor's name without what DDP, torch.compile and peft add."""
-    name = re.sub(r"^(module\.)?(base_model\.model\.)?", "", plain_name(name))
+def strip_wrappers(name: str) -> str:
+    """Return a tensor's name without what DDP, torch.compile and peft add to it."""
+    name = re.sub(r"^(module\.)?(base_model\.model\.)?", "", strip_compile_prefix(name))
     name = name.replace(".token_adapter.base_layer", "")
     name = re.sub(r"(lora_magnitude_vector)(\.default)?\.weight$", r"\1", name)
-    # The adapters of one module's several parameters lie inside each other, and only base_layer tells them apart.
+    # "base_layer" stays in an adapter's own name. The adapters of several parameters of one module are nested, and
+    # only the number of "base_layer"s tells them apart.
     return re.sub(r"\.(base_layer(?!.*\.lora_)|modules_to_save|default)(?=\.|$)", "", name)
 
 
-def matches(name: str, globs: Iterable[str]) -> bool:
-    """A glob matches a tensor's name, or the name of a module around it."""
+def matches_any(name: str, globs: Iterable[str]) -> bool:
+    """Return whether one of `globs` matches a tensor's name, or the name of a module that contains it."""
     return any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in globs)
 
 
 def full_shape(tensor: torch.Tensor) -> torch.Size:
-    """Under ZeRO-3 a parameter is empty, and carries its shape beside it."""
+    """Return the unsharded shape. Under ZeRO-3 a parameter is empty, and has its shape in an attribute."""
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
-def is_fsdp_shard(tensor: object) -> bool:
-    """By its attribute, because importing torch's DTensor takes half a second."""
+def is_fsdp_shard(tensor: object) -> TypeGuard["DTensor"]:
+    """Return whether this is a DTensor. It goes by an attribute, since importing the class takes half a second."""
     return hasattr(tensor, "device_mesh")
 
 
-def local_part(tensor: Any) -> torch.Tensor:
-    """What this rank holds of it, in the same memory and without autograd."""
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values that this rank holds of `tensor`, detached, and in the same memory."""
     if is_fsdp_shard(tensor):
         with torch.no_grad():
             return tensor.to_local().detach()
@@ -54,6 +59,18 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 
 def count_parameters(parameters: Iterable[torch.Tensor]) -> int:
-    """A 4-bit weight holds two in each of its bytes, and knows its real shape."""
-    shapes = (getattr(getattr(each, "quant_state", None), "shape", None) or full_shape(each) for each in parameters)
-    return sum(map(math.prod, shapes))
+    """Return the number of values in these parameters, even if they are sharded or quantized."""
+    count = 0
+    for parameter in parameters:
+        # A 4-bit weight packs two values into each byte, and has its real shape in its quantization state.
+        quant_state = getattr(parameter, "quant_state", None)
+        count += math.prod(getattr(quant_state, "shape", None) or full_shape(parameter))
+    return count
+
+
+LOSS = LOSS_PREFIX  # SHIM
+DTYPES = HALF_DTYPES  # SHIM
+is_of_loss = is_loss_tensor  # SHIM
+plain_name = strip_compile_prefix  # SHIM
+bare_name = strip_wrappers  # SHIM
+matches = matches_any  # SHIM

@@ -1,0 +1,117 @@
+"""Converts a checkpoint of the small GPT to another character vocabulary.
+
+The small GPT has one embedding row for each character of its training data. If a migrated run's files now yield other
+characters (see run/reader_changes.py), each row has to move to its character's new place. A character that had no row
+starts from the mean of the old rows, as a new token does in transformers. The optimizer state of these tensors starts
+afresh, and everything else is kept.
+
+The new checkpoint is written as one process without ZeRO would write it, and any parallel setup reshards it on loading.
+"""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..backend import Backend
+from ..messages import WrappedLogger
+from ..storage import checkpoints, files
+from ..storage.checkpoints import CALLBACKS_FILE, SHARDS_FILE
+from ..storage.lineage import Lineage
+from ..storage.records import CheckpointState
+from ..storage.shards import WEIGHTS_FILE, CheckpointTensors, ShardEntry, accelerate_file, load_mapped
+from ..storage.tensors import full_shape
+from ..user_types import StateDict
+
+log = WrappedLogger(__name__)
+
+VOCABULARY_TENSORS = ("model.embed_tokens.weight", "lm_head.weight")
+_LEADING_TOKENS = 2  # The rows are those of the end token, the unknown token, the characters, and any added tokens.
+
+
+def convert_checkpoint(backend: Backend, source: Path, target: Path, characters: list[str], lineage: Lineage) -> None:
+    """Write the checkpoint `source` to `target` for the model of `backend`, which has these `characters`.
+
+    `target` lies in the run directory, and may be `source` itself. The old checkpoint and the exports, which no longer
+    fit the model, are kept in `set_aside_old_vocabulary`. Only rank 0 calls this.
+    """
+    work_dir = target.parent
+    state = checkpoints.read_state(source)
+    if "numbering" in state["task"]:
+        outcome = "Those that it had keep their embeddings, and new ones start from the mean."
+    else:
+        outcome = "The run did not record which it had, so their embeddings start afresh. The other weights are kept."
+    new_rows = full_shape(backend.live_tensors()[VOCABULARY_TENSORS[0]])[0]
+    originals = checkpoints.find_archive_path(work_dir / "old_vocabulary")
+    with files.explain_write_errors(target):
+        _write_draft(source, files.draft_path(target), state | lineage.stamp(), characters, new_rows)
+        shutil.copytree(source, originals / target.name)
+        for name in ("best", "snapshots"):
+            if (work_dir / name).exists():
+                (work_dir / name).rename(originals / name)
+        files.publish(files.draft_path(target), target)
+    log.warning(f"The model now has other characters. {outcome} The old checkpoint and any best/ are in {originals}.")
+
+
+def _map_rows(old: Sequence[str] | None, new: Sequence[str], old_rows: int, new_rows: int) -> list[int | None]:
+    """Return, for each new row, the old row of the same token, or None. `old` is None if those are not known."""
+    rows: list[int | None] = list(range(_LEADING_TOKENS))
+    if old is not None:
+        row_of = {character: row for row, character in enumerate(old, _LEADING_TOKENS)}
+        rows += [row_of.get(character) for character in new]
+        rows += range(_LEADING_TOKENS + len(old), old_rows)  # The added tokens.
+    return (rows + [None] * new_rows)[:new_rows]
+
+
+def _write_draft(source: Path, draft: Path, state: CheckpointState, characters: list[str], new_rows: int) -> None:
+    saved = CheckpointTensors(source)
+    old_rows = len(saved[VOCABULARY_TENSORS[0]])
+    rows = _map_rows(state["task"].get("numbering"), characters, old_rows, new_rows)
+
+    files.delete(draft)
+    draft.mkdir()
+    weights = _move_rows(dict(saved), rows)
+    torch.save(weights, draft / WEIGHTS_FILE)
+    _write_optimizer_state(saved, weights, draft)
+    # An EMA is stored as tensors by name too.
+    callback_states = load_mapped(source / CALLBACKS_FILE)
+    for name, callback_state in callback_states.items():
+        if isinstance(callback_state, dict):
+            callback_states[name] = _move_rows(callback_state, rows)
+    torch.save(callback_states, draft / CALLBACKS_FILE)
+    for path in (*source.glob("scheduler*.bin"), *source.glob("scaler.pt")):
+        shutil.copyfile(path, draft / path.name)
+
+    state["task"]["numbering"] = characters
+    for name in VOCABULARY_TENSORS:
+        if f"the shape of {name}" in state["identity"]:
+            state["identity"][f"the shape of {name}"][0] = new_rows
+    # No optimizer has these groups, so the checkpoint is never loaded as it is, and always tensor by tensor.
+    state["layout"] = {"world": 1, "zero_stage": 0, "precision": state["layout"]["precision"], "groups": []}
+    checkpoints.seal(draft, state)
+
+
+def _move_rows(tensors: StateDict, rows: list[int | None]) -> StateDict:
+    """Return `tensors` with the rows of the vocabulary tensors among them rearranged."""
+    moved = dict(tensors)
+    for name in tensors.keys() & VOCABULARY_TENSORS:
+        old = tensors[name].detach()
+        mean = old.float().mean(0).to(old.dtype)
+        moved[name] = torch.stack([mean if row is None else old[row] for row in rows])
+    return moved
+
+
+def _write_optimizer_state(saved: CheckpointTensors, weights: StateDict, draft: Path) -> None:
+    """Write shards.json and the optimizers' files, with every parameter as one unsharded piece."""
+    entries: list[ShardEntry] = []
+    states: dict[int, dict[int, StateDict]] = {}  # By optimizer and slot.
+    for slot, (name, pieces) in enumerate(saved.pieces.items()):
+        optimizer = pieces[0]["optimizer"]
+        shape = list(weights[name].shape)
+        entries.append({"name": name, "shape": shape, "optimizer": optimizer, "slot": slot, "span": None})
+        states.setdefault(optimizer, {})[slot] = {} if name in VOCABULARY_TENSORS else saved.moments(name)
+    (draft / SHARDS_FILE).write_text(json.dumps([entries]))
+    for optimizer, state in states.items():
+        torch.save({"state": state}, accelerate_file(draft, "optimizer", optimizer))

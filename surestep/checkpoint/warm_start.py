@@ -1,0 +1,179 @@
+"""The `init_from` option: starts a new run from other weights, and reports which tensors were loaded.
+
+Unlike a resume, a warm start takes whatever fits. Tensors are matched by name, after `init_rename` and `init_ignore`.
+`init_optimizer` also takes a checkpoint's optimizer state, and `init_step` its step. The public functions that load
+are collective.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..backend import Backend, Ranks
+from ..data.pipeline import DataPipeline
+from ..errors import SurestepError
+from ..messages import WrappedLogger, some
+from ..state import Progress
+from ..storage import checkpoints
+from ..storage.records import CheckpointState
+from ..storage.run_directory import read_export_record
+from ..storage.shards import CheckpointTensors
+from ..storage.tensors import full_shape, matches_any, strip_wrappers
+from ..storage.weights import read_weights, resolve_weights_path
+from .reshard import load_optimizer_state
+
+log = WrappedLogger(__name__)
+
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+def warm_start(backend: Backend, data_pipeline: DataPipeline, progress: Progress, resumes: bool) -> None:
+    """Load what the `init_*` options ask for. `resumes` says that the Trainer will load a checkpoint afterwards."""
+    config = backend.config
+    # A resume needs init_from again only for what checkpoints leave out, which is an adapter's base.
+    if not config.init_from or (resumes and backend.format.saves_frozen):
+        return
+    with _fetch_to_disk(config.init_from, backend.ranks) as path:
+        saved = read_weights(path, adapter=not backend.format.saves_frozen)
+        loaded_names = _load_what_fits(backend, saved)
+        if resumes:
+            return
+        backend.format.warn_of_other_settings(path)
+        state = checkpoints.read_state(path)
+        step = (state or read_export_record(path)).get("step")
+        if config.init_optimizer:
+            _load_optimizer(backend, saved, state, loaded_names)
+    if config.init_step:
+        _advance_to(step, backend, data_pipeline, progress)
+
+
+def load_starting_weights(backend: Backend) -> None:
+    """Load the weights of `init_from` that `warm_start` has skipped because the Trainer was going to resume."""
+    if backend.config.init_from and backend.format.saves_frozen:
+        with _fetch_to_disk(backend.config.init_from, backend.ranks) as path:
+            _load_what_fits(backend, read_weights(path))
+
+
+def describe_optimizers(backend: Backend) -> dict[str, str]:
+    """Return the class of each optimizer, under its key in a checkpoint's identity."""
+    return {f"optimizer {updater.name}".strip(): updater.kind for updater in backend.updaters}
+
+
+@contextmanager
+def _fetch_to_disk(source: str, ranks: Ranks) -> Iterator[Path]:
+    """Yield the local path of the weights at a path or URL. One rank of each machine downloads and verifies them."""
+
+    def fetch() -> Path:
+        if "://" in source:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            return resolve_weights_path(_download(source, scratch))
+        if not Path(source).exists():
+            raise SurestepError(f'init_from is "{source}", but there is no such file or folder. Check the path.')
+        return resolve_weights_path(Path(source))
+
+    with ExitStack() as stack:
+        yield ranks.on_each_machine(fetch)
+        ranks.gather(None)  # A download is deleted only after every rank has read it.
+
+
+def _download(url: str, scratch: Path) -> Path:
+    import fsspec
+
+    target = scratch / (Path(url.partition("?")[0]).name or "weights")
+    try:
+        file_system, path = fsspec.url_to_fs(url)
+        if target.suffix in _FILE_SUFFIXES or not file_system.isdir(path):
+            file_system.get_file(path, str(target))
+        else:
+            file_system.get(path.rstrip("/") + "/", str(target), recursive=True)
+    except Exception as error:  # Each of fsspec's file systems has exceptions of its own.
+        raise SurestepError(f'Cannot fetch init_from "{url}": {type(error).__name__}: {error}') from None
+    return target
+
+
+def _load_what_fits(backend: Backend, saved: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Load each tensor that has a match in the model. Return their names in `saved`, by their names in the model."""
+    config = backend.config
+    live = backend.live_tensors()
+    live_names = [strip_wrappers(name) for name in live]
+    saved_names = {_rename_prefix(strip_wrappers(name), config.init_rename): name for name in saved}
+    for pattern in config.init_ignore:
+        if not any(matches_any(name, [pattern]) for name in (*saved_names, *live_names)):
+            raise SurestepError(
+                f'init_ignore has "{pattern}", which matches nothing. The names are like {some(list(saved_names), 8)}.'
+            )
+
+    loaded_names = {}
+    weights = {}
+    ignored, misshapen, missing = [], [], []
+    for name, tensor in live.items():
+        saved_name = saved_names.get(strip_wrappers(name))
+        if matches_any(strip_wrappers(name), config.init_ignore):
+            ignored.append(name)
+            continue
+        if saved_name is None:
+            missing.append(name)
+            continue
+        value = saved[saved_name]
+        if hasattr(value, "shape") and value.shape != full_shape(tensor):  # A module's extra state has no shape.
+            misshapen.append(f"{name} ({list(value.shape)} there, {list(full_shape(tensor))} here)")
+        else:
+            loaded_names[name] = saved_name
+            weights[name] = value
+
+    loaded_ids = {id(live[name]) for name in loaded_names}  # A tied weight may be loaded under another of its names.
+    not_loaded = {
+        "ignored": ignored,
+        "skipped for their shape": misshapen,
+        "missing there": [name for name in missing if id(live[name]) not in loaded_ids],
+        "not in this model": sorted(saved_names.keys() - set(live_names)),
+    }
+    report = "".join(f"\n  {len(names)} {reason}: {some(names, 8)}" for reason, names in not_loaded.items() if names)
+    if not weights:
+        raise SurestepError(
+            f"init_from {config.init_from} would load nothing:{report}\nUse init_rename to match the names."
+        )
+    backend.load_weights(weights)
+    log.info(f"init_from {config.init_from}: loaded {len(weights)} of the model's {len(live)} tensors.{report}")
+    return loaded_names
+
+
+def _rename_prefix(name: str, new_prefixes: Mapping[str, str]) -> str:
+    for old, new in new_prefixes.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def _load_optimizer(
+    backend: Backend, saved: Mapping[str, torch.Tensor], state: CheckpointState, loaded_names: Mapping[str, str]
+) -> None:
+    """Load the optimizer state of the parameters whose weights were loaded."""
+    identity = state.get("identity", {})
+    has_same_optimizers = all(identity.get(key) == name for key, name in describe_optimizers(backend).items())
+    if not isinstance(saved, CheckpointTensors) or not has_same_optimizers:
+        raise SurestepError(
+            f"init_optimizer needs a checkpoint of the same kind of optimizer, and {backend.config.init_from} is none."
+        )
+    shards = [replace(shard, name=loaded_names[shard.name]) for shard in backend.shards() if shard.name in loaded_names]
+    with backend.masters.in_optimizers(backend.updaters):
+        load_optimizer_state(saved, shards, backend.updaters)
+
+
+def _advance_to(step: int | None, backend: Backend, pipeline: DataPipeline, progress: Progress) -> None:
+    """Begin the run after `step`, with the schedulers where they would be by then."""
+    if step is None or step >= pipeline.total_steps:
+        found = "no step" if step is None else f"step {step}"
+        raise SurestepError(
+            f"init_step needs a checkpoint or export from before this run's last step, {pipeline.total_steps}, but "
+            f"{backend.config.init_from} has {found}. Make the run longer, or drop init_step."
+        )
+    progress.advance(step, step / pipeline.steps_per_epoch if pipeline.steps_per_epoch else 0.0)
+    for updater in backend.updaters:
+        for done in range(step):
+            ends_epoch = done < int(progress.epoch)  # A scheduler that goes by epochs advances once for each.
+            updater.advance(ends_epoch)

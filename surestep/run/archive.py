@@ -1,0 +1,88 @@
+"""Takes abandoned steps, or a whole run, out of a run directory. Nothing is deleted: it is renamed to `set_aside_*`.
+
+Only rank 0 calls these functions, and only while it holds the directory's lock.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+from ..messages import WrappedLogger
+from ..storage import checkpoints, files
+from ..storage.lineage import Lineage
+from ..storage.run_directory import ARCHIVING_FOLDER, RUN_FILE, STATUS_FILE, read_export_record
+
+log = WrappedLogger(__name__)
+
+# What a run writes to its directory, other than checkpoints. run.json is last, so that it is moved last.
+_RUN_ENTRIES = (
+    STATUS_FILE, files.METRICS_FILE, "logs", "launches", "tensorboard", "wandb", "media", "profile", "best", "final",
+    "snapshots", RUN_FILE,
+)  # fmt: skip
+
+
+def archive_abandoned(work_dir: Path, lineage: Lineage, source: Path | None) -> None:
+    """Archive the checkpoints and exports that are not part of the run which resumes from `source`, or starts anew."""
+    step = checkpoints.read_step(source) if source else 0
+    abandoned = [
+        folder
+        for folder in checkpoints.list_checkpoints(work_dir)
+        if checkpoints.read_step(folder) > step or not lineage.owns(checkpoints.read_state(folder))
+    ]
+    metrics = work_dir / files.METRICS_FILE
+    if abandoned and metrics.exists():  # The lines of the abandoned steps are about to be cut from it.
+        shutil.copyfile(metrics, checkpoints.find_archive_path(metrics))
+    for folder in abandoned:
+        if not (source and folder.samefile(source)):
+            checkpoints.archive(folder)
+
+    snapshots = [*work_dir.glob("snapshots/step_*"), *work_dir.glob("snapshots/best_*")]
+    for folder in (work_dir / "best", work_dir / "final", *snapshots):
+        record = read_export_record(folder)
+        # An export without a checkpoint is from a launch that died before its first save, maybe of another model.
+        is_orphan = source is None and record.get("step")
+        if record and (is_orphan or not lineage.owns(record)):
+            checkpoints.archive(folder)
+
+
+def archive_run(work_dir: Path) -> None:
+    """Move the whole run to `set_aside_run`, for the `overwrite` option. The user's own files stay where they are."""
+    if (work_dir / RUN_FILE).exists() or checkpoints.list_checkpoints(work_dir):
+        files.clean_up(work_dir)
+        (work_dir / ARCHIVING_FOLDER).mkdir()
+        finish_archiving_run(work_dir)
+
+
+def finish_archiving_run(work_dir: Path) -> None:
+    """Complete the move that `archive_run` has begun, if any. Every launch calls this, in case a kill cut it short."""
+    collecting = work_dir / ARCHIVING_FOLDER
+    if not collecting.exists():
+        return
+    candidates = [*checkpoints.list_checkpoints(work_dir), *checkpoints.list_broken_links(work_dir)]
+    candidates += [path for path in work_dir.glob("set_aside_*") if not path.name.startswith("set_aside_run")]
+    # Without a run.json, no launch has written here, and a "logs" or a "best" is the user's.
+    if (work_dir / RUN_FILE).exists() or (collecting / RUN_FILE).exists():
+        candidates += [work_dir / name for name in _RUN_ENTRIES]
+    entries = [path for path in candidates if os.path.lexists(path)]
+    for path in entries:
+        moved = collecting / path.name
+        if _is_link_that_would_break(path, entries):
+            moved.unlink(missing_ok=True)
+            moved.symlink_to(Path("..", os.readlink(path)))
+            path.unlink()
+        else:
+            path.rename(moved)
+    target = checkpoints.find_archive_path(work_dir / "run")
+    collecting.rename(target)
+    log.warning(f"The run that {work_dir} held is set aside, in {target}.")
+
+
+def _is_link_that_would_break(path: Path, moving: list[Path]) -> bool:
+    """Return whether `path` is a relative link to something that does not move one folder down along with it."""
+    if not path.is_symlink():
+        return False
+    target = os.readlink(path)
+    if os.path.isabs(target):
+        return False
+    sibling = path.parent / target
+    return not (sibling.name == target and sibling in moving)

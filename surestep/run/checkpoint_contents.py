@@ -1,0 +1,73 @@
+"""Lists what a checkpoint holds beside the model and the optimizers, and who saves and loads each part.
+
+The keys belong to the run directory's format. `CheckpointState` in storage/records.py describes those of state.json.
+"""
+
+from functools import partial
+from typing import Protocol
+
+from ..checkpoint.manager import CheckpointPart
+from ..checkpoint.reshard import load_sharded, save_unsharded
+from ..data.sharded_stream import ShardedPlan
+from ..storage.checkpoints import CALLBACKS_FILE, STATE_FILE
+from ..storage.records import AdoptedOptions, MeterState
+from ..user_types import StateDict
+from .finish import RunFinalizer
+from .spec import RunSpec
+
+
+class Meter(Protocol):
+    """The part of the loop that accumulates the training metrics."""
+
+    def state_dict(self) -> MeterState: ...
+
+    def load_state_dict(self, state: MeterState, /) -> None: ...
+
+
+class Callbacks(Protocol):
+    """The Trainer's callbacks, whose states are stored together."""
+
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict, /) -> None: ...
+
+
+def build_checkpoint_parts(
+    finalizer: RunFinalizer, spec: RunSpec, meter: Meter, callbacks: Callbacks, adopted: AdoptedOptions
+) -> list[CheckpointPart]:
+    """Return the parts of a Trainer's checkpoints, in the order in which they are saved and loaded."""
+    folder = finalizer.folder
+    progress = folder.progress
+    backend = spec.backend
+    pipeline = spec.data_pipeline
+
+    def save_stream_position() -> object:
+        if isinstance(pipeline.plan, ShardedPlan):
+            return pipeline.plan.to_save(progress.stream_position)
+        return progress.stream_position
+
+    def load_stream_position(position: object) -> None:
+        progress.stream_position = position
+
+    save_callbacks = partial(save_unsharded, backend, callbacks.state_dict)
+    load_callbacks = partial(load_sharded, backend, callbacks.load_state_dict)
+    return [
+        # The manager loads this one itself, because it must come before the optimizers.
+        CheckpointPart(STATE_FILE, "trained", backend.trained.state_dict),
+        CheckpointPart(STATE_FILE, None, progress.state_dict, progress.load_state_dict),
+        CheckpointPart(STATE_FILE, "meter", meter.state_dict, meter.load_state_dict),
+        CheckpointPart(STATE_FILE, None, spec.settings.state_dict, spec.settings.load_state_dict),
+        CheckpointPart(CALLBACKS_FILE, None, save_callbacks, load_callbacks),
+        CheckpointPart(CALLBACKS_FILE, "stream position", save_stream_position, load_stream_position),
+        CheckpointPart(STATE_FILE, None, spec.state_dict, spec.load_state_dict),
+        CheckpointPart(STATE_FILE, None, spec.conditions.state_dict, spec.conditions.load_state_dict),
+        # The rest have no loader. They are read while the Trainer is built, or while the resume is planned.
+        CheckpointPart(STATE_FILE, None, lambda: folder.lineage.stamp()),
+        CheckpointPart(STATE_FILE, "task", lambda: folder.launch.settled),
+        CheckpointPart(STATE_FILE, "ending", finalizer.ending),
+        CheckpointPart(STATE_FILE, "eval_data", spec.eval_fingerprints),
+        CheckpointPart(STATE_FILE, "adopted", lambda: adopted),
+        CheckpointPart(STATE_FILE, "batch_size", lambda: pipeline.sizes.batch_size),
+        CheckpointPart(STATE_FILE, "identity", spec.identity),
+        CheckpointPart(STATE_FILE, "layout", backend.layout),
+    ]

@@ -1,0 +1,81 @@
+"""Checksums of the frozen weights that checkpoints leave out: an adapter's base model, and the companion models.
+
+A resume loads these from their own source again, and the checksums tell whether they are still the same. They are
+integer sums that are computed on the device, so that a large model need not be copied to the host.
+
+The same base may be held in fp32 in one launch, and cast to bf16 or fp16 in another. So there is one checksum for each
+16-bit dtype, and two bases are the same if either checksum agrees.
+"""
+
+import hashlib
+
+import torch
+
+from ..backend import Backend
+from ..storage.tensors import HALF_DTYPES
+
+PERIOD = 251  # A value is weighted by its position modulo this prime, so that the order of the values counts.
+CHUNK_SIZE = PERIOD * 2**14  # The number of values that are cast at a time, which bounds the extra memory.
+
+
+def checksum_base(backend: Backend) -> dict[str, str]:
+    """Return the checksums of an adapter's base, by dtype. It is empty if checkpoints hold all weights. Collective."""
+    if backend.format.saves_frozen:
+        return {}
+    trained = backend.trained
+    position_weights = _make_position_weights(backend)
+    sums = []
+    for name, parameter in trained.named.items():
+        if parameter in trained.of_loss or parameter in trained.kept:
+            continue
+        # Quantized weights depend on the kernel that packed them, and the others are enough to tell two bases apart.
+        if not parameter.is_floating_point():
+            continue
+        # peft keeps the unused original of a module that it trains in full. That is often a randomly initialized head.
+        if "original_module" in name:
+            continue
+        with backend.gathered(parameter) as full_parameter:
+            sums.append(_sum_bits(full_parameter, position_weights))
+    sums_by_dtype = torch.stack(sums).T.tolist() if sums else []
+    checksums = {dtype: _hash_sums(column) for dtype, column in zip(HALF_DTYPES, sums_by_dtype, strict=False)}
+    return backend.ranks.gather(checksums)[0]
+
+
+def is_other_base(saved: dict[str, str], current: dict[str, str]) -> bool:
+    """Return whether two results of `checksum_base` are of different weights. An empty one matches any."""
+    if not saved or not current:
+        return False
+    return not any(current.get(dtype) == checksum for dtype, checksum in saved.items())
+
+
+def checksum_companions(backend: Backend) -> dict[str, str]:
+    """Return one checksum for each companion model, by its name."""
+    checksums = {}
+    for name, companion in backend.trained.model.companions.items():
+        position_weights = _make_position_weights(backend)
+        sums = [
+            _sum_bits(tensor.float(), position_weights)
+            for tensor in companion.state_dict().values()
+            if torch.is_tensor(tensor) and tensor.numel() and not tensor.is_quantized
+        ]
+        checksums[name] = _hash_sums(torch.stack(sums).flatten().tolist() if sums else [])
+    return checksums
+
+
+def _make_position_weights(backend: Backend) -> torch.Tensor:
+    return (torch.arange(CHUNK_SIZE, dtype=torch.int32) % PERIOD + 1).to(backend.ranks.device)
+
+
+def _sum_bits(tensor: torch.Tensor, position_weights: torch.Tensor) -> torch.Tensor:
+    """Return, for each 16-bit dtype, the sum of the values' bit patterns in that dtype, weighted by their positions."""
+    flat = tensor.detach().reshape(-1)
+    position_weights = position_weights[: len(flat)].to(flat.device)
+    total = torch.zeros(len(HALF_DTYPES), dtype=torch.int64, device=flat.device)
+    for chunk_number, chunk in enumerate(flat.split(CHUNK_SIZE), 1):
+        bits_by_dtype = [chunk.to(dtype).view(torch.int16) for dtype in HALF_DTYPES.values()]
+        total += torch.stack([(bits * position_weights[: len(chunk)]).sum() for bits in bits_by_dtype]) * chunk_number
+    return total
+
+
+def _hash_sums(sums: list[int]) -> str:
+    return hashlib.sha256(repr(sorted(sums)).encode()).hexdigest()[:16]

@@ -1,0 +1,65 @@
+"""The end of a launch: whether the run is finished or only interrupted, its status, and the last line of output."""
+
+from dataclasses import dataclass
+
+from ..messages import WrappedLogger
+from ..state import FINISH, Requests
+from ..storage.records import Ending
+from .folder import RunFolder
+from .resume import ResumePlan
+
+log = WrappedLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunFinalizer:
+    """Decides and records how a launch ends. All methods are collective, since any one rank may have asked to stop."""
+
+    folder: RunFolder
+    requests: Requests
+    total_steps: int
+
+    def ending(self) -> Ending | None:
+        """Return how the run finishes at the current step, or None if it does not finish here."""
+        folder = self.folder
+        step = folder.progress.step
+        recorded = folder.record["ending"] if folder.record.get("finished") else None
+        if recorded and recorded["step"] == step:
+            return recorded
+        if step < self.total_steps and not any(folder.ranks.gather(FINISH in self.requests.mine)):
+            return None
+        return {
+            "step": step,
+            "total_steps": self.total_steps,
+            "patience": folder.launch.given.patience,
+            "reason": self._gather_stop_reason(),
+        }
+
+    def close(self, plan: ResumePlan, finished: bool) -> str:
+        """Write the launch's last status, clear the requests, and return the line that tells the user how it ended."""
+        folder = self.folder
+        step = folder.progress.step
+        ending = folder.record["ending"] if finished else None
+        reason = ending["reason"] if ending else self._gather_stop_reason()
+        folder.set_status("finished" if finished else "interrupted", reason=reason)
+        self.requests.clear()
+
+        where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
+        if not finished:
+            command = "the command without overwrite" if folder.launch.given.overwrite else "the same command"
+            return f"Stopped {where}. The checkpoint is {folder.last_checkpoint}; start {command} to carry on."
+        exports = f"The model is in {folder.path / 'final'}"
+        if (folder.path / "best").exists():
+            exports += f", and the best one in {folder.path / 'best'}"
+        if step > plan.step or not plan.source:
+            return f"Finished {where}. {exports}"
+        if plan.changes:
+            log.warning(f"No step was trained, so the figures are those of before: {'; '.join(plan.changes)}.")
+        return f"The run was finished already, {where}, and this launch trained nothing. {exports}"
+
+    def _gather_stop_reason(self) -> str | None:
+        """Return the first rank's reason for stopping before the last step, if there is one."""
+        reasons = self.folder.ranks.gather(self.requests.reason)
+        if self.folder.progress.step >= self.total_steps:
+            return None
+        return next(filter(None, reasons), None)

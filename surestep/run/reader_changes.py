@@ -1,0 +1,105 @@
+"""Lets a migrated run resume although the built-in tasks now make other examples from its files.
+
+A resume normally refuses a changed training set. But a run of format 1 may get other records, another split or other
+tokens from the very same files, and its user could do nothing about that. The migration lists the possible causes
+under "reader_changes". If one of them applies to the run, and no option that shapes the data has changed, then the
+stored description of the data gives way to the current one. The run goes on with the current data, and says so. Its
+next checkpoint lists no reader changes, and is compared strictly again.
+
+The rows of the model's weights must keep their meaning. If the small GPT's characters have changed, its checkpoint is
+converted by checkpoint/vocabulary.py. A change of a classifier's labels is refused.
+"""
+
+import os
+from collections.abc import Mapping
+from pathlib import PurePath
+
+from ..checkpoint.vocabulary import VOCABULARY_TENSORS
+from ..messages import some
+from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS
+from ..storage.records import CheckpointState, Options, SpecRecord, TaskState
+
+# The keys of a run's identity that follow from the content of the training set, and not from an option.
+_CONTENT_KEYS = ("dataset length", "data fingerprint", "each set's size", "each set's share", "each set's fingerprint")
+_VOCABULARY_KEYS = tuple(f"the shape of {name}" for name in VOCABULARY_TENSORS)
+
+
+class ReaderChanges:
+    """Judges stored records by this launch's `options`, and by the `task_state` of its built-in task.
+
+    `identity`, where a method takes it, is the result of `RunSpec.identity()`.
+    """
+
+    def __init__(self, options: Options, task_state: TaskState) -> None:
+        self._options = options
+        self._task_state = task_state
+
+    def apply_to(self, stored: SpecRecord) -> bool:
+        """Return whether a difference between the stored data and the current data is to be put down to surestep."""
+        if not self._task_state:  # No built-in task has read the data.
+            return False
+        if "reference" in self._task_state:  # A reference model's stored scores hold only for the old tokens.
+            return False
+        changes = stored["reader_changes"]
+        is_decoded_differently = "decoding" in changes and self._task_state.get("guessed encoding")
+        if not (is_decoded_differently or "tokenization" in changes):
+            return False
+        return self._has_same_data_options(stored["config"])
+
+    def _has_same_data_options(self, saved: Options) -> bool:
+        current = self._options
+        shared = saved.keys() & current.keys()
+        if any(saved[name] != current[name] for name in shared.intersection(DATA_OPTIONS)):
+            return False
+        return all(_is_same_or_moved(saved[name], current[name]) for name in shared.intersection(DATA_PATH_OPTIONS))
+
+    def update_identity(self, state: CheckpointState, identity: Mapping[str, object]) -> dict[str, object]:
+        """Return the checkpoint's identity, with the current values for all that follows from the data's content."""
+        saved = state["identity"]
+        updated = {key: value for key, value in saved.items() if key not in _CONTENT_KEYS}
+        updated |= {key: identity[key] for key in _CONTENT_KEYS if key in identity}
+        if self.changes_characters(state, identity):
+            for key in _VOCABULARY_KEYS:
+                shape = identity.get(key)
+                # Only the number of rows may change, and not the model's width.
+                if key in saved and isinstance(shape, list) and shape[1:] == saved[key][1:]:
+                    updated[key] = shape
+        return updated
+
+    def changes_training_set(self, state: CheckpointState, identity: Mapping[str, object]) -> bool:
+        """Return whether reader changes have given the checkpoint's run another training set."""
+        return self.apply_to(state) and any(state["identity"].get(key) != identity.get(key) for key in _CONTENT_KEYS)
+
+    def changes_characters(self, state: CheckpointState, identity: Mapping[str, object]) -> bool:
+        """Return whether the model is the small GPT, and reader changes have given it another vocabulary."""
+        if "numbering" not in self._task_state or self._has_labels or not self.changes_training_set(state, identity):
+            return False
+        if "numbering" in state["task"]:
+            return state["task"]["numbering"] != self._task_state["numbering"]
+        # The old characters are not known, so only a change of their number can be seen.
+        return any(state["identity"].get(key) != identity.get(key) for key in _VOCABULARY_KEYS)
+
+    def find_label_mismatches(self, state: CheckpointState, identity: Mapping[str, object]) -> list[str]:
+        """Return a reason to refuse the checkpoint if the rows of its head would now stand for other labels."""
+        saved = state["task"].get("numbering")
+        current = self._task_state.get("numbering")
+        if self._has_labels and saved and current and saved != current and self.changes_training_set(state, identity):
+            return [f"the labels were {some(saved, 8)} and are now {some(current, 8)}"]
+        return []
+
+    @property
+    def _has_labels(self) -> bool:
+        return "labels" in self._task_state.get("use", {})
+
+
+def _is_same_or_moved(saved: object, current: object) -> bool:
+    """Return whether two values of a path option mean the same files. A file that has moved keeps its name."""
+    if saved == current:
+        return True
+    if isinstance(saved, str) and isinstance(current, str):
+        return PurePath(saved).name == PurePath(current).name and not os.path.exists(saved)
+    if isinstance(saved, dict) and isinstance(current, dict):
+        return _is_same_or_moved(list(saved.values()), list(current.values()))
+    if isinstance(saved, list) and isinstance(current, list):
+        return len(saved) == len(current) and all(map(_is_same_or_moved, saved, current))
+    return False

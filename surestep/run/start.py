@@ -1,0 +1,295 @@
+"""The start of a launch: every check comes first, and only then the first change on disk.
+
+`RunInitializer` takes the directory's lock, downloads from a mirror that is ahead, and has resume.py plan the resume.
+If the launch is not refused, it archives what the run has abandoned, adds the launch to run.json, and tells the user
+what has changed since the checkpoint. The Trainer then loads that checkpoint.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+from weakref import ReferenceType, ref
+
+from .. import signals
+from ..checkpoint import vocabulary
+from ..config import Config
+from ..config.secrets import redacted
+from ..data.hashing import differ
+from ..data.plan import SkippedSteps, Step
+from ..errors import SurestepError
+from ..messages import WrappedLogger
+from ..storage import checkpoints
+from ..storage.checkpoints import DamageCache
+from ..storage.lineage import Lineage, get_run_id
+from ..storage.records import CheckpointState, LaunchRecord, RunRecord
+from ..storage.run_directory import RunDirectory
+from ..user_types import Dataset
+from .archive import archive_abandoned, archive_run
+from .bitwise_conditions import get_device_name
+from .folder import RunFolder
+from .launch import ResolvedOptions
+from .resume import ResumePlan, StoredRun, plan_resume
+from .spec import TRAINING_DATA, RunSpec
+
+log = WrappedLogger(__name__)
+
+
+class _StartedRun(NamedTuple):
+    initializer: "ReferenceType[RunInitializer]"
+    run_id: str
+
+
+_last_started: _StartedRun | None = None  # The run that this process started last.
+
+
+@dataclass
+class RunInitializer:
+    """Starts or resumes the run of one Trainer. Its public methods are collective."""
+
+    folder: RunFolder
+    spec: RunSpec
+    resolved: ResolvedOptions
+    train_dataset: Dataset | None
+
+    @property
+    def _config(self) -> Config:
+        return self.resolved.options.config
+
+    def fetch_early(self) -> None:
+        """Download from a mirror that is ahead, while the Trainer is being built.
+
+        A run that this Trainer may not resume stays in its mirror, and `train()` will say why.
+        """
+        folder = self.folder
+        if self.train_dataset is None or not folder.mirrors or folder.overwrites:
+            return
+
+        def is_behind() -> bool:
+            return any(mirror.is_ahead_of(RunDirectory(folder.path)) for mirror in folder.mirrors)
+
+        if folder.ranks.on_rank0(is_behind):
+            self.spec.measure()
+            with folder.held(), suppress(SurestepError):
+                folder.ranks.on_rank0(lambda: self._fetch(self._config.resume, DamageCache()))
+
+    @contextmanager
+    def started(self, resume: bool | str | Path | None, drain: Callable[[], None]) -> Iterator[ResumePlan]:
+        """Hold the directory for one call of `train()`, and yield the plan of how it begins.
+
+        `resume` overrides the option of that name. `drain` waits for background writes, before the lock is released.
+        """
+        global _last_started
+        folder = self.folder
+        ranks = folder.ranks
+        resume = self._resolve_resume(resume)
+        self.spec.measure()
+        self._exit_if_job_was_stopped(resume)
+        with ExitStack() as stack:
+            stack.enter_context(folder.held())
+            stack.callback(drain)
+            plan = ranks.on_rank0(lambda: self._plan(resume))
+            # Up to here, a refused launch has changed nothing.
+            if folder.overwrites:
+                ranks.on_rank0(self._archive_old_run)
+                folder.overwrites = False  # A second train() continues the new run.
+            stack.enter_context(folder.record_launch(plan, self.spec.state_dict(), self._describe_launch()))
+            _last_started = _StartedRun(ref(self), plan.lineage.id)
+            ranks.on_rank0(lambda: archive_abandoned(folder.path, plan.lineage, plan.source))
+
+            self.spec.conditions.report(is_new_run=not plan.source)
+            state: CheckpointState = checkpoints.read_state(plan.source) if plan.source else {}
+            self._warn_of_useless_skips(plan, state)
+            if plan.source:
+                self._report_changes(plan, state)
+                if state["reader_changes"]:
+                    ranks.gather(None)  # Every rank has read the checkpoint's state before it may be replaced.
+                    plan = ranks.on_rank0(lambda: self._convert_vocabulary(plan, state))
+            yield plan
+
+    # Before anything changes
+
+    def _resolve_resume(self, resume: bool | str | Path | None) -> bool | str:
+        """Return the value of `resume` that holds, after checking that the Trainer can train with it."""
+        if self.train_dataset is None:
+            raise SurestepError(
+                "There is nothing to train on. Give train_dataset, or --train_data at the command line."
+            )
+        config = self._config
+        validated = config.resume if resume is None else config.changed({"resume": resume}).resume
+        if validated != config.resume:
+            needed = self.folder.launch.resolve(self.folder.stored_state(validated), self.train_dataset)
+            self.resolved.check_serves(needed, self.spec.data_pipeline.sizes.batch_size, validated)
+        return validated
+
+    def _exit_if_job_was_stopped(self, resume: bool | str) -> None:
+        """Exit if a signal has stopped an earlier run of this process, such as the last fold of a cross-validation.
+
+        The signal was meant for the whole job. Only the run that it stopped may be started again.
+        """
+        received = self.folder.ranks.gather(signals.take_received())
+        signal_name = next(filter(None, received), None)
+        if not signal_name or not _last_started or _last_started.initializer() is self:
+            return
+        state = self.folder.stored_state(resume)
+        if get_run_id(state) == _last_started.run_id and not self.spec.trains_differently(state):
+            return
+        log.warning(f"{signal_name} has stopped this job, so the run in {self.folder.path} is not started.")
+        signals.leave()
+
+    def _plan(self, resume: bool | str) -> ResumePlan:
+        folder = self.folder
+        damage = DamageCache()
+        directory = RunDirectory(folder.path)
+        mirrored = [mirror.check(directory, resume, folder.overwrites) for mirror in folder.mirrors]
+        if folder.overwrites:
+            replaced = next(filter(None, [directory.lineage, *mirrored]), None)
+            new_lineage = Lineage(replaces=replaced.id if replaced else None)
+            return plan_resume(RunDirectory(folder.path, empty=True), resume, self.spec, damage, new_lineage)
+        if folder.mirrors:
+            self._fetch(resume, damage)
+            directory = RunDirectory(folder.path)
+        return plan_resume(directory, resume, self.spec, damage, Lineage(replaces=directory.record.get("replaces")))
+
+    def _fetch(self, resume: bool | str, damage: DamageCache) -> None:
+        """Download a mirror's newer checkpoint, but only if this Trainer may resume from it."""
+
+        def check(record: RunRecord, state: CheckpointState, place: str) -> None:
+            try:
+                StoredRun(self.spec, record, state).check(place, is_named=isinstance(resume, str))
+            except SurestepError as error:
+                if RunDirectory(self.folder.path).holds_run:
+                    raise
+                hint = "That run is in the mirror, so a new one needs a mirror of its own."
+                raise SurestepError(f"{error}\n{hint}") from None
+
+        for mirror in self.folder.mirrors:
+            mirror.fetch(resume, check, damage)
+
+    # Changes to the directory
+
+    def _archive_old_run(self) -> None:
+        work_dir = self.folder.path
+        if self._config.tb_logdir and RunDirectory(work_dir).record:
+            events = Path(self._config.tb_logdir) / work_dir.resolve().name
+            if events.exists() and events.resolve() != work_dir.resolve():
+                checkpoints.archive(events)
+        archive_run(work_dir)
+
+    def _describe_launch(self) -> LaunchRecord:
+        """Return the part of the launch's entry in run.json that a replay needs to build this Trainer again."""
+        launch = self.folder.launch
+        sizes = self.spec.data_pipeline.sizes
+        details: LaunchRecord = {
+            "layout": self.spec.backend.layout_in_words,
+            "device": get_device_name(launch.ranks.device),
+            "sizes": {"global_batch_size": sizes.global_batch, "batch_size": sizes.batch_size},
+        }
+        if launch.task:
+            decided = launch.settled.copy()
+            decided.pop("use", None)  # These two may be long, and every checkpoint has them.
+            decided.pop("numbering", None)
+            details["asked"] = {**launch.asked, **self.resolved.options.adopted}
+            details["decided"] = decided
+            details["started_in"] = str(Path.cwd())
+        return redacted(details)
+
+    def _convert_vocabulary(self, plan: ResumePlan, state: CheckpointState) -> ResumePlan:
+        """Convert the checkpoint if reader changes have changed the small GPT's characters. Return the plan for it."""
+        assert plan.source is not None
+        if not self.spec.reader_changes.changes_characters(state, self.spec.identity()):
+            return plan
+        target = self.folder.path / (plan.source.name if plan.is_saved else f"step_{plan.step}")
+        characters = self.folder.launch.settled["numbering"]
+        vocabulary.convert_checkpoint(self.spec.backend, plan.source, target, characters, plan.lineage)
+        return replace(plan, source=target, is_saved=True)
+
+    # Messages
+
+    def _warn_of_useless_skips(self, plan: ResumePlan, state: CheckpointState) -> None:
+        """Warn of steps in `skip_steps` that are trained already, or that lie beyond the run's end."""
+        pipeline = self.spec.data_pipeline
+        stored = state["config"].get("skip_steps") if state else None
+        skipped_before = SkippedSteps(stored if isinstance(stored, list) else [])
+        first_new = pipeline.left_out.first_not_in(skipped_before)
+        if first_new and first_new <= plan.step:
+            log.warning(
+                f"skip_steps names step {first_new}, but the run is at step {plan.step} and has trained it. To undo "
+                "that, fork the run, or have resume name an earlier checkpoint."
+            )
+        too_late = [steps.start for steps in pipeline.left_out.stretches if steps.start > pipeline.total_steps]
+        if too_late:
+            log.warning(f"skip_steps names step {too_late[0]}, but the run ends at step {pipeline.total_steps}.")
+
+    def _report_changes(self, plan: ResumePlan, state: CheckpointState) -> None:
+        """Tell the user what has changed since the checkpoint whose state is `state`."""
+        changed_options = self.spec.diff_options(state)
+        if changed_options:
+            log.info(f"Changed since the checkpoint: {'; '.join(changed_options)}.")
+        if plan.stays_finished:
+            return
+        if self.spec.reader_changes.apply_to(state):
+            self._warn_of_reader_changes(plan, state)
+        else:
+            self._warn_of_changed_data(plan, state)
+        total_steps = self.spec.data_pipeline.total_steps
+        if plan.step > total_steps:
+            log.warning(f"The run is at step {plan.step}, past its new length of {total_steps}, and ends there.")
+
+    def _warn_of_reader_changes(self, plan: ResumePlan, state: CheckpointState) -> None:
+        spec = self.spec
+        has_other_training_set = spec.reader_changes.changes_training_set(state, spec.identity())
+        has_other_validation_set = state["eval_data"] != spec.eval_fingerprints()
+        if not (has_other_training_set or has_other_validation_set):
+            return
+        message = (
+            f"An older surestep wrote {plan.source}, and made other records, tokens or splits of its files than this "
+            f"one does, unless the files have changed. From step {plan.step + 1} on, the run uses the data as it is "
+            "read now."
+        )
+        if state["total_steps"] != spec.data_pipeline.total_steps:
+            message += f" It has {spec.data_pipeline.total_steps} steps in place of {state['total_steps']}."
+        if has_other_validation_set:
+            message += " best/ and patience compare with the metrics of the old validation data."
+        log.warning(message)
+
+    def _warn_of_changed_data(self, plan: ResumePlan, state: CheckpointState) -> None:
+        spec = self.spec
+        changed_sets = spec.diff_data(state)
+        fork_changes = spec.other_steps(state) if "forked_from" in state else []
+
+        def warn_of_training_data() -> None:
+            log.warning(
+                f"The training data is not what {plan.source} was trained on, and the run goes on with it. If this "
+                "was to be a new run, stop it and give another work_dir."
+            )
+
+        def check_stream(_: Step) -> None:
+            """A stream without a state of its own is read again from the start of its pass, which gives a digest."""
+            if differ(state["digests"].get(TRAINING_DATA, {}), spec.data[TRAINING_DATA]):
+                warn_of_training_data()
+
+        if fork_changes:
+            self._warn_of_fork_data(plan, fork_changes)
+        elif any(change.startswith(TRAINING_DATA) for change in changed_sets):
+            warn_of_training_data()
+        elif spec.data_pipeline.data.is_stream:
+            spec.data_pipeline.show_next_step_to(check_stream)
+
+        has_other_digest = any(not change.startswith(TRAINING_DATA) for change in changed_sets)
+        if has_other_digest or state["eval_data"] != spec.eval_fingerprints():
+            what = "The validation data, or the file that it is held out of," if fork_changes else "The validation data"
+            log.warning(f"{what} has changed since the checkpoint. best/ and patience compare with old figures.")
+
+    def _warn_of_fork_data(self, plan: ResumePlan, changes: list[str]) -> None:
+        if all("fingerprint" in change for change in changes):
+            log.warning(f"From step {plan.step + 1} on, the fork trains on other data, in its parent's order.")
+            return
+        message = (
+            f"From step {plan.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
+            f"come twice in this epoch, and others not at all: {'; '.join(changes)}."
+        )
+        if self.folder.launch.is_users:
+            message += " If your task numbers tokens or labels by its data, they must keep their numbers."
+        log.warning(message)

@@ -1,0 +1,105 @@
+"""Decides which checkpoints and exports belong to a run.
+
+run.json holds the run's id and its "rewinds". A rewind is recorded whenever the run goes back to an earlier checkpoint
+and abandons the later steps. Every checkpoint and export is stamped with the id and with the rewinds so far.
+
+For example, a run reaches step 500 and is resumed from step 300, so that its rewinds become [300]. The old step_400 is
+stamped with no rewinds, so the rewind to 300 came after it and has abandoned it. A new step_400 is stamped with [300],
+and belongs to the run. This one rule serves both the local directory and a mirror.
+"""
+
+import secrets
+from dataclasses import dataclass, field, replace
+from typing import Self, TypedDict
+
+from .records import CheckpointState, Ending, ExportRecord, RunRecord, RunStamp
+
+Stamped = CheckpointState | ExportRecord | Ending  # A record that may have a "run" key.
+
+
+class Stamp(TypedDict):
+    """The key that is merged into a record to stamp it."""
+
+    run: RunStamp
+
+
+def get_run_id(record: Stamped) -> str | None:
+    """Return the id of the run that wrote a checkpoint or an export, or None if it has no stamp."""
+    stamp = record.get("run")
+    return stamp["id"] if stamp else None
+
+
+def _get_rewinds(record: Stamped) -> list[int]:
+    stamp = record.get("run")
+    return stamp["rewinds"] if stamp else []
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A run's id and rewinds. `Lineage()` is that of a new run."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    rewinds: tuple[int, ...] = ()
+    replaces: str | None = None  # The id of the run that `overwrite` archived to make room for this one.
+    ending: Ending | None = None  # How the run finished when it last did. It is stamped like a checkpoint.
+
+    @classmethod
+    def from_run_record(cls, record: RunRecord) -> Self | None:
+        """Return the lineage in a run.json, or None if the record is empty."""
+        if "id" not in record:
+            return None
+        return cls(record["id"], tuple(record["rewinds"]), record["replaces"], record["ending"])
+
+    @classmethod
+    def from_stamp(cls, record: Stamped) -> Self | None:
+        """Return the lineage that a checkpoint or an export was written with, or None if it has no stamp."""
+        run_id = get_run_id(record)
+        return cls(run_id, tuple(_get_rewinds(record))) if run_id else None
+
+    def for_run_json(self) -> RunRecord:
+        """Return the keys of run.json that hold this lineage."""
+        return {"id": self.id, "rewinds": list(self.rewinds), "replaces": self.replaces, "ending": self.ending}
+
+    def stamp(self) -> Stamp:
+        """Return the key that marks a checkpoint or an export as written by this run, now."""
+        return {"run": {"id": self.id, "rewinds": list(self.rewinds)}}
+
+    def is_same_run(self, other: "Lineage") -> bool:
+        """Return whether both are one run. Two copies that were rewound to different steps have become two runs."""
+        shared = min(len(self.rewinds), len(other.rewinds))
+        return self.id == other.id and self.rewinds[:shared] == other.rewinds[:shared]
+
+    def wrote(self, record: Stamped) -> bool:
+        """Return whether this run wrote the record. One without a stamp is taken to be its own."""
+        return get_run_id(record) in (None, self.id)
+
+    def owns(self, record: Stamped) -> bool:
+        """Return whether this run wrote the record, and has not abandoned its step since."""
+        step = record.get("step", 0)
+        return self.wrote(record) and all(step <= rewind for rewind in self._rewinds_since(record))
+
+    def rewound_to(self, state: CheckpointState) -> Self:
+        """Return this lineage after going back to the checkpoint `state`.
+
+        If that checkpoint was abandoned itself, the rewind goes back to the step at which the two histories parted.
+        """
+        step = min([state["step"], *self._rewinds_since(state)])
+        return replace(self, rewinds=(*self.rewinds, step))
+
+    def must_keep(self, old: ExportRecord, new: ExportRecord) -> bool:
+        """Return whether the export `old` is a result that has to be archived, and not deleted, when `new` replaces it.
+
+        That is so if it is not the run's own, if another metric chose it, or if the run had finished with it.
+        """
+        if not self.owns(old):
+            return True
+        old_best = old.get("best")
+        new_best = new.get("best")
+        if old_best and not (new_best and new_best["monitor"] == old_best["monitor"]):
+            return True
+        if not self.ending:
+            return False
+        return old.get("step", 0) <= self.ending["step"] and len(_get_rewinds(old)) <= len(_get_rewinds(self.ending))
+
+    def _rewinds_since(self, record: Stamped) -> tuple[int, ...]:
+        return self.rewinds[len(_get_rewinds(record)) :]
