@@ -1,43 +1,51 @@
-"""Trainer: builds the parts in order, runs the loop, and offers the calls around it."""
+"""`Trainer`, which builds the parts of a run and drives its training loop.
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+The class reads from top to bottom: its construction in stages, the loop and one step, what happens before and after
+the loop, and the methods that users and callbacks call. The parts do the actual work: data/ plans and loads the steps,
+loop/ runs them, backend/ distributes the model, checkpoint/ saves it, and run/ looks after the run directory.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from . import seeding
 from .backend import adjust_precision, build_backend
-from .backend.model import eval_mode, place_beside, take_model
+from .backend.model import UserModel, eval_mode, place_beside, take_model
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
 from .callbacks.base import CallbackList
-from .callbacks.defaults import built_in, needed_at_setup, weights_to_use
+from .callbacks.defaults import build_setup_callbacks, build_training_callbacks, build_weight_averages
 from .callbacks.ema import EMA
 from .callbacks.initial_state import InitialState
-from .checkpoint.export import Exporter, ModelCard
+from .callbacks.periodic import SampleFn
+from .checkpoint.export import Exporter
 from .checkpoint.manager import CheckpointManager, CheckpointNamer
+from .checkpoint.model_card import ModelCard
 from .checkpoint.weights import warm_start, weights_from
 from .config import Config
 from .data.pipeline import BatchToDevice
 from .data.plan import Step
 from .errors import SurestepError
+from .loggers.base import Logger
 from .loggers.group import LoggerGroup
-from .loop.banner import banner
+from .loop.banner import format_banner
 from .loop.build_pipeline import PipelineBuilder
 from .loop.evaluate import Evaluator
-from .loop.meter import logs_training
+from .loop.lazy_modules import materialize_lazy_modules
+from .loop.meter import is_log_step
 from .loop.metrics import check_metrics
-from .loop.objective import Objective
-from .loop.probing import materialize
+from .loop.objective import Objective, Scalars
 from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
-from .replay.in_process import explain_with
 from .run.folder import RunFolder
-from .run.launch import Launch, given_options
+from .run.launch import Launch, ResolvedOptions, merge_options
 from .run.lifecycle import Ender, Starter, checkpoint_parts
 from .run.outputs import Outputs
 from .run.results import WeightsTracker
@@ -45,333 +53,471 @@ from .run.resume import ResumePlan
 from .run.spec import RunSpec
 from .runtime import Runtime
 from .signals import stopping_on_signals
-from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests
+from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests, TrainState
+from .user_types import Batch, Dataset, Example, ModelOutput
+
+if TYPE_CHECKING:
+    from .replay.explanation import Explanation
 
 log = WrappedLogger(__name__)
 
 
-def _kept_by_progress(name: str) -> Any:
-    return property(lambda self: getattr(self._progress, name), lambda self, new: setattr(self._progress, name, new))
-
-
 class Trainer:
-    """Trains `model` on `train_dataset`. Every option is a keyword: see docs/options.md and docs/python.md."""
+    """Trains and evaluates a model, on one process or many. `train()` resumes from `work_dir` if that has a run.
+
+    All ranks make the Trainer and call its methods together, unless a method says otherwise. docs/python.md is the
+    manual, and docs/options.md lists the options.
+
+    Args:
+        model: The module to train. Without a `loss_fn` it must return its loss, as a number or in a mapping.
+        train_dataset: A map-style or iterable dataset, a `Mix` of several, or a DataLoader. Without one, the Trainer
+            can only evaluate and predict.
+        val_dataset: The validation set, or a mapping of names to several.
+        *positional: Options by position, starting with `batch_size`. docs/python.md gives their order.
+        test_dataset: A set that is scored with the best weights when the run finishes.
+        collate_fn: Makes a batch from a list of examples.
+        loss_fn: Computes the loss as `loss_fn(output, batch)`. It may also be a module, or one of torch's losses.
+        batch_fn: Transforms each batch once it is on the device, in training and in evaluation.
+        train_batch_fn: Transforms each training batch after `batch_fn`, for example to augment it.
+        batch_weight: Returns what a batch's loss averages over, such as its number of labels, or a mapping with such
+            a number for each loss. Micro-batches and ranks are weighted by it.
+        lengths: The length of each training example, or a function that returns an example's length. Examples of
+            similar length then share a micro-batch.
+        sampler: A sampler or batch sampler that chooses the order of the training examples.
+        optimizers: Your own optimizer, an `(optimizer, scheduler)` pair or a list of those, or a mapping of names to
+            several optimizers with a loss each.
+        companions: Modules by name, such as a teacher, that go to the device but are neither trained nor saved.
+        metrics: The evaluation's metrics, by name. docs/losses.md describes their forms.
+        sample_fn: Called with the Trainer after each evaluation. The text and media that it returns are logged.
+        tokenizer: It is saved with every export, and decodes examples for `explain`.
+        callbacks: Your `Callback`s, which run after the built-in ones.
+        loggers: Your own loggers, in addition to those that `log_to` names.
+        config: Several options at once. Keywords override it.
+        launch: The ranks and the task that the command line has set up. Scripts leave it out.
+        **options: Any option, by its name.
+    """
+
+    # Subclasses and callbacks add attributes of their own, so a new attribute here must not take a likely name.
 
     def __init__(
         self,
         model: torch.nn.Module,
-        train_dataset: Any = None,
-        val_dataset: Any = None,
-        *positional: Any,
-        test_dataset: Any = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        loss_fn: Callable[[Any, Any], Any] | None = None,
-        batch_fn: Callable[[Any], Any] | None = None,
-        train_batch_fn: Callable[[Any], Any] | None = None,
-        batch_weight: Callable[[Any], Any] | None = None,
-        lengths: Any = None,
-        sampler: Any = None,
-        optimizers: Any = None,
+        train_dataset: Dataset | None = None,
+        val_dataset: Dataset | None = None,
+        *positional: object,
+        test_dataset: Dataset | None = None,
+        collate_fn: Callable[[list[Example]], Batch] | None = None,
+        loss_fn: Callable[[ModelOutput, Batch], ModelOutput] | None = None,
+        batch_fn: Callable[[Batch], Batch] | None = None,
+        train_batch_fn: Callable[[Batch], Batch] | None = None,
+        batch_weight: Callable[[Batch], object] | None = None,
+        lengths: Sequence[float] | np.ndarray | Callable[[Example], float] | None = None,
+        sampler: Iterable[int] | None = None,
+        optimizers: object = None,
         companions: Mapping[str, torch.nn.Module] | None = None,
-        metrics: Mapping[str, Any] | None = None,
-        sample_fn: Callable[["Trainer"], Mapping[str, Any] | None] | None = None,
-        tokenizer: Any = None,
+        metrics: Mapping[str, object] | None = None,
+        sample_fn: SampleFn | None = None,
+        tokenizer: object = None,
         callbacks: Sequence[Callback] = (),
-        loggers: Sequence[Any] = (),
+        loggers: Sequence[Logger] = (),
         config: Config | None = None,
-        launch: Launch | None = None,  # The command line's.
-        **options: Any,
+        launch: Launch | None = None,
+        **options: object,
     ) -> None:
-        # Subclasses and callbacks add attributes of their own, so a new one here must not take a likely name.
-        # First the ranks, the model and the folder: all that on_setup may use.
-        self._launch = Launch.start(given_options(config, positional, options), launch)
-        self._ranks = ranks = self._launch.ranks
-        self.accelerator = ranks.accelerator
+        self.train_dataset = train_dataset
+        self.val_dataset = val_dataset
+        self.test_dataset = test_dataset
+        self.tokenizer = tokenizer
+        self.batch: Batch = None
+        self.output: ModelOutput = None
+        self.finished = False
+        self._progress = Progress()
+        self._requests = Requests()
+        self._has_eval = val_dataset is not None or sample_fn is not None
+        self._step_eval_metrics: Mapping[str, float] = {}  # The validation metrics that the current step has measured.
+
+        # 1. The ranks, the model and the run directory, which is all that on_setup may use.
+        self._launch = Launch.start(merge_options(config, positional, options), launch)
+        self.accelerator = self._launch.ranks.accelerator
         self.config: Config = self._launch.options.config.frozen()
         user_model = take_model(model, self.config, loss_fn, companions)
         self.model = user_model.module
         self.companions = user_model.companions
-        self.tokenizer = tokenizer
-        self.train_dataset = train_dataset
-        self.val_dataset = val_dataset
-        self.test_dataset = test_dataset
-        self._progress = Progress()
-        self._requests = Requests()
         self.run = RunFolder(self._launch, self._progress)
         self.work_dir = self.run.path
-        self.loggers = LoggerGroup(self.config, ranks, self._progress, loggers)
-        self.batch: Any = None
-        self.output: Any = None
-        self.finished = False
-        self._has_eval = val_dataset is not None or sample_fn is not None
-        self._eval_figures: Mapping[str, float] = {}
-        metrics = check_metrics(metrics)
-        callbacks = [*needed_at_setup(self.config), *callbacks]
+        self.loggers = LoggerGroup(self.config, self._launch.ranks, self._progress, loggers)
+        checked_metrics = check_metrics(metrics)
+        callbacks = [*build_setup_callbacks(self.config), *callbacks]
         with seeding.preserved():
             CallbackList(self, callbacks).fire("on_setup")
 
-        # The options, once the checkpoint and a user's loader have had their say.
+        # 2. The final options, which depend on the checkpoint to resume from and on a user's DataLoader.
         resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
-        self.config = config = resolved.options.config
-        self.described_options = self._launch.describe(config)
-        self.objective = objective = Objective(self.model, loss_fn, config, train_batch_fn is not None)
+        self.config = resolved.options.config
+        self.described_options = self._launch.describe(self.config)
+        self.objective = Objective(self.model, loss_fn, self.config, labels_may_soften=train_batch_fn is not None)
 
-        # The data, and the back end with the optimizers.
-        place = BatchToDevice(ranks.device, batch_fn, train_batch_fn)
-        feeding = PipelineBuilder(resolved, objective, place, train_dataset, collate_fn, batch_weight, lengths, sampler)
-        materialize(
-            user_model, objective, [feeding.data.dataset, val_dataset, test_dataset], feeding.batch_loader, place
+        # 3. The data pipeline, and the back end with the prepared model and optimizers.
+        to_device = BatchToDevice(self._launch.ranks.device, batch_fn, train_batch_fn)
+        pipeline_builder = PipelineBuilder(
+            resolved, self.objective, to_device, train_dataset, collate_fn, batch_weight, lengths, sampler
         )
-        place_beside(user_model, ranks)
-        with (freezing := user_model.freezing(config)).applied():
-            adjust_precision(user_model, resolved.options)
-            self.data_pipeline = data_pipeline = feeding.data_pipeline(ranks, freezing)
-            length = RunLength(data_pipeline.total_steps, data_pipeline.steps_per_epoch)
-            make_trained = partial(TrainableParameters, user_model, config, freezing, optimizers, length, ranks.device)
-            self.backend = backend = build_backend(
-                ranks, resolved.options, user_model, data_pipeline.sizes, make_trained
-            )
-        self.total_steps = data_pipeline.total_steps
-        self.model_wrapped = backend.wrapped
-        self.optimizer = backend.optimizers[0]
-        self.optimizers = {each.name: backend.optimizers[index] for index, each in enumerate(backend.updaters)}
-        self.lr_scheduler = backend.schedulers[0]
-        warm_start(backend, data_pipeline, self._progress, resolved.resumes)
+        self._build_pipeline_and_backend(resolved, user_model, pipeline_builder, optimizers)
 
-        # What the loop calls.
-        self.step_runner = StepRunner(backend, objective, place, self._requests, bool(self._launch.task))
+        # 4. What the loop calls: the step runner, the evaluator and the callbacks.
+        self.step_runner = StepRunner(
+            self.backend, self.objective, to_device, self._requests, from_cli=bool(self._launch.task)
+        )
         self.eval_runner = Evaluator(
-            backend, data_pipeline, objective, metrics, self.loggers.console, self._launch.is_users
+            self.backend,
+            self.data_pipeline,
+            self.objective,
+            checked_metrics,
+            self.loggers.console,
+            check_loss=self._launch.is_users,
         )
         self.eval_runner.try_the_call()
-        self._weights_to_use = weights_to_use(backend)
-        self.ema = next((each for each in self._weights_to_use if isinstance(each, EMA)), None)
-        identity = RunSpec(
-            backend,
-            data_pipeline,
+        self._spec = RunSpec(
+            self.backend,
+            self.data_pipeline,
             val_dataset,
             self.described_options,
             optimizers,
-            objective.described(),
+            self.objective.described(),
             self._launch.settled,
         )
-        self._results = WeightsTracker(self.run, identity)
-        card = ModelCard(self.described_options, data_pipeline, type(self.model).__name__)
-        self.export_writer = Exporter(backend, self._results, card, tokenizer, self.evaluating, self._has_raw_weights)
-        evaluates = config.eval_strategy != "none" or type(self).maybe_eval is not Trainer.maybe_eval
-        monitored = val_dataset if evaluates else None
-        features = built_in(backend, monitored, test_dataset, sample_fn) if train_dataset is not None else []
-        self.callbacks = CallbackList(self, [*self._weights_to_use, *features, *callbacks])
-        self._starter = Starter(self.run, identity, resolved, train_dataset)
-        self._ender = Ender(self.run, self._requests, data_pipeline.total_steps)
-        parts = checkpoint_parts(
-            self._ender, identity, self.step_runner.meter, self.callbacks, resolved.options.recipe()
-        )
-        self.saver = CheckpointManager(self.run, backend, parts, self._requests)
-        self._naming = CheckpointNamer(config, self.saver, type(self).maybe_save is not Trainer.maybe_save)
-        self._beginning = InitialState(backend, self.callbacks, self._progress, is_wanted=not self._launch.task)
-        self._outputs = Outputs(
-            config, self.run, self.loggers, self.saver, self._naming, self._results, self.export_writer
-        )
+        self._build_callbacks(callbacks, sample_fn)
+
+        # 5. What the loop writes with, and the interface for tasks.
+        self._initializer = Starter(self.run, self._spec, resolved, train_dataset)
+        self._finalizer = Ender(self.run, self._requests, self.total_steps)
+        self._set_outputs(self._build_outputs(resolved))
         self.runtime = Runtime(
-            backend, data_pipeline, self.step_runner, self.eval_runner, identity, lambda: self._outputs
+            self.backend, self.data_pipeline, self.step_runner, self.eval_runner, self._spec, lambda: self._outputs
         )
-        self._starter.fetch_early()
+        self._initializer.fetch_early()
+
+    def _build_pipeline_and_backend(
+        self, resolved: ResolvedOptions, user_model: UserModel, pipeline_builder: PipelineBuilder, optimizers: object
+    ) -> None:
+        """Plan the steps, build the optimizers for that many, and prepare the model for the parallel layout."""
+        ranks = self._launch.ranks
+        datasets = [pipeline_builder.data.dataset, self.val_dataset, self.test_dataset]
+        materialize_lazy_modules(
+            user_model, self.objective, datasets, pipeline_builder.batch_loader, pipeline_builder.place
+        )
+        place_beside(user_model, ranks)
+
+        freezing = user_model.freezing(self.config)
+        with freezing.applied():
+            adjust_precision(user_model, resolved.options)
+            self.data_pipeline = pipeline_builder.data_pipeline(ranks, freezing)
+            self.total_steps = self.data_pipeline.total_steps
+            length = RunLength(self.total_steps, self.data_pipeline.steps_per_epoch)
+            # The back end builds the optimizers when it is ready to, because FSDP first replaces the parameters.
+            build_trainable = partial(
+                TrainableParameters, user_model, self.config, freezing, optimizers, length, ranks.device
+            )
+            backend = build_backend(ranks, resolved.options, user_model, self.data_pipeline.sizes, build_trainable)
+
+        self.backend = backend
+        self.model_wrapped = backend.wrapped
+        self.optimizer = backend.optimizers[0]
+        self.optimizers = {updater.name: backend.optimizers[index] for index, updater in enumerate(backend.updaters)}
+        self.lr_scheduler = backend.schedulers[0]
+        warm_start(backend, self.data_pipeline, self._progress, resolved.resumes)
+
+    def _build_callbacks(self, user_callbacks: Sequence[Callback], sample_fn: SampleFn | None) -> None:
+        """Put the callbacks that the options ask for in front of the user's."""
+        self._weight_averages = build_weight_averages(self.backend)
+        self.ema = next((average for average in self._weight_averages if isinstance(average, EMA)), None)
+        training_callbacks = []
+        if self.train_dataset is not None:
+            loop_evaluates = self.config.eval_strategy != "none" or self._overrides("maybe_eval")
+            monitored_dataset = self.val_dataset if loop_evaluates else None
+            training_callbacks = build_training_callbacks(self.backend, monitored_dataset, self.test_dataset, sample_fn)
+        self.callbacks = CallbackList(self, [*self._weight_averages, *training_callbacks, *user_callbacks])
+        self._initial_state = InitialState(
+            self.backend, self.callbacks, self._progress, is_needed=not self._launch.task
+        )
+
+    def _build_outputs(self, resolved: ResolvedOptions) -> Outputs:
+        """Return the outputs that write into the run directory."""
+        parts = checkpoint_parts(
+            self._finalizer, self._spec, self.step_runner.meter, self.callbacks, resolved.options.recipe()
+        )
+        saver = CheckpointManager(self.run, self.backend, parts, self._requests, self.run.followers)
+        namer = CheckpointNamer(self.config, saver, self._progress, self._overrides("maybe_save"))
+        weights = WeightsTracker(self.run, self._spec)
+        card = ModelCard(self.described_options, self.data_pipeline, type(self.model).__name__)
+        exporter = Exporter(self.backend, weights, card, self.tokenizer, self.evaluating, self._has_raw_weights)
+        return Outputs(self.config, self.run, self.loggers, saver, namer, weights, exporter)
+
+    def _set_outputs(self, outputs: Outputs) -> None:
+        """Make the loop, and the hooks that it calls, write to `outputs`."""
+        self._outputs = outputs
+        self.config = outputs.config
+        self.run = outputs.folder
+        self.work_dir = outputs.folder.path
+        self.loggers = outputs.loggers
+        self.saver = outputs.saver
+        self.export_writer = outputs.exporter
+
+    def _overrides(self, method: str) -> bool:
+        """Return whether a subclass has its own version of `method`."""
+        return getattr(type(self), method) is not getattr(Trainer, method)
 
     # The loop
 
     def train(self, resume: bool | str | Path | None = None) -> dict[str, float]:
-        """Train, and return the latest figures. `resume` stands in for the option of that name."""
-        with self._launched(resume) as start, closing(self._steps()) as steps:
-            for step in () if start.stays_finished else steps:
-                self._go_through(step)
+        """Train until the last step, or until the run is stopped.
+
+        Args:
+            resume: Overrides the `resume` option: True for the newest checkpoint, False for none, or a checkpoint.
+
+        Returns:
+            The latest value of every metric, as in `figures`.
+        """
+        with self._training_session(resume) as plan:
+            if not plan.stays_finished:
+                with closing(self._remaining_steps()) as steps:
+                    for step in steps:
+                        self._run_step(step, self.train_step)
         return dict(self.figures)
 
-    def _go_through(self, step: Step) -> None:
+    def _remaining_steps(self) -> Generator[Step, None, None]:
+        """Yield the loaded steps that are left. Before each, all ranks act on the requests that any of them has."""
+        record_time = self.step_runner.throughput.lap
+        requests = self._requests
+        namer = self._outputs.namer
+        progress = self._progress
+        steps = self.data_pipeline.train_steps(progress.step, progress.stream_position, self.callbacks.has_epoch_hooks)
+        # Once on_epoch_start has run, the epoch's first step must follow. Else a resume would call that hook again.
+        has_just_started_epoch = False
+        with closing(steps):
+            for step in steps:
+                record_time("data")
+                self.step_runner.agree(step)
+                if requests.agreed & SAVE_FAILED:
+                    self.saver.wait()  # It raises the background save's error.
+                if requests.agreed & STOP and not has_just_started_epoch:
+                    return
+                if requests.agreed & SAVE and not has_just_started_epoch:
+                    self._save_current_step()
+                has_just_started_epoch = step.is_pause
+                self.run.note_training()
+                namer.begin_step(step)
+                record_time("other")
+                try:
+                    yield step
+                finally:
+                    namer.end_step()
+                record_time("other")
+
+    def _run_step(self, step: Step, train_step: Callable[[Step], None], advance_schedulers: bool = True) -> None:
+        """Run one step, with its hooks, logging, evaluation and save."""
         fire = self.callbacks.fire
-        if step.is_pause:
-            return fire("on_epoch_start")
+        if step.is_pause:  # This is no real step, but marks the moment before an epoch's data is loaded.
+            fire("on_epoch_start")
+            return
+
         fire("on_step_start")
         if not step.is_left_out:
             with self.backend.running_users_code():
-                self.train_step(step)
-        self.step_runner.finish()
+                train_step(step)
+        self.step_runner.finish(advance_schedulers)
         self._progress.advance(step.number, step.epoch, step.position)
         self.loggers.console.advance()
         fire("on_step_end")
 
-        new_figures = {}
-        if step.number == self.total_steps or logs_training(self.config, self._progress, self._has_eval):
-            new_figures = self.loggers.log(self.step_runner.take_figures(), "train")
-        self._evaluate_and_act(new_figures)
+        train_metrics = {}
+        if step.number == self.total_steps or is_log_step(self.config, self._progress, self._has_eval):
+            train_metrics = self.loggers.log(self.step_runner.take_figures(), "train")
+        self._evaluate_and_report(train_metrics)
         if step.ends_epoch:
             fire("on_epoch_end")
         self.maybe_save()
 
-    def _evaluate_and_act(self, new_figures: dict[str, float]) -> None:
-        self._eval_figures = {}
-        self.maybe_eval()
-        new_figures |= {f"eval/{key}": value for key, value in self._eval_figures.items()}
-        if new_figures:  # best/, patience and plateaus act here.
-            self.callbacks.fire("on_log", new_figures)
-
     def train_step(self, step: Step) -> None:
-        """One step. Override it for anything else, and build yours from the same four calls."""
+        """Run the forward and backward passes of one step, and update each optimizer that is due.
+
+        Override this for a step of your own, and build it from the same four calls.
+        """
         for updater in self.backend.updaters:
             if step.number % updater.every == 0:
                 for batch in self.micro_batches(step, updater.name):
                     self.backward(self.forward(batch))
                 self.update()
 
-    def micro_batches(self, step: Step, optimizer: str | None = None) -> Iterator[Any]:
-        """This rank's batches of the step, for the named optimizer: on the device, and each under its own seed."""
+    def micro_batches(self, step: Step, optimizer: str | None = None) -> Iterator[Batch]:
+        """Yield this rank's micro-batches of `step` on the device, and seed the random generators for each.
+
+        If the run has several optimizers, `optimizer` names the one that these passes are for.
+        """
         for batch in self.step_runner.micro_batches(step, optimizer):
             self.batch = batch
-            self.output = None  # Or the last logits would stay alive through this forward pass.
+            self.output = None  # Otherwise the previous logits would stay in memory during this forward pass.
             yield batch
 
-    def forward(self, batch: Any) -> dict[str, Any]:
-        """Call the model and `loss_fn`. Returns the losses and other single numbers, by name."""
+    def forward(self, batch: Batch) -> Scalars:
+        """Call the model and `loss_fn` on `batch`, and return the losses and other scalar outputs by name."""
         self.output = self.step_runner.forward(batch)
         return self.objective.scalars(self.output, batch)
 
-    def backward(self, losses: Any) -> None:
-        """Add the current micro-batch's weighted share to the gradient, once. Takes a loss or a mapping of them."""
+    def backward(self, losses: torch.Tensor | Mapping[str, object]) -> None:
+        """Weight, log and back-propagate a loss, or a mapping of losses. Call it once for each micro-batch."""
         self.step_runner.backward(losses)
 
     def update(self) -> None:
-        """Clip and step the optimizer whose micro-batches were just run."""
+        """Clip the gradients, and step the optimizer whose micro-batches were just run."""
         self.step_runner.update(partial(self.callbacks.fire, "on_before_update"))
 
+    def _evaluate_and_report(self, train_metrics: dict[str, float]) -> None:
+        """Evaluate if that is due, and hand the step's new metrics to on_log, where best/ and early stopping act."""
+        self._step_eval_metrics = {}
+        self.maybe_eval()
+        new_metrics = train_metrics | {f"eval/{name}": value for name, value in self._step_eval_metrics.items()}
+        if new_metrics:
+            self.callbacks.fire("on_log", new_metrics)
+
     def maybe_eval(self) -> None:
-        """Called after every step. An override calls `evaluate()` when it wants, and must decide alike on all ranks."""
+        """Evaluate if `eval_strategy` says so. It is called after every step.
+
+        An override calls `evaluate()` whenever it wants to, and must decide alike on all ranks.
+        """
         config = self.config
-        is_last = (self._progress.step == self.total_steps or self.finished) and config.eval_strategy != "none"
-        if self._has_eval and (
-            is_last or self._progress.is_due(config.eval_strategy, config.eval_step, config.eval_epoch)
-        ):
-            self._eval_figures = self.evaluate()
+        if not self._has_eval or config.eval_strategy == "none":
+            return
+        is_last_step = self._progress.step == self.total_steps or self.finished
+        if is_last_step or self._progress.is_due(config.eval_strategy, config.eval_step, config.eval_epoch):
+            self._step_eval_metrics = self.evaluate()
 
     def maybe_save(self) -> None:
-        """Called last in every step. An override calls `save()` when it wants."""
+        """Save if `save_strategy` says so. It is called last in every step, and an override calls `save()` instead."""
         config = self.config
         if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
-            self._save_once(self._naming.scheduled())
+            self._save_current_step(self._outputs.namer.scheduled_name())
 
-    def _steps(self) -> Generator[Step, None, None]:
-        """The steps that are left. Between two of them, all ranks act on what any one has asked for."""
-        lap, requests = self.step_runner.throughput.lap, self._requests
-        has_hooks = self.callbacks.has_epoch_hooks
-        has_begun = False  # A step whose pause has passed is run, or its hook would fire again on a resume.
-        with closing(
-            self.data_pipeline.train_steps(self._progress.step, self._progress.stream_position, has_hooks)
-        ) as steps:
-            for step in steps:
-                lap("data")
-                self.step_runner.agree(step)
-                if requests.agreed & SAVE_FAILED:
-                    self.saver.wait()
-                if requests.agreed & STOP and not has_begun:
-                    return
-                if requests.agreed & SAVE and not has_begun:
-                    self._save_once()
-                has_begun = step.is_pause
-                self.run.note_training()
-                self._naming.in_hand = step, self._progress.epoch
-                lap("other")
-                try:
-                    yield step
-                finally:
-                    self._naming.in_hand = None
-                lap("other")
-
-    def _save_once(self, name: str | None = None, is_last: bool = False) -> None:
-        """Save the current step, unless that is done."""
+    def _save_current_step(self, name: str | None = None, blocking: bool = False) -> None:
+        """Save a checkpoint and call on_save, unless this step has a checkpoint already or this is a replay."""
         self._requests.mine.discard(SAVE)
-        if self.saver.last_step != self._progress.step:
-            with self.step_runner.throughput.paused():
-                has_hook = self.callbacks.listening("on_save")
-                self._save_as(name or f"step_{self._progress.step}", is_last or has_hook)
-                if has_hook:
-                    self.saver.wait()  # The hook finds a whole checkpoint.
-                    self.callbacks.fire("on_save")
+        if self._outputs.is_replay or self.saver.last_step == self._progress.step:
+            return
+        with self.step_runner.throughput.paused():
+            has_hook = self.callbacks.listening("on_save")
+            self._write_checkpoint(name or f"step_{self._progress.step}", blocking=blocking or has_hook)
+            if has_hook:
+                self.callbacks.fire("on_save")
 
-    def _save_as(self, name: str, is_awaited: bool) -> None:
+    def _write_checkpoint(self, name: str, blocking: bool) -> None:
+        """Save the current state under `name`. With `blocking`, return only when the checkpoint is complete."""
         self.step_runner.before_save()
         self.loggers.flush()
-        self.saver.save(name, is_awaited)
+        self.saver.save(name, blocking)
+        if blocking:
+            self.saver.wait()
 
     # Before and after the loop
 
     @contextmanager
-    def _launched(self, resume: bool | str | Path | None) -> Iterator[ResumePlan]:
-        config, folder = self.config, self.run
+    def _training_session(self, resume: bool | str | Path | None) -> Iterator[ResumePlan]:
+        """Lock the run directory, resume and open the loggers. When the loop has ended, save, export and close."""
         with ExitStack() as stack:
             stack.enter_context(seeding.preserved())
-            start = stack.enter_context(self._starter.started(resume, self.saver.drain))
+            plan = stack.enter_context(self._initializer.started(resume, self.saver.drain))
             stack.enter_context(stopping_on_signals(self.stop))
             stack.enter_context(self.backend.trained.training())
+
             self.finished = False
-            self._beginning.keep()
-            self.saver.restore(start)
-            keep_to = self._progress.step if start.source or self._results.is_trained else -1
-            self._results.note_resumed(start)
-            folder.set_status("running")
-            options = folder.record["config"] if start.stays_finished else self.described_options
-            stack.enter_context(self.loggers.opened(keep_to, folder.record, options))
-            log.info(banner(self.backend, self.data_pipeline, self.val_dataset, start.in_words))
-            self.export_writer.rehearse(not start.source)
-            self.callbacks.fire("on_train_start")
-            self.backend.trained.after_start(self._progress.step)
-            if config.sanity_eval:
-                with self.evaluating():
-                    self.eval_runner.score(self.val_dataset, "sanity eval", config.sanity_eval)
-            if config.eval_on_start and not start.source and self._has_eval:
-                self.evaluate()
+            self._initial_state.capture()
+            self.saver.restore(plan.source, plan.is_saved)
+            # The logs are cut back to the step that training continues from. A new run keeps none of their lines.
+            continues_run = plan.source or self._outputs.weights.is_trained
+            last_kept_step = self._progress.step if continues_run else -1
+            self._outputs.weights.begin_training(plan)
+            self.run.set_status("running")
+            options = self.run.record["config"] if plan.stays_finished else self.described_options
+            stack.enter_context(self.loggers.opened(last_kept_step, self.run.record, options))
+
+            self._start_training(plan)
             with self.loggers.console.training(self._progress.step, self.total_steps), self.backend.training():
                 self.step_runner.throughput.restart()
-                yield start
-            message = self._end(start)
-            log.debug(message)
-        log.info(message)  # Last, after whatever the loggers print as they close.
+                yield plan
+            summary = self._end_training(plan)
+            log.debug(summary)  # This reaches the rank's log file, which is still open here.
+        log.info(summary)  # On the terminal it comes last, after whatever the loggers print as they close.
 
-    def _end(self, start: ResumePlan) -> str:
-        """Save, export, and say how the launch ended."""
-        ending = start.ending if start.stays_finished else self._ender.ending()
+    def _start_training(self, plan: ResumePlan) -> None:
+        """Print the banner, call on_train_start, and run the checks and evaluations that come before the first step."""
+        is_new_run = plan.source is None
+        log.info(format_banner(self.backend, self.data_pipeline, self.val_dataset, plan.in_words))
+        self.export_writer.check_exportable(is_new_run)
+        self.callbacks.fire("on_train_start")
+        self.backend.trained.after_start(self._progress.step)
+        if self.config.sanity_eval:
+            with self.evaluating():
+                self.eval_runner.score(self.val_dataset, "sanity eval", self.config.sanity_eval)
+        if self.config.eval_on_start and is_new_run and self._has_eval:
+            self.evaluate()
+
+    def _end_training(self, plan: ResumePlan) -> str:
+        """Save the last step, export final/ if the run has finished, and return a line that says how it ended."""
+        ending = plan.ending if plan.stays_finished else self._finalizer.ending()
         self.finished = ending is not None
-        is_new = ending is not None and not self.run.record["finished"]
-        is_unscored = self._progress.evaluated_at != self._progress.step
-        if is_new and is_unscored and type(self).maybe_eval is Trainer.maybe_eval:  # It ends between two evals.
-            self._evaluate_and_act({})
-        self._save_once(is_last=True)
-        self.saver.wait()
-        if ending and is_new:
+        finishes_now = self.finished and not self.run.record["finished"]
+        is_evaluated = self._progress.evaluated_at == self._progress.step
+        if finishes_now and not is_evaluated and not self._overrides("maybe_eval"):
+            self._evaluate_and_report({})  # The run was stopped between two evaluations.
+
+        self._save_current_step(blocking=True)
+        self.saver.wait()  # The last step's own save may still be running in the background.
+        if ending and finishes_now:
             self.export_writer.export(self.work_dir / "final")
             self.run.note_ending(ending)
         self.callbacks.fire("on_train_end")
-        for name in ("final", "best") if is_new else ():
-            self.loggers.log_model(self.work_dir / name)
-        return self._ender.close(start, self.finished)
+        if finishes_now:
+            self.loggers.log_model(self.work_dir / "final")
+            self.loggers.log_model(self.work_dir / "best")
+        return self._finalizer.close(plan, self.finished)
 
-    # Calls for users and callbacks. All ranks make them together, except log(), and stop() and save() in the loop.
+    # For users and callbacks
 
-    train_state = _kept_by_progress("train_state")
-    figures = _kept_by_progress("figures")
+    @property
+    def train_state(self) -> TrainState:
+        """The number of steps and epochs that are done, as in `{"step": 40, "epoch": 0.5}`."""
+        return self._progress.train_state
+
+    @train_state.setter
+    def train_state(self, train_state: TrainState) -> None:
+        self._progress.train_state = train_state
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The latest value of every logged metric, by names such as "eval/loss"."""
+        return self._progress.figures
+
+    @figures.setter
+    def figures(self, metrics: dict[str, float]) -> None:
+        self._progress.figures = metrics
 
     @property
     def last_checkpoint(self) -> Path | None:
+        """The checkpoint that this Trainer has last saved or resumed from."""
         return self.run.last_checkpoint
 
     def get_model_param_count(self, trainable_only: bool = False) -> int:
-        """Of the whole model, also where it is sharded. A tied weight counts once."""
+        """Return the number of parameters of the whole model, also where it is sharded. A tied weight counts once."""
         return self.backend.trained.count_in_model(trainable_only)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode, no gradients, and the averaged weights if there are any. Everything is put back afterwards."""
+        """Switch to eval mode and to the averaged weights, if any, and turn off autograd unless `eval_grad` is set.
+
+        On exit all of that is undone, and the random generators are restored.
+        """
         with seeding.preserved(), self.step_runner.throughput.paused(), ExitStack() as stack:
-            for weights in self._weights_to_use:
-                stack.enter_context(weights.applied())
+            for average in self._weight_averages:
+                stack.enter_context(average.applied())
             with (
                 torch.set_grad_enabled(self.config.eval_grad),
                 eval_mode(self.backend.whole),
@@ -380,77 +526,155 @@ class Trainer:
                 yield
 
     def _has_raw_weights(self) -> bool:
-        return self.ema is not None and bool(self.ema.average) and not self.ema.in_use
+        """Return whether the model now holds the trained weights, and the EMA has an average beside them."""
+        return self.ema is not None and bool(self.ema.average) and not self.ema.is_applied
 
-    def evaluate(self, dataset: Any = None) -> dict[str, float]:
-        """Exact figures over the validation set, or over `dataset`. They are logged, and returned on every rank."""
+    def evaluate(self, dataset: Dataset | None = None) -> dict[str, float]:
+        """Evaluate the model, and log the metrics. Every example counts exactly once, on any number of ranks.
+
+        Args:
+            dataset: A dataset, or a mapping of names to several. The default is the validation set. Metrics that
+                would take the validation set's names are logged under "other/", and not under "eval/".
+
+        Returns:
+            The metrics, without that prefix. Every rank gets the same.
+        """
+        if not self._outputs.evaluates:
+            self._progress.evaluated_at = self._progress.step  # It also decides which steps log training metrics.
+            return {}
         if dataset is None and self.val_dataset is None and not self._has_eval:
             raise SurestepError("There is no val_dataset to evaluate. Give one to Trainer, or to evaluate().")
-        sets = self.val_dataset if dataset is None else dataset
-        prefix = self._results.eval_prefix(sets, self.val_dataset)
+        if dataset is None:
+            dataset = self.val_dataset
+        is_val_dataset = dataset is self.val_dataset
+        prefix = self._outputs.weights.choose_eval_prefix(dataset, self.val_dataset)
+
         with self.evaluating():
             self.callbacks.fire("on_eval_start")
-            figures = self.eval_runner.score(sets, "eval", self.config.eval_max_batches)
-            self.log(figures, prefix)
-            if prefix == "eval" and (sets is self.val_dataset or self.val_dataset is None):
+            metrics = self.eval_runner.score(dataset, "eval", self.config.eval_max_batches)
+            self.log(metrics, prefix)
+            if prefix == "eval" and (is_val_dataset or self.val_dataset is None):
                 self._progress.evaluated_at = self._progress.step
             self.callbacks.fire("on_eval_end")
-        if sets is self.val_dataset:
-            self._eval_figures = figures
-        return figures
+        if is_val_dataset:
+            self._step_eval_metrics = metrics  # For an override of maybe_eval, which does not pass them on itself.
+        return metrics
 
     eval_loop = evaluate
 
-    def test(self, dataset: Any) -> dict[str, float]:
-        """Exact figures over all of `dataset`, with the run's best weights unless others were loaded. Logged too."""
-        source = self._results.to_test()
-        with self.evaluating(), weights_from(self.backend, source) if source else nullcontext():
-            figures = self.eval_runner.score(dataset, "test")
-        self.log(figures, "other" if self._results.is_foreign else "test")
-        return figures
+    def test(self, dataset: Dataset) -> dict[str, float]:
+        """Return the metrics over all of `dataset`, and log them under "test/".
 
-    def load(self, weights: str | Path = "best") -> Path:
-        """Give the model the run's "best", "final" or "last" weights, or those at a path. Returns where they are."""
-        self._beginning.keep()
-        path = self._results.load(weights)
-        for weights_of_the_run in self._weights_to_use:
-            weights_of_the_run.forget()
-        return path
+        They are those of the run's best weights, unless `load()` has chosen others. The model keeps its own weights.
+        """
+        weights = self._outputs.weights
+        source = weights.find_weights_to_test()
+        weights_to_test = weights_from(self.backend, source) if source else nullcontext()
+        with self.evaluating(), weights_to_test:
+            metrics = self.eval_runner.score(dataset, "test")
+        self.log(metrics, "other" if weights.has_another_runs_weights else "test")
+        return metrics
 
-    def predict(self, dataset: Any) -> Any:
-        """The model's outputs for every example, in the dataset's order, on the host of every rank."""
-        self._results.warn_if_as_given("predict")
+    def predict(self, dataset: Dataset) -> ModelOutput:
+        """Return the model's outputs for every example, in the dataset's order. Every rank gets them, on the CPU."""
+        self._outputs.weights.warn_if_initial_weights("predict")
         with self.evaluating():
             return self.eval_runner.predict(dataset)
 
-    def explain(self, step: int, data_only: bool = False) -> Any:
-        """Replay the run up to `step`, and show and return its examples, by their loss. Nothing is left changed."""
-        return explain_with(self, step, data_only)
+    def load(self, weights: str | Path = "best") -> Path:
+        """Load weights into the model. This is not allowed while `train()` runs.
 
-    def log(self, items: Mapping[str, Any], prefix: str = "train") -> None:
-        """Send numbers, text and media to every logger, at the current step. Rank 0's values are the ones written."""
-        self.loggers.log(items, prefix)
+        Args:
+            weights: "best", "final" or "last" for the run's own, or the path of an export, a checkpoint or a file.
+
+        Returns:
+            The path that the weights were read from.
+        """
+        self._initial_state.capture()
+        path = self._outputs.weights.load(weights)
+        for average in self._weight_averages:
+            average.discard_average()
+        return path
 
     def save(self) -> Path:
-        """Save a checkpoint. Inside the loop, that happens once the current step is complete."""
+        """Save a checkpoint, and return its path.
+
+        While `train()` runs, any one rank may call this, and the save happens once the current step is complete.
+        """
         if self.run.is_launched:
             self._requests.mine.add(SAVE)
-            return self._naming.promised()
+            return self._outputs.namer.predict_path()
+        name = f"step_{self._progress.step}"
         with self.run.held():
-            if standing := self._results.instead_of_saving():
-                return standing
-            self._save_as(name := f"step_{self._progress.step}", is_awaited=True)
-            self.saver.wait()
+            existing = self._outputs.weights.check_save()
+            if existing:
+                return existing
+            self._write_checkpoint(name, blocking=True)
             self.saver.drain()
         return self.work_dir / name
 
     def export(self, folder: str | Path | None = None) -> Path:
-        """Write the weights to use, by default to work_dir/final."""
+        """Export the weights, averaged if there is an average, to `folder` or to work_dir/final. Return that path."""
         folder = Path(folder or self.work_dir / "final").absolute()
-        self._results.check_export(folder)
+        self._outputs.weights.check_export(folder)
         self.export_writer.export(folder)
         return folder
 
+    def log(self, items: Mapping[str, object], prefix: str = "train") -> None:
+        """Send numbers, text and media to every logger, at the current step and under names that start with `prefix`.
+
+        Any one rank may call this. Rank 0's values are the ones that are written.
+        """
+        self.loggers.log(items, prefix)
+
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
-        """Stop every rank after the current step, with a checkpoint. `finished` also writes final/."""
+        """Stop all ranks after the current step, with a checkpoint. Any one rank may call this.
+
+        Args:
+            reason: It is shown, and written to status.json.
+            finished: Whether the run then counts as finished. It gets its final/, and a new launch trains no further.
+        """
         self._requests.stop(reason, finished)
+
+    def explain(self, step: int, data_only: bool = False) -> "Explanation":
+        """Replay the run up to `step`, and show that step's examples. The Trainer and the run are left unchanged.
+
+        Args:
+            step: The number of the step, from 1.
+            data_only: Whether to list the examples without a replay, and so without their losses.
+
+        Returns:
+            The examples from the highest loss down, and how the replay compares with the run's log.
+        """
+        from .replay.in_process import explain_in_process  # replay/ is built on top of this module.
+
+        return explain_in_process(self, step, data_only)
+
+    # For `Replay` in replay_loop.py, which runs `_run_step` with other outputs and other callbacks
+
+    @contextmanager
+    def _redirected(self, outputs: Outputs, total_steps: int) -> Iterator[None]:
+        """Act as an unfinished run of `total_steps` that writes to `outputs`."""
+        own_outputs = self._outputs
+        own_total_steps = self.total_steps
+        was_finished = self.finished
+        self._set_outputs(outputs)
+        self.total_steps = total_steps
+        self.finished = False
+        try:
+            yield
+        finally:
+            self._set_outputs(own_outputs)
+            self.total_steps = own_total_steps
+            self.finished = was_finished
+            self._requests.clear()
+
+    @contextmanager
+    def _using_callbacks(self, callbacks: Sequence[Callback]) -> Iterator[None]:
+        """Call the hooks of only these `callbacks`. Checkpoints still hold the state of the Trainer's own."""
+        own_callbacks = self.callbacks
+        self.callbacks = CallbackList(self, callbacks)
+        try:
+            yield
+        finally:
+            self.callbacks = own_callbacks

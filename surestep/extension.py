@@ -9,38 +9,51 @@ from pathlib import Path
 from .backend import Ranks
 from .backend.launcher_config import ConfigConflict
 from .backend.ranks import free_port, leave_together
-from .data.batches import IGNORED, with_brackets
-from .data.containers import attributes, has_attributes, map_tensors, to_device
+from .data.containers import get_fields, is_dataclass_like, map_tensors, to_device
 from .data.datasets import named_sets
 from .data.hashing import content_hash
+from .data.loss_weights import IGNORE_INDEX
 from .data.mix import Mix, weights_by_name
-from .data.plan import DUMMY, MicroBatch, SkippedSteps, Step, Weights
+from .data.plan import DUMMY, LossWeights, MicroBatch, Step
+from .data.preview import decode_with_brackets
+from .data.skipped_steps import SkippedSteps
 from .data.stream import is_stream
+from .loop.meter import GRAD_NORM
+from .loop.objective import SKIP_UPDATE
 from .optim.schedules import plateau_arguments
+from .replay_loop import AfterStep, Replay
 from .run.folder import RunFolder
 from .run.launch import Launch
 from .run.mirror import MirroredRun
+from .run.provenance import versions
 from .run.resume import TRAINED_WITH
+from .run.spec import COMPUTING, device_name
 from .state import Progress
 from .storage.remote import Remote
 from .storage.run_directory import Record, RunDirectory
 
 __all__ = [
+    "COMPUTING",
     "DUMMY",
-    "IGNORED",
+    "GRAD_NORM",
+    "IGNORE_INDEX",
+    "SKIP_UPDATE",
     "TRAINED_WITH",
+    "AfterStep",
     "ConfigConflict",
     "Launch",
     "MicroBatch",
     "Mix",
     "Ranks",
+    "Replay",
     "SkippedSteps",
     "Step",
-    "Weights",
-    "attributes",
+    "LossWeights",
+    "get_fields",
     "content_hash",
+    "device_name",
     "free_port",
-    "has_attributes",
+    "is_dataclass_like",
     "is_stream",
     "leave_together",
     "map_tensors",
@@ -48,8 +61,9 @@ __all__ = [
     "plateau_arguments",
     "read_stored_run",
     "to_device",
+    "versions",
     "weights_by_name",
-    "with_brackets",
+    "decode_with_brackets",
 ]
 
 
@@ -75,3 +89,10 @@ def read_stored_run(launch: Launch, trains: bool) -> tuple[Record, Record]:
     launch.ranks.on_rank0(check_mirror)
     state = folder.stored_state(config.resume)
     return state, next((record for record in records if record), {})
+
+
+IGNORED = IGNORE_INDEX  # SHIM
+Weights = LossWeights  # SHIM
+attributes = get_fields  # SHIM
+has_attributes = is_dataclass_like  # SHIM
+with_brackets = decode_with_brackets  # SHIM

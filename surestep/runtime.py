@@ -6,30 +6,46 @@ The names that such code needs without a Trainer are in extension.py.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from . import seeding
 from .backend import Backend
 from .checkpoint.weights import load_starting_weights
-from .data.batches import as_seen
+from .data.batching import split_eval_set
 from .data.containers import to_device
+from .data.hashing import digests_differ
 from .data.mix import Mix
 from .data.pipeline import DataPipeline
-from .data.plan import Step, eval_batches
-from .loop.banner import banner
+from .data.plan import LossWeights, Step
+from .data.preview import format_example
+from .data.sharded_stream import ShardedPlan
+from .loop.banner import format_banner
 from .loop.evaluate import Evaluator
+from .loop.meter import to_floats
 from .loop.step import StepRunner
+from .optim.joint import schedulers_in
+from .optim.updater import Updater
 from .run.outputs import Outputs
-from .run.spec import RunSpec
-from .storage.run_directory import Record, RunDirectory
-from .user_types import Batch, Dataset, Example, ModelOutput
+from .run.spec import TRAINING_DATA, RunSpec, is_other_base
+from .storage import checkpoints
+from .storage.records import CheckpointState, SpecRecord, TaskState
+from .storage.run_directory import RunDirectory
+from .user_types import Batch, Dataset, Example, ModelOutput, StateDict
 
 Result = TypeVar("Result")
+
+
+class ParameterNorm(NamedTuple):
+    """The norm of one parameter, or of its gradient."""
+
+    metric: str  # "weight_norm" or "grad_norm".
+    layer: str  # The name of the module that holds the parameter.
+    value: float
 
 
 class TrainingData:
@@ -52,6 +68,11 @@ class TrainingData:
     def is_stream(self) -> bool:
         """Whether the examples are read one after the other, and have no index."""
         return self._pipeline.data.is_stream
+
+    @property
+    def is_sharded_stream(self) -> bool:
+        """Whether the stream gives each rank its own part. The steps then depend on the number of ranks."""
+        return isinstance(self._pipeline.plan, ShardedPlan)
 
     @property
     def size(self) -> int:
@@ -82,8 +103,41 @@ class TrainingData:
             return
         if all_ranks:
             plan = copy.copy(plan)
-            plan.sizes = replace(self._pipeline.sizes, rank=0, dp_size=1)  # type: ignore[attr-defined]
+            plan.sizes = self._pipeline.sizes.for_one_rank()  # type: ignore[attr-defined]
         yield from plan.steps(range(1, self._pipeline.total_steps + 1))
+
+    def load_step(self, number: int, checkpoint: Path | None = None) -> Step:
+        """Load this rank's part of one step, without any hook. Its micro-batches keep their `examples`. Collective.
+
+        A stream is read from its position in `checkpoint`, which must be of an earlier step, or else from its start.
+        """
+        steps_done = number - 1
+        position = None
+        if checkpoint and self.is_stream:
+            states = torch.load(checkpoint / checkpoints.CALLBACKS, "cpu", weights_only=True, mmap=True)
+            position = states["stream position"]
+        if self.is_sharded_stream:  # It cannot skip steps, so all since the checkpoint are loaded.
+            steps_done = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
+        steps = self._pipeline.train_steps(steps_done, position, has_epoch_hooks=False, inspected_step=number)
+        with seeding.preserved(), closing(steps):
+            return next(step for step in steps if step.number == number and not step.is_pause)
+
+    @contextmanager
+    def preserving_epoch(self) -> Iterator[None]:
+        """On exit, call the dataset's `set_epoch` with its present epoch, which loading other steps may change."""
+        batch_loader = self._pipeline.batch_loader
+        epoch = max(0, batch_loader.epoch)
+        try:
+            yield
+        finally:
+            with seeding.preserved():
+                batch_loader.enter(epoch)
+
+    def collate_and_weigh(self, examples: list[Example]) -> tuple[Batch, LossWeights]:
+        """Make a batch as the loader does, on the host, and return it with its weights in the step's mean loss."""
+        batch_loader = self._pipeline.batch_loader
+        batch = batch_loader.collate_fn(examples)
+        return batch, batch_loader.weigh(batch, len(examples))
 
 
 class Runtime:
@@ -133,6 +187,11 @@ class Runtime:
     def dp_size(self) -> int:
         """The number of data-parallel ranks."""
         return self._ranks.dp_size
+
+    @property
+    def parallel_layout(self) -> str:
+        """The number of processes and the back end, in the words of the banner and of run.json."""
+        return self._backend.layout_in_words
 
     def gather(self, value: Result) -> list[Result]:
         """Return every rank's `value`, in the order of the ranks. The values are pickled. Collective."""
@@ -192,6 +251,43 @@ class Runtime:
         """Load the weights of `init_from`, which a Trainer that is going to resume has left out. Collective."""
         load_starting_weights(self._backend)
 
+    # The loss and the optimizers
+
+    @property
+    def loss_is_sum(self) -> bool:
+        """Whether the loss is a sum over the step's examples, as with `reduction="sum"`, and not a mean."""
+        return self._evaluator.objective.sums
+
+    @property
+    def has_user_optimizer(self) -> bool:
+        """Whether the first optimizer is an object that the user gave, to which the `lr` option does not apply."""
+        return self._backend.updaters[0].is_users
+
+    def peak_learning_rates(self) -> list[float]:
+        """Return the learning rate of each parameter group of all optimizers, before any schedule scales it."""
+        return [peak for updater in self._backend.updaters for peak in _find_peak_learning_rates(updater)]
+
+    def main_learning_rate(self) -> float:
+        """Return the first optimizer's `lr` option, or for the user's own the peak learning rate of its first group."""
+        if self.has_user_optimizer:
+            return self.peak_learning_rates()[0]
+        return self._backend.updaters[0].options.lr
+
+    def set_learning_rates(self, learning_rates: Sequence[float]) -> None:
+        """Set each group's learning rate, in the order of `peak_learning_rates`, until its scheduler next steps."""
+        groups = [group for updater in self._backend.updaters for group in updater.optimizer.param_groups]
+        for group, learning_rate in zip(groups, learning_rates, strict=True):
+            group["lr"] = learning_rate
+
+    def parameter_norms(self) -> list[ParameterNorm]:
+        """In `on_before_update`, return the norms of the optimizer's parameters and of their gradients. Collective."""
+        norms = self._backend.norms(self._step_runner.updater)
+        values = to_floats(list(norms.values()))
+        return [
+            ParameterNorm(metric, name.rpartition(".")[0] or name, value)
+            for (name, metric), value in zip(norms, values, strict=True)
+        ]
+
     # Batches
 
     @property
@@ -202,7 +298,7 @@ class Runtime:
     def eval_batches(self, lengths: Sequence[float] | np.ndarray) -> list[list[int]]:
         """Group the indices of examples with these `lengths` into batches as an evaluation does, the longest first."""
         token_budget = None if self._backend.config.eval_batch_size else self._pipeline.sizes.budget
-        return list(eval_batches(len(lengths), lengths, self.eval_batch_size, token_budget))
+        return list(split_eval_set(len(lengths), lengths, self.eval_batch_size, token_budget))
 
     def step_batches(self) -> list[Batch]:
         """Return this rank's micro-batches of the current step, as they were collated, with any dummy batches."""
@@ -216,13 +312,28 @@ class Runtime:
 
     def describe_run(self) -> str:
         """Return the banner that `train()` prints: the model, the parallel layout, the data and the optimizers."""
-        return banner(self._backend, self._pipeline, self._spec.val_dataset)
+        return format_banner(self._backend, self._pipeline, self._spec.val_dataset)
 
     def describe_example(self, example: Example, tokenizer: object) -> str:
         """Return `example` as the model gets it. With a `tokenizer`, tokens are decoded and the trained ones marked."""
-        return as_seen(example, self._pipeline.batch_loader.collate_fn, tokenizer, self._backend.model)
+        return format_example(example, self._pipeline.batch_loader.collate_fn, tokenizer, self._backend.model)
 
-    # The run's files
+    # The run and its files
+
+    @property
+    def is_training(self) -> bool:
+        """Whether `train()` or a replay is running."""
+        return self._get_outputs().folder.is_launched
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether the steps are being trained again, as by `explain`, with a scratch folder as `work_dir`."""
+        return self._get_outputs().is_replay
+
+    @property
+    def task_state(self) -> TaskState:
+        """What a built-in task has decided for the whole run. Checkpoints store it under "task"."""
+        return self._get_outputs().folder.launch.settled
 
     @property
     def task_file(self) -> str | None:
@@ -237,9 +348,47 @@ class Runtime:
         """Return a view of `work_dir`, after fetching from the mirror if that is ahead. Call it inside `on_rank0`."""
         return self._get_outputs().folder.fetched()
 
-    def checkpoint_mismatches(self, state: Record) -> list[str]:
+    # Comparing this Trainer with a stored run
+
+    def checkpoint_mismatches(self, state: CheckpointState) -> list[str]:
         """Return the reasons why this Trainer cannot go on from the checkpoint whose state.json is `state`.
 
         The list is empty if it can. Collective.
         """
         return self._spec.misfits(state)
+
+    def data_order_changes(self, state: CheckpointState) -> list[str]:
+        """Return the reasons why this Trainer's steps hold other examples than those of the checkpoint's run."""
+        return self._spec.other_steps(state)
+
+    def option_changes(self, stored: SpecRecord) -> list[str]:
+        """Return how this Trainer differs from a run.json or state.json, in the options that decide the result."""
+        return self._spec.other_recipe(stored)
+
+    def total_steps_with(self, stored: SpecRecord) -> int:
+        """Return the length of the run that a run.json or state.json describes, or that its options imply."""
+        return self._spec.length_in(stored)
+
+    def has_other_training_data(self, stored: SpecRecord) -> bool:
+        """Return whether the training set's digest differs from that in a run.json or state.json. Collective."""
+        self._spec.measure()
+        return digests_differ(stored.get("digests", {}).get(TRAINING_DATA, {}), self._spec.data[TRAINING_DATA])
+
+    def has_other_base_weights(self, stored: SpecRecord) -> bool:
+        """Return whether an adapter's frozen base differs from that of a run.json or state.json. Collective."""
+        return is_other_base(stored.get("base_weights"), self._spec.base)
+
+
+def _find_peak_learning_rates(updater: Updater) -> list[float]:
+    """Ask the schedulers first, because creating one has already lowered the groups' `lr` to its first step's."""
+    peaks = [peak for scheduler in schedulers_in(updater.scheduler) for peak in getattr(scheduler, "base_lrs", ())]
+    if len(peaks) == len(updater.settings):
+        return peaks
+    return [_get_group_peak(group) for group in updater.settings]
+
+
+def _get_group_peak(group: StateDict) -> float:
+    """Return the peak that OneCycleLR or another of torch's schedulers has noted in a group, or else its `lr`."""
+    if "max_lr" in group:
+        return group["max_lr"]
+    return group["initial_lr"] if "initial_lr" in group else group["lr"]

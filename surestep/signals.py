@@ -1,4 +1,8 @@
-"""Signals ask for a clean stop. A handler only raises a flag; the loop acts on it between two steps."""
+"""Turns SIGTERM, SIGINT and SIGUSR1 into a clean stop with a checkpoint.
+
+The handler only makes a request, and the loop acts on it between two steps. The signal is also remembered, because it
+is meant for the whole job: a script that trains several runs in turn must not go on to the next one.
+"""
 
 import os
 import signal
@@ -6,52 +10,88 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NamedTuple, NoReturn
 
-STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-_received: tuple[str, int | None] | None = None  # The last signal's name, and the notebook's cell that it came in.
-
-
-def _cell() -> int | None:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return getattr(shell, "execution_count", None)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
-def take_received() -> str | None:
-    """The signal that has stopped a run of this job, once. In a notebook or at a prompt, each input is a job."""
-    global _received
-    received, _received = _received, None
-    is_at_prompt = _cell() is None and hasattr(sys, "ps1")
-    return received[0] if received and received[1] == _cell() and not is_at_prompt else None
+class _ReceivedSignal(NamedTuple):
+    name: str
+    notebook_cell: int | None  # The cell that was running when the signal arrived.
 
 
-def leave() -> NoReturn:
-    """End the script as a stopped run does, or the notebook's cell."""
-    raise SystemExit(0) if _cell() is None else KeyboardInterrupt
+_last_signal: _ReceivedSignal | None = None
 
 
 @contextmanager
 def stopping_on_signals(stop: Callable[[str], None]) -> Iterator[None]:
-    def handle(number: int, frame: Any) -> None:
-        global _received
-        _received = signal.Signals(number).name, _cell()
-        stop(_received[0])
-        if number == signal.SIGINT:
-            # A second Ctrl+C ends the process, even inside a collective. A notebook's kernel is only interrupted.
-            signal.signal(number, signal.default_int_handler if "IPython" in sys.modules else signal.SIG_DFL)
-            if "TORCHELASTIC_RUN_ID" in os.environ:  # torch's launcher passes the second one on as SIGTERM.
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    """Call `stop` with the signal's name whenever a stop signal arrives. The old handlers are restored on exit."""
 
-    numbers = STOPPING if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+    def handle(number: int, frame: FrameType | None) -> None:
+        global _last_signal
+        name = signal.Signals(number).name
+        _last_signal = _ReceivedSignal(name, _current_notebook_cell())
+        stop(name)
+        if number == signal.SIGINT:
+            _let_second_interrupt_kill()
+
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
+        previous_handlers = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def ignore_in_worker() -> None:
-    """Launchers and terminals signal the whole group. Loader workers must outlive that, or the rank cannot save."""
-    for number in STOPPING:
+def _let_second_interrupt_kill() -> None:
+    """Make a second Ctrl+C end the process, even inside a collective. A notebook's kernel is only interrupted."""
+    signal.signal(signal.SIGINT, signal.default_int_handler if "IPython" in sys.modules else signal.SIG_DFL)
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torch's launcher passes the second Ctrl+C on as SIGTERM.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def ignore_stop_signals() -> None:
+    """Ignore the stop signals in a DataLoader worker.
+
+    Launchers and terminals signal the whole process group. The workers must survive that, or their rank cannot save.
+    """
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def pop_received_signal() -> str | None:
+    """Return the name of the signal that stopped an earlier run of this job, if any, and forget it.
+
+    In a notebook or at Python's prompt, each input counts as a job of its own.
+    """
+    global _last_signal
+    received = _last_signal
+    _last_signal = None
+    cell = _current_notebook_cell()
+    is_at_prompt = cell is None and hasattr(sys, "ps1")
+    if received is None or received.notebook_cell != cell or is_at_prompt:
+        return None
+    return received.name
+
+
+def exit_job() -> NoReturn:
+    """End the script with the exit code of a cleanly stopped run, or interrupt the notebook's cell."""
+    if _current_notebook_cell() is None:
+        raise SystemExit(0)
+    raise KeyboardInterrupt
+
+
+def _current_notebook_cell() -> int | None:
+    """Return the number of the IPython cell that is running, or None outside of IPython."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_ipython is None:
+        return None
+    return getattr(get_ipython(), "execution_count", None)
+
+
+ignore_in_worker = ignore_stop_signals  # SHIM
+take_received = pop_received_signal  # SHIM
+leave = exit_job  # SHIM

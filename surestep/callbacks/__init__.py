@@ -1,4 +1,7 @@
-"""Callbacks: features that watch the loop, one a file."""
+"""Callbacks: the base class for users' hooks, and the features that the engine itself builds on those hooks.
+
+defaults.py says which option turns on which built-in callback.
+"""
 
 from .base import Callback
 

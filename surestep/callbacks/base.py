@@ -1,34 +1,33 @@
-"""Calls the hooks of a run's callbacks, and saves their states by name.
-
-Notices what a hook changes on the Trainer that cannot reach the run.
-
-The hooks that a callback may have. They run on every rank.
-"""
+"""`Callback`, which defines the hooks of the training loop, and `CallbackList`, which calls them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from .. import seeding
 from ..errors import SurestepError, did_you_mean
-from ..messages import WrappedLogger
-
-log = WrappedLogger(__name__)
-
+from ..messages import WarnOnce, WrappedLogger
+from ..user_types import StateDict
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
+log = WrappedLogger(__name__)
+
 
 class Callback:
-    """Override the hooks that you need. `trainer.batch` and `trainer.output` are the last micro-batch's."""
+    """The base class for code that runs at fixed points of the training loop. Override the hooks that you need.
+
+    Hooks run on every rank, and get the Trainer as their argument. `trainer.batch` and `trainer.output` belong to the
+    rank's last micro-batch. The random generators are seeded from the step before each hook, so a hook draws the same
+    numbers after a resume. A callback that has state keeps it in checkpoints by way of `state_dict`.
+    """
 
     @property
     def name(self) -> str:
-        """What `state_dict()` is saved under. Set it to tell two callbacks of one class apart."""
+        """The key under which `state_dict()` is saved. Set it to tell two callbacks of one class apart."""
         return vars(self).get("name", type(self).__name__)
 
     @name.setter
@@ -36,146 +35,162 @@ class Callback:
         vars(self)["name"] = name
 
     def on_setup(self, trainer: "Trainer") -> None:
-        """While the Trainer is made, before it looks for a checkpoint or builds an optimizer."""
+        """Called while the Trainer is being made, before it looks for a checkpoint or builds an optimizer."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """At every launch, after any checkpoint is loaded."""
+        """Called at every launch, after any checkpoint is loaded."""
 
     def on_epoch_start(self, trainer: "Trainer") -> None:
-        """Before an epoch's first step. A resume in mid-epoch does not repeat it."""
+        """Called before an epoch's first step is loaded. A resume in the middle of an epoch does not repeat it."""
 
     def on_step_start(self, trainer: "Trainer") -> None:
-        """Before a step."""
+        """Called before each step."""
 
     def on_before_update(self, trainer: "Trainer") -> None:
-        """When the step's gradient is complete and not yet clipped."""
+        """Called when the step's gradients are complete, and not yet clipped."""
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        """After the update."""
+        """Called after the optimizer's update."""
 
     def on_eval_start(self, trainer: "Trainer") -> None:
-        """In eval mode, with the averaged weights if there are any."""
+        """Called before an evaluation. The model is in eval mode, and holds the averaged weights if there are any."""
 
     def on_eval_end(self, trainer: "Trainer") -> None:
-        """Still in eval mode. The figures are in `trainer.figures`."""
+        """Called after an evaluation, still in eval mode. Its metrics are in `trainer.figures`."""
 
     def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        """Once in a step that logged or evaluated, with its new figures, such as "eval/loss"."""
+        """Called once in each step that has logged or evaluated. `figures` are the new metrics, such as "eval/loss"."""
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
-        """After an epoch's last step and its eval, before its save."""
+        """Called after an epoch's last step and its evaluation, and before its save."""
 
     def on_save(self, trainer: "Trainer") -> None:
-        """When `trainer.last_checkpoint` is whole. Training waits for that only if a callback has this hook."""
+        """Called when `trainer.last_checkpoint` is complete. Training only waits for that if this hook is in use."""
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """After the last save and export. `trainer.finished` is false if the run was stopped."""
+        """Called after the last save and export. `trainer.finished` is false if the run was stopped."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors, numbers, text, lists and dicts to keep in checkpoints. Rank 0's are given back to all ranks."""
+    def state_dict(self) -> StateDict:
+        """Return the tensors, numbers, text, lists and dicts to keep in a checkpoint. Rank 0's are the ones saved."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict()` returned."""
+    def load_state_dict(self, state: StateDict) -> None:
+        """Restore what `state_dict()` returned on rank 0. It is called on every rank."""
 
 
 class Observer(Callback):
-    """One of surestep's own that changes nothing in the training. A replay leaves it out."""
+    """A built-in callback that has no effect on the training, and that a replay therefore leaves out."""
 
 
-# A hook's place here seeds its random draws: add new ones at the end.
+# A hook's index in this tuple seeds its random draws, so a new hook must be added at the end.
 HOOKS = (
     "on_train_start", "on_epoch_start", "on_step_start", "on_before_update", "on_step_end", "on_eval_start",
     "on_eval_end", "on_log", "on_epoch_end", "on_save", "on_train_end", "on_setup",
 )  # fmt: skip
 
 
-FIXED = ("model", "train_dataset", "optimizer", "lr_scheduler")  # The run's parts were built from these.
-WRAPPERS = {DataLoader: "dataset", Subset: "dataset", ConcatDataset: "datasets[i]", ChainDataset: "datasets[i]"}
-
-
-class TrainerEditCheck:
-    def __init__(self, attributes: Mapping[str, Any]) -> None:
-        self.attributes = attributes  # The Trainer's, as they change.
-        self._said: set[str] = set()
-
-    def look(self) -> tuple[list[Any], set[str]]:
-        data = self.attributes.get("train_dataset")
-        return list(map(self.attributes.get, FIXED)), set(vars(data)) if type(data) in WRAPPERS else set()
-
-    def warn(self, hook: str, before: tuple[list[Any], set[str]]) -> None:
-        parts, names = self.look()
-        for name, old, new in zip(FIXED, before[0], parts, strict=True):
-            if old is not None and new is not old:
-                self._once(f"{hook} has replaced trainer.{name}, but the run keeps the old one. Change that one.")
-        for name in names - before[1] if before[1] else ():
-            kind = type(self.attributes["train_dataset"])
-            self._once(
-                f'{hook} has set "{name}" on trainer.train_dataset, which is a {kind.__name__} and does not use it. '
-                f"Set it on trainer.train_dataset.{WRAPPERS[kind]}."
-            )
-
-    def _once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message)
-
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-
 class CallbackList:
-    """Owns the list of callbacks, in the order in which they are called."""
+    """Calls the hooks of a Trainer's callbacks in order, and saves their states by name."""
 
     def __init__(self, trainer: "Trainer", callbacks: Sequence[Callback]) -> None:
         self.trainer = trainer
-        self._in_vain = TrainerEditCheck(vars(trainer))
         self.all = list(callbacks)
         for callback in self.all:
-            if not isinstance(callback, Callback):
-                raise SurestepError(f"callbacks holds {callback!r}, which is not an instance of surestep.Callback.")
-            for method in dir(callback):
-                if method.startswith("on_") and method not in HOOKS and callable(getattr(callback, method)):
-                    raise SurestepError(
-                        f"{callback.name}.{method} is not a hook, and would never run.{did_you_mean(method, HOOKS)}"
-                    )
-        self._hooks = {
-            hook: [
-                getattr(each, hook)
-                for each in self.all
-                if getattr(getattr(each, hook), "__func__", None) is not getattr(Callback, hook)
-            ]
-            for hook in HOOKS
-        }
-        self._stateful = [each for each in self.all if type(each).state_dict is not Callback.state_dict]
-        for name, count in Counter(each.name for each in self._stateful).items():
+            _check_callback(callback)
+        self._methods = {hook: _find_overrides(self.all, hook) for hook in HOOKS}
+        self._edit_check = _TrainerEditCheck(trainer)
+
+        self._stateful = [callback for callback in self.all if type(callback).state_dict is not Callback.state_dict]
+        for name, count in Counter(callback.name for callback in self._stateful).items():
             if count > 1:
                 raise SurestepError(f'{count} callbacks with state are named "{name}". Give each its own `name`.')
 
     def listening(self, hook: str) -> bool:
-        return bool(self._hooks[hook])
+        """Return whether any callback overrides `hook`."""
+        return bool(self._methods[hook])
 
     @property
     def has_epoch_hooks(self) -> bool:
+        """Whether a callback runs between two epochs, where it may change the dataset."""
         return self.listening("on_epoch_start") or self.listening("on_epoch_end")
 
-    def fire(self, hook: str, *arguments: Any) -> None:
-        if methods := self._hooks[hook]:
-            trainer = self.trainer
-            # So that a hook draws the same numbers after a resume.
-            seeding.reseed(trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
-            before = self._in_vain.look()
-            for method in methods:
-                is_ours = hook == "on_setup" or str(getattr(method, "__module__", "")).startswith("surestep.")
-                with nullcontext() if is_ours else trainer.backend.running_users_code():
+    def fire(self, hook: str, *arguments: object) -> None:
+        """Call `hook` on every callback that overrides it, with the Trainer and `arguments`."""
+        methods = self._methods[hook]
+        if not methods:
+            return
+        trainer = self.trainer
+        seeding.reseed(trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
+        before = self._edit_check.snapshot()
+        for method in methods:
+            is_built_in = str(getattr(method, "__module__", "")).startswith("surestep.")
+            if is_built_in or hook == "on_setup":  # There is no back end yet in on_setup.
+                method(trainer, *arguments)
+            else:
+                with trainer.backend.running_users_code():
                     method(trainer, *arguments)
-            self._in_vain.warn(hook, before)
+        self._edit_check.warn_of_changes(hook, before)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {callback.name: callback.state_dict() for callback in self._stateful}
 
-    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+    def load_state_dict(self, states: Mapping[str, StateDict]) -> None:
+        """Restore each callback whose name the checkpoint has. One that was added since keeps its initial state."""
         for callback in self._stateful:
             if callback.name in states:
                 callback.load_state_dict(states[callback.name])
+
+
+def _check_callback(callback: object) -> None:
+    """Refuse an object that is not a Callback, or that has a misspelled hook."""
+    if not isinstance(callback, Callback):
+        raise SurestepError(f"callbacks holds {callback!r}, which is not an instance of surestep.Callback.")
+    for method in dir(callback):
+        if method.startswith("on_") and method not in HOOKS and callable(getattr(callback, method)):
+            raise SurestepError(
+                f"{callback.name}.{method} is not a hook, and would never run.{did_you_mean(method, HOOKS)}"
+            )
+
+
+def _find_overrides(callbacks: Sequence[Callback], hook: str) -> list[Callable[..., None]]:
+    """Return the callbacks' methods for `hook`, without those that are the base class's empty one."""
+    methods = [getattr(callback, hook) for callback in callbacks]
+    return [method for method in methods if getattr(method, "__func__", None) is not getattr(Callback, hook)]
+
+
+# The engine's parts were built from these attributes of the Trainer, and do not follow if a hook replaces one.
+_FIXED_ATTRIBUTES = ("model", "train_dataset", "optimizer", "lr_scheduler")
+# torch's dataset wrappers, each with the place where it keeps the user's dataset.
+_WRAPPERS = {DataLoader: "dataset", Subset: "dataset", ConcatDataset: "datasets[i]", ChainDataset: "datasets[i]"}
+
+
+class _Snapshot(NamedTuple):
+    fixed_objects: list[object]  # The values of `_FIXED_ATTRIBUTES`.
+    wrapper_attributes: set[str]  # The names of the training set's attributes, if it is one of `_WRAPPERS`.
+
+
+class _TrainerEditCheck:
+    """Warns if a hook changes something on the Trainer in a way that has no effect on the run."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._attributes = vars(trainer)  # This dict is live. In on_setup it still lacks the optimizer.
+        self._warn = WarnOnce(log)
+
+    def snapshot(self) -> _Snapshot:
+        dataset = self._attributes.get("train_dataset")
+        wrapper_attributes = set(vars(dataset)) if type(dataset) in _WRAPPERS else set()
+        return _Snapshot(list(map(self._attributes.get, _FIXED_ATTRIBUTES)), wrapper_attributes)
+
+    def warn_of_changes(self, hook: str, before: _Snapshot) -> None:
+        after = self.snapshot()
+        for name, old, new in zip(_FIXED_ATTRIBUTES, before.fixed_objects, after.fixed_objects, strict=True):
+            if old is not None and new is not old:
+                self._warn(f"{hook} has replaced trainer.{name}, but the run keeps the old one. Change that one.")
+        if not before.wrapper_attributes:
+            return
+        for name in after.wrapper_attributes - before.wrapper_attributes:
+            wrapper = type(self._attributes["train_dataset"])
+            self._warn(
+                f'{hook} has set "{name}" on trainer.train_dataset, which is a {wrapper.__name__} and does not use it. '
+                f"Set it on trainer.train_dataset.{_WRAPPERS[wrapper]}."
+            )

@@ -1,6 +1,9 @@
-"""Checkpoints leave companions out, so a resume checks that they are the ones that the run had."""
+"""Checks on a resume that the companions still have the weights that they had.
 
-from typing import TYPE_CHECKING, Any
+Companions are frozen models beside the trained one, such as a teacher. Checkpoints hold only a checksum of each.
+"""
+
+from typing import TYPE_CHECKING
 
 from ..backend import Backend
 from ..messages import WrappedLogger
@@ -14,24 +17,29 @@ log = WrappedLogger(__name__)
 
 
 class CompanionCheck(Callback):
+    """Saves the companions' checksums, and warns if they differ when the run resumes."""
+
     def __init__(self, backend: Backend) -> None:
         self.name = "the companions' checksums"
         self.backend = backend
-        self._saved: dict[str, str] = {}
+        self._saved_checksums: dict[str, str] = {}
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """By now, a callback that keeps a companion in its own state has put it back."""
-        saved, self._saved = self._saved, {}
-        for name, checksum in companion_checksums(self.backend).items() if saved else ():
-            if saved.get(name, checksum) != checksum:
+        # The check waits until now, so that a callback that keeps a companion in its own state has restored it.
+        saved = self._saved_checksums
+        self._saved_checksums = {}
+        if not saved:
+            return
+        for name, checksum in companion_checksums(self.backend).items():
+            if name in saved and saved[name] != checksum:
                 log.warning(
                     f'The companion "{name}" has other weights than it had at the checkpoint, which does not hold '
                     "them. Build it from a file or under a fixed seed. If a callback changes it, keep it in that "
                     "callback's state_dict()."
                 )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, str]:
         return companion_checksums(self.backend)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._saved = state
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        self._saved_checksums = state

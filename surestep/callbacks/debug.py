@@ -1,31 +1,23 @@
-"""torch.profiler over chosen steps.
-
-Logs each layer's parameter and gradient norm at every log step.
-
-Estimates the work of a step, from which the log gives TFLOP/s and the device's utilisation.
-"""
+"""Callbacks that measure a run without changing it: per-layer norms, FLOP counts, and torch's profiler."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..loop.meter import to_floats
 from ..messages import WrappedLogger
 from .base import Observer
-
-log = WrappedLogger(__name__)
-
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
-# Dense 16-bit TFLOP/s, by a part of the device's name. The first match counts.
-PEAKS = {
+log = WrappedLogger(__name__)
+
+# The peak TFLOP/s of dense 16-bit matrix products, by a part of the GPU's name. The first match counts.
+PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -37,80 +29,88 @@ PEAKS = {
 }
 
 
-def _known_peak(trainer: "Trainer") -> float | None:
-    if trainer.run.ranks.device.type != "cuda" or trainer.config.mixed_precision == "no":
-        return None
-    return next((peak for part, peak in PEAKS.items() if part in torch.cuda.get_device_name()), None)
+class LayerNorms(Observer):
+    """Logs the norm of each layer's weights and of its gradients, at every step that logs."""
+
+    def __init__(self) -> None:
+        self._squared_norms: dict[str, float] = defaultdict(float)  # Summed over all optimizers of the step.
+
+    def on_before_update(self, trainer: "Trainer") -> None:
+        current_step = trainer.train_state["step"] + 1
+        if current_step % trainer.config.log_step == 0:
+            for norm in trainer.runtime.parameter_norms():
+                self._squared_norms[f"{norm.metric}/{norm.layer}"] += norm.value * norm.value
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if self._squared_norms:
+            trainer.log({name: math.sqrt(square) for name, square in self._squared_norms.items()}, "layers")
+            self._squared_norms.clear()
 
 
 class Flops(Observer):
+    """Estimates the FLOPs of training once, from which the log then gives TFLOP/s and the device's utilisation."""
+
     def on_step_end(self, trainer: "Trainer") -> None:
-        step, throughput = trainer.step_runner.step, trainer.step_runner.throughput
+        step = trainer.step_runner.step
+        throughput = trainer.step_runner.throughput
         if throughput.flops_each is not None or not step.micro_batches:
             return
-        # Counted in a forward pass of its own, because counting changes the kernels, and so the bits.
-        micro, fast_path = step.micro_batches[0], torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)  # Fused kernels are not counted.
+        micro_batch = step.micro_batches[0]
+
+        # Counting changes the kernels, and with them the results. So it gets a forward pass of its own, which avoids
+        # the fused attention kernels that the counter does not know.
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
         with trainer.evaluating(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            trainer.eval_runner.forward(trainer.data_pipeline.place(micro.batch))
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        # The backward pass costs one forward for the activations, and one for the weights that are trained.
+            trainer.eval_runner.forward(trainer.data_pipeline.place(micro_batch.batch))
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+        # The backward pass costs one forward pass for the activations' gradients, and one for the trained weights'.
         passes = 2 + trainer.get_model_param_count(trainable_only=True) / trainer.get_model_param_count()
-        throughput.flops_each = passes * counter.get_total_flops() / (micro.padded or len(micro.items) or 1)
-        throughput.peak_tflops = trainer.config.peak_tflops or _known_peak(trainer)
+        tokens_or_examples = micro_batch.padded or len(micro_batch.items) or 1
+        throughput.flops_each = passes * counter.get_total_flops() / tokens_or_examples
+        throughput.peak_tflops = trainer.config.peak_tflops or _look_up_peak_tflops(trainer)
 
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-
-def squared_norms(trainer: "Trainer") -> Iterator[tuple[str, str, float]]:
-    """Before an update, of each parameter and of its gradient: which of the two it is, its layer, and the square."""
-    norms = trainer.backend.norms(trainer.step_runner.updater)
-    for (name, kind), norm in zip(norms, to_floats(list(norms.values())), strict=True):
-        yield kind, name.rpartition(".")[0] or name, norm * norm
-
-
-class LayerNorms(Observer):
-    def __init__(self) -> None:
-        self.squares: dict[str, float] = defaultdict(float)
-
-    def on_before_update(self, trainer: "Trainer") -> None:
-        if (trainer.train_state["step"] + 1) % trainer.config.log_step == 0:
-            for kind, layer, square in squared_norms(trainer):
-                self.squares[f"{kind}/{layer}"] += square
-
-    def on_step_end(self, trainer: "Trainer") -> None:
-        if self.squares:
-            trainer.log({name: math.sqrt(total) for name, total in self.squares.items()}, "layers")
-            self.squares.clear()
-
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
+def _look_up_peak_tflops(trainer: "Trainer") -> float | None:
+    """Return the GPU's peak TFLOP/s, if it is a known one and the run uses 16 bits."""
+    if trainer.runtime.device.type != "cuda" or trainer.config.mixed_precision == "no":
+        return None
+    device_name = torch.cuda.get_device_name()
+    return next((peak for name, peak in PEAK_TFLOPS.items() if name in device_name), None)
 
 
 class Profiler(Observer):
-    def __init__(self, first: int, last: int) -> None:
-        self.first, self.last = first, last
-        self.running: torch.profiler.profile | None = None
+    """Runs torch.profiler over a range of steps, and writes each rank's trace and table to profile/."""
+
+    def __init__(self, first_step: int, last_step: int) -> None:
+        self.first_step = first_step
+        self.last_step = last_step
+        self._profile: torch.profiler.profile | None = None
 
     def on_step_start(self, trainer: "Trainer") -> None:
-        if self.running is None and self.first <= trainer.train_state["step"] + 1 <= self.last:
-            self.running = torch.profiler.profile(record_shapes=True, acc_events=True)
-            self.running.start()
+        current_step = trainer.train_state["step"] + 1
+        if self._profile is None and self.first_step <= current_step <= self.last_step:
+            self._profile = torch.profiler.profile(record_shapes=True, acc_events=True)
+            self._profile.start()
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        if trainer.train_state["step"] >= self.last:
-            self.on_train_end(trainer)
+        if trainer.train_state["step"] >= self.last_step:
+            self._stop_and_write(trainer)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if self.running is not None:
-            self.running.stop()
-            path = trainer.work_dir / "profile" / f"rank_{trainer.run.ranks.rank}.json"
-            path.parent.mkdir(exist_ok=True)
-            self.running.export_chrome_trace(str(path))
-            order = "self_device_time_total" if trainer.run.ranks.device_is_async else "self_cpu_time_total"
-            path.with_suffix(".txt").write_text(self.running.key_averages().table(sort_by=order, row_limit=40), "utf-8")
-            log.info(f"The profile is in {path}, for Perfetto, with a table beside it.")
-            self.running = None
+        self._stop_and_write(trainer)
+
+    def _stop_and_write(self, trainer: "Trainer") -> None:
+        if self._profile is None:
+            return
+        self._profile.stop()
+        ranks = trainer.run.ranks
+        path = trainer.work_dir / "profile" / f"rank_{ranks.rank}.json"
+        path.parent.mkdir(exist_ok=True)
+        self._profile.export_chrome_trace(str(path))
+        sort_by = "self_device_time_total" if ranks.device_is_async else "self_cpu_time_total"
+        table = self._profile.key_averages().table(sort_by=sort_by, row_limit=40)
+        path.with_suffix(".txt").write_text(table, "utf-8")
+        log.info(f"The profile is in {path}, for Perfetto, with a table beside it.")
+        self._profile = None

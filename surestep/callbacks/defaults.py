@@ -1,40 +1,47 @@
-"""The callbacks that options switch on."""
+"""Builds the built-in callbacks that a run's options ask for.
 
-from collections.abc import Callable
-from typing import Any
+A Trainer calls its callbacks in this order: the weight averages, the training features, the mirror, and the user's.
+"""
 
 from ..backend import Backend
 from ..config import Config
+from ..optim.schedules import Schedule
+from ..user_types import Dataset
 from .base import Callback
 from .companions import CompanionCheck
 from .debug import Flops, LayerNorms, Profiler
-from .ema import EMA, ScheduleFree, with_modes
+from .ema import EMA, ScheduleFree, find_schedule_free_optimizers
 from .mirror import Mirror
 from .monitor import BestModel, EarlyStop, Monitor, Plateau
-from .periodic import Clock, FinalTest, Sampling, Snapshots
+from .periodic import Clock, FinalTest, SampleFn, Sampling, Snapshots
 from .scheduled_values import ScheduledValues
 from .skip_spikes import SkipSpikes
 
 
-def needed_at_setup(config: Config) -> list[Callback]:
-    """Those that act before the run looks for a checkpoint."""
+def build_setup_callbacks(config: Config) -> list[Callback]:
+    """Return the callbacks whose `on_setup` must run before the Trainer looks for a checkpoint."""
     return [Mirror(config.mirror)] if config.mirror else []
 
 
-def weights_to_use(backend: Backend) -> list[ScheduleFree | EMA]:
-    """Those that put other weights into the model for evals and exports, in that order."""
-    switches = [ScheduleFree(backend)] if with_modes(backend) else []
-    return [*switches, *([EMA(backend)] if backend.config.enable_ema else [])]
+def build_weight_averages(backend: Backend) -> list[ScheduleFree | EMA]:
+    """Return the callbacks that put averaged weights into the model for evaluations and exports, in that order."""
+    averages: list[ScheduleFree | EMA] = []
+    if find_schedule_free_optimizers(backend):
+        averages.append(ScheduleFree(backend))
+    if backend.config.enable_ema:
+        averages.append(EMA(backend))
+    return averages
 
 
-def built_in(
-    backend: Backend, val_dataset: Any, test_dataset: Any, sample_fn: Callable[..., Any] | None
+def build_training_callbacks(
+    backend: Backend, val_dataset: Dataset | None, test_dataset: Dataset | None, sample_fn: SampleFn | None
 ) -> list[Callback]:
-    """`val_dataset` is None if the loop never evaluates it."""
+    """Return the callbacks of a Trainer that has a training set. `val_dataset` is None if the loop never evaluates."""
     config = backend.config
     callbacks: list[Callback] = []
     for updater in backend.updaters:
         if updater.plateau is not None:
+            assert isinstance(updater.scheduler, Schedule)
             monitor = Monitor(config, val_dataset)
             callbacks.append(Plateau(monitor, updater.key("Plateau"), updater.scheduler, **updater.plateau))
     if config.monitor or val_dataset is not None:

@@ -1,11 +1,12 @@
-"""Switches optimizers that have train() and eval(): they train at other weights than those to use.
+"""Averaged weights, which evaluations and exports use in place of the weights that are being trained.
 
-A moving average of the trained weights, in fp32. Under ZeRO and FSDP each rank averages its own shards.
+`EMA` keeps an exponential moving average of its own. `ScheduleFree` handles optimizers that keep the average inside.
+Both put their weights into the model inside `applied()`, which `trainer.evaluating()` enters.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,7 +14,8 @@ from ..backend import Backend
 from ..backend.optimizer_step import foreach_lerp
 from ..checkpoint.weights import exchanged_shards
 from ..errors import SurestepError
-from ..optim.user import has_modes, optimizers_in
+from ..optim.joint import optimizers_in
+from ..optim.user_optimizers import is_schedule_free
 from ..storage.shards import Shard
 from ..storage.weights import SCHEDULE_FREE
 from .base import Callback
@@ -23,111 +25,126 @@ if TYPE_CHECKING:
 
 
 class EMA(Callback):
-    """Owns the average, from the start of training on."""
+    """An exponential moving average of the trained weights, in fp32, which begins when training does.
+
+    Under ZeRO and FSDP, each rank averages only its own shards.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.average: list[torch.Tensor] = []
         self.shards: list[Shard] = []
-        self.in_use = False
-        backend.trained.listeners.append(self._start)
+        self.average: list[torch.Tensor] = []  # One tensor for each shard. It is empty while there is no average.
+        self.is_applied = False
+        backend.trained.listeners.append(self._track_trained_parameters)
 
-    def _start(self) -> None:
-        """The average of a parameter that has not trained so far is the parameter."""
-        known = {shard.name: mean for shard, mean in zip(self.shards, self.average, strict=False)}
+    def _track_trained_parameters(self) -> None:
+        """Follow the set of trained parameters. The average of one that is new to it starts at its current value."""
+        averages = {shard.name: average for shard, average in zip(self.shards, self.average, strict=False)}
         self.shards = self.backend.shards()
         self.average = [
-            known[shard.name] if shard.name in known else shard.values.to(torch.float32, copy=True)
+            averages[shard.name] if shard.name in averages else shard.values.to(torch.float32, copy=True)
             for shard in self.shards
         ]
 
-    def forget(self) -> None:
-        """The model has been given other weights, which are to be used as they are."""
+    def discard_average(self) -> None:
+        """Drop the average, because the model has been given other weights that are to be used as they are."""
         self.average = []
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        self._start()
+        self._track_trained_parameters()
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        config, step = trainer.config, trainer.train_state["step"]
+        config = trainer.config
+        step = trainer.train_state["step"]
         if step % config.ema_interval == 0:
-            decay = min(config.ema_decay, (1 + step) / (config.ema_warmup + step)) ** config.ema_interval
+            decay_per_step = min(config.ema_decay, (1 + step) / (config.ema_warmup + step))
+            decay = decay_per_step**config.ema_interval
             foreach_lerp(self.average, [shard.values.float() for shard in self.shards], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        if self.in_use or not self.average:
+        """Swap the average into the model, and swap the trained weights back on exit. It may be nested."""
+        if self.is_applied or not self.average:
             yield
             return
-        self.in_use = True
+        self.is_applied = True
         try:
             with exchanged_shards(self.backend, self.average):
                 yield
         finally:
-            self.in_use = False
+            self.is_applied = False
 
-    def state_dict(self) -> dict[str, Any]:
-        if self.in_use:
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Return the average as full tensors by name, so that any parallel layout can load it."""
+        if self.is_applied:
             raise SurestepError("save() inside evaluating() would save the average as the weights. Call it outside.")
-        # Whole tensors by name, so that any layout can take them back.
-        self._start()
-        return {
-            shard.name: self.backend.join(shard, mean) for shard, mean in zip(self.shards, self.average, strict=True)
-        }
+        self._track_trained_parameters()
+        pairs = zip(self.shards, self.average, strict=True)
+        return {shard.name: self.backend.join(shard, average) for shard, average in pairs}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._start()
-        for shard, mean in zip(self.shards, self.average, strict=True):
-            mean.copy_(shard.cut_from(state[shard.name]) if shard.name in state else shard.values)
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self._track_trained_parameters()
+        for shard, average in zip(self.shards, self.average, strict=True):
+            average.copy_(shard.cut_from(state[shard.name]) if shard.name in state else shard.values)
 
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-
-def with_modes(backend: Backend) -> list[Any]:
-    return [part for updater in backend.updaters for part in optimizers_in(updater.optimizer) if has_modes(part)]
+def find_schedule_free_optimizers(backend: Backend) -> list[torch.optim.Optimizer]:
+    """Return the run's optimizers that have `train()` and `eval()` methods."""
+    optimizers = [optimizer for updater in backend.updaters for optimizer in optimizers_in(updater.optimizer)]
+    return [optimizer for optimizer in optimizers if is_schedule_free(optimizer)]
 
 
 class ScheduleFree(Callback):
+    """Switches the mode of optimizers such as those of `schedulefree`.
+
+    Such an optimizer trains at other weights than the ones to evaluate. Its `eval()` writes the averaged weights into
+    the model, and its `train()` changes them back.
+    """
+
     def __init__(self, backend: Backend) -> None:
         self.name = SCHEDULE_FREE
         self.backend = backend
         self.is_training = False
-        backend.trained.listeners.append(lambda: self._switch(True))  # At the start, and for a group that joins.
+        # The listener runs when training starts, and again whenever a parameter group is added to an optimizer.
+        backend.trained.listeners.append(lambda: self._set_mode(training=True))
 
-    def _switch(self, to_training: bool) -> None:
-        self.is_training = to_training
+    def _set_mode(self, training: bool) -> None:
+        self.is_training = training
         with self.backend.masters.in_optimizers(self.backend.updaters):
-            for optimizer in with_modes(self.backend):
-                optimizer.train() if to_training else optimizer.eval()
+            for optimizer in find_schedule_free_optimizers(self.backend):
+                switch_mode = getattr(optimizer, "train" if training else "eval")
+                switch_mode()
 
-    def forget(self) -> None:
-        """The model has been given other weights, which are to be used as they are."""
+    def discard_average(self) -> None:
+        """Stop switching, because the model has been given other weights that are to be used as they are."""
         self.is_training = False
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        self._switch(False)
+        self._set_mode(training=False)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Put the averaged weights into the model, and restore the training weights on exit. It may be nested."""
         if not self.is_training:
             yield
             return
-        # The way there and back rounds, and how often a run evaluates must not change its weights.
-        live = [shard.values for shard in self.backend.shards()]
-        real = [values.to("cpu", copy=True) for values in live]
-        self._switch(False)
+        # Switching there and back rounds the weights, and how often a run evaluates must not change its result. So the
+        # training weights are restored from a copy.
+        weights = [shard.values for shard in self.backend.shards()]
+        backups = [weight.to("cpu", copy=True) for weight in weights]
+        self._set_mode(training=False)
         try:
             yield
         finally:
-            self._switch(True)
+            self._set_mode(training=True)
             with self.backend.changing_shards():
-                for values, source in zip(live, real, strict=True):
-                    values.copy_(source)
+                for weight, backup in zip(weights, backups, strict=True):
+                    weight.copy_(backup)
 
-    def state_dict(self) -> dict[str, Any]:
-        """For load("last"), which must not need the optimizer."""
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Return the averaged weights, so that `load("last")` can read them without the optimizer."""
         with self.applied():
-            joined = ((shard.name, self.backend.join(shard, shard.values)) for shard in self.backend.shards())
-            return {name: values.to("cpu", copy=True) for name, values in joined}
+            return {
+                shard.name: self.backend.join(shard, shard.values).to("cpu", copy=True)
+                for shard in self.backend.shards()
+            }

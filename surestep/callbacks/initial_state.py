@@ -1,75 +1,96 @@
-"""How a Trainer began, for `trainer.explain()` of a step that no checkpoint comes before.
+"""Keeps a copy of a Trainer's initial state, so that `trainer.explain()` can replay steps before the first checkpoint.
 
-The command line needs none of this, since it can run the task again.
+The command line does not need this, because it can call the task's function again.
 """
 
 import copy
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ..backend import Backend
 from ..data.containers import map_tensors
 from ..state import Progress
+from ..user_types import StateDict
 from .base import CallbackList
 from .companions import CompanionCheck
 from .ema import EMA, ScheduleFree
 
-MOST_BYTES = 256 << 20
-_FOLLOW_THE_WEIGHTS = (EMA, ScheduleFree)
+MAX_BYTES = 256 << 20  # A model whose weights take more than this is not copied.
 
 
-def _on_host(value: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+class _Stateful(Protocol):
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict, /) -> object: ...
+
+
+class _Copy(NamedTuple):
+    step: int
+    weights: StateDict
+    states: list[StateDict]  # One for each of the stateful objects.
 
 
 class InitialState:
-    """Owns a copy of the starting state in the host's memory, if the model is small and not sharded."""
+    """Holds the initial weights and states in host memory, if the model is small and nothing is sharded."""
 
-    def __init__(self, backend: Backend, callbacks: CallbackList, progress: Progress, is_wanted: bool) -> None:
+    def __init__(self, backend: Backend, callbacks: CallbackList, progress: Progress, is_needed: bool) -> None:
         self.backend = backend
         self.callbacks = callbacks
         self.progress = progress
-        self.is_past = False  # Whether the Trainer has left it.
-        self._is_wanted = is_wanted and not (backend.zero_stage or backend.config.fsdp)
-        self._kept: dict[str, Any] | None = None
-
-    def _stateful(self) -> list[Any]:
-        backend = self.backend
-        own = [each for each in self.callbacks.all if not isinstance(each, (*_FOLLOW_THE_WEIGHTS, CompanionCheck))]
-        of_updaters = [part for updater in backend.updaters for part in (updater.optimizer, updater.scheduler)]
-        return [self.progress, *of_updaters, *own, *([backend.scaler] if backend.scaler else [])]
-
-    def keep(self) -> None:
-        """Before anything first changes the weights."""
-        was_past, self.is_past = self.is_past, True
-        if was_past or not self._is_wanted:
-            return
-        frozen = self.backend.format.saves_frozen
-        tensors = filter(torch.is_tensor, self.backend.live_tensors(frozen).values())
-        if sum(each.numel() * each.element_size() for each in tensors) > MOST_BYTES:
-            return
-        try:
-            states = [copy.deepcopy(each.state_dict()) for each in self._stateful()]
-        except Exception:  # A user's callback may have no state before its on_train_start.
-            return
-        self._kept = {"weights": _on_host(self.backend.whole_weights(frozen)), "states": states}
+        self.has_been_left = False  # Whether the Trainer has since trained, or loaded other weights.
+        self._may_copy = is_needed and not backend.shards_optimizer
+        self._copy: _Copy | None = None
 
     @property
-    def is_kept(self) -> bool:
-        return self._kept is not None
+    def has_copy(self) -> bool:
+        """Whether `restore` can be called."""
+        return self._copy is not None
 
-    def go_back(self) -> None:
-        assert self._kept is not None
-        backend, states = self.backend, copy.deepcopy(self._kept["states"])
+    def capture(self) -> None:
+        """Make the copy. Call this before anything changes the weights; only the first call has an effect."""
+        if self.has_been_left:
+            return
+        self.has_been_left = True
+        if not self._may_copy:
+            return
+        includes_frozen = self.backend.format.saves_frozen
+        tensors = filter(torch.is_tensor, self.backend.live_tensors(includes_frozen).values())
+        if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > MAX_BYTES:
+            return
+        try:
+            states = [copy.deepcopy(stateful.state_dict()) for stateful in self._list_stateful_objects()]
+        except Exception:  # A user's callback may have no state before its on_train_start.
+            return
+        weights = self.backend.whole_weights(includes_frozen)
+        host_weights = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), weights)
+        self._copy = _Copy(self.progress.step, host_weights, states)
+
+    def restore(self) -> None:
+        """Put the model, the optimizers, the callbacks and the progress back to the copy."""
+        assert self._copy is not None
+        backend = self.backend
+        # First undo any unfreezing, so that the optimizers have the parameter groups that their saved states expect.
         backend.trained.take_back_since({})
-        backend.trained.load_state_dict({}, states[0]["step"])
+        backend.trained.load_state_dict({}, self._copy.step)
         backend.masters.keep_only(backend.trained.ever)
         with backend.masters.in_optimizers(backend.updaters):
-            for part, state in zip(self._stateful(), states, strict=True):
-                part.load_state_dict(state)
-        backend.load_weights(self._kept["weights"])
+            for stateful, state in zip(self._list_stateful_objects(), copy.deepcopy(self._copy.states), strict=True):
+                stateful.load_state_dict(state)
+        backend.load_weights(self._copy.weights)
         self.progress.stream_position = None
         for callback in self.callbacks.all:
-            if isinstance(callback, _FOLLOW_THE_WEIGHTS):
-                callback.forget()
+            if isinstance(callback, EMA | ScheduleFree):
+                callback.discard_average()
+
+    def _list_stateful_objects(self) -> list[_Stateful]:
+        objects: list[_Stateful] = [self.progress]
+        for updater in self.backend.updaters:
+            objects += [updater.optimizer, updater.scheduler]
+        for callback in self.callbacks.all:
+            # The state of these three follows from the weights.
+            if not isinstance(callback, EMA | ScheduleFree | CompanionCheck):
+                objects.append(callback)
+        if self.backend.scaler:
+            objects.append(self.backend.scaler)
+        return objects

@@ -1,8 +1,7 @@
-"""Mirrors a run to any fsspec URL, and brings it back on a machine that has nothing."""
+"""The callback that keeps a copy of the run at an fsspec URL. run/mirror.py does the uploading and the fetching."""
 
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..run.mirror import EXPORTS, MirroredRun
 from ..storage.remote import Remote
@@ -14,35 +13,48 @@ if TYPE_CHECKING:
 
 
 class Mirror(Observer):
-    """Tells the run of its copy at one URL, and has each checkpoint uploaded."""
+    """Uploads each checkpoint in the background, and lets a machine without the run fetch it and resume.
 
-    def __init__(self, url: str, attempts: int = 4, pause: float = 1.0, **storage_options: Any) -> None:
-        """The pause between two attempts starts at `pause` seconds, and doubles."""
+    The `mirror` option adds one. Make it yourself to pass settings to the file system, or to have several.
+
+    Args:
+        url: Where the copy is kept, such as "s3://bucket/run".
+        attempts: How often a transfer is tried.
+        pause: The seconds before the second attempt. The pause doubles with each further one.
+        **storage_options: Passed to fsspec's file system.
+    """
+
+    def __init__(self, url: str, attempts: int = 4, pause: float = 1.0, **storage_options: object) -> None:
         self.remote = Remote(url, **storage_options)
-        self.fs, self.attempts, self.pause = self.remote.fs, attempts, pause
+        self.fs = self.remote.fs
+        self.attempts = attempts
+        self.pause = pause
 
     def on_setup(self, trainer: "Trainer") -> None:
-        folder, config = trainer.run, trainer.config
-        self.copy = MirroredRun(self.remote, config, self.attempts, self.pause)
-        self.lineage = folder.lineage
-        folder.mirrors.append(self.copy)
-        folder.followers.listeners.append(self._after_save)
-        if trainer.train_dataset is not None:
-            folder.ranks.on_rank0(partial(self._check, folder.path, config.resume, folder.overwrites))
+        folder = trainer.run
+        config = trainer.config
+        self._mirrored_run = MirroredRun(self.remote, config, self.attempts, self.pause)
+        self._lineage = folder.lineage
+        folder.mirrors.append(self._mirrored_run)
+        folder.followers.listeners.append(self._upload_checkpoint)
 
-    def _check(self, work_dir: Path, resume: bool | str, overwrites: bool) -> None:
-        self.copy.check(RunDirectory(work_dir), resume, overwrites)
+        def check_mirror() -> None:
+            self._mirrored_run.check(RunDirectory(folder.path), config.resume, folder.overwrites)
+
+        if trainer.train_dataset is not None:
+            folder.ranks.on_rank0(check_mirror)
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        self.lineage = trainer.run.lineage
-        # At once, or another machine might go on with the steps that this launch has abandoned.
-        if trainer.run.ranks.rank == 0 and self.copy.needs_clearing(self.lineage):
-            self.copy.upload(self.lineage, None)
+        self._lineage = trainer.run.lineage
+        # If this launch has abandoned steps, the mirror must learn that now. Else another machine could resume them.
+        if trainer.runtime.rank == 0 and self._mirrored_run.needs_clearing(self._lineage):
+            self._mirrored_run.upload(self._lineage, None)
 
-    def _after_save(self, checkpoint: Path) -> None:
-        self.copy.upload(self.lineage, checkpoint, ("best",))
+    def _upload_checkpoint(self, checkpoint: Path) -> None:
+        """Upload a new checkpoint, with best/. This runs in a background thread of rank 0."""
+        self._mirrored_run.upload(self._lineage, checkpoint, ("best",))
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if trainer.run.ranks.rank == 0 and trainer.last_checkpoint:
+        if trainer.runtime.rank == 0 and trainer.last_checkpoint:
             trainer.run.followers.finish()
-            self.copy.upload(self.lineage, trainer.last_checkpoint, EXPORTS)
+            self._mirrored_run.upload(self._lineage, trainer.last_checkpoint, EXPORTS)

@@ -1,10 +1,7 @@
-"""Lowers an optimizer's rate when the monitored figure has stopped improving.
+"""The monitored metric, and the three callbacks that act on it.
 
-Ends the run when the monitored figure has stopped improving.
-
-Keeps the best weights so far in best/.
-
-The monitored figure, which best/, patience and a plateau schedule all judge by.
+`BestModel` keeps the best weights in best/. When the metric stops improving, `EarlyStop` ends the run, and `Plateau`
+lowers the learning rate.
 """
 
 import math
@@ -12,7 +9,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..config import Config
 from ..data.datasets import named_sets
@@ -22,173 +19,227 @@ from ..messages import WrappedLogger
 from ..optim.schedules import Schedule
 from ..storage import files
 from ..storage.checkpoints import RECORD
+from ..storage.records import BestMetric, ExportRecord
 from ..storage.run_directory import export_record
+from ..user_types import Dataset, StateDict
 from .base import Callback, Observer
+
+if TYPE_CHECKING:
+    from ..engine import Trainer
 
 log = WrappedLogger(__name__)
 
-
-LOWER = {"loss", "perplexity", "ppl", "error", "err", "mae", "mse", "rmse", "wer", "cer", "nll", "fid", "distance"}
-HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "iou", "psnr", "reward"}
-# These count only in a name that has none of those, so that "match_loss" is a loss.
-ALSO_HIGHER = {"chrf", "rouge1", "rouge2", "rougel", "match", "pearson", "spearman"}
+# With `monitor_mode: auto`, the words in the metric's name say which direction is better.
+_LOWER_IS_BETTER = {
+    "loss", "perplexity", "ppl", "error", "err", "mae", "mse", "rmse", "wer", "cer", "nll", "fid", "distance",
+}  # fmt: skip
+_HIGHER_IS_BETTER = {
+    "accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "iou", "psnr", "reward",
+}  # fmt: skip
+# These count only in a name that has no word from `_LOWER_IS_BETTER`, so that "match_loss" is a loss.
+_USUALLY_HIGHER_IS_BETTER = {"chrf", "rouge1", "rouge2", "rougel", "match", "pearson", "spearman"}
 
 
 class Monitor:
-    """Knows the figure's full name, and which way is better."""
+    """The full name of the metric that the `monitor` option chooses, and the direction in which it improves."""
 
-    def __init__(self, config: Config, val_dataset: Any) -> None:
-        name = re.sub(r"^(eval|train)_", r"\1/", config.monitor or "loss")
-        # Among several validation sets, a bare name means the first one's figure. A Mix has one of its own.
-        first = "" if "/" in name or isinstance(val_dataset, Mix) else next(iter(named_sets(val_dataset)), "")
-        self.key = name if name.startswith(("eval/", "train/")) else f"eval/{first}{name}"
-        self.prefix = self.key[: self.key.index("/") + 1]
+    def __init__(self, config: Config, val_dataset: Dataset | None) -> None:
+        self.key = _full_metric_name(config.monitor or "loss", val_dataset)
+        self.prefix = "eval/" if self.key.startswith("eval/") else "train/"
         if self.prefix == "eval/" and val_dataset is None:
             raise SurestepError(
-                f'The monitored figure is "{self.key}", but this run has no eval. '
+                f'The monitored metric is "{self.key}", but this run has no eval. '
                 "Give a validation set and an eval_strategy, or set monitor to train/loss."
             )
-        words = set(re.split(r"[^a-z0-9]+", self.key.rpartition("/")[2].lower()))
-        higher = HIGHER if words & LOWER else HIGHER | ALSO_HIGHER
-        if config.monitor_mode == "auto" and bool(words & LOWER) == bool(words & higher):
+        mode = _guess_mode(self.key) if config.monitor_mode == "auto" else config.monitor_mode
+        if mode is None:
             raise SurestepError(f'monitor is "{config.monitor}". Say which way is better: monitor_mode min or max.')
-        self.sign = 1 if config.monitor_mode == "min" or (config.monitor_mode == "auto" and words & LOWER) else -1
+        self.lower_is_better = mode == "min"
 
-    def read(self, figures: Mapping[str, float]) -> float | None:
-        """The figure, if this step brought a new one."""
-        same_kind = [key for key in figures if key.startswith(self.prefix)]
-        # Without a loss among them, no step since the last line had a label, and the model's figures are absent.
-        if self.key not in figures and any(key.endswith("/loss") for key in same_kind):
+    def read(self, metrics: Mapping[str, float]) -> float | None:
+        """Return the monitored value among a step's new `metrics`, or None if this step has not measured it."""
+        candidates = [name for name in metrics if name.startswith(self.prefix)]
+        # If even the loss is absent, no step since the last log line had a label, and the model reported no metrics.
+        has_loss = any(name.endswith("/loss") for name in candidates)
+        if has_loss and self.key not in metrics:
             raise SurestepError(
-                f'The monitored figure is "{self.key}", but the run logs {", ".join(same_kind)}. '
-                f"Set monitor to one of them.{did_you_mean(self.key, same_kind)}"
+                f'The monitored metric is "{self.key}", but the run logs {", ".join(candidates)}. '
+                f"Set monitor to one of them.{did_you_mean(self.key, candidates)}"
             )
-        return figures.get(self.key)
+        return metrics.get(self.key)
 
-    def better(self, value: float, than: float | None, by: float = 0.0) -> bool:
-        return math.isfinite(value) and (than is None or self.sign * (than - value) > by)
+    def is_better(self, value: float, best: float | None, margin: float = 0.0) -> bool:
+        """Return whether `value` is finite, and improves on `best` by more than `margin`."""
+        if not math.isfinite(value):
+            return False
+        if best is None:
+            return True
+        improvement = best - value if self.lower_is_better else value - best
+        return improvement > margin
 
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
+def _full_metric_name(monitor: str, val_dataset: Dataset | None) -> str:
+    """Return the logged name for the `monitor` option, as "eval/loss" for "loss" or for "eval_loss"."""
+    name = re.sub(r"^(eval|train)_", r"\1/", monitor)
+    if name.startswith(("eval/", "train/")):
+        return name
+    if "/" in name or isinstance(val_dataset, Mix):  # A Mix logs combined metrics of its own.
+        return f"eval/{name}"
+    # Among several validation sets, a bare name means the first set's metric.
+    first_set_prefix = next(iter(named_sets(val_dataset)), "")
+    return f"eval/{first_set_prefix}{name}"
+
+
+def _guess_mode(metric: str) -> str | None:
+    """Return "min" or "max" by the words in a metric's name, or None if they say neither or both."""
+    words = set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
+    if words & _LOWER_IS_BETTER:
+        return None if words & _HIGHER_IS_BETTER else "min"
+    return "max" if words & (_HIGHER_IS_BETTER | _USUALLY_HIGHER_IS_BETTER) else None
 
 
 class BestModel(Observer):
+    """Exports the weights to best/ whenever the monitored metric improves.
+
+    After a kill, best/ can be from a later step than the checkpoint that the run resumes from. So two values are kept:
+    that of best/, which no worse model may replace, and the best one up to the current step, which checkpoints hold.
+    """
+
     def __init__(self, monitor: Monitor) -> None:
         self.name = "best so far"
         self.monitor = monitor
-        self.value: float | None = None  # Of best/.
-        self.so_far: dict[str, Any] = {}  # The best as of the present step. After a kill, best/ may be ahead of it.
+        self._exported_value: float | None = None
+        self._best_so_far: BestMetric | None = None
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        # best/ says itself what it scored. It may be newer than the checkpoint, and must not lose to a worse model.
+        step = trainer.train_state["step"]
+        best = self._best_so_far
+        if best and (best["monitor"] != self.monitor.key or best["step"] > step):
+            self._best_so_far = None
+
         record = trainer.run.export_record("best")
-        if self.so_far.get("monitor") != self.monitor.key or self.so_far["step"] > trainer.train_state["step"]:
-            self.so_far = {}
-        if self.so_far and not record:
-            self._bring_back(trainer)
+        if self._best_so_far and not record:
+            self._restore_export(trainer, self._best_so_far)
             record = trainer.run.export_record("best")
-        best = record["best"] if record.get("best", {}).get("monitor") == self.monitor.key else {}
-        self.value = best.get("value")
-        if best and best["step"] <= trainer.train_state["step"]:
-            self.so_far = best
 
-    def _bring_back(self, trainer: "Trainer") -> None:
-        """The run has gone back to a checkpoint, and its best/ was of a later step."""
-        folder, step = trainer.work_dir / "best", self.so_far["step"]
+        exported = record.get("best")
+        self._exported_value = None
+        if exported and exported["monitor"] == self.monitor.key:
+            self._exported_value = exported["value"]
+            if exported["step"] <= step:
+                self._best_so_far = exported
 
-        def copy() -> bool:
-            homes = [trainer.work_dir, *([trainer.last_checkpoint.parent] if trainer.last_checkpoint else [])]
-            names = (f"snapshots/best_{step}", "best", "set_aside_best*")
-            for source in (each for home in homes for name in names for each in home.glob(name)):
-                if (record := export_record(source)).get("best") == self.so_far:
-                    _copy_export(source, folder, record | trainer.run.lineage.stamp())
-                    return True
-            return False
-
-        if step == trainer.train_state["step"]:
-            trainer.export_writer.export(folder, best=self.so_far)
-        elif not trainer.run.ranks.on_rank0(copy):
+    def _restore_export(self, trainer: "Trainer", best: BestMetric) -> None:
+        """Recreate best/, which was archived because the run has gone back to a checkpoint from before it."""
+        if best["step"] == trainer.train_state["step"]:
+            trainer.export_writer.export(trainer.work_dir / "best", best)
+        elif not trainer.runtime.on_rank0(lambda: _copy_earlier_best(trainer, best)):
             log.warning(
-                f"The weights of step {step}, the best as of this checkpoint, are no longer kept. best/ will be chosen "
-                "among the steps from here on. keep_every_best keeps them all."
+                f"The weights of step {best['step']}, the best as of this checkpoint, are no longer kept. best/ will "
+                "be chosen among the steps from here on. keep_every_best keeps them all."
             )
 
     def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        value, step = self.monitor.read(figures), trainer.train_state["step"]
+        value = self.monitor.read(figures)
+        step = trainer.train_state["step"]
         if value is None or step <= trainer.config.best_after_step:
             return
-        best = {"monitor": self.monitor.key, "value": value, "step": step}
-        if self.monitor.better(value, self.so_far.get("value")):
-            self.so_far = best
-        if not self.monitor.better(value, self.value):
+        candidate = BestMetric(monitor=self.monitor.key, value=value, step=step)
+        best_value_so_far = self._best_so_far["value"] if self._best_so_far else None
+        if self.monitor.is_better(value, best_value_so_far):
+            self._best_so_far = candidate
+        if not self.monitor.is_better(value, self._exported_value):
             return
-        self.value, self.so_far = value, best
+
+        self._exported_value = value
+        self._best_so_far = candidate
         if trainer.config.keep_every_best:
-            trainer.export_writer.export(trainer.work_dir / f"snapshots/best_{step}", best=best)
-        # best/ comes last: once it is written, a resumed run does not come here again for this step.
-        trainer.export_writer.export(trainer.work_dir / "best", best=best)
+            trainer.export_writer.export(trainer.work_dir / f"snapshots/best_{step}", candidate)
+        # best/ is written last, because once it exists, a resumed run does not export this step again.
+        trainer.export_writer.export(trainer.work_dir / "best", candidate)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.so_far
+    def state_dict(self) -> StateDict:
+        return dict(self._best_so_far or {})
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.so_far = dict(state)
+    def load_state_dict(self, state: StateDict) -> None:
+        self._best_so_far = None
+        if state:
+            self._best_so_far = BestMetric(monitor=state["monitor"], value=state["value"], step=state["step"])
 
 
-def _copy_export(source: Path, folder: Path, record: Mapping[str, Any]) -> None:
-    draft = files.draft_of(folder)
-    with files.explaining_failure(folder):
+def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
+    """Look for an export that scored `best`, and copy it to best/. Return whether there was one."""
+    directories = [trainer.work_dir]
+    if trainer.last_checkpoint:  # The run may have resumed from a checkpoint in another directory.
+        directories.append(trainer.last_checkpoint.parent)
+    for directory in directories:
+        for pattern in (f"snapshots/best_{best['step']}", "best", "set_aside_best*"):
+            for source in directory.glob(pattern):
+                record = export_record(source)
+                if record.get("best") == best:
+                    record["run"] = trainer.run.lineage.stamp()["run"]
+                    _copy_export(source, trainer.work_dir / "best", record)
+                    return True
+    return False
+
+
+def _copy_export(source: Path, destination: Path, record: ExportRecord) -> None:
+    """Copy an export atomically, and give the copy `record` as its surestep.json."""
+    draft = files.draft_of(destination)
+    with files.explaining_failure(destination):
         shutil.copytree(source, draft, dirs_exist_ok=True)
         files.write_json(draft / RECORD, record)
         files.sync_inside(draft)
-        files.publish(draft, folder)
+        files.publish(draft, destination)
 
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-
-class Stagnation(Callback):
-    """Counts the monitored figures in a row that were no better than the best before them."""
+class PatienceCounter(Callback):
+    """Counts how many values of the monitored metric in a row have not improved on the best one by `margin`."""
 
     def __init__(self, monitor: Monitor, margin: float) -> None:
         self.monitor = monitor
         self.margin = margin
         self.best: float | None = None
-        self.bad = 0
+        self.bad_count = 0
 
     def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        if (value := self.monitor.read(figures)) is not None:
-            improved = self.monitor.better(value, self.best, self.margin)
-            self.best, self.bad = (value, 0) if improved else (self.best, self.bad + 1)
-            self.act(trainer)
+        value = self.monitor.read(figures)
+        if value is None:
+            return
+        if self.monitor.is_better(value, self.best, self.margin):
+            self.best = value
+            self.bad_count = 0
+        else:
+            self.bad_count += 1
+        self.check_patience(trainer)
 
-    def act(self, trainer: "Trainer") -> None:
+    def check_patience(self, trainer: "Trainer") -> None:
+        """Act if the count has become too high."""
         raise NotImplementedError
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self.monitor.key, "best": self.best, "bad": self.bad}
+    def state_dict(self) -> StateDict:
+        return {"monitor": self.monitor.key, "best": self.best, "bad": self.bad_count}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["monitor"] == self.monitor.key:
-            self.best, self.bad = state["best"], state["bad"]
+    def load_state_dict(self, state: StateDict) -> None:
+        if state["monitor"] == self.monitor.key:  # With another metric, the count starts again.
+            self.best = state["best"]
+            self.bad_count = state["bad"]
 
 
-class EarlyStop(Stagnation):
-    def act(self, trainer: "Trainer") -> None:
-        if self.bad >= (trainer.config.patience or 1):
-            trainer.stop(f"{self.monitor.key} has not improved {self.bad} times in a row", finished=True)
+class EarlyStop(PatienceCounter):
+    """Finishes the run when the monitored metric has failed to improve `patience` times in a row."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        self.act(trainer)  # A run that ran out of patience stays stopped, unless its patience was raised.
+        self.check_patience(trainer)  # A run that ran out of patience stays stopped, unless its patience was raised.
+
+    def check_patience(self, trainer: "Trainer") -> None:
+        if self.bad_count >= (trainer.config.patience or 1):
+            trainer.stop(f"{self.monitor.key} has not improved {self.bad_count} times in a row", finished=True)
 
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
+class Plateau(PatienceCounter):
+    """Multiplies one optimizer's learning rate by `factor` on a plateau, as torch's ReduceLROnPlateau does."""
 
-
-class Plateau(Stagnation):
     def __init__(
         self,
         monitor: Monitor,
@@ -204,9 +255,11 @@ class Plateau(Stagnation):
         self.factor = factor
         self.patience = patience
 
-    def act(self, trainer: "Trainer") -> None:
-        if self.bad > self.patience:  # As in torch's ReduceLROnPlateau.
-            self.bad = 0
-            self.schedule.scale = max(self.schedule.scale * self.factor, self.schedule.floor)
-            self.schedule.step(self.schedule.last_epoch)
-            log.info(f"{self.monitor.key} is on a plateau: the rate is now {self.schedule.get_last_lr()[0]:.3g}.")
+    def check_patience(self, trainer: "Trainer") -> None:
+        if self.bad_count <= self.patience:
+            return
+        self.bad_count = 0
+        schedule = self.schedule
+        schedule.scale = max(schedule.scale * self.factor, schedule.floor)
+        schedule.step(schedule.last_epoch)  # This applies the new scale without advancing the schedule.
+        log.info(f"{self.monitor.key} is on a plateau: the learning rate is now {schedule.get_last_lr()[0]:.3g}.")

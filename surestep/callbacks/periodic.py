@@ -1,122 +1,147 @@
-"""Scores the test set when the run is finished.
-
-Exports the weights every few steps. Rotation never removes them.
-
-Calls `sample_fn` after each eval, and logs what it returns.
-
-What goes by the clock: a time limit, and a save every few minutes. Rank 0's clock decides for all.
-"""
+"""Callbacks that do one job at set times: by the clock, every few steps, after each evaluation, or at the end."""
 
 import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from time import monotonic, time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 from ..data.datasets import named_sets
-from ..data.hashing import fingerprint_of
+from ..data.hashing import get_fingerprint
 from ..storage.files import finite
+from ..user_types import Dataset
 from .base import Observer
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
+SampleFn = Callable[["Trainer"], Mapping[str, object] | None]
 
-def _seconds_lost_to_restarts() -> float:
-    """torch's launcher outlives the ranks that it restarts, so it is as old as the job."""
+
+class Clock(Observer):
+    """Stops the run at its `time_limit`, and saves it every `save_minutes`. Rank 0's clock decides for all ranks."""
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        self._last_checkpoint = trainer.last_checkpoint
+        self._last_saved_at = monotonic()
+        self._deadline = _find_deadline(trainer)
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if trainer.runtime.rank != 0:
+            return
+        now = monotonic()
+        if trainer.last_checkpoint != self._last_checkpoint:
+            self._last_checkpoint = trainer.last_checkpoint
+            self._last_saved_at = now
+        save_minutes = trainer.config.save_minutes
+        if now >= self._deadline:
+            trainer.stop("time_limit")
+        elif save_minutes and now - self._last_saved_at >= 60 * save_minutes:
+            trainer.save()
+
+
+def _find_deadline(trainer: "Trainer") -> float:
+    """Return the `monotonic` time at which the run must stop. Collective."""
+    seconds = trainer.config.time_limit
+    if not seconds:
+        return math.inf
+    # Only the launcher on the machine where a rank died counts the restart, so all ranks are asked.
+    restart_counts = trainer.runtime.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+    if any(restart_counts):
+        seconds -= _seconds_before_restart()
+    return min(trainer.run.launch.started_at + seconds, monotonic() + _seconds_left_in_slurm())
+
+
+def _seconds_before_restart() -> float:
+    """Return how long the job ran before this process. torch's launcher outlives restarts, so it dates the job."""
     with suppress(psutil.Error):
-        me = psutil.Process()
-        if launcher := me.parent():
-            return me.create_time() - launcher.create_time()
+        process = psutil.Process()
+        launcher = process.parent()
+        if launcher:
+            return process.create_time() - launcher.create_time()
     return 0.0
 
 
 def _seconds_left_in_slurm() -> float:
-    """Up to five minutes before the job's end, or a tenth of a short job, to leave time for the save."""
+    """Return how long a SLURM job may still train. Five minutes, or a tenth of a short job, are kept for the save."""
     try:
-        start, end = (int(os.environ[f"SLURM_JOB_{which}_TIME"]) for which in ("START", "END"))
+        start = int(os.environ["SLURM_JOB_START_TIME"])
+        end = int(os.environ["SLURM_JOB_END_TIME"])
     except (KeyError, ValueError):
         return math.inf
-    return end - min(300, (end - start) / 10) - time() if end > start else math.inf
+    if end <= start:
+        return math.inf
+    time_to_save = min(300, (end - start) / 10)
+    return end - time_to_save - time()
 
 
-class Clock(Observer):
-    def on_train_start(self, trainer: "Trainer") -> None:
-        self.saved_at, self.saved = monotonic(), trainer.last_checkpoint
-        self.deadline = math.inf
-        if limit := trainer.config.time_limit:
-            # Only the launcher on the machine where a rank died counts the restart.
-            if any(trainer.run.ranks.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))):
-                limit -= _seconds_lost_to_restarts()
-            self.deadline = min(trainer.run.launch.started_at + limit, monotonic() + _seconds_left_in_slurm())
+class Snapshots(Observer):
+    """Exports the weights to snapshots/ every `interval` steps. Unlike old checkpoints, they are never deleted."""
+
+    def __init__(self, interval: int) -> None:
+        self.interval = interval
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        config, now = trainer.config, monotonic()
-        if trainer.run.ranks.rank:
-            return
-        if trainer.last_checkpoint != self.saved:
-            self.saved_at, self.saved = now, trainer.last_checkpoint
-        if now >= self.deadline:
-            trainer.stop("time_limit")
-        elif config.save_minutes and now - self.saved_at >= 60 * config.save_minutes:
-            trainer.save()
-
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
+        step = trainer.train_state["step"]
+        if step % self.interval == 0:
+            trainer.export(trainer.work_dir / "snapshots" / f"step_{step}")
 
 
 class Sampling(Observer):
-    def __init__(self, sample_fn: Callable[["Trainer"], Mapping[str, Any] | None]) -> None:
+    """Calls the user's `sample_fn` after each evaluation, and logs what it returns."""
+
+    def __init__(self, sample_fn: SampleFn) -> None:
         self.sample_fn = sample_fn
 
     def on_eval_end(self, trainer: "Trainer") -> None:
-        # Still inside evaluating(), which puts modes, weights and generators back.
+        # This hook runs inside `evaluating()`, which restores the modules' modes, the weights and the generators.
         if trainer.train_state["step"] >= trainer.config.sample_from_step:
             trainer.log(self.sample_fn(trainer) or {}, "sample")
 
 
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-
-class Snapshots(Observer):
-    def __init__(self, every: int) -> None:
-        self.every = every
-
-    def on_step_end(self, trainer: "Trainer") -> None:
-        if (step := trainer.train_state["step"]) % self.every == 0:
-            trainer.export(trainer.work_dir / "snapshots" / f"step_{step}")
-
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-
 class FinalTest(Observer):
-    def __init__(self, dataset: Any) -> None:
+    """Scores the test set when the run has finished, and stores the metrics in the export that was scored.
+
+    When a finished run is launched again, those metrics are reused if the test set is known to be unchanged.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if not trainer.finished:
             return
-        # The figures are kept with the weights that earned them, which also says that the test is done.
-        folder = trainer.run.best() or trainer.work_dir / "final"
+        folder = trainer.runtime.best_export() or trainer.work_dir / "final"
         record = trainer.run.export_record(folder.name)
-        known = {key: value for key, value in record["figures"].items() if key.startswith("test/")}
-        # Only a fingerprint vouches for every example: a few would not show a corrected label.
-        fingerprints = {start: fingerprint_of(each) for start, each in named_sets(self.dataset).items()}
-        tested = " ".join(start + each for start, each in fingerprints.items()) if all(fingerprints.values()) else None
-        if known and tested and record.get("tested") == tested:
-            trainer.figures.update({key: value for key, value in known.items() if value is not None})
+        stored = {name: value for name, value in record["figures"].items() if name.startswith("test/")}
+        fingerprint = self._fingerprint()
+        if stored and fingerprint and record.get("tested") == fingerprint:
+            trainer.figures.update({name: value for name, value in stored.items() if value is not None})
             return
-        trainer.loggers.already_written = known
-        scored = finite({f"test/{key}": value for key, value in trainer.test(self.dataset).items()})
+
+        # If the test gives the stored metrics again, the log does not get a second line of them.
+        trainer.loggers.already_written = stored
+        metrics = finite({f"test/{name}": value for name, value in trainer.test(self.dataset).items()})
         trainer.loggers.already_written = {}
-        if scored != known or record.get("tested") != tested:
-            figures = {key: value for key, value in record["figures"].items() if key not in known}
-            record |= {"figures": figures | scored, "tested": tested}
-            trainer.run.ranks.on_rank0(lambda: trainer.export_writer.describe(folder, record))
+
+        if metrics != stored or record.get("tested") != fingerprint:
+            other_metrics = {name: value for name, value in record["figures"].items() if name not in stored}
+            record["figures"] = other_metrics | metrics
+            record["tested"] = fingerprint
+            trainer.runtime.on_rank0(lambda: trainer.export_writer.write_metadata(folder, record))
+
+    def _fingerprint(self) -> str | None:
+        """Return a fingerprint of all test sets, or None if one of them has none.
+
+        Hashing a few examples would not do here, because it would miss a label that was corrected in another one.
+        """
+        fingerprints = []
+        for prefix, dataset in named_sets(self.dataset).items():
+            fingerprint = get_fingerprint(dataset)
+            if not fingerprint:
+                return None
+            fingerprints.append(prefix + fingerprint)
+        return " ".join(fingerprints)

@@ -1,11 +1,13 @@
-"""Skips an update whose gradient's norm lies far above the recent ones."""
+"""The `skip_spikes` option, which skips an update whose gradient norm lies far above the recent norms."""
 
 import math
 import statistics
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from ..loop.meter import RECENT_NORMS
+from ..loop.step import StepRunner
 from ..messages import WrappedLogger
 from .base import Callback
 
@@ -14,61 +16,82 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-FEWEST = 20
-LEAST_DEVIATION = 0.01  # As a share of the mean. Below that, any wobble would be a spike.
+MIN_NORMS = 20  # No update is skipped until this many norms have been seen.
+MIN_RELATIVE_DEVIATION = 0.01  # As a share of the mean. With nearly constant norms, any wobble would be a spike.
 
 
 class SkipSpikes(Callback):
-    """Owns each optimizer's recent norms."""
+    """Rejects an update whose gradient norm is more than `deviations` standard deviations above the recent mean.
+
+    Each optimizer has its own window of recent norms, under the name of its metric, such as "grad_norm/critic".
+    """
 
     def __init__(self, deviations: float) -> None:
         self.name = "recent gradient norms"
         self.deviations = deviations
-        self.say = log.warning
-        self.recent: dict[str, list[float]] = defaultdict(list)
-        self._skipped: dict[str, tuple[float, float]] = {}  # In this step: the norm and its limit, by figure.
+        self._recent_norms: dict[str, list[float]] = defaultdict(list)
+        self._spikes: dict[str, tuple[float, float]] = {}  # The rejected norms of this step, each with its limit.
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        step_runner, step = trainer.step_runner, trainer.train_state["step"]
-        if not self.recent:  # The run may have come this far without the option.
-            for figure, norms in step_runner.meter.recent_norms.items():
+        step_runner = trainer.step_runner
+        if not self._recent_norms:
+            # The run may have come this far without the option. The meter keeps the recent norms for that case.
+            for metric, norms in step_runner.meter.recent_norms.items():
                 for norm in norms:
-                    self._accepts(figure, norm)
-            self._skipped = {}
-        if step >= FEWEST and not self.recent:
-            log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + FEWEST}.")
+                    self._accepts(metric, norm)
+            self._spikes = {}
+        step = trainer.train_state["step"]
+        if step >= MIN_NORMS and not self._recent_norms:
+            log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + MIN_NORMS}.")
+        step_runner.judge = partial(self._should_update, step_runner)
 
-        def accepts(norm: float) -> bool:
-            if step_runner.ranks.dp_size > 1:  # Two kinds of device might round it apart.
-                norm = step_runner.ranks.exchange([norm])[0][0]
-            return not math.isfinite(norm) or self._accepts(step_runner.updater.key("grad_norm"), norm)
+    def _should_update(self, step_runner: StepRunner, norm: float) -> bool:
+        """Decide on the current optimizer's update, alike on all ranks."""
+        ranks = step_runner.ranks
+        if ranks.dp_size > 1:  # Different devices might round the norm differently, so rank 0's counts.
+            norm = ranks.exchange([norm])[0][0]
+        if not math.isfinite(norm):
+            return True  # The back end skips such an update itself, and it must not enter the window.
+        return self._accepts(step_runner.updater.key("grad_norm"), norm)
 
-        step_runner.judge = accepts
-
-    def _accepts(self, figure: str, norm: float) -> bool:
-        recent, limit = self.recent[figure], math.inf
-        if len(recent) >= FEWEST and (mean := statistics.fmean(recent)):
-            deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
-            limit = mean + self.deviations * max(deviation, LEAST_DEVIATION * mean)
-        # A spike counts as its limit. So it hides no later one, and yet the limit follows norms that stay high.
-        recent[:] = [*recent[1 - RECENT_NORMS :], min(norm, limit)]
+    def _accepts(self, metric: str, norm: float) -> bool:
+        """Add `norm` to the window of `metric`, and return whether it is within the limit."""
+        recent = self._recent_norms[metric]
+        limit = self._compute_limit(recent)
+        # A spike enters the window as the limit. So it hides no later spike, yet the limit rises if norms stay high.
+        recent.append(min(norm, limit))
+        del recent[:-RECENT_NORMS]
         if norm > limit:
-            self._skipped[figure] = norm, limit
+            self._spikes[metric] = norm, limit
         return norm <= limit
 
+    def _compute_limit(self, recent: list[float]) -> float:
+        if len(recent) < MIN_NORMS:
+            return math.inf
+        mean = statistics.fmean(recent)
+        if mean == 0:
+            return math.inf
+        deviation = math.dist(recent, [mean] * len(recent)) / math.sqrt(len(recent) - 1)
+        return mean + self.deviations * max(deviation, MIN_RELATIVE_DEVIATION * mean)
+
     def on_step_end(self, trainer: "Trainer") -> None:
-        skipped, self._skipped = self._skipped, {}
-        meter, step = trainer.step_runner.meter, trainer.train_state["step"]
-        meter.skipped += bool(skipped)
-        for figure, (norm, limit) in skipped.items():
-            trainer.log({figure: norm}, "skipped")
-            self.say(
-                f"Step {step} is skipped: its {figure} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
-                f"To see why: {meter.how_to_explain(step)}"
-            )
+        spikes = self._spikes
+        if not spikes:
+            return
+        self._spikes = {}
+        meter = trainer.step_runner.meter
+        meter.skipped += 1
+        step = trainer.train_state["step"]
+        for metric, (norm, limit) in spikes.items():
+            trainer.log({metric: norm}, "skipped")
+            if not trainer.runtime.is_replay:  # The run itself has given this warning already.
+                log.warning(
+                    f"Step {step} is skipped: its {metric} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
+                    f"To see why: {meter.how_to_explain(step)}"
+                )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {figure: list(norms) for figure, norms in self.recent.items()}
+    def state_dict(self) -> dict[str, list[float]]:
+        return {metric: list(norms) for metric, norms in self._recent_norms.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.recent = defaultdict(list, {figure: list(norms) for figure, norms in state.items()})
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self._recent_norms = defaultdict(list, {metric: list(norms) for metric, norms in state.items()})

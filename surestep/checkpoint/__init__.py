@@ -1,1 +1,5 @@
-"""Saving and restoring a live run: checkpoints, exports, and weights from elsewhere."""
+"""Saving and restoring the live model and its optimizers: checkpoints, exports, and weights from other runs.
+
+This package moves tensors between the back end and the disk. storage/ defines the file formats, and run/ decides which
+checkpoint a launch resumes from.
+"""

@@ -1,159 +1,153 @@
-"""Slow work that follows each checkpoint, such as a mirror's upload. No save ever waits for it.
+"""The work of a save that runs in background threads while training goes on.
 
-A copy of a checkpoint's large files in the host's memory, from which they are written while training goes on.
-
-How much memory this process has taken, and how much it may still take.
+`BackgroundSave` writes the staged tensors and commits the checkpoint. The next save waits for it. `PostSaveJobs` then
+deletes old checkpoints, and runs slow work such as a mirror's upload in a second thread, for which no save waits.
 """
 
-import copy
-import resource
-import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import psutil
 import torch
 
-from ..backend import Ranks
-from ..backend.ranks import is_out_of_memory
-from ..data.containers import map_tensors
+from ..backend import Backend, Ranks
 from ..messages import WrappedLogger
+from ..state import SAVE_FAILED, Requests
+from ..storage import checkpoints, files
 from ..storage.checkpoints import Rotation
+from ..storage.records import CheckpointState
+from ..storage.weights import check_loadable, without_crc
+from .staging import peak_memory as peak_memory  # SHIM
 
 log = WrappedLogger(__name__)
 
 
-OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By the controller's name in cgroup v2 and v1: the limit, what is used, and the page cache within that.
-_NAMES = {
-    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
-}
+def write_files(contents: dict[str, object], checkpoint: Path) -> None:
+    """Write each of `contents` under its name, into the temporary folder that will become `checkpoint`.
+
+    `contents` is emptied on the way, so that each file's memory is freed as soon as it is written.
+    """
+    with files.explaining_failure(checkpoint), without_crc():
+        for name in list(contents):
+            torch.save(contents.pop(name), files.draft_of(checkpoint) / name)
 
 
-def peak_memory(device: torch.device) -> float:
-    """In GiB: the most that was allocated on a GPU, or else the process's peak resident size."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    with suppress(OSError, IndexError):  # Linux's getrusage counts the memory of the process that started this one.
-        return int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split(None, 1)[0]) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+class BackgroundSave:
+    """Completes one checkpoint at a time in a thread: it writes the staged files, and commits the folder."""
 
+    def __init__(self, backend: Backend, requests: Requests, post_save_jobs: "PostSaveJobs") -> None:
+        self.backend = backend
+        self.requests = requests
+        self.post_save_jobs = post_save_jobs
+        self._pending: Future[None] | None = None
 
-def _left_in_groups() -> Iterator[int]:
-    """A limit may be set on any group above this one, and a container sees its own as the top."""
-    for line in OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.exists() else ():
-        _, controller, path = line.split(":", 2)
-        for group in (Path(path), *Path(path).parents) if controller in _NAMES else ():
-            folder, (limit, used, cached) = GROUPS / controller / group.relative_to("/"), _NAMES[controller]
-            with suppress(OSError, ValueError):  # There is no such group here, or its limit is "max".
-                left = int((folder / limit).read_text()) - int((folder / used).read_text())
-                figures = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield left + sum(int(figures.get(name, 0)) for name in cached)
+    def start(self, checkpoint: Path, staged: dict[str, object] | None, state: CheckpointState) -> None:
+        """Begin to complete `checkpoint`. `staged` is None if all tensors are written already. Collective."""
+        ranks = self.backend.ranks
+        # Only a sharded model leaves something to write on every rank. Their threads need a process group of their own.
+        writers = None
+        if staged is not None and self.backend.shards_model:
+            writers = ranks.in_thread("save")
+        if ranks.rank == 0 or writers:
+            executor = ThreadPoolExecutor(1, "surestep-save")
+            self._pending = executor.submit(self._write_and_commit, checkpoint, staged or {}, writers, state)
+            executor.shutdown(wait=False)
 
+    def _write_and_commit(
+        self, checkpoint: Path, staged: dict[str, object], writers: Ranks | None, state: CheckpointState
+    ) -> None:
+        try:
+            if writers:
+                writers.on_every_rank(partial(write_files, staged, checkpoint))
+            else:
+                write_files(staged, checkpoint)
+            if self.backend.ranks.rank == 0:
+                self._commit(checkpoint, state)
+        except Exception:
+            self.requests.mine.add(SAVE_FAILED)  # This brings all ranks to wait(), which raises the error.
+            raise
 
-def available_bytes() -> int:
-    """The machine's, within the limits of a container or a SLURM job."""
-    return min([psutil.virtual_memory().available, *_left_in_groups()])
+    def _commit(self, checkpoint: Path, state: CheckpointState) -> None:
+        draft = files.draft_of(checkpoint)
+        with files.explaining_failure(checkpoint):
+            check_loadable(draft / checkpoints.CALLBACKS)
+            # After a power cut, the log must hold every step that the checkpoint holds.
+            metrics_file = checkpoint.parent / files.METRICS
+            if metrics_file.exists():
+                files.sync(metrics_file)
+            checkpoints.commit(draft, checkpoint, state)
+            self.post_save_jobs.start(checkpoint, self.backend.config.save_total_limit)
 
+    def wait(self) -> None:
+        """Wait until the pending save is committed. If it has failed, every rank raises its error. Collective."""
+        pending = self._pending
+        self._pending = None
+        self.backend.ranks.on_every_rank(pending.result if pending else lambda: None)
 
-def _values_of(tensor: torch.Tensor) -> Hashable:
-    """The same for tied weights, which a file holds once."""
-    if type(tensor.detach()) is not torch.Tensor or tensor.layout != torch.strided:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    def drain(self) -> None:
+        """Wait for the pending save and the jobs after it, and only log an error.
 
-
-def _copied(files: Mapping[str, Any], tensors: list[torch.Tensor]) -> dict[str, Any] | None:
-    copies: dict[Hashable, torch.Tensor] = {}
-    try:
-        for tensor in tensors:
-            if (key := _values_of(tensor)) not in copies:
-                copies[key] = tensor.detach().to("cpu", copy=True)
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            return None
-        raise
-    return copy.deepcopy(dict(files), {id(tensor): copies[_values_of(tensor)].detach() for tensor in tensors})
-
-
-class Stager:
-    """Owns the choice between a copy and a direct write. It is made at each save, and all ranks make the same."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._has_said = False
-
-    def _lacking(self, size: int) -> str | None:
-        """Half of what a machine has left stays for the page cache, the loaders and other programs."""
-        ranks = self.ranks
-        # On a CPU the next steps will take back what they have let go of.
-        regrowth = int(peak_memory(ranks.device) * 2**30) - psutil.Process().memory_info().rss
-        machine = ranks.rank - ranks.accelerator.local_process_index
-        rows = ranks.gather((machine, size, max(0, regrowth) if ranks.device.type == "cpu" else 0, available_bytes()))
-        for first in {row[0] for row in rows}:
-            _, sizes, regrowths, available = zip(*(row for row in rows if row[0] == first), strict=True)
-            if (left := max(0, min(available) - sum(regrowths))) < 2 * sum(sizes):
-                return f"a copy of {sum(sizes) / 2**30:.1f} GiB would take over half of the {left / 2**30:.1f} GiB left"
-        return None
-
-    def copy(self, files: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None where some machine has no room."""
-        tensors: list[torch.Tensor] = []
-        map_tensors(tensors.append, files)
-        reason = self._lacking(sum({_values_of(each): each.numel() * each.element_size() for each in tensors}.values()))
-        copies = None if reason else _copied(files, tensors)
-        if all(self.ranks.gather(copies is not None)):
-            return copies
-        if not self._has_said:
-            self._has_said = True
-            log.info(f"Training waits while a checkpoint is written: {reason or 'there is no memory for a copy'}.")
-        return None
+        This needs no other rank, so that a run that is failing still gets its checkpoint.
+        """
+        if self._pending:
+            error = self._pending.exception()
+            if error:
+                log.error(str(error))
+        self._pending = None
+        self.requests.mine.discard(SAVE_FAILED)
+        self.post_save_jobs.finish()
 
 
 class PostSaveJobs:
-    """Owns the thread that hands each checkpoint to the listeners, and keeps rotation off the one that they read."""
+    """Deletes old checkpoints after each save, and calls the `listeners` with the new one in a thread.
+
+    The checkpoint that a listener is reading is not deleted until the listener is done.
+    """
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[Path], None]] = []
-        self._thread: ThreadPoolExecutor | None = None
-        self._lock = threading.Lock()
-        self._in_use: Path | None = None
+        self._executor: ThreadPoolExecutor | None = None
         self._rotation = Rotation()
+        self._lock = threading.Lock()  # It guards the rotation and the two attributes below.
+        self._in_use: Path | None = None
         self._newest_and_limit: tuple[Path, int | None] | None = None
 
-    def rotate_and_announce(self, newest: Path, keep: int | None) -> None:
+    def start(self, newest: Path, limit: int | None) -> None:
+        """Delete old checkpoints so that `limit` remain, and queue the listeners for `newest`."""
         with self._lock:
-            self._newest_and_limit = newest, keep
-            self._rotation.rotate(newest, keep, spared=self._in_use)
+            self._newest_and_limit = newest, limit
+            self._rotation.rotate(newest, limit, self._in_use)
         if self.listeners:
-            self._thread = self._thread or ThreadPoolExecutor(1, "surestep-upload")
-            self._thread.submit(self._announce, newest)
+            if self._executor is None:
+                self._executor = ThreadPoolExecutor(1, "surestep-upload")
+            self._executor.submit(self._call_listeners, newest)
 
-    def _announce(self, folder: Path) -> None:
+    def _call_listeners(self, checkpoint: Path) -> None:
         with self._lock:
-            if not folder.exists():  # Rotated out while it waited its turn.
+            if not checkpoint.exists():  # It was deleted while it waited in the queue.
                 return
-            self._in_use = folder
+            self._in_use = checkpoint
         try:
             try:
                 for listener in self.listeners:
-                    listener(folder)
+                    listener(checkpoint)
             finally:
-                with self._lock:
-                    self._in_use = None
-                    if self._newest_and_limit:
-                        self._rotation.rotate(*self._newest_and_limit)
-        except Exception as error:  # Nobody waits for this thread's result.
-            log.error(f"After saving {folder}: {type(error).__name__}: {error}")
+                self._release_checkpoint()
+        except Exception as error:  # Nobody waits for this thread's result, so the error would be lost.
+            log.error(f"After saving {checkpoint}: {type(error).__name__}: {error}")
+
+    def _release_checkpoint(self) -> None:
+        """Repeat the last rotation, which may have had to keep the checkpoint that was in use."""
+        with self._lock:
+            self._in_use = None
+            if self._newest_and_limit:
+                self._rotation.rotate(*self._newest_and_limit)
 
     def finish(self) -> None:
-        """Wait for all that was announced."""
-        if self._thread:
-            self._thread.shutdown()
-        self._thread = None
-        self._rotation = Rotation()  # Until the next launch, others may change the folder.
+        """Wait until the listeners have handled every queued checkpoint."""
+        if self._executor:
+            self._executor.shutdown()
+        self._executor = None
+        self._rotation = Rotation()  # Others may change the directory before the next launch, so forget what it held.

@@ -1,185 +1,189 @@
-"""What a checkpoint is called. save() names one before it exists, and on any one rank.
+"""Saves and restores a run's checkpoints, and chooses their names.
 
-Saving a run's state, and bringing it back.
-
-The part of a save that runs behind the next steps: writing from a copy, sealing, and rotation.
+A checkpoint holds the model and the optimizers, which the back end writes, and a list of smaller `CheckpointPart`s. A
+save blocks training only while it copies the tensors to the host (staging.py). The copies are then written, and the
+folder committed, in a thread (background.py).
 """
 
 import json
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from ..backend import Backend, Ranks
+from ..backend import Backend
 from ..config import Config
 from ..data.plan import Step
-from ..messages import WrappedLogger
-from ..run.folder import RunFolder
-from ..run.resume import ResumePlan
-from ..state import SAVE, SAVE_FAILED, Requests, crosses
+from ..state import SAVE, Progress, Requests, crosses_multiple
 from ..storage import checkpoints, files
 from ..storage.checkpoints import CALLBACKS, STATE
-from ..storage.weights import check_loadable, without_crc
+from ..storage.records import CheckpointState
+from ..storage.weights import without_crc
+from ..user_types import StateDict
 from . import reshard
-from .background import Stager
-
-log = WrappedLogger(__name__)
-
-
-def write_all(contents: dict[str, Any], target: Path) -> None:
-    """Into the draft of `target`. Each file's content is let go of once it is written."""
-    with files.explaining_failure(target), without_crc():
-        for name in list(contents):
-            torch.save(contents.pop(name), files.draft_of(target) / name)
-
-
-class BackgroundSave:
-    """Owns the one save that may be in flight, and its thread."""
-
-    def __init__(self, folder: RunFolder, backend: Backend, requests: Requests) -> None:
-        self.folder = folder
-        self.backend = backend
-        self.requests = requests
-        self._result: Future[None] | None = None
-
-    def start(self, target: Path, copies: dict[str, Any] | None, state: dict[str, Any]) -> None:
-        """On all ranks. Only where the model is sharded do others than rank 0 have anything left to write."""
-        ranks = self.backend.ranks
-        writers = ranks.in_thread("save") if copies is not None and self.backend.shards_model else None
-        if ranks.rank == 0 or writers:
-            thread = ThreadPoolExecutor(1, "surestep-save")
-            self._result = thread.submit(self._finish, target, copies or {}, writers, state)
-            thread.shutdown(wait=False)
-
-    def _finish(self, target: Path, copies: dict[str, Any], writers: Ranks | None, state: dict[str, Any]) -> None:
-        try:
-            if writers:
-                writers.on_every_rank(partial(write_all, copies, target))
-            else:
-                write_all(copies, target)
-            if self.backend.ranks.rank == 0:
-                self._commit(target, state)
-        except Exception:
-            self.requests.mine.add(SAVE_FAILED)  # All ranks then come to wait(), which raises it.
-            raise
-
-    def _commit(self, target: Path, state: dict[str, Any]) -> None:
-        draft = files.draft_of(target)
-        with files.explaining_failure(target):
-            check_loadable(draft / checkpoints.CALLBACKS)
-            if (metrics := self.folder.path / files.METRICS).exists():
-                files.sync(metrics)
-            checkpoints.commit(draft, target, state)
-            self.folder.followers.rotate_and_announce(target, self.backend.config.save_total_limit)
-
-    def wait(self) -> None:
-        """If the save has failed, every rank raises its error."""
-        result, self._result = self._result, None
-        self.backend.ranks.on_every_rank(result.result if result else lambda: None)
-
-    def drain(self) -> None:
-        """Let it end, without the other ranks, so that a failing run still gets its checkpoint."""
-        if self._result and (error := self._result.exception()):
-            log.error(str(error))
-        self._result = None
-        self.requests.mine.discard(SAVE_FAILED)
-        self.folder.followers.finish()
+from .background import BackgroundSave, PostSaveJobs, write_files
+from .staging import Stager
 
 
 class CheckpointPart(NamedTuple):
-    """One thing that a checkpoint holds. contents.py lists them."""
+    """One piece of state that a checkpoint holds beside the model and the optimizers."""
 
-    file: str  # state.json, or callbacks.pt for what may hold tensors.
-    name: str | None  # Its key there. Without one, it is a mapping whose own keys go there.
-    save: Callable[[], Any]
-    load: Callable[[Any], None] | None = None
+    file: str  # STATE for JSON values, or CALLBACKS for what may hold tensors.
+    name: str | None  # Its key in that file. Without a name it is a mapping, whose own keys go into the file.
+    save: Callable[[], Any]  # Returns the state. Each part has a type of its own.
+    load: Callable[[Any], None] | None = None  # Takes the state back. It is None if the state is read elsewhere.
+
+
+class CheckpointDirectory(Protocol):
+    """The directory that receives the checkpoints."""
+
+    path: Path
+    last_checkpoint: Path | None  # The manager sets it to the checkpoint that it has last saved or restored.
 
 
 class CheckpointManager:
-    """Owns the named parts. in_flight.py does what a save leaves to run behind the next steps."""
+    """Writes checkpoints into one directory, and loads them. All its methods but `drain` are collective."""
 
-    def __init__(self, folder: RunFolder, backend: Backend, parts: list[CheckpointPart], requests: Requests) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        directory: CheckpointDirectory,
+        backend: Backend,
+        parts: list[CheckpointPart],
+        requests: Requests,
+        post_save_jobs: PostSaveJobs,
+    ) -> None:
+        self.directory = directory
         self.backend = backend
         self.parts = parts
         self.requests = requests
-        self.last_step = -1  # Of the newest checkpoint in this folder.
-        self._in_flight = BackgroundSave(folder, backend, requests)
-        self.wait, self.drain = self._in_flight.wait, self._in_flight.drain
+        self.last_step = -1  # The step of the newest checkpoint in the directory.
+        self._background = BackgroundSave(backend, requests, post_save_jobs)
         self._stager = Stager(backend.ranks)
 
-    def save(self, name: str, is_awaited: bool) -> None:
-        """Copy the live tensors, or else write them. All the rest runs behind the next steps, if there are any."""
-        backend, ranks = self.backend, self.backend.ranks
-        self.wait()
-        contents: dict[str, dict[str, Any]] = {STATE: {}, CALLBACKS: {}}
-        for part in self.parts:
-            contents[part.file].update({part.name: part.save()} if part.name else part.save())
-        state = json.loads(json.dumps(contents[STATE], default=str))  # The next steps may change what it refers to.
-        own = {CALLBACKS: contents[CALLBACKS]} if ranks.rank == 0 else {}
-        shards = ranks.gather(backend.describe_shards())
-        target = self.folder.path / name
-        draft = files.draft_of(target)
-        large = backend.large_files()
-        copies = None if large is None or is_awaited else self._stager.copy(large | own)
+    def save(self, name: str, blocking: bool) -> None:
+        """Start to save the current state under `name`. The checkpoint is complete once `wait()` returns.
 
-        def write() -> None:
-            with files.explaining_failure(target), without_crc():
-                backend.save_state(draft, large if copies is None else None)
+        With `blocking` the caller is going to wait anyway, so the live tensors are written without a copy.
+        """
+        backend = self.backend
+        ranks = backend.ranks
+        self.wait()
+
+        state, callback_states = self._collect_parts()
+        small_files: dict[str, object] = {CALLBACKS: callback_states} if ranks.rank == 0 else {}
+        shards = ranks.gather(backend.describe_shards())
+        checkpoint = self.directory.path / name
+        draft = files.draft_of(checkpoint)
+        large_files = backend.large_files()  # It is None where the back end can only write them itself.
+        staged = None
+        if large_files is not None and not blocking:
+            staged = self._stager.copy(large_files | small_files)
+
+        def write_unstaged_files() -> None:
+            with files.explaining_failure(checkpoint), without_crc():
+                backend.save_state(draft, large_files if staged is None else None)
                 if ranks.rank == 0:
                     (draft / checkpoints.SHARDS).write_text(json.dumps(shards))
-            write_all(own if copies is None else {}, target)
+            if staged is None:
+                write_files(small_files, checkpoint)
 
-        backend.write_together(write)
-        self.folder.last_checkpoint = target
-        self.last_step = int(state["step"])
-        self._in_flight.start(target, copies, state)
+        backend.write_together(write_unstaged_files)
+        self.directory.last_checkpoint = checkpoint
+        self.last_step = state["step"]
+        self._background.start(checkpoint, staged, state)
 
-    def restore(self, start: ResumePlan) -> None:
-        self.folder.last_checkpoint, self.last_step = start.source, start.step if start.is_saved else -1
-        if not (source := start.source):
+    def _collect_parts(self) -> tuple[CheckpointState, StateDict]:
+        """Return the contents of state.json and of callbacks.pt."""
+        contents: dict[str, StateDict] = {STATE: {}, CALLBACKS: {}}
+        for part in self.parts:
+            if part.name:
+                contents[part.file][part.name] = part.save()
+            else:
+                contents[part.file].update(part.save())
+        # This makes a deep copy. The next steps may change the live objects before state.json is written.
+        state = json.loads(json.dumps(contents[STATE], default=str))
+        return state, contents[CALLBACKS]
+
+    def wait(self) -> None:
+        """Wait until the last save is complete. If it has failed, every rank raises its error."""
+        self._background.wait()
+
+    def drain(self) -> None:
+        """Wait for all background work of this rank, without raising. It is safe to call while the run fails."""
+        self._background.drain()
+
+    def restore(self, checkpoint: Path | None, is_in_directory: bool = False) -> None:
+        """Load `checkpoint`, from any parallel layout. With None, only forget the checkpoints that were saved so far.
+
+        `is_in_directory` says that it is one of the directory's own, so that its step need not be saved again.
+        """
+        self.directory.last_checkpoint = checkpoint
+        self.last_step = -1
+        if checkpoint is None:
             return
-        state = checkpoints.read_state(source)
+        state = checkpoints.read_state(checkpoint)
+        if is_in_directory:
+            self.last_step = state["step"]
+
+        # The optimizers' state only fits once they hold the parameters that were added to them in mid-run.
         self.backend.trained.load_state_dict(state.get("trained", {}), state["step"])
-        reshard.restore(self.backend, source, state["layout"])
-        contents = {STATE: state, CALLBACKS: torch.load(source / CALLBACKS, "cpu", weights_only=True, mmap=True)}
+        reshard.restore(self.backend, checkpoint, state["layout"])
+        callback_states = torch.load(checkpoint / CALLBACKS, "cpu", weights_only=True, mmap=True)
+        contents = {STATE: state, CALLBACKS: callback_states}
         for part in self.parts:
             if part.load:
-                part.load(contents[part.file][part.name] if part.name else contents[part.file])
+                content = contents[part.file]
+                part.load(content[part.name] if part.name else content)
 
 
-@dataclass
 class CheckpointNamer:
-    """A save that the epoch schedule makes is epoch_N. Any other is step_N."""
+    """Names a checkpoint epoch_N if the epoch schedule saves it, and step_N in any other case.
 
-    config: Config
-    saver: CheckpointManager
-    has_own_schedule: bool  # A subclass's maybe_save(), which may or may not call ours.
-    in_hand: tuple[Step, float] | None = None  # The step that is being run, and the epoch before it.
+    Inside the loop, `trainer.save()` returns its checkpoint's path before the step is over, and may be called on a
+    single rank. So the name must be predictable, and the save must then keep to that prediction.
+    """
 
-    def _by_schedule(self) -> str | None:
-        if self.in_hand and self.config.save_strategy == "epoch":
-            step, epoch_before = self.in_hand
-            if step.ends_epoch and crosses(epoch_before, step.epoch, self.config.save_epoch):
-                return f"epoch_{round(step.epoch)}"
-        return None
+    def __init__(self, config: Config, saver: CheckpointManager, progress: Progress, has_custom_schedule: bool) -> None:
+        """`has_custom_schedule` says that a subclass overrides `maybe_save`, and may or may not call the default."""
+        self.config = config
+        self.saver = saver
+        self.progress = progress
+        self.has_custom_schedule = has_custom_schedule
+        self._step: Step | None = None  # The step that is being run.
+        self._epoch_before_step = 0.0
 
-    def scheduled(self) -> str | None:
-        """For the save that is due now, unless it is step_N. All ranks ask together."""
-        name = self._by_schedule()
-        if name and self.has_own_schedule and any(self.saver.backend.ranks.gather(SAVE in self.saver.requests.mine)):
-            return None  # save() has promised step_N.
+    def begin_step(self, step: Step) -> None:
+        self._step = step
+        self._epoch_before_step = self.progress.epoch
+
+    def end_step(self) -> None:
+        self._step = None
+
+    def scheduled_name(self) -> str | None:
+        """Return the name for the scheduled save that is due now, or None for step_N. Collective."""
+        name = self._epoch_name()
+        if name and self.has_custom_schedule:
+            # With a custom schedule, `predict_path` could not count on this save, and has promised step_N.
+            is_requested = SAVE in self.saver.requests.mine
+            if any(self.saver.backend.ranks.gather(is_requested)):
+                return None
         return name
 
-    def promised(self) -> Path:
-        """Where a save that is asked for now will be."""
-        folder = self.saver.folder
-        step = self.in_hand[0].number if self.in_hand else folder.progress.step
-        if folder.last_checkpoint and step == self.saver.last_step:
-            return folder.last_checkpoint
-        return folder.path / ((not self.has_own_schedule and self._by_schedule()) or f"step_{step}")
+    def predict_path(self) -> Path:
+        """Return the path of the checkpoint that a save which is requested now will write."""
+        directory = self.saver.directory
+        step = self._step.number if self._step else self.progress.step
+        if directory.last_checkpoint and step == self.saver.last_step:
+            return directory.last_checkpoint
+        name = None if self.has_custom_schedule else self._epoch_name()
+        return directory.path / (name or f"step_{step}")
+
+    def _epoch_name(self) -> str | None:
+        """Return epoch_N if the epoch schedule saves at the end of the current step."""
+        step = self._step
+        if step is None or self.config.save_strategy != "epoch" or not step.ends_epoch:
+            return None
+        if not crosses_multiple(self._epoch_before_step, step.epoch, self.config.save_epoch):
+            return None
+        return f"epoch_{round(step.epoch)}"

@@ -25,7 +25,7 @@ from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import Launch, Ranks, read_stored_run
-from ..replay.replay import scratch_beside
+from ..replay.scratch import scratch_directory
 from ..storage.records import CheckpointState, ModelUsage, RunRecord
 from ..tasks import Task
 from ..tasks.context import TaskContext
@@ -185,7 +185,7 @@ def command_scratch_directory(beside: Path, ranks: Ranks) -> Iterator[Path]:
         if threading.current_thread() is threading.main_thread():  # Only that thread may set signal handlers.
             previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
             stack.callback(signal.signal, signal.SIGTERM, previous_handler)
-        yield stack.enter_context(scratch_beside(beside, ranks))
+        yield stack.enter_context(scratch_directory(beside, ranks))
 
 
 in_scratch = build_scratch_trainer  # SHIM

@@ -1,4 +1,7 @@
-"""`surestep explain RUN --step N`."""
+"""`surestep explain RUN --step N`, which shows a step's examples from the highest loss down.
+
+This module builds the run's Trainer again and prints the result. replay/explain.py does the explaining.
+"""
 
 import json
 import sys
@@ -8,32 +11,56 @@ from dataclasses import asdict
 
 from ..messages import WrappedLogger
 from ..replay.explain import check_step, explain_step, list_examples
-from ..replay.replay import start_of
-from .rebuild import check_has_a_task, join_and_read, rebuilding, where_it_started
+from ..replay.explanation import Explanation
+from ..replay.scratch import step_of_checkpoint
+from .rebuild import Rebuilder, join_ranks_and_read_run, open_rebuilder
+from .relaunch import enter_launch_directory, require_task
 
 log = WrappedLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    (ranks, history), step = join_and_read(arguments.run), arguments.step
-    check_has_a_task(history, f"Make its Trainer as it did, and call trainer.explain({step}).")
+    step = arguments.step
+    ranks, history = join_ranks_and_read_run(arguments.run)
+    require_task(history, f"Make its Trainer as it did, and call trainer.explain({step}).")
     check_step(history, step, arguments.data_only)
+
+    # A task may print, and with --json the standard output must hold nothing but the result.
+    protect_stdout = redirect_stdout(sys.stderr) if arguments.json else nullcontext()
     with (
-        redirect_stdout(sys.stderr) if arguments.json else nullcontext(),  # A task may print.
-        where_it_started(history, history.launch_of(step), arguments.flags) as flags,
-        rebuilding(history, flags, ranks, history.path) as rebuilder,
+        protect_stdout,
+        enter_launch_directory(history, history.launch_of(step), arguments.flags) as flags,
+        open_rebuilder(history, flags, ranks, history.path) as rebuilder,
     ):
-        leg = rebuilder.leg_of(step)
-        if arguments.data_only:
-            trainer = rebuilder.trainer_for(leg, None)
-            source = rebuilder.borrow(step - 1) if trainer.data_pipeline.data.is_stream else None
-            found = list_examples(trainer, history, step, source)
-        else:
-            source = rebuilder.borrow(step - 1)
-            start = start_of(source)
-            with rebuilder.replaying(source, step) as replay:
-                found = explain_step(replay, history, step, start, leg.end, rebuilder.causes)
+        explanation = _list_examples(rebuilder, step) if arguments.data_only else _replay_and_explain(rebuilder, step)
+
     if not arguments.json:
-        log.info(str(found))
-    elif ranks.rank == 0:  # JSON has no NaN, so that is written as a text.
-        print(json.dumps(json.loads(json.dumps(asdict(found)), parse_constant=str)))
+        log.info(str(explanation))
+    elif ranks.rank == 0:
+        print(_to_json(explanation))
+
+
+def _list_examples(rebuilder: Rebuilder, step: int) -> Explanation:
+    trainer = rebuilder.trainer_for(rebuilder.leg_of(step), None)
+    checkpoint = rebuilder.borrow(step - 1) if trainer.runtime.data.is_stream else None
+    return list_examples(trainer, rebuilder.history, step, checkpoint)
+
+
+def _replay_and_explain(rebuilder: Rebuilder, step: int) -> Explanation:
+    checkpoint = rebuilder.borrow(step - 1)
+    start = step_of_checkpoint(checkpoint)
+    with rebuilder.replaying(checkpoint, step) as replay:
+        return explain_step(
+            replay,
+            rebuilder.history,
+            step,
+            start=start,
+            options_hold_to=rebuilder.leg_of(step).end,
+            known_causes=rebuilder.causes,
+        )
+
+
+def _to_json(explanation: Explanation) -> str:
+    """Return strict JSON. That has no NaN or infinity, so those become the strings "NaN" and "Infinity"."""
+    with_constants = json.dumps(asdict(explanation))
+    return json.dumps(json.loads(with_constants, parse_constant=str))

@@ -1,153 +1,192 @@
-"""`--find_lr`: raises the rate in every step of a short scratch run, and suggests one from the loss."""
+"""`--find_lr`, a learning rate range test.
+
+It trains the starting weights for a few steps in a scratch directory, and raises the learning rate exponentially from
+step to step. It then suggests a third of the learning rate at which the smoothed loss was lowest. Throughout this
+module, a learning rate is represented by its exponent to the base 10.
+"""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
 
-from ..backend import Ranks
 from ..callbacks import Callback
 from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..messages import WrappedLogger, only_warnings
-from ..optim.build import Updater
-from ..optim.schedules import plateau_arguments
-from ..optim.user import schedulers_in
-from ..replay.replay import Replay, do_nothing, standing_in
-from .build import in_scratch, scratch_for_a_command
-from .charts import chart, check_picture, logarithmic, picture
+from ..extension import Ranks, Replay, plateau_arguments
+from ..messages import WrappedLogger, hide_info
+from ..runtime import Runtime
+from .build import build_scratch_trainer, command_scratch_directory
+from .charts import check_plot_path, plot_to_file, render_chart, use_log_scale
 from .flags import Request
 
 log = WrappedLogger(__name__)
 
-STEPS, LOWEST, HIGHEST = 100, -7, 1  # The rates go from 10 to the power of the one to that of the other.
-THIRD = math.log10(3)
-SMOOTHED = 4  # A loss is averaged with so many on either side.
-FIRST = 12  # The steps whose rate is too low to do anything. They show the loss at the start, and its noise.
-_FOR_THE_SWEEP = {
-    "log_step": 1, "eval_strategy": "none", "eval_on_start": False, "enable_ema": False, "patience": None,
-    "monitor": None, "skip_steps": [], "skip_spikes": None, "max_bad_steps": STEPS + 1, "init_step": False,
-}  # fmt: skip
+LossCurve = Mapping[float, float]  # The loss by the learning rate's exponent, in rising order.
 
+STEPS = 100
+MIN_EXPONENT = -7
+MAX_EXPONENT = 1
+SAFETY_MARGIN = math.log10(3)  # How far the suggestion lies below the exponent with the lowest loss.
+SMOOTHING_RADIUS = 4  # A loss is averaged with this many on either side.
+BASELINE_STEPS = 12  # These first steps learn nothing yet, so they show the initial loss and its noise.
 
-def exponent_of(step: int) -> float:
-    return LOWEST + (HIGHEST - LOWEST) * (step - 1) / (STEPS - 1)
-
-
-def _peaks_of(updater: Updater) -> list[float]:
-    """Each group's rate, before a schedule has lowered it for its first step."""
-    peaks = [rate for each in schedulers_in(updater.scheduler) for rate in getattr(each, "base_lrs", ())]
-    if len(peaks) == len(updater.settings):
-        return peaks
-    return [group.get("max_lr", group.get("initial_lr", group["lr"])) for group in updater.settings]
-
-
-def _main_rate(updaters: Sequence[Updater]) -> float:
-    return _peaks_of(updaters[0])[0] if updaters[0].is_users else updaters[0].options.lr
-
-
-class _Sweep(Callback):
-    """Groups that have rates of their own keep their ratio to the main one."""
-
-    def __init__(self) -> None:
-        self.losses: dict[float, float] = {}  # By the rate's exponent.
-        self._lines_without = 0
-
-    def on_step_start(self, trainer: Trainer) -> None:
-        updaters, rate = trainer.backend.updaters, 10 ** exponent_of(trainer.train_state["step"] + 1)
-        main = _main_rate(updaters)
-        for updater in updaters:
-            for group, peak in zip(updater.optimizer.param_groups, _peaks_of(updater), strict=True):
-                group["lr"] = rate * peak / main if main else rate
-
-    def on_log(self, trainer: Trainer, figures: Mapping[str, float]) -> None:
-        self._lines_without = 0 if "train/loss" in figures else self._lines_without + 1
-        if "train/loss" in figures:
-            self.losses[exponent_of(trainer.train_state["step"])] = figures["train/loss"]
-
-    def has_diverged(self, replay: Replay) -> bool:
-        losses = list(self.losses.values())
-        if len(losses) <= FIRST:
-            return False
-        start = max(losses[:FIRST])
-        return self._lines_without > SMOOTHED or statistics.median(losses[-3:]) > start + abs(start)
-
-
-def smoothed(losses: Mapping[float, float]) -> dict[float, float]:
-    values = list(losses.values())
-    return {x: statistics.fmean(values[max(0, at - SMOOTHED) : at + SMOOTHED + 1]) for at, x in enumerate(losses)}
-
-
-def suggestion(losses: Mapping[float, float]) -> float | None:
-    """The exponent of a third of the rate with the lowest loss. None if the loss never falls by more than its noise."""
-    first, curve = list(losses.values())[:FIRST], smoothed(losses)
-    lowest = min(curve, key=curve.__getitem__)
-    noise = statistics.stdev(first) / math.sqrt(2 * SMOOTHED + 1)
-    return lowest - THIRD if statistics.fmean(first) - curve[lowest] > 4 * noise else None
-
-
-def _sweep(request: Request) -> tuple[dict[float, float], Trainer]:
-    options = dict(_FOR_THE_SWEEP)
-    if plateau_arguments(request.config) is not None:
-        options |= {"lr_scheduler": "constant", "lr_scheduler_args": {}}
-    sweep = _Sweep()
-    with scratch_for_a_command(Path(request.config.work_dir), Ranks(Config())) as scratch, ExitStack() as stack:
-        trainer = in_scratch(request, scratch, **options)
-        if trainer.train_dataset is None:
-            raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
-        stack.enter_context(only_warnings())
-        for owner in (
-            trainer,
-            trainer.data_pipeline,
-            trainer.data_pipeline.plan,
-        ):  # max_steps might contradict a DeepSpeed file.
-            stack.enter_context(standing_in(owner, total_steps=STEPS))
-        replay = stack.enter_context(Replay(trainer, scratch, {}).entered())
-        for updater in trainer.backend.updaters:
-            stack.enter_context(standing_in(updater, advance=do_nothing))
-        replay.callbacks.append(sweep)
-        replay.begin(None)
-        replay.run_to(STEPS, after=sweep.has_diverged)
-    if len(sweep.losses) <= FIRST:
-        raise SurestepError(
-            "find_lr met hardly a finite loss, even at the lowest rates. Check the data with --dry_run."
-        )
-    return sweep.losses, trainer
-
-
-def _draw(losses: Mapping[float, float], chosen: float | None, top: float, path: Path) -> None:
-    with picture(path, 1) as (axes,):
-        rates = [10**x for x in losses]
-        axes.plot(rates, list(losses.values()), lw=0.8, alpha=0.4, color="C0")
-        axes.plot(rates, list(smoothed(losses).values()), color="C0")
-        if chosen is not None:
-            axes.axvline(10**chosen, color="C1", label=f"suggested: {10**chosen:.1g}")
-            axes.legend()
-        logarithmic(axes, "x")
-        axes.set(xlabel="learning rate", ylabel="loss", ylim=(min(losses.values()) - 0.05 * abs(top), top))
+# The sweep logs every step, evaluates nothing, skips nothing, and must survive a loss that diverges.
+_SWEEP_OPTIONS: dict[str, object] = {
+    "log_step": 1,
+    "eval_strategy": "none",
+    "eval_on_start": False,
+    "enable_ema": False,
+    "patience": None,
+    "monitor": None,
+    "skip_steps": [],
+    "skip_spikes": None,
+    "max_bad_steps": STEPS + 1,
+    "init_step": False,
+}
 
 
 def find_lr(request: Request) -> int:
-    path = Path(file) if isinstance(file := request.command.find_lr, str) else None
-    if path:
-        check_picture(path)
-    losses, trainer = _sweep(request)
-    chosen, curve = suggestion(losses), smoothed(losses)
-    start = max(list(losses.values())[:FIRST])
-    top = start + 0.5 * (start - min(curve.values()))  # What lies far above would flatten the rest.
-    marked = {} if chosen is None else {(nearest := min(curve, key=lambda x: abs(x - chosen))): curve[nearest]}
-    series = {"*": {x: min(loss, top) for x, loss in curve.items()}, "!": marked}
-    log.info("\n".join([f"The loss over {len(losses)} steps, by the rate:", *chart(series, lambda x: f"{10**x:.1g}")]))
-    if path:
-        trainer.run.ranks.on_rank0(lambda: _draw(losses, chosen, top, path))
-    if chosen is None:
+    """Run the sweep, show the loss curve and a suggestion, and return the exit code."""
+    plot_path = Path(request.command.find_lr) if isinstance(request.command.find_lr, str) else None
+    if plot_path:
+        check_plot_path(plot_path)
+    losses, runtime = _run_sweep(request)
+    suggested = suggest_exponent(losses)
+
+    _print_chart(losses, suggested)
+    if plot_path:
+        runtime.on_rank0(lambda: _plot(losses, suggested, plot_path))
+    if suggested is None:
         log.warning("The loss falls at no rate by more than its noise. Try a larger global_batch_size, which has less.")
         return 1
-    way = "for your optimizer's first group" if trainer.backend.updaters[0].is_users else f"with --lr {10**chosen:.1g}"
-    log.info(f"The loss is lowest at a rate of {10 ** (chosen + THIRD):.2g}. Try a third of that, {way}.")
-    updaters = trainer.backend.updaters
-    if (main := _main_rate(updaters)) and any(peak != main for each in updaters for peak in _peaks_of(each)):
-        log.info(f"The other groups' rates were swept along. Multiply them by {10**chosen / main:.1g} too.")
+    _print_suggestion(runtime, suggested)
     return 0
+
+
+# The sweep
+
+
+def _run_sweep(request: Request) -> tuple[LossCurve, Runtime]:
+    options = dict(_SWEEP_OPTIONS)
+    if plateau_arguments(request.config) is not None:  # A plateau schedule would need evaluations.
+        options |= {"lr_scheduler": "constant", "lr_scheduler_args": {}}
+
+    sweep = _Sweep()
+    with command_scratch_directory(Path(request.config.work_dir), Ranks(Config())) as scratch:
+        trainer = build_scratch_trainer(request, scratch, **options)
+        if trainer.train_dataset is None:
+            raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
+        # The length is given to the replay, because the max_steps option might contradict a DeepSpeed file.
+        with hide_info(), Replay(trainer, scratch, lines={}, total_steps=STEPS).entered() as replay:
+            replay.begin(None)
+            replay.run_to(STEPS, lambda _: sweep.has_diverged(), extra_callbacks=[sweep], advance_schedulers=False)
+
+    if len(sweep.losses) <= BASELINE_STEPS:
+        raise SurestepError(
+            "find_lr met hardly a finite loss, even at the lowest learning rates. Check the data with --dry_run."
+        )
+    return sweep.losses, trainer.runtime
+
+
+def _exponent_at(step: int) -> float:
+    return MIN_EXPONENT + (MAX_EXPONENT - MIN_EXPONENT) * (step - 1) / (STEPS - 1)
+
+
+class _Sweep(Callback):
+    """Sets the learning rate before each step, and collects the losses."""
+
+    def __init__(self) -> None:
+        self.losses: dict[float, float] = {}
+        self._steps_without_loss = 0  # In a row. A loss that is not finite is not logged.
+
+    def on_step_start(self, trainer: Trainer) -> None:
+        runtime = trainer.runtime
+        learning_rate = 10 ** _exponent_at(trainer.train_state["step"] + 1)
+        # Parameter groups with learning rates of their own keep their ratio to the main one.
+        main = runtime.main_learning_rate()
+        peaks = runtime.peak_learning_rates()
+        runtime.set_learning_rates([learning_rate * peak / main if main else learning_rate for peak in peaks])
+
+    def on_log(self, trainer: Trainer, figures: Mapping[str, float]) -> None:
+        if "train/loss" in figures:
+            self.losses[_exponent_at(trainer.train_state["step"])] = figures["train/loss"]
+            self._steps_without_loss = 0
+        else:
+            self._steps_without_loss += 1
+
+    def has_diverged(self) -> bool:
+        """Return whether the loss has doubled, or has not been finite for several steps."""
+        losses = list(self.losses.values())
+        if len(losses) <= BASELINE_STEPS:
+            return False
+        initial_loss = max(losses[:BASELINE_STEPS])
+        has_doubled = statistics.median(losses[-3:]) > initial_loss + abs(initial_loss)
+        return has_doubled or self._steps_without_loss > SMOOTHING_RADIUS
+
+
+# The suggestion
+
+
+def suggest_exponent(losses: LossCurve) -> float | None:
+    """Return the exponent of the suggested learning rate, or None if the loss never falls by more than its noise."""
+    baseline = list(losses.values())[:BASELINE_STEPS]
+    smoothed = _smooth(losses)
+    best_exponent = min(smoothed, key=smoothed.__getitem__)
+    noise_after_smoothing = statistics.stdev(baseline) / math.sqrt(2 * SMOOTHING_RADIUS + 1)
+    if statistics.fmean(baseline) - smoothed[best_exponent] > 4 * noise_after_smoothing:
+        return best_exponent - SAFETY_MARGIN
+    return None
+
+
+def _smooth(losses: LossCurve) -> dict[float, float]:
+    values = list(losses.values())
+    return {
+        exponent: statistics.fmean(values[max(0, index - SMOOTHING_RADIUS) : index + SMOOTHING_RADIUS + 1])
+        for index, exponent in enumerate(losses)
+    }
+
+
+def _print_suggestion(runtime: Runtime, exponent: float) -> None:
+    suggested = 10**exponent
+    best = 10 ** (exponent + SAFETY_MARGIN)
+    how_to_set = "for your optimizer's first group" if runtime.has_user_optimizer else f"with --lr {suggested:.1g}"
+    log.info(f"The loss is lowest at a learning rate of {best:.2g}. Try a third of that, {how_to_set}.")
+    main = runtime.main_learning_rate()
+    if main and any(peak != main for peak in runtime.peak_learning_rates()):
+        log.info(f"The other groups' learning rates were swept along. Multiply them by {suggested / main:.1g} too.")
+
+
+# The charts
+
+
+def _highest_loss_shown(losses: LossCurve) -> float:
+    """Return the top of the y axis. The diverged losses are cut off there, since they would flatten the rest."""
+    initial_loss = max(list(losses.values())[:BASELINE_STEPS])
+    return initial_loss + 0.5 * (initial_loss - min(_smooth(losses).values()))
+
+
+def _print_chart(losses: LossCurve, suggested: float | None) -> None:
+    smoothed = _smooth(losses)
+    top = _highest_loss_shown(losses)
+    curve = {exponent: min(loss, top) for exponent, loss in smoothed.items()}
+    marker = {}
+    if suggested is not None:
+        nearest = min(smoothed, key=lambda exponent: abs(exponent - suggested))
+        marker[nearest] = smoothed[nearest]
+    rows = render_chart({"*": curve, "!": marker}, lambda exponent: f"{10**exponent:.1g}")
+    log.info("\n".join([f"The loss over {len(losses)} steps, by the learning rate:", *rows]))
+
+
+def _plot(losses: LossCurve, suggested: float | None, path: Path) -> None:
+    top = _highest_loss_shown(losses)
+    learning_rates = [10**exponent for exponent in losses]
+    with plot_to_file(path, 1) as (axes,):
+        axes.plot(learning_rates, list(losses.values()), lw=0.8, alpha=0.4, color="C0")
+        axes.plot(learning_rates, list(_smooth(losses).values()), color="C0")
+        if suggested is not None:
+            axes.axvline(10**suggested, color="C1", label=f"suggested: {10**suggested:.1g}")
+            axes.legend()
+        use_log_scale(axes, "x")
+        axes.set(xlabel="learning rate", ylabel="loss", ylim=(min(losses.values()) - 0.05 * abs(top), top))

@@ -1,4 +1,9 @@
-"""`surestep fork RUN NEW`: a new run that begins with another's first steps."""
+"""`surestep fork RUN NEW`, which starts a new run from another run's first steps, with changed options.
+
+First the new directory is made. It gets a checkpoint of the step to fork at, which is replayed if the parent has none,
+and the parent's log and best/ up to that step. Then a Trainer with the parent's options and the user's flags resumes
+from there. If it refuses to, the directory is removed again. The same command later continues the fork.
+"""
 
 import json
 import os
@@ -6,209 +11,287 @@ from argparse import Namespace
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ..backend import Ranks
-from ..data.plan import SkippedSteps
+from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..messages import WrappedLogger, some
-from ..replay.compare import ROUNDING, gaps, other_conditions, suspect
-from ..replay.explain import changed_data
-from ..replay.replay import do_nothing, linked_copy, standing_in, start_of
-from ..run.resume import TRAINED_WITH
+from ..extension import TRAINED_WITH, Ranks, SkippedSteps
+from ..messages import WrappedLogger, list_names
+from ..replay.causes import find_data_changes, find_environment_changes, guess_unrecorded_changes
+from ..replay.compare_logs import ROUNDING_TOLERANCE, compare_logs, find_largest_difference
+from ..replay.scratch import copy_with_links, step_of_checkpoint
 from ..storage import checkpoints, files
 from ..storage.history import RunHistory
-from ..storage.run_directory import FORKED_FROM, RUN, Lineage, RunDirectory, export_record
+from ..storage.records import FORMAT, ForkOrigin
+from ..storage.run_directory import RUN, Lineage, RunDirectory, export_record
 from .build import build_trainer
 from .flags import Request
-from .rebuild import (
-    Rebuilder,
-    check_has_a_task,
-    join_and_read,
-    last_launch,
-    options_of,
-    rebuilding,
-    request_to_train_on,
-    where_it_started,
-)
-from .resume import carry_on
+from .rebuild import Rebuilder, join_ranks_and_read_run, open_rebuilder
+from .relaunch import build_training_request, enter_launch_directory, find_last_launch, get_launch_options, require_task
+from .resume import resume
 
 log = WrappedLogger(__name__)
 
-# With these, the fork would write over what its parent has sent elsewhere.
+# With its parent's values for these options, the fork would overwrite what the parent has uploaded.
 NOT_INHERITED = ("mirror", "push_to_hub", "wandb_id", "wandb_name")
+# The options that a fork cannot change, each with what to do instead.
+_UNCHANGEABLE = {
+    "resume": "Leave it out",
+    "overwrite": "Leave it out",
+    "gradient_accumulation_steps": "Give global_batch_size for another size of a step",
+}
 
 
-def _request(history: RunHistory, flags: list[str], new: Path) -> Request:
-    options = options_of(last_launch(history))
-    request = request_to_train_on({name: options[name] for name in options if name not in NOT_INHERITED}, flags, new)
-    for name in ("resume", "overwrite", "gradient_accumulation_steps"):
-        if name in request.asked and request.asked[name] != options.get(name):
-            way = "Give global_batch_size for another size of a step" if "steps" in name else "Leave it out"
-            raise SurestepError(f"{name} does not go with fork. {way}.")
+def run(arguments: Namespace) -> int:
+    ranks, parent = join_ranks_and_read_run(arguments.run)
+    require_task(parent, "Give its Trainer a new work_dir, and one of this run's checkpoints as resume.")
+    fork_dir = arguments.folders[1]
+    users_directory = Path.cwd()
+    with enter_launch_directory(parent, find_last_launch(parent), arguments.flags) as flags:
+        if Path.cwd() != users_directory:
+            fork_dir = users_directory / fork_dir
+        request = _build_request(parent, flags, fork_dir)
+        step = _choose_step(parent, request, arguments.step)
+
+        required_step = None if arguments.step is None else step
+        if ranks.on_rank0(lambda: _holds_this_fork(fork_dir, parent, required_step)):
+            fork = ranks.on_rank0(lambda: RunHistory(fork_dir))
+            if fork.record.get("launches"):
+                return resume(fork, flags)
+        else:
+            _create_fork(parent, ranks, step, fork_dir)
+
+        try:
+            trainer = build_trainer(_adapt_request_to_step(request, parent, step))
+            _check_can_continue(trainer, step)
+            trainer.train()
+        except Exception:
+            if ranks.rank == 0 and not files.read_json(fork_dir / RUN).get("launches"):
+                _remove_unstarted_fork(fork_dir, step)
+            raise
+    return 0
+
+
+# The options and the step
+
+
+def _build_request(parent: RunHistory, flags: list[str], fork_dir: Path) -> Request:
+    """Return the options of the parent's last launch, as changed by the user's `flags`."""
+    launch = find_last_launch(parent)
+    parent_options = get_launch_options(launch)
+    inherited = {name: value for name, value in parent_options.items() if name not in NOT_INHERITED}
+    request = build_training_request(inherited, flags, fork_dir, launch)
+    for name, advice in _UNCHANGEABLE.items():
+        if name in request.asked and request.asked[name] != parent_options.get(name):
+            raise SurestepError(f"{name} does not go with fork. {advice}.")
     if request.command.dry_run:
         raise SurestepError("--dry_run does not go with fork. Leave it out.")
-    if left := [name for name in NOT_INHERITED if options.get(name) and name not in request.asked]:
-        log.warning(f"The fork does not take its parent's {some(left, 4)}. Give it its own, if it needs one.")
+    dropped = [name for name in NOT_INHERITED if parent_options.get(name) and name not in request.asked]
+    if dropped:
+        log.warning(f"The fork does not take its parent's {list_names(dropped, 4)}. Give it its own, if it needs one.")
     return request
 
 
-def _fitted_to(step: int, request: Request, history: RunHistory) -> Request:
-    """A checkpoint brings the weights and the size of a step. From step 0, the options must."""
-    launch = last_launch(history)
-    if step:
-        before = options_of(launch)
-        changed = [name for name, value in request.asked.items() if value != before.get(name)]
-        if names := [name for name in changed if name == "model" or name.startswith("init_")]:
-            log.warning(f"The fork has its parent's weights of step {step}, whatever {some(names)} says.")
-    elif not request.config.global_batch_size and (sizes := history.sizes_of(launch)):
-        size = {"global_batch_size": sizes["global_batch_size"], "gradient_accumulation_steps": None}
-        return replace(request, config=request.config.changed(size), asked=request.asked | size)
-    return request
+def _choose_step(parent: RunHistory, request: Request, requested_step: int | None) -> int:
+    """Return the last step that the fork shares with its parent. The default is that of the newest checkpoint.
+
+    If the fork's `skip_steps` names a step that the parent has trained, the fork begins before that step.
+    """
+    if requested_step is not None and requested_step > parent.reached:
+        raise SurestepError(f"step is {requested_step}, but {parent.path} has only come to step {parent.reached}.")
+    latest_step = parent.reached if requested_step is None else requested_step
+    skipped_by_fork = SkippedSteps(request.config.skip_steps)
+    for segment in parent.legs_between(0, latest_step):
+        skipped_by_parent = SkippedSteps(Config(skip_steps=segment.launch["config"].get("skip_steps", [])).skip_steps)
+        newly_skipped = skipped_by_fork.first_not_in(skipped_by_parent, segment.start)
+        if newly_skipped and newly_skipped <= min(latest_step, segment.end):
+            log.info(f"The fork begins after step {newly_skipped - 1}, so that step {newly_skipped} can be left out.")
+            return newly_skipped - 1
+    return max(parent.checkpoints, default=0) if requested_step is None else requested_step
 
 
-def _step_for(history: RunHistory, request: Request, wanted: int | None) -> int:
-    """Before the first step that the fork leaves out and the run has trained."""
-    if wanted is not None and wanted > history.reached:
-        raise SurestepError(f"step is {wanted}, but {history.path} has only come to step {history.reached}.")
-    step, ours = history.reached if wanted is None else wanted, SkippedSteps(request.config.skip_steps)
-    for leg in history.legs_between(0, step):
-        first = ours.first_not_in(SkippedSteps(leg.launch["config"].get("skip_steps", [])), leg.start)
-        if first and first <= min(step, leg.end):
-            log.info(f"The fork begins after step {first - 1}, so that step {first} can be left out.")
-            return first - 1
-    return max(history.checkpoints, default=0) if wanted is None else wanted
+def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> Request:
+    """Account for the checkpoint, which decides the weights and the size of a step. A fork at step 0 has none."""
+    launch = find_last_launch(parent)
+    if step > 0:
+        parent_options = get_launch_options(launch)
+        changed = [name for name, value in request.asked.items() if value != parent_options.get(name)]
+        without_effect = [name for name in changed if name == "model" or name.startswith("init_")]
+        if without_effect:
+            log.warning(
+                f"The fork has its parent's weights of step {step}, whatever {list_names(without_effect)} says."
+            )
+        return request
+
+    sizes = parent.sizes_of(launch)
+    if request.config.global_batch_size or not sizes:
+        return request
+    step_size = {"global_batch_size": sizes["global_batch_size"], "gradient_accumulation_steps": None}
+    return replace(request, config=request.config.changed(step_size), asked=request.asked | step_size)
 
 
-def _is_this_fork(new: Path, history: RunHistory, step: int | None) -> bool:
-    """Whether the same command has made NEW before. Any other run in it is refused."""
-    held = RunDirectory(new)
-    parent = held.record.get(FORKED_FROM, {})
-    if parent.get("id") == history.id and step in (None, parent["step"]):
+# Making the fork's directory
+
+
+def _holds_this_fork(fork_dir: Path, parent: RunHistory, step: int | None) -> bool:
+    """Return whether the same command has made `fork_dir` before. Raise if a new fork cannot be made there."""
+    directory = RunDirectory(fork_dir)
+    origin = directory.record.get("forked_from", {})
+    if origin.get("id") == parent.id and step in (None, origin["step"]):
         return True
-    if new.is_file() or held.record or held.states or (new / files.METRICS).exists():
+    if fork_dir.is_file():
+        raise SurestepError(f"{fork_dir} already holds a file. Give the fork a new folder.")
+    if directory.record or directory.states or (fork_dir / files.METRICS).exists():
+        raise SurestepError(f"{fork_dir} already holds a run. Give the fork a new folder.")
+    if parent.path.resolve() in fork_dir.resolve().parents:
         raise SurestepError(
-            f"{new} already holds {'a file' if new.is_file() else 'a run'}. Give the fork a new folder."
+            f"{fork_dir} lies inside {parent.path}, which a fork leaves as it is. Give a folder beside it."
         )
-    if history.path.resolve() in new.resolve().parents:
-        raise SurestepError(f"{new} lies inside {history.path}, which a fork leaves as it is. Give a folder beside it.")
     return False
 
 
-def _reach(rebuilder: Rebuilder, step: int) -> Path | None:
-    """A checkpoint of `step` in the scratch folder, beside the best weights so far if they are still there."""
-    history, source = rebuilder.history, rebuilder.borrow(step)
-    start = start_of(source)
+def _create_fork(parent: RunHistory, ranks: Ranks, step: int, fork_dir: Path) -> None:
+    """Make `fork_dir` a run directory that holds the parent's state after `step`. Collective."""
+    if step and step not in parent.checkpoints:
+        log.info(f"Replaying {parent.path} up to step {step}, which has no checkpoint.")
+    # The scratch directory is made inside the fork's, so that its files can be moved there by renaming them.
+    with open_rebuilder(parent, [], ranks, fork_dir / RUN) as rebuilder:
+        checkpoint = _obtain_checkpoint(rebuilder, step) if step else None
+        ranks.on_rank0(lambda: _write_fork(parent, step, checkpoint, rebuilder.folder, fork_dir))
 
-    def borrow_best() -> None:
-        kept = [*filter(None, [history.exports.get("best")]), *history.path.glob("snapshots/best_*")]
-        steps = {each: export_record(each).get("step", step + 1) for each in kept}
-        if earlier := [each for each in kept if steps[each] <= start]:
-            linked_copy(max(earlier, key=steps.__getitem__), rebuilder.folder / "best")
 
-    rebuilder.ranks.on_rank0(borrow_best)
+def _obtain_checkpoint(rebuilder: Rebuilder, step: int) -> Path | None:
+    """Put a checkpoint of `step` into the scratch directory, with the best weights so far if those still exist."""
+    checkpoint = rebuilder.borrow(step)
+    start = step_of_checkpoint(checkpoint)
+    rebuilder.ranks.on_rank0(lambda: _borrow_best_export(rebuilder.history, start, rebuilder.folder))
     if start == step:
-        return source
-    with rebuilder.replaying(source, step, keeps_best=True) as replay:
+        return checkpoint
+    return _replay_to_checkpoint(rebuilder, checkpoint, step)
+
+
+def _borrow_best_export(parent: RunHistory, up_to: int, directory: Path) -> None:
+    """Copy the parent's latest best/, or snapshot of a best/, from step `up_to` or earlier into `directory`."""
+    exports = list(parent.path.glob("snapshots/best_*"))
+    if "best" in parent.exports:
+        exports.insert(0, parent.exports["best"])
+    steps = {export: export_record(export).get("step", up_to + 1) for export in exports}
+    candidates = [export for export in exports if steps[export] <= up_to]
+    if candidates:
+        copy_with_links(max(candidates, key=steps.__getitem__), directory / "best")
+
+
+def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: int) -> Path:
+    """Replay the parent from `checkpoint`, and save `step`. Warn if the replay may not have repeated the run."""
+    parent = rebuilder.history
+    start = step_of_checkpoint(checkpoint)
+    with rebuilder.replaying(checkpoint, step, keeps_best=True) as replay:
+        trainer = replay.trainer
         if replay.step > step:
             raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
-        causes = [*changed_data(replay.trainer, history, step), *rebuilder.causes]
-        causes += other_conditions(replay.trainer, history.legs_between(start, step))
+        causes = [
+            *find_data_changes(trainer, parent, step),
+            *rebuilder.causes,
+            *find_environment_changes(trainer, parent.legs_between(start, step)),
+        ]
         replay.run_to(step)
-        source, line = replay.save(), history.line_that_covers(step)
-        if line and line <= rebuilder.leg_of(step).end and not (causes or any(gaps(history.lines, rebuilder.lines))):
-            with standing_in(replay.trainer.export_writer, export=do_nothing):  # Only the next line can confirm it.
-                replay.run_to(line)
-    worst = max(gaps(history.lines, rebuilder.lines), key=lambda gap: gap.share, default=None)
-    if (worst and worst.share) or (causes and not worst):
-        how = (
-            "is not"
-            if worst and worst.share >= ROUNDING[replay.trainer.config.mixed_precision]
-            else "may not be exactly"
+        replayed_checkpoint = replay.save()
+
+        # If the replayed steps have no log line, only the next line can confirm them.
+        next_logged_step = parent.line_that_covers(step)
+        has_evidence = causes or compare_logs(parent.lines, rebuilder.lines)
+        if not has_evidence and next_logged_step and next_logged_step <= rebuilder.leg_of(step).end:
+            replay.stop_keeping_best()
+            replay.run_to(next_logged_step)
+
+    worst = find_largest_difference(compare_logs(parent.lines, rebuilder.lines))
+    is_trusted = worst.relative_difference == 0 if worst else not causes
+    if not is_trusted:
+        verdict = "may not be exactly"
+        if worst:
+            causes.insert(0, str(worst))
+            if worst.relative_difference >= ROUNDING_TOLERANCE[trainer.config.mixed_precision]:
+                verdict = "is not"
+        reasons = "; ".join([*causes, *guess_unrecorded_changes(trainer, start)])
+        log.warning(
+            f"The fork's step {step} was replayed, and {verdict} the run's: {reasons}. A checkpoint's step is exact."
         )
-        why = "; ".join([*([str(worst)] if worst else []), *causes, *suspect(replay.trainer, start)])
-        log.warning(f"The fork's step {step} was replayed, and {how} the run's: {why}. A checkpoint's step is exact.")
-    return source
+    return replayed_checkpoint
 
 
-def _plant(history: RunHistory, step: int, source: Path | None, draft: Path, new: Path) -> None:
-    """Make the scratch folder's checkpoint that of a new run. With run.json, which comes last, it is whole."""
-    lineage, launches = Lineage(), [leg.launch for leg in history.legs_between(0, step)]
-    parent = {"run": str(history.path), "id": history.id, "step": step}
-    trained = {key: history.record[key] for key in TRAINED_WITH if key in history.record}
-    record = {"format": checkpoints.FORMAT, **lineage.for_run_json(), "finished": False, **trained}
+def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: Path, fork_dir: Path) -> None:
+    """Turn the files in the scratch folder `draft` into those of a new run, and move them to `fork_dir`."""
+    lineage = Lineage()
+    origin = ForkOrigin(run=str(parent.path), id=parent.id, step=step)
+    launches = [segment.launch for segment in parent.legs_between(0, step)]
     draft.mkdir(exist_ok=True)
-    if source:
-        ours: dict[str, Any] = {"config": launches[-1]["config"], "ending": None, FORKED_FROM: parent}
-        checkpoints.restate(source, {**ours, **lineage.stamp()})
-        source.rename(draft / f"step_{step}")
-    if best := export_record(draft / "best"):
-        files.write_json(draft / "best" / checkpoints.RECORD, best | lineage.stamp())
-    with (draft / files.METRICS).open("w", encoding="utf-8") as file:
-        for at, line in history.lines.items():
-            if at <= step:
-                own = {key: value for key, value in line.items() if not key.startswith(("test/", "other/"))}
-                print(json.dumps({"step": at, **own}), file=file)
-    files.write_json(draft / RUN, record | {FORKED_FROM: parent | {"launches": launches}})
-    new.mkdir(parents=True, exist_ok=True)
-    for name in (f"step_{step}", "best", files.METRICS, RUN):
+
+    if checkpoint:
+        changes = {"config": launches[-1]["config"], "ending": None, "forked_from": origin}
+        checkpoints.restate(checkpoint, {**changes, **lineage.stamp()})
+        checkpoint.rename(draft / f"step_{step}")
+    best_record = export_record(draft / "best")
+    if best_record:
+        files.write_json(draft / "best" / checkpoints.RECORD, {**best_record, **lineage.stamp()})
+    _copy_log(parent, step, draft / files.METRICS)
+    record = {
+        "format": FORMAT,
+        **lineage.for_run_json(),
+        "finished": False,
+        **{key: parent.record[key] for key in TRAINED_WITH if key in parent.record},
+        "forked_from": {**origin, "launches": launches},
+    }
+    files.write_json(draft / RUN, record)
+
+    fork_dir.mkdir(parents=True, exist_ok=True)
+    for name in _initial_file_names(step):
         if (draft / name).exists():
-            os.rename(draft / name, new / name)
+            os.rename(draft / name, fork_dir / name)
 
 
-def _make(history: RunHistory, ranks: Ranks, step: int, new: Path) -> None:
-    if step and step not in history.checkpoints:
-        log.info(f"Replaying {history.path} up to step {step}, which has no checkpoint.")
-    with rebuilding(history, [], ranks, new / RUN) as rebuilder:
-        source = _reach(rebuilder, step) if step else None
-        ranks.on_rank0(lambda: _plant(history, step, source, rebuilder.folder, new))
+def _initial_file_names(step: int) -> list[str]:
+    """Return what a new fork's directory holds. run.json comes last, because it marks the fork as complete."""
+    return [f"step_{step}", "best", files.METRICS, RUN]
 
 
-def _check(trainer: Trainer, step: int) -> None:
+def _copy_log(parent: RunHistory, last_step: int, path: Path) -> None:
+    """Write the parent's log up to `last_step`, without the metrics that describe other weights or data."""
+    with path.open("w", encoding="utf-8") as file:
+        for step, line in parent.lines.items():
+            if step <= last_step:
+                metrics = {name: value for name, value in line.items() if not name.startswith(("test/", "other/"))}
+                print(json.dumps({"step": step, **metrics}), file=file)
+
+
+# Starting to train
+
+
+def _check_can_continue(trainer: Trainer, step: int) -> None:
+    """Refuse a fork whose Trainer has no steps left, or does not fit the parent's checkpoint."""
     if trainer.total_steps <= step:
         raise SurestepError(
             f"The fork would begin after step {step}, and has only {trainer.total_steps}. Give it a greater max_steps "
             "or num_epoch, or an earlier step."
         )
-    if state := checkpoints.read_state(trainer.work_dir / f"step_{step}"):
-        identity, numbering = trainer._results.identity, checkpoints.NUMBERING
-        misfits = identity.misfits(state)
-        if numbering in trainer.run.launch.settled and numbering not in (state.get("task") or {}):
-            misfits += identity.other_steps(state)  # An older release has not noted its characters or labels.
-        if misfits:
-            raise SurestepError(
-                f"The fork cannot go on from its parent's step {step}: {some(misfits, 8)}. Leave that as it was, or "
-                "fork with --step 0, and with init_from for the parent's weights."
-            )
+    state = checkpoints.read_state(trainer.work_dir / f"step_{step}")
+    if not state:
+        return
+    runtime = trainer.runtime
+    mismatches = runtime.checkpoint_mismatches(state)
+    if "numbering" in runtime.task_state and "numbering" not in (state.get("task") or {}):
+        # The checkpoint does not say which character or label each row stands for, so other data could renumber them.
+        mismatches += runtime.data_order_changes(state)
+    if mismatches:
+        raise SurestepError(
+            f"The fork cannot go on from its parent's step {step}: "
+            f"{list_names(mismatches, 8)}. Leave that as it was, or "
+            "fork with --step 0, and with init_from for the parent's weights."
+        )
 
 
-def _take_away(new: Path, step: int) -> None:
-    """A fork that is refused leaves nothing."""
-    for name in (RUN, f"step_{step}", "best", files.METRICS, ".lock"):
-        files.delete(new / name)
-    with suppress(OSError):
-        new.rmdir()
-
-
-def run(arguments: Namespace) -> int:
-    ranks, history = join_and_read(arguments.run)
-    check_has_a_task(history, "Give its Trainer a new work_dir, and one of this run's checkpoints as resume.")
-    here = Path.cwd()
-    with where_it_started(history, last_launch(history), arguments.flags) as flags:
-        new = arguments.folders[1] if Path.cwd() == here else here / arguments.folders[1]
-        request = _request(history, flags, new)
-        step = _step_for(history, request, arguments.step)
-        if not ranks.on_rank0(lambda: _is_this_fork(new, history, None if arguments.step is None else step)):
-            _make(history, ranks, step, new)
-        elif (fork := ranks.on_rank0(lambda: RunHistory(new))).record.get("launches"):
-            return carry_on(fork, flags)
-        try:
-            trainer = build_trainer(_fitted_to(step, request, history))
-            _check(trainer, step)
-            trainer.train()
-        except Exception:
-            if ranks.rank == 0 and not files.read_json(new / RUN).get("launches"):
-                _take_away(new, step)
-            raise
-    return 0
+def _remove_unstarted_fork(fork_dir: Path, step: int) -> None:
+    """Delete what `_write_fork` has made, so that a fork that is refused leaves nothing behind."""
+    for name in [*reversed(_initial_file_names(step)), ".lock"]:
+        files.delete(fork_dir / name)
+    with suppress(OSError):  # The folder stays if the user has files in it.
+        fork_dir.rmdir()

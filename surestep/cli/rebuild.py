@@ -18,9 +18,9 @@ from ..config import Config
 from ..config.secrets import redact
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..extension import Ranks
+from ..extension import AfterStep, Ranks, Replay
 from ..messages import hide_info
-from ..replay.replay import After, Replay, borrow_newest, do_nothing, start_of
+from ..replay.scratch import borrow_latest_checkpoint, step_of_checkpoint
 from ..storage import checkpoints, files
 from ..storage.history import Lines, RunHistory, Segment
 from ..storage.records import LaunchRecord
@@ -74,7 +74,7 @@ class Rebuilder:
 
     def borrow(self, up_to: int) -> Path | None:
         """Copy the run's newest checkpoint of step `up_to` or earlier into `folder`. Return None if there is none."""
-        return self.ranks.on_rank0(lambda: borrow_newest(self.history, up_to, self.folder))
+        return self.ranks.on_rank0(lambda: borrow_latest_checkpoint(self.history, up_to, self.folder))
 
     def trainer_for(self, segment: Segment, checkpoint: Path | None) -> Trainer:
         """Return a Trainer with the segment's options, which is to start from `checkpoint` or else from the beginning.
@@ -101,7 +101,7 @@ class Rebuilder:
 
     @contextmanager
     def replaying(
-        self, checkpoint: Path | None, step: int, after: After = do_nothing, **settings: bool
+        self, checkpoint: Path | None, step: int, after: AfterStep | None = None, **settings: bool
     ) -> Iterator[Replay]:
         """Yield a replay that is ready to run up to `step`, with the options that this step had.
 
@@ -109,7 +109,7 @@ class Rebuilder:
         between are replayed first, with `after` called after each of their steps. `settings` are passed to `Replay`.
         """
         while True:
-            segment = self.leg_of(min(step, start_of(checkpoint) + 1))
+            segment = self.leg_of(min(step, step_of_checkpoint(checkpoint) + 1))
             with Replay(self.trainer_for(segment, checkpoint), self.folder, self.lines, **settings).entered() as replay:
                 replay.begin(checkpoint)
                 if step <= segment.end:

@@ -1,4 +1,8 @@
-"""`surestep verify RUN`."""
+"""`surestep verify RUN`, which checks that replaying a run gives bit-identical results.
+
+The run is divided into intervals from one checkpoint to the next. Each interval is replayed from its start, and then
+compared with the run: the checkpoint at its end, the exports that were written during it, and its log lines.
+"""
 
 import math
 from argparse import Namespace
@@ -7,167 +11,234 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from ..errors import SurestepError
-from ..messages import WrappedLogger, with_information
-from ..replay.compare import (
-    ROUNDING,
-    Compared,
-    Gap,
-    compare_checkpoints,
-    compare_exports,
-    gaps,
-    other_conditions,
-    suspect,
-)
-from ..replay.explain import changed_data
-from ..replay.replay import Replay, borrow, linked_copy, start_of
+from ..extension import Replay
+from ..messages import WrappedLogger, show_info
+from ..replay.causes import find_data_changes, find_environment_changes, guess_unrecorded_changes
+from ..replay.compare_logs import ROUNDING_TOLERANCE, MetricComparison, compare_logs
+from ..replay.compare_tensors import TensorComparison, compare_checkpoints, compare_exports
+from ..replay.scratch import borrow_checkpoint, copy_with_links, step_of_checkpoint
 from ..storage import files
-from ..storage.history import RunHistory, is_of_training
-from ..storage.run_directory import FORKED_FROM, export_record
-from .rebuild import Rebuilder, check_has_a_task, join_and_read, rebuilding, where_it_started
+from ..storage.history import Lines, RunHistory, is_of_training
+from ..storage.run_directory import export_record
+from .rebuild import Rebuilder, join_ranks_and_read_run, open_rebuilder
+from .relaunch import enter_launch_directory, require_task
 
 log = WrappedLogger(__name__)
 
-SAME, DIFFERENT, UNPROVEN = 0, 1, 3  # The exit codes.
-
-
-def _stretches(history: RunHistory, step: int | None) -> list[tuple[int, int]]:
-    """A fork's begin where it does."""
-    first = history.record.get(FORKED_FROM, {}).get("step", history.legs[0].start)
-    stretches = list(pairwise(sorted({first, *(at for at in history.checkpoints if at > first)})))
-    if not stretches:
-        raise SurestepError(f"{history.path} has no checkpoint to compare a replay with yet. Wait for its first save.")
-    if step is not None and not first < step <= stretches[-1][1]:
-        raise SurestepError(f"step is {step}, but the checkpoints cover the steps {first + 1} to {stretches[-1][1]}.")
-    return [each for each in stretches if step is None or each[0] < step <= each[1]]
-
-
-def _pinned(history: RunHistory, stretches: list[tuple[int, int]], scratch: Path) -> dict[int, Path]:
-    """A run that is training may remove its checkpoints before their turn has come."""
-    pinned = dict(history.checkpoints)
-    for step in pinned.keys() & chain(*stretches):
-        with suppress(OSError):  # Its stretch says so.
-            linked_copy(pinned[step], target := scratch / "pinned" / pinned[step].name)
-            pinned[step] = target
-    return pinned
-
-
-class _Stretch:
-    """The steps after `start` and up to the checkpoint of step `end`."""
-
-    def __init__(self, rebuilder: Rebuilder, start: int, end: int) -> None:
-        self.rebuilder, self.history, self.ranks = rebuilder, rebuilder.history, rebuilder.ranks
-        self.start, self.end = start, end
-        self.theirs = rebuilder.folder.with_name("theirs")
-        self.compared: dict[str, Compared] = {}
-        self.conditions: list[str] = []
-        self.causes: list[str] = []
-        self.suspects: list[str] = []
-        self.tolerance = 0.0
-        self._exports: dict[str, int] = {}  # The steps of those that this stretch has written.
-
-    def _borrow(self) -> tuple[Path, dict[str, int]]:
-        files.delete(self.theirs)
-        steps = {}
-        snapshots = {f"snapshots/{each.name}": each for each in self.history.path.glob("snapshots/[sb]*_*")}
-        snapshots = {name: each for name, each in snapshots.items() if not each.name.startswith("set_aside")}
-        for name, folder in (self.history.exports | snapshots).items():
-            if self.start < export_record(folder).get("step", 0) <= self.end:
-                linked_copy(folder, self.theirs / name)
-                steps[name] = export_record(self.theirs / name)["step"]
-        return borrow(self.history.checkpoints[self.end], self.theirs), steps
-
-    def _first_gap(self, over: float) -> Gap | None:
-        lines = {step: line for step, line in self.rebuilder.lines.items() if self.start < step <= self.end}
-        return next((gap for gap in gaps(self.history.lines, lines) if gap.share > over), None)
-
-    def _after_a_step(self, replay: Replay) -> None:
-        for name in (name for name, step in self._exports.items() if step == replay.step):
-            replay.export(ours := replay.scratch / f"our_{Path(name).name}")
-            self.compared[f"{name}/"] = self.ranks.on_rank0(lambda: compare_exports(self.theirs / name, ours))  # noqa: B023
-            self.ranks.on_rank0(lambda: files.delete(ours))
-
-    def _begun_at(self, replay: Replay) -> int:
-        """init_step lets a run begin after step 0."""
-        return replay.step if replay.step < self.rebuilder.legs[0].end else 0
-
-    def replay(self) -> None:
-        theirs, self._exports = self.ranks.on_rank0(self._borrow)
-        source = self.rebuilder.borrow(self.start)
-        self.start = start_of(source)
-        with self.rebuilder.replaying(source, self.end, self._after_a_step, evaluates=True) as replay:
-            trainer, self.start = replay.trainer, self.start or self._begun_at(replay)
-            self.conditions = other_conditions(trainer, self.history.legs_between(self.start, self.end))
-            self.tolerance = ROUNDING[trainer.config.mixed_precision] if self.conditions else 0.0
-            self.causes = [*changed_data(trainer, self.history, self.end, refuses=False), *self.rebuilder.causes]
-            self.suspects = suspect(trainer, self.start)
-            replay.run_to(self.end, after=self._after_a_step)
-            if replay.step < self.end:
-                raise SurestepError(f"The run now ends at step {replay.step}: {'; '.join(self.causes)}.")
-            ours = replay.save("ours")
-        weights, states = self.ranks.on_rank0(lambda: compare_checkpoints(theirs, ours))
-        self.ranks.on_rank0(lambda: files.delete(ours))
-        self.compared = {"the weights": weights, "the optimizer and the callbacks": states, **self.compared}
-
-    def verdict(self) -> tuple[int, str]:
-        title = f"Steps {self.start + 1} to {self.end}"
-        differing = {what: each for what, each in self.compared.items() if each.differing}
-        if not differing and not self._first_gap(0):
-            count, exports = sum(each.count for each in self.compared.values()), list(self.compared)[2:]
-            with_exports = f", with {' and '.join(exports)}" if exports else ""
-            ours = [
-                at for at, line in self.rebuilder.lines.items() if self.start < at <= self.end and is_of_training(line)
-            ]
-            lacking = sum(not is_of_training(self.history.lines.get(at, {})) for at in ours)
-            of_the_log = f". The log lacks {lacking} of its {len(ours)} lines" if lacking else ", and the same log"
-            return SAME, f"{title}: the same bits in all {count:,} tensors{with_exports}{of_the_log}."
-        first = self._first_gap(self.tolerance)
-        lines = [
-            f"  {each.differing:,} of {each.count:,} tensors differ in {what}; most of all {each.worst}, "
-            + (f"by {each.gap:.1g} of its largest value." if each.gap < math.inf else "which is missing or unreadable.")
-            for what, each in differing.items()
-        ]
-        if self.conditions and not first:
-            head = f"{title}: not the same bits, but every logged figure is within {self.tolerance:g} of its value."
-            return UNPROVEN, "\n".join([head, *lines, *(f"  Beware: {each}." for each in self.causes)])
-        if first:
-            before = max((step for step in self.history.column("train/loss") if step < first.step), default=0)
-            since = f" That line covers the steps from {before + 1} on." if before + 1 < first.step else ""
-            lines.insert(0, f"  The first logged step that differs is {first.step}: {first}.{since}")
-        else:
-            lines.insert(0, "  No logged figure differs.")
-        guess = "the run's device made an error, its files were changed, or the task does not repeat itself"
-        lines.append(f"  The likely cause: {'; '.join([*self.causes, *self.conditions, *self.suspects]) or guess}.")
-        return DIFFERENT, "\n".join([f"{title}: NOT THE SAME.", *lines])
+# The exit codes. 2 is that of any SurestepError.
+IDENTICAL = 0
+DIFFERENT = 1
+UNPROVEN = 3  # The results differ, but by no more than another layout, device or version can explain.
 
 
 def run(arguments: Namespace) -> int:
-    ranks, history = join_and_read(arguments.run)
-    check_has_a_task(history, "trainer.explain(step) compares a replay with the log.")
-    stretches, conditions, first = _stretches(history, arguments.step), [], history.reached
+    ranks, history = join_ranks_and_read_run(arguments.run)
+    require_task(history, "trainer.explain(step) compares a replay with the log.")
+    intervals = _choose_intervals(history, arguments.step)
+    _, last_step = intervals[-1]
+
+    verified_from = history.reached
+    environment_changes: list[str] = []
     with (
-        where_it_started(history, history.launch_of(stretches[-1][1]), arguments.flags) as flags,
-        rebuilding(history, flags, ranks, history.path) as rebuilder,
+        enter_launch_directory(history, history.launch_of(last_step), arguments.flags) as flags,
+        open_rebuilder(history, flags, ranks, history.path) as rebuilder,
     ):
         if ranks.on_rank0(history.is_live):
-            history.checkpoints = ranks.on_rank0(lambda: _pinned(history, stretches, rebuilder.folder.parent))
-        for start, end in stretches:
-            stretch = _Stretch(rebuilder, start, end)
-            stretch.replay()
-            first = min(first, stretch.start)
-            code, words = stretch.verdict()
-            with with_information():
-                log.info(words)
-            if code == DIFFERENT:
-                return code
-            conditions += stretch.conditions if code == UNPROVEN else []
-    if conditions:
+            history.checkpoints = ranks.on_rank0(lambda: _pin_checkpoints(history, intervals, rebuilder.folder.parent))
+        for start, end in intervals:
+            check = _IntervalCheck(rebuilder, start, end)
+            check.replay_and_compare()
+            verified_from = min(verified_from, check.start)
+            exit_code, report = check.verdict()
+            with show_info():
+                log.info(report)
+            if exit_code == DIFFERENT:
+                return DIFFERENT
+            if exit_code == UNPROVEN:
+                environment_changes += check.environment_changes
+
+    if environment_changes:
         log.warning(
-            f"The run is not proven, since {'; '.join(dict.fromkeys(conditions))}. The same bits need the run's own "
-            "layout, or bitwise."
+            f"The run is not proven, since {'; '.join(dict.fromkeys(environment_changes))}. The same bits need the "
+            "run's own layout, or bitwise."
         )
         return UNPROVEN
-    later = f" The steps after {stretches[-1][1]} have no checkpoint yet." * (
-        history.reached > max(history.checkpoints)
+    summary = f"{history.path} is verified from step {verified_from + 1} to step {last_step}."
+    if history.reached > max(history.checkpoints):
+        summary += f" The steps after {last_step} have no checkpoint yet."
+    log.info(summary)
+    return IDENTICAL
+
+
+def _choose_intervals(history: RunHistory, step: int | None) -> list[tuple[int, int]]:
+    """Return the steps of each two consecutive checkpoints, or only of the pair around `step` if that is given.
+
+    The first interval starts at the run's beginning, which for a fork is where it left its parent.
+    """
+    beginning = history.record.get("forked_from", {}).get("step", history.legs[0].start)
+    ends = sorted(saved_step for saved_step in history.checkpoints if saved_step > beginning)
+    if not ends:
+        raise SurestepError(f"{history.path} has no checkpoint to compare a replay with yet. Wait for its first save.")
+    intervals = list(pairwise([beginning, *ends]))
+    if step is None:
+        return intervals
+    if not beginning < step <= ends[-1]:
+        raise SurestepError(f"step is {step}, but the checkpoints cover the steps {beginning + 1} to {ends[-1]}.")
+    return [(start, end) for start, end in intervals if start < step <= end]
+
+
+def _pin_checkpoints(history: RunHistory, intervals: list[tuple[int, int]], scratch: Path) -> dict[int, Path]:
+    """Copy the needed checkpoints of a live run before it deletes them. Return all checkpoints' paths, by step."""
+    paths = dict(history.checkpoints)
+    for step in paths.keys() & chain(*intervals):
+        pinned = scratch / "pinned" / paths[step].name
+        with suppress(OSError):  # The checkpoint is gone already, which its interval will report.
+            copy_with_links(paths[step], pinned)
+            paths[step] = pinned
+    return paths
+
+
+class _IntervalCheck:
+    """Replays the steps after `start` up to the checkpoint of step `end`, and compares them with the run."""
+
+    def __init__(self, rebuilder: Rebuilder, start: int, end: int) -> None:
+        self.rebuilder = rebuilder
+        self.history = rebuilder.history
+        self.ranks = rebuilder.ranks
+        self.start = start  # The replay moves it back if that checkpoint is damaged.
+        self.end = end
+        self.environment_changes: list[str] = []  # They excuse small differences.
+        self._tolerance = 0.0  # The relative difference of a metric that they excuse.
+        self._input_changes: list[str] = []  # Changes to the data or to the task's code, which excuse nothing.
+        self._unrecorded_changes: list[str] = []
+        self._originals = rebuilder.folder.with_name("originals")  # It holds copies of the run's files.
+        self._export_steps: dict[str, int] = {}  # The step of each export that the run wrote in this interval.
+        self._checkpoint_comparisons: dict[str, TensorComparison] = {}
+        self._export_comparisons: dict[str, TensorComparison] = {}
+
+    # Replaying
+
+    def replay_and_compare(self) -> None:
+        """Replay the interval, and compare its tensors. Collective."""
+        rebuilder = self.rebuilder
+        original, self._export_steps = self.ranks.on_rank0(self._copy_originals)
+        checkpoint = rebuilder.borrow(self.start)
+        self.start = step_of_checkpoint(checkpoint)
+
+        with rebuilder.replaying(checkpoint, self.end, self._compare_exports_of_step, evaluates=True) as replay:
+            if self.start == 0 and replay.step < rebuilder.legs[0].end:
+                self.start = replay.step  # With init_step, a run begins after step 0.
+            self._look_for_changes(replay)
+            replay.run_to(self.end, after=self._compare_exports_of_step)
+            if replay.step < self.end:
+                raise SurestepError(f"The run now ends at step {replay.step}: {'; '.join(self._input_changes)}.")
+            replayed = replay.save("replayed")
+
+        weights, states = self.ranks.on_rank0(lambda: compare_checkpoints(original, replayed))
+        self.ranks.on_rank0(lambda: files.delete(replayed))
+        self._checkpoint_comparisons = {"the weights": weights, "the optimizer and the callbacks": states}
+
+    def _copy_originals(self) -> tuple[Path, dict[str, int]]:
+        """Copy the run's files to compare with. Return the copy of the checkpoint, and the steps of the exports."""
+        files.delete(self._originals)
+        exports = dict(self.history.exports)
+        for snapshot in self.history.path.glob("snapshots/*"):
+            if snapshot.name.startswith(("step_", "best_")):
+                exports[f"snapshots/{snapshot.name}"] = snapshot
+        export_steps = {}
+        for name, folder in exports.items():
+            if self.start < export_record(folder).get("step", 0) <= self.end:
+                copy_with_links(folder, self._originals / name)
+                # The step is read from the copy, because a live run may have replaced the export meanwhile.
+                export_steps[name] = export_record(self._originals / name)["step"]
+        return borrow_checkpoint(self.history.checkpoints[self.end], self._originals), export_steps
+
+    def _look_for_changes(self, replay: Replay) -> None:
+        trainer = replay.trainer
+        self.environment_changes = find_environment_changes(trainer, self.history.legs_between(self.start, self.end))
+        if self.environment_changes:
+            self._tolerance = ROUNDING_TOLERANCE[trainer.config.mixed_precision]
+        data_changes = find_data_changes(trainer, self.history, self.end, allow_other_order=True)
+        self._input_changes = [*data_changes, *self.rebuilder.causes]
+        self._unrecorded_changes = guess_unrecorded_changes(trainer, self.start)
+
+    def _compare_exports_of_step(self, replay: Replay) -> None:
+        for name, step in self._export_steps.items():
+            if step == replay.step:
+                self._export_comparisons[f"{name}/"] = self._compare_export(replay, name)
+
+    def _compare_export(self, replay: Replay, name: str) -> TensorComparison:
+        replayed = replay.scratch / f"replayed_{Path(name).name}"
+        replay.export(replayed)
+        comparison = self.ranks.on_rank0(lambda: compare_exports(self._originals / name, replayed))
+        self.ranks.on_rank0(lambda: files.delete(replayed))
+        return comparison
+
+    # Reporting
+
+    def verdict(self) -> tuple[int, str]:
+        """Return the interval's exit code, and the text that reports it."""
+        title = f"Steps {self.start + 1} to {self.end}"
+        comparisons = self._checkpoint_comparisons | self._export_comparisons
+        tensor_lines = [
+            _describe_differing_tensors(subject, comparison)
+            for subject, comparison in comparisons.items()
+            if comparison.differing
+        ]
+        if not tensor_lines and self._find_first_metric_beyond(0) is None:
+            tensor_count = sum(comparison.count for comparison in comparisons.values())
+            return IDENTICAL, f"{title}: the same bits in all {tensor_count:,} tensors{self._describe_coverage()}."
+
+        first_difference = self._find_first_metric_beyond(self._tolerance)
+        if self.environment_changes and first_difference is None:
+            headline = (
+                f"{title}: not the same bits, but every logged metric is within {self._tolerance:g} of its value."
+            )
+            warnings = [f"  Beware: {change}." for change in self._input_changes]
+            return UNPROVEN, "\n".join([headline, *tensor_lines, *warnings])
+
+        cause = "; ".join([*self._input_changes, *self.environment_changes, *self._unrecorded_changes])
+        if not cause:
+            cause = "the run's device made an error, its files were changed, or the task does not repeat itself"
+        metric_line = self._describe_first_difference(first_difference)
+        return DIFFERENT, "\n".join(
+            [f"{title}: NOT THE SAME.", metric_line, *tensor_lines, f"  The likely cause: {cause}."]
+        )
+
+    def _replayed_lines(self) -> Lines:
+        return {step: line for step, line in self.rebuilder.lines.items() if self.start < step <= self.end}
+
+    def _find_first_metric_beyond(self, tolerance: float) -> MetricComparison | None:
+        for comparison in compare_logs(self.history.lines, self._replayed_lines()):
+            if comparison.relative_difference > tolerance:
+                return comparison
+        return None
+
+    def _describe_coverage(self) -> str:
+        """Return the end of the sentence about an identical interval, which says what else was compared."""
+        exports = f", with {' and '.join(self._export_comparisons)}" if self._export_comparisons else ""
+        logged_steps = [step for step, line in self._replayed_lines().items() if is_of_training(line)]
+        missing = sum(not is_of_training(self.history.lines.get(step, {})) for step in logged_steps)
+        if missing:
+            return f"{exports}. The log lacks {missing} of its {len(logged_steps)} lines"
+        return f"{exports}, and the same log"
+
+    def _describe_first_difference(self, difference: MetricComparison | None) -> str:
+        if difference is None:
+            return "  No logged metric differs."
+        line = f"  The first logged step that differs is {difference.step}: {difference}."
+        earlier_steps = [step for step in self.history.column("train/loss") if step < difference.step]
+        first_covered_step = max(earlier_steps, default=0) + 1
+        if first_covered_step < difference.step:
+            line += f" That line covers the steps from {first_covered_step} on."
+        return line
+
+
+def _describe_differing_tensors(subject: str, comparison: TensorComparison) -> str:
+    amount = "which is missing or unreadable"
+    if comparison.largest_difference < math.inf:
+        amount = f"by {comparison.largest_difference:.1g} of its largest value"
+    return (
+        f"  {comparison.differing:,} of {comparison.count:,} tensors differ in {subject}; most of all "
+        f"{comparison.worst_name}, {amount}."
     )
-    log.info(f"{history.path} is verified from step {first + 1} to step {stretches[-1][1]}.{later}")
-    return SAME

@@ -1,156 +1,160 @@
-"""`explain`: a step's examples, with or without a replay, and how that compares with the log.
+"""Explains one step of a run, for both `surestep explain` and `trainer.explain()`.
 
-Whether a step can be looked at: that the run has had it, and that its data is what it was.
+`list_examples` only loads the step. `explain_step` replays the run up to it, measures its examples, and goes on to the
+next log line, so that it can say whether the replay has repeated the run.
 """
 
 import math
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from .. import seeding
-from ..data.hashing import differ
-from ..data.sharded_stream import ShardedPlan
+from ..engine import Trainer
 from ..errors import SurestepError
-from ..run.spec import TRAINING_DATA, is_other_base
-from ..storage import checkpoints
-from ..storage.history import Lines, RunHistory
-from .compare import ROUNDING, gaps, other_conditions, suspect
-from .examples import Explanation, keeping_examples, singles_of
-from .probe import StepInspector
-from .replay import Replay, Trainer, standing_in, start_of
+from ..extension import Replay
+from ..storage.history import RunHistory
+from .causes import find_data_changes, find_environment_changes, guess_unrecorded_changes
+from .compare_logs import ROUNDING_TOLERANCE, MetricComparison, compare_logs, find_largest_difference
+from .examples import isolate_examples
+from .explanation import Explanation
+from .inspector import SKIPPED_BY_OPTION, StepInspector
 
 
-def check_step(history: RunHistory | None, step: Any, data_only: bool) -> None:
+def check_step(history: RunHistory | None, step: object, data_only: bool) -> None:
+    """Refuse a step that the run does not have, or, unless `data_only` is set, has not reached yet."""
     if isinstance(step, bool) or not isinstance(step, int) or step < 1:
         raise SurestepError(f"step is {step!r}, but should be the number of a step, from 1 on.")
     if history is None:
         return
-    if step > (total := history.record.get("total_steps", math.inf)):
-        raise SurestepError(f"step is {step}, but {history.path} has {total} steps.")
-    # What has been trained since the last line has left no trace, if the run was killed.
-    unseen = 0 if history.record.get("finished") else history.record["config"]["log_step"]
-    if step > history.reached + unseen and not data_only:
+    total_steps = history.record.get("total_steps", math.inf)
+    if step > total_steps:
+        raise SurestepError(f"step is {step}, but {history.path} has {total_steps} steps.")
+    # A run that was killed may have trained up to `log_step` more steps than its files show.
+    log_step = history.record["config"]["log_step"]
+    assert isinstance(log_step, int)
+    unlogged_steps = 0 if history.record.get("finished") else log_step
+    if step > history.reached + unlogged_steps and not data_only:
         raise SurestepError(
             f"step is {step}, but {history.path} has only come to step {history.reached}. With data_only, a later "
             "step's examples are listed."
         )
 
 
-def changed_data(trainer: Trainer, history: RunHistory, step: int, refuses: bool = True) -> list[str]:
-    """What has changed about the data since the run trained `step`. It `refuses` if its examples are lost."""
-    identity, data_pipeline = trainer._results.identity, trainer.data_pipeline
-    identity.measure()
-    launch = history.launch_of(step)
-    if isinstance(data_pipeline.plan, ShardedPlan) and not launch["layout"].startswith(
-        f"{data_pipeline.sizes.dp_size} process"
-    ):
-        raise SurestepError(
-            f"With stream_sharding own, a step's examples depend on the processes, and the run had {launch['layout']}. "
-            "Launch this with as many."
-        )
-    state = next((each for at, each in history.states.items() if at >= step), history.newest_state)
-    changes = identity.other_steps(state) if state else []
-    moved = [each for each in changes if "fingerprint" not in each]
-    if moved and refuses:
-        raise SurestepError(
-            f"The steps no longer hold the examples that the run had: {'; '.join(moved)}. Put the data and the options "
-            "back as they were."
-        )
-    digests = (state or history.record).get("digests", {}).get(TRAINING_DATA, {})
-    is_other = changes or differ(digests, identity.data[TRAINING_DATA])
-    found = ["the training data has changed since the run read it", *moved] if is_other else []
-    if is_other_base((state or history.record).get("base_weights"), identity.base):
-        found.append("the frozen base weights are not those that the run had")
-    return found
-
-
-def list_examples(trainer: Trainer, history: RunHistory | None, number: int, source: Path | None) -> Explanation:
-    """Without a replay. A stream is read from its place in the checkpoint `source`."""
-    data_pipeline, found = trainer.data_pipeline, Explanation(number)
-    found.notes += [f"Beware: {each}." for each in (changed_data(trainer, history, number) if history else ())]
-    done, position = number - 1, None
-    if source and data_pipeline.data.is_stream:
-        position = torch.load(source / checkpoints.CALLBACKS, "cpu", weights_only=True, mmap=True)["stream position"]
-    if isinstance(data_pipeline.plan, ShardedPlan):  # It cannot pass over a step.
-        done = start_of(source)
+def list_examples(trainer: Trainer, history: RunHistory | None, step: int, checkpoint: Path | None) -> Explanation:
+    """List the examples of `step` without a replay. A stream is read from its position in `checkpoint`. Collective."""
+    explanation = Explanation(step)
+    if history:
+        explanation.notes += [f"Beware: {change}." for change in find_data_changes(trainer, history, step)]
     if trainer.callbacks.has_epoch_hooks:
-        found.notes.append("No hook has run. What yours change in the dataset shows only in a replay.")
-    with (
-        seeding.preserved(),
-        keeping_examples(trainer, number),
-        closing(data_pipeline.train_steps(done, position, False)) as steps,
-    ):
-        step = next(each for each in steps if each.number == number and not each.is_pause)
-        found.examples = [single.example for single in singles_of(trainer, step)]
-    found.skipped = "skip_steps leaves it out" if step.is_left_out else None
-    return found
-
-
-def _compare_with_the_log(
-    found: Explanation, history: RunHistory, lines: Lines, causes: list[str], close: float
-) -> None:
-    compared = list(gaps(history.lines, lines))
-    start = f"the checkpoint of step {found.replayed_from}" if found.replayed_from else "the start"
-    if not compared:
-        found.notes.append(f"Replayed from {start}. The log has no line since then to confirm that.")
-        found.notes += [f"Beware: {'; '.join(causes)}."] if causes else []
-        return
-    worst, last = max(compared, key=lambda gap: gap.share), compared[-1].step
-    found.gap, found.is_exact = worst.share, not worst.share
-    line = next((gap for gap in compared if gap.step == last and gap.figure == "train/loss" and gap.logged), None)
-    if found.is_exact:
-        loss = f", whose loss is {line.logged:.4g}" if line else ""
-        found.notes.append(f"Replayed from {start}, with the log's figures to the bit up to step {last}{loss}.")
-    else:
-        why = "; ".join(causes) or "the code or a random draw is not what it was, which --check_resume can show"
-        how = f"within {worst.share:.1g} of the log" if worst.share < close else "and IT IS NOT THE RUN THAT WAS LOGGED"
-        found.notes.append(f"Replayed from {start}, {how}: {worst}. The likely cause: {why}.")
-    if last < found.step:
-        found.notes.append(f"The log has no line for step {found.step} itself.")
-
-
-def _note_examples_that_differ(found: Explanation, sums: bool) -> None:
-    measured = [(each.loss, each.weight or 0) for each in found.examples if each.loss is not None]
-    if measured and len(measured) == sum(bool(each.weight) for each in found.examples) and found.loss is not None:
-        weights = sum(weight for _, weight in measured)
-        alone = sum(loss if sums else loss * weight / weights for loss, weight in measured)
-        if abs(alone - found.loss) > 0.05 * abs(found.loss):
-            found.notes.append(
-                f"One by one, the examples come to a loss of {alone:.4g}. In the step there is more at work, such as "
-                "dropout, BatchNorm, a collator's draws, or a loss that compares examples."
-            )
+        explanation.notes.append("No hook has run. What yours change in the dataset shows only in a replay.")
+    loaded_step = trainer.runtime.data.load_step(step, checkpoint)
+    explanation.examples = [example.report for example in isolate_examples(trainer, loaded_step)]
+    if loaded_step.is_left_out:
+        explanation.skipped = SKIPPED_BY_OPTION
+    return explanation
 
 
 def explain_step(
-    replay: Replay, history: RunHistory, number: int, start: int, last: float, causes: list[str]
+    replay: Replay, history: RunHistory, step: int, *, start: int, options_hold_to: float, known_causes: list[str]
 ) -> Explanation:
-    """`replay` has begun, and came from step `start`. Its options hold up to step `last`."""
+    """Replay the run up to `step`, and return what that step's examples do. Collective.
+
+    Args:
+        replay: A replay that has begun, and is at an earlier step.
+        history: The run.
+        step: The step to explain.
+        start: The step that the replay started after.
+        options_hold_to: The last step that the run trained with the options of the replay's Trainer.
+        known_causes: The reasons why the replay may differ from the run, as far as the caller knows them.
+    """
     trainer = replay.trainer
-    if replay.step >= number:
-        raise SurestepError(f"step is {number}, but by init_step the run began after step {replay.step}.")
-    inside = StepInspector(trainer, number)
-    found, line = inside.found, history.line_that_covers(number)
-    through = line if line and line <= last else number
-    causes = [*changed_data(trainer, history, number), *causes]
-    causes += other_conditions(trainer, history.legs_between(start, through))
-    replay.callbacks.append(inside)
+    if replay.step >= step:
+        raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
+    logged_step = history.line_that_covers(step)
+    last_step = logged_step if logged_step and logged_step <= options_hold_to else step
+    causes = [
+        *find_data_changes(trainer, history, step),
+        *known_causes,
+        *find_environment_changes(trainer, history.legs_between(start, last_step)),
+    ]
+
+    explanation = _inspect_step(replay, step, last_step)
+    explanation.replayed_from = start
+    if any(metric.startswith("skipped/") for metric in replay.lines.get(step, {})):
+        explanation.skipped = "skip_spikes has found its gradient too large"
+
+    comparisons = compare_logs(history.lines, replay.lines)
+    if any(comparison.relative_difference for comparison in comparisons):
+        causes += guess_unrecorded_changes(trainer, start)
+    _report_exactness(explanation, comparisons, causes, ROUNDING_TOLERANCE[trainer.config.mixed_precision])
+    _report_if_examples_do_not_add_up(explanation, trainer.runtime.loss_is_sum)
+    explanation.sort()
+    return explanation
+
+
+def _inspect_step(replay: Replay, step: int, last_step: int) -> Explanation:
+    """Run the replay to `last_step`, and return what the inspector has measured at `step`."""
+    inspector = StepInspector(replay, step)
     try:
-        with keeping_examples(trainer, number), standing_in(trainer, train_step=inside.run):
-            replay.run_to(through, inside.take_apart)
+        replay.run_to(last_step, extra_callbacks=[inspector], inspector=inspector)
     except Exception as error:
-        # The run may have ended with this very error. Among several ranks, the others would wait in vain.
-        if not inside.has_run or (trainer.run.ranks.dp_size > 1 and not isinstance(error, SurestepError)):
+        # The run may have died of this very error, and then the examples are what the user wants to see. But an error
+        # that only one of several ranks has met must be raised, or the others would wait forever.
+        is_on_all_ranks = replay.trainer.runtime.dp_size == 1 or isinstance(error, SurestepError)
+        if not (inspector.has_reached_step and is_on_all_ranks):
             raise
-        found.notes.append(f"The replay has ended with an error: {type(error).__name__}: {error}")
-    found.replayed_from = start
-    if any(key.startswith("skipped/") for key in replay.lines.get(number, {})):
-        found.skipped = "skip_spikes has found its gradient too large"
-    if any(gap.share for gap in gaps(history.lines, replay.lines)):
-        causes += suspect(trainer, start)
-    _compare_with_the_log(found, history, replay.lines, causes, ROUNDING[trainer.config.mixed_precision])
-    _note_examples_that_differ(found, trainer.objective.sums)
-    found.sort()
-    return found
+        inspector.explanation.notes.append(f"The replay has ended with an error: {type(error).__name__}: {error}")
+    return inspector.explanation
+
+
+def _report_exactness(
+    explanation: Explanation, comparisons: list[MetricComparison], causes: list[str], tolerance: float
+) -> None:
+    """Record how closely the replay has repeated the run's log, and the likely cause of a difference."""
+    notes = explanation.notes
+    start = f"the checkpoint of step {explanation.replayed_from}" if explanation.replayed_from else "the start"
+    worst = find_largest_difference(comparisons)
+    if worst is None:
+        notes.append(f"Replayed from {start}. The log has no line since then to confirm that.")
+        if causes:
+            notes.append(f"Beware: {'; '.join(causes)}.")
+        return
+
+    explanation.gap = worst.relative_difference
+    explanation.is_exact = explanation.gap == 0
+    last_step = comparisons[-1].step
+    if explanation.is_exact:
+        last_line = {comparison.metric: comparison.logged for comparison in comparisons if comparison.step == last_step}
+        loss = last_line.get("train/loss")
+        of_loss = f", whose loss is {loss:.4g}" if loss else ""
+        notes.append(f"Replayed from {start}, with the log's metrics to the bit up to step {last_step}{of_loss}.")
+    else:
+        verdict = "and IT IS NOT THE RUN THAT WAS LOGGED"
+        if explanation.gap < tolerance:
+            verdict = f"within {explanation.gap:.1g} of the log"
+        cause = "; ".join(causes) or "the code or a random draw is not what it was, which --check_resume can show"
+        notes.append(f"Replayed from {start}, {verdict}: {worst}. The likely cause: {cause}.")
+    if last_step < explanation.step:
+        notes.append(f"The log has no line for step {explanation.step} itself.")
+
+
+def _report_if_examples_do_not_add_up(explanation: Explanation, loss_is_sum: bool) -> None:
+    """Add a note if the examples' own losses are more than 5% away from the loss of the whole step."""
+    losses = []
+    weights = []
+    for example in explanation.examples:
+        if example.weight:
+            if example.loss is None:
+                return
+            losses.append(example.loss)
+            weights.append(example.weight)
+    if not losses or explanation.loss is None:
+        return
+
+    if loss_is_sum:
+        combined = sum(losses)
+    else:
+        combined = sum(loss * weight for loss, weight in zip(losses, weights, strict=True)) / sum(weights)
+    if abs(combined - explanation.loss) > 0.05 * abs(explanation.loss):
+        explanation.notes.append(
+            f"One by one, the examples come to a loss of {combined:.4g}. In the step there is more at work, such as "
+            "dropout, BatchNorm, a collator's draws, or a loss that compares examples."
+        )

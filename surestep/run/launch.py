@@ -1,13 +1,17 @@
-"""A launch: one start of a run's processes, and the options that it runs with.
+"""A launch, which is one start of a run's processes, and the options that it runs with.
 
-The options come from the user, the launcher and a DeepSpeed file, the checkpoint, and a user's loader, in that order.
+The options come from four sources, in this order:
+
+1. `merge_options` combines the arguments that the user gave to the Trainer.
+2. `Launch.start` adds what the launcher and a DeepSpeed file say, and sets up the process group.
+3. `Launch.resolve` adds what the checkpoint to resume from has recorded,
+4. and then the settings of a DataLoader that the user gave as the training set.
 """
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -16,16 +20,40 @@ from ..backend.launcher_config import LaunchConfig, reconcile
 from ..backend.ranks import refuse_unsupported, uses_cpu
 from ..config import Config
 from ..config.options import POSITIONAL
-from ..config.secrets import note_secrets, redacted
+from ..config.secrets import redact, register_secrets
 from ..data import user_loader
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..storage.records import CheckpointState, Options, TaskState
+from ..user_types import Dataset
 
 log = WrappedLogger(__name__)
 
+_PACKAGE_DIRECTORY = Path(__file__).parents[1]
+_DEFAULT_GLOBAL_BATCH = 32  # For a run whose micro-batch size is searched for or goes by tokens.
 
-def _refuse_objects(options: Mapping[str, Any]) -> None:
-    optimizer, scheduler = options.get("optimizer"), options.get("lr_scheduler", options.get("scheduler"))
+
+def merge_options(config: Config | None, positional: Sequence[object], keywords: Mapping[str, object]) -> Config:
+    """Combine the Trainer's `config` with the options that it got by position and by keyword, which override it."""
+    if config is not None and not isinstance(config, Config):
+        raise SurestepError(f"config is a {type(config).__name__}, but should be a surestep.Config. Or give keywords.")
+    if len(positional) > len(POSITIONAL):
+        raise SurestepError(
+            f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest."
+        )
+    by_position = dict(zip(POSITIONAL, positional, strict=False))
+    duplicates = by_position.keys() & keywords.keys()
+    if duplicates:
+        raise SurestepError(f"{', '.join(sorted(duplicates))} is given by position and by name. Keep one.")
+    options = {**by_position, **keywords}
+    _reject_optimizer_objects(options)
+    return (config or Config()).changed(options)
+
+
+def _reject_optimizer_objects(options: Mapping[str, object]) -> None:
+    """Explain the common mistake of giving an optimizer or a scheduler to an option that takes its name."""
+    optimizer = options.get("optimizer")
+    scheduler = options.get("lr_scheduler", options.get("scheduler"))
     if isinstance(optimizer, type):
         path = f"{optimizer.__module__}.{optimizer.__name__}"
         raise SurestepError(f'optimizer takes a name, not the class itself. Write optimizer="{path}".')
@@ -40,23 +68,73 @@ def _refuse_objects(options: Mapping[str, Any]) -> None:
         )
 
 
-def given_options(config: Config | None, positional: Sequence[Any], keywords: Mapping[str, Any]) -> Config:
-    """The Trainer's arguments as one set of options."""
-    if config is not None and not isinstance(config, Config):
-        raise SurestepError(f"config is a {type(config).__name__}, but should be a surestep.Config. Or give keywords.")
-    if len(positional) > len(POSITIONAL):
-        raise SurestepError(
-            f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest."
-        )
-    by_position = dict(zip(POSITIONAL, positional, strict=False))
-    if twice := by_position.keys() & keywords.keys():
-        raise SurestepError(f"{', '.join(sorted(twice))} is given by position and by name. Keep one.")
-    options = {**by_position, **keywords}
-    _refuse_objects(options)
-    return (config or Config()).changed(options)
+@dataclass(frozen=True)
+class Launch:
+    """The ranks of this launch, and its options as far as they are known before a checkpoint is read.
+
+    The command line starts a launch before it calls the task's function, so that ZeRO-3 can shard the model while it
+    is built. A Trainer that a script makes starts its own, in which the fields about the task stay empty.
+    """
+
+    given: Config  # The options as the user gave them.
+    options: LaunchConfig  # The options with the launcher's and a DeepSpeed file's settings applied.
+    ranks: Ranks
+    started_at: float  # By `time.monotonic`.
+    task: Mapping[str, object] = field(default_factory=dict)  # The task's name, under "task", and its options.
+    task_file: str | None = None  # The source file of the task's function.
+    settled: TaskState = field(default_factory=TaskState)  # What a built-in task has decided for the whole run.
+    asked: Mapping[str, object] = field(default_factory=dict)  # The flags and YAML keys that the user gave.
+
+    @staticmethod
+    def start(config: Config, earlier: "Launch | None" = None) -> "Launch":
+        """Set up the ranks for the user's `config`. Collective.
+
+        An `earlier` launch with the same options is returned as it is. One with other options keeps its task and its
+        starting time, but the ranks are set up again.
+        """
+        if earlier and earlier.given == config:
+            return earlier
+        started_at = time.monotonic()
+        refuse_unsupported()
+        options = reconcile(config, uses_cpu())
+        ranks = join_ranks(options)
+        if options.substitutes:
+            log.warning(f"{options.source}: {'; '.join(options.substitutes)}.")
+        if earlier:
+            return replace(earlier, given=config, options=options, ranks=ranks)
+        return Launch(config, options, ranks, started_at)
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the model and its loss come from the user's code, and not from a built-in task."""
+        return not (self.task_file and Path(self.task_file).is_relative_to(_PACKAGE_DIRECTORY))
+
+    def resolve(self, state: CheckpointState, train_dataset: Dataset) -> "ResolvedOptions":
+        """Return the final options. `state` is that of the checkpoint to resume from, and is empty for a new run."""
+        options = self.options.with_recipe(state.get("adopted"))
+        config = options.config
+        if isinstance(train_dataset, DataLoader):
+            config = user_loader.apply_loader_settings(train_dataset, config)
+        stored_global_batch = state.get("identity", {}).get("global_batch_size")
+        global_batch = _choose_global_batch(config, self.ranks.dp_size, stored_global_batch)
+        # A resume keeps a size that was searched for, because the micro-batches and their random draws depend on it.
+        batch_size = state.get("batch_size") if config.batch_size == "auto" else config.batch_size
+        return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, resumes=bool(state))
+
+    def describe(self, config: Config) -> Options:
+        """Return the task's options and then the engine's, with secrets redacted, as the run's files record them."""
+        # The task's options come first in the order of the keys, and its value wins for a name that both have.
+        options = {**self.task, **config.model_dump(), **self.task}
+        register_secrets(options)
+        return redact(options)
 
 
-def _global_batch(config: Config, dp_size: int, stored: int | None) -> int:
+def _choose_global_batch(config: Config, dp_size: int, stored: int | None) -> int:
+    """Return the number of examples in a step.
+
+    `global_batch_size` decides if it is given. Otherwise a resumed run keeps the size that its checkpoint has `stored`,
+    so that its steps stay the same on another number of ranks.
+    """
     accumulation = config.gradient_accumulation_steps
     goes_by_tokens = config.batch_tokens and not config.given("batch_size")
     if goes_by_tokens and (accumulation or 1) > 1:
@@ -65,7 +143,8 @@ def _global_batch(config: Config, dp_size: int, stored: int | None) -> int:
             "as it needs. Give global_batch_size in its place: the examples in a step."
         )
     if config.batch_size == "auto" or goes_by_tokens:
-        return config.global_batch_size or stored or 32
+        return config.global_batch_size or stored or _DEFAULT_GLOBAL_BATCH
+
     implied = config.batch_size * (accumulation or 1) * dp_size
     if config.global_batch_size is None:
         return stored or implied
@@ -79,71 +158,24 @@ def _global_batch(config: Config, dp_size: int, stored: int | None) -> int:
 
 @dataclass(frozen=True)
 class ResolvedOptions:
-    """What a run is built from. Nothing in it changes afterwards."""
+    """The final options and batch sizes, from which a Trainer builds its parts."""
 
     options: LaunchConfig  # Its `config` is frozen.
-    global_batch: int
-    batch_size: int | None  # None if it has to be searched for.
-    resumes: bool
+    global_batch: int  # The number of examples in a step, over all ranks.
+    batch_size: int | None  # The size of a micro-batch, or None if it has to be searched for.
+    resumes: bool  # Whether there is a checkpoint to resume from.
 
     def check_serves(self, wanted: "ResolvedOptions", batch_size: int, resume: bool | str) -> None:
-        """For `train(resume=...)`: parts that were built from these values must do for those that it implies."""
+        """Refuse `train(resume=...)` if the parts that were built from these options do not fit the `wanted` ones.
+
+        `batch_size` is the micro-batch size that the parts were built with, after any search.
+        """
         config = self.options.config
-        skipped_warm_start = config.init_from and self.resumes and not wanted.resumes
-        same_sizes = wanted.global_batch == self.global_batch and wanted.batch_size in (None, batch_size)
-        if skipped_warm_start or not same_sizes or dict(wanted.options.config) != dict(config):
+        lacks_starting_weights = config.init_from and self.resumes and not wanted.resumes
+        has_same_sizes = wanted.global_batch == self.global_batch and wanted.batch_size in (None, batch_size)
+        has_same_options = dict(wanted.options.config) == dict(config)
+        if lacks_starting_weights or not has_same_sizes or not has_same_options:
             raise SurestepError(
                 f"train(resume={resume!r}) needs other batch sizes, options or starting weights than this Trainer took "
                 f"with resume={config.resume!r}. Give resume={resume!r} to Trainer(...) instead."
             )
-
-
-@dataclass(frozen=True)
-class Launch:
-    """Owns the joined ranks. The command line makes one before its task runs, so that ZeRO-3 can shard the model."""
-
-    given: Config
-    options: LaunchConfig
-    ranks: Ranks
-    started_at: float
-    task: Mapping[str, Any] = field(default_factory=dict)  # The command line's task and its options.
-    task_file: str | None = None
-    settled: dict[str, Any] = field(default_factory=dict)  # What a built-in task has decided for the whole run.
-    asked: Mapping[str, Any] = field(default_factory=dict)  # The command line's options, as the user gave them.
-
-    @staticmethod
-    def start(given: Config, earlier: "Launch | None" = None) -> "Launch":
-        """An `earlier` launch is kept if it has the same options. Else the ranks are joined anew."""
-        if earlier and earlier.given == given:
-            return earlier
-        started_at = time.monotonic()
-        refuse_unsupported()
-        options = reconcile(given, uses_cpu())
-        ranks = join_ranks(options)
-        if options.substitutes:
-            log.warning(f"{options.source}: {'; '.join(options.substitutes)}.")
-        if earlier:
-            return replace(earlier, given=given, options=options, ranks=ranks)
-        return Launch(given, options, ranks, started_at)
-
-    def resolve(self, stored: Mapping[str, Any], train_dataset: Any) -> ResolvedOptions:
-        """`stored` is the state.json of the checkpoint that the run would resume from."""
-        options = self.options.with_recipe(stored.get("adopted"))
-        config = options.config
-        if isinstance(train_dataset, DataLoader):
-            config = user_loader.with_options_of(train_dataset, config)
-        global_batch = _global_batch(config, self.ranks.dp_size, stored.get("identity", {}).get("global_batch_size"))
-        # A size that was searched for is remembered: the micro-batches, and so the random draws, depend on it.
-        batch_size = stored.get("batch_size") if config.batch_size == "auto" else config.batch_size
-        return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, bool(stored))
-
-    @property
-    def is_users(self) -> bool:
-        """Whether the model and its loss are the user's, and not those of a built-in task."""
-        return not (self.task_file and Path(self.task_file).is_relative_to(Path(__file__).parents[1]))
-
-    def describe(self, config: Config) -> dict[str, Any]:
-        """The task's options and the engine's, as they are written down."""
-        options = {**self.task, **config.model_dump(), **self.task}  # A name that both have is the task's.
-        note_secrets(options)
-        return redacted(options)

@@ -4,17 +4,19 @@
 write to a scratch folder or nowhere. The loop and users' hooks reach the outside only through these.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..checkpoint.export import Exporter
 from ..checkpoint.manager import CheckpointManager, CheckpointNamer
 from ..config import Config
-from ..loggers.group import LoggerGroup
+from ..loggers.group import LoggerGroup, RecordingLoggerGroup
+from ..storage.history import Lines
 from .folder import RunFolder
 from .results import WeightsTracker
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outputs:
     """One destination for the logs, checkpoints and exports of a Trainer."""
 
@@ -25,6 +27,23 @@ class Outputs:
     namer: CheckpointNamer
     weights: WeightsTracker
     exporter: Exporter
-    saves: bool = True  # Whether scheduled and requested checkpoints are written.
-    exports: bool = True  # Whether `trainer.export()` and best/ write anything.
-    evaluates: bool = True  # Whether scheduled evaluations are run.
+    is_replay: bool = False  # In a replay, the loop writes none of the scheduled and requested checkpoints.
+    evaluates: bool = True  # Whether `trainer.evaluate()` computes anything.
+
+    def for_replay(self, scratch: Path, lines: Lines, *, evaluates: bool, exports: bool) -> "Outputs":
+        """Return outputs that write their files into `scratch`, and their logged metrics into `lines`."""
+        config = self.config.changed({"work_dir": scratch}).frozen()
+        folder = self.folder.for_replay(scratch)
+        saver = CheckpointManager(folder, self.saver.backend, self.saver.parts, self.saver.requests, folder.followers)
+        weights = WeightsTracker(folder, self.weights.spec, is_trained=True)
+        return Outputs(
+            config,
+            folder,
+            RecordingLoggerGroup(config, folder.ranks, folder.progress, lines),
+            saver,
+            CheckpointNamer(config, saver, folder.progress, self.namer.has_custom_schedule),
+            weights,
+            replace(self.exporter, provenance=weights, is_enabled=exports),
+            is_replay=True,
+            evaluates=evaluates,
+        )

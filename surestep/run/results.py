@@ -1,222 +1,311 @@
-"""Whose weights the model holds: those that it was given, the run's as trained, or those that load() brought."""
+"""Tracks whose weights the model holds, so that other weights are never mistaken for a run's result.
+
+The model holds one of three things: the initial weights that the user gave it, the run's weights as `train()` left
+them, or weights that `load()` brought. That decides under which names an evaluation is logged, which weights `test()`
+scores, what an export records about itself, and whether an export or a checkpoint may be written into a run directory.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..checkpoint.weights import holds_weights_of, matched_weights
 from ..data.datasets import named_sets
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
-from ..storage.run_directory import Record, RunDirectory, export_record, id_in, is_inside
+from ..storage.records import ExportRecord
+from ..storage.run_directory import RunDirectory, export_record, id_in, is_inside
 from ..storage.weights import locate
+from ..user_types import Dataset
 from .folder import RunFolder
 from .resume import ResumePlan
 from .spec import RunSpec, is_other_base
 
 log = WrappedLogger(__name__)
 
-NAMES = ("best", "final", "last")
-
-
-def _find(held: RunDirectory, name: str) -> Path | None:
-    return checkpoints.newest_whole(held.checkpoints) if name == "last" else held.export(name)
-
-
-def _home_of(folder: Path) -> Path | None:
-    """The run folder whose result an export at this place would be."""
-    parent = folder.parent.resolve()
-    return parent if folder.name in ("best", "final") else parent.parent if parent.name == "snapshots" else None
+RESULT_NAMES = ("best", "final", "last")  # What `load()` takes in place of a path, in the order that `test()` prefers.
 
 
 class WeightsTracker:
-    """Keeps other weights from being taken for a run's result, and from replacing one. All ranks call it together."""
+    """Knows where the model's weights come from. Its methods are collective, unless they say otherwise."""
 
-    def __init__(self, folder: RunFolder, identity: RunSpec) -> None:
+    def __init__(self, folder: RunFolder, spec: RunSpec, is_trained: bool = False) -> None:
         self.folder = folder
         self.ranks = folder.ranks
-        self.identity = identity
-        self.is_trained = False
-        self.loaded: dict[str, Any] | None = None  # What an export of the loaded weights says about them.
-        self._has_warned = False
-
-    def note_resumed(self, start: ResumePlan) -> None:
-        if self.loaded is not None and start.source:
-            log.warning(f"train() goes on from {start.source}, not from the loaded weights. For those, use init_from.")
-        self.identity.backend.whole.zero_grad()  # From a step that failed, or from the user's own trial.
-        # A run that was declared finished may have had its last eval after its last save.
-        for key, value in (start.ending or {}).get("figures", {}).items():
-            if value is not None and value != self.folder.progress.figures.get(key):
-                self.folder.progress.figures[key], self.folder.progress.logged_at[key] = value, start.step
-        self.is_trained, self.loaded = True, None
+        self.spec = spec
+        self.backend = spec.backend
+        self.is_trained = is_trained  # Whether `train()` has started on this Trainer.
+        self.loaded: ExportRecord | None = None  # Describes the weights that `load()` brought, while they are in use.
+        self._has_looked_for_a_run = False
 
     @property
-    def is_as_given(self) -> bool:
+    def has_initial_weights(self) -> bool:
+        """Whether the model still holds the weights that the user gave it."""
         return not self.is_trained and self.loaded is None
 
     @property
-    def is_foreign(self) -> bool:
-        """Whether figures of these weights would pass for the run's in its logs."""
+    def has_another_runs_weights(self) -> bool:
+        """Whether this Trainer has trained a run, and has since loaded weights that are not from that run."""
         return self.is_trained and self.loaded is not None and id_in(self.loaded) != self.folder.lineage.id
 
-    def eval_prefix(self, sets: Any, val_dataset: Any) -> str:
-        """Figures of other data or other weights must not take the names of the run's own."""
-        self.warn_if_as_given("evaluate")
-        takes_their_names = sets is not val_dataset and named_sets(sets).keys() & named_sets(val_dataset).keys()
-        return "other" if takes_their_names or (self.is_trained and self.loaded is not None) else "eval"
+    def begin_training(self, plan: ResumePlan) -> None:
+        """Record that the model now holds the run's weights. `train()` calls this once any checkpoint is loaded."""
+        if self.loaded is not None and plan.source:
+            log.warning(f"train() goes on from {plan.source}, not from the loaded weights. For those, use init_from.")
+        self.backend.whole.zero_grad()  # A step that failed, or the user's own code, may have left gradients.
+        if plan.ending:
+            # A run that was stopped as finished may have had its last evaluation after its last save.
+            progress = self.folder.progress
+            for name, value in plan.ending.get("figures", {}).items():
+                if value is not None and value != progress.figures.get(name):
+                    progress.figures[name] = value
+                    progress.logged_at[name] = plan.step
+        self.is_trained = True
+        self.loaded = None
 
-    def _is_meant(self) -> bool:
-        """Whether the run in the folder is this Trainer's, before it has trained."""
-        config = self.identity.backend.config
-        is_chosen = config.given("work_dir") or self.identity.data_pipeline.plan is not None
-        return is_chosen and config.resume is not False and not self.folder.overwrites
+    # Evaluating
 
-    # Getting a run's weights
+    def choose_eval_prefix(self, datasets: Dataset, val_dataset: Dataset) -> str:
+        """Return "eval", or "other" if metrics of other data or of loaded weights would take the run's own names."""
+        self.warn_if_initial_weights("evaluate")
+        if self.is_trained and self.loaded is not None:
+            return "other"
+        if datasets is not val_dataset and named_sets(datasets).keys() & named_sets(val_dataset).keys():
+            return "other"
+        return "eval"
 
-    def _described(self, path: Path) -> dict[str, Any]:
-        state = checkpoints.read_state(path)
-        record = state or export_record(path)
-        stale = ("test/", "eval/") if state and state["evaluated_at"] != state["step"] else ("test/",)
-        figures = {key: value for key, value in record.get("figures", {}).items() if not key.startswith(stale)}
-        described = {"step": record.get("step", 0), "epoch": record.get("epoch", 0.0)}
-        described |= {key: record[key] for key in ("run", "base_weights") if key in record}
-        is_unstamped_own = record and "run" not in record and not path.name.startswith("set_aside")
-        if (
-            is_unstamped_own
-            and is_inside(self.folder.path, path)
-            and (lineage := RunDirectory(self.folder.path).lineage)
-        ):
-            described |= lineage.stamp()
-        return described | {"figures": files.finite(figures) if state else figures}
+    def find_weights_to_test(self) -> Path | None:
+        """Return the path of the weights that `test()` scores, or None for those that the model holds."""
+        if self.loaded is not None:
+            return None
+        if self.is_trained:
+            return self.folder.best()
+        if not self._is_directory_meant() or self._find_export_in_model():
+            return None
+        path, _ = self._locate_and_describe(lambda: _find_preferred_result(self.folder.fetched()))
+        if path:
+            log.info(f"This Trainer has trained nothing, so test() scores {path}.")
+        return path
 
-    def _checked(self, find: Callable[[], Path | None]) -> tuple[Path | None, dict[str, Any]]:
-        path, described = self.ranks.on_rank0(lambda: (found := find(), self._described(found) if found else {}))
-        if described.get("base_weights") and is_other_base(described["base_weights"], self.identity.base):
+    def warn_if_initial_weights(self, method: str) -> None:
+        """Warn if the Trainer's `method` uses the initial weights although work_dir holds a run's trained ones."""
+        if not self.has_initial_weights or self._has_looked_for_a_run or not self._is_directory_meant():
+            return
+        self._has_looked_for_a_run = True
+        holds_run = self.ranks.on_rank0(lambda: RunDirectory(self.folder.path).holds_run)
+        if holds_run and not self._find_export_in_model():
+            log.warning(
+                f"{method}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
+                'For the run\'s, call trainer.load("best"), "final" or "last" first.'
+            )
+
+    def _is_directory_meant(self) -> bool:
+        """Return whether a run in work_dir belongs to this Trainer, which has not trained yet.
+
+        A Trainer that only evaluates, and was given no work_dir, has nothing to do with a run in the default one.
+        """
+        config = self.backend.config
+        uses_work_dir = config.given("work_dir") or self.spec.data_pipeline.plan is not None
+        return uses_work_dir and config.resume is not False and not self.folder.overwrites
+
+    def _find_export_in_model(self) -> Path | None:
+        """Return the run's best/ or final/, if the user's own code has loaded those weights into the model."""
+
+        def list_exports() -> list[Path | None]:
+            directory = RunDirectory(self.folder.path)
+            return [directory.export("best"), directory.export("final")]
+
+        for export in self.ranks.on_rank0(list_exports):
+            if export and holds_weights_of(self.backend, export):
+                return export
+        return None
+
+    # Loading
+
+    def load(self, weights: str | Path) -> Path:
+        """Load the run's "best", "final" or "last" weights, or those at a path, into the model. Return their path."""
+        if self.folder.is_launched:
+            raise SurestepError(
+                "load() cannot be called while train() runs. To start from other weights, use init_from."
+            )
+        path, record = self._locate_and_describe(lambda: self._locate(weights))
+        assert path is not None
+        self.backend.load_weights(matched_weights(self.backend, path))
+        self.loaded = record
+        return path
+
+    def _locate(self, weights: str | Path) -> Path:
+        """Return the path that the argument of `load()` stands for. Only rank 0 calls this."""
+        if weights not in RESULT_NAMES:
+            path = Path(weights).expanduser()
+            if not path.exists():
+                raise SurestepError(f'There is no {path} to load. Give "best", "final", "last" or a path.')
+            return locate(path)
+
+        directory = self.folder.fetched()
+        result = _find_result(directory, str(weights))
+        if result:
+            return result
+        available = [name for name in ("best", "final") if directory.export(name)]
+        if directory.checkpoints:
+            available.append("last")
+        hint = f"It has {' and '.join(available)}." if available else "It holds no run: check work_dir."
+        raise SurestepError(f'{directory.path} has no "{weights}" weights to load. {hint}')
+
+    def _locate_and_describe(self, find: Callable[[], Path | None]) -> tuple[Path | None, ExportRecord]:
+        """Call `find` on rank 0, and return its path with a description of the weights there.
+
+        An adapter that was trained on other base weights than the model's is refused.
+        """
+
+        def find_and_describe() -> tuple[Path | None, ExportRecord]:
+            path = find()
+            return path, self._describe_stored_weights(path) if path else {}
+
+        path, record = self.ranks.on_rank0(find_and_describe)
+        if record.get("base_weights") and is_other_base(record["base_weights"], self.spec.base):
             raise SurestepError(
                 f"{path} holds an adapter that was trained on other base weights than this model's. "
                 "Give the base model that it was trained on, quantized as it was then, or use init_from "
                 "to take it all the same."
             )
-        return path, described
+        return path, record
 
-    def load(self, which: str | Path) -> Path:
-        if self.folder.is_launched:
-            raise SurestepError(
-                "load() cannot be called while train() runs. To start from other weights, use init_from."
-            )
+    def _describe_stored_weights(self, path: Path) -> ExportRecord:
+        """Return the record for an export of the weights at `path`: a checkpoint, an export, or a plain file."""
+        state = checkpoints.read_state(path)
+        stored = state or export_record(path)
+        record: ExportRecord = {"step": stored.get("step", 0), "epoch": stored.get("epoch", 0.0)}
+        if stored.get("run"):
+            record["run"] = stored["run"]
+        elif stored and not path.name.startswith("set_aside") and is_inside(self.folder.path, path):
+            # Weights that do not name their run count as the result of the run in whose directory they lie.
+            lineage = RunDirectory(self.folder.path).lineage
+            if lineage:
+                record["run"] = lineage.stamp()["run"]
+        if "base_weights" in stored:
+            record["base_weights"] = stored["base_weights"]
 
-        def find() -> Path:
-            if which not in NAMES:
-                if not (path := Path(which).expanduser()).exists():
-                    raise SurestepError(f'There is no {path} to load. Give "best", "final", "last" or a path.')
-                return locate(path)
-            held = self.folder.fetched()
-            if found := _find(held, str(which)):
-                return found
-            others = [name for name in NAMES if (held.checkpoints if name == "last" else held.export(name))]
-            way_out = f"It has {' and '.join(others)}." if others else "It holds no run: check work_dir."
-            raise SurestepError(f'{held.path} has no "{which}" weights to load. {way_out}')
-
-        path, described = self._checked(find)
-        assert path is not None
-        backend = self.identity.backend
-        backend.load_weights(matched_weights(backend, path))
-        self.loaded = described
-        return path
-
-    def to_test(self) -> Path | None:
-        """The weights that test() scores. None stands for the model's own."""
-        if self.is_trained and self.loaded is None:
-            return self.folder.best()
-        if self.loaded is not None or not self._is_meant() or self._given_export():
-            return None
-        path, _ = self._checked(lambda: self._first_of(self.folder.fetched()))
-        if path:
-            log.info(f"This Trainer has trained nothing, so test() scores {path}.")
-        return path
-
-    def _given_export(self) -> Path | None:
-        """The run's export whose weights the user has put into the model themselves, if any."""
-        exports = self.ranks.on_rank0(
-            lambda: list(filter(None, map(RunDirectory(self.folder.path).export, ("best", "final"))))
+        has_stale_eval = bool(state) and state["evaluated_at"] != state["step"]
+        stale_prefixes = ("test/", "eval/") if has_stale_eval else ("test/",)
+        metrics = stored.get("figures", {})
+        record["figures"] = files.finite(
+            {name: metrics[name] for name in metrics if not name.startswith(stale_prefixes)}
         )
-        return next((each for each in exports if holds_weights_of(self.identity.backend, each)), None)
+        return record
 
-    def _first_of(self, held: RunDirectory) -> Path | None:
-        return next(filter(None, (_find(held, name) for name in NAMES)), None) if held.holds_run else None
+    # Exporting and saving
 
-    def warn_if_as_given(self, call: str) -> None:
-        if self.is_as_given and not self._has_warned and self._is_meant():
-            self._has_warned = True
-            if self.ranks.on_rank0(lambda: RunDirectory(self.folder.path).holds_run) and not self._given_export():
-                log.warning(
-                    f"{call}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
-                    'For the run\'s, call trainer.load("best"), "final" or "last" first.'
-                )
-
-    # Writing weights
-
-    def record(self) -> dict[str, Any]:
-        """What an export says about the model's weights."""
+    def describe_weights(self) -> ExportRecord:
+        """Return the record that an export of the model's weights gets. Any one rank may call this."""
         if self.loaded is not None:
-            return dict(self.loaded)
+            return self.loaded.copy()
         progress = self.folder.progress
-        figures = {key: value for key, value in progress.figures.items() if progress.is_of_these_weights(key)}
-        record = {**progress.train_state, "figures": files.finite(figures)}
+        record: ExportRecord = {
+            "step": progress.step,
+            "epoch": progress.epoch,
+            "figures": files.finite(progress.current_metrics()),
+        }
         if self.is_trained:
-            record |= {key: value for key, value in self.folder.launch.settled.items() if key == checkpoints.USE}
-            record |= self.folder.lineage.stamp() | ({"base_weights": base} if (base := self.identity.base) else {})
+            task_state = self.folder.launch.settled
+            if "use" in task_state:
+                record["use"] = task_state["use"]
+            record["run"] = self.folder.lineage.stamp()["run"]
+            if self.spec.base:
+                record["base_weights"] = self.spec.base
         return record
 
     def check_export(self, folder: Path) -> None:
-        def check(home: Path) -> int | None:
-            record, held = self.record(), RunDirectory(home)
-            if held.holds_run and not (held.lineage and id_in(record) and held.lineage.owns(record)):
-                raise SurestepError(
-                    f"{folder} is for the result of the run in {home}, and the model's weights are not that run's. "
-                    'Call trainer.load("best"), "final" or "last" first, or export to another folder.'
-                )
-            return held.newest_state().get("step")
+        """Refuse an export to a run's best/, final/ or snapshots/, unless the model's weights are from that run."""
+        run_directory = _find_enclosing_run(folder)
+        if run_directory:
+            if self.has_initial_weights:
+                # The user's own code may have loaded one of the run's exports, which then counts as a `load()`.
+                source = self._find_export_in_model()
+                if source:
+                    _, self.loaded = self._locate_and_describe(lambda: source)
+            if self.loaded is not None or not self._is_training_in(run_directory):
+                run_step = self.ranks.on_rank0(lambda: self._check_weights_belong_to(run_directory, folder))
+                if self.loaded is not None:
+                    self.loaded["run_at_step"] = run_step
+        self.warn_if_initial_weights("export")
 
-        if self.is_as_given and _home_of(folder) and (source := self._given_export()):
-            self.loaded = self._checked(lambda: source)[1]
-        if (home := _home_of(folder)) and not (self._is_launched_in(home) and self.loaded is None):
-            step = self.ranks.on_rank0(lambda: check(home))
-            if self.loaded is not None:
-                self.loaded["run_at_step"] = step
-        self.warn_if_as_given("export")
+    def _check_weights_belong_to(self, run_directory: Path, folder: Path) -> int | None:
+        """Raise unless the weights are from the run in `run_directory`. Return the step that this run has reached."""
+        record = self.describe_weights()
+        directory = RunDirectory(run_directory)
+        is_from_that_run = directory.lineage and id_in(record) and directory.lineage.owns(record)
+        if directory.holds_run and not is_from_that_run:
+            raise SurestepError(
+                f"{folder} is for the result of the run in {run_directory}, and the model's weights are not that "
+                'run\'s. Call trainer.load("best"), "final" or "last" first, or export to another folder.'
+            )
+        return directory.newest_state().get("step")
 
-    def _is_launched_in(self, home: Path) -> bool:
-        return self.folder.is_launched and home == self.folder.path.resolve()
+    def _is_training_in(self, run_directory: Path) -> bool:
+        return self.folder.is_launched and run_directory == self.folder.path.resolve()
 
-    def must_keep(self, folder: Path, old: Record, new: Record) -> bool:
-        """Whether the export in `folder` is set aside, where `new` takes its place. Rank 0 alone asks."""
-        home = _home_of(folder)
-        is_from_before_stamps = folder.name == "final" and id_in(old) is None
-        if (
-            home
-            and not is_from_before_stamps
-            and (lineage := self.folder.lineage if self._is_launched_in(home) else RunDirectory(home).lineage)
-        ):
-            return lineage.must_keep(old, new)
-        return bool(old.get("step")) and (id_in(old) is None or id_in(old) != id_in(new))
+    def must_archive(self, folder: Path, old: ExportRecord, new: ExportRecord) -> bool:
+        """Return whether the export `old` in `folder` must be archived when `new` replaces it. Only rank 0 asks."""
+        run_directory = _find_enclosing_run(folder)
+        # The run's history cannot tell whether a final/ that names no run is a result.
+        is_anonymous_final = folder.name == "final" and id_in(old) is None
+        if run_directory and not is_anonymous_final:
+            is_training = self._is_training_in(run_directory)
+            lineage = self.folder.lineage if is_training else RunDirectory(run_directory).lineage
+            if lineage:
+                return lineage.must_keep(old, new)
+        # Anywhere else, trained weights may only be overwritten by weights of the same run.
+        is_same_run = id_in(old) is not None and id_in(old) == id_in(new)
+        return bool(old.get("step")) and not is_same_run
 
-    def instead_of_saving(self) -> Path | None:
-        """For save() outside the loop: the checkpoint that stands, if this Trainer has nothing of the run to save."""
+    def check_save(self) -> Path | None:
+        """Check a `save()` outside of the loop, which must not put other weights among a run's checkpoints.
+
+        Returns None if it may go ahead. If the Trainer has not resumed the run in its directory yet, there is nothing
+        to save, and the run's newest checkpoint is returned.
+        """
 
         def check() -> Path | None:
-            held, mine = RunDirectory(self.folder.path), self.folder.lineage
-            is_mine = held.lineage and held.lineage.stamp() == mine.stamp()
-            if not held.holds_run or (is_mine and self.loaded is None):
+            directory = RunDirectory(self.folder.path)
+            is_own_run = directory.lineage and directory.lineage.stamp() == self.folder.lineage.stamp()
+            if not directory.holds_run or (is_own_run and self.loaded is None):
                 return None
-            if self.is_as_given and held.checkpoints:
-                log.warning(f"save() writes nothing: {held.path} holds a run, which train() has not resumed yet.")
-                return held.checkpoints[-1]
+            if self.has_initial_weights and directory.checkpoints:
+                log.warning(f"save() writes nothing: {directory.path} holds a run, which train() has not resumed yet.")
+                return directory.checkpoints[-1]
             raise SurestepError(
-                f"save() would put other weights among the checkpoints of the run in {held.path}. "
+                f"save() would put other weights among the checkpoints of the run in {directory.path}. "
                 "Use export(folder) to keep them."
             )
 
-        self.identity.measure()
+        self.spec.measure()  # A checkpoint holds the digests of the data.
         return self.ranks.on_rank0(check)
+
+
+def _find_result(directory: RunDirectory, name: str) -> Path | None:
+    """Return the path of the run's "best", "final" or "last" weights, if it has them."""
+    if name == "last":
+        return checkpoints.newest_whole(directory.checkpoints)
+    return directory.export(name)
+
+
+def _find_preferred_result(directory: RunDirectory) -> Path | None:
+    """Return the first of the run's best, final and last weights that exists."""
+    if not directory.holds_run:
+        return None
+    for name in RESULT_NAMES:
+        result = _find_result(directory, name)
+        if result:
+            return result
+    return None
+
+
+def _find_enclosing_run(folder: Path) -> Path | None:
+    """Return the run directory in which an export to `folder` would pass for a result, going by the path alone."""
+    parent = folder.parent.resolve()
+    if folder.name in ("best", "final"):
+        return parent
+    if parent.name == "snapshots":
+        return parent.parent
+    return None

@@ -9,8 +9,6 @@ import spiky
 import toys
 from command_lines import ROWS, SMALL, classify, jsonl, refused, sums, surestep, table
 from spiky import SPIKE
-from surestep.cli.flags import NEWER
-from surestep.config import Config
 
 NOISY = {"dropout": 0.2, "enable_ema": True, "eval_step": 4, "lr_scheduler": "cosine"}
 
@@ -181,8 +179,3 @@ def test_a_secret_has_to_be_given_again(tmp_path, monkeypatch):
     with refused("held a secret.*--fault again"):
         surestep("resume", tmp_path)
     surestep("resume", tmp_path, "--fault", "not for the record", "--max_steps", 3)
-
-
-def test_a_task_keeps_a_parameter_that_is_named_like_any_newer_option():
-    released = toys.record(spiky.__file__.removesuffix("spiky.py") + "released/format_1/zero3")["config"]
-    assert Config.model_fields.keys() - released.keys() <= set(NEWER)

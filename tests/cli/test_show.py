@@ -106,7 +106,7 @@ def test_both_import_no_torch_and_run_no_code(runs, tmp_path):
 def test_find_lr_sweeps_as_a_plain_loop_does_and_leaves_only_its_picture(tmp_path, said, monkeypatch, schedule):
     swept = []
     monkeypatch.setattr(
-        find_lr, "suggestion", lambda losses, real=find_lr.suggestion: swept.append(losses) or real(losses)
+        find_lr, "suggest_exponent", lambda losses, real=find_lr.suggest_exponent: swept.append(losses) or real(losses)
     )
     surestep(*spiky.flags(tmp_path / "run", fault="none", **schedule), "--find_lr", tmp_path / "lr.png")
     assert [each.name for each in tmp_path.iterdir()] == ["lr.png"]

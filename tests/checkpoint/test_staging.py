@@ -9,9 +9,7 @@ import torch
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.checkpoint import background as memory
-from surestep.checkpoint import background as staging
-from surestep.checkpoint import manager as in_flight
+from surestep.checkpoint import background, staging
 from surestep.storage.checkpoints import fault
 
 OPTIONS = {"save_step": 4, "max_steps": 8, "enable_ema": True}
@@ -19,19 +17,19 @@ OPTIONS = {"save_step": 4, "max_steps": 8, "enable_ema": True}
 
 def train_with_late_writes(work_dir, **options):
     """The first save's tensors are written only once two more steps have changed the live ones."""
-    went_on, write_all, overlapped = threading.Event(), in_flight.write_all, []
+    went_on, write_files, overlapped = threading.Event(), background.write_files, []
 
     def late(contents, target):
         if threading.current_thread() is not threading.main_thread() and target.name == "step_4":
             overlapped.append(bool(contents) and went_on.wait(10))
-        write_all(contents, target)
+        write_files(contents, target)
 
     class Later(Callback):
         def on_step_end(self, trainer):
             if trainer.train_state["step"] == 6:
                 went_on.set()
 
-    with mock.patch.object(in_flight, "write_all", late):
+    with mock.patch.object(background, "write_files", late):
         toys.train(work_dir, callbacks=[Later()], **OPTIONS | options)
     return overlapped
 
@@ -117,6 +115,6 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, files):
     (tmp_path / folder).mkdir(exist_ok=True)
     for name, text in files.items():
         (tmp_path / folder / f"memory.{name}").write_text(text + "\n")
-    monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "GROUPS", tmp_path)
-    assert memory.available_bytes() == 400
+    monkeypatch.setattr(staging, "PROCESS_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(staging, "CGROUP_ROOT", tmp_path)
+    assert staging.available_bytes() == 400

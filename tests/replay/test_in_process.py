@@ -13,7 +13,7 @@ from conftest import layouts
 from research import Net
 from spiky import CULPRIT, SPIKE
 from surestep import Callback, Mix, SurestepError, Trainer
-from surestep.callbacks import initial_state as beginning
+from surestep.callbacks import initial_state
 
 
 @pytest.mark.parametrize("step", [3, SPIKE])
@@ -93,7 +93,7 @@ def test_a_run_that_crashed_before_its_first_save_trains_the_same_after_it(tmp_p
 
 
 def test_a_large_model_needs_a_new_trainer_before_the_first_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(beginning, "MOST_BYTES", 100)
+    monkeypatch.setattr(initial_state, "MAX_BYTES", 100)
     (trainer := spiky.trainer(tmp_path / "run")).train()
     with pytest.raises(SurestepError, match="Make the Trainer anew"):
         trainer.explain(3)

@@ -1,0 +1,162 @@
+"""Copies a checkpoint's tensors into host memory, so that they can be written to disk while training goes on.
+
+A copy is only made if every machine has room for it. Otherwise training waits, and the live tensors are written.
+"""
+
+import copy
+import resource
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from ..backend import Ranks
+from ..backend.ranks import is_out_of_memory
+from ..data.containers import map_tensors
+from ..messages import WrappedLogger
+
+log = WrappedLogger(__name__)
+
+GIB = 2**30
+PROCESS_CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+class _RankMemory(NamedTuple):
+    """One rank's memory needs for a save, in bytes."""
+
+    machine: int  # The first rank on the same machine.
+    copy_size: int
+    reserved: int  # What the rank has freed since its peak, and will take again in the next steps.
+    available: int  # What the rank's machine has left.
+
+
+class Stager:
+    """Decides at each save whether there is room for a copy, and makes it. All ranks decide alike."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._has_reported_shortage = False
+
+    def copy(self, files: Mapping[str, object]) -> dict[str, object] | None:
+        """Return a deep copy of the files' contents with all tensors on the host, or None without room. Collective."""
+        tensors: list[torch.Tensor] = []
+        map_tensors(tensors.append, files)
+        sizes = {_storage_key(tensor): tensor.numel() * tensor.element_size() for tensor in tensors}
+        shortage = self._find_shortage(sum(sizes.values()))
+        copies = None if shortage else _copy_to_host(files, tensors)
+        if all(self.ranks.gather(copies is not None)):
+            return copies
+        if not self._has_reported_shortage:
+            self._has_reported_shortage = True
+            log.info(f"Training waits while a checkpoint is written: {shortage or 'there is no memory for a copy'}.")
+        return None
+
+    def _find_shortage(self, copy_size: int) -> str | None:
+        """Return why some machine has no room for its ranks' copies, or None if all have.
+
+        Half of a machine's free memory is left for the page cache, the loader's workers and other programs.
+        """
+        ranks = self.ranks
+        reserved = 0
+        if ranks.device.type == "cpu":  # Activations live in host memory there.
+            reserved = max(0, int(peak_memory(ranks.device) * GIB) - psutil.Process().memory_info().rss)
+        machine = ranks.rank - ranks.accelerator.local_process_index
+
+        by_machine = defaultdict(list)
+        for memory in ranks.gather(_RankMemory(machine, copy_size, reserved, available_bytes())):
+            by_machine[memory.machine].append(memory)
+        for memories in by_machine.values():
+            needed = sum(memory.copy_size for memory in memories)
+            available = min(memory.available for memory in memories)
+            left = max(0, available - sum(memory.reserved for memory in memories))
+            if left < 2 * needed:
+                return f"a copy of {needed / GIB:.1f} GiB would take over half of the {left / GIB:.1f} GiB left"
+        return None
+
+
+def _storage_key(tensor: torch.Tensor) -> Hashable:
+    """Return a key that is equal for tied weights, so that they stay tied in the copy and are written once."""
+    if type(tensor.detach()) is not torch.Tensor or tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _copy_to_host(files: Mapping[str, object], tensors: list[torch.Tensor]) -> dict[str, object] | None:
+    """Deep-copy `files`, in which `tensors` are all the tensors. Return None if the host runs out of memory."""
+    copies: dict[Hashable, torch.Tensor] = {}
+    try:
+        for tensor in tensors:
+            key = _storage_key(tensor)
+            if key not in copies:
+                copies[key] = tensor.detach().to("cpu", copy=True)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            return None
+        raise
+    # With this memo, deepcopy takes the host copies in place of the tensors, and copies only the containers.
+    memo = {id(tensor): copies[_storage_key(tensor)].detach() for tensor in tensors}
+    return copy.deepcopy(dict(files), memo)
+
+
+# Measuring memory
+
+
+def peak_memory(device: torch.device) -> float:
+    """Return the peak memory in GiB: the most that was allocated on a GPU, or else the process's peak resident size."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / GIB
+    # On Linux, getrusage also counts the memory of the process that started this one, so /proc is asked first.
+    with suppress(OSError, IndexError):
+        status = Path("/proc/self/status").read_bytes()
+        kibibytes = int(status.partition(b"VmHWM:")[2].split(None, 1)[0])
+        return kibibytes / 2**20
+    units_per_gib = GIB if sys.platform == "darwin" else 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_gib
+
+
+def available_bytes() -> int:
+    """Return the machine's available memory, within the limits of a container or a SLURM job."""
+    return min([psutil.virtual_memory().available, *_available_in_cgroups()])
+
+
+class _CgroupNames(NamedTuple):
+    limit_file: str
+    usage_file: str
+    page_cache_keys: tuple[str, str]  # In memory.stat. The page cache counts as used, but can be reclaimed.
+
+
+# By the controller's name in /proc/self/cgroup, which is empty in cgroup v2.
+_CGROUP_NAMES = {
+    "": _CgroupNames("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": _CgroupNames(
+        "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    ),
+}
+
+
+def _available_in_cgroups() -> Iterator[int]:
+    """Yield the bytes that are left under each cgroup limit that applies to this process.
+
+    A limit may be set on any ancestor of the process's cgroup, and a container sees its own cgroup as the root.
+    """
+    if not PROCESS_CGROUPS.exists():
+        return
+    for line in PROCESS_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        names = _CGROUP_NAMES.get(controller)
+        if names is None:
+            continue
+        for cgroup in (Path(path), *Path(path).parents):
+            folder = CGROUP_ROOT / controller / cgroup.relative_to("/")
+            with suppress(OSError, ValueError):  # The cgroup is not visible here, or its limit is "max".
+                limit = int((folder / names.limit_file).read_text())
+                usage = int((folder / names.usage_file).read_text())
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                page_cache = sum(int(stats.get(key, 0)) for key in names.page_cache_keys)
+                yield limit - usage + page_cache

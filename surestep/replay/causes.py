@@ -1,0 +1,95 @@
+"""Finds the reasons why a replay may differ from the run, by comparing its Trainer with what the run has recorded.
+
+Each function returns clauses, which the commands join into a sentence.
+"""
+
+from collections.abc import Sequence
+
+from ..engine import Trainer
+from ..errors import SurestepError
+from ..extension import COMPUTING, device_name, versions
+from ..messages import describe_differences
+from ..storage.history import RunHistory, Segment
+from ..storage.records import SpecRecord
+
+
+def find_environment_changes(trainer: Trainer, segments: Sequence[Segment]) -> list[str]:
+    """Return why `trainer` may round differently than the launches that trained these `segments`."""
+    config = trainer.config
+    runtime = trainer.runtime
+    current_device = device_name(runtime.device)
+    current_versions = versions()
+    changes = []
+    for segment in segments:
+        launch = segment.launch
+        is_layout_irrelevant = config.bitwise and launch["config"].get("bitwise")
+        if launch["layout"] != runtime.parallel_layout and not is_layout_irrelevant:
+            changes.append(f"the run had {launch['layout']}, and the replay has {runtime.parallel_layout}")
+        run_versions = {package: version for package, version in launch["versions"].items() if package in COMPUTING}
+        changes += describe_differences(
+            run_versions, {package: current_versions.get(package) for package in run_versions}
+        )
+        if launch.get("device") not in (None, current_device):
+            changes.append(f"the run was on {launch['device']}, and the replay is on {current_device}")
+    if runtime.device.type != "cpu" and not (config.deterministic or config.bitwise):
+        changes.append("without `deterministic`, a GPU's results are not reproducible")
+    return list(dict.fromkeys(changes))
+
+
+def find_option_changes(trainer: Trainer, history: RunHistory, segments: Sequence[Segment]) -> list[str]:
+    """Return the options in which a Trainer that the user has made differs from the launches of these `segments`."""
+    runtime = trainer.runtime
+    changes = []
+    run_lengths = []
+    for segment in segments:
+        options = segment.launch["config"]
+        spec: SpecRecord = history.record.copy()
+        spec["config"] = options
+        changes += runtime.option_changes(spec)
+        run_lengths.append(runtime.total_steps_with({"config": options}))
+    for length in run_lengths:
+        if length != trainer.total_steps:
+            changes.append(f"the run's length was {length} and is now {trainer.total_steps}")
+    return list(dict.fromkeys(changes))
+
+
+def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_other_order: bool = False) -> list[str]:
+    """Return what has changed in the training data, or in an adapter's base, since the run trained `step`. Collective.
+
+    If the steps no longer hold the same examples at all, that is an error, unless `allow_other_order` is set.
+    """
+    runtime = trainer.runtime
+    run_layout = history.launch_of(step)["layout"]
+    if runtime.data.is_sharded_stream and not run_layout.startswith(f"{runtime.dp_size} process"):
+        raise SurestepError(
+            f"With stream_sharding own, a step's examples depend on the processes, and the run had {run_layout}. "
+            "Launch this with as many."
+        )
+
+    # The first checkpoint from that step on says what the step was trained with.
+    later_states = (state for saved_step, state in history.states.items() if saved_step >= step)
+    state = next(later_states, history.newest_state)
+    stored = state or history.record
+    has_other_digest = runtime.has_other_training_data(stored)
+    identity_changes = runtime.data_order_changes(state) if state else []
+    order_changes = [change for change in identity_changes if "fingerprint" not in change]
+    if order_changes and not allow_other_order:
+        raise SurestepError(
+            f"The steps no longer hold the examples that the run had: {'; '.join(order_changes)}. Put the data and the "
+            "options back as they were."
+        )
+
+    changes = []
+    if identity_changes or has_other_digest:
+        changes = ["the training data has changed since the run read it", *order_changes]
+    if runtime.has_other_base_weights(stored):
+        changes.append("the frozen base weights are not those that the run had")
+    return changes
+
+
+def guess_unrecorded_changes(trainer: Trainer, start_step: int) -> list[str]:
+    """Return what else could make a replay from `start_step` differ, which the run has no record to check against."""
+    init_from = trainer.config.init_from
+    if init_from and start_step == 0:
+        return [f"init_from {init_from} may not hold the weights that it held"]
+    return []

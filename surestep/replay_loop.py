@@ -1,0 +1,263 @@
+"""`Replay`, which trains a run's steps again without touching the run.
+
+A replay goes through the Trainer's own step, with the user's callbacks and overrides, so it computes what the run
+computed. Only the outputs differ: metrics are collected in memory, and files go to a scratch folder. This module is the
+engine's side of that. replay/ and the commands `explain`, `verify`, `fork` and `--find_lr` are built on it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol, Self
+
+import torch
+
+from . import seeding
+from .callbacks.base import Callback, Observer
+from .callbacks.ema import ScheduleFree
+from .callbacks.monitor import BestModel
+from .data.dataset_state import preserve_dataset_state
+from .data.plan import Step
+from .engine import Trainer
+from .errors import SurestepError
+from .losses.probing import objects_used_by, restore_attributes
+from .storage.checkpoints import read_state
+from .storage.history import Lines
+
+AfterStep = Callable[["Replay"], bool | None]  # It is called after each step, and ends the replay by returning True.
+
+
+class Inspector(Protocol):
+    """Takes over one step of a replay. That step's micro-batches keep their `examples`."""
+
+    step_number: int
+
+    def prepare(self, step: Step) -> None:
+        """Look at the step as it was loaded, before the ranks even out their micro-batches."""
+
+    def train_step(self, step: Step) -> None:
+        """Run the step, in place of `Trainer.train_step`."""
+
+
+class Replay:
+    """Drives a Trainer's loop, with a scratch folder as its `work_dir`. All ranks use it together.
+
+    For example, this trains steps 101 to 150 again::
+
+        with Replay(trainer, scratch, lines).entered() as replay:
+            replay.begin(checkpoint_of_step_100)
+            replay.run_to(150)
+
+    Args:
+        trainer: A Trainer that was built as the run's was.
+        scratch: The folder that receives all files.
+        lines: It receives the logged metrics, by step.
+        evaluates: Whether to run the evaluations even if the training cannot depend on them.
+        keeps_best: Whether to write best/ and the other exports.
+        total_steps: The number of steps, if it is to differ from the run's.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        scratch: Path,
+        lines: Lines,
+        evaluates: bool = False,
+        keeps_best: bool = False,
+        total_steps: int | None = None,
+    ) -> None:
+        self.trainer = trainer
+        self.scratch = scratch
+        self.lines = lines
+        self._total_steps = total_steps
+        self._callbacks = [
+            callback
+            for callback in trainer.callbacks.all
+            if not isinstance(callback, Observer) or (keeps_best and isinstance(callback, BestModel))
+        ]
+        # An evaluation can shape the training by way of a plateau schedule, or of anything that the user has written.
+        has_plateau = any(updater.plateau is not None for updater in trainer.backend.updaters)
+        has_user_code = not all(_is_built_in(part) for part in [trainer, *self._callbacks])
+        evaluates = evaluates or keeps_best or has_plateau or has_user_code
+        self._outputs = trainer._outputs.for_replay(scratch, lines, evaluates=evaluates, exports=keeps_best)
+
+    @property
+    def step(self) -> int:
+        """The number of steps that are done."""
+        return self.trainer.train_state["step"]
+
+    @property
+    def can_begin_without_checkpoint(self) -> bool:
+        """Whether the Trainer is still in its initial state, or has kept a copy of that."""
+        initial_state = self.trainer._initial_state
+        return not initial_state.has_been_left or initial_state.has_copy
+
+    @contextmanager
+    def entered(self, restore_trainer: bool = False) -> Iterator[Self]:
+        """Hand the Trainer the replay's outputs, and its own again on exit. The other methods are used inside.
+
+        With `restore_trainer`, its weights, optimizers, callbacks and progress are also put back as they were.
+        """
+        trainer = self.trainer
+        with ExitStack() as stack:
+            if restore_trainer:
+                # Schedules and hooks set attributes that no checkpoint holds.
+                objective = trainer.objective
+                user_objects = objects_used_by(trainer.model, objective.loss_fn)
+                stack.enter_context(restore_attributes([*user_objects, objective.loss_weights]))
+                stack.enter_context(preserve_dataset_state(trainer.train_dataset))
+            trainer._spec.measure()
+            stack.enter_context(seeding.preserved())
+            stack.enter_context(trainer._redirected(self._outputs, self._total_steps or trainer.total_steps))
+            stack.enter_context(trainer.step_runner.meter.replaying())
+            stack.enter_context(trainer.backend.trained.training())
+            if restore_trainer:
+                stack.enter_context(self._restoring_from_checkpoint())
+            yield self
+
+    @contextmanager
+    def _restoring_from_checkpoint(self) -> Iterator[None]:
+        """Save the Trainer's state to the scratch folder, and load it again on exit."""
+        trainer = self.trainer
+        # Loading a checkpoint puts schedule-free optimizers into training mode.
+        in_eval_mode = [
+            callback
+            for callback in trainer.callbacks.all
+            if isinstance(callback, ScheduleFree) and not callback.is_training
+        ]
+        with trainer._progress.preserved():
+            checkpoint = self.save("before")
+            try:
+                yield
+            finally:
+                self.model.zero_grad()
+                self._load(checkpoint)
+                for callback in in_eval_mode:
+                    callback.discard_average()
+
+    def _load(self, checkpoint: Path) -> None:
+        trainer = self.trainer
+        state = read_state(checkpoint)
+        mismatches = trainer._spec.misfits(state, of_weights_alone=True)
+        if mismatches:
+            raise SurestepError(
+                f"The task no longer builds the model of the run's {checkpoint.name}: {'; '.join(mismatches[:3])}. "
+                "Put its code and data back as they were."
+            )
+        # The Trainer may be ahead of the checkpoint, and train parameters that were still frozen then.
+        trainer.backend.trained.take_back_since(state.get("trained", {}))
+        trainer.saver.restore(checkpoint)
+
+    # Running steps
+
+    def begin(self, checkpoint: Path | None) -> None:
+        """Load `checkpoint`, or with None go back to the initial state, and then start as a launch does."""
+        trainer = self.trainer
+        if checkpoint:
+            self._load(checkpoint)
+        elif trainer._initial_state.has_been_left:
+            trainer._initial_state.restore()
+            trainer.step_runner.meter.reset()
+        self.model.zero_grad()
+        with trainer._using_callbacks(self._callbacks):
+            trainer.callbacks.fire("on_train_start")
+            trainer.backend.trained.after_start(self.step)
+            if trainer.config.eval_on_start and not checkpoint and trainer._has_eval:
+                trainer.evaluate()
+
+    def run_to(
+        self,
+        last_step: int,
+        after: AfterStep | None = None,
+        *,
+        extra_callbacks: Sequence[Callback] = (),
+        inspector: Inspector | None = None,
+        advance_schedulers: bool = True,
+    ) -> None:
+        """Train up to and including `last_step`. Requests to stop or to save are ignored.
+
+        Args:
+            last_step: The step to end with. Nothing happens if it is done already.
+            after: It is called after each step, and may end the replay early.
+            extra_callbacks: They run after the Trainer's own.
+            inspector: It takes over one of the steps.
+            advance_schedulers: Whether the learning rate schedulers are stepped.
+        """
+        if self.step >= last_step:
+            return
+        trainer = self.trainer
+        with trainer._using_callbacks([*self._callbacks, *extra_callbacks]), trainer.backend.training():
+            steps = trainer.data_pipeline.train_steps(
+                self.step,
+                trainer._progress.stream_position,
+                trainer.callbacks.has_epoch_hooks,
+                total_steps=self._total_steps,
+                inspected_step=inspector.step_number if inspector else None,
+            )
+            progress_bar = trainer.eval_runner.console.counting("replay", last_step - self.step, "step")
+            with closing(steps), progress_bar as advance_bar:
+                for step in steps:
+                    train_step = trainer.train_step
+                    if inspector and step.number == inspector.step_number and not step.is_pause:
+                        inspector.prepare(step)
+                        train_step = inspector.train_step
+                    trainer.step_runner.agree(step)
+                    trainer._run_step(step, train_step, advance_schedulers)
+                    if step.is_pause:
+                        continue
+                    advance_bar(1)
+                    ends_early = after is not None and after(self)
+                    if ends_early or step.number == last_step:
+                        return
+
+    # Writing into the scratch folder
+
+    def save(self, name: str | None = None) -> Path:
+        """Save a checkpoint of the current step, by default as step_N, and return its path."""
+        name = name or f"step_{self.step}"
+        self.trainer._write_checkpoint(name, blocking=True)
+        return self.scratch / name
+
+    def export(self, folder: Path) -> None:
+        """Export the current weights to `folder`, also without `keeps_best`."""
+        replace(self._outputs.exporter, is_enabled=True).export(folder)
+
+    def stop_keeping_best(self) -> None:
+        """Leave best/ and the other exports as they are now, whatever the following steps score."""
+        self._outputs.exporter.is_enabled = False
+
+    # For an inspector
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The module that holds all trained parameters: the user's model, with the loss if that is a module."""
+        return self.trainer.backend.whole
+
+    @property
+    def survives_errors(self) -> bool:
+        """Whether more steps can be run after one has raised. Other ranks would hang, and DeepSpeed keeps its state."""
+        backend = self.trainer.backend
+        return backend.ranks.dp_size == 1 and not backend.has_flat_partitions
+
+    def probe(self, step: Step, shrink: float = 1.0) -> dict[str, float]:
+        """Run the forward and backward passes of `step`, and return its metrics, even those that are not finite.
+
+        No hook is called and nothing is updated. The gradients, and so their logged norms, are divided by `shrink`.
+        """
+        trainer = self.trainer
+        with (
+            restore_attributes(objects_used_by(trainer.model, trainer.objective.loss_fn)),
+            trainer.backend.preserving_loss_scale(),
+            trainer._using_callbacks([]),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            return trainer.step_runner.probe(step, trainer.train_step, shrink)
+
+    def peek_metrics(self, step_number: int) -> dict[str, float]:
+        """Return the metrics of the step that `train_step` has just run, even those that are not finite."""
+        return self.trainer.step_runner.meter.peek(step_number)
+
+
+def _is_built_in(part: object) -> bool:
+    return type(part).__module__.startswith("surestep.")
