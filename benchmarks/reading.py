@@ -18,10 +18,10 @@ from surestep.tasks.causal_lm import encoder, formats
 from surestep.tasks.classification import examples
 from surestep.tasks.classification.labels import Survey
 from surestep.tasks.classification.problems import SINGLE, SingleLabel
-from surestep.tasks.classification.records import KNOWN, LabelledTextReader
+from surestep.tasks.classification.records import KNOWN, ClassificationReader
 from surestep.tasks.models.heads import Numbering
-from surestep.tasks.readers.source import Source
-from surestep.tasks.text.token_cache import tokenized
+from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text.token_cache import load_or_tokenize
 
 datasets.disable_progress_bars()
 terminal.setLevel("WARNING")
@@ -64,12 +64,12 @@ def questions(data, count):
 
 def by_surestep(path, tokenizer, has_labels):
     if not has_labels:
-        made = encoder.LanguageEncoder(tokenizer, formats.TextRecordReader(None, None, None, None), 1024, "keep_start")
-        return tokenized(Source(str(path), "train_data", formats.KNOWN), made)
-    source, read = Source(str(path), "train_data", KNOWN), LabelledTextReader(None, None)
+        made = encoder.CausalLMEncoder(tokenizer, formats.CausalLMReader(None, None, None, None), 1024, "keep_start")
+        return load_or_tokenize(DataSource(str(path), "train_data", formats.CAUSAL_LM_COLUMNS), made)
+    source, read = DataSource(str(path), "train_data", KNOWN), ClassificationReader(None, None)
     names = Survey({source: read}).names(SINGLE)
-    return tokenized(
-        source, examples.LabelEncoder(tokenizer, read, SingleLabel(Numbering(names, names)), 512, "keep_start")
+    return load_or_tokenize(
+        source, examples.ClassificationEncoder(tokenizer, read, SingleLabel(Numbering(names, names)), 512, "keep_start")
     )
 
 

@@ -23,14 +23,14 @@ import torch  # noqa: F401
 with atheris.instrument_imports(include=["surestep", "yaml"]):
     from surestep.backend.launcher_config import read_file
     from surestep.config.files import read_options
-    from surestep.config.secrets import redacted_command
-    from surestep.config.types import as_meant
+    from surestep.config.secrets import redact_command
+    from surestep.config.types import parse_literal
     from surestep.errors import SurestepError
     from surestep.tasks.causal_lm import formats
     from surestep.tasks.preference.data import PREFERENCE_COLUMNS, PreferenceReader
-    from surestep.tasks.readers.records import RUNNING, DataWarnings
-    from surestep.tasks.readers.source import Source
-    from surestep.tasks.token_classification.data import KNOWN, SentenceReader
+    from surestep.tasks.readers.records import RUNNING_TEXT, DataWarnings
+    from surestep.tasks.readers.source import DataSource
+    from surestep.tasks.token_classification.data import KNOWN, TaggingReader
 
 SCRATCH = tempfile.TemporaryDirectory()
 CALL = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -55,20 +55,20 @@ def saved(name, content):
 
 
 def records(name, content):
-    read = formats.TextRecordReader(None, None, None, None)
-    for record in Source(str(saved(name, content)), "train_data", formats.KNOWN):
-        if RUNNING not in record[1]:
+    read = formats.CausalLMReader(None, None, None, None)
+    for record in DataSource(str(saved(name, content)), "train_data", formats.CAUSAL_LM_COLUMNS):
+        if RUNNING_TEXT not in record[1]:
             with contextlib.suppress(SurestepError):
                 read(record, DataWarnings())
 
 
 def tagged(content):
-    for record in Source(str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", KNOWN):
-        SentenceReader(None, None)(record, DataWarnings())
+    for record in DataSource(str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", KNOWN):
+        TaggingReader(None, None)(record, DataWarnings())
 
 
 def pairs(content):
-    for record in Source(str(saved("a.jsonl", content)), "train_data", PREFERENCE_COLUMNS):
+    for record in DataSource(str(saved("a.jsonl", content)), "train_data", PREFERENCE_COLUMNS):
         PreferenceReader(None, None, None, None, False)(record, DataWarnings())
 
 
@@ -93,7 +93,7 @@ def sheet(content):
 
 def config(content):
     words = content.decode(errors="replace").replace("\0", "").split("\n")
-    redacted_command(words), as_meant(words)
+    redact_command(words), parse_literal(words)
     read_options(saved("a.yaml", content))
 
 

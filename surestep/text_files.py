@@ -1,5 +1,10 @@
-"""From a file's bytes to its text."""
+"""Opens a user's text file, which may be gzipped and in any encoding.
 
+The encoding is the one that the user names, or else chardet's guess. Bytes that do not fit it are an error that names
+their line, and are never replaced.
+"""
+
+import codecs
 import gzip
 import io
 import re
@@ -7,110 +12,135 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from .errors import SurestepError
 from .messages import WrappedLogger
 
 log = WrappedLogger(__name__)
 
-# With more to choose from, chardet misreads many short files in Windows-1252.
-_ENCODINGS = (
-    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
-    "cp1252", "gb18030", "cp932", "cp949",
-)  # fmt: skip
-_HEAD = 64 << 20  # The bytes that decide a file's encoding.
-SETTINGS_LIMIT = 4 << 20  # The characters of a config, a DeepSpeed file or a template.
+SETTINGS_LIMIT = 4 << 20  # The most characters in a config, a DeepSpeed file or a chat template.
+_HEAD_BYTES = 64 << 20  # Only this much of a file is looked at to detect its encoding.
+_SAMPLE_LINES = 2000  # The most lines that chardet gets.
+_NON_ASCII_TO_LINE_END = re.compile(rb"[\x80-\xff][^\r\n]*")
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A text file and the encoding that it is read in."""
+
+    path: Path
+    encoding: str
+    # If the encoding is not Unicode, this quotes a line as it is decoded, so that the user can check the letters.
+    sample_line: str = ""
+    advice: str = "Save the whole file as UTF-8."  # What a decoding error tells the user to do.
+
+    @staticmethod
+    def inspect(path: Path, encoding: str | None = None) -> "TextFile":
+        """Read the start of the file at `path`, and detect its encoding unless `encoding` names it."""
+        with _open_bytes(path) as file:
+            head = file.read(_HEAD_BYTES).removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl+Z.
+        encoding = encoding or _detect_encoding(path, head)
+        if encoding == "utf-8" and head.startswith(codecs.BOM_UTF8):
+            encoding = "utf-8-sig"  # The same encoding, but the byte-order mark does not become part of the text.
+        if encoding.startswith("utf"):
+            return TextFile(path, encoding)
+        return TextFile(path, encoding, _quote_non_ascii_line(head, encoding))
+
+    @contextmanager
+    def open(self) -> Iterator[IO[str]]:
+        """Open the file for reading. Every kind of line end is read as a newline."""
+        try:
+            with _open_bytes(self.path) as content, io.TextIOWrapper(content, self.encoding) as file:
+                yield file
+        except UnicodeDecodeError as error:
+            line = self._find_undecodable_line()
+            raise SurestepError(
+                f"{self.path} line {line}: these bytes are not {self.encoding}. {self.advice}"
+            ) from error
+        except UnicodeError as error:  # The codecs for UTF-16 and UTF-32 raise this if there is no byte-order mark.
+            raise SurestepError(f"{self.path} is not {self.encoding}: {error}. {self.advice}") from error
+
+    def _find_undecodable_line(self) -> int:
+        """Read the file again to find the line, since a decoding error only has a position within one buffer."""
+        line = 1
+        with (
+            _open_bytes(self.path) as content,
+            io.TextIOWrapper(content, self.encoding, errors="replace") as file,
+            suppress(UnicodeError),
+        ):
+            while text := file.read(1 << 20):
+                decodable, replacement, _ = text.partition("\ufffd")
+                line += decodable.count("\n")
+                if replacement:
+                    break
+        return line
+
+
+def read_settings(path: Path) -> str:
+    """Return the whole text of a small file, such as a config or a chat template."""
+    text_file = TextFile.inspect(path)
+    with text_file.open() as file:
+        text = file.read(SETTINGS_LIMIT + 1)
+    if len(text) > SETTINGS_LIMIT:
+        raise SurestepError(f"{path} is longer than the limit of {SETTINGS_LIMIT:,} characters. Check the path.")
+    if text_file.sample_line:
+        log.warning(
+            f"{path} is not Unicode, and is taken as {text_file.encoding}: {text_file.sample_line}. If that is "
+            "wrong, save it as UTF-8."
+        )
+    return text.rstrip("\x1a")
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
+def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """Open a file for reading bytes. It is unzipped if its content is gzip, whatever its name."""
     try:
         with path.open("rb") as file:
-            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+            is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
+            yield gzip.GzipFile(fileobj=file) if is_gzipped else file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise SurestepError(f"{path} is a cut or damaged gzip file ({error}). Copy it again.") from error
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise SurestepError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _special_letters(head: bytes, encoding: str) -> str:
-    """A line that has some. Several in a row come first: a wrong encoding shows best there, as in "Ã©"."""
-    runs = (re.search(rb"[\x80-\xff]{%d}" % length, head) for length in (3, 2, 1))
-    if not (found := next(filter(None, runs), None)):
-        return ""
-    at = found.start()
-    near = head[max(at - 30, head.rfind(b"\n", 0, at) + 1, head.rfind(b"\r", 0, at) + 1) : at + 200].splitlines()[0]
-    line = max(head.count(b"\n", 0, at), head.count(b"\r", 0, at)) + 1
-    return f'line {line} reads "{near.decode(encoding, "replace")[:80]}"'
+def _detect_encoding(path: Path, head: bytes) -> str:
+    """Return chardet's guess for a file that starts with `head`."""
+    import chardet
+
+    # chardet judges by the start of what it gets, and lines in ASCII tell it nothing, so it gets the other lines.
+    # UTF-16 and UTF-32, which have zero bytes, cannot be cut into lines before they are decoded.
+    sample = head if b"\0" in head else b"\n".join(islice(_non_ascii_lines(head), _SAMPLE_LINES))
+    encoding = chardet.detect(sample, max_bytes=_HEAD_BYTES, compat_names=False)["encoding"]
+    if encoding is None and bytes(64) in head:
+        raise SurestepError(f"{path} holds binary data, not text. Give a text file saved as UTF-8.")
+    # chardet gives None for a text that is full of control characters. Like ASCII, that says nothing of the rest.
+    return "utf-8" if encoding is None or encoding == "ascii" else encoding
 
 
-@dataclass(frozen=True)
-class TextFile:
-    """A text file, gzipped or not."""
-
-    path: Path
-    encoding: str
-    special_letters: str = ""  # Of a file that is not Unicode, for a user to judge the encoding by.
-    way_out: str = "Save the whole file as UTF-8."
-
-    @staticmethod
-    def at(path: Path, unless_unicode: str | None = None) -> "TextFile":
-        import chardet
-
-        with _open_bytes(path) as file:
-            head = file.read(_HEAD).removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl+Z.
-        # chardet weighs only the start of what it gets, so a long start in ASCII is left off, in whole UTF-32 units.
-        special = None if head.isascii() else re.search(rb"[\x80-\xff]", head)
-        sample = head[max(0, special.start() - 1024) // 4 * 4 :] if special else head
-        found = chardet.detect(
-            sample, max_bytes=_HEAD, include_encodings=_ENCODINGS, prefer_superset=False, compat_names=False
-        )["encoding"]
-        if found is None and bytes(64) in head:
-            raise SurestepError(f"{path} holds binary data, not text. Give a text file saved as UTF-8.")
-        if found and found.startswith("utf"):
-            return TextFile(path, found)
-        # ASCII says nothing of what comes later, and neither does a text that is full of control characters.
-        encoding = unless_unicode or ("utf-8" if found in (None, "ascii") else found)
-        return TextFile(path, encoding, "" if encoding.startswith("utf") else _special_letters(head, encoding))
-
-    def _first_bad_line(self) -> int:
-        line = 1
-        with (
-            _open_bytes(self.path) as content,
-            io.TextIOWrapper(content, self.encoding, "replace") as file,
-            suppress(UnicodeError),
-        ):
-            while part := file.read(1 << 20):
-                line += (before := part.partition("\ufffd")[0]).count("\n")
-                if before != part:
-                    break
-        return line
-
-    @contextmanager
-    def open(self) -> Iterator[IO[str]]:
-        """Every kind of line end reads as a newline."""
-        try:
-            with _open_bytes(self.path) as content, io.TextIOWrapper(content, self.encoding) as file:
-                yield file
-        except UnicodeDecodeError as error:
-            place = f"{self.path} line {self._first_bad_line()}"
-            raise SurestepError(f"{place}: these bytes are not {self.encoding}. {self.way_out}") from error
-        except UnicodeError as error:  # UTF-16 and UTF-32 without their byte-order marks.
-            raise SurestepError(f"{self.path} is not {self.encoding}: {error}. {self.way_out}") from error
+def _non_ascii_lines(head: bytes) -> Iterator[bytes]:
+    """Yield each line that is not ASCII, from shortly before its first other byte."""
+    if not head.isascii():  # This test is far quicker than the search.
+        for match in _NON_ASCII_TO_LINE_END.finditer(head):
+            yield head[_excerpt_start(head, match.start()) : match.end()]
 
 
-def read_settings(path: Path) -> str:
-    """The whole of a small file."""
-    text_file = TextFile.at(path)
-    with text_file.open() as file:
-        text = file.read(SETTINGS_LIMIT + 1)
-    if len(text) > SETTINGS_LIMIT:
-        raise SurestepError(f"{path} is longer than the limit of {SETTINGS_LIMIT:,} characters. Check the path.")
-    if text_file.special_letters:
-        log.warning(
-            f"{path} is not Unicode, and is taken as {text_file.encoding}: {text_file.special_letters}. If that is "
-            "wrong, save it as UTF-8."
-        )
-    return text.rstrip("\x1a")
+def _excerpt_start(head: bytes, position: int) -> int:
+    """Return where the line that holds `position` starts, but go back by at most 30 bytes."""
+    earliest = max(0, position - 30)
+    return max(earliest, head.rfind(b"\n", earliest, position) + 1, head.rfind(b"\r", earliest, position) + 1)
+
+
+def _quote_non_ascii_line(head: bytes, encoding: str) -> str:
+    """Return words such as `line 2 reads "café"`, or nothing if `head` is ASCII."""
+    # A wrong encoding shows best where several such bytes follow each other, as in "Ã©".
+    for run_length in (3, 2, 1):
+        if match := re.search(rb"[\x80-\xff]{%d}" % run_length, head):
+            position = match.start()
+            excerpt = head[_excerpt_start(head, position) : position + 200].splitlines()[0]
+            line = max(head.count(b"\n", 0, position), head.count(b"\r", 0, position)) + 1
+            return f'line {line} reads "{excerpt.decode(encoding, "replace")[:80]}"'
+    return ""

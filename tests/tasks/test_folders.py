@@ -7,7 +7,7 @@ import pytest
 import toys
 from command_lines import ROWS, classify, read, refused, table
 from surestep import SurestepError
-from surestep.tasks.readers.records import RUNNING
+from surestep.tasks.readers.records import RUNNING_TEXT
 
 
 def folder_of(top, *names):
@@ -78,7 +78,7 @@ def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):
     ("names", "warning"), [(("a.csv", "a.jsonl"), "a in several formats"), (("a.txt", "LICENSE"), "read as data too")]
 )
 def test_a_file_that_may_not_be_meant_is_named(tmp_path, said, names, warning):
-    assert len(read(folder_of(tmp_path, *names), ["text", RUNNING])) == 2 and warning in said[0]
+    assert len(read(folder_of(tmp_path, *names), ["text", RUNNING_TEXT])) == 2 and warning in said[0]
 
 
 def test_folders_and_globs_of_text(tmp_path):
@@ -86,7 +86,7 @@ def test_folders_and_globs_of_text(tmp_path):
     for name, text in (("b.txt", "second\r\n"), ("a.txt", long), (".hidden", "no")):
         (tmp_path / name).write_bytes(text.encode())
     for name in (tmp_path, tmp_path / "*.txt"):
-        assert "".join(piece[RUNNING] for piece in read(name, [RUNNING])) == long + "second\n"
+        assert "".join(piece[RUNNING_TEXT] for piece in read(name, [RUNNING_TEXT])) == long + "second\n"
 
 
 def test_a_run_on_the_folder_is_the_run_on_its_three_files(tmp_path, tiny_models):

@@ -8,11 +8,11 @@ from test_templates import TEMPLATES, tokenizer_for
 from command_lines import jsonl, table
 from launching import ROOT
 from surestep import SurestepError
-from surestep.tasks.causal_lm.datasets import counts_of, end_tokens, split, streamed
-from surestep.tasks.causal_lm.encoder import LanguageEncoder
-from surestep.tasks.causal_lm.formats import KNOWN, TextRecordReader
-from surestep.tasks.readers.source import Source
-from surestep.tasks.text.token_cache import tokenized
+from surestep.tasks.causal_lm.datasets import count_record_kinds, find_end_tokens, split_source, stream_source
+from surestep.tasks.causal_lm.encoder import CausalLMEncoder
+from surestep.tasks.causal_lm.formats import CAUSAL_LM_COLUMNS, CausalLMReader
+from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text.token_cache import load_or_tokenize
 
 pytestmark = pytest.mark.slow
 
@@ -20,14 +20,17 @@ TEMPLATE = (ROOT / "configs/tool_calls.jinja").read_text()
 
 
 def encoder_for(*columns, as_chat=False, template=TEMPLATE):
-    reader = TextRecordReader(*[*columns, None, None, None, None][:4], as_chat)
-    return LanguageEncoder(tokenizer_for(template), reader, 999, "keep_start")
+    reader = CausalLMReader(*[*columns, None, None, None, None][:4], as_chat)
+    return CausalLMEncoder(tokenizer_for(template), reader, 999, "keep_start")
 
 
 def read(path, *columns, **options):
     """Each example's text, and the part of it that is trained on."""
     encoder = encoder_for(*columns, **options)
-    store, decode = tokenized(Source(str(path), "train_data", KNOWN), encoder), encoder.tokenizer.decode
+    store, decode = (
+        load_or_tokenize(DataSource(str(path), "train_data", CAUSAL_LM_COLUMNS), encoder),
+        encoder.tokenizer.decode,
+    )
     return [
         (decode(each.ids), decode(each.ids[each.loss_mask > 0]))
         for each in map(store.__getitem__, range(len(store.rows)))
@@ -211,14 +214,21 @@ def test_a_label_of_0_beside_a_completion_is_named(tmp_path, said):
 
 def test_a_stream_stops_after_calls_that_its_first_records_do_not_have(tmp_path):
     encoder = encoder_for(template=(TEMPLATES / "gptoss.jinja").read_text())
-    source = Source(str(jsonl(tmp_path / "data.jsonl", [{"messages": TWO_ROUNDS}])), "train_data", KNOWN)
-    assert end_tokens(counts_of(streamed(source, encoder, False, 9, 0)), encoder) == ["<|return|>", "<|call|>"]
+    source = DataSource(
+        str(jsonl(tmp_path / "data.jsonl", [{"messages": TWO_ROUNDS}])), "train_data", CAUSAL_LM_COLUMNS
+    )
+    assert find_end_tokens(count_record_kinds(stream_source(source, encoder, False, 9, 0)), encoder) == [
+        "<|return|>",
+        "<|call|>",
+    ]
 
 
 def test_no_chat_is_both_trained_on_and_held_out(tmp_path):
     forgets = "{% for m in messages[-2:] %}{{ m.content }}</s>{% endfor %}"
-    source = Source(str(jsonl(tmp_path / "data.jsonl", [{"messages": TWO_ROUNDS}] * 5)), "train_data", KNOWN)
-    assert list(map(len, split(source, encoder_for(template=forgets), 0.1))) == [8, 2]
+    source = DataSource(
+        str(jsonl(tmp_path / "data.jsonl", [{"messages": TWO_ROUNDS}] * 5)), "train_data", CAUSAL_LM_COLUMNS
+    )
+    assert list(map(len, split_source(source, encoder_for(template=forgets), 0.1))) == [8, 2]
 
 
 @pytest.mark.parametrize("legacy", [False, True])
@@ -228,8 +238,8 @@ def test_llamas_kind_of_tokenizer_gives_the_tokens_of_the_files_text(tmp_path, l
     tokenizer = llama_tokenizer(legacy)
 
     def tokens(path):
-        encoder = LanguageEncoder(tokenizer, TextRecordReader(None, None, None, None), 99, "keep_start")
-        return tokenized(Source(str(path), "train_data", KNOWN), encoder).ids.tolist()
+        encoder = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 99, "keep_start")
+        return load_or_tokenize(DataSource(str(path), "train_data", CAUSAL_LM_COLUMNS), encoder).ids.tolist()
 
     for record, text in (
         ({"question": "Ready?", "answer": "Yes"}, "Ready?\nYes"),

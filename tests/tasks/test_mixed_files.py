@@ -8,7 +8,7 @@ import toys
 from command_lines import ROWS, SMALL, classify, jsonl, refused, sums, surestep, table
 from launching import Job
 from surestep.cli.flags import parse
-from surestep.tasks.text.sources import by_name
+from surestep.tasks.text.sources import name_sets
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +77,7 @@ def test_a_classifier_gets_the_labels_of_all_sets_and_columns_of_each(tmp_path, 
     ],
 )
 def test_what_the_sets_are_called(words, names):
-    assert list(by_name(parse(["--train_data", *words]).task_options["train_data"], "train_data")) == names
+    assert list(name_sets(parse(["--train_data", *words]).task_options["train_data"], "train_data")) == names
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from command_lines import read
 from surestep import SurestepError
-from surestep.tasks.readers.source import Source
+from surestep.tasks.readers.source import DataSource
 
 ROWS = [
     {"text": 'Café, "so"; good', "label": "007"},
@@ -77,7 +77,7 @@ def test_a_tsvs_quotes_mean_the_same_wherever_the_first_one_comes(tmp_path, befo
 
 def test_a_tsv_that_could_be_read_both_ways_is_named(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Great\t1\n6 foot 2"\t0\n')
-    source = Source(str(tmp_path / "a.tsv"), "train_data", ["text"])
+    source = DataSource(str(tmp_path / "a.tsv"), "train_data", ["text"])
     assert len(list(source)) == 2 and "read as a character" in source.findings.warnings()[0]
 
 
@@ -100,7 +100,7 @@ def test_one_odd_line_does_not_undo_a_tsvs_quoting(tmp_path):
 def test_rows_that_a_quote_swallows_in_a_csv_are_named(tmp_path):
     pairs = '"Hello, you\nthere",0\n"Dull,0\n5 foot",1\n'  # A text of two lines, and two rows.
     (tmp_path / "a.csv").write_text('text,label\nfine,1\n"Great movie,1\ndull,0\n6 foot 2",1\n"a\nb\nc",0\n' + pairs)
-    source = Source(str(tmp_path / "a.csv"), "train_data", ["text"])
+    source = DataSource(str(tmp_path / "a.csv"), "train_data", ["text"])
     assert len(list(source)) == 5
     (warning,) = source.findings.warnings()
     assert "each look like a row" in warning and "Records: 2, first at line 3" in warning

@@ -14,8 +14,8 @@ import pytest
 
 from launching import ROOT
 from surestep import SurestepError
-from surestep.tasks.causal_lm.encoder import LanguageEncoder
-from surestep.tasks.causal_lm.formats import TextRecordReader
+from surestep.tasks.causal_lm.encoder import CausalLMEncoder
+from surestep.tasks.causal_lm.formats import CausalLMReader
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ def tokenizer_for(template):
 
 
 def encoded(template, record):
-    encoder = LanguageEncoder(tokenizer_for(template), TextRecordReader(None, None, None, None), 10**5, "keep_start")
+    encoder = CausalLMEncoder(tokenizer_for(template), CausalLMReader(None, None, None, None), 10**5, "keep_start")
     return encoder, encoder.encode([("here", record)])
 
 
@@ -167,7 +167,7 @@ def order(pair, turns, tokenizer):
 
 def verdict(template):
     """Whether the rule holds for every chat that the template itself can write. Any other is refused."""
-    encoder = LanguageEncoder(tokenizer_for(template), TextRecordReader(None, None, None, None), 10**5, "keep_start")
+    encoder = CausalLMEncoder(tokenizer_for(template), CausalLMReader(None, None, None, None), 10**5, "keep_start")
     found = "holds, with tools"
     for record in CHATS:
         encoder.findings = type(encoder.findings)()
@@ -334,7 +334,7 @@ def test_a_turns_end_that_is_no_token_is_named():
 def test_a_long_chat_is_rendered_only_as_far_as_it_is_kept(template, monkeypatch):
     tokenizer = tokenizer_for((TEMPLATES / template).read_text())
     monkeypatch.setattr(tokenizer, "apply_chat_template", calls := mock.Mock(wraps=tokenizer.apply_chat_template))
-    encoder = LanguageEncoder(tokenizer, TextRecordReader(None, None, None, None), 300, "keep_start")
+    encoder = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 300, "keep_start")
     examples = encoder.encode([("here", record := chat(0, rounds=500))])
     assert calls.call_count < 60 and all(each.loss_mask.any() for each in examples)
     whole = encoded(tokenizer.chat_template, {"messages": record["messages"][:30]})[1]

@@ -6,8 +6,8 @@ import pytest
 from command_lines import jsonl
 from surestep import SurestepError
 from surestep.tasks.causal_lm import encoder, formats
-from surestep.tasks.readers.source import Source
-from surestep.tasks.text.token_cache import tokenized
+from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text.token_cache import load_or_tokenize
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +24,8 @@ def tokenizer(tiny_models):
 
 
 def store_of(path, tokenizer):
-    made = encoder.LanguageEncoder(tokenizer, formats.TextRecordReader(None, None, None, None), 64, "keep_start")
-    return tokenized(Source(str(path), "train_data", formats.KNOWN), made)
+    made = encoder.CausalLMEncoder(tokenizer, formats.CausalLMReader(None, None, None, None), 64, "keep_start")
+    return load_or_tokenize(DataSource(str(path), "train_data", formats.CAUSAL_LM_COLUMNS), made)
 
 
 @pytest.mark.parametrize(

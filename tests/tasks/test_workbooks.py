@@ -6,7 +6,7 @@ import pytest
 
 from command_lines import read
 from surestep import SurestepError
-from surestep.tasks.readers.records import as_text
+from surestep.tasks.readers.records import parse_text
 
 HEADER = ["Text", "Label"]
 
@@ -40,7 +40,7 @@ def test_zeros_that_a_format_shows_are_kept(tmp_path):
 def test_a_cell_without_a_value_is_refused_when_it_is_used(tmp_path, value, message):
     (record,) = read(workbook(tmp_path / "a.xlsx", one=[HEADER, ["a", value]]))
     with pytest.raises(SurestepError, match=message):
-        as_text("row 2", "label", record["label"])
+        parse_text("row 2", "label", record["label"])
 
 
 def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):

@@ -1,98 +1,150 @@
-"""A language model's training, validation and test sets."""
+"""Builds a language model's datasets from its data sources.
+
+Running text becomes blocks of `max_length` tokens. Any other record stays one example, and may be packed with others.
+"""
 
 from collections import Counter
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
-from ..readers.records import RUNNING
-from ..readers.source import Source
-from ..text.datasets import TokenDataset, TokenStream, held_out
-from ..text.packing import Blocks, Packed, arrange_rows
+from ..models.pretrained import ModelLoader, rows_of
+from ..readers.records import RUNNING_TEXT
+from ..readers.source import DataSource
+from ..text.datasets import TokenDataset, TokenStream, count_held_out
+from ..text.examples import chunk_records
+from ..text.packing import PackedDataset, TokenBlocks, arrange_rows
 from ..text.sources import DataSources
-from ..text.token_cache import chunks, tokenized
-from .encoder import CALLS, CHATS, PAIRS, PIECES, SAME_RECORD, LanguageEncoder
-from .formats import TextRecordReader
+from ..text.template import template_writes_date
+from ..text.token_cache import TokenCache, load_or_tokenize
+from .encoder import CHAT_COUNT, PAIR_COUNT, PIECE_COUNT, SAME_RECORD, TOOL_CALL_COUNT, CausalLMEncoder
+from .formats import CausalLMReader
+from .model import stops_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 log = WrappedLogger(__name__)
 
 
-def reader_for(source: Source, read: TextRecordReader, sources: DataSources) -> TextRecordReader:
-    """In a mix, the named columns and as_chat hold for the sets that they fit."""
-    if not sources.columns_for(source, (read.text, read.prompt, read.completion)):
-        read = replace(read, text=None, prompt=None, completion=None)
-    if sources.is_mix and read.as_chat and (first := source.first) and RUNNING not in first[1]:
-        read = replace(read, as_chat=len(read.columns(first)) > 1)
-    return read
+class NextTokenDataset(TokenDataset):
+    """A language model's examples. The last token of each is only predicted, so it is not part of the input."""
+
+    def __init__(self, store: TokenCache, indices: np.ndarray) -> None:
+        super().__init__(store, indices)
+        self.lengths = np.maximum(1, store.lengths[indices] - 1)
+
+    def _count_labels(self) -> int:
+        return sum(int(self[index].loss_mask[1:].sum()) for index in range(len(self)))
 
 
-def split(
-    source: Source, encoder: LanguageEncoder, share: float, packing: bool | None = None, is_mixed: bool = False
-) -> tuple[Any, Any]:
-    """The source's examples, and the last `share` of them apart. `packing` is None unless they are for training."""
-    store, length = tokenized(source, encoder), encoder.max_length
-    size = len(store.ids) if PIECES in store.counts else len(store.rows)
-    kept = size - held_out(size, share, source.name)
-    if PIECES in store.counts:
-        first = Blocks(store, 0, kept, length, packing is not None)
-        if is_mixed:  # So that a step's examples can be sorted.
-            first.lengths = np.full(len(first), min(length, kept))
-        return first, Blocks(store, kept, size, length, False)
-    if not store.counts["labels"]:
+def create_encoder(
+    loader: ModelLoader,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    reader: CausalLMReader,
+    max_length: int,
+    truncation: str,
+    *_: object,  # TEMPORARY
+) -> CausalLMEncoder:
+    """Return the encoder for `model`. It makes the same tokens whenever the run is resumed."""
+    start_time = None
+    if template_writes_date(tokenizer):  # The template keeps the day on which the run began.
+        context = loader.context
+        start_time = datetime.fromisoformat(context.persist("date", context.read_start_time().isoformat()))
+    stop_ids = [token_id for token_id in stops_of(model) if 0 <= token_id < len(tokenizer)]
+    stop_tokens = tokenizer.convert_ids_to_tokens(stop_ids)
+    return CausalLMEncoder(tokenizer, reader, max_length, truncation, stop_tokens, start_time, rows_of(model))
+
+
+def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSources) -> CausalLMReader:
+    """Return the reader for one source. In a mix, the named columns and `as_chat` hold for the sets that they fit."""
+    if not sources.columns_apply_to(source, (reader.text, reader.prompt, reader.completion)):
+        reader = CausalLMReader(None, None, None, reader.separator, reader.as_chat)
+    if sources.is_mix and reader.as_chat and source.first and RUNNING_TEXT not in source.first.values:
+        has_prompt_and_completion = len(reader.columns(source.first)) == 2
+        reader = replace(reader, as_chat=has_prompt_and_completion)
+    return reader
+
+
+def split_source(
+    source: DataSource, encoder: CausalLMEncoder, share: float, packing: bool | None = None, is_mixed: bool = False
+) -> tuple[TokenBlocks | PackedDataset | TokenDataset, TokenBlocks | TokenDataset]:
+    """Tokenize `source`, and return a dataset of all but its last `share`, and a dataset of that share.
+
+    `packing` is the task's option if the first dataset is for training, and None if it is for evaluation. `is_mixed`
+    says that it will be part of a `Mix`.
+    """
+    cache = load_or_tokenize(source, encoder)
+    max_length = encoder.max_length
+    if PIECE_COUNT in cache.counts:
+        token_count = len(cache.ids)
+        boundary = token_count - count_held_out(token_count, share, source.name)
+        is_for_training = packing is not None
+        blocks = TokenBlocks(cache, 0, boundary, max_length, is_for_training)
+        if is_mixed:  # A mix sorts the examples of a step by length, so it needs the lengths of all its sets.
+            blocks.lengths = np.full(len(blocks), min(max_length, boundary))
+        return blocks, TokenBlocks(cache, boundary, token_count, max_length, jitter=False)
+
+    boundary = len(cache) - count_held_out(len(cache), share, source.name)
+    if not cache.counts["labels"]:
         raise SurestepError(
-            f"No example of {source.name} has a token to train on within max_length {length}. "
+            f"No example of {source.name} has a token to train on within max_length {max_length}. "
             "Raise it, set truncation to keep_end, or check that the chats have assistant turns."
         )
-    while 0 < kept < size and store.rows[kept, 2] == SAME_RECORD:  # No chat is in both sets.
-        kept -= 1
-    if not kept:
+    while 0 < boundary < len(cache) and cache.labels[boundary] == SAME_RECORD:  # No chat may be in both sets.
+        boundary -= 1
+    if not boundary:
         raise SurestepError(f"{source.name} is too small to hold out a part. Give --val_data, or --val_share 0.")
-    rows = TokenDataset(store, np.arange(kept), 1)
-    return Packed(rows, length) if packing else rows, TokenDataset(store, np.arange(kept, size), 1)
+    examples = NextTokenDataset(cache, np.arange(boundary))
+    held_out = NextTokenDataset(cache, np.arange(boundary, len(cache)))
+    if packing:
+        return PackedDataset(examples, max_length), held_out
+    return examples, held_out
 
 
-def streamed(source: Source, encoder: LanguageEncoder, packing: bool, buffer: int, seed: int) -> TokenStream:
+def stream_source(source: DataSource, encoder: CausalLMEncoder, packing: bool, buffer: int, seed: int) -> TokenStream:
+    """Return a stream over `source`, which makes its blocks or packed rows from `buffer` records at a time."""
     arrange = partial(arrange_rows, length=encoder.max_length, packing=packing)
     return TokenStream(source, encoder, arrange, buffer, seed)
 
 
-def counts_of(dataset: Any) -> Counter[str]:
-    """What kinds of record it has. A stream is judged by its first ones."""
+def count_record_kinds(dataset: TokenBlocks | PackedDataset | TokenDataset | TokenStream) -> Counter[str]:
+    """Return the encoder's counts for a training set. For a stream, they are those of its first records."""
     if not isinstance(dataset, TokenStream):
         return Counter(dataset.store.counts)
     encoder = dataset.encoder
     encoder.counts = Counter()
-    if first := next(chunks(dataset.source), None):
-        encoder.encode(first)
-        if not (encoder.counts["labels"] or encoder.counts[PIECES]):
+    if first_records := next(chunk_records(dataset.source), None):
+        encoder.encode(first_records)
+        if not (encoder.counts["labels"] or encoder.counts[PIECE_COUNT]):
             log.warning(
-                f"None of the first {len(first):,} records of {dataset.source.name} has a token to train on within "
-                "max_length. Raise it, or set truncation to keep_end."
+                f"None of the first {len(first_records):,} records of {dataset.source.name} has a token to train on "
+                "within max_length. Raise it, or set truncation to keep_end."
             )
-    return encoder.counts + Counter({CALLS: encoder.counts[CHATS]})  # Calls may come later.
+    # A stream of chats may have tool calls later on.
+    return encoder.counts + Counter({TOOL_CALL_COUNT: encoder.counts[CHAT_COUNT]})
 
 
-def end_tokens(counts: Counter[str], encoder: LanguageEncoder) -> list[str]:
-    """Those that the examples end with."""
-    ends = [encoder.template.ending.token] if counts[CHATS] else []
-    ends += [encoder.template.call_ending.token] if counts[CALLS] else []
-    has_texts = counts[PAIRS] or (counts["examples"] and not counts[CHATS])
-    return [*ends, encoder.tokenizer.eos_token] if has_texts else ends
+def find_end_tokens(counts: Counter[str], encoder: CausalLMEncoder) -> list[str]:
+    """Return the tokens that the examples with these `counts` end in, at which the trained model must stop."""
+    end_tokens = []
+    if counts[CHAT_COUNT]:
+        end_tokens.append(encoder.template.ending.token)
+    if counts[TOOL_CALL_COUNT]:
+        end_tokens.append(encoder.template.call_ending.token)
+    if counts[PAIR_COUNT] or (counts["examples"] and not counts[CHAT_COUNT]):
+        end_tokens.append(encoder.tokenizer.eos_token)
+    return end_tokens
 
 
-def makes_the_same(source: Source, one: LanguageEncoder, other: LanguageEncoder, streaming: bool) -> bool:
-    """Whether two encoders make the same examples of a source, or of a stream's first records."""
-
-    def made_by(encoder: LanguageEncoder) -> Any:
-        if not streaming:
-            return tokenized(source, encoder, quietly=True).fingerprint
-        return [(each.ids.tolist(), each.loss_mask.tolist()) for each in encoder.encode(next(chunks(source)))]
-
-    try:
-        return made_by(one) == made_by(other)
-    except SurestepError:
-        return False
+reader_for = adapt_reader  # SHIM
+split = split_source  # SHIM
+streamed = stream_source  # SHIM
+counts_of = count_record_kinds  # SHIM
+end_tokens = find_end_tokens  # SHIM

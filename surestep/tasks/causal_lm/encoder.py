@@ -1,270 +1,367 @@
-"""From a language model's records to tokens, each marked as trained on or not."""
+"""Tokenizes a language model's records, and decides which tokens are trained on.
+
+Every text is tokenized as it will be when the model is used: a prompt gets the tokens that it has on its own, whatever
+follows it. All texts of a chunk of records go to the tokenizer in one call, which runs them in parallel.
+"""
 
 import copy
 import sys
 from array import array
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ...errors import SurestepError
-from ..readers.records import FOLLOWS, RUNNING, STARTS, DataWarnings, Record
-from ..text.chats import Chats, Exchange, Unaligned, tokens_and_marks
-from ..text.template import PLAIN_TEMPLATE, Template, TemplateRefuses, sources_of
-from ..text.token_cache import At, Encoded, continuing, encodings
-from ..text.turns import Chat, Turn, with_results_in_order
-from .formats import Content, TextRecordReader, Texts
+from ..readers.records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record
+from ..text.chats import ChatSplitter, Exchange, UnalignedTurnError, tokenize_finished_chat
+from ..text.examples import Encoder, FixedOrigin, TokenizedExample, backend_without_prefix_space, tokenize_batch
+from ..text.template import PLAIN_TEMPLATE, ChatTemplate, ChatTemplateError, template_sources
+from ..text.turns import Chat, Turn, sort_tool_results
+from .formats import CausalLMReader, RecordContent, TextSegments
 
-# Counts that the task goes by.
-PIECES, CHATS, CALLS, PAIRS = "pieces of running text", "chats", "tool calls", "prompts with a completion"
-SAME_RECORD = 1  # The label of an example that comes from the same record as the one before it.
-Tokens = dict[str, list[int]]  # By text.
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase
 
+# Keys of the encoder's `counts`, from which the task learns what kinds of record the data has.
+PIECE_COUNT = "pieces of running text"
+CHAT_COUNT = "chats"
+TOOL_CALL_COUNT = "tool calls"
+PAIR_COUNT = "prompts with a completion"
 
-def _tokens(backend: Any, texts: Iterable[str]) -> Tokens:
-    distinct = list(dict.fromkeys(texts))
-    return {text: each.ids for text, each in zip(distinct, encodings(backend, distinct), strict=True)}
+# Values of an example's `label`, which is otherwise 0.
+SAME_RECORD = 1  # The example comes from the same chat as the one before it.
+TEXT_PIECE = -1  # The example is a piece of running text, which is joined with its neighbors and cut into blocks.
 
-
-def _joined(parts: Iterable[tuple[list[int], bool]]) -> Encoded:
-    ids, marks = array("i"), bytearray()
-    for part, is_trained in parts:
-        ids.fromlist(part)
-        marks += bytes([is_trained]) * len(part)
-    return Encoded(np.frombuffer(ids, np.int32), np.frombuffer(marks, bool))
-
-
-def _opens_thought(turn: Turn) -> bool:
-    return turn.role == "assistant" and turn.content.lstrip().startswith("<think>")
+IdsByText = dict[str, list[int]]
+_Span = tuple[list[int], bool]  # Some token ids, and whether they are trained on.
+_Prepared = TextSegments | list[list[Exchange]] | TokenizedExample  # A record that is ready to be tokenized, or is.
 
 
-def _stretches(example: list[Exchange]) -> list[tuple[str, str]]:
-    """Each exchange's text up to its answer, and through it, from the end token before it.
+class CausalLMEncoder(Encoder):
+    """Turns records into a language model's examples. A chat may give several.
 
-    No token reaches across an end token, so these give the tokens of every prompt without tokenizing it whole.
+    Args:
+        tokenizer: The model's tokenizer. If it has no chat template, it is given a plain one.
+        read: Reads the content of a record.
+        max_length: The most tokens in an example.
+        truncation: "keep_start" or "keep_end".
+        stop_tokens: The tokens at which the model stops generating, besides the eos token.
+        now: The time for a chat template that writes the date.
+        embedding_rows: The size of the model's embedding, which may have rows for more tokens than the tokenizer has.
     """
-    ends = ["", *(exchange.ending.token for exchange in example)]
-    texts = [(end + each.context, end + each.context + each.answer) for end, each in zip(ends, example, strict=False)]
-    return [*texts, (ends[-1], ends[-1] + example[-1].ending.after)]
 
-
-class LanguageEncoder:
     def __init__(
         self,
-        tokenizer: Any,
-        read: TextRecordReader,
+        tokenizer: "PreTrainedTokenizerBase",
+        read: CausalLMReader,
         max_length: int,
         truncation: str,
-        stops: Collection[str] = (),
+        stop_tokens: Collection[str] = (),
         now: datetime | None = None,
-        rows: int = 0,
+        embedding_rows: int = 0,
     ) -> None:
-        """`stops` are the model's own end tokens, `now` is for a template's date, and `rows` the embedding's."""
         if tokenizer.eos_token is None:
             raise SurestepError("The model's tokenizer has no end token (eos_token), so it is not a language model's.")
-        self.tokenizer, self.read, self.max_length, self.truncation = tokenizer, read, max_length, truncation
-        self.vocabulary = max(len(tokenizer), rows)
-        self.counts: Counter[str] = Counter()
-        self.findings = DataWarnings()
-        self.start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-        self.end = [tokenizer.eos_token_id]
+        super().__init__(tokenizer)
+        self.read = read
+        self.max_length = max_length
+        self.truncation = truncation
+        self._read_content: Callable[[Record, DataWarnings], RecordContent] = read
+        self._vocab_size = max(len(tokenizer), embedding_rows)
+        # Having a bos token does not mean that the tokenizer adds it.
+        self._bos_ids = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        self._eos_ids = [tokenizer.eos_token_id]
+
         if not tokenizer.chat_template:  # It is exported with the tokenizer, so that inference builds the same prompt.
-            tokenizer.chat_template = "{{ bos_token }}" * len(self.start) + PLAIN_TEMPLATE
-        self.has_own_template = not sources_of(tokenizer)[0].endswith(PLAIN_TEMPLATE)
-        self.template = Template(tokenizer, stops, now)
-        self.chats = Chats(self.template, self._is_beyond)
-        self.edition: Any = 3, list(self.template.dated.values()), sorted(self.template.stops), self.vocabulary
+            tokenizer.chat_template = "{{ bos_token }}" * len(self._bos_ids) + PLAIN_TEMPLATE
+        self.has_own_template = not template_sources(tokenizer)[0].endswith(PLAIN_TEMPLATE)
+        self.template = ChatTemplate(tokenizer, stop_tokens, now)
+        self._chat_splitter = ChatSplitter(self.template, self._is_too_long)
+        rendered_sources = list(self.template.sources.values())
+        self.cache_version = (3, rendered_sources, sorted(self.template.stop_tokens), self._vocab_size)
 
     @property
-    def settings(self) -> Any:
-        return "causal_lm", vars(self.read), self.max_length, self.truncation
+    def settings(self) -> tuple[object, ...]:
+        return "causal_lm", self.read.settings, self.max_length, self.truncation
 
-    def reading_with(self, read: TextRecordReader) -> Self:
-        other = copy.copy(self)
-        other.read = read
-        return other
+    def reading_with(self, reader: CausalLMReader) -> Self:
+        """Return a copy that uses another reader. It shares what is known about the template."""
+        encoder = copy.copy(self)
+        encoder.read = reader
+        encoder._read_content = reader
+        return encoder
 
-    def uncut(self, read: Callable[[Record, DataWarnings], Content], findings: DataWarnings) -> Self:
-        """One that keeps every token, and takes its contents from `read`."""
-        other: Any = copy.copy(self)
-        other.read, other.findings, other.counts, other.max_length = read, findings, Counter(), sys.maxsize
-        other.chats = Chats(self.template, lambda _: False)
-        return other
+    def uncut(self, read: Callable[[Record, DataWarnings], RecordContent], findings: DataWarnings) -> Self:
+        """Return a copy that keeps every token. It gets a record's content from `read`, and has its own counts."""
+        encoder = copy.copy(self)
+        encoder.reset_statistics()
+        encoder.findings = findings
+        encoder.max_length = sys.maxsize
+        encoder._read_content = read
+        encoder._chat_splitter = ChatSplitter(self.template)
+        return encoder
 
-    @cached_property
-    def _continuing(self) -> Any:
-        return continuing(self.tokenizer)
+    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+        _, first_values = records[0]
+        if RUNNING_TEXT in first_values:
+            return self._encode_running_text(records)
 
-    def tokens(self, texts: Iterable[str]) -> Tokens:
-        return _tokens(self.tokenizer.backend_tokenizer, texts)
-
-    def _tokens_going_on(self, texts: list[str]) -> Tokens:
-        return _tokens(self._continuing, texts) if texts else {}
-
-    def _is_beyond(self, prompt: str) -> bool:
-        may_be = self.truncation == "keep_start" and len(prompt) > self.max_length
-        return may_be and len(self.tokens([prompt])[prompt]) > self.max_length
-
-    def started(self, ids: list[int]) -> list[int]:
-        """With the start token, once."""
-        return ids if ids[:1] == self.start else self.start + ids
-
-    def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        if RUNNING in records[0][1]:
-            return self._running(records)
-        contents = [self._content(record) for record in records]
-        first, later = [], []
-        for content in contents:
-            if isinstance(content, Texts):
-                first.append(content.parts[0][0])
-                later += [text for text, _ in content.parts[1:]]
+        prepared = [self._prepare(record) for record in records]
+        texts = []
+        continuations = []
+        for content in prepared:
+            if isinstance(content, TextSegments):
+                texts.append(content.parts[0][0])
+                continuations += [text for text, _ in content.parts[1:]]
             elif isinstance(content, list):
-                first += [text for example in content for pair in _stretches(example) for text in pair]
-        tokens, going_on = self.tokens(first), self._tokens_going_on(later)
+                for exchanges in content:
+                    texts += [text for pair in _texts_to_tokenize(exchanges) for text in pair]
+        text_ids = self.tokens(texts)
+        continuation_ids = self._tokenize_continuations(continuations)
 
         examples = []
-        for (place, _), content in zip(records, contents, strict=True):
-            if isinstance(content, Texts):
-                found = [self._texts(content, tokens, going_on)]
+        for (place, _), content in zip(records, prepared, strict=True):
+            if isinstance(content, TextSegments):
+                whole_examples = [self._join_segments(content, text_ids, continuation_ids)]
             elif isinstance(content, list):
-                found = [each for example in content for each in self._exchanges(example, tokens)]
+                whole_examples = self._join_chat(place, content, text_ids)
             else:
-                found = [content]
-            if len(found) > 1:
-                self.counts["chats whose turns are separate examples"] += 1
-                found = self._within_reach(place, found)
-            for number, each in enumerate(found):
-                examples.append(self.cut(each.ids, each.loss_mask, SAME_RECORD if number else 0))
-                examples[-1].origin = At(place)
+                whole_examples = [content]
+            for index, whole in enumerate(whole_examples):
+                examples.append(self._truncate_and_count(whole, place, label=SAME_RECORD if index else 0))
         return examples
 
-    def _within_reach(self, place: str, examples: list[Encoded]) -> list[Encoded]:
-        kept = [each for each in examples if self.truncation == "keep_end" or each.loss_mask[: self.max_length].any()]
-        if len(kept) < len(examples):
-            self.findings.note(
-                place,
-                f"later turns begin beyond max_length {self.max_length}, and are not trained. Raise it, or set "
-                "truncation to keep_end.",
-            )
-        return kept or examples[:1]
-
-    def _content(self, record: Record) -> Texts | list[list[Exchange]] | Encoded:
-        place, content = record[0], self.read(record, self.findings)
+    def _prepare(self, record: Record) -> _Prepared:
+        """Read and check a record, and render it if it is a chat."""
+        place, _ = record
+        content = self._read_content(record, self.findings)
         if isinstance(content, Chat):
-            return self._chat(place, content)
-        if isinstance(content, Encoded):
-            if (outside := content.ids[(content.ids < 0) | (content.ids >= self.vocabulary)]).size:
+            return self._render_chat(place, content)
+        if isinstance(content, TokenizedExample):
+            unknown_ids = content.ids[(content.ids < 0) | (content.ids >= self._vocab_size)]
+            if unknown_ids.size:
                 raise SurestepError(
-                    f"{place}: input_ids has {outside[0]}, but the model has the tokens 0 to {self.vocabulary - 1}. "
-                    "Tokenize with this model's tokenizer, or give the text."
+                    f"{place}: input_ids has {unknown_ids[0]}, but the model has the tokens 0 to "
+                    f"{self._vocab_size - 1}. Tokenize with this model's tokenizer, or give the text."
                 )
             return content
         if content.is_pair:
-            self.counts[PAIRS] += 1
-            if self.has_own_template and not self.template.special.search(content.parts[0][0]):
+            self.counts[PAIR_COUNT] += 1
+            prompt, _ = content.parts[0]
+            if self.bypasses_template(prompt):
                 self.findings.note(
                     place,
                     "prompts and completions are trained as plain text, without the model's chat template. To train "
                     "them as a user's turn and the answer, give --as_chat.",
                 )
-        filled = [part for part in content.parts if part[0]]
-        return replace(content, parts=filled) if 0 < len(filled) < len(content.parts) else content
+        filled_parts = [(text, is_trained) for text, is_trained in content.parts if text]
+        return replace(content, parts=filled_parts) if 0 < len(filled_parts) < len(content.parts) else content
+
+    def bypasses_template(self, prompt: str) -> bool:
+        """Return whether the model has a chat template, and the plain text `prompt` was not written with it."""
+        return self.has_own_template and not self.template.special_token_pattern.search(prompt)
+
+    def _truncate_and_count(self, whole: TokenizedExample, place: str, label: int) -> TokenizedExample:
+        kept = slice(self.max_length) if self.truncation == "keep_start" else slice(-self.max_length, None)
+        example = TokenizedExample(whole.ids[kept], whole.loss_mask[kept], label, origin=FixedOrigin(place))
+        label_count = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
+        counts = self.counts
+        counts["examples"] += 1
+        counts["tokens"] += len(example.ids)
+        counts["labels"] += label_count
+        counts[f"cut to {self.max_length} tokens"] += len(whole.ids) > self.max_length
+        counts["left with no label"] += label_count == 0
+        return example
+
+    # Calling the tokenizer
+
+    def tokens(self, texts: Iterable[str]) -> IdsByText:
+        """Return the token ids of each text. No special tokens are added."""
+        return _tokenize_distinct(self.tokenizer.backend_tokenizer, texts)
+
+    def _tokenize_continuations(self, texts: list[str]) -> IdsByText:
+        """Return the token ids of texts that continue others, and so must not get a space in front."""
+        return _tokenize_distinct(self._continuation_backend, texts) if texts else {}
+
+    @cached_property
+    def _continuation_backend(self) -> "Tokenizer":
+        return backend_without_prefix_space(self.tokenizer)
+
+    def started(self, ids: list[int]) -> list[int]:
+        """Put the bos token in front of `ids`, if the tokenizer adds one and it is not there yet."""
+        return ids if ids[:1] == self._bos_ids else self._bos_ids + ids
+
+    # Plain texts
+
+    def _encode_running_text(self, records: Sequence[Record]) -> list[TokenizedExample]:
+        """Return an example for each piece, with an eos token between two files."""
+        pieces = [(str(values[RUNNING_TEXT]), values[STARTS_FILE], values) for _, values in records]
+        opening_ids = self.tokens(text for text, starts_file, _ in pieces if starts_file)
+        continuation_ids = self._tokenize_continuations([text for text, starts_file, _ in pieces if not starts_file])
+        examples = []
+        for text, starts_file, values in pieces:
+            if not starts_file:
+                ids = continuation_ids[text]
+            elif values[FOLLOWS_TEXT]:
+                ids = self._eos_ids + self.started(opening_ids[text])
+            else:
+                ids = self.started(opening_ids[text])
+            self.counts.update({PIECE_COUNT: 1, "tokens": len(ids)})
+            examples.append(TokenizedExample(np.array(ids, np.int32), np.ones(len(ids), bool), TEXT_PIECE))
+        return examples
+
+    def _join_segments(
+        self, segments: TextSegments, text_ids: IdsByText, continuation_ids: IdsByText
+    ) -> TokenizedExample:
+        (first_text, is_first_trained), *later_parts = segments.parts
+        ids_after_bos = self.started(text_ids[first_text])[len(self._bos_ids) :]
+        spans = [(self._bos_ids, False), (ids_after_bos, is_first_trained)]
+        spans += [(continuation_ids[text], is_trained) for text, is_trained in later_parts]
+        last_ids, _ = spans[-1]
+        if segments.append_eos and last_ids[-1:] != self._eos_ids:
+            spans.append((self._eos_ids, True))
+        return _join_spans(spans)
+
+    # Chats
 
     def understood(self, chat: Chat) -> Chat:
-        """In the terms of this template."""
-        reads, turns = self.template.reads, chat.turns
-        settings = {name: value for name, value in chat.settings.items() if reads(name)}
-        self.findings.unused(chat.settings, settings, " of chat_template_kwargs")
-        if self.template.has_other_thoughts:
-            turns = [each.with_thought_apart() if _opens_thought(each) else each for each in turns]
-        if any(len(turn.calls) > 1 for turn in turns) and not reads("tool_call_id"):  # Then only its place tells.
-            turns = with_results_in_order(turns)
-        return Chat(turns, chat.tools, settings)
+        """Return `chat` as this template needs it, and warn of any template arguments that it does not read."""
+        template_kwargs = {name: value for name, value in chat.template_kwargs.items() if self.template.mentions(name)}
+        self.findings.add_unused(chat.template_kwargs, template_kwargs, " of chat_template_kwargs")
+        turns = chat.turns
+        if self.template.has_own_reasoning_markup:
+            turns = [turn.extract_reasoning() if _starts_with_think_tag(turn) else turn for turn in turns]
+        has_parallel_calls = any(len(turn.calls) > 1 for turn in turns)
+        if has_parallel_calls and not self.template.mentions("tool_call_id"):
+            turns = sort_tool_results(turns)  # Only its position then tells which call a result answers.
+        return Chat(turns, chat.tools, template_kwargs)
 
-    def _chat(self, place: str, chat: Chat) -> list[list[Exchange]] | Encoded:
+    def _render_chat(self, place: str, chat: Chat) -> list[list[Exchange]] | TokenizedExample:
+        """Return the exchanges of each of the chat's examples. A chat that has none is tokenized right away."""
         chat = self.understood(chat)
-        self.counts[CHATS] += 1
-        if any(turn.trained and _opens_thought(turn) and "</think>" not in turn.content for turn in chat.turns):
+        self.counts[CHAT_COUNT] += 1
+        trained_turns = [turn for turn in chat.turns if turn.trained]
+        if any(_starts_with_think_tag(turn) and "</think>" not in turn.content for turn in trained_turns):
             self.findings.note(place, "an answer opens <think> and never closes it. It is trained as it is written.")
-        if closer := self.template.ending.as_text:
+        if closing_text := self.template.ending.closing_text:
             self.findings.note(
                 place,
-                f"the template ends a turn with {closer}, which is not a token. It is trained as text, and "
-                f"{self.tokenizer.eos_token} after it. To have the model stop there, give --add_tokens '{closer}'.",
+                f"the template ends a turn with {closing_text}, which is not a token. It is trained as text, and "
+                f"{self.tokenizer.eos_token} after it. To have the model stop there, give "
+                f"--add_tokens '{closing_text}'.",
             )
-        if calls := sum(len(turn.calls) for turn in chat.turns if turn.trained):
-            self.counts[CALLS] += calls
+        if call_count := sum(len(turn.calls) for turn in trained_turns):
+            self.counts[TOOL_CALL_COUNT] += call_count
+
         try:
-            if examples := self.chats.examples(place, chat, self.findings):
+            if examples := self._chat_splitter.split(place, chat, self.findings):
                 return examples
-            text = self.template.text(chat.turns, chat)
-            return _joined([(self.tokens([text])[text], False)])
-        except (Unaligned, TemplateRefuses) as error:
+            text = self.template.text(chat.turns, chat)  # No turn is trained on.
+            return _join_spans([(self.tokens([text])[text], False)])
+        except (UnalignedTurnError, ChatTemplateError) as error:
             if not chat.is_plain:
                 raise SurestepError(
                     f"{place}: the model's chat template refuses this chat: {str(error).rstrip('.')}. Correct the "
                     "chat, or give another chat_template."
                 ) from None
-            ids, marks = tokens_and_marks(place, chat.turns, self.template)
+        example = tokenize_finished_chat(place, chat.turns, self.template)
         self.findings.note(
             place,
             "the template gives no generation prompt that leads to these answers, so they are trained where the "
             "finished chat has them. Check them with --dry_run, or give another chat_template.",
         )
-        return Encoded(np.array(ids, np.int32), marks)
-
-    def _texts(self, content: Texts, tokens: Tokens, going_on: Tokens) -> Encoded:
-        """A prompt is tokenized apart from its completion, as it will be when the model is used."""
-        (text, trained), *rest = content.parts
-        ids = self.started(tokens[text])
-        parts = [(self.start, False), (ids[len(self.start) :], trained), *((going_on[text], on) for text, on in rest)]
-        if content.ends and parts[-1][0][-1:] != self.end:
-            parts.append((self.end, True))
-        return _joined(parts)
-
-    def _exchanges(self, example: list[Exchange], tokens: Tokens) -> list[Encoded]:
-        """One example, unless an answer's first letters would melt into its prompt's last token."""
-        parts: list[tuple[list[int], bool]] = []
-        apart = []
-        for number, texts in enumerate(_stretches(example)):
-            prompt, whole = (tokens[text][1 if number else 0 :] for text in texts)
-            if whole[: len(prompt)] == prompt:
-                parts += [(prompt, False), (whole[len(prompt) :], number < len(example))]
-            else:
-                answer = self._tokens_going_on([example[number].answer])[example[number].answer]
-                apart.append(_joined([*((ids, False) for ids, _ in parts), (prompt, False), (answer, True)]))
-                parts.append((whole, False))
-        return apart if len(apart) == len(example) else [*apart, _joined(parts)]
-
-    def _running(self, records: Sequence[Record]) -> list[Encoded]:
-        first = self.tokens(values[RUNNING] for _, values in records if values[STARTS])
-        later = self._tokens_going_on([values[RUNNING] for _, values in records if not values[STARTS]])
-        examples = []
-        for _, values in records:
-            if values[STARTS]:
-                ids = (self.end if values[FOLLOWS] else []) + self.started(first[values[RUNNING]])
-            else:
-                ids = later[values[RUNNING]]
-            examples.append(self.piece(ids))
-        return examples
-
-    def piece(self, ids: list[int]) -> Encoded:
-        self.counts.update({PIECES: 1, "tokens": len(ids)})
-        return Encoded(np.array(ids, np.int32), np.ones(len(ids), bool), -1)
-
-    def cut(self, ids: np.ndarray, marks: np.ndarray, label: int = 0) -> Encoded:
-        kept = slice(self.max_length) if self.truncation == "keep_start" else slice(-self.max_length, None)
-        example = Encoded(ids[kept], marks[kept], label)
-        labels = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
-        counts = self.counts
-        counts["examples"] += 1
-        counts["tokens"] += len(example.ids)
-        counts["labels"] += labels
-        counts[f"cut to {self.max_length} tokens"] += len(ids) > self.max_length
-        counts["left with no label"] += not labels
         return example
+
+    def _is_too_long(self, prompt: str) -> bool:
+        """Return whether truncation cuts off everything that follows `prompt`."""
+        if self.truncation != "keep_start" or len(prompt) <= self.max_length:  # Counting characters is cheaper.
+            return False
+        return len(self.tokens([prompt])[prompt]) > self.max_length
+
+    def _join_chat(self, place: str, rendered: list[list[Exchange]], text_ids: IdsByText) -> list[TokenizedExample]:
+        """Return the examples of one chat, without those whose answers would all be truncated away."""
+        examples = [example for exchanges in rendered for example in self._join_exchanges(exchanges, text_ids)]
+        if len(examples) == 1:
+            return examples
+        self.counts["chats whose turns are separate examples"] += 1
+        if self.truncation == "keep_end":
+            return examples
+        trainable = [example for example in examples if example.loss_mask[: self.max_length].any()]
+        if len(trainable) < len(examples):
+            self.findings.note(
+                place,
+                f"later turns begin beyond max_length {self.max_length}, and are not trained. Raise it, or set "
+                "truncation to keep_end.",
+            )
+        return trainable or examples[:1]
+
+    def _join_exchanges(self, exchanges: list[Exchange], text_ids: IdsByText) -> list[TokenizedExample]:
+        """Return one example that holds all `exchanges`, and any that must be split off.
+
+        An answer's first characters may merge with the last token of its prompt. The model never sees that token when
+        it generates, so such an answer is tokenized on its own, and trained in a separate example.
+        """
+        spans: list[_Span] = []
+        separate_examples = []
+        for index, (prompt_text, whole_text) in enumerate(_texts_to_tokenize(exchanges)):
+            skipped = 1 if index else 0  # The previous end token, which `spans` already has.
+            prompt_ids = text_ids[prompt_text][skipped:]
+            whole_ids = text_ids[whole_text][skipped:]
+            if whole_ids[: len(prompt_ids)] == prompt_ids:
+                is_answer = index < len(exchanges)  # The last pair of texts only adds the template's trailer.
+                spans += [(prompt_ids, False), (whole_ids[len(prompt_ids) :], is_answer)]
+                continue
+            answer = exchanges[index].answer
+            answer_ids = self._tokenize_continuations([answer])[answer]
+            history = [(ids, False) for ids, _ in spans]
+            separate_examples.append(_join_spans([*history, (prompt_ids, False), (answer_ids, True)]))
+            spans.append((whole_ids, False))
+        if len(separate_examples) == len(exchanges):
+            return separate_examples
+        return [*separate_examples, _join_spans(spans)]
+
+
+def _texts_to_tokenize(exchanges: list[Exchange]) -> list[tuple[str, str]]:
+    """Return each exchange's text without its answer and with it, and then such a pair for the template's trailer.
+
+    Each text starts with the end token before it. No token reaches across an end token, so these short texts give the
+    tokens of every prompt, although no prompt is tokenized as a whole.
+    """
+    pairs = []
+    end_token = ""
+    for exchange in exchanges:
+        prompt = end_token + exchange.context
+        pairs.append((prompt, prompt + exchange.answer))
+        end_token = exchange.ending.token
+    pairs.append((end_token, end_token + exchanges[-1].ending.trailer))
+    return pairs
+
+
+def _tokenize_distinct(backend: "Tokenizer", texts: Iterable[str]) -> IdsByText:
+    distinct_texts = list(dict.fromkeys(texts))
+    encodings = tokenize_batch(backend, distinct_texts)
+    return {text: encoding.ids for text, encoding in zip(distinct_texts, encodings, strict=True)}
+
+
+def _join_spans(spans: Iterable[_Span]) -> TokenizedExample:
+    # For short lists, these two types are quicker to fill than NumPy's arrays.
+    ids = array("i")
+    loss_mask = bytearray()
+    for span_ids, is_trained in spans:
+        ids.fromlist(span_ids)
+        loss_mask += bytes([is_trained]) * len(span_ids)
+    return TokenizedExample(np.frombuffer(ids, np.int32), np.frombuffer(loss_mask, bool))
+
+
+def _starts_with_think_tag(turn: Turn) -> bool:
+    return turn.role == "assistant" and turn.content.lstrip().startswith("<think>")
+
+
+LanguageEncoder = CausalLMEncoder  # SHIM
+CHATS = CHAT_COUNT  # SHIM
+PAIRS = PAIR_COUNT  # SHIM

@@ -1,21 +1,34 @@
-"""What a language model's record holds: running text, texts, a chat, or tokens."""
+"""Reads a language model's records. By its columns, a record is a text, a prompt with its completion, a chat or tokens.
+
+docs/fine_tuning.md and docs/chats.md list the formats. Running text has no columns to choose, and does not come here.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from ...config.files import TooDeep
-from ...data.batches import IGNORED
 from ...errors import SurestepError
-from ..readers.records import RUNNING, DataWarnings, Record, as_text, is_filled, named, only, with_numbers
-from ..text.token_cache import Encoded
-from ..text.turns import Chat, Turn, as_switch, read_tools, read_turns, structured
+from ...extension import IGNORED
+from ..readers.records import (
+    RUNNING_TEXT,
+    DataWarnings,
+    Record,
+    is_filled,
+    parse_numbers_in_dict,
+    parse_text,
+    pick_only_candidate,
+    require_column,
+)
+from ..text.examples import TokenizedExample
+from ..text.turns import Chat, Turn, parse_boolean, parse_json_cell, read_tools, read_turns
 
-CHATS = ("messages", "conversations", "conversation")
+# The usual column names. A pair of names is a prompt and its completion.
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+INSTRUCTION_COLUMNS = (("instruction", "output"), ("instruction", "response"))
 PAIR_COLUMNS = (
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -24,152 +37,39 @@ PAIR_COLUMNS = (
     ("input", "output"),
     ("source", "target"),
 )
-INSTRUCTIONS = (("instruction", "output"), ("instruction", "response"))
-TEXTS = ("text", "content")
-TOKENS, SEGMENTS = "input_ids", "segments"
-KNOWN = {RUNNING, TOKENS, SEGMENTS, *CHATS, *TEXTS, *(name for pair in PAIR_COLUMNS + INSTRUCTIONS for name in pair)}
-_PREFERENCES = ("chosen", "rejected", "chosen_messages", "rejected_messages")
-_VERDICTS = ("label", "kto_tag")
-_OF_PREFERENCES = {"preferred_output", *_PREFERENCES, *_VERDICTS}
-_STARTS_TURNS = re.compile(r'\[\{\s*"')
-_MASKS = ("completion_mask", "assistant_masks")
+TEXT_COLUMNS = ("text", "content")
+_INPUT_IDS = "input_ids"
+_SEGMENTS = "segments"
+CAUSAL_LM_COLUMNS = {RUNNING_TEXT, _INPUT_IDS, _SEGMENTS, *CHAT_COLUMNS, *TEXT_COLUMNS}.union(
+    *PAIR_COLUMNS, *INSTRUCTION_COLUMNS
+)
+
+_MASK_COLUMNS = ("completion_mask", "assistant_masks")  # These may come with input_ids.
+# Columns which show that a file also holds bad answers.
+_SIDE_COLUMNS = ("chosen", "rejected", "chosen_messages", "rejected_messages")
+_VERDICT_COLUMNS = ("label", "kto_tag")
+_PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS, *_VERDICT_COLUMNS}
+_JSON_LIST_OF_OBJECTS = re.compile(r'\[\{\s*"')
 
 
 @dataclass(frozen=True)
-class Texts:
-    """Texts in a row, each trained on or not. A document is one, and a prompt with its completion are two."""
+class TextSegments:
+    """Texts that follow each other. A document is a single one, and a prompt with its completion is two."""
 
-    parts: list[tuple[str, bool]]
-    is_pair: bool = False
-    ends: bool = True  # Whether the end token follows.
-
-
-Content = Texts | Chat | Encoded
+    parts: list[tuple[str, bool]]  # Each text, and whether it is trained on.
+    is_pair: bool = False  # Whether they are a prompt and its completion.
+    append_eos: bool = True
 
 
-@lru_cache(64)
-def usual_forms(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The most structured form wins: chat and instruction sets often carry a flattened copy beside it."""
-    texts = [*PAIR_COLUMNS, *((name,) for name in TEXTS)]
-    for forms in ([(name,) for name in CHATS], INSTRUCTIONS, texts, [(TOKENS,), (SEGMENTS,)]):
-        if found := [form for form in forms if all(name in columns for name in form)]:
-            return found
-    return []
-
-
-def holds_turns(value: Any) -> bool:
-    """Also as JSON text. A list of other things in a text is that text."""
-    if isinstance(value, str):
-        found = structured(value) if _STARTS_TURNS.match(value) else None
-        return isinstance(found, list) and all(
-            isinstance(turn, dict) and ({"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys())
-            for turn in found
-        )
-    return isinstance(value, list | dict)
-
-
-def _numbers(place: str, name: str, value: Any, size: int | None = None) -> np.ndarray:
-    listed = structured(value)
-    try:
-        numbers = np.array(listed, np.float64)
-    except (ValueError, TypeError, OverflowError):
-        numbers = np.zeros(0)
-    if numbers.ndim != 1 or not len(numbers) or not (np.abs(numbers) < 2**31).all() or (numbers % 1).any():
-        raise SurestepError(f'{place}: "{name}" should be a list of whole numbers, not {str(value)[:60]}.')
-    if size not in (None, len(numbers)):
-        raise SurestepError(
-            f'{place}: "{name}" has {len(numbers)} numbers, but input_ids has {size}. Give one for each.'
-        )
-    return numbers.astype(np.int32)
-
-
-def _tokenized(place: str, values: Mapping[str, Any], used: list[str]) -> Encoded:
-    ids = _numbers(place, TOKENS, values[TOKENS])
-    others = [name for name in ("labels", "attention_mask", *_MASKS) if is_filled(values.get(name))]
-    given = {name: _numbers(place, name, values[name], len(ids)) for name in others}
-    used += others
-    labels = given.get("labels", ids)
-    marks = np.all([labels != IGNORED, *(given[name] != 0 for name in _MASKS if name in given)], 0)
-    real = given.get("attention_mask", np.ones(len(ids))) != 0
-    if (wrong := np.flatnonzero(marks & real & (labels != ids))).size:
-        raise SurestepError(
-            f"{place}: label {wrong[0] + 1} is {labels[wrong[0]]}, but its token is {ids[wrong[0]]}. Give each token "
-            f"itself or {IGNORED} as its label, without shifting them."
-        )
-    if not real.any():
-        raise SurestepError(f'{place}: "attention_mask" hides every token. Remove the record.')
-    return Encoded(ids[real], marks[real])
-
-
-def _segments(place: str, value: Any) -> Texts:
-    """Axolotl's form without a template. It has its own end tokens."""
-    parts = structured(value)
-    if not (parts and isinstance(parts, list)) or not all(
-        isinstance(part, dict) and as_switch(part.get("label")) is not None for part in parts
-    ):
-        raise SurestepError(f'{place}: "segments" should be a list, such as [{{"label": true, "text": "Hi"}}].')
-    texts = [(as_text(place, "text", part.get("text"), True), bool(as_switch(part["label"]))) for part in parts]
-    return Texts(texts, ends=False)
-
-
-def _history(place: str, value: Any) -> list[Turn]:
-    """Alpaca's earlier rounds. LLaMA-Factory trains on their answers too."""
-    rounds = structured(value)
-    if not isinstance(rounds, list) or not all(isinstance(each, list) and len(each) == 2 for each in rounds):
-        raise SurestepError(f'{place}: "history" should be a list of pairs, such as [["Hi", "Hello"]].')
-    return [
-        Turn(role, as_text(place, "history", text, True), trained=role == "assistant")
-        for each in rounds
-        for role, text in zip(("user", "assistant"), each, strict=True)
-    ]
-
-
-def read_chat(record: Record, columns: tuple[str, ...], used: list[str], findings: DataWarnings) -> Chat:
-    """From one column with the whole chat, or from a prompt and its answer. What else it takes is added to `used`."""
-    place, values = record
-
-    def take(name: str) -> Any:
-        used.append(name)
-        return values[name] if is_filled(values.get(name)) else None
-
-    if len(columns) == 1:
-        turns = read_turns(place, values[columns[0]], findings)
-    else:
-        prompt, completion = (values[name] for name in columns)
-        if columns[0] in CHATS or holds_turns(prompt):
-            turns = [replace(turn, trained=False) for turn in read_turns(place, prompt, findings)]
-        else:
-            more = [name for name in ("input", "context") if columns[0] == "instruction" and name not in columns]
-            texts = [as_text(place, name, values[name], True) for name in (columns[0], *filter(take, more))]
-            turns = _history(place, values["history"]) if take("history") else []
-            turns.append(Turn("user", "\n\n".join(text for text in texts if text.strip())))
-        if holds_turns(completion):
-            answer = read_turns(place, completion, findings)
-        else:
-            answer = [Turn("assistant", as_text(place, columns[1], completion), trained=True)]
-        # Preference sets often repeat the prompt at the start of each answer.
-        repeats = [(turn.role, turn.content) for turn in answer[: len(turns)]] == [(t.role, t.content) for t in turns]
-        turns += answer[len(turns) :] if repeats else answer
-    system = next((name for name in ("system", "system_prompt") if is_filled(values.get(name))), None)
-    if system and (text := as_text(place, system, values[system], True)):
-        turns = turns if turns[0].role == "system" else [Turn("system", text), *turns]
-        used += [system] if turns[0].content == text else []
-
-    name = "tools" if is_filled(values.get("tools")) else "functions"
-    if (tools := read_tools(take(name) or [])) is None:
-        fault = f'"{name}" should be a list of JSON schemas, each with a "name"'
-        if any(turn.calls for turn in turns):
-            raise SurestepError(f"{place}: {fault}, not {str(values[name])[:60]}. Correct it.")
-        findings.note(place, f"{fault}. It is left out where it is not.")
-    settings = structured(take("chat_template_kwargs") or {})
-    if not isinstance(settings, dict):
-        raise SurestepError(f'{place}: "chat_template_kwargs" should be like {{"enable_thinking": false}}.')
-    return Chat(turns, tools or [], with_numbers(settings))
+RecordContent = TextSegments | Chat | TokenizedExample
 
 
 @dataclass
-class TextRecordReader:
-    """Owns the user's choice of columns."""
+class CausalLMReader:
+    """Reads the content of a record, from the columns that the user has named or else from the usual ones.
+
+    The fields are the task's options of the same names.
+    """
 
     text: str | None
     prompt: str | None
@@ -185,92 +85,308 @@ class TextRecordReader:
                 "as_chat has the template join a prompt and its completion. Drop separator, or as_chat."
             )
 
+    @property
+    def settings(self) -> dict[str, object]:
+        """The reader's part of `Encoder.settings`."""
+        columns = {"text": self.text, "prompt": self.prompt, "completion": self.completion}
+        return {**columns, "separator": self.separator, "as_chat": self.as_chat}
+
+    @property
+    def _has_named_columns(self) -> bool:
+        return bool(self.text or self.prompt)
+
     def columns(self, record: Record) -> tuple[str, ...]:
+        """Return the one column that holds the record's content, or the two of its prompt and its completion."""
         if self.text:
-            return (named(record, "text_column", self.text),)
+            return (require_column(record, "text_column", self.text),)
         if self.prompt and self.completion:
-            return named(record, "prompt_column", self.prompt), named(record, "completion_column", self.completion)
-        return only(
-            record,
-            usual_forms(tuple(record[1])),
-            "the text",
-            "--text_column, or --prompt_column and --completion_column",
-        )
+            prompt_column = require_column(record, "prompt_column", self.prompt)
+            return prompt_column, require_column(record, "completion_column", self.completion)
+        _, values = record
+        flags = "--text_column, or --prompt_column and --completion_column"
+        return pick_only_candidate(record, match_usual_columns(tuple(values)), "the text", flags)
 
-    def __call__(self, record: Record, findings: DataWarnings) -> Content:
-        try:
-            return self._content(record, findings)
-        except TooDeep as error:
-            raise SurestepError(f"{record[0]}: in a cell, {error}. Correct or remove the record.") from None
-
-    def _content(self, record: Record, findings: DataWarnings) -> Content:
+    def __call__(self, record: Record, warnings: DataWarnings) -> RecordContent:
         place, values = record
         self._refuse_preferences(record)
         columns = self.columns(record)
-        used = list(columns)
-        content: Content
-        if columns == (TOKENS,):
-            content = _tokenized(place, values, used)
-        elif columns == (SEGMENTS,):
-            content = _segments(place, values[SEGMENTS])
-        elif self._is_chat(values, columns):
-            content = read_chat(record, columns, used, findings)
-        elif len(columns) == 1:
-            if self.as_chat:
-                raise SurestepError(
-                    f'{place}: as_chat needs a prompt and a completion, but there is only "{columns[0]}". Drop it, or '
-                    "give --prompt_column and --completion_column."
-                )
-            content = Texts([(as_text(place, columns[0], values[columns[0]], True), True)])
-        else:
-            prompt, completion = (as_text(place, name, values[name], name == columns[0]) for name in columns)
-            content = Texts([(prompt + self.between(prompt, completion, columns[1]), False), (completion, True)], True)
-        is_answer = "completion" in columns or columns[0] in CHATS
-        if is_answer and str(values.get("label")) == "0" and not (self.text or self.prompt):
-            findings.note(
+        used_columns = list(columns)
+        try:
+            content = self._read_content(record, columns, used_columns, warnings)
+        except TooDeep as error:
+            raise SurestepError(f"{place}: in a cell, {error}. Correct or remove the record.") from None
+        has_answer = "completion" in columns or columns[0] in CHAT_COLUMNS
+        if has_answer and str(values.get("label")) == "0" and not self._has_named_columns:
+            warnings.note(
                 place, 'records whose "label" is 0 are trained on too. If those are bad answers, remove them.'
             )
-        findings.unused(values, used)
+        warnings.add_unused(values, used_columns)
         return content
 
-    def chat(self, place: str, values: Mapping[str, Any]) -> Chat:
-        """Of a record that is no part of the data."""
-        if not (columns := [name for name in CHATS if name in values]):
-            raise SurestepError(f'{place}: {str(values)[:60]} should be a text, or a record with "messages".')
-        return read_chat((place, values), (columns[0],), [], DataWarnings())
+    def _read_content(
+        self, record: Record, columns: tuple[str, ...], used_columns: list[str], warnings: DataWarnings
+    ) -> RecordContent:
+        place, values = record
+        if columns == (_INPUT_IDS,):
+            return _read_tokens(place, values, used_columns)
+        if columns == (_SEGMENTS,):
+            return _read_segments(place, values[_SEGMENTS])
+        if self._is_chat(values, columns):
+            return read_chat(record, columns, used_columns, warnings)
+        if len(columns) == 1 and self.as_chat:
+            raise SurestepError(
+                f'{place}: as_chat needs a prompt and a completion, but there is only "{columns[0]}". Drop it, or '
+                "give --prompt_column and --completion_column."
+            )
+        text = parse_text(place, columns[0], values[columns[0]], may_be_empty=True)
+        if len(columns) == 1:
+            return TextSegments([(text, True)])
+        completion = parse_text(place, columns[1], values[columns[1]], may_be_empty=columns[1] == columns[0])
+        prompt = text + self.between(text, completion, columns[1])
+        return TextSegments([(prompt, False), (completion, True)], is_pair=True)
 
-    def between(self, prompt: str, completion: str, column: str) -> str:
+    def _is_chat(self, values: Mapping[str, object], columns: tuple[str, ...]) -> bool:
+        if (
+            columns[0] in CHAT_COLUMNS
+            or holds_turns(values[columns[0]])
+            or isinstance(values[columns[-1]], list | dict)
+        ):
+            return True
+        is_alpaca_format = columns in INSTRUCTION_COLUMNS and not self.prompt
+        return len(columns) == 2 and (self.as_chat or is_alpaca_format)
+
+    def between(self, prompt: str, completion: str, completion_column: str) -> str:
+        """Return the text that goes between a prompt and its completion.
+
+        By default that is a line break, unless there is white space already. A column called "completion" continues
+        its prompt directly, as it does in TRL.
+        """
         if self.separator is not None:
             return self.separator
-        return "" if column == "completion" or prompt[-1:].isspace() or completion[:1].isspace() else "\n"
+        has_space = prompt[-1:].isspace() or completion[:1].isspace()
+        return "" if completion_column == "completion" or has_space else "\n"
+
+    def chat(self, place: str, values: Mapping[str, object]) -> Chat:
+        """Read a chat that is not from a data file, such as one of `sample_prompts`."""
+        for column in CHAT_COLUMNS:
+            if column in values:
+                return read_chat(Record(place, values), (column,), [], DataWarnings())
+        raise SurestepError(f'{place}: {str(values)[:60]} should be a text, or a record with "messages".')
 
     def _refuse_preferences(self, record: Record) -> None:
+        """Refuse a record of preference data, whose bad answers would be trained on, unless the user names columns."""
         place, values = record
-        if self.text or self.prompt or _OF_PREFERENCES.isdisjoint(values):
+        if self._has_named_columns or _PREFERENCE_COLUMNS.isdisjoint(values):
             return
         if is_filled(values.get("preferred_output")):
             raise SurestepError(
                 f'{place}: "preferred_output" makes this a file of preferences, which causal_lm does not learn from. '
                 'Give --task preference. Or add each better answer to its input\'s "messages", and save those alone.'
             )
-        if found := [name for name in _PREFERENCES if is_filled(values.get(name))]:
-            raise SurestepError(
-                f'{place}: "{found[0]}" makes this a file of preferences, which causal_lm does not learn from. Give '
-                "--task preference. To train on the better answers alone, name them: --prompt_column prompt "
-                "--completion_column chosen, or --text_column chosen where that holds the whole chat."
-            )
-        for name in _VERDICTS:
+        for name in _SIDE_COLUMNS:
+            if is_filled(values.get(name)):
+                raise SurestepError(
+                    f'{place}: "{name}" makes this a file of preferences, which causal_lm does not learn from. Give '
+                    "--task preference. To train on the better answers alone, name them: --prompt_column prompt "
+                    "--completion_column chosen, or --text_column chosen where that holds the whole chat."
+                )
+        for name in _VERDICT_COLUMNS:
             value = str(values.get(name)).strip().lower()
             is_verdict = value in ("true", "false") or (name == "kto_tag" and value in ("0", "1"))
-            if is_verdict and (len(columns := self.columns(record)) == 2 or columns[0] in CHATS):
-                flags = ["--text_column"] if len(columns) == 1 else ["--prompt_column", "--completion_column"]
-                naming = " ".join(f"{flag} {column}" for flag, column in zip(flags, columns, strict=True))
+            if not is_verdict:
+                continue
+            columns = self.columns(record)
+            if len(columns) == 2:
+                flags = f"--prompt_column {columns[0]} --completion_column {columns[1]}"
+            elif columns[0] in CHAT_COLUMNS:
+                flags = f"--text_column {columns[0]}"
+            else:
+                continue  # The label of a plain text is a class, and not a verdict on an answer.
+            raise SurestepError(
+                f'{place}: "{name}" says which answers are good and which are bad, and causal_lm would train on '
+                f"both. Keep only the good records, without that column. To train on all of them, give {flags}."
+            )
+
+
+@lru_cache(64)
+def match_usual_columns(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return the usual columns, or pairs of them, that are among `columns`. More than one result is ambiguous.
+
+    Only the most structured format that matches counts, since chat and instruction sets often have a flattened copy.
+    """
+    formats_by_priority = (
+        [(name,) for name in CHAT_COLUMNS],
+        INSTRUCTION_COLUMNS,
+        [*PAIR_COLUMNS, *((name,) for name in TEXT_COLUMNS)],
+        [(_INPUT_IDS,), (_SEGMENTS,)],
+    )
+    for formats in formats_by_priority:
+        matches: list[tuple[str, ...]] = [names for names in formats if set(names).issubset(columns)]
+        if matches:
+            return matches
+    return []
+
+
+# Chats
+
+
+def holds_turns(value: object) -> bool:
+    """Return whether a cell holds the turns of a chat. A text only does if it is a JSON list of turns."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    if not _JSON_LIST_OF_OBJECTS.match(value):
+        return False
+    items = parse_json_cell(value)
+    return isinstance(items, list) and all(_is_turn(item) for item in items)
+
+
+def _is_turn(item: object) -> bool:
+    return isinstance(item, dict) and ({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
+
+
+def read_chat(record: Record, columns: tuple[str, ...], used_columns: list[str], warnings: DataWarnings) -> Chat:
+    """Read a chat from one column that holds all of it, or from the two columns of a prompt and its answer.
+
+    Other columns may add a system turn, tools and template arguments. Those that do are appended to `used_columns`.
+    """
+    place, values = record
+    if len(columns) == 1:
+        turns = read_turns(place, values[columns[0]], warnings)
+    else:
+        turns = _read_prompt_turns(record, columns, used_columns, warnings)
+        answer = values[columns[1]]
+        if holds_turns(answer):
+            answer_turns = read_turns(place, answer, warnings)
+        else:
+            answer_turns = [Turn("assistant", parse_text(place, columns[1], answer), trained=True)]
+        # Preference sets often repeat the prompt at the start of each answer.
+        if _roles_and_contents(answer_turns[: len(turns)]) == _roles_and_contents(turns):
+            answer_turns = answer_turns[len(turns) :]
+        turns += answer_turns
+
+    system_column = next((name for name in ("system", "system_prompt") if is_filled(values.get(name))), None)
+    if system_column:
+        system_text = parse_text(place, system_column, values[system_column], may_be_empty=True)
+        if turns[0].role != "system":
+            turns = [Turn("system", system_text), *turns]
+        if turns[0].content == system_text:
+            used_columns.append(system_column)
+
+    tools_column = "tools" if is_filled(values.get("tools")) else "functions"
+    used_columns += [tools_column, "chat_template_kwargs"]
+    tools = read_tools(values.get(tools_column) or [])
+    if tools is None:
+        problem = f'"{tools_column}" should be a list of JSON schemas, each with a "name"'
+        if any(turn.calls for turn in turns):
+            raise SurestepError(f"{place}: {problem}, not {str(values[tools_column])[:60]}. Correct it.")
+        warnings.note(place, f"{problem}. It is left out where it is not.")
+
+    template_kwargs = parse_json_cell(values.get("chat_template_kwargs") or {})
+    if not isinstance(template_kwargs, dict):
+        raise SurestepError(f'{place}: "chat_template_kwargs" should be like {{"enable_thinking": false}}.')
+    return Chat(turns, tools or [], parse_numbers_in_dict(template_kwargs))
+
+
+def _read_prompt_turns(
+    record: Record, columns: tuple[str, ...], used_columns: list[str], warnings: DataWarnings
+) -> list[Turn]:
+    """Return the turns before the answer. The prompt's column holds turns, or the text of the user's turn."""
+    place, values = record
+    prompt_column = columns[0]
+    if prompt_column in CHAT_COLUMNS or holds_turns(values[prompt_column]):
+        return [replace(turn, trained=False) for turn in read_turns(place, values[prompt_column], warnings)]
+
+    text_columns = [prompt_column]
+    if prompt_column == "instruction":  # In Alpaca's format, the instruction's input follows it.
+        text_columns += [name for name in ("input", "context") if name not in columns and is_filled(values.get(name))]
+    used_columns += [*text_columns, "history"]
+    texts = [parse_text(place, name, values[name], may_be_empty=True) for name in text_columns]
+    history = _read_history(place, values["history"]) if values.get("history") else []
+    return [*history, Turn("user", "\n\n".join(text for text in texts if text.strip()))]
+
+
+def _read_history(place: str, value: object) -> list[Turn]:
+    """Read the earlier rounds of Alpaca's format. Their answers are trained on too, as in LLaMA-Factory."""
+    rounds = parse_json_cell(value)
+    if not isinstance(rounds, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
+        raise SurestepError(f'{place}: "history" should be a list of pairs, such as [["Hi", "Hello"]].')
+    turns = []
+    for question, answer in rounds:
+        turns.append(Turn("user", parse_text(place, "history", question, may_be_empty=True)))
+        turns.append(Turn("assistant", parse_text(place, "history", answer, may_be_empty=True), trained=True))
+    return turns
+
+
+def _roles_and_contents(turns: list[Turn]) -> list[tuple[str, str]]:
+    return [(turn.role, turn.content) for turn in turns]
+
+
+# Records that bring their own loss mask
+
+
+def _read_segments(place: str, value: object) -> TextSegments:
+    """Read Axolotl's format without a template, whose texts already hold their end tokens."""
+    segments = parse_json_cell(value)
+    if not isinstance(segments, list) or not segments or not all(map(_is_segment, segments)):
+        raise SurestepError(f'{place}: "segments" should be a list, such as [{{"label": true, "text": "Hi"}}].')
+    parts = []
+    for segment in segments:
+        text = parse_text(place, "text", segment.get("text"), may_be_empty=True)
+        parts.append((text, bool(parse_boolean(segment["label"]))))
+    return TextSegments(parts, append_eos=False)
+
+
+def _is_segment(item: object) -> bool:
+    return isinstance(item, dict) and parse_boolean(item.get("label")) is not None
+
+
+def _read_tokens(place: str, values: Mapping[str, object], used_columns: list[str]) -> TokenizedExample:
+    """Read a record that is tokenized already, and remove its padding. Its labels and masks give the loss mask."""
+    ids = _read_integers(place, _INPUT_IDS, values[_INPUT_IDS])
+    arrays = {}
+    for column in ("labels", "attention_mask", *_MASK_COLUMNS):
+        if is_filled(values.get(column)):
+            used_columns.append(column)
+            arrays[column] = _read_integers(place, column, values[column])
+            if len(arrays[column]) != len(ids):
                 raise SurestepError(
-                    f'{place}: "{name}" says which answers are good and which are bad, and causal_lm would train on '
-                    f"both. Keep only the good records, without that column. To train on all of them, give {naming}."
+                    f'{place}: "{column}" has {len(arrays[column])} numbers, but input_ids has {len(ids)}. '
+                    "Give one for each."
                 )
 
-    def _is_chat(self, values: Mapping[str, Any], columns: tuple[str, ...]) -> bool:
-        if columns[0] in CHATS or holds_turns(values[columns[0]]) or isinstance(values[columns[-1]], list | dict):
-            return True
-        return len(columns) == 2 and (self.as_chat or (columns in INSTRUCTIONS and not self.prompt))
+    labels = arrays.get("labels", ids)
+    loss_mask = labels != IGNORED
+    for column in _MASK_COLUMNS:
+        if column in arrays:
+            loss_mask &= arrays[column] != 0
+    is_real = arrays.get("attention_mask", np.ones(len(ids))) != 0
+    mismatches = np.flatnonzero(loss_mask & is_real & (labels != ids))
+    if mismatches.size:
+        index = mismatches[0]
+        raise SurestepError(
+            f"{place}: label {index + 1} is {labels[index]}, but its token is {ids[index]}. Give each token "
+            f"itself or {IGNORED} as its label, without shifting them."
+        )
+    if not is_real.any():
+        raise SurestepError(f'{place}: "attention_mask" hides every token. Remove the record.')
+    return TokenizedExample(ids[is_real], loss_mask[is_real])
+
+
+def _read_integers(place: str, column: str, value: object) -> np.ndarray:
+    items = parse_json_cell(value)
+    try:
+        numbers = np.array(items, np.float64)
+    except (ValueError, TypeError, OverflowError):
+        numbers = np.zeros(0)
+    is_flat_list = numbers.ndim == 1 and len(numbers) > 0
+    if not is_flat_list or not (np.abs(numbers) < 2**31).all() or (numbers % 1).any():
+        raise SurestepError(f'{place}: "{column}" should be a list of whole numbers, not {str(value)[:60]}.')
+    return numbers.astype(np.int32)
+
+
+KNOWN = CAUSAL_LM_COLUMNS  # SHIM
+INSTRUCTIONS = INSTRUCTION_COLUMNS  # SHIM
+Texts = TextSegments  # SHIM
+Content = RecordContent  # SHIM
+TextRecordReader = CausalLMReader  # SHIM
+usual_forms = match_usual_columns  # SHIM

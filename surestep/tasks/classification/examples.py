@@ -1,144 +1,172 @@
-"""A classifier of the BERT family reads only the first token, so its last block need not finish the others.
+"""Turns a classifier's records into examples, batches and predictions.
 
-From classification's records to examples, batches and predictions.
+What a label is, and how an example stores it, depends on the `Problem`. The classes here handle the texts.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from ...errors import SurestepError
 from ..predict import Predictor, from_outputs
-from ..readers.records import DataWarnings, Record, as_text, column_name
-from ..text.datasets import Collator, padded, with_mask
-from ..text.token_cache import Encoded, encodings
+from ..readers.records import Record, normalize_column, parse_text
+from ..text.collation import Collator, pad_inputs, pad_rows
+from ..text.examples import Encoder, TokenizedExample, tokenize_batch
+from .first_token import AFTER_ATTENTION as AFTER_ATTENTION  # SHIM
+from .first_token import finish_first_token_only as finish_first_token_only  # SHIM
 from .problems import Problem
-from .records import LabelledTextReader
+from .records import ClassificationReader
 
 if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import PreTrainedTokenizerBase
+
     from ...engine import Trainer
 
 
-class LabelEncoder:
+class ClassificationEncoder(Encoder):
+    """Turns each record into an example of its text or pair, and its label.
+
+    `multi_hot_size` is the length of the label lists if they have a 0 or a 1 for every label, as in [0, 1, 0]. It is 0
+    if the labels are given by name.
+    """
+
     def __init__(
         self,
-        tokenizer: Any,
-        read: LabelledTextReader,
+        tokenizer: "PreTrainedTokenizerBase",
+        reader: ClassificationReader,
         problem: Problem,
         max_length: int,
         truncation: str,
-        switches: int = 0,
+        multi_hot_size: int = 0,
     ) -> None:
-        """`switches` is the length of the labels' lists, where those have a 0 or a 1 for each label."""
-        self.tokenizer, self.read, self.problem, self.max_length = tokenizer, read, problem, max_length
-        self.switches = switches
-        columns = {"texts": read.texts, "label": read.label}
-        self.settings = "classification", columns, problem.names, max_length, truncation, *problem.key
-        self.counts: Counter[str] = Counter()
-        self.findings = DataWarnings()
-        self.edition = (2, problem.others) if problem.others else 2
-        self.is_pair: bool | None = None
+        super().__init__(tokenizer)
+        self.reader = reader
+        self.problem = problem
+        self.max_length = max_length
+        self.cache_version = (2, problem.others) if problem.others else 2
+        self._truncation = truncation
+        self._multi_hot_size = multi_hot_size
+        self._text_count = 0  # The number of texts in the first record, which all others must have too.
         tokenizer.truncation_side = "right" if truncation == "keep_start" else "left"
 
-    def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        cells = list(map(self.read.label_cell, records))
-        if self.switches not in (0, len(self.problem.names)):
+    @property
+    def settings(self) -> tuple[object, ...]:
+        columns = {"texts": self.reader.text_columns, "label": self.reader.label_column}
+        return "classification", columns, self.problem.names, self.max_length, self._truncation, *self.problem.key
+
+    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+        label_cells = [self.reader.label_cell(record) for record in records]
+        is_multi_hot = bool(self._multi_hot_size)
+        if is_multi_hot and self._multi_hot_size != len(self.problem.names):
             raise SurestepError(
-                f"{records[0][0]}: the list has a 0 or a 1 for {self.switches} labels, but there are "
+                f"{records[0].place}: the list has a 0 or a 1 for {self._multi_hot_size} labels, but there are "
                 f"{len(self.problem.names)}. Give one for each, or the labels' names."
             )
-        labels = [self.problem.read(*cell, bool(self.switches)) for cell in cells]
-        found, _ = self.tokens(records, [self.read.texts_of(record, self.findings) for record in records])
+        labels = [self.problem.read(place, column, value, is_multi_hot) for place, column, value in label_cells]
+        encodings, _ = self.tokenize(records, [self.reader.read_texts(record, self.findings) for record in records])
         return [
-            self.problem.labelled(each.ids, each.type_ids, label) for each, label in zip(found, labels, strict=True)
+            self.problem.labelled(encoding.ids, encoding.type_ids, label)
+            for encoding, label in zip(encodings, labels, strict=True)
         ]
 
-    def tokens(self, records: Sequence[Record], texts: list[tuple[str, ...]]) -> tuple[list[Any], list[str]]:
-        """Each record's encoding, and the places of those that were cut."""
-        for (place, _), parts in zip(records, texts, strict=True):
-            self.is_pair = len(parts) == 2 if self.is_pair is None else self.is_pair
-            if self.is_pair != (len(parts) == 2):
-                raise SurestepError(f"{place}: single texts and pairs are mixed. Give every record the same columns.")
-        inputs = texts if self.is_pair else [text for (text,) in texts]
-        backend, most = self.tokenizer.backend_tokenizer, self.max_length
-        found = encodings(backend, inputs, True, max_length=most, direction=self.tokenizer.truncation_side)
-        full = [index for index, each in enumerate(found) if len(each) >= most]
-        whole = encodings(backend, [inputs[index] for index in full], True)
-        cut = [records[index][0] for index, each in zip(full, whole, strict=True) if len(each) > most]
-        self.counts.update({"examples": len(found), "tokens": sum(map(len, found)), f"cut to {most} tokens": len(cut)})
-        return found, cut
+    def tokenize(self, records: Sequence[Record], texts: list[tuple[str, ...]]) -> tuple[list["Encoding"], list[str]]:
+        """Tokenize the `texts` of each record. Return the encodings, and the places of those that were truncated."""
+        for record, record_texts in zip(records, texts, strict=True):
+            self._text_count = self._text_count or len(record_texts)
+            if len(record_texts) != self._text_count:
+                raise SurestepError(
+                    f"{record.place}: single texts and pairs are mixed. Give every record the same columns."
+                )
+        inputs: Sequence[str | tuple[str, ...]] = texts if self._text_count == 2 else [text for (text,) in texts]
+        backend = self.tokenizer.backend_tokenizer
+        side = self.tokenizer.truncation_side
+        encodings = tokenize_batch(
+            backend, inputs, add_special_tokens=True, max_length=self.max_length, truncation_side=side
+        )
+        lengths = [len(encoding) for encoding in encodings]
+
+        # An encoding of exactly max_length may have been truncated. Tokenizing it again without the limit shows that.
+        at_limit = [index for index, length in enumerate(lengths) if length >= self.max_length]
+        untruncated = tokenize_batch(backend, [inputs[index] for index in at_limit], add_special_tokens=True)
+        truncated_places = [
+            records[index].place
+            for index, encoding in zip(at_limit, untruncated, strict=True)
+            if len(encoding) > self.max_length
+        ]
+        self.counts["examples"] += len(encodings)
+        self.counts["tokens"] += sum(lengths)
+        self.counts[f"cut to {self.max_length} tokens"] += len(truncated_places)
+        return encodings, truncated_places
 
 
-class LabelCollator(Collator):
-    def __init__(self, tokenizer: Any, problem: Problem, reason: str) -> None:
-        self.padding, self.with_types = tokenizer.pad_token_id, "token_type_ids" in tokenizer.model_input_names
-        self.inputs, self.targets, self.shown = problem.inputs, problem.targets, problem.shown
-        self.task_in_words = problem.in_words() + (f", since {reason}; `problem` overrides that" if reason else "")
+class ClassificationCollator(Collator):
+    """Pads a classifier's examples. `reason` says why the problem was chosen, unless the user chose it."""
 
-    def __call__(self, examples: list[Encoded]) -> dict[str, Any]:
-        inputs = list(map(self.inputs, examples))
-        batch = with_mask([each.ids for each in inputs], self.padding)
-        batch["labels"] = torch.from_numpy(self.targets(examples))
-        if self.with_types:
-            batch["token_type_ids"] = padded([each.loss_mask for each in inputs], 0)
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", problem: Problem, reason: str) -> None:
+        self._problem = problem
+        self._pad_token_id = tokenizer.pad_token_id
+        self._uses_token_types = "token_type_ids" in tokenizer.model_input_names
+        self.task_in_words = problem.in_words()
+        if reason:
+            self.task_in_words += f", since {reason}; `problem` overrides that"
+
+    def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
+        inputs = [self._problem.inputs(example) for example in examples]
+        batch = pad_inputs([example.ids for example in inputs], self._pad_token_id)
+        batch["labels"] = torch.from_numpy(self._problem.targets(examples))
+        if self._uses_token_types:
+            batch["token_type_ids"] = pad_rows([example.token_type_ids for example in inputs], 0)
         return batch
 
-    def describe(self, example: Encoded, tokenizer: Any) -> str:
-        text = tokenizer.decode(list(self.inputs(example).ids), clean_up_tokenization_spaces=False)
-        return f"{text} ⟦{self.shown(self.targets([example])[0])}⟧"
+    def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:
+        text = tokenizer.decode(list(self._problem.inputs(example).ids), clean_up_tokenization_spaces=False)
+        target = self._problem.targets([example])[0]
+        return f"{text} ⟦{self._problem.shown(target)}⟧"
 
 
-class LabelPredictor(Predictor):
-    def __init__(self, known: Collection[str], encoder: LabelEncoder, trained_sizes: set[int]) -> None:
-        """`trained_sizes` are the numbers of texts that the training sets have in a record."""
-        super().__init__(known)
-        self.encoder, self.trained_sizes = encoder, trained_sizes
+class ClassificationPredictor(Predictor):
+    """Predicts the label of each record, for `--predict`.
 
-    def _texts(self, record: Record) -> tuple[str, ...]:
-        (place, values), read = record, self.encoder.read
-        columns = read.text_columns(record, read.label and column_name(read.label))
-        if self.trained_sizes and len(columns) not in self.trained_sizes:
-            kinds = ("a pair", "single texts") if len(columns) == 2 else ("a single text", "pairs")
-            raise SurestepError(f"{place} has {kinds[0]}, but train_data has {kinds[1]}. Give both the same columns.")
-        return tuple(as_text(place, column, values[column]) for column in columns)
+    `trained_text_counts` has 1 if the model was trained on single texts, and 2 if on pairs. It is empty if that is not
+    known.
+    """
+
+    def __init__(
+        self, known_columns: Collection[str], encoder: ClassificationEncoder, trained_text_counts: set[int]
+    ) -> None:
+        super().__init__(known_columns)
+        self._encoder = encoder
+        self._trained_text_counts = trained_text_counts
 
     def look_at(self, record: Record) -> None:
-        self._texts(record)
+        self._read_texts(record)
 
-    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, Any]]:
-        problem = self.encoder.problem
-        found, cut = self.encoder.tokens(records, list(map(self._texts, records)))
-        for place in cut:
-            self.findings.note(place, f"texts are cut to max_length {self.encoder.max_length}.")
-        examples = [problem.labelled(each.ids, each.type_ids, None) for each in found]
-        results = from_outputs(trainer, examples, list(map(len, found)), problem.predictions)
-        return [results[index] for index in range(len(records))]
+    def _read_texts(self, record: Record) -> tuple[str, ...]:
+        place, values = record
+        reader = self._encoder.reader
+        label_column = normalize_column(reader.label_column) if reader.label_column else None
+        columns = reader.find_text_columns(record, label_column)
+        if self._trained_text_counts and len(columns) not in self._trained_text_counts:
+            if len(columns) == 2:
+                mismatch = "a pair, but train_data has single texts"
+            else:
+                mismatch = "a single text, but train_data has pairs"
+            raise SurestepError(f"{place} has {mismatch}. Give both the same columns.")
+        return tuple(parse_text(place, column, values[column]) for column in columns)
+
+    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, object]]:
+        problem = self._encoder.problem
+        texts = [self._read_texts(record) for record in records]
+        encodings, truncated_places = self._encoder.tokenize(records, texts)
+        for place in truncated_places:
+            self.findings.note(place, f"texts are cut to max_length {self._encoder.max_length}.")
+        examples = [problem.labelled(encoding.ids, encoding.type_ids, None) for encoding in encodings]
+        predictions = from_outputs(trainer, examples, [len(encoding) for encoding in encodings], problem.predictions)
+        return [predictions[index] for index in range(len(records))]
 
 
-# By model type: where the blocks are, and the module in a block from which on no token sees another.
-AFTER_ATTENTION = {
-    **dict.fromkeys(
-        ("bert", "roberta", "xlm-roberta", "camembert", "electra", "deberta-v2"), ("encoder.layer", "attention.output")
-    ),
-    "mpnet": ("encoder.layer", "attention.LayerNorm"),
-    "distilbert": ("transformer.layer", "sa_layer_norm"),
-}
-
-
-def _first_token(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(states[:, :1] for states in arguments)
-
-
-def finish_first_token_only(classifier: Any) -> None:
-    """Saves up to three quarters of one block. Logits and gradients stay as they are; any other model is left alone."""
-    config = classifier.config
-    # A repository's own code may pool otherwise under the same model type.
-    if config.model_type not in AFTER_ATTENTION or not type(classifier).__module__.startswith("transformers.models."):
-        return
-    path, module = AFTER_ATTENTION[config.model_type]
-    blocks = classifier.base_model.get_submodule(path)
-    # These need whole rows. DeBERTa may have a convolution after its first block.
-    if len(blocks) > 1 and not (config.output_hidden_states or config.chunk_size_feed_forward):
-        blocks[-1].get_submodule(module).register_forward_pre_hook(_first_token)
+LabelEncoder = ClassificationEncoder  # SHIM
+LabelCollator = ClassificationCollator  # SHIM
+LabelPredictor = ClassificationPredictor  # SHIM

@@ -1,30 +1,21 @@
-"""Classification's records: which columns hold the texts and the label."""
+"""Reads the records of a classification task: which columns hold the text or the pair of texts, and which the label."""
 
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from ...errors import SurestepError
-from ..readers.records import DataWarnings, Record, as_text, named, only
-from ..readers.source import Source
+from ..readers.records import DataWarnings, Record, parse_text, pick_only_candidate, require_column
+from ..readers.source import DataSource
 from ..text.sources import DataSources
 
-TEXTS = (
-    "text",
-    "sentence",
-    "review",
-    "content",
-    "document",
-    "question",
-    "query",
-    "utterance",
-    "comment",
-    "tweet",
-    "message",
-    "input",
-)
-PAIRS = (
+# The usual column names.
+_TEXT_COLUMNS = (
+    "text", "sentence", "review", "content", "document", "question", "query", "utterance", "comment", "tweet",
+    "message", "input",
+)  # fmt: skip
+_PAIR_COLUMNS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
     ("question1", "question2"),
@@ -34,81 +25,112 @@ PAIRS = (
     ("question", "sentence"),
     ("sentence_1", "sentence_2"),
 )
-LABELS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic")
-OTHER_LABELS = ("score", "rating", "similarity", "similarity_score", "tags", "categories", "topics")  # Without those.
-NO_LABEL = re.compile(r"-1(00)?(\.0+)?")  # As GLUE, SNLI and others mark a row whose label is hidden or unknown.
-KNOWN = {*TEXTS, *LABELS, *OTHER_LABELS, *(name for pair in PAIRS for name in pair)}
+_LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic")
+# One of these is only taken as the label if a record has none of those above.
+_FALLBACK_LABEL_COLUMNS = ("score", "rating", "similarity", "similarity_score", "tags", "categories", "topics")
+CLASSIFICATION_COLUMNS = {*_TEXT_COLUMNS, *_LABEL_COLUMNS, *_FALLBACK_LABEL_COLUMNS}.union(*_PAIR_COLUMNS)
+
+NO_LABEL = re.compile(r"-1(00)?(\.0+)?")  # GLUE, SNLI and others write -1 or -100 for a hidden or unknown label.
 
 
-def no_label(place: str, sign: str) -> SurestepError:
+class Columns(NamedTuple):
+    """The columns of a record that are read."""
+
+    label: str
+    texts: Sequence[str]  # One, or two for a pair.
+
+
+class ClassificationReader:
+    """Finds a record's texts and label, in the columns that the user has named or else in the usual ones."""
+
+    def __init__(self, text_columns: Sequence[str] | None, label_column: str | None) -> None:
+        if text_columns and len(text_columns) > 2:
+            raise SurestepError(f"text_column is {text_columns}, but should name one column, or two for a pair.")
+        self.text_columns = text_columns
+        self.label_column = label_column
+        # The next record nearly always has the same columns, so the latest choice is kept with the names it was for.
+        self._latest_choice: tuple[tuple[str, ...], Columns] | None = None
+
+    def fitted_to(self, source: DataSource, sources: DataSources) -> "ClassificationReader":
+        """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
+        return ClassificationReader(
+            self.text_columns if sources.columns_apply_to(source, self.text_columns or ()) else None,
+            self.label_column if sources.columns_apply_to(source, [self.label_column]) else None,
+        )
+
+    def columns(self, record: Record) -> Columns:
+        """Return the columns that hold the record's label and texts."""
+        names = tuple(record.values)
+        if self._latest_choice is None or self._latest_choice[0] != names:
+            label_column = self._find_label_column(record)
+            self._latest_choice = names, Columns(label_column, self.find_text_columns(record, label_column))
+        return self._latest_choice[1]
+
+    def _find_label_column(self, record: Record) -> str:
+        if self.label_column:
+            return require_column(record, "label_column", self.label_column)
+        usual = [name for name in _LABEL_COLUMNS if name in record.values]
+        fallbacks = [name for name in _FALLBACK_LABEL_COLUMNS if name in record.values]
+        return pick_only_candidate(record, usual or fallbacks, "the label", "--label_column")
+
+    def find_text_columns(self, record: Record, label_column: str | None) -> Sequence[str]:
+        """Return the column of the text, or the two of a pair. The record does not need to have a label."""
+        if self.text_columns:
+            return [require_column(record, "text_column", name) for name in self.text_columns]
+        pairs = [pair for pair in _PAIR_COLUMNS if pair[0] in record.values and pair[1] in record.values]
+        singles = [(name,) for name in _TEXT_COLUMNS if name in record.values and name != label_column]
+        return pick_only_candidate(record, pairs or singles, "the text", "--text_column")
+
+    def label_cell(self, record: Record) -> tuple[str, str, object]:
+        """Return the place, the column and the unparsed value of the record's label."""
+        column = self.columns(record).label
+        return record.place, column, record.values[column]
+
+    def read_texts(self, record: Record, warnings: DataWarnings) -> tuple[str, ...]:
+        """Return the record's text, or the two texts of its pair."""
+        place, values = record
+        label_column, text_columns = self.columns(record)
+        if len(values) > len(text_columns) + 1:
+            warnings.add_unused(values, [label_column, *text_columns])
+        return tuple([parse_text(place, column, values[column]) for column in text_columns])
+
+
+def parse_label(place: str, column: str, value: object) -> str:
+    """Return a label as text, in a form in which labels that look the same are the same."""
+    if value is None or value != value or not str(value).strip():  # Only NaN differs from itself.
+        raise missing_label_error(place, f'"{column}" is empty')
+    text = parse_text(place, column, value).replace("\u200b", "")  # That is a zero-width space.
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def missing_label_error(place: str, reason: str) -> SurestepError:
+    """Return the error for a row that has no label. `reason` says how that shows, as in "the label is -1"."""
     return SurestepError(
-        f"{place}: {sign}, so this row has no label. Fill it in, or remove the row. A file whose labels are hidden "
+        f"{place}: {reason}, so this row has no label. Fill it in, or remove the row. A file whose labels are hidden "
         "cannot be scored, so leave it out."
     )
 
 
-def label_text(place: str, column: str, value: Any) -> str:
-    if value is None or value != value or not str(value).strip():
-        raise no_label(place, f'"{column}" is empty')
-    return unicodedata.normalize("NFC", as_text(place, column, value).replace("\u200b", "").strip())
+def check_text_counts(readers: Mapping[DataSource, ClassificationReader], sources: DataSources) -> set[int]:
+    """Refuse an evaluation set that has pairs if no training set does, and the same for single texts.
 
-
-class LabelledTextReader:
-    def __init__(self, texts: Sequence[str] | None, label: str | None) -> None:
-        if texts and len(texts) > 2:
-            raise SurestepError(f"text_column is {texts}, but should name one column, or two for a pair.")
-        self.texts, self.label = texts, label
-        self._found: dict[tuple[str, ...], tuple[str, Sequence[str]]] = {}
-
-    def fitted_to(self, source: Source, sources: DataSources) -> "LabelledTextReader":
-        return LabelledTextReader(
-            self.texts if sources.columns_for(source, self.texts or ()) else None,
-            self.label if sources.columns_for(source, [self.label]) else None,
-        )
-
-    def _columns(self, record: Record) -> tuple[str, Sequence[str]]:
-        """Of the label, and of the texts."""
-        values = record[1]
-        if self.label:
-            label = named(record, "label_column", self.label)
-        else:
-            found = [name for name in LABELS if name in values] or [name for name in OTHER_LABELS if name in values]
-            label = only(record, found, "the label", "--label_column")
-        return label, self.text_columns(record, label)
-
-    def text_columns(self, record: Record, label: str | None) -> Sequence[str]:
-        values = record[1]
-        if self.texts:
-            return [named(record, "text_column", name) for name in self.texts]
-        pairs = [pair for pair in PAIRS if pair[0] in values and pair[1] in values]
-        singles = [(name,) for name in TEXTS if name in values and name != label]
-        return only(record, pairs or singles, "the text", "--text_column")
-
-    def columns(self, record: Record) -> tuple[str, Sequence[str]]:
-        if (found := self._found.get(key := tuple(record[1]))) is None:
-            self._found = {key: (found := self._columns(record))}  # The next record nearly always has the same.
-        return found
-
-    def label_cell(self, record: Record) -> tuple[str, str, Any]:
-        """Its place, column and value."""
-        column = self.columns(record)[0]
-        return record[0], column, record[1][column]
-
-    def texts_of(self, record: Record, findings: DataWarnings) -> tuple[str, ...]:
-        (place, values), (label, columns) = record, self.columns(record)
-        if len(values) > len(columns) + 1:
-            findings.unused(values, [label, *columns])
-        return tuple([as_text(place, column, values[column]) for column in columns])
-
-
-def check_pairs(readers: Mapping[Source, LabelledTextReader], sources: DataSources) -> set[int]:
-    """A set to be scored has pairs or single texts as some training set does. Returns their numbers of texts."""
-    sizes = {source: len(read.columns(source.first)[1]) for source, read in readers.items() if source.first}
-    trained = {sizes.get(source, 0) for source in sources.train.values()}
-    for source, size in sizes.items():
-        if trained and size not in trained:
-            kinds = ("pairs", "single texts") if size == 2 else ("single texts", "pairs")
-            raise SurestepError(
-                f"{source.name} has {kinds[0]}, but train_data has {kinds[1]}. Give both the same columns."
+    Returns the numbers of texts that the training sets have in a record.
+    """
+    text_counts = {
+        source: len(reader.columns(source.first).texts) for source, reader in readers.items() if source.first
+    }
+    trained_counts = {text_counts.get(source, 0) for source in sources.train.values()}
+    for source, count in text_counts.items():
+        if trained_counts and count not in trained_counts:
+            mismatch = (
+                "pairs, but train_data has single texts" if count == 2 else "single texts, but train_data has pairs"
             )
-    return trained
+            raise SurestepError(f"{source.name} has {mismatch}. Give both the same columns.")
+    return trained_counts
+
+
+KNOWN = CLASSIFICATION_COLUMNS  # SHIM
+LabelledTextReader = ClassificationReader  # SHIM
+no_label = missing_label_error  # SHIM
+label_text = parse_label  # SHIM
+check_pairs = check_text_counts  # SHIM

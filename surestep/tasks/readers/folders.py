@@ -1,4 +1,4 @@
-"""Which files a name stands for, and which of them are for training, validation or testing."""
+"""Finds the data files in a folder or a glob, and tells by their names which split each belongs to."""
 
 import glob
 import os
@@ -9,136 +9,190 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger, some
+from ...messages import WrappedLogger, list_names
 
 log = WrappedLogger(__name__)
 
-TRAIN, VALIDATION, TEST, ALL = "train", "validation", "test", "all"
-SPLITS = {
+TRAIN = "train"
+VALIDATION = "validation"
+TEST = "test"
+ALL = "all"  # As in "data:all", which means every file, whatever its name says.
+SPLIT_WORDS = {
     TRAIN: ("train", "training"),
     VALIDATION: ("validation", "val", "valid", "dev", "eval"),
     TEST: ("test", "testing", "holdout", "heldout"),
 }
-KINDS = {
-    **dict.fromkeys((".csv", ".tsv"), "table"),
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
+FORMAT_BY_SUFFIX = {
+    ".csv": "table",
+    ".tsv": "table",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".xlsx": "workbook",
+    ".xlsm": "workbook",
     ".parquet": "parquet",
 }
-# What other tools keep beside their data.
-_OF_OTHER_TOOLS = re.compile(
+# Files that other tools keep beside their data.
+_METADATA_FILE = re.compile(
     r"(?i)(dataset[_-](infos?|dict|metadata)|datapackage|config)\.json|thumbs\.db|sample[_-]?submission\.csv"
 )
-_NOTE = re.compile(r"(?i)(readme|licen[cs]e|citation|notice)\b.*")
+_DOCUMENTATION_FILE = re.compile(r"(?i)(readme|licen[cs]e|citation|notice)\b.*")
+
+FilesBySplit = dict[str | None, list[Path]]  # Files whose names suggest no split are under None.
 
 
-def suffix_of(path: Path) -> str:
+def data_suffix(path: Path) -> str:
+    """Return the file's suffix in lower case, without any ".gz" after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _words(name: str) -> list[str]:
+def is_workbook(path: Path) -> bool:
+    return FORMAT_BY_SUFFIX.get(data_suffix(path)) == "workbook"
+
+
+def find_paths(name: str) -> list[Path]:
+    """Return the file or folder `name` if it exists, and otherwise whatever `name` matches as a glob."""
+    if os.path.exists(name):
+        return [Path(name)]
+    return [Path(match) for match in glob.glob(name, recursive=True)]
+
+
+def infer_split(name: str) -> str | None:
+    """Return the split that a word of `name` stands for, as in wiki.valid.raw, test-00001.parquet or TrainSet.
+
+    The result is None if the words stand for no split, or for several.
+    """
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return [re.sub(r"(?<=...)(set|data)$", "", word.lower()) for word in words]
-
-
-def split_named(name: str) -> str | None:
-    """By a word of the name, as in wiki.valid.raw, test-00001.parquet or TrainSet."""
-    found = [split for split, words in SPLITS.items() if set(words).intersection(_words(name))]
-    return found[0] if len(found) == 1 else None
-
-
-def _files_in(top: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Without hidden files, and without the lock files of office programs. A link that leads nowhere is given too."""
-    if not top.is_dir():
-        yield from [top] if top.is_file() or not top.exists() else []
-    elif (real := top.resolve()) not in above:
-        try:
-            inside = [each for each in top.iterdir() if not each.name.startswith((".", "~$"))]
-        except OSError as error:
-            raise SurestepError(f"Cannot read {top}: {error.strerror}. Check the folder's permissions.") from None
-        for each in inside:
-            yield from _files_in(each, (*above, real))
-
-
-def places_named(name: str) -> list[Path]:
-    return [Path(name)] if os.path.exists(name) else [Path(each) for each in glob.glob(name, recursive=True)]
+    stems = {re.sub(r"(?<=...)(set|data)$", "", word.lower()) for word in words}
+    splits = [split for split, split_words in SPLIT_WORDS.items() if stems.intersection(split_words)]
+    return splits[0] if len(splits) == 1 else None
 
 
 @dataclass
-class Listing:
-    """The files of a folder or a glob."""
+class FileListing:
+    """The files of a folder or a glob, which are narrowed down step by step to those that are read."""
 
-    name: str
+    name: str  # The folder or glob, as the user wrote it.
     files: list[Path]
-    left_out: list[Path] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)  # The files that do not seem to be data.
 
     @staticmethod
-    def of(name: str, places: list[Path]) -> "Listing":
-        listing = Listing(name, sorted({each for top in places for each in _files_in(top)}))
-        listing._keep([each for each in listing.files if not _OF_OTHER_TOOLS.fullmatch(each.name)])
-        listing._keep([each for each in listing.files if suffix_of(each) in KINDS])
+    def collect(name: str, paths: list[Path]) -> "FileListing":
+        """List the files in `paths`. If some have a known format of records, the others are left out."""
+        listing = FileListing(name, sorted({file for path in paths for file in _walk(path)}))
+        listing._narrow_to([file for file in listing.files if not _METADATA_FILE.fullmatch(file.name)])
+        listing._narrow_to([file for file in listing.files if data_suffix(file) in FORMAT_BY_SUFFIX])
         return listing
 
-    def _keep(self, kept: list[Path]) -> None:
-        """Unless that is none."""
+    def drop_workbooks(self) -> None:
+        """Leave out workbooks that lie beside other files of records, which were most likely exported from them."""
+        self._narrow_to([file for file in self.files if not is_workbook(file)])
+
+    def _narrow_to(self, kept: list[Path]) -> None:
+        """Leave out all files but `kept`, unless that would leave none."""
         if kept:
             self.left_out += sorted(set(self.files) - set(kept))
             self.files = kept
 
-    def without_workbooks(self) -> None:
-        """Beside other files of records, a workbook is most often where those came from."""
-        self._keep([each for each in self.files if KINDS.get(suffix_of(each)) != "workbook"])
+    def select_split(self, split: str, is_explicit: bool) -> FilesBySplit:
+        """Keep only the files of `split`, if the names tell splits apart. Return the files of the other splits.
 
-    def warn_of_doubtful_files(self) -> None:
-        stems = Counter(each.with_name(each.name.removesuffix(".gz")).with_suffix("") for each in self.files)
-        if twice := [stem.name for stem, count in stems.items() if count > 1 and suffix_of(self.files[0]) in KINDS]:
-            log.warning(
-                f"{self.name} has {some(twice)} in several formats, and all are read. If they hold the same rows, "
-                "name one, or give a glob."
-            )
-        notes = [each.name for each in self.files if _NOTE.fullmatch(each.name)]
-        if 0 < len(notes) < len(self.files):
-            log.warning(f"{self.name} has {some(notes)}, which is read as data too. A glob can leave it out.")
+        `is_explicit` means that the user asked for the split, as in "data:test", so it must be there.
+        """
+        by_split = self._group_by_split()
+        has_named_splits = bool(by_split.keys() - {None})
+        if has_named_splits and all(_DOCUMENTATION_FILE.fullmatch(file.name) for file in by_split.get(None, [])):
+            self.left_out += by_split.pop(None, [])
+            self.files = sorted(file for files in by_split.values() for file in files)
 
-    def by_split(self) -> dict[str | None, list[Path]]:
-        """The outermost folder or file name that says anything decides, below the folder that they share."""
-        top = os.path.commonpath([each.absolute().parent for each in self.files]) if self.files else ""
-        found: dict[str | None, list[Path]] = {}
-        for each in self.files:
-            splits = map(split_named, each.absolute().relative_to(top).parts)
-            found.setdefault(next(filter(None, splits), None), []).append(each)
-        return found
-
-    def choose(self, split: str, is_named: bool) -> dict[str | None, list[Path]]:
-        """Keep the files of one split, if their names tell splits apart. Returns the others."""
-        splits = self.by_split()
-        if splits.keys() - {None} and all(_NOTE.fullmatch(each.name) for each in splits.get(None, [])):
-            self.left_out += splits.pop(None, [])
-            self.files = sorted(each for files in splits.values() for each in files)
-        if not is_named and (len(splits) < 2 or (split == TRAIN and splits.keys() == {None, TRAIN})):
-            return {}
-        if not is_named and None in splits:
-            self._doubt(splits, split)
-            return {}
-        if split not in splits:
+        if not is_explicit:
+            are_all_for_training = split == TRAIN and by_split.keys() == {None, TRAIN}
+            if len(by_split) < 2 or are_all_for_training:
+                return {}
+            if None in by_split:
+                self._report_unclear_splits(by_split, split)
+                return {}
+        if split not in by_split:
+            example = next(filter(None, by_split), ALL)
             raise SurestepError(
-                f'"{self.name}" has no file that is named for {split}, but {self._described(splits)}. Name a file, '
-                f'or a split, as in "{self.name}:{next(filter(None, splits), ALL)}".'
+                f'"{self.name}" has no file that is named for {split}, but {_describe_splits(by_split)}. Name a file, '
+                f'or a split, as in "{self.name}:{example}".'
             )
-        self.files = splits.pop(split)
-        return splits
+        self.files = by_split.pop(split)
+        return by_split
 
-    def _described(self, splits: dict[str | None, list[Path]]) -> str:
-        return "; ".join(
-            f"{some([each.name for each in files])} for {split or 'nothing in particular'}"
-            for split, files in splits.items()
+    def _group_by_split(self) -> FilesBySplit:
+        """Below the folder that all files share, the outermost folder or file name that suggests a split decides."""
+        root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
+        by_split: FilesBySplit = {}
+        for file in self.files:
+            suggested = map(infer_split, file.absolute().relative_to(root).parts)
+            split = next(filter(None, suggested), None)
+            by_split.setdefault(split, []).append(file)
+        return by_split
+
+    def _report_unclear_splits(self, by_split: FilesBySplit, split: str) -> None:
+        """Refuse a folder in which only some files are named for a split.
+
+        Among many text documents, one may happen to be called blood_test.txt. That only gets a warning.
+        """
+        named_files = []
+        for name, files in by_split.items():
+            if name is not None:
+                named_files += files
+        summary = f'"{self.name}" has, by their names, {_describe_splits(by_split)}.'
+        are_documents = data_suffix(named_files[0]) not in FORMAT_BY_SUFFIX
+        if are_documents and 2 * len(named_files) < len(by_split[None]):
+            log.warning(f'{summary} All are read. "{self.name}:{ALL}" says that this is meant.')
+            return
+        one_split = f'"{self.name}:{split}" for those that are named so, ' if split in by_split else ""
+        raise SurestepError(
+            f'{summary} Say which are meant: {one_split}"{self.name}:{ALL}" for all, or a file or a glob.'
         )
 
-    def _doubt(self, splits: dict[str | None, list[Path]], split: str) -> None:
-        """Among many documents, one may be called blood_test.txt. So those are only named in a warning."""
-        named = [each for key, files in splits.items() if key for each in files]
-        said = f'"{self.name}" has, by their names, {self._described(splits)}.'
-        if suffix_of(named[0]) in KINDS or 2 * len(named) >= len(splits[None]):
-            part = f'"{self.name}:{split}" for those that are named so, ' if split in splits else ""
-            raise SurestepError(f'{said} Say which are meant: {part}"{self.name}:{ALL}" for all, or a file or a glob.')
-        log.warning(f'{said} All are read. "{self.name}:{ALL}" says that this is meant.')
+    def warn_of_doubtful_files(self) -> None:
+        """Warn of files that are read, but look like a copy in another format, or like a README."""
+        stems = Counter(file.with_name(file.name.removesuffix(".gz")).with_suffix("") for file in self.files)
+        repeated = [stem.name for stem, count in stems.items() if count > 1]
+        if repeated and data_suffix(self.files[0]) in FORMAT_BY_SUFFIX:
+            log.warning(
+                f"{self.name} has {list_names(repeated)} in several formats, and all are read. If they hold the same rows, "
+                "name one, or give a glob."
+            )
+        documentation = [file.name for file in self.files if _DOCUMENTATION_FILE.fullmatch(file.name)]
+        if 0 < len(documentation) < len(self.files):
+            log.warning(
+                f"{self.name} has {list_names(documentation)}, which is read as data too. A glob can leave it out."
+            )
+
+
+def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files in `path`, without hidden files and the lock files of office programs.
+
+    Links are followed, except back into one of the `ancestors`. A broken link is yielded, so that it is reported.
+    """
+    if not path.is_dir():
+        if path.is_file() or not path.exists():
+            yield path
+        return
+    resolved = path.resolve()
+    if resolved in ancestors:
+        return
+    try:
+        children = [child for child in path.iterdir() if not child.name.startswith((".", "~$"))]
+    except OSError as error:
+        raise SurestepError(f"Cannot read {path}: {error.strerror}. Check the folder's permissions.") from None
+    for child in children:
+        yield from _walk(child, (*ancestors, resolved))
+
+
+def _describe_splits(by_split: FilesBySplit) -> str:
+    parts = []
+    for split, files in by_split.items():
+        parts.append(f"{list_names([file.name for file in files])} for {split or 'nothing in particular'}")
+    return "; ".join(parts)
+
+
+KINDS = FORMAT_BY_SUFFIX  # SHIM
+suffix_of = data_suffix  # SHIM
+places_named = find_paths  # SHIM

@@ -1,123 +1,166 @@
-"""JSON Lines, read line by line, or one JSON document, read whole. The start tells which, not the name."""
+"""Reads JSON Lines, line by line, or a single JSON document, all at once.
+
+The file's name does not decide which it is. If its first line is complete JSON, it is read as JSON Lines.
+"""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from ...config.files import shallow_json
+from ...config import files as config_files
 from ...errors import SurestepError
-from .records import RECORD_LIMIT, Number, Record, as_record, bounded_lines, too_large
+from .records import RECORD_LIMIT, JsonNumber, Record, make_record, read_lines, record_too_large
 
-_BLANK = "\ufeff\x1a \t\n"
-_TRIED = 1 << 20  # The characters of a document that are tried before all of it is read.
-
-
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f'the key "{key[:60]}" appears twice')
-    return record
-
-
-_DECODER = json.JSONDecoder(
-    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_once
-)
-
-
-def _only_ends_early(error: ValueError) -> bool:
-    """A cut may fall inside a text, or inside a word or an escape, of which -Infinity is the longest."""
-    return isinstance(error, json.JSONDecodeError) and (
-        error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()) - len("-Infinity")
-    )
-
-
-def _fault(error: ValueError, path: Path, line: int) -> SurestepError:
-    if not isinstance(error, json.JSONDecodeError):
-        return SurestepError(f"{path} line {line}: {error}. Correct the JSON.")
-    place = f"{path} line {line + error.lineno - 1}"
-    if error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()):
-        return SurestepError(f"{place}: the JSON is cut off. Complete or remove that record, or copy the file again.")
-    hint = " Write one record a line, or one list of them." if error.msg == "Extra data" else ""
-    near = error.doc[error.pos : error.pos + 20]
-    return SurestepError(f"{place}: {error.msg.removesuffix(' at')} at {near!r}. Correct the JSON.{hint}")
-
-
-def decoded(text: str, path: Path, line: int) -> Any:
-    try:
-        return shallow_json(text, _DECODER)
-    except ValueError as error:
-        raise _fault(error, path, line) from None
-
-
-def _error_in(text: str) -> ValueError | None:
-    try:
-        shallow_json(text, _DECODER)
-    except ValueError as error:
-        return error
-    return None
-
-
-def _unpacked(value: Any, place: str) -> Iterator[Record]:
-    """A record, a list of them, or an object that holds one such list, as in {"data": [...]}."""
-    if isinstance(value, dict):
-        others = (each for key, each in value.items() if key != "segments")  # That is a column of Axolotl's.
-        lists = [each for each in others if isinstance(each, list) and each and isinstance(each[0], dict)]
-        if len(lists) == 1 and not {"role", "from"} & {key.lower() for key in lists[0][0]}:
-            value = lists[0]
-    if isinstance(value, list):
-        yield from (as_record(f"{place} record {number}", each) for number, each in enumerate(value, 1))
-    else:
-        yield as_record(place, value)
+_BLANK = "\ufeff\x1a \t\n"  # White space, the byte-order mark, and the Ctrl+Z that old Windows programs end with.
+_CHECKED_CHARACTERS = 1 << 20  # This much of a document is checked before all of it is read.
 
 
 @dataclass(frozen=True)
 class JsonStart:
-    """What has been read of a file, from its first line that is not blank."""
+    """The part of a file that has been read to tell its form. It begins with the first line that is not blank."""
 
     line: int
     text: str
     is_document: bool
 
 
-def read_start(file: IO[str], path: Path) -> JsonStart:
-    """A fault in it is refused here, however large the rest is."""
-    lines = enumerate(iter(lambda: file.readline(RECORD_LIMIT + 2), ""), 1)
-    number, text = next(((number, text) for number, text in lines if text.strip(_BLANK)), (1, "[]"))
-    is_whole, text = len(text) <= RECORD_LIMIT + 1, text.lstrip("\ufeff")
-    if not is_whole and ".json" not in (suffix.lower() for suffix in path.suffixes):
-        raise too_large(f"{path} line {number}")
-    in_line = _error_in(text.rstrip(_BLANK)) if is_whole else None
-    if is_whole and not in_line:
-        return JsonStart(number, text.rstrip(_BLANK), False)
-    more = file.read(_TRIED)
-    error = _error_in((text[:_TRIED] if len(text) > _TRIED else text + more).rstrip("\x1a"))
-    if error and not _only_ends_early(error):
-        # What follows a damaged first record of JSON Lines is read as a part of it, and fails a line or two later.
-        at = getattr(error, "lineno", 4)
-        is_of_lines = at <= 3 and text.strip() != "{" and text.startswith("{") and more.lstrip("\n").startswith('{"')
-        raise _fault(in_line if in_line and (at == 1 or is_of_lines) else error, path, number)
-    return JsonStart(number, text + more, True)
-
-
-def json_records(file: IO[str], path: Path) -> Iterator[Record]:
-    start = read_start(file, path)
+def read_json_records(file: IO[str], path: Path) -> Iterator[Record]:
+    """Yield the records of a file in either form."""
+    start = read_json_start(file, path)
     if start.is_document:
         try:
-            document = decoded((start.text + file.read()).rstrip("\x1a"), path, start.line)
+            document = decode_json((start.text + file.read()).rstrip("\x1a"), path, start.line)
         except MemoryError:
             raise SurestepError(
                 f"{path} is one JSON document, which is read whole and does not fit in memory. Save it as JSON Lines."
             ) from None
-        yield from _unpacked(document, str(path))
+        yield from _unpack_document(document, str(path))
         return
-    lines = enumerate(bounded_lines(file, path, start.line + 1), start.line + 1)
-    filled = ((number, text) for number, line in lines if (text := line.rstrip(_BLANK)))
-    if (second := next(filled, None)) is None:
-        yield from _unpacked(decoded(start.text, path, start.line), f"{path} line {start.line}")
-        return
-    for number, text in chain([(start.line, start.text), second], filled):
-        yield as_record(f"{path} line {number}", decoded(text, path, number))
+
+    first_place = f"{path} line {start.line}"
+    first_value = decode_json(start.text, path, start.line)
+    has_more_lines = False
+    for number, line in enumerate(read_lines(file, path, start.line + 1), start.line + 1):
+        text = line.rstrip(_BLANK)
+        if not text:
+            continue
+        if not has_more_lines:
+            has_more_lines = True
+            yield make_record(first_place, first_value)
+        yield make_record(f"{path} line {number}", decode_json(text, path, number))
+    if not has_more_lines:  # The only line may be a whole document.
+        yield from _unpack_document(first_value, first_place)
+
+
+def read_json_start(file: IO[str], path: Path) -> JsonStart:
+    """Read enough of the file to tell its form. An error in that part is raised now, however large the rest is."""
+    number, text = _read_first_filled_line(file)
+    is_whole_line = len(text) <= RECORD_LIMIT + 1
+    text = text.lstrip("\ufeff")
+    line_error = None
+    if is_whole_line:
+        line_error = _find_error(text.rstrip(_BLANK))
+        if line_error is None:
+            return JsonStart(number, text.rstrip(_BLANK), is_document=False)
+    elif ".json" not in [suffix.lower() for suffix in path.suffixes]:
+        raise record_too_large(f"{path} line {number}")
+
+    following = file.read(_CHECKED_CHARACTERS)
+    checked = text[:_CHECKED_CHARACTERS] if len(text) > _CHECKED_CHARACTERS else text + following
+    error = _find_error(checked.rstrip("\x1a"))
+    if error is None or _may_be_cut_off(error):
+        return JsonStart(number, text + following, is_document=True)
+
+    # If the first record of JSON Lines is damaged, the parser reads on into the next records, and fails a line or two
+    # later. The first line's own error then points to the right place.
+    if line_error and isinstance(error, json.JSONDecodeError):
+        looks_like_lines = text.startswith("{") and text.strip() != "{" and following.lstrip("\n").startswith('{"')
+        if error.lineno == 1 or (error.lineno <= 3 and looks_like_lines):
+            error = line_error
+    raise _explain_error(error, path, number)
+
+
+def _read_first_filled_line(file: IO[str]) -> tuple[int, str]:
+    """Return the number and the text of the first line that is not blank. A blank file reads as an empty list."""
+    for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 2), ""), 1):
+        if line.strip(_BLANK):
+            return number, line
+    return 1, "[]"
+
+
+def _unpack_document(document: object, place: str) -> Iterator[Record]:
+    """Yield the records of a document: a record, a list of them, or an object with one such list, like {"data": []}."""
+    if isinstance(document, dict):
+        lists = [value for key, value in document.items() if _is_list_of_objects(value) and key != "segments"]
+        # Axolotl's "segments" and a chat's turns are columns of a single record.
+        if len(lists) == 1 and {"role", "from"}.isdisjoint(key.lower() for key in lists[0][0]):
+            document = lists[0]
+    if isinstance(document, list):
+        for number, values in enumerate(document, 1):
+            yield make_record(f"{place} record {number}", values)
+    else:
+        yield make_record(place, document)
+
+
+def _is_list_of_objects(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _refuse_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f'the key "{repeated[:60]}" appears twice')
+    return values
+
+
+# Numbers stay as they are written, and NaN and Infinity are missing values.
+_DECODER = json.JSONDecoder(
+    parse_int=JsonNumber,
+    parse_float=JsonNumber,
+    parse_constant=lambda _: None,
+    object_pairs_hook=_refuse_duplicate_keys,
+)
+
+
+def decode_json(text: str, path: Path, line: int) -> object:
+    """Decode `text`, which starts at `line` of the file `path`. Numbers become `JsonNumber`s."""
+    try:
+        return config_files.decode_json(text, _DECODER)
+    except ValueError as error:
+        raise _explain_error(error, path, line) from None
+
+
+def _find_error(text: str) -> ValueError | None:
+    try:
+        config_files.decode_json(text, _DECODER)
+    except ValueError as error:
+        return error
+    return None
+
+
+def _may_be_cut_off(error: ValueError) -> bool:
+    """Return whether `error` may only mean that the text goes on.
+
+    The cut may fall inside a string, an escape or a keyword. The longest keyword is -Infinity.
+    """
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()) - len("-Infinity")
+
+
+def _explain_error(error: ValueError, path: Path, first_line: int) -> SurestepError:
+    if not isinstance(error, json.JSONDecodeError):
+        return SurestepError(f"{path} line {first_line}: {error}. Correct the JSON.")
+    place = f"{path} line {first_line + error.lineno - 1}"
+    if error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()):
+        return SurestepError(f"{place}: the JSON is cut off. Complete or remove that record, or copy the file again.")
+    hint = " Write one record a line, or one list of them." if error.msg == "Extra data" else ""
+    excerpt = error.doc[error.pos : error.pos + 20]
+    return SurestepError(f"{place}: {error.msg.removesuffix(' at')} at {excerpt!r}. Correct the JSON.{hint}")
+
+
+decoded = decode_json  # SHIM

@@ -1,194 +1,220 @@
-"""Finding the columns that a task needs, and reading their values. A doubt is an error that lists the columns.
+"""The record, which is what every file format is read as, and the helpers that tasks read a record with.
 
-What was noticed while one source was read. Each kind of thing is said once, however many records have it.
-
-What every reader gives: records, each a place and {column: value}. No row is dropped or retyped.
+A reader drops no row, and changes the type of no value: a label `007` stays that text. Column names are normalized, so
+that their case and spacing make no difference.
 """
 
 import ast
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple, TypeVar
+from warnings import catch_warnings
 
 from ...errors import SurestepError, did_you_mean
-from ...messages import some
+from ...messages import list_names
 
-Record = tuple[str, Mapping[str, Any]]
-# The one column of a piece of running text. Two more mark a piece that starts a file, and every piece but the first.
-RUNNING, STARTS, FOLLOWS = "running text", "starts a file", "follows other text"
-# In characters. A longer record is nearly always a quote that was never closed, or a file of another kind.
+Candidate = TypeVar("Candidate")
+
+# The most characters in a record. A longer one nearly always has a quote that is never closed, or is another format.
 RECORD_LIMIT = 16 << 20
 
+# A plain text file has no records, so it is read in pieces. Each piece is a record with these columns.
+RUNNING_TEXT = "running text"
+STARTS_FILE = "starts a file"  # True for the first piece of each file.
+FOLLOWS_TEXT = "follows other text"  # True for every piece but the first of the first file.
 
-class Number(str):
-    """A JSON number as it was written. As a text or a label, 1.10 is not 1.1."""
+
+class Record(NamedTuple):
+    """One row of a table, one JSON object, one CoNLL sentence, or one piece of a plain text file."""
+
+    place: str  # Where it is, for messages. For example, "train.csv line 12".
+    values: Mapping[str, object]  # By normalized column name.
+
+
+class JsonNumber(str):
+    """A JSON number, kept as it was written, since 1.10 and 1.1 are different as texts or labels."""
 
     __slots__ = ()
 
 
-class NoValue(str):
-    """Stands in a cell that has none, and says why. It is an error only in a column that is used."""
+class InvalidCell(str):
+    """Stands for a spreadsheet cell without a value, and says why. It is an error only if its column is used."""
 
     __slots__ = ()
 
 
-def with_numbers(value: Any) -> Any:
-    """For data that is handed on as JSON, such as a tool's arguments. Python reads no number of 5,000 digits."""
-    if isinstance(value, dict):
-        return {key: with_numbers(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [with_numbers(each) for each in value]
-    return json.loads(value) if isinstance(value, Number) and len(value) < 4000 else value
+class ColumnName(str):
+    """A normalized column name, which remembers how the file spells it."""
+
+    original: str
 
 
-class Column(str):
-    """A column's name as tasks know it."""
+class RowWithUnnamedColumns(dict[str, object]):
+    """The values of a table's row, without the columns that have no name. `original` has all of the columns."""
 
-    written: str  # As the file has it.
-
-
-class WithUnnamed(dict[str, Any]):
-    """A row of a table that has columns without a name. Tasks do not see those."""
-
-    written: dict[str, Any]
+    original: dict[str, object]
 
 
 @lru_cache(256)
-def column_name(name: str) -> str:
-    column = Column(re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower()))
-    column.written = name
+def normalize_column(name: str) -> str:
+    """Return `name` in lower case, with an underscore for each run of spaces, hyphens and underscores."""
+    column = ColumnName(re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower()))
+    column.original = name
     return column
 
 
-def as_written(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A record with all its columns, under the file's own names."""
-    if isinstance(values, WithUnnamed):
-        return values.written
-    return {getattr(name, "written", name): value for name, value in values.items()}
+def restore_columns(values: Mapping[str, object]) -> dict[str, object]:
+    """Return a record's values with all of the file's columns, under the names that the file gives them."""
+    if isinstance(values, RowWithUnnamedColumns):
+        return values.original
+    return {getattr(name, "original", name): value for name, value in values.items()}
 
 
-def as_record(place: str, values: Any) -> Record:
+def make_record(place: str, values: object) -> Record:
+    """Make a record of a decoded JSON object or an Arrow row, and refuse anything that is not a dict."""
     if not isinstance(values, dict):
         raise SurestepError(f'{place}: {str(values)[:40]!r} is not a record. Write each as {{"text": ...}}.')
-    named = {column_name(key): value for key, value in values.items()}
-    if len(named) < len(values):
+    normalized = {normalize_column(key): value for key, value in values.items()}
+    if len(normalized) < len(values):
         raise SurestepError(f"{place}: two of the keys {list(values)} differ only in case or spaces. Rename one.")
-    return place, named
+    return Record(place, normalized)
 
 
-def too_large(place: str) -> SurestepError:
+def parse_numbers(value: object) -> object:
+    """Turn every `JsonNumber` in `value` into an int or a float, for data that is written as JSON again."""
+    if isinstance(value, dict):
+        return parse_numbers_in_dict(value)
+    if isinstance(value, list):
+        return [parse_numbers(item) for item in value]
+    if isinstance(value, JsonNumber) and len(value) < 4000:  # Python refuses to parse more than 4,300 digits.
+        return json.loads(value)
+    return value
+
+
+def parse_numbers_in_dict(values: Mapping[str, object]) -> dict[str, object]:
+    """Like `parse_numbers`, for a JSON object such as the arguments of a tool call."""
+    return {key: parse_numbers(value) for key, value in values.items()}
+
+
+def is_filled(value: object) -> bool:
+    """Return whether `value` is neither None nor an empty text, list or dict. So 0 and False are filled."""
+    if isinstance(value, str | list | dict):
+        return bool(value)
+    return value is not None
+
+
+def record_too_large(place: str) -> SurestepError:
+    """Return the error for a record that is longer than `RECORD_LIMIT`."""
     return SurestepError(
         f"{place}: this record is longer than the limit of {RECORD_LIMIT:,} characters. "
         "Look for a quote that is never closed, or split the record."
     )
 
 
-def bounded_lines(file: IO[str], path: Path, first: int = 1) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 2), ""), first):
+def read_lines(file: IO[str], path: Path, first_line: int = 1) -> Iterator[str]:
+    """Yield the lines of `file`. One that is longer than `RECORD_LIMIT` is refused before it is all in memory."""
+    lines = iter(lambda: file.readline(RECORD_LIMIT + 2), "")
+    for number, line in enumerate(lines, first_line):
         if len(line) > RECORD_LIMIT + 1:
-            raise too_large(f"{path} line {number}")
-        # Joined files have byte-order marks inside, and old Windows programs end a file with Ctrl+Z.
+            raise record_too_large(f"{path} line {number}")
+        # Concatenated files have byte-order marks inside, and old Windows programs end a file with Ctrl+Z.
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def is_filled(value: Any) -> bool:
-    return value is not None and not (isinstance(value, str | list | dict) and not value)
+# Finding a task's columns. Where the choice is in doubt, the error lists the columns that there are.
 
 
-class DataWarnings:
-    def __init__(self) -> None:
-        self._unused: dict[str, None] = {}
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-
-    def unused(self, values: Mapping[str, Any], used: Collection[str], where: str = "") -> None:
-        """Whatever else `values` holds. `where` words a part of a record, as in " of a turn"."""
-        for name, value in values.items():
-            if name not in used and is_filled(value):
-                self._unused[f'"{name}"{where}'] = None
-
-    def forget_unused(self) -> None:
-        self._unused = {}
-
-    def note(self, place: str, text: str) -> None:
-        self._counts[text] += 1
-        # Findings are cached by the file's content, so its name may be another one by the time they are shown.
-        found = re.search(r"(line|record|row) \d+", place)
-        self._first.setdefault(text, found[0] if found else "the start")
-
-    def warnings(self) -> list[str]:
-        """Each follows the source's name."""
-        return list(self.by_kind().values())
-
-    def by_kind(self) -> dict[str, str]:
-        """The warnings, by their words without a count."""
-        unused = [f"these are not used: {some(list(self._unused), 20)}."] if self._unused else []
-        return {text: text for text in unused} | {
-            text: f"{text} (Records: {self._counts[text]:,}, first at {place}.)" for text, place in self._first.items()
-        }
-
-
-# Of a list in a cell: a text in quotes, or a number or a switch, and then a comma or white space.
-_ITEM = re.compile(r"""\s*+('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d[\d.e+-]*+|(?i:true|false))\s*+,?""")
-
-
-class EmptyCell(SurestepError):
-    def __init__(self, place: str, column: str) -> None:
-        super().__init__(f'{place}: "{column}" is empty. Fill it in, or remove the row.')
-        self.place, self.column = place, column
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return EmptyCell, (self.place, self.column)
-
-
-def named(record: Record, option: str, name: str) -> str:
-    """The column that the user named."""
+def require_column(record: Record, option: str, name: str) -> str:
+    """Return the normalized `name`, which the user gave with `option`. The record must have that column."""
     place, values = record
-    if column_name(name) not in values:
+    column = normalize_column(name)
+    if column not in values:
         raise SurestepError(
             f'{place}: {option} is "{name}", but the columns are {", ".join(values)}.{did_you_mean(name, values)}'
         )
-    return column_name(name)
+    return column
 
 
-def only(record: Record, found: Sequence[Any], what: str, flags: str) -> Any:
-    """The one candidate that the record has."""
-    if len(found) != 1:
-        doubt = f"several could be {what}" if found else f"none is clearly {what}"
-        raise SurestepError(
-            f"{record[0]}: the columns are {', '.join(record[1])}, and {doubt}. Say which with {flags}."
-        )
-    return found[0]
+def pick_only_candidate(record: Record, candidates: Sequence[Candidate], role: str, flags: str) -> Candidate:
+    """Return the single candidate for a `role` such as "the label". Otherwise, ask the user to choose with `flags`."""
+    if len(candidates) != 1:
+        place, values = record
+        doubt = f"several could be {role}" if candidates else f"none is clearly {role}"
+        raise SurestepError(f"{place}: the columns are {', '.join(values)}, and {doubt}. Say which with {flags}.")
+    return candidates[0]
 
 
-def as_text(place: str, column: str, value: Any, may_be_empty: bool = False) -> str:
+# Reading a cell
+
+
+class EmptyCell(SurestepError):
+    """A column that is needed has no value in one record. `--predict` catches this, and skips the record."""
+
+    def __init__(self, place: str, column: str) -> None:
+        super().__init__(f'{place}: "{column}" is empty. Fill it in, or remove the row.')
+        self.place = place
+        self.column = column
+
+    def __reduce__(self) -> tuple[type["EmptyCell"], tuple[str, str]]:
+        return EmptyCell, (self.place, self.column)
+
+
+def parse_text(place: str, column: str, value: object, may_be_empty: bool = False) -> str:
+    """Return a cell's value as text. `may_be_empty` allows a blank text, but not a missing value."""
     if type(value) is str and value.isascii() and 0 < len(value) <= RECORD_LIMIT and not value.isspace():
-        return value  # Nearly always.
-    if value is None or value != value or (not may_be_empty and isinstance(value, str) and not value.strip()):
+        return value  # Nearly every cell takes this quick path.
+    is_missing = value is None or value != value  # Only NaN differs from itself.
+    if is_missing or (not may_be_empty and isinstance(value, str) and not value.strip()):
         raise EmptyCell(place, column)
-    if isinstance(value, NoValue):
+    if isinstance(value, InvalidCell):
         raise SurestepError(f'{place}: "{column}" {value}')
     if not isinstance(value, str | int | float):
         raise SurestepError(f'{place}: "{column}" is a {type(value).__name__}, but should be text: {str(value)[:60]}')
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if len(text) > RECORD_LIMIT:
-        raise too_large(place)
+        raise record_too_large(place)
     if not text.isascii():
         try:
             text.encode()
-        except UnicodeEncodeError as error:
+        except UnicodeEncodeError as error:  # JSON can escape a lone surrogate, which tokenizers cannot take.
             raise SurestepError(
                 f'{place}: "{column}" holds half a character, {text[error.start]!r}. Remove it.'
             ) from None
     return text
 
 
-def _unquoted(item: str) -> str:
+# One item of a list in a cell: a quoted text, a number or a boolean, and then a comma or white space.
+_LIST_ITEM = re.compile(r"""\s*+('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d[\d.e+-]*+|(?i:true|false))\s*+,?""")
+
+
+def parse_list(value: object) -> list[object] | None:
+    """Return the items of a list, or of a text that spells one as JSON, Python or NumPy does. Otherwise, None."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, str):
+        return None
+    text = value.strip()
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    inside = text[1:-1].strip()
+    items = []
+    position = 0
+    while match := _LIST_ITEM.match(inside, position):
+        items.append(match[1])
+        position = match.end()
+    if position < len(inside):
+        return None
+    try:
+        return [_unquote(item) for item in items]
+    except (ValueError, SyntaxError):
+        return None
+
+
+def _unquote(item: str) -> str:
     if item[0] not in "'\"":
         return item
     if "\\" not in item:
@@ -196,21 +222,61 @@ def _unquoted(item: str) -> str:
     try:
         return json.loads(item)
     except ValueError:
-        with warnings.catch_warnings(action="ignore"):
+        with catch_warnings(action="ignore"):  # Python warns of escapes that it does not know.
             return ast.literal_eval(item)
 
 
-def as_list(value: Any) -> list[Any] | None:
-    """A table's cell holds a list as JSON, Python or NumPy writes it. None if this is no list."""
-    if isinstance(value, list):
-        return value
-    if not (isinstance(value, str) and (text := value.strip()).startswith("[") and text.endswith("]")):
-        return None
-    inside, items, at = text[1:-1].strip(), [], 0
-    while found := _ITEM.match(inside, at):
-        items.append(found[1])
-        at = found.end()
-    try:
-        return list(map(_unquoted, items)) if at == len(inside) else None
-    except (ValueError, SyntaxError):
-        return None
+# Warnings
+
+
+class DataWarnings:
+    """Collects the warnings about one data source, so that each is shown once, however many records cause it."""
+
+    def __init__(self) -> None:
+        self._unused: dict[str, None] = {}  # A set that keeps its order.
+        self._counts: Counter[str] = Counter()
+        self._first_places: dict[str, str] = {}
+
+    def note(self, place: str, message: str) -> None:
+        """Count the record at `place` as one that `message` applies to."""
+        self._counts[message] += 1
+        # The file's name is left out: warnings are cached by the file's content, and it may be renamed later.
+        position = re.search(r"(line|record|row) \d+", place)
+        self._first_places.setdefault(message, position[0] if position else "the start")
+
+    def add_unused(self, values: Mapping[str, object], used: Collection[str], suffix: str = "") -> None:
+        """Remember the filled columns of `values` that are not `used`.
+
+        `suffix` follows their names if `values` is only a part of a record, as in " of a user turn".
+        """
+        for name, value in values.items():
+            if name not in used and is_filled(value):
+                self._unused[f'"{name}"{suffix}'] = None
+
+    def forget_unused(self) -> None:
+        """Drop the warning about unused columns, and keep the others."""
+        self._unused = {}
+
+    def warnings(self) -> list[str]:
+        """Return the messages. Each is worded to follow the name of the source and a colon."""
+        return list(self.keyed_messages().values())
+
+    def keyed_messages(self) -> dict[str, str]:
+        """Return the messages by keys that leave out the counts, so that a key stays the same as reading goes on."""
+        messages = {}
+        if self._unused:
+            message = f"these are not used: {list_names(list(self._unused), 20)}."
+            messages[message] = message
+        for message, place in self._first_places.items():
+            messages[message] = f"{message} (Records: {self._counts[message]:,}, first at {place}.)"
+        return messages
+
+
+as_list = parse_list  # SHIM
+as_text = parse_text  # SHIM
+RUNNING = RUNNING_TEXT  # SHIM
+Number = JsonNumber  # SHIM
+NoValue = InvalidCell  # SHIM
+column_name = normalize_column  # SHIM
+as_written = restore_columns  # SHIM
+with_numbers = parse_numbers  # SHIM

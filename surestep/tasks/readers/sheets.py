@@ -1,145 +1,190 @@
-"""Excel workbooks, through openpyxl. A cell becomes the text of its value."""
+"""Reads a sheet of an Excel workbook as records, through openpyxl. Each cell becomes the text of its value."""
 
 import re
-import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, time
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+from warnings import catch_warnings
 
 from ...errors import SurestepError, require
-from ...messages import WrappedLogger, some
-from .folders import split_named
-from .records import NoValue, Record
-from .tables import ROWS_TRIED, Row, Say, filled_width, find_header, records_under_header
+from ...messages import WrappedLogger, list_names
+from .folders import infer_split
+from .records import InvalidCell, Record
+from .tables import SAMPLE_ROWS, Notify, NumberedRow, Row, filled_width, find_header, rows_to_records
+
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 log = WrappedLogger(__name__)
 
-_MOST_ROWS = 1 << 20
+_MAX_ROWS = 1 << 20
+_FORMULA = "f"  # This and the next are values of a cell's `data_type`.
+_ERROR = "e"
 _NOT_COMPUTED = "is a formula that has never been computed. Open the file in a spreadsheet program, and save it."
 
 
+def choose_sheet(path: Path, requested: str | None, split: str) -> str:
+    """Return the name of the sheet to read.
+
+    That is the `requested` one, or else the only visible sheet with content, or else the one that is named for `split`.
+    """
+    with _open_workbook(path, formula_results=False) as book:
+        names = [sheet.title for sheet in book.worksheets]
+        visible = [
+            sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible" and _has_content(sheet, path)
+        ]
+    if requested:
+        matches = [name for name in names if name.casefold() == requested.casefold()]
+    elif not visible:
+        raise SurestepError(f"{path} has no rows. Give a table with a header line.")
+    elif len(visible) == 1:
+        matches = visible
+    else:
+        matches = [name for name in visible if infer_split(name) == split]
+    if len(matches) != 1:
+        example = (visible or names)[0]
+        raise SurestepError(f'{path} has the sheets {list_names(names, 20)}. Name one, as in "{path}:{example}".')
+    if not requested and len(visible) > 1:
+        log.warning(f'{path}: only the sheet "{matches[0]}" is read for this. Another is named as in "{path}:sheet".')
+    return matches[0]
+
+
+def read_sheet(path: Path, sheet_name: str, known_columns: Collection[str], notify: Notify) -> Iterator[Record]:
+    """Yield a record for each row below the sheet's header."""
+    rows = _read_rows(path, sheet_name)
+    sample = list(islice(rows, SAMPLE_ROWS))
+    if not sample:
+        return
+    header_index, _ = find_header([row for _, row in sample], known_columns)
+    _, header = sample[header_index]
+    # A workbook does not store the empty cells at the end of a row.
+    padded_rows = ((number, row + [""] * (len(header) - len(row))) for number, row in chain(sample, rows))
+    advice = "Give each column a name, or clear the cells beside them."
+    yield from rows_to_records(padded_rows, header_index, f"{path} row", advice, notify)
+
+
 @contextmanager
-def _workbook(path: Path, computed: bool) -> Iterator[Any]:
+def _open_workbook(path: Path, formula_results: bool) -> Iterator["Workbook"]:
+    """Open a workbook, whose cells then hold either their formulas or the saved results of those."""
     openpyxl = require("openpyxl", "excel")
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of styles and extensions that it does not keep.
-            book = openpyxl.load_workbook(path, read_only=True, data_only=computed, keep_links=False)
+        with catch_warnings(action="ignore"):  # openpyxl warns of styles and extensions that it does not keep.
+            book = openpyxl.load_workbook(path, read_only=True, data_only=formula_results, keep_links=False)
         with closing(book):
             yield book
     except SurestepError:
         raise
-    except Exception as error:  # Those of zipfile, of the XML parser, and openpyxl's own.
+    except Exception as error:  # zipfile, the XML parser and openpyxl each have errors of their own.
         raise SurestepError(
             f"{path} is not a whole Excel workbook: {error}. Save it again as .xlsx without a password, or as CSV."
         ) from None
 
 
-def _cells(sheet: Any, path: Path) -> Iterator[tuple[int, Any]]:
-    """The rows that are stored. openpyxl counts its way up to each one, however high its number is."""
-    sheet.reset_dimensions()  # Many programs write a wrong size, and rows beyond it would be lost.
+def _has_content(sheet: "ReadOnlyWorksheet", path: Path) -> bool:
+    return any(cell.value is not None for _, cells in _stored_rows(sheet, path) for cell in cells)
+
+
+def _stored_rows(sheet: "ReadOnlyWorksheet", path: Path) -> Iterator[tuple[int, Sequence["ReadOnlyCell"]]]:
+    """Yield the number and the cells of each row that the file stores."""
+    sheet.reset_dimensions()  # Many programs write a wrong size, and the rows beyond it would be lost.
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        if number > _MOST_ROWS:
+        # openpyxl yields every empty row on the way to a stored one, so a huge row number would take hours.
+        if number > _MAX_ROWS:
             raise SurestepError(
-                f'{path}: the sheet "{sheet.title}" goes on past the limit of {_MOST_ROWS:,} rows, which is also '
+                f'{path}: the sheet "{sheet.title}" goes on past the limit of {_MAX_ROWS:,} rows, which is also '
                 "Excel's. Write the data as CSV."
             )
         if cells:
             yield number, cells
 
 
-def _text(cell: Any) -> str:
+def _read_rows(path: Path, sheet_name: str) -> Iterator[NumberedRow]:
+    """Yield the rows that are not blank, as text.
+
+    Among the results of formulas, one that was never computed looks like an empty cell. So the sheet is read with its
+    formulas, and from the first formula on it is also read with their results.
+    """
+    with ExitStack() as stack:
+        sheet = stack.enter_context(_open_workbook(path, formula_results=False))[sheet_name]
+        merged_cells = _MergedCells(sheet)
+        result_rows = None
+        for number, cells in _stored_rows(sheet, path):
+            row = ["" if cell.data_type == _FORMULA else _cell_text(cell) for cell in cells]
+            formula_columns = [column for column, cell in enumerate(cells) if cell.data_type == _FORMULA]
+            if formula_columns:
+                if result_rows is None:
+                    result_book = stack.enter_context(_open_workbook(path, formula_results=True))
+                    result_rows = _stored_rows(result_book[sheet_name], path)
+                results = next(result_cells for row_number, result_cells in result_rows if row_number == number)
+                for column in formula_columns:
+                    row[column] = _result_text(results[column])
+            if filled_width(row):
+                merged_cells.fill(number, row)
+            if width := filled_width(row):
+                yield number, row[:width]
+
+
+def _result_text(cell: "ReadOnlyCell") -> str:
+    if cell.value is None and cell.data_type != "str":  # With that type, the result is an empty text.
+        return InvalidCell(_NOT_COMPUTED)
+    return _cell_text(cell)
+
+
+def _cell_text(cell: "ReadOnlyCell") -> str:
+    """Return a cell's value as text. Of its format, only leading zeros are kept, as in 007."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
     if value is None:
         return ""
-    if cell.data_type == "e":
-        return NoValue(f"holds the error {value}. Correct the cell.")
+    if cell.data_type == _ERROR:
+        return InvalidCell(f"holds the error {value}. Correct the cell.")
     if isinstance(value, str):
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        zeros = re.fullmatch("0+", cell.number_format or "") if value % 1 == 0 else None  # As for 007.
-        return (str(value) if isinstance(value, int) else f"{value:.15g}").zfill(len(zeros[0]) if zeros else 0)
-    return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
+        text = str(value) if isinstance(value, int) else f"{value:.15g}"
+        if value % 1 == 0 and re.fullmatch("0+", cell.number_format or ""):
+            return text.zfill(len(cell.number_format))
+        return text
+    if isinstance(value, datetime) and value.time() == time():
+        return str(value.date())
+    return str(value)
 
 
-def _merged_downwards(sheet: Any) -> dict[int, list[tuple[int, int]]]:
-    """By its first row, the column and last row of each merged cell. openpyxl has them only if it holds all cells."""
-    from openpyxl.utils import range_boundaries
+class _MergedCells:
+    """Copies the text of a merged cell into each row that it covers. The file has it only in the first."""
 
-    ranges, rest = set(), b""
-    with sheet._get_source() as file:
-        while part := file.read(1 << 20):
-            ranges.update(re.findall(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"', rest + part))
-            rest = part[-50:]
-    merged: dict[int, list[tuple[int, int]]] = {}
-    for column, first, _, last in map(range_boundaries, map(bytes.decode, ranges)):
-        merged.setdefault(first, []).append((column - 1, last))
-    return merged
+    def __init__(self, sheet: "ReadOnlyWorksheet") -> None:
+        from openpyxl.utils import range_boundaries
 
+        # openpyxl only knows merged cells if it holds the whole sheet in memory, so the XML is searched for them.
+        ranges = set()
+        overlap = b""
+        with sheet._get_source() as file:
+            while block := file.read(1 << 20):
+                ranges.update(re.findall(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"', overlap + block))
+                overlap = block[-50:]
+        self._by_first_row: dict[int, list[tuple[int, int]]] = {}  # The column index and the last row of each.
+        for cell_range in ranges:
+            first_column, first_row, _, last_row = range_boundaries(cell_range.decode())
+            self._by_first_row.setdefault(first_row, []).append((first_column - 1, last_row))
+        self._active: dict[int, tuple[int, str]] = {}  # By column, the last row and the text of a merged cell above.
 
-def _rows(path: Path, name: str) -> Iterator[tuple[int, Row]]:
-    """openpyxl gives either formulas or their results, and no result looks like an empty cell."""
-    with ExitStack() as stack:
-        sheet, results = stack.enter_context(_workbook(path, False))[name], None
-        merged = _merged_downwards(sheet)
-        reaching: dict[int, tuple[int, str]] = {}  # By column, the last row and the text of a merged cell above.
-        for number, cells in _cells(sheet, path):
-            row = ["" if cell.data_type == "f" else _text(cell) for cell in cells]
-            if formulas := [index for index, cell in enumerate(cells) if cell.data_type == "f"]:
-                results = results or _cells(stack.enter_context(_workbook(path, True))[name], path)
-                computed = next(each for at, each in results if at == number)
-                for index in formulas:
-                    is_missing = computed[index].value is None and computed[index].data_type != "str"
-                    row[index] = NoValue(_NOT_COMPUTED) if is_missing else _text(computed[index])
-            if filled_width(row):
-                reaching = {column: above for column, above in reaching.items() if above[0] >= number}
-                for column, (_, text) in reaching.items():
-                    row += [""] * (column + 1 - len(row))
-                    row[column] = text
-                reaching |= {
-                    column: (last, row[column]) for column, last in merged.get(number, ()) if column < len(row)
-                }
-            if width := filled_width(row):
-                yield number, row[:width]
-
-
-def choose_sheet(path: Path, choice: str | None, split: str) -> str:
-    """The one that is named, or the only one that shows anything, or the one that is called like the split."""
-    with _workbook(path, False) as book:
-        names = [sheet.title for sheet in book.worksheets]
-        shown = [
-            sheet.title
-            for sheet in book.worksheets
-            if sheet.sheet_state == "visible"
-            and any(cell.value is not None for _, row in _cells(sheet, path) for cell in row)
-        ]
-    if not (choice or shown):
-        raise SurestepError(f"{path} has no rows. Give a table with a header line.")
-    if choice:
-        found = [name for name in names if name.casefold() == choice.casefold()]
-    else:
-        found = shown if len(shown) == 1 else [name for name in shown if split_named(name) == split]
-    if len(found) != 1:
-        raise SurestepError(f'{path} has the sheets {some(names, 20)}. Name one, as in "{path}:{(shown or names)[0]}".')
-    if not choice and len(shown) > 1:
-        log.warning(f'{path}: only the sheet "{found[0]}" is read for this. Another is named as in "{path}:sheet".')
-    return found[0]
-
-
-def sheet_records(path: Path, name: str, known: Collection[str], say: Say) -> Iterator[Record]:
-    rows = _rows(path, name)
-    if not (start := list(islice(rows, ROWS_TRIED))):
-        return
-    above, _ = find_header([row for _, row in start], known)
-    # A workbook does not store the empty cells at a row's end.
-    header = start[above][1]
-    even = ((number, (row + [""] * len(header))[: max(len(header), len(row))]) for number, row in chain(start, rows))
-    yield from records_under_header(
-        even, above, f"{path} row", "Give each column a name, or clear the cells beside them.", say
-    )
+    def fill(self, number: int, row: Row) -> None:
+        """Write the merged cells above into `row`. Rows must come in order."""
+        for column, (last_row, text) in list(self._active.items()):
+            if last_row < number:
+                del self._active[column]
+            else:
+                row += [""] * (column + 1 - len(row))
+                row[column] = text
+        for column, last_row in self._by_first_row.get(number, ()):
+            if column < len(row):
+                self._active[column] = last_row, row[column]

@@ -1,4 +1,7 @@
-"""From whatever `--train_data` names to records."""
+"""`DataSource` turns whatever a data option such as `--train_data` names into records.
+
+It finds the files or the dataset, chooses the split, and hands each file to the reader for its format.
+"""
 
 import hashlib
 import re
@@ -7,225 +10,296 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger, some
+from ...messages import WrappedLogger, list_names
 from ...text_files import TextFile
-from . import arrow_rows, json_records, sheets
-from . import text as running_text
-from .folders import ALL, KINDS, SPLITS, TEST, TRAIN, VALIDATION, Listing, places_named, split_named, suffix_of
-from .records import FOLLOWS, RUNNING, STARTS, DataWarnings, Record
-from .tables import Table
-from .text import CONLL, Conll, has_a_word_a_line
+from ...user_types import Dataset
+from .arrow_rows import is_saved_dataset, load_saved_dataset, read_dataset, read_parquet
+from .conll import CONLL, ConllFile, has_one_word_per_line
+from .folders import (
+    ALL,
+    FORMAT_BY_SUFFIX,
+    SPLIT_WORDS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    FileListing,
+    data_suffix,
+    find_paths,
+    infer_split,
+    is_workbook,
+)
+from .json_records import read_json_records, read_json_start
+from .records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record
+from .running_text import read_running_text
+from .sheets import choose_sheet, read_sheet
+from .tables import CsvFile
 
 log = WrappedLogger(__name__)
 
-SPLIT_OF = {"train_data": TRAIN, "val_data": VALIDATION, "test_data": TEST, "predict": TEST}
-_NOT_TEXT = (
+_SPLIT_BY_OPTION = {"train_data": TRAIN, "val_data": VALIDATION, "test_data": TEST, "predict": TEST}
+_UNSUPPORTED_SUFFIXES = (
     ".xls", ".xlsb", ".ods", ".numbers", ".docx", ".pdf", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".pt",
     ".png", ".jpg",
 )  # fmt: skip
-_NAME_IT = "Name the file's encoding with --encoding, such as cp1251 or iso-8859-2, or save the whole file as UTF-8."
+_ENCODING_ADVICE = (
+    "Name the file's encoding with --encoding, such as cp1251 or iso-8859-2, or save the whole file as UTF-8."
+)
 
 
-def _refuse_a_stand_in(path: Path) -> None:
-    if not path.exists():
-        raise SurestepError(f"{path} is a link that leads nowhere. Mend or remove it.")
-    with suppress(OSError), path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise SurestepError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
+class DataSource:
+    """An iterable over the records of one data set. It can be read any number of times.
 
+    The constructor checks the start of every file, so that most errors are found before a model is loaded.
 
-class Source:
-    """A file, a folder, a glob, a saved `datasets` folder, or a Hub name. `:split` or `:sheet` may follow.
-
-    Every file's start is looked at when it is made, so that most faults are met before a model is loaded.
+    Args:
+        name: A file, a folder, a glob, a folder that `datasets` has saved, or a Hub name. `:split` or `:sheet` may
+            follow it.
+        option: The option that gave the name, such as "train_data". It decides the default split.
+        known_columns: The column names that the task understands, by which a table's header is found. If they include
+            `RUNNING_TEXT` or `CONLL`, a file with an unknown suffix is read in that way, and otherwise as a table.
+        streaming: Whether a Hub dataset is streamed, and not downloaded first.
+        encoding: The encoding of all text files. By default, it is detected for each file.
+        is_predict: Whether the launch only predicts. The error for a missing file then has a further hint.
     """
 
     def __init__(
         self,
         name: str,
         option: str,
-        known: Collection[str],
+        known_columns: Collection[str],
         streaming: bool = False,
         encoding: str | None = None,
-        predicts: bool = False,
+        is_predict: bool = False,
     ) -> None:
-        self._predicts = predicts or option == "predict"
-        self.name, self.option, self.known = name, option, known
-        self.dataset: Any = None
+        self.name = name
+        self.option = option
         self.files: list[Path] = []
-        self.other_splits: dict[str, str] = {}  # Those of its folder, each with the name that stands for it.
-        self.findings = DataWarnings()  # Of the latest reading.
-        self._said: set[str] = set()
-        self._texts: dict[Path, TextFile] = {}
-        self._tables: dict[Path, Table] = {}
-        self._sheets: dict[Path, str] = {}
-        self._conll: dict[Path, Conll] = {}
+        self.dataset: Dataset | None = None  # It is set if the records come from the `datasets` library.
+        self.other_splits: dict[str, str] = {}  # The other splits in the same folder, as in {"test": "data:test"}.
+        self.findings = DataWarnings()  # The warnings of the latest pass over the records.
+        self.has_guessed_encoding = False  # Whether a file is not Unicode, and is read in the encoding chardet chose.
+        self._known_columns = known_columns
+        self._split = _SPLIT_BY_OPTION[option]
+        self._is_predict = is_predict or option == "predict"
+        self._logged: set[str] = set()
+        self._text_files: dict[Path, TextFile] = {}
+        self._csv_files: dict[Path, CsvFile] = {}
+        self._conll_files: dict[Path, ConllFile] = {}
+        self._sheet_names: dict[Path, str] = {}
 
-        start, *choice = [name] if places_named(name) else name.split(":")
-        if arrow_rows.is_saved_dataset(Path(start)):
-            self.files = sorted(each for each in Path(start).rglob("*") if each.is_file() and "cache-" not in each.name)
-            self.dataset = self._split(arrow_rows.saved_dataset(Path(start)), choice)
-        elif places := places_named(start):
-            self._take_files(start, places, ":".join(choice))
+        # The selectors are a split or a sheet, or a Hub dataset's config and split. A real path may have colons too.
+        location, *selectors = [name] if find_paths(name) else name.split(":")
+        if is_saved_dataset(Path(location)):
+            saved_files = Path(location).rglob("*")
+            self.files = sorted(path for path in saved_files if path.is_file() and "cache-" not in path.name)
+            self.dataset = self._select_dataset_split(load_saved_dataset(Path(location)), selectors)
+        elif paths := find_paths(location):
+            self._select_files(location, paths, ":".join(selectors))
             for path in self.files:
-                if self._kind(path) not in ("parquet", "workbook"):
-                    self._look_at(path, encoding)
-            self._say_encodings(encoding)
+                if self._format_of(path) not in ("parquet", "workbook"):
+                    self._inspect_text_file(path, encoding)
+            self._report_encodings(is_given=bool(encoding))
         else:
-            self.dataset = self._from_the_hub(start, choice, streaming)
+            self.dataset = self._load_from_hub(location, selectors, streaming)
 
-    def _missing(self) -> SurestepError:
-        hint = " Several are a list, as in [a.jsonl, b.csv]." if re.search(r"\.\w+[ ,]", self.name) else ""
-        hint += " Among several sets, give a name to all or to none." if "=" in self.name else ""
-        if self._predicts:
-            hint += " To predict without the run's data, give its --task, and its best/ as --model, but no work_dir."
-        return SurestepError(
-            f'{self.option} is "{self.name}", but there is no such file. '
-            f"Give a file, a folder, a glob, or a Hub name such as owner/name.{hint}"
-        )
-
-    def _from_the_hub(self, start: str, choice: list[str], streaming: bool) -> Any:
-        is_name = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", start) and not Path(start).parent.exists()
-        if not is_name or suffix_of(Path(start)) in (*KINDS, ".txt", ".md"):
-            raise self._missing()
-        from datasets import load_dataset
-
-        try:
-            return self._split(load_dataset(start, *choice[:-1], streaming=streaming), choice[-1:])
-        except SurestepError:
-            raise
-        except Exception as error:  # The Hub's client has many.
-            raise SurestepError(
-                f'{self.option} is "{self.name}", which is not a file here, and the Hub says: {error}'
-            ) from None
-
-    def _split(self, dataset: Any, choice: list[str]) -> Any:
-        if not isinstance(dataset, Mapping):
-            return dataset
-        if (split := next((name for name in choice or SPLITS[SPLIT_OF[self.option]] if name in dataset), None)) is None:
-            raise SurestepError(
-                f'{self.option} is "{self.name}", whose splits are {", ".join(dataset)}. Name one, as in "name:split".'
-            )
-        self.name += "" if choice else f":{split}"
-        return dataset[split]
-
-    def _take_files(self, start: str, places: list[Path], choice: str) -> None:
-        listing, split = Listing.of(start, places), SPLIT_OF[self.option]
-        is_of_sheets = len(listing.files) == 1 and KINDS.get(suffix_of(listing.files[0])) == "workbook"
-        if not listing.files or (choice not in ("", ALL) and not (is_of_sheets or split_named(choice))):
-            raise self._missing()
-        if choice != ALL and not is_of_sheets:
-            others = listing.choose(split_named(choice) or split, bool(choice))
-            self.other_splits = {} if choice else {key: f"{start}:{key}" for key in others if key}
-        listing.without_workbooks()
-        if listing.left_out and not choice:
-            names = some([each.name for each in listing.left_out], 5)
-            log.warning(f"{start} holds files of data, so these others are left out: {names}")
-        if not choice:
-            listing.warn_of_doubtful_files()
-        self.files = listing.files
-        for path in self.files:
-            _refuse_a_stand_in(path)
-            if suffix_of(path) in _NOT_TEXT:
-                raise SurestepError(
-                    f"{path} is a {suffix_of(path)} file. Save it as CSV, .xlsx, JSON Lines, Parquet or plain text."
-                )
-            if KINDS.get(suffix_of(path)) == "workbook":
-                self._sheets[path] = sheets.choose_sheet(path, choice if is_of_sheets else None, split)
-
-    def _kind(self, path: Path) -> str:
-        otherwise = "text" if RUNNING in self.known else "conll" if CONLL in self.known else "table"
-        return KINDS.get(suffix_of(path), otherwise)
-
-    def _look_at(self, path: Path, encoding: str | None) -> None:
-        text = TextFile.at(path, encoding)
-        self._texts[path] = text = replace(text, way_out=_NAME_IT)
-        with text.open() as file:
-            if self._kind(path) == "json":
-                json_records.read_start(file, path)
-            elif self._kind(path) == "conll" or (
-                CONLL in self.known and suffix_of(path) == ".tsv" and has_a_word_a_line(file, path)
-            ):
-                self._conll[path] = Conll(file, path)
-            elif self._kind(path) == "table":
-                self._tables[path] = Table(file, path, self.known)
-
-    def _say_encodings(self, given: str | None) -> None:
-        by_encoding: dict[str, list[TextFile]] = {}
-        for text in self._texts.values():
-            if text.special_letters or (given and text.encoding != given and not given.startswith("utf")):
-                by_encoding.setdefault(text.encoding, []).append(text)
-        for encoding, texts in by_encoding.items():
-            # The one with most special letters in its line is the likeliest to show a wrong encoding.
-            first, *others = sorted(texts, key=lambda text: -len(re.findall(r"[^\0-\x7f]", text.special_letters)))
-            name = f"{first.path}" + (f", like {len(others):,} more of {self.name}," if others else "")
-            if not first.special_letters:
-                log.warning(f"{name} is Unicode, and is read as {encoding}. encoding is only for files that are not.")
-            elif given:
-                log.info(f"{name} is read as {encoding}: {first.special_letters}.")
-            else:
-                log.warning(
-                    f"{name} is not Unicode, and is taken as {encoding}: {first.special_letters}. If those letters "
-                    "are wrong, name its encoding with --encoding, such as cp1251 or iso-8859-2."
-                )
-
-    @property
-    def has_spaced_columns(self) -> bool:
-        """Whether it is read as a CoNLL file that might also be plain text."""
-        return any(each.width > 1 and not each.has_tabs for each in self._conll.values())
-
-    def is_a_part_of(self, path: Path) -> bool:
-        """Whether it is one split or sheet of a file that may have others."""
-        return self.dataset is not None or path in self._sheets
-
-    def digest(self) -> str:
-        """Of the content, and of what decides how it is read."""
-        total = hashlib.sha256(b"" if self.dataset is None else self.name.rpartition(":")[2].encode())
-        for path in self.files:
-            try:
-                with path.open("rb") as file:
-                    total.update(hashlib.file_digest(file, "sha256").digest() + suffix_of(path).encode())
-            except OSError as error:
-                raise SurestepError(f"Cannot read {path}: {error.strerror}.") from None
-        total.update(repr([*(each.encoding for each in self._texts.values()), *self._sheets.values()]).encode())
-        return total.hexdigest() if self.files else f"{self.name} {getattr(self.dataset, '_fingerprint', '')}"
-
-    @cached_property
-    def first(self) -> Record | None:
-        return next(iter(self), None)
-
-    def _say(self, text: str) -> None:
-        """Once, however often the source is read."""
-        if text not in self._said:
-            self._said.add(text)
-            log.info(text)
-
-    def _records_of(self, path: Path) -> Iterator[Record]:
-        if path in self._sheets:
-            yield from sheets.sheet_records(path, self._sheets[path], self.known, self._say)
-        elif path not in self._texts:
-            yield from arrow_rows.parquet_rows(path)
-        else:
-            with self._texts[path].open() as file:
-                if path in self._tables:
-                    yield from self._tables[path].records(file, self.findings, self._say)
-                elif path in self._conll:
-                    yield from self._conll[path].records(file, self._say)
-                elif self._kind(path) == "json":
-                    yield from json_records.json_records(file, path)
-                else:
-                    yield from running_text.running_text(file, path, running_text.BETWEEN_WORDS)
+    # Reading
 
     def __iter__(self) -> Iterator[Record]:
         self.findings = DataWarnings()
         if self.dataset is not None:
-            yield from arrow_rows.dataset_rows(self.name, self.dataset)
+            yield from read_dataset(self.name, self.dataset)
             return
-        follows = False
+        follows_text = False
         for path in self.files:
-            for place, values in self._records_of(path):
-                yield place, {**values, FOLLOWS: follows} if STARTS in values else values
-                follows = True
+            for record in self._read_file(path):
+                if STARTS_FILE in record.values:
+                    record = Record(record.place, {**record.values, FOLLOWS_TEXT: follows_text})
+                yield record
+                follows_text = True
+
+    def _read_file(self, path: Path) -> Iterator[Record]:
+        if path in self._sheet_names:
+            yield from read_sheet(path, self._sheet_names[path], self._known_columns, self._log_once)
+            return
+        if path not in self._text_files:
+            yield from read_parquet(path)
+            return
+        with self._text_files[path].open() as file:
+            if path in self._csv_files:
+                yield from self._csv_files[path].records(file, self.findings, self._log_once)
+            elif path in self._conll_files:
+                yield from self._conll_files[path].records(file, self._log_once)
+            elif self._format_of(path) == "json":
+                yield from read_json_records(file, path)
+            else:
+                yield from read_running_text(file, path)
+
+    def _log_once(self, message: str) -> None:
+        """Log some information, unless an earlier pass over the records has logged it."""
+        if message not in self._logged:
+            self._logged.add(message)
+            log.info(message)
+
+    @cached_property
+    def first(self) -> Record | None:
+        """The first record, or None if there is none."""
+        return next(iter(self), None)
+
+    @property
+    def has_spaced_columns(self) -> bool:
+        """Whether a file is read as CoNLL with spaces between its columns, so that it might also be plain text."""
+        return any(file.width > 1 and not file.has_tabs for file in self._conll_files.values())
+
+    def reads_whole_file(self, path: Path) -> bool:
+        """Return whether all of `path` is read, and not just one split or sheet of it."""
+        return self.dataset is None and path not in self._sheet_names
+
+    def digest(self) -> str:
+        """Return a hash of the content and of what decides how it is read. The names of files are no part of it."""
+        if not self.files:
+            return f"{self.name} {getattr(self.dataset, '_fingerprint', '')}"
+        total = hashlib.sha256()
+        if self.dataset is not None:
+            total.update(self.name.rpartition(":")[2].encode())  # The split.
+        for path in self.files:
+            try:
+                with path.open("rb") as file:
+                    total.update(hashlib.file_digest(file, "sha256").digest() + data_suffix(path).encode())
+            except OSError as error:
+                raise SurestepError(f"Cannot read {path}: {error.strerror}.") from None
+        encodings = [file.encoding for file in self._text_files.values()]
+        total.update(repr([*encodings, *self._sheet_names.values()]).encode())
+        return total.hexdigest()
+
+    # Finding the data
+
+    def _select_files(self, location: str, paths: list[Path], selector: str) -> None:
+        """Choose the files to read among `paths`, and the sheet of each workbook."""
+        listing = FileListing.collect(location, paths)
+        is_single_workbook = len(listing.files) == 1 and is_workbook(listing.files[0])  # The selector is then a sheet.
+        is_valid_selector = selector in ("", ALL) or is_single_workbook or infer_split(selector)
+        if not listing.files or not is_valid_selector:
+            raise self._not_found()
+        if selector != ALL and not is_single_workbook:
+            other_splits = listing.select_split(infer_split(selector) or self._split, is_explicit=bool(selector))
+            if not selector:
+                self.other_splits = {split: f"{location}:{split}" for split in other_splits if split}
+        listing.drop_workbooks()
+        if not selector:
+            if listing.left_out:
+                names = list_names([path.name for path in listing.left_out], 5)
+                log.warning(f"{location} holds files of data, so these others are left out: {names}")
+            listing.warn_of_doubtful_files()
+
+        self.files = listing.files
+        for path in self.files:
+            _check_is_data_file(path)
+            if is_workbook(path):
+                self._sheet_names[path] = choose_sheet(path, selector if is_single_workbook else None, self._split)
+
+    def _load_from_hub(self, repository: str, selectors: list[str], streaming: bool) -> Dataset:
+        looks_like_hub_name = (
+            re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", repository)
+            and not Path(repository).parent.exists()
+            and data_suffix(Path(repository)) not in (*FORMAT_BY_SUFFIX, ".txt", ".md")
+        )
+        if not looks_like_hub_name:
+            raise self._not_found()
+        from datasets import load_dataset
+
+        try:
+            dataset = load_dataset(repository, *selectors[:-1], streaming=streaming)
+        except Exception as error:  # The Hub's client raises many kinds.
+            raise SurestepError(
+                f'{self.option} is "{self.name}", which is not a file here, and the Hub says: {error}'
+            ) from None
+        return self._select_dataset_split(dataset, selectors[-1:])
+
+    def _select_dataset_split(self, dataset: Dataset, selectors: list[str]) -> Dataset:
+        """Return the split that the user has named, or else the option's usual one, which is then added to `name`."""
+        if not isinstance(dataset, Mapping):
+            return dataset
+        for split in selectors or SPLIT_WORDS[self._split]:
+            if split in dataset:
+                if not selectors:
+                    self.name += f":{split}"
+                return dataset[split]
+        raise SurestepError(
+            f'{self.option} is "{self.name}", whose splits are {", ".join(dataset)}. Name one, as in "name:split".'
+        )
+
+    def _not_found(self) -> SurestepError:
+        message = (
+            f'{self.option} is "{self.name}", but there is no such file. '
+            "Give a file, a folder, a glob, or a Hub name such as owner/name."
+        )
+        if re.search(r"\.\w+[ ,]", self.name):
+            message += " Several are a list, as in [a.jsonl, b.csv]."
+        if "=" in self.name:
+            message += " Among several sets, give a name to all or to none."
+        if self._is_predict:
+            message += " To predict without the run's data, give its --task, and its best/ as --model, but no work_dir."
+        return SurestepError(message)
+
+    # Inspecting the files
+
+    def _format_of(self, path: Path) -> str:
+        if known_format := FORMAT_BY_SUFFIX.get(data_suffix(path)):
+            return known_format
+        if RUNNING_TEXT in self._known_columns:
+            return "text"
+        return "conll" if CONLL in self._known_columns else "table"
+
+    def _inspect_text_file(self, path: Path, encoding: str | None) -> None:
+        """Find the file's encoding and layout. An error near its start is raised now."""
+        text_file = replace(TextFile.inspect(path, encoding), advice=_ENCODING_ADVICE)
+        self._text_files[path] = text_file
+        if not encoding and not text_file.encoding.startswith("utf"):
+            self.has_guessed_encoding = True
+        file_format = self._format_of(path)
+        may_be_conll = CONLL in self._known_columns and data_suffix(path) == ".tsv"
+        with text_file.open() as file:
+            if file_format == "json":
+                read_json_start(file, path)
+            elif file_format == "conll" or (may_be_conll and has_one_word_per_line(file, path)):
+                self._conll_files[path] = ConllFile(file, path)
+            elif file_format == "table":
+                self._csv_files[path] = CsvFile(file, path, self._known_columns)
+
+    def _report_encodings(self, is_given: bool) -> None:
+        """For each encoding that is not Unicode, show one line as it is read, so that the user can check it."""
+        by_encoding: dict[str, list[TextFile]] = {}
+        for file in self._text_files.values():
+            if file.sample_line:
+                by_encoding.setdefault(file.encoding, []).append(file)
+        for encoding, files in by_encoding.items():
+            # The line with the most letters outside ASCII is the likeliest to show a wrong encoding.
+            shown = max(files, key=lambda file: sum(not letter.isascii() for letter in file.sample_line))
+            subject = str(shown.path)
+            if len(files) > 1:
+                subject += f", like {len(files) - 1:,} more of {self.name},"
+            if is_given:
+                log.info(f"{subject} is read as {encoding}: {shown.sample_line}.")
+            else:
+                log.warning(
+                    f"{subject} is not Unicode, and is taken as {encoding}: {shown.sample_line}. If those letters "
+                    "are wrong, name its encoding with --encoding, such as cp1251 or iso-8859-2."
+                )
+
+
+def _check_is_data_file(path: Path) -> None:
+    """Refuse a broken link, a Git LFS pointer, and a binary format that cannot be read."""
+    if not path.exists():
+        raise SurestepError(f"{path} is a link that leads nowhere. Mend or remove it.")
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise SurestepError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
+    if data_suffix(path) in _UNSUPPORTED_SUFFIXES:
+        raise SurestepError(
+            f"{path} is a {data_suffix(path)} file. Save it as CSV, .xlsx, JSON Lines, Parquet or plain text."
+        )
+
+
+Source = DataSource  # SHIM

@@ -1,6 +1,7 @@
-"""CSV and TSV as people save them. Every cell stays text.
+"""Reads tables with a header as records. Every cell stays text.
 
-From a table's rows to records, for CSV and spreadsheets alike: finding the header, and holding each row to it.
+The first half finds the header among a table's rows, and checks each row against it. Workbooks use that too. The second
+half gets the rows out of a CSV or TSV file as people save it: with any usual delimiter, and with or without quoting.
 """
 
 import csv
@@ -9,209 +10,286 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple, TypedDict
 
 from ...errors import SurestepError
-from .records import RECORD_LIMIT, DataWarnings, Record, WithUnnamed, bounded_lines, column_name, too_large
+from .records import (
+    RECORD_LIMIT,
+    DataWarnings,
+    Record,
+    RowWithUnnamedColumns,
+    normalize_column,
+    read_lines,
+    record_too_large,
+)
 
 Row = list[str]
-Say = Callable[[str], None]  # Tells the user of a row that is left out.
-HEADER_WITHIN, ROWS_TRIED = 30, 200
+NumberedRow = tuple[int, Row]  # A row with its number in the file.
+Notify = Callable[[str], None]  # Tells the user of a row that is left out.
+
+SAMPLE_ROWS = 200  # The first rows of a table decide its layout.
+_HEADER_WITHIN = 30  # Known column names are only looked for in this many rows.
+_SAMPLE_CHARACTERS = 1 << 16
+_QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
+
+
+class TableScore(NamedTuple):
+    """How much some rows look like a table. Scores compare as tuples, so an earlier field counts for more."""
+
+    known_names: int  # The number of known column names in the header.
+    has_several_columns: bool
+    rows_of_usual_width: int
 
 
 def filled_width(row: Sequence[str]) -> int:
-    """Without empty cells at its end."""
+    """Return the number of cells in `row`, without the blank ones at its end."""
     width = len(row)
     while width and not row[width - 1].strip():
         width -= 1
     return width
 
 
-def find_header(rows: Sequence[Row], known: Collection[str]) -> tuple[int, tuple[int, bool, int]]:
-    """The row with most of the `known` names, else the first full one. And how much the rows look like a table."""
-    width, agreeing = Counter(map(len, rows)).most_common(1)[0]
-    named = [len({column_name(cell[:200]) for cell in row}.intersection(known)) for row in rows[:HEADER_WITHIN]]
-    full = (
-        index
-        for index, row in enumerate(rows)
-        if len(row) == width and sum(bool(cell.strip()) for cell in row) >= min(2, width)
-    )
-    return named.index(max(named)) if max(named) else next(full, 0), (max(named), width > 1, agreeing)
+def find_header(rows: Sequence[Row], known_columns: Collection[str]) -> tuple[int, TableScore]:
+    """Return the header's index among `rows`, and a score for choosing between ways to split a file into cells.
+
+    The header is the row with the most known column names. If none has any, it is the first row of the usual width
+    that does not look like a title, which fills only one cell.
+    """
+    usual_width, row_count = Counter(map(len, rows)).most_common(1)[0]
+    known_counts = []
+    for row in rows[:_HEADER_WITHIN]:
+        names = {normalize_column(cell[:200]) for cell in row}
+        known_counts.append(len(names.intersection(known_columns)))
+    score = TableScore(max(known_counts), usual_width > 1, row_count)
+    if score.known_names:
+        return known_counts.index(score.known_names), score
+    for index, row in enumerate(rows):
+        filled_cells = sum(bool(cell.strip()) for cell in row)
+        if len(row) == usual_width and filled_cells >= min(2, usual_width):
+            return index, score
+    return 0, score
 
 
-def records_under_header(
-    rows: Iterator[tuple[int, Row]], above: int, where: str, way_out: str, say: Say
+def rows_to_records(
+    rows: Iterator[NumberedRow], header_index: int, place_prefix: str, advice: str, notify: Notify
 ) -> Iterator[Record]:
-    """`rows` are numbered, and none is blank. `where` is a place without its number, as in "a.csv line"."""
-    if not (top := list(islice(rows, above + 1))):
+    """Yield a record for each row below the header. None of the `rows` may be blank.
+
+    `place_prefix` is a place without its number, such as "a.csv line". `advice` says how to mend a row whose number of
+    cells is wrong.
+    """
+    top_rows = list(islice(rows, header_index + 1))
+    if not top_rows:
         return
-    *titles, (at, header) = top
-    if titles:
-        words = " / ".join(" ".join(row).strip() for _, row in titles)
-        say(f"{where} {at} is the header. Left out above it: {words[:200]!r}")
-    names = [column_name(cell) for cell in header[: filled_width(header)]]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise SurestepError(f'{where} {at}: two columns are called "{twice[0]}". Rename one.')
-    last = len(names) - 1
-    written = [header[at] if name or not at else f"column {at + 1}" for at, name in enumerate(names)]
-    initial = header[last].lstrip()[:1].lower()  # It tells nearly every row from the header.
+    *title_rows, (header_number, header) = top_rows
+    if title_rows:
+        titles = " / ".join(" ".join(row).strip() for _, row in title_rows)
+        notify(f"{place_prefix} {header_number} is the header. Left out above it: {titles[:200]!r}")
+
+    names = [normalize_column(cell) for cell in header[: filled_width(header)]]
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    if repeated:
+        raise SurestepError(f'{place_prefix} {header_number}: two columns are called "{repeated[0]}". Rename one.')
+    # An unnamed first column stays unnamed, since that is how pandas writes its index.
+    original_names = [
+        header[index] if name or index == 0 else f"column {index + 1}" for index, name in enumerate(names)
+    ]
+    width = len(names)
+    last = width - 1
+    last_initial = header[last].lstrip()[:1].lower()  # A quick test, which tells nearly every row from the header.
+
     for number, row in rows:
-        if len(row) != len(names) and (len(row) < len(names) or filled_width(row) > len(names)):
-            raise SurestepError(f"{where} {number}: {len(row)} cells, but the header has {len(names)}. {way_out}")
-        if last and row[last].lstrip()[:1].lower() == initial and _repeats(row, names):
-            say(f"{where} {number} repeats the header, and is left out.")
-        else:
-            values: dict[str, Any] = dict(zip(names, row, strict=False))
-            if values.pop("", None) is not None:  # Such as the index that pandas writes.
-                values = WithUnnamed(values)
-                values.written = dict(zip(written, row, strict=False))
-            yield f"{where} {number}", values
+        if len(row) != width and not _fits_width(row, width):
+            raise SurestepError(f"{place_prefix} {number}: {len(row)} cells, but the header has {width}. {advice}")
+        if last and row[last].lstrip()[:1].lower() == last_initial and _repeats_header(row, names):
+            notify(f"{place_prefix} {number} repeats the header, and is left out.")
+            continue
+        values: dict[str, object] = dict(zip(names, row, strict=False))
+        if "" in values:
+            del values[""]
+            values = RowWithUnnamedColumns(values)
+            values.original = dict(zip(original_names, row, strict=False))
+        yield Record(f"{place_prefix} {number}", values)
 
 
-def _repeats(row: Row, names: list[str]) -> bool:
-    return all(len(cell) < len(name) + 20 and column_name(cell) == name for cell, name in zip(row, names, strict=False))
-
-
-Dialect = dict[str, Any]
-_SAMPLE = 1 << 16
-_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
-
-
-def _first_lines(lines: Iterator[str]) -> list[str]:
-    start: list[str] = []
-    size = 0
-    for text in lines:
-        start.append("\n" if not start and re.fullmatch(r'"?sep=."?\s*', text) else text)  # Excel's hint.
-        if (size := size + len(text)) > _SAMPLE:
-            break
-    return start
-
-
-def _filled_rows(start: list[str], path: Path, **dialect: Any) -> list[Row]:
-    try:
-        return list(islice(filter(filled_width, csv.reader(start, **dialect)), ROWS_TRIED))
-    except csv.Error:
-        raise too_large(f"{path} line {len(start)}") from None
-
-
-def _layout(start: list[str], path: Path, known: Collection[str]) -> tuple[str, int, int]:
-    """The delimiter, the number of filled rows above the header, and the header's width."""
-    found = []
-    for delimiter in "\t,;|" if ".tsv" in path.name.lower() else ",;\t|":
-        if rows := _filled_rows(start, path, delimiter=delimiter, skipinitialspace=True):
-            above, likeness = find_header(rows, known)
-            found.append((likeness, (delimiter, above, filled_width(rows[above]))))
-    if not found:
-        raise SurestepError(f"{path} has no rows. Give a table with a header line.")
-    return max(found, key=lambda each: each[0])[1]
-
-
-def _is_whole(row: Row, width: int) -> bool:
+def _fits_width(row: Row, width: int) -> bool:
+    """Return whether `row` has `width` cells, and only blank ones beyond those."""
     return filled_width(row) <= width <= len(row)
 
 
-def _quotes_cells(lines: Iterable[str], width: int) -> bool:
-    """Spreadsheets quote a TSV's cells. Many data sets do not, and a quote in them is only a character.
+def _repeats_header(row: Row, names: list[str]) -> bool:
+    # The length is checked first, so that no long text is normalized.
+    pairs = zip(row, names, strict=False)
+    return all(len(cell) < len(name) + 20 and normalize_column(cell) == name for cell, name in pairs)
 
-    They do not if every line that has a quote is a whole row as it stands, and the quotes that enclose no cell outweigh
-    those that do. A cell with a doubled quote inside weighs more, since a sentence in quotes has none.
-    """
-    stray = enclosing = 0
+
+# CSV and TSV files
+
+
+class _CsvOptions(TypedDict, total=False):
+    """Keyword arguments for `csv.reader`."""
+
+    delimiter: str
+    quoting: int
+    skipinitialspace: bool
+
+
+class CsvFile:
+    """A CSV or TSV file. The constructor detects its delimiter, its header row and its quoting."""
+
+    def __init__(self, file: IO[str], path: Path, known_columns: Collection[str]) -> None:
+        csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
+        self._path = path
+        sample = _take_sample(read_lines(file, path))
+        delimiter, self._header_index, width = _detect_layout(sample, path, known_columns)
+        self._options = _CsvOptions(delimiter=delimiter)
+        self._has_ambiguous_quotes = False  # Whether quotes are read as characters, though they could enclose cells.
+
+        if delimiter == "\t" and not _uses_quoting(self._lines_from_header(file), width):
+            also_parses_as_quoted = _parses_as_quoted(self._lines_from_header(file), width)
+            # With a single column, every line is a whole row, so that is no evidence against quoting.
+            if not (also_parses_as_quoted and width == 1):
+                self._options["quoting"] = csv.QUOTE_NONE
+                self._has_ambiguous_quotes = also_parses_as_quoted
+
+        # In a header such as `a, b`, the space belongs to the delimiter, and a quote may follow it.
+        sample_rows = _parse_sample(sample, path, self._options)
+        header = sample_rows[self._header_index] if self._header_index < len(sample_rows) else []
+        self._options["skipinitialspace"] = len(header) > 1 and all(cell[0] == " " for cell in header[1:] if cell)
+
+    def _lines_from_header(self, file: IO[str]) -> Iterator[str]:
+        """Read the file again, and yield the lines that are not blank, from the header on."""
+        file.seek(0)
+        lines = read_lines(file, self._path)
+        filled_lines = (line for line in chain(_take_sample(lines), lines) if line.strip())
+        return islice(filled_lines, self._header_index, None)
+
+    def records(self, file: IO[str], warnings: DataWarnings, notify: Notify) -> Iterator[Record]:
+        """Yield the records of `file`, which must be at its start."""
+        lines = read_lines(file, self._path)
+        if self._has_ambiguous_quotes:
+            lines = _warn_of_leading_quotes(lines, warnings)
+        rows = self._parse_rows(chain(_take_sample(lines), lines), warnings)
+        advice = (
+            f"Give every row all its cells, and put quotes around a cell that holds {self._options['delimiter']!r}."
+        )
+        return rows_to_records(rows, self._header_index, f"{self._path} line", advice, notify)
+
+    def _parse_rows(self, lines: Iterable[str], warnings: DataWarnings) -> Iterator[NumberedRow]:
+        """Yield each row that is not blank, with the number of its first line."""
+        reader = csv.reader(lines, strict=True, **self._options)
+        line = 1
+        first_cells: set[str] = set()
+        last_cells: set[str] = set()
+        try:
+            for row in reader:
+                if row and line < 1000:
+                    first_cells.add(row[0][:100])
+                    last_cells.add(row[-1][:100])
+                spans_lines = reader.line_num > line
+                if spans_lines and _looks_like_several_rows(row, self._options["delimiter"], first_cells, last_cells):
+                    warnings.note(
+                        f"line {line}",
+                        "a quoted cell runs over several lines that each look like a row, and they are read as one. "
+                        'If they are rows, put that cell in quotes, and write "" for a quote inside it.',
+                    )
+                if filled_width(row):
+                    yield line, row
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise record_too_large(f"{self._path} line {line}") from None
+            raise SurestepError(
+                f"{self._path} line {line}: a quoted cell does not end where it should ({error}). "
+                'Close the quote, and write "" for a quote inside a cell.'
+            ) from None
+
+
+def _take_sample(lines: Iterator[str]) -> list[str]:
+    """Take the first lines from `lines`. Excel's hint `sep=;` in the first line is replaced by a blank line."""
+    sample: list[str] = []
+    size = 0
     for line in lines:
-        if '"' in line:
-            cells = line.removesuffix("\n").split("\t")
-            if not _is_whole(cells, width):
-                return True
-            for cell in cells:
-                if _QUOTED.fullmatch(cell):
-                    enclosing += 10 if '"' in cell[1:-1] else 1
-                elif '"' in cell:
-                    stray += 10
-    return not stray or enclosing > stray
+        is_hint = not sample and re.fullmatch(r'"?sep=."?\s*', line)
+        sample.append("\n" if is_hint else line)
+        size += len(line)
+        if size > _SAMPLE_CHARACTERS:
+            break
+    return sample
 
 
-def _is_whole_if_quoted(lines: Iterable[str], width: int) -> bool:
+def _parse_sample(sample: list[str], path: Path, options: _CsvOptions) -> list[Row]:
+    """Return the first rows of `sample` that are not blank."""
     try:
-        return all(_is_whole(row, width) for row in csv.reader(lines, "excel-tab", strict=True) if row)
+        return list(islice(filter(filled_width, csv.reader(sample, **options)), SAMPLE_ROWS))
+    except csv.Error:
+        raise record_too_large(f"{path} line {len(sample)}") from None
+
+
+def _detect_layout(sample: list[str], path: Path, known_columns: Collection[str]) -> tuple[str, int, int]:
+    """Return the delimiter, the header's index among the rows that are not blank, and the header's width."""
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"  # The earlier one wins a tie.
+    scores = {}
+    for delimiter in delimiters:
+        rows = _parse_sample(sample, path, _CsvOptions(delimiter=delimiter, skipinitialspace=True))
+        if rows:
+            header_index, score = find_header(rows, known_columns)
+            layout = delimiter, header_index, filled_width(rows[header_index])
+            scores[layout] = score
+    if not scores:
+        raise SurestepError(f"{path} has no rows. Give a table with a header line.")
+    return max(scores, key=scores.__getitem__)
+
+
+def _uses_quoting(lines: Iterable[str], width: int) -> bool:
+    """Return whether quotes enclose the cells of a TSV file, as spreadsheets write it.
+
+    In many public datasets they do not, and a quote is a character like any other. That is assumed if every line with a
+    quote is a whole row as it stands, and the stray quotes outweigh those that enclose a cell. A cell in quotes is weak
+    evidence, since it may be a quoted sentence, unless it also has a doubled quote inside.
+    """
+    stray_weight = 0
+    enclosing_weight = 0
+    for line in lines:
+        if '"' not in line:
+            continue
+        cells = line.removesuffix("\n").split("\t")
+        if not _fits_width(cells, width):
+            return True
+        for cell in cells:
+            if _QUOTED_CELL.fullmatch(cell):
+                enclosing_weight += 10 if '"' in cell[1:-1] else 1
+            elif '"' in cell:
+                stray_weight += 10
+    return not stray_weight or enclosing_weight > stray_weight
+
+
+def _parses_as_quoted(lines: Iterable[str], width: int) -> bool:
+    """Return whether a TSV file gives only whole rows if quotes are taken to enclose cells."""
+    try:
+        return all(_fits_width(row, width) for row in csv.reader(lines, "excel-tab", strict=True) if row)
     except csv.Error:
         return False
 
 
-def _has_swallowed_rows(row: Row, delimiter: str, firsts: set[str], lasts: set[str]) -> bool:
-    """Many texts have two lines and one comma. So two must also end or start as other rows do, as with a label."""
-    parts = [part.split(delimiter) for part in delimiter.join(row).split("\n")]
-    if len(row) < 2 or any(len(part) != len(row) for part in parts):
+def _looks_like_several_rows(row: Row, delimiter: str, first_cells: set[str], last_cells: set[str]) -> bool:
+    """Return whether a stray quote seems to have joined several lines into `row`.
+
+    Many real texts have two lines and one comma. So a row of just two lines only counts if one of them ends or starts
+    with a cell that other rows have there, such as a label.
+    """
+    lines = [line.split(delimiter) for line in delimiter.join(row).split("\n")]
+    if len(row) < 2 or any(len(cells) != len(row) for cells in lines):
         return False
-    return len(parts) > 2 or parts[0][-1] in lasts or parts[-1][0] in firsts
+    return len(lines) > 2 or lines[0][-1] in last_cells or lines[-1][0] in first_cells
 
 
-def _rows(lines: Iterable[str], path: Path, dialect: Dialect, findings: DataWarnings) -> Iterator[tuple[int, Row]]:
-    reader, line = csv.reader(lines, strict=True, **dialect), 1
-    firsts: set[str] = set()
-    lasts: set[str] = set()
-    try:
-        for row in reader:
-            if row and line < 1000:
-                firsts.add(row[0][:100])
-                lasts.add(row[-1][:100])
-            if reader.line_num > line and _has_swallowed_rows(row, dialect["delimiter"], firsts, lasts):
-                findings.note(
-                    f"line {line}",
-                    "a quoted cell runs over several lines that each look like a row, and they are read as one. "
-                    'If they are rows, put that cell in quotes, and write "" for a quote inside it.',
-                )
-            if filled_width(row):
-                yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(f"{path} line {line}") from None
-        raise SurestepError(
-            f"{path} line {line}: a quoted cell does not end where it should ({error}). "
-            'Close the quote, and write "" for a quote inside a cell.'
-        ) from None
-
-
-def _noting_quotes(lines: Iterator[str], findings: DataWarnings) -> Iterator[str]:
+def _warn_of_leading_quotes(lines: Iterator[str], warnings: DataWarnings) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if line.startswith('"') or '\t"' in line:
-            findings.note(
+            warnings.note(
                 f"line {number}",
                 "a cell starts with a quote, which is read as a character, since each line is a whole row. If quotes "
                 "enclose this file's cells, save it as CSV.",
             )
         yield line
-
-
-class Table:
-    """Owns what has been found out about one file's layout."""
-
-    def __init__(self, file: IO[str], path: Path, known: Collection[str]) -> None:
-        csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
-        self.path, start = path, _first_lines(bounded_lines(file, path))
-        delimiter, self.above, width = _layout(start, path, known)
-        self.dialect: Dialect = {"delimiter": delimiter}
-        self._is_in_doubt = False  # Whether its quotes are taken as characters, though they could enclose cells.
-        if delimiter == "\t":
-            quotes = _quotes_cells(self._below_titles(file), width)
-            if not quotes and _is_whole_if_quoted(self._below_titles(file), width):
-                quotes, self._is_in_doubt = width == 1, width > 1  # In one column, any line is a whole row.
-            self.dialect["quoting"] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-        # `a, b` in the header: the space belongs to the separator, and a quote may follow it.
-        header = next(islice(_filled_rows(start, path, **self.dialect), self.above, None), [])
-        self.dialect["skipinitialspace"] = len(header) > 1 and all(cell[0] == " " for cell in header[1:] if cell)
-
-    def _below_titles(self, file: IO[str]) -> Iterator[str]:
-        file.seek(0)
-        lines = bounded_lines(file, self.path)
-        return islice((line for line in chain(_first_lines(lines), lines) if line.strip()), self.above, None)
-
-    def records(self, file: IO[str], findings: DataWarnings, say: Say) -> Iterator[Record]:
-        lines = bounded_lines(file, self.path)
-        if self._is_in_doubt and self.dialect["quoting"] == csv.QUOTE_NONE:
-            lines = _noting_quotes(lines, findings)
-        rows = _rows(chain(_first_lines(lines), lines), self.path, self.dialect, findings)
-        way_out = (
-            f"Give every row all its cells, and put quotes around a cell that holds {self.dialect['delimiter']!r}."
-        )
-        return records_under_header(rows, self.above, f"{self.path} line", way_out, say)

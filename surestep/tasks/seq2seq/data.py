@@ -1,212 +1,343 @@
-"""An encoder-decoder's batches.
+"""Turns records with a source and a target into an encoder-decoder's examples and batches.
 
-From records with a source and a target to examples.
-
-An example holds the source's tokens, and then the target's, which are marked. Its label is a hash of the source.
+An example holds the source's tokens and then the target's, and its `loss_mask` covers the target. Its `label` is a hash
+of the source, which identifies the records that give several references for one source.
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
-from ...data.batches import IGNORED
 from ...errors import SurestepError
-from ...losses.hf_caller import PLACES
+from ...extension import IGNORED
+from ...losses.hf_caller import LABEL_INDICES
+from ...losses.probing import probing
+from ...user_types import Batch
 from ..generate import Prompt
 from ..generation_metrics import Question, with_questions
-from ..readers.records import DataWarnings, Record, as_list, as_text, column_name, named, only
-from ..readers.source import Source
-from ..text.datasets import Collator, TokenDataset, held_out, padded, records_at, with_mask
+from ..readers.records import (
+    DataWarnings,
+    Record,
+    normalize_column,
+    parse_list,
+    parse_text,
+    pick_only_candidate,
+    require_column,
+)
+from ..readers.source import DataSource
+from ..text.chats import common_prefix_length
+from ..text.collation import Collator, pad_inputs, pad_rows
+from ..text.datasets import TokenDataset, count_held_out, select_records
+from ..text.examples import Encoder, TokenizedExample
 from ..text.sources import DataSources
-from ..text.token_cache import Encoded, TokenCache
+from ..text.token_cache import TokenCache
 
-PAIRS = (
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+# The usual column names of a source and its target.
+_COLUMN_PAIRS = (
     ("source", "target"), ("src", "tgt"), ("source_text", "target_text"), ("input", "output"), ("input", "target"),
     ("inputs", "targets"), ("input_text", "target_text"), ("prompt", "completion"), ("prompt", "response"),
     ("question", "answer"), ("text", "summary"), ("document", "summary"), ("dialogue", "summary"),
     ("article", "summary"), ("article", "highlights"), ("mr", "ref"),
 )  # fmt: skip
-KNOWN = {name for pair in PAIRS for name in pair}
-_FLAGS = "--source_column and --target_column"
-_LISTED = (
-    "targets look like lists, and each is taken as one text, with its brackets. "
-    "If they hold several references, give each a row of its own, with the same source."
-)
+SEQ2SEQ_COLUMNS = {name for pair in _COLUMN_PAIRS for name in pair}
 
 
-def _opened(record: Record) -> Record:
-    """Translation sets keep their languages in one column, as in {"translation": {"en": ..., "de": ...}}."""
-    place, values = record
-    if not isinstance(inside := values.get("translation"), dict):
-        return record
-    others = {name: value for name, value in values.items() if name != "translation"}
-    return place, others | {column_name(name): value for name, value in inside.items()}
+# Reading records
 
 
 @dataclass(frozen=True)
 class Seq2SeqReader:
-    """Owns the user's choice of columns."""
+    """Reads a record's source and target, from the columns that the user has named or else from the usual ones."""
 
-    source: str | None
-    target: str | None
+    source_column: str | None
+    target_column: str | None
 
-    def fitted_to(self, source: Source, sources: DataSources) -> "Seq2SeqReader":
-        is_nested = source.first and _opened(source.first) is not source.first
-        return (
-            self if is_nested or sources.columns_for(source, (self.source, self.target)) else Seq2SeqReader(None, None)
-        )
+    def fitted_to(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
+        """Return the reader for one data source. In a mix, named columns hold for the sets that have them."""
+        is_translation_set = source.first and isinstance(source.first.values.get("translation"), dict)
+        if is_translation_set or sources.columns_apply_to(source, (self.source_column, self.target_column)):
+            return self
+        return Seq2SeqReader(None, None)
 
-    def _column(self, record: Record, side: int, needs_both: bool) -> str:
-        if given := (self.source, self.target)[side]:
-            return named(record, ("source_column", "target_column")[side], given)
-        other, values = (self.target, self.source)[side], record[1]
-        there = [pair for pair in PAIRS if pair[side] in values and pair[side] != column_name(other or "")]
-        found = [pair for pair in there if pair[1 - side] in values] or (there if other or not needs_both else [])
-        return only(record, list({pair[side]: 0 for pair in found}), ("the source", "the target")[side], _FLAGS)
+    def __call__(self, record: Record, warnings: DataWarnings) -> tuple[str, str]:
+        """Return the source and the target."""
+        record = _flatten_translation(record)
+        place, values = record
+        source_column = self._find_column(record, "source", needs_partner=True)
+        target_column = self._find_column(record, "target", needs_partner=True)
+        warnings.add_unused(values, (source_column, target_column))
+        source = parse_text(place, source_column, values[source_column])
+        target = parse_text(place, target_column, values[target_column])
+        if parse_list(target):
+            warnings.note(
+                place,
+                "targets look like lists, and each is taken as one text, with its brackets. "
+                "If they hold several references, give each a row of its own, with the same source.",
+            )
+        return source, target
 
-    def source_of(self, record: Record) -> str:
-        place, values = record = _opened(record)
-        column = self._column(record, 0, False)
-        return as_text(place, column, values[column])
+    def read_source(self, record: Record) -> str:
+        """Return the source of a record that need not have a target."""
+        record = _flatten_translation(record)
+        column = self._find_column(record, "source", needs_partner=False)
+        return parse_text(record.place, column, record.values[column])
 
-    def __call__(self, record: Record, findings: DataWarnings) -> tuple[str, str]:
-        place, values = record = _opened(record)
-        source, target = columns = self._column(record, 0, True), self._column(record, 1, True)
-        findings.unused(values, columns)
-        texts = as_text(place, source, values[source]), as_text(place, target, values[target])
-        if as_list(texts[1]):
-            findings.note(place, _LISTED)
-        return texts
+    def _find_column(self, record: Record, side: str, needs_partner: bool) -> str:
+        """Return the column of the "source" or the "target".
 
+        A usual name is preferred if the record also has its usual partner. With `needs_partner`, it counts only then,
+        unless the user has named the other side's column.
+        """
+        if side == "source":
+            named, other_named = self.source_column, self.target_column
+            usual_pairs = list(_COLUMN_PAIRS)
+        else:
+            named, other_named = self.target_column, self.source_column
+            usual_pairs = [(target, source) for source, target in _COLUMN_PAIRS]
+        if named:
+            return require_column(record, f"{side}_column", named)
 
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.strip().encode()).digest()[:8], signed=True)
-
-
-class Seq2SeqEncoder:
-    def __init__(
-        self,
-        tokenizer: Any,
-        read: Seq2SeqReader,
-        prefix: str,
-        lengths: tuple[int, int],
-        truncation: str,
-        languages: Any,
-    ) -> None:
-        """`lengths` are the most tokens of a source and of a target."""
-        self.tokenizer, self.read, self.prefix = tokenizer, read, prefix
-        self.lengths, self.truncation = lengths, truncation
-        self.settings = "seq2seq", vars(read), prefix, lengths, truncation, languages
-        self.counts: Counter[str] = Counter()
-        self.findings = DataWarnings()
-        self.edition = 1
-
-    def _tokens(
-        self, records: Sequence[Record], texts: list[str], side: int, findings: DataWarnings
-    ) -> list[list[int]]:
-        """Through transformers' own call, which knows how a target differs from a source."""
-        tokenizer, most = self.tokenizer, self.lengths[side]
-        key, what, option = (("text", "sources", "max_length"), ("text_target", "targets", "max_target_length"))[side]
-        found = tokenizer(**{key: texts}, verbose=False).input_ids
-        tokenizer.truncation_side = "left" if self.truncation == "keep_end" and not side else "right"
-        for index, (place, _) in enumerate(records):
-            if tokenizer.unk_token_id in found[index] and tokenizer.unk_token_id != tokenizer.eos_token_id:
-                can = "write" if side else "read"
-                findings.note(place, f"{what} have characters that the tokenizer lacks, and the model cannot {can}.")
-            if len(found[index]) > most:
-                findings.note(place, f"{what} are cut to {most} tokens. Raise {option} to keep them whole.")
-                found[index] = self._cut(key, texts[index], most, side)
-        tokenizer.truncation_side = "right"
-        return found
-
-    def _cut(self, key: str, text: str, most: int, side: int) -> list[int]:
-        if side or self.truncation == "keep_start" or not self.prefix:
-            return self.tokenizer(**{key: text}, truncation=True, max_length=most).input_ids
-        # The prefix stays, and the source loses its start.
-        whole, start = self.tokenizer(text, verbose=False).input_ids, self.tokenizer(self.prefix.rstrip()).input_ids
-        kept = min(most - 1, next((at for at, token in enumerate(start) if token != whole[at]), len(start)))
-        return whole[:kept] + whole[kept - most :]
-
-    def prompts(self, records: Sequence[Record], findings: DataWarnings) -> list[Prompt]:
-        texts = [self.prefix + self.read.source_of(record) for record in records]
-        return list(map(tuple, self._tokens(records, texts, 0, findings)))
-
-    def encode(self, records: Sequence[Record]) -> list[Encoded]:
-        pairs = [self.read(record, self.findings) for record in records]
-        sources = self._tokens(records, [self.prefix + source for source, _ in pairs], 0, self.findings)
-        targets = self._tokens(records, [target for _, target in pairs], 1, self.findings)
-        labels = sum(map(len, targets))
-        self.counts.update({"examples": len(pairs), "tokens": sum(map(len, sources)) + labels, "labels": labels})
-        return [
-            Encoded(source + target, [0] * len(source) + [1] * len(target), _hash(text))
-            for source, target, (text, _) in zip(sources, targets, pairs, strict=True)
-        ]
+        taken = normalize_column(other_named or "")
+        present = [(name, partner) for name, partner in usual_pairs if name in record.values and name != taken]
+        candidates = [name for name, partner in present if partner in record.values]
+        if not candidates and (other_named or not needs_partner):
+            candidates = [name for name, _ in present]
+        distinct = list(dict.fromkeys(candidates))
+        return pick_only_candidate(record, distinct, f"the {side}", "--source_column and --target_column")
 
 
-def sides(example: Encoded) -> tuple[Any, Any]:
-    size = len(example.ids) - np.count_nonzero(example.loss_mask)
-    return example.ids[:size], example.ids[size:]
+def _flatten_translation(record: Record) -> Record:
+    """Return a record with a column for each language, if it is like {"translation": {"en": ..., "de": ...}}."""
+    translation = record.values.get("translation")
+    if not isinstance(translation, dict):
+        return record
+    others = {name: value for name, value in record.values.items() if name != "translation"}
+    return Record(record.place, others | {normalize_column(name): text for name, text in translation.items()})
 
 
-def length_of(example: Encoded) -> int:
+# Examples
+
+
+class SourceAndTarget(NamedTuple):
+    """The token ids of an example's two parts."""
+
+    source: np.ndarray
+    target: np.ndarray
+
+
+def split_example(example: TokenizedExample) -> SourceAndTarget:
+    source_length = len(example.ids) - np.count_nonzero(example.loss_mask)
+    return SourceAndTarget(example.ids[:source_length], example.ids[source_length:])
+
+
+def example_length(example: TokenizedExample) -> int:
     return len(example.ids)
 
 
+class Seq2SeqEncoder(Encoder):
+    """Turns each record into an example. It uses transformers' own call, which knows how to tokenize a target.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        reader: Reads a record's source and target.
+        prefix: A text that goes before each source, such as "summarize: ".
+        max_lengths: The most tokens of a source, and of a target.
+        truncation: "keep_start" or "keep_end", for the source. A target always keeps its start.
+        languages: The languages that the tokenizer is set to. They are only needed for the cache's key.
+    """
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        reader: Seq2SeqReader,
+        prefix: str,
+        max_lengths: tuple[int, int],
+        truncation: str,
+        languages: object,
+    ) -> None:
+        super().__init__(tokenizer)
+        self._reader = reader
+        self._prefix = prefix
+        self._max_source_length, self._max_target_length = max_lengths
+        self._truncation = truncation
+        self._languages = languages
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        columns = {"source": self._reader.source_column, "target": self._reader.target_column}
+        max_lengths = self._max_source_length, self._max_target_length
+        return "seq2seq", columns, self._prefix, max_lengths, self._truncation, self._languages
+
+    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+        pairs = [self._reader(record, self.findings) for record in records]
+        sources = [source for source, _ in pairs]
+        all_source_ids = self._tokenize_sources(records, sources, self.findings)
+        all_target_ids = self._tokenize_targets(records, [target for _, target in pairs])
+        examples = []
+        for source, source_ids, target_ids in zip(sources, all_source_ids, all_target_ids, strict=True):
+            ids = np.array(source_ids + target_ids, np.int32)
+            examples.append(TokenizedExample(ids, np.arange(len(ids)) >= len(source_ids), _hash_source(source)))
+        self.counts["examples"] += len(examples)
+        self.counts["tokens"] += sum(len(example.ids) for example in examples)
+        self.counts["labels"] += sum(map(len, all_target_ids))
+        return examples
+
+    def prompts(self, records: Sequence[Record], warnings: DataWarnings) -> list[Prompt]:
+        """Return the token ids of each record's source, to generate from."""
+        sources = [self._reader.read_source(record) for record in records]
+        return [tuple(ids) for ids in self._tokenize_sources(records, sources, warnings)]
+
+    def _tokenize_sources(
+        self, records: Sequence[Record], sources: list[str], warnings: DataWarnings
+    ) -> list[list[int]]:
+        texts = [self._prefix + source for source in sources]
+        max_length = self._max_source_length
+        all_ids = self.tokenizer(texts, verbose=False).input_ids
+        self.tokenizer.truncation_side = "left" if self._truncation == "keep_end" else "right"
+        for index, record in enumerate(records):
+            if self._has_unknown_token(all_ids[index]):
+                warnings.note(
+                    record.place, "sources have characters that the tokenizer lacks, and the model cannot read."
+                )
+            if len(all_ids[index]) > max_length:
+                warnings.note(
+                    record.place, f"sources are cut to {max_length} tokens. Raise max_length to keep them whole."
+                )
+                all_ids[index] = self._truncate_source(texts[index], all_ids[index])
+        self.tokenizer.truncation_side = "right"  # Targets and the exported tokenizer keep a text's start.
+        return all_ids
+
+    def _truncate_source(self, text: str, whole_ids: list[int]) -> list[int]:
+        max_length = self._max_source_length
+        if self._truncation == "keep_start" or not self._prefix:
+            return self.tokenizer(text, truncation=True, max_length=max_length).input_ids
+        # The prefix stays, and the source after it loses its start.
+        prefix_ids = self.tokenizer(self._prefix.rstrip()).input_ids
+        prefix_length = min(max_length - 1, common_prefix_length(prefix_ids, whole_ids))
+        return whole_ids[:prefix_length] + whole_ids[prefix_length - max_length :]
+
+    def _tokenize_targets(self, records: Sequence[Record], targets: list[str]) -> list[list[int]]:
+        max_length = self._max_target_length
+        all_ids = self.tokenizer(text_target=targets, verbose=False).input_ids
+        for index, record in enumerate(records):
+            if self._has_unknown_token(all_ids[index]):
+                self.findings.note(
+                    record.place, "targets have characters that the tokenizer lacks, and the model cannot write."
+                )
+            if len(all_ids[index]) > max_length:
+                self.findings.note(
+                    record.place, f"targets are cut to {max_length} tokens. Raise max_target_length to keep them whole."
+                )
+                truncated = self.tokenizer(text_target=targets[index], truncation=True, max_length=max_length)
+                all_ids[index] = truncated.input_ids
+        return all_ids
+
+    def _has_unknown_token(self, ids: list[int]) -> bool:
+        unk_token_id = self.tokenizer.unk_token_id
+        return unk_token_id in ids and unk_token_id != self.tokenizer.eos_token_id
+
+
+def _hash_source(source: str) -> int:
+    return int.from_bytes(hashlib.sha256(source.strip().encode()).digest()[:8], signed=True)
+
+
+# Datasets
+
+
 class Seq2SeqDataset(TokenDataset):
+    """An encoder-decoder's examples. Its counts include the number of different sources."""
+
     @property
     def counts(self) -> dict[str, int]:
-        labels = sum(len(sides(self[index])[1]) for index in range(len(self)))
-        return super().counts | {"labels": labels, "sources": len(np.unique(self.store.rows[self.indices, 2]))}
+        return super().counts | {"sources": len(np.unique(self.store.labels[self.indices]))}
+
+    def _count_labels(self) -> int:
+        return sum(len(split_example(self[index]).target) for index in range(len(self)))
 
 
-def split(store: TokenCache, share: float, name: str) -> tuple[Seq2SeqDataset, Seq2SeqDataset]:
-    """By their sources, so that none is in both sets. The order of their hashes is as good as a random one."""
-    of_rows = store.rows[:, 2]
-    sources = np.unique(of_rows)
-    if share and len(sources) == 1 < len(of_rows):
+def split_by_source(cache: TokenCache, share: float, name: str) -> tuple[Seq2SeqDataset, Seq2SeqDataset]:
+    """Hold out a `share` of the sources, each with all its records, so that no source is in both sets."""
+    source_hashes = np.unique(cache.labels)  # They are sorted, which is as good as a random order.
+    if share and len(source_hashes) == 1 and len(cache) > 1:
         raise SurestepError(f"All rows of {name} have the same source. Check --source_column.")
-    is_apart = np.isin(of_rows, sources[: held_out(len(sources), share, name)])
-    return Seq2SeqDataset(store, np.flatnonzero(~is_apart)), Seq2SeqDataset(store, np.flatnonzero(is_apart))
+    held_out_hashes = source_hashes[: count_held_out(len(source_hashes), share, name)]
+    is_held_out = np.isin(cache.labels, held_out_hashes)
+    return Seq2SeqDataset(cache, np.flatnonzero(~is_held_out)), Seq2SeqDataset(cache, np.flatnonzero(is_held_out))
 
 
-def questions(source: Source, rows: TokenDataset, read: Seq2SeqReader) -> Iterator[Question]:
-    """References are the file's own texts. Tokens would have lost what is cut, or unknown to the tokenizer."""
-    for index, record in enumerate(records_at(source, rows.indices.tolist())):
-        (prompt, target), reference = sides(rows[index]), read(record, DataWarnings())[1].strip()
-        yield Question(record[0], rows[index].label, tuple(prompt.tolist()), reference, len(target))
+def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqReader) -> Iterator[Question]:
+    """Yield the prompt and the reference of each example in `dataset`, for an evaluation that generates.
+
+    The references are read from the file again, since their tokens lack what was truncated or is unknown.
+    """
+    for index, record in enumerate(select_records(source, dataset.indices.tolist())):
+        example = dataset[index]
+        source_ids, target_ids = split_example(example)
+        _, reference = reader(record, DataWarnings())
+        yield Question(record.place, example.label, tuple(source_ids.tolist()), reference.strip(), len(target_ids))
 
 
-def _start_token(model: Any) -> int | None:
-    """With which the decoder begins. None for mBART, which begins with its target's last token."""
-    if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        return model.config.decoder_start_token_id
-    one, other = model.prepare_decoder_input_ids_from_labels(labels=torch.tensor([[5, 6, 7], [5, 6, 8]])).tolist()
-    if one[1:] != [5, 6] or (one != other and one[0] != 7):
-        raise SurestepError(f"{type(model).__name__} shifts its labels in a way of its own. Write a task for it.")
-    return one[0] if one == other else None
+# Batches
 
 
 class Seq2SeqCollator(Collator):
-    """The model is given no labels, or it would compute the loss too, and in 16 bits under ZeRO."""
+    """Pads the sources, and shifts the targets to give the decoder's inputs.
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.padding, self.start = tokenizer.pad_token_id, _start_token(model)
+    The batch has no `labels`. With those, the model would compute the loss as well, and under ZeRO in 16 bits.
+    """
 
-    def _batch(self, examples: list[Encoded]) -> dict[str, Any]:
-        sources, targets = zip(*map(sides, examples), strict=True)
-        shifted = [[target[-1] if self.start is None else self.start, *target[:-1]] for target in targets]
-        of_decoder = {"decoder_input_ids": padded(shifted, self.padding), "shift_labels": padded(targets, IGNORED)}
-        labelled = (of_decoder["shift_labels"].flatten() != IGNORED).nonzero()[:, 0]
-        return with_mask(sources, self.padding) | of_decoder | {PLACES: labelled, "use_cache": False}
+    def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._pad_token_id = tokenizer.pad_token_id
+        self._decoder_start_id = _probe_decoder_start(model)
 
-    def __call__(self, examples: list[Encoded]) -> dict[str, Any]:
-        return with_questions(examples, self._batch)
+    def __call__(self, examples: list[TokenizedExample]) -> Batch:
+        return with_questions(examples, self._collate)
 
-    def describe(self, example: Encoded, tokenizer: Any) -> str:
-        source, target = (tokenizer.decode(list(each), clean_up_tokenization_spaces=False) for each in sides(example))
+    def _collate(self, examples: list[TokenizedExample]) -> Batch:
+        sources, targets = zip(*map(split_example, examples), strict=True)
+        decoder_inputs = []
+        for target in targets:
+            start_id = target[-1] if self._decoder_start_id is None else self._decoder_start_id
+            decoder_inputs.append([start_id, *target[:-1]])
+        shift_labels = pad_rows(targets, IGNORED)
+        return {
+            **pad_inputs(sources, self._pad_token_id),
+            "decoder_input_ids": pad_rows(decoder_inputs, self._pad_token_id),
+            "shift_labels": shift_labels,
+            LABEL_INDICES: (shift_labels.flatten() != IGNORED).nonzero()[:, 0],
+            "use_cache": False,
+        }
+
+    def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:
+        source, target = (
+            tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False) for ids in split_example(example)
+        )
         return f"{source} ⟦{target}⟧"
+
+
+def _probe_decoder_start(model: "PreTrainedModel") -> int | None:
+    """Return the token that the decoder starts with, or None for mBART, which starts with its target's last token."""
+    if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.config.decoder_start_token_id
+    labels = torch.tensor([[5, 6, 7], [5, 6, 8]])
+    with probing(model):
+        first_row, second_row = model.prepare_decoder_input_ids_from_labels(labels=labels).tolist()
+    if first_row[1:] == [5, 6]:
+        if first_row == second_row:
+            return first_row[0]
+        if first_row[0] == 7:
+            return None
+    raise SurestepError(f"{type(model).__name__} shifts its labels in a way of its own. Write a task for it.")
+
+
+KNOWN = SEQ2SEQ_COLUMNS  # SHIM
+length_of = example_length  # SHIM
+split = split_by_source  # SHIM
+questions = read_questions  # SHIM

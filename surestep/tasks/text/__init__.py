@@ -1,1 +1,1 @@
-"""From records to tokens."""
+"""Turns records into tokenized examples, datasets and batches, for all of the built-in text tasks."""

@@ -1,234 +1,316 @@
-"""The one rule for chats: each assistant turn is trained as it must be generated.
+"""Decides which text of a rendered chat is trained on.
 
-That is what follows the generation prompt for the turns before it, through the end token. Turns share an example as
-long as each one's prompt starts with the whole of the one before.
+The rule is that each assistant turn is trained exactly as the model must generate it: the text that follows the
+template's generation prompt for the turns before it, up to and including the end token. Several turns share one example
+as long as each one's prompt starts with the previous prompt and answer. A template that rewrites earlier turns, for
+example to drop old reasoning, gives separate examples.
 
-Plain chats in a template that has no usable generation prompt: the answers are found in the finished text.
+`ChatSplitter` applies that rule. `tokenize_finished_chat` is the fallback for a template whose generation prompt does
+not lead to the turns that it writes.
 """
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import SurestepError
 from ..readers.records import DataWarnings
-from .template import MARK, Dialect, Ending, Template, TemplateRefuses
-from .turns import Call, Chat, Turn
+from .examples import TokenizedExample
+from .template import SENTINEL, ChatTemplate, ChatTemplateError, MessageFormat, TurnEnding
+from .turns import Chat, ToolCall, Turn
 
-_MARK = "\ue000answer\ue001"  # Private-use characters, which no template writes itself.
-
-
-def _spans(place: str, turns: list[Turn], template: Template) -> tuple[str, list[tuple[int, int]]]:
-    """The chat's text, and the span of each answer with its end token.
-
-    The template is run a second time with a mark for each answer. What lies between the marks is not an answer, so
-    the template need not label anything, and a question that quotes its answer misleads nothing.
-    """
-    marked = [Turn(turn.role, _MARK) if turn.role == "assistant" else turn for turn in turns]
-    try:
-        text, frame = (template.text(each, Chat([]), False, Dialect()) for each in (turns, marked))
-    except TemplateRefuses as error:
-        raise SurestepError(f"{place}: the model's chat template refuses this chat: {error}") from None
-    answers, between = [turn.content for turn in turns if turn.role == "assistant"], frame.split(_MARK)
-    if len(between) != len(answers) + 1:
-        raise SurestepError(f"{place}: the model's chat template does not write each assistant turn once.")
-    spans, end = [], 0
-    for answer, before, after in zip(answers, between, between[1:], strict=False):
-        start = end + next(
-            (at for at, letter in enumerate(before) if not text.startswith(letter, end + at)), len(before)
-        )
-        # Templates may trim an answer, or rewrite it, as those that drop earlier reasoning do.
-        written = next((form for form in (answer, answer.strip()) if text.startswith(form + after[:8], start)), None)
-        end = (
-            start + len(written)
-            if written is not None
-            else max(start, text.find(after[:16], start))
-            if after
-            else len(text)
-        )
-        closing = template.special.match(text, len(text) - len(text[end:].lstrip()))
-        spans.append((start, closing.end() if closing else end))
-    if answers and turns[-1].role == "assistant" and spans[-1][1] == end:  # The template ends no turn.
-        text = text[:end] + template.tokenizer.eos_token
-        spans[-1] = spans[-1][0], len(text)
-    return text, spans
-
-
-def tokens_and_marks(place: str, turns: Sequence[Turn], template: Template) -> tuple[list[int], np.ndarray]:
-    text, spans = _spans(place, [Turn(turn.role, turn.content) for turn in turns], template)
-    found = template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, stops = np.array(found["offset_mapping"]).reshape(-1, 2).T
-    marks = np.zeros(len(starts), bool)
-    for (first, last), turn in zip(spans, [turn for turn in turns if turn.role == "assistant"], strict=True):
-        marks |= (starts < last) & ((stops > first) | (starts == first)) & turn.trained
-    return found["input_ids"], marks
-
-
-_KEEPS = "To train with that, give a chat_template that writes it."
-_CALL = "a call"
-THINKING = "enable_thinking"
+_ENABLE_THINKING = "enable_thinking"
+_TEMPLATE_ADVICE = "To train with that, give a chat_template that writes it."
+_TRAINED_CALL = "a call"  # What `_Sentinels` calls a tool call that is trained on. Losing one is an error.
+_ANSWER_PLACEHOLDER = "\ue000answer\ue001"  # With private-use characters, which no template writes itself.
 
 
 class Exchange(NamedTuple):
-    context: str  # What is read since the answer before.
-    answer: str
-    ending: Ending
+    """One trained turn of an example, as text."""
+
+    context: str  # The text since the previous answer of the example. It is read, and not trained on.
+    answer: str  # The text that is trained on. It ends with `ending.token`.
+    ending: TurnEnding
 
 
-class Unaligned(Exception):
+class UnalignedTurnError(Exception):
     """The template writes a turn in a way that does not follow from its own generation prompt."""
 
 
 @dataclass(frozen=True)
-class _Written:
-    prompt: str
-    text: str
-    note: str = ""
+class _RenderedTurn:
+    prompt: str  # The turns before it, with the generation prompt.
+    text: str  # What the template writes after that prompt.
+    warning: str = ""
 
 
-class Chats:
-    """Turns chats into examples, as text."""
+class ChatSplitter:
+    """Splits chats into examples, each of which is a list of exchanges.
 
-    def __init__(self, template: Template, is_beyond: Callable[[str], bool]) -> None:
-        """`is_beyond` tells a prompt after which nothing will be kept."""
-        self.template = template
-        self.is_beyond = is_beyond
-        self._dropped: dict[Any, list[str]] = {}  # By the shape of a chat.
+    `is_too_long` tells whether truncation leaves nothing after a prompt, so that later turns need not be rendered.
+    """
 
-    def examples(self, place: str, chat: Chat, findings: DataWarnings) -> list[list[Exchange]]:
-        notes: set[str] = set()
-        examples = self._examples(place, chat, notes)
-        # Only as far as the examples reach: the work grows with the square of a chat's length.
-        trained = [index for index, turn in enumerate(chat.turns) if turn.trained and index]
-        reached = trained[sum(map(len, examples)) - 1] + 1 if examples else 0
-        missing = self._left_out(place, replace(chat, turns=chat.turns[:reached]))
-        if _CALL in missing:
-            raise SurestepError(f"{place}: the chat template does not write every tool call of a turn. {_KEEPS}")
-        for text in (*sorted(notes), *(f"the chat template leaves out {what}. {_KEEPS}" for what in missing)):
-            findings.note(place, text)
+    def __init__(self, template: ChatTemplate, is_too_long: Callable[[str], bool] | None = None) -> None:
+        self._template = template
+        self._is_too_long = is_too_long
+        self._dropped_by_structure: dict[str, list[str]] = {}
+
+    def split(self, place: str, chat: Chat, warnings: DataWarnings) -> list[list[Exchange]]:
+        """Return the examples of `chat`, and warn of any of its fields that the template leaves out."""
+        examples, messages = self._split(place, chat)
+        # Only the turns that the examples reach are checked, since the work grows with the square of their number.
+        trained_indices = [index for index, turn in enumerate(chat.turns) if turn.trained and index > 0]
+        exchange_count = sum(map(len, examples))
+        reached_turns = trained_indices[exchange_count - 1] + 1 if examples else 0
+        dropped = self._find_dropped_fields(place, replace(chat, turns=chat.turns[:reached_turns]))
+        if _TRAINED_CALL in dropped:
+            raise SurestepError(
+                f"{place}: the chat template does not write every tool call of a turn. {_TEMPLATE_ADVICE}"
+            )
+        for message in sorted(messages):
+            warnings.note(place, message)
+        for description in dropped:
+            warnings.note(place, f"the chat template leaves out {description}. {_TEMPLATE_ADVICE}")
         return examples
 
-    def _examples(self, place: str, chat: Chat, notes: set[str]) -> list[list[Exchange]]:
+    def _split(self, place: str, chat: Chat) -> tuple[list[list[Exchange]], set[str]]:
+        """Return the examples of `chat`, and the warnings about them."""
         examples: list[list[Exchange]] = []
-        so_far = ""
+        messages = set()
+        example_text = ""  # All the text of the latest example.
         for index, turn in enumerate(chat.turns):
             if not turn.trained:
                 continue
             if index == 0:
                 if not any(later.trained for later in chat.turns[1:]):
-                    raise Unaligned("the assistant's only turn has no turn before it")
-                notes.add("an assistant turn that opens a chat has no prompt, so it is read and not trained on.")
+                    raise UnalignedTurnError("the assistant's only turn has no turn before it")
+                messages.add("an assistant turn that opens a chat has no prompt, so it is read and not trained on.")
                 continue
-            written = self._written(chat, index)
-            if lost := [call.name for call in turn.calls if call.name not in written.text]:
-                raise SurestepError(f"{place}: the chat template does not write the call of {lost[0]}. {_KEEPS}")
-            notes.update([written.note] if written.note else [])
-            answer, ending = self.template.ended(written.text, turn)
-            if not examples or not written.prompt.startswith(so_far):
+
+            rendered = self._render_turn(chat, index)
+            for call in turn.calls:
+                if call.name not in rendered.text:
+                    raise SurestepError(
+                        f"{place}: the chat template does not write the call of {call.name}. {_TEMPLATE_ADVICE}"
+                    )
+            if rendered.warning:
+                messages.add(rendered.warning)
+            answer, ending = self._template.trim_to_end_token(rendered.text, turn)
+            if not examples or not rendered.prompt.startswith(example_text):
                 examples.append([])
-                so_far = ""
-            examples[-1].append(Exchange(written.prompt[len(so_far) :], answer, ending))
-            so_far = written.prompt + answer
-            if chat.turns[index - 1].role == "user" and self.is_beyond(written.prompt):
-                break  # Between two questions a prompt may shrink, as reasoning is dropped. At a question it has.
-        return examples
+                example_text = ""
+            examples[-1].append(Exchange(rendered.prompt[len(example_text) :], answer, ending))
+            example_text = rendered.prompt + answer
 
-    def _written(self, chat: Chat, index: int) -> _Written:
-        """The turn's generation prompt, and what the template writes after it."""
-        before, turn = chat.turns[:index], chat.turns[index]
-        prompt, whole = self.template.text(before, chat, True), self.template.text([*before, turn], chat)
+            # A prompt can get shorter at a user's turn, where templates drop the reasoning before it. So only a prompt
+            # that ends in a user's turn shows that all later ones are too long as well.
+            follows_user = chat.turns[index - 1].role == "user"
+            if follows_user and self._is_too_long and self._is_too_long(rendered.prompt):
+                break
+        return examples, messages
+
+    def _render_turn(self, chat: Chat, index: int) -> _RenderedTurn:
+        """Return the generation prompt for turn number `index`, and what the template writes after it."""
+        history = chat.turns[:index]
+        turn = chat.turns[index]
+        prompt = self._template.text(history, chat, add_generation_prompt=True)
+        whole = self._template.text([*history, turn], chat)
         if whole.startswith(prompt):
-            return _Written(prompt, whole[len(prompt) :])
+            return _RenderedTurn(prompt, whole[len(prompt) :])
 
-        # The prompt may open a thought. A turn that has none then closes it at once.
-        turn = turn.with_thought_apart()
-        for tried in [turn] if turn.reasoning else [turn, replace(turn, reasoning=MARK)]:
-            if (text := self._after_prompt(before, tried, chat)) is not None:
-                return _Written(prompt, text.replace(MARK, "", 1) if tried.reasoning == MARK else text)
-        # Or it may close the thought, unless thinking is switched on.
-        if turn.reasoning and THINKING not in chat.settings:
-            thinking = replace(chat, settings=chat.settings | {THINKING: True})
-            if turn.reasoning.strip() in (text := self._after_prompt(before, turn, thinking) or ""):
-                note = f"turns with reasoning are trained after the prompt of {THINKING}=True. Give that in use too."
-                return _Written(self.template.text(before, thinking, True), text, note)
-        if (
-            turn.reasoning
-            and chat.settings.get(THINKING) is False
-            and self._after_prompt(before, replace(turn, reasoning=""), chat)
-        ):
-            raise Unaligned(f"turn {index + 1} has reasoning, but chat_template_kwargs switches {THINKING} off")
-        # Or it may begin the turn with something that finished turns never show.
-        prefill = self.template.prefill
-        if not prefill or (text := self._after_prompt(before, replace(turn, reasoning=""), chat, prefill)) is None:
-            raise Unaligned(f"turn {index + 1} does not follow from the template's generation prompt")
-        if opened := re.search(r"<(\w+)>(\s*)$", prefill):
-            tag, space = opened.groups()
-            text = f"{turn.reasoning.strip()}{space}</{tag}>{space * 2}{text}"
-        return _Written(prompt, text)
+        # The template may write the earlier turns differently once this one follows them.
+        turn = turn.extract_reasoning()
+        text = self._text_after_prompt(history, turn, chat)
+        if text is not None:
+            return _RenderedTurn(prompt, text)
 
-    def _after_prompt(self, before: list[Turn], turn: Turn, chat: Chat, prefill: str = "") -> str | None:
-        """Only from the end of the turn before it, since earlier ones may be written otherwise once it is there."""
-        stop = f"{MARK}Stop"
-        marked = [*before[:-1], replace(before[-1], content=before[-1].content + stop)]
-        with suppress(TemplateRefuses):
-            opening = self.template.text(marked, chat, True).rpartition(stop)[2].removesuffix(prefill)
-            text = self.template.text([*marked, turn], chat).rpartition(stop)[2]
-            return text[len(opening) :] if text.startswith(opening) else None
-        return None
+        # The prompt may open a block of reasoning. A turn that has none must then close the block at once.
+        if not turn.reasoning:
+            text = self._text_after_prompt(history, replace(turn, reasoning=SENTINEL), chat)
+            if text is not None:
+                return _RenderedTurn(prompt, text.replace(SENTINEL, "", 1))
 
-    def _left_out(self, place: str, chat: Chat) -> list[str]:
-        """The fields that the template drops. A chat of each shape is tried once, with a mark in every field."""
-        turns = [(turn, turn.with_thought_apart() if turn.trained else turn) for turn in chat.turns]
-        shape = [
-            (
-                turn.role,
-                turn.trained,
-                len(turn.calls),
-                *map(bool, (turn.reasoning, turn.name, own.reasoning, own.content)),
+        # The prompt may close the block of reasoning, unless thinking is enabled.
+        without_reasoning = replace(turn, reasoning="")
+        if turn.reasoning and _ENABLE_THINKING not in chat.template_kwargs:
+            thinking_chat = replace(chat, template_kwargs=chat.template_kwargs | {_ENABLE_THINKING: True})
+            text = self._text_after_prompt(history, turn, thinking_chat) or ""
+            if turn.reasoning.strip() in text:
+                return _RenderedTurn(
+                    self._template.text(history, thinking_chat, add_generation_prompt=True),
+                    text,
+                    f"turns with reasoning are trained after the prompt of {_ENABLE_THINKING}=True. Give that in use "
+                    "too.",
+                )
+        is_thinking_disabled = chat.template_kwargs.get(_ENABLE_THINKING) is False
+        if turn.reasoning and is_thinking_disabled and self._text_after_prompt(history, without_reasoning, chat):
+            raise UnalignedTurnError(
+                f"turn {index + 1} has reasoning, but chat_template_kwargs switches {_ENABLE_THINKING} off"
             )
-            for turn, own in turns
-        ]
-        if (key := repr((shape, bool(chat.tools), chat.settings))) not in self._dropped:
-            self._dropped[key] = []
-            with suppress(TemplateRefuses, Unaligned, SurestepError):
-                self._dropped[key] = self._missing_marks(place, chat)
-        return self._dropped[key]
 
-    def _missing_marks(self, place: str, chat: Chat) -> list[str]:
-        numbers = count()
-        wanted: dict[str, tuple[str, bool]] = {}  # What each mark stands for, and whether it must be trained on.
+        # The prompt may begin the turn with a text that finished turns never show.
+        prefill = self._template.prefill
+        text = self._text_after_prompt(history, without_reasoning, chat, prefill) if prefill else None
+        if text is None:
+            raise UnalignedTurnError(f"turn {index + 1} does not follow from the template's generation prompt")
+        if opening_tag := re.search(r"<(\w+)>(\s*)$", prefill):
+            tag, space = opening_tag.groups()
+            text = f"{turn.reasoning.strip()}{space}</{tag}>{space * 2}{text}"
+        return _RenderedTurn(prompt, text)
 
-        def mark(what: str, trained: bool = False) -> str:
-            wanted[text := f"zq{next(numbers)}x"] = what, trained
-            return text
+    def _text_after_prompt(self, history: list[Turn], turn: Turn, chat: Chat, prefill: str = "") -> str | None:
+        """Return what the template writes for `turn` after its generation prompt, or None if it does not follow that.
 
-        def marked(turn: Turn) -> Turn:
-            own = turn.with_thought_apart() if turn.trained else turn
-            content = own.content and mark(_content_of(turn), turn.trained)
-            reasoning = own.reasoning and (mark("the reasoning", True) if turn.trained else "thought")
-            if reasoning and not turn.reasoning:
-                content, reasoning = f"<think>\n{reasoning}\n</think>\n\n{content}", ""
-            calls = [
-                Call(each.name, {"value": mark(_CALL if turn.trained else "an earlier call", turn.trained)}, each.id)
-                for each in turn.calls
-            ]
-            name = mark("a turn's name") if turn.name and turn.role != "tool" else turn.name
-            return replace(turn, content=content, reasoning=reasoning, calls=tuple(calls), name=name)
+        The two are only compared from the end of the previous turn's content, and without the prompt's `prefill`.
+        """
+        boundary = f"{SENTINEL}Stop"
+        marked_history = [*history[:-1], replace(history[-1], content=history[-1].content + boundary)]
+        try:
+            prompt = self._template.text(marked_history, chat, add_generation_prompt=True)
+            whole = self._template.text([*marked_history, turn], chat)
+        except ChatTemplateError:
+            return None
+        opening = prompt.rpartition(boundary)[2].removesuffix(prefill)
+        text = whole.rpartition(boundary)[2]
+        return text[len(opening) :] if text.startswith(opening) else None
 
-        turns = list(map(marked, chat.turns))
-        tools = [{**tool, "function": {**tool["function"], "name": mark("the tools")}} for tool in chat.tools[:1]]
-        examples = Chats(self.template, lambda _: False)._examples(place, Chat(turns, tools, chat.settings), set())
-        exchanges = [each for example in examples for each in example]
-        answers = "".join(each.answer for each in exchanges).lower()
-        whole = answers + "".join(each.context for each in exchanges).lower()
-        missing = [what for text, (what, trained) in wanted.items() if text not in (answers if trained else whole)]
-        return list(dict.fromkeys(missing)) if exchanges else []
+    def _find_dropped_fields(self, place: str, chat: Chat) -> list[str]:
+        """Describe the fields of `chat` that the template leaves out. Chats of the same structure are probed once."""
+        turn_structures = []
+        for turn in chat.turns:
+            separated = turn.extract_reasoning() if turn.trained else turn
+            filled_fields = [bool(text) for text in (turn.reasoning, turn.name, separated.reasoning, separated.content)]
+            turn_structures.append((turn.role, turn.trained, len(turn.calls), filled_fields))
+        structure = repr((turn_structures, bool(chat.tools), chat.template_kwargs))
+        if structure not in self._dropped_by_structure:
+            self._dropped_by_structure[structure] = self._probe_for_dropped_fields(place, chat)
+        return self._dropped_by_structure[structure]
+
+    def _probe_for_dropped_fields(self, place: str, chat: Chat) -> list[str]:
+        """Split a copy of `chat` that has a sentinel in every field, and look which of them come through."""
+        sentinels = _Sentinels()
+        probe_chat = sentinels.fill_chat(chat)
+        try:
+            examples, _ = ChatSplitter(self._template)._split(place, probe_chat)
+        except (ChatTemplateError, UnalignedTurnError, SurestepError):
+            return []  # The real chat has been rendered, so this says nothing about it.
+        exchanges = [exchange for example in examples for exchange in example]
+        return sentinels.find_missing(exchanges) if exchanges else []
 
 
-def _content_of(turn: Turn) -> str:
-    return "the text beside a tool call" if turn.calls else f"the content of {turn.role} turns"
+class _Sentinels:
+    """Replaces the fields of a chat by unique texts, and remembers which field each stands for."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, tuple[str, bool]] = {}  # The field's description, and whether it must be trained on.
+
+    def _add(self, description: str, trained: bool = False) -> str:
+        sentinel = f"zq{len(self._fields)}x"
+        self._fields[sentinel] = description, trained
+        return sentinel
+
+    def fill_chat(self, chat: Chat) -> Chat:
+        """Return a chat of the same structure, with a sentinel in each field that is filled."""
+        turns = [self._fill_turn(turn) for turn in chat.turns]
+        tools = []
+        if chat.tools:
+            tool = chat.tools[0]
+            tools.append({**tool, "function": {**tool["function"], "name": self._add("the tools")}})
+        return Chat(turns, tools, chat.template_kwargs)
+
+    def _fill_turn(self, turn: Turn) -> Turn:
+        separated = turn.extract_reasoning() if turn.trained else turn
+        content = ""
+        if separated.content:
+            description = "the text beside a tool call" if turn.calls else f"the content of {turn.role} turns"
+            content = self._add(description, turn.trained)
+        reasoning = ""
+        if separated.reasoning:  # Templates rightly drop the reasoning of turns that are only context.
+            reasoning = self._add("the reasoning", trained=True) if turn.trained else "thought"
+        if reasoning and not turn.reasoning:  # The real turn has it inside its content.
+            content = f"<think>\n{reasoning}\n</think>\n\n{content}"
+            reasoning = ""
+        calls = []
+        for call in turn.calls:
+            sentinel = self._add(_TRAINED_CALL if turn.trained else "an earlier call", turn.trained)
+            calls.append(ToolCall(call.name, {"value": sentinel}, call.id))
+        name = self._add("a turn's name") if turn.name and turn.role != "tool" else turn.name
+        return replace(turn, content=content, reasoning=reasoning, calls=tuple(calls), name=name)
+
+    def find_missing(self, exchanges: list[Exchange]) -> list[str]:
+        """Describe the fields that `exchanges` lack. A field of a trained turn must be in an answer."""
+        answers = "".join(exchange.answer for exchange in exchanges).lower()
+        everything = answers + "".join(exchange.context for exchange in exchanges).lower()
+        missing = []
+        for sentinel, (description, trained) in self._fields.items():
+            if sentinel not in (answers if trained else everything) and description not in missing:
+                missing.append(description)
+        return missing
+
+
+# The fallback for plain chats
+
+
+def tokenize_finished_chat(place: str, turns: Sequence[Turn], template: ChatTemplate) -> TokenizedExample:
+    """Render all of a plain chat at once, and train on the tokens that overlap its answers."""
+    text, spans = _find_answer_spans(place, [Turn(turn.role, turn.content) for turn in turns], template)
+    tokenized = template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    token_starts, token_ends = np.array(tokenized["offset_mapping"]).reshape(-1, 2).T
+    loss_mask = np.zeros(len(token_starts), bool)
+    assistant_turns = [turn for turn in turns if turn.role == "assistant"]
+    for turn, (start, end) in zip(assistant_turns, spans, strict=True):
+        if turn.trained:  # A token may have an empty span, so one that begins with the answer always counts.
+            loss_mask |= (token_starts < end) & ((token_ends > start) | (token_starts == start))
+    return TokenizedExample(np.array(tokenized["input_ids"], np.int32), loss_mask)
+
+
+def _find_answer_spans(place: str, turns: list[Turn], template: ChatTemplate) -> tuple[str, list[tuple[int, int]]]:
+    """Return the rendered chat, and the span of characters of each answer with its end token.
+
+    The chat is rendered a second time with a placeholder for each answer, which shows the text between the answers. So
+    the template does not have to mark anything, and a question that quotes its answer does no harm.
+    """
+    with_placeholders = [Turn(turn.role, _ANSWER_PLACEHOLDER) if turn.role == "assistant" else turn for turn in turns]
+    try:
+        text = template.text(turns, message_format=MessageFormat())
+        between_answers = template.text(with_placeholders, message_format=MessageFormat()).split(_ANSWER_PLACEHOLDER)
+    except ChatTemplateError as error:
+        raise SurestepError(f"{place}: the model's chat template refuses this chat: {error}") from None
+    answers = [turn.content for turn in turns if turn.role == "assistant"]
+    if len(between_answers) != len(answers) + 1:
+        raise SurestepError(f"{place}: the model's chat template does not write each assistant turn once.")
+
+    spans = []
+    end = 0
+    for answer, before, after in zip(answers, between_answers, between_answers[1:], strict=False):
+        start = end + common_prefix_length(before, text[end : end + len(before)])
+        end = _find_answer_end(text, start, answer, after)
+        after_white_space = len(text) - len(text[end:].lstrip())
+        end_token = template.special_token_pattern.match(text, after_white_space)
+        spans.append((start, end_token.end() if end_token else end))
+    if turns[-1].role == "assistant" and spans[-1][1] == end:  # The template ends the last turn with no token.
+        text = text[:end] + template.tokenizer.eos_token
+        spans[-1] = spans[-1][0], len(text)
+    return text, spans
+
+
+def _find_answer_end(text: str, start: int, answer: str, following: str) -> int:
+    """Return where the `answer` that begins at `start` ends. The template writes `following` after it."""
+    for written in (answer, answer.strip()):
+        if text.startswith(written + following[:8], start):
+            return start + len(written)
+    # The template has rewritten the answer, as those do that drop earlier reasoning.
+    if not following:
+        return len(text)
+    return max(start, text.find(following[:16], start))
+
+
+def common_prefix_length(*sequences: Sequence[object]) -> int:
+    """Return the number of items at their start that all `sequences` share."""
+    for index, items in enumerate(zip(*sequences, strict=False)):
+        if items.count(items[0]) < len(items):
+            return index
+    return min(map(len, sequences))

@@ -1,175 +1,215 @@
-"""What the built-in tasks' collators share: padding, and showing an example.
+"""The datasets of the text tasks, and the way that a validation set is held out of one.
 
-The built-in tasks' datasets: rows of a token store, or a stream that tokenizes as it goes.
+`TokenDataset` is a selection of the examples in a token cache. `TokenStream` tokenizes as it goes, for data that is too
+large to cache.
 """
 
 import copy
 import hashlib
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset
 
-from ...data.datasets import named_sets
 from ...errors import SurestepError
-from ..readers.records import DataWarnings, Record
-from ..readers.source import Source
-from .token_cache import Encoded, Encoder, TokenCache, chunks, encoded, report
+from ...extension import named_sets
+from ...user_types import Dataset
+from ..readers.records import Record
+from ..readers.source import DataSource
+from .collation import Collator  # noqa: F401  # SHIM
+from .collation import pad_inputs as with_mask  # noqa: F401  # SHIM
+from .collation import pad_rows as padded  # noqa: F401  # SHIM
+from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records, find_places
+from .token_cache import TokenCache, log_statistics
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+StreamItem = TokenizedExample | list[TokenizedExample]  # A list is a row of packed examples.
 
 
 class TokenDataset:
-    def __init__(self, store: TokenCache, indices: Any = None, spare: int = 0) -> None:
-        """`spare` tokens of each example are not inputs: a language model's last token is only predicted."""
-        self.store, self.indices = store, np.arange(len(store.rows)) if indices is None else indices
-        self.lengths = np.maximum(1, store.rows[self.indices, 1] - spare)
-        self.fingerprint = hashlib.sha256(store.fingerprint.encode() + self.indices.tobytes()).hexdigest()[:16]
-        self.spare = spare
+    """The examples of a token cache at `indices`, or all of them.
 
-    @property
-    def counts(self) -> dict[str, int]:
-        rows = self.store.rows[self.indices]
-        labels = sum(int(self[index].loss_mask[1:].sum()) for index in range(len(self))) if self.spare else len(rows)
-        return {"examples": len(rows), "tokens": int(rows[:, 1].sum()), "labels": labels}
+    The engine reads `lengths` to group examples into batches, and `fingerprint` to notice that the data has changed.
+    """
+
+    def __init__(self, store: TokenCache, indices: np.ndarray | None = None) -> None:
+        self.store = store
+        self.indices = np.arange(len(store)) if indices is None else indices
+        self.lengths = np.maximum(1, store.lengths[self.indices])
+        self.fingerprint = hashlib.sha256(store.fingerprint.encode() + self.indices.tobytes()).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> Encoded:
+    def __getitem__(self, index: int) -> TokenizedExample:
         return self.store[self.indices[index]]
-
-
-def records_at(source: Source, numbers: Collection[int]) -> Iterator[Record]:
-    """In the source's order."""
-    wanted = set(numbers)
-    return (record for number, record in islice(enumerate(source), max(wanted, default=-1) + 1) if number in wanted)
-
-
-class LabelledTokenDataset(TokenDataset):
-    """Each example's labels follow its tokens, and its `label` is the number of those tokens."""
-
-    def __init__(self, store: TokenCache, indices: Any = None) -> None:
-        super().__init__(store, indices)
-        self.lengths = store.rows[self.indices, 2]
 
     @property
     def counts(self) -> dict[str, int]:
-        whole, tokens = self.store.rows[self.indices, 1:].sum(0).tolist()
-        return {"examples": len(self), "tokens": tokens, "labels": whole - tokens}
+        """The sizes that `--dry_run` shows."""
+        tokens = int(self.store.lengths[self.indices].sum())
+        return {"examples": len(self), "tokens": tokens, "labels": self._count_labels()}
+
+    def _count_labels(self) -> int:
+        return len(self)
 
 
-def tokens_before_labels(example: Encoded) -> int:
+class LabelledTokenDataset(TokenDataset):
+    """A dataset whose examples have their labels after their tokens in `ids`. `label` is the number of tokens."""
+
+    def __init__(self, store: TokenCache, indices: np.ndarray | None = None) -> None:
+        super().__init__(store, indices)
+        self.lengths = store.labels[self.indices]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        tokens = int(self.lengths.sum())
+        labels = int(self.store.lengths[self.indices].sum()) - tokens
+        return {"examples": len(self), "tokens": tokens, "labels": labels}
+
+
+def tokens_before_labels(example: TokenizedExample) -> int:
+    """Return the input length of an example such as those of a `LabelledTokenDataset`."""
     return example.label
 
 
-class TokenStream(IterableDataset[Any]):
-    """Reads `buffer` records at a time and shuffles within them. A resume tokenizes none of the earlier ones."""
+class StreamState(TypedDict):
+    """What a checkpoint stores of a `TokenStream`."""
+
+    at: tuple[int, int]  # The number of the current buffer, and how many of its items have been yielded.
+
+
+class TokenStream(IterableDataset[StreamItem]):
+    """Tokenizes a source one buffer at a time, and shuffles within each. A resume skips earlier buffers untokenized.
+
+    Args:
+        source: The records.
+        encoder: Turns them into examples.
+        arrange: Makes the items to yield from the examples of one buffer, for example by packing them.
+        buffer_size: The number of records in a buffer.
+        seed: Decides the shuffling, together with the epoch and the number of the buffer. With None, the stream is not
+            shuffled, and logs nothing.
+    """
 
     def __init__(
         self,
-        source: Source,
+        source: DataSource,
         encoder: Encoder,
-        arrange: Callable[[list[Encoded]], list[Any]],
-        buffer: int,
+        arrange: Callable[[list[TokenizedExample]], list],
+        buffer_size: int,
         seed: int | None,
     ) -> None:
-        self.source, self.arrange, self.buffer, self.seed = source, arrange, buffer, seed
-        self.encoder = copy.copy(encoder)  # With counts of its own, since several streams may be read in turns.
-        self.fingerprint = hashlib.sha256(repr((source.digest(), encoder.settings, buffer)).encode()).hexdigest()[:16]
+        self.source = source
+        self.encoder = copy.copy(encoder)  # It needs counts of its own, since several streams may be read in turns.
+        self.seed = seed
         self.epoch = 0
-        self._at = self._resume_at = (0, 0)
-        self._said: set[str] = set()
+        identity = source.digest(), encoder.settings, buffer_size
+        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        self._arrange = arrange
+        self._buffer_size = buffer_size
+        self._position = (0, 0)
+        self._resume_position = (0, 0)
+        self._reported: set[str] = set()
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"at": self._at}
+    def state_dict(self) -> StreamState:
+        return {"at": self._position}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._resume_at = state["at"]
+    def load_state_dict(self, state: StreamState) -> None:
+        """Make the next pass start where `state` was taken."""
+        self._resume_position = state["at"]
 
-    def __iter__(self) -> Iterator[Any]:
-        (first, skip), self._resume_at = self._resume_at, (0, 0)
-        self.encoder.counts, self.encoder.findings = Counter(), DataWarnings()
-        for number, chunk in islice(enumerate(chunks(self.source, self.buffer)), first, None):
-            examples = self.arrange([example for part in chunks(chunk) for example in encoded(self.encoder, part)])
-            self._report(len(chunk), number == first)
+    def __iter__(self) -> Iterator[StreamItem]:
+        first_buffer, first_item = self._resume_position
+        self._resume_position = (0, 0)
+        self.encoder.reset_statistics()
+        buffers = enumerate(chunk_records(self.source, self._buffer_size))
+        for number, records in islice(buffers, first_buffer, None):
+            items = self._arrange(self._encode(records))
+            is_first = number == first_buffer
             if self.seed is not None:
-                np.random.RandomState([self.seed, self.epoch, number]).shuffle(examples)
-            for index in range(skip if number == first else 0, len(examples)):
-                self._at = number, index + 1
-                yield examples[index]
+                self._report(len(records), is_first)
+                np.random.RandomState([self.seed, self.epoch, number]).shuffle(items)
+            for index in range(first_item if is_first else 0, len(items)):
+                self._position = number, index + 1
+                yield items[index]
 
-    def _report(self, records: int, is_first: bool) -> None:
-        """The first buffer's counts, and after that only what is new."""
-        warnings = self.source.findings.by_kind() | self.encoder.findings.by_kind()
-        new = [text for kind, text in warnings.items() if kind not in self._said]
-        self._said.update(warnings)
-        if self.seed is not None and (is_first or new):
-            name = f"{self.source.name}, {records:,} streamed records" if is_first else f"{self.source.name}, so far"
-            report(name, self.encoder.counts, new)
+    def _encode(self, records: list[Record]) -> list[TokenizedExample]:
+        examples = []
+        for chunk in chunk_records(records):
+            encoded = self.encoder.encode(chunk)
+            for example, place in zip(encoded, find_places(encoded, chunk), strict=True):
+                example.origin = FixedOrigin(place)
+            examples += encoded
+        return examples
+
+    def _report(self, record_count: int, is_first: bool) -> None:
+        """Log the counts after a pass's first buffer, and after a later one only if it has brought a new warning."""
+        warnings = self.source.findings.keyed_messages() | self.encoder.findings.keyed_messages()
+        new_warnings = [message for key, message in warnings.items() if key not in self._reported]
+        self._reported.update(warnings)
+        if is_first:
+            log_statistics(f"{self.source.name}, {record_count:,} streamed records", self.encoder.counts, new_warnings)
+        elif new_warnings:
+            log_statistics(f"{self.source.name}, so far", self.encoder.counts, new_warnings)
 
 
-def tokens_needed(datasets: Iterable[Any], tokenizer: Any, rows: int) -> int:
-    """The rows that an embedding must have for them. The data is only looked at if `rows` might be too few."""
+def select_records(source: DataSource, indices: Collection[int]) -> Iterator[Record]:
+    """Yield the records at `indices`, in the order of the source. Reading stops after the last of them."""
+    wanted = set(indices)
+    for index, record in enumerate(islice(source, max(wanted, default=-1) + 1)):
+        if index in wanted:
+            yield record
+
+
+def required_embedding_rows(datasets: Iterable[Dataset], tokenizer: "PreTrainedTokenizerBase", rows: int) -> int:
+    """Return how many rows the embedding needs for `datasets`. They are only read if its `rows` might be too few."""
     if len(tokenizer) <= rows:
         return rows
-    sets = [each for dataset in datasets for each in named_sets(dataset).values()]
-    return max(
-        (int(each.store.ids.max()) + 1 if hasattr(each, "store") else len(tokenizer) for each in sets), default=0
-    )
+    required = 0
+    for dataset in datasets:
+        for part in named_sets(dataset).values():
+            # A stream has no cache to look at, and may hold any token.
+            required = max(required, int(part.store.ids.max()) + 1 if hasattr(part, "store") else len(tokenizer))
+    return required
 
 
-def held_out(count: int, share: float, name: str) -> int:
-    """How many of `count` go to validation."""
-    if share and count < 2:
+# Holding out a validation set
+
+
+def count_held_out(size: int, share: float, name: str) -> int:
+    """Return how many of the `size` items of the data `name` go to validation. At least one stays for training."""
+    if not share:
+        return 0
+    if size < 2:
         raise SurestepError(f"{name} is too small to hold out a part. Give --val_data, or --val_share 0.")
-    return min(count - 1, count - int(round(count * (1 - share), 6))) if share else 0
+    train_size = int(round(size * (1 - share), 6))  # The rounding keeps a product such as 89.99999999 from being 89.
+    return min(size - 1, size - train_size)
 
 
-def spread_share(labels: np.ndarray, count: int) -> np.ndarray:
-    """`count` examples, spread evenly over the labels. The last ones would not do: files come sorted by label."""
-    order = np.random.RandomState(0).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    return np.sort(order[((np.arange(count) + 0.5) * len(labels) / max(1, count)).astype(int)])
-
-
-def split_evenly(
-    store: TokenCache, kind: type[TokenDataset], share: float, name: str
+def split_stratified(
+    cache: TokenCache, dataset_class: type[TokenDataset], share: float, name: str
 ) -> tuple[TokenDataset, TokenDataset]:
-    """For training and for validation, with the same spread of each example's `label`."""
-    apart = spread_share(store.rows[:, 2], held_out(len(store.rows), share, name))
-    return kind(store, np.setdiff1d(np.arange(len(store.rows)), apart)), kind(store, apart)
+    """Return a training set and a validation set with the same distribution of the examples' `label`.
+
+    Holding out the last examples would not do, since files are often sorted by label.
+    """
+    size = len(cache)
+    val_size = count_held_out(size, share, name)
+    shuffled = np.random.RandomState(0).permutation(size)
+    by_label = shuffled[np.argsort(cache.labels[shuffled], kind="stable")]
+    evenly_spaced = ((np.arange(val_size) + 0.5) * size / max(1, val_size)).astype(int)
+    val_indices = np.sort(by_label[evenly_spaced])
+    train_indices = np.setdiff1d(np.arange(size), val_indices)
+    return dataset_class(cache, train_indices), dataset_class(cache, val_indices)
 
 
-class Collator(ABC):
-    """A `collate_fn` that can say what it trains on."""
-
-    task_in_words = ""  # A line of the banner.
-
-    @abstractmethod
-    def __call__(self, examples: list[Any]) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def describe(self, example: Any, tokenizer: Any) -> str:
-        """For `--dry_run`: as the model will see it, with the trained-on part in ⟦⟧."""
-
-
-def padded(rows: Sequence[Any], filling: int) -> torch.Tensor:
-    """On the right."""
-    lengths = np.array([len(row) for row in rows])
-    real = np.arange(lengths.max()) < lengths[:, None]
-    values = np.full(real.shape, filling, np.int64)
-    values[real] = np.concatenate(rows)
-    return torch.from_numpy(values)
-
-
-def with_mask(rows: Sequence[Any], padding: int) -> dict[str, Any]:
-    lengths = np.array([len(row) for row in rows])
-    mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
-    return {"input_ids": padded(rows, padding), "attention_mask": torch.from_numpy(mask)}
+records_at = select_records  # SHIM
+tokens_needed = required_embedding_rows  # SHIM
+split_evenly = split_stratified  # SHIM

@@ -1,141 +1,199 @@
-"""From a built-in task's data options to its training, validation and test sets."""
+"""Turns a task's data options into its training, validation and test sets.
+
+Each of `train_data`, `val_data` and `test_data` may name several sets. This module gives them names, finds validation
+and test files that lie beside the training files, and mixes the training sets. The task says how to tokenize a set.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
 
-from ...data.mix import Mix, weights_by_name
 from ...errors import SurestepError
-from ...messages import WrappedLogger, some
+from ...extension import Mix, weights_by_name
+from ...messages import WrappedLogger, list_names
+from ...user_types import Dataset
 from ..context import TaskContext
 from ..options import VAL_SHARE
-from ..readers.folders import SPLITS, TEST, TRAIN, VALIDATION
-from ..readers.records import RUNNING, column_name
-from ..readers.source import Source
+from ..readers.folders import SPLIT_WORDS, TEST, TRAIN, VALIDATION
+from ..readers.records import RUNNING_TEXT, normalize_column
+from ..readers.source import DataSource
 
 log = WrappedLogger(__name__)
 
-
-def _names_for(given: str) -> list[str]:
-    """From the shortest that says anything to the whole."""
-    parts = [re.sub(r"[*?\[\]]", "", part).strip("._-") for part in Path(given).parts]
-    *folders, file = [part for part in parts if part.strip("/")] or ["data"]
-    stem = re.sub(r"(?i)\.\w+(\.gz)?(?=:|$)", "", file).replace(":", "_")
-    if not Path(given).stem.strip("*?") and folders:  # As in news/*.txt.
-        stem = folders.pop()
-    says_little = any(stem.lower() in words for words in SPLITS.values())  # As in gsm8k/train.jsonl.
-    return [folders[-1] if folders and says_little else stem, "_".join([*folders[-1:], stem]), file, "_".join(parts)]
-
-
-def by_name(given: Any, option: str) -> dict[str, str]:
-    """Sets that the user has not named are called after their files. A single one is called ""."""
-    if not isinstance(given, list):
-        return dict(given) if isinstance(given, Mapping) else {"": given} if given else {}
-    if twice := [name for name, count in Counter(map(Path, given)).items() if count > 1]:
-        raise SurestepError(f"{option} has {twice[0]} twice. Give it once. train_weights sets how often it comes.")
-    choices = list(map(_names_for, given))
-    names = [each[0] for each in choices]
-    for level in range(1, len(choices[0])):
-        counts = Counter(names)
-        names = [each[level] if counts[name] > 1 else name for name, each in zip(names, choices, strict=True)]
-    if len(set(names)) < len(names):
-        raise SurestepError(f"{option} has sets that would be called the same. Name them, as in a=FILE b=FILE.")
-    return dict(zip(names, given, strict=True))
-
-
-def _columns(source: Source) -> set[str]:
-    return set(source.first[1]) if source.first else set()
-
-
-def _together(sets: dict[str, Any]) -> Any:
-    return sets.get("", sets or None)
+DataOption = str | list[str] | Mapping[str, str] | None  # One set, several, or several with their names.
 
 
 class DataSources:
-    """Owns which source serves for what."""
+    """The data sources of a run. `train`, `val` and `test` hold them by name, and a single set has the name "".
+
+    Args:
+        options: The values of `train_data`, `val_data` and `test_data`.
+        weights: The value of `train_weights`.
+        known_columns: The column names that the task understands. See `DataSource`.
+        streaming: Whether the training sets are streamed.
+        encoding: The encoding of all text files, or None to detect it.
+        is_predict: Whether the launch only predicts, and so needs no data.
+    """
 
     def __init__(
         self,
-        names: tuple[Any, Any, Any],
-        weights: Any,
-        known: Collection[str],
+        options: tuple[DataOption, DataOption, DataOption],
+        weights: list[float] | dict[str, float] | None,
+        known_columns: Collection[str],
         streaming: bool,
         encoding: str | None,
-        predicts: bool | None = None,
+        is_predict: bool | None = None,
     ) -> None:
-        """`names` are the values of train_data, val_data and test_data."""
-        predicts = TaskContext.current().is_predict if predicts is None else predicts
-        if not (any(names) or predicts):
+        if is_predict is None:  # TEMPORARY
+            is_predict = TaskContext.current().is_predict
+        if not (any(options) or is_predict):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
-        train, val, test = map(by_name, names, ("train_data", "val_data", "test_data"))
-        self.streaming, self.is_mix = streaming, bool(train) and "" not in train
-        if weights and not self.is_mix and (isinstance(weights, Mapping) or len(weights) > 1 or not weights[0]):
+        train_data, val_data, test_data = map(name_sets, options, ("train_data", "val_data", "test_data"))
+        self.streaming = streaming
+        self.is_mix = bool(train_data) and "" not in train_data
+        self.weights = self._resolve_weights(weights, list(train_data))
+        self._has_val_data = bool(val_data)
+        self._has_test_data = bool(test_data)
+
+        def open_sources(locations: dict[str, str], option: str) -> dict[str, DataSource]:
+            is_streamed = streaming and option == "train_data"
+            return {
+                name: DataSource(location, option, known_columns, is_streamed, encoding, is_predict)
+                for name, location in locations.items()
+            }
+
+        self.train = open_sources(train_data, "train_data")
+        self.val = open_sources(val_data or self._find_beside_train_data(VALIDATION), "val_data")
+        self.test = open_sources(test_data or self._find_beside_train_data(TEST), "test_data")
+        self.all = [*self.train.values(), *self.val.values(), *self.test.values()]
+        for source in self.train.values():
+            self._log_other_splits(source)
+        self._warn_of_shared_files()
+
+    def _resolve_weights(
+        self, weights: list[float] | dict[str, float] | None, names: list[str]
+    ) -> Mapping[str, float] | None:
+        """Check `train_weights`, and return them by the names of the sets."""
+        if not weights:
+            if self.is_mix and self.streaming:
+                raise SurestepError(
+                    "With streaming, the sets have no sizes to go by. Give --train_weights, such as 1 1."
+                )
+            return None
+        if self.is_mix:
+            return weights_by_name(names, weights, "train_weights")
+        if isinstance(weights, Mapping) or len(weights) > 1 or not weights[0]:
             raise SurestepError(
                 f"train_weights is {weights}, but train_data is not several sets. Give those, as in --train_data "
                 "a.jsonl b.csv. A folder or a quoted glob is one set."
             )
-        self.weights = weights_by_name(list(train), weights, "train_weights") if weights and self.is_mix else None
-        if self.is_mix and streaming and not weights:
-            raise SurestepError("With streaming, the sets have no sizes to go by. Give --train_weights, such as 1 1.")
+        return None
 
-        def sources(given: dict[str, str], option: str, streams: bool = False) -> dict[str, Source]:
-            return {key: Source(name, option, known, streams, encoding, predicts) for key, name in given.items()}
+    def _find_beside_train_data(self, split: str) -> dict[str, str]:
+        """Return the location of `split` for each training set whose folder has files for it."""
+        return {name: source.other_splits[split] for name, source in self.train.items() if split in source.other_splits}
 
-        self.train = sources(train, "train_data", streaming)
-        self._has_val_data, self._has_test_data = bool(val), bool(test)
-        self.val = sources(val or self._beside(VALIDATION), "val_data")
-        self.test = sources(test or self._beside(TEST), "test_data")
-        self.all = [*self.train.values(), *self.val.values(), *self.test.values()]
-        for source in self.train.values():
-            self._say_other_splits(source)
-        self._warn_of_shared_files()
-
-    def _warn_of_shared_files(self) -> None:
-        trained: dict[Path, Source] = {}
-        for source in self.all:
-            files = {path.resolve(): path for path in source.files if not source.is_a_part_of(path)}
-            if shared := [path for path in files if path in trained]:
-                first = trained[shared[0]]
-                log.warning(
-                    f'{some([files[path].name for path in shared])} is in train_data "{first.name}", and in '
-                    f'{source.option} "{source.name}" too. So what is scored may have been trained on.'
-                )
-            if source.option == "train_data":
-                trained |= dict.fromkeys(files, source)
-
-    def _beside(self, split: str) -> dict[str, str]:
-        return {key: each.other_splits[split] for key, each in self.train.items() if split in each.other_splits}
-
-    def _say_other_splits(self, source: Source) -> None:
+    def _log_other_splits(self, source: DataSource) -> None:
+        if not source.other_splits:
+            return
         uses = {
             VALIDATION: "left out, since val_data is given" if self._has_val_data else "val_data",
             TEST: "left out, since test_data is given" if self._has_test_data else "test_data",
         }
-        if others := [f"{name} is {uses[split]}" for split, name in source.other_splits.items()]:
-            trained = some([each.name for each in source.files])
-            log.info(f"By the names of its files, {source.name} trains on {trained}; {'; '.join(others)}.")
+        others = "; ".join(f"{location} is {uses[split]}" for split, location in source.other_splits.items())
+        train_files = list_names([path.name for path in source.files])
+        log.info(f"By the names of its files, {source.name} trains on {train_files}; {others}.")
 
-    def columns_for(self, source: Source, names: Collection[str | None]) -> bool:
-        """Whether columns that the user has named hold for this source. In a mix, only if it has them."""
-        wanted = {column_name(name) for name in names if name}
-        if wanted and source is self.all[0] and all(RUNNING in _columns(each) for each in self.all):
+    def _warn_of_shared_files(self) -> None:
+        """Warn of a training file that is also in another set."""
+        trained_by: dict[Path, DataSource] = {}
+        for source in self.all:
+            file_names = {path.resolve(): path.name for path in source.files if source.reads_whole_file(path)}
+            shared = [path for path in file_names if path in trained_by]
+            if shared:
+                log.warning(
+                    f'{list_names([file_names[path] for path in shared])} is in train_data "{trained_by[shared[0]].name}", '
+                    f'and in {source.option} "{source.name}" too. So what is scored may have been trained on.'
+                )
+            if source.option == "train_data":
+                trained_by |= dict.fromkeys(file_names, source)
+
+    def columns_apply_to(self, source: DataSource, names: Collection[str | None]) -> bool:
+        """Return whether the column `names` from the user's options hold for `source`.
+
+        In a mix, they only hold for the sets that have those columns, and the other sets go by the usual names. If no
+        training set has them, they hold for all, so that reading fails with an error about them.
+        """
+        wanted = {normalize_column(name) for name in names if name}
+        if not wanted:
+            return True
+        if source is self.all[0] and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
             log.warning(
                 f"{source.name} is read as running text, so the column {' and '.join(sorted(wanted))} is not used. "
                 "If it is a table, end its name with .csv or .tsv."
             )
-        if not (self.is_mix and wanted) or not any(wanted <= _columns(each) for each in self.train.values()):
+        if not self.is_mix or not any(wanted <= _first_columns(other) for other in self.train.values()):
             return True
-        if not wanted <= _columns(source) and RUNNING not in _columns(source):
+        columns = _first_columns(source)
+        if not wanted <= columns and RUNNING_TEXT not in columns:
             log.warning(f"{source.name} lacks {' or '.join(sorted(wanted))}, so its columns go by their usual names.")
-        return wanted <= _columns(source)
+        return wanted <= columns
 
-    def _whole(self, sources: dict[str, Source], is_given: bool, build: Callable[[Source], Any]) -> dict[str, Any]:
+    def datasets(
+        self,
+        val_share: float,
+        whole: Callable[[DataSource], Dataset],
+        split: Callable[[DataSource, float], tuple[Dataset, Dataset]],
+        streamed: Callable[[DataSource], Dataset],
+    ) -> tuple[Dataset, Dataset, Dataset]:
+        """Build the training, validation and test sets.
+
+        Args:
+            val_share: The share to hold out of each training set that has no validation data.
+            whole: Builds a validation or test set from a source.
+            split: Builds a training set, and a validation set that holds the given share of the source.
+            streamed: Builds a training set that is streamed.
+
+        Returns:
+            For each of the three, a dataset, a `Mix`, a dict of datasets by name, or None.
+        """
+        val = self._build_eval_sets(self.val, whole, is_explicit=self._has_val_data)
+        test = self._build_eval_sets(self.test, whole, is_explicit=self._has_test_data)
+        self._warn_if_val_share_is_unused(val_share)
+        train = {}
+        for name, source in self.train.items():
+            if self.streaming:
+                train[name] = streamed(source)
+                continue
+            share = 0 if self._has_val_data or name in val else val_share
+            train[name], held_out = split(source, share)
+            if len(held_out):
+                val[name] = held_out
+        if not self.is_mix:
+            return train.get(""), _unwrap_single(val), _unwrap_single(test)
+
+        mix = Mix(train, self.weights)
+        unused = [name for name, share in mix.shares.items() if not share and name not in val | test]
+        if unused:
+            log.warning(
+                f"{list_names(unused)} has the weight 0 and no validation part, so it is neither trained nor scored."
+            )
+        outside_mix = [name for name in val if name not in train]
+        if len(val) > 1 and outside_mix:
+            log.info(
+                f"The mix has no set {list_names(outside_mix)}, so there is no mean, and {next(iter(val))} picks best/."
+            )
+        return mix, _weight_like(mix, val), _weight_like(mix, test)
+
+    def _build_eval_sets(
+        self, sources: dict[str, DataSource], build: Callable[[DataSource], Dataset], is_explicit: bool
+    ) -> dict[str, Dataset]:
+        """Build a dataset from each source. If the user did not name them, an error says how to leave them out."""
         try:
-            return {key: build(source) for key, source in sources.items()}
+            return {name: build(source) for name, source in sources.items()}
         except SurestepError as error:
-            if is_given:
+            if is_explicit:
                 raise
             folder = next(iter(sources.values())).name.rpartition(":")[0]
             raise SurestepError(
@@ -143,43 +201,66 @@ class DataSources:
                 f'and any validation files as --val_data "{folder}:{VALIDATION}".'
             ) from None
 
-    def datasets(
-        self,
-        val_share: float,
-        whole: Callable[[Source], Any],
-        split: Callable[[Source, float], tuple[Any, Any]],
-        streamed: Callable[[Source], Any],
-    ) -> tuple[Any, Any, Any]:
-        """`split` gives a set for training, and a share of it that is held out."""
-        val, test = self._whole(self.val, self._has_val_data, whole), self._whole(self.test, self._has_test_data, whole)
-        train = {}
-        if val_share not in (0, VAL_SHARE) and (
-            self.streaming or self._has_val_data or self.train.keys() <= val.keys()
-        ):
-            if val:
-                why = "there are validation files"
-            elif self.train:
-                why = "a stream holds nothing out. Give --val_data"
-            else:
-                why = "there is no train_data"
-            log.warning(f"val_share is not used, since {why}.")
-        for key, source in self.train.items():
-            if self.streaming:
-                train[key] = streamed(source)
-            else:
-                train[key], apart = split(source, 0 if self._has_val_data or key in val else val_share)
-                val |= {key: apart} if len(apart) else {}
-        if not self.is_mix:
-            return train.get(""), _together(val), _together(test)
-        mix = Mix(train, self.weights)
-        if unused := [key for key, share in mix.shares.items() if not share and key not in val | test]:
-            log.warning(f"{some(unused)} has the weight 0 and no validation part, so it is neither trained nor scored.")
-        if len(val) > 1 and (others := [key for key in val if key not in train]):
-            log.info(f"The mix has no set {some(others)}, so there is no mean, and {next(iter(val))} picks best/.")
+    def _warn_if_val_share_is_unused(self, val_share: float) -> None:
+        is_set_by_user = val_share not in (0, VAL_SHARE)
+        is_unused = self.streaming or self._has_val_data or self.train.keys() <= self.val.keys()
+        if not (is_set_by_user and is_unused):
+            return
+        if self.val:
+            reason = "there are validation files"
+        elif self.train:
+            reason = "a stream holds nothing out. Give --val_data"
+        else:
+            reason = "there is no train_data"
+        log.warning(f"val_share is not used, since {reason}.")
 
-        def by_its_shares(sets: dict[str, Any]) -> Any:
-            shares = {key: share for key, share in mix.shares.items() if key in sets}
-            is_of_the_mix = len(shares) == len(sets) and any(shares.values())
-            return Mix({key: sets[key] for key in shares}, shares) if is_of_the_mix else _together(sets)
 
-        return mix, by_its_shares(val), by_its_shares(test)
+def name_sets(value: DataOption, option: str) -> dict[str, str]:
+    """Return the location of each set in a data option, by name.
+
+    The sets of a list are named after their files, as briefly as still tells them apart. A single set is named "".
+    """
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, list):
+        return {"": value} if value else {}
+    repeated = [path for path, count in Counter(map(Path, value)).items() if count > 1]
+    if repeated:
+        raise SurestepError(f"{option} has {repeated[0]} twice. Give it once. train_weights sets how often it comes.")
+
+    names, *longer_choices = zip(*map(_candidate_names, value), strict=True)
+    for longer_names in longer_choices:
+        counts = Counter(names)
+        names = tuple(longer if counts[name] > 1 else name for name, longer in zip(names, longer_names, strict=True))
+    if len(set(names)) < len(names):
+        raise SurestepError(f"{option} has sets that would be called the same. Name them, as in a=FILE b=FILE.")
+    return dict(zip(names, value, strict=True))
+
+
+def _candidate_names(location: str) -> list[str]:
+    """Return four names for the set at `location`, from the shortest that means something to the whole path."""
+    parts = [re.sub(r"[*?\[\]]", "", part).strip("._-") for part in Path(location).parts]
+    *folders, file_name = [part for part in parts if part.strip("/")] or ["data"]
+    stem = re.sub(r"(?i)\.\w+(\.gz)?(?=:|$)", "", file_name).replace(":", "_")
+    if folders and not Path(location).stem.strip("*?"):  # news/*.txt is called "news".
+        stem = folders.pop()
+    is_split_name = any(stem.lower() in words for words in SPLIT_WORDS.values())
+    shortest = folders[-1] if folders and is_split_name else stem  # gsm8k/train.jsonl is called "gsm8k".
+    return [shortest, "_".join([*folders[-1:], stem]), file_name, "_".join(parts)]
+
+
+def _first_columns(source: DataSource) -> set[str]:
+    return set(source.first.values) if source.first else set()
+
+
+def _unwrap_single(datasets: dict[str, Dataset]) -> Dataset:
+    """Return the dataset itself if there is a single one without a name, and None if there is none."""
+    return datasets.get("", datasets or None)
+
+
+def _weight_like(mix: Mix, datasets: dict[str, Dataset]) -> Dataset:
+    """Mix evaluation sets in the shares of the training `mix`, if each of them belongs to one of its sets."""
+    shares = {name: share for name, share in mix.shares.items() if name in datasets}
+    if len(shares) == len(datasets) and any(shares.values()):
+        return Mix({name: datasets[name] for name in shares}, shares)
+    return _unwrap_single(datasets)

@@ -1,183 +1,277 @@
-"""A chat template: calling it in the form that it expects, and finding out how it ends a turn."""
+"""Renders chats with a tokenizer's chat template, and finds out how that template behaves.
+
+Templates differ in the form of message that they expect, and in how they end a turn, and none of them says so.
+`ChatTemplate` finds out by rendering a few small probe chats that hold a sentinel, and looking at what follows it.
+"""
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .turns import REASONING, Call, Chat, Turn
+from .turns import REASONING_KEYS, Chat, ToolCall, Turn
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The template for a tokenizer that has none.
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
     "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
-MARK = "Zq7Mark"  # Plain letters, which come through any template and its JSON as they are.
-_ASKED = [Turn("user", "Question"), Turn("assistant", MARK)]
-_CALLED = [Turn("user", "Question"), Turn("assistant", calls=(Call("tool", {"value": MARK}, "a1b2c3d4e"),))]
+SENTINEL = "Zq7Mark"  # Plain letters, which pass unchanged through any template and through its JSON.
+
+# The turns and the tool of the probe chats.
+_QUESTION = Turn("user", "Question")
+_ANSWER = Turn("assistant", SENTINEL)
+_CALL = Turn("assistant", calls=(ToolCall("tool", {"value": SENTINEL}, "a1b2c3d4e"),))
 _RESULT = Turn("tool", "Result", name="tool", call_id="a1b2c3d4e")
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tool",
+        "description": "A tool.",
+        "parameters": {"type": "object", "properties": {"value": {"type": "string", "description": "A value."}}},
+    },
+}
 
 
-class TemplateRefuses(Exception):
-    """The template raised an error, of its own or of Python's."""
+class ChatTemplateError(Exception):
+    """The template has raised an error, either on purpose or by failing."""
 
 
-def sources_of(tokenizer: Any) -> list[str]:
+@dataclass(frozen=True)
+class MessageFormat:
+    """The form in which a template expects its messages. The defaults are the form that transformers documents."""
+
+    content_as_parts: bool = False  # The content is a list of parts, and not a text.
+    arguments_as_text: bool = False  # A call's arguments are JSON text, and not a dict.
+    empty_content_as_none: bool = False  # A turn with only calls has None as its content, and not "".
+
+    def format_turn(self, turn: Turn) -> dict[str, object]:
+        """Return `turn` as a message for `apply_chat_template`."""
+        content: object = turn.content
+        if self.empty_content_as_none and turn.calls and not turn.content:
+            content = None
+        elif self.content_as_parts:
+            content = [{"type": "text", "text": turn.content}]
+        optional = {
+            "name": turn.name,
+            "tool_call_id": turn.call_id,
+            "tool_calls": [self._format_call(call) for call in turn.calls],
+            **dict.fromkeys(REASONING_KEYS, turn.reasoning),  # Each template reads one of these.
+        }
+        return {"role": turn.role, "content": content} | {key: value for key, value in optional.items() if value}
+
+    def _format_call(self, call: ToolCall) -> dict[str, object]:
+        arguments = json.dumps(call.arguments, ensure_ascii=False) if self.arguments_as_text else call.arguments
+        formatted: dict[str, object] = {"id": call.id} if call.id else {}
+        return formatted | {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+@dataclass(frozen=True)
+class TurnEnding:
+    """How a template closes an assistant's turn at the end of a chat."""
+
+    token: str  # The token at which generation must stop.
+    trailer: str = ""  # What the template writes after that token, such as a line break.
+    # Whether the template writes the token there. If not, it is the one that opens the next turn, or the eos token.
+    is_written: bool = True
+    closing_text: str = ""  # What a template that writes no token closes the turn with, if anything.
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with what probing has shown about it.
+
+    Args:
+        tokenizer: A tokenizer that has a template, or several by name.
+        stop_tokens: The tokens at which the model stops generating, besides the eos token.
+        now: The time that a template which writes the date is given, or None for the real time.
+    """
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[str], now: datetime | None
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.stop_tokens = {tokenizer.eos_token, *stop_tokens}
+        # For the Jinja source of each of the tokenizer's templates, the source that is really rendered.
+        self.sources = {source: _freeze_clock(source, now) for source in template_sources(tokenizer)}
+        special_tokens = {tokenizer.eos_token, *map(str, tokenizer.added_tokens_decoder.values())}
+        longest_first = sorted(filter(str.strip, special_tokens), key=len, reverse=True)
+        self.special_token_pattern = re.compile("|".join(map(re.escape, longest_first)))
+
+    def text(
+        self,
+        turns: Sequence[Turn],
+        chat: Chat | None = None,
+        add_generation_prompt: bool = False,
+        message_format: MessageFormat | None = None,
+    ) -> str:
+        """Render `turns`, with the tools and the template arguments of `chat`. The turns of `chat` are not used."""
+        message_format = message_format or self.message_format
+        messages = [message_format.format_turn(turn) for turn in turns]
+        tools = chat.tools if chat and chat.tools else None
+        template_kwargs = chat.template_kwargs if chat else {}
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools,
+                chat_template=self.sources[self.tokenizer.get_chat_template(tools=tools)],
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                **template_kwargs,
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise ChatTemplateError(str(error)) from None
+
+    def trim_to_end_token(self, rendered: str, turn: Turn) -> tuple[str, TurnEnding]:
+        """Cut what the template has `rendered` for a chat's last `turn` down to what the model must generate.
+
+        The text that is returned ends with the token of the ending that is returned.
+        """
+        endings = [self.call_ending, self.ending] if turn.calls else [self.ending]
+        for ending in endings:
+            if ending.is_written and rendered.endswith(ending.token + ending.trailer):
+                return rendered.removesuffix(ending.trailer), ending
+        token = endings[0].token
+        answer = rendered.removesuffix(endings[0].trailer).removesuffix(token)
+        return answer + token, TurnEnding(token)
+
+    # What the source shows
+
+    def mentions(self, name: str) -> bool:
+        """Return whether the template's source has the word `name`, and so may read that variable or key."""
+        return any(re.search(rf"\b{re.escape(name)}\b", source) for source in self.sources)
+
+    @cached_property
+    def has_own_reasoning_markup(self) -> bool:
+        """Whether the template writes a turn's reasoning, but not between <think> and </think>."""
+        reads_reasoning = re.compile(rf"""(\.|\[['"]|get\(['"])({"|".join(REASONING_KEYS)})\b""")
+        return any(reads_reasoning.search(source) and "</think>" not in source for source in self.sources)
+
+    # What probing shows
+
+    def _text_after_sentinel(self, *turns: Turn, message_format: MessageFormat | None = None) -> str | None:
+        """Render a question and then `turns`. Return what follows the sentinel, or None if that fails or loses it."""
+        chat = Chat([], [_TOOL] if turns[0].calls else [])
+        try:
+            text = self.text([_QUESTION, *turns], chat, message_format=message_format)
+        except ChatTemplateError:
+            return None
+        _, sentinel, tail = text.partition(SENTINEL)
+        return tail if sentinel else None
+
+    @cached_property
+    def message_format(self) -> MessageFormat:
+        """The first format in which the template renders an answer, and if possible also a tool call."""
+        for_answers = self._first_working_format(_ANSWER, [MessageFormat(), MessageFormat(content_as_parts=True)])
+        for_calls = [
+            replace(for_answers, arguments_as_text=as_text, empty_content_as_none=as_none)
+            for as_text, as_none in product((False, True), repeat=2)
+        ]
+        return self._first_working_format(_CALL, for_calls)
+
+    def _first_working_format(self, turn: Turn, candidates: list[MessageFormat]) -> MessageFormat:
+        for candidate in candidates:
+            if self._text_after_sentinel(turn, message_format=candidate) is not None:
+                return candidate
+        return candidates[0]
+
+    @cached_property
+    def prefill(self) -> str:
+        """The text that the generation prompt starts an answer with, but that a finished turn lacks, like <think>."""
+        try:
+            prompt = self.text([_QUESTION], add_generation_prompt=True)
+            before_answer = self.text([_QUESTION, _ANSWER]).partition(SENTINEL)[0]
+        except ChatTemplateError:
+            return ""
+        return prompt[len(before_answer) :] if prompt.startswith(before_answer) else ""
+
+    @cached_property
+    def ending(self) -> TurnEnding:
+        """How the template closes an answer that calls no tool."""
+        tail = self._text_after_sentinel(_ANSWER) or ""
+        continued_tail = self._text_after_sentinel(_ANSWER, _QUESTION) or ""
+        tokens = list(self.special_token_pattern.finditer(tail))
+        if not tokens:
+            return self._ending_without_token(tail, continued_tail)
+        # The tokens that close the turn are also there when another turn follows. The others close the whole chat.
+        closing_tokens = [token for token in tokens if continued_tail.startswith(tail[: token.end()])] or tokens
+        stop_tokens = [token for token in closing_tokens if token[0] in self.stop_tokens]
+        if stop_tokens:
+            end = stop_tokens[0]
+        elif self._ignores_add_generation_prompt() and not continued_tail.startswith(tail):
+            end = closing_tokens[0]  # The later ones belong to a generation prompt that the template always writes.
+        else:
+            end = closing_tokens[-1]
+        return TurnEnding(end[0], tail[end.end() :])
+
+    def _ignores_add_generation_prompt(self) -> bool:
+        turns = [_QUESTION, _ANSWER]
+        try:
+            return self.text(turns) == self.text(turns, add_generation_prompt=True)
+        except ChatTemplateError:
+            return False
+
+    @cached_property
+    def call_ending(self) -> TurnEnding:
+        """How the template closes a turn that calls tools."""
+        tail = self._text_after_sentinel(_CALL)
+        if tail is None:
+            return self.ending
+        if not self.ending.is_written:
+            return self._ending_without_token(tail, self._text_after_sentinel(_CALL, _RESULT) or "")
+        tokens = list(self.special_token_pattern.finditer(tail))
+        if not tokens or any(token[0] == self.ending.token for token in tokens):
+            return self.ending
+        last_token = tokens[-1][0]
+        trailer = tail[tokens[-1].end() :]
+        if trailer.strip():
+            return self.ending
+        # A token that closes each of two calls does not end the turn.
+        tail_of_two_calls = self._text_after_sentinel(replace(_CALL, calls=_CALL.calls * 2)) or ""
+        return self.ending if tail_of_two_calls.count(last_token) > 1 else TurnEnding(last_token, trailer)
+
+    def _ending_without_token(self, tail: str, continued_tail: str) -> TurnEnding:
+        """Return the ending of a template that closes a turn with no token.
+
+        `tail` follows the last answer of a chat, and `continued_tail` follows it if there is another turn.
+        """
+        if continued_tail.startswith(tail):
+            next_turn_opener = self.special_token_pattern.match(continued_tail, len(tail))
+            if next_turn_opener:
+                return TurnEnding(next_turn_opener[0], is_written=False)
+        trailing_space = tail[len(tail.rstrip()) :]
+        return TurnEnding(self.tokenizer.eos_token, trailing_space, is_written=False, closing_text=tail.strip())
+
+
+def template_sources(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """Return the Jinja source of each of the tokenizer's templates. Without any, that is one empty text."""
     template = tokenizer.chat_template
     return list(template.values()) if isinstance(template, dict) else [template or ""]
 
 
-def writes_the_date(tokenizer: Any) -> bool:
-    return any("strftime_now" in source for source in sources_of(tokenizer))
+def template_writes_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    return any("strftime_now" in source for source in template_sources(tokenizer))
 
 
-def dated(source: str, now: datetime | None) -> str:
-    """The template with its clock stopped. transformers hands a template no functions, so a macro stands in."""
+def _freeze_clock(source: str, now: datetime | None) -> str:
+    """Return a template in which `strftime_now` always gives the time `now`.
+
+    transformers lets no function be passed to a template. So a macro of that name is put in front, which replaces each
+    format code that the template uses.
+    """
     if now is None or "strftime_now" not in source:
         return source
-    fields = sorted(set(re.findall(r"(?<!\{)%-?[aAbBcdDeFHIjmMpSTUwWxXyYzZ]", source)))
-    filled = "".join(f" | replace('{each}', {json.dumps(now.strftime(each))})" for each in fields)
-    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n" + source
+    codes = sorted(set(re.findall(r"(?<!\{)%-?[aAbBcdDeFHIjmMpSTUwWxXyYzZ]", source)))
+    filters = "".join(f" | replace('{code}', {json.dumps(now.strftime(code))})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """How a template wants its turns. transformers documents the first of each."""
-
-    parts: bool = False  # The content is a list of parts.
-    text_arguments: bool = False  # A call's arguments are JSON text.
-    no_empty_content: bool = False  # A turn of calls alone has None as its content.
-
-    def message(self, turn: Turn) -> dict[str, Any]:
-        content = [{"type": "text", "text": turn.content}] if self.parts else turn.content
-        is_none = self.no_empty_content and turn.calls and not turn.content
-        calls = [self._call(call) for call in turn.calls]
-        more = {"name": turn.name, "tool_call_id": turn.call_id, "tool_calls": calls}
-        more |= dict.fromkeys(REASONING, turn.reasoning)
-        return {"role": turn.role, "content": None if is_none else content, **{k: v for k, v in more.items() if v}}
-
-    def _call(self, call: Call) -> dict[str, Any]:
-        arguments = json.dumps(call.arguments, ensure_ascii=False) if self.text_arguments else call.arguments
-        function = {"name": call.name, "arguments": arguments}
-        return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How a template closes the last turn."""
-
-    token: str  # The one at which generation must stop.
-    after: str = ""  # What the template writes beyond it.
-    is_written: bool = True  # Else the token opens the next turn, or the template has none and it is the eos token.
-    as_text: str = ""  # What the template then closes the turn with.
-
-
-class Template:
-    """Owns what a few trial chats have shown about a tokenizer's template. `stops` are the model's own end tokens."""
-
-    def __init__(self, tokenizer: Any, stops: Collection[str], now: datetime | None) -> None:
-        self.tokenizer = tokenizer
-        self.stops = {tokenizer.eos_token, *stops}
-        self.dated = {source: dated(source, now) for source in sources_of(tokenizer)}
-        special = {tokenizer.eos_token, *map(str, tokenizer.added_tokens_decoder.values())}
-        self.special = re.compile("|".join(map(re.escape, sorted(filter(str.strip, special), key=len, reverse=True))))
-
-    def text(self, turns: Sequence[Turn], chat: Chat, prompts: bool = False, dialect: Dialect | None = None) -> str:
-        """`turns`, with the tools and settings of `chat`. With `prompts`, the generation prompt follows."""
-        messages, tools = [(dialect or self.dialect).message(turn) for turn in turns], chat.tools or None
-        try:
-            source = self.dated[self.tokenizer.get_chat_template(tools=tools)]
-            return self.tokenizer.apply_chat_template(
-                messages, tools, chat_template=source, tokenize=False, add_generation_prompt=prompts, **chat.settings
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise TemplateRefuses(str(error)) from None
-
-    def reads(self, setting: str) -> bool:
-        return any(re.search(rf"\b{re.escape(setting)}\b", source) for source in self.dated)
-
-    @cached_property
-    def has_other_thoughts(self) -> bool:
-        """Whether it has a place for reasoning, which is not between <think> and </think>."""
-        field = re.compile(rf"""(\.|\[['"]|get\(['"])({"|".join(REASONING)})\b""")
-        return any(field.search(source) and "</think>" not in source for source in self.dated)
-
-    def _tail(self, turns: Sequence[Turn], dialect: Dialect | None = None) -> str | None:
-        """What follows the mark in a trial chat."""
-        parameters = {"type": "object", "properties": {"value": {"type": "string", "description": "A value."}}}
-        tool = {"type": "function", "function": {"name": "tool", "description": "A tool.", "parameters": parameters}}
-        with suppress(TemplateRefuses):
-            _, found, tail = self.text(turns, Chat([], [tool] if turns[1].calls else []), False, dialect).partition(
-                MARK
-            )
-            return tail if found else None
-        return None
-
-    @cached_property
-    def dialect(self) -> Dialect:
-        def first(works: Callable[[Dialect], Any], dialects: list[Dialect]) -> Dialect:
-            return next((each for each in dialects if works(each) is not None), dialects[0])
-
-        plain = first(lambda each: self._tail(_ASKED, each), [Dialect(), Dialect(parts=True)])
-        choices = [replace(plain, text_arguments=a, no_empty_content=b) for a, b in product((False, True), repeat=2)]
-        return first(lambda each: self._tail(_CALLED, each), choices)
-
-    @cached_property
-    def prefill(self) -> str:
-        """What the generation prompt writes into the turn that a finished turn lacks, such as <think>."""
-        with suppress(TemplateRefuses):
-            prompt, head = self.text(_ASKED[:1], Chat([]), True), self.text(_ASKED, Chat([])).partition(MARK)[0]
-            return prompt[len(head) :] if prompt.startswith(head) else ""
-        return ""
-
-    @cached_property
-    def ending(self) -> Ending:
-        """Of an answer in words."""
-        tail = self._tail(_ASKED) or ""
-        going_on = self._tail([*_ASKED, _ASKED[0]]) or ""
-        found = list(self.special.finditer(tail))
-        if not found:
-            return self._unwritten(tail, going_on)
-        # What closes the turn also where another follows it. The rest closes the whole chat.
-        closing = [each for each in found if going_on.startswith(tail[: each.end()])] or found
-        always_prompts = False
-        with suppress(TemplateRefuses):
-            always_prompts = self.text(_ASKED, Chat([])) == self.text(
-                _ASKED, Chat([]), True
-            ) and not going_on.startswith(tail)
-        end = next((each for each in closing if each[0] in self.stops), closing[0 if always_prompts else -1])
-        return Ending(end[0], tail[end.end() :])
-
-    @cached_property
-    def call_ending(self) -> Ending:
-        """Of a turn that calls tools."""
-        if (tail := self._tail(_CALLED)) is None:
-            return self.ending
-        if not self.ending.is_written:
-            return self._unwritten(tail, self._tail([*_CALLED, _RESULT]) or "")
-        found = list(self.special.finditer(tail))
-        if any(each[0] == self.ending.token for each in found) or not found or tail[found[-1].end() :].strip():
-            return self.ending
-        # A token that closes each of two calls does not end the turn.
-        twice = self._tail([_CALLED[0], replace(_CALLED[1], calls=_CALLED[1].calls * 2)]) or ""
-        return self.ending if twice.count(found[-1][0]) > 1 else Ending(found[-1][0], tail[found[-1].end() :])
-
-    def _unwritten(self, tail: str, going_on: str) -> Ending:
-        opener = self.special.match(going_on, len(tail)) if going_on.startswith(tail) else None
-        if opener:
-            return Ending(opener[0], is_written=False)
-        return Ending(self.tokenizer.eos_token, tail[len(tail.rstrip()) :], False, tail.strip())
-
-    def ended(self, written: str, turn: Turn) -> tuple[str, Ending]:
-        """What the template wrote for the last turn, as far as the model must write it too."""
-        endings = [self.call_ending, self.ending] if turn.calls else [self.ending]
-        for ending in endings:
-            if ending.is_written and written.endswith(ending.token + ending.after):
-                return written.removesuffix(ending.after), ending
-        answer, token = written.removesuffix(endings[0].after), endings[0].token
-        return answer.removesuffix(token) + token, Ending(token)
+TemplateRefuses = ChatTemplateError  # SHIM
+sources_of = template_sources  # SHIM

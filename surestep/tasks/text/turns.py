@@ -1,194 +1,269 @@
-"""Reading a chat as OpenAI, TRL, LLaMA-Factory and Axolotl write it."""
+"""Reads the turns and tools of a chat, in the formats of OpenAI, TRL, LLaMA-Factory, ShareGPT and Axolotl.
+
+All of them become the same `Turn` and `Chat` objects. template.py turns those into what a chat template expects.
+"""
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from ...config.files import TooDeep, shallow_json
+from ...config.files import TooDeep, decode_json
 from ...errors import SurestepError
-from ..readers.records import DataWarnings, as_text, is_filled, with_numbers
+from ..readers.records import DataWarnings, is_filled, parse_numbers, parse_numbers_in_dict, parse_text
 
-ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "bot", "model", "chatgpt", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_WEIGHT_KEYS = ("weight", "train", "training")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_ROLE_BY_SPEAKER = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model", "chatgpt", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
-REASONING = ("reasoning_content", "thinking", "reasoning")
-WEIGHTS = ("weight", "train", "training")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_SWITCHES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_INLINE_REASONING = re.compile(r"(?s)\s*(?:<think>)?(.*?)</think>(.*)")
 _DECODER = json.JSONDecoder()
-_THOUGHT = re.compile(r"(?s)\s*(?:<think>)?(.*?)</think>(.*)")
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
+    """An assistant's call of a tool."""
+
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     id: str = ""
 
 
 @dataclass(frozen=True)
 class Turn:
-    role: str
+    """One message of a chat."""
+
+    role: str  # "system", "developer", "user", "assistant" or "tool".
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     name: str = ""
-    call_id: str = ""  # Of the call that a tool's turn answers.
-    trained: bool = False
+    call_id: str = ""  # In a tool's turn, the id of the call that it answers.
+    trained: bool = False  # Whether the loss covers this turn. Only an assistant's turn can be trained on.
 
-    def with_thought_apart(self) -> "Turn":
-        """Reasoning that is written into the content, before </think>, moves to its own field."""
-        found = None if self.reasoning or "</think>" not in self.content else _THOUGHT.match(self.content)
-        return replace(self, reasoning=found[1].strip(), content=found[2].lstrip()) if found else self
+    def extract_reasoning(self) -> "Turn":
+        """Return the turn with any text before `</think>` moved from its content to its reasoning."""
+        if self.reasoning or "</think>" not in self.content:
+            return self
+        match = _INLINE_REASONING.match(self.content)
+        return replace(self, reasoning=match[1].strip(), content=match[2].lstrip()) if match else self
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, with all that its chat template is called with."""
+
     turns: list[Turn]
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)  # The template's own, such as enable_thinking.
+    tools: list[dict] = field(default_factory=list)  # JSON schemas, each as {"type": "function", "function": {...}}.
+    template_kwargs: dict[str, object] = field(default_factory=dict)  # For example, enable_thinking.
 
     @property
     def is_plain(self) -> bool:
-        return not (self.tools or self.settings or any(turn.calls or turn.reasoning for turn in self.turns))
+        """Whether the chat has nothing but roles and their content."""
+        return not (self.tools or self.template_kwargs or any(turn.calls or turn.reasoning for turn in self.turns))
 
 
-def structured(value: Any) -> Any:
-    """A list or a mapping may come as JSON text, as it must in a CSV cell. None if that is no JSON."""
+def parse_json_cell(value: object) -> object:
+    """Decode a list or an object that is given as JSON text, as it must be in a CSV cell.
+
+    A value that is not text is returned as it is. For a text that is not JSON, the result is None.
+    """
     if not isinstance(value, str):
         return value
     try:
-        return shallow_json(value, _DECODER)
+        return decode_json(value, _DECODER)
     except TooDeep:
         raise
     except ValueError:
         return None
 
 
-def as_switch(value: Any) -> bool | None:
-    return _SWITCHES.get(str(value).strip().lower())
+def parse_boolean(value: object) -> bool | None:
+    """Read true, false, 1 or 0, as a value or as text. For anything else, return None."""
+    return _BOOLEANS.get(str(value).strip().lower())
 
 
-def _call(where: str, given: Any) -> Call:
-    function = given.get("function", given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise SurestepError(
-            f'{where}: a tool call should be like {{"name": "add", "arguments": {{"a": 1}}}}, not {str(given)[:80]}.'
-        )
-    written = function.get("arguments", function.get("parameters"))
-    arguments = structured(written) if is_filled(written) else {}
-    if not isinstance(arguments, dict):
-        raise SurestepError(
-            f"{where}: the arguments of {function['name']} should be a JSON object, not {str(written)[:80]}. "
-            "Correct them, or remove the record."
-        )
-    return Call(as_text(where, "name", function["name"]), with_numbers(arguments), str(given.get("id") or ""))
-
-
-def _calls(where: str, given: Any) -> tuple[Call, ...]:
-    found = structured(given)
-    return tuple(_call(where, each) for each in (found if isinstance(found, list) else [found or given]))
-
-
-def _joined_parts(where: str, parts: list[Any], findings: DataWarnings) -> tuple[str, str]:
-    """The text, and the reasoning."""
-    texts: list[str] = []
-    thoughts: list[str] = []
-    for part in parts:
-        part = part if isinstance(part, dict) else {"text": part}
-        kind = part.get("type", "text")
-        if kind not in (*_TEXT_PARTS, *REASONING):
-            raise SurestepError(f'{where}: a part has the type "{kind}", but only text is read. Remove that part.')
-        key = next((key for key in (kind, "text", "value", "content") if part.get(key) is not None), "text")
-        (texts if kind in _TEXT_PARTS else thoughts).append(as_text(where, key, part.get(key), True))
-        findings.unused(part, ("type", key), " of a part")
-    return "".join(texts), "".join(thoughts)
-
-
-def _is_trained(where: str, given: dict[str, Any], key: str) -> bool:
-    if (switch := as_switch(given[key])) is None:
-        raise SurestepError(f"{where}: {key} is {given[key]}, but a turn is trained on or not. Write 0 or 1.")
-    return switch
-
-
-def _turn(where: str, given: dict[str, Any], findings: DataWarnings) -> Turn:
-    used: list[str] = []
-
-    def first(*keys: str) -> str | None:
-        found = [key for key in keys if is_filled(given.get(key))]
-        used.extend(key for key in found if given[key] == given[found[0]])
-        return found[0] if found else None
-
-    def text(*keys: str) -> str:
-        return as_text(where, key, given[key], True) if (key := first(*keys)) else ""
-
-    speaker = as_text(where, "role", given.get(first("role", "from") or "")).strip().lower()
-    if (role := ROLES.get(speaker)) is None:
-        raise SurestepError(f'{where}: the role is "{speaker}", but should be system, user, assistant or tool.')
-    content, thought = given.get(first("content", "value") or "", given.get("content", given.get("value"))), ""
-    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
-    if (role == "tool" or speaker == "function_call") and isinstance(content, dict | list) and not is_parts:
-        content = json.dumps(with_numbers(content), ensure_ascii=False)
-    elif isinstance(content, list):
-        content, thought = _joined_parts(where, content, findings)
-
-    if role == "assistant":
-        content = text("refusal") if content is None and is_filled(given.get("refusal")) else content
-        calls = _calls(where, given[key]) if (key := first("tool_calls", "function_call")) else ()
-        reasoning = text(*REASONING) or thought
-        content = "" if content is None and (calls or reasoning) else content
-        turn = Turn(role, as_text(where, "content", content, True), reasoning, calls, text("name"))
-        if speaker == "function_call":
-            turn = turn.with_thought_apart()
-            turn = replace(turn, content="", calls=_calls(where, turn.content))
-        turn = replace(turn, trained=_is_trained(where, given, key) if (key := first(*WEIGHTS)) else True)
-    else:
-        turn = Turn(role, as_text(where, "content", content, True), name=text("name"), call_id=text("tool_call_id"))
-        used.extend(key for key in WEIGHTS if as_switch(given.get(key)) is False)
-    findings.unused(given, used, f" of {'an' if role == 'assistant' else 'a'} {role} turn")
-    return turn
-
-
-def read_turns(place: str, given: Any, findings: DataWarnings) -> list[Turn]:
-    given = structured(given)
-    given = [given] if isinstance(given, dict) else list(map(structured, given)) if isinstance(given, list) else given
-    if not isinstance(given, list) or not given or not all(isinstance(turn, dict) for turn in given):
+def read_turns(place: str, value: object, warnings: DataWarnings) -> list[Turn]:
+    """Read a cell that holds a list of turns, or a single turn."""
+    messages = parse_json_cell(value)
+    if isinstance(messages, dict):
+        messages = [messages]
+    elif isinstance(messages, list):
+        messages = [parse_json_cell(message) for message in messages]
+    if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         raise SurestepError(f'{place}: a chat should be a list of turns, such as {{"role": "user", "content": "Hi"}}.')
+
     turns: list[Turn] = []
-    for number, each in enumerate(given, 1):
-        each = {key.strip().lower(): value for key, value in each.items()}
-        turn, last = _turn(f"{place}, turn {number}", each, findings), turns[-1] if turns else None
-        # ShareGPT has a turn for each call, where templates expect one turn for all that is said before the results.
-        is_call_alone = turn.calls and not (turn.content or turn.reasoning)
-        if last and is_call_alone and (last.role, last.trained) == (turn.role, turn.trained):
-            turns[-1] = replace(last, calls=last.calls + turn.calls)
+    for number, message in enumerate(messages, 1):
+        turn = _TurnReader(f"{place}, turn {number}", message, warnings).read()
+        # ShareGPT has a turn for each call, but templates expect one turn with all that comes before the results.
+        has_only_calls = turn.calls and not (turn.content or turn.reasoning)
+        if has_only_calls and turns and turns[-1].role == turn.role and turns[-1].trained == turn.trained:
+            turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
         else:
             turns.append(turn)
     return turns
 
 
-def with_results_in_order(turns: list[Turn]) -> list[Turn]:
-    """The results of parallel calls, in the order of those calls. They are logged as they arrive."""
+def read_tools(value: object) -> list[dict] | None:
+    """Return a cell's JSON schemas of tools in the form that templates expect, or None if it holds something else."""
+    schemas = parse_json_cell(value)
+    tools = []
+    for item in schemas if isinstance(schemas, list) else [schemas]:
+        schema = parse_json_cell(item)
+        if not isinstance(schema, dict) or not ("name" in schema or isinstance(schema.get("function"), dict)):
+            return None
+        tool = parse_numbers_in_dict(schema)
+        if "function" not in tool:
+            tool.pop("type", None)
+            tool = {"type": "function", "function": tool}
+        tools.append(tool)
+    return tools
+
+
+def sort_tool_results(turns: list[Turn]) -> list[Turn]:
+    """Put the results of parallel calls into the order of those calls. Logs have them in the order they arrived."""
     turns = list(turns)
     for index, turn in enumerate(turns):
-        ids, stretch = [call.id for call in turn.calls], slice(index + 1, index + 1 + len(turn.calls))
-        results = {result.call_id: result for result in turns[stretch] if result.role == "tool"}
-        if len(results) == len(ids) > 1 and results.keys() == set(ids):
-            turns[stretch] = [results[each] for each in ids]
+        call_ids = [call.id for call in turn.calls]
+        following = slice(index + 1, index + 1 + len(call_ids))
+        results = {result.call_id: result for result in turns[following] if result.role == "tool"}
+        if len(call_ids) > 1 and len(results) == len(call_ids) and results.keys() == set(call_ids):
+            turns[following] = [results[call_id] for call_id in call_ids]
     return turns
 
 
-def read_tools(given: Any) -> list[dict[str, Any]] | None:
-    """In the form that templates expect. None if they are no JSON schemas."""
-    tools = structured(given)
-    tools = [structured(tool) for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) and ("name" in tool or isinstance(tool.get("function"), dict)) for tool in tools):
-        return None
-    return [
-        tool if "function" in tool else {"type": "function", "function": {k: tool[k] for k in tool if k != "type"}}
-        for tool in with_numbers(tools)
-    ]
+class _TurnReader:
+    """Reads one message as a `Turn`. It tracks which keys it has used, so that it can warn of the others."""
+
+    def __init__(self, place: str, message: Mapping[str, object], warnings: DataWarnings) -> None:
+        self._place = place
+        self._message = {key.strip().lower(): value for key, value in message.items()}
+        self._warnings = warnings
+        self._used_keys: list[str] = []
+
+    def read(self) -> Turn:
+        role_key = self._find_key("role", "from")
+        speaker = parse_text(self._place, "role", self._message[role_key] if role_key else None).strip().lower()
+        role = _ROLE_BY_SPEAKER.get(speaker)
+        if role is None:
+            raise SurestepError(
+                f'{self._place}: the role is "{speaker}", but should be system, user, assistant or tool.'
+            )
+        is_call = speaker == "function_call"  # The content of such a turn is the call, as JSON.
+        content, reasoning = self._read_content(may_be_json=is_call or role == "tool")
+
+        if role == "assistant":
+            turn = self._read_assistant_turn(content, reasoning, is_call)
+        else:
+            text = parse_text(self._place, "content", content, may_be_empty=True)
+            turn = Turn(role, text, name=self._read_text("name"), call_id=self._read_text("tool_call_id"))
+            # A weight of 0 says what holds for this turn anyway.
+            self._used_keys += [key for key in _WEIGHT_KEYS if parse_boolean(self._message.get(key)) is False]
+        article = "an" if role == "assistant" else "a"
+        self._warnings.add_unused(self._message, self._used_keys, f" of {article} {role} turn")
+        return turn
+
+    def _find_key(self, *synonyms: str) -> str | None:
+        """Return the first of `synonyms` that is filled. It counts as used, and so does any other with its value."""
+        filled = [key for key in synonyms if is_filled(self._message.get(key))]
+        if not filled:
+            return None
+        self._used_keys += [key for key in filled if self._message[key] == self._message[filled[0]]]
+        return filled[0]
+
+    def _read_text(self, *synonyms: str) -> str:
+        key = self._find_key(*synonyms)
+        return parse_text(self._place, key, self._message[key], may_be_empty=True) if key else ""
+
+    def _read_content(self, may_be_json: bool) -> tuple[object, str]:
+        """Return the content, which is None if it is missing, and any reasoning among its parts."""
+        key = self._find_key("content", "value") or ("content" if "content" in self._message else "value")
+        content = self._message.get(key)
+        if may_be_json and isinstance(content, dict | list) and not _is_list_of_parts(content):
+            return json.dumps(parse_numbers(content), ensure_ascii=False), ""
+        if isinstance(content, list):
+            return self._join_parts(content)
+        return content, ""
+
+    def _join_parts(self, parts: list[object]) -> tuple[str, str]:
+        """Return the text and the reasoning of a content such as [{"type": "text", "text": "Hi"}]."""
+        texts = []
+        reasoning = []
+        for item in parts:
+            part = item if isinstance(item, dict) else {"text": item}
+            part_type = part.get("type", "text")
+            if part_type not in (*_TEXT_PART_TYPES, *REASONING_KEYS):
+                raise SurestepError(
+                    f'{self._place}: a part has the type "{part_type}", but only text is read. Remove that part.'
+                )
+            key = next((key for key in (part_type, "text", "value", "content") if part.get(key) is not None), "text")
+            text = parse_text(self._place, key, part.get(key), may_be_empty=True)
+            if part_type in _TEXT_PART_TYPES:
+                texts.append(text)
+            else:
+                reasoning.append(text)
+            self._warnings.add_unused(part, ("type", key), " of a part")
+        return "".join(texts), "".join(reasoning)
+
+    def _read_assistant_turn(self, content: object, reasoning_in_parts: str, is_call: bool) -> Turn:
+        if content is None and is_filled(self._message.get("refusal")):
+            content = self._read_text("refusal")
+        calls_key = self._find_key("tool_calls", "function_call")
+        calls = _read_calls(self._place, self._message[calls_key]) if calls_key else ()
+        reasoning = self._read_text(*REASONING_KEYS) or reasoning_in_parts
+        if content is None and (calls or reasoning):
+            content = ""
+        text = parse_text(self._place, "content", content, may_be_empty=True)
+        turn = Turn("assistant", text, reasoning, calls, self._read_text("name"))
+        if is_call:
+            turn = turn.extract_reasoning()
+            turn = replace(turn, content="", calls=_read_calls(self._place, turn.content))
+        return replace(turn, trained=self._is_trained())
+
+    def _is_trained(self) -> bool:
+        key = self._find_key(*_WEIGHT_KEYS)
+        if key is None:
+            return True
+        is_trained = parse_boolean(self._message[key])
+        if is_trained is None:
+            raise SurestepError(
+                f"{self._place}: {key} is {self._message[key]}, but a turn is trained on or not. Write 0 or 1."
+            )
+        return is_trained
+
+
+def _is_list_of_parts(content: object) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _read_calls(place: str, value: object) -> tuple[ToolCall, ...]:
+    """Read a list of tool calls, or a single one."""
+    calls = parse_json_cell(value)
+    if not isinstance(calls, list):
+        calls = [calls or value]  # If it is not JSON, the error shows the text.
+    return tuple(_read_call(place, call) for call in calls)
+
+
+def _read_call(place: str, call: object) -> ToolCall:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(call, dict) or not isinstance(function, dict) or not function.get("name"):
+        raise SurestepError(
+            f'{place}: a tool call should be like {{"name": "add", "arguments": {{"a": 1}}}}, not {str(call)[:80]}.'
+        )
+    written = function.get("arguments", function.get("parameters"))
+    arguments = parse_json_cell(written) if is_filled(written) else {}
+    if not isinstance(arguments, dict):
+        raise SurestepError(
+            f"{place}: the arguments of {function['name']} should be a JSON object, not {str(written)[:80]}. "
+            "Correct them, or remove the record."
+        )
+    name = parse_text(place, "name", function["name"])
+    return ToolCall(name, parse_numbers_in_dict(arguments), str(call.get("id") or ""))

@@ -1,231 +1,350 @@
-"""From a tagger's sentences to examples, batches, the loss and predictions.
+"""Turns a tagger's sentences into examples, batches, a loss and predictions.
 
-An example holds its tokens, and then each word's tag. Marks tell a word's first token, and the words that have one.
+Only the first token of a word is trained on and scored. A word may have no token at all, because it was truncated or
+the tokenizer drops its characters, and it must still count as missed. So an example keeps the tag of every word:
 
-A tagger's records: which columns hold the words and their tags.
+    ids        the sentence's token ids, and then the tag of each word
+    loss_mask  1 for each token that starts a word, and then 1 for each word that has a token
+    label      the number of tokens
 """
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
-from ...data.batches import IGNORED
 from ...errors import SurestepError
+from ...extension import IGNORED
 from ...messages import WrappedLogger
+from ...user_types import ModelOutput
 from ..models.pretrained import ModelLoader
 from ..predict import Predictor, from_outputs
-from ..readers.records import DataWarnings, EmptyCell, Record, as_list, as_text, named, only
-from ..readers.source import Source
-from ..readers.text import CONLL
-from ..text.datasets import Collator, padded, with_mask
+from ..readers.conll import CONLL
+from ..readers.records import (
+    DataWarnings,
+    EmptyCell,
+    Record,
+    parse_list,
+    parse_text,
+    pick_only_candidate,
+    require_column,
+)
+from ..readers.source import DataSource
+from ..text.collation import Collator, pad_inputs, pad_rows
+from ..text.examples import Encoder, TokenizedExample, tokenize_batch
 from ..text.sources import DataSources
-from ..text.token_cache import Encoded, encodings
-from .tags import UNREAD, Tags
+from .tags import NO_TOKEN, SentenceTags, TagSet
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+    from transformers import PreTrainedTokenizerBase
+
+    from ...engine import Trainer
 
 log = WrappedLogger(__name__)
 
+# The usual column names, in groups. The first group of which a record has a column counts. Entities come first among
+# the tags, since many sets have other tags beside them.
+_WORD_COLUMNS = (("tokens", "words"), ("text", "sentence"))
+_TAG_COLUMNS = (("ner_tags", "ner"), ("tags", "labels", "label"), ("upos",), ("pos_tags", "pos"))
+TAGGING_COLUMNS = {CONLL}.union(*_WORD_COLUMNS, *_TAG_COLUMNS)
 
-WORDS, TEXTS = ("tokens", "words"), ("text", "sentence")
-# Entities come first, since many sets have other tags beside them.
-TAGS = (("ner_tags", "ner"), ("tags", "labels", "label"), ("upos",), ("pos_tags", "pos"))
-KNOWN = {CONLL, *WORDS, *TEXTS, *(name for names in TAGS for name in names)}
+# A batch's key for a tensor of the shape (sentences, words, 2), with each word's tag and the index of its first token.
+# Its padding is IGNORED and NO_TOKEN. The model does not get it.
+WORDS_KEY = "words"
 
 
-def _texts(place: str, column: str, value: Any, may_be_empty: bool) -> list[str]:
-    """A list, or a text with white space between its items."""
-    if (items := as_list(value)) is None:
-        return as_text(place, column, value).split()
-    if not items:
-        raise EmptyCell(place, column)
-    return [as_text(place, column, each, may_be_empty) for each in items]
+# Reading records
 
 
 @dataclass(frozen=True)
-class SentenceReader:
-    """Owns the user's choice of columns."""
+class TaggingReader:
+    """Reads a sentence's words and tags, from the columns that the user has named or else from the usual ones."""
 
-    text: str | None
-    label: str | None
+    text_column: str | None
+    label_column: str | None
 
-    def fitted_to(self, source: Source, sources: DataSources) -> "SentenceReader":
-        return SentenceReader(
-            *(name if sources.columns_for(source, [name]) else None for name in (self.text, self.label))
+    def fitted_to(self, source: DataSource, sources: DataSources) -> "TaggingReader":
+        """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
+        return TaggingReader(
+            self.text_column if sources.columns_apply_to(source, [self.text_column]) else None,
+            self.label_column if sources.columns_apply_to(source, [self.label_column]) else None,
         )
 
-    def _column(self, record: Record, option: str, name: str | None, usual: Any, what: str) -> str:
-        if name:
-            return named(record, option, name)
-        found = ([name for name in names if name in record[1]] for names in usual)
-        return only(record, next(filter(None, found), []), what, f"--{option}")
-
-    def words(self, record: Record) -> tuple[str, list[str]]:
-        """With their column."""
-        column = self._column(record, "text_column", self.text, (WORDS, TEXTS), "the words")
-        return column, _texts(record[0], column, record[1][column], True)
-
-    def __call__(self, record: Record, findings: DataWarnings) -> tuple[list[str], list[str]]:
-        (place, values), (of_words, words) = record, self.words(record)
-        of_tags = self._column(record, "label_column", self.label, TAGS, "the tags")
-        tags = [tag.strip() for tag in _texts(place, of_tags, values[of_tags], False)]
+    def __call__(self, record: Record, warnings: DataWarnings) -> tuple[list[str], list[str]]:
+        """Return the words and their tags."""
+        word_column = self._find_word_column(record)
+        words = _read_items(record, word_column, may_be_empty=True)
+        tag_column = _find_column(record, "label_column", self.label_column, _TAG_COLUMNS, "the tags")
+        tags = [tag.strip() for tag in _read_items(record, tag_column, may_be_empty=False)]
         if len(tags) != len(words):
             raise SurestepError(
-                f'{place}: "{of_words}" has {len(words)} words, but "{of_tags}" has {len(tags)}. Give a tag for each.'
+                f'{record.place}: "{word_column}" has {len(words)} words, but "{tag_column}" has {len(tags)}. '
+                "Give a tag for each."
             )
-        findings.unused(values, (of_words, of_tags))
+        warnings.add_unused(record.values, (word_column, tag_column))
         return words, tags
 
+    def read_words(self, record: Record) -> list[str]:
+        """Return the words of a record that need not have tags."""
+        return _read_items(record, self._find_word_column(record), may_be_empty=True)
 
-def first_places(readers: Mapping[Source, SentenceReader]) -> dict[str, str]:
-    """Each tag of the training sets, with the sentence that first has it."""
-    places: dict[str, str] = {}
-    for source, read in readers.items():
-        sentences = longest = 0
+    def _find_word_column(self, record: Record) -> str:
+        return _find_column(record, "text_column", self.text_column, _WORD_COLUMNS, "the words")
+
+
+def _find_column(record: Record, option: str, named: str | None, usual: Sequence[Sequence[str]], role: str) -> str:
+    """Return the column that the user has `named` with `option`, or else one from the groups of `usual` names."""
+    if named:
+        return require_column(record, option, named)
+    candidates: list[str] = []
+    for group in usual:
+        candidates = [name for name in group if name in record.values]
+        if candidates:
+            break
+    return pick_only_candidate(record, candidates, role, f"--{option}")
+
+
+def _read_items(record: Record, column: str, may_be_empty: bool) -> list[str]:
+    """Read a cell that holds a list, or a text with white space between its items. `may_be_empty` is about an item."""
+    place, values = record
+    items = parse_list(values[column])
+    if items is None:
+        return parse_text(place, column, values[column]).split()
+    if not items:
+        raise EmptyCell(place, column)
+    return [parse_text(place, column, item, may_be_empty) for item in items]
+
+
+def collect_tags(readers: Mapping[DataSource, TaggingReader]) -> dict[str, str]:
+    """Read the training sets, and return each of their tags with the place of the first sentence that has it."""
+    first_places: dict[str, str] = {}
+    for source, reader in readers.items():
+        sentence_count = 0
+        max_words = 0
         for record in source:
-            tags = read(record, DataWarnings())[1]
-            places |= {tag: record[0] for tag in tags if tag not in places}
-            sentences, longest = sentences + 1, max(longest, len(tags))
-        if longest == 1 and sentences > 1:
+            _, tags = reader(record, DataWarnings())
+            for tag in tags:
+                first_places.setdefault(tag, record.place)
+            sentence_count += 1
+            max_words = max(max_words, len(tags))
+        if max_words == 1 and sentence_count > 1:
             log.warning(
                 f"Each sentence of {source.name} has one word. If its rows are words, save it as a CoNLL file, with "
                 "a blank line only after each sentence."
             )
-    if readers and len(places) < 2:
-        raise SurestepError(f"train_data has the tags {list(places)}, but needs at least two. Check --label_column.")
-    return places
+    if readers and len(first_places) < 2:
+        raise SurestepError(
+            f"train_data has the tags {list(first_places)}, but needs at least two. Check --label_column."
+        )
+    return first_places
 
 
-if TYPE_CHECKING:
-    from ...engine import Trainer
-
-OF_WORDS = "words"  # A batch's key for each word's tag and first token, or IGNORED and UNREAD.
+# Examples
 
 
-def tokenizer_for_words(pretrained: ModelLoader) -> Any:
-    """RoBERTa's kind takes a list of words only if it may put a space before each. The export keeps that."""
-    tokenizer = pretrained.tokenizer()
+class Sentence(NamedTuple):
+    """A sentence that is ready to be tokenized."""
+
+    place: str
+    words: list[str]
+    tag_ids: list[int]
+
+
+class TaggedTokens(NamedTuple):
+    """The parts of an example."""
+
+    token_ids: np.ndarray
+    tag_ids: np.ndarray  # One for each word.
+    first_tokens: np.ndarray  # For each word, the index of its first token, or NO_TOKEN.
+
+
+def _unpack(example: TokenizedExample) -> TaggedTokens:
+    token_count = example.label
+    tag_ids = example.ids[token_count:]
+    word_has_token = example.loss_mask[token_count:] > 0
+    first_tokens = np.full(len(tag_ids), NO_TOKEN)
+    first_tokens[word_has_token] = np.flatnonzero(example.loss_mask[:token_count])
+    return TaggedTokens(example.ids[:token_count], tag_ids, first_tokens)
+
+
+def load_word_tokenizer(loader: ModelLoader) -> "PreTrainedTokenizerBase":
+    """Load a tokenizer that can also be given a list of words.
+
+    Tokenizers such as RoBERTa's only take one if they may put a space before each word. The export keeps that setting.
+    """
+    tokenizer = loader.tokenizer()
     if getattr(tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", None) is False:
-        tokenizer = pretrained.tokenizer(add_prefix_space=True)
-        tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True  # One without a class of its own ignores it.
+        tokenizer = loader.tokenizer(add_prefix_space=True)
+        # A tokenizer without a class of its own ignores that argument.
+        tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
 
-def _first_tokens(words: list[str], encoding: Any) -> dict[int, int]:
-    """By word. A token that starts at the space before a word is that word's."""
-    ends = list(accumulate((len(word) + 1 for word in words), initial=-1))[1:-1]
-    firsts: dict[int, int] = {}
-    for token, (part, (start, _)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
-        if part is not None:
-            firsts.setdefault(bisect_right(ends, start), token)
-    return firsts
+class TaggingEncoder(Encoder):
+    """Turns each sentence into an example. Its words are tokenized as one text, as they are when the model is used."""
 
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", reader: TaggingReader, tags: TagSet, max_length: int
+    ) -> None:
+        super().__init__(tokenizer)
+        self.reader = reader
+        self.tags = tags
+        self._max_length = max_length
 
-class TagEncoder:
-    """A sentence is tokenized as one text, as it will be when the model is used."""
+    @property
+    def settings(self) -> tuple[object, ...]:
+        columns = {"text": self.reader.text_column, "label": self.reader.label_column}
+        return "token_classification", columns, self.tags.ids_by_name, self._max_length
 
-    def __init__(self, tokenizer: Any, read: SentenceReader, tags: Tags, max_length: int) -> None:
-        self.tokenizer, self.read, self.tags, self.max_length = tokenizer, read, tags, max_length
-        self.settings = "token_classification", vars(read), tags.numbers, max_length
-        self.counts: Counter[str] = Counter()
-        self.findings = DataWarnings()
-        self.edition = 1
-
-    def encode(self, records: Sequence[Record]) -> list[Encoded]:
+    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
         sentences = []
         for record in records:
-            words, tags = self.read(record, self.findings)
-            sentences.append((record[0], words, [self.tags.number_of(record[0], tag) for tag in tags]))
-        return self.examples(sentences)
+            words, tags = self.reader(record, self.findings)
+            sentences.append(Sentence(record.place, words, [self.tags.find_id(record.place, tag) for tag in tags]))
+        return self.encode_sentences(sentences)
 
-    def examples(self, sentences: Sequence[tuple[str, list[str], list[int]]]) -> list[Encoded]:
-        """Of places, words and tags."""
-        texts, most = [" ".join(words) for _, words, _ in sentences], self.max_length
-        found = encodings(self.tokenizer.backend_tokenizer, texts, True, with_offsets=True, max_length=most)
-        examples = []
-        for (place, words, tags), encoding in zip(sentences, found, strict=True):
-            firsts, ids = _first_tokens(words, encoding), encoding.ids or [self.tokenizer.pad_token_id]
-            marks = np.zeros(len(ids) + len(words), np.uint8)
-            marks[[*firsts.values(), *(len(ids) + word for word in firsts)]] = 1
-            examples.append(Encoded(np.array(ids + tags, np.int32), marks, len(ids)))
-            beyond = len(words) - 1 - max(firsts, default=-1) if len(ids) >= most else 0
-            if beyond:
-                self.findings.note(
-                    place, f"words past max_length {most} are not read, and count as missed. Raise it, or split them."
-                )
-            self.counts.update({"examples": 1, "tokens": len(ids), "words": len(words), "past max_length": beyond})
-            self.counts["without a token"] += len(words) - len(firsts) - beyond
-        return examples
+    def encode_sentences(self, sentences: Sequence[Sentence]) -> list[TokenizedExample]:
+        encodings = tokenize_batch(
+            self.tokenizer.backend_tokenizer,
+            [" ".join(sentence.words) for sentence in sentences],
+            add_special_tokens=True,
+            with_offsets=True,
+            max_length=self._max_length,
+        )
+        return [self._make_example(sentence, encoding) for sentence, encoding in zip(sentences, encodings, strict=True)]
 
+    def _make_example(self, sentence: Sentence, encoding: "Encoding") -> TokenizedExample:
+        token_ids = encoding.ids or [self.tokenizer.pad_token_id]  # A model cannot run on an empty row.
+        word_count = len(sentence.words)
+        first_tokens = _find_first_tokens(sentence.words, encoding)
+        loss_mask = np.zeros(len(token_ids) + word_count, np.uint8)
+        loss_mask[[*first_tokens.values(), *(len(token_ids) + word for word in first_tokens)]] = 1
 
-def _by_word(example: Encoded) -> tuple[np.ndarray, np.ndarray]:
-    """Each word's tag, and the place of its first token."""
-    size = example.label
-    firsts = np.full(len(example.ids) - size, UNREAD)
-    firsts[example.loss_mask[size:] > 0] = np.flatnonzero(example.loss_mask[:size])
-    return example.ids[size:], firsts
-
-
-class TagCollator(Collator):
-    def __init__(self, tokenizer: Any, tags: Tags) -> None:
-        self.padding, self.names, self.task_in_words = tokenizer.pad_token_id, tags.exported, tags.in_words()
-
-    def __call__(self, examples: list[Encoded]) -> dict[str, Any]:
-        batch = with_mask([each.ids[: each.label] for each in examples], self.padding)
-        labels, words = np.full(batch["input_ids"].shape, IGNORED, np.int64), list(map(_by_word, examples))
-        for row, (tags, firsts) in zip(labels, words, strict=True):
-            row[firsts[firsts != UNREAD]] = tags[firsts != UNREAD]
-        tags, firsts = zip(*words, strict=True)
-        of_words = torch.stack([padded(tags, IGNORED), padded(firsts, UNREAD)], -1)
-        return batch | {"labels": torch.from_numpy(labels), OF_WORDS: of_words}
-
-    def describe(self, example: Encoded, tokenizer: Any) -> str:
-        pieces = tokenizer.convert_ids_to_tokens(example.ids[: example.label].tolist())
-        for tag, first in zip(*_by_word(example), strict=True):
-            if first != UNREAD:
-                pieces[first] += f"⟦{self.names[tag]}⟧"
-        return " ".join(pieces)
+        truncated_words = 0
+        if len(token_ids) >= self._max_length:
+            truncated_words = word_count - 1 - max(first_tokens, default=-1)
+        if truncated_words:
+            self.findings.note(
+                sentence.place,
+                f"words past max_length {self._max_length} are not read, and count as missed. Raise it, or split them.",
+            )
+        self.counts["examples"] += 1
+        self.counts["tokens"] += len(token_ids)
+        self.counts["words"] += word_count
+        self.counts["past max_length"] += truncated_words
+        self.counts["without a token"] += word_count - len(first_tokens) - truncated_words
+        return TokenizedExample(np.array(token_ids + sentence.tag_ids, np.int32), loss_mask, len(token_ids))
 
 
-def tag_loss(output: Any, batch: dict[str, Any], smoothing: float) -> torch.Tensor:
-    logits, labels = output.logits.flatten(0, 1).float(), batch["labels"].flatten()
-    return torch.nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
+def _find_first_tokens(words: list[str], encoding: "Encoding") -> dict[int, int]:
+    """Map the index of each word that has a token to the index of its first token."""
+    # These are the positions of the spaces between the words. A token that starts at one belongs to the word after it.
+    spaces = [end - 1 for end in accumulate(len(word) + 1 for word in words[:-1])]
+    first_tokens: dict[int, int] = {}
+    for token, (sequence_id, (start, _)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
+        if sequence_id is not None:  # It is None for a special token.
+            first_tokens.setdefault(bisect_right(spaces, start), token)
+    return first_tokens
 
 
-def guesses(output: Any, batch: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each sentence's, with its true tags. They have all its words, also those that the model has not read."""
-    true, firsts = batch[OF_WORDS].cpu().unbind(-1)
-    guessed = output.logits.argmax(-1).cpu().gather(1, firsts.clamp(min=0)).where(firsts != UNREAD, UNREAD)
-    return [(row[tags != IGNORED], tags[tags != IGNORED]) for row, tags in zip(guessed, true, strict=True)]
+# Batches, the loss and predictions
 
 
-class TagPredictor(Predictor):
-    def __init__(self, known: Collection[str], encoder: TagEncoder) -> None:
-        super().__init__(known)
-        self.encoder, encoder.findings = encoder, self.findings
+class TaggingCollator(Collator):
+    """Pads sentences. `labels` has each word's tag at its first token. For the metrics, see `WORDS_KEY`."""
 
-    def prepare(self, trainer: "Trainer", source: Source) -> None:
-        if source.has_spaced_columns and source.first:
-            (place, values), tags = source.first, self.encoder.tags
-            last = list(values.values())[-1]
-            if {*tags.numbers, *tags.exported, "_", "-", "?"}.isdisjoint(last):
-                raise SurestepError(
-                    f'{place}: "{last[0][:40]}" is none of the model\'s tags, so this is no CoNLL file of words and '
-                    'tags. For a sentence a line, give a .csv or .jsonl file with a column "text".'
-                )
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", tags: TagSet) -> None:
+        self._pad_token_id = tokenizer.pad_token_id
+        self._tag_names = tags.exported
+        self.task_in_words = tags.describe()
+
+    def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
+        sentences = [_unpack(example) for example in examples]
+        batch = pad_inputs([sentence.token_ids for sentence in sentences], self._pad_token_id)
+        labels = np.full(batch["input_ids"].shape, IGNORED, np.int64)
+        for row, sentence in zip(labels, sentences, strict=True):
+            has_token = sentence.first_tokens != NO_TOKEN
+            row[sentence.first_tokens[has_token]] = sentence.tag_ids[has_token]
+        tag_ids = pad_rows([sentence.tag_ids for sentence in sentences], IGNORED)
+        first_tokens = pad_rows([sentence.first_tokens for sentence in sentences], NO_TOKEN)
+        return batch | {"labels": torch.from_numpy(labels), WORDS_KEY: torch.stack([tag_ids, first_tokens], dim=-1)}
+
+    def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:
+        sentence = _unpack(example)
+        tokens = tokenizer.convert_ids_to_tokens(sentence.token_ids.tolist())
+        for tag_id, first_token in zip(sentence.tag_ids, sentence.first_tokens, strict=True):
+            if first_token != NO_TOKEN:
+                tokens[first_token] += f"⟦{self._tag_names[tag_id]}⟧"
+        return " ".join(tokens)
+
+
+def tag_loss(output: ModelOutput, batch: Mapping[str, torch.Tensor], smoothing: float) -> torch.Tensor:
+    """Return the mean cross-entropy over the first tokens of all words, in fp32."""
+    logits = output.logits.flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(logits, batch["labels"].flatten(), label_smoothing=smoothing)
+
+
+def predict_tags(output: ModelOutput, batch: Mapping[str, torch.Tensor]) -> list[SentenceTags]:
+    """Return the predicted and the true tags of each sentence. For a word without a token, NO_TOKEN is predicted."""
+    true_tags, first_tokens = batch[WORDS_KEY].cpu().unbind(-1)
+    by_token = output.logits.argmax(-1).cpu()
+    by_word = by_token.gather(1, first_tokens.clamp(min=0)).where(first_tokens != NO_TOKEN, NO_TOKEN)
+    is_word = true_tags != IGNORED
+    return [(by_word[row][is_word[row]], true_tags[row][is_word[row]]) for row in range(len(true_tags))]
+
+
+class TaggingPredictor(Predictor):
+    """Predicts a tag for each word of each record, for `--predict`."""
+
+    def __init__(self, known_columns: Collection[str], encoder: TaggingEncoder) -> None:
+        super().__init__(known_columns)
+        self._encoder = encoder
+        encoder.findings = self.findings
+
+    def prepare(self, trainer: "Trainer", source: DataSource) -> None:
+        """Refuse plain text with a sentence on each line, which would be misread as CoNLL with many columns."""
+        if not source.has_spaced_columns or not source.first:
+            return
+        place, values = source.first
+        last_column = _read_items(source.first, list(values)[-1], may_be_empty=True)
+        tags = self._encoder.tags
+        if {*tags.ids_by_name, *tags.exported, "_", "-", "?"}.isdisjoint(last_column):
+            raise SurestepError(
+                f'{place}: "{last_column[0][:40]}" is none of the model\'s tags, so this is no CoNLL file of words and '
+                'tags. For a sentence a line, give a .csv or .jsonl file with a column "text".'
+            )
 
     def look_at(self, record: Record) -> None:
-        self.encoder.read.words(record)
+        self._encoder.reader.read_words(record)
 
-    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, Any]]:
-        tags, read = self.encoder.tags, [self.encoder.read.words(record) for record in records]
-        sentences = [(record[0], words, [0] * len(words)) for record, (_, words) in zip(records, read, strict=True)]
-        examples = self.encoder.examples(sentences)
-        results = from_outputs(trainer, examples, [each.label for each in examples], guesses)
-        numbers = (tags.filled(results[index][0]).tolist() for index in range(len(records)))
-        return [{"prediction": [None if each == UNREAD else tags.exported[each] for each in row]} for row in numbers]
+    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, object]]:
+        sentences = []
+        for record in records:
+            words = self._encoder.reader.read_words(record)
+            sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # Any tags will do.
+        examples = self._encoder.encode_sentences(sentences)
+        results = from_outputs(trainer, examples, [example.label for example in examples], predict_tags)
+        tags = self._encoder.tags
+        rows: list[dict[str, object]] = []
+        for index in range(len(records)):
+            predicted, _ = results[index]
+            tag_ids = tags.fill_missing(predicted).tolist()
+            rows.append({"prediction": [None if tag_id == NO_TOKEN else tags.exported[tag_id] for tag_id in tag_ids]})
+        return rows
+
+
+KNOWN = TAGGING_COLUMNS  # SHIM
+OF_WORDS = WORDS_KEY  # SHIM
+SentenceReader = TaggingReader  # SHIM
+TagEncoder = TaggingEncoder  # SHIM
+TagCollator = TaggingCollator  # SHIM
+TagPredictor = TaggingPredictor  # SHIM
+first_places = collect_tags  # SHIM
+guesses = predict_tags  # SHIM
+tokenizer_for_words = load_word_tokenizer  # SHIM

@@ -1,122 +1,164 @@
-"""Which tags there are, the entities that they spell, and the figures of those."""
+"""A tagger's set of tags: how they are checked and ordered, which entities they mark, and the metrics over those.
+
+An entity tag is a prefix and a type, such as B-PER, or O for a word outside all entities. The schemes IOB, IOBES, BILOU
+and BMES are understood. Other tags, such as parts of speech, are scored word by word.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from ...errors import SurestepError, did_you_mean
-from ...messages import WrappedLogger, some
+from ...messages import WrappedLogger, list_names
 from ..classification.problems import of_classes
 from ..models.heads import Numbering
 
 log = WrappedLogger(__name__)
 
 OUTSIDE = "O"
-UNREAD = -1  # The guess for a word that the model has not read.
-_OF_ENTITY = re.compile(r"([BIESLUM])(?:-(.+))?")
-_NEARLY = re.compile(r"(?i)o|[bi][-_].+")
-_AS_IOBES = {"L": "E", "U": "S", "M": "I"}
-_MOST_TAGS = 10_000
+NO_TOKEN = -1  # Stands for the first token, and for the predicted tag, of a word that has no token.
+_ENTITY_TAG = re.compile(r"([BIESLUM])(?:-(.+))?")
+_RESEMBLES_ENTITY_TAG = re.compile(r"(?i)o|[bi][-_].+")
+_IOBES_PREFIXES = {"L": "E", "U": "S", "M": "I"}  # For the prefixes of BILOU and BMES.
+_MAX_TAGS = 10_000
+
+SentenceTags = tuple[torch.Tensor, torch.Tensor]  # The predicted and the true tag id of each word.
 
 
-def _are_of_entities(names: Collection[str]) -> bool:
-    return any(name[:1] in "BI" for name in names) and all(n == OUTSIDE or _OF_ENTITY.fullmatch(n) for n in names)
+class TagSet:
+    """The tags of a model, with their ids and their metrics."""
+
+    def __init__(self, numbering: Numbering) -> None:
+        self.names = numbering.names  # As the data has them, in the order of their ids.
+        self.exported = numbering.exported  # As the model's config has them. The data may have numbers for them.
+        self.ids_by_name = numbering.numbers
+        self._marks_entities = _are_entity_tags(self.exported)
+        self._outside_id = self.exported.index(OUTSIDE) if OUTSIDE in self.exported else NO_TOKEN
+        may_mean_entities = any(map(_RESEMBLES_ENTITY_TAG.fullmatch, self.exported))
+        if not self._marks_entities and (may_mean_entities or all(map(str.isdigit, self.exported))):
+            log.warning(
+                f"The tags {list_names(self.exported, 5)} are not like B-PER, I-PER and O, so words are scored, and not "
+                "entities. Numbers can be named with model_kwargs, as in {id2label: {0: O, 1: B-PER, 2: I-PER}}."
+            )
+
+    def describe(self) -> str:
+        """Return the banner's description of the task."""
+        return f"{len(self.names):,} tags, scored by {'entities' if self._marks_entities else 'words'}"
+
+    def find_id(self, place: str, tag: str) -> int:
+        """Return the id of `tag`, which the sentence at `place` has."""
+        if tag not in self.ids_by_name:
+            raise SurestepError(
+                f'{place}: this sentence has the tag "{tag[:60]}", but the model\'s tags are {list_names(self.names, 12)}. '
+                "Correct it, or add examples of it to train_data."
+            )
+        return self.ids_by_name[tag]
+
+    def fill_missing(self, predicted: torch.Tensor) -> torch.Tensor:
+        """Predict O for each word without a token, if there is such a tag."""
+        return predicted.where(predicted != NO_TOKEN, self._outside_id)
+
+    def figures(self, sentences: Sequence[SentenceTags]) -> dict[str, float]:
+        """Return the accuracy over words, with the precision, recall and F1 over entities, or else the macro-F1."""
+        predicted = [self.fill_missing(predicted_tags) for predicted_tags, _ in sentences]
+        true = [true_tags for _, true_tags in sentences]
+        word_metrics = of_classes(torch.cat(predicted) + 1, torch.cat(true) + 1)  # NO_TOKEN becomes a class, 0.
+        if not self._marks_entities:
+            return word_metrics
+        predicted_entities = self._collect_entities(predicted)
+        true_entities = self._collect_entities(true)
+        correct = len(predicted_entities & true_entities)
+        return {
+            "precision": correct / max(1, len(predicted_entities)),
+            "recall": correct / max(1, len(true_entities)),
+            "f1": 2 * correct / max(1, len(predicted_entities) + len(true_entities)),
+            "accuracy": word_metrics["accuracy"],
+        }
+
+    def _collect_entities(self, sentences: Sequence[torch.Tensor]) -> set[tuple[int, str, int, int]]:
+        """Return each entity as the index of its sentence, its type, its start and its end."""
+        prefix_and_type = {NO_TOKEN: (OUTSIDE, "")}
+        for tag_id, name in enumerate(self.exported):
+            prefix_and_type[tag_id] = _IOBES_PREFIXES.get(name[0], name[0]), name[2:]
+        entities = set()
+        for index, tag_ids in enumerate(sentences):
+            for entity_type, start, end in _find_entities([prefix_and_type[tag_id] for tag_id in tag_ids.tolist()]):
+                entities.add((index, entity_type, start, end))
+        return entities
 
 
-def _refuse_odd_ones(places: Mapping[str, str]) -> None:
-    if len(places) > _MOST_TAGS:
-        raise SurestepError(
-            f"train_data has {len(places):,} tags, and the limit is {_MOST_TAGS:,}. Check --label_column."
-        )
-    if "-100" in places:
-        raise SurestepError(
-            f"{places['-100']}: this sentence has the tag -100, as labels for tokens do. Give whole words, each with "
-            "its tag. Only the first token of each is trained."
-        )
-    odd = [name for name in places if name != OUTSIDE and not _OF_ENTITY.fullmatch(name)]
-    if odd and 2 * len(odd) <= len(places) and any(name.startswith(("B-", "I-")) for name in places):
-        raise SurestepError(
-            f'{places[odd[0]]}: this sentence has the tag "{odd[0][:60]}", where most are like B-PER, I-PER and O. '
-            f"Correct it.{did_you_mean(odd[0][:60].replace('0', 'O'), set(places) - set(odd))}"
-        )
-    alike: dict[str, str] = {}
-    for name, place in places.items():
-        if (first := alike.setdefault(name.casefold(), name)) != name:
-            log.warning(f'{place}: the tag "{name}" is trained as another one than "{first}" ({places[first]}).')
+def _find_entities(tags: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, int]]:
+    """Yield the type, the start and the end of each entity, given the IOBES prefix and the type of each word.
+
+    As in conlleval, an I that continues no entity starts one.
+    """
+    start = 0
+    previous_prefix = OUTSIDE
+    previous_type = ""
+    for index, (prefix, entity_type) in enumerate([*tags, (OUTSIDE, "")]):
+        continues = previous_prefix in "BI" and prefix in "IE" and entity_type == previous_type
+        if not continues:
+            if previous_prefix != OUTSIDE:
+                yield previous_type, start, index
+            start = index
+        previous_prefix = prefix
+        previous_type = entity_type
 
 
-def tag_names(places: Mapping[str, str], may_add: bool, known: Collection[str]) -> list[str]:
-    """O comes first, and then each type's. A small set may lack I-X where it has B-X, so a new head gets that too."""
-    _refuse_odd_ones(places)
-    names = set(places)
+def order_tags(first_places: Mapping[str, str], may_add: bool, known: Collection[str]) -> list[str]:
+    """Check the tags of the training data, and return them in the order of their ids: O first, and then by type.
+
+    Args:
+        first_places: Each tag, with the place of the first sentence that has it.
+        may_add: Whether I-X may be added for each B-X, since a small set may happen to lack it.
+        known: The tags of the model's head. If they cover the data, the head is kept, and nothing is added.
+    """
+    _check_tags(first_places)
+    names = set(first_places)
     if all(re.fullmatch(r"-?\d{1,99}", name) for name in names):
         return sorted(names, key=int)
-    if not _are_of_entities(names):
+    if not _are_entity_tags(names):
         return sorted(names)
     if may_add and not names <= set(known):
         names |= {f"I{name[1:]}" for name in names if name[0] == "B"}
     return sorted(names, key=lambda name: (name != OUTSIDE, name[2:], name))
 
 
-def entities(parts: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, int]]:
-    """Each one's type, start and end, from the tags' letters and types. As in conlleval, I after O starts one."""
-    start, before, kind = 0, OUTSIDE, ""
-    for at, (letter, next_kind) in enumerate([*parts, (OUTSIDE, "")]):
-        goes_on = before in "BI" and letter in "IE" and next_kind == kind
-        if not goes_on:
-            if before != OUTSIDE:
-                yield kind, start, at
-            start = at
-        before, kind = letter, next_kind
+def _check_tags(first_places: Mapping[str, str]) -> None:
+    """Refuse tags that come from a wrong column or a typing error, and warn of two that differ only in case."""
+    if len(first_places) > _MAX_TAGS:
+        raise SurestepError(
+            f"train_data has {len(first_places):,} tags, and the limit is {_MAX_TAGS:,}. Check --label_column."
+        )
+    if "-100" in first_places:
+        raise SurestepError(
+            f"{first_places['-100']}: this sentence has the tag -100, as labels for tokens do. Give whole words, each "
+            "with its tag. Only the first token of each is trained."
+        )
+    outliers = [name for name in first_places if not _is_entity_tag(name)]
+    has_entities = any(name.startswith(("B-", "I-")) for name in first_places)
+    if outliers and has_entities and 2 * len(outliers) <= len(first_places):
+        shown = outliers[0][:60]
+        suggestion = did_you_mean(shown.replace("0", "O"), set(first_places) - set(outliers))
+        raise SurestepError(
+            f'{first_places[outliers[0]]}: this sentence has the tag "{shown}", where most are like B-PER, I-PER and '
+            f"O. Correct it.{suggestion}"
+        )
+    first_spellings: dict[str, str] = {}
+    for name, place in first_places.items():
+        first = first_spellings.setdefault(name.casefold(), name)
+        if first != name:
+            log.warning(f'{place}: the tag "{name}" is trained as another one than "{first}" ({first_places[first]}).')
 
 
-class Tags:
-    """Owns the tags' numbers."""
+def _is_entity_tag(name: str) -> bool:
+    return name == OUTSIDE or bool(_ENTITY_TAG.fullmatch(name))
 
-    def __init__(self, numbering: Numbering) -> None:
-        self.names, self.exported, self.numbers = numbering.names, numbering.exported, numbering.numbers
-        exported = numbering.exported
-        self.spell_entities = _are_of_entities(exported)
-        self.unread = exported.index(OUTSIDE) if OUTSIDE in exported else UNREAD  # Such a word is in no entity.
-        if not self.spell_entities and (any(map(_NEARLY.fullmatch, exported)) or all(map(str.isdigit, exported))):
-            log.warning(
-                f"The tags {some(exported, 5)} are not like B-PER, I-PER and O, so words are scored, and not entities. "
-                "Numbers can be named with model_kwargs, as in {id2label: {0: O, 1: B-PER, 2: I-PER}}."
-            )
 
-    def number_of(self, place: str, tag: str) -> int:
-        if tag not in self.numbers:
-            raise SurestepError(
-                f'{place}: this sentence has the tag "{tag[:60]}", but the model\'s tags are {some(self.names, 12)}. '
-                "Correct it, or add examples of it to train_data."
-            )
-        return self.numbers[tag]
+def _are_entity_tags(names: Collection[str]) -> bool:
+    return any(name[:1] in "BI" for name in names) and all(map(_is_entity_tag, names))
 
-    def filled(self, guessed: torch.Tensor) -> torch.Tensor:
-        return guessed.where(guessed != UNREAD, self.unread)
 
-    def _entities_in(self, sentences: Sequence[torch.Tensor]) -> set[tuple[Any, ...]]:
-        parts = {number: (_AS_IOBES.get(name[0], name[0]), name[2:]) for number, name in enumerate(self.exported)}
-        parts[UNREAD] = OUTSIDE, ""
-        spelled = ([parts[number] for number in sentence.tolist()] for sentence in sentences)
-        return {(index, *each) for index, sentence in enumerate(spelled) for each in entities(sentence)}
-
-    def figures(self, sentences: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> dict[str, float]:
-        """Of each sentence's guesses and true tags."""
-        guessed, true = [self.filled(each[0]) for each in sentences], [each[1] for each in sentences]
-        of_words = of_classes(torch.cat(guessed) + 1, torch.cat(true) + 1)
-        if not self.spell_entities:
-            return of_words
-        found, wanted = self._entities_in(guessed), self._entities_in(true)
-        hits = len(found & wanted)
-        return {
-            "precision": hits / max(1, len(found)),
-            "recall": hits / max(1, len(wanted)),
-            "f1": 2 * hits / max(1, len(found) + len(wanted)),
-            "accuracy": of_words["accuracy"],
-        }
-
-    def in_words(self) -> str:
-        return f"{len(self.names):,} tags, scored by {'entities' if self.spell_entities else 'words'}"
+Tags = TagSet  # SHIM
+tag_names = order_tags  # SHIM

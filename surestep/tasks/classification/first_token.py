@@ -1,0 +1,41 @@
+"""Saves work in the last block of a classifier of the BERT family.
+
+Such a classifier only reads the hidden state of the first token. After the last block's attention, no token sees
+another, so the other tokens can be dropped there. That saves up to three quarters of one block, and changes neither the
+logits nor the gradients.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# For each model type: the path of its blocks, and the first module in a block that comes after the attention.
+AFTER_ATTENTION = {
+    **dict.fromkeys(
+        ("bert", "roberta", "xlm-roberta", "camembert", "electra", "deberta-v2"), ("encoder.layer", "attention.output")
+    ),
+    "mpnet": ("encoder.layer", "attention.LayerNorm"),
+    "distilbert": ("transformer.layer", "sa_layer_norm"),
+}
+
+
+def finish_first_token_only(classifier: "PreTrainedModel") -> None:
+    """Make the last block drop all tokens but the first after its attention. Any other model is left as it is."""
+    config = classifier.config
+    # Custom code from a repository may use the same model type, and pool the tokens in another way.
+    is_built_in = type(classifier).__module__.startswith("transformers.models.")
+    if config.model_type not in AFTER_ATTENTION or not is_built_in:
+        return
+    if config.output_hidden_states or config.chunk_size_feed_forward:  # These need all tokens.
+        return
+    blocks_path, module_path = AFTER_ATTENTION[config.model_type]
+    blocks = classifier.base_model.get_submodule(blocks_path)
+    if len(blocks) > 1:  # DeBERTa may have a convolution over all tokens after its first block.
+        blocks[-1].get_submodule(module_path).register_forward_pre_hook(_keep_first_token)
+
+
+def _keep_first_token(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(hidden_states[:, :1] for hidden_states in inputs)

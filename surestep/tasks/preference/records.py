@@ -1,0 +1,237 @@
+"""Reads preference records, in the formats of TRL, LLaMA-Factory, Axolotl and OpenAI.
+
+A record has two sides: the chosen answer and the rejected one. Their prompt is in a column of its own, or else it is
+the start that both sides share. The sides are either plain texts or chats.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ...config.files import TooDeep
+from ...errors import SurestepError
+from ..causal_lm.formats import CausalLMReader, holds_turns, read_chat
+from ..readers.records import (
+    DataWarnings,
+    Record,
+    is_filled,
+    make_record,
+    normalize_column,
+    parse_text,
+    pick_only_candidate,
+    require_column,
+)
+from ..readers.source import DataSource
+from ..text.chats import common_prefix_length
+from ..text.sources import DataSources
+from ..text.turns import Chat, Turn, read_turns
+
+# The usual column names. The first that a record has is taken.
+_SIDE_COLUMNS = (
+    ("chosen_messages", "rejected_messages"),
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
+# "prompt" comes before "messages", in which many sets have a copy of the chosen chat.
+_PROMPT_COLUMNS = (
+    "prompt", "instruction", "question", "conversations", "conversation", "messages", "input", "problem", "query",
+)  # fmt: skip
+PREFERENCE_COLUMNS = set(_PROMPT_COLUMNS).union(*_SIDE_COLUMNS)
+# Any of these columns makes a chat of a record that has a prompt.
+_CHAT_ONLY_COLUMNS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
+
+
+class TextPair(NamedTuple):
+    """A prompt and its two answers, as plain text."""
+
+    prompt: str
+    chosen: str
+    rejected: str
+
+
+class ChatPair(NamedTuple):
+    """Two chats. The turns that they share at their start are the prompt, and are not trained on."""
+
+    chosen: Chat
+    rejected: Chat
+
+
+@dataclass(frozen=True)
+class PreferenceReader:
+    """Reads the two sides of a record, from the columns that the user has named or else from the usual ones.
+
+    The fields are the task's options of the same names.
+    """
+
+    prompt_column: str | None
+    chosen_column: str | None
+    rejected_column: str | None
+    separator: str | None
+    as_chat: bool
+
+    def __post_init__(self) -> None:
+        names_only_one = bool(self.chosen_column) != bool(self.rejected_column)
+        if names_only_one or (self.chosen_column and self.chosen_column == self.rejected_column):
+            raise SurestepError("Give both --chosen_column and --rejected_column, with two names, or neither.")
+        self.of_prompts()  # Its constructor checks the other options.
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """The reader's part of `Encoder.settings`."""
+        columns = {"prompt": self.prompt_column, "chosen": self.chosen_column, "rejected": self.rejected_column}
+        return {**columns, "separator": self.separator, "as_chat": self.as_chat}
+
+    @property
+    def named(self) -> tuple[str | None, ...]:
+        """The column names that the user has given, with None for each of the others."""
+        return self.prompt_column, self.chosen_column, self.rejected_column
+
+    def of_prompts(self) -> CausalLMReader:
+        """Return a reader for records that have only a prompt, which `--predict` answers."""
+        completion_column = "completion" if self.prompt_column else self.prompt_column
+        return CausalLMReader(None, self.prompt_column, completion_column, self.separator, self.as_chat)
+
+    def fitted_to(self, source: DataSource, sources: DataSources) -> "PreferenceReader":
+        """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
+        if sources.columns_apply_to(source, self.named):
+            return self
+        return replace(self, prompt_column=None, chosen_column=None, rejected_column=None)
+
+    def has_sides(self, record: Record) -> bool:
+        """Return whether `record` has a column for an answer, and not just a prompt."""
+        if self.chosen_column:
+            return normalize_column(self.chosen_column) in record.values
+        return any(name in record.values for pair in _SIDE_COLUMNS for name in pair)
+
+    def __call__(self, record: Record, warnings: DataWarnings) -> TextPair | ChatPair:
+        try:
+            return self._read_pair(_flatten_openai_input(record), warnings)
+        except TooDeep as error:
+            raise SurestepError(f"{record.place}: in a cell, {error}. Correct or remove the record.") from None
+
+    def _read_pair(self, record: Record, warnings: DataWarnings) -> TextPair | ChatPair:
+        place, values = record
+        side_columns = self._find_side_columns(record)
+        prompt_column = self._find_prompt_column(record, side_columns)
+        used_columns = list(side_columns)
+        if prompt_column:
+            used_columns.append(prompt_column)
+
+        has_turns = any(holds_turns(values[name]) for name in used_columns)
+        has_chat_columns = prompt_column and any(is_filled(values.get(name)) for name in _CHAT_ONLY_COLUMNS)
+        is_alpaca_format = prompt_column == "instruction" and not self.prompt_column
+        pair: TextPair | ChatPair
+        if self.as_chat or has_turns or has_chat_columns or is_alpaca_format:
+            chosen, rejected = (
+                _read_side_as_chat(record, prompt_column, column, used_columns, warnings) for column in side_columns
+            )
+            pair = _mask_shared_turns(place, chosen, rejected, warnings)
+        else:
+            pair = self._read_texts(record, prompt_column, side_columns, warnings)
+        warnings.add_unused(values, used_columns)
+        return pair
+
+    def _find_side_columns(self, record: Record) -> tuple[str, str]:
+        if self.chosen_column and self.rejected_column:
+            chosen_column = require_column(record, "chosen_column", self.chosen_column)
+            return chosen_column, require_column(record, "rejected_column", self.rejected_column)
+        present = [pair for pair in _SIDE_COLUMNS if all(name in record.values for name in pair)]
+        filled = [pair for pair in present if is_filled(record.values[pair[0]])]
+        flags = "--chosen_column and --rejected_column"
+        return pick_only_candidate(record, (filled or present)[:1], "a better and a worse answer", flags)
+
+    def _find_prompt_column(self, record: Record, side_columns: tuple[str, str]) -> str | None:
+        if self.prompt_column:
+            return require_column(record, "prompt_column", self.prompt_column)
+        for name in _PROMPT_COLUMNS:
+            if is_filled(record.values.get(name)) and name not in side_columns:
+                return name
+        return None
+
+    def _read_texts(
+        self, record: Record, prompt_column: str | None, side_columns: tuple[str, str], warnings: DataWarnings
+    ) -> TextPair:
+        place, values = record
+        chosen, rejected = (parse_text(place, name, values[name], may_be_empty=True) for name in side_columns)
+        if not (chosen.strip() and rejected.strip()):
+            warnings.note(place, "an answer is empty, so it is the end token alone.")
+        prompt = parse_text(place, prompt_column, values[prompt_column], may_be_empty=True) if prompt_column else ""
+        if not prompt:
+            if not common_prefix_length(chosen, rejected):
+                warnings.note(place, "the two sides share no start, so they have no prompt. Check --prompt_column.")
+            return _split_off_prompt(chosen, rejected)
+        # Both answers may start with a short prompt by chance.
+        if len(prompt) > 20 and chosen.startswith(prompt) and rejected.startswith(prompt):
+            warnings.note(place, "both answers begin with the prompt, which is read only once.")
+            return _split_off_prompt(chosen, rejected)
+
+        separator = self.separator
+        if separator is None:  # The answers continue a column called "prompt" directly, as they do in TRL.
+            has_space = prompt[-1].isspace() or chosen[:1].isspace() or rejected[:1].isspace()
+            separator = "" if prompt_column == "prompt" or has_space else "\n"
+        return TextPair(prompt + separator, chosen, rejected)
+
+
+def _flatten_openai_input(record: Record) -> Record:
+    """OpenAI's format has the messages and the tools inside "input". Return a record that has them as columns."""
+    place, values = record
+    nested = values.get("input")
+    if not isinstance(nested, dict) or "messages" not in nested:
+        return record
+    others = {name: value for name, value in values.items() if name != "input"}
+    return Record(place, {**others, **make_record(place, nested).values})
+
+
+def _split_off_prompt(chosen: str, rejected: str) -> TextPair:
+    """Take the start that both texts share as their prompt. As in TRL, a space at its end goes with the answers."""
+    prompt = chosen[: common_prefix_length(chosen, rejected)].removesuffix(" ")
+    return TextPair(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
+
+
+def _read_side_as_chat(
+    record: Record, prompt_column: str | None, side_column: str, used_columns: list[str], warnings: DataWarnings
+) -> Chat:
+    """Return the whole chat of one side. Its column holds either just the answer, or the prompt as well."""
+    place, values = record
+    if holds_turns(values[side_column]):
+        turns = read_turns(place, values[side_column], warnings)
+        if not prompt_column or turns[0].role != "assistant":
+            if prompt_column:
+                _warn_unless_prompt_is_copy(record, prompt_column, turns, warnings)
+            return read_chat(record, (side_column,), used_columns, warnings)
+    if not prompt_column:
+        raise SurestepError(
+            f'{place}: "{side_column}" is a text, and there is no prompt to make a chat of. Give --prompt_column, or '
+            "give both sides as whole chats or as plain texts."
+        )
+    return read_chat(record, (prompt_column, side_column), used_columns, warnings)
+
+
+def _warn_unless_prompt_is_copy(record: Record, prompt_column: str, turns: list[Turn], warnings: DataWarnings) -> None:
+    """Beside a whole chat, the prompt's column is not read. That only loses something if the chat lacks its text."""
+    place, values = record
+    prompt = values[prompt_column]
+    prompt_turns = read_turns(place, prompt, warnings) if holds_turns(prompt) else [Turn("user", str(prompt))]
+    chat_texts = [turn.content.strip() for turn in turns]
+    if not all(turn.content.strip() in chat_texts for turn in prompt_turns if turn.role != "assistant"):
+        warnings.note(
+            place, f'the sides are whole chats, so "{prompt_column}" is not used, though it says other things.'
+        )
+
+
+def _mask_shared_turns(place: str, chosen: Chat, rejected: Chat, warnings: DataWarnings) -> ChatPair:
+    """Make the turns that both chats start with their prompt. The last turn of a chat is never part of it."""
+    chosen_turns = [replace(turn, trained=False) for turn in chosen.turns]
+    rejected_turns = [replace(turn, trained=False) for turn in rejected.turns]
+    shared = min(common_prefix_length(chosen_turns, rejected_turns), len(chosen_turns) - 1, len(rejected_turns) - 1)
+    if chosen_turns[shared].role != "assistant" or rejected_turns[shared].role != "assistant":
+        warnings.note(place, "the two chats differ in a turn that is not the assistant's, so their prompts differ.")
+    prompt_turns = chosen_turns[:shared]
+    pair = ChatPair(
+        replace(chosen, turns=prompt_turns + chosen.turns[shared:]),
+        replace(rejected, turns=prompt_turns + rejected.turns[shared:]),
+    )
+    for chat in pair:
+        if not any(turn.trained for turn in chat.turns[1:]):
+            raise SurestepError(f"{place}: a side has no prompt, or no assistant turn after it. Give both sides those.")
+    return pair

@@ -1,0 +1,142 @@
+"""Reads CoNLL files, which have one word with its tags on each line, and a blank line after each sentence.
+
+Each sentence becomes a record, in which every column holds a list with one item for each word.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from ...errors import SurestepError
+from .records import RECORD_LIMIT, Record, normalize_column, read_lines, record_too_large
+from .tables import Notify, Row
+
+CONLL = "CoNLL files"  # A task that reads these files lists this among its known columns.
+
+_WORDS = "tokens"  # This and the next are the names that records get for their two main columns.
+_TAGS = "tags"
+_CONLLU_COLUMNS = ("id", _WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_WORD_HEADERS = ("word", "words", "token", "tokens", "form")
+_TAG_HEADERS = ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos", "entity")
+_SAMPLE_LINES = 1000  # The first lines of a file decide its layout.
+
+
+def has_one_word_per_line(file: IO[str], path: Path) -> bool:
+    """Return whether a .tsv file is in the CoNLL format, and not a table with a sentence in each row."""
+    lines = [line for line in _read_sample(file, path) if line and not line.startswith("#")]
+    below_header = lines[1:]
+    sentence_rows = 0
+    for line in below_header:
+        if any(" " in cell or cell.startswith(("['", '["', '"[')) for cell in line.split("\t")):
+            sentence_rows += 1
+    return 2 * sentence_rows < len(below_header)
+
+
+class ConllFile:
+    """A CoNLL file. The constructor detects its delimiter, its header, and which columns hold the words and tags."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._path = path
+        lines = [line for line in _read_sample(file, path) if line and not line.startswith(("#", "-DOCSTART-"))]
+        self.has_tabs = 2 * sum("\t" in line for line in lines) > len(lines)
+        # A quote is nearly always a word or a part of one. But a spreadsheet writes that word as four quotes, or puts
+        # quotes around every cell.
+        self._is_quoted = self.has_tabs and any(re.match(r'""""\t|".*"\t".+"$', line) for line in lines)
+        rows = [self._split_line(line) for line in lines]
+        self.width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1
+        self._is_conllu = self.width == len(_CONLLU_COLUMNS) and rows[0][0][:1].isdigit()
+        self._header = rows[0] if rows and self._is_header(rows[0]) else None
+        self._columns = self._name_columns(rows)
+
+    def _is_header(self, row: Row) -> bool:
+        names = {normalize_column(cell[:100]) for cell in row}
+        return len(row) == self.width and not names.isdisjoint(_WORD_HEADERS) and not names.isdisjoint(_TAG_HEADERS)
+
+    def _name_columns(self, rows: list[Row]) -> list[str]:
+        """Return a name for each column. Without a header, those of no known purpose are numbered from 1."""
+        if self._is_conllu:
+            return list(_CONLLU_COLUMNS)
+        if self._header:
+            names = [normalize_column(cell[:100]) for cell in self._header]
+            last_tag_column = max(index for index, name in enumerate(names) if name in _TAG_HEADERS)
+            names[last_tag_column] = _TAGS
+            return [_WORDS if name in _WORD_HEADERS else name for name in names]
+        if self.width == 2 and _holds_entity_tags(rows, 0) and not _holds_entity_tags(rows, 1):
+            return [_TAGS, _WORDS]
+
+        names = [str(number) for number in range(1, self.width + 1)]
+        numbers_its_words = self.width > 2 and all(row[0].isdigit() for row in rows)
+        names[1 if numbers_its_words else 0] = _WORDS
+        # Wide files that number their words may have the tags in any column, so the user has to choose.
+        if self.width > 1 and not (numbers_its_words and self.width > 3):
+            names[-1] = _TAGS
+        return names
+
+    def records(self, file: IO[str], notify: Notify) -> Iterator[Record]:
+        """Yield the sentences of `file`, which must be at its start."""
+        sentence: list[Row] = []
+        first_line = 0
+        size = 0
+        for number, raw_line in enumerate(read_lines(file, self._path), 1):
+            line = raw_line.strip(" \t\n")
+            cells = self._split_line(line)
+            if not line.strip() or cells[0] == "-DOCSTART-":
+                if sentence:
+                    yield self._make_record(first_line, sentence)
+                sentence = []
+                size = 0
+            elif not sentence and cells == self._header:
+                notify(f"{self._path} line {number} is a header, and is left out.")
+            elif not sentence and self._is_comment(line, cells):
+                continue
+            elif len(cells) != self.width:
+                raise SurestepError(
+                    f"{self._path} line {number}: {line[:60]!r} has {len(cells)} columns, and most lines have "
+                    f"{self.width}. Give each line one word with its tags, and leave a blank line after a sentence."
+                )
+            elif not self._is_conllu or cells[0].isdigit():  # In CoNLL-U, ids such as 3-4 and 5.1 are not words.
+                if not sentence:
+                    first_line = number
+                sentence.append(cells)
+                size += len(line)
+                if size > RECORD_LIMIT:
+                    raise record_too_large(f"{self._path} line {first_line}")
+        if sentence:
+            yield self._make_record(first_line, sentence)
+
+    def _split_line(self, line: str) -> Row:
+        if not (self.has_tabs and "\t" in line):
+            return re.split(r"[ \t]+", line)
+        cells = [cell.strip(" ") for cell in re.split(r"\t+", line)]
+        return [_unquote(cell) for cell in cells] if self._is_quoted else cells
+
+    def _is_comment(self, line: str, cells: Row) -> bool:
+        """Tell a comment from a line whose word is # or a hashtag."""
+        if not line.startswith("#"):
+            return False
+        return len(cells) != self.width or cells[0].startswith("# ") or bool(re.match(r"# \S+ = ", line))
+
+    def _make_record(self, first_line: int, sentence: list[Row]) -> Record:
+        columns = map(list, zip(*sentence, strict=True))
+        return Record(f"{self._path} line {first_line}", dict(zip(self._columns, columns, strict=True)))
+
+
+def _read_sample(file: IO[str], path: Path) -> list[str]:
+    """Return the first lines of `file`, stripped, and rewind it."""
+    file.seek(0)
+    lines = [line.strip(" \t\n") for line in islice(read_lines(file, path), _SAMPLE_LINES)]
+    file.seek(0)
+    return lines
+
+
+def _unquote(cell: str) -> str:
+    if len(cell) > 2 and cell[0] == cell[-1] == '"':
+        return cell[1:-1].replace('""', '"')
+    return cell
+
+
+def _holds_entity_tags(rows: list[Row], column: int) -> bool:
+    return all(re.fullmatch(r"O|[BIES]-.+", row[column]) for row in rows if len(row) > column)

@@ -1,0 +1,51 @@
+"""What the collate functions of the text tasks share: a base class, and padding."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ...user_types import Batch
+from .examples import TokenizedExample
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Rows = Sequence[np.ndarray | Sequence[int]]  # Rows of integers, of different lengths.
+
+
+class Collator(ABC):
+    """A `collate_fn` that can also show the user what it trains on."""
+
+    # The banner shows this, as in "one of 77 classes". The engine also recognizes a Collator by this attribute.
+    task_in_words = ""
+
+    @abstractmethod
+    def __call__(self, examples: list[TokenizedExample]) -> Batch:
+        """Return the model's keyword arguments for `examples`, with whatever the loss needs."""
+
+    @abstractmethod
+    def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:
+        """Return the example as the model will see it, with the part that is trained on in ⟦⟧, for `--dry_run`."""
+
+
+def pad_rows(rows: Rows, pad_value: int) -> torch.Tensor:
+    """Pad `rows` on the right, and return them as one int64 tensor."""
+    is_real = _padding_mask(rows)
+    padded = np.full(is_real.shape, pad_value, np.int64)
+    padded[is_real] = np.concatenate(rows)
+    return torch.from_numpy(padded)
+
+
+def pad_inputs(rows: Rows, pad_token_id: int) -> dict[str, torch.Tensor]:
+    """Return `input_ids` that are padded on the right, and their `attention_mask`."""
+    attention_mask = torch.from_numpy(_padding_mask(rows).astype(np.int64))
+    return {"input_ids": pad_rows(rows, pad_token_id), "attention_mask": attention_mask}
+
+
+def _padding_mask(rows: Rows) -> np.ndarray:
+    """Return a matrix that is True where a row has a value, and False where it is padded."""
+    lengths = np.array([len(row) for row in rows])
+    return np.arange(lengths.max()) < lengths[:, None]

@@ -1,0 +1,181 @@
+"""The tokenized example that all text tasks share, and the base class of the encoders that make it from records.
+
+Each example knows its origin, such as "rows.jsonl line 12", so that `explain` can name the data behind a step. The
+origin is a function: it then costs nothing until it is needed, and is no part of any hash of the example.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..readers.records import DataWarnings, Record
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+    from transformers import PreTrainedTokenizerBase
+
+Origin = Callable[["PreTrainedTokenizerBase"], str]  # Running text needs the tokenizer, to count its lines.
+
+
+@dataclass(slots=True, eq=False)
+class FixedOrigin:
+    """The origin of an example that comes from a single record."""
+
+    place: str
+
+    def __call__(self, tokenizer: "PreTrainedTokenizerBase") -> str:
+        return self.place
+
+
+_NO_ORIGIN = FixedOrigin("")
+
+
+@dataclass(slots=True)
+class TokenizedExample:
+    """One example, in the form that the token cache stores: an id and a byte for each token, and one integer.
+
+    ====================  ==============================  ==========================  ==============================
+    Task                  `ids`                           `loss_mask`                 `label`
+    ====================  ==============================  ==========================  ==============================
+    causal_lm             the text                        the tokens to predict       see causal_lm/encoder.py
+    seq2seq               the source, then the target     the target                  a hash of the source
+    preference            the chosen, then the rejected   the answers                 the length of the chosen side
+    token_classification  the tokens, then a tag a word   the tokens and tags scored  the number of tokens
+    classification        the text or the pair            see `token_type_ids`        see classification/problems.py
+    ====================  ==============================  ==========================  ==============================
+    """
+
+    ids: np.ndarray
+    loss_mask: np.ndarray
+    label: int = 0
+    origin: Origin = field(default=_NO_ORIGIN, kw_only=True, compare=False, repr=False)
+
+    @property
+    def token_type_ids(self) -> np.ndarray:
+        """Which text of a pair each token belongs to. A classifier masks no loss, so it stores these in that byte."""
+        return self.loss_mask
+
+    @property
+    def marks(self) -> np.ndarray:  # TEMPORARY: until its users say loss_mask.
+        return self.loss_mask
+
+
+def locate_tokens(
+    piece_origin: Origin, preceding_ids: np.ndarray, ids: np.ndarray, tokenizer: "PreTrainedTokenizerBase"
+) -> str:
+    """Return the file and the lines that the tokens `ids` of running text come from.
+
+    They start in the piece of text at `piece_origin`, after its `preceding_ids`.
+    """
+    path, piece_line = piece_origin(tokenizer).rsplit(" line ", 1)
+    first_line = int(piece_line) + tokenizer.decode(preceding_ids.tolist()).count("\n")
+    text = tokenizer.decode(ids.tolist()).partition(tokenizer.eos_token)[0]  # That token separates two files.
+    last_line = first_line + text.rstrip("\n").count("\n")
+    return f"{path} lines {first_line} to {last_line}" if last_line > first_line else f"{path} line {first_line}"
+
+
+class Encoder(ABC):
+    """Turns a task's records into examples. Each task has a subclass."""
+
+    # This is part of the token cache's key. It must change whenever the same records and `settings` would give other
+    # examples or other warnings.
+    cache_version: object = 1
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.tokenizer = tokenizer
+        self.counts: Counter[str] = Counter()  # For the log. Each key is worded to follow its number.
+        self.findings = DataWarnings()
+
+    @property
+    @abstractmethod
+    def settings(self) -> tuple[object, ...]:
+        """The options that decide the examples. Checkpoints store a hash of their `repr`, so that must not change."""
+
+    @abstractmethod
+    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+        """Return an example for each record. An encoder that may return more or fewer must set their `origin`."""
+
+    def reset_statistics(self) -> None:
+        """Start with new counts and warnings, for another pass over some data."""
+        self.counts = Counter()
+        self.findings = DataWarnings()
+
+
+def find_places(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:
+    """Return the place of each of the `examples` that an encoder has just made from `records`."""
+    if examples and examples[0].origin is _NO_ORIGIN:
+        return [record.place for record in records]
+    return [example.origin(None) for example in examples]
+
+
+def chunk_records(records: Iterable[Record], max_records: int = 500) -> Iterator[list[Record]]:
+    """Group `records` into lists that keep the tokenizer's threads busy. Long records make a list shorter."""
+    max_characters = 1000 * max_records
+    chunk: list[Record] = []
+    characters = 0
+    for record in records:
+        chunk.append(record)
+        for value in record.values.values():
+            if isinstance(value, str):
+                characters += len(value)
+        if len(chunk) == max_records or characters > max_characters:
+            yield chunk
+            chunk = []
+            characters = 0
+    if chunk:
+        yield chunk
+
+
+# Calling a tokenizer's Rust back end
+
+
+def tokenize_batch(
+    backend: "Tokenizer",
+    texts: Sequence[str | tuple[str, ...]],
+    *,
+    add_special_tokens: bool = False,
+    with_offsets: bool = False,
+    max_length: int | None = None,
+    truncation_side: str = "right",
+) -> list["Encoding"]:
+    """Tokenize texts or pairs of texts. transformers' own call is 1.5 times as slow, for its offsets and copies."""
+    # The back end keeps the padding and truncation of whoever called it last.
+    backend.no_padding()
+    backend.no_truncation()
+    if max_length is not None:
+        backend.enable_truncation(max_length, direction=truncation_side)
+    encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+    return encode(texts, add_special_tokens=add_special_tokens)
+
+
+def backend_without_prefix_space(tokenizer: "PreTrainedTokenizerBase") -> "Tokenizer":
+    """Return a back end for a text that continues another. Tokenizers such as Llama's put a space before each text."""
+    from tokenizers import Tokenizer
+
+    config = json.loads(tokenizer.backend_tokenizer.to_str())
+    changed = config | {
+        "normalizer": _disable_prefix_space(config["normalizer"]),
+        "pre_tokenizer": _disable_prefix_space(config["pre_tokenizer"]),
+        "truncation": None,
+        "padding": None,
+    }
+    if changed == config:
+        return tokenizer.backend_tokenizer
+    return Tokenizer.from_str(json.dumps(changed))
+
+
+def _disable_prefix_space(config: object) -> object:
+    """Return a copy of a part of tokenizer.json, with every way of adding a prefix switched off."""
+    if isinstance(config, list):
+        return [_disable_prefix_space(item) for item in config]
+    if not isinstance(config, dict):
+        return config
+    if config.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    disabled = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: disabled[key] if key in disabled else _disable_prefix_space(value) for key, value in config.items()}
