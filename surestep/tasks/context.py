@@ -7,24 +7,23 @@ writes its own state there, which every checkpoint saves. That state has two par
 - The model's usage: what is needed to use the trained model, such as its labels. Exports keep this part too.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import some
-from ..storage.checkpoints import NUMBERING, USE
-from ..storage.run_directory import FORKED_FROM
+from ..messages import list_names
+from ..storage.records import CheckpointState, ModelUsage, TaskState
 
 if TYPE_CHECKING:
     import torch
 
-    from ..backend import Ranks
+    from ..extension import Ranks
 
 Value = TypeVar("Value")
 
@@ -42,13 +41,13 @@ class TaskContext:
     is_eval: bool = False  # True for `--eval_only` and for `--predict`.
     zero_stage: int = 0
     device: "torch.device | str" = "cpu"
-    read_checkpoint_state: Callable[[], Mapping[str, Any]] = dict  # See `checkpoint_state`.
+    read_checkpoint_state: Callable[[], CheckpointState] = CheckpointState  # See `checkpoint_state`.
     read_start_time: Callable[[], datetime] = datetime.now  # Returns when the run first began, by rank 0's clock.
-    task_state: dict[str, Any] = field(default_factory=dict)  # What the task stores in every checkpoint.
-    replayed_state: Mapping[str, Any] | None = None  # The task state of a run that is replayed from its start.
+    task_state: TaskState = field(default_factory=TaskState)  # What the task stores in every checkpoint.
+    replayed_state: TaskState | None = None  # The task state of a run that is replayed from its start.
     fsdp_ranks: "Ranks | None" = None  # Set if only rank 0 has to read the weights, since FSDP will distribute them.
     is_predict: bool = False  # With `--predict`, a task needs no data of its own.
-    usage: Mapping[str, Any] = field(default_factory=dict)  # The usage of the model that is evaluated or predicts.
+    usage: ModelUsage = field(default_factory=ModelUsage)  # That of the model that is evaluated or predicts.
 
     @staticmethod
     def current() -> "TaskContext":
@@ -65,7 +64,7 @@ class TaskContext:
             _active_context.reset(token)
 
     @cached_property
-    def checkpoint_state(self) -> Mapping[str, Any]:
+    def checkpoint_state(self) -> CheckpointState:
         """The state.json of the checkpoint that the run resumes from, or an empty mapping for a new run.
 
         All ranks must make their first access together.
@@ -73,16 +72,21 @@ class TaskContext:
         return self.read_checkpoint_state()
 
     @property
-    def previous_state(self) -> Mapping[str, Any]:
+    def previous_state(self) -> TaskState:
         """The task state of the run that is resumed or replayed, or an empty mapping for a new run."""
         if self.checkpoint_state:
             return self.checkpoint_state.get("task") or {}
         return self.replayed_state or {}
 
     def persist(self, name: str, value: Value) -> Value:
-        """Store a decision for the whole run. Return `value` in a new run, and the stored value after a resume."""
-        self.task_state[name] = self.previous_state.get(name, value)
-        return self.task_state[name]
+        """Store a decision for the whole run. Return `value` in a new run, and the stored value after a resume.
+
+        `name` is a key of `TaskState`.
+        """
+        if name in self.previous_state:
+            value = self.previous_state[name]  # type: ignore[literal-required]
+        self.task_state[name] = value  # type: ignore[literal-required]
+        return value
 
     def persist_numbering(self, kind: str, names: list[str]) -> list[str]:
         """Return the characters or labels that the rows of the model's weights stand for, in order.
@@ -91,46 +95,18 @@ class TaskContext:
         as long as that covers the data. Otherwise the data has changed, which the engine refuses in a resume. A fork
         may change its data, so it is refused here.
         """
-        numbering = self.previous_state.get(NUMBERING, names)
+        numbering = self.previous_state.get("numbering", names)
         unknown = sorted(set(names) - set(numbering))
         if unknown:
-            if FORKED_FROM in self.checkpoint_state:
+            if "forked_from" in self.checkpoint_state:
                 raise SurestepError(
-                    f"The data has the {kind} {some(list(map(repr, unknown)), 10)}, for which the run's model has no "
+                    f"The data has the {kind} {list_names(list(map(repr, unknown)), 10)}, for which the run's model has no "
                     "place. Take them out, or fork with --step 0."
                 )
             numbering = names
-        self.task_state[NUMBERING] = numbering
+        self.task_state["numbering"] = numbering
         return numbering
 
     def record_usage(self, name: str, value: object) -> None:
-        """Record something that is needed to use the trained model. Checkpoints and exports keep it."""
-        self.task_state.setdefault(USE, {})[name] = value
-
-    # TEMPORARY: the old names, until their users have switched.
-    if not TYPE_CHECKING:
-
-        def __setattr__(self, name, value):
-            object.__setattr__(self, _OLD.get(name, name), value)
-
-    else:
-
-        def __setattr__(self, name: str, value: Any) -> None: ...
-
-    def __getattr__(self, name: str) -> Any:
-        return object.__getattribute__(self, _OLD.get(name, name))
-
-    @property
-    def is_current(self) -> bool:
-        return True
-
-    def settle(self, name: str, new: Any, older: Any) -> Any:
-        return self.persist(name, new)
-
-
-_OLD = {
-    "scored": "eval_path", "read_state": "read_checkpoint_state", "began": "read_start_time", "settled": "task_state",
-    "decided": "replayed_state", "sharing": "fsdp_ranks", "predicts": "is_predict", "learned": "usage",
-    "stored": "checkpoint_state", "note": "record_usage", "around_the_task": "activate",
-    "numbered": "persist_numbering",
-}  # fmt: skip
+        """Record something that is needed to use the trained model, under a key of `ModelUsage`."""
+        self.task_state.setdefault("use", {})[name] = value  # type: ignore[literal-required]

@@ -1,107 +1,246 @@
-"""Has a model write answers, in batches that are the same on any number of ranks."""
+"""Has the model that is being trained generate text.
+
+`generate_tokens` is the one place that calls transformers' `generate`. `TextGenerator` builds on it to answer many
+prompts, for `eval_generate` and `--predict`. `sample_tokens` draws the sample that ends a run.
+"""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import groupby, takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ..config.types import arguments_as_meant
+from ..config.types import parse_arguments
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
-from .predict import batches_by_length, over_batches
+from .predict import Prediction, Predictor, map_batches
+from .readers.records import DataWarnings, Record
 from .text.datasets import with_mask
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
     from ..engine import Trainer
 
 log = WrappedLogger(__name__)
 
-Prompt = tuple[int, ...]
-_OURS = {
+Prompt = tuple[int, ...]  # The token ids of a prompt.
+
+# The arguments of `generate` that `generation_kwargs` may not have, with what to do instead.
+_REFUSED_ARGUMENTS = {
     "max_length": "give --max_new_tokens",
     "max_new_tokens": "give --max_new_tokens",
     "num_return_sequences": "leave it out, since each prompt gets one answer",
     "return_dict_in_generate": "leave it out, since only the text is used",
     "max_time": "leave it out, since the answers would depend on the machine",
 }
+_SAMPLING_ARGUMENTS = {"temperature", "top_p", "top_k", "min_p"}
+_SAMPLE_TOP_K = 40
+_SAMPLE_TEMPERATURE = 0.8
 
 
-def _checked(given: dict[str, Any] | None) -> dict[str, Any]:
-    from transformers import GenerationConfig
+def generate_tokens(
+    trainer: "Trainer", prompts: Sequence[Prompt], max_new_tokens: int, pad_id: int, settings: Mapping[str, object]
+) -> list[list[int]]:
+    """Return the tokens that the model generates for one batch of prompts, with any end token and padding.
 
-    settings, known = arguments_as_meant(given, ("stop_strings",)), GenerationConfig().to_dict()
-    for name in settings:
-        if name in _OURS:
-            raise SurestepError(f"generation_kwargs has {name}: {_OURS[name]}.")
-        if name not in known:
-            raise SurestepError(f'generation_kwargs has "{name}", which generate() lacks.{did_you_mean(name, known)}')
-    if not settings.get("do_sample") and (idle := {"temperature", "top_p", "top_k", "min_p"}.intersection(settings)):
-        raise SurestepError(f"generation_kwargs has {min(idle)}, which needs do_sample: true. Add that, or drop it.")
-    return settings
+    `settings` are arguments for `generate`, and override the model's own generation config. Call this inside
+    `trainer.evaluating()`, and on all ranks together if the model is sharded.
+    """
+    model: PreTrainedModel = trainer.model
+    if model.config.is_encoder_decoder:
+        inputs = with_mask(prompts, pad_id)
+        prompt_length = 1  # The output starts with the decoder's start token.
+    else:
+        inputs = _pad_on_the_left(prompts)
+        prompt_length = inputs["input_ids"].shape[1]
+    inputs = {key: tensor.to(trainer.runtime.device) for key, tensor in inputs.items()}
+
+    defaults = {"do_sample": False, "use_cache": True, "pad_token_id": pad_id, "max_length": None}
+    with trainer.accelerator.autocast(), torch.compiler.set_stance("force_eager"):
+        output = model.generate(
+            **inputs,
+            **{**defaults, **settings},
+            max_new_tokens=max_new_tokens,
+            synced_gpus=trainer.runtime.is_sharded,  # A rank that is done must still join the others' forward passes.
+        )
+    return output[:, prompt_length:].tolist()
+
+
+def _pad_on_the_left(prompts: Sequence[Prompt]) -> dict[str, torch.Tensor]:
+    """Pad each prompt with its own first token, since a repetition penalty would also count any other padding."""
+    width = max(map(len, prompts))
+    input_ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    return {"input_ids": torch.tensor(input_ids), "attention_mask": torch.tensor(attention_mask)}
+
+
+def sample_tokens(
+    trainer: "Trainer", prompt: Sequence[int], max_new_tokens: int, window: int, stop_ids: Collection[int]
+) -> list[int]:
+    """Return `prompt` and a continuation that is drawn at random. All ranks call this inside `trainer.evaluating()`.
+
+    This does not use `generate`, which cannot go on past the model's context. Here the model reads only the last
+    `window` tokens, so even a tiny one can write a long sample.
+    """
+    runtime = trainer.runtime
+    tokens = list(prompt)
+    with torch.compiler.set_stance("force_eager"):
+        for _ in range(max_new_tokens):
+            input_ids = torch.tensor([tokens[-window:]], device=runtime.device)
+            logits = runtime.call_model(input_ids=input_ids, use_cache=False).logits[0, -1].float()
+            top = logits.nan_to_num().topk(min(_SAMPLE_TOP_K, len(logits)))
+            probabilities = (top.values / _SAMPLE_TEMPERATURE).softmax(-1)
+            token = int(top.indices[torch.multinomial(probabilities, 1)])
+            # A sharded model needs every rank in every forward pass, so all ranks follow rank 0's draw.
+            tokens.append(runtime.gather(token)[0])
+            if tokens[-1] in stop_ids:
+                break
+    return tokens
+
+
+class Answer(NamedTuple):
+    """What the model generated for one prompt."""
+
+    text: str
+    is_truncated: bool  # Whether it reached `max_new_tokens` before an end token.
 
 
 class TextGenerator:
-    """Owns the settings for `generate`. The model's own hold too, but it samples only if the user says so."""
+    """Answers prompts in batches that are the same on any number of ranks.
 
-    def __init__(self, model: Any, tokenizer: Any, most: int, given: dict[str, Any] | None, stops: Any = None) -> None:
-        """An answer has at `most` so many tokens. `stops` stand in for the model's end tokens."""
-        self.tokenizer, self.most = tokenizer, most
-        self.has_encoder = bool(model.config.is_encoder_decoder)
-        # A decoder that takes no positions may count its padding.
-        self.may_pad = self.has_encoder or "position_ids" in inspect.signature(model.forward).parameters
-        stops = stops or model.generation_config.eos_token_id
-        self.settings = {"do_sample": False, "eos_token_id": stops, **_checked(given)}
-        stops = self.settings["eos_token_id"]
-        self.stops = set(stops) if isinstance(stops, list) else {stops}
-        self.forces_the_end = model.generation_config.forced_eos_token_id is not None  # As BART does at the limit.
-        self.padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    The model's own generation config holds, except that the model samples only if `generation_kwargs` says so.
 
-    def _inputs(self, prompts: list[Prompt]) -> dict[str, Any]:
-        if self.has_encoder:
-            return with_mask(prompts, self.padding)
-        # On the left, and with the row's own first token, so that a penalty for repeating finds no other one.
-        gaps = [(max(map(len, prompts)) - len(prompt), prompt) for prompt in prompts]
-        return {
-            "input_ids": torch.tensor([prompt[:1] * gap + prompt for gap, prompt in gaps]),
-            "attention_mask": torch.tensor([[0] * gap + [1] * len(prompt) for gap, prompt in gaps]),
+    Args:
+        model: The model that will generate. Only its configs and the signature of its forward pass are read here.
+        tokenizer: Its tokenizer.
+        max_new_tokens: The largest number of tokens in an answer.
+        generation_kwargs: The user's arguments for `generate`.
+        stop_ids: The tokens that end an answer. The default is the model's own end tokens.
+
+    Attributes:
+        settings: The arguments that `generate` gets.
+    """
+
+    def __init__(
+        self,
+        model: "PreTrainedModel",
+        tokenizer: "PreTrainedTokenizerBase",
+        max_new_tokens: int,
+        generation_kwargs: Mapping[str, object] | None,
+        stop_ids: list[int] | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.max_new_tokens = max_new_tokens
+        self.settings: dict[str, object] = {
+            "do_sample": False,
+            "eos_token_id": stop_ids or model.generation_config.eos_token_id,
+            **_parse_generation_kwargs(generation_kwargs),
         }
+        eos_token_id = self.settings["eos_token_id"]
+        self._stop_ids = set(eos_token_id) if isinstance(eos_token_id, list) else {eos_token_id}
+        self._pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        # A decoder that takes no position ids may count the padding on its left as positions.
+        self._can_pad = model.config.is_encoder_decoder or "position_ids" in inspect.signature(model.forward).parameters
+        # BART and its relatives force an end token at the limit, so their truncated answers are one token shorter.
+        forces_end_token = model.generation_config.forced_eos_token_id is not None
+        self._truncated_length = max_new_tokens - 1 if forces_end_token else max_new_tokens
 
-    def _generate(self, trainer: "Trainer", prompts: list[Prompt], most: int) -> list[list[int]]:
-        model: Any = trainer.model
-        inputs = {key: value.to(trainer.run.ranks.device) for key, value in self._inputs(prompts).items()}
-        settings = {"use_cache": True, "pad_token_id": self.padding, "max_length": None, **self.settings}
-        settings |= {"tokenizer": self.tokenizer} if settings.get("stop_strings") else {}
-        with trainer.accelerator.autocast():
-            # With a sharded model, every rank must join each forward pass.
-            written = model.generate(
-                **inputs, **settings, max_new_tokens=most, synced_gpus=trainer.backend.shards_model
-            )
-        rows = written[:, 1 if self.has_encoder else inputs["input_ids"].shape[1] :].tolist()
-        return [list(takewhile(lambda token: token not in self.stops, row)) for row in rows]
+    def __call__(self, trainer: "Trainer", prompts: Sequence[Prompt]) -> list[Answer]:
+        """Return the answer to each prompt. All ranks call this together, inside `trainer.evaluating()`."""
+        distinct_prompts = list(dict.fromkeys(prompts))
 
-    def try_out(self, trainer: "Trainer", prompt: Prompt) -> None:
+        def answer_batch(indices: list[int]) -> list[Answer]:
+            rows = self._generate(trainer, [distinct_prompts[index] for index in indices], self.max_new_tokens)
+            return [self._decode(tokens) for tokens in rows]
+
+        answers = map_batches(trainer, self._plan_batches(trainer, distinct_prompts), answer_batch, "generate")
+        answer_by_prompt = {distinct_prompts[index]: answer for index, answer in answers.items()}
+        return [answer_by_prompt[prompt] for prompt in prompts]
+
+    def check_settings(self, trainer: "Trainer", prompt: Prompt) -> None:
+        """Generate two tokens, so that settings which the model refuses are reported before the real work."""
+        max_new_tokens = min(2, self.max_new_tokens)
         try:
-            over_batches(trainer, [[0]], lambda _: self._generate(trainer, [prompt], min(2, self.most)), "generate")
+            map_batches(trainer, [[0]], lambda _: self._generate(trainer, [prompt], max_new_tokens), "generate")
         except (ValueError, TypeError, IndexError, KeyError) as error:
             reason = " ".join(str(error).split())
             raise SurestepError(f"The model cannot generate. Check generation_kwargs: {reason}") from None
 
-    def as_text(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    def _plan_batches(self, trainer: "Trainer", prompts: list[Prompt]) -> list[list[int]]:
+        """Group the prompts as an evaluation would. If the model cannot be padded, each batch has only one length."""
+        batches = trainer.runtime.eval_batches([len(prompt) + self.max_new_tokens for prompt in prompts])
+        if self._can_pad:
+            return batches
+        unpadded_batches = []
+        for batch in batches:
+            unpadded_batches += [list(group) for _, group in groupby(batch, key=lambda index: len(prompts[index]))]
+        return unpadded_batches
 
-    def __call__(self, trainer: "Trainer", prompts: Sequence[Prompt]) -> list[tuple[str, bool]]:
-        """Each answer, and whether it was cut off. All ranks call it together. A prompt is answered once."""
-        distinct = list(dict.fromkeys(prompts))
-        lengths = list(map(len, distinct))
-        batches = batches_by_length(trainer, [length + self.most for length in lengths])
-        if not self.may_pad:
-            batches = [list(alike) for batch in batches for _, alike in groupby(batch, lengths.__getitem__)]
+    def _generate(self, trainer: "Trainer", prompts: list[Prompt], max_new_tokens: int) -> list[list[int]]:
+        settings = dict(self.settings)
+        if settings.get("stop_strings"):
+            settings["tokenizer"] = self.tokenizer
+        return generate_tokens(trainer, prompts, max_new_tokens, self._pad_id, settings)
 
-        def work(indices: list[int]) -> list[tuple[str, bool]]:
-            written = self._generate(trainer, [distinct[index] for index in indices], self.most)
-            return [(self.as_text(tokens), len(tokens) >= self.most - self.forces_the_end) for tokens in written]
+    def _decode(self, generated: list[int]) -> Answer:
+        tokens = list(takewhile(lambda token: token not in self._stop_ids, generated))
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        return Answer(text, is_truncated=len(tokens) >= self._truncated_length)
 
-        answers = {distinct[index]: each for index, each in over_batches(trainer, batches, work, "generate").items()}
-        return [answers[prompt] for prompt in prompts]
+
+def _parse_generation_kwargs(generation_kwargs: Mapping[str, object] | None) -> dict[str, object]:
+    """Return the user's arguments for `generate`, and refuse those that it lacks or would ignore."""
+    from transformers import GenerationConfig
+
+    settings = parse_arguments(generation_kwargs, ("stop_strings",))
+    known = GenerationConfig().to_dict()
+    for name in settings:
+        if name in _REFUSED_ARGUMENTS:
+            raise SurestepError(f"generation_kwargs has {name}: {_REFUSED_ARGUMENTS[name]}.")
+        if name not in known:
+            raise SurestepError(f'generation_kwargs has "{name}", which generate() lacks.{did_you_mean(name, known)}')
+    for_sampling = _SAMPLING_ARGUMENTS.intersection(settings)
+    if for_sampling and not settings.get("do_sample"):
+        raise SurestepError(
+            f"generation_kwargs has {min(for_sampling)}, which needs do_sample: true. Add that, or drop it."
+        )
+    return settings
+
+
+class AnswerPredictor(Predictor):
+    """Predicts the text that the model generates for each record.
+
+    `encode_prompts` takes records and a collector for warnings, and returns the prompt of each record.
+    """
+
+    def __init__(
+        self,
+        known_columns: Collection[str],
+        generator: TextGenerator,
+        encode_prompts: Callable[[Sequence[Record], DataWarnings], list[Prompt]],
+    ) -> None:
+        super().__init__(known_columns)
+        self.generator = generator
+        self.encode_prompts = encode_prompts
+        self._is_first_call = True
+
+    def look_at(self, record: Record) -> None:
+        self.encode_prompts([record], DataWarnings())
+
+    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[Prediction]:
+        generator = self.generator
+        prompts = self.encode_prompts(records, self.findings)
+        if self._is_first_call:
+            self._is_first_call = False
+            log.info(f"The first prompt, as the model sees it: {generator.tokenizer.decode(prompts[0])[-500:]!r}")
+            generator.check_settings(trainer, prompts[0])
+
+        answers = generator(trainer, prompts)
+        for record, answer in zip(records, answers, strict=True):
+            if answer.is_truncated:
+                self.findings.note(
+                    record.place, f"answers are cut off after {generator.max_new_tokens} tokens. Raise max_new_tokens."
+                )
+        return [{"prediction": answer.text} for answer in answers]

@@ -1,101 +1,75 @@
-"""Options that several built-in tasks have."""
+"""The types of the options that only built-in tasks have, and how their values are read from flags and YAML.
+
+Each type has a validator that accepts the usual spellings of a value. The options themselves, with their defaults
+and their help, are in base.py.
+"""
 
 import codecs
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from ..config.types import FILES, VERBATIM, Amount, Count, Place, Positive, Several, Share, Texts, switch_or_text, word
+from ..config.types import FILES, NonNegativeFloat, PathOrUrl, parse_bool_or_text
+
+VAL_SHARE = 0.1  # The default share of the training data that is held out for validation.
 
 
-def _four_bit(value: Any) -> Any:
-    return {"4": "4bit", "4-bit": "4bit", "nf4": "4bit", "none": None}.get(text := str(value).lower(), text)
-
-
-def _repository(value: Any) -> Any:
-    if switch_or_text(value) is True:
-        raise ValueError("should be the repository's name, as in owner/name")
-    return switch_or_text(value) or None
-
-
-def _one_or_several(value: Any) -> Any:
+def _parse_data_paths(value: object) -> object:
+    """Accept one path, a list of paths, or a mapping from names to paths. A list of one path is that path."""
     if isinstance(value, list | tuple | dict) and not value:
         raise ValueError("should name a file")
     if isinstance(value, dict):
-        if any(isinstance(each, list | dict) for each in value.values()):
+        if any(isinstance(path, list | dict) for path in value.values()):
             raise ValueError("should have one file, folder or glob for each name")
         if any(isinstance(name, bool) for name in value):
             raise ValueError("should have quotes around a name such as no, which YAML takes for false")
-        return {str(name): each for name, each in value.items()}
-    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+        return {str(name): path for name, path in value.items()}
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return value[0]
+    return value
 
 
-def _ratio(value: Any) -> Any:
-    """Also 3:1, and a list in a text."""
+def _parse_mix_weights(value: object) -> object:
+    """Accept a mapping or a list of weights, and also texts such as "3:1", "3, 1" and "75% 25%"."""
     if isinstance(value, dict):
-        return {str(name): each for name, each in value.items()}
+        return {str(name): weight for name, weight in value.items()}
     words = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(word, str | int | float) for word in words):
         return value
-    return [part for word in words for part in re.split(r"[\s,:]+", str(word).strip().replace("%", "")) if part]
+    text = " ".join(map(str, words)).replace("%", "")
+    return [weight for weight in re.split(r"[\s,:]+", text) if weight]
 
 
-def _codec(value: Any) -> Any:
+def _parse_encoding(value: object) -> str | None:
+    """Return Python's own name of a text encoding."""
     if value is None:
         return None
     try:
-        b"\n".decode(name := codecs.lookup(str(value).strip()).name, "replace")
+        name = codecs.lookup(str(value).strip()).name
+        b"\n".decode(name, "replace")  # This fails for codecs that are not for text, such as base64.
     except (LookupError, ValueError):
         raise ValueError("should be the name of an encoding, such as cp1251, iso-8859-2, gbk or utf-8") from None
     return name
 
 
-VAL_SHARE = 0.1
-Sets = Annotated[Place | list[Place] | dict[str, Place] | None, BeforeValidator(_one_or_several), FILES]
-TrainData = Annotated[
-    Sets, "A file, folder, glob, saved datasets folder or Hub name. Several are mixed. Required for training."
+def _parse_quantization(value: object) -> str | None:
+    text = str(value).lower()
+    return {"4": "4bit", "4-bit": "4bit", "nf4": "4bit", "none": None}.get(text, text)
+
+
+def _parse_repository(value: object) -> object:
+    """Read "false" as no repository. "true" is refused, since it does not say where to upload."""
+    repository = parse_bool_or_text(value)
+    if repository is True:
+        raise ValueError("should be the repository's name, as in owner/name")
+    return repository or None
+
+
+DataPaths = Annotated[
+    PathOrUrl | list[PathOrUrl] | dict[str, PathOrUrl] | None, BeforeValidator(_parse_data_paths), FILES
 ]
-TrainWeights = Annotated[
-    list[Amount] | dict[str, Amount] | None,
-    BeforeValidator(_ratio),
-    "Each set's share of the examples, as in 3 1 1. Default: by their sizes.",
-]
-ValData = Annotated[Sets, "The same for eval. Several are scored apart, and can be named: name=file name=file."]
-TestData = Annotated[Sets, "Scored once, at the end, with the best model."]
-Encoding = Annotated[
-    str | None, BeforeValidator(_codec), "Of the data files that are not Unicode, such as cp1251. Default: detected."
-]
-ValShare = Annotated[Share, "The part of train_data that is held out when there is no val_data."]
-ModelKwargs = Annotated[
-    dict[str, Any] | None, "For from_pretrained, such as {dtype: bfloat16, attn_implementation: sdpa}."
-]
-Truncation = Annotated[
-    Literal["keep_start", "keep_end"],
-    word(start="keep_start", end="keep_end"),
-    "Of a longer example: keep_start or keep_end.",
-]
-Streaming = Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."]
-ShuffleBuffer = Annotated[Count, "With streaming: records that are shuffled together."]
-LoraRank = Annotated[Count | None, "Train a LoRA adapter of this rank instead of the whole model."]
-LoraAlpha = Annotated[Positive | None, "Default: twice lora_rank."]
-LoraDropout = Annotated[Share, "Dropout before the adapter."]
-LoraTargets = Annotated[Several[str] | None, "Names of the modules to adapt. Default: all linear layers."]
-LoraArgs = Annotated[dict[str, Any] | None, "The rest of peft's LoraConfig, such as {use_dora: true}."]
-Quantize = Annotated[
-    Literal["4bit"] | None, BeforeValidator(_four_bit), "4bit: hold the frozen base in 4 bits, as QLoRA does."
-]
-PushToHub = Annotated[
-    str | None, BeforeValidator(_repository), "Upload the finished model to this repository, as in owner/name."
-]
-LoraExport = Annotated[Literal["adapter", "merged"], word(), "adapter, or merged into the base weights."]
-Model = Annotated[str | None, "A model or adapter, by Hub name or folder. Required."]
-LabelSmoothing = Annotated[Share, "Of the loss, in training and in eval."]
-ChatTemplate = Annotated[Place | None, "A Jinja file, or a model whose template is taken."]
-AddTokens = Annotated[Texts[str] | None, VERBATIM, "New tokens. The embedding grows, and their rows train."]
-EvalGenerate = Annotated[bool, "Eval also writes answers, and gives their BLEU, chrF, ROUGE and exact match."]
-MaxNewTokens = Annotated[Count | None, "The most tokens of an answer that eval or predict writes. Default: up to 256."]
-GenerationKwargs = Annotated[dict[str, Any] | None, "For those answers' generate(), such as {num_beams: 4}."]
-AnswerPattern = Annotated[
-    str | None, "A regular expression for the part of an answer that exact match compares, such as '#### (.+)'."
-]
+MixWeights = Annotated[list[NonNegativeFloat] | dict[str, NonNegativeFloat] | None, BeforeValidator(_parse_mix_weights)]
+Encoding = Annotated[str | None, BeforeValidator(_parse_encoding)]
+Quantization = Annotated[Literal["4bit"] | None, BeforeValidator(_parse_quantization)]
+Repository = Annotated[str | None, BeforeValidator(_parse_repository)]

@@ -1,98 +1,128 @@
-"""What `--predict` needs of a built-in task.
+"""Runs a model over a list of examples outside the training loop, and defines what `--predict` needs of a task.
 
-Work on batches that the ranks share, with the same batches on any number of them.
+The examples are grouped into batches first, and the ranks then take those in turns. So the batches, and with them
+the results, are the same on any number of ranks.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from .. import seeding
-from ..data.containers import to_device
-from ..data.plan import eval_batches
+from ..user_types import Batch, Dataset, ModelOutput
 from .readers.records import DataWarnings, EmptyCell, Record
-from .readers.source import Source
+from .readers.source import DataSource
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
-Work = Callable[[list[int]], Sequence[Any]]  # From the indices of a batch to a result for each.
+Result = TypeVar("Result")
+Prediction = dict[str, object]  # The columns that `--predict` adds to a row. One of them is "prediction".
+
+RECORDS_PER_CHUNK = 4096  # `--predict` holds this many records in memory, and sorts them by length into batches.
 
 
-def batches_by_length(trainer: "Trainer", lengths: Any) -> list[list[int]]:
-    """As eval cuts them."""
-    given, sizes = trainer.config.eval_batch_size, trainer.data_pipeline.sizes
-    return list(eval_batches(len(lengths), lengths, given or sizes.batch_size, None if given else sizes.budget))
+def map_batches(
+    trainer: "Trainer", batches: Sequence[list[int]], run_batch: Callable[[list[int]], Sequence[Result]], title: str
+) -> dict[int, Result]:
+    """Share `batches` among the ranks, and return the result of each index on every rank.
 
+    All ranks call this together, inside `trainer.evaluating()`.
 
-def over_batches(trainer: "Trainer", batches: Sequence[list[int]], work: Work, title: str) -> dict[int, Any]:
-    """Each index's first result, on every rank. All ranks call it together, inside `trainer.evaluating()`."""
-    ranks, mine = trainer.run.ranks, {}
+    Args:
+        trainer: The trainer whose model is run.
+        batches: The indices in each batch. An index that is in several batches gets its result from the first.
+        run_batch: A function that takes the indices of one batch, and returns a result for each.
+        title: The title of the progress bar.
+    """
+    runtime = trainer.runtime
+    local_results: dict[int, Sequence[Result]] = {}
     with (
-        trainer.loggers.console.counting(title, sum(map(len, batches))) as advance,
+        runtime.progress_bar(title, sum(map(len, batches))) as advance,
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
     ):
-        for first in range(0, len(batches), ranks.dp_size):
-            seeding.reseed(trainer.config.seed, seeding.EVAL_FORWARD, 0, place := first + ranks.rank)
-            if place < len(batches):
-                mine[place] = work(batches[place])
-            elif trainer.backend.shards_model:  # Every rank must join each forward pass.
-                work(batches[first][:1])
-            advance(sum(map(len, batches[first : first + ranks.dp_size])))
-    results = {place: each for theirs in ranks.gather(mine) for place, each in theirs.items()}
-    places = reversed(range(len(batches)))
-    return {index: each for place in places for index, each in zip(batches[place], results[place], strict=True)}
+        for first in range(0, len(batches), runtime.dp_size):
+            batch_number = first + runtime.rank
+            seeding.reseed(trainer.config.seed, seeding.EVAL_FORWARD, 0, batch_number)
+            if batch_number < len(batches):
+                local_results[batch_number] = run_batch(batches[batch_number])
+            elif runtime.is_sharded:  # Every rank must join each forward pass, so this one runs a dummy batch.
+                run_batch(batches[first][:1])
+            advance(sum(map(len, batches[first : first + runtime.dp_size])))
+
+    batch_results: dict[int, Sequence[Result]] = {}
+    for rank_results in runtime.gather(local_results):
+        batch_results |= rank_results
+    results: dict[int, Result] = {}
+    for batch_number, indices in enumerate(batches):
+        for index, result in zip(indices, batch_results[batch_number], strict=True):
+            results.setdefault(index, result)
+    return results
 
 
-def from_outputs(
+def map_model_outputs(
     trainer: "Trainer",
-    examples: Sequence[Any],
-    lengths: Any,
-    read: Callable[[Any, dict[str, Any]], Sequence[Any]],
+    examples: Dataset,
+    lengths: Sequence[int] | None,
+    read_output: Callable[[ModelOutput, Batch], Sequence[Result]],
     batches: Sequence[list[int]] | None = None,
     title: str = "predict",
-) -> dict[int, Any]:
-    """What `read(output, batch)` finds for each example, or for those of `batches`."""
+) -> dict[int, Result]:
+    """Run the model on `examples`, and return what `read_output(output, batch)` gives for each, by its index.
 
-    def work(indices: list[int]) -> Sequence[Any]:
-        batch = to_device(trainer.data_pipeline.batch_loader.collate_fn([examples[each] for each in indices]), device)
-        return read(trainer.eval_runner.forward(batch), batch)
+    Either the examples' `lengths` are given, and all examples are batched as in an evaluation, or the `batches` of
+    indices to run. All ranks call this together, inside `trainer.evaluating()`.
+    """
+    runtime = trainer.runtime
+    if batches is None:
+        assert lengths is not None
+        batches = runtime.eval_batches(lengths)
 
-    device = trainer.run.ranks.device
-    return over_batches(trainer, batches_by_length(trainer, lengths) if batches is None else batches, work, title)
+    def run_batch(indices: list[int]) -> Sequence[Result]:
+        batch = runtime.collate([examples[index] for index in indices])
+        return read_output(runtime.forward(batch), batch)
 
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-CHUNK = 4096  # The records that are held, sorted by length and predicted together.
+    return map_batches(trainer, batches, run_batch, title)
 
 
 class Predictor(ABC):
-    """A `predict_fn` that reads records with their places, so that its errors can name them."""
+    """The `predict_fn` of a built-in task.
 
-    def __init__(self, known: Collection[str]) -> None:
-        self.known = known  # The columns by which a file's header is found.
+    A user's `predict_fn` gets plain rows. This one gets records, which know their file and line, so that errors and
+    warnings can name them.
+
+    Attributes:
+        known_columns: The columns that the task can read. They identify the header row of a table.
+        warnings: What was noticed in the records. The command shows these when it is done.
+    """
+
+    def __init__(self, known_columns: Collection[str]) -> None:
+        self.known = known_columns
         self.findings = DataWarnings()
 
-    def prepare(self, trainer: "Trainer", source: Source) -> None:  # noqa: B027
-        """While the model is as the task built it, before a run's weights are loaded."""
+    def prepare(self, trainer: "Trainer", source: DataSource) -> None:  # noqa: B027
+        """Look at the input once, while the model is as the task built it, before a run's weights are loaded."""
 
     @abstractmethod
     def look_at(self, record: Record) -> None:
-        """Raise EmptyCell if there is nothing to predict."""
+        """Raise `EmptyCell` if the record has nothing to predict from."""
 
     def has_input(self, record: Record) -> bool:
+        """Return whether the record has something to predict from, and add a warning if it has not."""
         try:
             self.look_at(record)
         except EmptyCell as empty:
-            self.findings.note(record[0], f'"{empty.column}" is empty in some rows, which get no prediction.')
+            self.findings.note(record.place, f'"{empty.column}" is empty in some rows, which get no prediction.')
             return False
         return True
 
     @abstractmethod
-    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, Any]]:
-        """Each record's new columns. All ranks call it together, inside `trainer.evaluating()`."""
+    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[Prediction]:
+        """Return the prediction for each record. All ranks call this together, inside `trainer.evaluating()`."""
+
+
+CHUNK = RECORDS_PER_CHUNK  # SHIM
+from_outputs = map_model_outputs  # SHIM

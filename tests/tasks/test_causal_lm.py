@@ -322,9 +322,9 @@ def test_flash_attention_needs_no_padding_and_gives_the_run_of_separate_examples
     """transformers' own code for flash attention runs, around stand-ins for the two CUDA kernels."""
     from transformers import modeling_flash_attention_utils as flash
 
-    from surestep.tasks.causal_lm import model as small_gpt
+    from surestep.tasks.causal_lm import small_gpt
 
-    def with_flash(*sizes, make=small_gpt.small_gpt):
+    def with_flash(*sizes, make=small_gpt.create_model):
         model = make(*sizes)
         model.config._attn_implementation = "flash_attention_2"
         return model
@@ -335,7 +335,7 @@ def test_flash_attention_needs_no_padding_and_gives_the_run_of_separate_examples
     kernels = attend_over_rows, attend_within_bounds, None, None, None
     monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_, **__: (kernels, (lambda **_: {}, None)))
     monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)
-    monkeypatch.setattr(small_gpt, "small_gpt", with_flash)
+    monkeypatch.setattr(small_gpt, "create_model", with_flash)
     surestep(*flags, "--packing", "--work_dir", tmp_path / "packed")
     toys.assert_close(tmp_path / "apart", tmp_path / "packed")
     surestep(*flags, "--work_dir", tmp_path / "flat")

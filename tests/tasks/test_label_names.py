@@ -5,9 +5,9 @@ import pytest
 import toys
 from command_lines import ROWS, classify, jsonl, refused, table
 from surestep import SurestepError
-from surestep.tasks.classification.labels import Survey
+from surestep.tasks.classification.labels import LabelSurvey
 from surestep.tasks.classification.records import KNOWN, LabelledTextReader
-from surestep.tasks.models.heads import as_asked
+from surestep.tasks.models.heads import apply_label_arguments
 from surestep.tasks.readers.source import Source
 
 WORDS, DIGITS = ["card", "refund"], ["0", "2"]
@@ -25,7 +25,7 @@ WORDS, DIGITS = ["card", "refund"], ["0", "2"]
     ],
 )
 def test_labels_in_model_kwargs_are_honoured(names, given, in_data, exported):
-    assert as_asked(names, given, True) == (in_data, exported)
+    assert apply_label_arguments(names, given) == (in_data, exported)
 
 
 @pytest.mark.parametrize(
@@ -39,12 +39,7 @@ def test_labels_in_model_kwargs_are_honoured(names, given, in_data, exported):
 )
 def test_or_refused(given):
     with pytest.raises(SurestepError, match="model_kwargs"):
-        as_asked(WORDS, given, True)
-
-
-def test_an_older_run_keeps_its_numbers_and_gets_their_true_names(said):
-    assert as_asked(WORDS, {"id2label": {0: "refund", 1: "card"}}, False) == (WORDS, WORDS)
-    assert "The run goes on that way" in said[0]
+        apply_label_arguments(WORDS, given)
 
 
 def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_path, tiny_models, said):
@@ -81,7 +76,6 @@ def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_pat
 )
 def test_a_label_that_looks_like_a_slip_is_named(tmp_path, said, labels, warning):
     path = jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": label} for label in labels])
-    assert len(
-        Survey({Source(str(path), "train_data", KNOWN): LabelledTextReader(None, None)}).names("single_label")
-    ) == len(set(labels))
+    survey = LabelSurvey({Source(str(path), "train_data", KNOWN): LabelledTextReader(None, None)})
+    assert len(survey.label_names("single_label")) == len(set(labels))
     assert [warning in message for message in said] == [True] * bool(warning)

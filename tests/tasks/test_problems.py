@@ -124,7 +124,7 @@ def test_labels_that_do_not_fit_are_refused(tmp_path, tiny_models, cells, more, 
         surestep(*classifier(tiny_models, data, tmp_path / "run"), "--val_share", 0, *more)
 
 
-def test_an_older_run_keeps_its_classes(tmp_path, tiny_models, said):
+def test_an_older_run_keeps_its_classes(tmp_path, tiny_models):
     from surestep.storage import checkpoints
 
     records = [{"text": each["text"], "label": each["score"]} for each in scores(30)]
@@ -133,9 +133,8 @@ def test_an_older_run_keeps_its_classes(tmp_path, tiny_models, said):
     state = checkpoints.read_state(folder := tmp_path / "run/step_2")
     del state["task"]["problem"], state["task"]["use"], state["config"]["problem"], state["files"]
     (folder / "state.json").unlink()
-    checkpoints.seal(folder, state)
+    checkpoints.seal(folder, state | {"format": 1})
     with refused("this run began as single_label"):
         surestep(*flags, "--problem", "regression")
     train(*flags)
-    assert any("took each label for a class" in each for each in said)
     assert len(json.loads((tmp_path / "run/final/config.json").read_text())["id2label"]) == 15

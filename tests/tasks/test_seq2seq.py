@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 import tiny_lms
 import tiny_tasks
 from command_lines import jsonl, refused, surestep
-from surestep.tasks.generation_metrics import TextScores
+from surestep.tasks.text_scores import TextScores
 from tiny_tasks import descriptions, encoder_decoder, figures, predicted, train, trainer
 
 slow = pytest.mark.slow

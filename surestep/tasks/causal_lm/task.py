@@ -1,168 +1,209 @@
-"""The built-in task for language models. Heavy imports wait until it runs, so that `--help` stays quick."""
+"""Sets up the `causal_lm` task.
+
+`LanguageModelBuilder` has the steps that it shares with the `preference` task: extending the tokenizer, loading the
+model, and telling the model at which tokens to stop. `CausalLMBuilder` adds the data, the loss and the samples.
+"""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, TypeVar
 
-from ...config.types import VERBATIM, Count, Natural, Share, Texts
+from ...callbacks import Callback
 from ...errors import SurestepError
+from ...extension import named_sets
+from ...losses.hf_caller import TokenLoss
+from ...losses.packing import uses_flash_attention
+from ...user_types import Batch, Dataset, Example
 from .. import Task
-from .. import options as shared
+from ..base import LanguageModelOptions, TaskBuilder, column_names
+from ..context import TaskContext
+from ..generation_metrics import QUESTION_IDS, collate_with_questions, create_generated_eval
+from ..models import hub
+from ..readers.source import DataSource
+from ..text import packing
+from . import CausalLMOptions, datasets, loss, small_gpt, vocabulary
+from .answers import AnswerSetup
+from .encoder import PAIRS, LanguageEncoder, create_encoder
+from .formats import KNOWN, TextRecordReader
+from .samples import PromptSamples, ShowSample
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+OptionsT = TypeVar("OptionsT", bound=LanguageModelOptions)
 
 
-def causal_lm(
-    train_data: shared.TrainData = None,
-    val_data: shared.ValData = None,
-    test_data: shared.TestData = None,
-    val_share: shared.ValShare = shared.VAL_SHARE,
-    model: Annotated[
-        str | None, "A model or adapter, by Hub name or folder. Default: a small GPT over the data's characters."
-    ] = None,
-    model_kwargs: shared.ModelKwargs = None,
-    max_length: Annotated[Count | None, "Tokens in one example. Default: up to 1024; 256 for the small GPT."] = None,
-    truncation: shared.Truncation = "keep_start",
-    packing: Annotated[bool, "Put several short examples in one row. They never attend to each other."] = False,
-    text_column: Annotated[str | None, "The column that is trained on whole, or that holds chats."] = None,
-    prompt_column: Annotated[str | None, "The column that is read, and not trained on."] = None,
-    completion_column: Annotated[str | None, "The column that follows it, and is trained on."] = None,
-    separator: Annotated[str | None, "Between those two. Default: a line break, except before `completion`."] = None,
-    streaming: shared.Streaming = False,
-    shuffle_buffer: shared.ShuffleBuffer = 10_000,
-    lora_rank: shared.LoraRank = None,
-    lora_alpha: shared.LoraAlpha = None,
-    lora_dropout: shared.LoraDropout = 0.0,
-    lora_targets: shared.LoraTargets = None,
-    lora_export: shared.LoraExport = "adapter",
-    layers: Annotated[Count, "Of the small GPT."] = 4,
-    heads: Annotated[Count, "Of the small GPT."] = 4,
-    width: Annotated[Count, "Of the small GPT."] = 128,
-    dropout: Annotated[Share, "Of the small GPT's attention."] = 0.0,
-    sample_tokens: Annotated[Natural, "The most tokens of a sample, such as the one at the end. 0: none."] = 200,
-    seed: int = 0,
-    as_chat: Annotated[bool, "Train a prompt and its completion as a user's turn and the answer."] = False,
-    chat_template: shared.ChatTemplate = None,
-    add_tokens: shared.AddTokens = None,
-    lora_args: shared.LoraArgs = None,
-    quantize: shared.Quantize = None,
-    sample_prompts: Annotated[
-        Texts[str | dict[str, Any]] | None, VERBATIM, "Answered after each eval, in the console and the dashboards."
-    ] = None,
-    push_to_hub: shared.PushToHub = None,
-    train_weights: shared.TrainWeights = None,
-    encoding: shared.Encoding = None,
-    eval_generate: shared.EvalGenerate = False,
-    max_new_tokens: shared.MaxNewTokens = None,
-    generation_kwargs: shared.GenerationKwargs = None,
-    answer_pattern: shared.AnswerPattern = None,
-) -> Task:
-    from ...data.datasets import named_sets
-    from ...losses.hf_caller import TokenLoss
-    from ...losses.packing import uses_flash_attention
-    from ..generation_metrics import QUESTIONS, generated_eval, with_questions
-    from ..models import hub
-    from ..models.pretrained import ModelLoader, rows_of
-    from ..models.push import PushToHub
-    from ..readers.records import column_name
-    from ..text import packing as batches
-    from ..text.datasets import tokens_needed
-    from ..text.sources import DataSources
-    from . import datasets, loss
-    from . import model as vocabulary
-    from .choose_encoder import choose_encoder
-    from .encoder import PAIRS
-    from .formats import KNOWN, TextRecordReader
-    from .model import character_tokenizer, characters, small_gpt
-    from .prompts import Answering, AnswerPrompts, ShowSample
+class LanguageModelBuilder(TaskBuilder[OptionsT]):
+    """The steps that every task for a causal language model has.
 
-    read = TextRecordReader(text_column, prompt_column, completion_column, separator, as_chat)
-    known = KNOWN | {column_name(name) for name in (text_column, prompt_column, completion_column) if name}
-    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
-    readers = {source: datasets.reader_for(source, read, sources) for source in sources.all}
+    Attributes:
+        encoder: The encoder for records in the user's columns. Those of the single sources are derived from it.
+        train_counts: For each training source, how many chats, prompts with completions and so on it has.
+    """
 
-    # The tokenizer and the model as they come.
-    model_kwargs = hub.loader_arguments(model_kwargs)
-    lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
-    asks = generated_eval(
-        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.context.predicts
-    )
-    if pretrained.name:
-        tokenizer = pretrained.tokenizer()
-    elif lora_rank or chat_template:
-        option = "lora_rank" if lora_rank else "chat_template"
-        raise SurestepError(f"{option} is for a trained model, but no model is given. Give --model.")
-    elif pretrained.context.predicts and pretrained.is_the_result:
-        raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
-    else:
-        found = sorted(characters({each: readers[each] for each in sources.train.values()}))
-        tokenizer = character_tokenizer(pretrained.context.numbered("characters", found))
-    added = vocabulary.take_template(tokenizer, chat_template, model_kwargs) if chat_template else []
-    added += vocabulary.add_tokens(tokenizer, add_tokens or [])
-    if pretrained.name:
+    peft_task_type = "CAUSAL_LM"
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        tokenizer = self.load_base_tokenizer()
+        if self.options.chat_template:
+            self.added_tokens += vocabulary.set_chat_template(tokenizer, self.options.chat_template, self.model_kwargs)
+        self.added_tokens += vocabulary.add_tokens(tokenizer, self.options.add_tokens or [])
+        return tokenizer
+
+    def load_base_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Return the tokenizer before it gets the user's chat template and tokens."""
+        return self.loader.tokenizer()
+
+    def load_model(self) -> "PreTrainedModel":
         from transformers import AutoModelForCausalLM
 
-        network = pretrained.load(AutoModelForCausalLM)
-        length = hub.usable_length(max_length, network, tokenizer, 1024)
-    else:
-        length = max_length or 256
-        network = small_gpt(tokenizer, layers, heads, width, length, dropout)
+        model = self.loader.load(AutoModelForCausalLM)
+        self.max_length = hub.resolve_length(self.options.max_length, model, self.tokenizer, default=1024)
+        return model
 
-    # The data.
-    encoder = choose_encoder(pretrained, network, tokenizer, read, length, truncation, sources.train.get(""), streaming)
-    encoders = {source: encoder.reading_with(each) for source, each in readers.items()}
-    room = hub.usable_length(None, network, tokenizer, 10**9)
-    answering = Answering(encoder, readers, asks, room, max_new_tokens)
+    def create_language_model_encoder(self, reader: TextRecordReader) -> None:
+        """Create `encoder`, and `answers`, which tokenizes prompts in the same way."""
+        self.encoder = create_encoder(
+            self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
+        )
+        self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options)
 
-    def split(source: Any, share: float) -> tuple[Any, Any]:
-        kept, apart = datasets.split(source, encoders[source], share, packing, sources.is_mix)
-        return kept, answering.to_score(source, apart)
+    def prepare_model(self) -> None:
+        """Have the model stop at the tokens with which the training examples end."""
+        train_sets = zip(self.sources.train.values(), named_sets(self.train).values(), strict=True)
+        self.train_counts = {source: datasets.counts_of(dataset) for source, dataset in train_sets}
+        end_tokens = []
+        for counts in self.train_counts.values():
+            end_tokens += datasets.end_tokens(counts, self.encoder)
+        self.new_stop_tokens = vocabulary.add_stop_tokens(self.model, self.tokenizer, end_tokens)
+        if self.new_stop_tokens:
+            self.loader.base_changes.append("another end token")
+        vocabulary.reset_unused_sampling_settings(self.model)
 
-    train, val, test = sources.datasets(
-        val_share,
-        lambda source: answering.to_score(source, datasets.split(source, encoders[source], 0)[0]),
-        split,
-        lambda source: datasets.streamed(source, encoders[source], packing, shuffle_buffer, seed),
-    )
-    counts = dict(zip(sources.train.values(), map(datasets.counts_of, named_sets(train).values()), strict=True))
 
-    # What the data asks of the model.
-    needed = max([tokens_needed([train, val, test], tokenizer, rows_of(network)), *(each + 1 for each in added)])
-    added += pretrained.make_room(network, tokenizer, needed)
-    end_tokens = [token for each in counts.values() for token in datasets.end_tokens(each, encoder)]
-    if ends := vocabulary.stop_at(network, tokenizer, end_tokens):
-        pretrained.base_differs.append("another end token")
-    objective = loss.WithRouterLoss(network, loss.router_factor(network))
-    predictor = answering.set_up(network, generation_kwargs, known, counts, (val, test))
-    network = pretrained.adapted(network, "CAUSAL_LM", lora_export, added, ends)
+class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
+    """Builds the `causal_lm` task, with a pretrained model or with a small GPT that starts from scratch."""
 
-    collate = batches.collate_in_one_row if packing and uses_flash_attention(network) else batches.collate
-    if objective.factor:
-        collate = partial(batches.collate_for_routers, most=length) if collate is batches.collate else collate
-    callbacks: list[Any] = [batches.CheckPacking()] if packing else []
-    metrics: dict[str, Any] = {"perplexity": (None, loss.perplexity)}
-    if asks:
-        collate, metrics["generated"] = partial(with_questions, collate=collate), (asks.collect, asks.compute)
-        callbacks.append(asks)
-        hub.keep_from_model(network, QUESTIONS)
-    callbacks += [loss.CheckLoss(objective)] if pretrained.name else []
-    callbacks += [ShowSample(sample_tokens, length)] if sample_tokens and not sample_prompts else []
-    callbacks += [PushToHub(push_to_hub)] if push_to_hub else []
-    answer = None
-    if sample_prompts:
-        pairs = next((source for source in counts if counts[source][PAIRS]), None)
-        column = readers[pairs].columns(pairs.first)[-1] if pairs and pairs.first else ""
-        answer = AnswerPrompts(sample_prompts, encoder, sum(counts.values(), Counter()), column, sample_tokens, room)
-    return Task(
-        network,
-        train,
-        val,
-        test_dataset=test,
-        collate_fn=collate,
-        loss_fn=objective if objective.factor else TokenLoss(may_join_rows=not packing),
-        lengths=batches.input_length if streaming else None,
-        metrics=metrics,
-        sample_fn=answer,
-        tokenizer=tokenizer,
-        callbacks=callbacks,
-        predict_fn=predictor,
-    )
+    def __init__(self, options: CausalLMOptions, context: TaskContext) -> None:
+        super().__init__(options, context)
+        self.reader = TextRecordReader(
+            options.text_column, options.prompt_column, options.completion_column, options.separator, options.as_chat
+        )
+        self.generated_eval = create_generated_eval(options, context.is_predict)
+
+    def known_columns(self) -> set[str]:
+        options = self.options
+        return KNOWN | column_names([options.text_column, options.prompt_column, options.completion_column])
+
+    def create_readers(self) -> None:
+        self.readers = {source: datasets.reader_for(source, self.reader, self.sources) for source in self.sources.all}
+
+    # The model
+
+    def load_base_tokenizer(self) -> "PreTrainedTokenizerBase":
+        if self.loader.name:
+            return super().load_base_tokenizer()
+        if self.options.lora_rank or self.options.chat_template:
+            option = "lora_rank" if self.options.lora_rank else "chat_template"
+            raise SurestepError(f"{option} is for a trained model, but no model is given. Give --model.")
+        if self.context.is_predict and self.loader.is_used_as_loaded:
+            raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
+        train_readers = {source: self.readers[source] for source in self.sources.train.values()}
+        characters = sorted(small_gpt.collect_characters(train_readers))
+        return small_gpt.create_tokenizer(self.context.persist_numbering("characters", characters))
+
+    def load_model(self) -> "PreTrainedModel":
+        if self.loader.name:
+            return super().load_model()
+        options = self.options
+        self.max_length = options.max_length or 256
+        return small_gpt.create_model(
+            self.tokenizer, options.layers, options.heads, options.width, self.max_length, options.dropout
+        )
+
+    # The data
+
+    def create_encoders(self) -> None:
+        self.create_language_model_encoder(self.reader)
+        self.encoders = {source: self.encoder.reading_with(reader) for source, reader in self.readers.items()}
+
+    def encoder_for(self, source: DataSource) -> LanguageEncoder:
+        return self.encoders[source]
+
+    def eval_dataset(self, source: DataSource) -> Dataset:
+        dataset, _ = datasets.split(source, self.encoders[source], 0)
+        return self._with_questions(source, dataset)
+
+    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
+        train, val = datasets.split(source, self.encoders[source], val_share, self.options.packing, self.sources.is_mix)
+        return train, self._with_questions(source, val)
+
+    def stream_dataset(self, source: DataSource) -> Dataset:
+        options = self.options
+        return datasets.streamed(source, self.encoders[source], options.packing, options.shuffle_buffer, options.seed)
+
+    def _with_questions(self, source: DataSource, dataset: Dataset) -> Dataset:
+        """Return a validation or test set as `eval_generate` needs it, if that is on."""
+        if not (self.generated_eval and len(dataset)):
+            return dataset
+        questions = self.answers.prompt_encoder.find_questions(source, dataset, self.readers[source])
+        return self.generated_eval.add_questions(source.name, dataset, questions)
+
+    # The rest of the task
+
+    def prepare_model(self) -> None:
+        super().prepare_model()
+        self.router_loss = loss.LossWithRouters(self.model, loss.router_loss_coefficient(self.model))
+        if self.generated_eval:
+            self.generated_eval.set_generator(self.answers.create_generator(), [self.val, self.test])
+        self.answers.record_usage(self.train_counts, self.readers)
+        self.predictor = self.answers.create_predictor(self.columns)
+
+    def complete_task(self, task: Task) -> None:
+        options = self.options
+        collate = self._choose_collate()
+        metrics: dict[str, object] = {"perplexity": (None, loss.perplexity)}
+        callbacks: list[Callback] = []
+
+        if options.packing:
+            callbacks.append(packing.CheckPacking())
+        if self.generated_eval:
+            collate = partial(collate_with_questions, collate=collate)
+            metrics["generated"] = (self.generated_eval.collect, self.generated_eval.compute)
+            callbacks.append(self.generated_eval)
+            hub.hide_batch_key(self.model, QUESTION_IDS)
+        if self.loader.name:
+            callbacks.append(loss.CheckLoss(self.router_loss))
+        if options.sample_prompts:
+            task.sample_fn = PromptSamples(
+                options.sample_prompts,
+                self.encoder,
+                sum(self.train_counts.values(), Counter()),
+                self._completion_column(),
+                options.sample_tokens,
+                self.answers.context_length,
+            )
+        elif options.sample_tokens:
+            callbacks.append(ShowSample(options.sample_tokens, self.max_length))
+
+        task.collate_fn = collate
+        task.loss_fn = self.router_loss if self.router_loss.factor else TokenLoss(may_join_rows=not options.packing)
+        task.lengths = packing.input_length if options.streaming else None
+        task.metrics = metrics
+        task.callbacks = callbacks
+        task.predict_fn = self.predictor
+
+    def _choose_collate(self) -> Callable[[list[Example]], Batch]:
+        if self.options.packing and uses_flash_attention(self.model):
+            return packing.collate_for_flash_attention
+        if self.router_loss.factor:
+            return partial(packing.collate_for_routers, most=self.max_length)
+        return packing.collate
+
+    def _completion_column(self) -> str:
+        """Return the name of the completion column in the first training source that has one, or else ""."""
+        for source, counts in self.train_counts.items():
+            if counts[PAIRS] and source.first:
+                return self.readers[source].columns(source.first)[-1]
+        return ""

@@ -1,241 +1,201 @@
-"""What a label is: one class, a number, or several classes. Each has its own loss, figures and predictions.
+"""The three kinds of classification problem: a single label, a regression, and several labels.
 
-Figures of a whole set, as scikit-learn and SciPy define them.
+A `Problem` has everything in which they differ: how a label is read and stored with its example, the loss, the
+metrics, and the predictions. The rest of the task is the same for all three.
 """
 
 import math
 import re
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from ...errors import SurestepError, did_you_mean
-from ...messages import some
+from ...messages import list_names
+from ...user_types import Batch, ModelOutput
 from ..models.heads import Numbering
-from ..readers.records import as_list
-from ..readers.source import Source
+from ..predict import Prediction
 from ..text.datasets import LabelledTokenDataset, TokenDataset
 from ..text.token_cache import Encoded
-from .records import NO_LABEL, LabelledTextReader, label_text, no_label
+from .label_cells import parse_labels, parse_number
+from .metrics import class_metrics, multi_label_metrics, regression_metrics
+from .records import NO_LABEL, label_text, no_label
 
+# The values of the `problem` option.
+SINGLE_LABEL = "single_label"
+REGRESSION = "regression"
+MULTI_LABEL = "multi_label"
 
-def of_classes(guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-    """Macro-F1 is over the labels that are true or guessed at least once."""
-    size = int(max(guessed.max(), true.max())) + 1
-    hits, seen = (
-        true[guessed == true].bincount(minlength=size).double(),
-        torch.cat([guessed, true]).bincount(minlength=size),
-    )
-    return {"accuracy": hits.sum().item() / len(true), "macro_f1": (2 * hits / seen)[seen > 0].mean().item()}
-
-
-def of_sets(guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-    """Macro-F1 is over all labels. A row is right for the accuracy only if all its labels are."""
-    hits, seen = (guessed & true).sum(0).double(), guessed.sum(0) + true.sum(0)
-    return {
-        "accuracy": (guessed == true).all(1).double().mean().item(),
-        "micro_f1": 2 * hits.sum().item() / max(1, int(seen.sum())),
-        "macro_f1": (2 * hits / seen.clamp(min=1)).mean().item(),
-    }
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of theirs."""
-    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[which]
-
-
-def _correlation(one: np.ndarray, other: np.ndarray) -> float:
-    one, other = one - one.mean(), other - other.mean()
-    spread = math.sqrt((one * one).sum() * (other * other).sum())
-    return (one * other).sum() / spread if spread else math.nan
-
-
-def of_numbers(guessed: np.ndarray, true: np.ndarray) -> dict[str, float]:
-    return {
-        "mse": ((guessed - true) ** 2).mean(),
-        "pearson": _correlation(guessed, true),
-        "spearman": _correlation(_ranks(guessed), _ranks(true)) if np.isfinite(guessed).all() else math.nan,
-    }
-
-
-SINGLE, REGRESSION, MULTI = "single_label", "regression", "multi_label"
-PROBLEM_TYPES = {SINGLE: "single_label_classification", REGRESSION: "regression", MULTI: "multi_label_classification"}
-NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
-SEPARATORS = re.compile(r"[,;|] ?")
-_SWITCHES = {"0": False, "0.": False, "0.0": False, "false": False, "1": True, "1.": True, "1.0": True, "true": True}
-
-
-def number_in(place: str, column: str, value: Any) -> float:
-    text = label_text(place, column, value)
-    if not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):  # That may be a thousand, or one.
-        text = text.replace(",", ".", 1)
-    if not NUMBER.fullmatch(text) or not abs(float(text)) < 1e18:
-        raise SurestepError(
-            f'{place}: "{column}" is {str(value)[:60]!r}, but a regression needs a number such as 1250.5. Correct it, '
-            "or set problem to single_label if these are classes."
-        )
-    return float(text)
-
-
-def switches_in(source: Source, read: LabelledTextReader) -> int:
-    """The number of labels, if every record has a 0 or a 1 for each, as in [0, 1, 0]. Else 0."""
-    width = 0
-    for record in source:
-        items = as_list(read.label_cell(record)[2]) or []
-        if len(items) < 2 or width not in (0, len(items)) or any(str(each).lower() not in _SWITCHES for each in items):
-            return 0
-        width = len(items)
-    return width
-
-
-def labels_in(place: str, column: str, value: Any, are_switches: bool) -> list[str]:
-    if (items := as_list(value)) is None:
-        if value is None or value != value:
-            raise no_label(place, f'"{column}" is empty, and not []')
-        text = label_text(place, column, value) if str(value).strip() else ""
-        if text.startswith("[") and text.endswith("]"):
-            text = text[1:-1]
-        items = [part for part in SEPARATORS.split(text) if part.strip()]
-    if are_switches:
-        return [str(number) for number, each in enumerate(items) if _SWITCHES[str(each).lower()]]
-    names = [label_text(place, column, each) for each in items]
-    are_numbers = all(map(NUMBER.fullmatch, names))
-    if are_numbers and (len(set(names)) < len(names) or any(name.startswith("0.") for name in names)):
-        raise SurestepError(
-            f'{place}: "{column}" is {str(value)[:60]}. Give each row the names of its labels, or give all rows a 0 '
-            "or a 1 for every label, in brackets, as in [0, 1, 0]. Several scores for one text are not supported."
-        )
-    return list(dict.fromkeys(names))
+StoredLabel = int | list[int]  # A label as the token cache stores it: one integer, or the ids of several labels.
 
 
 class Problem(ABC):
-    """Owns the labels' numbers and weights."""
+    """One kind of classification problem, with the labels of a run.
 
-    rows: type[TokenDataset] = TokenDataset
-    key: tuple[str, ...] = ()  # What tells its tokens from those of the others.
+    Attributes:
+        names: For each row of the head, the label as the data writes it.
+        exported: For each row of the head, the label as the model names it.
+        aliases: Further spellings that the data may use. See `Numbering`.
+        ids: The row of each spelling that the data may use.
+        class_weights: The weight of each label in the loss, or None if all count equally.
+    """
 
-    def __init__(self, numbering: Numbering, smoothing: float = 0.0) -> None:
-        self.names, self.exported, self.others = numbering
-        self.numbers, self.smoothing = numbering.numbers, smoothing
-        self.weights: torch.Tensor | None = None
-        self._placed: dict[torch.device, torch.Tensor] = {}
+    transformers_name: ClassVar[str]  # The `problem_type` in the model's config.
+    dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
+    key: ClassVar[tuple[str, ...]] = ()  # It keeps this problem's token caches apart from those of the others.
 
-    def weights_on(self, device: torch.device) -> torch.Tensor | None:
-        if self.weights is not None and device not in self._placed:
-            self._placed[device] = self.weights.to(device)
-        return self._placed.get(device)
+    def __init__(self, numbering: Numbering, label_smoothing: float = 0.0) -> None:
+        self.names = numbering.names
+        self.exported = numbering.exported
+        self.others = numbering.others
+        self.ids = numbering.numbers
+        self.label_smoothing = label_smoothing
+        self.class_weights: torch.Tensor | None = None
+        self._weights_by_device: dict[torch.device, torch.Tensor] = {}
 
-    def number_of(self, place: str, label: str) -> int:
-        if label in self.numbers:
-            return self.numbers[label]
+    # From a record to a batch
+
+    @abstractmethod
+    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> StoredLabel:
+        """Parse a record's label cell. `place` and `column` say where it is, for error messages."""
+
+    def label_id(self, place: str, label: str) -> int:
+        """Return the row of the head for `label`, or refuse a label that the head lacks."""
+        if label in self.ids:
+            return self.ids[label]
         if NO_LABEL.fullmatch(label):
             raise no_label(place, f"the label is {label}")
-        is_word = not re.fullmatch(r"[-+\d.]+", label)  # A number that looks like another is no slip.
+        is_number = re.fullmatch(r"[-+\d.]+", label)  # A number that resembles another one is no typo.
+        suggestion = "" if is_number else did_you_mean(label[:100], self.ids)
+        advice = suggestion or f" Those are {list_names(self.names, 10)}. Correct it, or train on examples of it."
         raise SurestepError(
             f'{place}: the label "{label[:100]}" is not among the {len(self.names)} labels of train_data or the model.'
-            + (
-                (is_word and did_you_mean(label[:100], self.numbers))
-                or f" Those are {some(self.names, 10)}. Correct it, or train on examples of it."
-            )
+            f"{advice}"
         )
 
+    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> Encoded:
+        """Return the example of a tokenized text and its parsed label, which is None for a text to predict."""
+        assert not isinstance(label, list)
+        return Encoded(ids, token_type_ids, label or 0)
+
     def inputs(self, example: Encoded) -> Encoded:
+        """Return the part of an example that the model reads."""
         return example
 
-    def length(self, example: Encoded) -> int:
+    def input_length(self, example: Encoded) -> int:
         return len(self.inputs(example).ids)
 
     @abstractmethod
-    def read(self, place: str, column: str, value: Any, are_switches: bool) -> Any: ...
+    def targets(self, examples: list[Encoded]) -> np.ndarray:
+        """Return the `labels` of a batch of these examples."""
 
-    def labelled(self, ids: list[int], types: list[int], label: Any) -> Encoded:
-        """`label` is what `read` gave, or None for a text to predict."""
-        return Encoded(ids, types, label or 0)
-
-    @abstractmethod
-    def targets(self, examples: list[Encoded]) -> np.ndarray: ...
+    # From the model's output
 
     @abstractmethod
-    def loss(self, output: Any, batch: dict[str, Any]) -> torch.Tensor: ...
+    def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
+        """Return the mean loss of a batch."""
+
+    def _class_weights_on(self, device: torch.device) -> torch.Tensor | None:
+        """Return the class weights on `device`. They are copied there once, and not in every step."""
+        if self.class_weights is not None and device not in self._weights_by_device:
+            self._weights_by_device[device] = self.class_weights.to(device)
+        return self._weights_by_device.get(device)
 
     @abstractmethod
-    def guesses(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]: ...
+    def collect(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the predicted and the true values of an evaluation's batch."""
 
     @abstractmethod
-    def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]: ...
+    def compute_metrics(self, predicted: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+        """Return the metrics of a whole set, from what `collect` returned for its batches."""
 
     @abstractmethod
-    def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]: ...
+    def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
+        """Return the columns that `--predict` writes for each example of a batch."""
+
+    # For people
 
     @abstractmethod
-    def shown(self, target: Any) -> str: ...
+    def shown(self, target: np.ndarray) -> str:
+        """Return one row of `targets` as `--dry_run` shows it."""
 
     @abstractmethod
-    def in_words(self) -> str: ...
+    def in_words(self) -> str:
+        """Return the problem as a phrase for the banner."""
 
 
 class SingleLabel(Problem):
-    def read(self, place: str, column: str, value: Any, are_switches: bool) -> int:
-        return self.number_of(place, label_text(place, column, value))
+    """Each example has one class. Its `label` is the id of that class."""
+
+    transformers_name = "single_label_classification"
+
+    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
+        return self.label_id(place, label_text(place, column, value))
 
     def targets(self, examples: list[Encoded]) -> np.ndarray:
         return np.array([example.label for example in examples])
 
-    def loss(self, output: Any, batch: dict[str, Any]) -> torch.Tensor:
-        logits, labels = output.logits.float(), batch["labels"]
-        return F.cross_entropy(logits, labels, self.weights_on(logits.device), label_smoothing=self.smoothing)
+    def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
+        logits = output.logits.float()
+        weights = self._class_weights_on(logits.device)
+        return F.cross_entropy(logits, batch["labels"], weights, label_smoothing=self.label_smoothing)
 
-    def weigh(self, batch: dict[str, Any]) -> float:
-        """With class weights, the loss is a mean over those of the labels."""
-        assert self.weights is not None
-        return self.weights[batch["labels"]].double().sum().item()
+    def batch_weight(self, batch: Batch) -> float:
+        """Return the sum of the class weights of a batch's labels, by which the weighted cross-entropy divides."""
+        assert self.class_weights is not None
+        return self.class_weights[batch["labels"]].double().sum().item()
 
-    def guesses(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    def collect(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return output.logits.argmax(-1), batch["labels"]
 
-    def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-        return of_classes(guessed, true)
+    def compute_metrics(self, predicted: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+        return class_metrics(predicted, true)
 
-    def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
+    def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
         logits = output.logits.float().cpu()
-        pairs = zip(logits.argmax(-1).tolist(), logits.softmax(-1).amax(-1).tolist(), strict=True)
-        return [{"prediction": self.exported[number], "probability": chance} for number, chance in pairs]
+        label_ids = logits.argmax(-1).tolist()
+        probabilities = logits.softmax(-1).amax(-1).tolist()
+        return [
+            {"prediction": self.exported[label_id], "probability": probability}
+            for label_id, probability in zip(label_ids, probabilities, strict=True)
+        ]
 
-    def shown(self, target: Any) -> str:
-        return self.exported[target]
+    def shown(self, target: np.ndarray) -> str:
+        return self.exported[int(target)]
 
     def in_words(self) -> str:
         return f"one of {len(self.names):,} classes"
 
 
 class Regression(Problem):
-    """The store holds a number's 64 bits as the label."""
+    """Each example has one number. The token cache stores integers, so its `label` holds the bits of a float64."""
 
+    transformers_name = "regression"
     key = (REGRESSION,)
 
-    def read(self, place: str, column: str, value: Any, are_switches: bool) -> int:
-        return int(np.float64(number_in(place, column, value)).view(np.int64))
+    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
+        return int(np.float64(parse_number(place, column, value)).view(np.int64))
 
     def targets(self, examples: list[Encoded]) -> np.ndarray:
-        return np.array([example.label for example in examples], np.int64).view(np.float64).astype(np.float32)
+        bits = np.array([example.label for example in examples], np.int64)
+        return bits.view(np.float64).astype(np.float32)
 
-    def loss(self, output: Any, batch: dict[str, Any]) -> torch.Tensor:
-        return F.mse_loss(*self.guesses(output, batch))
+    def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
+        return F.mse_loss(*self.collect(output, batch))
 
-    def guesses(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    def collect(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return output.logits[:, 0].float(), batch["labels"]
 
-    def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-        return of_numbers(guessed.double().numpy(), true.double().numpy())
+    def compute_metrics(self, predicted: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+        return regression_metrics(predicted.double().numpy(), true.double().numpy())
 
-    def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{"prediction": each if math.isfinite(each) else None} for each in output.logits[:, 0].tolist()]
+    def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
+        return [{"prediction": score if math.isfinite(score) else None} for score in output.logits[:, 0].tolist()]
 
-    def shown(self, target: Any) -> str:
+    def shown(self, target: np.ndarray) -> str:
         return f"{target:.7g}"
 
     def in_words(self) -> str:
@@ -243,50 +203,61 @@ class Regression(Problem):
 
 
 class MultiLabel(Problem):
-    rows = LabelledTokenDataset
-    key = (MULTI,)
+    """Each example has any number of labels. Their ids follow its tokens, and its `label` is the number of tokens."""
 
-    def read(self, place: str, column: str, value: Any, are_switches: bool) -> list[int]:
-        names = labels_in(place, column, value, are_switches)
-        return [int(name) if are_switches else self.number_of(place, name) for name in names]
+    transformers_name = "multi_label_classification"
+    dataset_class = LabelledTokenDataset
+    key = (MULTI_LABEL,)
 
-    def labelled(self, ids: list[int], types: list[int], label: Any) -> Encoded:
-        numbers = label or []
-        return Encoded(ids + numbers, types + [0] * len(numbers), len(ids))
+    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> list[int]:
+        names = parse_labels(place, column, value, is_multi_hot)
+        return [int(name) if is_multi_hot else self.label_id(place, name) for name in names]
+
+    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> Encoded:
+        label_ids = np.array(label or [], np.int32)
+        return Encoded(np.append(ids, label_ids), np.append(token_type_ids, np.zeros_like(label_ids)), len(ids))
 
     def inputs(self, example: Encoded) -> Encoded:
-        return Encoded(example.ids[: example.label], example.marks[: example.label])
+        return Encoded(example.ids[: example.label], example.token_type_ids[: example.label])
+
+    @staticmethod
+    def label_ids_of(example: Encoded) -> np.ndarray:
+        """Return the ids of an example's labels."""
+        return example.ids[example.label :]
 
     def targets(self, examples: list[Encoded]) -> np.ndarray:
         targets = np.zeros((len(examples), len(self.names)), np.float32)
         for row, example in zip(targets, examples, strict=True):
-            row[list(example.ids[example.label :])] = 1
+            row[list(self.label_ids_of(example))] = 1
         return targets
 
-    def loss(self, output: Any, batch: dict[str, Any]) -> torch.Tensor:
+    def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
         logits = output.logits.float()
-        return F.binary_cross_entropy_with_logits(logits, batch["labels"], pos_weight=self.weights_on(logits.device))
+        weights = self._class_weights_on(logits.device)
+        return F.binary_cross_entropy_with_logits(logits, batch["labels"], pos_weight=weights)
 
-    def guesses(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    def collect(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return output.logits > 0, batch["labels"] > 0
 
-    def figures(self, guessed: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
-        return of_sets(guessed, true)
+    def compute_metrics(self, predicted: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
+        return multi_label_metrics(predicted, true)
 
-    def predictions(self, output: Any, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        return [
-            {
-                "prediction": [self.exported[number] for number in (row > 0).nonzero()[:, 0].tolist()],
-                "probabilities": dict(zip(self.exported, row.sigmoid().tolist(), strict=True)),
-            }
-            for row in output.logits.float().cpu()
-        ]
+    def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
+        predictions: list[Prediction] = []
+        for logits in output.logits.float().cpu():
+            labels = [self.exported[label_id] for label_id in (logits > 0).nonzero()[:, 0].tolist()]
+            probabilities = dict(zip(self.exported, logits.sigmoid().tolist(), strict=True))
+            predictions.append({"prediction": labels, "probabilities": probabilities})
+        return predictions
 
-    def shown(self, target: Any) -> str:
-        return ", ".join(self.exported[number] for number in np.flatnonzero(target))
+    def shown(self, target: np.ndarray) -> str:
+        return ", ".join(self.exported[label_id] for label_id in np.flatnonzero(target))
 
     def in_words(self) -> str:
         return f"any of {len(self.names):,} labels"
 
 
-PROBLEMS: dict[str, type[Problem]] = {SINGLE: SingleLabel, REGRESSION: Regression, MULTI: MultiLabel}
+PROBLEM_CLASSES: dict[str, type[Problem]] = {SINGLE_LABEL: SingleLabel, REGRESSION: Regression, MULTI_LABEL: MultiLabel}
+
+SINGLE = SINGLE_LABEL  # SHIM
+of_classes = class_metrics  # SHIM

@@ -1,162 +1,156 @@
-"""The built-in task for classifying texts or pairs. Heavy imports wait until it runs, so that `--help` stays quick."""
+"""Sets up the `classification` task.
 
-from typing import Annotated, Any, Literal
+The training labels are read once before the model is loaded. They decide which problem is trained (a single label,
+several labels, or a regression) and the size of the head.
+"""
 
-from pydantic import BeforeValidator
+from typing import TYPE_CHECKING
 
-from ...config.types import Count, Positive, Several, word
 from ...errors import SurestepError
+from ...user_types import Dataset
 from .. import Task
-from .. import options as shared
+from ..base import TaskBuilder, column_names
+from ..context import TaskContext
+from ..models import heads, hub
+from ..readers.source import DataSource
+from ..text.datasets import split_evenly
+from ..text.token_cache import tokenized
+from . import PROBLEM_BY_TRANSFORMERS_NAME, ClassificationOptions
+from .class_weights import resolve_class_weights
+from .examples import LabelCollator, LabelEncoder, LabelPredictor, finish_first_token_only
+from .label_cells import multi_hot_width
+from .labels import LabelSurvey, choose_problem
+from .problems import MULTI_LABEL, PROBLEM_CLASSES, REGRESSION, SINGLE_LABEL, SingleLabel
+from .records import KNOWN, LabelledTextReader, check_pairs
 
-# transformers' names for the problems.
-_THEIRS = {
-    "single_label_classification": "single_label",
-    "multi_label_classification": "multi_label",
-    "regression": "regression",
-}
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-def _by_name(value: Any) -> Any:
-    """YAML reads a label such as 1 or true as no text."""
-    if isinstance(value, dict):
-        return {str(name).lower() if isinstance(name, bool) else str(name): each for name, each in value.items()}
-    if value not in (None, "balanced"):
-        raise ValueError("should be balanced, or weights by label, such as {spam: 5}")
-    return value
+class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
+    """Builds the `classification` task."""
+
+    peft_task_type = "SEQ_CLS"
+
+    def __init__(self, options: ClassificationOptions, context: TaskContext) -> None:
+        super().__init__(options, context)
+        self.reader = LabelledTextReader(options.text_column, options.label_column)
+        self.label_arguments = heads.pop_label_arguments(self.model_kwargs)
+        self.requested_problem = _requested_problem(options.problem, self.model_kwargs.pop("problem_type", None))
+
+    def known_columns(self) -> set[str]:
+        text_columns = self.options.text_column or []
+        return KNOWN | column_names([*text_columns, self.options.label_column])
+
+    def create_readers(self) -> None:
+        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
+        self.survey = LabelSurvey({source: self.readers[source] for source in self.sources.train.values()})
+
+    # The model
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        tokenizer = self.loader.tokenizer()
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer
+
+    def load_model(self) -> "PreTrainedModel":
+        from transformers import AutoModelForSequenceClassification
+
+        self.problem_name, self.problem_reason = choose_problem(
+            self.context, self.survey, self.loader.config(), self.requested_problem
+        )
+        self._check_loss_options()
+        self.problem = PROBLEM_CLASSES[self.problem_name](self._number_labels(), self.options.label_smoothing)
+        return heads.load_with_head(
+            self.loader,
+            AutoModelForSequenceClassification,
+            self.problem.exported,
+            self.tokenizer,
+            problem_type=self.problem.transformers_name,
+        )
+
+    def _check_loss_options(self) -> None:
+        if self.options.label_smoothing and self.problem_name != SINGLE_LABEL:
+            option = "label_smoothing"
+        elif self.options.class_weights and self.problem_name == REGRESSION:
+            option = "class_weights"
+        else:
+            return
+        raise SurestepError(
+            f"{option} does not apply, since the problem is {self.problem_name}. Drop it, or set problem."
+        )
+
+    def _number_labels(self) -> heads.Numbering:
+        names = self.survey.label_names(self.problem_name)
+        if self.problem_name != REGRESSION:
+            return heads.number_labels(self.loader, names, self.label_arguments)
+
+        # A regression has one output. It is named by id2label, or else after its column, or else as the model has it.
+        id2label = self.label_arguments.get("id2label")
+        user_names = [str(name) for name in id2label.values()] if isinstance(id2label, dict) else []
+        if self.label_arguments.get("num_labels", 1) != 1 or len(user_names) > 1:
+            raise SurestepError(
+                "model_kwargs asks for several labels, but this is a regression. Leave id2label and num_labels out, or "
+                "set problem to single_label."
+            )
+        names = user_names or names or [self.loader.config().id2label[0]]
+        return heads.Numbering(names, names)
+
+    # The data
+
+    def create_encoders(self) -> None:
+        self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
+        self.encoders = {}
+        for source, reader in self.readers.items():
+            width = multi_hot_width(source, reader) if self.problem_name == MULTI_LABEL else 0
+            self.encoders[source] = self._create_encoder(reader, width)
+
+    def _create_encoder(self, reader: LabelledTextReader, width: int = 0) -> LabelEncoder:
+        """Return an encoder. `width` is the length of the source's multi-hot lists, if it has its labels that way."""
+        return LabelEncoder(self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, width)
+
+    def encoder_for(self, source: DataSource) -> LabelEncoder:
+        return self.encoders[source]
+
+    def eval_dataset(self, source: DataSource) -> Dataset:
+        return self.problem.dataset_class(tokenized(source, self.encoders[source]))
+
+    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
+        store = tokenized(source, self.encoders[source])
+        return split_evenly(store, self.problem.dataset_class, val_share, source.name)
+
+    # The rest of the task
+
+    def prepare_model(self) -> None:
+        finish_first_token_only(self.model)
+
+    def complete_task(self, task: Task) -> None:
+        options, problem = self.options, self.problem
+        # Whether the model is trained on single texts (1), on pairs (2) or on both. `--predict` accepts only those.
+        text_counts = check_pairs(self.readers, self.sources) or set(self.context.usage.get("texts", ()))
+        self.context.record_usage("texts", sorted(text_counts))
+
+        if options.class_weights:
+            problem.class_weights = resolve_class_weights(options.class_weights, self.train, problem, self.survey)
+            if isinstance(problem, SingleLabel):
+                task.batch_weight = problem.batch_weight
+        # For plain cross-entropy, the model's own loss is used.
+        if self.problem_name != SINGLE_LABEL or options.label_smoothing or options.class_weights:
+            task.loss_fn = problem.loss
+
+        task.collate_fn = LabelCollator(self.tokenizer, problem, self.problem_reason)
+        task.lengths = problem.input_length if options.streaming else None
+        task.metrics = {"figures": (problem.collect, problem.compute_metrics)}
+        task.predict_fn = LabelPredictor(self.columns, self._create_encoder(self.reader), text_counts)
 
 
-def _asked(problem: str, problem_type: Any) -> str | None:
-    theirs = _THEIRS.get(str(problem_type))
-    if problem_type is not None and (theirs is None or problem not in ("auto", theirs)):
+def _requested_problem(problem: str, problem_type: object) -> str | None:
+    """Return the problem that the user asks for, by the `problem` option or by `problem_type` in `model_kwargs`."""
+    if problem_type is None:
+        return None if problem == "auto" else problem
+    from_model_kwargs = PROBLEM_BY_TRANSFORMERS_NAME.get(str(problem_type))
+    if from_model_kwargs is None or problem not in ("auto", from_model_kwargs):
         raise SurestepError(
             f"model_kwargs has problem_type {problem_type}, and problem is {problem}. Give problem alone."
         )
-    return theirs if problem == "auto" else problem
-
-
-def _score_name(columns: list[str], of_labels: dict[str, Any], config: Any) -> list[str]:
-    """A regression's one output is called after its column."""
-    named = of_labels.get("id2label") or {}
-    if of_labels.get("num_labels", 1) != 1 or len(named) > 1:
-        raise SurestepError(
-            "model_kwargs asks for several labels, but this is a regression. Leave id2label and num_labels out, or "
-            "set problem to single_label."
-        )
-    return [*map(str, named.values()), *columns, config.id2label[0]][:1]
-
-
-def classification(
-    model: shared.Model = None,
-    train_data: shared.TrainData = None,
-    val_data: shared.ValData = None,
-    test_data: shared.TestData = None,
-    val_share: shared.ValShare = shared.VAL_SHARE,
-    model_kwargs: shared.ModelKwargs = None,
-    max_length: Annotated[Count | None, "Tokens in one example. Default: up to 512."] = None,
-    truncation: shared.Truncation = "keep_start",
-    text_column: Annotated[Several[str] | None, "The column of the text, or the two of a pair."] = None,
-    label_column: Annotated[str | None, "The column of the label."] = None,
-    label_smoothing: shared.LabelSmoothing = 0.0,
-    streaming: shared.Streaming = False,
-    shuffle_buffer: shared.ShuffleBuffer = 10_000,
-    lora_rank: shared.LoraRank = None,
-    lora_alpha: shared.LoraAlpha = None,
-    lora_dropout: shared.LoraDropout = 0.0,
-    lora_targets: shared.LoraTargets = None,
-    lora_export: shared.LoraExport = "merged",
-    seed: int = 0,
-    lora_args: shared.LoraArgs = None,
-    quantize: shared.Quantize = None,
-    push_to_hub: shared.PushToHub = None,
-    train_weights: shared.TrainWeights = None,
-    encoding: shared.Encoding = None,
-    problem: Annotated[
-        Literal["auto", "single_label", "regression", "multi_label"],
-        word(**_THEIRS),
-        "single_label, regression or multi_label. auto goes by the labels.",
-    ] = "auto",
-    class_weights: Annotated[
-        Literal["balanced"] | dict[str, Positive] | None,
-        BeforeValidator(_by_name),
-        "balanced, or weights by label, such as {spam: 5}. Others keep 1.",
-    ] = None,
-) -> Task:
-    from ..models import heads, hub
-    from ..models.pretrained import ModelLoader, rows_of
-    from ..models.push import PushToHub
-    from ..readers.records import column_name
-    from ..text.datasets import TokenStream, split_evenly, tokens_needed
-    from ..text.sources import DataSources
-    from ..text.token_cache import tokenized
-    from .examples import LabelCollator, LabelEncoder, LabelPredictor, finish_first_token_only
-    from .labels import Survey, choose_problem, class_weights_for
-    from .problems import MULTI, PROBLEM_TYPES, PROBLEMS, REGRESSION, SINGLE, SingleLabel, switches_in
-    from .records import KNOWN, LabelledTextReader, check_pairs
-
-    read = LabelledTextReader(text_column, label_column)
-    known = KNOWN | {column_name(name) for name in (*(text_column or ()), label_column) if name}
-    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
-    readers = {source: read.fitted_to(source, sources) for source in sources.all}
-    survey = Survey({each: readers[each] for each in sources.train.values()})
-
-    from transformers import AutoModelForSequenceClassification
-
-    # The problem, and a model with a head for it.
-    model_kwargs = hub.loader_arguments(model_kwargs)
-    of_labels = heads.take_label_arguments(model_kwargs)
-    asked = _asked(problem, model_kwargs.pop("problem_type", None))
-    lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
-    tokenizer = pretrained.tokenizer()
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    kind, reason = choose_problem(survey, pretrained, asked)
-    if (label_smoothing and kind != SINGLE) or (class_weights and kind == REGRESSION):
-        option = "label_smoothing" if label_smoothing else "class_weights"
-        raise SurestepError(f"{option} does not apply, since the problem is {kind}. Drop it, or set problem.")
-    if kind == REGRESSION:
-        name = _score_name(survey.names(kind), of_labels, pretrained.config())
-        numbering = heads.Numbering(name, name)
-    else:
-        numbering = heads.numbered(pretrained, survey.names(kind), of_labels)
-    labels = PROBLEMS[kind](numbering, label_smoothing)
-    network = heads.load_with_head(
-        pretrained, AutoModelForSequenceClassification, labels.exported, tokenizer, problem_type=PROBLEM_TYPES[kind]
-    )
-
-    # The data.
-    length = hub.usable_length(max_length, network, tokenizer, 512)
-    encoders = {
-        source: LabelEncoder(tokenizer, each, labels, length, truncation, kind == MULTI and switches_in(source, each))
-        for source, each in readers.items()
-    }
-    train, val, test = sources.datasets(
-        val_share,
-        lambda source: labels.rows(tokenized(source, encoders[source])),
-        lambda source, share: split_evenly(tokenized(source, encoders[source]), labels.rows, share, source.name),
-        lambda source: TokenStream(source, encoders[source], list, shuffle_buffer, seed),
-    )
-    trained_sizes = check_pairs(readers, sources) or set(pretrained.context.learned.get("texts", ()))
-    pretrained.context.note("texts", sorted(trained_sizes))
-    if class_weights:
-        labels.weights = class_weights_for(class_weights, train, labels, survey)
-
-    new_tokens = pretrained.make_room(
-        network, tokenizer, tokens_needed([train, val, test], tokenizer, rows_of(network))
-    )
-    finish_first_token_only(network)
-    network = pretrained.adapted(network, "SEQ_CLS", lora_export, new_tokens)
-    return Task(
-        network,
-        train,
-        val,
-        test_dataset=test,
-        collate_fn=LabelCollator(tokenizer, labels, reason),
-        loss_fn=labels.loss if kind != SINGLE or label_smoothing or class_weights else None,
-        batch_weight=labels.weigh if isinstance(labels, SingleLabel) and class_weights else None,
-        lengths=labels.length if streaming else None,
-        metrics={"figures": (labels.guesses, labels.figures)},
-        tokenizer=tokenizer,
-        callbacks=[PushToHub(push_to_hub)] if push_to_hub else [],
-        predict_fn=LabelPredictor(known, LabelEncoder(tokenizer, read, labels, length, truncation), trained_sizes),
-    )
+    return from_model_kwargs

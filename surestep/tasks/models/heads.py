@@ -1,166 +1,240 @@
-"""A model with a head for labels: which number each label has, and whether a trained head is kept."""
+"""Gives a model a head for labels: decides which row of the head each label has, and loads the model with it.
+
+Three things have a say in the order of the labels. The data's own order is the default. `id2label` in `model_kwargs`
+overrides it, and may also give names to labels that are numbers. A model whose head already knows the labels
+overrides both, so that the trained head stays useful.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger, some
+from ...messages import WrappedLogger, list_names
 from ...storage.files import read_json
+from .hub import AutoClass
 from .pretrained import ModelLoader
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 log = WrappedLogger(__name__)
 
-_HEADS = ("classifier", "pre_classifier", "score", "pooler", "head", "classification_head")
+# The names that transformers' models give to the modules of a head.
+_HEAD_MODULES = ("classifier", "pre_classifier", "score", "pooler", "head", "classification_head")
 
 
-def take_label_arguments(model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Out of `model_kwargs`."""
+class Numbering(NamedTuple):
+    """The label of each row of a model's head.
+
+    Attributes:
+        names: For each row, the label as the data writes it.
+        exported: For each row, the label as the model's `id2label` names it.
+        aliases: Further spellings that the data may use, each with the exported name that it stands for.
+    """
+
+    names: list[str]
+    exported: list[str]
+    others: Mapping[str, str] = {}
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The row of each spelling that the data may use."""
+        by_alias = {alias: self.exported.index(name) for alias, name in self.others.items() if name in self.exported}
+        return by_alias | {name: row for row, name in enumerate(self.names)}
+
+
+# The labels in model_kwargs
+
+
+def pop_label_arguments(model_kwargs: dict[str, object]) -> dict[str, object]:
+    """Remove the arguments that describe the labels from `model_kwargs`, and return them."""
     return {key: model_kwargs.pop(key) for key in ("id2label", "label2id", "num_labels") if key in model_kwargs}
 
 
-def _in_order(model_kwargs: Mapping[str, Any]) -> list[str] | None:
-    """The names that id2label or label2id give."""
-    by_number, by_name = model_kwargs.get("id2label") or {}, model_kwargs.get("label2id") or {}
-    if isinstance(by_number, dict) and isinstance(by_name, dict):
-        one = {str(number): str(name) for number, name in by_number.items()}
-        other = {str(number): str(name) for name, number in by_name.items()}
-        given = one or other
-        numbers = [str(number) for number in range(len(given))]
-        if given.keys() == set(numbers) and (not other or other == given):
-            return [given[number] for number in numbers] or None
+def apply_label_arguments(names: list[str], label_arguments: Mapping[str, object]) -> tuple[list[str], list[str]]:
+    """Order and name the data's labels as `id2label`, `label2id` or `num_labels` ask.
+
+    Returns two lists with an entry for each row of the head: the label in the data, and its name in exports.
+    """
+    requested = _requested_labels(label_arguments)
+    num_labels = label_arguments.get("num_labels")
+    if requested:
+        count = len(requested)
+    elif isinstance(num_labels, int):
+        count = num_labels
+    else:
+        count = len(names)
+
+    if requested and set(names) <= set(requested):
+        return requested, requested
+    row_numbers = [str(row) for row in range(count)]
+    if row_numbers and set(names) <= set(row_numbers):
+        return row_numbers, requested or row_numbers
+
+    # What is left to try is that id2label renames all the labels, in their sorted order.
+    if count != len(names) or set(names).intersection(requested):
+        wanted = f"the labels {list_names(requested, 10)}" if requested else f"{count} labels"
+        raise SurestepError(
+            f"model_kwargs asks for {wanted}, but train_data has {len(names)}: {list_names(names, 10)}. Make them agree, or "
+            "leave id2label and num_labels out."
+        )
+    if requested:
+        renamings = [f"{name} as {new_name}" for name, new_name in zip(names, requested, strict=True)]
+        log.warning(f"id2label has other names than the data. In sorted order, it exports {list_names(renamings, 10)}.")
+    return names, requested or names
+
+
+def _requested_labels(label_arguments: Mapping[str, object]) -> list[str]:
+    """Return the labels that `id2label` or `label2id` give, in order. The list is empty if neither is given."""
+    id2label = label_arguments.get("id2label") or {}
+    label2id = label_arguments.get("label2id") or {}
+    if isinstance(id2label, dict) and isinstance(label2id, dict):
+        from_id2label = {str(row): str(name) for row, name in id2label.items()}
+        from_label2id = {str(row): str(name) for name, row in label2id.items()}
+        name_by_row = from_id2label or from_label2id
+        rows = [str(row) for row in range(len(name_by_row))]
+        both_agree = not from_label2id or from_label2id == name_by_row
+        if both_agree and name_by_row.keys() == set(rows):
+            return [name_by_row[row] for row in rows]
     raise SurestepError(
         "model_kwargs: id2label should give a name to each number from 0 on, as in {0: card, 1: refund}, and label2id "
         "say the same. Correct them, or leave them out."
     )
 
 
-def as_asked(names: list[str], model_kwargs: Mapping[str, Any], is_current: bool) -> tuple[list[str], list[str]]:
-    """By number, the labels as the data has them and as the export calls them."""
-    asked, count = _in_order(model_kwargs), model_kwargs.get("num_labels")
-    count = len(asked) if asked else count if isinstance(count, int) else len(names)
-    numbers = [str(number) for number in range(count)]
-    fitting = next((each for each in (asked or [], numbers) if set(names) <= set(each)), None)
-    if fitting and not is_current and fitting[: len(names)] != names:
-        log.warning(
-            "The release that began this run numbered its labels in sorted order, whatever model_kwargs said. The run "
-            "goes on that way, and its exports now name them in that order."
-        )
-        fitting = asked = [*names, *(name for name in fitting if name not in names)]
-    if fitting:
-        return fitting, asked or fitting
-    if is_current and (count != len(names) or set(names).intersection(asked or ())):
+# Numbering the labels
+
+
+def number_labels(loader: ModelLoader, names: list[str], label_arguments: Mapping[str, object]) -> Numbering:
+    """Decide which row of the head each label has, and record that in the run.
+
+    Args:
+        loader: The loader of the model that gets the head.
+        names: The labels of the training sets, in their default order. There are none without training data.
+        label_arguments: What `pop_label_arguments` returned.
+    """
+    context = loader.context
+    aliases = {}
+    if not names:  # The data to evaluate may then give its labels as the numbers that id2label names.
+        aliases = {str(row): name for row, name in enumerate(_requested_labels(label_arguments))}
+
+    # A trained model that is evaluated keeps the numbering of its run, whichever of those labels the data has now.
+    trained_names = context.usage.get("labels")
+    trained_exported = context.usage.get("exported")
+    if trained_names and trained_exported and set(names) <= set(trained_names):
+        return Numbering(trained_names, trained_exported, {name: name for name in trained_exported} | aliases)
+
+    if not context.is_eval:
+        names = context.persist_numbering("labels", names)
+    names, exported = _fit_to_model(loader, names, label_arguments)
+
+    # A run that has stored only its exported names may have had them from id2label, which is given again now.
+    must_match = not loader.is_used_as_loaded and (trained_names or not label_arguments)
+    if must_match and trained_exported is not None and trained_exported != exported:
         raise SurestepError(
-            f"model_kwargs asks for {f'the labels {some(asked, 10)}' if asked else f'{count} labels'}, but train_data "
-            f"has {len(names)}: {some(names, 10)}. Make them agree, or leave id2label and num_labels out."
+            f"The run was trained on the labels {list_names(trained_exported, 10)}, but they are now {list_names(exported, 10)}. "
+            "Give the training data as it was, or the run's best/ as --model without a work_dir."
         )
-    if asked:
-        pairs = [f"{name} as {called}" for name, called in zip(names, asked, strict=False)]
-        log.warning(f"id2label has other names than the data. In sorted order, it exports {some(pairs, 10)}.")
-    return names, asked or [*names, *(f"LABEL_{number}" for number in range(len(names), count))]
+    context.record_usage("labels", names)
+    context.record_usage("exported", exported)
+    return Numbering(names, exported, aliases)
 
 
-def apply_label_arguments(names: list[str], model_kwargs: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    return as_asked(names, model_kwargs, True)
+def _fit_to_model(
+    loader: ModelLoader, names: list[str], label_arguments: Mapping[str, object]
+) -> tuple[list[str], list[str]]:
+    """Return the labels as `apply_label_arguments` does, but in the model's own order if its head knows them all."""
+    model_labels = _labels_in_order(loader.config().id2label)
+    if set(names) <= set(model_labels):
+        names = model_labels
+    exported = names
+    if label_arguments:
+        names, exported = apply_label_arguments(names, label_arguments)
 
-
-def _warn_of_another_head(source: str | None, trained_on: Mapping[Any, str] | None, names: list[str]) -> None:
-    """A head of the same size is loaded row by row. Without `trained_on`, the labels are those of an export."""
-    if trained_on is None:
-        trained_on = read_json(Path(source, "config.json")).get("id2label", {}) if source else {}
-    before = [trained_on[number] for number in sorted(trained_on, key=int)]
-    moved = [f"{old} for {new}" for old, new in zip(before, names, strict=False) if old != new]
-    if moved and len(before) == len(names) and not before[0].startswith("LABEL_"):
+    if exported != model_labels and set(exported) <= set(model_labels):
         log.warning(
-            f"The head of {source} was trained on other labels, and starts with its row of {some(moved)}. Its "
-            "first figures mean little, until it has learned the new ones."
+            f"{loader.name} knows the labels of id2label by other numbers. Numbers in the data are read by "
+            f"id2label, but the model and its exports keep their own order: {list_names(model_labels, 10)}."
         )
+        name_in_data = dict(zip(exported, names, strict=True))
+        names = [name_in_data.get(name, name) for name in model_labels]
+        exported = model_labels
 
-
-class Numbering(NamedTuple):
-    """By number, the labels as the data has them and as the model calls them."""
-
-    names: list[str]
-    exported: list[str]
-    others: Mapping[str, str] = {}  # Further words that the data may have, each with the model's name for it.
-
-    @property
-    def numbers(self) -> dict[str, int]:
-        found = {word: self.exported.index(name) for word, name in self.others.items() if name in self.exported}
-        return found | {name: number for number, name in enumerate(self.names)}
-
-
-def _for_the_model(pretrained: ModelLoader, names: list[str], asked: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """A model that already knows these labels keeps its head and its numbering."""
-    trained_on = pretrained.config().id2label
-    known = [trained_on[number] for number in sorted(trained_on)]
-    names = known if set(names) <= set(known) else names
-    names, exported = as_asked(names, asked, pretrained.is_current) if asked else (names, names)
-    if exported != known and set(exported) <= set(known) and pretrained.context.settle("own numbering", True, False):
-        log.warning(
-            f"{pretrained.name} knows the labels of id2label by other numbers. Numbers in the data are read by "
-            f"id2label, but the model and its exports keep their own order: {some(known, 10)}."
-        )
-        in_data = dict(zip(exported, names, strict=True))
-        names, exported = [in_data.get(name, name) for name in known], known
-    if not (pretrained.context.stored or pretrained.context.is_eval):
-        start = pretrained.context.config.init_from
-        _warn_of_another_head(start or pretrained.name, None if start else trained_on, exported)
+    context = loader.context
+    if not (context.checkpoint_state or context.is_eval):
+        init_from = context.config.init_from
+        if init_from:
+            id2label = read_json(Path(init_from, "config.json")).get("id2label", {})
+            _warn_if_head_has_other_labels(init_from, _labels_in_order(id2label), exported)
+        else:
+            _warn_if_head_has_other_labels(loader.name, model_labels, exported)
     return names, exported
 
 
-def numbered(pretrained: ModelLoader, names: list[str], asked: Mapping[str, Any]) -> Numbering:
-    """`names` are those of the training sets. A run's weights are read by that run's labels, whatever those are now."""
-    context = pretrained.context
-    then, exported_then = context.learned.get("labels"), context.learned.get("exported")
-    others = {} if names else {str(number): name for number, name in enumerate(_in_order(asked) or ())}
-    if then and exported_then and set(names) <= set(then):
-        return Numbering(then, exported_then, {name: name for name in exported_then} | others)
-    names = names if context.is_eval else context.numbered("labels", names)
-    found = Numbering(*_for_the_model(pretrained, names, asked), others)
-    if exported_then not in (None, found.exported) and not pretrained.is_the_result and (then or not asked):
-        raise SurestepError(
-            f"The run was trained on the labels {some(exported_then or [], 10)}, but they are now "
-            f"{some(found.exported, 10)}. Give the training data as it was, or the run's best/ as --model without a "
-            "work_dir."
-        )
-    context.note("labels", found.names)
-    context.note("exported", found.exported)
-    return found
+def _labels_in_order(id2label: Mapping[int | str, str]) -> list[str]:
+    return [id2label[row] for row in sorted(id2label, key=int)]
 
 
-def _has_head(config: Any, of_words: bool) -> bool:
-    kind = "ForTokenClassification" if of_words else "ForSequenceClassification"
-    return any(name.endswith(kind) for name in config.architectures or ())
-
-
-def _refuse_another_size(pretrained: ModelLoader, of_words: bool, size: int) -> None:
-    """transformers cannot leave out a weight of another size while it loads a model in ZeRO-3's shards."""
-    config = pretrained.config()
-    if _has_head(config, of_words) and config.num_labels != size:
-        raise SurestepError(
-            f"The head of {pretrained.name} has {config.num_labels} outputs, and this run needs {size}. Under ZeRO-3, "
-            "transformers cannot replace it. Use ZeRO-2 or fsdp, or a model without a head."
+def _warn_if_head_has_other_labels(source: str, old_labels: list[str], new_labels: list[str]) -> None:
+    """Warn if the head in `source` has the right size, and so is loaded, although its rows mean other labels."""
+    if len(old_labels) != len(new_labels):
+        return
+    changes = [f"{old} for {new}" for old, new in zip(old_labels, new_labels, strict=True) if old != new]
+    if changes and not old_labels[0].startswith("LABEL_"):  # Those are transformers' placeholders.
+        log.warning(
+            f"The head of {source} was trained on other labels, and starts with its row of {list_names(changes)}. Its "
+            "first metrics mean little, until it has learned the new ones."
         )
 
 
-def load_with_head(pretrained: ModelLoader, loader: Any, exported: list[str], tokenizer: Any, **more: Any) -> Any:
-    of_words = "Token" in loader.__name__
-    if pretrained.is_the_result and _has_head(pretrained.config(), not of_words):
+# Loading the model
+
+
+def load_with_head(
+    loader: ModelLoader,
+    auto_class: "AutoClass[PreTrainedModel]",
+    labels: list[str],
+    tokenizer: "PreTrainedTokenizerBase",
+    **arguments: object,
+) -> "PreTrainedModel":
+    """Load a sequence or token classifier whose head has a row for each of `labels`.
+
+    A trained head of another size is replaced by a new one. `arguments` go to `from_pretrained`.
+    """
+    if "Token" in auto_class.__name__:
+        own_head, other_head = "ForTokenClassification", "ForSequenceClassification"
+        other_input, other_task = "whole texts", "classification"
+    else:
+        own_head, other_head = "ForSequenceClassification", "ForTokenClassification"
+        other_input, other_task = "single words", "token_classification"
+
+    if loader.is_used_as_loaded and _has_head(loader.config(), other_head):
         raise SurestepError(
-            f"The head of {pretrained.name} was trained on {'whole texts' if of_words else 'single words'}. Give "
-            f"--task {'classification' if of_words else 'token_classification'}, or another model."
+            f"The head of {loader.name} was trained on {other_input}. Give --task {other_task}, or another model."
         )
-    if pretrained.context.zero_stage == 3:
-        _refuse_another_size(pretrained, of_words, len(exported))
-    network = pretrained.load(
-        loader,
-        _HEADS,
-        id2label=dict(enumerate(exported)),
-        label2id={name: number for number, name in enumerate(exported)},
+    if loader.context.zero_stage == 3:
+        # transformers cannot skip a weight of another size while it loads a model into ZeRO-3's shards.
+        config = loader.config()
+        if _has_head(config, own_head) and config.num_labels != len(labels):
+            raise SurestepError(
+                f"The head of {loader.name} has {config.num_labels} outputs, and this run needs {len(labels)}. Under "
+                "ZeRO-3, transformers cannot replace it. Use ZeRO-2 or fsdp, or a model without a head."
+            )
+
+    model = loader.load(
+        auto_class,
+        _HEAD_MODULES,
+        id2label=dict(enumerate(labels)),
+        label2id={name: row for row, name in enumerate(labels)},
         ignore_mismatched_sizes=True,
         pad_token_id=tokenizer.pad_token_id,
-        **more,
+        **arguments,
     )
-    pretrained.base_differs.append("the labels")
-    return network
+    loader.base_changes.append("the labels")
+    return model
+
+
+def _has_head(config: "PretrainedConfig", class_suffix: str) -> bool:
+    """Return whether the model was saved from a class whose name ends with `class_suffix`."""
+    return any(name.endswith(class_suffix) for name in config.architectures or ())

@@ -1,60 +1,95 @@
-"""A frozen base in 4 bits, through bitsandbytes.
+"""Loads models, tokenizers and configs from the Hugging Face Hub or from a folder.
 
-Under FSDP only rank 0 reads a model's weights. The other ranks get their shards from it.
-
-Loading models and tokenizers from the Hub or a folder.
+These are thin wrappers around transformers' `from_pretrained`. They choose its arguments, and turn its errors into
+messages that say what to do. Which model is loaded, and with which adapter, is decided in pretrained.py.
 """
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-import numpy as np
 import torch
-from torch import nn
 
-from ...backend import Ranks
-from ...config.types import arguments_as_meant
+from ...config.types import parse_arguments
 from ...errors import SurestepError, require
 from ...storage.tensors import DTYPES
 from ..context import TaskContext
 
-_NAMES = ("revision", "subfolder", "cache_dir", "variant", "code_revision")
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+Loaded = TypeVar("Loaded", covariant=True)
+
+UNLIMITED = 10**9  # The length limit of a model whose config states none.
+# The arguments of `from_pretrained` that are texts, even where they look like numbers.
+_TEXT_ARGUMENTS = ("revision", "subfolder", "cache_dir", "variant", "code_revision")
+# The arguments that say where a model's files are, and so also apply to its tokenizer and its config.
+_LOCATION_ARGUMENTS = ("revision", "subfolder", "cache_dir", "token", "trust_remote_code", "local_files_only")
 
 
-def loader_arguments(model_kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """As they are meant: "false" is no text, and the revision 1234567 is no number."""
-    arguments = arguments_as_meant(model_kwargs, _NAMES)
-    return arguments | {name: str(arguments[name]) for name in _NAMES if isinstance(arguments.get(name), int | float)}
+class AutoClass(Protocol[Loaded]):
+    """One of transformers' Auto classes, such as `AutoTokenizer` or `AutoModelForCausalLM`."""
+
+    __name__: str
+
+    def from_pretrained(self, name: str, /, **arguments: object) -> Loaded: ...
 
 
-def quiet_libraries() -> None:
-    """One set of progress bars at most, and none in a log file."""
-    from transformers.utils import logging
-
-    if not sys.stderr.isatty() or int(os.environ.get("RANK", 0)):
-        logging.disable_progress_bar()
+# The arguments of from_pretrained
 
 
-@contextmanager
-def without_reports() -> Iterator[None]:
-    from transformers.utils import logging
+def parse_model_kwargs(model_kwargs: Mapping[str, object] | None) -> dict[str, object]:
+    """Return the `model_kwargs` option with the right types: "false" is False, and the revision 1234567 is a text."""
+    arguments = parse_arguments(model_kwargs, _TEXT_ARGUMENTS)
+    for name in _TEXT_ARGUMENTS:
+        if isinstance(arguments.get(name), int | float):
+            arguments[name] = str(arguments[name])
+    return arguments
 
-    before = logging.get_verbosity()
-    logging.set_verbosity_error()
+
+def location_arguments(model_kwargs: Mapping[str, object]) -> dict[str, object]:
+    """Return those of `model_kwargs` that are also needed to find the model's tokenizer and config."""
+    return {name: value for name, value in model_kwargs.items() if name in _LOCATION_ARGUMENTS}
+
+
+def arguments_for_other_repository(model_kwargs: Mapping[str, object]) -> dict[str, object]:
+    """Return `model_kwargs` without the revision and the subfolder, which only hold for the repository of `--model`."""
+    return {name: value for name, value in model_kwargs.items() if name not in ("revision", "subfolder")}
+
+
+def four_bit_arguments(context: TaskContext, heads: Sequence[str]) -> dict[str, object]:
+    """Return the arguments that load a model onto this rank's device as QLoRA does: in NF4, with quantized scales.
+
+    The modules named in `heads` are not quantized.
+    """
+    require("bitsandbytes", "quantize")
+    from transformers import BitsAndBytesConfig
+
+    if context.zero_stage == 3 or context.config.fsdp:
+        sharding = "FSDP" if context.config.fsdp else "ZeRO-3"
+        raise SurestepError(f"{sharding} cannot shard 4-bit weights. Drop quantize, or use zero2, or no sharding.")
+    dtype = DTYPES.get(context.config.mixed_precision, torch.float32)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    if heads:
+        nested_heads = [f".*\\.{name}" for name in heads]
+        config.llm_int8_skip_modules = [*heads, *nested_heads]
+    return {"quantization_config": config, "device_map": {"": context.device}}
+
+
+# Loading
+
+
+def from_pretrained(auto_class: AutoClass[Loaded], name: str, **arguments: object) -> Loaded:
+    """Call `auto_class.from_pretrained`, and raise a SurestepError if there is nothing to load under `name`."""
+    path = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
-        yield
-    finally:
-        logging.set_verbosity(before)
-
-
-def pretrained(loader: Any, name: str, **arguments: Any) -> Any:
-    try:
-        return loader.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name, **arguments)
+        return auto_class.from_pretrained(path, **arguments)
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         raise SurestepError(
             f'Cannot load model "{name}": {str(error).strip().splitlines()[0]}\n'
@@ -62,116 +97,98 @@ def pretrained(loader: Any, name: str, **arguments: Any) -> Any:
         ) from None
 
 
-def load_tokenizer(name: str, model_kwargs: dict[str, Any] | None, **more: Any) -> Any:
+def load_tokenizer(name: str, model_kwargs: Mapping[str, object], **arguments: object) -> "PreTrainedTokenizerBase":
+    """Return the tokenizer of the model `name`. It must be a fast one, since the tasks call its Rust backend."""
     from transformers import AutoTokenizer
 
-    tokenizer = pretrained(AutoTokenizer, name, **where_from(model_kwargs), **more)
+    tokenizer = from_pretrained(AutoTokenizer, name, **location_arguments(model_kwargs), **arguments)
     if not tokenizer.is_fast:
         raise SurestepError(f'The tokenizer of "{name}" has no tokenizer.json. Use a model with a fast tokenizer.')
     return tokenizer
 
 
-def where_from(model_kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """Those of the loader's arguments that also find the model's tokenizer and config."""
-    shared = ("revision", "subfolder", "cache_dir", "token", "trust_remote_code", "local_files_only")
-    return {key: value for key, value in (model_kwargs or {}).items() if key in shared}
+def load_model(
+    auto_class: "AutoClass[PreTrainedModel]", name: str, model_kwargs: Mapping[str, object], **defaults: object
+) -> tuple["PreTrainedModel", list[str]]:
+    """Return the model in training mode, and the names of the weights that it had to initialize at random.
 
-
-def for_another_model(model_kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """Without those that pick a part of one repository."""
-    return {key: value for key, value in (model_kwargs or {}).items() if key not in ("revision", "subfolder")}
-
-
-def load_model(loader: Any, name: str, model_kwargs: dict[str, Any] | None, **more: Any) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that it had to initialize.
-
-    In fp32 unless told otherwise: many models are stored in 16 bits, in which small updates are lost.
+    The user's `model_kwargs` override the task's `defaults`. Unless either gives a dtype, the model is loaded in
+    fp32, because many models are stored in 16 bits, in which small updates are lost.
     """
-    arguments = {"dtype": "float32"} | more | (model_kwargs or {})
-    if "torch_dtype" in arguments:
+    arguments = {"dtype": "float32", **defaults, **model_kwargs}
+    if "torch_dtype" in arguments:  # Many users still know `dtype` by this name.
         arguments["dtype"] = arguments.pop("torch_dtype")
-    model, loading = pretrained(loader, name, output_loading_info=True, **arguments)
-    # transformers 5 gives each name together with the two shapes, and 4 gives it alone.
-    resized = (each if isinstance(each, str) else each[0] for each in loading["mismatched_keys"])
-    return model.train(), [*loading["missing_keys"], *resized]
+    model, loading_info = from_pretrained(auto_class, name, output_loading_info=True, **arguments)
+    resized = [weight_name for weight_name, *_shapes in loading_info["mismatched_keys"]]
+    return model.train(), [*loading_info["missing_keys"], *resized]
 
 
-def usable_length(max_length: int | None, model: Any, tokenizer: Any, usual: int, option: str = "max_length") -> int:
-    room = min(getattr(model.config, "max_position_embeddings", None) or 10**9, tokenizer.model_max_length)
-    if max_length and max_length > room:
-        raise SurestepError(f"{option} is {max_length}, but the model reads at most {room} tokens. Lower it.")
-    return max_length or min(room, usual)
+def limit_progress_bars() -> None:
+    """Let transformers show its progress bars only on rank 0, and only in a terminal."""
+    from transformers.utils import logging
+
+    if not sys.stderr.isatty() or int(os.environ.get("RANK", 0)):
+        logging.disable_progress_bar()
 
 
-def _without(keys: tuple[str, ...], model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return arguments, {key: value for key, value in keywords.items() if key not in keys}
+@contextmanager
+def silence_transformers() -> Iterator[None]:
+    """Hide transformers' warnings inside the block, such as its report of newly initialized weights."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
-def keep_from_model(model: Any, *keys: str) -> None:
-    """These keys of a batch are for the loss or the metrics. transformers would hand them down to its kernels."""
-    model.register_forward_pre_hook(partial(_without, keys), with_kwargs=True)
+# A loaded model
 
 
-def _untouched_zeros(like: torch.Tensor) -> torch.Tensor:
-    """The system gives such memory no pages until it is written to."""
-    if not like.numel():
-        return torch.zeros_like(like, device="cpu")
-    return torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
+def context_length(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> int:
+    """Return the largest number of tokens that the model can read."""
+    positions = getattr(model.config, "max_position_embeddings", None) or UNLIMITED
+    return min(positions, tokenizer.model_max_length, UNLIMITED)
 
 
-def _fill_with_zeros(model: nn.Module) -> None:
-    """For a model on the meta device, where it could be neither resized nor given a trained adapter."""
-    made: dict[torch.Tensor, torch.Tensor] = {}  # Tied weights stay tied.
-    for module in model.modules():
-        vars(module).pop("hf_device_map", None)
-        kinds = (module.named_parameters, module.named_buffers)
-        for name, tensor in [pair for named in kinds for pair in named(recurse=False, remove_duplicate=False)]:
-            if tensor.is_meta:
-                if tensor not in made:
-                    zeros = _untouched_zeros(tensor)
-                    made[tensor] = (
-                        nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros
-                    )
-                setattr(module, name, made[tensor])
+def resolve_length(
+    length: int | None,
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    default: int,
+    option: str = "max_length",
+) -> int:
+    """Return the value to use for a length `option`: the user's `length`, or as much of `default` as the model reads."""
+    limit = context_length(model, tokenizer)
+    if length and length > limit:
+        raise SurestepError(f"{option} is {length}, but the model reads at most {limit} tokens. Lower it.")
+    return length or min(limit, default)
 
 
-def can_be_hollow(config: Any, model_kwargs: dict[str, Any] | None) -> bool:
-    """Not with settings that depend on where the weights are."""
-    settings = {"device_map", "kernel_config", "kernels_mode", "use_kernels", "quantization_config"}
-    return not (getattr(config, "quantization_config", None) or settings.intersection(model_kwargs or ()))
+def hide_batch_key(model: torch.nn.Module, key: str) -> None:
+    """Keep a batch's `key`, which is for the loss or the metrics, out of the model's forward pass.
+
+    transformers would pass an argument that it does not know on to its attention kernels.
+    """
+    model.register_forward_pre_hook(partial(_drop_keyword, key), with_kwargs=True)
 
 
-def whole_on_first_rank(load: Callable[..., tuple[Any, list[str]]], ranks: Ranks) -> tuple[Any, list[str]]:
-    """On the others, the model has the same shapes, and zeros that take no memory."""
-    # transformers chooses kernels by the weights' device, so that has to wait until they are off the meta one.
-    model, fresh = load(device_map="meta", use_kernels=False) if ranks.rank else load()
-    uses_kernels = ranks.gather(getattr(model, "use_kernels", False))[0]
-    if ranks.rank:
-        _fill_with_zeros(model)
-        if uses_kernels:
-            model.eval().set_use_kernels(True)
-    return model.train(), fresh
+def _drop_keyword(
+    key: str, module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    return args, {name: value for name, value in kwargs.items() if name != key}
 
 
-def four_bit_arguments(context: TaskContext, heads: Sequence[str]) -> dict[str, Any]:
-    """For from_pretrained: QLoRA's NF4 with quantized scales, on this rank's device."""
-    require("bitsandbytes", "quantize")
-    from transformers import BitsAndBytesConfig
+def disable_weight_repacking(model: torch.nn.Module) -> None:
+    """Keep bitsandbytes from changing the quantized weights.
 
-    if context.zero_stage == 3 or context.config.fsdp:
-        name = "FSDP" if context.config.fsdp else "ZeRO-3"
-        raise SurestepError(f"{name} cannot shard 4-bit weights. Drop quantize, or use zero2, or no sharding.")
-    dtype = DTYPES.get(context.config.mixed_precision, torch.float32)
-    config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
-    if heads:
-        config.llm_int8_skip_modules = [*heads, *(f".*\\.{name}" for name in heads)]  # At the top, and further in.
-    return {"quantization_config": config, "device_map": {"": context.device}}
-
-
-def keep_packing(model: torch.nn.Module) -> None:
-    """On some CPUs, the first eval would repack and round each weight, and training would go on with those."""
+    On CPUs with AVX-512 bf16, the first evaluation would repack and round them, and training would go on with those.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+loader_arguments = parse_model_kwargs  # SHIM

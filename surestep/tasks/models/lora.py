@@ -1,116 +1,39 @@
-"""LoRA through peft: from the options, and from the settings that an adapter brings.
+"""Works out the settings of a LoRA adapter, and has peft add it to a model.
 
-An adapter that was trained before: where it is, and what it brings besides its weights.
+Settings are kept in a dict under the names of peft's `LoraConfig`. They come from the user's options, and from a
+saved adapter if the run starts from one or evaluates one.
 """
 
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from dataclasses import fields
+from typing import TYPE_CHECKING
 
-from ...config.types import arguments_as_meant
+from torch import nn
+
+from ...config.types import parse_arguments
 from ...errors import SurestepError, did_you_mean, require
 from ...messages import WrappedLogger
-from ...storage import checkpoints
-from ...storage.tensors import bare_name, full_shape
-from ...storage.weights import ADAPTER_CONFIG, adapter_settings, read_weights
-from . import hub
+from ...storage.tensors import full_shape
+from ...user_types import StateDict
+from .saved_adapter import SavedAdapter
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
 
 log = WrappedLogger(__name__)
 
-
-BASE = "base_model_name_or_path"
-
-
-@dataclass(frozen=True)
-class SavedAdapter:
-    """`folder` has peft's files, or is a checkpoint."""
-
-    folder: Path
-
-    @staticmethod
-    def named(name: str, model_kwargs: dict[str, Any] | None) -> "SavedAdapter | None":
-        """If `name` is an adapter's. One on the Hub is fetched."""
-        where = hub.where_from(model_kwargs)
-        folder, inside = Path(name).expanduser(), where.pop("subfolder", "")
-        if not folder.exists():
-            from huggingface_hub import snapshot_download
-            from transformers.utils import find_adapter_config_file
-
-            where.pop("trust_remote_code", None)
-            try:
-                if not find_adapter_config_file(name, subfolder=inside, **where):
-                    return None
-                folder = Path(snapshot_download(name, **where))
-            except (OSError, ValueError):
-                return None  # Loading it as a model says why.
-        return SavedAdapter(folder / inside) if (folder / inside / ADAPTER_CONFIG).exists() else None
-
-    @staticmethod
-    def at(source: str | None, wants_lora: bool) -> "SavedAdapter | None":
-        """A run folder stands for its newest checkpoint. A merged export serves a model without LoRA as it is."""
-        if not source or "://" in source or not (path := Path(source)).is_dir():
-            return None
-        if (path / "adapter" / ADAPTER_CONFIG).exists():
-            return SavedAdapter(path / "adapter") if wants_lora else None
-        found = SavedAdapter([path, *checkpoints.listed(path)][-1])
-        return found if found.settings else None
-
-    @cached_property
-    def settings(self) -> dict[str, Any]:
-        return adapter_settings(self.folder)
-
-    @property
-    def is_checkpoint(self) -> bool:
-        return not (self.folder / ADAPTER_CONFIG).exists()
-
-    @property
-    def holds_base(self) -> bool:
-        return (self.folder / "config.json").exists()
-
-    def place_of(self, file: str) -> Path | None:
-        """The folder that has it: this one, or the merged export around it."""
-        places = [self.folder, self.folder.parent] if self.folder.name == "adapter" else [self.folder]
-        return next((place for place in places if (place / file).exists()), None)
-
-    @property
-    def trained_tokens(self) -> set[int]:
-        found = self.settings.get("trainable_token_indices") or []
-        return set().union(*found.values()) if isinstance(found, dict) else set(found)
-
-    def embedding_rows(self, name: str) -> int:
-        """Of its own copy of the base's embedding, which has that name. 0 if it has none."""
-        weights = read_weights(self.folder)
-        return next((len(weights[key]) for key in weights if bare_name(key) == f"{name}.weight"), 0)
-
-    def load_into(self, model: Any) -> None:
-        import peft
-
-        try:
-            weights = peft.load_peft_weights(str(self.folder), "cpu")
-            # Token rows that only start to train now keep the base's values.
-            own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-            rows = {name: value for name, value in own.items() if "trainable_tokens_delta" in name}
-            peft.set_peft_model_state_dict(model, rows | weights)
-        except (RuntimeError, ValueError, KeyError, OSError) as error:
-            raise SurestepError(
-                f"The adapter {self.folder} does not fit its base: {' '.join(str(error).split())[:300]} "
-                "Give the task and labels that it was trained with."
-            ) from None
-
-
-# peft's settings that have an option of their own.
-OPTIONS = {
+# peft's settings that have an option of their own, with the name of that option.
+OPTION_NAMES = {
     "r": "lora_rank",
     "lora_alpha": "lora_alpha",
     "lora_dropout": "lora_dropout",
     "target_modules": "lora_targets",
 }
-# Those that say where an adapter came from, and not what it computes.
-_ORIGIN = (
+# The settings that say where an adapter came from, and not what it computes.
+_METADATA_SETTINGS = (
     "base_model_name_or_path",
     "revision",
     "peft_type",
@@ -119,117 +42,187 @@ _ORIGIN = (
     "inference_mode",
     "auto_mapping",
 )
-_NAMES = ("modules_to_save", "target_parameters", "exclude_modules", "layers_pattern", "bias")
-# Others change the base weights, which checkpoints and adapters leave out, or need a pass over the data.
-_STARTS = (True, False, "gaussian", "orthogonal")
+# The settings that hold names, which stay texts even where they look like numbers or switches.
+_TEXT_SETTINGS = ("modules_to_save", "target_parameters", "exclude_modules", "layers_pattern", "bias")
+# The other initializations need a pass over the data, or change the base weights, which checkpoints do not save.
+_SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")
 
 
-def _known() -> set[str]:
-    return {each.name for each in fields(require("peft", "lora").LoraConfig)}.difference(_ORIGIN)
+# The settings
 
 
-def given_settings(options: Sequence[Any], more: Mapping[str, Any] | None) -> dict[str, Any]:
-    """What the user has set, by peft's names. `options` are the values of OPTIONS."""
-    settings = {name: value for name, value in zip(OPTIONS, options, strict=True) if value}
-    for name, value in arguments_as_meant(more, _NAMES).items():
-        if name in OPTIONS:
-            raise SurestepError(f'lora_args has "{name}", which has an option of its own: give --{OPTIONS[name]}.')
-        if name not in _known():
-            raise SurestepError(
-                f'lora_args has "{name}", which peft\'s LoraConfig lacks.{did_you_mean(name, _known())}'
-            )
-        is_names = name in ("modules_to_save", "target_parameters") and isinstance(value, str)
-        settings[name] = [part.strip() for part in value.split(",")] if is_names else value
-    if settings.get("target_modules") == ["all-linear"]:
+def settings_from_options(
+    rank: int | None,
+    alpha: float | None,
+    dropout: float,
+    targets: list[str] | None,
+    lora_args: Mapping[str, object] | None,
+) -> StateDict:
+    """Return the settings that the user has given. Those that were left at their defaults are not among them."""
+    options = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout, "target_modules": targets}
+    settings: StateDict = {name: value for name, value in options.items() if value}
+    for name, value in parse_arguments(lora_args, _TEXT_SETTINGS).items():
+        if name in OPTION_NAMES:
+            raise SurestepError(f'lora_args has "{name}", which has an option of its own: give --{OPTION_NAMES[name]}.')
+        if name not in _known_settings():
+            suggestion = did_you_mean(name, _known_settings())
+            raise SurestepError(f'lora_args has "{name}", which peft\'s LoraConfig lacks.{suggestion}')
+        if name in ("modules_to_save", "target_parameters") and isinstance(value, str):
+            value = [part.strip() for part in value.split(",")]
+        settings[name] = value
+    if settings.get("target_modules") == ["all-linear"]:  # This is the default, and peft does not take it as a list.
         del settings["target_modules"]
     return settings
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return sorted(one) == sorted(other) if isinstance(one, list) and isinstance(other, list) else one == other
+def merge_settings(user_settings: StateDict, adapter: SavedAdapter, adapter_wins: bool) -> StateDict:
+    """Return the user's settings, completed by those of a saved adapter.
+
+    Where the two disagree, the user's hold unless `adapter_wins`. The user's dropout always holds, since it does not
+    change the adapter's shape or its outputs in an evaluation.
+    """
+    _check_is_supported(adapter)
+    usable = _known_settings() - {"runtime_config"}
+    saved = {name: value for name, value in adapter.settings.items() if name in usable}
+    if not adapter_wins:
+        return saved | user_settings
+
+    conflicts = [
+        f"{OPTION_NAMES.get(name, name)} {saved[name]} and not {value}"
+        for name, value in user_settings.items()
+        if name != "lora_dropout" and name in saved and not _are_equal(value, saved[name])
+    ]
+    if conflicts:
+        log.warning(f"{adapter.folder} was trained with {', '.join(conflicts)}. Its own settings are used.")
+    merged = user_settings | saved
+    if "lora_dropout" in user_settings:
+        merged["lora_dropout"] = user_settings["lora_dropout"]
+    return merged
 
 
-def with_adapters_own(given: dict[str, Any], own: Mapping[str, Any], source: str, insists: bool) -> dict[str, Any]:
-    """The adapter's settings fill in what the user has not given. If it `insists`, they beat that too."""
-    if own.get("peft_type", "LORA") != "LORA":
+def _known_settings() -> set[str]:
+    lora_config = require("peft", "lora").LoraConfig
+    return {field.name for field in fields(lora_config)}.difference(_METADATA_SETTINGS)
+
+
+def _check_is_supported(adapter: SavedAdapter) -> None:
+    peft_type = adapter.settings.get("peft_type", "LORA")
+    if peft_type != "LORA":
         raise SurestepError(
-            f"{source} is a {own['peft_type']} adapter, but only LoRA is read. Merge it with peft first."
+            f"{adapter.folder} is a {peft_type} adapter, but only LoRA is read. Merge it with peft first."
         )
-    if own.get("init_lora_weights", True) not in _STARTS:
+    initialization = adapter.settings.get("init_lora_weights", True)
+    if initialization not in _SUPPORTED_INITIALIZATIONS:
         raise SurestepError(
-            f"{source} was made with init_lora_weights {own['init_lora_weights']}, and so for a base with other "
+            f"{adapter.folder} was made with init_lora_weights {initialization}, and so for a base with other "
             "weights. Merge it with peft first."
         )
-    own = {name: value for name, value in own.items() if name in _known() and name != "runtime_config"}
-    kept = {name: value for name, value in given.items() if name == "lora_dropout"}
-    differing = [name for name in given if name not in kept and not _is_same(given[name], own.get(name, given[name]))]
-    if differing and insists:
-        said = ", ".join(f"{OPTIONS.get(name, name)} {own[name]} and not {given[name]}" for name in differing)
-        log.warning(f"{source} was trained with {said}. Its own settings are used.")
-    return {**given, **own, **kept} if insists else {**own, **given}
 
 
-def _check_targets(model: Any, targets: Any, option: str) -> None:
-    for target in targets if isinstance(targets, list) else ():
-        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-            layers = (name.split(".")[-2] for name, weight in model.named_parameters() if len(full_shape(weight)) == 2)
-            names = ", ".join(dict.fromkeys(layers))
-            raise SurestepError(f'{option} names "{target}", but the model has no such module. It has {names}.')
+def _are_equal(first: object, second: object) -> bool:
+    """Compare two values of a setting. The order of a list of names does not matter."""
+    if isinstance(first, list) and isinstance(second, list):
+        return sorted(first) == sorted(second)
+    return first == second
 
 
-def token_layers(model: Any) -> dict[str, Any]:
-    """The embedding, and any output layer."""
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
-    return {name: layer for layer in layers for name, module in model.named_modules() if module is layer}
+# The token layers: the input embedding, and the output layer if the model has one
 
 
-def taken_token_layers(model: Any, settings: Mapping[str, Any]) -> list[str]:
-    """Those that train whole, or have an adapter."""
-    targets = settings.get("target_modules")
-    taken = [*(settings.get("modules_to_save") or ()), *(targets if isinstance(targets, list) else ())]
-    return [name for name in token_layers(model) if any(f".{name}".endswith(f".{each}") for each in taken)]
+def find_token_layers(model: "PreTrainedModel") -> dict[str, nn.Module]:
+    """Return the token layers by their module names, with the input embedding first."""
+    layers = {}
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layers |= {name: module for name, module in model.named_modules() if module is layer}
+    return layers
 
 
-def _token_rows(model: Any, tokens: Sequence[int], settings: Mapping[str, Any]) -> dict[str, list[int]]:
-    """Those rows of each token layer that does not train in another way. peft follows a tie itself."""
-    first, *_ = layers = token_layers(model)
-    names = [name for name in layers if name == first or layers[name].weight is not layers[first].weight]
-    return {name: list(tokens) for name in names if name not in taken_token_layers(model, settings)}
+def find_trained_token_layers(model: "PreTrainedModel", settings: StateDict) -> list[str]:
+    """Return the names of the token layers that `settings` already train, in full or through an adapter."""
+    targets = list(settings.get("modules_to_save") or ())
+    if isinstance(settings.get("target_modules"), list):
+        targets += settings["target_modules"]
+    return [name for name in find_token_layers(model) if any(_is_match(name, target) for target in targets)]
 
 
-def with_lora(
-    model: Any,
-    kind: str,
-    settings: Mapping[str, Any],
-    given: Mapping[str, Any],
-    whole: Sequence[str],
+def _trainable_token_indices(
+    model: "PreTrainedModel", tokens: Sequence[int], settings: StateDict
+) -> dict[str, list[int]]:
+    """Return the peft setting that trains the rows of `tokens`, in each token layer that nothing else trains."""
+    layers = find_token_layers(model)
+    embedding_name = next(iter(layers))
+    already_trained = find_trained_token_layers(model, settings)
+    indices = {}
+    for name, layer in layers.items():
+        # peft finds an output layer that is tied to the embedding by itself.
+        is_tied_copy = name != embedding_name and layer.weight is layers[embedding_name].weight
+        if not is_tied_copy and name not in already_trained:
+            indices[name] = list(tokens)
+    return indices
+
+
+# Adding the adapter
+
+
+def check_module_names(model: "PreTrainedModel", user_settings: StateDict) -> None:
+    """Refuse a module name that matches nothing. peft ignores such a name as long as another one matches."""
+    for setting, option in (("target_modules", "lora_targets"), ("modules_to_save", "modules_to_save")):
+        targets = user_settings.get(setting)
+        if not isinstance(targets, list):
+            continue
+        for target in targets:
+            if not any(_is_match(name, target) for name, _ in model.named_modules()):
+                matrices = [name for name, weight in model.named_parameters() if len(full_shape(weight)) == 2]
+                choices = ", ".join(dict.fromkeys(name.split(".")[-2] for name in matrices))
+                raise SurestepError(f'{option} names "{target}", but the model has no such module. It has {choices}.')
+
+
+def _is_match(module_name: str, target: str) -> bool:
+    """Return whether `target` is the module's whole name, or its last parts."""
+    return f".{module_name}".endswith(f".{target}")
+
+
+def add_lora(
+    model: "PreTrainedModel",
+    task_type: str,
+    settings: StateDict,
+    full_modules: Sequence[str],
     tokens: Sequence[int],
-    revision: str | None,
-) -> Any:
-    """The modules in `whole`, such as a new head, train beside the adapter. So do the rows of `tokens`."""
+    revision: object,
+) -> "PeftModel":
+    """Return `model` wrapped in a new LoRA adapter.
+
+    Args:
+        model: The base model, which peft changes in place.
+        task_type: What peft calls this kind of model, such as "CAUSAL_LM".
+        settings: The adapter's settings. They must have the rank.
+        full_modules: The names of modules that train in full beside the adapter, such as a new head.
+        tokens: The ids of the tokens whose rows train beside the adapter.
+        revision: The revision of the base model, which peft records in the adapter's config.
+    """
     peft = require("peft", "lora")
-    _check_targets(model, given.get("target_modules"), "lora_targets")
-    _check_targets(model, given.get("modules_to_save"), "modules_to_save")
-    if settings.get("init_lora_weights", True) not in _STARTS:
+    if settings.get("init_lora_weights", True) not in _SUPPORTED_INITIALIZATIONS:
         raise SurestepError(
             f"lora_args has init_lora_weights {settings['init_lora_weights']}, which changes the base weights or needs "
             "data. Give true, gaussian or orthogonal."
         )
-    whole = sorted({*(settings.get("modules_to_save") or ()), *whole})
-    settings = {"lora_alpha": 2 * settings["r"], **settings, "modules_to_save": whole or None}
+
+    modules_to_save = sorted({*(settings.get("modules_to_save") or ()), *full_modules})
+    settings = {"lora_alpha": 2 * settings["r"], **settings, "modules_to_save": modules_to_save or None}
     if not (settings.get("target_modules") or settings.get("target_parameters")):
         settings["target_modules"] = "all-linear"
     settings.setdefault("target_modules", [])
     if tokens and not settings.get("trainable_token_indices"):
-        settings["trainable_token_indices"] = _token_rows(model, tokens, settings) or None
+        settings["trainable_token_indices"] = _trainable_token_indices(model, tokens, settings) or None
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this itself for GPT-2's layers.
-            return peft.get_peft_model(model, peft.LoraConfig(task_type=kind, **settings), revision=revision)
+            return peft.get_peft_model(model, peft.LoraConfig(task_type=task_type, **settings), revision=revision)
     except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
         raise SurestepError(f"peft cannot make this adapter. Change lora_targets or lora_args: {error}") from None
 
 
-def settings_of(model: Any) -> dict[str, Any]:
-    """As adapter_config.json has them."""
+def read_settings(model: "PeftModel") -> StateDict:
+    """Return the settings of the model's adapter as JSON values, as adapter_config.json would have them."""
     return json.loads(json.dumps(model.peft_config["default"].to_dict(), default=sorted))

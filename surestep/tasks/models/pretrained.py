@@ -1,249 +1,362 @@
-"""The model that `--model` names: loading it, making room for new tokens, and giving it its adapter."""
+"""Loads the model that a built-in task trains, resizes its embedding, and adds its LoRA adapter.
+
+`--model` may name a whole model or an adapter, and the weights of `--eval_only` or `--init_from` may be an adapter
+too. `ModelLoader` works out from these which base model, tokenizer and LoRA settings are meant. It loads the weights
+of `--model`. Those of `--eval_only`, `--init_from` and checkpoints are loaded later, by the engine.
+"""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger, some
+from ...messages import WrappedLogger, list_names
 from ...storage.model_format import AdapterWithBase, MergedAdapter
 from ...storage.tensors import full_shape
+from ...user_types import StateDict
 from ..context import TaskContext
 from . import hub, lora
-from .hub import can_be_hollow, four_bit_arguments, keep_packing, whole_on_first_rank
-from .lora import BASE, SavedAdapter
+from .rank0_loading import can_load_on_meta, load_on_rank0
+from .saved_adapter import SavedAdapter
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 log = WrappedLogger(__name__)
 
 
-def rows_of(model: Any) -> int:
+def embedding_rows(model: "PreTrainedModel") -> int:
+    """Return the number of rows of the model's input embedding, also where that is sharded."""
     return full_shape(model.get_input_embeddings().weight)[0]
 
 
-def _is_older(package: str, *than: int) -> bool:
-    return tuple(map(int, metadata.version(package).split(".")[: len(than)])) < than
-
-
 class ModelLoader:
-    """Owns where the base, the tokenizer and the adapter's settings come from."""
+    """Loads a task's tokenizer, config and model, and then fits the model to the run.
+
+    Call `load`, `resize_embedding` and `add_adapter` in that order.
+
+    Args:
+        context: The run that the model is for.
+        name: The value of `--model`.
+        model_kwargs: The user's arguments for `from_pretrained`.
+        user_settings: The LoRA settings that the user has given.
+        quantize: The value of `--quantize`.
+
+    Attributes:
+        name: The Hub name or folder of the model to load. It is empty if neither the user nor an adapter names one.
+        base_changes: Phrases that say how the base model of this run differs from the one that an exported adapter
+            would name. If there are any, exports must hold the base too. Tasks add their own changes to the list.
+    """
 
     def __init__(
-        self, name: str | None, model_kwargs: dict[str, Any] | None, given: dict[str, Any], quantize: str | None
+        self,
+        context: TaskContext,
+        name: str | None,
+        model_kwargs: Mapping[str, object],
+        user_settings: StateDict,
+        quantize: str | None,
     ) -> None:
-        """`given` are the user's LoRA settings. Without any name, `name` stays None."""
-        self.context = context = TaskContext.current()
-        self.given, self.quantize, self.model_kwargs = given, quantize, model_kwargs
-        self.is_current = context.is_current
-        self.base_differs: list[str] = []  # How, from the model that an export of the adapter alone would load.
-        self._own_rows = 0  # Of an embedding that the adapter brings.
-        self._as_model = SavedAdapter.named(name, model_kwargs) if name else None
-        self._as_weights = SavedAdapter.at(context.scored or context.config.init_from, "r" in given)
-        if not (context.scored or self.is_current):
-            self._as_weights = None  # The first release took only the weights from init_from.
-        self.adapter = adapter = self._as_weights or self._as_model
+        hub.limit_progress_bars()
+        self.context = context
+        self.name = name or ""
+        self.base_changes: list[str] = []
+        self._model_kwargs = model_kwargs
+        self._quantize = quantize
+        self._user_settings = user_settings
+        self._lora_settings = user_settings
+        self._base_name = name  # What an exported adapter names as its base. It is None if no name would find it.
+        self._base_folder: Path | None = None  # The folder of an adapter that holds the base to load.
+        self._new_weights: list[str] = []  # The weights that `load` had to initialize at random.
+        self._adapter_embedding_rows = 0  # The size of the embedding that a saved adapter brings, if it does.
 
-        own = adapter.settings if adapter else {}
-        insists = bool(context.scored) or not self._as_weights
-        self.settings = lora.with_adapters_own(given, own, str(adapter.folder), insists) if adapter else given
-        self.name: Any = name or own.get(BASE) or (adapter and adapter.holds_base and str(adapter.folder))
-        self.base: Any = self.name  # The name by which others find it. None if it has none.
-        self._folder: Path | None = None  # Of an adapter that holds the base.
-        if self._as_model:
-            self._take_base_of(self._as_model)
-        elif adapter and (not name or not own.get(BASE) or Path(name).resolve() == Path(own[BASE]).resolve()):
-            self._take_base_of(adapter)
-        elif adapter and adapter.holds_base:
-            log.warning(f"{adapter.folder} holds a base of its own, but the adapter is put on {name}.")
-        if (start := context.config.init_from) and self.is_current and not SavedAdapter.at(start, "r" in given):
-            self.base = None if Path(start).is_dir() else self.base  # A file or URL may hold just an adapter.
-            self.base_differs.append("weights from init_from")
-        if "r" not in self.settings:
-            self._refuse_without_lora()
+        init_from = context.config.init_from
+        wants_lora = "r" in user_settings
+        self._model_adapter = SavedAdapter.find_by_name(name, model_kwargs) if name else None
+        self._weights_adapter = SavedAdapter.find_in_weights(context.eval_path or init_from, wants_lora)
+        self._adapter = self._weights_adapter or self._model_adapter
+        if self._adapter:
+            # Only an adapter in `init_from` is a mere starting point, whose settings the user may change.
+            adapter_wins = bool(context.eval_path) or not self._weights_adapter
+            self._lora_settings = lora.merge_settings(user_settings, self._adapter, adapter_wins)
+            self._choose_base(self._adapter)
 
-    @staticmethod
-    def of_options(
-        name: str | None, model_kwargs: Any, lora_options: Sequence[Any], lora_args: Any, quantize: str | None
-    ) -> "ModelLoader":
-        """`lora_options` are the rank, alpha, dropout and targets."""
-        hub.quiet_libraries()
-        given = lora.given_settings(lora_options, lora_args)
-        return ModelLoader(name, hub.loader_arguments(model_kwargs), given, quantize)
+        if init_from and not SavedAdapter.find_in_weights(init_from, wants_lora):
+            self.base_changes.append("weights from init_from")
+            if Path(init_from).is_dir():  # A file or a URL may hold just an adapter, and then the base keeps its name.
+                self._base_name = None
+        if not self.has_lora:
+            self._check_options_without_lora()
 
-    def _take_base_of(self, adapter: SavedAdapter) -> None:
-        own = adapter.settings
-        if adapter.holds_base and not (self.quantize and own.get(BASE)):  # Quantized a second time, it would differ.
-            self._folder, self.base = adapter.folder, own.get(BASE)
-            self.base_differs.append(f"the base in {adapter.folder}")
-        elif own.get(BASE):
-            self.name = self.base = own[BASE]
-        elif adapter is self._as_model or not self.name or (adapter.is_checkpoint and not self.context.scored):
+    def _choose_base(self, adapter: SavedAdapter) -> None:
+        """Decide which base model goes under `adapter`: its own, unless `--model` names another one."""
+        user_name = self.name
+        if not user_name:
+            own_folder = str(adapter.folder) if adapter.holds_base else ""
+            self.name = self._base_name = adapter.base_name or own_folder
+
+        if self._model_adapter:
+            self._use_base_of(self._model_adapter)
+        elif not user_name or not adapter.base_name or Path(user_name).resolve() == Path(adapter.base_name).resolve():
+            self._use_base_of(adapter)
+        elif adapter.holds_base:
+            log.warning(f"{adapter.folder} holds a base of its own, but the adapter is put on {user_name}.")
+
+    def _use_base_of(self, adapter: SavedAdapter) -> None:
+        is_model = adapter is self._model_adapter
+        # The base in the folder of a quantized run has been quantized once, and a second time would change it.
+        needs_original_base = self._quantize and adapter.base_name
+        if adapter.holds_base and not needs_original_base:
+            self._base_folder = adapter.folder
+            self._base_name = adapter.base_name
+            self.base_changes.append(f"the base in {adapter.folder}")
+        elif adapter.base_name:
+            self.name = self._base_name = adapter.base_name
+        elif is_model or not self.name or (adapter.is_checkpoint and not self.context.eval_path):
             raise SurestepError(
                 f"{adapter.folder} is an adapter that names no base. Give an export of its run as --model, such as "
                 "final/. Or give the base as --model, and an adapter's folder as --init_from."
             )
-        if adapter is self._as_model or adapter.holds_base:
-            others = hub.for_another_model(self.model_kwargs)
-            self.model_kwargs = others | ({"revision": own["revision"]} if own.get("revision") else {})
 
-    def _refuse_without_lora(self) -> None:
-        if self.quantize:
+        if is_model or adapter.holds_base:  # The user's revision and subfolder are then not those of the base.
+            model_kwargs = hub.arguments_for_other_repository(self._model_kwargs)
+            if adapter.settings.get("revision"):
+                model_kwargs["revision"] = adapter.settings["revision"]
+            self._model_kwargs = model_kwargs
+
+    def _check_options_without_lora(self) -> None:
+        if self._quantize:
             raise SurestepError("quantize is 4bit, and such weights cannot train. Give --lora_rank, as in QLoRA.")
-        if self.given:
-            names = ", ".join(dict.fromkeys(lora.OPTIONS.get(name, "lora_args") for name in self.given))
-            log.warning(f"{names}: not used without lora_rank, so the whole model trains.")
+        if self._user_settings:
+            options = dict.fromkeys(lora.OPTION_NAMES.get(name, "lora_args") for name in self._user_settings)
+            log.warning(f"{', '.join(options)}: not used without lora_rank, so the whole model trains.")
 
     @property
     def has_lora(self) -> bool:
-        return "r" in self.settings
+        """Whether the model gets an adapter, because the user or a saved adapter gives a rank."""
+        return "r" in self._lora_settings
 
-    def _place_of(self, file: str) -> str | None:
-        """Where an adapter has brought it."""
-        places = (each.place_of(file) for each in (self._as_weights, self._as_model) if each)
-        return next((str(place) for place in places if place), None)
+    @property
+    def model_is_adapter(self) -> bool:
+        """Whether `--model` names an adapter."""
+        return self._model_adapter is not None
 
-    def tokenizer(self, **more: Any) -> Any:
+    @property
+    def is_used_as_loaded(self) -> bool:
+        """Whether `--model` itself is evaluated or predicts, without the weights of a run or of `--eval_only`."""
+        return self.context.is_eval and not (self.context.eval_path or self.context.checkpoint_state)
+
+    # Loading
+
+    def tokenizer(self, **arguments: object) -> "PreTrainedTokenizerBase":
+        """Load the tokenizer. One that was saved with an adapter comes before the base model's."""
         if not self.name:
             raise SurestepError("model is required: give --model, or set it in the config.")
-        return hub.load_tokenizer(self._place_of("tokenizer_config.json") or self.name, self.model_kwargs, **more)
+        return hub.load_tokenizer(self._locate("tokenizer_config.json"), self._model_kwargs, **arguments)
 
-    @property
-    def is_the_result(self) -> bool:
-        """Whether the model is scored or used as it is loaded, with no run's weights put into it."""
-        return self.context.is_eval and not (self.context.scored or self.context.stored)
+    def config(self) -> "PretrainedConfig":
+        """Load the model's config. One that was saved with an adapter comes before the base model's."""
+        from transformers import AutoConfig
 
-    @property
-    def is_an_adapter(self) -> bool:
-        return self._as_model is not None
+        location = hub.location_arguments(self._model_kwargs)
+        return hub.from_pretrained(AutoConfig, self._locate("config.json"), **location)
+
+    def _locate(self, file_name: str) -> str:
+        """Return the folder of a saved adapter that has this file, or else the model's name."""
+        for adapter in (self._weights_adapter, self._model_adapter):
+            folder = adapter.find_folder_with(file_name) if adapter else None
+            if folder:
+                return str(folder)
+        return self.name
+
+    def load(
+        self, auto_class: "hub.AutoClass[PreTrainedModel]", heads: Sequence[str] = (), **arguments: object
+    ) -> "PreTrainedModel":
+        """Load the base model. All ranks call this together.
+
+        Args:
+            auto_class: The transformers class that loads it, such as `AutoModelForCausalLM`.
+            heads: The names of modules that may be new. They must train, and so are not quantized.
+            arguments: The task's arguments for `from_pretrained`. The user's `model_kwargs` override them.
+        """
+        context = self.context
+        if self.has_lora and context.config.mixed_precision != "no":
+            arguments["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
+        if self._quantize:
+            arguments |= hub.four_bit_arguments(context, heads)
+
+        # If trained weights are about to replace these, transformers' report of a new head would only mislead.
+        will_be_replaced = context.is_eval and not self.is_used_as_loaded
+        with self._base_location() as location, hub.silence_transformers() if will_be_replaced else nullcontext():
+            load = partial(hub.load_model, auto_class, location, self._model_kwargs, **arguments)
+            if context.fsdp_ranks and can_load_on_meta(self.config(), self._model_kwargs):
+                model, self._new_weights = load_on_rank0(load, context.fsdp_ranks)
+            else:
+                model, self._new_weights = load()
+
+        gets_other_weights = self._adapter or context.config.init_from or not self.is_used_as_loaded
+        if context.is_predict and self._new_weights and not gets_other_weights:
+            raise SurestepError(
+                f"{self.name} has no trained {list_names(sorted(self._new_weights))}, so it would predict at random. Give "
+                "the work_dir of a run, or an export such as best/ as --model."
+            )
+        if self.has_lora and location != self._base_name:  # peft writes this name into the adapter's config.
+            model.name_or_path = model.config.name_or_path = self._base_name or ""
+        if getattr(model, "is_quantized", False):
+            if not self.has_lora and not context.is_eval:
+                raise SurestepError(f"{self.name} is quantized, and such weights cannot train. Give --lora_rank.")
+            hub.disable_weight_repacking(model)
+        return model
 
     @contextmanager
-    def _base_place(self) -> Iterator[str]:
-        """Given a folder that holds both, transformers would put the adapter in by itself."""
-        if not self._folder:
+    def _base_location(self) -> Iterator[str]:
+        """Yield the name or folder from which the base model alone is loaded.
+
+        Given a folder with both a base and an adapter, transformers would add the adapter by itself. So the base's
+        files are linked into a temporary folder.
+        """
+        if not self._base_folder:
             yield self.name
             return
         with tempfile.TemporaryDirectory() as folder:
-            for path in self._folder.iterdir():
+            for path in self._base_folder.iterdir():
                 if not path.name.startswith("adapter_"):
                     Path(folder, path.name).symlink_to(path.resolve())
             yield folder
 
-    def config(self) -> Any:
-        from transformers import AutoConfig
+    # The embedding
 
-        return hub.pretrained(
-            AutoConfig, self._place_of("config.json") or self.name, **hub.where_from(self.model_kwargs)
-        )
+    def resize_embedding(
+        self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", rows_needed: int
+    ) -> list[int]:
+        """Grow the embedding to the size of the tokenizer, and return the ids of the rows that nothing has trained.
 
-    def load(self, loader: Any, heads: Sequence[str] = (), **more: Any) -> Any:
-        """`heads` name the layers that may be new, and so cannot be quantized."""
-        if self.has_lora and self.is_current and self.context.config.mixed_precision != "no":
-            more["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
-        if self.quantize:
-            more |= four_bit_arguments(self.context, heads)
-        model_kwargs = self.model_kwargs
-        if self.context.zero_stage == 3 and _is_older("transformers", 5):
-            # It would take each shard for a weight of another size, and start the whole model from random values.
-            model_kwargs = (model_kwargs or {}) | {"ignore_mismatched_sizes": False}
-        is_replaced = self.context.is_eval and not self.is_the_result  # So a new head is nothing to report.
-        with self._base_place() as place, hub.without_reports() if is_replaced else nullcontext():
-            load = partial(hub.load_model, loader, place, model_kwargs, **more)
-            ranks = self.context.sharing
-            if ranks and can_be_hollow(self.config(), self.model_kwargs):
-                model, self._fresh = whole_on_first_rank(load, ranks)
-            else:
-                model, self._fresh = load()
-        start = self.context.config.init_from
-        if self._fresh and self.context.predicts and self.is_the_result and not (self.adapter or start):
-            raise SurestepError(
-                f"{self.name} has no trained {some(sorted(self._fresh))}, so it would predict at random. Give the "
-                "work_dir of a run, or an export such as best/ as --model."
-            )
-        if place != self.base and self.has_lora:  # peft writes this into the adapter.
-            model.name_or_path = model.config.name_or_path = self.base or ""
-        if getattr(model, "is_quantized", False):
-            if not self.has_lora and self.is_current and not self.context.is_eval:
-                raise SurestepError(f"{self.name} is quantized, and such weights cannot train. Give --lora_rank.")
-            keep_packing(model)
-        return model
+        Under LoRA it grows only if the data (`rows_needed`) or a saved adapter needs more rows than it has, because
+        exports must then hold the base too. A resumed run keeps the size that it began with.
+        """
+        rows = embedding_rows(model)
+        adapter_rows = self._count_adapter_rows(model, tokenizer)
+        size = max(rows, adapter_rows)
+        if not self.has_lora or max(rows_needed, adapter_rows) > rows:
+            size = max(size, len(tokenizer))
+        size = self.context.persist("embedding rows", size)
 
-    def make_room(self, model: Any, tokenizer: Any, needed: int) -> list[int]:
-        """Resize the embedding, and return the new tokens. Under LoRA only if the data has `needed` more tokens."""
-        rows, known = rows_of(model), 0
-        if self.adapter:
-            self._own_rows = self.adapter.embedding_rows(next(iter(lora.token_layers(model))))
-            known = max(self._own_rows, max(self.adapter.trained_tokens, default=-1) + 1)
-            if known > max(rows, len(tokenizer)) and known > self._own_rows:
-                raise SurestepError(
-                    f"{self.adapter.folder} has {known:,} tokens, and the tokenizer {len(tokenizer):,}. Give the "
-                    "add_tokens and chat_template of its run, or one of that run's exports."
-                )
-        wanted = len(tokenizer) if not self.has_lora or max(needed, known) > rows else rows
-        if (size := self.context.settle("embedding rows", max(rows, wanted, known), rows)) > rows:
+        if size > rows:
             model.resize_token_embeddings(size)
             log.info(
                 f"The tokenizer has {len(tokenizer):,} tokens, so the embedding grows from {rows:,} rows to {size:,}."
             )
-            self.base_differs.append("a larger embedding")
-        elif needed > rows:
+            self.base_changes.append("a larger embedding")
+        elif rows_needed > rows:
             raise SurestepError(
-                f"The data has token {needed - 1}, but this run's embedding has {rows:,} rows. Give another work_dir."
+                f"The data has token {rows_needed - 1}, but this run's embedding has {rows:,} rows. Give another "
+                "work_dir."
             )
-        return list(range(max(rows, known), size))
+        return list(range(max(rows, adapter_rows), size))
 
-    def _what_else_trains(self, model: Any, new: Sequence[int], ends: Sequence[int]) -> tuple[list[str], list[int]]:
-        """The modules that train whole, and the tokens whose rows do."""
-        whole = sorted({name.rpartition(".")[0] for name in self._fresh})
-        if self.is_current:  # peft trains these itself, and cannot load an adapter that also names their parts.
-            whole = [name for name in whole if not name.startswith(("classifier.", "score."))]
-        tokens = [] if self.context.is_eval or self._own_rows else sorted({*new, *ends})
-        if self.adapter and (theirs := self.adapter.trained_tokens):
-            if left := sorted(set(tokens).intersection(new) - theirs):
-                log.warning(
-                    f"The adapter has trained tokens of its own, so the rows of {left} do not train. Merge it first."
-                )
-            tokens = []
-        layers, taken = lora.token_layers(model), lora.taken_token_layers(model, self.settings)
-        # peft cannot train single rows of a sharded layer everywhere, nor of one whose tied twin trains otherwise.
-        # Its 0.17 cannot train those of an output layer.
-        is_tied = len({id(layer.weight) for layer in layers.values()}) < len(layers)
-        more = []
-        if tokens and (self.context.zero_stage == 3 or (is_tied and taken) or _is_older("peft", 0, 18)):
-            more = [name for name in layers if name not in taken] if new or not taken else []
-            tokens = []
-        whole += self.context.settle("whole token layers", more, [])
-        return whole, self.context.settle("trained tokens", tokens, [])
+    def _count_adapter_rows(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> int:
+        """Return how many rows the embedding needs for the weights of a saved adapter to fit."""
+        if not self._adapter:
+            return 0
+        embedding_name = next(iter(lora.find_token_layers(model)))
+        self._adapter_embedding_rows = self._adapter.count_embedding_rows(embedding_name)
+        rows_for_tokens = max(self._adapter.trained_tokens, default=-1) + 1
+        if rows_for_tokens > max(embedding_rows(model), len(tokenizer), self._adapter_embedding_rows):
+            raise SurestepError(
+                f"{self._adapter.folder} has {rows_for_tokens:,} tokens, and the tokenizer {len(tokenizer):,}. Give "
+                "the add_tokens and chat_template of its run, or one of that run's exports."
+            )
+        return max(self._adapter_embedding_rows, rows_for_tokens)
 
-    def adapted(self, model: Any, kind: str, export: str, new: Sequence[int] = (), ends: Sequence[int] = ()) -> Any:
-        """`new` are tokens that the base has never seen, and `ends` those at which it has not stopped."""
+    # The adapter
+
+    def add_adapter(
+        self,
+        model: "PreTrainedModel",
+        task_type: str,
+        export: str,
+        added_tokens: Sequence[int],
+        new_stop_tokens: Sequence[int],
+    ) -> "PreTrainedModel | PeftModel":
+        """Return the model with its LoRA adapter, or as it is if the run has none.
+
+        Args:
+            model: The base model.
+            task_type: What peft calls this kind of model, such as "CAUSAL_LM".
+            export: The value of `--lora_export`.
+            added_tokens: The tokens that the base has never seen. Their rows train.
+            new_stop_tokens: The end tokens at which the base did not stop. It may never have learned them, so their
+                rows train too.
+        """
         if not self.has_lora:
             return model
-        whole, tokens = self._what_else_trains(model, new, ends)
-        if self._own_rows and not lora.taken_token_layers(model, self.settings):
-            self.base_differs.append("another embedding")
-        revision = (self.model_kwargs or {}).get("revision")
-        model = lora.with_lora(model, kind, self.settings, self.given, whole, tokens, revision)
-        self.context.settled["lora"] = lora.settings_of(model)
-        if self._as_model:
-            self._as_model.load_into(model)
+        token_layers, tokens = self._choose_token_training(model, added_tokens, new_stop_tokens)
+        new_modules = self.context.persist("whole modules", self._find_new_modules())
+        full_modules = [*new_modules, *token_layers]
+        if self._adapter_embedding_rows and not lora.find_trained_token_layers(model, self._lora_settings):
+            self.base_changes.append("another embedding")
+
+        lora.check_module_names(model, self._user_settings)
+        revision = self._model_kwargs.get("revision")
+        peft_model = lora.add_lora(model, task_type, self._lora_settings, full_modules, tokens, revision)
+        self.context.task_state["lora"] = lora.read_settings(peft_model)
+        if self._model_adapter:
+            self._model_adapter.load_into(peft_model)
+        self._choose_export_format(peft_model, export)
+        return peft_model
+
+    def _find_new_modules(self) -> list[str]:
+        """Return the names of the modules that were initialized at random, and so must train in full."""
+        modules = {weight_name.rpartition(".")[0] for weight_name in self._new_weights}
+        # peft trains `classifier` and `score` by itself, and cannot load an adapter that also names their parts.
+        return sorted(name for name in modules if not name.startswith(("classifier.", "score.")))
+
+    def _choose_token_training(
+        self, model: "PreTrainedModel", added_tokens: Sequence[int], new_stop_tokens: Sequence[int]
+    ) -> tuple[list[str], list[int]]:
+        """Return the token layers that train in full, and the tokens of which only the rows train.
+
+        A resumed run keeps the choice that it began with, since its checkpoints have the matching tensors.
+        """
+        tokens = sorted({*added_tokens, *new_stop_tokens})
+        if self.context.is_eval or self._adapter_embedding_rows:
+            tokens = []
+        if self._adapter and self._adapter.trained_tokens:
+            left_out = sorted(set(tokens).intersection(added_tokens) - self._adapter.trained_tokens)
+            if left_out:
+                log.warning(
+                    f"The adapter has trained tokens of its own, so the rows of {left_out} do not train. "
+                    "Merge it first."
+                )
+            tokens = []
+
+        layers = lora.find_token_layers(model)
+        trained_layers = lora.find_trained_token_layers(model, self._lora_settings)
+        are_tied = len({id(layer.weight) for layer in layers.values()}) < len(layers)
+        full_layers = []
+        # peft cannot train single rows of a layer that ZeRO-3 shards, nor of one that is tied to a trained layer.
+        if tokens and (self.context.zero_stage == 3 or (are_tied and trained_layers)):
+            tokens = []
+            if added_tokens or not trained_layers:
+                full_layers = [name for name in layers if name not in trained_layers]
+        return self.context.persist("whole token layers", full_layers), self.context.persist("trained tokens", tokens)
+
+    def _choose_export_format(self, model: "PeftModel", export: str) -> None:
+        """Have exports hold the merged model, the adapter with its base, or (by default) the adapter alone."""
         if export == "merged":
             MergedAdapter(model).choose()
-        elif self.base_differs:
-            log.info(
-                f"An adapter cannot carry {' or '.join(self.base_differs)}, so exports also hold the base weights."
-            )
+        elif self.base_changes:
+            changes = " or ".join(self.base_changes)
+            log.info(f"An adapter cannot carry {changes}, so exports also hold the base weights.")
             AdapterWithBase(model).choose()
-            if _is_older("transformers", 5):
-                log.warning(
-                    "transformers 4 may pass over the base in an adapter's folder, and then loads another model than "
-                    "the one trained here. Open the export with transformers 5, or set lora_export to merged."
-                )
         elif getattr(model, "is_quantized", False):
             log.info(
                 "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "
                 "to merged for an export that scores as it does here."
             )
-        return model
+
+
+rows_of = embedding_rows  # SHIM

@@ -1,7 +1,9 @@
-"""Uploads the finished model to the Hugging Face Hub."""
+"""The callback behind `--push_to_hub`, which uploads the finished model to the Hugging Face Hub."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...callbacks.base import Observer
 from ...errors import SurestepError
@@ -12,47 +14,49 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-# Whatever an earlier upload left of these would be loaded in place of the new model, or on top of it.
-_REPLACED = ["model*.safetensors*", "adapter_*", "config.json", "adapter/*"]
+# An upload deletes these files first. Those of an earlier upload would be loaded in place of the new model, or with it.
+_MODEL_FILES = ["model*.safetensors*", "adapter_*", "config.json", "adapter/*"]
 
 
 class PushToHub(Observer):
+    """Creates the repository when training starts, and uploads best/, or else final/, when the run has finished."""
+
     def __init__(self, repository: str) -> None:
         self.repository = repository
 
-    def _tried(self, trainer: "Trainer", work: Callable[[Any], None], way_out: str) -> None:
-        def attempt() -> None:
-            from huggingface_hub import HfApi
-
-            try:
-                work(HfApi())
-            except Exception as error:  # The Hub's client has many.
-                reason = " ".join(str(error).split())
-                raise SurestepError(f'push_to_hub is "{self.repository}", but: {reason}\n{way_out}') from None
-
-        trainer.run.ranks.on_rank0(attempt)
-
     def on_train_start(self, trainer: "Trainer") -> None:
-        """A wrong name or a token that may not write is met now, and not after the training."""
-
-        def create(api: Any) -> None:
-            self.repository = api.create_repo(self.repository, private=True, exist_ok=True).repo_id
-
-        self._tried(trainer, create, "Check the name, and log in with `hf auth login` or set HF_TOKEN.")
+        # This reports a wrong name, or a token that may not write, before any time is spent on training.
+        trainer.runtime.on_rank0(self._create_repository)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if not trainer.finished:
-            return
-        folder = trainer.run.best() or trainer.work_dir / "final"
+        if trainer.finished:
+            folder = trainer.runtime.best_export() or trainer.work_dir / "final"
+            trainer.runtime.on_rank0(lambda: self._upload(folder))
 
-        def upload(api: Any) -> None:
+    def _create_repository(self) -> None:
+        from huggingface_hub import HfApi
+
+        with self._explain_errors("Check the name, and log in with `hf auth login` or set HF_TOKEN."):
+            self.repository = HfApi().create_repo(self.repository, private=True, exist_ok=True).repo_id
+
+    def _upload(self, folder: Path) -> None:
+        from huggingface_hub import HfApi
+
+        with self._explain_errors(f"The model is whole in {folder}. The same command tries the upload again."):
+            api = HfApi()
             api.upload_folder(
                 repo_id=self.repository,
                 folder_path=folder,
                 commit_message=f"Upload {folder.name}/ of a surestep run",
                 ignore_patterns=["raw/*", "surestep.json"],
-                delete_patterns=_REPLACED,
+                delete_patterns=_MODEL_FILES,
             )
-            log.info(f"Uploaded {folder} to {api.endpoint}/{self.repository}.")
+        log.info(f"Uploaded {folder} to {api.endpoint}/{self.repository}.")
 
-        self._tried(trainer, upload, f"The model is whole in {folder}. The same command tries the upload again.")
+    @contextmanager
+    def _explain_errors(self, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The Hub's client raises errors of many unrelated classes.
+            reason = " ".join(str(error).split())
+            raise SurestepError(f'push_to_hub is "{self.repository}", but: {reason}\n{advice}') from None

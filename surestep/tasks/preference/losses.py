@@ -1,83 +1,82 @@
-"""DPO, IPO, SimPO and ORPO. Each is a mean over pairs."""
+"""The losses of DPO, IPO, SimPO and ORPO. docs/preferences.md has their formulas.
 
-from typing import Any
+A batch of n pairs has 2n rows: first the chosen answers, then the rejected ones. The engine computes each token's
+cross-entropy, and the functions here sum that into the log-probability of each answer.
+"""
 
 import torch
 import torch.nn.functional as F
 
-from ...data.batches import IGNORED
 from ...errors import SurestepError
+from ...extension import IGNORED
 from ...losses.hf_caller import TokenLoss
-from ...messages import WrappedLogger
-from ..causal_lm.loss import router_factor
+from ...user_types import Batch, ModelOutput
 from .data import REFERENCE
 
-log = WrappedLogger(__name__)
 
-
-def log_probabilities(output: Any, batch: dict[str, Any]) -> torch.Tensor:
-    """Of each answer, with a row for the better sides and one for the worse."""
+def answer_log_probabilities(output: ModelOutput, batch: Batch) -> torch.Tensor:
+    """Return the log-probability of each answer, with shape (2, pairs). The first row has the chosen answers."""
     return -output.loss.view(2, -1, batch["shift_labels"].shape[1]).sum(-1)
 
 
-def _log_odds(log_probability: torch.Tensor) -> torch.Tensor:
-    below_one = log_probability.clamp(max=-1e-7)  # A certain answer would have infinite odds.
-    return log_probability - torch.log(-torch.expm1(below_one))
-
-
 class PreferenceLoss(TokenLoss):
-    reduction = "none"
+    """The `loss_fn` of the preference task. Its loss is the mean over the pairs of a batch.
 
-    def __init__(self, kind: str, beta: float, gamma: float | None) -> None:
+    Args:
+        loss_type: "dpo", "ipo", "simpo" or "orpo".
+        beta: The factor of the rewards.
+        gamma: SimPO's margin, if the user has given one.
+    """
+
+    reduction = "none"  # The engine leaves each token's cross-entropy in `output.loss`.
+
+    def __init__(self, loss_type: str, beta: float, gamma: float | None) -> None:
         super().__init__(may_join_rows=True)
-        if gamma is not None and kind != "simpo":
-            raise SurestepError(f"simpo_gamma is given, but loss_type is {kind}. Set that to simpo, or drop it.")
-        self.kind, self.beta, self.gamma = kind, beta, 0.5 if gamma is None else gamma
-        self.has_reference = kind in ("dpo", "ipo")
+        if gamma is not None and loss_type != "simpo":
+            raise SurestepError(f"simpo_gamma is given, but loss_type is {loss_type}. Set that to simpo, or drop it.")
+        self.loss_type = loss_type
+        self.beta = beta
+        self.gamma = 0.5 if gamma is None else gamma
+        self.has_reference = loss_type in ("dpo", "ipo")
 
-    def in_words(self) -> str:
-        return f"{self.kind} with beta {self.beta:g}" + (f" and gamma {self.gamma:g}" if self.kind == "simpo" else "")
+    def __call__(self, output: ModelOutput, batch: Batch) -> dict[str, torch.Tensor]:
+        losses, (chosen_rewards, rejected_rewards) = self.losses_and_rewards(output, batch)
+        # In float64, an accuracy such as one third is not rounded before it is averaged. MPS lacks that type.
+        accuracy_dtype = torch.float32 if losses.device.type == "mps" else torch.float64
+        return {
+            "loss": losses.mean(),
+            "reward_accuracy": (chosen_rewards > rejected_rewards).to(accuracy_dtype).mean(),
+            "reward_margin": (chosen_rewards - rejected_rewards).mean(),
+            "chosen_reward": chosen_rewards.mean(),
+            "rejected_reward": rejected_rewards.mean(),
+        }
 
-    def by_pair(self, output: Any, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each pair's loss, and the rewards of both sides."""
-        sums, sizes = log_probabilities(output, batch), (batch["shift_labels"] != IGNORED).sum(-1).view(2, -1)
-        scores = sums - batch[REFERENCE] if self.has_reference else sums / sizes
-        chosen, rejected = scores / sizes if self.kind == "ipo" else scores
-        if self.kind == "dpo":
+    def losses_and_rewards(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each pair's loss, with shape (pairs,), and each answer's reward, with shape (2, pairs)."""
+        log_probabilities = answer_log_probabilities(output, batch)
+        answer_lengths = (batch["shift_labels"] != IGNORED).sum(-1).view(2, -1)
+        # An answer's score is its log-ratio to the reference, or without one its mean log-probability per token.
+        scores = log_probabilities - batch[REFERENCE] if self.has_reference else log_probabilities / answer_lengths
+        chosen, rejected = scores / answer_lengths if self.loss_type == "ipo" else scores
+
+        if self.loss_type == "dpo":
             losses = -F.logsigmoid(self.beta * (chosen - rejected))
-        elif self.kind == "ipo":
+        elif self.loss_type == "ipo":
             losses = (chosen - rejected - 1 / (2 * self.beta)) ** 2
-        elif self.kind == "simpo":
+        elif self.loss_type == "simpo":
             losses = -F.logsigmoid(self.beta * (chosen - rejected) - self.gamma)
-        else:
+        else:  # ORPO
             losses = -chosen - self.beta * F.logsigmoid(_log_odds(chosen) - _log_odds(rejected))
         return losses, self.beta * scores.detach()
 
-    def __call__(self, output: Any, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-        losses, (chosen, rejected) = self.by_pair(output, batch)
-        exact = torch.float32 if losses.device.type == "mps" else torch.float64  # A third is not rounded early.
-        return {
-            "loss": losses.mean(),
-            "reward_accuracy": (chosen > rejected).to(exact).mean(),
-            "reward_margin": (chosen - rejected).mean(),
-            "chosen_reward": chosen.mean(),
-            "rejected_reward": rejected.mean(),
-        }
+    def describe(self) -> str:
+        """Return the loss and its settings as a phrase for the banner."""
+        description = f"{self.loss_type} with beta {self.beta:g}"
+        if self.loss_type == "simpo":
+            description += f" and gamma {self.gamma:g}"
+        return description
 
 
-def switch_dropout_off(model: Any, lora_dropout: float) -> None:
-    """Or the model would differ from its reference by noise. Its config, and so the export, keeps the rates."""
-    if lora_dropout:
-        log.warning("lora_dropout is not used, since preferences are trained without dropout.")
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        # Attention keeps its rate as a number, and so do some blocks and routers.
-        for name, value in list(vars(module).items()):
-            if isinstance(value, float) and any(word in name for word in ("dropout", "layerdrop", "jitter_noise")):
-                setattr(module, name, 0.0)
-
-
-def warn_of_routers(model: Any) -> None:
-    if router_factor(model):
-        log.warning("The model has output_router_logits, but the routers' loss is not trained with preferences.")
+def _log_odds(log_probability: torch.Tensor) -> torch.Tensor:
+    clamped = log_probability.clamp(max=-1e-7)  # An answer with probability 1 would have infinite odds.
+    return log_probability - torch.log(-torch.expm1(clamped))

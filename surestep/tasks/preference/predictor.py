@@ -1,14 +1,15 @@
-"""`--predict`: a pair gets the rewards of its sides, and a bare prompt an answer."""
+"""`--predict` for the preference task: a pair gets the rewards of its two answers, and a prompt gets an answer."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..generation_metrics import AnswerPredictor
-from ..predict import CHUNK, Predictor, from_outputs
+from ...user_types import Batch, ModelOutput
+from ..generate import AnswerPredictor
+from ..predict import RECORDS_PER_CHUNK, Prediction, Predictor, map_model_outputs
 from ..readers.records import DataWarnings, Record
-from ..readers.source import Source
+from ..readers.source import DataSource
 from ..text.token_cache import Encoded, chunks
 from .data import PairEncoder, WithReference, length_of
 from .losses import PreferenceLoss
@@ -19,48 +20,76 @@ if TYPE_CHECKING:
 
 
 class RewardPredictor(Predictor):
+    """Predicts which answer of each pair the model prefers. A file without pairs goes to `answer_predictor`.
+
+    The reference is the model before the run's weights are loaded. So `prepare` goes through the whole file once, in
+    the chunks that will be predicted later, and keeps the reference's log-probabilities of each chunk.
+    """
+
     def __init__(
-        self, encoder: PairEncoder, loss: PreferenceLoss, reference: Reference | None, answers: AnswerPredictor
+        self, encoder: PairEncoder, loss: PreferenceLoss, reference: Reference | None, answer_predictor: AnswerPredictor
     ) -> None:
-        super().__init__(answers.known)
-        self.encoder, self.loss, self.reference, self.answers = encoder, loss, reference, answers
-        self.findings = answers.findings
+        super().__init__(answer_predictor.known)
+        self.encoder = encoder
+        self.loss = loss
+        self.reference = reference
+        self.answer_predictor = answer_predictor
+        self.findings = answer_predictor.findings
         self._has_pairs = False
-        self._references: list[dict[int, Any]] = []  # For each chunk of records that is still to come.
+        self._pending_references: list[dict[int, list[float]]] = []  # One for each chunk that is still to come.
 
-    def _pairs(self, records: Sequence[Record], findings: DataWarnings) -> dict[int, Encoded]:
-        """By their places among the records."""
-        self.encoder.findings = findings
-        pairs = {index: pair for index, pair in enumerate(map(self.encoder.pair, records)) if pair}
-        findings.forget_unused()
-        return pairs
-
-    def prepare(self, trainer: "Trainer", source: Source) -> None:
+    def prepare(self, trainer: "Trainer", source: DataSource) -> None:
         self._has_pairs = bool(source.first and self.encoder.read.has_sides(source.first))
-        for records in chunks(source, CHUNK) if self._has_pairs else ():
-            pairs = list(self._pairs(records, DataWarnings()).values())
-            found = self.reference and self.reference.of(trainer, pairs, list(map(length_of, pairs)), None)
-            self._references.append(found or {})
+        if not self._has_pairs:
+            return
+        for records in chunks(source, RECORDS_PER_CHUNK):
+            pairs = list(self._encode_pairs(records, DataWarnings()).values())
+            references = {}
+            if self.reference:
+                batches = trainer.runtime.eval_batches([length_of(pair) for pair in pairs])
+                references = self.reference.score(trainer, pairs, batches)
+            self._pending_references.append(references)
 
     def look_at(self, record: Record) -> None:
         if not self._has_pairs:
-            self.answers.look_at(record)
+            self.answer_predictor.look_at(record)
 
-    def _rewards(self, output: Any, batch: dict[str, Any]) -> list[list[float]]:
-        return self.loss.by_pair(output, batch)[1].T.tolist()
-
-    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, Any]]:
+    def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[Prediction]:
         if not self._has_pairs:
-            return self.answers(trainer, records)
-        pairs, references = self._pairs(records, self.findings), self._references.pop(0)
-        examples = [
-            WithReference(pair.ids, pair.marks, pair.label, np.array(references.get(number, (0, 0)), np.float32))
-            for number, pair in enumerate(pairs.values())
+            return self.answer_predictor(trainer, records)
+
+        pairs = self._encode_pairs(records, self.findings)
+        references = self._pending_references.pop(0)
+        examples = []
+        for pair_number, pair in enumerate(pairs.values()):
+            reference = np.array(references.get(pair_number, (0, 0)), np.float32)  # SimPO and ORPO have none.
+            examples.append(WithReference(pair.ids, pair.loss_mask, pair.label, reference))
+        rewards = map_model_outputs(trainer, examples, list(map(length_of, examples)), self._read_rewards)
+
+        predictions: list[Prediction] = [
+            {"prediction": None, "chosen_reward": None, "rejected_reward": None} for _ in records
         ]
-        rewards = from_outputs(trainer, examples, list(map(length_of, examples)), self._rewards)
-        rows = [dict.fromkeys(("prediction", "chosen_reward", "rejected_reward")) for _ in records]
-        for number, index in enumerate(pairs):
-            chosen, rejected = rewards[number]
-            better = "chosen" if chosen > rejected else "rejected" if rejected > chosen else "neither"
-            rows[index] = {"prediction": better, "chosen_reward": chosen, "rejected_reward": rejected}
-        return rows
+        for pair_number, record_index in enumerate(pairs):
+            predictions[record_index] = _compare_rewards(*rewards[pair_number])
+        return predictions
+
+    def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, Encoded]:
+        """Return the pairs by the index of their record. One that has no answer within `max_length` is left out."""
+        self.encoder.findings = warnings
+        pairs = {index: pair for index, pair in enumerate(map(self.encoder.pair, records)) if pair}
+        warnings.forget_unused()  # Other columns are copied to the output, so they need no warning.
+        return pairs
+
+    def _read_rewards(self, output: ModelOutput, batch: Batch) -> list[list[float]]:
+        _, rewards = self.loss.losses_and_rewards(output, batch)
+        return rewards.T.tolist()
+
+
+def _compare_rewards(chosen: float, rejected: float) -> Prediction:
+    if chosen > rejected:
+        preferred = "chosen"
+    elif rejected > chosen:
+        preferred = "rejected"
+    else:
+        preferred = "neither"
+    return {"prediction": preferred, "chosen_reward": chosen, "rejected_reward": rejected}

@@ -1,180 +1,247 @@
-"""The log-probabilities of the answers under the run's starting weights. Checkpoints keep them.
+"""The reference of DPO and IPO: the log-probabilities of all answers under the weights that the run starts from.
 
-A pair's are computed in the micro-batch in which it is first trained or scored. So they depend on neither the layout
-nor the run's length, and the first step's rewards are 0 in any precision.
+They are computed once, before the first step, so no second model is held in memory. The datasets hold them, and
+checkpoints save them. A pair is scored in the same micro-batch in which it will first be trained or evaluated. So the
+values depend neither on the number of ranks nor on the length of the run, and the rewards of the first step are
+exactly 0 in any precision.
 """
 
-import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ...callbacks import Callback
-from ...checkpoint.weights import load_starting_weights
-from ...data.datasets import named_sets
 from ...engine import Trainer
 from ...errors import SurestepError
+from ...extension import named_sets
 from ...messages import WrappedLogger
-from ...storage.checkpoints import USE
+from ...user_types import Batch, Dataset, ModelOutput, StateDict
+from ..context import TaskContext
 from ..models.pretrained import ModelLoader
-from ..predict import batches_by_length, from_outputs
+from ..predict import map_model_outputs
 from ..text.token_cache import Encoded
 from .data import Pairs
-from .losses import log_probabilities
+from .losses import answer_log_probabilities
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 log = WrappedLogger(__name__)
 
-KEPT = "reference"  # In the task's part of state.json: for how many steps, and for which eval sets.
-
-
-def _first_batches(trainer: Trainer, after: int) -> Iterator[list[int]]:
-    """The micro-batches in which some pair comes for the first time, in the steps `after` so many."""
-    data_pipeline = trainer.data_pipeline
-    if data_pipeline.plan is None:
-        return
-    plan: Any = copy.copy(data_pipeline.plan)
-    plan.sizes = replace(data_pipeline.sizes, rank=0, dp_size=1)
-    is_met = np.zeros(data_pipeline.data.size, bool)
-    for step in plan.steps(range(1, data_pipeline.total_steps + 1)):
-        for items in (list(micro.items) for micro in step.micro_batches):
-            if step.number > after and not is_met[items].all():
-                yield items
-            is_met[items] = True
-        if step.ends_epoch and is_met.all():
-            return
-
-
-def _scored_sets(trainer: Trainer) -> dict[str, tuple[Pairs, int]]:
-    """By what tells them apart, each with the number of its pairs that are scored."""
-    config, found = trainer.config, {}
-    most = config.eval_max_batches and max(config.eval_max_batches, config.sanity_eval or 0)
-    most = most and most * (config.eval_batch_size or trainer.data_pipeline.sizes.batch_size)
-    for option, sets, limit in (("val", trainer.val_dataset, most), ("test", trainer.test_dataset, None)):
-        for pairs in named_sets(sets).values():
-            size = min(len(pairs), limit or len(pairs))
-            found[f"{option} {pairs.fingerprint} {size}"] = pairs, size
-    return found
-
 
 class Reference(Callback):
-    """Owns when they are computed. The sets hold them."""
+    """Computes the reference's log-probabilities when they are needed, and keeps them in checkpoints.
 
-    def __init__(self, pretrained: ModelLoader) -> None:
+    It writes two entries named "reference". The one in the task's state says which steps and evaluation sets have been
+    scored. The one in the model's usage has the log-probabilities of a fixed probe pair, which identify the starting
+    weights.
+    """
+
+    def __init__(self, context: TaskContext, loader: ModelLoader) -> None:
         self.name = "reference log-probabilities"
-        self.context, self.source = pretrained.context, pretrained.name
-        self.is_the_result, self.is_an_adapter = pretrained.is_the_result, pretrained.is_an_adapter
-        self.sets: dict[str, Pairs] = {}
-        self._is_restored = self._has_start = False
+        self.context = context
+        self._model_name = loader.name
+        self._is_used_as_loaded = loader.is_used_as_loaded
+        self._model_is_adapter = loader.model_is_adapter
+        self._datasets: dict[str, Pairs] = {}  # By the keys under which checkpoints save their values.
+        self._is_restored = False
+        self._has_starting_weights = False
 
-    def _scored(self, trainer: Trainer, examples: Any, lengths: Any, batches: Any) -> dict[int, Any]:
-        model: Any = trainer.model
-        is_base_meant = self.is_the_result and self.is_an_adapter
-        with trainer.evaluating(), model.disable_adapter() if is_base_meant else nullcontext():
-            found = from_outputs(
-                trainer, examples, lengths, lambda *given: log_probabilities(*given).T.tolist(), batches, "reference"
-            )
-        if not np.isfinite(list(found.values())).all():
-            raise SurestepError("The starting model gives some answers no finite probability. Try bf16 or fp32.")
-        return found
+    # When the values are computed
 
-    def _check_start(self, trainer: Trainer) -> None:
-        """A trial pair shows whether these are the weights that the run started from."""
-        ids, config, context = np.arange(16) % 5 + 1, trainer.config, self.context
-        way = f"{config.mixed_precision} {trainer.backend.zero_stage} {config.fsdp} {trainer.run.ranks.device.type}"
-        way += "" if config.chunked_loss is False else " in chunks"
-        now = {"values": self._scored(trainer, [Encoded(ids, np.ones(16), 8)], [0], None)[0], "way": way}
-        then = (context.learned if context.is_eval else (context.stored.get("task") or {}).get(USE, {})).get(KEPT, now)
-        context.note(KEPT, then)
-        is_same = np.allclose(then["values"], now["values"], rtol=1e-4 if then["way"] == way else 2e-2, atol=0)
-        if self.is_the_result and not (self.is_an_adapter and is_same):
-            what = "is scored against its base, which was not its" if self.is_an_adapter else "is its own"
-            log.warning(
-                f"{self.source} {what} reference, so these are not its run's rewards. For those, give the model that "
-                f"it was trained from as --model, and add --eval_only {self.source}."
-            )
-        elif not is_same:
-            raise SurestepError(
-                f"{self.source}{' with init_from' if config.init_from else ''} does not have the weights that the run "
-                "started from, which are its reference. Give the model and init_from that it had, as they were."
-            )
+    def before_checkpoint_load(self, trainer: Trainer) -> None:
+        """Score what cannot wait for `on_train_start`, because other weights will have been loaded by then.
 
-    def of(self, trainer: Trainer, examples: Any, lengths: Any, batches: Sequence[list[int]] | None) -> dict[int, Any]:
-        """The model must not have been given a checkpoint's weights yet."""
-        if not self._has_start:
-            self._has_start = True
-            if self.context.stored:
-                load_starting_weights(trainer.backend)
-            self._check_start(trainer)
-        return self._scored(trainer, examples, lengths, batches)
+        These are the pairs of `--eval_only`, and the new pairs of a resumed run that has been made longer or has got
+        another evaluation set.
+        """
+        train_sets = named_sets(trainer.train_dataset).values()
+        self._datasets = {f"train {number}": pairs for number, pairs in enumerate(train_sets)}
+        self._datasets |= {key: pairs for key, (pairs, _) in _eval_sets(trainer).items()}
 
-    def _compute(self, trainer: Trainer, kept: dict[str, Any]) -> None:
-        """All but what is `kept`."""
-        batches = [] if self.context.is_eval else list(_first_batches(trainer, kept.get("steps", 0)))
-        scored = [each for key, each in _scored_sets(trainer).items() if key not in kept.get("sets", ())]
-        if count := sum(map(len, batches)) + sum(size for _, size in scored):
-            log.info(f"Computing the reference's log-probabilities of {count:,} pairs.")
-        if batches:
-            dataset = trainer.data_pipeline.data.dataset
-            for index, values in self.of(trainer, dataset, None, batches).items():
-                dataset[index].reference[:] = values
-        for pairs, size in scored:
-            for index, values in self.of(
-                trainer, pairs, None, batches_by_length(trainer, pairs.lengths[:size])
-            ).items():
-                pairs.reference[index] = values
+        context = self.context
+        if context.is_eval:
+            if not context.is_predict:
+                self._score_datasets(trainer)
+        elif context.checkpoint_state and self._plans_same_steps(trainer):  # Any other run is about to be refused.
+            scored = context.previous_state.get("reference", {})
+            self._score_datasets(trainer, scored.get("steps", 0), scored.get("sets", ()))
 
-    def before_any_checkpoint(self, trainer: Trainer) -> None:
-        """A run that has grown longer, or has other eval sets, needs its starting weights once more."""
-        trained = {f"train {number}": each for number, each in enumerate(named_sets(trainer.train_dataset).values())}
-        self.sets = trained | {key: pairs for key, (pairs, _) in _scored_sets(trainer).items()}
-        stored, now = self.context.stored, json.loads(json.dumps(trainer.data_pipeline.identity()))
-        if self.context.is_eval and not self.context.predicts:
-            self._compute(trainer, {})
-        elif stored and not self.context.is_eval and all(stored["identity"].get(key) == now[key] for key in now):
-            self._compute(trainer, stored["task"].get(KEPT, {}))  # Any other run is about to be refused.
+    def _plans_same_steps(self, trainer: Trainer) -> bool:
+        """Return whether each step holds the same examples as it did in the checkpoint's run."""
+        stored = self.context.checkpoint_state["identity"]
+        current = json.loads(json.dumps(trainer.runtime.data.identity()))
+        return all(stored.get(key) == value for key, value in current.items())
 
     def on_train_start(self, trainer: Trainer) -> None:
         if not self._is_restored:
             if trainer.config.init_step:
                 log.warning("init_from is this run's reference, and not the model that its earlier steps started from.")
-            self._compute(trainer, {})
-        dataset = trainer.data_pipeline.data.dataset
-        scored = (pairs.reference[:size] for pairs, size in _scored_sets(trainer).values())
-        trained = (dataset[index].reference for batch in _first_batches(trainer, 0) for index in batch)
-        if any(np.isnan(each).any() for each in chain(scored, trained)):
+            self._score_datasets(trainer)
+        if any(np.isnan(values).any() for values in _needed_values(trainer)):
             raise SurestepError(
                 f"{trainer.last_checkpoint} lacks the reference's log-probabilities of some pairs. Give that "
                 "checkpoint as --resume, and they are computed."
             )
-        if self.context.stored:
-            self.context.note(KEPT, self.context.stored["task"][USE][KEPT])
-        self.context.settled[KEPT] = {"steps": trainer.total_steps, "sets": list(_scored_sets(trainer))}
+        context = self.context
+        if context.checkpoint_state:
+            context.record_usage("reference", context.previous_state["use"]["reference"])
+        context.task_state["reference"] = {"steps": trainer.total_steps, "sets": list(_eval_sets(trainer))}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {key: torch.from_numpy(pairs.reference.copy()) for key, pairs in self.sets.items()}
+    def _score_datasets(self, trainer: Trainer, scored_steps: int = 0, scored_sets: Sequence[str] = ()) -> None:
+        """Score the run's pairs, except those of the first `scored_steps` steps and of the sets in `scored_sets`."""
+        train_batches = [] if self.context.is_eval else list(_batches_with_new_pairs(trainer, scored_steps))
+        eval_sets = [eval_set for key, eval_set in _eval_sets(trainer).items() if key not in scored_sets]
+        count = sum(map(len, train_batches)) + sum(size for _, size in eval_sets)
+        if count:
+            log.info(f"Computing the reference's log-probabilities of {count:,} pairs.")
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if train_batches:
+            dataset: Dataset = trainer.runtime.data.dataset
+            for index, values in self.score(trainer, dataset, train_batches).items():
+                dataset[index].reference[:] = values  # That is a view of the array of the set that has the pair.
+        for pairs, size in eval_sets:
+            batches = trainer.runtime.eval_batches(pairs.lengths[:size])
+            for index, values in self.score(trainer, pairs, batches).items():
+                pairs.reference[index] = values
+
+    # How they are computed
+
+    def score(self, trainer: Trainer, pairs: Dataset, batches: Sequence[list[int]]) -> dict[int, list[float]]:
+        """Return the reference's log-probabilities of the chosen and the rejected answer, by the index of the pair.
+
+        All ranks call this together, before the model is given the weights of a checkpoint.
+        """
+        if not self._has_starting_weights:
+            self._has_starting_weights = True
+            if self.context.checkpoint_state:
+                trainer.runtime.load_starting_weights()
+            self._check_starting_weights(trainer)
+        return self._run_model(trainer, pairs, batches)
+
+    def _run_model(self, trainer: Trainer, pairs: Dataset, batches: Sequence[list[int]]) -> dict[int, list[float]]:
+        def read_output(output: ModelOutput, batch: Batch) -> list[list[float]]:
+            return answer_log_probabilities(output, batch).T.tolist()
+
+        model: PeftModel = trainer.model
+        # An adapter that is evaluated as `--model` has no run to ask, so its base is taken as its reference.
+        uses_base = self._is_used_as_loaded and self._model_is_adapter
+        with trainer.evaluating(), model.disable_adapter() if uses_base else nullcontext():
+            values = map_model_outputs(trainer, pairs, None, read_output, batches, "reference")
+        if not np.isfinite(list(values.values())).all():
+            raise SurestepError("The starting model gives some answers no finite probability. Try bf16 or fp32.")
+        return values
+
+    def _check_starting_weights(self, trainer: Trainer) -> None:
+        """Score a fixed probe pair, to see whether the model has the weights that the run started from."""
+        context = self.context
+        probe_pair = Encoded(np.arange(16) % 5 + 1, np.ones(16), 8)  # It has two answers of eight tokens each.
+        current: StateDict = {
+            "values": self._run_model(trainer, [probe_pair], [[0]])[0],
+            "way": _describe_numerics(trainer),
+        }
+        if context.is_eval:
+            usage = context.usage
+        elif context.checkpoint_state:
+            usage = context.previous_state.get("use", {})
+        else:
+            usage = {}
+        original = usage.get("reference", current)
+        context.record_usage("reference", original)
+
+        tolerance = 1e-4 if original["way"] == current["way"] else 2e-2
+        is_same = np.allclose(original["values"], current["values"], rtol=tolerance, atol=0)
+        name = self._model_name
+        if self._is_used_as_loaded and not (self._model_is_adapter and is_same):
+            relation = "is scored against its base, which was not its" if self._model_is_adapter else "is its own"
+            log.warning(
+                f"{name} {relation} reference, so these are not its run's rewards. For those, give the model that "
+                f"it was trained from as --model, and add --eval_only {name}."
+            )
+        elif not is_same:
+            raise SurestepError(
+                f"{name}{' with init_from' if trainer.config.init_from else ''} does not have the weights that the run "
+                "started from, which are its reference. Give the model and init_from that it had, as they were."
+            )
+
+    # Checkpoints
+
+    def state_dict(self) -> StateDict:
+        return {key: torch.from_numpy(pairs.reference.copy()) for key, pairs in self._datasets.items()}
+
+    def load_state_dict(self, state: StateDict) -> None:
         self._is_restored = True
-        for key in self.sets.keys() & state.keys():
-            kept = state[key].numpy()
-            if len(kept) != len(self.sets[key]):  # Only a replay comes this far with other data.
+        for key in self._datasets.keys() & state.keys():
+            pairs = self._datasets[key]
+            saved = state[key].numpy()
+            if len(saved) != len(pairs):  # A resume has been refused by now, but a replay gets this far.
                 raise SurestepError(
-                    f"The run had {len(kept):,} pairs, and there are now {len(self.sets[key]):,}. Put the data back."
+                    f"The run had {len(saved):,} pairs, and there are now {len(pairs):,}. Put the data back."
                 )
-            np.copyto(self.sets[key].reference, kept, where=~np.isnan(kept))
+            # NaN marks a pair that the checkpoint's run had not scored. This launch may have done so.
+            np.copyto(pairs.reference, saved, where=~np.isnan(saved))
 
 
 class TrainerWithReference(Trainer):
-    """No hook comes between the building of a Trainer and the loading of its checkpoint."""
+    """A Trainer that lets the `Reference` callback run the model as soon as that is ready.
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        for callback in self.callbacks.all:
+    No hook is called between the building of a Trainer and the loading of its checkpoint.
+    """
+
+    def __init__(self, *args: Any, callbacks: Sequence[Callback] = (), **kwargs: Any) -> None:
+        super().__init__(*args, callbacks=callbacks, **kwargs)
+        for callback in callbacks:
             if isinstance(callback, Reference):
-                callback.before_any_checkpoint(self)
+                callback.before_checkpoint_load(self)
+
+
+def _batches_with_new_pairs(trainer: Trainer, after_step: int = 0) -> Iterator[list[int]]:
+    """Yield the indices of each micro-batch after `after_step` in which some pair occurs for the first time."""
+    data = trainer.runtime.data
+    if data.dataset is None:
+        return
+    is_seen = np.zeros(len(data.dataset), bool)
+    for step in data.planned_steps(all_ranks=True):
+        for micro_batch in step.micro_batches:
+            indices = list(micro_batch.items)
+            if step.number > after_step and not is_seen[indices].all():
+                yield indices
+            is_seen[indices] = True
+        if step.ends_epoch and is_seen.all():
+            return
+
+
+def _eval_sets(trainer: Trainer) -> dict[str, tuple[Pairs, int]]:
+    """Return each validation and test set with the number of its pairs that are evaluated, under a key for both."""
+    config = trainer.config
+    val_limit = None
+    if config.eval_max_batches:
+        val_limit = max(config.eval_max_batches, config.sanity_eval or 0) * trainer.runtime.eval_batch_size
+
+    eval_sets = {}
+    for split, datasets, limit in (("val", trainer.val_dataset, val_limit), ("test", trainer.test_dataset, None)):
+        for pairs in named_sets(datasets).values():
+            size = min(len(pairs), limit) if limit else len(pairs)
+            eval_sets[f"{split} {pairs.fingerprint} {size}"] = (pairs, size)
+    return eval_sets
+
+
+def _needed_values(trainer: Trainer) -> Iterator[np.ndarray]:
+    """Yield the reference values of all pairs that the run will evaluate or train on."""
+    for pairs, size in _eval_sets(trainer).values():
+        yield pairs.reference[:size]
+    dataset: Dataset = trainer.runtime.data.dataset
+    for indices in _batches_with_new_pairs(trainer):
+        for index in indices:
+            yield dataset[index].reference
+
+
+def _describe_numerics(trainer: Trainer) -> str:
+    """Return the settings that change how log-probabilities are rounded, as a text that checkpoints store."""
+    config, runtime = trainer.config, trainer.runtime
+    description = f"{config.mixed_precision} {runtime.zero_stage} {config.fsdp} {runtime.device.type}"
+    return description if config.chunked_loss is False else f"{description} in chunks"

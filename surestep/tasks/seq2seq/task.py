@@ -1,119 +1,174 @@
-"""The built-in task for encoder-decoder models. Heavy imports wait until it runs, so that `--help` stays quick."""
+"""Sets up the `seq2seq` task.
 
-from typing import Annotated, Any
+Besides its weights, an encoder-decoder needs the prefix of its sources, its two languages and its generation
+settings. They are written into the tokenizer's config and the generation config, so that exports keep them.
+"""
 
-from ...config.types import Count
+from typing import TYPE_CHECKING
+
+from ...errors import SurestepError, did_you_mean
+from ...losses.hf_caller import TokenLoss
+from ...messages import WrappedLogger, list_names
+from ...user_types import Dataset
 from .. import Task
-from .. import options as shared
+from ..base import TaskBuilder, column_names
+from ..context import TaskContext
+from ..generate import AnswerPredictor, TextGenerator
+from ..generation_metrics import QUESTION_IDS, create_generated_eval
+from ..models import hub
+from ..readers.source import DataSource
+from ..text.datasets import TokenDataset
+from ..text.token_cache import tokenized
+from . import Seq2SeqOptions, data
+from .data import Seq2SeqCollator, Seq2SeqDataset, Seq2SeqEncoder, Seq2SeqReader
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+log = WrappedLogger(__name__)
 
 
-def seq2seq(
-    model: shared.Model = None,
-    train_data: shared.TrainData = None,
-    val_data: shared.ValData = None,
-    test_data: shared.TestData = None,
-    val_share: shared.ValShare = shared.VAL_SHARE,
-    train_weights: shared.TrainWeights = None,
-    encoding: shared.Encoding = None,
-    model_kwargs: shared.ModelKwargs = None,
-    source_column: Annotated[str | None, "The column that is read."] = None,
-    target_column: Annotated[str | None, "The column that is to be written."] = None,
-    prefix: Annotated[str | None, "Goes before each source, such as 'summarize: '. Default: an export's own."] = None,
-    source_lang: Annotated[str | None, "For mBART and NLLB: the source's language, such as eng_Latn."] = None,
-    target_lang: Annotated[str | None, "For mBART and NLLB: the target's language."] = None,
-    max_length: Annotated[Count | None, "Tokens of a source. Default: up to 1024."] = None,
-    max_target_length: Annotated[Count | None, "Tokens of a target. Default: up to 256."] = None,
-    truncation: shared.Truncation = "keep_start",
-    label_smoothing: shared.LabelSmoothing = 0.0,
-    eval_generate: shared.EvalGenerate = False,
-    max_new_tokens: shared.MaxNewTokens = None,
-    generation_kwargs: shared.GenerationKwargs = None,
-    answer_pattern: shared.AnswerPattern = None,
-    streaming: shared.Streaming = False,
-    shuffle_buffer: shared.ShuffleBuffer = 10_000,
-    lora_rank: shared.LoraRank = None,
-    lora_alpha: shared.LoraAlpha = None,
-    lora_dropout: shared.LoraDropout = 0.0,
-    lora_targets: shared.LoraTargets = None,
-    lora_args: shared.LoraArgs = None,
-    lora_export: shared.LoraExport = "merged",
-    quantize: shared.Quantize = None,
-    push_to_hub: shared.PushToHub = None,
-    seed: int = 0,
-) -> Task:
-    from ...losses.hf_caller import TokenLoss
-    from ..generate import TextGenerator
-    from ..generation_metrics import QUESTIONS, AnswerPredictor, generated_eval
-    from ..models import hub
-    from ..models.pretrained import ModelLoader, rows_of
-    from ..models.push import PushToHub
-    from ..readers.records import column_name
-    from ..text.datasets import TokenStream, tokens_needed
-    from ..text.sources import DataSources
-    from ..text.token_cache import tokenized
-    from . import data, settings
-    from .data import Seq2SeqCollator
+class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
+    """Builds the `seq2seq` task."""
 
-    read = data.Seq2SeqReader(source_column, target_column)
-    known = data.KNOWN | {column_name(name) for name in (source_column, target_column) if name}
-    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
-    readers = {source: read.fitted_to(source, sources) for source in sources.all}
+    peft_task_type = "SEQ_2_SEQ_LM"
 
-    from transformers import AutoModelForSeq2SeqLM
+    def __init__(self, options: Seq2SeqOptions, context: TaskContext) -> None:
+        super().__init__(options, context)
+        self.reader = Seq2SeqReader(options.source_column, options.target_column)
+        self.generated_eval = create_generated_eval(options, context.is_predict)
 
-    lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
-    asks = generated_eval(
-        eval_generate, answer_pattern, (max_new_tokens, generation_kwargs), pretrained.context.predicts
-    )
-    tokenizer = pretrained.tokenizer()
-    settings.check_architecture(pretrained)
-    network = pretrained.load(AutoModelForSeq2SeqLM)
-    prefix = settings.kept_by_export(tokenizer, "source_prefix", prefix) or ""
-    languages = settings.set_languages(tokenizer, network, source_lang, target_lang)
-    lengths = (
-        hub.usable_length(max_length, network, tokenizer, 1024),
-        hub.usable_length(max_target_length, network, tokenizer, 256, "max_target_length"),
-    )
-    usual = max_target_length or network.generation_config.max_new_tokens or lengths[1]
-    most = hub.usable_length(max_new_tokens, network, tokenizer, usual, "max_new_tokens")
-    writer = TextGenerator(network, tokenizer, most, generation_kwargs)
-    settings.export_with(network, writer)
+    def known_columns(self) -> set[str]:
+        return data.KNOWN | column_names([self.options.source_column, self.options.target_column])
 
-    def encoder_with(reader: data.Seq2SeqReader) -> data.Seq2SeqEncoder:
-        return data.Seq2SeqEncoder(tokenizer, reader, prefix, lengths, truncation, languages)
+    def create_readers(self) -> None:
+        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
 
-    def to_score(source: Any, rows: Any) -> Any:
-        return asks.asking(source.name, rows, data.questions(source, rows, readers[source])) if asks else rows
+    def load_model(self) -> "PreTrainedModel":
+        from transformers import AutoModelForSeq2SeqLM
 
-    def split(source: Any, share: float) -> tuple[Any, Any]:
-        kept, apart = data.split(tokenized(source, encoder_with(readers[source])), share, source.name)
-        return kept, to_score(source, apart)
+        config = self.loader.config()
+        if not config.is_encoder_decoder:
+            raise SurestepError(
+                f"{self.loader.name} is a {config.model_type}, which has no encoder and decoder. Give a model such as "
+                "T5 or BART, or use --task causal_lm."
+            )
+        if hasattr(config, "router_aux_loss_coef"):
+            log.warning("The loss is the targets' cross-entropy. The loss that balances the experts is not trained.")
+        model = self.loader.load(AutoModelForSeq2SeqLM)
 
-    train, val, test = sources.datasets(
-        val_share,
-        lambda source: to_score(source, data.Seq2SeqDataset(tokenized(source, encoder_with(readers[source])))),
-        split,
-        lambda source: TokenStream(source, encoder_with(readers[source]), list, shuffle_buffer, seed),
-    )
-    if asks:
-        asks.use(writer, (val, test))
+        options, tokenizer = self.options, self.tokenizer
+        self.prefix = _resolve_tokenizer_setting(tokenizer, "source_prefix", options.prefix) or ""
+        self.languages = _set_languages(tokenizer, model, options.source_lang, options.target_lang)
+        source_length = hub.resolve_length(options.max_length, model, tokenizer, default=1024)
+        target_length = hub.resolve_length(options.max_target_length, model, tokenizer, 256, "max_target_length")
+        self.max_lengths = (source_length, target_length)
 
-    new = pretrained.make_room(network, tokenizer, tokens_needed([train, val, test], tokenizer, rows_of(network)))
-    collate = Seq2SeqCollator(network, tokenizer)
-    pretrained.base_differs += ["the target's language"] if languages else []
-    network = pretrained.adapted(network, "SEQ_2_SEQ_LM", lora_export, new)
-    hub.keep_from_model(network, QUESTIONS)
-    return Task(
-        network,
-        train,
-        val,
-        test_dataset=test,
-        collate_fn=collate,
-        loss_fn=TokenLoss(label_smoothing),
-        lengths=data.length_of if streaming else None,
-        metrics={"generated": (asks.collect, asks.compute)} if asks else None,
-        tokenizer=tokenizer,
-        callbacks=[*([asks] if asks else []), *([PushToHub(push_to_hub)] if push_to_hub else [])],
-        predict_fn=AnswerPredictor(known, writer, encoder_with(read).prompts),
-    )
+        default = options.max_target_length or model.generation_config.max_new_tokens or target_length
+        max_new_tokens = hub.resolve_length(options.max_new_tokens, model, tokenizer, default, "max_new_tokens")
+        self.generator = TextGenerator(model, tokenizer, max_new_tokens, options.generation_kwargs)
+        _store_generation_settings(model, self.generator)
+        return model
+
+    def create_encoders(self) -> None:
+        self.encoders = {source: self._create_encoder(reader) for source, reader in self.readers.items()}
+
+    def _create_encoder(self, reader: Seq2SeqReader) -> Seq2SeqEncoder:
+        truncation = self.options.truncation
+        return Seq2SeqEncoder(self.tokenizer, reader, self.prefix, self.max_lengths, truncation, self.languages)
+
+    def encoder_for(self, source: DataSource) -> Seq2SeqEncoder:
+        return self.encoders[source]
+
+    def eval_dataset(self, source: DataSource) -> Dataset:
+        return self._with_questions(source, Seq2SeqDataset(tokenized(source, self.encoders[source])))
+
+    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
+        train, val = data.split(tokenized(source, self.encoders[source]), val_share, source.name)
+        return train, self._with_questions(source, val)
+
+    def _with_questions(self, source: DataSource, dataset: TokenDataset) -> TokenDataset:
+        """Return a validation or test set as `eval_generate` needs it, if that is on."""
+        if not self.generated_eval:
+            return dataset
+        questions = data.questions(source, dataset, self.readers[source])
+        return self.generated_eval.add_questions(source.name, dataset, questions)
+
+    def prepare_model(self) -> None:
+        self.collator = Seq2SeqCollator(self.model, self.tokenizer)
+        if self.languages:
+            self.loader.base_changes.append("the target's language")
+
+    def complete_task(self, task: Task) -> None:
+        hub.hide_batch_key(self.model, QUESTION_IDS)
+        task.collate_fn = self.collator
+        task.loss_fn = TokenLoss(self.options.label_smoothing)
+        task.lengths = data.length_of if self.options.streaming else None
+        task.predict_fn = AnswerPredictor(self.columns, self.generator, self._create_encoder(self.reader).prompts)
+        if self.generated_eval:
+            self.generated_eval.set_generator(self.generator, [self.val, self.test])
+            task.metrics = {"generated": (self.generated_eval.collect, self.generated_eval.compute)}
+            task.callbacks = [self.generated_eval]
+
+
+def _resolve_tokenizer_setting(tokenizer: "PreTrainedTokenizerBase", name: str, user_value: str | None) -> str | None:
+    """Return the user's value of a setting, or else the one that the model was trained with.
+
+    The setting is kept in the tokenizer's config, since every kind of export has that file.
+    """
+    if user_value is not None:
+        tokenizer.init_kwargs[name] = user_value
+        return user_value
+    stored_value = tokenizer.init_kwargs.get(name)
+    if stored_value:
+        log.info(f"The model was trained with the {name.replace('_', ' ')} {stored_value!r}, which is used here too.")
+    return stored_value
+
+
+def _set_languages(
+    tokenizer: "PreTrainedTokenizerBase", model: "PreTrainedModel", source_lang: str | None, target_lang: str | None
+) -> tuple[str, ...]:
+    """Tell a multilingual model its two languages, and return their codes. Other models get an empty tuple.
+
+    mBART and NLLB have a token for each language, and would otherwise take every text for English.
+    """
+    if not hasattr(tokenizer, "set_tgt_lang_special_tokens"):
+        if source_lang or target_lang:
+            raise SurestepError("This model has no tokens for languages. Drop source_lang and target_lang.")
+        return ()
+    tokenizer.src_lang = _resolve_language(tokenizer, "source_lang", source_lang)
+    tokenizer.tgt_lang = _resolve_language(tokenizer, "target_lang", target_lang)
+    tokenizer.init_kwargs |= {"src_lang": tokenizer.src_lang, "tgt_lang": tokenizer.tgt_lang}
+
+    # Some models write the language's token first. The others have it last in a target, and start decoding from it.
+    language_id = tokenizer.convert_tokens_to_ids(tokenizer.tgt_lang)
+    if tokenizer(text_target="").input_ids[0] == language_id:
+        model.generation_config.forced_bos_token_id = language_id
+    else:
+        model.generation_config.decoder_start_token_id = language_id
+    return tokenizer.src_lang, tokenizer.tgt_lang
+
+
+def _resolve_language(tokenizer: "PreTrainedTokenizerBase", option: str, user_value: str | None) -> str:
+    codes = [token for token in tokenizer.get_added_vocab() if "_" in token]  # They look like en_XX or eng_Latn.
+    code = _resolve_tokenizer_setting(tokenizer, option, user_value) or ""
+    if code not in codes:
+        raise SurestepError(
+            f"{option} is {code or 'not given'}, but this model needs one of {list_names(codes, 5)}."
+            f"{did_you_mean(code, codes)}"
+        )
+    return code
+
+
+def _store_generation_settings(model: "PreTrainedModel", generator: TextGenerator) -> None:
+    """Make an export's `generate` write what the evaluation has scored. By default it would stop after 20 tokens."""
+    config = model.generation_config
+    defaults = type(config)()
+    for name, value in generator.settings.items():
+        setattr(config, name, value)
+    config.max_new_tokens = generator.max_new_tokens
+    config.max_length = defaults.max_length
+    if (config.num_beams or 1) == 1:  # transformers refuses to save these two without beam search.
+        config.length_penalty = defaults.length_penalty
+        config.early_stopping = defaults.early_stopping
+    config._from_model_config = False  # Otherwise transformers may derive it from the model's config again.

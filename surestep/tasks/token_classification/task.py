@@ -1,101 +1,87 @@
-"""The built-in task for tagging words. Heavy imports wait until it runs, so that `--help` stays quick."""
+"""Sets up the `token_classification` task.
 
-from typing import Annotated
+The training data is read once before the model is loaded, because the tags in it decide the size of the head.
+"""
 
-from ...config.types import Count
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ...user_types import Dataset
 from .. import Task
-from .. import options as shared
+from ..base import TaskBuilder, column_names
+from ..context import TaskContext
+from ..models import heads, hub
+from ..readers.source import DataSource
+from ..text.datasets import LabelledTokenDataset, split_evenly, tokens_before_labels
+from ..text.token_cache import tokenized
+from . import TokenClassificationOptions
+from .data import (
+    KNOWN,
+    OF_WORDS,
+    SentenceReader,
+    TagCollator,
+    TagEncoder,
+    TagPredictor,
+    first_places,
+    guesses,
+    tag_loss,
+    tokenizer_for_words,
+)
+from .tags import Tags, tag_names
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-def token_classification(
-    model: shared.Model = None,
-    train_data: shared.TrainData = None,
-    val_data: shared.ValData = None,
-    test_data: shared.TestData = None,
-    val_share: shared.ValShare = shared.VAL_SHARE,
-    train_weights: shared.TrainWeights = None,
-    encoding: shared.Encoding = None,
-    model_kwargs: shared.ModelKwargs = None,
-    max_length: Annotated[Count | None, "Tokens in one example. Default: up to 512."] = None,
-    text_column: Annotated[str | None, "The column of the words. In a CoNLL file, its number."] = None,
-    label_column: Annotated[str | None, "The column of the tags. In a CoNLL file, its number."] = None,
-    label_smoothing: shared.LabelSmoothing = 0.0,
-    streaming: shared.Streaming = False,
-    shuffle_buffer: shared.ShuffleBuffer = 10_000,
-    lora_rank: shared.LoraRank = None,
-    lora_alpha: shared.LoraAlpha = None,
-    lora_dropout: shared.LoraDropout = 0.0,
-    lora_targets: shared.LoraTargets = None,
-    lora_args: shared.LoraArgs = None,
-    lora_export: shared.LoraExport = "merged",
-    quantize: shared.Quantize = None,
-    push_to_hub: shared.PushToHub = None,
-    seed: int = 0,
-) -> Task:
-    from functools import partial
+class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
+    """Builds the `token_classification` task."""
 
-    from ..models import heads, hub
-    from ..models.pretrained import ModelLoader, rows_of
-    from ..models.push import PushToHub
-    from ..readers.records import column_name
-    from ..text.datasets import LabelledTokenDataset, TokenStream, split_evenly, tokens_before_labels, tokens_needed
-    from ..text.sources import DataSources
-    from ..text.token_cache import tokenized
-    from .data import (
-        KNOWN,
-        OF_WORDS,
-        SentenceReader,
-        TagCollator,
-        TagEncoder,
-        TagPredictor,
-        first_places,
-        guesses,
-        tag_loss,
-        tokenizer_for_words,
-    )
-    from .tags import Tags, tag_names
+    peft_task_type = "TOKEN_CLS"
 
-    read = SentenceReader(text_column, label_column)
-    known = KNOWN | {column_name(name) for name in (text_column, label_column) if name}
-    sources = DataSources((train_data, val_data, test_data), train_weights, known, streaming, encoding)
-    readers = {source: read.fitted_to(source, sources) for source in sources.all}
-    places = first_places({each: readers[each] for each in sources.train.values()})
+    def __init__(self, options: TokenClassificationOptions, context: TaskContext) -> None:
+        super().__init__(options, context)
+        self.reader = SentenceReader(options.text_column, options.label_column)
+        self.label_arguments = heads.pop_label_arguments(self.model_kwargs)
 
-    from transformers import AutoModelForTokenClassification
+    def known_columns(self) -> set[str]:
+        return KNOWN | column_names([self.options.text_column, self.options.label_column])
 
-    model_kwargs = hub.loader_arguments(model_kwargs)
-    of_labels = heads.take_label_arguments(model_kwargs)
-    lora = lora_rank, lora_alpha, lora_dropout, lora_targets
-    pretrained = ModelLoader.of_options(model, model_kwargs, lora, lora_args, quantize)
-    tokenizer = tokenizer_for_words(pretrained)
-    names = tag_names(places, may_add=not of_labels, known=pretrained.config().id2label.values())
-    tags = Tags(heads.numbered(pretrained, names, of_labels))
-    network = heads.load_with_head(pretrained, AutoModelForTokenClassification, tags.exported, tokenizer)
+    def create_readers(self) -> None:
+        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
+        # Each tag of the training data, with the file and line where it first occurs.
+        self.tag_places = first_places({source: self.readers[source] for source in self.sources.train.values()})
 
-    length = hub.usable_length(max_length, network, tokenizer, 512)
-    encoders = {source: TagEncoder(tokenizer, each, tags, length) for source, each in readers.items()}
-    train, val, test = sources.datasets(
-        val_share,
-        lambda source: LabelledTokenDataset(tokenized(source, encoders[source])),
-        lambda source, share: split_evenly(
-            tokenized(source, encoders[source]), LabelledTokenDataset, share, source.name
-        ),
-        lambda source: TokenStream(source, encoders[source], list, shuffle_buffer, seed),
-    )
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        return tokenizer_for_words(self.loader)
 
-    new = pretrained.make_room(network, tokenizer, tokens_needed([train, val, test], tokenizer, rows_of(network)))
-    network = pretrained.adapted(network, "TOKEN_CLS", lora_export, new)
-    hub.keep_from_model(network, OF_WORDS)
-    return Task(
-        network,
-        train,
-        val,
-        test_dataset=test,
-        collate_fn=TagCollator(tokenizer, tags),
-        loss_fn=partial(tag_loss, smoothing=label_smoothing),
-        lengths=tokens_before_labels if streaming else None,
-        metrics={"figures": (guesses, tags.figures)},
-        tokenizer=tokenizer,
-        callbacks=[PushToHub(push_to_hub)] if push_to_hub else [],
-        predict_fn=TagPredictor(known, TagEncoder(tokenizer, read, tags, length)),
-    )
+    def load_model(self) -> "PreTrainedModel":
+        from transformers import AutoModelForTokenClassification
+
+        model_tags = self.loader.config().id2label.values()
+        names = tag_names(self.tag_places, may_add=not self.label_arguments, known=model_tags)
+        self.tags = Tags(heads.number_labels(self.loader, names, self.label_arguments))
+        return heads.load_with_head(self.loader, AutoModelForTokenClassification, self.tags.exported, self.tokenizer)
+
+    def create_encoders(self) -> None:
+        self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
+        self.encoders = {source: self._create_encoder(reader) for source, reader in self.readers.items()}
+
+    def _create_encoder(self, reader: SentenceReader) -> TagEncoder:
+        return TagEncoder(self.tokenizer, reader, self.tags, self.max_length)
+
+    def encoder_for(self, source: DataSource) -> TagEncoder:
+        return self.encoders[source]
+
+    def eval_dataset(self, source: DataSource) -> Dataset:
+        return LabelledTokenDataset(tokenized(source, self.encoders[source]))
+
+    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
+        return split_evenly(tokenized(source, self.encoders[source]), LabelledTokenDataset, val_share, source.name)
+
+    def complete_task(self, task: Task) -> None:
+        hub.hide_batch_key(self.model, OF_WORDS)
+        task.collate_fn = TagCollator(self.tokenizer, self.tags)
+        task.loss_fn = partial(tag_loss, smoothing=self.options.label_smoothing)
+        task.lengths = tokens_before_labels if self.options.streaming else None
+        task.metrics = {"figures": (guesses, self.tags.figures)}
+        task.predict_fn = TagPredictor(self.columns, self._create_encoder(self.reader))

@@ -1,0 +1,314 @@
+"""What the built-in tasks share: their options, and the order in which they set up a model and its data.
+
+A built-in task has three parts:
+
+- A dataclass of options, which inherits the groups below and adds its own. The text in a field's `Annotated` is the
+  option's help.
+- A subclass of `TaskBuilder`, which fills in the steps of `TaskBuilder.build`.
+- A function that `task_function` gives one keyword for each option. The command line and users' tasks call that.
+
+`--help` imports this module, so whatever needs torch is imported inside the methods.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, Literal, TypeVar
+
+from ..config.types import VERBATIM, ListOf, PathOrUrl, PositiveFloat, PositiveInt, Ratio, TextList, normalize_choice
+from ..user_types import Dataset
+from . import Task
+from .context import TaskContext
+from .options import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, Repository
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from .readers.source import Source
+    from .text.token_cache import Encoder
+
+
+# The options of every built-in task
+
+LoraExport = Annotated[Literal["adapter", "merged"], normalize_choice(), "adapter, or merged into the base weights."]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """Which model is trained, and where the result is uploaded."""
+
+    model: Annotated[str | None, "A model or adapter, by Hub name or folder. Required."] = None
+    model_kwargs: Annotated[
+        dict[str, object] | None, "For from_pretrained, such as {dtype: bfloat16, attn_implementation: sdpa}."
+    ] = None
+    push_to_hub: Annotated[Repository, "Upload the finished model to this repository, as in owner/name."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Which files are trained on and evaluated, and how they are read."""
+
+    train_data: Annotated[
+        DataPaths, "A file, folder, glob, saved datasets folder or Hub name. Several are mixed. Required for training."
+    ] = None
+    val_data: Annotated[
+        DataPaths, "The same for eval. Several are scored apart, and can be named: name=file name=file."
+    ] = None
+    test_data: Annotated[DataPaths, "Scored once, at the end, with the best model."] = None
+    val_share: Annotated[Ratio, "The part of train_data that is held out when there is no val_data."] = VAL_SHARE
+    train_weights: Annotated[MixWeights, "Each set's share of the examples, as in 3 1 1. Default: by their sizes."] = (
+        None
+    )
+    encoding: Annotated[Encoding, "The encoding of the data files, such as cp1251. Default: detected."] = None
+    streaming: Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."] = False
+    shuffle_buffer: Annotated[PositiveInt, "With streaming: records that are shuffled together."] = 10_000
+    seed: int = 0  # It shuffles a stream. The command line passes the engine's option of this name.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraOptions:
+    """Whether a LoRA adapter is trained in place of the whole model, and with which settings."""
+
+    lora_rank: Annotated[PositiveInt | None, "Train a LoRA adapter of this rank instead of the whole model."] = None
+    lora_alpha: Annotated[PositiveFloat | None, "Default: twice lora_rank."] = None
+    lora_dropout: Annotated[Ratio, "Dropout before the adapter."] = 0.0
+    lora_targets: Annotated[ListOf[str] | None, "Names of the modules to adapt. Default: all linear layers."] = None
+    lora_args: Annotated[dict[str, object] | None, "The rest of peft's LoraConfig, such as {use_dora: true}."] = None
+    lora_export: LoraExport = "merged"
+    quantize: Annotated[Quantization, "4bit: hold the frozen base in 4 bits, as QLoRA does."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(LoraOptions, DataOptions, ModelOptions):
+    """The options that every built-in task has. `--help` lists the groups from the last base class to the first."""
+
+    max_length: Annotated[PositiveInt | None, "Tokens in one example. Default: up to 512."] = None
+
+
+# The options of some built-in tasks
+
+
+@dataclass(frozen=True, kw_only=True)
+class TruncationOptions:
+    """What happens to an example that is longer than `max_length`."""
+
+    truncation: Annotated[
+        Literal["keep_start", "keep_end"],
+        normalize_choice(start="keep_start", end="keep_end"),
+        "Of a longer example: keep_start or keep_end.",
+    ] = "keep_start"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothingOptions:
+    """The label smoothing of a cross-entropy loss."""
+
+    label_smoothing: Annotated[Ratio, "Of the loss, in training and in eval."] = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    """How a model generates its answers, in an evaluation and for `--predict`."""
+
+    max_new_tokens: Annotated[
+        PositiveInt | None, "The most tokens of an answer that eval or predict writes. Default: up to 256."
+    ] = None
+    generation_kwargs: Annotated[dict[str, object] | None, "For those answers' generate(), such as {num_beams: 4}."] = (
+        None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratedEvalOptions(GenerationOptions):
+    """Whether an evaluation also generates answers, and how they are scored."""
+
+    eval_generate: Annotated[bool, "Eval also writes answers, and gives their BLEU, chrF, ROUGE and exact match."] = (
+        False
+    )
+    answer_pattern: Annotated[
+        str | None, "A regular expression for the part of an answer that exact match compares, such as '#### (.+)'."
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LanguageModelOptions(GenerationOptions, TruncationOptions, TaskOptions):
+    """The options of the tasks that train a causal language model."""
+
+    lora_export: LoraExport = "adapter"
+    chat_template: Annotated[PathOrUrl | None, "A Jinja file, or a model whose template is taken."] = None
+    add_tokens: Annotated[TextList[str] | None, VERBATIM, "New tokens. The embedding grows, and their rows train."] = (
+        None
+    )
+
+
+OptionsT = TypeVar("OptionsT", bound=TaskOptions)
+DATA_PARAMETERS = ("train_data", "val_data", "test_data", "val_share")
+
+
+def task_function(
+    options_class: type[OptionsT], positional: tuple[str, ...] = ("model", *DATA_PARAMETERS)
+) -> Callable[[Callable[[OptionsT], Task]], Callable[..., Task]]:
+    """Return a decorator that turns `function(options)` into a function with one parameter for each option.
+
+    The command line makes its flags from the signature of that function, as it does for a user's task.
+
+    Args:
+        options_class: The dataclass that holds the task's options.
+        positional: The options that may also be given by position, in order. All others are keywords.
+    """
+    keywords = {
+        field.name: inspect.Parameter(
+            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
+        )
+        for field in fields(options_class)
+    }
+    leading = [keywords.pop(name).replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in positional]
+    signature = inspect.Signature([*leading, *keywords.values()], return_annotation=Task)
+
+    def decorate(function: Callable[[OptionsT], Task]) -> Callable[..., Task]:
+        @wraps(function)
+        def call_with_options(*args: object, **kwargs: object) -> Task:
+            return function(options_class(**signature.bind(*args, **kwargs).arguments))
+
+        vars(call_with_options)["__signature__"] = signature
+        return call_with_options
+
+    return decorate
+
+
+# The set-up
+
+
+class TaskBuilder(ABC, Generic[OptionsT]):
+    """Builds the `Task` of a built-in task. `build` runs the steps in order, and a subclass fills them in.
+
+    Attributes:
+        model_kwargs: The arguments for `from_pretrained`. A subclass may take some out before the model is loaded.
+        added_tokens: The ids of the tokens that the pretrained model has never seen.
+        new_stop_tokens: The ids of the end tokens at which the pretrained model did not stop.
+    """
+
+    peft_task_type: ClassVar[str]  # What peft calls this kind of model, such as "CAUSAL_LM".
+
+    def __init__(self, options: OptionsT, context: TaskContext) -> None:
+        from .models import hub
+
+        self.options = options
+        self.context = context
+        self.model_kwargs = hub.parse_model_kwargs(options.model_kwargs)
+        self.added_tokens: list[int] = []
+        self.new_stop_tokens: list[int] = []
+
+    @classmethod
+    def build_from_options(cls, options: OptionsT) -> Task:
+        """Build the task for the run that the command line is setting up, or for a new run outside of it."""
+        return cls(options, TaskContext.current()).build()
+
+    def build(self) -> Task:
+        """Open the data, load the model, tokenize the data, fit the model to it, and return the task."""
+        from .models import lora
+        from .models.pretrained import ModelLoader
+        from .models.push import PushToHub
+        from .text.sources import DataSources
+
+        options = self.options
+
+        # The files come first, so that a mistake in them is reported before a large model is loaded.
+        self.columns = self.known_columns()
+        paths = (options.train_data, options.val_data, options.test_data)
+        self.sources = DataSources(
+            paths, options.train_weights, self.columns, options.streaming, options.encoding, self.context.is_predict
+        )
+        if any(source.has_guessed_encoding for source in self.sources.all):
+            # On a resume, this lets the engine tell another guess from a file that the user has edited.
+            self.context.task_state["guessed encoding"] = True
+        self.create_readers()
+
+        lora_settings = lora.settings_from_options(
+            options.lora_rank, options.lora_alpha, options.lora_dropout, options.lora_targets, options.lora_args
+        )
+        self.loader = ModelLoader(self.context, options.model, self.model_kwargs, lora_settings, options.quantize)
+        self.tokenizer: PreTrainedTokenizerBase = self.load_tokenizer()
+        self.model: PreTrainedModel = self.load_model()
+
+        self.create_encoders()
+        self.train, self.val, self.test = self.sources.datasets(
+            options.val_share, self.eval_dataset, self.split_dataset, self.stream_dataset
+        )
+
+        self._resize_embedding()
+        self.prepare_model()
+        self.model = self.loader.add_adapter(
+            self.model, self.peft_task_type, options.lora_export, self.added_tokens, self.new_stop_tokens
+        )
+
+        task = Task(self.model, self.train, self.val, test_dataset=self.test, tokenizer=self.tokenizer, callbacks=[])
+        self.complete_task(task)
+        if options.push_to_hub:
+            task.callbacks = [*task.callbacks, PushToHub(options.push_to_hub)]
+        return task
+
+    def _resize_embedding(self) -> None:
+        """Give the embedding a row for each token that the data has or that the options have added."""
+        from .models.pretrained import embedding_rows
+        from .text.datasets import tokens_needed
+
+        rows_for_data = tokens_needed([self.train, self.val, self.test], self.tokenizer, embedding_rows(self.model))
+        rows_needed = max(rows_for_data, max(self.added_tokens, default=-1) + 1)
+        self.added_tokens += self.loader.resize_embedding(self.model, self.tokenizer, rows_needed)
+
+    # The steps, in the order in which `build` calls them
+
+    @abstractmethod
+    def known_columns(self) -> set[str]:
+        """Return the names of the columns that the task can read. They identify the header row of a table."""
+
+    @abstractmethod
+    def create_readers(self) -> None:
+        """Create a reader for each of `self.sources`. A reader picks the task's columns out of a record."""
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Return the tokenizer, with any changes that the task makes to it."""
+        return self.loader.tokenizer()
+
+    @abstractmethod
+    def load_model(self) -> "PreTrainedModel":
+        """Return the model, without an adapter."""
+
+    @abstractmethod
+    def create_encoders(self) -> None:
+        """Create an encoder for each of `self.sources`. An encoder turns records into tokenized examples."""
+
+    @abstractmethod
+    def encoder_for(self, source: "Source") -> "Encoder":
+        """Return the encoder of one source."""
+
+    @abstractmethod
+    def eval_dataset(self, source: "Source") -> Dataset:
+        """Return all of `source` as a validation or test set."""
+
+    @abstractmethod
+    def split_dataset(self, source: "Source", val_share: float) -> tuple[Dataset, Dataset]:
+        """Return `source` as a training set, and the `val_share` of it that is held out for validation."""
+
+    def stream_dataset(self, source: "Source") -> Dataset:
+        """Return `source` as a training set that is tokenized while it is read."""
+        from .text.datasets import TokenStream
+
+        return TokenStream(source, self.encoder_for(source), list, self.options.shuffle_buffer, self.options.seed)
+
+    def prepare_model(self) -> None:
+        """Make the last changes to the model, once the data is known and before an adapter wraps it."""
+
+    @abstractmethod
+    def complete_task(self, task: Task) -> None:
+        """Give `task`, which has its model, data and tokenizer, its collate function, loss, metrics and callbacks."""
+
+
+def column_names(names: Iterable[str | None]) -> set[str]:
+    """Return the columns that the user has named in options, spelled as the records have them."""
+    from .readers.records import column_name
+
+    return {column_name(name) for name in names if name}

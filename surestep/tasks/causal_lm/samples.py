@@ -1,0 +1,122 @@
+"""Shows what a language model writes, so that a person can judge a run by more than its loss.
+
+With `sample_prompts`, the model answers those after each evaluation. Otherwise it writes one sample when the run ends.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ...callbacks import Callback
+from ...errors import SurestepError
+from ...extension import named_sets
+from ...messages import WrappedLogger
+from ..generate import Prompt, generate_tokens, sample_tokens
+from ..text.template import TemplateRefuses
+from ..text.turns import Chat, Turn
+from .encoder import CHATS, PAIRS, LanguageEncoder
+from .vocabulary import stop_token_ids
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from ...engine import Trainer
+
+log = WrappedLogger(__name__)
+
+_TOKENS_TO_CONTINUE = 8  # The length of the prompt that is taken from an example which has none.
+
+
+class ShowSample(Callback):
+    """Logs a random sample of up to `max_new_tokens` when the run has finished. The model reads `window` tokens."""
+
+    def __init__(self, max_new_tokens: int, window: int) -> None:
+        self.max_new_tokens = max_new_tokens
+        self.window = window
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if not trainer.finished:
+            return
+        tokenizer: PreTrainedTokenizerBase = trainer.tokenizer
+        prompt = _first_prompt(trainer)
+        stop_ids = {tokenizer.eos_token_id, *tokenizer.all_special_ids, *stop_token_ids(trainer.model)}
+        with trainer.evaluating():
+            tokens = sample_tokens(trainer, prompt, self.max_new_tokens, self.window, stop_ids)
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        log.info(f"A sample:\n{text}\n")
+        trainer.log({"text": text}, "sample")
+
+
+def _first_prompt(trainer: "Trainer") -> list[int]:
+    """Return the prompt of the first validation or training example, or its start if all of it is trained on."""
+    datasets = [*named_sets(trainer.val_dataset).values(), *named_sets(trainer.train_dataset).values()]
+    example = next(iter(datasets[0]))
+    if isinstance(example, list):  # A packed row holds several examples.
+        example = example[0]
+    first_trained = int(example.loss_mask.argmax())
+    return example.ids[: first_trained if first_trained > 1 else _TOKENS_TO_CONTINUE].tolist()
+
+
+class PromptSamples:
+    """A `sample_fn` that answers the user's `sample_prompts`.
+
+    It always takes the likeliest token, so the answers of two evaluations differ only because the weights do.
+
+    Args:
+        prompts: Texts, and records that hold a chat.
+        encoder: The encoder of the training examples.
+        train_counts: How many records of each kind the training data has. A text is formatted as those were.
+        completion_column: The name of the training data's completion column, which decides the separator.
+        max_new_tokens: The largest number of tokens in an answer.
+        context_length: The largest number of tokens that the model reads.
+    """
+
+    def __init__(
+        self,
+        prompts: Sequence[str | Mapping[str, object]],
+        encoder: LanguageEncoder,
+        train_counts: Counter[str],
+        completion_column: str,
+        max_new_tokens: int,
+        context_length: int,
+    ) -> None:
+        if not max_new_tokens:
+            raise SurestepError("sample_prompts is given, but sample_tokens is 0. Raise it.")
+        self.prompts = prompts
+        self.max_new_tokens = max_new_tokens
+        self.context_length = context_length
+        self.prompt_ids = [_encode_prompt(prompt, encoder, train_counts, completion_column) for prompt in prompts]
+        for number, ids in enumerate(self.prompt_ids, 1):
+            if not 0 < len(ids) < context_length:
+                raise SurestepError(
+                    f"sample_prompts: prompt {number} has {len(ids)} tokens. Give 1 to {context_length - 1}."
+                )
+
+    def __call__(self, trainer: "Trainer") -> dict[str, str]:
+        tokenizer: PreTrainedTokenizerBase = trainer.tokenizer
+        samples = {}
+        for number, (prompt, ids) in enumerate(zip(self.prompts, self.prompt_ids, strict=True), 1):
+            max_new_tokens = min(self.max_new_tokens, self.context_length - len(ids))
+            (tokens,) = generate_tokens(trainer, [ids], max_new_tokens, tokenizer.eos_token_id, settings={})
+            answer = tokenizer.decode(tokens)
+            prompt_text = prompt if isinstance(prompt, str) else tokenizer.decode(list(ids))[-200:]
+            log.info(f"Prompt {number}: {prompt_text}\nAnswer {number}: {answer}")
+            samples[f"prompt_{number}"] = f"{prompt_text}\n\n{answer}"
+        return samples
+
+
+def _encode_prompt(
+    prompt: str | Mapping[str, object], encoder: LanguageEncoder, train_counts: Counter[str], completion_column: str
+) -> Prompt:
+    """Tokenize one of `sample_prompts` in the way that the training examples begin."""
+    if isinstance(prompt, str) and not train_counts[CHATS]:
+        separator = encoder.read.between(prompt, "", completion_column) if train_counts[PAIRS] else ""
+        text = prompt + separator
+        return tuple(encoder.started(encoder.tokens([text])[text]))
+
+    chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.chat("sample_prompts", prompt)
+    try:
+        text = encoder.template.text(chat.turns, encoder.understood(chat), True)
+    except TemplateRefuses as error:
+        raise SurestepError(f"sample_prompts: the chat template refuses {str(prompt)[:60]}: {error}") from None
+    return tuple(encoder.tokens([text])[text])

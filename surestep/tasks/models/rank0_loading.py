@@ -1,0 +1,66 @@
+"""Loads a model for FSDP, so that only rank 0 reads its weights.
+
+The other ranks build the same model on the meta device, and FSDP later sends each its shards. A model on the meta
+device can be neither resized nor given a trained adapter, so its tensors are replaced by zeros that take no memory.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...extension import Ranks
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
+# The arguments of `from_pretrained` whose effect depends on the device that the weights are on.
+_DEVICE_ARGUMENTS = {"device_map", "kernel_config", "kernels_mode", "use_kernels", "quantization_config"}
+
+
+def can_load_on_meta(config: "PretrainedConfig", model_kwargs: Mapping[str, object]) -> bool:
+    """Return whether loading on the meta device gives the same modules as loading the weights does."""
+    return not getattr(config, "quantization_config", None) and _DEVICE_ARGUMENTS.isdisjoint(model_kwargs)
+
+
+def load_on_rank0(
+    load: Callable[..., tuple["PreTrainedModel", list[str]]], ranks: Ranks
+) -> tuple["PreTrainedModel", list[str]]:
+    """Return what `load` returns, but with real weights only on rank 0. All ranks call this together."""
+    if ranks.rank == 0:
+        model, new_weights = load()
+    else:
+        # transformers chooses kernels by the weights' device, so that must wait until they are off the meta device.
+        model, new_weights = load(device_map="meta", use_kernels=False)
+    rank0_uses_kernels = ranks.gather(getattr(model, "use_kernels", False))[0]
+    if ranks.rank != 0:
+        _replace_meta_tensors(model)
+        if rank0_uses_kernels:
+            model.eval().set_use_kernels(True)
+    return model.train(), new_weights
+
+
+def _replace_meta_tensors(model: nn.Module) -> None:
+    """Replace each parameter and buffer on the meta device by zeros on the CPU."""
+    replacements: dict[torch.Tensor, torch.Tensor] = {}  # Tied weights get the same replacement, and so stay tied.
+    for module in model.modules():
+        vars(module).pop("hf_device_map", None)
+        parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, tensor in [*parameters, *buffers]:
+            if not tensor.is_meta:
+                continue
+            if tensor not in replacements:
+                zeros = _lazy_zeros_like(tensor)
+                is_parameter = isinstance(tensor, nn.Parameter)
+                replacements[tensor] = nn.Parameter(zeros, tensor.requires_grad) if is_parameter else zeros
+            setattr(module, name, replacements[tensor])
+
+
+def _lazy_zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Return zeros from NumPy's allocator, to which the system gives no pages until they are written to."""
+    if not tensor.numel():
+        return torch.zeros_like(tensor, device="cpu")
+    return torch.from_numpy(np.zeros(tensor.nbytes, np.uint8)).view(tensor.dtype).view(tensor.shape)

@@ -1,0 +1,121 @@
+"""Finds a LoRA adapter that was trained before, and reads what it brings: its settings, its weights, and side files.
+
+An adapter can be in peft's own folder, in the `adapter/` folder of a merged export, or in a checkpoint.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...errors import SurestepError
+from ...storage import checkpoints
+from ...storage.tensors import bare_name
+from ...storage.weights import ADAPTER_CONFIG, adapter_settings, read_weights
+from ...user_types import StateDict
+from . import hub
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    """A trained adapter on disk. `folder` holds peft's files, or is a checkpoint."""
+
+    folder: Path
+
+    @staticmethod
+    def find_by_name(name: str, model_kwargs: Mapping[str, object]) -> "SavedAdapter | None":
+        """Return the adapter that `--model` names, or None if it names none. An adapter on the Hub is downloaded."""
+        location: dict[str, Any] = hub.location_arguments(model_kwargs)
+        subfolder = location.pop("subfolder", "")
+        folder = Path(name).expanduser()
+        if not folder.exists():
+            from huggingface_hub import snapshot_download
+            from transformers.utils import find_adapter_config_file
+
+            location.pop("trust_remote_code", None)
+            try:
+                if not find_adapter_config_file(name, subfolder=subfolder, **location):
+                    return None
+                folder = Path(snapshot_download(name, **location))
+            except (OSError, ValueError):
+                return None  # The name is then loaded as a model, which reports what is wrong with it.
+        folder /= subfolder
+        return SavedAdapter(folder) if (folder / ADAPTER_CONFIG).exists() else None
+
+    @staticmethod
+    def find_in_weights(source: str | None, wants_lora: bool) -> "SavedAdapter | None":
+        """Return the adapter in the weights that `--eval_only` or `--init_from` names, or None if they have none.
+
+        A run directory stands for its newest checkpoint. A merged export counts as an adapter only if the user
+        `wants_lora`, since its merged weights serve a model without LoRA as they are.
+        """
+        if not source or "://" in source or not Path(source).is_dir():
+            return None
+        folder = Path(source)
+        if (folder / "adapter" / ADAPTER_CONFIG).exists():
+            return SavedAdapter(folder / "adapter") if wants_lora else None
+        run_checkpoints = checkpoints.listed(folder)
+        adapter = SavedAdapter(run_checkpoints[-1] if run_checkpoints else folder)
+        return adapter if adapter.settings else None
+
+    @cached_property
+    def settings(self) -> StateDict:
+        """The adapter's settings, as peft's adapter_config.json has them."""
+        return adapter_settings(self.folder)
+
+    @property
+    def base_name(self) -> str | None:
+        """The Hub name or folder of the model that the adapter was trained on, if it names one."""
+        return self.settings.get("base_model_name_or_path")
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether the folder is a checkpoint, and not one that peft can read."""
+        return not (self.folder / ADAPTER_CONFIG).exists()
+
+    @property
+    def holds_base(self) -> bool:
+        """Whether the folder also holds the base model."""
+        return (self.folder / "config.json").exists()
+
+    @property
+    def trained_tokens(self) -> set[int]:
+        """The ids of the tokens whose embedding rows were trained with the adapter."""
+        indices = self.settings.get("trainable_token_indices") or []
+        if isinstance(indices, dict):  # peft also takes a list for each layer.
+            return set().union(*indices.values())
+        return set(indices)
+
+    def find_folder_with(self, file_name: str) -> Path | None:
+        """Return the folder that has this file: the adapter's own, or the merged export around it."""
+        folders = [self.folder, self.folder.parent] if self.folder.name == "adapter" else [self.folder]
+        return next((folder for folder in folders if (folder / file_name).exists()), None)
+
+    def count_embedding_rows(self, module_name: str) -> int:
+        """Return the number of rows in the adapter's own copy of the embedding `module_name`, or 0 if it has none."""
+        weights = read_weights(self.folder)
+        for key in weights:
+            if bare_name(key) == f"{module_name}.weight":
+                return len(weights[key])
+        return 0
+
+    def load_into(self, model: "PeftModel") -> None:
+        """Copy the adapter's weights into `model`, which has a new adapter with the same settings."""
+        import peft
+
+        try:
+            saved_weights = peft.load_peft_weights(str(self.folder), "cpu")
+            # Token rows that only start to train now are not among the saved weights, and keep the base's values.
+            current_weights = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+            token_rows = {name: value for name, value in current_weights.items() if "trainable_tokens_delta" in name}
+            peft.set_peft_model_state_dict(model, token_rows | saved_weights)
+        except (RuntimeError, ValueError, KeyError, OSError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise SurestepError(
+                f"The adapter {self.folder} does not fit its base: {reason} "
+                "Give the task and labels that it was trained with."
+            ) from None

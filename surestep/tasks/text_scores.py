@@ -1,0 +1,91 @@
+"""Scores generated texts against their references: BLEU and chrF by sacrebleu, ROUGE by rouge-score, and exact match.
+
+The default tokenizers of those libraries are made for English. For references in another script, tokenizers are
+chosen that keep its letters.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from statistics import fmean
+from typing import Any, Literal
+
+from ..errors import SurestepError, require
+
+ROUGE_TYPES = ("rouge1", "rouge2", "rougeL")
+# The scripts that put no spaces between words: Thai, Lao, Japanese and Chinese.
+_UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+
+
+def detect_script(texts: Iterable[str]) -> Literal["latin", "unspaced", "other"]:
+    """Return the kind of script that most letters of `texts` belong to."""
+    letters = "".join(filter(str.isalpha, "".join(texts)))
+    if 2 * len(_UNSPACED_LETTER.findall(letters)) > len(letters):
+        return "unspaced"
+    if 2 * len(re.findall("[A-Za-z]", letters)) < len(letters):
+        return "other"
+    return "latin"
+
+
+class TextScores:
+    """Computes all the metrics of generated texts.
+
+    `answer_pattern` is a regular expression for the part of a text that exact match compares. Without one, the whole
+    text is compared.
+    """
+
+    def __init__(self, answer_pattern: str | None) -> None:
+        require("sacrebleu", "scores")
+        require("rouge_score", "scores")
+        try:
+            self.pattern = re.compile(answer_pattern) if answer_pattern else None
+        except re.error as error:
+            raise SurestepError(
+                f'answer_pattern is "{answer_pattern}", which is no regular expression: {error}.'
+            ) from None
+
+    def __call__(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+        """Return the metrics of `texts`. Each has one or more references. ROUGE and exact match take the best one."""
+        from rouge_score.rouge_scorer import RougeScorer
+        from rouge_score.tokenizers import DefaultTokenizer
+        from sacrebleu.metrics import BLEU, CHRF
+
+        script = detect_script(alternatives[0] for alternatives in references)
+        bleu = BLEU(tokenize="char" if script == "unspaced" else None, force=True)
+        rouge = RougeScorer(ROUGE_TYPES, tokenizer=DefaultTokenizer() if script == "latin" else _UnicodeTokenizer())
+
+        rouge_scores = []
+        exact_matches = []
+        for text, alternatives in zip(texts, references, strict=True):
+            rouge_scores.append(rouge.score_multi(alternatives, text))
+            exact_matches.append(self.extract_answer(text) in map(self.extract_answer, alternatives))
+
+        # sacrebleu takes all first references, then all second ones, and so on, with None where a text has fewer.
+        reference_columns: list[Any] = list(zip_longest(*references))
+        return {
+            "bleu": bleu.corpus_score(texts, reference_columns).score,
+            "chrf": CHRF().corpus_score(texts, reference_columns).score,
+            **{name: fmean(scores[name].fmeasure for scores in rouge_scores) for name in ROUGE_TYPES},
+            "exact_match": fmean(exact_matches),
+        }
+
+    def extract_answer(self, text: str) -> str | None:
+        """Return the pattern's last match in `text`, or the first group of that. Return None if nothing matches."""
+        if not self.pattern:
+            return text.strip()
+        matches = list(self.pattern.finditer(text))
+        if not matches:
+            return None
+        answer = matches[-1][1 if self.pattern.groups else 0]
+        return (answer or "").strip()
+
+
+class _UnicodeTokenizer:
+    """A tokenizer for ROUGE that keeps the letters of every script. rouge-score's own keeps only a to z."""
+
+    def tokenize(self, text: str) -> list[str]:
+        from sacrebleu.tokenizers.tokenizer_intl import TokenizerV14International
+
+        spaced = _UNSPACED_LETTER.sub(r" \g<0> ", text.lower())
+        words = TokenizerV14International()(spaced).split()
+        return [word for word in words if any(map(str.isalnum, word))]
