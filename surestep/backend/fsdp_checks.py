@@ -19,7 +19,7 @@ from ..optim.joint import optimizers_in
 from ..optim.selection import find_sparse_embeddings
 from ..optim.updater import Updater
 from .optimizer_slicing import measure_slicing_error
-from .precision import HALF_DTYPES
+from .precision import HALF_DTYPE_NAMES
 from .ranks import Ranks
 
 log = WrappedLogger(__name__)
@@ -114,11 +114,11 @@ def check_optimizers(updaters: Sequence[Updater], config: Config, device: torch.
 def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device) -> None:
     name = type(optimizer).__name__
     dtype = optimizer.param_groups[0]["params"][0].dtype
-    if dtype in HALF_DTYPES and not config.pure_bf16:
+    if dtype in HALF_DTYPE_NAMES and not config.pure_bf16:
         dtype = torch.float32  # It steps the master weights.
     # These two cannot be run on the probe's tensors, and are known not to work.
     error = math.inf if name in ("Muon", "SparseAdam") else measure_slicing_error(optimizer, dtype, device)
-    rounding_tolerance = 0.1 if dtype in HALF_DTYPES else 1e-4
+    rounding_tolerance = 0.1 if dtype in HALF_DTYPE_NAMES else 1e-4
     if error > rounding_tolerance:
         raise SurestepError(
             f"optimizer {name} works on whole tensors, and FSDP hands it some of their rows. Use another "

@@ -160,4 +160,4 @@ class FusedAdamStep:
         return True
 
 
-from .precision import HALF_DTYPES as HALVES  # noqa: E402, F401  # SHIM
+from .precision import HALF_DTYPE_NAMES as HALVES  # noqa: E402, F401  # SHIM

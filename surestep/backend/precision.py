@@ -20,7 +20,7 @@ from ..storage.tensors import DTYPES, is_fsdp_shard, local_part
 
 log = WrappedLogger(__name__)
 
-HALF_DTYPES = {dtype: name for name, dtype in DTYPES.items()}  # The 16-bit dtypes, with their names in the options.
+HALF_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # The 16-bit dtypes, with their names in the options.
 
 
 class MasterWeights(dict[torch.Tensor, torch.Tensor]):
@@ -35,7 +35,7 @@ class MasterWeights(dict[torch.Tensor, torch.Tensor]):
         for parameter in parameters:
             if parameter in self:
                 continue
-            if upcast and parameter.dtype in HALF_DTYPES:
+            if upcast and parameter.dtype in HALF_DTYPE_NAMES:
                 self[parameter] = nn.Parameter(local_part(parameter).float())
             elif is_fsdp_shard(parameter):
                 self[parameter] = nn.Parameter(local_part(parameter))
@@ -116,7 +116,7 @@ def upcast_trainable_modules(model: nn.Module) -> None:
     modules = [module for module in model.modules() if _has_trainable_half_parameter(module)]
     for module in modules:
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-            if tensor.dtype in HALF_DTYPES:
+            if tensor.dtype in HALF_DTYPE_NAMES:
                 tensor.data = tensor.data.float()
     if modules:
         log.warning("The model has 16-bit weights. With mixed_precision fp16, those that train are kept in fp32.")
@@ -124,4 +124,4 @@ def upcast_trainable_modules(model: nn.Module) -> None:
 
 def _has_trainable_half_parameter(module: nn.Module) -> bool:
     own_parameters = module.parameters(recurse=False)
-    return any(parameter.requires_grad and parameter.dtype in HALF_DTYPES for parameter in own_parameters)
+    return any(parameter.requires_grad and parameter.dtype in HALF_DTYPE_NAMES for parameter in own_parameters)
