@@ -11,7 +11,7 @@ import transformers
 from hub_models import LR, TheirWatch, ours
 from loops import DEVICE, their_settings
 
-from surestep.checkpoint.background import peak_memory
+from surestep.checkpoint.staging import peak_memory
 
 SMOL, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
 VOCABULARY = 151_936  # Qwen's.

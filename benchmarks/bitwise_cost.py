@@ -10,7 +10,7 @@ from pathlib import Path
 
 from relay import race
 
-from surestep.backend.ranks import free_port
+from surestep.backend.process_group import find_free_port
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -66,7 +66,7 @@ def side(baton, world, flags, steps, lap):
     with tempfile.TemporaryDirectory() as folder:
         flags = [*flags, "--work_dir", folder, "--max_steps", 2 * steps, "--log_to", "none", "--progress", "none"]
         flags += ["--eval_strategy", "none", "--save_strategy", "none", "--monitor", "train/loss"]
-        port, context = free_port(), multiprocessing.get_context("spawn")
+        port, context = find_free_port(), multiprocessing.get_context("spawn")
         others = [
             context.Process(target=_rank, args=(n, world, port, flags, (None, steps, lap))) for n in range(1, world)
         ]

@@ -9,7 +9,7 @@ import transformers
 from loops import DEVICE, their_arguments
 
 from surestep import Callback
-from surestep.checkpoint.background import peak_memory
+from surestep.checkpoint.staging import peak_memory
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import parse
 

@@ -53,7 +53,7 @@ def measure(baton, side, steps, examples):
     """The first of the laps warms up, and is not timed."""
     lap = steps // LAPS
     train(side, steps, examples, baton.clock(steps, lap))
-    from surestep.checkpoint.background import peak_memory
+    from surestep.checkpoint.staging import peak_memory
 
     return {"ms": 1e3 * baton.seconds / (steps - lap), "MiB": 1024 * peak_memory(loops.DEVICE)}
 

@@ -21,16 +21,17 @@ import openpyxl
 import torch  # noqa: F401
 
 with atheris.instrument_imports(include=["surestep", "yaml"]):
-    from surestep.backend.launcher_config import read_file
+    from surestep.backend.launcher_config import read_deepspeed_file
     from surestep.config.files import read_options
     from surestep.config.secrets import redact_command
     from surestep.config.types import parse_literal
     from surestep.errors import SurestepError
     from surestep.tasks.causal_lm import formats
-    from surestep.tasks.preference.data import PREFERENCE_COLUMNS, PreferenceReader
+    from surestep.tasks.preference.data import PreferenceReader
+    from surestep.tasks.preference.records import PREFERENCE_COLUMNS
     from surestep.tasks.readers.records import RUNNING_TEXT, DataWarnings
     from surestep.tasks.readers.source import DataSource
-    from surestep.tasks.token_classification.data import KNOWN, TaggingReader
+    from surestep.tasks.token_classification.data import TAGGING_COLUMNS, TaggingReader
 
 SCRATCH = tempfile.TemporaryDirectory()
 CALL = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -63,7 +64,9 @@ def records(name, content):
 
 
 def tagged(content):
-    for record in DataSource(str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", KNOWN):
+    for record in DataSource(
+        str(saved("a.tsv" if len(content) % 2 else "a.conll", content)), "train_data", TAGGING_COLUMNS
+    ):
         TaggingReader(None, None)(record, DataWarnings())
 
 
@@ -131,7 +134,7 @@ READERS = {
     "xlsx": (sheet, [PARTS[SHEET].decode()]),
     "yaml": (config, ["a: &a [1e-4, {b: 2026-01-01}]\nc: {<<: {d: *a}, e: !!int 1, token: '0.9, 1'}\nf: |\n g\n"]),
     "deepspeed": (
-        lambda content: read_file(str(saved("a.json", content))),
+        lambda content: read_deepspeed_file(str(saved("a.json", content))),
         ['{"fp16": {"enabled": "Auto", "loss_scale": "1e3",}, // a\n /* b */ "optimizer": {"betas": [0.9]} # c\n}'],
     ),
 }

@@ -18,7 +18,7 @@ from torch import nn
 
 import surestep
 from surestep import Callback, Trainer
-from surestep.backend.ranks import free_port
+from surestep.backend.process_group import find_free_port
 from surestep.cli import main
 
 ON_GPU = loops.DEVICE.type == "cuda"
@@ -101,7 +101,7 @@ def _train_as_rank(rank, world, port, work_dir, options):
 
 
 def train_on_ranks(work_dir, world, options):
-    arguments = (world, free_port(), work_dir, options)
+    arguments = (world, find_free_port(), work_dir, options)
     torch.multiprocessing.start_processes(_train_as_rank, arguments, world, start_method="spawn" if ON_GPU else "fork")
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from surestep.backend.ranks import free_port
+from surestep.backend.process_group import find_free_port
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -13,7 +13,7 @@ def command(world, stage, *flags):
     """`stage` is ZeRO's, or "fsdp". The flags may name another task."""
     launcher = [sys.executable]
     if world > 1:
-        launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={world}", f"--master_port={free_port()}"]
+        launcher += ["-m", "torch.distributed.run", f"--nproc_per_node={world}", f"--master_port={find_free_port()}"]
     task = ["--task", f"{ROOT}/checks/small_tasks.py:transformer", "--log_to", "none", "--log_step", 1]
     sharding = ["--fsdp"] if stage == "fsdp" else ["--deepspeed", f"zero{stage}"] if stage else []
     return [str(word) for word in (*launcher, ROOT / "train.py", *task, *flags, *sharding)]

@@ -16,7 +16,7 @@ import torch
 
 from . import seeding
 from .backend import adjust_precision, build_backend
-from .backend.model import UserModel, eval_mode, place_beside, take_model
+from .backend.model import UserModel, eval_mode, make_user_model, place_companions_and_loss
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
 from .callbacks.base import CallbackList
@@ -27,7 +27,8 @@ from .callbacks.periodic import SampleFn
 from .checkpoint.export import Exporter
 from .checkpoint.manager import CheckpointManager, CheckpointNamer
 from .checkpoint.model_card import ModelCard
-from .checkpoint.weights import warm_start, weights_from
+from .checkpoint.warm_start import warm_start
+from .checkpoint.weights import use_weights_from
 from .config import Config
 from .data.pipeline import BatchToDevice
 from .data.plan import Step
@@ -44,13 +45,15 @@ from .loop.objective import Objective, Scalars
 from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
+from .run.checkpoint_contents import build_checkpoint_parts
+from .run.finish import RunFinalizer
 from .run.folder import RunFolder
 from .run.launch import Launch, ResolvedOptions, merge_options
-from .run.lifecycle import Ender, Starter, checkpoint_parts
 from .run.outputs import Outputs
 from .run.results import WeightsTracker
 from .run.resume import ResumePlan
 from .run.spec import RunSpec
+from .run.start import RunInitializer
 from .runtime import Runtime
 from .signals import stopping_on_signals
 from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests, TrainState
@@ -140,7 +143,7 @@ class Trainer:
         self._launch = Launch.start(merge_options(config, positional, options), launch)
         self.accelerator = self._launch.ranks.accelerator
         self.config: Config = self._launch.options.config.frozen()
-        user_model = take_model(model, self.config, loss_fn, companions)
+        user_model = make_user_model(model, self.config, loss_fn, companions)
         self.model = user_model.module
         self.companions = user_model.companions
         self.run = RunFolder(self._launch, self._progress)
@@ -189,8 +192,8 @@ class Trainer:
         self._build_callbacks(callbacks, sample_fn)
 
         # 5. What the loop writes with, and the interface for tasks.
-        self._initializer = Starter(self.run, self._spec, resolved, train_dataset)
-        self._finalizer = Ender(self.run, self._requests, self.total_steps)
+        self._initializer = RunInitializer(self.run, self._spec, resolved, train_dataset)
+        self._finalizer = RunFinalizer(self.run, self._requests, self.total_steps)
         self._set_outputs(self._build_outputs(resolved))
         self.runtime = Runtime(
             self.backend, self.data_pipeline, self.step_runner, self.eval_runner, self._spec, lambda: self._outputs
@@ -206,7 +209,7 @@ class Trainer:
         materialize_lazy_modules(
             user_model, self.objective, datasets, pipeline_builder.batch_loader, pipeline_builder.place
         )
-        place_beside(user_model, ranks)
+        place_companions_and_loss(user_model, ranks)
 
         freezing = user_model.freezing(self.config)
         with freezing.applied():
@@ -243,7 +246,7 @@ class Trainer:
 
     def _build_outputs(self, resolved: ResolvedOptions) -> Outputs:
         """Return the outputs that write into the run directory."""
-        parts = checkpoint_parts(
+        parts = build_checkpoint_parts(
             self._finalizer, self._spec, self.step_runner.meter, self.callbacks, resolved.options.recipe()
         )
         saver = CheckpointManager(self.run, self.backend, parts, self._requests, self.run.followers)
@@ -569,7 +572,7 @@ class Trainer:
         """
         weights = self._outputs.weights
         source = weights.find_weights_to_test()
-        weights_to_test = weights_from(self.backend, source) if source else nullcontext()
+        weights_to_test = use_weights_from(self.backend, source) if source else nullcontext()
         with self.evaluating(), weights_to_test:
             metrics = self.eval_runner.score(dataset, "test")
         self.log(metrics, "other" if weights.has_another_runs_weights else "test")

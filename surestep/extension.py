@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .backend import Ranks
 from .backend.launcher_config import ConfigConflict
-from .backend.ranks import free_port, leave_together
+from .backend.process_group import destroy_process_groups, find_free_port
 from .data.containers import get_fields, is_dataclass_like, map_tensors, to_device
 from .data.datasets import named_sets
 from .data.hashing import content_hash
@@ -22,52 +22,52 @@ from .loop.meter import GRAD_NORM
 from .loop.objective import SKIP_UPDATE
 from .optim.schedules import plateau_arguments
 from .replay_loop import AfterStep, Replay
+from .run.bitwise_conditions import NUMERIC_PACKAGES, get_device_name
 from .run.folder import RunFolder
 from .run.launch import Launch
 from .run.mirror import MirroredRun
-from .run.provenance import versions
-from .run.resume import TRAINED_WITH
-from .run.spec import COMPUTING, device_name
+from .run.provenance import get_versions
 from .state import Progress
-from .storage.remote import Remote
-from .storage.run_directory import Record, RunDirectory
+from .storage.records import SPEC_KEYS, CheckpointState, RunRecord
+from .storage.remote import RemoteDirectory
+from .storage.run_directory import RunDirectory
 
 __all__ = [
-    "COMPUTING",
     "DUMMY",
     "GRAD_NORM",
     "IGNORE_INDEX",
+    "NUMERIC_PACKAGES",
     "SKIP_UPDATE",
-    "TRAINED_WITH",
+    "SPEC_KEYS",
     "AfterStep",
     "ConfigConflict",
     "Launch",
+    "LossWeights",
     "MicroBatch",
     "Mix",
     "Ranks",
     "Replay",
     "SkippedSteps",
     "Step",
-    "LossWeights",
-    "get_fields",
     "content_hash",
-    "device_name",
-    "free_port",
+    "decode_with_brackets",
+    "destroy_process_groups",
+    "find_free_port",
+    "get_device_name",
+    "get_fields",
+    "get_versions",
     "is_dataclass_like",
     "is_stream",
-    "leave_together",
     "map_tensors",
     "named_sets",
     "plateau_arguments",
     "read_stored_run",
     "to_device",
-    "versions",
     "weights_by_name",
-    "decode_with_brackets",
 ]
 
 
-def read_stored_run(launch: Launch, trains: bool) -> tuple[Record, Record]:
+def read_stored_run(launch: Launch, trains: bool) -> tuple[CheckpointState, RunRecord]:
     """Look up the run that `launch` would resume, in its work_dir and its mirror. All ranks call this together.
 
     A launch that `trains` must be allowed to write to the mirror. Returns the state.json of the checkpoint, and the
@@ -75,12 +75,12 @@ def read_stored_run(launch: Launch, trains: bool) -> tuple[Record, Record]:
     """
     config = launch.options.config
     folder = RunFolder(launch, Progress())
-    records: list[Record] = []
+    records: list[RunRecord] = []
 
     def check_mirror() -> None:
         directory = RunDirectory(Path(config.work_dir))
         if config.mirror:
-            mirror = MirroredRun(Remote(config.mirror), config)
+            mirror = MirroredRun(RemoteDirectory(config.mirror), config)
             folder.mirrors.append(mirror)
             mirror.check(directory, config.resume, folder.overwrites, trains=trains)
             records.append(mirror.record)
@@ -89,10 +89,3 @@ def read_stored_run(launch: Launch, trains: bool) -> tuple[Record, Record]:
     launch.ranks.on_rank0(check_mirror)
     state = folder.stored_state(config.resume)
     return state, next((record for record in records if record), {})
-
-
-IGNORED = IGNORE_INDEX  # SHIM
-Weights = LossWeights  # SHIM
-attributes = get_fields  # SHIM
-has_attributes = is_dataclass_like  # SHIM
-with_brackets = decode_with_brackets  # SHIM

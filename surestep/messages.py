@@ -139,11 +139,3 @@ class WarnOnce:
         if key not in self._shown:
             self._shown.add(key)
             self._logger.warning(message, on_rank0)
-
-
-some = list_names  # SHIM
-shortened = shorten  # SHIM
-differences = describe_differences  # SHIM
-root = package_logger  # SHIM
-only_warnings = hide_info  # SHIM
-with_information = show_info  # SHIM

@@ -23,7 +23,7 @@ from .engine import Trainer
 from .errors import SurestepError
 from .losses.probing import objects_used_by, restore_attributes
 from .storage.checkpoints import read_state
-from .storage.history import Lines
+from .storage.history import MetricsByStep
 
 AfterStep = Callable[["Replay"], bool | None]  # It is called after each step, and ends the replay by returning True.
 
@@ -62,7 +62,7 @@ class Replay:
         self,
         trainer: Trainer,
         scratch: Path,
-        lines: Lines,
+        lines: MetricsByStep,
         evaluates: bool = False,
         keeps_best: bool = False,
         total_steps: int | None = None,

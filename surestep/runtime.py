@@ -15,7 +15,7 @@ import torch
 
 from . import seeding
 from .backend import Backend
-from .checkpoint.weights import load_starting_weights
+from .checkpoint.warm_start import load_starting_weights
 from .data.batching import split_eval_set
 from .data.containers import to_device
 from .data.hashing import digests_differ
@@ -114,7 +114,7 @@ class TrainingData:
         steps_done = number - 1
         position = None
         if checkpoint and self.is_stream:
-            states = torch.load(checkpoint / checkpoints.CALLBACKS, "cpu", weights_only=True, mmap=True)
+            states = torch.load(checkpoint / checkpoints.CALLBACKS_FILE, "cpu", weights_only=True, mmap=True)
             position = states["stream position"]
         if self.is_sharded_stream:  # It cannot skip steps, so all since the checkpoint are loaded.
             steps_done = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
@@ -364,10 +364,6 @@ class Runtime:
     def option_changes(self, stored: SpecRecord) -> list[str]:
         """Return how this Trainer differs from a run.json or state.json, in the options that decide the result."""
         return self._spec.other_recipe(stored)
-
-    def total_steps_with(self, stored: SpecRecord) -> int:
-        """Return the length of the run that a run.json or state.json describes, or that its options imply."""
-        return self._spec.length_in(stored)
 
     def has_other_training_data(self, stored: SpecRecord) -> bool:
         """Return whether the training set's digest differs from that in a run.json or state.json. Collective."""

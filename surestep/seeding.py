@@ -82,6 +82,3 @@ def preserved() -> Iterator[None]:
         np.random.set_state(numpy_state)
         for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
-
-
-include_device = set_device_generator  # SHIM

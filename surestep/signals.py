@@ -90,8 +90,3 @@ def _current_notebook_cell() -> int | None:
     if get_ipython is None:
         return None
     return getattr(get_ipython(), "execution_count", None)
-
-
-ignore_in_worker = ignore_stop_signals  # SHIM
-take_received = pop_received_signal  # SHIM
-leave = exit_job  # SHIM

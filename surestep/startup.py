@@ -26,6 +26,3 @@ def fast_imports() -> Iterator[None]:
             gc.unfreeze()
         if was_enabled:
             gc.enable()
-
-
-importing = fast_imports  # SHIM

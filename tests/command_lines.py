@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr
 import pytest
 
 from surestep.cli import main
-from surestep.tasks.readers.source import Source
+from surestep.tasks.readers.source import DataSource
 
 SMALL = ["--layers", 1, "--width", 16, "--heads", 2, "--max_length", 32, "--max_steps", 4, "--log_to", "none"]
 
@@ -33,7 +33,7 @@ def jsonl(path, records):
 
 def read(name, known=("text", "label"), option="train_data", **settings):
     """The records that a task gets for a name on its command line."""
-    return [dict(values) for _, values in Source(str(name), option, known, **settings)]
+    return [dict(values) for _, values in DataSource(str(name), option, known, **settings)]
 
 
 def sums(count):

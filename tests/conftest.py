@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import toys
 from launching import FEWER_COLLECTIONS, Team, spare_the_collector
-from surestep.messages import root
+from surestep.messages import package_logger
 
 os.environ |= {
     "WANDB_MODE": "offline",
@@ -121,9 +121,9 @@ def said():
     messages = []
     handler = logging.Handler(logging.INFO)
     handler.emit = lambda record: messages.append(record.getMessage())
-    root.addHandler(handler)
+    package_logger.addHandler(handler)
     yield messages
-    root.removeHandler(handler)
+    package_logger.removeHandler(handler)
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from surestep.backend import ranks
+from surestep.backend.process_group import find_free_port
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -35,7 +35,7 @@ multiprocessing.set_forkserver_preload(
 
 
 def free_port():
-    return str(ranks.free_port())
+    return str(find_free_port())
 
 
 def torchrun(world, *more):

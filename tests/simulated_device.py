@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from surestep.data.containers import COPY_WITHOUT_BLOCKING
-from surestep.optim.build import HAVE_FUSED_ADAM
+from surestep.data.containers import NON_BLOCKING_DEVICES
+from surestep.optim.factory import FUSED_ADAM_DEVICES
 
 aten = torch.ops.aten
 CPU_KERNEL = torch._C.DispatchKey.CPU
@@ -164,5 +164,5 @@ torch.accelerator.empty_cache = lambda: None
 torch.accelerator.synchronize = lambda device=None: note_sync()
 
 # surestep is to treat it as it treats CUDA.
-COPY_WITHOUT_BLOCKING.add("sim")
-HAVE_FUSED_ADAM.add("sim")
+NON_BLOCKING_DEVICES.add("sim")
+FUSED_ADAM_DEVICES.add("sim")

@@ -8,7 +8,7 @@ import pytest
 
 from command_lines import read, refused, surestep
 from surestep import SurestepError
-from surestep.backend.launcher_config import read_file
+from surestep.backend.launcher_config import read_deepspeed_file
 from surestep.config.files import parse_value, read_options
 from surestep.tasks.causal_lm import formats
 from surestep.tasks.readers.records import RECORD_LIMIT, DataWarnings
@@ -52,7 +52,7 @@ def test_deep_json(tmp_path, depth, form):
 def test_a_deep_deepspeed_file(tmp_path, depth):
     (tmp_path / "a.json").write_text(f'{{"fp16": {nested(depth)}}}')
     with pytest.raises(SurestepError, match=TOO_DEEP):
-        read_file(str(tmp_path / "a.json"))
+        read_deepspeed_file(str(tmp_path / "a.json"))
 
 
 @DEPTHS
@@ -60,7 +60,7 @@ def test_a_deep_deepspeed_file(tmp_path, depth):
 def test_a_deep_cell(depth, column):
     chat = json.dumps([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
     with pytest.raises(SurestepError, match=rf"a\.csv line 2: .*{TOO_DEEP}"):
-        formats.TextRecordReader(None, None, None, None)(
+        formats.CausalLMReader(None, None, None, None)(
             ("a.csv line 2", {"messages": chat, column: nested(depth)}), DataWarnings()
         )
 

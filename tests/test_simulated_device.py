@@ -117,22 +117,22 @@ def test_an_optimizer_that_cannot_skip_by_itself_waits_once_a_step(tmp_path, sim
 
 
 def blocking_copies(work_dir):
-    from surestep.data.containers import COPY_WITHOUT_BLOCKING
+    from surestep.data.containers import NON_BLOCKING_DEVICES
 
-    COPY_WITHOUT_BLOCKING.remove("sim")
+    NON_BLOCKING_DEVICES.remove("sim")
     try:
         from simulated_device import SYNCS
 
         syncs_of_the_toy(work_dir)
         return sum(count for place, count in SYNCS.items() if "accelerate/utils/operations.py" in place)
     finally:
-        COPY_WITHOUT_BLOCKING.add("sim")
+        NON_BLOCKING_DEVICES.add("sim")
 
 
 def test_copies_block_on_a_device_where_others_are_not_known_to_be_safe(tmp_path, sim):
-    from surestep.data.containers import COPY_WITHOUT_BLOCKING
+    from surestep.data.containers import NON_BLOCKING_DEVICES
 
-    assert "mps" not in COPY_WITHOUT_BLOCKING
+    assert "mps" not in NON_BLOCKING_DEVICES
     assert sim.run(blocking_copies, tmp_path)[0] >= 4 * 4 * 4  # Steps, micro-batches and tensors.
 
 

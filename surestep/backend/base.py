@@ -41,7 +41,7 @@ from ..optim.selection import ParameterReplacements
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
 from ..storage.shards import Shard
-from ..storage.tensors import plain_name
+from ..storage.tensors import strip_compile_prefix
 from ..user_types import Batch, ModelOutput, StateDict
 from .collectives import broadcast_buffers, persistent_buffer_names
 from .model import UserModel, compile_in_place
@@ -277,7 +277,7 @@ class Backend(ABC):
         Without `frozen`, it leaves out the parameters that have never trained, such as an adapter's base model.
         """
         return {
-            plain_name(name): value
+            strip_compile_prefix(name): value
             for name, value in self.whole.state_dict(keep_vars=True).items()
             if self.trained.is_saved(value, frozen) and self.format.holds(name)
         }

@@ -19,7 +19,7 @@ from torch import nn
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger, some
+from ..messages import WarnOnce, WrappedLogger, list_names
 from ..optim.selection import ParameterReplacements
 from ..optim.updater import Updater
 from .base import Backend, Prepared
@@ -166,13 +166,13 @@ class BitwiseBackend(DDPBackend):
         if result.late_gradients:
             names = [self.trained.names[parameter] for parameter in result.late_gradients]
             self._warn_not_bitwise(
-                f"the gradient of {some(names)} came outside the step's order. Set requires_grad between steps, call "
+                f"the gradient of {list_names(names)} came outside the step's order. Set requires_grad between steps, call "
                 "backward once for each micro-batch, and give checkpoint() use_reentrant=False"
             )
         changed_buffers = self._running_stats.end_pass() if self._running_stats else []
         if changed_buffers:
             self._warn_not_bitwise(
-                f"the forward pass changes the buffer {some(changed_buffers)}, so its value depends on which "
+                f"the forward pass changes the buffer {list_names(changed_buffers)}, so its value depends on which "
                 "micro-batches rank 0 runs, and so does all that is computed from it"
             )
 
@@ -214,7 +214,7 @@ class BitwiseBackend(DDPBackend):
         names = self.ranks.gather_union(self._weight_watcher.changed())
         if names:
             self._warn_not_bitwise(
-                f"the forward pass changes the weight {some(names)}, unless it does so alike for any batch"
+                f"the forward pass changes the weight {list_names(names)}, unless it does so alike for any batch"
             )
 
     def _warn_not_bitwise(self, reason: str) -> None:

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config import Config
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
-from ..storage.shards import WEIGHTS, Shard, numbered
-from ..storage.tensors import plain_name
+from ..storage.shards import WEIGHTS_FILE, Shard, accelerate_file
+from ..storage.tensors import strip_compile_prefix
 from ..user_types import StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms
 from .model import UserModel
@@ -189,8 +189,8 @@ class DDPBackend(Backend):
         return self.masters.get(value, value).detach() if isinstance(value, torch.Tensor) else value
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
-        names = [name for name in self.whole.state_dict() if plain_name(name) in weights]
-        self.whole.load_state_dict({name: weights[plain_name(name)] for name in names}, strict=False)
+        names = [name for name in self.whole.state_dict() if strip_compile_prefix(name) in weights]
+        self.whole.load_state_dict({name: weights[strip_compile_prefix(name)] for name in names}, strict=False)
         for parameter, master in self.masters.items():
             name = self.trained.names[parameter]
             if name in weights:
@@ -208,16 +208,16 @@ class DDPBackend(Backend):
         return self.whole_weights(self.format.saves_frozen)
 
     def large_files(self) -> dict[str, object]:
-        files: dict[str, object] = {WEIGHTS: self.weights_for_checkpoint()}
+        files: dict[str, object] = {WEIGHTS_FILE: self.weights_for_checkpoint()}
         for index, optimizer in enumerate(self.optimizers):
-            files[numbered(Path(), "optimizer", index).name] = optimizer.state_dict()
+            files[accelerate_file(Path(), "optimizer", index).name] = optimizer.state_dict()
         return files if self.ranks.rank == 0 else {}
 
     def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
         if large is None:  # Accelerate writes empty files, which the caller replaces.
             self._state_hooks.save(folder, weights={}, skipped_optimizers=self.optimizers)
         else:
-            self._state_hooks.save(folder, weights=large.get(WEIGHTS, {}), skipped_optimizers=())
+            self._state_hooks.save(folder, weights=large.get(WEIGHTS_FILE, {}), skipped_optimizers=())
 
     def write_together(self, write: Callable[[], None]) -> None:
         self.ranks.on_every_rank(write)

@@ -20,11 +20,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
 from ..errors import SurestepError
-from ..messages import some
+from ..messages import list_names
 from ..optim.selection import ParameterReplacements
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
-from ..storage.shards import WEIGHTS, Shard, fsdp_file, load_mapped
+from ..storage.shards import WEIGHTS_FILE, Shard, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
 from ..user_types import StateDict
 from .base import AcceptsNorm, ParameterNorms, Prepared
@@ -247,7 +247,7 @@ class FSDPBackend(BitwiseBackend):
         names = self.ranks.gather_union([self.trained.names[parameter] for parameter in changed])
         if names:
             raise SurestepError(
-                f"The forward pass changes {some(names)}, which under FSDP is a temporary copy, so the change would be "
+                f"The forward pass changes {list_names(names)}, which under FSDP is a temporary copy, so the change would be "
                 "lost. Make it a buffer, or change it in on_step_end, or run without fsdp."
             )
 
@@ -257,7 +257,7 @@ class FSDPBackend(BitwiseBackend):
         names = [self.trained.names[parameter] for parameter in sharded if parameter.grad is not None]
         if names:
             raise SurestepError(
-                f"The loss has read this rank's shard of {some(names)}, and not the whole. {UNGATHERED_WEIGHT_ADVICE}"
+                f"The loss has read this rank's shard of {list_names(names)}, and not the whole. {UNGATHERED_WEIGHT_ADVICE}"
             )
 
     def _refuse_unfreezing_inside_pass(self) -> None:
@@ -265,7 +265,7 @@ class FSDPBackend(BitwiseBackend):
         if untrained:
             names = sorted(self.trained.names[parameter] for parameter in untrained)
             raise SurestepError(
-                f"{some(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between steps, "
+                f"{list_names(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between steps, "
                 "as in on_step_start, and not inside the forward pass."
             )
 
@@ -419,7 +419,7 @@ class FSDPBackend(BitwiseBackend):
             entries[shard.optimizer]["weights"][shard.slot] = shard.values
         files: dict[str, object] = {fsdp_file(Path(), self.ranks.rank).name: entries}
         if self.ranks.rank == 0:
-            files[WEIGHTS] = weights
+            files[WEIGHTS_FILE] = weights
         return files
 
     def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:

@@ -11,8 +11,8 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from ..errors import SurestepError, did_you_mean
-from ..messages import WrappedLogger, some
-from ..storage.tensors import bare_name, plain_name
+from ..messages import WrappedLogger, list_names
+from ..storage.tensors import strip_compile_prefix, strip_wrappers
 
 log = WrappedLogger(__name__)
 
@@ -44,7 +44,7 @@ def find_blocks(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Module]:
             blocks[name] = module
     if tied_names and globs:
         log.warning(
-            f"fsdp_wrap: {some(sorted(tied_names))} shares weights with another module, and is gathered with the rest."
+            f"fsdp_wrap: {list_names(sorted(tied_names))} shares weights with another module, and is gathered with the rest."
         )
     return blocks
 
@@ -55,10 +55,10 @@ def _find_by_globs(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Modul
     for glob in globs:
         if not any(_matches(glob, name, module) for name, module in modules.items()):
             class_names = [type(module).__name__ for module in modules.values()]
-            known = list(dict.fromkeys([*map(bare_name, modules), *class_names]))
+            known = list(dict.fromkeys([*map(strip_wrappers, modules), *class_names]))
             raise SurestepError(
                 f'fsdp_wrap has "{glob}", which is neither the name nor the class of a module. They are like '
-                f"{some([bare_name(name) for name in modules if name], 5)}.{did_you_mean(glob, known)}"
+                f"{list_names([strip_wrappers(name) for name in modules if name], 5)}.{did_you_mean(glob, known)}"
             )
 
     def matches_any(name: str, module: nn.Module) -> bool:
@@ -78,7 +78,7 @@ def _find_by_globs(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Modul
 
 
 def _matches(glob: str, name: str, module: nn.Module) -> bool:
-    spellings = (plain_name(name), bare_name(name), type(module).__name__)
+    spellings = (strip_compile_prefix(name), strip_wrappers(name), type(module).__name__)
     return any(fnmatchcase(spelling, glob) for spelling in spellings)
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WrappedLogger, some
+from ..messages import WrappedLogger, list_names
 from ..optim.joint import optimizers_in
 from ..optim.selection import find_sparse_embeddings
 from ..optim.updater import Updater
@@ -79,14 +79,14 @@ def _check_meta_tensors(model: nn.Module, ranks: Ranks) -> None:
     attributes = ranks.gather_union(local_attributes)
     if attributes:
         raise SurestepError(
-            f"{some(attributes)} is on the meta device, and FSDP sends out only parameters and buffers. "
+            f"{list_names(attributes)} is on the meta device, and FSDP sends out only parameters and buffers. "
             "Make it a buffer."
         )
     tensors = chain(model.named_parameters(), model.named_buffers())
     missing_on_rank0 = ranks.gather([name for name, tensor in tensors if tensor.is_meta])[0]
     if missing_on_rank0:
         raise SurestepError(
-            f"{some(missing_on_rank0)} is on the meta device on rank 0, which hands out the values. Load it there."
+            f"{list_names(missing_on_rank0)} is on the meta device on rank 0, which hands out the values. Load it there."
         )
 
 

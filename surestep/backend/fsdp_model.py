@@ -23,7 +23,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from ..config import Config
 from ..data.containers import map_tensors
 from ..errors import SurestepError
-from ..storage.tensors import DTYPES, is_fsdp_shard
+from ..storage.tensors import HALF_DTYPES, is_fsdp_shard
 from ..user_types import ModelOutput
 from .bitwise import WeightWatcher
 from .fsdp_blocks import find_blocks
@@ -369,7 +369,7 @@ def _choose_block_dtype(block: nn.Module, config: Config) -> torch.dtype | None:
     is_transformers_layer = type(block).__module__.startswith("transformers")
     if config.bitwise or not is_transformers_layer or find_layers_with_running_stats(block):
         return None
-    return DTYPES.get(config.mixed_precision)
+    return HALF_DTYPES.get(config.mixed_precision)
 
 
 def _cast_input(value: object, dtype: torch.dtype) -> object:

@@ -343,6 +343,3 @@ def _remove_auto_recursively(section: DeepSpeedSection) -> DeepSpeedSection:
         key: _remove_auto_recursively(value) if isinstance(value, dict) else value
         for key, value in without_auto(section).items()
     }
-
-
-read_file = read_deepspeed_file  # SHIM

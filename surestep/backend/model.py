@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config import Config
 from ..errors import SurestepError, did_you_mean
 from ..optim.freezing import Freezing
-from ..storage.model_format import ModelFormat, format_of
+from ..storage.model_format import ModelFormat, detect_format
 from ..storage.tensors import is_fsdp_shard
 from .collectives import broadcast_module
 from .gradient_checkpointing import enable_gradient_checkpointing
@@ -72,7 +72,7 @@ def make_user_model(model: object, config: Config, loss_fn: object = None, compa
         )
     loss_module = find_loss_module(loss_fn)
     checked_companions = _check_companions(companions, module)
-    model_format = format_of(module)
+    model_format = detect_format(module)
     with_loss = combine_with_loss(module, loss_module, checked_companions)
     return UserModel(module, maybe_compiled, with_loss, loss_module, checked_companions, model_format)
 
@@ -152,10 +152,3 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
         for module, mode in modes:
             if module.training != mode:
                 module.train(mode)
-
-
-take_model = make_user_model  # SHIM
-place_beside = place_companions_and_loss  # SHIM
-from .model_with_loss import is_torch_loss as is_stock_loss  # noqa: E402, F401  # SHIM
-from .model_with_loss import loss_tensor_names as loss_names  # noqa: E402, F401  # SHIM
-from .running_stats import find_layers_with_running_stats as with_statistics  # noqa: E402, F401  # SHIM

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from ..errors import SurestepError
-from ..storage.tensors import LOSS, is_of_loss
+from ..storage.tensors import LOSS_PREFIX, is_loss_tensor
 from ..user_types import StateDict
 
 
@@ -30,7 +30,7 @@ class ModelWithLoss(nn.Module):
         for companion in companions.values():
             self._excluded_from_loss.update(companion.modules())
         for module in loss.modules():
-            if is_torch_loss(module) and not list(module.parameters()):
+            if is_torch_loss_module(module) and not list(module.parameters()):
                 self._excluded_from_loss.add(module)
 
     def named_modules(
@@ -38,12 +38,12 @@ class ModelWithLoss(nn.Module):
     ) -> Iterator[tuple[str, nn.Module]]:
         """Yield the model's modules and then the loss's. torch derives `parameters()` and `buffers()` from this."""
         yield from self.model.named_modules(remove_duplicate=remove_duplicate)
-        yield from self.loss.named_modules(set(self._excluded_from_loss), LOSS, remove_duplicate)
+        yield from self.loss.named_modules(set(self._excluded_from_loss), LOSS_PREFIX, remove_duplicate)
 
     def loss_tensors(self) -> dict[str, torch.Tensor]:
         """Return the tensors in the loss's state dict that belong to the loss alone."""
         only_in_loss = set(_all_tensors(self)).difference(_all_tensors(self.model))
-        state = self.loss.state_dict(prefix=f"{LOSS}.", keep_vars=True)
+        state = self.loss.state_dict(prefix=f"{LOSS_PREFIX}.", keep_vars=True)
         return {name: value for name, value in state.items() if torch.is_tensor(value) and value in only_in_loss}
 
     def state_dict(self, *_: object, keep_vars: bool = False, **__: object) -> StateDict:  # type: ignore[override]
@@ -55,13 +55,13 @@ class ModelWithLoss(nn.Module):
         """Load whichever tensors `state_dict` has. Loading is never strict, and never assigns."""
         loss_names = [name for name in self.loss_tensors() if name in state_dict]
         self.loss.load_state_dict(
-            {name.removeprefix(f"{LOSS}."): state_dict[name] for name in loss_names}, strict=False
+            {name.removeprefix(f"{LOSS_PREFIX}."): state_dict[name] for name in loss_names}, strict=False
         )
         return self.model.load_state_dict(state_dict, strict=False)
 
     def get_buffer(self, target: str) -> torch.Tensor:
-        if is_of_loss(target):
-            return self.loss.get_buffer(target.removeprefix(f"{LOSS}."))
+        if is_loss_tensor(target):
+            return self.loss.get_buffer(target.removeprefix(f"{LOSS_PREFIX}."))
         return self.model.get_buffer(target)
 
 
@@ -79,9 +79,9 @@ def combine_with_loss(model: nn.Module, loss: nn.Module | None, companions: Mapp
     combined = ModelWithLoss(model, loss, companions)
     if len(list(combined.modules())) == len(list(model.modules())):
         return model
-    if combined.loss_tensors() and any(is_of_loss(name) for name in model.state_dict()):
+    if combined.loss_tensors() and any(is_loss_tensor(name) for name in model.state_dict()):
         raise SurestepError(
-            f'The model has a part named "{LOSS}", which is also the name that the tensors of your loss_fn are saved '
+            f'The model has a part named "{LOSS_PREFIX}", which is also the name that the tensors of your loss_fn are saved '
             "under. Rename that part, or give it as loss_fn."
         )
     return combined
@@ -92,7 +92,7 @@ def loss_tensor_names(model_with_loss: nn.Module) -> set[str]:
     return set(model_with_loss.loss_tensors()) if isinstance(model_with_loss, ModelWithLoss) else set()
 
 
-def is_torch_loss(module: object) -> bool:
+def is_torch_loss_module(module: object) -> bool:
     """Return whether `module` is one of `torch.nn`'s losses, whose class weights are a setting and not state."""
     return isinstance(module, nn.Module) and type(module).forward.__module__ == nn.MSELoss.__module__
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from ..messages import some
-from ..storage.tensors import plain_name
+from ..messages import list_names
+from ..storage.tensors import strip_compile_prefix
 from .model import UserModel
 
 
@@ -19,8 +19,7 @@ class ModuleModes:
 
     def __init__(self, model: UserModel) -> None:
         self._model = model
-        self.is_overridden = False  # TEMPORARY
-        self._modules = {plain_name(name): module for name, module in model.whole.named_modules()}
+        self._modules = {strip_compile_prefix(name): module for name, module in model.whole.named_modules()}
         self._companion_modules = [module for companion in model.companions.values() for module in companion.modules()]
         self._held_in_eval: list[nn.Module] = []  # The layers that `freeze_statistics` has put in eval mode.
         self._initial_modes: dict[
@@ -95,7 +94,7 @@ def find_frozen_norm_layers(model: nn.Module, trainable: Collection[nn.Parameter
         if parameters:
             is_frozen = not any(parameter in trainable for parameter in parameters)
         if is_frozen and getattr(module, "track_running_stats", False):
-            layers[plain_name(name)] = module
+            layers[strip_compile_prefix(name)] = module
         for child_name, child in module.named_children():
             visit(f"{name}.{child_name}".lstrip("."), child, is_frozen)
 
@@ -108,4 +107,4 @@ def describe_moving_statistics(frozen_layers: Mapping[str, nn.Module]) -> str:
     names = [name for name, layer in frozen_layers.items() if layer.training]
     if not names:
         return ""
-    return f"the running statistics of frozen {some(names)} still move; freeze_statistics stops them"
+    return f"the running statistics of frozen {list_names(names)} still move; freeze_statistics stops them"

@@ -158,6 +158,3 @@ class FusedAdamStep:
             self._groups.append(_GroupState(group, exp_avgs, exp_avg_sqs, steps))
         self._cached_state = optimizer.state
         return True
-
-
-from .precision import HALF_DTYPE_NAMES as HALVES  # noqa: E402, F401  # SHIM

@@ -281,7 +281,3 @@ class OrderedReducer:
                 dist.all_reduce(gradient, group=self._ranks.dp_group)
                 late[parameter] = gradient
         return PassResult(used, late, checksums_agree=len(set(checksums)) == 1)
-
-
-from .buckets import gather_full_tensor as whole_of  # noqa: E402, F401  # SHIM
-from .buckets import slice_local_shard as rows_of  # noqa: E402, F401  # SHIM

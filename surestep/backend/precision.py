@@ -16,11 +16,13 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..optim.updater import Updater
 from ..optim.user_optimizers import replace_parameters
-from ..storage.tensors import DTYPES, is_fsdp_shard, local_part
+from ..storage.tensors import HALF_DTYPES, is_fsdp_shard, local_part
 
 log = WrappedLogger(__name__)
 
-HALF_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # The 16-bit dtypes, with their names in the options.
+HALF_DTYPE_NAMES = {
+    dtype: name for name, dtype in HALF_DTYPES.items()
+}  # The 16-bit dtypes, with their names in the options.
 
 
 class MasterWeights(dict[torch.Tensor, torch.Tensor]):

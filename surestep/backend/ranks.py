@@ -56,7 +56,7 @@ class Ranks:
                 "Start them with accelerate launch, torchrun or deepspeed."
             )
         if self.device.type != "cpu":
-            seeding.include_device(_get_default_generator(self.device))
+            seeding.set_device_generator(_get_default_generator(self.device))
         self._host_group = get_host_group(dist.group.WORLD, self._timeout) if self.dp_size > 1 else None
 
     @property
@@ -207,8 +207,3 @@ def _get_default_generator(device: torch.device) -> torch.Generator:
         return _ModuleGenerator(device_module)  # type: ignore[return-value]
     device_module.init()
     return device_module.default_generators[device_module.current_device()]
-
-
-from .process_group import destroy_process_groups as leave_together  # noqa: E402, F401  # SHIM
-from .process_group import find_free_port as free_port  # noqa: E402, F401  # SHIM
-from .process_group import refuse_unsupported_parallelism as refuse_unsupported  # noqa: E402, F401  # SHIM

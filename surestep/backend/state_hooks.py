@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from ..storage.shards import WEIGHTS, load_mapped
+from ..storage.shards import WEIGHTS_FILE, load_mapped
 from ..user_types import StateDict
 
 
@@ -34,7 +34,7 @@ class AcceleratorStateHooks:
 
     def _before_loading(self, models: list[nn.Module], folder: str) -> None:
         models.clear()  # Accelerate then loads no model itself.
-        self._load_weights(load_mapped(Path(folder) / WEIGHTS))
+        self._load_weights(load_mapped(Path(folder) / WEIGHTS_FILE))
 
     def save(self, folder: Path, weights: object, skipped_optimizers: Sequence[AcceleratedOptimizer]) -> None:
         """Call `save_state` with `weights` as the content of the weights file.

@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger, some
+from ..messages import WarnOnce, WrappedLogger, list_names
 from ..optim.additions import ParameterAddition, add_parameters, adopt_user_groups, plan_additions, remove_parameters
 from ..optim.freezing import Freezing
 from ..optim.schedules import RunLength
@@ -85,7 +85,6 @@ class TrainableParameters:
         self._announced_sets = {frozenset(self.now)}
         self._warn_once = WarnOnce(log)
         self._modes = ModuleModes(model)
-        self.modes = self._modes  # TEMPORARY
         self._check_unfreeze_option()
 
     def held(self) -> set[Parameter]:
@@ -115,7 +114,7 @@ class TrainableParameters:
         names_in_loss = [self.names[parameter] for parameter in left_out if parameter in self.of_loss]
         if names_in_loss:
             log.warning(
-                f"No optimizer holds {some(names_in_loss)}, so that is not trained. Add it to one, or freeze it."
+                f"No optimizer holds {list_names(names_in_loss)}, so that is not trained. Add it to one, or freeze it."
             )
 
     def _check_unfreeze_option(self) -> None:
@@ -123,7 +122,7 @@ class TrainableParameters:
         _, rejected_names = self._plan_additions(self.freezing.late)
         if rejected_names:
             raise SurestepError(
-                f"unfreeze names {some(rejected_names)}, which no optimizer would take. Give that to one."
+                f"unfreeze names {list_names(rejected_names)}, which no optimizer would take. Give that to one."
             )
 
     def _refuse_adapter_base(self, unfrozen: Iterable[Parameter]) -> None:
@@ -135,7 +134,7 @@ class TrainableParameters:
         ]
         if names and not self.model.format.saves_frozen:
             raise SurestepError(
-                f"{some(sorted(names))} cannot start to train during the run: checkpoints and exports of an adapter "
+                f"{list_names(sorted(names))} cannot start to train during the run: checkpoints and exports of an adapter "
                 "hold only what trained from the start. Name it in the adapter's modules_to_save."
             )
 
@@ -201,7 +200,7 @@ class TrainableParameters:
             changed = self._find_changed_flags()
             if self.fixed_reason:
                 names = [self.names[parameter] for parameter in changed]
-                raise SurestepError(f"requires_grad of {some(names)} changed. {self.fixed_reason}")
+                raise SurestepError(f"requires_grad of {list_names(names)} changed. {self.fixed_reason}")
             self._refuse_adapter_base(parameter for parameter in changed if parameter.requires_grad)
             self._changed_by_user.update(changed)
             self._last_flags = flags
@@ -234,12 +233,12 @@ class TrainableParameters:
         self._apply_additions(additions)
         if additions and len(self.updaters) == 1 and self.updaters[0].is_users:
             log.warning(
-                f"{some(additions[0]['names'])} now trains, but your optimizer did not hold it. It has joined the "
+                f"{list_names(additions[0]['names'])} now trains, but your optimizer did not hold it. It has joined the "
                 "first group, with that group's settings. For others, give it to the optimizer from the start."
             )
         if rejected_names:
             self._warn_once(
-                f"requires_grad was set for {some(rejected_names)}, but no optimizer holds that, so it stays frozen. "
+                f"requires_grad was set for {list_names(rejected_names)}, but no optimizer holds that, so it stays frozen. "
                 "Give it to one from the start.",
                 key=frozenset(rejected_names),
             )
@@ -334,6 +333,3 @@ class TrainableParameters:
 
 # A back end calls this once it has sharded the model, with the new parameter for each one that it has replaced.
 BuildTrainable = Callable[[ParameterReplacements], TrainableParameters]
-
-frozen_with_statistics = find_frozen_norm_layers  # SHIM
-still_moving = describe_moving_statistics  # SHIM

@@ -27,13 +27,13 @@ from accelerate.utils import convert_to_fp32
 from ..data.containers import map_tensors
 from ..data.plan import BatchSizes
 from ..errors import SurestepError
-from ..messages import some
+from ..messages import list_names
 from ..optim.joint import JointOptimizer
 from ..optim.updater import Updater
 from ..optim.user_optimizers import is_schedule_free
 from ..storage.records import ParallelLayout
 from ..storage.shards import Shard, Span
-from ..storage.tensors import DTYPES, full_shape
+from ..storage.tensors import HALF_DTYPES, full_shape
 from ..user_types import Batch, ModelOutput, StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms
 from .launcher_config import LaunchConfig, fill_deepspeed_config
@@ -81,7 +81,7 @@ class ZeroBackend(Backend):
     ) -> None:
         self._options = options
         self._sizes = sizes
-        self._half_dtype = DTYPES.get(options.config.mixed_precision)
+        self._half_dtype = HALF_DTYPES.get(options.config.mixed_precision)
         self._is_last_micro_batch = True
         self.zero_stage = options.stage
         self.shards_model = options.stage == 3
@@ -363,7 +363,7 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
     loss_names = sorted(trainable.names[parameter] for parameter in trainable.now & trainable.of_loss)
     if loss_names:
         raise SurestepError(
-            f"DeepSpeed trains only the model's parameters, and not {some(loss_names)}. Move the loss module into the "
+            f"DeepSpeed trains only the model's parameters, and not {list_names(loss_names)}. Move the loss module into the "
             "model, or run without --deepspeed. If that is a teacher, freeze it or name it in companions."
         )
     updater = trainable.updaters[0]
@@ -390,6 +390,3 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
             f"{updater.kind} changes the weights for eval, which it cannot do to ZeRO's slices. Use another optimizer, "
             "or run without --deepspeed."
         )
-
-
-loss_scale_kept = __import__("operator").methodcaller("preserving_loss_scale")  # TEMPORARY

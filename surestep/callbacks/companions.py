@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..backend import Backend
 from ..messages import WrappedLogger
-from ..run.spec import companion_checksums
+from ..run.checksums import checksum_companions
 from .base import Callback
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class CompanionCheck(Callback):
         self._saved_checksums = {}
         if not saved:
             return
-        for name, checksum in companion_checksums(self.backend).items():
+        for name, checksum in checksum_companions(self.backend).items():
             if name in saved and saved[name] != checksum:
                 log.warning(
                     f'The companion "{name}" has other weights than it had at the checkpoint, which does not hold '
@@ -39,7 +39,7 @@ class CompanionCheck(Callback):
                 )
 
     def state_dict(self) -> dict[str, str]:
-        return companion_checksums(self.backend)
+        return checksum_companions(self.backend)
 
     def load_state_dict(self, state: dict[str, str]) -> None:
         self._saved_checksums = state

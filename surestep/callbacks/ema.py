@@ -12,7 +12,7 @@ import torch
 
 from ..backend import Backend
 from ..backend.optimizer_step import foreach_lerp
-from ..checkpoint.weights import exchanged_shards
+from ..checkpoint.weights import swap_shards
 from ..errors import SurestepError
 from ..optim.joint import optimizers_in
 from ..optim.user_optimizers import is_schedule_free
@@ -69,7 +69,7 @@ class EMA(Callback):
             return
         self.is_applied = True
         try:
-            with exchanged_shards(self.backend, self.average):
+            with swap_shards(self.backend, self.average):
                 yield
         finally:
             self.is_applied = False

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..run.mirror import EXPORTS, MirroredRun
-from ..storage.remote import Remote
+from ..storage.remote import RemoteDirectory
 from ..storage.run_directory import RunDirectory
 from .base import Observer
 
@@ -25,7 +25,7 @@ class Mirror(Observer):
     """
 
     def __init__(self, url: str, attempts: int = 4, pause: float = 1.0, **storage_options: object) -> None:
-        self.remote = Remote(url, **storage_options)
+        self.remote = RemoteDirectory(url, **storage_options)
         self.fs = self.remote.fs
         self.attempts = attempts
         self.pause = pause

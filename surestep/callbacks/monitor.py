@@ -18,9 +18,9 @@ from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..optim.schedules import Schedule
 from ..storage import files
-from ..storage.checkpoints import RECORD
+from ..storage.checkpoints import EXPORT_RECORD_FILE
 from ..storage.records import BestMetric, ExportRecord
-from ..storage.run_directory import export_record
+from ..storage.run_directory import read_export_record
 from ..user_types import Dataset, StateDict
 from .base import Callback, Observer
 
@@ -175,7 +175,7 @@ def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
     for directory in directories:
         for pattern in (f"snapshots/best_{best['step']}", "best", "set_aside_best*"):
             for source in directory.glob(pattern):
-                record = export_record(source)
+                record = read_export_record(source)
                 if record.get("best") == best:
                     record["run"] = trainer.run.lineage.stamp()["run"]
                     _copy_export(source, trainer.work_dir / "best", record)
@@ -185,11 +185,11 @@ def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
 
 def _copy_export(source: Path, destination: Path, record: ExportRecord) -> None:
     """Copy an export atomically, and give the copy `record` as its surestep.json."""
-    draft = files.draft_of(destination)
-    with files.explaining_failure(destination):
+    draft = files.draft_path(destination)
+    with files.explain_write_errors(destination):
         shutil.copytree(source, draft, dirs_exist_ok=True)
-        files.write_json(draft / RECORD, record)
-        files.sync_inside(draft)
+        files.write_json(draft / EXPORT_RECORD_FILE, record)
+        files.sync_contents(draft)
         files.publish(draft, destination)
 
 

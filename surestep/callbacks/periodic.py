@@ -11,7 +11,7 @@ import psutil
 
 from ..data.datasets import named_sets
 from ..data.hashing import get_fingerprint
-from ..storage.files import finite
+from ..storage.files import replace_non_finite
 from ..user_types import Dataset
 from .base import Observer
 
@@ -124,7 +124,7 @@ class FinalTest(Observer):
 
         # If the test gives the stored metrics again, the log does not get a second line of them.
         trainer.loggers.already_written = stored
-        metrics = finite({f"test/{name}": value for name, value in trainer.test(self.dataset).items()})
+        metrics = replace_non_finite({f"test/{name}": value for name, value in trainer.test(self.dataset).items()})
         trainer.loggers.already_written = {}
 
         if metrics != stored or record.get("tested") != fingerprint:

@@ -15,7 +15,7 @@ import torch
 from ..config.options import ValueSchedule
 from ..errors import SurestepError
 from ..optim.schedules import DECAYS
-from ..storage.tensors import plain_name
+from ..storage.tensors import strip_compile_prefix
 from .base import Callback
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _find_setters(trainer: "Trainer", target: str) -> list[Setter]:
         return _find_optimizer_setters(trainer, path)
     if root == "model":
         named_modules = trainer.model.named_modules()
-        modules = [module for name, module in named_modules if fnmatchcase(plain_name(name), owner_name)]
+        modules = [module for name, module in named_modules if fnmatchcase(strip_compile_prefix(name), owner_name)]
         return _find_attribute_setters(modules, attribute)
     if root == "callbacks":
         callbacks = [callback for callback in trainer.callbacks.all if callback.name == owner_name]

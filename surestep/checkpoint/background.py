@@ -16,10 +16,9 @@ from ..backend import Backend, Ranks
 from ..messages import WrappedLogger
 from ..state import SAVE_FAILED, Requests
 from ..storage import checkpoints, files
-from ..storage.checkpoints import Rotation
+from ..storage.checkpoints import CheckpointRotation
 from ..storage.records import CheckpointState
 from ..storage.weights import check_loadable, without_crc
-from .staging import peak_memory as peak_memory  # SHIM
 
 log = WrappedLogger(__name__)
 
@@ -29,9 +28,9 @@ def write_files(contents: dict[str, object], checkpoint: Path) -> None:
 
     `contents` is emptied on the way, so that each file's memory is freed as soon as it is written.
     """
-    with files.explaining_failure(checkpoint), without_crc():
+    with files.explain_write_errors(checkpoint), without_crc():
         for name in list(contents):
-            torch.save(contents.pop(name), files.draft_of(checkpoint) / name)
+            torch.save(contents.pop(name), files.draft_path(checkpoint) / name)
 
 
 class BackgroundSave:
@@ -70,11 +69,11 @@ class BackgroundSave:
             raise
 
     def _commit(self, checkpoint: Path, state: CheckpointState) -> None:
-        draft = files.draft_of(checkpoint)
-        with files.explaining_failure(checkpoint):
-            check_loadable(draft / checkpoints.CALLBACKS)
+        draft = files.draft_path(checkpoint)
+        with files.explain_write_errors(checkpoint):
+            check_loadable(draft / checkpoints.CALLBACKS_FILE)
             # After a power cut, the log must hold every step that the checkpoint holds.
-            metrics_file = checkpoint.parent / files.METRICS
+            metrics_file = checkpoint.parent / files.METRICS_FILE
             if metrics_file.exists():
                 files.sync(metrics_file)
             checkpoints.commit(draft, checkpoint, state)
@@ -109,7 +108,7 @@ class PostSaveJobs:
     def __init__(self) -> None:
         self.listeners: list[Callable[[Path], None]] = []
         self._executor: ThreadPoolExecutor | None = None
-        self._rotation = Rotation()
+        self._rotation = CheckpointRotation()
         self._lock = threading.Lock()  # It guards the rotation and the two attributes below.
         self._in_use: Path | None = None
         self._newest_and_limit: tuple[Path, int | None] | None = None
@@ -150,4 +149,6 @@ class PostSaveJobs:
         if self._executor:
             self._executor.shutdown()
         self._executor = None
-        self._rotation = Rotation()  # Others may change the directory before the next launch, so forget what it held.
+        self._rotation = (
+            CheckpointRotation()
+        )  # Others may change the directory before the next launch, so forget what it held.

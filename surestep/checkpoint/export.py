@@ -15,12 +15,12 @@ from typing import Protocol
 from safetensors.torch import save_file
 
 from ..backend import Backend
-from ..backend.model import loss_names
+from ..backend.model_with_loss import loss_tensor_names
 from ..errors import SurestepError
 from ..storage import checkpoints, files
-from ..storage.checkpoints import RECORD
+from ..storage.checkpoints import EXPORT_RECORD_FILE
 from ..storage.records import BestMetric, ExportRecord
-from ..storage.run_directory import export_record
+from ..storage.run_directory import read_export_record
 from ..storage.weights import LOSS_FILE
 from .model_card import ModelCard
 
@@ -52,7 +52,7 @@ class Exporter:
         if not self.is_enabled:
             return
         ranks = self.backend.ranks
-        draft = files.draft_of(folder)
+        draft = files.draft_path(folder)
         ranks.on_rank0(lambda: self._prepare_destination(folder))
         with self.evaluating():
             self._write_weights(folder, draft)
@@ -70,7 +70,7 @@ class Exporter:
         try:
             model_format.check()
             if is_new_run and model_format.is_rehearsed:
-                self._write_weights(folder, files.draft_of(folder))
+                self._write_weights(folder, files.draft_path(folder))
         except SurestepError:
             raise
         except Exception as error:  # transformers and peft raise errors of many classes.
@@ -81,31 +81,33 @@ class Exporter:
             raise SurestepError(message) from None
         finally:
             if self.backend.ranks.rank == 0:
-                files.delete(files.draft_of(folder))
+                files.delete(files.draft_path(folder))
 
     def write_metadata(self, folder: Path, record: ExportRecord) -> None:
         """Write or replace the model card and surestep.json in `folder`. Only rank 0 calls this."""
         self.card.write(folder, record)
-        files.write_json(folder / RECORD, record)
+        files.write_json(folder / EXPORT_RECORD_FILE, record)
 
     def _prepare_destination(self, folder: Path) -> None:
         """Make sure that publishing to `folder` destroys none of the user's files, and remove a leftover draft."""
-        holds_other_files = folder.exists() and not (folder / RECORD).exists() and any(folder.iterdir())
+        holds_other_files = folder.exists() and not (folder / EXPORT_RECORD_FILE).exists() and any(folder.iterdir())
         if holds_other_files:
             if folder.parent != Path(self.backend.config.work_dir):
                 raise SurestepError(f"{folder} holds files that are not an export. Export to a new or empty folder.")
-            checkpoints.set_aside(folder)
-        files.delete(files.draft_of(folder))
+            checkpoints.archive(folder)
+        files.delete(files.draft_path(folder))
 
     def _write_weights(self, folder: Path, draft: Path) -> None:
         """Gather the model's current weights, and write them to `draft` on rank 0. Errors name `folder`."""
         model_format = self.backend.format
         weights = self.backend.whole_weights(model_format.exports_frozen)
         # A loss module's tensors get a file of their own, because the plain model has no place for them.
-        loss_weights = {name: weights.pop(name).clone() for name in loss_names(self.backend.whole) if name in weights}
+        loss_weights = {
+            name: weights.pop(name).clone() for name in loss_tensor_names(self.backend.whole) if name in weights
+        }
 
         def write() -> None:
-            with files.explaining_failure(folder):
+            with files.explain_write_errors(folder):
                 draft.mkdir(parents=True)
                 model_format.write(draft, weights)
                 if loss_weights:
@@ -117,12 +119,12 @@ class Exporter:
 
     def _publish(self, folder: Path, best: BestMetric | None) -> None:
         """Add the metadata to the draft, and move it to `folder`. An earlier result there is archived first."""
-        draft = files.draft_of(folder)
+        draft = files.draft_path(folder)
         record: ExportRecord = {"format": checkpoints.FORMAT, **self.provenance.describe_weights()}
         if best:
             record["best"] = best
 
-        old_record = export_record(folder)
+        old_record = read_export_record(folder)
         archives_old = bool(old_record) and self.provenance.must_archive(folder, old_record, record)
         if archives_old and _have_same_weights(folder, draft):
             # The same weights are exported again, so there is nothing to archive. What else it held is carried over.
@@ -133,11 +135,11 @@ class Exporter:
             if (folder / "raw").exists() and not (draft / "raw").exists():
                 shutil.copytree(folder / "raw", draft / "raw")
 
-        with files.explaining_failure(folder):
+        with files.explain_write_errors(folder):
             self.write_metadata(draft, record)
-            files.sync_inside(draft)
+            files.sync_contents(draft)
             if archives_old:
-                checkpoints.set_aside(folder)
+                checkpoints.archive(folder)
             files.publish(draft, folder)
 
 

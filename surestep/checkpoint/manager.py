@@ -17,7 +17,7 @@ from ..config import Config
 from ..data.plan import Step
 from ..state import SAVE, Progress, Requests, crosses_multiple
 from ..storage import checkpoints, files
-from ..storage.checkpoints import CALLBACKS, STATE
+from ..storage.checkpoints import CALLBACKS_FILE, STATE_FILE
 from ..storage.records import CheckpointState
 from ..storage.weights import without_crc
 from ..user_types import StateDict
@@ -71,20 +71,20 @@ class CheckpointManager:
         self.wait()
 
         state, callback_states = self._collect_parts()
-        small_files: dict[str, object] = {CALLBACKS: callback_states} if ranks.rank == 0 else {}
+        small_files: dict[str, object] = {CALLBACKS_FILE: callback_states} if ranks.rank == 0 else {}
         shards = ranks.gather(backend.describe_shards())
         checkpoint = self.directory.path / name
-        draft = files.draft_of(checkpoint)
+        draft = files.draft_path(checkpoint)
         large_files = backend.large_files()  # It is None where the back end can only write them itself.
         staged = None
         if large_files is not None and not blocking:
             staged = self._stager.copy(large_files | small_files)
 
         def write_unstaged_files() -> None:
-            with files.explaining_failure(checkpoint), without_crc():
+            with files.explain_write_errors(checkpoint), without_crc():
                 backend.save_state(draft, large_files if staged is None else None)
                 if ranks.rank == 0:
-                    (draft / checkpoints.SHARDS).write_text(json.dumps(shards))
+                    (draft / checkpoints.SHARDS_FILE).write_text(json.dumps(shards))
             if staged is None:
                 write_files(small_files, checkpoint)
 
@@ -95,15 +95,15 @@ class CheckpointManager:
 
     def _collect_parts(self) -> tuple[CheckpointState, StateDict]:
         """Return the contents of state.json and of callbacks.pt."""
-        contents: dict[str, StateDict] = {STATE: {}, CALLBACKS: {}}
+        contents: dict[str, StateDict] = {STATE_FILE: {}, CALLBACKS_FILE: {}}
         for part in self.parts:
             if part.name:
                 contents[part.file][part.name] = part.save()
             else:
                 contents[part.file].update(part.save())
         # This makes a deep copy. The next steps may change the live objects before state.json is written.
-        state = json.loads(json.dumps(contents[STATE], default=str))
-        return state, contents[CALLBACKS]
+        state = json.loads(json.dumps(contents[STATE_FILE], default=str))
+        return state, contents[CALLBACKS_FILE]
 
     def wait(self) -> None:
         """Wait until the last save is complete. If it has failed, every rank raises its error."""
@@ -129,8 +129,8 @@ class CheckpointManager:
         # The optimizers' state only fits once they hold the parameters that were added to them in mid-run.
         self.backend.trained.load_state_dict(state.get("trained", {}), state["step"])
         reshard.restore(self.backend, checkpoint, state["layout"])
-        callback_states = torch.load(checkpoint / CALLBACKS, "cpu", weights_only=True, mmap=True)
-        contents = {STATE: state, CALLBACKS: callback_states}
+        callback_states = torch.load(checkpoint / CALLBACKS_FILE, "cpu", weights_only=True, mmap=True)
+        contents = {STATE_FILE: state, CALLBACKS_FILE: callback_states}
         for part in self.parts:
             if part.load:
                 content = contents[part.file]

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from ..backend import Backend
-from ..backend.ordered_sum import rows_of, whole_of
+from ..backend.buckets import gather_full_tensor, slice_local_shard
 from ..data.containers import map_tensors
 from ..messages import WrappedLogger
-from ..optim.build import Updater
-from ..optim.user import JointOptimizer
+from ..optim.joint import JointOptimizer
+from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
 from ..storage.shards import CheckpointTensors, Shard, accelerate_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
@@ -137,7 +137,7 @@ def save_unsharded(backend: Backend, state_dict: Callable[[], StateDict]) -> Sta
             return tensor
         if not tensor.placements[0].is_shard(0):
             return tensor.full_tensor()
-        full = whole_of(tensor, local_part(tensor), backend.ranks)
+        full = gather_full_tensor(tensor, local_part(tensor), backend.ranks)
         return {SHARDED_KEY: full.cpu() if backend.ranks.rank == 0 else None}
 
     state = state_dict()
@@ -164,10 +164,7 @@ def _shard_like_model(backend: Backend, full: torch.Tensor) -> torch.Tensor:
     example = next(filter(is_fsdp_shard, backend.trained.names), None)
     if example is None:
         return full.to(backend.ranks.device, copy=True)
-    rows = rows_of(full, backend.ranks).to(example.device, copy=True)
+    rows = slice_local_shard(full, backend.ranks).to(example.device, copy=True)
     return type(example).from_local(
         rows, example.device_mesh, example.placements, shape=full.shape, stride=full.stride()
     )
-
-
-MARK = SHARDED_KEY  # SHIM

@@ -16,7 +16,7 @@ import torch
 from ..backend import Backend, Ranks
 from ..data.pipeline import DataPipeline
 from ..errors import SurestepError
-from ..messages import WrappedLogger, some
+from ..messages import WrappedLogger, list_names
 from ..state import Progress
 from ..storage import checkpoints
 from ..storage.records import CheckpointState
@@ -104,7 +104,7 @@ def _load_what_fits(backend: Backend, saved: Mapping[str, torch.Tensor]) -> dict
     for pattern in config.init_ignore:
         if not any(matches_any(name, [pattern]) for name in (*saved_names, *live_names)):
             raise SurestepError(
-                f'init_ignore has "{pattern}", which matches nothing. The names are like {some(list(saved_names), 8)}.'
+                f'init_ignore has "{pattern}", which matches nothing. The names are like {list_names(list(saved_names), 8)}.'
             )
 
     loaded_names = {}
@@ -132,7 +132,9 @@ def _load_what_fits(backend: Backend, saved: Mapping[str, torch.Tensor]) -> dict
         "missing there": [name for name in missing if id(live[name]) not in loaded_ids],
         "not in this model": sorted(saved_names.keys() - set(live_names)),
     }
-    report = "".join(f"\n  {len(names)} {reason}: {some(names, 8)}" for reason, names in not_loaded.items() if names)
+    report = "".join(
+        f"\n  {len(names)} {reason}: {list_names(names, 8)}" for reason, names in not_loaded.items() if names
+    )
     if not weights:
         raise SurestepError(
             f"init_from {config.init_from} would load nothing:{report}\nUse init_rename to match the names."

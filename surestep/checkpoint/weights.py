@@ -11,15 +11,11 @@ from pathlib import Path
 import torch
 
 from ..backend import Backend
-from ..backend.model import loss_names
+from ..backend.model_with_loss import loss_tensor_names
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage.tensors import full_shape, is_loss_tensor, local_part, strip_wrappers
 from ..storage.weights import read_weights
-from .warm_start import (
-    load_starting_weights,  # noqa: F401  # SHIM
-    warm_start,  # noqa: F401  # SHIM
-)
 
 log = WrappedLogger(__name__)
 
@@ -116,7 +112,7 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
         if strip_wrappers(name) in saved_names
     }
     # The model is usable without the loss's tensors. Those keep their values if `source` lacks them.
-    weights = {name: live[name].detach() for name in loss_names(backend.whole) if name in live}
+    weights = {name: live[name].detach() for name in loss_tensor_names(backend.whole) if name in live}
     weights |= {name: saved_by_id[id(tensor)] for name, tensor in live.items() if id(tensor) in saved_by_id}
 
     wrong = [shard.name for shard in backend.shards() if getattr(weights.get(shard.name), "shape", None) != shard.shape]
@@ -140,9 +136,3 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
                 f"({len(unused)} in all)."
             )
     return weights
-
-
-weights_from = use_weights_from  # SHIM
-exchanged_shards = swap_shards  # SHIM
-holds_weights_of = has_weights_of  # SHIM
-matched_weights = read_matching_weights  # SHIM

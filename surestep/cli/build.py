@@ -186,7 +186,3 @@ def command_scratch_directory(beside: Path, ranks: Ranks) -> Iterator[Path]:
             previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
             stack.callback(signal.signal, signal.SIGTERM, previous_handler)
         yield stack.enter_context(scratch_directory(beside, ranks))
-
-
-in_scratch = build_scratch_trainer  # SHIM
-scratch_for_a_command = command_scratch_directory  # SHIM

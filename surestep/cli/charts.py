@@ -129,9 +129,3 @@ def use_log_scale(axes: "Axes", axis: Literal["x", "y"]) -> None:
     ticks = axes.xaxis if axis == "x" else axes.yaxis
     ticks.set_major_formatter("{x:g}")
     ticks.set_minor_formatter(NullFormatter())
-
-
-chart = render_chart  # SHIM
-check_picture = check_plot_path  # SHIM
-picture = plot_to_file  # SHIM
-logarithmic = use_log_scale  # SHIM

@@ -47,7 +47,7 @@ def restrict_mirror(request: Request) -> Request:
     """
     config = request.config
     has_path = bool(request.command.eval_only) and isinstance(request.command.eval_only, str)
-    if config.mirror and not has_path and not checkpoints.listed(Path(config.work_dir)):
+    if config.mirror and not has_path and not checkpoints.list_checkpoints(Path(config.work_dir)):
         return replace(request, config=config.changed({"resume": True, "overwrite": False}))
     return replace(request, config=config.changed({"mirror": None}))
 

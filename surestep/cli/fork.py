@@ -23,7 +23,7 @@ from ..replay.scratch import copy_with_links, step_of_checkpoint
 from ..storage import checkpoints, files
 from ..storage.history import RunHistory
 from ..storage.records import FORMAT, ForkOrigin
-from ..storage.run_directory import RUN, Lineage, RunDirectory, export_record
+from ..storage.run_directory import RUN_FILE, Lineage, RunDirectory, read_export_record
 from .build import build_trainer
 from .flags import Request
 from .rebuild import Rebuilder, join_ranks_and_read_run, open_rebuilder
@@ -66,7 +66,7 @@ def run(arguments: Namespace) -> int:
             _check_can_continue(trainer, step)
             trainer.train()
         except Exception:
-            if ranks.rank == 0 and not files.read_json(fork_dir / RUN).get("launches"):
+            if ranks.rank == 0 and not files.read_json(fork_dir / RUN_FILE).get("launches"):
                 _remove_unstarted_fork(fork_dir, step)
             raise
     return 0
@@ -141,7 +141,7 @@ def _holds_this_fork(fork_dir: Path, parent: RunHistory, step: int | None) -> bo
         return True
     if fork_dir.is_file():
         raise SurestepError(f"{fork_dir} already holds a file. Give the fork a new folder.")
-    if directory.record or directory.states or (fork_dir / files.METRICS).exists():
+    if directory.record or directory.states or (fork_dir / files.METRICS_FILE).exists():
         raise SurestepError(f"{fork_dir} already holds a run. Give the fork a new folder.")
     if parent.path.resolve() in fork_dir.resolve().parents:
         raise SurestepError(
@@ -155,7 +155,7 @@ def _create_fork(parent: RunHistory, ranks: Ranks, step: int, fork_dir: Path) ->
     if step and step not in parent.checkpoints:
         log.info(f"Replaying {parent.path} up to step {step}, which has no checkpoint.")
     # The scratch directory is made inside the fork's, so that its files can be moved there by renaming them.
-    with open_rebuilder(parent, [], ranks, fork_dir / RUN) as rebuilder:
+    with open_rebuilder(parent, [], ranks, fork_dir / RUN_FILE) as rebuilder:
         checkpoint = _obtain_checkpoint(rebuilder, step) if step else None
         ranks.on_rank0(lambda: _write_fork(parent, step, checkpoint, rebuilder.folder, fork_dir))
 
@@ -175,7 +175,7 @@ def _borrow_best_export(parent: RunHistory, up_to: int, directory: Path) -> None
     exports = list(parent.path.glob("snapshots/best_*"))
     if "best" in parent.exports:
         exports.insert(0, parent.exports["best"])
-    steps = {export: export_record(export).get("step", up_to + 1) for export in exports}
+    steps = {export: read_export_record(export).get("step", up_to + 1) for export in exports}
     candidates = [export for export in exports if steps[export] <= up_to]
     if candidates:
         copy_with_links(max(candidates, key=steps.__getitem__), directory / "best")
@@ -228,12 +228,12 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: P
 
     if checkpoint:
         changes = {"config": launches[-1]["config"], "ending": None, "forked_from": origin}
-        checkpoints.restate(checkpoint, {**changes, **lineage.stamp()})
+        checkpoints.update_state(checkpoint, {**changes, **lineage.stamp()})
         checkpoint.rename(draft / f"step_{step}")
-    best_record = export_record(draft / "best")
+    best_record = read_export_record(draft / "best")
     if best_record:
-        files.write_json(draft / "best" / checkpoints.RECORD, {**best_record, **lineage.stamp()})
-    _copy_log(parent, step, draft / files.METRICS)
+        files.write_json(draft / "best" / checkpoints.EXPORT_RECORD_FILE, {**best_record, **lineage.stamp()})
+    _copy_log(parent, step, draft / files.METRICS_FILE)
     record = {
         "format": FORMAT,
         **lineage.for_run_json(),
@@ -241,7 +241,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: P
         **{key: parent.record[key] for key in TRAINED_WITH if key in parent.record},
         "forked_from": {**origin, "launches": launches},
     }
-    files.write_json(draft / RUN, record)
+    files.write_json(draft / RUN_FILE, record)
 
     fork_dir.mkdir(parents=True, exist_ok=True)
     for name in _initial_file_names(step):
@@ -251,7 +251,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: P
 
 def _initial_file_names(step: int) -> list[str]:
     """Return what a new fork's directory holds. run.json comes last, because it marks the fork as complete."""
-    return [f"step_{step}", "best", files.METRICS, RUN]
+    return [f"step_{step}", "best", files.METRICS_FILE, RUN_FILE]
 
 
 def _copy_log(parent: RunHistory, last_step: int, path: Path) -> None:

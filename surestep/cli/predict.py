@@ -12,11 +12,11 @@ from pathlib import Path
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..tasks.predict import CHUNK, Predictor
-from ..tasks.readers.folders import KINDS, places_named, suffix_of
-from ..tasks.readers.records import RUNNING, Record, as_written, with_numbers
-from ..tasks.readers.source import Source
-from ..tasks.text.token_cache import chunks
+from ..tasks.predict import RECORDS_PER_CHUNK, Predictor
+from ..tasks.readers.folders import FORMAT_BY_SUFFIX, data_suffix, find_paths
+from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore_columns
+from ..tasks.readers.source import DataSource
+from ..tasks.text.token_cache import chunk_records
 from .build import build_task_and_trainer
 from .evaluate import load_weights, names_a_run, restrict_mirror
 from .flags import Request
@@ -63,7 +63,7 @@ def predict(request: Request) -> None:
         description = load_weights(trainer, _choose_weights(trainer, command.eval_only))
         log.info(f"Predicting with {description}.")
         with trainer.evaluating():
-            for records in chunks(source, CHUNK):
+            for records in chunk_records(source, RECORDS_PER_CHUNK):
                 if predictor:
                     predictions = _call_predictor(predictor, trainer, records)
                 else:
@@ -81,11 +81,11 @@ def predict(request: Request) -> None:
     log.info(f"Wrote {output.count:,} predictions to {output.path}.")
 
 
-def _open_input(request: Request, predictor: Predictor | None) -> Source:
+def _open_input(request: Request, predictor: Predictor | None) -> DataSource:
     # The input must consist of rows, so it is never read as running text, even if the task could train on that.
-    known_columns = set(predictor.known) - {RUNNING} if predictor else set()
+    known_columns = set(predictor.known) - {RUNNING_TEXT} if predictor else set()
     encoding = request.task_options.get("encoding")
-    source = Source(
+    source = DataSource(
         str(request.command.predict), "predict", known_columns, encoding=str(encoding) if encoding else None
     )
     if source.first is None:
@@ -95,18 +95,18 @@ def _open_input(request: Request, predictor: Predictor | None) -> Source:
 
 def _resolve_input_name(name: str) -> str:
     """Return a name for the input that does not depend on the current directory. It keeps any :split or :sheet."""
-    path, *selectors = [name] if places_named(name) else name.split(":")
-    if not places_named(path):  # It is a dataset on the Hub.
+    path, *selectors = [name] if find_paths(name) else name.split(":")
+    if not find_paths(path):  # It is a dataset on the Hub.
         return name
     return ":".join([str(Path(path).resolve()), *selectors])
 
 
-def _choose_output_path(command: CommandOptions, source: Source, work_dir: Path) -> Path:
+def _choose_output_path(command: CommandOptions, source: DataSource, work_dir: Path) -> Path:
     """Return `predict_to`, or else a file named after the input: CSV if that is a table, and JSON Lines if not."""
     if command.predict_to:
         path = Path(command.predict_to)
     else:
-        is_table = bool(source.files) and KINDS.get(suffix_of(source.files[0])) in ("table", "workbook")
+        is_table = bool(source.files) and FORMAT_BY_SUFFIX.get(data_suffix(source.files[0])) in ("table", "workbook")
         stem = Path(source.name.partition(":")[0].replace("*", "all").removesuffix(".gz")).stem
         path = work_dir / "predictions" / (f"{stem}.csv" if is_table else f"{stem}.jsonl")
     # An earlier output inside an input folder would be read as input, and its rows would appear twice.
@@ -145,7 +145,7 @@ def _call_predictor(predictor: Predictor, trainer: Trainer, records: list[Record
 
 def _call_user_function(predict_fn: Callable[..., object], trainer: Trainer, records: list[Record]) -> list[Prediction]:
     """Call a user's `predict_fn`, which returns a value or a mapping of new columns for each row."""
-    results = predict_fn(trainer, [with_numbers(as_written(values)) for _, values in records])
+    results = predict_fn(trainer, [parse_numbers(restore_columns(values)) for _, values in records])
     if hasattr(results, "tolist"):
         results = results.tolist()
     if not isinstance(results, Sequence) or isinstance(results, str) or len(results) != len(records):

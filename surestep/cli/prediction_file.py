@@ -19,8 +19,8 @@ from typing import IO
 from ..errors import SurestepError
 from ..messages import WarnOnce, WrappedLogger
 from ..storage.files import read_json
-from ..tasks.readers.json_records import decoded
-from ..tasks.readers.records import NoValue, Number, Record, as_written, column_name
+from ..tasks.readers.json_records import decode_json
+from ..tasks.readers.records import InvalidCell, JsonNumber, Record, normalize_column, restore_columns
 
 log = WrappedLogger(__name__)
 
@@ -83,10 +83,10 @@ class PredictionFile:
 
     def add(self, records: Sequence[Record], predictions: Sequence[Mapping[str, object]]) -> None:
         """Append each record's own columns, followed by those of its prediction."""
-        rows = [as_written(values) for _, values in records]
+        rows = [restore_columns(values) for _, values in records]
         for row in rows:
             self._input_columns |= dict.fromkeys(row)
-        taken_names = set(map(column_name, self._input_columns))
+        taken_names = set(map(normalize_column, self._input_columns))
         with self._open(self._temp_jsonl, "a") as file:
             for row, prediction in zip(rows, predictions, strict=True):
                 new_cells = {self._find_free_name(str(name), taken_names): value for name, value in prediction.items()}
@@ -111,7 +111,7 @@ class PredictionFile:
     def _find_free_name(self, name: str, taken_names: set[str]) -> str:
         """Put "new_" in front of a prediction's column for as long as the input has a column of that name."""
         free_name = name
-        while column_name(free_name) in taken_names:
+        while normalize_column(free_name) in taken_names:
             free_name = f"new_{free_name}"
         if free_name != name:
             self._warn_once(f'The file has a column "{name}" already, so the model\'s is called "{free_name}".', name)
@@ -126,7 +126,7 @@ class PredictionFile:
             writer = csv.writer(file)
             writer.writerow(map(format_cell, columns))
             for line_number, line in enumerate(lines, 1):
-                row = decoded(line, self._temp_jsonl, line_number)
+                row = decode_json(line, self._temp_jsonl, line_number)
                 writer.writerow([format_cell(row.get(name)) for name in columns])
 
     def _publish(self, temp_path: Path) -> None:
@@ -169,7 +169,7 @@ def format_json(value: object) -> str:
     A number from the input is written with the digits that it had there, so that a long id loses none. A value that
     JSON has no type for, such as a date, becomes text. NaN and infinity become null.
     """
-    if isinstance(value, Number):
+    if isinstance(value, JsonNumber):
         return str(value)
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{format_json(str(key))}: {format_json(item)}" for key, item in value.items()) + "}"
@@ -177,7 +177,7 @@ def format_json(value: object) -> str:
         return "[" + ", ".join(map(format_json, value)) + "]"
     if hasattr(value, "tolist"):
         return format_json(value.tolist())
-    is_missing = isinstance(value, NoValue) or (isinstance(value, float) and not math.isfinite(value))
+    is_missing = isinstance(value, InvalidCell) or (isinstance(value, float) and not math.isfinite(value))
     return json.dumps(None if is_missing else value, ensure_ascii=False, default=str)
 
 

@@ -22,15 +22,10 @@ from ..extension import AfterStep, Ranks, Replay
 from ..messages import hide_info
 from ..replay.scratch import borrow_latest_checkpoint, step_of_checkpoint
 from ..storage import checkpoints, files
-from ..storage.history import Lines, RunHistory, Segment
+from ..storage.history import MetricsByStep, RunHistory, Segment
 from ..storage.records import LaunchRecord
 from .build import build_scratch_trainer, command_scratch_directory
 from .relaunch import build_request, get_launch_options, pin_global_batch_size
-from .relaunch import build_training_request as request_to_train_on  # noqa: F401  # SHIM
-from .relaunch import enter_launch_directory as where_it_started  # noqa: F401  # SHIM
-from .relaunch import find_last_launch as last_launch  # noqa: F401  # SHIM
-from .relaunch import get_launch_options as options_of  # noqa: F401  # SHIM
-from .relaunch import require_task as check_has_a_task  # noqa: F401  # SHIM
 
 # A replay leaves out the engine's options whose names start like this. They change no step and no logged metric.
 _IRRELEVANT_PREFIXES = (
@@ -62,7 +57,7 @@ class Rebuilder:
         self.ranks = ranks
         self.folder = scratch / "run"
         self.legs = _merge_segments(history.legs)
-        self.lines: Lines = {}
+        self.lines: MetricsByStep = {}
         self.causes: list[str] = []
         self._flags = flags
         self._trainer: Trainer | None = None
@@ -121,7 +116,7 @@ class Rebuilder:
 
     def _delete_other_checkpoints(self, checkpoint: Path | None) -> None:
         """Leave only `checkpoint` in `folder`, since a task and its Trainer read the newest one that they find."""
-        for other in set(checkpoints.listed(self.folder)) - {checkpoint}:
+        for other in set(checkpoints.list_checkpoints(self.folder)) - {checkpoint}:
             files.delete(other)
 
     def _check_task_file(self, launch: LaunchRecord, task_file: str | None) -> None:
@@ -178,7 +173,3 @@ def _get_replay_options(launch: LaunchRecord) -> dict[str, object]:
 
 def _is_irrelevant(option: str) -> bool:
     return option == "push_to_hub" or (option in Config.model_fields and option.startswith(_IRRELEVANT_PREFIXES))
-
-
-join_and_read = join_ranks_and_read_run  # SHIM
-rebuilding = open_rebuilder  # SHIM

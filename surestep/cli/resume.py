@@ -48,6 +48,3 @@ def _warn_if_launcher_is_missing(history: RunHistory, launch: LaunchRecord) -> N
             f"The run had {launch['layout']}, and goes on with one. For several, write: accelerate launch "
             f"--num_processes {process_count} -m surestep resume {history.path}"
         )
-
-
-carry_on = resume  # SHIM

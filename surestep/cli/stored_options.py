@@ -22,7 +22,7 @@ from ..messages import WrappedLogger
 from ..storage import checkpoints
 from ..storage.files import read_json
 from ..storage.records import ModelUsage
-from ..storage.run_directory import RUN, RunDirectory, export_record
+from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record
 
 log = WrappedLogger(__name__)
 
@@ -80,7 +80,7 @@ def read_usage(location: object) -> ModelUsage:
 def _read_run_options(user_options: Mapping[str, object], built_in_tasks: Collection[str]) -> ModelOptions | None:
     """Return the options from the run.json in `work_dir`, or None if the user has named no run."""
     work_dir = Path(str(user_options.get("work_dir"))).expanduser()
-    file = work_dir / RUN
+    file = work_dir / RUN_FILE
     stored = _read_record(file).get("config", {}) if user_options.get("work_dir") else {}
     if not stored:
         return None
@@ -101,7 +101,7 @@ def _check_one_trained_model(work_dir: Path, base_model: object, user_model: obj
     if user_model in (None, base_model):
         return
     path = Path(str(user_model)).expanduser()
-    if export_record(path) and path.resolve() != Path(str(base_model)).resolve():
+    if read_export_record(path) and path.resolve() != Path(str(base_model)).resolve():
         raise SurestepError(
             f"work_dir {work_dir} and model {user_model} are both trained models. Give only one to predict."
         )
@@ -119,7 +119,7 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
     if "options" in read_usage(work_dir) and stored.get("model"):
         overrides |= dict.fromkeys(_DATA_OPTIONS, None) | dict.fromkeys(_DATA_SWITCHES, False)
         defaults.pop("val_share", None)
-    return ModelOptions(defaults, overrides, work_dir / RUN)
+    return ModelOptions(defaults, overrides, work_dir / RUN_FILE)
 
 
 def _read_export_options(user_options: Mapping[str, object]) -> ModelOptions:
@@ -145,15 +145,15 @@ def _locate_usage(location: object) -> tuple[ModelUsage, Path]:
     if not location or not path.is_dir():
         return {}, path
 
-    usage = _read_record(path / checkpoints.RECORD).get("use")
+    usage = _read_record(path / checkpoints.EXPORT_RECORD_FILE).get("use")
     if usage:
-        return usage, path / checkpoints.RECORD
+        return usage, path / checkpoints.EXPORT_RECORD_FILE
 
     checkpoint = path if checkpoints.read_state(path) else _find_newest_checkpoint(path)
-    state = _read_record(checkpoint / checkpoints.STATE) if checkpoints.read_state(checkpoint) else {}
+    state = _read_record(checkpoint / checkpoints.STATE_FILE) if checkpoints.read_state(checkpoint) else {}
     usage = (state.get("task") or {}).get("use")
     if usage:
-        return usage, checkpoint / checkpoints.STATE
+        return usage, checkpoint / checkpoints.STATE_FILE
 
     for folder in (path, path / "best", path / "final"):
         file = folder / "config.json"
@@ -167,13 +167,17 @@ def _locate_usage(location: object) -> tuple[ModelUsage, Path]:
 
 def _find_newest_checkpoint(folder: Path) -> Path:
     """Return a run directory's newest complete checkpoint, or else the folder itself."""
-    for file in (folder / RUN, folder / "best" / checkpoints.RECORD, folder / "final" / checkpoints.RECORD):
+    for file in (
+        folder / RUN_FILE,
+        folder / "best" / checkpoints.EXPORT_RECORD_FILE,
+        folder / "final" / checkpoints.EXPORT_RECORD_FILE,
+    ):
         _read_record(file)  # RunDirectory trusts these files, so their types are checked first.
     try:
         directory = RunDirectory(folder)
         return next((path for path in reversed(directory.checkpoints) if directory.states[path]), folder)
     except (AttributeError, KeyError, TypeError):
-        problem = f"its {RUN} or a checkpoint's {checkpoints.STATE} does not identify the run"
+        problem = f"its {RUN_FILE} or a checkpoint's {checkpoints.STATE_FILE} does not identify the run"
         raise _malformed_error(folder, problem) from None
 
 
@@ -330,9 +334,9 @@ _USAGE_SCHEMA = {
 }  # fmt: skip
 _STAMP_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
 _SCHEMAS = {
-    RUN: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
-    checkpoints.RECORD: {**_STAMP_SCHEMA, "use": _USAGE_SCHEMA},
-    checkpoints.STATE: {**_STAMP_SCHEMA, "task": ({"use": _USAGE_SCHEMA}, None)},
+    RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
+    checkpoints.EXPORT_RECORD_FILE: {**_STAMP_SCHEMA, "use": _USAGE_SCHEMA},
+    checkpoints.STATE_FILE: {**_STAMP_SCHEMA, "task": ({"use": _USAGE_SCHEMA}, None)},
 }
 
 

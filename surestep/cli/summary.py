@@ -7,10 +7,11 @@ import time
 from datetime import datetime
 from typing import Literal, TypedDict
 
-from ..storage.files import METRICS
-from ..storage.history import RecentLosses, RunHistory
+from ..storage.files import METRICS_FILE
+from ..storage.history import RunHistory
 from ..storage.records import BestMetric, ForkOrigin, StoredMetrics
-from ..storage.run_directory import export_record
+from ..storage.run_directory import read_export_record
+from ..storage.spikes import LossSpikeDetector
 
 TRAIN_LOSS = "train/loss"
 
@@ -78,7 +79,7 @@ def summarize(history: RunHistory) -> RunSummary:
         "seconds_left": _estimate_seconds_left(history, status) if history.launches else None,
         "layout": history.launches[-1]["layout"] if history.launches else None,
         "forked_from": _find_parent(history),
-        "best": export_record(best_export).get("best") if best_export else None,
+        "best": read_export_record(best_export).get("best") if best_export else None,
         "last": {name: value for name, value in _collect_latest_metrics(history).items() if name != "epoch"},
         "checkpoints": [{"name": folder.name, "step": step} for step, folder in history.checkpoints.items()],
         "exports": list(history.exports),
@@ -158,7 +159,7 @@ def _collect_latest_metrics(history: RunHistory) -> StoredMetrics:
 def _find_spikes(history: RunHistory) -> list[Spike]:
     """Return the spikes of single steps that the run has logged itself, and those among the log lines' mean losses."""
     spikes: list[Spike] = []
-    detector = RecentLosses()
+    detector = LossSpikeDetector()
     losses = history.column(TRAIN_LOSS)
     previous_step = 0
     for step, loss in losses.items():
@@ -199,7 +200,7 @@ def _estimate_seconds_left(history: RunHistory, status: str) -> float | None:
     launch = history.launches[-1]
     last_logged_step = max(history.lines, default=0)
     if status == "running" and last_logged_step > launch["step"]:
-        logged_at = (history.path / METRICS).stat().st_mtime
+        logged_at = (history.path / METRICS_FILE).stat().st_mtime
         launched_at = datetime.fromisoformat(launch["time"]).timestamp()
         seconds_per_step = (logged_at - launched_at) / (last_logged_step - launch["step"])
         # The run has moved on since its last log line, but by less than the steps between two lines.

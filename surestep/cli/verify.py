@@ -18,8 +18,8 @@ from ..replay.compare_logs import ROUNDING_TOLERANCE, MetricComparison, compare_
 from ..replay.compare_tensors import TensorComparison, compare_checkpoints, compare_exports
 from ..replay.scratch import borrow_checkpoint, copy_with_links, step_of_checkpoint
 from ..storage import files
-from ..storage.history import Lines, RunHistory, is_of_training
-from ..storage.run_directory import export_record
+from ..storage.history import MetricsByStep, RunHistory, is_training_line
+from ..storage.run_directory import read_export_record
 from .rebuild import Rebuilder, join_ranks_and_read_run, open_rebuilder
 from .relaunch import enter_launch_directory, require_task
 
@@ -147,10 +147,10 @@ class _IntervalCheck:
                 exports[f"snapshots/{snapshot.name}"] = snapshot
         export_steps = {}
         for name, folder in exports.items():
-            if self.start < export_record(folder).get("step", 0) <= self.end:
+            if self.start < read_export_record(folder).get("step", 0) <= self.end:
                 copy_with_links(folder, self._originals / name)
                 # The step is read from the copy, because a live run may have replaced the export meanwhile.
-                export_steps[name] = export_record(self._originals / name)["step"]
+                export_steps[name] = read_export_record(self._originals / name)["step"]
         return borrow_checkpoint(self.history.checkpoints[self.end], self._originals), export_steps
 
     def _look_for_changes(self, replay: Replay) -> None:
@@ -205,7 +205,7 @@ class _IntervalCheck:
             [f"{title}: NOT THE SAME.", metric_line, *tensor_lines, f"  The likely cause: {cause}."]
         )
 
-    def _replayed_lines(self) -> Lines:
+    def _replayed_lines(self) -> MetricsByStep:
         return {step: line for step, line in self.rebuilder.lines.items() if self.start < step <= self.end}
 
     def _find_first_metric_beyond(self, tolerance: float) -> MetricComparison | None:
@@ -217,8 +217,8 @@ class _IntervalCheck:
     def _describe_coverage(self) -> str:
         """Return the end of the sentence about an identical interval, which says what else was compared."""
         exports = f", with {' and '.join(self._export_comparisons)}" if self._export_comparisons else ""
-        logged_steps = [step for step, line in self._replayed_lines().items() if is_of_training(line)]
-        missing = sum(not is_of_training(self.history.lines.get(step, {})) for step in logged_steps)
+        logged_steps = [step for step, line in self._replayed_lines().items() if is_training_line(line)]
+        missing = sum(not is_training_line(self.history.lines.get(step, {})) for step in logged_steps)
         if missing:
             return f"{exports}. The log lacks {missing} of its {len(logged_steps)} lines"
         return f"{exports}, and the same log"

@@ -177,6 +177,3 @@ def _explain_yaml_error(error: yaml.YAMLError, source: str) -> SurestepError:
         f"{location}: {problem}. Write each `name: value` once, indent with spaces, and put quotes around a value that "
         "starts with * or holds a colon."
     )
-
-
-shallow_json = decode_json  # SHIM

@@ -454,9 +454,3 @@ class FrozenConfig(Config):
             f"A Trainer's options cannot change once it is made. Give {name}={value!r} to Trainer(...), "
             "or use the schedules option for a number that changes during the run."
         )
-
-
-Data = BatchOptions  # SHIM
-Optimization = OptimizationOptions  # SHIM
-Start = InitOptions  # SHIM
-Losses = LossOptions  # SHIM

@@ -130,11 +130,3 @@ def _hide_named_values(words: Sequence[str]) -> list[str]:
 def _redact_diff_line(line: re.Match[str]) -> str:
     marker, content = line.groups()
     return marker + " ".join(_hide_named_values(content.split(" ")))
-
-
-note_secrets = register_secrets  # SHIM
-known_secrets = list_secrets  # SHIM
-redacted = redact  # SHIM
-redacted_command = redact_command  # SHIM
-redacted_diff = redact_diff  # SHIM
-may_be_the_same = matches_redacted  # SHIM

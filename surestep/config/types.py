@@ -139,18 +139,3 @@ def parse_literal(value: object) -> object:
 def parse_arguments(arguments: Mapping[str, object] | None, texts: Collection[str] = ()) -> dict[str, Any]:
     """Apply `parse_literal` to a library's keyword arguments, except for those whose names are in `texts`."""
     return {name: value if name in texts else parse_literal(value) for name, value in (arguments or {}).items()}
-
-
-word = normalize_choice  # SHIM
-switch_or_text = parse_bool_or_text  # SHIM
-stretches_in = parse_step_ranges  # SHIM
-Count = PositiveInt  # SHIM
-Natural = NonNegativeInt  # SHIM
-Positive = PositiveFloat  # SHIM
-Amount = NonNegativeFloat  # SHIM
-Share = Ratio  # SHIM
-Place = PathOrUrl  # SHIM
-Several = ListOf  # SHIM
-Texts = TextList  # SHIM
-as_meant = parse_literal  # SHIM
-arguments_as_meant = parse_arguments  # SHIM

@@ -205,6 +205,3 @@ _ADVICE = {
     **_advise("overwrite_cache tokenized_path", "leave it out, since tokens are cached by the data's content"),
     **_advise("do_train", "leave it out, since training is the default"),
 }
-
-
-checked = validate_options  # SHIM

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger, some
+from ..messages import WarnOnce, WrappedLogger, list_names
 from ..user_types import Batch, Dataset, Example
 from .containers import get_fields, is_dataclass_like
 
@@ -42,7 +42,9 @@ def choose_collator(
     columns = getattr(dataset, "column_names", None) or ()
     unused = [name for name in columns if name not in used]
     if unused:
-        log.info(f"The model does not take {some(unused)}: left out where {type(collate_fn).__name__} cannot stack it.")
+        log.info(
+            f"The model does not take {list_names(unused)}: left out where {type(collate_fn).__name__} cannot stack it."
+        )
     return partial(_collate_without_unused_columns, collate_fn, used)
 
 

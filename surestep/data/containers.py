@@ -85,9 +85,3 @@ def holds_device_tensors(dataset: Dataset, depth: int = 4) -> bool:
         members = dataset if type(dataset) is dict else getattr(dataset, "__dict__", {})
         children = list(members.values())[:64]
     return depth > 0 and any(holds_device_tensors(child, depth - 1) for child in children)
-
-
-COPY_WITHOUT_BLOCKING = NON_BLOCKING_DEVICES  # SHIM
-has_attributes = is_dataclass_like  # SHIM
-attributes = get_fields  # SHIM
-pinned = pin_batch  # SHIM

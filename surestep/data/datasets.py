@@ -224,6 +224,3 @@ def _format_too_long_warning(max_tokens: int, finding: str) -> str:
         f"batch_tokens is {max_tokens:,}, but {finding}. Such an example is a micro-batch of its own, and needs more "
         "memory than the others. Raise batch_tokens, or shorten the examples, as max_length does."
     )
-
-
-budget_of = make_token_budget  # SHIM

@@ -176,7 +176,3 @@ def _copy_examples(examples: list[Example]) -> list[Example]:
     clones: dict[int, torch.Tensor] = {}
     map_tensors(lambda tensor: clones.setdefault(id(tensor), tensor.clone()), examples)
     return copy.deepcopy(examples, memo=clones)
-
-
-eval_pass = load_eval_pass  # SHIM
-Piece = ProbeBatch  # SHIM

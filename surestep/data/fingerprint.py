@@ -202,9 +202,3 @@ def _digest_twice(stream: Dataset, read_digest: Callable[[], Digest]) -> Digest:
     except Exception as error:
         log.debug(f"The stream has no digest: {type(error).__name__}: {error}")
         return {}
-
-
-of_training_set = digest_training_set  # SHIM
-of_eval_set = digest_eval_set  # SHIM
-of_training_stream = digest_training_stream  # SHIM
-of_eval_stream = digest_eval_stream  # SHIM

@@ -13,8 +13,6 @@ import torch
 
 from ..user_types import Dataset, Example
 from .containers import get_fields, is_dataclass_like
-from .dataset_state import preserve_dataset_state as preserve_dataset_state  # SHIM
-from .dataset_state import restore_container as refill  # noqa: F401  # SHIM
 
 DIGEST_EXAMPLES = 16  # A digest covers at most this many examples.
 MAX_TUPLE_FIELDS = 8  # A longer tuple or list is one sequence, such as tokens, and not a record with fields.
@@ -100,7 +98,3 @@ def get_fingerprint(dataset: Dataset) -> str:
     """Return the dataset's own `fingerprint` string, or "" if it has none. A dataset that has one is not hashed."""
     fingerprint = getattr(dataset, "fingerprint", None)
     return fingerprint if isinstance(fingerprint, str) else ""
-
-
-differ = digests_differ  # SHIM
-fingerprint_of = get_fingerprint  # SHIM

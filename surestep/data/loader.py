@@ -19,11 +19,10 @@ from torch.utils import data
 
 from .. import seeding
 from ..messages import WrappedLogger
-from ..signals import ignore_in_worker
+from ..signals import ignore_stop_signals
 from ..user_types import Batch, Dataset, Example
 from .collators import CollateFn
 from .containers import holds_device_tensors
-from .epochs import find_epoch_aware_datasets as with_set_epoch  # noqa: F401  # SHIM
 from .epochs import set_epoch
 from .loss_weights import BatchWeigher
 from .plan import MicroBatch, Step, Steps
@@ -143,5 +142,5 @@ def _identity(item: Item) -> Item:
 
 
 def _init_worker(worker_id: int) -> None:
-    ignore_in_worker()
-    seeding.include_device(None)  # A worker must not touch the GPU, not even to seed it.
+    ignore_stop_signals()
+    seeding.set_device_generator(None)  # A worker must not touch the GPU, not even to seed it.

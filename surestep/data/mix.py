@@ -167,6 +167,3 @@ def refuse_wrapped_eval_mix(eval_data: Dataset | Mapping[str, Dataset]) -> None:
             raise SurestepError(
                 "A Mix inside a mapping or a DataLoader would be scored without its weights. Give the Mix itself."
             )
-
-
-from .mix_plan import MixedPlan as MixedPlan  # noqa: E402  # SHIM

@@ -176,7 +176,7 @@ class DataPipeline:
             steps = plan.steps(numbers)
 
         if self.left_out.stretches:
-            steps = self._empty_skipped_steps(steps, inspected_step or self.left_out.spared)
+            steps = self._empty_skipped_steps(steps, inspected_step)
         if not isinstance(plan, ShardedPlan):
             num_workers = self.config.num_workers
             load = partial(load_steps, batch_loader=batch_loader, num_workers=num_workers, device=self.place.device)

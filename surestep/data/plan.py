@@ -36,9 +36,7 @@ from .. import seeding
 from ..errors import SurestepError
 from ..user_types import Batch, Example
 from .batching import TokenBudget, boundaries_by_count, boundaries_by_tokens
-from .batching import split_eval_set as eval_batches  # noqa: F401  # SHIM
 from .containers import pin_batch
-from .skipped_steps import SkippedSteps as SkippedSteps  # SHIM
 from .stream_position import StreamPosition
 
 if TYPE_CHECKING:
@@ -47,7 +45,6 @@ if TYPE_CHECKING:
 # How many things a loss averages over, such as labelled tokens, by the loss's key. The key "" applies to every loss
 # that has no entry of its own. A micro-batch counts towards its step's gradient in proportion to this.
 LossWeights = dict[str, float]
-Weights = LossWeights  # SHIM
 
 # The index of a dummy batch. A rank that has run out of real micro-batches runs one, only to take part in the
 # collectives of the other ranks' forward and backward passes. Its loss counts for nothing.
@@ -275,9 +272,6 @@ def split_into_micro_batches(
         MicroBatch(index, items[start:end], padded=lengths[start] * (end - start))
         for index, (start, end) in enumerate(pairwise(boundaries))
     ]
-
-
-cut = split_into_micro_batches  # SHIM
 
 
 def balance_across_ranks(micro_batches: list[MicroBatch], dp_rank: int, dp_size: int) -> list[MicroBatch]:

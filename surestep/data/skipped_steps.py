@@ -5,15 +5,14 @@ A skipped step keeps its number and its examples, so that no other step changes.
 
 from collections.abc import Sequence
 
-from ..config.types import stretches_in
+from ..config.types import parse_step_ranges
 
 
 class SkippedSteps:
     """The set of step numbers that a value of `skip_steps`, such as ["800", "1200-1210"], names."""
 
     def __init__(self, steps: Sequence[str]) -> None:
-        self.stretches = stretches_in(steps)
-        self.spared = 0  # SHIM
+        self.stretches = parse_step_ranges(steps)
 
     def __contains__(self, number: int) -> bool:
         return any(number in steps for steps in self.stretches)

@@ -166,8 +166,3 @@ class SampledPlan(ShuffledPlan):
                 for micro in step.micro_batches:
                     micro.items = list(self.samples[micro.items[0]])
             yield step
-
-
-with_options_of = apply_loader_settings  # SHIM
-take_apart = unpack_train_loader  # SHIM
-for_eval = unpack_eval_loader  # SHIM

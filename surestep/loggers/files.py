@@ -10,14 +10,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..storage.files import finite, sync
+from ..storage.files import replace_non_finite, sync
 from .base import Logger, prepare_items
 from .media import Audio, Histogram, Image
 
 
 def format_json_line(metrics: Mapping[str, float], step: int, epoch: float) -> str:
     """Return the metrics as one line of metrics.jsonl, without the newline."""
-    return json.dumps({"step": step, "epoch": round(epoch, 6), **finite(metrics)})
+    return json.dumps({"step": step, "epoch": round(epoch, 6), **replace_non_finite(metrics)})
 
 
 class MetricsFile:

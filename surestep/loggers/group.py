@@ -13,8 +13,8 @@ from ..config import Config
 from ..errors import SurestepError, require
 from ..messages import WarnOnce, WrappedLogger, terminal
 from ..state import Progress
-from ..storage.files import METRICS, finite, read_json
-from ..storage.run_directory import RUN
+from ..storage.files import METRICS_FILE, read_json, replace_non_finite
+from ..storage.run_directory import RUN_FILE
 from .base import prepare_items
 from .console import Console
 from .files import MediaFiles, MetricsFile
@@ -87,7 +87,7 @@ class LoggerGroup:
         self.progress.logged_at.update(dict.fromkeys(metrics, step))
         if self.ranks.rank != 0 or not items:
             return metrics
-        if metrics and finite(metrics) == self.already_written:
+        if metrics and replace_non_finite(metrics) == self.already_written:
             return metrics
 
         must_reopen = not self._is_open and self._folder_still_holds_run()
@@ -110,7 +110,7 @@ class LoggerGroup:
     def _open(self, keep_up_to_step: int | None) -> None:
         config = self.config
         work_dir = Path(config.work_dir)
-        self._metrics_file = MetricsFile(work_dir / METRICS, keep_up_to_step)
+        self._metrics_file = MetricsFile(work_dir / METRICS_FILE, keep_up_to_step)
         if "tensorboard" in config.log_to:
             folder = Path(config.tb_logdir) / work_dir.resolve().name if config.tb_logdir else work_dir / "tensorboard"
             purge_step = None if keep_up_to_step is None else keep_up_to_step + 1
@@ -144,7 +144,7 @@ class LoggerGroup:
         """
         if not self._run_record:
             return False
-        on_disk = read_json(Path(self.config.work_dir) / RUN)
+        on_disk = read_json(Path(self.config.work_dir) / RUN_FILE)
         return bool(on_disk) and all(on_disk.get(key) == self._run_record[key] for key in ("id", "rewinds"))
 
     @contextmanager
@@ -195,5 +195,5 @@ class RecordingLoggerGroup(LoggerGroup):
 
     def log(self, items: Mapping[str, object], prefix: str | None) -> dict[str, float]:
         metrics = super().log(items, prefix)
-        self.lines.setdefault(self.progress.step, {}).update(finite(metrics))
+        self.lines.setdefault(self.progress.step, {}).update(replace_non_finite(metrics))
         return metrics

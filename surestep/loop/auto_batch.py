@@ -26,7 +26,7 @@ from ..errors import SurestepError
 from ..losses.probing import probing
 from ..messages import WrappedLogger
 from ..run.launch import ResolvedOptions
-from ..storage.tensors import DTYPES
+from ..storage.tensors import HALF_DTYPES
 from ..user_types import Batch, Example, ModelOutput
 from .balance import even_batch_size
 from .objective import Objective
@@ -53,7 +53,7 @@ def find_batch_size(
     mixed_precision = resolved.options.config.mixed_precision
 
     def forward(batch: Batch) -> ModelOutput:
-        dtype = DTYPES.get(mixed_precision)
+        dtype = HALF_DTYPES.get(mixed_precision)
         with torch.autocast(ranks.device.type, dtype) if dtype else nullcontext():
             return objective.call(model, batch)
 

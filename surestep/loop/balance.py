@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.plan import BatchSizes, cut
+from ..data.plan import BatchSizes, split_into_micro_batches
 
 _SAMPLED_STEPS = 8
 
@@ -54,7 +54,7 @@ def estimate_token_budget(sizes: BatchSizes, lengths: np.ndarray) -> TokenBudget
     all_tokens = 0
     for _ in range(_SAMPLED_STEPS):
         step_lengths = lengths[generator.randint(len(lengths), size=sizes.global_batch)].tolist()
-        micro_batches = cut(range(len(step_lengths)), step_lengths, sizes.batch_size, sizes.budget)
+        micro_batches = split_into_micro_batches(range(len(step_lengths)), step_lengths, sizes.batch_size, sizes.budget)
         rank_shares = [sizes.share(micro_batches, rank) for rank in range(min(sizes.dp_size, len(micro_batches)))]
         micro_batch_counts.append(len(micro_batches))
         busiest_tokens += max(sum(micro.padded for micro in share) for share in rank_shares)

@@ -14,17 +14,17 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..backend import Backend
-from ..backend.optimizer_step import HALVES
-from ..backend.trainable import frozen_with_statistics, still_moving
+from ..backend.precision import HALF_DTYPE_NAMES
+from ..backend.trainable import describe_moving_statistics, find_frozen_norm_layers
 from ..data.datasets import named_sets
-from ..data.mix import MixedPlan
+from ..data.mix_plan import MixedPlan
 from ..data.pipeline import DataPipeline
 from ..data.plan import BatchSizes
 from ..data.stream import is_stream
 from ..messages import list_names
-from ..optim.build import Updater
+from ..optim.joint import optimizers_in, schedulers_in
 from ..optim.schedules import Schedule
-from ..optim.user import optimizers_in, schedulers_in
+from ..optim.updater import Updater
 from ..storage.tensors import count_parameters
 from ..user_types import Dataset
 from .balance import estimate_token_budget, even_batch_size, wasted_share
@@ -57,9 +57,6 @@ def format_banner(backend: Backend, pipeline: DataPipeline, val_dataset: Dataset
     }
     lines = [f"  {name:<13} {text}" for name, text in rows.items() if text]
     return "\n".join([f"surestep run in {Path(backend.config.work_dir)}", *lines])
-
-
-banner = format_banner  # SHIM
 
 
 # The data
@@ -175,7 +172,7 @@ def _describe_statistics(backend: Backend, trained: set[nn.Parameter]) -> str:
     """Point out frozen layers, such as BatchNorm, whose running statistics still change."""
     if backend.config.freeze_statistics:
         return ""
-    return still_moving(frozen_with_statistics(backend.model, trained))
+    return describe_moving_statistics(find_frozen_norm_layers(backend.model, trained))
 
 
 def _describe_precision(backend: Backend, trained: set[nn.Parameter]) -> str:
@@ -200,8 +197,8 @@ def _name_low_precisions(parameters: list[nn.Parameter]) -> str:
     """Return a text such as "bf16 and quantized". It is empty if all `parameters` are in at least fp32."""
     names = set()
     for parameter in parameters:
-        if parameter.dtype in HALVES:
-            names.add(HALVES[parameter.dtype])
+        if parameter.dtype in HALF_DTYPE_NAMES:
+            names.add(HALF_DTYPE_NAMES[parameter.dtype])
         elif not parameter.is_floating_point():
             names.add("quantized")
     return " and ".join(sorted(names))

@@ -11,12 +11,13 @@ from torch.utils.data import DataLoader
 from .. import seeding
 from ..backend import Ranks
 from ..data import user_loader
-from ..data.batches import BatchWeigher, collator_for, shifts_labels
-from ..data.datasets import TrainingSet, budget_of
+from ..data.collators import choose_collator
+from ..data.datasets import TrainingSet, make_token_budget
 from ..data.loader import BatchLoader
+from ..data.loss_weights import BatchWeigher, shifts_labels
 from ..data.pipeline import BatchToDevice, DataPipeline
 from ..data.plan import BatchSizes
-from ..optim.parameters import Freezing
+from ..optim.freezing import Freezing
 from ..run.launch import ResolvedOptions
 from ..user_types import Batch, Dataset, Example
 from .auto_batch import find_batch_size
@@ -45,11 +46,11 @@ class PipelineBuilder:
         self._to_device = to_device
         config = resolved.options.config
         if isinstance(dataset, DataLoader):
-            dataset, loader_collate_fn, sampler = user_loader.take_apart(dataset, sampler, config.shuffle)
+            dataset, loader_collate_fn, sampler = user_loader.unpack_train_loader(dataset, sampler, config.shuffle)
             collate_fn = collate_fn or loader_collate_fn
         has_batch_fn = to_device.batch_fn is not None
         objective.call.uses_default_collator = collate_fn is None and not has_batch_fn
-        collate_fn = collator_for(collate_fn, dataset, objective.call.parameter_names, has_batch_fn)
+        collate_fn = choose_collator(collate_fn, dataset, objective.call.parameter_names, has_batch_fn)
 
         self.data = TrainingSet(dataset, lengths, sampler, config, resolved.global_batch)
         indexed_dataset = None if self.data.is_stream else self.data.dataset
@@ -74,7 +75,7 @@ class PipelineBuilder:
             ranks.dp_rank,
             ranks.dp_size,
             config.bitwise,
-            budget_of(config, self.data),
+            make_token_budget(config, self.data),
         )
         return DataPipeline(config, self.data, sizes, self.batch_loader, self._to_device, ranks.gather)
 

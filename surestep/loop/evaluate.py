@@ -16,7 +16,7 @@ from .. import seeding
 from ..backend import Backend
 from ..backend.collectives import SyncContext
 from ..data.datasets import named_sets
-from ..data.eval_loader import Piece, eval_pass
+from ..data.eval_loader import ProbeBatch, load_eval_pass
 from ..data.pipeline import DataPipeline
 from ..data.plan import DUMMY, MicroBatch
 from ..errors import SurestepError
@@ -107,7 +107,7 @@ class Evaluator:
 
         A dummy batch has no items and no weights. `with_halves` has some batches collated in halves too.
         """
-        steps, example_count = eval_pass(self.data_pipeline, dataset, max_batches, with_halves)
+        steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches, with_halves)
         examples_seen = 0
         with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
@@ -134,7 +134,7 @@ class Evaluator:
             self.metrics, objective, self.ranks, self._masked_metrics, bitwise=self.backend.config.bitwise
         )
         entries: list[Entry] = []
-        split_batches: list[Sequence[Piece]] = []
+        split_batches: list[Sequence[ProbeBatch]] = []
         batch_count = 0
         for micro, batch, output in self._run_batches(dataset, title, max_batches, with_halves=check is not None):
             if micro.weights:

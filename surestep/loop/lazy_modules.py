@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from .. import seeding
 from ..backend.model import UserModel
 from ..data import user_loader
+from ..data.dataset_state import preserve_dataset_state
 from ..data.datasets import named_sets
-from ..data.hashing import preserve_dataset_state
 from ..data.loader import BatchLoader
 from ..data.pipeline import BatchToDevice
 from ..errors import SurestepError
@@ -36,7 +36,7 @@ def materialize_lazy_modules(
     if dataset is not None and _lazy_names(model.whole):
         collate_fn = batch_loader.collate_fn
         if isinstance(dataset, DataLoader):
-            dataset, collate_fn, _ = user_loader.for_eval(dataset)
+            dataset, collate_fn, _ = user_loader.unpack_eval_loader(dataset)
         for module in (model.whole, *model.companions.values()):
             module.to(to_device.device)
         # Autograd stays on, because a model may take a gradient inside its forward pass.

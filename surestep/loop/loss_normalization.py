@@ -16,8 +16,8 @@ from torch import nn
 
 from .. import seeding
 from ..backend import Backend
-from ..data.containers import attributes, has_attributes, map_tensors
-from ..data.eval_loader import Piece
+from ..data.containers import get_fields, is_dataclass_like, map_tensors
+from ..data.eval_loader import ProbeBatch
 from ..data.pipeline import BatchToDevice
 from ..losses.caller import Forward
 from ..losses.probing import objects_used_by, probing
@@ -27,7 +27,7 @@ from .objective import Objective, weight_for
 
 log = WrappedLogger(__name__)
 
-SplitBatch: TypeAlias = Sequence[Piece]  # A whole batch, followed by its two halves.
+SplitBatch: TypeAlias = Sequence[ProbeBatch]  # A whole batch, followed by its two halves.
 Losses: TypeAlias = dict[str, float]  # The terms of one batch's loss, by key. It is empty for a batch of weight 0.
 
 _SEEDS_FOR_NOISE = 6  # A loss that is the same under this many seeds is taken to be deterministic.
@@ -103,7 +103,7 @@ class LossNormalizationCheck:
         """Return rank 0's `decision` on every rank."""
         return self._ranks.gather(decision)[0]
 
-    def _compute_losses(self, piece: Piece, seed_index: int) -> Losses:
+    def _compute_losses(self, piece: ProbeBatch, seed_index: int) -> Losses:
         if not piece.weights:
             return {}
         seeding.reseed(self._backend.config.seed, seeding.EVAL_FORWARD, 1, seed_index)
@@ -180,8 +180,8 @@ class LossNormalizationCheck:
 
 def _candidate_counts(batch: Batch, class_weights: torch.Tensor | None) -> dict[str, float]:
     """Return what a loss might average over in `batch`, keyed by the Python code that counts it."""
-    if has_attributes(batch):
-        parts = {f"batch.{name}": value for name, value in attributes(batch).items()}
+    if is_dataclass_like(batch):
+        parts = {f"batch.{name}": value for name, value in get_fields(batch).items()}
     elif isinstance(batch, Mapping):
         parts = {f'batch["{key}"]': value for key, value in batch.items()}
     elif isinstance(batch, tuple | list):

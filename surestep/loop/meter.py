@@ -19,11 +19,11 @@ import torch
 
 from ..backend import Ranks
 from ..config import Config
-from ..data.plan import Weights
+from ..data.plan import LossWeights
 from ..errors import SurestepError
 from ..state import Progress
-from ..storage.history import RecentLosses
 from ..storage.records import MeterState
+from ..storage.spikes import LossSpikeDetector
 from .objective import SKIP_UPDATE, LossTerms, Scalar, weight_for
 
 # One value to log: (key, value, weight, factor). A key's mean is sum(value * factor * weight) / sum(weight).
@@ -39,8 +39,6 @@ TERM_PREFIX = "loss:"
 GRAD_NORM = "grad_norm"
 RECENT_NORMS = 50  # How many gradient norms are kept for `skip_spikes`.
 AFTER_MICRO_BATCHES = 1 << 32  # As a micro-batch's index, this sorts an entry after all others of its step.
-
-NORM = GRAD_NORM  # SHIM
 
 
 def is_log_step(config: Config, progress: Progress, has_eval: bool) -> bool:
@@ -59,10 +57,7 @@ def is_log_step(config: Config, progress: Progress, has_eval: bool) -> bool:
     return steps_since_eval < config.log_step and not monitors_training
 
 
-logs_training = is_log_step  # SHIM
-
-
-def log_entries(ranks: Ranks, scalars: Mapping[str, Scalar], terms: LossTerms, weights: Weights) -> list[Entry]:
+def log_entries(ranks: Ranks, scalars: Mapping[str, Scalar], terms: LossTerms, weights: LossWeights) -> list[Entry]:
     """Return one micro-batch's entries: one for each term of the loss, and one for each other scalar output."""
     if len(weights) > 1 and not any(key in weights for key, _ in terms):
         raise SurestepError(
@@ -120,7 +115,7 @@ class Meter:
         # They are kept even without `skip_spikes`, because a resume or a fork may turn that on.
         self.recent_norms: dict[str, list[float]] = {}
         self._bad_steps_in_a_row = 0
-        self._recent_losses = RecentLosses()
+        self._recent_losses = LossSpikeDetector()
         self._outliers: dict[str, float] = {}  # NaN and spike steps for the next line, whose mean would hide them.
 
     def add(self, step: int, entries: list[Entry], micro_batch_index: int) -> None:
@@ -183,7 +178,7 @@ class Meter:
         self.sums = state["sums"]
         self.skipped = state["skipped"]
         self._bad_steps_in_a_row = state["bad_in_a_row"]
-        self._recent_losses = RecentLosses(state.get("recent", ()))
+        self._recent_losses = LossSpikeDetector(state.get("recent", ()))
         self.recent_norms = dict(state.get("recent_norms", {}))
         self._outliers = dict(state.get("marks", {}))
 

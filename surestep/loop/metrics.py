@@ -16,8 +16,8 @@ from typing import TypeAlias
 import torch
 
 from ..backend import Ranks
-from ..data.batches import IGNORED
 from ..data.containers import map_tensors, to_device
+from ..data.loss_weights import IGNORE_INDEX
 from ..data.mix import Mix
 from ..data.plan import MicroBatch
 from ..errors import SurestepError
@@ -187,7 +187,7 @@ class MetricAccumulator:
         torch_loss = self._objective.torch_loss
         ignore_index = torch_loss.setting("ignore_index") if torch_loss else None
         if ignore_index is None:
-            ignore_index = IGNORED
+            ignore_index = IGNORE_INDEX
         mask = labels.long() != ignore_index
         if mask.all():
             return values

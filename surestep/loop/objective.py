@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..config import Config
-from ..data.plan import Weights
+from ..data.plan import LossWeights
 from ..errors import SurestepError, did_you_mean
 from ..losses.hf_caller import caller_for
 from ..losses.torch_losses import TorchLoss, is_torch_loss
@@ -26,7 +26,6 @@ LossTerms: TypeAlias = list[tuple[str, float]]  # The keys of the outputs that t
 LossFunction: TypeAlias = Callable[[ModelOutput, Batch], ModelOutput]
 
 SKIP_UPDATE = "skip_update"  # A model that returns a true value under this key has the step's update skipped.
-SKIP = SKIP_UPDATE  # SHIM
 
 # A loss function whose second parameter has one of these names expects a target, and not the whole batch.
 _TARGET_NAMES = ("target", "targets", "label", "labels", "y", "y_true", "truth")
@@ -36,7 +35,7 @@ class Scalars(dict[str, Scalar]):
     """The scalar entries of an output. The class marks them as extracted, so that this is not done twice."""
 
 
-def weight_for(weights: Weights, key: str) -> float:
+def weight_for(weights: LossWeights, key: str) -> float:
     """Return the weight of the output `key`. Outputs without one of their own use the weight under ""."""
     return weights.get(key, weights[""])
 
@@ -66,7 +65,7 @@ class Objective:
         """Return what is known of the loss, for the comparison of a resumed run with its checkpoint."""
         return {"the loss": self.torch_loss.describe()} if self.torch_loss else {}
 
-    def select_weights(self, weights: Weights) -> Weights:
+    def select_weights(self, weights: LossWeights) -> LossWeights:
         """Return those of a batch's weights that hold for the loss that has just been computed."""
         return self.torch_loss.select_weights(weights) if self.torch_loss else weights
 

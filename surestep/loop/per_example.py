@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..backend import Ranks
-from ..data.containers import attributes, has_attributes, map_tensors
+from ..data.containers import get_fields, is_dataclass_like, map_tensors
 from ..data.plan import MicroBatch
 from ..errors import SurestepError
 from ..messages import WrappedLogger
@@ -58,8 +58,8 @@ def gather_in_order(ranks: Ranks, local_batches: list[BatchRows], source: str) -
 
 def _select_rows(value: ModelOutput, count: int) -> ModelOutput:
     """Return a copy on the host of the parts of `value` that have `count` rows, or None if there are none."""
-    if has_attributes(value) and not hasattr(value, "__getitem__"):
-        value = attributes(value)
+    if is_dataclass_like(value) and not hasattr(value, "__getitem__"):
+        value = get_fields(value)
     if isinstance(value, Mapping):
         return _drop_missing({key: _select_rows(item, count) for key, item in value.items()})
     if isinstance(value, tuple):

@@ -23,7 +23,7 @@ from .. import seeding
 from ..backend import Backend
 from ..backend.collectives import SyncContext
 from ..data.pipeline import BatchToDevice
-from ..data.plan import DUMMY, MicroBatch, Step, Weights
+from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
 from ..errors import SurestepError
 from ..state import RESTORE_LOSS_SCALE, Requests
 from ..user_types import Batch, ModelOutput
@@ -137,7 +137,7 @@ class StepRunner:
         self.throughput.lap("backward")
 
     def _weighted_loss(
-        self, scalars: Mapping[str, Scalar], terms: LossTerms, weights: Weights, totals: Weights
+        self, scalars: Mapping[str, Scalar], terms: LossTerms, weights: LossWeights, totals: LossWeights
     ) -> Scalar | None:
         """Return this micro-batch's share of the step's loss, times what the gradient reduction will divide by."""
         loss: Scalar | None = None

@@ -11,7 +11,7 @@ import torch
 
 from ..backend import Ranks
 from ..data.containers import map_tensors
-from ..data.plan import DUMMY, MicroBatch, Step, Weights
+from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
 from ..errors import SurestepError
 
 # A rank without a micro-batch does not know how many weights there are, so the message has a fixed number of slots.
@@ -20,7 +20,7 @@ _WEIGHT_SLOTS = 30
 _REQUESTS, _MICRO_BATCH_COUNT, _NEEDS_ORDER, _FIRST_WEIGHT = range(4)
 
 
-def sum_weights(all_weights: Sequence[Weights]) -> Weights:
+def sum_weights(all_weights: Sequence[LossWeights]) -> LossWeights:
     """Add up the weights of some micro-batches, key by key and in the given order."""
     totals = dict(all_weights[0]) if all_weights else {}
     for weights in all_weights[1:]:
@@ -42,8 +42,8 @@ class StepExchange:
         self._spare: MicroBatch | None = None  # What a rank repeats in a step in which it has no batch of its own.
 
     def run(
-        self, step: Step, usable: list[MicroBatch], real: list[MicroBatch], local_totals: Weights, requests: int
-    ) -> tuple[list[MicroBatch], Weights, int]:
+        self, step: Step, usable: list[MicroBatch], real: list[MicroBatch], local_totals: LossWeights, requests: int
+    ) -> tuple[list[MicroBatch], LossWeights, int]:
         """Return the micro-batches that this rank must run, the step's total weights, and all ranks' request bits.
 
         `usable` are this rank's micro-batches that have a weight, and `real` those of them that the plan did not add
@@ -80,14 +80,16 @@ class StepExchange:
             return usable[-1]
         return self._spare or MicroBatch(DUMMY, ())
 
-    def _arrange_in_order(self, real: Sequence[MicroBatch], template: MicroBatch) -> tuple[list[MicroBatch], Weights]:
+    def _arrange_in_order(
+        self, real: Sequence[MicroBatch], template: MicroBatch
+    ) -> tuple[list[MicroBatch], LossWeights]:
         """Return this rank's micro-batches and the total weights, so that all sums have the order of one process.
 
         Under `bitwise`, the ranks run the step's list in rounds: micro-batch i belongs to round `i // dp_size`. One
         without labels leaves a gap. A dummy fills it, so that the rank's later micro-batches stay in their rounds.
         """
         dp_size = self._ranks.dp_size
-        weights_by_index: dict[int, Weights] = {}
+        weights_by_index: dict[int, LossWeights] = {}
         for rank_weights in self._ranks.gather({micro.place: micro.weights for micro in real}):
             weights_by_index |= rank_weights
         indices = sorted(weights_by_index)
@@ -103,7 +105,7 @@ class StepExchange:
         return micro_batches, sum_weights([weights_by_index[index] for index in indices])
 
 
-def _fill_slots(totals: Weights) -> list[float]:
+def _fill_slots(totals: LossWeights) -> list[float]:
     """Return the weights' values, padded with zeros to the same length on every rank."""
     if len(totals) > _WEIGHT_SLOTS:
         raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {_WEIGHT_SLOTS}.")

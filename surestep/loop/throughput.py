@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 from ..backend import Ranks
-from ..checkpoint.background import peak_memory
+from ..checkpoint.staging import peak_memory
 from ..config import Config
 from ..data.plan import Step
 from ..messages import WarnOnce, WrappedLogger

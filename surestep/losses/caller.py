@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import torch
 
-from ..data.containers import attributes, has_attributes
+from ..data.containers import get_fields, is_dataclass_like
 from ..errors import SurestepError
 from ..messages import WarnOnce, WrappedLogger
 from ..user_types import Batch, ModelOutput
@@ -58,8 +58,8 @@ class ModelCaller:
             return module(*batch[:count])
         if isinstance(batch, Mapping):
             return module(**self._accepted_keywords(batch))
-        if has_attributes(batch):
-            fields = attributes(batch)
+        if is_dataclass_like(batch):
+            fields = get_fields(batch)
             if self._should_pass_fields(fields):
                 return module(**self._accepted_keywords(fields))
         return module(batch)

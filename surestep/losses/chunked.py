@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..data.batches import IGNORED
+from ..data.loss_weights import IGNORE_INDEX
 from ..errors import SurestepError
 from .linear import CrossEntropySpec, autocast_dtype, linear_cross_entropy, tokens_per_chunk
 
@@ -96,7 +96,7 @@ def reduce_over_labels(
     flat_labels = labels.flatten().long()
     is_summed = reduction != "none"
     if label_indices is None and flat_labels.is_cpu:
-        label_indices = (flat_labels != IGNORED).nonzero()[:, 0]
+        label_indices = (flat_labels != IGNORE_INDEX).nonzero()[:, 0]
 
     if label_indices is not None and len(label_indices) < len(flat_labels):
         if len(rows) == len(flat_labels):
@@ -111,7 +111,7 @@ def reduce_over_labels(
         return losses.view(labels.shape)
     if reduction == "sum":
         return losses
-    label_count = (flat_labels != IGNORED).sum() if label_indices is None else len(label_indices)
+    label_count = (flat_labels != IGNORE_INDEX).sum() if label_indices is None else len(label_indices)
     return losses / label_count
 
 

@@ -21,8 +21,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..config import Config
-from ..data.batches import IGNORED, shifts_labels
 from ..data.containers import to_device
+from ..data.loss_weights import IGNORE_INDEX, shifts_labels
 from ..errors import SurestepError
 from ..messages import WrappedLogger, list_names
 from ..user_types import Batch, ModelOutput
@@ -52,7 +52,6 @@ log = WrappedLogger(__name__)
 SHIFT_LABELS = "shift_labels"  # For each position, the token that it predicts, or -100.
 LABEL_INDICES = "label_indices"  # Optional: where the flattened `shift_labels` are not -100.
 PACKED_BATCH = "packed_batch"  # Optional: the same batch without its padding, as a `PackedBatch`.
-PLACES = LABEL_INDICES  # SHIM
 
 # The keys that a user's batch may have for its loss to be computed in chunks. Any other may change the model's loss.
 _KNOWN_KEYS = {
@@ -124,7 +123,7 @@ class _ChunkingCaller(ModelCaller, ABC):
             with probing(self._model):
                 input_ids = torch.from_numpy(sample_token_ids(self._model))
                 labels = input_ids.flip(0)
-                labels[0, 2] = IGNORED
+                labels[0, 2] = IGNORE_INDEX
                 self._run_probe(forward, {"input_ids": input_ids.to(device), "use_cache": False}, labels.to(device))
         except CannotChunk as error:
             self._spec = None
@@ -211,7 +210,7 @@ class TokenLossCaller(_ChunkingCaller):
         smoothing = self._loss.smoothing
         self._spec = infer_spec(self._model, forward, inputs, smoothing)
         output, is_16_bit = forward_with_fp32_logits(self._model, forward, inputs)
-        label_count = (labels != IGNORED).sum()
+        label_count = (labels != IGNORE_INDEX).sum()
         losses = CrossEntropySpec(label_smoothing=smoothing).token_losses(output.logits.flatten(0, 1), labels.flatten())
         chunked_loss = forward({**inputs, SHIFT_LABELS: labels}).loss
         if chunked_loss.ndim:  # The reduction is "none".
@@ -290,7 +289,7 @@ class ModelLossCaller(_ChunkingCaller):
         labels = batch["labels"]
         inputs = {key: batch[key] for key in batch if key != "labels"}
         if not self._model.config.is_encoder_decoder:
-            return inputs, F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+            return inputs, F.pad(labels[..., 1:], (0, 1), value=IGNORE_INDEX)
         # An encoder-decoder model does these two things itself when it is given labels.
         if inputs.get("decoder_input_ids") is None:
             inputs["decoder_input_ids"] = self._decoder_input_ids(labels)
@@ -301,7 +300,7 @@ class ModelLossCaller(_ChunkingCaller):
         if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
             return self._model.prepare_decoder_input_ids_from_labels(labels=labels)
         shifted = F.pad(labels[..., :-1], (1, 0), value=self._model.config.decoder_start_token_id)
-        return shifted.masked_fill(shifted == IGNORED, self._model.config.pad_token_id)
+        return shifted.masked_fill(shifted == IGNORE_INDEX, self._model.config.pad_token_id)
 
     def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:
         if self._user_code:

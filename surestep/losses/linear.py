@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..data.batches import IGNORED
+from ..data.loss_weights import IGNORE_INDEX
 from ..errors import SurestepError
 
 # The number of logits in a chunk, and the fewest tokens that it may have. With fewer tokens, the product would spend
@@ -80,14 +80,14 @@ def linear_cross_entropy(
     """
     loss_mask = None
     if may_have_ignored:
-        loss_mask = labels != IGNORED
+        loss_mask = labels != IGNORE_INDEX
         labels = labels.where(loss_mask, 0)
     if labels.is_cpu:  # A GPU's kernels assert this themselves, and asking would make the host wait.
         out_of_range = labels[(labels < 0) | (labels >= len(weight))]
         if len(out_of_range):
             raise SurestepError(
                 f"A label is {int(out_of_range[0])}, but the output layer has the classes 0 to {len(weight) - 1:,}. "
-                f"Mark a token without a label as {IGNORED}."
+                f"Mark a token without a label as {IGNORE_INDEX}."
             )
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
     if dtype != torch.float64:  # Autocast leaves float64 alone.

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data.batches import IGNORED
+from ..data.loss_weights import IGNORE_INDEX
 from ..errors import SurestepError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def pack_batch(input_ids: np.ndarray, labels: np.ndarray, lengths: Sequence[int]
     is_real = np.arange(input_ids.shape[1]) < np.array(lengths)[:, None]
     return PackedBatch(
         input_ids=torch.from_numpy(input_ids[is_real])[None],
-        label_indices=torch.from_numpy(np.flatnonzero(labels[is_real] != IGNORED)),
+        label_indices=torch.from_numpy(np.flatnonzero(labels[is_real] != IGNORE_INDEX)),
         boundaries=Boundaries.from_lengths(lengths),
     )
 

@@ -19,7 +19,7 @@ from torch import nn
 
 from .. import seeding
 from ..backend.model import eval_mode
-from ..data.hashing import refill
+from ..data.dataset_state import restore_container
 from ..data.stream import is_stream
 from ..user_types import Batch, Dataset, Example
 
@@ -122,7 +122,7 @@ def _snapshot(value: object, depth: int = 2) -> Iterator[Callable[[], object]]:
         for module in value.modules():
             yield from _snapshot_module(module)
     elif isinstance(value, _CONTAINERS):
-        yield partial(refill, value, copy.copy(value))
+        yield partial(restore_container, value, copy.copy(value))
         if isinstance(value, dict) and depth:
             for item in list(value.values()):
                 if isinstance(item, _CONTAINERS):

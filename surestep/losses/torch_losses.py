@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..backend.model import is_stock_loss
-from ..data.containers import attributes, has_attributes
-from ..data.plan import Weights
+from ..backend.model_with_loss import is_torch_loss_module
+from ..data.containers import get_fields, is_dataclass_like
+from ..data.plan import LossWeights
 from ..errors import SurestepError
 from ..user_types import Batch, ModelOutput
 from .caller import ModelCaller
@@ -33,13 +33,13 @@ _PER_ROW_LOSSES = ("multimargin", "multilabelmargin", "multilabelsoftmargin", "c
 def is_torch_loss(loss_fn: object) -> bool:
     """Return whether `loss_fn` is a loss module of torch.nn, a function of torch.nn.functional, or a partial of one."""
     function = getattr(loss_fn, "func", loss_fn)
-    return is_stock_loss(loss_fn) or (inspect.isfunction(function) and function.__module__ == F.__name__)
+    return is_torch_loss_module(loss_fn) or (inspect.isfunction(function) and function.__module__ == F.__name__)
 
 
 def find_target(batch: Batch, caller: ModelCaller) -> object:
     """Return the part of `batch` that a loss or a metric compares the output with, or None if that is not clear."""
-    if has_attributes(batch):
-        batch = attributes(batch)
+    if is_dataclass_like(batch):
+        batch = get_fields(batch)
     for key in _TARGET_KEYS:
         if key in getattr(batch, "_fields", ()):  # A named tuple.
             return getattr(batch, key)
@@ -165,7 +165,7 @@ class TorchLoss:
 
     # As `batch_weight`
 
-    def weigh(self, batch: Batch) -> Weights | float | None:
+    def weigh(self, batch: Batch) -> LossWeights | float | None:
         """Return what the loss divides by on `batch`, or None if that is the number of examples.
 
         The batch is still on the host, and has not been through `batch_fn`.
@@ -191,7 +191,7 @@ class TorchLoss:
         total = self._class_weights[labels].sum().item()
         return {"": total, _SOFT_LABELS: target.numel()} if self._labels_may_soften else total
 
-    def select_weights(self, weights: Weights) -> Weights:
+    def select_weights(self, weights: LossWeights) -> LossWeights:
         """Of the weights for hard and for soft labels, return the one that fits the target of the last call."""
         if _SOFT_LABELS not in weights:
             return weights

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..config.options import Optimization
-from ..config.types import arguments_as_meant
+from ..config.options import OptimizationOptions
+from ..config.types import parse_arguments
 from ..errors import SurestepError, did_you_mean
-from ..startup import importing
-from ..storage.tensors import full_shape, matches
+from ..startup import fast_imports
+from ..storage.tensors import full_shape, matches_any
 from ..user_types import StateDict
 from .joint import JointOptimizer
 from .selection import NamedParameters, find_no_decay_parameters, find_sparse_embeddings, find_vocabulary_weights
@@ -22,7 +22,12 @@ FUSED_ADAM_DEVICES = {"cpu", "cuda"}  # The device types on which Adam and AdamW
 
 
 def make_optimizer(
-    options: Optimization, model: nn.Module, named: NamedParameters, device: torch.device, *, mid_run: bool = False
+    options: OptimizationOptions,
+    model: nn.Module,
+    named: NamedParameters,
+    device: torch.device,
+    *,
+    mid_run: bool = False,
 ) -> Optimizer:
     """Return an optimizer for the parameters `named` of `model`.
 
@@ -92,7 +97,7 @@ def _select_for_muon(model: nn.Module, named: NamedParameters, mid_run: bool) ->
 
 def _instantiate(
     optimizer_class: type[Optimizer],
-    options: Optimization,
+    options: OptimizationOptions,
     model: nn.Module,
     named: NamedParameters,
     device: torch.device,
@@ -110,7 +115,7 @@ def _instantiate(
 
     construct: Callable[..., Optimizer] = optimizer_class  # Its signature is not the base class's.
     try:
-        with importing():  # The first optimizer imports torch._dynamo.
+        with fast_imports():  # The first optimizer imports torch._dynamo.
             return construct(_make_param_groups(options, model, named), lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SurestepError(
@@ -131,7 +136,7 @@ def _parse_arguments(
         for name, argument in signature.items()
         if isinstance(argument.default, str) or re.search(r"\bstr\b", str(argument.annotation))
     ]
-    arguments = arguments_as_meant(optimizer_args, text_arguments)
+    arguments = parse_arguments(optimizer_args, text_arguments)
     for name, value in arguments.items():
         if not isinstance(value, str) or name not in signature or name in text_arguments:
             continue
@@ -142,7 +147,7 @@ def _parse_arguments(
     return {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
 
 
-def _make_param_groups(options: Optimization, model: nn.Module, named: NamedParameters) -> list[StateDict]:
+def _make_param_groups(options: OptimizationOptions, model: nn.Module, named: NamedParameters) -> list[StateDict]:
     """Return up to two groups for each rule of `param_groups`, one with weight decay and one without.
 
     The parameters that match no rule come first. Checkpoints depend on the order of the groups.
@@ -155,7 +160,7 @@ def _make_param_groups(options: Optimization, model: nn.Module, named: NamedPara
         settings = {"lr": options.lr, "weight_decay": options.weight_decay}
         rule_index = -1
         for index, (glob, overrides) in enumerate(rules):
-            if matches(name, [glob]):
+            if matches_any(name, [glob]):
                 rule_index = index
                 settings |= overrides.model_dump(exclude_none=True)
                 break

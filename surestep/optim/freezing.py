@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import Parameter
 
 from ..config import Config
-from ..storage.tensors import matches, plain_name
+from ..storage.tensors import matches_any, strip_compile_prefix
 from .selection import ParameterReplacements, check_globs
 
 Value = TypeVar("Value")
@@ -106,13 +106,15 @@ class Freezing:
 
 def _match_globs(model: nn.Module, config: Config) -> dict[str, set[Parameter]]:
     """Return the parameters that each glob of the three options matches. A tied one matches by any of its names."""
-    named = [(plain_name(name), parameter) for name, parameter in model.named_parameters(remove_duplicate=False)]
+    named = [
+        (strip_compile_prefix(name), parameter) for name, parameter in model.named_parameters(remove_duplicate=False)
+    ]
     matched = {}
     for option in ("freeze", "train_only", "unfreeze"):
         globs = getattr(config, option)
         check_globs(option, globs, dict(named))
         for glob in globs:
-            matched[glob] = {parameter for name, parameter in named if matches(name, [glob])}
+            matched[glob] = {parameter for name, parameter in named if matches_any(name, [glob])}
     return matched
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple, Self
 
 import torch
 
-from ..config.options import Optimization
-from ..config.types import arguments_as_meant
+from ..config.options import OptimizationOptions
+from ..config.types import parse_arguments
 from ..errors import SurestepError, did_you_mean, require
 from ..messages import WarnOnce, WrappedLogger
 from ..user_types import StateDict
@@ -59,9 +59,9 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         self.step(0)
 
     @classmethod
-    def from_options(cls, optimizer: torch.optim.Optimizer, options: Optimization, length: RunLength) -> Self:
+    def from_options(cls, optimizer: torch.optim.Optimizer, options: OptimizationOptions, length: RunLength) -> Self:
         """Return the schedule that `lr_scheduler` and its related options describe."""
-        min_lr = options.final_lr or arguments_as_meant(options.lr_scheduler_args).get("min_lr", 0)
+        min_lr = options.final_lr or parse_arguments(options.lr_scheduler_args).get("min_lr", 0)
         factor = make_lr_curve(options, length.total_steps, length.steps_per_epoch)
         return cls(optimizer, factor, floor=min_lr / (options.lr or 1))
 
@@ -200,15 +200,15 @@ DEEPSPEED_SCHEDULERS = {
 }
 
 
-def plateau_arguments(options: Optimization) -> StateDict | None:
+def plateau_arguments(options: OptimizationOptions) -> StateDict | None:
     """Return the arguments for the Plateau callback, or None unless `lr_scheduler` is reduce_on_plateau."""
     if SHAPES.get(options.lr_scheduler) is not reduce_on_plateau:
         return None
-    arguments = arguments_as_meant(options.lr_scheduler_args)
+    arguments = parse_arguments(options.lr_scheduler_args)
     return {key: value for key, value in arguments.items() if key in ("factor", "patience", "threshold")}
 
 
-def make_lr_curve(options: Optimization, total_steps: int, steps_per_epoch: int = 0) -> Curve:
+def make_lr_curve(options: OptimizationOptions, total_steps: int, steps_per_epoch: int = 0) -> Curve:
     """Return the factor on the peak learning rate as a function of the number of steps done, warm-up included."""
     name = options.lr_scheduler
     # The learning rate changes once in so many steps. That is 0 for the epochs of a stream.
@@ -228,10 +228,10 @@ def make_lr_curve(options: Optimization, total_steps: int, steps_per_epoch: int 
     return _make_builtin_curve(options, total_steps, interval)
 
 
-def _make_builtin_curve(options: Optimization, total_steps: int, interval: int) -> Curve:
+def _make_builtin_curve(options: OptimizationOptions, total_steps: int, interval: int) -> Curve:
     """Return a linear warm-up followed by one of SHAPES, scaled so that it ends at the final learning rate."""
     name = options.lr_scheduler
-    arguments = arguments_as_meant(options.lr_scheduler_args)
+    arguments = parse_arguments(options.lr_scheduler_args)
     final_factor = _pop_final_factor(options, arguments)
     warmup = _count_warmup_steps(options, total_steps)
     if not interval and total_steps:
@@ -257,7 +257,7 @@ def _make_builtin_curve(options: Optimization, total_steps: int, interval: int) 
     return factor
 
 
-def _pop_final_factor(options: Optimization, arguments: dict[str, float]) -> float:
+def _pop_final_factor(options: OptimizationOptions, arguments: dict[str, float]) -> float:
     """Return the final learning rate over the peak one, and remove transformers' four names for it from `arguments`."""
     peak_lr = options.lr or 1.0
     final_factor = 1e-7 / peak_lr if options.lr_scheduler == "polynomial" else 0.0
@@ -267,16 +267,16 @@ def _pop_final_factor(options: Optimization, arguments: dict[str, float]) -> flo
     return final_factor if options.final_lr is None else options.final_lr / peak_lr
 
 
-def _count_warmup_steps(options: Optimization, total_steps: int) -> int:
+def _count_warmup_steps(options: OptimizationOptions, total_steps: int) -> int:
     if options.warmup_steps is not None:
         return options.warmup_steps
     return math.ceil(round(options.warmup_ratio * total_steps, 6))  # Unrounded, 0.14 * 50 would give 8 steps.
 
 
-def _make_one_cycle_curve(options: Optimization, total_steps: int) -> Curve:
+def _make_one_cycle_curve(options: OptimizationOptions, total_steps: int) -> Curve:
     """Return the curve of torch's OneCycleLR. A warm-up sets the length of its rise, and `final_lr` where it ends."""
     accepted = ["pct_start", "anneal_strategy", "div_factor", "final_div_factor", "three_phase"]
-    arguments = arguments_as_meant(options.lr_scheduler_args)
+    arguments = parse_arguments(options.lr_scheduler_args)
     warmup = _count_warmup_steps(options, total_steps)
     if warmup:
         arguments.setdefault("pct_start", warmup / max(total_steps, warmup))
@@ -305,7 +305,7 @@ def _make_one_cycle_curve(options: Optimization, total_steps: int) -> Curve:
     return factor
 
 
-def _make_deepspeed_curve(options: Optimization, total_steps: int) -> Curve:
+def _make_deepspeed_curve(options: OptimizationOptions, total_steps: int) -> Curve:
     """Return the curve of a scheduler that a DeepSpeed config names, with the run's warm-up and length filled in."""
     lr_schedules = require("deepspeed", "deepspeed").runtime.lr_schedules
     scheduler_class = getattr(lr_schedules, DEEPSPEED_SCHEDULERS[options.lr_scheduler])
@@ -316,7 +316,7 @@ def _make_deepspeed_curve(options: Optimization, total_steps: int) -> Curve:
     arguments = {key: value for key, value in run_arguments.items() if key in accepted}
     dummy_optimizer = torch.optim.Adam([torch.zeros(1)], lr=peak_lr)
     try:
-        scheduler = scheduler_class(dummy_optimizer, **arguments | arguments_as_meant(options.lr_scheduler_args))
+        scheduler = scheduler_class(dummy_optimizer, **arguments | parse_arguments(options.lr_scheduler_args))
     except (TypeError, ValueError) as error:
         raise SurestepError(
             f"The scheduler's params are {options.lr_scheduler_args}, but {scheduler_class.__name__} says: {error}"

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import SurestepError, did_you_mean
-from ..storage.tensors import full_shape, matches, plain_name
+from ..storage.tensors import full_shape, matches_any, strip_compile_prefix
 
 NamedParameters = dict[str, nn.Parameter]
 # Maps a parameter to the one that has taken its place, such as its FSDP shard or its fp32 master copy.
@@ -16,13 +16,13 @@ ParameterReplacements = Mapping[Any, nn.Parameter]
 
 def named_parameters(model: nn.Module) -> NamedParameters:
     """Return the parameters by the names that the user knows, without the prefixes that wrappers add."""
-    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
+    return {strip_compile_prefix(name): parameter for name, parameter in model.named_parameters()}
 
 
 def check_globs(option: str, globs: Iterable[str], names: Collection[str]) -> None:
     """Raise an error that names `option` if one of its `globs` matches none of the parameters' `names`."""
     for glob in globs:
-        if not any(matches(name, [glob]) for name in names):
+        if not any(matches_any(name, [glob]) for name in names):
             raise SurestepError(
                 f'{option} has "{glob}", which matches no parameter. Their names are like {", ".join(list(names)[:4])}.'
                 + did_you_mean(glob, names)
@@ -49,7 +49,7 @@ def select_parameters(
         else:
             listed.add(selector)
     check_globs(f'The optimizer "{optimizer_name}"', globs, named)
-    return {name: parameter for name, parameter in named.items() if parameter in listed or matches(name, globs)}
+    return {name: parameter for name, parameter in named.items() if parameter in listed or matches_any(name, globs)}
 
 
 def find_no_decay_parameters(model: nn.Module) -> set[nn.Parameter]:

@@ -13,9 +13,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config import Config
-from ..config.options import Optimization
-from ..config.types import Count
-from ..config.validation import checked
+from ..config.options import OptimizationOptions
+from ..config.types import PositiveInt
+from ..config.validation import validate_options
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..user_types import StateDict
@@ -32,12 +32,12 @@ SCHEDULER_OPTIONS = ("lr_scheduler", "lr_scheduler_args", "warmup_ratio", "warmu
 SPARSE_OPTIMIZERS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)  # These take sparse gradients.
 
 
-class UpdaterOptions(Optimization):
+class UpdaterOptions(OptimizationOptions):
     """The options of one optimizer. Those that it does not set for itself come from the run's options."""
 
     params: Any = None  # The globs, modules or parameters that it trains. None means all.
     loss: str | None = None  # The key of its loss, where the model returns several.
-    every: Count = 1  # It runs in every step whose number is a multiple of this.
+    every: PositiveInt = 1  # It runs in every step whose number is a multiple of this.
 
 
 class Updater:
@@ -130,12 +130,14 @@ def _merge_options(name: str, overrides: Mapping[str, object], config: Config) -
     """Return the run's optimization options, with the `overrides` of the optimizer `name`."""
     # `optimizer_args` are not inherited by one that names its own `optimizer`. The same holds for the scheduler.
     inherited = {
-        key: getattr(config, key) for key in Optimization.model_fields if key.removesuffix("_args") not in overrides
+        key: getattr(config, key)
+        for key in OptimizationOptions.model_fields
+        if key.removesuffix("_args") not in overrides
     }
     if "warmup_ratio" in overrides:  # The run's warmup_steps would win over it.
         inherited["warmup_steps"] = None
     origins = dict.fromkeys(overrides, f'optimizers["{name}"]')
-    return checked(UpdaterOptions, {**inherited, **overrides}, UpdaterOptions.model_fields, origins)
+    return validate_options(UpdaterOptions, {**inherited, **overrides}, UpdaterOptions.model_fields, origins)
 
 
 def _check_optimizers(model: nn.Module, updaters: Sequence[Updater], config: Config) -> None:

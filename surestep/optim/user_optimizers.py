@@ -10,10 +10,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..config.options import Optimization
+from ..config.options import OptimizationOptions
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage.tensors import DTYPES
+from ..storage.tensors import HALF_DTYPES
 from .joint import JointOptimizer, JointSchedule, optimizers_in
 from .schedules import RunLength, Schedule, plateau_arguments
 from .selection import ParameterReplacements
@@ -22,7 +22,7 @@ log = WrappedLogger(__name__)
 
 
 def resolve_optimizer(
-    optimizers: object, options: Optimization, length: RunLength
+    optimizers: object, options: OptimizationOptions, length: RunLength
 ) -> tuple[Optimizer, LRScheduler | None]:
     """Return `optimizers` as one optimizer and one scheduler. The scheduler is None if the user has given none."""
     schedulers = _pair_with_schedulers(optimizers)
@@ -122,5 +122,5 @@ def replace_parameters(optimizer: Optimizer, replacements: ParameterReplacements
             part.state[new] = state
             for key, value in state.items():
                 # The 16-bit state of a 16-bit parameter takes the dtype of its master copy.
-                if torch.is_tensor(value) and value.dtype == old.dtype and value.dtype in DTYPES.values():
+                if torch.is_tensor(value) and value.dtype == old.dtype and value.dtype in HALF_DTYPES.values():
                     state[key] = value.to(new.dtype)

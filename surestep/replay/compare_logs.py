@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..storage.history import Lines, is_of_training
+from ..storage.history import MetricsByStep, is_training_line
 
 # By `mixed_precision`: the relative difference that rounding can explain, as on another parallel layout or device.
 ROUNDING_TOLERANCE = {"no": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
@@ -38,7 +38,7 @@ class MetricComparison:
         return f"{self.metric} at step {self.step} is {logged} in the log, and {replayed} in the replay"
 
 
-def compare_logs(logged: Lines, replayed: Lines) -> list[MetricComparison]:
+def compare_logs(logged: MetricsByStep, replayed: MetricsByStep) -> list[MetricComparison]:
     """Return a comparison for every metric that both logs should have, equal or not, in the order of the steps."""
     comparisons: list[MetricComparison] = []
     for step in sorted(logged.keys() & replayed.keys()):
@@ -46,10 +46,10 @@ def compare_logs(logged: Lines, replayed: Lines) -> list[MetricComparison]:
     return comparisons
 
 
-def _compare_step(step: int, logged: Lines, replayed: Lines) -> Iterator[MetricComparison]:
+def _compare_step(step: int, logged: MetricsByStep, replayed: MetricsByStep) -> Iterator[MetricComparison]:
     logged_line = logged[step]
     replayed_line = replayed[step]
-    both_log_training = is_of_training(logged_line) and is_of_training(replayed_line)
+    both_log_training = is_training_line(logged_line) and is_training_line(replayed_line)
     for metric in replayed_line | logged_line:
         if _TRAINING_METRICS.fullmatch(metric):
             is_comparable = both_log_training  # If only one of them has the metric, that counts as a difference.

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ..storage.checkpoints import CALLBACKS
-from ..storage.shards import SavedTensors, load_mapped
+from ..storage.checkpoints import CALLBACKS_FILE
+from ..storage.shards import CheckpointTensors, load_mapped
 
 _IGNORED_KEY = "stream position"  # It depends on the number of loader workers, which a replay may change.
 
@@ -65,16 +65,16 @@ def compare_checkpoints(first: Path, second: Path) -> tuple[TensorComparison, Te
 
     The files are memory-mapped, so only one pair of tensors is in memory at a time.
     """
-    first_tensors = SavedTensors(first)
-    second_tensors = SavedTensors(second)
+    first_tensors = CheckpointTensors(first)
+    second_tensors = CheckpointTensors(second)
     weights = TensorComparison()
     weights.add_all(first_tensors, second_tensors)
 
     states = TensorComparison()
     for name in first_tensors.pieces:
         states.add_all(first_tensors.moments(name), second_tensors.moments(name), f" of {name}")
-    first_states = dict(_flatten(load_mapped(first / CALLBACKS)))
-    second_states = dict(_flatten(load_mapped(second / CALLBACKS)))
+    first_states = dict(_flatten(load_mapped(first / CALLBACKS_FILE)))
+    second_states = dict(_flatten(load_mapped(second / CALLBACKS_FILE)))
     states.add_all(first_states, second_states, " of the callbacks")
     return weights, states
 

@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from .. import seeding
 from ..engine import Trainer
-from ..extension import DUMMY, MicroBatch, Mix, Step, Weights, attributes, has_attributes, map_tensors
+from ..extension import DUMMY, LossWeights, MicroBatch, Mix, Step, get_fields, is_dataclass_like, map_tensors
 from ..user_types import Batch, Dataset, Example
 from .explanation import ExampleReport
 
@@ -26,7 +26,7 @@ class IsolatedExample:
 
     report: ExampleReport
     batch: Batch
-    weights: Weights  # The batch's weights in the loss. They are empty if the example has no label.
+    weights: LossWeights  # The batch's weights in the loss. They are empty if the example has no label.
 
 
 def isolate_examples(trainer: Trainer, step: Step) -> list[IsolatedExample]:
@@ -107,8 +107,8 @@ def _describe_value(value: object) -> str:
         return value
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         return _describe_tensor(torch.as_tensor(value).detach().to_dense().cpu())
-    if isinstance(value, Mapping) or has_attributes(value):
-        fields = value if isinstance(value, Mapping) else attributes(value)
+    if isinstance(value, Mapping) or is_dataclass_like(value):
+        fields = value if isinstance(value, Mapping) else get_fields(value)
         return ", ".join(f"{name}: {_describe_value(field)}" for name, field in fields.items())
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe_value, value))}]"

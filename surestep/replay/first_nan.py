@@ -13,7 +13,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from ..extension import map_tensors
-from ..storage.tensors import plain_name
+from ..storage.tensors import strip_compile_prefix
 
 
 class _RunningModule(NamedTuple):
@@ -34,7 +34,7 @@ class NaNFinder:
 
     def __enter__(self) -> Self:
         for name, module in self._model.named_modules():
-            title = f"{plain_name(name) or 'the model'} ({type(module).__name__})"
+            title = f"{strip_compile_prefix(name) or 'the model'} ({type(module).__name__})"
             before = module.register_forward_pre_hook(partial(self._before_forward, title), with_kwargs=True)
             self._hooks.enter_context(before)
             after = module.register_forward_hook(partial(self._after_forward, title))

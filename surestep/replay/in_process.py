@@ -11,7 +11,7 @@ from ..errors import SurestepError
 from ..extension import Replay
 from ..messages import WrappedLogger, hide_info
 from ..storage.history import RunHistory
-from ..storage.run_directory import RUN
+from ..storage.run_directory import RUN_FILE
 from .causes import find_option_changes
 from .explain import check_step, explain_step, list_examples
 from .explanation import Explanation
@@ -47,7 +47,7 @@ def explain_in_process(trainer: Trainer, step: int, data_only: bool) -> Explanat
 
 def _read_history(work_dir: Path, is_optional: bool) -> RunHistory | None:
     """Read the run in `work_dir`. A step's examples can also be listed before there is one."""
-    if is_optional and not (work_dir / RUN).exists():
+    if is_optional and not (work_dir / RUN_FILE).exists():
         return None
     return RunHistory(work_dir)
 

@@ -66,7 +66,7 @@ def borrow_checkpoint(checkpoint: Path, directory: Path) -> Path:
     copy = directory / checkpoint.name
     try:
         copy_with_links(checkpoint, copy)
-        damage = checkpoints.fault(copy)
+        damage = checkpoints.find_damage(copy)
     except OSError as error:
         damage = f"{checkpoint} cannot be read: {error}"
     if damage:

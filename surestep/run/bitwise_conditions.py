@@ -13,7 +13,7 @@ import torch
 
 from ..backend import Backend
 from ..data.pipeline import DataPipeline
-from ..messages import WrappedLogger, differences
+from ..messages import WrappedLogger, describe_differences
 from ..storage.records import CheckpointState
 from .provenance import get_versions
 
@@ -126,7 +126,7 @@ class BitwiseConditions:
             log.warning(f"bitwise holds only from here on: steps up to {state['step']:,} were made without it.")
             return
         # A package that only one of the two launches had installed is not compared.
-        changes = differences({name: saved.get(name, value) for name, value in current.items()}, current)
+        changes = describe_differences({name: saved.get(name, value) for name, value in current.items()}, current)
         if changes:
             threads = saved[THREAD_COUNT]
             hint = f" OMP_NUM_THREADS={threads} sets the thread count." if threads != current[THREAD_COUNT] else ""

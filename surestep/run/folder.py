@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from ..checkpoint.background import PostSaveJobs
-from ..config.secrets import redacted
+from ..config.secrets import redact
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import Progress
@@ -198,7 +198,7 @@ class RunFolder:
 
     def _build_record(self, plan: ResumePlan, spec: SpecRecord, details: LaunchRecord) -> RunRecord:
         # The old record may hold a secret that was not known as one when it was written.
-        previous: RunRecord = redacted(read_run_record(self.path))
+        previous: RunRecord = redact(read_run_record(self.path))
         launches = previous.get("launches", [])
         launch: LaunchRecord = {
             **record_provenance(self.path / "launches" / str(len(launches) + 1), self.launch.task_file),
@@ -305,7 +305,7 @@ class RunFolder:
             message = str(error)
         else:
             message = f"{type(error).__name__}: {error}"
-        details: StatusRecord = {"rank": rank, "error": redacted(message), "log": f"logs/rank_{rank}.log"}
+        details: StatusRecord = {"rank": rank, "error": redact(message), "log": f"logs/rank_{rank}.log"}
         try:
             self._write_status("failed", **details)
         except OSError:

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 
 from ..backend import Ranks, join_ranks
 from ..backend.launcher_config import LaunchConfig, reconcile
-from ..backend.ranks import refuse_unsupported, uses_cpu
+from ..backend.process_group import refuse_unsupported_parallelism
+from ..backend.ranks import uses_cpu
 from ..config import Config
 from ..config.options import POSITIONAL
 from ..config.secrets import redact, register_secrets
@@ -95,7 +96,7 @@ class Launch:
         if earlier and earlier.given == config:
             return earlier
         started_at = time.monotonic()
-        refuse_unsupported()
+        refuse_unsupported_parallelism()
         options = reconcile(config, uses_cpu())
         ranks = join_ranks(options)
         if options.substitutes:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..config import Config
-from ..config.secrets import redacted
+from ..config.secrets import redact
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
@@ -79,7 +79,7 @@ class MirroredRun:
                 raise
             except Exception as error:  # Each of fsspec's file systems has exceptions of its own.
                 self._is_cache_valid = False
-                reason = redacted(str(error))
+                reason = redact(str(error))
                 failure = f"Could not {action} {self.url} (attempt {attempt} of {self.attempts}): {reason}"
                 if attempt < self.attempts:
                     log.warning(failure)

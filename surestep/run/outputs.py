@@ -11,7 +11,7 @@ from ..checkpoint.export import Exporter
 from ..checkpoint.manager import CheckpointManager, CheckpointNamer
 from ..config import Config
 from ..loggers.group import LoggerGroup, RecordingLoggerGroup
-from ..storage.history import Lines
+from ..storage.history import MetricsByStep
 from .folder import RunFolder
 from .results import WeightsTracker
 
@@ -30,7 +30,7 @@ class Outputs:
     is_replay: bool = False  # In a replay, the loop writes none of the scheduled and requested checkpoints.
     evaluates: bool = True  # Whether `trainer.evaluate()` computes anything.
 
-    def for_replay(self, scratch: Path, lines: Lines, *, evaluates: bool, exports: bool) -> "Outputs":
+    def for_replay(self, scratch: Path, lines: MetricsByStep, *, evaluates: bool, exports: bool) -> "Outputs":
         """Return outputs that write their files into `scratch`, and their logged metrics into `lines`."""
         config = self.config.changed({"work_dir": scratch}).frozen()
         folder = self.folder.for_replay(scratch)

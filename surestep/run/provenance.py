@@ -16,8 +16,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ..config.secrets import known_secrets, redacted, redacted_command, redacted_diff
-from ..messages import printable, root
+from ..config.secrets import list_secrets, redact, redact_command, redact_diff
+from ..messages import package_logger, printable
 from ..storage.records import LaunchRecord
 from ..version import __version__
 
@@ -37,11 +37,11 @@ def record_provenance(folder: Path, task_file: str | None) -> LaunchRecord:
     code = source.read_text("utf-8", "replace") if source.is_file() else ""
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": redacted_command(sys.argv),
+        "command": redact_command(sys.argv),
         "versions": dict(get_versions()),
         "git_commit": commit or None,
-        "task_file": _write_copy(folder, source.name, redacted(code)),
-        "git_diff": _write_copy(folder, "git.diff", redacted_diff(diff)),
+        "task_file": _write_copy(folder, source.name, redact(code)),
+        "git_diff": _write_copy(folder, "git.diff", redact_diff(diff)),
     }
 
 
@@ -92,11 +92,11 @@ def log_to_file(path: Path) -> Iterator[None]:
     path.parent.mkdir(exist_ok=True)
     handler = _RedactingFileHandler(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    root.addHandler(handler)
+    package_logger.addHandler(handler)
     try:
         yield
     finally:
-        root.removeHandler(handler)
+        package_logger.removeHandler(handler)
         with suppress(OSError):
             handler.close()
 
@@ -106,13 +106,10 @@ class _RedactingFileHandler(logging.FileHandler):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, encoding="utf-8", errors="replace")
-        self._secrets = known_secrets()
+        self._secrets = list_secrets()
 
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redacted(super().format(record), self._secrets))
+        return printable(redact(super().format(record), self._secrets))
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass  # The next save reports a full disk once. Otherwise every line would.
-
-
-versions = get_versions  # SHIM

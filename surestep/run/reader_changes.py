@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from ..checkpoint.vocabulary import VOCABULARY_TENSORS
-from ..messages import some
+from ..messages import list_names
 from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS
 from ..storage.records import CheckpointState, Options, SpecRecord, TaskState
 
@@ -84,7 +84,7 @@ class ReaderChanges:
         saved = state["task"].get("numbering")
         current = self._task_state.get("numbering")
         if self._has_labels and saved and current and saved != current and self.changes_training_set(state, identity):
-            return [f"the labels were {some(saved, 8)} and are now {some(current, 8)}"]
+            return [f"the labels were {list_names(saved, 8)} and are now {list_names(current, 8)}"]
         return []
 
     @property

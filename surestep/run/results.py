@@ -8,14 +8,15 @@ scores, what an export records about itself, and whether an export or a checkpoi
 from collections.abc import Callable
 from pathlib import Path
 
-from ..checkpoint.weights import holds_weights_of, matched_weights
+from ..checkpoint.weights import has_weights_of, read_matching_weights
 from ..data.datasets import named_sets
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
+from ..storage.lineage import get_run_id
 from ..storage.records import ExportRecord
-from ..storage.run_directory import RunDirectory, export_record, id_in, is_inside
-from ..storage.weights import locate
+from ..storage.run_directory import RunDirectory, is_inside, read_export_record
+from ..storage.weights import resolve_weights_path
 from ..user_types import Dataset
 from .folder import RunFolder
 from .resume import ResumePlan
@@ -46,7 +47,7 @@ class WeightsTracker:
     @property
     def has_another_runs_weights(self) -> bool:
         """Whether this Trainer has trained a run, and has since loaded weights that are not from that run."""
-        return self.is_trained and self.loaded is not None and id_in(self.loaded) != self.folder.lineage.id
+        return self.is_trained and self.loaded is not None and get_run_id(self.loaded) != self.folder.lineage.id
 
     def begin_training(self, plan: ResumePlan) -> None:
         """Record that the model now holds the run's weights. `train()` calls this once any checkpoint is loaded."""
@@ -116,7 +117,7 @@ class WeightsTracker:
             return [directory.export("best"), directory.export("final")]
 
         for export in self.ranks.on_rank0(list_exports):
-            if export and holds_weights_of(self.backend, export):
+            if export and has_weights_of(self.backend, export):
                 return export
         return None
 
@@ -130,7 +131,7 @@ class WeightsTracker:
             )
         path, record = self._locate_and_describe(lambda: self._locate(weights))
         assert path is not None
-        self.backend.load_weights(matched_weights(self.backend, path))
+        self.backend.load_weights(read_matching_weights(self.backend, path))
         self.loaded = record
         return path
 
@@ -140,7 +141,7 @@ class WeightsTracker:
             path = Path(weights).expanduser()
             if not path.exists():
                 raise SurestepError(f'There is no {path} to load. Give "best", "final", "last" or a path.')
-            return locate(path)
+            return resolve_weights_path(path)
 
         directory = self.folder.fetched()
         result = _find_result(directory, str(weights))
@@ -174,7 +175,7 @@ class WeightsTracker:
     def _describe_stored_weights(self, path: Path) -> ExportRecord:
         """Return the record for an export of the weights at `path`: a checkpoint, an export, or a plain file."""
         state = checkpoints.read_state(path)
-        stored = state or export_record(path)
+        stored = state or read_export_record(path)
         record: ExportRecord = {"step": stored.get("step", 0), "epoch": stored.get("epoch", 0.0)}
         if stored.get("run"):
             record["run"] = stored["run"]
@@ -189,7 +190,7 @@ class WeightsTracker:
         has_stale_eval = bool(state) and state["evaluated_at"] != state["step"]
         stale_prefixes = ("test/", "eval/") if has_stale_eval else ("test/",)
         metrics = stored.get("figures", {})
-        record["figures"] = files.finite(
+        record["figures"] = files.replace_non_finite(
             {name: metrics[name] for name in metrics if not name.startswith(stale_prefixes)}
         )
         return record
@@ -204,7 +205,7 @@ class WeightsTracker:
         record: ExportRecord = {
             "step": progress.step,
             "epoch": progress.epoch,
-            "figures": files.finite(progress.current_metrics()),
+            "figures": files.replace_non_finite(progress.current_metrics()),
         }
         if self.is_trained:
             task_state = self.folder.launch.settled
@@ -234,7 +235,7 @@ class WeightsTracker:
         """Raise unless the weights are from the run in `run_directory`. Return the step that this run has reached."""
         record = self.describe_weights()
         directory = RunDirectory(run_directory)
-        is_from_that_run = directory.lineage and id_in(record) and directory.lineage.owns(record)
+        is_from_that_run = directory.lineage and get_run_id(record) and directory.lineage.owns(record)
         if directory.holds_run and not is_from_that_run:
             raise SurestepError(
                 f"{folder} is for the result of the run in {run_directory}, and the model's weights are not that "
@@ -249,14 +250,14 @@ class WeightsTracker:
         """Return whether the export `old` in `folder` must be archived when `new` replaces it. Only rank 0 asks."""
         run_directory = _find_enclosing_run(folder)
         # The run's history cannot tell whether a final/ that names no run is a result.
-        is_anonymous_final = folder.name == "final" and id_in(old) is None
+        is_anonymous_final = folder.name == "final" and get_run_id(old) is None
         if run_directory and not is_anonymous_final:
             is_training = self._is_training_in(run_directory)
             lineage = self.folder.lineage if is_training else RunDirectory(run_directory).lineage
             if lineage:
                 return lineage.must_keep(old, new)
         # Anywhere else, trained weights may only be overwritten by weights of the same run.
-        is_same_run = id_in(old) is not None and id_in(old) == id_in(new)
+        is_same_run = get_run_id(old) is not None and get_run_id(old) == get_run_id(new)
         return bool(old.get("step")) and not is_same_run
 
     def check_save(self) -> Path | None:
@@ -286,7 +287,7 @@ class WeightsTracker:
 def _find_result(directory: RunDirectory, name: str) -> Path | None:
     """Return the path of the run's "best", "final" or "last" weights, if it has them."""
     if name == "last":
-        return checkpoints.newest_whole(directory.checkpoints)
+        return checkpoints.find_newest_intact(directory.checkpoints)
     return directory.export(name)
 
 

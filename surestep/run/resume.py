@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import SurestepError
-from ..messages import WrappedLogger, differences
+from ..messages import WrappedLogger, describe_differences
 from ..storage import checkpoints, files
 from ..storage.checkpoints import DamageCache
 from ..storage.lineage import Lineage, get_run_id
-from ..storage.records import SPEC_KEYS as TRAINED_WITH  # noqa: F401  # SHIM
 from ..storage.records import CheckpointState, Ending, RunRecord, SpecRecord
 from ..storage.run_directory import RunDirectory, is_inside, read_export_record, resolve_checkpoint
 from .spec import RunSpec
@@ -204,7 +203,7 @@ class StoredRun:
         spec = self._spec
         changes = spec.other_recipe(self.trained_with)
         changes += spec.diff_data(self.trained_with, read_streams=ending["step"] == self.state["step"])
-        changes += differences(
+        changes += describe_differences(
             {"its length in steps": ending["total_steps"], "patience": ending["patience"]},
             {"its length in steps": spec.data_pipeline.total_steps, "patience": spec.options["patience"]},
         )

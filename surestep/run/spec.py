@@ -21,33 +21,39 @@ import torch
 from ..backend import Backend
 from ..checkpoint.warm_start import describe_optimizers
 from ..config import Config
-from ..config.options import Data, Losses, Optimization, Start
-from ..config.secrets import may_be_the_same, redacted
+from ..config.options import BatchOptions, InitOptions, LossOptions, OptimizationOptions
+from ..config.secrets import matches_redacted, redact
 from ..data.datasets import named_sets
-from ..data.fingerprint import of_eval_set, of_eval_stream, of_training_set, of_training_stream, warn_if_ranks_differ
-from ..data.hashing import content_hash, differ, fingerprint_of
+from ..data.fingerprint import (
+    digest_eval_set,
+    digest_eval_stream,
+    digest_training_set,
+    digest_training_stream,
+    warn_if_ranks_differ,
+)
+from ..data.hashing import content_hash, digests_differ, get_fingerprint
 from ..data.mix import Mix
 from ..data.pipeline import DataPipeline
 from ..data.stream import StreamPlan
-from ..messages import differences
-from ..optim.param_groups import OptimizerSettings
+from ..messages import describe_differences
+from ..optim.settings import OptimizerSettings
 from ..storage.model_format import ModelFormat
 from ..storage.records import CheckpointState, Digests, Options, RunRecord, SpecRecord, TaskState
 from ..storage.tensors import LOSS_PREFIX, full_shape
 from ..user_types import Dataset
-from .bitwise_conditions import NUMERIC_PACKAGES as COMPUTING  # noqa: F401  # SHIM
 from .bitwise_conditions import BitwiseConditions
-from .bitwise_conditions import get_device_name as device_name  # noqa: F401  # SHIM
-from .checksums import CHUNK_SIZE as CHUNK  # noqa: F401  # SHIM
 from .checksums import checksum_base, checksum_companions, is_other_base
-from .checksums import checksum_companions as companion_checksums  # noqa: F401  # SHIM
 from .reader_changes import ReaderChanges
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
 
 # The engine's options that decide a run's weights, its best/ or its metrics. Length and patience are compared apart.
 _RESULT_OPTIONS = {
-    *(name for section in (Data, Optimization, Start, Losses) for name in section.model_fields),
+    *(
+        name
+        for section in (BatchOptions, OptimizationOptions, InitOptions, LossOptions)
+        for name in section.model_fields
+    ),
     *("min_delta", "mixed_precision", "pure_bf16", "tf32", "overfit_batch", "max_examples", "sync_batchnorm"),
     *("monitor", "monitor_mode", "best_after_step", "eval_max_batches"),
 } - {"eval_batch_size", "num_workers", "global_batch_size", "max_bad_steps"}
@@ -103,11 +109,11 @@ class RunSpec:
         _ = self.base  # It is collective, and rank 0 will need it alone.
 
     def _compute_digests(self) -> Digests:
-        validation = {name: of_eval_set(self.data_pipeline, dataset) for name, dataset in self._eval_sets.items()}
+        validation = {name: digest_eval_set(self.data_pipeline, dataset) for name, dataset in self._eval_sets.items()}
         if isinstance(self.val_dataset, Mix):
             shares = {name: f"{share:.9f}" for name, share in self.val_dataset.shares.items()}
             validation["the weighting of the validation data"] = shares
-        return {TRAINING_DATA: of_training_set(self.data_pipeline), **validation}
+        return {TRAINING_DATA: digest_training_set(self.data_pipeline), **validation}
 
     @cached_property
     def base(self) -> dict[str, str]:
@@ -120,7 +126,7 @@ class RunSpec:
         assert self._digests is not None, "measure() has not been called"
         pipeline = self.data_pipeline
         streamed = {name: pipeline.first_in_eval.get(id(dataset)) for name, dataset in self._eval_sets.items()}
-        if isinstance(pipeline.plan, StreamPlan) and not fingerprint_of(pipeline.plan.stream):
+        if isinstance(pipeline.plan, StreamPlan) and not get_fingerprint(pipeline.plan.stream):
             streamed[TRAINING_DATA] = pipeline.plan.first_examples
         return {name: digest | (streamed.get(name) or {}) for name, digest in self._digests.items()}
 
@@ -176,12 +182,12 @@ class RunSpec:
         if of_weights_alone or ("forked_from" in state and not is_bound_to_data):
             saved = {key: value for key, value in saved.items() if _describes_weights(key)}
             current = {key: value for key, value in current.items() if _describes_weights(key)}
-        return mismatches + differences(saved, current)
+        return mismatches + describe_differences(saved, current)
 
     def other_steps(self, state: CheckpointState) -> list[str]:
         """Return the reasons why the steps hold other examples than they did in the checkpoint's run."""
         saved = {key: value for key, value in state["identity"].items() if not _describes_weights(key)}
-        return differences(saved, self.data_pipeline.identity())
+        return describe_differences(saved, self.data_pipeline.identity())
 
     # Comparing options and data. Only what both sides have recorded is compared.
 
@@ -192,10 +198,12 @@ class RunSpec:
         for name in current:
             if read_streams and saved.get(name) and not current[name]:
                 if name in self._eval_sets:
-                    current[name] = of_eval_stream(self.data_pipeline, self._eval_sets[name])
+                    current[name] = digest_eval_stream(self.data_pipeline, self._eval_sets[name])
                 elif isinstance(self.data_pipeline.plan, StreamPlan):
-                    current[name] = of_training_stream(self.data_pipeline.plan)
-        return [f"{name} has changed" for name, digest in current.items() if differ(saved.get(name, {}), digest)]
+                    current[name] = digest_training_stream(self.data_pipeline.plan)
+        return [
+            f"{name} has changed" for name, digest in current.items() if digests_differ(saved.get(name, {}), digest)
+        ]
 
     def diff_options(self, stored: SpecRecord) -> list[str]:
         """Return all options and objects that have changed, except for the options that belong to one launch."""
@@ -222,9 +230,6 @@ class RunSpec:
         if self.other_recipe(stored) or self.diff_data(stored):
             return True
         return stored["total_steps"] != self.data_pipeline.total_steps
-
-    def length_in(self, stored: SpecRecord) -> int:  # TEMPORARY: use stored["total_steps"].
-        return stored["total_steps"]
 
     def accept_reader_changes(self, stored: Stored) -> Stored:
         """Return `stored` as if it had been trained on the current data, if reader changes explain any difference.
@@ -284,6 +289,6 @@ def _select(options: Options, names: set[str]) -> Options:
 
 def _diff_shared_keys(saved: Options, current: Options) -> list[str]:
     # The stored side is redacted again, since it may hold a secret that was not known as one when it was written.
-    saved, current = redacted([saved, current])
-    changed = [key for key in saved if key in current and not may_be_the_same(saved[key], current[key])]
-    return differences({key: saved[key] for key in changed}, {key: current[key] for key in changed})
+    saved, current = redact([saved, current])
+    changed = [key for key in saved if key in current and not matches_redacted(saved[key], current[key])]
+    return describe_differences({key: saved[key] for key in changed}, {key: current[key] for key in changed})

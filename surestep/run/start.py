@@ -15,9 +15,10 @@ from weakref import ReferenceType, ref
 from .. import signals
 from ..checkpoint import vocabulary
 from ..config import Config
-from ..config.secrets import redacted
-from ..data.hashing import differ
-from ..data.plan import SkippedSteps, Step
+from ..config.secrets import redact
+from ..data.hashing import digests_differ
+from ..data.plan import Step
+from ..data.skipped_steps import SkippedSteps
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints
@@ -128,7 +129,7 @@ class RunInitializer:
 
         The signal was meant for the whole job. Only the run that it stopped may be started again.
         """
-        received = self.folder.ranks.gather(signals.take_received())
+        received = self.folder.ranks.gather(signals.pop_received_signal())
         signal_name = next(filter(None, received), None)
         if not signal_name or not _last_started or _last_started.initializer() is self:
             return
@@ -136,7 +137,7 @@ class RunInitializer:
         if get_run_id(state) == _last_started.run_id and not self.spec.trains_differently(state):
             return
         log.warning(f"{signal_name} has stopped this job, so the run in {self.folder.path} is not started.")
-        signals.leave()
+        signals.exit_job()
 
     def _plan(self, resume: bool | str) -> ResumePlan:
         folder = self.folder
@@ -193,7 +194,7 @@ class RunInitializer:
             details["asked"] = {**launch.asked, **self.resolved.options.adopted}
             details["decided"] = decided
             details["started_in"] = str(Path.cwd())
-        return redacted(details)
+        return redact(details)
 
     def _convert_vocabulary(self, plan: ResumePlan, state: CheckpointState) -> ResumePlan:
         """Convert the checkpoint if reader changes have changed the small GPT's characters. Return the plan for it."""
@@ -267,7 +268,7 @@ class RunInitializer:
 
         def check_stream(_: Step) -> None:
             """A stream without a state of its own is read again from the start of its pass, which gives a digest."""
-            if differ(state["digests"].get(TRAINING_DATA, {}), spec.data[TRAINING_DATA]):
+            if digests_differ(state["digests"].get(TRAINING_DATA, {}), spec.data[TRAINING_DATA]):
                 warn_of_training_data()
 
         if fork_changes:

@@ -22,8 +22,6 @@ from . import files
 from .migrate import check_format, migrate_state
 from .records import (
     FORMAT,
-    NUMBERING,  # noqa: F401  # SHIM
-    USE,  # noqa: F401  # SHIM
     CheckpointState,
     FileEntry,
 )
@@ -230,16 +228,3 @@ class CheckpointRotation:
         if path.name in self._steps:
             return self._steps[path.name]
         return read_step(path) if is_checkpoint(path) else None
-
-
-STATE = STATE_FILE  # SHIM
-SHARDS = SHARDS_FILE  # SHIM
-CALLBACKS = CALLBACKS_FILE  # SHIM
-RECORD = EXPORT_RECORD_FILE  # SHIM
-restate = update_state  # SHIM
-listing = describe_files  # SHIM
-fault = find_damage  # SHIM
-listed = list_checkpoints  # SHIM
-newest_whole = find_newest_intact  # SHIM
-set_aside = archive  # SHIM
-Rotation = CheckpointRotation  # SHIM

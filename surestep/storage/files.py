@@ -144,10 +144,3 @@ def _try_writing(folder: Path) -> OSError | None:
     except OSError as error:
         return error
     return None
-
-
-METRICS = METRICS_FILE  # SHIM
-finite = replace_non_finite  # SHIM
-sync_inside = sync_contents  # SHIM
-draft_of = draft_path  # SHIM
-explaining_failure = explain_write_errors  # SHIM

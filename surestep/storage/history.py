@@ -17,7 +17,6 @@ from . import files
 from .lineage import Lineage
 from .records import CheckpointState, LaunchRecord
 from .run_directory import RUN_FILE, RunDirectory, read_status
-from .spikes import LossSpikeDetector as RecentLosses  # noqa: F401  # SHIM
 
 MetricsByStep = dict[int, dict[str, Any]]  # The lines of metrics.jsonl, merged by step. Users may log any JSON value.
 
@@ -150,7 +149,3 @@ def _explain_missing_run(path: Path) -> str:
     file = path / RUN_FILE
     problem = f"{file} is damaged" if file.exists() else f"there is no {file}"
     return f"{path} is not a run folder: {problem}. Give the work_dir of a run."
-
-
-Lines = MetricsByStep  # SHIM
-is_of_training = is_training_line  # SHIM

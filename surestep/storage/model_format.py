@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import torch
 from safetensors.torch import load, save_file
 
-from ..messages import WrappedLogger, some
+from ..messages import WrappedLogger, list_names
 from .tensors import is_fsdp_shard, strip_compile_prefix, strip_wrappers
 from .weights import BESIDE_ADAPTER_FILE, read_adapter_settings
 
@@ -153,7 +153,7 @@ class AdapterFormat(ModelFormat):
         ]
         if changing:
             log.warning(
-                f"{some(changing)} will change in this run, but peft does not save that with an adapter. Exports keep "
+                f"{list_names(changing)} will change in this run, but peft does not save that with an adapter. Exports keep "
                 f"it in {BESIDE_ADAPTER_FILE}, which trainer.load() reads and peft does not. Name the modules in the "
                 "adapter's modules_to_save, or freeze them, with freeze_statistics for BatchNorm."
             )
@@ -287,10 +287,3 @@ class MergedAdapterFormat(_FormatWithBase):
     def write(self, folder: Path, weights: Weights) -> None:
         super().write(folder / "adapter", weights)
         self._write_base(folder, weights, merge=True)
-
-
-format_of = detect_format  # SHIM
-Transformers = TransformersFormat  # SHIM
-Adapter = AdapterFormat  # SHIM
-AdapterWithBase = AdapterWithBaseFormat  # SHIM
-MergedAdapter = MergedAdapterFormat  # SHIM

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..config.secrets import redacted
+from ..config.secrets import redact
 from ..errors import SurestepError
 from . import checkpoints, files
 from .checkpoints import EXPORT_RECORD_FILE, SHARDS_FILE, STATE_FILE
@@ -55,7 +55,7 @@ class RemoteDirectory:
     def __init__(self, url: str, **storage_options: object) -> None:
         import fsspec
 
-        self.url = redacted(url)  # It is for messages only.
+        self.url = redact(url)  # It is for messages only.
         looks_like_mistyped_url = re.match(r"\w+(:/[^/]|//|:\w)", url) and "://" not in url
         if looks_like_mistyped_url and not url.startswith("file:"):
             raise SurestepError(
@@ -229,6 +229,3 @@ class RemoteDirectory:
             self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
             self.fs.mv(path, target)
         self._delete_folder(name)
-
-
-Remote = RemoteDirectory  # SHIM

@@ -3,17 +3,14 @@
 Only the small JSON files are read, and no checkpoint is verified. run/folder.py is what locks and writes the directory.
 """
 
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from . import checkpoints, files
 from .lineage import Lineage, Stamped
-from .lineage import get_run_id as id_in  # noqa: F401  # SHIM
 from .migrate import migrate_export_record, migrate_run_record, needs_migration
 from .records import (
-    FORKED_FROM,  # noqa: F401  # SHIM
     CheckpointState,
     ExportRecord,
     RunRecord,
@@ -130,8 +127,3 @@ class RunDirectory:
                 lineage = self.lineage or Lineage.from_run_record(self.record)
                 return folder if lineage is None or lineage.owns(record) else None
         return None
-
-
-Record = Mapping[str, Any]  # TEMPORARY: use a type of records.py.
-RUN = RUN_FILE  # SHIM
-export_record = read_export_record  # SHIM

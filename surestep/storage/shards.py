@@ -191,8 +191,3 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
         if self._zero_stage < 3:
             return _OptimizerFile(saved["single_partition_of_fp32_groups"], saved["base_optimizer_state"]["state"])
         return _OptimizerFile(saved["fp32_flat_groups"], saved["optimizer_state_dict"]["state"])
-
-
-WEIGHTS = WEIGHTS_FILE  # SHIM
-numbered = accelerate_file  # SHIM
-SavedTensors = CheckpointTensors  # SHIM

@@ -66,11 +66,3 @@ def count_parameters(parameters: Iterable[torch.Tensor]) -> int:
         quant_state = getattr(parameter, "quant_state", None)
         count += math.prod(getattr(quant_state, "shape", None) or full_shape(parameter))
     return count
-
-
-LOSS = LOSS_PREFIX  # SHIM
-DTYPES = HALF_DTYPES  # SHIM
-is_of_loss = is_loss_tensor  # SHIM
-plain_name = strip_compile_prefix  # SHIM
-bare_name = strip_wrappers  # SHIM
-matches = matches_any  # SHIM

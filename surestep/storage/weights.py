@@ -119,7 +119,3 @@ def check_loadable(path: Path) -> None:
             f"A state_dict() of a callback or stream holds {classes}, which cannot be loaded without running code. "
             "Return only tensors, numbers, text, lists and dicts."
         ) from None
-
-
-locate = resolve_weights_path  # SHIM
-adapter_settings = read_adapter_settings  # SHIM

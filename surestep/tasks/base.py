@@ -26,7 +26,6 @@ from .options import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, R
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from .readers.source import Source
     from .text.token_cache import Encoder
 
 
@@ -253,9 +252,11 @@ class TaskBuilder(ABC, Generic[OptionsT]):
     def _resize_embedding(self) -> None:
         """Give the embedding a row for each token that the data has or that the options have added."""
         from .models.pretrained import embedding_rows
-        from .text.datasets import tokens_needed
+        from .text.datasets import required_embedding_rows
 
-        rows_for_data = tokens_needed([self.train, self.val, self.test], self.tokenizer, embedding_rows(self.model))
+        rows_for_data = required_embedding_rows(
+            [self.train, self.val, self.test], self.tokenizer, embedding_rows(self.model)
+        )
         rows_needed = max(rows_for_data, max(self.added_tokens, default=-1) + 1)
         self.added_tokens += self.loader.resize_embedding(self.model, self.tokenizer, rows_needed)
 
@@ -309,6 +310,6 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
 def column_names(names: Iterable[str | None]) -> set[str]:
     """Return the columns that the user has named in options, spelled as the records have them."""
-    from .readers.records import column_name
+    from .readers.records import normalize_column
 
-    return {column_name(name) for name in names if name}
+    return {normalize_column(name) for name in names if name}

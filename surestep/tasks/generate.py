@@ -16,7 +16,7 @@ from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from .predict import Prediction, Predictor, map_batches
 from .readers.records import DataWarnings, Record
-from .text.datasets import with_mask
+from .text.collation import pad_inputs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -50,7 +50,7 @@ def generate_tokens(
     """
     model: PreTrainedModel = trainer.model
     if model.config.is_encoder_decoder:
-        inputs = with_mask(prompts, pad_id)
+        inputs = pad_inputs(prompts, pad_id)
         prompt_length = 1  # The output starts with the decoder's start token.
     else:
         inputs = _pad_on_the_left(prompts)

@@ -19,7 +19,7 @@ from ..user_types import Batch, Dataset, Example, ModelOutput
 from .base import GeneratedEvalOptions
 from .generate import Prompt, TextGenerator
 from .text.datasets import TokenDataset
-from .text.token_cache import Encoded
+from .text.token_cache import TokenizedExample
 from .text_scores import TextScores, detect_script
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Question(NamedTuple):
 
 
 @dataclass(slots=True)
-class ExampleWithQuestion(Encoded):
+class ExampleWithQuestion(TokenizedExample):
     """A tokenized example that knows the id of its question."""
 
     question_id: int = NO_QUESTION
@@ -173,6 +173,3 @@ def create_generated_eval(options: GeneratedEvalOptions, is_predict: bool) -> Ge
         if options.max_new_tokens or options.generation_kwargs:
             log.info("max_new_tokens and generation_kwargs are for eval_generate and predict, and neither is given.")
     return None
-
-
-with_questions = collate_with_questions  # SHIM

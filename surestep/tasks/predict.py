@@ -122,7 +122,3 @@ class Predictor(ABC):
     @abstractmethod
     def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[Prediction]:
         """Return the prediction for each record. All ranks call this together, inside `trainer.evaluating()`."""
-
-
-CHUNK = RECORDS_PER_CHUNK  # SHIM
-from_outputs = map_model_outputs  # SHIM

@@ -18,7 +18,7 @@ from conftest import layouts
 from launching import TOY, free_port, kill, start
 from surestep import Callback, SurestepError, Trainer
 from surestep.callbacks.mirror import Mirror
-from surestep.storage.checkpoints import fault
+from surestep.storage.checkpoints import find_damage
 
 pytestmark = pytest.mark.slow
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -277,7 +277,7 @@ def test_a_stop_during_a_slow_upload_saves_on_this_machine_first(tmp_path, unbro
             deadline = time.monotonic() + 10
             while not (run / "step_7").exists() and time.monotonic() < deadline:
                 time.sleep(0.01)
-            seen.append((fault(run / "step_7"), fault(run / "step_2")))
+            seen.append((find_damage(run / "step_7"), find_damage(run / "step_2")))
         put(source, target)
 
     class Terminates(Callback):

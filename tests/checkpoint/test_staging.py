@@ -10,7 +10,7 @@ import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
 from surestep.checkpoint import background, staging
-from surestep.storage.checkpoints import fault
+from surestep.storage.checkpoints import find_damage
 
 OPTIONS = {"save_step": 4, "max_steps": 8, "enable_ema": True}
 
@@ -49,7 +49,7 @@ def test_the_files_hold_the_same_as_without_room_for_a_copy(tmp_path, layout):
     overlapped = layout.run(train_with_late_writes, copied.parent)
     assert overlapped == [[True]] + [[True] if layout.stage else []] * (layout.world - 1)
     assert layout.run(train_without_room, direct.parent)[0] == 1
-    assert fault(copied) is None and {path.name for path in copied.iterdir()} == {
+    assert find_damage(copied) is None and {path.name for path in copied.iterdir()} == {
         path.name for path in direct.iterdir()
     }
     for path in (*direct.glob("*.bin"), *direct.glob("*.pt")):
@@ -93,7 +93,7 @@ def train_with_a_rank_that_cannot_write(work_dir, **options):
 def test_a_checkpoint_is_sealed_only_if_every_rank_has_written(tmp_path, layout):
     for error in layout.attempt(train_with_a_rank_that_cannot_write, tmp_path):
         assert isinstance(error, SurestepError) and "rank 2: Cannot write" in str(error)
-    assert toys.checkpoints(tmp_path) == ["step_4"] and fault(tmp_path / "step_4") is None
+    assert toys.checkpoints(tmp_path) == ["step_4"] and find_damage(tmp_path / "step_4") is None
 
 
 @pytest.mark.parametrize(

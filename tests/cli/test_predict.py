@@ -139,7 +139,7 @@ def test_a_users_task(tmp_path, capsys):
 def storing(request, tmp_path, run):
     """Gives a function that stores options in one kind of record, and returns the flags that read it."""
     copy = shutil.copytree(run, tmp_path / "copy")
-    folder = {"run.json": copy, "surestep.json": copy / "best", "state.json": checkpoints.listed(copy)[-1]}
+    folder = {"run.json": copy, "surestep.json": copy / "best", "state.json": checkpoints.list_checkpoints(copy)[-1]}
     file = folder[request.param] / request.param
 
     def store(options):

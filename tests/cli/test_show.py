@@ -16,7 +16,7 @@ from command_lines import refused, surestep
 from launching import run
 from spiky import SPIKE, as_json
 from surestep.cli import find_lr
-from surestep.storage.history import RecentLosses
+from surestep.storage.spikes import LossSpikeDetector
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +57,12 @@ def test_show_of_a_run_that_is_stopped_failed_or_cut_in_a_line(tmp_path, said):
 def test_noise_and_a_falling_curve_have_no_spikes():
     random = np.random.RandomState(0)
     for losses in (2 + 0.1 * random.randn(2000), 5 * 0.99 ** np.arange(2000) + 0.3 + 0.02 * random.randn(2000)):
-        recent = RecentLosses()
+        recent = LossSpikeDetector()
         assert sum(recent.usual_below(loss) is not None for loss in losses) <= 1
 
 
 def test_a_spike_is_found_while_the_loss_still_falls_steeply():
-    losses, recent = 3 * 0.93 ** np.arange(60) + 0.3, RecentLosses()
+    losses, recent = 3 * 0.93 ** np.arange(60) + 0.3, LossSpikeDetector()
     losses[20] += 1.5
     assert [at for at, loss in enumerate(losses) if recent.usual_below(loss)] == [20]
 

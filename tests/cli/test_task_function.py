@@ -125,8 +125,8 @@ def store_as_task_option(work_dir, name, value):
     for launch in record["launches"]:
         rewrite(launch)["asked"][name] = value
     (work_dir / "run.json").write_text(json.dumps(record))
-    for checkpoint in checkpoints.listed(work_dir):
-        checkpoints.restate(checkpoint, {"config": record["config"]})
+    for checkpoint in checkpoints.list_checkpoints(work_dir):
+        checkpoints.update_state(checkpoint, {"config": record["config"]})
 
 
 def test_a_run_whose_task_had_a_value_of_its_own_goes_on_only_after_a_rename(tmp_path):

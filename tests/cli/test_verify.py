@@ -51,7 +51,7 @@ def test_one_wrong_bit_is_found(copy, said, file, pick, name):
     torch.save(content, path)
     with refused(f"{path} (does not match its checksum|has .* bytes)"):
         surestep("verify", copy)
-    checkpoints.restate(path.parent, {"files": checkpoints.listing(path.parent, "*.[bp][it]*")})
+    checkpoints.update_state(path.parent, {"files": checkpoints.describe_files(path.parent, "*.[bp][it]*")})
     assert exit_code("verify", copy) == 1
     assert said[-1].startswith("Steps 11 to 20: NOT THE SAME") and "1 of " in said[-1] and name in said[-1]
 

@@ -63,7 +63,7 @@ def test_the_even_size_fits_and_needs_no_more_rounds(per_rank, most, world):
 
 
 def test_pinning_leaves_alone_what_cannot_be_pinned():
-    from surestep.data.containers import pinned
+    from surestep.data.containers import pin_batch
 
     batch = {"elsewhere": torch.empty(2, device="meta"), "sparse": torch.ones(2).to_sparse()}
-    assert all(pinned(batch)[key] is batch[key] for key in batch)
+    assert all(pin_batch(batch)[key] is batch[key] for key in batch)

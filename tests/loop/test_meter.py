@@ -8,7 +8,7 @@ import torch
 import toys
 from conftest import layouts
 from surestep import Callback, SurestepError
-from surestep.storage.checkpoints import fault
+from surestep.storage.checkpoints import find_damage
 from toys import CONSTANT, Tagger, Tokens, column, difference, weights
 
 
@@ -71,7 +71,7 @@ def test_too_many_in_a_row_stop_the_run_before_the_next_save(tmp_path, layout):
     options = {"max_bad_steps": 3, "log_step": 100, "save_step": 4, "save_total_limit": 1, "callbacks": [SpoilAfter4()]}
     for error in layout.attempt(toys.train, tmp_path, model=Poisoned("nan", set()), **options):
         assert isinstance(error, SurestepError) and "3 steps in a row, up to step 7" in str(error)
-    assert toys.checkpoints(tmp_path) == ["step_4"] and fault(tmp_path / "step_4") is None
+    assert toys.checkpoints(tmp_path) == ["step_4"] and find_damage(tmp_path / "step_4") is None
     assert toys.status(tmp_path)["status"] == "failed"
 
 

@@ -14,7 +14,7 @@ from conftest import layouts
 from surestep import SurestepError, Trainer
 from surestep.losses.hf_caller import TokenLoss
 from surestep.tasks.text.packing import collate
-from surestep.tasks.text.token_cache import Encoded
+from surestep.tasks.text.token_cache import TokenizedExample
 from tiny_lms import Largest, small_chunks
 
 VOCABULARY = 97
@@ -49,7 +49,7 @@ ADAPTERS = {
     "some tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [3, 5]},
 }
 RANDOM = np.random.RandomState(0)
-EXAMPLES = [Encoded(RANDOM.randint(3, VOCABULARY, n), np.arange(n) > n // 4) for n in (30, 9, 17, 4, 22, 12)]
+EXAMPLES = [TokenizedExample(RANDOM.randint(3, VOCABULARY, n), np.arange(n) > n // 4) for n in (30, 9, 17, 4, 22, 12)]
 
 
 def model_of(kind, adapter=None, **settings):
@@ -74,7 +74,7 @@ def with_labels(examples):
         return torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, rows)), True, value)
 
     ids = padded([each.ids for each in examples], 0)
-    labels = padded([np.where(each.marks, each.ids, -100) for each in examples], -100)
+    labels = padded([np.where(each.loss_mask, each.ids, -100) for each in examples], -100)
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 

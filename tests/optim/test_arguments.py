@@ -5,7 +5,7 @@ from torch import nn
 
 import toys
 from surestep import SurestepError, Trainer
-from surestep.tasks.models.hub import loader_arguments
+from surestep.tasks.models.hub import parse_model_kwargs
 
 
 def optimizer_of(tmp_path, **arguments):
@@ -32,4 +32,4 @@ def test_a_schedules_are_too(tmp_path):
 
 def test_a_loaders_are_too_but_for_names():
     given = {"trust_remote_code": "false", "attn_pdrop": "0.0", "revision": 1234567, "subfolder": "1e5", "a": "none"}
-    assert loader_arguments(given) == given | {"trust_remote_code": False, "attn_pdrop": 0, "revision": "1234567"}
+    assert parse_model_kwargs(given) == given | {"trust_remote_code": False, "attn_pdrop": 0, "revision": "1234567"}

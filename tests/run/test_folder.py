@@ -8,7 +8,7 @@ import toys
 from launching import TOY, Job, free_port, run, torchrun
 from surestep import SurestepError
 from surestep.cli import main
-from surestep.storage.checkpoints import fault
+from surestep.storage.checkpoints import find_damage
 
 
 @pytest.mark.slow
@@ -41,7 +41,7 @@ def test_one_ranks_failure_ends_all_and_is_easy_to_find(tmp_path, mishap, flags,
     status = toys.status(tmp_path)
     assert (status["status"], status["rank"]) == ("failed", 1) and error in status["error"]
     assert "rank 1 failed" in output and "Traceback" in (tmp_path / status["log"]).read_text()
-    assert fault(tmp_path / "step_4") is None
+    assert find_damage(tmp_path / "step_4") is None
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from conftest import layouts
 from launching import Job
 from surestep import Callback, SurestepError
 from surestep.storage import checkpoints as checkpoint
-from surestep.storage.checkpoints import fault
+from surestep.storage.checkpoints import find_damage
 from toys import checkpoints
 
 
@@ -100,7 +100,7 @@ def test_a_kill_between_any_two_disk_operations_leaves_a_whole_checkpoint(tmp_pa
         toys.train(run, callbacks=[Waits()], **options)
     assert len(moments) > 20
     for moment in moments:
-        assert any(fault(moment / name) is None for name in checkpoints(moment))
+        assert any(find_damage(moment / name) is None for name in checkpoints(moment))
         toys.train(moment, **options)
         toys.assert_same(tmp_path / "unbroken", moment)
         assert toys.difference(toys.weights(tmp_path / "unbroken", "best"), toys.weights(moment, "best")) == 0
@@ -167,7 +167,7 @@ def test_a_failed_save_stops_every_rank_and_spares_older_checkpoints(tmp_path, l
     for error in layout.attempt(train_on_a_full_disk, tmp_path, where):
         assert isinstance(error, SurestepError) and "Cannot write" in str(error)
         assert ("No space left" if where == "background" else "File too large") in str(error)
-    assert checkpoints(tmp_path) == ["step_4"] and fault(tmp_path / "step_4") is None
+    assert checkpoints(tmp_path) == ["step_4"] and find_damage(tmp_path / "step_4") is None
     assert toys.status(tmp_path)["status"] == "failed"
 
 
@@ -198,7 +198,7 @@ def test_checkpoints_and_exports_may_be_links_whose_targets_stay(tmp_path, unbro
     (run / "final").symlink_to(tmp_path / "gone")
     before = toys.contents(elsewhere)
     toys.train(shutil.copytree(run, tmp_path / "again", symlinks=True), overwrite=True, max_steps=2)
-    assert fault(tmp_path / "again/set_aside_run/step_4") is None
+    assert find_damage(tmp_path / "again/set_aside_run/step_4") is None
     toys.train(run, resume=resume, save_total_limit=1, **options)
     assert checkpoints(run) == ["step_12", "step_2"] and toys.contents(elsewhere) == before
     assert toys.record(run, "best")["step"] == 12 and not list(run.glob(".*_*"))

@@ -14,7 +14,7 @@ import toys
 from command_lines import SMALL, jsonl, sums, surestep
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import parse
-from surestep.storage.shards import SavedTensors, load_mapped
+from surestep.storage.shards import CheckpointTensors, load_mapped
 
 pytestmark = pytest.mark.slow
 
@@ -110,18 +110,18 @@ def test_templates_that_mark_nothing_trim_or_rewrite(tmp_path, tiny_models, said
 def test_a_hub_models_own_template(tmp_path):
     from transformers import AutoTokenizer
 
-    from surestep.tasks.causal_lm.encoder import LanguageEncoder
-    from surestep.tasks.causal_lm.formats import TextRecordReader
+    from surestep.tasks.causal_lm.encoder import CausalLMEncoder
+    from surestep.tasks.causal_lm.formats import CausalLMReader
 
     try:
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip("the Hub cannot be reached")
-    (example,) = LanguageEncoder(tokenizer, TextRecordReader(None, None, None, None), 99, "keep_start").encode(
+    (example,) = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 99, "keep_start").encode(
         [("here", MESSAGES)]
     )
     assert example.ids.tolist() == tokenizer.apply_chat_template(MESSAGES["messages"])["input_ids"]
-    assert tokenizer.decode(example.ids[example.marks]) == "Hi<|im_end|> Hi! <|im_end|>"
+    assert tokenizer.decode(example.ids[example.loss_mask]) == "Hi<|im_end|> Hi! <|im_end|>"
 
 
 def test_the_log_counts_what_was_cut_and_what_lost_its_labels(tmp_path, tiny_models, said):
@@ -217,7 +217,7 @@ def test_lora_saves_no_base_weights_resumes_and_exports(tmp_path, tiny_models, l
     assert [toys.column(tmp_path / "unbroken", key) for key in ("train/loss", "test/loss")] == [
         toys.column(tmp_path / "broken", key) for key in ("train/loss", "test/loss")
     ]
-    assert all("lora_" in name for name in SavedTensors(tmp_path / "broken/step_2"))
+    assert all("lora_" in name for name in CheckpointTensors(tmp_path / "broken/step_2"))
     for path in (tmp_path / "broken/step_2").rglob("*model_states.pt"):
         assert not load_mapped(path).get("frozen_param_fragments")
     ((_, logged),) = toys.column(tmp_path / "broken", "test/loss")

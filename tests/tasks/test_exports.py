@@ -14,7 +14,7 @@ import toys
 from command_lines import ROWS, classify, jsonl, sums, surestep, table
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import parse
-from surestep.storage.shards import SavedTensors
+from surestep.storage.shards import CheckpointTensors
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +81,7 @@ def test_a_lora_run_resumes_and_its_export_scores_as_it_did(tmp_path, name):
     )
     assert not any(
         "absmax" in name or name.endswith("q_proj.base_layer.weight")
-        for name in SavedTensors(tmp_path / "broken/step_2")
+        for name in CheckpointTensors(tmp_path / "broken/step_2")
     )
 
 

@@ -7,7 +7,7 @@ import torch
 
 import toys
 from command_lines import ROWS, classify, table
-from surestep.tasks.classification.examples import AFTER_ATTENTION, finish_first_token_only
+from surestep.tasks.classification.first_token import AFTER_ATTENTION, finish_first_token_only
 
 pytestmark = pytest.mark.slow
 

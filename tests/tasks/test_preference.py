@@ -10,7 +10,7 @@ import torch
 import tiny_lms
 import toys
 from command_lines import jsonl, refused, surestep
-from surestep.tasks.preference.data import sides_of
+from surestep.tasks.preference.data import split_sides
 from tiny_tasks import assert_step_is_that_of, figures, one_sgd_step, predicted, preferences, train, trainer
 
 pytestmark = pytest.mark.slow
@@ -160,7 +160,7 @@ def test_a_doubtful_pair_is_named(tmp_path, models, said, record, warning, kept)
     data = jsonl(tmp_path / "a.jsonl", [*preferences(2), record])
     made = trainer(*preference(models / "base", data, tmp_path / "run"), "--max_length", 40)
     assert any(warning in each and "line 3" in each for each in said) and len(made.train_dataset) == kept
-    assert all(side.marks.any() for index in range(kept) for side in sides_of(made.train_dataset[index]))
+    assert all(side.loss_mask.any() for index in range(kept) for side in split_sides(made.train_dataset[index]))
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path, models):

@@ -11,9 +11,9 @@ from command_lines import jsonl, read, refused, surestep, table
 from surestep import SurestepError
 from surestep.tasks.models.heads import Numbering
 from surestep.tasks.readers.records import DataWarnings
-from surestep.tasks.readers.source import Source
-from surestep.tasks.token_classification.data import KNOWN, SentenceReader
-from surestep.tasks.token_classification.tags import Tags
+from surestep.tasks.readers.source import DataSource
+from surestep.tasks.token_classification.data import TAGGING_COLUMNS, TaggingReader
+from surestep.tasks.token_classification.tags import TagSet
 from tiny_tasks import NO_DROPOUT, figures, predicted, tagged, train, trainer
 
 NAMES = ["O", *(f"{letter}-{kind}" for kind in ("a", "b-c") for letter in "BIES")]
@@ -28,13 +28,13 @@ def by_seqeval(true, guessed):
 @given(st.lists(st.lists(st.tuples(*[st.integers(0, 8)] * 2), min_size=1, max_size=8), min_size=1, max_size=6))
 def test_entity_figures_are_seqevals(sentences):
     guessed, true = ([[NAMES[pair[side]] for pair in each] for each in sentences] for side in (0, 1))
-    found = Tags(Numbering(NAMES, NAMES)).figures([tuple(torch.tensor(each).T) for each in sentences])
+    found = TagSet(Numbering(NAMES, NAMES)).figures([tuple(torch.tensor(each).T) for each in sentences])
     assert found == pytest.approx(by_seqeval(true, guessed))
 
 
 def test_bilou_tags_spell_the_same_entities():
     names = ["O", "B-a", "I-a", "L-a", "U-a"]
-    found = Tags(Numbering(names, names)).figures([(torch.tensor([4, 4, 1, 3, 0]), torch.tensor([4, 4, 1, 2, 3]))])
+    found = TagSet(Numbering(names, names)).figures([(torch.tensor([4, 4, 1, 3, 0]), torch.tensor([4, 4, 1, 2, 3]))])
     assert found["precision"] == found["recall"] == 2 / 3
 
 
@@ -60,7 +60,10 @@ FILES = {
 
 
 def sentences_in(path):
-    return [SentenceReader(None, None)(record, DataWarnings()) for record in Source(str(path), "train_data", KNOWN)]
+    return [
+        TaggingReader(None, None)(record, DataWarnings())
+        for record in DataSource(str(path), "train_data", TAGGING_COLUMNS)
+    ]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -82,7 +85,7 @@ def test_tags_that_datasets_stores_as_numbers_get_their_names(tmp_path):
 def test_a_line_that_lacks_a_column_is_named(tmp_path):
     (path := tmp_path / "a.conll").write_text("a O\nb O\nNew York B-LOC\nc O\n")
     with pytest.raises(SurestepError, match=r"line 3: 'New York B-LOC' has 3 columns"):
-        read(path, KNOWN)
+        read(path, TAGGING_COLUMNS)
 
 
 def tagger(tiny_models, data, work_dir):

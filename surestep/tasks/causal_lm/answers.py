@@ -17,8 +17,8 @@ from ..generate import AnswerPredictor, Prompt, TextGenerator
 from ..models import hub
 from ..readers.records import DataWarnings, Record, normalize_column
 from ..readers.source import DataSource
-from .encoder import CHATS, PAIRS, LanguageEncoder
-from .formats import TextRecordReader
+from .encoder import CHAT_COUNT, PAIR_COUNT, CausalLMEncoder
+from .formats import CausalLMReader
 from .prompts import PLACEHOLDER_ANSWER, PromptEncoder
 from .vocabulary import stop_token_ids
 
@@ -37,7 +37,7 @@ class AnswerSetup:
     """
 
     def __init__(
-        self, context: TaskContext, model: "PreTrainedModel", encoder: LanguageEncoder, options: GenerationOptions
+        self, context: TaskContext, model: "PreTrainedModel", encoder: CausalLMEncoder, options: GenerationOptions
     ) -> None:
         self.context = context
         self.model = model
@@ -68,7 +68,7 @@ class AnswerSetup:
         )
 
     def record_usage(
-        self, train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, TextRecordReader]
+        self, train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, CausalLMReader]
     ) -> None:
         """Record the prompt format and the stop tokens in the run. Without training data, the stored format stays.
 
@@ -102,15 +102,15 @@ class AnswerSetup:
 
 
 def _describe_prompt_format(
-    train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, TextRecordReader]
+    train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, CausalLMReader]
 ) -> StateDict:
     # What goes between a prompt and its completion depends on the latter's column, and on whether it starts with a
     # space. The placeholders keep both.
     placeholders = {}
     for source, counts in train_counts.items():
-        if counts[PAIRS] and source.first and source in readers:
+        if counts[PAIR_COUNT] and source.first and source in readers:
             column = readers[source].columns(source.first)[-1]
             starts_with_space = str(source.first.values[column])[:1].isspace()
             placeholders[str(column)] = f" {PLACEHOLDER_ANSWER}" if starts_with_space else PLACEHOLDER_ANSWER
     total = sum(train_counts.values(), Counter())
-    return {_ONLY_CHATS: bool(total[CHATS] and not total[PAIRS]), _PLACEHOLDERS: placeholders}
+    return {_ONLY_CHATS: bool(total[CHAT_COUNT] and not total[PAIR_COUNT]), _PLACEHOLDERS: placeholders}

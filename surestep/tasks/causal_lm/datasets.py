@@ -13,7 +13,7 @@ import numpy as np
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
-from ..models.pretrained import ModelLoader, rows_of
+from ..models.pretrained import ModelLoader, embedding_rows
 from ..readers.records import RUNNING_TEXT
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset, TokenStream, count_held_out
@@ -24,7 +24,7 @@ from ..text.template import template_writes_date
 from ..text.token_cache import TokenCache, load_or_tokenize
 from .encoder import CHAT_COUNT, PAIR_COUNT, PIECE_COUNT, SAME_RECORD, TOOL_CALL_COUNT, CausalLMEncoder
 from .formats import CausalLMReader
-from .model import stops_of
+from .vocabulary import stop_token_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -50,16 +50,15 @@ def create_encoder(
     reader: CausalLMReader,
     max_length: int,
     truncation: str,
-    *_: object,  # TEMPORARY
 ) -> CausalLMEncoder:
     """Return the encoder for `model`. It makes the same tokens whenever the run is resumed."""
     start_time = None
     if template_writes_date(tokenizer):  # The template keeps the day on which the run began.
         context = loader.context
         start_time = datetime.fromisoformat(context.persist("date", context.read_start_time().isoformat()))
-    stop_ids = [token_id for token_id in stops_of(model) if 0 <= token_id < len(tokenizer)]
+    stop_ids = [token_id for token_id in stop_token_ids(model) if 0 <= token_id < len(tokenizer)]
     stop_tokens = tokenizer.convert_ids_to_tokens(stop_ids)
-    return CausalLMEncoder(tokenizer, reader, max_length, truncation, stop_tokens, start_time, rows_of(model))
+    return CausalLMEncoder(tokenizer, reader, max_length, truncation, stop_tokens, start_time, embedding_rows(model))
 
 
 def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSources) -> CausalLMReader:
@@ -141,10 +140,3 @@ def find_end_tokens(counts: Counter[str], encoder: CausalLMEncoder) -> list[str]
     if counts[PAIR_COUNT] or (counts["examples"] and not counts[CHAT_COUNT]):
         end_tokens.append(encoder.tokenizer.eos_token)
     return end_tokens
-
-
-reader_for = adapt_reader  # SHIM
-split = split_source  # SHIM
-streamed = stream_source  # SHIM
-counts_of = count_record_kinds  # SHIM
-end_tokens = find_end_tokens  # SHIM

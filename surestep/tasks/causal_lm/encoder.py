@@ -360,8 +360,3 @@ def _join_spans(spans: Iterable[_Span]) -> TokenizedExample:
 
 def _starts_with_think_tag(turn: Turn) -> bool:
     return turn.role == "assistant" and turn.content.lstrip().startswith("<think>")
-
-
-LanguageEncoder = CausalLMEncoder  # SHIM
-CHATS = CHAT_COUNT  # SHIM
-PAIRS = PAIR_COUNT  # SHIM

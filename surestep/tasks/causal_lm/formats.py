@@ -12,7 +12,7 @@ import numpy as np
 
 from ...config.files import TooDeep
 from ...errors import SurestepError
-from ...extension import IGNORED
+from ...extension import IGNORE_INDEX
 from ..readers.records import (
     RUNNING_TEXT,
     DataWarnings,
@@ -355,7 +355,7 @@ def _read_tokens(place: str, values: Mapping[str, object], used_columns: list[st
                 )
 
     labels = arrays.get("labels", ids)
-    loss_mask = labels != IGNORED
+    loss_mask = labels != IGNORE_INDEX
     for column in _MASK_COLUMNS:
         if column in arrays:
             loss_mask &= arrays[column] != 0
@@ -365,7 +365,7 @@ def _read_tokens(place: str, values: Mapping[str, object], used_columns: list[st
         index = mismatches[0]
         raise SurestepError(
             f"{place}: label {index + 1} is {labels[index]}, but its token is {ids[index]}. Give each token "
-            f"itself or {IGNORED} as its label, without shifting them."
+            f"itself or {IGNORE_INDEX} as its label, without shifting them."
         )
     if not is_real.any():
         raise SurestepError(f'{place}: "attention_mask" hides every token. Remove the record.')
@@ -382,11 +382,3 @@ def _read_integers(place: str, column: str, value: object) -> np.ndarray:
     if not is_flat_list or not (np.abs(numbers) < 2**31).all() or (numbers % 1).any():
         raise SurestepError(f'{place}: "{column}" should be a list of whole numbers, not {str(value)[:60]}.')
     return numbers.astype(np.int32)
-
-
-KNOWN = CAUSAL_LM_COLUMNS  # SHIM
-INSTRUCTIONS = INSTRUCTION_COLUMNS  # SHIM
-Texts = TextSegments  # SHIM
-Content = RecordContent  # SHIM
-TextRecordReader = CausalLMReader  # SHIM
-usual_forms = match_usual_columns  # SHIM

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from ...callbacks import Callback
-from ...extension import IGNORED
+from ...extension import IGNORE_INDEX
 from ...losses.hf_caller import TokenLoss
 from ...losses.probing import probing, sample_token_ids
 from ...messages import WrappedLogger
 from ...user_types import Batch, ModelOutput
-from ..text.token_cache import Encoded
+from ..text.token_cache import TokenizedExample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -44,9 +44,6 @@ def router_loss_coefficient(model: "PreTrainedModel") -> float:
     return 0.0
 
 
-router_factor = router_loss_coefficient  # SHIM
-
-
 class LossWithRouters(TokenLoss):
     """The tokens' cross-entropy, plus `coefficient` times the routers' loss in training.
 
@@ -70,9 +67,6 @@ class LossWithRouters(TokenLoss):
         return {"loss": token_loss + self.factor * router_loss, "token_loss": token_loss, "router_loss": router_loss}
 
 
-WithRouterLoss = LossWithRouters  # SHIM
-
-
 class CheckLoss(Callback):
     """Warns at the start if the model's own loss has a term that is not trained here.
 
@@ -86,9 +80,9 @@ class CheckLoss(Callback):
         runtime = trainer.runtime
         token_ids = sample_token_ids(self.loss.model)[0]
         loss_mask = token_ids != 3  # Leaves a few tokens without a label.
-        task_batch = runtime.collate([Encoded(token_ids, loss_mask)])
+        task_batch = runtime.collate([TokenizedExample(token_ids, loss_mask)])
         input_ids = torch.from_numpy(token_ids)[None].to(runtime.device)
-        labels = torch.from_numpy(np.where(loss_mask, token_ids, IGNORED))[None].to(runtime.device)
+        labels = torch.from_numpy(np.where(loss_mask, token_ids, IGNORE_INDEX))[None].to(runtime.device)
         with trainer.evaluating(), probing(trainer.model):
             trained_loss = float(self.loss.training_losses(runtime.forward(task_batch))["loss"])
             output = runtime.forward({"input_ids": input_ids, "labels": labels, "use_cache": False})

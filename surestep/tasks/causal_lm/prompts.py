@@ -16,11 +16,11 @@ from ..generate import Prompt
 from ..generation_metrics import Question
 from ..readers.records import DataWarnings, Record, is_filled, normalize_column
 from ..readers.source import DataSource
-from ..text.datasets import TokenDataset, records_at
-from ..text.token_cache import Encoded
+from ..text.datasets import TokenDataset, select_records
+from ..text.token_cache import TokenizedExample
 from ..text.turns import Chat, Turn
-from .encoder import SAME_RECORD, LanguageEncoder
-from .formats import INSTRUCTIONS, PAIR_COLUMNS, Content, TextRecordReader, Texts, usual_forms
+from .encoder import SAME_RECORD, CausalLMEncoder
+from .formats import INSTRUCTION_COLUMNS, PAIR_COLUMNS, CausalLMReader, RecordContent, TextSegments, match_usual_columns
 
 log = WrappedLogger(__name__)
 
@@ -36,7 +36,7 @@ class PromptEncoder:
         max_new_tokens: The user's limit on the length of an answer, if there is one.
     """
 
-    def __init__(self, encoder: LanguageEncoder, context_length: int, max_new_tokens: int | None) -> None:
+    def __init__(self, encoder: CausalLMEncoder, context_length: int, max_new_tokens: int | None) -> None:
         self.encoder = encoder
         self.max_new_tokens = max_new_tokens or min(256, context_length // 2)
         self.max_prompt_length = context_length - self.max_new_tokens
@@ -48,7 +48,7 @@ class PromptEncoder:
 
     # For eval_generate
 
-    def find_questions(self, source: DataSource, dataset: Dataset, reader: TextRecordReader) -> list[Question | None]:
+    def find_questions(self, source: DataSource, dataset: Dataset, reader: CausalLMReader) -> list[Question | None]:
         """Return a question, or None, for each example of `dataset`, which was tokenized from `source`.
 
         Where one chat became several examples, the last of them gets the question. Running text has no questions.
@@ -61,21 +61,21 @@ class PromptEncoder:
 
         warnings = DataWarnings()
         questions: list[Question | None] = []
-        for record, count in zip(records_at(source, record_numbers.tolist()), example_counts.tolist(), strict=True):
+        for record, count in zip(select_records(source, record_numbers.tolist()), example_counts.tolist(), strict=True):
             questions += [None] * (count - 1)
             questions.append(self._make_question(record.place, reader(record, DataWarnings()), warnings))
         for warning in warnings.warnings():
             log.warning(f"{source.name}: {warning}")
         return questions
 
-    def _make_question(self, place: str, content: Content, warnings: DataWarnings) -> Question | None:
+    def _make_question(self, place: str, content: RecordContent, warnings: DataWarnings) -> Question | None:
         prompt, answer = self._tokenize(place, content, DataWarnings())
         if not (prompt and answer):
             warnings.note(place, "records without a prompt and an answer are left out of the generated metrics.")
             return None
 
         tokenizer = self.encoder.tokenizer
-        if isinstance(content, Texts) and content.is_pair:
+        if isinstance(content, TextSegments) and content.is_pair:
             completion, _ = content.parts[-1]
             reference = completion.removesuffix(tokenizer.eos_token)
         elif isinstance(content, Chat):  # Its last token ends the turn, and need not be a special one.
@@ -89,7 +89,7 @@ class PromptEncoder:
     def encode_prompts(
         self,
         records: Sequence[Record],
-        reader: TextRecordReader,
+        reader: CausalLMReader,
         placeholders: Mapping[str, str],
         warnings: DataWarnings,
     ) -> list[Prompt]:
@@ -112,9 +112,9 @@ class PromptEncoder:
 
     # For both
 
-    def _tokenize(self, place: str, content: Content, warnings: DataWarnings) -> tuple[list[int], list[int]]:
+    def _tokenize(self, place: str, content: RecordContent, warnings: DataWarnings) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt and those of the last answer. A single text is all prompt."""
-        if isinstance(content, Texts) and len(content.parts) == 1:
+        if isinstance(content, TextSegments) and len(content.parts) == 1:
             text, _ = content.parts[0]
             return self.encoder.started(self.encoder.tokens([text])[text]), []
         examples = self.encoder.uncut(lambda *_: content, warnings).encode([Record(place, {})])
@@ -130,7 +130,7 @@ class PromptEncoder:
         return tuple(prompt[-self.max_prompt_length :])
 
 
-def _split_at_last_answer(example: Encoded) -> tuple[list[int], list[int]]:
+def _split_at_last_answer(example: TokenizedExample) -> tuple[list[int], list[int]]:
     """Return the tokens before the last run of trained tokens, and the tokens of that run."""
     trained = np.flatnonzero(example.loss_mask)
     if not len(trained):
@@ -149,7 +149,7 @@ def _with_trained_last_turn(chat: Chat) -> Chat:
     return replace(chat, turns=turns)
 
 
-def _with_placeholder_answer(record: Record, reader: TextRecordReader, placeholders: Mapping[str, str]) -> Record:
+def _with_placeholder_answer(record: Record, reader: CausalLMReader, placeholders: Mapping[str, str]) -> Record:
     """Return the record with its answer column filled, so that the reader accepts one that has only a prompt."""
     column = _find_answer_column(record, reader, placeholders)
     if column is None or is_filled(record.values.get(column)):
@@ -157,17 +157,17 @@ def _with_placeholder_answer(record: Record, reader: TextRecordReader, placehold
     return Record(record.place, {**record.values, column: placeholders.get(column, PLACEHOLDER_ANSWER)})
 
 
-def _find_answer_column(record: Record, reader: TextRecordReader, placeholders: Mapping[str, str]) -> str | None:
+def _find_answer_column(record: Record, reader: CausalLMReader, placeholders: Mapping[str, str]) -> str | None:
     """Return the column that has or would have the record's answer, or None if its format has no such column."""
     if reader.completion:
         return normalize_column(reader.completion)
     if reader.text:
         return None
-    formats = usual_forms(tuple(record.values))
+    formats = match_usual_columns(tuple(record.values))
     if formats:
         candidates = list(formats[0][1:])
     else:
         # The record has only a prompt. Several answer columns may go with that, and the trained one is preferred.
-        candidates = [answer for prompt, answer in INSTRUCTIONS + PAIR_COLUMNS if prompt in record.values]
+        candidates = [answer for prompt, answer in INSTRUCTION_COLUMNS + PAIR_COLUMNS if prompt in record.values]
         candidates = [column for column in candidates if column in placeholders] or candidates
     return candidates[0] if candidates else None

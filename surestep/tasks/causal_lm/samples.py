@@ -12,9 +12,9 @@ from ...errors import SurestepError
 from ...extension import named_sets
 from ...messages import WrappedLogger
 from ..generate import Prompt, generate_tokens, sample_tokens
-from ..text.template import TemplateRefuses
+from ..text.template import ChatTemplateError
 from ..text.turns import Chat, Turn
-from .encoder import CHATS, PAIRS, LanguageEncoder
+from .encoder import CHAT_COUNT, PAIR_COUNT, CausalLMEncoder
 from .vocabulary import stop_token_ids
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class PromptSamples:
     def __init__(
         self,
         prompts: Sequence[str | Mapping[str, object]],
-        encoder: LanguageEncoder,
+        encoder: CausalLMEncoder,
         train_counts: Counter[str],
         completion_column: str,
         max_new_tokens: int,
@@ -106,17 +106,17 @@ class PromptSamples:
 
 
 def _encode_prompt(
-    prompt: str | Mapping[str, object], encoder: LanguageEncoder, train_counts: Counter[str], completion_column: str
+    prompt: str | Mapping[str, object], encoder: CausalLMEncoder, train_counts: Counter[str], completion_column: str
 ) -> Prompt:
     """Tokenize one of `sample_prompts` in the way that the training examples begin."""
-    if isinstance(prompt, str) and not train_counts[CHATS]:
-        separator = encoder.read.between(prompt, "", completion_column) if train_counts[PAIRS] else ""
+    if isinstance(prompt, str) and not train_counts[CHAT_COUNT]:
+        separator = encoder.read.between(prompt, "", completion_column) if train_counts[PAIR_COUNT] else ""
         text = prompt + separator
         return tuple(encoder.started(encoder.tokens([text])[text]))
 
     chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.chat("sample_prompts", prompt)
     try:
         text = encoder.template.text(chat.turns, encoder.understood(chat), True)
-    except TemplateRefuses as error:
+    except ChatTemplateError as error:
         raise SurestepError(f"sample_prompts: the chat template refuses {str(prompt)[:60]}: {error}") from None
     return tuple(encoder.tokens([text])[text])

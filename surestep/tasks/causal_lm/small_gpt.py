@@ -11,7 +11,7 @@ from ...errors import SurestepError
 from ..readers.records import RUNNING_TEXT, DataWarnings, Record
 from ..readers.source import DataSource
 from ..text.turns import Chat
-from .formats import TextRecordReader, Texts
+from .formats import CausalLMReader, TextSegments
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -20,7 +20,7 @@ END_TOKEN = "<|endoftext|>"
 UNKNOWN_TOKEN = "<|unknown|>"  # It stands for any character that the training data does not have.
 
 
-def collect_characters(readers: Mapping[DataSource, TextRecordReader]) -> set[str]:
+def collect_characters(readers: Mapping[DataSource, CausalLMReader]) -> set[str]:
     """Return the characters of the training sources, and those that the plain chat template adds to their chats."""
     has_stream = any(source.dataset is not None and not hasattr(source.dataset, "__len__") for source in readers)
     if not readers or has_stream:
@@ -34,11 +34,11 @@ def collect_characters(readers: Mapping[DataSource, TextRecordReader]) -> set[st
     return characters
 
 
-def _texts_in(record: Record, reader: TextRecordReader) -> list[str]:
+def _texts_in(record: Record, reader: CausalLMReader) -> list[str]:
     if RUNNING_TEXT in record.values:
         return [str(record.values[RUNNING_TEXT])]
     content = reader(record, DataWarnings())
-    if isinstance(content, Texts):
+    if isinstance(content, TextSegments):
         return [text for text, _ in content.parts]
     if isinstance(content, Chat):
         return [f"{turn.role.capitalize()}:\n{turn.content}" for turn in content.turns]

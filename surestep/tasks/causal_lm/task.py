@@ -24,8 +24,8 @@ from ..readers.source import DataSource
 from ..text import packing
 from . import CausalLMOptions, datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
-from .encoder import PAIRS, LanguageEncoder, create_encoder
-from .formats import KNOWN, TextRecordReader
+from .encoder import PAIR_COUNT, CausalLMEncoder, create_encoder
+from .formats import CAUSAL_LM_COLUMNS, CausalLMReader
 from .samples import PromptSamples, ShowSample
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         self.max_length = hub.resolve_length(self.options.max_length, model, self.tokenizer, default=1024)
         return model
 
-    def create_language_model_encoder(self, reader: TextRecordReader) -> None:
+    def create_language_model_encoder(self, reader: CausalLMReader) -> None:
         """Create `encoder`, and `answers`, which tokenizes prompts in the same way."""
         self.encoder = create_encoder(
             self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
@@ -72,10 +72,10 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
     def prepare_model(self) -> None:
         """Have the model stop at the tokens with which the training examples end."""
         train_sets = zip(self.sources.train.values(), named_sets(self.train).values(), strict=True)
-        self.train_counts = {source: datasets.counts_of(dataset) for source, dataset in train_sets}
+        self.train_counts = {source: datasets.count_record_kinds(dataset) for source, dataset in train_sets}
         end_tokens = []
         for counts in self.train_counts.values():
-            end_tokens += datasets.end_tokens(counts, self.encoder)
+            end_tokens += datasets.find_end_tokens(counts, self.encoder)
         self.new_stop_tokens = vocabulary.add_stop_tokens(self.model, self.tokenizer, end_tokens)
         if self.new_stop_tokens:
             self.loader.base_changes.append("another end token")
@@ -87,17 +87,17 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
 
     def __init__(self, options: CausalLMOptions, context: TaskContext) -> None:
         super().__init__(options, context)
-        self.reader = TextRecordReader(
+        self.reader = CausalLMReader(
             options.text_column, options.prompt_column, options.completion_column, options.separator, options.as_chat
         )
         self.generated_eval = create_generated_eval(options, context.is_predict)
 
     def known_columns(self) -> set[str]:
         options = self.options
-        return KNOWN | column_names([options.text_column, options.prompt_column, options.completion_column])
+        return CAUSAL_LM_COLUMNS | column_names([options.text_column, options.prompt_column, options.completion_column])
 
     def create_readers(self) -> None:
-        self.readers = {source: datasets.reader_for(source, self.reader, self.sources) for source in self.sources.all}
+        self.readers = {source: datasets.adapt_reader(source, self.reader, self.sources) for source in self.sources.all}
 
     # The model
 
@@ -128,20 +128,24 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         self.create_language_model_encoder(self.reader)
         self.encoders = {source: self.encoder.reading_with(reader) for source, reader in self.readers.items()}
 
-    def encoder_for(self, source: DataSource) -> LanguageEncoder:
+    def encoder_for(self, source: DataSource) -> CausalLMEncoder:
         return self.encoders[source]
 
     def eval_dataset(self, source: DataSource) -> Dataset:
-        dataset, _ = datasets.split(source, self.encoders[source], 0)
+        dataset, _ = datasets.split_source(source, self.encoders[source], 0)
         return self._with_questions(source, dataset)
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        train, val = datasets.split(source, self.encoders[source], val_share, self.options.packing, self.sources.is_mix)
+        train, val = datasets.split_source(
+            source, self.encoders[source], val_share, self.options.packing, self.sources.is_mix
+        )
         return train, self._with_questions(source, val)
 
     def stream_dataset(self, source: DataSource) -> Dataset:
         options = self.options
-        return datasets.streamed(source, self.encoders[source], options.packing, options.shuffle_buffer, options.seed)
+        return datasets.stream_source(
+            source, self.encoders[source], options.packing, options.shuffle_buffer, options.seed
+        )
 
     def _with_questions(self, source: DataSource, dataset: Dataset) -> Dataset:
         """Return a validation or test set as `eval_generate` needs it, if that is on."""
@@ -204,6 +208,6 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     def _completion_column(self) -> str:
         """Return the name of the completion column in the first training source that has one, or else ""."""
         for source, counts in self.train_counts.items():
-            if counts[PAIRS] and source.first:
+            if counts[PAIR_COUNT] and source.first:
                 return self.readers[source].columns(source.first)[-1]
         return ""

@@ -10,7 +10,7 @@ from ...errors import SurestepError
 from ...messages import WrappedLogger
 from ...text_files import read_settings
 from ..models import hub
-from ..text.template import sources_of
+from ..text.template import template_sources
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken
@@ -88,7 +88,7 @@ def _copy_template(
     tokenizer.chat_template = other_tokenizer.chat_template
 
     existing = _added_token_texts(tokenizer)
-    templates = sources_of(other_tokenizer)
+    templates = template_sources(other_tokenizer)
     new_tokens = []
     for token in other_tokenizer.added_tokens_decoder.values():
         text = str(token)

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...errors import SurestepError
-from ..predict import Predictor, from_outputs
+from ..predict import Predictor, map_model_outputs
 from ..readers.records import Record, normalize_column, parse_text
 from ..text.collation import Collator, pad_inputs, pad_rows
 from ..text.examples import Encoder, TokenizedExample, tokenize_batch
-from .first_token import AFTER_ATTENTION as AFTER_ATTENTION  # SHIM
-from .first_token import finish_first_token_only as finish_first_token_only  # SHIM
 from .problems import Problem
 from .records import ClassificationReader
 
@@ -163,10 +161,7 @@ class ClassificationPredictor(Predictor):
         for place in truncated_places:
             self.findings.note(place, f"texts are cut to max_length {self._encoder.max_length}.")
         examples = [problem.labelled(encoding.ids, encoding.type_ids, None) for encoding in encodings]
-        predictions = from_outputs(trainer, examples, [len(encoding) for encoding in encodings], problem.predictions)
+        predictions = map_model_outputs(
+            trainer, examples, [len(encoding) for encoding in encodings], problem.predictions
+        )
         return [predictions[index] for index in range(len(records))]
-
-
-LabelEncoder = ClassificationEncoder  # SHIM
-LabelCollator = ClassificationCollator  # SHIM
-LabelPredictor = ClassificationPredictor  # SHIM

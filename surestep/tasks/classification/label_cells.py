@@ -9,7 +9,7 @@ import re
 from ...errors import SurestepError
 from ..readers.records import parse_list
 from ..readers.source import DataSource
-from .records import LabelledTextReader, label_text, no_label
+from .records import ClassificationReader, missing_label_error, parse_label
 
 NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
 LABEL_SEPARATOR = re.compile(r"[,;|] ?")
@@ -27,7 +27,7 @@ def is_missing(value: object) -> bool:
 
 def parse_number(place: str, column: str, value: object) -> float:
     """Return the cell as a number. A comma is read as a decimal point, unless it could also separate thousands."""
-    text = label_text(place, column, value)
+    text = parse_label(place, column, value)
     if not _AMBIGUOUS_COMMA.fullmatch(text):
         text = text.replace(",", ".", 1)
     if not NUMBER.fullmatch(text) or abs(float(text)) >= 1e18:
@@ -38,7 +38,7 @@ def parse_number(place: str, column: str, value: object) -> float:
     return float(text)
 
 
-def multi_hot_width(source: DataSource, reader: LabelledTextReader) -> int:
+def multi_hot_width(source: DataSource, reader: ClassificationReader) -> int:
     """Return the number of labels if every record has a multi-hot list of that length, and 0 otherwise."""
     width = 0
     for record in source:
@@ -59,7 +59,7 @@ def parse_labels(place: str, column: str, value: object, is_multi_hot: bool) -> 
     if is_multi_hot:
         return [str(position) for position, item in enumerate(items) if _MULTI_HOT_VALUES[str(item).lower()]]
 
-    names = [label_text(place, column, item) for item in items]
+    names = [parse_label(place, column, item) for item in items]
     # Numbers that repeat, or fractions, are not names. They are more likely scores, or a multi-hot list gone wrong.
     are_numbers = all(map(NUMBER.fullmatch, names))
     if are_numbers and (len(set(names)) < len(names) or any(name.startswith("0.") for name in names)):
@@ -73,10 +73,10 @@ def parse_labels(place: str, column: str, value: object, is_multi_hot: bool) -> 
 def _split_text(place: str, column: str, value: object) -> list[str]:
     """Split a cell such as "a, b" or "[a|b]" into its labels. An empty text has none."""
     if is_missing(value):
-        raise no_label(place, f'"{column}" is empty, and not []')
+        raise missing_label_error(place, f'"{column}" is empty, and not []')
     if not str(value).strip():
         return []
-    text = label_text(place, column, value)
+    text = parse_label(place, column, value)
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
     return [part for part in LABEL_SEPARATOR.split(text) if part.strip()]

@@ -21,7 +21,7 @@ from ..readers.source import DataSource
 from . import PROBLEM_BY_TRANSFORMERS_NAME
 from .label_cells import LABEL_SEPARATOR, NUMBER, is_missing, multi_hot_width, parse_labels, parse_number
 from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
-from .records import NO_LABEL, LabelledTextReader, label_text
+from .records import NO_LABEL, ClassificationReader, parse_label
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -47,7 +47,7 @@ class LabelSurvey:
         is_complete: Whether the first pass has counted every cell.
     """
 
-    def __init__(self, readers: Mapping[DataSource, LabelledTextReader]) -> None:
+    def __init__(self, readers: Mapping[DataSource, ClassificationReader]) -> None:
         self.readers = readers
         self.counts: dict[DataSource, Counter[str]] = {source: Counter() for source in readers}
         self.sizes: Counter[DataSource] = Counter()
@@ -58,7 +58,7 @@ class LabelSurvey:
         for source, reader in readers.items():
             self._count_cells(source, reader)
 
-    def _count_cells(self, source: DataSource, reader: LabelledTextReader) -> None:
+    def _count_cells(self, source: DataSource, reader: ClassificationReader) -> None:
         counts = self.counts[source]
         for record in source:
             place, self._column, value = reader.label_cell(record)
@@ -67,7 +67,7 @@ class LabelSurvey:
                 self._first_list_place = place
             is_one_label = not (isinstance(value, list) or is_missing(value)) and str(value).strip()
             if is_one_label and len(self.first_places) < _MAX_COUNTED_LABELS:
-                label = label_text(place, self._column, value)
+                label = parse_label(place, self._column, value)
                 self.first_places.setdefault(label, place)
                 counts[label] += 1
             else:
@@ -142,7 +142,7 @@ class LabelSurvey:
 
         if problem == SINGLE_LABEL:
             if not self.is_complete:
-                self._recount(lambda place, column, value: [label_text(place, column, value)])
+                self._recount(lambda place, column, value: [parse_label(place, column, value)])
             return self._sorted_labels(minimum=2)
 
         widths = {multi_hot_width(source, reader) for source, reader in self.readers.items()}
@@ -268,6 +268,3 @@ def _appearance(label: str) -> str:
     normalized = unicodedata.normalize("NFKC", label)
     visible = "".join(character for character in normalized if unicodedata.category(character) != "Cf")
     return " ".join(visible.casefold().split())
-
-
-Survey = LabelSurvey  # SHIM

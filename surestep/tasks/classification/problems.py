@@ -19,10 +19,10 @@ from ...user_types import Batch, ModelOutput
 from ..models.heads import Numbering
 from ..predict import Prediction
 from ..text.datasets import LabelledTokenDataset, TokenDataset
-from ..text.token_cache import Encoded
+from ..text.token_cache import TokenizedExample
 from .label_cells import parse_labels, parse_number
 from .metrics import class_metrics, multi_label_metrics, regression_metrics
-from .records import NO_LABEL, label_text, no_label
+from .records import NO_LABEL, missing_label_error, parse_label
 
 # The values of the `problem` option.
 SINGLE_LABEL = "single_label"
@@ -67,7 +67,7 @@ class Problem(ABC):
         if label in self.ids:
             return self.ids[label]
         if NO_LABEL.fullmatch(label):
-            raise no_label(place, f"the label is {label}")
+            raise missing_label_error(place, f"the label is {label}")
         is_number = re.fullmatch(r"[-+\d.]+", label)  # A number that resembles another one is no typo.
         suggestion = "" if is_number else did_you_mean(label[:100], self.ids)
         advice = suggestion or f" Those are {list_names(self.names, 10)}. Correct it, or train on examples of it."
@@ -76,20 +76,20 @@ class Problem(ABC):
             f"{advice}"
         )
 
-    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> Encoded:
+    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> TokenizedExample:
         """Return the example of a tokenized text and its parsed label, which is None for a text to predict."""
         assert not isinstance(label, list)
-        return Encoded(ids, token_type_ids, label or 0)
+        return TokenizedExample(ids, token_type_ids, label or 0)
 
-    def inputs(self, example: Encoded) -> Encoded:
+    def inputs(self, example: TokenizedExample) -> TokenizedExample:
         """Return the part of an example that the model reads."""
         return example
 
-    def input_length(self, example: Encoded) -> int:
+    def input_length(self, example: TokenizedExample) -> int:
         return len(self.inputs(example).ids)
 
     @abstractmethod
-    def targets(self, examples: list[Encoded]) -> np.ndarray:
+    def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         """Return the `labels` of a batch of these examples."""
 
     # From the model's output
@@ -133,9 +133,9 @@ class SingleLabel(Problem):
     transformers_name = "single_label_classification"
 
     def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
-        return self.label_id(place, label_text(place, column, value))
+        return self.label_id(place, parse_label(place, column, value))
 
-    def targets(self, examples: list[Encoded]) -> np.ndarray:
+    def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         return np.array([example.label for example in examples])
 
     def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
@@ -179,7 +179,7 @@ class Regression(Problem):
     def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
         return int(np.float64(parse_number(place, column, value)).view(np.int64))
 
-    def targets(self, examples: list[Encoded]) -> np.ndarray:
+    def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         bits = np.array([example.label for example in examples], np.int64)
         return bits.view(np.float64).astype(np.float32)
 
@@ -213,19 +213,21 @@ class MultiLabel(Problem):
         names = parse_labels(place, column, value, is_multi_hot)
         return [int(name) if is_multi_hot else self.label_id(place, name) for name in names]
 
-    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> Encoded:
+    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> TokenizedExample:
         label_ids = np.array(label or [], np.int32)
-        return Encoded(np.append(ids, label_ids), np.append(token_type_ids, np.zeros_like(label_ids)), len(ids))
+        return TokenizedExample(
+            np.append(ids, label_ids), np.append(token_type_ids, np.zeros_like(label_ids)), len(ids)
+        )
 
-    def inputs(self, example: Encoded) -> Encoded:
-        return Encoded(example.ids[: example.label], example.token_type_ids[: example.label])
+    def inputs(self, example: TokenizedExample) -> TokenizedExample:
+        return TokenizedExample(example.ids[: example.label], example.token_type_ids[: example.label])
 
     @staticmethod
-    def label_ids_of(example: Encoded) -> np.ndarray:
+    def label_ids_of(example: TokenizedExample) -> np.ndarray:
         """Return the ids of an example's labels."""
         return example.ids[example.label :]
 
-    def targets(self, examples: list[Encoded]) -> np.ndarray:
+    def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         targets = np.zeros((len(examples), len(self.names)), np.float32)
         for row, example in zip(targets, examples, strict=True):
             row[list(self.label_ids_of(example))] = 1
@@ -258,6 +260,3 @@ class MultiLabel(Problem):
 
 
 PROBLEM_CLASSES: dict[str, type[Problem]] = {SINGLE_LABEL: SingleLabel, REGRESSION: Regression, MULTI_LABEL: MultiLabel}
-
-SINGLE = SINGLE_LABEL  # SHIM
-of_classes = class_metrics  # SHIM

@@ -127,10 +127,3 @@ def check_text_counts(readers: Mapping[DataSource, ClassificationReader], source
             )
             raise SurestepError(f"{source.name} has {mismatch}. Give both the same columns.")
     return trained_counts
-
-
-KNOWN = CLASSIFICATION_COLUMNS  # SHIM
-LabelledTextReader = ClassificationReader  # SHIM
-no_label = missing_label_error  # SHIM
-label_text = parse_label  # SHIM
-check_pairs = check_text_counts  # SHIM

@@ -13,15 +13,16 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..models import heads, hub
 from ..readers.source import DataSource
-from ..text.datasets import split_evenly
-from ..text.token_cache import tokenized
+from ..text.datasets import split_stratified
+from ..text.token_cache import load_or_tokenize
 from . import PROBLEM_BY_TRANSFORMERS_NAME, ClassificationOptions
 from .class_weights import resolve_class_weights
-from .examples import LabelCollator, LabelEncoder, LabelPredictor, finish_first_token_only
+from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
+from .first_token import finish_first_token_only
 from .label_cells import multi_hot_width
 from .labels import LabelSurvey, choose_problem
 from .problems import MULTI_LABEL, PROBLEM_CLASSES, REGRESSION, SINGLE_LABEL, SingleLabel
-from .records import KNOWN, LabelledTextReader, check_pairs
+from .records import CLASSIFICATION_COLUMNS, ClassificationReader, check_text_counts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -34,13 +35,13 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
 
     def __init__(self, options: ClassificationOptions, context: TaskContext) -> None:
         super().__init__(options, context)
-        self.reader = LabelledTextReader(options.text_column, options.label_column)
+        self.reader = ClassificationReader(options.text_column, options.label_column)
         self.label_arguments = heads.pop_label_arguments(self.model_kwargs)
         self.requested_problem = _requested_problem(options.problem, self.model_kwargs.pop("problem_type", None))
 
     def known_columns(self) -> set[str]:
         text_columns = self.options.text_column or []
-        return KNOWN | column_names([*text_columns, self.options.label_column])
+        return CLASSIFICATION_COLUMNS | column_names([*text_columns, self.options.label_column])
 
     def create_readers(self) -> None:
         self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
@@ -105,19 +106,21 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
             width = multi_hot_width(source, reader) if self.problem_name == MULTI_LABEL else 0
             self.encoders[source] = self._create_encoder(reader, width)
 
-    def _create_encoder(self, reader: LabelledTextReader, width: int = 0) -> LabelEncoder:
+    def _create_encoder(self, reader: ClassificationReader, width: int = 0) -> ClassificationEncoder:
         """Return an encoder. `width` is the length of the source's multi-hot lists, if it has its labels that way."""
-        return LabelEncoder(self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, width)
+        return ClassificationEncoder(
+            self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, width
+        )
 
-    def encoder_for(self, source: DataSource) -> LabelEncoder:
+    def encoder_for(self, source: DataSource) -> ClassificationEncoder:
         return self.encoders[source]
 
     def eval_dataset(self, source: DataSource) -> Dataset:
-        return self.problem.dataset_class(tokenized(source, self.encoders[source]))
+        return self.problem.dataset_class(load_or_tokenize(source, self.encoders[source]))
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        store = tokenized(source, self.encoders[source])
-        return split_evenly(store, self.problem.dataset_class, val_share, source.name)
+        store = load_or_tokenize(source, self.encoders[source])
+        return split_stratified(store, self.problem.dataset_class, val_share, source.name)
 
     # The rest of the task
 
@@ -127,7 +130,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
     def complete_task(self, task: Task) -> None:
         options, problem = self.options, self.problem
         # Whether the model is trained on single texts (1), on pairs (2) or on both. `--predict` accepts only those.
-        text_counts = check_pairs(self.readers, self.sources) or set(self.context.usage.get("texts", ()))
+        text_counts = check_text_counts(self.readers, self.sources) or set(self.context.usage.get("texts", ()))
         self.context.record_usage("texts", sorted(text_counts))
 
         if options.class_weights:
@@ -138,10 +141,10 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         if self.problem_name != SINGLE_LABEL or options.label_smoothing or options.class_weights:
             task.loss_fn = problem.loss
 
-        task.collate_fn = LabelCollator(self.tokenizer, problem, self.problem_reason)
+        task.collate_fn = ClassificationCollator(self.tokenizer, problem, self.problem_reason)
         task.lengths = problem.input_length if options.streaming else None
         task.metrics = {"figures": (problem.collect, problem.compute_metrics)}
-        task.predict_fn = LabelPredictor(self.columns, self._create_encoder(self.reader), text_counts)
+        task.predict_fn = ClassificationPredictor(self.columns, self._create_encoder(self.reader), text_counts)
 
 
 def _requested_problem(problem: str, problem_type: object) -> str | None:

@@ -16,7 +16,7 @@ import torch
 
 from ...config.types import parse_arguments
 from ...errors import SurestepError, require
-from ...storage.tensors import DTYPES
+from ...storage.tensors import HALF_DTYPES
 from ..context import TaskContext
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def four_bit_arguments(context: TaskContext, heads: Sequence[str]) -> dict[str, 
     if context.zero_stage == 3 or context.config.fsdp:
         sharding = "FSDP" if context.config.fsdp else "ZeRO-3"
         raise SurestepError(f"{sharding} cannot shard 4-bit weights. Drop quantize, or use zero2, or no sharding.")
-    dtype = DTYPES.get(context.config.mixed_precision, torch.float32)
+    dtype = HALF_DTYPES.get(context.config.mixed_precision, torch.float32)
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -189,6 +189,3 @@ def disable_weight_repacking(model: torch.nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-
-
-loader_arguments = parse_model_kwargs  # SHIM

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger, list_names
-from ...storage.model_format import AdapterWithBase, MergedAdapter
+from ...storage.model_format import AdapterWithBaseFormat, MergedAdapterFormat
 from ...storage.tensors import full_shape
 from ...user_types import StateDict
 from ..context import TaskContext
@@ -347,16 +347,13 @@ class ModelLoader:
     def _choose_export_format(self, model: "PeftModel", export: str) -> None:
         """Have exports hold the merged model, the adapter with its base, or (by default) the adapter alone."""
         if export == "merged":
-            MergedAdapter(model).choose()
+            MergedAdapterFormat(model).choose()
         elif self.base_changes:
             changes = " or ".join(self.base_changes)
             log.info(f"An adapter cannot carry {changes}, so exports also hold the base weights.")
-            AdapterWithBase(model).choose()
+            AdapterWithBaseFormat(model).choose()
         elif getattr(model, "is_quantized", False):
             log.info(
                 "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "
                 "to merged for an export that scores as it does here."
             )
-
-
-rows_of = embedding_rows  # SHIM

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import SurestepError
 from ...storage import checkpoints
-from ...storage.tensors import bare_name
-from ...storage.weights import ADAPTER_CONFIG, adapter_settings, read_weights
+from ...storage.tensors import strip_wrappers
+from ...storage.weights import ADAPTER_CONFIG, read_adapter_settings, read_weights
 from ...user_types import StateDict
 from . import hub
 
@@ -58,14 +58,14 @@ class SavedAdapter:
         folder = Path(source)
         if (folder / "adapter" / ADAPTER_CONFIG).exists():
             return SavedAdapter(folder / "adapter") if wants_lora else None
-        run_checkpoints = checkpoints.listed(folder)
+        run_checkpoints = checkpoints.list_checkpoints(folder)
         adapter = SavedAdapter(run_checkpoints[-1] if run_checkpoints else folder)
         return adapter if adapter.settings else None
 
     @cached_property
     def settings(self) -> StateDict:
         """The adapter's settings, as peft's adapter_config.json has them."""
-        return adapter_settings(self.folder)
+        return read_adapter_settings(self.folder)
 
     @property
     def base_name(self) -> str | None:
@@ -99,7 +99,7 @@ class SavedAdapter:
         """Return the number of rows in the adapter's own copy of the embedding `module_name`, or 0 if it has none."""
         weights = read_weights(self.folder)
         for key in weights:
-            if bare_name(key) == f"{module_name}.weight":
+            if strip_wrappers(key) == f"{module_name}.weight":
                 return len(weights[key])
         return 0
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...errors import SurestepError
-from ...extension import with_brackets
+from ...extension import decode_with_brackets
 from ...user_types import Batch
 from ..causal_lm.encoder import CHAT_COUNT, PAIR_COUNT, TOOL_CALL_COUNT, CausalLMEncoder
 from ..readers.records import DataWarnings, Record
@@ -23,7 +23,6 @@ from ..text.examples import Encoder, FixedOrigin, TokenizedExample
 from ..text.packing import collate
 from ..text.token_cache import TokenCache
 from ..text.turns import Chat
-from .records import PREFERENCE_COLUMNS as PREFERENCE_COLUMNS  # SHIM
 from .records import PreferenceReader, TextPair
 
 if TYPE_CHECKING:
@@ -215,20 +214,10 @@ class PreferenceCollator(Collator):
         lines = []
         for name, side in zip(Sides._fields, split_sides(example), strict=True):
             is_scored = [False, *side.loss_mask[1:].tolist()]
-            lines.append(f"{name}: {with_brackets(tokenizer, side.ids.tolist(), is_scored)}")
+            lines.append(f"{name}: {decode_with_brackets(tokenizer, side.ids.tolist(), is_scored)}")
         return "\n".join(lines)
 
 
 def count_pairs(batch: Batch) -> int:
     """Return the number of pairs in a batch. It is the batch's weight, since all pairs count equally."""
     return len(batch["input_ids"]) // 2
-
-
-PairEncoder = PreferenceEncoder  # SHIM
-PairCollator = PreferenceCollator  # SHIM
-Pairs = PreferenceDataset  # SHIM
-WithReference = ExampleWithReference  # SHIM
-sides_of = split_sides  # SHIM
-length_of = pair_length  # SHIM
-pairs_in = count_pairs  # SHIM
-split = split_pairs  # SHIM

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ...errors import SurestepError
-from ...extension import IGNORED
+from ...extension import IGNORE_INDEX
 from ...losses.hf_caller import TokenLoss
 from ...user_types import Batch, ModelOutput
 from .data import REFERENCE
@@ -54,7 +54,7 @@ class PreferenceLoss(TokenLoss):
     def losses_and_rewards(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each pair's loss, with shape (pairs,), and each answer's reward, with shape (2, pairs)."""
         log_probabilities = answer_log_probabilities(output, batch)
-        answer_lengths = (batch["shift_labels"] != IGNORED).sum(-1).view(2, -1)
+        answer_lengths = (batch["shift_labels"] != IGNORE_INDEX).sum(-1).view(2, -1)
         # An answer's score is its log-ratio to the reference, or without one its mean log-probability per token.
         scores = log_probabilities - batch[REFERENCE] if self.has_reference else log_probabilities / answer_lengths
         chosen, rejected = scores / answer_lengths if self.loss_type == "ipo" else scores

@@ -10,8 +10,8 @@ from ..generate import AnswerPredictor
 from ..predict import RECORDS_PER_CHUNK, Prediction, Predictor, map_model_outputs
 from ..readers.records import DataWarnings, Record
 from ..readers.source import DataSource
-from ..text.token_cache import Encoded, chunks
-from .data import PairEncoder, WithReference, length_of
+from ..text.token_cache import TokenizedExample, chunk_records
+from .data import ExampleWithReference, PreferenceEncoder, pair_length
 from .losses import PreferenceLoss
 from .reference import Reference
 
@@ -27,7 +27,11 @@ class RewardPredictor(Predictor):
     """
 
     def __init__(
-        self, encoder: PairEncoder, loss: PreferenceLoss, reference: Reference | None, answer_predictor: AnswerPredictor
+        self,
+        encoder: PreferenceEncoder,
+        loss: PreferenceLoss,
+        reference: Reference | None,
+        answer_predictor: AnswerPredictor,
     ) -> None:
         super().__init__(answer_predictor.known)
         self.encoder = encoder
@@ -42,11 +46,11 @@ class RewardPredictor(Predictor):
         self._has_pairs = bool(source.first and self.encoder.read.has_sides(source.first))
         if not self._has_pairs:
             return
-        for records in chunks(source, RECORDS_PER_CHUNK):
+        for records in chunk_records(source, RECORDS_PER_CHUNK):
             pairs = list(self._encode_pairs(records, DataWarnings()).values())
             references = {}
             if self.reference:
-                batches = trainer.runtime.eval_batches([length_of(pair) for pair in pairs])
+                batches = trainer.runtime.eval_batches([pair_length(pair) for pair in pairs])
                 references = self.reference.score(trainer, pairs, batches)
             self._pending_references.append(references)
 
@@ -63,8 +67,8 @@ class RewardPredictor(Predictor):
         examples = []
         for pair_number, pair in enumerate(pairs.values()):
             reference = np.array(references.get(pair_number, (0, 0)), np.float32)  # SimPO and ORPO have none.
-            examples.append(WithReference(pair.ids, pair.loss_mask, pair.label, reference))
-        rewards = map_model_outputs(trainer, examples, list(map(length_of, examples)), self._read_rewards)
+            examples.append(ExampleWithReference(pair.ids, pair.loss_mask, pair.label, reference))
+        rewards = map_model_outputs(trainer, examples, list(map(pair_length, examples)), self._read_rewards)
 
         predictions: list[Prediction] = [
             {"prediction": None, "chosen_reward": None, "rejected_reward": None} for _ in records
@@ -73,7 +77,7 @@ class RewardPredictor(Predictor):
             predictions[record_index] = _compare_rewards(*rewards[pair_number])
         return predictions
 
-    def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, Encoded]:
+    def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, TokenizedExample]:
         """Return the pairs by the index of their record. One that has no answer within `max_length` is left out."""
         self.encoder.findings = warnings
         pairs = {index: pair for index, pair in enumerate(map(self.encoder.pair, records)) if pair}

@@ -23,8 +23,8 @@ from ...user_types import Batch, Dataset, ModelOutput, StateDict
 from ..context import TaskContext
 from ..models.pretrained import ModelLoader
 from ..predict import map_model_outputs
-from ..text.token_cache import Encoded
-from .data import Pairs
+from ..text.token_cache import TokenizedExample
+from .data import PreferenceDataset
 from .losses import answer_log_probabilities
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Reference(Callback):
         self._model_name = loader.name
         self._is_used_as_loaded = loader.is_used_as_loaded
         self._model_is_adapter = loader.model_is_adapter
-        self._datasets: dict[str, Pairs] = {}  # By the keys under which checkpoints save their values.
+        self._datasets: dict[str, PreferenceDataset] = {}  # By the keys under which checkpoints save their values.
         self._is_restored = False
         self._has_starting_weights = False
 
@@ -139,7 +139,7 @@ class Reference(Callback):
     def _check_starting_weights(self, trainer: Trainer) -> None:
         """Score a fixed probe pair, to see whether the model has the weights that the run started from."""
         context = self.context
-        probe_pair = Encoded(np.arange(16) % 5 + 1, np.ones(16), 8)  # It has two answers of eight tokens each.
+        probe_pair = TokenizedExample(np.arange(16) % 5 + 1, np.ones(16), 8)  # It has two answers of eight tokens each.
         current: StateDict = {
             "values": self._run_model(trainer, [probe_pair], [[0]])[0],
             "way": _describe_numerics(trainer),
@@ -215,7 +215,7 @@ def _batches_with_new_pairs(trainer: Trainer, after_step: int = 0) -> Iterator[l
             return
 
 
-def _eval_sets(trainer: Trainer) -> dict[str, tuple[Pairs, int]]:
+def _eval_sets(trainer: Trainer) -> dict[str, tuple[PreferenceDataset, int]]:
     """Return each validation and test set with the number of its pairs that are evaluated, under a key for both."""
     config = trainer.config
     val_limit = None

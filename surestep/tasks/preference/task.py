@@ -16,21 +16,21 @@ from ..causal_lm.task import LanguageModelBuilder
 from ..context import TaskContext
 from ..models import hub
 from ..readers.source import DataSource
-from ..text.token_cache import tokenized
+from ..text.token_cache import load_or_tokenize
 from . import PreferenceOptions
 from .data import (
-    PREFERENCE_COLUMNS,
     REFERENCE,
-    PairCollator,
-    PairEncoder,
-    Pairs,
+    PreferenceCollator,
+    PreferenceDataset,
+    PreferenceEncoder,
     PreferenceReader,
-    length_of,
-    pairs_in,
-    split,
+    count_pairs,
+    pair_length,
+    split_pairs,
 )
 from .losses import PreferenceLoss
 from .predictor import RewardPredictor
+from .records import PREFERENCE_COLUMNS
 from .reference import Reference, TrainerWithReference
 
 log = WrappedLogger(__name__)
@@ -63,16 +63,16 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
 
     def create_encoders(self) -> None:
         self.create_language_model_encoder(self.reader.of_prompts())
-        self.encoders = {source: PairEncoder(self.encoder, reader) for source, reader in self.readers.items()}
+        self.encoders = {source: PreferenceEncoder(self.encoder, reader) for source, reader in self.readers.items()}
 
-    def encoder_for(self, source: DataSource) -> PairEncoder:
+    def encoder_for(self, source: DataSource) -> PreferenceEncoder:
         return self.encoders[source]
 
     def eval_dataset(self, source: DataSource) -> Dataset:
-        return Pairs(tokenized(source, self.encoders[source]))
+        return PreferenceDataset(load_or_tokenize(source, self.encoders[source]))
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        return split(tokenized(source, self.encoders[source]), val_share, source.name)
+        return split_pairs(load_or_tokenize(source, self.encoders[source]), val_share, source.name)
 
     def prepare_model(self) -> None:
         super().prepare_model()
@@ -88,14 +88,14 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         hub.hide_batch_key(self.model, REFERENCE)
 
         reference = Reference(self.context, self.loader) if self.loss.has_reference else None
-        task.collate_fn = PairCollator(self.loss.describe())
+        task.collate_fn = PreferenceCollator(self.loss.describe())
         task.loss_fn = self.loss
-        task.batch_weight = pairs_in
-        task.lengths = length_of if self.options.streaming else None
+        task.batch_weight = count_pairs
+        task.lengths = pair_length if self.options.streaming else None
         task.callbacks = [reference] if reference else []
         task.trainer_class = TrainerWithReference
         if self.answer_predictor:
-            encoder = PairEncoder(self.encoder, self.reader)
+            encoder = PreferenceEncoder(self.encoder, self.reader)
             task.predict_fn = RewardPredictor(encoder, self.loss, reference, self.answer_predictor)
 
 

@@ -191,8 +191,3 @@ def _describe_splits(by_split: FilesBySplit) -> str:
     for split, files in by_split.items():
         parts.append(f"{list_names([file.name for file in files])} for {split or 'nothing in particular'}")
     return "; ".join(parts)
-
-
-KINDS = FORMAT_BY_SUFFIX  # SHIM
-suffix_of = data_suffix  # SHIM
-places_named = find_paths  # SHIM

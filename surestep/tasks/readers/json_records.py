@@ -161,6 +161,3 @@ def _explain_error(error: ValueError, path: Path, first_line: int) -> SurestepEr
     hint = " Write one record a line, or one list of them." if error.msg == "Extra data" else ""
     excerpt = error.doc[error.pos : error.pos + 20]
     return SurestepError(f"{place}: {error.msg.removesuffix(' at')} at {excerpt!r}. Correct the JSON.{hint}")
-
-
-decoded = decode_json  # SHIM

@@ -270,13 +270,3 @@ class DataWarnings:
         for message, place in self._first_places.items():
             messages[message] = f"{message} (Records: {self._counts[message]:,}, first at {place}.)"
         return messages
-
-
-as_list = parse_list  # SHIM
-as_text = parse_text  # SHIM
-RUNNING = RUNNING_TEXT  # SHIM
-Number = JsonNumber  # SHIM
-NoValue = InvalidCell  # SHIM
-column_name = normalize_column  # SHIM
-as_written = restore_columns  # SHIM
-with_numbers = parse_numbers  # SHIM

@@ -300,6 +300,3 @@ def _check_is_data_file(path: Path) -> None:
         raise SurestepError(
             f"{path} is a {data_suffix(path)} file. Save it as CSV, .xlsx, JSON Lines, Parquet or plain text."
         )
-
-
-Source = DataSource  # SHIM

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from ...errors import SurestepError
-from ...extension import IGNORED
+from ...extension import IGNORE_INDEX
 from ...losses.hf_caller import LABEL_INDICES
 from ...losses.probing import probing
 from ...user_types import Batch
 from ..generate import Prompt
-from ..generation_metrics import Question, with_questions
+from ..generation_metrics import Question, collate_with_questions
 from ..readers.records import (
     DataWarnings,
     Record,
@@ -298,7 +298,7 @@ class Seq2SeqCollator(Collator):
         self._decoder_start_id = _probe_decoder_start(model)
 
     def __call__(self, examples: list[TokenizedExample]) -> Batch:
-        return with_questions(examples, self._collate)
+        return collate_with_questions(examples, self._collate)
 
     def _collate(self, examples: list[TokenizedExample]) -> Batch:
         sources, targets = zip(*map(split_example, examples), strict=True)
@@ -306,12 +306,12 @@ class Seq2SeqCollator(Collator):
         for target in targets:
             start_id = target[-1] if self._decoder_start_id is None else self._decoder_start_id
             decoder_inputs.append([start_id, *target[:-1]])
-        shift_labels = pad_rows(targets, IGNORED)
+        shift_labels = pad_rows(targets, IGNORE_INDEX)
         return {
             **pad_inputs(sources, self._pad_token_id),
             "decoder_input_ids": pad_rows(decoder_inputs, self._pad_token_id),
             "shift_labels": shift_labels,
-            LABEL_INDICES: (shift_labels.flatten() != IGNORED).nonzero()[:, 0],
+            LABEL_INDICES: (shift_labels.flatten() != IGNORE_INDEX).nonzero()[:, 0],
             "use_cache": False,
         }
 
@@ -335,9 +335,3 @@ def _probe_decoder_start(model: "PreTrainedModel") -> int | None:
         if first_row[0] == 7:
             return None
     raise SurestepError(f"{type(model).__name__} shifts its labels in a way of its own. Write a task for it.")
-
-
-KNOWN = SEQ2SEQ_COLUMNS  # SHIM
-length_of = example_length  # SHIM
-split = split_by_source  # SHIM
-questions = read_questions  # SHIM

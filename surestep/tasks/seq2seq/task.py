@@ -18,7 +18,7 @@ from ..generation_metrics import QUESTION_IDS, create_generated_eval
 from ..models import hub
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset
-from ..text.token_cache import tokenized
+from ..text.token_cache import load_or_tokenize
 from . import Seq2SeqOptions, data
 from .data import Seq2SeqCollator, Seq2SeqDataset, Seq2SeqEncoder, Seq2SeqReader
 
@@ -39,7 +39,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         self.generated_eval = create_generated_eval(options, context.is_predict)
 
     def known_columns(self) -> set[str]:
-        return data.KNOWN | column_names([self.options.source_column, self.options.target_column])
+        return data.SEQ2SEQ_COLUMNS | column_names([self.options.source_column, self.options.target_column])
 
     def create_readers(self) -> None:
         self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
@@ -81,17 +81,17 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         return self.encoders[source]
 
     def eval_dataset(self, source: DataSource) -> Dataset:
-        return self._with_questions(source, Seq2SeqDataset(tokenized(source, self.encoders[source])))
+        return self._with_questions(source, Seq2SeqDataset(load_or_tokenize(source, self.encoders[source])))
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        train, val = data.split(tokenized(source, self.encoders[source]), val_share, source.name)
+        train, val = data.split_by_source(load_or_tokenize(source, self.encoders[source]), val_share, source.name)
         return train, self._with_questions(source, val)
 
     def _with_questions(self, source: DataSource, dataset: TokenDataset) -> TokenDataset:
         """Return a validation or test set as `eval_generate` needs it, if that is on."""
         if not self.generated_eval:
             return dataset
-        questions = data.questions(source, dataset, self.readers[source])
+        questions = data.read_questions(source, dataset, self.readers[source])
         return self.generated_eval.add_questions(source.name, dataset, questions)
 
     def prepare_model(self) -> None:
@@ -103,7 +103,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         hub.hide_batch_key(self.model, QUESTION_IDS)
         task.collate_fn = self.collator
         task.loss_fn = TokenLoss(self.options.label_smoothing)
-        task.lengths = data.length_of if self.options.streaming else None
+        task.lengths = data.example_length if self.options.streaming else None
         task.predict_fn = AnswerPredictor(self.columns, self.generator, self._create_encoder(self.reader).prompts)
         if self.generated_eval:
             self.generated_eval.set_generator(self.generator, [self.val, self.test])

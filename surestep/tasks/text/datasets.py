@@ -18,9 +18,6 @@ from ...extension import named_sets
 from ...user_types import Dataset
 from ..readers.records import Record
 from ..readers.source import DataSource
-from .collation import Collator  # noqa: F401  # SHIM
-from .collation import pad_inputs as with_mask  # noqa: F401  # SHIM
-from .collation import pad_rows as padded  # noqa: F401  # SHIM
 from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records, find_places
 from .token_cache import TokenCache, log_statistics
 
@@ -208,8 +205,3 @@ def split_stratified(
     val_indices = np.sort(by_label[evenly_spaced])
     train_indices = np.setdiff1d(np.arange(size), val_indices)
     return dataset_class(cache, train_indices), dataset_class(cache, val_indices)
-
-
-records_at = select_records  # SHIM
-tokens_needed = required_embedding_rows  # SHIM
-split_evenly = split_stratified  # SHIM

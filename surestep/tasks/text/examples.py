@@ -60,10 +60,6 @@ class TokenizedExample:
         """Which text of a pair each token belongs to. A classifier masks no loss, so it stores these in that byte."""
         return self.loss_mask
 
-    @property
-    def marks(self) -> np.ndarray:  # TEMPORARY: until its users say loss_mask.
-        return self.loss_mask
-
 
 def locate_tokens(
     piece_origin: Origin, preceding_ids: np.ndarray, ids: np.ndarray, tokenizer: "PreTrainedTokenizerBase"

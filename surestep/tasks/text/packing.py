@@ -17,17 +17,17 @@ import torch
 
 from ...callbacks import Callback
 from ...errors import SurestepError
-from ...extension import IGNORED
+from ...extension import IGNORE_INDEX
 from ...losses.hf_caller import LABEL_INDICES, PACKED_BATCH, SHIFT_LABELS
 from ...losses.packing import Boundaries, flash_attention_arguments, keeps_examples_apart, pack_batch, packed_positions
 from ...losses.probing import probing, sample_token_ids
 from .datasets import TokenDataset
-from .token_cache import Encoded, TokenCache, within
+from .token_cache import TokenCache, TokenizedExample, locate_tokens
 
 if TYPE_CHECKING:
     from ...engine import Trainer
 
-Row: TypeAlias = Encoded | list[Encoded]  # A list is a packed row.
+Row: TypeAlias = TokenizedExample | list[TokenizedExample]  # A list is a packed row.
 
 
 def input_length(row: Row) -> int:
@@ -60,17 +60,14 @@ class TokenBlocks:
     def __len__(self) -> int:
         return math.ceil(max(0, self.stop - self.start - 1) / self.length)
 
-    def __getitem__(self, index: int) -> Encoded:
+    def __getitem__(self, index: int) -> TokenizedExample:
         first = self.start + index * self.length
         if self.jitter:
             last_full_start = self.stop - self.length - 1
             first = max(self.start, min(first + np.random.randint(self.length), last_full_start))
         window = slice(first, min(self.stop, first + self.length + 1))
         origin = partial(self.store.place_of_tokens, window)
-        return Encoded(self.store.ids[window], self.store.marks[window], origin=origin)
-
-
-Blocks = TokenBlocks  # SHIM
+        return TokenizedExample(self.store.ids[window], self.store.loss_mask[window], origin=origin)
 
 
 class PackedDataset:
@@ -90,11 +87,8 @@ class PackedDataset:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> list[Encoded]:
+    def __getitem__(self, index: int) -> list[TokenizedExample]:
         return [self.examples[example_index] for example_index in self.rows[index]]
-
-
-Packed = PackedDataset  # SHIM
 
 
 def assign_to_rows(lengths: Sequence[int], max_length: int) -> list[list[int]]:
@@ -117,7 +111,7 @@ def assign_to_rows(lengths: Sequence[int], max_length: int) -> list[list[int]]:
     return rows
 
 
-def arrange_rows(examples: list[Encoded], length: int, packing: bool) -> Sequence[Row]:
+def arrange_rows(examples: list[TokenizedExample], length: int, packing: bool) -> Sequence[Row]:
     """Turn one buffer of a stream's examples into rows, as `TokenBlocks` and `PackedDataset` do for a cache."""
     is_running_text = bool(examples) and examples[0].label < 0
     if is_running_text:
@@ -128,7 +122,7 @@ def arrange_rows(examples: list[Encoded], length: int, packing: bool) -> Sequenc
     return examples
 
 
-def _cut_into_blocks(pieces: list[Encoded], length: int) -> list[Encoded]:
+def _cut_into_blocks(pieces: list[TokenizedExample], length: int) -> list[TokenizedExample]:
     """Join pieces of running text, and cut them into blocks that each read `length` tokens."""
     token_ids = np.concatenate([piece.ids for piece in pieces])
     piece_starts = [0, *accumulate(len(piece.ids) for piece in pieces)]
@@ -136,8 +130,10 @@ def _cut_into_blocks(pieces: list[Encoded], length: int) -> list[Encoded]:
     for start in range(0, len(token_ids) - 1, length):
         window = token_ids[start : start + length + 1]
         piece_index = bisect_right(piece_starts, start) - 1  # A block's origin is the piece in which it starts.
-        origin = partial(within, pieces[piece_index].origin, token_ids[piece_starts[piece_index] : start], window)
-        blocks.append(Encoded(window, np.ones(len(window), bool), origin=origin))
+        origin = partial(
+            locate_tokens, pieces[piece_index].origin, token_ids[piece_starts[piece_index] : start], window
+        )
+        blocks.append(TokenizedExample(window, np.ones(len(window), bool), origin=origin))
     return blocks
 
 
@@ -153,17 +149,17 @@ def collate(rows: Sequence[Row]) -> dict[str, object]:
     row_lengths = [input_length(row) for row in rows]
     shape = len(rows), max(row_lengths)
     input_ids = np.zeros(shape, np.int64)
-    labels = np.full(shape, IGNORED, np.int64)
+    labels = np.full(shape, IGNORE_INDEX, np.int64)
     for row_index, row in enumerate(rows):
         start = 0
         for example in _examples_in(row):
             stop = start + len(example.ids) - 1
             input_ids[row_index, start:stop] = example.ids[:-1]
-            labels[row_index, start:stop] = np.where(example.marks[1:], example.ids[1:], IGNORED)
+            labels[row_index, start:stop] = np.where(example.loss_mask[1:], example.ids[1:], IGNORE_INDEX)
             start = stop
 
     batch = {"input_ids": torch.from_numpy(input_ids), SHIFT_LABELS: torch.from_numpy(labels), "use_cache": False}
-    label_indices = np.flatnonzero(labels != IGNORED)
+    label_indices = np.flatnonzero(labels != IGNORE_INDEX)
     if len(label_indices) < labels.size:
         batch[LABEL_INDICES] = torch.from_numpy(label_indices)
     if _has_packed_rows(rows):
@@ -182,9 +178,6 @@ def collate_for_flash_attention(rows: Sequence[Row]) -> dict[str, object]:
     return collate([examples]) | flash_attention_arguments(boundaries)
 
 
-collate_in_one_row = collate_for_flash_attention  # SHIM
-
-
 def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
     """Collate for a mixture of experts, whose routers' loss is over every token of an example, and over no padding.
 
@@ -193,10 +186,12 @@ def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
     are joined into one that has no padding.
     """
 
-    def with_last_token_read(example: Encoded) -> Encoded:
+    def with_last_token_read(example: TokenizedExample) -> TokenizedExample:
         if len(example.ids) > most:
             return example
-        return Encoded(np.append(example.ids, 0), np.append(example.marks, 0))  # The added token has no label.
+        return TokenizedExample(
+            np.append(example.ids, 0), np.append(example.loss_mask, 0)
+        )  # The added token has no label.
 
     examples = [with_last_token_read(example) for example in _all_examples(rows)]
     if _has_packed_rows(rows):
@@ -220,11 +215,11 @@ def _has_packed_rows(rows: Sequence[Row]) -> bool:
     return any(isinstance(row, list) for row in rows)
 
 
-def _examples_in(row: Row) -> list[Encoded]:
+def _examples_in(row: Row) -> list[TokenizedExample]:
     return row if isinstance(row, list) else [row]
 
 
-def _all_examples(rows: Sequence[Row]) -> list[Encoded]:
+def _all_examples(rows: Sequence[Row]) -> list[TokenizedExample]:
     return list(chain.from_iterable(map(_examples_in, rows)))
 
 
@@ -235,7 +230,7 @@ class CheckPacking(Callback):
         runtime = trainer.runtime
 
         def run_packed(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
-            row = [Encoded(token_ids, np.ones(len(token_ids))) for token_ids in (first, second)]
+            row = [TokenizedExample(token_ids, np.ones(len(token_ids))) for token_ids in (first, second)]
             batch = runtime.collate([row, row])  # Some kernels keep examples apart only in a batch of one row.
             del batch[SHIFT_LABELS]  # Without labels, the model returns its logits.
             logits = runtime.forward(batch).logits

@@ -13,7 +13,6 @@ from ...errors import SurestepError
 from ...extension import Mix, weights_by_name
 from ...messages import WrappedLogger, list_names
 from ...user_types import Dataset
-from ..context import TaskContext
 from ..options import VAL_SHARE
 from ..readers.folders import SPLIT_WORDS, TEST, TRAIN, VALIDATION
 from ..readers.records import RUNNING_TEXT, normalize_column
@@ -43,10 +42,8 @@ class DataSources:
         known_columns: Collection[str],
         streaming: bool,
         encoding: str | None,
-        is_predict: bool | None = None,
+        is_predict: bool,
     ) -> None:
-        if is_predict is None:  # TEMPORARY
-            is_predict = TaskContext.current().is_predict
         if not (any(options) or is_predict):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
         train_data, val_data, test_data = map(name_sets, options, ("train_data", "val_data", "test_data"))

@@ -271,7 +271,3 @@ def _freeze_clock(source: str, now: datetime | None) -> str:
     codes = sorted(set(re.findall(r"(?<!\{)%-?[aAbBcdDeFHIjmMpSTUwWxXyYzZ]", source)))
     filters = "".join(f" | replace('{code}', {json.dumps(now.strftime(code))})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
-
-
-TemplateRefuses = ChatTemplateError  # SHIM
-sources_of = template_sources  # SHIM

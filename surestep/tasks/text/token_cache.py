@@ -53,7 +53,7 @@ class TokenCache:
     def __init__(self, folder: Path, file_names: list[str]) -> None:
         self.folder = folder
         self._file_names = file_names
-        state = json.loads((folder / checkpoints.STATE).read_bytes())
+        state = json.loads((folder / checkpoints.STATE_FILE).read_bytes())
         self.counts: dict[str, int] = state["counts"]
         self.fingerprint: str = state["fingerprint"]  # A hash of the examples.
         self.warnings: list[str] = state["warnings"]
@@ -73,10 +73,6 @@ class TokenCache:
     def loss_mask(self) -> np.ndarray:
         """The loss masks of all examples, one after the other."""
         return self._map(_LOSS_MASK, np.uint8)
-
-    @property
-    def marks(self) -> np.ndarray:  # TEMPORARY: until its users say loss_mask.
-        return self.loss_mask
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -126,7 +122,7 @@ def load_or_tokenize(source: DataSource, encoder: Encoder) -> TokenCache:
     """
     folder = _cache_root() / _cache_key(source, encoder)
     try:
-        if checkpoints.fault(folder):
+        if checkpoints.find_damage(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             _build_under_lock(source, encoder, folder)
     except OSError as error:
@@ -185,10 +181,10 @@ def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> Non
     with folder.with_suffix(".lock").open("a") as lock:
         with suppress(OSError):  # Lustre without flock, NFS without its lock daemon and many FUSE mounts cannot lock.
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            for draft in folder.parent.glob(f"{files.draft_of(folder).name}*"):  # A killed job has left it behind.
+            for draft in folder.parent.glob(f"{files.draft_path(folder).name}*"):  # A killed job has left it behind.
                 files.delete(draft)
-        if fault := checkpoints.fault(folder):
-            if (folder / checkpoints.STATE).exists():
+        if fault := checkpoints.find_damage(folder):
+            if (folder / checkpoints.STATE_FILE).exists():
                 log.warning(f"The token cache of {source.name} is built again, since {fault}.", on_rank0=False)
             _build(source, encoder, folder)
 
@@ -198,12 +194,12 @@ def _build(source: DataSource, encoder: Encoder, folder: Path) -> None:
 
     All ranks write the same bytes, so they do each other no harm where there is no lock.
     """
-    draft = files.draft_of(folder).with_suffix(f".{uuid4().hex}")
+    draft = files.draft_path(folder).with_suffix(f".{uuid4().hex}")
     try:
         draft.mkdir()
         _write_files(source, encoder, draft)
         folder.mkdir(exist_ok=True)
-        for name in (_IDS, _LOSS_MASK, _ROWS, _PLACES, checkpoints.STATE):
+        for name in (_IDS, _LOSS_MASK, _ROWS, _PLACES, checkpoints.STATE_FILE):
             (draft / name).replace(folder / name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -298,9 +294,3 @@ class _PlaceFormatter:
             self._number += 1
         name_length = len(self._file_names[self._number])
         return f"{self._number}{place[name_length:]}"
-
-
-Encoded = TokenizedExample  # SHIM
-within = locate_tokens  # SHIM
-chunks = chunk_records  # SHIM
-tokenized = load_or_tokenize  # SHIM

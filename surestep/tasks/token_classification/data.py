@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 from ...errors import SurestepError
-from ...extension import IGNORED
+from ...extension import IGNORE_INDEX
 from ...messages import WrappedLogger
 from ...user_types import ModelOutput
 from ..models.pretrained import ModelLoader
-from ..predict import Predictor, from_outputs
+from ..predict import Predictor, map_model_outputs
 from ..readers.conll import CONLL
 from ..readers.records import (
     DataWarnings,
@@ -267,11 +267,11 @@ class TaggingCollator(Collator):
     def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
         sentences = [_unpack(example) for example in examples]
         batch = pad_inputs([sentence.token_ids for sentence in sentences], self._pad_token_id)
-        labels = np.full(batch["input_ids"].shape, IGNORED, np.int64)
+        labels = np.full(batch["input_ids"].shape, IGNORE_INDEX, np.int64)
         for row, sentence in zip(labels, sentences, strict=True):
             has_token = sentence.first_tokens != NO_TOKEN
             row[sentence.first_tokens[has_token]] = sentence.tag_ids[has_token]
-        tag_ids = pad_rows([sentence.tag_ids for sentence in sentences], IGNORED)
+        tag_ids = pad_rows([sentence.tag_ids for sentence in sentences], IGNORE_INDEX)
         first_tokens = pad_rows([sentence.first_tokens for sentence in sentences], NO_TOKEN)
         return batch | {"labels": torch.from_numpy(labels), WORDS_KEY: torch.stack([tag_ids, first_tokens], dim=-1)}
 
@@ -295,7 +295,7 @@ def predict_tags(output: ModelOutput, batch: Mapping[str, torch.Tensor]) -> list
     true_tags, first_tokens = batch[WORDS_KEY].cpu().unbind(-1)
     by_token = output.logits.argmax(-1).cpu()
     by_word = by_token.gather(1, first_tokens.clamp(min=0)).where(first_tokens != NO_TOKEN, NO_TOKEN)
-    is_word = true_tags != IGNORED
+    is_word = true_tags != IGNORE_INDEX
     return [(by_word[row][is_word[row]], true_tags[row][is_word[row]]) for row in range(len(true_tags))]
 
 
@@ -329,7 +329,7 @@ class TaggingPredictor(Predictor):
             words = self._encoder.reader.read_words(record)
             sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # Any tags will do.
         examples = self._encoder.encode_sentences(sentences)
-        results = from_outputs(trainer, examples, [example.label for example in examples], predict_tags)
+        results = map_model_outputs(trainer, examples, [example.label for example in examples], predict_tags)
         tags = self._encoder.tags
         rows: list[dict[str, object]] = []
         for index in range(len(records)):
@@ -337,14 +337,3 @@ class TaggingPredictor(Predictor):
             tag_ids = tags.fill_missing(predicted).tolist()
             rows.append({"prediction": [None if tag_id == NO_TOKEN else tags.exported[tag_id] for tag_id in tag_ids]})
         return rows
-
-
-KNOWN = TAGGING_COLUMNS  # SHIM
-OF_WORDS = WORDS_KEY  # SHIM
-SentenceReader = TaggingReader  # SHIM
-TagEncoder = TaggingEncoder  # SHIM
-TagCollator = TaggingCollator  # SHIM
-TagPredictor = TaggingPredictor  # SHIM
-first_places = collect_tags  # SHIM
-guesses = predict_tags  # SHIM
-tokenizer_for_words = load_word_tokenizer  # SHIM

@@ -11,7 +11,7 @@ import torch
 
 from ...errors import SurestepError, did_you_mean
 from ...messages import WrappedLogger, list_names
-from ..classification.problems import of_classes
+from ..classification.problems import class_metrics
 from ..models.heads import Numbering
 
 log = WrappedLogger(__name__)
@@ -63,7 +63,7 @@ class TagSet:
         """Return the accuracy over words, with the precision, recall and F1 over entities, or else the macro-F1."""
         predicted = [self.fill_missing(predicted_tags) for predicted_tags, _ in sentences]
         true = [true_tags for _, true_tags in sentences]
-        word_metrics = of_classes(torch.cat(predicted) + 1, torch.cat(true) + 1)  # NO_TOKEN becomes a class, 0.
+        word_metrics = class_metrics(torch.cat(predicted) + 1, torch.cat(true) + 1)  # NO_TOKEN becomes a class, 0.
         if not self._marks_entities:
             return word_metrics
         predicted_entities = self._collect_entities(predicted)
@@ -158,7 +158,3 @@ def _is_entity_tag(name: str) -> bool:
 
 def _are_entity_tags(names: Collection[str]) -> bool:
     return any(name[:1] in "BI" for name in names) and all(map(_is_entity_tag, names))
-
-
-Tags = TagSet  # SHIM
-tag_names = order_tags  # SHIM

@@ -12,22 +12,22 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..models import heads, hub
 from ..readers.source import DataSource
-from ..text.datasets import LabelledTokenDataset, split_evenly, tokens_before_labels
-from ..text.token_cache import tokenized
+from ..text.datasets import LabelledTokenDataset, split_stratified, tokens_before_labels
+from ..text.token_cache import load_or_tokenize
 from . import TokenClassificationOptions
 from .data import (
-    KNOWN,
-    OF_WORDS,
-    SentenceReader,
-    TagCollator,
-    TagEncoder,
-    TagPredictor,
-    first_places,
-    guesses,
+    TAGGING_COLUMNS,
+    WORDS_KEY,
+    TaggingCollator,
+    TaggingEncoder,
+    TaggingPredictor,
+    TaggingReader,
+    collect_tags,
+    load_word_tokenizer,
+    predict_tags,
     tag_loss,
-    tokenizer_for_words,
 )
-from .tags import Tags, tag_names
+from .tags import TagSet, order_tags
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -40,48 +40,50 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
 
     def __init__(self, options: TokenClassificationOptions, context: TaskContext) -> None:
         super().__init__(options, context)
-        self.reader = SentenceReader(options.text_column, options.label_column)
+        self.reader = TaggingReader(options.text_column, options.label_column)
         self.label_arguments = heads.pop_label_arguments(self.model_kwargs)
 
     def known_columns(self) -> set[str]:
-        return KNOWN | column_names([self.options.text_column, self.options.label_column])
+        return TAGGING_COLUMNS | column_names([self.options.text_column, self.options.label_column])
 
     def create_readers(self) -> None:
         self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
         # Each tag of the training data, with the file and line where it first occurs.
-        self.tag_places = first_places({source: self.readers[source] for source in self.sources.train.values()})
+        self.tag_places = collect_tags({source: self.readers[source] for source in self.sources.train.values()})
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
-        return tokenizer_for_words(self.loader)
+        return load_word_tokenizer(self.loader)
 
     def load_model(self) -> "PreTrainedModel":
         from transformers import AutoModelForTokenClassification
 
         model_tags = self.loader.config().id2label.values()
-        names = tag_names(self.tag_places, may_add=not self.label_arguments, known=model_tags)
-        self.tags = Tags(heads.number_labels(self.loader, names, self.label_arguments))
+        names = order_tags(self.tag_places, may_add=not self.label_arguments, known=model_tags)
+        self.tags = TagSet(heads.number_labels(self.loader, names, self.label_arguments))
         return heads.load_with_head(self.loader, AutoModelForTokenClassification, self.tags.exported, self.tokenizer)
 
     def create_encoders(self) -> None:
         self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
         self.encoders = {source: self._create_encoder(reader) for source, reader in self.readers.items()}
 
-    def _create_encoder(self, reader: SentenceReader) -> TagEncoder:
-        return TagEncoder(self.tokenizer, reader, self.tags, self.max_length)
+    def _create_encoder(self, reader: TaggingReader) -> TaggingEncoder:
+        return TaggingEncoder(self.tokenizer, reader, self.tags, self.max_length)
 
-    def encoder_for(self, source: DataSource) -> TagEncoder:
+    def encoder_for(self, source: DataSource) -> TaggingEncoder:
         return self.encoders[source]
 
     def eval_dataset(self, source: DataSource) -> Dataset:
-        return LabelledTokenDataset(tokenized(source, self.encoders[source]))
+        return LabelledTokenDataset(load_or_tokenize(source, self.encoders[source]))
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        return split_evenly(tokenized(source, self.encoders[source]), LabelledTokenDataset, val_share, source.name)
+        return split_stratified(
+            load_or_tokenize(source, self.encoders[source]), LabelledTokenDataset, val_share, source.name
+        )
 
     def complete_task(self, task: Task) -> None:
-        hub.hide_batch_key(self.model, OF_WORDS)
-        task.collate_fn = TagCollator(self.tokenizer, self.tags)
+        hub.hide_batch_key(self.model, WORDS_KEY)
+        task.collate_fn = TaggingCollator(self.tokenizer, self.tags)
         task.loss_fn = partial(tag_loss, smoothing=self.options.label_smoothing)
         task.lengths = tokens_before_labels if self.options.streaming else None
-        task.metrics = {"figures": (guesses, self.tags.figures)}
-        task.predict_fn = TagPredictor(self.columns, self._create_encoder(self.reader))
+        task.metrics = {"figures": (predict_tags, self.tags.figures)}
+        task.predict_fn = TaggingPredictor(self.columns, self._create_encoder(self.reader))

@@ -1,1 +1,0 @@
-from .datasets import create_encoder as choose_encoder  # noqa: F401  # SHIM
