@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from . import seeding
@@ -30,6 +29,7 @@ from .checkpoint.model_card import ModelCard
 from .checkpoint.warm_start import warm_start
 from .checkpoint.weights import use_weights_from
 from .config import Config
+from .data.datasets import Lengths
 from .data.pipeline import BatchToDevice
 from .data.plan import Step
 from .errors import SurestepError
@@ -114,7 +114,7 @@ class Trainer:
         batch_fn: Callable[[Batch], Batch] | None = None,
         train_batch_fn: Callable[[Batch], Batch] | None = None,
         batch_weight: Callable[[Batch], object] | None = None,
-        lengths: Sequence[float] | np.ndarray | Callable[[Example], float] | None = None,
+        lengths: Lengths | None = None,
         sampler: Iterable[int] | None = None,
         optimizers: object = None,
         companions: Mapping[str, torch.nn.Module] | None = None,
@@ -207,7 +207,7 @@ class Trainer:
         ranks = self._launch.ranks
         datasets = [pipeline_builder.data.dataset, self.val_dataset, self.test_dataset]
         materialize_lazy_modules(
-            user_model, self.objective, datasets, pipeline_builder.batch_loader, pipeline_builder.place
+            user_model, self.objective, datasets, pipeline_builder.batch_loader, pipeline_builder.to_device
         )
         place_companions_and_loss(user_model, ranks)
 

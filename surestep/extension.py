@@ -28,7 +28,7 @@ from .run.launch import Launch
 from .run.mirror import MirroredRun
 from .run.provenance import get_versions
 from .state import Progress
-from .storage.records import SPEC_KEYS, CheckpointState, RunRecord
+from .storage.records import CheckpointState, RunRecord
 from .storage.remote import RemoteDirectory
 from .storage.run_directory import RunDirectory
 
@@ -38,7 +38,6 @@ __all__ = [
     "IGNORE_INDEX",
     "NUMERIC_PACKAGES",
     "SKIP_UPDATE",
-    "SPEC_KEYS",
     "AfterStep",
     "ConfigConflict",
     "Launch",
@@ -88,4 +87,4 @@ def read_stored_run(launch: Launch, trains: bool) -> tuple[CheckpointState, RunR
 
     launch.ranks.on_rank0(check_mirror)
     state = folder.stored_state(config.resume)
-    return state, next((record for record in records if record), {})
+    return state, next((record for record in records if record), RunRecord())

@@ -33,7 +33,7 @@ from .optim.updater import Updater
 from .run.outputs import Outputs
 from .run.spec import TRAINING_DATA, RunSpec, is_other_base
 from .storage import checkpoints
-from .storage.records import CheckpointState, SpecRecord, TaskState
+from .storage.records import CheckpointState, Options, SpecRecord, TaskState
 from .storage.run_directory import RunDirectory
 from .user_types import Batch, Dataset, Example, ModelOutput, StateDict
 
@@ -365,6 +365,10 @@ class Runtime:
         """Return how this Trainer differs from a run.json or state.json, in the options that decide the result."""
         return self._spec.other_recipe(stored)
 
+    def total_steps_with(self, options: Options) -> int:
+        """Return how many steps a run over this Trainer's data has under the stored `options`."""
+        return self._pipeline.steps_for(options["max_steps"], options["num_epoch"])  # type: ignore[arg-type]
+
     def has_other_training_data(self, stored: SpecRecord) -> bool:
         """Return whether the training set's digest differs from that in a run.json or state.json. Collective."""
         self._spec.measure()
@@ -372,7 +376,7 @@ class Runtime:
 
     def has_other_base_weights(self, stored: SpecRecord) -> bool:
         """Return whether an adapter's frozen base differs from that of a run.json or state.json. Collective."""
-        return is_other_base(stored.get("base_weights"), self._spec.base)
+        return is_other_base(stored.get("base_weights", {}), self._spec.base)
 
 
 def _find_peak_learning_rates(updater: Updater) -> list[float]:

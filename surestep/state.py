@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypedDict
 
+from .stream_position import StreamPosition
 from .user_types import StateDict
 
 # The requests are bit flags. Any one rank may make one, and all ranks then act on it at the same step.
@@ -37,7 +38,7 @@ class Progress:
     def __init__(self) -> None:
         self.train_state: TrainState = {"step": 0, "epoch": 0.0}
         self.figures: dict[str, float] = {}  # The latest value of each metric.
-        self.stream_position: StateDict | None = None  # Where a resume would start reading an iterable dataset.
+        self.stream_position: StreamPosition | None = None  # Where a resume would start reading an iterable dataset.
         self.evaluated_at = -1  # The step of the last evaluation on the validation set.
         self.logged_at: dict[str, int] = {}  # For each metric that this launch has logged, the step of its value.
         self._previous_epoch = 0.0
@@ -52,7 +53,7 @@ class Progress:
         """The number of epochs that are done, with the fraction of the current one."""
         return self.train_state["epoch"]
 
-    def advance(self, step: int, epoch: float, stream_position: StateDict | None = None) -> None:
+    def advance(self, step: int, epoch: float, stream_position: StreamPosition | None = None) -> None:
         """Record that `step` is done."""
         self._previous_epoch = self.epoch
         self.train_state["step"] = step

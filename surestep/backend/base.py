@@ -40,7 +40,7 @@ from ..config import Config
 from ..optim.selection import ParameterReplacements
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
-from ..storage.shards import Shard
+from ..storage.shards import Shard, ShardEntry
 from ..storage.tensors import strip_compile_prefix
 from ..user_types import Batch, ModelOutput, StateDict
 from .collectives import broadcast_buffers, persistent_buffer_names
@@ -319,7 +319,7 @@ class Backend(ABC):
         """Return the phrases that follow the number of processes in `layout_description`."""
 
     @abstractmethod
-    def describe_shards(self) -> list[StateDict]:
+    def describe_shards(self) -> list[ShardEntry]:
         """Return where each parameter lies in this rank's files, so that another layout can read the checkpoint."""
 
     @abstractmethod

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config import Config
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
-from ..storage.shards import WEIGHTS_FILE, Shard, accelerate_file
+from ..storage.shards import WEIGHTS_FILE, Shard, ShardEntry, accelerate_file
 from ..storage.tensors import strip_compile_prefix
 from ..user_types import StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms
@@ -201,7 +201,7 @@ class DDPBackend(Backend):
     def _describe_parallelism(self) -> list[str]:
         return ["DDP"] if self.ranks.dp_size > 1 else []
 
-    def describe_shards(self) -> list[StateDict]:
+    def describe_shards(self) -> list[ShardEntry]:
         return [shard.describe() for shard in self.shards()] if self.ranks.rank == 0 else []
 
     def weights_for_checkpoint(self) -> StateDict:

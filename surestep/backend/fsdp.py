@@ -24,7 +24,7 @@ from ..messages import list_names
 from ..optim.selection import ParameterReplacements
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
-from ..storage.shards import WEIGHTS_FILE, Shard, fsdp_file, load_mapped
+from ..storage.shards import WEIGHTS_FILE, Shard, ShardEntry, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
 from ..user_types import StateDict
 from .base import AcceptsNorm, ParameterNorms, Prepared
@@ -386,7 +386,8 @@ class FSDPBackend(BitwiseBackend):
                 if attribute == "_extra_state":
                     self.model.get_submodule(module_name).set_extra_state(weights[name])
                 else:
-                    local_part(self.masters.get(tensor, tensor)).copy_(self._local_part_like(tensor, weights[name]))
+                    target = self.masters[tensor] if tensor in self.masters else tensor  # noqa: SIM401
+                    local_part(target).copy_(self._local_part_like(tensor, weights[name]))
 
     # Checkpoints. Each rank's file holds its shards of the trained weights and of the optimizers' state, and the
     # weights file holds all else. `torch.distributed.checkpoint` is not used, because its metadata is a pickle.
@@ -403,7 +404,7 @@ class FSDPBackend(BitwiseBackend):
             phrases.append("bitwise")
         return phrases
 
-    def describe_shards(self) -> list[StateDict]:
+    def describe_shards(self) -> list[ShardEntry]:
         # A shard without a span is a replicated parameter, which is listed only once.
         return [shard.describe() for shard in self.shards() if shard.span is not None or self.ranks.rank == 0]
 

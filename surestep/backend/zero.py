@@ -32,7 +32,7 @@ from ..optim.joint import JointOptimizer
 from ..optim.updater import Updater
 from ..optim.user_optimizers import is_schedule_free
 from ..storage.records import ParallelLayout
-from ..storage.shards import Shard, Span
+from ..storage.shards import Shard, ShardEntry, Span
 from ..storage.tensors import HALF_DTYPES, full_shape
 from ..user_types import Batch, ModelOutput, StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms
@@ -315,7 +315,7 @@ class ZeroBackend(Backend):
     def _describe_parallelism(self) -> list[str]:
         return [f"ZeRO-{self.zero_stage}"]
 
-    def describe_shards(self) -> list[StateDict]:
+    def describe_shards(self) -> list[ShardEntry]:
         return [shard.describe() for shard in self.shards()]
 
     def weights_for_checkpoint(self) -> StateDict:

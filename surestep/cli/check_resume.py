@@ -21,7 +21,7 @@ import torch.distributed as dist
 from ..callbacks import Callback
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..extension import content_hash, free_port, leave_together
+from ..extension import content_hash, destroy_process_groups, find_free_port
 from ..messages import WrappedLogger, rank
 from .build import build_trainer, drop_observers
 from .flags import parse
@@ -122,7 +122,7 @@ def _launch(work_dir: Path, argv: Sequence[str], *, stop_half_way: bool) -> list
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_parent])),
         "TORCHELASTIC_USE_AGENT_STORE": "False",
-        "MASTER_PORT": str(_gather(free_port(""))[0]),
+        "MASTER_PORT": str(_gather(find_free_port(""))[0]),
     }
     command = [sys.executable, "-m", __name__, str(work_dir), "half" if stop_half_way else "whole", *argv]
     child = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL)
@@ -188,7 +188,7 @@ def _train_with_trace(work_dir: str, length: str, *argv: str) -> None:
     request.config = request.config.changed(isolated | every_step)
     tracer = _Tracer(stop_half_way=length == "half")
     build_trainer(request, lambda callbacks: [*drop_observers(callbacks), tracer]).train()
-    leave_together()
+    destroy_process_groups()
 
 
 if __name__ == "__main__":

@@ -15,14 +15,14 @@ from pathlib import Path
 from ..config import Config
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..extension import TRAINED_WITH, Ranks, SkippedSteps
+from ..extension import Ranks, SkippedSteps
 from ..messages import WrappedLogger, list_names
 from ..replay.causes import find_data_changes, find_environment_changes, guess_unrecorded_changes
 from ..replay.compare_logs import ROUNDING_TOLERANCE, compare_logs, find_largest_difference
 from ..replay.scratch import copy_with_links, step_of_checkpoint
 from ..storage import checkpoints, files
 from ..storage.history import RunHistory
-from ..storage.records import FORMAT, ForkOrigin
+from ..storage.records import FORMAT, ForkOrigin, extract_spec
 from ..storage.run_directory import RUN_FILE, Lineage, RunDirectory, read_export_record
 from .build import build_trainer
 from .flags import Request
@@ -102,7 +102,8 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
     latest_step = parent.reached if requested_step is None else requested_step
     skipped_by_fork = SkippedSteps(request.config.skip_steps)
     for segment in parent.legs_between(0, latest_step):
-        skipped_by_parent = SkippedSteps(Config(skip_steps=segment.launch["config"].get("skip_steps", [])).skip_steps)
+        parent_config = Config.model_validate({"skip_steps": segment.launch["config"].get("skip_steps", [])})
+        skipped_by_parent = SkippedSteps(parent_config.skip_steps)
         newly_skipped = skipped_by_fork.first_not_in(skipped_by_parent, segment.start)
         if newly_skipped and newly_skipped <= min(latest_step, segment.end):
             log.info(f"The fork begins after step {newly_skipped - 1}, so that step {newly_skipped} can be left out.")
@@ -123,7 +124,7 @@ def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> R
             )
         return request
 
-    sizes = parent.sizes_of(launch)
+    sizes = launch.get("sizes")
     if request.config.global_batch_size or not sizes:
         return request
     step_size = {"global_batch_size": sizes["global_batch_size"], "gradient_accumulation_steps": None}
@@ -238,7 +239,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: P
         "format": FORMAT,
         **lineage.for_run_json(),
         "finished": False,
-        **{key: parent.record[key] for key in TRAINED_WITH if key in parent.record},
+        **extract_spec(parent.record),
         "forked_from": {**origin, "launches": launches},
     }
     files.write_json(draft / RUN_FILE, record)

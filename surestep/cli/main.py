@@ -28,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         exit_code = _run_command(sys.argv[1:] if argv is None else argv)
         # Only a command that has imported the engine can have joined a process group.
         if argv is None and "surestep.engine" in sys.modules:
-            from ..extension import leave_together
+            from ..extension import destroy_process_groups
 
-            leave_together()
+            destroy_process_groups()
         if exit_code:
             raise SystemExit(exit_code)
 

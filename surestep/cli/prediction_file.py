@@ -127,6 +127,7 @@ class PredictionFile:
             writer.writerow(map(format_cell, columns))
             for line_number, line in enumerate(lines, 1):
                 row = decode_json(line, self._temp_jsonl, line_number)
+                assert isinstance(row, dict)
                 writer.writerow([format_cell(row.get(name)) for name in columns])
 
     def _publish(self, temp_path: Path) -> None:

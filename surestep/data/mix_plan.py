@@ -20,12 +20,12 @@ from torch.utils.data import IterableDataset
 
 from .. import seeding
 from ..errors import SurestepError
+from ..stream_position import StreamPosition
 from ..user_types import Dataset, Example
 from .epochs import find_epoch_aware_datasets
 from .mix import Mix
 from .plan import BUCKET_STEPS, BatchSizes, ShuffledPlan, Step, Steps
 from .stream import StreamPlan, is_stream
-from .stream_position import StreamPosition
 
 # About this many slots are computed at a time. The order of smaller sets depends on it, so it must never change.
 BLOCK_SIZE = 4096

@@ -10,6 +10,7 @@ import torch
 
 from ..config import Config
 from ..messages import WarnOnce, WrappedLogger
+from ..stream_position import StreamPosition
 from ..user_types import Batch
 from .containers import to_device
 from .datasets import TrainingSet, UserBatchSampler
@@ -23,7 +24,6 @@ from .sharded_stream import ShardedPlan
 from .skipped_steps import SkippedSteps
 from .stream import StreamPlan
 from .stream_checks import Gather, RankAgreementCheck
-from .stream_position import StreamPosition
 from .user_loader import SampledPlan
 
 log = WrappedLogger(__name__)

@@ -34,10 +34,10 @@ import numpy as np
 
 from .. import seeding
 from ..errors import SurestepError
+from ..stream_position import StreamPosition
 from ..user_types import Batch, Example
 from .batching import TokenBudget, boundaries_by_count, boundaries_by_tokens
 from .containers import pin_batch
-from .stream_position import StreamPosition
 
 if TYPE_CHECKING:
     from .eval_loader import ProbeBatch

@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .. import seeding
 from ..errors import SurestepError
 from ..messages import WarnOnce, WrappedLogger
+from ..stream_position import RankPosition, StreamPosition, WorkerPosition, start_of_pass
 from ..user_types import Dataset, Example
 from .epochs import pause_before, set_epoch
 from .hashing import Digest, content_hash, digest_examples
@@ -24,7 +25,6 @@ from .loader import BatchLoader, load_sharded
 from .plan import BatchSizes, Step, Steps
 from .stream import NOT_REPEATED_WARNING, LengthFn, StreamPlan, StreamReader, pass_too_short_error, reopen_pass, seek
 from .stream_checks import Gather
-from .stream_position import RankPosition, StreamPosition, WorkerPosition, start_of_pass
 
 log = WrappedLogger(__name__)
 

@@ -21,11 +21,11 @@ from torch.utils.data import IterableDataset
 from .. import seeding
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..stream_position import PassStart, StreamPosition, start_of_pass
 from ..user_types import Dataset, Example, StateDict
 from .epochs import pause_before, set_epoch
 from .hashing import Digest, content_hash, digest_examples
 from .plan import BatchSizes, Steps
-from .stream_position import PassStart, StreamPosition, start_of_pass
 
 log = WrappedLogger(__name__)
 

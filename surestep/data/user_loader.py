@@ -17,12 +17,12 @@ from .. import seeding
 from ..config import Config
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..stream_position import StreamPosition
 from ..user_types import Batch, Dataset, Example
 from .collators import CollateFn
 from .datasets import TrainingSet, UserBatchSampler
 from .plan import BatchSizes, ShuffledPlan, Steps
 from .stream import is_stream
-from .stream_position import StreamPosition
 
 log = WrappedLogger(__name__)
 

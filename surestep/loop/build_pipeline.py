@@ -3,16 +3,15 @@
 That takes two stages, because `batch_size: auto` needs to load batches before the batch size is known.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
-import numpy as np
 from torch.utils.data import DataLoader
 
 from .. import seeding
 from ..backend import Ranks
 from ..data import user_loader
 from ..data.collators import choose_collator
-from ..data.datasets import TrainingSet, make_token_budget
+from ..data.datasets import Lengths, TrainingSet, UserBatchSampler, make_token_budget
 from ..data.loader import BatchLoader
 from ..data.loss_weights import BatchWeigher, shifts_labels
 from ..data.pipeline import BatchToDevice, DataPipeline
@@ -38,21 +37,22 @@ class PipelineBuilder:
         dataset: Dataset,
         collate_fn: Callable[[list[Example]], Batch] | None,
         batch_weight: Callable[[Batch], object] | None,
-        lengths: Sequence[float] | np.ndarray | Callable[[Example], float] | None,
+        lengths: Lengths | None,
         sampler: Iterable[int] | None,
     ) -> None:
         self._resolved = resolved
         self._objective = objective
-        self._to_device = to_device
+        self.to_device = to_device
         config = resolved.options.config
+        order: Iterable[int] | UserBatchSampler | None = sampler
         if isinstance(dataset, DataLoader):
-            dataset, loader_collate_fn, sampler = user_loader.unpack_train_loader(dataset, sampler, config.shuffle)
+            dataset, loader_collate_fn, order = user_loader.unpack_train_loader(dataset, sampler, config.shuffle)
             collate_fn = collate_fn or loader_collate_fn
         has_batch_fn = to_device.batch_fn is not None
         objective.call.uses_default_collator = collate_fn is None and not has_batch_fn
         collate_fn = choose_collator(collate_fn, dataset, objective.call.parameter_names, has_batch_fn)
 
-        self.data = TrainingSet(dataset, lengths, sampler, config, resolved.global_batch)
+        self.data = TrainingSet(dataset, lengths, order, config, resolved.global_batch)
         indexed_dataset = None if self.data.is_stream else self.data.dataset
         weigher = _make_weigher(objective, batch_weight)
         self.batch_loader = BatchLoader(
@@ -65,7 +65,7 @@ class PipelineBuilder:
         config = resolved.options.config
         with freezing.all_thawed():  # The batch must still fit once `unfreeze` has thawed everything.
             batch_size = resolved.batch_size or find_batch_size(
-                ranks, resolved, self._objective, self.data, self.batch_loader, self._to_device
+                ranks, resolved, self._objective, self.data, self.batch_loader, self.to_device
             )
         sizes = BatchSizes(
             resolved.global_batch,
@@ -77,7 +77,7 @@ class PipelineBuilder:
             config.bitwise,
             make_token_budget(config, self.data),
         )
-        return DataPipeline(config, self.data, sizes, self.batch_loader, self._to_device, ranks.gather)
+        return DataPipeline(config, self.data, sizes, self.batch_loader, self.to_device, ranks.gather)
 
 
 def _make_weigher(objective: Objective, batch_weight: Callable[[Batch], object] | None) -> BatchWeigher:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..extension import COMPUTING, device_name, versions
+from ..extension import NUMERIC_PACKAGES, get_device_name, get_versions
 from ..messages import describe_differences
 from ..storage.history import RunHistory, Segment
 from ..storage.records import SpecRecord
@@ -17,15 +17,17 @@ def find_environment_changes(trainer: Trainer, segments: Sequence[Segment]) -> l
     """Return why `trainer` may round differently than the launches that trained these `segments`."""
     config = trainer.config
     runtime = trainer.runtime
-    current_device = device_name(runtime.device)
-    current_versions = versions()
+    current_device = get_device_name(runtime.device)
+    current_versions = get_versions()
     changes = []
     for segment in segments:
         launch = segment.launch
         is_layout_irrelevant = config.bitwise and launch["config"].get("bitwise")
         if launch["layout"] != runtime.parallel_layout and not is_layout_irrelevant:
             changes.append(f"the run had {launch['layout']}, and the replay has {runtime.parallel_layout}")
-        run_versions = {package: version for package, version in launch["versions"].items() if package in COMPUTING}
+        run_versions = {
+            package: version for package, version in launch["versions"].items() if package in NUMERIC_PACKAGES
+        }
         changes += describe_differences(
             run_versions, {package: current_versions.get(package) for package in run_versions}
         )
@@ -46,7 +48,7 @@ def find_option_changes(trainer: Trainer, history: RunHistory, segments: Sequenc
         spec: SpecRecord = history.record.copy()
         spec["config"] = options
         changes += runtime.option_changes(spec)
-        run_lengths.append(runtime.total_steps_with({"config": options}))
+        run_lengths.append(runtime.total_steps_with(options))
     for length in run_lengths:
         if length != trainer.total_steps:
             changes.append(f"the run's length was {length} and is now {trainer.total_steps}")

@@ -11,6 +11,7 @@ from ..checkpoint.reshard import load_sharded, save_unsharded
 from ..data.sharded_stream import ShardedPlan
 from ..storage.checkpoints import CALLBACKS_FILE, STATE_FILE
 from ..storage.records import AdoptedOptions, MeterState
+from ..stream_position import StreamPosition
 from ..user_types import StateDict
 from .finish import RunFinalizer
 from .spec import RunSpec
@@ -41,12 +42,12 @@ def build_checkpoint_parts(
     backend = spec.backend
     pipeline = spec.data_pipeline
 
-    def save_stream_position() -> object:
+    def save_stream_position() -> StreamPosition | None:
         if isinstance(pipeline.plan, ShardedPlan):
             return pipeline.plan.to_save(progress.stream_position)
         return progress.stream_position
 
-    def load_stream_position(position: object) -> None:
+    def load_stream_position(position: StreamPosition | None) -> None:
         progress.stream_position = position
 
     save_callbacks = partial(save_unsharded, backend, callbacks.state_dict)

@@ -35,7 +35,6 @@ from ..storage.records import (
     RunRecord,
     SpecRecord,
     Status,
-    StatusRecord,
     extract_spec,
 )
 from ..storage.run_directory import (
@@ -305,7 +304,7 @@ class RunFolder:
             message = str(error)
         else:
             message = f"{type(error).__name__}: {error}"
-        details: StatusRecord = {"rank": rank, "error": redact(message), "log": f"logs/rank_{rank}.log"}
+        details = {"rank": rank, "error": redact(message), "log": f"logs/rank_{rank}.log"}
         try:
             self._write_status("failed", **details)
         except OSError:
@@ -313,7 +312,7 @@ class RunFolder:
         if timed_out:
             raise SurestepError(message) from error
 
-    def _overwrite_status(self, status: StatusRecord) -> None:
+    def _overwrite_status(self, status: dict[str, object]) -> None:
         """Write into the existing status.json, since a full disk has no room for a new file. Write as much as fits."""
         for content in (status, {"status": status["status"]}):
             line = json.dumps(content).encode() + b"\n"

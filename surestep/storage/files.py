@@ -23,9 +23,9 @@ from .records import StoredMetrics
 METRICS_FILE = "metrics.jsonl"
 
 
-def replace_non_finite(metrics: Mapping[str, float]) -> StoredMetrics:
+def replace_non_finite(metrics: Mapping[str, float | None]) -> StoredMetrics:
     """Return the metrics with None for NaN and infinity. JSON has neither, and strict readers refuse them."""
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def read_json(path: Path) -> dict[str, Any]:

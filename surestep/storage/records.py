@@ -134,8 +134,8 @@ TaskState = TypedDict(
 # state.json
 
 
-class TrainableState(TypedDict):
-    """How the set of trained parameters has changed since the run began."""
+class TrainableState(TypedDict, total=False):
+    """How the set of trained parameters has changed since the run began. An empty record means no change."""
 
     ever: list[str]  # The parameters that were frozen at first, and have been trained since.
     moved: dict[str, bool]  # The `requires_grad` of each parameter for which a hook has changed it.
@@ -287,5 +287,6 @@ class ExportRecord(TypedDict, total=False):
     base_weights: dict[str, str]  # Only for an adapter. See `SpecRecord`.
     use: ModelUsage  # Only for a built-in task: what predicting needs.
     best: BestMetric  # Only in best/ and its snapshots: the metric that the weights were chosen by.
+    tested: str | None  # Only after the final test: the fingerprint of the test sets, if they have one.
     run_at_step: int | None  # Only for weights that `load()` brought: the step that the run had reached.
     checksums: dict[str, FileEntry]  # Only in a mirror: the weights files, so that a download can be verified.

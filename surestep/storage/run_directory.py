@@ -30,7 +30,7 @@ def read_run_record(work_dir: Path) -> RunRecord:
     if not needs_migration(stored):
         return migrate_run_record(stored, work_dir, newest={}, status={}, final={})
     states = map(checkpoints.read_state, reversed(checkpoints.list_checkpoints(work_dir)))
-    newest: CheckpointState = next(filter(None, states), {})
+    newest = next(filter(None, states), CheckpointState())
     return migrate_run_record(stored, work_dir, newest, read_status(work_dir), read_export_record(work_dir / "final"))
 
 

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 import torch
 
@@ -133,7 +133,7 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
         for rank, entries in enumerate(self.entries_by_rank):
             for entry in entries:
                 if entry["span"] is None or Span(*entry["span"]).size:
-                    self.pieces[entry["name"]].append({**entry, "rank": rank})
+                    self.pieces[entry["name"]].append(cast(SavedPiece, {**entry, "rank": rank}))
         self._files: dict[tuple[int, int], _OptimizerFile] = {}
 
     def __iter__(self) -> Iterator[str]:

@@ -26,6 +26,7 @@ from .options import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, R
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from .readers.source import DataSource
     from .text.token_cache import Encoder
 
 
@@ -283,18 +284,18 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         """Create an encoder for each of `self.sources`. An encoder turns records into tokenized examples."""
 
     @abstractmethod
-    def encoder_for(self, source: "Source") -> "Encoder":
+    def encoder_for(self, source: "DataSource") -> "Encoder":
         """Return the encoder of one source."""
 
     @abstractmethod
-    def eval_dataset(self, source: "Source") -> Dataset:
+    def eval_dataset(self, source: "DataSource") -> Dataset:
         """Return all of `source` as a validation or test set."""
 
     @abstractmethod
-    def split_dataset(self, source: "Source", val_share: float) -> tuple[Dataset, Dataset]:
+    def split_dataset(self, source: "DataSource", val_share: float) -> tuple[Dataset, Dataset]:
         """Return `source` as a training set, and the `val_share` of it that is held out for validation."""
 
-    def stream_dataset(self, source: "Source") -> Dataset:
+    def stream_dataset(self, source: "DataSource") -> Dataset:
         """Return `source` as a training set that is tokenized while it is read."""
         from .text.datasets import TokenStream
 

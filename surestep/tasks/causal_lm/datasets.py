@@ -13,7 +13,8 @@ import numpy as np
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
-from ..models.pretrained import ModelLoader, embedding_rows
+from ..context import TaskContext
+from ..models.pretrained import embedding_rows
 from ..readers.records import RUNNING_TEXT
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset, TokenStream, count_held_out
@@ -44,7 +45,7 @@ class NextTokenDataset(TokenDataset):
 
 
 def create_encoder(
-    loader: ModelLoader,
+    context: TaskContext,
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
     reader: CausalLMReader,
@@ -54,7 +55,6 @@ def create_encoder(
     """Return the encoder for `model`. It makes the same tokens whenever the run is resumed."""
     start_time = None
     if template_writes_date(tokenizer):  # The template keeps the day on which the run began.
-        context = loader.context
         start_time = datetime.fromisoformat(context.persist("date", context.read_start_time().isoformat()))
     stop_ids = [token_id for token_id in stop_token_ids(model) if 0 <= token_id < len(tokenizer)]
     stop_tokens = tokenizer.convert_ids_to_tokens(stop_ids)

@@ -24,7 +24,7 @@ from ..readers.source import DataSource
 from ..text import packing
 from . import CausalLMOptions, datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
-from .encoder import PAIR_COUNT, CausalLMEncoder, create_encoder
+from .encoder import PAIR_COUNT, CausalLMEncoder
 from .formats import CAUSAL_LM_COLUMNS, CausalLMReader
 from .samples import PromptSamples, ShowSample
 
@@ -64,7 +64,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
 
     def create_language_model_encoder(self, reader: CausalLMReader) -> None:
         """Create `encoder`, and `answers`, which tokenizes prompts in the same way."""
-        self.encoder = create_encoder(
+        self.encoder = datasets.create_encoder(
             self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
         )
         self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options)

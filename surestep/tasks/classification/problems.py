@@ -76,10 +76,10 @@ class Problem(ABC):
             f"{advice}"
         )
 
-    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> TokenizedExample:
+    def labelled(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
         """Return the example of a tokenized text and its parsed label, which is None for a text to predict."""
         assert not isinstance(label, list)
-        return TokenizedExample(ids, token_type_ids, label or 0)
+        return TokenizedExample(np.array(ids), np.array(token_type_ids), label or 0)
 
     def inputs(self, example: TokenizedExample) -> TokenizedExample:
         """Return the part of an example that the model reads."""
@@ -213,7 +213,7 @@ class MultiLabel(Problem):
         names = parse_labels(place, column, value, is_multi_hot)
         return [int(name) if is_multi_hot else self.label_id(place, name) for name in names]
 
-    def labelled(self, ids: np.ndarray, token_type_ids: np.ndarray, label: StoredLabel | None) -> TokenizedExample:
+    def labelled(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
         label_ids = np.array(label or [], np.int32)
         return TokenizedExample(
             np.append(ids, label_ids), np.append(token_type_ids, np.zeros_like(label_ids)), len(ids)

@@ -131,7 +131,7 @@ def _are_equal(first: object, second: object) -> bool:
 
 def find_token_layers(model: "PreTrainedModel") -> dict[str, nn.Module]:
     """Return the token layers by their module names, with the input embedding first."""
-    layers = {}
+    layers: dict[str, nn.Module] = {}
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layers |= {name: module for name, module in model.named_modules() if module is layer}
     return layers

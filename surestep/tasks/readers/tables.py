@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, NamedTuple, TypedDict
+from typing import IO, Literal, NamedTuple, TypedDict
 
 from ...errors import SurestepError
 from .records import (
@@ -130,7 +130,7 @@ class _CsvOptions(TypedDict, total=False):
     """Keyword arguments for `csv.reader`."""
 
     delimiter: str
-    quoting: int
+    quoting: Literal[0, 3]  # csv.QUOTE_MINIMAL or csv.QUOTE_NONE.
     skipinitialspace: bool
 
 
@@ -221,7 +221,8 @@ def _take_sample(lines: Iterator[str]) -> list[str]:
 def _parse_sample(sample: list[str], path: Path, options: _CsvOptions) -> list[Row]:
     """Return the first rows of `sample` that are not blank."""
     try:
-        return list(islice(filter(filled_width, csv.reader(sample, **options)), SAMPLE_ROWS))
+        rows = (row for row in csv.reader(sample, **options) if filled_width(row))
+        return list(islice(rows, SAMPLE_ROWS))
     except csv.Error:
         raise record_too_large(f"{path} line {len(sample)}") from None
 

@@ -96,7 +96,7 @@ class TokenStream(IterableDataset[StreamItem]):
         self,
         source: DataSource,
         encoder: Encoder,
-        arrange: Callable[[list[TokenizedExample]], list],
+        arrange: Callable[[list[TokenizedExample]], Iterable[StreamItem]],
         buffer_size: int,
         seed: int | None,
     ) -> None:
@@ -128,7 +128,7 @@ class TokenStream(IterableDataset[StreamItem]):
         self.encoder.reset_statistics()
         buffers = enumerate(chunk_records(self.source, self._buffer_size))
         for number, records in islice(buffers, first_buffer, None):
-            items = self._arrange(self._encode(records))
+            items = list(self._arrange(self._encode(records)))
             is_first = number == first_buffer
             if self.seed is not None:
                 self._report(len(records), is_first)

@@ -6,7 +6,7 @@ dicts and tuples, and their keys must not change.
 
 from typing import NotRequired, TypedDict
 
-from ..user_types import StateDict
+from .user_types import StateDict
 
 # The start of a pass: its epoch, the number of steps before it, and the hash of its first step's examples.
 PassStart = tuple[int, int, str]
