@@ -11,7 +11,7 @@ from ..storage.tensors import full_shape, matches_any, strip_compile_prefix
 
 NamedParameters = dict[str, nn.Parameter]
 # Maps a parameter to the one that has taken its place, such as its FSDP shard or its fp32 master copy.
-ParameterReplacements = Mapping[Any, Tensor]
+ParameterReplacements = Mapping[Any, nn.Parameter]
 
 
 def named_parameters(model: nn.Module) -> NamedParameters:

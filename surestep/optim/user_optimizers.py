@@ -5,6 +5,7 @@ to such values or to settings, for a run with one loss for each optimizer.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -110,7 +111,7 @@ def apply_replacements(optimizers: object, replacements: ParameterReplacements) 
     return {name: apply_replacements(value, replacements) for name, value in optimizers.items()}
 
 
-def replace_parameters(optimizer: Optimizer, replacements: ParameterReplacements) -> None:
+def replace_parameters(optimizer: Optimizer, replacements: Mapping[Any, torch.Tensor]) -> None:
     """Make `optimizer` step the replacements of its parameters, and move their state over."""
     for part in optimizers_in(optimizer):
         for group in part.param_groups:

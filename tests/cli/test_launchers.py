@@ -27,7 +27,6 @@ def test_the_front_doors_give_the_packages_classes():
 
 
 @pytest.mark.slow
-@pytest.mark.launch
 @pytest.mark.parametrize(
     ("launcher", "flags", "ranks"),
     [

@@ -106,7 +106,6 @@ def assert_step_is_the_models_own(work_dir, model, as_a_task=False, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.launch
 @pytest.mark.parametrize("kind", KINDS)
 def test_loss_and_gradient_are_the_models_own_and_no_tensor_holds_all_logits(tmp_path, kind):
     rows, _ = assert_step_is_the_models_own(tmp_path / "own", model_of(kind))
@@ -119,7 +118,6 @@ def test_loss_and_gradient_are_the_models_own_and_no_tensor_holds_all_logits(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.launch
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_an_adapted_output_layer(tmp_path, adapter):

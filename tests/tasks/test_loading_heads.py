@@ -10,7 +10,7 @@ from command_lines import ROWS, table
 from surestep.errors import SurestepError
 from tiny_tasks import train
 
-pytestmark = [pytest.mark.slow, pytest.mark.launch]
+pytestmark = pytest.mark.slow
 
 TWO_CLASSES = [(text, "yes" if "good" in text else "no") for text, _ in ROWS]
 

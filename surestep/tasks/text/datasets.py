@@ -132,7 +132,7 @@ class TokenStream(IterableDataset[StreamItem]):
             is_first = number == first_buffer
             if self.seed is not None:
                 self._report(len(records), is_first)
-                np.random.RandomState([self.seed, self.epoch, number]).shuffle(items)
+                np.random.RandomState([self.seed, self.epoch, number]).shuffle(items)  # type: ignore[arg-type]
             for index in range(first_item if is_first else 0, len(items)):
                 self._position = number, index + 1
                 yield items[index]
