@@ -4,7 +4,6 @@ The encoding is the one that the user names, or else chardet's guess. Bytes that
 their line, and are never replaced.
 """
 
-import codecs
 import gzip
 import io
 import re
@@ -12,7 +11,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -23,8 +21,6 @@ log = WrappedLogger(__name__)
 
 SETTINGS_LIMIT = 4 << 20  # The most characters in a config, a DeepSpeed file or a chat template.
 _HEAD_BYTES = 64 << 20  # Only this much of a file is looked at to detect its encoding.
-_SAMPLE_LINES = 2000  # The most lines that chardet gets.
-_NON_ASCII_TO_LINE_END = re.compile(rb"[\x80-\xff][^\r\n]*")
 
 
 @dataclass(frozen=True)
@@ -39,12 +35,16 @@ class TextFile:
 
     @staticmethod
     def inspect(path: Path, encoding: str | None = None) -> "TextFile":
-        """Read the start of the file at `path`, and detect its encoding unless `encoding` names it."""
+        """Read the start of the file at `path`, and find its encoding.
+
+        The user's `encoding` applies unless the file is Unicode, so that one run can read files of both kinds.
+        """
         with _open_bytes(path) as file:
             head = file.read(_HEAD_BYTES).removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl+Z.
-        encoding = encoding or _detect_encoding(path, head)
-        if encoding == "utf-8" and head.startswith(codecs.BOM_UTF8):
-            encoding = "utf-8-sig"  # The same encoding, but the byte-order mark does not become part of the text.
+        detected = _detect_encoding(path, head)
+        if detected and detected.startswith("utf"):
+            return TextFile(path, detected)
+        encoding = encoding or detected or "utf-8"
         if encoding.startswith("utf"):
             return TextFile(path, encoding)
         return TextFile(path, encoding, _quote_non_ascii_line(head, encoding))
@@ -107,31 +107,17 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         raise SurestepError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _detect_encoding(path: Path, head: bytes) -> str:
-    """Return chardet's guess for a file that starts with `head`."""
+def _detect_encoding(path: Path, head: bytes) -> str | None:
+    """Return chardet's guess for a file that starts with `head`, or None if those bytes reveal no encoding."""
     import chardet
 
-    # chardet judges by the start of what it gets, and lines in ASCII tell it nothing, so it gets the other lines.
-    # UTF-16 and UTF-32, which have zero bytes, cannot be cut into lines before they are decoded.
-    sample = head if b"\0" in head else b"\n".join(islice(_non_ascii_lines(head), _SAMPLE_LINES))
-    encoding = chardet.detect(sample, max_bytes=_HEAD_BYTES, compat_names=False)["encoding"]
+    # chardet judges by the start of what it gets, so a long start in ASCII is left off, in whole UTF-32 code units.
+    first_non_ascii = None if head.isascii() else re.search(rb"[\x80-\xff]", head)
+    start = max(0, first_non_ascii.start() - 1024) // 4 * 4 if first_non_ascii else 0
+    encoding = chardet.detect(head[start:], max_bytes=_HEAD_BYTES, compat_names=False)["encoding"]
     if encoding is None and bytes(64) in head:
         raise SurestepError(f"{path} holds binary data, not text. Give a text file saved as UTF-8.")
-    # chardet gives None for a text that is full of control characters. Like ASCII, that says nothing of the rest.
-    return "utf-8" if encoding is None or encoding == "ascii" else encoding
-
-
-def _non_ascii_lines(head: bytes) -> Iterator[bytes]:
-    """Yield each line that is not ASCII, from shortly before its first other byte."""
-    if not head.isascii():  # This test is far quicker than the search.
-        for match in _NON_ASCII_TO_LINE_END.finditer(head):
-            yield head[_excerpt_start(head, match.start()) : match.end()]
-
-
-def _excerpt_start(head: bytes, position: int) -> int:
-    """Return where the line that holds `position` starts, but go back by at most 30 bytes."""
-    earliest = max(0, position - 30)
-    return max(earliest, head.rfind(b"\n", earliest, position) + 1, head.rfind(b"\r", earliest, position) + 1)
+    return None if encoding == "ascii" else encoding
 
 
 def _quote_non_ascii_line(head: bytes, encoding: str) -> str:
@@ -140,7 +126,8 @@ def _quote_non_ascii_line(head: bytes, encoding: str) -> str:
     for run_length in (3, 2, 1):
         if match := re.search(rb"[\x80-\xff]{%d}" % run_length, head):
             position = match.start()
-            excerpt = head[_excerpt_start(head, position) : position + 200].splitlines()[0]
+            line_start = max(head.rfind(b"\n", 0, position), head.rfind(b"\r", 0, position)) + 1
+            excerpt = head[max(line_start, position - 30) : position + 200].splitlines()[0]
             line = max(head.count(b"\n", 0, position), head.count(b"\r", 0, position)) + 1
             return f'line {line} reads "{excerpt.decode(encoding, "replace")[:80]}"'
     return ""

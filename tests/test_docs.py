@@ -23,5 +23,6 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_a_run_folder_can_be_read_without_torch():
     script = "import sys; from surestep.storage import checkpoints as c; from pathlib import Path; "
-    script += "print(c.newest_whole(c.listed(Path('tests/released/format_1/zero3'))).name, 'torch' in sys.modules)"
+    script += "print(c.find_newest_intact(c.list_checkpoints(Path('tests/released/format_1/zero3'))).name); "
+    script += "print('torch' in sys.modules)"
     assert run([sys.executable, "-c", script]).split() == ["step_5", "False"]

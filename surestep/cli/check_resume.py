@@ -24,8 +24,8 @@ from ..errors import SurestepError
 from ..extension import content_hash, destroy_process_groups, find_free_port
 from ..messages import WrappedLogger, rank
 from .build import build_trainer, drop_observers
+from .error_reporting import report_errors
 from .flags import parse
-from .main import report_errors
 
 log = WrappedLogger(__name__)
 

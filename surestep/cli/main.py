@@ -4,16 +4,12 @@ A command's module is imported only once the arguments have been read, so that `
 not wait for torch.
 """
 
-import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 
-from ..config.secrets import redact
-from ..errors import SurestepError
-from ..messages import printable
 from ..startup import fast_imports
+from .error_reporting import report_errors
 from .subcommands import parse_subcommand
 
 
@@ -49,19 +45,3 @@ def _run_command(argv: Sequence[str]) -> int | None:
         from .train import run
 
     return run(request, argv)
-
-
-@contextmanager
-def report_errors() -> Iterator[None]:
-    """Exit without a traceback after a user's mistake, a closed pipe or Ctrl-C, with the shell's usual exit codes."""
-    try:
-        yield
-    except SurestepError as error:
-        print(f"surestep: error: {printable(redact(str(error)))}", file=sys.stderr, flush=True)
-        raise SystemExit(2) from None
-    except BrokenPipeError:
-        # This happens in `--help | head`. Python flushes stdout as it exits, which must not fail a second time.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(141) from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None

@@ -97,9 +97,9 @@ def test_a_run_goes_on_reading_its_files_as_it_began_to_and_says_so(tmp_path, sa
 
 
 @pytest.mark.parametrize("pure", [False, True])
-def test_a_run_in_pure_bf16_gains_masters_unless_it_is_told_to_go_on_as_before(tmp_path, said, pure):
+def test_a_run_in_bf16_gains_masters_unless_pure_bf16_is_set(tmp_path, said, pure):
     recipes.in_bf16(work_dir := copied("in_bf16", tmp_path), pure_bf16=pure)
-    assert any("From here on they have fp32 masters" in message for message in said) != pure
+    assert any("with fp32 masters" in message for message in said) != pure
     weights = toys.weights(work_dir)
     assert weights["weight"].dtype == (torch.bfloat16 if pure else torch.float32)
     assert toys.difference(weights, load_file(recipes.FORMAT_1 / "in_bf16.safetensors")) < 5e-3

@@ -37,7 +37,7 @@ def test_the_device_and_the_versions_are_recorded_and_compared(tmp_path, monkeyp
     research.train(tmp_path, stop=3, bitwise=True)
     recorded = json.loads((tmp_path / "step_3/state.json").read_text())["bitwise"]
     assert torch.__version__.startswith(recorded["torch"].partition("+")[0])
-    monkeypatch.setattr("surestep.run.spec.versions", lambda: {"torch": "9.9"})
+    monkeypatch.setattr("surestep.run.bitwise_conditions.get_versions", lambda: {"torch": "9.9"})
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "OTHER")
     said = research.train(tmp_path, bitwise=True)[1]
     assert (

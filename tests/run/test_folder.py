@@ -105,7 +105,7 @@ def test_the_record_has_code_and_versions_and_no_secret(tmp_path, monkeypatch):
         main([*TOY, "--task", f"{source}:task", *flags])
     record = json.loads((work_dir / "run.json").read_text())
     first, second = record["launches"]
-    assert (record["format"], record["config"]["lr"], second["resumed_from"]) == (1, 0.01, "epoch_2")
+    assert (record["format"], record["config"]["lr"], second["resumed_from"]) == (2, 0.01, "epoch_2")
     assert len(record["git_commit"]) == 40 and {"torch", "accelerate", "surestep"} <= record["versions"].keys()
     assert "+# changed" in (work_dir / first["git_diff"]).read_text()
     assert "def task" in (work_dir / first["task_file"]).read_text()

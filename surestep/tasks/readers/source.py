@@ -100,7 +100,7 @@ class DataSource:
             for path in self.files:
                 if self._format_of(path) not in ("parquet", "workbook"):
                     self._inspect_text_file(path, encoding)
-            self._report_encodings(is_given=bool(encoding))
+            self._report_encodings(encoding)
         else:
             self.dataset = self._load_from_hub(location, selectors, streaming)
 
@@ -268,11 +268,15 @@ class DataSource:
             elif file_format == "table":
                 self._csv_files[path] = CsvFile(file, path, self._known_columns)
 
-    def _report_encodings(self, is_given: bool) -> None:
-        """For each encoding that is not Unicode, show one line as it is read, so that the user can check it."""
+    def _report_encodings(self, given: str | None) -> None:
+        """For each encoding that is not Unicode, show one line as it is read, so that the user can check it.
+
+        `given` is the `encoding` option. The user is also told of Unicode files, to which that does not apply.
+        """
         by_encoding: dict[str, list[TextFile]] = {}
         for file in self._text_files.values():
-            if file.sample_line:
+            overrules_option = given and not given.startswith("utf") and file.encoding != given
+            if file.sample_line or overrules_option:
                 by_encoding.setdefault(file.encoding, []).append(file)
         for encoding, files in by_encoding.items():
             # The line with the most letters outside ASCII is the likeliest to show a wrong encoding.
@@ -280,7 +284,11 @@ class DataSource:
             subject = str(shown.path)
             if len(files) > 1:
                 subject += f", like {len(files) - 1:,} more of {self.name},"
-            if is_given:
+            if not shown.sample_line:
+                log.warning(
+                    f"{subject} is Unicode, and is read as {encoding}. encoding is only for files that are not."
+                )
+            elif given:
                 log.info(f"{subject} is read as {encoding}: {shown.sample_line}.")
             else:
                 log.warning(
