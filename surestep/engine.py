@@ -155,7 +155,7 @@ class Trainer:
             CallbackList(self, callbacks).fire("on_setup")
 
         # 2. The final options, which depend on the checkpoint to resume from and on a user's DataLoader.
-        resolved = self._launch.resolve(self.run.stored_state(self.config.resume), train_dataset)
+        resolved = self._launch.resolve(self.run.read_resume_state(self.config.resume), train_dataset)
         self.config = resolved.options.config
         self.described_options = self._launch.describe(self.config)
         self.objective = Objective(self.model, loss_fn, self.config, labels_may_soften=train_batch_fn is not None)
@@ -177,17 +177,17 @@ class Trainer:
             self.objective,
             checked_metrics,
             self.loggers.console,
-            check_loss=self._launch.is_users,
+            check_loss=self._launch.is_user_code,
         )
-        self.eval_runner.try_the_call()
+        self.eval_runner.probe_chunked_loss()
         self._spec = RunSpec(
             self.backend,
             self.data_pipeline,
             val_dataset,
             self.described_options,
             optimizers,
-            self.objective.described(),
-            self._launch.settled,
+            self.objective.describe(),
+            self._launch.task_state,
         )
         self._build_callbacks(callbacks, sample_fn)
 
@@ -224,7 +224,7 @@ class Trainer:
             backend = build_backend(ranks, resolved.options, user_model, self.data_pipeline.sizes, build_trainable)
 
         self.backend = backend
-        self.model_wrapped = backend.wrapped
+        self.model_wrapped = backend.wrapped_model
         self.optimizer = backend.optimizers[0]
         self.optimizers = {updater.name: backend.optimizers[index] for index, updater in enumerate(backend.updaters)}
         self.lr_scheduler = backend.schedulers[0]
@@ -247,9 +247,13 @@ class Trainer:
     def _build_outputs(self, resolved: ResolvedOptions) -> Outputs:
         """Return the outputs that write into the run directory."""
         parts = build_checkpoint_parts(
-            self._finalizer, self._spec, self.step_runner.meter, self.callbacks, resolved.options.recipe()
+            self._finalizer,
+            self._spec,
+            self.step_runner.meter,
+            self.callbacks,
+            resolved.options.adopted_training_options(),
         )
-        saver = CheckpointManager(self.run, self.backend, parts, self._requests, self.run.followers)
+        saver = CheckpointManager(self.run, self.backend, parts, self._requests, self.run.post_save_jobs)
         namer = CheckpointNamer(self.config, saver, self._progress, self._overrides("maybe_save"))
         weights = WeightsTracker(self.run, self._spec)
         card = ModelCard(self.described_options, self.data_pipeline, type(self.model).__name__)
@@ -300,15 +304,15 @@ class Trainer:
         with closing(steps):
             for step in steps:
                 record_time("data")
-                self.step_runner.agree(step)
+                self.step_runner.begin_step(step)
                 if requests.agreed & SAVE_FAILED:
                     self.saver.wait()  # It raises the background save's error.
                 if requests.agreed & STOP and not has_just_started_epoch:
                     return
                 if requests.agreed & SAVE and not has_just_started_epoch:
                     self._save_current_step()
-                has_just_started_epoch = step.is_pause
-                self.run.note_training()
+                has_just_started_epoch = step.is_epoch_marker
+                self.run.mark_training()
                 namer.begin_step(step)
                 record_time("other")
                 try:
@@ -320,22 +324,22 @@ class Trainer:
     def _run_step(self, step: Step, train_step: Callable[[Step], None], advance_schedulers: bool = True) -> None:
         """Run one step, with its hooks, logging, evaluation and save."""
         fire = self.callbacks.fire
-        if step.is_pause:  # This is no real step, but marks the moment before an epoch's data is loaded.
+        if step.is_epoch_marker:  # This is no real step, but marks the moment before an epoch's data is loaded.
             fire("on_epoch_start")
             return
 
         fire("on_step_start")
-        if not step.is_left_out:
-            with self.backend.running_users_code():
+        if not step.is_skipped:
+            with self.backend.running_user_code():
                 train_step(step)
-        self.step_runner.finish(advance_schedulers)
-        self._progress.advance(step.number, step.epoch, step.position)
+        self.step_runner.end_step(advance_schedulers)
+        self._progress.advance(step.number, step.epoch, step.stream_position)
         self.loggers.console.advance()
         fire("on_step_end")
 
         train_metrics = {}
         if step.number == self.total_steps or is_log_step(self.config, self._progress, self._has_eval):
-            train_metrics = self.loggers.log(self.step_runner.take_figures(), "train")
+            train_metrics = self.loggers.log(self.step_runner.pop_metrics(), "train")
         self._evaluate_and_report(train_metrics)
         if step.ends_epoch:
             fire("on_epoch_end")
@@ -365,7 +369,7 @@ class Trainer:
     def forward(self, batch: Batch) -> Scalars:
         """Call the model and `loss_fn` on `batch`, and return the losses and other scalar outputs by name."""
         self.output = self.step_runner.forward(batch)
-        return self.objective.scalars(self.output, batch)
+        return self.objective.extract_scalars(self.output, batch)
 
     def backward(self, losses: torch.Tensor | Mapping[str, object]) -> None:
         """Weight, log and back-propagate a loss, or a mapping of losses. Call it once for each micro-batch."""
@@ -403,11 +407,11 @@ class Trainer:
 
     def _save_current_step(self, name: str | None = None, blocking: bool = False) -> None:
         """Save a checkpoint and call on_save, unless this step has a checkpoint already or this is a replay."""
-        self._requests.mine.discard(SAVE)
+        self._requests.local.discard(SAVE)
         if self._outputs.is_replay or self.saver.last_step == self._progress.step:
             return
         with self.step_runner.throughput.paused():
-            has_hook = self.callbacks.listening("on_save")
+            has_hook = self.callbacks.has_hook("on_save")
             self._write_checkpoint(name or f"step_{self._progress.step}", blocking=blocking or has_hook)
             if has_hook:
                 self.callbacks.fire("on_save")
@@ -429,11 +433,11 @@ class Trainer:
             stack.enter_context(seeding.preserved())
             plan = stack.enter_context(self._initializer.started(resume, self.saver.drain))
             stack.enter_context(stopping_on_signals(self.stop))
-            stack.enter_context(self.backend.trained.training())
+            stack.enter_context(self.backend.trainable.training())
 
             self.finished = False
             self._initial_state.capture()
-            self.saver.restore(plan.source, plan.is_saved)
+            self.saver.restore(plan.source, plan.is_own_checkpoint)
             # The logs are cut back to the step that training continues from. A new run keeps none of their lines.
             continues_run = plan.source or self._outputs.weights.is_trained
             last_kept_step = self._progress.step if continues_run else -1
@@ -453,10 +457,10 @@ class Trainer:
     def _start_training(self, plan: ResumePlan) -> None:
         """Print the banner, call on_train_start, and run the checks and evaluations that come before the first step."""
         is_new_run = plan.source is None
-        log.info(format_banner(self.backend, self.data_pipeline, self.val_dataset, plan.in_words))
+        log.info(format_banner(self.backend, self.data_pipeline, self.val_dataset, plan.description))
         self.export_writer.check_exportable(is_new_run)
         self.callbacks.fire("on_train_start")
-        self.backend.trained.after_start(self._progress.step)
+        self.backend.trainable.after_start(self._progress.step)
         if self.config.sanity_eval:
             with self.evaluating():
                 self.eval_runner.score(self.val_dataset, "sanity eval", self.config.sanity_eval)
@@ -476,7 +480,7 @@ class Trainer:
         self.saver.wait()  # The last step's own save may still be running in the background.
         if ending and finishes_now:
             self.export_writer.export(self.work_dir / "final")
-            self.run.note_ending(ending)
+            self.run.mark_finished(ending)
         self.callbacks.fire("on_train_end")
         if finishes_now:
             self.loggers.log_model(self.work_dir / "final")
@@ -510,7 +514,7 @@ class Trainer:
 
     def get_model_param_count(self, trainable_only: bool = False) -> int:
         """Return the number of parameters of the whole model, also where it is sharded. A tied weight counts once."""
-        return self.backend.trained.count_in_model(trainable_only)
+        return self.backend.trainable.count_in_model(trainable_only)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -523,7 +527,7 @@ class Trainer:
                 stack.enter_context(average.applied())
             with (
                 torch.set_grad_enabled(self.config.eval_grad),
-                eval_mode(self.backend.whole),
+                eval_mode(self.backend.model_with_loss),
                 self.backend.evaluating(),
             ):
                 yield
@@ -604,11 +608,11 @@ class Trainer:
 
         While `train()` runs, any one rank may call this, and the save happens once the current step is complete.
         """
-        if self.run.is_launched:
-            self._requests.mine.add(SAVE)
+        if self.run.is_training:
+            self._requests.local.add(SAVE)
             return self._outputs.namer.predict_path()
         name = f"step_{self._progress.step}"
-        with self.run.held():
+        with self.run.locked():
             existing = self._outputs.weights.check_save()
             if existing:
                 return existing

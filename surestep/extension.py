@@ -86,5 +86,5 @@ def read_stored_run(launch: Launch, trains: bool) -> tuple[CheckpointState, RunR
         records.append(directory.record)
 
     launch.ranks.on_rank0(check_mirror)
-    state = folder.stored_state(config.resume)
+    state = folder.read_resume_state(config.resume)
     return state, next((record for record in records if record), RunRecord())

@@ -45,14 +45,14 @@ class Replay:
 
     For example, this trains steps 101 to 150 again::
 
-        with Replay(trainer, scratch, lines).entered() as replay:
+        with Replay(trainer, scratch, metrics_by_step).entered() as replay:
             replay.begin(checkpoint_of_step_100)
             replay.run_to(150)
 
     Args:
         trainer: A Trainer that was built as the run's was.
         scratch: The folder that receives all files.
-        lines: It receives the logged metrics, by step.
+        metrics_by_step: It receives the logged metrics, by step.
         evaluates: Whether to run the evaluations even if the training cannot depend on them.
         keeps_best: Whether to write best/ and the other exports.
         total_steps: The number of steps, if it is to differ from the run's.
@@ -62,14 +62,14 @@ class Replay:
         self,
         trainer: Trainer,
         scratch: Path,
-        lines: MetricsByStep,
+        metrics_by_step: MetricsByStep,
         evaluates: bool = False,
         keeps_best: bool = False,
         total_steps: int | None = None,
     ) -> None:
         self.trainer = trainer
         self.scratch = scratch
-        self.lines = lines
+        self.metrics_by_step = metrics_by_step
         self._total_steps = total_steps
         self._callbacks = [
             callback
@@ -80,7 +80,7 @@ class Replay:
         has_plateau = any(updater.plateau is not None for updater in trainer.backend.updaters)
         has_user_code = not all(_is_built_in(part) for part in [trainer, *self._callbacks])
         evaluates = evaluates or keeps_best or has_plateau or has_user_code
-        self._outputs = trainer._outputs.for_replay(scratch, lines, evaluates=evaluates, exports=keeps_best)
+        self._outputs = trainer._outputs.for_replay(scratch, metrics_by_step, evaluates=evaluates, exports=keeps_best)
 
     @property
     def step(self) -> int:
@@ -107,11 +107,11 @@ class Replay:
                 user_objects = objects_used_by(trainer.model, objective.loss_fn)
                 stack.enter_context(restore_attributes([*user_objects, objective.loss_weights]))
                 stack.enter_context(preserve_dataset_state(trainer.train_dataset))
-            trainer._spec.measure()
+            trainer._spec.compute_digests()
             stack.enter_context(seeding.preserved())
             stack.enter_context(trainer._redirected(self._outputs, self._total_steps or trainer.total_steps))
             stack.enter_context(trainer.step_runner.meter.replaying())
-            stack.enter_context(trainer.backend.trained.training())
+            stack.enter_context(trainer.backend.trainable.training())
             if restore_trainer:
                 stack.enter_context(self._restoring_from_checkpoint())
             yield self
@@ -139,14 +139,14 @@ class Replay:
     def _load(self, checkpoint: Path) -> None:
         trainer = self.trainer
         state = read_state(checkpoint)
-        mismatches = trainer._spec.misfits(state, of_weights_alone=True)
+        mismatches = trainer._spec.checkpoint_mismatches(state, of_weights_alone=True)
         if mismatches:
             raise SurestepError(
                 f"The task no longer builds the model of the run's {checkpoint.name}: {'; '.join(mismatches[:3])}. "
                 "Put its code and data back as they were."
             )
         # The Trainer may be ahead of the checkpoint, and train parameters that were still frozen then.
-        trainer.backend.trained.take_back_since(state.get("trained", {}))
+        trainer.backend.trainable.undo_additions_since(state.get("trained", {}))
         trainer.saver.restore(checkpoint)
 
     # Running steps
@@ -162,7 +162,7 @@ class Replay:
         self.model.zero_grad()
         with trainer._using_callbacks(self._callbacks):
             trainer.callbacks.fire("on_train_start")
-            trainer.backend.trained.after_start(self.step)
+            trainer.backend.trainable.after_start(self.step)
             if trainer.config.eval_on_start and not checkpoint and trainer._has_eval:
                 trainer.evaluate()
 
@@ -199,12 +199,12 @@ class Replay:
             with closing(steps), progress_bar as advance_bar:
                 for step in steps:
                     train_step = trainer.train_step
-                    if inspector and step.number == inspector.step_number and not step.is_pause:
+                    if inspector and step.number == inspector.step_number and not step.is_epoch_marker:
                         inspector.prepare(step)
                         train_step = inspector.train_step
-                    trainer.step_runner.agree(step)
+                    trainer.step_runner.begin_step(step)
                     trainer._run_step(step, train_step, advance_schedulers)
-                    if step.is_pause:
+                    if step.is_epoch_marker:
                         continue
                     advance_bar(1)
                     ends_early = after is not None and after(self)
@@ -232,7 +232,7 @@ class Replay:
     @property
     def model(self) -> torch.nn.Module:
         """The module that holds all trained parameters: the user's model, with the loss if that is a module."""
-        return self.trainer.backend.whole
+        return self.trainer.backend.model_with_loss
 
     @property
     def survives_errors(self) -> bool:

@@ -120,7 +120,7 @@ class TrainingData:
             steps_done = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
         steps = self._pipeline.train_steps(steps_done, position, has_epoch_hooks=False, inspected_step=number)
         with seeding.preserved(), closing(steps):
-            return next(step for step in steps if step.number == number and not step.is_pause)
+            return next(step for step in steps if step.number == number and not step.is_epoch_marker)
 
     @contextmanager
     def preserving_epoch(self) -> Iterator[None]:
@@ -131,7 +131,7 @@ class TrainingData:
             yield
         finally:
             with seeding.preserved():
-                batch_loader.enter(epoch)
+                batch_loader.begin_epoch(epoch)
 
     def collate_and_weigh(self, examples: list[Example]) -> tuple[Batch, LossWeights]:
         """Make a batch as the loader does, on the host, and return it with its weights in the step's mean loss."""
@@ -191,7 +191,7 @@ class Runtime:
     @property
     def parallel_layout(self) -> str:
         """The number of processes and the back end, in the words of the banner and of run.json."""
-        return self._backend.layout_in_words
+        return self._backend.layout_description
 
     def gather(self, value: Result) -> list[Result]:
         """Return every rank's `value`, in the order of the ranks. The values are pickled. Collective."""
@@ -217,9 +217,9 @@ class Runtime:
         return self._backend.zero_stage
 
     @property
-    def joins_rows(self) -> bool:
+    def packs_rows(self) -> bool:
         """Whether the examples of a micro-batch are run as one long row, without padding."""
-        return self._evaluator.objective.call.joins_rows
+        return self._evaluator.objective.call_model.packs_rows
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         """Make a batch with the run's `collate_fn`, and move it to the device. `batch_fn` is not applied."""
@@ -234,7 +234,7 @@ class Runtime:
 
     def call_model(self, *arguments: object, **keywords: object) -> ModelOutput:
         """Like `forward`, but pass exactly these arguments to the model, and cast neither them nor the output."""
-        return self._backend.for_eval(*arguments, **keywords)
+        return self._backend.eval_model(*arguments, **keywords)
 
     def score(self, dataset: Dataset, title: str = "test") -> dict[str, float]:
         """Return the metrics over all of `dataset`, with the weights that the model now has. Nothing is logged.
@@ -256,12 +256,12 @@ class Runtime:
     @property
     def loss_is_sum(self) -> bool:
         """Whether the loss is a sum over the step's examples, as with `reduction="sum"`, and not a mean."""
-        return self._evaluator.objective.sums
+        return self._evaluator.objective.is_sum
 
     @property
     def has_user_optimizer(self) -> bool:
         """Whether the first optimizer is an object that the user gave, to which the `lr` option does not apply."""
-        return self._backend.updaters[0].is_users
+        return self._backend.updaters[0].is_user_made
 
     def peak_learning_rates(self) -> list[float]:
         """Return the learning rate of each parameter group of all optimizers, before any schedule scales it."""
@@ -281,7 +281,7 @@ class Runtime:
 
     def parameter_norms(self) -> list[ParameterNorm]:
         """In `on_before_update`, return the norms of the optimizer's parameters and of their gradients. Collective."""
-        norms = self._backend.norms(self._step_runner.updater)
+        norms = self._backend.parameter_norms(self._step_runner.updater)
         values = to_floats(list(norms.values()))
         return [
             ParameterNorm(metric, name.rpartition(".")[0] or name, value)
@@ -323,7 +323,7 @@ class Runtime:
     @property
     def is_training(self) -> bool:
         """Whether `train()` or a replay is running."""
-        return self._get_outputs().folder.is_launched
+        return self._get_outputs().folder.is_training
 
     @property
     def is_replay(self) -> bool:
@@ -333,7 +333,7 @@ class Runtime:
     @property
     def task_state(self) -> TaskState:
         """What a built-in task has decided for the whole run. Checkpoints store it under "task"."""
-        return self._get_outputs().folder.launch.settled
+        return self._get_outputs().folder.launch.task_state
 
     @property
     def task_file(self) -> str | None:
@@ -342,11 +342,11 @@ class Runtime:
 
     def best_export(self) -> Path | None:
         """Return the path of best/, if the run that this Trainer trained has one. Collective."""
-        return self._get_outputs().folder.best()
+        return self._get_outputs().folder.best_export()
 
     def run_directory(self) -> RunDirectory:
         """Return a view of `work_dir`, after fetching from the mirror if that is ahead. Call it inside `on_rank0`."""
-        return self._get_outputs().folder.fetched()
+        return self._get_outputs().folder.fetch_directory()
 
     # Comparing this Trainer with a stored run
 
@@ -355,36 +355,36 @@ class Runtime:
 
         The list is empty if it can. Collective.
         """
-        return self._spec.misfits(state)
+        return self._spec.checkpoint_mismatches(state)
 
     def data_order_changes(self, state: CheckpointState) -> list[str]:
         """Return the reasons why this Trainer's steps hold other examples than those of the checkpoint's run."""
-        return self._spec.other_steps(state)
+        return self._spec.data_order_changes(state)
 
     def option_changes(self, stored: SpecRecord) -> list[str]:
         """Return how this Trainer differs from a run.json or state.json, in the options that decide the result."""
-        return self._spec.other_recipe(stored)
+        return self._spec.option_changes(stored)
 
     def total_steps_with(self, options: Options) -> int:
         """Return how many steps a run over this Trainer's data has under the stored `options`."""
-        return self._pipeline.steps_for(options["max_steps"], options["num_epoch"])  # type: ignore[arg-type]
+        return self._pipeline.count_steps(options["max_steps"], options["num_epoch"])  # type: ignore[arg-type]
 
     def has_other_training_data(self, stored: SpecRecord) -> bool:
         """Return whether the training set's digest differs from that in a run.json or state.json. Collective."""
-        self._spec.measure()
-        return digests_differ(stored.get("digests", {}).get(TRAINING_DATA, {}), self._spec.data[TRAINING_DATA])
+        self._spec.compute_digests()
+        return digests_differ(stored.get("digests", {}).get(TRAINING_DATA, {}), self._spec.digests[TRAINING_DATA])
 
     def has_other_base_weights(self, stored: SpecRecord) -> bool:
         """Return whether an adapter's frozen base differs from that of a run.json or state.json. Collective."""
-        return is_other_base(stored.get("base_weights", {}), self._spec.base)
+        return is_other_base(stored.get("base_weights", {}), self._spec.base_checksums)
 
 
 def _find_peak_learning_rates(updater: Updater) -> list[float]:
     """Ask the schedulers first, because creating one has already lowered the groups' `lr` to its first step's."""
     peaks = [peak for scheduler in schedulers_in(updater.scheduler) for peak in getattr(scheduler, "base_lrs", ())]
-    if len(peaks) == len(updater.settings):
+    if len(peaks) == len(updater.initial_settings):
         return peaks
-    return [_get_group_peak(group) for group in updater.settings]
+    return [_get_group_peak(group) for group in updater.initial_settings]
 
 
 def _get_group_peak(group: StateDict) -> float:

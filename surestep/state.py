@@ -113,7 +113,7 @@ class Requests:
 
     def __init__(self) -> None:
         # This rank's own flags. It is a set, so that a signal handler or a thread can safely add to it at any moment.
-        self.mine: set[int] = set()
+        self.local: set[int] = set()
         self.agreed = 0  # The union of all ranks' flags, as of the last step's exchange.
         self.reason = ""  # The first reason that this rank was given for a stop.
 
@@ -121,10 +121,10 @@ class Requests:
         """Ask the loop to stop after the current step, and with `finished` to count the run as finished."""
         self.reason = self.reason or reason
         # Both flags are set in one call, so that the loop never sees one without the other.
-        self.mine.update((STOP, FINISH) if finished else (STOP,))
+        self.local.update((STOP, FINISH) if finished else (STOP,))
 
     def clear(self) -> None:
         """Drop all requests."""
-        self.mine.clear()
+        self.local.clear()
         self.agreed = 0
         self.reason = ""

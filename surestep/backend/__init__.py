@@ -48,9 +48,9 @@ def join_ranks(options: LaunchConfig) -> Ranks:
 def adjust_precision(model: UserModel, options: LaunchConfig) -> None:
     """Check or convert the dtypes of the trainable weights. Call it once `requires_grad` says which those are."""
     if options.config.pure_bf16:
-        check_pure_bf16(model.whole, options.config, options.stage)
+        check_pure_bf16(model.model_with_loss, options.config, options.stage)
     if options.config.mixed_precision == "fp16" and not options.stage:  # DeepSpeed keeps its own fp32 weights.
-        upcast_trainable_modules(model.whole)
+        upcast_trainable_modules(model.model_with_loss)
 
 
 def build_backend(

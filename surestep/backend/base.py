@@ -90,34 +90,34 @@ class Backend(ABC):
     has_dtensors = False  # Whether the parameters and their gradients are DTensors between steps.
     has_flat_partitions = False  # Whether the optimizer steps flat tensors that each span several parameters.
     drops_dummy_gradients = False  # Whether a dummy batch's gradient is thrown away, so that it may be NaN.
-    for_eval: nn.Module
+    eval_model: nn.Module
 
     def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trainable: BuildTrainable) -> None:
         self.ranks = ranks
         self.config = config
         self.model = model.module
-        self.whole = model.whole
-        self.format = model.format
-        self.averages_over = ranks.dp_size
+        self.model_with_loss = model.model_with_loss
+        self.model_format = model.model_format
+        self.gradient_divisor = ranks.dp_size
 
         replaced = self.shard_model(model)
-        self.trained = build_trainable(replaced)
-        self.updaters = self.trained.updaters
-        self.masters = MasterWeights()
+        self.trainable = build_trainable(replaced)
+        self.updaters = self.trainable.updaters
+        self.master_weights = MasterWeights()
         self._batchnorm_layers = find_batchnorm_layers(self.model) if config.sync_batchnorm else []
 
         self.before_prepare()
         if config.compile:
             compile_in_place(model.maybe_compiled, config.compile)
         prepared = self.prepare(model.maybe_compiled)
-        self.wrapped = prepared.model
+        self.wrapped_model = prepared.model
         self.optimizers = prepared.optimizers
         self.schedulers = prepared.schedulers
         self.scaler: torch.amp.GradScaler | None = ranks.accelerator.scaler
         self._state_hooks = AcceleratorStateHooks(ranks.accelerator, self.weights_for_checkpoint, self.load_weights)
 
-        self._broadcast_buffer_names = persistent_buffer_names(self.whole) if ranks.dp_size > 1 else []
-        broadcast_buffers(self.whole, self._broadcast_buffer_names, ranks)
+        self._broadcast_buffer_names = persistent_buffer_names(self.model_with_loss) if ranks.dp_size > 1 else []
+        broadcast_buffers(self.model_with_loss, self._broadcast_buffer_names, ranks)
 
     # Setting up. `__init__` calls these three, in this order.
 
@@ -150,7 +150,7 @@ class Backend(ABC):
         """
         return nullcontext()
 
-    def running_users_code(self) -> AbstractContextManager[None]:
+    def running_user_code(self) -> AbstractContextManager[None]:
         """Return the context around a user's hook or step, in which sharded parameters behave like full ones."""
         return nullcontext()
 
@@ -200,7 +200,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def norms(self, updater: Updater) -> ParameterNorms:
+    def parameter_norms(self, updater: Updater) -> ParameterNorms:
         """Return the norm of each trainable parameter and of its gradient. Call it before `update`. Collective."""
 
     @abstractmethod
@@ -219,11 +219,11 @@ class Backend(ABC):
         All ranks take rank 0's buffers, such as BatchNorm's statistics, so that evaluation and a resume see one model.
         """
         if self._broadcast_buffer_names:
-            broadcast_buffers(self.whole, self._broadcast_buffer_names, self.ranks)
+            broadcast_buffers(self.model_with_loss, self._broadcast_buffer_names, self.ranks)
 
     # Helpers for the backward pass
 
-    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
+    def autograd_leaf(self, parameter: torch.Tensor) -> torch.Tensor:
         """Return the tensor that stands for `parameter` in autograd's graph. Under FSDP that is its gathered copy."""
         return parameter
 
@@ -233,7 +233,7 @@ class Backend(ABC):
         The loop uses it in place of a loss that has nothing to average over, and is therefore NaN.
         """
         loss = torch.zeros((), device=self.ranks.device, requires_grad=True)
-        if self.averages_over == 1:  # There is one rank, or a reduction that does not wait for autograd's hooks.
+        if self.gradient_divisor == 1:  # There is one rank, or a reduction that does not wait for autograd's hooks.
             return loss
         for updater in self.updaters:
             for parameter in updater.parameters:
@@ -257,7 +257,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+    def join_shards(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         """Assemble all ranks' `values`, each shaped like `shard.values`, into the parameter's shape. Collective.
 
         Only rank 0 is sure to get the result. The others may get an empty tensor.
@@ -267,23 +267,23 @@ class Backend(ABC):
     def changing_shards(self) -> AbstractContextManager[None]:
         """Return a context in which `shards` may be written to. Afterwards the model uses their values. Collective."""
 
-    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+    def gather_parameter(self, parameter: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
         """Return a context that gives the full values of a frozen parameter on every rank, to read. Collective."""
         return nullcontext(parameter)
 
-    def live_tensors(self, frozen: bool = True) -> StateDict:
+    def live_state_dict(self, frozen: bool = True) -> StateDict:
         """Return the state dict that would be saved, holding the model's own tensors, whether sharded or not.
 
         Without `frozen`, it leaves out the parameters that have never trained, such as an adapter's base model.
         """
         return {
             strip_compile_prefix(name): value
-            for name, value in self.whole.state_dict(keep_vars=True).items()
-            if self.trained.is_saved(value, frozen) and self.format.holds(name)
+            for name, value in self.model_with_loss.state_dict(keep_vars=True).items()
+            if self.trainable.is_saved(value, frozen) and self.model_format.saves_tensor(name)
         }
 
     @abstractmethod
-    def whole_weights(self, frozen: bool) -> StateDict:
+    def full_state_dict(self, frozen: bool) -> StateDict:
         """Return the entries of `live_state_dict` unsharded, with the values of any master weights. Collective.
 
         Only rank 0 is sure to get the values. They may share memory with the model.
@@ -309,7 +309,7 @@ class Backend(ABC):
         }
 
     @property
-    def layout_in_words(self) -> str:
+    def layout_description(self) -> str:
         """The layout as the banner shows it and run.json stores it, such as "2 processes, ZeRO-2"."""
         processes = "1 process" if self.ranks.dp_size == 1 else f"{self.ranks.dp_size} processes"
         return ", ".join([processes, *self._describe_parallelism()])
@@ -342,7 +342,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def write_together(self, write: Callable[[], None]) -> None:
+    def write_on_all_ranks(self, write: Callable[[], None]) -> None:
         """Call `write`, which calls `save_state`, and wait for all ranks. A failure must not leave any rank waiting."""
 
     # Loading a checkpoint

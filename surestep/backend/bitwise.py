@@ -54,17 +54,17 @@ class BitwiseBackend(DDPBackend):
         if config.bitwise and ranks.device.type == "mps":
             raise SurestepError("bitwise adds gradients in float64, which Apple's MPS lacks. Drop it, or use the CPU.")
         super().__init__(ranks, config, model, build_trainable)
-        self.averages_over = 1  # The reduction is a plain sum.
+        self.gradient_divisor = 1  # The reduction is a plain sum.
         self._passes_done = 0
         self._earlier_gradients: dict[torch.Tensor, torch.Tensor] = {}  # From a pass that no update has followed.
-        self._running_stats = OrderedRunningStats(self.whole, ranks) if config.bitwise else None
+        self._running_stats = OrderedRunningStats(self.model_with_loss, ranks) if config.bitwise else None
         self._warn_once = WarnOnce(log)
 
     # Setting up
 
     def shard_model(self, model: UserModel) -> ParameterReplacements:
         broadcast_module(model.module.to(self.ranks.device), self.ranks)
-        _align_in_memory(model.whole)
+        _align_in_memory(model.model_with_loss)
         return {}
 
     def prepare(self, model: nn.Module) -> Prepared:
@@ -79,18 +79,18 @@ class BitwiseBackend(DDPBackend):
         return self.ranks.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def _set_up_reduction(self) -> None:
-        self.for_eval = self.wrapped
-        self._reducer = OrderedReducer(self.ranks, self.trained, self._make_gradient_sum)
+        self.eval_model = self.wrapped_model
+        self._reducer = OrderedReducer(self.ranks, self.trainable, self._make_gradient_sum)
 
     def _refresh_reduction(self) -> None:
         """There is nothing to do, because the reducer looks at what trains whenever a pass begins."""
 
     def _make_gradient_sum(self, parameters: Sequence[torch.Tensor]) -> GradientSum:
         # Most models' gradients arrive from the last parameter to the first, so the buckets fill in that order.
-        position = {parameter: index for index, parameter in enumerate(self.trained.names)}
+        position = {parameter: index for index, parameter in enumerate(self.trainable.names)}
         last_to_first = sorted(parameters, key=position.__getitem__, reverse=True)
         buckets = [FlatBucket(members, self.ranks) for members in split_into_buckets(last_to_first)]
-        return GradientSum(buckets, self.ranks, self.leaf_of, in_order=True, device=self.ranks.device)
+        return GradientSum(buckets, self.ranks, self.autograd_leaf, in_order=True, device=self.ranks.device)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -132,7 +132,7 @@ class BitwiseBackend(DDPBackend):
 
     def end_pass(self, updater: Updater, step: int) -> None:
         if not self._reducer.is_between_passes:
-            self.trained.follow(step - 1)
+            self.trainable.apply_changes(step - 1)
             self._finish_pass(updater)
 
     def finish_gradients(self, updater: Updater) -> None:
@@ -164,10 +164,10 @@ class BitwiseBackend(DDPBackend):
         self._earlier_gradients = {}
 
         if result.late_gradients:
-            names = [self.trained.names[parameter] for parameter in result.late_gradients]
+            names = [self.trainable.names[parameter] for parameter in result.late_gradients]
             self._warn_not_bitwise(
-                f"the gradient of {list_names(names)} came outside the step's order. Set requires_grad between steps, call "
-                "backward once for each micro-batch, and give checkpoint() use_reentrant=False"
+                f"the gradient of {list_names(names)} came outside the step's order. Set requires_grad between steps, "
+                "call backward once for each micro-batch, and give checkpoint() use_reentrant=False"
             )
         changed_buffers = self._running_stats.end_pass() if self._running_stats else []
         if changed_buffers:
@@ -208,7 +208,7 @@ class BitwiseBackend(DDPBackend):
     # What makes the result depend on the ranks
 
     def _start_watching_weights(self) -> None:
-        self._weight_watcher = WeightWatcher(self.trained.named)
+        self._weight_watcher = WeightWatcher(self.trainable.by_name)
 
     def _check_watched_weights(self) -> None:
         names = self.ranks.gather_union(self._weight_watcher.changed())

@@ -37,7 +37,7 @@ class DDPBackend(Backend):
         self._has_updated = False  # Whether `update` has seen gradients in this step.
         self._set_up_reduction()
         self._on_trainable_change()
-        self.trained.listeners.append(self._on_trainable_change)
+        self.trainable.listeners.append(self._on_trainable_change)
 
     def before_prepare(self) -> None:
         if self.config.mixed_precision == "fp16" and self.ranks.device.type == "cpu":
@@ -47,10 +47,12 @@ class DDPBackend(Backend):
 
     def _set_up_reduction(self) -> None:
         """Create the object that reduces the gradients, and set `eval_model`."""
-        uncompiled = getattr(self.wrapped, "_orig_mod", self.wrapped)  # The launcher's --dynamo_backend compiles DDP.
+        uncompiled = getattr(
+            self.wrapped_model, "_orig_mod", self.wrapped_model
+        )  # The launcher's --dynamo_backend compiles DDP.
         ddp = uncompiled if isinstance(uncompiled, DistributedDataParallel) else None
-        self.for_eval = ddp.module if ddp else self.wrapped
-        self._ddp_reducer = DDPReducer(self.ranks, ddp, self.trained)
+        self.eval_model = ddp.module if ddp else self.wrapped_model
+        self._ddp_reducer = DDPReducer(self.ranks, ddp, self.trainable)
 
     def _on_trainable_change(self) -> None:
         """Rebuild whatever depends on which parameters train."""
@@ -61,16 +63,16 @@ class DDPBackend(Backend):
     def _create_master_weights(self) -> None:
         """Make sure that each 16-bit parameter that has trained is stepped in fp32, unless `pure_bf16` is on."""
         if self.scaler:
-            upcast_trainable_modules(self.whole)
+            upcast_trainable_modules(self.model_with_loss)
         elif not self.config.pure_bf16:
-            self.masters.add(self.trained.ever)
+            self.master_weights.add(self.trainable.ever_trained)
 
     def _refresh_reduction(self) -> None:
         self._ddp_reducer.on_trainable_change()
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        is_compiled = self.config.compile or hasattr(self.wrapped, "_orig_mod")
+        is_compiled = self.config.compile or hasattr(self.wrapped_model, "_orig_mod")
         with super().training(), ExitStack() as stack:
             if not self.ranks.device_is_async and not is_compiled:
                 stack.enter_context(accumulating_embedding_rows(self.model))
@@ -89,7 +91,7 @@ class DDPBackend(Backend):
             loss.backward()
             return
         # This loss must not add to the gradients of another optimizer's parameters.
-        leaves = [self.leaf_of(parameter) for parameter in updater.parameters if parameter.requires_grad]
+        leaves = [self.autograd_leaf(parameter) for parameter in updater.parameters if parameter.requires_grad]
         if leaves:
             loss.backward(inputs=leaves)
 
@@ -98,21 +100,21 @@ class DDPBackend(Backend):
         if self.scaler:
             self.scaler.unscale_(updater.optimizer)
 
-    def norms(self, updater: Updater) -> ParameterNorms:
+    def parameter_norms(self, updater: Updater) -> ParameterNorms:
         norms = {}
         for parameter in updater.parameters:
             if parameter.requires_grad:
-                name = self.trained.names[parameter]
+                name = self.trainable.names[parameter]
                 norms[name, "weight_norm"] = parameter.detach().float().norm()
                 if parameter.grad is not None:
                     norms[name, "grad_norm"] = parameter.grad.detach().float().norm()
         return norms
 
     def update(self, updater: Updater, accepts: AcceptsNorm | None) -> float | torch.Tensor:
-        if not self.masters:
+        if not self.master_weights:
             return self._clip_and_step(updater, updater.parameters, accepts)
-        with self.masters.in_optimizers([updater]):
-            return self._clip_and_step(updater, self.masters.take_gradients(updater.parameters), accepts)
+        with self.master_weights.in_optimizers([updater]):
+            return self._clip_and_step(updater, self.master_weights.take_gradients(updater.parameters), accepts)
 
     def _clip_and_step(
         self, updater: Updater, parameters: Sequence[torch.Tensor], accepts: AcceptsNorm | None
@@ -168,31 +170,35 @@ class DDPBackend(Backend):
         shards = []
         for optimizer_index, updater in enumerate(self.updaters):
             for slot, parameter in enumerate(updater.parameters):
-                if parameter in self.trained.ever:
-                    stepped = self.masters.get(parameter, parameter)
-                    shards.append(Shard(self.trained.names[parameter], parameter.shape, optimizer_index, slot, stepped))
+                if parameter in self.trainable.ever_trained:
+                    stepped = self.master_weights.get(parameter, parameter)
+                    shards.append(
+                        Shard(self.trainable.names[parameter], parameter.shape, optimizer_index, slot, stepped)
+                    )
         return shards
 
-    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+    def join_shards(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         return values
 
     def changing_shards(self) -> AbstractContextManager[None]:
-        return self.masters.modifying()  # A shard that is not a master weight is the parameter itself.
+        return self.master_weights.modifying()  # A shard that is not a master weight is the parameter itself.
 
-    def whole_weights(self, frozen: bool) -> StateDict:
-        state = self.live_tensors(frozen)
-        self.masters.copy_edits_from_model()
+    def full_state_dict(self, frozen: bool) -> StateDict:
+        state = self.live_state_dict(frozen)
+        self.master_weights.copy_edits_from_model()
         return {name: self._master_or_own(value) for name, value in state.items()}
 
     def _master_or_own(self, value: object) -> object:
         """Return what to save for an unsharded entry of the state dict. A module's extra state may be any object."""
-        return self.masters.get(value, value).detach() if isinstance(value, torch.Tensor) else value
+        return self.master_weights.get(value, value).detach() if isinstance(value, torch.Tensor) else value
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
-        names = [name for name in self.whole.state_dict() if strip_compile_prefix(name) in weights]
-        self.whole.load_state_dict({name: weights[strip_compile_prefix(name)] for name in names}, strict=False)
-        for parameter, master in self.masters.items():
-            name = self.trained.names[parameter]
+        names = [name for name in self.model_with_loss.state_dict() if strip_compile_prefix(name) in weights]
+        self.model_with_loss.load_state_dict(
+            {name: weights[strip_compile_prefix(name)] for name in names}, strict=False
+        )
+        for parameter, master in self.master_weights.items():
+            name = self.trainable.names[parameter]
             if name in weights:
                 master.detach().copy_(weights[name])
 
@@ -205,7 +211,7 @@ class DDPBackend(Backend):
         return [shard.describe() for shard in self.shards()] if self.ranks.rank == 0 else []
 
     def weights_for_checkpoint(self) -> StateDict:
-        return self.whole_weights(self.format.saves_frozen)
+        return self.full_state_dict(self.model_format.saves_frozen)
 
     def large_files(self) -> dict[str, object]:
         files: dict[str, object] = {WEIGHTS_FILE: self.weights_for_checkpoint()}
@@ -219,7 +225,7 @@ class DDPBackend(Backend):
         else:
             self._state_hooks.save(folder, weights=large.get(WEIGHTS_FILE, {}), skipped_optimizers=())
 
-    def write_together(self, write: Callable[[], None]) -> None:
+    def write_on_all_ranks(self, write: Callable[[], None]) -> None:
         self.ranks.on_every_rank(write)
 
     def before_loading(self) -> None:

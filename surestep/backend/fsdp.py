@@ -81,7 +81,7 @@ class FSDPBackend(BitwiseBackend):
     # Setting up
 
     def shard_model(self, model: UserModel) -> ParameterReplacements:
-        check_model(model.whole, self.config, self.ranks)
+        check_model(model.model_with_loss, self.config, self.ranks)
         if not dist.is_initialized():  # FSDP needs a group even on one process, where it is used for offloading.
             backend_name = dist.get_default_backend_for_device(self.ranks.device)
             dist.init_process_group(backend_name, store=dist.HashStore(), rank=0, world_size=1)
@@ -115,7 +115,7 @@ class FSDPBackend(BitwiseBackend):
         return Prepared(self._sharded, optimizers, schedulers)
 
     def _create_master_weights(self) -> None:
-        self.masters.add(self.trained.ever, upcast=not (self.scaler or self.config.pure_bf16))
+        self.master_weights.add(self.trainable.ever_trained, upcast=not (self.scaler or self.config.pure_bf16))
 
     def _make_gradient_sum(self, parameters: Sequence[torch.Tensor]) -> GradientSum:
         """Give each unit buckets of its own, so that they can be sent as soon as its backward pass is done."""
@@ -127,7 +127,9 @@ class FSDPBackend(BitwiseBackend):
             for members in split_into_buckets(unit_parameters, max_size=math.inf):
                 is_replicated = unit_index is None
                 buckets.append(FlatBucket(members, self.ranks) if is_replicated else ShardedBucket(members, self.ranks))
-        return GradientSum(buckets, self.ranks, self.leaf_of, in_order=self.config.bitwise, device=self._shard_device)
+        return GradientSum(
+            buckets, self.ranks, self.autograd_leaf, in_order=self.config.bitwise, device=self._shard_device
+        )
 
     # Contexts
 
@@ -156,12 +158,12 @@ class FSDPBackend(BitwiseBackend):
             if not self._is_in_pass_or_evaluation():
                 self._sharded.reshard_all()
 
-    def running_users_code(self) -> AbstractContextManager[None]:
+    def running_user_code(self) -> AbstractContextManager[None]:
         return self._guard.temporarily(enabled=True)
 
     # A pass
 
-    def leaf_of(self, parameter: torch.Tensor) -> torch.Tensor:
+    def autograd_leaf(self, parameter: torch.Tensor) -> torch.Tensor:
         return self._sharded.leaves.get(parameter, parameter)
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
@@ -173,7 +175,7 @@ class FSDPBackend(BitwiseBackend):
         self._sharded.block_checksum = 0
         self._guard_was_enabled = self._guard.is_enabled
         self._guard.set_enabled(False)
-        refuse_gradient_hooks(self._sharded.leaves, self.trained.names)
+        refuse_gradient_hooks(self._sharded.leaves, self.trainable.names)
         super()._begin_pass(updater)
 
     def _sending_gradients(self) -> AbstractContextManager[None]:
@@ -244,29 +246,30 @@ class FSDPBackend(BitwiseBackend):
 
     def _check_watched_weights(self) -> None:
         changed = self._sharded.stop_watching_weights()
-        names = self.ranks.gather_union([self.trained.names[parameter] for parameter in changed])
+        names = self.ranks.gather_union([self.trainable.names[parameter] for parameter in changed])
         if names:
             raise SurestepError(
-                f"The forward pass changes {list_names(names)}, which under FSDP is a temporary copy, so the change would be "
-                "lost. Make it a buffer, or change it in on_step_end, or run without fsdp."
+                f"The forward pass changes {list_names(names)}, which under FSDP is a temporary copy, so the change "
+                "would be lost. Make it a buffer, or change it in on_step_end, or run without fsdp."
             )
 
     def _refuse_gradients_on_shards(self, updater: Updater) -> None:
         """Raise if autograd has reached a sharded parameter itself, and not its gathered copy."""
         sharded = [parameter for parameter in updater.parameters if parameter in self._sharded.leaves]
-        names = [self.trained.names[parameter] for parameter in sharded if parameter.grad is not None]
+        names = [self.trainable.names[parameter] for parameter in sharded if parameter.grad is not None]
         if names:
             raise SurestepError(
-                f"The loss has read this rank's shard of {list_names(names)}, and not the whole. {UNGATHERED_WEIGHT_ADVICE}"
+                f"The loss has read this rank's shard of {list_names(names)}, and not the whole. "
+                f"{UNGATHERED_WEIGHT_ADVICE}"
             )
 
     def _refuse_unfreezing_inside_pass(self) -> None:
-        untrained = self._reducer.late_gradients.keys() - self.trained.now
+        untrained = self._reducer.late_gradients.keys() - self.trainable.current
         if untrained:
-            names = sorted(self.trained.names[parameter] for parameter in untrained)
+            names = sorted(self.trainable.names[parameter] for parameter in untrained)
             raise SurestepError(
-                f"{list_names(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between steps, "
-                "as in on_step_start, and not inside the forward pass."
+                f"{list_names(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between "
+                "steps, as in on_step_start, and not inside the forward pass."
             )
 
     # The update
@@ -276,7 +279,11 @@ class FSDPBackend(BitwiseBackend):
         parameters = [parameter for parameter in updater.parameters if parameter.grad is not None]
         self._parameters_with_gradients = parameters
         with self._guard.temporarily(enabled=False):
-            masters = {parameter: self.masters[parameter] for parameter in parameters if parameter in self.masters}
+            masters = {
+                parameter: self.master_weights[parameter]
+                for parameter in parameters
+                if parameter in self.master_weights
+            }
             _refuse_moved_shards(masters)
             original_data = {master: master.data for master in masters.values()}
             self._wait_for_offloaded_copies()
@@ -297,7 +304,7 @@ class FSDPBackend(BitwiseBackend):
         compute_norm = _total_norm_of_full_tensors if self.config.bitwise else _total_norm_of_shards
         return compute_norm(parts, self.ranks).to(self._shard_device)
 
-    def norms(self, updater: Updater) -> ParameterNorms:
+    def parameter_norms(self, updater: Updater) -> ParameterNorms:
         parameters: list[torch.Tensor] = [parameter for parameter in updater.parameters if parameter.requires_grad]
         weights = {parameter: local_part(parameter) for parameter in parameters}
         gradients = {parameter: local_part(parameter.grad) for parameter in parameters if parameter.grad is not None}
@@ -305,7 +312,7 @@ class FSDPBackend(BitwiseBackend):
         grad_norms = {parameter: full.float().norm() for parameter, full in _gather_parts(gradients, self.ranks)}
         norms = {}
         for parameter in parameters:
-            name = self.trained.names[parameter]
+            name = self.trainable.names[parameter]
             norms[name, "weight_norm"] = weight_norms[parameter]
             if parameter in grad_norms:
                 norms[name, "grad_norm"] = grad_norms[parameter]
@@ -330,14 +337,14 @@ class FSDPBackend(BitwiseBackend):
     def shards(self) -> list[Shard]:
         shards = super().shards()
         for shard in shards:
-            if is_fsdp_shard(self.trained.named[shard.name]):
+            if is_fsdp_shard(self.trainable.by_name[shard.name]):
                 shard.span = local_span(shard.shape, self.ranks)
         return shards
 
-    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
-        return self._gather_to_rank0(self.trained.named[shard.name], values)
+    def join_shards(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+        return self._gather_to_rank0(self.trainable.by_name[shard.name], values)
 
-    def gathered(self, parameter: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+    def gather_parameter(self, parameter: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
         return nullcontext(self._gather_like(parameter, local_part(parameter)))
 
     @contextmanager
@@ -351,42 +358,44 @@ class FSDPBackend(BitwiseBackend):
 
     @contextmanager
     def changing_shards(self) -> Iterator[None]:
-        with self._resharded(), self.masters.modifying():
+        with self._resharded(), self.master_weights.modifying():
             yield
 
-    def live_tensors(self, frozen: bool = True) -> StateDict:
+    def live_state_dict(self, frozen: bool = True) -> StateDict:
         self._sharded.reshard_all()
-        return super().live_tensors(frozen)
+        return super().live_state_dict(frozen)
 
-    def whole_weights(self, frozen: bool) -> StateDict:
+    def full_state_dict(self, frozen: bool) -> StateDict:
         return self._gather_state_dict(frozen, include_trained=True)
 
     def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
         """Gather one tensor at a time to rank 0's host memory. Replicated tensors are included in any case."""
-        self.masters.copy_edits_from_model()
+        self.master_weights.copy_edits_from_model()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
         with self._resharded():
-            for name, value in self.live_tensors(frozen).items():
+            for name, value in self.live_state_dict(frozen).items():
                 if not is_fsdp_shard(value):
                     state[name] = self._master_or_own(value)
-                elif include_trained or value not in self.masters:
+                elif include_trained or value not in self.master_weights:
                     if value not in gathered:
-                        gathered[value] = self._gather_to_rank0(value, local_part(self.masters.get(value, value)))
+                        gathered[value] = self._gather_to_rank0(
+                            value, local_part(self.master_weights.get(value, value))
+                        )
                     state[name] = gathered[value]
         return state
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         # This avoids `load_state_dict`, after which FSDP may move its shards away from the masters that share them.
         with self.changing_shards():
-            for name, tensor in self.live_tensors().items():
+            for name, tensor in self.live_state_dict().items():
                 if name not in weights:
                     continue
                 module_name, _, attribute = name.rpartition(".")
                 if attribute == "_extra_state":
                     self.model.get_submodule(module_name).set_extra_state(weights[name])
                 else:
-                    target = self.masters[tensor] if tensor in self.masters else tensor  # noqa: SIM401
+                    target = self.master_weights[tensor] if tensor in self.master_weights else tensor  # noqa: SIM401
                     local_part(target).copy_(self._local_part_like(tensor, weights[name]))
 
     # Checkpoints. Each rank's file holds its shards of the trained weights and of the optimizers' state, and the
@@ -409,7 +418,7 @@ class FSDPBackend(BitwiseBackend):
         return [shard.describe() for shard in self.shards() if shard.span is not None or self.ranks.rank == 0]
 
     def weights_for_checkpoint(self) -> StateDict:
-        return self._gather_state_dict(self.format.saves_frozen, include_trained=False)
+        return self._gather_state_dict(self.model_format.saves_frozen, include_trained=False)
 
     def large_files(self) -> dict[str, object]:
         weights = self.weights_for_checkpoint()

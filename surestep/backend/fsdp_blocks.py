@@ -44,7 +44,8 @@ def find_blocks(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Module]:
             blocks[name] = module
     if tied_names and globs:
         log.warning(
-            f"fsdp_wrap: {list_names(sorted(tied_names))} shares weights with another module, and is gathered with the rest."
+            f"fsdp_wrap: {list_names(sorted(tied_names))} shares weights with another module, and is gathered with the "
+            "rest."
         )
     return blocks
 

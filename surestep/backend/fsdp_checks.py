@@ -86,7 +86,8 @@ def _check_meta_tensors(model: nn.Module, ranks: Ranks) -> None:
     missing_on_rank0 = ranks.gather([name for name, tensor in tensors if tensor.is_meta])[0]
     if missing_on_rank0:
         raise SurestepError(
-            f"{list_names(missing_on_rank0)} is on the meta device on rank 0, which hands out the values. Load it there."
+            f"{list_names(missing_on_rank0)} is on the meta device on rank 0, which hands out the values. Load it "
+            "there."
         )
 
 

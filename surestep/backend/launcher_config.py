@@ -57,7 +57,7 @@ class LaunchConfig:
         zero_stage: The ZeRO stage, or 0 if DeepSpeed is not used.
         adopted: The options that the file or the launcher has set, with their values.
         substitutions: A sentence for each setting in whose place something else runs.
-        recipe_source: The earlier file that adopted options were kept from, if a resume has left that file out.
+        adopted_source: The earlier file that adopted options were kept from, if a resume has left that file out.
         reshard_after_forward: Whether FSDP frees a block between its forward and its backward pass.
     """
 
@@ -67,32 +67,32 @@ class LaunchConfig:
     stage: int = 0
     adopted: dict[str, object] = field(default_factory=dict)
     substitutes: list[str] = field(default_factory=list)
-    recipe_source: str = ""
+    adopted_source: str = ""
     reshard_after_forward: bool = True
 
-    def recipe(self) -> AdoptedOptions:
+    def adopted_training_options(self) -> AdoptedOptions:
         """Return the adopted options that decide how the model is trained, for a checkpoint to store."""
         options = {option: self.adopted[option] for option in _RECIPE_OPTIONS if option in self.adopted}
-        return {"source": self.recipe_source or self.source, "options": options}
+        return {"source": self.adopted_source or self.source, "options": options}
 
-    def with_recipe(self, recipe: AdoptedOptions | None) -> "LaunchConfig":
-        """Return these options with a checkpoint's `recipe`, if the run is resumed without the file that gave it.
+    def with_adopted_options(self, adopted: AdoptedOptions | None) -> "LaunchConfig":
+        """Return these options with those that a checkpoint has `adopted`, if the resume lacks their file.
 
-        An option that is set now wins over the recipe. Setting an optimizer or a scheduler also drops the recipe's
+        An option that is set now wins over an adopted one. Setting an optimizer or a scheduler also drops the adopted
         arguments for it, and setting `warmup_ratio` drops its `warmup_steps`.
         """
-        if not recipe or recipe["source"] == self.source:
+        if not adopted or adopted["source"] == self.source:
             return self
         set_now = {option for option in Config.model_fields if self.config.given(option)}
         kept = {}
-        for option, value in recipe["options"].items():
+        for option, value in adopted["options"].items():
             overriding_options = {option, option.removesuffix("_args"), option.replace("_steps", "_ratio")}
             if set_now.isdisjoint(overriding_options):
                 kept[option] = value
         if not kept:
             return self
         config = self.config.changed(kept)
-        return replace(self, config=config, adopted=self.adopted | kept, recipe_source=recipe["source"])
+        return replace(self, config=config, adopted=self.adopted | kept, adopted_source=adopted["source"])
 
 
 def reconcile(config: Config, cpu: bool) -> LaunchConfig:

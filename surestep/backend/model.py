@@ -38,17 +38,17 @@ class UserModel:
 
     module: nn.Module
     maybe_compiled: nn.Module
-    whole: nn.Module
+    model_with_loss: nn.Module
     loss_module: nn.Module | None
     companions: dict[str, nn.Module]
-    format: ModelFormat
+    model_format: ModelFormat
 
     def freezing(self, config: Config) -> Freezing:
         """Return the object that applies the `freeze` and `unfreeze` options, and keeps the companions frozen."""
         companion_parameters = [
             parameter for companion in self.companions.values() for parameter in companion.parameters()
         ]
-        return Freezing(self.whole, config, companion_parameters)
+        return Freezing(self.model_with_loss, config, companion_parameters)
 
 
 def make_user_model(model: object, config: Config, loss_fn: object = None, companions: object = None) -> UserModel:

@@ -19,7 +19,7 @@ class ModuleModes:
 
     def __init__(self, model: UserModel) -> None:
         self._model = model
-        self._modules = {strip_compile_prefix(name): module for name, module in model.whole.named_modules()}
+        self._modules = {strip_compile_prefix(name): module for name, module in model.model_with_loss.named_modules()}
         self._companion_modules = [module for companion in model.companions.values() for module in companion.modules()]
         self._held_in_eval: list[nn.Module] = []  # The layers that `freeze_statistics` has put in eval mode.
         self._initial_modes: dict[
@@ -31,7 +31,7 @@ class ModuleModes:
         """Put the model in training mode. If it is in that mode already, parts that are in eval mode stay so."""
         model = self._model.module
         kept_in_eval = []
-        if self._model.format.is_in_training_mode():
+        if self._model.model_format.is_in_training_mode():
             kept_in_eval = [module for module in model.modules() if not module.training]
         model.train()
         for module in kept_in_eval:

@@ -208,7 +208,7 @@ class OrderedReducer:
         self.sum.begin_round(is_dummy)
 
     def _begin_pass(self, updater: Updater) -> None:
-        parameters = [parameter for parameter in updater.parameters if parameter in self._trainable.now]
+        parameters = [parameter for parameter in updater.parameters if parameter in self._trainable.current]
         if self._summed_parameters.get(updater.name) != set(parameters):
             # Drop the old sums before the new ones are allocated.
             self._summed_parameters.pop(updater.name, None)
@@ -219,7 +219,7 @@ class OrderedReducer:
         self.sum = self._sums[updater.name]
         self.late_gradients = {}
         # A forward pass may unfreeze one of these, so they can get a gradient too.
-        self._in_no_optimizer = self._trainable.names.keys() - self._trainable.held()
+        self._in_no_optimizer = self._trainable.names.keys() - self._trainable.in_optimizers()
         self.sum.begin_pass()
 
     def _end_round(self, updater: Updater) -> None:

@@ -64,7 +64,7 @@ class Ranks:
         """The process group over which gradients are reduced and weights are sharded, if a group has been started."""
         return dist.group.WORLD
 
-    def in_thread(self, name: str) -> "Ranks":
+    def for_thread(self, name: str) -> "Ranks":
         """Return a copy with its own group, for the thread `name`, whose collectives run beside the main thread's.
 
         The first call for a name is collective.
@@ -74,7 +74,7 @@ class Ranks:
             ranks._host_group = get_host_group(dist.group.WORLD, self._timeout, name)
         return ranks
 
-    def kept_for_log(self, value: float | torch.Tensor) -> float | torch.Tensor:
+    def detach_scalar(self, value: float | torch.Tensor) -> float | torch.Tensor:
         """Return a scalar without its autograd graph, and without making the host wait.
 
         On an asynchronous device it stays a tensor, which is read together with the others when a log line is due.

@@ -35,7 +35,7 @@ class DDPReducer:
         # If what trains has changed since the last forward pass began, DDP may have reduced nothing.
         self._changed_since_forward = False
         # They are looked up now, so that they do not include the table that sparse_embedding.py makes sparse later.
-        self._sparse_tables = find_sparse_embeddings(trainable.model.whole)
+        self._sparse_tables = find_sparse_embeddings(trainable.model.model_with_loss)
         if ddp:
             ddp.broadcast_buffers = False  # `Backend.end_step` does that, and only for the persistent ones.
         else:
@@ -49,7 +49,7 @@ class DDPReducer:
         updaters = self._trainable.updaters
         in_model = self._trainable_in_model()
         sparse = self._sparse_tables.union(*(find_sparse_adam_parameters(updater) for updater in updaters))
-        sparse &= self._trainable.ever
+        sparse &= self._trainable.ever_trained
         self._manual.sparse = sparse
         self._changed_since_forward = True
 
@@ -79,9 +79,9 @@ class DDPReducer:
         if self._ranks.dp_size == 1:
             return
         if self._changed_since_forward:
-            remaining = self._trainable.ever
-        elif len(self._reduced_by_ddp) < len(self._trainable.now):
-            remaining = self._trainable.now - self._reduced_by_ddp
+            remaining = self._trainable.ever_trained
+        elif len(self._reduced_by_ddp) < len(self._trainable.current):
+            remaining = self._trainable.current - self._reduced_by_ddp
         else:
             return
         self._manual.reduce([parameter for parameter in updater.parameters if parameter in remaining])

@@ -56,25 +56,25 @@ class TrainableParameters:
         replacements: ParameterReplacements,
     ) -> None:
         """Build the optimizers. `optimizers` is the Trainer's argument, and `replacements` comes from sharding."""
-        freezing.follow(replacements)
+        freezing.replace_parameters(replacements)
         optimizers = apply_replacements(optimizers, replacements)
         self.model = model
         self.config = config
         self.freezing = freezing
-        self.updaters = build_updaters(model.whole, config, optimizers, length, device)
-        self.named = named_parameters(model.whole)
-        self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in self.named.items()}
-        self.of_loss = set(self.named.values()).difference(model.module.parameters())
+        self.updaters = build_updaters(model.model_with_loss, config, optimizers, length, device)
+        self.by_name = named_parameters(model.model_with_loss)
+        self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in self.by_name.items()}
+        self.loss_parameters = set(self.by_name.values()).difference(model.module.parameters())
         self.listeners: list[Callable[[], None]] = []
         self.fixed_reason = ""
         self._freeze_those_without_optimizer()
 
-        self._parameters = list(self.named.values())
+        self._parameters = list(self.by_name.values())
         self._initially_trained = {parameter for parameter in self._parameters if parameter.requires_grad}
-        self.now = set(self._initially_trained)
-        self.ever = set(self._initially_trained)
-        self.kept = self._initially_trained | freezing.only_late
-        model.format.trained = {self.names[parameter] for parameter in self.kept}
+        self.current = set(self._initially_trained)
+        self.ever_trained = set(self._initially_trained)
+        self.always_saved = self._initially_trained | freezing.frozen_only_until_unfreeze
+        model.model_format.trained = {self.names[parameter] for parameter in self.always_saved}
 
         self._last_flags = self._read_flags()
         self._changed_by_user: set[Parameter] = set()  # The user's code has set their `requires_grad`.
@@ -82,44 +82,46 @@ class TrainableParameters:
         self._additions: list[ParameterAddition] = []
         self._has_unapplied_changes = False  # Whether the optimizers and the listeners are out of date.
         self._has_trained = False  # Whether `train()` has been called in this process.
-        self._announced_sets = {frozenset(self.now)}
+        self._announced_sets = {frozenset(self.current)}
         self._warn_once = WarnOnce(log)
         self._modes = ModuleModes(model)
         self._check_unfreeze_option()
 
-    def held(self) -> set[Parameter]:
+    def in_optimizers(self) -> set[Parameter]:
         """Return the parameters that some optimizer holds. A user's optimizer may hold frozen ones too."""
         return {parameter for updater in self.updaters for parameter in updater.parameters}
 
     def count_in_model(self, trained_only: bool) -> int:
         """Return the number of values in the model's parameters, without those of the loss module."""
-        parameters = self.now if trained_only else set(self._parameters)
-        return count_parameters(parameters - self.of_loss)
+        parameters = self.current if trained_only else set(self._parameters)
+        return count_parameters(parameters - self.loss_parameters)
 
     def is_saved(self, value: object, frozen: bool) -> bool:
         """Return whether an entry of the state dict is saved. `frozen` says whether the model's frozen weights are.
 
         A loss module's frozen weights never are, because they come with the user's program.
         """
-        if not isinstance(value, Parameter) or value in self.kept or value in self.ever:
+        if not isinstance(value, Parameter) or value in self.always_saved or value in self.ever_trained:
             return True
-        return frozen and value not in self.of_loss
+        return frozen and value not in self.loss_parameters
 
     # Checks at the start
 
     def _freeze_those_without_optimizer(self) -> None:
-        held = self.held()
-        left_out = [parameter for parameter in self.named.values() if parameter.requires_grad and parameter not in held]
+        held = self.in_optimizers()
+        left_out = [
+            parameter for parameter in self.by_name.values() if parameter.requires_grad and parameter not in held
+        ]
         self.freezing.freeze(left_out)
-        names_in_loss = [self.names[parameter] for parameter in left_out if parameter in self.of_loss]
+        names_in_loss = [self.names[parameter] for parameter in left_out if parameter in self.loss_parameters]
         if names_in_loss:
             log.warning(
                 f"No optimizer holds {list_names(names_in_loss)}, so that is not trained. Add it to one, or freeze it."
             )
 
     def _check_unfreeze_option(self) -> None:
-        self._refuse_adapter_base(self.freezing.late)
-        _, rejected_names = self._plan_additions(self.freezing.late)
+        self._refuse_adapter_base(self.freezing.unfreeze_steps)
+        _, rejected_names = self._plan_additions(self.freezing.unfreeze_steps)
         if rejected_names:
             raise SurestepError(
                 f"unfreeze names {list_names(rejected_names)}, which no optimizer would take. Give that to one."
@@ -130,12 +132,12 @@ class TrainableParameters:
         names = [
             self.names[parameter]
             for parameter in unfrozen
-            if parameter not in self.kept and parameter not in self.of_loss
+            if parameter not in self.always_saved and parameter not in self.loss_parameters
         ]
-        if names and not self.model.format.saves_frozen:
+        if names and not self.model.model_format.saves_frozen:
             raise SurestepError(
-                f"{list_names(sorted(names))} cannot start to train during the run: checkpoints and exports of an adapter "
-                "hold only what trained from the start. Name it in the adapter's modules_to_save."
+                f"{list_names(sorted(names))} cannot start to train during the run: checkpoints and exports of an "
+                "adapter hold only what trained from the start. Name it in the adapter's modules_to_save."
             )
 
     # During the run
@@ -166,9 +168,9 @@ class TrainableParameters:
         # New parameters get an optimizer only in the first step, because a hook may give them a group before then.
         self._publish_changes(steps_done)
         norm_layers = find_frozen_norm_layers(self.model.module, trainable=())
-        self.model.format.warn_of_left_out([name for name, layer in norm_layers.items() if layer.training])
+        self.model.model_format.warn_of_left_out([name for name, layer in norm_layers.items() if layer.training])
 
-    def follow(self, steps_done: int) -> None:
+    def apply_changes(self, steps_done: int) -> None:
         """Apply all changes so far. Call it before a step's forward passes, and after them, as they may set flags."""
         self._detect_user_changes()
         self._apply_unfreeze_option(steps_done)
@@ -206,23 +208,23 @@ class TrainableParameters:
             self._last_flags = flags
             self._has_unapplied_changes = True
         for updater in self.updaters:
-            if len(updater.optimizer.param_groups) > len(updater.settings):
+            if len(updater.optimizer.param_groups) > len(updater.initial_settings):
                 if self.fixed_reason:
                     raise SurestepError(f"add_param_group was called. {self.fixed_reason}")
                 self._additions += adopt_user_groups(updater, self.names)
                 self._has_unapplied_changes = True
 
     def _apply_unfreeze_option(self, steps_done: int) -> None:
-        switched = self.freezing.move_to(steps_done)
+        switched = self.freezing.advance_to(steps_done)
         if switched:
             self._changed_by_user.difference_update(switched)
             self._set_flags({})
 
     def _plan_additions(self, parameters: Iterable[Parameter]) -> tuple[list[ParameterAddition], list[str]]:
         """Decide which optimizer takes each parameter that is in none yet. Also return the names that none takes."""
-        new = set(parameters) - self.held()
-        names = [name for name, parameter in self.named.items() if parameter in new]
-        additions = plan_additions(self.updaters, self.named, names) if names else []
+        new = set(parameters) - self.in_optimizers()
+        names = [name for name, parameter in self.by_name.items() if parameter in new]
+        additions = plan_additions(self.updaters, self.by_name, names) if names else []
         accepted = {name for addition in additions for name in addition["names"]}
         return additions, [name for name in names if name not in accepted]
 
@@ -231,42 +233,42 @@ class TrainableParameters:
         requiring_grad = [parameter for parameter in self._parameters if parameter.requires_grad]
         additions, rejected_names = self._plan_additions(requiring_grad)
         self._apply_additions(additions)
-        if additions and len(self.updaters) == 1 and self.updaters[0].is_users:
+        if additions and len(self.updaters) == 1 and self.updaters[0].is_user_made:
             log.warning(
-                f"{list_names(additions[0]['names'])} now trains, but your optimizer did not hold it. It has joined the "
-                "first group, with that group's settings. For others, give it to the optimizer from the start."
+                f"{list_names(additions[0]['names'])} now trains, but your optimizer did not hold it. It has joined "
+                "the first group, with that group's settings. For others, give it to the optimizer from the start."
             )
         if rejected_names:
             self._warn_once(
-                f"requires_grad was set for {list_names(rejected_names)}, but no optimizer holds that, so it stays frozen. "
-                "Give it to one from the start.",
+                f"requires_grad was set for {list_names(rejected_names)}, but no optimizer holds that, so it stays "
+                "frozen. Give it to one from the start.",
                 key=frozenset(rejected_names),
             )
-        self._set_flags({self.named[name]: False for name in rejected_names})
+        self._set_flags({self.by_name[name]: False for name in rejected_names})
 
     def _apply_additions(self, additions: Sequence[ParameterAddition]) -> None:
         """Add the parameters to their optimizers, and record that."""
         updaters = {updater.name: updater for updater in self.updaters}
         for addition in additions:
             # After a resume with other options, an optimizer or a parameter may be gone, or be held from the start.
-            held = self.held()
-            names = [name for name in addition["names"] if name in self.named and self.named[name] not in held]
+            held = self.in_optimizers()
+            names = [name for name in addition["names"] if name in self.by_name and self.by_name[name] not in held]
             updater = updaters.get(addition["optimizer"])
             if updater and names:
-                new_parameters = {name: self.named[name] for name in names}
-                add_parameters(updater, self.model.whole, new_parameters, addition.get("group"))
+                new_parameters = {name: self.by_name[name] for name in names}
+                add_parameters(updater, self.model.model_with_loss, new_parameters, addition.get("group"))
             self._additions.append(addition)
 
     def _publish_changes(self, steps_done: int) -> None:
         """Bring `current` and `ever_trained` up to date, log a set that is new, and call the listeners."""
-        self.now = {parameter for parameter in self.held() if parameter.requires_grad}
-        self.ever |= self.now
-        frozen_layers = find_frozen_norm_layers(self.model.module, self.now)
+        self.current = {parameter for parameter in self.in_optimizers() if parameter.requires_grad}
+        self.ever_trained |= self.current
+        frozen_layers = find_frozen_norm_layers(self.model.module, self.current)
         if self.config.freeze_statistics:
             self._modes.hold_in_eval(frozen_layers.values())
-        if frozenset(self.now) not in self._announced_sets:
-            self._announced_sets.add(frozenset(self.now))
-            count = count_parameters(self.now)
+        if frozenset(self.current) not in self._announced_sets:
+            self._announced_sets.add(frozenset(self.current))
+            count = count_parameters(self.current)
             total = count_parameters(self._parameters)
             message = f"From step {steps_done + 1}, {count:,} of {total:,} parameters train"
             note = describe_moving_statistics(frozen_layers)
@@ -279,21 +281,21 @@ class TrainableParameters:
     def state_dict(self) -> TrainableState:
         with self.freezing.applied():
             self._detect_user_changes()
-        trained_later = self.ever - self._initially_trained
+        trained_later = self.ever_trained - self._initially_trained
         flags = zip(self._parameters, self._last_flags, strict=True)
         return {
-            "ever": [name for name, parameter in self.named.items() if parameter in trained_later],
+            "ever": [name for name, parameter in self.by_name.items() if parameter in trained_later],
             "moved": {self.names[parameter]: flag for parameter, flag in flags if parameter in self._changed_by_user},
             "joinings": [dict(addition) for addition in self._additions],
             "modes": self._modes.state_dict(),
         }
 
-    def take_back_since(self, state: TrainableState) -> None:
+    def undo_additions_since(self, state: TrainableState) -> None:
         """Remove the parameters that were added to optimizers after `state` was saved, for a replay that goes back."""
         while len(self._additions) > len(state.get("joinings", [])):
             addition = self._additions.pop()
             updater = next(updater for updater in self.updaters if updater.name == addition["optimizer"])
-            remove_parameters(updater, {self.named[name] for name in addition["names"]} - self._initially_trained)
+            remove_parameters(updater, {self.by_name[name] for name in addition["names"]} - self._initially_trained)
 
     def load_state_dict(self, state: TrainableState, steps_done: int) -> None:
         """Repeat a checkpoint's changes. Call it before the optimizers' state is loaded, which needs the same groups.
@@ -307,7 +309,9 @@ class TrainableParameters:
                 "Parameters have joined this Trainer's optimizer since the checkpoint. Make a new Trainer, with a new "
                 "optimizer if it is your own, to go back there."
             )
-        saved_flags = {self.named[name]: flag for name, flag in state.get("moved", {}).items() if name in self.named}
+        saved_flags = {
+            self.by_name[name]: flag for name, flag in state.get("moved", {}).items() if name in self.by_name
+        }
         flags_differ = any(parameter.requires_grad != flag for parameter, flag in saved_flags.items())
         if self.fixed_reason and (saved_additions or flags_differ):
             raise SurestepError(f"This run has changed which parameters train. {self.fixed_reason}")
@@ -321,14 +325,14 @@ class TrainableParameters:
 
         # Go back to the run's first flags, which undoes what hooks have set since the checkpoint, and then forward.
         self._set_flags({parameter: parameter in self._initially_trained for parameter in self._changed_by_user})
-        self.freezing.forget_turns()
+        self.freezing.refreeze()
         self._apply_unfreeze_option(steps_done - 1)
         self._set_flags(flags)
         self._modes.load_state_dict(state.get("modes", {}))
         self._changed_by_user = set(flags)
         self._flags_to_restore = flags
-        trained_later = {self.named[name] for name in state.get("ever", []) if name in self.named}
-        self.ever = self._initially_trained | (trained_later & self.held())
+        trained_later = {self.by_name[name] for name in state.get("ever", []) if name in self.by_name}
+        self.ever_trained = self._initially_trained | (trained_later & self.in_optimizers())
 
 
 # A back end calls this once it has sharded the model, with the new parameter for each one that it has replaced.

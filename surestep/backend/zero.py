@@ -86,7 +86,7 @@ class ZeroBackend(Backend):
         self.zero_stage = options.stage
         self.shards_model = options.stage == 3
         super().__init__(ranks, options.config, model, build_trainable)
-        self.for_eval = self.wrapped
+        self.eval_model = self.wrapped_model
         self._engine: deepspeed.DeepSpeedEngine = ranks.accelerator.deepspeed_engine_wrapped.engine
         self._zero_optimizer = self._engine.optimizer
         # DeepSpeed makes a process group of its own, with torch's default timeout.
@@ -96,8 +96,8 @@ class ZeroBackend(Backend):
     # Setting up
 
     def before_prepare(self) -> None:
-        self.trained.fixed_reason = _PARTITIONS_ARE_FIXED
-        _refuse_unsupported_training(self.trained)
+        self.trainable.fixed_reason = _PARTITIONS_ARE_FIXED
+        _refuse_unsupported_training(self.trainable)
         updater = self.updaters[0]
         # A user's own optimizer may hold frozen parameters, which DeepSpeed leaves out.
         updater.parameters = [parameter for parameter in updater.parameters if parameter.requires_grad]
@@ -167,11 +167,11 @@ class ZeroBackend(Backend):
     def finish_gradients(self, updater: Updater) -> None:
         """There is nothing to do, because the last backward pass has reduced the gradients."""
 
-    def norms(self, updater: Updater) -> ParameterNorms:
+    def parameter_norms(self, updater: Updater) -> ParameterNorms:
         loss_scale = self._zero_optimizer.loss_scale
         norms = {}
         for parameter, shard in self._shards_by_parameter().items():
-            norms[shard.name, "weight_norm"] = self.join(shard, shard.values).norm()
+            norms[shard.name, "weight_norm"] = self.join_shards(shard, shard.values).norm()
             norms[shard.name, "grad_norm"] = deepspeed.utils.safe_get_full_grad(parameter).float().norm() / loss_scale
         return norms
 
@@ -180,7 +180,7 @@ class ZeroBackend(Backend):
             self._engine.step()
         if not self._engine.was_step_applied():
             return math.inf
-        return self.ranks.kept_for_log(self._engine.get_global_grad_norm())
+        return self.ranks.detach_scalar(self._engine.get_global_grad_norm())
 
     @contextmanager
     def _stepping_only_if(self, accepts: AcceptsNorm) -> Iterator[None]:
@@ -239,9 +239,9 @@ class ZeroBackend(Backend):
                 in_parameter = mapping.lp_fragment_address
                 span = Span(int(mapping.hp_fragment_address.start), int(in_parameter.start), int(in_parameter.numel))
             partition = zero.single_partition_of_fp32_groups[slot]
-        return Shard(self.trained.names[parameter], shape, 0, slot, partition, span)
+        return Shard(self.trainable.names[parameter], shape, 0, slot, partition, span)
 
-    def join(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+    def join_shards(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         full = torch.zeros(shard.shape, dtype=values.dtype, device=self.ranks.device)
         shard.cut_from(full).copy_(values)
         dist.all_reduce(full, group=self.ranks.dp_group)
@@ -268,11 +268,11 @@ class ZeroBackend(Backend):
             torch.accelerator.synchronize()
 
     @contextmanager
-    def gathered(self, parameter: torch.Tensor) -> Iterator[torch.Tensor]:
+    def gather_parameter(self, parameter: torch.Tensor) -> Iterator[torch.Tensor]:
         with deepspeed.zero.GatheredParameters([parameter]):
             yield parameter
 
-    def whole_weights(self, frozen: bool) -> StateDict:
+    def full_state_dict(self, frozen: bool) -> StateDict:
         return self._gather_state_dict(frozen, include_trained=True)
 
     def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
@@ -280,7 +280,7 @@ class ZeroBackend(Backend):
         shards = self._shards_by_parameter()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
-        for name, tensor in self.live_tensors(frozen).items():
+        for name, tensor in self.live_state_dict(frozen).items():
             if not torch.is_tensor(tensor) or (tensor in shards and not include_trained):
                 continue
             if tensor not in gathered:
@@ -290,14 +290,14 @@ class ZeroBackend(Backend):
 
     def _gather_to_rank0(self, tensor: torch.Tensor, shard: Shard | None) -> torch.Tensor:
         if shard is not None:
-            return self.join(shard, shard.values)
-        with self.gathered(tensor):
+            return self.join_shards(shard, shard.values)
+        with self.gather_parameter(tensor):
             return tensor.detach().to("cpu", copy=True) if self.ranks.rank == 0 else torch.empty(0)
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         shards = self._shards_by_parameter()
         with self.changing_shards():
-            for name, tensor in self.live_tensors().items():
+            for name, tensor in self.live_state_dict().items():
                 if name not in weights:
                     continue
                 if tensor in shards:
@@ -319,14 +319,14 @@ class ZeroBackend(Backend):
         return [shard.describe() for shard in self.shards()]
 
     def weights_for_checkpoint(self) -> StateDict:
-        return self._gather_state_dict(self.format.saves_frozen, include_trained=False)
+        return self._gather_state_dict(self.model_format.saves_frozen, include_trained=False)
 
     def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
         self.ranks.accelerator.save_state(
             str(folder), safe_serialization=False, exclude_frozen_parameters=True, save_latest=False
         )
 
-    def write_together(self, write: Callable[[], None]) -> None:
+    def write_on_all_ranks(self, write: Callable[[], None]) -> None:
         # DeepSpeed's save has barriers inside, so a rank that fails there cannot tell the others. It leaves its error
         # in status.json and exits, which ends their wait.
         write()
@@ -358,13 +358,13 @@ def _estimate_hidden_size(model: torch.nn.Module) -> int:
 
 def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
     """Raise for parameters and optimizers that ZeRO cannot train as the user meant."""
-    if trainable.freezing.late:
+    if trainable.freezing.unfreeze_steps:
         raise SurestepError(f"unfreeze changes which parameters train. {_PARTITIONS_ARE_FIXED}")
-    loss_names = sorted(trainable.names[parameter] for parameter in trainable.now & trainable.of_loss)
+    loss_names = sorted(trainable.names[parameter] for parameter in trainable.current & trainable.loss_parameters)
     if loss_names:
         raise SurestepError(
-            f"DeepSpeed trains only the model's parameters, and not {list_names(loss_names)}. Move the loss module into the "
-            "model, or run without --deepspeed. If that is a teacher, freeze it or name it in companions."
+            f"DeepSpeed trains only the model's parameters, and not {list_names(loss_names)}. Move the loss module "
+            "into the model, or run without --deepspeed. If that is a teacher, freeze it or name it in companions."
         )
     updater = trainable.updaters[0]
     if len(trainable.updaters) > 1 or updater.every > 1:
@@ -372,9 +372,9 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
             "DeepSpeed steps one optimizer in every step, so it cannot run several optimizers or an update "
             "interval. Run this model without --deepspeed: DDP supports both."
         )
-    if updater.kind.split()[0] in ("Adafactor", "Muon", "SparseAdam"):
+    if updater.class_name.split()[0] in ("Adafactor", "Muon", "SparseAdam"):
         raise SurestepError(
-            f"optimizer {updater.kind} works on whole matrices, and ZeRO hands it flat slices. "
+            f"optimizer {updater.class_name} works on whole matrices, and ZeRO hands it flat slices. "
             "Use another optimizer, or run without --deepspeed."
         )
     was_in_stage3 = hasattr(next(trainable.model.module.parameters()), "_z3_optimizer")
@@ -383,10 +383,10 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
         raise SurestepError("This model belongs to an earlier DeepSpeed run. Build it anew for a second Trainer.")
     if isinstance(updater.optimizer, JointOptimizer):
         raise SurestepError(
-            f"DeepSpeed steps one optimizer, not {updater.kind}. Run without --deepspeed: DDP supports a list."
+            f"DeepSpeed steps one optimizer, not {updater.class_name}. Run without --deepspeed: DDP supports a list."
         )
     if is_schedule_free(updater.optimizer):
         raise SurestepError(
-            f"{updater.kind} changes the weights for eval, which it cannot do to ZeRO's slices. Use another optimizer, "
-            "or run without --deepspeed."
+            f"{updater.class_name} changes the weights for eval, which it cannot do to ZeRO's slices. Use another "
+            "optimizer, or run without --deepspeed."
         )

@@ -105,14 +105,14 @@ class CallbackList:
             if count > 1:
                 raise SurestepError(f'{count} callbacks with state are named "{name}". Give each its own `name`.')
 
-    def listening(self, hook: str) -> bool:
+    def has_hook(self, hook: str) -> bool:
         """Return whether any callback overrides `hook`."""
         return bool(self._methods[hook])
 
     @property
     def has_epoch_hooks(self) -> bool:
         """Whether a callback runs between two epochs, where it may change the dataset."""
-        return self.listening("on_epoch_start") or self.listening("on_epoch_end")
+        return self.has_hook("on_epoch_start") or self.has_hook("on_epoch_end")
 
     def fire(self, hook: str, *arguments: object) -> None:
         """Call `hook` on every callback that overrides it, with the Trainer and `arguments`."""
@@ -127,7 +127,7 @@ class CallbackList:
             if is_built_in or hook == "on_setup":  # There is no back end yet in on_setup.
                 method(trainer, *arguments)
             else:
-                with trainer.backend.running_users_code():
+                with trainer.backend.running_user_code():
                     method(trainer, *arguments)
         self._edit_check.warn_of_changes(hook, before)
 

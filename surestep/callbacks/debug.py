@@ -53,7 +53,7 @@ class Flops(Observer):
     def on_step_end(self, trainer: "Trainer") -> None:
         step = trainer.step_runner.step
         throughput = trainer.step_runner.throughput
-        if throughput.flops_each is not None or not step.micro_batches:
+        if throughput.flops_per_item is not None or not step.micro_batches:
             return
         micro_batch = step.micro_batches[0]
 
@@ -62,13 +62,13 @@ class Flops(Observer):
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         with trainer.evaluating(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            trainer.eval_runner.forward(trainer.data_pipeline.place(micro_batch.batch))
+            trainer.eval_runner.forward(trainer.data_pipeline.to_device(micro_batch.batch))
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
         # The backward pass costs one forward pass for the activations' gradients, and one for the trained weights'.
         passes = 2 + trainer.get_model_param_count(trainable_only=True) / trainer.get_model_param_count()
-        tokens_or_examples = micro_batch.padded or len(micro_batch.items) or 1
-        throughput.flops_each = passes * counter.get_total_flops() / tokens_or_examples
+        tokens_or_examples = micro_batch.padded_tokens or len(micro_batch.items) or 1
+        throughput.flops_per_item = passes * counter.get_total_flops() / tokens_or_examples
         throughput.peak_tflops = trainer.config.peak_tflops or _look_up_peak_tflops(trainer)
 
 

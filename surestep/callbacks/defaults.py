@@ -43,12 +43,12 @@ def build_training_callbacks(
         if updater.plateau is not None:
             assert isinstance(updater.scheduler, Schedule)
             monitor = Monitor(config, val_dataset)
-            callbacks.append(Plateau(monitor, updater.key("Plateau"), updater.scheduler, **updater.plateau))
+            callbacks.append(Plateau(monitor, updater.metric_name("Plateau"), updater.scheduler, **updater.plateau))
     if config.monitor or val_dataset is not None:
         callbacks.append(BestModel(Monitor(config, val_dataset)))
     if config.patience:
         callbacks.append(EarlyStop(Monitor(config, val_dataset), config.min_delta))
-    if backend.trained.model.companions:
+    if backend.trainable.model.companions:
         callbacks.append(CompanionCheck(backend))
     if config.schedules:
         callbacks.append(ScheduledValues())

@@ -35,7 +35,7 @@ class EMA(Callback):
         self.shards: list[Shard] = []
         self.average: list[torch.Tensor] = []  # One tensor for each shard. It is empty while there is no average.
         self.is_applied = False
-        backend.trained.listeners.append(self._track_trained_parameters)
+        backend.trainable.listeners.append(self._track_trained_parameters)
 
     def _track_trained_parameters(self) -> None:
         """Follow the set of trained parameters. The average of one that is new to it starts at its current value."""
@@ -80,7 +80,7 @@ class EMA(Callback):
             raise SurestepError("save() inside evaluating() would save the average as the weights. Call it outside.")
         self._track_trained_parameters()
         pairs = zip(self.shards, self.average, strict=True)
-        return {shard.name: self.backend.join(shard, average) for shard, average in pairs}
+        return {shard.name: self.backend.join_shards(shard, average) for shard, average in pairs}
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
         self._track_trained_parameters()
@@ -106,11 +106,11 @@ class ScheduleFree(Callback):
         self.backend = backend
         self.is_training = False
         # The listener runs when training starts, and again whenever a parameter group is added to an optimizer.
-        backend.trained.listeners.append(lambda: self._set_mode(training=True))
+        backend.trainable.listeners.append(lambda: self._set_mode(training=True))
 
     def _set_mode(self, training: bool) -> None:
         self.is_training = training
-        with self.backend.masters.in_optimizers(self.backend.updaters):
+        with self.backend.master_weights.in_optimizers(self.backend.updaters):
             for optimizer in find_schedule_free_optimizers(self.backend):
                 switch_mode = getattr(optimizer, "train" if training else "eval")
                 switch_mode()
@@ -145,6 +145,6 @@ class ScheduleFree(Callback):
         """Return the averaged weights, so that `load("last")` can read them without the optimizer."""
         with self.applied():
             return {
-                shard.name: self.backend.join(shard, shard.values).to("cpu", copy=True)
+                shard.name: self.backend.join_shards(shard, shard.values).to("cpu", copy=True)
                 for shard in self.backend.shards()
             }

@@ -54,15 +54,15 @@ class InitialState:
         self.has_been_left = True
         if not self._may_copy:
             return
-        includes_frozen = self.backend.format.saves_frozen
-        tensors = filter(torch.is_tensor, self.backend.live_tensors(includes_frozen).values())
+        includes_frozen = self.backend.model_format.saves_frozen
+        tensors = filter(torch.is_tensor, self.backend.live_state_dict(includes_frozen).values())
         if sum(tensor.numel() * tensor.element_size() for tensor in tensors) > MAX_BYTES:
             return
         try:
             states = [copy.deepcopy(stateful.state_dict()) for stateful in self._list_stateful_objects()]
         except Exception:  # A user's callback may have no state before its on_train_start.
             return
-        weights = self.backend.whole_weights(includes_frozen)
+        weights = self.backend.full_state_dict(includes_frozen)
         host_weights = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), weights)
         self._copy = _Copy(self.progress.step, host_weights, states)
 
@@ -71,10 +71,10 @@ class InitialState:
         assert self._copy is not None
         backend = self.backend
         # First undo any unfreezing, so that the optimizers have the parameter groups that their saved states expect.
-        backend.trained.take_back_since({})
-        backend.trained.load_state_dict({}, self._copy.step)
-        backend.masters.keep_only(backend.trained.ever)
-        with backend.masters.in_optimizers(backend.updaters):
+        backend.trainable.undo_additions_since({})
+        backend.trainable.load_state_dict({}, self._copy.step)
+        backend.master_weights.keep_only(backend.trainable.ever_trained)
+        with backend.master_weights.in_optimizers(backend.updaters):
             for stateful, state in zip(self._list_stateful_objects(), copy.deepcopy(self._copy.states), strict=True):
                 stateful.load_state_dict(state)
         backend.load_weights(self._copy.weights)

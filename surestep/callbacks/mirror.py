@@ -36,7 +36,7 @@ class Mirror(Observer):
         self._mirrored_run = MirroredRun(self.remote, config, self.attempts, self.pause)
         self._lineage = folder.lineage
         folder.mirrors.append(self._mirrored_run)
-        folder.followers.listeners.append(self._upload_checkpoint)
+        folder.post_save_jobs.listeners.append(self._upload_checkpoint)
 
         def check_mirror() -> None:
             self._mirrored_run.check(RunDirectory(folder.path), config.resume, folder.overwrites)
@@ -56,5 +56,5 @@ class Mirror(Observer):
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if trainer.runtime.rank == 0 and trainer.last_checkpoint:
-            trainer.run.followers.finish()
+            trainer.run.post_save_jobs.finish()
             self._mirrored_run.upload(self._lineage, trainer.last_checkpoint, EXPORTS)

@@ -34,7 +34,7 @@ class ScheduledValues(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         if not self._follows_new_groups:
             # A parameter group that is added to an optimizer in mid-run needs setters too.
-            trainer.backend.trained.listeners.append(partial(self._resolve_targets, trainer))
+            trainer.backend.trainable.listeners.append(partial(self._resolve_targets, trainer))
             self._follows_new_groups = True
         self._resolve_targets(trainer)
 
@@ -93,7 +93,7 @@ def _find_setters(trainer: "Trainer", target: str) -> list[Setter]:
 def _find_optimizer_setters(trainer: "Trainer", setting: str) -> list[Setter]:
     setters: list[Setter] = []
     for updater in trainer.backend.updaters:
-        for index, group in enumerate(updater.settings):
+        for index, group in enumerate(updater.initial_settings):
             is_exempt = setting == "weight_decay" and group.get("undecayed")  # Biases and norms stay without decay.
             if isinstance(group.get(setting), int | float) and not is_exempt:
                 setters.append(partial(_set_group_setting, updater.optimizer, index, setting))

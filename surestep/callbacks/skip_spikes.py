@@ -43,7 +43,7 @@ class SkipSpikes(Callback):
         step = trainer.train_state["step"]
         if step >= MIN_NORMS and not self._recent_norms:
             log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + MIN_NORMS}.")
-        step_runner.judge = partial(self._should_update, step_runner)
+        step_runner.accepts_norm = partial(self._should_update, step_runner)
 
     def _should_update(self, step_runner: StepRunner, norm: float) -> bool:
         """Decide on the current optimizer's update, alike on all ranks."""
@@ -52,7 +52,7 @@ class SkipSpikes(Callback):
             norm = ranks.exchange([norm])[0][0]
         if not math.isfinite(norm):
             return True  # The back end skips such an update itself, and it must not enter the window.
-        return self._accepts(step_runner.updater.key("grad_norm"), norm)
+        return self._accepts(step_runner.updater.metric_name("grad_norm"), norm)
 
     def _accepts(self, metric: str, norm: float) -> bool:
         """Add `norm` to the window of `metric`, and return whether it is within the limit."""
@@ -87,7 +87,7 @@ class SkipSpikes(Callback):
             if not trainer.runtime.is_replay:  # The run itself has given this warning already.
                 log.warning(
                     f"Step {step} is skipped: its {metric} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
-                    f"To see why: {meter.how_to_explain(step)}"
+                    f"To see why: {meter.explain_command(step)}"
                 )
 
     def state_dict(self) -> dict[str, list[float]]:

@@ -48,7 +48,7 @@ class BackgroundSave:
         # Only a sharded model leaves something to write on every rank. Their threads need a process group of their own.
         writers = None
         if staged is not None and self.backend.shards_model:
-            writers = ranks.in_thread("save")
+            writers = ranks.for_thread("save")
         if ranks.rank == 0 or writers:
             executor = ThreadPoolExecutor(1, "surestep-save")
             self._pending = executor.submit(self._write_and_commit, checkpoint, staged or {}, writers, state)
@@ -65,7 +65,7 @@ class BackgroundSave:
             if self.backend.ranks.rank == 0:
                 self._commit(checkpoint, state)
         except Exception:
-            self.requests.mine.add(SAVE_FAILED)  # This brings all ranks to wait(), which raises the error.
+            self.requests.local.add(SAVE_FAILED)  # This brings all ranks to wait(), which raises the error.
             raise
 
     def _commit(self, checkpoint: Path, state: CheckpointState) -> None:
@@ -95,7 +95,7 @@ class BackgroundSave:
             if error:
                 log.error(str(error))
         self._pending = None
-        self.requests.mine.discard(SAVE_FAILED)
+        self.requests.local.discard(SAVE_FAILED)
         self.post_save_jobs.finish()
 
 

@@ -65,18 +65,18 @@ class Exporter:
 
         Where the format can only tell by trying, as for a merged adapter, a new run writes an export and deletes it.
         """
-        model_format = self.backend.format
+        model_format = self.backend.model_format
         folder = Path(self.backend.config.work_dir) / "final"
         try:
             model_format.check()
-            if is_new_run and model_format.is_rehearsed:
+            if is_new_run and model_format.needs_trial_export:
                 self._write_weights(folder, files.draft_path(folder))
         except SurestepError:
             raise
         except Exception as error:  # transformers and peft raise errors of many classes.
             reason = " ".join(str(error).split()).rstrip(".")
             message = f"This model could not be exported, so it is not trained: {reason}."
-            if model_format.is_rehearsed:
+            if model_format.needs_trial_export:
                 message += " Set lora_export to adapter, or change lora_targets or lora_args."
             raise SurestepError(message) from None
         finally:
@@ -99,11 +99,13 @@ class Exporter:
 
     def _write_weights(self, folder: Path, draft: Path) -> None:
         """Gather the model's current weights, and write them to `draft` on rank 0. Errors name `folder`."""
-        model_format = self.backend.format
-        weights = self.backend.whole_weights(model_format.exports_frozen)
+        model_format = self.backend.model_format
+        weights = self.backend.full_state_dict(model_format.exports_frozen)
         # A loss module's tensors get a file of their own, because the plain model has no place for them.
         loss_weights = {
-            name: weights.pop(name).clone() for name in loss_tensor_names(self.backend.whole) if name in weights
+            name: weights.pop(name).clone()
+            for name in loss_tensor_names(self.backend.model_with_loss)
+            if name in weights
         }
 
         def write() -> None:

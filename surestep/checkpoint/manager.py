@@ -88,7 +88,7 @@ class CheckpointManager:
             if staged is None:
                 write_files(small_files, checkpoint)
 
-        backend.write_together(write_unstaged_files)
+        backend.write_on_all_ranks(write_unstaged_files)
         self.directory.last_checkpoint = checkpoint
         self.last_step = state["step"]
         self._background.start(checkpoint, staged, state)
@@ -127,7 +127,7 @@ class CheckpointManager:
             self.last_step = state["step"]
 
         # The optimizers' state only fits once they hold the parameters that were added to them in mid-run.
-        self.backend.trained.load_state_dict(state.get("trained", {}), state["step"])
+        self.backend.trainable.load_state_dict(state.get("trained", {}), state["step"])
         reshard.restore(self.backend, checkpoint, state["layout"])
         callback_states = torch.load(checkpoint / CALLBACKS_FILE, "cpu", weights_only=True, mmap=True)
         contents = {STATE_FILE: state, CALLBACKS_FILE: callback_states}
@@ -165,7 +165,7 @@ class CheckpointNamer:
         name = self._epoch_name()
         if name and self.has_custom_schedule:
             # With a custom schedule, `predict_path` could not count on this save, and has promised step_N.
-            is_requested = SAVE in self.saver.requests.mine
+            is_requested = SAVE in self.saver.requests.local
             if any(self.saver.backend.ranks.gather(is_requested)):
                 return None
         return name

@@ -35,9 +35,9 @@ _SCALAR_STATE_KEYS = ("mu_product", "eta", "mu")  # NAdam and ASGD keep these sc
 
 def restore(backend: Backend, folder: Path, layout: ParallelLayout) -> None:
     """Load the checkpoint `folder`, which was written with `layout`. Collective."""
-    backend.masters.keep_only(backend.trained.ever)
+    backend.master_weights.keep_only(backend.trainable.ever_trained)
     backend.before_loading()
-    with backend.masters.in_optimizers(backend.updaters):
+    with backend.master_weights.in_optimizers(backend.updaters):
         saved = CheckpointTensors(folder)
         if all(backend.ranks.gather(_has_same_shards(backend, saved, layout))):
             _load_directly(backend, folder)
@@ -75,7 +75,7 @@ def _load_resharded(backend: Backend, saved: CheckpointTensors, layout: Parallel
     # Other parameter groups alone are not worth a message, except under ZeRO, where they change the partitions.
     is_same_setup = {**layout, "groups": None} == {**backend.layout(), "groups": None}
     if not is_same_setup or backend.has_flat_partitions:
-        log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_in_words}.")
+        log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_description}.")
     backend.load_weights(saved)
     load_optimizer_state(saved, backend.shards(), backend.updaters)
     for index, updater in enumerate(backend.updaters):
@@ -92,7 +92,7 @@ def load_optimizer_state(saved: CheckpointTensors, shards: Sequence[Shard], upda
             continue
         updater = updaters[shard.optimizer]
         parameter = shard.tensor
-        for key, value in saved.moments(shard.name).items():
+        for key, value in saved.optimizer_state(shard.name).items():
             state = updater.optimizer.state[parameter]
             if not torch.is_tensor(value):
                 state[key] = value
@@ -117,9 +117,9 @@ def _is_scalar_state(key: str, value: torch.Tensor, shard: Shard) -> bool:
 
 def _find_scalar_device(updater: Updater, parameter: torch.Tensor) -> torch.device | str:
     """Return where a parameter's step count belongs: on its device for a fused kernel, and else on the host."""
-    settings = updater.settings[0]
+    settings = updater.initial_settings[0]
     if isinstance(updater.optimizer, JointOptimizer):  # Each of its groups may belong to another kind of optimizer.
-        for group, group_settings in zip(updater.optimizer.param_groups, updater.settings, strict=False):
+        for group, group_settings in zip(updater.optimizer.param_groups, updater.initial_settings, strict=False):
             if any(member is parameter for member in group["params"]):
                 settings = group_settings
                 break
@@ -161,7 +161,7 @@ def _shard_nested(backend: Backend, value: Any) -> Any:
 
 def _shard_like_model(backend: Backend, full: torch.Tensor) -> torch.Tensor:
     """Return `full` as a DTensor on the model's mesh, or as a plain tensor on the device if FSDP is not in use."""
-    example = next(filter(is_fsdp_shard, backend.trained.names), None)
+    example = next(filter(is_fsdp_shard, backend.trainable.names), None)
     if example is None:
         return full.to(backend.ranks.device, copy=True)
     rows = slice_local_shard(full, backend.ranks).to(example.device, copy=True)

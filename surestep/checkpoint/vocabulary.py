@@ -43,7 +43,7 @@ def convert_checkpoint(backend: Backend, source: Path, target: Path, characters:
         outcome = "Those that it had keep their embeddings, and new ones start from the mean."
     else:
         outcome = "The run did not record which it had, so their embeddings start afresh. The other weights are kept."
-    new_rows = full_shape(backend.live_tensors()[VOCABULARY_TENSORS[0]])[0]
+    new_rows = full_shape(backend.live_state_dict()[VOCABULARY_TENSORS[0]])[0]
     originals = checkpoints.find_archive_path(work_dir / "old_vocabulary")
     with files.explain_write_errors(target):
         _write_draft(source, files.draft_path(target), state | lineage.stamp(), characters, new_rows)
@@ -111,7 +111,7 @@ def _write_optimizer_state(saved: CheckpointTensors, weights: StateDict, draft: 
         optimizer = pieces[0]["optimizer"]
         shape = list(weights[name].shape)
         entries.append({"name": name, "shape": shape, "optimizer": optimizer, "slot": slot, "span": None})
-        states.setdefault(optimizer, {})[slot] = {} if name in VOCABULARY_TENSORS else saved.moments(name)
+        states.setdefault(optimizer, {})[slot] = {} if name in VOCABULARY_TENSORS else saved.optimizer_state(name)
     (draft / SHARDS_FILE).write_text(json.dumps([entries]))
     for optimizer, state in states.items():
         torch.save({"state": state}, accelerate_file(draft, "optimizer", optimizer))

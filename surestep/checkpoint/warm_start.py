@@ -35,14 +35,14 @@ def warm_start(backend: Backend, data_pipeline: DataPipeline, progress: Progress
     """Load what the `init_*` options ask for. `resumes` says that the Trainer will load a checkpoint afterwards."""
     config = backend.config
     # A resume needs init_from again only for what checkpoints leave out, which is an adapter's base.
-    if not config.init_from or (resumes and backend.format.saves_frozen):
+    if not config.init_from or (resumes and backend.model_format.saves_frozen):
         return
     with _fetch_to_disk(config.init_from, backend.ranks) as path:
-        saved = read_weights(path, adapter=not backend.format.saves_frozen)
+        saved = read_weights(path, adapter=not backend.model_format.saves_frozen)
         loaded_names = _load_what_fits(backend, saved)
         if resumes:
             return
-        backend.format.warn_of_other_settings(path)
+        backend.model_format.warn_of_other_settings(path)
         state = checkpoints.read_state(path)
         step = (state or read_export_record(path)).get("step")
         if config.init_optimizer:
@@ -53,14 +53,14 @@ def warm_start(backend: Backend, data_pipeline: DataPipeline, progress: Progress
 
 def load_starting_weights(backend: Backend) -> None:
     """Load the weights of `init_from` that `warm_start` has skipped because the Trainer was going to resume."""
-    if backend.config.init_from and backend.format.saves_frozen:
+    if backend.config.init_from and backend.model_format.saves_frozen:
         with _fetch_to_disk(backend.config.init_from, backend.ranks) as path:
             _load_what_fits(backend, read_weights(path))
 
 
 def describe_optimizers(backend: Backend) -> dict[str, str]:
     """Return the class of each optimizer, under its key in a checkpoint's identity."""
-    return {f"optimizer {updater.name}".strip(): updater.kind for updater in backend.updaters}
+    return {f"optimizer {updater.name}".strip(): updater.class_name for updater in backend.updaters}
 
 
 @contextmanager
@@ -98,13 +98,14 @@ def _download(url: str, scratch: Path) -> Path:
 def _load_what_fits(backend: Backend, saved: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """Load each tensor that has a match in the model. Return their names in `saved`, by their names in the model."""
     config = backend.config
-    live = backend.live_tensors()
+    live = backend.live_state_dict()
     live_names = [strip_wrappers(name) for name in live]
     saved_names = {_rename_prefix(strip_wrappers(name), config.init_rename): name for name in saved}
     for pattern in config.init_ignore:
         if not any(matches_any(name, [pattern]) for name in (*saved_names, *live_names)):
             raise SurestepError(
-                f'init_ignore has "{pattern}", which matches nothing. The names are like {list_names(list(saved_names), 8)}.'
+                f'init_ignore has "{pattern}", which matches nothing. The names are like '
+                f"{list_names(list(saved_names), 8)}."
             )
 
     loaded_names = {}
@@ -162,7 +163,7 @@ def _load_optimizer(
             f"init_optimizer needs a checkpoint of the same kind of optimizer, and {backend.config.init_from} is none."
         )
     shards = [replace(shard, name=loaded_names[shard.name]) for shard in backend.shards() if shard.name in loaded_names]
-    with backend.masters.in_optimizers(backend.updaters):
+    with backend.master_weights.in_optimizers(backend.updaters):
         load_optimizer_state(saved, shards, backend.updaters)
 
 

@@ -25,11 +25,11 @@ def use_weights_from(backend: Backend, source: Path) -> Iterator[None]:
     """Run the block with the weights and buffers of a checkpoint or an export, and then put the model's own back."""
     weights = read_matching_weights(backend, source)
     shards = backend.shards()
-    trained_ids = set(map(id, backend.trained.ever))
+    trained_ids = set(map(id, backend.trainable.ever_trained))
     # Buffers and frozen weights have no shards.
     untrained = {
         name: local_part(tensor).data
-        for name, tensor in backend.live_tensors().items()
+        for name, tensor in backend.live_state_dict().items()
         if name in weights and torch.is_tensor(tensor) and id(tensor) not in trained_ids
     }
     backups = {name: values.to("cpu", copy=True) for name, values in untrained.items()}
@@ -101,9 +101,9 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
 
     It is an error if a trained parameter is missing, or if any tensor has another shape.
     """
-    saved = read_weights(source, adapter=not backend.format.saves_frozen, averaged=True)
+    saved = read_weights(source, adapter=not backend.model_format.saves_frozen, averaged=True)
     saved_names = {strip_wrappers(name): name for name in saved}
-    live = backend.live_tensors()
+    live = backend.live_state_dict()
 
     # Tied weights may be stored under only one of their names, so they are looked up by the tensor's identity.
     saved_by_id = {
@@ -112,7 +112,7 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
         if strip_wrappers(name) in saved_names
     }
     # The model is usable without the loss's tensors. Those keep their values if `source` lacks them.
-    weights = {name: live[name].detach() for name in loss_tensor_names(backend.whole) if name in live}
+    weights = {name: live[name].detach() for name in loss_tensor_names(backend.model_with_loss) if name in live}
     weights |= {name: saved_by_id[id(tensor)] for name, tensor in live.items() if id(tensor) in saved_by_id}
 
     wrong = [shard.name for shard in backend.shards() if getattr(weights.get(shard.name), "shape", None) != shard.shape]
@@ -127,7 +127,7 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
         )
 
     if warns:
-        backend.format.warn_of_other_settings(source)
+        backend.model_format.warn_of_other_settings(source)
         unused_names = saved_names.keys() - set(map(strip_wrappers, live))
         unused = sorted(name for name in unused_names if not is_loss_tensor(name))
         if unused:

@@ -54,7 +54,7 @@ def build_task_and_trainer(request: Request, edit_callbacks: CallbackEditor = li
         Launch.start(request.config),
         task={"task": request.command.task, **request.task_options},
         task_file=inspect.getsourcefile(request.task_function),
-        asked=request.asked,
+        given_options=request.given_options,
     )
     config = launch.options.config
     seeding.reseed(config.seed, seeding.START)
@@ -140,12 +140,12 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
         device=launch.ranks.device,
         read_checkpoint_state=stored_run.read_checkpoint_state,
         read_start_time=stored_run.read_start_time,
-        task_state=launch.settled,
+        task_state=launch.task_state,
         replayed_state=request.replayed_state,
         # A user's task needs the weights on every rank, since it may use them, for example to copy them for a teacher.
-        fsdp_ranks=launch.ranks if config.fsdp and not launch.is_users else None,
+        fsdp_ranks=launch.ranks if config.fsdp and not launch.is_user_code else None,
     )
-    if is_eval and not launch.is_users:
+    if is_eval and not launch.is_user_code:
         context.usage = _find_usage(context, request.task_options.get("model"))
     if command.task in BUILT_IN_TASKS:
         context.record_usage("options", {name: launch.task[name] for name in USAGE_OPTIONS if name in launch.task})

@@ -130,7 +130,7 @@ def _collect_options(history: RunHistory) -> dict[str, object]:
 def _describe_changed_options(history: RunHistory) -> dict[str, str]:
     """Describe each option that has changed during the run, as in "0.01, 0.03 from step 14"."""
     timelines: dict[str, list[tuple[int, object]]] = {}  # For each option, every segment's start and its value there.
-    for segment in history.legs_between(0, history.reached):
+    for segment in history.segments_between(0, history.last_step):
         for name, value in {**segment.launch["config"], **segment.launch["sizes"]}.items():
             timelines.setdefault(name, []).append((segment.start, value))
 
@@ -196,7 +196,7 @@ def _plot_metric(axes: "Axes", metric: str, histories: Sequence[RunHistory], row
     all_values: list[float] = []
     for history, row in zip(histories, rows, strict=True):
         spikes = {spike["step"]: spike["loss"] for spike in row["spikes"]} if metric == TRAIN_LOSS else {}
-        points = dict(sorted((history.column(metric) | spikes).items()))
+        points = dict(sorted((history.metric_values(metric) | spikes).items()))
         (curve,) = axes.plot(list(points), list(points.values()), lw=1.2, marker="o" if len(points) < 30 else "")
         axes.scatter(list(spikes), list(spikes.values()), s=70, facecolors="none", edgecolors=curve.get_color())
         curves.append(curve)

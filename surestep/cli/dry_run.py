@@ -44,8 +44,8 @@ def _show_options(options: Mapping[str, object]) -> None:
 def _show_padding(runtime: Runtime) -> None:
     step_count = min(runtime.data.steps_per_epoch or _STREAM_STEPS_MEASURED, _MAX_STEPS_MEASURED)
     steps = list(islice(runtime.data.planned_steps(), step_count))
-    padded_tokens = sum(step.padded for step in steps)
-    if runtime.joins_rows:
+    padded_tokens = sum(step.padded_tokens for step in steps)
+    if runtime.packs_rows:
         log.info("Padding: 0.0%, since a micro-batch is run as one row.")
     elif padded_tokens:
         real_tokens = sum(step.tokens for step in steps)

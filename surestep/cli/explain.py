@@ -41,13 +41,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _list_examples(rebuilder: Rebuilder, step: int) -> Explanation:
-    trainer = rebuilder.trainer_for(rebuilder.leg_of(step), None)
-    checkpoint = rebuilder.borrow(step - 1) if trainer.runtime.data.is_stream else None
+    trainer = rebuilder.trainer_for(rebuilder.segment_of(step), None)
+    checkpoint = rebuilder.copy_checkpoint(step - 1) if trainer.runtime.data.is_stream else None
     return list_examples(trainer, rebuilder.history, step, checkpoint)
 
 
 def _replay_and_explain(rebuilder: Rebuilder, step: int) -> Explanation:
-    checkpoint = rebuilder.borrow(step - 1)
+    checkpoint = rebuilder.copy_checkpoint(step - 1)
     start = step_of_checkpoint(checkpoint)
     with rebuilder.replaying(checkpoint, step) as replay:
         return explain_step(
@@ -55,7 +55,7 @@ def _replay_and_explain(rebuilder: Rebuilder, step: int) -> Explanation:
             rebuilder.history,
             step,
             start=start,
-            options_hold_to=rebuilder.leg_of(step).end,
+            options_hold_to=rebuilder.segment_of(step).end,
             known_causes=rebuilder.causes,
         )
 

@@ -69,7 +69,7 @@ class Request:
     config: Config
     task_function: TaskFunction
     task_options: dict[str, object]  # Every option of the task's own, including those at their defaults.
-    asked: dict[str, object]  # Only the options that were given, as they were written. run.json keeps them.
+    given_options: dict[str, object]  # Only the options that were given, as they were written. run.json keeps them.
     stored_config: Mapping[str, object] = field(default_factory=dict)  # That of the launch being repeated, if any.
     replayed_state: TaskState | None = None  # In a replay, the task state of the original run.
 

@@ -82,11 +82,11 @@ def _build_request(parent: RunHistory, flags: list[str], fork_dir: Path) -> Requ
     inherited = {name: value for name, value in parent_options.items() if name not in NOT_INHERITED}
     request = build_training_request(inherited, flags, fork_dir, launch)
     for name, advice in _UNCHANGEABLE.items():
-        if name in request.asked and request.asked[name] != parent_options.get(name):
+        if name in request.given_options and request.given_options[name] != parent_options.get(name):
             raise SurestepError(f"{name} does not go with fork. {advice}.")
     if request.command.dry_run:
         raise SurestepError("--dry_run does not go with fork. Leave it out.")
-    dropped = [name for name in NOT_INHERITED if parent_options.get(name) and name not in request.asked]
+    dropped = [name for name in NOT_INHERITED if parent_options.get(name) and name not in request.given_options]
     if dropped:
         log.warning(f"The fork does not take its parent's {list_names(dropped, 4)}. Give it its own, if it needs one.")
     return request
@@ -97,11 +97,11 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
 
     If the fork's `skip_steps` names a step that the parent has trained, the fork begins before that step.
     """
-    if requested_step is not None and requested_step > parent.reached:
-        raise SurestepError(f"step is {requested_step}, but {parent.path} has only come to step {parent.reached}.")
-    latest_step = parent.reached if requested_step is None else requested_step
+    if requested_step is not None and requested_step > parent.last_step:
+        raise SurestepError(f"step is {requested_step}, but {parent.path} has only come to step {parent.last_step}.")
+    latest_step = parent.last_step if requested_step is None else requested_step
     skipped_by_fork = SkippedSteps(request.config.skip_steps)
-    for segment in parent.legs_between(0, latest_step):
+    for segment in parent.segments_between(0, latest_step):
         parent_config = Config.model_validate({"skip_steps": segment.launch["config"].get("skip_steps", [])})
         skipped_by_parent = SkippedSteps(parent_config.skip_steps)
         newly_skipped = skipped_by_fork.first_not_in(skipped_by_parent, segment.start)
@@ -116,7 +116,7 @@ def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> R
     launch = find_last_launch(parent)
     if step > 0:
         parent_options = get_launch_options(launch)
-        changed = [name for name, value in request.asked.items() if value != parent_options.get(name)]
+        changed = [name for name, value in request.given_options.items() if value != parent_options.get(name)]
         without_effect = [name for name in changed if name == "model" or name.startswith("init_")]
         if without_effect:
             log.warning(
@@ -128,7 +128,7 @@ def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> R
     if request.config.global_batch_size or not sizes:
         return request
     step_size = {"global_batch_size": sizes["global_batch_size"], "gradient_accumulation_steps": None}
-    return replace(request, config=request.config.changed(step_size), asked=request.asked | step_size)
+    return replace(request, config=request.config.changed(step_size), given_options=request.given_options | step_size)
 
 
 # Making the fork's directory
@@ -163,7 +163,7 @@ def _create_fork(parent: RunHistory, ranks: Ranks, step: int, fork_dir: Path) ->
 
 def _obtain_checkpoint(rebuilder: Rebuilder, step: int) -> Path | None:
     """Put a checkpoint of `step` into the scratch directory, with the best weights so far if those still exist."""
-    checkpoint = rebuilder.borrow(step)
+    checkpoint = rebuilder.copy_checkpoint(step)
     start = step_of_checkpoint(checkpoint)
     rebuilder.ranks.on_rank0(lambda: _borrow_best_export(rebuilder.history, start, rebuilder.folder))
     if start == step:
@@ -193,19 +193,19 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
         causes = [
             *find_data_changes(trainer, parent, step),
             *rebuilder.causes,
-            *find_environment_changes(trainer, parent.legs_between(start, step)),
+            *find_environment_changes(trainer, parent.segments_between(start, step)),
         ]
         replay.run_to(step)
         replayed_checkpoint = replay.save()
 
         # If the replayed steps have no log line, only the next line can confirm them.
         next_logged_step = parent.line_that_covers(step)
-        has_evidence = causes or compare_logs(parent.lines, rebuilder.lines)
-        if not has_evidence and next_logged_step and next_logged_step <= rebuilder.leg_of(step).end:
+        has_evidence = causes or compare_logs(parent.metrics_by_step, rebuilder.metrics_by_step)
+        if not has_evidence and next_logged_step and next_logged_step <= rebuilder.segment_of(step).end:
             replay.stop_keeping_best()
             replay.run_to(next_logged_step)
 
-    worst = find_largest_difference(compare_logs(parent.lines, rebuilder.lines))
+    worst = find_largest_difference(compare_logs(parent.metrics_by_step, rebuilder.metrics_by_step))
     is_trusted = worst.relative_difference == 0 if worst else not causes
     if not is_trusted:
         verdict = "may not be exactly"
@@ -224,7 +224,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: P
     """Turn the files in the scratch folder `draft` into those of a new run, and move them to `fork_dir`."""
     lineage = Lineage()
     origin = ForkOrigin(run=str(parent.path), id=parent.id, step=step)
-    launches = [segment.launch for segment in parent.legs_between(0, step)]
+    launches = [segment.launch for segment in parent.segments_between(0, step)]
     draft.mkdir(exist_ok=True)
 
     if checkpoint:
@@ -258,7 +258,7 @@ def _initial_file_names(step: int) -> list[str]:
 def _copy_log(parent: RunHistory, last_step: int, path: Path) -> None:
     """Write the parent's log up to `last_step`, without the metrics that describe other weights or data."""
     with path.open("w", encoding="utf-8") as file:
-        for step, line in parent.lines.items():
+        for step, line in parent.metrics_by_step.items():
             if step <= last_step:
                 metrics = {name: value for name, value in line.items() if not name.startswith(("test/", "other/"))}
                 print(json.dumps({"step": step, **metrics}), file=file)

@@ -73,9 +73,9 @@ def predict(request: Request) -> None:
     finally:
         output.discard()
 
-    warnings = list(source.findings.warnings())
+    warnings = list(source.warnings.messages())
     if predictor:
-        warnings += predictor.findings.warnings()
+        warnings += predictor.warnings.messages()
     for warning in warnings:
         log.warning(f"{source.name}: {warning}")
     log.info(f"Wrote {output.count:,} predictions to {output.path}.")
@@ -83,12 +83,12 @@ def predict(request: Request) -> None:
 
 def _open_input(request: Request, predictor: Predictor | None) -> DataSource:
     # The input must consist of rows, so it is never read as running text, even if the task could train on that.
-    known_columns = set(predictor.known) - {RUNNING_TEXT} if predictor else set()
+    known_columns = set(predictor.known_columns) - {RUNNING_TEXT} if predictor else set()
     encoding = request.task_options.get("encoding")
     source = DataSource(
         str(request.command.predict), "predict", known_columns, encoding=str(encoding) if encoding else None
     )
-    if source.first is None:
+    if source.first_record is None:
         raise SurestepError(f"{source.name} holds no rows to predict. Check the file.")
     return source
 

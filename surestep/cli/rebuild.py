@@ -47,8 +47,8 @@ class Rebuilder:
 
     Attributes:
         folder: The work_dir of these Trainers, inside the scratch directory.
-        legs: The run's segments. Neighbours that have the same options are merged.
-        lines: The metrics that the replays have logged, by step.
+        segments: The run's segments. Neighbours that have the same options are merged.
+        metrics_by_step: The metrics that the replays have logged, by step.
         causes: Descriptions of changes to the task's file, which would explain why a replay differs from the run.
     """
 
@@ -56,18 +56,18 @@ class Rebuilder:
         self.history = history
         self.ranks = ranks
         self.folder = scratch / "run"
-        self.legs = _merge_segments(history.legs)
-        self.lines: MetricsByStep = {}
+        self.segments = _merge_segments(history.segments)
+        self.metrics_by_step: MetricsByStep = {}
         self.causes: list[str] = []
         self._flags = flags
         self._trainer: Trainer | None = None
         self._trainer_options: dict[str, object] = {}
 
-    def leg_of(self, step: int) -> Segment:
+    def segment_of(self, step: int) -> Segment:
         """Return the segment that holds `step`."""
-        return next(segment for segment in self.legs if step <= segment.end)
+        return next(segment for segment in self.segments if step <= segment.end)
 
-    def borrow(self, up_to: int) -> Path | None:
+    def copy_checkpoint(self, up_to: int) -> Path | None:
         """Copy the run's newest checkpoint of step `up_to` or earlier into `folder`. Return None if there is none."""
         return self.ranks.on_rank0(lambda: borrow_latest_checkpoint(self.history, up_to, self.folder))
 
@@ -104,8 +104,10 @@ class Rebuilder:
         between are replayed first, with `after` called after each of their steps. `settings` are passed to `Replay`.
         """
         while True:
-            segment = self.leg_of(min(step, step_of_checkpoint(checkpoint) + 1))
-            with Replay(self.trainer_for(segment, checkpoint), self.folder, self.lines, **settings).entered() as replay:
+            segment = self.segment_of(min(step, step_of_checkpoint(checkpoint) + 1))
+            with Replay(
+                self.trainer_for(segment, checkpoint), self.folder, self.metrics_by_step, **settings
+            ).entered() as replay:
                 replay.begin(checkpoint)
                 if step <= segment.end:
                     yield replay

@@ -75,9 +75,9 @@ def build_request(
     """
     stored = {name: _drop_hidden_entries(value) for name, value in options.items()}
     request = parse(flags, stored)
-    if "work_dir" in request.asked:
+    if "work_dir" in request.given_options:
         raise SurestepError(f"The run's folder is {work_dir}, so there is no use for work_dir. Leave it out.")
-    for name, value in request.asked.items():
+    for name, value in request.given_options.items():
         if value == stored.get(name) and HIDDEN in str(value):
             raise SurestepError(f"The run's {name} held a secret, which was not written down. Give --{name} again.")
     for name, value in request.command:
@@ -100,7 +100,7 @@ def build_training_request(
         stored_steps = Config().changed({"skip_steps": options.get("skip_steps", [])}).skip_steps
         steps = list(dict.fromkeys([*stored_steps, *request.config.skip_steps]))
         request.config = request.config.changed({"skip_steps": steps})
-        request.asked["skip_steps"] = steps
+        request.given_options["skip_steps"] = steps
     return request
 
 

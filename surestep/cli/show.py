@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> None:
     summary = summarize(history)
     if arguments.json:
         names = filter(None, [TRAIN_LOSS, find_eval_loss_name(history)])
-        curves = {name: list(history.column(name).items()) for name in names}
+        curves = {name: list(history.metric_values(name).items()) for name in names}
         print(json.dumps({**summary, "curves": curves}))
         return
     sections = [
@@ -74,9 +74,9 @@ def _format_duration(seconds: float) -> str:
 def _format_curves(history: RunHistory, spikes: list[Spike]) -> list[str]:
     """Return a chart of the training loss, the validation loss and the spikes, followed by its legend."""
     spike_losses = {spike["step"]: spike["loss"] for spike in spikes}
-    train_losses = {step: loss for step, loss in history.column(TRAIN_LOSS).items() if step not in spike_losses}
+    train_losses = {step: loss for step, loss in history.metric_values(TRAIN_LOSS).items() if step not in spike_losses}
     eval_name = find_eval_loss_name(history)
-    eval_losses = history.column(eval_name) if eval_name else {}
+    eval_losses = history.metric_values(eval_name) if eval_name else {}
     all_series = {"*": train_losses, "o": eval_losses, "!": spike_losses}
     series = {marker: points for marker, points in all_series.items() if points}
     if not series:

@@ -73,7 +73,7 @@ def summarize(history: RunHistory) -> RunSummary:
         "run": str(history.path),
         "status": status,
         "reason": None if status in ("running", "killed") else reason,
-        "step": history.reached,
+        "step": history.last_step,
         "total_steps": _find_total_steps(history),
         "epoch": _find_epoch(history),
         "seconds_left": _estimate_seconds_left(history, status) if history.launches else None,
@@ -103,7 +103,7 @@ def find_eval_loss_name(history: RunHistory) -> str | None:
 def find_left_out_steps(history: RunHistory) -> list[str]:
     """Return the steps that `skip_steps` leaves out. Each launch's value counts for the steps that it has trained."""
     left_out = []
-    for segment in history.legs:
+    for segment in history.segments:
         skip_steps = segment.launch["config"].get("skip_steps")
         if not isinstance(skip_steps, list):
             continue
@@ -138,9 +138,9 @@ def _find_total_steps(history: RunHistory) -> int | None:
 
 
 def _find_epoch(history: RunHistory) -> float:
-    if history.status.get("step") == history.reached:
+    if history.status.get("step") == history.last_step:
         return history.status["epoch"]
-    logged_epochs = [line["epoch"] for line in history.lines.values() if "epoch" in line]
+    logged_epochs = [line["epoch"] for line in history.metrics_by_step.values() if "epoch" in line]
     return logged_epochs[-1] if logged_epochs else 0.0
 
 
@@ -151,7 +151,7 @@ def _find_parent(history: RunHistory) -> ForkOrigin | None:
 
 def _collect_latest_metrics(history: RunHistory) -> StoredMetrics:
     latest: StoredMetrics = {}
-    for line in history.lines.values():
+    for line in history.metrics_by_step.values():
         latest |= line
     return {name: value for name, value in latest.items() if not name.startswith(_SINGLE_STEP_PREFIXES)}
 
@@ -160,11 +160,11 @@ def _find_spikes(history: RunHistory) -> list[Spike]:
     """Return the spikes of single steps that the run has logged itself, and those among the log lines' mean losses."""
     spikes: list[Spike] = []
     detector = LossSpikeDetector()
-    losses = history.column(TRAIN_LOSS)
+    losses = history.metric_values(TRAIN_LOSS)
     previous_step = 0
     for step, loss in losses.items():
-        line = history.lines[step]
-        usual = detector.usual_below(loss)
+        line = history.metrics_by_step[step]
+        usual = detector.add_loss(loss)
         spike_step = line.get("train/spike_step")
         if spike_step:
             usual = usual or losses.get(previous_step, loss)
@@ -178,7 +178,7 @@ def _find_spikes(history: RunHistory) -> list[Spike]:
 def _find_skipped_steps(history: RunHistory) -> list[SkippedStep]:
     """Return the skipped steps that the log names. Of those with a NaN, each log line names only the first."""
     skipped: list[SkippedStep] = []
-    for step, line in history.lines.items():
+    for step, line in history.metrics_by_step.items():
         if line.get("train/nan_step"):
             skipped.append(SkippedStep(step=line["train/nan_step"], why="not finite"))
         if any(name.startswith("skipped/") for name in line):
@@ -198,7 +198,7 @@ def _estimate_seconds_left(history: RunHistory, status: str) -> float | None:
     if not total_steps:
         return None
     launch = history.launches[-1]
-    last_logged_step = max(history.lines, default=0)
+    last_logged_step = max(history.metrics_by_step, default=0)
     if status == "running" and last_logged_step > launch["step"]:
         logged_at = (history.path / METRICS_FILE).stat().st_mtime
         launched_at = datetime.fromisoformat(launch["time"]).timestamp()
@@ -208,9 +208,9 @@ def _estimate_seconds_left(history: RunHistory, status: str) -> float | None:
         seconds_since_line = min(time.time() - logged_at, log_interval * seconds_per_step)
         return max(0.0, (total_steps - last_logged_step) * seconds_per_step - seconds_since_line)
 
-    throughputs = list(history.column("train/examples_per_second").values())[-_THROUGHPUT_LINES:]
+    throughputs = list(history.metric_values("train/examples_per_second").values())[-_THROUGHPUT_LINES:]
     global_batch_size = launch["sizes"].get("global_batch_size")
     if not (global_batch_size and sum(throughputs)):
         return None
-    steps_done = history.reached if status == "running" else max(history.checkpoints, default=0)
+    steps_done = history.last_step if status == "running" else max(history.checkpoints, default=0)
     return max(0, total_steps - steps_done) * global_batch_size * len(throughputs) / sum(throughputs)

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
     intervals = _choose_intervals(history, arguments.step)
     _, last_step = intervals[-1]
 
-    verified_from = history.reached
+    verified_from = history.last_step
     environment_changes: list[str] = []
     with (
         enter_launch_directory(history, history.launch_of(last_step), arguments.flags) as flags,
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> int:
         )
         return UNPROVEN
     summary = f"{history.path} is verified from step {verified_from + 1} to step {last_step}."
-    if history.reached > max(history.checkpoints):
+    if history.last_step > max(history.checkpoints):
         summary += f" The steps after {last_step} have no checkpoint yet."
     log.info(summary)
     return IDENTICAL
@@ -75,7 +75,7 @@ def _choose_intervals(history: RunHistory, step: int | None) -> list[tuple[int, 
 
     The first interval starts at the run's beginning, which for a fork is where it left its parent.
     """
-    beginning = history.record.get("forked_from", {}).get("step", history.legs[0].start)
+    beginning = history.record.get("forked_from", {}).get("step", history.segments[0].start)
     ends = sorted(saved_step for saved_step in history.checkpoints if saved_step > beginning)
     if not ends:
         raise SurestepError(f"{history.path} has no checkpoint to compare a replay with yet. Wait for its first save.")
@@ -122,11 +122,11 @@ class _IntervalCheck:
         """Replay the interval, and compare its tensors. Collective."""
         rebuilder = self.rebuilder
         original, self._export_steps = self.ranks.on_rank0(self._copy_originals)
-        checkpoint = rebuilder.borrow(self.start)
+        checkpoint = rebuilder.copy_checkpoint(self.start)
         self.start = step_of_checkpoint(checkpoint)
 
         with rebuilder.replaying(checkpoint, self.end, self._compare_exports_of_step, evaluates=True) as replay:
-            if self.start == 0 and replay.step < rebuilder.legs[0].end:
+            if self.start == 0 and replay.step < rebuilder.segments[0].end:
                 self.start = replay.step  # With init_step, a run begins after step 0.
             self._look_for_changes(replay)
             replay.run_to(self.end, after=self._compare_exports_of_step)
@@ -155,7 +155,9 @@ class _IntervalCheck:
 
     def _look_for_changes(self, replay: Replay) -> None:
         trainer = replay.trainer
-        self.environment_changes = find_environment_changes(trainer, self.history.legs_between(self.start, self.end))
+        self.environment_changes = find_environment_changes(
+            trainer, self.history.segments_between(self.start, self.end)
+        )
         if self.environment_changes:
             self._tolerance = ROUNDING_TOLERANCE[trainer.config.mixed_precision]
         data_changes = find_data_changes(trainer, self.history, self.end, allow_other_order=True)
@@ -206,10 +208,10 @@ class _IntervalCheck:
         )
 
     def _replayed_lines(self) -> MetricsByStep:
-        return {step: line for step, line in self.rebuilder.lines.items() if self.start < step <= self.end}
+        return {step: line for step, line in self.rebuilder.metrics_by_step.items() if self.start < step <= self.end}
 
     def _find_first_metric_beyond(self, tolerance: float) -> MetricComparison | None:
-        for comparison in compare_logs(self.history.lines, self._replayed_lines()):
+        for comparison in compare_logs(self.history.metrics_by_step, self._replayed_lines()):
             if comparison.relative_difference > tolerance:
                 return comparison
         return None
@@ -218,7 +220,7 @@ class _IntervalCheck:
         """Return the end of the sentence about an identical interval, which says what else was compared."""
         exports = f", with {' and '.join(self._export_comparisons)}" if self._export_comparisons else ""
         logged_steps = [step for step, line in self._replayed_lines().items() if is_training_line(line)]
-        missing = sum(not is_training_line(self.history.lines.get(step, {})) for step in logged_steps)
+        missing = sum(not is_training_line(self.history.metrics_by_step.get(step, {})) for step in logged_steps)
         if missing:
             return f"{exports}. The log lacks {missing} of its {len(logged_steps)} lines"
         return f"{exports}, and the same log"
@@ -227,7 +229,7 @@ class _IntervalCheck:
         if difference is None:
             return "  No logged metric differs."
         line = f"  The first logged step that differs is {difference.step}: {difference}."
-        earlier_steps = [step for step in self.history.column("train/loss") if step < difference.step]
+        earlier_steps = [step for step in self.history.metric_values("train/loss") if step < difference.step]
         first_covered_step = max(earlier_steps, default=0) + 1
         if first_covered_step < difference.step:
             line += f" That line covers the steps from {first_covered_step} on."

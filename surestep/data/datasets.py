@@ -72,7 +72,7 @@ class TrainingSet:
 
         if lengths is None:
             lengths = getattr(dataset, "lengths", None)
-        self.length_of: LengthFn | None = lengths if callable(lengths) else None
+        self.length_fn: LengthFn | None = lengths if callable(lengths) else None
         self.lengths = self._resolve_lengths(lengths, config)
 
     def _unpack_mix(self, mix: Mix, lengths: Lengths | None, config: Config) -> tuple[Dataset, Lengths | None]:
@@ -188,7 +188,7 @@ def make_token_budget(config: Config, training_set: TrainingSet) -> TokenBudget 
         return None
     lengths = training_set.lengths
     has_examples = training_set.size or training_set.is_stream
-    if has_examples and lengths is None and not training_set.length_of:
+    if has_examples and lengths is None and not training_set.length_fn:
         raise SurestepError(
             "batch_tokens needs each example's length. Give `lengths`, or a training set that has it, or batch_size."
         )
@@ -197,8 +197,8 @@ def make_token_budget(config: Config, training_set: TrainingSet) -> TokenBudget 
         if num_longer:
             finding = f"{num_longer:,} training example(s) are longer, up to {lengths.max():,}"
             log.warning(_format_too_long_warning(max_tokens, finding))
-    if training_set.is_stream and training_set.length_of:
-        training_set.length_of = _WarningLengthFn(training_set.length_of, max_tokens)
+    if training_set.is_stream and training_set.length_fn:
+        training_set.length_fn = _WarningLengthFn(training_set.length_fn, max_tokens)
     max_examples = int(config.batch_size) if config.given("batch_size") else None
     return TokenBudget(max_tokens, max_examples)
 

@@ -1,8 +1,8 @@
 """Support datasets that change between epochs, through `set_epoch` or through a callback's epoch hooks.
 
 A DataLoader reads ahead, and its workers hold copies of the dataset, so they would miss such a change. For these
-datasets, the plan therefore puts a "pause" before each epoch: a marker among the steps, at which loading stops. The
-training loop runs the hooks when it meets the pause, and only then does a new DataLoader start on the epoch.
+datasets, the plan therefore puts a marker among the steps before each epoch, at which loading stops. The
+training loop runs the hooks when it meets the marker, and only then does a new DataLoader start on the epoch.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,31 +17,33 @@ from ..user_types import Dataset
 from .plan import ShuffledPlan, Step, Steps
 
 
-def pause_before(number: int, epoch: float, *, ends_epoch: bool = False) -> Step:
-    """Return the pause before step `number`, which starts an epoch. Hooks see the same `epoch` as for that step."""
-    return Step(number, epoch, starts_epoch=True, ends_epoch=ends_epoch, examples=0, micro_batches=[], is_pause=True)
+def epoch_marker(number: int, epoch: float, *, ends_epoch: bool = False) -> Step:
+    """Return the marker before step `number`, which starts an epoch. Hooks see the same `epoch` as for that step."""
+    return Step(
+        number, epoch, starts_epoch=True, ends_epoch=ends_epoch, examples=0, micro_batches=[], is_epoch_marker=True
+    )
 
 
-def plan_with_pauses(plan: ShuffledPlan, numbers: Iterable[int], begin_epoch: Callable[[int], None]) -> Steps:
-    """Yield the steps with these `numbers`, with a pause before each epoch.
+def plan_with_markers(plan: ShuffledPlan, numbers: Iterable[int], begin_epoch: Callable[[int], None]) -> Steps:
+    """Yield the steps with these `numbers`, with a marker before each epoch.
 
-    `begin_epoch` is called after the pause and before the epoch's order is drawn. A resume in the middle of an epoch
-    has no pause, but calls it too.
+    `begin_epoch` is called after the marker and before the epoch's order is drawn. A resume in the middle of an epoch
+    has no marker, but calls it too.
     """
     steps_per_epoch = plan.steps_per_epoch
     for epoch, epoch_numbers in groupby(numbers, lambda number: (number - 1) // steps_per_epoch):
         first = next(epoch_numbers)
         if first == epoch * steps_per_epoch + 1:
-            yield pause_before(first, first / steps_per_epoch, ends_epoch=steps_per_epoch == 1)
+            yield epoch_marker(first, first / steps_per_epoch, ends_epoch=steps_per_epoch == 1)
         begin_epoch(epoch)
         yield from plan.steps(chain([first], epoch_numbers))  # noqa: B031
 
 
-def load_between_pauses(steps: Iterable[Step], load: Callable[[Iterable[Step]], Steps]) -> Steps:
-    """Yield the pauses as they are, and the steps between two pauses through one call of `load`."""
-    # groupby reads as far as the pause that ends a group, so no loader can read ahead into the next epoch.
-    for is_pause, group in groupby(steps, lambda step: step.is_pause):
-        if is_pause:
+def load_between_markers(steps: Iterable[Step], load: Callable[[Iterable[Step]], Steps]) -> Steps:
+    """Yield the markers as they are, and the steps between two markers through one call of `load`."""
+    # groupby reads as far as the marker that ends a group, so no loader can read ahead into the next epoch.
+    for is_marker, group in groupby(steps, lambda step: step.is_epoch_marker):
+        if is_marker:
             yield from group
         else:
             with closing(load(group)) as loaded:

@@ -57,7 +57,7 @@ def load_eval_pass(
     if is_stream(dataset):
         if budget:
             _warn_of_unused_budget("is a stream", batch_size)
-        first_digest = pipeline.first_in_eval.get(id(eval_set), {})
+        first_digest = pipeline.eval_stream_digests.get(id(eval_set), {})
         batches = read_eval_batches(dataset, size, batch_size, sizes.seed, first_digest)
         on_sharded = partial(_warn_of_sharded_stream, pipeline, eval_set)
         rounds = plan_stream_eval_rounds(batches, sizes, max_batches, pipeline.gather, on_sharded)
@@ -68,17 +68,17 @@ def load_eval_pass(
         lengths = getattr(dataset, "lengths", None)
         if lengths is not None:
             lengths = check_lengths(lengths, len(dataset))
-        elif budget and pipeline.data.length_of is not None:
-            lengths = _measure_lengths(pipeline.data.length_of, dataset, size)
+        elif budget and pipeline.data.length_fn is not None:
+            lengths = _measure_lengths(pipeline.data.length_fn, dataset, size)
         elif budget:
             _warn_of_unused_budget("has no `lengths`", batch_size)
         rounds = plan_eval_rounds(split_eval_set(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
 
     loader_class = ProbingBatchLoader if with_halves else BatchLoader
     batch_loader = loader_class(
-        dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.same_draws
+        dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.repeats_random_draws
     )
-    return load_steps(rounds, batch_loader, config.num_workers, pipeline.place.device), size
+    return load_steps(rounds, batch_loader, config.num_workers, pipeline.to_device.device), size
 
 
 def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
@@ -125,13 +125,13 @@ class ProbingBatchLoader(BatchLoader):
     """Gives some micro-batches `probes`, each of which is a list of a whole batch and its two halves."""
 
     def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
-        if _is_probed(micro.place):
+        if _is_probed(micro.index):
             probes: list[list[ProbeBatch]] = []
-            micro.halves = probes
+            micro.probe_batches = probes
             # The check is optional, and may fail: examples may not be copyable, or a collator may need a full batch.
             with suppress(Exception), preserve_dataset_state(self.collate_fn):
                 candidates = [examples]
-                if micro.place == 0:
+                if micro.index == 0:
                     candidates += self._sample_across_dataset(len(examples))
                 for candidate in candidates:
                     probe = self._make_probe(candidate)

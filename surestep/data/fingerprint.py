@@ -68,7 +68,7 @@ def digest_eval_set(pipeline: DataPipeline, eval_set: Dataset) -> Digest:
         fingerprint = get_fingerprint(dataset)
         if fingerprint:
             return {"fingerprint": fingerprint}
-        return pipeline.first_in_eval.setdefault(id(eval_set), {})
+        return pipeline.eval_stream_digests.setdefault(id(eval_set), {})
 
 
 def warn_if_ranks_differ(description: str, digests: Sequence[Digest]) -> None:
@@ -105,7 +105,7 @@ def _read_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence
     """Load the examples at `indices` twice, and return what the two digests agree on."""
     # With `digest_examples` as the collate function, each loaded "batch" is a digest.
     weigh = BatchWeigher(batch_weight=None, shift=False)
-    batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, purpose=purpose, same_draws=True)
+    batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, seed_purpose=purpose, repeats_random_draws=True)
     steps = [Step.unnumbered(len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
     for step in steps:
         step.epoch = 1.0  # A training set is read as it is in its first epoch.
@@ -113,7 +113,7 @@ def _read_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence
     # all of the run's workers, which would then share its offset.
     num_workers = min(1, pipeline.config.num_workers)
     try:
-        with closing(load_steps(steps, batch_loader, num_workers, pipeline.place.device)) as loaded:
+        with closing(load_steps(steps, batch_loader, num_workers, pipeline.to_device.device)) as loaded:
             first, second = [step.micro_batches[0].batch for step in loaded]
         return intersect_digests(first, second)
     except Exception as error:  # The run reports a bad example when it reaches it, which it may never do.

@@ -43,26 +43,26 @@ class BatchLoader(data.Dataset[Step]):
     collate_fn: CollateFn
     weigh: BatchWeigher
     seed: int
-    purpose: int  # It is seeding.LOAD for training, and seeding.EVAL_LOAD for an evaluation.
-    same_draws: bool = False  # Whether every step gets the same random draws, as `overfit_batch` needs.
+    seed_purpose: int  # It is seeding.LOAD for training, and seeding.EVAL_LOAD for an evaluation.
+    repeats_random_draws: bool = False  # Whether every step gets the same random draws, as `overfit_batch` needs.
     epoch: int = -1  # The epoch that this copy of the dataset was last set to.
     inspected_step: int | None = None  # The step whose micro-batches keep copies of their examples.
 
-    def enter(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         """Call the dataset's `set_epoch`. This method has another name, or Accelerate would call it too."""
         self.epoch = epoch
         set_epoch(self.dataset, self.seed, epoch)
 
     def __getitems__(self, step: Step) -> Step:
         """Set the `batch` and the `weights` of each of the step's micro-batches, and return the step."""
-        if self.purpose == seeding.LOAD:
+        if self.seed_purpose == seeding.LOAD:
             epoch = math.ceil(step.epoch) - 1
             if epoch != self.epoch:
-                self.enter(epoch)
+                self.begin_epoch(epoch)
         dataset = self.dataset
-        seeded_step = 0 if self.same_draws else step.number
+        seeded_step = 0 if self.repeats_random_draws else step.number
         for micro in step.micro_batches:
-            seeding.reseed(self.seed, self.purpose, seeded_step, micro.place)
+            seeding.reseed(self.seed, self.seed_purpose, seeded_step, micro.index)
             if dataset is None:
                 examples = list(micro.items)
             elif getattr(dataset, "__getitems__", None):

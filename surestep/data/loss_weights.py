@@ -26,8 +26,10 @@ class BatchWeigher:
 
     batch_weight: Callable[[Batch], ModelOutput] | None  # It returns a number, or a mapping with one for each loss.
     shift: bool  # Whether the model predicts each label from the tokens before it, and so not the first of a row.
-    last_used: float = math.inf  # A tuple's labels are at most at this index. What follows is, say, an example's id.
-    is_ours: bool = False  # Whether `batch_weight` is surestep's own for a torch loss, and may return None.
+    last_label_index: float = (
+        math.inf
+    )  # A tuple's labels are at most at this index. What follows is, say, an example's id.
+    is_built_in: bool = False  # Whether `batch_weight` is surestep's own for a torch loss, and may return None.
 
     def __call__(self, batch: Batch, num_examples: int) -> LossWeights:
         """Return the weights by the loss's key. The result is empty if there is nothing to average over."""
@@ -40,7 +42,7 @@ class BatchWeigher:
 
     def _check_weights(self, result: ModelOutput, num_examples: int) -> LossWeights:
         """Turn the `result` of `batch_weight` into loss weights. A loss that it does not name goes by the examples."""
-        if result is None and self.is_ours:
+        if result is None and self.is_built_in:
             result = num_examples
         by_key = result if isinstance(result, Mapping) else {"": result}
         weights = {"": float(num_examples)} | {key: float(by_key[key]) for key in sorted(by_key)}
@@ -56,7 +58,7 @@ class BatchWeigher:
         labels = None
         skips_first_label = self.shift
         if isinstance(batch, tuple | list):
-            index = min(len(batch) - 1, self.last_used)
+            index = min(len(batch) - 1, self.last_label_index)
             if index > 0:
                 labels = batch[int(index)]
         elif isinstance(batch, Mapping):

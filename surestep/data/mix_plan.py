@@ -178,7 +178,7 @@ class MixedStream(IterableDataset[Example]):
                     step: Step = next(readers[set_index])
                 except SurestepError as error:
                     raise SurestepError(f'In the set "{list(self.mix.sets)[set_index]}": {error}') from error
-                progress[set_index] = (step.number, step.position)
+                progress[set_index] = (step.number, step.stream_position)
                 yield step.micro_batches[0].items[0]
 
     def _read_set(self, set_index: int, progress: SetProgress) -> Steps:

@@ -14,7 +14,7 @@ from ..stream_position import StreamPosition
 from ..user_types import Batch
 from .containers import to_device
 from .datasets import TrainingSet, UserBatchSampler
-from .epochs import check_length, find_epoch_aware_datasets, load_between_pauses, plan_with_pauses
+from .epochs import check_length, find_epoch_aware_datasets, load_between_markers, plan_with_markers
 from .hashing import Digest
 from .loader import EVERY_STEP, BatchLoader, load_steps, remaining_step_numbers
 from .mix import Mix
@@ -62,19 +62,19 @@ class DataPipeline:
         self.data = data
         self.sizes = sizes
         self.batch_loader = batch_loader
-        self.place = place
+        self.to_device = place
         self.gather = gather
-        self.left_out = SkippedSteps(config.skip_steps)
+        self.skipped_steps = SkippedSteps(config.skip_steps)
         self._next_step_callbacks: list[Callable[[Step], None]] = []
 
         self.size = min(data.size, config.max_examples or data.size)  # The examples in use, or 0 for a stream.
         self.plan = None if data.dataset is None else self._choose_plan()
         self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0
-        self.total_steps = self.steps_for(config.max_steps, config.num_epoch)
+        self.total_steps = self.count_steps(config.max_steps, config.num_epoch)
 
         # Evaluations keep this between their passes. They know each dataset by its id().
         self.compared_eval_sets: set[int] = set()  # Those that the ranks have compared with each other.
-        self.first_in_eval: dict[int, Digest] = {}  # The digest of each validation stream's first batch.
+        self.eval_stream_digests: dict[int, Digest] = {}  # The digest of each validation stream's first batch.
         self.warn_once = WarnOnce(log)
 
     def _choose_plan(self) -> Plan:
@@ -84,15 +84,15 @@ class DataPipeline:
         if training_set.is_stream:
             total_steps = config.max_steps or 0
             if config.stream_sharding != "own":
-                return StreamPlan(dataset, training_set.length_of, self.sizes, total_steps)
+                return StreamPlan(dataset, training_set.length_fn, self.sizes, total_steps)
             return ShardedPlan(
                 dataset,
-                training_set.length_of,
+                training_set.length_fn,
                 self.sizes,
                 total_steps,
                 self.batch_loader,
                 config.num_workers,
-                self.place.device,
+                self.to_device.device,
                 self.gather,
             )
 
@@ -115,7 +115,7 @@ class DataPipeline:
             self.size, lengths, self.sizes, group_by_length=config.group_by_length, repeat_first=repeat_first
         )
 
-    def steps_for(self, max_steps: int | None, num_epoch: float) -> int:
+    def count_steps(self, max_steps: int | None, num_epoch: float) -> int:
         """Return the length in steps of a run over this data with these two options."""
         return max_steps or math.ceil(round(num_epoch * self.steps_per_epoch, 6))
 
@@ -149,7 +149,7 @@ class DataPipeline:
             done: The number of steps that are done already.
             stream_position: For a stream, the position after those steps.
             has_epoch_hooks: Whether a callback may change the dataset between epochs. If so, or if the dataset has
-                `set_epoch`, each epoch begins with a pause. See epochs.py.
+                `set_epoch`, each epoch begins with a marker. See epochs.py.
             total_steps: The number of the last step, if that is not the run's own `total_steps`.
             inspected_step: The number of a step whose micro-batches keep copies of their examples. That step is
                 loaded even if `skip_steps` names it.
@@ -166,25 +166,25 @@ class DataPipeline:
             batch_loader = replace(batch_loader, inspected_step=kept_step)
 
         if isinstance(plan, ShardedPlan):
-            steps = plan.load_steps(numbers, stream_position, batch_loader, with_pauses=has_epoch_hooks)
+            steps = plan.load_steps(numbers, stream_position, batch_loader, with_markers=has_epoch_hooks)
         elif isinstance(plan, StreamPlan):
             check = RankAgreementCheck(plan, self.gather, is_new_run=done == 0) if self.sizes.dp_size > 1 else None
-            steps = plan.read_steps(numbers, stream_position, total_steps, with_pauses=has_epoch_hooks, observer=check)
+            steps = plan.read_steps(numbers, stream_position, total_steps, with_markers=has_epoch_hooks, observer=check)
         elif isinstance(plan, ShuffledPlan) and (has_epoch_hooks or find_epoch_aware_datasets(self.data.dataset)):
-            steps = plan_with_pauses(plan, numbers, partial(self._begin_epoch, batch_loader))
+            steps = plan_with_markers(plan, numbers, partial(self._begin_epoch, batch_loader))
         else:
             steps = plan.steps(numbers)
 
-        if self.left_out.stretches:
+        if self.skipped_steps.ranges:
             steps = self._empty_skipped_steps(steps, inspected_step)
         if not isinstance(plan, ShardedPlan):
             num_workers = self.config.num_workers
-            load = partial(load_steps, batch_loader=batch_loader, num_workers=num_workers, device=self.place.device)
-            steps = load_between_pauses(steps, load)
+            load = partial(load_steps, batch_loader=batch_loader, num_workers=num_workers, device=self.to_device.device)
+            steps = load_between_markers(steps, load)
 
         with closing(steps):
             for step in steps:
-                while self._next_step_callbacks and not (step.is_pause or step.is_left_out):
+                while self._next_step_callbacks and not (step.is_epoch_marker or step.is_skipped):
                     self._next_step_callbacks.pop()(step)
                 yield step
 
@@ -193,7 +193,7 @@ class DataPipeline:
         self._next_step_callbacks.append(callback)
 
     def _begin_epoch(self, batch_loader: BatchLoader, epoch: int) -> None:
-        batch_loader.enter(epoch)
+        batch_loader.begin_epoch(epoch)
         if not isinstance(self.plan, SampledPlan):  # That plan checks the length of its sampler instead.
             check_length(self.data.dataset, self.data.size, epoch)
 
@@ -201,9 +201,9 @@ class DataPipeline:
         """Mark the steps that `skip_steps` names, and remove their micro-batches so that they are not loaded."""
         with closing(steps):
             for step in steps:
-                if not step.is_pause and step.number in self.left_out:
-                    step.is_left_out = True
-                    step.examples = step.tokens = step.padded = 0
+                if not step.is_epoch_marker and step.number in self.skipped_steps:
+                    step.is_skipped = True
+                    step.examples = step.tokens = step.padded_tokens = 0
                     if step.number != inspected_step:
                         step.micro_batches = []
                 yield step

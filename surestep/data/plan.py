@@ -59,14 +59,16 @@ class MicroBatch:
     """The examples of one forward pass."""
 
     # The plan sets these.
-    place: int  # Its index among the step's micro-batches on all ranks, or DUMMY. It seeds the random draws.
+    index: int  # Its index among the step's micro-batches on all ranks, or DUMMY. It seeds the random draws.
     items: Sequence[Example]  # Indices into the dataset, or the examples themselves if they come from a stream.
-    padded: int = 0  # Its number of tokens with padding, or 0 if the examples' lengths are unknown.
+    padded_tokens: int = 0  # Its number of tokens with padding, or 0 if the examples' lengths are unknown.
 
     # The loader sets these.
     batch: Batch = None  # What the collate function has returned.
     weights: LossWeights = field(default_factory=dict)  # It is empty if the batch has nothing to compute a loss on.
-    halves: Sequence[Sequence["ProbeBatch"]] = ()  # Extra batches, with which the first evaluation checks the loss.
+    probe_batches: Sequence[
+        Sequence["ProbeBatch"]
+    ] = ()  # Extra batches, with which the first evaluation checks the loss.
     examples: Sequence[Example] = ()  # Copies of the examples before collating, in a step that `explain` inspects.
 
 
@@ -81,11 +83,11 @@ class Step:
     examples: int
     micro_batches: list[MicroBatch]
     tokens: int = 0  # This and the next count are 0 if the examples' lengths are unknown.
-    padded: int = 0
-    position: StreamPosition | None = None  # For a stream, where a resume after this step starts reading.
-    totals: LossWeights = field(default_factory=dict)  # The sum of the micro-batches' weights. The loop sets it.
-    is_pause: bool = False  # Whether this is no real step, but a marker before an epoch. See `pause_before`.
-    is_left_out: bool = False  # Whether `skip_steps` names this step.
+    padded_tokens: int = 0
+    stream_position: StreamPosition | None = None  # For a stream, where a resume after this step starts reading.
+    total_weights: LossWeights = field(default_factory=dict)  # The sum of the micro-batches' weights. The loop sets it.
+    is_epoch_marker: bool = False  # Whether this is no real step, but a marker before an epoch. See `epoch_marker`.
+    is_skipped: bool = False  # Whether `skip_steps` names this step.
 
     @staticmethod
     def unnumbered(num_examples: int, micro_batches: list[MicroBatch]) -> "Step":
@@ -156,7 +158,7 @@ class ShuffledPlan:
                 order = self.order(epoch)
             indices = order[step_in_epoch * step_size : (step_in_epoch + 1) * step_size]
             lengths = None if self.lengths is None else self.lengths[indices].tolist()
-            yield self.sizes.step(
+            yield self.sizes.make_step(
                 number,
                 epoch=number / self.steps_per_epoch,
                 starts_epoch=step_in_epoch == 0,
@@ -206,7 +208,7 @@ class BatchSizes:
     drop_last: bool  # Whether an epoch's last step is dropped if it is not full.
     rank: int  # This process's data-parallel rank.
     dp_size: int  # The number of data-parallel ranks.
-    in_turn: bool = False  # Never balance the ranks' work. `bitwise` needs the micro-batches to run in their order.
+    round_robin: bool = False  # Never balance the ranks' work. `bitwise` needs the micro-batches to run in their order.
     budget: TokenBudget | None = None  # It replaces `batch_size` wherever the examples' lengths are known.
 
     @property
@@ -218,7 +220,7 @@ class BatchSizes:
         """Return these settings for a single process, which runs all micro-batches of a step."""
         return replace(self, rank=0, dp_size=1)
 
-    def step(
+    def make_step(
         self,
         number: int,
         epoch: float,
@@ -229,7 +231,7 @@ class BatchSizes:
     ) -> Step:
         """Return this rank's view of the step that holds `items`, which are indices or a stream's examples."""
         all_batches = split_into_micro_batches(items, lengths, self.batch_size, self.budget)
-        own_batches = self.share(all_batches, self.rank)
+        own_batches = self.assign_to_rank(all_batches, self.rank)
 
         if len(own_batches) * self.dp_size < len(all_batches):
             # Another rank has more micro-batches, so this one will run a dummy batch. The loop can repeat a real
@@ -242,13 +244,13 @@ class BatchSizes:
         step = Step(number, epoch, starts_epoch, ends_epoch, len(items), own_batches)
         if lengths is not None:
             step.tokens = sum(lengths)
-            step.padded = sum(micro.padded for micro in all_batches)
+            step.padded_tokens = sum(micro.padded_tokens for micro in all_batches)
         return step
 
-    def share(self, micro_batches: list[MicroBatch], dp_rank: int) -> list[MicroBatch]:
+    def assign_to_rank(self, micro_batches: list[MicroBatch], dp_rank: int) -> list[MicroBatch]:
         """Return those of a step's micro-batches that the rank `dp_rank` runs."""
-        lengths_are_known = micro_batches[0].padded != 0
-        if self.dp_size > 1 and lengths_are_known and not self.in_turn:
+        lengths_are_known = micro_batches[0].padded_tokens != 0
+        if self.dp_size > 1 and lengths_are_known and not self.round_robin:
             return balance_across_ranks(micro_batches, dp_rank, self.dp_size)
         return micro_batches[dp_rank :: self.dp_size]
 
@@ -269,7 +271,7 @@ def split_into_micro_batches(
     lengths = [lengths[index] for index in longest_first]
     boundaries = boundaries_by_tokens(lengths, budget) if budget else boundaries_by_count(lengths, batch_size)
     return [
-        MicroBatch(index, items[start:end], padded=lengths[start] * (end - start))
+        MicroBatch(index, items[start:end], padded_tokens=lengths[start] * (end - start))
         for index, (start, end) in enumerate(pairwise(boundaries))
     ]
 
@@ -283,14 +285,14 @@ def balance_across_ranks(micro_batches: list[MicroBatch], dp_rank: int, dp_size:
     max_per_rank = math.ceil(len(micro_batches) / dp_size)
     ranks_with_room = [(0, rank, 0) for rank in range(dp_size)]  # A heap of (tokens, rank, micro-batches).
     own_batches = []
-    for micro in sorted(micro_batches, key=lambda micro: -micro.padded):
+    for micro in sorted(micro_batches, key=lambda micro: -micro.padded_tokens):
         tokens, rank, count = heapq.heappop(ranks_with_room)
         if rank == dp_rank:
             own_batches.append(micro)
         if count + 1 < max_per_rank:
-            heapq.heappush(ranks_with_room, (tokens + micro.padded, rank, count + 1))
+            heapq.heappush(ranks_with_room, (tokens + micro.padded_tokens, rank, count + 1))
     return own_batches
 
 
 def _estimate_cost(micro: MicroBatch) -> int:
-    return micro.padded or len(micro.items)
+    return micro.padded_tokens or len(micro.items)

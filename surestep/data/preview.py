@@ -22,7 +22,7 @@ def format_example(
 
     Without a tokenizer or token ids, return the dtypes and shapes of a batch that holds just this example.
     """
-    is_built_in = hasattr(collate_fn, "task_in_words")  # The built-in tasks' collators describe their own examples.
+    is_built_in = hasattr(collate_fn, "task_description")  # The built-in tasks' collators describe their own examples.
     if is_built_in and hasattr(collate_fn, "describe") and tokenizer is not None:
         return collate_fn.describe(example, tokenizer)
     batch = collate_fn([example])

@@ -19,7 +19,7 @@ from ..errors import SurestepError
 from ..messages import WarnOnce, WrappedLogger
 from ..stream_position import RankPosition, StreamPosition, WorkerPosition, start_of_pass
 from ..user_types import Dataset, Example
-from .epochs import pause_before, set_epoch
+from .epochs import epoch_marker, set_epoch
 from .hashing import Digest, content_hash, digest_examples
 from .loader import BatchLoader, load_sharded
 from .plan import BatchSizes, Step, Steps
@@ -93,7 +93,7 @@ class ShardedPlan(StreamPlan):
         position: StreamPosition | None,
         batch_loader: BatchLoader,
         *,
-        with_pauses: bool = False,
+        with_markers: bool = False,
     ) -> Steps:
         """Yield the loaded steps that follow `position`, and give them these `numbers`. No step can be passed over."""
         numbers = iter(numbers)
@@ -104,20 +104,20 @@ class ShardedPlan(StreamPlan):
         rank_position = self._find_rank_position(position, steps_done=number - 1)
         if rank_position and rank_position.get("has_ended"):
             is_repeated = self._reopen_ended_pass(position["epoch"] - 1, rank_position, batch_loader)
-            if not is_repeated and not with_pauses:  # An epoch hook may have changed the stream on purpose.
+            if not is_repeated and not with_markers:  # An epoch hook may have changed the stream on purpose.
                 log.warning(NOT_REPEATED_WARNING)
             rank_position = None
 
         for epoch in count(position["epoch"]):
             starts_epoch = rank_position is None
-            if starts_epoch and with_pauses:
-                yield pause_before(number, float(epoch))
+            if starts_epoch and with_markers:
+                yield epoch_marker(number, float(epoch))
             set_epoch(self.stream, self.sizes.seed, epoch)
             with closing(self._load_pass(epoch, rank_position or _start_of_rank(), batch_loader)) as steps:
                 for step, position_after in steps:
                     step.number = number
                     step.starts_epoch = starts_epoch
-                    step.position = {**start_of_pass(int(step.epoch), number), "mine": position_after}
+                    step.stream_position = {**start_of_pass(int(step.epoch), number), "mine": position_after}
                     yield step
                     starts_epoch = False
                     number = next(numbers, None)
@@ -127,7 +127,7 @@ class ShardedPlan(StreamPlan):
                 raise pass_too_short_error(epoch, f"no rank or worker its {self.share_size} examples")
             rank_position = None
 
-    def to_save(self, position: StreamPosition | None) -> StreamPosition | None:
+    def gather_positions(self, position: StreamPosition | None) -> StreamPosition | None:
         """Return a step's `position` as a checkpoint stores it, with the positions of all ranks. Collective.
 
         A plain StreamPlan that resumes from it begins the pass again.
@@ -179,7 +179,7 @@ class ShardedPlan(StreamPlan):
                     report = _RankReport(
                         step.examples,
                         step.tokens,
-                        step.padded,
+                        step.padded_tokens,
                         has_more=next_share is not None,
                         worker=share.worker,
                         signature=share.signature,
@@ -197,7 +197,7 @@ class ShardedPlan(StreamPlan):
                 if not step.examples:
                     return
                 step.tokens = sum(report.num_tokens for report in reports)
-                step.padded = sum(report.padded_tokens for report in reports)
+                step.padded_tokens = sum(report.padded_tokens for report in reports)
                 has_ended = not any(report.has_more for report in reports)
                 step.ends_epoch = has_ended
                 step.epoch = float(epoch + has_ended)
@@ -327,9 +327,9 @@ class _ShareDataset(IterableDataset[_Share | None]):
         lengths = self.plan.measure(examples)
         # A worker does not know which step this will be. This stand-in for the step's number seeds the collator.
         unique_number = number + (worker << 32) + (self.epoch << 48)
-        step = sizes.for_one_rank().step(
+        step = sizes.for_one_rank().make_step(
             unique_number, epoch=0.0, starts_epoch=False, ends_epoch=False, items=examples, lengths=lengths
         )
         for micro in step.micro_batches:
-            micro.place = micro.place * sizes.dp_size + sizes.rank
+            micro.index = micro.index * sizes.dp_size + sizes.rank
         return self.batch_loader.__getitems__(step)

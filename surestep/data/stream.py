@@ -23,7 +23,7 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..stream_position import PassStart, StreamPosition, start_of_pass
 from ..user_types import Dataset, Example, StateDict
-from .epochs import pause_before, set_epoch
+from .epochs import epoch_marker, set_epoch
 from .hashing import Digest, content_hash, digest_examples
 from .plan import BatchSizes, Steps
 
@@ -73,12 +73,12 @@ class StreamPlan:
         position: StreamPosition | None,
         total_steps: int,
         *,
-        with_pauses: bool = False,
+        with_markers: bool = False,
         observer: DrawObserver | None = None,
     ) -> Steps:
         """Read the stream from `position` on, and yield the steps with these consecutive `numbers`.
 
-        Nothing is read beyond the step `total_steps`. `with_pauses` puts a pause before each pass.
+        Nothing is read beyond the step `total_steps`. `with_markers` puts a marker before each pass.
         """
         numbers = iter(numbers)
         wanted = next(numbers, None)
@@ -91,7 +91,7 @@ class StreamPlan:
             # The checkpoint is at the end of a pass. Begin that pass again, to see that the stream repeats itself. If
             # there are epoch hooks, one of them may have changed the stream on purpose.
             first_digest = self.first_examples
-            self._reread_pass(last_pass, observer, warn=not with_pauses)
+            self._reread_pass(last_pass, observer, warn=not with_markers)
             self.first_examples = first_digest
 
         for epoch in count(position["epoch"]):
@@ -99,8 +99,8 @@ class StreamPlan:
             starts_epoch = state is None
             if position["state"] is None:
                 position = start_of_pass(epoch, number)
-            if starts_epoch and with_pauses and number + 1 == wanted:
-                yield pause_before(wanted, float(epoch))
+            if starts_epoch and with_markers and number + 1 == wanted:
+                yield epoch_marker(wanted, float(epoch))
             if last_pass and last_pass[0] == epoch:
                 # The resume itself compares the first pass's first examples, and has its own warning for them.
                 draws = self._reread_pass(last_pass, observer, warn=epoch > 0)
@@ -120,7 +120,7 @@ class StreamPlan:
                     position = start_of_pass(epoch + 1, number)
 
                 if number == wanted:  # An earlier step is read only to get past it.
-                    step = self.sizes.step(
+                    step = self.sizes.make_step(
                         number,
                         epoch=float(epoch + ends_epoch),
                         starts_epoch=starts_epoch,
@@ -128,7 +128,9 @@ class StreamPlan:
                         items=draw.examples,
                         lengths=self.measure(draw.examples),
                     )
-                    step.position = position if position["state"] is not None else {**position, "began": last_pass}
+                    step.stream_position = (
+                        position if position["state"] is not None else {**position, "began": last_pass}
+                    )
                     yield step
                     wanted = next(numbers, None)
                     if wanted is None:

@@ -173,16 +173,16 @@ class LoggerGroup:
 
 
 class RecordingLoggerGroup(LoggerGroup):
-    """Collects the logged metrics in `lines`, by step, and neither shows nor writes anything. Replays use it.
+    """Collects the logged metrics in `metrics_by_step`, and neither shows nor writes anything. Replays use it.
 
     As in metrics.jsonl, a value that is not finite is recorded as None.
     """
 
     def __init__(
-        self, config: Config, ranks: Ranks, progress: Progress, lines: dict[int, dict[str, float | None]]
+        self, config: Config, ranks: Ranks, progress: Progress, metrics_by_step: dict[int, dict[str, float | None]]
     ) -> None:
         super().__init__(config.changed({"log_to": "none"}), ranks, progress, ())
-        self.lines = lines
+        self.metrics_by_step = metrics_by_step
 
     def _create_console(self) -> Console:
         return Console("none", self.ranks.rank)
@@ -195,5 +195,5 @@ class RecordingLoggerGroup(LoggerGroup):
 
     def log(self, items: Mapping[str, object], prefix: str | None) -> dict[str, float]:
         metrics = super().log(items, prefix)
-        self.lines.setdefault(self.progress.step, {}).update(replace_non_finite(metrics))
+        self.metrics_by_step.setdefault(self.progress.step, {}).update(replace_non_finite(metrics))
         return metrics

@@ -55,7 +55,7 @@ def find_batch_size(
     def forward(batch: Batch) -> ModelOutput:
         dtype = HALF_DTYPES.get(mixed_precision)
         with torch.autocast(ranks.device.type, dtype) if dtype else nullcontext():
-            return objective.call(model, batch)
+            return objective.call_model(model, batch)
 
     def train_on(items: Sequence[int | Example]) -> None:
         batch = to_device(_load(batch_loader, items).batch, for_training=True)
@@ -63,7 +63,7 @@ def find_batch_size(
             output = forward(batch)
             if mixed_precision != "no":
                 output = convert_to_fp32(output)  # The prepared model will do this too.
-            scalars = objective.scalars(output, batch)
+            scalars = objective.extract_scalars(output, batch)
             losses = [torch.as_tensor(scalars[key]) for key, _ in objective.loss_terms(scalars)]
             torch.autograd.backward(losses)
             del output, scalars, losses
@@ -78,8 +78,8 @@ def find_batch_size(
         _refuse_if_sharded(model, resolved.options)
         _placeholder = _reserve_training_memory(model, ranks, resolved.options)  # It is held until the search ends.
         with probing(model, training=True):
-            if objective.call.needs_probe:  # A loss in chunks needs far less memory.
-                objective.call.probe(forward, ranks.device)
+            if objective.call_model.needs_probe:  # A loss in chunks needs far less memory.
+                objective.call_model.probe(forward, ranks.device)
             return _largest_size_that_fits(try_size, len(batches[0]))
 
     with seeding.preserved():  # Loading examples reseeds the generators.

@@ -31,7 +31,7 @@ def wasted_share(sizes: BatchSizes) -> float:
     first_short_rank = math.ceil(sizes.global_batch / sizes.batch_size) % sizes.dp_size
     max_load = 0
     for rank in {0, first_short_rank}:
-        micro_batches = replace(sizes, rank=rank).step(1, 0.0, False, False, examples, None).micro_batches
+        micro_batches = replace(sizes, rank=rank).make_step(1, 0.0, False, False, examples, None).micro_batches
         load = sum(len(micro.items) for micro in micro_batches)
         if len(micro_batches) < sizes.accumulation:  # No small dummy is planned, so a whole micro-batch is repeated.
             load += min(sizes.batch_size, sizes.global_batch)
@@ -55,9 +55,11 @@ def estimate_token_budget(sizes: BatchSizes, lengths: np.ndarray) -> TokenBudget
     for _ in range(_SAMPLED_STEPS):
         step_lengths = lengths[generator.randint(len(lengths), size=sizes.global_batch)].tolist()
         micro_batches = split_into_micro_batches(range(len(step_lengths)), step_lengths, sizes.batch_size, sizes.budget)
-        rank_shares = [sizes.share(micro_batches, rank) for rank in range(min(sizes.dp_size, len(micro_batches)))]
+        rank_shares = [
+            sizes.assign_to_rank(micro_batches, rank) for rank in range(min(sizes.dp_size, len(micro_batches)))
+        ]
         micro_batch_counts.append(len(micro_batches))
-        busiest_tokens += max(sum(micro.padded for micro in share) for share in rank_shares)
-        all_tokens += sum(micro.padded for micro in micro_batches)
+        busiest_tokens += max(sum(micro.padded_tokens for micro in share) for share in rank_shares)
+        all_tokens += sum(micro.padded_tokens for micro in micro_batches)
     wasted = 1 - all_tokens / (busiest_tokens * sizes.dp_size) if all_tokens else 0.0
     return TokenBudgetEstimate(float(np.mean(micro_batch_counts)), wasted)

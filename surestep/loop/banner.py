@@ -38,7 +38,7 @@ def format_banner(backend: Backend, pipeline: DataPipeline, val_dataset: Dataset
     """Return the banner. `start` is the text of its last row, which says where the run begins."""
     trained = _trained_parameters(backend)
     rows = {
-        "task": getattr(pipeline.batch_loader.collate_fn, "task_in_words", ""),  # A built-in task's collator has it.
+        "task": getattr(pipeline.batch_loader.collate_fn, "task_description", ""),  # A built-in task's collator has it.
         "examples": _describe_examples(pipeline, val_dataset),
         "mix": _describe_mix(pipeline),
         "steps": _describe_steps(pipeline),
@@ -133,12 +133,12 @@ def _describe_global_batch(pipeline: DataPipeline) -> str:
 
 def _trained_parameters(backend: Backend) -> set[nn.Parameter]:
     """Return the parameters that train at the run's start, or at the checkpoint that it resumes from."""
-    with backend.trained.freezing.applied():
-        return {parameter for parameter in backend.whole.parameters() if parameter.requires_grad}
+    with backend.trainable.freezing.applied():
+        return {parameter for parameter in backend.model_with_loss.parameters() if parameter.requires_grad}
 
 
 def _describe_parameters(backend: Backend, trained: set[nn.Parameter]) -> str:
-    total_count = count_parameters(backend.whole.parameters())
+    total_count = count_parameters(backend.model_with_loss.parameters())
     trained_count = count_parameters(trained)
     text = f"{total_count:,}"
     if trained_count != total_count:
@@ -152,8 +152,8 @@ def _describe_loss_parameters(backend: Backend, trained: set[nn.Parameter]) -> s
     """Name the parameters of `loss_fn` that train, in case they are a teacher's and should not."""
     parameters = {
         name: parameter
-        for name, parameter in backend.trained.named.items()
-        if parameter in trained and parameter in backend.trained.of_loss
+        for name, parameter in backend.trainable.by_name.items()
+        if parameter in trained and parameter in backend.trainable.loss_parameters
     }
     if not parameters:
         return ""
@@ -164,7 +164,7 @@ def _describe_loss_parameters(backend: Backend, trained: set[nn.Parameter]) -> s
 
 
 def _describe_companions(backend: Backend) -> str:
-    companions = backend.trained.model.companions
+    companions = backend.trainable.model.companions
     return ", ".join(f"{name} ({count_parameters(module.parameters()):,})" for name, module in companions.items())
 
 
@@ -228,7 +228,7 @@ def _describe_optimizer(updater: Updater) -> str:
         return f"{type(optimizer).__name__} at lr {list_names(list(dict.fromkeys(lrs)))}"
 
     text = " + ".join(map(describe, optimizers_in(updater.optimizer)))
-    return f"your {text}" if updater.is_users else text
+    return f"your {text}" if updater.is_user_made else text
 
 
 def _describe_schedule(updater: Updater) -> str:
@@ -250,7 +250,7 @@ def _describe_built_in_schedule(updater: Updater) -> str:
         text += f", after a warm-up of {options.warmup_steps:,} steps"
     elif options.warmup_ratio:
         text += f", after a warm-up of {options.warmup_ratio:.0%} of the run"
-    if updater.is_users and is_linear:  # That is the default, which a user with an optimizer may not expect.
+    if updater.is_user_made and is_linear:  # That is the default, which a user with an optimizer may not expect.
         text += "; lr_scheduler constant keeps your learning rate"
     return text
 
@@ -265,7 +265,7 @@ def _describe_clipping(updater: Updater) -> str:
 def _describe_ranks(backend: Backend, pipeline: DataPipeline) -> str:
     """Describe the parallel setup, and warn if a step's work is spread unevenly over the ranks."""
     sizes = pipeline.sizes
-    parts = [f"{backend.layout_in_words}, on {backend.ranks.device.type}"]
+    parts = [f"{backend.layout_description}, on {backend.ranks.device.type}"]
     if not sizes.budget:
         parts += _imbalance_notes(sizes, bitwise=backend.config.bitwise)
     elif pipeline.data.lengths is not None:

@@ -49,8 +49,8 @@ class PipelineBuilder:
             dataset, loader_collate_fn, order = user_loader.unpack_train_loader(dataset, sampler, config.shuffle)
             collate_fn = collate_fn or loader_collate_fn
         has_batch_fn = to_device.batch_fn is not None
-        objective.call.uses_default_collator = collate_fn is None and not has_batch_fn
-        collate_fn = choose_collator(collate_fn, dataset, objective.call.parameter_names, has_batch_fn)
+        objective.call_model.uses_default_collator = collate_fn is None and not has_batch_fn
+        collate_fn = choose_collator(collate_fn, dataset, objective.call_model.parameter_names, has_batch_fn)
 
         self.data = TrainingSet(dataset, lengths, order, config, resolved.global_batch)
         indexed_dataset = None if self.data.is_stream else self.data.dataset
@@ -63,7 +63,7 @@ class PipelineBuilder:
         """Search for the batch size if that is "auto", and return the finished pipeline. All ranks call it together."""
         resolved = self._resolved
         config = resolved.options.config
-        with freezing.all_thawed():  # The batch must still fit once `unfreeze` has thawed everything.
+        with freezing.all_unfrozen():  # The batch must still fit once `unfreeze` has thawed everything.
             batch_size = resolved.batch_size or find_batch_size(
                 ranks, resolved, self._objective, self.data, self.batch_loader, self.to_device
             )
@@ -83,9 +83,9 @@ class PipelineBuilder:
 def _make_weigher(objective: Objective, batch_weight: Callable[[Batch], object] | None) -> BatchWeigher:
     """Return what counts a batch's weight: the user's function, a torch loss's own divisor, or else its labels."""
     if objective.torch_loss and batch_weight is None:
-        return BatchWeigher(objective.torch_loss.weigh, shift=False, is_ours=True)
+        return BatchWeigher(objective.torch_loss.weigh, shift=False, is_built_in=True)
     # In a tuple, the labels are the model's last input, or the item after that if there is a `loss_fn`.
-    label_position = objective.call.max_positional
+    label_position = objective.call_model.max_positional
     if objective.loss_fn is None:
         label_position -= 1
     return BatchWeigher(batch_weight, shifts_labels(objective.model), label_position)

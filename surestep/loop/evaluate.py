@@ -55,15 +55,17 @@ class Evaluator:
         self._metrics_read_logits = check_loss and any(map(reads_model_output, metrics.values()))
 
         # The weights of torch's own losses are known to be right, unless a `batch_fn` changes the labels afterwards.
-        has_batch_fn = data_pipeline.place.batch_fn is not None
-        is_known_right = objective.sums or (objective.torch_loss is not None and not has_batch_fn)
+        has_batch_fn = data_pipeline.to_device.batch_fn is not None
+        is_known_right = objective.is_sum or (objective.torch_loss is not None and not has_batch_fn)
         self._normalization_check: LossNormalizationCheck | None = None  # It is dropped once it has run.
         if check_loss and not is_known_right:
-            self._normalization_check = LossNormalizationCheck(backend, objective, data_pipeline.place, self.forward)
+            self._normalization_check = LossNormalizationCheck(
+                backend, objective, data_pipeline.to_device, self.forward
+            )
 
-    def try_the_call(self) -> None:
+    def probe_chunked_loss(self) -> None:
         """Probe whether the loss can be computed in chunks. The Trainer calls this once the model is prepared."""
-        caller = self.objective.call
+        caller = self.objective.call_model
         if caller.needs_probe:
             with self.backend.evaluating():
                 reasons = self.ranks.gather(caller.probe(self.forward, self.ranks.device))
@@ -72,7 +74,7 @@ class Evaluator:
     def forward(self, batch: Batch) -> ModelOutput:
         """Call the model on a batch that is on the device, for a pass that no backward pass follows."""
         backend = self.backend
-        return backend.cast_output(self.objective.call(backend.for_eval, backend.cast_inputs(batch)))
+        return backend.cast_output(self.objective.call_model(backend.eval_model, backend.cast_inputs(batch)))
 
     def score(self, datasets: Dataset, title: str, max_batches: int | None = None) -> dict[str, float]:
         """Return the metrics of one dataset, or of several named ones under keys such as "name/loss".
@@ -80,7 +82,7 @@ class Evaluator:
         `title` names the evaluation in the progress bar and in errors.
         """
         metrics = {}
-        logits_context = self.objective.call.keeping_logits() if self._metrics_read_logits else nullcontext()
+        logits_context = self.objective.call_model.keeping_logits() if self._metrics_read_logits else nullcontext()
         with _explaining_missing_gradients(), logits_context:
             for prefix, dataset in named_sets(datasets).items():
                 set_title = f"{title} {prefix.removesuffix('/')}".strip()
@@ -92,7 +94,7 @@ class Evaluator:
 
     def predict(self, dataset: Dataset) -> ModelOutput:
         """Return the model's outputs for every example, in the dataset's order, on the host of every rank."""
-        with self.objective.call.keeping_logits():
+        with self.objective.call_model.keeping_logits():
             batch_rows = [
                 take_rows(micro, output, "The model", self.ranks.dp_size)
                 for micro, _, output in self._run_batches(dataset, "predict")
@@ -112,15 +114,15 @@ class Evaluator:
         with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
                 (micro,) = step.micro_batches
-                seeding.reseed(self.data_pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, micro.place)
-                is_dummy = micro.place == DUMMY
+                seeding.reseed(self.data_pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, micro.index)
+                is_dummy = micro.index == DUMMY
                 if is_dummy:
                     micro.items = ()
                     micro.weights = {}
                 elif isinstance(micro.items, range):  # A stream's examples have no index, so they get a sort key.
-                    micro.items = [(micro.place, row) for row in range(len(micro.items))]
+                    micro.items = [(micro.index, row) for row in range(len(micro.items))]
                 with SyncContext(self.ranks, is_dummy):
-                    batch = self.data_pipeline.place(micro.batch)
+                    batch = self.data_pipeline.to_device(micro.batch)
                     yield micro, batch, self.forward(batch)
                 examples_seen += step.examples
                 advance(step.examples)
@@ -138,19 +140,19 @@ class Evaluator:
         batch_count = 0
         for micro, batch, output in self._run_batches(dataset, title, max_batches, with_halves=check is not None):
             if micro.weights:
-                scalars = objective.scalars(output, batch)
-                weights = {"": 1.0} if objective.sums else objective.select_weights(micro.weights)
+                scalars = objective.extract_scalars(output, batch)
+                weights = {"": 1.0} if objective.is_sum else objective.select_weights(micro.weights)
                 entries += log_entries(self.ranks, scalars, objective.loss_terms(scalars), weights)
                 batch_count += 1
             elif self.ranks.dp_size > 1:
                 with suppress(Exception):  # The value does not count, but `loss_fn` may gather across the ranks.
-                    objective.scalars(output, batch)
+                    objective.extract_scalars(output, batch)
             entries += accumulator.add_batch(micro, output, batch)
-            split_batches += micro.halves or []
+            split_batches += micro.probe_batches or []
             del output  # Or its logits would stay alive through the next forward pass.
 
         means = self._exact_means(entries)
-        if objective.sums and "loss" in means:  # Each batch had the weight 1, so this turns the mean into the sum.
+        if objective.is_sum and "loss" in means:  # Each batch had the weight 1, so this turns the mean into the sum.
             means["loss"] *= sum(self.ranks.gather(batch_count))
         if check is not None:
             has_warned = check.run(split_batches, means.get("loss", 0.0))

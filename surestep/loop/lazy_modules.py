@@ -33,20 +33,20 @@ def materialize_lazy_modules(
     """
     all_sets = chain.from_iterable(named_sets(dataset).values() for dataset in datasets)
     dataset = next(all_sets, None)
-    if dataset is not None and _lazy_names(model.whole):
+    if dataset is not None and _lazy_names(model.model_with_loss):
         collate_fn = batch_loader.collate_fn
         if isinstance(dataset, DataLoader):
             dataset, collate_fn, _ = user_loader.unpack_eval_loader(dataset)
-        for module in (model.whole, *model.companions.values()):
+        for module in (model.model_with_loss, *model.companions.values()):
             module.to(to_device.device)
         # Autograd stays on, because a model may take a gradient inside its forward pass.
-        with preserve_dataset_state(dataset), probing(model.whole, grad=True):
+        with preserve_dataset_state(dataset), probing(model.model_with_loss, grad=True):
             seeding.reseed(batch_loader.seed, seeding.START, 1)
             batch = to_device(sample_batch(dataset, collate_fn))
-            output = objective.call(model.module, batch)
-            if _lazy_names(model.whole):  # The rest may belong to `loss_fn`.
-                objective.scalars(output, batch)
-    if still_lazy := _lazy_names(model.whole):
+            output = objective.call_model(model.module, batch)
+            if _lazy_names(model.model_with_loss):  # The rest may belong to `loss_fn`.
+                objective.extract_scalars(output, batch)
+    if still_lazy := _lazy_names(model.model_with_loss):
         raise SurestepError(
             f"{list_names(still_lazy)} is lazy, and has no shape yet: no pass over the data in eval mode reaches it. "
             "Call the model on one batch before you make the Trainer."

@@ -108,7 +108,7 @@ class LossNormalizationCheck:
             return {}
         seeding.reseed(self._backend.config.seed, seeding.EVAL_FORWARD, 1, seed_index)
         batch = self._to_device(map_tensors(torch.clone, piece.batch))  # A batch_fn or a model may change it in place.
-        scalars = self._objective.scalars(self._forward(batch), batch)
+        scalars = self._objective.extract_scalars(self._forward(batch), batch)
         return {key: float(torch.as_tensor(scalars[key]).detach()) for key, _ in self._objective.loss_terms(scalars)}
 
     def _is_noisy(self, pieces: SplitBatch, first_losses: Sequence[Losses], key: str) -> bool:

@@ -64,7 +64,7 @@ def log_entries(ranks: Ranks, scalars: Mapping[str, Scalar], terms: LossTerms, w
             f"batch_weight gives weights for {[key for key in weights if key]}, but the loss is made of "
             f"{[key for key, _ in terms]}. Use the same keys, or return one number."
         )
-    detach = ranks.kept_for_log
+    detach = ranks.detach_scalar
     entries = [(TERM_PREFIX + key, detach(scalars[key]), weight_for(weights, key), factor) for key, factor in terms]
     entries += [(key, detach(value), weight_for(weights, key), 1.0) for key, value in scalars.items() if key != "loss"]
     return entries
@@ -122,7 +122,7 @@ class Meter:
         """Keep a micro-batch's entries for later, without reading them from the device."""
         self.pending.append((step, micro_batch_index, entries))
 
-    def take(self) -> dict[str, float]:
+    def pop_metrics(self) -> dict[str, float]:
         """Return the metrics since the last call, and start anew. All ranks call it together."""
         self._flush()
         metrics = weighted_means(self.sums) | self._outliers
@@ -153,7 +153,7 @@ class Meter:
         finally:
             self._is_replaying = False
 
-    def how_to_explain(self, step: int) -> str:
+    def explain_command(self, step: int) -> str:
         """Return the command or the call with which the user can look into `step`."""
         if self._is_replaying:
             return f"explain, for step {step}"
@@ -237,11 +237,11 @@ class Meter:
             raise SurestepError(
                 f"The loss or gradient was NaN or infinite in {count} steps in a row, up to step {step}. "
                 "Those updates were skipped, and the checkpoints are intact. Lower lr, raise max_bad_steps, or look at "
-                f"the first of them with: {self.how_to_explain(step - count + 1)}"
+                f"the first of them with: {self.explain_command(step - count + 1)}"
             )
 
     def _record_spike(self, step: int, loss: float) -> None:
         """Have the next log line name this step, if its loss is the highest spike since the last line."""
-        is_spike = self._recent_losses.usual_below(loss) is not None
+        is_spike = self._recent_losses.add_loss(loss) is not None
         if is_spike and self.config.log_step > 1 and loss > self._outliers.get("spike_loss", -math.inf):
             self._outliers |= {"spike_step": step, "spike_loss": loss}

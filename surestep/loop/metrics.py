@@ -174,7 +174,7 @@ class MetricAccumulator:
                 f'The metric "{name}" returned one number, and a mean of means is not exact. '
                 "Return a value for each example or token."
             )
-        labels = find_target(batch, self._objective.call)
+        labels = find_target(batch, self._objective.call_model)
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
             return values
         if values.shape == (labels.numel(),):
@@ -201,7 +201,7 @@ class MetricAccumulator:
     def _predictions_and_target(self, output: ModelOutput, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """Serve as `collect` for a torchmetrics object that was given without one."""
         predictions = output.get("logits") if isinstance(output, Mapping) else output
-        target = find_target(batch, self._objective.call)
+        target = find_target(batch, self._objective.call_model)
         if not (isinstance(predictions, torch.Tensor) and isinstance(target, torch.Tensor)):
             raise SurestepError(
                 "A torchmetrics object alone gets the model's output or its \"logits\", and the batch's target, but "

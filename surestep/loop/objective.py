@@ -52,16 +52,16 @@ class Objective:
         if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
             raise SurestepError(f"loss_fn is {loss_fn!r}. Give a function, or a module such as nn.CrossEntropyLoss().")
         self.model = model
-        self.call = caller_for(model, loss_fn, config)
+        self.call_model = caller_for(model, loss_fn, config)
         self.torch_loss: TorchLoss | None = None  # Set if `loss_fn` is one of torch's own, which takes a target.
         if loss_fn is not None and is_torch_loss(loss_fn):
-            self.torch_loss = TorchLoss(loss_fn, self.call, labels_may_soften)
+            self.torch_loss = TorchLoss(loss_fn, self.call_model, labels_may_soften)
         self.loss_fn = self.torch_loss or loss_fn
         self.loss_weights = dict(config.loss_weights)
         # Only torch's losses can be known to have reduction="sum". Any other loss is taken to be a mean.
-        self.sums = self.torch_loss is not None and self.torch_loss.is_sum
+        self.is_sum = self.torch_loss is not None and self.torch_loss.is_sum
 
-    def described(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         """Return what is known of the loss, for the comparison of a resumed run with its checkpoint."""
         return {"the loss": self.torch_loss.describe()} if self.torch_loss else {}
 
@@ -69,7 +69,7 @@ class Objective:
         """Return those of a batch's weights that hold for the loss that has just been computed."""
         return self.torch_loss.select_weights(weights) if self.torch_loss else weights
 
-    def scalars(self, output: ModelOutput, batch: Batch = None) -> Scalars:
+    def extract_scalars(self, output: ModelOutput, batch: Batch = None) -> Scalars:
         """Return the output's scalars by name. If `batch` is given, the output goes through `loss_fn` first."""
         if self.loss_fn is not None and batch is not None:
             try:

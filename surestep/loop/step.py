@@ -48,7 +48,7 @@ class StepRunner:
         self.step = Step(number=0, epoch=0.0, starts_epoch=False, ends_epoch=False, examples=0, micro_batches=[])
         self.updater = backend.updaters[0]  # The optimizer, with its schedule, whose micro-batches are being run.
         # If this is set, it gets the gradient's norm before each update, and returns False to drop the update.
-        self.judge: Callable[[float], bool] | None = None
+        self.accepts_norm: Callable[[float], bool] | None = None
         self._to_device = to_device
         self._exchange = StepExchange(self.ranks, bitwise=backend.config.bitwise)
         self._micro_batch = MicroBatch(DUMMY, ())
@@ -56,17 +56,17 @@ class StepRunner:
         self._last_learning_rates: list[float] = []
         self._has_checked_graph = False
 
-    def agree(self, step: Step) -> None:
+    def begin_step(self, step: Step) -> None:
         """Make `step` the current one. The ranks sum its weights, get equally many micro-batches, and pool requests."""
-        requests = sum(self.requests.mine)
+        requests = sum(self.requests.local)
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
         usable = [micro for micro in step.micro_batches if micro.weights]
-        micro_batches = [micro for micro in usable if micro.place != DUMMY]
+        micro_batches = [micro for micro in usable if micro.index != DUMMY]
         totals = sum_weights([micro.weights for micro in micro_batches])
         if self.ranks.dp_size > 1:
             micro_batches, totals, requests = self._exchange.run(step, usable, micro_batches, totals, requests)
         step.micro_batches = micro_batches
-        step.totals = totals
+        step.total_weights = totals
         self.step = step
         self.requests.agreed = requests
         if requests & RESTORE_LOSS_SCALE:
@@ -81,13 +81,13 @@ class StepRunner:
             )
         optimizer_index = names.index(optimizer) if optimizer else 0
         self.updater = self.backend.updaters[optimizer_index]
-        self.backend.trained.follow(step.number - 1)
+        self.backend.trainable.apply_changes(step.number - 1)
         for count, micro in enumerate(step.micro_batches, 1):
             self._micro_batch = micro
             is_last = count == len(step.micro_batches)
-            is_dummy = micro.place == DUMMY
+            is_dummy = micro.index == DUMMY
             self.backend.begin_micro_batch(self.updater, is_last, is_dummy)
-            seed_index = micro.place + (optimizer_index << 32)  # Each optimizer's pass draws its own random numbers.
+            seed_index = micro.index + (optimizer_index << 32)  # Each optimizer's pass draws its own random numbers.
             seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, seed_index)
             with SyncContext(self.ranks, is_dummy) as self._sync_context:
                 yield self._to_device(micro.batch, for_training=True)
@@ -96,7 +96,7 @@ class StepRunner:
     def forward(self, batch: Batch) -> ModelOutput:
         """Call the prepared model on `batch`, and return its output. `loss_fn` is not called here."""
         backend = self.backend
-        output = self.objective.call(backend.wrapped, backend.cast_inputs(batch), self.updater.name)
+        output = self.objective.call_model(backend.wrapped_model, backend.cast_inputs(batch), self.updater.name)
         return backend.cast_output(output)
 
     def backward(self, losses: ModelOutput) -> None:
@@ -106,18 +106,18 @@ class StepRunner:
         own_loss = self.updater.loss  # With several optimizers, this names the output that the current one minimizes.
         if own_loss and torch.is_tensor(losses):
             losses = {own_loss: losses}
-        scalars: dict[str, Scalar] = objective.scalars(losses)
+        scalars: dict[str, Scalar] = objective.extract_scalars(losses)
         terms = objective.loss_terms(scalars, own_loss)
         if own_loss:  # The other optimizers' losses are logged in their own passes.
             other_losses = {updater.loss for updater in self.backend.updaters} - {own_loss}
             scalars = {key: value for key, value in scalars.items() if key not in other_losses}
 
         weights = objective.select_weights(self._micro_batch.weights)  # A dummy batch has none.
-        totals = objective.select_weights(self.step.totals)
+        totals = objective.select_weights(self.step.total_weights)
         if weights:
-            if objective.sums:  # With these factors, the weighted mean over the micro-batches is their sum.
+            if objective.is_sum:  # With these factors, the weighted mean over the micro-batches is their sum.
                 terms = [(key, factor * weight_for(totals, key) / weight_for(weights, key)) for key, factor in terms]
-            self.meter.add(self.step.number, log_entries(self.ranks, scalars, terms, weights), self._micro_batch.place)
+            self.meter.add(self.step.number, log_entries(self.ranks, scalars, terms, weights), self._micro_batch.index)
 
         loss = self._weighted_loss(scalars, terms, weights, totals)
         if not isinstance(loss, torch.Tensor) or not loss.requires_grad:
@@ -127,12 +127,12 @@ class StepRunner:
             )
         if not self._has_checked_graph:
             self._has_checked_graph = True
-            warn_of_untrained_parameters(loss, self.backend.trained.names, self.backend.leaf_of)
+            warn_of_untrained_parameters(loss, self.backend.trainable.names, self.backend.autograd_leaf)
         if SKIP_UPDATE in scalars and weights:
             # The reduction carries a NaN gradient to every rank, so all of them skip the update.
             loss = loss * torch.where(torch.as_tensor(scalars[SKIP_UPDATE]).bool(), torch.nan, 1.0)
             if self.backend.scaler and scalars[SKIP_UPDATE]:
-                self.requests.mine.add(RESTORE_LOSS_SCALE)
+                self.requests.local.add(RESTORE_LOSS_SCALE)
         self.backend.backward(loss, self.updater)
         self.throughput.lap("backward")
 
@@ -145,7 +145,7 @@ class StepRunner:
             value = scalars[key]
             weight = weight_for(weights, key) if weights else 0.0
             if weight:
-                factor *= weight * self.backend.averages_over / weight_for(totals, key)
+                factor *= weight * self.backend.gradient_divisor / weight_for(totals, key)
                 if factor != 1:
                     value = value * factor
             elif (
@@ -162,16 +162,16 @@ class StepRunner:
     def update(self, before_update: Callable[[], None]) -> None:
         """Finish reducing the gradients, call `before_update`, and then clip and step the current optimizer."""
         if self.step.micro_batches:  # The list is empty if no rank has a label in this step.
-            self.backend.trained.follow(self.step.number - 1)
+            self.backend.trainable.apply_changes(self.step.number - 1)
             self.backend.finish_gradients(self.updater)
             before_update()
-            grad_norm = self.backend.update(self.updater, self.judge)
+            grad_norm = self.backend.update(self.updater, self.accepts_norm)
             if self.ranks.rank == 0:
-                entry = (self.updater.key(GRAD_NORM), grad_norm, 1.0, 1.0)
+                entry = (self.updater.metric_name(GRAD_NORM), grad_norm, 1.0, 1.0)
                 self.meter.add(self.step.number, [entry], AFTER_MICRO_BATCHES)
         self.throughput.lap("update")
 
-    def finish(self, advance_schedulers: bool = True) -> None:
+    def end_step(self, advance_schedulers: bool = True) -> None:
         """End the step. The learning-rate schedules advance even if its update was skipped."""
         self.backend.end_step()
         self._last_learning_rates = [updater.optimizer.param_groups[0]["lr"] for updater in self.backend.updaters]
@@ -182,22 +182,22 @@ class StepRunner:
 
     # Between steps
 
-    def take_figures(self) -> dict[str, float]:
+    def pop_metrics(self) -> dict[str, float]:
         """Return the training metrics of the steps since the last call, and start anew. All ranks call it together."""
-        lr_keys = [updater.key("lr") for updater in self.backend.updaters]
+        lr_keys = [updater.metric_name("lr") for updater in self.backend.updaters]
         learning_rates = dict(zip(lr_keys, self._last_learning_rates, strict=True))
-        means = self.meter.take()
-        speeds = self.throughput.take(is_packed=self.objective.call.joins_rows)
+        means = self.meter.pop_metrics()
+        speeds = self.throughput.pop_metrics(is_packed=self.objective.call_model.packs_rows)
         return means | learning_rates | self.meter.extras | speeds
 
     def before_save(self) -> None:
         """Restore fp16's loss scale now if the next step would, so that the checkpoint has the right one."""
-        if self.backend.scaler and any(self.ranks.gather(RESTORE_LOSS_SCALE in self.requests.mine)):
+        if self.backend.scaler and any(self.ranks.gather(RESTORE_LOSS_SCALE in self.requests.local)):
             self._restore_loss_scale()
 
     def _restore_loss_scale(self) -> None:
         """Undo the back-off of fp16's scaler, which mistook the NaN behind a `skip_update` for an overflow."""
-        self.requests.mine.discard(RESTORE_LOSS_SCALE)
+        self.requests.local.discard(RESTORE_LOSS_SCALE)
         if scaler := self.backend.scaler:
             scaler.update(scaler.get_scale() / scaler.get_backoff_factor())
 
@@ -207,17 +207,17 @@ class StepRunner:
         The gradient is divided by `gradient_divisor`, and the losses are not. The run's own meter and requests see
         nothing of this step. All ranks call it together.
         """
-        saved_parts = self.meter, self.judge, self.step
-        saved_requests = self.requests.mine, self.requests.agreed
+        saved_parts = self.meter, self.accepts_norm, self.step
+        saved_requests = self.requests.local, self.requests.agreed
         self.meter = Meter(self.ranks, self.backend.config)
-        self.judge = lambda grad_norm: False
-        self.requests.mine = set()
+        self.accepts_norm = lambda grad_norm: False
+        self.requests.local = set()
         try:
-            self.agree(step)
-            step.totals = {key: total * shrink for key, total in step.totals.items()}
+            self.begin_step(step)
+            step.total_weights = {key: total * shrink for key, total in step.total_weights.items()}
             train_step(step)
             self.backend.end_step()
             return self.meter.peek(step.number)
         finally:
-            self.meter, self.judge, self.step = saved_parts
-            self.requests.mine, self.requests.agreed = saved_requests
+            self.meter, self.accepts_norm, self.step = saved_parts
+            self.requests.local, self.requests.agreed = saved_requests

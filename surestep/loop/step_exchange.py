@@ -90,11 +90,11 @@ class StepExchange:
         """
         dp_size = self._ranks.dp_size
         weights_by_index: dict[int, LossWeights] = {}
-        for rank_weights in self._ranks.gather({micro.place: micro.weights for micro in real}):
+        for rank_weights in self._ranks.gather({micro.index: micro.weights for micro in real}):
             weights_by_index |= rank_weights
         indices = sorted(weights_by_index)
 
-        real_by_round = {micro.place // dp_size: micro for micro in real}
+        real_by_round = {micro.index // dp_size: micro for micro in real}
         micro_batches = []
         for round_number in sorted({index // dp_size for index in indices}):
             if round_number in real_by_round:

@@ -22,7 +22,7 @@ class Throughput:
 
     def __init__(self, ranks: Ranks, config: Config) -> None:
         # A callback sets these two. The FLOPs are per padded token where lengths are known, and else per example.
-        self.flops_each: float | None = None
+        self.flops_per_item: float | None = None  # Per token, or per example if lengths are unknown.
         self.peak_tflops: float | None = None
         self._ranks = ranks
         self._config = config
@@ -56,9 +56,9 @@ class Throughput:
         """Count the examples and tokens of a finished step, over all ranks."""
         self._steps += 1
         self._examples += step.examples
-        if step.padded:
+        if step.padded_tokens:
             self._tokens += step.tokens
-            self._padded_tokens += step.padded
+            self._padded_tokens += step.padded_tokens
         elif step.micro_batches:
             batch = step.micro_batches[0].batch
             if isinstance(batch, Mapping):
@@ -78,7 +78,7 @@ class Throughput:
             if not self._pause_depth:
                 self._lap_start += perf_counter() - start
 
-    def take(self, *, is_packed: bool) -> dict[str, float]:
+    def pop_metrics(self, *, is_packed: bool) -> dict[str, float]:
         """Return the metrics since the last call, and restart. With `is_packed`, the model is given no padding."""
         self.lap("other")
         seconds = max(sum(self._seconds.values()), 1e-9)
@@ -87,8 +87,8 @@ class Throughput:
             metrics["tokens_per_second"] = tokens / seconds
         if self._padded_tokens:
             metrics["padding"] = 0.0 if is_packed else 1 - self._tokens / self._padded_tokens
-        if self.flops_each:
-            flops = self.flops_each * (self._padded_tokens or self._examples)
+        if self.flops_per_item:
+            flops = self.flops_per_item * (self._padded_tokens or self._examples)
             metrics["flops_per_step"] = flops / self._steps
             metrics["tflops_per_second"] = flops / seconds / 1e12
             if self.peak_tflops:

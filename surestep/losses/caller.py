@@ -27,7 +27,7 @@ class ModelCaller:
     """Calls a model with a batch, going by the signature of its `forward`."""
 
     needs_probe = False  # Whether `probe` and `apply_probe_results` must be called before the first batch.
-    joins_rows = False  # Whether padded batches are packed into one row, so that the model is given no padding.
+    packs_rows = False  # Whether padded batches are packed into one row, so that the model is given no padding.
 
     def __init__(self, model: torch.nn.Module, *, has_loss_fn: bool) -> None:
         self.has_loss_fn = has_loss_fn

@@ -74,9 +74,9 @@ class TokenLoss:
 
     reduction = "mean"  # A subclass sets "none" to get each token's loss.
 
-    def __init__(self, smoothing: float = 0.0, may_join_rows: bool = False) -> None:
+    def __init__(self, smoothing: float = 0.0, may_pack: bool = False) -> None:
         self.smoothing = smoothing
-        self.may_join_rows = may_join_rows
+        self.may_pack = may_pack
 
     def __call__(self, output: ModelOutput, batch: Batch) -> ModelOutput:
         return output.loss
@@ -217,7 +217,7 @@ class TokenLossCaller(_ChunkingCaller):
             chunked_loss = chunked_loss.sum() / label_count
         _check_same_loss(losses.sum() / label_count, chunked_loss, "the one in chunks", 2e-2 if is_16_bit else 1e-3)
 
-        if self._loss.may_join_rows:
+        if self._loss.may_pack:
             arguments = prepare_packed_attention(self._model, labels.device, is_compiled=self._is_compiled)
             if arguments and not self._probe_packing(forward, arguments, inputs["input_ids"]):
                 log.debug("The model mixes up the examples of one row, so batches are padded.")
@@ -254,7 +254,7 @@ class TokenLossCaller(_ChunkingCaller):
 
     def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:
         super().apply_probe_results(reasons, eval_reads_logits)
-        self.joins_rows = self._attention_arguments is not None and self._spec is not None
+        self.packs_rows = self._attention_arguments is not None and self._spec is not None
 
 
 class ModelLossCaller(_ChunkingCaller):

@@ -34,7 +34,7 @@ def plan_additions(
     additions: list[ParameterAddition] = []
     remaining = list(new_names)
     for updater in updaters:
-        if not updater.is_users:
+        if not updater.is_user_made:
             accepted = select_parameters(updater.name, updater.options.params, named)
         elif len(updaters) == 1 and not isinstance(updater.optimizer, JointOptimizer):
             accepted = named
@@ -49,7 +49,7 @@ def plan_additions(
 
 def adopt_user_groups(updater: Updater, names: Mapping[Tensor, str]) -> list[ParameterAddition]:
     """Take in the groups that the user's code has made with `add_param_group`, and return their records."""
-    new_groups = updater.optimizer.param_groups[len(updater.settings) :]
+    new_groups = updater.optimizer.param_groups[len(updater.initial_settings) :]
     if not new_groups:
         return []
     if isinstance(updater.optimizer, JointOptimizer):
@@ -77,7 +77,7 @@ def add_parameters(
         # JSON has turned tuples, such as Adam's betas, into lists.
         group = {key: tuple(value) if isinstance(value, list) else value for key, value in group_settings.items()}
         optimizer.add_param_group(group | {"params": list(named.values())})
-    elif updater.is_users:  # The user's scheduler would not know of a new group.
+    elif updater.is_user_made:  # The user's scheduler would not know of a new group.
         optimizer.param_groups[0]["params"].extend(named.values())
     else:
         device = next(iter(named.values())).device
@@ -102,9 +102,9 @@ def remove_parameters(updater: Updater, parameters: Collection[Tensor]) -> None:
     if isinstance(updater.optimizer, JointOptimizer):
         updater.optimizer.parts = [part for part in updater.optimizer.parts if part.param_groups]
     group_count = len(updater.optimizer.param_groups)
-    del updater.settings[group_count:]
+    del updater.initial_settings[group_count:]
     if isinstance(updater.scheduler, Schedule):
-        del updater.scheduler.base_lrs[len(updater.settings) :]
+        del updater.scheduler.base_lrs[len(updater.initial_settings) :]
     _sync_with_groups(updater)
 
 

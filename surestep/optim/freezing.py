@@ -33,18 +33,18 @@ class Freezing:
             frozen |= set(model.parameters()).difference(*(matched[glob] for glob in config.train_only))
 
         # For each parameter that `unfreeze` names, this is the number of steps for which it stays frozen.
-        self.late = {
+        self.unfreeze_steps = {
             parameter: step
             for parameter, step in _find_unfreeze_steps(config, matched).items()
             if parameter not in self.always_frozen
         }
         # These would train from the start but for `unfreeze`: the model itself has not frozen them.
-        self.only_late = {parameter for parameter in self.late if parameter.requires_grad}
-        self._milestones = sorted(set(self.late.values()))  # The steps after which something is unfrozen.
+        self.frozen_only_until_unfreeze = {parameter for parameter in self.unfreeze_steps if parameter.requires_grad}
+        self._milestones = sorted(set(self.unfreeze_steps.values()))  # The steps after which something is unfrozen.
         self._last_milestone = -1  # The last of them that the run has reached.
 
         newly_frozen = [parameter for parameter in frozen if parameter.requires_grad]
-        self._run_flags = dict.fromkeys([*newly_frozen, *self.late], False)
+        self._run_flags = dict.fromkeys([*newly_frozen, *self.unfreeze_steps], False)
         self._model_flags: dict[Parameter, bool] | None = None  # It is None outside `applied()`.
 
     @contextmanager
@@ -72,36 +72,40 @@ class Freezing:
             self._model_flags.setdefault(parameter, parameter.requires_grad)
             parameter.requires_grad_(False)
 
-    def follow(self, replacements: ParameterReplacements) -> None:
+    def replace_parameters(self, replacements: ParameterReplacements) -> None:
         """Track the parameters that have taken the place of the model's original ones, as FSDP's shards do."""
-        self.only_late = {replacements.get(parameter, parameter) for parameter in self.only_late}
-        _replace_keys(self.late, replacements)
+        self.frozen_only_until_unfreeze = {
+            replacements.get(parameter, parameter) for parameter in self.frozen_only_until_unfreeze
+        }
+        _replace_keys(self.unfreeze_steps, replacements)
         _replace_keys(self._run_flags, replacements)
         if self._model_flags is not None:
             _replace_keys(self._model_flags, replacements)
 
-    def move_to(self, steps_done: float) -> list[Parameter]:
+    def advance_to(self, steps_done: float) -> list[Parameter]:
         """Set the flags that `unfreeze` prescribes after `steps_done` steps, and return the parameters that change."""
         previous = self._last_milestone
         current = max((milestone for milestone in self._milestones if milestone <= steps_done), default=-1)
         if current == previous:
             return []
         self._last_milestone = current
-        changed = [parameter for parameter, step in self.late.items() if (step <= previous) != (step <= current)]
+        changed = [
+            parameter for parameter, step in self.unfreeze_steps.items() if (step <= previous) != (step <= current)
+        ]
         for parameter in changed:
-            parameter.requires_grad_(self.late[parameter] <= current)
+            parameter.requires_grad_(self.unfreeze_steps[parameter] <= current)
         return changed
 
-    def forget_turns(self) -> None:
+    def refreeze(self) -> None:
         """Freeze again what `unfreeze` has unfrozen so far."""
-        self.move_to(-1)
+        self.advance_to(-1)
 
     @contextmanager
-    def all_thawed(self) -> Iterator[None]:
+    def all_unfrozen(self) -> Iterator[None]:
         """Unfreeze for a while all that `unfreeze` names, as it will be at the end of the run."""
-        self.move_to(math.inf)
+        self.advance_to(math.inf)
         yield
-        self.forget_turns()
+        self.refreeze()
 
 
 def _match_globs(model: nn.Module, config: Config) -> dict[str, set[Parameter]]:

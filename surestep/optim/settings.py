@@ -44,14 +44,14 @@ class OptimizerSettings:
         }
         # This is what the user has set through `optimizers`, with keys such as "optimizer, group 0: lr". Checkpoints
         # store it under "objects", and a resume compares it.
-        self.described: dict[str, object] = {}
+        self.description: dict[str, object] = {}
         if optimizers:
             for updater in updaters:
                 entry = optimizers[updater.name] if isinstance(optimizers, Mapping) else optimizers
                 if isinstance(entry, Mapping):
-                    self.described[_title(updater)] = to_json_settings(entry)
+                    self.description[_title(updater)] = to_json_settings(entry)
                 else:
-                    self.described |= self._describe_user_objects(updater)
+                    self.description |= self._describe_user_objects(updater)
 
     def _describe_user_objects(self, updater: Updater) -> dict[str, object]:
         """Return the settings of an optimizer and a scheduler that the user has made, as a flat table."""
@@ -60,11 +60,11 @@ class OptimizerSettings:
         sections: dict[str, StateDict] = {}
         if isinstance(scheduler, Schedule):
             # The schedule has already replaced each group's learning rate with that of the first step.
-            for index, (settings, peak_lr) in enumerate(zip(updater.settings, scheduler.base_lrs, strict=True)):
+            for index, (settings, peak_lr) in enumerate(zip(updater.initial_settings, scheduler.base_lrs, strict=True)):
                 sections[f"{title}, group {index}"] = {**settings, "lr": peak_lr}
             sections[f"{title}, schedule"] = {"class": "lr_scheduler"}
         elif updater.name in self._initial_states:
-            for index, settings in enumerate(updater.settings):
+            for index, settings in enumerate(updater.initial_settings):
                 sections[f"{title}, group {index}"] = settings
             sections[f"{title}, schedule"] = _describe_scheduler(scheduler)
             for number, part in enumerate(getattr(scheduler, "_schedulers", []), 1):
@@ -122,7 +122,7 @@ class OptimizerSettings:
     def _iterate_groups(self) -> Iterator[tuple[Updater, StateDict, StateDict]]:
         """Yield each parameter group of the run as its Updater, the group itself, and its initial settings."""
         for updater in self.updaters:
-            for group, settings in zip(updater.optimizer.param_groups, updater.settings, strict=True):
+            for group, settings in zip(updater.optimizer.param_groups, updater.initial_settings, strict=True):
                 yield updater, group, settings
 
     def _has_schedule_changed(self, updater: Updater, saved: Mapping[str, object]) -> bool:
@@ -130,7 +130,7 @@ class OptimizerSettings:
         if updater.name not in self._initial_states:
             return False
         prefix = f"{_title(updater)}, "
-        return any(saved.get(key, value) != value for key, value in self.described.items() if key.startswith(prefix))
+        return any(saved.get(key, value) != value for key, value in self.description.items() if key.startswith(prefix))
 
     def _fast_forward(self, updater: Updater, steps: int, epochs: int) -> None:
         """Step the user's changed scheduler from its initial state to where the checkpoint is.
@@ -138,7 +138,7 @@ class OptimizerSettings:
         Its saved state cannot be used: that holds the old learning rates and length, which would overrule the new ones.
         """
         updater.scheduler.load_state_dict(copy.deepcopy(self._initial_states[updater.name]))
-        for group, settings in zip(updater.optimizer.param_groups, updater.settings, strict=True):
+        for group, settings in zip(updater.optimizer.param_groups, updater.initial_settings, strict=True):
             group["lr"] = settings["lr"]
         for step in range(steps):
             updater.advance(ends_epoch=step < epochs)  # Only the number of epochs matters, and not where they end.

@@ -48,18 +48,20 @@ class Updater:
     ) -> None:
         self.name = name
         self.options = options
-        self.is_users = is_user_made  # Otherwise the optimizer was made from the options.
+        self.is_user_made = is_user_made  # Otherwise the optimizer was made from the options.
         self.max_grad_norm = options.max_grad_norm
         self.loss = options.loss
         self.every = options.every
 
         self.optimizer, user_scheduler = resolve_optimizer(optimizers, options, length)
         class_names = dict.fromkeys(type(part).__name__ for part in optimizers_in(self.optimizer))
-        self.kind = " + ".join(class_names)  # For example "Muon + AdamW". Checkpoints store it.
+        self.class_name = " + ".join(class_names)  # For example "Muon + AdamW". Checkpoints store it.
         self.plateau = None if user_scheduler else plateau_arguments(options)
         self.scheduler = user_scheduler or Schedule.from_options(self.optimizer, options, length)
 
-        self.settings: list[StateDict] = []  # Each group's hyperparameters, as they were when it was first seen.
+        self.initial_settings: list[
+            StateDict
+        ] = []  # Each group's hyperparameters, as they were when it was first seen.
         self.record_groups()
 
     def record_groups(self) -> None:
@@ -71,12 +73,12 @@ class Updater:
         groups = self.optimizer.param_groups
         self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
         self.group_sizes = [len(group["params"]) for group in groups]
-        for group in groups[len(self.settings) :]:
-            self.settings.append({key: value for key, value in group.items() if key != "params"})
+        for group in groups[len(self.initial_settings) :]:
+            self.initial_settings.append({key: value for key, value in group.items() if key != "params"})
         # Fused SGD does not count, because it does not initialize its momentum when the first step is skipped.
         self.fused = isinstance(self.optimizer, torch.optim.Adam) and all(group["fused"] for group in groups)
 
-    def key(self, metric: str) -> str:
+    def metric_name(self, metric: str) -> str:
         """Return the name under which this optimizer's `metric` is logged, such as "lr" or "lr/generator"."""
         return f"{metric}/{self.name}" if self.name else metric
 
@@ -92,7 +94,7 @@ class Updater:
     def reapply_settings(self) -> None:
         """Give the groups this launch's settings again, after a checkpoint has overwritten them with its own."""
         learning_rates = iter(self.scheduler.get_last_lr())
-        for group, settings in zip(self.optimizer.param_groups, self.settings, strict=True):
+        for group, settings in zip(self.optimizer.param_groups, self.initial_settings, strict=True):
             group.update(settings, lr=next(learning_rates, settings["lr"]))
 
 
@@ -182,7 +184,7 @@ def _warn_of_unused_options(updaters: Sequence[Updater], config: Config) -> None
         if unused:
             log.warning(f"Your own {what} keeps its settings, so these options are not used: {', '.join(unused)}.")
 
-    if all(updater.is_users for updater in updaters):
+    if all(updater.is_user_made for updater in updaters):
         warn("optimizer", OPTIMIZER_OPTIONS)
     schedulers = [part for updater in updaters for part in schedulers_in(updater.scheduler)]
     if not any(isinstance(scheduler, Schedule) for scheduler in schedulers):

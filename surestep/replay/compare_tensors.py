@@ -72,7 +72,7 @@ def compare_checkpoints(first: Path, second: Path) -> tuple[TensorComparison, Te
 
     states = TensorComparison()
     for name in first_tensors.pieces:
-        states.add_all(first_tensors.moments(name), second_tensors.moments(name), f" of {name}")
+        states.add_all(first_tensors.optimizer_state(name), second_tensors.optimizer_state(name), f" of {name}")
     first_states = dict(_flatten(load_mapped(first / CALLBACKS_FILE)))
     second_states = dict(_flatten(load_mapped(second / CALLBACKS_FILE)))
     states.add_all(first_states, second_states, " of the callbacks")

@@ -37,8 +37,8 @@ def isolate_examples(trainer: Trainer, step: Step) -> list[IsolatedExample]:
     local = {}
     with seeding.preserved():
         for micro_batch in step.micro_batches:
-            if micro_batch.place != DUMMY:
-                local[micro_batch.place] = list(_split_micro_batch(trainer, step, micro_batch))
+            if micro_batch.index != DUMMY:
+                local[micro_batch.index] = list(_split_micro_batch(trainer, step, micro_batch))
     by_micro_batch: dict[int, list[IsolatedExample]] = {}
     for of_one_rank in trainer.runtime.gather(local):
         by_micro_batch.update(of_one_rank)
@@ -52,12 +52,12 @@ def _split_micro_batch(trainer: Trainer, step: Step, micro_batch: MicroBatch) ->
         index = key if isinstance(key, int) and not data.is_stream else None
         for example, describe_origin in _unpack(loaded):
             # The collator gets the seed that it had in the step, and a copy, because it may change the example.
-            seeding.reseed(trainer.config.seed, seeding.LOAD, step.number, micro_batch.place)
+            seeding.reseed(trainer.config.seed, seeding.LOAD, step.number, micro_batch.index)
             batch, weights = data.collate_and_weigh([copy.deepcopy(example)])
             if describe_origin:
                 place = describe_origin(trainer.tokenizer)
             elif data.is_stream:
-                place = f"example {row + 1} of micro-batch {micro_batch.place + 1}"
+                place = f"example {row + 1} of micro-batch {micro_batch.index + 1}"
             else:
                 place = _describe_index(data.dataset, key)
             report = ExampleReport(place, index, _describe_example(trainer, example, batch), weights.get("", 0))

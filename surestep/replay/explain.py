@@ -31,9 +31,9 @@ def check_step(history: RunHistory | None, step: object, data_only: bool) -> Non
     log_step = history.record["config"]["log_step"]
     assert isinstance(log_step, int)
     unlogged_steps = 0 if history.record.get("finished") else log_step
-    if step > history.reached + unlogged_steps and not data_only:
+    if step > history.last_step + unlogged_steps and not data_only:
         raise SurestepError(
-            f"step is {step}, but {history.path} has only come to step {history.reached}. With data_only, a later "
+            f"step is {step}, but {history.path} has only come to step {history.last_step}. With data_only, a later "
             "step's examples are listed."
         )
 
@@ -47,7 +47,7 @@ def list_examples(trainer: Trainer, history: RunHistory | None, step: int, check
         explanation.notes.append("No hook has run. What yours change in the dataset shows only in a replay.")
     loaded_step = trainer.runtime.data.load_step(step, checkpoint)
     explanation.examples = [example.report for example in isolate_examples(trainer, loaded_step)]
-    if loaded_step.is_left_out:
+    if loaded_step.is_skipped:
         explanation.skipped = SKIPPED_BY_OPTION
     return explanation
 
@@ -73,15 +73,15 @@ def explain_step(
     causes = [
         *find_data_changes(trainer, history, step),
         *known_causes,
-        *find_environment_changes(trainer, history.legs_between(start, last_step)),
+        *find_environment_changes(trainer, history.segments_between(start, last_step)),
     ]
 
     explanation = _inspect_step(replay, step, last_step)
     explanation.replayed_from = start
-    if any(metric.startswith("skipped/") for metric in replay.lines.get(step, {})):
+    if any(metric.startswith("skipped/") for metric in replay.metrics_by_step.get(step, {})):
         explanation.skipped = "skip_spikes has found its gradient too large"
 
-    comparisons = compare_logs(history.lines, replay.lines)
+    comparisons = compare_logs(history.metrics_by_step, replay.metrics_by_step)
     if any(comparison.relative_difference for comparison in comparisons):
         causes += guess_unrecorded_changes(trainer, start)
     _report_exactness(explanation, comparisons, causes, ROUNDING_TOLERANCE[trainer.config.mixed_precision])

@@ -65,7 +65,7 @@ def _replay_and_explain(
     start = step_of_checkpoint(checkpoint)
     with replay.entered(restore_trainer=True):
         replay.begin(checkpoint)
-        changes = find_option_changes(trainer, history, history.legs_between(start, step))
+        changes = find_option_changes(trainer, history, history.segments_between(start, step))
         return explain_step(
             replay, history, step, start=start, options_hold_to=trainer.total_steps, known_causes=changes
         )

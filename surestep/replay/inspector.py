@@ -47,9 +47,9 @@ class StepInspector(Callback):
     def prepare(self, step: Step) -> None:
         self._examples = isolate_examples(self.trainer, step)
         self.explanation.examples = [example.report for example in self._examples]
-        if step.is_left_out:
+        if step.is_skipped:
             self.explanation.skipped = SKIPPED_BY_OPTION
-            step.is_left_out = False  # This gets `train_step` called, so that the examples are measured all the same.
+            step.is_skipped = False  # This gets `train_step` called, so that the examples are measured all the same.
 
     def train_step(self, step: Step) -> None:
         self.has_reached_step = True

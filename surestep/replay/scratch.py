@@ -81,7 +81,7 @@ def borrow_latest_checkpoint(history: RunHistory, up_to: int, directory: Path) -
     Returns None if there is none, in which case a replay starts from the run's beginning.
     """
     candidates = [checkpoint for step, checkpoint in history.checkpoints.items() if step <= up_to]
-    first_segment = history.legs[0]
+    first_segment = history.segments[0]
     resumed_from = first_segment.launch["config"]["resume"]
     if 0 < first_segment.start <= up_to and isinstance(resumed_from, str):
         candidates.insert(0, Path(resumed_from))  # The run began from another run's checkpoint.

@@ -47,7 +47,7 @@ class BitwiseConditions:
         self._pipeline = pipeline
 
     @cached_property
-    def now(self) -> dict[str, object]:
+    def current(self) -> dict[str, object]:
         """This rank's conditions, under the names that messages use. It is empty without `bitwise`."""
         config = self._backend.config
         if not config.bitwise:
@@ -73,7 +73,7 @@ class BitwiseConditions:
 
     def report(self, is_new_run: bool) -> None:
         """Log the conditions at the start of a launch, and warn if the ranks do not share them. Collective."""
-        current = self.now
+        current = self.current
         if not current:
             return
         if current["batch_tokens"]:
@@ -93,9 +93,9 @@ class BitwiseConditions:
             )
 
     def _warn_if_ranks_differ(self) -> None:
-        by_rank = self._backend.ranks.gather(self.now)
+        by_rank = self._backend.ranks.gather(self.current)
         for rank, conditions in enumerate(by_rank):
-            for name in self.now:
+            for name in self.current:
                 expected = by_rank[0].get(name)
                 if conditions.get(name) != expected:
                     values = f"{expected} on rank 0 and {conditions.get(name)} on rank {rank}"
@@ -111,12 +111,12 @@ class BitwiseConditions:
 
     def state_dict(self) -> CheckpointState:
         """Return the key of state.json that holds the conditions, if there are any."""
-        return {"bitwise": self.now} if self.now else {}
+        return {"bitwise": self.current} if self.current else {}
 
     def load_state_dict(self, state: CheckpointState) -> None:
         """Warn if the steps that are left will be trained under other conditions than the checkpoint's."""
         saved = state.get("bitwise", {})
-        current = self.now
+        current = self.current
         if state["step"] >= self._pipeline.total_steps or not (saved or current):
             return
         if not current:

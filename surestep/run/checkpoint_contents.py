@@ -44,7 +44,7 @@ def build_checkpoint_parts(
 
     def save_stream_position() -> StreamPosition | None:
         if isinstance(pipeline.plan, ShardedPlan):
-            return pipeline.plan.to_save(progress.stream_position)
+            return pipeline.plan.gather_positions(progress.stream_position)
         return progress.stream_position
 
     def load_stream_position(position: StreamPosition | None) -> None:
@@ -54,7 +54,7 @@ def build_checkpoint_parts(
     load_callbacks = partial(load_sharded, backend, callbacks.load_state_dict)
     return [
         # The manager loads this one itself, because it must come before the optimizers.
-        CheckpointPart(STATE_FILE, "trained", backend.trained.state_dict),
+        CheckpointPart(STATE_FILE, "trained", backend.trainable.state_dict),
         CheckpointPart(STATE_FILE, None, progress.state_dict, progress.load_state_dict),
         CheckpointPart(STATE_FILE, "meter", meter.state_dict, meter.load_state_dict),
         CheckpointPart(STATE_FILE, None, spec.settings.state_dict, spec.settings.load_state_dict),
@@ -64,7 +64,7 @@ def build_checkpoint_parts(
         CheckpointPart(STATE_FILE, None, spec.conditions.state_dict, spec.conditions.load_state_dict),
         # The rest have no loader. They are read while the Trainer is built, or while the resume is planned.
         CheckpointPart(STATE_FILE, None, lambda: folder.lineage.stamp()),
-        CheckpointPart(STATE_FILE, "task", lambda: folder.launch.settled),
+        CheckpointPart(STATE_FILE, "task", lambda: folder.launch.task_state),
         CheckpointPart(STATE_FILE, "ending", finalizer.ending),
         CheckpointPart(STATE_FILE, "eval_data", spec.eval_fingerprints),
         CheckpointPart(STATE_FILE, "adopted", lambda: adopted),

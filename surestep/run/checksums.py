@@ -20,13 +20,13 @@ CHUNK_SIZE = PERIOD * 2**14  # The number of values that are cast at a time, whi
 
 def checksum_base(backend: Backend) -> dict[str, str]:
     """Return the checksums of an adapter's base, by dtype. It is empty if checkpoints hold all weights. Collective."""
-    if backend.format.saves_frozen:
+    if backend.model_format.saves_frozen:
         return {}
-    trained = backend.trained
+    trained = backend.trainable
     position_weights = _make_position_weights(backend)
     sums = []
-    for name, parameter in trained.named.items():
-        if parameter in trained.of_loss or parameter in trained.kept:
+    for name, parameter in trained.by_name.items():
+        if parameter in trained.loss_parameters or parameter in trained.always_saved:
             continue
         # Quantized weights depend on the kernel that packed them, and the others are enough to tell two bases apart.
         if not parameter.is_floating_point():
@@ -34,7 +34,7 @@ def checksum_base(backend: Backend) -> dict[str, str]:
         # peft keeps the unused original of a module that it trains in full. That is often a randomly initialized head.
         if "original_module" in name:
             continue
-        with backend.gathered(parameter) as full_parameter:
+        with backend.gather_parameter(parameter) as full_parameter:
             sums.append(_sum_bits(full_parameter, position_weights))
     sums_by_dtype = torch.stack(sums).T.tolist() if sums else []
     checksums = {dtype: _hash_sums(column) for dtype, column in zip(HALF_DTYPES, sums_by_dtype, strict=False)}
@@ -51,7 +51,7 @@ def is_other_base(saved: dict[str, str], current: dict[str, str]) -> bool:
 def checksum_companions(backend: Backend) -> dict[str, str]:
     """Return one checksum for each companion model, by its name."""
     checksums = {}
-    for name, companion in backend.trained.model.companions.items():
+    for name, companion in backend.trainable.model.companions.items():
         position_weights = _make_position_weights(backend)
         sums = [
             _sum_bits(tensor.float(), position_weights)

@@ -26,12 +26,12 @@ class RunFinalizer:
         recorded = folder.record["ending"] if folder.record.get("finished") else None
         if recorded and recorded["step"] == step:
             return recorded
-        if step < self.total_steps and not any(folder.ranks.gather(FINISH in self.requests.mine)):
+        if step < self.total_steps and not any(folder.ranks.gather(FINISH in self.requests.local)):
             return None
         return {
             "step": step,
             "total_steps": self.total_steps,
-            "patience": folder.launch.given.patience,
+            "patience": folder.launch.given_config.patience,
             "reason": self._gather_stop_reason(),
         }
 
@@ -46,7 +46,7 @@ class RunFinalizer:
 
         where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
         if not finished:
-            command = "the command without overwrite" if folder.launch.given.overwrite else "the same command"
+            command = "the command without overwrite" if folder.launch.given_config.overwrite else "the same command"
             return f"Stopped {where}. The checkpoint is {folder.last_checkpoint}; start {command} to carry on."
         exports = f"The model is in {folder.path / 'final'}"
         if (folder.path / "best").exists():

@@ -61,14 +61,14 @@ class RunFolder:
         self.launch = launch
         self.ranks = launch.ranks
         self.progress = progress
-        self.path = Path(launch.given.work_dir)
+        self.path = Path(launch.given_config.work_dir)
         self.record: RunRecord = {}  # The content of run.json. It is empty until `train()` has been called.
         self.lineage = Lineage()
-        self.is_launched = False  # Whether `train()` is running.
+        self.is_training = False  # Whether `train()` is running.
         # Whether the next `train()` archives the directory's run. A restarted job must not archive its own.
-        self.overwrites = launch.given.overwrite and not self._is_restarted_job()
+        self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
         self.last_checkpoint: Path | None = None
-        self.followers = PostSaveJobs()
+        self.post_save_jobs = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []
         self._pending_spec: SpecRecord | None = None  # It goes into run.json when the launch trains its first step.
 
@@ -85,16 +85,16 @@ class RunFolder:
         """Return a launched copy of this handle for a replay's scratch `path`. This is not collective."""
         scratch = copy.copy(self)
         scratch.path = path
-        scratch.followers = PostSaveJobs()
+        scratch.post_save_jobs = PostSaveJobs()
         scratch.mirrors = []
         scratch.last_checkpoint = None
-        scratch.is_launched = True
+        scratch.is_training = True
         scratch._pending_spec = None
         return scratch
 
     # Reading
 
-    def stored_state(self, resume: bool | str) -> CheckpointState:
+    def read_resume_state(self, resume: bool | str) -> CheckpointState:
         """Return the state of the checkpoint that a launch would resume from, be it here or in a mirror."""
 
         def read() -> CheckpointState:
@@ -111,7 +111,7 @@ class RunFolder:
 
         return self.ranks.on_rank0(read)
 
-    def fetched(self) -> RunDirectory:
+    def fetch_directory(self) -> RunDirectory:
         """Return a view of the directory, after downloading from any mirror that is ahead. This is for rank 0."""
         if not self.record:  # After a launch, no mirror can be ahead.
             for mirror in self.mirrors:
@@ -122,7 +122,7 @@ class RunFolder:
         """Return the record of the directory's export `name`. It is empty if there is no such export."""
         return self.ranks.on_rank0(lambda: read_export_record(self.path / name))
 
-    def best(self) -> Path | None:
+    def best_export(self) -> Path | None:
         """Return the path of best/, if this Trainer has launched a run and best/ belongs to that."""
         record = self.export_record("best")
         return self.path / "best" if record and self.record and self.lineage.owns(record) else None
@@ -130,7 +130,7 @@ class RunFolder:
     # The lock
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Hold the directory's lock. It raises a SurestepError if another job has it."""
         with ExitStack() as stack:
             self.ranks.on_rank0(lambda: stack.enter_context(self._lock_on_rank0()))
@@ -186,14 +186,14 @@ class RunFolder:
                 self.lineage = plan.lineage
                 self._pending_spec = spec
                 stack.enter_context(log_to_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
-                self.is_launched = True
+                self.is_training = True
                 yield
             except BaseException as error:
-                if self.is_launched or not plan.has_final:  # A launch that never began leaves a result "finished".
+                if self.is_training or not plan.has_final:  # A launch that never began leaves a result "finished".
                     self._record_failure(error)
                 raise
             finally:
-                self.is_launched = False
+                self.is_training = False
 
     def _build_record(self, plan: ResumePlan, spec: SpecRecord, details: LaunchRecord) -> RunRecord:
         # The old record may hold a secret that was not known as one when it was written.
@@ -223,7 +223,7 @@ class RunFolder:
         origin = previous.get("forked_from")
         if origin and (is_same_run or not origin["step"]):
             record["forked_from"] = origin
-        record["wandb_id"] = self.launch.given.wandb_id or previous.get("wandb_id") or secrets.token_hex(4)
+        record["wandb_id"] = self.launch.given_config.wandb_id or previous.get("wandb_id") or secrets.token_hex(4)
         record["launches"] = [*launches, launch]
         return record
 
@@ -234,7 +234,7 @@ class RunFolder:
                 "shared disk. Leave times and process ids out of its name."
             )
 
-    def note_training(self) -> None:
+    def mark_training(self) -> None:
         """Call this before each step. At the first one, the launch's options and code become the run's."""
         if self._pending_spec is None:
             return
@@ -245,7 +245,7 @@ class RunFolder:
             {**spec, "versions": launch["versions"], "git_commit": launch["git_commit"], "finished": False}
         )
 
-    def note_ending(self, ending: Ending) -> None:
+    def mark_finished(self, ending: Ending) -> None:
         """Mark the run as finished, once final/ is written. Its options are then those of its last checkpoint."""
         metrics = {name: value for name, value in self.progress.figures.items() if name.startswith("eval/")}
         stamped: Ending = {**ending, "figures": files.replace_non_finite(metrics), **self.lineage.stamp()}
@@ -297,8 +297,8 @@ class RunFolder:
         timed_out = isinstance(error, RuntimeError) and self.ranks.dp_size > 1 and "timed out" in str(error).lower()
         if timed_out:
             message = (
-                f"Rank {rank} waited {self.launch.given.timeout:g} s for the others at step {self.progress.step}. "
-                f"Look for the one that hangs in {self.path / 'logs'}, or raise timeout."
+                f"Rank {rank} waited {self.launch.given_config.timeout:g} s for the others at step "
+                f"{self.progress.step}. Look for the one that hangs in {self.path / 'logs'}, or raise timeout."
             )
         elif isinstance(error, SurestepError):
             message = str(error)

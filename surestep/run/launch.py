@@ -77,14 +77,14 @@ class Launch:
     is built. A Trainer that a script makes starts its own, in which the fields about the task stay empty.
     """
 
-    given: Config  # The options as the user gave them.
+    given_config: Config  # The options as the user gave them.
     options: LaunchConfig  # The options with the launcher's and a DeepSpeed file's settings applied.
     ranks: Ranks
     started_at: float  # By `time.monotonic`.
     task: Mapping[str, object] = field(default_factory=dict)  # The task's name, under "task", and its options.
     task_file: str | None = None  # The source file of the task's function.
-    settled: TaskState = field(default_factory=TaskState)  # What a built-in task has decided for the whole run.
-    asked: Mapping[str, object] = field(default_factory=dict)  # The flags and YAML keys that the user gave.
+    task_state: TaskState = field(default_factory=TaskState)  # What a built-in task has decided for the whole run.
+    given_options: Mapping[str, object] = field(default_factory=dict)  # The flags and YAML keys that the user gave.
 
     @staticmethod
     def start(config: Config, earlier: "Launch | None" = None) -> "Launch":
@@ -93,7 +93,7 @@ class Launch:
         An `earlier` launch with the same options is returned as it is. One with other options keeps its task and its
         starting time, but the ranks are set up again.
         """
-        if earlier and earlier.given == config:
+        if earlier and earlier.given_config == config:
             return earlier
         started_at = time.monotonic()
         refuse_unsupported_parallelism()
@@ -102,17 +102,17 @@ class Launch:
         if options.substitutes:
             log.warning(f"{options.source}: {'; '.join(options.substitutes)}.")
         if earlier:
-            return replace(earlier, given=config, options=options, ranks=ranks)
+            return replace(earlier, given_config=config, options=options, ranks=ranks)
         return Launch(config, options, ranks, started_at)
 
     @property
-    def is_users(self) -> bool:
+    def is_user_code(self) -> bool:
         """Whether the model and its loss come from the user's code, and not from a built-in task."""
         return not (self.task_file and Path(self.task_file).is_relative_to(_PACKAGE_DIRECTORY))
 
     def resolve(self, state: CheckpointState, train_dataset: Dataset) -> "ResolvedOptions":
         """Return the final options. `state` is that of the checkpoint to resume from, and is empty for a new run."""
-        options = self.options.with_recipe(state.get("adopted"))
+        options = self.options.with_adopted_options(state.get("adopted"))
         config = options.config
         if isinstance(train_dataset, DataLoader):
             config = user_loader.apply_loader_settings(train_dataset, config)
@@ -166,7 +166,7 @@ class ResolvedOptions:
     batch_size: int | None  # The size of a micro-batch, or None if it has to be searched for.
     resumes: bool  # Whether there is a checkpoint to resume from.
 
-    def check_serves(self, wanted: "ResolvedOptions", batch_size: int, resume: bool | str) -> None:
+    def check_compatible(self, wanted: "ResolvedOptions", batch_size: int, resume: bool | str) -> None:
         """Refuse `train(resume=...)` if the parts that were built from these options do not fit the `wanted` ones.
 
         `batch_size` is the micro-batch size that the parts were built with, after any search.

@@ -30,16 +30,18 @@ class Outputs:
     is_replay: bool = False  # In a replay, the loop writes none of the scheduled and requested checkpoints.
     evaluates: bool = True  # Whether `trainer.evaluate()` computes anything.
 
-    def for_replay(self, scratch: Path, lines: MetricsByStep, *, evaluates: bool, exports: bool) -> "Outputs":
-        """Return outputs that write their files into `scratch`, and their logged metrics into `lines`."""
+    def for_replay(self, scratch: Path, metrics_by_step: MetricsByStep, *, evaluates: bool, exports: bool) -> "Outputs":
+        """Return outputs that write their files into `scratch`, and their logged metrics into `metrics_by_step`."""
         config = self.config.changed({"work_dir": scratch}).frozen()
         folder = self.folder.for_replay(scratch)
-        saver = CheckpointManager(folder, self.saver.backend, self.saver.parts, self.saver.requests, folder.followers)
+        saver = CheckpointManager(
+            folder, self.saver.backend, self.saver.parts, self.saver.requests, folder.post_save_jobs
+        )
         weights = WeightsTracker(folder, self.weights.spec, is_trained=True)
         return Outputs(
             config,
             folder,
-            RecordingLoggerGroup(config, folder.ranks, folder.progress, lines),
+            RecordingLoggerGroup(config, folder.ranks, folder.progress, metrics_by_step),
             saver,
             CheckpointNamer(config, saver, folder.progress, self.namer.has_custom_schedule),
             weights,

@@ -53,7 +53,7 @@ class WeightsTracker:
         """Record that the model now holds the run's weights. `train()` calls this once any checkpoint is loaded."""
         if self.loaded is not None and plan.source:
             log.warning(f"train() goes on from {plan.source}, not from the loaded weights. For those, use init_from.")
-        self.backend.whole.zero_grad()  # A step that failed, or the user's own code, may have left gradients.
+        self.backend.model_with_loss.zero_grad()  # A step that failed, or the user's own code, may have left gradients.
         if plan.ending:
             # A run that was stopped as finished may have had its last evaluation after its last save.
             progress = self.folder.progress
@@ -80,10 +80,10 @@ class WeightsTracker:
         if self.loaded is not None:
             return None
         if self.is_trained:
-            return self.folder.best()
+            return self.folder.best_export()
         if not self._is_directory_meant() or self._find_export_in_model():
             return None
-        path, _ = self._locate_and_describe(lambda: _find_preferred_result(self.folder.fetched()))
+        path, _ = self._locate_and_describe(lambda: _find_preferred_result(self.folder.fetch_directory()))
         if path:
             log.info(f"This Trainer has trained nothing, so test() scores {path}.")
         return path
@@ -125,7 +125,7 @@ class WeightsTracker:
 
     def load(self, weights: str | Path) -> Path:
         """Load the run's "best", "final" or "last" weights, or those at a path, into the model. Return their path."""
-        if self.folder.is_launched:
+        if self.folder.is_training:
             raise SurestepError(
                 "load() cannot be called while train() runs. To start from other weights, use init_from."
             )
@@ -143,7 +143,7 @@ class WeightsTracker:
                 raise SurestepError(f'There is no {path} to load. Give "best", "final", "last" or a path.')
             return resolve_weights_path(path)
 
-        directory = self.folder.fetched()
+        directory = self.folder.fetch_directory()
         result = _find_result(directory, str(weights))
         if result:
             return result
@@ -164,7 +164,7 @@ class WeightsTracker:
             return path, self._describe_stored_weights(path) if path else {}
 
         path, record = self.ranks.on_rank0(find_and_describe)
-        if record.get("base_weights") and is_other_base(record["base_weights"], self.spec.base):
+        if record.get("base_weights") and is_other_base(record["base_weights"], self.spec.base_checksums):
             raise SurestepError(
                 f"{path} holds an adapter that was trained on other base weights than this model's. "
                 "Give the base model that it was trained on, quantized as it was then, or use init_from "
@@ -208,12 +208,12 @@ class WeightsTracker:
             "figures": files.replace_non_finite(progress.current_metrics()),
         }
         if self.is_trained:
-            task_state = self.folder.launch.settled
+            task_state = self.folder.launch.task_state
             if "use" in task_state:
                 record["use"] = task_state["use"]
             record["run"] = self.folder.lineage.stamp()["run"]
-            if self.spec.base:
-                record["base_weights"] = self.spec.base
+            if self.spec.base_checksums:
+                record["base_weights"] = self.spec.base_checksums
         return record
 
     def check_export(self, folder: Path) -> None:
@@ -244,7 +244,7 @@ class WeightsTracker:
         return directory.newest_state().get("step")
 
     def _is_training_in(self, run_directory: Path) -> bool:
-        return self.folder.is_launched and run_directory == self.folder.path.resolve()
+        return self.folder.is_training and run_directory == self.folder.path.resolve()
 
     def must_archive(self, folder: Path, old: ExportRecord, new: ExportRecord) -> bool:
         """Return whether the export `old` in `folder` must be archived when `new` replaces it. Only rank 0 asks."""
@@ -280,7 +280,7 @@ class WeightsTracker:
                 "Use export(folder) to keep them."
             )
 
-        self.spec.measure()  # A checkpoint holds the digests of the data.
+        self.spec.compute_digests()  # A checkpoint holds the digests of the data.
         return self.ranks.on_rank0(check)
 
 

@@ -30,14 +30,14 @@ class ResumePlan:
     lineage: Lineage
     source: Path | None = None  # The checkpoint to resume from.
     step: int = 0  # That checkpoint's step.
-    is_saved: bool = False  # Whether `source` is one of the run directory's own checkpoints.
+    is_own_checkpoint: bool = False  # Whether `source` is one of the run directory's own checkpoints.
     ending: Ending | None = None  # How the run had finished at this step, if it had.
     has_final: bool = False  # Whether that ending got as far as writing final/.
     stays_finished: bool = False  # Whether the run had finished, and this launch trains no step.
     changes: tuple[str, ...] = ()  # The changes to the options and the data that decide the result.
 
     @property
-    def in_words(self) -> str:
+    def description(self) -> str:
         """A phrase for the banner."""
         if self.stays_finished:
             return f"finished already, at step {self.step:,}"
@@ -87,11 +87,11 @@ def plan_resume(
         lineage or new_lineage,
         source,
         step,
-        is_saved=any(source.samefile(folder) for folder in directory.checkpoints),
+        is_own_checkpoint=any(source.samefile(folder) for folder in directory.checkpoints),
         ending=ending,
         has_final=bool(ending and is_exported and record.get("finished")),
         stays_finished=stays_finished,
-        changes=(*spec.other_recipe(stored.trained_with), *spec.diff_data(stored.trained_with)),
+        changes=(*spec.option_changes(stored.spec), *spec.diff_data(stored.spec)),
     )
 
 
@@ -161,7 +161,7 @@ class StoredRun:
         self.state = spec.accept_reader_changes(state)
         is_finished = self.record.get("finished")
         # The options and the digests that the run's weights come from.
-        self.trained_with: SpecRecord = self.record if is_finished else self.state
+        self.spec: SpecRecord = self.record if is_finished else self.state
         # A checkpoint records the ending too, since a kill may come between it and final/.
         self.ending = self.record["ending"] if is_finished else self.state["ending"]
 
@@ -176,7 +176,7 @@ class StoredRun:
 
         `is_named` says that the `resume` option names it, which is how a user asks to train a finished run further.
         """
-        mismatches = self._spec.misfits(self.state)
+        mismatches = self._spec.checkpoint_mismatches(self.state)
         if mismatches:
             raise SurestepError(
                 f"{_format_changes(f'Cannot resume from {place}:', mismatches)}\nPut the old values back. To start a "
@@ -201,8 +201,8 @@ class StoredRun:
     def _check_same_result(self, ending: Ending, work_dir: str) -> None:
         """Refuse to present a finished run as the result of other options or data than it was trained with."""
         spec = self._spec
-        changes = spec.other_recipe(self.trained_with)
-        changes += spec.diff_data(self.trained_with, read_streams=ending["step"] == self.state["step"])
+        changes = spec.option_changes(self.spec)
+        changes += spec.diff_data(self.spec, read_streams=ending["step"] == self.state["step"])
         changes += describe_differences(
             {"its length in steps": ending["total_steps"], "patience": ending["patience"]},
             {"its length in steps": spec.data_pipeline.total_steps, "patience": spec.options["patience"]},

@@ -66,7 +66,7 @@ Stored = TypeVar("Stored", CheckpointState, RunRecord)
 
 
 class RunSpec:
-    """What one Trainer would train. After all ranks have called `measure`, any one rank may compare.
+    """What one Trainer would train. After all ranks have called `compute_digests`, any one rank may compare.
 
     `options` are those of the task and of the engine. `optimizers` is the Trainer's argument of that name, `loss`
     describes the loss function, and `task_state` is what a built-in task has decided.
@@ -87,7 +87,7 @@ class RunSpec:
         self.val_dataset = val_dataset
         self.options = json.loads(json.dumps(options, default=str))  # They are compared with values read from JSON.
         self.settings = OptimizerSettings(backend.updaters, optimizers, backend.config.schedules)
-        self.objects: dict[str, object] = {**self.settings.described, **_describe_model(backend), **loss}
+        self.objects: dict[str, object] = {**self.settings.description, **_describe_model(backend), **loss}
         self.conditions = BitwiseConditions(backend, data_pipeline)
         self.reader_changes = ReaderChanges(self.options, task_state)
         # The validation sets, by their keys among the digests.
@@ -98,7 +98,7 @@ class RunSpec:
 
     # Describing
 
-    def measure(self) -> None:
+    def compute_digests(self) -> None:
         """Compute the digests of the datasets and the checksums of the base, unless that is done. Collective."""
         if self._digests is not None:
             return
@@ -106,7 +106,7 @@ class RunSpec:
         by_rank = self.backend.ranks.on_every_rank(self._compute_digests)
         self._digests = by_rank[0]
         warn_if_ranks_differ(TRAINING_DATA, [digests[TRAINING_DATA] for digests in by_rank])
-        _ = self.base  # It is collective, and rank 0 will need it alone.
+        _ = self.base_checksums  # It is collective, and rank 0 will need it alone.
 
     def _compute_digests(self) -> Digests:
         validation = {name: digest_eval_set(self.data_pipeline, dataset) for name, dataset in self._eval_sets.items()}
@@ -116,23 +116,23 @@ class RunSpec:
         return {TRAINING_DATA: digest_training_set(self.data_pipeline), **validation}
 
     @cached_property
-    def base(self) -> dict[str, str]:
+    def base_checksums(self) -> dict[str, str]:
         """The checksums of an adapter's base model. The first access is collective."""
         return checksum_base(self.backend)
 
     @property
-    def data(self) -> Digests:
+    def digests(self) -> Digests:
         """The digest of each dataset. A stream's is empty until its first examples have been read."""
         assert self._digests is not None, "measure() has not been called"
         pipeline = self.data_pipeline
-        streamed = {name: pipeline.first_in_eval.get(id(dataset)) for name, dataset in self._eval_sets.items()}
+        streamed = {name: pipeline.eval_stream_digests.get(id(dataset)) for name, dataset in self._eval_sets.items()}
         if isinstance(pipeline.plan, StreamPlan) and not get_fingerprint(pipeline.plan.stream):
             streamed[TRAINING_DATA] = pipeline.plan.first_examples
         return {name: digest | (streamed.get(name) or {}) for name, digest in self._digests.items()}
 
     def identity(self) -> dict[str, object]:
         """Return the values that must not change within a run."""
-        tensors = self.backend.live_tensors(self.backend.format.saves_frozen)
+        tensors = self.backend.live_state_dict(self.backend.model_format.saves_frozen)
         shapes = {
             f"the shape of {name}": list(full_shape(tensor))
             for name, tensor in tensors.items()
@@ -151,23 +151,23 @@ class RunSpec:
             "config": self.options,
             "objects": self.objects,
             "total_steps": self.data_pipeline.total_steps,
-            "digests": self.data,
-            "base_weights": self.base,
+            "digests": self.digests,
+            "base_weights": self.base_checksums,
             "reader_changes": [],
         }
 
     def load_state_dict(self, state: CheckpointState) -> None:
         """Take over the checkpoint's digest of each stream, until the stream's first examples are read again."""
-        self._digests = {name: digest or state["digests"].get(name, {}) for name, digest in self.data.items()}
+        self._digests = {name: digest or state["digests"].get(name, {}) for name, digest in self.digests.items()}
 
     # Comparing the identity
 
-    def misfits(self, state: CheckpointState, of_weights_alone: bool = False) -> list[str]:
+    def checkpoint_mismatches(self, state: CheckpointState, of_weights_alone: bool = False) -> list[str]:
         """Return the reasons why the checkpoint cannot be resumed at all, or only why its tensors cannot be loaded."""
         saved = dict(state["identity"])
         current = self.identity()
         mismatches = []
-        if is_other_base(state["base_weights"], self.base):
+        if is_other_base(state["base_weights"], self.base_checksums):
             mismatches.append("the frozen base weights are not those that its adapter was trained on")
         if not of_weights_alone and self.reader_changes.apply_to(state):
             mismatches += self.reader_changes.find_label_mismatches(state, current)
@@ -184,7 +184,7 @@ class RunSpec:
             current = {key: value for key, value in current.items() if _describes_weights(key)}
         return mismatches + describe_differences(saved, current)
 
-    def other_steps(self, state: CheckpointState) -> list[str]:
+    def data_order_changes(self, state: CheckpointState) -> list[str]:
         """Return the reasons why the steps hold other examples than they did in the checkpoint's run."""
         saved = {key: value for key, value in state["identity"].items() if not _describes_weights(key)}
         return describe_differences(saved, self.data_pipeline.identity())
@@ -194,7 +194,7 @@ class RunSpec:
     def diff_data(self, stored: SpecRecord, read_streams: bool = False) -> list[str]:
         """Return which datasets have changed. With `read_streams`, a stream's first examples are read to find out."""
         saved = stored["digests"]
-        current = self.data
+        current = self.digests
         for name in current:
             if read_streams and saved.get(name) and not current[name]:
                 if name in self._eval_sets:
@@ -211,7 +211,7 @@ class RunSpec:
         saved = {name: value for name, value in stored["config"].items() if name not in per_launch}
         return _diff_shared_keys(saved | stored["objects"], self.options | self.objects)
 
-    def other_recipe(self, stored: SpecRecord) -> list[str]:
+    def option_changes(self, stored: SpecRecord) -> list[str]:
         """Return the options and objects that have changed and would give another result."""
         task_options = self.options.keys() - Config.model_fields.keys()
         names = _RESULT_OPTIONS | task_options
@@ -220,14 +220,14 @@ class RunSpec:
         # Files and models may have moved. Where their content can be compared, their paths are not.
         if TRAINING_DATA in stored["digests"]:
             names -= {"train_data", "val_data", "encoding", "train_weights"}
-        if stored["base_weights"] and self.base:
+        if stored["base_weights"] and self.base_checksums:
             names -= {"model"}
         changed_options = _diff_shared_keys(_select(stored["config"], names), _select(self.options, names))
         return changed_options + _diff_shared_keys(stored["objects"], self.objects)
 
     def trains_differently(self, stored: SpecRecord) -> bool:
         """Return whether this Trainer's steps would differ from those that `stored` describes."""
-        if self.other_recipe(stored) or self.diff_data(stored):
+        if self.option_changes(stored) or self.diff_data(stored):
             return True
         return stored["total_steps"] != self.data_pipeline.total_steps
 
@@ -239,7 +239,7 @@ class RunSpec:
         if not stored or not self.reader_changes.apply_to(stored):
             return stored
         accepted = stored.copy()
-        accepted["digests"] = self.data
+        accepted["digests"] = self.digests
         # A length in epochs follows the size of the training set.
         if all(stored["config"][name] == self.options[name] for name in ("max_steps", "num_epoch")):
             accepted["total_steps"] = self.data_pipeline.total_steps
@@ -251,9 +251,9 @@ class RunSpec:
 
 def _describe_model(backend: Backend) -> dict[str, object]:
     """Return what sweeps often vary in a model, and what its tensors' shapes do not show."""
-    trained = backend.trained
+    trained = backend.trainable
     # Stored runs count the frozen parameters that an optimizer holds, and do not count the loss's.
-    names = sorted(trained.names[parameter] for parameter in trained.held() - trained.of_loss)
+    names = sorted(trained.names[parameter] for parameter in trained.in_optimizers() - trained.loss_parameters)
     dropouts = _find_layers_like(backend.model, torch.nn.Dropout)
     description: dict[str, object] = {
         "what is trained": f"{len(names)} tensors ({content_hash(names)[:6]})",
@@ -261,7 +261,9 @@ def _describe_model(backend: Backend) -> dict[str, object]:
     }
     for name, checksum in checksum_companions(backend).items():
         description[f"the companion {name}"] = checksum
-    if type(backend.format) is ModelFormat:  # transformers changes its models' activation classes between releases.
+    if (
+        type(backend.model_format) is ModelFormat
+    ):  # transformers changes its models' activation classes between releases.
         activations = _find_layers_like(backend.model, torch.nn.ReLU)
         description["the model's activation"] = sorted({type(layer).__name__ for layer in activations})
     return description

@@ -71,8 +71,8 @@ class RunInitializer:
             return any(mirror.is_ahead_of(RunDirectory(folder.path)) for mirror in folder.mirrors)
 
         if folder.ranks.on_rank0(is_behind):
-            self.spec.measure()
-            with folder.held(), suppress(SurestepError):
+            self.spec.compute_digests()
+            with folder.locked(), suppress(SurestepError):
                 folder.ranks.on_rank0(lambda: self._fetch(self._config.resume, DamageCache()))
 
     @contextmanager
@@ -85,10 +85,10 @@ class RunInitializer:
         folder = self.folder
         ranks = folder.ranks
         resume = self._resolve_resume(resume)
-        self.spec.measure()
+        self.spec.compute_digests()
         self._exit_if_job_was_stopped(resume)
         with ExitStack() as stack:
-            stack.enter_context(folder.held())
+            stack.enter_context(folder.locked())
             stack.callback(drain)
             plan = ranks.on_rank0(lambda: self._plan(resume))
             # Up to here, a refused launch has changed nothing.
@@ -120,8 +120,8 @@ class RunInitializer:
         config = self._config
         validated = config.resume if resume is None else config.changed({"resume": resume}).resume
         if validated != config.resume:
-            needed = self.folder.launch.resolve(self.folder.stored_state(validated), self.train_dataset)
-            self.resolved.check_serves(needed, self.spec.data_pipeline.sizes.batch_size, validated)
+            needed = self.folder.launch.resolve(self.folder.read_resume_state(validated), self.train_dataset)
+            self.resolved.check_compatible(needed, self.spec.data_pipeline.sizes.batch_size, validated)
         return validated
 
     def _exit_if_job_was_stopped(self, resume: bool | str) -> None:
@@ -133,7 +133,7 @@ class RunInitializer:
         signal_name = next(filter(None, received), None)
         if not signal_name or not _last_started or _last_started.initializer() is self:
             return
-        state = self.folder.stored_state(resume)
+        state = self.folder.read_resume_state(resume)
         if get_run_id(state) == _last_started.run_id and not self.spec.trains_differently(state):
             return
         log.warning(f"{signal_name} has stopped this job, so the run in {self.folder.path} is not started.")
@@ -183,15 +183,15 @@ class RunInitializer:
         launch = self.folder.launch
         sizes = self.spec.data_pipeline.sizes
         details: LaunchRecord = {
-            "layout": self.spec.backend.layout_in_words,
+            "layout": self.spec.backend.layout_description,
             "device": get_device_name(launch.ranks.device),
             "sizes": {"global_batch_size": sizes.global_batch, "batch_size": sizes.batch_size},
         }
         if launch.task:
-            decided = launch.settled.copy()
+            decided = launch.task_state.copy()
             decided.pop("use", None)  # These two may be long, and every checkpoint has them.
             decided.pop("numbering", None)
-            details["asked"] = {**launch.asked, **self.resolved.options.adopted}
+            details["asked"] = {**launch.given_options, **self.resolved.options.adopted}
             details["decided"] = decided
             details["started_in"] = str(Path.cwd())
         return redact(details)
@@ -201,10 +201,10 @@ class RunInitializer:
         assert plan.source is not None
         if not self.spec.reader_changes.changes_characters(state, self.spec.identity()):
             return plan
-        target = self.folder.path / (plan.source.name if plan.is_saved else f"step_{plan.step}")
-        characters = self.folder.launch.settled["numbering"]
+        target = self.folder.path / (plan.source.name if plan.is_own_checkpoint else f"step_{plan.step}")
+        characters = self.folder.launch.task_state["numbering"]
         vocabulary.convert_checkpoint(self.spec.backend, plan.source, target, characters, plan.lineage)
-        return replace(plan, source=target, is_saved=True)
+        return replace(plan, source=target, is_own_checkpoint=True)
 
     # Messages
 
@@ -213,13 +213,13 @@ class RunInitializer:
         pipeline = self.spec.data_pipeline
         stored = state["config"].get("skip_steps") if state else None
         skipped_before = SkippedSteps(stored if isinstance(stored, list) else [])
-        first_new = pipeline.left_out.first_not_in(skipped_before)
+        first_new = pipeline.skipped_steps.first_not_in(skipped_before)
         if first_new and first_new <= plan.step:
             log.warning(
                 f"skip_steps names step {first_new}, but the run is at step {plan.step} and has trained it. To undo "
                 "that, fork the run, or have resume name an earlier checkpoint."
             )
-        too_late = [steps.start for steps in pipeline.left_out.stretches if steps.start > pipeline.total_steps]
+        too_late = [steps.start for steps in pipeline.skipped_steps.ranges if steps.start > pipeline.total_steps]
         if too_late:
             log.warning(f"skip_steps names step {too_late[0]}, but the run ends at step {pipeline.total_steps}.")
 
@@ -258,7 +258,7 @@ class RunInitializer:
     def _warn_of_changed_data(self, plan: ResumePlan, state: CheckpointState) -> None:
         spec = self.spec
         changed_sets = spec.diff_data(state)
-        fork_changes = spec.other_steps(state) if "forked_from" in state else []
+        fork_changes = spec.data_order_changes(state) if "forked_from" in state else []
 
         def warn_of_training_data() -> None:
             log.warning(
@@ -268,7 +268,7 @@ class RunInitializer:
 
         def check_stream(_: Step) -> None:
             """A stream without a state of its own is read again from the start of its pass, which gives a digest."""
-            if digests_differ(state["digests"].get(TRAINING_DATA, {}), spec.data[TRAINING_DATA]):
+            if digests_differ(state["digests"].get(TRAINING_DATA, {}), spec.digests[TRAINING_DATA]):
                 warn_of_training_data()
 
         if fork_changes:
@@ -291,6 +291,6 @@ class RunInitializer:
             f"From step {plan.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
             f"come twice in this epoch, and others not at all: {'; '.join(changes)}."
         )
-        if self.folder.launch.is_users:
+        if self.folder.launch.is_user_code:
             message += " If your task numbers tokens or labels by its data, they must keep their numbers."
         log.warning(message)

@@ -74,7 +74,7 @@ class RunHistory:
 
         exports = {name: directory.export(name) for name in ("best", "final")}
         self.exports = {name: folder for name, folder in exports.items() if folder}
-        self.lines = read_metrics(path / files.METRICS_FILE)
+        self.metrics_by_step = read_metrics(path / files.METRICS_FILE)
 
     def pin_paths(self) -> None:
         """Make all paths absolute. Call this before the process changes its working directory."""
@@ -83,9 +83,9 @@ class RunHistory:
         self.exports = {name: folder.absolute() for name, folder in self.exports.items()}
 
     @cached_property
-    def reached(self) -> int:
+    def last_step(self) -> int:
         """The last step that a log line, a checkpoint or the status mentions."""
-        return max([0, *self.lines, *self.checkpoints, self.status.get("step", 0)])
+        return max([0, *self.metrics_by_step, *self.checkpoints, self.status.get("step", 0)])
 
     def is_live(self) -> bool:
         """Return whether another process holds the directory's lock."""
@@ -109,7 +109,7 @@ class RunHistory:
         return [*inherited, *self.record.get("launches", [])]
 
     @cached_property
-    def legs(self) -> list[Segment]:
+    def segments(self) -> list[Segment]:
         """The run's steps, divided by the launch that trained them. Of steps trained twice, the later time counts."""
         effective: list[LaunchRecord] = []
         for launch in self.launches:
@@ -118,23 +118,23 @@ class RunHistory:
         ends = [*(launch["step"] for launch in effective[1:]), math.inf]
         return [Segment(launch["step"], end, launch) for launch, end in zip(effective, ends, strict=False)]
 
-    def legs_between(self, start: int, end: int) -> list[Segment]:
+    def segments_between(self, start: int, end: int) -> list[Segment]:
         """Return the segments that hold any of the steps after `start` and up to `end`."""
-        return [segment for segment in self.legs if segment.start < end and start < segment.end]
+        return [segment for segment in self.segments if segment.start < end and start < segment.end]
 
     def launch_of(self, step: int) -> LaunchRecord:
         """Return the launch that trained `step`."""
-        return next(segment.launch for segment in self.legs if step <= segment.end)
+        return next(segment.launch for segment in self.segments if step <= segment.end)
 
     # Metrics
 
-    def column(self, metric: str) -> dict[int, float]:
+    def metric_values(self, metric: str) -> dict[int, float]:
         """Return the finite values of one metric, by step."""
-        return {step: line[metric] for step, line in self.lines.items() if line.get(metric) is not None}
+        return {step: line[metric] for step, line in self.metrics_by_step.items() if line.get(metric) is not None}
 
     def line_that_covers(self, step: int) -> int | None:
         """Return the step of the training line whose averages include `step`, which is the first from `step` on."""
-        for logged_step, line in self.lines.items():
+        for logged_step, line in self.metrics_by_step.items():
             if logged_step >= step and is_training_line(line):
                 return logged_step
         return None

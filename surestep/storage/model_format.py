@@ -52,13 +52,15 @@ class ModelFormat:
 
     saves_frozen = True  # Whether checkpoints hold the weights that are not trained.
     exports_frozen = True  # Whether exports hold them.
-    is_rehearsed = False  # Whether `write` can fail in so many ways that a new run tries it before its first step.
+    needs_trial_export = (
+        False  # Whether `write` can fail in so many ways that a new run tries it before its first step.
+    )
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.trained: Collection[str] = ()  # The names of the parameters that are trained at any time of the run.
 
-    def choose(self) -> None:
+    def attach_to_model(self) -> None:
         """Make this the format that `detect_format` gives for the model."""
         setattr(self.model, _FORMAT_ATTRIBUTE, type(self))
 
@@ -66,7 +68,7 @@ class ModelFormat:
         """Return whether the model, as the user handed it over, is in training mode."""
         return self.model.training
 
-    def holds(self, name: str) -> bool:
+    def saves_tensor(self, name: str) -> bool:
         """Return whether this entry of the model's state dict is saved at all."""
         return True
 
@@ -120,7 +122,7 @@ class AdapterFormat(ModelFormat):
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         return self.model.training and base.training
 
-    def holds(self, name: str) -> bool:
+    def saves_tensor(self, name: str) -> bool:
         return not _QUANTIZER_STATE.search(name)
 
     def warn_of_other_settings(self, source: Path) -> None:
@@ -153,9 +155,9 @@ class AdapterFormat(ModelFormat):
         ]
         if changing:
             log.warning(
-                f"{list_names(changing)} will change in this run, but peft does not save that with an adapter. Exports keep "
-                f"it in {BESIDE_ADAPTER_FILE}, which trainer.load() reads and peft does not. Name the modules in the "
-                "adapter's modules_to_save, or freeze them, with freeze_statistics for BatchNorm."
+                f"{list_names(changing)} will change in this run, but peft does not save that with an adapter. Exports "
+                f"keep it in {BESIDE_ADAPTER_FILE}, which trainer.load() reads and peft does not. Name the modules in "
+                "the adapter's modules_to_save, or freeze them, with freeze_statistics for BatchNorm."
             )
 
     def write(self, folder: Path, weights: Weights) -> None:
@@ -203,7 +205,7 @@ class _FormatWithBase(AdapterFormat):
     """
 
     exports_frozen = True
-    is_rehearsed = True
+    needs_trial_export = True
 
     def _write_base(self, folder: Path, weights: Weights, merge: bool) -> None:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():

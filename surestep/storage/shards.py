@@ -119,7 +119,7 @@ class _OptimizerFile(NamedTuple):
 
 
 class CheckpointTensors(Mapping[str, torch.Tensor]):
-    """A checkpoint's full weights and buffers, by name. `moments` gives a parameter's optimizer state."""
+    """A checkpoint's full weights and buffers, by name. `optimizer_state` gives a parameter's optimizer state."""
 
     def __init__(self, folder: Path) -> None:
         layout = read_state(folder)["layout"]
@@ -127,7 +127,7 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
         self._zero_stage = layout["zero_stage"]
         self._is_fsdp = layout.get("fsdp", False)
         # Under ZeRO and FSDP, this file has only the buffers and the frozen weights.
-        self.plain: StateDict = load_mapped(folder / WEIGHTS_FILE)
+        self.unsharded: StateDict = load_mapped(folder / WEIGHTS_FILE)
         self.entries_by_rank: list[list[ShardEntry]] = json.loads((folder / SHARDS_FILE).read_text())
         self.pieces: dict[str, list[SavedPiece]] = defaultdict(list)  # The non-empty shards of each parameter.
         for rank, entries in enumerate(self.entries_by_rank):
@@ -137,20 +137,20 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
         self._files: dict[tuple[int, int], _OptimizerFile] = {}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*self.plain, *self.pieces]))
+        return iter(dict.fromkeys([*self.unsharded, *self.pieces]))
 
     def __len__(self) -> int:
-        return len(self.plain.keys() | self.pieces.keys())
+        return len(self.unsharded.keys() | self.pieces.keys())
 
     def __contains__(self, name: object) -> bool:
-        return name in self.plain or name in self.pieces
+        return name in self.unsharded or name in self.pieces
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if name in self.plain or name not in self.pieces:
-            return self.plain[name]
+        if name in self.unsharded or name not in self.pieces:
+            return self.unsharded[name]
         return self._concatenate(name, [self._open(piece).weights[piece["slot"]] for piece in self.pieces[name]])
 
-    def moments(self, name: str) -> StateDict:
+    def optimizer_state(self, name: str) -> StateDict:
         """Return the optimizer state of one parameter, as a plain optimizer would hold it. It may be empty."""
         pieces = self.pieces.get(name)
         if not pieces:

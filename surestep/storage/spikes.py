@@ -19,7 +19,7 @@ class LossSpikeDetector:
     def __init__(self, losses: Iterable[float] = ()) -> None:
         self.losses = deque(losses, WINDOW)
 
-    def usual_below(self, loss: float) -> float | None:
+    def add_loss(self, loss: float) -> float | None:
         """Add a finite loss to the window. Return the baseline before it if it is a spike, and None otherwise."""
         baseline = self._find_exceeded_baseline(loss)
         self.losses.append(loss)

@@ -100,8 +100,8 @@ class TaskContext:
         if unknown:
             if "forked_from" in self.checkpoint_state:
                 raise SurestepError(
-                    f"The data has the {kind} {list_names(list(map(repr, unknown)), 10)}, for which the run's model has no "
-                    "place. Take them out, or fork with --step 0."
+                    f"The data has the {kind} {list_names(list(map(repr, unknown)), 10)}, for which the run's model "
+                    "has no place. Take them out, or fork with --step 0."
                 )
             numbering = names
         self.task_state["numbering"] = numbering

@@ -226,12 +226,12 @@ class AnswerPredictor(Predictor):
         self.encode_prompts = encode_prompts
         self._is_first_call = True
 
-    def look_at(self, record: Record) -> None:
+    def check_record(self, record: Record) -> None:
         self.encode_prompts([record], DataWarnings())
 
     def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[Prediction]:
         generator = self.generator
-        prompts = self.encode_prompts(records, self.findings)
+        prompts = self.encode_prompts(records, self.warnings)
         if self._is_first_call:
             self._is_first_call = False
             log.info(f"The first prompt, as the model sees it: {generator.tokenizer.decode(prompts[0])[-500:]!r}")
@@ -240,7 +240,7 @@ class AnswerPredictor(Predictor):
         answers = generator(trainer, prompts)
         for record, answer in zip(records, answers, strict=True):
             if answer.is_truncated:
-                self.findings.note(
+                self.warnings.note(
                     record.place, f"answers are cut off after {generator.max_new_tokens} tokens. Raise max_new_tokens."
                 )
         return [{"prediction": answer.text} for answer in answers]

@@ -100,22 +100,22 @@ class Predictor(ABC):
     """
 
     def __init__(self, known_columns: Collection[str]) -> None:
-        self.known = known_columns
-        self.findings = DataWarnings()
+        self.known_columns = known_columns
+        self.warnings = DataWarnings()
 
     def prepare(self, trainer: "Trainer", source: DataSource) -> None:  # noqa: B027
         """Look at the input once, while the model is as the task built it, before a run's weights are loaded."""
 
     @abstractmethod
-    def look_at(self, record: Record) -> None:
+    def check_record(self, record: Record) -> None:
         """Raise `EmptyCell` if the record has nothing to predict from."""
 
     def has_input(self, record: Record) -> bool:
         """Return whether the record has something to predict from, and add a warning if it has not."""
         try:
-            self.look_at(record)
+            self.check_record(record)
         except EmptyCell as empty:
-            self.findings.note(record.place, f'"{empty.column}" is empty in some rows, which get no prediction.')
+            self.warnings.note(record.place, f'"{empty.column}" is empty in some rows, which get no prediction.')
             return False
         return True
 

@@ -58,13 +58,13 @@ def test_noise_and_a_falling_curve_have_no_spikes():
     random = np.random.RandomState(0)
     for losses in (2 + 0.1 * random.randn(2000), 5 * 0.99 ** np.arange(2000) + 0.3 + 0.02 * random.randn(2000)):
         recent = LossSpikeDetector()
-        assert sum(recent.usual_below(loss) is not None for loss in losses) <= 1
+        assert sum(recent.add_loss(loss) is not None for loss in losses) <= 1
 
 
 def test_a_spike_is_found_while_the_loss_still_falls_steeply():
     losses, recent = 3 * 0.93 ** np.arange(60) + 0.3, LossSpikeDetector()
     losses[20] += 1.5
-    assert [at for at, loss in enumerate(losses) if recent.usual_below(loss)] == [20]
+    assert [at for at, loss in enumerate(losses) if recent.add_loss(loss)] == [20]
 
 
 def test_compare_has_only_the_options_that_differ(runs, tmp_path, said):

@@ -21,10 +21,10 @@ def steps(lengths, sort, global_batch, batch_size, dp_size, done=0):
         plan = ShuffledPlan(len(lengths), np.array(lengths) if sort else None, sizes, group_by_length=sort == "grouped")
         for step in plan.steps(range(done + 1, 2 * plan.steps_per_epoch + 1)):
             for micro in step.micro_batches:
-                if micro.place == DUMMY:
+                if micro.index == DUMMY:
                     continue
-                assert micro.place not in found.setdefault(step.number, {})
-                found[step.number][micro.place] = list(micro.items)
+                assert micro.index not in found.setdefault(step.number, {})
+                found[step.number][micro.index] = list(micro.items)
     return found
 
 
@@ -46,7 +46,7 @@ def test_an_eval_holds_each_example_once_in_equally_many_rounds(lengths, batch_s
         for rank in range(dp_size)
     ]
     assert len({len(rounds) for rounds in ranks}) == 1
-    real = [step.micro_batches[0] for rounds in ranks for step in rounds if step.micro_batches[0].place >= 0]
+    real = [step.micro_batches[0] for rounds in ranks for step in rounds if step.micro_batches[0].index >= 0]
     assert sorted(index for micro in real for index in micro.items) == list(range(len(lengths)))
 
 
@@ -54,17 +54,19 @@ def test_an_eval_holds_each_example_once_in_equally_many_rounds(lengths, batch_s
 def test_the_cut_pads_no_more_than_any_other_into_as_few_parts(lengths, batch_size):
     parts, ordered = split_into_micro_batches(range(len(lengths)), lengths, batch_size), sorted(lengths, reverse=True)
     assert len(parts) == -(-len(lengths) // batch_size)
-    assert all(part.padded == len(part.items) * max(lengths[index] for index in part.items) for part in parts)
+    assert all(part.padded_tokens == len(part.items) * max(lengths[index] for index in part.items) for part in parts)
     others = [
         list(pairwise([0, *inner, len(lengths)])) for inner in combinations(range(1, len(lengths)), len(parts) - 1)
     ]
     allowed = [spans for spans in others if all(end - start <= batch_size for start, end in spans)]
-    assert sum(part.padded for part in parts) == min(sum(ordered[a] * (b - a) for a, b in spans) for spans in allowed)
+    assert sum(part.padded_tokens for part in parts) == min(
+        sum(ordered[a] * (b - a) for a, b in spans) for spans in allowed
+    )
 
 
 def test_ranks_get_about_equal_work():
     parts = split_into_micro_batches(range(8), list(range(1, 9)), 1)
-    assert [sum(part.padded for part in balance_across_ranks(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
+    assert [sum(part.padded_tokens for part in balance_across_ranks(parts, rank, 2)) for rank in (0, 1)] == [18, 18]
 
 
 @layouts("single", "ddp")

@@ -31,7 +31,7 @@ def test_no_other_cut_within_the_budget_has_fewer_parts_or_then_less_padding(len
     ways = ([ordered[start:end] for start, end in pairwise([0, *inner, count])] for inner in cuts)
     best = min((len(way), sum(len(each) * each[0] for each in way)) for way in ways if all(map(fits, way)))
     parts = split_into_micro_batches(range(count), lengths, 2, TokenBudget(tokens, most))
-    assert (len(parts), sum(part.padded for part in parts)) == best
+    assert (len(parts), sum(part.padded_tokens for part in parts)) == best
     for batches in ([part.items for part in parts], list(split_eval_set(count, lengths, 2, TokenBudget(tokens, most)))):
         assert sorted(index for batch in batches for index in batch) == list(range(count))
         assert all(fits([lengths[index] for index in batch]) for batch in batches)

@@ -83,7 +83,7 @@ def trainer(work_dir, model, as_a_task=False, **options):
     usual = {"optimizer": "sgd", "lr": 1, "weight_decay": 0, "max_grad_norm": 0, "max_steps": 1, "log_to": "none"}
     usual |= {"batch_size": 3, "global_batch_size": 6, "eval_on_start": True, "progress": "none", "work_dir": work_dir}
     if as_a_task:
-        usual |= {"collate_fn": collate, "loss_fn": TokenLoss(may_join_rows=True)}
+        usual |= {"collate_fn": collate, "loss_fn": TokenLoss(may_pack=True)}
     else:
         usual |= {"collate_fn": with_labels, "chunked_loss": True}
     return Trainer(model, EXAMPLES, EXAMPLES, **usual | options)
@@ -114,7 +114,7 @@ def test_loss_and_gradient_are_the_models_own_and_no_tensor_holds_all_logits(tmp
         rows, made = assert_step_is_the_models_own(tmp_path / "task", model_of(kind), as_a_task=True)
         assert rows <= 16
         if kind in ("Llama", "Mistral", "Doge", "Mamba", "Roberta"):
-            assert made.objective.call.joins_rows == (kind in ("Llama", "Mistral"))
+            assert made.objective.call_model.packs_rows == (kind in ("Llama", "Mistral"))
 
 
 @pytest.mark.slow

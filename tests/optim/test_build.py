@@ -104,7 +104,7 @@ def test_groups_and_frozen_globs(tmp_path):
     made = toys.trainer(
         tmp_path, optimizer="torch.optim.RMSprop", param_groups=groups, freeze="embed.*", **toys.CONSTANT
     )
-    names = made.backend.trained.names
+    names = made.backend.trainable.names
     found = {
         names[p]: (group["lr"], group["weight_decay"]) for group in made.optimizer.param_groups for p in group["params"]
     }

@@ -167,7 +167,7 @@ def test_the_first_command_is_refused_once_the_run_has_been_trained_past_it(tmp_
 
 def test_it_stays_so_after_a_kill_between_its_checkpoint_and_its_export(tmp_path, monkeypatch):
     made = toys.trainer(tmp_path, val=(), save_step=5, callbacks=[toys.FinishAt(5)])
-    monkeypatch.setattr(made.backend.format, "write", None)
+    monkeypatch.setattr(made.backend.model_format, "write", None)
     with pytest.raises(TypeError):
         made.train()
     toys.train(tmp_path, val=())

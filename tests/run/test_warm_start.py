@@ -47,7 +47,7 @@ def test_the_report_names_what_was_ignored_missing_or_misshapen(tmp_path, said):
     ):
         assert part in said[-1]
     assert torch.equal(made.model.head.weight, theirs["net.head.weight"])
-    assert [name for name, p in made.model.named_parameters() if p in made.backend.trained.now] == [
+    assert [name for name, p in made.model.named_parameters() if p in made.backend.trainable.current] == [
         "head.weight",
         "head.bias",
     ]

@@ -78,7 +78,7 @@ def test_a_tsvs_quotes_mean_the_same_wherever_the_first_one_comes(tmp_path, befo
 def test_a_tsv_that_could_be_read_both_ways_is_named(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tlabel\n"Great\t1\n6 foot 2"\t0\n')
     source = DataSource(str(tmp_path / "a.tsv"), "train_data", ["text"])
-    assert len(list(source)) == 2 and "read as a character" in source.findings.warnings()[0]
+    assert len(list(source)) == 2 and "read as a character" in source.warnings.messages()[0]
 
 
 @pytest.mark.parametrize("texts", [["one\ntwo", "three"], ['He said "no"\n\nand left', "a"]])
@@ -102,7 +102,7 @@ def test_rows_that_a_quote_swallows_in_a_csv_are_named(tmp_path):
     (tmp_path / "a.csv").write_text('text,label\nfine,1\n"Great movie,1\ndull,0\n6 foot 2",1\n"a\nb\nc",0\n' + pairs)
     source = DataSource(str(tmp_path / "a.csv"), "train_data", ["text"])
     assert len(list(source)) == 5
-    (warning,) = source.findings.warnings()
+    (warning,) = source.warnings.messages()
     assert "each look like a row" in warning and "Records: 2, first at line 3" in warning
 
 

@@ -55,7 +55,7 @@ def shown(template, record):
             ("⟦{}⟧" if on else "{}").format(encoder.tokenizer.decode([i for i, _ in run])) for on, run in runs
         )
 
-    return list(map(text, examples)), " ".join(encoder.findings.warnings())
+    return list(map(text, examples)), " ".join(encoder.warnings.messages())
 
 
 def chat(seed, system=False, rounds=1, reasoning=False, tools=False):
@@ -130,7 +130,7 @@ def renderer(tokenizer, record):
 
 
 def check_rule(encoder, record, examples, render):
-    tokenizer, turns, warnings = encoder.tokenizer, record["messages"], " ".join(encoder.findings.warnings())
+    tokenizer, turns, warnings = encoder.tokenizer, record["messages"], " ".join(encoder.warnings.messages())
     trained = []  # Each stretch that is trained on, with all the tokens before it.
     for example in examples:
         at, ids = 0, example.ids.tolist()
@@ -170,7 +170,7 @@ def verdict(template):
     encoder = CausalLMEncoder(tokenizer_for(template), CausalLMReader(None, None, None, None), 10**5, "keep_start")
     found = "holds, with tools"
     for record in CHATS:
-        encoder.findings = type(encoder.findings)()
+        encoder.warnings = type(encoder.warnings)()
         render = renderer(encoder.tokenizer, record)
         try:
             examples = encoder.encode([("here", record)])
@@ -179,7 +179,7 @@ def verdict(template):
             found = "refused" if render or found == "refused" else "holds" if "tools" in record else found
             continue
         assert render, "trained on a chat that the template cannot write"
-        if "no generation prompt" in " ".join(encoder.findings.warnings()):
+        if "no generation prompt" in " ".join(encoder.warnings.messages()):
             found = "refused"
         else:
             check_rule(encoder, record, examples, render)

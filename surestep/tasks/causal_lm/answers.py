@@ -108,9 +108,9 @@ def _describe_prompt_format(
     # space. The placeholders keep both.
     placeholders = {}
     for source, counts in train_counts.items():
-        if counts[PAIR_COUNT] and source.first and source in readers:
-            column = readers[source].columns(source.first)[-1]
-            starts_with_space = str(source.first.values[column])[:1].isspace()
+        if counts[PAIR_COUNT] and source.first_record and source in readers:
+            column = readers[source].columns(source.first_record)[-1]
+            starts_with_space = str(source.first_record.values[column])[:1].isspace()
             placeholders[str(column)] = f" {PLACEHOLDER_ANSWER}" if starts_with_space else PLACEHOLDER_ANSWER
     total = sum(train_counts.values(), Counter())
     return {_ONLY_CHATS: bool(total[CHAT_COUNT] and not total[PAIR_COUNT]), _PLACEHOLDERS: placeholders}

@@ -65,8 +65,8 @@ def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSource
     """Return the reader for one source. In a mix, the named columns and `as_chat` hold for the sets that they fit."""
     if not sources.columns_apply_to(source, (reader.text, reader.prompt, reader.completion)):
         reader = CausalLMReader(None, None, None, reader.separator, reader.as_chat)
-    if sources.is_mix and reader.as_chat and source.first and RUNNING_TEXT not in source.first.values:
-        has_prompt_and_completion = len(reader.columns(source.first)) == 2
+    if sources.is_mix and reader.as_chat and source.first_record and RUNNING_TEXT not in source.first_record.values:
+        has_prompt_and_completion = len(reader.columns(source.first_record)) == 2
         reader = replace(reader, as_chat=has_prompt_and_completion)
     return reader
 

@@ -89,18 +89,18 @@ class CausalLMEncoder(Encoder):
     def settings(self) -> tuple[object, ...]:
         return "causal_lm", self.read.settings, self.max_length, self.truncation
 
-    def reading_with(self, reader: CausalLMReader) -> Self:
+    def with_reader(self, reader: CausalLMReader) -> Self:
         """Return a copy that uses another reader. It shares what is known about the template."""
         encoder = copy.copy(self)
         encoder.read = reader
         encoder._read_content = reader
         return encoder
 
-    def uncut(self, read: Callable[[Record, DataWarnings], RecordContent], findings: DataWarnings) -> Self:
+    def without_truncation(self, read: Callable[[Record, DataWarnings], RecordContent], warnings: DataWarnings) -> Self:
         """Return a copy that keeps every token. It gets a record's content from `read`, and has its own counts."""
         encoder = copy.copy(self)
         encoder.reset_statistics()
-        encoder.findings = findings
+        encoder.warnings = warnings
         encoder.max_length = sys.maxsize
         encoder._read_content = read
         encoder._chat_splitter = ChatSplitter(self.template)
@@ -121,7 +121,7 @@ class CausalLMEncoder(Encoder):
             elif isinstance(content, list):
                 for exchanges in content:
                     texts += [text for pair in _texts_to_tokenize(exchanges) for text in pair]
-        text_ids = self.tokens(texts)
+        text_ids = self.tokenize(texts)
         continuation_ids = self._tokenize_continuations(continuations)
 
         examples = []
@@ -139,7 +139,7 @@ class CausalLMEncoder(Encoder):
     def _prepare(self, record: Record) -> _Prepared:
         """Read and check a record, and render it if it is a chat."""
         place, _ = record
-        content = self._read_content(record, self.findings)
+        content = self._read_content(record, self.warnings)
         if isinstance(content, Chat):
             return self._render_chat(place, content)
         if isinstance(content, TokenizedExample):
@@ -154,7 +154,7 @@ class CausalLMEncoder(Encoder):
             self.counts[PAIR_COUNT] += 1
             prompt, _ = content.parts[0]
             if self.bypasses_template(prompt):
-                self.findings.note(
+                self.warnings.note(
                     place,
                     "prompts and completions are trained as plain text, without the model's chat template. To train "
                     "them as a user's turn and the answer, give --as_chat.",
@@ -180,7 +180,7 @@ class CausalLMEncoder(Encoder):
 
     # Calling the tokenizer
 
-    def tokens(self, texts: Iterable[str]) -> IdsByText:
+    def tokenize(self, texts: Iterable[str]) -> IdsByText:
         """Return the token ids of each text. No special tokens are added."""
         return _tokenize_distinct(self.tokenizer.backend_tokenizer, texts)
 
@@ -192,7 +192,7 @@ class CausalLMEncoder(Encoder):
     def _continuation_backend(self) -> "Tokenizer":
         return backend_without_prefix_space(self.tokenizer)
 
-    def started(self, ids: list[int]) -> list[int]:
+    def add_bos(self, ids: list[int]) -> list[int]:
         """Put the bos token in front of `ids`, if the tokenizer adds one and it is not there yet."""
         return ids if ids[:1] == self._bos_ids else self._bos_ids + ids
 
@@ -201,16 +201,16 @@ class CausalLMEncoder(Encoder):
     def _encode_running_text(self, records: Sequence[Record]) -> list[TokenizedExample]:
         """Return an example for each piece, with an eos token between two files."""
         pieces = [(str(values[RUNNING_TEXT]), values[STARTS_FILE], values) for _, values in records]
-        opening_ids = self.tokens(text for text, starts_file, _ in pieces if starts_file)
+        opening_ids = self.tokenize(text for text, starts_file, _ in pieces if starts_file)
         continuation_ids = self._tokenize_continuations([text for text, starts_file, _ in pieces if not starts_file])
         examples = []
         for text, starts_file, values in pieces:
             if not starts_file:
                 ids = continuation_ids[text]
             elif values[FOLLOWS_TEXT]:
-                ids = self._eos_ids + self.started(opening_ids[text])
+                ids = self._eos_ids + self.add_bos(opening_ids[text])
             else:
-                ids = self.started(opening_ids[text])
+                ids = self.add_bos(opening_ids[text])
             self.counts.update({PIECE_COUNT: 1, "tokens": len(ids)})
             examples.append(TokenizedExample(np.array(ids, np.int32), np.ones(len(ids), bool), TEXT_PIECE))
         return examples
@@ -219,7 +219,7 @@ class CausalLMEncoder(Encoder):
         self, segments: TextSegments, text_ids: IdsByText, continuation_ids: IdsByText
     ) -> TokenizedExample:
         (first_text, is_first_trained), *later_parts = segments.parts
-        ids_after_bos = self.started(text_ids[first_text])[len(self._bos_ids) :]
+        ids_after_bos = self.add_bos(text_ids[first_text])[len(self._bos_ids) :]
         spans = [(self._bos_ids, False), (ids_after_bos, is_first_trained)]
         spans += [(continuation_ids[text], is_trained) for text, is_trained in later_parts]
         last_ids, _ = spans[-1]
@@ -229,10 +229,10 @@ class CausalLMEncoder(Encoder):
 
     # Chats
 
-    def understood(self, chat: Chat) -> Chat:
+    def adapt_chat(self, chat: Chat) -> Chat:
         """Return `chat` as this template needs it, and warn of any template arguments that it does not read."""
         template_kwargs = {name: value for name, value in chat.template_kwargs.items() if self.template.mentions(name)}
-        self.findings.add_unused(chat.template_kwargs, template_kwargs, " of chat_template_kwargs")
+        self.warnings.add_unused(chat.template_kwargs, template_kwargs, " of chat_template_kwargs")
         turns = chat.turns
         if self.template.has_own_reasoning_markup:
             turns = [turn.extract_reasoning() if _starts_with_think_tag(turn) else turn for turn in turns]
@@ -243,13 +243,13 @@ class CausalLMEncoder(Encoder):
 
     def _render_chat(self, place: str, chat: Chat) -> list[list[Exchange]] | TokenizedExample:
         """Return the exchanges of each of the chat's examples. A chat that has none is tokenized right away."""
-        chat = self.understood(chat)
+        chat = self.adapt_chat(chat)
         self.counts[CHAT_COUNT] += 1
         trained_turns = [turn for turn in chat.turns if turn.trained]
         if any(_starts_with_think_tag(turn) and "</think>" not in turn.content for turn in trained_turns):
-            self.findings.note(place, "an answer opens <think> and never closes it. It is trained as it is written.")
+            self.warnings.note(place, "an answer opens <think> and never closes it. It is trained as it is written.")
         if closing_text := self.template.ending.closing_text:
-            self.findings.note(
+            self.warnings.note(
                 place,
                 f"the template ends a turn with {closing_text}, which is not a token. It is trained as text, and "
                 f"{self.tokenizer.eos_token} after it. To have the model stop there, give "
@@ -259,10 +259,10 @@ class CausalLMEncoder(Encoder):
             self.counts[TOOL_CALL_COUNT] += call_count
 
         try:
-            if examples := self._chat_splitter.split(place, chat, self.findings):
+            if examples := self._chat_splitter.split(place, chat, self.warnings):
                 return examples
             text = self.template.text(chat.turns, chat)  # No turn is trained on.
-            return _join_spans([(self.tokens([text])[text], False)])
+            return _join_spans([(self.tokenize([text])[text], False)])
         except (UnalignedTurnError, ChatTemplateError) as error:
             if not chat.is_plain:
                 raise SurestepError(
@@ -270,7 +270,7 @@ class CausalLMEncoder(Encoder):
                     "chat, or give another chat_template."
                 ) from None
         example = tokenize_finished_chat(place, chat.turns, self.template)
-        self.findings.note(
+        self.warnings.note(
             place,
             "the template gives no generation prompt that leads to these answers, so they are trained where the "
             "finished chat has them. Check them with --dry_run, or give another chat_template.",
@@ -281,7 +281,7 @@ class CausalLMEncoder(Encoder):
         """Return whether truncation cuts off everything that follows `prompt`."""
         if self.truncation != "keep_start" or len(prompt) <= self.max_length:  # Counting characters is cheaper.
             return False
-        return len(self.tokens([prompt])[prompt]) > self.max_length
+        return len(self.tokenize([prompt])[prompt]) > self.max_length
 
     def _join_chat(self, place: str, rendered: list[list[Exchange]], text_ids: IdsByText) -> list[TokenizedExample]:
         """Return the examples of one chat, without those whose answers would all be truncated away."""
@@ -293,7 +293,7 @@ class CausalLMEncoder(Encoder):
             return examples
         trainable = [example for example in examples if example.loss_mask[: self.max_length].any()]
         if len(trainable) < len(examples):
-            self.findings.note(
+            self.warnings.note(
                 place,
                 f"later turns begin beyond max_length {self.max_length}, and are not trained. Raise it, or set "
                 "truncation to keep_end.",

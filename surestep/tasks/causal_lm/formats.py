@@ -142,7 +142,7 @@ class CausalLMReader:
         if len(columns) == 1:
             return TextSegments([(text, True)])
         completion = parse_text(place, columns[1], values[columns[1]], may_be_empty=columns[1] == columns[0])
-        prompt = text + self.between(text, completion, columns[1])
+        prompt = text + self.separator_for(text, completion, columns[1])
         return TextSegments([(prompt, False), (completion, True)], is_pair=True)
 
     def _is_chat(self, values: Mapping[str, object], columns: tuple[str, ...]) -> bool:
@@ -155,7 +155,7 @@ class CausalLMReader:
         is_alpaca_format = columns in INSTRUCTION_COLUMNS and not self.prompt
         return len(columns) == 2 and (self.as_chat or is_alpaca_format)
 
-    def between(self, prompt: str, completion: str, completion_column: str) -> str:
+    def separator_for(self, prompt: str, completion: str, completion_column: str) -> str:
         """Return the text that goes between a prompt and its completion.
 
         By default that is a line break, unless there is white space already. A column called "completion" continues
@@ -166,7 +166,7 @@ class CausalLMReader:
         has_space = prompt[-1:].isspace() or completion[:1].isspace()
         return "" if completion_column == "completion" or has_space else "\n"
 
-    def chat(self, place: str, values: Mapping[str, object]) -> Chat:
+    def read_chat(self, place: str, values: Mapping[str, object]) -> Chat:
         """Read a chat that is not from a data file, such as one of `sample_prompts`."""
         for column in CHAT_COLUMNS:
             if column in values:

@@ -64,7 +64,7 @@ class PromptEncoder:
         for record, count in zip(select_records(source, record_numbers.tolist()), example_counts.tolist(), strict=True):
             questions += [None] * (count - 1)
             questions.append(self._make_question(record.place, reader(record, DataWarnings()), warnings))
-        for warning in warnings.warnings():
+        for warning in warnings.messages():
             log.warning(f"{source.name}: {warning}")
         return questions
 
@@ -116,8 +116,8 @@ class PromptEncoder:
         """Return the tokens of the prompt and those of the last answer. A single text is all prompt."""
         if isinstance(content, TextSegments) and len(content.parts) == 1:
             text, _ = content.parts[0]
-            return self.encoder.started(self.encoder.tokens([text])[text]), []
-        examples = self.encoder.uncut(lambda *_: content, warnings).encode([Record(place, {})])
+            return self.encoder.add_bos(self.encoder.tokenize([text])[text]), []
+        examples = self.encoder.without_truncation(lambda *_: content, warnings).encode([Record(place, {})])
         return _split_at_last_answer(examples[-1])
 
     def _truncate(self, place: str, prompt: list[int], warnings: DataWarnings) -> Prompt:

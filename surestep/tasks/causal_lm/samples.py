@@ -110,13 +110,13 @@ def _encode_prompt(
 ) -> Prompt:
     """Tokenize one of `sample_prompts` in the way that the training examples begin."""
     if isinstance(prompt, str) and not train_counts[CHAT_COUNT]:
-        separator = encoder.read.between(prompt, "", completion_column) if train_counts[PAIR_COUNT] else ""
+        separator = encoder.read.separator_for(prompt, "", completion_column) if train_counts[PAIR_COUNT] else ""
         text = prompt + separator
-        return tuple(encoder.started(encoder.tokens([text])[text]))
+        return tuple(encoder.add_bos(encoder.tokenize([text])[text]))
 
-    chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.chat("sample_prompts", prompt)
+    chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.read_chat("sample_prompts", prompt)
     try:
-        text = encoder.template.text(chat.turns, encoder.understood(chat), True)
+        text = encoder.template.text(chat.turns, encoder.adapt_chat(chat), True)
     except ChatTemplateError as error:
         raise SurestepError(f"sample_prompts: the chat template refuses {str(prompt)[:60]}: {error}") from None
-    return tuple(encoder.tokens([text])[text])
+    return tuple(encoder.tokenize([text])[text])

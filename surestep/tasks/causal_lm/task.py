@@ -126,7 +126,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
 
     def create_encoders(self) -> None:
         self.create_language_model_encoder(self.reader)
-        self.encoders = {source: self.encoder.reading_with(reader) for source, reader in self.readers.items()}
+        self.encoders = {source: self.encoder.with_reader(reader) for source, reader in self.readers.items()}
 
     def encoder_for(self, source: DataSource) -> CausalLMEncoder:
         return self.encoders[source]
@@ -192,7 +192,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
             callbacks.append(ShowSample(options.sample_tokens, self.max_length))
 
         task.collate_fn = collate
-        task.loss_fn = self.router_loss if self.router_loss.factor else TokenLoss(may_join_rows=not options.packing)
+        task.loss_fn = self.router_loss if self.router_loss.factor else TokenLoss(may_pack=not options.packing)
         task.lengths = packing.input_length if options.streaming else None
         task.metrics = metrics
         task.callbacks = callbacks
@@ -208,6 +208,6 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     def _completion_column(self) -> str:
         """Return the name of the completion column in the first training source that has one, or else ""."""
         for source, counts in self.train_counts.items():
-            if counts[PAIR_COUNT] and source.first:
-                return self.readers[source].columns(source.first)[-1]
+            if counts[PAIR_COUNT] and source.first_record:
+                return self.readers[source].columns(source.first_record)[-1]
         return ""

@@ -26,14 +26,14 @@ def resolve_class_weights(
         raise SurestepError("class_weights is balanced, which goes by the training set. Give --train_data, or drop it.")
     else:
         weights = _balanced_weights(train, problem, survey)
-    listed = [f"{name} {weight:.4g}" for name, weight in zip(problem.exported, weights, strict=True)]
+    listed = [f"{name} {weight:.4g}" for name, weight in zip(problem.exported_names, weights, strict=True)]
     log.info(f"Class weights: {list_names(listed, 12)}.")
     return torch.tensor(weights, dtype=torch.float32)
 
 
 def _named_weights(weight_by_label: Mapping[str, float], problem: Problem) -> np.ndarray:
     """Return the user's weights, and 1 for the other labels. A label may be named as in the data or as in exports."""
-    label_ids = {name: label_id for label_id, name in enumerate(problem.exported)} | problem.ids
+    label_ids = {name: label_id for label_id, name in enumerate(problem.exported_names)} | problem.ids
     weights = np.ones(len(problem.names))
     for name, weight in weight_by_label.items():
         if name not in label_ids:

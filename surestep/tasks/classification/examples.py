@@ -43,7 +43,7 @@ class ClassificationEncoder(Encoder):
         self.reader = reader
         self.problem = problem
         self.max_length = max_length
-        self.cache_version = (2, problem.others) if problem.others else 2
+        self.cache_version = (2, problem.aliases) if problem.aliases else 2
         self._truncation = truncation
         self._multi_hot_size = multi_hot_size
         self._text_count = 0  # The number of texts in the first record, which all others must have too.
@@ -52,7 +52,7 @@ class ClassificationEncoder(Encoder):
     @property
     def settings(self) -> tuple[object, ...]:
         columns = {"texts": self.reader.text_columns, "label": self.reader.label_column}
-        return "classification", columns, self.problem.names, self.max_length, self._truncation, *self.problem.key
+        return "classification", columns, self.problem.names, self.max_length, self._truncation, *self.problem.cache_key
 
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
         label_cells = [self.reader.label_cell(record) for record in records]
@@ -62,10 +62,10 @@ class ClassificationEncoder(Encoder):
                 f"{records[0].place}: the list has a 0 or a 1 for {self._multi_hot_size} labels, but there are "
                 f"{len(self.problem.names)}. Give one for each, or the labels' names."
             )
-        labels = [self.problem.read(place, column, value, is_multi_hot) for place, column, value in label_cells]
-        encodings, _ = self.tokenize(records, [self.reader.read_texts(record, self.findings) for record in records])
+        labels = [self.problem.parse_label(place, column, value, is_multi_hot) for place, column, value in label_cells]
+        encodings, _ = self.tokenize(records, [self.reader.read_texts(record, self.warnings) for record in records])
         return [
-            self.problem.labelled(encoding.ids, encoding.type_ids, label)
+            self.problem.make_example(encoding.ids, encoding.type_ids, label)
             for encoding, label in zip(encodings, labels, strict=True)
         ]
 
@@ -106,9 +106,9 @@ class ClassificationCollator(Collator):
         self._problem = problem
         self._pad_token_id = tokenizer.pad_token_id
         self._uses_token_types = "token_type_ids" in tokenizer.model_input_names
-        self.task_in_words = problem.in_words()
+        self.task_description = problem.describe()
         if reason:
-            self.task_in_words += f", since {reason}; `problem` overrides that"
+            self.task_description += f", since {reason}; `problem` overrides that"
 
     def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
         inputs = [self._problem.inputs(example) for example in examples]
@@ -121,7 +121,7 @@ class ClassificationCollator(Collator):
     def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:
         text = tokenizer.decode(list(self._problem.inputs(example).ids), clean_up_tokenization_spaces=False)
         target = self._problem.targets([example])[0]
-        return f"{text} ⟦{self._problem.shown(target)}⟧"
+        return f"{text} ⟦{self._problem.format_target(target)}⟧"
 
 
 class ClassificationPredictor(Predictor):
@@ -138,7 +138,7 @@ class ClassificationPredictor(Predictor):
         self._encoder = encoder
         self._trained_text_counts = trained_text_counts
 
-    def look_at(self, record: Record) -> None:
+    def check_record(self, record: Record) -> None:
         self._read_texts(record)
 
     def _read_texts(self, record: Record) -> tuple[str, ...]:
@@ -159,8 +159,8 @@ class ClassificationPredictor(Predictor):
         texts = [self._read_texts(record) for record in records]
         encodings, truncated_places = self._encoder.tokenize(records, texts)
         for place in truncated_places:
-            self.findings.note(place, f"texts are cut to max_length {self._encoder.max_length}.")
-        examples = [problem.labelled(encoding.ids, encoding.type_ids, None) for encoding in encodings]
+            self.warnings.note(place, f"texts are cut to max_length {self._encoder.max_length}.")
+        examples = [problem.make_example(encoding.ids, encoding.type_ids, None) for encoding in encodings]
         predictions = map_model_outputs(
             trainer, examples, [len(encoding) for encoding in encodings], problem.predictions
         )

@@ -227,8 +227,8 @@ def _warn_of_disjoint_sources(counts: Mapping[DataSource, Counter[str]]) -> None
         if counts[first].keys().isdisjoint(counts[second]):
             log.warning(
                 f"{first.name} has the labels {list_names(sorted(counts[first]))}, and {second.name} none of those but "
-                f"{list_names(sorted(counts[second]))}. All are trained as classes of their own. If they mean the same, "
-                "write them the same."
+                f"{list_names(sorted(counts[second]))}. All are trained as classes of their own. If they mean the "
+                "same, write them the same."
             )
             return
 

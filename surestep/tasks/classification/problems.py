@@ -45,13 +45,13 @@ class Problem(ABC):
 
     transformers_name: ClassVar[str]  # The `problem_type` in the model's config.
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
-    key: ClassVar[tuple[str, ...]] = ()  # It keeps this problem's token caches apart from those of the others.
+    cache_key: ClassVar[tuple[str, ...]] = ()  # It keeps this problem's token caches apart from those of the others.
 
     def __init__(self, numbering: Numbering, label_smoothing: float = 0.0) -> None:
         self.names = numbering.names
-        self.exported = numbering.exported
-        self.others = numbering.others
-        self.ids = numbering.numbers
+        self.exported_names = numbering.exported_names
+        self.aliases = numbering.aliases
+        self.ids = numbering.ids_by_name
         self.label_smoothing = label_smoothing
         self.class_weights: torch.Tensor | None = None
         self._weights_by_device: dict[torch.device, torch.Tensor] = {}
@@ -59,7 +59,7 @@ class Problem(ABC):
     # From a record to a batch
 
     @abstractmethod
-    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> StoredLabel:
+    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> StoredLabel:
         """Parse a record's label cell. `place` and `column` say where it is, for error messages."""
 
     def label_id(self, place: str, label: str) -> int:
@@ -76,7 +76,7 @@ class Problem(ABC):
             f"{advice}"
         )
 
-    def labelled(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
+    def make_example(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
         """Return the example of a tokenized text and its parsed label, which is None for a text to predict."""
         assert not isinstance(label, list)
         return TokenizedExample(np.array(ids), np.array(token_type_ids), label or 0)
@@ -119,11 +119,11 @@ class Problem(ABC):
     # For people
 
     @abstractmethod
-    def shown(self, target: np.ndarray) -> str:
+    def format_target(self, target: np.ndarray) -> str:
         """Return one row of `targets` as `--dry_run` shows it."""
 
     @abstractmethod
-    def in_words(self) -> str:
+    def describe(self) -> str:
         """Return the problem as a phrase for the banner."""
 
 
@@ -132,7 +132,7 @@ class SingleLabel(Problem):
 
     transformers_name = "single_label_classification"
 
-    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
+    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
         return self.label_id(place, parse_label(place, column, value))
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
@@ -159,14 +159,14 @@ class SingleLabel(Problem):
         label_ids = logits.argmax(-1).tolist()
         probabilities = logits.softmax(-1).amax(-1).tolist()
         return [
-            {"prediction": self.exported[label_id], "probability": probability}
+            {"prediction": self.exported_names[label_id], "probability": probability}
             for label_id, probability in zip(label_ids, probabilities, strict=True)
         ]
 
-    def shown(self, target: np.ndarray) -> str:
-        return self.exported[int(target)]
+    def format_target(self, target: np.ndarray) -> str:
+        return self.exported_names[int(target)]
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         return f"one of {len(self.names):,} classes"
 
 
@@ -174,9 +174,9 @@ class Regression(Problem):
     """Each example has one number. The token cache stores integers, so its `label` holds the bits of a float64."""
 
     transformers_name = "regression"
-    key = (REGRESSION,)
+    cache_key = (REGRESSION,)
 
-    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
+    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
         return int(np.float64(parse_number(place, column, value)).view(np.int64))
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
@@ -195,10 +195,10 @@ class Regression(Problem):
     def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
         return [{"prediction": score if math.isfinite(score) else None} for score in output.logits[:, 0].tolist()]
 
-    def shown(self, target: np.ndarray) -> str:
+    def format_target(self, target: np.ndarray) -> str:
         return f"{target:.7g}"
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         return "a regression"
 
 
@@ -207,13 +207,13 @@ class MultiLabel(Problem):
 
     transformers_name = "multi_label_classification"
     dataset_class = LabelledTokenDataset
-    key = (MULTI_LABEL,)
+    cache_key = (MULTI_LABEL,)
 
-    def read(self, place: str, column: str, value: object, is_multi_hot: bool) -> list[int]:
+    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> list[int]:
         names = parse_labels(place, column, value, is_multi_hot)
         return [int(name) if is_multi_hot else self.label_id(place, name) for name in names]
 
-    def labelled(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
+    def make_example(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
         label_ids = np.array(label or [], np.int32)
         return TokenizedExample(
             np.append(ids, label_ids), np.append(token_type_ids, np.zeros_like(label_ids)), len(ids)
@@ -247,15 +247,15 @@ class MultiLabel(Problem):
     def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
         predictions: list[Prediction] = []
         for logits in output.logits.float().cpu():
-            labels = [self.exported[label_id] for label_id in (logits > 0).nonzero()[:, 0].tolist()]
-            probabilities = dict(zip(self.exported, logits.sigmoid().tolist(), strict=True))
+            labels = [self.exported_names[label_id] for label_id in (logits > 0).nonzero()[:, 0].tolist()]
+            probabilities = dict(zip(self.exported_names, logits.sigmoid().tolist(), strict=True))
             predictions.append({"prediction": labels, "probabilities": probabilities})
         return predictions
 
-    def shown(self, target: np.ndarray) -> str:
-        return ", ".join(self.exported[label_id] for label_id in np.flatnonzero(target))
+    def format_target(self, target: np.ndarray) -> str:
+        return ", ".join(self.exported_names[label_id] for label_id in np.flatnonzero(target))
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         return f"any of {len(self.names):,} labels"
 
 

@@ -51,7 +51,7 @@ class ClassificationReader:
         # The next record nearly always has the same columns, so the latest choice is kept with the names it was for.
         self._latest_choice: tuple[tuple[str, ...], Columns] | None = None
 
-    def fitted_to(self, source: DataSource, sources: DataSources) -> "ClassificationReader":
+    def for_source(self, source: DataSource, sources: DataSources) -> "ClassificationReader":
         """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
         return ClassificationReader(
             self.text_columns if sources.columns_apply_to(source, self.text_columns or ()) else None,
@@ -117,7 +117,9 @@ def check_text_counts(readers: Mapping[DataSource, ClassificationReader], source
     Returns the numbers of texts that the training sets have in a record.
     """
     text_counts = {
-        source: len(reader.columns(source.first).texts) for source, reader in readers.items() if source.first
+        source: len(reader.columns(source.first_record).texts)
+        for source, reader in readers.items()
+        if source.first_record
     }
     trained_counts = {text_counts.get(source, 0) for source in sources.train.values()}
     for source, count in text_counts.items():

@@ -44,7 +44,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         return CLASSIFICATION_COLUMNS | column_names([*text_columns, self.options.label_column])
 
     def create_readers(self) -> None:
-        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
+        self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
         self.survey = LabelSurvey({source: self.readers[source] for source in self.sources.train.values()})
 
     # The model
@@ -65,7 +65,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         return heads.load_with_head(
             self.loader,
             AutoModelForSequenceClassification,
-            self.problem.exported,
+            self.problem.exported_names,
             self.tokenizer,
             problem_type=self.problem.transformers_name,
         )

@@ -34,13 +34,17 @@ class Numbering(NamedTuple):
     """
 
     names: list[str]
-    exported: list[str]
-    others: Mapping[str, str] = {}
+    exported_names: list[str]
+    aliases: Mapping[str, str] = {}
 
     @property
-    def numbers(self) -> dict[str, int]:
+    def ids_by_name(self) -> dict[str, int]:
         """The row of each spelling that the data may use."""
-        by_alias = {alias: self.exported.index(name) for alias, name in self.others.items() if name in self.exported}
+        by_alias = {
+            alias: self.exported_names.index(name)
+            for alias, name in self.aliases.items()
+            if name in self.exported_names
+        }
         return by_alias | {name: row for row, name in enumerate(self.names)}
 
 
@@ -76,8 +80,8 @@ def apply_label_arguments(names: list[str], label_arguments: Mapping[str, object
     if count != len(names) or set(names).intersection(requested):
         wanted = f"the labels {list_names(requested, 10)}" if requested else f"{count} labels"
         raise SurestepError(
-            f"model_kwargs asks for {wanted}, but train_data has {len(names)}: {list_names(names, 10)}. Make them agree, or "
-            "leave id2label and num_labels out."
+            f"model_kwargs asks for {wanted}, but train_data has {len(names)}: {list_names(names, 10)}. Make them "
+            "agree, or leave id2label and num_labels out."
         )
     if requested:
         renamings = [f"{name} as {new_name}" for name, new_name in zip(names, requested, strict=True)]
@@ -133,8 +137,9 @@ def number_labels(loader: ModelLoader, names: list[str], label_arguments: Mappin
     must_match = not loader.is_used_as_loaded and (trained_names or not label_arguments)
     if must_match and trained_exported is not None and trained_exported != exported:
         raise SurestepError(
-            f"The run was trained on the labels {list_names(trained_exported, 10)}, but they are now {list_names(exported, 10)}. "
-            "Give the training data as it was, or the run's best/ as --model without a work_dir."
+            f"The run was trained on the labels {list_names(trained_exported, 10)}, but they are now "
+            f"{list_names(exported, 10)}. Give the training data as it was, or the run's best/ as --model without a "
+            "work_dir."
         )
     context.record_usage("labels", names)
     context.record_usage("exported", exported)

@@ -160,7 +160,7 @@ def resolve_length(
     default: int,
     option: str = "max_length",
 ) -> int:
-    """Return the value to use for a length `option`: the user's `length`, or as much of `default` as the model reads."""
+    """Return the value of a length `option`: the user's `length`, or as much of `default` as the model reads."""
     limit = context_length(model, tokenizer)
     if length and length > limit:
         raise SurestepError(f"{option} is {length}, but the model reads at most {limit} tokens. Lower it.")

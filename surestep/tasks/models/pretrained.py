@@ -200,8 +200,8 @@ class ModelLoader:
         gets_other_weights = self._adapter or context.config.init_from or not self.is_used_as_loaded
         if context.is_predict and self._new_weights and not gets_other_weights:
             raise SurestepError(
-                f"{self.name} has no trained {list_names(sorted(self._new_weights))}, so it would predict at random. Give "
-                "the work_dir of a run, or an export such as best/ as --model."
+                f"{self.name} has no trained {list_names(sorted(self._new_weights))}, so it would predict at random. "
+                "Give the work_dir of a run, or an export such as best/ as --model."
             )
         if self.has_lora and location != self._base_name:  # peft writes this name into the adapter's config.
             model.name_or_path = model.config.name_or_path = self._base_name or ""
@@ -347,11 +347,11 @@ class ModelLoader:
     def _choose_export_format(self, model: "PeftModel", export: str) -> None:
         """Have exports hold the merged model, the adapter with its base, or (by default) the adapter alone."""
         if export == "merged":
-            MergedAdapterFormat(model).choose()
+            MergedAdapterFormat(model).attach_to_model()
         elif self.base_changes:
             changes = " or ".join(self.base_changes)
             log.info(f"An adapter cannot carry {changes}, so exports also hold the base weights.")
-            AdapterWithBaseFormat(model).choose()
+            AdapterWithBaseFormat(model).attach_to_model()
         elif getattr(model, "is_quantized", False):
             log.info(
                 "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "

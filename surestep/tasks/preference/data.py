@@ -74,23 +74,25 @@ class PreferenceEncoder(Encoder):
         self.read = read
         self.cache_version = (1, lm_encoder.cache_version)
         self._lm_encoder = lm_encoder
-        self._chat_encoder = lm_encoder.uncut(_unwrap_chat, self.findings)  # The two sides are truncated together.
+        self._chat_encoder = lm_encoder.without_truncation(
+            _unwrap_chat, self.warnings
+        )  # The two sides are truncated together.
 
     @property
     def settings(self) -> tuple[object, ...]:
         return "preference", self.read.settings, self._lm_encoder.max_length, self._lm_encoder.truncation
 
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        examples = [example for example in map(self.pair, records) if example]
+        examples = [example for example in map(self.encode_pair, records) if example]
         self.counts["examples"] += len(examples)
         self.counts["tokens"] += sum(len(example.ids) for example in examples)
         self.counts["labels"] += sum(map(_count_answer_tokens, examples))
         return examples
 
-    def pair(self, record: Record) -> TokenizedExample | None:
+    def encode_pair(self, record: Record) -> TokenizedExample | None:
         """Return the example for one record, or None if truncation leaves nothing of one of its answers."""
         place = record.place
-        content = self.read(record, self.findings)
+        content = self.read(record, self.warnings)
         if isinstance(content, TextPair):
             whole_sides = self._tokenize_texts(place, content)
         else:
@@ -100,14 +102,14 @@ class PreferenceEncoder(Encoder):
         max_length = self._lm_encoder.max_length
         chosen, rejected = self._truncate(whole_sides)
         if not (chosen.loss_mask[1:].any() and rejected.loss_mask[1:].any()):
-            self.findings.note(
+            self.warnings.note(
                 place,
                 f"pairs that have no answer within max_length {max_length} are left out. Raise it, or set truncation "
                 "to keep_end.",
             )
             return None
         if np.array_equal(chosen.ids, rejected.ids):
-            self.findings.note(
+            self.warnings.note(
                 place, "both sides have the same tokens, so nothing is learned, and they count as wrong."
             )
         self.counts[f"cut to {max_length} tokens"] += any(len(side.ids) > max_length for side in whole_sides)
@@ -120,12 +122,12 @@ class PreferenceEncoder(Encoder):
         eos_token = self.tokenizer.eos_token
         texts = [pair.prompt]
         texts += [pair.prompt + answer.removesuffix(eos_token) + eos_token for answer in (pair.chosen, pair.rejected)]
-        ids_by_text = self._lm_encoder.tokens(texts)
-        prompt_ids, *side_ids = (self._lm_encoder.started(ids_by_text[text]) for text in texts)
+        ids_by_text = self._lm_encoder.tokenize(texts)
+        prompt_ids, *side_ids = (self._lm_encoder.add_bos(ids_by_text[text]) for text in texts)
         answer_start = common_prefix_length(prompt_ids, *side_ids)
         self.counts[PAIR_COUNT] += 1
         if self._lm_encoder.bypasses_template(pair.prompt):
-            self.findings.note(
+            self.warnings.note(
                 place,
                 "prompts and answers are trained as plain text, without the model's chat template. To train them as "
                 "a user's turn and the assistant's, give --as_chat.",
@@ -134,7 +136,7 @@ class PreferenceEncoder(Encoder):
         return Sides(*sides)
 
     def _tokenize_chat(self, place: str, chat: Chat) -> TokenizedExample:
-        self._chat_encoder.findings = self.findings  # This encoder gets new warnings for each pass.
+        self._chat_encoder.warnings = self.warnings  # This encoder gets new warnings for each pass.
         side, *further_examples = self._chat_encoder.encode([Record(place, {"chat": chat})])
         if further_examples:
             raise SurestepError(
@@ -200,7 +202,7 @@ class PreferenceCollator(Collator):
     """Makes a batch with a row for each chosen side, followed by a row for each rejected side."""
 
     def __init__(self, description: str) -> None:
-        self.task_in_words = description
+        self.task_description = description
 
     def __call__(self, examples: list[TokenizedExample]) -> Batch:
         chosen, rejected = zip(*map(split_sides, examples), strict=True)

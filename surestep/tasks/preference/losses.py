@@ -31,7 +31,7 @@ class PreferenceLoss(TokenLoss):
     reduction = "none"  # The engine leaves each token's cross-entropy in `output.loss`.
 
     def __init__(self, loss_type: str, beta: float, gamma: float | None) -> None:
-        super().__init__(may_join_rows=True)
+        super().__init__(may_pack=True)
         if gamma is not None and loss_type != "simpo":
             raise SurestepError(f"simpo_gamma is given, but loss_type is {loss_type}. Set that to simpo, or drop it.")
         self.loss_type = loss_type

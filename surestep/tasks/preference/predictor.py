@@ -33,17 +33,17 @@ class RewardPredictor(Predictor):
         reference: Reference | None,
         answer_predictor: AnswerPredictor,
     ) -> None:
-        super().__init__(answer_predictor.known)
+        super().__init__(answer_predictor.known_columns)
         self.encoder = encoder
         self.loss = loss
         self.reference = reference
         self.answer_predictor = answer_predictor
-        self.findings = answer_predictor.findings
+        self.warnings = answer_predictor.warnings
         self._has_pairs = False
         self._pending_references: list[dict[int, list[float]]] = []  # One for each chunk that is still to come.
 
     def prepare(self, trainer: "Trainer", source: DataSource) -> None:
-        self._has_pairs = bool(source.first and self.encoder.read.has_sides(source.first))
+        self._has_pairs = bool(source.first_record and self.encoder.read.has_answers(source.first_record))
         if not self._has_pairs:
             return
         for records in chunk_records(source, RECORDS_PER_CHUNK):
@@ -54,15 +54,15 @@ class RewardPredictor(Predictor):
                 references = self.reference.score(trainer, pairs, batches)
             self._pending_references.append(references)
 
-    def look_at(self, record: Record) -> None:
+    def check_record(self, record: Record) -> None:
         if not self._has_pairs:
-            self.answer_predictor.look_at(record)
+            self.answer_predictor.check_record(record)
 
     def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[Prediction]:
         if not self._has_pairs:
             return self.answer_predictor(trainer, records)
 
-        pairs = self._encode_pairs(records, self.findings)
+        pairs = self._encode_pairs(records, self.warnings)
         references = self._pending_references.pop(0)
         examples = []
         for pair_number, pair in enumerate(pairs.values()):
@@ -79,8 +79,8 @@ class RewardPredictor(Predictor):
 
     def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, TokenizedExample]:
         """Return the pairs by the index of their record. One that has no answer within `max_length` is left out."""
-        self.encoder.findings = warnings
-        pairs = {index: pair for index, pair in enumerate(map(self.encoder.pair, records)) if pair}
+        self.encoder.warnings = warnings
+        pairs = {index: pair for index, pair in enumerate(map(self.encoder.encode_pair, records)) if pair}
         warnings.forget_unused()  # Other columns are copied to the output, so they need no warning.
         return pairs
 

@@ -73,7 +73,7 @@ class PreferenceReader:
         names_only_one = bool(self.chosen_column) != bool(self.rejected_column)
         if names_only_one or (self.chosen_column and self.chosen_column == self.rejected_column):
             raise SurestepError("Give both --chosen_column and --rejected_column, with two names, or neither.")
-        self.of_prompts()  # Its constructor checks the other options.
+        self.for_prompts()  # Its constructor checks the other options.
 
     @property
     def settings(self) -> dict[str, object]:
@@ -82,22 +82,22 @@ class PreferenceReader:
         return {**columns, "separator": self.separator, "as_chat": self.as_chat}
 
     @property
-    def named(self) -> tuple[str | None, ...]:
+    def named_columns(self) -> tuple[str | None, ...]:
         """The column names that the user has given, with None for each of the others."""
         return self.prompt_column, self.chosen_column, self.rejected_column
 
-    def of_prompts(self) -> CausalLMReader:
+    def for_prompts(self) -> CausalLMReader:
         """Return a reader for records that have only a prompt, which `--predict` answers."""
         completion_column = "completion" if self.prompt_column else self.prompt_column
         return CausalLMReader(None, self.prompt_column, completion_column, self.separator, self.as_chat)
 
-    def fitted_to(self, source: DataSource, sources: DataSources) -> "PreferenceReader":
+    def for_source(self, source: DataSource, sources: DataSources) -> "PreferenceReader":
         """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
-        if sources.columns_apply_to(source, self.named):
+        if sources.columns_apply_to(source, self.named_columns):
             return self
         return replace(self, prompt_column=None, chosen_column=None, rejected_column=None)
 
-    def has_sides(self, record: Record) -> bool:
+    def has_answers(self, record: Record) -> bool:
         """Return whether `record` has a column for an answer, and not just a prompt."""
         if self.chosen_column:
             return normalize_column(self.chosen_column) in record.values

@@ -59,10 +59,10 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         return PREFERENCE_COLUMNS | column_names(named)
 
     def create_readers(self) -> None:
-        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
+        self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
 
     def create_encoders(self) -> None:
-        self.create_language_model_encoder(self.reader.of_prompts())
+        self.create_language_model_encoder(self.reader.for_prompts())
         self.encoders = {source: PreferenceEncoder(self.encoder, reader) for source, reader in self.readers.items()}
 
     def encoder_for(self, source: DataSource) -> PreferenceEncoder:

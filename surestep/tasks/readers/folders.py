@@ -156,8 +156,8 @@ class FileListing:
         repeated = [stem.name for stem, count in stems.items() if count > 1]
         if repeated and data_suffix(self.files[0]) in FORMAT_BY_SUFFIX:
             log.warning(
-                f"{self.name} has {list_names(repeated)} in several formats, and all are read. If they hold the same rows, "
-                "name one, or give a glob."
+                f"{self.name} has {list_names(repeated)} in several formats, and all are read. If they hold the same "
+                "rows, name one, or give a glob."
             )
         documentation = [file.name for file in self.files if _DOCUMENTATION_FILE.fullmatch(file.name)]
         if 0 < len(documentation) < len(self.files):

@@ -257,7 +257,7 @@ class DataWarnings:
         """Drop the warning about unused columns, and keep the others."""
         self._unused = {}
 
-    def warnings(self) -> list[str]:
+    def messages(self) -> list[str]:
         """Return the messages. Each is worded to follow the name of the source and a colon."""
         return list(self.keyed_messages().values())
 

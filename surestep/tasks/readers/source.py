@@ -78,7 +78,7 @@ class DataSource:
         self.files: list[Path] = []
         self.dataset: Dataset | None = None  # It is set if the records come from the `datasets` library.
         self.other_splits: dict[str, str] = {}  # The other splits in the same folder, as in {"test": "data:test"}.
-        self.findings = DataWarnings()  # The warnings of the latest pass over the records.
+        self.warnings = DataWarnings()  # The warnings of the latest pass over the records.
         self.has_guessed_encoding = False  # Whether a file is not Unicode, and is read in the encoding chardet chose.
         self._known_columns = known_columns
         self._split = _SPLIT_BY_OPTION[option]
@@ -107,7 +107,7 @@ class DataSource:
     # Reading
 
     def __iter__(self) -> Iterator[Record]:
-        self.findings = DataWarnings()
+        self.warnings = DataWarnings()
         if self.dataset is not None:
             yield from read_dataset(self.name, self.dataset)
             return
@@ -128,7 +128,7 @@ class DataSource:
             return
         with self._text_files[path].open() as file:
             if path in self._csv_files:
-                yield from self._csv_files[path].records(file, self.findings, self._log_once)
+                yield from self._csv_files[path].records(file, self.warnings, self._log_once)
             elif path in self._conll_files:
                 yield from self._conll_files[path].records(file, self._log_once)
             elif self._format_of(path) == "json":
@@ -143,7 +143,7 @@ class DataSource:
             log.info(message)
 
     @cached_property
-    def first(self) -> Record | None:
+    def first_record(self) -> Record | None:
         """The first record, or None if there is none."""
         return next(iter(self), None)
 

@@ -59,9 +59,9 @@ class Seq2SeqReader:
     source_column: str | None
     target_column: str | None
 
-    def fitted_to(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
+    def for_source(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
         """Return the reader for one data source. In a mix, named columns hold for the sets that have them."""
-        is_translation_set = source.first and isinstance(source.first.values.get("translation"), dict)
+        is_translation_set = source.first_record and isinstance(source.first_record.values.get("translation"), dict)
         if is_translation_set or sources.columns_apply_to(source, (self.source_column, self.target_column)):
             return self
         return Seq2SeqReader(None, None)
@@ -176,9 +176,9 @@ class Seq2SeqEncoder(Encoder):
         return "seq2seq", columns, self._prefix, max_lengths, self._truncation, self._languages
 
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        pairs = [self._reader(record, self.findings) for record in records]
+        pairs = [self._reader(record, self.warnings) for record in records]
         sources = [source for source, _ in pairs]
-        all_source_ids = self._tokenize_sources(records, sources, self.findings)
+        all_source_ids = self._tokenize_sources(records, sources, self.warnings)
         all_target_ids = self._tokenize_targets(records, [target for _, target in pairs])
         examples = []
         for source, source_ids, target_ids in zip(sources, all_source_ids, all_target_ids, strict=True):
@@ -228,11 +228,11 @@ class Seq2SeqEncoder(Encoder):
         all_ids = self.tokenizer(text_target=targets, verbose=False).input_ids
         for index, record in enumerate(records):
             if self._has_unknown_token(all_ids[index]):
-                self.findings.note(
+                self.warnings.note(
                     record.place, "targets have characters that the tokenizer lacks, and the model cannot write."
                 )
             if len(all_ids[index]) > max_length:
-                self.findings.note(
+                self.warnings.note(
                     record.place, f"targets are cut to {max_length} tokens. Raise max_target_length to keep them whole."
                 )
                 truncated = self.tokenizer(text_target=targets[index], truncation=True, max_length=max_length)

@@ -42,7 +42,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         return data.SEQ2SEQ_COLUMNS | column_names([self.options.source_column, self.options.target_column])
 
     def create_readers(self) -> None:
-        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
+        self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
 
     def load_model(self) -> "PreTrainedModel":
         from transformers import AutoModelForSeq2SeqLM

@@ -20,7 +20,7 @@ class Collator(ABC):
     """A `collate_fn` that can also show the user what it trains on."""
 
     # The banner shows this, as in "one of 77 classes". The engine also recognizes a Collator by this attribute.
-    task_in_words = ""
+    task_description = ""
 
     @abstractmethod
     def __call__(self, examples: list[TokenizedExample]) -> Batch:

@@ -148,7 +148,7 @@ class TokenStream(IterableDataset[StreamItem]):
 
     def _report(self, record_count: int, is_first: bool) -> None:
         """Log the counts after a pass's first buffer, and after a later one only if it has brought a new warning."""
-        warnings = self.source.findings.keyed_messages() | self.encoder.findings.keyed_messages()
+        warnings = self.source.warnings.keyed_messages() | self.encoder.warnings.keyed_messages()
         new_warnings = [message for key, message in warnings.items() if key not in self._reported]
         self._reported.update(warnings)
         if is_first:

@@ -85,7 +85,7 @@ class Encoder(ABC):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
         self.counts: Counter[str] = Counter()  # For the log. Each key is worded to follow its number.
-        self.findings = DataWarnings()
+        self.warnings = DataWarnings()
 
     @property
     @abstractmethod
@@ -99,7 +99,7 @@ class Encoder(ABC):
     def reset_statistics(self) -> None:
         """Start with new counts and warnings, for another pass over some data."""
         self.counts = Counter()
-        self.findings = DataWarnings()
+        self.warnings = DataWarnings()
 
 
 def find_places(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:

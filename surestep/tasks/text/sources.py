@@ -110,8 +110,9 @@ class DataSources:
             shared = [path for path in file_names if path in trained_by]
             if shared:
                 log.warning(
-                    f'{list_names([file_names[path] for path in shared])} is in train_data "{trained_by[shared[0]].name}", '
-                    f'and in {source.option} "{source.name}" too. So what is scored may have been trained on.'
+                    f"{list_names([file_names[path] for path in shared])} is in train_data "
+                    f'"{trained_by[shared[0]].name}", and in {source.option} "{source.name}" too. So what is scored '
+                    "may have been trained on."
                 )
             if source.option == "train_data":
                 trained_by |= dict.fromkeys(file_names, source)
@@ -247,7 +248,7 @@ def _candidate_names(location: str) -> list[str]:
 
 
 def _first_columns(source: DataSource) -> set[str]:
-    return set(source.first.values) if source.first else set()
+    return set(source.first_record.values) if source.first_record else set()
 
 
 def _unwrap_single(datasets: dict[str, Dataset]) -> Dataset:

@@ -241,7 +241,7 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
                 log.info(f"Tokenized {token_count:,} tokens.", on_rank0=False)
     if not token_count:
         raise SurestepError(f"{source.name} holds no examples. Check the file.")
-    warnings = [*source.findings.warnings(), *encoder.findings.warnings()]
+    warnings = [*source.warnings.messages(), *encoder.warnings.messages()]
     state = {"counts": encoder.counts, "fingerprint": fingerprint.hexdigest()[:16], "warnings": warnings}
     checkpoints.seal(folder, state)
 

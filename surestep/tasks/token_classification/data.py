@@ -68,7 +68,7 @@ class TaggingReader:
     text_column: str | None
     label_column: str | None
 
-    def fitted_to(self, source: DataSource, sources: DataSources) -> "TaggingReader":
+    def for_source(self, source: DataSource, sources: DataSources) -> "TaggingReader":
         """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
         return TaggingReader(
             self.text_column if sources.columns_apply_to(source, [self.text_column]) else None,
@@ -205,7 +205,7 @@ class TaggingEncoder(Encoder):
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
         sentences = []
         for record in records:
-            words, tags = self.reader(record, self.findings)
+            words, tags = self.reader(record, self.warnings)
             sentences.append(Sentence(record.place, words, [self.tags.find_id(record.place, tag) for tag in tags]))
         return self.encode_sentences(sentences)
 
@@ -230,7 +230,7 @@ class TaggingEncoder(Encoder):
         if len(token_ids) >= self._max_length:
             truncated_words = word_count - 1 - max(first_tokens, default=-1)
         if truncated_words:
-            self.findings.note(
+            self.warnings.note(
                 sentence.place,
                 f"words past max_length {self._max_length} are not read, and count as missed. Raise it, or split them.",
             )
@@ -261,8 +261,8 @@ class TaggingCollator(Collator):
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", tags: TagSet) -> None:
         self._pad_token_id = tokenizer.pad_token_id
-        self._tag_names = tags.exported
-        self.task_in_words = tags.describe()
+        self._tag_names = tags.exported_names
+        self.task_description = tags.describe()
 
     def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
         sentences = [_unpack(example) for example in examples]
@@ -305,22 +305,22 @@ class TaggingPredictor(Predictor):
     def __init__(self, known_columns: Collection[str], encoder: TaggingEncoder) -> None:
         super().__init__(known_columns)
         self._encoder = encoder
-        encoder.findings = self.findings
+        encoder.warnings = self.warnings
 
     def prepare(self, trainer: "Trainer", source: DataSource) -> None:
         """Refuse plain text with a sentence on each line, which would be misread as CoNLL with many columns."""
-        if not source.has_spaced_columns or not source.first:
+        if not source.has_spaced_columns or not source.first_record:
             return
-        place, values = source.first
-        last_column = _read_items(source.first, list(values)[-1], may_be_empty=True)
+        place, values = source.first_record
+        last_column = _read_items(source.first_record, list(values)[-1], may_be_empty=True)
         tags = self._encoder.tags
-        if {*tags.ids_by_name, *tags.exported, "_", "-", "?"}.isdisjoint(last_column):
+        if {*tags.ids_by_name, *tags.exported_names, "_", "-", "?"}.isdisjoint(last_column):
             raise SurestepError(
                 f'{place}: "{last_column[0][:40]}" is none of the model\'s tags, so this is no CoNLL file of words and '
                 'tags. For a sentence a line, give a .csv or .jsonl file with a column "text".'
             )
 
-    def look_at(self, record: Record) -> None:
+    def check_record(self, record: Record) -> None:
         self._encoder.reader.read_words(record)
 
     def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, object]]:
@@ -335,5 +335,7 @@ class TaggingPredictor(Predictor):
         for index in range(len(records)):
             predicted, _ = results[index]
             tag_ids = tags.fill_missing(predicted).tolist()
-            rows.append({"prediction": [None if tag_id == NO_TOKEN else tags.exported[tag_id] for tag_id in tag_ids]})
+            rows.append(
+                {"prediction": [None if tag_id == NO_TOKEN else tags.exported_names[tag_id] for tag_id in tag_ids]}
+            )
         return rows

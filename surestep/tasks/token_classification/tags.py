@@ -31,14 +31,17 @@ class TagSet:
 
     def __init__(self, numbering: Numbering) -> None:
         self.names = numbering.names  # As the data has them, in the order of their ids.
-        self.exported = numbering.exported  # As the model's config has them. The data may have numbers for them.
-        self.ids_by_name = numbering.numbers
-        self._marks_entities = _are_entity_tags(self.exported)
-        self._outside_id = self.exported.index(OUTSIDE) if OUTSIDE in self.exported else NO_TOKEN
-        may_mean_entities = any(map(_RESEMBLES_ENTITY_TAG.fullmatch, self.exported))
-        if not self._marks_entities and (may_mean_entities or all(map(str.isdigit, self.exported))):
+        self.exported_names = (
+            numbering.exported_names
+        )  # As the model's config has them. The data may have numbers for them.
+        self.ids_by_name = numbering.ids_by_name
+        self._marks_entities = _are_entity_tags(self.exported_names)
+        self._outside_id = self.exported_names.index(OUTSIDE) if OUTSIDE in self.exported_names else NO_TOKEN
+        may_mean_entities = any(map(_RESEMBLES_ENTITY_TAG.fullmatch, self.exported_names))
+        if not self._marks_entities and (may_mean_entities or all(map(str.isdigit, self.exported_names))):
             log.warning(
-                f"The tags {list_names(self.exported, 5)} are not like B-PER, I-PER and O, so words are scored, and not "
+                f"The tags {list_names(self.exported_names, 5)} are not like B-PER, I-PER and O, so words are scored, "
+                "and not "
                 "entities. Numbers can be named with model_kwargs, as in {id2label: {0: O, 1: B-PER, 2: I-PER}}."
             )
 
@@ -50,8 +53,8 @@ class TagSet:
         """Return the id of `tag`, which the sentence at `place` has."""
         if tag not in self.ids_by_name:
             raise SurestepError(
-                f'{place}: this sentence has the tag "{tag[:60]}", but the model\'s tags are {list_names(self.names, 12)}. '
-                "Correct it, or add examples of it to train_data."
+                f'{place}: this sentence has the tag "{tag[:60]}", but the model\'s tags are '
+                f"{list_names(self.names, 12)}. Correct it, or add examples of it to train_data."
             )
         return self.ids_by_name[tag]
 
@@ -59,7 +62,7 @@ class TagSet:
         """Predict O for each word without a token, if there is such a tag."""
         return predicted.where(predicted != NO_TOKEN, self._outside_id)
 
-    def figures(self, sentences: Sequence[SentenceTags]) -> dict[str, float]:
+    def compute_metrics(self, sentences: Sequence[SentenceTags]) -> dict[str, float]:
         """Return the accuracy over words, with the precision, recall and F1 over entities, or else the macro-F1."""
         predicted = [self.fill_missing(predicted_tags) for predicted_tags, _ in sentences]
         true = [true_tags for _, true_tags in sentences]
@@ -79,7 +82,7 @@ class TagSet:
     def _collect_entities(self, sentences: Sequence[torch.Tensor]) -> set[tuple[int, str, int, int]]:
         """Return each entity as the index of its sentence, its type, its start and its end."""
         prefix_and_type = {NO_TOKEN: (OUTSIDE, "")}
-        for tag_id, name in enumerate(self.exported):
+        for tag_id, name in enumerate(self.exported_names):
             prefix_and_type[tag_id] = _IOBES_PREFIXES.get(name[0], name[0]), name[2:]
         entities = set()
         for index, tag_ids in enumerate(sentences):

@@ -47,7 +47,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         return TAGGING_COLUMNS | column_names([self.options.text_column, self.options.label_column])
 
     def create_readers(self) -> None:
-        self.readers = {source: self.reader.fitted_to(source, self.sources) for source in self.sources.all}
+        self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
         # Each tag of the training data, with the file and line where it first occurs.
         self.tag_places = collect_tags({source: self.readers[source] for source in self.sources.train.values()})
 
@@ -60,7 +60,9 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         model_tags = self.loader.config().id2label.values()
         names = order_tags(self.tag_places, may_add=not self.label_arguments, known=model_tags)
         self.tags = TagSet(heads.number_labels(self.loader, names, self.label_arguments))
-        return heads.load_with_head(self.loader, AutoModelForTokenClassification, self.tags.exported, self.tokenizer)
+        return heads.load_with_head(
+            self.loader, AutoModelForTokenClassification, self.tags.exported_names, self.tokenizer
+        )
 
     def create_encoders(self) -> None:
         self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
@@ -85,5 +87,5 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         task.collate_fn = TaggingCollator(self.tokenizer, self.tags)
         task.loss_fn = partial(tag_loss, smoothing=self.options.label_smoothing)
         task.lengths = tokens_before_labels if self.options.streaming else None
-        task.metrics = {"figures": (predict_tags, self.tags.figures)}
+        task.metrics = {"figures": (predict_tags, self.tags.compute_metrics)}
         task.predict_fn = TaggingPredictor(self.columns, self._create_encoder(self.reader))
