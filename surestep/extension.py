@@ -20,6 +20,16 @@ from .data.skipped_steps import SkippedSteps
 from .data.stream import is_stream
 from .loop.meter import GRAD_NORM
 from .loop.objective import SKIP_UPDATE
+from .losses.hf_caller import LABEL_INDICES, PACKED_BATCH, SHIFT_LABELS, TokenLoss
+from .losses.packing import (
+    Boundaries,
+    flash_attention_arguments,
+    keeps_examples_apart,
+    pack_batch,
+    packed_positions,
+    uses_flash_attention,
+)
+from .losses.probing import probing, sample_token_ids
 from .optim.schedules import plateau_arguments
 from .replay_loop import AfterStep, Replay
 from .run.bitwise_conditions import NUMERIC_PACKAGES, get_device_name
@@ -32,37 +42,56 @@ from .storage.records import CheckpointState, RunRecord
 from .storage.remote import RemoteDirectory
 from .storage.run_directory import RunDirectory
 
-__all__ = [
+__all__ = [  # noqa: RUF022 (They are grouped by topic.)
+    # Datasets, and the steps that are planned over them
     "DUMMY",
-    "GRAD_NORM",
-    "IGNORE_INDEX",
-    "NUMERIC_PACKAGES",
-    "SKIP_UPDATE",
-    "AfterStep",
-    "ConfigConflict",
-    "Launch",
     "LossWeights",
     "MicroBatch",
     "Mix",
-    "Ranks",
-    "Replay",
     "SkippedSteps",
     "Step",
+    "is_stream",
+    "named_sets",
+    "weights_by_name",
+    # Batches
+    "IGNORE_INDEX",
     "content_hash",
     "decode_with_brackets",
+    "get_fields",
+    "is_dataclass_like",
+    "map_tensors",
+    "to_device",
+    # The loss over tokens, which is computed in chunks, and rows that hold several examples
+    "LABEL_INDICES",
+    "PACKED_BATCH",
+    "SHIFT_LABELS",
+    "Boundaries",
+    "TokenLoss",
+    "flash_attention_arguments",
+    "keeps_examples_apart",
+    "pack_batch",
+    "packed_positions",
+    "uses_flash_attention",
+    # Calling a model before training, without a trace
+    "probing",
+    "sample_token_ids",
+    # The names of logged metrics and of a schedule's settings
+    "GRAD_NORM",
+    "SKIP_UPDATE",
+    "plateau_arguments",
+    # Launching
+    "ConfigConflict",
+    "Launch",
+    "Ranks",
     "destroy_process_groups",
     "find_free_port",
-    "get_device_name",
-    "get_fields",
-    "get_versions",
-    "is_dataclass_like",
-    "is_stream",
-    "map_tensors",
-    "named_sets",
-    "plateau_arguments",
     "read_stored_run",
-    "to_device",
-    "weights_by_name",
+    # Replaying, and what a replay's result depends on
+    "NUMERIC_PACKAGES",
+    "AfterStep",
+    "Replay",
+    "get_device_name",
+    "get_versions",
 ]
 
 

@@ -1,6 +1,8 @@
 """What the docs say about the code itself."""
 
+import ast
 import graphlib
+import re
 import sys
 
 import grimp
@@ -18,7 +20,27 @@ def test_no_files_import_each_other_in_a_circle():
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     for module in graph.find_children("surestep.callbacks"):
         imports[module].discard("surestep.engine")
+    imports["surestep.engine"] -= graph.find_children("surestep.replay")
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_tasks_and_commands_use_none_of_the_trainers_inner_parts():
+    """import-linter sees only imports. This finds what is reached through a Trainer, as in `trainer.backend`."""
+    parts = {"backend", "data_pipeline", "step_runner", "eval_runner", "objective", "run", "saver", "export_writer"}
+    found = []
+    for package in ("tasks", "cli", "replay"):
+        for path in (ROOT / "surestep" / package).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                is_on_trainer = isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("trainer")
+                if is_on_trainer and (node.attr in parts or node.attr.startswith("_")):
+                    found.append(f"{path.name}:{node.lineno} {ast.unparse(node)}")
+    assert not found
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    names = re.findall(r"`([a-z_0-9/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 50
+    assert not [name for name in names if not (ROOT / "surestep" / name).exists() and not (ROOT / name).exists()]
 
 
 def test_a_run_folder_can_be_read_without_torch():

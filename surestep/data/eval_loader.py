@@ -7,7 +7,6 @@ loss whole as in two halves. The batches for that check are collated here, where
 import copy
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ from .fingerprint import digest_eval_set, warn_if_ranks_differ
 from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
-from .plan import DUMMY, LossWeights, MicroBatch, Steps
+from .plan import DUMMY, MicroBatch, ProbeBatch, Steps
 from .stream import LengthFn, is_stream
 from .user_loader import unpack_eval_loader
 
@@ -34,7 +33,7 @@ warn_once = WarnOnce(log)
 
 
 def load_eval_pass(
-    pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, with_halves: bool = False
+    pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, with_probes: bool = False
 ) -> tuple[Steps, int | None]:
     """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known. Collective.
 
@@ -74,7 +73,7 @@ def load_eval_pass(
             _warn_of_unused_budget("has no `lengths`", batch_size)
         rounds = plan_eval_rounds(split_eval_set(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
 
-    loader_class = ProbingBatchLoader if with_halves else BatchLoader
+    loader_class = ProbingBatchLoader if with_probes else BatchLoader
     batch_loader = loader_class(
         dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.repeats_random_draws
     )
@@ -113,16 +112,8 @@ def _warn_of_sharded_stream(pipeline: DataPipeline, eval_set: Dataset) -> None:
         )
 
 
-class ProbeBatch(NamedTuple):
-    """A collated batch for the loss normalization check: a whole batch, or one of its halves."""
-
-    batch: Batch
-    examples: int
-    weights: LossWeights
-
-
 class ProbingBatchLoader(BatchLoader):
-    """Gives some micro-batches `probes`, each of which is a list of a whole batch and its two halves."""
+    """Gives some micro-batches `probe_batches`, each of which is a list of a whole batch and its two halves."""
 
     def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
         if _is_probed(micro.index):

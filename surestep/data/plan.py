@@ -28,7 +28,7 @@ import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -38,9 +38,6 @@ from ..stream_position import StreamPosition
 from ..user_types import Batch, Example
 from .batching import TokenBudget, boundaries_by_count, boundaries_by_tokens
 from .containers import pin_batch
-
-if TYPE_CHECKING:
-    from .eval_loader import ProbeBatch
 
 # How many things a loss averages over, such as labelled tokens, by the loss's key. The key "" applies to every loss
 # that has no entry of its own. A micro-batch counts towards its step's gradient in proportion to this.
@@ -52,6 +49,14 @@ DUMMY = -1
 
 # `group_by_length` sorts the examples within buckets of this many steps.
 BUCKET_STEPS = 50
+
+
+class ProbeBatch(NamedTuple):
+    """A collated batch for the loss normalization check: a whole batch, or one of its halves."""
+
+    batch: Batch
+    examples: int
+    weights: LossWeights
 
 
 @dataclass(slots=True)
@@ -66,9 +71,7 @@ class MicroBatch:
     # The loader sets these.
     batch: Batch = None  # What the collate function has returned.
     weights: LossWeights = field(default_factory=dict)  # It is empty if the batch has nothing to compute a loss on.
-    probe_batches: Sequence[
-        Sequence["ProbeBatch"]
-    ] = ()  # Extra batches, with which the first evaluation checks the loss.
+    probe_batches: Sequence[Sequence[ProbeBatch]] = ()  # With these, the first evaluation checks the loss.
     examples: Sequence[Example] = ()  # Copies of the examples before collating, in a step that `explain` inspects.
 
 

@@ -103,13 +103,13 @@ class Evaluator:
         return gather_in_order(self.ranks, batch_rows, "The model")
 
     def _run_batches(
-        self, dataset: Dataset, title: str, max_batches: int | None = None, *, with_halves: bool = False
+        self, dataset: Dataset, title: str, max_batches: int | None = None, *, with_probes: bool = False
     ) -> Iterator[tuple[MicroBatch, Batch, ModelOutput]]:
         """Yield each of this rank's micro-batches, with its batch on the device and the model's output.
 
-        A dummy batch has no items and no weights. `with_halves` has some batches collated in halves too.
+        A dummy batch has no items and no weights. `with_probes` has some batches collated in halves too.
         """
-        steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches, with_halves)
+        steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches, with_probes)
         examples_seen = 0
         with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
@@ -138,7 +138,7 @@ class Evaluator:
         entries: list[Entry] = []
         split_batches: list[Sequence[ProbeBatch]] = []
         batch_count = 0
-        for micro, batch, output in self._run_batches(dataset, title, max_batches, with_halves=check is not None):
+        for micro, batch, output in self._run_batches(dataset, title, max_batches, with_probes=check is not None):
             if micro.weights:
                 scalars = objective.extract_scalars(output, batch)
                 weights = {"": 1.0} if objective.is_sum else objective.select_weights(micro.weights)

@@ -9,9 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...callbacks import Callback
-from ...extension import IGNORE_INDEX
-from ...losses.hf_caller import TokenLoss
-from ...losses.probing import probing, sample_token_ids
+from ...extension import IGNORE_INDEX, TokenLoss, probing, sample_token_ids
 from ...messages import WrappedLogger
 from ...user_types import Batch, ModelOutput
 from ..text.token_cache import TokenizedExample

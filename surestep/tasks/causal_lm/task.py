@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ...callbacks import Callback
 from ...errors import SurestepError
-from ...extension import named_sets
-from ...losses.hf_caller import TokenLoss
-from ...losses.packing import uses_flash_attention
+from ...extension import TokenLoss, named_sets, uses_flash_attention
 from ...user_types import Batch, Dataset, Example
 from .. import Task
 from ..base import LanguageModelOptions, TaskBuilder, column_names

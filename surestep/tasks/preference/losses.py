@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ...errors import SurestepError
-from ...extension import IGNORE_INDEX
-from ...losses.hf_caller import TokenLoss
+from ...extension import IGNORE_INDEX, TokenLoss
 from ...user_types import Batch, ModelOutput
 from .data import REFERENCE
 

@@ -13,9 +13,7 @@ import numpy as np
 import torch
 
 from ...errors import SurestepError
-from ...extension import IGNORE_INDEX
-from ...losses.hf_caller import LABEL_INDICES
-from ...losses.probing import probing
+from ...extension import IGNORE_INDEX, LABEL_INDICES, probing
 from ...user_types import Batch
 from ..generate import Prompt
 from ..generation_metrics import Question, collate_with_questions

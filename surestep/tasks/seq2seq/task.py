@@ -7,7 +7,7 @@ settings. They are written into the tokenizer's config and the generation config
 from typing import TYPE_CHECKING
 
 from ...errors import SurestepError, did_you_mean
-from ...losses.hf_caller import TokenLoss
+from ...extension import TokenLoss
 from ...messages import WrappedLogger, list_names
 from ...user_types import Dataset
 from .. import Task

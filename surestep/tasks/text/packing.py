@@ -17,10 +17,19 @@ import torch
 
 from ...callbacks import Callback
 from ...errors import SurestepError
-from ...extension import IGNORE_INDEX
-from ...losses.hf_caller import LABEL_INDICES, PACKED_BATCH, SHIFT_LABELS
-from ...losses.packing import Boundaries, flash_attention_arguments, keeps_examples_apart, pack_batch, packed_positions
-from ...losses.probing import probing, sample_token_ids
+from ...extension import (
+    IGNORE_INDEX,
+    LABEL_INDICES,
+    PACKED_BATCH,
+    SHIFT_LABELS,
+    Boundaries,
+    flash_attention_arguments,
+    keeps_examples_apart,
+    pack_batch,
+    packed_positions,
+    probing,
+    sample_token_ids,
+)
 from .datasets import TokenDataset
 from .token_cache import TokenCache, TokenizedExample, locate_tokens
 
