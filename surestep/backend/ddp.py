@@ -47,9 +47,8 @@ class DDPBackend(Backend):
 
     def _set_up_reduction(self) -> None:
         """Create the object that reduces the gradients, and set `eval_model`."""
-        uncompiled = getattr(
-            self.wrapped_model, "_orig_mod", self.wrapped_model
-        )  # The launcher's --dynamo_backend compiles DDP.
+        # The launcher's --dynamo_backend compiles DDP.
+        uncompiled = getattr(self.wrapped_model, "_orig_mod", self.wrapped_model)
         ddp = uncompiled if isinstance(uncompiled, DistributedDataParallel) else None
         self.eval_model = ddp.module if ddp else self.wrapped_model
         self._ddp_reducer = DDPReducer(self.ranks, ddp, self.trainable)

@@ -22,9 +22,8 @@ class ModuleModes:
         self._modules = {strip_compile_prefix(name): module for name, module in model.model_with_loss.named_modules()}
         self._companion_modules = [module for companion in model.companions.values() for module in companion.modules()]
         self._held_in_eval: list[nn.Module] = []  # The layers that `freeze_statistics` has put in eval mode.
-        self._initial_modes: dict[
-            str, bool
-        ] = {}  # Each module's `training` after on_train_start, while the run trains.
+        # Each module's `training` after on_train_start, while the run trains.
+        self._initial_modes: dict[str, bool] = {}
         self._changed_modes: dict[str, bool] = {}  # The `training` of each module that a hook has switched since.
 
     def begin_training(self) -> None:

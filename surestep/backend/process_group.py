@@ -177,9 +177,8 @@ def _find_interface_to_rank0() -> str | None:
     Return None if that is loopback, as it is on rank 0's machine when MASTER_ADDR is that machine's own name.
     """
     with suppress(OSError, KeyError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp:
-        udp.connect(
-            (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        )  # This picks a route, and sends nothing.
+        # This picks a route, and sends nothing.
+        udp.connect((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
         local_address = udp.getsockname()[0]
         if ipaddress.ip_address(local_address).is_loopback:
             return None

@@ -149,6 +149,5 @@ class PostSaveJobs:
         if self._executor:
             self._executor.shutdown()
         self._executor = None
-        self._rotation = (
-            CheckpointRotation()
-        )  # Others may change the directory before the next launch, so forget what it held.
+        # Others may change the directory before the next launch, so forget what it held.
+        self._rotation = CheckpointRotation()

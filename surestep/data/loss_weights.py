@@ -26,9 +26,8 @@ class BatchWeigher:
 
     batch_weight: Callable[[Batch], ModelOutput] | None  # It returns a number, or a mapping with one for each loss.
     shift: bool  # Whether the model predicts each label from the tokens before it, and so not the first of a row.
-    last_label_index: float = (
-        math.inf
-    )  # A tuple's labels are at most at this index. What follows is, say, an example's id.
+    # A tuple's labels are at most at this index. What follows is, say, an example's id.
+    last_label_index: float = math.inf
     is_built_in: bool = False  # Whether `batch_weight` is surestep's own for a torch loss, and may return None.
 
     def __call__(self, batch: Batch, num_examples: int) -> LossWeights:

@@ -59,9 +59,8 @@ class Updater:
         self.plateau = None if user_scheduler else plateau_arguments(options)
         self.scheduler = user_scheduler or Schedule.from_options(self.optimizer, options, length)
 
-        self.initial_settings: list[
-            StateDict
-        ] = []  # Each group's hyperparameters, as they were when it was first seen.
+        # Each group's hyperparameters, as they were when it was first seen.
+        self.initial_settings: list[StateDict] = []
         self.record_groups()
 
     def record_groups(self) -> None:

@@ -38,8 +38,6 @@ class ReaderChanges:
         """Return whether a difference between the stored data and the current data is to be put down to surestep."""
         if not self._task_state:  # No built-in task has read the data.
             return False
-        if "reference" in self._task_state:  # A reference model's stored scores hold only for the old tokens.
-            return False
         changes = stored["reader_changes"]
         is_decoded_differently = "decoding" in changes and self._task_state.get("guessed encoding")
         if not (is_decoded_differently or "tokenization" in changes):

@@ -281,7 +281,7 @@ class RunInitializer:
         has_other_digest = any(not change.startswith(TRAINING_DATA) for change in changed_sets)
         if has_other_digest or state["eval_data"] != spec.eval_fingerprints():
             what = "The validation data, or the file that it is held out of," if fork_changes else "The validation data"
-            log.warning(f"{what} has changed since the checkpoint. best/ and patience compare with old figures.")
+            log.warning(f"{what} has changed since the checkpoint. best/ and patience compare with the old metrics.")
 
     def _warn_of_fork_data(self, plan: ResumePlan, changes: list[str]) -> None:
         if all("fingerprint" in change for change in changes):

@@ -109,6 +109,8 @@ def _migrate_task_state(stored: Any, config: Options) -> TaskState:
     if "task" not in config:  # A script made the Trainer, and not the command line.
         return stored
     task_state = _UNRECORDED_DECISIONS | stored
+    if "tokenization" in _find_reader_changes(stored):  # The run may have trained on records that are refused now.
+        task_state["drops invalid records"] = True
     for key in ("edition", "own numbering", "router loss"):
         task_state.pop(key, None)
     return task_state

@@ -52,9 +52,8 @@ class ModelFormat:
 
     saves_frozen = True  # Whether checkpoints hold the weights that are not trained.
     exports_frozen = True  # Whether exports hold them.
-    needs_trial_export = (
-        False  # Whether `write` can fail in so many ways that a new run tries it before its first step.
-    )
+    # Whether `write` can fail in so many ways that a new run tries it before its first step.
+    needs_trial_export = False
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model

@@ -124,6 +124,7 @@ TaskState = TypedDict(
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
         "guessed encoding": bool,  # Whether a data file is not Unicode, so that chardet had to guess its encoding.
+        "drops invalid records": bool,  # Whether records that would be refused are left out, as after a migration.
         "date": str,  # The date that a chat template is told, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.
     },

@@ -19,9 +19,8 @@ from .records import (
 
 RUN_FILE = "run.json"
 STATUS_FILE = "status.json"
-ARCHIVING_FOLDER = (
-    ".setting_aside"  # `overwrite` collects the old run in here. While it exists, the run counts as gone.
-)
+# `overwrite` collects the old run in here. While it exists, the run counts as gone.
+ARCHIVING_FOLDER = ".setting_aside"
 
 
 def read_run_record(work_dir: Path) -> RunRecord:

@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 
 import recipes
 import toys
+from command_lines import refused
 from surestep import SurestepError, Trainer
+from surestep.storage import checkpoints
 
 
 def copied(name, tmp_path):
@@ -77,23 +79,32 @@ def test_its_mirror_is_known_for_its_own(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_keeps_the_tokens_that_it_began_with_and_says_so(tmp_path, said):
+def test_a_run_whose_tokens_have_changed_resumes_on_todays_and_says_so_once(tmp_path, said):
     work_dir = copied("old_tokens", tmp_path)
     recipes.old_tokens(work_dir, stop=6)
     recipes.old_tokens(work_dir)
-    assert sum("The run goes on with those that it began with" in message for message in said) == 2
-    final, released = work_dir / "final/adapter_model.safetensors", recipes.FORMAT_1 / "old_tokens.safetensors"
-    assert toys.difference(load_file(final), load_file(released)) < 2e-6
-    recipes.lora(copied("lora", tmp_path))
-    assert sum("it began with" in message for message in said) == 2
+    assert sum("An older surestep wrote" in message for message in said) == 1
+    assert toys.status(work_dir)["step"] == 8 and toys.record(work_dir)["launches"][1]["resumed_from"] == "step_5"
+    assert any("left out of this older one. (Records: 1, first at line 3.)" in message for message in said)
+    with refused('line 3: "label" says which answers are good'):  # A new run does not get the older one's tokens.
+        recipes.old_tokens(tmp_path / "new")
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_reading_its_files_as_it_began_to_and_says_so(tmp_path, said):
-    recipes.old_reading(work_dir := copied("old_reading", tmp_path))
-    assert_resumed_to_the_released_weights(work_dir)
-    kept = [message for message in said if "A new one would not" in message]
-    assert [any(words in each for each in kept) for words in ("read all of", "as cp1252", "the quotes")] == [True] * 3
+def test_a_run_whose_tokens_are_the_same_is_told_nothing(tmp_path, said):
+    recipes.lora(copied("lora", tmp_path))
+    assert said and not any("An older surestep wrote" in message for message in said)
+
+
+@pytest.mark.slow
+def test_a_run_whose_files_read_differently_resumes_on_todays_records(tmp_path, said):
+    work_dir = copied("old_reading", tmp_path)
+    recipes.old_reading(work_dir, stop=6)
+    recipes.old_reading(work_dir)
+    assert sum("An older surestep wrote" in message for message in said) == 1
+    assert checkpoints.read_state(work_dir / "step_8")["identity"]["dataset length"] == 84
+    kept = work_dir / "set_aside_old_vocabulary/step_5"
+    assert checkpoints.describe_files(kept) == checkpoints.describe_files(recipes.FORMAT_1 / "old_reading/step_5")
 
 
 @pytest.mark.parametrize("pure", [False, True])

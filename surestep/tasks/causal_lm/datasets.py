@@ -58,7 +58,10 @@ def create_encoder(
         start_time = datetime.fromisoformat(context.persist("date", context.read_start_time().isoformat()))
     stop_ids = [token_id for token_id in stop_token_ids(model) if 0 <= token_id < len(tokenizer)]
     stop_tokens = tokenizer.convert_ids_to_tokens(stop_ids)
-    return CausalLMEncoder(tokenizer, reader, max_length, truncation, stop_tokens, start_time, embedding_rows(model))
+    drops_invalid_records = context.persist("drops invalid records", False)
+    return CausalLMEncoder(
+        tokenizer, reader, max_length, truncation, stop_tokens, start_time, embedding_rows(model), drops_invalid_records
+    )
 
 
 def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSources) -> CausalLMReader:

@@ -7,7 +7,7 @@ follows it. All texts of a chunk of records go to the tokenizer in one call, whi
 import copy
 import sys
 from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -53,6 +53,8 @@ class CausalLMEncoder(Encoder):
         stop_tokens: The tokens at which the model stops generating, besides the eos token.
         now: The time for a chat template that writes the date.
         embedding_rows: The size of the model's embedding, which may have rows for more tokens than the tokenizer has.
+        drops_invalid_records: Whether a record that cannot be trained on is left out with a warning. Otherwise it is
+            an error. Only a migrated run that has already trained on such records asks for this.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class CausalLMEncoder(Encoder):
         stop_tokens: Collection[str] = (),
         now: datetime | None = None,
         embedding_rows: int = 0,
+        drops_invalid_records: bool = False,
     ) -> None:
         if tokenizer.eos_token is None:
             raise SurestepError("The model's tokenizer has no end token (eos_token), so it is not a language model's.")
@@ -71,6 +74,7 @@ class CausalLMEncoder(Encoder):
         self.read = read
         self.max_length = max_length
         self.truncation = truncation
+        self._drops_invalid_records = drops_invalid_records
         self._read_content: Callable[[Record, DataWarnings], RecordContent] = read
         self._vocab_size = max(len(tokenizer), embedding_rows)
         # Having a bos token does not mean that the tokenizer adds it.
@@ -83,7 +87,8 @@ class CausalLMEncoder(Encoder):
         self.template = ChatTemplate(tokenizer, stop_tokens, now)
         self._chat_splitter = ChatSplitter(self.template, self._is_too_long)
         rendered_sources = list(self.template.sources.values())
-        self.cache_version = (3, rendered_sources, sorted(self.template.stop_tokens), self._vocab_size)
+        sorted_stop_tokens = sorted(self.template.stop_tokens)
+        self.cache_version = (3, rendered_sources, sorted_stop_tokens, self._vocab_size, drops_invalid_records)
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -111,10 +116,10 @@ class CausalLMEncoder(Encoder):
         if RUNNING_TEXT in first_values:
             return self._encode_running_text(records)
 
-        prepared = [self._prepare(record) for record in records]
+        prepared = list(self._prepare_all(records))
         texts = []
         continuations = []
-        for content in prepared:
+        for _, content in prepared:
             if isinstance(content, TextSegments):
                 texts.append(content.parts[0][0])
                 continuations += [text for text, _ in content.parts[1:]]
@@ -125,7 +130,7 @@ class CausalLMEncoder(Encoder):
         continuation_ids = self._tokenize_continuations(continuations)
 
         examples = []
-        for (place, _), content in zip(records, prepared, strict=True):
+        for place, content in prepared:
             if isinstance(content, TextSegments):
                 whole_examples = [self._join_segments(content, text_ids, continuation_ids)]
             elif isinstance(content, list):
@@ -135,6 +140,16 @@ class CausalLMEncoder(Encoder):
             for index, whole in enumerate(whole_examples):
                 examples.append(self._truncate_and_count(whole, place, label=SAME_RECORD if index else 0))
         return examples
+
+    def _prepare_all(self, records: Sequence[Record]) -> Iterator[tuple[str, _Prepared]]:
+        """Yield the place and the checked content of each record."""
+        for record in records:
+            try:
+                yield record.place, self._prepare(record)
+            except SurestepError:
+                if not self._drops_invalid_records:
+                    raise
+                self.warnings.note(record.place, "records that a new run would refuse are left out of this older one.")
 
     def _prepare(self, record: Record) -> _Prepared:
         """Read and check a record, and render it if it is a chat."""

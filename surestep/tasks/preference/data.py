@@ -74,9 +74,8 @@ class PreferenceEncoder(Encoder):
         self.read = read
         self.cache_version = (1, lm_encoder.cache_version)
         self._lm_encoder = lm_encoder
-        self._chat_encoder = lm_encoder.without_truncation(
-            _unwrap_chat, self.warnings
-        )  # The two sides are truncated together.
+        # The two sides are truncated together.
+        self._chat_encoder = lm_encoder.without_truncation(_unwrap_chat, self.warnings)
 
     @property
     def settings(self) -> tuple[object, ...]:

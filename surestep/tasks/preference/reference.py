@@ -49,6 +49,7 @@ class Reference(Callback):
         self._model_is_adapter = loader.model_is_adapter
         self._datasets: dict[str, PreferenceDataset] = {}  # By the keys under which checkpoints save their values.
         self._is_restored = False
+        self._has_other_pairs = False  # Whether the checkpoint's values are those of pairs that now read differently.
         self._has_starting_weights = False
 
     # When the values are computed
@@ -67,9 +68,15 @@ class Reference(Callback):
         if context.is_eval:
             if not context.is_predict:
                 self._score_datasets(trainer)
-        elif context.checkpoint_state and self._plans_same_steps(trainer):  # Any other run is about to be refused.
+            return
+        state = context.checkpoint_state
+        if state and self._plans_same_steps(trainer):
             scored = context.previous_state.get("reference", {})
             self._score_datasets(trainer, scored.get("steps", 0), scored.get("sets", ()))
+        elif state and state["reader_changes"] and not trainer.runtime.checkpoint_mismatches(state):
+            # A migrated run goes on with the pairs as they are read now. Any other run is about to be refused.
+            self._has_other_pairs = True
+            self._score_datasets(trainer)
 
     def _plans_same_steps(self, trainer: Trainer) -> bool:
         """Return whether each step holds the same examples as it did in the checkpoint's run."""
@@ -175,6 +182,8 @@ class Reference(Callback):
 
     def load_state_dict(self, state: StateDict) -> None:
         self._is_restored = True
+        if self._has_other_pairs:
+            return
         for key in self._datasets.keys() & state.keys():
             pairs = self._datasets[key]
             saved = state[key].numpy()

@@ -198,9 +198,8 @@ def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
     def with_last_token_read(example: TokenizedExample) -> TokenizedExample:
         if len(example.ids) > most:
             return example
-        return TokenizedExample(
-            np.append(example.ids, 0), np.append(example.loss_mask, 0)
-        )  # The added token has no label.
+        # The added token has no label.
+        return TokenizedExample(np.append(example.ids, 0), np.append(example.loss_mask, 0))
 
     examples = [with_last_token_read(example) for example in _all_examples(rows)]
     if _has_packed_rows(rows):

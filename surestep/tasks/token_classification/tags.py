@@ -31,9 +31,8 @@ class TagSet:
 
     def __init__(self, numbering: Numbering) -> None:
         self.names = numbering.names  # As the data has them, in the order of their ids.
-        self.exported_names = (
-            numbering.exported_names
-        )  # As the model's config has them. The data may have numbers for them.
+        # As the model's config has them. The data may have numbers for them.
+        self.exported_names = numbering.exported_names
         self.ids_by_name = numbering.ids_by_name
         self._marks_entities = _are_entity_tags(self.exported_names)
         self._outside_id = self.exported_names.index(OUTSIDE) if OUTSIDE in self.exported_names else NO_TOKEN

@@ -1,0 +1,109 @@
+"""A run of format 1 is read as one of today's, also where its files now give other tokens."""
+
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+import toys
+from command_lines import SMALL, refused, surestep
+from recipes import FORMAT_1
+from surestep.storage import checkpoints
+from surestep.storage.records import FORMAT, CheckpointState, ExportRecord, RunRecord
+from surestep.storage.run_directory import read_export_record, read_run_record
+from surestep.storage.shards import CheckpointTensors
+
+OLDER = "An older surestep wrote"
+LINES = [f"Где мой возврат номер {number}? Карта всё ещё не пришла." for number in range(24)]
+
+
+@pytest.mark.parametrize("folder", [path.parent for path in sorted(FORMAT_1.glob("*/run.json"))], ids=lambda f: f.name)
+def test_every_released_record_reads_with_the_keys_that_its_type_declares(folder):
+    optional = {"run", "bitwise", "forked_from"}
+    for checkpoint in checkpoints.list_checkpoints(folder):
+        state = checkpoints.read_state(checkpoint)
+        assert (
+            state["format"] == FORMAT and state.keys() - optional == CheckpointState.__annotations__.keys() - optional
+        )
+    record = read_run_record(folder)
+    assert record["format"] == FORMAT and record.keys() - optional == RunRecord.__annotations__.keys() - optional
+    for export in folder.glob("*/surestep.json"):
+        assert read_export_record(export.parent).keys() <= ExportRecord.__annotations__.keys()
+
+
+def test_a_new_run_writes_the_keys_that_the_types_declare(tmp_path):
+    toys.train(tmp_path, max_steps=2)
+    state = json.loads((tmp_path / "step_2/state.json").read_text())
+    assert state["format"] == toys.record(tmp_path)["format"] == toys.record(tmp_path, "final")["format"] == 2
+    assert state.keys() == CheckpointState.__annotations__.keys() - {"bitwise", "forked_from"}
+    assert toys.record(tmp_path).keys() == RunRecord.__annotations__.keys() - {"forked_from"}
+    assert toys.record(tmp_path, "final").keys() <= ExportRecord.__annotations__.keys()
+
+
+def train_as_format_1_did(work_dir, *flags):
+    """Train two steps with every file taken for Windows-1252, and store the checkpoint in format 1."""
+    with mock.patch("surestep.text_files._detect_encoding", return_value="cp1252"):
+        surestep(*flags, "--work_dir", work_dir, "--max_steps", 2)
+    state = checkpoints.read_state(work_dir / "step_2")
+    for key in ("files", "sha256", "reader_changes"):
+        del state[key]
+    (work_dir / "step_2/state.json").unlink()
+    checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": state["task"] | {"edition": 2}})
+    return state
+
+
+@pytest.mark.slow
+def test_a_small_gpt_goes_on_with_the_right_letters_and_says_so_once(tmp_path, said):
+    (data := tmp_path / "a.txt").write_text("\n".join(LINES * 4), "cp1251")
+    run, flags = tmp_path / "run", [*SMALL, "--train_data", data, "--sample_tokens", 0, "--lr_scheduler", "constant"]
+    old_letters = train_as_format_1_did(run, *flags)["task"]["numbering"]
+    old = dict(CheckpointTensors(shutil.copytree(run / "step_2", tmp_path / "before")))
+
+    surestep(*flags, "--work_dir", run, "--max_steps", 3)
+    converted = CheckpointTensors(run / "step_2")
+    new_letters = checkpoints.read_state(run / "step_3")["task"]["numbering"]
+    assert "Г" in new_letters and "Г" not in old_letters
+    for name, tensor in old.items():
+        if "embed_tokens" not in name and "lm_head" not in name:
+            assert torch.equal(converted[name], tensor)
+    embedding = "model.embed_tokens.weight"
+    for letter in "0123456789? .":  # The two rows before the letters are those of the end token and the unknown one.
+        assert torch.equal(
+            converted[embedding][2 + new_letters.index(letter)], old[embedding][2 + old_letters.index(letter)]
+        )
+    kept = run / "set_aside_old_vocabulary/step_2"
+    assert checkpoints.describe_files(kept) == checkpoints.describe_files(tmp_path / "before")
+
+    surestep(*flags, "--work_dir", run, "--max_steps", 4)
+    assert sum(OLDER in message for message in said) == 1 and toys.status(run)["step"] == 4
+    data.write_text("\n".join(LINES * 5), "cp1251")
+    with refused("Cannot resume"):  # From its first new checkpoint on, the run is compared strictly again.
+        surestep(*flags, "--work_dir", run, "--max_steps", 5)
+
+
+@pytest.mark.slow
+def test_a_preference_run_scores_its_reference_again_on_the_new_tokens(tmp_path, tiny_models, said):
+    rows = "".join(f"{line},Да: {line[:7]},Нет\n" for line in LINES[:8])
+    (data := tmp_path / "pairs.csv").write_text("prompt,chosen,rejected\n" + rows, "cp1251")
+    flags = ["--task", "preference", "--model", tiny_models / "gpt", "--train_data", data, "--val_share", 0]
+    flags += ["--batch_size", 2, "--lr", 0.01, "--log_to", "none"]
+    train_as_format_1_did(tmp_path / "old", *flags)
+    surestep(*flags, "--work_dir", tmp_path / "old", "--max_steps", 4)
+    surestep(*flags, "--work_dir", tmp_path / "new", "--max_steps", 4)
+    resumed, fresh = (
+        torch.load(tmp_path / name / "epoch_1/callbacks.pt")["reference log-probabilities"]["train 0"]
+        for name in ("old", "new")
+    )
+    assert fresh.isfinite().all() and torch.equal(resumed, fresh)
+    assert sum(OLDER in message for message in said) == 1
+
+
+@pytest.mark.slow
+def test_another_data_option_is_still_refused(tmp_path):
+    (data := tmp_path / "a.txt").write_text("\n".join(LINES * 4), "cp1251")
+    flags = [*SMALL, "--train_data", data, "--sample_tokens", 0]
+    train_as_format_1_did(tmp_path / "run", *flags)
+    with refused("Cannot resume"):
+        surestep(*flags, "--work_dir", tmp_path / "run", "--val_share", 0.3)
