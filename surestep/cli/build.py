@@ -33,11 +33,11 @@ from .flags import Request
 from .stored_options import USAGE_OPTIONS, read_usage
 from .task_function import (
     BUILT_IN_TASKS,
-    check_shared_default,
     check_stored_run,
     convert_shared_value,
     is_built_in,
     list_shared_parameters,
+    warn_of_ignored_default,
 )
 
 CallbackEditor = Callable[[Sequence[Callback]], Sequence[Callback]]
@@ -88,7 +88,7 @@ def _collect_engine_arguments(request: Request, config: Config, context: TaskCon
             if stored_config:
                 check_stored_run(parameter, stored_config)
             elif parameter.name not in set_by_user:
-                check_shared_default(parameter, value)
+                warn_of_ignored_default(parameter, value)
         arguments[parameter.name] = convert_shared_value(parameter, value)
     return arguments
 

@@ -23,6 +23,9 @@ from pydantic import BeforeValidator, ConfigDict, ValidationError, create_model
 from ..config import Config
 from ..config.types import Options, PathOrUrl, parse_bool_or_text
 from ..errors import SurestepError, did_you_mean
+from ..messages import WrappedLogger
+
+log = WrappedLogger(__name__)
 
 TaskFunction = Callable[..., object]
 
@@ -187,20 +190,19 @@ def _infer_type(parameter: inspect.Parameter) -> object:
     return int | float if default_type in (int, float) else default_type
 
 
-def check_shared_default(parameter: inspect.Parameter, value: object) -> None:
-    """Refuse a new run that does not give a shared option, if the task's default for it differs from the engine's.
+def warn_of_ignored_default(parameter: inspect.Parameter, value: object) -> None:
+    """Tell the user that a shared option which was not given has the engine's default, and not the task's.
 
-    The user may mean either of the two. `value` is the option's value, which the launcher may have set.
+    `value` is the option's value, which the launcher may have set.
     """
     name, default = parameter.name, parameter.default
     if default is parameter.empty or default is None or value != _get_engine_default(name):
         return
     are_both_empty = not default and not value  # For example, () and [], or False and None.
     if default != convert_shared_value(parameter, value) and not are_both_empty:
-        raise SurestepError(
-            f"The task's parameter {name} is named like an engine option, so both get one value. But the task's "
-            f"default is {default!r}, and the engine's is {value!r}. Give --{name}, remove the parameter's default, or "
-            "rename the parameter if it means something else."
+        log.warning(
+            f"The task's parameter {name} is named like an engine option, so it gets the engine's default, {value!r}, "
+            f"and not its own, {default!r}. Give --{name} to set both, or rename it if it means something else."
         )
 
 
