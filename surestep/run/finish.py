@@ -54,7 +54,7 @@ class RunFinalizer:
         if step > plan.step or not plan.source:
             return f"Finished {where}. {exports}"
         if plan.changes:
-            log.warning(f"No step was trained, so the figures are those of before: {'; '.join(plan.changes)}.")
+            log.warning(f"No step was trained, so the metrics are those of before: {'; '.join(plan.changes)}.")
         return f"The run was finished already, {where}, and this launch trained nothing. {exports}"
 
     def _gather_stop_reason(self) -> str | None:
