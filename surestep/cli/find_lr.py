@@ -79,7 +79,7 @@ def _run_sweep(request: Request) -> tuple[LossCurve, Runtime]:
         if trainer.train_dataset is None:
             raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
         # The length is given to the replay, because the max_steps option might contradict a DeepSpeed file.
-        with hide_info(), Replay(trainer, scratch, lines={}, total_steps=STEPS).entered() as replay:
+        with hide_info(), Replay(trainer, scratch, metrics_by_step={}, total_steps=STEPS).entered() as replay:
             replay.begin(None)
             replay.run_to(STEPS, lambda _: sweep.has_diverged(), extra_callbacks=[sweep], advance_schedulers=False)
 

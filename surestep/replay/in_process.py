@@ -55,7 +55,7 @@ def _read_history(work_dir: Path, is_optional: bool) -> RunHistory | None:
 def _replay_and_explain(
     trainer: Trainer, history: RunHistory, step: int, checkpoint: Path | None, scratch: Path
 ) -> Explanation:
-    replay = Replay(trainer, scratch, lines={})
+    replay = Replay(trainer, scratch, metrics_by_step={})
     if checkpoint is None and not replay.can_begin_without_checkpoint:
         raise SurestepError(
             f"No checkpoint comes before step {step}, and this Trainer no longer has its starting state. It keeps that "

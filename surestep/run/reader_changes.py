@@ -7,7 +7,8 @@ stored description of the data gives way to the current one. The run goes on wit
 next checkpoint lists no reader changes, and is compared strictly again.
 
 The rows of the model's weights must keep their meaning. If the small GPT's characters have changed, its checkpoint is
-converted by checkpoint/vocabulary.py. A change of a classifier's labels is refused.
+converted by checkpoint/vocabulary.py. A classifier's labels keep their rows, also under corrected spellings. Any other
+change of them is refused.
 """
 
 import os
@@ -16,7 +17,7 @@ from pathlib import PurePath
 
 from ..checkpoint.vocabulary import VOCABULARY_TENSORS
 from ..messages import list_names
-from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS
+from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS, respell_numbering
 from ..storage.records import CheckpointState, Options, SpecRecord, TaskState
 
 # The keys of a run's identity that follow from the content of the training set, and not from an option.
@@ -39,7 +40,7 @@ class ReaderChanges:
         if not self._task_state:  # No built-in task has read the data.
             return False
         changes = stored["reader_changes"]
-        is_decoded_differently = "decoding" in changes and self._task_state.get("guessed encoding")
+        is_decoded_differently = "decoding" in changes and self._task_state.get("guessed encodings")
         if not (is_decoded_differently or "tokenization" in changes):
             return False
         return self._has_same_data_options(stored["config"])
@@ -79,7 +80,7 @@ class ReaderChanges:
 
     def find_label_mismatches(self, state: CheckpointState, identity: Mapping[str, object]) -> list[str]:
         """Return a reason to refuse the checkpoint if the rows of its head would now stand for other labels."""
-        saved = state["task"].get("numbering")
+        saved = respell_numbering(state, self._task_state)
         current = self._task_state.get("numbering")
         if self._has_labels and saved and current and saved != current and self.changes_training_set(state, identity):
             return [f"the labels were {list_names(saved, 8)} and are now {list_names(current, 8)}"]

@@ -15,6 +15,7 @@ import hashlib
 import itertools
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,7 @@ _UNRECORDED_DECISIONS: TaskState = {
     "trained tokens": [],
     "problem": "single_label",
 }
+_FORMAT_1_ENCODINGS = ("cp1252", "gb18030", "cp932", "cp949")
 _MAX_CHARACTER_TOKENIZER_BYTES = 1 << 20  # A larger tokenizer.json is a pretrained model's, and is slow to parse.
 
 
@@ -103,6 +105,23 @@ def _find_reader_changes(stored_task_state: Any) -> list[ReaderChange]:
     if stored_task_state.get("edition") == 2:
         return ["decoding"]
     return ["decoding", "tokenization"]
+
+
+def respell_numbering(state: CheckpointState, task_state: TaskState) -> list[str]:
+    """Return the labels or characters of the checkpoint `state`, as the encodings in today's `task_state` spell them.
+
+    Format 1 took every file for one of a few encodings, and so may have stored garbled ones.
+    """
+    stored = state["task"].get("numbering", [])
+    current = set(task_state.get("numbering", []))
+    if "decoding" not in state["reader_changes"] or current <= set(stored):
+        return stored
+    for old_encoding, new_encoding in itertools.product(_FORMAT_1_ENCODINGS, task_state.get("guessed encodings", [])):
+        with suppress(UnicodeError):
+            respelled = [label.encode(old_encoding).decode(new_encoding) for label in stored]
+            if current <= set(respelled):
+                return respelled
+    return stored
 
 
 def _migrate_task_state(stored: Any, config: Options) -> TaskState:

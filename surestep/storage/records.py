@@ -123,7 +123,7 @@ TaskState = TypedDict(
         "whole modules": list[str],  # The new modules, such as a head, that train in full beside an adapter.
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
-        "guessed encoding": bool,  # Whether a data file is not Unicode, so that chardet had to guess its encoding.
+        "guessed encodings": list[str],  # What chardet has chosen for the data files that are not Unicode.
         "drops invalid records": bool,  # Whether records that would be refused are left out, as after a migration.
         "date": str,  # The date that a chat template is told, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.

@@ -221,9 +221,10 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         self.sources = DataSources(
             paths, options.train_weights, self.columns, options.streaming, options.encoding, self.context.is_predict
         )
-        if any(source.has_guessed_encoding for source in self.sources.all):
+        guessed_encodings = {encoding for source in self.sources.all for encoding in source.guessed_encodings}
+        if guessed_encodings:
             # On a resume, this lets the engine tell another guess from a file that the user has edited.
-            self.context.task_state["guessed encoding"] = True
+            self.context.task_state["guessed encodings"] = sorted(guessed_encodings)
         self.create_readers()
 
         lora_settings = lora.settings_from_options(

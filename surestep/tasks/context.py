@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..config import Config
 from ..errors import SurestepError
 from ..messages import list_names
+from ..storage.migrate import respell_numbering
 from ..storage.records import CheckpointState, ModelUsage, TaskState
 
 if TYPE_CHECKING:
@@ -96,6 +97,8 @@ class TaskContext:
         may change its data, so it is refused here.
         """
         numbering = self.previous_state.get("numbering", names)
+        if self.checkpoint_state and "numbering" in self.previous_state:
+            numbering = respell_numbering(self.checkpoint_state, {**self.task_state, "numbering": names})
         unknown = sorted(set(names) - set(numbering))
         if unknown:
             if "forked_from" in self.checkpoint_state:

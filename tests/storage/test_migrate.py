@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import toys
 from command_lines import SMALL, refused, surestep
@@ -55,8 +56,21 @@ def train_as_format_1_did(work_dir, *flags):
 
 
 @pytest.mark.slow
-def test_a_small_gpt_goes_on_with_the_right_letters_and_says_so_once(tmp_path, said):
+def test_a_small_gpt_whose_letters_were_garbled_one_for_one_trains_on_as_it_would_have(tmp_path):
     (data := tmp_path / "a.txt").write_text("\n".join(LINES * 4), "cp1251")
+    flags = [*SMALL, "--train_data", data, "--sample_tokens", 0, "--lr_scheduler", "constant"]
+    train_as_format_1_did(tmp_path / "old", *flags)
+    surestep(*flags, "--work_dir", tmp_path / "old")
+    surestep(*flags, "--work_dir", tmp_path / "garbled", "--encoding", "cp1252")
+    assert toys.difference(toys.weights(tmp_path / "old"), toys.weights(tmp_path / "garbled")) == 0
+    right, garbled = (AutoTokenizer.from_pretrained(tmp_path / name / "final") for name in ("old", "garbled"))
+    assert right.encode(LINES[0]) == garbled.encode(LINES[0].encode("cp1251").decode("cp1252"))
+
+
+@pytest.mark.slow
+def test_a_small_gpt_goes_on_with_other_characters_and_says_so_once(tmp_path, said):
+    text = "".join(f"我的退款在哪里 {number}? 银行卡还没有收到.\n" for number in range(24))
+    (data := tmp_path / "a.txt").write_text(text * 4, "gbk")
     run, flags = tmp_path / "run", [*SMALL, "--train_data", data, "--sample_tokens", 0, "--lr_scheduler", "constant"]
     old_letters = train_as_format_1_did(run, *flags)["task"]["numbering"]
     old = dict(CheckpointTensors(shutil.copytree(run / "step_2", tmp_path / "before")))
@@ -64,7 +78,7 @@ def test_a_small_gpt_goes_on_with_the_right_letters_and_says_so_once(tmp_path, s
     surestep(*flags, "--work_dir", run, "--max_steps", 3)
     converted = CheckpointTensors(run / "step_2")
     new_letters = checkpoints.read_state(run / "step_3")["task"]["numbering"]
-    assert "Г" in new_letters and "Г" not in old_letters
+    assert "我" in new_letters and "我" not in old_letters
     for name, tensor in old.items():
         if "embed_tokens" not in name and "lm_head" not in name:
             assert torch.equal(converted[name], tensor)
@@ -78,7 +92,7 @@ def test_a_small_gpt_goes_on_with_the_right_letters_and_says_so_once(tmp_path, s
 
     surestep(*flags, "--work_dir", run, "--max_steps", 4)
     assert sum(OLDER in message for message in said) == 1 and toys.status(run)["step"] == 4
-    data.write_text("\n".join(LINES * 5), "cp1251")
+    data.write_text(text * 5, "gbk")
     with refused("Cannot resume"):  # From its first new checkpoint on, the run is compared strictly again.
         surestep(*flags, "--work_dir", run, "--max_steps", 5)
 
@@ -98,6 +112,20 @@ def test_a_preference_run_scores_its_reference_again_on_the_new_tokens(tmp_path,
     )
     assert fresh.isfinite().all() and torch.equal(resumed, fresh)
     assert sum(OLDER in message for message in said) == 1
+
+
+@pytest.mark.slow
+def test_a_classifiers_garbled_labels_get_their_spelling_and_keep_their_rows(tmp_path, tiny_models):
+    labels = ["ёлка", "возврат", "other"]  # Read as Windows-1252, the first sorts before the second.
+    rows = "".join(f"{line},{labels[number % 3]}\n" for number, line in enumerate(LINES))
+    (data := tmp_path / "a.csv").write_text("text,label\n" + rows, "cp1251")
+    flags = ["--task", "classification", "--model", tiny_models / "bert", "--train_data", data, "--log_to", "none"]
+    flags += ["--batch_size", 2]
+    garbled = train_as_format_1_did(tmp_path / "run", *flags)["task"]["numbering"]
+    for steps in (3, 4):
+        surestep(*flags, "--work_dir", tmp_path / "run", "--max_steps", steps)
+    exported = json.loads((tmp_path / "run/final/config.json").read_text())["id2label"]
+    assert list(exported.values()) == [label.encode("cp1252").decode("cp1251") for label in garbled] != sorted(labels)
 
 
 @pytest.mark.slow

@@ -46,11 +46,11 @@ def _texts_in(record: Record, reader: CausalLMReader) -> list[str]:
 
 
 def create_tokenizer(characters: Iterable[str]) -> "PreTrainedTokenizerBase":
-    """Return a tokenizer with one token for each character."""
+    """Return a tokenizer with one token for each of these distinct `characters`, in their order."""
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
-    tokens = [END_TOKEN, UNKNOWN_TOKEN, *sorted(set(characters))]
+    tokens = [END_TOKEN, UNKNOWN_TOKEN, *characters]
     vocabulary = {token: token_id for token_id, token in enumerate(tokens)}
     # BPE without any merges leaves each character as a token of its own.
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN_TOKEN))

@@ -29,7 +29,7 @@ class Numbering(NamedTuple):
 
     Attributes:
         names: For each row, the label as the data writes it.
-        exported: For each row, the label as the model's `id2label` names it.
+        exported_names: For each row, the label as the model's `id2label` names it.
         aliases: Further spellings that the data may use, each with the exported name that it stands for.
     """
 
