@@ -67,7 +67,7 @@ def by_surestep(path, tokenizer, has_labels):
         made = encoder.CausalLMEncoder(tokenizer, formats.CausalLMReader(None, None, None, None), 1024, "keep_start")
         return load_or_tokenize(DataSource(str(path), "train_data", formats.CAUSAL_LM_COLUMNS), made)
     source, read = DataSource(str(path), "train_data", CLASSIFICATION_COLUMNS), ClassificationReader(None, None)
-    names = LabelSurvey({source: read}).names(SINGLE_LABEL)
+    names = LabelSurvey({source: read}).label_names(SINGLE_LABEL)
     return load_or_tokenize(
         source, examples.ClassificationEncoder(tokenizer, read, SingleLabel(Numbering(names, names)), 512, "keep_start")
     )

@@ -204,7 +204,7 @@ class StepRunner:
     def probe(self, step: Step, train_step: Callable[[Step], None], shrink: float = 1.0) -> dict[str, float]:
         """Run `train_step` on `step` but drop its update, and return its losses and gradient norms, finite or not.
 
-        The gradient is divided by `gradient_divisor`, and the losses are not. The run's own meter and requests see
+        The gradient is divided by `shrink`, and the losses are not. The run's own meter and requests see
         nothing of this step. All ranks call it together.
         """
         saved_parts = self.meter, self.accepts_norm, self.step
