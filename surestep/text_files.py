@@ -114,10 +114,10 @@ def _detect_encoding(path: Path, head: bytes) -> str | None:
     # chardet judges by the start of what it gets, so a long start in ASCII is left off, in whole UTF-32 code units.
     first_non_ascii = None if head.isascii() else re.search(rb"[\x80-\xff]", head)
     start = max(0, first_non_ascii.start() - 1024) // 4 * 4 if first_non_ascii else 0
-    encoding = chardet.detect(head[start:], max_bytes=_HEAD_BYTES, compat_names=False)["encoding"]
+    encoding = chardet.detect(head[start:], max_bytes=_HEAD_BYTES, compat_names=False, prefer_superset=True)["encoding"]
     if encoding is None and bytes(64) in head:
         raise SurestepError(f"{path} holds binary data, not text. Give a text file saved as UTF-8.")
-    return None if encoding == "ascii" else encoding
+    return encoding if first_non_ascii or (encoding or "").startswith("utf") else None
 
 
 def _quote_non_ascii_line(head: bytes, encoding: str) -> str:

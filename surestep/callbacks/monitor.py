@@ -114,7 +114,7 @@ class BestModel(Observer):
     def on_train_start(self, trainer: "Trainer") -> None:
         step = trainer.train_state["step"]
         best = self._best_so_far
-        if best and (best["monitor"] != self.monitor.key or best["step"] > step):
+        if best and (best["monitor"] != self.monitor.key or best["step"] > step or trainer.run.has_reread_data):
             self._best_so_far = None
 
         record = trainer.run.export_record("best")
@@ -202,6 +202,11 @@ class PatienceCounter(Callback):
         self.best: float | None = None
         self.bad_count = 0
 
+    def on_train_start(self, trainer: "Trainer") -> None:
+        if trainer.run.has_reread_data:  # The earlier values were measured on other data.
+            self.best = None
+            self.bad_count = 0
+
     def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
         value = self.monitor.read(figures)
         if value is None:
@@ -230,6 +235,7 @@ class EarlyStop(PatienceCounter):
     """Finishes the run when the monitored metric has failed to improve `patience` times in a row."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
+        super().on_train_start(trainer)
         self.check_patience(trainer)  # A run that ran out of patience stays stopped, unless its patience was raised.
 
     def check_patience(self, trainer: "Trainer") -> None:

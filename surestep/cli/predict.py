@@ -12,6 +12,7 @@ from pathlib import Path
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..storage.migrate import refuse_ambiguous_decoding
 from ..tasks.predict import RECORDS_PER_CHUNK, Predictor
 from ..tasks.readers.folders import FORMAT_BY_SUFFIX, data_suffix, find_paths
 from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore_columns
@@ -52,6 +53,9 @@ def predict(request: Request) -> None:
         )
     predictor = predict_fn if isinstance(predict_fn, Predictor) else None
     source = _open_input(request, predictor)
+    usage = trainer.runtime.task_state.get("use", {})
+    if usage.get("older_decoding") and not request.task_options.get("encoding"):
+        refuse_ambiguous_decoding(source.name, source.encodings)
     output_path = _choose_output_path(command, source, trainer.work_dir)
     output = PredictionFile(output_path, _resolve_input_name(str(command.predict)))
 

@@ -145,21 +145,20 @@ def _locate_usage(location: object) -> tuple[ModelUsage, Path]:
     if not location or not path.is_dir():
         return {}, path
 
-    usage = _read_record(path / checkpoints.EXPORT_RECORD_FILE).get("use")
-    if usage:
-        return usage, path / checkpoints.EXPORT_RECORD_FILE
+    # `_read_record` checks a file's types, and the reader after it migrates the record.
+    if _read_record(path / checkpoints.EXPORT_RECORD_FILE).get("use"):
+        return read_export_record(path)["use"], path / checkpoints.EXPORT_RECORD_FILE
 
     checkpoint = path if checkpoints.read_state(path) else _find_newest_checkpoint(path)
     state = _read_record(checkpoint / checkpoints.STATE_FILE) if checkpoints.read_state(checkpoint) else {}
-    usage = (state.get("task") or {}).get("use")
-    if usage:
-        return usage, checkpoint / checkpoints.STATE_FILE
+    if (state.get("task") or {}).get("use"):
+        return checkpoints.read_state(checkpoint)["task"]["use"], checkpoint / checkpoints.STATE_FILE
 
     for folder in (path, path / "best", path / "final"):
         file = folder / "config.json"
         id2label = read_json(file).get("id2label")
         if id2label:
-            if not isinstance(id2label, dict) or not all(index.lstrip("-").isdecimal() for index in id2label):
+            if not isinstance(id2label, dict) or not all(index.removeprefix("-").isdecimal() for index in id2label):
                 raise _malformed_error(file, "id2label should map numbers to labels")
             return {"exported": [id2label[index] for index in sorted(id2label, key=int)]}, file
     return {}, path

@@ -5,6 +5,7 @@ equally many micro-batches, because forward and backward passes can hold collect
 dummy batches: valid batches that it runs at weight 0.
 """
 
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -17,7 +18,7 @@ from ..errors import SurestepError
 # A rank without a micro-batch does not know how many weights there are, so the message has a fixed number of slots.
 _WEIGHT_SLOTS = 30
 # The columns of one rank's message. The weights take all from the last one on.
-_REQUESTS, _MICRO_BATCH_COUNT, _NEEDS_ORDER, _FIRST_WEIGHT = range(4)
+_REQUESTS, _MICRO_BATCH_COUNT, _NEEDS_ORDER, _KEYS_HASH, _FIRST_WEIGHT = range(5)
 
 
 def sum_weights(all_weights: Sequence[LossWeights]) -> LossWeights:
@@ -50,7 +51,11 @@ class StepExchange:
         as dummies. `local_totals` is the sum of the real ones' weights.
         """
         needs_order = self._bitwise and _order_matters(step.micro_batches)
-        messages = self._ranks.exchange([requests, len(real), needs_order, *_fill_slots(local_totals)])
+        keys_hash = zlib.crc32("\n".join(local_totals).encode())
+        messages = self._ranks.exchange([requests, len(real), needs_order, keys_hash, *_fill_slots(local_totals)])
+        # The weights are summed by position, which needs the same keys on every rank that has a real micro-batch.
+        if len({message[_KEYS_HASH] for message in messages if message[_MICRO_BATCH_COUNT]}) > 1:
+            sum_weights([totals for totals in self._ranks.gather(local_totals) if totals])  # It raises the error.
         for message in messages:
             requests |= int(message[_REQUESTS])
         counts = [int(message[_MICRO_BATCH_COUNT]) for message in messages]

@@ -91,8 +91,11 @@ class Updater:
                 scheduler.step()
 
     def reapply_settings(self) -> None:
-        """Give the groups this launch's settings again, after a checkpoint has overwritten them with its own."""
-        learning_rates = iter(self.scheduler.get_last_lr())
+        """Restore the configured hyperparameters, which loading a checkpoint has overwritten.
+
+        The learning rate comes from the scheduler, unless that is a user's object which has only `step()`.
+        """
+        learning_rates = iter(self.scheduler.get_last_lr() if hasattr(self.scheduler, "get_last_lr") else [])
         for group, settings in zip(self.optimizer.param_groups, self.initial_settings, strict=True):
             group.update(settings, lr=next(learning_rates, settings["lr"]))
 

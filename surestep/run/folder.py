@@ -67,6 +67,8 @@ class RunFolder:
         self.is_training = False  # Whether `train()` is running.
         # Whether the next `train()` archives the directory's run. A restarted job must not archive its own.
         self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
+        # Whether this launch has resumed a migrated run whose files now read differently. See reader_changes.py.
+        self.has_reread_data = False
         self.last_checkpoint: Path | None = None
         self.post_save_jobs = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []

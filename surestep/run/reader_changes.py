@@ -40,7 +40,8 @@ class ReaderChanges:
         if not self._task_state:  # No built-in task has read the data.
             return False
         changes = stored["reader_changes"]
-        is_decoded_differently = "decoding" in changes and self._task_state.get("guessed encodings")
+        was_guessed = not stored["config"].get("encoding")
+        is_decoded_differently = "decoding" in changes and was_guessed and self._task_state.get("encodings")
         if not (is_decoded_differently or "tokenization" in changes):
             return False
         return self._has_same_data_options(stored["config"])
@@ -48,6 +49,8 @@ class ReaderChanges:
     def _has_same_data_options(self, saved: Options) -> bool:
         current = self._options
         shared = saved.keys() & current.keys()
+        if not saved.get("encoding"):  # The user may now name the encoding that was guessed wrong.
+            shared.discard("encoding")
         if any(saved[name] != current[name] for name in shared.intersection(DATA_OPTIONS)):
             return False
         return all(_is_same_or_moved(saved[name], current[name]) for name in shared.intersection(DATA_PATH_OPTIONS))
@@ -68,6 +71,16 @@ class ReaderChanges:
     def changes_training_set(self, state: CheckpointState, identity: Mapping[str, object]) -> bool:
         """Return whether reader changes have given the checkpoint's run another training set."""
         return self.apply_to(state) and any(state["identity"].get(key) != identity.get(key) for key in _CONTENT_KEYS)
+
+    def changes_any_data(
+        self, state: CheckpointState, identity: Mapping[str, object], eval_fingerprints: Mapping[str, str]
+    ) -> bool:
+        """Return whether reader changes affect the run's training or validation set, or the spelling of its labels."""
+        if not self.apply_to(state):
+            return False
+        numbering = self._task_state.get("numbering")
+        is_respelled = bool(numbering) and state["task"].get("numbering", numbering) != numbering
+        return is_respelled or state["eval_data"] != eval_fingerprints or self.changes_training_set(state, identity)
 
     def changes_characters(self, state: CheckpointState, identity: Mapping[str, object]) -> bool:
         """Return whether the model is the small GPT, and reader changes have given it another vocabulary."""

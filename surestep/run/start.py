@@ -102,11 +102,12 @@ class RunInitializer:
             self.spec.conditions.report(is_new_run=not plan.source)
             state: CheckpointState = checkpoints.read_state(plan.source) if plan.source else {}
             self._warn_of_useless_skips(plan, state)
+            folder.has_reread_data = self._rereads_data(plan, state)
             if plan.source:
                 self._report_changes(plan, state)
-                if state["reader_changes"]:
+                if folder.has_reread_data:
                     ranks.gather(None)  # Every rank has read the checkpoint's state before it may be replaced.
-                    plan = ranks.on_rank0(lambda: self._convert_vocabulary(plan, state))
+                    plan = ranks.on_rank0(lambda: self._adapt_to_reread_data(plan, state))
             yield plan
 
     # Before anything changes
@@ -196,15 +197,24 @@ class RunInitializer:
             details["started_in"] = str(Path.cwd())
         return redact(details)
 
-    def _convert_vocabulary(self, plan: ResumePlan, state: CheckpointState) -> ResumePlan:
-        """Convert the checkpoint if reader changes have changed the small GPT's characters. Return the plan for it."""
+    def _rereads_data(self, plan: ResumePlan, state: CheckpointState) -> bool:
+        """Return whether the launch trains a migrated run further, on files that now read differently."""
+        if not plan.source or plan.stays_finished:
+            return False
+        spec = self.spec
+        return spec.reader_changes.changes_any_data(state, spec.identity(), spec.eval_fingerprints())
+
+    def _adapt_to_reread_data(self, plan: ResumePlan, state: CheckpointState) -> ResumePlan:
+        """Archive a migrated run's best/, and convert a checkpoint whose vocabulary has changed. Return the plan."""
         assert plan.source is not None
-        if not self.spec.reader_changes.changes_characters(state, self.spec.identity()):
-            return plan
-        target = self.folder.path / (plan.source.name if plan.is_own_checkpoint else f"step_{plan.step}")
-        characters = self.folder.launch.task_state["numbering"]
-        vocabulary.convert_checkpoint(self.spec.backend, plan.source, target, characters, plan.lineage)
-        return replace(plan, source=target, is_own_checkpoint=True)
+        if self.spec.reader_changes.changes_characters(state, self.spec.identity()):
+            target = self.folder.path / (plan.source.name if plan.is_own_checkpoint else f"step_{plan.step}")
+            characters = self.folder.launch.task_state["numbering"]
+            vocabulary.convert_checkpoint(self.spec.backend, plan.source, target, characters, plan.lineage)
+            plan = replace(plan, source=target, is_own_checkpoint=True)
+        if (self.folder.path / "best").exists():  # It was trained on the old data, and chosen by it.
+            checkpoints.archive(self.folder.path / "best")
+        return plan
 
     # Messages
 
@@ -230,9 +240,9 @@ class RunInitializer:
             log.info(f"Changed since the checkpoint: {'; '.join(changed_options)}.")
         if plan.stays_finished:
             return
-        if self.spec.reader_changes.apply_to(state):
+        if self.folder.has_reread_data:
             self._warn_of_reader_changes(plan, state)
-        else:
+        elif not self.spec.reader_changes.apply_to(state):
             self._warn_of_changed_data(plan, state)
         total_steps = self.spec.data_pipeline.total_steps
         if plan.step > total_steps:
@@ -240,10 +250,6 @@ class RunInitializer:
 
     def _warn_of_reader_changes(self, plan: ResumePlan, state: CheckpointState) -> None:
         spec = self.spec
-        has_other_training_set = spec.reader_changes.changes_training_set(state, spec.identity())
-        has_other_validation_set = state["eval_data"] != spec.eval_fingerprints()
-        if not (has_other_training_set or has_other_validation_set):
-            return
         message = (
             f"An older surestep wrote {plan.source}, and made other records, tokens or splits of its files than this "
             f"one does, unless the files have changed. From step {plan.step + 1} on, the run uses the data as it is "
@@ -251,9 +257,7 @@ class RunInitializer:
         )
         if state["total_steps"] != spec.data_pipeline.total_steps:
             message += f" It has {spec.data_pipeline.total_steps} steps in place of {state['total_steps']}."
-        if has_other_validation_set:
-            message += " best/ and patience compare with the metrics of the old validation data."
-        log.warning(message)
+        log.warning(f"{message} best/ and patience start afresh.")
 
     def _warn_of_changed_data(self, plan: ResumePlan, state: CheckpointState) -> None:
         spec = self.spec

@@ -15,6 +15,7 @@ import hashlib
 import itertools
 import json
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,7 @@ def respell_numbering(state: CheckpointState, task_state: TaskState) -> list[str
     current = set(task_state.get("numbering", []))
     if "decoding" not in state["reader_changes"] or current <= set(stored):
         return stored
-    for old_encoding, new_encoding in itertools.product(_FORMAT_1_ENCODINGS, task_state.get("guessed encodings", [])):
+    for old_encoding, new_encoding in itertools.product(_FORMAT_1_ENCODINGS, task_state.get("encodings", [])):
         with suppress(UnicodeError):
             respelled = [label.encode(old_encoding).decode(new_encoding) for label in stored]
             if current <= set(respelled):
@@ -130,6 +131,8 @@ def _migrate_task_state(stored: Any, config: Options) -> TaskState:
     task_state = _UNRECORDED_DECISIONS | stored
     if "tokenization" in _find_reader_changes(stored):  # The run may have trained on records that are refused now.
         task_state["drops invalid records"] = True
+    if task_state.get("use"):
+        task_state["use"] = task_state["use"] | {"older_decoding": True}
     for key in ("edition", "own numbering", "router loss"):
         task_state.pop(key, None)
     return task_state
@@ -313,6 +316,22 @@ def _guess_given_options(config: Options) -> Options:
 
 
 def migrate_export_record(stored: Any, place: Path | str) -> ExportRecord:
-    """Return the surestep.json `stored` in the current format. All keys that format 1 may lack are still optional."""
+    """Return the surestep.json `stored` in the current format."""
     check_format(stored, place)
-    return stored | {"format": FORMAT} if stored.get("format") == 1 else stored
+    if stored.get("format") != 1:
+        return stored
+    record = stored | {"format": FORMAT}
+    if record.get("use") and isinstance(record["use"], dict):
+        record["use"] = record["use"] | {"older_decoding": True}
+    return record
+
+
+def refuse_ambiguous_decoding(source_name: str, guessed_encodings: Collection[str]) -> None:
+    """Refuse to give a model of format 1 a file that is now decoded differently. Only the user knows which is right."""
+    for encoding in sorted(set(guessed_encodings).difference(_FORMAT_1_ENCODINGS)):
+        raise SurestepError(
+            f"{source_name} is in {encoding}, which the older surestep that trained this model took for cp1252 unless "
+            f"it was told. If the model was trained on Unicode files or with --encoding, give --encoding {encoding}. "
+            "If it was trained on such a file as this, it has learned the garbled text: give --encoding cp1252, or "
+            "better, train it again."
+        )

@@ -109,6 +109,7 @@ class ModelUsage(TypedDict, total=False):
     answers: StateDict  # For language models: the form of the prompts and answers in the training data.
     stops: list[int]  # For language models: the ids of the tokens that end a generation.
     reference: StateDict  # For preference training: a few log-probabilities that identify the reference model.
+    older_decoding: bool  # Only in a migrated record: the model may have been trained on garbled text.
 
 
 # The decisions that a built-in task keeps for the whole run. Each task writes only its own keys.
@@ -123,7 +124,7 @@ TaskState = TypedDict(
         "whole modules": list[str],  # The new modules, such as a head, that train in full beside an adapter.
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
-        "guessed encodings": list[str],  # What chardet has chosen for the data files that are not Unicode.
+        "encodings": list[str],  # Those of the data files that are not Unicode.
         "drops invalid records": bool,  # Whether records that would be refused are left out, as after a migration.
         "date": str,  # The date that a chat template is told, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.

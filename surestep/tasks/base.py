@@ -18,6 +18,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, Literal, TypeVar
 
 from ..config.types import VERBATIM, ListOf, PathOrUrl, PositiveFloat, PositiveInt, Ratio, TextList, normalize_choice
+from ..storage.migrate import refuse_ambiguous_decoding
 from ..user_types import Dataset
 from . import Task
 from .context import TaskContext
@@ -221,10 +222,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         self.sources = DataSources(
             paths, options.train_weights, self.columns, options.streaming, options.encoding, self.context.is_predict
         )
-        guessed_encodings = {encoding for source in self.sources.all for encoding in source.guessed_encodings}
-        if guessed_encodings:
-            # On a resume, this lets the engine tell another guess from a file that the user has edited.
-            self.context.task_state["guessed encodings"] = sorted(guessed_encodings)
+        self._record_encodings()
         self.create_readers()
 
         lora_settings = lora.settings_from_options(
@@ -250,6 +248,18 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         if options.push_to_hub:
             task.callbacks = [*task.callbacks, PushToHub(options.push_to_hub)]
         return task
+
+    def _record_encodings(self) -> None:
+        """Record how the files are decoded, so that a resume can tell another decoding from an edited file."""
+        context = self.context
+        encodings = {encoding for source in self.sources.all for encoding in source.encodings}
+        if encodings:
+            context.task_state["encodings"] = sorted(encodings)
+        if context.usage.get("older_decoding"):
+            context.record_usage("older_decoding", True)  # `--predict` checks its input by this.
+            if not context.is_predict and not self.options.encoding:
+                for source in self.sources.all:
+                    refuse_ambiguous_decoding(source.name, source.encodings)
 
     def _resize_embedding(self) -> None:
         """Give the embedding a row for each token that the data has or that the options have added."""

@@ -17,6 +17,7 @@ from surestep.storage.run_directory import read_export_record, read_run_record
 from surestep.storage.shards import CheckpointTensors
 
 OLDER = "An older surestep wrote"
+LABELS = ["ёлка", "возврат", "other"]  # Read as Windows-1252, the first sorts before the second.
 LINES = [f"Где мой возврат номер {number}? Карта всё ещё не пришла." for number in range(24)]
 
 
@@ -52,6 +53,8 @@ def train_as_format_1_did(work_dir, *flags):
         del state[key]
     (work_dir / "step_2/state.json").unlink()
     checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": state["task"] | {"edition": 2}})
+    for export in work_dir.glob("*/surestep.json"):
+        export.write_text(json.dumps(json.loads(export.read_text()) | {"format": 1}))
     return state
 
 
@@ -114,18 +117,43 @@ def test_a_preference_run_scores_its_reference_again_on_the_new_tokens(tmp_path,
     assert sum(OLDER in message for message in said) == 1
 
 
-@pytest.mark.slow
-def test_a_classifiers_garbled_labels_get_their_spelling_and_keep_their_rows(tmp_path, tiny_models):
-    labels = ["ёлка", "возврат", "other"]  # Read as Windows-1252, the first sorts before the second.
-    rows = "".join(f"{line},{labels[number % 3]}\n" for number, line in enumerate(LINES))
-    (data := tmp_path / "a.csv").write_text("text,label\n" + rows, "cp1251")
+def classifier_flags(folder, tiny_models):
+    rows = "".join(f"{line},{LABELS[number % 3]}\n" for number, line in enumerate(LINES))
+    (data := folder / "a.csv").write_text("text,label\n" + rows, "cp1251")
     flags = ["--task", "classification", "--model", tiny_models / "bert", "--train_data", data, "--log_to", "none"]
-    flags += ["--batch_size", 2]
+    return [*flags, "--batch_size", 2, "--val_share", 0.25]
+
+
+@pytest.mark.slow
+def test_an_older_model_is_not_given_a_file_that_it_may_have_learned_garbled(tmp_path, tiny_models):
+    train_as_format_1_did(run := tmp_path / "run", *classifier_flags(tmp_path, tiny_models))
+    data = tmp_path / "a.csv"
+    for command in (
+        ["--work_dir", run, "--predict", data],
+        ["--model", run / "best", "--predict", data, "--predict_to", tmp_path / "out.csv"],
+        [*classifier_flags(tmp_path, tiny_models), "--work_dir", run, "--eval_only"],
+    ):
+        with refused("give --encoding cp1251.*give --encoding cp1252"):
+            surestep(*command)
+        surestep(*command, "--encoding", "cp1252")
+    (western := tmp_path / "b.csv").write_text("text\n" + "Où est ma carte ? Elle a été commandée hier\n" * 9, "cp1252")
+    surestep("--work_dir", run, "--predict", western)
+    assert "Où est" in (run / "predictions/b.csv").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", [[], ["--encoding", "cp1251"]], ids=["guessed", "named"])
+def test_a_classifiers_garbled_labels_get_their_spelling_and_keep_their_rows(tmp_path, tiny_models, encoding):
+    flags = classifier_flags(tmp_path, tiny_models)
     garbled = train_as_format_1_did(tmp_path / "run", *flags)["task"]["numbering"]
     for steps in (3, 4):
-        surestep(*flags, "--work_dir", tmp_path / "run", "--max_steps", steps)
-    exported = json.loads((tmp_path / "run/final/config.json").read_text())["id2label"]
-    assert list(exported.values()) == [label.encode("cp1252").decode("cp1251") for label in garbled] != sorted(labels)
+        surestep(*flags, *encoding, "--work_dir", tmp_path / "run", "--max_steps", steps, "--lr", 0.3)
+    right = [label.encode("cp1252").decode("cp1251") for label in garbled]
+    for export in ("final", "best"):  # With that learning rate, the old best/ has the lowest loss.
+        exported = json.loads((tmp_path / "run" / export / "config.json").read_text())["id2label"]
+        assert list(exported.values()) == right != sorted(LABELS)
+    assert toys.record(tmp_path / "run", "set_aside_best")["step"] == 2
+    surestep("--work_dir", tmp_path / "run", "--predict", tmp_path / "a.csv")
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ class DataSource:
         self.dataset: Dataset | None = None  # It is set if the records come from the `datasets` library.
         self.other_splits: dict[str, str] = {}  # The other splits in the same folder, as in {"test": "data:test"}.
         self.warnings = DataWarnings()  # The warnings of the latest pass over the records.
-        self.guessed_encodings: set[str] = set()  # What chardet has chosen for the files that are not Unicode.
+        self.encodings: set[str] = set()  # Those of the files that are not Unicode.
         self._known_columns = known_columns
         self._split = _SPLIT_BY_OPTION[option]
         self._is_predict = is_predict or option == "predict"
@@ -256,8 +256,8 @@ class DataSource:
         """Find the file's encoding and layout. An error near its start is raised now."""
         text_file = replace(TextFile.inspect(path, encoding), advice=_ENCODING_ADVICE)
         self._text_files[path] = text_file
-        if not encoding and not text_file.encoding.startswith("utf"):
-            self.guessed_encodings.add(text_file.encoding)
+        if not text_file.encoding.startswith("utf"):
+            self.encodings.add(text_file.encoding)
         file_format = self._format_of(path)
         may_be_conll = CONLL in self._known_columns and data_suffix(path) == ".tsv"
         with text_file.open() as file:
