@@ -16,10 +16,10 @@ from transformers import AutoTokenizer
 from surestep.messages import terminal
 from surestep.tasks.causal_lm import encoder, formats
 from surestep.tasks.classification import examples
-from surestep.tasks.classification.labels import LabelSurvey
+from surestep.tasks.classification.labels import LabelStats
 from surestep.tasks.classification.problems import SINGLE_LABEL, SingleLabel
 from surestep.tasks.classification.records import CLASSIFICATION_COLUMNS, ClassificationReader
-from surestep.tasks.models.heads import Numbering
+from surestep.tasks.models.heads import LabelMap
 from surestep.tasks.readers.source import DataSource
 from surestep.tasks.text.token_cache import load_or_tokenize
 
@@ -67,9 +67,9 @@ def by_surestep(path, tokenizer, has_labels):
         made = encoder.CausalLMEncoder(tokenizer, formats.CausalLMReader(None, None, None, None), 1024, "keep_start")
         return load_or_tokenize(DataSource(str(path), "train_data", formats.CAUSAL_LM_COLUMNS), made)
     source, read = DataSource(str(path), "train_data", CLASSIFICATION_COLUMNS), ClassificationReader(None, None)
-    names = LabelSurvey({source: read}).label_names(SINGLE_LABEL)
+    names = LabelStats({source: read}).label_names(SINGLE_LABEL)
     return load_or_tokenize(
-        source, examples.ClassificationEncoder(tokenizer, read, SingleLabel(Numbering(names, names)), 512, "keep_start")
+        source, examples.ClassificationEncoder(tokenizer, read, SingleLabel(LabelMap(names, names)), 512, "keep_start")
     )
 
 

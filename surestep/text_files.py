@@ -114,7 +114,12 @@ def _detect_encoding(path: Path, head: bytes) -> str | None:
     # chardet judges by the start of what it gets, so a long start in ASCII is left off, in whole UTF-32 code units.
     first_non_ascii = None if head.isascii() else re.search(rb"[\x80-\xff]", head)
     start = max(0, first_non_ascii.start() - 1024) // 4 * 4 if first_non_ascii else 0
-    encoding = chardet.detect(head[start:], max_bytes=_HEAD_BYTES, compat_names=False, prefer_superset=True)["encoding"]
+    # The code pages of DOS, classic Mac OS and mainframes are left out. Short Western files would be taken for them.
+    eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
+    guess = chardet.detect(
+        head[start:], encoding_era=eras, max_bytes=_HEAD_BYTES, compat_names=False, prefer_superset=True
+    )
+    encoding = guess["encoding"]
     if encoding is None and bytes(64) in head:
         raise SurestepError(f"{path} holds binary data, not text. Give a text file saved as UTF-8.")
     return encoding if first_non_ascii or (encoding or "").startswith("utf") else None

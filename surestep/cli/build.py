@@ -26,11 +26,11 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import Launch, Ranks, read_stored_run
 from ..replay.scratch import scratch_directory
-from ..storage.records import CheckpointState, ModelUsage, RunRecord
+from ..storage.records import CheckpointState, InferenceConfig, RunRecord
 from ..tasks import Task
 from ..tasks.context import TaskContext
 from .flags import Request
-from .stored_options import USAGE_OPTIONS, read_usage
+from .stored_options import INFERENCE_OPTIONS, read_inference_config
 from .task_function import (
     BUILT_IN_TASKS,
     check_stored_run,
@@ -53,7 +53,7 @@ def build_task_and_trainer(request: Request, edit_callbacks: CallbackEditor = li
     launch = replace(
         Launch.start(request.config),
         task={"task": request.command.task, **request.task_options},
-        task_file=inspect.getsourcefile(request.task_function),
+        task_file=inspect.getsourcefile(inspect.unwrap(request.task_function)),
         given_options=request.given_options,
     )
     config = launch.options.config
@@ -146,19 +146,21 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
         fsdp_ranks=launch.ranks if config.fsdp and not launch.is_user_code else None,
     )
     if is_eval and not launch.is_user_code:
-        context.usage = _find_usage(context, request.task_options.get("model"))
+        context.inference_config = _find_inference_config(context, request.task_options.get("model"))
     if command.task in BUILT_IN_TASKS:
-        context.record_usage("options", {name: launch.task[name] for name in USAGE_OPTIONS if name in launch.task})
+        context.record_for_inference(
+            "options", {name: launch.task[name] for name in INFERENCE_OPTIONS if name in launch.task}
+        )
     return context
 
 
-def _find_usage(context: TaskContext, model: object) -> ModelUsage:
+def _find_inference_config(context: TaskContext, model: object) -> InferenceConfig:
     """Return the usage of the weights that are evaluated: those at `--eval_only`'s path, the run's, or `--model`."""
     task_state = context.checkpoint_state.get("task") or {}
-    run_usage = task_state.get("use") or read_usage(context.config.work_dir)
+    run_usage = task_state.get("use") or read_inference_config(context.config.work_dir)
     if context.eval_path:
-        return read_usage(context.eval_path)
-    return run_usage if context.checkpoint_state else read_usage(model)
+        return read_inference_config(context.eval_path)
+    return run_usage if context.checkpoint_state else read_inference_config(model)
 
 
 # Trainers that leave nothing behind

@@ -84,8 +84,22 @@ def build_request(
         if value and name not in ("task", "config", "dry_run"):
             raise SurestepError(f"--{name} does not go with this command. Give it to train.py, with --work_dir.")
     request.config = request.config.changed({"work_dir": work_dir})
-    request.stored_config = launch["config"] if launch else {}
+    if launch:
+        request.stored_config = launch["config"]
+        _check_renamed_parameters(request, launch)
     return request
+
+
+def _check_renamed_parameters(request: Request, launch: LaunchRecord) -> None:
+    """Refuse to lose a value that the task had under an engine option's name, once its parameter has been renamed."""
+    lost = [name for name in find_unshared_options(launch["config"]) if name in launch["asked"]]
+    new_parameters = [name for name in request.task_options if name not in launch["config"]]
+    if lost and new_parameters and not request.given_options.keys() & new_parameters:
+        value = launch["asked"][lost[0]]
+        raise SurestepError(
+            f"The run gave its task {lost[0]}={value}, and that name now belongs to the engine. Give the value under "
+            f"the parameter's new name, as in --{new_parameters[0]} {value}."
+        )
 
 
 def build_training_request(

@@ -21,13 +21,13 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints
 from ..storage.files import read_json
-from ..storage.records import ModelUsage
+from ..storage.records import InferenceConfig
 from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record
 
 log = WrappedLogger(__name__)
 
 # The options that say how a trained model's inputs are encoded and its outputs are read. An export keeps them.
-USAGE_OPTIONS = (
+INFERENCE_OPTIONS = (
     "task", "max_length", "max_target_length", "truncation", "text_column", "label_column", "prompt_column",
     "completion_column", "source_column", "target_column", "chosen_column", "rejected_column", "separator", "as_chat",
     "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma",
@@ -65,13 +65,13 @@ def load_model_options(user_options: Mapping[str, object], built_in_tasks: Colle
     return replace(unchecked, defaults=filter_options(unchecked.defaults, unchecked.file, user_options, built_in_tasks))
 
 
-def read_usage(location: object) -> ModelUsage:
+def read_inference_config(location: object) -> InferenceConfig:
     """Return what is needed to use the model in an export, a checkpoint or a run directory.
 
     A folder with no such record gives at most the labels in its config.json. Anything that is not a folder, such as
     None or the name of a model on the Hub, gives nothing.
     """
-    return _locate_usage(location)[0]
+    return _locate_inference_config(location)[0]
 
 
 # Finding the stored options
@@ -116,7 +116,7 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
     overrides: dict[str, object] = {"test_data": None, "push_to_hub": None}
     # The training data is still needed if the run has recorded no usage, and for the small GPT, which has no `model`
     # and takes its vocabulary from the data.
-    if "options" in read_usage(work_dir) and stored.get("model"):
+    if "options" in read_inference_config(work_dir) and stored.get("model"):
         overrides |= dict.fromkeys(_DATA_OPTIONS, None) | dict.fromkeys(_DATA_SWITCHES, False)
         defaults.pop("val_share", None)
     return ModelOptions(defaults, overrides, work_dir / RUN_FILE)
@@ -125,7 +125,7 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
 def _read_export_options(user_options: Mapping[str, object]) -> ModelOptions:
     """Return the options that are stored with the weights at the path of `--eval_only`, or else of `--model`."""
     eval_only = parse_bool_or_text(user_options.get("eval_only"))
-    usage, file = _locate_usage(eval_only if isinstance(eval_only, str) else user_options.get("model"))
+    usage, file = _locate_inference_config(eval_only if isinstance(eval_only, str) else user_options.get("model"))
     options = usage.get("options", {})
     if options and "task" not in options:
         raise _malformed_error(file, "its options name no task")
@@ -139,8 +139,8 @@ def _read_export_options(user_options: Mapping[str, object]) -> ModelOptions:
     return ModelOptions(file=file)
 
 
-def _locate_usage(location: object) -> tuple[ModelUsage, Path]:
-    """Return what `read_usage` does, and the file that it comes from."""
+def _locate_inference_config(location: object) -> tuple[InferenceConfig, Path]:
+    """Return what `read_inference_config` does, and the file that it comes from."""
     path = Path(str(location)).expanduser()
     if not location or not path.is_dir():
         return {}, path
@@ -184,7 +184,7 @@ def _find_newest_checkpoint(folder: Path) -> Path:
 
 # The values of these options are validated later, by their types, just as a flag's value is.
 _ALLOWED_OPTIONS = {
-    *USAGE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_DATA_SWITCHES, "model", "model_kwargs", "val_share", "encoding",
+    *INFERENCE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_DATA_SWITCHES, "model", "model_kwargs", "val_share", "encoding",
     "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export", "lora_args",
     "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
@@ -327,15 +327,15 @@ def _filter_kwargs(option: str, kwargs: object, file: Path) -> dict[str, object]
 
 # A schema is a type, None, a dict of schemas whose keys may be missing, a list with the schema of its items, or a tuple
 # of alternatives. These cover the parts of each record that are read here.
-_USAGE_SCHEMA = {
+_INFERENCE_SCHEMA = {
     "options": {"task": str}, "labels": (list, None), "exported": (list, None), "stops": [int], "texts": [int],
     "answers": dict, "problem": str,
 }  # fmt: skip
 _STAMP_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
 _SCHEMAS = {
     RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
-    checkpoints.EXPORT_RECORD_FILE: {**_STAMP_SCHEMA, "use": _USAGE_SCHEMA},
-    checkpoints.STATE_FILE: {**_STAMP_SCHEMA, "task": ({"use": _USAGE_SCHEMA}, None)},
+    checkpoints.EXPORT_RECORD_FILE: {**_STAMP_SCHEMA, "use": _INFERENCE_SCHEMA},
+    checkpoints.STATE_FILE: {**_STAMP_SCHEMA, "task": ({"use": _INFERENCE_SCHEMA}, None)},
 }
 
 

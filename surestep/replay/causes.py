@@ -84,6 +84,8 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
     changes = []
     if identity_changes or has_other_digest:
         changes = ["the training data has changed since the run read it", *order_changes]
+        if stored["reader_changes"] and runtime.task_state.get("encodings"):
+            changes.append("an older surestep may have decoded its files differently, which --encoding cp1252 repeats")
     if runtime.has_other_base_weights(stored):
         changes.append("the frozen base weights are not those that the run had")
     return changes

@@ -98,7 +98,7 @@ def extract_spec(record: SpecRecord) -> SpecRecord:
 # A built-in task's state
 
 
-class ModelUsage(TypedDict, total=False):
+class InferenceConfig(TypedDict, total=False):
     """What a built-in task needs in order to predict with a trained model. Each task writes only its own keys."""
 
     options: Options  # The task, and those of its options that say how inputs are read and encoded.
@@ -116,7 +116,7 @@ class ModelUsage(TypedDict, total=False):
 TaskState = TypedDict(
     "TaskState",
     {
-        "use": ModelUsage,  # What predicting needs. Exports keep this part too.
+        "use": InferenceConfig,  # What predicting needs. Exports keep this part too.
         "numbering": list[str],  # The characters or labels that the rows of the model's weights stand for.
         "problem": str,  # The kind of classification problem.
         "embedding rows": int,  # The size of the token embedding, after any resizing.
@@ -287,7 +287,7 @@ class ExportRecord(TypedDict, total=False):
     figures: StoredMetrics  # The metrics of these weights.
     run: RunStamp  # Only for weights that are known to come from a run: that run.
     base_weights: dict[str, str]  # Only for an adapter. See `SpecRecord`.
-    use: ModelUsage  # Only for a built-in task: what predicting needs.
+    use: InferenceConfig  # Only for a built-in task: what predicting needs.
     best: BestMetric  # Only in best/ and its snapshots: the metric that the weights were chosen by.
     tested: str | None  # Only after the final test: the fingerprint of the test sets, if they have one.
     run_at_step: int | None  # Only for weights that `load()` brought: the step that the run had reached.

@@ -255,8 +255,8 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         encodings = {encoding for source in self.sources.all for encoding in source.encodings}
         if encodings:
             context.task_state["encodings"] = sorted(encodings)
-        if context.usage.get("older_decoding"):
-            context.record_usage("older_decoding", True)  # `--predict` checks its input by this.
+        if context.inference_config.get("older_decoding"):
+            context.record_for_inference("older_decoding", True)  # `--predict` checks its input by this.
             if not context.is_predict and not self.options.encoding:
                 for source in self.sources.all:
                     refuse_ambiguous_decoding(source.name, source.encodings)

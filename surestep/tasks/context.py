@@ -19,7 +19,7 @@ from ..config import Config
 from ..errors import SurestepError
 from ..messages import list_names
 from ..storage.migrate import respell_numbering
-from ..storage.records import CheckpointState, ModelUsage, TaskState
+from ..storage.records import CheckpointState, InferenceConfig, TaskState
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +48,9 @@ class TaskContext:
     replayed_state: TaskState | None = None  # The task state of a run that is replayed from its start.
     fsdp_ranks: "Ranks | None" = None  # Set if only rank 0 has to read the weights, since FSDP will distribute them.
     is_predict: bool = False  # With `--predict`, a task needs no data of its own.
-    usage: ModelUsage = field(default_factory=ModelUsage)  # That of the model that is evaluated or predicts.
+    inference_config: InferenceConfig = field(
+        default_factory=InferenceConfig
+    )  # That of the model that is evaluated or predicts.
 
     @staticmethod
     def current() -> "TaskContext":
@@ -110,6 +112,6 @@ class TaskContext:
         self.task_state["numbering"] = numbering
         return numbering
 
-    def record_usage(self, name: str, value: object) -> None:
-        """Record something that is needed to use the trained model, under a key of `ModelUsage`."""
+    def record_for_inference(self, name: str, value: object) -> None:
+        """Record something that is needed to use the trained model, under a key of `InferenceConfig`."""
         self.task_state.setdefault("use", {})[name] = value  # type: ignore[literal-required]

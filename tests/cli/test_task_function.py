@@ -141,6 +141,8 @@ def test_a_run_whose_task_had_a_value_of_its_own_goes_on_only_after_a_rename(tmp
         with refused("shuffle=False for the task and shuffle=True for the engine.*--task_shuffle"):
             surestep(*command)
 
+    with refused("gave its task shuffle=False.*--task_shuffle False"):
+        surestep("resume", work_dir, "--task", f"{__name__}:renamed", "--max_steps", 4)
     surestep("resume", work_dir, "--task", f"{__name__}:renamed", "--task_shuffle", "false", "--max_steps", 4)
     assert received == {"task_shuffle": False} and toys.status(work_dir)["step"] == 4
     assert toys.record(work_dir)["config"]["shuffle"] is True

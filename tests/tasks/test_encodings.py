@@ -37,6 +37,17 @@ def test_an_encoding_is_detected_and_named_in_one_warning(tmp_path, said, text, 
     assert warning.split('"')[1] in f"{text},1"
 
 
+@pytest.mark.parametrize("text", ["Paid £20 twice", "It doesn\u2019t work", "„Viel Spaß“", "Où est ma carte ? 5 €"])
+def test_a_western_file_of_one_row_is_read_right(tmp_path, text):
+    assert read(saved(tmp_path / "a.csv", text, "cp1252"))[0]["text"] == text
+
+
+def test_a_windows_character_that_comes_late_is_read_right(tmp_path):
+    rows = ["Café Sicilia is near the river and has a high rating"] * 12_000 + ["under 20 €"]
+    (path := tmp_path / "a.csv").write_text("text\n" + "\n".join(rows), "cp1252")
+    assert [record["text"] for record in read(path)] == rows
+
+
 def test_a_named_encoding_overrules_the_guess(tmp_path, said):
     path = saved(tmp_path / "a.csv", "café", "cp1252")
     (zipped := tmp_path / "a.csv.gz").write_bytes(gzip.compress(path.read_bytes()))

@@ -7,7 +7,7 @@ import torch
 
 import toys
 from command_lines import ROWS, classify, table
-from surestep.tasks.classification.first_token import AFTER_ATTENTION, finish_first_token_only
+from surestep.tasks.classification.first_token import AFTER_ATTENTION, keep_only_first_token_in_last_block
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def outcome(model):
 )
 def test_logits_and_gradients_stay_as_they_are(kind, settings, width):
     plain = classifier(kind, **settings)
-    finish_first_token_only(short := copy.deepcopy(plain))
+    keep_only_first_token_in_last_block(short := copy.deepcopy(plain))
     (whole, expected), (left, found) = outcome(plain), outcome(short)
     assert (whole, left) == (6, width)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
@@ -54,7 +54,7 @@ def test_logits_and_gradients_stay_as_they_are(kind, settings, width):
 def test_a_class_of_ones_own_may_pool_every_token():
     model = classifier("bert")
     model.__class__ = type("Own", (type(model),), {"__module__": "transformers_modules.own"})
-    finish_first_token_only(model)
+    keep_only_first_token_in_last_block(model)
     assert outcome(model)[0] == 6
 
 

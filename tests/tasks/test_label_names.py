@@ -5,7 +5,7 @@ import pytest
 import toys
 from command_lines import ROWS, classify, jsonl, refused, table
 from surestep import SurestepError
-from surestep.tasks.classification.labels import LabelSurvey
+from surestep.tasks.classification.labels import LabelStats
 from surestep.tasks.classification.records import CLASSIFICATION_COLUMNS, ClassificationReader
 from surestep.tasks.models.heads import apply_label_arguments
 from surestep.tasks.readers.source import DataSource
@@ -76,8 +76,6 @@ def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_pat
 )
 def test_a_label_that_looks_like_a_slip_is_named(tmp_path, said, labels, warning):
     path = jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": label} for label in labels])
-    survey = LabelSurvey(
-        {DataSource(str(path), "train_data", CLASSIFICATION_COLUMNS): ClassificationReader(None, None)}
-    )
+    survey = LabelStats({DataSource(str(path), "train_data", CLASSIFICATION_COLUMNS): ClassificationReader(None, None)})
     assert len(survey.label_names("single_label")) == len(set(labels))
     assert [warning in message for message in said] == [True] * bool(warning)

@@ -9,7 +9,7 @@ from seqeval import metrics
 import tiny_tasks
 from command_lines import jsonl, read, refused, surestep, table
 from surestep import SurestepError
-from surestep.tasks.models.heads import Numbering
+from surestep.tasks.models.heads import LabelMap
 from surestep.tasks.readers.records import DataWarnings
 from surestep.tasks.readers.source import DataSource
 from surestep.tasks.token_classification.data import TAGGING_COLUMNS, TaggingReader
@@ -28,13 +28,13 @@ def by_seqeval(true, guessed):
 @given(st.lists(st.lists(st.tuples(*[st.integers(0, 8)] * 2), min_size=1, max_size=8), min_size=1, max_size=6))
 def test_entity_figures_are_seqevals(sentences):
     guessed, true = ([[NAMES[pair[side]] for pair in each] for each in sentences] for side in (0, 1))
-    found = TagSet(Numbering(NAMES, NAMES)).compute_metrics([tuple(torch.tensor(each).T) for each in sentences])
+    found = TagSet(LabelMap(NAMES, NAMES)).compute_metrics([tuple(torch.tensor(each).T) for each in sentences])
     assert found == pytest.approx(by_seqeval(true, guessed))
 
 
 def test_bilou_tags_spell_the_same_entities():
     names = ["O", "B-a", "I-a", "L-a", "U-a"]
-    found = TagSet(Numbering(names, names)).compute_metrics(
+    found = TagSet(LabelMap(names, names)).compute_metrics(
         [(torch.tensor([4, 4, 1, 3, 0]), torch.tensor([4, 4, 1, 2, 3]))]
     )
     assert found["precision"] == found["recall"] == 2 / 3

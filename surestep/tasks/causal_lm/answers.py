@@ -17,7 +17,7 @@ from ..generate import AnswerPredictor, Prompt, TextGenerator
 from ..models import hub
 from ..readers.records import DataWarnings, Record, normalize_column
 from ..readers.source import DataSource
-from .encoder import CHAT_COUNT, PAIR_COUNT, CausalLMEncoder
+from .encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, CausalLMEncoder
 from .formats import CausalLMReader
 from .prompts import PLACEHOLDER_ANSWER, PromptEncoder
 from .vocabulary import stop_token_ids
@@ -33,7 +33,7 @@ _PLACEHOLDERS = "like"  # For each completion column, a short answer that starts
 class AnswerSetup:
     """Makes the generator and the predictor of a language model.
 
-    Call its methods once the model knows its stop tokens, and `record_usage` before `create_predictor`.
+    Call its methods once the model knows its stop tokens, and `record_for_inference` before `create_predictor`.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class AnswerSetup:
         end_tokens = [tokenizer.eos_token]
         if self.encoder.has_own_template:
             end_tokens.insert(0, self.encoder.template.ending.token)
-        trained_stops = self.context.usage.get("stops", [])
+        trained_stops = self.context.inference_config.get("stops", [])
         stop_ids = [*stop_token_ids(self.model), *trained_stops, *tokenizer.convert_tokens_to_ids(end_tokens)]
         return TextGenerator(
             self.model,
@@ -67,7 +67,7 @@ class AnswerSetup:
             list(dict.fromkeys(stop_ids)),
         )
 
-    def record_usage(
+    def record_for_inference(
         self, train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, CausalLMReader]
     ) -> None:
         """Record the prompt format and the stop tokens in the run. Without training data, the stored format stays.
@@ -79,9 +79,9 @@ class AnswerSetup:
         if train_counts:
             self._prompt_format = _describe_prompt_format(train_counts, readers)
         else:
-            self._prompt_format = self.context.usage.get("answers", {})
-        self.context.record_usage("answers", self._prompt_format)
-        self.context.record_usage("stops", stop_token_ids(self.model))
+            self._prompt_format = self.context.inference_config.get("answers", {})
+        self.context.record_for_inference("answers", self._prompt_format)
+        self.context.record_for_inference("stops", stop_token_ids(self.model))
 
     def create_predictor(self, known_columns: Collection[str]) -> AnswerPredictor | None:
         """Return the task's `predict_fn`, or None if the command is not `--predict`."""
@@ -108,9 +108,9 @@ def _describe_prompt_format(
     # space. The placeholders keep both.
     placeholders = {}
     for source, counts in train_counts.items():
-        if counts[PAIR_COUNT] and source.first_record and source in readers:
+        if counts[PAIR_COUNT_KEY] and source.first_record and source in readers:
             column = readers[source].columns(source.first_record)[-1]
             starts_with_space = str(source.first_record.values[column])[:1].isspace()
             placeholders[str(column)] = f" {PLACEHOLDER_ANSWER}" if starts_with_space else PLACEHOLDER_ANSWER
     total = sum(train_counts.values(), Counter())
-    return {_ONLY_CHATS: bool(total[CHAT_COUNT] and not total[PAIR_COUNT]), _PLACEHOLDERS: placeholders}
+    return {_ONLY_CHATS: bool(total[CHAT_COUNT_KEY] and not total[PAIR_COUNT_KEY]), _PLACEHOLDERS: placeholders}

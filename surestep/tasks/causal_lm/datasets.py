@@ -23,7 +23,7 @@ from ..text.packing import PackedDataset, TokenBlocks, arrange_rows
 from ..text.sources import DataSources
 from ..text.template import template_writes_date
 from ..text.token_cache import TokenCache, load_or_tokenize
-from .encoder import CHAT_COUNT, PAIR_COUNT, PIECE_COUNT, SAME_RECORD, TOOL_CALL_COUNT, CausalLMEncoder
+from .encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, PIECE_COUNT_KEY, SAME_RECORD, TOOL_CALL_COUNT_KEY, CausalLMEncoder
 from .formats import CausalLMReader
 from .vocabulary import stop_token_ids
 
@@ -84,7 +84,7 @@ def split_source(
     """
     cache = load_or_tokenize(source, encoder)
     max_length = encoder.max_length
-    if PIECE_COUNT in cache.counts:
+    if PIECE_COUNT_KEY in cache.counts:
         token_count = len(cache.ids)
         boundary = token_count - count_held_out(token_count, share, source.name)
         is_for_training = packing is not None
@@ -124,22 +124,22 @@ def count_record_kinds(dataset: TokenBlocks | PackedDataset | TokenDataset | Tok
     encoder.counts = Counter()
     if first_records := next(chunk_records(dataset.source), None):
         encoder.encode(first_records)
-        if not (encoder.counts["labels"] or encoder.counts[PIECE_COUNT]):
+        if not (encoder.counts["labels"] or encoder.counts[PIECE_COUNT_KEY]):
             log.warning(
                 f"None of the first {len(first_records):,} records of {dataset.source.name} has a token to train on "
                 "within max_length. Raise it, or set truncation to keep_end."
             )
     # A stream of chats may have tool calls later on.
-    return encoder.counts + Counter({TOOL_CALL_COUNT: encoder.counts[CHAT_COUNT]})
+    return encoder.counts + Counter({TOOL_CALL_COUNT_KEY: encoder.counts[CHAT_COUNT_KEY]})
 
 
 def find_end_tokens(counts: Counter[str], encoder: CausalLMEncoder) -> list[str]:
     """Return the tokens that the examples with these `counts` end in, at which the trained model must stop."""
     end_tokens = []
-    if counts[CHAT_COUNT]:
+    if counts[CHAT_COUNT_KEY]:
         end_tokens.append(encoder.template.ending.token)
-    if counts[TOOL_CALL_COUNT]:
+    if counts[TOOL_CALL_COUNT_KEY]:
         end_tokens.append(encoder.template.call_ending.token)
-    if counts[PAIR_COUNT] or (counts["examples"] and not counts[CHAT_COUNT]):
+    if counts[PAIR_COUNT_KEY] or (counts["examples"] and not counts[CHAT_COUNT_KEY]):
         end_tokens.append(encoder.tokenizer.eos_token)
     return end_tokens

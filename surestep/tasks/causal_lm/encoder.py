@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Keys of the encoder's `counts`, from which the task learns what kinds of record the data has.
-PIECE_COUNT = "pieces of running text"
-CHAT_COUNT = "chats"
-TOOL_CALL_COUNT = "tool calls"
-PAIR_COUNT = "prompts with a completion"
+PIECE_COUNT_KEY = "pieces of running text"
+CHAT_COUNT_KEY = "chats"
+TOOL_CALL_COUNT_KEY = "tool calls"
+PAIR_COUNT_KEY = "prompts with a completion"
 
 # Values of an example's `label`, which is otherwise 0.
 SAME_RECORD = 1  # The example comes from the same chat as the one before it.
@@ -166,7 +166,7 @@ class CausalLMEncoder(Encoder):
                 )
             return content
         if content.is_pair:
-            self.counts[PAIR_COUNT] += 1
+            self.counts[PAIR_COUNT_KEY] += 1
             prompt, _ = content.parts[0]
             if self.bypasses_template(prompt):
                 self.warnings.note(
@@ -226,7 +226,7 @@ class CausalLMEncoder(Encoder):
                 ids = self._eos_ids + self.add_bos(opening_ids[text])
             else:
                 ids = self.add_bos(opening_ids[text])
-            self.counts.update({PIECE_COUNT: 1, "tokens": len(ids)})
+            self.counts.update({PIECE_COUNT_KEY: 1, "tokens": len(ids)})
             examples.append(TokenizedExample(np.array(ids, np.int32), np.ones(len(ids), bool), TEXT_PIECE))
         return examples
 
@@ -259,7 +259,7 @@ class CausalLMEncoder(Encoder):
     def _render_chat(self, place: str, chat: Chat) -> list[list[Exchange]] | TokenizedExample:
         """Return the exchanges of each of the chat's examples. A chat that has none is tokenized right away."""
         chat = self.adapt_chat(chat)
-        self.counts[CHAT_COUNT] += 1
+        self.counts[CHAT_COUNT_KEY] += 1
         trained_turns = [turn for turn in chat.turns if turn.trained]
         if any(_starts_with_think_tag(turn) and "</think>" not in turn.content for turn in trained_turns):
             self.warnings.note(place, "an answer opens <think> and never closes it. It is trained as it is written.")
@@ -271,7 +271,7 @@ class CausalLMEncoder(Encoder):
                 f"--add_tokens '{closing_text}'.",
             )
         if call_count := sum(len(turn.calls) for turn in trained_turns):
-            self.counts[TOOL_CALL_COUNT] += call_count
+            self.counts[TOOL_CALL_COUNT_KEY] += call_count
 
         try:
             if examples := self._chat_splitter.split(place, chat, self.warnings):

@@ -14,7 +14,7 @@ from ...messages import WrappedLogger
 from ..generate import Prompt, generate_tokens, sample_tokens
 from ..text.template import ChatTemplateError
 from ..text.turns import Chat, Turn
-from .encoder import CHAT_COUNT, PAIR_COUNT, CausalLMEncoder
+from .encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, CausalLMEncoder
 from .vocabulary import stop_token_ids
 
 if TYPE_CHECKING:
@@ -109,8 +109,8 @@ def _encode_prompt(
     prompt: str | Mapping[str, object], encoder: CausalLMEncoder, train_counts: Counter[str], completion_column: str
 ) -> Prompt:
     """Tokenize one of `sample_prompts` in the way that the training examples begin."""
-    if isinstance(prompt, str) and not train_counts[CHAT_COUNT]:
-        separator = encoder.read.separator_for(prompt, "", completion_column) if train_counts[PAIR_COUNT] else ""
+    if isinstance(prompt, str) and not train_counts[CHAT_COUNT_KEY]:
+        separator = encoder.read.separator_for(prompt, "", completion_column) if train_counts[PAIR_COUNT_KEY] else ""
         text = prompt + separator
         return tuple(encoder.add_bos(encoder.tokenize([text])[text]))
 

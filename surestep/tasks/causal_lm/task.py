@@ -22,7 +22,7 @@ from ..readers.source import DataSource
 from ..text import packing
 from . import CausalLMOptions, datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
-from .encoder import PAIR_COUNT, CausalLMEncoder
+from .encoder import PAIR_COUNT_KEY, CausalLMEncoder
 from .formats import CAUSAL_LM_COLUMNS, CausalLMReader
 from .samples import PromptSamples, ShowSample
 
@@ -159,7 +159,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         self.router_loss = loss.LossWithRouters(self.model, loss.router_loss_coefficient(self.model))
         if self.generated_eval:
             self.generated_eval.set_generator(self.answers.create_generator(), [self.val, self.test])
-        self.answers.record_usage(self.train_counts, self.readers)
+        self.answers.record_for_inference(self.train_counts, self.readers)
         self.predictor = self.answers.create_predictor(self.columns)
 
     def complete_task(self, task: Task) -> None:
@@ -206,6 +206,6 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     def _completion_column(self) -> str:
         """Return the name of the completion column in the first training source that has one, or else ""."""
         for source, counts in self.train_counts.items():
-            if counts[PAIR_COUNT] and source.first_record:
+            if counts[PAIR_COUNT_KEY] and source.first_record:
                 return self.readers[source].columns(source.first_record)[-1]
         return ""

@@ -10,14 +10,14 @@ from ...extension import Mix, named_sets
 from ...messages import WrappedLogger, list_names
 from ...user_types import Dataset
 from ..text.datasets import TokenDataset, TokenStream
-from .labels import LabelSurvey
+from .labels import LabelStats
 from .problems import MultiLabel, Problem
 
 log = WrappedLogger(__name__)
 
 
 def resolve_class_weights(
-    option: str | Mapping[str, float], train: Dataset, problem: Problem, survey: LabelSurvey
+    option: str | Mapping[str, float], train: Dataset, problem: Problem, survey: LabelStats
 ) -> torch.Tensor:
     """Return the weight of each row of the head. `option` is "balanced", or has the weights of some labels."""
     if isinstance(option, Mapping):
@@ -45,7 +45,7 @@ def _named_weights(weight_by_label: Mapping[str, float], problem: Problem) -> np
     return weights
 
 
-def _balanced_weights(train: Dataset, problem: Problem, survey: LabelSurvey) -> np.ndarray:
+def _balanced_weights(train: Dataset, problem: Problem, survey: LabelStats) -> np.ndarray:
     """Return weights that make up for how rare each label is. A label that never occurs gets 1.
 
     The frequencies are those of what is trained on: without the held-out part, and by the shares of a mix. Classes get
@@ -60,7 +60,7 @@ def _balanced_weights(train: Dataset, problem: Problem, survey: LabelSurvey) -> 
     return np.divide(1 / np.count_nonzero(frequencies), frequencies, out=weights, where=frequencies > 0)
 
 
-def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, survey: LabelSurvey) -> np.ndarray:
+def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, survey: LabelStats) -> np.ndarray:
     """Return, for each label, the share of the dataset's examples that have it."""
     if isinstance(dataset, TokenStream):  # A stream holds nothing out, so the survey's counts are its own.
         counts = survey.counts[dataset.source]

@@ -22,7 +22,7 @@ AFTER_ATTENTION = {
 }
 
 
-def finish_first_token_only(classifier: "PreTrainedModel") -> None:
+def keep_only_first_token_in_last_block(classifier: "PreTrainedModel") -> None:
     """Make the last block drop all tokens but the first after its attention. Any other model is left as it is."""
     config = classifier.config
     # Custom code from a repository may use the same model type, and pool the tokens in another way.

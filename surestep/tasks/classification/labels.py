@@ -34,7 +34,7 @@ _CLASS_COLUMNS = ("category", "class", "intent", "topic")
 _MAX_COUNTED_LABELS = 100_000
 
 
-class LabelSurvey:
+class LabelStats:
     """Counts the labels of the training sources.
 
     The first pass takes each cell as one label, which is right for most data. The sources are read a second time only
@@ -180,7 +180,7 @@ class LabelSurvey:
 
 
 def choose_problem(
-    context: TaskContext, survey: LabelSurvey, model_config: "PretrainedConfig", requested: str | None
+    context: TaskContext, survey: LabelStats, model_config: "PretrainedConfig", requested: str | None
 ) -> tuple[str, str]:
     """Return the problem to train, and the reason that the banner gives for it, which may be empty.
 
@@ -188,9 +188,9 @@ def choose_problem(
     is evaluated, and then what the labels suggest.
     """
     suggested, reason = _suggest_problem(survey, model_config)
-    wanted = requested or context.usage.get("problem", suggested)
+    wanted = requested or context.inference_config.get("problem", suggested)
     problem = context.persist("problem", wanted)
-    context.record_usage("problem", problem)
+    context.record_for_inference("problem", problem)
 
     if requested:
         if problem != requested:
@@ -205,7 +205,7 @@ def choose_problem(
     return problem, reason
 
 
-def _suggest_problem(survey: LabelSurvey, model_config: "PretrainedConfig") -> tuple[str, str]:
+def _suggest_problem(survey: LabelStats, model_config: "PretrainedConfig") -> tuple[str, str]:
     """Return the problem that the labels and the model's head suggest together, and the reason."""
     by_head_size = REGRESSION if model_config.num_labels == 1 else SINGLE_LABEL
     model_problem = PROBLEM_BY_TRANSFORMERS_NAME.get(model_config.problem_type, by_head_size)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from ...errors import SurestepError, did_you_mean
 from ...messages import list_names
 from ...user_types import Batch, ModelOutput
-from ..models.heads import Numbering
+from ..models.heads import LabelMap
 from ..predict import Prediction
 from ..text.datasets import LabelledTokenDataset, TokenDataset
 from ..text.token_cache import TokenizedExample
@@ -38,7 +38,7 @@ class Problem(ABC):
     Attributes:
         names: For each row of the head, the label as the data writes it.
         exported: For each row of the head, the label as the model names it.
-        aliases: Further spellings that the data may use. See `Numbering`.
+        aliases: Further spellings that the data may use. See `LabelMap`.
         ids: The row of each spelling that the data may use.
         class_weights: The weight of each label in the loss, or None if all count equally.
     """
@@ -47,7 +47,7 @@ class Problem(ABC):
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
     cache_key: ClassVar[tuple[str, ...]] = ()  # It keeps this problem's token caches apart from those of the others.
 
-    def __init__(self, numbering: Numbering, label_smoothing: float = 0.0) -> None:
+    def __init__(self, numbering: LabelMap, label_smoothing: float = 0.0) -> None:
         self.names = numbering.names
         self.exported_names = numbering.exported_names
         self.aliases = numbering.aliases

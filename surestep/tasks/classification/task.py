@@ -18,9 +18,9 @@ from ..text.token_cache import load_or_tokenize
 from . import PROBLEM_BY_TRANSFORMERS_NAME, ClassificationOptions
 from .class_weights import resolve_class_weights
 from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
-from .first_token import finish_first_token_only
+from .first_token import keep_only_first_token_in_last_block
 from .label_cells import multi_hot_width
-from .labels import LabelSurvey, choose_problem
+from .labels import LabelStats, choose_problem
 from .problems import MULTI_LABEL, PROBLEM_CLASSES, REGRESSION, SINGLE_LABEL, SingleLabel
 from .records import CLASSIFICATION_COLUMNS, ClassificationReader, check_text_counts
 
@@ -45,7 +45,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
 
     def create_readers(self) -> None:
         self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
-        self.survey = LabelSurvey({source: self.readers[source] for source in self.sources.train.values()})
+        self.label_stats = LabelStats({source: self.readers[source] for source in self.sources.train.values()})
 
     # The model
 
@@ -58,10 +58,10 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         from transformers import AutoModelForSequenceClassification
 
         self.problem_name, self.problem_reason = choose_problem(
-            self.context, self.survey, self.loader.config(), self.requested_problem
+            self.context, self.label_stats, self.loader.config(), self.requested_problem
         )
         self._check_loss_options()
-        self.problem = PROBLEM_CLASSES[self.problem_name](self._number_labels(), self.options.label_smoothing)
+        self.problem = PROBLEM_CLASSES[self.problem_name](self._build_label_map(), self.options.label_smoothing)
         return heads.load_with_head(
             self.loader,
             AutoModelForSequenceClassification,
@@ -81,10 +81,10 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
             f"{option} does not apply, since the problem is {self.problem_name}. Drop it, or set problem."
         )
 
-    def _number_labels(self) -> heads.Numbering:
-        names = self.survey.label_names(self.problem_name)
+    def _build_label_map(self) -> heads.LabelMap:
+        names = self.label_stats.label_names(self.problem_name)
         if self.problem_name != REGRESSION:
-            return heads.number_labels(self.loader, names, self.label_arguments)
+            return heads.build_label_map(self.loader, names, self.label_arguments)
 
         # A regression has one output. It is named by id2label, or else after its column, or else as the model has it.
         id2label = self.label_arguments.get("id2label")
@@ -95,7 +95,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
                 "set problem to single_label."
             )
         names = user_names or names or [self.loader.config().id2label[0]]
-        return heads.Numbering(names, names)
+        return heads.LabelMap(names, names)
 
     # The data
 
@@ -125,16 +125,18 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
     # The rest of the task
 
     def prepare_model(self) -> None:
-        finish_first_token_only(self.model)
+        keep_only_first_token_in_last_block(self.model)
 
     def complete_task(self, task: Task) -> None:
         options, problem = self.options, self.problem
         # Whether the model is trained on single texts (1), on pairs (2) or on both. `--predict` accepts only those.
-        text_counts = check_text_counts(self.readers, self.sources) or set(self.context.usage.get("texts", ()))
-        self.context.record_usage("texts", sorted(text_counts))
+        text_counts = check_text_counts(self.readers, self.sources) or set(
+            self.context.inference_config.get("texts", ())
+        )
+        self.context.record_for_inference("texts", sorted(text_counts))
 
         if options.class_weights:
-            problem.class_weights = resolve_class_weights(options.class_weights, self.train, problem, self.survey)
+            problem.class_weights = resolve_class_weights(options.class_weights, self.train, problem, self.label_stats)
             if isinstance(problem, SingleLabel):
                 task.batch_weight = problem.batch_weight
         # For plain cross-entropy, the model's own loss is used.

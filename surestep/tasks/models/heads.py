@@ -24,7 +24,7 @@ log = WrappedLogger(__name__)
 _HEAD_MODULES = ("classifier", "pre_classifier", "score", "pooler", "head", "classification_head")
 
 
-class Numbering(NamedTuple):
+class LabelMap(NamedTuple):
     """The label of each row of a model's head.
 
     Attributes:
@@ -107,10 +107,10 @@ def _requested_labels(label_arguments: Mapping[str, object]) -> list[str]:
     )
 
 
-# Numbering the labels
+# LabelMap the labels
 
 
-def number_labels(loader: ModelLoader, names: list[str], label_arguments: Mapping[str, object]) -> Numbering:
+def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapping[str, object]) -> LabelMap:
     """Decide which row of the head each label has, and record that in the run.
 
     Args:
@@ -124,10 +124,10 @@ def number_labels(loader: ModelLoader, names: list[str], label_arguments: Mappin
         aliases = {str(row): name for row, name in enumerate(_requested_labels(label_arguments))}
 
     # A trained model that is evaluated keeps the numbering of its run, whichever of those labels the data has now.
-    trained_names = context.usage.get("labels")
-    trained_exported = context.usage.get("exported")
+    trained_names = context.inference_config.get("labels")
+    trained_exported = context.inference_config.get("exported")
     if trained_names and trained_exported and set(names) <= set(trained_names):
-        return Numbering(trained_names, trained_exported, {name: name for name in trained_exported} | aliases)
+        return LabelMap(trained_names, trained_exported, {name: name for name in trained_exported} | aliases)
 
     if not context.is_eval:
         names = context.persist_numbering("labels", names)
@@ -141,9 +141,9 @@ def number_labels(loader: ModelLoader, names: list[str], label_arguments: Mappin
             f"{list_names(exported, 10)}. Give the training data as it was, or the run's best/ as --model without a "
             "work_dir."
         )
-    context.record_usage("labels", names)
-    context.record_usage("exported", exported)
-    return Numbering(names, exported, aliases)
+    context.record_for_inference("labels", names)
+    context.record_for_inference("exported", exported)
+    return LabelMap(names, exported, aliases)
 
 
 def _fit_to_model(

@@ -14,7 +14,7 @@ import torch
 from ...errors import SurestepError
 from ...extension import decode_with_brackets
 from ...user_types import Batch
-from ..causal_lm.encoder import CHAT_COUNT, PAIR_COUNT, TOOL_CALL_COUNT, CausalLMEncoder
+from ..causal_lm.encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, TOOL_CALL_COUNT_KEY, CausalLMEncoder
 from ..readers.records import DataWarnings, Record
 from ..text.chats import common_prefix_length
 from ..text.collation import Collator
@@ -95,7 +95,7 @@ class PreferenceEncoder(Encoder):
         if isinstance(content, TextPair):
             whole_sides = self._tokenize_texts(place, content)
         else:
-            self.counts[CHAT_COUNT] += 1
+            self.counts[CHAT_COUNT_KEY] += 1
             whole_sides = Sides(*(self._tokenize_chat(place, chat) for chat in content))
 
         max_length = self._lm_encoder.max_length
@@ -124,7 +124,7 @@ class PreferenceEncoder(Encoder):
         ids_by_text = self._lm_encoder.tokenize(texts)
         prompt_ids, *side_ids = (self._lm_encoder.add_bos(ids_by_text[text]) for text in texts)
         answer_start = common_prefix_length(prompt_ids, *side_ids)
-        self.counts[PAIR_COUNT] += 1
+        self.counts[PAIR_COUNT_KEY] += 1
         if self._lm_encoder.bypasses_template(pair.prompt):
             self.warnings.note(
                 place,
@@ -142,7 +142,7 @@ class PreferenceEncoder(Encoder):
                 f"{place}: the chat template writes earlier turns anew before each answer, so several answers cannot "
                 "be scored in one row. Let the two sides differ only in their last turn."
             )
-        self.counts[TOOL_CALL_COUNT] += sum(len(turn.calls) for turn in chat.turns if turn.trained)
+        self.counts[TOOL_CALL_COUNT_KEY] += sum(len(turn.calls) for turn in chat.turns if turn.trained)
         loss_mask = side.loss_mask.copy()
         if chat.turns[-1].trained:  # As in TRL, what the template writes after the last end token is scored too.
             trailer_length = loss_mask[::-1].argmax()

@@ -96,7 +96,7 @@ class Reference(Callback):
             )
         context = self.context
         if context.checkpoint_state:
-            context.record_usage("reference", context.previous_state["use"]["reference"])
+            context.record_for_inference("reference", context.previous_state["use"]["reference"])
         context.task_state["reference"] = {"steps": trainer.total_steps, "sets": list(_eval_sets(trainer))}
 
     def _score_datasets(self, trainer: Trainer, scored_steps: int = 0, scored_sets: Sequence[str] = ()) -> None:
@@ -152,13 +152,13 @@ class Reference(Callback):
             "way": _describe_numerics(trainer),
         }
         if context.is_eval:
-            usage = context.usage
+            usage = context.inference_config
         elif context.checkpoint_state:
             usage = context.previous_state.get("use", {})
         else:
             usage = {}
         original = usage.get("reference", current)
-        context.record_usage("reference", original)
+        context.record_for_inference("reference", original)
 
         tolerance = 1e-4 if original["way"] == current["way"] else 2e-2
         is_same = np.allclose(original["values"], current["values"], rtol=tolerance, atol=0)

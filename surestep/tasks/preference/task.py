@@ -76,7 +76,7 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
 
     def prepare_model(self) -> None:
         super().prepare_model()
-        self.answers.record_usage(self.train_counts, readers={})
+        self.answers.record_for_inference(self.train_counts, readers={})
         self.answer_predictor = self.answers.create_predictor(self.columns)
         if router_loss_coefficient(self.model):
             log.warning("The model has output_router_logits, but the routers' loss is not trained with preferences.")

@@ -12,7 +12,7 @@ import torch
 from ...errors import SurestepError, did_you_mean
 from ...messages import WrappedLogger, list_names
 from ..classification.problems import class_metrics
-from ..models.heads import Numbering
+from ..models.heads import LabelMap
 
 log = WrappedLogger(__name__)
 
@@ -29,7 +29,7 @@ SentenceTags = tuple[torch.Tensor, torch.Tensor]  # The predicted and the true t
 class TagSet:
     """The tags of a model, with their ids and their metrics."""
 
-    def __init__(self, numbering: Numbering) -> None:
+    def __init__(self, numbering: LabelMap) -> None:
         self.names = numbering.names  # As the data has them, in the order of their ids.
         # As the model's config has them. The data may have numbers for them.
         self.exported_names = numbering.exported_names

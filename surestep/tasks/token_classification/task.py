@@ -59,7 +59,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
 
         model_tags = self.loader.config().id2label.values()
         names = order_tags(self.tag_places, may_add=not self.label_arguments, known=model_tags)
-        self.tags = TagSet(heads.number_labels(self.loader, names, self.label_arguments))
+        self.tags = TagSet(heads.build_label_map(self.loader, names, self.label_arguments))
         return heads.load_with_head(
             self.loader, AutoModelForTokenClassification, self.tags.exported_names, self.tokenizer
         )
