@@ -324,7 +324,7 @@ class Trainer:
     def _run_step(self, step: Step, train_step: Callable[[Step], None], advance_schedulers: bool = True) -> None:
         """Run one step, with its hooks, logging, evaluation and save."""
         fire = self.callbacks.fire
-        if step.is_epoch_marker:  # This is no real step, but marks the moment before an epoch's data is loaded.
+        if step.is_epoch_marker:  # This is not a real step. It marks the moment before an epoch's data is loaded.
             fire("on_epoch_start")
             return
 

@@ -72,7 +72,7 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "pack_batch",
     "packed_positions",
     "uses_flash_attention",
-    # Calling a model before training, without a trace
+    # Calling a model before training, without changing its state
     "probing",
     "sample_token_ids",
     # The names of logged metrics and of a schedule's settings
@@ -98,8 +98,13 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
 def read_stored_run(launch: Launch, trains: bool) -> tuple[CheckpointState, RunRecord]:
     """Look up the run that `launch` would resume, in its work_dir and its mirror. All ranks call this together.
 
-    A launch that `trains` must be allowed to write to the mirror. Returns the state.json of the checkpoint, and the
-    run's run.json, of which only rank 0 gets the content. Both are empty for a new run.
+    Args:
+        launch: The ranks and the options of this start of the program.
+        trains: Whether the caller is going to train. It must then be allowed to write to the mirror.
+
+    Returns:
+        The state.json of the checkpoint, and the run's run.json, which is filled only on rank 0. Both are empty for a
+        new run.
     """
     config = launch.options.config
     folder = RunFolder(launch, Progress())

@@ -152,7 +152,7 @@ class Replay:
     # Running steps
 
     def begin(self, checkpoint: Path | None) -> None:
-        """Load `checkpoint`, or with None go back to the initial state, and then start as a launch does."""
+        """Load `checkpoint`, or with None go back to the initial state, and then start as `train()` does."""
         trainer = self.trainer
         if checkpoint:
             self._load(checkpoint)
@@ -236,7 +236,10 @@ class Replay:
 
     @property
     def survives_errors(self) -> bool:
-        """Whether more steps can be run after one has raised. Other ranks would hang, and DeepSpeed keeps its state."""
+        """Whether more steps can be run after one has raised an error.
+
+        They cannot on several ranks, where the others would hang, nor under DeepSpeed, which is left in mid-step.
+        """
         backend = self.trainer.backend
         return backend.ranks.dp_size == 1 and not backend.has_flat_partitions
 

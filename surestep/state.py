@@ -40,7 +40,7 @@ class Progress:
         self.figures: dict[str, float] = {}  # The latest value of each metric.
         self.stream_position: StreamPosition | None = None  # Where a resume would start reading an iterable dataset.
         self.evaluated_at = -1  # The step of the last evaluation on the validation set.
-        self.logged_at: dict[str, int] = {}  # For each metric that this launch has logged, the step of its value.
+        self.logged_at: dict[str, int] = {}  # For each metric logged since the last resume, the step of its value.
         self._previous_epoch = 0.0
 
     @property

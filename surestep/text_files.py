@@ -111,7 +111,8 @@ def _detect_encoding(path: Path, head: bytes) -> str | None:
     """Return chardet's guess for a file that starts with `head`, or None if those bytes reveal no encoding."""
     import chardet
 
-    # chardet judges by the start of what it gets, so a long start in ASCII is left off, in whole UTF-32 code units.
+    # chardet judges by the start of what it gets, so a long start in ASCII is left off. The cut is at a multiple of
+    # four bytes, so that it splits no code unit of UTF-16 or UTF-32.
     first_non_ascii = None if head.isascii() else re.search(rb"[\x80-\xff]", head)
     start = max(0, first_non_ascii.start() - 1024) // 4 * 4 if first_non_ascii else 0
     # The code pages of DOS, classic Mac OS and mainframes are left out. Short Western files would be taken for them.
@@ -122,7 +123,8 @@ def _detect_encoding(path: Path, head: bytes) -> str | None:
     encoding = guess["encoding"]
     if encoding is None and bytes(64) in head:
         raise SurestepError(f"{path} holds binary data, not text. Give a text file saved as UTF-8.")
-    return encoding if first_non_ascii or (encoding or "").startswith("utf") else None
+    is_unicode = encoding is not None and encoding.startswith("utf")
+    return encoding if first_non_ascii or is_unicode else None
 
 
 def _quote_non_ascii_line(head: bytes, encoding: str) -> str:

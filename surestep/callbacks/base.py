@@ -38,7 +38,7 @@ class Callback:
         """Called while the Trainer is being made, before it looks for a checkpoint or builds an optimizer."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        """Called at every launch, after any checkpoint is loaded."""
+        """Called at the start of every `train()`, after any checkpoint is loaded."""
 
     def on_epoch_start(self, trainer: "Trainer") -> None:
         """Called before an epoch's first step is loaded. A resume in the middle of an epoch does not repeat it."""

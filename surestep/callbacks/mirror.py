@@ -46,7 +46,8 @@ class Mirror(Observer):
 
     def on_train_start(self, trainer: "Trainer") -> None:
         self._lineage = trainer.run.lineage
-        # If this launch has abandoned steps, the mirror must learn that now. Else another machine could resume them.
+        # If the run has gone back to an earlier checkpoint, the mirror must learn that now. Otherwise another machine
+        # could resume from the steps that were abandoned.
         if trainer.runtime.rank == 0 and self._mirrored_run.needs_clearing(self._lineage):
             self._mirrored_run.upload(self._lineage, None)
 

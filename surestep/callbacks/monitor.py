@@ -203,7 +203,7 @@ class PatienceCounter(Callback):
         self.bad_count = 0
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if trainer.run.has_reread_data:  # The earlier values were measured on other data.
+        if trainer.run.has_reread_data:  # An older surestep measured the earlier values, and read the data differently.
             self.best = None
             self.bad_count = 0
 

@@ -56,7 +56,7 @@ def _find_deadline(trainer: "Trainer") -> float:
 
 
 def _seconds_before_restart() -> float:
-    """Return how long the job ran before this process. torch's launcher outlives restarts, so it dates the job."""
+    """Return how long the job ran before this process. torch's launcher outlives restarts, so its age is used."""
     with suppress(psutil.Error):
         process = psutil.Process()
         launcher = process.parent()

@@ -58,7 +58,8 @@ class SkipSpikes(Callback):
         """Add `norm` to the window of `metric`, and return whether it is within the limit."""
         recent = self._recent_norms[metric]
         limit = self._compute_limit(recent)
-        # A spike enters the window as the limit. So it hides no later spike, yet the limit rises if norms stay high.
+        # A spike is clipped to the limit before it enters the window. It then hides no later spike, and yet the limit
+        # rises if the norms stay high.
         recent.append(min(norm, limit))
         del recent[:-RECENT_NORMS]
         if norm > limit:

@@ -1,7 +1,8 @@
 """The work of a save that runs in background threads while training goes on.
 
-`BackgroundSave` writes the staged tensors and commits the checkpoint. The next save waits for it. `PostSaveJobs` then
-deletes old checkpoints, and runs slow work such as a mirror's upload in a second thread, for which no save waits.
+`BackgroundSave` writes the "staged" tensors, which are copies in host memory, and then commits the checkpoint by giving
+its hidden draft folder the real name. The next save waits for that. `PostSaveJobs` then deletes old checkpoints, and
+runs slow work such as a mirror's upload in a second thread, for which no save waits.
 """
 
 import threading

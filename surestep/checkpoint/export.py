@@ -129,7 +129,7 @@ class Exporter:
         old_record = read_export_record(folder)
         archives_old = bool(old_record) and self.provenance.must_archive(folder, old_record, record)
         if archives_old and _have_same_weights(folder, draft):
-            # The same weights are exported again, so there is nothing to archive. What else it held is carried over.
+            # The same weights are exported again, so there is nothing to archive. The old metrics and raw/ are kept.
             archives_old = False
             if old_record.get("step") == record["step"]:
                 metrics = old_record["figures"] | record["figures"]

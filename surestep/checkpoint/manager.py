@@ -29,8 +29,8 @@ from .staging import Stager
 class CheckpointPart(NamedTuple):
     """One piece of state that a checkpoint holds beside the model and the optimizers."""
 
-    file: str  # STATE for JSON values, or CALLBACKS for what may hold tensors.
-    name: str | None  # Its key in that file. Without a name it is a mapping, whose own keys go into the file.
+    file: str  # STATE_FILE for JSON values, or CALLBACKS_FILE for state that may hold tensors.
+    name: str | None  # Its key in that file. With None, the state is a mapping whose own keys go into the file.
     save: Callable[[], Any]  # Returns the state. Each part has a type of its own.
     load: Callable[[Any], None] | None = None  # Takes the state back. It is None if the state is read elsewhere.
 

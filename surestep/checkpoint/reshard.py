@@ -59,8 +59,9 @@ def _has_same_shards(backend: Backend, saved: CheckpointTensors, layout: Paralle
 
 def _load_directly(backend: Backend, folder: Path) -> None:
     backend.load_state(folder)
-    # torch has placed the state as the optimizer that saved it wanted. What stays on the host is still in the mapped
-    # file, which rotation is going to delete. DeepSpeed does not map its files.
+    # Two things need fixing after the load. A step count is on the device that the saving optimizer wanted, which
+    # differs between fused and plain kernels. And tensors on the host are still views of the memory-mapped file, which
+    # will be deleted with its checkpoint. DeepSpeed does not map its files.
     is_mapped = not backend.has_flat_partitions
     for updater in backend.updaters:
         for parameter, state in updater.optimizer.state.items():
@@ -72,7 +73,7 @@ def _load_directly(backend: Backend, folder: Path) -> None:
 
 
 def _load_resharded(backend: Backend, saved: CheckpointTensors, layout: ParallelLayout) -> None:
-    # Other parameter groups alone are not worth a message, except under ZeRO, where they change the partitions.
+    # A change of the parameter groups alone is not worth a message, except under ZeRO, where it changes the partitions.
     is_same_setup = {**layout, "groups": None} == {**backend.layout(), "groups": None}
     if not is_same_setup or backend.has_flat_partitions:
         log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_description}.")

@@ -1,9 +1,10 @@
 """Converts a checkpoint of the small GPT to another character vocabulary.
 
-The small GPT has one embedding row for each character of its training data. If a migrated run's files now yield other
-characters (see run/reader_changes.py), each row has to move to its character's new place. A character that had no row
-starts from the mean of the old rows, as a new token does in transformers. The optimizer state of these tensors starts
-afresh, and everything else is kept.
+The small GPT is the model that `causal_lm` trains from scratch when no `model` is given. It has one embedding row for
+each character of its training data, and a checkpoint lists those characters under "numbering". If the files of a run
+from an older surestep now decode to other characters (see run/reader_changes.py), each row has to move to its
+character's new place. A character that had no row starts from the mean of the old rows, as a new token does in
+transformers. The optimizer state of these tensors starts afresh, and everything else is kept.
 
 The new checkpoint is written as one process without ZeRO would write it, and any parallel setup reshards it on loading.
 """
@@ -56,7 +57,7 @@ def convert_checkpoint(backend: Backend, source: Path, target: Path, characters:
 
 
 def _map_rows(old: Sequence[str] | None, new: Sequence[str], old_rows: int, new_rows: int) -> list[int | None]:
-    """Return, for each new row, the old row of the same token, or None. `old` is None if those are not known."""
+    """Return, for each new row, the old row of the same token, or None. `old` is None for an unknown vocabulary."""
     rows: list[int | None] = list(range(_LEADING_TOKENS))
     if old is not None:
         row_of = {character: row for row, character in enumerate(old, _LEADING_TOKENS)}

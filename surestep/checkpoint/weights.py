@@ -45,7 +45,7 @@ def use_weights_from(backend: Backend, source: Path) -> Iterator[None]:
 
 @contextmanager
 def swap_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Run the block with one of `others` in each shard. Meanwhile `others` hold the real weights, to save a copy."""
+    """Run the block with the values of `others` in the shards. The two trade places, so that no backup is needed."""
     live = [shard.values for shard in backend.shards()]
     if any(values.dtype != other.dtype for values, other in zip(live, others, strict=True)):
         with _replace_shards(backend, others):  # A round trip through 16-bit weights would round `others`.
@@ -68,7 +68,7 @@ def swap_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator[No
 
 @contextmanager
 def _replace_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Run the block with one of `others` in each shard. Meanwhile the real weights are kept on the host."""
+    """Run the block with the values of `others` in the shards. Meanwhile the real weights are kept on the host."""
     live = [shard.values for shard in backend.shards()]
     backups = [values.to("cpu", copy=True) for values in live]
 

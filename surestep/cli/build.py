@@ -97,7 +97,7 @@ def _collect_engine_arguments(request: Request, config: Config, context: TaskCon
 
 
 class _StoredRun:
-    """Reads the run that a launch would resume, but only once a task asks for it. All ranks must ask together."""
+    """Reads the run that would be resumed, but only once a task asks for it. All ranks must ask together."""
 
     def __init__(self, launch: Launch, trains: bool) -> None:
         self._launch = launch
@@ -155,12 +155,12 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
 
 
 def _find_inference_config(context: TaskContext, model: object) -> InferenceConfig:
-    """Return the usage of the weights that are evaluated: those at `--eval_only`'s path, the run's, or `--model`."""
+    """Return the `InferenceConfig` of the weights to evaluate: those at `--eval_only`, the run's, or `--model`'s."""
     task_state = context.checkpoint_state.get("task") or {}
-    run_usage = task_state.get("use") or read_inference_config(context.config.work_dir)
+    of_the_run = task_state.get("use") or read_inference_config(context.config.work_dir)
     if context.eval_path:
         return read_inference_config(context.eval_path)
-    return run_usage if context.checkpoint_state else read_inference_config(model)
+    return of_the_run if context.checkpoint_state else read_inference_config(model)
 
 
 # Trainers that leave nothing behind

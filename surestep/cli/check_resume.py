@@ -41,7 +41,7 @@ class _TraceEntry(NamedTuple):
     step: int
     category: Category
     name: str
-    digest: str
+    digest: str  # A hash of the batch or tensor, or the exact value of the loss.
 
 
 class _Causes(NamedTuple):

@@ -99,7 +99,7 @@ class _Sweep(Callback):
 
     def __init__(self) -> None:
         self.losses: dict[float, float] = {}
-        self._steps_without_loss = 0  # In a row. A loss that is not finite is not logged.
+        self._steps_without_loss = 0  # It counts consecutive steps whose loss was not finite, and so not logged.
 
     def on_step_start(self, trainer: Trainer) -> None:
         runtime = trainer.runtime

@@ -70,7 +70,8 @@ class Request:
     task_function: TaskFunction
     task_options: dict[str, object]  # Every option of the task's own, including those at their defaults.
     given_options: dict[str, object]  # Only the options that were given, as they were written. run.json keeps them.
-    stored_config: Mapping[str, object] = field(default_factory=dict)  # That of the launch being repeated, if any.
+    # For a command on an existing run, all options as that run last recorded them.
+    stored_config: Mapping[str, object] = field(default_factory=dict)
     replayed_state: TaskState | None = None  # In a replay, the task state of the original run.
 
 
@@ -142,7 +143,7 @@ def _read_config_file(config_file: str | None) -> tuple[dict[str, object], dict[
 
 
 def _drop_unset(stored: Mapping[str, object], task_model: type[Options]) -> dict[str, object]:
-    """Leave out a stored None that is just the task's default, since a type as in `size: int = None` refuses it."""
+    """Leave out a stored None that is just the task's default. A parameter like `size: int = None` would refuse it."""
     default_to_none = {name for name, option in task_model.model_fields.items() if option.default is None}
     return {name: value for name, value in stored.items() if not (value is None and name in default_to_none)}
 

@@ -22,8 +22,9 @@ from ..replay.compare_logs import ROUNDING_TOLERANCE, compare_logs, find_largest
 from ..replay.scratch import copy_with_links, step_of_checkpoint
 from ..storage import checkpoints, files
 from ..storage.history import RunHistory
+from ..storage.lineage import Lineage
 from ..storage.records import FORMAT, ForkOrigin, extract_spec
-from ..storage.run_directory import RUN_FILE, Lineage, RunDirectory, read_export_record
+from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record
 from .build import build_trainer
 from .flags import Request
 from .rebuild import Rebuilder, join_ranks_and_read_run, open_rebuilder
@@ -76,7 +77,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _build_request(parent: RunHistory, flags: list[str], fork_dir: Path) -> Request:
-    """Return the options of the parent's last launch, as changed by the user's `flags`."""
+    """Return the options with which the parent was last started, as changed by the user's `flags`."""
     launch = find_last_launch(parent)
     parent_options = get_launch_options(launch)
     inherited = {name: value for name, value in parent_options.items() if name not in NOT_INHERITED}
@@ -112,7 +113,11 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
 
 
 def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> Request:
-    """Account for the checkpoint, which decides the weights and the size of a step. A fork at step 0 has none."""
+    """Adapt the request to the step at which the fork begins.
+
+    After step 0, the parent's checkpoint decides the weights, so options that choose other weights get a warning. A
+    fork at step 0 has no checkpoint to take the global batch size from, so the parent's is added to its options.
+    """
     launch = find_last_launch(parent)
     if step > 0:
         parent_options = get_launch_options(launch)

@@ -17,7 +17,7 @@ from ..tasks.predict import RECORDS_PER_CHUNK, Predictor
 from ..tasks.readers.folders import FORMAT_BY_SUFFIX, data_suffix, find_paths
 from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore_columns
 from ..tasks.readers.source import DataSource
-from ..tasks.text.token_cache import chunk_records
+from ..tasks.text.examples import chunk_records
 from .build import build_task_and_trainer
 from .evaluate import load_weights, names_a_run, restrict_mirror
 from .flags import Request
@@ -53,8 +53,8 @@ def predict(request: Request) -> None:
         )
     predictor = predict_fn if isinstance(predict_fn, Predictor) else None
     source = _open_input(request, predictor)
-    usage = trainer.runtime.task_state.get("use", {})
-    if usage.get("older_decoding") and not request.task_options.get("encoding"):
+    inference_config = trainer.runtime.task_state.get("use", {})
+    if inference_config.get("older_decoding") and not request.task_options.get("encoding"):
         refuse_ambiguous_decoding(source.name, source.encodings)
     output_path = _choose_output_path(command, source, trainer.work_dir)
     output = PredictionFile(output_path, _resolve_input_name(str(command.predict)))

@@ -87,6 +87,7 @@ class Rebuilder:
         request = build_request(options, self._flags, self.folder, segment.launch)
         if request.command.dry_run:
             raise SurestepError("--dry_run does not go with this command. Leave it out.")
+        # The task must decide as it did then, for example on its labels. A launch's record has only the short entries.
         newest_task_state = self.history.newest_state.get("task") or {}
         request.replayed_state = newest_task_state | segment.launch["decided"]
         self._trainer = build_scratch_trainer(request, self.folder)
@@ -105,9 +106,8 @@ class Rebuilder:
         """
         while True:
             segment = self.segment_of(min(step, step_of_checkpoint(checkpoint) + 1))
-            with Replay(
-                self.trainer_for(segment, checkpoint), self.folder, self.metrics_by_step, **settings
-            ).entered() as replay:
+            replay = Replay(self.trainer_for(segment, checkpoint), self.folder, self.metrics_by_step, **settings)
+            with replay.entered():
                 replay.begin(checkpoint)
                 if step <= segment.end:
                     yield replay

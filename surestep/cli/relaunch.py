@@ -1,7 +1,8 @@
 """Turns a launch that run.json has recorded back into a `Request`, for `resume`, `fork`, `explain` and `verify`.
 
-A launch's record holds the options as the user gave them, and those may contain relative paths. So these commands also
-have to find the directory in which the paths are valid, and work from there.
+A launch is one start of a run: the first, or a resume. Its record holds the options as the user gave them, under
+"asked", and those may contain relative paths. So these commands also have to find the directory in which the paths are
+valid, and work from there.
 """
 
 import os
@@ -50,7 +51,8 @@ def find_last_launch(history: RunHistory) -> LaunchRecord:
 def get_launch_options(launch: LaunchRecord) -> dict[str, object]:
     """Return the options that the user gave to a launch, and that a later launch takes over.
 
-    A value that only the task got must not reach the engine's option of the same name now.
+    An older surestep may have given a value to the task alone, under a name that the engine has an option for. Such a
+    value is left out, since the engine would now get it too.
     """
     excluded = {*_PER_LAUNCH_OPTIONS, *find_unshared_options(launch["config"])}
     return {name: value for name, value in launch["asked"].items() if name not in excluded}
@@ -150,7 +152,7 @@ def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Seq
 
 
 def _find_launch_directory(history: RunHistory, launch: LaunchRecord) -> Path:
-    """Return the directory in which most of the launch's paths exist. Among equals, the first candidate wins."""
+    """Return the directory in which most of the launch's relative paths exist. In a tie, the first candidate wins."""
     candidates = []
     # If the whole project has moved, the directory still lies as far above the run as the relative work_dir says.
     run_path = history.path.resolve()

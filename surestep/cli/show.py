@@ -47,7 +47,7 @@ def _format_overview(summary: RunSummary) -> list[str]:
     if results:
         lines.append(f"last         {'  '.join(results)}")
     names = [checkpoint["name"] for checkpoint in summary["checkpoints"]]
-    if len(names) > 8:
+    if len(names) > 8:  # Only the first two and the last five are named.
         names = [*names[:2], f"({len(names) - 7} more)", *names[-5:]]
     lines.append(f"checkpoints  {'  '.join(names) or 'none'}")
     return lines

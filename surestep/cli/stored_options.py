@@ -1,8 +1,9 @@
-"""Reads the options that `--predict` and `--eval_only` take from a run directory, a checkpoint or an export.
+"""Reads the options that `--predict` and `--eval_only` take from a run directory, a checkpoint or an exported model.
 
 Such a folder may come from anyone. So its records may choose a built-in task and plain settings, but nothing that runs
 code or writes a file. Every stored option passes the allow-list in this module, and whatever is not listed is refused
-unless the user gives that option. The records' JSON types are checked as well, before anything else reads them.
+unless the user gives that option. The JSON types of the keys that are used here are checked as well, so that a
+hand-edited file gets a clear error.
 
 Nothing here imports torch.
 """
@@ -37,7 +38,8 @@ _ENGINE_OPTIONS = (
     "init_from", "seed", "mixed_precision", "batch_size", "batch_tokens", "eval_batch_size", "drop_last", "max_steps",
     "chunked_loss",
 )  # fmt: skip
-# The options and switches that only concern training and validation data, which `--predict` does not read if it can.
+# The options that only concern the training and validation data. `--predict` unsets them, so that those files are not
+# read, unless the model cannot be built without them.
 _DATA_OPTIONS = ("train_data", "val_data", "train_weights", "class_weights", "answer_pattern", "sample_prompts")
 _DATA_SWITCHES = ("streaming", "eval_generate")
 # The options that define the preference task's loss. They are all that `--eval_only` takes from a record.
@@ -49,7 +51,7 @@ class ModelOptions:
     """The options that come with a trained model."""
 
     defaults: dict[str, object] = field(default_factory=dict)  # The user's own options take priority over these.
-    overrides: dict[str, object] = field(default_factory=dict)  # These hold whatever the user gives.
+    overrides: dict[str, object] = field(default_factory=dict)  # These take priority over the user's options.
     file: Path | None = None  # The record that `defaults` come from.
 
 
@@ -114,8 +116,8 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
         if name in stored and stored[name] != Config.model_fields[name].default:
             defaults[name] = stored[name]
     overrides: dict[str, object] = {"test_data": None, "push_to_hub": None}
-    # The training data is still needed if the run has recorded no usage, and for the small GPT, which has no `model`
-    # and takes its vocabulary from the data.
+    # The training data is still needed in two cases: if the run has stored no `InferenceConfig`, and if it has no
+    # `model`, because it trains the built-in character-level GPT, which takes its vocabulary from the data.
     if "options" in read_inference_config(work_dir) and stored.get("model"):
         overrides |= dict.fromkeys(_DATA_OPTIONS, None) | dict.fromkeys(_DATA_SWITCHES, False)
         defaults.pop("val_share", None)
@@ -125,8 +127,9 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
 def _read_export_options(user_options: Mapping[str, object]) -> ModelOptions:
     """Return the options that are stored with the weights at the path of `--eval_only`, or else of `--model`."""
     eval_only = parse_bool_or_text(user_options.get("eval_only"))
-    usage, file = _locate_inference_config(eval_only if isinstance(eval_only, str) else user_options.get("model"))
-    options = usage.get("options", {})
+    location = eval_only if isinstance(eval_only, str) else user_options.get("model")
+    inference_config, file = _locate_inference_config(location)
+    options = inference_config.get("options", {})
     if options and "task" not in options:
         raise _malformed_error(file, "its options name no task")
     task = user_options.get("task")
@@ -145,7 +148,8 @@ def _locate_inference_config(location: object) -> tuple[InferenceConfig, Path]:
     if not location or not path.is_dir():
         return {}, path
 
-    # `_read_record` checks a file's types, and the reader after it migrates the record.
+    # The records keep the `InferenceConfig` under the key "use". Each file is read twice: by `_read_record`, which
+    # checks its types, and then by the usual reader, which converts an older format.
     if _read_record(path / checkpoints.EXPORT_RECORD_FILE).get("use"):
         return read_export_record(path)["use"], path / checkpoints.EXPORT_RECORD_FILE
 
@@ -165,7 +169,7 @@ def _locate_inference_config(location: object) -> tuple[InferenceConfig, Path]:
 
 
 def _find_newest_checkpoint(folder: Path) -> Path:
-    """Return a run directory's newest complete checkpoint, or else the folder itself."""
+    """Return a run directory's newest checkpoint that has a readable state.json, or else `folder` itself."""
     for file in (
         folder / RUN_FILE,
         folder / "best" / checkpoints.EXPORT_RECORD_FILE,
@@ -184,17 +188,17 @@ def _find_newest_checkpoint(folder: Path) -> Path:
 
 # The values of these options are validated later, by their types, just as a flag's value is.
 _ALLOWED_OPTIONS = {
-    *INFERENCE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_DATA_SWITCHES, "model", "model_kwargs", "val_share", "encoding",
-    "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export", "lora_args",
-    "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
+    *INFERENCE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_DATA_SWITCHES, "model", "model_kwargs", "val_share",
+    "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
+    "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
 }  # fmt: skip
 # These are left out without an error, since they cannot change a prediction.
 _IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config")
 _IGNORED_MODEL_KWARGS = ("cache_dir", "offload_folder", "force_download", "token", "use_auth_token")
 
-# A keyword argument that is not listed below may be a number if its name has one of these words. Under any other name,
-# a number could turn a switch on.
+# A keyword argument that `_KWARGS_RULES` does not list may be a number if its name has one of these words. Under other
+# names numbers are refused, because a library would take 1 for True, as in `trust_remote_code=1`.
 _NUMERIC_WORDS = {
     "alpha", "beta", "bias", "capacity", "clip", "coef", "cutoff", "d", "dim", "distance", "drop", "dropout", "eps",
     "epsilon", "experts", "factor", "freq", "heads", "id", "ids", "index", "inner", "layer", "layerdrop", "layers",
@@ -331,6 +335,7 @@ _INFERENCE_SCHEMA = {
     "options": {"task": str}, "labels": (list, None), "exported": (list, None), "stops": [int], "texts": [int],
     "answers": dict, "problem": str,
 }  # fmt: skip
+# The keys by which a checkpoint or an export names its step and its run. See storage/lineage.py.
 _STAMP_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
 _SCHEMAS = {
     RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},

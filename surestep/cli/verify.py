@@ -107,9 +107,9 @@ class _IntervalCheck:
         self.ranks = rebuilder.ranks
         self.start = start  # The replay moves it back if that checkpoint is damaged.
         self.end = end
-        self.environment_changes: list[str] = []  # They excuse small differences.
-        self._tolerance = 0.0  # The relative difference of a metric that they excuse.
-        self._input_changes: list[str] = []  # Changes to the data or to the task's code, which excuse nothing.
+        self.environment_changes: list[str] = []  # Another layout, device or version, which can change the rounding.
+        self._tolerance = 0.0  # The relative difference of a metric that such rounding can explain.
+        self._input_changes: list[str] = []  # Changes to the data or to the task's code. They add no tolerance.
         self._unrecorded_changes: list[str] = []
         self._originals = rebuilder.folder.with_name("originals")  # It holds copies of the run's files.
         self._export_steps: dict[str, int] = {}  # The step of each export that the run wrote in this interval.

@@ -33,8 +33,8 @@ _SECRET_OPTION = (
     r"(?:(?:[a-z]++[_-])*?(?:password|passwd|secret|authorization|(?:api|access|secret|private)[_-]?key)"
     r"|(?:[a-z]++[_-])*?(?:hf|hub|huggingface|auth|access|api|bearer|session|wandb|github)[_-]?token|token)"
 )
-# The next three patterns work on words that are joined by NUL characters. They match `--token VALUE`, `token=VALUE`
-# and `"token": "VALUE"`, and group 1 is all that comes before the value.
+# The next three patterns work on a command's words, joined by NUL characters. They match `--token VALUE`,
+# `token=VALUE` and `"token": "VALUE"`, and group 1 is all that comes before the value.
 _SECRET_FLAG = rf"--{_SECRET_OPTION}[=\0](?!-)"
 _SECRET_KEY = rf"[\"']?{_SECRET_OPTION}[\"']?[=:][\s\0]*+[\"']?"
 _NAMED_SECRET = rf"(?i)((?<![^\0\s{{,])(?:{_SECRET_FLAG}|{_SECRET_KEY}))(?!(?:true|false)\b)[^\0\s,}}\"']+"

@@ -6,14 +6,18 @@ from .media import Loggable, to_loggable
 
 
 class Logger:
-    """Base class of loggers. A Trainer calls its loggers on rank 0 only, and needs no method other than `log`."""
+    """The base class of loggers. A Trainer calls its loggers on rank 0 only. Only `log` has to be implemented.
+
+    A logger may also define two more methods. `mark_failed()` is called before `close` if training has raised an error,
+    and with `wandb_log_model`, `log_model(folder)` is called with final/ and with best/ when the run finishes.
+    """
 
     def log(self, items: Mapping[str, object], step: int, prefix: str | None = "train") -> None:
         """Record numbers, text, `Image`s, `Audio` and `Histogram`s at `step`, each under the name "prefix/key"."""
         raise NotImplementedError
 
     def log_config(self, config: Mapping[str, object]) -> None:
-        """Record the run's options. This is called once in every launch."""
+        """Record the run's options. This is called at the start of every `train()`, also on a resume."""
 
     def flush(self) -> None:
         """Write out whatever is buffered. This is called before each save, and when training ends."""

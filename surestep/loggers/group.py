@@ -58,10 +58,10 @@ class LoggerGroup:
     def opened(
         self, keep_up_to_step: int, run_record: Mapping[str, object], options: Mapping[str, object]
     ) -> Iterator[None]:
-        """Keep the loggers open for one launch. All ranks must enter this together.
+        """Keep the loggers open for one call of `train()`. All ranks must enter this together.
 
         Args:
-            keep_up_to_step: What earlier launches logged after this step is removed, or hidden in TensorBoard.
+            keep_up_to_step: What was logged for later steps before a resume is removed, or hidden in TensorBoard.
             run_record: The content of the run's run.json.
             options: The run's options, which are passed to each logger's `log_config`.
         """

@@ -12,7 +12,7 @@ from .media import Audio, Histogram, Image
 class TensorBoardLogger(Logger):
     """Writes event files to `log_dir` on rank 0, and does nothing on the other ranks.
 
-    If `purge_step` is given, TensorBoard hides what earlier launches logged from that step on.
+    If `purge_step` is given, TensorBoard hides what older event files hold from that step on, as a resume needs.
     """
 
     def __init__(self, log_dir: str | Path, purge_step: int | None = None) -> None:

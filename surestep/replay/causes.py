@@ -14,7 +14,7 @@ from ..storage.records import SpecRecord
 
 
 def find_environment_changes(trainer: Trainer, segments: Sequence[Segment]) -> list[str]:
-    """Return why `trainer` may round differently than the launches that trained these `segments`."""
+    """Return why `trainer` may round differently than the run did in `segments`, its stretches between resumes."""
     config = trainer.config
     runtime = trainer.runtime
     current_device = get_device_name(runtime.device)

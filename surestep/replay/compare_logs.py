@@ -10,7 +10,7 @@ from ..storage.history import MetricsByStep, is_training_line
 # By `mixed_precision`: the relative difference that rounding can explain, as on another parallel layout or device.
 ROUNDING_TOLERANCE = {"no": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 
-# The metrics that a replay must repeat. Times and memory use do not repeat, nor need what the user's code logs.
+# The metrics that a replay must repeat. Times, memory use and the user's own training metrics are not compared.
 _TRAINING_METRICS = re.compile(r"train/(loss|(lr|grad_norm)(/.*)?)")
 _EVAL_METRICS = re.compile(r"eval/(?!.*(time|second)).*")
 

@@ -60,7 +60,8 @@ def _split_micro_batch(trainer: Trainer, step: Step, micro_batch: MicroBatch) ->
                 place = f"example {row + 1} of micro-batch {micro_batch.index + 1}"
             else:
                 place = _describe_index(data.dataset, key)
-            report = ExampleReport(place, index, _describe_example(trainer, example, batch), weights.get("", 0))
+            main_weight = weights.get("", 0)  # The weight of the main loss has the empty key.
+            report = ExampleReport(place, index, _describe_example(trainer, example, batch), main_weight)
             yield IsolatedExample(report, map_tensors(torch.Tensor.cpu, batch), weights)
 
 

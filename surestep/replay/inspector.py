@@ -2,7 +2,7 @@
 
 An example is measured with a probe, which is a step that holds only this example and updates nothing. A probe goes
 through the run's own `train_step` and back end, so it works on any parallel layout. Rank 0 gets the example, and the
-other ranks run it as a dummy batch.
+other ranks run it as a dummy batch, which has the weight 0.
 """
 
 import math

@@ -22,7 +22,11 @@ _RUN_ENTRIES = (
 
 
 def archive_abandoned(work_dir: Path, lineage: Lineage, source: Path | None) -> None:
-    """Archive the checkpoints and exports that are not part of the run which resumes from `source`, or starts anew."""
+    """Archive the checkpoints and exported models that will not be part of the run from here on.
+
+    `source` is the checkpoint that the run resumes from, or None for a new run. `lineage` knows which folders are the
+    run's own.
+    """
     step = checkpoints.read_step(source) if source else 0
     abandoned = [
         folder

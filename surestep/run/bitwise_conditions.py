@@ -1,8 +1,8 @@
 """The conditions that bit-identical results depend on, and that the `bitwise` option cannot control.
 
 `bitwise` makes a run's results independent of the parallel setup. They still depend on the device, the number of
-threads, the micro-batch size and the versions of some packages. Checkpoints record these, and a launch warns if they
-differ between its ranks or from the checkpoint's.
+threads, the micro-batch size and the versions of some packages. Checkpoints record these. When training starts, there
+is a warning if they differ between the ranks, or from those of the checkpoint.
 """
 
 import platform
@@ -103,6 +103,7 @@ class BitwiseConditions:
                     return
 
     def _batch_sizes_depend_on_layout(self) -> bool:
+        """Return whether the same options would give other batch sizes on other devices or another number of ranks."""
         config = self._backend.config
         if config.batch_size == "auto":
             return True

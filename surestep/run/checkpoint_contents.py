@@ -53,7 +53,7 @@ def build_checkpoint_parts(
     save_callbacks = partial(save_unsharded, backend, callbacks.state_dict)
     load_callbacks = partial(load_sharded, backend, callbacks.load_state_dict)
     return [
-        # The manager loads this one itself, because it must come before the optimizers.
+        # Which parameters train. `CheckpointManager` loads this part itself, since it must precede the optimizers.
         CheckpointPart(STATE_FILE, "trained", backend.trainable.state_dict),
         CheckpointPart(STATE_FILE, None, progress.state_dict, progress.load_state_dict),
         CheckpointPart(STATE_FILE, "meter", meter.state_dict, meter.load_state_dict),

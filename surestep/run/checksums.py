@@ -1,5 +1,6 @@
-"""Checksums of the frozen weights that checkpoints leave out: an adapter's base model, and the companion models.
+"""Checksums of the frozen weights that checkpoints leave out.
 
+Those are an adapter's base model, and the "companion" models that are never trained, such as a teacher in distillation.
 A resume loads these from their own source again, and the checksums tell whether they are still the same. They are
 integer sums that are computed on the device, so that a large model need not be copied to the host.
 

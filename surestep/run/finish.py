@@ -1,4 +1,4 @@
-"""The end of a launch: whether the run is finished or only interrupted, its status, and the last line of output."""
+"""Ends a call of `train()`: decides whether the run is finished or only interrupted, and records and reports that."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ log = WrappedLogger(__name__)
 
 @dataclass(frozen=True)
 class RunFinalizer:
-    """Decides and records how a launch ends. All methods are collective, since any one rank may have asked to stop."""
+    """Decides and records how training ends. All ranks must call each method, since any one may have asked to stop."""
 
     folder: RunFolder
     requests: Requests

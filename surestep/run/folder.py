@@ -1,4 +1,6 @@
-"""The run directory as a launch uses it: its lock, run.json, status.json and each rank's log file.
+"""Locks the run directory, and writes its run.json, its status.json and each rank's log file.
+
+run.json lists every "launch", which is one start of the run's processes: the first start, or a resume.
 
 Rank 0 reads and writes the files, and shares the result. So the methods of `RunFolder` are collective, unless they say
 that they are for rank 0. storage/run_directory.py is the read-only view that needs no Trainer.
@@ -75,7 +77,7 @@ class RunFolder:
         self._pending_spec: SpecRecord | None = None  # It goes into run.json when the launch trains its first step.
 
     def _is_restarted_job(self) -> bool:
-        """Return whether this is a restart of the job that launched in the directory last."""
+        """Return whether torch's launcher or SLURM has restarted the job that was the last to use the directory."""
         last_job = self.ranks.on_rank0(lambda: self._read_last_launch().get("job"))
         return any(self.ranks.gather(was_restarted())) and last_job == self.ranks.gather(get_job_name())[0]
 
@@ -84,7 +86,7 @@ class RunFolder:
         return launches[-1] if launches else {}
 
     def for_replay(self, path: Path) -> "RunFolder":
-        """Return a launched copy of this handle for a replay's scratch `path`. This is not collective."""
+        """Return a copy that writes to a replay's scratch `path`, and acts as if training ran. It is not collective."""
         scratch = copy.copy(self)
         scratch.path = path
         scratch.post_save_jobs = PostSaveJobs()
@@ -115,7 +117,7 @@ class RunFolder:
 
     def fetch_directory(self) -> RunDirectory:
         """Return a view of the directory, after downloading from any mirror that is ahead. This is for rank 0."""
-        if not self.record:  # After a launch, no mirror can be ahead.
+        if not self.record:  # Once this Trainer has called `train()`, the local directory is the newest copy.
             for mirror in self.mirrors:
                 mirror.fetch_if_ahead(self._lock_on_rank0)
         return RunDirectory(self.path)
@@ -191,7 +193,8 @@ class RunFolder:
                 self.is_training = True
                 yield
             except BaseException as error:
-                if self.is_training or not plan.has_final:  # A launch that never began leaves a result "finished".
+                # A finished run keeps its status if the launch fails before the block is entered.
+                if self.is_training or not plan.has_final:
                     self._record_failure(error)
                 raise
             finally:
@@ -213,7 +216,7 @@ class RunFolder:
         }
         record: RunRecord = {"format": FORMAT, **plan.lineage.for_run_json(), "finished": plan.has_final}
 
-        # A run keeps the options and the code that trained it, until this launch trains a step.
+        # Until this launch trains a step, run.json goes on describing the options and the code that trained the run.
         is_same_run = previous.get("id") == plan.lineage.id
         record |= extract_spec(previous) if is_same_run else spec
         code = previous if is_same_run else launch

@@ -4,8 +4,8 @@ The options come from four sources, in this order:
 
 1. `merge_options` combines the arguments that the user gave to the Trainer.
 2. `Launch.start` adds what the launcher and a DeepSpeed file say, and sets up the process group.
-3. `Launch.resolve` adds what the checkpoint to resume from has recorded,
-4. and then the settings of a DataLoader that the user gave as the training set.
+3. `Launch.resolve` adds what the checkpoint to resume from has recorded.
+4. It then adds the settings of a DataLoader that the user gave as the training set.
 """
 
 import time
@@ -31,7 +31,7 @@ from ..user_types import Dataset
 log = WrappedLogger(__name__)
 
 _PACKAGE_DIRECTORY = Path(__file__).parents[1]
-_DEFAULT_GLOBAL_BATCH = 32  # For a run whose micro-batch size is searched for or goes by tokens.
+_DEFAULT_GLOBAL_BATCH = 32  # It applies with `batch_size: auto` or `batch_tokens`, which imply no step size.
 
 
 def merge_options(config: Config | None, positional: Sequence[object], keywords: Mapping[str, object]) -> Config:

@@ -1,7 +1,10 @@
-"""A run's copy in a mirror: checking whose it is, downloading it to a machine that is behind, and keeping it current.
+"""Keeps a copy of the run directory at a URL, such as a bucket on S3, which is called its "mirror".
+
+This module checks that the mirror holds the same run, downloads from it on a machine that is behind, and uploads to it.
 
 Only rank 0 uses this module. The `Mirror` callback creates a `MirroredRun` and has each checkpoint uploaded, and
-storage/remote.py does the transfers. The lineage decides, as it does locally, which of the mirror's folders count.
+storage/remote.py does the transfers. As in the local directory, the run's `Lineage` (its id, and the steps that it has
+gone back to) decides which of the mirror's folders belong to the run.
 """
 
 import time
@@ -40,7 +43,7 @@ class _Candidate(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """How far a copy of a run has come. A rewind outranks a higher step, since it has abandoned that step."""
+    """How far a copy of a run has come. A copy that has gone back to an earlier step is newer than one that has not."""
 
     rewinds: int
     step: int

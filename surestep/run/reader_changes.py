@@ -6,9 +6,10 @@ under "reader_changes". If one of them applies to the run, and no option that sh
 stored description of the data gives way to the current one. The run goes on with the current data, and says so. Its
 next checkpoint lists no reader changes, and is compared strictly again.
 
-The rows of the model's weights must keep their meaning. If the small GPT's characters have changed, its checkpoint is
-converted by checkpoint/vocabulary.py. A classifier's labels keep their rows, also under corrected spellings. Any other
-change of them is refused.
+The rows of the model's weights must keep their meaning. A task's state lists the character or the label of each row
+under "numbering". If the vocabulary of the small GPT (the built-in character-level model) has changed, its checkpoint
+is converted by checkpoint/vocabulary.py. A classifier's labels keep their rows, also under corrected spellings. Any
+other change of the labels is refused.
 """
 
 import os

@@ -2,7 +2,8 @@
 
 The model holds one of three things: the initial weights that the user gave it, the run's weights as `train()` left
 them, or weights that `load()` brought. That decides under which names an evaluation is logged, which weights `test()`
-scores, what an export records about itself, and whether an export or a checkpoint may be written into a run directory.
+scores, what an exported model (such as best/ or final/) records about itself, and whether an export or a checkpoint may
+be written into a run directory.
 """
 
 from collections.abc import Callable
@@ -101,7 +102,7 @@ class WeightsTracker:
             )
 
     def _is_directory_meant(self) -> bool:
-        """Return whether a run in work_dir belongs to this Trainer, which has not trained yet.
+        """Return whether the user means this Trainer, which has not trained yet, to use the run in work_dir.
 
         A Trainer that only evaluates, and was given no work_dir, has nothing to do with a run in the default one.
         """

@@ -1,4 +1,4 @@
-"""Decides which checkpoint a launch resumes from, and whether it may. Nothing here changes anything on disk.
+"""Decides which checkpoint a launch (one start of the program) resumes from, and whether it may. It writes nothing.
 
 `plan_resume` finds the newest intact checkpoint, or the one that the `resume` option names. `StoredRun` compares it
 with the Trainer's `RunSpec`, and refuses the launch if they do not fit. The result is a `ResumePlan`.
@@ -25,9 +25,9 @@ _MAX_LISTED_CHANGES = 8
 
 @dataclass(frozen=True)
 class ResumePlan:
-    """How a launch begins. With only a lineage, it describes a new run."""
+    """How a launch begins. The defaults describe a new run."""
 
-    lineage: Lineage
+    lineage: Lineage  # The run's id, and the steps that it has gone back to, including any that this launch adds.
     source: Path | None = None  # The checkpoint to resume from.
     step: int = 0  # That checkpoint's step.
     is_own_checkpoint: bool = False  # Whether `source` is one of the run directory's own checkpoints.
@@ -72,11 +72,13 @@ def plan_resume(
         stays_finished = step >= spec.data_pipeline.total_steps or not may_continue
 
     final = read_export_record(directory.path / "final") if lineage else {}
-    is_exported = step in (final.get("step"), final.get("run_at_step"))  # The latter is set after a `load()`.
+    # If the user has exported loaded weights to final/, "run_at_step" holds the step that the run had reached.
+    is_exported = step in (final.get("step"), final.get("run_at_step"))
     if lineage:
         if ending and not lineage.ending:  # A kill came between the last checkpoint and the update of run.json.
             lineage = replace(lineage, ending=ending | lineage.stamp())
-        # A best/ that is ahead of the checkpoint stays only if the lost steps will be trained exactly as before.
+        # After a kill, best/ may be ahead of the checkpoint. It stays valid only if the lost steps will be trained
+        # exactly as before. Otherwise the run records that it went back, which abandons all that is saved after `step`.
         last_trained = (stored.record or stored.state) if stays_finished else (record or state)
         saved_steps = [final.get("step", 0), *map(checkpoints.read_step, directory.checkpoints)]
         if stored.ending:
@@ -188,7 +190,7 @@ class StoredRun:
             self._check_same_result(self.ending, work_dir=place.rpartition("/")[0])
 
     def _check_length_is_not_outdated(self) -> None:
-        """Refuse the command of a run's first ending, once the run has been extended and trained beyond that."""
+        """Refuse a run's original length, if the run had finished and has since been trained beyond that length."""
         earlier_ending = self.record.get("ending")
         total_steps = self._spec.data_pipeline.total_steps
         step = self.state["step"]
@@ -207,7 +209,7 @@ class StoredRun:
             {"its length in steps": ending["total_steps"], "patience": ending["patience"]},
             {"its length in steps": spec.data_pipeline.total_steps, "patience": spec.options["patience"]},
         )
-        # Converting its checkpoint is only worth it if the run trains on.
+        # A checkpoint is converted to a changed vocabulary only if the run trains further.
         if spec.reader_changes.changes_characters(self.state, spec.identity()):
             changes.append("this version of surestep reads other characters from its files")
         if changes:

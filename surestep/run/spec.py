@@ -5,7 +5,8 @@ The description has three parts, which a resume treats differently:
 - The "identity" must never change within a run: the order of the examples, the optimizers and the tensors' shapes.
 - The options and the user's objects may change while a run is unfinished. A finished run refuses those changes that
   would have given another result.
-- The digests of the datasets are treated likewise, but a change always gets a warning.
+- The "digests" of the datasets are their lengths and fingerprints, or the hashes of some examples. They are treated
+  like the options, but a change always gets a warning.
 
 resume.py draws these conclusions. This module only lists the differences, as phrases for messages.
 """
@@ -47,7 +48,7 @@ from .reader_changes import ReaderChanges
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
 
-# The engine's options that decide a run's weights, its best/ or its metrics. Length and patience are compared apart.
+# The engine's options that decide a run's weights, its best/ or its metrics. resume.py compares length and patience.
 _RESULT_OPTIONS = {
     *(
         name
@@ -92,7 +93,8 @@ class RunSpec:
         self.reader_changes = ReaderChanges(self.options, task_state)
         # The validation sets, by their keys among the digests.
         self._eval_sets = {
-            f"the validation data {prefix[:-1]}".strip(): dataset for prefix, dataset in named_sets(val_dataset).items()
+            f"the validation data {prefix.removesuffix('/')}".strip(): dataset
+            for prefix, dataset in named_sets(val_dataset).items()
         }
         self._digests: Digests | None = None
 
@@ -106,7 +108,7 @@ class RunSpec:
         by_rank = self.backend.ranks.on_every_rank(self._compute_digests)
         self._digests = by_rank[0]
         warn_if_ranks_differ(TRAINING_DATA, [digests[TRAINING_DATA] for digests in by_rank])
-        _ = self.base_checksums  # It is collective, and rank 0 will need it alone.
+        _ = self.base_checksums  # Computing them takes all ranks, and later only rank 0 reads them.
 
     def _compute_digests(self) -> Digests:
         validation = {name: digest_eval_set(self.data_pipeline, dataset) for name, dataset in self._eval_sets.items()}
@@ -123,7 +125,7 @@ class RunSpec:
     @property
     def digests(self) -> Digests:
         """The digest of each dataset. A stream's is empty until its first examples have been read."""
-        assert self._digests is not None, "measure() has not been called"
+        assert self._digests is not None, "compute_digests() has not been called"
         pipeline = self.data_pipeline
         streamed = {name: pipeline.eval_stream_digests.get(id(dataset)) for name, dataset in self._eval_sets.items()}
         if isinstance(pipeline.plan, StreamPlan) and not get_fingerprint(pipeline.plan.stream):
@@ -252,7 +254,8 @@ class RunSpec:
 def _describe_model(backend: Backend) -> dict[str, object]:
     """Return what sweeps often vary in a model, and what its tensors' shapes do not show."""
     trained = backend.trainable
-    # Stored runs count the frozen parameters that an optimizer holds, and do not count the loss's.
+    # The list must stay comparable with stored runs. It includes frozen parameters that an optimizer holds, and leaves
+    # out those of a loss module.
     names = sorted(trained.names[parameter] for parameter in trained.in_optimizers() - trained.loss_parameters)
     dropouts = _find_layers_like(backend.model, torch.nn.Dropout)
     description: dict[str, object] = {
@@ -261,9 +264,8 @@ def _describe_model(backend: Backend) -> dict[str, object]:
     }
     for name, checksum in checksum_companions(backend).items():
         description[f"the companion {name}"] = checksum
-    if (
-        type(backend.model_format) is ModelFormat
-    ):  # transformers changes its models' activation classes between releases.
+    # This is only for plain modules, since transformers changes its models' activation classes between releases.
+    if type(backend.model_format) is ModelFormat:
         activations = _find_layers_like(backend.model, torch.nn.ReLU)
         description["the model's activation"] = sorted({type(layer).__name__ for layer in activations})
     return description
@@ -280,7 +282,7 @@ def _describes_weights(identity_key: str) -> bool:
 
 
 def _select(options: Options, names: set[str]) -> Options:
-    """Return the options among `names` that act before the training ends. Of the task's path, only the name counts."""
+    """Return the options among `names` that act before the training ends. A task file's path is cut to its name."""
     selected = {
         name: value for name, value in options.items() if name in names and not name.startswith(_POST_TRAINING_PREFIXES)
     }

@@ -1,4 +1,4 @@
-"""The start of a launch: every check comes first, and only then the first change on disk.
+"""Begins a launch, which is the first start of a run or a resume. All checks come before the first change on disk.
 
 `RunInitializer` takes the directory's lock, downloads from a mirror that is ahead, and has resume.py plan the resume.
 If the launch is not refused, it archives what the run has abandoned, adds the launch to run.json, and tells the user
@@ -113,7 +113,7 @@ class RunInitializer:
     # Before anything changes
 
     def _resolve_resume(self, resume: bool | str | Path | None) -> bool | str:
-        """Return the value of `resume` that holds, after checking that the Trainer can train with it."""
+        """Return the argument `resume`, or else the option of that name. Refuse one that the Trainer does not fit."""
         if self.train_dataset is None:
             raise SurestepError(
                 "There is nothing to train on. Give train_dataset, or --train_data at the command line."
@@ -126,7 +126,7 @@ class RunInitializer:
         return validated
 
     def _exit_if_job_was_stopped(self, resume: bool | str) -> None:
-        """Exit if a signal has stopped an earlier run of this process, such as the last fold of a cross-validation.
+        """Exit if a signal has stopped an earlier run of this process, such as the previous fold of a cross-validation.
 
         The signal was meant for the whole job. Only the run that it stopped may be started again.
         """
@@ -198,7 +198,7 @@ class RunInitializer:
         return redact(details)
 
     def _rereads_data(self, plan: ResumePlan, state: CheckpointState) -> bool:
-        """Return whether the launch trains a migrated run further, on files that now read differently."""
+        """Return whether the launch continues a run of an older format, whose files surestep now reads differently."""
         if not plan.source or plan.stays_finished:
             return False
         spec = self.spec
@@ -212,7 +212,7 @@ class RunInitializer:
             characters = self.folder.launch.task_state["numbering"]
             vocabulary.convert_checkpoint(self.spec.backend, plan.source, target, characters, plan.lineage)
             plan = replace(plan, source=target, is_own_checkpoint=True)
-        if (self.folder.path / "best").exists():  # It was trained on the old data, and chosen by it.
+        if (self.folder.path / "best").exists():  # Its metric was measured on the old data.
             checkpoints.archive(self.folder.path / "best")
         return plan
 

@@ -39,7 +39,10 @@ CHECKPOINT_NAME = re.compile(r"(step|epoch)_(\d+)")
 
 
 def commit(draft: Path, folder: Path, state: Mapping[str, object]) -> None:
-    """Seal a written draft and publish it as the checkpoint `folder`. One of another step in its way is archived."""
+    """Seal the hidden folder `draft`, and rename it to `folder`.
+
+    If a checkpoint of another step already has that name, it is archived first.
+    """
     seal(draft, {"format": FORMAT, **state})
     if folder.exists() and read_step(folder) != state["step"]:
         archive(folder)
@@ -196,12 +199,14 @@ class CheckpointRotation:
     """Deletes a run's oldest checkpoints. It caches their steps, so that a save need not read every state.json."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, float | None] = {}  # By the name of each entry. It is None for what is no checkpoint.
+        # The step of each entry of the run directory, by name. It is None for an entry that is not a checkpoint.
+        self._steps: dict[str, float | None] = {}
 
     def rotate(self, newest: Path, keep: int | None, spared: Path | None = None) -> None:
-        """Keep `keep` checkpoints up to the just committed `newest`, or all of them if `keep` is None.
+        """Delete old checkpoints until `keep` are left, counting `newest`, which has just been saved.
 
-        `spared` is never deleted, and neither is the target of a symbolic link in the run directory.
+        Nothing is deleted if `keep` is None. `spared` is never deleted, and neither is a checkpoint of a later step
+        than `newest`, or the target of a symbolic link in the run directory.
         """
         if not keep:
             return

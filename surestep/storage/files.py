@@ -137,7 +137,7 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
 
 
 def _try_writing(folder: Path) -> OSError | None:
-    """Return the error that a small write to `folder` gives. torch and safetensors hide the one that they got."""
+    """Return the error that a small write to `folder` gives. torch and safetensors hide their own OSError."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(1 << 20))

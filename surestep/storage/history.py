@@ -1,6 +1,7 @@
-"""A run's history: its launches, checkpoints and logged metrics, for `show`, `compare` and the replay commands.
+"""Reads a run's history, for `show`, `compare` and the replay commands.
 
-It is read from the run's small files without taking the lock, so the run may be training at the same time.
+The history is the run's checkpoints, its logged metrics, and its launches: the first start and every resume. It is read
+from the run's small files without taking the lock, so the run may be training at the same time.
 """
 
 import json
@@ -50,7 +51,7 @@ class Segment:
 
 
 class RunHistory:
-    """A snapshot of the run in the directory `path`. It raises a SurestepError if there is none."""
+    """The run in the directory `path`, as it is at this moment. It raises a SurestepError if there is no run."""
 
     def __init__(self, path: Path) -> None:
         directory = RunDirectory(path)
@@ -110,7 +111,7 @@ class RunHistory:
 
     @cached_property
     def segments(self) -> list[Segment]:
-        """The run's steps, divided by the launch that trained them. Of steps trained twice, the later time counts."""
+        """The run's steps, grouped by the launch that trained them. A step trained twice goes to the later launch."""
         effective: list[LaunchRecord] = []
         for launch in self.launches:
             effective = [earlier for earlier in effective if earlier["step"] < launch["step"]]
@@ -133,7 +134,7 @@ class RunHistory:
         return {step: line[metric] for step, line in self.metrics_by_step.items() if line.get(metric) is not None}
 
     def line_that_covers(self, step: int) -> int | None:
-        """Return the step of the training line whose averages include `step`, which is the first from `step` on."""
+        """Return the first step from `step` on at which training metrics were logged. Their averages include `step`."""
         for logged_step, line in self.metrics_by_step.items():
             if logged_step >= step and is_training_line(line):
                 return logged_step

@@ -1,7 +1,8 @@
-"""Decides which checkpoints and exports belong to a run.
+"""Decides which checkpoints and exports (such as best/ and final/) belong to a run.
 
 run.json holds the run's id and its "rewinds". A rewind is recorded whenever the run goes back to an earlier checkpoint
-and abandons the later steps. Every checkpoint and export is stamped with the id and with the rewinds so far.
+and abandons the later steps. The id and the rewinds together are the run's "lineage". Every checkpoint and export
+stores them as they were when it was written, and that copy is its "stamp".
 
 For example, a run reaches step 500 and is resumed from step 300, so that its rewinds become [300]. The old step_400 is
 stamped with no rewinds, so the rewind to 300 came after it and has abandoned it. A new step_400 is stamped with [300],
@@ -70,7 +71,7 @@ class Lineage:
         return self.id == other.id and self.rewinds[:shared] == other.rewinds[:shared]
 
     def wrote(self, record: Stamped) -> bool:
-        """Return whether this run wrote the record. One without a stamp is taken to be its own."""
+        """Return whether this run wrote the record. A record without a stamp is assumed to be this run's."""
         return get_run_id(record) in (None, self.id)
 
     def owns(self, record: Stamped) -> bool:
@@ -99,6 +100,7 @@ class Lineage:
             return True
         if not self.ending:
             return False
+        # The export was there when the run finished if it is from no later step, and from no later rewind.
         return old.get("step", 0) <= self.ending["step"] and len(_get_rewinds(old)) <= len(_get_rewinds(self.ending))
 
     def _rewinds_since(self, record: Stamped) -> tuple[int, ...]:

@@ -1,14 +1,15 @@
 """Converts the records of an older run directory into those of records.py, as they are read.
 
 This is the only module that knows older formats. It works in memory and never writes, so a read-only directory can be
-opened. A directory changes only when a launch writes to it, and may then hold checkpoints of both formats.
+opened. A directory changes only when training goes on in it, and may then hold checkpoints of both formats.
+records.py says what each key means, including those with terse names such as "use", "asked" and "decided".
 
-Format 1 has an early and a late form. The early one has no run ids, no digests and no task state, and records a run's
-end only in status.json. The missing keys are derived where possible. Otherwise they get an empty value, and what is
-empty is not compared on a resume.
+Format 1 has an early and a late form. The early one has no run ids, no hashes of the datasets ("digests") and no task
+state, and records a run's end only in status.json. The missing keys are derived where possible. Otherwise they get an
+empty value, and a resume does not compare empty values.
 
-The built-in tasks no longer read data exactly as they did in format 1. A migrated record says so under
-"reader_changes", and run/reader_changes.py acts on that.
+The built-in tasks no longer decode and tokenize files exactly as they did in format 1. A migrated record lists which of
+the two may have changed under "reader_changes", so that run/reader_changes.py can let the run resume on today's tokens.
 """
 
 import hashlib
@@ -48,9 +49,9 @@ DATA_OPTIONS = (
     "rejected_column", "source_column", "target_column",
 )  # fmt: skip
 
-# What a built-in task did when it had not recorded a decision. 0 rows stand for the pretrained model's own number.
+# The values that format 1 used where a task's state lacks these keys.
 _UNRECORDED_DECISIONS: TaskState = {
-    "embedding rows": 0,
+    "embedding rows": 0,  # 0 means that the embedding keeps the pretrained model's size.
     "whole token layers": [],
     "trained tokens": [],
     "problem": "single_label",
@@ -81,6 +82,7 @@ def migrate_state(stored: Any, place: Path | str) -> CheckpointState:
         return stored
     state = stored | {"format": FORMAT}
     state.pop("corrections", None)
+    # These defaults say that no hook has unfrozen a parameter or changed a setting, and that no spike was seen.
     state.setdefault("trained", {"ever": [], "moved": {}, "joinings": [], "modes": {}})
     state.setdefault("moved_settings", [])
     state["meter"] = {"recent": [], "recent_norms": {}, "marks": {}} | stored["meter"]
@@ -102,16 +104,18 @@ def migrate_state(stored: Any, place: Path | str) -> CheckpointState:
 
 
 def _find_reader_changes(stored_task_state: Any) -> list[ReaderChange]:
-    """Return what has changed in the built-in tasks since they wrote this. Edition 2 has the current tokenization."""
+    """Return how the built-in tasks' reading of files has changed since they wrote this task state."""
+    # Format 1 numbered the versions of its tokenization under "edition". The second version is the current one.
     if stored_task_state.get("edition") == 2:
         return ["decoding"]
     return ["decoding", "tokenization"]
 
 
 def respell_numbering(state: CheckpointState, task_state: TaskState) -> list[str]:
-    """Return the labels or characters of the checkpoint `state`, as the encodings in today's `task_state` spell them.
+    """Return the labels or vocabulary characters that the checkpoint `state` has stored, correctly decoded.
 
-    Format 1 took every file for one of a few encodings, and so may have stored garbled ones.
+    Format 1 took every file for one of a few encodings, and so may have stored garbled text. Each of those encodings is
+    undone in turn, until the result covers the labels or characters in today's `task_state`.
     """
     stored = state["task"].get("numbering", [])
     current = set(task_state.get("numbering", []))
@@ -151,9 +155,9 @@ def _recover_task_state(config: Options, place: Path | str) -> TaskState:
         }
     if not isinstance(place, Path):  # Of a checkpoint in a mirror, only state.json has been downloaded.
         return recovered
-    whole_modules = _read_whole_modules(place)
-    if whole_modules:
-        recovered["whole modules"] = whole_modules
+    modules_to_save = _read_modules_to_save(place)
+    if modules_to_save:
+        recovered["whole modules"] = modules_to_save
     for name in ("final", "best"):
         numbering = _read_characters(place.parent / name) or _read_labels(place.parent / name, config)
         if numbering:
@@ -162,8 +166,8 @@ def _recover_task_state(config: Options, place: Path | str) -> TaskState:
     return recovered
 
 
-def _read_whole_modules(checkpoint: Path) -> list[str]:
-    """Return the modules that were trained in full beside an adapter. peft marks their parameters' names."""
+def _read_modules_to_save(checkpoint: Path) -> list[str]:
+    """Return the modules that were trained in full beside an adapter, which peft calls `modules_to_save`."""
     try:
         entries_by_rank = json.loads((checkpoint / "shards.json").read_bytes())
     except (OSError, ValueError):  # Verifying the checkpoint will report it.
@@ -177,7 +181,7 @@ def _read_whole_modules(checkpoint: Path) -> list[str]:
 
 
 def _read_characters(export: Path) -> list[str]:
-    """Return the characters of the small GPT in `export`, in the order of its rows. It is empty for other models."""
+    """Return the vocabulary of the built-in character-level GPT in `export`, by id. It is empty for other models."""
     path = export / "tokenizer.json"
     if not path.is_file() or path.stat().st_size > _MAX_CHARACTER_TOKENIZER_BYTES:
         return []
@@ -202,7 +206,7 @@ def _read_labels(export: Path, config: Options) -> list[str]:
 def _make_digests(state: CheckpointState) -> Digests:
     """Return the digests that follow from the datasets' fingerprints, which the early form did record."""
     digests = {
-        f"the validation data {prefix[:-1]}".strip(): {"fingerprint": fingerprint}
+        f"the validation data {prefix.removesuffix('/')}".strip(): {"fingerprint": fingerprint}
         for prefix, fingerprint in state["eval_data"].items()
         if fingerprint
     }
@@ -253,7 +257,10 @@ def migrate_run_record(
     launches = stored.get("launches", [])
     record["reader_changes"] = _find_reader_changes(launches[-1].get("decided", {}) if launches else {})
     if "total_steps" not in stored:
-        record |= extract_spec(newest) if stored.get("finished") and newest else _guess_spec(stored["config"], newest)
+        if stored.get("finished") and newest:  # A finished run was trained as its last checkpoint says.
+            record |= extract_spec(newest)
+        else:
+            record |= _guess_spec(stored["config"], newest)
 
     if "id" not in stored and launches:
         # All copies of a run.json agree on the first launch, so a mirror derives the same id.
@@ -294,7 +301,7 @@ def _migrate_launch(stored: Any, run_config: Options, newest: CheckpointState) -
     if newest:
         sizes = {"global_batch_size": newest["identity"]["global_batch_size"], "batch_size": newest["batch_size"]}
     launch = {"config": run_config, "sizes": sizes, "job": None, "device": None} | stored
-    if "task" in launch["config"]:
+    if "task" in launch["config"]:  # The command line records the given options ("asked") and the task's state.
         if "asked" not in launch:
             launch["asked"] = _guess_given_options(launch["config"])
         launch["decided"] = _migrate_task_state(launch.get("decided", {}), launch["config"])

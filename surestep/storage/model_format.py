@@ -52,7 +52,7 @@ class ModelFormat:
 
     saves_frozen = True  # Whether checkpoints hold the weights that are not trained.
     exports_frozen = True  # Whether exports hold them.
-    # Whether `write` can fail in so many ways that a new run tries it before its first step.
+    # Whether a new run writes a throwaway export before its first step, so that `write` cannot fail only at the end.
     needs_trial_export = False
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -171,7 +171,7 @@ class AdapterFormat(ModelFormat):
             save_file(unsaved, folder / BESIDE_ADAPTER_FILE)
 
     def _find_unsaved(self, weights: Weights) -> list[str]:
-        """Return the names of the trained parameters and the running statistics that peft does not save."""
+        """Return the names of those trained parameters and running statistics that peft leaves out of an adapter."""
         from peft import get_peft_model_state_dict
 
         saved_ids: set[int] = set()
@@ -231,7 +231,7 @@ class _FormatWithBase(AdapterFormat):
             return peft.get_peft_model(empty_base, adapter_config)
 
     def _fill(self, copy: "PeftModel", weights: Weights, merge: bool) -> None:
-        """Put `weights` into `copy` one by one. That unties them, since the adapter may change one of a tied pair."""
+        """Put `weights` into `copy` one by one. This unties tied weights, since the adapter may change only one."""
         dequantized = self._dequantize(weights)
         for name in copy.state_dict():
             module_name, _, attribute = name.rpartition(".")

@@ -8,6 +8,7 @@
 | `best/surestep.json` and other exports | `ExportRecord`    |
 
 These are the records of the current format. Readers pass older ones through migrate.py, so no other code sees those.
+A key cannot be renamed without a migration, so the comment beside it says what it holds where its name does not.
 
 A reader returns an empty record for a file that is missing or damaged, which is why the records of whole files are
 declared with `total=False`. A record that is not empty has every key, except for those whose comment says "Only".
@@ -19,14 +20,15 @@ from ..user_types import StateDict
 
 FORMAT: Final = 2  # The version of the run directory's format that this package writes.
 
-# Keys that several packages use.
+# Keys of `TaskState` and of `RunRecord` that several packages use.
 USE: Final = "use"
 NUMBERING: Final = "numbering"
 FORKED_FROM: Final = "forked_from"
 
 Options = dict[str, object]  # The options of the engine and of the task, by name, as JSON values.
 StoredMetrics = dict[str, float | None]  # Metrics by name. JSON has no NaN or infinity, so those are None.
-Digests = dict[str, dict[str, str]]  # For each dataset, its length and its fingerprint or the hashes of some examples.
+# What tells a resume whether a dataset has changed: its length, and its fingerprint or the hashes of some examples.
+Digests = dict[str, dict[str, str]]
 
 
 # Parts that several files share
@@ -36,7 +38,7 @@ class RunStamp(TypedDict):
     """Identifies the run that wrote a checkpoint or an export. See `Lineage`."""
 
     id: str  # The run's random id.
-    rewinds: list[int]  # The step that the run went back to, for each time that it had abandoned later steps.
+    rewinds: list[int]  # For each time that the run went back to an earlier checkpoint, the step that it went back to.
 
 
 class Ending(TypedDict, total=False):
@@ -68,7 +70,7 @@ class ForkOrigin(TypedDict, total=False):
 
 
 # A change to the built-in tasks that can give a run other examples from the same files and options. "decoding" affects
-# the files whose encoding has to be guessed. "tokenization" can affect the records, the split and the tokens of any.
+# the files whose encoding has to be guessed. "tokenization" can affect the records, split and tokens of every file.
 ReaderChange = Literal["decoding", "tokenization"]
 
 
@@ -124,8 +126,8 @@ TaskState = TypedDict(
         "whole modules": list[str],  # The new modules, such as a head, that train in full beside an adapter.
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
-        "encodings": list[str],  # Those of the data files that are not Unicode.
-        "drops invalid records": bool,  # Whether records that would be refused are left out, as after a migration.
+        "encodings": list[str],  # The encodings of those data files that are not Unicode.
+        "drops invalid records": bool,  # Only in a migrated run: invalid records are skipped, and not refused.
         "date": str,  # The date that a chat template is told, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.
     },
@@ -197,8 +199,8 @@ class CheckpointState(SpecRecord, total=False):
     eval_data: dict[str, str]  # The fingerprint of each validation set, by the prefix of its metrics.
     batch_size: int  # The micro-batch size, which may have been found by a search.
     layout: ParallelLayout  # The parallel setup.
-    adopted: AdoptedOptions  # Options that a resume keeps even if it leaves their source behind.
-    task: TaskState  # A built-in task's state. It is empty for any other.
+    adopted: AdoptedOptions  # Options that a resume keeps, even without the DeepSpeed file that gave them.
+    task: TaskState  # A built-in task's state. It is empty for a user's own task.
     bitwise: StateDict  # Only with `bitwise`: the conditions that results depend on, such as the device.
     forked_from: ForkOrigin  # Only in the checkpoint that a fork begins with.
     files: dict[str, FileEntry]  # Every other file of the checkpoint, by its relative path.
@@ -249,8 +251,8 @@ class RunRecord(SpecRecord, total=False):
     finished: bool  # Whether final/ is written, and no step has been trained since.
     forked_from: ForkOrigin  # Only in a fork.
     # A fork has the keys below only once it has been launched.
-    versions: dict[str, str]  # Those of the last launch that trained a step.
-    git_commit: str | None  # That of the last launch that trained a step.
+    versions: dict[str, str]  # The package versions of the last launch that trained a step.
+    git_commit: str | None  # The commit of the last launch that trained a step.
     wandb_id: str  # The id of the run in Weights & Biases.
     launches: list[LaunchRecord]  # Every launch, oldest first.
 

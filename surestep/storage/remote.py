@@ -102,7 +102,7 @@ class RemoteDirectory:
         return migrate_run_record(self._read_json(RUN_FILE), self.url, newest={}, status={}, final={})
 
     def read_states(self) -> dict[str, CheckpointState]:
-        """Return the state of each checkpoint, by its name. That of an interrupted upload is empty."""
+        """Return the state of each checkpoint, by its name. The state is empty if the upload was interrupted."""
         names = [
             name.removesuffix(NEXT_SUFFIX)
             for name in self.list_names()
@@ -138,7 +138,7 @@ class RemoteDirectory:
         return draft
 
     def download_file(self, target: Path, *folders: str) -> None:
-        """Replace `target` by the remote file of the same name, if there is one. That lies inside `folders`."""
+        """Replace `target` by the remote file of the same name, if it exists. `folders` is the path to that file."""
         source = self._path(*folders, target.name)
         if self.fs.exists(source):
             draft = files.draft_path(target)
@@ -165,7 +165,10 @@ class RemoteDirectory:
         self._delete_folder(folder.name + NEXT_SUFFIX)
 
     def upload_export(self, folder: Path, keep_old: bool) -> None:
-        """Upload an export, unless the same one is there. With `keep_old`, one with other weights is archived."""
+        """Upload an export, unless the same one is there already.
+
+        With `keep_old`, a remote export of that name that has other weights is archived, and not overwritten.
+        """
         name = folder.name
         marker_bytes = (folder / EXPORT_RECORD_FILE).read_bytes()
         local = migrate_export_record(json.loads(marker_bytes), folder)
@@ -181,7 +184,11 @@ class RemoteDirectory:
         self._delete_folder(name + NEXT_SUFFIX)
 
     def _upload(self, folder: Path, name: str, marker_bytes: bytes, remote_marker: Mapping[str, object]) -> None:
-        """Upload `folder` as `name`. `marker_bytes` is its marker as it was when `remote_marker` was made from it."""
+        """Upload `folder` as `name`, with `remote_marker` as the content of its marker.
+
+        `marker_bytes` is the local marker as the caller read it. If that has changed by the end, the folder was
+        replaced during the upload, and the upload is not marked as complete.
+        """
         marker = folder / _marker_name(name)
         self._delete_folder(name)
         # shards.json goes first, because it tells an interrupted upload of a checkpoint from a folder of the user's.

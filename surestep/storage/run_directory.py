@@ -1,4 +1,7 @@
-"""A read-only view of a run directory: its run.json, and the checkpoints and exports that belong to its run.
+"""A read-only view of a run directory: its run.json, its checkpoints, and its exported models (best/ and final/).
+
+A directory may also hold checkpoints that were copied from another run, or that its run abandoned when it went back to
+an earlier step. lineage.py tells them apart, by the run id and the history that each one stores (its "stamp").
 
 Only the small JSON files are read, and no checkpoint is verified. run/folder.py is what locks and writes the directory.
 """
@@ -19,7 +22,8 @@ from .records import (
 
 RUN_FILE = "run.json"
 STATUS_FILE = "status.json"
-# `overwrite` collects the old run in here. While it exists, the run counts as gone.
+# The `overwrite` option moves the old run's files into this folder, and then renames it to set_aside_run. If the folder
+# exists, that move is under way or was interrupted, so what is left in the directory does not count as a run.
 ARCHIVING_FOLDER = ".setting_aside"
 
 
@@ -52,14 +56,17 @@ def resolve_checkpoint(work_dir: Path, resume: str) -> Path:
 
 
 def is_inside(work_dir: Path, path: Path) -> bool:
-    """Return whether `path` is an entry of `work_dir`, or the target of a symbolic link that is one."""
+    """Return whether `path` lies directly in `work_dir`, or is the target of a symbolic link that does."""
     if work_dir.resolve() in (path.parent.resolve(), path.resolve().parent):
         return True
     return any(entry.resolve() == path.resolve() for entry in work_dir.glob("*_*"))
 
 
 class RunDirectory:
-    """A snapshot of what `work_dir` holds. With `empty`, it shows the directory as `overwrite` is going to leave it."""
+    """What `work_dir` holds at the time of construction.
+
+    With `empty`, nothing is read and the directory appears to hold no run, as it will once `overwrite` has cleared it.
+    """
 
     def __init__(self, work_dir: Path, empty: bool = False) -> None:
         self.path = work_dir
@@ -75,12 +82,12 @@ class RunDirectory:
 
     @property
     def holds_run(self) -> bool:
-        """Whether there is a checkpoint or a final/. A launch that died before its first save has left no run."""
+        """Whether there is a checkpoint or a final/. A job that died before its first save has left no run."""
         return bool(self.states) or self.has_final
 
     @cached_property
     def lineage(self) -> Lineage | None:
-        """The lineage of the run that the directory holds, if it holds one."""
+        """The id and the history of the run that the directory holds, or None if it holds no run."""
         saved: list[Stamped] = list(self.states.values())
         if self.has_final:
             saved.append(read_export_record(self.path / "final"))
@@ -96,7 +103,7 @@ class RunDirectory:
 
     @cached_property
     def checkpoints(self) -> list[Path]:
-        """The checkpoints, oldest first, without those that the run has abandoned.
+        """The checkpoints, oldest first, without those that the run abandoned by going back to an earlier step.
 
         Another run's checkpoints are included, so that a resume finds them and refuses.
         """

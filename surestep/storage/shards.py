@@ -160,7 +160,7 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
             return states[0]
         full_state = {}
         for key, value in states[0].items():
-            is_sharded = torch.is_tensor(value) and value.ndim > 0  # Unlike a step count, which all ranks share.
+            is_sharded = torch.is_tensor(value) and value.ndim > 0  # A scalar, such as a step count, is not.
             full_state[key] = self._concatenate(name, [state[key] for state in states]) if is_sharded else value
         return full_state
 

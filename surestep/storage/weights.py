@@ -19,7 +19,7 @@ from . import checkpoints, files
 from .shards import CheckpointTensors, load_mapped
 
 LOSS_FILE = "loss_fn.safetensors"  # In an export: the tensors of a loss module.
-BESIDE_ADAPTER_FILE = "beside_adapter.safetensors"  # In an export: what has changed, and peft does not save.
+BESIDE_ADAPTER_FILE = "beside_adapter.safetensors"  # In an export: trained tensors that peft does not save.
 ADAPTER_CONFIG = "adapter_config.json"
 SCHEDULE_FREE = "schedule-free weights"  # The name under which callbacks.pt holds a schedule-free optimizer's average.
 
@@ -100,7 +100,7 @@ def read_adapter_settings(source: Path) -> StateDict:
 
 @contextmanager
 def without_crc() -> Iterator[None]:
-    """Keep torch.save from computing checksums while the training waits. Sealing computes them in the background."""
+    """Keep torch.save from computing checksums while the training waits. `checkpoints.seal` computes its own later."""
     was_enabled = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(False)
     try:
