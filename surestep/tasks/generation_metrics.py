@@ -54,7 +54,7 @@ class DatasetWithQuestions(TokenDataset):
     def __init__(self, dataset: TokenDataset, question_ids: list[int]) -> None:
         self.dataset = dataset
         self.question_ids = question_ids
-        self.store = dataset.store
+        self.cache = dataset.cache
         self.indices = dataset.indices
         self.lengths = dataset.lengths
         self.fingerprint = dataset.fingerprint

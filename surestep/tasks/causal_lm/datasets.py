@@ -36,9 +36,9 @@ log = WrappedLogger(__name__)
 class NextTokenDataset(TokenDataset):
     """A language model's examples. The last token of each is only predicted, so it is not part of the input."""
 
-    def __init__(self, store: TokenCache, indices: np.ndarray) -> None:
-        super().__init__(store, indices)
-        self.lengths = np.maximum(1, store.lengths[indices] - 1)
+    def __init__(self, cache: TokenCache, indices: np.ndarray) -> None:
+        super().__init__(cache, indices)
+        self.lengths = np.maximum(1, cache.lengths[indices] - 1)
 
     def _count_labels(self) -> int:
         return sum(int(self[index].loss_mask[1:].sum()) for index in range(len(self)))
@@ -119,7 +119,7 @@ def stream_source(source: DataSource, encoder: CausalLMEncoder, packing: bool, b
 def count_record_kinds(dataset: TokenBlocks | PackedDataset | TokenDataset | TokenStream) -> Counter[str]:
     """Return the encoder's counts for a training set. For a stream, they are those of its first records."""
     if not isinstance(dataset, TokenStream):
-        return Counter(dataset.store.counts)
+        return Counter(dataset.cache.counts)
     encoder = dataset.encoder
     encoder.counts = Counter()
     if first_records := next(chunk_records(dataset.source), None):

@@ -55,7 +55,7 @@ class PromptEncoder:
         """
         if not isinstance(dataset, TokenDataset):
             return []
-        starts_record = dataset.store.rows[:, 2] != SAME_RECORD  # That column has each example's label.
+        starts_record = dataset.cache.labels != SAME_RECORD
         record_of_example = np.cumsum(starts_record)[dataset.indices] - 1
         record_numbers, example_counts = np.unique(record_of_example, return_counts=True)
 

@@ -200,7 +200,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         if self.options.packing and uses_flash_attention(self.model):
             return packing.collate_for_flash_attention
         if self.router_loss.factor:
-            return partial(packing.collate_for_routers, most=self.max_length)
+            return partial(packing.collate_for_routers, max_length=self.max_length)
         return packing.collate
 
     def _completion_column(self) -> str:

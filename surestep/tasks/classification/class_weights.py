@@ -68,5 +68,5 @@ def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, su
     if isinstance(problem, MultiLabel):
         label_ids = np.concatenate([problem.label_ids_of(dataset[index]) for index in range(len(dataset))])
     else:
-        label_ids = dataset.store.rows[dataset.indices, 2]  # That column has each example's label.
+        label_ids = dataset.cache.labels[dataset.indices]
     return np.bincount(label_ids, minlength=len(problem.names)) / len(dataset)

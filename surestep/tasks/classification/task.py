@@ -119,8 +119,8 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         return self.problem.dataset_class(load_or_tokenize(source, self.encoders[source]))
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        store = load_or_tokenize(source, self.encoders[source])
-        return split_stratified(store, self.problem.dataset_class, val_share, source.name)
+        cache = load_or_tokenize(source, self.encoders[source])
+        return split_stratified(cache, self.problem.dataset_class, val_share, source.name)
 
     # The rest of the task
 

@@ -174,10 +174,10 @@ class PreferenceDataset(TokenDataset):
     `reference` has a row for each pair. It is NaN until reference.py has computed it.
     """
 
-    def __init__(self, store: TokenCache, indices: np.ndarray | None = None) -> None:
-        super().__init__(store, indices)
-        chosen_lengths = store.labels[self.indices]
-        rejected_lengths = store.lengths[self.indices] - chosen_lengths
+    def __init__(self, cache: TokenCache, indices: np.ndarray | None = None) -> None:
+        super().__init__(cache, indices)
+        chosen_lengths = cache.labels[self.indices]
+        rejected_lengths = cache.lengths[self.indices] - chosen_lengths
         self.lengths = 2 * (np.maximum(chosen_lengths, rejected_lengths) - 1)  # As in `pair_length`.
         self.reference = np.full((len(self.indices), 2), np.nan, np.float32)
 

@@ -254,7 +254,7 @@ class Seq2SeqDataset(TokenDataset):
 
     @property
     def counts(self) -> dict[str, int]:
-        return super().counts | {"sources": len(np.unique(self.store.labels[self.indices]))}
+        return super().counts | {"sources": len(np.unique(self.cache.labels[self.indices]))}
 
     def _count_labels(self) -> int:
         return sum(len(split_example(self[index]).target) for index in range(len(self)))

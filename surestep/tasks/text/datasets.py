@@ -33,22 +33,22 @@ class TokenDataset:
     The engine reads `lengths` to group examples into batches, and `fingerprint` to notice that the data has changed.
     """
 
-    def __init__(self, store: TokenCache, indices: np.ndarray | None = None) -> None:
-        self.store = store
-        self.indices = np.arange(len(store)) if indices is None else indices
-        self.lengths = np.maximum(1, store.lengths[self.indices])
-        self.fingerprint = hashlib.sha256(store.fingerprint.encode() + self.indices.tobytes()).hexdigest()[:16]
+    def __init__(self, cache: TokenCache, indices: np.ndarray | None = None) -> None:
+        self.cache = cache
+        self.indices = np.arange(len(cache)) if indices is None else indices
+        self.lengths = np.maximum(1, cache.lengths[self.indices])
+        self.fingerprint = hashlib.sha256(cache.fingerprint.encode() + self.indices.tobytes()).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: int) -> TokenizedExample:
-        return self.store[self.indices[index]]
+        return self.cache[self.indices[index]]
 
     @property
     def counts(self) -> dict[str, int]:
         """The sizes that `--dry_run` shows."""
-        tokens = int(self.store.lengths[self.indices].sum())
+        tokens = int(self.cache.lengths[self.indices].sum())
         return {"examples": len(self), "tokens": tokens, "labels": self._count_labels()}
 
     def _count_labels(self) -> int:
@@ -58,14 +58,14 @@ class TokenDataset:
 class LabelledTokenDataset(TokenDataset):
     """A dataset whose examples have their labels after their tokens in `ids`. `label` is the number of tokens."""
 
-    def __init__(self, store: TokenCache, indices: np.ndarray | None = None) -> None:
-        super().__init__(store, indices)
-        self.lengths = store.labels[self.indices]
+    def __init__(self, cache: TokenCache, indices: np.ndarray | None = None) -> None:
+        super().__init__(cache, indices)
+        self.lengths = cache.labels[self.indices]
 
     @property
     def counts(self) -> dict[str, int]:
         tokens = int(self.lengths.sum())
-        labels = int(self.store.lengths[self.indices].sum()) - tokens
+        labels = int(self.cache.lengths[self.indices].sum()) - tokens
         return {"examples": len(self), "tokens": tokens, "labels": labels}
 
 
@@ -173,7 +173,7 @@ def required_embedding_rows(datasets: Iterable[Dataset], tokenizer: "PreTrainedT
     for dataset in datasets:
         for part in named_sets(dataset).values():
             # A stream has no cache to look at, and may hold any token.
-            required = max(required, int(part.store.ids.max()) + 1 if hasattr(part, "store") else len(tokenizer))
+            required = max(required, int(part.cache.ids.max()) + 1 if hasattr(part, "cache") else len(tokenizer))
     return required
 
 

@@ -56,14 +56,14 @@ class TokenBlocks:
     With `jitter`, each block starts up to `length` tokens later, at random, so that epochs do not repeat the same cuts.
     """
 
-    def __init__(self, store: TokenCache, start: int, stop: int, length: int, jitter: bool) -> None:
-        self.store = store
+    def __init__(self, cache: TokenCache, start: int, stop: int, length: int, jitter: bool) -> None:
+        self.cache = cache
         self.start = start
         self.stop = stop
         self.length = length
         self.jitter = jitter
         self.lengths: np.ndarray | None = None  # Blocks are equally long, so there is nothing to sort by.
-        self.fingerprint = f"{store.fingerprint}[{start}:{stop}]/{length}"
+        self.fingerprint = f"{cache.fingerprint}[{start}:{stop}]/{length}"
         self.counts = {"examples": len(self), "tokens": stop - start, "labels": stop - start - 1}
 
     def __len__(self) -> int:
@@ -75,8 +75,8 @@ class TokenBlocks:
             last_full_start = self.stop - self.length - 1
             first = max(self.start, min(first + np.random.randint(self.length), last_full_start))
         window = slice(first, min(self.stop, first + self.length + 1))
-        origin = partial(self.store.place_of_tokens, window)
-        return TokenizedExample(self.store.ids[window], self.store.loss_mask[window], origin=origin)
+        origin = partial(self.cache.place_of_tokens, window)
+        return TokenizedExample(self.cache.ids[window], self.cache.loss_mask[window], origin=origin)
 
 
 class PackedDataset:
@@ -87,7 +87,7 @@ class PackedDataset:
         self.rows = assign_to_rows(examples.lengths.tolist(), max_length)
         self.lengths = [int(examples.lengths[row].sum()) for row in self.rows]
         self.fingerprint = f"{examples.fingerprint}/{max_length}"
-        self.store = examples.store
+        self.cache = examples.cache
 
     @property
     def counts(self) -> dict[str, int]:
@@ -187,7 +187,7 @@ def collate_for_flash_attention(rows: Sequence[Row]) -> dict[str, object]:
     return collate([examples]) | flash_attention_arguments(boundaries)
 
 
-def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
+def collate_for_routers(rows: Sequence[Row], max_length: int) -> dict[str, object]:
     """Collate for a mixture of experts, whose routers' loss is over every token of an example, and over no padding.
 
     So the model must also read each example's last token, unless it would then read more than `max_length`. An
@@ -196,7 +196,7 @@ def collate_for_routers(rows: Sequence[Row], most: int) -> dict[str, object]:
     """
 
     def with_last_token_read(example: TokenizedExample) -> TokenizedExample:
-        if len(example.ids) > most:
+        if len(example.ids) > max_length:
             return example
         # The added token has no label.
         return TokenizedExample(np.append(example.ids, 0), np.append(example.loss_mask, 0))
