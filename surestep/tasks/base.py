@@ -5,7 +5,8 @@ A built-in task has three parts:
 - A dataclass of options, which inherits the groups below and adds its own. The text in a field's `Annotated` is the
   option's help.
 - A subclass of `TaskBuilder`, which fills in the steps of `TaskBuilder.build`.
-- A function that `task_function` gives one keyword for each option. The command line and users' tasks call that.
+- A function, which the `task_function` decorator gives one parameter for each option. The command line and users' own
+  tasks call this function.
 
 `--help` imports this module, so whatever needs torch is imported inside the methods.
 """
@@ -59,13 +60,14 @@ class DataOptions:
     ] = None
     test_data: Annotated[DataPaths, "Scored once, at the end, with the best model."] = None
     val_share: Annotated[Ratio, "The part of train_data that is held out when there is no val_data."] = VAL_SHARE
-    train_weights: Annotated[MixWeights, "Each set's share of the examples, as in 3 1 1. Default: by their sizes."] = (
-        None
-    )
+    train_weights: Annotated[
+        MixWeights,
+        "Each set's share of the examples, as in 3 1 1. Default: by their sizes.",
+    ] = None
     encoding: Annotated[Encoding, "The encoding of the data files, such as cp1251. Default: detected."] = None
     streaming: Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."] = False
     shuffle_buffer: Annotated[PositiveInt, "With streaming: records that are shuffled together."] = 10_000
-    seed: int = 0  # It shuffles a stream. The command line passes the engine's option of this name.
+    seed: int = 0  # Seeds the shuffling of a stream. The command line fills it in from the Trainer's `seed` option.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,18 +118,20 @@ class GenerationOptions:
     max_new_tokens: Annotated[
         PositiveInt | None, "The most tokens of an answer that eval or predict writes. Default: up to 256."
     ] = None
-    generation_kwargs: Annotated[dict[str, object] | None, "For those answers' generate(), such as {num_beams: 4}."] = (
-        None
-    )
+    generation_kwargs: Annotated[
+        dict[str, object] | None,
+        "For those answers' generate(), such as {num_beams: 4}.",
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratedEvalOptions(GenerationOptions):
     """Whether an evaluation also generates answers, and how they are scored."""
 
-    eval_generate: Annotated[bool, "Eval also writes answers, and gives their BLEU, chrF, ROUGE and exact match."] = (
-        False
-    )
+    eval_generate: Annotated[
+        bool,
+        "Eval also writes answers, and gives their BLEU, chrF, ROUGE and exact match.",
+    ] = False
     answer_pattern: Annotated[
         str | None, "A regular expression for the part of an answer that exact match compares, such as '#### (.+)'."
     ] = None
@@ -139,9 +143,11 @@ class LanguageModelOptions(GenerationOptions, TruncationOptions, TaskOptions):
 
     lora_export: LoraExport = "adapter"
     chat_template: Annotated[PathOrUrl | None, "A Jinja file, or a model whose template is taken."] = None
-    add_tokens: Annotated[TextList[str] | None, VERBATIM, "New tokens. The embedding grows, and their rows train."] = (
-        None
-    )
+    add_tokens: Annotated[
+        TextList[str] | None,
+        VERBATIM,
+        "New tokens. The embedding grows, and their rows train.",
+    ] = None
 
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
@@ -204,7 +210,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
     @classmethod
     def build_from_options(cls, options: OptionsT) -> Task:
-        """Build the task for the run that the command line is setting up, or for a new run outside of it."""
+        """Build the task for the run that the command line is setting up, or for a new run if a script calls it."""
         return cls(options, TaskContext.current()).build()
 
     def build(self) -> Task:
@@ -250,13 +256,17 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         return task
 
     def _record_encodings(self) -> None:
-        """Record how the files are decoded, so that a resume can tell another decoding from an edited file."""
+        """Record the files' encodings, so that a resume can tell a file that is decoded differently from an edited one.
+
+        A model is marked with "older_decoding" if an older surestep trained it, which detected fewer encodings. A file
+        that the older version would have decoded differently is then refused, unless the user gives `encoding`.
+        """
         context = self.context
         encodings = {encoding for source in self.sources.all for encoding in source.encodings}
         if encodings:
             context.task_state["encodings"] = sorted(encodings)
         if context.inference_config.get("older_decoding"):
-            context.record_for_inference("older_decoding", True)  # `--predict` checks its input by this.
+            context.record_for_inference("older_decoding", True)  # `--predict` then checks its input file likewise.
             if not context.is_predict and not self.options.encoding:
                 for source in self.sources.all:
                     refuse_ambiguous_decoding(source.name, source.encodings)
@@ -269,7 +279,8 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         rows_for_data = required_embedding_rows(
             [self.train, self.val, self.test], self.tokenizer, embedding_rows(self.model)
         )
-        rows_needed = max(rows_for_data, max(self.added_tokens, default=-1) + 1)
+        rows_for_added_tokens = max(self.added_tokens) + 1 if self.added_tokens else 0
+        rows_needed = max(rows_for_data, rows_for_added_tokens)
         self.added_tokens += self.loader.resize_embedding(self.model, self.tokenizer, rows_needed)
 
     # The steps, in the order in which `build` calls them
@@ -310,6 +321,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         """Return `source` as a training set that is tokenized while it is read."""
         from .text.datasets import TokenStream
 
+        # With `list` as its `arrange` function, the stream yields the examples as they are, without packing them.
         return TokenStream(source, self.encoder_for(source), list, self.options.shuffle_buffer, self.options.seed)
 
     def prepare_model(self) -> None:
@@ -317,7 +329,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def complete_task(self, task: Task) -> None:
-        """Give `task`, which has its model, data and tokenizer, its collate function, loss, metrics and callbacks."""
+        """Add the collate function, loss, metrics and callbacks. `task` already has its model, data and tokenizer."""
 
 
 def column_names(names: Iterable[str | None]) -> set[str]:

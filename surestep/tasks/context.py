@@ -4,7 +4,8 @@ A task is built before there is a Trainer, so the command line describes the run
 writes its own state there, which every checkpoint saves. That state has two parts:
 
 - Decisions that must hold for the whole run, such as the size of the embedding. See `persist`.
-- The model's usage: what is needed to use the trained model, such as its labels. Exports keep this part too.
+- The inference config: what is needed to use the trained model, such as its labels. It is stored under the key "use".
+  Exports (the model folders that a run writes, such as best/ and final/) keep this part too.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,15 +43,15 @@ class TaskContext:
     is_eval: bool = False  # True for `--eval_only` and for `--predict`.
     zero_stage: int = 0
     device: "torch.device | str" = "cpu"
-    read_checkpoint_state: Callable[[], CheckpointState] = CheckpointState  # See `checkpoint_state`.
+    # The function behind `checkpoint_state`. The default returns an empty mapping, which means a new run.
+    read_checkpoint_state: Callable[[], CheckpointState] = CheckpointState
     read_start_time: Callable[[], datetime] = datetime.now  # Returns when the run first began, by rank 0's clock.
     task_state: TaskState = field(default_factory=TaskState)  # What the task stores in every checkpoint.
     replayed_state: TaskState | None = None  # The task state of a run that is replayed from its start.
     fsdp_ranks: "Ranks | None" = None  # Set if only rank 0 has to read the weights, since FSDP will distribute them.
     is_predict: bool = False  # With `--predict`, a task needs no data of its own.
-    inference_config: InferenceConfig = field(
-        default_factory=InferenceConfig
-    )  # That of the model that is evaluated or predicts.
+    # With `is_eval`, the inference config that was stored with the model in use. It is empty in a training run.
+    inference_config: InferenceConfig = field(default_factory=InferenceConfig)
 
     @staticmethod
     def current() -> "TaskContext":
@@ -94,12 +95,14 @@ class TaskContext:
     def persist_numbering(self, kind: str, names: list[str]) -> list[str]:
         """Return the characters or labels that the rows of the model's weights stand for, in order.
 
-        `names` are those in the data now, and `kind` is what messages call them. A resumed run keeps its stored list
-        as long as that covers the data. Otherwise the data has changed, which the engine refuses in a resume. A fork
-        may change its data, so it is refused here.
+        `names` are the characters or labels that the data has now, and `kind` is what messages call them. A resumed run
+        keeps its stored list as long as the list has all of `names`. Otherwise the data has changed, and the engine
+        will refuse the resume. The engine does let a fork (a new run that starts from another run's checkpoint) change
+        its data, so a fork with new names is refused here.
         """
         numbering = self.previous_state.get("numbering", names)
         if self.checkpoint_state and "numbering" in self.previous_state:
+            # An older surestep may have read the files in a wrong encoding, and so stored garbled names.
             numbering = respell_numbering(self.checkpoint_state, {**self.task_state, "numbering": names})
         unknown = sorted(set(names) - set(numbering))
         if unknown:

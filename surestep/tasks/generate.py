@@ -1,4 +1,4 @@
-"""Has the model that is being trained generate text.
+"""Generates text with the model that is being trained.
 
 `generate_tokens` is the one place that calls transformers' `generate`. `TextGenerator` builds on it to answer many
 prompts, for `eval_generate` and `--predict`. `sample_tokens` draws the sample that ends a run.
@@ -69,7 +69,7 @@ def generate_tokens(
 
 
 def _pad_on_the_left(prompts: Sequence[Prompt]) -> dict[str, torch.Tensor]:
-    """Pad each prompt with its own first token, since a repetition penalty would also count any other padding."""
+    """Pad each prompt with its own first token, since a repetition penalty would penalize a separate pad token."""
     width = max(map(len, prompts))
     input_ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
     attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -110,7 +110,7 @@ class Answer(NamedTuple):
 class TextGenerator:
     """Answers prompts in batches that are the same on any number of ranks.
 
-    The model's own generation config holds, except that the model samples only if `generation_kwargs` says so.
+    The model's own generation config applies, except that the model samples only if `generation_kwargs` says so.
 
     Args:
         model: The model that will generate. Only its configs and the signature of its forward pass are read here.
@@ -169,7 +169,7 @@ class TextGenerator:
             raise SurestepError(f"The model cannot generate. Check generation_kwargs: {reason}") from None
 
     def _plan_batches(self, trainer: "Trainer", prompts: list[Prompt]) -> list[list[int]]:
-        """Group the prompts as an evaluation would. If the model cannot be padded, each batch has only one length."""
+        """Batch the prompts as an evaluation would. If they cannot be padded, a batch holds prompts of one length."""
         batches = trainer.runtime.eval_batches([len(prompt) + self.max_new_tokens for prompt in prompts])
         if self._can_pad:
             return batches
@@ -191,7 +191,7 @@ class TextGenerator:
 
 
 def _parse_generation_kwargs(generation_kwargs: Mapping[str, object] | None) -> dict[str, object]:
-    """Return the user's arguments for `generate`, and refuse those that it lacks or would ignore."""
+    """Return the user's arguments for `generate`, and refuse any that `generate` lacks or would ignore."""
     from transformers import GenerationConfig
 
     settings = parse_arguments(generation_kwargs, ("stop_strings",))

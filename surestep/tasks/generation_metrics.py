@@ -35,7 +35,9 @@ class Question(NamedTuple):
     """A prompt, and the answer that the data gives for it."""
 
     place: str  # The file and line of its record.
-    source: Hashable  # Questions with the same source are answered once, and scored against all their references.
+    # Identifies the input text, before any truncation. Questions with the same `source` are answered once, and that
+    # answer is scored against all their references.
+    source: Hashable
     prompt: Prompt
     reference: str
     reference_tokens: int  # The length of the reference, in tokens.
@@ -164,7 +166,7 @@ class GeneratedEval(Callback):
 
 
 def create_generated_eval(options: GeneratedEvalOptions, is_predict: bool) -> GeneratedEval | None:
-    """Return the metric if `eval_generate` is set. Otherwise check for options that then have no effect."""
+    """Return the metric if `eval_generate` is set. Otherwise return None, and report options that need it."""
     if options.eval_generate:
         return GeneratedEval(options.answer_pattern)
     if not is_predict:

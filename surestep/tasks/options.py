@@ -16,7 +16,7 @@ VAL_SHARE = 0.1  # The default share of the training data that is held out for v
 
 
 def _parse_data_paths(value: object) -> object:
-    """Accept one path, a list of paths, or a mapping from names to paths. A list of one path is that path."""
+    """Accept one path, a list of paths, or a mapping from names to paths. A list of one path is unwrapped."""
     if isinstance(value, list | tuple | dict) and not value:
         raise ValueError("should name a file")
     if isinstance(value, dict):

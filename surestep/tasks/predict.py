@@ -1,6 +1,6 @@
 """Runs a model over a list of examples outside the training loop, and defines what `--predict` needs of a task.
 
-The examples are grouped into batches first, and the ranks then take those in turns. So the batches, and with them
+The examples are grouped into batches first, and the ranks then take the batches in turns. So the batches, and with them
 the results, are the same on any number of ranks.
 """
 
@@ -49,7 +49,9 @@ def map_batches(
             seeding.reseed(trainer.config.seed, seeding.EVAL_FORWARD, 0, batch_number)
             if batch_number < len(batches):
                 local_results[batch_number] = run_batch(batches[batch_number])
-            elif runtime.is_sharded:  # Every rank must join each forward pass, so this one runs a dummy batch.
+            elif runtime.is_sharded:
+                # No batch is left for this rank, but a sharded model needs every rank in each forward pass. So the rank
+                # runs a single example, and discards the result.
                 run_batch(batches[first][:1])
             advance(sum(map(len, batches[first : first + runtime.dp_size])))
 
@@ -73,8 +75,8 @@ def map_model_outputs(
 ) -> dict[int, Result]:
     """Run the model on `examples`, and return what `read_output(output, batch)` gives for each, by its index.
 
-    Either the examples' `lengths` are given, and all examples are batched as in an evaluation, or the `batches` of
-    indices to run. All ranks call this together, inside `trainer.evaluating()`.
+    Pass either the `batches` of indices to run, or the examples' `lengths`. With `lengths`, all examples are run, and
+    are batched as in an evaluation. All ranks call this together, inside `trainer.evaluating()`.
     """
     runtime = trainer.runtime
     if batches is None:
@@ -91,12 +93,12 @@ def map_model_outputs(
 class Predictor(ABC):
     """The `predict_fn` of a built-in task.
 
-    A user's `predict_fn` gets plain rows. This one gets records, which know their file and line, so that errors and
+    A user's `predict_fn` gets plain rows. A Predictor gets records, which know their file and line, so that errors and
     warnings can name them.
 
     Attributes:
         known_columns: The columns that the task can read. They identify the header row of a table.
-        warnings: What was noticed in the records. The command shows these when it is done.
+        warnings: The warnings about the records. `--predict` shows them when it is done.
     """
 
     def __init__(self, known_columns: Collection[str]) -> None:

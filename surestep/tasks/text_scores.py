@@ -45,7 +45,7 @@ class TextScores:
             ) from None
 
     def __call__(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-        """Return the metrics of `texts`. Each has one or more references. ROUGE and exact match take the best one."""
+        """Return the metrics of `texts`. Of a text's several references, ROUGE and exact match take the closest."""
         from rouge_score.rouge_scorer import RougeScorer
         from rouge_score.tokenizers import DefaultTokenizer
         from sacrebleu.metrics import BLEU, CHRF
@@ -70,7 +70,10 @@ class TextScores:
         }
 
     def extract_answer(self, text: str) -> str | None:
-        """Return the pattern's last match in `text`, or the first group of that. Return None if nothing matches."""
+        """Return the part of `text` that exact match compares, or None if the pattern does not match.
+
+        That part is the pattern's last match, or the first group of that match if the pattern has groups.
+        """
         if not self.pattern:
             return text.strip()
         matches = list(self.pattern.finditer(text))
