@@ -24,7 +24,7 @@ from .turns import Chat, ToolCall, Turn
 
 _ENABLE_THINKING = "enable_thinking"
 _TEMPLATE_ADVICE = "To train with that, give a chat_template that writes it."
-_TRAINED_CALL = "a call"  # What `_Sentinels` calls a tool call that is trained on. Losing one is an error.
+_TRAINED_CALL = "a call"  # How `_Sentinels` describes a trained tool call. It is an error if a template drops one.
 _ANSWER_PLACEHOLDER = "\ue000answer\ue001"  # With private-use characters, which no template writes itself.
 
 
@@ -50,7 +50,8 @@ class _RenderedTurn:
 class ChatSplitter:
     """Splits chats into examples, each of which is a list of exchanges.
 
-    `is_too_long` tells whether truncation leaves nothing after a prompt, so that later turns need not be rendered.
+    `is_too_long` takes a prompt, and returns whether truncation would cut off everything after it. The turns after such
+    a prompt are not rendered.
     """
 
     def __init__(self, template: ChatTemplate, is_too_long: Callable[[str], bool] | None = None) -> None:
@@ -61,7 +62,8 @@ class ChatSplitter:
     def split(self, place: str, chat: Chat, warnings: DataWarnings) -> list[list[Exchange]]:
         """Return the examples of `chat`, and warn of any of its fields that the template leaves out."""
         examples, messages = self._split(place, chat)
-        # Only the turns that the examples reach are checked, since the work grows with the square of their number.
+        # The check stops at the last turn that is in an example, since its work grows with the square of the number of
+        # turns. Each trained turn has given one exchange, unless it opens the chat.
         trained_indices = [index for index, turn in enumerate(chat.turns) if turn.trained and index > 0]
         exchange_count = sum(map(len, examples))
         reached_turns = trained_indices[exchange_count - 1] + 1 if examples else 0
@@ -106,7 +108,7 @@ class ChatSplitter:
             example_text = rendered.prompt + answer
 
             # A prompt can get shorter at a user's turn, where templates drop the reasoning before it. So only a prompt
-            # that ends in a user's turn shows that all later ones are too long as well.
+            # that ends in a user's turn shows that all later prompts are too long as well.
             follows_user = chat.turns[index - 1].role == "user"
             if follows_user and self._is_too_long and self._is_too_long(rendered.prompt):
                 break
@@ -164,7 +166,8 @@ class ChatSplitter:
     def _text_after_prompt(self, history: list[Turn], turn: Turn, chat: Chat, prefill: str = "") -> str | None:
         """Return what the template writes for `turn` after its generation prompt, or None if it does not follow that.
 
-        The two are only compared from the end of the previous turn's content, and without the prompt's `prefill`.
+        The prompt and the finished chat are only compared from the end of the previous turn's content, so it does not
+        matter if the template rewrites earlier turns. `prefill` is taken off the end of the prompt first.
         """
         boundary = f"{SENTINEL}Stop"
         marked_history = [*history[:-1], replace(history[-1], content=history[-1].content + boundary)]
@@ -190,13 +193,13 @@ class ChatSplitter:
         return self._dropped_by_structure[structure]
 
     def _probe_for_dropped_fields(self, place: str, chat: Chat) -> list[str]:
-        """Split a copy of `chat` that has a sentinel in every field, and look which of them come through."""
+        """Split a copy of `chat` that has a unique marker in every field, and see which markers are written."""
         sentinels = _Sentinels()
         probe_chat = sentinels.fill_chat(chat)
         try:
             examples, _ = ChatSplitter(self._template)._split(place, probe_chat)
         except (ChatTemplateError, UnalignedTurnError, SurestepError):
-            return []  # The real chat has been rendered, so this says nothing about it.
+            return []  # The real chat has rendered without an error, so a failure of the copy says nothing about it.
         exchanges = [exchange for example in examples for exchange in example]
         return sentinels.find_missing(exchanges) if exchanges else []
 
@@ -300,9 +303,9 @@ def _find_answer_spans(place: str, turns: list[Turn], template: ChatTemplate) ->
 def _find_answer_end(text: str, start: int, answer: str, following: str) -> int:
     """Return where the `answer` that begins at `start` ends. The template writes `following` after it."""
     for written in (answer, answer.strip()):
-        if text.startswith(written + following[:8], start):
+        if text.startswith(written + following[:8], start):  # A few characters are enough to recognize `following`.
             return start + len(written)
-    # The template has rewritten the answer, as those do that drop earlier reasoning.
+    # The template has rewritten the answer, for example to drop its reasoning. So look for where `following` begins.
     if not following:
         return len(text)
     return max(start, text.find(following[:16], start))

@@ -19,7 +19,8 @@ Rows = Sequence[np.ndarray | Sequence[int]]  # Rows of integers, of different le
 class Collator(ABC):
     """A `collate_fn` that can also show the user what it trains on."""
 
-    # The banner shows this, as in "one of 77 classes". The engine also recognizes a Collator by this attribute.
+    # The banner (the summary that is logged when a run starts) shows this, as in "one of 77 classes". The engine also
+    # recognizes a Collator by this attribute.
     task_description = ""
 
     @abstractmethod

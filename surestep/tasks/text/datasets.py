@@ -52,11 +52,15 @@ class TokenDataset:
         return {"examples": len(self), "tokens": tokens, "labels": self._count_labels()}
 
     def _count_labels(self) -> int:
+        """Return the number of targets that the loss covers. By default, each example has one."""
         return len(self)
 
 
 class LabelledTokenDataset(TokenDataset):
-    """A dataset whose examples have their labels after their tokens in `ids`. `label` is the number of tokens."""
+    """A dataset whose examples have several labels each, such as a tag for each word.
+
+    An example's `ids` holds its tokens, followed by its labels. Its `label` field is the number of tokens.
+    """
 
     def __init__(self, cache: TokenCache, indices: np.ndarray | None = None) -> None:
         super().__init__(cache, indices)
@@ -81,7 +85,9 @@ class StreamState(TypedDict):
 
 
 class TokenStream(IterableDataset[StreamItem]):
-    """Tokenizes a source one buffer at a time, and shuffles within each. A resume skips earlier buffers untokenized.
+    """Tokenizes a source one buffer of records at a time, and shuffles within each buffer.
+
+    A resume reads past the earlier buffers without tokenizing them.
 
     Args:
         source: The records.
@@ -166,14 +172,18 @@ def select_records(source: DataSource, indices: Collection[int]) -> Iterator[Rec
 
 
 def required_embedding_rows(datasets: Iterable[Dataset], tokenizer: "PreTrainedTokenizerBase", rows: int) -> int:
-    """Return how many rows the embedding needs for `datasets`. They are only read if its `rows` might be too few."""
+    """Return how many rows the embedding needs for the tokens in `datasets`.
+
+    `rows` is the embedding's current size. If that covers the whole tokenizer, it is returned without reading the data.
+    """
     if len(tokenizer) <= rows:
         return rows
     required = 0
     for dataset in datasets:
         for part in named_sets(dataset).values():
             # A stream has no cache to look at, and may hold any token.
-            required = max(required, int(part.cache.ids.max()) + 1 if hasattr(part, "cache") else len(tokenizer))
+            rows_for_part = int(part.cache.ids.max()) + 1 if hasattr(part, "cache") else len(tokenizer)
+            required = max(required, rows_for_part)
     return required
 
 
@@ -181,7 +191,10 @@ def required_embedding_rows(datasets: Iterable[Dataset], tokenizer: "PreTrainedT
 
 
 def count_held_out(size: int, share: float, name: str) -> int:
-    """Return how many of the `size` items of the data `name` go to validation. At least one stays for training."""
+    """Return how many of `size` items go to validation, if the fraction `share` is held out.
+
+    At least one item stays for training. `name` is what an error calls the data.
+    """
     if not share:
         return 0
     if size < 2:
@@ -195,7 +208,8 @@ def split_stratified(
 ) -> tuple[TokenDataset, TokenDataset]:
     """Return a training set and a validation set with the same distribution of the examples' `label`.
 
-    Holding out the last examples would not do, since files are often sorted by label.
+    The validation set gets the fraction `share` of the examples. They are picked at even intervals from the examples
+    sorted by `label`. Holding out the last examples would not do, since files are often sorted by label.
     """
     size = len(cache)
     val_size = count_held_out(size, share, name)

@@ -1,7 +1,8 @@
 """The tokenized example that all text tasks share, and the base class of the encoders that make it from records.
 
 Each example knows its origin, such as "rows.jsonl line 12", so that `explain` can name the data behind a step. The
-origin is a function: it then costs nothing until it is needed, and is no part of any hash of the example.
+origin is stored as a function that returns this text. That way it costs nothing until it is needed, and is left out of
+any hash of the example.
 """
 
 import json
@@ -39,6 +40,8 @@ _NO_ORIGIN = FixedOrigin("")
 class TokenizedExample:
     """One example, in the form that the token cache stores: an id and a byte for each token, and one integer.
 
+    Each task gives the three fields its own meaning. In particular, `label` is a class only in classification.
+
     ====================  ==============================  ==========================  ==============================
     Task                  `ids`                           `loss_mask`                 `label`
     ====================  ==============================  ==========================  ==============================
@@ -57,7 +60,7 @@ class TokenizedExample:
 
     @property
     def token_type_ids(self) -> np.ndarray:
-        """Which text of a pair each token belongs to. A classifier masks no loss, so it stores these in that byte."""
+        """Which text of a pair each token belongs to. A classifier needs no `loss_mask`, and stores these there."""
         return self.loss_mask
 
 
@@ -66,11 +69,12 @@ def locate_tokens(
 ) -> str:
     """Return the file and the lines that the tokens `ids` of running text come from.
 
-    They start in the piece of text at `piece_origin`, after its `preceding_ids`.
+    Running text (a plain text file) is read in pieces. `ids` start in the piece at `piece_origin`, and `preceding_ids`
+    are the tokens of that piece before them.
     """
     path, piece_line = piece_origin(tokenizer).rsplit(" line ", 1)
     first_line = int(piece_line) + tokenizer.decode(preceding_ids.tolist()).count("\n")
-    text = tokenizer.decode(ids.tolist()).partition(tokenizer.eos_token)[0]  # That token separates two files.
+    text = tokenizer.decode(ids.tolist()).partition(tokenizer.eos_token)[0]  # An eos token ends the file.
     last_line = first_line + text.rstrip("\n").count("\n")
     return f"{path} lines {first_line} to {last_line}" if last_line > first_line else f"{path} line {first_line}"
 
@@ -84,7 +88,7 @@ class Encoder(ABC):
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
-        self.counts: Counter[str] = Counter()  # For the log. Each key is worded to follow its number.
+        self.counts: Counter[str] = Counter()  # The log shows each as "<count> <key>", as in "12 examples".
         self.warnings = DataWarnings()
 
     @property
@@ -103,7 +107,9 @@ class Encoder(ABC):
 
 
 def find_places(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:
-    """Return the place of each of the `examples` that an encoder has just made from `records`."""
+    """Return the place (file and line) of each of the `examples` that an encoder has just made from `records`."""
+    # An encoder that sets no origins makes one example of each record. One that does sets a `FixedOrigin`, which needs
+    # no tokenizer.
     if examples and examples[0].origin is _NO_ORIGIN:
         return [record.place for record in records]
     return [example.origin(None) for example in examples]
@@ -139,7 +145,7 @@ def tokenize_batch(
     max_length: int | None = None,
     truncation_side: str = "right",
 ) -> list["Encoding"]:
-    """Tokenize texts or pairs of texts. transformers' own call is 1.5 times as slow, for its offsets and copies."""
+    """Tokenize texts or pairs of texts. transformers' call adds offsets and copies, and is 1.5 times as slow."""
     # The back end keeps the padding and truncation of whoever called it last.
     backend.no_padding()
     backend.no_truncation()
@@ -150,7 +156,10 @@ def tokenize_batch(
 
 
 def backend_without_prefix_space(tokenizer: "PreTrainedTokenizerBase") -> "Tokenizer":
-    """Return a back end for a text that continues another. Tokenizers such as Llama's put a space before each text."""
+    """Return a back end that puts no space before a text, for tokenizing a text that continues another.
+
+    Tokenizers such as Llama's add that space to every text.
+    """
     from tokenizers import Tokenizer
 
     config = json.loads(tokenizer.backend_tokenizer.to_str())

@@ -2,7 +2,7 @@
 
 A row is one of three things: one example, a block that is cut from running text, or with the `packing` option a list
 of whole examples. The collators shift the labels, pad the rows, and tell the model where packed examples end.
-losses/packing.py describes packed rows, and has what they share with the packing of a padded batch.
+losses/packing.py describes how the model runs a packed row. It also packs an ordinary batch, to skip its padding.
 """
 
 import math
@@ -74,7 +74,7 @@ class TokenBlocks:
         if self.jitter:
             last_full_start = self.stop - self.length - 1
             first = max(self.start, min(first + np.random.randint(self.length), last_full_start))
-        window = slice(first, min(self.stop, first + self.length + 1))
+        window = slice(first, min(self.stop, first + self.length + 1))  # The extra token is only predicted.
         origin = partial(self.cache.place_of_tokens, window)
         return TokenizedExample(self.cache.ids[window], self.cache.loss_mask[window], origin=origin)
 
@@ -122,7 +122,7 @@ def assign_to_rows(lengths: Sequence[int], max_length: int) -> list[list[int]]:
 
 def arrange_rows(examples: list[TokenizedExample], length: int, packing: bool) -> Sequence[Row]:
     """Turn one buffer of a stream's examples into rows, as `TokenBlocks` and `PackedDataset` do for a cache."""
-    is_running_text = bool(examples) and examples[0].label < 0
+    is_running_text = bool(examples) and examples[0].label < 0  # See `TEXT_PIECE` in causal_lm/encoder.py.
     if is_running_text:
         return _cut_into_blocks(examples, length)
     if packing:
@@ -137,7 +137,7 @@ def _cut_into_blocks(pieces: list[TokenizedExample], length: int) -> list[Tokeni
     piece_starts = [0, *accumulate(len(piece.ids) for piece in pieces)]
     blocks = []
     for start in range(0, len(token_ids) - 1, length):
-        window = token_ids[start : start + length + 1]
+        window = token_ids[start : start + length + 1]  # The extra token is only predicted.
         piece_index = bisect_right(piece_starts, start) - 1  # A block's origin is the piece in which it starts.
         origin = partial(
             locate_tokens, pieces[piece_index].origin, token_ids[piece_starts[piece_index] : start], window
@@ -188,17 +188,17 @@ def collate_for_flash_attention(rows: Sequence[Row]) -> dict[str, object]:
 
 
 def collate_for_routers(rows: Sequence[Row], max_length: int) -> dict[str, object]:
-    """Collate for a mixture of experts, whose routers' loss is over every token of an example, and over no padding.
+    """Collate for a mixture of experts, whose load-balancing loss must cover every token of an example and no padding.
 
-    So the model must also read each example's last token, unless it would then read more than `max_length`. An
-    attention mask keeps the padding out. That mask would hide from transformers that a row is packed, so packed rows
-    are joined into one that has no padding.
+    So the model must also read each example's last token, unless it would then read more than `max_length` tokens. An
+    attention mask keeps the padding out of that loss. Such a mask would hide from transformers that a row is packed, so
+    packed rows are instead joined into a single row, which has no padding.
     """
 
     def with_last_token_read(example: TokenizedExample) -> TokenizedExample:
         if len(example.ids) > max_length:
             return example
-        # The added token has no label.
+        # `collate` leaves the last token out of the input, so a dummy token without a label is added in that position.
         return TokenizedExample(np.append(example.ids, 0), np.append(example.loss_mask, 0))
 
     examples = [with_last_token_read(example) for example in _all_examples(rows)]
@@ -243,7 +243,7 @@ class CheckPacking(Callback):
             del batch[SHIFT_LABELS]  # Without labels, the model returns its logits.
             logits = runtime.forward(batch).logits
             logits_by_example = logits.reshape(4, -1, logits.shape[-1])
-            return logits_by_example[1::2]
+            return logits_by_example[1::2]  # The second example of each of the two rows.
 
         token_ids = sample_token_ids(trainer.model)[:, :4]  # Short enough for a model with very few positions.
         with trainer.evaluating(), probing(trainer.model):

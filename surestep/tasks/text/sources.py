@@ -32,7 +32,7 @@ class DataSources:
         known_columns: The column names that the task understands. See `DataSource`.
         streaming: Whether the training sets are streamed.
         encoding: The encoding of all text files, or None to detect it.
-        is_predict: Whether the launch only predicts, and so needs no data.
+        is_predict: Whether the command is `--predict`, which needs no data options.
     """
 
     def __init__(
@@ -118,14 +118,16 @@ class DataSources:
                 trained_by |= dict.fromkeys(file_names, source)
 
     def columns_apply_to(self, source: DataSource, names: Collection[str | None]) -> bool:
-        """Return whether the column `names` from the user's options hold for `source`.
+        """Return whether `source` is read from the columns that the user has named in options such as `text_column`.
 
-        In a mix, they only hold for the sets that have those columns, and the other sets go by the usual names. If no
-        training set has them, they hold for all, so that reading fails with an error about them.
+        In a mix of several training sets, `names` only apply to the sets that have those columns. The other sets are
+        read by the usual column names. If no training set has the columns, `names` apply to every set, so that reading
+        fails with an error that names them.
         """
         wanted = {normalize_column(name) for name in names if name}
         if not wanted:
             return True
+        # Only the first source warns, so that the warning is not repeated for each.
         if source is self.all[0] and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
             log.warning(
                 f"{source.name} is read as running text, so the column {' and '.join(sorted(wanted))} is not used. "
@@ -141,31 +143,31 @@ class DataSources:
     def datasets(
         self,
         val_share: float,
-        whole: Callable[[DataSource], Dataset],
-        split: Callable[[DataSource, float], tuple[Dataset, Dataset]],
-        streamed: Callable[[DataSource], Dataset],
+        build_eval: Callable[[DataSource], Dataset],
+        build_split: Callable[[DataSource, float], tuple[Dataset, Dataset]],
+        build_stream: Callable[[DataSource], Dataset],
     ) -> tuple[Dataset, Dataset, Dataset]:
         """Build the training, validation and test sets.
 
         Args:
             val_share: The share to hold out of each training set that has no validation data.
-            whole: Builds a validation or test set from a source.
-            split: Builds a training set, and a validation set that holds the given share of the source.
-            streamed: Builds a training set that is streamed.
+            build_eval: Builds a validation or test set from a source.
+            build_split: Builds a training set, and a validation set that holds the given share of the source.
+            build_stream: Builds a training set that is streamed.
 
         Returns:
-            For each of the three, a dataset, a `Mix`, a dict of datasets by name, or None.
+            The training, validation and test data. Each is a dataset, a `Mix`, a dict of datasets by name, or None.
         """
-        val = self._build_eval_sets(self.val, whole, is_explicit=self._has_val_data)
-        test = self._build_eval_sets(self.test, whole, is_explicit=self._has_test_data)
+        val = self._build_eval_sets(self.val, build_eval, is_explicit=self._has_val_data)
+        test = self._build_eval_sets(self.test, build_eval, is_explicit=self._has_test_data)
         self._warn_if_val_share_is_unused(val_share)
         train = {}
         for name, source in self.train.items():
             if self.streaming:
-                train[name] = streamed(source)
+                train[name] = build_stream(source)
                 continue
             share = 0 if self._has_val_data or name in val else val_share
-            train[name], held_out = split(source, share)
+            train[name], held_out = build_split(source, share)
             if len(held_out):
                 val[name] = held_out
         if not self.is_mix:
@@ -187,7 +189,11 @@ class DataSources:
     def _build_eval_sets(
         self, sources: dict[str, DataSource], build: Callable[[DataSource], Dataset], is_explicit: bool
     ) -> dict[str, Dataset]:
-        """Build a dataset from each source. If the user did not name them, an error says how to leave them out."""
+        """Build a dataset from each source.
+
+        `is_explicit` is False for files that were only found beside the training files. An error in such a file also
+        says how to leave it out.
+        """
         try:
             return {name: build(source) for name, source in sources.items()}
         except SurestepError as error:
@@ -226,6 +232,7 @@ def name_sets(value: DataOption, option: str) -> dict[str, str]:
     if repeated:
         raise SurestepError(f"{option} has {repeated[0]} twice. Give it once. train_weights sets how often it comes.")
 
+    # Every set starts with its shortest name. Sets whose names clash move on to their next candidate.
     names, *longer_choices = zip(*map(_candidate_names, value), strict=True)
     for longer_names in longer_choices:
         counts = Counter(names)

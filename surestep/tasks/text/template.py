@@ -1,7 +1,8 @@
 """Renders chats with a tokenizer's chat template, and finds out how that template behaves.
 
 Templates differ in the form of message that they expect, and in how they end a turn, and none of them says so.
-`ChatTemplate` finds out by rendering a few small probe chats that hold a sentinel, and looking at what follows it.
+`ChatTemplate` finds out by rendering a few small probe chats that hold a sentinel (a marker text), and looking at what
+the template writes after the sentinel.
 """
 
 import json
@@ -80,7 +81,8 @@ class TurnEnding:
 
     token: str  # The token at which generation must stop.
     trailer: str = ""  # What the template writes after that token, such as a line break.
-    # Whether the template writes the token there. If not, it is the one that opens the next turn, or the eos token.
+    # Whether the template itself writes `token` after the last turn. If it does not, `token` is the token that would
+    # open the next turn, or else the eos token.
     is_written: bool = True
     closing_text: str = ""  # What a template that writes no token closes the turn with, if anything.
 
@@ -99,7 +101,7 @@ class ChatTemplate:
     ) -> None:
         self.tokenizer = tokenizer
         self.stop_tokens = {tokenizer.eos_token, *stop_tokens}
-        # For the Jinja source of each of the tokenizer's templates, the source that is really rendered.
+        # Maps the Jinja source of each of the tokenizer's templates to the source to render, whose date is fixed.
         self.sources = {source: _freeze_clock(source, now) for source in template_sources(tokenizer)}
         special_tokens = {tokenizer.eos_token, *map(str, tokenizer.added_tokens_decoder.values())}
         longest_first = sorted(filter(str.strip, special_tokens), key=len, reverse=True)
@@ -132,7 +134,7 @@ class ChatTemplate:
     def trim_to_end_token(self, rendered: str, turn: Turn) -> tuple[str, TurnEnding]:
         """Cut what the template has `rendered` for a chat's last `turn` down to what the model must generate.
 
-        The text that is returned ends with the token of the ending that is returned.
+        Returns the text and its `TurnEnding`. The text ends with that ending's token, which is added if it is missing.
         """
         endings = [self.call_ending, self.ending] if turn.calls else [self.ending]
         for ending in endings:
@@ -157,7 +159,10 @@ class ChatTemplate:
     # What probing shows
 
     def _text_after_sentinel(self, *turns: Turn, message_format: MessageFormat | None = None) -> str | None:
-        """Render a question and then `turns`. Return what follows the sentinel, or None if that fails or loses it."""
+        """Render a question and then `turns`, and return the text that follows the sentinel.
+
+        The result is None if the template raises an error, or does not write the sentinel.
+        """
         chat = Chat([], [_TOOL] if turns[0].calls else [])
         try:
             text = self.text([_QUESTION, *turns], chat, message_format=message_format)
@@ -200,13 +205,13 @@ class ChatTemplate:
         tokens = list(self.special_token_pattern.finditer(tail))
         if not tokens:
             return self._ending_without_token(tail, continued_tail)
-        # The tokens that close the turn are also there when another turn follows. The others close the whole chat.
+        # A token that closes the turn is also written when another turn follows. Any other token closes the whole chat.
         closing_tokens = [token for token in tokens if continued_tail.startswith(tail[: token.end()])] or tokens
         stop_tokens = [token for token in closing_tokens if token[0] in self.stop_tokens]
         if stop_tokens:
             end = stop_tokens[0]
         elif self._ignores_add_generation_prompt() and not continued_tail.startswith(tail):
-            end = closing_tokens[0]  # The later ones belong to a generation prompt that the template always writes.
+            end = closing_tokens[0]  # Later tokens belong to a generation prompt that the template always writes.
         else:
             end = closing_tokens[-1]
         return TurnEnding(end[0], tail[end.end() :])
@@ -251,7 +256,7 @@ class ChatTemplate:
 
 
 def template_sources(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
-    """Return the Jinja source of each of the tokenizer's templates. Without any, that is one empty text."""
+    """Return the Jinja source of each of the tokenizer's templates. If it has none, the result is [""]."""
     template = tokenizer.chat_template
     return list(template.values()) if isinstance(template, dict) else [template or ""]
 
@@ -263,8 +268,8 @@ def template_writes_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
 def _freeze_clock(source: str, now: datetime | None) -> str:
     """Return a template in which `strftime_now` always gives the time `now`.
 
-    transformers lets no function be passed to a template. So a macro of that name is put in front, which replaces each
-    format code that the template uses.
+    transformers lets no function be passed to a template. So a Jinja macro called `strftime_now` is put in front of the
+    source. The macro replaces each format code that the template uses, such as %Y, by its value at `now`.
     """
     if now is None or "strftime_now" not in source:
         return source

@@ -1,12 +1,12 @@
 """The token cache: the tokenized examples of one data source, on disk.
 
-A source is tokenized once for all ranks of a machine, and later launches find the result by a hash of the content. Each
-cache is a folder of flat files, which are memory-mapped:
+A source is tokenized once for all ranks of a machine. Later runs and resumes find the result by a hash of the source's
+content and of the tokenization settings. Each cache is a folder of flat files, which are memory-mapped:
 
     ids         the token ids of all examples, one after the other (int32)
     marks       the loss mask, in the same order (uint8)
     rows        the start, the length and the label of each example (int64)
-    places      a line for each example, which says where it comes from
+    places      a line of text for each example, with its place: the data file and the line that it comes from
     state.json  the counts, the warnings, and the checksums of the other files
 """
 
@@ -44,7 +44,7 @@ _IDS = "ids"
 _LOSS_MASK = "marks"
 _ROWS = "rows"
 _PLACES = "places"
-_LOG_EVERY_TOKENS = 10**7  # Where there is no progress bar.
+_LOG_EVERY_TOKENS = 10**7  # How often progress is logged if there is no terminal for a progress bar.
 
 
 class TokenCache:
@@ -54,7 +54,7 @@ class TokenCache:
         self.folder = folder
         self._file_names = file_names
         state = json.loads((folder / checkpoints.STATE_FILE).read_bytes())
-        self.counts: dict[str, int] = state["counts"]
+        self.counts: dict[str, int] = state["counts"]  # The encoder's totals, such as "examples" and "tokens".
         self.fingerprint: str = state["fingerprint"]  # A hash of the examples.
         self.warnings: list[str] = state["warnings"]
 
@@ -86,7 +86,7 @@ class TokenCache:
 
     @property
     def labels(self) -> np.ndarray:
-        """The `label` of each example."""
+        """The `label` of each example: one integer, whose meaning depends on the task. See `TokenizedExample`."""
         return self.rows[:, 2]
 
     def __len__(self) -> int:
@@ -100,6 +100,7 @@ class TokenCache:
     def place_of_tokens(self, window: slice, tokenizer: "PreTrainedTokenizerBase") -> str:
         """Return the file and the lines that `ids[window]` comes from, in a cache of running text."""
         starts = self.rows[:, 0]
+        # Each example is a piece of the text. The window begins in the last piece that starts at or before it.
         piece = int(np.searchsorted(starts, window.start, "right")) - 1
         preceding_ids = self.ids[starts[piece] : window.start]
         return locate_tokens(partial(self._origin, piece), preceding_ids, self.ids[window], tokenizer)
@@ -155,7 +156,7 @@ def _cache_key(source: DataSource, encoder: Encoder) -> str:
     definition = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2]
     key = [
         __version__,
-        _PLACES,  # A folder without this file is of no use.
+        _PLACES,  # This keeps a cache that was written without the places file from being found.
         source.digest(),
         encoder.settings,
         hashlib.sha256(definition.encode()).hexdigest(),
@@ -179,9 +180,11 @@ def _list_file_names(source: DataSource) -> list[str]:
 def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> None:
     """Let the first rank that comes build the cache, while the others wait for its lock."""
     with folder.with_suffix(".lock").open("a") as lock:
-        with suppress(OSError):  # Lustre without flock, NFS without its lock daemon and many FUSE mounts cannot lock.
+        # Lustre without flock, NFS without its lock daemon and many FUSE mounts cannot lock. Every rank then builds.
+        with suppress(OSError):
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            for draft in folder.parent.glob(f"{files.draft_path(folder).name}*"):  # A killed job has left it behind.
+            # Nobody else is writing while the lock is held, so any draft folder was left behind by a killed job.
+            for draft in folder.parent.glob(f"{files.draft_path(folder).name}*"):
                 files.delete(draft)
         if fault := checkpoints.find_damage(folder):
             if (folder / checkpoints.STATE_FILE).exists():
@@ -255,7 +258,8 @@ def _concatenate(parts: list[np.ndarray], dtype: type) -> np.ndarray:
 def _interleave_by_example(ids: np.ndarray, loss_mask: np.ndarray, rows: np.ndarray) -> bytes:
     """Return the bytes that the fingerprint is taken of: the ids, the mask and the row of one example after another.
 
-    That order does not depend on how the examples are chunked. Checkpoints store the fingerprint, so it must stay.
+    That order does not depend on how the examples are chunked. It must not change, since a resume compares the
+    fingerprint with the one in its checkpoint.
     """
     id_bytes, mask_bytes, row_bytes = ids.tobytes(), loss_mask.tobytes(), rows.tobytes()
     id_size = ids.itemsize
@@ -278,11 +282,13 @@ class _PlaceFormatter:
     def __init__(self, file_names: list[str]) -> None:
         self._file_names = file_names
         self._prefixes = [(f"{name} line ", f"{name} row ", f"{name} record ") for name in file_names]
-        self._number = 0  # The file of the latest place. Places come in the order of their files.
+        self._number = (
+            0  # The number of the file that the latest place was in. Places come in the order of their files.
+        )
 
     def format(self, places: Sequence[str]) -> str:
         """Return a line for each place."""
-        if places[-1].startswith(self._prefixes[self._number]):  # Nearly always, all are from the same file.
+        if places[-1].startswith(self._prefixes[self._number]):  # Nearly always, all places are in the same file.
             name_length = len(self._file_names[self._number])
             return "".join([f"{self._number}{place[name_length:]}\n" for place in places])
         return "".join(f"{self._format_one(place)}\n" for place in places)

@@ -103,7 +103,7 @@ def read_turns(place: str, value: object, warnings: DataWarnings) -> list[Turn]:
     turns: list[Turn] = []
     for number, message in enumerate(messages, 1):
         turn = _TurnReader(f"{place}, turn {number}", message, warnings).read()
-        # ShareGPT has a turn for each call, but templates expect one turn with all that comes before the results.
+        # ShareGPT has a turn for each tool call, but templates expect the text and all calls in one assistant turn.
         has_only_calls = turn.calls and not (turn.content or turn.reasoning)
         if has_only_calls and turns and turns[-1].role == turn.role and turns[-1].trained == turn.trained:
             turns[-1] = replace(turns[-1], calls=turns[-1].calls + turn.calls)
@@ -165,14 +165,14 @@ class _TurnReader:
         else:
             text = parse_text(self._place, "content", content, may_be_empty=True)
             turn = Turn(role, text, name=self._read_text("name"), call_id=self._read_text("tool_call_id"))
-            # A weight of 0 says what holds for this turn anyway.
+            # Only an assistant's turns are trained on, so a weight of 0 on this turn needs no "not used" warning.
             self._used_keys += [key for key in _WEIGHT_KEYS if parse_boolean(self._message.get(key)) is False]
         article = "an" if role == "assistant" else "a"
         self._warnings.add_unused(self._message, self._used_keys, f" of {article} {role} turn")
         return turn
 
     def _find_key(self, *synonyms: str) -> str | None:
-        """Return the first of `synonyms` that is filled. It counts as used, and so does any other with its value."""
+        """Return the first of `synonyms` that has a value. Mark it as used, with any synonym of the same value."""
         filled = [key for key in synonyms if is_filled(self._message.get(key))]
         if not filled:
             return None
