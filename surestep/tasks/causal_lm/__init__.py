@@ -18,9 +18,10 @@ class CausalLMOptions(GeneratedEvalOptions, LanguageModelOptions):
     model: Annotated[
         str | None, "A model or adapter, by Hub name or folder. Default: a small GPT over the data's characters."
     ] = None
-    max_length: Annotated[PositiveInt | None, "Tokens in one example. Default: up to 1024; 256 for the small GPT."] = (
-        None
-    )
+    max_length: Annotated[
+        PositiveInt | None,
+        "Tokens in one example. Default: up to 1024; 256 for the small GPT.",
+    ] = None
     packing: Annotated[bool, "Put several short examples in one row. They never attend to each other."] = False
 
     text_column: Annotated[str | None, "The column that is trained on whole, or that holds chats."] = None
@@ -29,6 +30,7 @@ class CausalLMOptions(GeneratedEvalOptions, LanguageModelOptions):
     separator: Annotated[str | None, "Between those two. Default: a line break, except before `completion`."] = None
     as_chat: Annotated[bool, "Train a prompt and its completion as a user's turn and the answer."] = False
 
+    # The small GPT is the built-in model that is trained from scratch when no `model` is given. See small_gpt.py.
     layers: Annotated[PositiveInt, "Of the small GPT."] = 4
     heads: Annotated[PositiveInt, "Of the small GPT."] = 4
     width: Annotated[PositiveInt, "Of the small GPT."] = 128

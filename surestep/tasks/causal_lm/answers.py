@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # The keys of the stored prompt format.
 _ONLY_CHATS = "only chats"  # Whether the model was trained on chats, and on no plain prompts with completions.
-_PLACEHOLDERS = "like"  # For each completion column, a short answer that starts as the trained ones did.
+_PLACEHOLDERS = "like"  # For each completion column, a stand-in answer. It starts with a space if the real ones did.
 
 
 class AnswerSetup:
@@ -104,8 +104,8 @@ class AnswerSetup:
 def _describe_prompt_format(
     train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, CausalLMReader]
 ) -> StateDict:
-    # What goes between a prompt and its completion depends on the latter's column, and on whether it starts with a
-    # space. The placeholders keep both.
+    # What goes between a prompt and its completion depends on the name of the completion's column, and on whether the
+    # completion starts with a space. The placeholders record both facts.
     placeholders = {}
     for source, counts in train_counts.items():
         if counts[PAIR_COUNT_KEY] and source.first_record and source in readers:

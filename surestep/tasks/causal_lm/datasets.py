@@ -1,6 +1,8 @@
 """Builds a language model's datasets from its data sources.
 
-Running text becomes blocks of `max_length` tokens. Any other record stays one example, and may be packed with others.
+Running text (a plain text file) is cut into blocks of `max_length` tokens. Any other record becomes one example, except
+that a chat gives several if its turns cannot share one, as when the template rewrites earlier turns. With the `packing`
+option, several examples share a row.
 """
 
 from collections import Counter
@@ -41,6 +43,7 @@ class NextTokenDataset(TokenDataset):
         self.lengths = np.maximum(1, cache.lengths[indices] - 1)
 
     def _count_labels(self) -> int:
+        # An example's first token is never a target, since no token comes before it.
         return sum(int(self[index].loss_mask[1:].sum()) for index in range(len(self)))
 
 
@@ -54,10 +57,14 @@ def create_encoder(
 ) -> CausalLMEncoder:
     """Return the encoder for `model`. It makes the same tokens whenever the run is resumed."""
     start_time = None
-    if template_writes_date(tokenizer):  # The template keeps the day on which the run began.
+    if template_writes_date(tokenizer):
+        # Some chat templates write today's date into the prompt. A resume on a later day would then get other tokens,
+        # and be refused for its changed data. So the template is always given the time at which the run began.
         start_time = datetime.fromisoformat(context.persist("date", context.read_start_time().isoformat()))
     stop_ids = [token_id for token_id in stop_token_ids(model) if 0 <= token_id < len(tokenizer)]
     stop_tokens = tokenizer.convert_ids_to_tokens(stop_ids)
+    # This is True only in an older run, for which storage/migrate.py sets it. Such a run may have trained on records
+    # that are refused now, so it leaves them out with a warning. A new run stores False.
     drops_invalid_records = context.persist("drops invalid records", False)
     return CausalLMEncoder(
         tokenizer, reader, max_length, truncation, stop_tokens, start_time, embedding_rows(model), drops_invalid_records
@@ -65,7 +72,11 @@ def create_encoder(
 
 
 def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSources) -> CausalLMReader:
-    """Return the reader for one source. In a mix, the named columns and `as_chat` hold for the sets that they fit."""
+    """Return the reader for one source.
+
+    In a mix of several sets, the user's column names only apply to the sets that have those columns, and `as_chat` only
+    to the sets that have a prompt and a completion.
+    """
     if not sources.columns_apply_to(source, (reader.text, reader.prompt, reader.completion)):
         reader = CausalLMReader(None, None, None, reader.separator, reader.as_chat)
     if sources.is_mix and reader.as_chat and source.first_record and RUNNING_TEXT not in source.first_record.values:
@@ -75,31 +86,41 @@ def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSource
 
 
 def split_source(
-    source: DataSource, encoder: CausalLMEncoder, share: float, packing: bool | None = None, is_mixed: bool = False
+    source: DataSource, encoder: CausalLMEncoder, val_share: float, packing: bool | None = None, is_mixed: bool = False
 ) -> tuple[TokenBlocks | PackedDataset | TokenDataset, TokenBlocks | TokenDataset]:
-    """Tokenize `source`, and return a dataset of all but its last `share`, and a dataset of that share.
+    """Tokenize `source`, and return two datasets: its main part, and the end of it that is held out for validation.
 
-    `packing` is the task's option if the first dataset is for training, and None if it is for evaluation. `is_mixed`
-    says that it will be part of a `Mix`.
+    Args:
+        source: The records.
+        encoder: Turns the records into examples.
+        val_share: The fraction to hold out: of the tokens for running text, and otherwise of the examples. With 0, the
+            second dataset is empty.
+        packing: The `packing` option, if the main part is for training. None means that the main part is for
+            evaluation: it is then not packed, and its blocks of running text are not shifted at random.
+        is_mixed: Whether the main part will be one of the sets of a `Mix`.
     """
     cache = load_or_tokenize(source, encoder)
     max_length = encoder.max_length
-    if PIECE_COUNT_KEY in cache.counts:
+    is_running_text = PIECE_COUNT_KEY in cache.counts
+    if is_running_text:
         token_count = len(cache.ids)
-        boundary = token_count - count_held_out(token_count, share, source.name)
+        boundary = token_count - count_held_out(token_count, val_share, source.name)
         is_for_training = packing is not None
-        blocks = TokenBlocks(cache, 0, boundary, max_length, is_for_training)
+        blocks = TokenBlocks(cache, 0, boundary, max_length, jitter=is_for_training)
         if is_mixed:  # A mix sorts the examples of a step by length, so it needs the lengths of all its sets.
             blocks.lengths = np.full(len(blocks), min(max_length, boundary))
         return blocks, TokenBlocks(cache, boundary, token_count, max_length, jitter=False)
 
-    boundary = len(cache) - count_held_out(len(cache), share, source.name)
-    if not cache.counts["labels"]:
+    boundary = len(cache) - count_held_out(len(cache), val_share, source.name)
+    trained_token_count = cache.counts["labels"]
+    if not trained_token_count:
         raise SurestepError(
             f"No example of {source.name} has a token to train on within max_length {max_length}. "
             "Raise it, set truncation to keep_end, or check that the chats have assistant turns."
         )
-    while 0 < boundary < len(cache) and cache.labels[boundary] == SAME_RECORD:  # No chat may be in both sets.
+    # No chat may be in both sets, so a boundary inside a chat moves back to the chat's first example. `cache.labels`
+    # holds no targets here, but a flag for each example: SAME_RECORD if it continues the previous example's chat.
+    while 0 < boundary < len(cache) and cache.labels[boundary] == SAME_RECORD:
         boundary -= 1
     if not boundary:
         raise SurestepError(f"{source.name} is too small to hold out a part. Give --val_data, or --val_share 0.")
@@ -117,7 +138,7 @@ def stream_source(source: DataSource, encoder: CausalLMEncoder, packing: bool, b
 
 
 def count_record_kinds(dataset: TokenBlocks | PackedDataset | TokenDataset | TokenStream) -> Counter[str]:
-    """Return the encoder's counts for a training set. For a stream, they are those of its first records."""
+    """Return the encoder's counts for a training set. For a stream, only its first records are counted."""
     if not isinstance(dataset, TokenStream):
         return Counter(dataset.cache.counts)
     encoder = dataset.encoder
@@ -129,8 +150,10 @@ def count_record_kinds(dataset: TokenBlocks | PackedDataset | TokenDataset | Tok
                 f"None of the first {len(first_records):,} records of {dataset.source.name} has a token to train on "
                 "within max_length. Raise it, or set truncation to keep_end."
             )
-    # A stream of chats may have tool calls later on.
-    return encoder.counts + Counter({TOOL_CALL_COUNT_KEY: encoder.counts[CHAT_COUNT_KEY]})
+    # A stream of chats may have tool calls after its first records, and the model must then stop at the token that ends
+    # a call. So one call is assumed for each chat. The number is made up: `find_end_tokens` only tests it for zero.
+    assumed_calls = Counter({TOOL_CALL_COUNT_KEY: encoder.counts[CHAT_COUNT_KEY]})
+    return encoder.counts + assumed_calls
 
 
 def find_end_tokens(counts: Counter[str], encoder: CausalLMEncoder) -> list[str]:

@@ -33,13 +33,14 @@ CHAT_COUNT_KEY = "chats"
 TOOL_CALL_COUNT_KEY = "tool calls"
 PAIR_COUNT_KEY = "prompts with a completion"
 
-# Values of an example's `label`, which is otherwise 0.
+# A language model's targets are its own tokens, so an example's `label` is only a flag. It is 0 or one of these values.
 SAME_RECORD = 1  # The example comes from the same chat as the one before it.
 TEXT_PIECE = -1  # The example is a piece of running text, which is joined with its neighbors and cut into blocks.
 
 IdsByText = dict[str, list[int]]
 _Span = tuple[list[int], bool]  # Some token ids, and whether they are trained on.
-_Prepared = TextSegments | list[list[Exchange]] | TokenizedExample  # A record that is ready to be tokenized, or is.
+# A record after `_prepare`: plain texts, a rendered chat (the exchanges of each of its examples), or finished tokens.
+_Prepared = TextSegments | list[list[Exchange]] | TokenizedExample
 
 
 class CausalLMEncoder(Encoder):
@@ -54,7 +55,7 @@ class CausalLMEncoder(Encoder):
         now: The time for a chat template that writes the date.
         embedding_rows: The size of the model's embedding, which may have rows for more tokens than the tokenizer has.
         drops_invalid_records: Whether a record that cannot be trained on is left out with a warning. Otherwise it is
-            an error. Only a migrated run that has already trained on such records asks for this.
+            an error. It is only True for a run that an older surestep began, which may have trained on such records.
     """
 
     def __init__(
@@ -77,11 +78,13 @@ class CausalLMEncoder(Encoder):
         self._drops_invalid_records = drops_invalid_records
         self._read_content: Callable[[Record, DataWarnings], RecordContent] = read
         self._vocab_size = max(len(tokenizer), embedding_rows)
-        # Having a bos token does not mean that the tokenizer adds it.
+        # Having a bos token does not mean that the tokenizer adds it. So tokenize any text, and look at its first
+        # token. The list is [bos] or empty.
         self._bos_ids = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._eos_ids = [tokenizer.eos_token_id]
 
-        if not tokenizer.chat_template:  # It is exported with the tokenizer, so that inference builds the same prompt.
+        if not tokenizer.chat_template:
+            # The plain template is saved with the trained model's tokenizer, so that inference builds the same prompts.
             tokenizer.chat_template = "{{ bos_token }}" * len(self._bos_ids) + PLAIN_TEMPLATE
         self.has_own_template = not template_sources(tokenizer)[0].endswith(PLAIN_TEMPLATE)
         self.template = ChatTemplate(tokenizer, stop_tokens, now)
@@ -132,13 +135,13 @@ class CausalLMEncoder(Encoder):
         examples = []
         for place, content in prepared:
             if isinstance(content, TextSegments):
-                whole_examples = [self._join_segments(content, text_ids, continuation_ids)]
+                untruncated = [self._join_segments(content, text_ids, continuation_ids)]
             elif isinstance(content, list):
-                whole_examples = self._join_chat(place, content, text_ids)
+                untruncated = self._join_chat(place, content, text_ids)
             else:
-                whole_examples = [content]
-            for index, whole in enumerate(whole_examples):
-                examples.append(self._truncate_and_count(whole, place, label=SAME_RECORD if index else 0))
+                untruncated = [content]
+            for index, example in enumerate(untruncated):
+                examples.append(self._truncate_and_count(example, place, label=SAME_RECORD if index else 0))
         return examples
 
     def _prepare_all(self, records: Sequence[Record]) -> Iterator[tuple[str, _Prepared]]:
@@ -174,6 +177,7 @@ class CausalLMEncoder(Encoder):
                     "prompts and completions are trained as plain text, without the model's chat template. To train "
                     "them as a user's turn and the answer, give --as_chat.",
                 )
+        # Empty parts are dropped, unless all parts are empty.
         filled_parts = [(text, is_trained) for text, is_trained in content.parts if text]
         return replace(content, parts=filled_parts) if 0 < len(filled_parts) < len(content.parts) else content
 
@@ -214,7 +218,7 @@ class CausalLMEncoder(Encoder):
     # Plain texts
 
     def _encode_running_text(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        """Return an example for each piece, with an eos token between two files."""
+        """Return an example for each piece of plain text that the reader has cut. An eos token separates two files."""
         pieces = [(str(values[RUNNING_TEXT]), values[STARTS_FILE], values) for _, values in records]
         opening_ids = self.tokenize(text for text, starts_file, _ in pieces if starts_file)
         continuation_ids = self._tokenize_continuations([text for text, starts_file, _ in pieces if not starts_file])
@@ -253,11 +257,15 @@ class CausalLMEncoder(Encoder):
             turns = [turn.extract_reasoning() if _starts_with_think_tag(turn) else turn for turn in turns]
         has_parallel_calls = any(len(turn.calls) > 1 for turn in turns)
         if has_parallel_calls and not self.template.mentions("tool_call_id"):
-            turns = sort_tool_results(turns)  # Only its position then tells which call a result answers.
+            turns = sort_tool_results(turns)  # Without ids, only a result's position tells which call it answers.
         return Chat(turns, chat.tools, template_kwargs)
 
     def _render_chat(self, place: str, chat: Chat) -> list[list[Exchange]] | TokenizedExample:
-        """Return the exchanges of each of the chat's examples. A chat that has none is tokenized right away."""
+        """Return the exchanges of each of the chat's examples.
+
+        Two kinds of chat have no exchanges, and are returned as one tokenized example: a chat without a trained turn,
+        and a plain chat whose answers do not follow from the template's generation prompt.
+        """
         chat = self.adapt_chat(chat)
         self.counts[CHAT_COUNT_KEY] += 1
         trained_turns = [turn for turn in chat.turns if turn.trained]
@@ -318,13 +326,14 @@ class CausalLMEncoder(Encoder):
     def _join_exchanges(self, exchanges: list[Exchange], text_ids: IdsByText) -> list[TokenizedExample]:
         """Return one example that holds all `exchanges`, and any that must be split off.
 
-        An answer's first characters may merge with the last token of its prompt. The model never sees that token when
-        it generates, so such an answer is tokenized on its own, and trained in a separate example.
+        An answer's first characters may merge with the end of its prompt into one token. When the model generates, the
+        prompt is tokenized alone, so that merged token never occurs. Such an answer is therefore tokenized on its own,
+        and trained in a separate example.
         """
         spans: list[_Span] = []
         separate_examples = []
         for index, (prompt_text, whole_text) in enumerate(_texts_to_tokenize(exchanges)):
-            skipped = 1 if index else 0  # The previous end token, which `spans` already has.
+            skipped = 1 if index else 0  # Later texts start with the previous end token, which `spans` already has.
             prompt_ids = text_ids[prompt_text][skipped:]
             whole_ids = text_ids[whole_text][skipped:]
             if whole_ids[: len(prompt_ids)] == prompt_ids:

@@ -45,7 +45,7 @@ CAUSAL_LM_COLUMNS = {RUNNING_TEXT, _INPUT_IDS, _SEGMENTS, *CHAT_COLUMNS, *TEXT_C
 )
 
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")  # These may come with input_ids.
-# Columns which show that a file also holds bad answers.
+# The columns of preference data, which also holds bad answers: the two sides of a pair, or a verdict on one answer.
 _SIDE_COLUMNS = ("chosen", "rejected", "chosen_messages", "rejected_messages")
 _VERDICT_COLUMNS = ("label", "kto_tag")
 _PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS, *_VERDICT_COLUMNS}
@@ -68,7 +68,7 @@ RecordContent = TextSegments | Chat | TokenizedExample
 class CausalLMReader:
     """Reads the content of a record, from the columns that the user has named or else from the usual ones.
 
-    The fields are the task's options of the same names.
+    The fields are the task's options `text_column`, `prompt_column`, `completion_column`, `separator` and `as_chat`.
     """
 
     text: str | None
@@ -231,7 +231,7 @@ def match_usual_columns(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
 
 
 def holds_turns(value: object) -> bool:
-    """Return whether a cell holds the turns of a chat. A text only does if it is a JSON list of turns."""
+    """Return whether a cell holds the turns of a chat: as a list or a dict, or as the JSON text of a list of turns."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
     if not _JSON_LIST_OF_OBJECTS.match(value):
@@ -247,7 +247,7 @@ def _is_turn(item: object) -> bool:
 def read_chat(record: Record, columns: tuple[str, ...], used_columns: list[str], warnings: DataWarnings) -> Chat:
     """Read a chat from one column that holds all of it, or from the two columns of a prompt and its answer.
 
-    Other columns may add a system turn, tools and template arguments. Those that do are appended to `used_columns`.
+    Other columns may add a system turn, tools and template arguments. Their names are appended to `used_columns`.
     """
     place, values = record
     if len(columns) == 1:

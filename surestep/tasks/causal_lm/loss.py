@@ -43,9 +43,10 @@ def router_loss_coefficient(model: "PreTrainedModel") -> float:
 
 
 class LossWithRouters(TokenLoss):
-    """The tokens' cross-entropy, plus `coefficient` times the routers' loss in training.
+    """The tokens' cross-entropy, plus `factor` times the routers' load-balancing loss in training.
 
-    The routers' loss depends on which examples share a batch. Eval metrics must not, so they leave it out.
+    The routers' loss depends on which examples share a batch. Evaluation metrics must not depend on that, so an
+    evaluation leaves it out.
     """
 
     def __init__(self, model: "PreTrainedModel", factor: float) -> None:
@@ -68,7 +69,8 @@ class LossWithRouters(TokenLoss):
 class CheckLoss(Callback):
     """Warns at the start if the model's own loss has a term that is not trained here.
 
-    In training the model is never given labels. This probe gives it some, and compares the two losses on one example.
+    In training the model is never given labels. This callback passes it labels for one example, and compares the loss
+    that the model returns with the loss that is trained.
     """
 
     def __init__(self, loss: LossWithRouters) -> None:
@@ -88,7 +90,7 @@ class CheckLoss(Callback):
             return
 
         own_loss = float(output.loss)
-        # Decoders such as BART's expect labels that are shifted already, so their own loss is this one.
+        # Decoders such as BART's expect labels that are shifted already, so their own loss equals `unshifted_loss`.
         unshifted_loss = float(F.cross_entropy(output.logits[0].float(), labels[0]))
         is_fp32 = trainer.config.mixed_precision == "no" and output.logits.dtype == torch.float32
         tolerance = 1e-4 if is_fp32 else 2e-2

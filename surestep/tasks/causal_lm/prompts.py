@@ -51,12 +51,13 @@ class PromptEncoder:
     def find_questions(self, source: DataSource, dataset: Dataset, reader: CausalLMReader) -> list[Question | None]:
         """Return a question, or None, for each example of `dataset`, which was tokenized from `source`.
 
-        Where one chat became several examples, the last of them gets the question. Running text has no questions.
+        A question is a prompt with its reference answer. Where one chat became several examples, the last of them gets
+        the question. Running text has no questions.
         """
         if not isinstance(dataset, TokenDataset):
             return []
         starts_record = dataset.cache.labels != SAME_RECORD
-        record_of_example = np.cumsum(starts_record)[dataset.indices] - 1
+        record_of_example = np.cumsum(starts_record)[dataset.indices] - 1  # Records are numbered from 0.
         record_numbers, example_counts = np.unique(record_of_example, return_counts=True)
 
         warnings = DataWarnings()
@@ -96,7 +97,8 @@ class PromptEncoder:
         """Return the prompt of each record.
 
         A chat that ends with the assistant's turn has that turn generated again, and a single text is continued.
-        `placeholders` has, for each answer column of the training data, an answer that starts as those did.
+        `placeholders` has a stand-in answer for each answer column of the training data. The stand-in starts with a
+        space if the real answers did, so that the prompt gets the same separator as in training.
         """
         prompts = []
         for record in records:
@@ -104,7 +106,7 @@ class PromptEncoder:
             if isinstance(content, Chat):
                 content = _with_trained_last_turn(content)
             prompt, answer = self._tokenize(record.place, content, warnings)
-            prompt = prompt or answer  # Tokens that are all trained on are continued as a whole.
+            prompt = prompt or answer  # If every token counts as the answer, the model continues all of them.
             if not prompt:
                 raise SurestepError(f"{record.place}: the prompt is empty. Fill it in, or remove the row.")
             prompts.append(self._truncate(record.place, prompt, warnings))
@@ -136,7 +138,8 @@ def _split_at_last_answer(example: TokenizedExample) -> tuple[list[int], list[in
     if not len(trained):
         return example.ids.tolist(), []
     last = trained[-1]
-    first = np.flatnonzero(example.loss_mask[:last] == 0).max(initial=-1) + 1
+    untrained_before = np.flatnonzero(example.loss_mask[:last] == 0)
+    first = untrained_before[-1] + 1 if len(untrained_before) else 0
     return example.ids[:first].tolist(), example.ids[first : last + 1].tolist()
 
 
@@ -165,9 +168,9 @@ def _find_answer_column(record: Record, reader: CausalLMReader, placeholders: Ma
         return None
     formats = match_usual_columns(tuple(record.values))
     if formats:
-        candidates = list(formats[0][1:])
+        candidates = list(formats[0][1:])  # A format is (prompt, answer), or a single column with no answer column.
     else:
-        # The record has only a prompt. Several answer columns may go with that, and the trained one is preferred.
+        # The record has only a prompt. Several answer columns may go with it, and the training data's is preferred.
         candidates = [answer for prompt, answer in INSTRUCTION_COLUMNS + PAIR_COLUMNS if prompt in record.values]
         candidates = [column for column in candidates if column in placeholders] or candidates
     return candidates[0] if candidates else None

@@ -1,6 +1,7 @@
 """Shows what a language model writes, so that a person can judge a run by more than its loss.
 
-With `sample_prompts`, the model answers those after each evaluation. Otherwise it writes one sample when the run ends.
+If `sample_prompts` are given, the model answers them after each evaluation. Otherwise it writes one sample when the run
+ends.
 """
 
 from collections import Counter
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-_TOKENS_TO_CONTINUE = 8  # The length of the prompt that is taken from an example which has none.
+_TOKENS_TO_CONTINUE = 8  # An example without a prompt gives this many of its first tokens as one.
 
 
 class ShowSample(Callback):
@@ -54,7 +55,9 @@ def _first_prompt(trainer: "Trainer") -> list[int]:
     if isinstance(example, list):  # A packed row holds several examples.
         example = example[0]
     first_trained = int(example.loss_mask.argmax())
-    return example.ids[: first_trained if first_trained > 1 else _TOKENS_TO_CONTINUE].tolist()
+    has_prompt = first_trained > 1  # A single untrained token is usually just the bos token.
+    prompt_length = first_trained if has_prompt else _TOKENS_TO_CONTINUE
+    return example.ids[:prompt_length].tolist()
 
 
 class PromptSamples:
@@ -65,7 +68,7 @@ class PromptSamples:
     Args:
         prompts: Texts, and records that hold a chat.
         encoder: The encoder of the training examples.
-        train_counts: How many records of each kind the training data has. A text is formatted as those were.
+        train_counts: How many records of each kind the training data has. Prompts are formatted in the same way.
         completion_column: The name of the training data's completion column, which decides the separator.
         max_new_tokens: The largest number of tokens in an answer.
         context_length: The largest number of tokens that the model reads.
@@ -116,7 +119,7 @@ def _encode_prompt(
 
     chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.read_chat("sample_prompts", prompt)
     try:
-        text = encoder.template.text(chat.turns, encoder.adapt_chat(chat), True)
+        text = encoder.template.text(chat.turns, encoder.adapt_chat(chat), add_generation_prompt=True)
     except ChatTemplateError as error:
         raise SurestepError(f"sample_prompts: the chat template refuses {str(prompt)[:60]}: {error}") from None
     return tuple(encoder.tokenize([text])[text])

@@ -1,7 +1,7 @@
 """The small GPT that `causal_lm` trains from scratch when no `--model` is given.
 
 Its tokens are the characters of the training data. The model and the tokenizer are made of transformers' own classes,
-so `from_pretrained` opens its exports like any other.
+so `from_pretrained` opens the model folders that its run writes, such as final/.
 """
 
 from collections.abc import Iterable, Mapping
@@ -75,7 +75,8 @@ def create_model(
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=width,
-        intermediate_size=8 * round(width / 3),  # This gives the gated MLP as many parameters as GPT-2's has.
+        # Three matrices of about 8/3 * width give the gated MLP as many parameters as GPT-2's two of 4 * width.
+        intermediate_size=8 * round(width / 3),
         num_hidden_layers=layers,
         num_attention_heads=heads,
         max_position_embeddings=max_length,

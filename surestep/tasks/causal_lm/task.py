@@ -36,7 +36,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
     """The steps that every task for a causal language model has.
 
     Attributes:
-        encoder: The encoder for records in the user's columns. Those of the single sources are derived from it.
+        encoder: The encoder that reads the columns named in the options. Each source's own encoder is derived from it.
         train_counts: For each training source, how many chats, prompts with completions and so on it has.
     """
 
@@ -81,7 +81,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
 
 
 class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
-    """Builds the `causal_lm` task, with a pretrained model or with a small GPT that starts from scratch."""
+    """Builds the `causal_lm` task, with the pretrained `model`, or without one a small GPT that starts from scratch."""
 
     def __init__(self, options: CausalLMOptions, context: TaskContext) -> None:
         super().__init__(options, context)
@@ -130,7 +130,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         return self.encoders[source]
 
     def eval_dataset(self, source: DataSource) -> Dataset:
-        dataset, _ = datasets.split_source(source, self.encoders[source], 0)
+        dataset, _ = datasets.split_source(source, self.encoders[source], val_share=0)
         return self._with_questions(source, dataset)
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
@@ -146,7 +146,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         )
 
     def _with_questions(self, source: DataSource, dataset: Dataset) -> Dataset:
-        """Return a validation or test set as `eval_generate` needs it, if that is on."""
+        """With `eval_generate`, attach each example's prompt and reference answer to a validation or test set."""
         if not (self.generated_eval and len(dataset)):
             return dataset
         questions = self.answers.prompt_encoder.find_questions(source, dataset, self.readers[source])

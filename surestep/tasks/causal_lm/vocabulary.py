@@ -50,8 +50,8 @@ def set_chat_template(
 ) -> list[int]:
     """Give `tokenizer` the chat template in a Jinja file, or that of another model.
 
-    Another model's template comes with those of its added tokens that the template writes. Returns the ids of the
-    ones that are new to `tokenizer`.
+    Another model's template may write tokens that only that model's tokenizer has. They are added to `tokenizer`, and
+    their ids are returned.
     """
     path = Path(source)
     if path.is_file():
