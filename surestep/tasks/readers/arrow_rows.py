@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Return whether `save_to_disk` wrote `folder`. The content decides, since other tools use the same file names."""
+    """Return whether `save_to_disk` wrote `folder`. Other tools use the same file names, so the files are read."""
     return "splits" in read_json(folder / "dataset_dict.json") or "_data_files" in read_json(folder / "state.json")
 
 

@@ -16,7 +16,8 @@ from .tables import Notify, Row
 
 CONLL = "CoNLL files"  # A task that reads these files lists this among its known columns.
 
-_WORDS = "tokens"  # This and the next are the names that records get for their two main columns.
+# The names that a record gives to its two main columns.
+_WORDS = "tokens"
 _TAGS = "tags"
 _CONLLU_COLUMNS = ("id", _WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _WORD_HEADERS = ("word", "words", "token", "tokens", "form")
@@ -42,8 +43,8 @@ class ConllFile:
         self._path = path
         lines = [line for line in _read_sample(file, path) if line and not line.startswith(("#", "-DOCSTART-"))]
         self.has_tabs = 2 * sum("\t" in line for line in lines) > len(lines)
-        # A quote is nearly always a word or a part of one. But a spreadsheet writes that word as four quotes, or puts
-        # quotes around every cell.
+        # A quote is nearly always a word or a part of one, and is kept. Only a file that a spreadsheet program saved
+        # uses CSV quoting. It is recognized by the word " written as four quotes, or by quotes around every cell.
         self._is_quoted = self.has_tabs and any(re.match(r'""""\t|".*"\t".+"$', line) for line in lines)
         rows = [self._split_line(line) for line in lines]
         self.width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1
@@ -56,7 +57,7 @@ class ConllFile:
         return len(row) == self.width and not names.isdisjoint(_WORD_HEADERS) and not names.isdisjoint(_TAG_HEADERS)
 
     def _name_columns(self, rows: list[Row]) -> list[str]:
-        """Return a name for each column. Without a header, those of no known purpose are numbered from 1."""
+        """Return a name for each column. Without a header, a column of unknown purpose is named by its number."""
         if self._is_conllu:
             return list(_CONLLU_COLUMNS)
         if self._header:

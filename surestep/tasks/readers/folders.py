@@ -122,7 +122,11 @@ class FileListing:
         return by_split
 
     def _group_by_split(self) -> FilesBySplit:
-        """Below the folder that all files share, the outermost folder or file name that suggests a split decides."""
+        """Group the files by the split that their paths suggest.
+
+        Only the part of a path below the folder that all files share counts. In it, the outermost name that suggests a
+        split decides.
+        """
         root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
         by_split: FilesBySplit = {}
         for file in self.files:

@@ -1,6 +1,6 @@
 """Reads JSON Lines, line by line, or a single JSON document, all at once.
 
-The file's name does not decide which it is. If its first line is complete JSON, it is read as JSON Lines.
+The file's name does not decide between the two forms. A file whose first line is complete JSON is read as JSON Lines.
 """
 
 import json
@@ -58,7 +58,7 @@ def read_json_records(file: IO[str], path: Path) -> Iterator[Record]:
 def read_json_start(file: IO[str], path: Path) -> JsonStart:
     """Read enough of the file to tell its form. An error in that part is raised now, however large the rest is."""
     number, text = _read_first_filled_line(file)
-    is_whole_line = len(text) <= RECORD_LIMIT + 1
+    is_whole_line = len(text) <= RECORD_LIMIT + 1  # The 1 is the line break. A longer line was only read in part.
     text = text.lstrip("\ufeff")
     line_error = None
     if is_whole_line:
@@ -95,7 +95,7 @@ def _unpack_document(document: object, place: str) -> Iterator[Record]:
     """Yield the records of a document: a record, a list of them, or an object with one such list, like {"data": []}."""
     if isinstance(document, dict):
         lists = [value for key, value in document.items() if _is_list_of_objects(value) and key != "segments"]
-        # Axolotl's "segments" and a chat's turns are columns of a single record.
+        # Axolotl's "segments" and a chat's turns are also lists of objects, but each is a column of a single record.
         if len(lists) == 1 and {"role", "from"}.isdisjoint(key.lower() for key in lists[0][0]):
             document = lists[0]
     if isinstance(document, list):
@@ -143,7 +143,7 @@ def _find_error(text: str) -> ValueError | None:
 
 
 def _may_be_cut_off(error: ValueError) -> bool:
-    """Return whether `error` may only mean that the text goes on.
+    """Return whether `error` may be due only to the fact that just the start of the document was parsed.
 
     The cut may fall inside a string, an escape or a keyword. The longest keyword is -Infinity.
     """

@@ -42,7 +42,10 @@ class JsonNumber(str):
 
 
 class InvalidCell(str):
-    """Stands for a spreadsheet cell without a value, and says why. It is an error only if its column is used."""
+    """Stands for a spreadsheet cell without a usable value, such as #DIV/0!. The string says what is wrong with it.
+
+    It only causes an error if a task reads its column.
+    """
 
     __slots__ = ()
 
@@ -117,6 +120,7 @@ def record_too_large(place: str) -> SurestepError:
 
 def read_lines(file: IO[str], path: Path, first_line: int = 1) -> Iterator[str]:
     """Yield the lines of `file`. One that is longer than `RECORD_LIMIT` is refused before it is all in memory."""
+    # A line may have RECORD_LIMIT characters and a line break. Reading one character more shows that it is too long.
     lines = iter(lambda: file.readline(RECORD_LIMIT + 2), "")
     for number, line in enumerate(lines, first_line):
         if len(line) > RECORD_LIMIT + 1:
@@ -125,7 +129,7 @@ def read_lines(file: IO[str], path: Path, first_line: int = 1) -> Iterator[str]:
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-# Finding a task's columns. Where the choice is in doubt, the error lists the columns that there are.
+# Finding a task's columns. Where the choice is in doubt, the error lists the record's columns.
 
 
 def require_column(record: Record, option: str, name: str) -> str:

@@ -8,7 +8,7 @@ from typing import IO
 from .records import RUNNING_TEXT, STARTS_FILE, Record
 
 _PIECE_SIZE = 1 << 14  # In characters. Small pieces keep all of the tokenizer's threads busy.
-_MAX_PIECE_SIZE = 1 << 18  # A text that has no safe place to cut by then is cut anywhere.
+_MAX_PIECE_SIZE = 1 << 18  # A text that gets this long without a safe place to cut is cut anyway.
 
 # The safe places to cut, the best first. No usual tokenizer has a token that reaches from a word across the white space
 # after it. In a script without spaces, no token reaches from one line into the next. Each pattern is only matched at
@@ -22,7 +22,7 @@ _CUT_PATTERNS = (
 
 
 def read_running_text(file: IO[str], path: Path) -> Iterator[Record]:
-    """Yield a record for each piece of `file`."""
+    """Yield a record for each piece of `file`. `DataSource` adds the column `FOLLOWS_TEXT`."""
     pending = ""
     starts_file = True
     line = 1

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-_MAX_ROWS = 1 << 20
-_FORMULA = "f"  # This and the next are values of a cell's `data_type`.
+_MAX_ROWS = 1 << 20  # Excel's own limit.
+# Values of a cell's `data_type` in openpyxl.
+_FORMULA = "f"
 _ERROR = "e"
+_TEXT_RESULT = "str"  # The saved result of a formula is a text.
 _NOT_COMPUTED = "is a formula that has never been computed. Open the file in a spreadsheet program, and save it."
 
 
@@ -70,7 +72,7 @@ def read_sheet(path: Path, sheet_name: str, known_columns: Collection[str], noti
 
 @contextmanager
 def _open_workbook(path: Path, formula_results: bool) -> Iterator["Workbook"]:
-    """Open a workbook, whose cells then hold either their formulas or the saved results of those."""
+    """Open a workbook. With `formula_results`, a formula's cell holds its saved result, and otherwise the formula."""
     openpyxl = require("openpyxl", "excel")
     try:
         with catch_warnings(action="ignore"):  # openpyxl warns of styles and extensions that it does not keep.
@@ -106,8 +108,9 @@ def _stored_rows(sheet: "ReadOnlyWorksheet", path: Path) -> Iterator[tuple[int, 
 def _read_rows(path: Path, sheet_name: str) -> Iterator[NumberedRow]:
     """Yield the rows that are not blank, as text.
 
-    Among the results of formulas, one that was never computed looks like an empty cell. So the sheet is read with its
-    formulas, and from the first formula on it is also read with their results.
+    openpyxl gives either a sheet's formulas or their saved results. In the results, a formula that was never computed
+    looks like an empty cell. So the sheet is read with its formulas, and at the first formula a second reader is opened
+    for the results.
     """
     with ExitStack() as stack:
         sheet = stack.enter_context(_open_workbook(path, formula_results=False))[sheet_name]
@@ -123,14 +126,16 @@ def _read_rows(path: Path, sheet_name: str) -> Iterator[NumberedRow]:
                 results = next(result_cells for row_number, result_cells in result_rows if row_number == number)
                 for column in formula_columns:
                     row[column] = _result_text(results[column])
-            if filled_width(row):
+            if filled_width(row):  # A blank row stays blank, even if a merged cell reaches into it.
                 merged_cells.fill(number, row)
             if width := filled_width(row):
                 yield number, row[:width]
 
 
 def _result_text(cell: "ReadOnlyCell") -> str:
-    if cell.value is None and cell.data_type != "str":  # With that type, the result is an empty text.
+    """Return the saved result of a formula as text, or an `InvalidCell` if the file has no result for it."""
+    # openpyxl gives None both for a missing result and for an empty text, as from ="". Only the type tells them apart.
+    if cell.value is None and cell.data_type != _TEXT_RESULT:
         return InvalidCell(_NOT_COMPUTED)
     return _cell_text(cell)
 
@@ -159,7 +164,11 @@ def _cell_text(cell: "ReadOnlyCell") -> str:
 
 
 class _MergedCells:
-    """Copies the text of a merged cell into each row that it covers. The file has it only in the first."""
+    """Copies the text of a merged cell into each row that the cell covers.
+
+    The file stores the text only in the top left cell of a merged range. It is copied down the range's first column,
+    and the range's other columns stay empty.
+    """
 
     def __init__(self, sheet: "ReadOnlyWorksheet") -> None:
         from openpyxl.utils import range_boundaries
@@ -170,15 +179,21 @@ class _MergedCells:
         with sheet._get_source() as file:
             while block := file.read(1 << 20):
                 ranges.update(re.findall(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"', overlap + block))
-                overlap = block[-50:]
-        self._by_first_row: dict[int, list[tuple[int, int]]] = {}  # The column index and the last row of each.
+                overlap = block[-50:]  # This is longer than any match, so one that spans two blocks is still found.
+        # Maps a row number to the merged ranges that start in that row, each as (column index, last row number).
+        self._by_first_row: dict[int, list[tuple[int, int]]] = {}
         for cell_range in ranges:
             first_column, first_row, _, last_row = range_boundaries(cell_range.decode())
-            self._by_first_row.setdefault(first_row, []).append((first_column - 1, last_row))
-        self._active: dict[int, tuple[int, str]] = {}  # By column, the last row and the text of a merged cell above.
+            column_index = first_column - 1  # openpyxl counts columns from 1.
+            self._by_first_row.setdefault(first_row, []).append((column_index, last_row))
+        # The ranges that have started in earlier rows. Maps a column index to (last row number, text).
+        self._active: dict[int, tuple[int, str]] = {}
 
     def fill(self, number: int, row: Row) -> None:
-        """Write the merged cells above into `row`. Rows must come in order."""
+        """Write into `row` the text of each merged cell that reaches into it from above, and note those that it starts.
+
+        `number` is the row's number in the sheet. Rows must be passed from top to bottom.
+        """
         for column, (last_row, text) in list(self._active.items()):
             if last_row < number:
                 del self._active[column]

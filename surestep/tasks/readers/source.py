@@ -61,7 +61,7 @@ class DataSource:
             `RUNNING_TEXT` or `CONLL`, a file with an unknown suffix is read in that way, and otherwise as a table.
         streaming: Whether a Hub dataset is streamed, and not downloaded first.
         encoding: The encoding of all text files. By default, it is detected for each file.
-        is_predict: Whether the launch only predicts. The error for a missing file then has a further hint.
+        is_predict: Whether the command is `--predict`. The error for a missing file then has a further hint.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class DataSource:
         self.dataset: Dataset | None = None  # It is set if the records come from the `datasets` library.
         self.other_splits: dict[str, str] = {}  # The other splits in the same folder, as in {"test": "data:test"}.
         self.warnings = DataWarnings()  # The warnings of the latest pass over the records.
-        self.encodings: set[str] = set()  # Those of the files that are not Unicode.
+        self.encodings: set[str] = set()  # The encodings of the files that are not in UTF-8, -16 or -32.
         self._known_columns = known_columns
         self._split = _SPLIT_BY_OPTION[option]
         self._is_predict = is_predict or option == "predict"
@@ -89,7 +89,8 @@ class DataSource:
         self._conll_files: dict[Path, ConllFile] = {}
         self._sheet_names: dict[Path, str] = {}
 
-        # The selectors are a split or a sheet, or a Hub dataset's config and split. A real path may have colons too.
+        # Selectors follow the location after colons: a split, a sheet, or a Hub dataset's config and split. A path may
+        # contain colons too, so a name that matches existing files is not split.
         location, *selectors = [name] if find_paths(name) else name.split(":")
         if is_saved_dataset(Path(location)):
             saved_files = Path(location).rglob("*")
@@ -210,6 +211,7 @@ class DataSource:
         from datasets import load_dataset
 
         try:
+            # The last selector is the split. One before it is the name of the dataset's config.
             dataset = load_dataset(repository, *selectors[:-1], streaming=streaming)
         except Exception as error:  # The Hub's client raises many kinds.
             raise SurestepError(
@@ -271,7 +273,7 @@ class DataSource:
     def _report_encodings(self, given: str | None) -> None:
         """For each encoding that is not Unicode, show one line as it is read, so that the user can check it.
 
-        `given` is the `encoding` option. The user is also told of Unicode files, to which that does not apply.
+        `given` is the `encoding` option. A Unicode file is read as Unicode in spite of that option, with a warning.
         """
         by_encoding: dict[str, list[TextFile]] = {}
         for file in self._text_files.values():

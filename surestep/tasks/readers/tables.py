@@ -1,7 +1,8 @@
 """Reads tables with a header as records. Every cell stays text.
 
-The first half finds the header among a table's rows, and checks each row against it. Workbooks use that too. The second
-half gets the rows out of a CSV or TSV file as people save it: with any usual delimiter, and with or without quoting.
+The first half of this module finds the header among a table's rows, and checks each row against it. sheets.py uses that
+half too. The second half gets the rows out of a CSV or TSV file as people save it: with any usual delimiter, and with
+or without quoting.
 """
 
 import csv
@@ -95,8 +96,10 @@ def rows_to_records(
         header[index] if name or index == 0 else f"column {index + 1}" for index, name in enumerate(names)
     ]
     width = len(names)
+    # Concatenated files repeat their header. Comparing the first letter of the last cell quickly rules that out for
+    # nearly every row. In a table of one column, where `last` is 0, a row that equals the header is kept as data.
     last = width - 1
-    last_initial = header[last].lstrip()[:1].lower()  # A quick test, which tells nearly every row from the header.
+    last_initial = header[last].lstrip()[:1].lower()
 
     for number, row in rows:
         if len(row) != width and not _fits_width(row, width):
@@ -179,6 +182,7 @@ class CsvFile:
         """Yield each row that is not blank, with the number of its first line."""
         reader = csv.reader(lines, strict=True, **self._options)
         line = 1
+        # The values that the early rows have in their first and last columns. See `_looks_like_several_rows`.
         first_cells: set[str] = set()
         last_cells: set[str] = set()
         try:
@@ -245,9 +249,9 @@ def _detect_layout(sample: list[str], path: Path, known_columns: Collection[str]
 def _uses_quoting(lines: Iterable[str], width: int) -> bool:
     """Return whether quotes enclose the cells of a TSV file, as spreadsheets write it.
 
-    In many public datasets they do not, and a quote is a character like any other. That is assumed if every line with a
-    quote is a whole row as it stands, and the stray quotes outweigh those that enclose a cell. A cell in quotes is weak
-    evidence, since it may be a quoted sentence, unless it also has a doubled quote inside.
+    In many public datasets, a quote is instead a character like any other. A file is taken to be of that kind if every
+    line with a quote is a whole row as it stands, and the stray quotes outweigh those that enclose a cell. A cell in
+    quotes may just be a quoted sentence, so it counts a tenth as much, unless it also has a doubled quote inside.
     """
     stray_weight = 0
     enclosing_weight = 0
@@ -276,8 +280,9 @@ def _parses_as_quoted(lines: Iterable[str], width: int) -> bool:
 def _looks_like_several_rows(row: Row, delimiter: str, first_cells: set[str], last_cells: set[str]) -> bool:
     """Return whether a stray quote seems to have joined several lines into `row`.
 
-    Many real texts have two lines and one comma. So a row of just two lines only counts if one of them ends or starts
-    with a cell that other rows have there, such as a label.
+    Many real texts have two lines and one comma. So a row of just two lines needs more evidence: its first line must
+    end with one of the `last_cells` of other rows, such as a label, or its second line start with one of their
+    `first_cells`.
     """
     lines = [line.split(delimiter) for line in delimiter.join(row).split("\n")]
     if len(row) < 2 or any(len(cells) != len(row) for cells in lines):
