@@ -17,7 +17,7 @@ log = WrappedLogger(__name__)
 
 
 def resolve_class_weights(
-    option: str | Mapping[str, float], train: Dataset, problem: Problem, survey: LabelStats
+    option: str | Mapping[str, float], train: Dataset, problem: Problem, label_stats: LabelStats
 ) -> torch.Tensor:
     """Return the weight of each row of the head. `option` is "balanced", or has the weights of some labels."""
     if isinstance(option, Mapping):
@@ -25,14 +25,14 @@ def resolve_class_weights(
     elif train is None:
         raise SurestepError("class_weights is balanced, which goes by the training set. Give --train_data, or drop it.")
     else:
-        weights = _balanced_weights(train, problem, survey)
+        weights = _balanced_weights(train, problem, label_stats)
     listed = [f"{name} {weight:.4g}" for name, weight in zip(problem.exported_names, weights, strict=True)]
     log.info(f"Class weights: {list_names(listed, 12)}.")
     return torch.tensor(weights, dtype=torch.float32)
 
 
 def _named_weights(weight_by_label: Mapping[str, float], problem: Problem) -> np.ndarray:
-    """Return the user's weights, and 1 for the other labels. A label may be named as in the data or as in exports."""
+    """Return the user's weights, and 1 for the other labels. A label has its name in the data or in `id2label`."""
     label_ids = {name: label_id for label_id, name in enumerate(problem.exported_names)} | problem.ids
     weights = np.ones(len(problem.names))
     for name, weight in weight_by_label.items():
@@ -45,14 +45,14 @@ def _named_weights(weight_by_label: Mapping[str, float], problem: Problem) -> np
     return weights
 
 
-def _balanced_weights(train: Dataset, problem: Problem, survey: LabelStats) -> np.ndarray:
+def _balanced_weights(train: Dataset, problem: Problem, label_stats: LabelStats) -> np.ndarray:
     """Return weights that make up for how rare each label is. A label that never occurs gets 1.
 
     The frequencies are those of what is trained on: without the held-out part, and by the shares of a mix. Classes get
     scikit-learn's "balanced" weights. With several labels, a weight is the ratio of negative to positive examples.
     """
     mix_shares = list(train.shares.values()) if isinstance(train, Mix) else [1.0]
-    by_dataset = [_label_frequencies(dataset, problem, survey) for dataset in named_sets(train).values()]
+    by_dataset = [_label_frequencies(dataset, problem, label_stats) for dataset in named_sets(train).values()]
     frequencies = np.average(by_dataset, axis=0, weights=mix_shares)
     weights = np.ones(len(frequencies))
     if isinstance(problem, MultiLabel):
@@ -60,11 +60,11 @@ def _balanced_weights(train: Dataset, problem: Problem, survey: LabelStats) -> n
     return np.divide(1 / np.count_nonzero(frequencies), frequencies, out=weights, where=frequencies > 0)
 
 
-def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, survey: LabelStats) -> np.ndarray:
+def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, label_stats: LabelStats) -> np.ndarray:
     """Return, for each label, the share of the dataset's examples that have it."""
-    if isinstance(dataset, TokenStream):  # A stream holds nothing out, so the survey's counts are its own.
-        counts = survey.counts[dataset.source]
-        return np.array([counts[name] for name in problem.names]) / survey.sizes[dataset.source]
+    if isinstance(dataset, TokenStream):  # A stream holds nothing out, so the counts of its whole source apply.
+        counts = label_stats.counts[dataset.source]
+        return np.array([counts[name] for name in problem.names]) / label_stats.sizes[dataset.source]
     if isinstance(problem, MultiLabel):
         label_ids = np.concatenate([problem.label_ids_of(dataset[index]) for index in range(len(dataset))])
     else:

@@ -100,7 +100,7 @@ class ClassificationEncoder(Encoder):
 
 
 class ClassificationCollator(Collator):
-    """Pads a classifier's examples. `reason` says why the problem was chosen, unless the user chose it."""
+    """Pads a classifier's examples. `reason` says why the problem was chosen, for the log. It may be empty."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", problem: Problem, reason: str) -> None:
         self._problem = problem

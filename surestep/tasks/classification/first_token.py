@@ -29,7 +29,7 @@ def keep_only_first_token_in_last_block(classifier: "PreTrainedModel") -> None:
     is_built_in = type(classifier).__module__.startswith("transformers.models.")
     if config.model_type not in AFTER_ATTENTION or not is_built_in:
         return
-    if config.output_hidden_states or config.chunk_size_feed_forward:  # These need all tokens.
+    if config.output_hidden_states or config.chunk_size_feed_forward:  # Both settings need all tokens.
         return
     blocks_path, module_path = AFTER_ATTENTION[config.model_type]
     blocks = classifier.base_model.get_submodule(blocks_path)

@@ -22,7 +22,7 @@ _MULTI_HOT_VALUES = {
 
 def is_missing(value: object) -> bool:
     """Return whether a cell holds None or NaN."""
-    return value is None or value != value
+    return value is None or value != value  # Only NaN differs from itself.
 
 
 def parse_number(place: str, column: str, value: object) -> float:

@@ -1,6 +1,6 @@
-"""Surveys the labels of the training data, to decide which problem they pose and which classes there are.
+"""Counts the labels of the training data, to decide the problem (single label, multi-label or regression) and classes.
 
-Every distinct label becomes a class, so a typo in the data would silently become one too. The survey therefore warns
+Every distinct label becomes a class, so a typo in the data would silently become one too. This module therefore warns
 of labels that look like mistakes.
 """
 
@@ -53,8 +53,8 @@ class LabelStats:
         self.sizes: Counter[DataSource] = Counter()
         self.first_places: dict[str, str] = {}
         self.is_complete = True
-        self._column = ""
-        self._first_list_place = ""
+        self._column = ""  # The name of the label column in the latest record.
+        self._first_list_place = ""  # The file and line of the first label cell that holds a list, if any does.
         for source, reader in readers.items():
             self._count_cells(source, reader)
 
@@ -92,7 +92,7 @@ class LabelStats:
     def _find_fraction(self) -> str | None:
         """Return the first label that is a number with a fraction, provided that most labels are numbers.
 
-        They need not all be. A regression then refuses the others with their file and line.
+        A few labels that are not numbers do not prevent a regression, which then refuses them with their file and line.
         """
         counts = self._total_counts()
         numbers = [label for label in counts if NUMBER.fullmatch(label)]
@@ -180,14 +180,14 @@ class LabelStats:
 
 
 def choose_problem(
-    context: TaskContext, survey: LabelStats, model_config: "PretrainedConfig", requested: str | None
+    context: TaskContext, label_stats: LabelStats, model_config: "PretrainedConfig", requested: str | None
 ) -> tuple[str, str]:
-    """Return the problem to train, and the reason that the banner gives for it, which may be empty.
+    """Return the problem to train, and the reason for it that is logged when the run starts, which may be empty.
 
-    A run keeps the problem that it began with. Otherwise the user's `requested` one holds, then that of the run that
-    is evaluated, and then what the labels suggest.
+    A resumed run keeps the problem that it began with. Otherwise the first of these decides: the problem that the user
+    has `requested`, the problem stored with the model that is evaluated, and the problem that the labels suggest.
     """
-    suggested, reason = _suggest_problem(survey, model_config)
+    suggested, reason = _suggest_problem(label_stats, model_config)
     wanted = requested or context.inference_config.get("problem", suggested)
     problem = context.persist("problem", wanted)
     context.record_for_inference("problem", problem)
@@ -201,20 +201,20 @@ def choose_problem(
     if problem != wanted:
         return problem, "the run began so"
     if problem == SINGLE_LABEL and not reason:
-        survey.warn_if_not_classes()
+        label_stats.warn_if_not_classes()
     return problem, reason
 
 
-def _suggest_problem(survey: LabelStats, model_config: "PretrainedConfig") -> tuple[str, str]:
+def _suggest_problem(label_stats: LabelStats, model_config: "PretrainedConfig") -> tuple[str, str]:
     """Return the problem that the labels and the model's head suggest together, and the reason."""
     by_head_size = REGRESSION if model_config.num_labels == 1 else SINGLE_LABEL
     model_problem = PROBLEM_BY_TRANSFORMERS_NAME.get(model_config.problem_type, by_head_size)
-    if not survey.readers:
+    if not label_stats.readers:
         return model_problem, "the model says so"
 
-    problem, reason = survey.suggest_problem()
-    labels = set(survey.first_places)
-    model_knows_labels = labels and survey.is_complete and labels <= set(model_config.id2label.values())
+    problem, reason = label_stats.suggest_problem()
+    labels = set(label_stats.first_places)
+    model_knows_labels = labels and label_stats.is_complete and labels <= set(model_config.id2label.values())
     if model_knows_labels and model_problem == SINGLE_LABEL and problem != SINGLE_LABEL:
         return SINGLE_LABEL, "the model has these classes"
     return problem, reason
@@ -237,7 +237,8 @@ def _warn_of_likely_mistakes(counts: Counter[str], places: Mapping[str, str]) ->
     """Warn of a -1 that may mean "no label", of labels that look alike, and of those that occur only once."""
     reported: set[str] = set()
     for label in filter(NO_LABEL.fullmatch, counts):
-        # It is left alone where it may be a point on a scale, such as -1, 0 and 1.
+        # There is no warning where -1 may be a point on a scale: if there is no 0, if there is a -2, or if -1 is common
+        # and there is no 2, as on the scale -1, 0, 1.
         is_rare = 10 * counts[label] < counts.total()
         if "0" in counts and "-2" not in counts and ("2" in counts or is_rare):
             reported.add(label)

@@ -37,7 +37,7 @@ class Problem(ABC):
 
     Attributes:
         names: For each row of the head, the label as the data writes it.
-        exported: For each row of the head, the label as the model names it.
+        exported_names: For each row of the head, the label as the saved model's `id2label` names it.
         aliases: Further spellings that the data may use. See `LabelMap`.
         ids: The row of each spelling that the data may use.
         class_weights: The weight of each label in the loss, or None if all count equally.
@@ -47,11 +47,11 @@ class Problem(ABC):
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
     cache_key: ClassVar[tuple[str, ...]] = ()  # It keeps this problem's token caches apart from those of the others.
 
-    def __init__(self, numbering: LabelMap, label_smoothing: float = 0.0) -> None:
-        self.names = numbering.names
-        self.exported_names = numbering.exported_names
-        self.aliases = numbering.aliases
-        self.ids = numbering.ids_by_name
+    def __init__(self, label_map: LabelMap, label_smoothing: float = 0.0) -> None:
+        self.names = label_map.names
+        self.exported_names = label_map.exported_names
+        self.aliases = label_map.aliases
+        self.ids = label_map.ids_by_name
         self.label_smoothing = label_smoothing
         self.class_weights: torch.Tensor | None = None
         self._weights_by_device: dict[torch.device, torch.Tensor] = {}
@@ -124,7 +124,7 @@ class Problem(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """Return the problem as a phrase for the banner."""
+        """Return the problem as a phrase for the summary that is logged when a run starts."""
 
 
 class SingleLabel(Problem):
@@ -203,7 +203,10 @@ class Regression(Problem):
 
 
 class MultiLabel(Problem):
-    """Each example has any number of labels. Their ids follow its tokens, and its `label` is the number of tokens."""
+    """Each example has any number of labels.
+
+    An example's `ids` holds its tokens, followed by the ids of its labels. Its `label` field is the number of tokens.
+    """
 
     transformers_name = "multi_label_classification"
     dataset_class = LabelledTokenDataset

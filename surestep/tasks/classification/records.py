@@ -26,7 +26,7 @@ _PAIR_COLUMNS = (
     ("sentence_1", "sentence_2"),
 )
 _LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "topic")
-# One of these is only taken as the label if a record has none of those above.
+# These names are only taken as the label column if a record has none of `_LABEL_COLUMNS`.
 _FALLBACK_LABEL_COLUMNS = ("score", "rating", "similarity", "similarity_score", "tags", "categories", "topics")
 CLASSIFICATION_COLUMNS = {*_TEXT_COLUMNS, *_LABEL_COLUMNS, *_FALLBACK_LABEL_COLUMNS}.union(*_PAIR_COLUMNS)
 
@@ -52,7 +52,7 @@ class ClassificationReader:
         self._latest_choice: tuple[tuple[str, ...], Columns] | None = None
 
     def for_source(self, source: DataSource, sources: DataSources) -> "ClassificationReader":
-        """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
+        """Return the reader for one source. In a mix, the user's column names only apply to sets that have them."""
         return ClassificationReader(
             self.text_columns if sources.columns_apply_to(source, self.text_columns or ()) else None,
             self.label_column if sources.columns_apply_to(source, [self.label_column]) else None,
@@ -114,7 +114,7 @@ def missing_label_error(place: str, reason: str) -> SurestepError:
 def check_text_counts(readers: Mapping[DataSource, ClassificationReader], sources: DataSources) -> set[int]:
     """Refuse an evaluation set that has pairs if no training set does, and the same for single texts.
 
-    Returns the numbers of texts that the training sets have in a record.
+    Returns how many texts a record has in the training sets: 1, 2 or both. The set is empty without training data.
     """
     text_counts = {
         source: len(reader.columns(source.first_record).texts)

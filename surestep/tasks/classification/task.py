@@ -82,11 +82,12 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         )
 
     def _build_label_map(self) -> heads.LabelMap:
+        """Return the label of each output of the model's head."""
         names = self.label_stats.label_names(self.problem_name)
         if self.problem_name != REGRESSION:
             return heads.build_label_map(self.loader, names, self.label_arguments)
 
-        # A regression has one output. It is named by id2label, or else after its column, or else as the model has it.
+        # A regression has no classes, but its single output still needs a name in the model's config.
         id2label = self.label_arguments.get("id2label")
         user_names = [str(name) for name in id2label.values()] if isinstance(id2label, dict) else []
         if self.label_arguments.get("num_labels", 1) != 1 or len(user_names) > 1:
@@ -94,8 +95,10 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
                 "model_kwargs asks for several labels, but this is a regression. Leave id2label and num_labels out, or "
                 "set problem to single_label."
             )
-        names = user_names or names or [self.loader.config().id2label[0]]
-        return heads.LabelMap(names, names)
+        # The user's id2label comes first. Next is `names`, which holds the name of the label column. Without training
+        # data that list is empty, and the output keeps the name that the model has for it.
+        output_names = user_names or names or [self.loader.config().id2label[0]]
+        return heads.LabelMap(names=output_names, exported_names=output_names)
 
     # The data
 
@@ -103,13 +106,17 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
         self.encoders = {}
         for source, reader in self.readers.items():
-            width = multi_hot_width(source, reader) if self.problem_name == MULTI_LABEL else 0
-            self.encoders[source] = self._create_encoder(reader, width)
+            multi_hot_size = multi_hot_width(source, reader) if self.problem_name == MULTI_LABEL else 0
+            self.encoders[source] = self._create_encoder(reader, multi_hot_size)
 
-    def _create_encoder(self, reader: ClassificationReader, width: int = 0) -> ClassificationEncoder:
-        """Return an encoder. `width` is the length of the source's multi-hot lists, if it has its labels that way."""
+    def _create_encoder(self, reader: ClassificationReader, multi_hot_size: int = 0) -> ClassificationEncoder:
+        """Return an encoder for the records that `reader` reads.
+
+        A multi-label source may give its labels as lists with a 0 or a 1 for every label, such as [0, 1, 0].
+        `multi_hot_size` is the length of those lists. It is 0 for any other source.
+        """
         return ClassificationEncoder(
-            self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, width
+            self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, multi_hot_size
         )
 
     def encoder_for(self, source: DataSource) -> ClassificationEncoder:
@@ -129,11 +136,12 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
 
     def complete_task(self, task: Task) -> None:
         options, problem = self.options, self.problem
-        # Whether the model is trained on single texts (1), on pairs (2) or on both. `--predict` accepts only those.
-        text_counts = check_text_counts(self.readers, self.sources) or set(
-            self.context.inference_config.get("texts", ())
-        )
-        self.context.record_for_inference("texts", sorted(text_counts))
+        # The number of texts in a training record: {1} for single texts, {2} for pairs, or {1, 2} for a mix of both.
+        # `--predict` refuses a record with another number.
+        texts_per_record = check_text_counts(self.readers, self.sources)
+        if not texts_per_record:  # There is no training data, so use what the model's own run recorded.
+            texts_per_record = set(self.context.inference_config.get("texts", ()))
+        self.context.record_for_inference("texts", sorted(texts_per_record))
 
         if options.class_weights:
             problem.class_weights = resolve_class_weights(options.class_weights, self.train, problem, self.label_stats)
@@ -146,7 +154,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         task.collate_fn = ClassificationCollator(self.tokenizer, problem, self.problem_reason)
         task.lengths = problem.input_length if options.streaming else None
         task.metrics = {"figures": (problem.collect, problem.compute_metrics)}
-        task.predict_fn = ClassificationPredictor(self.columns, self._create_encoder(self.reader), text_counts)
+        task.predict_fn = ClassificationPredictor(self.columns, self._create_encoder(self.reader), texts_per_record)
 
 
 def _requested_problem(problem: str, problem_type: object) -> str | None:
