@@ -3,6 +3,9 @@
 Three things have a say in the order of the labels. The data's own order is the default. `id2label` in `model_kwargs`
 overrides it, and may also give names to labels that are numbers. A model whose head already knows the labels
 overrides both, so that the trained head stays useful.
+
+A label's exported name is its name in `id2label` of the model that the run saves. It may differ from the label as the
+data writes it, for example where the data has numbers.
 """
 
 from collections.abc import Mapping
@@ -107,7 +110,7 @@ def _requested_labels(label_arguments: Mapping[str, object]) -> list[str]:
     )
 
 
-# LabelMap the labels
+# Assigning the labels to the rows of the head
 
 
 def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapping[str, object]) -> LabelMap:
@@ -115,7 +118,7 @@ def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapp
 
     Args:
         loader: The loader of the model that gets the head.
-        names: The labels of the training sets, in their default order. There are none without training data.
+        names: The labels of the training sets, in their default order. Without training data, the list is empty.
         label_arguments: What `pop_label_arguments` returned.
     """
     context = loader.context
@@ -123,7 +126,7 @@ def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapp
     if not names:  # The data to evaluate may then give its labels as the numbers that id2label names.
         aliases = {str(row): name for row, name in enumerate(_requested_labels(label_arguments))}
 
-    # A trained model that is evaluated keeps the numbering of its run, whichever of those labels the data has now.
+    # A trained model that is evaluated keeps the label order of its run, even if the data has only some of the labels.
     trained_names = context.inference_config.get("labels")
     trained_exported = context.inference_config.get("exported")
     if trained_names and trained_exported and set(names) <= set(trained_names):
@@ -133,7 +136,8 @@ def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapp
         names = context.persist_numbering("labels", names)
     names, exported = _fit_to_model(loader, names, label_arguments)
 
-    # A run that has stored only its exported names may have had them from id2label, which is given again now.
+    # The labels must be those that the evaluated weights were trained on. This is not checked if the run stored only
+    # its exported names and the user gives id2label, since those names may have come from id2label in the first place.
     must_match = not loader.is_used_as_loaded and (trained_names or not label_arguments)
     if must_match and trained_exported is not None and trained_exported != exported:
         raise SurestepError(
@@ -186,7 +190,7 @@ def _warn_if_head_has_other_labels(source: str, old_labels: list[str], new_label
     if len(old_labels) != len(new_labels):
         return
     changes = [f"{old} for {new}" for old, new in zip(old_labels, new_labels, strict=True) if old != new]
-    if changes and not old_labels[0].startswith("LABEL_"):  # Those are transformers' placeholders.
+    if changes and not old_labels[0].startswith("LABEL_"):  # transformers calls unnamed labels LABEL_0 and so on.
         log.warning(
             f"The head of {source} was trained on other labels, and starts with its row of {list_names(changes)}. Its "
             "first metrics mean little, until it has learned the new ones."

@@ -57,7 +57,7 @@ def location_arguments(model_kwargs: Mapping[str, object]) -> dict[str, object]:
 
 
 def arguments_for_other_repository(model_kwargs: Mapping[str, object]) -> dict[str, object]:
-    """Return `model_kwargs` without the revision and the subfolder, which only hold for the repository of `--model`."""
+    """Return `model_kwargs` without the revision and the subfolder, which only apply to `--model`'s repository."""
     return {name: value for name, value in model_kwargs.items() if name not in ("revision", "subfolder")}
 
 
@@ -160,7 +160,7 @@ def resolve_length(
     default: int,
     option: str = "max_length",
 ) -> int:
-    """Return the value of a length `option`: the user's `length`, or as much of `default` as the model reads."""
+    """Return the value of a length `option`: the user's `length`, or else `default`, capped at the model's limit."""
     limit = context_length(model, tokenizer)
     if length and length > limit:
         raise SurestepError(f"{option} is {length}, but the model reads at most {limit} tokens. Lower it.")
@@ -184,7 +184,8 @@ def _drop_keyword(
 def disable_weight_repacking(model: torch.nn.Module) -> None:
     """Keep bitsandbytes from changing the quantized weights.
 
-    On CPUs with AVX-512 bf16, the first evaluation would repack and round them, and training would go on with those.
+    On CPUs with AVX-512 bf16, the first evaluation would repack and round the weights, and training would go on with
+    the rounded values.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -78,8 +78,8 @@ def settings_from_options(
 def merge_settings(user_settings: StateDict, adapter: SavedAdapter, adapter_wins: bool) -> StateDict:
     """Return the user's settings, completed by those of a saved adapter.
 
-    Where the two disagree, the user's hold unless `adapter_wins`. The user's dropout always holds, since it does not
-    change the adapter's shape or its outputs in an evaluation.
+    Where the two disagree, the user's setting is used, unless `adapter_wins`. The user's dropout is always used, since
+    it changes neither the adapter's shape nor its outputs in an evaluation.
     """
     _check_is_supported(adapter)
     usable = _known_settings() - {"runtime_config"}
@@ -173,6 +173,7 @@ def check_module_names(model: "PreTrainedModel", user_settings: StateDict) -> No
         for target in targets:
             if not any(_is_match(name, target) for name, _ in model.named_modules()):
                 matrices = [name for name, weight in model.named_parameters() if len(full_shape(weight)) == 2]
+                # A matrix called "layers.0.q_proj.weight" belongs to the module "q_proj".
                 choices = ", ".join(dict.fromkeys(name.split(".")[-2] for name in matrices))
                 raise SurestepError(f'{option} names "{target}", but the model has no such module. It has {choices}.')
 

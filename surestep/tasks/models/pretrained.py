@@ -2,7 +2,9 @@
 
 `--model` may name a whole model or an adapter, and the weights of `--eval_only` or `--init_from` may be an adapter
 too. `ModelLoader` works out from these which base model, tokenizer and LoRA settings are meant. It loads the weights
-of `--model`. Those of `--eval_only`, `--init_from` and checkpoints are loaded later, by the engine.
+of `--model`. The weights of `--eval_only`, `--init_from` and checkpoints are loaded later, by the engine.
+
+An export is a model folder that a run writes for use elsewhere, such as best/ or final/.
 """
 
 import tempfile
@@ -68,13 +70,14 @@ class ModelLoader:
         self._quantize = quantize
         self._user_settings = user_settings
         self._lora_settings = user_settings
-        self._base_name = name  # What an exported adapter names as its base. It is None if no name would find it.
+        self._base_name = name  # The base that an exported adapter names, or None if no name leads to that base.
         self._base_folder: Path | None = None  # The folder of an adapter that holds the base to load.
         self._new_weights: list[str] = []  # The weights that `load` had to initialize at random.
-        self._adapter_embedding_rows = 0  # The size of the embedding that a saved adapter brings, if it does.
+        self._adapter_embedding_rows = 0  # The rows in a saved adapter's own copy of the embedding, or 0 without one.
 
         init_from = context.config.init_from
-        wants_lora = "r" in user_settings
+        wants_lora = "r" in user_settings  # "r" is peft's name for the rank.
+        # `--model` may be an adapter, and so may the weights of `--eval_only` or `--init_from`, which take precedence.
         self._model_adapter = SavedAdapter.find_by_name(name, model_kwargs) if name else None
         self._weights_adapter = SavedAdapter.find_in_weights(context.eval_path or init_from, wants_lora)
         self._adapter = self._weights_adapter or self._model_adapter
@@ -121,7 +124,7 @@ class ModelLoader:
                 "final/. Or give the base as --model, and an adapter's folder as --init_from."
             )
 
-        if is_model or adapter.holds_base:  # The user's revision and subfolder are then not those of the base.
+        if is_model or adapter.holds_base:  # The user's `revision` and `subfolder` then do not describe the base.
             model_kwargs = hub.arguments_for_other_repository(self._model_kwargs)
             if adapter.settings.get("revision"):
                 model_kwargs["revision"] = adapter.settings["revision"]
@@ -152,13 +155,13 @@ class ModelLoader:
     # Loading
 
     def tokenizer(self, **arguments: object) -> "PreTrainedTokenizerBase":
-        """Load the tokenizer. One that was saved with an adapter comes before the base model's."""
+        """Load the tokenizer. A tokenizer that was saved with an adapter is preferred to the base model's."""
         if not self.name:
             raise SurestepError("model is required: give --model, or set it in the config.")
         return hub.load_tokenizer(self._locate("tokenizer_config.json"), self._model_kwargs, **arguments)
 
     def config(self) -> "PretrainedConfig":
-        """Load the model's config. One that was saved with an adapter comes before the base model's."""
+        """Load the model's config. A config that was saved with an adapter is preferred to the base model's."""
         from transformers import AutoConfig
 
         location = hub.location_arguments(self._model_kwargs)
@@ -234,8 +237,8 @@ class ModelLoader:
     ) -> list[int]:
         """Grow the embedding to the size of the tokenizer, and return the ids of the rows that nothing has trained.
 
-        Under LoRA it grows only if the data (`rows_needed`) or a saved adapter needs more rows than it has, because
-        exports must then hold the base too. A resumed run keeps the size that it began with.
+        Under LoRA, a larger embedding forces exports to hold the base model too. So there the embedding only grows if
+        the data (`rows_needed`) or a saved adapter needs more rows. A resumed run keeps the size that it began with.
         """
         rows = embedding_rows(model)
         adapter_rows = self._count_adapter_rows(model, tokenizer)
@@ -317,7 +320,10 @@ class ModelLoader:
     def _choose_token_training(
         self, model: "PreTrainedModel", added_tokens: Sequence[int], new_stop_tokens: Sequence[int]
     ) -> tuple[list[str], list[int]]:
-        """Return the token layers that train in full, and the tokens of which only the rows train.
+        """Decide how new tokens are learned beside an adapter.
+
+        Returns the names of the token layers (the input embedding and the output layer) that train in full, and the ids
+        of the tokens whose rows train while the rest of those layers stays frozen.
 
         A resumed run keeps the choice that it began with, since its checkpoints have the matching tensors.
         """

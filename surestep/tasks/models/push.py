@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-# An upload deletes these files first. Those of an earlier upload would be loaded in place of the new model, or with it.
+# An upload deletes the repository's files that match these patterns. Otherwise the files of an earlier upload could be
+# loaded in place of the new model, or together with it.
 _MODEL_FILES = ["model*.safetensors*", "adapter_*", "config.json", "adapter/*"]
 
 

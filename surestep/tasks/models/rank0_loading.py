@@ -32,7 +32,7 @@ def load_on_rank0(
     if ranks.rank == 0:
         model, new_weights = load()
     else:
-        # transformers chooses kernels by the weights' device, so that must wait until they are off the meta device.
+        # transformers chooses kernels by the weights' device, so they are chosen below, off the meta device.
         model, new_weights = load(device_map="meta", use_kernels=False)
     rank0_uses_kernels = ranks.gather(getattr(model, "use_kernels", False))[0]
     if ranks.rank != 0:

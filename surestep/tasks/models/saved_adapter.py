@@ -1,6 +1,7 @@
 """Finds a LoRA adapter that was trained before, and reads what it brings: its settings, its weights, and side files.
 
-An adapter can be in peft's own folder, in the `adapter/` folder of a merged export, or in a checkpoint.
+An adapter can be in a folder that peft wrote, in a checkpoint, or in the `adapter/` folder of a merged export. A merged
+export is a run's best/ or final/ folder in which the adapter has been merged into the base weights.
 """
 
 from collections.abc import Mapping
