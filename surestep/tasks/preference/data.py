@@ -54,7 +54,10 @@ def split_sides(example: TokenizedExample) -> Sides:
 
 
 def pair_length(example: TokenizedExample) -> int:
-    """Return a pair's input tokens. Both sides are padded to one length, and their last tokens are only predicted."""
+    """Return how many input tokens a pair takes in a batch.
+
+    Both sides are padded to the longer one's length. A side's last token is only predicted, and so is not counted.
+    """
     longer_side = max(example.label, len(example.ids) - example.label)
     return 2 * (longer_side - 1)
 
@@ -74,7 +77,7 @@ class PreferenceEncoder(Encoder):
         self.read = read
         self.cache_version = (1, lm_encoder.cache_version)
         self._lm_encoder = lm_encoder
-        # The two sides are truncated together.
+        # A single chat must not be truncated, since `_truncate` cuts both sides to the same window.
         self._chat_encoder = lm_encoder.without_truncation(_unwrap_chat, self.warnings)
 
     @property
@@ -135,7 +138,7 @@ class PreferenceEncoder(Encoder):
         return Sides(*sides)
 
     def _tokenize_chat(self, place: str, chat: Chat) -> TokenizedExample:
-        self._chat_encoder.warnings = self.warnings  # This encoder gets new warnings for each pass.
+        self._chat_encoder.warnings = self.warnings  # `self.warnings` is replaced for each pass over the data.
         side, *further_examples = self._chat_encoder.encode([Record(place, {"chat": chat})])
         if further_examples:
             raise SurestepError(
@@ -145,7 +148,7 @@ class PreferenceEncoder(Encoder):
         self.counts[TOOL_CALL_COUNT_KEY] += sum(len(turn.calls) for turn in chat.turns if turn.trained)
         loss_mask = side.loss_mask.copy()
         if chat.turns[-1].trained:  # As in TRL, what the template writes after the last end token is scored too.
-            trailer_length = loss_mask[::-1].argmax()
+            trailer_length = loss_mask[::-1].argmax()  # The number of tokens after the last trained one.
             loss_mask[len(loss_mask) - trailer_length :] = True
         return TokenizedExample(side.ids, loss_mask)
 
@@ -220,5 +223,5 @@ class PreferenceCollator(Collator):
 
 
 def count_pairs(batch: Batch) -> int:
-    """Return the number of pairs in a batch. It is the batch's weight, since all pairs count equally."""
+    """Return the number of pairs in a batch. The loss is a mean over pairs, so this is the task's `batch_weight`."""
     return len(batch["input_ids"]) // 2

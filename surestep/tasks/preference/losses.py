@@ -56,7 +56,8 @@ class PreferenceLoss(TokenLoss):
         answer_lengths = (batch["shift_labels"] != IGNORE_INDEX).sum(-1).view(2, -1)
         # An answer's score is its log-ratio to the reference, or without one its mean log-probability per token.
         scores = log_probabilities - batch[REFERENCE] if self.has_reference else log_probabilities / answer_lengths
-        chosen, rejected = scores / answer_lengths if self.loss_type == "ipo" else scores
+        # IPO's loss takes the log-ratios per token. Its rewards do not.
+        chosen, rejected = (scores / answer_lengths) if self.loss_type == "ipo" else scores
 
         if self.loss_type == "dpo":
             losses = -F.logsigmoid(self.beta * (chosen - rejected))
@@ -69,7 +70,7 @@ class PreferenceLoss(TokenLoss):
         return losses, self.beta * scores.detach()
 
     def describe(self) -> str:
-        """Return the loss and its settings as a phrase for the banner."""
+        """Return the loss and its settings as a phrase for the summary that is logged when a run starts."""
         description = f"{self.loss_type} with beta {self.beta:g}"
         if self.loss_type == "simpo":
             description += f" and gamma {self.gamma:g}"

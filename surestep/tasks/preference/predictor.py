@@ -66,7 +66,7 @@ class RewardPredictor(Predictor):
         references = self._pending_references.pop(0)
         examples = []
         for pair_number, pair in enumerate(pairs.values()):
-            reference = np.array(references.get(pair_number, (0, 0)), np.float32)  # SimPO and ORPO have none.
+            reference = np.array(references.get(pair_number, (0, 0)), np.float32)  # SimPO and ORPO ignore it.
             examples.append(ExampleWithReference(pair.ids, pair.loss_mask, pair.label, reference))
         rewards = map_model_outputs(trainer, examples, list(map(pair_length, examples)), self._read_rewards)
 
@@ -78,7 +78,7 @@ class RewardPredictor(Predictor):
         return predictions
 
     def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, TokenizedExample]:
-        """Return the pairs by the index of their record. One that has no answer within `max_length` is left out."""
+        """Return the pairs by the index of their record. A pair without an answer within `max_length` is left out."""
         self.encoder.warnings = warnings
         pairs = {index: pair for index, pair in enumerate(map(self.encoder.encode_pair, records)) if pair}
         warnings.forget_unused()  # Other columns are copied to the output, so they need no warning.

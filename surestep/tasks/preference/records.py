@@ -73,7 +73,7 @@ class PreferenceReader:
         names_only_one = bool(self.chosen_column) != bool(self.rejected_column)
         if names_only_one or (self.chosen_column and self.chosen_column == self.rejected_column):
             raise SurestepError("Give both --chosen_column and --rejected_column, with two names, or neither.")
-        self.for_prompts()  # Its constructor checks the other options.
+        self.for_prompts()  # Creating a CausalLMReader checks the other options.
 
     @property
     def settings(self) -> dict[str, object]:
@@ -88,11 +88,12 @@ class PreferenceReader:
 
     def for_prompts(self) -> CausalLMReader:
         """Return a reader for records that have only a prompt, which `--predict` answers."""
+        # CausalLMReader wants both column names or neither. `--predict` fills this column with a stand-in answer.
         completion_column = "completion" if self.prompt_column else self.prompt_column
         return CausalLMReader(None, self.prompt_column, completion_column, self.separator, self.as_chat)
 
     def for_source(self, source: DataSource, sources: DataSources) -> "PreferenceReader":
-        """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
+        """Return the reader for one source. In a mix, the user's column names only apply to sets that have them."""
         if sources.columns_apply_to(source, self.named_columns):
             return self
         return replace(self, prompt_column=None, chosen_column=None, rejected_column=None)
@@ -160,7 +161,7 @@ class PreferenceReader:
             if not common_prefix_length(chosen, rejected):
                 warnings.note(place, "the two sides share no start, so they have no prompt. Check --prompt_column.")
             return _split_off_prompt(chosen, rejected)
-        # Both answers may start with a short prompt by chance.
+        # Some sets repeat the prompt in both answers. A short prompt is not taken for that, as it may recur by chance.
         if len(prompt) > 20 and chosen.startswith(prompt) and rejected.startswith(prompt):
             warnings.note(place, "both answers begin with the prompt, which is read only once.")
             return _split_off_prompt(chosen, rejected)
@@ -208,7 +209,7 @@ def _read_side_as_chat(
 
 
 def _warn_unless_prompt_is_copy(record: Record, prompt_column: str, turns: list[Turn], warnings: DataWarnings) -> None:
-    """Beside a whole chat, the prompt's column is not read. That only loses something if the chat lacks its text."""
+    """Warn if the prompt's column has text that the chat `turns` lack. That column is ignored beside whole chats."""
     place, values = record
     prompt = values[prompt_column]
     prompt_turns = read_turns(place, prompt, warnings) if holds_turns(prompt) else [Turn("user", str(prompt))]
@@ -220,7 +221,7 @@ def _warn_unless_prompt_is_copy(record: Record, prompt_column: str, turns: list[
 
 
 def _mask_shared_turns(place: str, chosen: Chat, rejected: Chat, warnings: DataWarnings) -> ChatPair:
-    """Make the turns that both chats start with their prompt. The last turn of a chat is never part of it."""
+    """Mark the turns that both chats start with as the prompt, which is not trained on. A last turn is never marked."""
     chosen_turns = [replace(turn, trained=False) for turn in chosen.turns]
     rejected_turns = [replace(turn, trained=False) for turn in rejected.turns]
     shared = min(common_prefix_length(chosen_turns, rejected_turns), len(chosen_turns) - 1, len(rejected_turns) - 1)

@@ -36,9 +36,9 @@ log = WrappedLogger(__name__)
 class Reference(Callback):
     """Computes the reference's log-probabilities when they are needed, and keeps them in checkpoints.
 
-    It writes two entries named "reference". The one in the task's state says which steps and evaluation sets have been
-    scored. The one in the model's usage has the log-probabilities of a fixed probe pair, which identify the starting
-    weights.
+    It writes two entries named "reference". The entry in the task's state says which steps and evaluation sets have
+    been scored. The entry in the inference config (see tasks/context.py) has the log-probabilities of a fixed probe
+    pair, which identify the starting weights.
     """
 
     def __init__(self, context: TaskContext, loader: ModelLoader) -> None:
@@ -49,7 +49,8 @@ class Reference(Callback):
         self._model_is_adapter = loader.model_is_adapter
         self._datasets: dict[str, PreferenceDataset] = {}  # By the keys under which checkpoints save their values.
         self._is_restored = False
-        self._has_other_pairs = False  # Whether the checkpoint's values are those of pairs that now read differently.
+        # Whether the checkpoint's values are out of date, because an older surestep read or tokenized the pairs.
+        self._has_other_pairs = False
         self._has_starting_weights = False
 
     # When the values are computed
@@ -74,7 +75,8 @@ class Reference(Callback):
             scored = context.previous_state.get("reference", {})
             self._score_datasets(trainer, scored.get("steps", 0), scored.get("sets", ()))
         elif state and state["reader_changes"] and not trainer.runtime.checkpoint_mismatches(state):
-            # A migrated run goes on with the pairs as they are read now. Any other run is about to be refused.
+            # An older surestep began this run, and read the data differently. The run may go on, so all pairs are
+            # scored anew. Any other run whose steps have changed needs no scores, since the engine will refuse it.
             self._has_other_pairs = True
             self._score_datasets(trainer)
 
@@ -110,7 +112,7 @@ class Reference(Callback):
         if train_batches:
             dataset: Dataset = trainer.runtime.data.dataset
             for index, values in self.score(trainer, dataset, train_batches).items():
-                dataset[index].reference[:] = values  # That is a view of the array of the set that has the pair.
+                dataset[index].reference[:] = values  # `reference` is a view into its PreferenceDataset's array.
         for pairs, size in eval_sets:
             batches = trainer.runtime.eval_batches(pairs.lengths[:size])
             for index, values in self.score(trainer, pairs, batches).items():
@@ -135,7 +137,7 @@ class Reference(Callback):
             return answer_log_probabilities(output, batch).T.tolist()
 
         model: PeftModel = trainer.model
-        # An adapter that is evaluated as `--model` has no run to ask, so its base is taken as its reference.
+        # An adapter that is evaluated as `--model` comes without its run's starting weights, so its base stands in.
         uses_base = self._is_used_as_loaded and self._model_is_adapter
         with trainer.evaluating(), model.disable_adapter() if uses_base else nullcontext():
             values = map_model_outputs(trainer, pairs, None, read_output, batches, "reference")
@@ -146,20 +148,22 @@ class Reference(Callback):
     def _check_starting_weights(self, trainer: Trainer) -> None:
         """Score a fixed probe pair, to see whether the model has the weights that the run started from."""
         context = self.context
-        probe_pair = TokenizedExample(np.arange(16) % 5 + 1, np.ones(16), 8)  # It has two answers of eight tokens each.
+        # The pair has two sides of eight arbitrary tokens each. Its values are stored, so the tokens must not change.
+        probe_pair = TokenizedExample(np.arange(16) % 5 + 1, np.ones(16), label=8)
         current: StateDict = {
             "values": self._run_model(trainer, [probe_pair], [[0]])[0],
             "way": _describe_numerics(trainer),
         }
         if context.is_eval:
-            usage = context.inference_config
+            inference_config = context.inference_config
         elif context.checkpoint_state:
-            usage = context.previous_state.get("use", {})
+            inference_config = context.previous_state.get("use", {})
         else:
-            usage = {}
-        original = usage.get("reference", current)
+            inference_config = {}
+        original = inference_config.get("reference", current)
         context.record_for_inference("reference", original)
 
+        # Another precision, sharding or device rounds differently, and so gets a wider tolerance.
         tolerance = 1e-4 if original["way"] == current["way"] else 2e-2
         is_same = np.allclose(original["values"], current["values"], rtol=tolerance, atol=0)
         name = self._model_name
@@ -191,14 +195,14 @@ class Reference(Callback):
                 raise SurestepError(
                     f"The run had {len(saved):,} pairs, and there are now {len(pairs):,}. Put the data back."
                 )
-            # NaN marks a pair that the checkpoint's run had not scored. This launch may have done so.
+            # NaN marks a pair that the checkpoint's run had not scored. Such a pair keeps any value computed since.
             np.copyto(pairs.reference, saved, where=~np.isnan(saved))
 
 
 class TrainerWithReference(Trainer):
-    """A Trainer that lets the `Reference` callback run the model as soon as that is ready.
+    """A Trainer that lets the `Reference` callback run the model while it still has its starting weights.
 
-    No hook is called between the building of a Trainer and the loading of its checkpoint.
+    A subclass is needed because no hook is called between the building of a Trainer and the loading of its checkpoint.
     """
 
     def __init__(self, *args: Any, callbacks: Sequence[Callback] = (), **kwargs: Any) -> None:
@@ -225,7 +229,10 @@ def _batches_with_new_pairs(trainer: Trainer, after_step: int = 0) -> Iterator[l
 
 
 def _eval_sets(trainer: Trainer) -> dict[str, tuple[PreferenceDataset, int]]:
-    """Return each validation and test set with the number of its pairs that are evaluated, under a key for both."""
+    """Return each validation and test set, with the number of its pairs that are evaluated.
+
+    The key holds the set's fingerprint and that number, so a set that changes in either is scored again.
+    """
     config = trainer.config
     val_limit = None
     if config.eval_max_batches:

@@ -107,7 +107,7 @@ def _disable_dropout(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        # Attention keeps its probability as a plain number, and so do some blocks and routers.
+        # Attention layers, and some blocks and routers, keep their dropout or noise as a plain float attribute.
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and any(word in name for word in _NOISE_ATTRIBUTES):
                 setattr(module, name, 0.0)
