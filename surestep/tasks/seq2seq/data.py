@@ -2,6 +2,8 @@
 
 An example holds the source's tokens and then the target's, and its `loss_mask` covers the target. Its `label` is a hash
 of the source, which identifies the records that give several references for one source.
+
+"Source" here means the input text of an example. A `DataSource` is a file or a dataset.
 """
 
 import hashlib
@@ -58,7 +60,7 @@ class Seq2SeqReader:
     target_column: str | None
 
     def for_source(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
-        """Return the reader for one data source. In a mix, named columns hold for the sets that have them."""
+        """Return the reader for one data source. In a mix, the user's column names only apply to sets with them."""
         is_translation_set = source.first_record and isinstance(source.first_record.values.get("translation"), dict)
         if is_translation_set or sources.columns_apply_to(source, (self.source_column, self.target_column)):
             return self
@@ -90,8 +92,9 @@ class Seq2SeqReader:
     def _find_column(self, record: Record, side: str, needs_partner: bool) -> str:
         """Return the column of the "source" or the "target".
 
-        A usual name is preferred if the record also has its usual partner. With `needs_partner`, it counts only then,
-        unless the user has named the other side's column.
+        The usual column names come in pairs, such as "article" and "summary". A name is preferred if the record also
+        has its partner. With `needs_partner`, a name without its partner is not accepted, unless the user has named the
+        other side's column.
         """
         if side == "source":
             named, other_named = self.source_column, self.target_column
@@ -219,7 +222,8 @@ class Seq2SeqEncoder(Encoder):
         # The prefix stays, and the source after it loses its start.
         prefix_ids = self.tokenizer(self._prefix.rstrip()).input_ids
         prefix_length = min(max_length - 1, common_prefix_length(prefix_ids, whole_ids))
-        return whole_ids[:prefix_length] + whole_ids[prefix_length - max_length :]
+        tail_length = max_length - prefix_length  # This is at least 1.
+        return whole_ids[:prefix_length] + whole_ids[-tail_length:]
 
     def _tokenize_targets(self, records: Sequence[Record], targets: list[str]) -> list[list[int]]:
         max_length = self._max_target_length
@@ -262,7 +266,7 @@ class Seq2SeqDataset(TokenDataset):
 
 def split_by_source(cache: TokenCache, share: float, name: str) -> tuple[Seq2SeqDataset, Seq2SeqDataset]:
     """Hold out a `share` of the sources, each with all its records, so that no source is in both sets."""
-    source_hashes = np.unique(cache.labels)  # They are sorted, which is as good as a random order.
+    source_hashes = np.unique(cache.labels)  # Sorting by hash puts the sources in a random but fixed order.
     if share and len(source_hashes) == 1 and len(cache) > 1:
         raise SurestepError(f"All rows of {name} have the same source. Check --source_column.")
     held_out_hashes = source_hashes[: count_held_out(len(source_hashes), share, name)]
@@ -288,7 +292,8 @@ def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqRea
 class Seq2SeqCollator(Collator):
     """Pads the sources, and shifts the targets to give the decoder's inputs.
 
-    The batch has no `labels`. With those, the model would compute the loss as well, and under ZeRO in 16 bits.
+    The batch has `shift_labels`, from which the engine computes the loss, and no `labels`. Given `labels`, the model
+    would compute the loss a second time, and under ZeRO would do so in 16 bits.
     """
 
     def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -324,6 +329,8 @@ def _probe_decoder_start(model: "PreTrainedModel") -> int | None:
     """Return the token that the decoder starts with, or None for mBART, which starts with its target's last token."""
     if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return model.config.decoder_start_token_id
+    # The model shifts two targets that differ only in their last token. If the shifted rows are equal, they start with
+    # a fixed token. If the first row starts with 7, the model has moved the target's last token to the front.
     labels = torch.tensor([[5, 6, 7], [5, 6, 8]])
     with probing(model):
         first_row, second_row = model.prepare_decoder_input_ids_from_labels(labels=labels).tolist()

@@ -1,7 +1,8 @@
 """Sets up the `seq2seq` task.
 
 Besides its weights, an encoder-decoder needs the prefix of its sources, its two languages and its generation
-settings. They are written into the tokenizer's config and the generation config, so that exports keep them.
+settings. They are written into the tokenizer's config and the generation config, so that exports (the model folders
+that a run writes, such as best/ and final/) keep them.
 """
 
 from typing import TYPE_CHECKING
@@ -88,7 +89,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         return train, self._with_questions(source, val)
 
     def _with_questions(self, source: DataSource, dataset: TokenDataset) -> TokenDataset:
-        """Return a validation or test set as `eval_generate` needs it, if that is on."""
+        """With `eval_generate`, attach each example's prompt and reference answer to a validation or test set."""
         if not self.generated_eval:
             return dataset
         questions = data.read_questions(source, dataset, self.readers[source])
@@ -171,4 +172,4 @@ def _store_generation_settings(model: "PreTrainedModel", generator: TextGenerato
     if (config.num_beams or 1) == 1:  # transformers refuses to save these two without beam search.
         config.length_penalty = defaults.length_penalty
         config.early_stopping = defaults.early_stopping
-    config._from_model_config = False  # Otherwise transformers may derive it from the model's config again.
+    config._from_model_config = False  # Otherwise transformers may rebuild these settings from the model's config.
