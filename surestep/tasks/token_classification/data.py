@@ -47,14 +47,14 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-# The usual column names, in groups. The first group of which a record has a column counts. Entities come first among
-# the tags, since many sets have other tags beside them.
+# The usual column names, in groups by priority: the first group that matches one of a record's columns is used. Named
+# entities have the highest priority among the tags, since many sets also have other kinds of tag.
 _WORD_COLUMNS = (("tokens", "words"), ("text", "sentence"))
 _TAG_COLUMNS = (("ner_tags", "ner"), ("tags", "labels", "label"), ("upos",), ("pos_tags", "pos"))
 TAGGING_COLUMNS = {CONLL}.union(*_WORD_COLUMNS, *_TAG_COLUMNS)
 
 # A batch's key for a tensor of the shape (sentences, words, 2), with each word's tag and the index of its first token.
-# Its padding is IGNORED and NO_TOKEN. The model does not get it.
+# Tags are padded with IGNORE_INDEX, and indices with NO_TOKEN. The tensor is for the metrics, and not for the model.
 WORDS_KEY = "words"
 
 
@@ -69,7 +69,7 @@ class TaggingReader:
     label_column: str | None
 
     def for_source(self, source: DataSource, sources: DataSources) -> "TaggingReader":
-        """Return the reader for one source. In a mix, named columns hold for the sets that have them."""
+        """Return the reader for one source. In a mix, the user's column names only apply to sets that have them."""
         return TaggingReader(
             self.text_column if sources.columns_apply_to(source, [self.text_column]) else None,
             self.label_column if sources.columns_apply_to(source, [self.label_column]) else None,
@@ -110,7 +110,10 @@ def _find_column(record: Record, option: str, named: str | None, usual: Sequence
 
 
 def _read_items(record: Record, column: str, may_be_empty: bool) -> list[str]:
-    """Read a cell that holds a list, or a text with white space between its items. `may_be_empty` is about an item."""
+    """Read a cell that holds a list, or a text with white space between its items.
+
+    `may_be_empty` allows blank items in a list. The cell itself must never be empty.
+    """
     place, values = record
     items = parse_list(values[column])
     if items is None:
@@ -175,7 +178,8 @@ def _unpack(example: TokenizedExample) -> TaggedTokens:
 def load_word_tokenizer(loader: ModelLoader) -> "PreTrainedTokenizerBase":
     """Load a tokenizer that can also be given a list of words.
 
-    Tokenizers such as RoBERTa's only take one if they may put a space before each word. The export keeps that setting.
+    Tokenizers such as RoBERTa's only accept a list of words with `add_prefix_space`. The tokenizer that is saved with
+    the trained model keeps that setting.
     """
     tokenizer = loader.tokenizer()
     if getattr(tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", None) is False:
@@ -224,11 +228,14 @@ class TaggingEncoder(Encoder):
         word_count = len(sentence.words)
         first_tokens = _find_first_tokens(sentence.words, encoding)
         loss_mask = np.zeros(len(token_ids) + word_count, np.uint8)
-        loss_mask[[*first_tokens.values(), *(len(token_ids) + word for word in first_tokens)]] = 1
+        # The mask has an entry for each token, and then one for each word. See the module's docstring.
+        word_entries = [len(token_ids) + word_index for word_index in first_tokens]
+        loss_mask[[*first_tokens.values(), *word_entries]] = 1
 
         truncated_words = 0
         if len(token_ids) >= self._max_length:
-            truncated_words = word_count - 1 - max(first_tokens, default=-1)
+            words_reached = max(first_tokens, default=-1) + 1  # Up to and including the last word that has a token.
+            truncated_words = word_count - words_reached
         if truncated_words:
             self.warnings.note(
                 sentence.place,
@@ -329,7 +336,8 @@ class TaggingPredictor(Predictor):
             words = self._encoder.reader.read_words(record)
             sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # Any tags will do.
         examples = self._encoder.encode_sentences(sentences)
-        results = map_model_outputs(trainer, examples, [example.label for example in examples], predict_tags)
+        token_counts = [example.label for example in examples]
+        results = map_model_outputs(trainer, examples, token_counts, predict_tags)
         tags = self._encoder.tags
         rows: list[dict[str, object]] = []
         for index in range(len(records)):

@@ -20,7 +20,7 @@ OUTSIDE = "O"
 NO_TOKEN = -1  # Stands for the first token, and for the predicted tag, of a word that has no token.
 _ENTITY_TAG = re.compile(r"([BIESLUM])(?:-(.+))?")
 _RESEMBLES_ENTITY_TAG = re.compile(r"(?i)o|[bi][-_].+")
-_IOBES_PREFIXES = {"L": "E", "U": "S", "M": "I"}  # For the prefixes of BILOU and BMES.
+_IOBES_PREFIXES = {"L": "E", "U": "S", "M": "I"}  # Translates the prefixes of BILOU and BMES into those of IOBES.
 _MAX_TAGS = 10_000
 
 SentenceTags = tuple[torch.Tensor, torch.Tensor]  # The predicted and the true tag id of each word.
@@ -29,23 +29,23 @@ SentenceTags = tuple[torch.Tensor, torch.Tensor]  # The predicted and the true t
 class TagSet:
     """The tags of a model, with their ids and their metrics."""
 
-    def __init__(self, numbering: LabelMap) -> None:
-        self.names = numbering.names  # As the data has them, in the order of their ids.
-        # As the model's config has them. The data may have numbers for them.
-        self.exported_names = numbering.exported_names
-        self.ids_by_name = numbering.ids_by_name
+    def __init__(self, label_map: LabelMap) -> None:
+        # Both lists are in the order of the ids. They differ where, for example, the data writes its tags as numbers.
+        self.names = label_map.names  # The tags as the data writes them.
+        self.exported_names = label_map.exported_names  # The tags as the model's `id2label` names them.
+        self.ids_by_name = label_map.ids_by_name
         self._marks_entities = _are_entity_tags(self.exported_names)
         self._outside_id = self.exported_names.index(OUTSIDE) if OUTSIDE in self.exported_names else NO_TOKEN
         may_mean_entities = any(map(_RESEMBLES_ENTITY_TAG.fullmatch, self.exported_names))
         if not self._marks_entities and (may_mean_entities or all(map(str.isdigit, self.exported_names))):
             log.warning(
                 f"The tags {list_names(self.exported_names, 5)} are not like B-PER, I-PER and O, so words are scored, "
-                "and not "
-                "entities. Numbers can be named with model_kwargs, as in {id2label: {0: O, 1: B-PER, 2: I-PER}}."
+                "and not entities. Numbers can be named with model_kwargs, as in "
+                "{id2label: {0: O, 1: B-PER, 2: I-PER}}."
             )
 
     def describe(self) -> str:
-        """Return the banner's description of the task."""
+        """Return the task as a phrase for the summary that is logged when a run starts."""
         return f"{len(self.names):,} tags, scored by {'entities' if self._marks_entities else 'words'}"
 
     def find_id(self, place: str, tag: str) -> int:
@@ -65,7 +65,8 @@ class TagSet:
         """Return the accuracy over words, with the precision, recall and F1 over entities, or else the macro-F1."""
         predicted = [self.fill_missing(predicted_tags) for predicted_tags, _ in sentences]
         true = [true_tags for _, true_tags in sentences]
-        word_metrics = class_metrics(torch.cat(predicted) + 1, torch.cat(true) + 1)  # NO_TOKEN becomes a class, 0.
+        # `class_metrics` takes no negative ids, so all ids move up by one. NO_TOKEN becomes a class that is never true.
+        word_metrics = class_metrics(torch.cat(predicted) + 1, torch.cat(true) + 1)
         if not self._marks_entities:
             return word_metrics
         predicted_entities = self._collect_entities(predicted)
@@ -82,7 +83,8 @@ class TagSet:
         """Return each entity as the index of its sentence, its type, its start and its end."""
         prefix_and_type = {NO_TOKEN: (OUTSIDE, "")}
         for tag_id, name in enumerate(self.exported_names):
-            prefix_and_type[tag_id] = _IOBES_PREFIXES.get(name[0], name[0]), name[2:]
+            prefix, entity_type = name[0], name[2:]  # "B-PER" has the prefix "B" and the type "PER".
+            prefix_and_type[tag_id] = _IOBES_PREFIXES.get(prefix, prefix), entity_type
         entities = set()
         for index, tag_ids in enumerate(sentences):
             for entity_type, start, end in _find_entities([prefix_and_type[tag_id] for tag_id in tag_ids.tolist()]):
