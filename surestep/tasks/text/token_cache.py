@@ -282,9 +282,8 @@ class _PlaceFormatter:
     def __init__(self, file_names: list[str]) -> None:
         self._file_names = file_names
         self._prefixes = [(f"{name} line ", f"{name} row ", f"{name} record ") for name in file_names]
-        self._number = (
-            0  # The number of the file that the latest place was in. Places come in the order of their files.
-        )
+        # The number of the file that the latest place was in. Places come in the order of their files.
+        self._number = 0
 
     def format(self, places: Sequence[str]) -> str:
         """Return a line for each place."""
