@@ -1,8 +1,8 @@
 """`batch_size: auto`: the search for the largest micro-batch that fits in memory.
 
 Each rank searches on its own, before the model is wrapped, so running out of memory leaves no other rank waiting in a
-collective. It runs forward and backward passes on the dataset's hardest examples, while a placeholder tensor takes up
-the memory that the optimizer and the gradient reduction will need later.
+collective. It runs forward and backward passes on the "hardest" examples, which are those that need the most memory.
+Meanwhile a placeholder tensor takes up the memory that the optimizer and the gradient reduction will need later.
 """
 
 import heapq
@@ -47,7 +47,7 @@ def find_batch_size(
 ) -> int:
     """Return the largest micro-batch size that fits on every rank, lowered so that a step's micro-batches are even."""
     max_size = math.ceil(resolved.global_batch / ranks.dp_size)
-    if data.dataset is None:
+    if data.dataset is None:  # This Trainer only evaluates.
         return max_size
     model = objective.model
     mixed_precision = resolved.options.config.mixed_precision
@@ -78,7 +78,7 @@ def find_batch_size(
         _refuse_if_sharded(model, resolved.options)
         _placeholder = _reserve_training_memory(model, ranks, resolved.options)  # It is held until the search ends.
         with probing(model, training=True):
-            if objective.call_model.needs_probe:  # A loss in chunks needs far less memory.
+            if objective.call_model.needs_probe:  # If the loss can be computed in chunks, far more examples fit.
                 objective.call_model.probe(forward, ranks.device)
             return _largest_size_that_fits(try_size, len(batches[0]))
 
@@ -160,12 +160,13 @@ def training_overhead_bytes(trained_count: int, options: LaunchConfig, dp_size: 
     if options.config.bitwise:
         float64_sums = 2 * fp32_copy // dp_size
         return optimizer_state + float64_sums + gradient_buckets
-    if not options.stage:
+    if not options.stage:  # DeepSpeed's ZeRO is not in use.
         return optimizer_state + gradient_buckets
 
     zero = options.file["zero_optimization"]
     is_on_gpu = device.type != "cpu"
-    bucket_size = zero.get("reduce_bucket_size", 500_000_000)  # If it is "auto", it is as small as one matrix.
+    # The default is DeepSpeed's. A size of "auto" becomes that of one weight matrix, which is small enough to ignore.
+    bucket_size = zero.get("reduce_bucket_size", 500_000_000)
     zero_buckets = 4 * bucket_size if isinstance(bucket_size, int) and options.stage > 1 and is_on_gpu else 0
     offloads_optimizer = zero.get("offload_optimizer", {}).get("device", "none") != "none"
     if offloads_optimizer and is_on_gpu:
@@ -189,6 +190,7 @@ def _hardest_batches(data: TrainingSet, batch_loader: BatchLoader, size: int) ->
     most_labelled = _find_most_labelled(data.lengths, batch_loader, longest_first, size)
     if set(most_labelled) == set(longest):
         return [longest]
+    # The worst case has both: many labels, in rows that one long example has padded.
     padded_to_longest = list(dict.fromkeys([longest[0], *most_labelled]))[:size]
     return [longest, most_labelled, padded_to_longest]
 
@@ -205,6 +207,7 @@ def _find_most_labelled(
             # An example has no more labels than tokens, so one that is this short cannot get into the heap.
             if lengths[index] <= fewest_labels or has_one_label_each:
                 break
+        # A batch's weight is what its loss averages over, which is normally its number of labels.
         label_count = max(_load(batch_loader, [index]).weights.values(), default=0)
         heapq.heappush(heap, (label_count, index))
         if len(heap) > count:
@@ -213,7 +216,7 @@ def _find_most_labelled(
 
 
 def _load(batch_loader: BatchLoader, items: Sequence[int | Example]) -> MicroBatch:
-    """Collate and weigh one micro-batch, as the training loader would."""
+    """Collate one micro-batch and count its loss weights, as the training loader would."""
     micro_batches = [MicroBatch(0, items)]
     step = Step(0, epoch=1.0, starts_epoch=False, ends_epoch=False, examples=len(items), micro_batches=micro_batches)
     return batch_loader.__getitems__(step).micro_batches[0]

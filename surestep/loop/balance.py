@@ -1,6 +1,7 @@
 """Estimates of how evenly a step's work is spread over the ranks. A step takes as long as its busiest rank.
 
-The banner warns with these, and `batch_size: auto` chooses by them. They have no effect on what a step holds.
+A rank that has fewer micro-batches than another runs a dummy batch, only to join the collectives, so that time is lost.
+The banner bases a warning on these estimates, and `batch_size: auto` its choice. They do not affect what a step holds.
 """
 
 import math
@@ -15,7 +16,10 @@ _SAMPLED_STEPS = 8
 
 
 def even_batch_size(global_batch: int, max_size: int, dp_size: int) -> int:
-    """Return the micro-batch size that gives a rank no more micro-batches than `max_size` does, and fills them best."""
+    """Return the smallest micro-batch size that gives a rank no more micro-batches than `max_size` does.
+
+    The micro-batches are then about equally full. On one rank, where nobody waits, `max_size` is returned as it is.
+    """
     if dp_size == 1:
         return max_size
     examples_per_rank = math.ceil(global_batch / dp_size)
@@ -31,7 +35,10 @@ def wasted_share(sizes: BatchSizes) -> float:
     first_short_rank = math.ceil(sizes.global_batch / sizes.batch_size) % sizes.dp_size
     max_load = 0
     for rank in {0, first_short_rank}:
-        micro_batches = replace(sizes, rank=rank).make_step(1, 0.0, False, False, examples, None).micro_batches
+        step = replace(sizes, rank=rank).make_step(
+            number=1, epoch=0.0, starts_epoch=False, ends_epoch=False, items=examples, lengths=None
+        )
+        micro_batches = step.micro_batches
         load = sum(len(micro.items) for micro in micro_batches)
         if len(micro_batches) < sizes.accumulation:  # No small dummy is planned, so a whole micro-batch is repeated.
             load += min(sizes.batch_size, sizes.global_batch)
@@ -42,8 +49,8 @@ def wasted_share(sizes: BatchSizes) -> float:
 class TokenBudgetEstimate(NamedTuple):
     """What a typical step looks like under `batch_tokens`."""
 
-    micro_batches: float  # Over all ranks.
-    wasted_share: float  # Of the ranks' time, which goes to waiting.
+    micro_batches: float  # The number of micro-batches, over all ranks.
+    wasted_share: float  # The share of the ranks' time that goes to waiting.
 
 
 def estimate_token_budget(sizes: BatchSizes, lengths: np.ndarray) -> TokenBudgetEstimate:

@@ -149,7 +149,7 @@ def _describe_parameters(backend: Backend, trained: set[nn.Parameter]) -> str:
 
 
 def _describe_loss_parameters(backend: Backend, trained: set[nn.Parameter]) -> str:
-    """Name the parameters of `loss_fn` that train, in case they are a teacher's and should not."""
+    """Name the parameters of `loss_fn` that train, because they may belong to a teacher model that should be frozen."""
     parameters = {
         name: parameter
         for name, parameter in backend.trainable.by_name.items()
@@ -164,6 +164,7 @@ def _describe_loss_parameters(backend: Backend, trained: set[nn.Parameter]) -> s
 
 
 def _describe_companions(backend: Backend) -> str:
+    """Name the companions, which are frozen modules such as a teacher, each with its number of parameters."""
     companions = backend.trainable.model.companions
     return ", ".join(f"{name} ({count_parameters(module.parameters()):,})" for name, module in companions.items())
 
@@ -250,7 +251,7 @@ def _describe_built_in_schedule(updater: Updater) -> str:
         text += f", after a warm-up of {options.warmup_steps:,} steps"
     elif options.warmup_ratio:
         text += f", after a warm-up of {options.warmup_ratio:.0%} of the run"
-    if updater.is_user_made and is_linear:  # That is the default, which a user with an optimizer may not expect.
+    if updater.is_user_made and is_linear:  # Users who bring an optimizer may not expect this default decay.
         text += "; lr_scheduler constant keeps your learning rate"
     return text
 

@@ -81,10 +81,14 @@ class PipelineBuilder:
 
 
 def _make_weigher(objective: Objective, batch_weight: Callable[[Batch], object] | None) -> BatchWeigher:
-    """Return what counts a batch's weight: the user's function, a torch loss's own divisor, or else its labels."""
+    """Return the object that counts a batch's weight, which is what its loss averages over.
+
+    That is the result of the user's `batch_weight`, or what a torch loss divides by, or else the number of labels.
+    """
     if objective.torch_loss and batch_weight is None:
         return BatchWeigher(objective.torch_loss.weigh, shift=False, is_built_in=True)
-    # In a tuple, the labels are the model's last input, or the item after that if there is a `loss_fn`.
+    # The model takes the first `max_positional` items of a tuple batch. With a `loss_fn`, the labels are the next item.
+    # Without one, the model computes the loss itself, so the labels are its last input.
     label_position = objective.call_model.max_positional
     if objective.loss_fn is None:
         label_position -= 1

@@ -1,7 +1,8 @@
 """Evaluation and prediction over a dataset, in which every example counts exactly once, on any number of ranks.
 
-The losses are weighted means, as in training. Their sums are kept as fractions, which add up without rounding, so the
-result depends neither on the order of the batches nor on which rank ran them.
+As in training, each batch's loss is weighted by what it averages over, such as its number of labels. The sums are kept
+as fractions, which add up without rounding, so the result depends neither on the order of the batches nor on which rank
+ran them.
 """
 
 import math
@@ -51,10 +52,11 @@ class Evaluator:
         self.objective = objective
         self.metrics = metrics
         self.console = console
-        self._masked_metrics: set[str] = set()  # Those of which the log has said that they leave out ignored labels.
+        self._masked_metrics: set[str] = set()  # The metrics whose note about ignored labels has been logged.
         self._metrics_read_logits = check_loss and any(map(reads_model_output, metrics.values()))
 
-        # The weights of torch's own losses are known to be right, unless a `batch_fn` changes the labels afterwards.
+        # A sum needs no check. Nor does one of torch's own losses, for which surestep knows what it averages over,
+        # unless a `batch_fn` changes the labels after they were counted.
         has_batch_fn = data_pipeline.to_device.batch_fn is not None
         is_known_right = objective.is_sum or (objective.torch_loss is not None and not has_batch_fn)
         self._normalization_check: LossNormalizationCheck | None = None  # It is dropped once it has run.
@@ -88,7 +90,7 @@ class Evaluator:
                 set_title = f"{title} {prefix.removesuffix('/')}".strip()
                 for key, value in self._score_dataset(dataset, set_title, max_batches).items():
                     metrics[prefix + key] = value
-        if title != "sanity eval":  # That has too few batches to count as the check.
+        if title != "sanity eval":  # A sanity evaluation has few batches, so the next one checks the loss again.
             self._normalization_check = None
         return average_over_mix(datasets, metrics, self.metrics) | metrics
 
@@ -107,7 +109,8 @@ class Evaluator:
     ) -> Iterator[tuple[MicroBatch, Batch, ModelOutput]]:
         """Yield each of this rank's micro-batches, with its batch on the device and the model's output.
 
-        A dummy batch has no items and no weights. `with_probes` has some batches collated in halves too.
+        A rank that has run out of batches runs a dummy batch, only to join the collectives. It is yielded without items
+        and weights. With `with_probes`, some batches are also collated in halves, for the loss normalization check.
         """
         steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches, with_probes)
         examples_seen = 0
@@ -141,6 +144,7 @@ class Evaluator:
         for micro, batch, output in self._run_batches(dataset, title, max_batches, with_probes=check is not None):
             if micro.weights:
                 scalars = objective.extract_scalars(output, batch)
+                # The weight under the key "" applies to every term of the loss.
                 weights = {"": 1.0} if objective.is_sum else objective.select_weights(micro.weights)
                 entries += log_entries(self.ranks, scalars, objective.loss_terms(scalars), weights)
                 batch_count += 1
@@ -149,7 +153,7 @@ class Evaluator:
                     objective.extract_scalars(output, batch)
             entries += accumulator.add_batch(micro, output, batch)
             split_batches += micro.probe_batches or []
-            del output  # Or its logits would stay alive through the next forward pass.
+            del output  # Otherwise its logits would take up memory during the next forward pass.
 
         means = self._exact_means(entries)
         if objective.is_sum and "loss" in means:  # Each batch had the weight 1, so this turns the mean into the sum.
@@ -162,7 +166,7 @@ class Evaluator:
 
     def _exact_means(self, entries: list[Entry]) -> dict[str, float]:
         """Return each key's weighted mean over the entries of all ranks."""
-        local_sums: dict[str, list[Fraction | float]] = {}
+        local_sums: dict[str, list[Fraction | float]] = {}  # [weighted sum, weight] by key.
         values = to_floats([value for _, value, _, _ in entries])
         for (key, _, weight, factor), value in zip(entries, values, strict=True):
             if weight:

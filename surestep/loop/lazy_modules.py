@@ -29,7 +29,7 @@ def materialize_lazy_modules(
 ) -> None:
     """If the model or its loss has lazy modules, run them once on the first of `datasets` that is not None.
 
-    The new weights are drawn from the run's seed, so they are the same on every rank and in every launch.
+    The new weights are drawn from the run's seed, so they are the same on every rank, and again after a resume.
     """
     all_sets = chain.from_iterable(named_sets(dataset).values() for dataset in datasets)
     dataset = next(all_sets, None)
@@ -44,7 +44,7 @@ def materialize_lazy_modules(
             seeding.reseed(batch_loader.seed, seeding.START, 1)
             batch = to_device(sample_batch(dataset, collate_fn))
             output = objective.call_model(model.module, batch)
-            if _lazy_names(model.model_with_loss):  # The rest may belong to `loss_fn`.
+            if _lazy_names(model.model_with_loss):  # What is still lazy may belong to `loss_fn`, which this call runs.
                 objective.extract_scalars(output, batch)
     if still_lazy := _lazy_names(model.model_with_loss):
         raise SurestepError(

@@ -1,8 +1,10 @@
 """Checks that a batch's weight is what its loss really averages over.
 
-If it is, the loss of a batch equals the weighted mean of the losses of its two halves. The first evaluation collates a
-few batches in halves too, and this module compares them. On a mismatch it tries some common counts, such as the labels
-that are not 255, to find the `batch_weight` that the user should write, and warns.
+A batch's weight is a count, by default that of its labels, which says how much its loss counts among other batches'.
+If the count is right, the loss of a batch equals the weighted mean of the losses of its two halves.
+
+The first evaluation collates a few batches in halves too, and this module compares them. On a mismatch it tries some
+common counts, such as the labels that are not 255, to find the `batch_weight` that the user should write, and warns.
 """
 
 import math
@@ -66,7 +68,7 @@ class LossNormalizationCheck:
         try:
             with probing(model, grad=torch.is_grad_enabled(), restore=objects_used_by(model, self._objective.loss_fn)):
                 warning = self._find_problem(batches, eval_loss)
-        except Exception as error:  # For example, a model may not take a batch of one example.
+        except Exception as error:  # The check is optional, and a model may refuse a half, such as a single example.
             log.debug(f"The loss could not be tried on halves: {type(error).__name__}: {error}")
             return False
         if warning:
@@ -81,8 +83,8 @@ class LossNormalizationCheck:
             for key, whole_loss in whole.items():
                 weights = [weight_for(half.weights, key) if half.weights else 0.0 for half in pieces[1:]]
                 mean = _weighted_mean([half.get(key, 0.0) for half in halves], weights)
-                # If the whole is NaN, the batch has no labels or the model has diverged, which is not a wrong weight.
-                # A NaN in one half of a finite whole is.
+                # If the whole batch's loss is NaN, it has no labels or the model has diverged, which says nothing about
+                # the weight. If only a half's loss is NaN, that half should have had the weight 0, which is a mismatch.
                 can_compare = any(weights) and math.isfinite(whole_loss)
                 if not self._on_rank0(can_compare and not _is_close(whole_loss, mean, self._tolerance)):
                     continue
@@ -104,6 +106,7 @@ class LossNormalizationCheck:
         return self._ranks.gather(decision)[0]
 
     def _compute_losses(self, piece: ProbeBatch, seed_index: int) -> Losses:
+        """Return the terms of the loss on a whole batch or a half. `seed_index` chooses the random draws."""
         if not piece.weights:
             return {}
         seeding.reseed(self._backend.config.seed, seeding.EVAL_FORWARD, 1, seed_index)
@@ -153,12 +156,12 @@ class LossNormalizationCheck:
 
         def adds_up(expression: str, losses: Sequence[Losses], half_counts: Sequence[Mapping[str, float]]) -> bool:
             whole, *halves = (piece_losses.get(key, 0.0) for piece_losses in losses)
-            weights = [counts.get(expression, -1) for counts in half_counts]
+            weights = [counts.get(expression, -1) for counts in half_counts]  # -1 if a half lacks this count.
             return min(weights) >= 0 and _is_close(whole, _weighted_mean(halves, weights), self._tolerance / 3)
 
         for class_weights in (None, *self._class_weight_candidates()):
             counts = [[_candidate_counts(half.batch, class_weights) for half in pieces[1:]] for pieces in batches]
-            for expression in counts[0][0]:
+            for expression in counts[0][0]:  # An expression must fit every half, so the first half's are enough to try.
                 pairs = zip(all_losses, counts, strict=True)
                 if all(adds_up(expression, losses, half_counts) for losses, half_counts in pairs):
                     return expression
@@ -174,7 +177,7 @@ class LossNormalizationCheck:
                     reachable += [*vars(module).values(), *module.buffers(recurse=False)]
         tensors = dict.fromkeys(value for value in reachable + objects if isinstance(value, torch.Tensor))
         vectors = [tensor for tensor in tensors if tensor.ndim == 1 and tensor.is_floating_point()]
-        # The loss's own vectors come last.
+        # The last ones are kept, because the loss's own vectors come after the model's.
         return [vector.detach().cpu().double() for vector in vectors[-_MAX_CLASS_WEIGHT_CANDIDATES:]]
 
 
@@ -217,7 +220,10 @@ def _tensor_counts(code: str, tensor: torch.Tensor, class_weights: torch.Tensor 
 
 
 def _copy_for_sending(batches: Sequence[SplitBatch]) -> Sequence[SplitBatch]:
-    """Return the batches on the host, or none if they cannot be pickled: the other ranks would wait for them."""
+    """Return a copy of the batches on the host, or an empty list if they cannot be pickled.
+
+    Pickling is tried here, because a failure inside the gather would leave the other ranks waiting.
+    """
     try:
         return pickle.loads(pickle.dumps(map_tensors(torch.Tensor.cpu, batches)))
     except (pickle.PicklingError, TypeError, AttributeError):

@@ -4,6 +4,8 @@ A step only appends its values to a list, where they may still be tensors on the
 checkpoint needs them, all ranks' values are read, gathered, and added up by step and micro-batch. So the sums are
 bit-identical on any number of ranks, and do not depend on when they were read. That is also when the meter sees NaNs
 and loss spikes.
+
+A value's weight is what it averages over, such as its micro-batch's number of labels.
 """
 
 import math
@@ -44,7 +46,7 @@ AFTER_MICRO_BATCHES = 1 << 32  # As a micro-batch's index, this sorts an entry a
 def is_log_step(config: Config, progress: Progress, has_eval: bool) -> bool:
     """Return whether the step that has just ended gets a training log line.
 
-    There is one every `log_step` steps, and one with the evaluation after an epoch that is shorter than that.
+    There is one every `log_step` steps. If evaluations follow epochs and are fewer steps apart, each gets one too.
     """
     if progress.step % config.log_step == 0:
         return True
@@ -53,13 +55,14 @@ def is_log_step(config: Config, progress: Progress, has_eval: bool) -> bool:
         return False
     # If a training metric is monitored, each line counts towards `patience`, so more lines would change the run.
     monitors_training = (config.monitor or "").startswith(("train/", "train_"))
-    steps_since_eval = progress.step - max(progress.evaluated_at, 0)
+    steps_since_eval = progress.step - max(progress.evaluated_at, 0)  # `evaluated_at` is -1 before the first one.
     return steps_since_eval < config.log_step and not monitors_training
 
 
 def log_entries(ranks: Ranks, scalars: Mapping[str, Scalar], terms: LossTerms, weights: LossWeights) -> list[Entry]:
     """Return one micro-batch's entries: one for each term of the loss, and one for each other scalar output."""
-    if len(weights) > 1 and not any(key in weights for key, _ in terms):
+    has_named_weights = len(weights) > 1  # There is always the default weight, under the key "".
+    if has_named_weights and not any(key in weights for key, _ in terms):
         raise SurestepError(
             f"batch_weight gives weights for {[key for key in weights if key]}, but the loss is made of "
             f"{[key for key, _ in terms]}. Use the same keys, or return one number."
@@ -112,11 +115,12 @@ class Meter:
         self.pending: list[PendingEntries] = []
         self.sums: dict[str, list[float]] = {}  # [weighted sum, weight] by key.
         self.skipped = 0
-        # They are kept even without `skip_spikes`, because a resume or a fork may turn that on.
+        # The latest gradient norms are kept even without `skip_spikes`, because a resume or a fork may turn that on.
         self.recent_norms: dict[str, list[float]] = {}
         self._bad_steps_in_a_row = 0
         self._recent_losses = LossSpikeDetector()
-        self._outliers: dict[str, float] = {}  # NaN and spike steps for the next line, whose mean would hide them.
+        # The next log line names any step with a NaN or a loss spike, which its means would hide.
+        self._outliers: dict[str, float] = {}
 
     def add(self, step: int, entries: list[Entry], micro_batch_index: int) -> None:
         """Keep a micro-batch's entries for later, without reading them from the device."""
@@ -146,7 +150,7 @@ class Meter:
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """Mark the block as a replay, whose errors name no command, since its run directory is a temporary one."""
+        """Mark the block as a replay of past steps. Its errors suggest no command, since its folder is temporary."""
         self._is_replaying = True
         try:
             yield
@@ -217,7 +221,8 @@ class Meter:
                 pair[0] += total
                 pair[1] += weight
                 if key.startswith(GRAD_NORM):
-                    self.recent_norms[key] = [*self.recent_norms.get(key, ())[1 - RECENT_NORMS :], total]
+                    norms = [*self.recent_norms.get(key, ()), total]
+                    self.recent_norms[key] = norms[-RECENT_NORMS:]
             else:
                 has_bad_loss |= key.startswith(TERM_PREFIX)
                 has_bad_gradient |= key.startswith(GRAD_NORM)

@@ -93,8 +93,10 @@ def _name_values(name: str, result: float | Mapping[str, float]) -> dict[str, fl
 class MetricAccumulator:
     """Holds what the metrics have seen of one pass. All ranks call its methods together.
 
-    `masked_metrics` are the names of the metrics of which the log has already said that they leave out ignored labels.
-    It is added to. With `bitwise`, rank 0's torchmetrics objects see every batch, in the order of one process.
+    The first time that a metric's values for ignored labels are dropped, a note is logged and the metric's name is
+    added to `masked_metrics`. The caller keeps that set across passes, so that the note is not repeated.
+
+    With `bitwise`, rank 0's torchmetrics objects see every batch, in the order in which one process would.
     """
 
     def __init__(
@@ -121,12 +123,15 @@ class MetricAccumulator:
             return metric
         fresh = copy.deepcopy(compute).to(self._ranks.device)
         fresh.reset()
-        return collect or self._predictions_and_target, fresh
+        return (collect or self._predictions_and_target), fresh
 
     def add_batch(self, micro: MicroBatch, output: ModelOutput, batch: Batch) -> list[Entry]:
         """Show one batch to all metrics. Return the entries of those that are means, for the caller to add up."""
-        is_dummy = not micro.items
-        self._has_updates |= self._ranks.rank == 0 if self._updates_on_rank0 else not is_dummy
+        is_dummy = not micro.items  # This rank has run the batch only to join the others' collectives.
+        if self._updates_on_rank0:
+            self._has_updates |= self._ranks.rank == 0
+        else:
+            self._has_updates |= not is_dummy
         entries: list[Entry] = []
         for name, metric in self._metrics.items():
             if not isinstance(metric, tuple):
@@ -149,7 +154,7 @@ class MetricAccumulator:
         return entries
 
     def compute(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Return `means`, which are those of the entries, together with the values of all other metrics."""
+        """Return all metrics. `means` has the losses and the metrics that are means, which the caller has added up."""
         values = dict(means)
         for name, metric in self._metrics.items():
             if not isinstance(metric, tuple):
@@ -214,7 +219,7 @@ class MetricAccumulator:
         return predictions, target
 
     def _update_on_rank0(self, name: str, metric: TorchMetric, collected: ModelOutput) -> None:
-        """Update rank 0's metric with what each rank has `collected`. That is None for a dummy batch."""
+        """Update rank 0's metric with what each rank has `collected`. A rank with a dummy batch passes None."""
         collected_by_rank = self._ranks.gather(map_tensors(lambda tensor: tensor.detach().cpu(), collected))
 
         def update() -> None:

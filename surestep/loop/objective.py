@@ -21,7 +21,7 @@ from ..user_types import Batch, ModelOutput
 
 log = WrappedLogger(__name__)
 
-Scalar: TypeAlias = torch.Tensor | float  # A tensor has no dimensions here.
+Scalar: TypeAlias = torch.Tensor | float  # If it is a tensor, it has no dimensions.
 LossTerms: TypeAlias = list[tuple[str, float]]  # The keys of the outputs that the loss adds up, with their factors.
 LossFunction: TypeAlias = Callable[[ModelOutput, Batch], ModelOutput]
 
@@ -36,7 +36,7 @@ class Scalars(dict[str, Scalar]):
 
 
 def weight_for(weights: LossWeights, key: str) -> float:
-    """Return the weight of the output `key`. Outputs without one of their own use the weight under ""."""
+    """Return what the output `key` averages over in a batch. The empty key holds the default for unnamed outputs."""
     return weights.get(key, weights[""])
 
 
@@ -66,7 +66,10 @@ class Objective:
         return {"the loss": self.torch_loss.describe()} if self.torch_loss else {}
 
     def select_weights(self, weights: LossWeights) -> LossWeights:
-        """Return those of a batch's weights that hold for the loss that has just been computed."""
+        """Return those of a batch's weights that apply to the loss that has just been computed.
+
+        With class weights, what a torch loss averages over depends on whether mixup has made its labels soft.
+        """
         return self.torch_loss.select_weights(weights) if self.torch_loss else weights
 
     def extract_scalars(self, output: ModelOutput, batch: Batch = None) -> Scalars:
@@ -149,7 +152,7 @@ def warn_of_untrained_parameters(
 ) -> None:
     """Warn if the graph of `loss` reaches a parameter that is not among the run's `parameters`.
 
-    `autograd_leaf` returns the tensor that stands for a parameter in the graph, which under FSDP is another one.
+    `autograd_leaf` returns the tensor that stands for a parameter in the graph. Under FSDP, that is its gathered copy.
     """
     known = {*parameters, *map(autograd_leaf, parameters)}
     unknown_shapes = []

@@ -32,8 +32,8 @@ class BatchRows(NamedTuple):
 def take_rows(micro: MicroBatch, output: ModelOutput, source: str, dp_size: int) -> BatchRows:
     """Return the per-example parts of `output`. `source` names who returned it, for errors.
 
-    If there are none, one process raises at once. Several ranks raise together in `gather_in_order`, because the others
-    are still running their batches now.
+    It is an error if there are no such parts. A single process raises it at once. Several ranks raise it together in
+    `gather_in_order`, because a rank that raised now would leave the others waiting.
     """
     values = _select_rows(output, len(micro.items))
     if values is None and dp_size == 1:

@@ -10,7 +10,8 @@ The Trainer calls the methods of `StepRunner` in the order in which they are wri
     runner.end_step()
 
 A micro-batch's weight is what its loss averages over, such as its number of labels. Each micro-batch back-propagates
-`loss * weight / total weight of the step`, so the gradient is that of the whole step as one batch.
+`loss * weight / total weight of the step`, so the gradient is that of the whole step as one batch. A rank that has
+fewer micro-batches than another also runs dummy batches, at weight 0, so that it joins every collective.
 
 This is the hot path: a step of a tiny MLP is benchmarked against a bare loop, so every call and allocation counts.
 """
@@ -58,7 +59,7 @@ class StepRunner:
 
     def begin_step(self, step: Step) -> None:
         """Make `step` the current one. The ranks sum its weights, get equally many micro-batches, and pool requests."""
-        requests = sum(self.requests.local)
+        requests = sum(self.requests.local)  # Requests, such as to stop or save, are bit flags, so this is their union.
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
         usable = [micro for micro in step.micro_batches if micro.weights]
         micro_batches = [micro for micro in usable if micro.index != DUMMY]
@@ -73,7 +74,10 @@ class StepRunner:
             self._restore_loss_scale()
 
     def micro_batches(self, step: Step, optimizer: str | None) -> Iterator[Batch]:
-        """Yield this rank's batches for the named optimizer: on the device, and each under its own seed."""
+        """Yield this rank's batches for the named optimizer: on the device, and each under its own seed.
+
+        `optimizer` may be None if the run has only one.
+        """
         names = [updater.name for updater in self.backend.updaters]
         if optimizer not in names and (optimizer is not None or len(names) > 1):
             raise SurestepError(
@@ -81,7 +85,7 @@ class StepRunner:
             )
         optimizer_index = names.index(optimizer) if optimizer else 0
         self.updater = self.backend.updaters[optimizer_index]
-        self.backend.trainable.apply_changes(step.number - 1)
+        self.backend.trainable.apply_changes(steps_done=step.number - 1)
         for count, micro in enumerate(step.micro_batches, 1):
             self._micro_batch = micro
             is_last = count == len(step.micro_batches)
@@ -139,7 +143,10 @@ class StepRunner:
     def _weighted_loss(
         self, scalars: Mapping[str, Scalar], terms: LossTerms, weights: LossWeights, totals: LossWeights
     ) -> Scalar | None:
-        """Return this micro-batch's share of the step's loss, times what the gradient reduction will divide by."""
+        """Return this micro-batch's share of the step's loss, times what the gradient reduction will divide by.
+
+        A term of weight 0 must add nothing to the gradient, but must still make this rank join the reduction.
+        """
         loss: Scalar | None = None
         for key, factor in terms:
             value = scalars[key]
@@ -150,7 +157,7 @@ class StepRunner:
                     value = value * factor
             elif (
                 self._sync_context.has_gathered  # The graph holds collectives, which the backward pass must reach.
-                or (self.backend.drops_dummy_gradients and not weights)
+                or (self.backend.drops_dummy_gradients and not weights)  # A NaN in a dummy batch does no harm then.
                 or torch.as_tensor(value).isfinite()
             ):
                 value = value * 0.0
@@ -162,7 +169,7 @@ class StepRunner:
     def update(self, before_update: Callable[[], None]) -> None:
         """Finish reducing the gradients, call `before_update`, and then clip and step the current optimizer."""
         if self.step.micro_batches:  # The list is empty if no rank has a label in this step.
-            self.backend.trainable.apply_changes(self.step.number - 1)
+            self.backend.trainable.apply_changes(steps_done=self.step.number - 1)
             self.backend.finish_gradients(self.updater)
             before_update()
             grad_norm = self.backend.update(self.updater, self.accepts_norm)
@@ -204,8 +211,8 @@ class StepRunner:
     def probe(self, step: Step, train_step: Callable[[Step], None], shrink: float = 1.0) -> dict[str, float]:
         """Run `train_step` on `step` but drop its update, and return its losses and gradient norms, finite or not.
 
-        The gradient is divided by `shrink`, and the losses are not. The run's own meter and requests see
-        nothing of this step. All ranks call it together.
+        The gradient is divided by `shrink`, which can keep it from overflowing in fp16. The losses are not divided.
+        The run's own meter and requests see nothing of this step. All ranks call it together.
         """
         saved_parts = self.meter, self.accepts_norm, self.step
         saved_requests = self.requests.local, self.requests.agreed

@@ -1,6 +1,9 @@
 """The one small collective before a step, in which the ranks tell each other what their micro-batches weigh.
 
-Afterwards every rank knows the step's total weights, and any rank's request to stop or save. All ranks must also run
+A micro-batch's weight is what its loss averages over, such as its number of labels. Weights come as a dict: the key ""
+is always first and holds the default, and any further keys name the losses that have a weight of their own.
+
+Afterwards the ranks know the step's total weights, and any rank's request to stop or save. All ranks must also run
 equally many micro-batches, because forward and backward passes can hold collectives. So a rank that has too few adds
 dummy batches: valid batches that it runs at weight 0.
 """
@@ -17,7 +20,7 @@ from ..errors import SurestepError
 
 # A rank without a micro-batch does not know how many weights there are, so the message has a fixed number of slots.
 _WEIGHT_SLOTS = 30
-# The columns of one rank's message. The weights take all from the last one on.
+# The columns of one rank's message. The slots for the weights begin at `_FIRST_WEIGHT`.
 _REQUESTS, _MICRO_BATCH_COUNT, _NEEDS_ORDER, _KEYS_HASH, _FIRST_WEIGHT = range(5)
 
 
@@ -27,11 +30,16 @@ def sum_weights(all_weights: Sequence[LossWeights]) -> LossWeights:
     for weights in all_weights[1:]:
         if weights.keys() != totals.keys():
             raise SurestepError(
-                f"batch_weight gave the keys {list(totals)[1:]}, then {list(weights)[1:]}. Always give the same."
+                f"batch_weight gave the keys {_named_keys(totals)}, then {_named_keys(weights)}. Always give the same."
             )
         for key, weight in weights.items():
             totals[key] += weight
     return totals
+
+
+def _named_keys(weights: LossWeights) -> list[str]:
+    """Return the keys that the user's `batch_weight` has named. The first key is the default one, and is left out."""
+    return list(weights)[1:]
 
 
 class StepExchange:
@@ -49,13 +57,17 @@ class StepExchange:
 
         `usable` are this rank's micro-batches that have a weight, and `real` those of them that the plan did not add
         as dummies. `local_totals` is the sum of the real ones' weights.
+
+        A rank without a real micro-batch does not know the weights' keys, so the totals that it gets may be empty. It
+        does not need them, since it runs only dummy batches.
         """
         needs_order = self._bitwise and _order_matters(step.micro_batches)
         keys_hash = zlib.crc32("\n".join(local_totals).encode())
         messages = self._ranks.exchange([requests, len(real), needs_order, keys_hash, *_fill_slots(local_totals)])
         # The weights are summed by position, which needs the same keys on every rank that has a real micro-batch.
         if len({message[_KEYS_HASH] for message in messages if message[_MICRO_BATCH_COUNT]}) > 1:
-            sum_weights([totals for totals in self._ranks.gather(local_totals) if totals])  # It raises the error.
+            # The keys differ, so this call raises the error that names them.
+            sum_weights([totals for totals in self._ranks.gather(local_totals) if totals])
         for message in messages:
             requests |= int(message[_REQUESTS])
         counts = [int(message[_MICRO_BATCH_COUNT]) for message in messages]
@@ -73,9 +85,10 @@ class StepExchange:
     def _dummy_template(self, usable: Sequence[MicroBatch], counts: list[int]) -> MicroBatch:
         """Return the micro-batch that this rank's dummies repeat. `counts` are the ranks' numbers of real ones.
 
-        The first time that some rank has none, the busiest rank sends one of its own, which all ranks keep.
+        The first time that some rank has no real micro-batch, the busiest rank sends one, which all ranks keep.
         """
-        if self._spare is None and min(counts) == 0 < max(counts):
+        only_some_ranks_have_batches = any(counts) and not all(counts)
+        if self._spare is None and only_some_ranks_have_batches:
             sender = counts.index(max(counts))
             spare = None
             if self._ranks.rank == sender:
@@ -83,15 +96,15 @@ class StepExchange:
             self._spare = self._ranks.gather(spare)[sender]
         if usable:
             return usable[-1]
-        return self._spare or MicroBatch(DUMMY, ())
+        return self._spare or MicroBatch(DUMMY, ())  # Without a spare, no rank has a batch, and no dummy will be run.
 
     def _arrange_in_order(
         self, real: Sequence[MicroBatch], template: MicroBatch
     ) -> tuple[list[MicroBatch], LossWeights]:
         """Return this rank's micro-batches and the total weights, so that all sums have the order of one process.
 
-        Under `bitwise`, the ranks run the step's list in rounds: micro-batch i belongs to round `i // dp_size`. One
-        without labels leaves a gap. A dummy fills it, so that the rank's later micro-batches stay in their rounds.
+        Under `bitwise`, the ranks run the step's micro-batches in rounds: number i belongs to round `i // dp_size`. A
+        micro-batch without labels is not run. A dummy takes its place, so that the later ones stay in their rounds.
         """
         dp_size = self._ranks.dp_size
         weights_by_index: dict[int, LossWeights] = {}
@@ -113,7 +126,7 @@ class StepExchange:
 def _fill_slots(totals: LossWeights) -> list[float]:
     """Return the weights' values, padded with zeros to the same length on every rank."""
     if len(totals) > _WEIGHT_SLOTS:
-        raise SurestepError(f"batch_weight gave {len(totals) - 1} weights. Give fewer than {_WEIGHT_SLOTS}.")
+        raise SurestepError(f"batch_weight gave {len(_named_keys(totals))} weights. Give fewer than {_WEIGHT_SLOTS}.")
     return [*totals.values()] + [0.0] * (_WEIGHT_SLOTS - len(totals))
 
 

@@ -21,8 +21,8 @@ class Throughput:
     """Counts and times the steps since the last log line. Time spent on evaluating and saving is left out."""
 
     def __init__(self, ranks: Ranks, config: Config) -> None:
-        # A callback sets these two. The FLOPs are per padded token where lengths are known, and else per example.
-        self.flops_per_item: float | None = None  # Per token, or per example if lengths are unknown.
+        # The Flops callback sets these two. An item is a padded token, or an example if the lengths are unknown.
+        self.flops_per_item: float | None = None
         self.peak_tflops: float | None = None
         self._ranks = ranks
         self._config = config
@@ -101,10 +101,11 @@ class Throughput:
         return metrics
 
     def _warn_if_loader_is_slow(self, seconds: float) -> None:
-        """Warn if over half of the time since the launch has gone to waiting for data."""
+        """Warn if over half of the steps' time since this process was launched has gone to waiting for data."""
         self._data_seconds_since_launch += self._seconds["data"]
         self._seconds_since_launch += seconds
-        # Unless `log_timings` waits for a GPU, it works while the host loads, and the host's times prove nothing.
+        # A GPU keeps working while the host waits for data. So the host's times reveal a slow loader only if there is
+        # no GPU, or if `log_timings` synchronizes with it.
         is_long_run_on_host = not self._ranks.device_is_async and self._seconds_since_launch > 30
         data_share = self._data_seconds_since_launch / self._seconds_since_launch
         if (self._config.log_timings or is_long_run_on_host) and data_share > 0.5:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TorchMetric: TypeAlias = "Metric | MetricCollection"
 
-_MAX_LOGGED_VALUES = 1000  # For one metric, such as one with a value for each class.
+_MAX_LOGGED_VALUES = 1000  # The most values that one metric may log, as it does with one for each class.
 
 
 def is_torchmetric(value: object) -> TypeGuard[TorchMetric]:
@@ -48,7 +48,8 @@ def compute_over_ranks(name: str, metric: TorchMetric, ranks: Ranks, *, has_upda
     `has_updates` says whether this rank's `metric` has seen a batch. All ranks call this together.
     """
     if is_metric_collection(metric):
-        metric.items()  # Members that share a state get their own reference to it in this call.
+        # A collection updates only one of the members that share a state. Calling items() hands it to the others.
+        metric.items()
     members = [module for module in metric.modules() if _is_single_metric(module)]
     local_states = None
     if has_updates:
@@ -58,7 +59,7 @@ def compute_over_ranks(name: str, metric: TorchMetric, ranks: Ranks, *, has_upda
     def compute() -> dict[str, float]:
         for index, member in enumerate(members):
             _merge_states(member, [states[index] for states in states_by_rank])
-            member._to_sync = member.sync_on_compute = False
+            member._to_sync = member.sync_on_compute = False  # The states are merged, and only rank 0 computes.
         return dict(_flatten(name, metric.compute()))
 
     return ranks.on_rank0(compute)
