@@ -22,7 +22,7 @@ from .updater import Updater
 class ParameterAddition(TypedDict):
     """The record of some parameters that were added to an optimizer, as a checkpoint stores it."""
 
-    optimizer: str  # The Updater's name.
+    optimizer: str  # The Updater's name, which is "" if the user has not named the optimizer.
     names: list[str]  # The parameters' names.
     group: NotRequired[StateDict]  # The settings of their group, if the user made it with add_param_group.
 
@@ -30,7 +30,7 @@ class ParameterAddition(TypedDict):
 def plan_additions(
     updaters: Sequence[Updater], named: NamedParameters, new_names: Sequence[str]
 ) -> list[ParameterAddition]:
-    """Decide which optimizer takes each of the newly trainable parameters. One that none would take is left out."""
+    """Decide which optimizer takes each newly trainable parameter. A parameter that fits no optimizer is left out."""
     additions: list[ParameterAddition] = []
     remaining = list(new_names)
     for updater in updaters:
@@ -49,6 +49,7 @@ def plan_additions(
 
 def adopt_user_groups(updater: Updater, names: Mapping[Tensor, str]) -> list[ParameterAddition]:
     """Take in the groups that the user's code has made with `add_param_group`, and return their records."""
+    # `initial_settings` has one entry for each group that the Updater already knows.
     new_groups = updater.optimizer.param_groups[len(updater.initial_settings) :]
     if not new_groups:
         return []
@@ -71,13 +72,13 @@ def adopt_user_groups(updater: Updater, names: Mapping[Tensor, str]) -> list[Par
 def add_parameters(
     updater: Updater, model: nn.Module, named: NamedParameters, group_settings: Mapping[str, object] | None
 ) -> None:
-    """Add the parameters `named` to the optimizer. With `group_settings`, they get one new group with those."""
+    """Add the parameters `named` to the optimizer. If `group_settings` are given, they form one new group."""
     optimizer = updater.optimizer
     if group_settings is not None:
         # JSON has turned tuples, such as Adam's betas, into lists.
         group = {key: tuple(value) if isinstance(value, list) else value for key, value in group_settings.items()}
         optimizer.add_param_group(group | {"params": list(named.values())})
-    elif updater.is_user_made:  # The user's scheduler would not know of a new group.
+    elif updater.is_user_made:  # They join the first group, since a user's scheduler would not know of a new one.
         optimizer.param_groups[0]["params"].extend(named.values())
     else:
         device = next(iter(named.values())).device

@@ -32,7 +32,7 @@ def make_optimizer(
     """Return an optimizer for the parameters `named` of `model`.
 
     Muon and SparseAdam cannot take every parameter. They come in a JointOptimizer, with AdamW for the rest.
-    `mid_run` says that the parameters start to train during the run, and so are only a part of those that train.
+    `mid_run` says that `named` are parameters that were unfrozen during the run, and not all that the model trains.
     """
     optimizer_class = find_optimizer_class(options.optimizer)
     if optimizer_class is torch.optim.Muon:
@@ -82,14 +82,14 @@ def find_optimizer_class(name: str) -> type[Optimizer]:
 
 
 def _select_for_muon(model: nn.Module, named: NamedParameters, mid_run: bool) -> NamedParameters:
-    """Return the matrices, except for embeddings and the output layer."""
+    """Return the parameters that Muon should take: the matrices, except for embeddings and the output layer."""
     sparse = find_sparse_embeddings(model)
     matrices = {
         name: parameter
         for name, parameter in named.items()
         if len(full_shape(parameter)) == 2 and parameter not in sparse
     }
-    if len(matrices) == len(named) and not mid_run:  # Muon can take all that it was given, so it does.
+    if len(matrices) == len(named) and not mid_run:  # If only matrices train, Muon takes even the embeddings.
         return matrices
     vocabulary_weights = find_vocabulary_weights(model)
     return {name: matrix for name, matrix in matrices.items() if matrix not in vocabulary_weights}
@@ -118,9 +118,10 @@ def _instantiate(
         with fast_imports():  # The first optimizer imports torch._dynamo.
             return construct(_make_param_groups(options, model, named), lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
+        accepted = list(signature)[1:]  # The first argument is the parameters.
         raise SurestepError(
             f"optimizer_args is {options.optimizer_args}, but {optimizer_class.__name__} says: {error}. "
-            f"It takes {list(signature)[1:]}."
+            f"It takes {accepted}."
         ) from None
 
 
@@ -158,7 +159,7 @@ def _make_param_groups(options: OptimizationOptions, model: nn.Module, named: Na
     groups: dict[tuple[int, bool], StateDict] = {}
     for name, parameter in named.items():
         settings = {"lr": options.lr, "weight_decay": options.weight_decay}
-        rule_index = -1
+        rule_index = -1  # This stands for no rule, and sorts first.
         for index, (glob, overrides) in enumerate(rules):
             if matches_any(name, [glob]):
                 rule_index = index

@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 class Freezing:
     """Owns the `requires_grad` flags of the parameters that the options freeze, inside `applied()`.
 
-    The parameters in `always_frozen`, such as a companion's, never train, whatever the options say.
+    The parameters in `always_frozen`, such as those of a teacher in `companions`, never train.
     """
 
     def __init__(self, model: nn.Module, config: Config, always_frozen: Collection[Parameter]) -> None:
@@ -41,9 +41,10 @@ class Freezing:
         # These would train from the start but for `unfreeze`: the model itself has not frozen them.
         self.frozen_only_until_unfreeze = {parameter for parameter in self.unfreeze_steps if parameter.requires_grad}
         self._milestones = sorted(set(self.unfreeze_steps.values()))  # The steps after which something is unfrozen.
-        self._last_milestone = -1  # The last of them that the run has reached.
+        self._last_milestone = -1  # The last of them that the run has reached, or -1 before the first.
 
         newly_frozen = [parameter for parameter in frozen if parameter.requires_grad]
+        # These are the flags that `applied()` sets, and the model's own flags that it restores afterwards.
         self._run_flags = dict.fromkeys([*newly_frozen, *self.unfreeze_steps], False)
         self._model_flags: dict[Parameter, bool] | None = None  # It is None outside `applied()`.
 
@@ -89,6 +90,7 @@ class Freezing:
         if current == previous:
             return []
         self._last_milestone = current
+        # A parameter changes if it was unfrozen at one of the two milestones and not at the other.
         changed = [
             parameter for parameter, step in self.unfreeze_steps.items() if (step <= previous) != (step <= current)
         ]
@@ -98,7 +100,7 @@ class Freezing:
 
     def refreeze(self) -> None:
         """Freeze again what `unfreeze` has unfrozen so far."""
-        self.advance_to(-1)
+        self.advance_to(-1)  # That is before every milestone, even one at 0 steps.
 
     @contextmanager
     def all_unfrozen(self) -> Iterator[None]:
@@ -109,7 +111,7 @@ class Freezing:
 
 
 def _match_globs(model: nn.Module, config: Config) -> dict[str, set[Parameter]]:
-    """Return the parameters that each glob of the three options matches. A tied one matches by any of its names."""
+    """Return the parameters that each glob of the three options matches. Tied weights match by any name."""
     named = [
         (strip_compile_prefix(name), parameter) for name, parameter in model.named_parameters(remove_duplicate=False)
     ]
@@ -133,7 +135,7 @@ def _find_unfreeze_steps(config: Config, matched: dict[str, set[Parameter]]) -> 
         # If the model has frozen only some of them, such as a table of positions, those are meant to stay frozen.
         unfrozen = {parameter for parameter in trainable if parameter.requires_grad} or trainable
         for freeze_glob in config.freeze:
-            if matched[freeze_glob] < matched[glob]:
+            if matched[freeze_glob] < matched[glob]:  # A narrower `freeze` glob wins too.
                 unfrozen = unfrozen - matched[freeze_glob]
         steps |= dict.fromkeys(unfrozen, config.unfreeze[glob])
     return steps

@@ -44,7 +44,7 @@ class JointOptimizer(Optimizer):
             part.zero_grad(set_to_none)
 
     def state_dict(self) -> StateDict:
-        """Return the state in torch's format, with the parameters numbered through all parts.
+        """Return the state in torch's format, with the parameters numbered consecutively across the parts.
 
         Whatever else a part's state dict holds is kept in the list "beside", which has one entry for each part.
         """

@@ -44,7 +44,7 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         # The base class's __init__ is not called: it wraps optimizer.step only to warn about the order of calls.
         self.optimizer = optimizer
         self.factor = factor
-        self.scale = 1.0  # The Plateau callback lowers this further factor, down to `floor`.
+        self.scale = 1.0  # A second factor on the learning rate, which the Plateau callback lowers as far as `floor`.
         self.floor = floor
 
         self.base_lrs = [group["lr"] for group in optimizer.param_groups]
@@ -211,9 +211,9 @@ def plateau_arguments(options: OptimizationOptions) -> StateDict | None:
 def make_lr_curve(options: OptimizationOptions, total_steps: int, steps_per_epoch: int = 0) -> Curve:
     """Return the factor on the peak learning rate as a function of the number of steps done, warm-up included."""
     name = options.lr_scheduler
-    # The learning rate changes once in so many steps. That is 0 for the epochs of a stream.
+    # The learning rate changes once in `interval` steps. It is 0 for a stream's epochs, whose length is unknown.
     interval = steps_per_epoch if options.lr_interval == "epoch" else 1
-    # torch and DeepSpeed both have a "onecycle". Only DeepSpeed's has the argument cycle_max_lr, and it needs it.
+    # torch and DeepSpeed both have a "onecycle". The argument cycle_max_lr, which only DeepSpeed's has, selects that.
     if name in ONE_CYCLE_NAMES and "cycle_max_lr" not in options.lr_scheduler_args:
         one_cycle = _make_one_cycle_curve(options, total_steps)
         return lambda step: one_cycle(step - step % (interval or 1))
@@ -242,7 +242,7 @@ def _make_builtin_curve(options: OptimizationOptions, total_steps: int, interval
         shape = SHAPES[name](warmup, max(1, total_steps - warmup), **arguments)
         shape(1)  # An argument of the wrong type should fail now, and not after the warm-up.
     except (TypeError, KeyError) as error:
-        accepted = list(inspect.signature(SHAPES[name]).parameters)[2:]
+        accepted = list(inspect.signature(SHAPES[name]).parameters)[2:]  # The first two are `warmup` and `span`.
         raise SurestepError(
             f"lr_scheduler_args is {options.lr_scheduler_args}, but {name} takes {accepted or 'none'} ({error})."
         ) from None
@@ -260,7 +260,7 @@ def _make_builtin_curve(options: OptimizationOptions, total_steps: int, interval
 def _pop_final_factor(options: OptimizationOptions, arguments: dict[str, float]) -> float:
     """Return the final learning rate over the peak one, and remove transformers' four names for it from `arguments`."""
     peak_lr = options.lr or 1.0
-    final_factor = 1e-7 / peak_lr if options.lr_scheduler == "polynomial" else 0.0
+    final_factor = 1e-7 / peak_lr if options.lr_scheduler == "polynomial" else 0.0  # These are transformers' defaults.
     for key, divisor in (("min_lr", peak_lr), ("lr_end", peak_lr), ("min_lr_rate", 1.0), ("min_lr_ratio", 1.0)):
         if key in arguments:
             final_factor = arguments.pop(key) / divisor
@@ -282,7 +282,9 @@ def _make_one_cycle_curve(options: OptimizationOptions, total_steps: int) -> Cur
         arguments.setdefault("pct_start", warmup / max(total_steps, warmup))
     if options.final_lr is not None:
         peak_over_final = (options.lr or 1.0) / options.final_lr if options.final_lr else math.inf
-        arguments.setdefault("final_div_factor", peak_over_final / arguments.get("div_factor", 25.0))
+        arguments.setdefault(
+            "final_div_factor", peak_over_final / arguments.get("div_factor", 25.0)
+        )  # torch's default.
     try:
         unknown = arguments.keys() - accepted
         if unknown:

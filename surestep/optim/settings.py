@@ -28,15 +28,15 @@ SAMPLED_STEPS = (0, 1, 10, 100, 1000, 10_000, 100_000)
 
 
 class OptimizerSettings:
-    """Holds the optimizers' settings as they were when this launch began, and saves how training has changed them.
+    """Holds the optimizers' settings as they were when this Trainer was made, and saves how training has changed them.
 
     `optimizers` is the Trainer's argument of that name. `scheduled` has the keys of the `schedules` option.
     """
 
     def __init__(self, updaters: Sequence[Updater], optimizers: object, scheduled: Collection[str]) -> None:
         self.updaters = updaters
-        self.scheduled = scheduled  # These are set anew in every step, so they need not be saved.
-        # This has the state of each user's scheduler before its first step, by the Updater's name.
+        self.scheduled = scheduled  # These settings are set anew in every step, so they need not be saved.
+        # For each scheduler that the user has made, this has its state before the first step, by the Updater's name.
         self._initial_states = {
             updater.name: copy.deepcopy(updater.scheduler.state_dict())
             for updater in updaters
@@ -101,7 +101,7 @@ class OptimizerSettings:
         """Restore the settings that training had changed, unless the user has changed them since.
 
         `state` is the checkpoint's whole state. Call this once the schedulers have loaded their state, and the groups
-        hold this launch's settings again.
+        again hold the settings that this Trainer was given.
         """
         groups = list(self._iterate_groups())
         changes = state.get("moved_settings", [])
@@ -158,13 +158,16 @@ def _fits_json(value: object) -> bool:
 
 
 def _title(updater: Updater) -> str:
+    """Return a text such as "optimizer critic", or just "optimizer" if the Updater has no name."""
     return f"optimizer {updater.name}".strip()
 
 
 def _is_unstepped(scheduler: LRScheduler) -> bool:
     """Whether the scheduler is at its first step. A ChainedScheduler leaves the counting to its parts."""
-    counter = scheduler if hasattr(scheduler, "last_epoch") else getattr(scheduler, "_schedulers", [None])[0]
-    return getattr(counter, "last_epoch", None) == 0
+    if hasattr(scheduler, "last_epoch"):
+        return scheduler.last_epoch == 0
+    first_part = getattr(scheduler, "_schedulers", [None])[0]
+    return getattr(first_part, "last_epoch", None) == 0
 
 
 def _describe_scheduler(scheduler: LRScheduler) -> StateDict:

@@ -41,14 +41,22 @@ class UpdaterOptions(OptimizationOptions):
 
 
 class Updater:
-    """One optimizer with its scheduler and options. The name of a run's only Updater is the empty string."""
+    """One optimizer with its scheduler and options.
+
+    Attributes:
+        name: Its key in the Trainer's `optimizers`, if that is a mapping. Otherwise the optimizer has no name, and this
+            is the empty string.
+        is_user_made: True if the user has passed an optimizer object, and False if surestep has made it from options.
+        plateau: The keyword arguments for the Plateau callback if the schedule is reduce_on_plateau, and else None.
+        fused: Whether the optimizer is Adam or AdamW with a fused kernel, which can skip a bad update on the device.
+    """
 
     def __init__(
         self, name: str, optimizers: object, options: UpdaterOptions, length: RunLength, *, is_user_made: bool
     ) -> None:
         self.name = name
         self.options = options
-        self.is_user_made = is_user_made  # Otherwise the optimizer was made from the options.
+        self.is_user_made = is_user_made
         self.max_grad_norm = options.max_grad_norm
         self.loss = options.loss
         self.every = options.every
@@ -66,15 +74,16 @@ class Updater:
     def record_groups(self) -> None:
         """Copy the parameters and settings out of the optimizer's groups. Call it whenever the groups have changed.
 
-        The groups cannot be read for these later: DeepSpeed replaces their parameters, and loading a checkpoint
-        replaces their settings.
+        The copies are needed because DeepSpeed replaces the groups' parameters, and loading a checkpoint replaces their
+        settings.
         """
         groups = self.optimizer.param_groups
         self.parameters: list[nn.Parameter] = [parameter for group in groups for parameter in group["params"]]
         self.group_sizes = [len(group["params"]) for group in groups]
         for group in groups[len(self.initial_settings) :]:
             self.initial_settings.append({key: value for key, value in group.items() if key != "params"})
-        # Fused SGD does not count, because it does not initialize its momentum when the first step is skipped.
+        # SGD has a fused kernel too, but cannot be left to skip updates by itself: if it skips the first one, its
+        # momentum buffers stay uninitialized. So it is treated like any other optimizer.
         self.fused = isinstance(self.optimizer, torch.optim.Adam) and all(group["fused"] for group in groups)
 
     def metric_name(self, metric: str) -> str:
@@ -82,9 +91,10 @@ class Updater:
         return f"{metric}/{self.name}" if self.name else metric
 
     def advance(self, ends_epoch: bool) -> None:
-        """Step the schedulers after an optimizer step. Under `lr_interval: epoch`, a user's waits for an epoch's end.
+        """Step the schedulers after a training step.
 
-        A built-in Schedule counts steps either way, and applies `lr_interval` itself.
+        Under `lr_interval: epoch`, a scheduler that the user has made is stepped only at the end of an epoch. A
+        built-in Schedule is always stepped, and applies `lr_interval` itself.
         """
         for scheduler in schedulers_in(self.scheduler):
             if ends_epoch or self.options.lr_interval == "step" or isinstance(scheduler, Schedule):
@@ -104,6 +114,7 @@ def build_updaters(
     model: nn.Module, config: Config, optimizers: object, length: RunLength, device: torch.device
 ) -> list[Updater]:
     """Return the run's Updaters. `optimizers` is the Trainer's argument of that name, and may be None."""
+    # Anything but a mapping of names describes a single optimizer, whose name is "". The entry {} overrides no option.
     entries = optimizers if isinstance(optimizers, Mapping) and optimizers else {"": optimizers or {}}
     named = named_parameters(model)
     updaters = []
@@ -132,13 +143,14 @@ def build_updaters(
 
 def _merge_options(name: str, overrides: Mapping[str, object], config: Config) -> UpdaterOptions:
     """Return the run's optimization options, with the `overrides` of the optimizer `name`."""
-    # `optimizer_args` are not inherited by one that names its own `optimizer`. The same holds for the scheduler.
+    # The run's `optimizer_args` are meant for the run's optimizer class, so they are not inherited if the overrides
+    # choose their own `optimizer`. Likewise, overriding `lr_scheduler` drops the run's `lr_scheduler_args`.
     inherited = {
         key: getattr(config, key)
         for key in OptimizationOptions.model_fields
         if key.removesuffix("_args") not in overrides
     }
-    if "warmup_ratio" in overrides:  # The run's warmup_steps would win over it.
+    if "warmup_ratio" in overrides:  # An inherited warmup_steps would take precedence over this ratio.
         inherited["warmup_steps"] = None
     origins = dict.fromkeys(overrides, f'optimizers["{name}"]')
     return validate_options(UpdaterOptions, {**inherited, **overrides}, UpdaterOptions.model_fields, origins)

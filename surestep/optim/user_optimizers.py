@@ -89,7 +89,7 @@ def _flatten(value: object) -> Iterator[object]:
 
 
 def is_schedule_free(optimizer: Optimizer) -> bool:
-    """Whether the optimizer trains at other weights than those to evaluate, and has train() and eval() to switch."""
+    """Whether the optimizer has train() and eval(), which switch between its weights for training and evaluation."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
@@ -105,6 +105,7 @@ def apply_replacements(optimizers: object, replacements: ParameterReplacements) 
             if isinstance(item, Optimizer):
                 replace_parameters(item, replacements)
         return optimizers
+    # The mapping holds either one optimizer's settings, whose "params" may list parameters, or optimizers by name.
     params = optimizers.get("params")
     if isinstance(params, Collection) and not isinstance(params, str | Mapping | torch.nn.Module):
         return {**optimizers, "params": [replacements.get(selector, selector) for selector in params]}
@@ -122,6 +123,6 @@ def replace_parameters(optimizer: Optimizer, replacements: Mapping[Any, torch.Te
             state = part.state.pop(old)
             part.state[new] = state
             for key, value in state.items():
-                # The 16-bit state of a 16-bit parameter takes the dtype of its master copy.
+                # The 16-bit state of a 16-bit parameter takes the dtype of the fp32 copy that replaces it.
                 if torch.is_tensor(value) and value.dtype == old.dtype and value.dtype in HALF_DTYPES.values():
                     state[key] = value.to(new.dtype)
