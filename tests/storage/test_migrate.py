@@ -9,12 +9,13 @@ import torch
 from transformers import AutoTokenizer
 
 import toys
-from command_lines import SMALL, refused, surestep
+from command_lines import SMALL, jsonl, refused, surestep
 from recipes import FORMAT_1
 from surestep.storage import checkpoints
 from surestep.storage.records import FORMAT, CheckpointState, ExportRecord, RunRecord
 from surestep.storage.run_directory import read_export_record, read_run_record
 from surestep.storage.shards import CheckpointTensors
+from surestep.tasks.generation_metrics import GeneratedEval
 
 OLDER = "An older surestep wrote"
 LABELS = ["ёлка", "возврат", "other"]  # Read as Windows-1252, the first sorts before the second.
@@ -44,7 +45,7 @@ def test_a_new_run_writes_the_keys_that_the_types_declare(tmp_path):
     assert toys.record(tmp_path, "final").keys() <= ExportRecord.__annotations__.keys()
 
 
-def train_as_format_1_did(work_dir, *flags):
+def train_as_format_1_did(work_dir, *flags, edition=2):
     """Train two steps with every file taken for Windows-1252, and store the checkpoint in format 1."""
     with mock.patch("surestep.text_files._detect_encoding", return_value="cp1252"):
         surestep(*flags, "--work_dir", work_dir, "--max_steps", 2)
@@ -52,7 +53,8 @@ def train_as_format_1_did(work_dir, *flags):
     for key in ("files", "sha256", "reader_changes"):
         del state[key]
     (work_dir / "step_2/state.json").unlink()
-    checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": state["task"] | {"edition": 2}})
+    task_state = {key: value for key, value in state["task"].items() if key != "drops invalid records"}
+    checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": task_state | {"edition": edition}})
     for export in work_dir.glob("*/surestep.json"):
         export.write_text(json.dumps(json.loads(export.read_text()) | {"format": 1}))
     return state
@@ -115,6 +117,24 @@ def test_a_preference_run_scores_its_reference_again_on_the_new_tokens(tmp_path,
     )
     assert fresh.isfinite().all() and torch.equal(resumed, fresh)
     assert sum(OLDER in message for message in said) == 1
+
+
+@pytest.mark.slow
+def test_a_record_that_is_left_out_does_not_shift_the_questions_of_the_validation_set(tmp_path, tiny_models):
+    def chat(number, **more):
+        turns = [{"role": "user", "content": f"Say {number}"}, {"role": "assistant", "content": str(number)}]
+        return {"messages": turns, **more}
+
+    data = jsonl(tmp_path / "chats.jsonl", map(chat, range(8)))
+    flags = ["--model", tiny_models / "gpt", "--train_data", data, "--val_share", 0.25, "--batch_size", 2]
+    flags += ["--log_to", "none", "--sample_tokens", 0]
+    train_as_format_1_did(tmp_path / "run", *flags, edition=None)
+    jsonl(data, [chat(0), chat(100, chat_template_kwargs="no mapping"), *map(chat, range(1, 8))])
+
+    spy = mock.patch.object(GeneratedEval, "add_questions", autospec=True, side_effect=GeneratedEval.add_questions)
+    with spy as add:
+        surestep(*flags, "--work_dir", tmp_path / "run", "--max_steps", 3, "--eval_generate", "--max_new_tokens", 2)
+    assert [question.reference for question in add.call_args.args[-1]] == ["6", "7"]
 
 
 def classifier_flags(folder, tiny_models):

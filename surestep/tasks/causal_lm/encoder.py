@@ -105,8 +105,9 @@ class CausalLMEncoder(Encoder):
         return encoder
 
     def without_truncation(self, read: Callable[[Record, DataWarnings], RecordContent], warnings: DataWarnings) -> Self:
-        """Return a copy that keeps every token. It gets a record's content from `read`, and has its own counts."""
+        """Return a copy that drops no token and no record. It gets the content from `read`, and has its own counts."""
         encoder = copy.copy(self)
+        encoder._drops_invalid_records = False
         encoder.reset_statistics()
         encoder.warnings = warnings
         encoder.max_length = sys.maxsize
@@ -143,6 +144,14 @@ class CausalLMEncoder(Encoder):
             for index, example in enumerate(untruncated):
                 examples.append(self._truncate_and_count(example, place, label=SAME_RECORD if index else 0))
         return examples
+
+    def kept_records(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Yield the records that `encode` makes examples of. Without `drops_invalid_records`, that is all of them."""
+        checker = copy.copy(self)
+        checker.reset_statistics()
+        for record in records:
+            if not self._drops_invalid_records or any(checker._prepare_all([record])):
+                yield record
 
     def _prepare_all(self, records: Sequence[Record]) -> Iterator[tuple[str, _Prepared]]:
         """Yield the place and the checked content of each record."""

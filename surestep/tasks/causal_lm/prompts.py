@@ -59,10 +59,11 @@ class PromptEncoder:
         starts_record = dataset.cache.labels != SAME_RECORD
         record_of_example = np.cumsum(starts_record)[dataset.indices] - 1  # Records are numbered from 0.
         record_numbers, example_counts = np.unique(record_of_example, return_counts=True)
+        records = select_records(self.encoder.with_reader(reader).kept_records(source), record_numbers.tolist())
 
         warnings = DataWarnings()
         questions: list[Question | None] = []
-        for record, count in zip(select_records(source, record_numbers.tolist()), example_counts.tolist(), strict=True):
+        for record, count in zip(records, example_counts.tolist(), strict=True):
             questions += [None] * (count - 1)
             questions.append(self._make_question(record.place, reader(record, DataWarnings()), warnings))
         for warning in warnings.messages():

@@ -163,7 +163,7 @@ class TokenStream(IterableDataset[StreamItem]):
             log_statistics(f"{self.source.name}, so far", self.encoder.counts, new_warnings)
 
 
-def select_records(source: DataSource, indices: Collection[int]) -> Iterator[Record]:
+def select_records(source: Iterable[Record], indices: Collection[int]) -> Iterator[Record]:
     """Yield the records at `indices`, in the order of the source. Reading stops after the last of them."""
     wanted = set(indices)
     for index, record in enumerate(islice(source, max(wanted, default=-1) + 1)):
