@@ -18,7 +18,7 @@ class TokenBudget(NamedTuple):
     """The most that a micro-batch may hold under the option `batch_tokens`."""
 
     tokens: int  # Padding counts too.
-    max_examples: int | None
+    max_examples: int | None  # It is the `batch_size` option if the user has set that too, and else None.
 
     def __str__(self) -> str:
         """Describe the budget for the banner. Checkpoints store this text too."""
@@ -104,7 +104,7 @@ def split_eval_set(
 
 
 def _greedy_boundaries(lengths: Sequence[float], budget: TokenBudget) -> list[int]:
-    """Let each batch take all that fits. In a whole sorted dataset, a search would find little padding to save."""
+    """Fill each batch in turn up to the budget. In a whole sorted dataset, a search would save little padding."""
     boundaries = [0]
     while boundaries[-1] < len(lengths):
         start = boundaries[-1]

@@ -68,12 +68,13 @@ def collate(examples: list[Example], description: str = "an example") -> Batch:
         _check_keys(examples)
         return {key: collate([example[key] for example in examples], f'"{key}"') for key in first}
 
-    leaf = first
+    leaf = first  # In nested lists, the first innermost value decides how they are collated.
     while isinstance(leaf, list) and leaf:
         leaf = leaf[0]
     try:
         if isinstance(leaf, int | float):
             return torch.tensor(examples)
+        # NumPy's dtype kinds "biufc" are boolean, signed and unsigned integer, float and complex.
         is_numeric_array = isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc"
         if is_numeric_array or isinstance(first, torch.Tensor):
             return default_collate(examples)
@@ -131,7 +132,8 @@ def _collate_without_unused_columns(collator: CollateFn, used: Collection[str], 
     try:
         return collate_without([key for key in unused if any(_is_text(example.get(key)) for example in examples)])
     except (ValueError, RuntimeError, TypeError):
-        # A column holds lists of uneven lengths, such as offsets, that the collator does not pad.
+        # A column holds lists of uneven lengths, such as offsets, that the collator does not pad. So try again, and of
+        # the unused columns keep only the plain numbers.
         return collate_without([key for key in unused if not isinstance(examples[0][key], int | float)])
 
 

@@ -58,7 +58,7 @@ def map_tensors(function: Callable[[torch.Tensor], object], value: Batch, leaf_m
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """Return `batch` with its tensors on `device`. An object in it that has a `to` method is moved by that."""
+    """Return `batch` with its tensors on `device`. An object in it that has a `to` method is moved with it."""
     if device.type == "cpu":
         return batch
     non_blocking = device.type in NON_BLOCKING_DEVICES
@@ -76,7 +76,10 @@ def pin_batch(batch: Batch) -> Batch:
 
 
 def holds_device_tensors(dataset: Dataset, depth: int = 4) -> bool:
-    """Whether a tensor outside the CPU is among the dataset's first attributes and items. No example is loaded."""
+    """Whether the dataset holds a tensor that is not on the CPU.
+
+    Only the first few attributes and items are searched, down to `depth` levels. No example is loaded.
+    """
     if isinstance(dataset, torch.Tensor):
         return not dataset.is_cpu
     if isinstance(dataset, list | tuple):

@@ -39,7 +39,7 @@ def preserve_dataset_state(dataset: object, exclude: object = None) -> Iterator[
     """On exit, restore the attributes and random generators of `dataset`, and the global generators.
 
     `dataset` may also be a sampler or a collator. The attributes of the object `exclude` are left alone. The context
-    gives whether all other attributes can be restored, which is not so if one of them is an open file, for example.
+    yields True if all other attributes can be restored, and False if one cannot, such as an open file.
     """
     snapshot = _AttributeSnapshot(exclude)
     is_restorable = snapshot.record(dataset, MAX_DEPTH, owner_undos=[])
@@ -66,8 +66,8 @@ UNRECORDED_TYPES = (
 class _AttributeSnapshot:
     """Records the attributes of an object and of the objects in it, and collects the calls that restore them.
 
-    An open file or a decoder cannot be restored. The other attributes of the object that holds one may say where it
-    stands, and would no longer match it. So an object is restored either completely or not at all.
+    An open file or a decoder cannot be restored. The object that holds such a file may keep its position in another
+    attribute, and restoring only that would put the two out of step. So an object is restored completely or not at all.
     """
 
     def __init__(self, exclude: object) -> None:
@@ -96,7 +96,9 @@ class _AttributeSnapshot:
         if len(container) > MAX_RECORDED_ITEMS:
             return True
         items = list(container.values() if isinstance(container, dict) else container)
-        are_restorable = [self.record(item, depth - 1, undos) for item in items]  # Go on after one that is not.
+        are_restorable = [
+            self.record(item, depth - 1, undos) for item in items
+        ]  # A list, so that every item is recorded.
         return all(are_restorable)
 
     def _record_object(self, value: object, depth: int) -> bool:
@@ -141,7 +143,7 @@ def _snapshot_generators(root: object) -> list[Undo]:
             undos.append(partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
         elif not isinstance(generator, random.Random):
             undos.append(partial(generator.set_state, generator.get_state()))
-        elif not isinstance(generator, random.SystemRandom):  # That one has no state.
+        elif not isinstance(generator, random.SystemRandom):  # SystemRandom has no state.
             undos.append(partial(generator.setstate, generator.getstate()))
     return undos
 

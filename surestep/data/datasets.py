@@ -91,7 +91,7 @@ class TrainingSet:
 
         # The first examples by index would all be from one set. Take the first of the mixed order instead.
         indices = fill_slots(mix, config.seed, 0, self.limit, shuffle=False)
-        if config.overfit_batch:  # An epoch keeps its length.
+        if config.overfit_batch:  # Repeat them, so that an epoch keeps its number of steps.
             indices = np.resize(indices, len(mix))
         if lengths is None:
             lengths = mix.lengths
@@ -131,7 +131,7 @@ class TrainingSet:
         return None
 
     def mix_identity(self) -> dict[str, object]:
-        """Return what a resume must find unchanged in a Mix. The sets' names may change, as their files' names do."""
+        """Return what a resume must find unchanged in a Mix. The sets' names are left out: files may be renamed."""
         if self.mix is None:
             return {}
         datasets = self.mix.datasets
@@ -195,8 +195,8 @@ def make_token_budget(config: Config, training_set: TrainingSet) -> TokenBudget 
     if lengths is not None:
         num_longer = np.count_nonzero(lengths > max_tokens)
         if num_longer:
-            finding = f"{num_longer:,} training example(s) are longer, up to {lengths.max():,}"
-            log.warning(_format_too_long_warning(max_tokens, finding))
+            problem = f"{num_longer:,} training example(s) are longer, up to {lengths.max():,}"
+            log.warning(_format_too_long_warning(max_tokens, problem))
     if training_set.is_stream and training_set.length_fn:
         training_set.length_fn = _WarningLengthFn(training_set.length_fn, max_tokens)
     max_examples = int(config.batch_size) if config.given("batch_size") else None
@@ -214,13 +214,13 @@ class _WarningLengthFn:
     def __call__(self, example: Example) -> int:
         length = self._length_fn(example)
         if length > self._max_tokens:
-            finding = f"the stream has an example of {length:,}"
-            self._warn_once(_format_too_long_warning(self._max_tokens, finding), key="too long")
+            problem = f"the stream has an example of {length:,}"
+            self._warn_once(_format_too_long_warning(self._max_tokens, problem), key="too long")
         return length
 
 
-def _format_too_long_warning(max_tokens: int, finding: str) -> str:
+def _format_too_long_warning(max_tokens: int, problem: str) -> str:
     return (
-        f"batch_tokens is {max_tokens:,}, but {finding}. Such an example is a micro-batch of its own, and needs more "
+        f"batch_tokens is {max_tokens:,}, but {problem}. Such an example is a micro-batch of its own, and needs more "
         "memory than the others. Raise batch_tokens, or shorten the examples, as max_length does."
     )

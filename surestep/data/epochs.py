@@ -31,6 +31,7 @@ def plan_with_markers(plan: ShuffledPlan, numbers: Iterable[int], begin_epoch: C
     has no marker, but calls it too.
     """
     steps_per_epoch = plan.steps_per_epoch
+    # Steps are numbered from 1, and epochs from 0.
     for epoch, epoch_numbers in groupby(numbers, lambda number: (number - 1) // steps_per_epoch):
         first = next(epoch_numbers)
         if first == epoch * steps_per_epoch + 1:
@@ -85,6 +86,6 @@ def check_length(dataset: Dataset, planned_length: int, epoch: int) -> None:
 
 
 def _measure_length(dataset: Dataset) -> int:
-    if type(dataset) is ConcatDataset:  # Its own len() is what its parts measured when it was made.
+    if type(dataset) is ConcatDataset:  # Its own len() still has the lengths that its parts had when it was made.
         return sum(map(_measure_length, dataset.datasets))
     return len(dataset)

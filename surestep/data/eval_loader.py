@@ -35,9 +35,10 @@ warn_once = WarnOnce(log)
 def load_eval_pass(
     pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, with_probes: bool = False
 ) -> tuple[Steps, int | None]:
-    """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known. Collective.
+    """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known.
 
-    `eval_set` is a dataset or a DataLoader. The last argument adds the batches for the loss normalization check.
+    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. `with_probes` adds the batches for
+    the loss normalization check. All ranks call this together.
     """
     config = pipeline.config
     sizes = pipeline.sizes
@@ -56,6 +57,7 @@ def load_eval_pass(
     if is_stream(dataset):
         if budget:
             _warn_of_unused_budget("is a stream", batch_size)
+        # If the run keeps a digest of this stream, which is a hash of its first examples, the first batch fills it in.
         first_digest = pipeline.eval_stream_digests.get(id(eval_set), {})
         batches = read_eval_batches(dataset, size, batch_size, sizes.seed, first_digest)
         on_sharded = partial(_warn_of_sharded_stream, pipeline, eval_set)
@@ -131,7 +133,10 @@ class ProbingBatchLoader(BatchLoader):
         return self.collate_fn(examples)
 
     def _sample_across_dataset(self, batch_size: int) -> list[list[Example]]:
-        """Return two batches from all over the dataset. If it is sorted by class, a batch's halves are alike."""
+        """Return two batches from all over the dataset.
+
+        In a dataset that is sorted by class, the halves of an ordinary batch are alike, and would hide a wrong weight.
+        """
         if self.dataset is None or len(self.dataset) < 2:
             return []
         indices = np.linspace(0, len(self.dataset) - 1, 2 * max(2, batch_size)).round().astype(int).tolist()

@@ -1,8 +1,8 @@
 """Plan one pass over a validation or test set.
 
 The pass goes in rounds, in each of which every rank runs one batch. A round is a `Step` without a number, so that the
-training steps' loader can load it. A rank that has no batch in a round runs a dummy batch, because a sharded model
-needs every rank in every forward pass. Each example is scored exactly once.
+training steps' loader can load it. A rank that has no batch in a round runs a dummy batch, whose result is dropped,
+because a sharded model needs every rank in every forward pass. Each example is scored exactly once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,14 +24,17 @@ def plan_eval_rounds(batches: Iterator[Sequence[Example]], dp_rank: int, dp_size
         if dp_rank < len(round_batches):
             micro = MicroBatch(first_index + dp_rank, round_batches[dp_rank])
         else:
-            micro = MicroBatch(DUMMY, round_batches[0][:1])
+            micro = MicroBatch(DUMMY, round_batches[0][:1])  # One example is enough for a dummy batch.
         yield Step.unnumbered(sum(map(len, round_batches)), [micro])
 
 
 def read_eval_batches(
     stream: Dataset, max_examples: int | None, batch_size: int, seed: int, first_digest: Digest
 ) -> Iterator[list[Example]]:
-    """Yield a stream's examples in batches. If `first_digest` is empty, the first batch's digest is written into it."""
+    """Yield a stream's examples in batches.
+
+    If `first_digest` is empty, the first batch's hashes are written into it. A resume recognizes the stream by them.
+    """
     seeding.reseed(seed, seeding.EVAL_DRAW)
     examples = islice(stream, max_examples)
     for index in count():

@@ -1,10 +1,11 @@
 """Compute a dataset's digest, by which a resume notices other data, and the ranks notice that they differ.
 
-A dataset that has a `fingerprint` string is taken at its word. From any other, a few examples are read, evenly spaced
-and under a fixed seed, and hashed field by field (hashing.py). They are read twice, and a field that comes out
-differently is left out of the digest. The reading leaves no trace in the dataset (dataset_state.py).
+A digest is a small dict of hashes. If the dataset has a `fingerprint` string of its own, that stands for its content.
+From any other dataset, a few examples are read, evenly spaced and under a fixed seed, and hashed field by field
+(hashing.py). They are read twice, and a field that comes out differently is left out of the digest. The reading leaves
+no trace in the dataset (dataset_state.py).
 
-A stream may not be readable twice, so its digest is normally taken in passing, from the first examples that are used.
+A stream may not be readable twice, so its digest is normally taken from the first examples as the run uses them.
 """
 
 from collections.abc import Callable, Sequence
@@ -89,7 +90,10 @@ def _spread_indices(size: int) -> list[int]:
 
 
 def _digest_indexed(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
-    """Return the digest of a dataset with a length, from its fingerprint or else from the examples at `indices`."""
+    """Return the digest of a dataset with a length, from its fingerprint or else from the examples at `indices`.
+
+    `purpose` is the constant of seeding.py under which the examples are loaded: LOAD or EVAL_LOAD.
+    """
     digest = {"length": str(len(dataset))}
     if isinstance(dataset, Subset):
         digest["indices"] = content_hash(np.asarray(dataset.indices))
@@ -124,8 +128,8 @@ def _read_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence
 def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[int]]:
     """Return the digest of the sampler's first epoch, and the indices of the examples to hash.
 
-    Those are the sampler's first indices. If it cannot be drawn from without a trace, or does not repeat itself, its
-    digest is empty and the indices are spread over the dataset.
+    Those are the sampler's first indices. If the sampler's state cannot be restored after drawing from it, or two draws
+    differ, its digest is empty and the indices are spread over the dataset.
     """
     hashes = set()
     with preserve_dataset_state(plan.sampler, exclude=dataset) as is_restorable:
@@ -157,7 +161,10 @@ def _digest_mix(pipeline: DataPipeline, mix: Mix, purpose: int) -> Digest:
 
 
 def _digest_stream_in_mix(pipeline: DataPipeline, stream: Dataset) -> Digest:
-    """Read a stream's first examples now, if that leaves no trace. A rare set may be missing from the first step."""
+    """Return the digest of a stream's first examples, or an empty one if reading them would change the stream.
+
+    They are read now, because the run's first step may hold no example of a set that has a small share.
+    """
     fingerprint = get_fingerprint(stream)
     if fingerprint:
         return {"fingerprint": fingerprint}
@@ -173,7 +180,7 @@ def digest_training_stream(plan: StreamPlan) -> Digest:
 
     Reading may use the stream up. So call this only if the stream can be restored, or if the run will train no more.
     """
-    if isinstance(plan, ShardedPlan):  # Its first examples are those of one loader worker, which only a pass starts.
+    if isinstance(plan, ShardedPlan):  # Its first examples come from a loader worker, and none is running now.
         return {}
     return _digest_twice(plan.stream, lambda: digest_first_step(plan))
 

@@ -1,4 +1,4 @@
-"""Load planned steps: fetch their examples, collate them, and count their loss weights.
+"""Load planned steps: fetch their examples, collate them, and count what each loss averages over (its weight).
 
 The work is done by an ordinary DataLoader, used in an unusual way. Its batch sampler is the plan, so each "batch of
 indices" is a whole `Step`, and its dataset is a `BatchLoader`, whose `__getitems__` fills that step in. Every
@@ -45,17 +45,18 @@ class BatchLoader(data.Dataset[Step]):
     seed: int
     seed_purpose: int  # It is seeding.LOAD for training, and seeding.EVAL_LOAD for an evaluation.
     repeats_random_draws: bool = False  # Whether every step gets the same random draws, as `overfit_batch` needs.
-    epoch: int = -1  # The epoch that this copy of the dataset was last set to.
+    epoch: int = -1  # The epoch that this copy of the dataset was last set to, or -1 before the first.
     inspected_step: int | None = None  # The step whose micro-batches keep copies of their examples.
 
     def begin_epoch(self, epoch: int) -> None:
-        """Call the dataset's `set_epoch`. This method has another name, or Accelerate would call it too."""
+        """Call the dataset's `set_epoch`. If this method had that name too, Accelerate would call it."""
         self.epoch = epoch
         set_epoch(self.dataset, self.seed, epoch)
 
     def __getitems__(self, step: Step) -> Step:
         """Set the `batch` and the `weights` of each of the step's micro-batches, and return the step."""
         if self.seed_purpose == seeding.LOAD:
+            # `step.epoch` counts the epochs that are done after the step, so 0.5 and 1.0 both lie in epoch 0.
             epoch = math.ceil(step.epoch) - 1
             if epoch != self.epoch:
                 self.begin_epoch(epoch)
@@ -103,7 +104,10 @@ def load_sharded(
 
 
 def remaining_step_numbers(steps_done: int, total_steps: int) -> Iterable[int]:
-    """Return the step numbers after `steps_done`. Only numbers are skipped, so a resume loads no unused example."""
+    """Return the step numbers after `steps_done`.
+
+    Accelerate's `skip_first_batches` skips over these numbers and not over data, so a resume loads no unused example.
+    """
     # The numbers come in large batches. A DataLoader's overhead for each one would be 5% of a small model's step.
     loader: data.DataLoader[int] = data.DataLoader(
         range(1, total_steps + 1),  # type: ignore[arg-type]

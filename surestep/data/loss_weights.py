@@ -25,13 +25,16 @@ class BatchWeigher:
     """Returns a batch's loss weights: what `batch_weight` says, or else the number of its labels or of its examples."""
 
     batch_weight: Callable[[Batch], ModelOutput] | None  # It returns a number, or a mapping with one for each loss.
-    shift: bool  # Whether the model predicts each label from the tokens before it, and so not the first of a row.
-    # A tuple's labels are at most at this index. What follows is, say, an example's id.
+    shift: bool  # Whether the model predicts each label from the tokens before it, so that a row's first has no loss.
+    # A tuple's labels are its last item, or the item at this index if more follow, such as the examples' ids.
     last_label_index: float = math.inf
     is_built_in: bool = False  # Whether `batch_weight` is surestep's own for a torch loss, and may return None.
 
     def __call__(self, batch: Batch, num_examples: int) -> LossWeights:
-        """Return the weights by the loss's key. The result is empty if there is nothing to average over."""
+        """Return the weights by the loss's key, or an empty dict if there is nothing to average over.
+
+        The first key is "". It holds the weight of every loss that has no key of its own.
+        """
         if self.batch_weight is not None:
             return self._check_weights(self.batch_weight(batch), num_examples)
         num_labels = self._count_labels(batch)
@@ -40,7 +43,7 @@ class BatchWeigher:
         return {"": float(num_labels)} if num_labels else {}
 
     def _check_weights(self, result: ModelOutput, num_examples: int) -> LossWeights:
-        """Turn the `result` of `batch_weight` into loss weights. A loss that it does not name goes by the examples."""
+        """Turn the `result` of `batch_weight` into loss weights. A loss that it does not name counts examples."""
         if result is None and self.is_built_in:
             result = num_examples
         by_key = result if isinstance(result, Mapping) else {"": result}
@@ -58,7 +61,7 @@ class BatchWeigher:
         skips_first_label = self.shift
         if isinstance(batch, tuple | list):
             index = min(len(batch) - 1, self.last_label_index)
-            if index > 0:
+            if index > 0:  # The first item is always an input.
                 labels = batch[int(index)]
         elif isinstance(batch, Mapping):
             labels = batch.get("shift_labels", batch.get("labels"))

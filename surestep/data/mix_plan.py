@@ -68,16 +68,18 @@ def fill_slots(mix: Mix, seed: int, start: int, size: int, *, shuffle: bool) -> 
 
 
 def _draw_from_set(set_index: int, set_size: int, start: int, count: int, seed: int | None) -> np.ndarray:
-    """Return `count` indices into one set, from item `start` on of its endless row of passes.
+    """Return `count` indices into one set, beginning at position `start` of its passes laid end to end.
 
-    Each pass is a permutation of the set. Without a seed, each is in order.
+    Each pass is a permutation of the set. If `seed` is None, the passes are not shuffled.
     """
     if seed is None or not count:
         return np.arange(start, start + count) % set_size
     passes_per_block = max(1, BLOCK_SIZE // set_size)  # These share a generator, which is slow to create.
     block_size = passes_per_block * set_size
     passes = []
-    for block in range(start // block_size, (start + count - 1) // block_size + 1):
+    first_block = start // block_size
+    last_block = (start + count - 1) // block_size
+    for block in range(first_block, last_block + 1):
         generator = np.random.RandomState([seed, seeding.MIX, set_index, block])
         passes += [generator.permutation(set_size) for _ in range(passes_per_block)]
     return np.concatenate(passes)[start % block_size :][:count]
@@ -105,6 +107,8 @@ class MixedPlan(ShuffledPlan):
         self, order: np.ndarray, lengths: np.ndarray, epoch: int, generator: np.random.RandomState
     ) -> None:
         """Sort each set's examples by length within each bucket, and then shuffle each bucket's steps, in place.
+
+        A bucket is a run of BUCKET_STEPS steps.
 
         An example moves only among its set's slots, so every step keeps its shares. It also stays within its pass, or
         the sorting would bring the copies of an example from several passes into one step.
@@ -184,7 +188,7 @@ class MixedStream(IterableDataset[Example]):
     def _read_set(self, set_index: int, progress: SetProgress) -> Steps:
         """Return the rest of one set as endless steps of one example each."""
         num_examples, position = progress
-        set_seed = self.seed + ((set_index + 1) << 32)
+        set_seed = self.seed + ((set_index + 1) << 32)  # Each set's seed differs from the others' and from the run's.
         sizes = BatchSizes(global_batch=1, batch_size=1, seed=set_seed, drop_last=False, rank=0, dp_size=1)
         plan = StreamPlan(self._streams[set_index], None, sizes, total_steps=sys.maxsize)
         return plan.steps(count(num_examples + 1), position)

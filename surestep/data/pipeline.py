@@ -1,4 +1,7 @@
-"""The run's data pipeline: it chooses the plan that suits the training set, and hands loaded steps to the loop."""
+"""The run's data pipeline: it chooses the plan that suits the training set, and hands loaded steps to the loop.
+
+A plan decides which examples each step holds (plan.py), and a `BatchLoader` then fetches and collates them (loader.py).
+"""
 
 import math
 from collections.abc import Callable
@@ -55,26 +58,26 @@ class DataPipeline:
         data: TrainingSet,
         sizes: BatchSizes,
         batch_loader: BatchLoader,
-        place: BatchToDevice,
+        batch_to_device: BatchToDevice,
         gather: Gather,
     ) -> None:
         self.config = config
         self.data = data
         self.sizes = sizes
         self.batch_loader = batch_loader
-        self.to_device = place
+        self.to_device = batch_to_device
         self.gather = gather
         self.skipped_steps = SkippedSteps(config.skip_steps)
         self._next_step_callbacks: list[Callable[[Step], None]] = []
 
         self.size = min(data.size, config.max_examples or data.size)  # The examples in use, or 0 for a stream.
         self.plan = None if data.dataset is None else self._choose_plan()
-        self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0
+        self.steps_per_epoch = self.plan.steps_per_epoch if self.plan else 0  # It is 0 for a stream too.
         self.total_steps = self.count_steps(config.max_steps, config.num_epoch)
 
-        # Evaluations keep this between their passes. They know each dataset by its id().
-        self.compared_eval_sets: set[int] = set()  # Those that the ranks have compared with each other.
-        self.eval_stream_digests: dict[int, Digest] = {}  # The digest of each validation stream's first batch.
+        # What one evaluation must remember for the next is kept here. Each dataset is known by its id().
+        self.compared_eval_sets: set[int] = set()  # The sets that the ranks have compared with each other.
+        self.eval_stream_digests: dict[int, Digest] = {}  # The hashes of each validation stream's first batch.
         self.warn_once = WarnOnce(log)
 
     def _choose_plan(self) -> Plan:
@@ -117,6 +120,7 @@ class DataPipeline:
 
     def count_steps(self, max_steps: int | None, num_epoch: float) -> int:
         """Return the length in steps of a run over this data with these two options."""
+        # The rounding keeps a float error, as in 0.14 * 50, from adding a step.
         return max_steps or math.ceil(round(num_epoch * self.steps_per_epoch, 6))
 
     def identity(self) -> dict[str, object]:

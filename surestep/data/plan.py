@@ -71,7 +71,7 @@ class MicroBatch:
     # The loader sets these.
     batch: Batch = None  # What the collate function has returned.
     weights: LossWeights = field(default_factory=dict)  # It is empty if the batch has nothing to compute a loss on.
-    probe_batches: Sequence[Sequence[ProbeBatch]] = ()  # With these, the first evaluation checks the loss.
+    probe_batches: Sequence[Sequence[ProbeBatch]] = ()  # Whole and halved batches for the normalization check.
     examples: Sequence[Example] = ()  # Copies of the examples before collating, in a step that `explain` inspects.
 
 
@@ -80,12 +80,12 @@ class Step:
     """One optimizer step. The micro-batches are this rank's, and all counts are totals over the ranks."""
 
     number: int  # The first step is number 1.
-    epoch: float  # How many epochs are done once this step is.
+    epoch: float  # The number of epochs that are done after this step, such as 1.5.
     starts_epoch: bool
     ends_epoch: bool
     examples: int
     micro_batches: list[MicroBatch]
-    tokens: int = 0  # This and the next count are 0 if the examples' lengths are unknown.
+    tokens: int = 0  # `tokens` and `padded_tokens` are 0 if the examples' lengths are unknown.
     padded_tokens: int = 0
     stream_position: StreamPosition | None = None  # For a stream, where a resume after this step starts reading.
     total_weights: LossWeights = field(default_factory=dict)  # The sum of the micro-batches' weights. The loop sets it.
@@ -211,7 +211,8 @@ class BatchSizes:
     drop_last: bool  # Whether an epoch's last step is dropped if it is not full.
     rank: int  # This process's data-parallel rank.
     dp_size: int  # The number of data-parallel ranks.
-    round_robin: bool = False  # Never balance the ranks' work. `bitwise` needs the micro-batches to run in their order.
+    # Whether the ranks take the micro-batches in turn, as `bitwise` needs, even if their tokens could be balanced.
+    round_robin: bool = False
     budget: TokenBudget | None = None  # It replaces `batch_size` wherever the examples' lengths are known.
 
     @property
@@ -237,8 +238,9 @@ class BatchSizes:
         own_batches = self.assign_to_rank(all_batches, self.rank)
 
         if len(own_batches) * self.dp_size < len(all_batches):
-            # Another rank has more micro-batches, so this one will run a dummy batch. The loop can repeat a real
-            # one for that, but a smaller one saves time. The step's smallest is safe: the model has to accept it.
+            # Another rank has more micro-batches, so this rank will run a dummy batch. By default the loop repeats a
+            # real micro-batch for that. If the step has a smaller one, that is used instead, to save time. It is not
+            # cut down further, because the model is known to accept only the step's own micro-batches.
             smallest = min(all_batches, key=_estimate_cost)
             repeated = own_batches[-1] if own_batches else all_batches[0]
             if _estimate_cost(smallest) < _estimate_cost(repeated):
@@ -283,7 +285,7 @@ def balance_across_ranks(micro_batches: list[MicroBatch], dp_rank: int, dp_size:
     """Return the micro-batches of the rank `dp_rank`, chosen so that all ranks get about equally many tokens.
 
     From the largest to the smallest, each micro-batch goes to the rank that has the fewest tokens so far. No rank
-    gets more micro-batches than it would in turn, since every rank has to run as many forward passes as the busiest.
+    gets more micro-batches than round-robin would give it, since every rank runs as many forward passes as the busiest.
     """
     max_per_rank = math.ceil(len(micro_batches) / dp_size)
     ranks_with_room = [(0, rank, 0) for rank in range(dp_size)]  # A heap of (tokens, rank, micro-batches).

@@ -1,8 +1,10 @@
 """Plan steps under `stream_sharding: own`, for a stream that gives each rank and each loader worker its own part.
 
 A rank's examples for one step are called its "share". Each share is read, collated and weighed by one loader worker,
-and a rank's workers take turns. A rank whose part of the stream has ended runs dummy batches until all parts have. So
-the steps depend on the numbers of ranks and workers, unlike those of any other plan.
+and a rank's workers take turns. So the steps depend on the numbers of ranks and workers, unlike those of other plans.
+
+A "pass" is one reading of the stream, and counts as an epoch. A rank whose part of a pass has ended runs dummy batches,
+only to join the collectives, until all parts have. stream_position.py explains the keys of the positions used here.
 """
 
 from collections.abc import Generator, Iterable, Iterator
@@ -37,7 +39,7 @@ class _Share:
     worker: int
     worker_position: WorkerPosition  # Where the worker stands after this share.
     is_repeated: bool  # It is False if a resume has found that the pass begins differently than it did.
-    first_digest: Digest  # Only the run's very first share has one.
+    first_digest: Digest  # Hashes of its examples, for a resume to compare. Only the run's very first share has them.
     signature: str  # A hash of the worker's first examples, by which copies of a stream are found. It may be empty.
 
     def pin_memory(self) -> "_Share":
@@ -58,7 +60,7 @@ class _RankReport(NamedTuple):
 
 
 class ShardedPlan(StreamPlan):
-    """The plan for a stream that shards itself. Its steps come loaded, and drawing one is a collective."""
+    """The plan for a stream that shards itself. Its steps come loaded, and all ranks must take each step together."""
 
     def __init__(
         self,
@@ -95,14 +97,17 @@ class ShardedPlan(StreamPlan):
         *,
         with_markers: bool = False,
     ) -> Steps:
-        """Yield the loaded steps that follow `position`, and give them these `numbers`. No step can be passed over."""
+        """Yield the loaded steps that follow `position`, and give them these `numbers`.
+
+        The first number must be the one right after `position`, because this plan cannot read past earlier steps.
+        """
         numbers = iter(numbers)
         number = next(numbers, None)
         if number is None:
             return
         position = position or start_of_pass(0, 0)
         rank_position = self._find_rank_position(position, steps_done=number - 1)
-        if rank_position and rank_position.get("has_ended"):
+        if rank_position and rank_position.get("has_ended"):  # The checkpoint's step has ended the previous pass.
             is_repeated = self._reopen_ended_pass(position["epoch"] - 1, rank_position, batch_loader)
             if not is_repeated and not with_markers:  # An epoch hook may have changed the stream on purpose.
                 log.warning(NOT_REPEATED_WARNING)
@@ -130,7 +135,7 @@ class ShardedPlan(StreamPlan):
     def gather_positions(self, position: StreamPosition | None) -> StreamPosition | None:
         """Return a step's `position` as a checkpoint stores it, with the positions of all ranks. Collective.
 
-        A plain StreamPlan that resumes from it begins the pass again.
+        If the run is resumed without `stream_sharding: own`, it begins the pass again.
         """
         if not position or "mine" not in position:
             return position
@@ -144,7 +149,7 @@ class ShardedPlan(StreamPlan):
 
     def _find_rank_position(self, position: StreamPosition, steps_done: int) -> RankPosition | None:
         """Return this rank's part of `position`, or None if a new pass is to begin."""
-        if "ranks" in position:
+        if "ranks" in position:  # It comes from a checkpoint that this kind of plan has written.
             ranks = position["ranks"]
             if position.get("workers") == self._num_workers and len(ranks) == self.sizes.dp_size:
                 return ranks[self.sizes.rank]
@@ -166,7 +171,7 @@ class ShardedPlan(StreamPlan):
         signatures: dict[tuple[int, int], str] = {}
         warn_once_per_pass = WarnOnce(log)
         with closing(load_sharded(dataset, self._num_workers, self._device)) as loaded:
-            shares = filter(None, loaded)
+            shares = filter(None, loaded)  # A worker yields None to pass its turn on.
             next_share = next(shares, None)
             while True:
                 share = next_share
@@ -200,7 +205,7 @@ class ShardedPlan(StreamPlan):
                 step.padded_tokens = sum(report.padded_tokens for report in reports)
                 has_ended = not any(report.has_more for report in reports)
                 step.ends_epoch = has_ended
-                step.epoch = float(epoch + has_ended)
+                step.epoch = float(epoch + 1 if has_ended else epoch)
                 yield step, {**position, "has_ended": has_ended}
                 if has_ended:
                     return
@@ -216,8 +221,8 @@ class ShardedPlan(StreamPlan):
     def _warn_of_copies(self, reports: list[_RankReport], signatures: dict[tuple[int, int], str]) -> None:
         """Warn if all ranks, or all workers, begin with the same examples, which means that the stream is not sharded.
 
-        `signatures` collects what is known of them, by rank and worker. It is not enough that two of them agree: a
-        stream that draws its shards at random gives two readers the same one now and then.
+        `signatures` collects the hash of each reader's first examples, by rank and worker. It is not enough that two
+        readers agree: a stream that draws its shards at random gives two of them the same shard now and then.
         """
         latest = {(rank, report.worker): report.signature for rank, report in enumerate(reports) if report.signature}
         if latest.keys() <= signatures.keys():
@@ -255,7 +260,7 @@ class _ShareDataset(IterableDataset[_Share | None]):
     batch_loader: BatchLoader
     epoch: int
     worker_positions: dict[int, WorkerPosition]
-    last_worker: int  # The worker that had the last turn.
+    last_worker: int  # The worker that had the last turn, or -1 at the start of a pass.
     only_reopens: bool = False  # If set, each worker yields one empty share, which says whether the pass is repeated.
 
     def __iter__(self) -> Iterator[_Share | None]:
@@ -311,7 +316,7 @@ class _ShareDataset(IterableDataset[_Share | None]):
         if state is None:
             reader.read_ahead()
 
-        seed_offset = (1 + sizes.rank + worker * sizes.dp_size) << 32  # From here on, each has seeds of its own.
+        seed_offset = (1 + sizes.rank + worker * sizes.dp_size) << 32  # From here on, each reader has its own seeds.
         min_examples = self.plan.share_size if sizes.drop_last else 1
         first_number = 1 if state is None else position["state at"] + 1
         for number in count(first_number):
@@ -330,6 +335,6 @@ class _ShareDataset(IterableDataset[_Share | None]):
         step = sizes.for_one_rank().make_step(
             unique_number, epoch=0.0, starts_epoch=False, ends_epoch=False, items=examples, lengths=lengths
         )
-        for micro in step.micro_batches:
+        for micro in step.micro_batches:  # The index seeds random draws, so it must differ between the ranks.
             micro.index = micro.index * sizes.dp_size + sizes.rank
         return self.batch_loader.__getitems__(step)

@@ -1,4 +1,4 @@
-"""The option `skip_steps`.
+"""The option `skip_steps`, which names training steps to leave out, such as one whose batch caused a loss spike.
 
 A skipped step keeps its number and its examples, so that no other step changes. It is neither loaded nor run.
 """

@@ -60,8 +60,9 @@ class StreamPlan:
         self.length_fn = length_fn
         self.sizes = sizes
         self.total_steps = total_steps
-        self.passes_begun = 0  # By this process.
-        # The digest of the first step's examples. It is taken in passing, since not every stream can be read twice.
+        self.passes_begun = 0  # The number of passes that this process has begun.
+        # The hashes of the first step's examples, by which a resume recognizes the stream. They are taken while that
+        # step is read for training, since not every stream can be read twice.
         self.first_examples: Digest = {}
 
     def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
@@ -78,7 +79,8 @@ class StreamPlan:
     ) -> Steps:
         """Read the stream from `position` on, and yield the steps with these consecutive `numbers`.
 
-        Nothing is read beyond the step `total_steps`. `with_markers` puts a marker before each pass.
+        Nothing is read beyond the step `total_steps`. `with_markers` puts a marker before each pass, at which the loop
+        runs the epoch hooks (see epochs.py). stream_position.py explains the keys of `position`.
         """
         numbers = iter(numbers)
         wanted = next(numbers, None)
@@ -86,7 +88,7 @@ class StreamPlan:
             return
         position = position or start_of_pass(0, 0)
         number = position["drawn"]  # The last step that was read.
-        last_pass = position.get("began")
+        last_pass = position.get("began")  # (epoch, steps before it, hash of its first examples), or None.
         if last_pass and last_pass[0] < position["epoch"]:
             # The checkpoint is at the end of a pass. Begin that pass again, to see that the stream repeats itself. If
             # there are epoch hooks, one of them may have changed the stream on purpose.
@@ -122,15 +124,16 @@ class StreamPlan:
                 if number == wanted:  # An earlier step is read only to get past it.
                     step = self.sizes.make_step(
                         number,
-                        epoch=float(epoch + ends_epoch),
+                        epoch=float(epoch + 1 if ends_epoch else epoch),
                         starts_epoch=starts_epoch,
                         ends_epoch=ends_epoch,
                         items=draw.examples,
                         lengths=self.measure(draw.examples),
                     )
-                    step.stream_position = (
-                        position if position["state"] is not None else {**position, "began": last_pass}
-                    )
+                    if position["state"] is None:  # A resume will read the pass again, and compare how it begins.
+                        step.stream_position = {**position, "began": last_pass}
+                    else:
+                        step.stream_position = position
                     yield step
                     wanted = next(numbers, None)
                     if wanted is None:
@@ -170,7 +173,7 @@ class StreamPlan:
 
         if examples and not self.sizes.drop_last:
             yield _Draw(examples, None)
-        elif number == steps_before + 1 and state is None:
+        elif number == steps_before + 1 and state is None:  # The whole pass has not filled one step.
             raise pass_too_short_error(epoch, f"{len(examples)} examples, fewer than one step of {step_size}")
 
     def _reread_pass(self, start: PassStart, observer: DrawObserver | None, *, warn: bool) -> Iterator[_Draw]:
@@ -202,13 +205,13 @@ class StreamReader:
         self._examples = iter(stream)
         stages = _get_hf_stages(stream)
         has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        # The stages are private to `datasets`. If a release keeps them elsewhere, its state cannot be judged.
+        # The stages are private to `datasets`. If a release keeps them elsewhere, the state is not trusted.
         has_unknown_stages = type(stream).__module__.startswith("datasets.") and not stages
         # The state of a `datasets` stream leaves out its shuffle buffer, which may also be in an interleaved stream.
         may_shuffle = any("Shuffled" in type(stage).__name__ or hasattr(stage, "ex_iterables") for stage in stages)
         self._is_state_usable = has_state and not has_unknown_stages and not may_shuffle
-        # On loading its state, such a stream maps the batch again that it was in the middle of. If that map is
-        # random, it then draws other numbers, so `take` watches for random draws.
+        # A stream with a batched map applies it again, after loading its state, to the batch that it was in the middle
+        # of. A random map would then draw other numbers, so `take` watches for random draws.
         self._has_batched_map = any(getattr(stage, "batched", False) for stage in stages)
 
     def take(self, count: int) -> list[Example]:
@@ -268,10 +271,13 @@ AnyDraw = TypeVar("AnyDraw", bound=_HasExamples)
 def reopen_pass(
     stream: Dataset, draws: Iterator[AnyDraw], missed_passes: int, first_hash: str
 ) -> tuple[Iterator[AnyDraw], bool]:
-    """Start `draws`, which read a pass from its beginning. Return them, and whether the first has `first_hash` again.
+    """Start `draws`, which yields each step's examples from the beginning of a pass, and check how the pass begins.
+
+    Return an iterator over all the draws, and whether the first one's examples hash to `first_hash`, as they did before
+    the checkpoint.
 
     A stream without `set_epoch` may count its passes itself, as webdataset's detshuffle does. So the `missed_passes`
-    that this process has not read are begun first. An iterator is spared, since that would use up its examples.
+    that this process has not read are begun first. That is not done to an iterator, which would lose examples.
     """
     if not hasattr(stream, "set_epoch") and not hasattr(stream, "__next__"):
         for _ in range(missed_passes):

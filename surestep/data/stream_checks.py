@@ -1,7 +1,8 @@
 """Notice a training stream that gives each rank other examples.
 
 By default, every rank reads all of a stream and keeps its own part of each step. A stream that also shards itself by
-rank would then silently lose most of its data. So the ranks compare the examples of their first step.
+rank would then silently lose most of its data. So the ranks compare digests of their first step's examples, which have
+one hash for each field.
 """
 
 from contextlib import suppress
@@ -29,7 +30,7 @@ class RankAgreementCheck:
     """Observes a stream's steps as they are read, and checks that all ranks have read the same first examples.
 
     If they have not, a new run is refused when the stream is evidently sharded. A stream that is merely random may be
-    sound, and gets a warning. So does any stream in a resumed run.
+    sound, and gets only a warning. A resumed run also gets only a warning, as long as the ranks' steps are equally big.
     """
 
     def __init__(self, plan: StreamPlan, gather: Gather, *, is_new_run: bool) -> None:
@@ -58,7 +59,8 @@ class RankAgreementCheck:
             return
         is_sharded = False
         if self._is_new_run:
-            # The stream is sharded, and not just random, if the ranks differ in what each can read a second time.
+            # Each rank reads the step again, and keeps the fields that come out the same. If even those differ between
+            # the ranks, the stream is sharded, and not just random.
             repeatable = self._gather(self._find_repeatable_part(digest))
             is_sharded = all(repeatable) and not are_all_equal(repeatable)
         if is_sharded or self._counts_differ(examples):

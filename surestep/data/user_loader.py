@@ -2,7 +2,7 @@
 
 surestep never iterates over the user's DataLoader. It takes the dataset, the collator, the sampler and the settings out
 of it, and runs them in its own loader. The sampler then decides the order of the examples, while surestep still seeds
-the random draws, distributes the micro-batches among the ranks, and weighs them.
+the random draws, distributes the micro-batches among the ranks, and weights each loss by what it averages over.
 """
 
 from collections.abc import Callable, Iterable
@@ -69,6 +69,7 @@ def unpack_train_loader(
             "surestep uses your loader's dataset, collator and settings, and orders it by `seed`. Every promise holds."
         )
     elif sampler is None and (shuffle or type(loader_sampler) is not SequentialSampler):
+        # The loader's own order is kept. With `shuffle: false`, a sequential sampler is what surestep does anyway.
         sampler = loader_sampler
 
     if _has_custom_batch_sampler(loader):
@@ -160,7 +161,8 @@ class SampledPlan(ShuffledPlan):
     def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
         for step in super().steps(numbers):
             if self.yields_batches:
-                first_batch = (step.number - 1) % self.steps_per_epoch * self.sizes.global_batch
+                step_in_epoch = (step.number - 1) % self.steps_per_epoch
+                first_batch = step_in_epoch * self.sizes.global_batch
                 num_batches = step.examples
                 step.examples = sum(map(len, self.samples[first_batch : first_batch + num_batches]))
                 for micro in step.micro_batches:
