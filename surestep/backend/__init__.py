@@ -4,7 +4,7 @@ A Trainer uses it in this order:
 
 1. `launcher_config.reconcile` merges the options with the launcher's settings and a DeepSpeed file.
 2. `join_ranks` starts the process group, and returns the `Ranks`.
-3. `model.make_user_model` checks the model, and `adjust_precision` the dtypes of its weights.
+3. `model.make_user_model` checks the model, and `adjust_precision` checks or converts its weights' dtypes.
 4. `build_backend` shards or wraps the model, and returns the `Backend` that the training loop calls.
 
 Start reading at base.py, which says what a back end must do, and then ddp.py, which is the simplest one.

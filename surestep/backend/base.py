@@ -21,6 +21,8 @@ These terms are used throughout the package:
 - A *dummy batch* is run at weight 0 by a rank that has fewer micro-batches than another, so that it joins every
   collective.
 - A *layout* is the parallel setup: the back end, the number of ranks, the precision and the optimizers' groups.
+- *Master weights* are what an optimizer steps in place of the model's parameters: fp32 copies of 16-bit weights, or
+  FSDP's shards as plain tensors.
 - A *collective* method must be called by all ranks in the same order, because it communicates on some back end.
 """
 
@@ -122,7 +124,7 @@ class Backend(ABC):
     # Setting up. `__init__` calls these three, in this order.
 
     def shard_model(self, model: UserModel) -> ParameterReplacements:
-        """Place or shard the weights before the optimizers are built. Return any parameters' replacements."""
+        """Place or shard the weights before the optimizers are built. Map each replaced parameter to its new one."""
         return {}
 
     def before_prepare(self) -> None:  # noqa: B027
@@ -156,7 +158,7 @@ class Backend(ABC):
 
     @contextmanager
     def preserving_loss_scale(self) -> Iterator[None]:
-        """Restore fp16's loss scaler afterwards, so that it does not count the steps of a probe."""
+        """Restore fp16's loss scaler afterwards, so that it does not count steps whose updates are dropped."""
         state = self.scaler.state_dict() if self.scaler else None
         try:
             yield
@@ -188,8 +190,8 @@ class Backend(ABC):
     def end_pass(self, updater: Updater, step: int) -> None:  # noqa: B027
         """Finish the pass after its last micro-batch. `step` is the step's number, from 1. Collective.
 
-        From here on, a user's own `train_step` may read and change the gradients. It is not called if that step leaves
-        its loop over the micro-batches early.
+        From here on, a user's own `train_step` may read and change the gradients. This method is not called if such a
+        `train_step` leaves its loop over the micro-batches early.
         """
 
     @abstractmethod
@@ -324,7 +326,7 @@ class Backend(ABC):
 
     @abstractmethod
     def weights_for_checkpoint(self) -> StateDict:
-        """Return the content of the checkpoint's weights file: all that no rank's own file holds. Collective."""
+        """Return the content of the checkpoint's weights file: the tensors that no per-rank file holds. Collective."""
 
     def large_files(self) -> dict[str, object] | None:
         """Return the content of this rank's files of weights and optimizer state, by file name. Collective.

@@ -39,13 +39,14 @@ log = WrappedLogger(__name__)
 Key = TypeVar("Key")
 
 _ALIGNMENT_BYTES = 64
-_WATCHED_PASSES = 2  # For this many passes after a launch, check whether the forward pass changes any weight.
+_WATCHED_PASSES = 2  # In a Trainer's first so many passes, check whether calling the model changes any weight.
 
 
 class BitwiseBackend(DDPBackend):
     """Like DDP, but it takes each micro-batch's gradient from autograd, and sums them itself.
 
-    So `.grad` holds no sum during a pass. It is set when the pass ends.
+    So `.grad` holds no sum during a pass, which is one optimizer's run through a step's micro-batches. It is set when
+    the pass ends.
     """
 
     drops_dummy_gradients = True
@@ -96,7 +97,7 @@ class BitwiseBackend(DDPBackend):
     def training(self) -> Iterator[None]:
         self._reducer.abandon_pass()
         stats_hooks = self._running_stats.hooks_installed() if self._running_stats else nullcontext()
-        # This skips DDPBackend's sparse embedding, which accumulates a gradient over several micro-batches.
+        # DDPBackend.training is bypassed, because its sparse embedding would add up several micro-batches' gradients.
         with Backend.training(self), stats_hooks:
             yield
 
@@ -132,7 +133,7 @@ class BitwiseBackend(DDPBackend):
 
     def end_pass(self, updater: Updater, step: int) -> None:
         if not self._reducer.is_between_passes:
-            self.trainable.apply_changes(step - 1)
+            self.trainable.apply_changes(steps_done=step - 1)
             self._finish_pass(updater)
 
     def finish_gradients(self, updater: Updater) -> None:
@@ -177,7 +178,10 @@ class BitwiseBackend(DDPBackend):
             )
 
     def _block_checksum(self) -> float:
-        """Return a checksum of the FSDP blocks that this rank has called in the pass. All ranks must call the same."""
+        """Return a checksum of the FSDP blocks that this rank has called in the pass, for the ranks to compare.
+
+        Without FSDP there are no blocks, so it is 0.
+        """
         return 0.0
 
     def _set_gradients(self, bucket: Bucket, total: torch.Tensor, used: set[torch.Tensor]) -> None:

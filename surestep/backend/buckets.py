@@ -62,7 +62,7 @@ class Bucket(ABC):
 
     @abstractmethod
     def views(self, row: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Return each parameter's view of `row`. This is for one process, whose one row is the whole bucket."""
+        """Return each parameter's view of `row`, which must hold the whole bucket, as the row of one process does."""
 
     @abstractmethod
     def pack(self, gradients: Sequence[torch.Tensor | None]) -> torch.Tensor:

@@ -47,7 +47,7 @@ def gather_rows(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Concatenate `rows` from all ranks along the first dimension, with gradients. Every rank must call it.
 
     Args:
-        rows: This rank's tensor. Its first size may differ between the ranks, and the others may not.
+        rows: This rank's tensor. Its number of rows may differ between the ranks, but its other sizes may not.
 
     Returns:
         All ranks' rows, and the index among them at which this rank's rows start. On one process, and outside a step

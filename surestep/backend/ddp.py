@@ -47,7 +47,7 @@ class DDPBackend(Backend):
 
     def _set_up_reduction(self) -> None:
         """Create the object that reduces the gradients, and set `eval_model`."""
-        # The launcher's --dynamo_backend compiles DDP.
+        # Under the launcher's --dynamo_backend, there is a torch.compile wrapper around DDP.
         uncompiled = getattr(self.wrapped_model, "_orig_mod", self.wrapped_model)
         ddp = uncompiled if isinstance(uncompiled, DistributedDataParallel) else None
         self.eval_model = ddp.module if ddp else self.wrapped_model
@@ -129,7 +129,8 @@ class DDPBackend(Backend):
         # A fused kernel skips a bad update by itself, so on a GPU the host need not wait to read the norm.
         stays_on_device = self.ranks.device_is_async and updater.fused and accepts is None
         host_norm = None if stays_on_device else norm.item()
-        if max_norm and (host_norm is None or max_norm < host_norm + CLIP_EPSILON < math.inf):
+        # A norm that the host has read shows when clipping can be skipped: if it is small enough, or not finite.
+        if max_norm and (host_norm is None or (math.isfinite(host_norm) and host_norm + CLIP_EPSILON > max_norm)):
             clip_gradients(gradients, max_norm, norm)
         if accepts is None or host_norm is None or accepts(host_norm):
             self._step_optimizer(updater, norm, host_norm, all_have_gradients=len(gradients) == len(parameters))
@@ -188,7 +189,10 @@ class DDPBackend(Backend):
         return {name: self._master_or_own(value) for name, value in state.items()}
 
     def _master_or_own(self, value: object) -> object:
-        """Return what to save for an unsharded entry of the state dict. A module's extra state may be any object."""
+        """Return what to save for an unsharded entry of the state dict: its master weights if it has any, else itself.
+
+        The entry need not be a tensor, since a module's extra state may be any object.
+        """
         return self.master_weights.get(value, value).detach() if isinstance(value, torch.Tensor) else value
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
@@ -231,7 +235,7 @@ class DDPBackend(Backend):
         self._create_master_weights()
 
     def can_load(self, layout: ParallelLayout) -> bool:
-        return {**layout, "world": self.ranks.dp_size} == self.layout()
+        return {**layout, "world": self.ranks.dp_size} == self.layout()  # Only the number of ranks may differ.
 
     def load_state(self, folder: Path) -> None:
         # With mmap, the ranks of a machine share one copy of the optimizer's file on its way to their devices.

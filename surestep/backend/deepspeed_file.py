@@ -137,5 +137,6 @@ def _is_misspelling(key: str, known_key: str) -> bool:
     """Return whether `key` is surely meant as `known_key`. The test is strict, since DeepSpeed has many other keys."""
     if key.strip().lower() == known_key:
         return True
+    # A short key, such as "fp16", is too easily confused with another real one.
     is_similar = len(known_key) > 8 and abs(len(key) - len(known_key)) < 2 and key[:4] == known_key[:4]
     return is_similar and bool(did_you_mean(key, [known_key]))

@@ -2,7 +2,10 @@
 
 fsdp_model.py shards the model and gathers its weights. The gradients are summed as in bitwise.py, whose back end this
 one extends, whether or not `bitwise` is on. The optimizers never see a DTensor: they step each shard as a plain tensor,
-by way of `MasterWeights`. Scalar parameters and those of a loss module are replicated, and are treated as under DDP.
+called its master (`MasterWeights`). Scalar parameters and those of a loss module are replicated, as under DDP.
+
+FSDP gathers the weights of one *unit* at a time. A unit is a *block*, such as a layer, or the *root*, which holds all
+other weights. A *pass* is one optimizer's run through a step's micro-batches.
 
 base.py documents the methods. Importing torch's FSDP is slow, so only `build_backend` imports this file.
 """
@@ -69,9 +72,9 @@ class FSDPBackend(BitwiseBackend):
         self._reshard_after_forward = options.reshard_after_forward
         self._shard_device = torch.device("cpu") if options.config.fsdp_offload else ranks.device
         self._guard = DTensorGuard(ranks, options.config.bitwise)
-        self._guard_was_enabled = False  # Before the pass that is running, which disables it.
+        self._guard_was_enabled = False  # A pass disables the guard, and restores this state when it ends.
         self._evaluation_depth = 0
-        self._parameters_with_gradients: list[nn.Parameter] = []  # In the update that is being made.
+        self._parameters_with_gradients: list[nn.Parameter] = []  # `update` sets this for `_gradient_norm`.
         super().__init__(ranks, options.config, model, build_trainable)
         self._sharded.keeps_root_gathered = self._is_in_pass_or_evaluation
 
@@ -96,7 +99,7 @@ class FSDPBackend(BitwiseBackend):
             self._shard_initial_state(updater.optimizer)
 
     def _shard_initial_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Cut the state that some optimizers create before their first step, as Adagrad does, down to this rank's."""
+        """Keep only this rank's shard of any state that the optimizer has before its first step, as Adagrad does."""
         for parameter, state in optimizer.state.items():
             for key, value in state.items():
                 if is_fsdp_shard(parameter) and torch.is_tensor(value) and value.shape == parameter.shape:
@@ -104,7 +107,7 @@ class FSDPBackend(BitwiseBackend):
 
     def prepare(self, model: nn.Module) -> Prepared:
         accelerator = self.ranks.accelerator
-        # `partial` keeps nn.Module from registering the model as a child once more.
+        # A `partial` is not a module, so nn.Module does not register the model as a child a second time.
         self._sharded.call_model = partial(self._prepare_without_ddp(model))
         # The Accelerator is not told of the optimizers, because it would save rank 0's state for all ranks.
         optimizers = [
@@ -217,12 +220,13 @@ class FSDPBackend(BitwiseBackend):
     def _unscale(self, scaler: torch.amp.GradScaler, updater: Updater) -> None:
         """Unscale this rank's shards, such that all ranks' scalers see an overflow if any one has it.
 
-        For the call, the optimizer holds the shards as plain tensors, and one more whose gradient is 0, or NaN if any
-        rank has a gradient that is not finite.
+        During the call, the optimizer holds the shards as plain tensors. It also holds one extra tensor, whose gradient
+        is NaN if any rank has a gradient that is not finite, and 0 otherwise.
         """
         gradients = [local_part(parameter.grad) for parameter in updater.parameters if parameter.grad is not None]
         overflow = torch.zeros(1, device=self._shard_device)
         if gradients:
+            # Times 0, a finite sum gives 0, and any other gives NaN.
             overflow.add_(torch.stack([gradient.sum() * 0 for gradient in gradients]).sum())
         dist.all_reduce(overflow, group=self.ranks.dp_group)
         placeholders = []
@@ -377,16 +381,15 @@ class FSDPBackend(BitwiseBackend):
             for name, value in self.live_state_dict(frozen).items():
                 if not is_fsdp_shard(value):
                     state[name] = self._master_or_own(value)
-                elif include_trained or value not in self.master_weights:
+                elif include_trained or value not in self.master_weights:  # Only trained parameters have a master.
                     if value not in gathered:
-                        gathered[value] = self._gather_to_rank0(
-                            value, local_part(self.master_weights.get(value, value))
-                        )
+                        shard = local_part(self.master_weights.get(value, value))
+                        gathered[value] = self._gather_to_rank0(value, shard)
                     state[name] = gathered[value]
         return state
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
-        # This avoids `load_state_dict`, after which FSDP may move its shards away from the masters that share them.
+        # This avoids `load_state_dict`, after which FSDP's shards may no longer share memory with their masters.
         with self.changing_shards():
             for name, tensor in self.live_state_dict().items():
                 if name not in weights:

@@ -1,7 +1,7 @@
 """Choosing FSDP's blocks: the modules whose weights are gathered when they are called, and freed afterwards.
 
 The `fsdp_wrap` option names them. Without it, they are a transformers model's layers, or the items of the outermost
-lists. All other weights belong to the root, which stays gathered for a whole step.
+`nn.ModuleList` or `nn.Sequential`. All other weights belong to the root, which stays gathered for a whole step.
 """
 
 from collections import Counter
@@ -100,8 +100,8 @@ def _find_by_default(model: nn.Module) -> dict[str, nn.Module]:
         return module in list_items
 
     def is_layer(_: str, module: nn.Module) -> bool:
-        # It must be in a list, because `_no_split_modules` also has embeddings and heads, which may be tied, or be
-        # read without a call.
+        # A layer must be in a list, because `_no_split_modules` also has embeddings and heads, which may be tied,
+        # or be read without a call.
         return module in list_items and (module not in inside_transformers or type(module).__name__ in layer_classes)
 
     return dict(_find_outermost(model, is_layer)) or dict(_find_outermost(model, is_list_item))

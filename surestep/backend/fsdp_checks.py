@@ -117,7 +117,8 @@ def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device)
     dtype = optimizer.param_groups[0]["params"][0].dtype
     if dtype in HALF_DTYPE_NAMES and not config.pure_bf16:
         dtype = torch.float32  # It steps the master weights.
-    # These two cannot be run on the probe's tensors, and are known not to work.
+    # The error is how much an update changes when the tensors are cut into shards, or NaN if that cannot be measured.
+    # Muon and SparseAdam cannot be run on the test's tensors, and are known not to work.
     error = math.inf if name in ("Muon", "SparseAdam") else measure_slicing_error(optimizer, dtype, device)
     rounding_tolerance = 0.1 if dtype in HALF_DTYPE_NAMES else 1e-4
     if error > rounding_tolerance:

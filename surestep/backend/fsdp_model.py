@@ -78,7 +78,7 @@ class ShardedModel(nn.Module):
         self.leaves: dict[torch.Tensor, torch.Tensor] = {}
         self.unit_index: dict[torch.Tensor, int] = {}
         self.block_checksum = 0
-        # `partial` keeps nn.Module from registering the model as a child once more.
+        # A `partial` is not a module, so nn.Module does not register the model as a child a second time.
         self.call_model: Callable[..., ModelOutput] = partial(model.__call__)
         self.keeps_root_gathered: Callable[[], bool] = lambda: False
 
@@ -87,7 +87,7 @@ class ShardedModel(nn.Module):
         if user_model.loss_module:
             for module in set(user_model.loss_module.modules()).difference(model.modules()):
                 self._loss_parameters.update(module.parameters(recurse=False))
-        self._hidden_inputs: _Inputs = (), {}
+        self._hidden_inputs: _Inputs = (), {}  # A block's inputs, between `_hide_inputs` and `_before_block`.
         self._called_blocks: dict[int, None] = {}  # The keys are in the order of their first call in this micro-batch.
         self._on_block_done: Callable[[int], None] | None = None  # It is set only during a backward pass.
         self._changed_weights: set[torch.Tensor] | None = None  # It is None unless weights are being watched.
@@ -153,7 +153,7 @@ class ShardedModel(nn.Module):
     def _shard_unit(self, unit: nn.Module, index: int, shard: Callable[[nn.Module], object]) -> FSDPModule:
         """Give the unit's parameters rank 0's values, and call `shard` on it. Return the unit."""
         slots = _find_unsharded_slots(unit)
-        # FSDP refuses a scalar, and a loss module needs its tensors in full. They are taken out while FSDP looks.
+        # FSDP refuses a scalar, and a loss module needs its tensors in full. Both are unregistered during `shard`.
         replicated = {parameter for parameter in slots if parameter.ndim == 0 or parameter in self._loss_parameters}
         for original, its_slots in slots.items():
             values = self._broadcast(original)
@@ -161,7 +161,7 @@ class ShardedModel(nn.Module):
                 original.data = values
             else:
                 self.replacements[original] = nn.Parameter(values, original.requires_grad)
-                original.data = original.data.new_empty(0)
+                original.data = original.data.new_empty(0)  # This frees the unsharded values.
             _register(its_slots, None if original in replicated else self.replacements[original])
         shard(unit)
         for original, its_slots in slots.items():
@@ -255,7 +255,7 @@ class ShardedModel(nn.Module):
         return (), {}
 
     def _before_block(self, index: int, dtype: torch.dtype | None, block: nn.Module, *_: object) -> _Inputs:
-        """Give the block its inputs back, in `dtype` if its weights were gathered in that."""
+        """Give the block its inputs back, cast to `dtype` if its weights were gathered in that dtype."""
         self._start_watcher(index)
         args, kwargs = self._hidden_inputs
         self._hidden_inputs = (), {}

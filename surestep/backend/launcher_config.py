@@ -1,8 +1,9 @@
 """Reconciling the user's options with a DeepSpeed file and with the launcher's settings.
 
-The file's optimizer, schedule, precision, clipping and batch sizes are adopted as ordinary options, so that they mean
-the same under every back end. DeepSpeed gets the rest of the file. Where the user has set one of those options to
-another value, a single error lists all such conflicts.
+The launcher is the program that starts the ranks, such as `accelerate launch`. Its settings, and the file's optimizer,
+schedule, precision, clipping and batch sizes, are *adopted*: they become ordinary options, so that they mean the same
+under every back end. DeepSpeed gets the rest of the file. Where the user has set one of those options to another value,
+a single error lists all such conflicts.
 """
 
 import copy
@@ -53,11 +54,11 @@ class LaunchConfig:
     Attributes:
         config: The merged options.
         source: The name of the DeepSpeed file, or "the launcher" if there is none.
-        deepspeed_config: What is left of that file for DeepSpeed itself. It may still have "auto" values.
-        zero_stage: The ZeRO stage, or 0 if DeepSpeed is not used.
+        file: What is left of that file for DeepSpeed itself. It may still have "auto" values.
+        stage: The ZeRO stage, or 0 if DeepSpeed is not used.
         adopted: The options that the file or the launcher has set, with their values.
-        substitutions: A sentence for each setting in whose place something else runs.
-        adopted_source: The earlier file that adopted options were kept from, if a resume has left that file out.
+        substitutes: For each setting that cannot run as it is, a sentence that says what runs in its place.
+        adopted_source: If a resume leaves out the run's earlier file and keeps its options, that file's name. Else "".
         reshard_after_forward: Whether FSDP frees a block between its forward and its backward pass.
     """
 
@@ -76,7 +77,7 @@ class LaunchConfig:
         return {"source": self.adopted_source or self.source, "options": options}
 
     def with_adopted_options(self, adopted: AdoptedOptions | None) -> "LaunchConfig":
-        """Return these options with those that a checkpoint has `adopted`, if the resume lacks their file.
+        """Add the options that the checkpoint's run had `adopted` from a file, if this resume is not given that file.
 
         An option that is set now wins over an adopted one. Setting an optimizer or a scheduler also drops the adopted
         arguments for it, and setting `warmup_ratio` drops its `warmup_steps`.
@@ -116,7 +117,7 @@ def reconcile(config: Config, cpu: bool) -> LaunchConfig:
 
 
 def _load_deepspeed_config(options: LaunchConfig) -> None:
-    """Set `source`, `deepspeed_config` and `zero_stage`, from the `deepspeed` option or else from the launcher."""
+    """Set `source`, `file` and `stage`, from the `deepspeed` option or else from the launcher."""
     name = options.config.deepspeed
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         launcher_file = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
@@ -333,7 +334,7 @@ def fill_deepspeed_config(
         "gradient_accumulation_steps": accumulation,
         "train_batch_size": batch_size * accumulation * dp_size,
         "zero_force_ds_cpu_optimizer": False,  # Offloading then accepts torch's optimizers, which need no compiler.
-        "steps_per_print": 10**12,
+        "steps_per_print": 10**12,  # This keeps DeepSpeed from ever printing its own progress.
     }
     return _remove_auto_recursively(filled)
 

@@ -26,7 +26,7 @@ class Setting(NamedTuple):
 
 # A DeepSpeed file
 
-# DeepSpeed's own optimizers, for which torch's Adam or AdamW runs.
+# torch's Adam or AdamW runs in place of these optimizers of DeepSpeed.
 _ADAM_LIKE = ("adam", "adamw", "fusedadam", "cpuadam", "lion", "lamb", "onebitadam", "onebitlamb", "zerooneadam")
 _TORCH_ADAM_ARGUMENTS = ("betas", "eps", "amsgrad")
 _ADAM_SWITCHES = ("torch_adam", "adam_w_mode")  # These tell DeepSpeed which Adam to use, and are not arguments.
@@ -136,7 +136,7 @@ def read_launcher_settings(include_precision: bool) -> list[Setting]:
     options = {"gradient_accumulation_steps": "gradient_accumulation_steps", "gradient_clipping": "max_grad_norm"}
     for flag, option in options.items():
         value = os.environ.get(f"ACCELERATE_{flag.upper()}", AUTO)
-        if value not in (AUTO, "1", "none"):
+        if value not in (AUTO, "1", "none"):  # These are what the launcher exports when the user has set nothing.
             settings.append(Setting(f"the launcher's {flag}", option, float(value)))
     return settings
 
@@ -159,8 +159,8 @@ def read_fsdp_settings(substitutions: list[str]) -> FSDPSettings:
     """Return the settings of `accelerate launch --use_fsdp`. There are none without that flag."""
     if not parse_flag_from_env("ACCELERATE_USE_FSDP"):
         return FSDPSettings([], reshard_after_forward=True)
-    # If this were on, transformers would leave the weights empty on all ranks but the first. That includes a teacher's,
-    # which nothing would send to them.
+    # With this variable on, transformers would load weights only on the first rank. FSDP sends the model's weights to
+    # the other ranks, but nothing would send those of a second model, such as a teacher.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     strategy = _get_fsdp_variable("RESHARD_AFTER_FORWARD").lower()
     if strategy in _DEFAULT_STRATEGIES:

@@ -30,10 +30,10 @@ class UserModel:
     Attributes:
         module: The model itself, without any wrapper.
         maybe_compiled: What the forward pass calls: `module`, or the user's `torch.compile` wrapper around it.
-        with_loss: Everything that the run trains and saves: `module`, or a `ModelWithLoss` if the loss adds to it.
+        model_with_loss: All that the run trains and saves: `module`, or a `ModelWithLoss` if the loss adds to it.
         loss_module: The module that `loss_fn` is, or is a method of.
         companions: The frozen models that the run uses, by name.
-        format: How the model is saved: as a plain module, a transformers model or an adapter.
+        model_format: How the model is saved: as a plain module, a transformers model or an adapter.
     """
 
     module: nn.Module

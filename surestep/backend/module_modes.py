@@ -49,7 +49,7 @@ class ModuleModes:
         self._initial_modes = {}
 
     def hold_in_eval(self, layers: Collection[nn.Module]) -> None:
-        """Keep `layers` in eval mode from now on, and put the others that were held back in training mode."""
+        """Keep `layers` in eval mode from now on. Any other layer that was held so far returns to training mode."""
         # A layer that the user has put in eval mode is not held, or it would be switched to training mode later.
         held = [layer for layer in layers if layer.training or layer in self._held_in_eval]
         for layer in (*self._held_in_eval, *held):
@@ -57,7 +57,7 @@ class ModuleModes:
         self._held_in_eval = held
 
     def enforce_eval(self) -> None:
-        """Put the held layers and the companions back in eval mode, in case a hook has called `train()`."""
+        """Put the held layers and the companions, such as a teacher, back in eval mode if a hook has switched them."""
         for module in (*self._held_in_eval, *self._companion_modules):
             if module.training:
                 module.eval()
@@ -84,7 +84,7 @@ class ModuleModes:
 def find_frozen_norm_layers(model: nn.Module, trainable: Collection[nn.Parameter]) -> dict[str, nn.Module]:
     """Return the layers that track running statistics and have no parameter in `trainable`, by name.
 
-    A layer without parameters counts as frozen if the module around it is.
+    A layer without parameters counts as frozen if the module around it is frozen.
     """
     layers = {}
 

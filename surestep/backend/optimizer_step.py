@@ -1,7 +1,7 @@
 """The arithmetic of an update, with little Python around the kernels: the gradient norm, clipping, and Adam's step.
 
-For a small model that Python costs more than the kernels do. So this file calls torch's private `_foreach` and fused
-kernels directly. Each call has a public fallback, for a release of torch that drops the private name.
+For a small model, torch's Python code costs more than its kernels do. So this file calls the private `_foreach` and
+fused kernels directly. Each call has a public fallback, for a release of torch that drops the private name.
 """
 
 import sys
@@ -83,7 +83,8 @@ class _GroupState(NamedTuple):
 class FusedAdamStep:
     """Steps a fused Adam or AdamW by calling its kernel directly. The result is bit-identical to `optimizer.step()`.
 
-    The first step goes through `optimizer.step()`, which creates the state, and so does any step that is unusual.
+    The first step goes through `optimizer.step()`, which creates the state. So does any step that needs more than the
+    plain kernel, for example because the optimizer has hooks or a parameter has no gradient.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -119,7 +120,7 @@ class FusedAdamStep:
                     maximize=group["maximize"],
                     found_inf=found_inf,
                 )
-                if found_inf is not None:  # A skipped step does not count.
+                if found_inf is not None:  # Take the increment back if the kernel has skipped the step.
                     torch._foreach_sub_(steps, [found_inf] * len(steps))
 
     def _is_plain_adam(self) -> bool:

@@ -1,12 +1,12 @@
 """The gradient reduction under `bitwise` and FSDP, which takes each micro-batch's gradient from autograd and sums them.
 
-In a *round*, every rank runs one micro-batch. The ranks then exchange their gradients bucket by bucket, and each adds
-its own part of them to a running sum (see buckets.py).
+A *pass* is one optimizer's run through a step's micro-batches, and consists of *rounds*. In a round, every rank runs
+one micro-batch, or a dummy batch whose gradient is dropped. The ranks then exchange their gradients bucket by bucket,
+and each adds its own part of them to a running sum (see buckets.py).
 
 Under `bitwise`, the exchange is an all-to-all, so each micro-batch's part arrives by itself. The parts are added in
 float64, in the order in which one process would run the micro-batches. Every value is then the same chain of additions
-on any number of ranks, whatever its magnitude, so nothing has to be scaled or rounded to a grid. Under FSDP without
-`bitwise`, the exchange is a plain reduce-scatter.
+on any number of ranks. Under FSDP without `bitwise`, the exchange is a plain reduce-scatter.
 """
 
 from collections import Counter
@@ -64,7 +64,8 @@ class GradientSum:
         }
         # One process needs no packing, and adds each gradient straight to its view of the sum.
         self._views = {bucket: bucket.views(total) for bucket, total in self._sums.items() if ranks.dp_size == 1}
-        self._started: set[Bucket] = set()  # The sums of the other buckets still hold the last pass's values.
+        # The buckets that this pass has added to. The sums of the others still hold the last pass's values.
+        self._started: set[Bucket] = set()
         self._is_dummy = False
         self._transfer: _Transfer | None = None
         self.used: set[torch.Tensor] = set()
@@ -107,7 +108,7 @@ class GradientSum:
             received = torch.empty_like(sent)
             work = dist.all_to_all_single(received, sent, group=group, async_op=True)
         else:
-            received = torch.empty_like(sent[:1])
+            received = torch.empty_like(sent[:1])  # It has one row, which is already the sum over the ranks.
             # torch 2.13 deprecates the name `reduce_scatter_tensor`, and torch 2.11 does not have the new one.
             reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             work = reduce_scatter(received.view(-1), sent.view(-1), group=group, async_op=True)
@@ -164,7 +165,7 @@ class PassResult(NamedTuple):
     """What all ranks know about a pass once it is over."""
 
     used: set[torch.Tensor]  # The parameters that got a gradient on any rank. The others keep None.
-    late_gradients: dict[torch.Tensor, torch.Tensor]  # They are summed over the ranks, in no fixed order.
+    late_gradients: dict[torch.Tensor, torch.Tensor]  # Gradients that missed the ordered sum, added up over the ranks.
     checksums_agree: bool
 
 

@@ -20,9 +20,8 @@ from ..storage.tensors import HALF_DTYPES, is_fsdp_shard, local_part
 
 log = WrappedLogger(__name__)
 
-HALF_DTYPE_NAMES = {
-    dtype: name for name, dtype in HALF_DTYPES.items()
-}  # The 16-bit dtypes, with their names in the options.
+# The 16-bit dtypes, with their names in the options.
+HALF_DTYPE_NAMES = {dtype: name for name, dtype in HALF_DTYPES.items()}
 
 
 class MasterWeights(dict[torch.Tensor, torch.Tensor]):

@@ -1,7 +1,7 @@
 """Starting and stopping this process's `torch.distributed` groups, under whichever launcher started it.
 
 Besides the default group, which carries gradients, a run has a gloo group for small messages between the hosts. NCCL
-finds a network interface by itself, but gloo goes by the machine's name, and needs help where that is not reachable.
+finds a network interface by itself, but gloo goes by the machine's name, which other machines may be unable to reach.
 """
 
 import atexit

@@ -34,10 +34,10 @@ class DDPReducer:
         self._has_final_buckets = False
         # If what trains has changed since the last forward pass began, DDP may have reduced nothing.
         self._changed_since_forward = False
-        # They are looked up now, so that they do not include the table that sparse_embedding.py makes sparse later.
+        # The sparse embeddings are looked up now, to leave out the one that sparse_embedding.py makes sparse later.
         self._sparse_tables = find_sparse_embeddings(trainable.model.model_with_loss)
         if ddp:
-            ddp.broadcast_buffers = False  # `Backend.end_step` does that, and only for the persistent ones.
+            ddp.broadcast_buffers = False  # `Backend.end_step` broadcasts the persistent buffers instead.
         else:
             broadcast_module(trainable.model.module, ranks)
 
@@ -63,7 +63,8 @@ class DDPReducer:
             self._ddp.__setstate__(self._ddp.__getstate__())  # As after unpickling, DDP reads requires_grad again.
             self._known_to_ddp = in_model
             self._has_final_buckets = False
-        if self._ranks.dp_size > 2 and not self._has_final_buckets:  # The sum of two numbers has only one order.
+        # On two ranks the buckets do not matter, because a sum of two numbers is the same in either order.
+        if self._ranks.dp_size > 2 and not self._has_final_buckets:
             self._has_final_buckets = True
             _build_final_buckets(self._ddp)
 
@@ -111,7 +112,8 @@ class ManualReducer:
     def before_dummy_batch(self) -> None:
         """Set the sparse gradients aside, so that the dummy batch adds no rows to them.
 
-        Its rows would be zero, but a sparse optimizer moves every row that a gradient lists.
+        A rank runs a dummy batch at weight 0, only to join the collectives. Its rows would be zero, but a sparse
+        optimizer moves every row that a gradient lists.
         """
         for parameter in self.sparse:
             self._real_sparse_gradients.setdefault(parameter, parameter.grad)
@@ -164,7 +166,7 @@ class ManualReducer:
 
 
 def _build_final_buckets(ddp: DistributedDataParallel) -> None:
-    """Have DDP choose its buckets now, from a pass of zeros that is the same at every launch.
+    """Have DDP choose its buckets now, from a pass of zeros that is the same in a new and a resumed run.
 
     DDP reduces its first gradients in one bucket, and then builds new buckets in the order in which those arrived. A
     value's position in its bucket decides in which order three or more ranks add it up. So without this, the first step

@@ -59,7 +59,8 @@ class OrderedRunningStats:
         self._watched_values: list[torch.Tensor] = []  # The watched buffers' values at the start of the pass.
         self._updates: list[dict[nn.Module, _LayerUpdate]] = []  # One entry for each of this rank's micro-batches.
         self._real_buffers: dict[nn.Module, list[torch.Tensor]] = {}  # They are set aside while their layer runs.
-        self._is_recording = False  # It is False for a dummy batch and for a recomputation, whose updates are dropped.
+        # Updates are dropped for a recomputation, and for a dummy batch, which a rank runs only to join collectives.
+        self._is_recording = False
 
     @contextmanager
     def hooks_installed(self) -> Iterator[None]:
@@ -74,7 +75,7 @@ class OrderedRunningStats:
             yield
 
     def _swap_in_buffers(self, layer: nn.Module, _: object) -> None:
-        if not (self._updates and layer.training):
+        if not (self._updates and layer.training):  # `_updates` is empty outside a step's micro-batches.
             return
         self._real_buffers[layer] = [getattr(layer, name) for name in _BUFFER_NAMES]
         updates = self._updates[-1] if self._is_recording else {}

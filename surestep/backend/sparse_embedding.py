@@ -21,7 +21,7 @@ def accumulating_embedding_rows(model: nn.Module) -> Iterator[None]:
     if table is None:
         yield
         return
-    # If a tied output layer supplies a dense gradient, this one is never touched, and so takes no real memory.
+    # If a tied output layer supplies a dense gradient, this tensor is never written to, and so takes no real memory.
     dense_gradient = torch.empty_like(table.weight)
 
     def densify(weight: torch.Tensor) -> None:

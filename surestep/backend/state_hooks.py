@@ -1,7 +1,7 @@
 """Makes Accelerate's `save_state` and `load_state` exchange the model's weights with the back end.
 
-Left alone, Accelerate would save the wrapped model's state dict. The back end gives the master weights under the
-model's own names, with the loss module's tensors, and without an adapter's base model.
+Left alone, Accelerate would save the wrapped model's state dict. The back end instead uses the model's own names,
+gives the fp32 master copies of 16-bit weights, adds the loss module's tensors, and leaves out an adapter's base model.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +45,7 @@ class AcceleratorStateHooks:
             self._weights_to_save = weights
             stack.callback(setattr, self, "_weights_to_save", None)
             for optimizer in skipped_optimizers:
-                optimizer.state_dict = dict
+                optimizer.state_dict = dict  # Calling it returns {}.
                 stack.callback(delattr, optimizer, "state_dict")
             # Unlike safetensors, torch's format keeps shared and strided tensors. It is read back with weights_only.
             self._accelerator.save_state(str(folder), safe_serialization=False)

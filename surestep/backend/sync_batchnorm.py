@@ -1,8 +1,8 @@
 """The `sync_batchnorm` option: BatchNorm whose statistics cover the micro-batches of all ranks.
 
-torch's SyncBatchNorm has no CPU kernel, and would count the dummy batches that some ranks run. Here the layers keep
-their class, and their calls to `F.batch_norm` are redirected. So a subclass with its own `forward`, such as one that
-adds an activation, still works.
+torch's SyncBatchNorm has no CPU kernel, and would count the dummy batches that some ranks run only to join the
+collectives. Here the layers keep their class, and their calls to `F.batch_norm` are redirected. So a subclass with its
+own `forward`, such as one that adds an activation, still works.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -158,7 +158,7 @@ class TrainableParameters:
     def after_start(self, steps_done: int) -> None:
         """Take in what on_train_start has changed.
 
-        That hook runs at every launch, so the changes that later hooks had made before the checkpoint override it.
+        That hook runs again after a resume. The changes that later hooks had made before the checkpoint override it.
         """
         self._detect_user_changes()
         self._set_flags(self._flags_to_restore)
@@ -184,7 +184,7 @@ class TrainableParameters:
         return [parameter.requires_grad for parameter in self._parameters]
 
     def _set_flags(self, flags: Mapping[Parameter, bool]) -> None:
-        """Set `requires_grad`, and count the flags as they now are as the run's own, and not as the user's changes."""
+        """Set `requires_grad` as `flags` says, and record all flags, so that none is taken for a change by the user."""
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
         self._last_flags = self._read_flags()
@@ -218,7 +218,7 @@ class TrainableParameters:
         switched = self.freezing.advance_to(steps_done)
         if switched:
             self._changed_by_user.difference_update(switched)
-            self._set_flags({})
+            self._set_flags({})  # `advance_to` has set the flags already, so they need only be recorded.
 
     def _plan_additions(self, parameters: Iterable[Parameter]) -> tuple[list[ParameterAddition], list[str]]:
         """Decide which optimizer takes each parameter that is in none yet. Also return the names that none takes."""
@@ -279,6 +279,11 @@ class TrainableParameters:
     # Checkpoints
 
     def state_dict(self) -> TrainableState:
+        """Return what a checkpoint stores of the changes.
+
+        "ever" names the parameters that began to train in mid-run, "moved" has the flags that the user's code has set,
+        "joinings" lists the additions to the optimizers, and "modes" has the modules' switched modes.
+        """
         with self.freezing.applied():
             self._detect_user_changes()
         trained_later = self.ever_trained - self._initially_trained
@@ -317,8 +322,9 @@ class TrainableParameters:
             raise SurestepError(f"This run has changed which parameters train. {self.fixed_reason}")
         self._apply_additions(saved_additions[already_applied:])  # type: ignore[arg-type]
 
-        # The program may have set flags outside of training. Between two train() calls that is news, and overrides the
-        # checkpoint. Before the first call it happens at every launch, and the checkpoint overrides it.
+        # The user's program may have set flags outside of training. Between two train() calls that is a new decision,
+        # and overrides the checkpoint. Before the first call it is set-up code, which runs again on every resume, so
+        # the checkpoint overrides it.
         program_flags = {parameter: parameter.requires_grad for parameter in self._find_changed_flags()}
         self._detect_user_changes()
         flags = (saved_flags | program_flags) if self._has_trained else (program_flags | saved_flags)
@@ -326,6 +332,7 @@ class TrainableParameters:
         # Go back to the run's first flags, which undoes what hooks have set since the checkpoint, and then forward.
         self._set_flags({parameter: parameter in self._initially_trained for parameter in self._changed_by_user})
         self.freezing.refreeze()
+        # The checkpoint's flags are those of its last step. `after_start` applies what `unfreeze` does next.
         self._apply_unfreeze_option(steps_done - 1)
         self._set_flags(flags)
         self._modes.load_state_dict(state.get("modes", {}))

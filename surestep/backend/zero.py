@@ -1,9 +1,9 @@
 """The back end for DeepSpeed's ZeRO stages 1, 2 and 3.
 
 ZeRO concatenates the trained parameters into flat fp32 master tensors, and each rank holds and steps one partition of
-those. The EMA, exports and a change of layout need each parameter's place in the partitions, so `shards` reads
-DeepSpeed's private attributes, and a check at the start makes sure that it reads them correctly. The DeepSpeed engine's
-`backward` and `step` are called separately, where Accelerate's `backward` would do both.
+those. The EMA, saving the model, and resuming on another parallel setup need each parameter's place in the partitions.
+So `shards` reads DeepSpeed's private attributes, and a check at the start makes sure that it reads them correctly. The
+DeepSpeed engine's `backward` and `step` are called separately, where Accelerate's `backward` would do both.
 
 base.py documents the methods. Import this file only through `backend/__init__.py`, which first sets DeepSpeed's device.
 """
@@ -231,7 +231,7 @@ class ZeroBackend(Backend):
             partition = zero.fp32_partitioned_groups_flat[slot]
         else:  # A whole group is flattened and then cut, so a rank may have all, some or none of a parameter.
             mapping = parameter._hp_mapping  # type: ignore[attr-defined]
-            if mapping is None:
+            if mapping is None:  # This rank has none of it.
                 slot = 0
                 span = Span(0, 0, 0)
             else:
@@ -330,7 +330,7 @@ class ZeroBackend(Backend):
         # DeepSpeed's save has barriers inside, so a rank that fails there cannot tell the others. It leaves its error
         # in status.json and exits, which ends their wait.
         write()
-        self.ranks.gather(None)
+        self.ranks.gather(None)  # This serves as a barrier.
 
     def can_load(self, layout: ParallelLayout) -> bool:
         return layout == self.layout()
