@@ -20,7 +20,7 @@ from ..user_types import Batch, ModelOutput
 
 log = WrappedLogger(__name__)
 
-Forward: TypeAlias = Callable[[Batch], ModelOutput]  # Runs the model on a batch, in the run's precision and layout.
+Forward: TypeAlias = Callable[[Batch], ModelOutput]  # Runs the prepared model on a batch, in the run's precision.
 
 
 class ModelCaller:
@@ -35,9 +35,8 @@ class ModelCaller:
         parameters = dict(inspect.signature(model.forward).parameters)
         self._takes_optimizer_name = parameters.pop("optimizer_name", None) is not None
         kinds = [parameter.kind for parameter in parameters.values()]
-        positional = [
-            parameter for parameter in parameters.values() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-        ]
+        positional_kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        positional = [parameter for parameter in parameters.values() if parameter.kind in positional_kinds]
         self.parameter_names = set(parameters)
         self.max_positional = math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(positional)
         self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
@@ -65,7 +64,10 @@ class ModelCaller:
         return module(batch)
 
     def count_inputs(self, items: Sequence[object]) -> int:
-        """Return how many of a tuple's items the model gets. The last is for `loss_fn`, unless `forward` needs it."""
+        """Return how many of a tuple's items the model gets.
+
+        If there is a `loss_fn`, the last item is kept back as its target, unless `forward` requires that item.
+        """
         count = len(items)
         if self.has_loss_fn and count > self._min_positional:
             count -= 1
@@ -78,7 +80,7 @@ class ModelCaller:
     def _warn_of_optional_argument(self, items: Sequence[object], count: int) -> None:
         """Warn that an item goes to an optional parameter, since (x, mask, y) and (x, y, index) look alike."""
         names = self._positional_names[:count]
-        index = self._min_positional
+        index = self._min_positional  # This is the first item that `forward` does not require.
         fields_match = list(getattr(items, "_fields", ())[:count]) == names  # A named tuple says what it means.
         if index < len(names) and not fields_match:
             self._warn_once(

@@ -72,7 +72,7 @@ def chunked_cross_entropy(
 
 
 class RowLosses(Protocol):
-    """Returns the loss of each row, or their sum. Without `may_have_ignored`, no label is -100."""
+    """Returns the loss of each row, or their sum. If `may_have_ignored` is False, no label is -100."""
 
     def __call__(
         self, rows: torch.Tensor, labels: torch.Tensor, /, *, is_summed: bool, may_have_ignored: bool
@@ -153,7 +153,7 @@ class _Linear(NamedTuple):
 
 
 def _find_linear(head: Any) -> _Linear | None:
-    """Return `head` as one matrix product, if it is an `nn.Linear` or one of peft's wrappers that keep it so."""
+    """Return `head` as one matrix product, if it is an `nn.Linear` or a peft wrapper that amounts to one."""
     for module in head.modules():
         if has_user_hooks(module._forward_hooks) or "forward" in vars(module):
             return None  # That code may read or change the logits.
@@ -206,7 +206,8 @@ def _checkpointed_losses(
     chunks = zip(hidden.tensor_split(chunk_count), labels.tensor_split(chunk_count), strict=True)
     if not torch.is_grad_enabled():
         return torch.cat([chunk_losses(*chunk) for chunk in chunks])
-    # Autocast caches one 16-bit copy of a weight, in which the chunks' gradients would be added up in 16 bits.
+    # Autocast's cache is turned off. With one cached 16-bit copy of a weight, the chunks' gradients would be added up
+    # in 16 bits.
     dtype = autocast_dtype(hidden.device)
     with torch.autocast(hidden.device.type, dtype, cache_enabled=False) if dtype else nullcontext():
         return torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])

@@ -1,10 +1,12 @@
 """Calls a transformers language model so that its output has a loss that was computed in chunks, and no logits.
 
+"In chunks" means a few tokens at a time, so that the logits of the whole batch never have to be in memory.
+
 There are two cases. The built-in tasks never give the model labels, and ask for the cross-entropy through a
 `TokenLoss`. A user's own model is given `labels` and computes its own loss, unless `chunked_loss=True` is set.
 
-In both, a probe at the start checks that the loss in chunks equals the one from the full logits. Until then, and if
-the probe fails, the full logits are used. hf_hooks.py does the computing.
+In both, a probe at the start runs the model on a few tokens, and checks that the loss in chunks equals the one from the
+full logits. Until then, and if the probe fails, the full logits are used. hf_hooks.py does the computing.
 """
 
 import math
@@ -65,10 +67,12 @@ _PROBE_ERRORS = (TypeError, ValueError, AttributeError, LookupError, RuntimeErro
 
 
 class TokenLoss:
-    """The `loss_fn` of a built-in language task. It has the cross-entropy of `shift_labels` put into `output.loss`.
+    """The `loss_fn` of a built-in language task. It returns the cross-entropy of the batch's `shift_labels`.
+
+    It computes nothing itself. `TokenLossCaller` reads its settings, and has the model's call set `output.loss`.
 
     Args:
-        label_smoothing: As in `F.cross_entropy`.
+        smoothing: The `label_smoothing` of `F.cross_entropy`.
         may_pack: Whether the collator adds a `PackedBatch` to each batch that has padding.
     """
 
@@ -122,6 +126,7 @@ class _ChunkingCaller(ModelCaller, ABC):
         try:
             with probing(self._model):
                 input_ids = torch.from_numpy(sample_token_ids(self._model))
+                # Any labels will do, but one is ignored, so that the probe covers that case too.
                 labels = input_ids.flip(0)
                 labels[0, 2] = IGNORE_INDEX
                 self._run_probe(forward, {"input_ids": input_ids.to(device), "use_cache": False}, labels.to(device))
@@ -155,7 +160,10 @@ class _ChunkingCaller(ModelCaller, ABC):
             self._keeps_logits = previous
 
     def _can_chunk(self) -> bool:
-        """Return whether the next call can use chunks. Earlier steps have no say, so a resumed run decides alike."""
+        """Return whether the next call can use chunks.
+
+        That depends on the model's settings now, and not on earlier steps, so that a resumed run decides the same.
+        """
         if self._spec is None or self._keeps_logits:
             return False
         current = read_settings(self._model, self._watched_settings)
@@ -181,7 +189,7 @@ class _ChunkingCaller(ModelCaller, ABC):
 
 
 class TokenLossCaller(_ChunkingCaller):
-    """Calls a built-in task's model. That is never given labels, so the loss is the cross-entropy and nothing else."""
+    """Calls a built-in task's model. The model never gets labels, so the loss is the cross-entropy and nothing else."""
 
     _watched_settings = LOGIT_SETTINGS
 
@@ -232,7 +240,8 @@ class TokenLossCaller(_ChunkingCaller):
         head_inputs: list[torch.Tensor] = []
 
         def record(head: nn.Module, arguments: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-            # Under autocast the input is in fp32, but only as precise as the head's output. The dtype must show that.
+            # Under autocast the head's input is in fp32, but only as precise as its 16-bit output. It is cast to that
+            # dtype, because `keeps_examples_apart` chooses its tolerance by the dtype.
             head_inputs.append(arguments[0] if output.element_size() >= 4 else arguments[0].to(output.dtype))
 
         def last_example_states(inputs: Batch) -> torch.Tensor:
@@ -258,7 +267,10 @@ class TokenLossCaller(_ChunkingCaller):
 
 
 class ModelLossCaller(_ChunkingCaller):
-    """Calls a user's model that computes its own loss from `labels`. Without chunks, that own loss is used."""
+    """Calls a user's model that computes its own loss from `labels`.
+
+    Where the loss cannot be computed in chunks, the model gets its `labels`, and its own loss is used.
+    """
 
     _watched_settings = LOSS_SETTINGS
 
@@ -308,7 +320,7 @@ class ModelLossCaller(_ChunkingCaller):
         batch = {**inputs, "labels": labels}
         inputs, shift_labels = self._split_off_labels(batch)
         spec = infer_spec(self._model, forward, inputs, label_smoothing=0.0)
-        # A model may add a term to its loss only in training. Only its own flag is set, so dropout stays off.
+        # A model may add a term to its loss only in training. Its submodules stay in eval mode, without dropout.
         unwrap_peft(self._model).training = True
         output, is_16_bit = forward_with_fp32_logits(self._model, forward, batch)
         if output.get("loss") is None:
@@ -326,7 +338,10 @@ def _check_same_loss(model_loss: torch.Tensor, other_loss: torch.Tensor, other_n
 
 
 def _mark_shapes_as_dynamic(values: Iterable[object]) -> None:
-    """Spare torch.compile a first graph for fixed shapes. If this private call is missing, it finds out by itself."""
+    """Tell torch.compile that these tensors' shapes vary, so that it does not first compile a graph for fixed ones.
+
+    The function is private. If it is missing, torch.compile notices by itself, at the cost of one more compilation.
+    """
     mark_dynamic = getattr(torch._dynamo, "maybe_mark_dynamic", None)
     for value in values:
         if mark_dynamic and isinstance(value, torch.Tensor):

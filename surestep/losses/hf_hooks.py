@@ -1,5 +1,7 @@
 """Two hooks that make a transformers model return a loss in chunks in place of its logits.
 
+"In chunks" means a few tokens at a time, so that the logits of the whole batch never have to be in memory.
+
 A pre-hook on the output layer (the "head") keeps the hidden states, and passes on only one token, so that the model
 computes almost no logits. A hook on the model then computes the loss from those hidden states, and puts it into the
 output. That happens inside the model's call, so DDP, FSDP and ZeRO see the loss as one of the model's results.
@@ -63,7 +65,7 @@ def install_hooks(model: "PreTrainedModel") -> None:
 
 @contextmanager
 def requesting_loss(request: LossRequest) -> Iterator[None]:
-    """Have the one call of the model that the block makes return the requested loss."""
+    """Inside this context, the next call of the model returns the requested loss. Later calls do not."""
     global _request, _head_indices, _head_inputs
     _request = request
     _head_inputs = [] if request.is_chunked else None
@@ -79,7 +81,8 @@ def _intercept_head_input(head: nn.Module, arguments: tuple[torch.Tensor, ...]) 
     hidden = arguments[0] if arguments else None
     if _head_inputs is not None and hidden is not None:
         _head_inputs.append(_HeadInput(hidden, autocast_dtype(hidden.device)))
-        return hidden[:1, :1].detach(), *arguments[1:]  # The rest of the forward pass needs something to work on.
+        # The head gets one token of one row, because the rest of the forward pass needs some logits to work on.
+        return hidden[:1, :1].detach(), *arguments[1:]
     if _head_indices is not None and hidden is not None:
         return hidden.flatten(0, 1)[_head_indices][None], *arguments[1:]
     return arguments

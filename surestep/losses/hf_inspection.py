@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # Patterns for the names of settings that may change a model's logits, and of those that may change its own loss.
-LOGIT_SETTINGS = "logit|cap(?!t)|scal|multipl"
+LOGIT_SETTINGS = "logit|cap(?!t)|scal|multipl"  # This matches "softcap", but not "capture".
 LOSS_SETTINGS = f"{LOGIT_SETTINGS}|loss|coef"
 
 
@@ -66,7 +66,8 @@ def infer_spec(model: "PreTrainedModel", forward: Forward, batch: Batch, label_s
             kwargs: Mapping[str, object] | None = None,
         ) -> object:
             values = [*args, *(kwargs or {}).values()]
-            operands.extend(values[1:] if values and type(values[0]) is cls else values)
+            is_called_on_self = bool(values) and type(values[0]) is cls
+            operands.extend(values[1:] if is_called_on_self else values)
             return super().__torch_function__(func, types, args, kwargs)
 
     with _replacing_outputs(head, lambda output: _wide_values_like(output).as_subclass(RecordingTensor)) as outputs:
@@ -116,6 +117,7 @@ def _replacing_outputs(
 
 def _wide_values_like(tensor: torch.Tensor) -> torch.Tensor:
     """Return fixed values from -100 to 100 in the shape of `tensor`. On real logits, a soft cap may hardly show."""
+    # Steps of 37 modulo 201 visit all 201 values in a scattered order, so even a small tensor spans the range.
     return (torch.arange(tensor.numel(), device=tensor.device) * 37 % 201 - 100).float().view(tensor.shape)
 
 

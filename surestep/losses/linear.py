@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from ..data.loss_weights import IGNORE_INDEX
 from ..errors import SurestepError
 
-# The number of logits in a chunk, and the fewest tokens that it may have. With fewer tokens, the product would spend
-# its time reading the weights, on a GPU above all.
+# Each pair is the number of logits that a chunk aims for, and the fewest tokens that it may have. With fewer tokens,
+# the matrix product would spend its time reading the weights, on a GPU above all.
 CPU_CHUNK_LIMITS = 1 << 24, 256
 GPU_CHUNK_LIMITS = 1 << 27, 1024
 
@@ -76,7 +76,7 @@ def linear_cross_entropy(
 ) -> torch.Tensor:
     """Return the cross-entropy of `F.linear(hidden, weight, bias)` for each row of `hidden`, or the sum of those.
 
-    Without `may_have_ignored`, the caller promises that no label is -100.
+    If `may_have_ignored` is False, the caller promises that no label is -100.
     """
     loss_mask = None
     if may_have_ignored:
@@ -104,7 +104,7 @@ class _Settings(NamedTuple):
     """The arguments of `_LinearCrossEntropy` that are not tensors."""
 
     spec: CrossEntropySpec
-    dtype: torch.dtype  # Of the matrix products.
+    dtype: torch.dtype  # The dtype of the matrix products.
     is_summed: bool
     needs_grad: tuple[bool, ...]  # For the hidden states, the weight and the bias.
 
@@ -122,9 +122,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         loss_mask: torch.Tensor | None,
         settings: _Settings,
     ) -> torch.Tensor:
-        # The layer's gradients add up all tokens, so they must wait if each token may get a factor of its own.
-        # In fp16 all gradients must wait for the loss scale, or they would underflow.
-        layer_needs_grad = any(settings.needs_grad[1:])
+        # Two cases leave the gradients to the backward pass. Those of the weight and the bias are sums over all tokens,
+        # so unless the loss is summed, they need each token's incoming gradient first. And in fp16, any gradient would
+        # underflow without the loss scale, which only the backward pass brings.
+        _, weight_needs_grad, bias_needs_grad = settings.needs_grad
+        layer_needs_grad = weight_needs_grad or bias_needs_grad
         computes_gradients = settings.dtype != torch.float16 and (settings.is_summed or not layer_needs_grad)
         forward_settings = settings if computes_gradients else settings._replace(needs_grad=(False, False, False))
         losses, gradients = _run_chunks(hidden, weight, bias, labels, loss_mask, forward_settings)

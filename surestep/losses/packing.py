@@ -32,7 +32,7 @@ _PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 class Boundaries(NamedTuple):
-    """Where the examples of one packed row begin and end. It is made on the host, so that no GPU is waited for."""
+    """Where the examples of one packed row begin and end. It is made on the host, to avoid waiting for a GPU."""
 
     lengths: tuple[int, ...]
     position_ids: torch.Tensor  # Of shape [1, tokens].
@@ -153,7 +153,7 @@ class _PerExampleSdpa:
         for query, key, value, span in zip(queries, keys, values, spans, strict=True):
             example_mask = None if window_mask is None else window_mask[..., span, span]
             outputs.append(self._sdpa(module, query, key, value, example_mask, **keywords)[0])
-        return torch.cat(outputs, dim=1), None
+        return torch.cat(outputs, dim=1), None  # Outputs have the tokens in dimension 1. SDPA returns no weights.
 
 
 # The probe

@@ -133,6 +133,7 @@ def _snapshot(value: object, depth: int = 2) -> Iterator[Callable[[], object]]:
 
 def _snapshot_module(module: nn.Module) -> Iterator[Callable[[], object]]:
     """Yield functions that restore the public attributes and the buffers of one module, without its children."""
+    # Names that start with "ds_" are DeepSpeed's.
     public = {name: value for name, value in vars(module).items() if not name.startswith(("_", "ds_"))}
     yield partial(vars(module).update, public)
     yield partial(module._buffers.update, dict(module._buffers))

@@ -22,7 +22,8 @@ from .caller import ModelCaller
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 # With class weights, torch divides by the sum of the labels' weights. But if mixup has made the labels soft, it divides
-# by their number. Weights are counted before that is known, so a batch then carries the second one under this key.
+# by their number. A batch's divisor is counted when it is loaded, before mixup runs. So where mixup is possible, the
+# batch carries both: the sum under the default key "", and the number under this key.
 _SOFT_LABELS = "with soft labels"
 
 # Losses by their normalized names: see `_normalized_name`. Any other loss compares element by element.
@@ -133,7 +134,8 @@ class TorchLoss:
             )
 
         self._last_target_was_soft = isinstance(target, torch.Tensor) and target.is_floating_point()
-        for name in ("weight", "pos_weight"):  # A module's weights have moved to the device with it, a partial's not.
+        # A loss module's class weights have moved to the device with it, but those in a partial's keywords have not.
+        for name in ("weight", "pos_weight"):
             if isinstance(self._keywords.get(name), torch.Tensor):
                 self._keywords[name] = self._keywords[name].to(tensors[0].device)
         tensor_keywords = {key: value for key, value in self._keywords.items() if torch.is_tensor(value)}
@@ -183,7 +185,7 @@ class TorchLoss:
         labels = target[target != self.setting("ignore_index")].cpu().long()
         if self._class_weights is None or self.is_sum:
             return len(labels)
-        if len(labels) and not 0 <= labels.min() <= labels.max() < len(self._class_weights):
+        if len(labels) and (labels.min() < 0 or labels.max() >= len(self._class_weights)):
             raise SurestepError(
                 f"A batch has labels from {labels.min()} to {labels.max()}, but loss_fn has weights for "
                 f"{len(self._class_weights)} classes. Give one for each class, and any void label as ignore_index."
