@@ -96,9 +96,8 @@ class _AttributeSnapshot:
         if len(container) > MAX_RECORDED_ITEMS:
             return True
         items = list(container.values() if isinstance(container, dict) else container)
-        are_restorable = [
-            self.record(item, depth - 1, undos) for item in items
-        ]  # A list, so that every item is recorded.
+        # With a generator, all() would stop at the first item that cannot be restored, and not record the rest.
+        are_restorable = [self.record(item, depth - 1, undos) for item in items]
         return all(are_restorable)
 
     def _record_object(self, value: object, depth: int) -> bool:

@@ -282,9 +282,8 @@ def _make_one_cycle_curve(options: OptimizationOptions, total_steps: int) -> Cur
         arguments.setdefault("pct_start", warmup / max(total_steps, warmup))
     if options.final_lr is not None:
         peak_over_final = (options.lr or 1.0) / options.final_lr if options.final_lr else math.inf
-        arguments.setdefault(
-            "final_div_factor", peak_over_final / arguments.get("div_factor", 25.0)
-        )  # torch's default.
+        div_factor = arguments.get("div_factor", 25.0)  # The default is torch's.
+        arguments.setdefault("final_div_factor", peak_over_final / div_factor)
     try:
         unknown = arguments.keys() - accepted
         if unknown:
