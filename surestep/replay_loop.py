@@ -34,7 +34,7 @@ class Inspector(Protocol):
     step_number: int
 
     def prepare(self, step: Step) -> None:
-        """Look at the step as it was loaded, before the ranks even out their micro-batches."""
+        """Look at the step as it was loaded, before ranks with fewer micro-batches add dummy ones."""
 
     def train_step(self, step: Step) -> None:
         """Run the step, in place of `Trainer.train_step`."""
@@ -53,7 +53,8 @@ class Replay:
         trainer: A Trainer that was built as the run's was.
         scratch: The folder that receives all files.
         metrics_by_step: It receives the logged metrics, by step.
-        evaluates: Whether to run the evaluations even if the training cannot depend on them.
+        evaluates: Whether to always run the evaluations. Otherwise they run only with `keeps_best`, or if they could
+            affect the training, through a plateau schedule or the user's own code.
         keeps_best: Whether to write best/ and the other exports.
         total_steps: The number of steps, if it is to differ from the run's.
     """
@@ -134,7 +135,7 @@ class Replay:
                 self.model.zero_grad()
                 self._load(checkpoint)
                 for callback in in_eval_mode:
-                    callback.discard_average()
+                    callback.discard_average()  # This marks it as in eval mode again, and leaves the weights alone.
 
     def _load(self, checkpoint: Path) -> None:
         trainer = self.trainer

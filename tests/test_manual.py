@@ -2,6 +2,7 @@
 
 import math
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,6 +69,15 @@ def test_a_callback(tmp_path, run):
     for stop in (4, None):
         research.train(tmp_path, stop=stop, callbacks=[count := run(tmp_path)["Count"]()])
     assert count.seen == research.STEPS
+
+
+@example("trainer.runtime.forward")
+def test_the_runtimes_forward_pass(tmp_path, run):
+    examples = [toys.Tokens()[index] for index in range(3)]
+    trainer = toys.trainer(tmp_path, noisy=False)
+    trainer.model.register_forward_hook(lambda model, inputs, output: SimpleNamespace(**output))
+    logits = run(tmp_path, trainer=trainer, examples=examples)["logits"]
+    assert torch.equal(logits, toys.Tagger()(**toys.pad(examples))["logits"]) and not logits.requires_grad
 
 
 @example("weight=class_weights")

@@ -173,6 +173,7 @@ def read_fsdp_settings(substitutions: list[str]) -> FSDPSettings:
         substitutions.append("DDP runs in place of FSDP's NO_SHARD")
     else:
         options |= _translate_sharding(strategy, substitutions)
+    # A conflict's message names the launcher first, and "its" refers to that.
     settings = [Setting(f"its FSDP config's {option}", option, value) for option, value in options.items()]
     return FSDPSettings(settings, reshard_after_forward=strategy not in _STRATEGIES_WITHOUT_RESHARDING)
 
@@ -193,7 +194,7 @@ def _translate_sharding(strategy: str, substitutions: list[str]) -> dict[str, ob
     if strategy in _HYBRID_STRATEGIES:
         substitutions.append("the model is sharded over all ranks, and not within each machine")
     if wrap_policy == "size_based_wrap":
-        substitutions.append("blocks are chosen by fsdp_wrap or the model's lists, and not by size")
+        substitutions.append("blocks are chosen by fsdp_wrap or the model's ModuleLists, and not by size")
     if _get_fsdp_variable("IGNORED_MODULES"):
         substitutions.append("fsdp_ignored_modules are sharded too")
     if _get_fsdp_variable("ACTIVATION_CHECKPOINTING_OFFLOAD").lower() == "true":

@@ -16,7 +16,7 @@ log = WrappedLogger(__name__)
 
 def evaluate(request: Request) -> None:
     """Evaluate the weights at the given path, or else the run's latest checkpoint, or else the task's own model."""
-    trainer = build_trainer(restrict_mirror(request))
+    trainer = build_trainer(drop_mirror_unless_needed(request))
     if trainer.val_dataset is None and trainer.test_dataset is None:
         raise SurestepError("eval_only has nothing to evaluate. Give --val_data or --test_data.")
     description = load_weights(trainer, _choose_weights(trainer, request.command.eval_only))
@@ -25,7 +25,7 @@ def evaluate(request: Request) -> None:
         if trainer.val_dataset is not None:
             trainer.evaluate()
         trainer.log(trainer.runtime.score(trainer.test_dataset), "test")
-    log.info(json.dumps(trainer.figures))
+    log.info(json.dumps(trainer.figures))  # `figures` holds the latest value of every metric.
 
 
 def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | None:
@@ -40,10 +40,11 @@ def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | Non
 # The functions below also serve `--predict`.
 
 
-def restrict_mirror(request: Request) -> Request:
-    """Return the request without its mirror, unless the weights have to come from there.
+def drop_mirror_unless_needed(request: Request) -> Request:
+    """Turn off the `mirror` option (the remote copy of the run directory), unless the weights must be downloaded.
 
-    That is so if no path to the weights is given, and this machine has no checkpoint of the run.
+    They must if no path to the weights is given, and this machine has no checkpoint of the run. `resume` and
+    `overwrite` are then reset, since a training command's values for them would keep the run from being fetched.
     """
     config = request.config
     has_path = bool(request.command.eval_only) and isinstance(request.command.eval_only, str)

@@ -1,6 +1,7 @@
 """`surestep explain RUN --step N`, which shows a step's examples from the highest loss down.
 
-This module builds the run's Trainer again and prints the result. replay/explain.py does the explaining.
+This module builds the run's Trainer again and prints the result. replay/explain.py does the explaining. A run's options
+may change at each resume, so the Trainer gets those of the step's "segment": the steps that were trained with them.
 """
 
 import json
@@ -55,7 +56,7 @@ def _replay_and_explain(rebuilder: Rebuilder, step: int) -> Explanation:
             rebuilder.history,
             step,
             start=start,
-            options_hold_to=rebuilder.segment_of(step).end,
+            same_options_until=rebuilder.segment_of(step).end,
             known_causes=rebuilder.causes,
         )
 

@@ -19,7 +19,7 @@ from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore
 from ..tasks.readers.source import DataSource
 from ..tasks.text.examples import chunk_records
 from .build import build_task_and_trainer
-from .evaluate import load_weights, names_a_run, restrict_mirror
+from .evaluate import drop_mirror_unless_needed, load_weights, names_a_run
 from .flags import Request
 from .prediction_file import FORMATS, PredictionFile
 from .task_function import CommandOptions
@@ -44,7 +44,7 @@ def check_predict_options(command: CommandOptions) -> None:
 def predict(request: Request) -> None:
     """Build the task, load its weights, and write the predictions. All ranks read the input, and rank 0 writes."""
     command = request.command
-    task, trainer = build_task_and_trainer(restrict_mirror(request))
+    task, trainer = build_task_and_trainer(drop_mirror_unless_needed(request))
     predict_fn = task.predict_fn
     if predict_fn is None:
         raise SurestepError(

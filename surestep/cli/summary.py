@@ -24,7 +24,7 @@ class Spike(TypedDict):
     """A loss that is far above those before it."""
 
     step: int
-    first_step: int  # It is below `step` if only the mean loss of the steps from here to `step` is known.
+    first_step: int  # The start of the logging interval, if only its mean loss is known. Otherwise it is `step`.
     loss: float
     usual: float  # The level of the loss before the spike.
 

@@ -107,7 +107,9 @@ def _describe_value(value: object) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-        return _describe_tensor(torch.as_tensor(value).detach().to_dense().cpu())
+        # An array is copied, because torch refuses one with negative strides, such as a flipped image.
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
+        return _describe_tensor(tensor.detach().to_dense().cpu())
     if isinstance(value, Mapping) or is_dataclass_like(value):
         fields = value if isinstance(value, Mapping) else get_fields(value)
         return ", ".join(f"{name}: {_describe_value(field)}" for name, field in fields.items())

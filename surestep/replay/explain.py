@@ -53,7 +53,7 @@ def list_examples(trainer: Trainer, history: RunHistory | None, step: int, check
 
 
 def explain_step(
-    replay: Replay, history: RunHistory, step: int, *, start: int, options_hold_to: float, known_causes: list[str]
+    replay: Replay, history: RunHistory, step: int, *, start: int, same_options_until: float, known_causes: list[str]
 ) -> Explanation:
     """Replay the run up to `step`, and return what that step's examples do. Collective.
 
@@ -62,14 +62,14 @@ def explain_step(
         history: The run.
         step: The step to explain.
         start: The step that the replay started after.
-        options_hold_to: The last step that the run trained with the options of the replay's Trainer.
+        same_options_until: The last step that the run trained with the options of the replay's Trainer.
         known_causes: The reasons why the replay may differ from the run, as far as the caller knows them.
     """
     trainer = replay.trainer
     if replay.step >= step:
         raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
     logged_step = history.line_that_covers(step)
-    last_step = logged_step if logged_step and logged_step <= options_hold_to else step
+    last_step = logged_step if logged_step and logged_step <= same_options_until else step
     causes = [
         *find_data_changes(trainer, history, step),
         *known_causes,

@@ -67,5 +67,5 @@ def _replay_and_explain(
         replay.begin(checkpoint)
         changes = find_option_changes(trainer, history, history.segments_between(start, step))
         return explain_step(
-            replay, history, step, start=start, options_hold_to=trainer.total_steps, known_causes=changes
+            replay, history, step, start=start, same_options_until=trainer.total_steps, known_causes=changes
         )

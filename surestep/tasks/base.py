@@ -2,9 +2,9 @@
 
 A built-in task has three parts:
 
-- A dataclass of options, which inherits the groups below and adds its own. The text in a field's `Annotated` is the
-  option's help.
-- A subclass of `TaskBuilder`, which fills in the steps of `TaskBuilder.build`.
+- A dataclass of options in its options.py, which inherits the groups below and adds its own. The text in a field's
+  `Annotated` is the option's help.
+- A subclass of `TaskBuilder` in its task.py, which fills in the steps of `TaskBuilder.build`.
 - A function, which the `task_function` decorator gives one parameter for each option. The command line and users' own
   tasks call this function.
 
@@ -23,7 +23,7 @@ from ..storage.migrate import refuse_ambiguous_decoding
 from ..user_types import Dataset
 from . import Task
 from .context import TaskContext
-from .options import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, Repository
+from .option_types import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, Repository
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -34,16 +34,21 @@ if TYPE_CHECKING:
 
 # The options of every built-in task
 
-LoraExport = Annotated[Literal["adapter", "merged"], normalize_choice(), "adapter, or merged into the base weights."]
+LoraExport = Annotated[
+    Literal["adapter", "merged"],
+    normalize_choice(),
+    "What exports hold: the adapter alone (adapter), or the base with the adapter merged in (merged).",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """Which model is trained, and where the result is uploaded."""
 
-    model: Annotated[str | None, "A model or adapter, by Hub name or folder. Required."] = None
+    model: Annotated[str | None, "The model or adapter to train, by Hub name or folder. It is required."] = None
     model_kwargs: Annotated[
-        dict[str, object] | None, "For from_pretrained, such as {dtype: bfloat16, attn_implementation: sdpa}."
+        dict[str, object] | None,
+        "Keyword arguments for from_pretrained, such as {dtype: bfloat16, attn_implementation: sdpa}.",
     ] = None
     push_to_hub: Annotated[Repository, "Upload the finished model to this repository, as in owner/name."] = None
 
@@ -53,12 +58,12 @@ class DataOptions:
     """Which files are trained on and evaluated, and how they are read."""
 
     train_data: Annotated[
-        DataPaths, "A file, folder, glob, saved datasets folder or Hub name. Several are mixed. Required for training."
+        DataPaths, "The training data: a file, folder, glob, saved datasets folder or Hub name. Several are mixed."
     ] = None
     val_data: Annotated[
-        DataPaths, "The same for eval. Several are scored apart, and can be named: name=file name=file."
+        DataPaths, "The validation data. Several sets are scored separately, and can be named: name=file name=file."
     ] = None
-    test_data: Annotated[DataPaths, "Scored once, at the end, with the best model."] = None
+    test_data: Annotated[DataPaths, "The test data, which is scored once, at the end, with the best model."] = None
     val_share: Annotated[Ratio, "The part of train_data that is held out when there is no val_data."] = VAL_SHARE
     train_weights: Annotated[
         MixWeights,
@@ -66,7 +71,7 @@ class DataOptions:
     ] = None
     encoding: Annotated[Encoding, "The encoding of the data files, such as cp1251. Default: detected."] = None
     streaming: Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."] = False
-    shuffle_buffer: Annotated[PositiveInt, "With streaming: records that are shuffled together."] = 10_000
+    shuffle_buffer: Annotated[PositiveInt, "With streaming, the number of records that are shuffled together."] = 10_000
     seed: int = 0  # Seeds the shuffling of a stream. The command line fills it in from the Trainer's `seed` option.
 
 
@@ -75,19 +80,21 @@ class LoraOptions:
     """Whether a LoRA adapter is trained in place of the whole model, and with which settings."""
 
     lora_rank: Annotated[PositiveInt | None, "Train a LoRA adapter of this rank instead of the whole model."] = None
-    lora_alpha: Annotated[PositiveFloat | None, "Default: twice lora_rank."] = None
-    lora_dropout: Annotated[Ratio, "Dropout before the adapter."] = 0.0
+    lora_alpha: Annotated[PositiveFloat | None, "The LoRA scaling numerator, alpha. Default: twice lora_rank."] = None
+    lora_dropout: Annotated[Ratio, "The dropout probability on the adapter's input."] = 0.0
     lora_targets: Annotated[ListOf[str] | None, "Names of the modules to adapt. Default: all linear layers."] = None
-    lora_args: Annotated[dict[str, object] | None, "The rest of peft's LoraConfig, such as {use_dora: true}."] = None
+    lora_args: Annotated[
+        dict[str, object] | None, "Further arguments for peft's LoraConfig, such as {use_dora: true}."
+    ] = None
     lora_export: LoraExport = "merged"
-    quantize: Annotated[Quantization, "4bit: hold the frozen base in 4 bits, as QLoRA does."] = None
+    quantize: Annotated[Quantization, "Give 4bit to hold the frozen base in 4 bits, as QLoRA does."] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(LoraOptions, DataOptions, ModelOptions):
     """The options that every built-in task has. `--help` lists the groups from the last base class to the first."""
 
-    max_length: Annotated[PositiveInt | None, "Tokens in one example. Default: up to 512."] = None
+    max_length: Annotated[PositiveInt | None, "The most tokens in one example. Default: up to 512."] = None
 
 
 # The options of some built-in tasks
@@ -100,7 +107,7 @@ class TruncationOptions:
     truncation: Annotated[
         Literal["keep_start", "keep_end"],
         normalize_choice(start="keep_start", end="keep_end"),
-        "Of a longer example: keep_start or keep_end.",
+        "Which part of an example longer than max_length is kept: keep_start or keep_end.",
     ] = "keep_start"
 
 
@@ -108,7 +115,7 @@ class TruncationOptions:
 class SmoothingOptions:
     """The label smoothing of a cross-entropy loss."""
 
-    label_smoothing: Annotated[Ratio, "Of the loss, in training and in eval."] = 0.0
+    label_smoothing: Annotated[Ratio, "The label smoothing of the loss, in training and in evaluation."] = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +123,11 @@ class GenerationOptions:
     """How a model generates its answers, in an evaluation and for `--predict`."""
 
     max_new_tokens: Annotated[
-        PositiveInt | None, "The most tokens of an answer that eval or predict writes. Default: up to 256."
+        PositiveInt | None, "The most tokens in an answer that eval_generate or predict generates. Default: up to 256."
     ] = None
     generation_kwargs: Annotated[
         dict[str, object] | None,
-        "For those answers' generate(), such as {num_beams: 4}.",
+        "Keyword arguments for generate(), such as {num_beams: 4}.",
     ] = None
 
 
@@ -130,7 +137,7 @@ class GeneratedEvalOptions(GenerationOptions):
 
     eval_generate: Annotated[
         bool,
-        "Eval also writes answers, and gives their BLEU, chrF, ROUGE and exact match.",
+        "Also generate answers in each evaluation, and log their BLEU, chrF, ROUGE and exact match.",
     ] = False
     answer_pattern: Annotated[
         str | None, "A regular expression for the part of an answer that exact match compares, such as '#### (.+)'."
@@ -142,11 +149,13 @@ class LanguageModelOptions(GenerationOptions, TruncationOptions, TaskOptions):
     """The options of the tasks that train a causal language model."""
 
     lora_export: LoraExport = "adapter"
-    chat_template: Annotated[PathOrUrl | None, "A Jinja file, or a model whose template is taken."] = None
+    chat_template: Annotated[
+        PathOrUrl | None, "The chat template: a Jinja file, or a model whose template is taken."
+    ] = None
     add_tokens: Annotated[
         TextList[str] | None,
         VERBATIM,
-        "New tokens. The embedding grows, and their rows train.",
+        "Tokens to add to the tokenizer. The embedding grows, and their rows are trained.",
     ] = None
 
 

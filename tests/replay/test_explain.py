@@ -3,7 +3,9 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import recipes
 import spiky
@@ -12,6 +14,7 @@ from command_lines import refused, surestep
 from conftest import layouts
 from launching import Job
 from spiky import CULPRIT, SPIKE, as_json, assert_explains
+from surestep import Trainer
 
 
 def explain(work_dir, step=SPIKE, *flags):
@@ -150,3 +153,10 @@ def test_what_cannot_be_explained_is_refused(work_dir, tmp_path):
     ):
         with refused(message):
             surestep("explain", *words)
+
+
+def test_an_example_may_be_a_flipped_view_of_an_array(tmp_path):
+    images = [np.arange(3, dtype=np.float32)[::-1]] * 2
+    options = {"batch_size": 2, "work_dir": tmp_path, "log_to": "none", "loss_fn": lambda output, batch: output.mean()}
+    trainer = Trainer(torch.nn.Linear(3, 1), images, collate_fn=lambda rows: torch.tensor(np.stack(rows)), **options)
+    assert [example.text for example in trainer.explain(1, data_only=True).examples] == ["[2, 1, 0]"] * 2

@@ -9,8 +9,8 @@ import pytest
 
 from command_lines import jsonl
 from surestep import Task
+from surestep.cli.task_function import BUILT_IN_TASKS
 from surestep.tasks.causal_lm import causal_lm
-from surestep.tasks.registry import BUILT_IN_TASKS
 
 
 @pytest.mark.parametrize("name", BUILT_IN_TASKS)

@@ -112,13 +112,14 @@ def test_a_hub_models_own_template(tmp_path):
 
     from surestep.tasks.causal_lm.encoder import CausalLMEncoder
     from surestep.tasks.causal_lm.formats import CausalLMReader
+    from surestep.tasks.readers.records import Record
 
     try:
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip("the Hub cannot be reached")
     (example,) = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 99, "keep_start").encode(
-        [("here", MESSAGES)]
+        [Record("here", MESSAGES)]
     )
     assert example.ids.tolist() == tokenizer.apply_chat_template(MESSAGES["messages"])["input_ids"]
     assert tokenizer.decode(example.ids[example.loss_mask]) == "Hi<|im_end|> Hi! <|im_end|>"

@@ -20,10 +20,11 @@ from ..generation_metrics import QUESTION_IDS, collate_with_questions, create_ge
 from ..models import hub
 from ..readers.source import DataSource
 from ..text import packing
-from . import CausalLMOptions, datasets, loss, small_gpt, vocabulary
+from . import datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
 from .encoder import PAIR_COUNT_KEY, CausalLMEncoder
 from .formats import CAUSAL_LM_COLUMNS, CausalLMReader
+from .options import CausalLMOptions
 from .samples import PromptSamples, ShowSample
 
 if TYPE_CHECKING:

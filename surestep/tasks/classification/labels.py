@@ -18,8 +18,8 @@ from ...messages import WrappedLogger, list_names
 from ..context import TaskContext
 from ..readers.records import parse_list
 from ..readers.source import DataSource
-from . import PROBLEM_BY_TRANSFORMERS_NAME
 from .label_cells import LABEL_SEPARATOR, NUMBER, is_missing, multi_hot_width, parse_labels, parse_number
+from .options import PROBLEM_BY_TRANSFORMERS_NAME
 from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from .records import NO_LABEL, ClassificationReader, parse_label
 

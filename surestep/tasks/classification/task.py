@@ -15,12 +15,12 @@ from ..models import heads, hub
 from ..readers.source import DataSource
 from ..text.datasets import split_stratified
 from ..text.token_cache import load_or_tokenize
-from . import PROBLEM_BY_TRANSFORMERS_NAME, ClassificationOptions
 from .class_weights import resolve_class_weights
 from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
 from .first_token import keep_only_first_token_in_last_block
 from .label_cells import multi_hot_width
 from .labels import LabelStats, choose_problem
+from .options import PROBLEM_BY_TRANSFORMERS_NAME, ClassificationOptions
 from .problems import MULTI_LABEL, PROBLEM_CLASSES, REGRESSION, SINGLE_LABEL, SingleLabel
 from .records import CLASSIFICATION_COLUMNS, ClassificationReader, check_text_counts
 

@@ -17,7 +17,6 @@ from ..context import TaskContext
 from ..models import hub
 from ..readers.source import DataSource
 from ..text.token_cache import load_or_tokenize
-from . import PreferenceOptions
 from .data import (
     REFERENCE,
     PreferenceCollator,
@@ -29,6 +28,7 @@ from .data import (
     split_pairs,
 )
 from .losses import PreferenceLoss
+from .options import PreferenceOptions
 from .predictor import RewardPredictor
 from .records import PREFERENCE_COLUMNS
 from .reference import Reference, TrainerWithReference

@@ -1,27 +1,11 @@
 """The `seq2seq` task, which trains an encoder-decoder model such as T5 or BART to turn one text into another.
 
-This file has its options, and imports quickly for `--help`. The set-up is in task.py.
+Its options are in options.py. The set-up is in task.py, which is imported late so that `--help` does not load torch.
 """
 
-from dataclasses import dataclass
-from typing import Annotated
-
-from ...config.types import PositiveInt
 from .. import Task
-from ..base import GeneratedEvalOptions, SmoothingOptions, TaskOptions, TruncationOptions, task_function
-
-
-@dataclass(frozen=True, kw_only=True)
-class Seq2SeqOptions(GeneratedEvalOptions, SmoothingOptions, TruncationOptions, TaskOptions):
-    """The options of `seq2seq`."""
-
-    source_column: Annotated[str | None, "The column that is read."] = None
-    target_column: Annotated[str | None, "The column that is to be written."] = None
-    prefix: Annotated[str | None, "Goes before each source, such as 'summarize: '. Default: an export's own."] = None
-    source_lang: Annotated[str | None, "For mBART and NLLB: the source's language, such as eng_Latn."] = None
-    target_lang: Annotated[str | None, "For mBART and NLLB: the target's language."] = None
-    max_length: Annotated[PositiveInt | None, "Tokens of a source. Default: up to 1024."] = None
-    max_target_length: Annotated[PositiveInt | None, "Tokens of a target. Default: up to 256."] = None
+from ..base import task_function
+from .options import Seq2SeqOptions
 
 
 @task_function(Seq2SeqOptions)

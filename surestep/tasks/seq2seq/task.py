@@ -20,8 +20,9 @@ from ..models import hub
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset
 from ..text.token_cache import load_or_tokenize
-from . import Seq2SeqOptions, data
+from . import data
 from .data import Seq2SeqCollator, Seq2SeqDataset, Seq2SeqEncoder, Seq2SeqReader
+from .options import Seq2SeqOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

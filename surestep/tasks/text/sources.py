@@ -13,7 +13,7 @@ from ...errors import SurestepError
 from ...extension import Mix, weights_by_name
 from ...messages import WrappedLogger, list_names
 from ...user_types import Dataset
-from ..options import VAL_SHARE
+from ..option_types import VAL_SHARE
 from ..readers.folders import SPLIT_WORDS, TEST, TRAIN, VALIDATION
 from ..readers.records import RUNNING_TEXT, normalize_column
 from ..readers.source import DataSource

@@ -268,8 +268,8 @@ def template_writes_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
 def _freeze_clock(source: str, now: datetime | None) -> str:
     """Return a template in which `strftime_now` always gives the time `now`.
 
-    transformers lets no function be passed to a template. So a Jinja macro called `strftime_now` is put in front of the
-    source. The macro replaces each format code that the template uses, such as %Y, by its value at `now`.
+    A Jinja macro of that name is put in front of the source. It replaces each format code that the template uses, such
+    as %Y, by its value at `now`. The source is part of the token cache's key, so the key then changes with the date.
     """
     if now is None or "strftime_now" not in source:
         return source

@@ -1,21 +1,11 @@
 """The `token_classification` task, which trains a model to give each word a tag, as for named entities.
 
-This file has its options, and imports quickly for `--help`. The set-up is in task.py.
+Its options are in options.py. The set-up is in task.py, which is imported late so that `--help` does not load torch.
 """
 
-from dataclasses import dataclass
-from typing import Annotated
-
 from .. import Task
-from ..base import SmoothingOptions, TaskOptions, task_function
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenClassificationOptions(SmoothingOptions, TaskOptions):
-    """The options of `token_classification`."""
-
-    text_column: Annotated[str | None, "The column of the words. In a CoNLL file, its number."] = None
-    label_column: Annotated[str | None, "The column of the tags. In a CoNLL file, its number."] = None
+from ..base import task_function
+from .options import TokenClassificationOptions
 
 
 @task_function(TokenClassificationOptions)

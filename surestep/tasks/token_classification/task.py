@@ -14,7 +14,6 @@ from ..models import heads, hub
 from ..readers.source import DataSource
 from ..text.datasets import LabelledTokenDataset, split_stratified, tokens_before_labels
 from ..text.token_cache import load_or_tokenize
-from . import TokenClassificationOptions
 from .data import (
     TAGGING_COLUMNS,
     WORDS_KEY,
@@ -27,6 +26,7 @@ from .data import (
     predict_tags,
     tag_loss,
 )
+from .options import TokenClassificationOptions
 from .tags import TagSet, order_tags
 
 if TYPE_CHECKING:

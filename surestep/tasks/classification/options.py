@@ -1,0 +1,43 @@
+"""The options of the `classification` task, beyond those that base.py declares for several tasks."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from ...config.types import ListOf, PositiveFloat, normalize_choice
+from ..base import SmoothingOptions, TaskOptions, TruncationOptions
+
+# The value of the `problem` option for each of transformers' values of `problem_type`.
+PROBLEM_BY_TRANSFORMERS_NAME = {
+    "single_label_classification": "single_label",
+    "multi_label_classification": "multi_label",
+    "regression": "regression",
+}
+
+
+def _parse_class_weights(value: object) -> object:
+    """Turn the labels in a mapping of weights into texts. YAML reads a label such as 1 or true as another type."""
+    if isinstance(value, dict):
+        return {str(name).lower() if isinstance(name, bool) else str(name): weight for name, weight in value.items()}
+    if value not in (None, "balanced"):
+        raise ValueError("should be balanced, or weights by label, such as {spam: 5}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationOptions(SmoothingOptions, TruncationOptions, TaskOptions):
+    """The options of `classification`."""
+
+    text_column: Annotated[ListOf[str] | None, "The column of the text, or the two of a pair."] = None
+    label_column: Annotated[str | None, "The column of the label."] = None
+    problem: Annotated[
+        Literal["auto", "single_label", "regression", "multi_label"],
+        normalize_choice(**PROBLEM_BY_TRANSFORMERS_NAME),
+        "The kind of problem: single_label, regression or multi_label. auto infers it from the labels.",
+    ] = "auto"
+    class_weights: Annotated[
+        Literal["balanced"] | dict[str, PositiveFloat] | None,
+        BeforeValidator(_parse_class_weights),
+        "The labels' weights in the loss: balanced, or a mapping such as {spam: 5}. Others have weight 1.",
+    ] = None

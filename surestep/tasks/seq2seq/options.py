@@ -1,0 +1,23 @@
+"""The options of the `seq2seq` task, beyond those that base.py declares for several tasks."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from ...config.types import PositiveInt
+from ..base import GeneratedEvalOptions, SmoothingOptions, TaskOptions, TruncationOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seq2SeqOptions(GeneratedEvalOptions, SmoothingOptions, TruncationOptions, TaskOptions):
+    """The options of `seq2seq`."""
+
+    source_column: Annotated[str | None, "The column of the source text, which the encoder reads."] = None
+    target_column: Annotated[str | None, "The column of the target text, which the decoder learns to write."] = None
+    prefix: Annotated[
+        str | None,
+        "A text to put before each source, such as 'summarize: '. Default: the one an export was trained with.",
+    ] = None
+    source_lang: Annotated[str | None, "For mBART and NLLB: the source's language, such as eng_Latn."] = None
+    target_lang: Annotated[str | None, "For mBART and NLLB: the target's language."] = None
+    max_length: Annotated[PositiveInt | None, "The most tokens in a source. Default: up to 1024."] = None
+    max_target_length: Annotated[PositiveInt | None, "The most tokens in a target. Default: up to 256."] = None

@@ -1,0 +1,14 @@
+"""The options of the `token_classification` task, beyond those that base.py declares for several tasks."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from ..base import SmoothingOptions, TaskOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenClassificationOptions(SmoothingOptions, TaskOptions):
+    """The options of `token_classification`."""
+
+    text_column: Annotated[str | None, "The column of the words. In a CoNLL file, its number."] = None
+    label_column: Annotated[str | None, "The column of the tags. In a CoNLL file, its number."] = None
