@@ -12,7 +12,8 @@ ROUNDING_TOLERANCE = {"no": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 
 # The metrics that a replay must repeat. Times, memory use and the user's own training metrics are not compared.
 _TRAINING_METRICS = re.compile(r"train/(loss|(lr|grad_norm)(/.*)?)")
-_EVAL_METRICS = re.compile(r"eval/(?!.*(time|second)).*")
+# A user's eval metric is taken to be a timing if its name has one of these words. The name of its set does not count.
+_TIMING_WORDS = {"time", "runtime", "walltime", "second", "seconds"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,14 @@ def _compare_step(step: int, logged: MetricsByStep, replayed: MetricsByStep) -> 
         if _TRAINING_METRICS.fullmatch(metric):
             is_comparable = both_log_training  # If only one of them has the metric, that counts as a difference.
         else:
-            is_comparable = bool(_EVAL_METRICS.match(metric)) and metric in logged_line and metric in replayed_line
+            is_comparable = _is_eval_score(metric) and metric in logged_line and metric in replayed_line
         if is_comparable:
             yield MetricComparison(step, metric, logged_line.get(metric), replayed_line.get(metric))
+
+
+def _is_eval_score(metric: str) -> bool:
+    words = re.findall("[a-z]+", metric.rpartition("/")[2])
+    return metric.startswith("eval/") and _TIMING_WORDS.isdisjoint(words)
 
 
 def find_largest_difference(comparisons: list[MetricComparison]) -> MetricComparison | None:
