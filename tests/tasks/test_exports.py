@@ -155,6 +155,29 @@ def test_an_adapter_brings_its_base_and_tokenizer_where_they_are_not_the_named_o
         assert tiny_lms.loss_on(on / "best", TESTED) == pytest.approx(scored(on), abs=1e-4)
 
 
+def test_an_adapter_on_weights_from_a_file_does_not_name_the_base_that_they_replaced(tmp_path, said):
+    flags, run = flags_for(tmp_path), tmp_path / "run"
+    surestep(*flags, "--work_dir", tmp_path / "whole")
+    weights = tmp_path / "whole/final/model.safetensors"
+    surestep(*flags, "--lora_rank", 2, "--init_from", weights, "--work_dir", run)
+    surestep(*flags, "--lora_rank", 2, "--init_from", weights.parent, "--work_dir", tmp_path / "from_folder")
+    losses = []
+    for adapter in (run / "best", tmp_path / "from_folder/best"):
+        surestep("--test_data", tmp_path / "test.jsonl", "--model", adapter, "--quantize", "4bit", "--eval_only")
+        losses.append(json.loads(said[-1])["test/loss"])
+    assert losses[0] == losses[1]
+    assert not json.loads((run / "best/adapter_config.json").read_text())["base_model_name_or_path"]
+
+
+def test_an_adapter_that_starts_from_a_file_with_only_an_adapter_still_names_its_base(tmp_path):
+    flags = flags_for(tmp_path, "--lora_rank", 2)
+    surestep(*flags, "--work_dir", tmp_path / "first")
+    surestep(*flags, "--init_from", tmp_path / "first/final/adapter_model.safetensors", "--work_dir", tmp_path / "run")
+    first, second = (json.loads((tmp_path / run / "best/adapter_config.json").read_text()) for run in ("first", "run"))
+    assert first["base_model_name_or_path"]
+    assert second["base_model_name_or_path"] == first["base_model_name_or_path"]
+
+
 @pytest.mark.parametrize("grown", [False, True])
 def test_pefts_own_adapter_trains_on_chats_with_an_end_token_that_is_new_to_it(tmp_path, grown):
     import peft

@@ -22,7 +22,7 @@ from ...user_types import StateDict
 from ..context import TaskContext
 from . import hub, lora
 from .rank0_loading import can_load_on_meta, load_on_rank0
-from .saved_adapter import SavedAdapter
+from .saved_adapter import SavedAdapter, is_adapter_file
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -70,7 +70,8 @@ class ModelLoader:
         self._quantize = quantize
         self._user_settings = user_settings
         self._lora_settings = user_settings
-        self._base_name = name  # The base that an exported adapter names, or None if no name leads to that base.
+        # The Hub id or path that an exported adapter's config gives as its base. None if none has the base's weights.
+        self._base_name = name
         self._base_folder: Path | None = None  # The folder of an adapter that holds the base to load.
         self._new_weights: list[str] = []  # The weights that `load` had to initialize at random.
         self._adapter_embedding_rows = 0  # The rows in a saved adapter's own copy of the embedding, or 0 without one.
@@ -89,8 +90,8 @@ class ModelLoader:
 
         if init_from and not SavedAdapter.find_in_weights(init_from, wants_lora):
             self.base_changes.append("weights from init_from")
-            if Path(init_from).is_dir():  # A file or a URL may hold just an adapter, and then the base keeps its name.
-                self._base_name = None
+            if not is_adapter_file(init_from):
+                self._base_name = None  # These weights replace those of `--model`, so exports must not name it.
         if not self.has_lora:
             self._check_options_without_lora()
 

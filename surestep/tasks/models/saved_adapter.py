@@ -21,6 +21,14 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 
+def is_adapter_file(source: str) -> bool:
+    """Return whether `source` is a file on disk that holds LoRA weights, and none of the layers that they adapt."""
+    if not Path(source).is_file():
+        return False
+    names = list(read_weights(Path(source)))
+    return any(".lora_" in name for name in names) and not any(".base_layer." in name for name in names)
+
+
 @dataclass(frozen=True)
 class SavedAdapter:
     """A trained adapter on disk. `folder` holds peft's files, or is a checkpoint."""
