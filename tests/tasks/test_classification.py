@@ -5,6 +5,8 @@ from sklearn.metrics import accuracy_score, f1_score
 
 import toys
 from command_lines import ROWS, classify, jsonl, surestep, table
+from surestep.tasks.classification.records import ClassificationReader
+from surestep.tasks.readers.records import Record
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora_rank", 2]])
@@ -79,3 +81,8 @@ def test_a_doubt_is_an_error_with_file_line_and_cause(tmp_path, tiny_models, cap
             table(tmp_path / "val.csv", rows, header),
         )
     assert message in capsys.readouterr().err
+
+
+def test_the_label_column_is_never_half_of_the_text_pair():
+    record = Record("a.csv line 2", {"question": "Where?", "sentence": "In the garden."})
+    assert list(ClassificationReader(None, "question").columns(record).texts) == ["sentence"]

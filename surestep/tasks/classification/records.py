@@ -77,8 +77,9 @@ class ClassificationReader:
         """Return the column of the text, or the two of a pair. The record does not need to have a label."""
         if self.text_columns:
             return [require_column(record, "text_column", name) for name in self.text_columns]
-        pairs = [pair for pair in _PAIR_COLUMNS if pair[0] in record.values and pair[1] in record.values]
-        singles = [(name,) for name in _TEXT_COLUMNS if name in record.values and name != label_column]
+        available = record.values.keys() - {label_column}
+        pairs = [pair for pair in _PAIR_COLUMNS if available.issuperset(pair)]
+        singles = [(name,) for name in _TEXT_COLUMNS if name in available]
         return pick_only_candidate(record, pairs or singles, "the text", "--text_column")
 
     def label_cell(self, record: Record) -> tuple[str, str, object]:
