@@ -147,7 +147,7 @@ class BitwiseBackend(DDPBackend):
 
     def _finish_pass(self, updater: Updater) -> None:
         """Complete the sums, and write them to the parameters' `.grad`."""
-        result = self._reducer.finish_pass(updater, self._block_checksum())
+        result = self._reducer.finish_pass(updater, self._call_order_checksum())
         if not result.checksums_agree:
             raise SurestepError(
                 "The ranks have called different blocks of the model in this step, so FSDP gathered the wrong weights. "
@@ -177,7 +177,7 @@ class BitwiseBackend(DDPBackend):
                 "micro-batches rank 0 runs, and so does all that is computed from it"
             )
 
-    def _block_checksum(self) -> float:
+    def _call_order_checksum(self) -> float:
         """Return a checksum of the FSDP blocks that this rank has called in the pass, for the ranks to compare.
 
         Without FSDP there are no blocks, so it is 0.

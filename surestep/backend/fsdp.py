@@ -174,8 +174,9 @@ class FSDPBackend(BitwiseBackend):
         self._sharded.begin_micro_batch()
 
     def _begin_pass(self, updater: Updater) -> None:
-        self._sharded.reshard_all()  # A hook may have called the model, and then changed weights or flags.
-        self._sharded.block_checksum = 0
+        # A callback that has called the model leaves weights gathered, and may since have changed or frozen them.
+        self._sharded.reshard_all()
+        self._sharded.call_order_checksum = 0
         self._guard_was_enabled = self._guard.is_enabled
         self._guard.set_enabled(False)
         refuse_gradient_hooks(self._sharded.leaves, self.trainable.names)
@@ -198,8 +199,8 @@ class FSDPBackend(BitwiseBackend):
         self._refuse_unfreezing_inside_pass()
         self._guard.set_enabled(self._guard_was_enabled)
 
-    def _block_checksum(self) -> float:
-        return self._sharded.block_checksum
+    def _call_order_checksum(self) -> float:
+        return self._sharded.call_order_checksum
 
     def _set_gradients(self, bucket: Bucket, total: torch.Tensor, used: set[torch.Tensor]) -> None:
         if not isinstance(bucket, ShardedBucket):

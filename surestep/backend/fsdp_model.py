@@ -65,7 +65,7 @@ class ShardedModel(nn.Module):
         replacements: The new parameter for each one that sharding has replaced.
         leaves: For each sharded parameter, the full tensor that the model computes with.
         unit_index: For each sharded parameter, the index of its block, or ROOT.
-        block_checksum: A checksum of the blocks that have been called with gradients, for the ranks to compare.
+        call_order_checksum: A checksum of which blocks were called with gradients, and in what order. Ranks compare it.
         call_model: What `forward` calls. The back end replaces it with the model under autocast.
         keeps_root_gathered: Says whether a step or an evaluation is under way. The back end sets it.
     """
@@ -77,7 +77,7 @@ class ShardedModel(nn.Module):
         self.replacements: dict[nn.Parameter, nn.Parameter] = {}
         self.leaves: dict[torch.Tensor, torch.Tensor] = {}
         self.unit_index: dict[torch.Tensor, int] = {}
-        self.block_checksum = 0
+        self.call_order_checksum = 0
         # A `partial` is not a module, so nn.Module does not register the model as a child a second time.
         self.call_model: Callable[..., ModelOutput] = partial(model.__call__)
         self.keeps_root_gathered: Callable[[], bool] = lambda: False
@@ -271,7 +271,7 @@ class ShardedModel(nn.Module):
         if is_recomputation or not torch.is_grad_enabled():
             return output
         self._called_blocks.setdefault(index)
-        self.block_checksum = zlib.crc32(index.to_bytes(4), self.block_checksum)
+        self.call_order_checksum = zlib.crc32(index.to_bytes(4), self.call_order_checksum)
         blocks_so_far = len(self._called_blocks)
 
         def add_hook(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,15 +1,15 @@
-"""Lets a migrated run resume although the built-in tasks now make other examples from its files.
+"""Lets a run that an older surestep saved (in format 1) resume, although this version reads its files differently.
 
-A resume normally refuses a changed training set. But a run of format 1 may get other records, another split or other
-tokens from the very same files, and its user could do nothing about that. The migration lists the possible causes
-under "reader_changes". If one of them applies to the run, and no option that shapes the data has changed, then the
-stored description of the data gives way to the current one. The run goes on with the current data, and says so. Its
-next checkpoint lists no reader changes, and is compared strictly again.
+A resume normally refuses a changed training set. But the built-in tasks may now get other rows, another split or other
+tokens from the very same files, and the user could do nothing about that. When storage/migrate.py converts an old
+checkpoint, it lists the possible causes under "reader_changes". If one of them applies to the run, and the user has
+changed no data option, then the checkpoint's size and fingerprint of the data are replaced by the current ones. The run
+goes on with the current data, and logs a warning. Its next checkpoint is compared strictly again.
 
-The rows of the model's weights must keep their meaning. A task's state lists the character or the label of each row
-under "numbering". If the vocabulary of the small GPT (the built-in character-level model) has changed, its checkpoint
-is converted by checkpoint/vocabulary.py. A classifier's labels keep their rows, also under corrected spellings. Any
-other change of the labels is refused.
+Each row of an embedding or a classifier's head must keep its meaning. A task's state lists the character or the label
+of each row under "numbering". If the vocabulary of the small GPT (the built-in character-level model) has changed,
+checkpoint/vocabulary.py converts its checkpoint. A classifier's label keeps its row if its text differs only because
+the file is now decoded correctly. Any other change of the labels is refused.
 """
 
 import os
@@ -21,23 +21,24 @@ from ..messages import list_names
 from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS, respell_numbering
 from ..storage.records import CheckpointState, Options, SpecRecord, TaskState
 
-# The keys of a run's identity that follow from the content of the training set, and not from an option.
+# The entries of `RunSpec.identity()` that depend on the content of the training set, and not on an option.
 _CONTENT_KEYS = ("dataset length", "data fingerprint", "each set's size", "each set's share", "each set's fingerprint")
 _VOCABULARY_KEYS = tuple(f"the shape of {name}" for name in VOCABULARY_TENSORS)
 
 
 class ReaderChanges:
-    """Judges stored records by this launch's `options`, and by the `task_state` of its built-in task.
+    """Decides whether a checkpoint's data differs from the current data only because surestep's readers have changed.
 
-    `identity`, where a method takes it, is the result of `RunSpec.identity()`.
+    `options` and `task_state` are those of the current launch. Some methods take its `identity`, which holds the
+    values that must be unchanged for a run to resume, such as the data's fingerprint and the shapes of the weights.
     """
 
     def __init__(self, options: Options, task_state: TaskState) -> None:
         self._options = options
         self._task_state = task_state
 
-    def apply_to(self, stored: SpecRecord) -> bool:
-        """Return whether a difference between the stored data and the current data is to be put down to surestep."""
+    def can_explain_difference(self, stored: SpecRecord) -> bool:
+        """Return whether a change in surestep, and not one by the user, can explain why the data now differs."""
         if not self._task_state:  # No built-in task has read the data.
             return False
         changes = stored["reader_changes"]
@@ -71,13 +72,14 @@ class ReaderChanges:
 
     def changes_training_set(self, state: CheckpointState, identity: Mapping[str, object]) -> bool:
         """Return whether reader changes have given the checkpoint's run another training set."""
-        return self.apply_to(state) and any(state["identity"].get(key) != identity.get(key) for key in _CONTENT_KEYS)
+        is_changed = any(state["identity"].get(key) != identity.get(key) for key in _CONTENT_KEYS)
+        return is_changed and self.can_explain_difference(state)
 
     def changes_any_data(
         self, state: CheckpointState, identity: Mapping[str, object], eval_fingerprints: Mapping[str, str]
     ) -> bool:
-        """Return whether reader changes affect the run's training or validation set, or the spelling of its labels."""
-        if not self.apply_to(state):
+        """Return whether reader changes affect the run's training or validation set, or the text of its labels."""
+        if not self.can_explain_difference(state):
             return False
         numbering = self._task_state.get("numbering")
         is_respelled = bool(numbering) and state["task"].get("numbering", numbering) != numbering
@@ -102,6 +104,7 @@ class ReaderChanges:
 
     @property
     def _has_labels(self) -> bool:
+        # "use" holds what is needed to use the trained model for prediction. A classifier has its labels there.
         return "labels" in self._task_state.get("use", {})
 
 

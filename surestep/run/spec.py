@@ -171,7 +171,7 @@ class RunSpec:
         mismatches = []
         if is_other_base(state["base_weights"], self.base_checksums):
             mismatches.append("the frozen base weights are not those that its adapter was trained on")
-        if not of_weights_alone and self.reader_changes.apply_to(state):
+        if not of_weights_alone and self.reader_changes.can_explain_difference(state):
             mismatches += self.reader_changes.find_label_mismatches(state, current)
             saved = self.reader_changes.update_identity(state, current)
 
@@ -238,7 +238,7 @@ class RunSpec:
 
         Comparing with the result then finds only what the user has changed. See reader_changes.py.
         """
-        if not stored or not self.reader_changes.apply_to(stored):
+        if not stored or not self.reader_changes.can_explain_difference(stored):
             return stored
         accepted = stored.copy()
         accepted["digests"] = self.digests

@@ -242,7 +242,7 @@ class RunInitializer:
             return
         if self.folder.has_reread_data:
             self._warn_of_reader_changes(plan, state)
-        elif not self.spec.reader_changes.apply_to(state):
+        elif not self.spec.reader_changes.can_explain_difference(state):
             self._warn_of_changed_data(plan, state)
         total_steps = self.spec.data_pipeline.total_steps
         if plan.step > total_steps:

@@ -48,7 +48,7 @@ class TokenizedExample:
     causal_lm             the text                        the tokens to predict       see causal_lm/encoder.py
     seq2seq               the source, then the target     the target                  a hash of the source
     preference            the chosen, then the rejected   the answers                 the length of the chosen side
-    token_classification  the tokens, then a tag a word   the tokens and tags scored  the number of tokens
+    token_classification  the tokens, then the tags       see that task's data.py     the number of tokens
     classification        the text or the pair            see `token_type_ids`        see classification/problems.py
     ====================  ==============================  ==========================  ==============================
     """
