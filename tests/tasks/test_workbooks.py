@@ -1,5 +1,6 @@
 import zipfile
 from datetime import date, datetime
+from unittest import mock
 
 import openpyxl
 import pytest
@@ -62,6 +63,14 @@ def test_which_sheet_is_read(tmp_path):
     for name in (path, f"{path}:May"):
         with pytest.raises(SurestepError, match=r"has the sheets March, April\. Name one"):
             read(name)
+
+
+def test_a_workbook_that_may_not_be_read_is_not_called_damaged(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", one=[HEADER, ["a", "1"]])
+    # Root may read any file, so the refusal has to be simulated.
+    denied = mock.patch.object(type(path), "open", side_effect=PermissionError(13, "Permission denied"))
+    with denied, pytest.raises(SurestepError, match=r"Cannot read .*a\.xlsx: Permission denied"):
+        read(path)
 
 
 def test_a_cell_beside_the_table_is_not_dropped(tmp_path):

@@ -52,7 +52,10 @@ def choose_sheet(path: Path, requested: str | None, split: str) -> str:
         example = (visible or names)[0]
         raise SurestepError(f'{path} has the sheets {list_names(names, 20)}. Name one, as in "{path}:{example}".')
     if not requested and len(visible) > 1:
-        log.warning(f'{path}: only the sheet "{matches[0]}" is read. To read another one, write "{path}:SHEET".')
+        log.warning(
+            f'{path}: only the sheet "{matches[0]}" is read, because its name marks it as the {split} split. '
+            f'To read another one, write "{path}:SHEET".'
+        )
     return matches[0]
 
 
@@ -81,8 +84,6 @@ def _open_workbook(path: Path, formula_results: bool) -> Iterator["Workbook"]:
             yield book
     except SurestepError:
         raise
-    except PermissionError as error:
-        raise SurestepError(f"Cannot read {path}: {error.strerror}.") from None
     except Exception as error:  # zipfile, the XML parser and openpyxl each have errors of their own.
         raise SurestepError(
             f"{path} is not a whole Excel workbook: {error}. Save it again as .xlsx without a password, or as CSV."

@@ -6,7 +6,6 @@ It finds the files or the dataset, chooses the split, and hands each file to the
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -300,12 +299,16 @@ class DataSource:
 
 
 def _check_is_data_file(path: Path) -> None:
-    """Refuse a broken link, a Git LFS pointer, and a binary format that cannot be read."""
+    """Refuse a broken link, a file that cannot be opened, a Git LFS pointer, and an unsupported binary format."""
     if not path.exists():
         raise SurestepError(f"{path} is a link that leads nowhere. Mend or remove it.")
-    with suppress(OSError), path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise SurestepError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(23)
+    except OSError as error:
+        raise SurestepError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if start == b"version https://git-lfs":
+        raise SurestepError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
     if data_suffix(path) in _UNSUPPORTED_SUFFIXES:
         raise SurestepError(
             f"{path} is a {data_suffix(path)} file. Save it as CSV, .xlsx, JSON Lines, Parquet or plain text."
