@@ -39,7 +39,8 @@ log = WrappedLogger(__name__)
 Key = TypeVar("Key")
 
 _ALIGNMENT_BYTES = 64
-_WATCHED_PASSES = 2  # In a Trainer's first so many passes, check whether calling the model changes any weight.
+# The number of passes, at the start of training, in which to check whether calling the model changes any weight.
+_WATCHED_PASSES = 2
 
 
 class BitwiseBackend(DDPBackend):

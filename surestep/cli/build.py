@@ -157,10 +157,10 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
 def _find_inference_config(context: TaskContext, model: object) -> InferenceConfig:
     """Return the `InferenceConfig` of the weights to evaluate: those at `--eval_only`, the run's, or `--model`'s."""
     task_state = context.checkpoint_state.get("task") or {}
-    of_the_run = task_state.get("use") or read_inference_config(context.config.work_dir)
+    run_inference_config = task_state.get("use") or read_inference_config(context.config.work_dir)
     if context.eval_path:
         return read_inference_config(context.eval_path)
-    return of_the_run if context.checkpoint_state else read_inference_config(model)
+    return run_inference_config if context.checkpoint_state else read_inference_config(model)
 
 
 # Trainers that leave nothing behind

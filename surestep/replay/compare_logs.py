@@ -61,6 +61,7 @@ def _compare_step(step: int, logged: MetricsByStep, replayed: MetricsByStep) -> 
 
 
 def _is_eval_score(metric: str) -> bool:
+    """Return whether `metric` is an evaluation metric that a replay must repeat, which a timing is not."""
     words = re.findall("[a-z]+", metric.rpartition("/")[2])
     return metric.startswith("eval/") and _TIMING_WORDS.isdisjoint(words)
 

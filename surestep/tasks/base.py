@@ -58,7 +58,9 @@ class DataOptions:
     """Which files are trained on and evaluated, and how they are read."""
 
     train_data: Annotated[
-        DataPaths, "The training data: a file, folder, glob, saved datasets folder or Hub name. Several are mixed."
+        DataPaths,
+        "The training data: a file, folder, glob, saved datasets folder or Hub name. Several are mixed. "
+        "It is required for training.",
     ] = None
     val_data: Annotated[
         DataPaths, "The validation data. Several sets are scored separately, and can be named: name=file name=file."

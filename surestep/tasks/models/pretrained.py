@@ -70,7 +70,8 @@ class ModelLoader:
         self._quantize = quantize
         self._user_settings = user_settings
         self._lora_settings = user_settings
-        # The Hub id or path that an exported adapter's config gives as its base. None if none has the base's weights.
+        # The Hub id or path that an exported adapter's config gives as its base. It is None if this run's base weights
+        # cannot be loaded from any id or path.
         self._base_name = name
         self._base_folder: Path | None = None  # The folder of an adapter that holds the base to load.
         self._new_weights: list[str] = []  # The weights that `load` had to initialize at random.

@@ -18,9 +18,10 @@ class PreferenceOptions(LanguageModelOptions):
     ] = "dpo"
     beta: Annotated[PositiveFloat, "The factor by which rewards are scaled. SimPO's paper takes 2 or more."] = 0.1
     simpo_gamma: Annotated[NonNegativeFloat | None, "The margin that SimPO asks for. Default: 0.5."] = None
-    max_length: Annotated[PositiveInt | None, "The most tokens in a prompt with one answer. Default: up to 1024."] = (
-        None
-    )
+    max_length: Annotated[
+        PositiveInt | None,
+        "The most tokens in a prompt with one answer. Default: up to 1024.",
+    ] = None
 
     prompt_column: Annotated[str | None, "The column of the prompt. Without one, it is what both sides share."] = None
     chosen_column: Annotated[str | None, "The column of the better answer."] = None
