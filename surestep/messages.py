@@ -127,7 +127,7 @@ class WrappedLogger:
 
 
 class WarnOnce:
-    """Shows each warning once for the life of this object, so its owner decides what "once" means."""
+    """Shows each warning only once. Each instance keeps its own record of the warnings that it has shown."""
 
     def __init__(self, logger: WrappedLogger) -> None:
         self._logger = logger

@@ -1,8 +1,8 @@
 """`Replay`, which trains a run's steps again without touching the run.
 
 A replay goes through the Trainer's own step, with the user's callbacks and overrides, so it computes what the run
-computed. Only the outputs differ: metrics are collected in memory, and files go to a scratch folder. This module is the
-engine's side of that. replay/ and the commands `explain`, `verify`, `fork` and `--find_lr` are built on it.
+computed. Only the outputs differ: metrics are collected in memory, and files go to a scratch folder. The replay/
+package, the commands `explain`, `verify` and `fork`, and `--find_lr` are built on this module.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ AfterStep = Callable[["Replay"], bool | None]  # It is called after each step, a
 
 
 class Inspector(Protocol):
-    """Takes over one step of a replay. That step's micro-batches keep their `examples`."""
+    """Runs one step of a replay in place of the Trainer. That step's micro-batches keep their uncollated `examples`."""
 
     step_number: int
 
@@ -54,8 +54,8 @@ class Replay:
         scratch: The folder that receives all files.
         metrics_by_step: It receives the logged metrics, by step.
         evaluates: Whether to always run the evaluations. Otherwise they run only with `keeps_best`, or if they could
-            affect the training, through a plateau schedule or the user's own code.
-        keeps_best: Whether to write best/ and the other exports.
+            affect the training, through the reduce_on_plateau schedule or the user's own code.
+        keeps_best: Whether to export models, such as the best one so far to best/.
         total_steps: The number of steps, if it is to differ from the run's.
     """
 
@@ -72,12 +72,13 @@ class Replay:
         self.scratch = scratch
         self.metrics_by_step = metrics_by_step
         self._total_steps = total_steps
+        # An `Observer` is a built-in callback that has no effect on the training, such as the profiler.
         self._callbacks = [
             callback
             for callback in trainer.callbacks.all
             if not isinstance(callback, Observer) or (keeps_best and isinstance(callback, BestModel))
         ]
-        # An evaluation can shape the training by way of a plateau schedule, or of anything that the user has written.
+        # An evaluation can affect the training through reduce_on_plateau, or through any code of the user's.
         has_plateau = any(updater.plateau is not None for updater in trainer.backend.updaters)
         has_user_code = not all(_is_built_in(part) for part in [trainer, *self._callbacks])
         evaluates = evaluates or keeps_best or has_plateau or has_user_code
@@ -96,14 +97,14 @@ class Replay:
 
     @contextmanager
     def entered(self, restore_trainer: bool = False) -> Iterator[Self]:
-        """Hand the Trainer the replay's outputs, and its own again on exit. The other methods are used inside.
+        """Inside the block, redirect the Trainer's metrics and files to the replay. Call the other methods there.
 
-        With `restore_trainer`, its weights, optimizers, callbacks and progress are also put back as they were.
+        With `restore_trainer`, the Trainer's weights, optimizers, callbacks and progress are restored on exit.
         """
         trainer = self.trainer
         with ExitStack() as stack:
             if restore_trainer:
-                # Schedules and hooks set attributes that no checkpoint holds.
+                # The `schedules` option and hooks set attributes that no checkpoint holds.
                 objective = trainer.objective
                 user_objects = objects_used_by(trainer.model, objective.loss_fn)
                 stack.enter_context(restore_attributes([*user_objects, objective.loss_weights]))
@@ -182,7 +183,7 @@ class Replay:
             last_step: The step to end with. Nothing happens if it is done already.
             after: It is called after each step, and may end the replay early.
             extra_callbacks: They run after the Trainer's own.
-            inspector: It takes over one of the steps.
+            inspector: It runs one of the steps in place of the Trainer.
             advance_schedulers: Whether the learning rate schedulers are stepped.
         """
         if self.step >= last_step:
@@ -205,7 +206,7 @@ class Replay:
                         train_step = inspector.train_step
                     trainer.step_runner.begin_step(step)
                     trainer._run_step(step, train_step, advance_schedulers)
-                    if step.is_epoch_marker:
+                    if step.is_epoch_marker:  # This is no real step. It only triggers `on_epoch_start`.
                         continue
                     advance_bar(1)
                     ends_early = after is not None and after(self)
@@ -225,7 +226,7 @@ class Replay:
         replace(self._outputs.exporter, is_enabled=True).export(folder)
 
     def stop_keeping_best(self) -> None:
-        """Leave best/ and the other exports as they are now, whatever the following steps score."""
+        """Stop exporting models, so that best/ stays as it is even if a later step scores better."""
         self._outputs.exporter.is_enabled = False
 
     # For an inspector

@@ -5,8 +5,9 @@
 There are two cases. The built-in tasks never give the model labels, and ask for the cross-entropy through a
 `TokenLoss`. A user's own model is given `labels` and computes its own loss, unless `chunked_loss=True` is set.
 
-In both, a probe at the start runs the model on a few tokens, and checks that the loss in chunks equals the one from the
-full logits. Until then, and if the probe fails, the full logits are used. hf_hooks.py does the computing.
+In both cases a probe, which is a trial forward pass on a few tokens, runs at the start. It checks that the loss in
+chunks equals the one from the full logits. Until then, and if the probe fails, the full logits are used. The loss
+itself is computed by the hooks in hf_hooks.py.
 """
 
 import math
@@ -53,7 +54,7 @@ log = WrappedLogger(__name__)
 # The keys of a built-in task's batch that are for the loss, and are not passed to the model.
 SHIFT_LABELS = "shift_labels"  # For each position, the token that it predicts, or -100.
 LABEL_INDICES = "label_indices"  # Optional: where the flattened `shift_labels` are not -100.
-PACKED_BATCH = "packed_batch"  # Optional: the same batch without its padding, as a `PackedBatch`.
+PACKED_BATCH = "packed_batch"  # Optional: the batch's examples joined into one row without padding.
 
 # The keys that a user's batch may have for its loss to be computed in chunks. Any other may change the model's loss.
 _KNOWN_KEYS = {
@@ -87,7 +88,7 @@ class TokenLoss:
 
 
 def caller_for(model: "PreTrainedModel | nn.Module", loss_fn: object, config: Config) -> ModelCaller:
-    """Return the caller that suits the model, its `loss_fn` and the `chunked_loss` option."""
+    """Return the object that runs the model on a batch. Its class depends on `loss_fn` and `chunked_loss`."""
     if isinstance(loss_fn, TokenLoss):
         return TokenLossCaller(model, loss_fn, config)
     if not config.chunked_loss:
@@ -106,7 +107,7 @@ def caller_for(model: "PreTrainedModel | nn.Module", loss_fn: object, config: Co
 class _ChunkingCaller(ModelCaller, ABC):
     """What both callers share: running the probe, and deciding before each call whether to use chunks."""
 
-    _watched_settings: str  # The pattern of the model's settings that must stay as the probe saw them.
+    _watched_settings: str  # A regex for the names of the model's settings that must not change after the probe.
 
     def __init__(self, model: "PreTrainedModel", loss: TokenLoss | None, config: Config) -> None:
         super().__init__(model, has_loss_fn=loss is not None)
@@ -140,7 +141,7 @@ class _ChunkingCaller(ModelCaller, ABC):
 
     @abstractmethod
     def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:
-        """Set `_spec` and check the loss that it gives, or raise CannotChunk."""
+        """Store the logits' scale and soft cap in `_spec`, and check the loss in chunks, or raise CannotChunk."""
 
     def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:
         reason = next(filter(None, reasons), None)
@@ -162,7 +163,7 @@ class _ChunkingCaller(ModelCaller, ABC):
     def _can_chunk(self) -> bool:
         """Return whether the next call can use chunks.
 
-        That depends on the model's settings now, and not on earlier steps, so that a resumed run decides the same.
+        That depends only on the model's current settings, so that a resumed run makes the same decision.
         """
         if self._spec is None or self._keeps_logits:
             return False
@@ -275,7 +276,7 @@ class ModelLossCaller(_ChunkingCaller):
     _watched_settings = LOSS_SETTINGS
 
     def __init__(self, model: "PreTrainedModel", config: Config) -> None:
-        self._user_code = find_user_code(model)  # Looked for now, before Accelerate wraps the model's forward.
+        self._user_code = find_user_code(model)  # This must run before Accelerate wraps the model's forward.
         super().__init__(model, None, config)
 
     def __call__(self, module: Callable[..., ModelOutput], batch: Batch, optimizer: str | None = None) -> ModelOutput:
@@ -340,7 +341,8 @@ def _check_same_loss(model_loss: torch.Tensor, other_loss: torch.Tensor, other_n
 def _mark_shapes_as_dynamic(values: Iterable[object]) -> None:
     """Tell torch.compile that these tensors' shapes vary, so that it does not first compile a graph for fixed ones.
 
-    The function is private. If it is missing, torch.compile notices by itself, at the cost of one more compilation.
+    `maybe_mark_dynamic` is private to torch. If it is missing, torch.compile notices the varying shapes by itself, at
+    the cost of one more compilation.
     """
     mark_dynamic = getattr(torch._dynamo, "maybe_mark_dynamic", None)
     for value in values:

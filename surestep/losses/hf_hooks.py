@@ -32,9 +32,9 @@ class LossRequest:
     """The loss that the hooks are to add to the output of one call."""
 
     labels: torch.Tensor  # Already shifted: each position has the label that it predicts.
-    label_indices: torch.Tensor | None  # Where the flattened labels are not -100, if the collator has said so.
+    label_indices: torch.Tensor | None  # Where the flattened labels are not -100, if the collator provides that.
     reduction: str
-    spec: CrossEntropySpec
+    spec: CrossEntropySpec  # The scale and soft cap of the logits, and the label smoothing.
     is_chunked: bool  # Otherwise the model computes its logits, and the loss is taken from those.
     skips_unlabelled: bool = False  # When not chunked: the head is given only the positions that have a label.
     packed_label_indices: torch.Tensor | None = None  # Where the labels lie, if the batch was packed into one row.
@@ -47,8 +47,8 @@ class _HeadInput(NamedTuple):
     autocast_dtype: torch.dtype | None
 
 
-# These are globals for torch.compile's sake. It takes the size of whatever it reaches through a module or its hooks as
-# fixed, and would compile again for each number of labels. A global's size may vary.
+# These are globals because of torch.compile. It assumes a static shape for any tensor that it reaches through a module
+# or its hooks, and would recompile for each new number of labels. A tensor in a global may have a dynamic shape.
 _request: LossRequest | None = None
 _head_indices: torch.Tensor | None = None  # The positions that the head is given, under `skips_unlabelled`.
 _head_inputs: list[_HeadInput] | None = None  # Filled during a chunked call, and otherwise None.

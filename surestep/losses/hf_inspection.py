@@ -1,8 +1,8 @@
 """Finds out what a transformers model does between its output layer (the "head") and its loss.
 
 No list of architectures is kept. The model is run on a few tokens, with the head's outputs replaced by known values.
-Such a probe cannot show code that acts only on other tokens, or settings that change later. `find_user_code` and
-`read_settings` cover those two cases.
+Such a trial run cannot reveal code that acts only on other tokens, which `find_user_code` looks for. Nor can it reveal
+settings that change later, so the caller keeps comparing the results of `read_settings`.
 """
 
 import re
@@ -29,7 +29,7 @@ LOSS_SETTINGS = f"{LOGIT_SETTINGS}|loss|coef"
 
 
 class CannotChunk(Exception):
-    """Its message says why the model's loss cannot be computed in chunks."""
+    """Raised with the reason why the loss cannot be computed in chunks of a few tokens, without the full logits."""
 
 
 def unwrap_peft(model: "PreTrainedModel") -> "PreTrainedModel":
@@ -77,8 +77,8 @@ def infer_spec(model: "PreTrainedModel", forward: Forward, batch: Batch, label_s
     if len(outputs) != 1 or outputs[0].shape[:-1] != batch["input_ids"].shape:
         raise CannotChunk("it does not call its output layer once, with a vector for each token")
 
-    # Any other tensor rules chunks out, even if it changes no value here. It may be a parameter that is still zero,
-    # or the logits themselves without their gradient.
+    # If the model combines the head's outputs with any tensor but `extra_bias`, chunks cannot be used, even if that
+    # changes no value here. The tensor may be a parameter that is still zero, or a detached copy of the logits.
     extra_bias = find_extra_bias(model)
     has_other_tensors = any(torch.is_tensor(operand) and operand is not extra_bias for operand in operands)
     numbers = {float(value) for value in operands if (type(value) is int or type(value) is float) and value > 0}
@@ -116,15 +116,15 @@ def _replacing_outputs(
 
 
 def _wide_values_like(tensor: torch.Tensor) -> torch.Tensor:
-    """Return fixed values from -100 to 100 in the shape of `tensor`. On real logits, a soft cap may hardly show."""
+    """Return fixed values from -100 to 100 in the shape of `tensor`. Real logits may be too small to reveal a cap."""
     # Steps of 37 modulo 201 visit all 201 values in a scattered order, so even a small tensor spans the range.
     return (torch.arange(tensor.numel(), device=tensor.device) * 37 % 201 - 100).float().view(tensor.shape)
 
 
 def find_user_code(model: "PreTrainedModel") -> str | None:
-    """Say what code, other than transformers' own, sees the model's labels. Return None if there is none.
+    """Describe any code, other than transformers' own, that sees the model's labels. Return None if there is none.
 
-    Such code may mask or weigh some labels, and with a loss in chunks it would no longer be given them.
+    Such code may mask or reweight some labels, but for a loss in chunks the model is called without labels.
     """
     inner = unwrap_peft(model)
     if not type(inner).forward.__module__.startswith("transformers.models.") or "forward" in vars(inner):

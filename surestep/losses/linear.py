@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from ..data.loss_weights import IGNORE_INDEX
 from ..errors import SurestepError
 
-# Each pair is the number of logits that a chunk aims for, and the fewest tokens that it may have. With fewer tokens,
-# the matrix product would spend its time reading the weights, on a GPU above all.
+# Each pair is (target number of logits in a chunk, minimum number of tokens in a chunk). With fewer tokens, the matrix
+# product would be limited by memory bandwidth, especially on a GPU.
 CPU_CHUNK_LIMITS = 1 << 24, 256
 GPU_CHUNK_LIMITS = 1 << 27, 1024
 
 
 def tokens_per_chunk(device: torch.device, vocab_size: int | None = None) -> int:
-    """Return the number of tokens in a chunk. If the vocabulary's size is not known, that is the minimum."""
+    """Return the number of tokens in a chunk. Without a `vocab_size`, return the device's minimum."""
     logit_count, min_tokens = CPU_CHUNK_LIMITS if device.type == "cpu" else GPU_CHUNK_LIMITS
     return max(min_tokens, logit_count // vocab_size) if vocab_size else min_tokens
 
@@ -82,7 +82,7 @@ def linear_cross_entropy(
     if may_have_ignored:
         loss_mask = labels != IGNORE_INDEX
         labels = labels.where(loss_mask, 0)
-    if labels.is_cpu:  # A GPU's kernels assert this themselves, and asking would make the host wait.
+    if labels.is_cpu:  # A GPU's kernels assert this themselves, and checking here would force a device sync.
         out_of_range = labels[(labels < 0) | (labels >= len(weight))]
         if len(out_of_range):
             raise SurestepError(
@@ -124,7 +124,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> torch.Tensor:
         # Two cases leave the gradients to the backward pass. Those of the weight and the bias are sums over all tokens,
         # so unless the loss is summed, they need each token's incoming gradient first. And in fp16, any gradient would
-        # underflow without the loss scale, which only the backward pass brings.
+        # underflow without the loss scale, which only arrives with the incoming gradient.
         _, weight_needs_grad, bias_needs_grad = settings.needs_grad
         layer_needs_grad = weight_needs_grad or bias_needs_grad
         computes_gradients = settings.dtype != torch.float16 and (settings.is_summed or not layer_needs_grad)
@@ -167,7 +167,7 @@ def _run_chunks(
 ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     """Return each token's loss, and the gradients of `sum(losses * token_factors)` for `hidden`, `weight` and `bias`.
 
-    The matrix products are in `settings.dtype`. Everything else, and so the sum over the chunks, is in at least fp32.
+    The matrix products are in `settings.dtype`. The rest, including the sum over chunks, is in at least fp32.
     """
     dtype = settings.dtype
     sum_dtype = torch.promote_types(dtype, torch.float32)
@@ -225,7 +225,7 @@ def _losses_and_gradient(
     elif spec.scale != 1:
         logits.mul_(spec.scale)
 
-    # On a CPU this is done in place, because new memory of this size takes longer to map than to fill.
+    # On a CPU this is done in place, because allocating a tensor of this size takes longer than filling it.
     log_probs = torch.log_softmax(logits, 1, out=logits) if logits.is_cpu else logits.log_softmax(1)
     label_log_probs = log_probs.gather(1, labels[:, None])
     losses = -label_log_probs[:, 0]

@@ -10,7 +10,7 @@ In a packed row, `position_ids` restart at 0 with each example. Flash attention 
 a CPU, a kernel call costs so little that SDPA is called once for each example. On a GPU, SDPA needs a mask over the
 whole row, which costs more than padding does, so there a padded batch is left as it is.
 
-Not every architecture keeps the examples of a row apart, and none says so. `keeps_examples_apart` probes for that.
+Some architectures let a row's examples affect each other, without declaring it. `keeps_examples_apart` tests for that.
 """
 
 from collections.abc import Callable, Sequence
@@ -107,7 +107,8 @@ def prepare_packed_attention(
 ) -> AttentionArguments | None:
     """Return how to give this model a packed batch, or None if packing would be wrong or gain nothing.
 
-    For SDPA on a CPU, this registers `_PerExampleSdpa` with transformers. The caller must still probe the result.
+    For SDPA on a CPU, this registers `_PerExampleSdpa` with transformers. The caller must still check with
+    `keeps_examples_apart` that the model respects the boundaries.
     """
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
@@ -156,7 +157,7 @@ class _PerExampleSdpa:
         return torch.cat(outputs, dim=1), None  # Outputs have the tokens in dimension 1. SDPA returns no weights.
 
 
-# The probe
+# Checking that packed examples do not affect each other
 
 
 def keeps_examples_apart(

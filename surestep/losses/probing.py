@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _CONTAINERS = (list, dict, set, deque)
 _PLAIN_TYPES = (int, float, str, type(None), torch.Tensor, *_CONTAINERS)
-_MAX_RESTORED_NUMEL = 1 << 24  # A larger tensor is a lookup table, which a forward pass does not write to.
+_MAX_RESTORED_NUMEL = 1 << 24  # A larger tensor is assumed to be a lookup table that is never written to.
 
 
 @contextmanager
@@ -43,8 +43,9 @@ def probing(
     With `training`, the passes run as those of a training step do. Afterwards the model's gradients are cleared, and
     its buffers, such as BatchNorm's statistics, get their values back.
 
-    The objects in `restore` get their attributes back too: see `restore_attributes`. Name a model there only if it has
-    run before. Some layers, such as lazy and 8-bit ones, set themselves up in their first pass, and that must stay.
+    The objects in `restore` get their attributes back too: see `restore_attributes`. Include a model only if it has run
+    before. Some layers, such as lazy and 8-bit ones, initialize themselves in their first forward pass, and that must
+    not be undone.
     """
     with ExitStack() as stack:
         stack.enter_context(restore_attributes(restore))

@@ -26,7 +26,7 @@ _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 # batch carries both: the sum under the default key "", and the number under this key.
 _SOFT_LABELS = "with soft labels"
 
-# Losses by their normalized names: see `_normalized_name`. Any other loss compares element by element.
+# These are names as `_normalized_name` returns them. A loss in neither tuple is treated as elementwise.
 _CLASSIFICATION_LOSSES = ("crossentropy", "linearcrossentropy", "nll")
 _PER_ROW_LOSSES = ("multimargin", "multilabelmargin", "multilabelsoftmargin", "cosineembedding", "tripletmargin")
 
@@ -60,7 +60,11 @@ def find_target(batch: Batch, caller: ModelCaller) -> object:
 
 
 class TorchLoss:
-    """Wraps one of torch's losses, and serves as both `loss_fn(output, batch)` and `batch_weight(batch)`."""
+    """Wraps one of torch's losses, and serves as both `loss_fn(output, batch)` and `batch_weight(batch)`.
+
+    A batch's "weight" is what its mean loss divides by, such as its number of labels. Micro-batches are averaged with
+    these weights. `labels_may_soften` says that class indices may be turned into probabilities, as mixup does.
+    """
 
     def __init__(self, loss: Callable[..., torch.Tensor], caller: ModelCaller, labels_may_soften: bool) -> None:
         self.loss = loss
@@ -170,7 +174,7 @@ class TorchLoss:
     def weigh(self, batch: Batch) -> LossWeights | float | None:
         """Return what the loss divides by on `batch`, or None if that is the number of examples.
 
-        The batch is still on the host, and has not been through `batch_fn`.
+        The batch is still on the host, and has not been through `train_batch_fn`, where mixup would run.
         """
         target = find_target(batch, self._caller)
         if not isinstance(target, torch.Tensor) or not target.ndim or self._family.startswith(_PER_ROW_LOSSES):
@@ -194,7 +198,7 @@ class TorchLoss:
         return {"": total, _SOFT_LABELS: target.numel()} if self._labels_may_soften else total
 
     def select_weights(self, weights: LossWeights) -> LossWeights:
-        """Of the weights for hard and for soft labels, return the one that fits the target of the last call."""
+        """Return the batch's divisor for hard labels or the one for soft labels, whichever the last call had."""
         if _SOFT_LABELS not in weights:
             return weights
         return {"": weights[_SOFT_LABELS if self._last_target_was_soft else ""]}

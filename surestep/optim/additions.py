@@ -1,7 +1,10 @@
 """Add parameters to an optimizer in the middle of a run.
 
-That happens when `unfreeze` or a hook makes a parameter trainable that no optimizer holds, or when the user calls
-`add_param_group`. Checkpoints list each addition, so that a resume can repeat them before it loads the optimizer.
+That happens when the `unfreeze` option or a hook makes a parameter trainable that no optimizer holds, or when the user
+calls `add_param_group`. Checkpoints list each addition, so that a resume can repeat them before it loads the optimizer.
+
+The functions act on an `Updater`, which holds one optimizer with its scheduler and options. That optimizer may be a
+`JointOptimizer`, which presents several optimizers, its `parts`, as one.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -48,7 +51,7 @@ def plan_additions(
 
 
 def adopt_user_groups(updater: Updater, names: Mapping[Tensor, str]) -> list[ParameterAddition]:
-    """Take in the groups that the user's code has made with `add_param_group`, and return their records."""
+    """Register the groups that the user's code has made with `add_param_group`, and return their records."""
     # `initial_settings` has one entry for each group that the Updater already knows.
     new_groups = updater.optimizer.param_groups[len(updater.initial_settings) :]
     if not new_groups:
@@ -92,7 +95,7 @@ def add_parameters(
 
 
 def remove_parameters(updater: Updater, parameters: Collection[Tensor]) -> None:
-    """Undo the latest addition, which added `parameters`. A replay does that to go back to an earlier step."""
+    """Undo the latest addition, which added `parameters`. This is needed to go back and replay an earlier step."""
     for part in optimizers_in(updater.optimizer):
         for group in part.param_groups:
             group["params"][:] = [parameter for parameter in group["params"] if parameter not in parameters]

@@ -31,8 +31,10 @@ def make_optimizer(
 ) -> Optimizer:
     """Return an optimizer for the parameters `named` of `model`.
 
-    Muon and SparseAdam cannot take every parameter. They come in a JointOptimizer, with AdamW for the rest.
-    `mid_run` says that `named` are parameters that were unfrozen during the run, and not all that the model trains.
+    Muon and SparseAdam cannot take every parameter. For them the result is a JointOptimizer, which presents them and an
+    AdamW for the other parameters as one optimizer.
+
+    `mid_run` says that `named` holds only parameters that were unfrozen during the run.
     """
     optimizer_class = find_optimizer_class(options.optimizer)
     if optimizer_class is torch.optim.Muon:

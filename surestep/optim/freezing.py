@@ -20,9 +20,9 @@ Value = TypeVar("Value")
 
 
 class Freezing:
-    """Owns the `requires_grad` flags of the parameters that the options freeze, inside `applied()`.
+    """Sets the `requires_grad` flags of the parameters that the options freeze, while `applied()` is active.
 
-    The parameters in `always_frozen`, such as those of a teacher in `companions`, never train.
+    The parameters in `always_frozen`, such as those of a teacher model in distillation, never train.
     """
 
     def __init__(self, model: nn.Module, config: Config, always_frozen: Collection[Parameter]) -> None:
@@ -38,7 +38,7 @@ class Freezing:
             for parameter, step in _find_unfreeze_steps(config, matched).items()
             if parameter not in self.always_frozen
         }
-        # These would train from the start but for `unfreeze`: the model itself has not frozen them.
+        # These are frozen only because of `unfreeze`. In the model as it was given, they require gradients.
         self.frozen_only_until_unfreeze = {parameter for parameter in self.unfreeze_steps if parameter.requires_grad}
         self._milestones = sorted(set(self.unfreeze_steps.values()))  # The steps after which something is unfrozen.
         self._last_milestone = -1  # The last of them that the run has reached, or -1 before the first.
@@ -104,7 +104,7 @@ class Freezing:
 
     @contextmanager
     def all_unfrozen(self) -> Iterator[None]:
-        """Unfreeze for a while all that `unfreeze` names, as it will be at the end of the run."""
+        """Inside the block, unfreeze every parameter that `unfreeze` names, as if all its steps had passed."""
         self.advance_to(math.inf)
         yield
         self.refreeze()

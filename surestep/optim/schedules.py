@@ -30,7 +30,7 @@ class RunLength(NamedTuple):
     """The length of the run, which a schedule is stretched over."""
 
     total_steps: int
-    steps_per_epoch: int  # It is 0 for a stream.
+    steps_per_epoch: int  # It is 0 for a streaming dataset, whose length is unknown.
 
 
 class Schedule(torch.optim.lr_scheduler.LRScheduler):
@@ -44,8 +44,8 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         # The base class's __init__ is not called: it wraps optimizer.step only to warn about the order of calls.
         self.optimizer = optimizer
         self.factor = factor
-        self.scale = 1.0  # A second factor on the learning rate, which the Plateau callback lowers as far as `floor`.
-        self.floor = floor
+        self.scale = 1.0  # An extra factor, which the Plateau callback lowers when a metric stops improving.
+        self.floor = floor  # The lowest value that the callback may give `scale`.
 
         self.base_lrs = [group["lr"] for group in optimizer.param_groups]
         # A second Trainer with the same optimizer must not mistake the decayed learning rates for the peak ones.
@@ -79,7 +79,8 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
     def _check_for_overrides(self) -> None:
         """Warn if the user's code has set a learning rate for one step and not for the next.
 
-        A learning rate that a hook sets in every step holds. One that it sets once an epoch is lost a step later.
+        A hook that sets the learning rate in every step always overrides the schedule. If it does so only once an
+        epoch, the schedule overwrites its value one step later.
         """
         groups = zip(self.optimizer.param_groups, self._last_lr, strict=False)
         is_overridden = any(group["lr"] is not lr and group["lr"] != lr for group, lr in groups)
@@ -100,8 +101,9 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         self.step(state_dict["last_epoch"])
 
 
-# The shapes. Each returns a curve that starts at 1 when the warm-up ends, and counts its steps from there. `warmup` is
-# the length of the warm-up, and `span` the number of steps after it. Further arguments come from `lr_scheduler_args`.
+# The functions below are the shapes of the schedules. Each returns a curve that starts at 1 when the warm-up ends, and
+# counts its steps from there. `warmup` is the length of the warm-up, and `span` the number of steps after it. Further
+# arguments come from `lr_scheduler_args`.
 
 
 def _cosine_decay(progress: float) -> float:
@@ -211,9 +213,9 @@ def plateau_arguments(options: OptimizationOptions) -> StateDict | None:
 def make_lr_curve(options: OptimizationOptions, total_steps: int, steps_per_epoch: int = 0) -> Curve:
     """Return the factor on the peak learning rate as a function of the number of steps done, warm-up included."""
     name = options.lr_scheduler
-    # The learning rate changes once in `interval` steps. It is 0 for a stream's epochs, whose length is unknown.
+    # The learning rate changes once in `interval` steps. That is 0 for a streaming dataset's epochs.
     interval = steps_per_epoch if options.lr_interval == "epoch" else 1
-    # torch and DeepSpeed both have a "onecycle". The argument cycle_max_lr, which only DeepSpeed's has, selects that.
+    # torch and DeepSpeed both have a "onecycle". DeepSpeed's is used if its own argument cycle_max_lr is given.
     if name in ONE_CYCLE_NAMES and "cycle_max_lr" not in options.lr_scheduler_args:
         one_cycle = _make_one_cycle_curve(options, total_steps)
         return lambda step: one_cycle(step - step % (interval or 1))

@@ -30,13 +30,14 @@ SAMPLED_STEPS = (0, 1, 10, 100, 1000, 10_000, 100_000)
 class OptimizerSettings:
     """Holds the optimizers' settings as they were when this Trainer was made, and saves how training has changed them.
 
-    `optimizers` is the Trainer's argument of that name. `scheduled` has the keys of the `schedules` option.
+    Each of the `updaters` holds one optimizer with its scheduler. `optimizers` is the Trainer's argument of that name.
+    `scheduled` has the keys of the `schedules` option, which varies values such as "optimizer.momentum" over the run.
     """
 
     def __init__(self, updaters: Sequence[Updater], optimizers: object, scheduled: Collection[str]) -> None:
         self.updaters = updaters
         self.scheduled = scheduled  # These settings are set anew in every step, so they need not be saved.
-        # For each scheduler that the user has made, this has its state before the first step, by the Updater's name.
+        # This maps an Updater's name to its scheduler's state before the first step, if the user made the scheduler.
         self._initial_states = {
             updater.name: copy.deepcopy(updater.scheduler.state_dict())
             for updater in updaters
@@ -54,7 +55,7 @@ class OptimizerSettings:
                     self.description |= self._describe_user_objects(updater)
 
     def _describe_user_objects(self, updater: Updater) -> dict[str, object]:
-        """Return the settings of an optimizer and a scheduler that the user has made, as a flat table."""
+        """Return the settings of an optimizer and a scheduler that the user has made, as a flat dict."""
         title = _title(updater)
         scheduler = updater.scheduler
         sections: dict[str, StateDict] = {}

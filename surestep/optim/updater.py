@@ -1,7 +1,7 @@
 """Build the run's optimizers. Each is held by an `Updater`, together with its scheduler and its options.
 
-Most runs have one Updater. A run with several losses, such as a GAN, has one for each loss. The back ends read an
-Updater to clip the gradients and step the optimizer.
+Most runs have one Updater. A run with several losses, such as a GAN, has one for each loss. The back ends (plain
+PyTorch or DDP, FSDP and DeepSpeed) read an Updater to clip the gradients and step the optimizer.
 """
 
 from collections import Counter
@@ -48,7 +48,7 @@ class Updater:
             is the empty string.
         is_user_made: True if the user has passed an optimizer object, and False if surestep has made it from options.
         plateau: The keyword arguments for the Plateau callback if the schedule is reduce_on_plateau, and else None.
-        fused: Whether the optimizer is Adam or AdamW with a fused kernel, which can skip a bad update on the device.
+        fused: Whether the optimizer is Adam or AdamW with a fused kernel, which can skip a non-finite update itself.
     """
 
     def __init__(

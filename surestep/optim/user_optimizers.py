@@ -1,7 +1,7 @@
-"""Take over the optimizers and schedulers that the user has made and passed as the Trainer's `optimizers`.
+"""Check and adapt the optimizers and schedulers that the user has made and passed as the Trainer's `optimizers`.
 
-That argument is an optimizer, an (optimizer, scheduler) pair, or a list of those. It can also be a mapping from names
-to such values or to settings, for a run with one loss for each optimizer.
+That argument is an optimizer, an (optimizer, scheduler) pair, or a list of those. For a run with one loss for each
+optimizer, it can also be a mapping from names to such values, or to dicts of optimizer options.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -25,7 +25,10 @@ log = WrappedLogger(__name__)
 def resolve_optimizer(
     optimizers: object, options: OptimizationOptions, length: RunLength
 ) -> tuple[Optimizer, LRScheduler | None]:
-    """Return `optimizers` as one optimizer and one scheduler. The scheduler is None if the user has given none."""
+    """Return `optimizers` as one optimizer and one scheduler. The scheduler is None if the user has given none.
+
+    Several optimizers are wrapped in a JointOptimizer, and their schedulers in a JointSchedule.
+    """
     schedulers = _pair_with_schedulers(optimizers)
     if len(schedulers) == 1:
         return next(iter(schedulers.items()))
@@ -96,7 +99,8 @@ def is_schedule_free(optimizer: Optimizer) -> bool:
 def apply_replacements(optimizers: object, replacements: ParameterReplacements) -> object:
     """Return the Trainer's `optimizers` for a model whose parameters have been sharded since the user chose them.
 
-    Optimizer objects are changed in place. Mappings are copied.
+    `replacements` maps each original parameter to the one that has taken its place. Optimizer objects are changed in
+    place. Mappings are copied.
     """
     if not replacements:
         return optimizers

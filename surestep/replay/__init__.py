@@ -1,6 +1,7 @@
-"""Looking inside a run by training its steps again, and comparing the result with what the run has stored.
+"""Inspects a run by training its steps again (a "replay"), and comparing the result with what the run has stored.
 
-The replay itself is the engine's `Replay`. This package adds what `explain`, `verify` and `fork` need around it:
+The steps are trained by `Replay` in replay_loop.py. This package adds what the commands `explain`, `verify` and `fork`
+need around that:
 
 - scratch.py makes the folder that a replay writes to, and copies the run's checkpoints into it.
 - compare_logs.py and compare_tensors.py measure how far a replay is from the run, and causes.py looks for reasons.

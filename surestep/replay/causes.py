@@ -1,6 +1,9 @@
 """Finds the reasons why a replay may differ from the run, by comparing its Trainer with what the run has recorded.
 
-Each function returns clauses, which the commands join into a sentence.
+A replay trains some of a run's steps again. Each function returns phrases, which the commands join into a sentence.
+
+A "launch" is one start of the run's processes, so each resume is another launch. A `Segment` is the range of steps that
+one launch trained. The launch's "layout" is its parallel setup in words, such as "2 processes, ZeRO-2".
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from ..storage.records import SpecRecord
 
 
 def find_environment_changes(trainer: Trainer, segments: Sequence[Segment]) -> list[str]:
-    """Return why `trainer` may round differently than the run did in `segments`, its stretches between resumes."""
+    """Return the reasons why `trainer` may round floating-point results differently than the run did in `segments`."""
     config = trainer.config
     runtime = trainer.runtime
     current_device = get_device_name(runtime.device)
@@ -22,6 +25,7 @@ def find_environment_changes(trainer: Trainer, segments: Sequence[Segment]) -> l
     changes = []
     for segment in segments:
         launch = segment.launch
+        # The `bitwise` option makes results independent of the parallel setup.
         is_layout_irrelevant = config.bitwise and launch["config"].get("bitwise")
         if launch["layout"] != runtime.parallel_layout and not is_layout_irrelevant:
             changes.append(f"the run had {launch['layout']}, and the replay has {runtime.parallel_layout}")
@@ -56,9 +60,10 @@ def find_option_changes(trainer: Trainer, history: RunHistory, segments: Sequenc
 
 
 def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_other_order: bool = False) -> list[str]:
-    """Return what has changed in the training data, or in an adapter's base, since the run trained `step`. Collective.
+    """Return how the training data, or an adapter's base model, has changed since the run trained `step`.
 
     If the steps no longer hold the same examples at all, that is an error, unless `allow_other_order` is set.
+    All ranks must call this together.
     """
     runtime = trainer.runtime
     run_layout = history.launch_of(step)["layout"]
@@ -72,9 +77,10 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
     later_states = (state for saved_step, state in history.states.items() if saved_step >= step)
     state = next(later_states, history.newest_state)
     stored = state or history.record
-    has_other_digest = runtime.has_other_training_data(stored)
-    identity_changes = runtime.data_order_changes(state) if state else []
-    order_changes = [change for change in identity_changes if "fingerprint" not in change]
+    has_other_content = runtime.has_other_training_data(stored)
+    # These cover the seed, the global batch size and so on, but also the fingerprint of the dataset's content.
+    all_changes = runtime.data_order_changes(state) if state else []
+    order_changes = [change for change in all_changes if "fingerprint" not in change]
     if order_changes and not allow_other_order:
         raise SurestepError(
             f"The steps no longer hold the examples that the run had: {'; '.join(order_changes)}. Put the data and the "
@@ -82,8 +88,9 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
         )
 
     changes = []
-    if identity_changes or has_other_digest:
+    if all_changes or has_other_content:
         changes = ["the training data has changed since the run read it", *order_changes]
+        # "reader_changes" lists how the built-in tasks' reading of files has changed since an older version's run.
         if stored["reader_changes"] and runtime.task_state.get("encodings"):
             changes.append("an older surestep may have decoded its files differently, which --encoding cp1252 repeats")
     if runtime.has_other_base_weights(stored):
@@ -92,7 +99,7 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
 
 
 def guess_unrecorded_changes(trainer: Trainer, start_step: int) -> list[str]:
-    """Return what else could make a replay from `start_step` differ, which the run has no record to check against."""
+    """Return further possible reasons why a replay from `start_step` differs, which the run's files cannot confirm."""
     init_from = trainer.config.init_from
     if init_from and start_step == 0:
         return [f"init_from {init_from} may not hold the weights that it held"]

@@ -1,4 +1,4 @@
-"""Compares the metrics that a replay has logged with those in the run's own log."""
+"""Compares the metrics in a run's log with those from a replay, which has trained the same steps again."""
 
 import math
 import re
@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from ..storage.history import MetricsByStep, is_training_line
 
-# By `mixed_precision`: the relative difference that rounding can explain, as on another parallel layout or device.
+# For each value of `mixed_precision`, this is the relative difference that rounding can explain, for example on another
+# device or another number of ranks.
 ROUNDING_TOLERANCE = {"no": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 
 # The metrics that a replay must repeat. Times, memory use and the user's own training metrics are not compared.
 _TRAINING_METRICS = re.compile(r"train/(loss|(lr|grad_norm)(/.*)?)")
-# A user's eval metric is taken to be a timing if its name has one of these words. The name of its set does not count.
+# A user's eval metric is taken to be a timing if its name has one of these words. The dataset's name is ignored.
 _TIMING_WORDS = {"time", "runtime", "walltime", "second", "seconds"}
 
 
@@ -61,7 +62,7 @@ def _compare_step(step: int, logged: MetricsByStep, replayed: MetricsByStep) -> 
 
 
 def _is_eval_score(metric: str) -> bool:
-    """Return whether `metric` is an evaluation metric that a replay must repeat, which a timing is not."""
+    """Return whether `metric` is an evaluation metric other than a timing, so that a replay must reproduce it."""
     words = re.findall("[a-z]+", metric.rpartition("/")[2])
     return metric.startswith("eval/") and _TIMING_WORDS.isdisjoint(words)
 

@@ -1,4 +1,7 @@
-"""Compares every tensor of two checkpoints, which may be of different parallel layouts, or of two exports."""
+"""Compares every tensor of two checkpoints, or of two exported models such as a run's final/ folder.
+
+The checkpoints may come from different parallel setups, such as DDP and ZeRO-3.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +15,8 @@ from safetensors.torch import load_file
 from ..storage.checkpoints import CALLBACKS_FILE
 from ..storage.shards import CheckpointTensors, load_mapped
 
-_IGNORED_KEY = "stream position"  # It depends on the number of loader workers, which a replay may change.
+# A streaming dataset's saved position depends on the number of loader workers, so equal runs may differ in it.
+_IGNORED_KEY = "stream position"
 
 
 @dataclass
@@ -91,7 +95,7 @@ def _flatten(value: object, path: str = "") -> Iterator[tuple[str, object]]:
 
 
 def compare_exports(first: Path, second: Path) -> TensorComparison:
-    """Compare all safetensors files of two exports. A file that is missing or unreadable counts as one difference."""
+    """Compare all safetensors files of two exported models. A missing or unreadable file is one difference."""
     comparison = TensorComparison()
     names = {path.relative_to(folder) for folder in (first, second) for path in folder.rglob("*.safetensors")}
     for name in sorted(names):

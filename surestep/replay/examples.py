@@ -1,4 +1,7 @@
-"""Splits a step into its examples. Each gets its place in the data, its text, and a batch that holds it alone."""
+"""Splits a training step into its examples, so that `explain` can show and measure them one by one.
+
+Each example gets a description of where it comes from, its text, and a batch that holds it alone.
+"""
 
 import copy
 from bisect import bisect_right
@@ -17,7 +20,8 @@ from .explanation import ExampleReport
 
 MAX_VALUES_SHOWN = 12  # A longer array is shown by its shape and its range.
 
-DescribeOrigin = Callable[[object], str]  # The `origin` method of a built-in task's example. It takes the tokenizer.
+# The `origin` method of a built-in task's example. Given the tokenizer, it says where the example comes from.
+DescribeOrigin = Callable[[object], str]
 
 
 @dataclass
@@ -26,18 +30,19 @@ class IsolatedExample:
 
     report: ExampleReport
     batch: Batch
-    weights: LossWeights  # The batch's weights in the loss. They are empty if the example has no label.
+    weights: LossWeights  # What each loss divides by, such as the number of labels. It is empty without a label.
 
 
 def isolate_examples(trainer: Trainer, step: Step) -> list[IsolatedExample]:
-    """Return the examples that `step` holds on all ranks, in the order of its micro-batches. Collective.
+    """Return the examples that `step` holds on all ranks, in the order of its micro-batches.
 
-    The step must have been loaded for inspection, so that its micro-batches have kept their examples.
+    The step's micro-batches must have kept their uncollated `examples`, as they do when it is loaded for `explain`. All
+    ranks must call this together.
     """
     local = {}
     with seeding.preserved():
         for micro_batch in step.micro_batches:
-            if micro_batch.index != DUMMY:
+            if micro_batch.index != DUMMY:  # A dummy batch only keeps the ranks in sync, and is no part of the step.
                 local[micro_batch.index] = list(_split_micro_batch(trainer, step, micro_batch))
     by_micro_batch: dict[int, list[IsolatedExample]] = {}
     for of_one_rank in trainer.runtime.gather(local):
@@ -68,7 +73,7 @@ def _split_micro_batch(trainer: Trainer, step: Step, micro_batch: MicroBatch) ->
 def _unpack(example: Example) -> list[tuple[Example, DescribeOrigin | None]]:
     """Return the examples in one item of the dataset, each with its `origin` method if a built-in task made it.
 
-    A packed row of a built-in task is a list of several. Each of them becomes a row of its own.
+    With packing, a built-in task's item is a list of several examples. Each of them becomes a list of one.
     """
     is_packed_row = isinstance(example, list) and all(callable(getattr(part, "origin", None)) for part in example)
     if is_packed_row and example:
@@ -78,7 +83,7 @@ def _unpack(example: Example) -> list[tuple[Example, DescribeOrigin | None]]:
 
 
 def _describe_index(dataset: Dataset, index: object) -> str:
-    """Say which example `index` is, also in terms of the dataset inside a Mix or a Subset."""
+    """Say which example `index` is, also in terms of the dataset inside a Subset or a Mix of several datasets."""
     if not isinstance(index, int):
         return f"index {index}"
     if isinstance(dataset, Mix):

@@ -1,7 +1,8 @@
 """Explains one step of a run, for both `surestep explain` and `trainer.explain()`.
 
-`list_examples` only loads the step. `explain_step` replays the run up to it, measures its examples, and goes on to the
-next log line, so that it can say whether the replay has repeated the run.
+`list_examples` only loads the step. `explain_step` trains the run's steps again up to that one (a "replay"), and
+measures its examples. It then goes on to the next step whose metrics the run has logged, so that it can say whether the
+replay has reproduced them. All ranks must call these two functions together.
 """
 
 import math
@@ -39,7 +40,7 @@ def check_step(history: RunHistory | None, step: object, data_only: bool) -> Non
 
 
 def list_examples(trainer: Trainer, history: RunHistory | None, step: int, checkpoint: Path | None) -> Explanation:
-    """List the examples of `step` without a replay. A stream is read from its position in `checkpoint`. Collective."""
+    """List the examples of `step` without a replay. A streaming dataset is read from `checkpoint`'s position."""
     explanation = Explanation(step)
     if history:
         explanation.notes += [f"Beware: {change}." for change in find_data_changes(trainer, history, step)]
@@ -55,11 +56,11 @@ def list_examples(trainer: Trainer, history: RunHistory | None, step: int, check
 def explain_step(
     replay: Replay, history: RunHistory, step: int, *, start: int, same_options_until: float, known_causes: list[str]
 ) -> Explanation:
-    """Replay the run up to `step`, and return what that step's examples do. Collective.
+    """Replay the run up to `step`, and return the losses and gradient norms of that step and of its examples.
 
     Args:
         replay: A replay that has begun, and is at an earlier step.
-        history: The run.
+        history: What the run has stored, such as its options and its logged metrics.
         step: The step to explain.
         start: The step that the replay started after.
         same_options_until: The last step that the run trained with the options of the replay's Trainer.
@@ -98,8 +99,8 @@ def _inspect_step(replay: Replay, step: int, last_step: int) -> Explanation:
     except Exception as error:
         # The run may have died of this very error, and then the examples are what the user wants to see. But an error
         # that only one of several ranks has met must be raised, or the others would wait forever.
-        is_on_all_ranks = replay.trainer.runtime.dp_size == 1 or isinstance(error, SurestepError)
-        if not (inspector.has_reached_step and is_on_all_ranks):
+        is_raised_on_all_ranks = replay.trainer.runtime.dp_size == 1 or isinstance(error, SurestepError)
+        if not (inspector.has_reached_step and is_raised_on_all_ranks):
             raise
         inspector.explanation.notes.append(f"The replay has ended with an error: {type(error).__name__}: {error}")
     return inspector.explanation

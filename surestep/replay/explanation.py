@@ -1,4 +1,7 @@
-"""The result of `explain`, and how it is printed. Its fields are also the keys of `surestep explain --json`."""
+"""The result of `explain`, and how it is printed. Its fields are also the keys of `surestep explain --json`.
+
+`explain` trains a run's steps again up to a given one (a "replay"), and measures that step and each of its examples.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -22,7 +25,7 @@ class ExampleReport:
     fault: str | None = None  # Where a NaN began, or the error that the example has raised.
 
     def clear_results(self) -> None:
-        """Forget what running the example alone has shown, because that says nothing about the step."""
+        """Forget what running the example alone has shown, for cases where that says nothing about the step."""
         self.loss = None
         self.grad_norm = None
         self.fault = None
@@ -36,7 +39,7 @@ class Explanation:
     examples: list[ExampleReport] = field(default_factory=list)  # From the highest loss down.
     loss: float | None = None  # The loss of the whole step, as the run computed it.
     grad_norm: float | None = None  # The gradient norm of the whole step.
-    skipped: str | None = None  # Why the step has changed no weight, if so.
+    skipped: str | None = None  # Why the step's update was skipped, or None if it was not.
     layers: dict[str, float] = field(default_factory=dict)  # Each layer's gradient norm, from the largest down.
     replayed_from: int | None = None  # The step that the replay started after, or None without a replay.
     is_exact: bool | None = None  # Whether the replay's metrics equal the log's, or None with nothing to compare.
@@ -88,10 +91,10 @@ class Explanation:
 def _example_sort_key(example: ExampleReport) -> tuple[bool, float]:
     """Order faulty examples first, then the others from the highest loss down, and those without a loss last."""
     is_finite = math.isfinite((example.loss or 0) + (example.grad_norm or 0))
-    is_sound = is_finite and not example.fault
+    is_healthy = is_finite and not example.fault
     if example.loss is None:
-        return is_sound, math.inf
-    return is_sound, -example.loss if is_finite else 0
+        return is_healthy, math.inf
+    return is_healthy, -example.loss if is_finite else 0
 
 
 def _layer_sort_key(norm: float) -> float:

@@ -17,12 +17,12 @@ from ..storage.tensors import strip_compile_prefix
 
 
 class _RunningModule(NamedTuple):
-    title: str
-    input_fault: str | None
+    title: str  # The module's name and class, as messages show them.
+    input_fault: str | None  # "a NaN" or "an infinity" if its input holds one.
 
 
 class NaNFinder:
-    """A context manager that watches the passes of `model`. Afterwards, `origin` says what it has seen."""
+    """A context manager that watches the forward and backward passes of `model`. The result is in `origin`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -46,7 +46,10 @@ class NaNFinder:
 
     @property
     def origin(self) -> str | None:
-        """A clause that names the origin. An input may hold a NaN on purpose, so it is blamed only if no module is."""
+        """A phrase that says where the first NaN or infinity appeared, or None if there was none.
+
+        The model's input may hold a NaN on purpose, so it is named only if no module has produced one.
+        """
         return self._origin_in_model or self._origin_in_input
 
     def _blame(self, origin: str) -> None:
@@ -74,7 +77,7 @@ class NaNFinder:
         self._watch_backward(title, output)
 
     def _watch_backward(self, title: str, results: object) -> None:
-        """Assign to the module `title` all autograd nodes behind `results` that no other module has yet."""
+        """Hook the autograd nodes that lead to `results` and have no hook yet, and attribute them to `title`."""
         pending = [tensor.grad_fn for tensor in _find_float_tensors(results)]
         while pending:
             node = pending.pop()

@@ -1,6 +1,7 @@
-"""`trainer.explain()`, which replays a step with the user's own Trainer, and then puts that Trainer back as it was.
+"""Implements `trainer.explain()`, which reports the loss and gradient norm of each example of one step.
 
-The command `surestep explain` builds a new Trainer from the run's record instead.
+It trains the steps up to that one again (a "replay") with the user's own Trainer, and then restores that Trainer's
+state. The command `surestep explain` builds a new Trainer from the run's stored options instead.
 """
 
 from pathlib import Path
@@ -21,7 +22,10 @@ log = WrappedLogger(__name__)
 
 
 def explain_in_process(trainer: Trainer, step: int, data_only: bool) -> Explanation:
-    """Print and return the explanation of `step`. Collective."""
+    """Print and return the explanation of `step`. All ranks must call this together.
+
+    With `data_only`, the step's examples are only listed, and the model is not run.
+    """
     runtime = trainer.runtime
     if runtime.is_training:
         raise SurestepError("explain() cannot be called while this Trainer trains. Call it from another process.")
@@ -46,7 +50,7 @@ def explain_in_process(trainer: Trainer, step: int, data_only: bool) -> Explanat
 
 
 def _read_history(work_dir: Path, is_optional: bool) -> RunHistory | None:
-    """Read the run in `work_dir`. A step's examples can also be listed before there is one."""
+    """Read the run in `work_dir`. With `is_optional`, return None if no run has been started there."""
     if is_optional and not (work_dir / RUN_FILE).exists():
         return None
     return RunHistory(work_dir)

@@ -1,8 +1,9 @@
 """Measures one step of a replay: first each of its examples alone, and then the whole step as the run trained it.
 
-An example is measured with a probe, which is a step that holds only this example and updates nothing. A probe goes
-through the run's own `train_step` and back end, so it works on any parallel layout. Rank 0 gets the example, and the
-other ranks run it as a dummy batch, which has the weight 0.
+A replay trains a run's steps again, here for `explain`. An example is measured with a "probe", which is a step that
+holds only this example and updates nothing. A probe goes through the run's own `train_step`, so it works under DDP,
+FSDP and DeepSpeed alike. Every rank runs the example, but only rank 0's result counts. On the other ranks it is a dummy
+batch, whose loss is multiplied by 0.
 """
 
 import math
@@ -29,9 +30,10 @@ _DROPOUT_ATTRIBUTE = re.compile(r".*(dropout|layerdrop|drop_prob|dropout_p|dropo
 
 
 class StepInspector(Callback):
-    """Takes over step `step_number` of a replay, and fills in its `explanation`. All ranks use it together.
+    """Runs step `step_number` of a replay in place of the Trainer, and fills in `explanation`.
 
-    It is both the replay's inspector and one of its callbacks, because it reads the gradients in `on_before_update`.
+    The replay calls `prepare` and then `train_step` for that step, on all ranks. This is also a callback, so that it
+    can read the gradients in `on_before_update`.
     """
 
     def __init__(self, replay: Replay, step_number: int) -> None:
@@ -63,7 +65,7 @@ class StepInspector(Callback):
     # Each example alone
 
     def _measure_example(self, step: Step, example: IsolatedExample) -> None:
-        """Fill in the example's loss and gradient norm, or its fault."""
+        """Fill in the example's loss and gradient norm, or else its `fault`: the error or NaN that it causes."""
         runtime = self.trainer.runtime
         report = example.report
         micro_batch = MicroBatch(0 if runtime.rank == 0 else DUMMY, (), batch=example.batch, weights=example.weights)
@@ -99,7 +101,7 @@ class StepInspector(Callback):
         return {name: value * shrink if name.startswith(GRAD_NORM) else value for name, value in metrics.items()}
 
     def _find_first_nan(self, step: Step, shrink: float = 1.0) -> str:
-        """Probe `step` once more, and return a clause that says where its NaN begins."""
+        """Probe `step` once more, and return a phrase that says where its NaN begins."""
         with NaNFinder(self.replay.model) as finder:
             self._probe(step, shrink)
         origins = self.trainer.runtime.gather(finder.origin)
@@ -125,7 +127,7 @@ class StepInspector(Callback):
         elif not math.isfinite(explanation.loss + explanation.grad_norm):
             explanation.skipped = f"its loss or gradient was not finite. {self._explain_nan(as_loaded)}"
         else:
-            self._clear_faults_of_sound_step()
+            self._clear_faults_of_successful_step()
 
     def on_before_update(self, trainer: Trainer) -> None:
         if self._is_in_real_step:
@@ -161,8 +163,8 @@ class StepInspector(Callback):
             f"Alone, {count} of the examples fail alike, and have no metrics: {common_fault}."
         )
 
-    def _clear_faults_of_sound_step(self) -> None:
-        """Turn the examples' faults into a note. The step was sound, so they come only from running them alone."""
+    def _clear_faults_of_successful_step(self) -> None:
+        """Turn the examples' faults into a note. The whole step succeeded, so the examples fail only when alone."""
         faulty = [report for report in self.explanation.examples if report.fault]
         if faulty:
             self.explanation.notes.append(

@@ -1,7 +1,8 @@
-"""The scratch directory that a replay writes to, and the checkpoints that it borrows from the run.
+"""Makes the scratch directory that a replay writes to, and copies ("borrows") the run's checkpoints into it.
 
-A run may still be training, and delete old checkpoints at any moment. So a replay works on its own copy of a
-checkpoint. The large files of that copy are hard links, which cost neither time nor space.
+A replay trains some of a run's steps again. The run may still be training, and delete old checkpoints at any moment. So
+a replay works on its own copy of a checkpoint. The large files of that copy are hard links, which cost neither time nor
+space.
 """
 
 import os
@@ -25,7 +26,7 @@ _MAX_COPIED_BYTES = 1 << 20  # A smaller file is copied and not linked, since it
 
 @contextmanager
 def scratch_directory(work_dir: Path, ranks: Ranks | Runtime) -> Iterator[Path]:
-    """Make a hidden directory beside `work_dir`, and delete it on exit. Collective.
+    """Make a hidden directory beside `work_dir`, and delete it on exit. All ranks must call this together.
 
     In that place all ranks can reach it, and it can hold hard links to the run's files. If the place is read-only, the
     system's temporary directory is used.
@@ -81,7 +82,7 @@ def borrow_latest_checkpoint(history: RunHistory, up_to: int, directory: Path) -
     Returns None if there is none, in which case a replay starts from the run's beginning.
     """
     candidates = [checkpoint for step, checkpoint in history.checkpoints.items() if step <= up_to]
-    first_segment = history.segments[0]
+    first_segment = history.segments[0]  # The earliest range of steps that was trained without a restart.
     resumed_from = first_segment.launch["config"]["resume"]
     if 0 < first_segment.start <= up_to and isinstance(resumed_from, str):
         candidates.insert(0, Path(resumed_from))  # The run began from another run's checkpoint.

@@ -1,5 +1,7 @@
 """Takes abandoned steps, or a whole run, out of a run directory. Nothing is deleted: it is renamed to `set_aside_*`.
 
+Steps are abandoned when a run is resumed from an earlier checkpoint than its latest one.
+
 Only rank 0 calls these functions, and only while it holds the directory's lock.
 """
 
@@ -24,8 +26,8 @@ _RUN_ENTRIES = (
 def archive_abandoned(work_dir: Path, lineage: Lineage, source: Path | None) -> None:
     """Archive the checkpoints and exported models that will not be part of the run from here on.
 
-    `source` is the checkpoint that the run resumes from, or None for a new run. `lineage` knows which folders are the
-    run's own.
+    `source` is the checkpoint that the run resumes from, or None for a new run. `lineage` holds the run's id and the
+    steps that it has gone back to. `lineage.owns` says whether this run wrote a folder, and has not abandoned its step.
     """
     step = checkpoints.read_step(source) if source else 0
     abandoned = [
@@ -43,7 +45,8 @@ def archive_abandoned(work_dir: Path, lineage: Lineage, source: Path | None) -> 
     snapshots = [*work_dir.glob("snapshots/step_*"), *work_dir.glob("snapshots/best_*")]
     for folder in (work_dir / "best", work_dir / "final", *snapshots):
         record = read_export_record(folder)
-        # An export without a checkpoint is from a launch that died before its first save, maybe of another model.
+        # If a new run finds a trained model here, that is from a job that died before its first checkpoint. It may be a
+        # different model.
         is_orphan = source is None and record.get("step")
         if record and (is_orphan or not lineage.owns(record)):
             checkpoints.archive(folder)
@@ -58,13 +61,13 @@ def archive_run(work_dir: Path) -> None:
 
 
 def finish_archiving_run(work_dir: Path) -> None:
-    """Complete the move that `archive_run` has begun, if any. Every launch calls this, in case a kill cut it short."""
+    """Complete the move that `archive_run` has begun, if any. Every start calls this, in case a job died midway."""
     collecting = work_dir / ARCHIVING_FOLDER
     if not collecting.exists():
         return
     candidates = [*checkpoints.list_checkpoints(work_dir), *checkpoints.list_broken_links(work_dir)]
     candidates += [path for path in work_dir.glob("set_aside_*") if not path.name.startswith("set_aside_run")]
-    # Without a run.json, no launch has written here, and a "logs" or a "best" is the user's.
+    # Without a run.json, no run has written here, so a folder named "logs" or "best" is the user's.
     if (work_dir / RUN_FILE).exists() or (collecting / RUN_FILE).exists():
         candidates += [work_dir / name for name in _RUN_ENTRIES]
     entries = [path for path in candidates if os.path.lexists(path)]

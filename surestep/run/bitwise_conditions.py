@@ -1,8 +1,9 @@
 """The conditions that bit-identical results depend on, and that the `bitwise` option cannot control.
 
-`bitwise` makes a run's results independent of the parallel setup. They still depend on the device, the number of
-threads, the micro-batch size and the versions of some packages. Checkpoints record these. When training starts, there
-is a warning if they differ between the ranks, or from those of the checkpoint.
+`bitwise` makes a run's results independent of the parallel setup, or "layout": the number of ranks, and DDP, FSDP or
+ZeRO. They still depend on the device, the number of threads, the micro-batch size and the versions of some packages.
+Checkpoints record these conditions. When training starts, there is a warning if they differ between the ranks, or from
+those of the checkpoint.
 """
 
 import platform
@@ -19,7 +20,7 @@ from .provenance import get_versions
 
 log = WrappedLogger(__name__)
 
-NUMERIC_PACKAGES = ("surestep", "torch", "transformers", "peft", "numpy")  # Their code computes a step.
+NUMERIC_PACKAGES = ("surestep", "torch", "transformers", "peft", "numpy")  # Their versions can change results.
 THREAD_COUNT = "the thread count"
 
 
@@ -40,7 +41,7 @@ def _get_cpu_name() -> str:
 
 
 class BitwiseConditions:
-    """Records and compares the conditions of one launch."""
+    """Records the conditions of the current job, and compares them across the ranks and with a checkpoint's."""
 
     def __init__(self, backend: Backend, pipeline: DataPipeline) -> None:
         self._backend = backend
@@ -72,7 +73,7 @@ class BitwiseConditions:
         }
 
     def report(self, is_new_run: bool) -> None:
-        """Log the conditions at the start of a launch, and warn if the ranks do not share them. Collective."""
+        """Log the conditions when training starts, and warn if they differ between ranks. All ranks must call this."""
         current = self.current
         if not current:
             return

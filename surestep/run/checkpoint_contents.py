@@ -1,6 +1,8 @@
 """Lists what a checkpoint holds beside the model and the optimizers, and who saves and loads each part.
 
-The keys belong to the run directory's format. `CheckpointState` in storage/records.py describes those of state.json.
+Each part is a `CheckpointPart(file, key, save, load)`. If the key is None, `save` returns a dict whose own keys go into
+the file. The keys are part of the on-disk format, and `CheckpointState` in storage/records.py describes those of
+state.json.
 """
 
 from functools import partial
@@ -36,14 +38,23 @@ class Callbacks(Protocol):
 def build_checkpoint_parts(
     finalizer: RunFinalizer, spec: RunSpec, meter: Meter, callbacks: Callbacks, adopted: AdoptedOptions
 ) -> list[CheckpointPart]:
-    """Return the parts of a Trainer's checkpoints, in the order in which they are saved and loaded."""
+    """Return the parts of a Trainer's checkpoints, in the order in which they are saved and loaded.
+
+    Args:
+        finalizer: It knows the run's directory and progress, and whether the run finishes at the current step.
+        spec: It describes what is trained: the options, the model, the optimizers and the data.
+        meter: It holds the training metrics since they were last logged.
+        callbacks: The Trainer's callbacks.
+        adopted: The options that came from a DeepSpeed file or from the launcher, and not from the user's flags.
+    """
     folder = finalizer.folder
     progress = folder.progress
     backend = spec.backend
     pipeline = spec.data_pipeline
 
     def save_stream_position() -> StreamPosition | None:
-        if isinstance(pipeline.plan, ShardedPlan):
+        """Return where a resume starts to read a streaming dataset."""
+        if isinstance(pipeline.plan, ShardedPlan):  # Each rank reads its own part of the stream.
             return pipeline.plan.gather_positions(progress.stream_position)
         return progress.stream_position
 
@@ -57,18 +68,20 @@ def build_checkpoint_parts(
         CheckpointPart(STATE_FILE, "trained", backend.trainable.state_dict),
         CheckpointPart(STATE_FILE, None, progress.state_dict, progress.load_state_dict),
         CheckpointPart(STATE_FILE, "meter", meter.state_dict, meter.load_state_dict),
+        # The optimizers' hyperparameters that have changed during training.
         CheckpointPart(STATE_FILE, None, spec.settings.state_dict, spec.settings.load_state_dict),
         CheckpointPart(CALLBACKS_FILE, None, save_callbacks, load_callbacks),
         CheckpointPart(CALLBACKS_FILE, "stream position", save_stream_position, load_stream_position),
         CheckpointPart(STATE_FILE, None, spec.state_dict, spec.load_state_dict),
+        # The device, thread count and so on, which the `bitwise` option's bit-identical results depend on.
         CheckpointPart(STATE_FILE, None, spec.conditions.state_dict, spec.conditions.load_state_dict),
         # The rest have no loader. They are read while the Trainer is built, or while the resume is planned.
-        CheckpointPart(STATE_FILE, None, lambda: folder.lineage.stamp()),
-        CheckpointPart(STATE_FILE, "task", lambda: folder.launch.task_state),
-        CheckpointPart(STATE_FILE, "ending", finalizer.ending),
+        CheckpointPart(STATE_FILE, None, lambda: folder.lineage.stamp()),  # Says which run wrote the checkpoint.
+        CheckpointPart(STATE_FILE, "task", lambda: folder.launch.task_state),  # Such as a classifier's labels.
+        CheckpointPart(STATE_FILE, "ending", finalizer.ending),  # How the run finishes, if it does at this step.
         CheckpointPart(STATE_FILE, "eval_data", spec.eval_fingerprints),
         CheckpointPart(STATE_FILE, "adopted", lambda: adopted),
         CheckpointPart(STATE_FILE, "batch_size", lambda: pipeline.sizes.batch_size),
-        CheckpointPart(STATE_FILE, "identity", spec.identity),
-        CheckpointPart(STATE_FILE, "layout", backend.layout),
+        CheckpointPart(STATE_FILE, "identity", spec.identity),  # What a resume must not change, such as tensor shapes.
+        CheckpointPart(STATE_FILE, "layout", backend.layout),  # The parallel setup, such as the number of ranks.
     ]

@@ -4,8 +4,8 @@ Those are an adapter's base model, and the "companion" models that are never tra
 A resume loads these from their own source again, and the checksums tell whether they are still the same. They are
 integer sums that are computed on the device, so that a large model need not be copied to the host.
 
-The same base may be held in fp32 in one launch, and cast to bf16 or fp16 in another. So there is one checksum for each
-16-bit dtype, and two bases are the same if either checksum agrees.
+The same base model may be held in fp32 at first, and cast to bf16 or fp16 after a resume. So there is one checksum for
+each 16-bit dtype, and two base models are the same if either checksum agrees.
 """
 
 import hashlib
@@ -20,7 +20,10 @@ CHUNK_SIZE = PERIOD * 2**14  # The number of values that are cast at a time, whi
 
 
 def checksum_base(backend: Backend) -> dict[str, str]:
-    """Return the checksums of an adapter's base, by dtype. It is empty if checkpoints hold all weights. Collective."""
+    """Return the checksums of an adapter's base model, by dtype. All ranks must call this together.
+
+    The result is empty if checkpoints hold all weights.
+    """
     if backend.model_format.saves_frozen:
         return {}
     trained = backend.trainable
@@ -29,7 +32,7 @@ def checksum_base(backend: Backend) -> dict[str, str]:
     for name, parameter in trained.by_name.items():
         if parameter in trained.loss_parameters or parameter in trained.always_saved:
             continue
-        # Quantized weights depend on the kernel that packed them, and the others are enough to tell two bases apart.
+        # Quantized weights depend on the kernel that packed them, and the float weights suffice to identify a model.
         if not parameter.is_floating_point():
             continue
         # peft keeps the unused original of a module that it trains in full. That is often a randomly initialized head.

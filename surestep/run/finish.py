@@ -13,7 +13,10 @@ log = WrappedLogger(__name__)
 
 @dataclass(frozen=True)
 class RunFinalizer:
-    """Decides and records how training ends. All ranks must call each method, since any one may have asked to stop."""
+    """Decides and records how training ends. All ranks must call each method, since any one may have asked to stop.
+
+    `requests` holds what hooks and signal handlers have asked of the loop, such as to stop, or to finish the run early.
+    """
 
     folder: RunFolder
     requests: Requests
@@ -36,7 +39,10 @@ class RunFinalizer:
         }
 
     def close(self, plan: ResumePlan, finished: bool) -> str:
-        """Write the launch's last status, clear the requests, and return the line that tells the user how it ended."""
+        """Write the last status.json, clear the requests, and return the line that tells the user how training ended.
+
+        `plan` says how this call of `train()` began: from which checkpoint and step, and with which changed options.
+        """
         folder = self.folder
         step = folder.progress.step
         ending = folder.record["ending"] if finished else None

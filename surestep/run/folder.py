@@ -2,8 +2,8 @@
 
 run.json lists every "launch", which is one start of the run's processes: the first start, or a resume.
 
-Rank 0 reads and writes the files, and shares the result. So the methods of `RunFolder` are collective, unless they say
-that they are for rank 0. storage/run_directory.py is the read-only view that needs no Trainer.
+Rank 0 reads and writes the files, and shares the result. So the methods of `RunFolder` are collective (all ranks must
+call them together), unless they say otherwise. storage/run_directory.py is the read-only view that needs no Trainer.
 """
 
 import copy
@@ -57,7 +57,11 @@ log = WrappedLogger(__name__)
 
 
 class RunFolder:
-    """One Trainer's handle on its `work_dir`."""
+    """Reads and writes one Trainer's `work_dir`.
+
+    Where a method takes a `plan`, that says which checkpoint the launch resumes from, if any. A `spec` is the stored
+    description of what is trained: the options, the number of steps and hashes of the data.
+    """
 
     def __init__(self, launch: Launch, progress: Progress) -> None:
         self.launch = launch
@@ -65,15 +69,17 @@ class RunFolder:
         self.progress = progress
         self.path = Path(launch.given_config.work_dir)
         self.record: RunRecord = {}  # The content of run.json. It is empty until `train()` has been called.
-        self.lineage = Lineage()
+        self.lineage = Lineage()  # The run's id and the steps it went back to. They tell which folders are its own.
         self.is_training = False  # Whether `train()` is running.
-        # Whether the next `train()` archives the directory's run. A restarted job must not archive its own.
+        # Whether the next `train()` moves the directory's existing run aside, for the `overwrite` option. A restarted
+        # job must not, since that run is its own.
         self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
-        # Whether this launch has resumed a migrated run whose files now read differently. See reader_changes.py.
+        # Whether this launch has resumed an older surestep's run, whose data files this version reads differently. See
+        # reader_changes.py.
         self.has_reread_data = False
         self.last_checkpoint: Path | None = None
         self.post_save_jobs = PostSaveJobs()
-        self.mirrors: list[MirroredRun] = []
+        self.mirrors: list[MirroredRun] = []  # Copies of the directory in remote storage, such as S3.
         self._pending_spec: SpecRecord | None = None  # It goes into run.json when the launch trains its first step.
 
     def _is_restarted_job(self) -> bool:
@@ -86,7 +92,10 @@ class RunFolder:
         return launches[-1] if launches else {}
 
     def for_replay(self, path: Path) -> "RunFolder":
-        """Return a copy that writes to a replay's scratch `path`, and acts as if training ran. It is not collective."""
+        """Return a copy for a replay, which trains steps again without touching the run. This is not collective.
+
+        The copy writes to the scratch folder `path`, and behaves as if `train()` were running.
+        """
         scratch = copy.copy(self)
         scratch.path = path
         scratch.post_save_jobs = PostSaveJobs()
@@ -116,18 +125,18 @@ class RunFolder:
         return self.ranks.on_rank0(read)
 
     def fetch_directory(self) -> RunDirectory:
-        """Return a view of the directory, after downloading from any mirror that is ahead. This is for rank 0."""
+        """Return a view of the directory, after downloading from any mirror that is ahead. Only rank 0 calls this."""
         if not self.record:  # Once this Trainer has called `train()`, the local directory is the newest copy.
             for mirror in self.mirrors:
                 mirror.fetch_if_ahead(self._lock_on_rank0)
         return RunDirectory(self.path)
 
     def export_record(self, name: str) -> ExportRecord:
-        """Return the record of the directory's export `name`. It is empty if there is no such export."""
+        """Return the metadata of the exported model `name`, such as "best". It is empty if there is no such model."""
         return self.ranks.on_rank0(lambda: read_export_record(self.path / name))
 
     def best_export(self) -> Path | None:
-        """Return the path of best/, if this Trainer has launched a run and best/ belongs to that."""
+        """Return the path of best/, the best exported model, if this Trainer has launched the run that wrote it."""
         record = self.export_record("best")
         return self.path / "best" if record and self.record and self.lineage.owns(record) else None
 
@@ -224,7 +233,7 @@ class RunFolder:
             record["versions"] = code["versions"]
             record["git_commit"] = code["git_commit"]
 
-        # A fork from step 0 has no checkpoint yet, and so gets a new id.
+        # A fork is a run that branches off another. One from step 0 has no checkpoint yet, and so gets a new id.
         origin = previous.get("forked_from")
         if origin and (is_same_run or not origin["step"]):
             record["forked_from"] = origin
@@ -240,7 +249,7 @@ class RunFolder:
             )
 
     def mark_training(self) -> None:
-        """Call this before each step. At the first one, the launch's options and code become the run's."""
+        """Call this before each step. The first call records the launch's options and code versions as the run's."""
         if self._pending_spec is None:
             return
         spec = self._pending_spec
