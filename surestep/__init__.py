@@ -1,4 +1,7 @@
-"""surestep is a thin training engine that gives the same result through kills and on any number of processes.
+"""surestep is a thin, reproducible training engine on Accelerate and DeepSpeed.
+
+A run that is killed and resumed gives the same result as an uninterrupted one. With the `bitwise` option, the result is
+also bit-identical on any number of processes.
 
 Start with `Trainer`. docs/architecture.md follows one step, one save and one resume through the package.
 """

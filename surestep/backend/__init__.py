@@ -1,9 +1,9 @@
-"""Everything that differs between one process, DDP, FSDP and DeepSpeed. Only this package asks which of them runs.
+"""The back ends: how a model is trained on one process, and under DDP, FSDP and DeepSpeed.
 
-A Trainer uses it in this order:
+A Trainer uses the package in this order:
 
-1. `launcher_config.reconcile` merges the options with the launcher's settings and a DeepSpeed file.
-2. `join_ranks` starts the process group, and returns the `Ranks`.
+1. `launcher_config.reconcile` merges the options with the settings of `accelerate launch` and of a DeepSpeed file.
+2. `join_ranks` starts the process group, and returns `Ranks`, which holds this process's rank and device.
 3. `model.make_user_model` checks the model, and `adjust_precision` checks or converts its weights' dtypes.
 4. `build_backend` shards or wraps the model, and returns the `Backend` that the training loop calls.
 
@@ -35,7 +35,7 @@ def join_ranks(options: LaunchConfig) -> Ranks:
     """Set this process up for the back end that `options` ask for, and connect it to the other ranks."""
     if options.stage != 3:
         _restore_torch_linear()
-    # ZeRO stage 0 is plain data parallelism. DeepSpeed's own would apply a NaN update, so DDP runs in its place.
+    # ZeRO stage 0 is plain data parallelism. DeepSpeed would apply NaN updates at that stage, so DDP runs instead.
     if options.stage:
         return _import_zero().join_ranks(options)
     integration = sys.modules.get("transformers.integrations.deepspeed")
@@ -46,7 +46,7 @@ def join_ranks(options: LaunchConfig) -> Ranks:
 
 
 def adjust_precision(model: UserModel, options: LaunchConfig) -> None:
-    """Check or convert the dtypes of the trainable weights. Call it once `requires_grad` says which those are."""
+    """Check or convert the dtypes of the trainable weights. Call it after the other weights have been frozen."""
     if options.config.pure_bf16:
         check_pure_bf16(model.model_with_loss, options.config, options.stage)
     if options.config.mixed_precision == "fp16" and not options.stage:  # DeepSpeed keeps its own fp32 weights.
@@ -56,7 +56,10 @@ def adjust_precision(model: UserModel, options: LaunchConfig) -> None:
 def build_backend(
     ranks: Ranks, options: LaunchConfig, model: UserModel, sizes: BatchSizes, build_trainable: BuildTrainable
 ) -> Backend:
-    """Return the back end that `options` ask for. It calls `build_trainable` once the model is sharded. Collective."""
+    """Return the back end that `options` ask for. Every rank must call this.
+
+    The back end calls `build_trainable`, which creates the optimizers, once it has sharded the model.
+    """
     if options.stage:
         return _import_zero().ZeroBackend(ranks, options, model, sizes, build_trainable)
     if options.config.fsdp:

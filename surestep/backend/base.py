@@ -18,12 +18,14 @@ a rank holds, and which files a checkpoint has. The loop calls it like this, on 
 These terms are used throughout the package:
 
 - A *pass* is one optimizer's run through all of a step's micro-batches.
-- A *dummy batch* is run at weight 0 by a rank that has fewer micro-batches than another, so that it joins every
-  collective.
+- A *dummy batch* is run by a rank that has fewer micro-batches than another, so that it joins every collective. It
+  contributes nothing to the gradients.
 - A *layout* is the parallel setup: the back end, the number of ranks, the precision and the optimizers' groups.
 - *Master weights* are what an optimizer steps in place of the model's parameters: fp32 copies of 16-bit weights, or
   FSDP's shards as plain tensors.
-- A *collective* method must be called by all ranks in the same order, because it communicates on some back end.
+- A *shard* is the part of a parameter that one rank's optimizer steps. Without ZeRO or FSDP it is the whole parameter.
+- The *loss module* is the user's `loss_fn`, if that is an `nn.Module`. It may have parameters of its own.
+- A method marked *Collective* may communicate, so all ranks must call it, and in the same order.
 """
 
 import math
@@ -53,12 +55,12 @@ from .state_hooks import AcceleratorStateHooks
 from .sync_batchnorm import find_batchnorm_layers, syncing_batchnorm
 from .trainable import BuildTrainable
 
-AcceptsNorm = Callable[[float], bool]  # Says from the gradient norm whether an update should be made.
+AcceptsNorm = Callable[[float], bool]  # Given the gradient norm, returns whether the update should be made.
 ParameterNorms = dict[tuple[str, str], torch.Tensor]  # The key is a parameter's name and "weight_norm" or "grad_norm".
 
 
 class Prepared(NamedTuple):
-    """The wrappers that `Backend.prepare` has put around the model, and around each updater's parts."""
+    """The wrappers that `Backend.prepare` has put around the model, the optimizers and the schedulers."""
 
     model: nn.Module
     optimizers: Sequence[AcceleratedOptimizer]
@@ -66,7 +68,7 @@ class Prepared(NamedTuple):
 
 
 class Backend(ABC):
-    """The prepared model and optimizers, and all that is done to them differently in each layout.
+    """The prepared model and optimizers, and every operation on them that depends on the parallel setup.
 
     Creating a back end is collective.
 
@@ -82,8 +84,8 @@ class Backend(ABC):
         schedulers: Accelerate's wrapper of each updater's scheduler.
         scaler: The loss scaler for fp16. It is None in any other precision, and under ZeRO, which has its own.
         master_weights: What the optimizers step in place of 16-bit or sharded parameters. It is empty under ZeRO.
-        gradient_divisor: What the reduction divides the sum of the ranks' gradients by. The loop multiplies the loss
-            by it, to cancel that.
+        gradient_divisor: The number by which the reduction divides the sum of the ranks' gradients. The loop multiplies
+            the loss by the same number, so that the gradients end up summed and not averaged.
     """
 
     zero_stage = 0  # DeepSpeed's ZeRO stage, or 0 without DeepSpeed.
@@ -121,7 +123,7 @@ class Backend(ABC):
         self._broadcast_buffer_names = persistent_buffer_names(self.model_with_loss) if ranks.dp_size > 1 else []
         broadcast_buffers(self.model_with_loss, self._broadcast_buffer_names, ranks)
 
-    # Setting up. `__init__` calls these three, in this order.
+    # Setting up. `__init__` calls `shard_model`, `before_prepare` and `prepare`, in that order.
 
     def shard_model(self, model: UserModel) -> ParameterReplacements:
         """Place or shard the weights before the optimizers are built. Map each replaced parameter to its new one."""
@@ -158,7 +160,7 @@ class Backend(ABC):
 
     @contextmanager
     def preserving_loss_scale(self) -> Iterator[None]:
-        """Restore fp16's loss scaler afterwards, so that it does not count steps whose updates are dropped."""
+        """Restore the state of fp16's loss scaler on exit, so that steps replayed inside the context leave no trace."""
         state = self.scaler.state_dict() if self.scaler else None
         try:
             yield
@@ -218,7 +220,8 @@ class Backend(ABC):
     def end_step(self) -> None:
         """Finish a step, after all of its updates. Collective.
 
-        All ranks take rank 0's buffers, such as BatchNorm's statistics, so that evaluation and a resume see one model.
+        Rank 0 broadcasts its buffers, such as BatchNorm's statistics, so that all ranks evaluate the same model as a
+        checkpoint would hold.
         """
         if self._broadcast_buffer_names:
             broadcast_buffers(self.model_with_loss, self._broadcast_buffer_names, self.ranks)
@@ -226,13 +229,13 @@ class Backend(ABC):
     # Helpers for the backward pass
 
     def autograd_leaf(self, parameter: torch.Tensor) -> torch.Tensor:
-        """Return the tensor that stands for `parameter` in autograd's graph. Under FSDP that is its gathered copy."""
+        """Return the leaf tensor in which autograd accumulates the gradient. Under FSDP it is the gathered copy."""
         return parameter
 
     def zero_loss(self) -> torch.Tensor:
         """Return a loss of 0 that depends on every trainable parameter, so that this rank joins each one's reduction.
 
-        The loop uses it in place of a loss that has nothing to average over, and is therefore NaN.
+        The loop uses it when a batch has no targets, and its real loss is therefore a mean over nothing, which is NaN.
         """
         loss = torch.zeros((), device=self.ranks.device, requires_grad=True)
         if self.gradient_divisor == 1:  # There is one rank, or a reduction that does not wait for autograd's hooks.
@@ -244,7 +247,7 @@ class Backend(ABC):
         return loss
 
     def _nan_unless_finite(self, loss: torch.Tensor) -> torch.Tensor:
-        """Return `loss`, changed to give NaN gradients if it is not finite. The reduction takes those to every rank."""
+        """Return `loss`, or NaN with NaN gradients if it is not finite. The reduction spreads those to every rank."""
         if self.ranks.device_is_async:
             return loss * (loss.detach() * 0 + 1)  # The factor is 1 or NaN, and the host need not know which.
         return loss if math.isfinite(loss.item()) else loss * math.nan
@@ -276,7 +279,7 @@ class Backend(ABC):
     def live_state_dict(self, frozen: bool = True) -> StateDict:
         """Return the state dict that would be saved, holding the model's own tensors, whether sharded or not.
 
-        Without `frozen`, it leaves out the parameters that have never trained, such as an adapter's base model.
+        If `frozen` is False, it leaves out the parameters that never train, such as an adapter's base model.
         """
         return {
             strip_compile_prefix(name): value
@@ -302,7 +305,7 @@ class Backend(ABC):
     # `write_on_all_ranks` call `save_state`.
 
     def layout(self) -> ParallelLayout:
-        """Return the record of this layout that a checkpoint stores."""
+        """Return the description of this parallel setup that a checkpoint stores."""
         return {
             "world": self.ranks.dp_size,
             "zero_stage": self.zero_stage,
@@ -312,7 +315,7 @@ class Backend(ABC):
 
     @property
     def layout_description(self) -> str:
-        """The layout as the banner shows it and run.json stores it, such as "2 processes, ZeRO-2"."""
+        """The layout as text for the start-up log and run.json, such as "2 processes, ZeRO-2"."""
         processes = "1 process" if self.ranks.dp_size == 1 else f"{self.ranks.dp_size} processes"
         return ", ".join([processes, *self._describe_parallelism()])
 
@@ -331,8 +334,8 @@ class Backend(ABC):
     def large_files(self) -> dict[str, object] | None:
         """Return the content of this rank's files of weights and optimizer state, by file name. Collective.
 
-        The tensors are not copies. The caller may copy them, and write those while training goes on. The result is None
-        for a back end whose files only `save_state` can write.
+        The tensors are not copies. For an asynchronous save, the caller copies them and writes the copies while
+        training goes on. The result is None for a back end whose files only `save_state` can write.
         """
         return None
 
@@ -358,7 +361,7 @@ class Backend(ABC):
 
     @abstractmethod
     def load_state(self, folder: Path) -> None:
-        """Load the weights, optimizers, schedulers and loss scaler from a checkpoint that `can_load`. Collective.
+        """Load the weights, optimizers, schedulers and loss scaler from a checkpoint. Collective.
 
-        checkpoint/reshard.py loads any other checkpoint, through `load_weights` and `shards`.
+        `can_load` must be true for it. checkpoint/reshard.py loads any other, through `load_weights` and `shards`.
         """

@@ -1,10 +1,11 @@
-"""The back end for `bitwise` without sharding, whose results are bit-identical on any number of ranks.
+"""The back end for the `bitwise` option without sharding. Its results are bit-identical on any number of ranks.
 
 A step's micro-batches do not depend on the number of ranks, but the order in which DDP adds their gradients does. So
 the model is not wrapped in DDP, and ordered_sum.py adds the gradients in a fixed order. running_stats.py does the same
-for BatchNorm. Where the user's code makes the result depend on the ranks after all, a warning says so.
+for BatchNorm. If the user's code still makes the result depend on the number of ranks, a warning says so.
 
 FSDP uses the same reduction, with or without `bitwise`, so `FSDPBackend` is a subclass. base.py documents the methods.
+An `Updater` is one optimizer with its schedule, and a *pass* is one optimizer's run through a step's micro-batches.
 """
 
 import math
@@ -46,8 +47,7 @@ _WATCHED_PASSES = 2
 class BitwiseBackend(DDPBackend):
     """Like DDP, but it takes each micro-batch's gradient from autograd, and sums them itself.
 
-    So `.grad` holds no sum during a pass, which is one optimizer's run through a step's micro-batches. It is set when
-    the pass ends.
+    So `.grad` does not accumulate over the micro-batches. It is set only when the pass ends.
     """
 
     drops_dummy_gradients = True
@@ -75,7 +75,7 @@ class BitwiseBackend(DDPBackend):
         return Prepared(wrapped_model, optimizers=wrappers[0::2], schedulers=wrappers[1::2])
 
     def _prepare_without_ddp(self, model: nn.Module) -> nn.Module:
-        """Have Accelerate add autocast to the model. Its evaluation mode does that, and leaves out DDP."""
+        """Have Accelerate add autocast to the model. With `evaluation_mode=True` it does so without adding DDP."""
         # autocast's cache would keep a 16-bit copy of every weight that FSDP has already freed.
         self.ranks.accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
         return self.ranks.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
@@ -85,7 +85,7 @@ class BitwiseBackend(DDPBackend):
         self._reducer = OrderedReducer(self.ranks, self.trainable, self._make_gradient_sum)
 
     def _refresh_reduction(self) -> None:
-        """There is nothing to do, because the reducer looks at what trains whenever a pass begins."""
+        """There is nothing to do, because the reducer checks which parameters train at the start of each pass."""
 
     def _make_gradient_sum(self, parameters: Sequence[torch.Tensor]) -> GradientSum:
         # Most models' gradients arrive from the last parameter to the first, so the buckets fill in that order.
@@ -98,7 +98,7 @@ class BitwiseBackend(DDPBackend):
     def training(self) -> Iterator[None]:
         self._reducer.abandon_pass()
         stats_hooks = self._running_stats.hooks_installed() if self._running_stats else nullcontext()
-        # DDPBackend.training is bypassed, because its sparse embedding would add up several micro-batches' gradients.
+        # Skip DDPBackend.training: its sparse-embedding optimization would accumulate gradients across micro-batches.
         with Backend.training(self), stats_hooks:
             yield
 
@@ -129,7 +129,7 @@ class BitwiseBackend(DDPBackend):
             super().backward(loss, updater)
 
     def _sending_gradients(self) -> AbstractContextManager[None]:
-        """Return the context around a backward pass, in which finished buckets are sent while it goes on."""
+        """Return the context around a backward pass, in which each gradient bucket is sent as soon as it is full."""
         return self._reducer.sending_full_buckets()
 
     def end_pass(self, updater: Updater, step: int) -> None:
@@ -179,14 +179,17 @@ class BitwiseBackend(DDPBackend):
             )
 
     def _call_order_checksum(self) -> float:
-        """Return a checksum of the FSDP blocks that this rank has called in the pass, for the ranks to compare.
+        """Return a checksum of the FSDP-wrapped modules that this rank has called in the pass.
 
-        Without FSDP there are no blocks, so it is 0.
+        The ranks compare their checksums. Without FSDP it is always 0.
         """
         return 0.0
 
     def _set_gradients(self, bucket: Bucket, total: torch.Tensor, used: set[torch.Tensor]) -> None:
-        """Set `.grad` of the bucket's `used` parameters. `total` is this rank's row of the bucket's sum."""
+        """Set `.grad` of the bucket's parameters that are in `used`. `total` is this rank's slice of the bucket's sum.
+
+        `used` holds the parameters that got a gradient on any rank.
+        """
         for parameter, gradient in zip(bucket.parameters, bucket.gather(total), strict=True):
             if parameter in used:
                 is_usable_as_is = gradient.dtype == parameter.dtype and parameter.is_contiguous()
@@ -210,7 +213,7 @@ class BitwiseBackend(DDPBackend):
             with using_slice_invariant_kernels(updater.optimizer):
                 updater.optimizer.step()
 
-    # What makes the result depend on the ranks
+    # Warnings about user code that makes the result depend on the number of ranks
 
     def _start_watching_weights(self) -> None:
         self._weight_watcher = WeightWatcher(self.trainable.by_name)
@@ -231,9 +234,10 @@ class BitwiseBackend(DDPBackend):
 
 
 class WeightWatcher(Generic[Key]):
-    """Notices weights that a forward pass changes, as a codebook's moving average does, even through `.data`.
+    """Notices weights that a forward pass changes, even through `.data`, as a VQ-VAE's codebook update does.
 
-    It compares each weight's sum and norm, because a copy could be as large as the model. That makes the host wait.
+    It compares each weight's sum and norm, because a copy could be as large as the model. Reading those numbers
+    synchronizes with the device.
     """
 
     def __init__(self, weights: Mapping[Key, torch.Tensor]) -> None:
@@ -251,7 +255,7 @@ class WeightWatcher(Generic[Key]):
 
 
 def _align_in_memory(module: nn.Module) -> None:
-    """Copy tensors at unaligned addresses, as in a mapped file, where a matrix product may round differently."""
+    """Move CPU tensors to aligned addresses. Memory-mapped ones may be unaligned, which changes matmul's rounding."""
     for tensor in chain(module.parameters(), module.buffers()):
         if type(tensor.data) is torch.Tensor and tensor.is_cpu and tensor.data_ptr() % _ALIGNMENT_BYTES:
             tensor.data = tensor.data.clone()

@@ -1,7 +1,8 @@
-"""Gradient buckets for `bitwise` and FSDP: groups of parameters whose tensors travel in one collective.
+"""Gradient buckets for the `bitwise` option and FSDP: groups of parameters whose tensors are sent in one collective.
 
-A bucket lays its tensors out in a matrix with one row for each rank. When gradients are reduced, rank r receives row r
-of every rank's matrix, and adds those up. `gather` goes the other way, from each rank's row to the full tensors.
+A bucket lays its tensors out in a matrix with one row for each of the `dp_size` data-parallel ranks. When gradients are
+reduced, rank r receives row r of every rank's matrix, and adds those up. `gather` goes the other way, from each rank's
+row to the full tensors.
 
 The file also says how FSDP shards a tensor: along its first dimension, in equal chunks, of which the last may be short
 or empty.
@@ -23,13 +24,17 @@ from .ranks import Ranks
 
 BUCKET_SIZE = 1 << 23  # The most values in a bucket, unless a single parameter has more.
 NO_GRADIENT = -0.0  # Adding this changes no bit of any number. Adding 0.0 would turn -0.0 into 0.0.
-_ALIGNMENT = 128  # Tensors start at a multiple of this many values, since a kernel's sum may depend on the address.
+_ALIGNMENT = 128  # Tensors start at a multiple of this many values, since a kernel's rounding may depend on alignment.
 
 AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
 
 
 def split_into_buckets(parameters: Iterable[AnyTensor], max_size: float | None = None) -> list[list[AnyTensor]]:
-    """Return the members of each bucket, in the order given. A bucket has one dtype and at most `max_size` values."""
+    """Return the members of each bucket, in the order given.
+
+    A bucket has one dtype, where 16-bit dtypes count as fp32. It has at most `max_size` values, unless a single
+    parameter has more.
+    """
     max_size = max_size or BUCKET_SIZE
     buckets: list[list[AnyTensor]] = []
     open_buckets: dict[torch.dtype, list[AnyTensor]] = {}
@@ -50,7 +55,7 @@ def _at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 
 class Bucket(ABC):
-    """The positions of some parameters in a matrix of shape (dp_size, row_size). 16-bit tensors travel in fp32."""
+    """The positions of some parameters in a matrix of shape (dp_size, row_size). 16-bit tensors are sent as fp32."""
 
     row_size: int
 
@@ -62,11 +67,11 @@ class Bucket(ABC):
 
     @abstractmethod
     def views(self, row: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Return each parameter's view of `row`, which must hold the whole bucket, as the row of one process does."""
+        """Return each parameter's view of `row`, a flat tensor that holds the whole bucket, as on a single process."""
 
     @abstractmethod
     def pack(self, gradients: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """Return the matrix that holds these full gradients, one for each parameter. This is for several ranks."""
+        """Return the matrix to send, given each parameter's full gradient. It is used only if `dp_size` is above 1."""
 
     @abstractmethod
     def gather(self, local_row: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -85,7 +90,7 @@ class Bucket(ABC):
 
 
 class FlatBucket(Bucket):
-    """A bucket of parameters that every rank holds in full. They lie end to end, and a row may end inside one."""
+    """A bucket of parameters that every rank holds in full. They are concatenated, so one may span several rows."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], ranks: Ranks) -> None:
         super().__init__(parameters, ranks)
@@ -139,7 +144,7 @@ class ShardedBucket(Bucket):
         return matrix
 
     def make_row(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Return this rank's row, from its shard of a tensor for each parameter."""
+        """Pack `shards`, which has this rank's shard of one tensor per parameter, into this rank's row."""
         row = torch.zeros(self.row_size, dtype=self.dtype, device=self._ranks.device)
         for part, shard in zip(row.split(self.shard_sizes), shards, strict=True):
             part[: shard.numel()].copy_(shard.reshape(-1))
@@ -163,7 +168,7 @@ def _padded_shard_size(shape: torch.Size, dp_size: int) -> int:
 
 
 def local_span(shape: torch.Size, ranks: Ranks) -> Span:
-    """Return where this rank's shard lies in a flattened tensor with this shape."""
+    """Return the offset and the size of this rank's shard within a flattened tensor of this shape."""
     shard_size = _padded_shard_size(shape, ranks.dp_size)
     start = min(ranks.dp_rank * shard_size, shape.numel())
     return Span(start_in_tensor=0, start_in_parameter=start, size=min(shard_size, shape.numel() - start))
@@ -176,7 +181,7 @@ def slice_local_shard(full: torch.Tensor, ranks: Ranks) -> torch.Tensor:
 
 
 def gather_full_tensor(like: torch.Tensor, local_shard: torch.Tensor, ranks: Ranks) -> torch.Tensor:
-    """Return the full tensor, of the same shape as `like`, of which each rank gives its `local_shard`. Collective."""
+    """All-gather each rank's `local_shard` into the full tensor, which has the shape of `like`. Collective."""
     bucket = ShardedBucket([like], ranks)
     if not local_shard.is_floating_point() and local_shard.itemsize >= 4:
         bucket.dtype = local_shard.dtype  # fp32 cannot hold such integers exactly.

@@ -2,7 +2,8 @@
 
 `gather_rows` lets a loss see the micro-batches that the other ranks run at the same moment, as a contrastive loss must.
 torch's differentiable gather needs equal sizes on all ranks, and would count the rows of dummy batches. A dummy batch
-is what a rank runs at weight 0 when it has fewer micro-batches than another, only to take part in the collectives.
+is what a rank runs when it has fewer micro-batches than another, only to take part in the collectives. Its loss does
+not count.
 """
 
 from collections import defaultdict
@@ -19,13 +20,13 @@ from .ranks import Ranks
 
 
 class SyncContext:
-    """Marks the stretch in which all ranks run one batch each, so that the model and the loss may use collectives.
+    """A context in which every rank runs exactly one batch, so that the model and the loss may use collectives.
 
     Attributes:
         current: The context that is open. It is None outside of one, and always on a single process.
         is_dummy: Whether this rank runs a dummy batch.
         has_gathered: Whether the forward pass has gathered from other ranks. If so, the backward pass has collectives
-            too, and this rank must run it through the real graph even for a dummy batch.
+            too, so even for a dummy batch this rank must backpropagate through the model and the loss.
     """
 
     current: "SyncContext | None" = None
@@ -51,7 +52,7 @@ def gather_rows(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
 
     Returns:
         All ranks' rows, and the index among them at which this rank's rows start. On one process, and outside a step
-        or an evaluation, that is `rows` and 0.
+        or an evaluation, the result is `(rows, 0)`.
     """
     context = SyncContext.current
     if context is None:
@@ -65,7 +66,7 @@ def gather_rows(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
         )
     counts = [0 if is_dummy else shape[0] for is_dummy, shape in zip(dummy_flags, shapes, strict=True)]
     gathered = AllGatherRows.apply(rows, counts, context.ranks)
-    if context.is_dummy:  # No other rank sees a dummy batch's rows, but this rank's loss will look for them.
+    if context.is_dummy:  # No other rank sees a dummy batch's rows, but this rank's loss still indexes them.
         return torch.cat([gathered, rows]), len(gathered)
     return gathered, sum(counts[: context.ranks.dp_rank])
 
@@ -103,7 +104,7 @@ class AllGatherRows(torch.autograd.Function):
         return input_gradient, None, None
 
 
-# Broadcasts from rank 0. The tensors travel as bytes, because gloo does not support every dtype.
+# Broadcasts from rank 0. The tensors are sent as bytes, because gloo does not support every dtype.
 
 
 def broadcast_module(module: nn.Module, ranks: Ranks) -> None:

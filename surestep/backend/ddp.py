@@ -1,8 +1,11 @@
 """The back end for one process and for DistributedDataParallel: every rank holds the whole model and optimizer.
 
-base.py documents the methods. Accelerate's `accumulate` and `backward` are not used, because the step's own list of
-micro-batches says when to reduce. The optimizer is stepped directly, because Accelerate's wrapper around it looks up
-installed packages on every call.
+base.py documents the methods. An `Updater` is one optimizer with its schedule. Master weights are the fp32 copies that
+an optimizer steps in place of 16-bit parameters.
+
+Accelerate's `accumulate` and `backward` are not used, because the training loop tells the back end which micro-batch is
+a step's last. The optimizer is stepped directly, because Accelerate's wrapper around it looks up installed packages on
+every call, which is slow.
 """
 
 import math
@@ -30,7 +33,7 @@ from .trainable import BuildTrainable
 
 
 class DDPBackend(Backend):
-    """Trains on one process or under DDP. `BitwiseBackend` and `FSDPBackend` build on it, and reduce in another way."""
+    """Trains on one process or under DDP. Its subclasses for `bitwise` and FSDP replace the gradient reduction."""
 
     def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trainable: BuildTrainable) -> None:
         super().__init__(ranks, config, model, build_trainable)
@@ -60,7 +63,7 @@ class DDPBackend(Backend):
         self._fused_steps = {updater.name: FusedAdamStep(updater.optimizer) for updater in self.updaters}
 
     def _create_master_weights(self) -> None:
-        """Make sure that each 16-bit parameter that has trained is stepped in fp32, unless `pure_bf16` is on."""
+        """Have the optimizers step every trained 16-bit parameter in fp32, unless the `pure_bf16` option is on."""
         if self.scaler:
             upcast_trainable_modules(self.model_with_loss)
         elif not self.config.pure_bf16:
@@ -126,10 +129,10 @@ class DDPBackend(Backend):
         norm = self._gradient_norm(gradients)
         max_norm = updater.max_grad_norm
 
-        # A fused kernel skips a bad update by itself, so on a GPU the host need not wait to read the norm.
+        # A fused kernel can skip a non-finite update by itself, so on a GPU the norm need not be copied to the host.
         stays_on_device = self.ranks.device_is_async and updater.fused and accepts is None
         host_norm = None if stays_on_device else norm.item()
-        # A norm that the host has read shows when clipping can be skipped: if it is small enough, or not finite.
+        # Skip clipping if the host knows that the norm is below the limit, or that it is not finite.
         if max_norm and (host_norm is None or (math.isfinite(host_norm) and host_norm + CLIP_EPSILON > max_norm)):
             clip_gradients(gradients, max_norm, norm)
         if accepts is None or host_norm is None or accepts(host_norm):
@@ -164,7 +167,7 @@ class DDPBackend(Backend):
         self._has_updated = False
         super().end_step()
 
-    # Weights. A rank's shard of a parameter is all of it.
+    # Weights. Nothing is sharded here, so each `Shard` covers a whole parameter.
 
     def shards(self) -> list[Shard]:
         shards = []
@@ -186,10 +189,10 @@ class DDPBackend(Backend):
     def full_state_dict(self, frozen: bool) -> StateDict:
         state = self.live_state_dict(frozen)
         self.master_weights.copy_edits_from_model()
-        return {name: self._master_or_own(value) for name, value in state.items()}
+        return {name: self._value_to_save(value) for name, value in state.items()}
 
-    def _master_or_own(self, value: object) -> object:
-        """Return what to save for an unsharded entry of the state dict: its master weights if it has any, else itself.
+    def _value_to_save(self, value: object) -> object:
+        """Return what to save for an unsharded entry of the state dict: its fp32 master copy, or else the entry.
 
         The entry need not be a tensor, since a module's extra state may be any object.
         """
@@ -205,7 +208,7 @@ class DDPBackend(Backend):
             if name in weights:
                 master.detach().copy_(weights[name])
 
-    # Checkpoints. Rank 0 writes everything but the random generators' states, so the files serve any number of ranks.
+    # Checkpoints. Rank 0 writes everything but the random generators' states, so any number of ranks can resume.
 
     def _describe_parallelism(self) -> list[str]:
         return ["DDP"] if self.ranks.dp_size > 1 else []
@@ -223,7 +226,7 @@ class DDPBackend(Backend):
         return files if self.ranks.rank == 0 else {}
 
     def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
-        if large is None:  # Accelerate writes empty files, which the caller replaces.
+        if large is None:  # The caller writes the weights and optimizer files later, over these empty ones.
             self._state_hooks.save(folder, weights={}, skipped_optimizers=self.optimizers)
         else:
             self._state_hooks.save(folder, weights=large.get(WEIGHTS_FILE, {}), skipped_optimizers=())
@@ -238,5 +241,5 @@ class DDPBackend(Backend):
         return {**layout, "world": self.ranks.dp_size} == self.layout()  # Only the number of ranks may differ.
 
     def load_state(self, folder: Path) -> None:
-        # With mmap, the ranks of a machine share one copy of the optimizer's file on its way to their devices.
+        # With mmap, the ranks on one machine share a single copy of the optimizer's file in host memory.
         self.ranks.accelerator.load_state(str(folder), load_kwargs={"mmap": True}, map_location="cpu")

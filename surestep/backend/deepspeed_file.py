@@ -1,4 +1,4 @@
-"""Reading a DeepSpeed config file as people write it, and catching the mistakes that DeepSpeed would not report.
+"""Reads a DeepSpeed config file, and catches the mistakes that DeepSpeed would not report.
 
 The file is JSON, with the comments and trailing commas that DeepSpeed allows. A key that is set twice or misspelled is
 refused, because DeepSpeed would silently train without that setting.
@@ -19,7 +19,7 @@ AUTO = "auto"  # In the file, this stands for a value that surestep or DeepSpeed
 
 DeepSpeedSection = dict[str, Any]  # The whole file or a section of it, with whatever JSON the user has written.
 
-# The file's top-level numbers, and the option that each one sets.
+# Maps each numeric top-level key of the file to the surestep option that it sets.
 NUMBER_OPTIONS = {
     "train_micro_batch_size_per_gpu": "batch_size",
     "train_batch_size": "global_batch_size",
@@ -42,7 +42,7 @@ _NUMBER = r"-?\d+(\.\d*)?([eE][-+]?\d+)?"
 
 
 def read_deepspeed_file(name: str) -> DeepSpeedSection:
-    """Return the settings in the file `name`, which is a path or the name of a shipped config, such as "zero2".
+    """Return the settings in the file `name`, a path or the name of a config bundled with surestep, like "zero2".
 
     Keys that are null, and sections that are just "auto", are left out.
     """
@@ -104,7 +104,10 @@ def _build_section(name: str, pairs: list[tuple[str, object]]) -> DeepSpeedSecti
 
 
 def _normalize(value: object) -> object:
-    """Turn "16" and 16.0 into 16, "True" into True, and "Auto" into "auto". DeepSpeed could fail on them mid-run."""
+    """Turn "16" and 16.0 into 16, "True" into True, and "Auto" into "auto".
+
+    DeepSpeed could fail in the middle of a run on the original spellings.
+    """
     if isinstance(value, str):
         value = value.strip()
         keywords = {"true": True, "false": False, AUTO: AUTO}
@@ -134,7 +137,7 @@ def _check_settings(name: str, settings: DeepSpeedSection) -> None:
 
 
 def _is_misspelling(key: str, known_key: str) -> bool:
-    """Return whether `key` is surely meant as `known_key`. The test is strict, since DeepSpeed has many other keys."""
+    """Return whether `key` is clearly a typo for `known_key`. The test is strict, as DeepSpeed has many other keys."""
     if key.strip().lower() == known_key:
         return True
     # A short key, such as "fp16", is too easily confused with another real one.

@@ -1,11 +1,12 @@
-"""The back end for FSDP2: each rank holds and steps its own rows of every parameter.
+"""The back end for FSDP2: each rank holds and updates one shard of every parameter, a slice of its first dimension.
 
-fsdp_model.py shards the model and gathers its weights. The gradients are summed as in bitwise.py, whose back end this
-one extends, whether or not `bitwise` is on. The optimizers never see a DTensor: they step each shard as a plain tensor,
-called its master (`MasterWeights`). Scalar parameters and those of a loss module are replicated, as under DDP.
+fsdp_model.py shards the model and gathers its weights. `FSDPBackend` extends `BitwiseBackend` and inherits its gradient
+reduction, whether or not the `bitwise` option is on. The optimizers never see a DTensor: they step each shard as a
+plain tensor, called its master (`MasterWeights`). Scalar parameters, and those of a `loss_fn` that is a module, are
+replicated as under DDP.
 
 FSDP gathers the weights of one *unit* at a time. A unit is a *block*, such as a layer, or the *root*, which holds all
-other weights. A *pass* is one optimizer's run through a step's micro-batches.
+other weights. An `Updater` is one optimizer with its schedule, and a *pass* is its run through a step's micro-batches.
 
 base.py documents the methods. Importing torch's FSDP is slow, so only `build_backend` imports this file.
 """
@@ -71,6 +72,7 @@ class FSDPBackend(BitwiseBackend):
     def __init__(self, ranks: Ranks, options: LaunchConfig, model: UserModel, build_trainable: BuildTrainable) -> None:
         self._reshard_after_forward = options.reshard_after_forward
         self._shard_device = torch.device("cpu") if options.config.fsdp_offload else ranks.device
+        # While the guard is enabled, the user's code can treat sharded parameters like full tensors.
         self._guard = DTensorGuard(ranks, options.config.bitwise)
         self._guard_was_enabled = False  # A pass disables the guard, and restores this state when it ends.
         self._evaluation_depth = 0
@@ -99,7 +101,7 @@ class FSDPBackend(BitwiseBackend):
             self._shard_initial_state(updater.optimizer)
 
     def _shard_initial_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Keep only this rank's shard of any state that the optimizer has before its first step, as Adagrad does."""
+        """Keep only this rank's shard of any state that the optimizer creates in its constructor, as Adagrad does."""
         for parameter, state in optimizer.state.items():
             for key, value in state.items():
                 if is_fsdp_shard(parameter) and torch.is_tensor(value) and value.shape == parameter.shape:
@@ -121,7 +123,7 @@ class FSDPBackend(BitwiseBackend):
         self.master_weights.add(self.trainable.ever_trained, upcast=not (self.scaler or self.config.pure_bf16))
 
     def _make_gradient_sum(self, parameters: Sequence[torch.Tensor]) -> GradientSum:
-        """Give each unit buckets of its own, so that they can be sent as soon as its backward pass is done."""
+        """Give each unit its own gradient buckets, so that they can be sent as soon as its backward pass is done."""
         by_unit = defaultdict(list)
         for parameter in parameters:
             by_unit[self._sharded.unit_index.get(parameter)].append(parameter)
@@ -174,7 +176,7 @@ class FSDPBackend(BitwiseBackend):
         self._sharded.begin_micro_batch()
 
     def _begin_pass(self, updater: Updater) -> None:
-        # A callback that has called the model leaves weights gathered, and may since have changed or frozen them.
+        # If a callback has called the model, weights are still gathered. They are stale if it then edited or froze any.
         self._sharded.reshard_all()
         self._sharded.call_order_checksum = 0
         self._guard_was_enabled = self._guard.is_enabled
@@ -219,7 +221,7 @@ class FSDPBackend(BitwiseBackend):
         shard.add_(self._local_part_like(parameter, gradient).to(shard))
 
     def _unscale(self, scaler: torch.amp.GradScaler, updater: Updater) -> None:
-        """Unscale this rank's shards, such that all ranks' scalers see an overflow if any one has it.
+        """Unscale this rank's shards, so that every rank's scaler sees an overflow that occurs on any rank.
 
         During the call, the optimizer holds the shards as plain tensors. It also holds one extra tensor, whose gradient
         is NaN if any rank has a gradient that is not finite, and 0 otherwise.
@@ -227,7 +229,7 @@ class FSDPBackend(BitwiseBackend):
         gradients = [local_part(parameter.grad) for parameter in updater.parameters if parameter.grad is not None]
         overflow = torch.zeros(1, device=self._shard_device)
         if gradients:
-            # Times 0, a finite sum gives 0, and any other gives NaN.
+            # Multiplying by 0 turns a finite sum into 0, and an infinite or NaN sum into NaN.
             overflow.add_(torch.stack([gradient.sum() * 0 for gradient in gradients]).sum())
         dist.all_reduce(overflow, group=self.ranks.dp_group)
         placeholders = []
@@ -244,7 +246,7 @@ class FSDPBackend(BitwiseBackend):
         for group, parameters in zip(groups, real_parameters, strict=True):
             group["params"] = parameters
 
-    # What a pass must not do
+    # Checks for user code that would silently train wrongly under FSDP
 
     def _start_watching_weights(self) -> None:
         self._sharded.start_watching_weights()
@@ -259,7 +261,7 @@ class FSDPBackend(BitwiseBackend):
             )
 
     def _refuse_gradients_on_shards(self, updater: Updater) -> None:
-        """Raise if autograd has reached a sharded parameter itself, and not its gathered copy."""
+        """Raise if autograd has put a gradient on a sharded parameter itself, instead of on its gathered copy."""
         sharded = [parameter for parameter in updater.parameters if parameter in self._sharded.leaves]
         names = [self.trainable.names[parameter] for parameter in sharded if parameter.grad is not None]
         if names:
@@ -293,14 +295,14 @@ class FSDPBackend(BitwiseBackend):
             original_data = {master: master.data for master in masters.values()}
             self._wait_for_offloaded_copies()
             norm = super().update(updater, accepts)
-            # Some optimizers assign to `p.data`, which would cut a master off from the shard whose memory it shares.
+            # Some optimizers assign to `p.data`, after which a master would no longer share its shard's memory.
             for master, data in original_data.items():
                 if master.data_ptr() != data.data_ptr():
                     master.data = data.copy_(master.data)
         return norm
 
     def _wait_for_offloaded_copies(self) -> None:
-        """Wait until the device has read the offloaded shards, which it does asynchronously, so they can be changed."""
+        """Wait for the asynchronous copies of offloaded shards to the device, so that the shards can be changed."""
         if self._shard_device.type != self.ranks.device.type:
             torch.accelerator.synchronize()
 
@@ -332,7 +334,7 @@ class FSDPBackend(BitwiseBackend):
         return local_part(tensor)
 
     def _gather_like(self, parameter: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
-        """Return the full tensor from each rank's `part`, which corresponds to what it holds of `parameter`."""
+        """Return the full tensor of which `part` is this rank's piece. `part` is sharded only if `parameter` is."""
         return gather_full_tensor(parameter, part, self.ranks) if is_fsdp_shard(parameter) else part
 
     def _gather_to_rank0(self, parameter: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
@@ -374,14 +376,18 @@ class FSDPBackend(BitwiseBackend):
         return self._gather_state_dict(frozen, include_trained=True)
 
     def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
-        """Gather one tensor at a time to rank 0's host memory. Replicated tensors are included in any case."""
+        """Gather the state dict to rank 0's host memory, one tensor at a time.
+
+        `frozen` says whether to include the parameters that never train, and `include_trained` whether to include the
+        sharded parameters that do. Replicated tensors do not depend on `include_trained`.
+        """
         self.master_weights.copy_edits_from_model()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
         with self._resharded():
             for name, value in self.live_state_dict(frozen).items():
                 if not is_fsdp_shard(value):
-                    state[name] = self._master_or_own(value)
+                    state[name] = self._value_to_save(value)
                 elif include_trained or value not in self.master_weights:  # Only trained parameters have a master.
                     if value not in gathered:
                         shard = local_part(self.master_weights.get(value, value))
@@ -418,7 +424,7 @@ class FSDPBackend(BitwiseBackend):
         return phrases
 
     def describe_shards(self) -> list[ShardEntry]:
-        # A shard without a span is a replicated parameter, which is listed only once.
+        # A replicated parameter has no `span` (its range within the full tensor), and only rank 0 lists it.
         return [shard.describe() for shard in self.shards() if shard.span is not None or self.ranks.rank == 0]
 
     def weights_for_checkpoint(self) -> StateDict:
@@ -482,7 +488,7 @@ def _gather_parts(parts: LocalParts, ranks: Ranks) -> Iterator[tuple[torch.Tenso
 
 
 def _total_norm_of_full_tensors(parts: LocalParts, ranks: Ranks) -> torch.Tensor:
-    """Return a total norm that is bit-identical to one process's. A sum over shards depends on where they are cut."""
+    """Return the total norm, bit-identical to one process's. Summing over shards would round differently."""
     norms = {parameter: torch.linalg.vector_norm(full) for parameter, full in _gather_parts(parts, ranks)}
     return torch.linalg.vector_norm(torch.stack([norms[parameter] for parameter in parts]))
 

@@ -1,7 +1,7 @@
-"""Choosing FSDP's blocks: the modules whose weights are gathered when they are called, and freed afterwards.
+"""Chooses FSDP's blocks: the modules whose weights are gathered when they are called, and freed afterwards.
 
 The `fsdp_wrap` option names them. Without it, they are a transformers model's layers, or the items of the outermost
-`nn.ModuleList` or `nn.Sequential`. All other weights belong to the root, which stays gathered for a whole step.
+`nn.ModuleList` or `nn.Sequential`. All other weights belong to the root module, which stays gathered for a whole step.
 """
 
 from collections import Counter
@@ -16,14 +16,14 @@ from ..storage.tensors import strip_compile_prefix, strip_wrappers
 
 log = WrappedLogger(__name__)
 
-# Nothing calls these, so they cannot be blocks.
+# These modules are never called, so they cannot be blocks.
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def find_blocks(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Module]:
     """Return the blocks by name. `globs` is the `fsdp_wrap` option.
 
-    A module that shares a weight with another part of the model is left to the root.
+    A module that shares a weight with another part of the model is not a block, so its weights belong to the root.
     """
     if [glob.lower() for glob in globs] == ["none"]:
         return {}
@@ -51,7 +51,7 @@ def find_blocks(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Module]:
 
 
 def _find_by_globs(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Module]:
-    """Return the outermost modules whose name or class matches a glob. A container stands for its items."""
+    """Return the outermost modules whose name or class matches a glob. A matching container selects its items."""
     modules = dict(model.named_modules())
     for glob in globs:
         if not any(_matches(glob, name, module) for name, module in modules.items()):
@@ -84,7 +84,7 @@ def _matches(glob: str, name: str, module: nn.Module) -> bool:
 
 
 def _find_by_default(model: nn.Module) -> dict[str, nn.Module]:
-    """Return a transformers model's layers, and outside such a model the items of the outermost lists."""
+    """Return the layers of any transformers model in `model`, and the items of the outermost lists everywhere else."""
     list_items: set[nn.Module] = set()
     inside_transformers: set[nn.Module] = set()
     layer_classes: set[str] = set()
@@ -100,8 +100,8 @@ def _find_by_default(model: nn.Module) -> dict[str, nn.Module]:
         return module in list_items
 
     def is_layer(_: str, module: nn.Module) -> bool:
-        # A layer must be in a list, because `_no_split_modules` also has embeddings and heads, which may be tied,
-        # or be read without a call.
+        # A layer must also be in a list. `_no_split_modules` can name embeddings and heads too, whose weights may be
+        # tied, or be read without calling the module.
         return module in list_items and (module not in inside_transformers or type(module).__name__ in layer_classes)
 
     return dict(_find_outermost(model, is_layer)) or dict(_find_outermost(model, is_list_item))

@@ -1,4 +1,4 @@
-"""Checks for models and optimizers that FSDP cannot train as the user meant, and plain words for torch's own errors.
+"""Checks for models and optimizers that FSDP cannot train as the user meant, and clearer messages for torch's errors.
 
 The checks that need a running step are in fsdp.py.
 """
@@ -70,7 +70,7 @@ def refuse_gradient_hooks(parameters: Iterable[torch.Tensor], names: Mapping[tor
 
 
 def _check_meta_tensors(model: nn.Module, ranks: Ranks) -> None:
-    """Raise if a tensor on the meta device would never get values. Rank 0 sends only its parameters and buffers."""
+    """Raise if a tensor on the meta device would never get values. Only parameters and buffers are broadcast."""
     local_attributes = []
     for module_name, module in model.named_modules():
         for name, value in vars(module).items():
@@ -106,7 +106,10 @@ def _check_modules(model: nn.Module, ranks: Ranks) -> None:
 
 
 def check_optimizers(updaters: Sequence[Updater], config: Config, device: torch.device) -> None:
-    """Raise if an optimizer would train differently on the shards on `device`, and warn if that is not certain."""
+    """Raise if an optimizer would update shards differently from whole tensors, and warn if that cannot be tested.
+
+    Each of `updaters` holds an optimizer, which may wrap several others. `device` is where the shards are kept.
+    """
     for updater in updaters:
         for optimizer in optimizers_in(updater.optimizer):
             _check_optimizer(optimizer, config, device)
@@ -116,9 +119,9 @@ def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device)
     name = type(optimizer).__name__
     dtype = optimizer.param_groups[0]["params"][0].dtype
     if dtype in HALF_DTYPE_NAMES and not config.pure_bf16:
-        dtype = torch.float32  # It steps the master weights.
+        dtype = torch.float32  # The optimizer steps fp32 copies of 16-bit weights.
     # The error is how much an update changes when the tensors are cut into shards, or NaN if that cannot be measured.
-    # Muon and SparseAdam cannot be run on the test's tensors, and are known not to work.
+    # Muon and SparseAdam cannot be measured this way, and are known not to work on shards.
     error = math.inf if name in ("Muon", "SparseAdam") else measure_slicing_error(optimizer, dtype, device)
     rounding_tolerance = 0.1 if dtype in HALF_DTYPE_NAMES else 1e-4
     if error > rounding_tolerance:

@@ -1,4 +1,4 @@
-"""Makes what a user's hook does to FSDP's DTensors mean the same as for full tensors, or refuses it.
+"""Makes operations on FSDP's DTensors in a user's hook behave as they would on full tensors, or else raise an error.
 
 Left to itself, a DTensor silently drops an assignment to `.data` or to some of its rows, draws the same random numbers
 for every shard, and gives one rank's partial result as its norm. `DTensorGuard` intercepts those calls.
@@ -46,8 +46,10 @@ _TorchFunction = Callable[..., Any]  # Any function or method of torch.
 class DTensorGuard(TorchFunctionMode):
     """A torch function mode that looks at every call whose first argument is a DTensor.
 
-    It is enabled only around the user's code, and never while the model runs: any such mode costs time, and keeps
-    attention from its fast path.
+    It is enabled only around the user's code, and never while the model runs, because any torch function mode adds
+    overhead and disables the fast path of torch's attention layers.
+
+    With `is_bitwise`, sums and norms are computed on the full tensors, so they are bit-identical to one process's.
     """
 
     def __init__(self, ranks: Ranks, is_bitwise: bool) -> None:
@@ -55,9 +57,9 @@ class DTensorGuard(TorchFunctionMode):
         self._ranks = ranks
         self._is_bitwise = is_bitwise
         self.is_enabled = False
-        # Slices of a sharded tensor that look like views and are really copies, by the address of their storage.
-        # Holding them keeps that address from being reused.
-        self._false_views: dict[int, torch.Tensor] = {}
+        # Slices of a sharded tensor that look like views but are really copies. The key is the storage's address,
+        # which cannot be reused while the slice is held here.
+        self._copied_slices: dict[int, torch.Tensor] = {}
 
     def set_enabled(self, enabled: bool) -> None:
         if enabled and not self.is_enabled:
@@ -65,7 +67,7 @@ class DTensorGuard(TorchFunctionMode):
         elif self.is_enabled and not enabled:
             self.__exit__(None, None, None)
         self.is_enabled = enabled
-        self._false_views = {}
+        self._copied_slices = {}
 
     @contextmanager
     def temporarily(self, *, enabled: bool) -> Iterator[None]:
@@ -87,7 +89,7 @@ class DTensorGuard(TorchFunctionMode):
         if not isinstance(first, DTensor):
             return func(*args, **kwargs)
 
-        if _is_in_place(name) and _storage_address(first) in self._false_views:
+        if _is_in_place(name) and _storage_address(first) in self._copied_slices:
             raise SurestepError(
                 f"{name} was called on a part of a tensor that FSDP has sharded. That part is a copy, so the change "
                 "would be lost. Assign to it instead, as in weight.grad[:3] = 0."
@@ -100,7 +102,7 @@ class DTensorGuard(TorchFunctionMode):
         if name in _RANDOM_FUNCTIONS or name == "__setitem__" or getattr(func, "__module__", "") == "torch.nn.init":
             return self._call_on_full_tensors(func, first, args, kwargs, in_place=_is_in_place(name))
         result = self._call_and_reduce(func, args, kwargs)
-        self._record_false_views(result)
+        self._record_copied_slices(result)
         return result
 
     def _foreach_norm(
@@ -144,14 +146,14 @@ class DTensorGuard(TorchFunctionMode):
         self._write_local_shard(result, full_result)
         return result
 
-    def _record_false_views(self, result: object) -> None:
+    def _record_copied_slices(self, result: object) -> None:
         """Remember slices for which DTensor had to gather the rows, so that writing to one can be refused."""
         tensors = result if isinstance(result, tuple) else [result]
         for tensor in tensors:
             if not isinstance(tensor, DTensor) or _is_sharded_by_rows(tensor):
                 continue
             if tensor._base is not None and tensor.numel():
-                self._false_views[_storage_address(tensor)] = tensor
+                self._copied_slices[_storage_address(tensor)] = tensor
 
     def _gather(self, tensor: torch.Tensor, keep_graph: bool = False) -> torch.Tensor:
         """Return the full values of `tensor` as a plain tensor. With `keep_graph`, gradients flow through it."""

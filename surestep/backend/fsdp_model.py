@@ -1,11 +1,12 @@
 """`ShardedModel`: the user's model under torch's `fully_shard`.
 
-FSDP shards each parameter along its first dimension, and gathers the weights of a *unit* when that is called. The units
-are the blocks that fsdp_blocks.py chooses, and the root, which holds all other weights. Between steps a parameter is a
-DTensor. While its unit is gathered, the module holds a full tensor in its place, which is the leaf that autograd sees.
+FSDP shards each parameter along its first dimension, and gathers the weights of a *unit* when the unit is called. The
+units are the *blocks*, usually the layers (see fsdp_blocks.py), and the *root*, which holds all other weights. Between
+steps a parameter is a DTensor. While its unit is gathered, the module holds a full tensor in its place, which is the
+leaf that autograd sees.
 
-FSDP's own gradient reduction is turned off, and ordered_sum.py takes the gradients from those leaves. FSDP would mix
-gradients up where the ranks use different parameters, and would add in an order that depends on the number of ranks.
+FSDP's own gradient reduction is turned off, and ordered_sum.py takes the gradients from those leaves. FSDP's reduction
+would mix up gradients when the ranks use different parameters, and its order of addition depends on the rank count.
 """
 
 import zlib
@@ -37,14 +38,14 @@ _Inputs = tuple[tuple[object, ...], dict[str, object]]  # The positional and key
 
 
 class _Slot(NamedTuple):
-    """Where a parameter is registered. A tied parameter has several slots."""
+    """A module and the attribute name under which it holds a parameter. A tied parameter has several slots."""
 
     module: nn.Module
     name: str
 
 
 class _Root(nn.Module):
-    """The root unit. Inside this, the user's model keeps its class, and FSDP never sees its inputs or outputs."""
+    """The root unit. `fully_shard` gets this wrapper, so it neither changes the model's class nor sees its inputs."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -57,7 +58,7 @@ class _Root(nn.Module):
 class ShardedModel(nn.Module):
     """Shards the model in place, and decides when each unit is gathered and freed. Call it as you would the model.
 
-    Scalar parameters and those of a loss module are not sharded.
+    Scalar parameters are not sharded, and neither are those of a loss module (a `loss_fn` that is an `nn.Module`).
 
     Attributes:
         root: The root unit.
@@ -67,7 +68,7 @@ class ShardedModel(nn.Module):
         unit_index: For each sharded parameter, the index of its block, or ROOT.
         call_order_checksum: A checksum of which blocks were called with gradients, and in what order. Ranks compare it.
         call_model: What `forward` calls. The back end replaces it with the model under autocast.
-        keeps_root_gathered: Says whether a step or an evaluation is under way. The back end sets it.
+        keeps_root_gathered: Returns True while a step or an evaluation needs the root's weights. The back end sets it.
     """
 
     def __init__(self, user_model: UserModel, ranks: Ranks, config: Config, reshard_after_forward: bool) -> None:
@@ -115,7 +116,7 @@ class ShardedModel(nn.Module):
             dtype = _choose_block_dtype(block, config)
             policy = MixedPrecisionPolicy(param_dtype=dtype, cast_forward_inputs=False)
             shard_block = partial(shard, mp_policy=policy, reshard_after_forward=reshard_after_forward)
-            # Each pre-hook goes in front of the last, so they run as: `_hide_inputs`, FSDP's own, `_before_block`.
+            # Each pre-hook is prepended, so they run in this order: `_hide_inputs`, FSDP's own, `_before_block`.
             before_block = torch.compiler.disable(partial(self._before_block, index, dtype))
             block.register_forward_pre_hook(before_block, prepend=True, with_kwargs=True)
             block.register_forward_hook(torch.compiler.disable(partial(self._after_block, index)))
@@ -162,11 +163,11 @@ class ShardedModel(nn.Module):
             else:
                 self.replacements[original] = nn.Parameter(values, original.requires_grad)
                 original.data = original.data.new_empty(0)  # This frees the unsharded values.
-            _register(its_slots, None if original in replicated else self.replacements[original])
+            _set_parameter(its_slots, None if original in replicated else self.replacements[original])
         shard(unit)
         for original, its_slots in slots.items():
             if original in replicated:
-                _register(its_slots, self.replacements.get(original, original))
+                _set_parameter(its_slots, self.replacements.get(original, original))
             else:
                 slot = its_slots[0]
                 sharded = getattr(slot.module, slot.name)
@@ -180,7 +181,7 @@ class ShardedModel(nn.Module):
         """Gather each unit once, which makes FSDP create its full tensors, and record those."""
         with torch.no_grad():
             self._call_root(lambda: None)  # FSDP initializes itself at the root's first call.
-        # The root comes twice, to check that FSDP reuses the same tensor each time that it gathers a parameter.
+        # The root is listed twice, to check that FSDP reuses the same tensor each time that it gathers a parameter.
         for index, unit in (*enumerate(self.blocks), (ROOT, self.root), (ROOT, self.root)):
             unit.unshard()
             for parameter in self._parameters_of_unit(index):
@@ -222,7 +223,7 @@ class ShardedModel(nn.Module):
                 errors.append(error)
 
         self._call_root(run_model)
-        self.root.unshard()  # FSDP has freed it if the model has computed a gradient inside its forward pass.
+        self.root.unshard()  # FSDP has freed the root if the model ran autograd inside its forward pass.
         if errors:
             raise errors.pop()
         return outputs.pop()
@@ -241,15 +242,15 @@ class ShardedModel(nn.Module):
         self.root.unshard()
 
     def _free_root_if_idle(self, *_: object) -> None:
-        """Free the root after a hook has called the model, or that hook would go on to edit the gathered copies."""
+        """Free the root when a user's hook has called the model. Otherwise its edits would go to gathered copies."""
         if not (self.keeps_root_gathered() or torch.is_grad_enabled()):
             self.root.reshard()
 
     def _hide_inputs(self, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> _Inputs:
-        """Keep a block's inputs from FSDP's pre-hook, which would put an autograd node of its own in front of them.
+        """Hide a block's inputs from FSDP's pre-hook, which would pass them through an autograd node of its own.
 
-        Where an input is also used elsewhere, that node changes the order in which autograd adds its gradients. FSDP
-        uses it to free a block after its backward pass, so `_on_output_gradient` does that instead.
+        If an input is also used elsewhere, that node changes the order in which autograd adds its gradients. FSDP needs
+        the node only to finish a block after its backward pass, and here `_on_output_gradient` does that instead.
         """
         self._hidden_inputs = args, kwargs
         return (), {}
@@ -290,7 +291,7 @@ class ShardedModel(nn.Module):
 
     @contextmanager
     def running_backward(self, on_block_done: Callable[[int], None]) -> Iterator[None]:
-        """Around a backward pass, free each block once its gradients are complete, and pass its index on.
+        """In this context, free each block once its gradients are complete, and call `on_block_done` with its index.
 
         `on_block_done` is called at the same points on every rank, so it may start a collective.
         """
@@ -303,17 +304,20 @@ class ShardedModel(nn.Module):
             self._on_block_done = None
 
     def _on_output_gradient(self, blocks_so_far: int, _: torch.Tensor) -> None:
-        """Finish the blocks that were first called after the one whose output the backward pass has now reached."""
+        """Finish the blocks whose backward pass is over, now that it has reached the output of an earlier block.
+
+        `blocks_so_far` is the number of distinct blocks that had been called when that output was computed.
+        """
         self._finish_blocks_after(blocks_so_far)
 
     def _finish_blocks_after(self, count: int) -> None:
-        """Free and report the called blocks, from the last one back, until only the first `count` are left."""
+        """Free each block after the first `count` that were called, latest first, and call `_on_block_done` for it."""
         while self._on_block_done and len(self._called_blocks) > count:
             index, _ = self._called_blocks.popitem()
             self.blocks[index].reshard()
             self._on_block_done(index)
 
-    # Noticing a forward pass that changes weights. It changes only the gathered copy, so the change would be lost.
+    # Detecting a forward pass that changes weights. Such a change reaches only the gathered copy, and would be lost.
 
     def start_watching_weights(self) -> None:
         self._changed_weights = set()
@@ -336,7 +340,7 @@ class ShardedModel(nn.Module):
 
 
 class _ReplacedParameter(nn.Parameter):
-    """The class that a parameter gets once a sharded one has replaced it. Using it would silently have no effect."""
+    """A parameter that a sharded one has replaced. Any use raises an error, since it would otherwise have no effect."""
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> None:
@@ -356,7 +360,7 @@ def _find_unsharded_slots(unit: nn.Module) -> dict[nn.Parameter, list[_Slot]]:
     return slots
 
 
-def _register(slots: Sequence[_Slot], parameter: nn.Parameter | None) -> None:
+def _set_parameter(slots: Sequence[_Slot], parameter: nn.Parameter | None) -> None:
     for slot in slots:
         slot.module.register_parameter(slot.name, parameter)
 
@@ -364,7 +368,8 @@ def _register(slots: Sequence[_Slot], parameter: nn.Parameter | None) -> None:
 def _choose_block_dtype(block: nn.Module, config: Config) -> torch.dtype | None:
     """Return the 16-bit dtype in which to gather the block's weights and cast its inputs, or None to leave them.
 
-    transformers' layers are written to take 16 bits. Another block may be given a time or a position, which needs more.
+    Only transformers' layers are cast, because they are written for 16-bit inputs. Any other block may take an input
+    that needs fp32's precision, such as a diffusion timestep or a position.
     """
     is_transformers_layer = type(block).__module__.startswith("transformers")
     if config.bitwise or not is_transformers_layer or find_layers_with_running_stats(block):

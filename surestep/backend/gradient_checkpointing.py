@@ -26,9 +26,9 @@ def enable_gradient_checkpointing(module: nn.Module) -> bool:
         return any(children_have_blocks)
     for block in module:
         # Recomputing a lone activation or BatchNorm layer would save no memory.
-        is_worth_it = next(block.parameters(), None) is not None and not isinstance(block, _BatchNorm)
+        saves_memory = next(block.parameters(), None) is not None and not isinstance(block, _BatchNorm)
         is_wrapped = getattr(block.forward, "func", None) is _checkpointed_forward
-        if is_worth_it and not is_wrapped:
+        if saves_memory and not is_wrapped:
             block.forward = partial(_checkpointed_forward, block.forward, find_layers_with_running_stats(block))
     return len(module) > 0
 
@@ -36,7 +36,7 @@ def enable_gradient_checkpointing(module: nn.Module) -> bool:
 def _checkpointed_forward(
     forward: Callable[..., object], layers_with_stats: Sequence[nn.Module], /, *args: object, **kwargs: object
 ) -> object:
-    """Call `forward` under `checkpoint`, such that only the first pass updates the layers' running statistics."""
+    """Call `forward` under `checkpoint`, without letting the recomputation update the running statistics again."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The compiler keeps updates of buffers out of the recomputation by itself.

@@ -1,4 +1,4 @@
-"""Reconciling the user's options with a DeepSpeed file and with the launcher's settings.
+"""Reconciles the user's options with a DeepSpeed file and with the launcher's settings.
 
 The launcher is the program that starts the ranks, such as `accelerate launch`. Its settings, and the file's optimizer,
 schedule, precision, clipping and batch sizes, are *adopted*: they become ordinary options, so that they mean the same
@@ -29,8 +29,8 @@ log = WrappedLogger(__name__)
 
 _LAUNCHER = "the launcher"  # The `source` of a run that has no DeepSpeed file.
 _OFFLOAD_SECTIONS = ("offload_optimizer", "offload_param")
-# The adopted options that decide how the model is trained. A run keeps them when it is resumed without its file.
-_RECIPE_OPTIONS = (
+# The adopted options that decide how the model is trained. They are kept on a resume without the DeepSpeed file.
+_TRAINING_OPTIONS = (
     "optimizer",
     "optimizer_args",
     "lr",
@@ -49,7 +49,7 @@ class ConfigConflict(SurestepError):
 
 @dataclass
 class LaunchConfig:
-    """The options, after they have taken in the settings of the launcher and of a DeepSpeed file.
+    """The user's options, merged with the settings of the launcher and of a DeepSpeed file.
 
     Attributes:
         config: The merged options.
@@ -58,7 +58,7 @@ class LaunchConfig:
         stage: The ZeRO stage, or 0 if DeepSpeed is not used.
         adopted: The options that the file or the launcher has set, with their values.
         substitutes: For each setting that cannot run as it is, a sentence that says what runs in its place.
-        adopted_source: If a resume leaves out the run's earlier file and keeps its options, that file's name. Else "".
+        adopted_source: The DeepSpeed file from which `with_adopted_options` has restored options on a resume, or "".
         reshard_after_forward: Whether FSDP frees a block between its forward and its backward pass.
     """
 
@@ -73,14 +73,15 @@ class LaunchConfig:
 
     def adopted_training_options(self) -> AdoptedOptions:
         """Return the adopted options that decide how the model is trained, for a checkpoint to store."""
-        options = {option: self.adopted[option] for option in _RECIPE_OPTIONS if option in self.adopted}
+        options = {option: self.adopted[option] for option in _TRAINING_OPTIONS if option in self.adopted}
         return {"source": self.adopted_source or self.source, "options": options}
 
     def with_adopted_options(self, adopted: AdoptedOptions | None) -> "LaunchConfig":
-        """Add the options that the checkpoint's run had `adopted` from a file, if this resume is not given that file.
+        """Return these options plus those in `adopted`, which a checkpoint has stored from its run's DeepSpeed file.
 
-        An option that is set now wins over an adopted one. Setting an optimizer or a scheduler also drops the adopted
-        arguments for it, and setting `warmup_ratio` drops its `warmup_steps`.
+        Nothing is added if this resume is given the same file. An option that is set now overrides a stored one.
+        Setting an optimizer or a scheduler also drops its stored arguments, and setting `warmup_ratio` drops the stored
+        `warmup_steps`.
         """
         if not adopted or adopted["source"] == self.source:
             return self
@@ -100,7 +101,7 @@ def reconcile(config: Config, cpu: bool) -> LaunchConfig:
     """Merge `config` with the launcher's settings and the DeepSpeed file. `cpu` says whether the run is on CPUs.
 
     Raises:
-        ConfigConflict: If one of those sets an option to another value than the user did.
+        ConfigConflict: If the launcher or the file sets an option to a different value than the user did.
     """
     options = LaunchConfig(config)
     _load_deepspeed_config(options)
@@ -250,7 +251,7 @@ def _find_indirect_conflicts(options: LaunchConfig, origins: dict[str, str]) -> 
 
 
 def _reconcile_batch_sizes(options: LaunchConfig, origins: dict[str, str]) -> list[str]:
-    """Derive `batch_size` from the adopted accumulation and the global batch size, or return their conflict."""
+    """Derive `batch_size` from the global batch size and the adopted accumulation steps. Return any conflict."""
     global_size = options.config.global_batch_size
     accumulation = options.adopted.get("gradient_accumulation_steps")
     if not (global_size and isinstance(accumulation, int) and accumulation):
@@ -269,7 +270,7 @@ def _reconcile_batch_sizes(options: LaunchConfig, origins: dict[str, str]) -> li
     ]
 
 
-# What cannot run
+# Unsupported settings and combinations
 
 
 def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
@@ -284,7 +285,7 @@ def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
             zero[section] = {"device": "cpu", "pin_memory": offload.get("pin_memory", False)}
             options.substitutes.append(f"{section} goes wholly to CPU memory, where export and EMA can read it")
     if zero.pop("round_robin_gradients", False):
-        # With it, DeepSpeed's map from parameters to partitions is wrong, and an export would be too.
+        # With this setting, DeepSpeed's map from parameters to partitions is wrong, so saved weights would be too.
         options.substitutes.append("gradients are partitioned in order, not round robin, which changes only the speed")
     accumulates_in_fp32 = (options.file.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
     if options.stage == 1 and accumulates_in_fp32 and options.config.mixed_precision == "bf16":
@@ -307,7 +308,7 @@ def _check_choice_of_backend(options: LaunchConfig) -> None:
         log.warning(f"{', '.join(fsdp_options)}: not used without fsdp, so the model is not sharded by it.")
 
 
-# What DeepSpeed gets
+# The config that is passed to DeepSpeed
 
 
 def fill_deepspeed_config(
@@ -318,7 +319,7 @@ def fill_deepspeed_config(
     zero = filled["zero_optimization"]
     zero["stage"] = options.stage
     if hidden_size:
-        # These are transformers' sizes, with a floor: a bucket for each tiny tensor would only slow a small model down.
+        # These are the formulas of transformers' Trainer, plus a minimum, because tiny buckets slow a small model down.
         bucket_size = max(hidden_size * hidden_size, 1 << 16)
         auto_sizes = {
             "reduce_bucket_size": bucket_size,

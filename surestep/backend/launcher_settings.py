@@ -1,8 +1,9 @@
-"""Translating the settings of a DeepSpeed file and of `accelerate launch` into surestep's options.
+"""Translates the settings of a DeepSpeed file and of `accelerate launch` into surestep's options.
 
-The launcher passes its settings in environment variables. It exports its defaults too, so only other values count as
-the user's. Where a setting cannot run as it is, the nearest equivalent is chosen, and a sentence about that is appended
-to the `substitutions` list that these functions take. launcher_config.py merges the results with the user's options.
+The launcher, `accelerate launch`, passes its settings in environment variables. It sets those for its defaults too, so
+only a value that differs from the default counts as the user's choice. Where a setting cannot run as it is, the nearest
+equivalent is chosen, and a sentence about that is appended to the `substitutions` list that these functions take.
+launcher_config.py merges the results with the user's options.
 """
 
 import os
@@ -19,7 +20,7 @@ from .deepspeed_file import AUTO, NUMBER_OPTIONS, DeepSpeedSection, is_enabled, 
 class Setting(NamedTuple):
     """One value from a DeepSpeed file or from the launcher."""
 
-    origin: str  # What it is called there, for messages.
+    origin: str  # The setting's name in the file or the launcher, for error messages.
     option: str  # The option that it sets, or a key inside one, as in "optimizer_args.eps".
     value: object
 
@@ -34,7 +35,7 @@ _SCHEDULER_OPTIONS = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps"}
 
 
 def take_file_settings(file: DeepSpeedSection, source: str, cpu: bool, substitutions: list[str]) -> list[Setting]:
-    """Return the settings of the DeepSpeed file `source` that are options of surestep.
+    """Return the settings in `file` that correspond to surestep's options. `source` is the file's name, for errors.
 
     This removes the optimizer and the scheduler from `file`, because surestep builds those itself.
     """
@@ -173,7 +174,7 @@ def read_fsdp_settings(substitutions: list[str]) -> FSDPSettings:
         substitutions.append("DDP runs in place of FSDP's NO_SHARD")
     else:
         options |= _translate_sharding(strategy, substitutions)
-    # A conflict's message names the launcher first, and "its" refers to that.
+    # The word "its" means the launcher, which the error message about a conflict names just before this text.
     settings = [Setting(f"its FSDP config's {option}", option, value) for option, value in options.items()]
     return FSDPSettings(settings, reshard_after_forward=strategy not in _STRATEGIES_WITHOUT_RESHARDING)
 

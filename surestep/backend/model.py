@@ -1,7 +1,7 @@
-"""Taking over the user's model: checking it, unwrapping it, and placing the modules that come with it.
+"""Checks and unwraps the user's model, and moves the modules that come with it to the device.
 
-Two kinds of module may come with a model. A `loss_fn` that is a module is trained and saved with it. Companions are
-frozen models that the run uses, such as a teacher. They are in no optimizer, checkpoint or export.
+Two kinds of module may come with a model. A `loss_fn` that is a module is trained and saved with it. *Companions* are
+frozen models that the run uses, such as a distillation teacher. They are neither trained nor saved.
 """
 
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ class UserModel:
     Attributes:
         module: The model itself, without any wrapper.
         maybe_compiled: What the forward pass calls: `module`, or the user's `torch.compile` wrapper around it.
-        model_with_loss: All that the run trains and saves: `module`, or a `ModelWithLoss` if the loss adds to it.
+        model_with_loss: All that the run trains and saves: `module`, or a `ModelWithLoss` of it and the loss.
         loss_module: The module that `loss_fn` is, or is a method of.
         companions: The frozen models that the run uses, by name.
         model_format: How the model is saved: as a plain module, a transformers model or an adapter.
@@ -52,7 +52,7 @@ class UserModel:
 
 
 def make_user_model(model: object, config: Config, loss_fn: object = None, companions: object = None) -> UserModel:
-    """Check the Trainer's arguments of these names, and turn on gradient checkpointing if the options ask for it."""
+    """Check the Trainer's `model`, `loss_fn` and `companions`, and turn on gradient checkpointing if `config` asks."""
     if not isinstance(model, nn.Module):
         raise SurestepError(f"model is a {type(model).__name__}, but should be a torch.nn.Module.")
     maybe_compiled = model.module if isinstance(model, DistributedDataParallel) else model
@@ -132,7 +132,7 @@ def place_companions_and_loss(model: UserModel, ranks: Ranks) -> None:
 
 
 def compile_in_place(model: nn.Module, option: bool | str) -> None:
-    """Apply the `compile` option, which is True or a compiler's name. Without a wrapper, no tensor's name changes."""
+    """Compile `model` in place, so no tensor's name changes. `option` is True or a `torch.compile` backend's name."""
     name = "inductor" if option is True else str(option)
     known = torch.compiler.list_backends(exclude_tags=())
     if name not in known:
@@ -148,7 +148,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
         model.eval()
         yield
     finally:
-        # This calls train(), which a module may override. Parents come first, so each child has the last word.
+        # Use train(), which a module may override. It recurses, but children come later and so get their own modes.
         for module, mode in modes:
             if module.training != mode:
                 module.train(mode)

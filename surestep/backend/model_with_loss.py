@@ -1,7 +1,8 @@
 """`ModelWithLoss`: the model and a `loss_fn` that has parameters or buffers of its own, seen as one module.
 
-A loss such as ArcFace, or one with a learned temperature, must be trained, saved and switched between modes together
-with the model. The combined module is never called. It only lists modules and tensors, and keeps the model's names.
+A loss such as ArcFace, or one with a learned temperature, must be trained, saved and put in train or eval mode
+together with the model. The combined module is never called. It only lists modules and tensors, and does not add a
+prefix to the model's parameter names.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,8 @@ from ..user_types import StateDict
 class ModelWithLoss(nn.Module):
     """The model's tensors under their own names, and the loss's under names that start with "loss_fn.".
 
-    A loss may hold a reference to the model or to a companion, such as a teacher. Those do not count as its parts.
+    A loss may hold a reference to the model or to one of the `companions`, which are frozen helper models such as a
+    distillation teacher. Those do not count as parts of the loss.
     """
 
     def __init__(self, model: nn.Module, loss: nn.Module, companions: Mapping[str, nn.Module]) -> None:
@@ -52,7 +54,7 @@ class ModelWithLoss(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, object], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
-        """Load whichever tensors `state_dict` has. Loading is never strict, and never assigns."""
+        """Load whichever tensors `state_dict` has. The `strict` and `assign` arguments are ignored."""
         loss_names = [name for name in self.loss_tensors() if name in state_dict]
         self.loss.load_state_dict(
             {name.removeprefix(f"{LOSS_PREFIX}."): state_dict[name] for name in loss_names}, strict=False
@@ -66,7 +68,7 @@ class ModelWithLoss(nn.Module):
 
 
 def find_loss_module(loss_fn: object) -> nn.Module | None:
-    """Return the module that `loss_fn` is, or is a method of. A `functools.partial` around it is looked through."""
+    """Return the module that `loss_fn` is, or is a method of. A `functools.partial` is unwrapped first."""
     function = getattr(loss_fn, "func", loss_fn)
     owner = getattr(function, "__self__", function)
     return owner if isinstance(owner, nn.Module) else None
@@ -88,12 +90,12 @@ def combine_with_loss(model: nn.Module, loss: nn.Module | None, companions: Mapp
 
 
 def loss_tensor_names(model_with_loss: nn.Module) -> set[str]:
-    """Return the names in the state dict of a result of `combine_with_loss` that belong to the loss."""
+    """Return the state dict keys that belong to the loss. `model_with_loss` is a result of `combine_with_loss`."""
     return set(model_with_loss.loss_tensors()) if isinstance(model_with_loss, ModelWithLoss) else set()
 
 
 def is_torch_loss_module(module: object) -> bool:
-    """Return whether `module` is one of `torch.nn`'s losses, whose class weights are a setting and not state."""
+    """Return whether `module` is one of `torch.nn`'s losses, whose buffers (class weights) need not be saved."""
     return isinstance(module, nn.Module) and type(module).forward.__module__ == nn.MSELoss.__module__
 
 

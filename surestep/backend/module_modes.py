@@ -1,8 +1,8 @@
-"""Which modules are in training mode and which in eval mode, through a run and across a resume.
+"""Tracks which modules are in training mode and which in eval mode, during a run and across a resume.
 
-The user may keep a part of the model in eval mode, and a hook may switch modes in mid-run. A checkpoint records such
-switches. A frozen BatchNorm layer in training mode still updates its running statistics, unless `freeze_statistics`
-keeps it in eval mode.
+The user may keep a part of the model in eval mode, and a callback's hook may switch modes in mid-run. A checkpoint
+records such switches. A frozen BatchNorm layer in training mode still updates its running statistics, unless the
+`freeze_statistics` option keeps it in eval mode.
 """
 
 from collections.abc import Collection, Mapping
@@ -22,9 +22,9 @@ class ModuleModes:
         self._modules = {strip_compile_prefix(name): module for name, module in model.model_with_loss.named_modules()}
         self._companion_modules = [module for companion in model.companions.values() for module in companion.modules()]
         self._held_in_eval: list[nn.Module] = []  # The layers that `freeze_statistics` has put in eval mode.
-        # Each module's `training` after on_train_start, while the run trains.
+        # Each module's `training` flag just after the on_train_start hook. This is empty outside of training.
         self._initial_modes: dict[str, bool] = {}
-        self._changed_modes: dict[str, bool] = {}  # The `training` of each module that a hook has switched since.
+        self._changed_modes: dict[str, bool] = {}  # The flag of each module that a later hook has switched.
 
     def begin_training(self) -> None:
         """Put the model in training mode. If it is in that mode already, parts that are in eval mode stay so."""
@@ -37,13 +37,13 @@ class ModuleModes:
             module.training = False
 
     def after_start(self) -> None:
-        """Record the modes that on_train_start has left, and apply the changes that later hooks had made."""
+        """Record the modes after on_train_start. When a run continues, reapply the switches that later hooks made."""
         self._initial_modes = {name: module.training for name, module in self._modules.items()}
         for name, mode in self._changed_modes.items():
             self._modules[name].training = mode
 
     def end_training(self) -> None:
-        """Release the layers that were held in eval mode, and keep the hooks' changes for the next `train()`."""
+        """Undo `hold_in_eval`, and remember the hooks' switches for the next call of `Trainer.train()`."""
         self.hold_in_eval([])
         self._record_changes()
         self._initial_modes = {}
@@ -57,7 +57,7 @@ class ModuleModes:
         self._held_in_eval = held
 
     def enforce_eval(self) -> None:
-        """Put the held layers and the companions, such as a teacher, back in eval mode if a hook has switched them."""
+        """Undo any switch to training mode of the `hold_in_eval` layers, or of a frozen helper model like a teacher."""
         for module in (*self._held_in_eval, *self._companion_modules):
             if module.training:
                 module.eval()
@@ -70,7 +70,7 @@ class ModuleModes:
                 self._changed_modes[name] = mode
 
     def state_dict(self) -> dict[str, bool]:
-        """Return `training` for each module that a hook has switched, by the module's name."""
+        """Return the `training` flag of each module that a hook has switched, by the module's name."""
         self._record_changes()
         return dict(self._changed_modes)
 

@@ -1,7 +1,7 @@
-"""Whether an optimizer's update of a matrix is the same as its updates of the slices of rows that FSDP cuts it into.
+"""Tests whether an optimizer updates FSDP's shards, which are slices of rows, as it would update the whole matrix.
 
 An elementwise optimizer, such as Adam, gives the same update apart from rounding. One that looks at whole tensors, such
-as LAMB or Adafactor, does not. `measure_slicing_error` tells the two apart by trying.
+as LAMB or Adafactor, does not. `measure_slicing_error` tells the two apart by running both updates.
 `using_slice_invariant_kernels` removes the difference in rounding on a CPU.
 """
 
@@ -26,10 +26,10 @@ _PROBE_STEPS = 8
 
 @contextmanager
 def using_slice_invariant_kernels(optimizer: Optimizer) -> Iterator[None]:
-    """Inside this context, a step of one of torch's optimizers on a CPU rounds the same wherever a tensor is sliced.
+    """Inside this context, the rounding of a built-in optimizer on a CPU does not depend on where a tensor is sliced.
 
-    A fused CPU kernel rounds differently for the values at a tensor's end that do not fill a SIMD register. So it gets
-    only matrices whose row length is a multiple of the SIMD width, and the `foreach` kernels step all other tensors.
+    A fused CPU kernel rounds differently for the values at a tensor's end that do not fill a SIMD register. So the
+    fused kernel gets only matrices whose row length is a multiple of the SIMD width, and `foreach` steps the others.
     """
     torch_optimizers = [inner for inner in optimizers_in(optimizer) if type(inner).__module__.startswith("torch.")]
     original_groups = [inner.param_groups for inner in torch_optimizers]
@@ -75,7 +75,10 @@ def measure_slicing_error(optimizer: Optimizer, dtype: torch.dtype, device: torc
 
 
 def _run_probe(template: Optimizer, dtype: torch.dtype, device: torch.device, cuts: Sequence[int]) -> torch.Tensor:
-    """Step seeded random weights, sliced at the rows `cuts`, with an optimizer like `template`. Return them flat."""
+    """Train seeded random weights for a few steps with a new optimizer like `template`, and return them concatenated.
+
+    Each tensor is first split at the row indices `cuts`, and each slice becomes a parameter of its own.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def random_slices() -> list[torch.Tensor]:

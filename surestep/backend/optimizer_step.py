@@ -1,4 +1,4 @@
-"""The arithmetic of an update, with little Python around the kernels: the gradient norm, clipping, and Adam's step.
+"""Low-overhead versions of the gradient norm, gradient clipping and Adam's step.
 
 For a small model, torch's Python code costs more than its kernels do. So this file calls the private `_foreach` and
 fused kernels directly. Each call has a public fallback, for a release of torch that drops the private name.
@@ -19,7 +19,8 @@ CLIP_EPSILON = 1e-6  # torch's `clip_grad_norm_` adds this to the norm before it
 def total_norm(gradients: Sequence[torch.Tensor], foreach: bool = True) -> torch.Tensor:
     """Return the L2 norm of all `gradients` together.
 
-    Without `foreach` it is slower, but bit-identical to FSDP's norm, which gathers one tensor at a time.
+    With `foreach=False` it is slower, but bit-identical to the FSDP back end's norm under the `bitwise` option, which
+    is computed one tensor at a time.
     """
     # `torch.nn.utils.get_total_norm` takes four times as long for a small model. It also regroups the tensors by dtype,
     # which rounds differently where dtypes are mixed.
@@ -94,7 +95,7 @@ class FusedAdamStep:
         self._cached_state: object = None  # The `optimizer.state` that `_groups` was built from.
 
     def __call__(self, all_have_gradients: bool, found_inf: torch.Tensor | None) -> None:
-        """Make one step. If the scalar `found_inf` is 1, the kernel changes nothing, and the host need not read it."""
+        """Make one step. If the scalar `found_inf` is 1, the kernel skips the update, without a sync with the host."""
         if not (all_have_gradients and self._has_kernels and self._is_plain_adam() and self._cache_groups()):
             self.optimizer.found_inf = found_inf  # type: ignore[attr-defined]  # GradScaler passes it this way too.
             self.optimizer.step()

@@ -1,10 +1,11 @@
-"""The gradient reduction under `bitwise` and FSDP, which takes each micro-batch's gradient from autograd and sums them.
+"""The gradient reduction for the `bitwise` option and FSDP. It takes each micro-batch's gradient and sums them itself.
 
-A *pass* is one optimizer's run through a step's micro-batches, and consists of *rounds*. In a round, every rank runs
-one micro-batch, or a dummy batch whose gradient is dropped. The ranks then exchange their gradients bucket by bucket,
-and each adds its own part of them to a running sum (see buckets.py).
+A *pass* is the run of one `Updater` (an optimizer with its schedule) through a step's micro-batches, and consists of
+*rounds*. In a round, every rank runs one micro-batch. A rank that has none left runs a dummy batch, whose gradient is
+dropped. The ranks then exchange their gradients bucket by bucket. A bucket is a matrix with one row per rank (see
+buckets.py), and each rank keeps the running sum of its own row.
 
-Under `bitwise`, the exchange is an all-to-all, so each micro-batch's part arrives by itself. The parts are added in
+Under `bitwise`, the exchange is an all-to-all, so each micro-batch's row arrives separately. The rows are added in
 float64, in the order in which one process would run the micro-batches. Every value is then the same chain of additions
 on any number of ranks. Under FSDP without `bitwise`, the exchange is a plain reduce-scatter.
 """
@@ -27,7 +28,7 @@ from .trainable import TrainableParameters
 
 
 class _Transfer(NamedTuple):
-    """A bucket's exchange that has been started. `sent` is kept alive until it has ended."""
+    """A bucket's asynchronous exchange. It holds on to `sent`, which must not be freed before the exchange ends."""
 
     bucket: Bucket
     work: dist.Work
@@ -52,7 +53,10 @@ class GradientSum:
         in_order: bool,
         device: torch.device,
     ) -> None:
-        """Allocate the sums on `device`. With `in_order`, they are bit-identical on any number of ranks."""
+        """Allocate the sums on `device`. With `in_order`, they are bit-identical on any number of ranks.
+
+        `autograd_leaf` maps a parameter to the tensor whose `.grad` autograd sets. Under FSDP that is a gathered copy.
+        """
         self._ranks = ranks
         self._autograd_leaf = autograd_leaf
         self._in_order = in_order
@@ -65,7 +69,7 @@ class GradientSum:
         # One process needs no packing, and adds each gradient straight to its view of the sum.
         self._views = {bucket: bucket.views(total) for bucket, total in self._sums.items() if ranks.dp_size == 1}
         # The buckets that this pass has added to. The sums of the others still hold the last pass's values.
-        self._started: set[Bucket] = set()
+        self._buckets_written: set[Bucket] = set()
         self._is_dummy = False
         self._transfer: _Transfer | None = None
         self.used: set[torch.Tensor] = set()
@@ -74,14 +78,14 @@ class GradientSum:
     def begin_pass(self) -> None:
         self._finish_transfer()  # A step that failed may have left one.
         self.used = set()
-        self._started = set()
+        self._buckets_written = set()
 
     def begin_round(self, is_dummy: bool) -> None:
         self.unsent = dict.fromkeys(self._sums)
         self._is_dummy = is_dummy
 
     def take_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        """Remove the parameter's gradient from autograd, and return it dense. A dummy batch's gradient is dropped."""
+        """Clear the parameter's `.grad`, and return it as a dense tensor. Return None for a dummy batch."""
         leaf = self._autograd_leaf(parameter)
         gradient = leaf.grad
         if gradient is None:
@@ -129,12 +133,12 @@ class GradientSum:
             for view, gradient in zip(self._views[bucket], gradients, strict=True)
             if gradient is not None
         ]
-        if bucket not in self._started and len(pairs) < len(gradients):
+        if bucket not in self._buckets_written and len(pairs) < len(gradients):
             self._sums[bucket].fill_(NO_GRADIENT)
         self._accumulate(bucket, pairs)
 
     def _finish_transfer(self) -> None:
-        """Wait for the exchange that is under way, if there is one, and add what it has brought."""
+        """Wait for the exchange that is under way, if there is one, and add the received rows to the sum."""
         transfer = self._transfer
         if transfer is None:
             return
@@ -147,8 +151,8 @@ class GradientSum:
 
     def _accumulate(self, bucket: Bucket, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Add the second tensor of each pair to the first, which is a part of the bucket's sum."""
-        if bucket not in self._started:
-            self._started.add(bucket)
+        if bucket not in self._buckets_written:
+            self._buckets_written.add(bucket)
             foreach_copy(pairs)
             return
         with np.errstate(all="ignore"):
@@ -164,8 +168,8 @@ class GradientSum:
 class PassResult(NamedTuple):
     """What all ranks know about a pass once it is over."""
 
-    used: set[torch.Tensor]  # The parameters that got a gradient on any rank. The others keep None.
-    late_gradients: dict[torch.Tensor, torch.Tensor]  # Gradients that missed the ordered sum, added up over the ranks.
+    used: set[torch.Tensor]  # The parameters that got a gradient on any rank. The others' `.grad` stays None.
+    late_gradients: dict[torch.Tensor, torch.Tensor]  # Those that came too late for a bucket, summed over the ranks.
     checksums_agree: bool
 
 
@@ -174,8 +178,8 @@ class OrderedReducer:
 
     Attributes:
         sum: The sum of the pass that is running, or of the last one.
-        late_gradients: This rank's gradients that missed the sum. They arrived after their bucket had been sent, or
-            their parameter began to train inside the pass and has no bucket.
+        late_gradients: This rank's gradients that are not in `sum`. They arrived after their bucket had been sent, or
+            their parameter was unfrozen during the pass and has no bucket.
     """
 
     def __init__(
@@ -188,7 +192,7 @@ class OrderedReducer:
         self._trainable = trainable
         self._make_sum = make_sum
         self._sums: dict[str, GradientSum] = {}  # By the updater's name.
-        self._summed_parameters: dict[str, set[torch.Tensor]] = {}  # What each of those sums was made for.
+        self._summed_parameters: dict[str, set[torch.Tensor]] = {}  # The parameters that each of those sums covers.
         self._active_updater: Updater | None = None
         self.late_gradients: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -219,7 +223,7 @@ class OrderedReducer:
         self._active_updater = updater
         self.sum = self._sums[updater.name]
         self.late_gradients = {}
-        # A forward pass may unfreeze one of these, so they can get a gradient too.
+        # A forward pass may unfreeze a parameter that is in no optimizer, so those can get a gradient too.
         self._in_no_optimizer = self._trainable.names.keys() - self._trainable.in_optimizers()
         self.sum.begin_pass()
 
@@ -257,7 +261,7 @@ class OrderedReducer:
     def finish_pass(self, updater: Updater, checksum: float) -> PassResult:
         """End the last round, and exchange which parameters were used. `sum.totals()` then has the result. Collective.
 
-        `checksum` travels in the same collective, and the result says whether all ranks gave the same one.
+        `checksum` is sent in the same collective, and the result says whether all ranks gave the same one.
         """
         self._end_round(updater)
         self._active_updater = None

@@ -1,8 +1,8 @@
-"""Training a model whose weights are in 16 bits, where most small updates would round to nothing.
+"""Support for models with 16-bit weights, in which most small updates would be lost to rounding.
 
-By default the optimizer steps fp32 master copies, and the model keeps its own weights, so that it computes as it was
-built to. With `mixed_precision: fp16` the trained weights themselves become fp32. With `pure_bf16` the optimizer steps
-the bf16 weights directly. DeepSpeed keeps master weights of its own, and uses none of this.
+By default the optimizer steps fp32 master copies, and the model keeps its 16-bit weights for the forward pass. With
+`mixed_precision: fp16` the trained weights themselves become fp32. With the `pure_bf16` option the optimizer steps the
+bf16 weights directly. DeepSpeed keeps master weights of its own, and uses none of this.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -42,7 +42,7 @@ class MasterWeights(dict[torch.Tensor, torch.Tensor]):
                 self[parameter] = nn.Parameter(local_part(parameter))
 
     def keep_only(self, parameters: Collection[torch.Tensor]) -> None:
-        """Drop the masters of all other parameters, when a run goes back to before those began to train."""
+        """Drop the masters of all other parameters. This is for going back to a step before those were unfrozen."""
         for parameter in list(self):
             if parameter not in parameters:
                 del self[parameter]
@@ -70,7 +70,7 @@ class MasterWeights(dict[torch.Tensor, torch.Tensor]):
 
     @contextmanager
     def in_optimizers(self, updaters: Sequence[Updater]) -> Iterator[None]:
-        """Put the masters into the optimizers' groups and state, and copy them into the model afterwards.
+        """Swap the masters into each updater's optimizer (its groups and state), and copy them to the model on exit.
 
         Outside this context an optimizer holds the model's parameters, as the user's code expects.
         """

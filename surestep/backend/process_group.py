@@ -1,7 +1,8 @@
-"""Starting and stopping this process's `torch.distributed` groups, under whichever launcher started it.
+"""Starts and stops this process's `torch.distributed` groups, under whichever launcher started it.
 
-Besides the default group, which carries gradients, a run has a gloo group for small messages between the hosts. NCCL
-finds a network interface by itself, but gloo goes by the machine's name, which other machines may be unable to reach.
+Besides the default group, which carries gradients, a run has a gloo group for small messages between the CPUs. NCCL
+finds a network interface by itself. gloo uses the address that the hostname resolves to, which other machines may be
+unable to reach.
 """
 
 import atexit
@@ -84,9 +85,9 @@ def init_restartable_process_group(cpu: bool, timeout: timedelta) -> None:
 def _agree_on_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
     """Return a random string that rank 0 has chosen for this attempt.
 
-    The launcher's restart count will not do, because it can differ between machines. Any fixed key may still hold an
-    earlier attempt's value. So each rank posts a random token, and rank 0 answers under that token until the rank
-    confirms that it has the answer.
+    The launcher's restart count cannot be the prefix, because it can differ between machines. Nor can rank 0 publish
+    the prefix under a fixed key, which may still hold an earlier attempt's value. So each rank posts a random token,
+    and rank 0 keeps writing the prefix under the latest token until that rank confirms that it has read it.
     """
     token = secrets.token_hex(8)
     if rank != 0:
@@ -104,16 +105,17 @@ def _agree_on_prefix(store: dist.Store, rank: int, world_size: int, timeout: tim
     return prefix
 
 
-# The gloo groups between the hosts
+# The gloo groups for messages between the CPUs
 
 _main_thread_groups: list[dist.ProcessGroup] = []
 
 
 @cache
 def get_host_group(world: dist.ProcessGroup, timeout: timedelta, thread: str = "main") -> dist.ProcessGroup:
-    """Return a gloo group of all ranks for `thread`. Small messages travel over it, so they never make a GPU wait.
+    """Return a gloo group of all ranks for `thread`. It carries small messages without synchronizing any GPU.
 
-    A group's threads poll for as long as `world` lives, so the result is cached for all Trainers of the process.
+    `world` is the default process group. A gloo group's background threads keep polling for as long as `world` exists,
+    so the result is cached, and shared by all Trainers of the process.
     """
     # gloo's threads release a collective's tensors just after it has ended, and need the GIL for that. A thread that
     # asks for the GIL while Python shuts down aborts the process, so they get a moment to finish first.

@@ -1,7 +1,7 @@
 """`Ranks`: this process's place among the others, its device, and the small messages that the ranks exchange.
 
 Creating a `Ranks` sets the process up: it chooses torch's kernels, joins the process group and builds the Accelerator.
-Its collectives carry Python values between the hosts over gloo. Gradients and weights do not go through them.
+Its collectives carry Python values over gloo, on the CPU. Gradients and weights do not go through them.
 """
 
 import copy
@@ -32,7 +32,7 @@ class Ranks:
     Attributes:
         accelerator: The run's one `Accelerator`.
         device: The device that this process computes on.
-        device_is_async: Whether the device runs behind the host, as a GPU does. Reading a number from it then makes
+        device_is_async: Whether the device runs asynchronously, as a GPU does. Reading a number from it then makes
             the host wait.
         rank: This process's number among all processes. Rank 0 writes the run's files.
         dp_rank: This process's position along the data-parallel axis, which decides its data and its shards. As long
@@ -65,7 +65,7 @@ class Ranks:
         return dist.group.WORLD
 
     def for_thread(self, name: str) -> "Ranks":
-        """Return a copy with its own group, for the thread `name`, whose collectives run beside the main thread's.
+        """Return a copy with its own gloo group, so that the thread `name` can run collectives beside the main thread.
 
         The first call for a name is collective.
         """
@@ -77,7 +77,7 @@ class Ranks:
     def detach_scalar(self, value: float | torch.Tensor) -> float | torch.Tensor:
         """Return a scalar without its autograd graph, and without making the host wait.
 
-        On an asynchronous device it stays a tensor, which is read together with the others when a log line is due.
+        On an asynchronous device it stays a tensor, so that the caller can read many scalars at once when it logs.
         """
         if not isinstance(value, torch.Tensor):
             return value
@@ -99,7 +99,7 @@ class Ranks:
         return values
 
     def gather_union(self, names: Sequence[str]) -> list[str]:
-        """Return the sorted names that any rank has given."""
+        """Return the union of all ranks' `names`, sorted."""
         return sorted(set().union(*self.gather(names)))
 
     def on_every_rank(self, work: Callable[[], Result]) -> list[Result]:
@@ -140,7 +140,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def _configure_kernels(config: Config) -> None:
-    """Set torch's process-wide switches. One whose option the user has not given stays as their script left it."""
+    """Set torch's global flags. A flag keeps its value unless the user has set its option, or `bitwise` needs it."""
     if config.deterministic or config.bitwise:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads this when it starts.
     if config.given("deterministic"):
@@ -158,10 +158,10 @@ def _configure_kernels(config: Config) -> None:
 def _make_accelerator(
     config: Config, make_plugin: Callable[[], DeepSpeedPlugin] | None, timeout: timedelta
 ) -> Accelerator:
-    """Start the default process group, and return an Accelerator that follows the options alone."""
+    """Start the default process group, and return an Accelerator that is configured from `config`."""
     _reset_accelerate()
     cpu = uses_cpu()
-    # The options have already taken in the launcher's settings, which Accelerate would apply a second time.
+    # `config` already includes the settings of `accelerate launch`, so keep Accelerate from applying them again.
     with patch_environment(
         accelerate_use_deepspeed=make_plugin is not None,
         accelerate_use_cpu=False,
@@ -171,7 +171,7 @@ def _make_accelerator(
     ):
         with using_reachable_interface():
             init_restartable_process_group(cpu, timeout)
-            # Unless this comes before the Accelerator, each CPU rank under DeepSpeed takes itself for the only one.
+            # Unless this comes before the Accelerator, each CPU rank under DeepSpeed gets a world size of 1.
             PartialState(cpu=cpu, timeout=timeout)
         return Accelerator(
             cpu=cpu and make_plugin is None,
@@ -185,7 +185,8 @@ def _make_accelerator(
 def _reset_accelerate() -> None:
     """Clear Accelerate's process-wide state, so that a second Trainer may have another precision or ZeRO stage.
 
-    The methods are private. A release without them keeps its first settings, and itself refuses any others.
+    The reset methods are private. If a release of Accelerate drops them, it keeps the first Trainer's settings, and
+    raises its own error when a second Trainer asks for different ones.
     """
     if hasattr(AcceleratorState, "_reset_state") and hasattr(GradientState, "_reset_state"):
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,7 +1,8 @@
-"""Averaging the gradients over the ranks, for the DDP back end.
+"""Averages the gradients over the ranks, for the DDP back end.
 
 DDP does this during the last backward pass of a step, wherever it can. It cannot with several optimizers, with sparse
-gradients, or for the parameters of a loss module. Those gradients are reduced manually after the pass.
+gradients, or for the parameters of a `loss_fn` that is a module. Those gradients are reduced manually after the last
+backward pass, for one `Updater` (an optimizer with its schedule) at a time.
 """
 
 from collections.abc import Collection, Sequence
@@ -21,7 +22,7 @@ from .trainable import TrainableParameters
 
 
 class DDPReducer:
-    """Decides which gradients DDP reduces and which are reduced manually, and follows changes in what trains."""
+    """Decides which gradients DDP reduces and which are reduced manually, as parameters are (un)frozen."""
 
     def __init__(self, ranks: Ranks, ddp: DistributedDataParallel | None, trainable: TrainableParameters) -> None:
         """`ddp` is None on one process, and for a model with nothing to train yet, which Accelerate does not wrap."""
@@ -32,9 +33,9 @@ class DDPReducer:
         self._known_to_ddp = self._trainable_in_model()  # DDP has put its hooks on these.
         self._reduced_by_ddp: set[Parameter] = set()
         self._has_final_buckets = False
-        # If what trains has changed since the last forward pass began, DDP may have reduced nothing.
+        # If parameters were frozen or unfrozen since the last forward pass began, DDP may have reduced nothing.
         self._changed_since_forward = False
-        # The sparse embeddings are looked up now, to leave out the one that sparse_embedding.py makes sparse later.
+        # Look these up now: sparse_embedding.py later sets `sparse` on a table whose gradient still ends up dense.
         self._sparse_tables = find_sparse_embeddings(trainable.model.model_with_loss)
         if ddp:
             ddp.broadcast_buffers = False  # `Backend.end_step` broadcasts the persistent buffers instead.
@@ -53,7 +54,7 @@ class DDPReducer:
         self._manual.sparse = sparse
         self._changed_since_forward = True
 
-        # With several optimizers, DDP would reduce all of their parameters in each one's pass.
+        # With several optimizers, each has its own backward passes, and DDP would reduce all parameters in each.
         can_use_ddp = len(updaters) == 1 and in_model and sparse.isdisjoint(in_model)
         if self._ddp is None or not can_use_ddp:
             self._reduced_by_ddp = set()
@@ -112,8 +113,8 @@ class ManualReducer:
     def before_dummy_batch(self) -> None:
         """Set the sparse gradients aside, so that the dummy batch adds no rows to them.
 
-        A rank runs a dummy batch at weight 0, only to join the collectives. Its rows would be zero, but a sparse
-        optimizer moves every row that a gradient lists.
+        A rank that has no micro-batch left runs a dummy batch with its loss scaled to 0, only to join the collectives.
+        The rows would be zero, but a sparse optimizer updates every row that is present in a gradient.
         """
         for parameter in self.sparse:
             self._real_sparse_gradients.setdefault(parameter, parameter.grad)
@@ -132,7 +133,7 @@ class ManualReducer:
                 self._reduce_sparse(parameter)
 
     def _reduce_dense(self, parameters: Sequence[Parameter]) -> None:
-        """Use one all-reduce for all gradients, followed by a flag for each that says whether this rank has it."""
+        """Average in one all-reduce, whose buffer ends with a flag per parameter: whether this rank has a gradient."""
         gradients = []
         for parameter in parameters:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
@@ -166,7 +167,7 @@ class ManualReducer:
 
 
 def _build_final_buckets(ddp: DistributedDataParallel) -> None:
-    """Have DDP choose its buckets now, from a pass of zeros that is the same in a new and a resumed run.
+    """Have DDP choose its buckets now, by a backward pass of zeros that is the same in a new and a resumed run.
 
     DDP reduces its first gradients in one bucket, and then builds new buckets in the order in which those arrived. A
     value's position in its bucket decides in which order three or more ranks add it up. So without this, the first step

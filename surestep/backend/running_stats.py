@@ -1,9 +1,9 @@
-"""BatchNorm's running statistics under `bitwise`, where they must not depend on the number of ranks.
+"""BatchNorm's running statistics under the `bitwise` option, where they must not depend on the number of ranks.
 
 Normally only rank 0's micro-batches reach the running statistics. Here all micro-batches of a step do, in the order in
-which one process would run them. That is possible because a training pass normalizes with the batch's own statistics,
-and only writes the running ones. So each call of a layer is given zeroed buffers to write to, and what it leaves there
-is folded into the real buffers once the step's micro-batches have run.
+which one process would run them. That is possible because a layer in training mode normalizes with the batch's own
+statistics, and only writes the running ones. So each micro-batch gives the layer zeroed buffers to write to. Their
+values are merged into the real buffers at the end of the *pass*, one optimizer's run through a step's micro-batches.
 """
 
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ class _LayerUpdate:
 class OrderedRunningStats:
     """Records each micro-batch's updates of the running statistics, and applies all ranks' updates in order.
 
-    It also notices when a forward pass changes any other persistent buffer, for which no such order can be kept.
+    It also detects when a forward pass changes any other persistent buffer, because such changes cannot be reordered.
     """
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
@@ -160,7 +160,7 @@ def _only_writes_running_stats(module: nn.Module) -> bool:
 
 
 def _apply_update(layer: nn.Module, mean: torch.Tensor, variance: torch.Tensor, calls: int) -> None:
-    """Fold what `calls` calls of the layer have left in zeroed buffers into its real buffers."""
+    """Update the layer's real buffers. `mean` and `variance` are zeroed buffers after `calls` calls of the layer."""
     assert isinstance(layer.num_batches_tracked, torch.Tensor)
     momentum: float | None = layer.momentum  # type: ignore[assignment]
     for name, update in (("running_mean", mean), ("running_var", variance)):

@@ -1,8 +1,8 @@
 """Keeps a large embedding table from making every backward pass expensive on a CPU.
 
-Each pass would allocate, zero and add a gradient as large as the table, only to change a few of its rows. Here the
-table is made sparse, so a pass hands over just those rows. They are added to one dense gradient that is allocated once,
-and that is all that DDP and the optimizer see.
+Each backward pass would allocate, zero and add a gradient as large as the table, only to change a few of its rows. Here
+the embedding is set to `sparse=True`, so that autograd produces just those rows. They are added to one dense gradient
+that is allocated once, and DDP and the optimizer see only that dense gradient.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def accumulating_embedding_rows(model: nn.Module) -> Iterator[None]:
     dense_gradient = torch.empty_like(table.weight)
 
     def densify(weight: torch.Tensor) -> None:
-        # The gradient is sparse only after a step's first micro-batch. Autograd adds the later ones in place.
+        # Only a step's first micro-batch leaves a sparse gradient. Autograd adds the later ones to the dense one.
         if weight.grad is not None and weight.grad.is_sparse:
             weight.grad = dense_gradient.zero_().add_(weight.grad)
 

@@ -1,7 +1,8 @@
-"""Makes Accelerate's `save_state` and `load_state` exchange the model's weights with the back end.
+"""Makes Accelerate's `save_state` and `load_state` get and set the model's weights through surestep's `Backend`.
 
-Left alone, Accelerate would save the wrapped model's state dict. The back end instead uses the model's own names,
-gives the fp32 master copies of 16-bit weights, adds the loss module's tensors, and leaves out an adapter's base model.
+Left alone, Accelerate would save the wrapped model's state dict. The back end instead uses the unwrapped model's names,
+saves the fp32 master copies of 16-bit weights, adds the tensors of a `loss_fn` that is a module, and leaves out a PEFT
+adapter's base model.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from ..user_types import StateDict
 
 
 class AcceleratorStateHooks:
-    """The two hooks on the Accelerator. They also apply when a user calls its `save_state` or `load_state`."""
+    """The Accelerator's save and load pre-hooks. They also apply when a user calls `save_state` or `load_state`."""
 
     def __init__(
         self, accelerator: Accelerator, get_weights: Callable[[], StateDict], load_weights: Callable[[StateDict], None]

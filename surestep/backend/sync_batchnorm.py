@@ -76,7 +76,7 @@ def _synced_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> torch.Tensor:
-    """Compute `F.batch_norm` over the real batches of all ranks. The arguments must keep the names of torch's."""
+    """Compute `F.batch_norm` over all ranks' batches except dummy ones. The argument names must match torch's."""
     context = SyncContext.current
     if not training or context is None:
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
