@@ -1,7 +1,10 @@
-"""`trainer.runtime`: what a task or a callback may ask of the engine, on any parallel layout.
+"""`trainer.runtime`: the interface to a Trainer's internals, which is the same under DDP, FSDP and DeepSpeed.
 
-The built-in tasks and the commands use nothing else of a Trainer's parts, so a user's task can do all that they do.
-The names that such code needs without a Trainer are in extension.py.
+It is for callbacks and for tasks, the functions that the command line calls to build a model and its data. The built-in
+tasks and the commands use no other internals, so a user's task can do all that they do. The helpers that such code can
+import without a Trainer are in extension.py.
+
+A method that is marked "Collective" must be called by all ranks, in the same order. A rank may call the others alone.
 """
 
 import copy
@@ -56,12 +59,12 @@ class TrainingData:
 
     @property
     def dataset(self) -> Dataset | None:
-        """The dataset that the planned indices refer to. It is None for a Trainer that only evaluates."""
+        """The dataset that `planned_steps` indexes. It is None for a Trainer that only evaluates."""
         return self._pipeline.data.dataset
 
     @property
     def mix(self) -> Mix | None:
-        """The `Mix` that the training set is, if it is one."""
+        """The training set if it is a `Mix` (a weighted mixture of datasets), and otherwise None."""
         return self._pipeline.data.mix
 
     @property
@@ -96,7 +99,7 @@ class TrainingData:
         """Yield the run's steps from the first on, without collating them. Without a training set there are none.
 
         A step's `micro_batches` are this rank's, or with `all_ranks` the whole list, as one process would run it.
-        That needs a dataset with a length. Each micro-batch's `items` are its indices into `dataset`.
+        `all_ranks` needs a dataset with a length. Each micro-batch's `items` are its indices into `dataset`.
         """
         plan = self._pipeline.plan
         if plan is None:
@@ -116,7 +119,7 @@ class TrainingData:
         if checkpoint and self.is_stream:
             states = torch.load(checkpoint / checkpoints.CALLBACKS_FILE, "cpu", weights_only=True, mmap=True)
             position = states["stream position"]
-        if self.is_sharded_stream:  # It cannot skip steps, so all since the checkpoint are loaded.
+        if self.is_sharded_stream:  # Such a stream cannot skip steps, so every step since the checkpoint is loaded.
             steps_done = checkpoints.read_state(checkpoint)["step"] if checkpoint else 0
         steps = self._pipeline.train_steps(steps_done, position, has_epoch_hooks=False, inspected_step=number)
         with seeding.preserved(), closing(steps):
@@ -124,7 +127,7 @@ class TrainingData:
 
     @contextmanager
     def preserving_epoch(self) -> Iterator[None]:
-        """On exit, call the dataset's `set_epoch` with its present epoch, which loading other steps may change."""
+        """Restore the dataset's epoch on exit, with `set_epoch`. Loading other steps inside the block may change it."""
         batch_loader = self._pipeline.batch_loader
         epoch = max(0, batch_loader.epoch)
         try:
@@ -134,7 +137,10 @@ class TrainingData:
                 batch_loader.begin_epoch(epoch)
 
     def collate_and_weigh(self, examples: list[Example]) -> tuple[Batch, LossWeights]:
-        """Make a batch as the loader does, on the host, and return it with its weights in the step's mean loss."""
+        """Collate a batch on the CPU, as the data loader does, and return it with its loss weights.
+
+        A loss weight says how much the batch counts in the step's mean loss, such as its number of target tokens.
+        """
         batch_loader = self._pipeline.batch_loader
         batch = batch_loader.collate_fn(examples)
         return batch, batch_loader.weigh(batch, len(examples))
@@ -143,8 +149,7 @@ class TrainingData:
 class Runtime:
     """The ranks, the prepared model and the run's files, as a task or a callback needs them.
 
-    A Trainer has its runtime once it is built, so from `on_train_start` on, and not yet in `on_setup`. A method that
-    is "collective" must be called by all ranks, in the same order. Any one rank may call the others.
+    A Trainer has its runtime once it is built, so from `on_train_start` on, and not yet in `on_setup`.
 
     For example, this computes the logits of some examples, also where the model is sharded::
 
@@ -168,7 +173,7 @@ class Runtime:
         self._step_runner = step_runner
         self._evaluator = evaluator
         self._spec = spec
-        self._get_outputs = get_outputs  # A replay has other outputs than the run.
+        self._get_outputs = get_outputs  # It is a function, because a replay swaps the outputs. See `is_replay`.
         self.data = TrainingData(pipeline)
 
     # The ranks
@@ -190,7 +195,7 @@ class Runtime:
 
     @property
     def parallel_layout(self) -> str:
-        """The number of processes and the back end, in the words of the banner and of run.json."""
+        """The number of processes and the back end, as text for the start-up summary and for run.json."""
         return self._backend.layout_description
 
     def gather(self, value: Result) -> list[Result]:
@@ -248,7 +253,7 @@ class Runtime:
         return {shard.name: shard.values for shard in self._backend.shards()}
 
     def load_starting_weights(self) -> None:
-        """Load the weights of `init_from`, which a Trainer that is going to resume has left out. Collective."""
+        """Load the weights that the `init_from` option names. A Trainer that will resume skips them. Collective."""
         load_starting_weights(self._backend)
 
     # The loss and the optimizers
@@ -268,7 +273,7 @@ class Runtime:
         return [peak for updater in self._backend.updaters for peak in _find_peak_learning_rates(updater)]
 
     def main_learning_rate(self) -> float:
-        """Return the first optimizer's `lr` option, or for the user's own the peak learning rate of its first group."""
+        """Return the first optimizer's `lr` option, or its first group's peak learning rate if the user built it."""
         if self.has_user_optimizer:
             return self.peak_learning_rates()[0]
         return self._backend.updaters[0].options.lr
@@ -301,17 +306,20 @@ class Runtime:
         return list(split_eval_set(len(lengths), lengths, self.eval_batch_size, token_budget))
 
     def step_batches(self) -> list[Batch]:
-        """Return this rank's micro-batches of the current step, as they were collated, with any dummy batches."""
+        """Return this rank's micro-batches of the current step, as they were collated.
+
+        They include the dummy batches that a rank runs when it has fewer micro-batches than the other ranks.
+        """
         return [micro.batch for micro in self._step_runner.step.micro_batches]
 
     # What the user sees
 
     def progress_bar(self, title: str, total: int | None) -> AbstractContextManager[Callable[[int], object]]:
-        """Show a bar over `total` examples, where the run shows bars. The context gives a function that advances it."""
+        """Return a context that shows a bar over `total` examples, if bars are on. It yields a function to advance."""
         return self._get_outputs().loggers.console.counting(title, total)
 
     def describe_run(self) -> str:
-        """Return the banner that `train()` prints: the model, the parallel layout, the data and the optimizers."""
+        """Return the summary that `train()` prints first: the model, parallel setup, data and optimizers."""
         return format_banner(self._backend, self._pipeline, self._spec.val_dataset)
 
     def describe_example(self, example: Example, tokenizer: object) -> str:
@@ -322,17 +330,17 @@ class Runtime:
 
     @property
     def is_training(self) -> bool:
-        """Whether `train()` or a replay is running."""
+        """Whether `train()` is running, or a replay of past steps."""
         return self._get_outputs().folder.is_training
 
     @property
     def is_replay(self) -> bool:
-        """Whether the steps are being trained again, as by `explain`, with a scratch folder as `work_dir`."""
+        """Whether past steps are being trained again, as by `surestep explain`, in a scratch `work_dir`."""
         return self._get_outputs().is_replay
 
     @property
     def task_state(self) -> TaskState:
-        """What a built-in task has decided for the whole run. Checkpoints store it under "task"."""
+        """What a built-in task has fixed for the whole run, such as its labels. Checkpoints store it under "task"."""
         return self._get_outputs().folder.launch.task_state
 
     @property
@@ -341,11 +349,11 @@ class Runtime:
         return self._get_outputs().folder.launch.task_file
 
     def best_export(self) -> Path | None:
-        """Return the path of best/, if the run that this Trainer trained has one. Collective."""
+        """Return the path of best/, the best model that this Trainer's run has saved, if there is one. Collective."""
         return self._get_outputs().folder.best_export()
 
     def run_directory(self) -> RunDirectory:
-        """Return a view of `work_dir`, after fetching from the mirror if that is ahead. Call it inside `on_rank0`."""
+        """Return a view of `work_dir`, after updating it from the `mirror` URL, if any. Call it inside `on_rank0`."""
         return self._get_outputs().folder.fetch_directory()
 
     # Comparing this Trainer with a stored run
@@ -370,7 +378,7 @@ class Runtime:
         return self._pipeline.count_steps(options["max_steps"], options["num_epoch"])  # type: ignore[arg-type]
 
     def has_other_training_data(self, stored: SpecRecord) -> bool:
-        """Return whether the training set's digest differs from that in a run.json or state.json. Collective."""
+        """Return whether the training set's hash differs from that in a run.json or state.json. Collective."""
         self._spec.compute_digests()
         return digests_differ(stored.get("digests", {}).get(TRAINING_DATA, {}), self._spec.digests[TRAINING_DATA])
 
@@ -380,7 +388,10 @@ class Runtime:
 
 
 def _find_peak_learning_rates(updater: Updater) -> list[float]:
-    """Ask the schedulers first, because creating one has already lowered the groups' `lr` to its first step's."""
+    """Return the peak learning rate of each parameter group. An `Updater` is one optimizer with its scheduler.
+
+    The scheduler's `base_lrs` are preferred, because creating a scheduler overwrites each group's `lr`.
+    """
     peaks = [peak for scheduler in schedulers_in(updater.scheduler) for peak in getattr(scheduler, "base_lrs", ())]
     if len(peaks) == len(updater.initial_settings):
         return peaks

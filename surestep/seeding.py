@@ -1,8 +1,8 @@
 """Seeds every random draw from the run's seed and the draw's position in the run.
 
-The global generators are seeded anew before each micro-batch is loaded, before each forward pass and before each hook.
-No draw therefore depends on what this process drew earlier. That is why a checkpoint needs no generator state, and why
-a micro-batch gets the same dropout masks on whichever rank it runs.
+The global random number generators are seeded anew before each micro-batch is loaded, before each forward pass and
+before each callback's hook. No draw therefore depends on what this process drew earlier. That is why a checkpoint needs
+no generator state, and why a micro-batch gets the same dropout masks on whichever rank it runs.
 """
 
 import random
@@ -23,7 +23,7 @@ EVAL_LOAD = 6  # Loading and collating an evaluation batch.
 EVAL_FORWARD = 7  # An evaluation batch's forward pass.
 HOOK = 8  # A callback's hook.
 EPOCH = 9  # A dataset's `set_epoch`.
-MIX = 10  # Interleaving the datasets of a `Mix`.
+MIX = 10  # Interleaving the datasets of a weighted mixture.
 
 _LOW_64_BITS = (1 << 64) - 1
 
@@ -46,7 +46,7 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
     Args:
         seed: The run's seed.
         purpose: One of the constants above.
-        step: The number of the step, or another counter that belongs to the purpose.
+        step: The number of the step, or another counter that suits the purpose, such as the epoch.
         place: The position within the step, such as the index of a micro-batch.
     """
     # Hash the four numbers into one, with the multipliers of SplitMix64.

@@ -1,7 +1,7 @@
 """Turns SIGTERM, SIGINT and SIGUSR1 into a clean stop with a checkpoint.
 
-The handler only makes a request, and the loop acts on it between two steps. The signal is also remembered, because it
-is meant for the whole job: a script that trains several runs in turn must not go on to the next one.
+The handler only asks for a stop, and the training loop stops between two steps. The signal is also remembered, because
+it is meant for the whole job: a script that trains several runs in turn must not go on to the next one.
 """
 
 import os

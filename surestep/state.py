@@ -1,4 +1,4 @@
-"""The two pieces of state that every part of a run shares: its progress, and the requests made to its loop."""
+"""The two pieces of state that every part of a run shares: its progress, and requests to stop or save."""
 
 import copy
 import math
@@ -9,12 +9,12 @@ from typing import TypedDict
 from .stream_position import StreamPosition
 from .user_types import StateDict
 
-# The requests are bit flags. Any one rank may make one, and all ranks then act on it at the same step.
+# The requests are bit flags. A single rank may set one, and every rank's training loop acts on it at the same step.
 STOP = 1  # Stop after the current step, with a checkpoint.
-FINISH = 2  # Together with STOP: count the run as finished, and write final/.
+FINISH = 2  # Together with STOP: count the run as finished, and save the final model.
 SAVE = 4  # Save a checkpoint after the current step.
 SAVE_FAILED = 8  # A background save has failed, and every rank must raise its error.
-RESTORE_LOSS_SCALE = 16  # fp16's scaler has mistaken a deliberately skipped update for an overflow.
+RESTORE_LOSS_SCALE = 16  # Undo a drop of the fp16 loss scale: GradScaler took a deliberate skip for an overflow.
 
 
 def crosses_multiple(before: float, after: float, interval: float) -> bool:
@@ -61,7 +61,7 @@ class Progress:
         self.stream_position = stream_position
 
     def is_due(self, strategy: str, steps: int, epochs: float) -> bool:
-        """Return whether the last step ends an interval of so many `steps` or `epochs`, as `strategy` chooses."""
+        """Return whether an action that runs every `steps` steps or `epochs` epochs, as `strategy` says, is now due."""
         if strategy == "epoch":
             return crosses_multiple(self._previous_epoch, self.epoch, epochs)
         return strategy == "step" and self.step % steps == 0
@@ -69,7 +69,8 @@ class Progress:
     def current_metrics(self) -> dict[str, float]:
         """Return the metrics that describe the model's current weights.
 
-        That leaves out evaluations of earlier steps, and test metrics, which are measured with the best weights.
+        That leaves out evaluations of earlier steps, test metrics (which are measured with the best weights), and
+        "other/" metrics (which are evaluations of other data or of loaded weights).
         """
         return {name: value for name, value in self.figures.items() if self._is_current(name)}
 
@@ -79,7 +80,7 @@ class Progress:
         return not metric.startswith(("test/", "other/"))
 
     def state_dict(self) -> StateDict:
-        """Return the keys for state.json. The stream position may hold tensors, so it is saved separately."""
+        """Return the entries for state.json. The stream position may hold tensors, so it is not among them."""
         return {**self.train_state, "figures": dict(self.figures), "evaluated_at": self.evaluated_at}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -109,7 +110,7 @@ class Progress:
 
 
 class Requests:
-    """What hooks, signal handlers and background threads have asked the loop to do. The ranks pool them each step."""
+    """What hooks, signal handlers and background threads have asked the loop to do. Ranks exchange them each step."""
 
     def __init__(self) -> None:
         # This rank's own flags. It is a set, so that a signal handler or a thread can safely add to it at any moment.

@@ -1,6 +1,9 @@
-"""The records that say where a run stands in its training stream.
+"""The records that say how far a run has read its training set, if that is a stream (an iterable dataset).
 
-Checkpoints store them under "stream position", and torch loads them with `weights_only=True`. So they consist of plain
+A "pass" is one iteration over the stream, which is an epoch. With the option `stream_sharding: own`, the stream shards
+itself, so every DataLoader worker of every rank reads its own part and has its own position.
+
+Checkpoints store these under "stream position", and torch loads them with `weights_only=True`. So they consist of plain
 dicts and tuples, and their keys must not change.
 """
 
@@ -15,10 +18,10 @@ PassStart = tuple[int, int, str]
 WorkerPosition = TypedDict(
     "WorkerPosition",
     {
-        "shares": int,  # The number of steps that it has read examples for.
+        "shares": int,  # The number of steps that this worker has read examples for.
         "state": StateDict | None,  # The last usable `state_dict()` of its copy of the stream, if there is one.
-        "state at": NotRequired[int],  # The value of "shares" when that state was taken.
-        "opening": NotRequired[str],  # The hash of its examples for the first of those steps.
+        "state at": NotRequired[int],  # That number of steps ("shares") when "state" was taken.
+        "opening": NotRequired[str],  # The hash of the first examples that it read in this pass.
     },
 )
 
@@ -26,22 +29,23 @@ WorkerPosition = TypedDict(
 class RankPosition(TypedDict):
     """Where one rank stands in its part of the current pass, under `stream_sharding: own`."""
 
-    places: dict[int, WorkerPosition]  # By the worker's id.
+    places: dict[int, WorkerPosition]  # The position of each of this rank's workers, by the worker's id.
     last_worker: int  # The worker that has read the last step, or -1 at the start of a pass.
     has_ended: NotRequired[bool]  # Whether that step was the last of its pass.
 
 
 class StreamPosition(TypedDict):
-    """The place from which a resume reads a stream. It may lie before the checkpoint's step."""
+    """The position from which a resume reads a stream. It may lie before the checkpoint's step."""
 
     epoch: int  # The pass over the stream, counted from 0.
-    drawn: int  # The number of the run's steps before this place.
-    state: StateDict | None  # The stream's own `state_dict()`. Without one, the place is the start of the pass.
-    began: NotRequired[PassStart | None]  # Without a state, the last pass that had begun.
+    drawn: int  # The number of training steps whose examples come before this position.
+    state: StateDict | None  # The stream's own `state_dict()`. Without one, the position is the start of the pass.
+    # Only if "state" is None: how the latest pass began. A resume checks that the stream begins the same way again.
+    began: NotRequired[PassStart | None]
 
-    # Under `stream_sharding: own`, a step carries this rank's position, and a checkpoint holds those of all ranks.
-    mine: NotRequired[RankPosition]
-    ranks: NotRequired[list[RankPosition]]
+    # The keys below exist only under `stream_sharding: own`.
+    mine: NotRequired[RankPosition]  # While training: this rank's position.
+    ranks: NotRequired[list[RankPosition]]  # In a checkpoint: the positions of all ranks.
     workers: NotRequired[int]  # The number of loader workers on each rank.
 
 

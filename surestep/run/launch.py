@@ -3,8 +3,8 @@
 The options come from four sources, in this order:
 
 1. `merge_options` combines the arguments that the user gave to the Trainer.
-2. `Launch.start` adds what the launcher and a DeepSpeed file say, and sets up the process group.
-3. `Launch.resolve` adds what the checkpoint to resume from has recorded.
+2. `Launch.start` adds the settings of `accelerate launch` and of a DeepSpeed config, and sets up the process group.
+3. `Launch.resolve` adds the options and batch sizes that are stored in the checkpoint to resume from.
 4. It then adds the settings of a DataLoader that the user gave as the training set.
 """
 
@@ -31,7 +31,7 @@ from ..user_types import Dataset
 log = WrappedLogger(__name__)
 
 _PACKAGE_DIRECTORY = Path(__file__).parents[1]
-_DEFAULT_GLOBAL_BATCH = 32  # It applies with `batch_size: auto` or `batch_tokens`, which imply no step size.
+_DEFAULT_GLOBAL_BATCH = 32  # For `batch_size: auto` and `batch_tokens`, which imply no global batch size.
 
 
 def merge_options(config: Config | None, positional: Sequence[object], keywords: Mapping[str, object]) -> Config:
@@ -71,10 +71,11 @@ def _reject_optimizer_objects(options: Mapping[str, object]) -> None:
 
 @dataclass(frozen=True)
 class Launch:
-    """The ranks of this launch, and its options as far as they are known before a checkpoint is read.
+    """The process group of this launch, and its options as far as they are known before a checkpoint is read.
 
-    The command line starts a launch before it calls the task's function, so that ZeRO-3 can shard the model while it
-    is built. A Trainer that a script makes starts its own, in which the fields about the task stay empty.
+    A "task" is the function that the command line calls to build the model and the datasets. The command line starts
+    the launch before that call, so that ZeRO-3 can shard the model while it is built. In a user's script, the Trainer
+    starts the launch, and the fields about the task stay empty.
     """
 
     given_config: Config  # The options as the user gave them.
@@ -83,15 +84,15 @@ class Launch:
     started_at: float  # By `time.monotonic`.
     task: Mapping[str, object] = field(default_factory=dict)  # The task's name, under "task", and its options.
     task_file: str | None = None  # The source file of the task's function.
-    task_state: TaskState = field(default_factory=TaskState)  # What a built-in task has decided for the whole run.
+    task_state: TaskState = field(default_factory=TaskState)  # What a built-in task stores, such as its labels.
     given_options: Mapping[str, object] = field(default_factory=dict)  # The flags and YAML keys that the user gave.
 
     @staticmethod
     def start(config: Config, earlier: "Launch | None" = None) -> "Launch":
-        """Set up the ranks for the user's `config`. Collective.
+        """Set up the process group for the user's `config`. All ranks must call this.
 
-        An `earlier` launch with the same options is returned as it is. One with other options keeps its task and its
-        starting time, but the ranks are set up again.
+        An `earlier` launch with the same options is returned as it is. If the options differ, the new launch takes
+        over only its task and its starting time.
         """
         if earlier and earlier.given_config == config:
             return earlier
@@ -99,7 +100,7 @@ class Launch:
         refuse_unsupported_parallelism()
         options = reconcile(config, uses_cpu())
         ranks = join_ranks(options)
-        if options.substitutes:
+        if options.substitutes:  # Some settings cannot run as they were given, and have been replaced.
             log.warning(f"{options.source}: {'; '.join(options.substitutes)}.")
         if earlier:
             return replace(earlier, given_config=config, options=options, ranks=ranks)
@@ -118,7 +119,7 @@ class Launch:
             config = user_loader.apply_loader_settings(train_dataset, config)
         stored_global_batch = state.get("identity", {}).get("global_batch_size")
         global_batch = _choose_global_batch(config, self.ranks.dp_size, stored_global_batch)
-        # A resume keeps a size that was searched for, because the micro-batches and their random draws depend on it.
+        # With `batch_size: auto`, a resume keeps the size found earlier, since each micro-batch has its own seed.
         batch_size = state.get("batch_size") if config.batch_size == "auto" else config.batch_size
         return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, resumes=bool(state))
 
@@ -137,13 +138,13 @@ def _choose_global_batch(config: Config, dp_size: int, stored: int | None) -> in
     so that its steps stay the same on another number of ranks.
     """
     accumulation = config.gradient_accumulation_steps
-    goes_by_tokens = config.batch_tokens and not config.given("batch_size")
-    if goes_by_tokens and (accumulation or 1) > 1:
+    batches_by_tokens = config.batch_tokens and not config.given("batch_size")
+    if batches_by_tokens and (accumulation or 1) > 1:
         raise SurestepError(
             f"gradient_accumulation_steps is {accumulation}, but with batch_tokens each step has as many micro-batches "
             "as it needs. Give global_batch_size in its place: the examples in a step."
         )
-    if config.batch_size == "auto" or goes_by_tokens:
+    if config.batch_size == "auto" or batches_by_tokens:
         return config.global_batch_size or stored or _DEFAULT_GLOBAL_BATCH
 
     implied = config.batch_size * (accumulation or 1) * dp_size
@@ -159,19 +160,20 @@ def _choose_global_batch(config: Config, dp_size: int, stored: int | None) -> in
 
 @dataclass(frozen=True)
 class ResolvedOptions:
-    """The final options and batch sizes, from which a Trainer builds its parts."""
+    """The final options and batch sizes, with which a Trainer is built."""
 
     options: LaunchConfig  # Its `config` is frozen.
     global_batch: int  # The number of examples in a step, over all ranks.
-    batch_size: int | None  # The size of a micro-batch, or None if it has to be searched for.
+    batch_size: int | None  # The size of a micro-batch, or None if `batch_size: auto` has yet to find it.
     resumes: bool  # Whether there is a checkpoint to resume from.
 
     def check_compatible(self, wanted: "ResolvedOptions", batch_size: int, resume: bool | str) -> None:
-        """Refuse `train(resume=...)` if the parts that were built from these options do not fit the `wanted` ones.
+        """Refuse `train(resume=...)` if it needs other options than these, with which the Trainer was built.
 
-        `batch_size` is the micro-batch size that the parts were built with, after any search.
+        `wanted` holds the options for that value of `resume`. `batch_size` is the Trainer's actual micro-batch size.
         """
         config = self.options.config
+        # A Trainer that expected to resume has not loaded the weights that the `init_from` option names.
         lacks_starting_weights = config.init_from and self.resumes and not wanted.resumes
         has_same_sizes = wanted.global_batch == self.global_batch and wanted.batch_size in (None, batch_size)
         has_same_options = dict(wanted.options.config) == dict(config)

@@ -4,7 +4,10 @@ This module checks that the mirror holds the same run, downloads from it on a ma
 
 Only rank 0 uses this module. The `Mirror` callback creates a `MirroredRun` and has each checkpoint uploaded, and
 storage/remote.py does the transfers. As in the local directory, the run's `Lineage` (its id, and the steps that it has
-gone back to) decides which of the mirror's folders belong to the run.
+gone back to) decides which of the mirror's folders belong to the run. Going back to an earlier checkpoint "abandons"
+the later ones. They are then "archived": renamed to `set_aside_NAME`, and not deleted.
+
+A checkpoint's "state" is its state.json. An "export" is a folder with only the model, such as best/ or final/.
 """
 
 import time
@@ -35,7 +38,7 @@ ResumeCheck = Callable[[RunRecord, CheckpointState, str], None]
 
 
 class _Candidate(NamedTuple):
-    """A checkpoint to resume from. The greatest is the best: the highest step, and at the same step the local one."""
+    """A checkpoint to resume from. Candidates sort by step, and at the same step the local one is preferred."""
 
     step: float
     is_local: bool
@@ -45,9 +48,9 @@ class _Candidate(NamedTuple):
 class _Position(NamedTuple):
     """How far a copy of a run has come. A copy that has gone back to an earlier step is newer than one that has not."""
 
-    rewinds: int
+    rewinds: int  # How often it has gone back to an earlier checkpoint.
     step: int
-    launches: int
+    launches: int  # How often it has been started or resumed.
 
     @staticmethod
     def of(lineage: Lineage | None, step: int, record: RunRecord) -> "_Position":
@@ -57,7 +60,7 @@ class _Position(NamedTuple):
 class MirroredRun:
     """The copy at `remote` of the run in `config.work_dir`. It caches what it has read of the mirror.
 
-    A failed transfer is tried `attempts` times in all. The pause between two starts at `pause` seconds, and doubles.
+    A failed transfer is tried `attempts` times in all. The wait before a retry is `pause` seconds, and then doubles.
     """
 
     def __init__(self, remote: RemoteDirectory, config: Config, attempts: int = 4, pause: float = 1.0) -> None:
@@ -68,10 +71,10 @@ class MirroredRun:
         self.pause = pause
         self.work_dir = Path(config.work_dir)
         self.record: RunRecord = {}  # The mirror's run.json.
-        self.states: dict[str, CheckpointState] = {}  # Its checkpoints by name. An interrupted upload's is empty.
+        self.states: dict[str, CheckpointState] = {}  # By checkpoint name. An interrupted upload has an empty state.
         self._has_final = False
-        self._is_cache_valid = False  # Whether the three above can be trusted. After a failed transfer they cannot.
-        self._damage: dict[str, str] = {}  # What was wrong with a download, by the checksum of its state.
+        self._is_cache_valid = False  # Whether the three attributes above are current. A failed transfer resets it.
+        self._damage: dict[str, str] = {}  # Why a downloaded checkpoint was corrupt, by its state's checksum.
 
     def _with_retries(self, action: str, work: Callable[[], Result]) -> Result:
         """Call `work` until it succeeds. `action` completes the message "Could not ... URL"."""
@@ -94,13 +97,17 @@ class MirroredRun:
     def check(
         self, directory: RunDirectory, resume: bool | str, overwrites: bool, trains: bool = True
     ) -> Lineage | None:
-        """Read the mirror, and refuse it if this launch may not use it. Return the lineage of the run that it holds."""
+        """Read the mirror, and raise an error if this job may not use it. Return the lineage of the run that it holds.
+
+        `overwrites` is the `overwrite` option, which archives an existing run and starts a new one. `trains` is false
+        if the caller only wants the run's weights.
+        """
         if self.remote.root == str(self.work_dir.resolve()):
             raise SurestepError(f"mirror is {self.url}, which is work_dir itself. Give a place on another disk.")
         self._with_retries("read", self._refresh)
         mirrored = self.lineage
         has_checkpoint = any(self.states.values())
-        if not (has_checkpoint or self._has_final) or self._is_overwritten(directory):
+        if not (has_checkpoint or self._has_final) or self._was_replaced_locally(directory):
             return mirrored
         if directory.holds_run:
             if mirrored and not (directory.lineage and directory.lineage.is_same_run(mirrored)):
@@ -141,7 +148,7 @@ class MirroredRun:
             return recorded
         return Lineage.from_stamp(max(complete, key=lambda state: state["step"]))
 
-    def _is_overwritten(self, directory: RunDirectory) -> bool:
+    def _was_replaced_locally(self, directory: RunDirectory) -> bool:
         """Return whether `overwrite` has archived the mirror's run locally, and not yet in the mirror."""
         return self.lineage is not None and directory.record.get("replaces") == self.lineage.id
 
@@ -155,8 +162,8 @@ class MirroredRun:
     # Downloading
 
     def _list_usable(self, directory: RunDirectory) -> dict[str, CheckpointState]:
-        """Return the mirror's complete checkpoints that neither side has abandoned, by name, oldest first."""
-        if self._is_overwritten(directory):
+        """Return the mirror's complete checkpoints by name, oldest first, except those that either copy abandoned."""
+        if self._was_replaced_locally(directory):
             return {}
         lineages = [lineage for lineage in (directory.lineage, self.lineage) if lineage]
         usable = [
@@ -188,12 +195,16 @@ class MirroredRun:
         if self.is_ahead_of(directory):
             with lock():
                 self.fetch(resume=True, check=lambda record, state, place: None, damage=DamageCache())
-        elif self._has_final and not directory.holds_run and not self._is_overwritten(directory):
+        elif self._has_final and not directory.holds_run and not self._was_replaced_locally(directory):
             with lock():
                 self._with_retries("download from", self._download_exports_and_logs)
 
     def fetch(self, resume: bool | str, check: ResumeCheck, damage: DamageCache) -> None:
-        """Download a checkpoint that is newer than the local intact ones. Nothing changes before `check` has passed."""
+        """Download the mirror's newest checkpoint, if it is newer than the intact local ones.
+
+        No file changes before `check` has accepted the checkpoint. `damage` maps a local checkpoint to what is corrupt
+        in it, or to None if it is intact.
+        """
         directory = RunDirectory(self.work_dir)
         usable = self._list_usable(directory)
         if not usable:
@@ -204,7 +215,7 @@ class MirroredRun:
         for _, is_local, folder in self._list_candidates(directory, usable, resume):
             if is_local:
                 if damage[folder] is not None:
-                    continue  # If nothing better comes, the resume reports it.
+                    continue  # The code that resumes reports a corrupt local checkpoint.
                 if is_ahead:
                     check(record, checkpoints.read_state(folder), str(folder))
             else:
@@ -240,7 +251,7 @@ class MirroredRun:
         return sorted(remote + local, reverse=True)
 
     def _download_checkpoint(self, name: str, state: CheckpointState) -> str | None:
-        """Download a checkpoint as a draft, and verify it. Return what is wrong with it, or None if it is intact."""
+        """Download a checkpoint into a temporary folder. Return what is wrong with it, or None if it is intact."""
         key = state.get("sha256", name)
         if key not in self._damage:
             draft = self._with_retries(
@@ -253,6 +264,7 @@ class MirroredRun:
         return self._damage.get(key)
 
     def _publish_checkpoint(self, folder: Path, damage: DamageCache) -> None:
+        """Rename the downloaded checkpoint to `folder`, after archiving any folder of that name."""
         if folder.exists():
             if damage[folder]:
                 log.warning(f"{damage[folder]}. The mirror's copy is whole.")
@@ -265,7 +277,7 @@ class MirroredRun:
         for name in EXPORTS:
             self._download_export(self.lineage or Lineage(), self.work_dir / name)
         self.remote.download_file(self.work_dir / METRICS_FILE)
-        if self.record:  # Otherwise a kill may have cut off the mirror's run.json.
+        if self.record:  # An empty record may mean that a killed upload has truncated the mirror's run.json.
             self.remote.download_file(self.work_dir / RUN_FILE)
 
     def _download_export(self, lineage: Lineage, folder: Path) -> None:
@@ -296,7 +308,7 @@ class MirroredRun:
     def upload(self, lineage: Lineage, checkpoint: Path | None, exports: tuple[str, ...] = ()) -> None:
         """Archive what the run has abandoned in the mirror, and upload run.json, the metrics and these folders.
 
-        `lineage` is the one that the launch began with. A failure is logged, and does not stop the training.
+        `lineage` is the run's lineage when this job began. A failure is logged, and does not stop the training.
         """
 
         def transfer() -> None:
@@ -318,7 +330,7 @@ class MirroredRun:
             )
 
     def needs_clearing(self, lineage: Lineage) -> bool:
-        """Return whether the mirror still holds a run or steps that a launch with this `lineage` has abandoned."""
+        """Return whether the mirror still holds a replaced run, or steps that `lineage` has abandoned."""
         mirrored = self.lineage
         return mirrored is not None and mirrored.stamp() != lineage.stamp()
 

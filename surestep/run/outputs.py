@@ -1,7 +1,7 @@
-"""Where the loop's outputs go.
+"""Groups the objects through which the training loop writes its logs, checkpoints and exported models.
 
-`train()` hands the loop the run's own folder, loggers, checkpoint saver and exporter. A replay hands it others, which
-write to a scratch folder or nowhere. The loop and users' hooks reach the outside only through these.
+`train()` gives the loop objects that write to the run directory. A "replay", which trains past steps again in order to
+inspect them, gives it objects that write to a scratch folder or nowhere, so that the run's files stay untouched.
 """
 
 from dataclasses import dataclass, replace
@@ -24,9 +24,9 @@ class Outputs:
     folder: RunFolder
     loggers: LoggerGroup
     saver: CheckpointManager
-    namer: CheckpointNamer
-    weights: WeightsTracker
-    exporter: Exporter
+    namer: CheckpointNamer  # Chooses the name of each checkpoint's folder.
+    weights: WeightsTracker  # Knows whether the model holds initial, trained or loaded weights.
+    exporter: Exporter  # Saves the model alone, as in best/ and final/.
     is_replay: bool = False  # In a replay, the loop writes none of the scheduled and requested checkpoints.
     evaluates: bool = True  # Whether `trainer.evaluate()` computes anything.
 

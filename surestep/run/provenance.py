@@ -1,6 +1,8 @@
-"""Records where a launch came from: package versions, the git state, the task's source, and a log for each rank.
+"""Records the code and environment of each launch (a run's first start, or a resume), and writes each rank's log.
 
-Secrets are redacted from everything that is written here.
+The record has the package versions, the git state, and a copy of the source file that builds the model. That is the
+user's script, or at the command line the file of the `--task` function. Secrets are redacted from everything that is
+written here.
 """
 
 import hashlib
@@ -25,7 +27,7 @@ _PACKAGES = ("torch", "accelerate", "transformers", "deepspeed", "datasets", "pe
 
 
 def record_provenance(folder: Path, task_file: str | None) -> LaunchRecord:
-    """Copy the task's source and the uncommitted changes to `folder`, and return the launch's facts for run.json.
+    """Copy the task's source and the uncommitted changes to `folder`, and return the launch's entry in run.json.
 
     `folder` is `launches/N` in the run directory. Without a `task_file`, the running script is the source.
     """
@@ -65,7 +67,7 @@ def _write_copy(folder: Path, name: str, text: str) -> str | None:
 
 @cache
 def get_versions() -> dict[str, str]:
-    """Return the versions of surestep, of Python, and of those packages that matter and are installed."""
+    """Return the versions of surestep, of Python, and of those of `_PACKAGES` that are installed."""
     installed = {"surestep": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -79,7 +81,7 @@ def was_restarted() -> bool:
 
 
 def get_job_name() -> str:
-    """Return a name that all restarts of this job share. A launcher that gives no id is known by its process id."""
+    """Return a name that all restarts of this job share. Without a job id, the launcher's process id is used."""
     job_id = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if job_id == "none":
         job_id = str(os.getppid())
@@ -112,4 +114,4 @@ class _RedactingFileHandler(logging.FileHandler):
         return printable(redact(super().format(record), self._secrets))
 
     def handleError(self, record: logging.LogRecord) -> None:
-        pass  # The next save reports a full disk once. Otherwise every line would.
+        pass  # On a full disk, every log line would print a traceback. The next checkpoint reports the problem once.

@@ -1,10 +1,12 @@
 """Lets a run that an older surestep saved (in format 1) resume, although this version reads its files differently.
 
-A resume normally refuses a changed training set. But the built-in tasks may now get other rows, another split or other
-tokens from the very same files, and the user could do nothing about that. When storage/migrate.py converts an old
-checkpoint, it lists the possible causes under "reader_changes". If one of them applies to the run, and the user has
-changed no data option, then the checkpoint's size and fingerprint of the data are replaced by the current ones. The run
-goes on with the current data, and logs a warning. Its next checkpoint is compared strictly again.
+A resume normally refuses a changed training set. But the built-in tasks (such as classification) may now get other
+rows, another split or other tokens from the very same files, and the user could do nothing about that.
+
+Such changes in surestep's own code are called "reader changes". When storage/migrate.py converts an old checkpoint, it
+lists those that may apply under "reader_changes". If one does apply, and the user has changed no data option, then the
+data's size and fingerprint in the checkpoint are replaced by the current ones. The run goes on with the current data,
+and logs a warning. Its next checkpoint is compared strictly again.
 
 Each row of an embedding or a classifier's head must keep its meaning. A task's state lists the character or the label
 of each row under "numbering". If the vocabulary of the small GPT (the built-in character-level model) has changed,
@@ -29,8 +31,9 @@ _VOCABULARY_KEYS = tuple(f"the shape of {name}" for name in VOCABULARY_TENSORS)
 class ReaderChanges:
     """Decides whether a checkpoint's data differs from the current data only because surestep's readers have changed.
 
-    `options` and `task_state` are those of the current launch. Some methods take its `identity`, which holds the
+    `options` and `task_state` are those of the new Trainer. Some methods take its `identity`, which holds the
     values that must be unchanged for a run to resume, such as the data's fingerprint and the shapes of the weights.
+    Their `state` is the checkpoint's state.json.
     """
 
     def __init__(self, options: Options, task_state: TaskState) -> None:
@@ -58,7 +61,7 @@ class ReaderChanges:
         return all(_is_same_or_moved(saved[name], current[name]) for name in shared.intersection(DATA_PATH_OPTIONS))
 
     def update_identity(self, state: CheckpointState, identity: Mapping[str, object]) -> dict[str, object]:
-        """Return the checkpoint's identity, with the current values for all that follows from the data's content."""
+        """Return the checkpoint's identity, with the current values for the entries that depend on the data."""
         saved = state["identity"]
         updated = {key: value for key, value in saved.items() if key not in _CONTENT_KEYS}
         updated |= {key: identity[key] for key in _CONTENT_KEYS if key in identity}
@@ -82,8 +85,9 @@ class ReaderChanges:
         if not self.can_explain_difference(state):
             return False
         numbering = self._task_state.get("numbering")
-        is_respelled = bool(numbering) and state["task"].get("numbering", numbering) != numbering
-        return is_respelled or state["eval_data"] != eval_fingerprints or self.changes_training_set(state, identity)
+        has_other_spelling = bool(numbering) and state["task"].get("numbering", numbering) != numbering
+        has_other_eval_data = state["eval_data"] != eval_fingerprints
+        return has_other_spelling or has_other_eval_data or self.changes_training_set(state, identity)
 
     def changes_characters(self, state: CheckpointState, identity: Mapping[str, object]) -> bool:
         """Return whether the model is the small GPT, and reader changes have given it another vocabulary."""
@@ -96,7 +100,7 @@ class ReaderChanges:
 
     def find_label_mismatches(self, state: CheckpointState, identity: Mapping[str, object]) -> list[str]:
         """Return a reason to refuse the checkpoint if the rows of its head would now stand for other labels."""
-        saved = respell_numbering(state, self._task_state)
+        saved = respell_numbering(state, self._task_state)  # The stored labels, with garbled text decoded correctly.
         current = self._task_state.get("numbering")
         if self._has_labels and saved and current and saved != current and self.changes_training_set(state, identity):
             return [f"the labels were {list_names(saved, 8)} and are now {list_names(current, 8)}"]

@@ -3,7 +3,8 @@
 The model holds one of three things: the initial weights that the user gave it, the run's weights as `train()` left
 them, or weights that `load()` brought. That decides under which names an evaluation is logged, which weights `test()`
 scores, what an exported model (such as best/ or final/) records about itself, and whether an export or a checkpoint may
-be written into a run directory.
+be written into a run directory. Each export has a "record", its surestep.json, with the run, step and metrics of its
+weights.
 """
 
 from collections.abc import Callable
@@ -29,7 +30,7 @@ RESULT_NAMES = ("best", "final", "last")  # What `load()` takes in place of a pa
 
 
 class WeightsTracker:
-    """Knows where the model's weights come from. Its methods are collective, unless they say otherwise."""
+    """Knows where the model's weights come from. All ranks must call a method together, unless it says otherwise."""
 
     def __init__(self, folder: RunFolder, spec: RunSpec, is_trained: bool = False) -> None:
         self.folder = folder
@@ -56,7 +57,8 @@ class WeightsTracker:
             log.warning(f"train() goes on from {plan.source}, not from the loaded weights. For those, use init_from.")
         self.backend.model_with_loss.zero_grad()  # A step that failed, or the user's own code, may have left gradients.
         if plan.ending:
-            # A run that was stopped as finished may have had its last evaluation after its last save.
+            # The run had finished. If it stopped early, its last evaluation may have come after its last checkpoint,
+            # so those metrics (stored under "figures") are restored from the record of how it ended.
             progress = self.folder.progress
             for name, value in plan.ending.get("figures", {}).items():
                 if value is not None and value != progress.figures.get(name):
@@ -68,7 +70,10 @@ class WeightsTracker:
     # Evaluating
 
     def choose_eval_prefix(self, datasets: Dataset, val_dataset: Dataset) -> str:
-        """Return "eval", or "other" if metrics of other data or of loaded weights would take the run's own names."""
+        """Return the prefix for the names of an evaluation's metrics, which is normally "eval".
+
+        It is "other" if metrics of other data, or of loaded weights, would overwrite the run's validation metrics.
+        """
         self.warn_if_initial_weights("evaluate")
         if self.is_trained and self.loaded is not None:
             return "other"
@@ -82,7 +87,7 @@ class WeightsTracker:
             return None
         if self.is_trained:
             return self.folder.best_export()
-        if not self._is_directory_meant() or self._find_export_in_model():
+        if not self._uses_run_in_work_dir() or self._find_export_matching_model():
             return None
         path, _ = self._locate_and_describe(lambda: _find_preferred_result(self.folder.fetch_directory()))
         if path:
@@ -91,17 +96,17 @@ class WeightsTracker:
 
     def warn_if_initial_weights(self, method: str) -> None:
         """Warn if the Trainer's `method` uses the initial weights although work_dir holds a run's trained ones."""
-        if not self.has_initial_weights or self._has_looked_for_a_run or not self._is_directory_meant():
+        if not self.has_initial_weights or self._has_looked_for_a_run or not self._uses_run_in_work_dir():
             return
         self._has_looked_for_a_run = True
         holds_run = self.ranks.on_rank0(lambda: RunDirectory(self.folder.path).holds_run)
-        if holds_run and not self._find_export_in_model():
+        if holds_run and not self._find_export_matching_model():
             log.warning(
                 f"{method}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
                 'For the run\'s, call trainer.load("best"), "final" or "last" first.'
             )
 
-    def _is_directory_meant(self) -> bool:
+    def _uses_run_in_work_dir(self) -> bool:
         """Return whether the user means this Trainer, which has not trained yet, to use the run in work_dir.
 
         A Trainer that only evaluates, and was given no work_dir, has nothing to do with a run in the default one.
@@ -110,7 +115,7 @@ class WeightsTracker:
         uses_work_dir = config.given("work_dir") or self.spec.data_pipeline.plan is not None
         return uses_work_dir and config.resume is not False and not self.folder.overwrites
 
-    def _find_export_in_model(self) -> Path | None:
+    def _find_export_matching_model(self) -> Path | None:
         """Return the run's best/ or final/, if the user's own code has loaded those weights into the model."""
 
         def list_exports() -> list[Path | None]:
@@ -181,7 +186,8 @@ class WeightsTracker:
         if stored.get("run"):
             record["run"] = stored["run"]
         elif stored and not path.name.startswith("set_aside") and is_inside(self.folder.path, path):
-            # Weights that do not name their run count as the result of the run in whose directory they lie.
+            # Weights without a run id belong to the run whose directory they are in, unless they were archived there
+            # (as set_aside_NAME).
             lineage = RunDirectory(self.folder.path).lineage
             if lineage:
                 record["run"] = lineage.stamp()["run"]
@@ -199,7 +205,7 @@ class WeightsTracker:
     # Exporting and saving
 
     def describe_weights(self) -> ExportRecord:
-        """Return the record that an export of the model's weights gets. Any one rank may call this."""
+        """Return the record for an export of the model's current weights. A rank may call this on its own."""
         if self.loaded is not None:
             return self.loaded.copy()
         progress = self.folder.progress
@@ -210,7 +216,7 @@ class WeightsTracker:
         }
         if self.is_trained:
             task_state = self.folder.launch.task_state
-            if "use" in task_state:
+            if "use" in task_state:  # A built-in task's settings for prediction, such as its labels.
                 record["use"] = task_state["use"]
             record["run"] = self.folder.lineage.stamp()["run"]
             if self.spec.base_checksums:
@@ -223,7 +229,7 @@ class WeightsTracker:
         if run_directory:
             if self.has_initial_weights:
                 # The user's own code may have loaded one of the run's exports, which then counts as a `load()`.
-                source = self._find_export_in_model()
+                source = self._find_export_matching_model()
                 if source:
                     _, self.loaded = self._locate_and_describe(lambda: source)
             if self.loaded is not None or not self._is_training_in(run_directory):
@@ -248,9 +254,12 @@ class WeightsTracker:
         return self.folder.is_training and run_directory == self.folder.path.resolve()
 
     def must_archive(self, folder: Path, old: ExportRecord, new: ExportRecord) -> bool:
-        """Return whether the export `old` in `folder` must be archived when `new` replaces it. Only rank 0 asks."""
+        """Return whether the export `old` in `folder` must be kept under another name when `new` replaces it.
+
+        Only rank 0 calls this.
+        """
         run_directory = _find_enclosing_run(folder)
-        # The run's history cannot tell whether a final/ that names no run is a result.
+        # The run's lineage (its id and history) cannot decide this for a final/ that has no run id.
         is_anonymous_final = folder.name == "final" and get_run_id(old) is None
         if run_directory and not is_anonymous_final:
             is_training = self._is_training_in(run_directory)
@@ -281,7 +290,7 @@ class WeightsTracker:
                 "Use export(folder) to keep them."
             )
 
-        self.spec.compute_digests()  # A checkpoint holds the digests of the data.
+        self.spec.compute_digests()  # The checkpoint will store these hashes of the datasets.
         return self.ranks.on_rank0(check)
 
 
@@ -304,7 +313,7 @@ def _find_preferred_result(directory: RunDirectory) -> Path | None:
 
 
 def _find_enclosing_run(folder: Path) -> Path | None:
-    """Return the run directory in which an export to `folder` would pass for a result, going by the path alone."""
+    """Return the run directory if `folder` is named like a run's best/, final/ or snapshots/NAME, and else None."""
     parent = folder.parent.resolve()
     if folder.name in ("best", "final"):
         return parent

@@ -1,7 +1,11 @@
 """Decides which checkpoint a launch (one start of the program) resumes from, and whether it may. It writes nothing.
 
 `plan_resume` finds the newest intact checkpoint, or the one that the `resume` option names. `StoredRun` compares it
-with the Trainer's `RunSpec`, and refuses the launch if they do not fit. The result is a `ResumePlan`.
+with the Trainer's `RunSpec` (its options, data and model), and refuses the launch if they are incompatible. The result
+is a `ResumePlan`.
+
+Below, `state` is a checkpoint's state.json, and `record` is the run's run.json. `damage` maps a checkpoint to what is
+corrupt in it, or to None if it is intact. A run that finishes saves its model in final/.
 """
 
 import math
@@ -32,13 +36,13 @@ class ResumePlan:
     step: int = 0  # That checkpoint's step.
     is_own_checkpoint: bool = False  # Whether `source` is one of the run directory's own checkpoints.
     ending: Ending | None = None  # How the run had finished at this step, if it had.
-    has_final: bool = False  # Whether that ending got as far as writing final/.
+    has_final: bool = False  # Whether the run also wrote final/ when it finished at this step.
     stays_finished: bool = False  # Whether the run had finished, and this launch trains no step.
-    changes: tuple[str, ...] = ()  # The changes to the options and the data that decide the result.
+    changes: tuple[str, ...] = ()  # Phrases for the changes to the options and data that affect the result.
 
     @property
     def description(self) -> str:
-        """A phrase for the banner."""
+        """A phrase for the summary that is printed when training starts."""
         if self.stays_finished:
             return f"finished already, at step {self.step:,}"
         return f"resuming from {self.source} at step {self.step:,}" if self.source else "a new run"
@@ -59,7 +63,7 @@ def plan_resume(
             "checkpoint out of the folder to carry on with this run, or give it as resume with another work_dir."
         )
     is_named = isinstance(resume, str)
-    # run.json may be left from another launch that saved nothing. It then says nothing about the checkpoint.
+    # run.json may be left over from another run that saved no checkpoint. It is then ignored.
     record: RunRecord = directory.record if lineage == Lineage.from_run_record(directory.record) else {}
     stored = StoredRun(spec, record, state)
     stored.check(str(source), is_named)
@@ -75,10 +79,11 @@ def plan_resume(
     # If the user has exported loaded weights to final/, "run_at_step" holds the step that the run had reached.
     is_exported = step in (final.get("step"), final.get("run_at_step"))
     if lineage:
-        if ending and not lineage.ending:  # A kill came between the last checkpoint and the update of run.json.
+        if ending and not lineage.ending:  # The job was killed after its last save, before updating run.json.
             lineage = replace(lineage, ending=ending | lineage.stamp())
-        # After a kill, best/ may be ahead of the checkpoint. It stays valid only if the lost steps will be trained
-        # exactly as before. Otherwise the run records that it went back, which abandons all that is saved after `step`.
+        # If the job was killed, the best model (best/) may be from a later step than the checkpoint. It stays valid
+        # only if the lost steps will be trained exactly as before. Otherwise the run records that it went back to
+        # `step`, and whatever was saved at later steps no longer counts as part of the run.
         last_trained = (stored.record or stored.state) if stays_finished else (record or state)
         saved_steps = [final.get("step", 0), *map(checkpoints.read_step, directory.checkpoints)]
         if stored.ending:
@@ -159,16 +164,17 @@ class StoredRun:
 
     def __init__(self, spec: RunSpec, record: RunRecord, state: CheckpointState) -> None:
         self._spec = spec
+        # Ignore differences in the data that only come from an older surestep reading the same files differently.
         self.record = spec.accept_reader_changes(record)
         self.state = spec.accept_reader_changes(state)
         is_finished = self.record.get("finished")
-        # The options and the digests that the run's weights come from.
+        # The options, and the hashes of the datasets, that the run's weights were trained with.
         self.spec: SpecRecord = self.record if is_finished else self.state
-        # A checkpoint records the ending too, since a kill may come between it and final/.
+        # The last checkpoint also records how the run finished, since the job may be killed before it writes final/.
         self.ending = self.record["ending"] if is_finished else self.state["ending"]
 
     def has_higher_limits(self, ending: Ending) -> bool:
-        """Return whether the Trainer has a greater length or patience than the run had when it finished."""
+        """Return whether the Trainer has more steps, or more early-stopping patience, than the finished run had."""
         if self._spec.data_pipeline.total_steps > ending["total_steps"]:
             return True
         return (self._spec.options["patience"] or math.inf) > (ending["patience"] or math.inf)
@@ -190,7 +196,7 @@ class StoredRun:
             self._check_same_result(self.ending, work_dir=place.rpartition("/")[0])
 
     def _check_length_is_not_outdated(self) -> None:
-        """Refuse a run's original length, if the run had finished and has since been trained beyond that length."""
+        """Raise an error if the Trainer has the run's original number of steps, but the run was extended past that."""
         earlier_ending = self.record.get("ending")
         total_steps = self._spec.data_pipeline.total_steps
         step = self.state["step"]
@@ -209,7 +215,8 @@ class StoredRun:
             {"its length in steps": ending["total_steps"], "patience": ending["patience"]},
             {"its length in steps": spec.data_pipeline.total_steps, "patience": spec.options["patience"]},
         )
-        # A checkpoint is converted to a changed vocabulary only if the run trains further.
+        # This version of surestep may build another character vocabulary from the same files. A checkpoint is converted
+        # to that vocabulary only if the run trains further, so here it counts as a change.
         if spec.reader_changes.changes_characters(self.state, spec.identity()):
             changes.append("this version of surestep reads other characters from its files")
         if changes:

@@ -3,12 +3,12 @@
 The description has three parts, which a resume treats differently:
 
 - The "identity" must never change within a run: the order of the examples, the optimizers and the tensors' shapes.
-- The options and the user's objects may change while a run is unfinished. A finished run refuses those changes that
-  would have given another result.
+- The options and the user's "objects" (descriptions of the optimizers, the loss and the model) may change while a run
+  is unfinished. A finished run refuses those changes that would have given another result.
 - The "digests" of the datasets are their lengths and fingerprints, or the hashes of some examples. They are treated
   like the options, but a change always gets a warning.
 
-resume.py draws these conclusions. This module only lists the differences, as phrases for messages.
+resume.py applies these rules. This module only lists the differences, as phrases for messages.
 """
 
 import json
@@ -48,7 +48,8 @@ from .reader_changes import ReaderChanges
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
 
-# The engine's options that decide a run's weights, its best/ or its metrics. resume.py compares length and patience.
+# The Trainer's options that affect a run's weights, its metrics, or which model is saved as the best one. The number of
+# steps and the early-stopping patience do so too, but resume.py compares those itself.
 _RESULT_OPTIONS = {
     *(
         name
@@ -60,17 +61,18 @@ _RESULT_OPTIONS = {
 } - {"eval_batch_size", "num_workers", "global_batch_size", "max_bad_steps"}
 # These decide the result too if evaluations steer the training, through patience or a plateau schedule.
 _EVAL_SCHEDULE_OPTIONS = {"eval_strategy", "eval_step", "eval_epoch"}
-# Any option of a task may decide the result, except for those with these prefixes.
+# Any option of a task (the `--task` function that builds the model and data) may affect the result, except for those
+# with these prefixes.
 _POST_TRAINING_PREFIXES = ("test_", "sample_tokens", "sample_prompts", "push_to_hub")
 
 Stored = TypeVar("Stored", CheckpointState, RunRecord)
 
 
 class RunSpec:
-    """What one Trainer would train. After all ranks have called `compute_digests`, any one rank may compare.
+    """What one Trainer would train. After all ranks have called `compute_digests`, a rank may compare on its own.
 
     `options` are those of the task and of the engine. `optimizers` is the Trainer's argument of that name, `loss`
-    describes the loss function, and `task_state` is what a built-in task has decided.
+    describes the loss function, and `task_state` is what a built-in task stores in checkpoints, such as its labels.
     """
 
     def __init__(
@@ -89,7 +91,9 @@ class RunSpec:
         self.options = json.loads(json.dumps(options, default=str))  # They are compared with values read from JSON.
         self.settings = OptimizerSettings(backend.updaters, optimizers, backend.config.schedules)
         self.objects: dict[str, object] = {**self.settings.description, **_describe_model(backend), **loss}
+        # What bit-identical results depend on besides the options, such as the device and the package versions.
         self.conditions = BitwiseConditions(backend, data_pipeline)
+        # Recognizes data that differs only because an older surestep read the same files differently.
         self.reader_changes = ReaderChanges(self.options, task_state)
         # The validation sets, by their keys among the digests.
         self._eval_sets = {
@@ -101,7 +105,7 @@ class RunSpec:
     # Describing
 
     def compute_digests(self) -> None:
-        """Compute the digests of the datasets and the checksums of the base, unless that is done. Collective."""
+        """Compute the datasets' digests and the checksums of an adapter's base model, once. All ranks must call it."""
         if self._digests is not None:
             return
         # Reading a dataset can change its state, so every rank reads its own, though only rank 0's digests are kept.
@@ -119,7 +123,7 @@ class RunSpec:
 
     @cached_property
     def base_checksums(self) -> dict[str, str]:
-        """The checksums of an adapter's base model. The first access is collective."""
+        """The checksums of an adapter's base model. All ranks must make the first access together."""
         return checksum_base(self.backend)
 
     @property
@@ -165,7 +169,10 @@ class RunSpec:
     # Comparing the identity
 
     def checkpoint_mismatches(self, state: CheckpointState, of_weights_alone: bool = False) -> list[str]:
-        """Return the reasons why the checkpoint cannot be resumed at all, or only why its tensors cannot be loaded."""
+        """Return the reasons why the checkpoint whose state.json is `state` cannot be resumed.
+
+        With `of_weights_alone`, only the model and the optimizers are compared, and not the data.
+        """
         saved = dict(state["identity"])
         current = self.identity()
         mismatches = []
@@ -179,7 +186,8 @@ class RunSpec:
             if key.startswith(f"the shape of {LOSS_PREFIX}."):
                 saved.pop(key, None)
                 current.pop(key, None)
-        # A fork may change its data, unless it carries a position in a stream or a reference model's scores.
+        # A fork (a new run that starts from another run's checkpoint) may change its data. It may not if the checkpoint
+        # holds a position in a stream or a reference model's scores, because those are valid only for the old data.
         is_bound_to_data = self.data_pipeline.data.is_stream or "reference" in state["task"]
         if of_weights_alone or ("forked_from" in state and not is_bound_to_data):
             saved = {key: value for key, value in saved.items() if _describes_weights(key)}
@@ -208,7 +216,7 @@ class RunSpec:
         ]
 
     def diff_options(self, stored: SpecRecord) -> list[str]:
-        """Return all options and objects that have changed, except for the options that belong to one launch."""
+        """Return all options and objects that have changed, except for `resume`, `overwrite` and `work_dir`."""
         per_launch = ("resume", "overwrite", "work_dir")
         saved = {name: value for name, value in stored["config"].items() if name not in per_launch}
         return _diff_shared_keys(saved | stored["objects"], self.options | self.objects)
@@ -234,7 +242,7 @@ class RunSpec:
         return stored["total_steps"] != self.data_pipeline.total_steps
 
     def accept_reader_changes(self, stored: Stored) -> Stored:
-        """Return `stored` as if it had been trained on the current data, if reader changes explain any difference.
+        """Return `stored`, updated to the current data if an older surestep may have read the same files differently.
 
         Comparing with the result then finds only what the user has changed. See reader_changes.py.
         """
@@ -252,7 +260,7 @@ class RunSpec:
 
 
 def _describe_model(backend: Backend) -> dict[str, object]:
-    """Return what sweeps often vary in a model, and what its tensors' shapes do not show."""
+    """Describe those settings of the model that its tensors' shapes do not show, and that sweeps often vary."""
     trained = backend.trainable
     # The list must stay comparable with stored runs. It includes frozen parameters that an optimizer holds, and leaves
     # out those of a loss module.
@@ -262,7 +270,7 @@ def _describe_model(backend: Backend) -> dict[str, object]:
         "what is trained": f"{len(names)} tensors ({content_hash(names)[:6]})",
         "the model's dropout": sorted({float(vars(layer)["p"]) for layer in dropouts} - {0.0}),
     }
-    for name, checksum in checksum_companions(backend).items():
+    for name, checksum in checksum_companions(backend).items():  # A companion is a frozen model, such as a teacher.
         description[f"the companion {name}"] = checksum
     # This is only for plain modules, since transformers changes its models' activation classes between releases.
     if type(backend.model_format) is ModelFormat:
@@ -282,7 +290,7 @@ def _describes_weights(identity_key: str) -> bool:
 
 
 def _select(options: Options, names: set[str]) -> Options:
-    """Return the options among `names` that act before the training ends. A task file's path is cut to its name."""
+    """Return the options among `names` that affect training. The path of a task's file is cut to its name."""
     selected = {
         name: value for name, value in options.items() if name in names and not name.startswith(_POST_TRAINING_PREFIXES)
     }

@@ -1,8 +1,11 @@
 """Begins a launch, which is the first start of a run or a resume. All checks come before the first change on disk.
 
-`RunInitializer` takes the directory's lock, downloads from a mirror that is ahead, and has resume.py plan the resume.
-If the launch is not refused, it archives what the run has abandoned, adds the launch to run.json, and tells the user
-what has changed since the checkpoint. The Trainer then loads that checkpoint.
+`RunInitializer` locks the run directory, and downloads from the run's "mirror" (its copy at a URL) if that is newer.
+resume.py then chooses the checkpoint, or refuses the launch. If the run goes back to an earlier checkpoint, the later
+ones are "archived": renamed, and not deleted. Finally the launch is added to run.json, and the user is told what has
+changed since the checkpoint. The Trainer then loads that checkpoint.
+
+Below, `state` is that checkpoint's state.json. A `Lineage` is a run's id, with the steps that the run has gone back to.
 """
 
 from collections.abc import Callable, Iterator
@@ -47,10 +50,10 @@ _last_started: _StartedRun | None = None  # The run that this process started la
 
 @dataclass
 class RunInitializer:
-    """Starts or resumes the run of one Trainer. Its public methods are collective."""
+    """Starts or resumes the run of one Trainer. All ranks must call its public methods together."""
 
     folder: RunFolder
-    spec: RunSpec
+    spec: RunSpec  # Describes the Trainer's options, data and model, and compares them with a checkpoint's.
     resolved: ResolvedOptions
     train_dataset: Dataset | None
 
@@ -61,7 +64,7 @@ class RunInitializer:
     def fetch_early(self) -> None:
         """Download from a mirror that is ahead, while the Trainer is being built.
 
-        A run that this Trainer may not resume stays in its mirror, and `train()` will say why.
+        If this Trainer may not resume the mirror's run, nothing is downloaded, and `train()` will raise the error.
         """
         folder = self.folder
         if self.train_dataset is None or not folder.mirrors or folder.overwrites:
@@ -77,7 +80,7 @@ class RunInitializer:
 
     @contextmanager
     def started(self, resume: bool | str | Path | None, drain: Callable[[], None]) -> Iterator[ResumePlan]:
-        """Hold the directory for one call of `train()`, and yield the plan of how it begins.
+        """Lock the run directory for one call of `train()`, and yield the plan that says where training begins.
 
         `resume` overrides the option of that name. `drain` waits for background writes, before the lock is released.
         """
@@ -99,21 +102,22 @@ class RunInitializer:
             _last_started = _StartedRun(ref(self), plan.lineage.id)
             ranks.on_rank0(lambda: archive_abandoned(folder.path, plan.lineage, plan.source))
 
+            # Under the `bitwise` option, warn of differences that prevent bit-identical results, such as the device.
             self.spec.conditions.report(is_new_run=not plan.source)
             state: CheckpointState = checkpoints.read_state(plan.source) if plan.source else {}
             self._warn_of_useless_skips(plan, state)
-            folder.has_reread_data = self._rereads_data(plan, state)
+            folder.has_reread_data = self._reads_data_differently(plan, state)
             if plan.source:
                 self._report_changes(plan, state)
                 if folder.has_reread_data:
-                    ranks.gather(None)  # Every rank has read the checkpoint's state before it may be replaced.
-                    plan = ranks.on_rank0(lambda: self._adapt_to_reread_data(plan, state))
+                    ranks.gather(None)  # A barrier: all ranks must read the checkpoint before rank 0 converts it.
+                    plan = ranks.on_rank0(lambda: self._adapt_to_reader_changes(plan, state))
             yield plan
 
     # Before anything changes
 
     def _resolve_resume(self, resume: bool | str | Path | None) -> bool | str:
-        """Return the argument `resume`, or else the option of that name. Refuse one that the Trainer does not fit."""
+        """Return the argument `resume`, or else the option. Raise if it needs a Trainer built with other options."""
         if self.train_dataset is None:
             raise SurestepError(
                 "There is nothing to train on. Give train_dataset, or --train_data at the command line."
@@ -180,7 +184,7 @@ class RunInitializer:
         archive_run(work_dir)
 
     def _describe_launch(self) -> LaunchRecord:
-        """Return the part of the launch's entry in run.json that a replay needs to build this Trainer again."""
+        """Return the part of the launch's entry in run.json that is needed to build this Trainer again later."""
         launch = self.folder.launch
         sizes = self.spec.data_pipeline.sizes
         details: LaunchRecord = {
@@ -188,24 +192,25 @@ class RunInitializer:
             "device": get_device_name(launch.ranks.device),
             "sizes": {"global_batch_size": sizes.global_batch, "batch_size": sizes.batch_size},
         }
-        if launch.task:
-            decided = launch.task_state.copy()
-            decided.pop("use", None)  # These two may be long, and every checkpoint has them.
-            decided.pop("numbering", None)
+        if launch.task:  # The command line has built this Trainer, from a `--task` function.
+            task_state = launch.task_state.copy()
+            # The settings for prediction and the list of labels or characters may be long, and checkpoints have them.
+            task_state.pop("use", None)
+            task_state.pop("numbering", None)
             details["asked"] = {**launch.given_options, **self.resolved.options.adopted}
-            details["decided"] = decided
+            details["decided"] = task_state
             details["started_in"] = str(Path.cwd())
         return redact(details)
 
-    def _rereads_data(self, plan: ResumePlan, state: CheckpointState) -> bool:
+    def _reads_data_differently(self, plan: ResumePlan, state: CheckpointState) -> bool:
         """Return whether the launch continues a run of an older format, whose files surestep now reads differently."""
         if not plan.source or plan.stays_finished:
             return False
         spec = self.spec
         return spec.reader_changes.changes_any_data(state, spec.identity(), spec.eval_fingerprints())
 
-    def _adapt_to_reread_data(self, plan: ResumePlan, state: CheckpointState) -> ResumePlan:
-        """Archive a migrated run's best/, and convert a checkpoint whose vocabulary has changed. Return the plan."""
+    def _adapt_to_reader_changes(self, plan: ResumePlan, state: CheckpointState) -> ResumePlan:
+        """Convert the checkpoint if its vocabulary has changed, and archive the old best model. Return the new plan."""
         assert plan.source is not None
         if self.spec.reader_changes.changes_characters(state, self.spec.identity()):
             target = self.folder.path / (plan.source.name if plan.is_own_checkpoint else f"step_{plan.step}")
@@ -262,6 +267,7 @@ class RunInitializer:
     def _warn_of_changed_data(self, plan: ResumePlan, state: CheckpointState) -> None:
         spec = self.spec
         changed_sets = spec.diff_data(state)
+        # A fork is a new run that starts from a checkpoint of another run, its parent. It may change the data order.
         fork_changes = spec.data_order_changes(state) if "forked_from" in state else []
 
         def warn_of_training_data() -> None:
@@ -271,7 +277,10 @@ class RunInitializer:
             )
 
         def check_stream(_: Step) -> None:
-            """A stream without a state of its own is read again from the start of its pass, which gives a digest."""
+            """Compare the hash (digest) of the stream's first examples with the checkpoint's, once a step is loaded.
+
+            The new hash exists only if the stream has no `state_dict()`, and so is read again from its epoch's start.
+            """
             if digests_differ(state["digests"].get(TRAINING_DATA, {}), spec.digests[TRAINING_DATA]):
                 warn_of_training_data()
 

@@ -5,5 +5,5 @@ shards, tensors and weights), so `surestep show` and `surestep compare` start qu
 it lists every key of the JSON files.
 
 Three terms recur. A "launch" is one start of a run's processes, so each resume is another launch. A "checkpoint" holds
-all that a resume needs. An "export", such as best/ or final/, holds only the model, in its own library's format.
+all that a resume needs. An "export", such as best/ or final/, holds only the model, ready for inference.
 """

@@ -2,7 +2,7 @@
 
 A folder is "sealed" by writing its state.json last, with the size and the checksum of every other file and a checksum
 of itself. A checkpoint is intact if all of these match. This module does not know what the other files hold, so the
-token cache seals its folders in the same way.
+cache of tokenized datasets can seal its folders in the same way.
 
 To "archive" something is to rename it to `set_aside_NAME`. That takes it out of the run without deleting it.
 """
@@ -29,9 +29,9 @@ from .records import (
 log = WrappedLogger(__name__)
 
 STATE_FILE = "state.json"
-SHARDS_FILE = "shards.json"
+SHARDS_FILE = "shards.json"  # Lists which rank holds which part of each parameter. Every checkpoint has one.
 CALLBACKS_FILE = "callbacks.pt"
-EXPORT_RECORD_FILE = "surestep.json"  # An export has this in place of state.json.
+EXPORT_RECORD_FILE = "surestep.json"  # An exported model, such as best/, has this in place of state.json.
 CHECKPOINT_NAME = re.compile(r"(step|epoch)_(\d+)")
 
 
@@ -39,7 +39,7 @@ CHECKPOINT_NAME = re.compile(r"(step|epoch)_(\d+)")
 
 
 def commit(draft: Path, folder: Path, state: Mapping[str, object]) -> None:
-    """Seal the hidden folder `draft`, and rename it to `folder`.
+    """Seal `draft`, the temporary folder in which a checkpoint was written, and rename it to `folder`.
 
     If a checkpoint of another step already has that name, it is archived first.
     """
@@ -135,7 +135,7 @@ class DamageCache(dict[Path, str | None]):
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Return whether surestep wrote `path` as a checkpoint. A user's folder with such a name does not count."""
+    """Return whether surestep wrote `path` as a checkpoint. A user's own folder named step_N does not count."""
     if not CHECKPOINT_NAME.fullmatch(path.name):
         return False
     return (path / SHARDS_FILE).exists() or bool(read_sealed(path))

@@ -1,6 +1,7 @@
 """File operations that survive a crash: afterwards there is the old content or the new, and never half of either.
 
-A folder is written as a hidden draft, and then published by renaming it. These hidden names are used for a folder NAME:
+A folder is first written under a hidden name, as a "draft", and then "published" by renaming it. These hidden names are
+used for a folder NAME:
 
 - `.writing_NAME` is the draft.
 - `.replaced_NAME` is the old folder, between the two renames that replace it.
@@ -81,7 +82,7 @@ def publish(draft: Path, folder: Path) -> None:
         folder.rename(backup)
     draft.rename(folder)
     sync(folder.parent)
-    # On NFS this fails while a reader has one of the files open. `clean_up` tries again at the next launch.
+    # On NFS this fails while a reader has one of the files open. `clean_up` tries again at the next start.
     with suppress(OSError):
         delete(backup)
 
@@ -103,7 +104,7 @@ def delete_atomically(folder: Path) -> None:
 
 
 def restore_backups(parent: Path) -> None:
-    """Bring back each folder in `parent` that a crash in `publish` has left without its name."""
+    """Rename each `.replaced_NAME` in `parent` back to NAME, if `publish` crashed before the new NAME existed."""
     for backup in parent.glob(".replaced_*"):
         folder = parent / backup.name.removeprefix(".replaced_")
         if not os.path.lexists(folder):
@@ -137,7 +138,7 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
 
 
 def _try_writing(folder: Path) -> OSError | None:
-    """Return the error that a small write to `folder` gives. torch and safetensors hide their own OSError."""
+    """Return the OSError of a trial write to `folder`, if any. torch and safetensors hide the one that they got."""
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(1 << 20))

@@ -1,7 +1,7 @@
-"""Reads a run's history, for `show`, `compare` and the replay commands.
+"""Reads a run's history, for `surestep show`, `surestep compare` and the commands that train past steps again.
 
 The history is the run's checkpoints, its logged metrics, and its launches: the first start and every resume. It is read
-from the run's small files without taking the lock, so the run may be training at the same time.
+from the run's JSON files without locking the directory, so the run may be training at the same time.
 """
 
 import json
@@ -32,12 +32,12 @@ def read_metrics(path: Path) -> MetricsByStep:
             line = json.loads(text)
             metrics.setdefault(int(line.pop("step")), {}).update(line)
         except (ValueError, KeyError, TypeError, AttributeError):
-            continue  # The line is being written, or a kill has cut it off.
+            continue  # The line is being written, or a killed job has left it incomplete.
     return dict(sorted(metrics.items()))
 
 
 def is_training_line(line: Mapping[str, object]) -> bool:
-    """Return whether a line has training metrics. It goes by the learning rate, since a non-finite loss is left out."""
+    """Return whether a line has training metrics. It looks for the learning rate, since a NaN loss is not logged."""
     return any(key == "train/lr" or key.startswith("train/lr/") for key in line)
 
 
@@ -58,12 +58,12 @@ class RunHistory:
         if not isinstance(directory.record.get("config"), dict):
             raise SurestepError(_explain_missing_run(path))
         self.path = path
-        self.record = directory.record
-        self.status = read_status(path)
+        self.record = directory.record  # The content of run.json.
+        self.status = read_status(path)  # The content of status.json.
         lineage = directory.lineage or Lineage.from_run_record(self.record)
-        self.id = lineage.id if lineage else None
+        self.id = lineage.id if lineage else None  # The run's id.
 
-        # The readable checkpoints and their states, by step, oldest first.
+        # The readable checkpoints and the content of their state.json, by step, oldest first.
         self.checkpoints: dict[int, Path] = {}
         self.states: dict[int, CheckpointState] = {}
         for folder in directory.checkpoints:
@@ -74,7 +74,7 @@ class RunHistory:
         self.newest_state = directory.newest_state()
 
         exports = {name: directory.export(name) for name in ("best", "final")}
-        self.exports = {name: folder for name, folder in exports.items() if folder}
+        self.exports = {name: folder for name, folder in exports.items() if folder}  # The saved models that exist.
         self.metrics_by_step = read_metrics(path / files.METRICS_FILE)
 
     def pin_paths(self) -> None:
@@ -105,7 +105,7 @@ class RunHistory:
 
     @cached_property
     def launches(self) -> list[LaunchRecord]:
-        """All launches, oldest first. A fork's begin with those of its parent."""
+        """All launches, oldest first. For a run that was forked from another, the list begins with that run's."""
         inherited = self.record["forked_from"]["launches"] if "forked_from" in self.record else []
         return [*inherited, *self.record.get("launches", [])]
 

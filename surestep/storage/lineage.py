@@ -1,4 +1,4 @@
-"""Decides which checkpoints and exports (such as best/ and final/) belong to a run.
+"""Decides which checkpoints and exports (saved models, such as best/ and final/) belong to a run.
 
 run.json holds the run's id and its "rewinds". A rewind is recorded whenever the run goes back to an earlier checkpoint
 and abandons the later steps. The id and the rewinds together are the run's "lineage". Every checkpoint and export
@@ -6,7 +6,7 @@ stores them as they were when it was written, and that copy is its "stamp".
 
 For example, a run reaches step 500 and is resumed from step 300, so that its rewinds become [300]. The old step_400 is
 stamped with no rewinds, so the rewind to 300 came after it and has abandoned it. A new step_400 is stamped with [300],
-and belongs to the run. This one rule serves both the local directory and a mirror.
+and belongs to the run. The same rule applies to the local run directory and to its remote copy.
 """
 
 import secrets
@@ -41,8 +41,8 @@ class Lineage:
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     rewinds: tuple[int, ...] = ()
-    replaces: str | None = None  # The id of the run that `overwrite` archived to make room for this one.
-    ending: Ending | None = None  # How the run finished when it last did. It is stamped like a checkpoint.
+    replaces: str | None = None  # The id of the earlier run that this one replaced, with the `overwrite` option.
+    ending: Ending | None = None  # How the run most recently finished, if it has. It is stamped like a checkpoint.
 
     @classmethod
     def from_run_record(cls, record: RunRecord) -> Self | None:
@@ -82,15 +82,17 @@ class Lineage:
     def rewound_to(self, state: CheckpointState) -> Self:
         """Return this lineage after going back to the checkpoint `state`.
 
-        If that checkpoint was abandoned itself, the rewind goes back to the step at which the two histories parted.
+        If an earlier rewind has abandoned that checkpoint, the new rewind goes to the last step that the checkpoint and
+        the current run have in common.
         """
         step = min([state["step"], *self._rewinds_since(state)])
         return replace(self, rewinds=(*self.rewinds, step))
 
     def must_keep(self, old: ExportRecord, new: ExportRecord) -> bool:
-        """Return whether the export `old` is a result that has to be archived, and not deleted, when `new` replaces it.
+        """Return whether the export `old` must be kept under another name, and not deleted, when `new` replaces it.
 
-        That is so if it is not the run's own, if another metric chose it, or if the run had finished with it.
+        It is kept if the run does not own it, if it was the best model by another metric than `new`, or if it already
+        existed when the run finished.
         """
         if not self.owns(old):
             return True

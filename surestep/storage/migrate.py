@@ -4,12 +4,16 @@ This is the only module that knows older formats. It works in memory and never w
 opened. A directory changes only when training goes on in it, and may then hold checkpoints of both formats.
 records.py says what each key means, including those with terse names such as "use", "asked" and "decided".
 
+The files are a checkpoint's state.json, the run's run.json, and the surestep.json of an "export" (a saved model, such
+as best/ or final/). A "task state" is what a built-in task, such as classification, stores in them: its labels or
+vocabulary (under "numbering"), its LoRA settings, and so on. A "launch" is a run's first start, or a resume.
+
 Format 1 has an early and a late form. The early one has no run ids, no hashes of the datasets ("digests") and no task
 state, and records a run's end only in status.json. The missing keys are derived where possible. Otherwise they get an
 empty value, and a resume does not compare empty values.
 
 The built-in tasks no longer decode and tokenize files exactly as they did in format 1. A migrated record lists which of
-the two may have changed under "reader_changes", so that run/reader_changes.py can let the run resume on today's tokens.
+the two may have changed under "reader_changes", so that run/reader_changes.py can let the run resume all the same.
 """
 
 import hashlib
@@ -114,8 +118,8 @@ def _find_reader_changes(stored_task_state: Any) -> list[ReaderChange]:
 def respell_numbering(state: CheckpointState, task_state: TaskState) -> list[str]:
     """Return the labels or vocabulary characters that the checkpoint `state` has stored, correctly decoded.
 
-    Format 1 took every file for one of a few encodings, and so may have stored garbled text. Each of those encodings is
-    undone in turn, until the result covers the labels or characters in today's `task_state`.
+    Format 1 could detect only a few encodings, and so may have stored garbled text. Each of those encodings is
+    undone in turn, until the result includes all labels or characters of the current `task_state`.
     """
     stored = state["task"].get("numbering", [])
     current = set(task_state.get("numbering", []))
@@ -130,7 +134,7 @@ def respell_numbering(state: CheckpointState, task_state: TaskState) -> list[str
 
 
 def _migrate_task_state(stored: Any, config: Options) -> TaskState:
-    if "task" not in config:  # A script made the Trainer, and not the command line.
+    if "task" not in config:  # The run was started by a user's script, so it has no task.
         return stored
     task_state = _UNRECORDED_DECISIONS | stored
     if "tokenization" in _find_reader_changes(stored):  # The run may have trained on records that are refused now.
@@ -263,7 +267,7 @@ def migrate_run_record(
             record |= _guess_spec(stored["config"], newest)
 
     if "id" not in stored and launches:
-        # All copies of a run.json agree on the first launch, so a mirror derives the same id.
+        # All copies of a run.json agree on the first launch, so a remote copy of the run gets the same id.
         run_id = hashlib.sha256(json.dumps(launches[0], sort_keys=True).encode()).hexdigest()[:16]
         ending = _find_ending(newest, status, final)
         record |= {"id": run_id, "rewinds": [], "replaces": None, "ending": None, "finished": False}
@@ -282,7 +286,7 @@ def migrate_run_record(
 
 
 def _guess_spec(config: Options, newest: CheckpointState) -> SpecRecord:
-    """Return the keys that the early form lacks beside its options."""
+    """Return the keys that describe the training and that the early form lacks. Only `total_steps` can be derived."""
     return {"objects": {}, "total_steps": _count_planned_steps(config, newest), "digests": {}, "base_weights": {}}
 
 
@@ -315,7 +319,7 @@ def _guess_given_options(config: Options) -> Options:
 
     defaults = dict(Config())
     options = {name: value for name, value in config.items() if name not in defaults or value != defaults[name]}
-    # These two follow from other options unless they are given, so they are pinned.
+    # These two are inferred from other options unless they are given, so their stored values always count as given.
     return options | {name: config[name] for name in ("save_strategy", "eval_strategy") if name in config}
 
 
@@ -334,7 +338,10 @@ def migrate_export_record(stored: Any, place: Path | str) -> ExportRecord:
 
 
 def refuse_ambiguous_decoding(source_name: str, guessed_encodings: Collection[str]) -> None:
-    """Refuse to give a model of format 1 a file that is now decoded differently. Only the user knows which is right."""
+    """Raise an error if a data file has an encoding that format 1 could not detect. It is for models of that format.
+
+    Such a model may have been trained on garbled text, and only the user knows which decoding suits it.
+    """
     for encoding in sorted(set(guessed_encodings).difference(_FORMAT_1_ENCODINGS)):
         raise SurestepError(
             f"{source_name} is in {encoding}, which the older surestep that trained this model took for cp1252 unless "

@@ -12,6 +12,10 @@ A key cannot be renamed without a migration, so the comment beside it says what 
 
 A reader returns an empty record for a file that is missing or damaged, which is why the records of whole files are
 declared with `total=False`. A record that is not empty has every key, except for those whose comment says "Only".
+
+An "export" is a folder that holds only the model, such as best/ or final/. A "task" is the function that the command
+line calls to build the model and its data. A "launch" is a run's first start, or a resume. A "fork" is a new run that
+starts from a checkpoint of another run, its parent.
 """
 
 from typing import Final, Literal, TypedDict
@@ -49,7 +53,7 @@ class Ending(TypedDict, total=False):
     patience: int | None  # The `patience` option, since raising it lets a finished run continue.
     reason: str | None  # Why the run stopped before `total_steps`, if it did.
     figures: StoredMetrics  # Only in run.json: the last evaluation's metrics.
-    run: RunStamp  # Only in run.json: the run's stamp when it finished.
+    run: RunStamp  # Only in run.json: the run's id and rewinds when it finished.
 
 
 class BestMetric(TypedDict):
@@ -69,8 +73,9 @@ class ForkOrigin(TypedDict, total=False):
     launches: list["LaunchRecord"]  # Only in run.json: the parent's launches that trained the shared steps.
 
 
-# A change to the built-in tasks that can give a run other examples from the same files and options. "decoding" affects
-# the files whose encoding has to be guessed. "tokenization" can affect the records, split and tokens of every file.
+# A change between versions of surestep, after which the built-in tasks may make other examples from the same files and
+# options. "decoding" affects the files whose encoding has to be guessed. "tokenization" can affect the records, split
+# and tokens of every file.
 ReaderChange = Literal["decoding", "tokenization"]
 
 
@@ -106,7 +111,7 @@ class InferenceConfig(TypedDict, total=False):
     options: Options  # The task, and those of its options that say how inputs are read and encoded.
     problem: str  # For classification: whether there is a single label, several labels, or a number to predict.
     labels: list[str]  # For classification and tagging: the label of each row of the head, during training.
-    exported: list[str]  # The same labels, under the names that the model's id2label gives them.
+    exported: list[str]  # The same labels, under the names that the exported model's id2label gives them.
     texts: list[int]  # For classification: how many texts an example had in training (1, 2 or both).
     answers: StateDict  # For language models: the form of the prompts and answers in the training data.
     stops: list[int]  # For language models: the ids of the tokens that end a generation.
@@ -128,7 +133,7 @@ TaskState = TypedDict(
         "lora": StateDict,  # The settings of the LoRA adapter.
         "encodings": list[str],  # The encodings of those data files that are not Unicode.
         "drops invalid records": bool,  # Only in a migrated run: invalid records are skipped, and not refused.
-        "date": str,  # The date that a chat template is told, in ISO format.
+        "date": str,  # The date that a chat template gets as today's, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.
     },
     total=False,
@@ -186,22 +191,23 @@ class CheckpointState(SpecRecord, total=False):
     """A checkpoint's state.json: everything about the run at one step, except for the tensors."""
 
     format: int  # See `FORMAT`.
-    run: RunStamp  # Only if it is known which run wrote it. Without it, the checkpoint belongs to the run around it.
+    run: RunStamp  # Only if the writing run is known. Otherwise it is taken to be the run in the same directory.
     step: int  # The number of steps that are done.
     epoch: float  # The number of epochs that are done.
     figures: dict[str, float]  # The latest value of each metric.
-    evaluated_at: int  # The step of the evaluation metrics among them, or -1.
+    evaluated_at: int  # The step of the last evaluation, or -1 if there was none.
     ending: Ending | None  # How the run finishes at this step, if it does.
     meter: MeterState  # The metrics since the last log line.
     trained: TrainableState  # Changes to which parameters train.
-    moved_settings: list[StateDict]  # For each parameter group, the first and the current value of changed settings.
+    # For each optimizer parameter group, the initial and the current value of each hyperparameter that has changed.
+    moved_settings: list[StateDict]
     identity: StateDict  # What a resume must not change: the data order, optimizer classes and tensor shapes.
     eval_data: dict[str, str]  # The fingerprint of each validation set, by the prefix of its metrics.
     batch_size: int  # The micro-batch size, which may have been found by a search.
     layout: ParallelLayout  # The parallel setup.
     adopted: AdoptedOptions  # Options that a resume keeps, even without the DeepSpeed file that gave them.
     task: TaskState  # A built-in task's state. It is empty for a user's own task.
-    bitwise: StateDict  # Only with `bitwise`: the conditions that results depend on, such as the device.
+    bitwise: StateDict  # Only with the `bitwise` option: what bit-identical results depend on, such as the device.
     forked_from: ForkOrigin  # Only in the checkpoint that a fork begins with.
     files: dict[str, FileEntry]  # Every other file of the checkpoint, by its relative path.
     sha256: str  # The checksum of the other keys, as they are on disk.
@@ -218,11 +224,11 @@ class BatchSizes(TypedDict, total=False):
 
 
 class LaunchRecord(TypedDict, total=False):
-    """One start of a run's processes. It holds what a replay needs to build the same Trainer again."""
+    """One start of a run's processes. It holds what is needed to build the same Trainer again later."""
 
     time: str  # When it started, in ISO format and UTC.
     command: list[str]  # The command line, with secrets redacted.
-    versions: dict[str, str]  # The versions of Python and of the packages that matter.
+    versions: dict[str, str]  # The versions of Python, surestep, torch and related packages.
     git_commit: str | None  # The commit of the repository that holds the user's code.
     task_file: str | None  # The path, in the run directory, of a copy of the task file or script.
     git_diff: str | None  # The path, in the run directory, of the uncommitted changes.
@@ -246,8 +252,8 @@ class RunRecord(SpecRecord, total=False):
     format: int  # See `FORMAT`.
     id: str  # The run's random id.
     rewinds: list[int]  # See `RunStamp`.
-    replaces: str | None  # The id of the run that `overwrite` archived to make room for this one.
-    ending: Ending | None  # How the run finished when it last did. It may have been trained further since.
+    replaces: str | None  # The id of the earlier run that this one replaced, with the `overwrite` option.
+    ending: Ending | None  # How the run most recently finished. It may have been trained further since.
     finished: bool  # Whether final/ is written, and no step has been trained since.
     forked_from: ForkOrigin  # Only in a fork.
     # A fork has the keys below only once it has been launched.
@@ -292,5 +298,5 @@ class ExportRecord(TypedDict, total=False):
     use: InferenceConfig  # Only for a built-in task: what predicting needs.
     best: BestMetric  # Only in best/ and its snapshots: the metric that the weights were chosen by.
     tested: str | None  # Only after the final test: the fingerprint of the test sets, if they have one.
-    run_at_step: int | None  # Only for weights that `load()` brought: the step that the run had reached.
-    checksums: dict[str, FileEntry]  # Only in a mirror: the weights files, so that a download can be verified.
+    run_at_step: int | None  # Only for weights from `trainer.load()`: the run's step when they were exported.
+    checksums: dict[str, FileEntry]  # Only in a remote copy: the weights files' checksums, to verify a download.

@@ -2,8 +2,8 @@
 
 An object store cannot rename, so the atomic writes of files.py are not possible. Two rules take their place:
 
-- Each folder has a "marker": state.json in a checkpoint, and surestep.json in an export. The marker is uploaded last
-  and deleted first, so a folder that has its marker is complete.
+- Each folder has a "marker": state.json in a checkpoint, and surestep.json in an export (a saved model, such as best/).
+  The marker is uploaded last and deleted first, so a folder that has its marker is complete.
 - A folder that replaces a complete one is first uploaded beside it, as NAME.next. One of the two is always complete,
   and readers prefer NAME.next.
 """
@@ -31,7 +31,7 @@ def checksum_weights(export: Path) -> dict[str, FileEntry]:
 
 
 def without_checksums(record: ExportRecord) -> ExportRecord:
-    """Return a mirrored export's record as it is in a run directory."""
+    """Return a remote export's surestep.json without the checksums that the upload added, as it is stored locally."""
     local = record.copy()
     local.pop("checksums", None)
     return local
@@ -102,7 +102,7 @@ class RemoteDirectory:
         return migrate_run_record(self._read_json(RUN_FILE), self.url, newest={}, status={}, final={})
 
     def read_states(self) -> dict[str, CheckpointState]:
-        """Return the state of each checkpoint, by its name. The state is empty if the upload was interrupted."""
+        """Return each checkpoint's state.json, by the checkpoint's name. It is empty if the upload was interrupted."""
         names = [
             name.removesuffix(NEXT_SUFFIX)
             for name in self.list_names()
@@ -111,7 +111,7 @@ class RemoteDirectory:
         return {name: migrate_state(self._read_marker(name), f"{self.url}/{name}") for name in names}
 
     def read_export_record(self, name: str) -> ExportRecord:
-        """Return the record of the export `name`, with its checksums. It is empty if no upload of it is complete."""
+        """Return the surestep.json of the export `name`, with its checksums. It is empty without a complete upload."""
         return migrate_export_record(self._read_marker(name), f"{self.url}/{name}")
 
     def _read_marker(self, name: str) -> dict[str, Any]:
@@ -125,20 +125,20 @@ class RemoteDirectory:
             return {}
 
     def download_folder(self, name: str, work_dir: Path) -> Path:
-        """Download a checkpoint or an export as the draft of `work_dir / name`, and return that draft."""
+        """Download a checkpoint or an export into a temporary folder in `work_dir`, and return that folder."""
         draft = files.draft_path(work_dir / name)
         has_next = self._read_json(name + NEXT_SUFFIX, _marker_name(name))
         source = self._path(name + NEXT_SUFFIX if has_next else name)
         files.delete(draft)
         for path in self.fs.find(source):
             relative = PurePosixPath(path).relative_to(source)
-            if ".." not in relative.parts:  # An object's key must not lead out of the draft.
+            if ".." not in relative.parts:  # An object's key must not lead out of the folder.
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
                 self.fs.get_file(path, str(draft / relative))
         return draft
 
     def download_file(self, target: Path, *folders: str) -> None:
-        """Replace `target` by the remote file of the same name, if it exists. `folders` is the path to that file."""
+        """Replace `target` by the remote file of the same name, if it exists. `folders` are its remote parents."""
         source = self._path(*folders, target.name)
         if self.fs.exists(source):
             draft = files.draft_path(target)
@@ -156,7 +156,7 @@ class RemoteDirectory:
     def upload_checkpoint(self, folder: Path) -> None:
         """Upload a checkpoint, unless the same one is there already."""
         marker_bytes = (folder / STATE_FILE).read_bytes()
-        state = json.loads(marker_bytes)  # It is not migrated, since its checksum must hold after a download.
+        state = json.loads(marker_bytes)  # An old format is not converted, since its checksum must stay valid.
         remote = self._read_json(folder.name, STATE_FILE)
         if remote != state:
             if remote:
@@ -167,7 +167,7 @@ class RemoteDirectory:
     def upload_export(self, folder: Path, keep_old: bool) -> None:
         """Upload an export, unless the same one is there already.
 
-        With `keep_old`, a remote export of that name that has other weights is archived, and not overwritten.
+        With `keep_old`, a remote export of that name that has other weights is first moved to `set_aside_NAME`.
         """
         name = folder.name
         marker_bytes = (folder / EXPORT_RECORD_FILE).read_bytes()
@@ -191,7 +191,8 @@ class RemoteDirectory:
         """
         marker = folder / _marker_name(name)
         self._delete_folder(name)
-        # shards.json goes first, because it tells an interrupted upload of a checkpoint from a folder of the user's.
+        # Every checkpoint has a shards.json. It is uploaded first, so that an interrupted upload can be told apart from
+        # a user's own folder with a name like step_N.
         for path in sorted(folder.rglob("*"), key=lambda path: path.name != SHARDS_FILE):
             if path.is_file() and path != marker:
                 target = self._path(name, path.relative_to(folder).as_posix())
@@ -229,7 +230,7 @@ class RemoteDirectory:
         self._move(name, checkpoints.find_archive_name(name, lambda candidate: candidate in taken))
 
     def _move(self, name: str, new_name: str) -> None:
-        """Move an entry file by file, since S3 cannot copy a folder's own object. The marker goes last."""
+        """Move an entry file by file, since S3 cannot copy a folder's placeholder object. The marker goes last."""
         source = self._path(name)
         for path in sorted(self.fs.find(source), key=lambda path: PurePosixPath(path).name == _marker_name(name)):
             target = self._path(new_name) + path.removeprefix(source)

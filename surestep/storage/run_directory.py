@@ -1,7 +1,8 @@
 """A read-only view of a run directory: its run.json, its checkpoints, and its exported models (best/ and final/).
 
 A directory may also hold checkpoints that were copied from another run, or that its run abandoned when it went back to
-an earlier step. lineage.py tells them apart, by the run id and the history that each one stores (its "stamp").
+an earlier step. Each checkpoint stores a "stamp": its run's id, and the steps that the run had gone back to.
+A `Lineage` holds the same for the run as it is now, and so tells which checkpoints are the run's own.
 
 Only the small JSON files are read, and no checkpoint is verified. run/folder.py is what locks and writes the directory.
 """
@@ -71,8 +72,8 @@ class RunDirectory:
     def __init__(self, work_dir: Path, empty: bool = False) -> None:
         self.path = work_dir
         self.is_empty = empty or (work_dir / ARCHIVING_FOLDER).exists()
-        self.record: RunRecord = {}
-        # Every checkpoint in the directory, oldest first. The state of a damaged one may be empty.
+        self.record: RunRecord = {}  # The content of run.json.
+        # The state.json of every checkpoint in the directory, oldest first. That of a damaged one may be empty.
         self.states: dict[Path, CheckpointState] = {}
         self.has_final = False
         if not self.is_empty:
@@ -105,7 +106,7 @@ class RunDirectory:
     def checkpoints(self) -> list[Path]:
         """The checkpoints, oldest first, without those that the run abandoned by going back to an earlier step.
 
-        Another run's checkpoints are included, so that a resume finds them and refuses.
+        Another run's checkpoints are included, so that a resume finds them and raises an error.
         """
         lineage = self.lineage
         if lineage is None:
@@ -124,7 +125,7 @@ class RunDirectory:
         return {}
 
     def export(self, name: str) -> Path | None:
-        """Return the run's own "best" or "final" export, even if a kill has left it half replaced."""
+        """Return the run's own "best" or "final" export, or its backup if a job was killed while replacing it."""
         if self.is_empty:
             return None
         for folder in (self.path / name, files.backup_path(self.path / name)):

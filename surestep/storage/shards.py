@@ -1,6 +1,6 @@
 """Describes how parameters are sharded over the ranks, and reads a checkpoint of any parallel setup tensor by tensor.
 
-Each back end describes its part of every trained parameter as a `Shard`, and a checkpoint lists these in shards.json.
+Each rank describes its part of every trained parameter as a `Shard`, and a checkpoint lists these in shards.json.
 With that list, `CheckpointTensors` reassembles full tensors from the files of a plain optimizer, of ZeRO or of FSDP.
 The files are memory-mapped, so a rank holds at most one parameter's state beyond its own shards.
 
@@ -26,8 +26,8 @@ WEIGHTS_FILE = "pytorch_model.bin"
 class Span(NamedTuple):
     """A contiguous range of a flattened parameter: its part in one of ZeRO's flat tensors, or its rows under FSDP."""
 
-    start_in_tensor: int
-    start_in_parameter: int
+    start_in_tensor: int  # The offset in the tensor that this rank's optimizer updates.
+    start_in_parameter: int  # The offset in the full, flattened parameter.
     size: int
 
 
@@ -49,7 +49,7 @@ class Shard:
     shape: torch.Size  # The shape of the full parameter.
     optimizer: int  # The index of the optimizer that updates it.
     slot: int  # The index of `tensor` among that optimizer's parameters.
-    tensor: torch.Tensor  # What the optimizer steps. Under ZeRO it holds the shards of other parameters too.
+    tensor: torch.Tensor  # The tensor that the optimizer updates. Under ZeRO it holds other parameters' shards too.
     span: Span | None = None  # It is None if `tensor` is the full parameter.
 
     @property
@@ -112,7 +112,7 @@ class SavedPiece(ShardEntry):
 
 
 class _OptimizerFile(NamedTuple):
-    """What one rank has saved for one optimizer, by slot."""
+    """What one rank has saved for one optimizer. Both fields are indexed by `Shard.slot`."""
 
     weights: Sequence[torch.Tensor]  # The fp32 master weights. A plain optimizer's file has none.
     state: dict[int, StateDict]
@@ -122,7 +122,7 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
     """A checkpoint's full weights and buffers, by name. `optimizer_state` gives a parameter's optimizer state."""
 
     def __init__(self, folder: Path) -> None:
-        layout = read_state(folder)["layout"]
+        layout = read_state(folder)["layout"]  # The parallel setup that wrote the checkpoint.
         self.folder = folder
         self._zero_stage = layout["zero_stage"]
         self._is_fsdp = layout.get("fsdp", False)

@@ -1,4 +1,4 @@
-"""Detects spikes of the training loss. A run checks each of its steps, and `surestep show` each logged line."""
+"""Detects spikes of the training loss. Training checks every step's loss, and `surestep show` the logged losses."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class LossSpikeDetector:
         self.losses = deque(losses, WINDOW)
 
     def add_loss(self, loss: float) -> float | None:
-        """Add a finite loss to the window. Return the baseline before it if it is a spike, and None otherwise."""
+        """Add a finite loss to the window. If it is a spike, return the baseline that it exceeded, and else None."""
         baseline = self._find_exceeded_baseline(loss)
         self.losses.append(loss)
         return baseline

@@ -1,4 +1,4 @@
-"""A tensor's name, shape and local values, whatever has wrapped, compiled or sharded its model."""
+"""Gets a tensor's plain name, full shape and local values, even if its model is wrapped, compiled or sharded."""
 
 import math
 import re
@@ -30,8 +30,8 @@ def strip_wrappers(name: str) -> str:
     name = re.sub(r"^(module\.)?(base_model\.model\.)?", "", strip_compile_prefix(name))
     name = name.replace(".token_adapter.base_layer", "")
     name = re.sub(r"(lora_magnitude_vector)(\.default)?\.weight$", r"\1", name)
-    # "base_layer" stays in an adapter's own name. The adapters of several parameters of one module are nested, and
-    # only the number of "base_layer"s tells them apart.
+    # "base_layer" is kept in the names of LoRA's own tensors. When peft adapts several parameters of one module, it
+    # nests the adapters, and only the number of "base_layer"s in their names tells them apart.
     return re.sub(r"\.(base_layer(?!.*\.lora_)|modules_to_save|default)(?=\.|$)", "", name)
 
 
@@ -46,12 +46,12 @@ def full_shape(tensor: torch.Tensor) -> torch.Size:
 
 
 def is_fsdp_shard(tensor: object) -> TypeGuard["DTensor"]:
-    """Return whether this is a DTensor. It goes by an attribute, since importing the class takes half a second."""
+    """Return whether this is a DTensor. It checks an attribute, since importing the class takes half a second."""
     return hasattr(tensor, "device_mesh")
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the values that this rank holds of `tensor`, detached, and in the same memory."""
+    """Return this rank's part of `tensor`. The result is detached, and shares its memory."""
     if is_fsdp_shard(tensor):
         with torch.no_grad():
             return tensor.to_local().detach()

@@ -1,6 +1,7 @@
 """What the built-in tasks share: their options, and the order in which they set up a model and its data.
 
-A built-in task has three parts:
+A task is a function that builds a model and its data for the command line, such as `--task classification`. A built-in
+task has three parts:
 
 - A dataclass of options in its options.py, which inherits the groups below and adds its own. The text in a field's
   `Annotated` is the option's help.
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 LoraExport = Annotated[
     Literal["adapter", "merged"],
     normalize_choice(),
-    "What exports hold: the adapter alone (adapter), or the base with the adapter merged in (merged).",
+    "What best/ and final/ hold: the adapter alone (adapter), or the base model with the adapter merged in (merged).",
 ]
 
 
@@ -69,7 +70,7 @@ class DataOptions:
     val_share: Annotated[Ratio, "The part of train_data that is held out when there is no val_data."] = VAL_SHARE
     train_weights: Annotated[
         MixWeights,
-        "Each set's share of the examples, as in 3 1 1. Default: by their sizes.",
+        "With several train_data, each set's share of the examples, as in 3 1 1. Default: proportional to their sizes.",
     ] = None
     encoding: Annotated[Encoding, "The encoding of the data files, such as cp1251. Default: detected."] = None
     streaming: Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."] = False
@@ -205,7 +206,9 @@ class TaskBuilder(ABC, Generic[OptionsT]):
     Attributes:
         model_kwargs: The arguments for `from_pretrained`. A subclass may take some out before the model is loaded.
         added_tokens: The ids of the tokens that the pretrained model has never seen.
-        new_stop_tokens: The ids of the end tokens at which the pretrained model did not stop.
+        new_stop_tokens: The ids of the tokens that should end a generation, but did not for the pretrained model.
+        context: Describes the run that the task is built for, and stores what the task saves in checkpoints.
+        sources: The files or datasets that the data options name, each as a `DataSource`. `build` sets it.
     """
 
     peft_task_type: ClassVar[str]  # What peft calls this kind of model, such as "CAUSAL_LM".
@@ -225,7 +228,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         return cls(options, TaskContext.current()).build()
 
     def build(self) -> Task:
-        """Open the data, load the model, tokenize the data, fit the model to it, and return the task."""
+        """Open the data, load the model, tokenize the data, adapt the model's layers to it, and return the task."""
         from .models import lora
         from .models.pretrained import ModelLoader
         from .models.push import PushToHub
@@ -332,7 +335,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         """Return `source` as a training set that is tokenized while it is read."""
         from .text.datasets import TokenStream
 
-        # With `list` as its `arrange` function, the stream yields the examples as they are, without packing them.
+        # The third argument could pack several examples into one. `list` leaves them as they are.
         return TokenStream(source, self.encoder_for(source), list, self.options.shuffle_buffer, self.options.seed)
 
     def prepare_model(self) -> None:
@@ -344,7 +347,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
 
 def column_names(names: Iterable[str | None]) -> set[str]:
-    """Return the columns that the user has named in options, spelled as the records have them."""
+    """Return the columns that the user has named in options, normalized like the column names of the data files."""
     from .readers.records import normalize_column
 
     return {normalize_column(name) for name in names if name}
