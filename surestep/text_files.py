@@ -1,7 +1,7 @@
 """Opens a user's text file, which may be gzipped and in any encoding.
 
-The encoding is the one that the user names, or else chardet's guess. Bytes that do not fit it are an error that names
-their line, and are never replaced.
+The encoding is the one that the user names, or else chardet's guess. Bytes that cannot be decoded are never replaced.
+They raise an error that gives their line.
 """
 
 import gzip
@@ -19,7 +19,7 @@ from .messages import WrappedLogger
 
 log = WrappedLogger(__name__)
 
-SETTINGS_LIMIT = 4 << 20  # The most characters in a config, a DeepSpeed file or a chat template.
+SETTINGS_LIMIT = 4 << 20  # The maximum number of characters in a config, a DeepSpeed config or a chat template.
 _HEAD_BYTES = 64 << 20  # Only this much of a file is looked at to detect its encoding.
 
 
@@ -29,7 +29,7 @@ class TextFile:
 
     path: Path
     encoding: str
-    # If the encoding is not Unicode, this quotes a line as it is decoded, so that the user can check the letters.
+    # If the encoding is not Unicode, this is a phrase like `line 2 reads "café"`, by which the user can check it.
     sample_line: str = ""
     advice: str = "Save the whole file as UTF-8."  # What a decoding error tells the user to do.
 
@@ -37,7 +37,7 @@ class TextFile:
     def inspect(path: Path, encoding: str | None = None) -> "TextFile":
         """Read the start of the file at `path`, and find its encoding.
 
-        The user's `encoding` applies unless the file is Unicode, so that one run can read files of both kinds.
+        The user's `encoding` applies unless the file is Unicode, so that one run can read both Unicode and other files.
         """
         with _open_bytes(path) as file:
             head = file.read(_HEAD_BYTES).removesuffix(b"\x1a")  # Old Windows programs end a file with Ctrl+Z.
@@ -111,11 +111,12 @@ def _detect_encoding(path: Path, head: bytes) -> str | None:
     """Return chardet's guess for a file that starts with `head`, or None if those bytes reveal no encoding."""
     import chardet
 
-    # chardet judges by the start of what it gets, so a long start in ASCII is left off. The cut is at a multiple of
-    # four bytes, so that it splits no code unit of UTF-16 or UTF-32.
+    # chardet judges by the start of its input, so a long ASCII prefix is skipped. The number of skipped bytes is a
+    # multiple of four, so that no code unit of UTF-16 or UTF-32 is split.
     first_non_ascii = None if head.isascii() else re.search(rb"[\x80-\xff]", head)
     start = max(0, first_non_ascii.start() - 1024) // 4 * 4 if first_non_ascii else 0
-    # The code pages of DOS, classic Mac OS and mainframes are left out. Short Western files would be taken for them.
+    # The code pages of DOS, classic Mac OS and mainframes are excluded, since chardet would choose them wrongly for
+    # short files in Western European languages.
     eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
     guess = chardet.detect(
         head[start:], encoding_era=eras, max_bytes=_HEAD_BYTES, compat_names=False, prefer_superset=True
@@ -128,8 +129,8 @@ def _detect_encoding(path: Path, head: bytes) -> str | None:
 
 
 def _quote_non_ascii_line(head: bytes, encoding: str) -> str:
-    """Return words such as `line 2 reads "café"`, or nothing if `head` is ASCII."""
-    # A wrong encoding shows best where several such bytes follow each other, as in "Ã©".
+    """Return a phrase such as `line 2 reads "café"`, or an empty string if `head` is ASCII."""
+    # A wrong encoding is easiest to see where several non-ASCII bytes follow each other, as in "Ã©".
     for run_length in (3, 2, 1):
         if match := re.search(rb"[\x80-\xff]{%d}" % run_length, head):
             position = match.start()

@@ -1,7 +1,7 @@
 """Scores generated texts against their references: BLEU and chrF by sacrebleu, ROUGE by rouge-score, and exact match.
 
-The default tokenizers of those libraries are made for English. For references in another script, tokenizers are
-chosen that keep its letters.
+The default tokenizers of those libraries are made for English. If the references are in another writing system, this
+module chooses tokenizers that can handle it.
 """
 
 import re
@@ -18,7 +18,7 @@ _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def detect_script(texts: Iterable[str]) -> Literal["latin", "unspaced", "other"]:
-    """Return the kind of script that most letters of `texts` belong to."""
+    """Return the writing system of most letters in `texts`. "unspaced" is one without spaces between its words."""
     letters = "".join(filter(str.isalpha, "".join(texts)))
     if 2 * len(_UNSPACED_LETTER.findall(letters)) > len(letters):
         return "unspaced"
@@ -35,6 +35,7 @@ class TextScores:
     """
 
     def __init__(self, answer_pattern: str | None) -> None:
+        # These are optional dependencies. If one is missing, the error says to install the "scores" extra.
         require("sacrebleu", "scores")
         require("rouge_score", "scores")
         try:
@@ -45,7 +46,7 @@ class TextScores:
             ) from None
 
     def __call__(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-        """Return the metrics of `texts`. Of a text's several references, ROUGE and exact match take the closest."""
+        """Return the metrics of `texts`. If a text has several references, ROUGE and exact match use the best."""
         from rouge_score.rouge_scorer import RougeScorer
         from rouge_score.tokenizers import DefaultTokenizer
         from sacrebleu.metrics import BLEU, CHRF

@@ -1,4 +1,5 @@
-"""Reads the data files of the built-in tasks as records.
+"""Reads the data files of the built-in tasks as records. A record is one row or JSON object, with its file and line.
 
-`source.DataSource` is the way in: it finds the files that an option names, and hands each to the module for its format.
+The entry point is `source.DataSource`. It finds the files that an option such as `--train_data` names, and passes each
+file to the module for its format.
 """

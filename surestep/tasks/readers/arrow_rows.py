@@ -1,7 +1,9 @@
 """Reads Arrow data as records: Parquet files, and datasets that the `datasets` library has saved or downloaded.
 
-Arrow stores some values in another form than the user wrote them in. This module undoes that, so that a dataset reads
-like the JSON that it was made from.
+Each row becomes a `Record`, which holds the row's values by column name, and its location for error messages.
+
+Arrow changes how some values are stored: class names become integers, nested dicts gain null keys, and irregular values
+become JSON strings. This module reverses those changes, so that the rows match the JSON that the dataset was made from.
 """
 
 import json
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Return whether `save_to_disk` wrote `folder`. Other tools use the same file names, so the files are read."""
+    """Return whether `save_to_disk` wrote `folder`. Other tools use these file names, so the content is checked."""
     return "splits" in read_json(folder / "dataset_dict.json") or "_data_files" in read_json(folder / "state.json")
 
 
@@ -35,7 +37,7 @@ def load_saved_dataset(folder: Path) -> Dataset:
 
 
 def read_dataset(name: str, dataset: Dataset) -> Iterator[Record]:
-    """Yield the rows of a `datasets` dataset, which messages call `name`."""
+    """Yield the rows of a `datasets` dataset as records. `name` identifies the dataset in error messages."""
     class_names = _find_class_names(dataset.features.to_dict() if dataset.features else {})
     for number, row in enumerate(dataset, 1):
         yield make_record(f"{name} row {number}", _restore_row(row, class_names))
@@ -72,16 +74,18 @@ def _find_class_names(features: Mapping[str, dict | list]) -> dict[str, list[str
 
 
 def _restore_row(stored_row: Mapping[str, object], class_names: Mapping[str, list[str]]) -> dict[str, object]:
+    """Return a row without the null keys that Arrow has added, and with class names in place of class ids."""
     row = {column: _drop_null_keys(value) for column, value in stored_row.items()}
     for column, names in class_names.items():
-        row[column] = _name_classes(row[column], names)
+        row[column] = _class_ids_to_names(row[column], names)
     return row
 
 
 def _drop_null_keys(value: object) -> object:
     """Remove the keys whose value is None from all dicts in `value`.
 
-    Arrow gives a nested dict every key that any row has, so one tool's arguments would appear in another tool's call.
+    Arrow gives a nested dict every key that any row has, and sets the missing ones to None. In a chat dataset, each
+    tool call would otherwise list the arguments of all the other tools too.
     """
     if isinstance(value, dict):
         return {key: _drop_null_keys(item) for key, item in value.items() if item is not None}
@@ -90,17 +94,17 @@ def _drop_null_keys(value: object) -> object:
     return value
 
 
-def _name_classes(value: object, names: list[str]) -> object:
-    """Replace class numbers by their names. `datasets` stores -1 for a row without a class, which becomes None."""
+def _class_ids_to_names(value: object, names: list[str]) -> object:
+    """Replace class ids by their names. `datasets` stores -1 for a row without a class, which becomes None."""
     if isinstance(value, list):
-        return [_name_classes(item, names) for item in value]
+        return [_class_ids_to_names(item, names) for item in value]
     if isinstance(value, int):
         return names[value] if value >= 0 else None
     return value
 
 
 def _decode_json_parts(value: object, data_type: "DataType", path: Path) -> object:
-    """Decode the parts of `value` that `datasets` stores as JSON text because their shape varies, such as turns."""
+    """Decode the parts of `value` that `datasets` stores as JSON text since their schema varies, like chat turns."""
     if isinstance(value, dict):
         return {key: _decode_json_parts(item, data_type.field(key).type, path) for key, item in value.items()}
     if isinstance(value, list) and hasattr(data_type, "value_type"):

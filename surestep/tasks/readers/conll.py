@@ -1,6 +1,7 @@
 """Reads CoNLL files, which have one word with its tags on each line, and a blank line after each sentence.
 
-Each sentence becomes a record, in which every column holds a list with one item for each word.
+Each sentence becomes a `Record`: its file and line, and a dict that maps each column's name to a list with one item for
+each word.
 """
 
 import re
@@ -14,7 +15,9 @@ from ...errors import SurestepError
 from .records import RECORD_LIMIT, Record, normalize_column, read_lines, record_too_large
 from .tables import Notify, Row
 
-CONLL = "CoNLL files"  # A task that reads these files lists this among its known columns.
+# A marker, and not a real column name. A task that accepts CoNLL files adds it to the `known_columns` that it passes to
+# `DataSource`.
+CONLL = "CoNLL files"
 
 # The names that a record gives to its two main columns.
 _WORDS = "tokens"
@@ -22,14 +25,14 @@ _TAGS = "tags"
 _CONLLU_COLUMNS = ("id", _WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _WORD_HEADERS = ("word", "words", "token", "tokens", "form")
 _TAG_HEADERS = ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos", "entity")
-_SAMPLE_LINES = 1000  # The first lines of a file decide its layout.
+_SAMPLE_LINES = 1000  # This many lines at the start of a file are used to detect its delimiter and its columns.
 
 
 def has_one_word_per_line(file: IO[str], path: Path) -> bool:
     """Return whether a .tsv file is in the CoNLL format, and not a table with a sentence in each row."""
     lines = [line for line in _read_sample(file, path) if line and not line.startswith("#")]
     below_header = lines[1:]
-    sentence_rows = 0
+    sentence_rows = 0  # Counts the rows in which a cell holds several words, or a list such as ['a', 'b'].
     for line in below_header:
         if any(" " in cell or cell.startswith(("['", '["', '"[')) for cell in line.split("\t")):
             sentence_rows += 1
@@ -43,11 +46,11 @@ class ConllFile:
         self._path = path
         lines = [line for line in _read_sample(file, path) if line and not line.startswith(("#", "-DOCSTART-"))]
         self.has_tabs = 2 * sum("\t" in line for line in lines) > len(lines)
-        # A quote is nearly always a word or a part of one, and is kept. Only a file that a spreadsheet program saved
-        # uses CSV quoting. It is recognized by the word " written as four quotes, or by quotes around every cell.
+        # A quotation mark is nearly always a word or a part of one, and is kept. Only a file that a spreadsheet program
+        # saved uses CSV quoting. Such a file either writes a lone quotation mark as """", or quotes every cell.
         self._is_quoted = self.has_tabs and any(re.match(r'""""\t|".*"\t".+"$', line) for line in lines)
         rows = [self._split_line(line) for line in lines]
-        self.width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1
+        self.width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1  # The number of columns.
         self._is_conllu = self.width == len(_CONLLU_COLUMNS) and rows[0][0][:1].isdigit()
         self._header = rows[0] if rows and self._is_header(rows[0]) else None
         self._columns = self._name_columns(rows)
@@ -69,15 +72,16 @@ class ConllFile:
             return [_TAGS, _WORDS]
 
         names = [str(number) for number in range(1, self.width + 1)]
-        numbers_its_words = self.width > 2 and all(row[0].isdigit() for row in rows)
-        names[1 if numbers_its_words else 0] = _WORDS
-        # Wide files that number their words may have the tags in any column, so the user has to choose.
-        if self.width > 1 and not (numbers_its_words and self.width > 3):
+        has_index_column = self.width > 2 and all(row[0].isdigit() for row in rows)
+        names[1 if has_index_column else 0] = _WORDS
+        # The tags are normally in the last column. In a file with a word index and more than three columns, they may be
+        # in any column, so the user has to choose one.
+        if self.width > 1 and not (has_index_column and self.width > 3):
             names[-1] = _TAGS
         return names
 
     def records(self, file: IO[str], notify: Notify) -> Iterator[Record]:
-        """Yield the sentences of `file`, which must be at its start."""
+        """Yield the sentences of `file`, which must be at its start. `notify` logs that a header was skipped."""
         sentence: list[Row] = []
         first_line = 0
         size = 0
@@ -115,7 +119,7 @@ class ConllFile:
         return [_unquote(cell) for cell in cells] if self._is_quoted else cells
 
     def _is_comment(self, line: str, cells: Row) -> bool:
-        """Tell a comment from a line whose word is # or a hashtag."""
+        """Return whether `line` is a comment, as opposed to a data line whose word is # or a hashtag."""
         if not line.startswith("#"):
             return False
         return len(cells) != self.width or cells[0].startswith("# ") or bool(re.match(r"# \S+ = ", line))

@@ -1,4 +1,4 @@
-"""Finds the data files in a folder or a glob, and tells by their names which split each belongs to."""
+"""Finds the data files in a folder or a glob, and infers each file's split (train, validation, test) from its name."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ log = WrappedLogger(__name__)
 TRAIN = "train"
 VALIDATION = "validation"
 TEST = "test"
-ALL = "all"  # As in "data:all", which means every file, whatever its name says.
+ALL = "all"  # Users write "FOLDER:test" to read one split of a folder, and "FOLDER:all" to read every file in it.
 SPLIT_WORDS = {
     TRAIN: ("train", "training"),
     VALIDATION: ("validation", "val", "valid", "dev", "eval"),
@@ -58,9 +58,9 @@ def find_paths(name: str) -> list[Path]:
 
 
 def infer_split(name: str) -> str | None:
-    """Return the split that a word of `name` stands for, as in wiki.valid.raw, test-00001.parquet or TrainSet.
+    """Return the split that `name` mentions, as wiki.valid.raw, test-00001.parquet and TrainSet do.
 
-    The result is None if the words stand for no split, or for several.
+    The result is None if the name mentions no split, or several.
     """
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     stems = {re.sub(r"(?<=...)(set|data)$", "", word.lower()) for word in words}
@@ -78,14 +78,14 @@ class FileListing:
 
     @staticmethod
     def collect(name: str, paths: list[Path]) -> "FileListing":
-        """List the files in `paths`. If some have a known format of records, the others are left out."""
+        """List the files in `paths`. If some have a suffix in `FORMAT_BY_SUFFIX`, the others are left out."""
         listing = FileListing(name, sorted({file for path in paths for file in _walk(path)}))
         listing._narrow_to([file for file in listing.files if not _METADATA_FILE.fullmatch(file.name)])
         listing._narrow_to([file for file in listing.files if data_suffix(file) in FORMAT_BY_SUFFIX])
         return listing
 
     def drop_workbooks(self) -> None:
-        """Leave out workbooks that lie beside other files of records, which were most likely exported from them."""
+        """Leave out Excel workbooks if there are other data files, since those were most likely exported from them."""
         self._narrow_to([file for file in self.files if not is_workbook(file)])
 
     def _narrow_to(self, kept: list[Path]) -> None:
@@ -95,9 +95,9 @@ class FileListing:
             self.files = kept
 
     def select_split(self, split: str, is_explicit: bool) -> FilesBySplit:
-        """Keep only the files of `split`, if the names tell splits apart. Return the files of the other splits.
+        """Keep only the files of `split`, if the file names indicate splits. Return the files of the other splits.
 
-        `is_explicit` means that the user asked for the split, as in "data:test", so it must be there.
+        `is_explicit` means that the user asked for the split, as in "data:test", so it is an error if no file has it.
         """
         by_split = self._group_by_split()
         has_named_splits = bool(by_split.keys() - {None})
@@ -124,8 +124,8 @@ class FileListing:
     def _group_by_split(self) -> FilesBySplit:
         """Group the files by the split that their paths suggest.
 
-        Only the part of a path below the folder that all files share counts. In it, the outermost name that suggests a
-        split decides.
+        Each path is taken relative to the files' common parent folder. The first of its components that suggests a
+        split decides, so train/test_cases.csv is a training file.
         """
         root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
         by_split: FilesBySplit = {}
@@ -136,9 +136,10 @@ class FileListing:
         return by_split
 
     def _report_unclear_splits(self, by_split: FilesBySplit, split: str) -> None:
-        """Refuse a folder in which only some files are named for a split.
+        """Raise an error for a folder in which some file names indicate a split and others do not.
 
-        Among many text documents, one may happen to be called blood_test.txt. That only gets a warning.
+        In a folder of many plain text documents, a few may match by accident, as blood_test.txt does. That case only
+        gets a warning, and all files are read.
         """
         named_files = []
         for name, files in by_split.items():
@@ -155,7 +156,7 @@ class FileListing:
         )
 
     def warn_of_doubtful_files(self) -> None:
-        """Warn of files that are read, but look like a copy in another format, or like a README."""
+        """Warn about selected files that look like a README, or like a copy of another file in a different format."""
         stems = Counter(file.with_name(file.name.removesuffix(".gz")).with_suffix("") for file in self.files)
         repeated = [stem.name for stem, count in stems.items() if count > 1]
         if repeated and data_suffix(self.files[0]) in FORMAT_BY_SUFFIX:
@@ -173,7 +174,8 @@ class FileListing:
 def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Yield the files in `path`, without hidden files and the lock files of office programs.
 
-    Links are followed, except back into one of the `ancestors`. A broken link is yielded, so that it is reported.
+    Symbolic links are followed, unless they lead back to one of the `ancestors`, the folders that are being walked. A
+    broken link is yielded, so that the caller can report it.
     """
     if not path.is_dir():
         if path.is_file() or not path.exists():

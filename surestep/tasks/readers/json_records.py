@@ -1,6 +1,7 @@
-"""Reads JSON Lines, line by line, or a single JSON document, all at once.
+"""Reads a JSON file as records. Each `Record` is one JSON object, with its location for error messages.
 
-The file's name does not decide between the two forms. A file whose first line is complete JSON is read as JSON Lines.
+JSON Lines is read line by line, and a single JSON document is read all at once. The content decides between these two
+forms, and not the file's name: a file whose first line is complete JSON is read as JSON Lines.
 """
 
 import json
@@ -14,17 +15,18 @@ from ...config import files as config_files
 from ...errors import SurestepError
 from .records import RECORD_LIMIT, JsonNumber, Record, make_record, read_lines, record_too_large
 
-_BLANK = "\ufeff\x1a \t\n"  # White space, the byte-order mark, and the Ctrl+Z that old Windows programs end with.
-_CHECKED_CHARACTERS = 1 << 20  # This much of a document is checked before all of it is read.
+# White space, the byte-order mark, and the Ctrl+Z that old Windows programs write at the end of a file.
+_BLANK = "\ufeff\x1a \t\n"
+_CHECKED_CHARACTERS = 1 << 20  # This much of a document is checked for syntax errors before the rest is read.
 
 
 @dataclass(frozen=True)
 class JsonStart:
-    """The part of a file that has been read to tell its form. It begins with the first line that is not blank."""
+    """The start of a file, which has been read to find out whether the file is JSON Lines or a single document."""
 
-    line: int
-    text: str
-    is_document: bool
+    line: int  # The number of the first line that is not blank.
+    text: str  # What has been read, from that line on.
+    is_document: bool  # False for JSON Lines.
 
 
 def read_json_records(file: IO[str], path: Path) -> Iterator[Record]:
@@ -56,8 +58,8 @@ def read_json_records(file: IO[str], path: Path) -> Iterator[Record]:
 
 
 def read_json_start(file: IO[str], path: Path) -> JsonStart:
-    """Read enough of the file to tell its form. An error in that part is raised now, however large the rest is."""
-    number, text = _read_first_filled_line(file)
+    """Read enough of the file to detect its form. A syntax error in that part is raised without reading the rest."""
+    number, text = _read_first_nonblank_line(file)
     is_whole_line = len(text) <= RECORD_LIMIT + 1  # The 1 is the line break. A longer line was only read in part.
     text = text.lstrip("\ufeff")
     line_error = None
@@ -74,8 +76,8 @@ def read_json_start(file: IO[str], path: Path) -> JsonStart:
     if error is None or _may_be_cut_off(error):
         return JsonStart(number, text + following, is_document=True)
 
-    # If the first record of JSON Lines is damaged, the parser reads on into the next records, and fails a line or two
-    # later. The first line's own error then points to the right place.
+    # If the first line of a JSON Lines file is malformed, the parser may continue into the next lines and only fail
+    # there. The error from parsing the first line alone then has the right position, so that one is reported.
     if line_error and isinstance(error, json.JSONDecodeError):
         looks_like_lines = text.startswith("{") and text.strip() != "{" and following.lstrip("\n").startswith('{"')
         if error.lineno == 1 or (error.lineno <= 3 and looks_like_lines):
@@ -83,7 +85,7 @@ def read_json_start(file: IO[str], path: Path) -> JsonStart:
     raise _explain_error(error, path, number)
 
 
-def _read_first_filled_line(file: IO[str]) -> tuple[int, str]:
+def _read_first_nonblank_line(file: IO[str]) -> tuple[int, str]:
     """Return the number and the text of the first line that is not blank. A blank file reads as an empty list."""
     for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 2), ""), 1):
         if line.strip(_BLANK):
@@ -92,10 +94,14 @@ def _read_first_filled_line(file: IO[str]) -> tuple[int, str]:
 
 
 def _unpack_document(document: object, place: str) -> Iterator[Record]:
-    """Yield the records of a document: a record, a list of them, or an object with one such list, like {"data": []}."""
+    """Yield the records of a document. `place` is the document's location, for error messages.
+
+    The document may be one record, a list of records, or an object that wraps one such list, like {"data": [...]}.
+    """
     if isinstance(document, dict):
         lists = [value for key, value in document.items() if _is_list_of_objects(value) and key != "segments"]
-        # Axolotl's "segments" and a chat's turns are also lists of objects, but each is a column of a single record.
+        # Two kinds of list are a field of a single record, and are not unwrapped: "segments" in Axolotl's format, and
+        # the turns of a chat, which have the key "role" or "from".
         if len(lists) == 1 and {"role", "from"}.isdisjoint(key.lower() for key in lists[0][0]):
             document = lists[0]
     if isinstance(document, list):
@@ -117,7 +123,7 @@ def _refuse_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]
     return values
 
 
-# Numbers stay as they are written, and NaN and Infinity are missing values.
+# Numbers are kept as strings (`JsonNumber`), so that the labels 1.10 and 1.1 differ. NaN and Infinity become None.
 _DECODER = json.JSONDecoder(
     parse_int=JsonNumber,
     parse_float=JsonNumber,
@@ -145,7 +151,8 @@ def _find_error(text: str) -> ValueError | None:
 def _may_be_cut_off(error: ValueError) -> bool:
     """Return whether `error` may be due only to the fact that just the start of the document was parsed.
 
-    The cut may fall inside a string, an escape or a keyword. The longest keyword is -Infinity.
+    The parsed part may end inside a string, an escape or a keyword. So an error counts if it is an unterminated string,
+    or if it is no further from the end than the length of the longest keyword, -Infinity.
     """
     if not isinstance(error, json.JSONDecodeError):
         return False

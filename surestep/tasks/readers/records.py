@@ -1,7 +1,8 @@
-"""The record, which is what every file format is read as, and the helpers that tasks read a record with.
+"""Defines `Record`, the common form of a row in every file format, and the helpers that tasks use to read its values.
 
-A reader drops no row, and changes the type of no value: a label `007` stays that text. Column names are normalized, so
-that their case and spacing make no difference.
+The file readers never drop a row of data or guess a value's type: the label `007` stays the string "007". Column names
+are normalized, so that their case and spacing make no difference. Throughout, a `place` is a record's location for
+messages, such as "train.csv line 12".
 """
 
 import ast
@@ -19,11 +20,12 @@ from ...messages import list_names
 
 Candidate = TypeVar("Candidate")
 
-# The most characters in a record. A longer one nearly always has a quote that is never closed, or is another format.
+# The maximum number of characters in a record. A longer record nearly always means that a quote is never closed, or
+# that the file is in another format.
 RECORD_LIMIT = 16 << 20
 
-# A plain text file has no records, so it is read in pieces. Each piece is a record with these columns.
-RUNNING_TEXT = "running text"
+# A plain text file ("running text") has no rows, so it is read in pieces. Each piece is a record with these columns.
+RUNNING_TEXT = "running text"  # The text of the piece.
 STARTS_FILE = "starts a file"  # True for the first piece of each file.
 FOLLOWS_TEXT = "follows other text"  # True for every piece but the first of the first file.
 
@@ -32,7 +34,7 @@ class Record(NamedTuple):
     """One row of a table, one JSON object, one CoNLL sentence, or one piece of a plain text file."""
 
     place: str  # Where it is, for messages. For example, "train.csv line 12".
-    values: Mapping[str, object]  # By normalized column name.
+    values: Mapping[str, object]  # The keys are the normalized column names.
 
 
 class JsonNumber(str):
@@ -78,7 +80,7 @@ def restore_columns(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def make_record(place: str, values: object) -> Record:
-    """Make a record of a decoded JSON object or an Arrow row, and refuse anything that is not a dict."""
+    """Make a record of a decoded JSON object or an Arrow row. Anything but a dict is an error."""
     if not isinstance(values, dict):
         raise SurestepError(f'{place}: {str(values)[:40]!r} is not a record. Write each as {{"text": ...}}.')
     normalized = {normalize_column(key): value for key, value in values.items()}
@@ -129,7 +131,7 @@ def read_lines(file: IO[str], path: Path, first_line: int = 1) -> Iterator[str]:
         yield line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-# Finding a task's columns. Where the choice is in doubt, the error lists the record's columns.
+# Finding a task's columns. If a column is missing or the choice is ambiguous, the error lists the record's columns.
 
 
 def require_column(record: Record, option: str, name: str) -> str:
@@ -144,7 +146,10 @@ def require_column(record: Record, option: str, name: str) -> str:
 
 
 def pick_only_candidate(record: Record, candidates: Sequence[Candidate], role: str, flags: str) -> Candidate:
-    """Return the single candidate for a `role` such as "the label". Otherwise, ask the user to choose with `flags`."""
+    """Return the only one of the `candidates`, which are the columns that could play a `role` such as "the label".
+
+    If there is none or several, raise an error that asks the user to choose with the command-line options in `flags`.
+    """
     if len(candidates) != 1:
         place, values = record
         doubt = f"several could be {role}" if candidates else f"none is clearly {role}"
@@ -196,7 +201,7 @@ _LIST_ITEM = re.compile(r"""\s*+('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|-?\d[
 
 
 def parse_list(value: object) -> list[object] | None:
-    """Return the items of a list, or of a text that spells one as JSON, Python or NumPy does. Otherwise, None."""
+    """Return the items of a list, or of a list as JSON, Python or NumPy prints it. For anything else, return None."""
     if isinstance(value, list):
         return value
     if not isinstance(value, str):
@@ -237,7 +242,7 @@ class DataWarnings:
     """Collects the warnings about one data source, so that each is shown once, however many records cause it."""
 
     def __init__(self) -> None:
-        self._unused: dict[str, None] = {}  # A set that keeps its order.
+        self._unused: dict[str, None] = {}  # The names of the unused columns, as an ordered set.
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, str] = {}
 
@@ -249,9 +254,9 @@ class DataWarnings:
         self._first_places.setdefault(message, position[0] if position else "the start")
 
     def add_unused(self, values: Mapping[str, object], used: Collection[str], suffix: str = "") -> None:
-        """Remember the filled columns of `values` that are not `used`.
+        """Add each column of `values` that is neither empty nor in `used` to the warning about unused columns.
 
-        `suffix` follows their names if `values` is only a part of a record, as in " of a user turn".
+        If `values` is only a part of a record, `suffix` says which part, as in " of a user turn". It follows each name.
         """
         for name, value in values.items():
             if name not in used and is_filled(value):
@@ -266,7 +271,10 @@ class DataWarnings:
         return list(self.keyed_messages().values())
 
     def keyed_messages(self) -> dict[str, str]:
-        """Return the messages by keys that leave out the counts, so that a key stays the same as reading goes on."""
+        """Return the messages in a dict, whose keys are the same messages without their record counts.
+
+        The counts grow as more records are read, so a caller uses the keys to tell which warnings it has already shown.
+        """
         messages = {}
         if self._unused:
             message = f"these are not used: {list_names(list(self._unused), 20)}."

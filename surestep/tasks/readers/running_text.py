@@ -1,4 +1,7 @@
-"""Reads a plain text file in pieces, which are cut so that their tokens are the tokens of the whole text."""
+"""Reads a plain text file ("running text") in pieces.
+
+The pieces are cut at token boundaries, so that tokenizing them one by one gives the same tokens as the whole text.
+"""
 
 import re
 from collections.abc import Iterator
@@ -10,9 +13,9 @@ from .records import RUNNING_TEXT, STARTS_FILE, Record
 _PIECE_SIZE = 1 << 14  # In characters. Small pieces keep all of the tokenizer's threads busy.
 _MAX_PIECE_SIZE = 1 << 18  # A text that gets this long without a safe place to cut is cut anyway.
 
-# The safe places to cut, the best first. No usual tokenizer has a token that reaches from a word across the white space
-# after it. In a script without spaces, no token reaches from one line into the next. Each pattern is only matched at
-# the start of the text, so it takes linear time, and finds the last such place.
+# The safe places to cut, in order of preference. In common tokenizers, no token spans both the end of a word and the
+# white space after it. In a language without spaces, such as Chinese, no token continues into the next line. Each
+# pattern is anchored at the start of the text and begins with a greedy `.*`, so it finds the last place in linear time.
 _CUT_PATTERNS = (
     re.compile(r"(?s).*[^\W_](?= [^\W_])"),  # After a word that one space separates from the next word.
     re.compile(r"(?s).*[^\W_](?=\s)"),  # After a word.
@@ -22,7 +25,10 @@ _CUT_PATTERNS = (
 
 
 def read_running_text(file: IO[str], path: Path) -> Iterator[Record]:
-    """Yield a record for each piece of `file`. `DataSource` adds the column `FOLLOWS_TEXT`."""
+    """Yield a `Record` for each piece of `file`, with its text and whether it is the first piece of the file.
+
+    The caller, `DataSource`, adds the field `FOLLOWS_TEXT`, which says whether any piece of any file came before it.
+    """
     pending = ""
     starts_file = True
     line = 1

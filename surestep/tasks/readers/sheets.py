@@ -1,4 +1,7 @@
-"""Reads a sheet of an Excel workbook as records, through openpyxl. Each cell becomes the text of its value."""
+"""Reads a sheet of an Excel workbook through openpyxl.
+
+Each row below the header becomes a `Record`, which holds the row's cells as strings, by column name.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -26,14 +29,15 @@ _MAX_ROWS = 1 << 20  # Excel's own limit.
 # Values of a cell's `data_type` in openpyxl.
 _FORMULA = "f"
 _ERROR = "e"
-_TEXT_RESULT = "str"  # The saved result of a formula is a text.
+_TEXT_RESULT = "str"  # The cell is a formula whose saved result is a string.
 _NOT_COMPUTED = "is a formula that has never been computed. Open the file in a spreadsheet program, and save it."
 
 
 def choose_sheet(path: Path, requested: str | None, split: str) -> str:
     """Return the name of the sheet to read.
 
-    That is the `requested` one, or else the only visible sheet with content, or else the one that is named for `split`.
+    That is the `requested` sheet, or else the only visible sheet with content, or else the sheet whose name indicates
+    `split`, as "Dev" indicates "validation".
     """
     with _open_workbook(path, formula_results=False) as book:
         names = [sheet.title for sheet in book.worksheets]
@@ -60,7 +64,11 @@ def choose_sheet(path: Path, requested: str | None, split: str) -> str:
 
 
 def read_sheet(path: Path, sheet_name: str, known_columns: Collection[str], notify: Notify) -> Iterator[Record]:
-    """Yield a record for each row below the sheet's header."""
+    """Yield a record for each row below the sheet's header.
+
+    The header is recognized by `known_columns`, the column names that the task understands. `notify` is called with a
+    message about any rows that are skipped, such as a title above the header.
+    """
     rows = _read_rows(path, sheet_name)
     sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
@@ -129,7 +137,7 @@ def _read_rows(path: Path, sheet_name: str) -> Iterator[NumberedRow]:
                 results = next(result_cells for row_number, result_cells in result_rows if row_number == number)
                 for column in formula_columns:
                     row[column] = _result_text(results[column])
-            if filled_width(row):  # A blank row stays blank, even if a merged cell reaches into it.
+            if filled_width(row):  # A blank row stays blank, even if a merged cell covers it.
                 merged_cells.fill(number, row)
             if width := filled_width(row):
                 yield number, row[:width]
@@ -144,7 +152,7 @@ def _result_text(cell: "ReadOnlyCell") -> str:
 
 
 def _cell_text(cell: "ReadOnlyCell") -> str:
-    """Return a cell's value as text. Of its format, only leading zeros are kept, as in 007."""
+    """Return a cell's value as text. Its number format is ignored, except for leading zeros as in 007."""
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -193,7 +201,7 @@ class _MergedCells:
         self._active: dict[int, tuple[int, str]] = {}
 
     def fill(self, number: int, row: Row) -> None:
-        """Write into `row` the text of each merged cell that reaches into it from above, and note those that it starts.
+        """Fill `row` from the merged ranges that began in earlier rows, and remember the ranges that begin in it.
 
         `number` is the row's number in the sheet. Rows must be passed from top to bottom.
         """

@@ -1,6 +1,7 @@
 """`DataSource` turns whatever a data option such as `--train_data` names into records.
 
-It finds the files or the dataset, chooses the split, and hands each file to the reader for its format.
+A `Record` is one row or JSON object, with its location for error messages. `DataSource` finds the files or the dataset,
+chooses the split, and passes each file to the reader for its format.
 """
 
 import hashlib
@@ -56,8 +57,9 @@ class DataSource:
         name: A file, a folder, a glob, a folder that `datasets` has saved, or a Hub name. `:split` or `:sheet` may
             follow it.
         option: The option that gave the name, such as "train_data". It decides the default split.
-        known_columns: The column names that the task understands, by which a table's header is found. If they include
-            `RUNNING_TEXT` or `CONLL`, a file with an unknown suffix is read in that way, and otherwise as a table.
+        known_columns: The column names that the task understands. They are used to find a table's header row. A file
+            with an unknown suffix is read as plain text if they include the marker `RUNNING_TEXT`, as CoNLL if they
+            include the marker `CONLL`, and otherwise as a table.
         streaming: Whether a Hub dataset is streamed, and not downloaded first.
         encoding: The encoding of all text files. By default, it is detected for each file.
         is_predict: Whether the command is `--predict`. The error for a missing file then has a further hint.
@@ -88,8 +90,8 @@ class DataSource:
         self._conll_files: dict[Path, ConllFile] = {}
         self._sheet_names: dict[Path, str] = {}
 
-        # Selectors follow the location after colons: a split, a sheet, or a Hub dataset's config and split. A path may
-        # contain colons too, so a name that matches existing files is not split.
+        # A name has the form "location:selector". The selectors are a split, a sheet, or a Hub dataset's config and
+        # split. A path may contain colons too, so a name that matches existing files is taken as a whole.
         location, *selectors = [name] if find_paths(name) else name.split(":")
         if is_saved_dataset(Path(location)):
             saved_files = Path(location).rglob("*")
@@ -137,7 +139,7 @@ class DataSource:
                 yield from read_running_text(file, path)
 
     def _log_once(self, message: str) -> None:
-        """Log some information, unless an earlier pass over the records has logged it."""
+        """Log `message`, unless an earlier pass over the records has logged it."""
         if message not in self._logged:
             self._logged.add(message)
             log.info(message)
@@ -157,12 +159,16 @@ class DataSource:
         return self.dataset is None and path not in self._sheet_names
 
     def digest(self) -> str:
-        """Return a hash of the content and of what decides how it is read. The names of files are no part of it."""
+        """Return a string that identifies the data, for cache keys and fingerprints.
+
+        For files, it is a hash of their content, suffixes, encodings and chosen sheets, so renaming a file does not
+        change it. For a Hub dataset, it is the name and the fingerprint from `datasets`.
+        """
         if not self.files:
             return f"{self.name} {getattr(self.dataset, '_fingerprint', '')}"
         total = hashlib.sha256()
         if self.dataset is not None:
-            total.update(self.name.rpartition(":")[2].encode())  # The split.
+            total.update(self.name.rpartition(":")[2].encode())  # The split, or the whole name if there is none.
         for path in self.files:
             try:
                 with path.open("rb") as file:
@@ -219,7 +225,7 @@ class DataSource:
         return self._select_dataset_split(dataset, selectors[-1:])
 
     def _select_dataset_split(self, dataset: Dataset, selectors: list[str]) -> Dataset:
-        """Return the split that the user has named, or else the option's usual one, which is then added to `name`."""
+        """Return the split that the user has named, or else the option's default split, which is appended to `name`."""
         if not isinstance(dataset, Mapping):
             return dataset
         for split in selectors or SPLIT_WORDS[self._split]:
@@ -254,7 +260,7 @@ class DataSource:
         return "conll" if CONLL in self._known_columns else "table"
 
     def _inspect_text_file(self, path: Path, encoding: str | None) -> None:
-        """Find the file's encoding and layout. An error near its start is raised now."""
+        """Detect the file's encoding, and any delimiter and header. Malformed data near its start raises an error."""
         text_file = replace(TextFile.inspect(path, encoding), advice=_ENCODING_ADVICE)
         self._text_files[path] = text_file
         if not text_file.encoding.startswith("utf"):
@@ -270,9 +276,9 @@ class DataSource:
                 self._csv_files[path] = CsvFile(file, path, self._known_columns)
 
     def _report_encodings(self, given: str | None) -> None:
-        """For each encoding that is not Unicode, show one line as it is read, so that the user can check it.
+        """For each encoding that is not Unicode, log one decoded line, so that the user can check the encoding.
 
-        `given` is the `encoding` option. A Unicode file is read as Unicode in spite of that option, with a warning.
+        `given` is the value of `--encoding`. A Unicode file is read as Unicode in spite of that option, with a warning.
         """
         by_encoding: dict[str, list[TextFile]] = {}
         for file in self._text_files.values():
@@ -299,7 +305,7 @@ class DataSource:
 
 
 def _check_is_data_file(path: Path) -> None:
-    """Refuse a broken link, a file that cannot be opened, a Git LFS pointer, and an unsupported binary format."""
+    """Raise an error for a broken link, an unreadable file, a Git LFS pointer, or an unsupported binary format."""
     if not path.exists():
         raise SurestepError(f"{path} is a link that leads nowhere. Mend or remove it.")
     try:

@@ -1,8 +1,10 @@
-"""Reads tables with a header as records. Every cell stays text.
+"""Reads tables that have a header. Each row becomes a `Record`, which holds its cells as strings, by column name.
 
-The first half of this module finds the header among a table's rows, and checks each row against it. sheets.py uses that
-half too. The second half gets the rows out of a CSV or TSV file as people save it: with any usual delimiter, and with
-or without quoting.
+The first half of this module finds the header among a table's rows, and checks each row against it. The Excel reader in
+sheets.py uses that half too. The second half parses CSV and TSV files, and detects their delimiter and their quoting.
+
+A row's width is its number of cells, and a table's usual width is the most common one among its rows. `known_columns`
+are the column names that the task understands, such as "text" and "label".
 """
 
 import csv
@@ -28,8 +30,8 @@ Row = list[str]
 NumberedRow = tuple[int, Row]  # A row with its number in the file.
 Notify = Callable[[str], None]  # Tells the user of a row that is left out.
 
-SAMPLE_ROWS = 200  # The first rows of a table decide its layout.
-_HEADER_WITHIN = 30  # Known column names are only looked for in this many rows.
+SAMPLE_ROWS = 200  # This many rows at the start of a table are used to detect its delimiter and its header.
+_HEADER_SEARCH_ROWS = 30  # Known column names are only looked for in this many rows.
 _SAMPLE_CHARACTERS = 1 << 16
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
 
@@ -51,14 +53,14 @@ def filled_width(row: Sequence[str]) -> int:
 
 
 def find_header(rows: Sequence[Row], known_columns: Collection[str]) -> tuple[int, TableScore]:
-    """Return the header's index among `rows`, and a score for choosing between ways to split a file into cells.
+    """Return the header's index among `rows`, and a score by which the caller can compare delimiters.
 
-    The header is the row with the most known column names. If none has any, it is the first row of the usual width
-    that does not look like a title, which fills only one cell.
+    The header is the row with the most known column names. If no row has any, it is the first row of the usual width
+    that does not look like a title. A title is a row with only one non-blank cell, in a table of several columns.
     """
     usual_width, row_count = Counter(map(len, rows)).most_common(1)[0]
     known_counts = []
-    for row in rows[:_HEADER_WITHIN]:
+    for row in rows[:_HEADER_SEARCH_ROWS]:
         names = {normalize_column(cell[:200]) for cell in row}
         known_counts.append(len(names.intersection(known_columns)))
     score = TableScore(max(known_counts), usual_width > 1, row_count)
@@ -76,8 +78,8 @@ def rows_to_records(
 ) -> Iterator[Record]:
     """Yield a record for each row below the header. None of the `rows` may be blank.
 
-    `place_prefix` is a place without its number, such as "a.csv line". `advice` says how to mend a row whose number of
-    cells is wrong.
+    `place_prefix` is followed by a row's number to give its location, as in "a.csv line 12". `advice` ends the error
+    message for a row with the wrong number of cells, and says how to fix it.
     """
     top_rows = list(islice(rows, header_index + 1))
     if not top_rows:
@@ -96,15 +98,15 @@ def rows_to_records(
         header[index] if name or index == 0 else f"column {index + 1}" for index, name in enumerate(names)
     ]
     width = len(names)
-    # Concatenated files repeat their header. Comparing the first letter of the last cell quickly rules that out for
-    # nearly every row. In a table of one column, where `last` is 0, a row that equals the header is kept as data.
+    # Concatenated files repeat their header, and such rows are skipped. For speed, a row is only compared in full if
+    # its last cell starts with the same letter as the header's. In a table of one column, every row is kept as data.
     last = width - 1
     last_initial = header[last].lstrip()[:1].lower()
 
     for number, row in rows:
         if len(row) != width and not _fits_width(row, width):
             raise SurestepError(f"{place_prefix} {number}: {len(row)} cells, but the header has {width}. {advice}")
-        if last and row[last].lstrip()[:1].lower() == last_initial and _repeats_header(row, names):
+        if width > 1 and row[last].lstrip()[:1].lower() == last_initial and _repeats_header(row, names):
             notify(f"{place_prefix} {number} repeats the header, and is left out.")
             continue
         values: dict[str, object] = dict(zip(names, row, strict=False))
@@ -144,13 +146,14 @@ class CsvFile:
         csv.field_size_limit(max(RECORD_LIMIT, csv.field_size_limit()))
         self._path = path
         sample = _take_sample(read_lines(file, path))
-        delimiter, self._header_index, width = _detect_layout(sample, path, known_columns)
+        delimiter, self._header_index, width = _detect_delimiter_and_header(sample, path, known_columns)
         self._options = _CsvOptions(delimiter=delimiter)
-        self._has_ambiguous_quotes = False  # Whether quotes are read as characters, though they could enclose cells.
+        # True if quotes are read as ordinary characters, although the file would also parse with CSV quoting.
+        self._has_ambiguous_quotes = False
 
         if delimiter == "\t" and not _uses_quoting(self._lines_from_header(file), width):
             also_parses_as_quoted = _parses_as_quoted(self._lines_from_header(file), width)
-            # With a single column, every line is a whole row, so that is no evidence against quoting.
+            # With a single column, every line has the right width, so the widths are no evidence against quoting.
             if not (also_parses_as_quoted and width == 1):
                 self._options["quoting"] = csv.QUOTE_NONE
                 self._has_ambiguous_quotes = also_parses_as_quoted
@@ -231,7 +234,7 @@ def _parse_sample(sample: list[str], path: Path, options: _CsvOptions) -> list[R
         raise record_too_large(f"{path} line {len(sample)}") from None
 
 
-def _detect_layout(sample: list[str], path: Path, known_columns: Collection[str]) -> tuple[str, int, int]:
+def _detect_delimiter_and_header(sample: list[str], path: Path, known_columns: Collection[str]) -> tuple[str, int, int]:
     """Return the delimiter, the header's index among the rows that are not blank, and the header's width."""
     delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"  # The earlier one wins a tie.
     scores = {}
@@ -239,8 +242,8 @@ def _detect_layout(sample: list[str], path: Path, known_columns: Collection[str]
         rows = _parse_sample(sample, path, _CsvOptions(delimiter=delimiter, skipinitialspace=True))
         if rows:
             header_index, score = find_header(rows, known_columns)
-            layout = delimiter, header_index, filled_width(rows[header_index])
-            scores[layout] = score
+            candidate = delimiter, header_index, filled_width(rows[header_index])
+            scores[candidate] = score
     if not scores:
         raise SurestepError(f"{path} has no rows. Give a table with a header line.")
     return max(scores, key=scores.__getitem__)
@@ -249,12 +252,13 @@ def _detect_layout(sample: list[str], path: Path, known_columns: Collection[str]
 def _uses_quoting(lines: Iterable[str], width: int) -> bool:
     """Return whether quotes enclose the cells of a TSV file, as spreadsheets write it.
 
-    In many public datasets, a quote is instead a character like any other. A file is taken to be of that kind if every
-    line with a quote is a whole row as it stands, and the stray quotes outweigh those that enclose a cell. A cell in
-    quotes may just be a quoted sentence, so it counts a tenth as much, unless it also has a doubled quote inside.
+    In many public datasets, a quote is instead an ordinary character. A file is taken to be of that kind if splitting
+    at tabs gives `width` cells for every line with a quote, and the evidence against quoting is at least as strong as
+    the evidence for it. A cell with a stray quote scores 10 against. A cell that is enclosed in quotes scores 10 in
+    favor if it has a doubled quote inside, and otherwise only 1, since it may just be a quoted sentence.
     """
-    stray_weight = 0
-    enclosing_weight = 0
+    evidence_against = 0
+    evidence_for = 0
     for line in lines:
         if '"' not in line:
             continue
@@ -263,14 +267,14 @@ def _uses_quoting(lines: Iterable[str], width: int) -> bool:
             return True
         for cell in cells:
             if _QUOTED_CELL.fullmatch(cell):
-                enclosing_weight += 10 if '"' in cell[1:-1] else 1
+                evidence_for += 10 if '"' in cell[1:-1] else 1
             elif '"' in cell:
-                stray_weight += 10
-    return not stray_weight or enclosing_weight > stray_weight
+                evidence_against += 10
+    return not evidence_against or evidence_for > evidence_against
 
 
 def _parses_as_quoted(lines: Iterable[str], width: int) -> bool:
-    """Return whether a TSV file gives only whole rows if quotes are taken to enclose cells."""
+    """Return whether every row of a TSV file has `width` cells when it is parsed with CSV quoting."""
     try:
         return all(_fits_width(row, width) for row in csv.reader(lines, "excel-tab", strict=True) if row)
     except csv.Error:
@@ -280,9 +284,9 @@ def _parses_as_quoted(lines: Iterable[str], width: int) -> bool:
 def _looks_like_several_rows(row: Row, delimiter: str, first_cells: set[str], last_cells: set[str]) -> bool:
     """Return whether a stray quote seems to have joined several lines into `row`.
 
-    Many real texts have two lines and one comma. So a row of just two lines needs more evidence: its first line must
-    end with one of the `last_cells` of other rows, such as a label, or its second line start with one of their
-    `first_cells`.
+    That is suspected if each line, split at the delimiter, has as many cells as the whole row. A real cell of two lines
+    often passes this test by chance, so two lines need more evidence: the first must end with a value that other rows
+    end with (`last_cells`), such as a label, or the second must start with one that they start with (`first_cells`).
     """
     lines = [line.split(delimiter) for line in delimiter.join(row).split("\n")]
     if len(row) < 2 or any(len(cells) != len(row) for cells in lines):
@@ -291,6 +295,7 @@ def _looks_like_several_rows(row: Row, delimiter: str, first_cells: set[str], la
 
 
 def _warn_of_leading_quotes(lines: Iterator[str], warnings: DataWarnings) -> Iterator[str]:
+    """Yield `lines` unchanged, and add a warning for each line in which a cell starts with a quote."""
     for number, line in enumerate(lines, 1):
         if line.startswith('"') or '\t"' in line:
             warnings.note(

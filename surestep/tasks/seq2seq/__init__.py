@@ -1,6 +1,6 @@
 """The `seq2seq` task, which trains an encoder-decoder model such as T5 or BART to turn one text into another.
 
-Its options are in options.py. The set-up is in task.py, which is imported late so that `--help` does not load torch.
+Its options are in options.py. task.py builds the task, and is imported lazily so that `--help` does not load torch.
 """
 
 from .. import Task

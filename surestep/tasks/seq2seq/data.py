@@ -1,4 +1,4 @@
-"""Turns records with a source and a target into an encoder-decoder's examples and batches.
+"""Turns records (the rows of a data file) with a source and a target into an encoder-decoder's examples and batches.
 
 An example holds the source's tokens and then the target's, and its `loss_mask` covers the target. Its `label` is a hash
 of the source, which identifies the records that give several references for one source.
@@ -60,7 +60,11 @@ class Seq2SeqReader:
     target_column: str | None
 
     def for_source(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
-        """Return the reader for one data source. In a mix, the user's column names only apply to sets with them."""
+        """Return the reader for one of the run's data sources.
+
+        If several training sets are mixed, the user's column names only apply to the sets that have those columns. The
+        other sets are read by the usual column names.
+        """
         is_translation_set = source.first_record and isinstance(source.first_record.values.get("translation"), dict)
         if is_translation_set or sources.columns_apply_to(source, (self.source_column, self.target_column)):
             return self
@@ -92,9 +96,9 @@ class Seq2SeqReader:
     def _find_column(self, record: Record, side: str, needs_partner: bool) -> str:
         """Return the column of the "source" or the "target".
 
-        The usual column names come in pairs, such as "article" and "summary". A name is preferred if the record also
-        has its partner. With `needs_partner`, a name without its partner is not accepted, unless the user has named the
-        other side's column.
+        The usual column names come in pairs of partners, such as "article" and "summary". A name is preferred if the
+        record also has its partner. With `needs_partner`, a name without its partner is not accepted, unless the user
+        has named the other side's column.
         """
         if side == "source":
             named, other_named = self.source_column, self.target_column
@@ -143,15 +147,17 @@ def example_length(example: TokenizedExample) -> int:
 
 
 class Seq2SeqEncoder(Encoder):
-    """Turns each record into an example. It uses transformers' own call, which knows how to tokenize a target.
+    """Tokenizes each record into an example. (An `Encoder` is a preprocessor, and not a part of the model.)
+
+    It calls the transformers tokenizer instead of its Rust back end, since only the former handles `text_target`.
 
     Args:
         tokenizer: The model's tokenizer.
         reader: Reads a record's source and target.
         prefix: A text that goes before each source, such as "summarize: ".
-        max_lengths: The most tokens of a source, and of a target.
+        max_lengths: The maximum number of tokens in a source, and in a target.
         truncation: "keep_start" or "keep_end", for the source. A target always keeps its start.
-        languages: The languages that the tokenizer is set to. They are only needed for the cache's key.
+        languages: The languages that the tokenizer is set to. They only go into the key of the on-disk token cache.
     """
 
     def __init__(
@@ -212,14 +218,14 @@ class Seq2SeqEncoder(Encoder):
                     record.place, f"sources are cut to {max_length} tokens. Raise max_length to keep them whole."
                 )
                 all_ids[index] = self._truncate_source(texts[index], all_ids[index])
-        self.tokenizer.truncation_side = "right"  # Targets and the exported tokenizer keep a text's start.
+        self.tokenizer.truncation_side = "right"  # Targets and the saved tokenizer must truncate on the right.
         return all_ids
 
     def _truncate_source(self, text: str, whole_ids: list[int]) -> list[int]:
         max_length = self._max_source_length
         if self._truncation == "keep_start" or not self._prefix:
             return self.tokenizer(text, truncation=True, max_length=max_length).input_ids
-        # The prefix stays, and the source after it loses its start.
+        # Keep the prefix, and truncate the source text after it from the left.
         prefix_ids = self.tokenizer(self._prefix.rstrip()).input_ids
         prefix_length = min(max_length - 1, common_prefix_length(prefix_ids, whole_ids))
         tail_length = max_length - prefix_length  # This is at least 1.
@@ -265,7 +271,10 @@ class Seq2SeqDataset(TokenDataset):
 
 
 def split_by_source(cache: TokenCache, share: float, name: str) -> tuple[Seq2SeqDataset, Seq2SeqDataset]:
-    """Hold out a `share` of the sources, each with all its records, so that no source is in both sets."""
+    """Return a training set, and a validation set with the fraction `share` of the distinct source texts.
+
+    All examples of one source text go into the same set. `name` identifies the data in error messages.
+    """
     source_hashes = np.unique(cache.labels)  # Sorting by hash puts the sources in a random but fixed order.
     if share and len(source_hashes) == 1 and len(cache) > 1:
         raise SurestepError(f"All rows of {name} have the same source. Check --source_column.")
@@ -275,9 +284,9 @@ def split_by_source(cache: TokenCache, share: float, name: str) -> tuple[Seq2Seq
 
 
 def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqReader) -> Iterator[Question]:
-    """Yield the prompt and the reference of each example in `dataset`, for an evaluation that generates.
+    """Yield the prompt and the reference of each example in `dataset`, for metrics such as BLEU that generate text.
 
-    The references are read from the file again, since their tokens lack what was truncated or is unknown.
+    The references are read from the file again, since decoding their tokens would lose truncated and unknown text.
     """
     for index, record in enumerate(select_records(source, dataset.indices.tolist())):
         example = dataset[index]
@@ -292,8 +301,9 @@ def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqRea
 class Seq2SeqCollator(Collator):
     """Pads the sources, and shifts the targets to give the decoder's inputs.
 
-    The batch has `shift_labels`, from which the engine computes the loss, and no `labels`. Given `labels`, the model
-    would compute the loss a second time, and under ZeRO would do so in 16 bits.
+    The batch has no `labels`. Its `shift_labels` hold the token that each decoder position must predict, and the
+    trainer computes the loss from those. Given `labels`, the model would compute the loss a second time, and under
+    ZeRO would do so in 16-bit precision.
     """
 
     def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -329,8 +339,8 @@ def _probe_decoder_start(model: "PreTrainedModel") -> int | None:
     """Return the token that the decoder starts with, or None for mBART, which starts with its target's last token."""
     if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return model.config.decoder_start_token_id
-    # The model shifts two targets that differ only in their last token. If the shifted rows are equal, they start with
-    # a fixed token. If the first row starts with 7, the model has moved the target's last token to the front.
+    # Let the model shift two targets that differ only in their last token. If the shifted rows are equal, they start
+    # with a fixed token. If the first row starts with 7, the model has moved the target's last token to the front.
     labels = torch.tensor([[5, 6, 7], [5, 6, 8]])
     with probing(model):
         first_row, second_row = model.prepare_decoder_input_ids_from_labels(labels=labels).tolist()

@@ -15,7 +15,7 @@ class Seq2SeqOptions(GeneratedEvalOptions, SmoothingOptions, TruncationOptions, 
     target_column: Annotated[str | None, "The column of the target text, which the decoder learns to write."] = None
     prefix: Annotated[
         str | None,
-        "A text to put before each source, such as 'summarize: '. Default: the one an export was trained with.",
+        "A text to put before each source, such as 'summarize: '. Default: the prefix saved with the model, if any.",
     ] = None
     source_lang: Annotated[str | None, "For mBART and NLLB: the source's language, such as eng_Latn."] = None
     target_lang: Annotated[str | None, "For mBART and NLLB: the target's language."] = None

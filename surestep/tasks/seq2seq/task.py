@@ -2,7 +2,8 @@
 
 Besides its weights, an encoder-decoder needs the prefix of its sources, its two languages and its generation
 settings. They are written into the tokenizer's config and the generation config, so that exports (the model folders
-that a run writes, such as best/ and final/) keep them.
+that a run writes, such as best/ and final/) keep them. A source is an example's input text, whereas a `DataSource` is a
+file or a dataset.
 """
 
 from typing import TYPE_CHECKING
@@ -31,7 +32,11 @@ log = WrappedLogger(__name__)
 
 
 class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
-    """Builds the `seq2seq` task."""
+    """Builds the `seq2seq` task. `TaskBuilder.build` calls the methods below as its steps.
+
+    Each data source gets a reader, which picks the source and the target out of a row, and an encoder, which tokenizes
+    them. That encoder is a preprocessor, and not a part of the model.
+    """
 
     peft_task_type = "SEQ_2_SEQ_LM"
 
@@ -99,6 +104,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def prepare_model(self) -> None:
         self.collator = Seq2SeqCollator(self.model, self.tokenizer)
         if self.languages:
+            # A LoRA adapter cannot store the language in the generation config, so exports must include the base model.
             self.loader.base_changes.append("the target's language")
 
     def complete_task(self, task: Task) -> None:
@@ -163,7 +169,10 @@ def _resolve_language(tokenizer: "PreTrainedTokenizerBase", option: str, user_va
 
 
 def _store_generation_settings(model: "PreTrainedModel", generator: TextGenerator) -> None:
-    """Make an export's `generate` write what the evaluation has scored. By default it would stop after 20 tokens."""
+    """Copy the evaluation's generation settings into the model's generation config.
+
+    `generate` on an exported model then gives the same texts that were scored. By default it stops after 20 tokens.
+    """
     config = model.generation_config
     defaults = type(config)()
     for name, value in generator.settings.items():

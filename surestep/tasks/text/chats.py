@@ -1,12 +1,14 @@
 """Decides which text of a rendered chat is trained on.
 
 The rule is that each assistant turn is trained exactly as the model must generate it: the text that follows the
-template's generation prompt for the turns before it, up to and including the end token. Several turns share one example
-as long as each one's prompt starts with the previous prompt and answer. A template that rewrites earlier turns, for
-example to drop old reasoning, gives separate examples.
+turn's prompt, up to and including the end token. A turn's prompt is the earlier turns, rendered with
+`add_generation_prompt=True`. Several turns share one example as long as each one's prompt starts with the previous
+prompt and answer. A template that rewrites earlier turns, for example to drop old reasoning, gives separate examples.
 
-`ChatSplitter` applies that rule. `tokenize_finished_chat` is the fallback for a template whose generation prompt does
-not lead to the turns that it writes.
+`ChatSplitter` applies that rule. `tokenize_finished_chat` is the fallback for a template that renders an assistant turn
+in a way that does not start with its own generation prompt.
+
+A "trained" turn is an assistant turn that the loss covers. A `place` is a chat's file and line, for messages.
 """
 
 import re
@@ -24,25 +26,29 @@ from .turns import Chat, ToolCall, Turn
 
 _ENABLE_THINKING = "enable_thinking"
 _TEMPLATE_ADVICE = "To train with that, give a chat_template that writes it."
-_TRAINED_CALL = "a call"  # How `_Sentinels` describes a trained tool call. It is an error if a template drops one.
-_ANSWER_PLACEHOLDER = "\ue000answer\ue001"  # With private-use characters, which no template writes itself.
+# The description of a tool call in a trained turn, in the list of the fields that a template leaves out. Leaving out
+# such a call is an error, whereas the other fields only cause a warning.
+_TRAINED_CALL = "a call"
+_ANSWER_PLACEHOLDER = "\ue000answer\ue001"  # It has private-use characters, which no template writes itself.
 
 
 class Exchange(NamedTuple):
     """One trained turn of an example, as text."""
 
-    context: str  # The text since the previous answer of the example. It is read, and not trained on.
+    context: str  # The text since the previous answer of the example. The loss does not cover it.
     answer: str  # The text that is trained on. It ends with `ending.token`.
     ending: TurnEnding
 
 
 class UnalignedTurnError(Exception):
-    """The template writes a turn in a way that does not follow from its own generation prompt."""
+    """A turn has no prompt, or the template renders it in a way that does not continue its own generation prompt."""
 
 
 @dataclass(frozen=True)
 class _RenderedTurn:
-    prompt: str  # The turns before it, with the generation prompt.
+    """An assistant turn as the template renders it."""
+
+    prompt: str  # The earlier turns, with the generation prompt.
     text: str  # What the template writes after that prompt.
     warning: str = ""
 
@@ -62,8 +68,8 @@ class ChatSplitter:
     def split(self, place: str, chat: Chat, warnings: DataWarnings) -> list[list[Exchange]]:
         """Return the examples of `chat`, and warn of any of its fields that the template leaves out."""
         examples, messages = self._split(place, chat)
-        # The check stops at the last turn that is in an example, since its work grows with the square of the number of
-        # turns. Each trained turn has given one exchange, unless it opens the chat.
+        # Looking for dropped fields takes time quadratic in the number of turns, so it stops at the last turn that is
+        # in an example. To find that turn: each trained turn gives one exchange, unless it is the chat's first turn.
         trained_indices = [index for index, turn in enumerate(chat.turns) if turn.trained and index > 0]
         exchange_count = sum(map(len, examples))
         reached_turns = trained_indices[exchange_count - 1] + 1 if examples else 0
@@ -107,8 +113,8 @@ class ChatSplitter:
             examples[-1].append(Exchange(rendered.prompt[len(example_text) :], answer, ending))
             example_text = rendered.prompt + answer
 
-            # A prompt can get shorter at a user's turn, where templates drop the reasoning before it. So only a prompt
-            # that ends in a user's turn shows that all later prompts are too long as well.
+            # Many templates drop earlier reasoning at each user turn, so a later prompt can be shorter than this one.
+            # Only if a prompt that ends in a user turn is too long are all later prompts too long as well.
             follows_user = chat.turns[index - 1].role == "user"
             if follows_user and self._is_too_long and self._is_too_long(rendered.prompt):
                 break
@@ -153,7 +159,7 @@ class ChatSplitter:
                 f"turn {index + 1} has reasoning, but chat_template_kwargs switches {_ENABLE_THINKING} off"
             )
 
-        # The prompt may begin the turn with a text that finished turns never show.
+        # The prompt may end with a prefill, such as <think>, that the template omits when it renders a finished turn.
         prefill = self._template.prefill
         text = self._text_after_prompt(history, without_reasoning, chat, prefill) if prefill else None
         if text is None:
@@ -164,7 +170,7 @@ class ChatSplitter:
         return _RenderedTurn(prompt, text)
 
     def _text_after_prompt(self, history: list[Turn], turn: Turn, chat: Chat, prefill: str = "") -> str | None:
-        """Return what the template writes for `turn` after its generation prompt, or None if it does not follow that.
+        """Return what the template writes for `turn` after its generation prompt, or None if the two do not match.
 
         The prompt and the finished chat are only compared from the end of the previous turn's content, so it does not
         matter if the template rewrites earlier turns. `prefill` is taken off the end of the prompt first.
@@ -181,7 +187,7 @@ class ChatSplitter:
         return text[len(opening) :] if text.startswith(opening) else None
 
     def _find_dropped_fields(self, place: str, chat: Chat) -> list[str]:
-        """Describe the fields of `chat` that the template leaves out. Chats of the same structure are probed once."""
+        """Describe the fields of `chat` that the template leaves out. The result is cached by the chat's structure."""
         turn_structures = []
         for turn in chat.turns:
             separated = turn.extract_reasoning() if turn.trained else turn
@@ -205,7 +211,7 @@ class ChatSplitter:
 
 
 class _Sentinels:
-    """Replaces the fields of a chat by unique texts, and remembers which field each stands for."""
+    """Replaces the fields of a chat by unique marker strings (sentinels), and remembers which field each stands for."""
 
     def __init__(self) -> None:
         self._fields: dict[str, tuple[str, bool]] = {}  # The field's description, and whether it must be trained on.
@@ -216,7 +222,7 @@ class _Sentinels:
         return sentinel
 
     def fill_chat(self, chat: Chat) -> Chat:
-        """Return a chat of the same structure, with a sentinel in each field that is filled."""
+        """Return a chat of the same structure, with a sentinel in each field that is not empty."""
         turns = [self._fill_turn(turn) for turn in chat.turns]
         tools = []
         if chat.tools:
@@ -233,7 +239,7 @@ class _Sentinels:
         reasoning = ""
         if separated.reasoning:  # Templates rightly drop the reasoning of turns that are only context.
             reasoning = self._add("the reasoning", trained=True) if turn.trained else "thought"
-        if reasoning and not turn.reasoning:  # The real turn has it inside its content.
+        if reasoning and not turn.reasoning:  # The real turn has its reasoning inside its content.
             content = f"<think>\n{reasoning}\n</think>\n\n{content}"
             reasoning = ""
         calls = []
@@ -254,7 +260,7 @@ class _Sentinels:
         return missing
 
 
-# The fallback for plain chats
+# The fallback for plain chats, which have only roles and content: no tools, tool calls or reasoning
 
 
 def tokenize_finished_chat(place: str, turns: Sequence[Turn], template: ChatTemplate) -> TokenizedExample:
@@ -274,7 +280,7 @@ def _find_answer_spans(place: str, turns: list[Turn], template: ChatTemplate) ->
     """Return the rendered chat, and the span of characters of each answer with its end token.
 
     The chat is rendered a second time with a placeholder for each answer, which shows the text between the answers. So
-    the template does not have to mark anything, and a question that quotes its answer does no harm.
+    the template needs no `{% generation %}` tags, and an answer is found even if a user turn contains the same text.
     """
     with_placeholders = [Turn(turn.role, _ANSWER_PLACEHOLDER) if turn.role == "assistant" else turn for turn in turns]
     try:

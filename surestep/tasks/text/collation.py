@@ -1,4 +1,4 @@
-"""What the collate functions of the text tasks share: a base class, and padding."""
+"""The base class and the padding helpers that the collate functions of the text tasks share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ Rows = Sequence[np.ndarray | Sequence[int]]  # Rows of integers, of different le
 class Collator(ABC):
     """A `collate_fn` that can also show the user what it trains on."""
 
-    # The banner (the summary that is logged when a run starts) shows this, as in "one of 77 classes". The engine also
-    # recognizes a Collator by this attribute.
+    # A phrase such as "one of 77 classes", for the summary that is logged when a run starts. The trainer also checks
+    # for this attribute to tell a `Collator` from a plain collate function.
     task_description = ""
 
     @abstractmethod

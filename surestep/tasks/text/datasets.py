@@ -1,7 +1,7 @@
 """The datasets of the text tasks, and the way that a validation set is held out of one.
 
-`TokenDataset` is a selection of the examples in a token cache. `TokenStream` tokenizes as it goes, for data that is too
-large to cache.
+`TokenDataset` is a selection of the examples in a token cache, which holds a tokenized data set on disk. `TokenStream`
+tokenizes records (the rows of a data file) as it reads them, for data that is too large to cache.
 """
 
 import copy
@@ -74,7 +74,7 @@ class LabelledTokenDataset(TokenDataset):
 
 
 def tokens_before_labels(example: TokenizedExample) -> int:
-    """Return the input length of an example such as those of a `LabelledTokenDataset`."""
+    """Return the number of tokens in an example whose `ids` end with its labels, as in `LabelledTokenDataset`."""
     return example.label
 
 
@@ -87,11 +87,11 @@ class StreamState(TypedDict):
 class TokenStream(IterableDataset[StreamItem]):
     """Tokenizes a source one buffer of records at a time, and shuffles within each buffer.
 
-    A resume reads past the earlier buffers without tokenizing them.
+    When a run resumes, the stream skips the earlier buffers without tokenizing them.
 
     Args:
-        source: The records.
-        encoder: Turns them into examples.
+        source: The file or dataset to read records from.
+        encoder: Tokenizes the records into examples.
         arrange: Makes the items to yield from the examples of one buffer, for example by packing them.
         buffer_size: The number of records in a buffer.
         seed: Decides the shuffling, together with the epoch and the number of the buffer. With None, the stream is not
@@ -107,11 +107,11 @@ class TokenStream(IterableDataset[StreamItem]):
         seed: int | None,
     ) -> None:
         self.source = source
-        self.encoder = copy.copy(encoder)  # It needs counts of its own, since several streams may be read in turns.
+        self.encoder = copy.copy(encoder)  # Several streams may be read alternately, and each needs its own counts.
         self.seed = seed
         self.epoch = 0
-        identity = source.digest(), encoder.settings, buffer_size
-        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        fingerprint_inputs = source.digest(), encoder.settings, buffer_size
+        self.fingerprint = hashlib.sha256(repr(fingerprint_inputs).encode()).hexdigest()[:16]
         self._arrange = arrange
         self._buffer_size = buffer_size
         self._position = (0, 0)
@@ -144,6 +144,7 @@ class TokenStream(IterableDataset[StreamItem]):
                 yield items[index]
 
     def _encode(self, records: list[Record]) -> list[TokenizedExample]:
+        """Tokenize `records`, and set each example's `origin` to the file and line that it comes from."""
         examples = []
         for chunk in chunk_records(records):
             encoded = self.encoder.encode(chunk)
@@ -193,7 +194,7 @@ def required_embedding_rows(datasets: Iterable[Dataset], tokenizer: "PreTrainedT
 def count_held_out(size: int, share: float, name: str) -> int:
     """Return how many of `size` items go to validation, if the fraction `share` is held out.
 
-    At least one item stays for training. `name` is what an error calls the data.
+    At least one item stays for training. `name` identifies the data in error messages.
     """
     if not share:
         return 0

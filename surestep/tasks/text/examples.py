@@ -1,8 +1,10 @@
 """The tokenized example that all text tasks share, and the base class of the encoders that make it from records.
 
-Each example knows its origin, such as "rows.jsonl line 12", so that `explain` can name the data behind a step. The
-origin is stored as a function that returns this text. That way it costs nothing until it is needed, and is left out of
-any hash of the example.
+A record is one row of a data file, and an encoder is the preprocessor that tokenizes a task's records.
+
+Each example knows its origin, such as "rows.jsonl line 12", so that `Trainer.explain` can list the data that a training
+step used. The origin is stored as a function that returns this text. That way it costs nothing until it is needed, and
+is left out of any hash of the example.
 """
 
 import json
@@ -20,14 +22,15 @@ if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
     from transformers import PreTrainedTokenizerBase
 
-Origin = Callable[["PreTrainedTokenizerBase"], str]  # Running text needs the tokenizer, to count its lines.
+# An origin takes the tokenizer, since an example from a plain text file must be decoded to find its line numbers.
+Origin = Callable[["PreTrainedTokenizerBase"], str]
 
 
 @dataclass(slots=True, eq=False)
 class FixedOrigin:
     """The origin of an example that comes from a single record."""
 
-    place: str
+    place: str  # The record's file and line.
 
     def __call__(self, tokenizer: "PreTrainedTokenizerBase") -> str:
         return self.place
@@ -38,7 +41,7 @@ _NO_ORIGIN = FixedOrigin("")
 
 @dataclass(slots=True)
 class TokenizedExample:
-    """One example, in the form that the token cache stores: an id and a byte for each token, and one integer.
+    """One example, as the on-disk token cache stores it: an id and a mask byte for each token, and one integer.
 
     Each task gives the three fields its own meaning. In particular, `label` is a class only in classification.
 
@@ -60,7 +63,7 @@ class TokenizedExample:
 
     @property
     def token_type_ids(self) -> np.ndarray:
-        """Which text of a pair each token belongs to. A classifier needs no `loss_mask`, and stores these there."""
+        """Which text of a pair each token belongs to. Classifiers need no loss mask, so they reuse that field."""
         return self.loss_mask
 
 
@@ -82,8 +85,8 @@ def locate_tokens(
 class Encoder(ABC):
     """Turns a task's records into examples. Each task has a subclass."""
 
-    # This is part of the token cache's key. It must change whenever the same records and `settings` would give other
-    # examples or other warnings.
+    # This is part of the token cache's key. Change it whenever a change to the code makes the same records and
+    # `settings` give different examples or warnings.
     cache_version: object = 1
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -94,11 +97,14 @@ class Encoder(ABC):
     @property
     @abstractmethod
     def settings(self) -> tuple[object, ...]:
-        """The options that decide the examples. Checkpoints store a hash of their `repr`, so that must not change."""
+        """The values of the options that affect the examples.
+
+        Checkpoints store a hash of this tuple's `repr`, so a change to its format would stop old runs from resuming.
+        """
 
     @abstractmethod
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        """Return an example for each record. An encoder that may return more or fewer must set their `origin`."""
+        """Return an example for each record. An encoder that may return more or fewer must set each `origin`."""
 
     def reset_statistics(self) -> None:
         """Start with new counts and warnings, for another pass over some data."""
@@ -108,15 +114,15 @@ class Encoder(ABC):
 
 def find_places(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:
     """Return the place (file and line) of each of the `examples` that an encoder has just made from `records`."""
-    # An encoder that sets no origins makes one example of each record. One that does sets a `FixedOrigin`, which needs
-    # no tokenizer.
+    # If the encoder has set no origins, it has made exactly one example from each record. Otherwise each origin is a
+    # `FixedOrigin`, which needs no tokenizer.
     if examples and examples[0].origin is _NO_ORIGIN:
         return [record.place for record in records]
     return [example.origin(None) for example in examples]
 
 
 def chunk_records(records: Iterable[Record], max_records: int = 500) -> Iterator[list[Record]]:
-    """Group `records` into lists that keep the tokenizer's threads busy. Long records make a list shorter."""
+    """Group `records` into chunks for batched tokenization. A chunk has fewer records if they are long."""
     max_characters = 1000 * max_records
     chunk: list[Record] = []
     characters = 0
@@ -145,7 +151,10 @@ def tokenize_batch(
     max_length: int | None = None,
     truncation_side: str = "right",
 ) -> list["Encoding"]:
-    """Tokenize texts or pairs of texts. transformers' call adds offsets and copies, and is 1.5 times as slow."""
+    """Tokenize texts or pairs of texts by calling the Rust back end directly.
+
+    Calling the transformers tokenizer takes 1.5 times as long, since it always computes offsets and copies the results.
+    """
     # The back end keeps the padding and truncation of whoever called it last.
     backend.no_padding()
     backend.no_truncation()

@@ -1,8 +1,10 @@
 """How a causal language model's tokens become rows, and rows become batches.
 
-A row is one of three things: one example, a block that is cut from running text, or with the `packing` option a list
-of whole examples. The collators shift the labels, pad the rows, and tell the model where packed examples end.
-losses/packing.py describes how the model runs a packed row. It also packs an ordinary batch, to skip its padding.
+A row is one sequence of a batch. It is a single example, or a block that is cut from running text (a plain text file),
+or with the `packing` option a list of whole examples. The collate functions shift the labels, pad the rows, and tell
+the model where packed examples end. losses/packing.py describes how the model runs a packed row.
+
+Even without that option, a padded batch carries a packed copy of itself, which the model may run to skip the padding.
 """
 
 import math
@@ -50,7 +52,7 @@ def input_length(row: Row) -> int:
 
 
 class TokenBlocks:
-    """A dataset of fixed-length blocks, cut from the tokens `start` to `stop` of a cache.
+    """A dataset of fixed-length blocks, cut from the tokens `start` to `stop` of a tokenized text on disk.
 
     Block i reads `length` tokens and predicts each one's successor, so an epoch predicts every token but the first.
     With `jitter`, each block starts up to `length` tokens later, at random, so that epochs do not repeat the same cuts.
@@ -121,8 +123,9 @@ def assign_to_rows(lengths: Sequence[int], max_length: int) -> list[list[int]]:
 
 
 def arrange_rows(examples: list[TokenizedExample], length: int, packing: bool) -> Sequence[Row]:
-    """Turn one buffer of a stream's examples into rows, as `TokenBlocks` and `PackedDataset` do for a cache."""
-    is_running_text = bool(examples) and examples[0].label < 0  # See `TEXT_PIECE` in causal_lm/encoder.py.
+    """Turn one shuffle buffer of streamed examples into rows, as `TokenBlocks` and `PackedDataset` do for a cache."""
+    # A piece of running text is marked by a negative `label`: `TEXT_PIECE` in causal_lm/encoder.py.
+    is_running_text = bool(examples) and examples[0].label < 0
     if is_running_text:
         return _cut_into_blocks(examples, length)
     if packing:
@@ -138,7 +141,8 @@ def _cut_into_blocks(pieces: list[TokenizedExample], length: int) -> list[Tokeni
     blocks = []
     for start in range(0, len(token_ids) - 1, length):
         window = token_ids[start : start + length + 1]  # The extra token is only predicted.
-        piece_index = bisect_right(piece_starts, start) - 1  # A block's origin is the piece in which it starts.
+        # A block's origin (its file and lines) is computed from the piece in which the block starts.
+        piece_index = bisect_right(piece_starts, start) - 1
         origin = partial(
             locate_tokens, pieces[piece_index].origin, token_ids[piece_starts[piece_index] : start], window
         )
@@ -219,7 +223,7 @@ def _position_ids(rows: Sequence[Row], shape: tuple[int, int]) -> torch.Tensor:
 
 
 def _has_packed_rows(rows: Sequence[Row]) -> bool:
-    """Return whether any row is packed. In a mix, packed rows can share a batch with blocks of running text."""
+    """Return whether any row is packed. If datasets are mixed, a batch can have both packed rows and blocks of text."""
     return any(isinstance(row, list) for row in rows)
 
 
@@ -232,7 +236,7 @@ def _all_examples(rows: Sequence[Row]) -> list[TokenizedExample]:
 
 
 class CheckPacking(Callback):
-    """Refuses the `packing` option at the start, if the model lets a row's examples attend to each other."""
+    """Raises an error when training starts, if the model lets the examples of a packed row attend to each other."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
         runtime = trainer.runtime

@@ -1,7 +1,8 @@
 """Turns a task's data options into its training, validation and test sets.
 
-Each of `train_data`, `val_data` and `test_data` may name several sets. This module gives them names, finds validation
-and test files that lie beside the training files, and mixes the training sets. The task says how to tokenize a set.
+Each of `train_data`, `val_data` and `test_data` may name several data sets. This module gives them names, finds
+validation and test files in the same folder as the training files, and combines several training sets into a weighted
+`Mix`. The task supplies the functions that tokenize a set. A source (`DataSource`) reads one set's raw rows.
 """
 
 import re
@@ -24,12 +25,12 @@ DataOption = str | list[str] | Mapping[str, str] | None  # One set, several, or 
 
 
 class DataSources:
-    """The data sources of a run. `train`, `val` and `test` hold them by name, and a single set has the name "".
+    """The data sources of a run. `train`, `val` and `test` are dicts of them by name. A single set is named "".
 
     Args:
         options: The values of `train_data`, `val_data` and `test_data`.
-        weights: The value of `train_weights`.
-        known_columns: The column names that the task understands. See `DataSource`.
+        weights: The value of `train_weights`, which sets how often each training set is sampled.
+        known_columns: The column names that the task understands. They are used to find a table's header row.
         streaming: Whether the training sets are streamed.
         encoding: The encoding of all text files, or None to detect it.
         is_predict: Whether the command is `--predict`, which needs no data options.
@@ -103,19 +104,19 @@ class DataSources:
         log.info(f"By the names of its files, {source.name} trains on {train_files}; {others}.")
 
     def _warn_of_shared_files(self) -> None:
-        """Warn of a training file that is also in another set."""
-        trained_by: dict[Path, DataSource] = {}
+        """Warn about a training file that is also in another set."""
+        train_source_by_file: dict[Path, DataSource] = {}
         for source in self.all:
             file_names = {path.resolve(): path.name for path in source.files if source.reads_whole_file(path)}
-            shared = [path for path in file_names if path in trained_by]
+            shared = [path for path in file_names if path in train_source_by_file]
             if shared:
                 log.warning(
                     f"{list_names([file_names[path] for path in shared])} is in train_data "
-                    f'"{trained_by[shared[0]].name}", and in {source.option} "{source.name}" too. So what is scored '
-                    "may have been trained on."
+                    f'"{train_source_by_file[shared[0]].name}", and in {source.option} "{source.name}" too. '
+                    "So what is scored may have been trained on."
                 )
             if source.option == "train_data":
-                trained_by |= dict.fromkeys(file_names, source)
+                train_source_by_file |= dict.fromkeys(file_names, source)
 
     def columns_apply_to(self, source: DataSource, names: Collection[str | None]) -> bool:
         """Return whether `source` is read from the columns that the user has named in options such as `text_column`.
@@ -127,7 +128,7 @@ class DataSources:
         wanted = {normalize_column(name) for name in names if name}
         if not wanted:
             return True
-        # Only the first source warns, so that the warning is not repeated for each.
+        # Plain text files (running text) have no columns to choose from. Only the first source logs this warning.
         if source is self.all[0] and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
             log.warning(
                 f"{source.name} is read as running text, so the column {' and '.join(sorted(wanted))} is not used. "
@@ -150,9 +151,9 @@ class DataSources:
         """Build the training, validation and test sets.
 
         Args:
-            val_share: The share to hold out of each training set that has no validation data.
+            val_share: The fraction to hold out for validation from each training set that has no validation data.
             build_eval: Builds a validation or test set from a source.
-            build_split: Builds a training set, and a validation set that holds the given share of the source.
+            build_split: Builds a training set, and a validation set that holds the given fraction of the source.
             build_stream: Builds a training set that is streamed.
 
         Returns:
@@ -184,15 +185,15 @@ class DataSources:
             log.info(
                 f"The mix has no set {list_names(outside_mix)}, so there is no mean, and {next(iter(val))} picks best/."
             )
-        return mix, _weight_like(mix, val), _weight_like(mix, test)
+        return mix, _mix_like_training(mix, val), _mix_like_training(mix, test)
 
     def _build_eval_sets(
         self, sources: dict[str, DataSource], build: Callable[[DataSource], Dataset], is_explicit: bool
     ) -> dict[str, Dataset]:
         """Build a dataset from each source.
 
-        `is_explicit` is False for files that were only found beside the training files. An error in such a file also
-        says how to leave it out.
+        `is_explicit` is False if the user did not name the files, and they were found in the training set's folder. The
+        error for such a file also says how to leave it out.
         """
         try:
             return {name: build(source) for name, source in sources.items()}
@@ -222,7 +223,7 @@ class DataSources:
 def name_sets(value: DataOption, option: str) -> dict[str, str]:
     """Return the location of each set in a data option, by name.
 
-    The sets of a list are named after their files, as briefly as still tells them apart. A single set is named "".
+    The sets of a list are named after their files, with the shortest names that are unique. A single set is named "".
     """
     if isinstance(value, Mapping):
         return dict(value)
@@ -243,7 +244,7 @@ def name_sets(value: DataOption, option: str) -> dict[str, str]:
 
 
 def _candidate_names(location: str) -> list[str]:
-    """Return four names for the set at `location`, from the shortest that means something to the whole path."""
+    """Return four possible names for the set at `location`. The first is the shortest, and the last is its path."""
     parts = [re.sub(r"[*?\[\]]", "", part).strip("._-") for part in Path(location).parts]
     *folders, file_name = [part for part in parts if part.strip("/")] or ["data"]
     stem = re.sub(r"(?i)\.\w+(\.gz)?(?=:|$)", "", file_name).replace(":", "_")
@@ -255,6 +256,7 @@ def _candidate_names(location: str) -> list[str]:
 
 
 def _first_columns(source: DataSource) -> set[str]:
+    """Return the column names of the source's first row."""
     return set(source.first_record.values) if source.first_record else set()
 
 
@@ -263,8 +265,12 @@ def _unwrap_single(datasets: dict[str, Dataset]) -> Dataset:
     return datasets.get("", datasets or None)
 
 
-def _weight_like(mix: Mix, datasets: dict[str, Dataset]) -> Dataset:
-    """Mix evaluation sets in the shares of the training `mix`, if each of them belongs to one of its sets."""
+def _mix_like_training(mix: Mix, datasets: dict[str, Dataset]) -> Dataset:
+    """Return the evaluation `datasets` as a `Mix` with the same proportions as the training `mix`.
+
+    That requires each of them to have the name of a training set, and one to have a weight above 0. Otherwise they are
+    returned unmixed.
+    """
     shares = {name: share for name, share in mix.shares.items() if name in datasets}
     if len(shares) == len(datasets) and any(shares.values()):
         return Mix({name: datasets[name] for name in shares}, shares)

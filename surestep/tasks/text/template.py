@@ -1,6 +1,6 @@
 """Renders chats with a tokenizer's chat template, and finds out how that template behaves.
 
-Templates differ in the form of message that they expect, and in how they end a turn, and none of them says so.
+Templates differ in the message format that they expect and in how they end a turn, and they declare neither.
 `ChatTemplate` finds out by rendering a few small probe chats that hold a sentinel (a marker text), and looking at what
 the template writes after the sentinel.
 """
@@ -25,7 +25,7 @@ PLAIN_TEMPLATE = (
     "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
-SENTINEL = "Zq7Mark"  # Plain letters, which pass unchanged through any template and through its JSON.
+SENTINEL = "Zq7Mark"  # It is alphanumeric, so templates and JSON escaping leave it unchanged.
 
 # The turns and the tool of the probe chats.
 _QUESTION = Turn("user", "Question")
@@ -84,7 +84,7 @@ class TurnEnding:
     # Whether the template itself writes `token` after the last turn. If it does not, `token` is the token that would
     # open the next turn, or else the eos token.
     is_written: bool = True
-    closing_text: str = ""  # What a template that writes no token closes the turn with, if anything.
+    closing_text: str = ""  # If the template closes a turn with ordinary text instead of a special token, that text.
 
 
 class ChatTemplate:
@@ -93,7 +93,7 @@ class ChatTemplate:
     Args:
         tokenizer: A tokenizer that has a template, or several by name.
         stop_tokens: The tokens at which the model stops generating, besides the eos token.
-        now: The time that a template which writes the date is given, or None for the real time.
+        now: A fixed time for templates that write the current date, or None to use the real time.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class ChatTemplate:
         answer = rendered.removesuffix(endings[0].trailer).removesuffix(token)
         return answer + token, TurnEnding(token)
 
-    # What the source shows
+    # Properties that are read from the template's Jinja source
 
     def mentions(self, name: str) -> bool:
         """Return whether the template's source has the word `name`, and so may read that variable or key."""
@@ -156,7 +156,7 @@ class ChatTemplate:
         reads_reasoning = re.compile(rf"""(\.|\[['"]|get\(['"])({"|".join(REASONING_KEYS)})\b""")
         return any(reads_reasoning.search(source) and "</think>" not in source for source in self.sources)
 
-    # What probing shows
+    # Properties that are found by rendering probe chats
 
     def _text_after_sentinel(self, *turns: Turn, message_format: MessageFormat | None = None) -> str | None:
         """Render a question and then `turns`, and return the text that follows the sentinel.
@@ -189,7 +189,7 @@ class ChatTemplate:
 
     @cached_property
     def prefill(self) -> str:
-        """The text that the generation prompt starts an answer with, but that a finished turn lacks, like <think>."""
+        """The text at the end of the generation prompt that a finished turn does not start with, such as <think>."""
         try:
             prompt = self.text([_QUESTION], add_generation_prompt=True)
             before_answer = self.text([_QUESTION, _ANSWER]).partition(SENTINEL)[0]
@@ -238,14 +238,15 @@ class ChatTemplate:
         trailer = tail[tokens[-1].end() :]
         if trailer.strip():
             return self.ending
-        # A token that closes each of two calls does not end the turn.
+        # If a turn with two calls has the token twice, then the token closes a call, and not the turn.
         tail_of_two_calls = self._text_after_sentinel(replace(_CALL, calls=_CALL.calls * 2)) or ""
         return self.ending if tail_of_two_calls.count(last_token) > 1 else TurnEnding(last_token, trailer)
 
     def _ending_without_token(self, tail: str, continued_tail: str) -> TurnEnding:
-        """Return the ending of a template that closes a turn with no token.
+        """Return the ending of a template that closes a turn without a special token.
 
-        `tail` follows the last answer of a chat, and `continued_tail` follows it if there is another turn.
+        `tail` is the text that the template writes after an answer that ends the chat. `continued_tail` is the text
+        after the same answer when another turn follows it.
         """
         if continued_tail.startswith(tail):
             next_turn_opener = self.special_token_pattern.match(continued_tail, len(tail))
@@ -269,7 +270,8 @@ def _freeze_clock(source: str, now: datetime | None) -> str:
     """Return a template in which `strftime_now` always gives the time `now`.
 
     A Jinja macro of that name is put in front of the source. It replaces each format code that the template uses, such
-    as %Y, by its value at `now`. The source is part of the token cache's key, so the key then changes with the date.
+    as %Y, by its value at `now`. The source is part of the cache key of the tokenized data, so a new date gives a new
+    key.
     """
     if now is None or "strftime_now" not in source:
         return source

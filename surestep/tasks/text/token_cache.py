@@ -7,7 +7,9 @@ content and of the tokenization settings. Each cache is a folder of flat files, 
     marks       the loss mask, in the same order (uint8)
     rows        the start, the length and the label of each example (int64)
     places      a line of text for each example, with its place: the data file and the line that it comes from
-    state.json  the counts, the warnings, and the checksums of the other files
+    state.json  the counts, the warnings, a hash of the examples, and the checksums of the other files
+
+A source is a file or a dataset, and an encoder is the task's preprocessor, which tokenizes the source's rows (records).
 """
 
 import fcntl
@@ -59,7 +61,7 @@ class TokenCache:
         self.warnings: list[str] = state["warnings"]
 
     def __reduce__(self) -> tuple[type["TokenCache"], tuple[Path, list[str]]]:
-        return TokenCache, (self.folder, self._file_names)  # A spawned loader worker maps the files itself.
+        return TokenCache, (self.folder, self._file_names)  # A spawned DataLoader worker maps the files itself.
 
     def _map(self, name: str, dtype: type) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, dtype, "r"))
@@ -98,7 +100,7 @@ class TokenCache:
         return TokenizedExample(self.ids[window], self.loss_mask[window], label, origin=partial(self._origin, index))
 
     def place_of_tokens(self, window: slice, tokenizer: "PreTrainedTokenizerBase") -> str:
-        """Return the file and the lines that `ids[window]` comes from, in a cache of running text."""
+        """Return the file and the lines that `ids[window]` comes from, in the cache of a plain text source."""
         starts = self.rows[:, 0]
         # Each example is a piece of the text. The window begins in the last piece that starts at or before it.
         piece = int(np.searchsorted(starts, window.start, "right")) - 1
@@ -107,6 +109,7 @@ class TokenCache:
 
     @cached_property
     def _place_ends(self) -> np.ndarray:
+        """The byte offset at which each line of the places file ends."""
         return np.flatnonzero(self._map(_PLACES, np.uint8) == ord("\n"))
 
     def _origin(self, index: int, tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -136,7 +139,7 @@ def load_or_tokenize(source: DataSource, encoder: Encoder) -> TokenCache:
 
 
 def log_statistics(name: str, counts: Mapping[str, int], warnings: Iterable[str]) -> None:
-    """Log an encoder's counts and the warnings about the data that is called `name`."""
+    """Log an encoder's counts and warnings. Each message starts with `name`, the name of the data."""
     summary = ", ".join(f"{count:,} {description}" for description, count in counts.items())
     log.info(f"{name}: {summary}.")
     for warning in warnings:
@@ -152,11 +155,12 @@ def _cache_root() -> Path:
 def _cache_key(source: DataSource, encoder: Encoder) -> str:
     """Return a hash of everything that decides the content of a cache."""
     tokenizer = encoder.tokenizer
-    # The part of tokenizer.json before "added_tokens" is the padding and the truncation, which every call sets anew.
+    # Skip the part of tokenizer.json before "added_tokens". It holds the padding and truncation settings, which change
+    # with each call of the tokenizer.
     definition = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2]
     key = [
         __version__,
-        _PLACES,  # This keeps a cache that was written without the places file from being found.
+        _PLACES,  # Older caches have no places file, and this entry gives them a different key.
         source.digest(),
         encoder.settings,
         hashlib.sha256(definition.encode()).hexdigest(),
@@ -178,14 +182,14 @@ def _list_file_names(source: DataSource) -> list[str]:
 
 
 def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> None:
-    """Let the first rank that comes build the cache, while the others wait for its lock."""
+    """Build the cache on the first rank that takes the file lock. The other ranks wait, and then find it complete."""
     with folder.with_suffix(".lock").open("a") as lock:
         # Lustre without flock, NFS without its lock daemon and many FUSE mounts cannot lock. Every rank then builds.
         with suppress(OSError):
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            # Nobody else is writing while the lock is held, so any draft folder was left behind by a killed job.
-            for draft in folder.parent.glob(f"{files.draft_path(folder).name}*"):
-                files.delete(draft)
+            # Nobody else is writing while the lock is held, so any temporary folder is from a killed job.
+            for leftover in folder.parent.glob(f"{files.draft_path(folder).name}*"):
+                files.delete(leftover)
         if fault := checkpoints.find_damage(folder):
             if (folder / checkpoints.STATE_FILE).exists():
                 log.warning(f"The token cache of {source.name} is built again, since {fault}.", on_rank0=False)
@@ -193,19 +197,19 @@ def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> Non
 
 
 def _build(source: DataSource, encoder: Encoder, folder: Path) -> None:
-    """Write the files into a draft folder, and move them into place one by one, with state.json last.
+    """Write the files into a temporary folder, and move them into place one by one, with state.json last.
 
-    All ranks write the same bytes, so they do each other no harm where there is no lock.
+    All ranks write the same bytes, so it is safe for several to build at once on a file system without locks.
     """
-    draft = files.draft_path(folder).with_suffix(f".{uuid4().hex}")
+    temp_folder = files.draft_path(folder).with_suffix(f".{uuid4().hex}")
     try:
-        draft.mkdir()
-        _write_files(source, encoder, draft)
+        temp_folder.mkdir()
+        _write_files(source, encoder, temp_folder)
         folder.mkdir(exist_ok=True)
         for name in (_IDS, _LOSS_MASK, _ROWS, _PLACES, checkpoints.STATE_FILE):
-            (draft / name).replace(folder / name)
+            (temp_folder / name).replace(folder / name)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temp_folder, ignore_errors=True)
 
 
 def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
@@ -246,7 +250,7 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
         raise SurestepError(f"{source.name} holds no examples. Check the file.")
     warnings = [*source.warnings.messages(), *encoder.warnings.messages()]
     state = {"counts": encoder.counts, "fingerprint": fingerprint.hexdigest()[:16], "warnings": warnings}
-    checkpoints.seal(folder, state)
+    checkpoints.seal(folder, state)  # This writes state.json, with the checksums of the other files.
 
 
 def _concatenate(parts: list[np.ndarray], dtype: type) -> np.ndarray:
@@ -256,7 +260,7 @@ def _concatenate(parts: list[np.ndarray], dtype: type) -> np.ndarray:
 
 
 def _interleave_by_example(ids: np.ndarray, loss_mask: np.ndarray, rows: np.ndarray) -> bytes:
-    """Return the bytes that the fingerprint is taken of: the ids, the mask and the row of one example after another.
+    """Return the bytes to hash for the fingerprint: the ids, the mask and the row of one example after another.
 
     That order does not depend on how the examples are chunked. It must not change, since a resume compares the
     fingerprint with the one in its checkpoint.
@@ -274,9 +278,9 @@ def _interleave_by_example(ids: np.ndarray, loss_mask: np.ndarray, rows: np.ndar
 
 
 class _PlaceFormatter:
-    """Writes places with the file's number in place of its name, as in "0 line 12".
+    """Formats places with the data file's index instead of its name, so "train.csv line 12" becomes "0 line 12".
 
-    A cache is found by the content of its files, so they may have other names when it is read.
+    A cache's key depends on the content of the data files, so they may have been renamed by the time that it is read.
     """
 
     def __init__(self, file_names: list[str]) -> None:

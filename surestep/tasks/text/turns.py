@@ -1,6 +1,8 @@
 """Reads the turns and tools of a chat, in the formats of OpenAI, TRL, LLaMA-Factory, ShareGPT and Axolotl.
 
-All of them become the same `Turn` and `Chat` objects. template.py turns those into what a chat template expects.
+All of them become the same `Turn` and `Chat` objects. template.py converts those to what a chat template expects.
+
+A cell is the value of one column in one row of the data. A `place` is that row's file and line, for messages.
 """
 
 import json
@@ -13,7 +15,7 @@ from ...errors import SurestepError
 from ..readers.records import DataWarnings, is_filled, parse_numbers, parse_numbers_in_dict, parse_text
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_WEIGHT_KEYS = ("weight", "train", "training")
+_WEIGHT_KEYS = ("weight", "train", "training")  # A message sets one of these to 0 or false to be left out of the loss.
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _ROLE_BY_SPEAKER = {
     "system": "system",
@@ -58,7 +60,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, with all that its chat template is called with."""
+    """A conversation, with the tools and the other arguments that are passed to the chat template."""
 
     turns: list[Turn]
     tools: list[dict] = field(default_factory=list)  # JSON schemas, each as {"type": "function", "function": {...}}.
@@ -113,7 +115,7 @@ def read_turns(place: str, value: object, warnings: DataWarnings) -> list[Turn]:
 
 
 def read_tools(value: object) -> list[dict] | None:
-    """Return a cell's JSON schemas of tools in the form that templates expect, or None if it holds something else."""
+    """Return the tool schemas in a cell, in the form that templates expect, or None if it holds something else."""
     schemas = parse_json_cell(value)
     tools = []
     for item in schemas if isinstance(schemas, list) else [schemas]:
@@ -129,7 +131,7 @@ def read_tools(value: object) -> list[dict] | None:
 
 
 def sort_tool_results(turns: list[Turn]) -> list[Turn]:
-    """Put the results of parallel calls into the order of those calls. Logs have them in the order they arrived."""
+    """Sort the results of parallel tool calls into the order of the calls. Chat logs list them as they arrived."""
     turns = list(turns)
     for index, turn in enumerate(turns):
         call_ids = [call.id for call in turn.calls]
@@ -172,7 +174,7 @@ class _TurnReader:
         return turn
 
     def _find_key(self, *synonyms: str) -> str | None:
-        """Return the first of `synonyms` that has a value. Mark it as used, with any synonym of the same value."""
+        """Return the first of `synonyms` that has a value. Mark it, and any with an equal value, as used."""
         filled = [key for key in synonyms if is_filled(self._message.get(key))]
         if not filled:
             return None
@@ -184,7 +186,10 @@ class _TurnReader:
         return parse_text(self._place, key, self._message[key], may_be_empty=True) if key else ""
 
     def _read_content(self, may_be_json: bool) -> tuple[object, str]:
-        """Return the content, which is None if it is missing, and any reasoning among its parts."""
+        """Return the content, or None if it is missing, and the reasoning if the content is a list of typed parts.
+
+        With `may_be_json`, a content that is any other list, or a dict, is returned as JSON text.
+        """
         key = self._find_key("content", "value") or ("content" if "content" in self._message else "value")
         content = self._message.get(key)
         if may_be_json and isinstance(content, dict | list) and not _is_list_of_parts(content):

@@ -1,6 +1,6 @@
 """The `token_classification` task, which trains a model to give each word a tag, as for named entities.
 
-Its options are in options.py. The set-up is in task.py, which is imported late so that `--help` does not load torch.
+Its options are in options.py. task.py builds the task, and is imported lazily so that `--help` does not load torch.
 """
 
 from .. import Task

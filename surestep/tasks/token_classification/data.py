@@ -1,11 +1,13 @@
 """Turns a tagger's sentences into examples, batches, a loss and predictions.
 
 Only the first token of a word is trained on and scored. A word may have no token at all, because it was truncated or
-the tokenizer drops its characters, and it must still count as missed. So an example keeps the tag of every word:
+the tokenizer drops its characters. The metrics must still count such a word, so an example keeps the tag of every word:
 
     ids        the sentence's token ids, and then the tag of each word
     loss_mask  1 for each token that starts a word, and then 1 for each word that has a token
     label      the number of tokens
+
+A record is one sentence as it is read from a data file, and its `place` is its file and line, for messages.
 """
 
 from bisect import bisect_right
@@ -53,7 +55,7 @@ _WORD_COLUMNS = (("tokens", "words"), ("text", "sentence"))
 _TAG_COLUMNS = (("ner_tags", "ner"), ("tags", "labels", "label"), ("upos",), ("pos_tags", "pos"))
 TAGGING_COLUMNS = {CONLL}.union(*_WORD_COLUMNS, *_TAG_COLUMNS)
 
-# A batch's key for a tensor of the shape (sentences, words, 2), with each word's tag and the index of its first token.
+# The batch key of a tensor of shape (sentences, words, 2), with each word's tag and the index of its first token.
 # Tags are padded with IGNORE_INDEX, and indices with NO_TOKEN. The tensor is for the metrics, and not for the model.
 WORDS_KEY = "words"
 
@@ -69,7 +71,11 @@ class TaggingReader:
     label_column: str | None
 
     def for_source(self, source: DataSource, sources: DataSources) -> "TaggingReader":
-        """Return the reader for one source. In a mix, the user's column names only apply to sets that have them."""
+        """Return the reader for one of the run's data sources.
+
+        If several training sets are mixed, the user's column names only apply to the sets that have those columns. The
+        other sets are read by the usual column names.
+        """
         return TaggingReader(
             self.text_column if sources.columns_apply_to(source, [self.text_column]) else None,
             self.label_column if sources.columns_apply_to(source, [self.label_column]) else None,
@@ -98,7 +104,10 @@ class TaggingReader:
 
 
 def _find_column(record: Record, option: str, named: str | None, usual: Sequence[Sequence[str]], role: str) -> str:
-    """Return the column that the user has `named` with `option`, or else one from the groups of `usual` names."""
+    """Return the column that the user has `named` with `option`, or else one from the groups of `usual` names.
+
+    `role` describes the column in error messages, as in "the tags".
+    """
     if named:
         return require_column(record, option, named)
     candidates: list[str] = []
@@ -184,14 +193,14 @@ def load_word_tokenizer(loader: ModelLoader) -> "PreTrainedTokenizerBase":
     tokenizer = loader.tokenizer()
     if getattr(tokenizer.backend_tokenizer.pre_tokenizer, "add_prefix_space", None) is False:
         tokenizer = loader.tokenizer(add_prefix_space=True)
-        # A tokenizer without a class of its own ignores that argument.
+        # A generic tokenizer, which has no model-specific class, ignores that argument.
         tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
 
 class TaggingEncoder(Encoder):
-    """Turns each sentence into an example. Its words are tokenized as one text, as they are when the model is used."""
+    """Tokenizes each sentence into an example. Its words are joined into one text first, as they are at inference."""
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", reader: TaggingReader, tags: TagSet, max_length: int
@@ -264,7 +273,7 @@ def _find_first_tokens(words: list[str], encoding: "Encoding") -> dict[int, int]
 
 
 class TaggingCollator(Collator):
-    """Pads sentences. `labels` has each word's tag at its first token. For the metrics, see `WORDS_KEY`."""
+    """Pads sentences. `labels` has each word's tag at its first token, and `WORDS_KEY` has what the metrics need."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", tags: TagSet) -> None:
         self._pad_token_id = tokenizer.pad_token_id
@@ -315,7 +324,10 @@ class TaggingPredictor(Predictor):
         encoder.warnings = self.warnings
 
     def prepare(self, trainer: "Trainer", source: DataSource) -> None:
-        """Refuse plain text with a sentence on each line, which would be misread as CoNLL with many columns."""
+        """Raise an error for plain text with a sentence on each line, which would be misread as CoNLL.
+
+        Such a file is recognized by its last column, which holds neither a tag nor a placeholder such as "_".
+        """
         if not source.has_spaced_columns or not source.first_record:
             return
         place, values = source.first_record
@@ -334,7 +346,7 @@ class TaggingPredictor(Predictor):
         sentences = []
         for record in records:
             words = self._encoder.reader.read_words(record)
-            sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # Any tags will do.
+            sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # These are dummy tags.
         examples = self._encoder.encode_sentences(sentences)
         token_counts = [example.label for example in examples]
         results = map_model_outputs(trainer, examples, token_counts, predict_tags)

@@ -10,5 +10,5 @@ from ..base import SmoothingOptions, TaskOptions
 class TokenClassificationOptions(SmoothingOptions, TaskOptions):
     """The options of `token_classification`."""
 
-    text_column: Annotated[str | None, "The column of the words. In a CoNLL file, its number."] = None
-    label_column: Annotated[str | None, "The column of the tags. In a CoNLL file, its number."] = None
+    text_column: Annotated[str | None, "The column of the words. Unnamed CoNLL columns go by number."] = None
+    label_column: Annotated[str | None, "The column of the tags. Unnamed CoNLL columns go by number."] = None

@@ -1,4 +1,4 @@
-"""A tagger's set of tags: how they are checked and ordered, which entities they mark, and the metrics over those.
+"""A tagger's set of tags: how they are checked and ordered, which entities they mark, and how they are scored.
 
 An entity tag is a prefix and a type, such as B-PER, or O for a word outside all entities. The schemes IOB, IOBES, BILOU
 and BMES are understood. Other tags, such as parts of speech, are scored word by word.
@@ -17,7 +17,9 @@ from ..models.heads import LabelMap
 log = WrappedLogger(__name__)
 
 OUTSIDE = "O"
-NO_TOKEN = -1  # Stands for the first token, and for the predicted tag, of a word that has no token.
+# A word has no token if it was truncated, or if the tokenizer drops its characters. This value then stands for the
+# index of its first token, and for its predicted tag.
+NO_TOKEN = -1
 _ENTITY_TAG = re.compile(r"([BIESLUM])(?:-(.+))?")
 _RESEMBLES_ENTITY_TAG = re.compile(r"(?i)o|[bi][-_].+")
 _IOBES_PREFIXES = {"L": "E", "U": "S", "M": "I"}  # Translates the prefixes of BILOU and BMES into those of IOBES.
@@ -49,7 +51,7 @@ class TagSet:
         return f"{len(self.names):,} tags, scored by {'entities' if self._marks_entities else 'words'}"
 
     def find_id(self, place: str, tag: str) -> int:
-        """Return the id of `tag`, which the sentence at `place` has."""
+        """Return the id of `tag`. `place` is the sentence's file and line, for the error about an unknown tag."""
         if tag not in self.ids_by_name:
             raise SurestepError(
                 f'{place}: this sentence has the tag "{tag[:60]}", but the model\'s tags are '
@@ -62,7 +64,7 @@ class TagSet:
         return predicted.where(predicted != NO_TOKEN, self._outside_id)
 
     def compute_metrics(self, sentences: Sequence[SentenceTags]) -> dict[str, float]:
-        """Return the accuracy over words, with the precision, recall and F1 over entities, or else the macro-F1."""
+        """Return the word accuracy. Entity tags add entity-level precision, recall and F1, and other tags macro-F1."""
         predicted = [self.fill_missing(predicted_tags) for predicted_tags, _ in sentences]
         true = [true_tags for _, true_tags in sentences]
         # `class_metrics` takes no negative ids, so all ids move up by one. NO_TOKEN becomes a class that is never true.
@@ -95,7 +97,7 @@ class TagSet:
 def _find_entities(tags: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, int]]:
     """Yield the type, the start and the end of each entity, given the IOBES prefix and the type of each word.
 
-    As in conlleval, an I that continues no entity starts one.
+    As in the conlleval script, an I tag that does not continue an entity starts a new one.
     """
     start = 0
     previous_prefix = OUTSIDE
@@ -110,13 +112,14 @@ def _find_entities(tags: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, 
         previous_type = entity_type
 
 
-def order_tags(first_places: Mapping[str, str], may_add: bool, known: Collection[str]) -> list[str]:
+def order_tags(first_places: Mapping[str, str], may_add_inside_tags: bool, known: Collection[str]) -> list[str]:
     """Check the tags of the training data, and return them in the order of their ids: O first, and then by type.
 
     Args:
-        first_places: Each tag, with the place of the first sentence that has it.
-        may_add: Whether I-X may be added for each B-X, since a small set may happen to lack it.
-        known: The tags of the model's head. If they cover the data, the head is kept, and nothing is added.
+        first_places: Each tag, with the file and line of the first sentence that has it.
+        may_add_inside_tags: Whether I-X may be added for each B-X, since a small set may happen to lack it.
+        known: The tags of the pretrained model's head. If they include all of the data's tags, no tag is added, so that
+            the head can be kept.
     """
     _check_tags(first_places)
     names = set(first_places)
@@ -124,13 +127,13 @@ def order_tags(first_places: Mapping[str, str], may_add: bool, known: Collection
         return sorted(names, key=int)
     if not _are_entity_tags(names):
         return sorted(names)
-    if may_add and not names <= set(known):
+    if may_add_inside_tags and not names <= set(known):
         names |= {f"I{name[1:]}" for name in names if name[0] == "B"}
     return sorted(names, key=lambda name: (name != OUTSIDE, name[2:], name))
 
 
 def _check_tags(first_places: Mapping[str, str]) -> None:
-    """Refuse tags that come from a wrong column or a typing error, and warn of two that differ only in case."""
+    """Raise an error for tags that suggest a wrong column or a typo, and warn if two tags differ only in case."""
     if len(first_places) > _MAX_TAGS:
         raise SurestepError(
             f"train_data has {len(first_places):,} tags, and the limit is {_MAX_TAGS:,}. Check --label_column."

@@ -34,13 +34,18 @@ if TYPE_CHECKING:
 
 
 class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
-    """Builds the `token_classification` task."""
+    """Builds the `token_classification` task. `TaskBuilder.build` calls the methods below as its steps.
+
+    Each data source (a file or a dataset) gets a reader, which picks the words and the tags out of a row, and an
+    encoder, which tokenizes them.
+    """
 
     peft_task_type = "TOKEN_CLS"
 
     def __init__(self, options: TokenClassificationOptions, context: TaskContext) -> None:
         super().__init__(options, context)
         self.reader = TaggingReader(options.text_column, options.label_column)
+        # The user's `id2label`, `label2id` and `num_labels`, if any.
         self.label_arguments = heads.pop_label_arguments(self.model_kwargs)
 
     def known_columns(self) -> set[str]:
@@ -58,7 +63,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         from transformers import AutoModelForTokenClassification
 
         model_tags = self.loader.config().id2label.values()
-        names = order_tags(self.tag_places, may_add=not self.label_arguments, known=model_tags)
+        names = order_tags(self.tag_places, may_add_inside_tags=not self.label_arguments, known=model_tags)
         self.tags = TagSet(heads.build_label_map(self.loader, names, self.label_arguments))
         return heads.load_with_head(
             self.loader, AutoModelForTokenClassification, self.tags.exported_names, self.tokenizer
@@ -87,5 +92,6 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         task.collate_fn = TaggingCollator(self.tokenizer, self.tags)
         task.loss_fn = partial(tag_loss, smoothing=self.options.label_smoothing)
         task.lengths = tokens_before_labels if self.options.streaming else None
+        # The first function runs on each batch, and the second computes the metrics from all of its results.
         task.metrics = {"figures": (predict_tags, self.tags.compute_metrics)}
         task.predict_fn = TaggingPredictor(self.columns, self._create_encoder(self.reader))
