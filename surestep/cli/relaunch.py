@@ -1,8 +1,8 @@
-"""Turns a launch that run.json has recorded back into a `Request`, for `resume`, `fork`, `explain` and `verify`.
+"""Rebuilds a parsed command line (a `Request`) from a run's run.json, for `resume`, `fork`, `explain` and `verify`.
 
-A launch is one start of a run: the first, or a resume. Its record holds the options as the user gave them, under
-"asked", and those may contain relative paths. So these commands also have to find the directory in which the paths are
-valid, and work from there.
+A launch is one start of a run: the first, or a resume. run.json has a record for each launch. Its key "asked" holds
+the options as the user gave them, and its key "config" holds all options, defaults included. They may contain relative
+paths, so these commands also have to find the directory in which those paths are valid, and work from there.
 """
 
 import os
@@ -22,14 +22,17 @@ from .task_function import find_unshared_options
 
 # These say where one launch wrote and how it began, so a later launch does not inherit them.
 _PER_LAUNCH_OPTIONS = ("work_dir", "resume", "overwrite")
-_MAX_PATH_LENGTH = 250  # A longer text is not taken for a path, since the file system might refuse to look it up.
+_MAX_PATH_LENGTH = 250  # A longer string is not treated as a path, since the file system might refuse to look it up.
 
 
 # The stored options
 
 
 def require_task(history: RunHistory, advice: str) -> None:
-    """Refuse a run that a script has made, since only that script can build it. `advice` ends the message."""
+    """Raise an error if the run has no `--task`, because the user's own script built its Trainer.
+
+    Only that script can build the Trainer again. `advice` is appended to the error message.
+    """
     if "task" not in history.record["config"]:
         script = Path(history.launches[-1]["command"][0]).name if history.launches else ""
         maker = f"the script {script}" if script.endswith(".py") else "Python code"
@@ -38,7 +41,7 @@ def require_task(history: RunHistory, advice: str) -> None:
 
 def find_last_launch(history: RunHistory) -> LaunchRecord:
     """Return the last launch that trained. A later one may have failed at its start, or found the run finished."""
-    own_count = len(history.record.get("launches", []))  # A fork's history begins with its parent's launches.
+    own_count = len(history.record.get("launches", []))  # `history.launches` also has those of a fork's parent run.
     if not own_count:
         raise SurestepError(f"{history.path} is a fork that has never started. Run its fork command again.")
     launches = history.launches[-own_count:]
@@ -51,15 +54,15 @@ def find_last_launch(history: RunHistory) -> LaunchRecord:
 def get_launch_options(launch: LaunchRecord) -> dict[str, object]:
     """Return the options that the user gave to a launch, and that a later launch takes over.
 
-    An older surestep may have given a value to the task alone, under a name that the engine has an option for. Such a
-    value is left out, since the engine would now get it too.
+    A parameter of the task function may have a name that a later version of surestep took for a Trainer option. Its
+    stored value was meant for the task alone, and is left out, since the Trainer would now get it too.
     """
     excluded = {*_PER_LAUNCH_OPTIONS, *find_unshared_options(launch["config"])}
     return {name: value for name, value in launch["asked"].items() if name not in excluded}
 
 
 def pin_global_batch_size(options: Mapping[str, object], sizes: BatchSizes) -> dict[str, object]:
-    """Return options with which a step holds as many examples as in `sizes`, on any number of processes."""
+    """Return `options` with the global batch size of `sizes`, so that it does not depend on the process count."""
     pinned = dict(options)
     if sizes:
         pinned.pop("gradient_accumulation_steps", None)
@@ -72,8 +75,8 @@ def build_request(
 ) -> Request:
     """Return the request to repeat a launch in `work_dir`, with its stored `options` and the user's new `flags`.
 
-    Secrets were not stored. One inside a mapping is dropped, so that the library takes it from the environment. Any
-    other has to be given again.
+    Secrets were stored as `HIDDEN`. A secret inside a mapping, such as the token in `model_kwargs`, is dropped, so that
+    the library that needs it reads it from the environment. Any other secret has to be given again as a flag.
     """
     stored = {name: _drop_hidden_entries(value) for name, value in options.items()}
     request = parse(flags, stored)
@@ -93,7 +96,10 @@ def build_request(
 
 
 def _check_renamed_parameters(request: Request, launch: LaunchRecord) -> None:
-    """Refuse to lose a value that the task had under an engine option's name, once its parameter has been renamed."""
+    """Raise an error if the user has renamed a task parameter, but has not given its value under the new name.
+
+    This concerns a parameter whose old name is now a Trainer option, since `get_launch_options` drops its value.
+    """
     lost = [name for name in find_unshared_options(launch["config"]) if name in launch["asked"]]
     new_parameters = [name for name in request.task_options if name not in launch["config"]]
     if lost and new_parameters and not request.given_options.keys() & new_parameters:
@@ -109,7 +115,7 @@ def build_training_request(
 ) -> Request:
     """Like `build_request`, for training further. `--skip_steps` adds to the stored steps, and `[]` clears them.
 
-    If it replaced them, skipping a second spike would bring the first one back.
+    If the flag replaced the stored steps, skipping a second loss spike would stop the first one from being skipped.
     """
     request = build_request(options, flags, work_dir, launch)
     if request.config.skip_steps:
@@ -133,8 +139,8 @@ def _drop_hidden_entries(value: object) -> object:
 def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Sequence[str]) -> Iterator[list[str]]:
     """Inside the block, work from the directory in which the launch's relative paths are valid.
 
-    If that is not the current directory, the paths in `history` are made absolute. So are those in the user's `flags`,
-    which the context yields.
+    If that is not the current directory, the paths in `history` and in the user's `flags` are made absolute first. The
+    context manager yields the resulting flags.
     """
     directory = _find_launch_directory(history, launch)
     must_move = not directory.samefile(Path.cwd())
@@ -154,7 +160,8 @@ def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Seq
 def _find_launch_directory(history: RunHistory, launch: LaunchRecord) -> Path:
     """Return the directory in which most of the launch's relative paths exist. In a tie, the first candidate wins."""
     candidates = []
-    # If the whole project has moved, the directory still lies as far above the run as the relative work_dir says.
+    # The first candidate is the run's path with the relative work_dir removed from its end, such as /a for /a/runs/x.
+    # It is right even if the whole project has been moved.
     run_path = history.path.resolve()
     work_dir_parts = Path(str(launch["config"]["work_dir"])).parts
     depth = len(work_dir_parts)

@@ -28,9 +28,9 @@ def run(arguments: Namespace) -> int:
 def resume(history: RunHistory, flags: Sequence[str]) -> int:
     """Train the run further, with `flags` overriding its stored options. Return the exit code."""
     require_task(history, "Start that again, and it carries on.")
-    launch = find_last_launch(history)
+    launch = find_last_launch(history)  # A launch is one start of the run: the first, or a resume.
     options = get_launch_options(launch)
-    if not history.checkpoints:  # A checkpoint would bring the global batch size itself.
+    if not history.checkpoints:  # Otherwise the global batch size is restored from the checkpoint.
         options = pin_global_batch_size(options, launch["sizes"])
     with enter_launch_directory(history, launch, flags) as absolute_flags:
         request = build_training_request(options, absolute_flags, history.path, launch)
@@ -41,7 +41,8 @@ def resume(history: RunHistory, flags: Sequence[str]) -> int:
 
 
 def _warn_if_launcher_is_missing(history: RunHistory, launch: LaunchRecord) -> None:
-    process_count = launch["layout"].partition(" ")[0]  # The layout reads like "2 processes, DDP".
+    """Warn if an unfinished run that had several processes is about to continue with only one."""
+    process_count = launch["layout"].partition(" ")[0]  # "layout" is the parallel setup, such as "2 processes, DDP".
     is_single_process = os.environ.get("WORLD_SIZE", "1") == "1"
     if is_single_process and process_count != "1" and not history.record.get("finished"):
         log.warning(

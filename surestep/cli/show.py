@@ -1,6 +1,6 @@
-"""`surestep show RUN`: prints a run's status and results, its loss curve, and the steps that deserve a closer look.
+"""`surestep show RUN`: prints a run's status and results, its loss curve, and its loss spikes and skipped steps.
 
-It only reads the run's small files, and does not import torch.
+It only reads the run's JSON records and logged metrics, and does not import torch.
 """
 
 import json
@@ -87,7 +87,10 @@ def _format_curves(history: RunHistory, spikes: list[Spike]) -> list[str]:
 
 
 def _format_anomalies(summary: RunSummary, has_task: bool) -> list[str]:
-    """Describe the highest spikes and the skipped steps, and give the command that explains the worst of them."""
+    """Describe the highest loss spikes and the skipped steps, and suggest an `explain` command for the worst one.
+
+    `has_task` is true if the run was started from the command line, and false if the user's script built its Trainer.
+    """
     lines = []
     spikes = sorted(summary["spikes"], key=_measure_relative_height, reverse=True)
     for spike in sorted(spikes[:_MAX_SPIKES_SHOWN], key=lambda spike: spike["step"]):

@@ -1,9 +1,11 @@
 """Reads the options that `--predict` and `--eval_only` take from a run directory, a checkpoint or an exported model.
 
-Such a folder may come from anyone. So its records may choose a built-in task and plain settings, but nothing that runs
-code or writes a file. Every stored option passes the allow-list in this module, and whatever is not listed is refused
-unless the user gives that option. The JSON types of the keys that are used here are checked as well, so that a
-hand-edited file gets a clear error.
+Such a folder may be untrusted. So its JSON files ("records") may choose a built-in task and plain settings, but nothing
+that runs code or writes a file. Every stored option is checked against the allow-list in this module. One that is not
+listed is an error, unless the user overrides it. The JSON types of the keys that are used here are checked as well, so
+that a hand-edited file gets a clear error.
+
+An "export" is a folder in which surestep has saved a model for inference, such as a run's best/ or final/.
 
 Nothing here imports torch.
 """
@@ -33,7 +35,7 @@ INFERENCE_OPTIONS = (
     "completion_column", "source_column", "target_column", "chosen_column", "rejected_column", "separator", "as_chat",
     "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma",
 )  # fmt: skip
-# The engine's options that `--predict` takes from a run.
+# The Trainer options that `--predict` takes from a run.
 _ENGINE_OPTIONS = (
     "init_from", "seed", "mixed_precision", "batch_size", "batch_tokens", "eval_batch_size", "drop_last", "max_steps",
     "chunked_loss",
@@ -41,7 +43,7 @@ _ENGINE_OPTIONS = (
 # The options that only concern the training and validation data. `--predict` unsets them, so that those files are not
 # read, unless the model cannot be built without them.
 _DATA_OPTIONS = ("train_data", "val_data", "train_weights", "class_weights", "answer_pattern", "sample_prompts")
-_DATA_SWITCHES = ("streaming", "eval_generate")
+_BOOLEAN_DATA_OPTIONS = ("streaming", "eval_generate")
 # The options that define the preference task's loss. They are all that `--eval_only` takes from a record.
 _PREFERENCE_LOSS_OPTIONS = ("task", "loss_type", "beta", "simpo_gamma")
 
@@ -99,7 +101,10 @@ def _read_run_options(user_options: Mapping[str, object], built_in_tasks: Collec
 
 
 def _check_one_trained_model(work_dir: Path, base_model: object, user_model: object) -> None:
-    """Refuse a `--model` that is an export, unless it is the very model that the run started from."""
+    """Raise an error if both `--work_dir` and `--model` name a trained model, since it is unclear which one to use.
+
+    A `--model` that is an export is accepted only if it is `base_model`, the model that the run started from.
+    """
     if user_model in (None, base_model):
         return
     path = Path(str(user_model)).expanduser()
@@ -119,7 +124,7 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
     # The training data is still needed in two cases: if the run has stored no `InferenceConfig`, and if it has no
     # `model`, because it trains the built-in character-level GPT, which takes its vocabulary from the data.
     if "options" in read_inference_config(work_dir) and stored.get("model"):
-        overrides |= dict.fromkeys(_DATA_OPTIONS, None) | dict.fromkeys(_DATA_SWITCHES, False)
+        overrides |= dict.fromkeys(_DATA_OPTIONS, None) | dict.fromkeys(_BOOLEAN_DATA_OPTIONS, False)
         defaults.pop("val_share", None)
     return ModelOptions(defaults, overrides, work_dir / RUN_FILE)
 
@@ -143,7 +148,7 @@ def _read_export_options(user_options: Mapping[str, object]) -> ModelOptions:
 
 
 def _locate_inference_config(location: object) -> tuple[InferenceConfig, Path]:
-    """Return what `read_inference_config` does, and the file that it comes from."""
+    """Return the result of `read_inference_config`, and the file that it comes from."""
     path = Path(str(location)).expanduser()
     if not location or not path.is_dir():
         return {}, path
@@ -164,6 +169,7 @@ def _locate_inference_config(location: object) -> tuple[InferenceConfig, Path]:
         if id2label:
             if not isinstance(id2label, dict) or not all(index.removeprefix("-").isdecimal() for index in id2label):
                 raise _malformed_error(file, "id2label should map numbers to labels")
+            # "exported" is the key for the labels as the model's id2label names them.
             return {"exported": [id2label[index] for index in sorted(id2label, key=int)]}, file
     return {}, path
 
@@ -188,7 +194,7 @@ def _find_newest_checkpoint(folder: Path) -> Path:
 
 # The values of these options are validated later, by their types, just as a flag's value is.
 _ALLOWED_OPTIONS = {
-    *INFERENCE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_DATA_SWITCHES, "model", "model_kwargs", "val_share",
+    *INFERENCE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_BOOLEAN_DATA_OPTIONS, "model", "model_kwargs", "val_share",
     "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
     "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
@@ -234,33 +240,33 @@ def _allow_pattern(pattern: str) -> Rule:
     return lambda value: not isinstance(value, list | dict) and bool(re.fullmatch(pattern, str(value)))
 
 
-def _assign(rule: Rule, *names: str) -> dict[str, Rule]:
+def _same_rule_for(rule: Rule, *names: str) -> dict[str, Rule]:
     return dict.fromkeys(names, rule)
 
 
 # For each option that is passed on to a library as keyword arguments, the rule for each argument.
 _KWARGS_RULES: dict[str, dict[str, Rule]] = {
     "model_kwargs": {
-        **_assign(_allow_one_of(False, None), "trust_remote_code", "use_kernels"),
+        **_same_rule_for(_allow_one_of(False, None), "trust_remote_code", "use_kernels"),
         "weights_only": _allow_one_of(True),
         "attn_implementation": _allow_pattern(r"None|eager|sdpa|flex_attention|flash_attention_\d"),
         "experts_implementation": _allow_one_of(None, "eager", "batched_mm", "grouped_mm"),
         "device_map": _allow_pattern(r"None|auto|cpu|cuda(:\d+)?"),
-        **_assign(_allow_pattern(r"(torch\.)?\w+"), "dtype", "torch_dtype"),
-        **_assign(_allow_pattern(r"(?!/|.*\.\.)[\w./+-]*"), "revision", "subfolder", "variant"),
-        **_assign(
+        **_same_rule_for(_allow_pattern(r"(torch\.)?\w+"), "dtype", "torch_dtype"),
+        **_same_rule_for(_allow_pattern(r"(?!/|.*\.\.)[\w./+-]*"), "revision", "subfolder", "variant"),
+        **_same_rule_for(
             _allow_pattern(r"\w+"), "problem_type", "hidden_act", "hidden_activation", "activation",
             "activation_function", "position_embedding_type", "classifier_pooling",
         ),
-        **_assign(_allow_any, "id2label", "label2id", "rope_scaling", "rope_parameters", "layer_types"),
-        **_assign(
+        **_same_rule_for(_allow_any, "id2label", "label2id", "rope_scaling", "rope_parameters", "layer_types"),
+        **_same_rule_for(
             _is_boolean, "local_files_only", "use_safetensors", "low_cpu_mem_usage", "ignore_mismatched_sizes",
             "use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits",
             "tie_word_embeddings", "is_decoder", "reference_compile",
         ),
     },
     "generation_kwargs": {
-        **_assign(
+        **_same_rule_for(
             _is_boolean, "do_sample", "use_cache", "renormalize_logits", "remove_invalid_values", "token_healing"
         ),
         "early_stopping": _allow_one_of(True, False, None, "never"),
@@ -268,9 +274,9 @@ _KWARGS_RULES: dict[str, dict[str, Rule]] = {
         "stop_strings": _allow_any,
     },
     "lora_args": {
-        **_assign(_is_boolean, "use_dora", "use_rslora", "fan_in_fan_out", "ensure_weight_tying"),
-        **_assign(_allow_pattern(r"\w+"), "bias", "init_lora_weights", "task_type"),
-        **_assign(
+        **_same_rule_for(_is_boolean, "use_dora", "use_rslora", "fan_in_fan_out", "ensure_weight_tying"),
+        **_same_rule_for(_allow_pattern(r"\w+"), "bias", "init_lora_weights", "task_type"),
+        **_same_rule_for(
             _allow_any, "target_modules", "exclude_modules", "modules_to_save", "target_parameters", "layers_pattern",
             "rank_pattern", "alpha_pattern", "trainable_token_indices",
         ),
@@ -330,22 +336,24 @@ def _filter_kwargs(option: str, kwargs: object, file: Path) -> dict[str, object]
 # Checking the records' JSON types
 
 # A schema is a type, None, a dict of schemas whose keys may be missing, a list with the schema of its items, or a tuple
-# of alternatives. These cover the parts of each record that are read here.
+# of alternatives. The schemas below cover only the parts of each record that are read here. storage/records.py explains
+# their keys.
 _INFERENCE_SCHEMA = {
     "options": {"task": str}, "labels": (list, None), "exported": (list, None), "stops": [int], "texts": [int],
     "answers": dict, "problem": str,
 }  # fmt: skip
-# The keys by which a checkpoint or an export names its step and its run. See storage/lineage.py.
-_STAMP_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
+# The keys by which a checkpoint or an export names its step and its run. "rewinds" lists the steps to which the run
+# has been rolled back. See storage/lineage.py.
+_STEP_AND_RUN_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
 _SCHEMAS = {
     RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
-    checkpoints.EXPORT_RECORD_FILE: {**_STAMP_SCHEMA, "use": _INFERENCE_SCHEMA},
-    checkpoints.STATE_FILE: {**_STAMP_SCHEMA, "task": ({"use": _INFERENCE_SCHEMA}, None)},
+    checkpoints.EXPORT_RECORD_FILE: {**_STEP_AND_RUN_SCHEMA, "use": _INFERENCE_SCHEMA},
+    checkpoints.STATE_FILE: {**_STEP_AND_RUN_SCHEMA, "task": ({"use": _INFERENCE_SCHEMA}, None)},
 }
 
 
 def _read_record(file: Path) -> dict[str, Any]:
-    """Read a record and check its types. One that is missing or cut off counts as empty, as it does elsewhere."""
+    """Read a JSON record and check its types. A missing or truncated file gives an empty dict."""
     try:
         record = json.loads(file.read_bytes())
     except (OSError, ValueError):

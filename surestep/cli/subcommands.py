@@ -1,6 +1,7 @@
 """Declares the subcommands that work on an existing run, such as `surestep show RUN`, and parses their arguments.
 
-Each subcommand is implemented by `run(arguments)` in the module of its name. Nothing here imports torch or pydantic.
+Each subcommand is implemented by `run(arguments)` in the module of the same name, such as show.py. Nothing here imports
+torch or pydantic.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from ..errors import SurestepError
 class Subcommand:
     """The help text of a subcommand, and the arguments that it takes."""
 
-    synopsis: str  # The arguments, as the help shows them. The parser gets the flags that appear here.
+    synopsis: str  # The arguments, as the help shows them. `_build_parser` adds a flag only if it appears here.
     summary: str
     directory_count: int | None = 1  # The number of run directories that come first. None allows one or more.
     needs_step: bool = False
@@ -87,7 +88,7 @@ def parse_subcommand(argv: Sequence[str]) -> argparse.Namespace | None:
 
 
 class _Parser(argparse.ArgumentParser):
-    """An argument parser whose errors are reported like all other mistakes of the user."""
+    """An argument parser that raises a SurestepError instead of printing its usage and exiting."""
 
     def error(self, message: str) -> NoReturn:
         raise SurestepError(f"{message}. Write: {self.usage}")

@@ -1,6 +1,7 @@
 """Summarizes a run from its records and its logged metrics, for `show` and `compare`.
 
-`RunSummary` is also what `show --json` prints, so its keys are part of the interface.
+`RunSummary` is also what `show --json` prints, so its keys are part of the public interface.
+A "launch" is one start of the run: the first, or a resume.
 """
 
 import time
@@ -24,13 +25,14 @@ class Spike(TypedDict):
     """A loss that is far above those before it."""
 
     step: int
-    first_step: int  # The start of the logging interval, if only its mean loss is known. Otherwise it is `step`.
+    # If only the mean loss of a logging interval is known, this is the interval's first step. Otherwise it is `step`.
+    first_step: int
     loss: float
     usual: float  # The level of the loss before the spike.
 
 
 class SkippedStep(TypedDict):
-    """A step whose update the engine has skipped."""
+    """A step whose optimizer update was skipped, for a non-finite loss or gradient or by the `skip_spikes` option."""
 
     step: int
     why: Literal["not finite", "skip_spikes"]
@@ -58,7 +60,7 @@ class RunSummary(TypedDict):
     best: BestMetric | None
     last: StoredMetrics  # The latest value of each metric.
     checkpoints: list[CheckpointEntry]
-    exports: list[str]
+    exports: list[str]  # The folders with exported model weights that exist: "best", "final" or both.
     spikes: list[Spike]
     skipped: list[SkippedStep]
     left_out: list[str]  # The steps that the `skip_steps` option has left out, such as "800" and "1200-1210".
@@ -95,13 +97,16 @@ def select_results(metrics: StoredMetrics) -> StoredMetrics:
 
 
 def find_eval_loss_name(history: RunHistory) -> str | None:
-    """Return the name of the validation loss. With several validation sets and no mean over them, it is the first's."""
+    """Return the validation loss's metric name: "eval/loss" if that is logged, or else the first validation set's."""
     names = [name for name in _collect_latest_metrics(history) if name.startswith("eval/") and name.endswith("/loss")]
     return "eval/loss" if "eval/loss" in names else next(iter(names), None)
 
 
 def find_left_out_steps(history: RunHistory) -> list[str]:
-    """Return the steps that `skip_steps` leaves out. Each launch's value counts for the steps that it has trained."""
+    """Return the steps that the `skip_steps` option leaves out.
+
+    A resume may change the option, so each launch's value is applied only to the steps that this launch has trained.
+    """
     left_out = []
     for segment in history.segments:
         skip_steps = segment.launch["config"].get("skip_steps")
@@ -157,7 +162,7 @@ def _collect_latest_metrics(history: RunHistory) -> StoredMetrics:
 
 
 def _find_spikes(history: RunHistory) -> list[Spike]:
-    """Return the spikes of single steps that the run has logged itself, and those among the log lines' mean losses."""
+    """Return the loss spikes: the single steps that were flagged in training, and outliers among the logged means."""
     spikes: list[Spike] = []
     detector = LossSpikeDetector()
     losses = history.metric_values(TRAIN_LOSS)
@@ -176,7 +181,7 @@ def _find_spikes(history: RunHistory) -> list[Spike]:
 
 
 def _find_skipped_steps(history: RunHistory) -> list[SkippedStep]:
-    """Return the skipped steps that the log names. Of those with a NaN, each log line names only the first."""
+    """Return the skipped steps that are in the log. It has only the first NaN step of each logging interval."""
     skipped: list[SkippedStep] = []
     for step, line in history.metrics_by_step.items():
         if line.get("train/nan_step"):
@@ -189,8 +194,8 @@ def _find_skipped_steps(history: RunHistory) -> list[SkippedStep]:
 def _estimate_seconds_left(history: RunHistory, status: str) -> float | None:
     """Estimate how much longer the run needs.
 
-    While it is running, this goes by the wall-clock time of the current launch. Otherwise it goes by the logged
-    throughput, which leaves out evaluations and saves.
+    For a run that is still training, the estimate uses the wall-clock time of the current launch. Otherwise it uses the
+    logged throughput, which leaves out evaluations and saves.
     """
     if status == "finished":
         return 0.0

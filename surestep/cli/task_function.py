@@ -1,9 +1,10 @@
 """Imports the function that `--task` names, and decides what each of its parameters gets.
 
-A task function's parameters are of three kinds:
+A task function builds the model and the data of a run. "The engine" is the Trainer, whose options are the fields of
+`Config`. A task function's parameters are of three kinds:
 
 - A parameter named `config` gets the engine's whole `Config`.
-- A parameter that is named like an option of the engine or of the command is *shared*. The name stands for one option
+- A parameter that has the name of a field of `Config` or `CommandOptions` is *shared*. The name stands for one option
   with one value, which both the engine and the task get.
 - Any other parameter is an option of the task's own, with a flag and a YAML key of that name.
 
@@ -53,8 +54,8 @@ class CommandOptions(Options, title="Command"):
     """Instead of training, show the options, the sizes of the datasets, the padding, and the first examples as the
     model will see them."""
     eval_only: Annotated[bool | str, BeforeValidator(parse_bool_or_text)] = False
-    """Instead of training, evaluate this checkpoint, export or run directory. Without a path, evaluate the latest
-    checkpoint in work_dir, or the model as it was loaded if there is none."""
+    """Instead of training, evaluate this checkpoint, exported model or run directory. Without a path, evaluate the
+    latest checkpoint in work_dir, or the model as it was loaded if there is none."""
     predict: PathOrUrl | None = None
     """Instead of training, write this file's rows with a prediction for each. It uses the best weights in work_dir, or
     the model as it was loaded if there are none."""
@@ -94,7 +95,7 @@ def _import_file(task: str, source: str, config_dir: Path) -> ModuleType:
     file = next((path.resolve() for path in candidates if path.is_file()), None)
     if file is None:
         raise SurestepError(f'task is "{task}", but there is no file {source}. Check the path.')
-    # The file's directory goes first on the path, as a script's does. The file can then import its neighbours, and
+    # The file's directory goes first on sys.path, as a script's does. The file can then import modules next to it, and
     # spawned data loader workers can import its classes.
     sys.path[:] = dict.fromkeys([str(file.parent), *sys.path])
     if "." not in file.stem:
@@ -140,7 +141,7 @@ def build_options_model(function: TaskFunction) -> type[Options]:
     for parameter in _list_parameters(function):
         if parameter.name in ENGINE_FIELDS:
             continue
-        default = ... if parameter.default is parameter.empty else parameter.default  # pydantic's "required".
+        default = ... if parameter.default is parameter.empty else parameter.default  # `...` means required.
         annotation = parameter.annotation
         if annotation is parameter.empty:
             annotation = str if default in (..., None) else type(default)
@@ -191,9 +192,10 @@ def _infer_type(parameter: inspect.Parameter) -> object:
 
 
 def warn_of_ignored_default(parameter: inspect.Parameter, value: object) -> None:
-    """Tell the user that a shared option which was not given has the engine's default, and not the task's.
+    """Warn if a shared parameter's own default is ignored, because the parameter gets the engine's default instead.
 
-    `value` is the option's value, which the launcher may have set.
+    This is called for options that the user has not given. `value` is the option's value. If it is not the engine's
+    default, the launcher (such as `accelerate launch`) has set it, and there is no warning.
     """
     name, default = parameter.name, parameter.default
     if default is parameter.empty or default is None or value != _get_engine_default(name):
@@ -211,10 +213,10 @@ def _get_engine_default(name: str) -> object:
 
 
 def find_unshared_options(stored_config: Mapping[str, object]) -> list[str]:
-    """Return the engine options whose stored value belongs to the run's task alone.
+    """Return the task's own options in a stored run whose names have since become engine options.
 
-    That is so if the engine got an option of that name only after the run was made. A stored config lists the task's
-    own options before the engine's, which is how they are told apart.
+    That happens if a later version of surestep adds an option of the same name. The stored value was then meant for the
+    task alone. A stored config lists the task's own options before the engine's, which is how they are told apart.
     """
     names = list(stored_config)
     first_engine_option = next(iter(Config.model_fields))
@@ -225,9 +227,9 @@ def find_unshared_options(stored_config: Mapping[str, object]) -> list[str]:
 
 
 def check_stored_run(parameter: inspect.Parameter, stored_config: Mapping[str, object]) -> None:
-    """Refuse to go on with a run in which the task and the engine had different values under the parameter's name.
+    """Raise an error if a stored run had one value for the task's `parameter`, and another for the engine's option.
 
-    Whichever value they shared now, one of the two would change its behaviour in the middle of the run.
+    The two now share one value, so either the task or the engine would change its behaviour in the middle of the run.
     """
     name = parameter.name
     if name not in find_unshared_options(stored_config):

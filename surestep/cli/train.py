@@ -1,4 +1,4 @@
-"""The command line without a subcommand. It trains, unless a flag such as `--dry_run` asks for something else."""
+"""Runs `surestep` without a subcommand. That trains, unless a flag such as `--dry_run` asks for something else."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from .predict import check_predict_options, predict
 
 
 def run(request: Request, argv: Sequence[str]) -> int:
-    """Do what the request asks for, and return the exit code. `argv` holds the flags that it was parsed from."""
+    """Carry out `request`, which is the command line `argv` after parsing, and return the exit code."""
     command = request.command
     check_predict_options(command)
     if command.find_lr:

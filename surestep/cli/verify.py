@@ -1,7 +1,8 @@
 """`surestep verify RUN`, which checks that replaying a run gives bit-identical results.
 
 The run is divided into intervals from one checkpoint to the next. Each interval is replayed from its start, and then
-compared with the run: the checkpoint at its end, the exports that were written during it, and its log lines.
+compared with the original run: the checkpoint at its end, its logged metrics, and the exports (saved models, such as
+best/) that were written during it.
 """
 
 import math
@@ -25,10 +26,10 @@ from .relaunch import enter_launch_directory, require_task
 
 log = WrappedLogger(__name__)
 
-# The exit codes. 2 is that of any SurestepError.
+# The exit codes. Code 2 is taken: the command line exits with it on any SurestepError.
 IDENTICAL = 0
 DIFFERENT = 1
-UNPROVEN = 3  # The results differ, but by no more than another layout, device or version can explain.
+UNPROVEN = 3  # The results differ, but by no more than another parallel setup, device or version can explain.
 
 
 def run(arguments: Namespace) -> int:
@@ -43,8 +44,9 @@ def run(arguments: Namespace) -> int:
         enter_launch_directory(history, history.launch_of(last_step), arguments.flags) as flags,
         open_rebuilder(history, flags, ranks, history.path) as rebuilder,
     ):
-        if ranks.on_rank0(history.is_live):
-            history.checkpoints = ranks.on_rank0(lambda: _pin_checkpoints(history, intervals, rebuilder.folder.parent))
+        if ranks.on_rank0(history.is_live):  # `on_rank0` calls a function on rank 0, and gives all ranks the result.
+            scratch = rebuilder.folder.parent
+            history.checkpoints = ranks.on_rank0(lambda: _copy_needed_checkpoints(history, intervals, scratch))
         for start, end in intervals:
             check = _IntervalCheck(rebuilder, start, end)
             check.replay_and_compare()
@@ -71,9 +73,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _choose_intervals(history: RunHistory, step: int | None) -> list[tuple[int, int]]:
-    """Return the steps of each two consecutive checkpoints, or only of the pair around `step` if that is given.
+    """Return the (start, end) steps between consecutive checkpoints. With `step`, return only the interval holding it.
 
-    The first interval starts at the run's beginning, which for a fork is where it left its parent.
+    The first interval starts at the run's beginning. For a fork, that is the step at which it left its parent run.
     """
     beginning = history.record.get("forked_from", {}).get("step", history.segments[0].start)
     ends = sorted(saved_step for saved_step in history.checkpoints if saved_step > beginning)
@@ -87,12 +89,15 @@ def _choose_intervals(history: RunHistory, step: int | None) -> list[tuple[int, 
     return [(start, end) for start, end in intervals if start < step <= end]
 
 
-def _pin_checkpoints(history: RunHistory, intervals: list[tuple[int, int]], scratch: Path) -> dict[int, Path]:
-    """Copy the needed checkpoints of a live run before it deletes them. Return all checkpoints' paths, by step."""
+def _copy_needed_checkpoints(history: RunHistory, intervals: list[tuple[int, int]], scratch: Path) -> dict[int, Path]:
+    """Copy the checkpoints that `intervals` need into `scratch`, since a run that is still training may delete them.
+
+    Return the paths of all checkpoints by step, with the copies in place of their originals.
+    """
     paths = dict(history.checkpoints)
     for step in paths.keys() & chain(*intervals):
         pinned = scratch / "pinned" / paths[step].name
-        with suppress(OSError):  # The checkpoint is gone already, which its interval will report.
+        with suppress(OSError):  # The checkpoint is gone already. Checking its interval will report that.
             copy_with_links(paths[step], pinned)
             paths[step] = pinned
     return paths
@@ -102,15 +107,16 @@ class _IntervalCheck:
     """Replays the steps after `start` up to the checkpoint of step `end`, and compares them with the run."""
 
     def __init__(self, rebuilder: Rebuilder, start: int, end: int) -> None:
-        self.rebuilder = rebuilder
+        self.rebuilder = rebuilder  # It builds the run's Trainer again, in a scratch directory.
         self.history = rebuilder.history
         self.ranks = rebuilder.ranks
-        self.start = start  # The replay moves it back if that checkpoint is damaged.
+        self.start = start  # If this step's checkpoint is damaged, the replay sets this to an earlier one.
         self.end = end
-        self.environment_changes: list[str] = []  # Another layout, device or version, which can change the rounding.
+        # Differences in the parallel setup, the device or a package's version. They can change the rounding.
+        self.environment_changes: list[str] = []
         self._tolerance = 0.0  # The relative difference of a metric that such rounding can explain.
         self._input_changes: list[str] = []  # Changes to the data or to the task's code. They add no tolerance.
-        self._unrecorded_changes: list[str] = []
+        self._unrecorded_changes: list[str] = []  # Possible changes that the run has no record to check against.
         self._originals = rebuilder.folder.with_name("originals")  # It holds copies of the run's files.
         self._export_steps: dict[str, int] = {}  # The step of each export that the run wrote in this interval.
         self._checkpoint_comparisons: dict[str, TensorComparison] = {}
@@ -119,7 +125,7 @@ class _IntervalCheck:
     # Replaying
 
     def replay_and_compare(self) -> None:
-        """Replay the interval, and compare its tensors. Collective."""
+        """Replay the interval, and compare the resulting tensors with the run's. All ranks must call this."""
         rebuilder = self.rebuilder
         original, self._export_steps = self.ranks.on_rank0(self._copy_originals)
         checkpoint = rebuilder.copy_checkpoint(self.start)
@@ -187,11 +193,11 @@ class _IntervalCheck:
             for subject, comparison in comparisons.items()
             if comparison.differing
         ]
-        if not tensor_lines and self._find_first_metric_beyond(0) is None:
+        if not tensor_lines and self._find_first_differing_metric(tolerance=0) is None:
             tensor_count = sum(comparison.count for comparison in comparisons.values())
             return IDENTICAL, f"{title}: the same bits in all {tensor_count:,} tensors{self._describe_coverage()}."
 
-        first_difference = self._find_first_metric_beyond(self._tolerance)
+        first_difference = self._find_first_differing_metric(self._tolerance)
         if self.environment_changes and first_difference is None:
             headline = (
                 f"{title}: not the same bits, but every logged metric is within {self._tolerance:g} of its value."
@@ -207,11 +213,11 @@ class _IntervalCheck:
             [f"{title}: NOT THE SAME.", metric_line, *tensor_lines, f"  The likely cause: {cause}."]
         )
 
-    def _replayed_lines(self) -> MetricsByStep:
+    def _replayed_log_lines(self) -> MetricsByStep:
         return {step: line for step, line in self.rebuilder.metrics_by_step.items() if self.start < step <= self.end}
 
-    def _find_first_metric_beyond(self, tolerance: float) -> MetricComparison | None:
-        for comparison in compare_logs(self.history.metrics_by_step, self._replayed_lines()):
+    def _find_first_differing_metric(self, tolerance: float) -> MetricComparison | None:
+        for comparison in compare_logs(self.history.metrics_by_step, self._replayed_log_lines()):
             if comparison.relative_difference > tolerance:
                 return comparison
         return None
@@ -219,7 +225,7 @@ class _IntervalCheck:
     def _describe_coverage(self) -> str:
         """Return the end of the sentence about an identical interval, which says what else was compared."""
         exports = f", with {' and '.join(self._export_comparisons)}" if self._export_comparisons else ""
-        logged_steps = [step for step, line in self._replayed_lines().items() if is_training_line(line)]
+        logged_steps = [step for step, line in self._replayed_log_lines().items() if is_training_line(line)]
         missing = sum(not is_training_line(self.history.metrics_by_step.get(step, {})) for step in logged_steps)
         if missing:
             return f"{exports}. The log lacks {missing} of its {len(logged_steps)} lines"

@@ -1,9 +1,10 @@
 """Reads options from a YAML file or from a flag's inline YAML, and limits how deeply users' JSON may nest.
 
-YAML is read as people mean it: `1e-4` is a number, and `no` and `007` stay text until an option's type converts them.
+This avoids the surprises of YAML 1.1: `1e-4` is a number, and an option's value such as `no` or `007` stays text until
+the option's type converts it.
 
-Later code walks these values by recursion, so their depth is limited here. So is their size with all aliases expanded,
-which a few lines of YAML could otherwise make enormous.
+Other code walks these values recursively, so their depth is limited here. Their size with all YAML aliases expanded is
+limited too, since a few lines of nested aliases could otherwise expand to an enormous value.
 """
 
 import json
@@ -97,7 +98,7 @@ class _LimitExceeded(yaml.MarkedYAMLError):
     """Raised for YAML that is valid, but too deep or too large."""
 
 
-class _Extent(NamedTuple):
+class _ExpandedSize(NamedTuple):
     """How large a YAML node is once its aliases are expanded."""
 
     characters: int
@@ -110,7 +111,7 @@ class _StrictLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = 0
-        self._extents: dict[yaml.Node, _Extent] = {}  # It holds the nodes that have been composed to their end.
+        self._sizes: dict[yaml.Node, _ExpandedSize] = {}  # A node is added once it has been parsed completely.
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         mark = self.peek_event().start_mark
@@ -122,31 +123,31 @@ class _StrictLoader(yaml.SafeLoader):
         assert node is not None
         self._depth -= 1
         if not is_alias:
-            self._extents[node] = self._measure(node)
-        # An alias inside its own anchor has no extent yet, and would nest without end.
-        extent = self._extents.get(node, _Extent(characters=0, depth=DEPTH_LIMIT + 1))
-        if self._depth + extent.depth > DEPTH_LIMIT:
+            self._sizes[node] = self._measure(node)
+        # An alias inside its own anchor has no size yet, and would nest without end.
+        size = self._sizes.get(node, _ExpandedSize(characters=0, depth=DEPTH_LIMIT + 1))
+        if self._depth + size.depth > DEPTH_LIMIT:
             raise _LimitExceeded(problem=str(TooDeep()), problem_mark=mark)
-        if extent.characters > SETTINGS_LIMIT:
+        if size.characters > SETTINGS_LIMIT:
             problem = f"with its aliases written out, this is longer than the limit of {SETTINGS_LIMIT:,} characters"
             raise _LimitExceeded(problem=problem, problem_mark=mark)
         return node
 
-    def _measure(self, node: yaml.Node) -> _Extent:
+    def _measure(self, node: yaml.Node) -> _ExpandedSize:
         if isinstance(node, yaml.ScalarNode):
-            return _Extent(characters=len(node.value) + 2, depth=0)
+            return _ExpandedSize(characters=len(node.value) + 2, depth=0)
         children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
-        extents = [self._extents[child] for child in children]
-        return _Extent(
-            characters=2 + sum(extent.characters for extent in extents),
-            depth=1 + max((extent.depth for extent in extents), default=0),
+        sizes = [self._sizes[child] for child in children]
+        return _ExpandedSize(
+            characters=2 + sum(size.characters for size in sizes),
+            depth=1 + max((size.depth for size in sizes), default=0),
         )
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
         try:
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
-            # PyYAML lets these escape for a scalar that only looks like its type, such as the date 2026-13-45.
+            # PyYAML raises these, not YAMLError, for a scalar that is invalid for its type, like the date 2026-13-45.
             problem = f"{str(node.value)[:60]} is no {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 

@@ -1,7 +1,10 @@
-"""Declares every option of the engine: its type, its default, its help text, and the checks between options.
+"""Declares every option of the Trainer: its type, its default, its help text, and the checks between options.
 
 An option has the same name as a Trainer keyword, as a YAML key and as a flag. The options are declared in sections,
 which `Config` joins. `--help` and docs/options.md are generated from the sections' titles and the fields' docstrings.
+
+A "step" is always an optimizer step. An "export" is a model that is saved for inference, such as best/ or final/ in the
+run directory. Unlike a checkpoint, it has no training state.
 """
 
 from collections.abc import Mapping
@@ -44,7 +47,7 @@ ProgressStyle = Annotated[Literal["auto", "bar", "plain", "json", "none"], norma
 
 
 class GroupSettings(Options):
-    """One entry of `param_groups`. A setting that is None follows the run's option of the same name."""
+    """One entry of `param_groups`. A setting that is None defaults to the run's option of the same name."""
 
     lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat | None = None
@@ -89,10 +92,11 @@ class BatchOptions(Options, title="Batches"):
     shuffle: bool = True
     """Shuffle the training set in every epoch. If false, the examples come in the dataset's order."""
     stream_sharding: Literal["surestep", "own"] = "surestep"
-    """Who splits a streamed training set among the processes. Choose own if the stream itself gives each rank and
-    loader worker its part, as webdataset does."""
+    """How a streamed training set is split among the processes. With surestep, every rank reads the whole stream and
+    keeps its part. Choose own if the stream itself gives each rank and loader worker its part, as webdataset does."""
     group_by_length: bool = False
-    """Put examples of similar length into the same step. This needs `lengths`, which the built-in tasks provide."""
+    """Put examples of similar length into the same step. This needs the examples' lengths (the Trainer's `lengths`),
+    which the built-in tasks provide."""
     num_workers: NonNegativeInt = 0
     """The number of data loader processes for each rank. Results do not depend on it."""
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 42
@@ -141,10 +145,10 @@ class OptimizationOptions(Options, title="Optimization"):
     """The learning rate that the schedule decays to. The default is 0."""
     lr_interval: Literal["step", "epoch"] = "step"
     """Whether the learning rate changes every step or once an epoch after the warm-up. This is also the unit of
-    milestones, and how often a scheduler of your own is stepped."""
+    the milestones in lr_scheduler_args, and how often a scheduler of your own is stepped."""
     param_groups: dict[str, GroupSettings] = Field(default_factory=dict)
     """Set lr and weight_decay for the parameters whose names match a glob, as in {"head.*": {lr: 1e-3}}. The first
-    match counts."""
+    matching glob applies."""
 
 
 class InitOptions(Options, title="Starting weights"):
@@ -178,13 +182,14 @@ class LossOptions(Options, title="Losses and averaging"):
     loss_weights: dict[str, float] = Field(default_factory=dict)
     """The weight of each *_loss output in the total, for a model that returns no `loss`. Each defaults to 1."""
     schedules: dict[str, ValueSchedule] = Field(default_factory=dict)
-    """Change numbers other than the learning rate during the run, as in {loss_weights.kl_loss: {0: 0, 1000: 1}}."""
+    """Change numbers other than the learning rate during the run. For example, {loss_weights.kl_loss: {0: 0, 1000: 1}}
+    raises that loss weight from 0 at step 0 to 1 at step 1000."""
     max_bad_steps: PositiveInt = 10
     """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
     skip_steps: StepRanges = Field(default_factory=list)
     """Do not train these steps, as in [800, 1200-1210]. All other steps keep their examples and their learning rate."""
     skip_spikes: PositiveFloat | None = None
-    """Skip an update whose gradient norm is this many standard deviations above the recent ones, such as 6."""
+    """Skip an update whose gradient norm is this many standard deviations (such as 6) above the recent norms."""
     enable_ema: bool = False
     """Keep an exponential moving average (EMA) of the weights in fp32, and use it for evaluation, sampling and
     export."""
@@ -209,8 +214,8 @@ class HardwareOptions(Options, title="Hardware"):
     fsdp: bool = False
     """Shard the weights, gradients and optimizer state over the processes, with torch's FSDP2."""
     fsdp_wrap: ListOf[str] = Field(default_factory=list)
-    """The modules that FSDP gathers one at a time, as globs of their names or classes, or none. The default is the
-    model's blocks."""
+    """The modules that FSDP wraps, and so all-gathers one at a time. Give globs of their names or classes, or none. The
+    default is the model's repeated blocks, such as its transformer layers."""
     fsdp_offload: bool = False
     """Keep FSDP's shards in CPU memory, and run the optimizer there."""
     gradient_checkpointing: bool = False
@@ -242,12 +247,13 @@ class SavingOptions(Options, title="Saving and resuming"):
     work_dir: PathOrUrl = "runs/default"
     """The run directory, which holds the checkpoints, logs and exports."""
     resume: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = True
-    """If true, continue from the newest complete checkpoint in work_dir. If false, insist on a new run. A path names
-    the checkpoint to continue from."""
+    """If true, continue from the newest complete checkpoint in work_dir. If false, start a new run, and refuse to
+    continue an existing one. A path names the checkpoint to continue from."""
     overwrite: bool = False
     """Start again in a work_dir that holds a run. That run is moved to set_aside_run/, and nothing is deleted."""
     save_strategy: Strategy = "epoch"
-    """Whether checkpoints are saved by step, by epoch, or none. A run also saves whenever it ends or is stopped."""
+    """When checkpoints are saved: step (see save_step), epoch (see save_epoch) or none. A run also saves whenever it
+    ends or is stopped."""
     save_step: PositiveInt = 500
     """The number of steps between checkpoints, if save_strategy is step."""
     save_epoch: PositiveFloat = 1
@@ -266,7 +272,8 @@ class EvaluationOptions(Options, title="Evaluation"):
     """The options that decide when a run evaluates, and which of its models is the best."""
 
     eval_strategy: Strategy = "epoch"
-    """Whether evaluations are run by step, by epoch, or none. Unless it is none, the last step is evaluated too."""
+    """When the model is evaluated: step (see eval_step), epoch (see eval_epoch) or none. Unless it is none, the model
+    is also evaluated after the last step."""
     eval_step: PositiveInt = 500
     """The number of steps between evaluations, if eval_strategy is step."""
     eval_epoch: PositiveFloat = 1
@@ -281,7 +288,7 @@ class EvaluationOptions(Options, title="Evaluation"):
     """The metric that decides which model is kept in best/, such as accuracy, eval/loss or train/loss. The default is
     the validation loss."""
     monitor_mode: Annotated[Literal["auto", "min", "max"], normalize_choice(lower="min", higher="max")] = "auto"
-    """Whether the monitored metric is better when lower (min) or higher (max). auto knows the usual metrics."""
+    """Whether the monitored metric is better when lower (min) or higher (max). auto infers this from its name."""
     best_after_step: NonNegativeInt = 0
     """Look for the best model only after this step."""
     keep_every_best: bool = False
@@ -300,7 +307,7 @@ class LoggingOptions(Options, title="Logging"):
     progress: ProgressStyle = "auto"
     """How progress is shown: bar, plain, json or none. auto shows a bar on a terminal, and plain lines elsewhere."""
     sample_from_step: NonNegativeInt = 0
-    """Call sample_fn only after the evaluations from this step on."""
+    """Do not call the Trainer's sample_fn before this step. From then on, it is called after each evaluation."""
     wandb_project: str | None = None
     """The W&B project. The default is WANDB_PROJECT, or else W&B's own choice."""
     wandb_entity: str | None = None
@@ -336,8 +343,8 @@ class DebuggingOptions(Options, title="Finding problems"):
     log_flops: bool = False
     """Log an estimate of the FLOPs, and also the device's utilization if its peak is known."""
     peak_tflops: PositiveFloat | None = None
-    """The peak TFLOPS of one device, for log_flops. It is built in for 16-bit work on V100, A100, L40S, H100 and
-    H200."""
+    """The peak TFLOPS of one device, for log_flops. The 16-bit peaks of V100, A100, L40S, H100 and H200 are
+    built in."""
 
 
 SECTIONS = (
@@ -354,7 +361,7 @@ SECTIONS = (
 )
 
 
-# pydantic lists the fields of the last base first, so this order gives that of SECTIONS.
+# The bases are in the reverse order of SECTIONS, because pydantic lists the fields of the last base first.
 class Config(
     DebuggingOptions,
     LoggingOptions,

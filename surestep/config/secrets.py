@@ -1,4 +1,4 @@
-"""Replaces secrets with "***" in everything that surestep writes down or shows.
+"""Replaces secrets with "***" in everything that surestep writes to a file or prints.
 
 A secret is recognized in three ways:
 
@@ -28,7 +28,7 @@ _SECRET_VARIABLE = re.compile(
 _HARMLESS_VARIABLE = re.compile(
     r"(?i)_(PATH|FILE|DIR|FOLDER|SOCK|NAME|COLUMN|TYPE)$|(^|_)([BE]OS|PAD|UNK|SEP|CLS|MASK)_TOKEN"
 )
-# The rule for options is narrower, since a "token" there is mostly a tokenizer's, and a "key" a mapping's.
+# The pattern for option names is narrower. In those, "token" usually means a tokenizer's token, and "key" a dict key.
 _SECRET_OPTION = (
     r"(?:(?:[a-z]++[_-])*?(?:password|passwd|secret|authorization|(?:api|access|secret|private)[_-]?key)"
     r"|(?:[a-z]++[_-])*?(?:hf|hub|huggingface|auth|access|api|bearer|session|wandb|github)[_-]?token|token)"
@@ -96,8 +96,8 @@ def redact_command(words: Sequence[str]) -> list[str]:
 def redact_diff(diff: str) -> str:
     """Redact a git diff.
 
-    In files of settings, whatever follows a secret's name is hidden too. In source code it is left, since there it is
-    usually the name of a variable.
+    In configuration files and shell scripts, the value after a secret's name is hidden too. In source code that value
+    is kept, since it is usually the name of a variable.
     """
     sections = []
     for section in re.split(r"(?m)^(?=diff --git )", redact(diff)):
@@ -117,7 +117,7 @@ def matches_redacted(stored: object, current: object) -> bool:
 
 
 def _is_secret_option(name: object, value: object) -> bool:
-    # A boolean is no secret: `token: true` only says that the saved login is to be used.
+    # A boolean is not a secret: `token: true` only says to use the saved Hugging Face login.
     if not isinstance(value, str) or value in ("", HIDDEN) or isinstance(parse_bool_or_text(value), bool):
         return False
     return bool(re.fullmatch(_SECRET_OPTION, str(name)[:100].lower()))

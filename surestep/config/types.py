@@ -27,7 +27,7 @@ class Options(BaseModel):
 
 
 def normalize_choice(**aliases: str) -> BeforeValidator:
-    """Return a validator for a `Literal` option, which ignores case and maps other usual spellings to ours."""
+    """Return a validator for a `Literal` option, which ignores case and maps each alias to its choice."""
 
     def normalize(value: object) -> str:
         if value is None:
@@ -110,15 +110,15 @@ TextList = Annotated[list[Item], BeforeValidator(_wrap_in_list)]  # It also take
 StepRanges = ListOf[Annotated[str, BeforeValidator(_normalize_step_range)]]
 
 # These markers go into an option's `Annotated`, and tell the command line how to read the words after its flag.
-VERBATIM = object()  # Every word is a text of the user's, in which commas and brackets have no meaning.
+VERBATIM = object()  # Every word is free text, in which commas and brackets have no meaning.
 FILES = object()  # Every word is a path, whatever characters it holds.
 
 
 def parse_literal(value: object) -> object:
     """Convert a boolean, None, a number or a list of numbers that was written as text. Other values are unchanged.
 
-    This is for arguments that have no declared type and are passed on to a library, which would take the text "false"
-    for true. The text "none" stays text, since libraries use it as the name of a choice.
+    This is for arguments that have no declared type and are passed on to a library, which would treat the string
+    "false" as true. The string "none" is kept, since libraries use it as the name of a choice.
     """
     if isinstance(value, list | tuple):
         return type(value)(map(parse_literal, value))
@@ -137,5 +137,5 @@ def parse_literal(value: object) -> object:
 
 
 def parse_arguments(arguments: Mapping[str, object] | None, texts: Collection[str] = ()) -> dict[str, Any]:
-    """Apply `parse_literal` to a library's keyword arguments, except for those whose names are in `texts`."""
+    """Apply `parse_literal` to a library's keyword arguments. Those named in `texts` are left as they are."""
     return {name: value if name in texts else parse_literal(value) for name, value in (arguments or {}).items()}

@@ -155,8 +155,11 @@ _OUR_NAMES = {
 }
 
 
-def _nest_in(option: str, **our_keys: str) -> dict[str, str]:
-    """Return the advice for other libraries' options that are keys inside one of our mapping options."""
+def _advise_nesting(option: str, **our_keys: str) -> dict[str, str]:
+    """Return the advice for other libraries' options that are keys inside our mapping option `option`.
+
+    Each keyword is another library's option, and its value is the key to write inside `option`.
+    """
     return {theirs: f'write it as "{option}: {{{ours}: ...}}"' for theirs, ours in our_keys.items()}
 
 
@@ -165,20 +168,22 @@ def _advise(names: str, advice: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), advice)
 
 
-# Other libraries' options that need more than another name.
+# Other libraries' options that cannot simply be renamed. Each value completes the error message.
 _ADVICE = {
-    **_nest_in("lora_args", use_dora="use_dora", use_rslora="use_rslora", lora_target_parameters="target_parameters"),
-    **_nest_in("lora_args", additional_target="modules_to_save", lora_modules_to_save="modules_to_save"),
-    **_nest_in("model_kwargs", dtype="dtype", torch_dtype="dtype", trust_remote_code="trust_remote_code"),
-    **_nest_in("model_kwargs", attn_implementation="attn_implementation", flash_attn="attn_implementation"),
-    **_nest_in("model_kwargs", model_revision="revision", cache_dir="cache_dir", rope_scaling="rope_scaling"),
-    **_nest_in("model_kwargs", moe_aux_loss_coef="router_aux_loss_coef", router_aux_loss_coef="router_aux_loss_coef"),
-    **_nest_in("param_groups", loraplus_lr_ratio="*lora_B*"),
+    **_advise_nesting("lora_args", use_dora="use_dora", use_rslora="use_rslora"),
+    **_advise_nesting("lora_args", lora_target_parameters="target_parameters"),
+    **_advise_nesting("lora_args", additional_target="modules_to_save", lora_modules_to_save="modules_to_save"),
+    **_advise_nesting("model_kwargs", dtype="dtype", torch_dtype="dtype", trust_remote_code="trust_remote_code"),
+    **_advise_nesting("model_kwargs", attn_implementation="attn_implementation", flash_attn="attn_implementation"),
+    **_advise_nesting("model_kwargs", model_revision="revision", cache_dir="cache_dir", rope_scaling="rope_scaling"),
+    **_advise_nesting("model_kwargs", moe_aux_loss_coef="router_aux_loss_coef"),
+    **_advise_nesting("model_kwargs", router_aux_loss_coef="router_aux_loss_coef"),
+    **_advise_nesting("param_groups", loraplus_lr_ratio="*lora_B*"),
     **_advise("finetuning_type use_peft adapter peft_config", 'give "lora_rank" for LoRA, and nothing to train it all'),
     **_advise("quantization_bit quantization_method load_in_4bit bnb_4bit_quant_type", 'write "quantize: 4bit"'),
     **_advise("use_bnb_nested_quant double_quantization", '"quantize: 4bit" quantizes the scales too'),
     **_advise("stage lora_task_type", 'ours is called "task": "causal_lm" does sft and pt, and "preference" dpo'),
-    **_nest_in("generation_kwargs", num_beams="num_beams", generation_num_beams="num_beams"),
+    **_advise_nesting("generation_kwargs", num_beams="num_beams", generation_num_beams="num_beams"),
     **_advise("ref_model precompute_ref_log_probs", "leave it out, since the starting weights are scored once"),
     **_advise("do_predict", 'give "test_data" for metrics, or "predict" for predictions'),
     **_advise("dataset_dir dataset_config dataset_train_split", 'give "train_data" a path, or name:config:split'),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-MAX_SHORTFALLS = 64  # `boundaries_by_count` tries at most this many places for each boundary.
+MAX_BOUNDARY_CANDIDATES = 64  # `boundaries_by_count` tries at most this many positions for each boundary.
 
 
 class TokenBudget(NamedTuple):
@@ -21,7 +21,7 @@ class TokenBudget(NamedTuple):
     max_examples: int | None  # It is the `batch_size` option if the user has set that too, and else None.
 
     def __str__(self) -> str:
-        """Describe the budget for the banner. Checkpoints store this text too."""
+        """Describe the budget for the summary that is printed at startup. Checkpoints store this text too."""
         if self.max_examples:
             return f"{self.tokens:,} tokens and {self.max_examples} examples"
         return f"{self.tokens:,} tokens"
@@ -34,10 +34,12 @@ def boundaries_by_count(lengths: Sequence[int], batch_size: int) -> list[int]:
     if not free_slots or num_batches == 1:
         return [*range(0, len(lengths), batch_size), len(lengths)]
 
-    # What is left to choose is which batches get the free slots. If all batches were full, boundary j would be at
-    # j * batch_size. Its "shortfall" is how far before that it really is, which grows from 0 at the first boundary
-    # to `free_slots` at the last. Dynamic programming finds the cheapest way to reach each shortfall.
-    shortfalls = np.unique(np.linspace(0, free_slots, min(free_slots + 1, MAX_SHORTFALLS)).round().astype(int))
+    # The batches have room for `free_slots` more examples than there are, so the choice is which batches stay short. If
+    # all batches were full, boundary j would be at j * batch_size. Its "shortfall" is how far before that it really is,
+    # which grows from 0 at the first boundary to `free_slots` at the last. Dynamic programming finds the way to reach
+    # each shortfall with the fewest padded tokens.
+    num_candidates = min(free_slots + 1, MAX_BOUNDARY_CANDIDATES)
+    shortfalls = np.unique(np.linspace(0, free_slots, num_candidates).round().astype(int))
     # sizes[a, b] is the size of a batch that starts at shortfall a and ends at shortfall b.
     sizes = batch_size - (shortfalls[None] - shortfalls[:, None])
     widths = np.array(lengths, float)
@@ -104,7 +106,10 @@ def split_eval_set(
 
 
 def _greedy_boundaries(lengths: Sequence[float], budget: TokenBudget) -> list[int]:
-    """Fill each batch in turn up to the budget. In a whole sorted dataset, a search would save little padding."""
+    """Fill each batch in turn up to the budget.
+
+    Neighbours in a whole sorted dataset have similar lengths, so `boundaries_by_tokens` would save little padding.
+    """
     boundaries = [0]
     while boundaries[-1] < len(lengths):
         start = boundaries[-1]

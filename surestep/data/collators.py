@@ -28,7 +28,8 @@ def choose_collator(
 ) -> CollateFn:
     """Return the run's collate function: the user's `collate_fn` if there is one, and otherwise the default.
 
-    `forward_arguments` are the names of the parameters of the model's forward method.
+    `forward_arguments` are the names of the parameters of the model's forward method. `has_batch_fn` says whether the
+    user gave a `batch_fn`, which transforms each batch after it is moved to the device.
     """
     if collate_fn is None:
         # A `batch_fn` gets dataclass examples as a list, because it may be the code that collates them.
@@ -54,7 +55,7 @@ def collate(examples: list[Example], description: str = "an example") -> Batch:
     Anything else, such as text, is returned as a list. `description` names the values in an error message.
     """
     first = examples[0]
-    # This is the fast path. A worker leaves tensors to default_collate, which stacks them in shared memory.
+    # This fast path is for the main process. A DataLoader worker uses default_collate, which stacks in shared memory.
     if type(first) is torch.Tensor and get_worker_info() is None:
         try:
             return torch.stack(examples)
@@ -86,7 +87,7 @@ def collate(examples: list[Example], description: str = "an example") -> Batch:
 
 
 def _check_keys(examples: list[Example]) -> None:
-    """A batch has the keys of its first example. Refuse an example that lacks one, and warn of one that has more."""
+    """Raise an error if an example lacks a key of the first example. Warn of extra keys, which the batch will lack."""
     keys = examples[0].keys()
     for example in examples:
         if example.keys() == keys:
@@ -130,14 +131,16 @@ def _collate_without_unused_columns(collator: CollateFn, used: Collection[str], 
 
     unused = [key for key in examples[0] if key not in used]
     try:
-        return collate_without([key for key in unused if any(_is_text(example.get(key)) for example in examples)])
+        return collate_without(
+            [key for key in unused if any(_is_non_numeric(example.get(key)) for example in examples)]
+        )
     except (ValueError, RuntimeError, TypeError):
         # A column holds lists of uneven lengths, such as offsets, that the collator does not pad. So try again, and of
         # the unused columns keep only the plain numbers.
         return collate_without([key for key in unused if not isinstance(examples[0][key], int | float)])
 
 
-def _is_text(value: object) -> bool:
+def _is_non_numeric(value: object) -> bool:
     """Whether `value` is text, a mapping or None, or a list of those. None of these can become a tensor."""
     while isinstance(value, list | tuple) and value:
         value = value[0]

@@ -1,4 +1,4 @@
-"""Work on the tensors inside a batch, whichever mappings, sequences or dataclasses hold them."""
+"""Find, move and pin the tensors in a batch, which may be nested in mappings, sequences or dataclasses."""
 
 import copy
 import dataclasses
@@ -49,7 +49,7 @@ def map_tensors(function: Callable[[torch.Tensor], object], value: Batch, leaf_m
         is_named_tuple = hasattr(value, "_fields")
         return type(value)(*elements) if is_named_tuple else type(value)(elements)
     if is_dataclass_like(value):
-        # The constructor is avoided because it may compute things, and plain setattr because the class may be frozen.
+        # Copying avoids the constructor, which may compute things. object.__setattr__ also works on a frozen class.
         instance = copy.copy(value)
         for name, item in get_fields(value).items():
             object.__setattr__(instance, name, map_tensors(function, item, leaf_method))
@@ -58,7 +58,7 @@ def map_tensors(function: Callable[[torch.Tensor], object], value: Batch, leaf_m
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """Return `batch` with its tensors on `device`. An object in it that has a `to` method is moved with it."""
+    """Return `batch` with its tensors on `device`. An object that has a `to` method is moved by that method."""
     if device.type == "cpu":
         return batch
     non_blocking = device.type in NON_BLOCKING_DEVICES

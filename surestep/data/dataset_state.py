@@ -1,4 +1,4 @@
-"""Read from a user's dataset without leaving a trace in it.
+"""Read from a user's dataset without changing its state.
 
 surestep reads a few examples outside of training, for instance to hash them. That may advance a random generator or a
 counter in the dataset, or fill a cache, and so change what the run then trains on. `preserve_dataset_state` undoes such
@@ -55,8 +55,9 @@ def preserve_dataset_state(dataset: object, exclude: object = None) -> Iterator[
 # Attributes
 
 MAX_DEPTH = 8
-MAX_RECORDED_ITEMS = 200  # A longer container is taken to hold examples. It is restored, but its items are not.
-# Objects of these types are assumed not to change when a dataset is read. Generators are restored separately.
+# A longer container is assumed to hold examples. Added and removed items are restored, but not changes inside an item.
+MAX_RECORDED_ITEMS = 200
+# Objects of these types are assumed not to change when a dataset is read. Random generators are restored separately.
 UNRECORDED_TYPES = (
     NoneType, int, float, str, bytes, range, frozenset, Enum, PurePath, re.Pattern, type, ModuleType, FunctionType,
     np.ndarray, np.generic, np.dtype, torch.Tensor, torch.dtype, torch.device, *GENERATOR_TYPES,
@@ -67,12 +68,13 @@ class _AttributeSnapshot:
     """Records the attributes of an object and of the objects in it, and collects the calls that restore them.
 
     An open file or a decoder cannot be restored. The object that holds such a file may keep its position in another
-    attribute, and restoring only that would put the two out of step. So an object is restored completely or not at all.
+    attribute, and restoring only that attribute would make the two disagree. So an object is restored completely or not
+    at all.
     """
 
     def __init__(self, exclude: object) -> None:
         self.undos: list[Undo] = []
-        self._is_restorable = {id(exclude): True}  # This has every value that was visited, by its id.
+        self._is_restorable = {id(exclude): True}  # The result of `record` for every visited value, by its id().
 
     def record(self, value: object, depth: int, owner_undos: list[Undo]) -> bool:
         """Record `value` down to `depth` levels, and return whether all of it can be restored.
@@ -96,13 +98,13 @@ class _AttributeSnapshot:
         if len(container) > MAX_RECORDED_ITEMS:
             return True
         items = list(container.values() if isinstance(container, dict) else container)
-        # With a generator, all() would stop at the first item that cannot be restored, and not record the rest.
+        # With a generator expression, all() would stop at the first unrestorable item, and not record the rest.
         are_restorable = [self.record(item, depth - 1, undos) for item in items]
         return all(are_restorable)
 
     def _record_object(self, value: object, depth: int) -> bool:
         if isinstance(value, io.IOBase) or not hasattr(value, "__dict__"):
-            return callable(value)  # Its state is hidden, but a built-in function is taken to have none.
+            return callable(value)  # Its state cannot be read, but a built-in function is assumed to have none.
         undos: list[Undo] = []
         is_restorable = self._record_container(vars(value), depth, undos)
         if is_restorable:
@@ -126,7 +128,7 @@ def restore_container(container: list | dict | set | deque, saved: Any) -> None:
 # Random generators
 
 MAX_SEARCHED_OBJECTS = 20_000
-MAX_SEARCHED_ITEMS = 1000  # A longer container is taken to hold examples, and is not searched.
+MAX_SEARCHED_ITEMS = 1000  # A longer container is assumed to hold examples, and is not searched.
 UNSEARCHED_TYPES = (str, bytes, int, float, CodeType, np.ndarray, torch.Tensor)  # These cannot hold a generator.
 LIBRARY_PATHS = (
     f"{Path(__file__).parents[1]}{os.sep}",  # In an editable install, surestep is not with the other libraries.
@@ -148,9 +150,9 @@ def _snapshot_generators(root: object) -> list[Undo]:
 
 
 def _find_generators(root: object) -> Iterator[Any]:
-    """Search breadth-first, so that the nearest generators are found before the limit is reached.
+    """Search breadth-first, so that the nearest generators are found before MAX_SEARCHED_OBJECTS is reached.
 
-    The search goes by type(value), because isinstance() can run the code of a lazy proxy.
+    The search checks type(value), because isinstance() reads `__class__`, which can make a lazy proxy object run code.
     """
     queue = deque([root])
     visited = {id(root): root}  # Holding the objects keeps their ids from being reused.

@@ -1,4 +1,8 @@
-"""Take in the user's datasets, and check them against the options before any step is planned."""
+"""Wrap the user's datasets, and check before training that they are compatible with the options.
+
+A "stream" is a dataset without a length, such as an IterableDataset. A `Mix` is a weighted mixture of several datasets,
+which are called its "sets".
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -39,9 +43,10 @@ class TrainingSet:
             own object: a Mix with a stream becomes a MixedStream, for example.
         mix: The Mix that the user gave, if it was one.
         sampler: The user's sampler, if there is one.
-        limit: If set, only the first so many examples are used, because of `max_examples` or `overfit_batch`.
+        limit: If set, only the first `limit` examples are used, because of `max_examples` or `overfit_batch`.
         size: The length of `dataset`, or 0 for a stream.
-        lengths: Each example's length, if that is known. A stream has at most a `length_fn`.
+        lengths: Each example's length, if that is known. It is None for a stream.
+        length_fn: The function that returns an example's length, if the user gave the lengths as one.
     """
 
     def __init__(
@@ -89,7 +94,7 @@ class TrainingSet:
         if not self.limit or (self.limit >= len(mix) and not config.overfit_batch):
             return mix, lengths
 
-        # The first examples by index would all be from one set. Take the first of the mixed order instead.
+        # The first examples by index would all be from one set. Take the first of the interleaved order instead.
         indices = fill_slots(mix, config.seed, 0, self.limit, shuffle=False)
         if config.overfit_batch:  # Repeat them, so that an epoch keeps its number of steps.
             indices = np.resize(indices, len(mix))
@@ -131,7 +136,10 @@ class TrainingSet:
         return None
 
     def mix_identity(self) -> dict[str, object]:
-        """Return what a resume must find unchanged in a Mix. The sets' names are left out: files may be renamed."""
+        """Return the properties of the Mix that must not change when the run is resumed, or {} if there is no Mix.
+
+        The sets' names are left out, since they may come from files that get renamed.
+        """
         if self.mix is None:
             return {}
         datasets = self.mix.datasets

@@ -1,8 +1,9 @@
 """Support datasets that change between epochs, through `set_epoch` or through a callback's epoch hooks.
 
 A DataLoader reads ahead, and its workers hold copies of the dataset, so they would miss such a change. For these
-datasets, the plan therefore puts a marker among the steps before each epoch, at which loading stops. The
-training loop runs the hooks when it meets the marker, and only then does a new DataLoader start on the epoch.
+datasets, the plan (which yields the steps to load) therefore inserts a marker before each epoch: an empty `Step` at
+which loading stops. The training loop runs the hooks when it gets the marker, and only then does a new DataLoader start
+on the epoch.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,7 +19,10 @@ from .plan import ShuffledPlan, Step, Steps
 
 
 def epoch_marker(number: int, epoch: float, *, ends_epoch: bool = False) -> Step:
-    """Return the marker before step `number`, which starts an epoch. Hooks see the same `epoch` as for that step."""
+    """Return the marker that precedes step `number`, the first of an epoch. `epoch` and `ends_epoch` are that step's.
+
+    The epoch hooks thus see the same values as they would on the step itself.
+    """
     return Step(
         number, epoch, starts_epoch=True, ends_epoch=ends_epoch, examples=0, micro_batches=[], is_epoch_marker=True
     )
@@ -27,8 +31,8 @@ def epoch_marker(number: int, epoch: float, *, ends_epoch: bool = False) -> Step
 def plan_with_markers(plan: ShuffledPlan, numbers: Iterable[int], begin_epoch: Callable[[int], None]) -> Steps:
     """Yield the steps with these `numbers`, with a marker before each epoch.
 
-    `begin_epoch` is called after the marker and before the epoch's order is drawn. A resume in the middle of an epoch
-    has no marker, but calls it too.
+    `begin_epoch` is called after the marker and before the epoch is shuffled. If the run resumes in the middle of an
+    epoch, that epoch gets no marker, but `begin_epoch` is still called.
     """
     steps_per_epoch = plan.steps_per_epoch
     # Steps are numbered from 1, and epochs from 0.

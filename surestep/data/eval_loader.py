@@ -1,7 +1,8 @@
 """Load one pass over a validation or test set.
 
-A run's first evaluation also checks how the loss is normalized (loop/loss_normalization.py): a batch must give the same
-loss whole as in two halves. The batches for that check are collated here, where the examples are still at hand.
+A run's first evaluation also checks how the loss is normalized (loop/loss_normalization.py): the loss of a batch must
+equal the weighted mean of the losses of its two halves. A batch with its halves is called a "probe". The probes are
+collated here, where the individual examples are still available.
 """
 
 import copy
@@ -37,8 +38,8 @@ def load_eval_pass(
 ) -> tuple[Steps, int | None]:
     """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known.
 
-    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. `with_probes` adds the batches for
-    the loss normalization check. All ranks call this together.
+    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. `with_probes` adds the probes for
+    the loss normalization check. All ranks must call this together.
     """
     config = pipeline.config
     sizes = pipeline.sizes
@@ -57,12 +58,13 @@ def load_eval_pass(
     if is_stream(dataset):
         if budget:
             _warn_of_unused_budget("is a stream", batch_size)
-        # If the run keeps a digest of this stream, which is a hash of its first examples, the first batch fills it in.
+        # A stream is a dataset without a length. A resume recognizes it by a digest, the hashes of its first examples.
+        # If the run keeps one for this stream, `read_eval_batches` writes it into this dict.
         first_digest = pipeline.eval_stream_digests.get(id(eval_set), {})
         batches = read_eval_batches(dataset, size, batch_size, sizes.seed, first_digest)
         on_sharded = partial(_warn_of_sharded_stream, pipeline, eval_set)
         rounds = plan_stream_eval_rounds(batches, sizes, max_batches, pipeline.gather, on_sharded)
-        dataset = None  # The rounds carry their examples.
+        dataset = None  # A stream's rounds hold the examples themselves, and not indices into a dataset.
     else:
         _compare_across_ranks(pipeline, eval_set)
         size = min(len(dataset), size or len(dataset))
@@ -83,7 +85,7 @@ def load_eval_pass(
 
 
 def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
-    """Before a set's first evaluation, warn if the ranks hold different examples in it. Collective."""
+    """Before a set's first evaluation, warn if the ranks hold different examples in it. All ranks must call this."""
     is_new = id(eval_set) not in pipeline.compared_eval_sets
     # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
     if pipeline.sizes.dp_size > 1 and any(pipeline.gather(is_new)):
@@ -115,7 +117,7 @@ def _warn_of_sharded_stream(pipeline: DataPipeline, eval_set: Dataset) -> None:
 
 
 class ProbingBatchLoader(BatchLoader):
-    """Gives some micro-batches `probe_batches`, each of which is a list of a whole batch and its two halves."""
+    """A BatchLoader that also sets `probe_batches` on some micro-batches. Each probe is [whole, first half, second]."""
 
     def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
         if _is_probed(micro.index):
@@ -135,7 +137,8 @@ class ProbingBatchLoader(BatchLoader):
     def _sample_across_dataset(self, batch_size: int) -> list[list[Example]]:
         """Return two batches from all over the dataset.
 
-        In a dataset that is sorted by class, the halves of an ordinary batch are alike, and would hide a wrong weight.
+        In a dataset that is sorted by class, the halves of an ordinary batch are alike, so even a wrongly weighted mean
+        of their losses would pass the check.
         """
         if self.dataset is None or len(self.dataset) < 2:
             return []
@@ -168,7 +171,7 @@ def _is_probed(index: int) -> bool:
 
 
 def _copy_examples(examples: list[Example]) -> list[Example]:
-    """Return a deep copy. Tensors are cloned, since deepcopy would copy all of a tensor of which one is just a row."""
+    """Return a deep copy. Tensors are cloned, since for a view deepcopy would copy the whole underlying storage."""
     clones: dict[int, torch.Tensor] = {}
     map_tensors(lambda tensor: clones.setdefault(id(tensor), tensor.clone()), examples)
     return copy.deepcopy(examples, memo=clones)

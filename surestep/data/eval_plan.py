@@ -1,8 +1,10 @@
 """Plan one pass over a validation or test set.
 
-The pass goes in rounds, in each of which every rank runs one batch. A round is a `Step` without a number, so that the
-training steps' loader can load it. A rank that has no batch in a round runs a dummy batch, whose result is dropped,
-because a sharded model needs every rank in every forward pass. Each example is scored exactly once.
+The pass goes in rounds, in each of which every rank runs one batch. A round is represented as a `Step`, so that the
+code that loads training steps can load it too. A rank that has no batch in a round runs a dummy batch, whose result is
+dropped, because a sharded model needs every rank in every forward pass. Each example is scored exactly once.
+
+A "stream" is a dataset without a length, and a "digest" is a dict of hashes of a few examples.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -54,10 +56,10 @@ def plan_stream_eval_rounds(
     gather: Gather,
     on_sharded: Callable[[], None],
 ) -> Steps:
-    """Yield the rounds over a stream's `batches`. Collective.
+    """Yield the rounds over a stream's `batches`. All ranks must iterate over them together.
 
-    If the ranks' first batches differ, the stream is taken to shard itself, and `on_sharded` is called. Each rank then
-    scores all of its own batches, and runs dummy batches until the last rank's have ended.
+    If the ranks' first batches differ, the stream is assumed to shard itself by rank, and `on_sharded` is called. Each
+    rank then scores all of its own batches, and runs dummy batches until every rank has run out.
     """
     first_batch = next(batches, [])
     if first_batch:

@@ -1,11 +1,12 @@
-"""Compute a dataset's digest, by which a resume notices other data, and the ranks notice that they differ.
+"""Compute a dataset's digest, which reveals if the data has changed before a resume, or differs between ranks.
 
 A digest is a small dict of hashes. If the dataset has a `fingerprint` string of its own, that stands for its content.
 From any other dataset, a few examples are read, evenly spaced and under a fixed seed, and hashed field by field
-(hashing.py). They are read twice, and a field that comes out differently is left out of the digest. The reading leaves
-no trace in the dataset (dataset_state.py).
+(hashing.py). They are read twice, and a field that comes out differently is left out of the digest. The dataset's state
+is restored afterwards (dataset_state.py).
 
-A stream may not be readable twice, so its digest is normally taken from the first examples as the run uses them.
+A stream (a dataset without a length) may not be readable twice, so its digest is normally taken from the first examples
+as the run uses them. A `Mix` is a weighted mixture of datasets, and a "plan" decides which examples each step holds.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,7 +44,7 @@ log = WrappedLogger(__name__)
 
 
 def digest_training_set(pipeline: DataPipeline) -> Digest:
-    """Return the digest of the training set. It is empty for a stream, whose plan takes one as it reads step 1."""
+    """Return the digest of the training set. It is empty for a stream, whose plan computes it at step 1."""
     dataset = pipeline.data.dataset
     if isinstance(dataset, MixedStream):
         with preserve_dataset_state(dataset.mix):
@@ -92,7 +93,7 @@ def _spread_indices(size: int) -> list[int]:
 def _digest_indexed(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
     """Return the digest of a dataset with a length, from its fingerprint or else from the examples at `indices`.
 
-    `purpose` is the constant of seeding.py under which the examples are loaded: LOAD or EVAL_LOAD.
+    `purpose` goes into the seed with which the examples are loaded. It is seeding.LOAD or seeding.EVAL_LOAD.
     """
     digest = {"length": str(len(dataset))}
     if isinstance(dataset, Subset):
@@ -100,7 +101,7 @@ def _digest_indexed(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[
     fingerprint = get_fingerprint(dataset)
     if fingerprint:
         return digest | {"fingerprint": fingerprint}
-    if isinstance(dataset, Mix):  # Examples that are spread over all of it could miss a small set.
+    if isinstance(dataset, Mix):  # Evenly spaced examples of the whole Mix could miss one of its small datasets.
         return _digest_mix(pipeline, dataset, purpose)
     return digest | _read_and_digest(pipeline, dataset, indices, purpose)
 
@@ -108,7 +109,7 @@ def _digest_indexed(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[
 def _read_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
     """Load the examples at `indices` twice, and return what the two digests agree on."""
     # With `digest_examples` as the collate function, each loaded "batch" is a digest.
-    weigh = BatchWeigher(batch_weight=None, shift=False)
+    weigh = BatchWeigher(batch_weight=None, shift=False)  # BatchLoader needs one, but its loss weights go unused.
     batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, seed_purpose=purpose, repeats_random_draws=True)
     steps = [Step.unnumbered(len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
     for step in steps:
@@ -120,7 +121,7 @@ def _read_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence
         with closing(load_steps(steps, batch_loader, num_workers, pipeline.to_device.device)) as loaded:
             first, second = [step.micro_batches[0].batch for step in loaded]
         return intersect_digests(first, second)
-    except Exception as error:  # The run reports a bad example when it reaches it, which it may never do.
+    except Exception as error:  # A bad example is reported only if training or evaluation reaches it.
         log.debug(f"The data has no digest: {type(error).__name__}: {error}")
         return {}
 
@@ -146,7 +147,7 @@ def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[i
 
 
 def _digest_mix(pipeline: DataPipeline, mix: Mix, purpose: int) -> Digest:
-    """Return the digests of all sets in one, with each set's number in its keys."""
+    """Merge the digests of a Mix's datasets into one, adding each dataset's number to its keys."""
     digest: Digest = {}
     for number, dataset in enumerate(mix.datasets, 1):
         if is_stream(dataset):

@@ -1,7 +1,7 @@
 """Hash examples by their content, so that a resume can tell whether it has been given the same data.
 
-A digest has one hash for each field of a few examples. fingerprint.py chooses those examples. Checkpoints store
-digests, so neither the hashes nor the digests' keys may change.
+A digest is a dict with one hash for each field of a few examples. fingerprint.py chooses those examples. Checkpoints
+store digests, so neither the hashes nor the digests' keys may change.
 """
 
 import hashlib
@@ -53,7 +53,7 @@ def _has_attributes(value: object) -> bool:
 
 
 def _get_data_attributes(value: object) -> dict[str, object]:
-    """Return the attributes that hold plain data. Further objects are left out: they may lead to the whole dataset."""
+    """Return the attributes that hold plain data. Other objects are left out: they may refer to the whole dataset."""
     attributes = dict(getattr(value, "__dict__", {}))
     for base in type(value).__mro__:
         for name in vars(base).get("__slots__", ()):
@@ -84,7 +84,7 @@ def _split_into_fields(example: Example) -> Mapping[str, object]:
 def intersect_digests(first: Digest, second: Digest) -> Digest:
     """Return the entries on which two readings of the same examples agree.
 
-    This drops a field that is drawn from a generator of the dataset's own, and so says nothing about the data.
+    This drops a field that depends on the dataset's own random generator, since its hash says nothing about the data.
     """
     return {key: value for key, value in first.items() if second.get(key) == value}
 

@@ -1,7 +1,10 @@
-"""Load planned steps: fetch their examples, collate them, and count what each loss averages over (its weight).
+"""Load the batches of each optimizer step: fetch the examples, collate them, and compute their loss weights.
 
-The work is done by an ordinary DataLoader, used in an unusual way. Its batch sampler is the plan, so each "batch of
-indices" is a whole `Step`, and its dataset is a `BatchLoader`, whose `__getitems__` fills that step in. Every
+The steps come from a plan (plan.py), which has chosen each micro-batch's examples. A micro-batch's loss weight is the
+number of things that its loss averages over, such as labelled tokens.
+
+The work is done by an ordinary DataLoader, used in an unusual way. Its batch sampler yields the planned steps, so each
+"batch of indices" is a whole `Step`, and its dataset is a `BatchLoader`, whose `__getitems__` fills that step in. Every
 micro-batch is loaded under its own seed, so the result is the same with any number of workers.
 """
 
@@ -39,17 +42,17 @@ STEP_NUMBERS_PER_BATCH = 256
 class BatchLoader(data.Dataset[Step]):
     """Fills in the micro-batches of a planned step. Each loader worker has a copy of it."""
 
-    dataset: Dataset | None  # It is None for a stream, whose steps carry their examples.
+    dataset: Dataset | None  # It is None for an iterable dataset, whose steps hold examples instead of indices.
     collate_fn: CollateFn
-    weigh: BatchWeigher
+    weigh: BatchWeigher  # It returns a collated batch's loss weights.
     seed: int
-    seed_purpose: int  # It is seeding.LOAD for training, and seeding.EVAL_LOAD for an evaluation.
+    seed_purpose: int  # It goes into every seed: seeding.LOAD for training, and seeding.EVAL_LOAD for an evaluation.
     repeats_random_draws: bool = False  # Whether every step gets the same random draws, as `overfit_batch` needs.
     epoch: int = -1  # The epoch that this copy of the dataset was last set to, or -1 before the first.
-    inspected_step: int | None = None  # The step whose micro-batches keep copies of their examples.
+    inspected_step: int | None = None  # The step whose micro-batches keep copies of their examples, for `explain`.
 
     def begin_epoch(self, epoch: int) -> None:
-        """Call the dataset's `set_epoch`. If this method had that name too, Accelerate would call it."""
+        """Call the dataset's `set_epoch`. This method has another name so that Accelerate does not call it."""
         self.epoch = epoch
         set_epoch(self.dataset, self.seed, epoch)
 
@@ -75,7 +78,7 @@ class BatchLoader(data.Dataset[Step]):
             micro.batch = self.collate(micro, examples)
             micro.weights = self.weigh(micro.batch, len(micro.items))
             if dataset is None:
-                micro.items = range(len(examples))  # A worker need not send the stream's examples back.
+                micro.items = range(len(examples))  # This saves a worker from sending the raw examples back.
         return step
 
     def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:

@@ -1,8 +1,9 @@
 """Count what a batch's loss averages over, such as its labelled tokens.
 
 A loss is a mean, so the losses of a step's micro-batches cannot simply be averaged: one with 10 labels would count as
-much as one with 1,000. Each is weighted by its count instead, which gives the gradient of the whole step in one batch.
-The counting is done while the batch is still on the CPU, so that it never has to wait for a GPU.
+much as one with 1,000. Each is weighted by its count (its "loss weight") instead, which gives the same gradient as
+running the whole step as one batch. The counting is done while the batch is still on the CPU, so that it never has to
+wait for a GPU.
 """
 
 import math
@@ -25,15 +26,16 @@ class BatchWeigher:
     """Returns a batch's loss weights: what `batch_weight` says, or else the number of its labels or of its examples."""
 
     batch_weight: Callable[[Batch], ModelOutput] | None  # It returns a number, or a mapping with one for each loss.
-    shift: bool  # Whether the model predicts each label from the tokens before it, so that a row's first has no loss.
-    # A tuple's labels are its last item, or the item at this index if more follow, such as the examples' ids.
+    shift: bool  # Whether the model predicts each label from the tokens before it, so a row's first label has no loss.
+    # In a tuple batch, the labels are the last item. If other items follow them, such as ids, this is their index.
     last_label_index: float = math.inf
-    is_built_in: bool = False  # Whether `batch_weight` is surestep's own for a torch loss, and may return None.
+    # Whether surestep itself supplied `batch_weight`, for a torch.nn loss. It may then return None to count examples.
+    is_built_in: bool = False
 
     def __call__(self, batch: Batch, num_examples: int) -> LossWeights:
-        """Return the weights by the loss's key, or an empty dict if there is nothing to average over.
+        """Return the weight of each loss by its name, or an empty dict if there is nothing to average over.
 
-        The first key is "". It holds the weight of every loss that has no key of its own.
+        The first key is "". It holds the weight of every loss that has no entry of its own.
         """
         if self.batch_weight is not None:
             return self._check_weights(self.batch_weight(batch), num_examples)
@@ -43,7 +45,7 @@ class BatchWeigher:
         return {"": float(num_labels)} if num_labels else {}
 
     def _check_weights(self, result: ModelOutput, num_examples: int) -> LossWeights:
-        """Turn the `result` of `batch_weight` into loss weights. A loss that it does not name counts examples."""
+        """Turn the `result` of `batch_weight` into loss weights. Losses that it omits get `num_examples`."""
         if result is None and self.is_built_in:
             result = num_examples
         by_key = result if isinstance(result, Mapping) else {"": result}
@@ -78,7 +80,7 @@ class BatchWeigher:
 def shifts_labels(model: torch.nn.Module) -> bool:
     """Whether `model` is, or wraps, a transformers model that predicts each label from the tokens before it."""
     for module in model.modules():
-        base_names = {base.__name__ for base in type(module).__mro__}  # This spares the slow import of transformers.
+        base_names = {base.__name__ for base in type(module).__mro__}  # This avoids the slow import of transformers.
         if "PreTrainedModel" in base_names:
             return "GenerationMixin" in base_names and not getattr(module.config, "is_encoder_decoder", False)
     return False

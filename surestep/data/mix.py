@@ -1,6 +1,7 @@
 """`Mix`: several datasets that are trained on together, each with its share of the examples.
 
-This file has the class that users make. mix_plan.py decides which of its examples each step holds.
+This file has the public class. mix_plan.py decides which of its examples each step holds. The datasets of a Mix are
+called its "sets", and a "stream" is a dataset without a length, such as an IterableDataset.
 """
 
 import math
@@ -73,7 +74,7 @@ class Mix(ConcatDataset[Example]):
 
     @property
     def fingerprint(self) -> str | None:
-        """A hash of the sets' fingerprints, or None unless every set has one."""
+        """A hash of the sets' `fingerprint` strings, which identify their content, or None unless every set has one."""
         fingerprints = [getattr(dataset, "fingerprint", None) for dataset in self.datasets]
         if all(isinstance(fingerprint, str) for fingerprint in fingerprints):
             return content_hash(fingerprints)
@@ -86,7 +87,7 @@ class Mix(ConcatDataset[Example]):
             share: The fraction of each set to hold out. At least one example is held out, and at least one is kept.
 
         Returns:
-            The Mix to train on, and the Mix to validate on, whose weights are the shares of the first.
+            The Mix to train on, and the Mix to validate on. Each set has the same share in both.
         """
         if not 0 < share < 1:
             raise SurestepError(f"Mix.split({share}) needs a share between 0 and 1.")
@@ -123,7 +124,8 @@ def weights_by_name(names: Sequence[str], weights: object, option: str) -> dict[
         values = np.atleast_1d(np.asarray(weights, object)).tolist()
     if len(values) != len(names):
         raise SurestepError(f"{option} is {weights}, but the sets are {', '.join(names)}. Give one number for each.")
-    are_valid = all(isinstance(value, Real) and 0 <= float(value) < 1e300 for value in values)  # Their sum is finite.
+    # The upper bound keeps their sum finite.
+    are_valid = all(isinstance(value, Real) and 0 <= float(value) < 1e300 for value in values)
     if not are_valid or not any(values):
         raise SurestepError(f"{option} is {weights}, but should be numbers of 0 or more, and not all 0.")
     return dict(zip(names, map(float, values), strict=True))

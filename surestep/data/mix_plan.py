@@ -1,11 +1,12 @@
-"""Decide which example of a `Mix` comes at each point of a run.
+"""Decide which example of a `Mix`, a weighted mixture of datasets ("sets"), comes at each point of a run.
 
 Think of the run as one long row of slots, one for each example that it trains on, counted through all steps and epochs.
-Of the first t slots, the first set fills floor(t * share + phase), where the phase comes from the seed. The next set
-takes its share of the remaining slots in the same way, and so on. So any range of slots holds each set's share to
-within an example or two, and can be computed without the slots before it: a step is still a function of its number.
+Of the first t slots, the first set fills floor(t * share + phase). The share is the set's fraction of the examples, and
+the phase is a random offset between 0 and 1 that comes from the seed. The next set takes its share of the remaining
+slots in the same way, and so on. So any range of slots holds each set's share to within an example or two, and can be
+computed without the slots before it. A step's examples thus follow from the step's number alone.
 
-Each set is read in shuffled passes of its own, and repeats no example before it has given them all.
+Each set is read in shuffled passes of its own, so none of its examples is repeated before all of them have been used.
 """
 
 import copy
@@ -27,7 +28,8 @@ from .mix import Mix
 from .plan import BUCKET_STEPS, BatchSizes, ShuffledPlan, Step, Steps
 from .stream import StreamPlan, is_stream
 
-# About this many slots are computed at a time. The order of smaller sets depends on it, so it must never change.
+# About this many slots are computed at a time. The shuffled order of a set with fewer examples than this depends on the
+# value, so changing it would change the data of resumed runs.
 BLOCK_SIZE = 4096
 
 
@@ -68,13 +70,13 @@ def fill_slots(mix: Mix, seed: int, start: int, size: int, *, shuffle: bool) -> 
 
 
 def _draw_from_set(set_index: int, set_size: int, start: int, count: int, seed: int | None) -> np.ndarray:
-    """Return `count` indices into one set, beginning at position `start` of its passes laid end to end.
+    """Return `count` indices into one set, beginning at position `start` of the concatenation of its passes.
 
     Each pass is a permutation of the set. If `seed` is None, the passes are not shuffled.
     """
     if seed is None or not count:
         return np.arange(start, start + count) % set_size
-    passes_per_block = max(1, BLOCK_SIZE // set_size)  # These share a generator, which is slow to create.
+    passes_per_block = max(1, BLOCK_SIZE // set_size)  # A block's passes share an RNG, which is slow to create.
     block_size = passes_per_block * set_size
     passes = []
     first_block = start // block_size
@@ -108,7 +110,7 @@ class MixedPlan(ShuffledPlan):
     ) -> None:
         """Sort each set's examples by length within each bucket, and then shuffle each bucket's steps, in place.
 
-        A bucket is a run of BUCKET_STEPS steps.
+        A bucket is BUCKET_STEPS consecutive steps.
 
         An example moves only among its set's slots, so every step keeps its shares. It also stays within its pass, or
         the sorting would bring the copies of an example from several passes into one step.
@@ -119,7 +121,7 @@ class MixedPlan(ShuffledPlan):
             indices = order[slots]
             passes = (filled_before + np.arange(len(slots))) // len(dataset)
             buckets = slots // (BUCKET_STEPS * step_size)
-            order[slots] = indices[np.lexsort((lengths[indices], passes, buckets))]  # The last key counts most.
+            order[slots] = indices[np.lexsort((lengths[indices], passes, buckets))]  # It sorts by the last key first.
         steps = order.reshape(-1, step_size)
         for start in range(0, len(steps), BUCKET_STEPS):
             generator.shuffle(steps[start : start + BUCKET_STEPS])
@@ -131,7 +133,7 @@ class MixedPlan(ShuffledPlan):
         return [assignment.filled_before for assignment in assign_slots(self.mix, self.sizes.seed, end, 0)]
 
 
-SetProgress = tuple[int, StreamPosition | None]  # The number of examples that a set has given, and its position.
+SetProgress = tuple[int, StreamPosition | None]  # The number of examples read from a set, and where reading resumes.
 
 
 class MixedStreamState(TypedDict):
@@ -141,9 +143,10 @@ class MixedStreamState(TypedDict):
 
 
 class MixedStream(IterableDataset[Example]):
-    """A Mix that has a stream among its sets, read as one endless stream. Each set starts again when it ends.
+    """A Mix that has a stream (a dataset without a length) among its sets, read as one endless stream.
 
-    Each set is read through a StreamPlan of its own, whose steps are single examples. So it resumes as it would alone.
+    Each set starts again when it ends. It is read through a StreamPlan of its own, whose steps are single examples, so
+    it is resumed in the same way as a stream that is not part of a Mix.
     """
 
     def __init__(self, mix: Mix, seed: int, *, shuffle: bool) -> None:
@@ -195,14 +198,14 @@ class MixedStream(IterableDataset[Example]):
 
 
 class _DatasetAsStream(IterableDataset[Example]):
-    """A set with a length, read as a stream with a state. Each pass has its own order, unless `seed` is None."""
+    """A set with a length, read as a resumable stream. Each pass has its own order, unless `seed` is None."""
 
     def __init__(self, dataset: Dataset, set_index: int, seed: int | None) -> None:
         self._dataset = dataset
         self._set_index = set_index
         self._seed = seed
         self._epoch = 0
-        self._examples_read = 0  # In the current pass.
+        self._examples_read = 0  # It counts only the current pass.
         self._resume_from = 0  # The next iter() begins here.
 
     def set_epoch(self, epoch: int) -> None:

@@ -1,6 +1,7 @@
 """The run's data pipeline: it chooses the plan that suits the training set, and hands loaded steps to the loop.
 
 A plan decides which examples each step holds (plan.py), and a `BatchLoader` then fetches and collates them (loader.py).
+A "stream" is a dataset without a length. A "sharded" stream is one that splits itself among the ranks and workers.
 """
 
 import math
@@ -66,7 +67,7 @@ class DataPipeline:
         self.sizes = sizes
         self.batch_loader = batch_loader
         self.to_device = batch_to_device
-        self.gather = gather
+        self.gather = gather  # It all-gathers a Python object from the ranks.
         self.skipped_steps = SkippedSteps(config.skip_steps)
         self._next_step_callbacks: list[Callable[[Step], None]] = []
 
@@ -109,13 +110,13 @@ class DataPipeline:
             return MixedPlan(
                 dataset, lengths, self.sizes, group_by_length=config.group_by_length, shuffle=config.shuffle
             )
-        repeat_first = None
+        num_unshuffled = None
         if config.overfit_batch:
-            repeat_first = self.sizes.global_batch
+            num_unshuffled = self.sizes.global_batch
         elif not config.shuffle:
-            repeat_first = self.size
+            num_unshuffled = self.size
         return ShuffledPlan(
-            self.size, lengths, self.sizes, group_by_length=config.group_by_length, repeat_first=repeat_first
+            self.size, lengths, self.sizes, group_by_length=config.group_by_length, num_unshuffled=num_unshuffled
         )
 
     def count_steps(self, max_steps: int | None, num_epoch: float) -> int:
@@ -153,7 +154,7 @@ class DataPipeline:
             done: The number of steps that are done already.
             stream_position: For a stream, the position after those steps.
             has_epoch_hooks: Whether a callback may change the dataset between epochs. If so, or if the dataset has
-                `set_epoch`, each epoch begins with a marker. See epochs.py.
+                `set_epoch`, an empty marker step is yielded before each epoch. See epochs.py.
             total_steps: The number of the last step, if that is not the run's own `total_steps`.
             inspected_step: The number of a step whose micro-batches keep copies of their examples. That step is
                 loaded even if `skip_steps` names it.
@@ -165,13 +166,14 @@ class DataPipeline:
         assert plan is not None
         batch_loader = self.batch_loader
         if inspected_step is not None:
-            # A sharded stream is loaded before its steps have their numbers.
+            # A sharded stream's batches are loaded before their step numbers are known, so all keep their examples.
             kept_step = EVERY_STEP if isinstance(plan, ShardedPlan) else inspected_step
             batch_loader = replace(batch_loader, inspected_step=kept_step)
 
         if isinstance(plan, ShardedPlan):
             steps = plan.load_steps(numbers, stream_position, batch_loader, with_markers=has_epoch_hooks)
         elif isinstance(plan, StreamPlan):
+            # Every rank reads the whole stream, and this checks that they all get the same first examples.
             check = RankAgreementCheck(plan, self.gather, is_new_run=done == 0) if self.sizes.dp_size > 1 else None
             steps = plan.read_steps(numbers, stream_position, total_steps, with_markers=has_epoch_hooks, observer=check)
         elif isinstance(plan, ShuffledPlan) and (has_epoch_hooks or find_epoch_aware_datasets(self.data.dataset)):
@@ -193,7 +195,7 @@ class DataPipeline:
                 yield step
 
     def show_next_step_to(self, callback: Callable[[Step], None]) -> None:
-        """Have `callback` called once, with the next step that is going to be trained on, when that is loaded."""
+        """Register `callback` to be called once, with the next step to be trained, as soon as that step is loaded."""
         self._next_step_callbacks.append(callback)
 
     def _begin_epoch(self, batch_loader: BatchLoader, epoch: int) -> None:

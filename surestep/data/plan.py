@@ -19,8 +19,8 @@ Random draws, such as augmentation and dropout, are seeded by the step's number 
 list, and never by the rank or the loader worker. So a resume needs nothing but the step's number, a run can continue
 on another number of ranks, and any step can be replayed on its own.
 
-A plan handles only indices. loader.py fetches the examples and collates them. A stream has no indices, so its plan
-(stream.py) has to carry a position from one step to the next.
+A plan handles only indices. loader.py fetches the examples and collates them. A stream (an iterable dataset) has no
+indices, so its plan (stream.py) has to carry a read position from one step to the next.
 """
 
 import heapq
@@ -52,7 +52,10 @@ BUCKET_STEPS = 50
 
 
 class ProbeBatch(NamedTuple):
-    """A collated batch for the loss normalization check: a whole batch, or one of its halves."""
+    """A whole collated batch or one of its halves, for the loss normalization check.
+
+    That check tests whether the loss of a batch equals the weighted mean of the losses of its halves.
+    """
 
     batch: Batch
     examples: int
@@ -89,7 +92,7 @@ class Step:
     padded_tokens: int = 0
     stream_position: StreamPosition | None = None  # For a stream, where a resume after this step starts reading.
     total_weights: LossWeights = field(default_factory=dict)  # The sum of the micro-batches' weights. The loop sets it.
-    is_epoch_marker: bool = False  # Whether this is no real step, but a marker before an epoch. See `epoch_marker`.
+    is_epoch_marker: bool = False  # Whether this is an empty step that only announces an epoch. See epochs.py.
     is_skipped: bool = False  # Whether `skip_steps` names this step.
 
     @staticmethod
@@ -127,7 +130,7 @@ class ShuffledPlan:
         lengths: Each example's length, or None if the lengths are unknown.
         sizes: The seed, the batch sizes and this rank.
         group_by_length: Whether examples of similar length should share a step.
-        repeat_first: If given, nothing is shuffled, and the first so many examples come in order, again and again.
+        num_unshuffled: If given, nothing is shuffled, and this many leading examples are repeated in order.
     """
 
     def __init__(
@@ -137,13 +140,13 @@ class ShuffledPlan:
         sizes: "BatchSizes",
         *,
         group_by_length: bool = False,
-        repeat_first: int | None = None,
+        num_unshuffled: int | None = None,
     ) -> None:
         self.size = size
         self.lengths = lengths
         self.sizes = sizes
         self.group_by_length = group_by_length
-        self.repeat_first = repeat_first
+        self.num_unshuffled = num_unshuffled
         self.steps_per_epoch = size // sizes.global_batch if sizes.drop_last else math.ceil(size / sizes.global_batch)
         if not self.steps_per_epoch:
             advice = "Lower batch_size or global_batch_size, or set drop_last to false." if size else "Check the data."
@@ -172,8 +175,8 @@ class ShuffledPlan:
 
     def order(self, epoch: int) -> np.ndarray:
         """Return the dataset's indices in the order in which `epoch` uses them. Epochs count from 0."""
-        if self.repeat_first:
-            return np.arange(self.size) % self.repeat_first
+        if self.num_unshuffled:
+            return np.arange(self.size) % self.num_unshuffled
         # NumPy guarantees that RandomState gives the same numbers in every release. It does not for Generator.
         generator = np.random.RandomState([self.sizes.seed, seeding.ORDER, epoch])
         order = self._draw_order(epoch, generator)
@@ -183,7 +186,7 @@ class ShuffledPlan:
             self._group_by_length(order[: self.size - remainder], self.lengths, epoch, generator)
         return order
 
-    # A Mix overrides these two methods.
+    # MixedPlan, the plan for a mixture of datasets, overrides these two methods.
 
     def _draw_order(self, epoch: int, generator: np.random.RandomState) -> np.ndarray:
         return generator.permutation(self.size)
@@ -211,7 +214,8 @@ class BatchSizes:
     drop_last: bool  # Whether an epoch's last step is dropped if it is not full.
     rank: int  # This process's data-parallel rank.
     dp_size: int  # The number of data-parallel ranks.
-    # Whether the ranks take the micro-batches in turn, as `bitwise` needs, even if their tokens could be balanced.
+    # Whether micro-batches go to the ranks in turn, instead of being balanced by tokens. The option `bitwise`
+    # (bit-identical results on any number of ranks) needs this.
     round_robin: bool = False
     budget: TokenBudget | None = None  # It replaces `batch_size` wherever the examples' lengths are known.
 
@@ -240,7 +244,7 @@ class BatchSizes:
         if len(own_batches) * self.dp_size < len(all_batches):
             # Another rank has more micro-batches, so this rank will run a dummy batch. By default the loop repeats a
             # real micro-batch for that. If the step has a smaller one, that is used instead, to save time. It is not
-            # cut down further, because the model is known to accept only the step's own micro-batches.
+            # made smaller still, because the model might fail on a batch size that real micro-batches never have.
             smallest = min(all_batches, key=_estimate_cost)
             repeated = own_batches[-1] if own_batches else all_batches[0]
             if _estimate_cost(smallest) < _estimate_cost(repeated):
