@@ -3,6 +3,11 @@
 The class reads from top to bottom: its construction in stages, the loop and one step, what happens before and after
 the loop, and the methods that users and callbacks call. The parts do the actual work: data/ plans and loads the steps,
 loop/ runs them, backend/ distributes the model, checkpoint/ saves it, and run/ looks after the run directory.
+
+A checkpoint holds everything that a resume needs. An export is a folder with the trained model alone, for inference:
+final/ has the last weights, and best/ those with the best value of the monitored metric. A "task" is a function, built
+in or the user's, that the command line calls to get the model and the data. A "replay" runs past steps again to inspect
+them, without changing the run.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -73,8 +78,8 @@ class Trainer:
 
     Args:
         model: The module to train. Without a `loss_fn` it must return its loss, as a number or in a mapping.
-        train_dataset: A map-style or iterable dataset, a `Mix` of several, or a DataLoader. Without one, the Trainer
-            can only evaluate and predict.
+        train_dataset: A map-style or iterable dataset, a weighted `Mix` of several, or a DataLoader. Without one, the
+            Trainer can only evaluate and predict.
         val_dataset: The validation set, or a mapping of names to several.
         *positional: Options by position, starting with `batch_size`. docs/python.md gives their order.
         test_dataset: A set that is scored with the best weights when the run finishes.
@@ -82,8 +87,8 @@ class Trainer:
         loss_fn: Computes the loss as `loss_fn(output, batch)`. It may also be a module, or one of torch's losses.
         batch_fn: Transforms each batch once it is on the device, in training and in evaluation.
         train_batch_fn: Transforms each training batch after `batch_fn`, for example to augment it.
-        batch_weight: Returns what a batch's loss averages over, such as its number of labels, or a mapping with such
-            a number for each loss. Micro-batches and ranks are weighted by it.
+        batch_weight: Returns the number of items that a batch's loss is the mean of, such as its labelled tokens, or
+            a mapping with such a number for each loss. Micro-batches and ranks are weighted by it.
         lengths: The length of each training example, or a function that returns an example's length. Examples of
             similar length then share a micro-batch.
         sampler: A sampler or batch sampler that chooses the order of the training examples.
@@ -92,7 +97,7 @@ class Trainer:
         companions: Modules by name, such as a teacher, that go to the device but are neither trained nor saved.
         metrics: The evaluation's metrics, by name. docs/losses.md describes their forms.
         sample_fn: Called with the Trainer after each evaluation. The text and media that it returns are logged.
-        tokenizer: It is saved with every export, and decodes examples for `explain`.
+        tokenizer: It is saved with every exported model, and decodes the examples that `explain()` shows.
         callbacks: Your `Callback`s, which run after the built-in ones.
         loggers: Your own loggers, in addition to those that `log_to` names.
         config: Several options at once. Keywords override it.
@@ -100,7 +105,7 @@ class Trainer:
         **options: Any option, by its name.
     """
 
-    # Subclasses and callbacks add attributes of their own, so a new attribute here must not take a likely name.
+    # Subclasses and callbacks add attributes of their own, so a new attribute here must avoid names they might choose.
 
     def __init__(
         self,
@@ -139,7 +144,7 @@ class Trainer:
         self._has_eval = val_dataset is not None or sample_fn is not None
         self._step_eval_metrics: Mapping[str, float] = {}  # The validation metrics that the current step has measured.
 
-        # 1. The ranks, the model and the run directory, which is all that on_setup may use.
+        # 1. The ranks, the model and the run directory, which is all that a callback's on_setup may use.
         self._launch = Launch.start(merge_options(config, positional, options), launch)
         self.accelerator = self._launch.ranks.accelerator
         self.config: Config = self._launch.options.config.frozen()
@@ -177,7 +182,7 @@ class Trainer:
             self.objective,
             checked_metrics,
             self.loggers.console,
-            check_loss=self._launch.is_user_code,
+            is_user_code=self._launch.is_user_code,
         )
         self.eval_runner.probe_chunked_loss()
         self._spec = RunSpec(
@@ -191,19 +196,19 @@ class Trainer:
         )
         self._build_callbacks(callbacks, sample_fn)
 
-        # 5. What the loop writes with, and the interface for tasks.
+        # 5. What starts and ends a run, what writes its files, and `runtime`, the interface for tasks and callbacks.
         self._initializer = RunInitializer(self.run, self._spec, resolved, train_dataset)
         self._finalizer = RunFinalizer(self.run, self._requests, self.total_steps)
         self._set_outputs(self._build_outputs(resolved))
         self.runtime = Runtime(
             self.backend, self.data_pipeline, self.step_runner, self.eval_runner, self._spec, lambda: self._outputs
         )
-        self._initializer.fetch_early()
+        self._initializer.fetch_early()  # It downloads the run if its remote copy (the `mirror` option) is ahead.
 
     def _build_pipeline_and_backend(
         self, resolved: ResolvedOptions, user_model: UserModel, pipeline_builder: PipelineBuilder, optimizers: object
     ) -> None:
-        """Plan the steps, build the optimizers for that many, and prepare the model for the parallel layout."""
+        """Build the data pipeline, which gives the number of steps, then the optimizers and the distributed model."""
         ranks = self._launch.ranks
         datasets = [pipeline_builder.data.dataset, self.val_dataset, self.test_dataset]
         materialize_lazy_modules(
@@ -226,6 +231,7 @@ class Trainer:
         self.backend = backend
         self.model_wrapped = backend.wrapped_model
         self.optimizer = backend.optimizers[0]
+        # An "updater" is one optimizer with its scheduler and options.
         self.optimizers = {updater.name: backend.optimizers[index] for index, updater in enumerate(backend.updaters)}
         self.lr_scheduler = backend.schedulers[0]
         warm_start(backend, self.data_pipeline, self._progress, resolved.resumes)
@@ -245,7 +251,7 @@ class Trainer:
         )
 
     def _build_outputs(self, resolved: ResolvedOptions) -> Outputs:
-        """Return the outputs that write into the run directory."""
+        """Return the loggers, checkpoint saver and exporter that write into the run directory, as one `Outputs`."""
         parts = build_checkpoint_parts(
             self._finalizer,
             self._spec,
@@ -286,14 +292,14 @@ class Trainer:
             The latest value of every metric, as in `figures`.
         """
         with self._training_session(resume) as plan:
-            if not plan.stays_finished:
+            if not plan.stays_finished:  # A run that had already finished trains no further.
                 with closing(self._remaining_steps()) as steps:
                     for step in steps:
                         self._run_step(step, self.train_step)
         return dict(self.figures)
 
     def _remaining_steps(self) -> Generator[Step, None, None]:
-        """Yield the loaded steps that are left. Before each, all ranks act on the requests that any of them has."""
+        """Yield the remaining steps, with their batches. Before each, all ranks stop or save if any rank has asked."""
         record_time = self.step_runner.throughput.lap
         requests = self._requests
         namer = self._outputs.namer
@@ -348,7 +354,7 @@ class Trainer:
     def train_step(self, step: Step) -> None:
         """Run the forward and backward passes of one step, and update each optimizer that is due.
 
-        Override this for a step of your own, and build it from the same four calls.
+        Override this for a step of your own, and build it from `micro_batches`, `forward`, `backward` and `update`.
         """
         for updater in self.backend.updaters:
             if step.number % updater.every == 0:
@@ -380,7 +386,7 @@ class Trainer:
         self.step_runner.update(partial(self.callbacks.fire, "on_before_update"))
 
     def _evaluate_and_report(self, train_metrics: dict[str, float]) -> None:
-        """Evaluate if that is due, and hand the step's new metrics to on_log, where best/ and early stopping act."""
+        """Evaluate if that is due, and pass the step's new metrics to on_log, whose hooks save best/ and stop early."""
         self._step_eval_metrics = {}
         self.maybe_eval()
         new_metrics = train_metrics | {f"eval/{name}": value for name, value in self._step_eval_metrics.items()}
@@ -400,7 +406,7 @@ class Trainer:
             self._step_eval_metrics = self.evaluate()
 
     def maybe_save(self) -> None:
-        """Save if `save_strategy` says so. It is called last in every step, and an override calls `save()` instead."""
+        """Save if `save_strategy` says so. It is called last in every step. An override calls `save()` to save."""
         config = self.config
         if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
             self._save_current_step(self._outputs.namer.scheduled_name())
@@ -455,7 +461,7 @@ class Trainer:
         log.info(summary)  # On the terminal it comes last, after whatever the loggers print as they close.
 
     def _start_training(self, plan: ResumePlan) -> None:
-        """Print the banner, call on_train_start, and run the checks and evaluations that come before the first step."""
+        """Print the run's summary, call on_train_start, and run the checks and evaluations before the first step."""
         is_new_run = plan.source is None
         log.info(format_banner(self.backend, self.data_pipeline, self.val_dataset, plan.description))
         self.export_writer.check_exportable(is_new_run)
@@ -533,20 +539,20 @@ class Trainer:
                 yield
 
     def _has_raw_weights(self) -> bool:
-        """Return whether the model now holds the trained weights, and the EMA has an average beside them."""
+        """Return whether the model now holds its raw (not averaged) weights, while the EMA has an average as well."""
         return self.ema is not None and bool(self.ema.average) and not self.ema.is_applied
 
     def evaluate(self, dataset: Dataset | None = None) -> dict[str, float]:
         """Evaluate the model, and log the metrics. Every example counts exactly once, on any number of ranks.
 
         Args:
-            dataset: A dataset, or a mapping of names to several. The default is the validation set. Metrics that
-                would take the validation set's names are logged under "other/", and not under "eval/".
+            dataset: A dataset, or a mapping of names to several. The default is the validation set. Metrics are
+                logged under "eval/", or under "other/" if they would be mistaken for the run's validation metrics.
 
         Returns:
             The metrics, without that prefix. Every rank gets the same.
         """
-        if not self._outputs.evaluates:
+        if not self._outputs.evaluates:  # A replay may skip the evaluations.
             self._progress.evaluated_at = self._progress.step  # It also decides which steps log training metrics.
             return {}
         if dataset is None and self.val_dataset is None and not self._has_eval:
@@ -572,7 +578,7 @@ class Trainer:
     def test(self, dataset: Dataset) -> dict[str, float]:
         """Return the metrics over all of `dataset`, and log them under "test/".
 
-        They are those of the run's best weights, unless `load()` has chosen others. The model keeps its own weights.
+        The run's best weights are tested, unless `load()` has chosen others. The model then gets its own weights back.
         """
         weights = self._outputs.weights
         source = weights.find_weights_to_test()
@@ -638,8 +644,8 @@ class Trainer:
         """Stop all ranks after the current step, with a checkpoint. Any one rank may call this.
 
         Args:
-            reason: It is shown, and written to status.json.
-            finished: Whether the run then counts as finished. It gets its final/, and a new launch trains no further.
+            reason: The text that is shown to the user, and written to status.json.
+            finished: Whether the run then counts as finished. If so, final/ is exported, and a restart trains no more.
         """
         self._requests.stop(reason, finished)
 
@@ -651,7 +657,7 @@ class Trainer:
             data_only: Whether to list the examples without a replay, and so without their losses.
 
         Returns:
-            The examples from the highest loss down, and how the replay compares with the run's log.
+            The examples from the highest loss down, and how the replayed metrics compare with those that were logged.
         """
         from .replay.in_process import explain_in_process  # replay/ is built on top of this module.
 

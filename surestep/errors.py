@@ -10,7 +10,7 @@ from types import ModuleType
 class SurestepError(ValueError):
     """A mistake in the user's options, data or code.
 
-    Its message names the value, the place and the way out. The command line prints it without a traceback.
+    Its message says which value is wrong, where, and how to fix it. The command line prints it without a traceback.
     """
 
 

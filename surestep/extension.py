@@ -1,7 +1,9 @@
-"""The parts of the engine that tasks and commands may use without a Trainer.
+"""The internals of the training engine that the packages built on top of it may use without a Trainer.
 
-tasks/, cli/ and replay/ import these names from here, and never from the engine's own packages. What needs a Trainer
-is on `trainer.runtime`. This module imports torch, so code that `--help` runs imports it inside a function.
+Those packages are tasks/ (the built-in training recipes), cli/, and replay/ (which runs past steps again). They import
+these names from here, and never from the modules that define them. Whatever needs a Trainer is on `trainer.runtime`.
+
+This module imports torch, which is slow. So code that runs for `--help` must import this module inside a function.
 """
 
 from pathlib import Path
@@ -43,7 +45,7 @@ from .storage.remote import RemoteDirectory
 from .storage.run_directory import RunDirectory
 
 __all__ = [  # noqa: RUF022 (They are grouped by topic.)
-    # Datasets, and the steps that are planned over them
+    # Datasets, and their division into steps and micro-batches
     "DUMMY",
     "LossWeights",
     "MicroBatch",
@@ -61,7 +63,7 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "is_dataclass_like",
     "map_tensors",
     "to_device",
-    # The loss over tokens, which is computed in chunks, and rows that hold several examples
+    # The cross-entropy over tokens, which is computed in chunks, and the packing of several examples into one row
     "LABEL_INDICES",
     "PACKED_BATCH",
     "SHIFT_LABELS",
@@ -75,7 +77,7 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     # Calling a model before training, without changing its state
     "probing",
     "sample_token_ids",
-    # The names of logged metrics and of a schedule's settings
+    # The names of logged metrics, and the settings of the reduce_on_plateau schedule
     "GRAD_NORM",
     "SKIP_UPDATE",
     "plateau_arguments",
@@ -86,7 +88,7 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "destroy_process_groups",
     "find_free_port",
     "read_stored_run",
-    # Replaying, and what a replay's result depends on
+    # Running past steps again, and the device and package versions that the result depends on
     "NUMERIC_PACKAGES",
     "AfterStep",
     "Replay",
@@ -96,15 +98,17 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
 
 
 def read_stored_run(launch: Launch, trains: bool) -> tuple[CheckpointState, RunRecord]:
-    """Look up the run that `launch` would resume, in its work_dir and its mirror. All ranks call this together.
+    """Look up the run that `launch` would resume. All ranks call this together.
+
+    The run may be in its work_dir, or in its mirror, which is the remote copy at the URL in the `mirror` option.
 
     Args:
         launch: The ranks and the options of this start of the program.
         trains: Whether the caller is going to train. It must then be allowed to write to the mirror.
 
     Returns:
-        The state.json of the checkpoint, and the run's run.json, which is filled only on rank 0. Both are empty for a
-        new run.
+        The contents of the checkpoint's state.json and of the run's run.json. The second is empty except on rank 0,
+        and both are empty for a new run.
     """
     config = launch.options.config
     folder = RunFolder(launch, Progress())

@@ -1,4 +1,4 @@
-"""Show an example to the user as the model gets it, for `--dry_run` and `explain`."""
+"""Show an example to the user as the model gets it, for `--dry_run` and for `explain`, which inspects one step."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -57,7 +57,7 @@ def decode_with_brackets(
         end += len(list(run))
         # The text so far may end in the first bytes of a character, which decode to the replacement character.
         start = len(decoded.rstrip("\ufffd"))
-        # Each run is decoded with all tokens before it. On its own, a tokenizer might drop a space at its start.
+        # Each run is decoded with all tokens before it. If it were decoded alone, it might lose a leading space.
         decoded = tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
         result += f"⟦{decoded[start:]}⟧" if is_trained else decoded[start:]
     return result

@@ -1,10 +1,12 @@
-"""Plan steps under `stream_sharding: own`, for a stream that gives each rank and each loader worker its own part.
+"""Build the training steps from a stream (an iterable dataset) that shards itself by rank and by loader worker.
 
-A rank's examples for one step are called its "share". Each share is read, collated and weighed by one loader worker,
-and a rank's workers take turns. So the steps depend on the numbers of ranks and workers, unlike those of other plans.
+The option `stream_sharding: own` selects this "plan", which is the object that decides which examples each step holds.
+A rank's examples for one step are called its "share". One loader worker reads and collates a share and counts its
+labels, and a rank's workers take turns. So the steps depend on the numbers of ranks and workers, unlike in other plans.
 
-A "pass" is one reading of the stream, and counts as an epoch. A rank whose part of a pass has ended runs dummy batches,
-only to join the collectives, until all parts have. stream_position.py explains the keys of the positions used here.
+A "pass" is one reading of the stream, and counts as an epoch. A rank that runs out of examples early runs dummy
+batches, only to join the collectives, until the pass has ended on all ranks. A "position" records how far the stream
+has been read, so that a resume can go on from there. stream_position.py explains its keys.
 """
 
 from collections.abc import Generator, Iterable, Iterator
@@ -35,12 +37,12 @@ log = WrappedLogger(__name__)
 class _Share:
     """What a loader worker sends to its rank for one step."""
 
-    step: Step  # It is loaded. Its counts are this rank's alone, and it has no step number yet.
+    step: Step  # Its batches are collated. Its counts are this rank's alone, and it has no step number yet.
     worker: int
     worker_position: WorkerPosition  # Where the worker stands after this share.
-    is_repeated: bool  # It is False if a resume has found that the pass begins differently than it did.
+    starts_as_before: bool  # False if the pass, read again for a resume, begins with other examples than before.
     first_digest: Digest  # Hashes of its examples, for a resume to compare. Only the run's very first share has them.
-    signature: str  # A hash of the worker's first examples, by which copies of a stream are found. It may be empty.
+    signature: str  # A hash of the worker's first examples, or "". Equal hashes reveal a stream that is not sharded.
 
     def pin_memory(self) -> "_Share":
         self.step.pin_memory()
@@ -48,7 +50,7 @@ class _Share:
 
 
 class _RankReport(NamedTuple):
-    """What the ranks tell each other in every step. The defaults are those of a rank whose part has ended."""
+    """What the ranks tell each other in every step. The defaults are those of a rank that has no examples left."""
 
     num_examples: int = 0
     num_tokens: int = 0
@@ -56,11 +58,14 @@ class _RankReport(NamedTuple):
     has_more: bool = False  # Whether it has a share for the next step too.
     worker: int = 0
     signature: str = ""
-    is_repeated: bool = True
+    starts_as_before: bool = True
 
 
 class ShardedPlan(StreamPlan):
-    """The plan for a stream that shards itself. Its steps come loaded, and all ranks must take each step together."""
+    """The plan for a stream that shards itself.
+
+    Its steps hold collated batches already. Fetching a step is a collective, so all ranks must iterate together.
+    """
 
     def __init__(
         self,
@@ -99,7 +104,8 @@ class ShardedPlan(StreamPlan):
     ) -> Steps:
         """Yield the loaded steps that follow `position`, and give them these `numbers`.
 
-        The first number must be the one right after `position`, because this plan cannot read past earlier steps.
+        The first number must be the one right after `position`, because this plan cannot skip over steps.
+        `with_markers` yields an empty step before each pass, at which the loop calls on_epoch_start (see epochs.py).
         """
         numbers = iter(numbers)
         number = next(numbers, None)
@@ -108,8 +114,8 @@ class ShardedPlan(StreamPlan):
         position = position or start_of_pass(0, 0)
         rank_position = self._find_rank_position(position, steps_done=number - 1)
         if rank_position and rank_position.get("has_ended"):  # The checkpoint's step has ended the previous pass.
-            is_repeated = self._reopen_ended_pass(position["epoch"] - 1, rank_position, batch_loader)
-            if not is_repeated and not with_markers:  # An epoch hook may have changed the stream on purpose.
+            starts_as_before = self._reopen_ended_pass(position["epoch"] - 1, rank_position, batch_loader)
+            if not starts_as_before and not with_markers:  # An epoch hook may have changed the stream on purpose.
                 log.warning(NOT_REPEATED_WARNING)
             rank_position = None
 
@@ -133,9 +139,9 @@ class ShardedPlan(StreamPlan):
             rank_position = None
 
     def gather_positions(self, position: StreamPosition | None) -> StreamPosition | None:
-        """Return a step's `position` as a checkpoint stores it, with the positions of all ranks. Collective.
+        """Return a step's `position` as a checkpoint stores it, with the positions of all ranks.
 
-        If the run is resumed without `stream_sharding: own`, it begins the pass again.
+        All ranks call this together. If the run is resumed without `stream_sharding: own`, it begins the pass again.
         """
         if not position or "mine" not in position:
             return position
@@ -171,7 +177,7 @@ class ShardedPlan(StreamPlan):
         signatures: dict[tuple[int, int], str] = {}
         warn_once_per_pass = WarnOnce(log)
         with closing(load_sharded(dataset, self._num_workers, self._device)) as loaded:
-            shares = filter(None, loaded)  # A worker yields None to pass its turn on.
+            shares = filter(None, loaded)  # A worker yields None to skip its turn.
             next_share = next(shares, None)
             while True:
                 share = next_share
@@ -188,15 +194,15 @@ class ShardedPlan(StreamPlan):
                         has_more=next_share is not None,
                         worker=share.worker,
                         signature=share.signature,
-                        is_repeated=share.is_repeated,
+                        starts_as_before=share.starts_as_before,
                     )
                     worker_positions = position["places"] | {share.worker: share.worker_position}
                     position = {"places": worker_positions, "last_worker": share.worker}
                     self.first_examples = share.first_digest or self.first_examples
 
                 reports = self._gather(report)
-                self._warn_of_copies(reports, signatures)
-                if not all(report.is_repeated for report in reports):
+                self._warn_if_not_sharded(reports, signatures)
+                if not all(report.starts_as_before for report in reports):
                     warn_once_per_pass(NOT_REPEATED_WARNING)
                 step.examples = sum(report.num_examples for report in reports)
                 if not step.examples:
@@ -211,18 +217,18 @@ class ShardedPlan(StreamPlan):
                     return
 
     def _reopen_ended_pass(self, epoch: int, position: RankPosition, batch_loader: BatchLoader) -> bool:
-        """Begin again the pass that ended at the checkpoint. Return whether it begins as it did, on all ranks."""
+        """Reread the start of the pass that ended at the checkpoint. Return whether it is unchanged on all ranks."""
         dataset = _ShareDataset(self, batch_loader, epoch, position["places"], last_worker=-1, only_reopens=True)
         set_epoch(self.stream, self.sizes.seed, epoch)
         shares = list(load_sharded(dataset, self._num_workers, self._device))
-        is_repeated = all(share.is_repeated for share in shares if share)
-        return all(self._gather(is_repeated))
+        starts_as_before = all(share.starts_as_before for share in shares if share)
+        return all(self._gather(starts_as_before))
 
-    def _warn_of_copies(self, reports: list[_RankReport], signatures: dict[tuple[int, int], str]) -> None:
+    def _warn_if_not_sharded(self, reports: list[_RankReport], signatures: dict[tuple[int, int], str]) -> None:
         """Warn if all ranks, or all workers, begin with the same examples, which means that the stream is not sharded.
 
-        `signatures` collects the hash of each reader's first examples, by rank and worker. It is not enough that two
-        readers agree: a stream that draws its shards at random gives two of them the same shard now and then.
+        `signatures` collects the hash of each worker's first examples, by (rank, worker). Two equal hashes are not
+        enough: a stream that draws its shards at random gives two workers the same shard now and then.
         """
         latest = {(rank, report.worker): report.signature for rank, report in enumerate(reports) if report.signature}
         if latest.keys() <= signatures.keys():
@@ -244,7 +250,7 @@ def _start_of_rank() -> RankPosition:
     return {"places": {}, "last_worker": -1}
 
 
-class _WorkerDraw(NamedTuple):
+class _ShareExamples(NamedTuple):
     """One share's examples, as a worker has read them."""
 
     examples: list[Example]
@@ -261,31 +267,32 @@ class _ShareDataset(IterableDataset[_Share | None]):
     epoch: int
     worker_positions: dict[int, WorkerPosition]
     last_worker: int  # The worker that had the last turn, or -1 at the start of a pass.
-    only_reopens: bool = False  # If set, each worker yields one empty share, which says whether the pass is repeated.
+    only_reopens: bool = False  # If set, each worker yields just one empty share, to report its `starts_as_before`.
 
     def __iter__(self) -> Iterator[_Share | None]:
         worker_info = get_worker_info()
         worker = worker_info.id if worker_info else 0
         position = self.worker_positions.get(worker, {"shares": 0, "state": None})
         if worker <= self.last_worker:
-            yield None  # A new DataLoader starts with worker 0. After a resume, this passes the turn on.
+            yield None  # A new DataLoader starts with worker 0. After a resume, workers that had their turn skip one.
 
         draws = self._read_shares(worker, position)
-        is_repeated = True
+        starts_as_before = True
         if position["shares"] and position["state"] is None:  # The pass has to be read again from its start.
-            # A worker gets a fresh copy of the stream in every pass, so only the main process can have missed some.
+            # A stream may count its own passes, and a resumed process has missed the earlier ones. That matters only
+            # in the main process, because a worker gets a fresh copy of the stream in every pass.
             missed_passes = 0 if worker_info else self.epoch - self.plan.passes_begun
-            draws, is_repeated = reopen_pass(self.plan.stream, draws, missed_passes, position["opening"])
+            draws, starts_as_before = reopen_pass(self.plan.stream, draws, missed_passes, position["opening"])
         self.plan.passes_begun = max(self.plan.passes_begun, self.epoch + 1)
         if self.only_reopens:
-            yield _Share(Step.unnumbered(0, []), worker, position, is_repeated, first_digest={}, signature="")
+            yield _Share(Step.unnumbered(0, []), worker, position, starts_as_before, first_digest={}, signature="")
             return
 
         first_hashes: list[str] = []
         for examples, number, reader in draws:
             if number == 1:
                 position = {**position, "opening": content_hash(examples)}
-            # The signature covers the run's first share, or its first two if a share is a single example.
+            # The signature covers the worker's first share of the run, or its first two if a share is a single example.
             has_all_earlier_hashes = len(first_hashes) == (number - 1) * len(examples)
             if self.epoch == 0 and has_all_earlier_hashes and len(first_hashes) < 2:
                 first_hashes += map(content_hash, examples)
@@ -298,13 +305,13 @@ class _ShareDataset(IterableDataset[_Share | None]):
                 position = {**position, "state": state, "state at": number}
             is_first_of_run = self.epoch == 0 and number == 1 and worker == 0
             first_digest = digest_examples(examples) if is_first_of_run else {}
-            # Examples that all have the same hash cannot tell one reader from another.
+            # Examples that all have the same hash cannot tell one worker from another.
             signature = content_hash(first_hashes) if len(set(first_hashes)) > 1 else ""
             step = self._load_share(examples, number, worker)
-            yield _Share(step, worker, position, is_repeated, first_digest, signature)
-            is_repeated = True  # A difference is reported only once.
+            yield _Share(step, worker, position, starts_as_before, first_digest, signature)
+            starts_as_before = True  # A difference is reported only once.
 
-    def _read_shares(self, worker: int, position: WorkerPosition) -> Iterator[_WorkerDraw]:
+    def _read_shares(self, worker: int, position: WorkerPosition) -> Iterator[_ShareExamples]:
         """Yield the examples of the worker's shares, from the stream's state in `position` or from the pass's start."""
         sizes = self.plan.sizes
         state = position["state"]
@@ -316,7 +323,7 @@ class _ShareDataset(IterableDataset[_Share | None]):
         if state is None:
             reader.read_ahead()
 
-        seed_offset = (1 + sizes.rank + worker * sizes.dp_size) << 32  # From here on, each reader has its own seeds.
+        seed_offset = (1 + sizes.rank + worker * sizes.dp_size) << 32  # From here on, each worker has its own seeds.
         min_examples = self.plan.share_size if sizes.drop_last else 1
         first_number = 1 if state is None else position["state at"] + 1
         for number in count(first_number):
@@ -324,7 +331,7 @@ class _ShareDataset(IterableDataset[_Share | None]):
             examples = reader.take(self.plan.share_size)
             if len(examples) < min_examples:
                 return
-            yield _WorkerDraw(examples, number, reader)
+            yield _ShareExamples(examples, number, reader)
 
     def _load_share(self, examples: list[Example], number: int, worker: int) -> Step:
         """Split a share into micro-batches, and collate them."""

@@ -1,6 +1,6 @@
 """The option `skip_steps`, which names training steps to leave out, such as one whose batch caused a loss spike.
 
-A skipped step keeps its number and its examples, so that no other step changes. It is neither loaded nor run.
+A skipped step is neither loaded nor run. It still uses up its number and its examples, so no other step changes.
 """
 
 from collections.abc import Sequence

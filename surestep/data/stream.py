@@ -1,11 +1,11 @@
-"""Plan steps over a stream, which is any dataset without a length, such as an IterableDataset.
+"""Decide which examples each training step takes from a stream: an IterableDataset, or any dataset without a length.
 
 Each rank reads the whole stream in its main process, and keeps its own micro-batches of every step. Loader workers only
 collate. So the steps do not depend on the ranks, the workers or the stream's shards, no example comes twice, and all
 ranks see the stream end at the same step. One pass over the stream is an epoch.
 
-A resume has two ways back to its place. If the stream has a usable `state_dict()`, that state is loaded. Otherwise the
-pass is read again from its start, under the same seeds, and the steps that are done already are thrown away.
+A resume has two ways to get back to its position in the stream. If the stream has a usable `state_dict()`, that state
+is loaded. Otherwise the pass is read again from its start, under the same seeds, and the finished steps are discarded.
 """
 
 import copy
@@ -30,7 +30,7 @@ from .plan import BatchSizes, Steps
 log = WrappedLogger(__name__)
 
 LengthFn = Callable[[Example], int]
-DrawObserver = Callable[[list[Example]], None]  # It is shown each step's examples as they are read.
+DrawObserver = Callable[[list[Example]], None]  # It is called with each step's examples as they are read.
 
 NOT_REPEATED_WARNING = (
     "The stream gives other examples than it did before the checkpoint, so the run does not go on as it would have, "
@@ -43,7 +43,7 @@ def is_stream(dataset: Dataset) -> bool:
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
 
 
-class _Draw(NamedTuple):
+class _StepExamples(NamedTuple):
     """One step's examples, as they were read from the stream."""
 
     examples: list[Example]
@@ -51,9 +51,9 @@ class _Draw(NamedTuple):
 
 
 class StreamPlan:
-    """The plan for a stream. Each step that it yields carries the position from which a resume can go on."""
+    """Cuts a stream into steps. Each step that it yields carries the position from which a resume can go on."""
 
-    steps_per_epoch = 0
+    steps_per_epoch = 0  # 0 means that the length of an epoch is unknown.
 
     def __init__(self, stream: Dataset, length_fn: LengthFn | None, sizes: BatchSizes, total_steps: int) -> None:
         self.stream = stream
@@ -79,8 +79,8 @@ class StreamPlan:
     ) -> Steps:
         """Read the stream from `position` on, and yield the steps with these consecutive `numbers`.
 
-        Nothing is read beyond the step `total_steps`. `with_markers` puts a marker before each pass, at which the loop
-        runs the epoch hooks (see epochs.py). stream_position.py explains the keys of `position`.
+        Nothing is read beyond the step `total_steps`. `with_markers` yields an empty step before each pass, at which
+        the loop calls on_epoch_start (see epochs.py). stream_position.py explains the keys of `position`.
         """
         numbers = iter(numbers)
         wanted = next(numbers, None)
@@ -90,8 +90,8 @@ class StreamPlan:
         number = position["drawn"]  # The last step that was read.
         last_pass = position.get("began")  # (epoch, steps before it, hash of its first examples), or None.
         if last_pass and last_pass[0] < position["epoch"]:
-            # The checkpoint is at the end of a pass. Begin that pass again, to see that the stream repeats itself. If
-            # there are epoch hooks, one of them may have changed the stream on purpose.
+            # The checkpoint is at the end of a pass. Reread that pass's start, to check that the stream is
+            # reproducible. If callbacks have epoch hooks there is no warning, as one may have changed it on purpose.
             first_digest = self.first_examples
             self._reread_pass(last_pass, observer, warn=not with_markers)
             self.first_examples = first_digest
@@ -104,7 +104,7 @@ class StreamPlan:
             if starts_epoch and with_markers and number + 1 == wanted:
                 yield epoch_marker(wanted, float(epoch))
             if last_pass and last_pass[0] == epoch:
-                # The resume itself compares the first pass's first examples, and has its own warning for them.
+                # Pass 0 needs no warning here: a resume compares `first_examples` with the checkpoint's anyway.
                 draws = self._reread_pass(last_pass, observer, warn=epoch > 0)
             else:
                 draws = self._read_pass(epoch, number, state, observer)
@@ -146,7 +146,7 @@ class StreamPlan:
 
     def _read_pass(
         self, epoch: int, steps_before: int, state: StateDict | None, observer: DrawObserver | None
-    ) -> Iterator[_Draw]:
+    ) -> Iterator[_StepExamples]:
         """Yield each step's examples up to the end of the pass `epoch`, from the stream's `state` or from its start."""
         seed = self.sizes.seed
         step_size = self.sizes.global_batch
@@ -167,21 +167,21 @@ class StreamPlan:
                 break
             state_after = reader.get_state()
             if state_after is None:
-                yield _Draw(examples, None)
+                yield _StepExamples(examples, None)
             else:
-                yield _Draw(examples, {"epoch": epoch, "drawn": number, "state": state_after})
+                yield _StepExamples(examples, {"epoch": epoch, "drawn": number, "state": state_after})
 
         if examples and not self.sizes.drop_last:
-            yield _Draw(examples, None)
+            yield _StepExamples(examples, None)
         elif number == steps_before + 1 and state is None:  # The whole pass has not filled one step.
             raise pass_too_short_error(epoch, f"{len(examples)} examples, fewer than one step of {step_size}")
 
-    def _reread_pass(self, start: PassStart, observer: DrawObserver | None, *, warn: bool) -> Iterator[_Draw]:
-        """Begin again a pass that had begun before the checkpoint. With `warn`, say so if it begins differently."""
+    def _reread_pass(self, start: PassStart, observer: DrawObserver | None, *, warn: bool) -> Iterator[_StepExamples]:
+        """Begin again a pass that had begun before the checkpoint. With `warn`, warn if it begins differently."""
         epoch, steps_before, first_hash = start
         draws = self._read_pass(epoch, steps_before, None, observer)
-        draws, is_repeated = reopen_pass(self.stream, draws, epoch - self.passes_begun, first_hash)
-        if warn and not is_repeated:
+        draws, starts_as_before = reopen_pass(self.stream, draws, epoch - self.passes_begun, first_hash)
+        if warn and not starts_as_before:
             log.warning(NOT_REPEATED_WARNING)
         return draws
 
@@ -210,8 +210,8 @@ class StreamReader:
         # The state of a `datasets` stream leaves out its shuffle buffer, which may also be in an interleaved stream.
         may_shuffle = any("Shuffled" in type(stage).__name__ or hasattr(stage, "ex_iterables") for stage in stages)
         self._is_state_usable = has_state and not has_unknown_stages and not may_shuffle
-        # A stream with a batched map applies it again, after loading its state, to the batch that it was in the middle
-        # of. A random map would then draw other numbers, so `take` watches for random draws.
+        # After loading its state, a stream with `map(batched=True)` maps the partly consumed batch again. A random map
+        # would then draw other numbers, so `take` stops trusting the state once reading has used a random generator.
         self._has_batched_map = any(getattr(stage, "batched", False) for stage in stages)
 
     def take(self, count: int) -> list[Example]:
@@ -256,7 +256,7 @@ def seek(stream: Dataset, state: StateDict | None, epoch: int) -> None:
         stream.load_state_dict(state)
     elif epoch and getattr(stream, "_starting_state_dict", None):
         # A `datasets` stream keeps a loaded state, and would begin there whenever it reads that epoch again, as it
-        # does in a replay or for a second Trainer.
+        # does when past steps are replayed, or for a second Trainer.
         stream._starting_state_dict = None
 
 
@@ -276,8 +276,9 @@ def reopen_pass(
     Return an iterator over all the draws, and whether the first one's examples hash to `first_hash`, as they did before
     the checkpoint.
 
-    A stream without `set_epoch` may count its passes itself, as webdataset's detshuffle does. So the `missed_passes`
-    that this process has not read are begun first. That is not done to an iterator, which would lose examples.
+    A stream without `set_epoch` may count its passes itself, as webdataset's detshuffle does. To advance that count,
+    one example is first read from each of the `missed_passes` earlier passes that this process has not read. That is
+    not done to an iterator, which would lose those examples.
     """
     if not hasattr(stream, "set_epoch") and not hasattr(stream, "__next__"):
         for _ in range(missed_passes):

@@ -1,8 +1,8 @@
-"""Notice a training stream that gives each rank other examples.
+"""Detect a training stream (an iterable dataset) that gives different examples to different ranks.
 
 By default, every rank reads all of a stream and keeps its own part of each step. A stream that also shards itself by
-rank would then silently lose most of its data. So the ranks compare digests of their first step's examples, which have
-one hash for each field.
+rank would then silently lose most of its data. So the ranks compare digests of their first step's examples. A digest
+is a dict with one hash for each field of the examples.
 """
 
 from contextlib import suppress
@@ -27,10 +27,13 @@ class Gather(Protocol):
 
 
 class RankAgreementCheck:
-    """Observes a stream's steps as they are read, and checks that all ranks have read the same first examples.
+    """Checks that all ranks have read the same first examples. It is called with each step's examples as they are read.
 
-    If they have not, a new run is refused when the stream is evidently sharded. A stream that is merely random may be
-    sound, and gets only a warning. A resumed run also gets only a warning, as long as the ranks' steps are equally big.
+    If the examples differ and the stream is evidently sharded, a new run stops with an error. A stream that is merely
+    random may be correct, and gets only a warning, as does a resumed run. It is always an error if the ranks read
+    different numbers of examples for a step.
+
+    `plan` is the object that reads the stream and cuts it into steps.
     """
 
     def __init__(self, plan: StreamPlan, gather: Gather, *, is_new_run: bool) -> None:
@@ -46,7 +49,7 @@ class RankAgreementCheck:
         )
 
     def __call__(self, examples: list[Example]) -> None:
-        """Check one step's examples. Collective."""
+        """Check one step's examples. All ranks call this together."""
         if self._ranks_agree is None:
             self._check_first_step(examples)
         elif not self._ranks_agree and self._counts_differ(examples):  # The ranks would wait for each other forever.
@@ -90,6 +93,6 @@ def are_all_equal(digests: list[Digest]) -> bool:
 def digest_first_step(plan: StreamPlan) -> Digest:
     """Read the stream's first step anew and return its digest, without changing `plan`."""
     fresh_plan = StreamPlan(plan.stream, None, plan.sizes, total_steps=1)
-    with suppress(SurestepError):  # A pass that is shorter than a step has a digest all the same.
+    with suppress(SurestepError):  # A stream too short for one step raises, but its digest is set by then.
         next(fresh_plan.steps([1]))
     return fresh_plan.first_examples

@@ -2,7 +2,8 @@
 
 surestep never iterates over the user's DataLoader. It takes the dataset, the collator, the sampler and the settings out
 of it, and runs them in its own loader. The sampler then decides the order of the examples, while surestep still seeds
-the random draws, distributes the micro-batches among the ranks, and weights each loss by what it averages over.
+the random draws, distributes the micro-batches among the ranks, and weights each one's loss by the number of items,
+such as labels, that it is the mean of.
 """
 
 from collections.abc import Callable, Iterable
@@ -46,7 +47,7 @@ def unpack_train_loader(
 ) -> tuple[Dataset, CollateFn, Iterable[int] | UserBatchSampler | None]:
     """Return a training loader's dataset, collator and sampler. The sampler is None if surestep decides the order.
 
-    `sampler` is the Trainer's argument, which wins over the loader's. `shuffle` is the option of that name.
+    `sampler` is the Trainer's argument, which overrides the loader's sampler. `shuffle` is the option of that name.
     """
     batch_sampler = loader.batch_sampler
     if type(batch_sampler) is BatchSampler:
@@ -78,7 +79,10 @@ def unpack_train_loader(
 
 
 def unpack_eval_loader(loader: DataLoader[Example]) -> tuple[Dataset, CollateFn, int | None]:
-    """Return the examples that an evaluation loader covers, each once, with its collator and any batch size it has."""
+    """Return an evaluation loader's dataset, collator and batch size, which is None if the loader has no fixed one.
+
+    If the loader's sampler covers only part of the dataset, a subset is returned that has each of those examples once.
+    """
     dataset = loader.dataset
     batch_sampler = loader.batch_sampler
     # A DistributedSampler counts as the whole dataset, which surestep distributes among the ranks itself.
@@ -111,10 +115,11 @@ def _convert_single_item(convert: Callable[[Example], Batch], items: list[Exampl
 
 
 class SampledPlan(ShuffledPlan):
-    """The plan for a user's sampler. Each epoch's order is drawn from it all at once, under that epoch's seed.
+    """Decides which examples each step holds, in the order that a user's sampler gives.
 
-    With a batch sampler, the base class plans over the epoch's batches as if they were examples, one to a micro-batch.
-    `steps` then replaces each with its indices.
+    Each epoch's order is drawn from the sampler all at once, under that epoch's seed. With a batch sampler, the base
+    class treats each of the epoch's batches as one example, and puts one into each micro-batch. `steps` then replaces
+    that stand-in with the batch's dataset indices.
     """
 
     def __init__(self, training_set: TrainingSet, sizes: BatchSizes) -> None:

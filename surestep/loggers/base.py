@@ -8,8 +8,9 @@ from .media import Loggable, to_loggable
 class Logger:
     """The base class of loggers. A Trainer calls its loggers on rank 0 only. Only `log` has to be implemented.
 
-    A logger may also define two more methods. `mark_failed()` is called before `close` if training has raised an error,
-    and with `wandb_log_model`, `log_model(folder)` is called with final/ and with best/ when the run finishes.
+    A logger may also define two more methods. `mark_failed()` is called before `close` if training has raised an error.
+    If the `wandb_log_model` option is set, `log_model(folder)` is called when the run finishes, once with the folder of
+    the final model and once with that of the best one.
     """
 
     def log(self, items: Mapping[str, object], step: int, prefix: str | None = "train") -> None:

@@ -56,7 +56,7 @@ class Console:
             yield bar.update
 
     def show(self, metrics: Mapping[str, float], step: int, epoch: float, prefix: str | None) -> None:
-        """Print one line of metrics, whose names all start with `prefix`. The log file gets it in every style."""
+        """Print one line of metrics, whose names start with `prefix`. In any style, it also goes to the log file."""
         metrics_text = _format_metrics(metrics, prefix)
         step_text = f"{step}/{self._total_steps}" if self._total_steps else str(step)
         message = f"step {step_text}  epoch {epoch:.2f}  {prefix or ''}  {metrics_text}"

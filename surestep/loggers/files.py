@@ -61,7 +61,7 @@ class MediaFiles(Logger):
         for name, value in prepare_items(items, prefix).items():
             if isinstance(value, int | float):
                 continue
-            # The name comes from the user, and must not lead out of the folder.
+            # The name comes from the user, so a part such as ".." must not produce a path outside of the folder.
             subfolders = [re.sub(r"[^\w-]", "_", part)[:80] or "_" for part in name.split("/")]
             path = self.folder.joinpath(*subfolders, f"step_{step}")
             path.parent.mkdir(parents=True, exist_ok=True)

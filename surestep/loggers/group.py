@@ -39,7 +39,7 @@ class LoggerGroup:
         self.progress = progress
         self.console = self._create_console()
         self.open_loggers: list[object] = []
-        # Metrics that the log holds already. A call of `log` with exactly these is not written a second time.
+        # A caller sets this to metrics that an earlier launch has logged. `log` skips a call with exactly these.
         self.already_written: Mapping[str, object] = {}
         self._user_loggers = list(user_loggers)
         self._metrics_file: MetricsFile | None = None
@@ -50,7 +50,7 @@ class LoggerGroup:
             require("wandb", "wandb")
 
     def _create_console(self) -> Console:
-        # Standard output must hold nothing but JSON lines in that style, so messages go to standard error.
+        # With `progress: json`, standard output must hold nothing but JSON lines, so messages go to standard error.
         terminal.all_to_stderr = self.config.progress == "json"
         return Console(self.config.progress, self.ranks.rank)
 
@@ -100,7 +100,7 @@ class LoggerGroup:
         return metrics
 
     def log_model(self, folder: Path) -> None:
-        """Upload an exported model as an artifact, if `wandb_log_model` asks for that."""
+        """Upload a saved model's folder as an artifact, if `wandb_log_model` asks for that."""
         if self.config.wandb_log_model and folder.exists():
             self._call_all("log_model", folder)
 
@@ -140,7 +140,7 @@ class LoggerGroup:
     def _folder_still_holds_run(self) -> bool:
         """Return whether metrics that are logged after train() may be added to the run's logs.
 
-        They may not once another run has taken over the folder, or the run has been rewound to an earlier step.
+        They may not if another run has since taken over the folder, or the run was resumed from an older checkpoint.
         """
         if not self._run_record:
             return False
@@ -173,9 +173,9 @@ class LoggerGroup:
 
 
 class RecordingLoggerGroup(LoggerGroup):
-    """Collects the logged metrics in `metrics_by_step`, and neither shows nor writes anything. Replays use it.
+    """Collects the logged metrics in `metrics_by_step`, and neither shows nor writes anything.
 
-    As in metrics.jsonl, a value that is not finite is recorded as None.
+    It is used when past steps are replayed. As in metrics.jsonl, a value that is not finite is recorded as None.
     """
 
     def __init__(

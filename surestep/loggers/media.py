@@ -20,7 +20,8 @@ class Image:
     """A picture to log. `pixels` holds it as RGB bytes of shape (H, W, 3).
 
     `picture` is a PIL image, a matplotlib figure, or an array or tensor of shape (H, W), (C, H, W) or (H, W, C). A
-    batch of the last two is laid out as a grid. Values are bytes or lie from 0 to 1; any other range is rescaled.
+    batch of shape (N, C, H, W) or (N, H, W, C) is laid out as a grid. Values are uint8 or lie from 0 to 1; any other
+    range is rescaled.
     """
 
     def __init__(self, picture: Any) -> None:

@@ -12,7 +12,8 @@ from .media import Audio, Histogram, Image
 class TensorBoardLogger(Logger):
     """Writes event files to `log_dir` on rank 0, and does nothing on the other ranks.
 
-    If `purge_step` is given, TensorBoard hides what older event files hold from that step on, as a resume needs.
+    If `purge_step` is given, TensorBoard hides what older event files hold from that step on. A resumed run needs
+    that, because it logs those steps again.
     """
 
     def __init__(self, log_dir: str | Path, purge_step: int | None = None) -> None:

@@ -33,7 +33,7 @@ from .objective import Objective
 
 log = WrappedLogger(__name__)
 
-MARGIN = 0.08  # The share of a GPU's memory that is left for the gaps that batches of changing size cause.
+MARGIN = 0.08  # The fraction of a GPU's memory that is kept free for fragmentation, as batches change in size.
 _MAX_LABEL_COUNTS = 4096  # At most this many examples are loaded to find those with the most labels.
 
 
@@ -45,7 +45,7 @@ def find_batch_size(
     batch_loader: BatchLoader,
     to_device: BatchToDevice,
 ) -> int:
-    """Return the largest micro-batch size that fits on every rank, lowered so that a step's micro-batches are even."""
+    """Return the largest micro-batch size that fits on every rank, lowered to split a step into about equal parts."""
     max_size = math.ceil(resolved.global_batch / ranks.dp_size)
     if data.dataset is None:  # This Trainer only evaluates.
         return max_size
@@ -62,7 +62,7 @@ def find_batch_size(
         for _ in range(2):  # The second pass runs while gradients exist, as under accumulation.
             output = forward(batch)
             if mixed_precision != "no":
-                output = convert_to_fp32(output)  # The prepared model will do this too.
+                output = convert_to_fp32(output)  # Accelerate's wrapper around the model will do this too.
             scalars = objective.extract_scalars(output, batch)
             losses = [torch.as_tensor(scalars[key]) for key, _ in objective.loss_terms(scalars)]
             torch.autograd.backward(losses)
@@ -78,7 +78,8 @@ def find_batch_size(
         _refuse_if_sharded(model, resolved.options)
         _placeholder = _reserve_training_memory(model, ranks, resolved.options)  # It is held until the search ends.
         with probing(model, training=True):
-            if objective.call_model.needs_probe:  # If the loss can be computed in chunks, far more examples fit.
+            # Test whether the loss can be computed a few tokens at a time, without all logits. Far more then fits.
+            if objective.call_model.needs_probe:
                 objective.call_model.probe(forward, ranks.device)
             return _largest_size_that_fits(try_size, len(batches[0]))
 
@@ -153,11 +154,11 @@ def _reserve_training_memory(model: torch.nn.Module, ranks: Ranks, options: Laun
 
 
 def training_overhead_bytes(trained_count: int, options: LaunchConfig, dp_size: int, device: torch.device) -> int:
-    """Return what training `trained_count` parameters with Adam keeps on a device, beside weights and gradients."""
+    """Return the device memory, besides weights and gradients, that Adam training of so many parameters needs."""
     fp32_copy = 4 * trained_count
     optimizer_state = fp32_copy * (3 if options.config.enable_ema else 2)  # Adam's two moments, and the EMA.
     gradient_buckets = fp32_copy if dp_size > 1 else 0
-    if options.config.bitwise:
+    if options.config.bitwise:  # This option gives bit-identical results on any number of ranks.
         float64_sums = 2 * fp32_copy // dp_size
         return optimizer_state + float64_sums + gradient_buckets
     if not options.stage:  # DeepSpeed's ZeRO is not in use.
@@ -179,9 +180,10 @@ def training_overhead_bytes(trained_count: int, options: LaunchConfig, dp_size: 
 
 
 def _hardest_batches(data: TrainingSet, batch_loader: BatchLoader, size: int) -> list[Sequence[int | Example]]:
-    """Return the batches to try, as indices or as a stream's examples, with the hardest example first in each.
+    """Return the batches to try, with the hardest example first in each.
 
-    Those are the longest examples, and the ones with the most labels, since logits can need more memory than the rest.
+    They hold indices, or the examples themselves if the dataset is iterable. The hardest examples are the longest ones
+    and those with the most labels, since the logits can need more memory than all other activations.
     """
     if data.lengths is None:
         return [data.first_examples(size) if data.is_stream else list(range(min(size, data.size)))]
@@ -207,7 +209,7 @@ def _find_most_labelled(
             # An example has no more labels than tokens, so one that is this short cannot get into the heap.
             if lengths[index] <= fewest_labels or has_one_label_each:
                 break
-        # A batch's weight is what its loss averages over, which is normally its number of labels.
+        # A batch's `weights` count the items that its loss is the mean of, which are normally its labels.
         label_count = max(_load(batch_loader, [index]).weights.values(), default=0)
         heapq.heappush(heap, (label_count, index))
         if len(heap) > count:
@@ -216,7 +218,7 @@ def _find_most_labelled(
 
 
 def _load(batch_loader: BatchLoader, items: Sequence[int | Example]) -> MicroBatch:
-    """Collate one micro-batch and count its loss weights, as the training loader would."""
+    """Collate one micro-batch and count its labels, as the training loader would."""
     micro_batches = [MicroBatch(0, items)]
     step = Step(0, epoch=1.0, starts_epoch=False, ends_epoch=False, examples=len(items), micro_batches=micro_batches)
     return batch_loader.__getitems__(step).micro_batches[0]

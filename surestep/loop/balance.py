@@ -1,7 +1,8 @@
 """Estimates of how evenly a step's work is spread over the ranks. A step takes as long as its busiest rank.
 
 A rank that has fewer micro-batches than another runs a dummy batch, only to join the collectives, so that time is lost.
-The banner bases a warning on these estimates, and `batch_size: auto` its choice. They do not affect what a step holds.
+These estimates are used for a warning in the summary that is printed before training, and by `batch_size: auto` to
+choose a size. They do not affect which examples a step holds.
 """
 
 import math
@@ -30,8 +31,8 @@ def even_batch_size(global_batch: int, max_size: int, dp_size: int) -> int:
 def wasted_share(sizes: BatchSizes) -> float:
     """Return the share of the ranks' time that goes to dummy batches or waiting, if all examples have one length."""
     examples = list(range(sizes.global_batch))
-    # Only two ranks can be the busiest. Rank 0 has the most real examples. The first rank that is one micro-batch short
-    # has the most once its dummy batch is counted.
+    # Only two ranks can be the busiest: rank 0, which has the most real examples, and the first rank that is one
+    # micro-batch short, which may have more once its dummy batch is counted.
     first_short_rank = math.ceil(sizes.global_batch / sizes.batch_size) % sizes.dp_size
     max_load = 0
     for rank in {0, first_short_rank}:
@@ -40,21 +41,22 @@ def wasted_share(sizes: BatchSizes) -> float:
         )
         micro_batches = step.micro_batches
         load = sum(len(micro.items) for micro in micro_batches)
-        if len(micro_batches) < sizes.accumulation:  # No small dummy is planned, so a whole micro-batch is repeated.
+        # `make_step` adds a small dummy batch where it can. Where it has not, the loop repeats a full micro-batch.
+        if len(micro_batches) < sizes.accumulation:
             load += min(sizes.batch_size, sizes.global_batch)
         max_load = max(max_load, load)
     return 1 - sizes.global_batch / (max_load * sizes.dp_size)
 
 
 class TokenBudgetEstimate(NamedTuple):
-    """What a typical step looks like under `batch_tokens`."""
+    """What a typical step looks like when the `batch_tokens` option limits the micro-batches by their tokens."""
 
     micro_batches: float  # The number of micro-batches, over all ranks.
     wasted_share: float  # The share of the ranks' time that goes to waiting.
 
 
 def estimate_token_budget(sizes: BatchSizes, lengths: np.ndarray) -> TokenBudgetEstimate:
-    """Plan a few steps of examples that are drawn at random from `lengths`, and return their averages."""
+    """Simulate a few steps, with example lengths drawn at random from `lengths`, and return their averages."""
     generator = np.random.RandomState(0)
     micro_batch_counts = []
     busiest_tokens = 0

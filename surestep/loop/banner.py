@@ -1,6 +1,9 @@
 """The banner that is printed before the first step: a table of what is about to run.
 
 Each `_describe_...` function returns the text of one row. A row whose text is empty is left out.
+
+In this file, a "stream" is an iterable dataset, and `sizes.budget` is set if `batch_tokens` limits the micro-batches by
+their number of tokens, in place of a fixed number of examples.
 """
 
 import math
@@ -75,7 +78,7 @@ def _describe_examples(pipeline: DataPipeline, val_dataset: Dataset) -> str:
 
 
 def _describe_mix(pipeline: DataPipeline) -> str:
-    """Return a line for each set of a `Mix`, with its share of the run and the number of passes over it."""
+    """If the training data is a `Mix` of datasets, return a line for each, with its share and its number of epochs."""
     mix = pipeline.data.mix
     if mix is None or pipeline.data.sampler is not None:
         return ""
@@ -180,7 +183,7 @@ def _describe_precision(backend: Backend, trained: set[nn.Parameter]) -> str:
     parts = []
     if backend.config.mixed_precision != "no":
         parts.append(f"{backend.config.mixed_precision} mixed precision")
-        if backend.has_flat_partitions:  # ZeRO casts the weights itself, so their dtype is not the user's choice.
+        if backend.has_flat_partitions:  # DeepSpeed casts the weights itself, so the user has not chosen their dtype.
             return parts[0]
     parameters = list(backend.model.parameters())
     trained_dtypes = _name_low_precisions([parameter for parameter in parameters if parameter in trained])
@@ -209,7 +212,10 @@ def _name_low_precisions(parameters: list[nn.Parameter]) -> str:
 
 
 def _for_each_optimizer(backend: Backend, describe: Callable[[Updater], str]) -> str:
-    """Return one description if it holds for all optimizers, and else each one's with its name."""
+    """Return one description if it holds for all optimizers, and else each optimizer's name and description.
+
+    An `Updater` is one optimizer with its scheduler and options.
+    """
     texts = {updater.name: describe(updater) for updater in backend.updaters}
     if len(set(texts.values())) == 1:
         return next(iter(texts.values()))
@@ -217,7 +223,7 @@ def _for_each_optimizer(backend: Backend, describe: Callable[[Updater], str]) ->
 
 
 def _describe_optimizer(updater: Updater) -> str:
-    """Name the optimizer, or each of those that it is combined from, with its peak learning rates."""
+    """Name the optimizer with its peak learning rates. If it combines several optimizers, name each of them."""
     groups = updater.optimizer.param_groups
     peak_lrs = getattr(updater.scheduler, "base_lrs", None)
     if not peak_lrs:
@@ -292,7 +298,7 @@ def _imbalance_notes(sizes: BatchSizes, *, bitwise: bool) -> list[str]:
             advice = f"set batch_size to {even_size}"
         else:
             advice = f"make global_batch_size a multiple of batch_size x {sizes.dp_size}"
-        if bitwise:
+        if bitwise:  # This option promises bit-identical results, but only for the same batch sizes.
             advice += " (the results are then not bit-identical to these)"
         notes.append(f"warning: dummy batches and waiting take about {wasted:.0%} of their time, so {advice}")
     return notes

@@ -1,6 +1,7 @@
 """Builds the run's `DataPipeline` from the user's dataset, collator and loss.
 
-That takes two stages, because `batch_size: auto` needs to load batches before the batch size is known.
+That takes two stages, the constructor of `PipelineBuilder` and then its method `data_pipeline`, because
+`batch_size: auto` needs to load batches before the batch size is known.
 """
 
 from collections.abc import Callable, Iterable
@@ -63,7 +64,7 @@ class PipelineBuilder:
         """Search for the batch size if that is "auto", and return the finished pipeline. All ranks call it together."""
         resolved = self._resolved
         config = resolved.options.config
-        with freezing.all_unfrozen():  # The batch must still fit once `unfreeze` has thawed everything.
+        with freezing.all_unfrozen():  # The batch must still fit when the `unfreeze` option makes more layers train.
             batch_size = resolved.batch_size or find_batch_size(
                 ranks, resolved, self._objective, self.data, self.batch_loader, self.to_device
             )
@@ -81,9 +82,10 @@ class PipelineBuilder:
 
 
 def _make_weigher(objective: Objective, batch_weight: Callable[[Batch], object] | None) -> BatchWeigher:
-    """Return the object that counts a batch's weight, which is what its loss averages over.
+    """Return the object that computes a batch's weight: the number of items that its loss is the mean of.
 
-    That is the result of the user's `batch_weight`, or what a torch loss divides by, or else the number of labels.
+    That is the result of the user's `batch_weight`, or the denominator of a loss such as nn.CrossEntropyLoss, or else
+    the number of labels. Gradient accumulation weights the micro-batches by it.
     """
     if objective.torch_loss and batch_weight is None:
         return BatchWeigher(objective.torch_loss.weigh, shift=False, is_built_in=True)

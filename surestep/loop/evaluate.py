@@ -1,8 +1,8 @@
 """Evaluation and prediction over a dataset, in which every example counts exactly once, on any number of ranks.
 
-As in training, each batch's loss is weighted by what it averages over, such as its number of labels. The sums are kept
-as fractions, which add up without rounding, so the result depends neither on the order of the batches nor on which rank
-ran them.
+As in training, each batch's loss has a weight: the number of items, such as labels, that it is the mean of. The sums
+are kept as fractions, which add up without rounding, so the result depends neither on the order of the batches nor on
+which rank ran them.
 """
 
 import math
@@ -33,8 +33,9 @@ from .per_example import gather_in_order, take_rows
 class Evaluator:
     """Computes metrics and predictions. All ranks call its methods together, inside `Trainer.evaluating()`.
 
-    `check_loss` says that the loss and the metrics are the user's own, and not a built-in task's. The first evaluation
-    then checks how the loss is normalized, and the metrics are given logits even if the loss is computed in chunks.
+    `is_user_code` says that the loss and the metrics are the user's own, and not a built-in task's. The first
+    evaluation then checks how the loss is normalized. The metrics are then also given logits, even if a language
+    model's loss is otherwise computed in chunks of tokens so as never to hold them all.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Evaluator:
         objective: Objective,
         metrics: dict[str, Metric],
         console: Console,
-        check_loss: bool,
+        is_user_code: bool,
     ) -> None:
         self.backend = backend
         self.ranks = backend.ranks
@@ -52,21 +53,22 @@ class Evaluator:
         self.objective = objective
         self.metrics = metrics
         self.console = console
-        self._masked_metrics: set[str] = set()  # The metrics whose note about ignored labels has been logged.
-        self._metrics_read_logits = check_loss and any(map(reads_model_output, metrics.values()))
+        # The metrics for which the user has been told that the values of ignored labels are left out.
+        self._masked_metrics: set[str] = set()
+        self._metrics_read_logits = is_user_code and any(map(reads_model_output, metrics.values()))
 
-        # A sum needs no check. Nor does one of torch's own losses, for which surestep knows what it averages over,
-        # unless a `batch_fn` changes the labels after they were counted.
+        # A loss with reduction="sum" needs no check. Nor does any other of torch's own losses, whose denominator
+        # surestep knows, unless the user's `batch_fn` changes the labels after they were counted.
         has_batch_fn = data_pipeline.to_device.batch_fn is not None
-        is_known_right = objective.is_sum or (objective.torch_loss is not None and not has_batch_fn)
+        is_normalization_known = objective.is_sum or (objective.torch_loss is not None and not has_batch_fn)
         self._normalization_check: LossNormalizationCheck | None = None  # It is dropped once it has run.
-        if check_loss and not is_known_right:
+        if is_user_code and not is_normalization_known:
             self._normalization_check = LossNormalizationCheck(
                 backend, objective, data_pipeline.to_device, self.forward
             )
 
     def probe_chunked_loss(self) -> None:
-        """Probe whether the loss can be computed in chunks. The Trainer calls this once the model is prepared."""
+        """Test whether the loss can be computed in chunks. The Trainer calls this once the model has been wrapped."""
         caller = self.objective.call_model
         if caller.needs_probe:
             with self.backend.evaluating():
@@ -90,7 +92,7 @@ class Evaluator:
                 set_title = f"{title} {prefix.removesuffix('/')}".strip()
                 for key, value in self._score_dataset(dataset, set_title, max_batches).items():
                     metrics[prefix + key] = value
-        if title != "sanity eval":  # A sanity evaluation has few batches, so the next one checks the loss again.
+        if title != "sanity eval":  # The trial run before training has few batches, so the check is made again.
             self._normalization_check = None
         return average_over_mix(datasets, metrics, self.metrics) | metrics
 
@@ -122,7 +124,7 @@ class Evaluator:
                 if is_dummy:
                     micro.items = ()
                     micro.weights = {}
-                elif isinstance(micro.items, range):  # A stream's examples have no index, so they get a sort key.
+                elif isinstance(micro.items, range):  # An iterable dataset has no indices, so make up sort keys.
                     micro.items = [(micro.index, row) for row in range(len(micro.items))]
                 with SyncContext(self.ranks, is_dummy):
                     batch = self.data_pipeline.to_device(micro.batch)
@@ -165,7 +167,7 @@ class Evaluator:
         return accumulator.compute(means)
 
     def _exact_means(self, entries: list[Entry]) -> dict[str, float]:
-        """Return each key's weighted mean over the entries of all ranks."""
+        """Return each key's weighted mean over the entries of all ranks. An entry is (key, value, weight, factor)."""
         local_sums: dict[str, list[Fraction | float]] = {}  # [weighted sum, weight] by key.
         values = to_floats([value for _, value, _, _ in entries])
         for (key, _, weight, factor), value in zip(entries, values, strict=True):

@@ -27,7 +27,7 @@ def materialize_lazy_modules(
     batch_loader: BatchLoader,
     to_device: BatchToDevice,
 ) -> None:
-    """If the model or its loss has lazy modules, run them once on the first of `datasets` that is not None.
+    """If the model or its loss has lazy modules, run one batch from the first of `datasets` that is not None.
 
     The new weights are drawn from the run's seed, so they are the same on every rank, and again after a resume.
     """

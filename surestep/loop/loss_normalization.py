@@ -1,10 +1,11 @@
-"""Checks that a batch's weight is what its loss really averages over.
+"""Checks that the loss is normalized in the way that gradient accumulation and evaluation assume.
 
-A batch's weight is a count, by default that of its labels, which says how much its loss counts among other batches'.
-If the count is right, the loss of a batch equals the weighted mean of the losses of its two halves.
+Both combine the losses of several batches as a weighted mean. A batch's weight should be the number of items that its
+loss is the mean of. By default that is its number of labels, and the Trainer's `batch_weight` argument overrides it. If
+the weight is right, the loss of a batch equals the weighted mean of the losses of its two halves.
 
-The first evaluation collates a few batches in halves too, and this module compares them. On a mismatch it tries some
-common counts, such as the labels that are not 255, to find the `batch_weight` that the user should write, and warns.
+The first evaluation also collates a few batches in halves, and this module compares the losses. On a mismatch it warns,
+and tries some common counts, such as the labels that are not 255, to suggest the `batch_weight` that would be right.
 """
 
 import math
@@ -41,7 +42,7 @@ _PADDING_LABELS = (0, 1)  # Token ids that commonly stand for padding.
 class LossNormalizationCheck:
     """Compares losses on whole batches with those on their halves.
 
-    All ranks run it together, and on the same batches, because a forward pass may hold collectives. For the same
+    All ranks run it together, and on the same batches, because a forward pass may contain collectives. For the same
     reason they all follow rank 0's decisions.
     """
 
@@ -76,7 +77,7 @@ class LossNormalizationCheck:
         return warning is not None
 
     def _find_problem(self, batches: Sequence[SplitBatch], eval_loss: float) -> str | None:
-        """Return the warning for the first loss that does not add up, or None if all do."""
+        """Return a warning for the first loss that is not the weighted mean of its halves', or for a NaN eval loss."""
         all_losses = [[self._compute_losses(piece, seed_index=0) for piece in pieces] for pieces in batches]
         for pieces, losses in zip(batches, all_losses, strict=True):
             whole, *halves = losses
@@ -86,9 +87,9 @@ class LossNormalizationCheck:
                 # If the whole batch's loss is NaN, it has no labels or the model has diverged, which says nothing about
                 # the weight. If only a half's loss is NaN, that half should have had the weight 0, which is a mismatch.
                 can_compare = any(weights) and math.isfinite(whole_loss)
-                if not self._on_rank0(can_compare and not _is_close(whole_loss, mean, self._tolerance)):
+                if not self._follow_rank0(can_compare and not _is_close(whole_loss, mean, self._tolerance)):
                     continue
-                if self._on_rank0(self._is_noisy(pieces, losses, key)):
+                if self._follow_rank0(self._is_noisy(pieces, losses, key)):
                     return None
                 expression = self._find_weight_expression(batches, all_losses, key)
                 return self._mismatch_warning(key, whole_loss, mean, expression, has_other_terms=len(whole) > 1)
@@ -101,7 +102,7 @@ class LossNormalizationCheck:
             )
         return None
 
-    def _on_rank0(self, decision: bool) -> bool:
+    def _follow_rank0(self, decision: bool) -> bool:
         """Return rank 0's `decision` on every rank."""
         return self._ranks.gather(decision)[0]
 
@@ -152,9 +153,9 @@ class LossNormalizationCheck:
     def _find_weight_expression(
         self, batches: Sequence[SplitBatch], all_losses: Sequence[Sequence[Losses]], key: str
     ) -> str | None:
-        """Return the Python code of a weight with which the loss `key` adds up in every batch, if one is found."""
+        """Return Python code for a weight that makes each batch's loss `key` the mean of its halves', or None."""
 
-        def adds_up(expression: str, losses: Sequence[Losses], half_counts: Sequence[Mapping[str, float]]) -> bool:
+        def is_match(expression: str, losses: Sequence[Losses], half_counts: Sequence[Mapping[str, float]]) -> bool:
             whole, *halves = (piece_losses.get(key, 0.0) for piece_losses in losses)
             weights = [counts.get(expression, -1) for counts in half_counts]  # -1 if a half lacks this count.
             return min(weights) >= 0 and _is_close(whole, _weighted_mean(halves, weights), self._tolerance / 3)
@@ -163,12 +164,12 @@ class LossNormalizationCheck:
             counts = [[_candidate_counts(half.batch, class_weights) for half in pieces[1:]] for pieces in batches]
             for expression in counts[0][0]:  # An expression must fit every half, so the first half's are enough to try.
                 pairs = zip(all_losses, counts, strict=True)
-                if all(adds_up(expression, losses, half_counts) for losses, half_counts in pairs):
+                if all(is_match(expression, losses, half_counts) for losses, half_counts in pairs):
                     return expression
         return None
 
     def _class_weight_candidates(self) -> list[torch.Tensor]:
-        """Return the float vectors that the model or the loss can reach, any of which may hold class weights."""
+        """Return the float vectors that the model or the loss refers to, any of which may hold class weights."""
         objects = objects_used_by(self._backend.model, self._objective.loss_fn)
         reachable: list[object] = []
         for value in objects:

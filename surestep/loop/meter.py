@@ -2,10 +2,10 @@
 
 A step only appends its values to a list, where they may still be tensors on the device. When a log line or a
 checkpoint needs them, all ranks' values are read, gathered, and added up by step and micro-batch. So the sums are
-bit-identical on any number of ranks, and do not depend on when they were read. That is also when the meter sees NaNs
-and loss spikes.
+bit-identical on any number of ranks, and do not depend on when they were read. NaNs and loss spikes are detected only
+at that moment too.
 
-A value's weight is what it averages over, such as its micro-batch's number of labels.
+A value's weight is the number of items that it is the mean of, such as the labels in its micro-batch.
 """
 
 import math
@@ -29,7 +29,7 @@ from ..storage.spikes import LossSpikeDetector
 from .objective import SKIP_UPDATE, LossTerms, Scalar, weight_for
 
 # One value to log: (key, value, weight, factor). A key's mean is sum(value * factor * weight) / sum(weight).
-# It is a plain tuple, because each micro-batch makes several.
+# The factor is a loss term's coefficient, and otherwise 1. Each micro-batch makes several, and plain tuples are cheap.
 Entry: TypeAlias = tuple[str, Scalar, float, float]
 # One micro-batch's entries, not yet read from the device: (step, micro-batch's index, entries).
 PendingEntries: TypeAlias = tuple[int, int, list[Entry]]
@@ -39,21 +39,22 @@ WeightedValue: TypeAlias = tuple[str, float, float]
 # Each term of the loss has its own weights, so each is averaged under a key with this prefix. "loss" is their sum.
 TERM_PREFIX = "loss:"
 GRAD_NORM = "grad_norm"
-RECENT_NORMS = 50  # How many gradient norms are kept for `skip_spikes`.
+RECENT_NORMS = 50  # How many gradient norms are kept for the `skip_spikes` option, which skips updates with outliers.
 AFTER_MICRO_BATCHES = 1 << 32  # As a micro-batch's index, this sorts an entry after all others of its step.
 
 
 def is_log_step(config: Config, progress: Progress, has_eval: bool) -> bool:
     """Return whether the step that has just ended gets a training log line.
 
-    There is one every `log_step` steps. If evaluations follow epochs and are fewer steps apart, each gets one too.
+    There is one every `log_step` steps. If evaluations are scheduled by epoch, and are fewer than `log_step` steps
+    apart, each step with an evaluation gets a line too.
     """
     if progress.step % config.log_step == 0:
         return True
     evaluates_now = has_eval and config.eval_strategy == "epoch" and progress.is_due("epoch", 1, config.eval_epoch)
     if not evaluates_now:
         return False
-    # If a training metric is monitored, each line counts towards `patience`, so more lines would change the run.
+    # If early stopping monitors a training metric, each line counts towards `patience`, so none may be added.
     monitors_training = (config.monitor or "").startswith(("train/", "train_"))
     steps_since_eval = progress.step - max(progress.evaluated_at, 0)  # `evaluated_at` is -1 before the first one.
     return steps_since_eval < config.log_step and not monitors_training
@@ -115,7 +116,7 @@ class Meter:
         self.pending: list[PendingEntries] = []
         self.sums: dict[str, list[float]] = {}  # [weighted sum, weight] by key.
         self.skipped = 0
-        # The latest gradient norms are kept even without `skip_spikes`, because a resume or a fork may turn that on.
+        # The latest gradient norms are kept even without `skip_spikes`, because a resumed run may turn that on.
         self.recent_norms: dict[str, list[float]] = {}
         self._bad_steps_in_a_row = 0
         self._recent_losses = LossSpikeDetector()
@@ -150,7 +151,7 @@ class Meter:
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """Mark the block as a replay of past steps. Its errors suggest no command, since its folder is temporary."""
+        """Mark the block as a replay of past steps. Errors then suggest no command, as the replay is temporary."""
         self._is_replaying = True
         try:
             yield

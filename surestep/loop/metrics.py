@@ -63,9 +63,10 @@ def reads_model_output(metric: Metric) -> bool:
 
 
 def average_over_mix(datasets: Dataset, values: Mapping[str, float], metrics: Mapping[str, Metric]) -> dict[str, float]:
-    """If `datasets` is a `Mix`, return the means of its sets' `values`, weighted by the sets' shares.
+    """If `datasets` is a `Mix` of named sets, return each metric's mean over the sets, weighted by their proportions.
 
-    Only metrics that all sets have are averaged. A derived one, such as perplexity, is derived again from the means.
+    `values` has the sets' metrics, under keys such as "name/loss". Only metrics that all sets have are averaged. A
+    derived one, such as perplexity, is derived again from the means.
     """
     if not isinstance(datasets, Mix):
         return {}
@@ -91,12 +92,13 @@ def _name_values(name: str, result: float | Mapping[str, float]) -> dict[str, fl
 
 
 class MetricAccumulator:
-    """Holds what the metrics have seen of one pass. All ranks call its methods together.
+    """Accumulates the metrics over one pass through a dataset. All ranks call its methods together.
 
     The first time that a metric's values for ignored labels are dropped, a note is logged and the metric's name is
     added to `masked_metrics`. The caller keeps that set across passes, so that the note is not repeated.
 
-    With `bitwise`, rank 0's torchmetrics objects see every batch, in the order in which one process would.
+    `bitwise` is the option that asks for bit-identical results on any number of ranks. With it, rank 0's torchmetrics
+    objects are updated with every rank's batches, in the order in which a single process would run them.
     """
 
     def __init__(
@@ -126,7 +128,10 @@ class MetricAccumulator:
         return (collect or self._predictions_and_target), fresh
 
     def add_batch(self, micro: MicroBatch, output: ModelOutput, batch: Batch) -> list[Entry]:
-        """Show one batch to all metrics. Return the entries of those that are means, for the caller to add up."""
+        """Update all metrics with one batch.
+
+        The caller accumulates the metrics that are means, so (name, mean, number of values, 1.0) is returned for each.
+        """
         is_dummy = not micro.items  # This rank has run the batch only to join the others' collectives.
         if self._updates_on_rank0:
             self._has_updates |= self._ranks.rank == 0
@@ -212,7 +217,7 @@ class MetricAccumulator:
                 "A torchmetrics object alone gets the model's output or its \"logits\", and the batch's target, but "
                 "one of them is not there. Give (lambda output, batch: (predictions, target), metric)."
             )
-        # A token model has its classes last, and torchmetrics wants them second, as torch's own losses do.
+        # Per-token logits have the classes in the last dimension. torchmetrics wants them second, as torch's losses do.
         has_classes_last = predictions.ndim > 2 and predictions.shape[:-1] == target.shape
         if has_classes_last and self._objective.torch_loss is None:
             return predictions.movedim(-1, 1), target

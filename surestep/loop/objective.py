@@ -1,7 +1,10 @@
 """How the loss is found in what a model or `loss_fn` returns.
 
 The output is either one number, or a mapping. In a mapping, "loss" is the loss. Without that key, the loss is the sum
-of the "*_loss" entries, each times its factor in `loss_weights`. Every other scalar in the mapping is logged.
+of the "*_loss" entries, each times its factor in the `loss_weights` option. Every other scalar in it is logged.
+
+A batch's "weights" (`LossWeights`) are unrelated to that option: for each loss, they count the items, such as
+labels, that the loss is the mean of in this batch.
 """
 
 import inspect
@@ -36,7 +39,7 @@ class Scalars(dict[str, Scalar]):
 
 
 def weight_for(weights: LossWeights, key: str) -> float:
-    """Return what the output `key` averages over in a batch. The empty key holds the default for unnamed outputs."""
+    """Return a batch's weight for the output `key`. The empty key holds the default, for outputs with no entry."""
     return weights.get(key, weights[""])
 
 
@@ -68,7 +71,8 @@ class Objective:
     def select_weights(self, weights: LossWeights) -> LossWeights:
         """Return those of a batch's weights that apply to the loss that has just been computed.
 
-        With class weights, what a torch loss averages over depends on whether mixup has made its labels soft.
+        With class weights, a torch loss divides by one number if the labels are class indices, and by another if
+        mixup has turned them into probabilities. A batch's weights hold both, since they are counted before that.
         """
         return self.torch_loss.select_weights(weights) if self.torch_loss else weights
 
@@ -101,7 +105,10 @@ class Objective:
         return scalars
 
     def loss_terms(self, scalars: Mapping[str, Scalar], only: str | None = None) -> LossTerms:
-        """Return the keys that make up the loss, each with its factor. `only` names one optimizer's own loss."""
+        """Return the keys that make up the loss, each with its factor.
+
+        If each optimizer has a loss of its own, `only` is the key of the current optimizer's loss.
+        """
         if only:
             keys = [only]
         elif "loss" in scalars:

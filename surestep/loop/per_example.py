@@ -25,12 +25,12 @@ _HOW_LISTS_ARE_READ = "A list is read as one entry for each example: return seve
 class BatchRows(NamedTuple):
     """The per-example values of one batch."""
 
-    positions: Sequence[int | tuple[int, int]]  # Each example's index, or in a stream its (batch, row).
+    positions: Sequence[int | tuple[int, int]]  # Each example's index, or (batch, row) in an iterable dataset.
     values: ModelOutput  # None if nothing in the output has a row for each example.
 
 
 def take_rows(micro: MicroBatch, output: ModelOutput, source: str, dp_size: int) -> BatchRows:
-    """Return the per-example parts of `output`. `source` names who returned it, for errors.
+    """Return the per-example parts of `output`. `source` names the model or metric, for error messages.
 
     It is an error if there are no such parts. A single process raises it at once. Several ranks raise it together in
     `gather_in_order`, because a rank that raised now would leave the others waiting.
@@ -44,7 +44,7 @@ def take_rows(micro: MicroBatch, output: ModelOutput, source: str, dp_size: int)
 def gather_in_order(ranks: Ranks, local_batches: list[BatchRows], source: str) -> ModelOutput:
     """Join the batches of all ranks in the dataset's order. Rows of unequal shape come as a list.
 
-    The values travel between the hosts. Accelerate's `gather_for_metrics` would take them through every GPU.
+    The values are gathered in CPU memory. Accelerate's `gather_for_metrics` would take them through every GPU.
     """
     batches = list(chain.from_iterable(ranks.gather(local_batches)))
     for batch in batches:

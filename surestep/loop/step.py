@@ -9,9 +9,9 @@ The Trainer calls the methods of `StepRunner` in the order in which they are wri
     runner.update(before_update)
     runner.end_step()
 
-A micro-batch's weight is what its loss averages over, such as its number of labels. Each micro-batch back-propagates
-`loss * weight / total weight of the step`, so the gradient is that of the whole step as one batch. A rank that has
-fewer micro-batches than another also runs dummy batches, at weight 0, so that it joins every collective.
+A micro-batch's weight is the number of items, such as labels, that its loss is the mean of. Each micro-batch
+back-propagates `loss * weight / total weight of the step`, so the gradient is that of the whole step as one batch. A
+rank that has fewer micro-batches than another also runs dummy batches, at weight 0, so that it joins every collective.
 
 This is the hot path: a step of a tiny MLP is benchmarked against a bare loop, so every call and allocation counts.
 """
@@ -58,7 +58,11 @@ class StepRunner:
         self._has_checked_graph = False
 
     def begin_step(self, step: Step) -> None:
-        """Make `step` the current one. The ranks sum its weights, get equally many micro-batches, and pool requests."""
+        """Make `step` the current one. All ranks call this together.
+
+        They sum the weights of its micro-batches, add dummy batches until each rank has equally many, and tell each
+        other of any request to stop or save.
+        """
         requests = sum(self.requests.local)  # Requests, such as to stop or save, are bit flags, so this is their union.
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
         usable = [micro for micro in step.micro_batches if micro.weights]
@@ -85,7 +89,7 @@ class StepRunner:
             )
         optimizer_index = names.index(optimizer) if optimizer else 0
         self.updater = self.backend.updaters[optimizer_index]
-        self.backend.trainable.apply_changes(steps_done=step.number - 1)
+        self.backend.trainable.apply_changes(steps_done=step.number - 1)  # Parameters may have been (un)frozen.
         for count, micro in enumerate(step.micro_batches, 1):
             self._micro_batch = micro
             is_last = count == len(step.micro_batches)
@@ -133,7 +137,8 @@ class StepRunner:
             self._has_checked_graph = True
             warn_of_untrained_parameters(loss, self.backend.trainable.names, self.backend.autograd_leaf)
         if SKIP_UPDATE in scalars and weights:
-            # The reduction carries a NaN gradient to every rank, so all of them skip the update.
+            # The model may ask to skip this update. The loss is then made NaN, and the gradient reduction carries the
+            # NaN to every rank, so all of them skip it.
             loss = loss * torch.where(torch.as_tensor(scalars[SKIP_UPDATE]).bool(), torch.nan, 1.0)
             if self.backend.scaler and scalars[SKIP_UPDATE]:
                 self.requests.local.add(RESTORE_LOSS_SCALE)
@@ -157,7 +162,7 @@ class StepRunner:
                     value = value * factor
             elif (
                 self._sync_context.has_gathered  # The graph holds collectives, which the backward pass must reach.
-                or (self.backend.drops_dummy_gradients and not weights)  # A NaN in a dummy batch does no harm then.
+                or (self.backend.drops_dummy_gradients and not weights)  # It discards even a NaN gradient.
                 or torch.as_tensor(value).isfinite()
             ):
                 value = value * 0.0
@@ -203,7 +208,7 @@ class StepRunner:
             self._restore_loss_scale()
 
     def _restore_loss_scale(self) -> None:
-        """Undo the back-off of fp16's scaler, which mistook the NaN behind a `skip_update` for an overflow."""
+        """Raise fp16's loss scale again. The scaler has lowered it, taking a `skip_update`'s NaN for an overflow."""
         self.requests.local.discard(RESTORE_LOSS_SCALE)
         if scaler := self.backend.scaler:
             scaler.update(scaler.get_scale() / scaler.get_backoff_factor())

@@ -1,11 +1,11 @@
-"""The one small collective before a step, in which the ranks tell each other what their micro-batches weigh.
+"""The one small all-gather before a step, in which the ranks tell each other the weights of their micro-batches.
 
-A micro-batch's weight is what its loss averages over, such as its number of labels. Weights come as a dict: the key ""
-is always first and holds the default, and any further keys name the losses that have a weight of their own.
+A micro-batch's weight is the number of items, such as labels, that its loss is the mean of. Weights come as a dict: the
+key "" is always first and holds the default, and any further keys name the losses that have a weight of their own.
 
 Afterwards the ranks know the step's total weights, and any rank's request to stop or save. All ranks must also run
-equally many micro-batches, because forward and backward passes can hold collectives. So a rank that has too few adds
-dummy batches: valid batches that it runs at weight 0.
+equally many micro-batches, because forward and backward passes can contain collectives. So a rank that has too few
+adds dummy batches: valid batches that it runs at weight 0.
 """
 
 import zlib
@@ -43,7 +43,10 @@ def _named_keys(weights: LossWeights) -> list[str]:
 
 
 class StepExchange:
-    """Runs the exchange on several ranks, and makes the dummy batches."""
+    """Runs the exchange on several ranks, and makes the dummy batches.
+
+    `bitwise` is the option that asks for bit-identical results on any number of ranks.
+    """
 
     def __init__(self, ranks: Ranks, *, bitwise: bool) -> None:
         self._ranks = ranks
@@ -55,8 +58,9 @@ class StepExchange:
     ) -> tuple[list[MicroBatch], LossWeights, int]:
         """Return the micro-batches that this rank must run, the step's total weights, and all ranks' request bits.
 
-        `usable` are this rank's micro-batches that have a weight, and `real` those of them that the plan did not add
-        as dummies. `local_totals` is the sum of the real ones' weights.
+        `usable` are this rank's micro-batches that have a weight. The data pipeline may have added a dummy batch
+        already, and `real` are the usable ones without it. `local_totals` is the sum of the real ones' weights, and
+        `requests` holds this rank's requests, such as to stop or save, as bit flags.
 
         A rank without a real micro-batch does not know the weights' keys, so the totals that it gets may be empty. It
         does not need them, since it runs only dummy batches.
@@ -101,7 +105,7 @@ class StepExchange:
     def _arrange_in_order(
         self, real: Sequence[MicroBatch], template: MicroBatch
     ) -> tuple[list[MicroBatch], LossWeights]:
-        """Return this rank's micro-batches and the total weights, so that all sums have the order of one process.
+        """Return this rank's micro-batches and the total weights, ordered so that all sums match a single process's.
 
         Under `bitwise`, the ranks run the step's micro-batches in rounds: number i belongs to round `i // dp_size`. A
         micro-batch without labels is not run. A dummy takes its place, so that the later ones stay in their rounds.
@@ -133,7 +137,8 @@ def _fill_slots(totals: LossWeights) -> list[float]:
 def _order_matters(micro_batches: Sequence[MicroBatch]) -> bool:
     """Return whether a bit-identical result needs the slower, ordered exchange.
 
-    It does not if all weights are whole numbers, which add up exactly in any order, and no micro-batch lacks labels.
+    The fast one is enough if all weights are whole numbers, which add up exactly in any order, and no micro-batch
+    lacks labels.
     """
     for micro in micro_batches:
         if not micro.weights or not all(float(weight).is_integer() for weight in micro.weights.values()):

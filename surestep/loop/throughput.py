@@ -26,7 +26,7 @@ class Throughput:
         self.peak_tflops: float | None = None
         self._ranks = ranks
         self._config = config
-        # A GPU runs behind the host, so its time can be assigned to a phase only by waiting for it.
+        # A GPU works asynchronously, so its time can be assigned to a phase only by synchronizing with it.
         self._synchronizes = ranks.device_is_async and config.log_timings
         self._pause_depth = 0
         self._data_seconds_since_launch = 0.0
@@ -79,7 +79,7 @@ class Throughput:
                 self._lap_start += perf_counter() - start
 
     def pop_metrics(self, *, is_packed: bool) -> dict[str, float]:
-        """Return the metrics since the last call, and restart. With `is_packed`, the model is given no padding."""
+        """Return the metrics since the last call, and restart. `is_packed` says that the model gets no padding."""
         self.lap("other")
         seconds = max(sum(self._seconds.values()), 1e-9)
         metrics = {"examples_per_second": self._examples / seconds}

@@ -1,7 +1,7 @@
 """Support for torchmetrics objects in `metrics`.
 
 They are recognized by the names of their classes, so surestep does not depend on the package. Their states are merged
-here, between the hosts: torchmetrics' own sync needs every rank to have had a batch, and goes through the devices.
+here, gathered in CPU memory: torchmetrics' own sync needs every rank to have had a batch, and goes through the GPUs.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TorchMetric: TypeAlias = "Metric | MetricCollection"
 
-_MAX_LOGGED_VALUES = 1000  # The most values that one metric may log, as it does with one for each class.
+_MAX_LOGGED_VALUES = 1000  # The most values that one metric may log, such as one value for each class.
 
 
 def is_torchmetric(value: object) -> TypeGuard[TorchMetric]:
@@ -48,7 +48,7 @@ def compute_over_ranks(name: str, metric: TorchMetric, ranks: Ranks, *, has_upda
     `has_updates` says whether this rank's `metric` has seen a batch. All ranks call this together.
     """
     if is_metric_collection(metric):
-        # A collection updates only one of the members that share a state. Calling items() hands it to the others.
+        # A collection updates only one of the members that share a state. items() passes the state to the others.
         metric.items()
     members = [module for module in metric.modules() if _is_single_metric(module)]
     local_states = None

@@ -6,5 +6,6 @@ Most of the rest computes a language model's cross-entropy a few tokens at a tim
 From the bottom up: linear.py has the arithmetic, chunked.py applies it to any output layer, hf_hooks.py puts that
 into a transformers model's forward pass, and hf_caller.py decides when to, with the help of hf_inspection.py.
 
-packing.py runs several examples in one row, and probing.py runs forward passes that leave no trace.
+packing.py runs several examples in one row. probing.py runs trial forward passes, and then restores the random
+generators and the modules' train or eval modes.
 """

@@ -1,7 +1,8 @@
 """How a batch becomes the arguments of the model's `forward`.
 
 A tuple or a list is passed by position, a mapping by keyword, and anything else as one argument. What `forward` does
-not take is left out. The subclasses in hf_caller.py also have the loss computed in chunks during the call.
+not take is left out. The subclasses in hf_caller.py also make a language model compute its loss in chunks of tokens,
+so that it never holds all logits at once.
 """
 
 import inspect
@@ -47,7 +48,11 @@ class ModelCaller:
         self._warn_once = WarnOnce(log)
 
     def __call__(self, module: Callable[..., ModelOutput], batch: Batch, optimizer: str | None = None) -> ModelOutput:
-        """Call `module`, which is the model or a wrapper around it, for the pass of the named optimizer."""
+        """Call `module`, which is the model or a wrapper around it, on `batch`.
+
+        With several optimizers, `optimizer` names the one that this pass is for. A `forward` that has a parameter
+        `optimizer_name` is given that name.
+        """
         if self._takes_optimizer_name:
             module = partial(module, optimizer_name=optimizer)
         if isinstance(batch, tuple | list):
@@ -78,10 +83,13 @@ class ModelCaller:
         return count
 
     def _warn_of_optional_argument(self, items: Sequence[object], count: int) -> None:
-        """Warn that an item goes to an optional parameter, since (x, mask, y) and (x, y, index) look alike."""
+        """Warn that a tuple's item goes to an optional parameter of `forward`.
+
+        That is right for a batch (x, mask, y) and wrong for (x, y, index), and the two cannot be told apart.
+        """
         names = self._positional_names[:count]
         index = self._min_positional  # This is the first item that `forward` does not require.
-        fields_match = list(getattr(items, "_fields", ())[:count]) == names  # A named tuple says what it means.
+        fields_match = list(getattr(items, "_fields", ())[:count]) == names  # A named tuple leaves no doubt.
         if index < len(names) and not fields_match:
             self._warn_once(
                 f'Item {index} of the batch goes to the optional "{names[index]}" of the forward pass, and only the '
@@ -122,7 +130,7 @@ class ModelCaller:
         return None
 
     def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:
-        """Given what `probe` has returned on each rank, choose one way for all of them, and log it."""
+        """Given each rank's result of `probe`, decide for all ranks whether to chunk the loss, and log the decision."""
 
     def keeping_logits(self) -> AbstractContextManager[None]:
         """Return a context inside which the model's output has its logits."""

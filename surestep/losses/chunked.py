@@ -1,8 +1,8 @@
 """`chunked_cross_entropy`: the loss of any output layer (the "head"), without ever holding all logits.
 
 A head that is one matrix product goes to linear.py. Any other, such as one with LoRA or quantized weights, is called
-on one chunk at a time under activation checkpointing. Tokens without a label are left out first, where the host knows
-which they are.
+on one chunk of tokens at a time under activation checkpointing. Tokens without a label are left out first, if their
+positions are known without synchronizing with the GPU.
 """
 
 import math
@@ -176,7 +176,7 @@ def _find_linear(head: Any) -> _Linear | None:
 
 
 def has_user_hooks(hooks: Mapping[int, object]) -> bool:
-    """Return whether one of a module's `hooks` is not from a package that is known to leave the call alone."""
+    """Return whether any of a module's `hooks` comes from an unknown package, and so may change inputs or outputs."""
     for hook in hooks.values():
         function = getattr(hook, "func", hook)
         if not str(getattr(function, "__module__", "")).startswith(_TRUSTED_HOOK_PACKAGES):
@@ -185,7 +185,7 @@ def has_user_hooks(hooks: Mapping[int, object]) -> bool:
 
 
 def _gathers_on_call(head: nn.Module) -> bool:
-    """Return whether each call of `head` is a collective: under ZeRO-3, or if `fsdp_wrap` names it."""
+    """Return whether each call of `head` is a collective: under ZeRO-3, or if it is an FSDP unit of its own."""
     is_fsdp_unit = any(hasattr(module, "unshard") for module in head.modules())
     return is_fsdp_unit or any(hasattr(parameter, "ds_id") for parameter in head.parameters())
 
