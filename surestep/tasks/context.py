@@ -3,7 +3,7 @@
 A task is built before there is a Trainer, so the command line describes the run in a `TaskContext`. The task also
 writes its own state there, which every checkpoint saves. That state has two parts:
 
-- Decisions that must hold for the whole run, such as the size of the embedding. See `persist`.
+- Decisions that must not change when the run is resumed, such as the size of the embedding. See `persist`.
 - The inference config: what is needed to use the trained model, such as its labels. It is stored under the key "use".
   Exports (the model folders that a run writes, such as best/ and final/) keep this part too.
 """
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 # A user's task may call a built-in one with nothing but its options, so the context cannot be an argument of that call.
-# `TaskBuilder.build_from_options` is the only reader, and hands the context to every part that needs it.
+# Only `TaskBuilder.build_from_options` reads this variable. It passes the context on to every part that needs it.
 _active_context: ContextVar["TaskContext"] = ContextVar("task_context")
 
 
@@ -47,8 +47,10 @@ class TaskContext:
     read_checkpoint_state: Callable[[], CheckpointState] = CheckpointState
     read_start_time: Callable[[], datetime] = datetime.now  # Returns when the run first began, by rank 0's clock.
     task_state: TaskState = field(default_factory=TaskState)  # What the task stores in every checkpoint.
-    replayed_state: TaskState | None = None  # The task state of a run that is replayed from its start.
-    fsdp_ranks: "Ranks | None" = None  # Set if only rank 0 has to read the weights, since FSDP will distribute them.
+    # In a replay, which repeats a run's steps to check that they give the same results, the original run's task state.
+    replayed_state: TaskState | None = None
+    # The group of all processes. It is only set with FSDP, so that rank 0 alone can read the weights for all ranks.
+    fsdp_ranks: "Ranks | None" = None
     is_predict: bool = False  # With `--predict`, a task needs no data of its own.
     # With `is_eval`, the inference config that was stored with the model in use. It is empty in a training run.
     inference_config: InferenceConfig = field(default_factory=InferenceConfig)
@@ -71,7 +73,7 @@ class TaskContext:
     def checkpoint_state(self) -> CheckpointState:
         """The state.json of the checkpoint that the run resumes from, or an empty mapping for a new run.
 
-        All ranks must make their first access together.
+        The first access is a collective operation, so all ranks must make it together.
         """
         return self.read_checkpoint_state()
 
@@ -93,12 +95,12 @@ class TaskContext:
         return value
 
     def persist_numbering(self, kind: str, names: list[str]) -> list[str]:
-        """Return the characters or labels that the rows of the model's weights stand for, in order.
+        """Return the characters of the vocabulary, or the labels of the head, in the order of their ids.
 
         `names` are the characters or labels that the data has now, and `kind` is what messages call them. A resumed run
         keeps its stored list as long as the list has all of `names`. Otherwise the data has changed, and the engine
-        will refuse the resume. The engine does let a fork (a new run that starts from another run's checkpoint) change
-        its data, so a fork with new names is refused here.
+        will refuse the resume. A fork (a new run that starts from another run's checkpoint) may change its data, so the
+        engine would accept it. Its weights have no rows for new names, though, so this method refuses such a fork.
         """
         numbering = self.previous_state.get("numbering", names)
         if self.checkpoint_state and "numbering" in self.previous_state:

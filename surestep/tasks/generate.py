@@ -1,7 +1,7 @@
 """Generates text with the model that is being trained.
 
 `generate_tokens` is the one place that calls transformers' `generate`. `TextGenerator` builds on it to answer many
-prompts, for `eval_generate` and `--predict`. `sample_tokens` draws the sample that ends a run.
+prompts, for `eval_generate` and `--predict`. `sample_tokens` draws the sample text that is shown when a run ends.
 """
 
 import inspect
@@ -110,7 +110,7 @@ class Answer(NamedTuple):
 class TextGenerator:
     """Answers prompts in batches that are the same on any number of ranks.
 
-    The model's own generation config applies, except that the model samples only if `generation_kwargs` says so.
+    The model's own generation config applies, except that `do_sample` is off unless `generation_kwargs` sets it.
 
     Args:
         model: The model that will generate. Only its configs and the signature of its forward pass are read here.
@@ -160,7 +160,7 @@ class TextGenerator:
         return [answer_by_prompt[prompt] for prompt in prompts]
 
     def check_settings(self, trainer: "Trainer", prompt: Prompt) -> None:
-        """Generate two tokens, so that settings which the model refuses are reported before the real work."""
+        """Generate two tokens, so that settings which the model refuses are reported before a long evaluation."""
         max_new_tokens = min(2, self.max_new_tokens)
         try:
             map_batches(trainer, [[0]], lambda _: self._generate(trainer, [prompt], max_new_tokens), "generate")

@@ -35,8 +35,8 @@ class Question(NamedTuple):
     """A prompt, and the answer that the data gives for it."""
 
     place: str  # The file and line of its record.
-    # Identifies the input text, before any truncation. Questions with the same `source` are answered once, and that
-    # answer is scored against all their references.
+    # A key for the source text (the model's input) before any truncation. Questions with the same `source` are answered
+    # once, and that answer is scored against all their references.
     source: Hashable
     prompt: Prompt
     reference: str
@@ -81,8 +81,8 @@ def collate_with_questions(examples: list[Example], collate: Callable[[list[Exam
 class GeneratedEval(Callback):
     """Holds the questions of all validation and test sets, and computes the metrics of their answers.
 
-    A task calls `add_questions` for each set, and then `set_generator`. It gives the engine this object as a
-    callback, and `(collect, compute)` as a metric.
+    A task calls `add_questions` for each set, and then `set_generator`. It gives the Trainer this object as a
+    callback, and `(collect, compute)` as a metric: `collect` runs on each batch, and `compute` on the joined results.
     """
 
     generator: TextGenerator
@@ -93,7 +93,10 @@ class GeneratedEval(Callback):
         self.questions: list[Question] = []  # A question's id is its index here.
 
     def add_questions(self, name: str, dataset: TokenDataset, questions: Iterable[Question | None]) -> TokenDataset:
-        """Register a question, or None, for each example of the set `name`. Return the set with their ids."""
+        """Register a question, or None, for each example of the dataset that is called `name`.
+
+        Returns a view of the dataset whose examples carry the ids of their questions.
+        """
         first_id = len(self.questions)
         question_ids = []
         for question in questions:
@@ -124,7 +127,7 @@ class GeneratedEval(Callback):
             log.info(f"{name} is mostly in another script than Latin, so {effect}.")
 
     def set_generator(self, generator: TextGenerator, eval_datasets: Sequence[Dataset]) -> None:
-        """Take the generator, which a task can only make once it knows at which tokens the model stops."""
+        """Set the generator. This is a separate step, since a task learns its stop tokens from the tokenized data."""
         self.generator = generator
         if not any(map(named_sets, eval_datasets)):
             log.warning("eval_generate is not used, since there is no validation or test set.")
@@ -151,7 +154,7 @@ class GeneratedEval(Callback):
         return torch.full((len(batch["input_ids"]),), NO_QUESTION)
 
     def compute(self, question_ids: torch.Tensor) -> dict[str, float]:
-        """Answer the questions that an evaluation has met, and return the metrics. All ranks call this together."""
+        """Answer the questions with these ids, and return the metrics. All ranks call this together."""
         by_source: dict[Hashable, list[Question]] = {}
         for question_id in question_ids[question_ids != NO_QUESTION].tolist():
             question = self.questions[question_id]

@@ -1,6 +1,6 @@
 """The types of the options that only built-in tasks have, and how their values are read from flags and YAML.
 
-Each type has a validator that accepts the usual spellings of a value. The options themselves, with their defaults
+Each type has a validator that accepts the common spellings of a value. The options themselves, with their defaults
 and their help, are in base.py.
 """
 
@@ -42,7 +42,7 @@ def _parse_mix_weights(value: object) -> object:
 
 
 def _parse_encoding(value: object) -> str | None:
-    """Return Python's own name of a text encoding."""
+    """Return Python's canonical name for a text encoding."""
     if value is None:
         return None
     try:
@@ -59,7 +59,7 @@ def _parse_quantization(value: object) -> str | None:
 
 
 def _parse_repository(value: object) -> object:
-    """Read "false" as no repository. "true" is refused, since it does not say where to upload."""
+    """Parse a Hub repository's name. "false" means none. "true" is refused, since it does not say where to upload."""
     repository = parse_bool_or_text(value)
     if repository is True:
         raise ValueError("should be the repository's name, as in owner/name")

@@ -27,7 +27,7 @@ RECORDS_PER_CHUNK = 4096  # `--predict` holds this many records in memory, and s
 def map_batches(
     trainer: "Trainer", batches: Sequence[list[int]], run_batch: Callable[[list[int]], Sequence[Result]], title: str
 ) -> dict[int, Result]:
-    """Share `batches` among the ranks, and return the result of each index on every rank.
+    """Distribute `batches` over the ranks, and return the result of each index on every rank.
 
     All ranks call this together, inside `trainer.evaluating()`.
 
@@ -91,13 +91,13 @@ def map_model_outputs(
 
 
 class Predictor(ABC):
-    """The `predict_fn` of a built-in task.
+    """The `predict_fn` of a built-in task, which `--predict` calls with each chunk of its input.
 
-    A user's `predict_fn` gets plain rows. A Predictor gets records, which know their file and line, so that errors and
-    warnings can name them.
+    A user's `predict_fn` gets plain rows. A Predictor gets records, which also have a `place`: the file and line that
+    errors and warnings name.
 
     Attributes:
-        known_columns: The columns that the task can read. They identify the header row of a table.
+        known_columns: The columns that the task can read. They are used to find the header row of a table.
         warnings: The warnings about the records. `--predict` shows them when it is done.
     """
 
@@ -106,7 +106,7 @@ class Predictor(ABC):
         self.warnings = DataWarnings()
 
     def prepare(self, trainer: "Trainer", source: DataSource) -> None:  # noqa: B027
-        """Look at the input once, while the model is as the task built it, before a run's weights are loaded."""
+        """An optional hook that sees the whole input once, before the trained weights are loaded into the model."""
 
     @abstractmethod
     def check_record(self, record: Record) -> None:

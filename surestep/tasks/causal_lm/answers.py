@@ -26,14 +26,17 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # The keys of the stored prompt format.
-_ONLY_CHATS = "only chats"  # Whether the model was trained on chats, and on no plain prompts with completions.
-_PLACEHOLDERS = "like"  # For each completion column, a stand-in answer. It starts with a space if the real ones did.
+_ONLY_CHATS = "only chats"  # True if the training data had chats, and no plain prompts with completions.
+# For each completion column, a dummy answer. `--predict` puts it into a record that has only a prompt, so that the
+# record is tokenized like a training record. It starts with a space if the first real answer did.
+_PLACEHOLDERS = "like"
 
 
 class AnswerSetup:
-    """Makes the generator and the predictor of a language model.
+    """Creates a language model's text generator, and the predictor that `--predict` calls.
 
-    Call its methods once the model knows its stop tokens, and `record_for_inference` before `create_predictor`.
+    Call the methods only after the stop tokens have been added to the model's generation config. Call
+    `record_for_inference` before `create_predictor`.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class AnswerSetup:
         return PromptEncoder(self.encoder, self.context_length, self.options.max_new_tokens)
 
     def create_generator(self) -> TextGenerator:
-        """Return a generator that also stops where a turn or a text ends, which the model itself may not know."""
+        """Return a generator that stops at the end of a turn or a text, even if the model's config lacks that token."""
         tokenizer = self.encoder.tokenizer
         end_tokens = [tokenizer.eos_token]
         if self.encoder.has_own_template:
@@ -70,10 +73,12 @@ class AnswerSetup:
     def record_for_inference(
         self, train_counts: Mapping[DataSource, Counter[str]], readers: Mapping[DataSource, CausalLMReader]
     ) -> None:
-        """Record the prompt format and the stop tokens in the run. Without training data, the stored format stays.
+        """Store the prompt format and the stop tokens, so that they are saved with the trained model.
+
+        Without training data, the format that was stored with the loaded model is kept.
 
         Args:
-            train_counts: For each training source, how many records of each kind it has.
+            train_counts: For each training source, how many chats, prompts with completions and so on it has.
             readers: The readers of those sources that may have prompts with completions.
         """
         if train_counts:
@@ -95,7 +100,7 @@ class AnswerSetup:
         if only_chats and not reader.text:  # A plain prompt then becomes a user's turn.
             reader = replace(reader, as_chat=True, separator=None)
         if reader.text and normalize_column(reader.text) not in records[0].values:
-            # The input lacks the `text_column` of the training data, so its columns go by their usual names.
+            # The input lacks the `text_column` of the training data, so look for the default column names instead.
             reader = replace(reader, text=None, as_chat=only_chats, separator=None)
         placeholders = self._prompt_format.get(_PLACEHOLDERS, {})
         return self.prompt_encoder.encode_prompts(records, reader, placeholders, warnings)

@@ -1,8 +1,8 @@
 """Builds a language model's datasets from its data sources.
 
-Running text (a plain text file) is cut into blocks of `max_length` tokens. Any other record becomes one example, except
-that a chat gives several if its turns cannot share one, as when the template rewrites earlier turns. With the `packing`
-option, several examples share a row.
+Running text (a plain text file) is cut into blocks of `max_length` tokens. Any other record becomes one example. The
+exception is a chat whose template rewrites earlier turns, or whose turns cannot form one token sequence for another
+reason: it becomes several examples. With the `packing` option, several examples share a row of the batch.
 """
 
 from collections import Counter
@@ -59,12 +59,13 @@ def create_encoder(
     start_time = None
     if template_writes_date(tokenizer):
         # Some chat templates write today's date into the prompt. A resume on a later day would then get other tokens,
-        # and be refused for its changed data. So the template is always given the time at which the run began.
+        # and be refused because its data has changed. So the template is always given the time at which the run began.
         start_time = datetime.fromisoformat(context.persist("date", context.read_start_time().isoformat()))
     stop_ids = [token_id for token_id in stop_token_ids(model) if 0 <= token_id < len(tokenizer)]
     stop_tokens = tokenizer.convert_ids_to_tokens(stop_ids)
-    # This is True only in an older run, for which storage/migrate.py sets it. Such a run may have trained on records
-    # that are refused now, so it leaves them out with a warning. A new run stores False.
+    # `persist` returns the stored value after a resume, and False in a new run. storage/migrate.py stores True for a
+    # run that an older surestep began. Its data may have records that are errors now, so they are skipped with a
+    # warning.
     drops_invalid_records = context.persist("drops invalid records", False)
     return CausalLMEncoder(
         tokenizer, reader, max_length, truncation, stop_tokens, start_time, embedding_rows(model), drops_invalid_records
@@ -74,8 +75,8 @@ def create_encoder(
 def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSources) -> CausalLMReader:
     """Return the reader for one source.
 
-    In a mix of several sets, the user's column names only apply to the sets that have those columns, and `as_chat` only
-    to the sets that have a prompt and a completion.
+    If several training sets are mixed, the user's column names only apply to the sets that have those columns, and
+    `as_chat` only to the sets that have a prompt and a completion.
     """
     if not sources.columns_apply_to(source, (reader.text, reader.prompt, reader.completion)):
         reader = CausalLMReader(None, None, None, reader.separator, reader.as_chat)
@@ -88,7 +89,7 @@ def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSource
 def split_source(
     source: DataSource, encoder: CausalLMEncoder, val_share: float, packing: bool | None = None, is_mixed: bool = False
 ) -> tuple[TokenBlocks | PackedDataset | TokenDataset, TokenBlocks | TokenDataset]:
-    """Tokenize `source`, and return two datasets: its main part, and the end of it that is held out for validation.
+    """Tokenize `source`, and return two datasets: the main part, and the last part, which is held out for validation.
 
     Args:
         source: The records.
@@ -96,8 +97,8 @@ def split_source(
         val_share: The fraction to hold out: of the tokens for running text, and otherwise of the examples. With 0, the
             second dataset is empty.
         packing: The `packing` option, if the main part is for training. None means that the main part is for
-            evaluation: it is then not packed, and its blocks of running text are not shifted at random.
-        is_mixed: Whether the main part will be one of the sets of a `Mix`.
+            evaluation: it is then not packed, and running text is cut into blocks without a random offset.
+        is_mixed: Whether the main part will be mixed with other training sets.
     """
     cache = load_or_tokenize(source, encoder)
     max_length = encoder.max_length
@@ -118,7 +119,7 @@ def split_source(
             f"No example of {source.name} has a token to train on within max_length {max_length}. "
             "Raise it, set truncation to keep_end, or check that the chats have assistant turns."
         )
-    # No chat may be in both sets, so a boundary inside a chat moves back to the chat's first example. `cache.labels`
+    # No chat may be in both parts, so a boundary inside a chat moves back to the chat's first example. `cache.labels`
     # holds no targets here, but a flag for each example: SAME_RECORD if it continues the previous example's chat.
     while 0 < boundary < len(cache) and cache.labels[boundary] == SAME_RECORD:
         boundary -= 1
@@ -138,7 +139,7 @@ def stream_source(source: DataSource, encoder: CausalLMEncoder, packing: bool, b
 
 
 def count_record_kinds(dataset: TokenBlocks | PackedDataset | TokenDataset | TokenStream) -> Counter[str]:
-    """Return the encoder's counts for a training set. For a stream, only its first records are counted."""
+    """Return how many chats, tool calls and so on a training set has. For a stream, only the first records count."""
     if not isinstance(dataset, TokenStream):
         return Counter(dataset.cache.counts)
     encoder = dataset.encoder

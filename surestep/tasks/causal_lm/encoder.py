@@ -1,7 +1,11 @@
 """Tokenizes a language model's records, and decides which tokens are trained on.
 
 Every text is tokenized as it will be when the model is used: a prompt gets the tokens that it has on its own, whatever
-follows it. All texts of a chunk of records go to the tokenizer in one call, which runs them in parallel.
+follows it. Records are encoded in chunks, so that the tokenizer can process many texts in parallel.
+
+Running text is the content of a plain text file. It arrives in pieces, which are joined again after tokenization. An
+`Exchange` is one trained turn of a rendered chat: the text since the previous answer, and the answer itself. A `place`
+is the file and line of a record, for messages.
 """
 
 import copy
@@ -39,16 +43,16 @@ TEXT_PIECE = -1  # The example is a piece of running text, which is joined with 
 
 IdsByText = dict[str, list[int]]
 _Span = tuple[list[int], bool]  # Some token ids, and whether they are trained on.
-# A record after `_prepare`: plain texts, a rendered chat (the exchanges of each of its examples), or finished tokens.
+# What `_prepare` makes of a record: plain texts, a rendered chat (a list of exchanges for each example), or token ids.
 _Prepared = TextSegments | list[list[Exchange]] | TokenizedExample
 
 
 class CausalLMEncoder(Encoder):
-    """Turns records into a language model's examples. A chat may give several.
+    """Turns records into a language model's examples. One chat may become several examples.
 
     Args:
-        tokenizer: The model's tokenizer. If it has no chat template, it is given a plain one.
-        read: Reads the content of a record.
+        tokenizer: The model's tokenizer. If it has no chat template, it is given surestep's `PLAIN_TEMPLATE`.
+        read: The reader, which returns the content of a record when it is called.
         max_length: The most tokens in an example.
         truncation: "keep_start" or "keep_end".
         stop_tokens: The tokens at which the model stops generating, besides the eos token.
@@ -98,7 +102,7 @@ class CausalLMEncoder(Encoder):
         return "causal_lm", self.read.settings, self.max_length, self.truncation
 
     def with_reader(self, reader: CausalLMReader) -> Self:
-        """Return a copy that uses another reader. It shares what is known about the template."""
+        """Return a copy that uses another reader. It shares this encoder's `ChatTemplate`."""
         encoder = copy.copy(self)
         encoder.read = reader
         encoder._read_content = reader
@@ -227,7 +231,7 @@ class CausalLMEncoder(Encoder):
     # Plain texts
 
     def _encode_running_text(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        """Return an example for each piece of plain text that the reader has cut. An eos token separates two files."""
+        """Return an example for each piece of running text. An eos token separates two files."""
         pieces = [(str(values[RUNNING_TEXT]), values[STARTS_FILE], values) for _, values in records]
         opening_ids = self.tokenize(text for text, starts_file, _ in pieces if starts_file)
         continuation_ids = self._tokenize_continuations([text for text, starts_file, _ in pieces if not starts_file])
@@ -258,7 +262,7 @@ class CausalLMEncoder(Encoder):
     # Chats
 
     def adapt_chat(self, chat: Chat) -> Chat:
-        """Return `chat` as this template needs it, and warn of any template arguments that it does not read."""
+        """Return `chat` in the form that the template expects, and warn of arguments that the template never reads."""
         template_kwargs = {name: value for name, value in chat.template_kwargs.items() if self.template.mentions(name)}
         self.warnings.add_unused(chat.template_kwargs, template_kwargs, " of chat_template_kwargs")
         turns = chat.turns
@@ -272,8 +276,9 @@ class CausalLMEncoder(Encoder):
     def _render_chat(self, place: str, chat: Chat) -> list[list[Exchange]] | TokenizedExample:
         """Return the exchanges of each of the chat's examples.
 
-        Two kinds of chat have no exchanges, and are returned as one tokenized example: a chat without a trained turn,
-        and a plain chat whose answers do not follow from the template's generation prompt.
+        Two kinds of chat have no exchanges, and are returned as one tokenized example. One is a chat without a trained
+        turn. The other is a chat of only roles and contents, for which the template's generation prompt is not a
+        prefix of the text that the template writes with the answer.
         """
         chat = self.adapt_chat(chat)
         self.counts[CHAT_COUNT_KEY] += 1
@@ -333,7 +338,7 @@ class CausalLMEncoder(Encoder):
         return trainable or examples[:1]
 
     def _join_exchanges(self, exchanges: list[Exchange], text_ids: IdsByText) -> list[TokenizedExample]:
-        """Return one example that holds all `exchanges`, and any that must be split off.
+        """Return one example that holds all `exchanges`, after separate examples for answers that cannot be part of it.
 
         An answer's first characters may merge with the end of its prompt into one token. When the model generates, the
         prompt is tokenized alone, so that merged token never occurs. Such an answer is therefore tokenized on its own,
@@ -342,11 +347,11 @@ class CausalLMEncoder(Encoder):
         spans: list[_Span] = []
         separate_examples = []
         for index, (prompt_text, whole_text) in enumerate(_texts_to_tokenize(exchanges)):
-            skipped = 1 if index else 0  # Later texts start with the previous end token, which `spans` already has.
+            skipped = 1 if index else 0  # Later texts start with the previous end token, which is in `spans` already.
             prompt_ids = text_ids[prompt_text][skipped:]
             whole_ids = text_ids[whole_text][skipped:]
             if whole_ids[: len(prompt_ids)] == prompt_ids:
-                is_answer = index < len(exchanges)  # The last pair of texts only adds the template's trailer.
+                is_answer = index < len(exchanges)  # The last pair only adds what follows the last end token.
                 spans += [(prompt_ids, False), (whole_ids[len(prompt_ids) :], is_answer)]
                 continue
             answer = exchanges[index].answer
@@ -360,10 +365,11 @@ class CausalLMEncoder(Encoder):
 
 
 def _texts_to_tokenize(exchanges: list[Exchange]) -> list[tuple[str, str]]:
-    """Return each exchange's text without its answer and with it, and then such a pair for the template's trailer.
+    """Return two texts for each exchange: one without its answer, and one with it.
 
-    Each text starts with the end token before it. No token reaches across an end token, so these short texts give the
-    tokens of every prompt, although no prompt is tokenized as a whole.
+    A last pair does the same for the trailer, which is what the template writes after the last end token, such as a
+    line break. Every pair but the first starts with the end token of the previous answer. The tokenizer never merges
+    text across an end token, so tokenizing these short texts gives the same tokens as tokenizing each whole prompt.
     """
     pairs = []
     end_token = ""
@@ -382,7 +388,7 @@ def _tokenize_distinct(backend: "Tokenizer", texts: Iterable[str]) -> IdsByText:
 
 
 def _join_spans(spans: Iterable[_Span]) -> TokenizedExample:
-    # For short lists, these two types are quicker to fill than NumPy's arrays.
+    # For short lists, `array` and `bytearray` are quicker to fill than NumPy's arrays.
     ids = array("i")
     loss_mask = bytearray()
     for span_ids, is_trained in spans:

@@ -1,6 +1,8 @@
-"""Reads a language model's records. By its columns, a record is a text, a prompt with its completion, a chat or tokens.
+"""Reads a language model's records, and tells from their columns which format they have.
 
-docs/fine_tuning.md and docs/chats.md list the formats. Running text has no columns to choose, and does not come here.
+A record holds a text, a prompt with its completion, a chat, or token ids. docs/fine_tuning.md and docs/chats.md list
+the formats. Running text (a plain text file) has no columns to choose from, so it is not read here. A `place` is the
+file and line of a record, for messages.
 """
 
 import re
@@ -26,7 +28,7 @@ from ..readers.records import (
 from ..text.examples import TokenizedExample
 from ..text.turns import Chat, Turn, parse_boolean, parse_json_cell, read_tools, read_turns
 
-# The usual column names. A pair of names is a prompt and its completion.
+# The column names that are recognized if the user names none. A pair of names is a prompt and its completion.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 INSTRUCTION_COLUMNS = (("instruction", "output"), ("instruction", "response"))
 PAIR_COLUMNS = (
@@ -45,7 +47,8 @@ CAUSAL_LM_COLUMNS = {RUNNING_TEXT, _INPUT_IDS, _SEGMENTS, *CHAT_COLUMNS, *TEXT_C
 )
 
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")  # These may come with input_ids.
-# The columns of preference data, which also holds bad answers: the two sides of a pair, or a verdict on one answer.
+# The columns of preference data, which holds bad answers as well as good ones. The side columns have the better and the
+# worse answer of a pair. A verdict column says whether a single answer is good, as in KTO.
 _SIDE_COLUMNS = ("chosen", "rejected", "chosen_messages", "rejected_messages")
 _VERDICT_COLUMNS = ("label", "kto_tag")
 _PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS, *_VERDICT_COLUMNS}
@@ -54,7 +57,7 @@ _JSON_LIST_OF_OBJECTS = re.compile(r'\[\{\s*"')
 
 @dataclass(frozen=True)
 class TextSegments:
-    """Texts that follow each other. A document is a single one, and a prompt with its completion is two."""
+    """Texts that follow each other. A document has one part, and a prompt with its completion has two."""
 
     parts: list[tuple[str, bool]]  # Each text, and whether it is trained on.
     is_pair: bool = False  # Whether they are a prompt and its completion.
@@ -87,7 +90,7 @@ class CausalLMReader:
 
     @property
     def settings(self) -> dict[str, object]:
-        """The reader's part of `Encoder.settings`."""
+        """The options that decide what is read. Checkpoints store a hash of them, to detect a change on resume."""
         columns = {"text": self.text, "prompt": self.prompt, "completion": self.completion}
         return {**columns, "separator": self.separator, "as_chat": self.as_chat}
 
@@ -210,9 +213,10 @@ class CausalLMReader:
 
 @lru_cache(64)
 def match_usual_columns(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Return the usual columns, or pairs of them, that are among `columns`. More than one result is ambiguous.
+    """Return the recognized columns, or pairs of them, that are among `columns`. More than one result is ambiguous.
 
-    Only the most structured format that matches counts, since chat and instruction sets often have a flattened copy.
+    Only the first kind of format that matches counts, since chat and instruction datasets often repeat their content as
+    plain text in another column.
     """
     formats_by_priority = (
         [(name,) for name in CHAT_COLUMNS],
@@ -325,7 +329,7 @@ def _roles_and_contents(turns: list[Turn]) -> list[tuple[str, str]]:
 
 
 def _read_segments(place: str, value: object) -> TextSegments:
-    """Read Axolotl's format without a template, whose texts already hold their end tokens."""
+    """Read Axolotl's template-free format, whose texts already hold their end tokens."""
     segments = parse_json_cell(value)
     if not isinstance(segments, list) or not segments or not all(map(_is_segment, segments)):
         raise SurestepError(f'{place}: "segments" should be a list, such as [{{"label": true, "text": "Hi"}}].')

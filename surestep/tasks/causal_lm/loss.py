@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-# The names under which architectures keep the factor of their routers' loss.
+# The names under which architectures keep the coefficient of their routers' load-balancing loss.
 _ROUTER_FACTORS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
@@ -30,7 +30,7 @@ def perplexity(metrics: Mapping[str, float]) -> float:
 
 
 def router_loss_coefficient(model: "PreTrainedModel") -> float:
-    """Return the factor of the loss that balances the experts. It is 0 unless the config has `output_router_logits`."""
+    """Return the coefficient of the load-balancing loss. It is 0 unless the config has `output_router_logits`."""
     config = model.config.get_text_config()
     if not getattr(config, "output_router_logits", False):
         return 0.0
@@ -67,10 +67,10 @@ class LossWithRouters(TokenLoss):
 
 
 class CheckLoss(Callback):
-    """Warns at the start if the model's own loss has a term that is not trained here.
+    """Warns at the start if the model's own loss has a term that this task's loss lacks.
 
     In training the model is never given labels. This callback passes it labels for one example, and compares the loss
-    that the model returns with the loss that is trained.
+    that the model returns with the task's loss.
     """
 
     def __init__(self, loss: LossWithRouters) -> None:
@@ -79,7 +79,7 @@ class CheckLoss(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         runtime = trainer.runtime
         token_ids = sample_token_ids(self.loss.model)[0]
-        loss_mask = token_ids != 3  # Leaves a few tokens without a label.
+        loss_mask = token_ids != 3  # The id 3 is arbitrary. It leaves a few tokens without a label.
         task_batch = runtime.collate([TokenizedExample(token_ids, loss_mask)])
         input_ids = torch.from_numpy(token_ids)[None].to(runtime.device)
         labels = torch.from_numpy(np.where(loss_mask, token_ids, IGNORE_INDEX))[None].to(runtime.device)

@@ -20,7 +20,7 @@ class CausalLMOptions(GeneratedEvalOptions, LanguageModelOptions):
     ] = None
     packing: Annotated[bool, "Put several short examples in one row. They never attend to each other."] = False
 
-    text_column: Annotated[str | None, "The column whose whole text is trained on, or that holds chats."] = None
+    text_column: Annotated[str | None, "The column that holds chats, or texts that are trained on in full."] = None
     prompt_column: Annotated[str | None, "The column of the prompt, which is not trained on."] = None
     completion_column: Annotated[
         str | None, "The column of the completion, which follows the prompt and is trained on."
@@ -29,7 +29,7 @@ class CausalLMOptions(GeneratedEvalOptions, LanguageModelOptions):
         str | None,
         "The text between prompt and completion. Default: a line break, or none for a column named `completion`.",
     ] = None
-    as_chat: Annotated[bool, "Train a prompt and its completion as a user's turn and the answer."] = False
+    as_chat: Annotated[bool, "Format each prompt and completion as a chat: a user turn and an assistant turn."] = False
 
     # The small GPT is the built-in model that is trained from scratch when no `model` is given. See small_gpt.py.
     layers: Annotated[PositiveInt, "The small GPT's number of layers."] = 4
@@ -38,7 +38,8 @@ class CausalLMOptions(GeneratedEvalOptions, LanguageModelOptions):
     dropout: Annotated[Ratio, "The small GPT's attention dropout."] = 0.0
 
     sample_tokens: Annotated[
-        NonNegativeInt, "The most tokens in a generated sample, such as the one at the end. 0 turns samples off."
+        NonNegativeInt,
+        "The most tokens in a generated sample, such as the one shown when the run ends. 0 turns samples off.",
     ] = 200
     sample_prompts: Annotated[
         TextList[str | dict[str, object]] | None,

@@ -1,7 +1,8 @@
 """Finds the prompt in a language model's record, for `eval_generate` and `--predict`.
 
 A prompt must have exactly the tokens that it would have in training. So the whole record is tokenized by the training
-encoder, and split where its last trained answer begins. A record without an answer is given a placeholder first.
+encoder, and split where its last trained answer begins. A record without an answer is given a dummy one first. A
+`place` is the file and line of a record, for messages.
 """
 
 from collections.abc import Mapping, Sequence
@@ -52,10 +53,11 @@ class PromptEncoder:
         """Return a question, or None, for each example of `dataset`, which was tokenized from `source`.
 
         A question is a prompt with its reference answer. Where one chat became several examples, the last of them gets
-        the question. Running text has no questions.
+        the question. A dataset of blocks that are cut from a plain text file has no questions.
         """
         if not isinstance(dataset, TokenDataset):
             return []
+        # `cache.labels` holds a flag for each example: SAME_RECORD if it continues the previous example's chat.
         starts_record = dataset.cache.labels != SAME_RECORD
         record_of_example = np.cumsum(starts_record)[dataset.indices] - 1  # Records are numbered from 0.
         record_numbers, example_counts = np.unique(record_of_example, return_counts=True)
@@ -98,7 +100,7 @@ class PromptEncoder:
         """Return the prompt of each record.
 
         A chat that ends with the assistant's turn has that turn generated again, and a single text is continued.
-        `placeholders` has a stand-in answer for each answer column of the training data. The stand-in starts with a
+        `placeholders` has a dummy answer for each answer column of the training data. The dummy starts with a
         space if the real answers did, so that the prompt gets the same separator as in training.
         """
         prompts = []
@@ -134,7 +136,7 @@ class PromptEncoder:
 
 
 def _split_at_last_answer(example: TokenizedExample) -> tuple[list[int], list[int]]:
-    """Return the tokens before the last run of trained tokens, and the tokens of that run."""
+    """Return the tokens before the last contiguous span of trained tokens, and the tokens of that span."""
     trained = np.flatnonzero(example.loss_mask)
     if not len(trained):
         return example.ids.tolist(), []
@@ -145,7 +147,7 @@ def _split_at_last_answer(example: TokenizedExample) -> tuple[list[int], list[in
 
 
 def _with_trained_last_turn(chat: Chat) -> Chat:
-    """Return the chat so that it ends with an assistant's turn that is trained on, a placeholder if need be."""
+    """Return a copy of the chat that ends with a trained assistant turn. A dummy turn is added if it needs one."""
     turns = list(chat.turns)
     if turns[-1].role != "assistant":
         turns.append(Turn("assistant", PLACEHOLDER_ANSWER))

@@ -25,11 +25,14 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-_TOKENS_TO_CONTINUE = 8  # An example without a prompt gives this many of its first tokens as one.
+_TOKENS_TO_CONTINUE = 8  # If an example has no prompt, this many of its first tokens serve as the prompt.
 
 
 class ShowSample(Callback):
-    """Logs a random sample of up to `max_new_tokens` when the run has finished. The model reads `window` tokens."""
+    """Logs a randomly sampled text of up to `max_new_tokens` tokens when the run has finished.
+
+    While it generates, the model reads only the last `window` tokens.
+    """
 
     def __init__(self, max_new_tokens: int, window: int) -> None:
         self.max_new_tokens = max_new_tokens
@@ -61,15 +64,16 @@ def _first_prompt(trainer: "Trainer") -> list[int]:
 
 
 class PromptSamples:
-    """A `sample_fn` that answers the user's `sample_prompts`.
+    """Answers the user's `sample_prompts`. The Trainer calls it after each evaluation, as its `sample_fn`.
 
-    It always takes the likeliest token, so the answers of two evaluations differ only because the weights do.
+    It decodes greedily, so the answers of two evaluations differ only because the weights do.
 
     Args:
         prompts: Texts, and records that hold a chat.
         encoder: The encoder of the training examples.
-        train_counts: How many records of each kind the training data has. Prompts are formatted in the same way.
-        completion_column: The name of the training data's completion column, which decides the separator.
+        train_counts: How many chats and how many prompts with completions the training data has. This decides whether
+            a text in `prompts` is formatted as a chat, as a prompt with a separator, or not at all.
+        completion_column: The name of the training data's completion column. It decides the separator after a prompt.
         max_new_tokens: The largest number of tokens in an answer.
         context_length: The largest number of tokens that the model reads.
     """
@@ -111,7 +115,7 @@ class PromptSamples:
 def _encode_prompt(
     prompt: str | Mapping[str, object], encoder: CausalLMEncoder, train_counts: Counter[str], completion_column: str
 ) -> Prompt:
-    """Tokenize one of `sample_prompts` in the way that the training examples begin."""
+    """Tokenize one of `sample_prompts` in the format of the training examples' prompts."""
     if isinstance(prompt, str) and not train_counts[CHAT_COUNT_KEY]:
         separator = encoder.read.separator_for(prompt, "", completion_column) if train_counts[PAIR_COUNT_KEY] else ""
         text = prompt + separator

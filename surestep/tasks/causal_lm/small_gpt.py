@@ -21,7 +21,7 @@ UNKNOWN_TOKEN = "<|unknown|>"  # It stands for any character that the training d
 
 
 def collect_characters(readers: Mapping[DataSource, CausalLMReader]) -> set[str]:
-    """Return the characters of the training sources, and those that the plain chat template adds to their chats."""
+    """Return the characters of the training sources, and those that the default chat template adds to their chats."""
     has_stream = any(source.dataset is not None and not hasattr(source.dataset, "__len__") for source in readers)
     if not readers or has_stream:
         raise SurestepError(

@@ -62,7 +62,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         return model
 
     def create_language_model_encoder(self, reader: CausalLMReader) -> None:
-        """Create `encoder`, and `answers`, which tokenizes prompts in the same way."""
+        """Create `self.encoder`, and `self.answers`, which prepares text generation with that encoder."""
         self.encoder = datasets.create_encoder(
             self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
         )
@@ -82,7 +82,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
 
 
 class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
-    """Builds the `causal_lm` task, with the pretrained `model`, or without one a small GPT that starts from scratch."""
+    """Builds the `causal_lm` task. It trains the pretrained `model`, or a new small GPT if no model is given."""
 
     def __init__(self, options: CausalLMOptions, context: TaskContext) -> None:
         super().__init__(options, context)
@@ -147,7 +147,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         )
 
     def _with_questions(self, source: DataSource, dataset: Dataset) -> Dataset:
-        """With `eval_generate`, attach each example's prompt and reference answer to a validation or test set."""
+        """With `eval_generate`, give each example of an evaluation set its question: a prompt and reference answer."""
         if not (self.generated_eval and len(dataset)):
             return dataset
         questions = self.answers.prompt_encoder.find_questions(source, dataset, self.readers[source])

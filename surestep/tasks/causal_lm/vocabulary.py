@@ -75,7 +75,7 @@ def _load_template_file(tokenizer: "PreTrainedTokenizerBase", file: str) -> None
         tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
     except TemplateSyntaxError as error:
         raise SurestepError(f"{file} line {error.lineno}: {error.message}. Correct the template.") from None
-    except Exception:  # Only the syntax is checked here. A valid template may want its turns in another form.
+    except Exception:  # Only the syntax is checked here. A valid template may expect messages in another form.
         pass
 
 

@@ -1,4 +1,4 @@
-"""The `classification` task, which trains a model to give a text or a pair one class, several labels, or a score.
+"""The `classification` task, which trains a model to predict one class, several labels or a score for a text or pair.
 
 Its options are in options.py. The set-up is in task.py, which is imported late so that `--help` does not load torch.
 """

@@ -19,7 +19,7 @@ log = WrappedLogger(__name__)
 def resolve_class_weights(
     option: str | Mapping[str, float], train: Dataset, problem: Problem, label_stats: LabelStats
 ) -> torch.Tensor:
-    """Return the weight of each row of the head. `option` is "balanced", or has the weights of some labels."""
+    """Return each label's weight, in the order of the logits. `option` is "balanced", or maps labels to weights."""
     if isinstance(option, Mapping):
         weights = _named_weights(option, problem)
     elif train is None:
@@ -32,7 +32,10 @@ def resolve_class_weights(
 
 
 def _named_weights(weight_by_label: Mapping[str, float], problem: Problem) -> np.ndarray:
-    """Return the user's weights, and 1 for the other labels. A label has its name in the data or in `id2label`."""
+    """Return the user's weights, and 1 for the other labels.
+
+    The user may name a label as the data writes it, or as the model's `id2label` does.
+    """
     label_ids = {name: label_id for label_id, name in enumerate(problem.exported_names)} | problem.ids
     weights = np.ones(len(problem.names))
     for name, weight in weight_by_label.items():
@@ -48,8 +51,9 @@ def _named_weights(weight_by_label: Mapping[str, float], problem: Problem) -> np
 def _balanced_weights(train: Dataset, problem: Problem, label_stats: LabelStats) -> np.ndarray:
     """Return weights that make up for how rare each label is. A label that never occurs gets 1.
 
-    The frequencies are those of what is trained on: without the held-out part, and by the shares of a mix. Classes get
-    scikit-learn's "balanced" weights. With several labels, a weight is the ratio of negative to positive examples.
+    Labels are counted without the part that is held out for validation. If several training sets are mixed, each set
+    counts by its share of the mix. A single-label problem gets scikit-learn's "balanced" weights. In a multi-label
+    problem, a label's weight is the ratio of its negative to its positive examples.
     """
     mix_shares = list(train.shares.values()) if isinstance(train, Mix) else [1.0]
     by_dataset = [_label_frequencies(dataset, problem, label_stats) for dataset in named_sets(train).values()]
@@ -62,7 +66,7 @@ def _balanced_weights(train: Dataset, problem: Problem, label_stats: LabelStats)
 
 def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, label_stats: LabelStats) -> np.ndarray:
     """Return, for each label, the share of the dataset's examples that have it."""
-    if isinstance(dataset, TokenStream):  # A stream holds nothing out, so the counts of its whole source apply.
+    if isinstance(dataset, TokenStream):  # No part of a stream is held out, so its source's counts apply.
         counts = label_stats.counts[dataset.source]
         return np.array([counts[name] for name in problem.names]) / label_stats.sizes[dataset.source]
     if isinstance(problem, MultiLabel):

@@ -1,6 +1,7 @@
 """Turns a classifier's records into examples, batches and predictions.
 
-What a label is, and how an example stores it, depends on the `Problem`. The classes here handle the texts.
+The classes here handle the texts. They leave the labels to a `Problem`, which is single-label, multi-label or a
+regression. A `place` is the file and line of a record, for messages.
 """
 
 from collections.abc import Collection, Sequence
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class ClassificationEncoder(Encoder):
-    """Turns each record into an example of its text or pair, and its label.
+    """Turns each record into an example, which holds its tokenized text or pair of texts, and its label.
 
     `multi_hot_size` is the length of the label lists if they have a 0 or a 1 for every label, as in [0, 1, 0]. It is 0
     if the labels are given by name.
@@ -127,8 +128,8 @@ class ClassificationCollator(Collator):
 class ClassificationPredictor(Predictor):
     """Predicts the label of each record, for `--predict`.
 
-    `trained_text_counts` has 1 if the model was trained on single texts, and 2 if on pairs. It is empty if that is not
-    known.
+    The set `trained_text_counts` contains 1 if the model was trained on single texts, and 2 if it was trained on pairs.
+    It is empty if the training data is not known.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ AFTER_ATTENTION = {
 
 
 def keep_only_first_token_in_last_block(classifier: "PreTrainedModel") -> None:
-    """Make the last block drop all tokens but the first after its attention. Any other model is left as it is."""
+    """Make the last block drop all tokens but the first after its attention. Unsupported models are unchanged."""
     config = classifier.config
     # Custom code from a repository may use the same model type, and pool the tokens in another way.
     is_built_in = type(classifier).__module__.startswith("transformers.models.")

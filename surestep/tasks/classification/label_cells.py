@@ -52,7 +52,7 @@ def multi_hot_width(source: DataSource, reader: ClassificationReader) -> int:
 
 
 def parse_labels(place: str, column: str, value: object, is_multi_hot: bool) -> list[str]:
-    """Return the names of the labels in a cell. Those of a multi-hot list are named by their positions."""
+    """Return the names of the labels in a cell. In a multi-hot list, a label's name is its position."""
     items = parse_list(value)
     if items is None:
         items = list(_split_text(place, column, value))
@@ -60,7 +60,7 @@ def parse_labels(place: str, column: str, value: object, is_multi_hot: bool) -> 
         return [str(position) for position, item in enumerate(items) if _MULTI_HOT_VALUES[str(item).lower()]]
 
     names = [parse_label(place, column, item) for item in items]
-    # Numbers that repeat, or fractions, are not names. They are more likely scores, or a multi-hot list gone wrong.
+    # Numbers that repeat, or fractions, are not names. They are more likely scores, or a malformed multi-hot list.
     are_numbers = all(map(NUMBER.fullmatch, names))
     if are_numbers and (len(set(names)) < len(names) or any(name.startswith("0.") for name in names)):
         raise SurestepError(

@@ -1,4 +1,6 @@
-"""Counts the labels of the training data, to decide the problem (single label, multi-label or regression) and classes.
+"""Counts the labels of the training data, to decide the kind of problem and the list of classes.
+
+The problem is single-label, multi-label or a regression. A `place` is the file and line of a record, for messages.
 
 Every distinct label becomes a class, so a typo in the data would silently become one too. This module therefore warns
 of labels that look like mistakes.
@@ -30,7 +32,7 @@ log = WrappedLogger(__name__)
 
 # In a column with one of these names, labels such as 1.1 and 1.2 are classes of a numbered scheme, and not scores.
 _CLASS_COLUMNS = ("category", "class", "intent", "topic")
-# The first pass stops counting at this many distinct labels. They may be scores, of which each row has its own.
+# The first pass stops counting at this many distinct labels. In a regression, every row may have another value.
 _MAX_COUNTED_LABELS = 100_000
 
 
@@ -82,14 +84,14 @@ class LabelStats:
         """Return the problem that the labels suggest, and the reason. The reason is empty for ordinary classes."""
         if self._first_list_place:
             return MULTI_LABEL, f"{self._first_list_place} has a list"
-        fraction = self._find_fraction()
+        fraction = self._find_fractional_label()
         if not fraction:
             return SINGLE_LABEL, ""
         if self._column in _CLASS_COLUMNS:
             return SINGLE_LABEL, f'the column is called "{self._column}"'
         return REGRESSION, f"{self.first_places[fraction]} has {fraction}"
 
-    def _find_fraction(self) -> str | None:
+    def _find_fractional_label(self) -> str | None:
         """Return the first label that is a number with a fraction, provided that most labels are numbers.
 
         A few labels that are not numbers do not prevent a regression, which then refuses them with their file and line.
@@ -174,7 +176,7 @@ class LabelStats:
             )
         _warn_of_disjoint_sources(self.counts)
         _warn_of_likely_mistakes(self._total_counts(), self.first_places)
-        if all(re.fullmatch(r"-?\d{1,99}", label) for label in labels):  # So the labels 0 to n keep their numbers.
+        if all(re.fullmatch(r"-?\d{1,99}", label) for label in labels):  # Numeric order gives label n the id n.
             return sorted(labels, key=lambda label: (int(label), label))
         return sorted(labels)
 
@@ -182,7 +184,7 @@ class LabelStats:
 def choose_problem(
     context: TaskContext, label_stats: LabelStats, model_config: "PretrainedConfig", requested: str | None
 ) -> tuple[str, str]:
-    """Return the problem to train, and the reason for it that is logged when the run starts, which may be empty.
+    """Return the problem to train, and the reason for that choice. The reason is for the log, and may be empty.
 
     A resumed run keeps the problem that it began with. Otherwise the first of these decides: the problem that the user
     has `requested`, the problem stored with the model that is evaluated, and the problem that the labels suggest.
@@ -237,8 +239,8 @@ def _warn_of_likely_mistakes(counts: Counter[str], places: Mapping[str, str]) ->
     """Warn of a -1 that may mean "no label", of labels that look alike, and of those that occur only once."""
     reported: set[str] = set()
     for label in filter(NO_LABEL.fullmatch, counts):
-        # There is no warning where -1 may be a point on a scale: if there is no 0, if there is a -2, or if -1 is common
-        # and there is no 2, as on the scale -1, 0, 1.
+        # There is no warning where -1 may be a real class. That is so if no label is 0, if a label is -2, or if -1 is
+        # common and no label is 2, as on the scale -1, 0, 1.
         is_rare = 10 * counts[label] < counts.total()
         if "0" in counts and "-2" not in counts and ("2" in counts or is_rare):
             reported.add(label)

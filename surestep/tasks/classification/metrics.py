@@ -1,4 +1,4 @@
-"""The metrics of a whole evaluation set, as scikit-learn and SciPy define them, without depending on those."""
+"""Classification and regression metrics. They match scikit-learn's and SciPy's, but need neither package."""
 
 import math
 
@@ -9,7 +9,7 @@ import torch
 def class_metrics(predicted: torch.Tensor, true: torch.Tensor) -> dict[str, float]:
     """Return accuracy and macro-F1 from each example's class id.
 
-    Macro-F1 is the mean over the classes that are true or predicted at least once.
+    Macro-F1 is the mean over the classes that occur in `true` or in `predicted`.
     """
     num_classes = int(max(predicted.max(), true.max())) + 1
     true_positives = true[predicted == true].bincount(minlength=num_classes).double()

@@ -17,7 +17,7 @@ PROBLEM_BY_TRANSFORMERS_NAME = {
 
 
 def _parse_class_weights(value: object) -> object:
-    """Turn the labels in a mapping of weights into texts. YAML reads a label such as 1 or true as another type."""
+    """Turn the keys of a mapping of weights into strings. YAML reads a label such as 1 or true as an int or a bool."""
     if isinstance(value, dict):
         return {str(name).lower() if isinstance(name, bool) else str(name): weight for name, weight in value.items()}
     if value not in (None, "balanced"):
@@ -29,7 +29,7 @@ def _parse_class_weights(value: object) -> object:
 class ClassificationOptions(SmoothingOptions, TruncationOptions, TaskOptions):
     """The options of `classification`."""
 
-    text_column: Annotated[ListOf[str] | None, "The column of the text, or the two of a pair."] = None
+    text_column: Annotated[ListOf[str] | None, "The column of the text, or the two columns of a pair of texts."] = None
     label_column: Annotated[str | None, "The column of the label."] = None
     problem: Annotated[
         Literal["auto", "single_label", "regression", "multi_label"],
@@ -39,5 +39,5 @@ class ClassificationOptions(SmoothingOptions, TruncationOptions, TaskOptions):
     class_weights: Annotated[
         Literal["balanced"] | dict[str, PositiveFloat] | None,
         BeforeValidator(_parse_class_weights),
-        "The labels' weights in the loss: balanced, or a mapping such as {spam: 5}. Others have weight 1.",
+        "The labels' weights in the loss: balanced, or a mapping such as {spam: 5}. Unlisted labels have weight 1.",
     ] = None

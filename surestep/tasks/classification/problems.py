@@ -1,7 +1,7 @@
 """The three kinds of classification problem: a single label, a regression, and several labels.
 
 A `Problem` has everything in which they differ: how a label is read and stored with its example, the loss, the
-metrics, and the predictions. The rest of the task is the same for all three.
+metrics, and the predictions. The rest of the task is the same for all three. A label's id is the index of its logit.
 """
 
 import math
@@ -29,23 +29,25 @@ SINGLE_LABEL = "single_label"
 REGRESSION = "regression"
 MULTI_LABEL = "multi_label"
 
-StoredLabel = int | list[int]  # A label as the token cache stores it: one integer, or the ids of several labels.
+StoredLabel = int | list[int]  # A parsed label, as it is cached on disk: one integer, or the ids of several labels.
 
 
 class Problem(ABC):
     """One kind of classification problem, with the labels of a run.
 
     Attributes:
-        names: For each row of the head, the label as the data writes it.
-        exported_names: For each row of the head, the label as the saved model's `id2label` names it.
-        aliases: Further spellings that the data may use. See `LabelMap`.
-        ids: The row of each spelling that the data may use.
+        names: For each label id, the label as the data writes it.
+        exported_names: For each label id, the label as the saved model's `id2label` names it.
+        aliases: Further spellings that the data may use, each with the exported name that it stands for.
+        ids: The label id of each spelling that the data may use.
         class_weights: The weight of each label in the loss, or None if all count equally.
     """
 
     transformers_name: ClassVar[str]  # The `problem_type` in the model's config.
     dataset_class: ClassVar[type[TokenDataset]] = TokenDataset
-    cache_key: ClassVar[tuple[str, ...]] = ()  # It keeps this problem's token caches apart from those of the others.
+    cache_key: ClassVar[
+        tuple[str, ...]
+    ] = ()  # Part of the token cache's key, so that two problems never share a cache.
 
     def __init__(self, label_map: LabelMap, label_smoothing: float = 0.0) -> None:
         self.names = label_map.names
@@ -63,7 +65,7 @@ class Problem(ABC):
         """Parse a record's label cell. `place` and `column` say where it is, for error messages."""
 
     def label_id(self, place: str, label: str) -> int:
-        """Return the row of the head for `label`, or refuse a label that the head lacks."""
+        """Return the id of `label`, or refuse a label that the model's head lacks. `place` is its file and line."""
         if label in self.ids:
             return self.ids[label]
         if NO_LABEL.fullmatch(label):
@@ -116,7 +118,7 @@ class Problem(ABC):
     def predictions(self, output: ModelOutput, batch: Batch) -> list[Prediction]:
         """Return the columns that `--predict` writes for each example of a batch."""
 
-    # For people
+    # Text for the log
 
     @abstractmethod
     def format_target(self, target: np.ndarray) -> str:

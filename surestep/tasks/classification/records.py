@@ -1,4 +1,7 @@
-"""Reads the records of a classification task: which columns hold the text or the pair of texts, and which the label."""
+"""Reads the records of a classification task, and finds the columns of their label and their text or pair of texts.
+
+A `place` is the file and line of a record, for messages.
+"""
 
 import re
 import unicodedata
@@ -10,7 +13,7 @@ from ..readers.records import DataWarnings, Record, parse_text, pick_only_candid
 from ..readers.source import DataSource
 from ..text.sources import DataSources
 
-# The usual column names.
+# The column names that are recognized if the user names none.
 _TEXT_COLUMNS = (
     "text", "sentence", "review", "content", "document", "question", "query", "utterance", "comment", "tweet",
     "message", "input",
@@ -48,11 +51,11 @@ class ClassificationReader:
             raise SurestepError(f"text_column is {text_columns}, but should name one column, or two for a pair.")
         self.text_columns = text_columns
         self.label_column = label_column
-        # The next record nearly always has the same columns, so the latest choice is kept with the names it was for.
+        # The next record nearly always has the same columns, so this caches the latest column names and result.
         self._latest_choice: tuple[tuple[str, ...], Columns] | None = None
 
     def for_source(self, source: DataSource, sources: DataSources) -> "ClassificationReader":
-        """Return the reader for one source. In a mix, the user's column names only apply to sets that have them."""
+        """Return the reader for one source. With mixed training sets, named columns only apply where they exist."""
         return ClassificationReader(
             self.text_columns if sources.columns_apply_to(source, self.text_columns or ()) else None,
             self.label_column if sources.columns_apply_to(source, [self.label_column]) else None,
@@ -74,7 +77,7 @@ class ClassificationReader:
         return pick_only_candidate(record, usual or fallbacks, "the label", "--label_column")
 
     def find_text_columns(self, record: Record, label_column: str | None) -> Sequence[str]:
-        """Return the column of the text, or the two of a pair. The record does not need to have a label."""
+        """Return the column of the text, or the two columns of a pair. The record does not need to have a label."""
         if self.text_columns:
             return [require_column(record, "text_column", name) for name in self.text_columns]
         available = record.values.keys() - {label_column}
@@ -97,7 +100,7 @@ class ClassificationReader:
 
 
 def parse_label(place: str, column: str, value: object) -> str:
-    """Return a label as text, in a form in which labels that look the same are the same."""
+    """Return a label as a string, in Unicode's NFC form and without zero-width spaces or surrounding white space."""
     if value is None or value != value or not str(value).strip():  # Only NaN differs from itself.
         raise missing_label_error(place, f'"{column}" is empty')
     text = parse_text(place, column, value).replace("\u200b", "")  # That is a zero-width space.
@@ -105,7 +108,7 @@ def parse_label(place: str, column: str, value: object) -> str:
 
 
 def missing_label_error(place: str, reason: str) -> SurestepError:
-    """Return the error for a row that has no label. `reason` says how that shows, as in "the label is -1"."""
+    """Return the error for a row that has no label. `reason` describes the cell, as in "the label is -1"."""
     return SurestepError(
         f"{place}: {reason}, so this row has no label. Fill it in, or remove the row. A file whose labels are hidden "
         "cannot be scored, so leave it out."
@@ -113,7 +116,7 @@ def missing_label_error(place: str, reason: str) -> SurestepError:
 
 
 def check_text_counts(readers: Mapping[DataSource, ClassificationReader], sources: DataSources) -> set[int]:
-    """Refuse an evaluation set that has pairs if no training set does, and the same for single texts.
+    """Refuse an evaluation set of pairs if all training sets have single texts, and the other way round.
 
     Returns how many texts a record has in the training sets: 1, 2 or both. The set is empty without training data.
     """

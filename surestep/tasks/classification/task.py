@@ -95,8 +95,8 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
                 "model_kwargs asks for several labels, but this is a regression. Leave id2label and num_labels out, or "
                 "set problem to single_label."
             )
-        # The user's id2label comes first. Next is `names`, which holds the name of the label column. Without training
-        # data that list is empty, and the output keeps the name that the model has for it.
+        # The name comes from the user's id2label, or else from `names`, which holds the name of the label column.
+        # Without training data that list is empty, and the output keeps the name that the model has for it.
         output_names = user_names or names or [self.loader.config().id2label[0]]
         return heads.LabelMap(names=output_names, exported_names=output_names)
 
@@ -139,7 +139,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         # The number of texts in a training record: {1} for single texts, {2} for pairs, or {1, 2} for a mix of both.
         # `--predict` refuses a record with another number.
         texts_per_record = check_text_counts(self.readers, self.sources)
-        if not texts_per_record:  # There is no training data, so use what the model's own run recorded.
+        if not texts_per_record:  # There is no training data, so use what was saved with the trained model.
             texts_per_record = set(self.context.inference_config.get("texts", ()))
         self.context.record_for_inference("texts", sorted(texts_per_record))
 

@@ -10,7 +10,7 @@ from .options import PreferenceOptions
 
 @task_function(PreferenceOptions)
 def preference(options: PreferenceOptions) -> Task:
-    """Return the task of training by DPO, IPO, SimPO or ORPO. Each field of `PreferenceOptions` is a keyword."""
+    """Return the task for DPO, IPO, SimPO or ORPO. Each field of `PreferenceOptions` is a keyword argument."""
     from .task import PreferenceBuilder
 
     return PreferenceBuilder.build_from_options(options)

@@ -1,7 +1,8 @@
 """Turns preference pairs into examples and batches.
 
 One example holds both sides of a pair: the prompt with the chosen answer, and then the prompt with the rejected answer.
-Its `loss_mask` covers the two answers, and its `label` is the length of the chosen side.
+Its `loss_mask` covers the two answers, and its `label` is the length of the chosen side. A `place` is the file and line
+of a record, for messages.
 """
 
 from collections.abc import Sequence
@@ -69,7 +70,8 @@ def _count_answer_tokens(example: TokenizedExample) -> int:
 class PreferenceEncoder(Encoder):
     """Turns each record into one example, with the tokenizer, the template and the truncation of `lm_encoder`.
 
-    The tokens are those that TRL makes, except with `keep_end`, where TRL would cut the two prompts differently.
+    The tokens are those that TRL makes. The exception is `truncation="keep_end"`, where TRL would cut the prompts of
+    the two sides at different positions.
     """
 
     def __init__(self, lm_encoder: CausalLMEncoder, read: PreferenceReader) -> None:
@@ -77,7 +79,7 @@ class PreferenceEncoder(Encoder):
         self.read = read
         self.cache_version = (1, lm_encoder.cache_version)
         self._lm_encoder = lm_encoder
-        # A single chat must not be truncated, since `_truncate` cuts both sides to the same window.
+        # The chat of one side must not be truncated on its own, since `_truncate` cuts both sides to the same window.
         self._chat_encoder = lm_encoder.without_truncation(_unwrap_chat, self.warnings)
 
     @property
@@ -165,7 +167,7 @@ class PreferenceEncoder(Encoder):
 
 
 def _unwrap_chat(record: Record, warnings: DataWarnings) -> Chat:
-    """Stand in for a reader, where a record only carries a chat that has been read already."""
+    """Return the chat that `_tokenize_chat` has wrapped in `record`. The chat encoder uses this as its reader."""
     chat = record.values["chat"]
     assert isinstance(chat, Chat)
     return chat
@@ -195,7 +197,11 @@ class PreferenceDataset(TokenDataset):
 
 
 def split_pairs(cache: TokenCache, share: float, name: str) -> tuple[PreferenceDataset, PreferenceDataset]:
-    """Hold out the last `share` of the pairs. Files list the pairs of one prompt together, so those stay together."""
+    """Return the training pairs, and the last `share` of the pairs for validation.
+
+    The split is not random, because files usually list the pairs of one prompt next to each other. So few prompts end
+    up in both parts.
+    """
     boundary = len(cache) - count_held_out(len(cache), share, name)
     return PreferenceDataset(cache, np.arange(boundary)), PreferenceDataset(cache, np.arange(boundary, len(cache)))
 
@@ -223,5 +229,5 @@ class PreferenceCollator(Collator):
 
 
 def count_pairs(batch: Batch) -> int:
-    """Return the number of pairs in a batch. The loss is a mean over pairs, so this is the task's `batch_weight`."""
+    """Return the number of pairs in a batch. The loss is a mean over pairs, so micro-batches are weighted by this."""
     return len(batch["input_ids"]) // 2

@@ -23,7 +23,7 @@ class PreferenceLoss(TokenLoss):
 
     Args:
         loss_type: "dpo", "ipo", "simpo" or "orpo".
-        beta: The factor of the rewards.
+        beta: The factor by which rewards are scaled.
         gamma: SimPO's margin, if the user has given one.
     """
 
@@ -54,9 +54,10 @@ class PreferenceLoss(TokenLoss):
         """Return each pair's loss, with shape (pairs,), and each answer's reward, with shape (2, pairs)."""
         log_probabilities = answer_log_probabilities(output, batch)
         answer_lengths = (batch["shift_labels"] != IGNORE_INDEX).sum(-1).view(2, -1)
-        # An answer's score is its log-ratio to the reference, or without one its mean log-probability per token.
+        # With a reference model, an answer's score is its log-probability minus the reference's. Without one, it is its
+        # mean log-probability per token.
         scores = log_probabilities - batch[REFERENCE] if self.has_reference else log_probabilities / answer_lengths
-        # IPO's loss takes the log-ratios per token. Its rewards do not.
+        # IPO's loss divides each score by the length of the answer. Its rewards are not divided.
         chosen, rejected = (scores / answer_lengths) if self.loss_type == "ipo" else scores
 
         if self.loss_type == "dpo":

@@ -16,17 +16,19 @@ class PreferenceOptions(LanguageModelOptions):
         normalize_choice(sigmoid="dpo"),
         "The preference loss: dpo, ipo, simpo or orpo.",
     ] = "dpo"
-    beta: Annotated[PositiveFloat, "The factor by which rewards are scaled. SimPO's paper takes 2 or more."] = 0.1
-    simpo_gamma: Annotated[NonNegativeFloat | None, "The margin that SimPO asks for. Default: 0.5."] = None
+    beta: Annotated[PositiveFloat, "The factor by which rewards are scaled. SimPO's paper uses 2 or more."] = 0.1
+    simpo_gamma: Annotated[NonNegativeFloat | None, "SimPO's target reward margin. Default: 0.5."] = None
     max_length: Annotated[
         PositiveInt | None,
         "The most tokens in a prompt with one answer. Default: up to 1024.",
     ] = None
 
-    prompt_column: Annotated[str | None, "The column of the prompt. Without one, it is what both sides share."] = None
+    prompt_column: Annotated[
+        str | None, "The column of the prompt. If the data has none, the prompt is the common start of the two answers."
+    ] = None
     chosen_column: Annotated[str | None, "The column of the better answer."] = None
     rejected_column: Annotated[str | None, "The column of the worse answer."] = None
     separator: Annotated[
         str | None, "The text between prompt and answer. Default: a line break, or none for a column named `prompt`."
     ] = None
-    as_chat: Annotated[bool, "Train a prompt and its answers as a user's turn and the assistant's."] = False
+    as_chat: Annotated[bool, "Format each prompt and answer as a chat: a user turn and an assistant turn."] = False

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 class RewardPredictor(Predictor):
     """Predicts which answer of each pair the model prefers. A file without pairs goes to `answer_predictor`.
 
-    The reference is the model before the run's weights are loaded. So `prepare` goes through the whole file once, in
-    the chunks that will be predicted later, and keeps the reference's log-probabilities of each chunk.
+    There is no separate reference model: the model itself is the reference until the trained weights are loaded into
+    it. `prepare` runs before that. It goes through the whole file once, in the chunks that will be predicted later, and
+    keeps the reference's log-probabilities of each chunk.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class RewardPredictor(Predictor):
         """Return the pairs by the index of their record. A pair without an answer within `max_length` is left out."""
         self.encoder.warnings = warnings
         pairs = {index: pair for index, pair in enumerate(map(self.encoder.encode_pair, records)) if pair}
-        warnings.forget_unused()  # Other columns are copied to the output, so they need no warning.
+        warnings.forget_unused()  # Unused columns are copied to the output, so they need no warning.
         return pairs
 
     def _read_rewards(self, output: ModelOutput, batch: Batch) -> list[list[float]]:

@@ -1,7 +1,8 @@
 """Reads preference records, in the formats of TRL, LLaMA-Factory, Axolotl and OpenAI.
 
 A record has two sides: the chosen answer and the rejected one. Their prompt is in a column of its own, or else it is
-the start that both sides share. The sides are either plain texts or chats.
+the start that both sides share. The sides are either plain texts or chats. A `place` is the file and line of a record,
+for messages.
 """
 
 from dataclasses import dataclass, replace
@@ -25,19 +26,19 @@ from ..text.chats import common_prefix_length
 from ..text.sources import DataSources
 from ..text.turns import Chat, Turn, read_turns
 
-# The usual column names. The first that a record has is taken.
+# The column names that are recognized if the user names none. The first that a record has is taken.
 _SIDE_COLUMNS = (
     ("chosen_messages", "rejected_messages"),
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("preferred_output", "non_preferred_output"),
 )
-# "prompt" comes before "messages", in which many sets have a copy of the chosen chat.
+# "prompt" comes before "messages", in which many datasets have a copy of the chosen chat.
 _PROMPT_COLUMNS = (
     "prompt", "instruction", "question", "conversations", "conversation", "messages", "input", "problem", "query",
 )  # fmt: skip
 PREFERENCE_COLUMNS = set(_PROMPT_COLUMNS).union(*_SIDE_COLUMNS)
-# Any of these columns makes a chat of a record that has a prompt.
+# A record that has a prompt and any of these columns is read as a chat.
 _CHAT_ONLY_COLUMNS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
 
 
@@ -77,7 +78,7 @@ class PreferenceReader:
 
     @property
     def settings(self) -> dict[str, object]:
-        """The reader's part of `Encoder.settings`."""
+        """The options that decide what is read. Checkpoints store a hash of them, to detect a change on resume."""
         columns = {"prompt": self.prompt_column, "chosen": self.chosen_column, "rejected": self.rejected_column}
         return {**columns, "separator": self.separator, "as_chat": self.as_chat}
 
@@ -93,7 +94,7 @@ class PreferenceReader:
         return CausalLMReader(None, self.prompt_column, completion_column, self.separator, self.as_chat)
 
     def for_source(self, source: DataSource, sources: DataSources) -> "PreferenceReader":
-        """Return the reader for one source. In a mix, the user's column names only apply to sets that have them."""
+        """Return the reader for one source. With mixed training sets, named columns only apply where they exist."""
         if sources.columns_apply_to(source, self.named_columns):
             return self
         return replace(self, prompt_column=None, chosen_column=None, rejected_column=None)
@@ -161,7 +162,7 @@ class PreferenceReader:
             if not common_prefix_length(chosen, rejected):
                 warnings.note(place, "the two sides share no start, so they have no prompt. Check --prompt_column.")
             return _split_off_prompt(chosen, rejected)
-        # Some sets repeat the prompt in both answers. A short prompt is not taken for that, as it may recur by chance.
+        # Some datasets repeat the prompt in both answers. A short prompt may recur by chance, so it does not count.
         if len(prompt) > 20 and chosen.startswith(prompt) and rejected.startswith(prompt):
             warnings.note(place, "both answers begin with the prompt, which is read only once.")
             return _split_off_prompt(chosen, rejected)
@@ -209,7 +210,10 @@ def _read_side_as_chat(
 
 
 def _warn_unless_prompt_is_copy(record: Record, prompt_column: str, turns: list[Turn], warnings: DataWarnings) -> None:
-    """Warn if the prompt's column has text that the chat `turns` lack. That column is ignored beside whole chats."""
+    """Warn if the prompt's column has text that the chat `turns` lack.
+
+    That text would be lost, since the column is ignored when the sides are whole chats.
+    """
     place, values = record
     prompt = values[prompt_column]
     prompt_turns = read_turns(place, prompt, warnings) if holds_turns(prompt) else [Turn("user", str(prompt))]

@@ -1,9 +1,10 @@
-"""The reference of DPO and IPO: the log-probabilities of all answers under the weights that the run starts from.
+"""Computes the reference log-probabilities of DPO and IPO. The reference is the model with the run's starting weights.
 
-They are computed once, before the first step, so no second model is held in memory. The datasets hold them, and
-checkpoints save them. A pair is scored in the same micro-batch in which it will first be trained or evaluated. So the
-values depend neither on the number of ranks nor on the length of the run, and the rewards of the first step are
-exactly 0 in any precision.
+To score a pair is to compute these values for its chosen and its rejected answer. Pairs are scored once, before the
+first step, so no second model is held in memory. The datasets hold the values, and checkpoints save them.
+
+A pair is scored in the same micro-batch in which it will first be trained or evaluated. So the values depend neither on
+the number of ranks nor on the length of the run, and the rewards of the first step are exactly 0 in any precision.
 """
 
 import json
@@ -36,21 +37,22 @@ log = WrappedLogger(__name__)
 class Reference(Callback):
     """Computes the reference's log-probabilities when they are needed, and keeps them in checkpoints.
 
-    It writes two entries named "reference". The entry in the task's state says which steps and evaluation sets have
-    been scored. The entry in the inference config (see tasks/context.py) has the log-probabilities of a fixed probe
-    pair, which identify the starting weights.
+    It also writes two entries named "reference". The one in `context.task_state` says which steps and evaluation sets
+    have been scored. The one in the inference config, which is saved with the trained model, has the log-probabilities
+    of a fixed pair of dummy tokens. They serve as a checksum of the starting weights.
     """
 
     def __init__(self, context: TaskContext, loader: ModelLoader) -> None:
         self.name = "reference log-probabilities"
         self.context = context
         self._model_name = loader.name
+        # True if `--model` itself is evaluated or predicts, and no checkpoint's weights are loaded into it.
         self._is_used_as_loaded = loader.is_used_as_loaded
         self._model_is_adapter = loader.model_is_adapter
-        self._datasets: dict[str, PreferenceDataset] = {}  # By the keys under which checkpoints save their values.
+        self._datasets: dict[str, PreferenceDataset] = {}  # The keys are those of `state_dict`.
         self._is_restored = False
         # Whether the checkpoint's values are out of date, because an older surestep read or tokenized the pairs.
-        self._has_other_pairs = False
+        self._are_saved_values_stale = False
         self._has_starting_weights = False
 
     # When the values are computed
@@ -58,8 +60,8 @@ class Reference(Callback):
     def before_checkpoint_load(self, trainer: Trainer) -> None:
         """Score what cannot wait for `on_train_start`, because other weights will have been loaded by then.
 
-        These are the pairs of `--eval_only`, and the new pairs of a resumed run that has been made longer or has got
-        another evaluation set.
+        These are the pairs of `--eval_only`, and the new pairs of a resumed run that now has more steps or a new
+        evaluation set.
         """
         train_sets = named_sets(trainer.train_dataset).values()
         self._datasets = {f"train {number}": pairs for number, pairs in enumerate(train_sets)}
@@ -77,7 +79,7 @@ class Reference(Callback):
         elif state and state["reader_changes"] and not trainer.runtime.checkpoint_mismatches(state):
             # An older surestep began this run, and read the data differently. The run may go on, so all pairs are
             # scored anew. Any other run whose steps have changed needs no scores, since the engine will refuse it.
-            self._has_other_pairs = True
+            self._are_saved_values_stale = True
             self._score_datasets(trainer)
 
     def _plans_same_steps(self, trainer: Trainer) -> bool:
@@ -137,7 +139,7 @@ class Reference(Callback):
             return answer_log_probabilities(output, batch).T.tolist()
 
         model: PeftModel = trainer.model
-        # An adapter that is evaluated as `--model` comes without its run's starting weights, so its base stands in.
+        # If `--model` is a trained adapter, its run's starting weights are not known. Its base model is used instead.
         uses_base = self._is_used_as_loaded and self._model_is_adapter
         with trainer.evaluating(), model.disable_adapter() if uses_base else nullcontext():
             values = map_model_outputs(trainer, pairs, None, read_output, batches, "reference")
@@ -146,7 +148,7 @@ class Reference(Callback):
         return values
 
     def _check_starting_weights(self, trainer: Trainer) -> None:
-        """Score a fixed probe pair, to see whether the model has the weights that the run started from."""
+        """Score a fixed pair of dummy tokens, to see whether the model has the weights that the run started from."""
         context = self.context
         # The pair has two sides of eight arbitrary tokens each. Its values are stored, so the tokens must not change.
         probe_pair = TokenizedExample(np.arange(16) % 5 + 1, np.ones(16), label=8)
@@ -186,12 +188,12 @@ class Reference(Callback):
 
     def load_state_dict(self, state: StateDict) -> None:
         self._is_restored = True
-        if self._has_other_pairs:
+        if self._are_saved_values_stale:
             return
         for key in self._datasets.keys() & state.keys():
             pairs = self._datasets[key]
             saved = state[key].numpy()
-            if len(saved) != len(pairs):  # A resume has been refused by now, but a replay gets this far.
+            if len(saved) != len(pairs):  # A resume checks the data earlier, but a replay of the run's steps does not.
                 raise SurestepError(
                     f"The run had {len(saved):,} pairs, and there are now {len(pairs):,}. Put the data back."
                 )

@@ -1,7 +1,8 @@
 """Sets up the `preference` task.
 
 The tokenizer and the model are prepared as for `causal_lm`. An example is a pair of a chosen and a rejected answer.
-DPO and IPO compare the model with a reference, whose log-probabilities reference.py computes before the first step.
+DPO and IPO compare the model with a reference, which is the same model with its starting weights. reference.py computes
+the reference's log-probabilities before the first step.
 """
 
 import torch
@@ -102,7 +103,7 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
 def _disable_dropout(model: torch.nn.Module) -> None:
     """Switch off all dropout, since the model would otherwise differ from its reference by noise.
 
-    The model's config is not changed, so exports keep the original probabilities.
+    The model's config is not changed, so saved models keep their original dropout probabilities.
     """
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
