@@ -1,9 +1,11 @@
-"""Which parameters train, as that changes during a run and across a resume.
+"""Tracks which parameters are trained, during a run and across a resume.
 
-It changes in three ways: the `unfreeze` option reaches a step, the user's code sets `requires_grad`, or the user's code
-calls `add_param_group`. The loop has `TrainableParameters` look for these in every step. It then gives new parameters
-to an optimizer, and tells its listeners, such as the gradient reduction and the EMA. A checkpoint stores the changes,
-and a resume repeats them before it loads the optimizers' state.
+That set changes in three ways: the run reaches a step that the `unfreeze` option names, the user's code sets
+`requires_grad`, or the user's code calls `add_param_group`. `TrainableParameters` checks for these in every step. It
+adds newly unfrozen parameters to an optimizer, and notifies its listeners, such as the gradient reduction and the EMA.
+A checkpoint stores the changes, and a resume repeats them before it loads the optimizers' state.
+
+In this file, a "flag" is a parameter's `requires_grad`, and a "hook" is a method of a callback, such as on_train_start.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,16 +35,17 @@ class TrainableParameters:
     """The optimizers, the set of parameters that they train, and the history of that set.
 
     Attributes:
-        updaters: Each optimizer with its schedule.
+        updaters: One `Updater` for each optimizer. It bundles the optimizer with its learning rate scheduler.
         by_name: Every parameter of the model and of the loss module, frozen or not, by name.
         names: The name of each of those parameters.
-        loss_parameters: Those that belong to the loss module.
-        current: Those that train at the moment: they require a gradient, and an optimizer holds them.
-        ever_trained: Those that have trained at any time in the run.
-        always_saved: Those that a checkpoint holds even if it leaves frozen weights out, as an adapter's does. They
-            train from the start, or `unfreeze` will reach them.
+        loss_parameters: The parameters of the loss function, if that is an `nn.Module`.
+        current: The parameters that are being trained now: they require a gradient, and an optimizer holds them.
+        ever_trained: The parameters that have been trained at any time in the run.
+        always_saved: The parameters that are saved even if checkpoints omit frozen weights, as with a PEFT adapter.
+            They are trained from the start, or the `unfreeze` option will unfreeze them later.
         listeners: The functions to call after a change, and at the start of training.
-        fixed_reason: Why the back end cannot follow any change, as a sentence for the user. It is empty if it can.
+        no_changes_reason: If the back end cannot handle a change of the trained set (DeepSpeed cannot), the sentence
+            that tells the user why. Otherwise it is empty.
     """
 
     def __init__(
@@ -55,7 +58,11 @@ class TrainableParameters:
         device: torch.device,
         replacements: ParameterReplacements,
     ) -> None:
-        """Build the optimizers. `optimizers` is the Trainer's argument, and `replacements` comes from sharding."""
+        """Build the optimizers, and record which parameters are trained at the start.
+
+        `optimizers` is what the user passed to the Trainer as its optimizer or optimizers. `replacements` maps each
+        parameter that sharding has replaced to its new one.
+        """
         freezing.replace_parameters(replacements)
         optimizers = apply_replacements(optimizers, replacements)
         self.model = model
@@ -66,8 +73,8 @@ class TrainableParameters:
         self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in self.by_name.items()}
         self.loss_parameters = set(self.by_name.values()).difference(model.module.parameters())
         self.listeners: list[Callable[[], None]] = []
-        self.fixed_reason = ""
-        self._freeze_those_without_optimizer()
+        self.no_changes_reason = ""
+        self._freeze_parameters_without_optimizer()
 
         self._parameters = list(self.by_name.values())
         self._initially_trained = {parameter for parameter in self._parameters if parameter.requires_grad}
@@ -77,12 +84,12 @@ class TrainableParameters:
         model.model_format.trained = {self.names[parameter] for parameter in self.always_saved}
 
         self._last_flags = self._read_flags()
-        self._changed_by_user: set[Parameter] = set()  # The user's code has set their `requires_grad`.
-        self._flags_to_restore: dict[Parameter, bool] = {}  # They come from a checkpoint, and wait for `after_start`.
-        self._additions: list[ParameterAddition] = []
+        self._changed_by_user: set[Parameter] = set()  # The parameters whose flag the user's code has set.
+        self._flags_to_restore: dict[Parameter, bool] = {}  # A checkpoint's flags, which `after_start` sets again.
+        self._additions: list[ParameterAddition] = []  # Which parameters were added to which optimizer in mid-run.
         self._has_unapplied_changes = False  # Whether the optimizers and the listeners are out of date.
         self._has_trained = False  # Whether `train()` has been called in this process.
-        self._announced_sets = {frozenset(self.current)}
+        self._logged_sets = {frozenset(self.current)}
         self._warn_once = WarnOnce(log)
         self._modes = ModuleModes(model)
         self._check_unfreeze_option()
@@ -92,14 +99,15 @@ class TrainableParameters:
         return {parameter for updater in self.updaters for parameter in updater.parameters}
 
     def count_in_model(self, trained_only: bool) -> int:
-        """Return the number of values in the model's parameters, without those of the loss module."""
+        """Return the total number of elements in the model's parameters, without those of the loss module."""
         parameters = self.current if trained_only else set(self._parameters)
         return count_parameters(parameters - self.loss_parameters)
 
     def is_saved(self, value: object, frozen: bool) -> bool:
-        """Return whether an entry of the state dict is saved. `frozen` says whether the model's frozen weights are.
+        """Return whether to save `value`, an entry of the state dict.
 
-        A loss module's frozen weights never are, because they come with the user's program.
+        `frozen` says whether to save the model's frozen weights. A loss module's frozen weights are never saved,
+        because the user's code creates them again.
         """
         if not isinstance(value, Parameter) or value in self.always_saved or value in self.ever_trained:
             return True
@@ -107,7 +115,7 @@ class TrainableParameters:
 
     # Checks at the start
 
-    def _freeze_those_without_optimizer(self) -> None:
+    def _freeze_parameters_without_optimizer(self) -> None:
         held = self.in_optimizers()
         left_out = [
             parameter for parameter in self.by_name.values() if parameter.requires_grad and parameter not in held
@@ -156,35 +164,40 @@ class TrainableParameters:
                 self._modes.end_training()
 
     def after_start(self, steps_done: int) -> None:
-        """Take in what on_train_start has changed.
+        """Record the flags and parameter groups that the on_train_start hooks have changed.
 
-        That hook runs again after a resume. The changes that later hooks had made before the checkpoint override it.
+        Those hooks run again after a resume, and may undo a change that the run made later. So the flags from the
+        checkpoint are set once more here, and take priority.
         """
         self._detect_user_changes()
         self._set_flags(self._flags_to_restore)
         self._flags_to_restore = {}
         self._modes.after_start()
         self._apply_unfreeze_option(steps_done)
-        # New parameters get an optimizer only in the first step, because a hook may give them a group before then.
-        self._publish_changes(steps_done)
+        # Newly unfrozen parameters are added to an optimizer only in the first step, because a hook may call
+        # `add_param_group` for them before then.
+        self._refresh_and_notify(steps_done)
         norm_layers = find_frozen_norm_layers(self.model.module, trainable=())
         self.model.model_format.warn_of_left_out([name for name, layer in norm_layers.items() if layer.training])
 
     def apply_changes(self, steps_done: int) -> None:
-        """Apply all changes so far. Call it before a step's forward passes, and after them, as they may set flags."""
+        """Bring the optimizers and the listeners up to date with all changes so far.
+
+        Call this before a step's forward passes, and again after them, because a `forward` may set flags too.
+        """
         self._detect_user_changes()
         self._apply_unfreeze_option(steps_done)
         if self._has_unapplied_changes:
             self._add_new_parameters_to_optimizers()
             self._has_unapplied_changes = False
-            self._publish_changes(steps_done)
+            self._refresh_and_notify(steps_done)
         self._modes.enforce_eval()
 
     def _read_flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._parameters]
 
     def _set_flags(self, flags: Mapping[Parameter, bool]) -> None:
-        """Set `requires_grad` as `flags` says, and record all flags, so that none is taken for a change by the user."""
+        """Set `requires_grad` as `flags` says, and record all flags, so that none is mistaken for a user's change."""
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
         self._last_flags = self._read_flags()
@@ -200,17 +213,17 @@ class TrainableParameters:
         flags = self._read_flags()
         if flags != self._last_flags:
             changed = self._find_changed_flags()
-            if self.fixed_reason:
+            if self.no_changes_reason:
                 names = [self.names[parameter] for parameter in changed]
-                raise SurestepError(f"requires_grad of {list_names(names)} changed. {self.fixed_reason}")
+                raise SurestepError(f"requires_grad of {list_names(names)} changed. {self.no_changes_reason}")
             self._refuse_adapter_base(parameter for parameter in changed if parameter.requires_grad)
             self._changed_by_user.update(changed)
             self._last_flags = flags
             self._has_unapplied_changes = True
         for updater in self.updaters:
             if len(updater.optimizer.param_groups) > len(updater.initial_settings):
-                if self.fixed_reason:
-                    raise SurestepError(f"add_param_group was called. {self.fixed_reason}")
+                if self.no_changes_reason:
+                    raise SurestepError(f"add_param_group was called. {self.no_changes_reason}")
                 self._additions += adopt_user_groups(updater, self.names)
                 self._has_unapplied_changes = True
 
@@ -221,7 +234,7 @@ class TrainableParameters:
             self._set_flags({})  # `advance_to` has set the flags already, so they need only be recorded.
 
     def _plan_additions(self, parameters: Iterable[Parameter]) -> tuple[list[ParameterAddition], list[str]]:
-        """Decide which optimizer takes each parameter that is in none yet. Also return the names that none takes."""
+        """Choose an optimizer for each parameter that has none. Return the additions, and the names left unassigned."""
         new = set(parameters) - self.in_optimizers()
         names = [name for name, parameter in self.by_name.items() if parameter in new]
         additions = plan_additions(self.updaters, self.by_name, names) if names else []
@@ -250,7 +263,8 @@ class TrainableParameters:
         """Add the parameters to their optimizers, and record that."""
         updaters = {updater.name: updater for updater in self.updaters}
         for addition in additions:
-            # After a resume with other options, an optimizer or a parameter may be gone, or be held from the start.
+            # After a resume with other options, the optimizer or a parameter may no longer exist, or an optimizer may
+            # hold the parameter already.
             held = self.in_optimizers()
             names = [name for name in addition["names"] if name in self.by_name and self.by_name[name] not in held]
             updater = updaters.get(addition["optimizer"])
@@ -259,15 +273,15 @@ class TrainableParameters:
                 add_parameters(updater, self.model.model_with_loss, new_parameters, addition.get("group"))
             self._additions.append(addition)
 
-    def _publish_changes(self, steps_done: int) -> None:
-        """Bring `current` and `ever_trained` up to date, log a set that is new, and call the listeners."""
+    def _refresh_and_notify(self, steps_done: int) -> None:
+        """Bring `current` and `ever_trained` up to date, log the trained set if it is new, and call the listeners."""
         self.current = {parameter for parameter in self.in_optimizers() if parameter.requires_grad}
         self.ever_trained |= self.current
         frozen_layers = find_frozen_norm_layers(self.model.module, self.current)
         if self.config.freeze_statistics:
             self._modes.hold_in_eval(frozen_layers.values())
-        if frozenset(self.current) not in self._announced_sets:
-            self._announced_sets.add(frozenset(self.current))
+        if frozenset(self.current) not in self._logged_sets:
+            self._logged_sets.add(frozenset(self.current))
             count = count_parameters(self.current)
             total = count_parameters(self._parameters)
             message = f"From step {steps_done + 1}, {count:,} of {total:,} parameters train"
@@ -282,7 +296,8 @@ class TrainableParameters:
         """Return what a checkpoint stores of the changes.
 
         "ever" names the parameters that began to train in mid-run, "moved" has the flags that the user's code has set,
-        "joinings" lists the additions to the optimizers, and "modes" has the modules' switched modes.
+        "joinings" lists the additions to the optimizers, and "modes" has the `training` attribute of each module that
+        a hook has switched between train and eval mode.
         """
         with self.freezing.applied():
             self._detect_user_changes()
@@ -296,7 +311,7 @@ class TrainableParameters:
         }
 
     def undo_additions_since(self, state: TrainableState) -> None:
-        """Remove the parameters that were added to optimizers after `state` was saved, for a replay that goes back."""
+        """Remove the parameters that were added to optimizers after `state` was saved, to rerun earlier steps."""
         while len(self._additions) > len(state.get("joinings", [])):
             addition = self._additions.pop()
             updater = next(updater for updater in self.updaters if updater.name == addition["optimizer"])
@@ -318,8 +333,8 @@ class TrainableParameters:
             self.by_name[name]: flag for name, flag in state.get("moved", {}).items() if name in self.by_name
         }
         flags_differ = any(parameter.requires_grad != flag for parameter, flag in saved_flags.items())
-        if self.fixed_reason and (saved_additions or flags_differ):
-            raise SurestepError(f"This run has changed which parameters train. {self.fixed_reason}")
+        if self.no_changes_reason and (saved_additions or flags_differ):
+            raise SurestepError(f"This run has changed which parameters train. {self.no_changes_reason}")
         self._apply_additions(saved_additions[already_applied:])  # type: ignore[arg-type]
 
         # The user's program may have set flags outside of training. Between two train() calls that is a new decision,
@@ -329,10 +344,11 @@ class TrainableParameters:
         self._detect_user_changes()
         flags = (saved_flags | program_flags) if self._has_trained else (program_flags | saved_flags)
 
-        # Go back to the run's first flags, which undoes what hooks have set since the checkpoint, and then forward.
+        # Reset the flags to their initial values, which undoes what hooks have set since the checkpoint. Then repeat
+        # the changes up to the checkpoint.
         self._set_flags({parameter: parameter in self._initially_trained for parameter in self._changed_by_user})
         self.freezing.refreeze()
-        # The checkpoint's flags are those of its last step. `after_start` applies what `unfreeze` does next.
+        # The checkpoint's flags are those of its last step. `after_start` applies `unfreeze` for the step after that.
         self._apply_unfreeze_option(steps_done - 1)
         self._set_flags(flags)
         self._modes.load_state_dict(state.get("modes", {}))

@@ -1,11 +1,14 @@
 """The back end for DeepSpeed's ZeRO stages 1, 2 and 3.
 
 ZeRO concatenates the trained parameters into flat fp32 master tensors, and each rank holds and steps one partition of
-those. The EMA, saving the model, and resuming on another parallel setup need each parameter's place in the partitions.
-So `shards` reads DeepSpeed's private attributes, and a check at the start makes sure that it reads them correctly. The
-DeepSpeed engine's `backward` and `step` are called separately, where Accelerate's `backward` would do both.
+those. A `Shard` is the part of one parameter that lies in this rank's partition. The EMA, saving the model, and
+resuming on another parallel setup all need the shards. So the `shards` method reads DeepSpeed's private attributes to
+find them, and a check at the start makes sure that it reads them correctly.
 
-base.py documents the methods. Import this file only through `backend/__init__.py`, which first sets DeepSpeed's device.
+The DeepSpeed engine's `backward` and `step` are called separately, where Accelerate's `backward` would do both.
+
+base.py documents the overridden methods. Import this file only through `backend/__init__.py`, which first sets
+DeepSpeed's device.
 """
 
 import logging
@@ -56,7 +59,7 @@ def join_ranks(options: LaunchConfig) -> Ranks:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     set_single_process_environment()
     # The plugin must exist before the model does, because under ZeRO-3 it makes `from_pretrained` build the model in
-    # shards. The sizes are not known yet, so `ZeroBackend.before_prepare` corrects them.
+    # shards. The batch sizes and the hidden size are not known yet, so `ZeroBackend.before_prepare` corrects them.
     dp_size = int(os.environ.get("WORLD_SIZE", 1))
     early_config = fill_deepspeed_config(options, batch_size=1, accumulation=1, dp_size=dp_size, hidden_size=None)
     ranks = Ranks(
@@ -71,7 +74,10 @@ def join_ranks(options: LaunchConfig) -> Ranks:
 
 
 class ZeroBackend(Backend):
-    """Trains with DeepSpeed's engine. There is exactly one updater, and the set of trained parameters cannot change."""
+    """Trains with DeepSpeed's engine.
+
+    There is exactly one `Updater` (an optimizer with its scheduler), and the set of trained parameters cannot change.
+    """
 
     shards_optimizer = True
     has_flat_partitions = True
@@ -96,13 +102,13 @@ class ZeroBackend(Backend):
     # Setting up
 
     def before_prepare(self) -> None:
-        self.trainable.fixed_reason = _PARTITIONS_ARE_FIXED
+        self.trainable.no_changes_reason = _PARTITIONS_ARE_FIXED
         _refuse_unsupported_training(self.trainable)
         updater = self.updaters[0]
         # A user's own optimizer may hold frozen parameters, which DeepSpeed leaves out.
         updater.parameters = [parameter for parameter in updater.parameters if parameter.requires_grad]
-        # With `batch_tokens` the number of micro-batches varies. DeepSpeed is told where each step ends, so it only
-        # needs to know that there is accumulation at all.
+        # With a token budget (the `batch_tokens` option), the number of micro-batches varies. DeepSpeed is told where
+        # each step ends, so it only needs to know that there is accumulation at all.
         sizes = self._sizes
         accumulation = 2 if sizes.budget else sizes.accumulation
         hidden_size = _estimate_hidden_size(self.model)
@@ -112,7 +118,7 @@ class ZeroBackend(Backend):
         self.ranks.accelerator.gradient_accumulation_steps = accumulation
 
     def _check_partitions(self) -> None:
-        """Raise on all ranks unless each shard that `shards` finds holds the same values as its parameter."""
+        """Raise on all ranks unless every shard holds the same values as the matching part of its parameter."""
         try:
             pairs = self._shards_by_parameter().items()
             misread = [shard.name for parameter, shard in pairs if not self._matches_parameter(shard, parameter)]
@@ -186,8 +192,8 @@ class ZeroBackend(Backend):
     def _stepping_only_if(self, accepts: AcceptsNorm) -> Iterator[None]:
         """Drop the update that is made inside this context, unless `accepts` returns True for its gradient norm.
 
-        ZeRO knows the norm only inside its own step. So a hook on the inner optimizer hides the gradients from it, and
-        an optimizer that sees no gradient changes nothing.
+        ZeRO knows the norm only inside its own step. So a pre-step hook on the torch optimizer that ZeRO wraps sets the
+        gradients to None, and that optimizer then changes nothing.
         """
         hidden_gradients: dict[torch.Tensor, torch.Tensor | None] = {}
 
@@ -221,7 +227,7 @@ class ZeroBackend(Backend):
         return dict(zip(self.updaters[0].parameters, self.shards(), strict=True))
 
     def _find_shard(self, parameter: torch.Tensor) -> Shard:
-        """Look up which stretch of which flat master partition holds this rank's part of `parameter`."""
+        """Look up which slice of which flat master partition holds this rank's part of `parameter`."""
         zero = self._zero_optimizer
         shape = full_shape(parameter)
         if self.zero_stage == 3:  # Every rank has an equal part of each parameter, with padding at the end.
@@ -255,8 +261,8 @@ class ZeroBackend(Backend):
             return
         # Small parameters stay gathered between steps, and those copies would be out of date.
         self._zero_optimizer.empty_partition_cache()
-        # ZeRO-3 gathers on a stream of its own, which knows nothing of these copies. It may still be reading the old
-        # values, and must not start on the new ones early.
+        # ZeRO-3 all-gathers on its own CUDA stream, which is not synchronized with the writes below. So wait before
+        # them, in case it is still reading the old values, and after them, so that it reads only complete new ones.
         self._wait_for_device()
         yield
         for parameter, shard in self._shards_by_parameter().items():
@@ -276,7 +282,10 @@ class ZeroBackend(Backend):
         return self._gather_state_dict(frozen, include_trained=True)
 
     def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
-        """Gather one tensor at a time to rank 0's host memory. Trained parameters come from the fp32 master weights."""
+        """Gather the state dict to rank 0's host memory, one tensor at a time.
+
+        `frozen` says whether to include the frozen weights. Trained parameters come from the fp32 master weights.
+        """
         shards = self._shards_by_parameter()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
@@ -310,7 +319,7 @@ class ZeroBackend(Backend):
                 else:
                     tensor.data.copy_(weights[name])
 
-    # Checkpoints. DeepSpeed's own files hold what is trained, and the weights file holds buffers and frozen weights.
+    # Checkpoints. DeepSpeed's files hold the trained weights, and pytorch_model.bin the buffers and frozen weights.
 
     def _describe_parallelism(self) -> list[str]:
         return [f"ZeRO-{self.zero_stage}"]
@@ -327,8 +336,8 @@ class ZeroBackend(Backend):
         )
 
     def write_on_all_ranks(self, write: Callable[[], None]) -> None:
-        # DeepSpeed's save has barriers inside, so a rank that fails there cannot tell the others. It leaves its error
-        # in status.json and exits, which ends their wait.
+        # DeepSpeed's save has barriers inside, so a rank that fails there cannot tell the others. It writes its error
+        # to the run's status.json and exits, which ends the other ranks' wait.
         write()
         self.ranks.gather(None)  # This serves as a barrier.
 
@@ -336,7 +345,7 @@ class ZeroBackend(Backend):
         return layout == self.layout()
 
     def load_state(self, folder: Path) -> None:
-        # The model's tensors come from the weights file and from the master weights, so DeepSpeed is given a function
+        # The model's tensors come from pytorch_model.bin and from the master weights, so DeepSpeed is given a function
         # that loads no module state.
         self.ranks.accelerator.load_state(str(folder), load_module_strict=False, custom_load_fn=lambda src, dst: None)
         self._zero_optimizer.clip_grad = self.updaters[0].max_grad_norm  # Loading has brought back the old value.
@@ -348,7 +357,10 @@ def _stage3_partition(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _estimate_hidden_size(model: torch.nn.Module) -> int:
-    """Return the config's `hidden_size`, or else the largest short side of any matrix. It sets "auto" bucket sizes."""
+    """Return the config's `hidden_size`, which the "auto" bucket sizes of a DeepSpeed config are computed from.
+
+    Without one, take the smaller of the first two dimensions of each weight matrix, and return the largest of those.
+    """
     hidden_size = getattr(getattr(model, "config", None), "hidden_size", None)
     if isinstance(hidden_size, int):
         return hidden_size

@@ -41,7 +41,7 @@ class Callback:
         """Called at the start of every `train()`, after any checkpoint is loaded."""
 
     def on_epoch_start(self, trainer: "Trainer") -> None:
-        """Called before an epoch's first step is loaded. A resume in the middle of an epoch does not repeat it."""
+        """Called before an epoch's first batches are loaded. A resume in mid-epoch does not call it again."""
 
     def on_step_start(self, trainer: "Trainer") -> None:
         """Called before each step."""
@@ -53,7 +53,7 @@ class Callback:
         """Called after the optimizer's update."""
 
     def on_eval_start(self, trainer: "Trainer") -> None:
-        """Called before an evaluation. The model is in eval mode, and holds the averaged weights if there are any."""
+        """Called before an evaluation. The model is in eval mode, with the averaged (EMA) weights if there are any."""
 
     def on_eval_end(self, trainer: "Trainer") -> None:
         """Called after an evaluation, still in eval mode. Its metrics are in `trainer.figures`."""
@@ -65,10 +65,13 @@ class Callback:
         """Called after an epoch's last step and its evaluation, and before its save."""
 
     def on_save(self, trainer: "Trainer") -> None:
-        """Called when `trainer.last_checkpoint` is complete. Training only waits for that if this hook is in use."""
+        """Called when `trainer.last_checkpoint` is fully written.
+
+        Saving normally finishes in the background. If a callback overrides this hook, training waits for it instead.
+        """
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """Called after the last save and export. `trainer.finished` is false if the run was stopped."""
+        """Called after everything is saved. `trainer.finished` is false if the run was stopped before its end."""
 
     def state_dict(self) -> StateDict:
         """Return the tensors, numbers, text, lists and dicts to keep in a checkpoint. Rank 0's are the ones saved."""
@@ -79,7 +82,10 @@ class Callback:
 
 
 class Observer(Callback):
-    """A built-in callback that has no effect on the training, and that a replay therefore leaves out."""
+    """The base class of built-in callbacks that do not affect what a training step computes.
+
+    They are left out when steps are run again only for analysis, as by `surestep explain`.
+    """
 
 
 # A hook's index in this tuple seeds its random draws, so a new hook must be added at the end.
@@ -158,7 +164,7 @@ def _find_overrides(callbacks: Sequence[Callback], hook: str) -> list[Callable[.
     return [method for method in methods if getattr(method, "__func__", None) is not getattr(Callback, hook)]
 
 
-# The engine's parts were built from these attributes of the Trainer, and do not follow if a hook replaces one.
+# The engine's parts were built from these attributes of the Trainer, and keep the old object if a hook replaces one.
 _FIXED_ATTRIBUTES = ("model", "train_dataset", "optimizer", "lr_scheduler")
 # torch's dataset wrappers, each with the place where it keeps the user's dataset.
 _WRAPPERS = {DataLoader: "dataset", Subset: "dataset", ConcatDataset: "datasets[i]", ChainDataset: "datasets[i]"}
@@ -173,7 +179,7 @@ class _TrainerEditCheck:
     """Warns if a hook changes something on the Trainer in a way that has no effect on the run."""
 
     def __init__(self, trainer: "Trainer") -> None:
-        self._attributes = vars(trainer)  # This dict is live. In on_setup it still lacks the optimizer.
+        self._attributes = vars(trainer)  # A reference, not a copy. In on_setup it has no optimizer yet.
         self._warn = WarnOnce(log)
 
     def snapshot(self) -> _Snapshot:

@@ -1,6 +1,7 @@
-"""Checks on a resume that the companions still have the weights that they had.
+"""Checks on a resume that the companion models have the same weights as when the checkpoint was saved.
 
-Companions are frozen models beside the trained one, such as a teacher. Checkpoints hold only a checksum of each.
+Companions are frozen models that are used alongside the trained one, such as a distillation teacher. Checkpoints hold
+only a checksum of each.
 """
 
 from typing import TYPE_CHECKING
@@ -25,7 +26,7 @@ class CompanionCheck(Callback):
         self._saved_checksums: dict[str, str] = {}
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        # The check waits until now, so that a callback that keeps a companion in its own state has restored it.
+        # This is not checked in `load_state_dict`, because another callback's state may yet restore a companion.
         saved = self._saved_checksums
         self._saved_checksums = {}
         if not saved:

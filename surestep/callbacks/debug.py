@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
-# The peak TFLOP/s of dense 16-bit matrix products, by a part of the GPU's name. The first match counts.
+# The peak TFLOP/s of dense 16-bit matrix products, by a substring of the GPU's name. The first match counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -48,7 +48,7 @@ class LayerNorms(Observer):
 
 
 class Flops(Observer):
-    """Estimates the FLOPs of training once, from which the log then gives TFLOP/s and the device's utilisation."""
+    """Estimates the FLOPs of training once, so that the log can report TFLOP/s and model FLOPs utilization (MFU)."""
 
     def on_step_end(self, trainer: "Trainer") -> None:
         step = trainer.step_runner.step
@@ -57,15 +57,16 @@ class Flops(Observer):
             return
         micro_batch = step.micro_batches[0]
 
-        # Counting changes the kernels, and with them the results. So it gets a forward pass of its own, which avoids
-        # the fused attention kernels that the counter does not know.
+        # The counter does not know the fused attention kernels, so they are turned off. That changes the numerical
+        # results, so the FLOPs are counted in an extra forward pass, and not in the training step.
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         with trainer.evaluating(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             trainer.eval_runner.forward(trainer.data_pipeline.to_device(micro_batch.batch))
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
-        # The backward pass costs one forward pass for the activations' gradients, and one for the trained weights'.
+        # In units of a forward pass: 1 for itself, 1 for the activations' gradients, and up to 1 for the weights'
+        # gradients, in proportion to the share of the weights that is trained.
         passes = 2 + trainer.get_model_param_count(trainable_only=True) / trainer.get_model_param_count()
         tokens_or_examples = micro_batch.padded_tokens or len(micro_batch.items) or 1
         throughput.flops_per_item = passes * counter.get_total_flops() / tokens_or_examples
@@ -73,7 +74,7 @@ class Flops(Observer):
 
 
 def _look_up_peak_tflops(trainer: "Trainer") -> float | None:
-    """Return the GPU's peak TFLOP/s, if it is a known one and the run uses 16 bits."""
+    """Return the GPU's peak TFLOP/s, if the GPU is in `PEAK_TFLOPS` and the run uses 16-bit precision."""
     if trainer.runtime.device.type != "cuda" or trainer.config.mixed_precision == "no":
         return None
     device_name = torch.cuda.get_device_name()

@@ -1,6 +1,7 @@
 """Builds the built-in callbacks that a run's options ask for.
 
-A Trainer calls its callbacks in this order: the weight averages, the training features, the mirror, and the user's.
+A Trainer calls its callbacks in this order: those from `build_weight_averages`, those from `build_training_callbacks`,
+the mirror (which keeps a remote copy of the run), and then the user's own.
 """
 
 from ..backend import Backend
@@ -24,7 +25,10 @@ def build_setup_callbacks(config: Config) -> list[Callback]:
 
 
 def build_weight_averages(backend: Backend) -> list[ScheduleFree | EMA]:
-    """Return the callbacks that put averaged weights into the model for evaluations and exports, in that order."""
+    """Return the callbacks that put averaged weights into the model for evaluating it and for saving it.
+
+    They are listed in the order in which their averages are applied.
+    """
     averages: list[ScheduleFree | EMA] = []
     if find_schedule_free_optimizers(backend):
         averages.append(ScheduleFree(backend))
@@ -39,8 +43,8 @@ def build_training_callbacks(
     """Return the callbacks of a Trainer that has a training set. `val_dataset` is None if the loop never evaluates."""
     config = backend.config
     callbacks: list[Callback] = []
-    for updater in backend.updaters:
-        if updater.plateau is not None:
+    for updater in backend.updaters:  # Each is one optimizer with its learning rate scheduler.
+        if updater.plateau is not None:  # It holds the arguments of a reduce-on-plateau schedule.
             assert isinstance(updater.scheduler, Schedule)
             monitor = Monitor(config, val_dataset)
             callbacks.append(Plateau(monitor, updater.metric_name("Plateau"), updater.scheduler, **updater.plateau))
@@ -48,7 +52,7 @@ def build_training_callbacks(
         callbacks.append(BestModel(Monitor(config, val_dataset)))
     if config.patience:
         callbacks.append(EarlyStop(Monitor(config, val_dataset), config.min_delta))
-    if backend.trainable.model.companions:
+    if backend.trainable.model.companions:  # These are frozen extra models, such as a distillation teacher.
         callbacks.append(CompanionCheck(backend))
     if config.schedules:
         callbacks.append(ScheduledValues())

@@ -1,6 +1,6 @@
-"""Averaged weights, which evaluations and exports use in place of the weights that are being trained.
+"""Averaged weights, which replace the training weights in evaluations and in saved models such as best/ and final/.
 
-`EMA` keeps an exponential moving average of its own. `ScheduleFree` handles optimizers that keep the average inside.
+`EMA` keeps an exponential moving average of its own. `ScheduleFree` handles optimizers that do their own averaging.
 Both put their weights into the model inside `applied()`, which `trainer.evaluating()` enters.
 """
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 class EMA(Callback):
     """An exponential moving average of the trained weights, in fp32, which begins when training does.
 
-    Under ZeRO and FSDP, each rank averages only its own shards.
+    Each rank averages its own shards. A `Shard` is the part of a trained parameter that the rank updates, which is the
+    whole parameter unless ZeRO or FSDP has split it.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -38,7 +39,7 @@ class EMA(Callback):
         backend.trainable.listeners.append(self._track_trained_parameters)
 
     def _track_trained_parameters(self) -> None:
-        """Follow the set of trained parameters. The average of one that is new to it starts at its current value."""
+        """Keep one average for each trained parameter. A newly trained parameter's starts at its current value."""
         averages = {shard.name: average for shard, average in zip(self.shards, self.average, strict=False)}
         self.shards = self.backend.shards()
         self.average = [
@@ -75,7 +76,7 @@ class EMA(Callback):
             self.is_applied = False
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Return the average as full tensors by name, so that any parallel layout can load it."""
+        """Return the average as full tensors by name, so that any parallel setup can load it."""
         if self.is_applied:
             raise SurestepError("save() inside evaluating() would save the average as the weights. Call it outside.")
         self._track_trained_parameters()
@@ -97,8 +98,8 @@ def find_schedule_free_optimizers(backend: Backend) -> list[torch.optim.Optimize
 class ScheduleFree(Callback):
     """Switches the mode of optimizers such as those of `schedulefree`.
 
-    Such an optimizer trains at other weights than the ones to evaluate. Its `eval()` writes the averaged weights into
-    the model, and its `train()` changes them back.
+    Such an optimizer computes gradients at one set of weights, while their average is what should be evaluated. Its
+    `eval()` writes the averaged weights into the model, and its `train()` changes them back.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -116,7 +117,7 @@ class ScheduleFree(Callback):
                 switch_mode()
 
     def discard_average(self) -> None:
-        """Stop switching, because the model has been given other weights that are to be used as they are."""
+        """Make `applied()` do nothing, because other weights have been loaded that are to be used as they are."""
         self.is_training = False
 
     def on_train_end(self, trainer: "Trainer") -> None:
@@ -128,8 +129,8 @@ class ScheduleFree(Callback):
         if not self.is_training:
             yield
             return
-        # Switching there and back rounds the weights, and how often a run evaluates must not change its result. So the
-        # training weights are restored from a copy.
+        # Calling `eval()` and then `train()` leaves rounding errors in the weights, and how often a run evaluates must
+        # not change its result. So the training weights are restored from a copy.
         weights = [shard.values for shard in self.backend.shards()]
         backups = [weight.to("cpu", copy=True) for weight in weights]
         self._set_mode(training=False)
@@ -142,7 +143,7 @@ class ScheduleFree(Callback):
                     weight.copy_(backup)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Return the averaged weights, so that `load("last")` can read them without the optimizer."""
+        """Return the averaged weights, so that `trainer.load("last")` can read them without the optimizer."""
         with self.applied():
             return {
                 shard.name: self.backend.join_shards(shard, shard.values).to("cpu", copy=True)

@@ -1,6 +1,6 @@
-"""Keeps a copy of a Trainer's initial state, so that `trainer.explain()` can replay steps before the first checkpoint.
+"""Keeps a copy of a Trainer's initial state, so that `trainer.explain()` can rerun steps before the first checkpoint.
 
-The command line does not need this, because it can call the task's function again.
+The command line does not need the copy, because it can rebuild that state by calling the function that made the model.
 """
 
 import copy
@@ -38,7 +38,8 @@ class InitialState:
         self.backend = backend
         self.callbacks = callbacks
         self.progress = progress
-        self.has_been_left = False  # Whether the Trainer has since trained, or loaded other weights.
+        # Whether the Trainer is no longer in its initial state, because it has trained or loaded other weights.
+        self.has_been_left = False
         self._may_copy = is_needed and not backend.shards_optimizer
         self._copy: _Copy | None = None
 
@@ -85,10 +86,10 @@ class InitialState:
 
     def _list_stateful_objects(self) -> list[_Stateful]:
         objects: list[_Stateful] = [self.progress]
-        for updater in self.backend.updaters:
+        for updater in self.backend.updaters:  # Each is one optimizer with its learning rate scheduler.
             objects += [updater.optimizer, updater.scheduler]
         for callback in self.callbacks.all:
-            # The state of these three follows from the weights.
+            # The initial state of these three is computed from the weights, so it needs no copy.
             if not isinstance(callback, EMA | ScheduleFree | CompanionCheck):
                 objects.append(callback)
         if self.backend.scaler:

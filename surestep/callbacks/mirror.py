@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Mirror(Observer):
     """Uploads each checkpoint in the background, and lets a machine without the run fetch it and resume.
 
-    The `mirror` option adds one. Make it yourself to pass settings to the file system, or to have several.
+    The `mirror` option adds one. Create one yourself to pass settings to the file system, or to have several mirrors.
 
     Args:
         url: Where the copy is kept, such as "s3://bucket/run".
@@ -34,6 +34,7 @@ class Mirror(Observer):
         folder = trainer.run
         config = trainer.config
         self._mirrored_run = MirroredRun(self.remote, config, self.attempts, self.pause)
+        # The lineage is the run's id, with a record of each time that it went back to an earlier checkpoint.
         self._lineage = folder.lineage
         folder.mirrors.append(self._mirrored_run)
         folder.post_save_jobs.listeners.append(self._upload_checkpoint)
@@ -52,10 +53,11 @@ class Mirror(Observer):
             self._mirrored_run.upload(self._lineage, None)
 
     def _upload_checkpoint(self, checkpoint: Path) -> None:
-        """Upload a new checkpoint, with best/. This runs in a background thread of rank 0."""
+        """Upload a new checkpoint, and the best model so far (best/). This runs in a background thread of rank 0."""
         self._mirrored_run.upload(self._lineage, checkpoint, ("best",))
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if trainer.runtime.rank == 0 and trainer.last_checkpoint:
             trainer.run.post_save_jobs.finish()
+            # `EXPORTS` names the folders of saved models, such as best/ and final/.
             self._mirrored_run.upload(self._lineage, trainer.last_checkpoint, EXPORTS)

@@ -2,6 +2,9 @@
 
 `BestModel` keeps the best weights in best/. When the metric stops improving, `EarlyStop` ends the run, and `Plateau`
 lowers the learning rate.
+
+An "export" is a saved model without training state, such as best/. Its "record" is the surestep.json in its folder,
+which says at which step it was saved, and with which value of the metric.
 """
 
 import math
@@ -79,11 +82,11 @@ class Monitor:
 
 
 def _full_metric_name(monitor: str, val_dataset: Dataset | None) -> str:
-    """Return the logged name for the `monitor` option, as "eval/loss" for "loss" or for "eval_loss"."""
+    """Return the name under which the monitored metric is logged. Both "loss" and "eval_loss" give "eval/loss"."""
     name = re.sub(r"^(eval|train)_", r"\1/", monitor)
     if name.startswith(("eval/", "train/")):
         return name
-    if "/" in name or isinstance(val_dataset, Mix):  # A Mix logs combined metrics of its own.
+    if "/" in name or isinstance(val_dataset, Mix):  # A Mix of datasets also logs metrics over all of them.
         return f"eval/{name}"
     # Among several validation sets, a bare name means the first set's metric.
     first_set_prefix = next(iter(named_sets(val_dataset)), "")
@@ -101,8 +104,9 @@ def _guess_mode(metric: str) -> str | None:
 class BestModel(Observer):
     """Exports the weights to best/ whenever the monitored metric improves.
 
-    After a kill, best/ can be from a later step than the checkpoint that the run resumes from. So two values are kept:
-    that of best/, which no worse model may replace, and the best one up to the current step, which checkpoints hold.
+    If the process is killed, best/ can be from a later step than the checkpoint that the run resumes from. So two
+    values are kept. `_exported_value` is the score of best/, which no worse model may replace. `_best_so_far` is the
+    best score up to the current step, and is what checkpoints store.
     """
 
     def __init__(self, monitor: Monitor) -> None:
@@ -114,6 +118,7 @@ class BestModel(Observer):
     def on_train_start(self, trainer: "Trainer") -> None:
         step = trainer.train_state["step"]
         best = self._best_so_far
+        # `has_reread_data` means that an older surestep read the data differently, so its scores are not comparable.
         if best and (best["monitor"] != self.monitor.key or best["step"] > step or trainer.run.has_reread_data):
             self._best_so_far = None
 
@@ -130,7 +135,7 @@ class BestModel(Observer):
                 self._best_so_far = exported
 
     def _restore_export(self, trainer: "Trainer", best: BestMetric) -> None:
-        """Recreate best/, which was archived because the run has gone back to a checkpoint from before it."""
+        """Recreate best/, which was moved aside because the run has gone back to a checkpoint from before it."""
         if best["step"] == trainer.train_state["step"]:
             trainer.export_writer.export(trainer.work_dir / "best", best)
         elif not trainer.runtime.on_rank0(lambda: _copy_earlier_best(trainer, best)):
@@ -177,7 +182,7 @@ def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
             for source in directory.glob(pattern):
                 record = read_export_record(source)
                 if record.get("best") == best:
-                    record["run"] = trainer.run.lineage.stamp()["run"]
+                    record["run"] = trainer.run.lineage.stamp()["run"]  # Mark the copy as belonging to this run.
                     _copy_export(source, trainer.work_dir / "best", record)
                     return True
     return False
@@ -185,12 +190,12 @@ def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
 
 def _copy_export(source: Path, destination: Path, record: ExportRecord) -> None:
     """Copy an export atomically, and give the copy `record` as its surestep.json."""
-    draft = files.draft_path(destination)
+    temp_dir = files.draft_path(destination)
     with files.explain_write_errors(destination):
-        shutil.copytree(source, draft, dirs_exist_ok=True)
-        files.write_json(draft / EXPORT_RECORD_FILE, record)
-        files.sync_contents(draft)
-        files.publish(draft, destination)
+        shutil.copytree(source, temp_dir, dirs_exist_ok=True)
+        files.write_json(temp_dir / EXPORT_RECORD_FILE, record)
+        files.sync_contents(temp_dir)
+        files.publish(temp_dir, destination)
 
 
 class PatienceCounter(Callback):

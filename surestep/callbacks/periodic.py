@@ -44,11 +44,11 @@ class Clock(Observer):
 
 
 def _find_deadline(trainer: "Trainer") -> float:
-    """Return the `monotonic` time at which the run must stop. Collective."""
+    """Return the `monotonic` time at which the run must stop. All ranks must call this together."""
     seconds = trainer.config.time_limit
     if not seconds:
         return math.inf
-    # Only the launcher on the machine where a rank died counts the restart, so all ranks are asked.
+    # torchrun raises its restart count only on the machine where a rank died, so all ranks' counts are gathered.
     restart_counts = trainer.runtime.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
     if any(restart_counts):
         seconds -= _seconds_before_restart()
@@ -79,7 +79,7 @@ def _seconds_left_in_slurm() -> float:
 
 
 class Snapshots(Observer):
-    """Exports the weights to snapshots/ every `interval` steps. Unlike old checkpoints, they are never deleted."""
+    """Saves the model to snapshots/ every `interval` steps. Unlike old checkpoints, snapshots are never deleted."""
 
     def __init__(self, interval: int) -> None:
         self.interval = interval
@@ -97,14 +97,15 @@ class Sampling(Observer):
         self.sample_fn = sample_fn
 
     def on_eval_end(self, trainer: "Trainer") -> None:
-        # This hook runs inside `evaluating()`, which restores the modules' modes, the weights and the generators.
+        # This hook runs inside `evaluating()`, which restores the modules' modes, the weights and the RNG states.
         if trainer.train_state["step"] >= trainer.config.sample_from_step:
             trainer.log(self.sample_fn(trainer) or {}, "sample")
 
 
 class FinalTest(Observer):
-    """Scores the test set when the run has finished, and stores the metrics in the export that was scored.
+    """Evaluates the test set when the run has finished, and stores the metrics with the model that was tested.
 
+    That model is best/, or else final/. The metrics go under "figures" in its record, the surestep.json in its folder.
     When a finished run is launched again, those metrics are reused if the test set is known to be unchanged.
     """
 
@@ -136,7 +137,7 @@ class FinalTest(Observer):
     def _fingerprint(self) -> str | None:
         """Return a fingerprint of all test sets, or None if one of them has none.
 
-        Hashing a few examples would not do here, because it would miss a label that was corrected in another one.
+        A hash of only a few examples is not enough here, because it would miss a corrected label in any of the rest.
         """
         fingerprints = []
         for prefix, dataset in named_sets(self.dataset).items():

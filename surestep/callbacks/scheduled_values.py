@@ -1,7 +1,8 @@
 """The `schedules` option, which makes a number other than the learning rate follow a schedule.
 
-The number may be a loss weight, an optimizer's setting, or an attribute of the model or of a callback. Each target is
-resolved to setter functions when training starts, and those are called before every step.
+The number may be a loss weight, an optimizer's setting, or an attribute of the model or of a callback. The option names
+it by a "target" such as "optimizer.weight_decay". Each target is resolved to setter functions when training starts, and
+those are called before every step.
 """
 
 from bisect import bisect_right
@@ -29,13 +30,13 @@ class ScheduledValues(Callback):
 
     def __init__(self) -> None:
         self._setters: dict[str, list[Setter]] = {}
-        self._follows_new_groups = False
+        self._has_registered_listener = False
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if not self._follows_new_groups:
+        if not self._has_registered_listener:
             # A parameter group that is added to an optimizer in mid-run needs setters too.
             trainer.backend.trainable.listeners.append(partial(self._resolve_targets, trainer))
-            self._follows_new_groups = True
+            self._has_registered_listener = True
         self._resolve_targets(trainer)
 
     def on_step_start(self, trainer: "Trainer") -> None:
@@ -92,7 +93,7 @@ def _find_setters(trainer: "Trainer", target: str) -> list[Setter]:
 
 def _find_optimizer_setters(trainer: "Trainer", setting: str) -> list[Setter]:
     setters: list[Setter] = []
-    for updater in trainer.backend.updaters:
+    for updater in trainer.backend.updaters:  # Each is one optimizer with its learning rate scheduler.
         for index, group in enumerate(updater.initial_settings):
             is_exempt = setting == "weight_decay" and group.get("undecayed")  # Biases and norms stay without decay.
             if isinstance(group.get(setting), int | float) and not is_exempt:

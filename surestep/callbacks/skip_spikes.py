@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 log = WrappedLogger(__name__)
 
 MIN_NORMS = 20  # No update is skipped until this many norms have been seen.
-MIN_RELATIVE_DEVIATION = 0.01  # As a share of the mean. With nearly constant norms, any wobble would be a spike.
+# The standard deviation is taken to be at least this fraction of the mean. Otherwise, with nearly constant norms, the
+# smallest increase would count as a spike.
+MIN_RELATIVE_DEVIATION = 0.01
 
 
 class SkipSpikes(Callback):
@@ -35,7 +37,8 @@ class SkipSpikes(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         step_runner = trainer.step_runner
         if not self._recent_norms:
-            # The run may have come this far without the option. The meter keeps the recent norms for that case.
+            # The option may have been turned on at a resume. For that case, the loop's metrics accumulator (`meter`)
+            # always keeps the recent norms.
             for metric, norms in step_runner.meter.recent_norms.items():
                 for norm in norms:
                     self._accepts(metric, norm)
@@ -46,9 +49,9 @@ class SkipSpikes(Callback):
         step_runner.accepts_norm = partial(self._should_update, step_runner)
 
     def _should_update(self, step_runner: StepRunner, norm: float) -> bool:
-        """Decide on the current optimizer's update, alike on all ranks."""
+        """Return whether the current optimizer should apply its update. All ranks get the same answer."""
         ranks = step_runner.ranks
-        if ranks.dp_size > 1:  # Different devices might round the norm differently, so rank 0's counts.
+        if ranks.dp_size > 1:  # Different devices might round the norm differently, so all use rank 0's value.
             norm = ranks.exchange([norm])[0][0]
         if not math.isfinite(norm):
             return True  # The back end skips such an update itself, and it must not enter the window.
@@ -58,8 +61,8 @@ class SkipSpikes(Callback):
         """Add `norm` to the window of `metric`, and return whether it is within the limit."""
         recent = self._recent_norms[metric]
         limit = self._compute_limit(recent)
-        # A spike is clipped to the limit before it enters the window. It then hides no later spike, and yet the limit
-        # rises if the norms stay high.
+        # A spike is clipped to the limit before it enters the window. That way it cannot raise the limit enough to
+        # hide a later spike, but the limit still rises if the norms stay high.
         recent.append(min(norm, limit))
         del recent[:-RECENT_NORMS]
         if norm > limit:
@@ -85,7 +88,7 @@ class SkipSpikes(Callback):
         step = trainer.train_state["step"]
         for metric, (norm, limit) in spikes.items():
             trainer.log({metric: norm}, "skipped")
-            if not trainer.runtime.is_replay:  # The run itself has given this warning already.
+            if not trainer.runtime.is_replay:  # When a step is rerun, the original run has warned already.
                 log.warning(
                     f"Step {step} is skipped: its {metric} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
                     f"To see why: {meter.explain_command(step)}"

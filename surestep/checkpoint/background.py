@@ -1,8 +1,8 @@
 """The work of a save that runs in background threads while training goes on.
 
-`BackgroundSave` writes the "staged" tensors, which are copies in host memory, and then commits the checkpoint by giving
-its hidden draft folder the real name. The next save waits for that. `PostSaveJobs` then deletes old checkpoints, and
-runs slow work such as a mirror's upload in a second thread, for which no save waits.
+`BackgroundSave` writes the "staged" tensors, which are copies in host memory, into a temporary folder. It then commits
+the checkpoint by renaming that folder. The next save waits for that. `PostSaveJobs` then deletes old checkpoints, and
+runs slow work, such as an upload to remote storage, in a second thread. No save waits for that thread.
 """
 
 import threading
@@ -44,9 +44,14 @@ class BackgroundSave:
         self._pending: Future[None] | None = None
 
     def start(self, checkpoint: Path, staged: dict[str, object] | None, state: CheckpointState) -> None:
-        """Begin to complete `checkpoint`. `staged` is None if all tensors are written already. Collective."""
+        """Start the thread that writes and commits `checkpoint`. All ranks must call this together.
+
+        `staged` holds the content of each file by name, or is None if all tensors are written already. `state` becomes
+        the checkpoint's state.json.
+        """
         ranks = self.backend.ranks
-        # Only a sharded model leaves something to write on every rank. Their threads need a process group of their own.
+        # Only with a sharded model does every rank have files to write. The writing threads then need their own
+        # process group, because the training loop goes on using the default one.
         writers = None
         if staged is not None and self.backend.shards_model:
             writers = ranks.for_thread("save")
@@ -66,30 +71,31 @@ class BackgroundSave:
             if self.backend.ranks.rank == 0:
                 self._commit(checkpoint, state)
         except Exception:
-            self.requests.local.add(SAVE_FAILED)  # This brings all ranks to wait(), which raises the error.
+            # The training loop shares this flag with all ranks. They then call `wait()`, which raises the error.
+            self.requests.local.add(SAVE_FAILED)
             raise
 
     def _commit(self, checkpoint: Path, state: CheckpointState) -> None:
-        draft = files.draft_path(checkpoint)
+        temp_dir = files.draft_path(checkpoint)
         with files.explain_write_errors(checkpoint):
-            check_loadable(draft / checkpoints.CALLBACKS_FILE)
+            check_loadable(temp_dir / checkpoints.CALLBACKS_FILE)
             # After a power cut, the log must hold every step that the checkpoint holds.
             metrics_file = checkpoint.parent / files.METRICS_FILE
             if metrics_file.exists():
                 files.sync(metrics_file)
-            checkpoints.commit(draft, checkpoint, state)
+            checkpoints.commit(temp_dir, checkpoint, state)
             self.post_save_jobs.start(checkpoint, self.backend.config.save_total_limit)
 
     def wait(self) -> None:
-        """Wait until the pending save is committed. If it has failed, every rank raises its error. Collective."""
+        """Wait until the pending save is committed. All ranks call this, and all raise if the save has failed."""
         pending = self._pending
         self._pending = None
         self.backend.ranks.on_every_rank(pending.result if pending else lambda: None)
 
     def drain(self) -> None:
-        """Wait for the pending save and the jobs after it, and only log an error.
+        """Wait for the pending save and the jobs after it, and log any error instead of raising it.
 
-        This needs no other rank, so that a run that is failing still gets its checkpoint.
+        This does not communicate with other ranks, so that a run that is failing still gets its checkpoint.
         """
         if self._pending:
             error = self._pending.exception()
@@ -139,7 +145,7 @@ class PostSaveJobs:
             log.error(f"After saving {checkpoint}: {type(error).__name__}: {error}")
 
     def _release_checkpoint(self) -> None:
-        """Repeat the last rotation, which may have had to keep the checkpoint that was in use."""
+        """Mark the checkpoint as no longer in use, and delete it if it was only kept for the listeners."""
         with self._lock:
             self._in_use = None
             if self._newest_and_limit:
@@ -150,5 +156,5 @@ class PostSaveJobs:
         if self._executor:
             self._executor.shutdown()
         self._executor = None
-        # Others may change the directory before the next launch, so forget what it held.
+        # The directory may change before the next `train()`, so drop what the rotation remembers of its contents.
         self._rotation = CheckpointRotation()

@@ -1,8 +1,8 @@
 """Saves and restores a run's checkpoints, and chooses their names.
 
 A checkpoint holds the model and the optimizers, which the back end writes, and a list of smaller `CheckpointPart`s. A
-save blocks training only while it copies the tensors to the host (staging.py). The copies are then written, and the
-folder committed, in a thread (background.py).
+save normally blocks training only while it "stages" the tensors, which means copying them to host memory (staging.py).
+A thread then writes the copies into a temporary folder, and renames that to the checkpoint's name (background.py).
 """
 
 import json
@@ -43,7 +43,7 @@ class CheckpointDirectory(Protocol):
 
 
 class CheckpointManager:
-    """Writes checkpoints into one directory, and loads them. All its methods but `drain` are collective."""
+    """Writes checkpoints into one directory, and loads them. All ranks call its methods together, except `drain`."""
 
     def __init__(
         self,
@@ -74,17 +74,18 @@ class CheckpointManager:
         small_files: dict[str, object] = {CALLBACKS_FILE: callback_states} if ranks.rank == 0 else {}
         shards = ranks.gather(backend.describe_shards())
         checkpoint = self.directory.path / name
-        draft = files.draft_path(checkpoint)
-        large_files = backend.large_files()  # It is None where the back end can only write them itself.
+        temp_dir = files.draft_path(checkpoint)
+        # These are the weights and the optimizer state by file name, or None under DeepSpeed, which writes its own.
+        large_files = backend.large_files()
         staged = None
         if large_files is not None and not blocking:
             staged = self._stager.copy(large_files | small_files)
 
         def write_unstaged_files() -> None:
             with files.explain_write_errors(checkpoint), without_crc():
-                backend.save_state(draft, large_files if staged is None else None)
+                backend.save_state(temp_dir, large_files if staged is None else None)
                 if ranks.rank == 0:
-                    (draft / checkpoints.SHARDS_FILE).write_text(json.dumps(shards))
+                    (temp_dir / checkpoints.SHARDS_FILE).write_text(json.dumps(shards))
             if staged is None:
                 write_files(small_files, checkpoint)
 
@@ -114,9 +115,9 @@ class CheckpointManager:
         self._background.drain()
 
     def restore(self, checkpoint: Path | None, is_in_directory: bool = False) -> None:
-        """Load `checkpoint`, from any parallel layout. With None, only forget the checkpoints that were saved so far.
+        """Load `checkpoint`, from any parallel setup. With None, only forget the checkpoints that were saved so far.
 
-        `is_in_directory` says that it is one of the directory's own, so that its step need not be saved again.
+        `is_in_directory` says that the checkpoint lies in `self.directory`, so its step need not be saved again.
         """
         self.directory.last_checkpoint = checkpoint
         self.last_step = -1
@@ -138,14 +139,14 @@ class CheckpointManager:
 
 
 class CheckpointNamer:
-    """Names a checkpoint epoch_N if the epoch schedule saves it, and step_N in any other case.
+    """Names a checkpoint epoch_N if it is saved because `save_strategy` is "epoch", and step_N in any other case.
 
     Inside the loop, `trainer.save()` returns its checkpoint's path before the step is over, and may be called on a
     single rank. So the name must be predictable, and the save must then keep to that prediction.
     """
 
     def __init__(self, config: Config, saver: CheckpointManager, progress: Progress, has_custom_schedule: bool) -> None:
-        """`has_custom_schedule` says that a subclass overrides `maybe_save`, and may or may not call the default."""
+        """`has_custom_schedule` says that a Trainer subclass overrides `maybe_save`, so a due save may not happen."""
         self.config = config
         self.saver = saver
         self.progress = progress
@@ -161,10 +162,11 @@ class CheckpointNamer:
         self._step = None
 
     def scheduled_name(self) -> str | None:
-        """Return the name for the scheduled save that is due now, or None for step_N. Collective."""
+        """Return the name for the scheduled save that is due now, or None for step_N. Call it on all ranks."""
         name = self._epoch_name()
         if name and self.has_custom_schedule:
-            # With a custom schedule, `predict_path` could not count on this save, and has promised step_N.
+            # With a custom schedule, `predict_path` cannot know that this save will happen. So if any rank has called
+            # `trainer.save()` in this step, it was told step_N, and the checkpoint must get that name.
             is_requested = SAVE in self.saver.requests.local
             if any(self.saver.backend.ranks.gather(is_requested)):
                 return None
@@ -180,7 +182,7 @@ class CheckpointNamer:
         return directory.path / (name or f"step_{step}")
 
     def _epoch_name(self) -> str | None:
-        """Return epoch_N if the epoch schedule saves at the end of the current step."""
+        """Return epoch_N if `save_strategy` is "epoch" and a save is due at the end of the current step."""
         step = self._step
         if step is None or self.config.save_strategy != "epoch" or not step.ends_epoch:
             return None

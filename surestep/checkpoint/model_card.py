@@ -1,4 +1,7 @@
-"""Writes an export's README.md: a Hugging Face model card with the run's results and main options."""
+"""Writes a Hugging Face model card (README.md) with the run's results and main options.
+
+Every export gets one. An export is a saved model without training state, such as best/ or final/.
+"""
 
 import re
 from collections.abc import Mapping
@@ -37,7 +40,7 @@ class ModelCard:
     model_class: str
 
     def write(self, folder: Path, record: ExportRecord) -> None:
-        """Write the card of the export that `record` describes into `folder`."""
+        """Write the card into the export's `folder`. `record` has the export's step, epoch and metrics ("figures")."""
         base_model = self.options.get("model")
         hub_id = None
         if not isinstance(base_model, str):

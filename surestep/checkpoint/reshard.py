@@ -1,6 +1,10 @@
 """Loads a checkpoint into the current parallel setup, whichever setup wrote it.
 
-If the checkpoint has exactly the shards that this launch has, the back end loads its own files directly. Otherwise the
+A `ParallelLayout` describes such a setup: the number of ranks, the ZeRO stage or FSDP, the precision, and the sizes of
+the parameter groups. A `Shard` is the part of a trained parameter that one rank updates, and an `Updater` is one
+optimizer with its scheduler.
+
+If the checkpoint is sharded exactly as the model is now, the back end loads its own files directly. Otherwise the
 weights and the optimizer state are reassembled one parameter at a time, and each rank takes its part of them.
 
 A callback's state may hold FSDP's DTensors too, such as a copy of the weights. Those are saved as full tensors, and
@@ -34,7 +38,7 @@ _SCALAR_STATE_KEYS = ("mu_product", "eta", "mu")  # NAdam and ASGD keep these sc
 
 
 def restore(backend: Backend, folder: Path, layout: ParallelLayout) -> None:
-    """Load the checkpoint `folder`, which was written with `layout`. Collective."""
+    """Load the checkpoint `folder`, which was written with `layout`. All ranks must call this together."""
     backend.master_weights.keep_only(backend.trainable.ever_trained)
     backend.before_loading()
     with backend.master_weights.in_optimizers(backend.updaters):
@@ -89,6 +93,7 @@ def _load_resharded(backend: Backend, saved: CheckpointTensors, layout: Parallel
 def load_optimizer_state(saved: CheckpointTensors, shards: Sequence[Shard], updaters: Sequence[Updater]) -> None:
     """Give each optimizer the saved state of those `shards` that it updates."""
     for shard in shards:
+        # `span` is the shard's range in the flattened parameter. It is None if the shard is the whole parameter.
         if shard.span is not None and not shard.span.size:
             continue
         updater = updaters[shard.optimizer]
@@ -110,7 +115,7 @@ def load_optimizer_state(saved: CheckpointTensors, shards: Sequence[Shard], upda
 
 
 def _is_scalar_state(key: str, value: torch.Tensor, shard: Shard) -> bool:
-    """Return whether `value` is a scalar like the step count, and not the moment of a scalar parameter."""
+    """Return whether `value` is a scalar like the step count, and not an Adam moment of a scalar parameter."""
     if key == "step":
         return True
     return value.ndim == 0 and (len(shard.shape) > 0 or key in _SCALAR_STATE_KEYS)
@@ -131,7 +136,10 @@ def _find_scalar_device(updater: Updater, parameter: torch.Tensor) -> torch.devi
 
 
 def save_unsharded(backend: Backend, state_dict: Callable[[], StateDict]) -> StateDict:
-    """Call `state_dict`, and replace each DTensor in the result by its full tensor, which rank 0 gets. Collective."""
+    """Call `state_dict`, and replace each DTensor in the result by its full tensor.
+
+    All ranks must call this together, but only rank 0's result is complete.
+    """
 
     def unshard(tensor: torch.Tensor) -> object:
         if not is_fsdp_shard(tensor):

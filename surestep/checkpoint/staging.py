@@ -30,21 +30,24 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 class _RankMemory(NamedTuple):
     """One rank's memory needs for a save, in bytes."""
 
-    machine: int  # The first rank on the same machine.
+    machine: int  # It identifies the machine, by the lowest rank that runs there.
     copy_size: int
-    reserved: int  # What the rank has freed since its peak, and will take again in the next steps.
-    available: int  # What the rank's machine has left.
+    reserved: int  # The memory that the rank has freed since its peak, and will need again in the next steps.
+    available: int  # The memory that is available on the rank's machine.
 
 
 class Stager:
-    """Decides at each save whether there is room for a copy, and makes it. All ranks decide alike."""
+    """Decides at each save whether host memory has room for a copy, and makes it. All ranks reach one decision."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self._has_reported_shortage = False
 
     def copy(self, files: Mapping[str, object]) -> dict[str, object] | None:
-        """Return a deep copy of the files' contents with all tensors on the host, or None without room. Collective."""
+        """Return a deep copy of the files' contents with all tensors on the host.
+
+        The result is None if any rank has no room for its copy. All ranks must call this together.
+        """
         tensors: list[torch.Tensor] = []
         map_tensors(tensors.append, files)
         sizes = {_storage_key(tensor): tensor.numel() * tensor.element_size() for tensor in tensors}

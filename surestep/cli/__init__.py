@@ -1,6 +1,6 @@
-"""The command line, as `surestep`, `python -m surestep` and train.py run it.
+"""The command line interface, which is run as `surestep`, `python -m surestep` or `python train.py`.
 
-main.py dispatches, subcommands.py and flags.py read the arguments, and every command has a file of its own name.
+subcommands.py and flags.py parse the arguments, and main.py dispatches to the command's module, such as fork.py.
 """
 
 from .main import main

@@ -1,10 +1,11 @@
 """Builds a Trainer from the command line's `Request`.
 
-The ranks are joined first, so that ZeRO-3 can shard the model while the task creates it. The task function then runs
-inside a `TaskContext`, and the `Task` that it returns supplies the Trainer's arguments.
+`--task` names a "task function", built in or the user's, which creates the model and the datasets and returns them as a
+`Task`. That supplies the Trainer's arguments. The function runs inside a `TaskContext`, which describes the run to it.
+The process group is set up before that (by `Launch.start`), so that ZeRO-3 can shard the model while it is created.
 
-Commands that train without leaving anything behind, such as `--find_lr` and the replays, build their Trainer in a
-scratch directory.
+Commands that train without leaving anything behind, such as `--find_lr`, `explain` and `verify`, build their Trainer in
+a scratch directory.
 """
 
 import inspect
@@ -58,7 +59,8 @@ def build_task_and_trainer(request: Request, edit_callbacks: CallbackEditor = li
     )
     config = launch.options.config
     seeding.reseed(config.seed, seeding.START)
-    task_config = config.model_copy(deep=True)  # The task may assign to its copy, which then counts as giving options.
+    # The task function may change this copy. Its changes are then passed to the Trainer as if the user had set them.
+    task_config = config.model_copy(deep=True)
     context = _build_task_context(request, launch)
     with context.activate():
         task = request.task_function(**request.task_options, **_collect_engine_arguments(request, task_config, context))
@@ -76,7 +78,10 @@ def build_task_and_trainer(request: Request, edit_callbacks: CallbackEditor = li
 
 
 def _collect_engine_arguments(request: Request, config: Config, context: TaskContext) -> dict[str, object]:
-    """Return the task function's arguments that come from the engine: `config`, and those that it shares by name."""
+    """Return the task function's arguments that come from the Trainer's and the command's options.
+
+    These are `config`, and each "shared" parameter: one that is named like such an option, and so gets its value.
+    """
     function = request.task_function
     values = dict(request.command) | dict(config)
     set_by_user = request.command.model_fields_set | request.config.model_fields_set
@@ -97,7 +102,7 @@ def _collect_engine_arguments(request: Request, config: Config, context: TaskCon
 
 
 class _StoredRun:
-    """Reads the run that would be resumed, but only once a task asks for it. All ranks must ask together."""
+    """Reads the saved state of the run that would be resumed, on first use. All ranks must use it together."""
 
     def __init__(self, launch: Launch, trains: bool) -> None:
         self._launch = launch
@@ -155,8 +160,12 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
 
 
 def _find_inference_config(context: TaskContext, model: object) -> InferenceConfig:
-    """Return the `InferenceConfig` of the weights to evaluate: those at `--eval_only`, the run's, or `--model`'s."""
+    """Return the settings for inference, such as the labels, that were stored with the weights to evaluate.
+
+    Those weights are the ones at the path after `--eval_only`, or else the run's checkpoint, or else `--model`.
+    """
     task_state = context.checkpoint_state.get("task") or {}
+    # A checkpoint stores these settings under the key "use".
     run_inference_config = task_state.get("use") or read_inference_config(context.config.work_dir)
     if context.eval_path:
         return read_inference_config(context.eval_path)
@@ -167,7 +176,7 @@ def _find_inference_config(context: TaskContext, model: object) -> InferenceConf
 
 
 def build_scratch_trainer(request: Request, work_dir: Path, **options: object) -> Trainer:
-    """Return a Trainer that writes only to `work_dir`, and sends nothing to loggers, mirrors or the Hub.
+    """Return a Trainer that writes only to `work_dir`, and sends nothing to loggers, remote storage or the Hub.
 
     `options` override those of the request.
     """

@@ -70,7 +70,7 @@ def _average_by_column(series: Mapping[str, Points], x_min: float, x_span: float
 
 
 def _interpolate(dots: Sequence[_Dot]) -> Iterator[_Dot]:
-    """Yield a dot for every empty column between these."""
+    """Yield a linearly interpolated dot for every empty column between neighbouring `dots`."""
     for left, right in pairwise(sorted(dots)):
         for column in range(left.column + 1, right.column):
             y = left.y + (right.y - left.y) * (column - left.column) / (right.column - left.column)
@@ -110,7 +110,7 @@ def plot_to_file(path: Path, panel_count: int) -> Iterator[list["Axes"]]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    # The name of a run or a metric may hold a $, which must not start a formula.
+    # The name of a run or a metric may hold a $, which must not be parsed as mathtext.
     with rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3}):
         figure = Figure((max(7, 5 * panel_count), 3.6), layout="constrained")
         yield list(figure.subplots(1, panel_count, squeeze=False)[0])
@@ -122,7 +122,10 @@ def plot_to_file(path: Path, panel_count: int) -> Iterator[list["Axes"]]:
 
 
 def use_log_scale(axes: "Axes", axis: Literal["x", "y"]) -> None:
-    """Make an axis logarithmic. Its labels are plain numbers, since matplotlib's own are formulas, which are off."""
+    """Make an axis logarithmic, with plain numbers as its tick labels.
+
+    matplotlib's default labels for such an axis need mathtext, which `plot_to_file` turns off.
+    """
     from matplotlib.ticker import NullFormatter
 
     getattr(axes, f"set_{axis}scale")("log")

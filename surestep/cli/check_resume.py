@@ -1,9 +1,9 @@
 """`--check_resume`: tests whether the user's task resumes with bit-identical results.
 
-The task is trained for a few steps twice: once straight through, and once with a stop half-way and a resume. Each of
-these three launches is a new process that runs this module, since state that survives in memory would hide the very
-bugs that the check looks for. Each launch writes a trace with a hash of every batch, loss and tensor. The first entry
-in which the two traces differ points to the cause.
+The task (the model and data that `--task` builds) is trained for a few steps twice: once straight through, and once
+with a stop half-way and a resume. That takes three launches. Each is a new process that runs this module, since state
+that survives in memory would hide the very bugs that the check looks for. Both runs write a trace, with every loss and
+a hash of every batch, weight and buffer. The first entry in which the two traces differ points to the cause.
 """
 
 import json
@@ -52,7 +52,7 @@ class _Causes(NamedTuple):
 
 
 _GENERATORS = "numpy.random.default_rng(), random.Random() or torch.Generator()"
-# These are in the order in which one difference leads to the next within a step.
+# These are in causal order: within a step, a different batch changes the loss, which then changes the weights.
 _CAUSES: dict[Category, _Causes] = {
     "batch": _Causes(
         f"the data is not a function of the seed: an unseeded {_GENERATORS}, or the order of a set or a folder",
@@ -181,6 +181,7 @@ class _Tracer(Callback):
 
 
 def _train_with_trace(work_dir: str, length: str, *argv: str) -> None:
+    """Train with a `_Tracer`, and without the callbacks that only log or save. `length` is "half" or "whole"."""
     request = parse(argv)
     isolated = {"work_dir": work_dir, "resume": True, "overwrite": False, "log_to": "none", "mirror": None}
     # Every step has to reach `on_log`, and only the tracer may stop the run.

@@ -1,6 +1,9 @@
 """`surestep compare RUN...`: prints a table of the options that differ between runs, beside the runs' results.
 
-It only reads the runs' small files, and does not import torch. `--plot` also draws their curves.
+It reads only the runs' JSON records and metric logs, and does not import torch. `--plot` also draws their curves.
+
+A run's options can change at each "launch", which is its first start or a resume. A "segment" is the range of steps
+that one launch trained.
 """
 
 import hashlib
@@ -41,7 +44,7 @@ _MAX_CELL_WIDTH = 60
 
 
 class _Row(TypedDict):
-    """One run in the table, and in the output of `--json`. See `RunSummary` for the keys that it has too."""
+    """One run in the table, and in the output of `--json`. `RunSummary` documents the keys that both share."""
 
     run: str
     status: str
@@ -114,7 +117,11 @@ def _find_differing_options(histories: Sequence[RunHistory]) -> list[dict[str, o
 
 
 def _collect_options(history: RunHistory) -> dict[str, object]:
-    """Return all that could set a run apart: its options, batch sizes and data, and the settings of its objects."""
+    """Return everything in which a run could differ from another.
+
+    That is its options, its batch sizes, a hash of its training data, and the recorded settings of the user's Python
+    objects, such as the optimizer and the loss.
+    """
     options = {name: value for name, value in history.record["config"].items() if name not in _IGNORED_OPTIONS}
     if history.launches:
         options.update(history.launches[-1]["sizes"])

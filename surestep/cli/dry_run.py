@@ -17,13 +17,13 @@ from .flags import Request
 log = WrappedLogger(__name__)
 
 _EXAMPLES_SHOWN = 3
-# Padding is measured over the first epoch, up to the first number of steps. The second is for an unknown epoch length.
-_MAX_STEPS_MEASURED = 1000
-_STREAM_STEPS_MEASURED = 20
+_MAX_STEPS_MEASURED = 1000  # Padding is measured over the first epoch, but over at most this many steps.
+_STREAM_STEPS_MEASURED = 20  # If the length of an epoch is unknown, padding is measured over this many steps.
 
 
 def dry_run(request: Request) -> None:
-    """Build the Trainer, and log its options, its banner, the padding, the sizes of its datasets and some examples."""
+    """Build the Trainer, and log its options, its start-up summary, the padding, the dataset sizes and examples."""
+    # The `mirror` option is turned off, so that the remote copy of the run is not touched.
     trainer = build_trainer(replace(request, config=request.config.changed({"mirror": None})))
     runtime = trainer.runtime
     if runtime.data.dataset is None:
@@ -73,7 +73,7 @@ def _describe_size(dataset: Dataset) -> str:
 
 
 def _pick_examples(data: TrainingData) -> dict[str, Example]:
-    """Return the examples to show, by title: the first few, or the first one of each dataset in a mix."""
+    """Return the examples to show, by title: the first few, or the first one of each dataset if several are mixed."""
     if data.mix is None:
         examples = data.first_examples(min(_EXAMPLES_SHOWN, data.size or _EXAMPLES_SHOWN))
         return {f"Example {number}": example for number, example in enumerate(examples, 1)}

@@ -15,7 +15,7 @@ log = WrappedLogger(__name__)
 
 
 def evaluate(request: Request) -> None:
-    """Evaluate the weights at the given path, or else the run's latest checkpoint, or else the task's own model."""
+    """Evaluate the weights at the given path, or else the run's latest checkpoint, or else the model as built."""
     trainer = build_trainer(drop_mirror_unless_needed(request))
     if trainer.val_dataset is None and trainer.test_dataset is None:
         raise SurestepError("eval_only has nothing to evaluate. Give --val_data or --test_data.")
@@ -32,7 +32,7 @@ def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | Non
     if isinstance(eval_only, str):
         return Path(eval_only)
     runtime = trainer.runtime
-    if names_a_run(trainer) and runtime.on_rank0(lambda: bool(runtime.run_directory().checkpoints)):
+    if is_run_specified(trainer) and runtime.on_rank0(lambda: bool(runtime.run_directory().checkpoints)):
         return "last"
     return None
 
@@ -43,8 +43,8 @@ def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | Non
 def drop_mirror_unless_needed(request: Request) -> Request:
     """Turn off the `mirror` option (the remote copy of the run directory), unless the weights must be downloaded.
 
-    They must if no path to the weights is given, and this machine has no checkpoint of the run. `resume` and
-    `overwrite` are then reset, since a training command's values for them would keep the run from being fetched.
+    A download is needed if no path to the weights is given, and this machine has no checkpoint of the run. `resume` and
+    `overwrite` are then reset, since values left over from a training command could prevent the download.
     """
     config = request.config
     has_path = bool(request.command.eval_only) and isinstance(request.command.eval_only, str)
@@ -53,13 +53,16 @@ def drop_mirror_unless_needed(request: Request) -> Request:
     return replace(request, config=config.changed({"mirror": None}))
 
 
-def names_a_run(trainer: Trainer) -> bool:
-    """Return whether the user has pointed at a run. One that happens to be in the default work_dir is not used."""
+def is_run_specified(trainer: Trainer) -> bool:
+    """Return whether the user has given `work_dir` or `mirror`. A run in the default work_dir is not used otherwise."""
     return trainer.config.given("work_dir") or bool(trainer.config.mirror)
 
 
 def load_weights(trainer: Trainer, weights: Path | str | None) -> str:
-    """Load a path or a name such as "best", and return a description of the weights. None keeps the task's own."""
+    """Load the weights at a path, or those with a name such as "best", and return a description of them for the log.
+
+    With None, the model keeps the weights that it was built with.
+    """
     if weights is None:
         return "the model as it was loaded"
     return str(Trainer.load(trainer, weights))  # A subclass may have an unrelated method that is also called `load`.

@@ -1,7 +1,10 @@
-"""`surestep explain RUN --step N`, which shows a step's examples from the highest loss down.
+"""`surestep explain RUN --step N`, which lists the examples of a training step, sorted by their loss.
 
-This module builds the run's Trainer again and prints the result. replay/explain.py does the explaining. A run's options
-may change at each resume, so the Trainer gets those of the step's "segment": the steps that were trained with them.
+This module builds the run's Trainer again, reruns ("replays") the steps since the last checkpoint before that step, and
+prints the result. The analysis itself is in replay/explain.py.
+
+A run's options may change at each resume. A "segment" is a range of steps that were trained with the same options, and
+the Trainer gets the options of the segment that holds the step.
 """
 
 import json
@@ -26,7 +29,7 @@ def run(arguments: Namespace) -> None:
     require_task(history, f"Make its Trainer as it did, and call trainer.explain({step}).")
     check_step(history, step, arguments.data_only)
 
-    # A task may print, and with --json the standard output must hold nothing but the result.
+    # The code that builds the model may print, and with --json the standard output must hold nothing but the result.
     protect_stdout = redirect_stdout(sys.stderr) if arguments.json else nullcontext()
     with (
         protect_stdout,
@@ -62,6 +65,6 @@ def _replay_and_explain(rebuilder: Rebuilder, step: int) -> Explanation:
 
 
 def _to_json(explanation: Explanation) -> str:
-    """Return strict JSON. That has no NaN or infinity, so those become the strings "NaN" and "Infinity"."""
+    """Return the explanation as strict JSON, in which NaN and infinity become the strings "NaN" and "Infinity"."""
     with_constants = json.dumps(asdict(explanation))
     return json.dumps(json.loads(with_constants, parse_constant=str))

@@ -2,7 +2,7 @@
 
 It trains the starting weights for a few steps in a scratch directory, and raises the learning rate exponentially from
 step to step. It then suggests a third of the learning rate at which the smoothed loss was lowest. Throughout this
-module, a learning rate is represented by its exponent to the base 10.
+module, a learning rate is represented by its base-10 logarithm, which is called its exponent.
 """
 
 import math
@@ -29,7 +29,7 @@ STEPS = 100
 MIN_EXPONENT = -7
 MAX_EXPONENT = 1
 SAFETY_MARGIN = math.log10(3)  # How far the suggestion lies below the exponent with the lowest loss.
-SMOOTHING_RADIUS = 4  # A loss is averaged with this many on either side.
+SMOOTHING_RADIUS = 4  # Each loss is averaged with this many neighbouring losses on either side.
 BASELINE_STEPS = 12  # These first steps learn nothing yet, so they show the initial loss and its noise.
 
 # The sweep logs every step, evaluates nothing, skips nothing, and must survive a loss that diverges.
@@ -78,7 +78,8 @@ def _run_sweep(request: Request) -> tuple[LossCurve, Runtime]:
         trainer = build_scratch_trainer(request, scratch, **options)
         if trainer.train_dataset is None:
             raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
-        # The length is given to the replay, because the max_steps option might contradict a DeepSpeed file.
+        # `Replay` drives the Trainer's loop in the scratch directory. The number of steps is passed to it directly,
+        # because setting the max_steps option might contradict a DeepSpeed config file.
         with hide_info(), Replay(trainer, scratch, metrics_by_step={}, total_steps=STEPS).entered() as replay:
             replay.begin(None)
             replay.run_to(STEPS, lambda _: sweep.has_diverged(), extra_callbacks=[sweep], advance_schedulers=False)
@@ -105,9 +106,9 @@ class _Sweep(Callback):
         runtime = trainer.runtime
         learning_rate = 10 ** _exponent_at(trainer.train_state["step"] + 1)
         # Parameter groups with learning rates of their own keep their ratio to the main one.
-        main = runtime.main_learning_rate()
-        peaks = runtime.peak_learning_rates()
-        runtime.set_learning_rates([learning_rate * peak / main if main else learning_rate for peak in peaks])
+        main_lr = runtime.main_learning_rate()
+        peak_lrs = runtime.peak_learning_rates()
+        runtime.set_learning_rates([learning_rate * peak / main_lr if main_lr else learning_rate for peak in peak_lrs])
 
     def on_log(self, trainer: Trainer, figures: Mapping[str, float]) -> None:
         if "train/loss" in figures:
@@ -162,7 +163,7 @@ def _print_suggestion(runtime: Runtime, exponent: float) -> None:
 
 
 def _highest_loss_shown(losses: LossCurve) -> float:
-    """Return the top of the y axis. The diverged losses are cut off there, since they would flatten the rest."""
+    """Return the top of the y axis. The diverged losses are cut off there, since they would flatten the curve."""
     initial_loss = max(list(losses.values())[:BASELINE_STEPS])
     return initial_loss + 0.5 * (initial_loss - min(_smooth(losses).values()))
 

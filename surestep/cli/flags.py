@@ -1,14 +1,17 @@
 """Turns flags and a YAML file into a `Request`: a task function with validated options. Nothing here imports torch.
 
+The task function, which `--task` names, builds the model and the datasets. Its parameters are the "task options". The
+"engine options" are those of the Trainer (`Config`) and of the command (`CommandOptions`, such as `--eval_only`).
+
 An option's value comes from the first of these that has one:
 
 1. A flag.
 2. The YAML file that `--config` names.
-3. The records of an existing run or export, for a command that works on one.
+3. The options that an existing run or a saved model has recorded, for a command that works on one.
 4. The option's default.
 
-Which flags exist depends on the task, and the task may itself be named in any of these places. So the words are first
-grouped by flag, and converted to values only after the task's function has been imported.
+Which flags exist depends on the task, and the task may itself be named in any of these places. So the command line's
+words are first grouped by flag, and converted to values only after the task's function has been imported.
 """
 
 import argparse
@@ -72,7 +75,7 @@ class Request:
     given_options: dict[str, object]  # Only the options that were given, as they were written. run.json keeps them.
     # For a command on an existing run, all options as that run last recorded them.
     stored_config: Mapping[str, object] = field(default_factory=dict)
-    replayed_state: TaskState | None = None  # In a replay, the task state of the original run.
+    replayed_state: TaskState | None = None  # When a run's steps are rerun: what its task had decided and saved.
 
 
 def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Request:
@@ -93,23 +96,24 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     config_dir = Path(config_file).expanduser().parent if config_file else Path()
     file_values, file_sources = _read_config_file(config_file)
     first_words = {name: words[0] if words else True for name, words in flags.items()}
+    # For `--predict` and `--eval_only`, these are the options that were saved with the trained model.
     model_options = load_model_options(file_values | first_words, BUILT_IN_TASKS)
 
     task_name = task_flag or {**stored, **model_options.defaults, **file_values}.get("task") or DEFAULT_TASK
     function = find_task(str(task_name), config_dir)
-    task_model = build_options_model(function)
+    task_schema = build_options_model(function)
     if "help" in flags:
-        _print_help([CommandOptions, task_model, *SECTIONS])
+        _print_help([CommandOptions, task_schema, *SECTIONS])
         raise SystemExit(0)
 
-    values = _override(_drop_unset(stored, task_model) | model_options.defaults, file_values)
+    values = _override(_drop_default_nones(stored, task_schema) | model_options.defaults, file_values)
     sources = {  # Where each option's value comes from, for errors.
         **dict.fromkeys(values, "the run's record"),
         **dict.fromkeys(model_options.defaults, str(model_options.file)),
         **file_sources,
         **{name: f"--{name}" for name in flags},
     }
-    fields = ENGINE_FIELDS | task_model.model_fields
+    fields = ENGINE_FIELDS | task_schema.model_fields
     unknown = [name for name in sources if name not in fields]
     if unknown:
         raise SurestepError("\n".join(f"{sources[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
@@ -121,13 +125,13 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
 
     try:
         values = _override(values, {name: _parse_flag(name, words, fields[name]) for name, words in flags.items()})
-        values |= {name: value for name, value in model_options.overrides.items() if name in task_model.model_fields}
+        values |= {name: value for name, value in model_options.overrides.items() if name in task_schema.model_fields}
         register_secrets(values)
         command = validate(CommandOptions)
         config = validate(Config)
     except SurestepError as error:
         raise _mention_shared_parameter(error, function) from None
-    return Request(command, config, function, dict(validate(task_model)), _select_for_record(values, config_dir))
+    return Request(command, config, function, dict(validate(task_schema)), _select_for_record(values, config_dir))
 
 
 # Combining the sources of options
@@ -142,14 +146,14 @@ def _read_config_file(config_file: str | None) -> tuple[dict[str, object], dict[
     return values, sources
 
 
-def _drop_unset(stored: Mapping[str, object], task_model: type[Options]) -> dict[str, object]:
-    """Leave out a stored None that is just the task's default. A parameter like `size: int = None` would refuse it."""
-    default_to_none = {name for name, option in task_model.model_fields.items() if option.default is None}
+def _drop_default_nones(stored: Mapping[str, object], task_schema: type[Options]) -> dict[str, object]:
+    """Drop each stored None that is only the task's default. For `size: int = None`, it would fail validation."""
+    default_to_none = {name for name, option in task_schema.model_fields.items() if option.default is None}
     return {name: value for name, value in stored.items() if not (value is None and name in default_to_none)}
 
 
 def _override(values: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
-    """Return `values` updated with `overrides`, and without any option whose alternative is among the overrides."""
+    """Return `values` updated with `overrides`. Overriding one option of a pair in `_ALTERNATIVES` drops the other."""
     discarded: set[str] = set()
     for pair in _ALTERNATIVES:
         if any(name in overrides for name in pair):
@@ -168,7 +172,7 @@ def _select_for_record(values: Mapping[str, object], config_dir: Path) -> dict[s
 
 
 def _mention_shared_parameter(error: SurestepError, function: TaskFunction) -> SurestepError:
-    """If the engine has refused a value that may have been meant for the task, say why the engine got it."""
+    """Add a hint to `error` if it is about an engine option, and the task has a parameter of the same name."""
     if not is_built_in(function):
         for parameter in list_shared_parameters(function):
             if re.search(rf"\b{parameter.name}\b", str(error)):
@@ -213,9 +217,9 @@ def _parse_early_flag(name: str, flags: Mapping[str, list[str]]) -> str | None:
 
 
 def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
-    """Give the words after a flag the shape that its option takes: one text, a list, a mapping, None or True.
+    """Give the words after a flag the shape that its option takes: a string, a list, a mapping, None or True.
 
-    Converting a text to a number or a boolean is left to the option's type.
+    Converting a string to a number or a boolean is left to the option's type.
     """
     takes_list = _accepts(option.annotation, list)
     takes_dict = _accepts(option.annotation, dict)
@@ -227,6 +231,7 @@ def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
     is_single = len(words) == 1
     is_none = is_single and words[0].lower() in _NONE_WORDS
 
+    # `VERBATIM` marks an option that takes its words unparsed, and `FILES` marks one that takes data files.
     if VERBATIM in option.metadata:
         return words
     if FILES in option.metadata and _are_paths(words):
@@ -293,7 +298,7 @@ def format_default(option: FieldInfo) -> str:
 
 
 def format_help(option: FieldInfo) -> str:
-    """Return an option's help text on one line. A task's parameter has it as a string in its `Annotated`."""
+    """Return an option's help text on one line. A task option gives it as a string in its `Annotated` type."""
     text = option.description or next((item for item in option.metadata if isinstance(item, str)), "")
     return text.replace("\n", " ")
 

@@ -1,8 +1,12 @@
 """`surestep fork RUN NEW`, which starts a new run from another run's first steps, with changed options.
 
-First the new directory is made. It gets a checkpoint of the step to fork at, which is replayed if the parent has none,
-and the parent's log and best/ up to that step. Then a Trainer with the parent's options and the user's flags resumes
-from there. If it refuses to, the directory is removed again. The same command later continues the fork.
+First the new directory is made. It gets a checkpoint of the step to fork at, and the parent's log and best model
+(best/) up to that step. If the parent has no checkpoint of that step, its steps are rerun ("replayed") from an earlier
+one. Then a Trainer with the parent's options and the user's flags resumes from there. If that Trainer fails to start,
+the directory is removed again. Running the same command again later continues the fork.
+
+A "launch" is one start of a run, the first or a resume, as its run.json records it. A "segment" is the range of steps
+that one launch trained.
 """
 
 import json
@@ -77,7 +81,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _build_request(parent: RunHistory, flags: list[str], fork_dir: Path) -> Request:
-    """Return the options with which the parent was last started, as changed by the user's `flags`."""
+    """Return the options with which the parent was last started, overridden by the user's `flags`."""
     launch = find_last_launch(parent)
     parent_options = get_launch_options(launch)
     inherited = {name: value for name, value in parent_options.items() if name not in NOT_INHERITED}
@@ -115,8 +119,9 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
 def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> Request:
     """Adapt the request to the step at which the fork begins.
 
-    After step 0, the parent's checkpoint decides the weights, so options that choose other weights get a warning. A
-    fork at step 0 has no checkpoint to take the global batch size from, so the parent's is added to its options.
+    At any step but 0, the weights come from the parent's checkpoint, so options that choose other weights get a
+    warning. A fork at step 0 has no checkpoint to take the global batch size from, so the parent's global batch size is
+    added to its options.
     """
     launch = find_last_launch(parent)
     if step > 0:
@@ -157,7 +162,7 @@ def _holds_this_fork(fork_dir: Path, parent: RunHistory, step: int | None) -> bo
 
 
 def _create_fork(parent: RunHistory, ranks: Ranks, step: int, fork_dir: Path) -> None:
-    """Make `fork_dir` a run directory that holds the parent's state after `step`. Collective."""
+    """Make `fork_dir` a run directory that holds the parent's state after `step`. Call it on all ranks."""
     if step and step not in parent.checkpoints:
         log.info(f"Replaying {parent.path} up to step {step}, which has no checkpoint.")
     # The scratch directory is made inside the fork's, so that its files can be moved there by renaming them.
@@ -170,14 +175,14 @@ def _obtain_checkpoint(rebuilder: Rebuilder, step: int) -> Path | None:
     """Put a checkpoint of `step` into the scratch directory, with the best weights so far if those still exist."""
     checkpoint = rebuilder.copy_checkpoint(step)
     start = step_of_checkpoint(checkpoint)
-    rebuilder.ranks.on_rank0(lambda: _borrow_best_export(rebuilder.history, start, rebuilder.folder))
+    rebuilder.ranks.on_rank0(lambda: _copy_best_model(rebuilder.history, start, rebuilder.folder))
     if start == step:
         return checkpoint
     return _replay_to_checkpoint(rebuilder, checkpoint, step)
 
 
-def _borrow_best_export(parent: RunHistory, up_to: int, directory: Path) -> None:
-    """Copy the parent's latest best/, or snapshot of a best/, from step `up_to` or earlier into `directory`."""
+def _copy_best_model(parent: RunHistory, up_to: int, directory: Path) -> None:
+    """Copy the parent's best model as of step `up_to` into `directory`, from best/ or from snapshots/best_N."""
     exports = list(parent.path.glob("snapshots/best_*"))
     if "best" in parent.exports:
         exports.insert(0, parent.exports["best"])
@@ -195,7 +200,7 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
         trainer = replay.trainer
         if replay.step > step:
             raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
-        causes = [
+        causes = [  # The known reasons why the replay might differ from the parent's run.
             *find_data_changes(trainer, parent, step),
             *rebuilder.causes,
             *find_environment_changes(trainer, parent.segments_between(start, step)),
@@ -203,7 +208,8 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
         replay.run_to(step)
         replayed_checkpoint = replay.save()
 
-        # If the replayed steps have no log line, only the next line can confirm them.
+        # The replay is checked by comparing its metrics with the parent's. If none of the replayed steps was logged,
+        # it goes on to the next step that was, whose averages include them.
         next_logged_step = parent.line_that_covers(step)
         has_evidence = causes or compare_logs(parent.metrics_by_step, rebuilder.metrics_by_step)
         if not has_evidence and next_logged_step and next_logged_step <= rebuilder.segment_of(step).end:
@@ -225,21 +231,21 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
     return replayed_checkpoint
 
 
-def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: Path, fork_dir: Path) -> None:
-    """Turn the files in the scratch folder `draft` into those of a new run, and move them to `fork_dir`."""
-    lineage = Lineage()
+def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, scratch: Path, fork_dir: Path) -> None:
+    """Turn the files in the folder `scratch` into those of a new run, and move them to `fork_dir`."""
+    lineage = Lineage()  # This is a new run id. Its `stamp()` marks a checkpoint or a saved model as this run's.
     origin = ForkOrigin(run=str(parent.path), id=parent.id, step=step)
     launches = [segment.launch for segment in parent.segments_between(0, step)]
-    draft.mkdir(exist_ok=True)
+    scratch.mkdir(exist_ok=True)
 
     if checkpoint:
         changes = {"config": launches[-1]["config"], "ending": None, "forked_from": origin}
         checkpoints.update_state(checkpoint, {**changes, **lineage.stamp()})
-        checkpoint.rename(draft / f"step_{step}")
-    best_record = read_export_record(draft / "best")
+        checkpoint.rename(scratch / f"step_{step}")
+    best_record = read_export_record(scratch / "best")
     if best_record:
-        files.write_json(draft / "best" / checkpoints.EXPORT_RECORD_FILE, {**best_record, **lineage.stamp()})
-    _copy_log(parent, step, draft / files.METRICS_FILE)
+        files.write_json(scratch / "best" / checkpoints.EXPORT_RECORD_FILE, {**best_record, **lineage.stamp()})
+    _copy_log(parent, step, scratch / files.METRICS_FILE)
     record = {
         "format": FORMAT,
         **lineage.for_run_json(),
@@ -247,12 +253,12 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, draft: P
         **extract_spec(parent.record),
         "forked_from": {**origin, "launches": launches},
     }
-    files.write_json(draft / RUN_FILE, record)
+    files.write_json(scratch / RUN_FILE, record)
 
     fork_dir.mkdir(parents=True, exist_ok=True)
     for name in _initial_file_names(step):
-        if (draft / name).exists():
-            os.rename(draft / name, fork_dir / name)
+        if (scratch / name).exists():
+            os.rename(scratch / name, fork_dir / name)
 
 
 def _initial_file_names(step: int) -> list[str]:
@@ -261,7 +267,10 @@ def _initial_file_names(step: int) -> list[str]:
 
 
 def _copy_log(parent: RunHistory, last_step: int, path: Path) -> None:
-    """Write the parent's log up to `last_step`, without the metrics that describe other weights or data."""
+    """Write the parent's log up to `last_step`.
+
+    The "test/" and "other/" metrics are left out, because they may have been measured on other weights or data.
+    """
     with path.open("w", encoding="utf-8") as file:
         for step, line in parent.metrics_by_step.items():
             if step <= last_step:
@@ -285,7 +294,8 @@ def _check_can_continue(trainer: Trainer, step: int) -> None:
     runtime = trainer.runtime
     mismatches = runtime.checkpoint_mismatches(state)
     if "numbering" in runtime.task_state and "numbering" not in (state.get("task") or {}):
-        # The checkpoint does not say which character or label each row stands for, so other data could renumber them.
+        # "numbering" lists the character or label that each row of the embedding or the head stands for. This
+        # checkpoint lacks that list, so a change of the data could reassign the rows unnoticed.
         mismatches += runtime.data_order_changes(state)
     if mismatches:
         raise SurestepError(

@@ -1,7 +1,8 @@
 """`--predict`: writes the rows of a file with a prediction for each, without training.
 
-The predictions come from the task's `predict_fn`. A built-in task's is a `Predictor`, which gets records that know
-their place in the file. A user's function gets plain rows. prediction_file.py writes the output.
+The predictions come from the `predict_fn` of the `Task` that `--task` builds. For a built-in task that is a
+`Predictor`, which gets each row as a `Record`: its values, with its file and line for error messages. A user's own
+function gets each row as a plain dict. prediction_file.py writes the output.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore
 from ..tasks.readers.source import DataSource
 from ..tasks.text.examples import chunk_records
 from .build import build_task_and_trainer
-from .evaluate import drop_mirror_unless_needed, load_weights, names_a_run
+from .evaluate import drop_mirror_unless_needed, is_run_specified, load_weights
 from .flags import Request
 from .prediction_file import FORMATS, PredictionFile
 from .task_function import CommandOptions
@@ -30,7 +31,7 @@ Prediction = Mapping[str, object]  # The new columns of one row.
 
 
 def check_predict_options(command: CommandOptions) -> None:
-    """Refuse what can be refused before any model is loaded, including an output file that must not be replaced."""
+    """Check the options before any model is loaded, including that the output would replace no file of the user's."""
     if command.predict_to and not command.predict:
         raise SurestepError("predict_to is given, but there is nothing to predict. Give --predict FILE.")
     if command.predict and (command.dry_run or command.check_resume):
@@ -54,6 +55,7 @@ def predict(request: Request) -> None:
     predictor = predict_fn if isinstance(predict_fn, Predictor) else None
     source = _open_input(request, predictor)
     inference_config = trainer.runtime.task_state.get("use", {})
+    # "older_decoding" marks a model from an older surestep, which may have decoded its training files differently.
     if inference_config.get("older_decoding") and not request.task_options.get("encoding"):
         refuse_ambiguous_decoding(source.name, source.encodings)
     output_path = _choose_output_path(command, source, trainer.work_dir)
@@ -86,7 +88,7 @@ def predict(request: Request) -> None:
 
 
 def _open_input(request: Request, predictor: Predictor | None) -> DataSource:
-    # The input must consist of rows, so it is never read as running text, even if the task could train on that.
+    # The input must consist of rows, so it is never read as one continuous text, even if the task could train on that.
     known_columns = set(predictor.known_columns) - {RUNNING_TEXT} if predictor else set()
     encoding = request.task_options.get("encoding")
     source = DataSource(
@@ -98,7 +100,7 @@ def _open_input(request: Request, predictor: Predictor | None) -> DataSource:
 
 
 def _resolve_input_name(name: str) -> str:
-    """Return a name for the input that does not depend on the current directory. It keeps any :split or :sheet."""
+    """Return a name for the input that does not depend on the current directory. It keeps a :split or :sheet suffix."""
     path, *selectors = [name] if find_paths(name) else name.split(":")
     if not find_paths(path):  # It is a dataset on the Hub.
         return name
@@ -120,10 +122,13 @@ def _choose_output_path(command: CommandOptions, source: DataSource, work_dir: P
 
 
 def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | None:
-    """Return the path of `--eval_only`, or the name of the run's best weights, or None for the task's own model."""
+    """Return which weights to load, or None to keep those that the model was built with.
+
+    A path after `--eval_only` comes first. Otherwise it is the first of "best", "final" and "last" that the run has.
+    """
     if isinstance(eval_only, str):
         return Path(eval_only)
-    if not names_a_run(trainer):
+    if not is_run_specified(trainer):
         return None
 
     def find_in_run() -> str | None:

@@ -1,8 +1,8 @@
 """Writes the output of `--predict`, as JSON Lines or CSV, without ever replacing a file of the user's.
 
-The rows are written to a temporary file, which gets its name only once it is complete. A hidden record beside the
-output holds the input's name and the output's SHA-256. An existing file is replaced only if that record shows that
-these very bytes were written for the same input.
+The rows are written to a temporary file, which gets its name only once it is complete. A hidden JSON file beside the
+output, its "receipt", holds the input's name and the output's SHA-256. An existing file is replaced only if its receipt
+shows that `--predict` wrote it for the same input, and that it has not changed since.
 """
 
 import csv
@@ -26,7 +26,7 @@ log = WrappedLogger(__name__)
 
 FORMATS = (".csv", ".jsonl")
 
-# A spreadsheet evaluates a cell that starts like this. The second four signs are the full-width forms of the first.
+# A spreadsheet evaluates a cell that starts like this. The class has = + - @ and their full-width forms.
 _FORMULA_START = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001
 _PLAIN_NUMBER = re.compile(r"[-+]?\d*[.,]?\d++([eE][-+]?\d+)?")
 
@@ -42,10 +42,10 @@ class PredictionFile:
         self.path = path
         self.input_name = input_name
         self.count = 0  # The number of rows that have been added.
-        self._record_path = path.with_name(f".{path.name}.surestep")
+        self._receipt_path = path.with_name(f".{path.name}.surestep")
         self._temp_jsonl = path.with_name(f".{path.name}.{os.getpid()}.rows")
         self._temp_csv = path.with_name(f".{path.name}.{os.getpid()}.table")
-        self._temp_record = path.with_name(f".{path.name}.{os.getpid()}.record")
+        self._temp_receipt = path.with_name(f".{path.name}.{os.getpid()}.record")
         # These two dicts serve as ordered sets.
         self._input_columns: dict[str, None] = {}
         self._new_columns: dict[str, None] = {}
@@ -56,21 +56,21 @@ class PredictionFile:
         try:
             if self.path.is_dir():
                 raise SurestepError(f"{self.path} is a folder. Give --predict_to a file's name.")
-            record = read_json(self._record_path) if self._record_path.is_file() else {}
-            if os.path.lexists(self._record_path) and not {"input", "sha256"} <= record.keys():
-                raise _replacement_error(self._record_path, "is not a record of earlier predictions")
+            receipt = read_json(self._receipt_path) if self._receipt_path.is_file() else {}
+            if os.path.lexists(self._receipt_path) and not {"input", "sha256"} <= receipt.keys():
+                raise _replacement_error(self._receipt_path, "is not a record of earlier predictions")
             if self.path.is_symlink():
                 raise _replacement_error(self.path, "is a symbolic link")
             if not self.path.exists():
                 return None
-            if not (record and self.path.is_file()):
+            if not (receipt and self.path.is_file()):
                 raise _replacement_error(self.path, "is not recorded as an output of --predict")
-            if record["input"] != self.input_name:
-                raise _replacement_error(self.path, f"holds the predictions for another input, {record['input']}")
+            if receipt["input"] != self.input_name:
+                raise _replacement_error(self.path, f"holds the predictions for another input, {receipt['input']}")
             digest = _hash_file(self.path)
         except OSError as error:
             raise SurestepError(f"Cannot read {self.path}: {error.strerror}. Give another --predict_to.") from None
-        if digest not in (record["sha256"], record.get("replaces")):
+        if digest not in (receipt["sha256"], receipt.get("replaces")):
             raise _replacement_error(self.path, "has changed since it was written")
         return digest
 
@@ -82,7 +82,7 @@ class PredictionFile:
             pass
 
     def add(self, records: Sequence[Record], predictions: Sequence[Mapping[str, object]]) -> None:
-        """Append each record's own columns, followed by those of its prediction."""
+        """Append one output row for each input row in `records`: its own columns, and then its prediction's."""
         rows = [restore_columns(values) for _, values in records]
         for row in rows:
             self._input_columns |= dict.fromkeys(row)
@@ -98,13 +98,13 @@ class PredictionFile:
         """Give the output its name, after converting it to CSV if that is its format."""
         if self.path.suffix.lower() == ".csv":
             self._convert_to_csv()
-            self._publish(self._temp_csv)
+            self._move_into_place(self._temp_csv)
         else:
-            self._publish(self._temp_jsonl)
+            self._move_into_place(self._temp_jsonl)
 
     def discard(self) -> None:
         """Delete whichever temporary files are left."""
-        for temp_path in (self._temp_jsonl, self._temp_csv, self._temp_record):
+        for temp_path in (self._temp_jsonl, self._temp_csv, self._temp_receipt):
             if os.path.lexists(temp_path):
                 temp_path.unlink()
 
@@ -130,15 +130,16 @@ class PredictionFile:
                 assert isinstance(row, dict)
                 writer.writerow([format_cell(row.get(name)) for name in columns])
 
-    def _publish(self, temp_path: Path) -> None:
-        """Give the finished file its name, after checking again what has that name by now."""
+    def _move_into_place(self, temp_path: Path) -> None:
+        """Move the finished file to `path`, after checking again that this replaces no file of the user's."""
         digest = _hash_file(temp_path)
         earlier_digest = self.check()
-        # The record goes first and covers both versions, so that the command can be repeated after a kill in between.
-        with self._open(self._temp_record, "x") as file:
+        # The receipt is written first, with the hashes of both the old and the new output. If the process is killed
+        # before the output is replaced, the receipt then still matches, and the command can be repeated.
+        with self._open(self._temp_receipt, "x") as file:
             json.dump({"input": self.input_name, "sha256": digest, "replaces": earlier_digest}, file)
         with self._report_write_errors():
-            self._temp_record.replace(self._record_path)
+            self._temp_receipt.replace(self._receipt_path)
             if earlier_digest:
                 temp_path.replace(self.path)
                 return

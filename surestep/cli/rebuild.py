@@ -1,8 +1,9 @@
-"""Builds an existing run's Trainer again in a scratch directory, so that its steps can be replayed.
+"""Builds an existing run's Trainer again in a scratch directory, so that its steps can be rerun ("replayed").
 
-`explain`, `verify` and `fork` use this. A run may have been launched several times with different options. So its steps
-are divided into segments, and each segment is replayed by a Trainer with the options that it was trained with. A replay
-passes from one segment to the next through a checkpoint in the scratch directory, just as the run did.
+`explain`, `verify` and `fork` use this. A "launch" is one start of a run, the first or a resume, and each may have had
+different options. So the run's steps are divided into "segments" with the same options, and each segment is replayed by
+a Trainer with those options. A replay passes from one segment to the next through a checkpoint in the scratch
+directory, just as the run did.
 """
 
 import gc
@@ -27,17 +28,20 @@ from ..storage.records import LaunchRecord
 from .build import build_scratch_trainer, command_scratch_directory
 from .relaunch import build_request, get_launch_options, pin_global_batch_size
 
-# A replay leaves out the engine's options whose names start like this. They change no step and no logged metric.
+# A replay leaves out the Trainer's options whose names start like this. They change no step and no logged metric.
 _IRRELEVANT_PREFIXES = (
     "mirror", "log_to", "tb_logdir", "progress", "wandb_", "save_", "snapshot_step", "keep_every_best", "time_limit",
     "profile_steps", "sanity_eval",
 )  # fmt: skip
-# A DeepSpeed file can add to these options. A replay without that file needs the values that resulted.
+# A DeepSpeed config file can change these options. A replay without DeepSpeed needs their values after that change.
 _SET_BY_DEEPSPEED = ("mixed_precision", "optimizer_args", "lr_scheduler_args")
 
 
 def join_ranks_and_read_run(path: Path) -> tuple[Ranks, RunHistory]:
-    """Join the ranks, and read the run on rank 0 only. It may still be training, and all must see the same snapshot."""
+    """Set up the process group, and read the history of the run at `path`.
+
+    Rank 0 reads it and broadcasts it, because the run may still be training, and all ranks must see the same state.
+    """
     ranks = Ranks(Config())
     return ranks, ranks.on_rank0(lambda: RunHistory(path))
 
@@ -49,7 +53,8 @@ class Rebuilder:
         folder: The work_dir of these Trainers, inside the scratch directory.
         segments: The run's segments. Neighbours that have the same options are merged.
         metrics_by_step: The metrics that the replays have logged, by step.
-        causes: Descriptions of changes to the task's file, which would explain why a replay differs from the run.
+        causes: Possible causes of a difference between a replay and the run. Each says that the source file of the task
+            (the function that builds the model and the datasets) has changed.
     """
 
     def __init__(self, history: RunHistory, flags: Sequence[str], ranks: Ranks, scratch: Path) -> None:
@@ -87,7 +92,8 @@ class Rebuilder:
         request = build_request(options, self._flags, self.folder, segment.launch)
         if request.command.dry_run:
             raise SurestepError("--dry_run does not go with this command. Leave it out.")
-        # The task must decide as it did then, for example on its labels. A launch's record has only the short entries.
+        # The task must make the same decisions as in the original run, such as its list of labels. A launch records
+        # them under "decided", but without the long entries, so those come from the newest checkpoint.
         newest_task_state = self.history.newest_state.get("task") or {}
         request.replayed_state = newest_task_state | segment.launch["decided"]
         self._trainer = build_scratch_trainer(request, self.folder)
@@ -122,8 +128,8 @@ class Rebuilder:
             files.delete(other)
 
     def _check_task_file(self, launch: LaunchRecord, task_file: str | None) -> None:
-        """Record it if the task's source file differs from the copy that the launch has kept."""
-        # The copies of a fork's inherited launches are in its parent's directory.
+        """Add to `causes` if the task's source file differs from the copy that was saved at the launch."""
+        # A forked run also lists its parent's launches. Their copies are in the parent's directory, so skip those.
         is_own_launch = any(own["time"] == launch["time"] for own in self.history.record.get("launches", []))
         stored_copy = self.history.path / (launch.get("task_file") or "")
         if not (is_own_launch and task_file and stored_copy.is_file()):
@@ -159,13 +165,14 @@ def _merge_segments(segments: Sequence[Segment]) -> list[Segment]:
 
 
 def _get_replay_options(launch: LaunchRecord) -> dict[str, object]:
-    """Return the options that repeat a launch's steps on the processes that run now."""
+    """Return the options that repeat a launch's steps with the current number of processes."""
     sizes = launch["sizes"]
     options = pin_global_batch_size(get_launch_options(launch), sizes)
     if options.get("batch_size") == "auto" and sizes:
         options["batch_size"] = sizes["batch_size"]
 
     is_single_process = os.environ.get("WORLD_SIZE", "1") == "1"
+    # "layout" describes the launch's parallel setup in words, starting with its number of processes.
     if is_single_process and not launch["layout"].startswith("1 process"):
         # A distributed run is replayed on one process, without its sharding.
         options |= {name: launch["config"][name] for name in _SET_BY_DEEPSPEED if name in options}
