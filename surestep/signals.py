@@ -9,11 +9,15 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
+import psutil
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_ACCELERATE_LAUNCHERS = ("accelerate", "accelerate-launch", "accelerate.commands.launch")
 
 
 class _ReceivedSignal(NamedTuple):
@@ -40,10 +44,42 @@ def stopping_on_signals(stop: Callable[[str], None]) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler.
         previous_handlers = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
-        yield
+        with _following_the_launcher() if previous_handlers else nullcontext():
+            yield
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def _following_the_launcher() -> Iterator[None]:
+    """Send this process a SIGTERM if the `accelerate launch` that started it ends.
+
+    With a single process, Accelerate 1.15's launcher dies of a SIGTERM without passing it on. The run would then go on
+    training with nobody attached to it.
+    """
+    launcher = psutil.Process().parent()
+    words: list[str] = []
+    with suppress(psutil.Error):
+        words = launcher.cmdline()[:3] if launcher else []
+    has_ended = threading.Event()
+
+    def watch(launcher_pid: int) -> None:
+        while not has_ended.wait(0.2):
+            if os.getppid() != launcher_pid:
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    watcher = None
+    if launcher and any(Path(word).name in _ACCELERATE_LAUNCHERS for word in words):
+        watcher = threading.Thread(target=watch, args=(launcher.pid,), daemon=True)
+        watcher.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        if watcher:
+            watcher.join()
 
 
 def _let_second_interrupt_kill() -> None:

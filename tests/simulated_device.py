@@ -7,6 +7,7 @@ It has no autocast, streams, pinning or collectives. Importing it changes the pr
 
 import collections
 import contextlib
+import os
 import sys
 
 import torch
@@ -162,6 +163,8 @@ _aten.impl(
 torch.__future__.set_swap_module_params_on_conversion(True)  # model.to() keeps its Parameter objects, as on CUDA.
 torch.accelerator.empty_cache = lambda: None
 torch.accelerator.synchronize = lambda device=None: note_sync()
+
+os.environ["ACCELERATE_TORCH_DEVICE"] = "sim"  # Accelerate 1.15 does not find it by itself.
 
 # surestep is to treat it as it treats CUDA.
 NON_BLOCKING_DEVICES.add("sim")

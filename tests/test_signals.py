@@ -54,6 +54,13 @@ def test_sigterm_to_the_launcher(tmp_path, layout, launcher):
     assert_stopped_and_resumes_to_the_same_bits(tmp_path, layout, signal.SIGTERM, output)
 
 
+def test_a_run_stops_when_its_launcher_is_killed(tmp_path):
+    process = start([*accelerate(), "train.py", *LONG, "--work_dir", tmp_path])
+    wait_for(has_logged(tmp_path), process)
+    process.kill()
+    assert "Stopped at step" in finish(process, None)
+
+
 def test_a_second_ctrl_c_exits_at_once(tmp_path):
     with Job(1, *TOY, "--mishap", "hang", "--work_dir", tmp_path) as job:
         job.wait_for((tmp_path / "hanging").exists)

@@ -1,11 +1,14 @@
 """Language models of today's kinds with random weights, and what transformers alone makes of an export."""
 
 import string
+from importlib.metadata import version
+from pathlib import Path
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+IS_OLDEST = version("transformers").startswith("5.17.")
 CHATML = (
     "{% for m in messages %}{{ m.role + '\\n' + m.content + '<|end|>' }}{% endfor %}"
     "{{ 'assistant\\n' if add_generation_prompt }}"
@@ -47,7 +50,19 @@ def save(folder, kind="Llama", template=None, dtype=torch.float32, **settings):
 def opened(folder, **arguments):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    return AutoModelForCausalLM.from_pretrained(folder, **arguments), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, **arguments)
+    if IS_OLDEST and Path(folder, "adapter_config.json").exists():
+        import peft
+
+        # That release loads neither an adapter's modules_to_save nor its token rows, so peft has to.
+        peft.set_peft_model_state_dict(
+            model,
+            {
+                name.removeprefix("base_model.model."): tensor
+                for name, tensor in peft.load_peft_weights(str(folder), "cpu").items()
+            },
+        )
+    return model, AutoTokenizer.from_pretrained(folder)
 
 
 def labelled(tokenizer, record):

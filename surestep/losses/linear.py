@@ -28,7 +28,9 @@ def tokens_per_chunk(device: torch.device, vocab_size: int | None = None) -> int
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """Return the dtype that autocast uses on `device` at this moment, or None if it is off."""
-    is_enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # torch 2.11 cannot compile a call of `is_autocast_available`, so the usual devices do without it.
+    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    is_enabled = has_autocast and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_enabled else None
 
 

@@ -93,7 +93,7 @@ def test_any_one_rank_can_stop_all(tmp_path, layout):
 
 
 def test_the_time_limit_counts_from_the_launchers_start_after_a_restart(tmp_path, monkeypatch):
-    launcher = SimpleNamespace(create_time=lambda: psutil.Process().create_time() - 3600)
+    launcher = SimpleNamespace(cmdline=list, create_time=lambda: psutil.Process().create_time() - 3600)
     monkeypatch.setattr(psutil.Process, "parent", lambda process: launcher)
     for restarts, limit, step in ((0, "59m", 12), (1, "70m", 12), (1, "59m", 1)):
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))

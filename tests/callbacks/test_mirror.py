@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 import time
 
@@ -15,7 +14,7 @@ import pytest
 import toys
 from command_lines import surestep
 from conftest import layouts
-from launching import TOY, free_port, kill, start
+from launching import ROOT, TOY, free_port, kill, start
 from surestep import Callback, SurestepError, Trainer
 from surestep.callbacks.mirror import Mirror
 from surestep.storage.checkpoints import find_damage
@@ -37,7 +36,7 @@ def settings(port):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    weed = shutil.which("weed", path=f"{sys.prefix}/s3/bin{os.pathsep}{os.environ['PATH']}")
+    weed = shutil.which("weed", path=f"{ROOT}/.venv/s3/bin{os.pathsep}{os.environ['PATH']}")
     if weed is None:
         pytest.skip("needs SeaweedFS: `make test` installs it where there is micromamba")
     ports = {

@@ -15,7 +15,7 @@ from surestep import SurestepError, Trainer
 from surestep.losses.hf_caller import TokenLoss
 from surestep.tasks.text.packing import collate
 from surestep.tasks.text.token_cache import TokenizedExample
-from tiny_lms import Largest, small_chunks
+from tiny_lms import IS_OLDEST, Largest, small_chunks
 
 VOCABULARY = 97
 SIZE = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -33,7 +33,8 @@ KINDS = {
     "Phi": {"intermediate_size": 16},  # Its output layer has a bias.
     "GPT2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
     "Mixtral": LLAMA | {"num_local_experts": 3},
-    "Doge": LLAMA | {"keep_window_size": 32},  # Its mask depends on the row's length.
+    # Its mask depends on the row's length. Under SDPA, transformers 5.17 leaves out its causal mask.
+    "Doge": LLAMA | {"keep_window_size": 32} | ({"attn_implementation": "eager"} if IS_OLDEST else {}),
     "Mamba": {"state_size": 4},  # It has no attention to keep a row's examples apart.
     "Roberta": {"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},  # Nor positions.
     "T5": {"d_kv": 8, "d_ff": 16, "dropout_rate": 0.0, "decoder_start_token_id": 0, "num_decoder_layers": 1},

@@ -1,4 +1,5 @@
 import errno
+import inspect
 import json
 import math
 import os
@@ -334,7 +335,10 @@ def test_flash_attention_needs_no_padding_and_gives_the_run_of_separate_examples
     flags += ["--batch_size", 12, "--drop_last", "false", "--optimizer", "sgd", "--lr", 1, "--sample_tokens", 2]
     surestep(*flags, "--chunked_loss", "false", "--work_dir", tmp_path / "apart")
     kernels = attend_over_rows, attend_within_bounds, None, None, None
-    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_, **__: (kernels, (lambda **_: {}, None)))
+    # Newer releases take a second function for the kernels' keywords, for paged attention.
+    takes_two = "process_paged_kwargs_fn" in inspect.getsource(flash._flash_attention_forward)
+    keywords = (lambda **_: {}, None) if takes_two else lambda **_: {}
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_, **__: (kernels, keywords))
     monkeypatch.setattr("transformers.integrations.flash_attention.get_target_dtype", lambda *_: None)
     monkeypatch.setattr(small_gpt, "create_model", with_flash)
     surestep(*flags, "--packing", "--work_dir", tmp_path / "packed")

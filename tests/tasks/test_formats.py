@@ -100,7 +100,7 @@ def test_every_form_of_a_tool_call_gives_the_templates_text(tmp_path, said, name
 
 
 def test_tables_and_parquet_give_the_same_calls(tmp_path):
-    import pyarrow
+    from pyarrow.json import read_json
     from pyarrow.parquet import write_table
 
     def record(arguments):
@@ -108,7 +108,7 @@ def test_tables_and_parquet_give_the_same_calls(tmp_path):
         return {"messages": [START[1], {"role": "assistant", "tool_calls": [call]}], "tools": TOOLS}
 
     records = [record({"a": 1}), record({"b": "x"})]
-    write_table(pyarrow.Table.from_pylist(records), tmp_path / "data.parquet")
+    write_table(read_json(jsonl(tmp_path / "data.jsonl", records)), tmp_path / "data.parquet")
     table(tmp_path / "data.csv", [map(json.dumps, each.values()) for each in records], ("messages", "tools"))
     assert (
         read(tmp_path / "data.parquet") == read(tmp_path / "data.csv") == read(jsonl(tmp_path / "data.jsonl", records))

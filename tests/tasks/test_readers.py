@@ -112,7 +112,7 @@ def test_parquet_saved_datasets_and_hub_names(tmp_path, monkeypatch):
 
     dataset = datasets.Dataset.from_list(ROWS).class_encode_column("label")
     dataset.to_parquet(tmp_path / "rows.parquet")
-    datasets.DatasetDict({"train": dataset, "other": dataset.select([0])}).save_to_disk(tmp_path / "saved")
+    datasets.DatasetDict({"train": dataset, "other": dataset.select([0])}).save_to_disk(f"{tmp_path}/saved")
     assert read(tmp_path / "rows.parquet") == read(tmp_path / "saved") == ROWS
     assert read(f"{tmp_path}/saved:other") == ROWS[:1]
     # The Hub's data sets are not reached from the tests: only the call is replaced.

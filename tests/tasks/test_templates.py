@@ -5,6 +5,7 @@ import random
 import re
 from collections import Counter
 from contextlib import suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -110,7 +111,9 @@ def renderer(tokenizer, record):
     def with_form(form):
         def render(turns, **settings):
             turns = [form({**turn, "thinking": turn.get("reasoning_content")}) for turn in turns]
-            turns = [{key: value for key, value in turn.items() if value is not None} for turn in turns]
+            turns = [
+                {key: value for key, value in turn.items() if value is not None or key == "content"} for turn in turns
+            ]
             return tokenizer.apply_chat_template(turns, record.get("tools"), tokenize=False, **settings)
 
         return render
@@ -200,7 +203,10 @@ def test_each_turn_is_trained_as_it_must_be_generated(rewrites):
     counts = Counter(verdicts.values())
     assert counts["refused"] <= len(verdicts) / 10, [name for name in verdicts if verdicts[name] == "refused"]
     row = f"| {len(verdicts)} | {len(verdicts) - counts['refused']} | {counts['holds, with tools']} |"
-    assert row in (ROOT / "docs/chats.md").read_text()
+    # The manual's counts are those of the releases that CI runs on.
+    pinned = (ROOT / "constraints.txt").read_text().split()
+    if all(f"{name}=={version(name)}" in pinned for name in ("trl", "transformers")):
+        assert row in (ROOT / "docs/chats.md").read_text()
 
 
 def turns(*texts, **last):
