@@ -35,8 +35,8 @@ def f1(folder, file):
     from seqeval.metrics import f1_score
 
     tagger, true, guessed = pipeline("token-classification", folder), [], []
-    for is_filled, lines in groupby(map(str.split, file), bool):
-        if is_filled:
+    for is_nonempty, lines in groupby(map(str.split, file), bool):
+        if is_nonempty:
             words, tags = zip(*lines, strict=True)
             inputs = tagger.tokenizer(list(words), is_split_into_words=True, return_tensors="pt")
             numbers, of_tokens = tagger.model(**inputs).logits[0].argmax(-1).tolist(), inputs.word_ids()

@@ -163,7 +163,7 @@ class Trainer:
         resolved = self._launch.resolve(self.run.read_resume_state(self.config.resume), train_dataset)
         self.config = resolved.options.config
         self.described_options = self._launch.describe(self.config)
-        self.objective = Objective(self.model, loss_fn, self.config, labels_may_soften=train_batch_fn is not None)
+        self.objective = Objective(self.model, loss_fn, self.config, may_get_soft_labels=train_batch_fn is not None)
 
         # 3. The data pipeline, and the back end with the prepared model and optimizers.
         to_device = BatchToDevice(self._launch.ranks.device, batch_fn, train_batch_fn)
@@ -203,7 +203,7 @@ class Trainer:
         self.runtime = Runtime(
             self.backend, self.data_pipeline, self.step_runner, self.eval_runner, self._spec, lambda: self._outputs
         )
-        self._initializer.fetch_early()  # It downloads the run if its remote copy (the `mirror` option) is ahead.
+        self._initializer.download_from_mirror()  # This happens only if the `mirror` has later steps than work_dir.
 
     def _build_pipeline_and_backend(
         self, resolved: ResolvedOptions, user_model: UserModel, pipeline_builder: PipelineBuilder, optimizers: object
@@ -247,7 +247,7 @@ class Trainer:
             training_callbacks = build_training_callbacks(self.backend, monitored_dataset, self.test_dataset, sample_fn)
         self.callbacks = CallbackList(self, [*self._weight_averages, *training_callbacks, *user_callbacks])
         self._initial_state = InitialState(
-            self.backend, self.callbacks, self._progress, is_needed=not self._launch.task
+            self.backend, self.callbacks, self._progress, keep_copy=not self._launch.task
         )
 
     def _build_outputs(self, resolved: ResolvedOptions) -> Outputs:

@@ -53,9 +53,9 @@ class Replay:
         trainer: A Trainer that was built as the run's was.
         scratch: The folder that receives all files.
         metrics_by_step: It receives the logged metrics, by step.
-        evaluates: Whether to always run the evaluations. Otherwise they run only with `keeps_best`, or if they could
-            affect the training, through the reduce_on_plateau schedule or the user's own code.
-        keeps_best: Whether to export models, such as the best one so far to best/.
+        evaluates: Whether to always run the evaluations. Otherwise they run only with `writes_exports`, or if they
+            could affect the training, through the reduce_on_plateau schedule or the user's own code.
+        writes_exports: Whether to export models, such as the best one so far to best/.
         total_steps: The number of steps, if it is to differ from the run's.
     """
 
@@ -65,7 +65,7 @@ class Replay:
         scratch: Path,
         metrics_by_step: MetricsByStep,
         evaluates: bool = False,
-        keeps_best: bool = False,
+        writes_exports: bool = False,
         total_steps: int | None = None,
     ) -> None:
         self.trainer = trainer
@@ -76,13 +76,15 @@ class Replay:
         self._callbacks = [
             callback
             for callback in trainer.callbacks.all
-            if not isinstance(callback, Observer) or (keeps_best and isinstance(callback, BestModel))
+            if not isinstance(callback, Observer) or (writes_exports and isinstance(callback, BestModel))
         ]
         # An evaluation can affect the training through reduce_on_plateau, or through any code of the user's.
         has_plateau = any(updater.plateau is not None for updater in trainer.backend.updaters)
         has_user_code = not all(_is_built_in(part) for part in [trainer, *self._callbacks])
-        evaluates = evaluates or keeps_best or has_plateau or has_user_code
-        self._outputs = trainer._outputs.for_replay(scratch, metrics_by_step, evaluates=evaluates, exports=keeps_best)
+        evaluates = evaluates or writes_exports or has_plateau or has_user_code
+        self._outputs = trainer._outputs.for_replay(
+            scratch, metrics_by_step, evaluates=evaluates, exports=writes_exports
+        )
 
     @property
     def step(self) -> int:
@@ -93,7 +95,7 @@ class Replay:
     def can_begin_without_checkpoint(self) -> bool:
         """Whether the Trainer is still in its initial state, or has kept a copy of that."""
         initial_state = self.trainer._initial_state
-        return not initial_state.has_been_left or initial_state.has_copy
+        return not initial_state.has_changed or initial_state.has_copy
 
     @contextmanager
     def entered(self, restore_trainer: bool = False) -> Iterator[Self]:
@@ -141,7 +143,7 @@ class Replay:
     def _load(self, checkpoint: Path) -> None:
         trainer = self.trainer
         state = read_state(checkpoint)
-        mismatches = trainer._spec.checkpoint_mismatches(state, of_weights_alone=True)
+        mismatches = trainer._spec.checkpoint_mismatches(state, ignore_data=True)
         if mismatches:
             raise SurestepError(
                 f"The task no longer builds the model of the run's {checkpoint.name}: {'; '.join(mismatches[:3])}. "
@@ -158,7 +160,7 @@ class Replay:
         trainer = self.trainer
         if checkpoint:
             self._load(checkpoint)
-        elif trainer._initial_state.has_been_left:
+        elif trainer._initial_state.has_changed:
             trainer._initial_state.restore()
             trainer.step_runner.meter.reset()
         self.model.zero_grad()
@@ -222,10 +224,10 @@ class Replay:
         return self.scratch / name
 
     def export(self, folder: Path) -> None:
-        """Export the current weights to `folder`, also without `keeps_best`."""
+        """Export the current weights to `folder`, also without `writes_exports`."""
         replace(self._outputs.exporter, is_enabled=True).export(folder)
 
-    def stop_keeping_best(self) -> None:
+    def stop_exporting(self) -> None:
         """Stop exporting models, so that best/ stays as it is even if a later step scores better."""
         self._outputs.exporter.is_enabled = False
 
@@ -237,7 +239,7 @@ class Replay:
         return self.trainer.backend.model_with_loss
 
     @property
-    def survives_errors(self) -> bool:
+    def can_continue_after_error(self) -> bool:
         """Whether more steps can be run after one has raised an error.
 
         They cannot on several ranks, where the others would hang, nor under DeepSpeed, which is left in mid-step.

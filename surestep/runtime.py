@@ -34,7 +34,7 @@ from .loop.step import StepRunner
 from .optim.joint import schedulers_in
 from .optim.updater import Updater
 from .run.outputs import Outputs
-from .run.spec import TRAINING_DATA, RunSpec, is_other_base
+from .run.spec import TRAINING_DATA, RunSpec, base_weights_differ
 from .storage import checkpoints
 from .storage.records import CheckpointState, Options, SpecRecord, TaskState
 from .storage.run_directory import RunDirectory
@@ -384,7 +384,7 @@ class Runtime:
 
     def has_other_base_weights(self, stored: SpecRecord) -> bool:
         """Return whether an adapter's frozen base differs from that of a run.json or state.json. Collective."""
-        return is_other_base(stored.get("base_weights", {}), self._spec.base_checksums)
+        return base_weights_differ(stored.get("base_weights", {}), self._spec.base_checksums)
 
 
 def _find_peak_learning_rates(updater: Updater) -> list[float]:

@@ -246,7 +246,7 @@ class Backend(ABC):
                     loss = loss + parameter.sum() * 0.0
         return loss
 
-    def _nan_unless_finite(self, loss: torch.Tensor) -> torch.Tensor:
+    def _propagate_non_finite(self, loss: torch.Tensor) -> torch.Tensor:
         """Return `loss`, or NaN with NaN gradients if it is not finite. The reduction spreads those to every rank."""
         if self.ranks.device_is_async:
             return loss * (loss.detach() * 0 + 1)  # The factor is 1 or NaN, and the host need not know which.
@@ -276,19 +276,19 @@ class Backend(ABC):
         """Return a context that gives the full values of a frozen parameter on every rank, to read. Collective."""
         return nullcontext(parameter)
 
-    def live_state_dict(self, frozen: bool = True) -> StateDict:
+    def live_state_dict(self, include_frozen: bool = True) -> StateDict:
         """Return the state dict that would be saved, holding the model's own tensors, whether sharded or not.
 
-        If `frozen` is False, it leaves out the parameters that never train, such as an adapter's base model.
+        If `include_frozen` is False, it leaves out the parameters that never train, such as an adapter's base model.
         """
         return {
             strip_compile_prefix(name): value
             for name, value in self.model_with_loss.state_dict(keep_vars=True).items()
-            if self.trainable.is_saved(value, frozen) and self.model_format.saves_tensor(name)
+            if self.trainable.is_saved(value, include_frozen) and self.model_format.saves_tensor(name)
         }
 
     @abstractmethod
-    def full_state_dict(self, frozen: bool) -> StateDict:
+    def full_state_dict(self, include_frozen: bool) -> StateDict:
         """Return the entries of `live_state_dict` unsharded, with the values of any master weights. Collective.
 
         Only rank 0 is sure to get the values. They may share memory with the model.
@@ -301,7 +301,7 @@ class Backend(ABC):
         Every rank gives the same `weights`. A tensor that they do not name stays as it is.
         """
 
-    # Saving a checkpoint. The caller asks for `describe_shards` and `large_files`, and then has
+    # Saving a checkpoint. The caller asks for `describe_shards` and `tensor_files`, and then has
     # `write_on_all_ranks` call `save_state`.
 
     def layout(self) -> ParallelLayout:
@@ -331,7 +331,7 @@ class Backend(ABC):
     def weights_for_checkpoint(self) -> StateDict:
         """Return the content of the checkpoint's weights file: the tensors that no per-rank file holds. Collective."""
 
-    def large_files(self) -> dict[str, object] | None:
+    def tensor_files(self) -> dict[str, object] | None:
         """Return the content of this rank's files of weights and optimizer state, by file name. Collective.
 
         The tensors are not copies. For an asynchronous save, the caller copies them and writes the copies while
@@ -343,7 +343,7 @@ class Backend(ABC):
     def save_state(self, folder: Path, large: Mapping[str, object] | None) -> None:
         """Write this rank's files into `folder`. Collective.
 
-        `large` is the result of `large_files`, or None if the caller will write those files itself afterwards.
+        `large` is the result of `tensor_files`, or None if the caller will write those files itself afterwards.
         """
 
     @abstractmethod

@@ -86,7 +86,7 @@ class DDPBackend(Backend):
         self._ddp_reducer.begin_micro_batch(is_last, is_dummy)
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
-        loss = self._nan_unless_finite(loss)
+        loss = self._propagate_non_finite(loss)
         if self.scaler:
             loss = self.scaler.scale(loss)
         if len(self.updaters) == 1:
@@ -186,8 +186,8 @@ class DDPBackend(Backend):
     def changing_shards(self) -> AbstractContextManager[None]:
         return self.master_weights.modifying()  # A shard that is not a master weight is the parameter itself.
 
-    def full_state_dict(self, frozen: bool) -> StateDict:
-        state = self.live_state_dict(frozen)
+    def full_state_dict(self, include_frozen: bool) -> StateDict:
+        state = self.live_state_dict(include_frozen)
         self.master_weights.copy_edits_from_model()
         return {name: self._value_to_save(value) for name, value in state.items()}
 
@@ -219,7 +219,7 @@ class DDPBackend(Backend):
     def weights_for_checkpoint(self) -> StateDict:
         return self.full_state_dict(self.model_format.saves_frozen)
 
-    def large_files(self) -> dict[str, object]:
+    def tensor_files(self) -> dict[str, object]:
         files: dict[str, object] = {WEIGHTS_FILE: self.weights_for_checkpoint()}
         for index, optimizer in enumerate(self.optimizers):
             files[accelerate_file(Path(), "optimizer", index).name] = optimizer.state_dict()

@@ -368,24 +368,24 @@ class FSDPBackend(BitwiseBackend):
         with self._resharded(), self.master_weights.modifying():
             yield
 
-    def live_state_dict(self, frozen: bool = True) -> StateDict:
+    def live_state_dict(self, include_frozen: bool = True) -> StateDict:
         self._sharded.reshard_all()
-        return super().live_state_dict(frozen)
+        return super().live_state_dict(include_frozen)
 
-    def full_state_dict(self, frozen: bool) -> StateDict:
-        return self._gather_state_dict(frozen, include_trained=True)
+    def full_state_dict(self, include_frozen: bool) -> StateDict:
+        return self._gather_state_dict(include_frozen, include_trained=True)
 
-    def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
+    def _gather_state_dict(self, include_frozen: bool, *, include_trained: bool) -> StateDict:
         """Gather the state dict to rank 0's host memory, one tensor at a time.
 
-        `frozen` says whether to include the parameters that never train, and `include_trained` whether to include the
-        sharded parameters that do. Replicated tensors do not depend on `include_trained`.
+        `include_frozen` says whether to include the parameters that never train, and `include_trained` whether to
+        include the sharded parameters that do. Replicated tensors do not depend on `include_trained`.
         """
         self.master_weights.copy_edits_from_model()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
         with self._resharded():
-            for name, value in self.live_state_dict(frozen).items():
+            for name, value in self.live_state_dict(include_frozen).items():
                 if not is_fsdp_shard(value):
                     state[name] = self._value_to_save(value)
                 elif include_trained or value not in self.master_weights:  # Only trained parameters have a master.
@@ -430,7 +430,7 @@ class FSDPBackend(BitwiseBackend):
     def weights_for_checkpoint(self) -> StateDict:
         return self._gather_state_dict(self.model_format.saves_frozen, include_trained=False)
 
-    def large_files(self) -> dict[str, object]:
+    def tensor_files(self) -> dict[str, object]:
         weights = self.weights_for_checkpoint()
         entries: list[StateDict] = [
             {"state_dict": updater.optimizer.state_dict(), "weights": {}} for updater in self.updaters

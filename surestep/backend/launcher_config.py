@@ -57,7 +57,7 @@ class LaunchConfig:
         file: What is left of that file for DeepSpeed itself. It may still have "auto" values.
         stage: The ZeRO stage, or 0 if DeepSpeed is not used.
         adopted: The options that the file or the launcher has set, with their values.
-        substitutes: For each setting that cannot run as it is, a sentence that says what runs in its place.
+        substitution_notes: For each setting that cannot run as it is, a sentence that says what runs in its place.
         adopted_source: The DeepSpeed file from which `with_adopted_options` has restored options on a resume, or "".
         reshard_after_forward: Whether FSDP frees a block between its forward and its backward pass.
     """
@@ -67,7 +67,7 @@ class LaunchConfig:
     file: DeepSpeedSection = field(default_factory=dict)
     stage: int = 0
     adopted: dict[str, object] = field(default_factory=dict)
-    substitutes: list[str] = field(default_factory=list)
+    substitution_notes: list[str] = field(default_factory=list)
     adopted_source: str = ""
     reshard_after_forward: bool = True
 
@@ -106,9 +106,9 @@ def reconcile(config: Config, cpu: bool) -> LaunchConfig:
     options = LaunchConfig(config)
     _load_deepspeed_config(options)
     _refuse_model_parallelism(options)
-    fsdp = read_fsdp_settings(options.substitutes)
+    fsdp = read_fsdp_settings(options.substitution_notes)
     options.reshard_after_forward = fsdp.reshard_after_forward
-    file_settings = take_file_settings(options.file, options.source, cpu, options.substitutes)
+    file_settings = take_file_settings(options.file, options.source, cpu, options.substitution_notes)
     # Without a DeepSpeed file, the user's own `mixed_precision` simply overrides the launcher's.
     include_precision = options.source != _LAUNCHER or not config.given("mixed_precision")
     _adopt(options, file_settings + read_launcher_settings(include_precision) + fsdp.settings)
@@ -185,7 +185,7 @@ def _override_optimizer_and_scheduler(options: LaunchConfig, settings: list[Sett
             continue
         user_name = getattr(user_config, option)
         if user_name.lower() != name:
-            options.substitutes.append(f"its {origin}, {name}, runs in place of {option} {user_name}")
+            options.substitution_notes.append(f"its {origin}, {name}, runs in place of {option} {user_name}")
             options.config = options.config.changed({option: name, f"{option}_args": {}})
 
 
@@ -278,19 +278,23 @@ def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
     zero = options.file["zero_optimization"]
     if cpu and options.stage and options.config.mixed_precision == "fp16":
         options.config = options.config.changed({"mixed_precision": "bf16"})
-        options.substitutes.append("DeepSpeed has no fp16 on a CPU, so bf16 runs in its place")
+        options.substitution_notes.append("DeepSpeed has no fp16 on a CPU, so bf16 runs in its place")
     for section in _OFFLOAD_SECTIONS:
         offload = zero.get(section, {})
         if offload.get("device") == "nvme" or offload.get("ratio", 1) != 1:
             zero[section] = {"device": "cpu", "pin_memory": offload.get("pin_memory", False)}
-            options.substitutes.append(f"{section} goes wholly to CPU memory, where export and EMA can read it")
+            options.substitution_notes.append(f"{section} goes wholly to CPU memory, where export and EMA can read it")
     if zero.pop("round_robin_gradients", False):
         # With this setting, DeepSpeed's map from parameters to partitions is wrong, so saved weights would be too.
-        options.substitutes.append("gradients are partitioned in order, not round robin, which changes only the speed")
+        options.substitution_notes.append(
+            "gradients are partitioned in order, not round robin, which changes only the speed"
+        )
     accumulates_in_fp32 = (options.file.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
     if options.stage == 1 and accumulates_in_fp32 and options.config.mixed_precision == "bf16":
         options.stage = 2
-        options.substitutes.append("stage 2 runs in place of stage 1, which applies NaN updates with fp32 accumulation")
+        options.substitution_notes.append(
+            "stage 2 runs in place of stage 1, which applies NaN updates with fp32 accumulation"
+        )
 
 
 def _check_choice_of_backend(options: LaunchConfig) -> None:

@@ -101,7 +101,7 @@ def find_frozen_norm_layers(model: nn.Module, trainable: Collection[nn.Parameter
     return layers
 
 
-def describe_moving_statistics(frozen_layers: Mapping[str, nn.Module]) -> str:
+def describe_updating_frozen_stats(frozen_layers: Mapping[str, nn.Module]) -> str:
     """Return a note about the frozen layers that still update their statistics, or "" if all are in eval mode."""
     names = [name for name, layer in frozen_layers.items() if layer.training]
     if not names:

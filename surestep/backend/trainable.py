@@ -26,7 +26,7 @@ from ..optim.user_optimizers import apply_replacements
 from ..storage.records import TrainableState
 from ..storage.tensors import count_parameters
 from .model import UserModel
-from .module_modes import ModuleModes, describe_moving_statistics, find_frozen_norm_layers
+from .module_modes import ModuleModes, describe_updating_frozen_stats, find_frozen_norm_layers
 
 log = WrappedLogger(__name__)
 
@@ -103,15 +103,15 @@ class TrainableParameters:
         parameters = self.current if trained_only else set(self._parameters)
         return count_parameters(parameters - self.loss_parameters)
 
-    def is_saved(self, value: object, frozen: bool) -> bool:
+    def is_saved(self, value: object, include_frozen: bool) -> bool:
         """Return whether to save `value`, an entry of the state dict.
 
-        `frozen` says whether to save the model's frozen weights. A loss module's frozen weights are never saved,
-        because the user's code creates them again.
+        `include_frozen` says whether to save the model's frozen weights. A loss module's frozen weights are never
+        saved, because the user's code creates them again.
         """
         if not isinstance(value, Parameter) or value in self.always_saved or value in self.ever_trained:
             return True
-        return frozen and value not in self.loss_parameters
+        return include_frozen and value not in self.loss_parameters
 
     # Checks at the start
 
@@ -178,7 +178,9 @@ class TrainableParameters:
         # `add_param_group` for them before then.
         self._refresh_and_notify(steps_done)
         norm_layers = find_frozen_norm_layers(self.model.module, trainable=())
-        self.model.model_format.warn_of_left_out([name for name, layer in norm_layers.items() if layer.training])
+        self.model.model_format.warn_of_unexported_state(
+            [name for name, layer in norm_layers.items() if layer.training]
+        )
 
     def apply_changes(self, steps_done: int) -> None:
         """Bring the optimizers and the listeners up to date with all changes so far.
@@ -285,7 +287,7 @@ class TrainableParameters:
             count = count_parameters(self.current)
             total = count_parameters(self._parameters)
             message = f"From step {steps_done + 1}, {count:,} of {total:,} parameters train"
-            note = describe_moving_statistics(frozen_layers)
+            note = describe_updating_frozen_stats(frozen_layers)
             log.info(f"{message}; {note}." if note else f"{message}.")
         for listener in self.listeners:
             listener()

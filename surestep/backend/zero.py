@@ -166,7 +166,7 @@ class ZeroBackend(Backend):
         return convert_to_fp32(output) if self._half_dtype else output
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
-        self._engine.backward(self._nan_unless_finite(loss), scale_wrt_gas=False)
+        self._engine.backward(self._propagate_non_finite(loss), scale_wrt_gas=False)
         if not self._is_last_micro_batch:
             self._engine.step()  # Before the end of the step, this only counts the micro-batch.
 
@@ -278,18 +278,19 @@ class ZeroBackend(Backend):
         with deepspeed.zero.GatheredParameters([parameter]):
             yield parameter
 
-    def full_state_dict(self, frozen: bool) -> StateDict:
-        return self._gather_state_dict(frozen, include_trained=True)
+    def full_state_dict(self, include_frozen: bool) -> StateDict:
+        return self._gather_state_dict(include_frozen, include_trained=True)
 
-    def _gather_state_dict(self, frozen: bool, *, include_trained: bool) -> StateDict:
+    def _gather_state_dict(self, include_frozen: bool, *, include_trained: bool) -> StateDict:
         """Gather the state dict to rank 0's host memory, one tensor at a time.
 
-        `frozen` says whether to include the frozen weights. Trained parameters come from the fp32 master weights.
+        `include_frozen` says whether to include the frozen weights. Trained parameters come from the fp32 master
+        weights.
         """
         shards = self._shards_by_parameter()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
-        for name, tensor in self.live_state_dict(frozen).items():
+        for name, tensor in self.live_state_dict(include_frozen).items():
             if not torch.is_tensor(tensor) or (tensor in shards and not include_trained):
                 continue
             if tensor not in gathered:

@@ -34,13 +34,13 @@ class _Copy(NamedTuple):
 class InitialState:
     """Holds the initial weights and states in host memory, if the model is small and nothing is sharded."""
 
-    def __init__(self, backend: Backend, callbacks: CallbackList, progress: Progress, is_needed: bool) -> None:
+    def __init__(self, backend: Backend, callbacks: CallbackList, progress: Progress, keep_copy: bool) -> None:
         self.backend = backend
         self.callbacks = callbacks
         self.progress = progress
         # Whether the Trainer is no longer in its initial state, because it has trained or loaded other weights.
-        self.has_been_left = False
-        self._may_copy = is_needed and not backend.shards_optimizer
+        self.has_changed = False
+        self._may_copy = keep_copy and not backend.shards_optimizer
         self._copy: _Copy | None = None
 
     @property
@@ -50,9 +50,9 @@ class InitialState:
 
     def capture(self) -> None:
         """Make the copy. Call this before anything changes the weights; only the first call has an effect."""
-        if self.has_been_left:
+        if self.has_changed:
             return
-        self.has_been_left = True
+        self.has_changed = True
         if not self._may_copy:
             return
         includes_frozen = self.backend.model_format.saves_frozen

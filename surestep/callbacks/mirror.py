@@ -49,7 +49,7 @@ class Mirror(Observer):
         self._lineage = trainer.run.lineage
         # If the run has gone back to an earlier checkpoint, the mirror must learn that now. Otherwise another machine
         # could resume from the steps that were abandoned.
-        if trainer.runtime.rank == 0 and self._mirrored_run.needs_clearing(self._lineage):
+        if trainer.runtime.rank == 0 and self._mirrored_run.holds_abandoned_steps(self._lineage):
             self._mirrored_run.upload(self._lineage, None)
 
     def _upload_checkpoint(self, checkpoint: Path) -> None:

@@ -118,8 +118,9 @@ class BestModel(Observer):
     def on_train_start(self, trainer: "Trainer") -> None:
         step = trainer.train_state["step"]
         best = self._best_so_far
-        # `has_reread_data` means that an older surestep read the data differently, so its scores are not comparable.
-        if best and (best["monitor"] != self.monitor.key or best["step"] > step or trainer.run.has_reread_data):
+        # `data_reader_changed` means that an older surestep read the data differently, so its scores are not
+        # comparable.
+        if best and (best["monitor"] != self.monitor.key or best["step"] > step or trainer.run.data_reader_changed):
             self._best_so_far = None
 
         record = trainer.run.export_record("best")
@@ -190,7 +191,7 @@ def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
 
 def _copy_export(source: Path, destination: Path, record: ExportRecord) -> None:
     """Copy an export atomically, and give the copy `record` as its surestep.json."""
-    temp_dir = files.draft_path(destination)
+    temp_dir = files.temporary_path(destination)
     with files.explain_write_errors(destination):
         shutil.copytree(source, temp_dir, dirs_exist_ok=True)
         files.write_json(temp_dir / EXPORT_RECORD_FILE, record)
@@ -208,7 +209,9 @@ class PatienceCounter(Callback):
         self.bad_count = 0
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if trainer.run.has_reread_data:  # An older surestep measured the earlier values, and read the data differently.
+        if (
+            trainer.run.data_reader_changed
+        ):  # An older surestep measured the earlier values, and read the data differently.
             self.best = None
             self.bad_count = 0
 

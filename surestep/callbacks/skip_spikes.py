@@ -46,7 +46,7 @@ class SkipSpikes(Callback):
         step = trainer.train_state["step"]
         if step >= MIN_NORMS and not self._recent_norms:
             log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + MIN_NORMS}.")
-        step_runner.accepts_norm = partial(self._should_update, step_runner)
+        step_runner.grad_norm_filter = partial(self._should_update, step_runner)
 
     def _should_update(self, step_runner: StepRunner, norm: float) -> bool:
         """Return whether the current optimizer should apply its update. All ranks get the same answer."""

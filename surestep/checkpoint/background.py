@@ -31,7 +31,7 @@ def write_files(contents: dict[str, object], checkpoint: Path) -> None:
     """
     with files.explain_write_errors(checkpoint), without_crc():
         for name in list(contents):
-            torch.save(contents.pop(name), files.draft_path(checkpoint) / name)
+            torch.save(contents.pop(name), files.temporary_path(checkpoint) / name)
 
 
 class BackgroundSave:
@@ -76,7 +76,7 @@ class BackgroundSave:
             raise
 
     def _commit(self, checkpoint: Path, state: CheckpointState) -> None:
-        temp_dir = files.draft_path(checkpoint)
+        temp_dir = files.temporary_path(checkpoint)
         with files.explain_write_errors(checkpoint):
             check_loadable(temp_dir / checkpoints.CALLBACKS_FILE)
             # After a power cut, the log must hold every step that the checkpoint holds.

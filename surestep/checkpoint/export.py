@@ -52,7 +52,7 @@ class Exporter:
         if not self.is_enabled:
             return
         ranks = self.backend.ranks
-        draft = files.draft_path(folder)
+        draft = files.temporary_path(folder)
         ranks.on_rank0(lambda: self._prepare_destination(folder))
         with self.evaluating():
             self._write_weights(folder, draft)
@@ -70,7 +70,7 @@ class Exporter:
         try:
             model_format.check()
             if is_new_run and model_format.needs_trial_export:
-                self._write_weights(folder, files.draft_path(folder))
+                self._write_weights(folder, files.temporary_path(folder))
         except SurestepError:
             raise
         except Exception as error:  # transformers and peft raise errors of many classes.
@@ -81,7 +81,7 @@ class Exporter:
             raise SurestepError(message) from None
         finally:
             if self.backend.ranks.rank == 0:
-                files.delete(files.draft_path(folder))
+                files.delete(files.temporary_path(folder))
 
     def write_metadata(self, folder: Path, record: ExportRecord) -> None:
         """Write or replace the model card and surestep.json in `folder`. Only rank 0 calls this."""
@@ -95,7 +95,7 @@ class Exporter:
             if folder.parent != Path(self.backend.config.work_dir):
                 raise SurestepError(f"{folder} holds files that are not an export. Export to a new or empty folder.")
             checkpoints.archive(folder)
-        files.delete(files.draft_path(folder))
+        files.delete(files.temporary_path(folder))
 
     def _write_weights(self, folder: Path, draft: Path) -> None:
         """Gather the model's current weights, and write them to `draft` on rank 0. Errors name `folder`."""
@@ -121,7 +121,7 @@ class Exporter:
 
     def _publish(self, folder: Path, best: BestMetric | None) -> None:
         """Add the metadata to the draft, and move it to `folder`. An earlier result there is archived first."""
-        draft = files.draft_path(folder)
+        draft = files.temporary_path(folder)
         record: ExportRecord = {"format": checkpoints.FORMAT, **self.provenance.describe_weights()}
         if best:
             record["best"] = best

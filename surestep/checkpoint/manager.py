@@ -74,16 +74,16 @@ class CheckpointManager:
         small_files: dict[str, object] = {CALLBACKS_FILE: callback_states} if ranks.rank == 0 else {}
         shards = ranks.gather(backend.describe_shards())
         checkpoint = self.directory.path / name
-        temp_dir = files.draft_path(checkpoint)
+        temp_dir = files.temporary_path(checkpoint)
         # These are the weights and the optimizer state by file name, or None under DeepSpeed, which writes its own.
-        large_files = backend.large_files()
+        tensor_files = backend.tensor_files()
         staged = None
-        if large_files is not None and not blocking:
-            staged = self._stager.copy(large_files | small_files)
+        if tensor_files is not None and not blocking:
+            staged = self._stager.copy(tensor_files | small_files)
 
         def write_unstaged_files() -> None:
             with files.explain_write_errors(checkpoint), without_crc():
-                backend.save_state(temp_dir, large_files if staged is None else None)
+                backend.save_state(temp_dir, tensor_files if staged is None else None)
                 if ranks.rank == 0:
                     (temp_dir / checkpoints.SHARDS_FILE).write_text(json.dumps(shards))
             if staged is None:

@@ -48,12 +48,12 @@ def convert_checkpoint(backend: Backend, source: Path, target: Path, characters:
     new_rows = full_shape(backend.live_state_dict()[VOCABULARY_TENSORS[0]])[0]
     originals = checkpoints.find_archive_path(work_dir / "old_vocabulary")
     with files.explain_write_errors(target):
-        _write_converted(source, files.draft_path(target), state | lineage.stamp(), characters, new_rows)
+        _write_converted(source, files.temporary_path(target), state | lineage.stamp(), characters, new_rows)
         shutil.copytree(source, originals / target.name)
         for name in ("best", "snapshots"):
             if (work_dir / name).exists():
                 (work_dir / name).rename(originals / name)
-        files.publish(files.draft_path(target), target)
+        files.publish(files.temporary_path(target), target)
     log.warning(f"The model now has other characters. {outcome} The old checkpoint and any best/ are in {originals}.")
 
 

@@ -34,7 +34,7 @@ from .flags import Request
 from .stored_options import INFERENCE_OPTIONS, read_inference_config
 from .task_function import (
     BUILT_IN_TASKS,
-    check_stored_run,
+    check_stored_value_is_shared,
     convert_shared_value,
     is_built_in,
     list_shared_parameters,
@@ -91,7 +91,7 @@ def _collect_engine_arguments(request: Request, config: Config, context: TaskCon
         if not is_built_in(function):  # A built-in task's defaults are only for those who call it from Python.
             stored_config = request.stored_config or context.checkpoint_state.get("config")
             if stored_config:
-                check_stored_run(parameter, stored_config)
+                check_stored_value_is_shared(parameter, stored_config)
             elif parameter.name not in set_by_user:
                 warn_of_ignored_default(parameter, value)
         arguments[parameter.name] = convert_shared_value(parameter, value)

@@ -196,7 +196,7 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
     """Replay the parent from `checkpoint`, and save `step`. Warn if the replay may not have repeated the run."""
     parent = rebuilder.history
     start = step_of_checkpoint(checkpoint)
-    with rebuilder.replaying(checkpoint, step, keeps_best=True) as replay:
+    with rebuilder.replaying(checkpoint, step, writes_exports=True) as replay:
         trainer = replay.trainer
         if replay.step > step:
             raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
@@ -210,10 +210,10 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
 
         # The replay is checked by comparing its metrics with the parent's. If none of the replayed steps was logged,
         # it goes on to the next step that was, whose averages include them.
-        next_logged_step = parent.line_that_covers(step)
+        next_logged_step = parent.first_logged_step_from(step)
         has_evidence = causes or compare_logs(parent.metrics_by_step, rebuilder.metrics_by_step)
         if not has_evidence and next_logged_step and next_logged_step <= rebuilder.segment_of(step).end:
-            replay.stop_keeping_best()
+            replay.stop_exporting()
             replay.run_to(next_logged_step)
 
     worst = find_largest_difference(compare_logs(parent.metrics_by_step, rebuilder.metrics_by_step))

@@ -21,7 +21,7 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import AfterStep, Ranks, Replay
 from ..messages import hide_info
-from ..replay.scratch import borrow_latest_checkpoint, step_of_checkpoint
+from ..replay.scratch import copy_latest_checkpoint, step_of_checkpoint
 from ..storage import checkpoints, files
 from ..storage.history import MetricsByStep, RunHistory, Segment
 from ..storage.records import LaunchRecord
@@ -74,7 +74,7 @@ class Rebuilder:
 
     def copy_checkpoint(self, up_to: int) -> Path | None:
         """Copy the run's newest checkpoint of step `up_to` or earlier into `folder`. Return None if there is none."""
-        return self.ranks.on_rank0(lambda: borrow_latest_checkpoint(self.history, up_to, self.folder))
+        return self.ranks.on_rank0(lambda: copy_latest_checkpoint(self.history, up_to, self.folder))
 
     def trainer_for(self, segment: Segment, checkpoint: Path | None) -> Trainer:
         """Return a Trainer with the segment's options, which is to start from `checkpoint` or else from the beginning.

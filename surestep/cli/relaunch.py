@@ -12,16 +12,19 @@ from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 
 from ..config import Config
+from ..config.files import normalize_option_name
 from ..config.secrets import HIDDEN
 from ..errors import SurestepError
 from ..extension import ConfigConflict
 from ..storage.history import RunHistory
 from ..storage.records import BatchSizes, LaunchRecord
 from .flags import Request, parse
-from .task_function import find_unshared_options
+from .task_function import find_task_only_options
 
 # These say where one launch wrote and how it began, so a later launch does not inherit them.
 _PER_LAUNCH_OPTIONS = ("work_dir", "resume", "overwrite")
+# The engine's options that take a path. Any option of a task may take one.
+_PATH_OPTIONS = ("init_from", "deepspeed", "work_dir", "resume", "mirror", "tb_logdir")
 _MAX_PATH_LENGTH = 250  # A longer string is not treated as a path, since the file system might refuse to look it up.
 
 
@@ -57,7 +60,7 @@ def get_launch_options(launch: LaunchRecord) -> dict[str, object]:
     A parameter of the task function may have a name that a later version of surestep took for a Trainer option. Its
     stored value was meant for the task alone, and is left out, since the Trainer would now get it too.
     """
-    excluded = {*_PER_LAUNCH_OPTIONS, *find_unshared_options(launch["config"])}
+    excluded = {*_PER_LAUNCH_OPTIONS, *find_task_only_options(launch["config"])}
     return {name: value for name, value in launch["asked"].items() if name not in excluded}
 
 
@@ -100,7 +103,7 @@ def _check_renamed_parameters(request: Request, launch: LaunchRecord) -> None:
 
     This concerns a parameter whose old name is now a Trainer option, since `get_launch_options` drops its value.
     """
-    lost = [name for name in find_unshared_options(launch["config"]) if name in launch["asked"]]
+    lost = [name for name in find_task_only_options(launch["config"]) if name in launch["asked"]]
     new_parameters = [name for name in request.task_options if name not in launch["config"]]
     if lost and new_parameters and not request.given_options.keys() & new_parameters:
         value = launch["asked"][lost[0]]
@@ -145,15 +148,15 @@ def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Seq
     directory = _find_launch_directory(history, launch)
     must_move = not directory.samefile(Path.cwd())
     if must_move:
-        history.pin_paths()
-        flags = [_make_path_absolute(word) for word in flags]
+        history.make_paths_absolute()
+        flags = _make_flag_paths_absolute(flags)
     try:
         with chdir(directory) if must_move else nullcontext():
             yield list(flags)
     except ConfigConflict as error:
         raise SurestepError(
-            f"{error}\nHere the options are the run's own, with what it took from there when it was launched. Put that "
-            "back as it was, or give the new values as flags."
+            f"{error}\nThe run's stored options include those that it read from that file when it was launched. "
+            "Restore the file, or give the new values as flags."
         ) from None
 
 
@@ -188,6 +191,18 @@ def _find_possible_paths(value: object) -> Iterator[str]:
             yield from _find_possible_paths(item)
     elif isinstance(value, str) and 0 < len(value) < _MAX_PATH_LENGTH and "\0" not in value:
         yield re.sub(r"(:\w+|[^/]*[*?].*)$", "", value) or "."
+
+
+def _make_flag_paths_absolute(flags: Sequence[str]) -> list[str]:
+    """Make the paths in `flags` absolute. The wandb in `--log_to wandb` is no path, even if such a folder exists."""
+    result = []
+    may_be_path = True
+    for word in flags:
+        if word.startswith("--"):
+            option = normalize_option_name(word.partition("=")[0])
+            may_be_path = option not in Config.model_fields or option in _PATH_OPTIONS
+        result.append(_make_path_absolute(word) if may_be_path else word)
+    return result
 
 
 def _make_path_absolute(word: str) -> str:

@@ -212,7 +212,7 @@ def _get_engine_default(name: str) -> object:
     return ENGINE_FIELDS[name].get_default(call_default_factory=True)
 
 
-def find_unshared_options(stored_config: Mapping[str, object]) -> list[str]:
+def find_task_only_options(stored_config: Mapping[str, object]) -> list[str]:
     """Return the task's own options in a stored run whose names have since become engine options.
 
     That happens if a later version of surestep adds an option of the same name. The stored value was then meant for the
@@ -226,13 +226,13 @@ def find_unshared_options(stored_config: Mapping[str, object]) -> list[str]:
     return [name for name in own_options if name in ENGINE_FIELDS and name != "task"]
 
 
-def check_stored_run(parameter: inspect.Parameter, stored_config: Mapping[str, object]) -> None:
+def check_stored_value_is_shared(parameter: inspect.Parameter, stored_config: Mapping[str, object]) -> None:
     """Raise an error if a stored run had one value for the task's `parameter`, and another for the engine's option.
 
     The two now share one value, so either the task or the engine would change its behaviour in the middle of the run.
     """
     name = parameter.name
-    if name not in find_unshared_options(stored_config):
+    if name not in find_task_only_options(stored_config):
         return
     engine_value = _get_engine_default(name)
     if stored_config[name] != engine_value:

@@ -89,9 +89,7 @@ class BatchLoader(data.Dataset[Step]):
 def load_steps(steps: Iterable[Step], batch_loader: BatchLoader, num_workers: int, device: torch.device) -> Steps:
     """Yield the `steps` with their batches filled in. Close the generator to end its workers."""
     if num_workers and device.type != "cpu" and holds_device_tensors(batch_loader.dataset):
-        log.warning(
-            f"The dataset is on the device, where workers cannot read it. It is loaded without the {num_workers}."
-        )
+        log.warning("The dataset is on the device, where workers cannot read it. It is loaded in the main process.")
         num_workers = 0
     yield from _prepare(_make_data_loader(batch_loader, num_workers, device, steps))
 

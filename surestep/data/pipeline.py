@@ -194,7 +194,7 @@ class DataPipeline:
                     self._next_step_callbacks.pop()(step)
                 yield step
 
-    def show_next_step_to(self, callback: Callable[[Step], None]) -> None:
+    def call_on_next_step(self, callback: Callable[[Step], None]) -> None:
         """Register `callback` to be called once, with the next step to be trained, as soon as that step is loaded."""
         self._next_step_callbacks.append(callback)
 

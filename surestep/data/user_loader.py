@@ -66,9 +66,7 @@ def unpack_train_loader(
     elif _is_plain_shuffle(loader_sampler, loader.dataset):
         if not shuffle:
             raise SurestepError("shuffle is false, but your loader shuffles. Drop one.")
-        log.info(
-            "surestep uses your loader's dataset, collator and settings, and orders it by `seed`. Every promise holds."
-        )
+        log.info("surestep uses your loader's dataset, collator and settings, and orders the examples by `seed`.")
     elif sampler is None and (shuffle or type(loader_sampler) is not SequentialSampler):
         # The loader's own order is kept. With `shuffle: false`, a sequential sampler is what surestep does anyway.
         sampler = loader_sampler
@@ -144,8 +142,9 @@ class SampledPlan(ShuffledPlan):
             )
         super().__init__(len(self.sampler), None if self.yields_batches else training_set.lengths, sizes)
         log.info(
-            "Your sampler decides the order. A run resumes bit-identically, and agrees across layouts, as long as that "
-            "order comes from the global generators, the sampler's `generator` or set_epoch(), and not from the rank."
+            "Your sampler decides the order. A run resumes bit-identically, and has the same steps on any number of "
+            "processes, as long as that order comes from the global generators, the sampler's `generator` or "
+            "set_epoch(), and not from the rank."
         )
 
     def order(self, epoch: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from ..backend import Backend
 from ..backend.precision import HALF_DTYPE_NAMES
-from ..backend.trainable import describe_moving_statistics, find_frozen_norm_layers
+from ..backend.trainable import describe_updating_frozen_stats, find_frozen_norm_layers
 from ..data.datasets import named_sets
 from ..data.mix_plan import MixedPlan
 from ..data.pipeline import DataPipeline
@@ -176,7 +176,7 @@ def _describe_statistics(backend: Backend, trained: set[nn.Parameter]) -> str:
     """Point out frozen layers, such as BatchNorm, whose running statistics still change."""
     if backend.config.freeze_statistics:
         return ""
-    return describe_moving_statistics(find_frozen_norm_layers(backend.model, trained))
+    return describe_updating_frozen_stats(find_frozen_norm_layers(backend.model, trained))
 
 
 def _describe_precision(backend: Backend, trained: set[nn.Parameter]) -> str:

@@ -46,11 +46,11 @@ def weight_for(weights: LossWeights, key: str) -> float:
 class Objective:
     """Knows how to call the model and `loss_fn`, and which of their outputs make up the loss.
 
-    `labels_may_soften` says that a `train_batch_fn` may turn class indices into probabilities, as mixup does.
+    `may_get_soft_labels` says that a `train_batch_fn` may turn class indices into probabilities, as mixup does.
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: LossFunction | None, config: Config, labels_may_soften: bool = False
+        self, model: nn.Module, loss_fn: LossFunction | None, config: Config, may_get_soft_labels: bool = False
     ) -> None:
         if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, type)):
             raise SurestepError(f"loss_fn is {loss_fn!r}. Give a function, or a module such as nn.CrossEntropyLoss().")
@@ -58,7 +58,7 @@ class Objective:
         self.call_model = caller_for(model, loss_fn, config)
         self.torch_loss: TorchLoss | None = None  # Set if `loss_fn` is one of torch's own, which takes a target.
         if loss_fn is not None and is_torch_loss(loss_fn):
-            self.torch_loss = TorchLoss(loss_fn, self.call_model, labels_may_soften)
+            self.torch_loss = TorchLoss(loss_fn, self.call_model, may_get_soft_labels)
         self.loss_fn = self.torch_loss or loss_fn
         self.loss_weights = dict(config.loss_weights)
         # Only torch's losses can be known to have reduction="sum". Any other loss is taken to be a mean.

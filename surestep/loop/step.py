@@ -49,7 +49,7 @@ class StepRunner:
         self.step = Step(number=0, epoch=0.0, starts_epoch=False, ends_epoch=False, examples=0, micro_batches=[])
         self.updater = backend.updaters[0]  # The optimizer, with its schedule, whose micro-batches are being run.
         # If this is set, it gets the gradient's norm before each update, and returns False to drop the update.
-        self.accepts_norm: Callable[[float], bool] | None = None
+        self.grad_norm_filter: Callable[[float], bool] | None = None
         self._to_device = to_device
         self._exchange = StepExchange(self.ranks, bitwise=backend.config.bitwise)
         self._micro_batch = MicroBatch(DUMMY, ())
@@ -177,7 +177,7 @@ class StepRunner:
             self.backend.trainable.apply_changes(steps_done=self.step.number - 1)
             self.backend.finish_gradients(self.updater)
             before_update()
-            grad_norm = self.backend.update(self.updater, self.accepts_norm)
+            grad_norm = self.backend.update(self.updater, self.grad_norm_filter)
             if self.ranks.rank == 0:
                 entry = (self.updater.metric_name(GRAD_NORM), grad_norm, 1.0, 1.0)
                 self.meter.add(self.step.number, [entry], AFTER_MICRO_BATCHES)
@@ -219,10 +219,10 @@ class StepRunner:
         The gradient is divided by `shrink`, which can keep it from overflowing in fp16. The losses are not divided.
         The run's own meter and requests see nothing of this step. All ranks call it together.
         """
-        saved_parts = self.meter, self.accepts_norm, self.step
+        saved_parts = self.meter, self.grad_norm_filter, self.step
         saved_requests = self.requests.local, self.requests.agreed
         self.meter = Meter(self.ranks, self.backend.config)
-        self.accepts_norm = lambda grad_norm: False
+        self.grad_norm_filter = lambda grad_norm: False
         self.requests.local = set()
         try:
             self.begin_step(step)
@@ -231,5 +231,5 @@ class StepRunner:
             self.backend.end_step()
             return self.meter.peek(step.number)
         finally:
-            self.meter, self.accepts_norm, self.step = saved_parts
+            self.meter, self.grad_norm_filter, self.step = saved_parts
             self.requests.local, self.requests.agreed = saved_requests

@@ -63,10 +63,10 @@ class TorchLoss:
     """Wraps one of torch's losses, and serves as both `loss_fn(output, batch)` and `batch_weight(batch)`.
 
     A batch's "weight" is what its mean loss divides by, such as its number of labels. Micro-batches are averaged with
-    these weights. `labels_may_soften` says that class indices may be turned into probabilities, as mixup does.
+    these weights. `may_get_soft_labels` says that class indices may be turned into probabilities, as mixup does.
     """
 
-    def __init__(self, loss: Callable[..., torch.Tensor], caller: ModelCaller, labels_may_soften: bool) -> None:
+    def __init__(self, loss: Callable[..., torch.Tensor], caller: ModelCaller, may_get_soft_labels: bool) -> None:
         self.loss = loss
         self._caller = caller
         function = getattr(loss, "func", loss)
@@ -87,7 +87,7 @@ class TorchLoss:
 
         weight = self.setting("weight")
         self._class_weights: torch.Tensor | None = None if weight is None else weight.detach().cpu().double()
-        self._labels_may_soften = labels_may_soften
+        self._labels_may_soften = may_get_soft_labels
         self._last_target_was_soft = False
         self._refuse_if_unsupported()
 

@@ -106,8 +106,10 @@ class Freezing:
     def all_unfrozen(self) -> Iterator[None]:
         """Inside the block, unfreeze every parameter that `unfreeze` names, as if all its steps had passed."""
         self.advance_to(math.inf)
-        yield
-        self.refreeze()
+        try:
+            yield
+        finally:
+            self.refreeze()
 
 
 def _match_globs(model: nn.Module, config: Config) -> dict[str, set[Parameter]]:

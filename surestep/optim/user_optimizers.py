@@ -70,6 +70,11 @@ def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | N
                 f"The {class_name} is the second scheduler of one optimizer. Join them in torch's SequentialLR or "
                 "ChainedScheduler."
             )
+        if len(schedulers) > 1 and not hasattr(item, "state_dict"):
+            raise SurestepError(
+                f"The {class_name} has no state_dict(), so a checkpoint of several optimizers cannot hold it. Derive "
+                "it from torch's LRScheduler, or use a LambdaLR."
+            )
         if not isinstance(item, LRScheduler) and len(schedulers) == 1:
             log.warning(
                 f"The {class_name} is no torch LRScheduler, so checkpoints leave it out and a resume restarts it."

@@ -69,7 +69,7 @@ def explain_step(
     trainer = replay.trainer
     if replay.step >= step:
         raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
-    logged_step = history.line_that_covers(step)
+    logged_step = history.first_logged_step_from(step)
     last_step = logged_step if logged_step and logged_step <= same_options_until else step
     causes = [
         *find_data_changes(trainer, history, step),

@@ -16,7 +16,7 @@ from ..storage.run_directory import RUN_FILE
 from .causes import find_option_changes
 from .explain import check_step, explain_step, list_examples
 from .explanation import Explanation
-from .scratch import borrow_latest_checkpoint, scratch_directory, step_of_checkpoint
+from .scratch import copy_latest_checkpoint, scratch_directory, step_of_checkpoint
 
 log = WrappedLogger(__name__)
 
@@ -40,7 +40,7 @@ def explain_in_process(trainer: Trainer, step: int, data_only: bool) -> Explanat
         checkpoint = None
         needs_checkpoint = not data_only or runtime.data.is_stream
         if history and needs_checkpoint:
-            checkpoint = runtime.on_rank0(lambda: borrow_latest_checkpoint(history, step - 1, scratch / "run"))
+            checkpoint = runtime.on_rank0(lambda: copy_latest_checkpoint(history, step - 1, scratch / "run"))
         if history and not data_only:
             explanation = _replay_and_explain(trainer, history, step, checkpoint, scratch)
         else:

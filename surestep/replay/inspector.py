@@ -81,7 +81,7 @@ class StepInspector(Callback):
                     shrink *= 1024
                     metrics = self._probe(single_step, shrink)
             except Exception as error:
-                if not self.replay.survives_errors:
+                if not self.replay.can_continue_after_error:
                     raise
                 self.replay.model.zero_grad()
                 report.fault = f"alone, it raises {type(error).__name__}: {error}"

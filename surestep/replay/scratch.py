@@ -76,7 +76,7 @@ def borrow_checkpoint(checkpoint: Path, directory: Path) -> Path:
     return copy
 
 
-def borrow_latest_checkpoint(history: RunHistory, up_to: int, directory: Path) -> Path | None:
+def copy_latest_checkpoint(history: RunHistory, up_to: int, directory: Path) -> Path | None:
     """Borrow the run's latest intact checkpoint of step `up_to` or earlier.
 
     Returns None if there is none, in which case a replay starts from the run's beginning.

@@ -45,7 +45,7 @@ def checksum_base(backend: Backend) -> dict[str, str]:
     return backend.ranks.gather(checksums)[0]
 
 
-def is_other_base(saved: dict[str, str], current: dict[str, str]) -> bool:
+def base_weights_differ(saved: dict[str, str], current: dict[str, str]) -> bool:
     """Return whether two results of `checksum_base` are of different weights. An empty one matches any."""
     if not saved or not current:
         return False

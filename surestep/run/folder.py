@@ -76,7 +76,7 @@ class RunFolder:
         self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
         # Whether this launch has resumed an older surestep's run, whose data files this version reads differently. See
         # reader_changes.py.
-        self.has_reread_data = False
+        self.data_reader_changed = False
         self.last_checkpoint: Path | None = None
         self.post_save_jobs = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []  # Copies of the directory in remote storage, such as S3.

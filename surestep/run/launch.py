@@ -100,8 +100,8 @@ class Launch:
         refuse_unsupported_parallelism()
         options = reconcile(config, uses_cpu())
         ranks = join_ranks(options)
-        if options.substitutes:  # Some settings cannot run as they were given, and have been replaced.
-            log.warning(f"{options.source}: {'; '.join(options.substitutes)}.")
+        if options.substitution_notes:  # Some settings cannot run as they were given, and have been replaced.
+            log.warning(f"{options.source}: {'; '.join(options.substitution_notes)}.")
         if earlier:
             return replace(earlier, given_config=config, options=options, ranks=ranks)
         return Launch(config, options, ranks, started_at)

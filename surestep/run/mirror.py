@@ -269,7 +269,7 @@ class MirroredRun:
             if damage[folder]:
                 log.warning(f"{damage[folder]}. The mirror's copy is whole.")
             checkpoints.archive(folder)
-        files.publish(files.draft_path(folder), folder)
+        files.publish(files.temporary_path(folder), folder)
         damage[folder] = None
         log.info(f"Fetched {folder.name} from {self.url}.")
 
@@ -329,7 +329,7 @@ class MirroredRun:
                 "The next save, or the next launch, tries again."
             )
 
-    def needs_clearing(self, lineage: Lineage) -> bool:
+    def holds_abandoned_steps(self, lineage: Lineage) -> bool:
         """Return whether the mirror still holds a replaced run, or steps that `lineage` has abandoned."""
         mirrored = self.lineage
         return mirrored is not None and mirrored.stamp() != lineage.stamp()

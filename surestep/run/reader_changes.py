@@ -20,7 +20,7 @@ from pathlib import PurePath
 
 from ..checkpoint.vocabulary import VOCABULARY_TENSORS
 from ..messages import list_names
-from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS, respell_numbering
+from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS, redecode_stored_labels
 from ..storage.records import CheckpointState, Options, SpecRecord, TaskState
 
 # The entries of `RunSpec.identity()` that depend on the content of the training set, and not on an option.
@@ -100,7 +100,9 @@ class ReaderChanges:
 
     def find_label_mismatches(self, state: CheckpointState, identity: Mapping[str, object]) -> list[str]:
         """Return a reason to refuse the checkpoint if the rows of its head would now stand for other labels."""
-        saved = respell_numbering(state, self._task_state)  # The stored labels, with garbled text decoded correctly.
+        saved = redecode_stored_labels(
+            state, self._task_state
+        )  # The stored labels, with garbled text decoded correctly.
         current = self._task_state.get("numbering")
         if self._has_labels and saved and current and saved != current and self.changes_training_set(state, identity):
             return [f"the labels were {list_names(saved, 8)} and are now {list_names(current, 8)}"]

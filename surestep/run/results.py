@@ -22,7 +22,7 @@ from ..storage.weights import resolve_weights_path
 from ..user_types import Dataset
 from .folder import RunFolder
 from .resume import ResumePlan
-from .spec import RunSpec, is_other_base
+from .spec import RunSpec, base_weights_differ
 
 log = WrappedLogger(__name__)
 
@@ -170,7 +170,7 @@ class WeightsTracker:
             return path, self._describe_stored_weights(path) if path else {}
 
         path, record = self.ranks.on_rank0(find_and_describe)
-        if record.get("base_weights") and is_other_base(record["base_weights"], self.spec.base_checksums):
+        if record.get("base_weights") and base_weights_differ(record["base_weights"], self.spec.base_checksums):
             raise SurestepError(
                 f"{path} holds an adapter that was trained on other base weights than this model's. "
                 "Give the base model that it was trained on, quantized as it was then, or use init_from "

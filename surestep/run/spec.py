@@ -43,7 +43,7 @@ from ..storage.records import CheckpointState, Digests, Options, RunRecord, Spec
 from ..storage.tensors import LOSS_PREFIX, full_shape
 from ..user_types import Dataset
 from .bitwise_conditions import BitwiseConditions
-from .checksums import checksum_base, checksum_companions, is_other_base
+from .checksums import base_weights_differ, checksum_base, checksum_companions
 from .reader_changes import ReaderChanges
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
@@ -168,17 +168,17 @@ class RunSpec:
 
     # Comparing the identity
 
-    def checkpoint_mismatches(self, state: CheckpointState, of_weights_alone: bool = False) -> list[str]:
+    def checkpoint_mismatches(self, state: CheckpointState, ignore_data: bool = False) -> list[str]:
         """Return the reasons why the checkpoint whose state.json is `state` cannot be resumed.
 
-        With `of_weights_alone`, only the model and the optimizers are compared, and not the data.
+        With `ignore_data`, only the model and the optimizers are compared, and not the data.
         """
         saved = dict(state["identity"])
         current = self.identity()
         mismatches = []
-        if is_other_base(state["base_weights"], self.base_checksums):
+        if base_weights_differ(state["base_weights"], self.base_checksums):
             mismatches.append("the frozen base weights are not those that its adapter was trained on")
-        if not of_weights_alone and self.reader_changes.can_explain_difference(state):
+        if not ignore_data and self.reader_changes.can_explain_difference(state):
             mismatches += self.reader_changes.find_label_mismatches(state, current)
             saved = self.reader_changes.update_identity(state, current)
 
@@ -189,7 +189,7 @@ class RunSpec:
         # A fork (a new run that starts from another run's checkpoint) may change its data. It may not if the checkpoint
         # holds a position in a stream or a reference model's scores, because those are valid only for the old data.
         is_bound_to_data = self.data_pipeline.data.is_stream or "reference" in state["task"]
-        if of_weights_alone or ("forked_from" in state and not is_bound_to_data):
+        if ignore_data or ("forked_from" in state and not is_bound_to_data):
             saved = {key: value for key, value in saved.items() if _describes_weights(key)}
             current = {key: value for key, value in current.items() if _describes_weights(key)}
         return mismatches + describe_differences(saved, current)

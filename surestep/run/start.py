@@ -61,7 +61,7 @@ class RunInitializer:
     def _config(self) -> Config:
         return self.resolved.options.config
 
-    def fetch_early(self) -> None:
+    def download_from_mirror(self) -> None:
         """Download from a mirror that is ahead, while the Trainer is being built.
 
         If this Trainer may not resume the mirror's run, nothing is downloaded, and `train()` will raise the error.
@@ -106,10 +106,10 @@ class RunInitializer:
             self.spec.conditions.report(is_new_run=not plan.source)
             state: CheckpointState = checkpoints.read_state(plan.source) if plan.source else {}
             self._warn_of_useless_skips(plan, state)
-            folder.has_reread_data = self._reads_data_differently(plan, state)
+            folder.data_reader_changed = self._reads_data_differently(plan, state)
             if plan.source:
                 self._report_changes(plan, state)
-                if folder.has_reread_data:
+                if folder.data_reader_changed:
                     ranks.gather(None)  # A barrier: all ranks must read the checkpoint before rank 0 converts it.
                     plan = ranks.on_rank0(lambda: self._adapt_to_reader_changes(plan, state))
             yield plan
@@ -245,7 +245,7 @@ class RunInitializer:
             log.info(f"Changed since the checkpoint: {'; '.join(changed_options)}.")
         if plan.stays_finished:
             return
-        if self.folder.has_reread_data:
+        if self.folder.data_reader_changed:
             self._warn_of_reader_changes(plan, state)
         elif not self.spec.reader_changes.can_explain_difference(state):
             self._warn_of_changed_data(plan, state)
@@ -289,7 +289,7 @@ class RunInitializer:
         elif any(change.startswith(TRAINING_DATA) for change in changed_sets):
             warn_of_training_data()
         elif spec.data_pipeline.data.is_stream:
-            spec.data_pipeline.show_next_step_to(check_stream)
+            spec.data_pipeline.call_on_next_step(check_stream)
 
         has_other_digest = any(not change.startswith(TRAINING_DATA) for change in changed_sets)
         if has_other_digest or state["eval_data"] != spec.eval_fingerprints():

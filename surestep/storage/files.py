@@ -64,7 +64,7 @@ def sync_contents(folder: Path) -> None:
         sync(path)
 
 
-def draft_path(folder: Path) -> Path:
+def temporary_path(folder: Path) -> Path:
     """Return where `folder` is written before it is published."""
     return folder.with_name(f".writing_{folder.name}")
 
@@ -127,7 +127,7 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
     except SurestepError:
         raise
     except Exception as error:
-        cause = error if isinstance(error, OSError) else _try_writing(draft_path(folder))
+        cause = error if isinstance(error, OSError) else _try_writing(temporary_path(folder))
         is_from_torch_save = "inline_container" in str(error)  # That is the source file of torch's zip writer.
         if cause is None and not is_from_torch_save:
             raise

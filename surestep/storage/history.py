@@ -77,7 +77,7 @@ class RunHistory:
         self.exports = {name: folder for name, folder in exports.items() if folder}  # The saved models that exist.
         self.metrics_by_step = read_metrics(path / files.METRICS_FILE)
 
-    def pin_paths(self) -> None:
+    def make_paths_absolute(self) -> None:
         """Make all paths absolute. Call this before the process changes its working directory."""
         self.path = self.path.absolute()
         self.checkpoints = {step: folder.absolute() for step, folder in self.checkpoints.items()}
@@ -133,7 +133,7 @@ class RunHistory:
         """Return the finite values of one metric, by step."""
         return {step: line[metric] for step, line in self.metrics_by_step.items() if line.get(metric) is not None}
 
-    def line_that_covers(self, step: int) -> int | None:
+    def first_logged_step_from(self, step: int) -> int | None:
         """Return the first step from `step` on at which training metrics were logged. Their averages include `step`."""
         for logged_step, line in self.metrics_by_step.items():
             if logged_step >= step and is_training_line(line):

@@ -115,7 +115,7 @@ def _find_reader_changes(stored_task_state: Any) -> list[ReaderChange]:
     return ["decoding", "tokenization"]
 
 
-def respell_numbering(state: CheckpointState, task_state: TaskState) -> list[str]:
+def redecode_stored_labels(state: CheckpointState, task_state: TaskState) -> list[str]:
     """Return the labels or vocabulary characters that the checkpoint `state` has stored, correctly decoded.
 
     Format 1 could detect only a few encodings, and so may have stored garbled text. Each of those encodings is

@@ -77,7 +77,7 @@ class ModelFormat:
     def warn_of_other_settings(self, source: Path) -> None:
         """Warn if the weights at `source` fit the model by their shapes, but were trained under other settings."""
 
-    def warn_of_left_out(self, layers_with_statistics: Collection[str]) -> None:
+    def warn_of_unexported_state(self, layers_with_statistics: Collection[str]) -> None:
         """Warn of trained parameters, and of these layers' running statistics, that other libraries would not load."""
 
     def write(self, folder: Path, weights: Weights) -> None:
@@ -138,7 +138,7 @@ class AdapterFormat(ModelFormat):
                 "what that adapter did. Give the model the same settings."
             )
 
-    def warn_of_left_out(self, layers_with_statistics: Collection[str]) -> None:
+    def warn_of_unexported_state(self, layers_with_statistics: Collection[str]) -> None:
         if self.exports_frozen or not hasattr(self.model, "save_pretrained"):
             return
         # peft would gather FSDP's shards and hand back other tensors, so it gets meta tensors in their place.

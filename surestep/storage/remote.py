@@ -126,7 +126,7 @@ class RemoteDirectory:
 
     def download_folder(self, name: str, work_dir: Path) -> Path:
         """Download a checkpoint or an export into a temporary folder in `work_dir`, and return that folder."""
-        draft = files.draft_path(work_dir / name)
+        draft = files.temporary_path(work_dir / name)
         has_next = self._read_json(name + NEXT_SUFFIX, _marker_name(name))
         source = self._path(name + NEXT_SUFFIX if has_next else name)
         files.delete(draft)
@@ -141,7 +141,7 @@ class RemoteDirectory:
         """Replace `target` by the remote file of the same name, if it exists. `folders` are its remote parents."""
         source = self._path(*folders, target.name)
         if self.fs.exists(source):
-            draft = files.draft_path(target)
+            draft = files.temporary_path(target)
             self.fs.get_file(source, str(draft))
             draft.replace(target)
 

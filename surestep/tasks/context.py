@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..config import Config
 from ..errors import SurestepError
 from ..messages import list_names
-from ..storage.migrate import respell_numbering
+from ..storage.migrate import redecode_stored_labels
 from ..storage.records import CheckpointState, InferenceConfig, TaskState
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class TaskContext:
         self.task_state[name] = value  # type: ignore[literal-required]
         return value
 
-    def persist_numbering(self, kind: str, names: list[str]) -> list[str]:
+    def persist_id_order(self, kind: str, names: list[str]) -> list[str]:
         """Return the characters of the vocabulary, or the labels of the head, in the order of their ids.
 
         `names` are the characters or labels that the data has now, and `kind` is what messages call them. A resumed run
@@ -105,7 +105,7 @@ class TaskContext:
         numbering = self.previous_state.get("numbering", names)
         if self.checkpoint_state and "numbering" in self.previous_state:
             # An older surestep may have read the files in a wrong encoding, and so stored garbled names.
-            numbering = respell_numbering(self.checkpoint_state, {**self.task_state, "numbering": names})
+            numbering = redecode_stored_labels(self.checkpoint_state, {**self.task_state, "numbering": names})
         unknown = sorted(set(names) - set(numbering))
         if unknown:
             if "forked_from" in self.checkpoint_state:

@@ -67,7 +67,7 @@ class DatasetWithQuestions(TokenDataset):
 
     def __getitem__(self, index: int) -> ExampleWithQuestion:
         example = self.dataset[index]
-        return ExampleWithQuestion(example.ids, example.loss_mask, example.label, self.question_ids[index])
+        return ExampleWithQuestion(example.ids, example.loss_mask, example.task_value, self.question_ids[index])
 
 
 def collate_with_questions(examples: list[Example], collate: Callable[[list[Example]], Batch]) -> Batch:

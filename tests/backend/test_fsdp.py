@@ -284,7 +284,7 @@ def test_a_launchers_settings_become_options(monkeypatch):
         "fsdp_wrap": ["A", "B"],
         "gradient_checkpointing": True,
     }
-    assert not options.reshard_after_forward and not options.substitutes
+    assert not options.reshard_after_forward and not options.substitution_notes
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,7 @@ def test_a_launchers_settings_become_options(monkeypatch):
 )
 def test_what_runs_in_place_of_a_setting_is_named(monkeypatch, settings, words, shards):
     options = launched(monkeypatch, **settings)
-    assert words in options.substitutes[0] and options.config.fsdp == shards
+    assert words in options.substitution_notes[0] and options.config.fsdp == shards
 
 
 def test_a_launcher_that_contradicts_the_options_is_refused(monkeypatch):

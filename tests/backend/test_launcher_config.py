@@ -166,4 +166,4 @@ def test_a_scheduler_that_the_file_names_wins_with_a_warning(tmp_path):
     path = write(tmp_path, {"scheduler": {"type": "WarmupLR"}})
     reconciled = reconcile(Config(deepspeed=path, lr_scheduler="cosine", lr_scheduler_args={"num_cycles": 2}), cpu=True)
     assert (reconciled.config.lr_scheduler, reconciled.config.lr_scheduler_args) == ("warmuplr", {})
-    assert "in place of lr_scheduler cosine" in reconciled.substitutes[0]
+    assert "in place of lr_scheduler cosine" in reconciled.substitution_notes[0]

@@ -168,8 +168,11 @@ def test_resume_needs_neither_the_flags_nor_the_config_nor_the_launchers_setting
     surestep("resume", tmp_path / "run")
     assert toys.record(tmp_path / "run")["launches"][-1]["resumed_from"] == "step_20"
     assert toys.difference(toys.weights(tmp_path / "run"), toys.weights(tmp_path / "unbroken")) == 0
-    surestep("resume", tmp_path / "run", "--num_epoch", 1.5)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cosine").mkdir()  # The value of an option that takes no path is not taken for this folder.
+    surestep("resume", "run", "--num_epoch", 1.5, "--progress", "none", "--wandb_name", "cosine")
     assert toys.status(tmp_path / "run")["step"] == 60
+    assert toys.record(tmp_path / "run")["config"]["wandb_name"] == "cosine"
 
 
 def test_a_secret_has_to_be_given_again(tmp_path, monkeypatch):

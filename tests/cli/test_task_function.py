@@ -11,7 +11,7 @@ from command_lines import refused, surestep
 from surestep import Task
 from surestep.cli.build import build_trainer
 from surestep.cli.flags import parse
-from surestep.cli.task_function import find_unshared_options
+from surestep.cli.task_function import find_task_only_options
 from surestep.storage import checkpoints
 
 received = {}  # The arguments of the latest call of a task below.
@@ -104,7 +104,7 @@ def test_a_run_resumes_with_the_value_that_both_had(tmp_path):
     surestep(*flags_for("other_default", tmp_path, "--shuffle", "false", "--max_steps", 2))
     surestep("resume", tmp_path, "--max_steps", 4)
     assert received == {"shuffle": False} and toys.status(tmp_path)["step"] == 4
-    assert not find_unshared_options(toys.record(tmp_path)["config"])
+    assert not find_task_only_options(toys.record(tmp_path)["config"])
 
 
 def test_a_run_that_got_the_engines_default_resumes_without_a_flag(tmp_path):

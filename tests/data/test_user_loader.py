@@ -45,7 +45,7 @@ def train_with(work_dir, kind, stop=None, **options):
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_users_loader_keeps_the_promises(tmp_path, layout, kind, said):
     train_with(tmp_path / "single", kind)
-    assert any("Every promise holds" in message or "Your sampler decides" in message for message in said)
+    assert any("orders the examples by `seed`" in message or "Your sampler decides" in message for message in said)
     for name, stop in (("unbroken", None), ("broken", 7), ("broken", None)):
         layout.run(train_with, tmp_path / name, kind, stop)
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")

@@ -132,3 +132,6 @@ def test_a_run_resumes_with_a_scheduler_that_has_only_step(tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         toys.train(tmp_path, model=model, optimizers=(optimizer, Halving(optimizer)), max_steps=max_steps, log_step=1)
     assert [lr for _, lr in toys.column(tmp_path, "train/lr")] == [0.1, 0.05, 0.025]
+    rest = torch.optim.SGD(model.head.parameters(), 0.1)
+    with pytest.raises(SurestepError, match="Halving has no state_dict"):
+        toys.trainer(tmp_path / "two", model=model, optimizers=[(optimizer, Halving(optimizer)), rest])

@@ -119,9 +119,10 @@ def split_source(
             f"No example of {source.name} has a token to train on within max_length {max_length}. "
             "Raise it, set truncation to keep_end, or check that the chats have assistant turns."
         )
-    # No chat may be in both parts, so a boundary inside a chat moves back to the chat's first example. `cache.labels`
-    # holds no targets here, but a flag for each example: SAME_RECORD if it continues the previous example's chat.
-    while 0 < boundary < len(cache) and cache.labels[boundary] == SAME_RECORD:
+    # No chat may be in both parts, so a boundary inside a chat moves back to the chat's first example.
+    # `cache.task_values` holds no targets here, but a flag for each example: SAME_RECORD if it continues the previous
+    # example's chat.
+    while 0 < boundary < len(cache) and cache.task_values[boundary] == SAME_RECORD:
         boundary -= 1
     if not boundary:
         raise SurestepError(f"{source.name} is too small to hold out a part. Give --val_data, or --val_share 0.")

@@ -37,7 +37,8 @@ CHAT_COUNT_KEY = "chats"
 TOOL_CALL_COUNT_KEY = "tool calls"
 PAIR_COUNT_KEY = "prompts with a completion"
 
-# A language model's targets are its own tokens, so an example's `label` is only a flag. It is 0 or one of these values.
+# A language model's targets are its own tokens, so an example's `task_value` is only a flag. It is 0 or one of these
+# values.
 SAME_RECORD = 1  # The example comes from the same chat as the one before it.
 TEXT_PIECE = -1  # The example is a piece of running text, which is joined with its neighbors and cut into blocks.
 
@@ -146,7 +147,7 @@ class CausalLMEncoder(Encoder):
             else:
                 untruncated = [content]
             for index, example in enumerate(untruncated):
-                examples.append(self._truncate_and_count(example, place, label=SAME_RECORD if index else 0))
+                examples.append(self._truncate_and_count(example, place, task_value=SAME_RECORD if index else 0))
         return examples
 
     def kept_records(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -198,9 +199,9 @@ class CausalLMEncoder(Encoder):
         """Return whether the model has a chat template, and the plain text `prompt` was not written with it."""
         return self.has_own_template and not self.template.special_token_pattern.search(prompt)
 
-    def _truncate_and_count(self, whole: TokenizedExample, place: str, label: int) -> TokenizedExample:
+    def _truncate_and_count(self, whole: TokenizedExample, place: str, task_value: int) -> TokenizedExample:
         kept = slice(self.max_length) if self.truncation == "keep_start" else slice(-self.max_length, None)
-        example = TokenizedExample(whole.ids[kept], whole.loss_mask[kept], label, origin=FixedOrigin(place))
+        example = TokenizedExample(whole.ids[kept], whole.loss_mask[kept], task_value, origin=FixedOrigin(place))
         label_count = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
         counts = self.counts
         counts["examples"] += 1
@@ -367,9 +368,9 @@ class CausalLMEncoder(Encoder):
 def _texts_to_tokenize(exchanges: list[Exchange]) -> list[tuple[str, str]]:
     """Return two texts for each exchange: one without its answer, and one with it.
 
-    A last pair does the same for the trailer, which is what the template writes after the last end token, such as a
-    line break. Every pair but the first starts with the end token of the previous answer. The tokenizer never merges
-    text across an end token, so tokenizing these short texts gives the same tokens as tokenizing each whole prompt.
+    A last pair does the same for what the template writes after the last end token, such as a line break. Every pair
+    but the first starts with the end token of the previous answer. The tokenizer never merges text across an end token,
+    so tokenizing these short texts gives the same tokens as tokenizing each whole prompt.
     """
     pairs = []
     end_token = ""
@@ -377,7 +378,7 @@ def _texts_to_tokenize(exchanges: list[Exchange]) -> list[tuple[str, str]]:
         prompt = end_token + exchange.context
         pairs.append((prompt, prompt + exchange.answer))
         end_token = exchange.ending.token
-    pairs.append((end_token, end_token + exchanges[-1].ending.trailer))
+    pairs.append((end_token, end_token + exchanges[-1].ending.text_after_token))
     return pairs
 
 

@@ -19,7 +19,7 @@ from ..readers.records import (
     RUNNING_TEXT,
     DataWarnings,
     Record,
-    is_filled,
+    is_nonempty,
     parse_numbers_in_dict,
     parse_text,
     pick_only_candidate,
@@ -181,13 +181,13 @@ class CausalLMReader:
         place, values = record
         if self._has_named_columns or _PREFERENCE_COLUMNS.isdisjoint(values):
             return
-        if is_filled(values.get("preferred_output")):
+        if is_nonempty(values.get("preferred_output")):
             raise SurestepError(
                 f'{place}: "preferred_output" makes this a file of preferences, which causal_lm does not learn from. '
                 'Give --task preference. Or add each better answer to its input\'s "messages", and save those alone.'
             )
         for name in _SIDE_COLUMNS:
-            if is_filled(values.get(name)):
+            if is_nonempty(values.get(name)):
                 raise SurestepError(
                     f'{place}: "{name}" makes this a file of preferences, which causal_lm does not learn from. Give '
                     "--task preference. To train on the better answers alone, name them: --prompt_column prompt "
@@ -268,7 +268,7 @@ def read_chat(record: Record, columns: tuple[str, ...], used_columns: list[str],
             answer_turns = answer_turns[len(turns) :]
         turns += answer_turns
 
-    system_column = next((name for name in ("system", "system_prompt") if is_filled(values.get(name))), None)
+    system_column = next((name for name in ("system", "system_prompt") if is_nonempty(values.get(name))), None)
     if system_column:
         system_text = parse_text(place, system_column, values[system_column], may_be_empty=True)
         if turns[0].role != "system":
@@ -276,7 +276,7 @@ def read_chat(record: Record, columns: tuple[str, ...], used_columns: list[str],
         if turns[0].content == system_text:
             used_columns.append(system_column)
 
-    tools_column = "tools" if is_filled(values.get("tools")) else "functions"
+    tools_column = "tools" if is_nonempty(values.get("tools")) else "functions"
     used_columns += [tools_column, "chat_template_kwargs"]
     tools = read_tools(values.get(tools_column) or [])
     if tools is None:
@@ -302,7 +302,7 @@ def _read_prompt_turns(
 
     text_columns = [prompt_column]
     if prompt_column == "instruction":  # In Alpaca's format, the instruction's input follows it.
-        text_columns += [name for name in ("input", "context") if name not in columns and is_filled(values.get(name))]
+        text_columns += [name for name in ("input", "context") if name not in columns and is_nonempty(values.get(name))]
     used_columns += [*text_columns, "history"]
     texts = [parse_text(place, name, values[name], may_be_empty=True) for name in text_columns]
     history = _read_history(place, values["history"]) if values.get("history") else []
@@ -349,7 +349,7 @@ def _read_tokens(place: str, values: Mapping[str, object], used_columns: list[st
     ids = _read_integers(place, _INPUT_IDS, values[_INPUT_IDS])
     arrays = {}
     for column in ("labels", "attention_mask", *_MASK_COLUMNS):
-        if is_filled(values.get(column)):
+        if is_nonempty(values.get(column)):
             used_columns.append(column)
             arrays[column] = _read_integers(place, column, values[column])
             if len(arrays[column]) != len(ids):

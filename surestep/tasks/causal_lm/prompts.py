@@ -15,7 +15,7 @@ from ...messages import WrappedLogger
 from ...user_types import Dataset
 from ..generate import Prompt
 from ..generation_metrics import Question
-from ..readers.records import DataWarnings, Record, is_filled, normalize_column
+from ..readers.records import DataWarnings, Record, is_nonempty, normalize_column
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset, select_records
 from ..text.token_cache import TokenizedExample
@@ -57,8 +57,8 @@ class PromptEncoder:
         """
         if not isinstance(dataset, TokenDataset):
             return []
-        # `cache.labels` holds a flag for each example: SAME_RECORD if it continues the previous example's chat.
-        starts_record = dataset.cache.labels != SAME_RECORD
+        # `cache.task_values` holds a flag for each example: SAME_RECORD if it continues the previous example's chat.
+        starts_record = dataset.cache.task_values != SAME_RECORD
         record_of_example = np.cumsum(starts_record)[dataset.indices] - 1  # Records are numbered from 0.
         record_numbers, example_counts = np.unique(record_of_example, return_counts=True)
         records = select_records(self.encoder.with_reader(reader).kept_records(source), record_numbers.tolist())
@@ -158,7 +158,7 @@ def _with_trained_last_turn(chat: Chat) -> Chat:
 def _with_placeholder_answer(record: Record, reader: CausalLMReader, placeholders: Mapping[str, str]) -> Record:
     """Return the record with its answer column filled, so that the reader accepts one that has only a prompt."""
     column = _find_answer_column(record, reader, placeholders)
-    if column is None or is_filled(record.values.get(column)):
+    if column is None or is_nonempty(record.values.get(column)):
         return record
     return Record(record.place, {**record.values, column: placeholders.get(column, PLACEHOLDER_ANSWER)})
 

@@ -106,11 +106,11 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         if self.options.lora_rank or self.options.chat_template:
             option = "lora_rank" if self.options.lora_rank else "chat_template"
             raise SurestepError(f"{option} is for a trained model, but no model is given. Give --model.")
-        if self.context.is_predict and self.loader.is_used_as_loaded:
+        if self.context.is_predict and self.loader.evaluates_model_option:
             raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
         train_readers = {source: self.readers[source] for source in self.sources.train.values()}
         characters = sorted(small_gpt.collect_characters(train_readers))
-        return small_gpt.create_tokenizer(self.context.persist_numbering("characters", characters))
+        return small_gpt.create_tokenizer(self.context.persist_id_order("characters", characters))
 
     def load_model(self) -> "PreTrainedModel":
         if self.loader.name:

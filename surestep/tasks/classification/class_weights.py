@@ -72,5 +72,5 @@ def _label_frequencies(dataset: TokenDataset | TokenStream, problem: Problem, la
     if isinstance(problem, MultiLabel):
         label_ids = np.concatenate([problem.label_ids_of(dataset[index]) for index in range(len(dataset))])
     else:
-        label_ids = dataset.cache.labels[dataset.indices]
+        label_ids = dataset.cache.task_values[dataset.indices]
     return np.bincount(label_ids, minlength=len(problem.names)) / len(dataset)

@@ -130,7 +130,7 @@ class Problem(ABC):
 
 
 class SingleLabel(Problem):
-    """Each example has one class. Its `label` is the id of that class."""
+    """Each example has one class. Its `task_value` is the id of that class."""
 
     transformers_name = "single_label_classification"
 
@@ -138,7 +138,7 @@ class SingleLabel(Problem):
         return self.label_id(place, parse_label(place, column, value))
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
-        return np.array([example.label for example in examples])
+        return np.array([example.task_value for example in examples])
 
     def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
         logits = output.logits.float()
@@ -173,7 +173,7 @@ class SingleLabel(Problem):
 
 
 class Regression(Problem):
-    """Each example has one number. The token cache stores integers, so its `label` holds the bits of a float64."""
+    """Each example has one number. The token cache stores integers, so its `task_value` holds the bits of a float64."""
 
     transformers_name = "regression"
     cache_key = (REGRESSION,)
@@ -182,7 +182,7 @@ class Regression(Problem):
         return int(np.float64(parse_number(place, column, value)).view(np.int64))
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
-        bits = np.array([example.label for example in examples], np.int64)
+        bits = np.array([example.task_value for example in examples], np.int64)
         return bits.view(np.float64).astype(np.float32)
 
     def loss(self, output: ModelOutput, batch: Batch) -> torch.Tensor:
@@ -207,7 +207,8 @@ class Regression(Problem):
 class MultiLabel(Problem):
     """Each example has any number of labels.
 
-    An example's `ids` holds its tokens, followed by the ids of its labels. Its `label` field is the number of tokens.
+    An example's `ids` holds its tokens, followed by the ids of its labels. Its `task_value` field is the number of
+    tokens.
     """
 
     transformers_name = "multi_label_classification"
@@ -225,12 +226,12 @@ class MultiLabel(Problem):
         )
 
     def inputs(self, example: TokenizedExample) -> TokenizedExample:
-        return TokenizedExample(example.ids[: example.label], example.token_type_ids[: example.label])
+        return TokenizedExample(example.ids[: example.task_value], example.token_type_ids[: example.task_value])
 
     @staticmethod
     def label_ids_of(example: TokenizedExample) -> np.ndarray:
         """Return the ids of an example's labels."""
-        return example.ids[example.label :]
+        return example.ids[example.task_value :]
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         targets = np.zeros((len(examples), len(self.names)), np.float32)

@@ -133,12 +133,12 @@ def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapp
         return LabelMap(trained_names, trained_exported, {name: name for name in trained_exported} | aliases)
 
     if not context.is_eval:
-        names = context.persist_numbering("labels", names)
+        names = context.persist_id_order("labels", names)
     names, exported = _fit_to_model(loader, names, label_arguments)
 
     # The labels must be those that the evaluated weights were trained on. This is not checked if the run stored only
     # its exported names and the user gives id2label, since those names may have come from id2label in the first place.
-    must_match = not loader.is_used_as_loaded and (trained_names or not label_arguments)
+    must_match = not loader.evaluates_model_option and (trained_names or not label_arguments)
     if must_match and trained_exported is not None and trained_exported != exported:
         raise SurestepError(
             f"The run was trained on the labels {list_names(trained_exported, 10)}, but they are now "
@@ -218,7 +218,7 @@ def load_with_head(
         own_head, other_head = "ForSequenceClassification", "ForTokenClassification"
         other_input, other_task = "single words", "token_classification"
 
-    if loader.is_used_as_loaded and _has_head(loader.config(), other_head):
+    if loader.evaluates_model_option and _has_head(loader.config(), other_head):
         raise SurestepError(
             f"The head of {loader.name} was trained on {other_input}. Give --task {other_task}, or another model."
         )

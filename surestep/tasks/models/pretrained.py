@@ -150,7 +150,7 @@ class ModelLoader:
         return self._model_adapter is not None
 
     @property
-    def is_used_as_loaded(self) -> bool:
+    def evaluates_model_option(self) -> bool:
         """Whether `--model` itself is evaluated or predicts, without the weights of a run or of `--eval_only`."""
         return self.context.is_eval and not (self.context.eval_path or self.context.checkpoint_state)
 
@@ -194,7 +194,7 @@ class ModelLoader:
             arguments |= hub.four_bit_arguments(context, heads)
 
         # If trained weights are about to replace these, transformers' report of a new head would only mislead.
-        will_be_replaced = context.is_eval and not self.is_used_as_loaded
+        will_be_replaced = context.is_eval and not self.evaluates_model_option
         with self._base_location() as location, hub.silence_transformers() if will_be_replaced else nullcontext():
             load = partial(hub.load_model, auto_class, location, self._model_kwargs, **arguments)
             if context.fsdp_ranks and can_load_on_meta(self.config(), self._model_kwargs):
@@ -202,7 +202,7 @@ class ModelLoader:
             else:
                 model, self._new_weights = load()
 
-        gets_other_weights = self._adapter or context.config.init_from or not self.is_used_as_loaded
+        gets_other_weights = self._adapter or context.config.init_from or not self.evaluates_model_option
         if context.is_predict and self._new_weights and not gets_other_weights:
             raise SurestepError(
                 f"{self.name} has no trained {list_names(sorted(self._new_weights))}, so it would predict at random. "

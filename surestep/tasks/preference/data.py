@@ -1,8 +1,8 @@
 """Turns preference pairs into examples and batches.
 
 One example holds both sides of a pair: the prompt with the chosen answer, and then the prompt with the rejected answer.
-Its `loss_mask` covers the two answers, and its `label` is the length of the chosen side. A `place` is the file and line
-of a record, for messages.
+Its `loss_mask` covers the two answers, and its `task_value` is the length of the chosen side. A `place` is the file and
+line of a record, for messages.
 """
 
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class ExampleWithReference(TokenizedExample):
 
 
 def split_sides(example: TokenizedExample) -> Sides:
-    boundary = example.label
+    boundary = example.task_value
     return Sides(
         TokenizedExample(example.ids[:boundary], example.loss_mask[:boundary]),
         TokenizedExample(example.ids[boundary:], example.loss_mask[boundary:]),
@@ -59,7 +59,7 @@ def pair_length(example: TokenizedExample) -> int:
 
     Both sides are padded to the longer one's length. A side's last token is only predicted, and so is not counted.
     """
-    longer_side = max(example.label, len(example.ids) - example.label)
+    longer_side = max(example.task_value, len(example.ids) - example.task_value)
     return 2 * (longer_side - 1)
 
 
@@ -181,7 +181,7 @@ class PreferenceDataset(TokenDataset):
 
     def __init__(self, cache: TokenCache, indices: np.ndarray | None = None) -> None:
         super().__init__(cache, indices)
-        chosen_lengths = cache.labels[self.indices]
+        chosen_lengths = cache.task_values[self.indices]
         rejected_lengths = cache.lengths[self.indices] - chosen_lengths
         self.lengths = 2 * (np.maximum(chosen_lengths, rejected_lengths) - 1)  # As in `pair_length`.
         self.reference = np.full((len(self.indices), 2), np.nan, np.float32)
@@ -189,7 +189,7 @@ class PreferenceDataset(TokenDataset):
     def __getitem__(self, index: int) -> ExampleWithReference:
         example = super().__getitem__(index)
         return ExampleWithReference(
-            example.ids, example.loss_mask, example.label, self.reference[index], origin=example.origin
+            example.ids, example.loss_mask, example.task_value, self.reference[index], origin=example.origin
         )
 
     def _count_labels(self) -> int:

@@ -68,7 +68,7 @@ class RewardPredictor(Predictor):
         examples = []
         for pair_number, pair in enumerate(pairs.values()):
             reference = np.array(references.get(pair_number, (0, 0)), np.float32)  # SimPO and ORPO ignore it.
-            examples.append(ExampleWithReference(pair.ids, pair.loss_mask, pair.label, reference))
+            examples.append(ExampleWithReference(pair.ids, pair.loss_mask, pair.task_value, reference))
         rewards = map_model_outputs(trainer, examples, list(map(pair_length, examples)), self._read_rewards)
 
         predictions: list[Prediction] = [

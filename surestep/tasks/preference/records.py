@@ -14,7 +14,7 @@ from ..causal_lm.formats import CausalLMReader, holds_turns, read_chat
 from ..readers.records import (
     DataWarnings,
     Record,
-    is_filled,
+    is_nonempty,
     make_record,
     normalize_column,
     parse_text,
@@ -120,7 +120,7 @@ class PreferenceReader:
             used_columns.append(prompt_column)
 
         has_turns = any(holds_turns(values[name]) for name in used_columns)
-        has_chat_columns = prompt_column and any(is_filled(values.get(name)) for name in _CHAT_ONLY_COLUMNS)
+        has_chat_columns = prompt_column and any(is_nonempty(values.get(name)) for name in _CHAT_ONLY_COLUMNS)
         is_alpaca_format = prompt_column == "instruction" and not self.prompt_column
         pair: TextPair | ChatPair
         if self.as_chat or has_turns or has_chat_columns or is_alpaca_format:
@@ -138,7 +138,7 @@ class PreferenceReader:
             chosen_column = require_column(record, "chosen_column", self.chosen_column)
             return chosen_column, require_column(record, "rejected_column", self.rejected_column)
         present = [pair for pair in _SIDE_COLUMNS if all(name in record.values for name in pair)]
-        filled = [pair for pair in present if is_filled(record.values[pair[0]])]
+        filled = [pair for pair in present if is_nonempty(record.values[pair[0]])]
         flags = "--chosen_column and --rejected_column"
         return pick_only_candidate(record, (filled or present)[:1], "a better and a worse answer", flags)
 
@@ -146,7 +146,7 @@ class PreferenceReader:
         if self.prompt_column:
             return require_column(record, "prompt_column", self.prompt_column)
         for name in _PROMPT_COLUMNS:
-            if is_filled(record.values.get(name)) and name not in side_columns:
+            if is_nonempty(record.values.get(name)) and name not in side_columns:
                 return name
         return None
 

@@ -47,7 +47,7 @@ class Reference(Callback):
         self.context = context
         self._model_name = loader.name
         # True if `--model` itself is evaluated or predicts, and no checkpoint's weights are loaded into it.
-        self._is_used_as_loaded = loader.is_used_as_loaded
+        self._is_used_as_loaded = loader.evaluates_model_option
         self._model_is_adapter = loader.model_is_adapter
         self._datasets: dict[str, PreferenceDataset] = {}  # The keys are those of `state_dict`.
         self._is_restored = False
@@ -151,7 +151,7 @@ class Reference(Callback):
         """Score a fixed pair of dummy tokens, to see whether the model has the weights that the run started from."""
         context = self.context
         # The pair has two sides of eight arbitrary tokens each. Its values are stored, so the tokens must not change.
-        probe_pair = TokenizedExample(np.arange(16) % 5 + 1, np.ones(16), label=8)
+        probe_pair = TokenizedExample(np.arange(16) % 5 + 1, np.ones(16), task_value=8)
         current: StateDict = {
             "values": self._run_model(trainer, [probe_pair], [[0]])[0],
             "way": _describe_numerics(trainer),

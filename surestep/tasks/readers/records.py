@@ -105,7 +105,7 @@ def parse_numbers_in_dict(values: Mapping[str, object]) -> dict[str, object]:
     return {key: parse_numbers(value) for key, value in values.items()}
 
 
-def is_filled(value: object) -> bool:
+def is_nonempty(value: object) -> bool:
     """Return whether `value` is neither None nor an empty text, list or dict. So 0 and False are filled."""
     if isinstance(value, str | list | dict):
         return bool(value)
@@ -259,7 +259,7 @@ class DataWarnings:
         If `values` is only a part of a record, `suffix` says which part, as in " of a user turn". It follows each name.
         """
         for name, value in values.items():
-            if name not in used and is_filled(value):
+            if name not in used and is_nonempty(value):
                 self._unused[f'"{name}"{suffix}'] = None
 
     def forget_unused(self) -> None:

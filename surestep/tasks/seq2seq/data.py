@@ -1,7 +1,7 @@
 """Turns records (the rows of a data file) with a source and a target into an encoder-decoder's examples and batches.
 
-An example holds the source's tokens and then the target's, and its `loss_mask` covers the target. Its `label` is a hash
-of the source, which identifies the records that give several references for one source.
+An example holds the source's tokens and then the target's, and its `loss_mask` covers the target. Its `task_value` is a
+hash of the source, which identifies the records that give several references for one source.
 
 "Source" here means the input text of an example. A `DataSource` is a file or a dataset.
 """
@@ -264,7 +264,7 @@ class Seq2SeqDataset(TokenDataset):
 
     @property
     def counts(self) -> dict[str, int]:
-        return super().counts | {"sources": len(np.unique(self.cache.labels[self.indices]))}
+        return super().counts | {"sources": len(np.unique(self.cache.task_values[self.indices]))}
 
     def _count_labels(self) -> int:
         return sum(len(split_example(self[index]).target) for index in range(len(self)))
@@ -275,11 +275,11 @@ def split_by_source(cache: TokenCache, share: float, name: str) -> tuple[Seq2Seq
 
     All examples of one source text go into the same set. `name` identifies the data in error messages.
     """
-    source_hashes = np.unique(cache.labels)  # Sorting by hash puts the sources in a random but fixed order.
+    source_hashes = np.unique(cache.task_values)  # Sorting by hash puts the sources in a random but fixed order.
     if share and len(source_hashes) == 1 and len(cache) > 1:
         raise SurestepError(f"All rows of {name} have the same source. Check --source_column.")
     held_out_hashes = source_hashes[: count_held_out(len(source_hashes), share, name)]
-    is_held_out = np.isin(cache.labels, held_out_hashes)
+    is_held_out = np.isin(cache.task_values, held_out_hashes)
     return Seq2SeqDataset(cache, np.flatnonzero(~is_held_out)), Seq2SeqDataset(cache, np.flatnonzero(is_held_out))
 
 
@@ -292,7 +292,7 @@ def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqRea
         example = dataset[index]
         source_ids, target_ids = split_example(example)
         _, reference = reader(record, DataWarnings())
-        yield Question(record.place, example.label, tuple(source_ids.tolist()), reference.strip(), len(target_ids))
+        yield Question(record.place, example.task_value, tuple(source_ids.tolist()), reference.strip(), len(target_ids))
 
 
 # Batches

@@ -18,7 +18,7 @@ from ...extension import named_sets
 from ...user_types import Dataset
 from ..readers.records import Record
 from ..readers.source import DataSource
-from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records, find_places
+from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records, find_locations
 from .token_cache import TokenCache, log_statistics
 
 if TYPE_CHECKING:
@@ -59,12 +59,12 @@ class TokenDataset:
 class LabelledTokenDataset(TokenDataset):
     """A dataset whose examples have several labels each, such as a tag for each word.
 
-    An example's `ids` holds its tokens, followed by its labels. Its `label` field is the number of tokens.
+    An example's `ids` holds its tokens, followed by its labels. Its `task_value` field is the number of tokens.
     """
 
     def __init__(self, cache: TokenCache, indices: np.ndarray | None = None) -> None:
         super().__init__(cache, indices)
-        self.lengths = cache.labels[self.indices]
+        self.lengths = cache.task_values[self.indices]
 
     @property
     def counts(self) -> dict[str, int]:
@@ -75,7 +75,7 @@ class LabelledTokenDataset(TokenDataset):
 
 def tokens_before_labels(example: TokenizedExample) -> int:
     """Return the number of tokens in an example whose `ids` end with its labels, as in `LabelledTokenDataset`."""
-    return example.label
+    return example.task_value
 
 
 class StreamState(TypedDict):
@@ -148,7 +148,7 @@ class TokenStream(IterableDataset[StreamItem]):
         examples = []
         for chunk in chunk_records(records):
             encoded = self.encoder.encode(chunk)
-            for example, place in zip(encoded, find_places(encoded, chunk), strict=True):
+            for example, place in zip(encoded, find_locations(encoded, chunk), strict=True):
                 example.origin = FixedOrigin(place)
             examples += encoded
         return examples
@@ -207,15 +207,15 @@ def count_held_out(size: int, share: float, name: str) -> int:
 def split_stratified(
     cache: TokenCache, dataset_class: type[TokenDataset], share: float, name: str
 ) -> tuple[TokenDataset, TokenDataset]:
-    """Return a training set and a validation set with the same distribution of the examples' `label`.
+    """Return a training set and a validation set with the same distribution of the examples' `task_value`.
 
     The validation set gets the fraction `share` of the examples. They are picked at even intervals from the examples
-    sorted by `label`. Holding out the last examples would not do, since files are often sorted by label.
+    sorted by `task_value`. Holding out the last examples would not do, since files are often sorted by label.
     """
     size = len(cache)
     val_size = count_held_out(size, share, name)
     shuffled = np.random.RandomState(0).permutation(size)
-    by_label = shuffled[np.argsort(cache.labels[shuffled], kind="stable")]
+    by_label = shuffled[np.argsort(cache.task_values[shuffled], kind="stable")]
     evenly_spaced = ((np.arange(val_size) + 0.5) * size / max(1, val_size)).astype(int)
     val_indices = np.sort(by_label[evenly_spaced])
     train_indices = np.setdiff1d(np.arange(size), val_indices)

@@ -43,10 +43,10 @@ _NO_ORIGIN = FixedOrigin("")
 class TokenizedExample:
     """One example, as the on-disk token cache stores it: an id and a mask byte for each token, and one integer.
 
-    Each task gives the three fields its own meaning. In particular, `label` is a class only in classification.
+    Each task gives the three fields its own meaning.
 
     ====================  ==============================  ==========================  ==============================
-    Task                  `ids`                           `loss_mask`                 `label`
+    Task                  `ids`                           `loss_mask`                 `task_value`
     ====================  ==============================  ==========================  ==============================
     causal_lm             the text                        the tokens to predict       see causal_lm/encoder.py
     seq2seq               the source, then the target     the target                  a hash of the source
@@ -58,7 +58,7 @@ class TokenizedExample:
 
     ids: np.ndarray
     loss_mask: np.ndarray
-    label: int = 0
+    task_value: int = 0
     origin: Origin = field(default=_NO_ORIGIN, kw_only=True, compare=False, repr=False)
 
     @property
@@ -112,7 +112,7 @@ class Encoder(ABC):
         self.warnings = DataWarnings()
 
 
-def find_places(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:
+def find_locations(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:
     """Return the place (file and line) of each of the `examples` that an encoder has just made from `records`."""
     # If the encoder has set no origins, it has made exactly one example from each record. Otherwise each origin is a
     # `FixedOrigin`, which needs no tokenizer.

@@ -124,8 +124,8 @@ def assign_to_rows(lengths: Sequence[int], max_length: int) -> list[list[int]]:
 
 def arrange_rows(examples: list[TokenizedExample], length: int, packing: bool) -> Sequence[Row]:
     """Turn one shuffle buffer of streamed examples into rows, as `TokenBlocks` and `PackedDataset` do for a cache."""
-    # A piece of running text is marked by a negative `label`: `TEXT_PIECE` in causal_lm/encoder.py.
-    is_running_text = bool(examples) and examples[0].label < 0
+    # A piece of running text is marked by a negative `task_value`: `TEXT_PIECE` in causal_lm/encoder.py.
+    is_running_text = bool(examples) and examples[0].task_value < 0
     if is_running_text:
         return _cut_into_blocks(examples, length)
     if packing:

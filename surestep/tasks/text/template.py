@@ -80,7 +80,7 @@ class TurnEnding:
     """How a template closes an assistant's turn at the end of a chat."""
 
     token: str  # The token at which generation must stop.
-    trailer: str = ""  # What the template writes after that token, such as a line break.
+    text_after_token: str = ""  # What the template writes after that token, such as a line break.
     # Whether the template itself writes `token` after the last turn. If it does not, `token` is the token that would
     # open the next turn, or else the eos token.
     is_written: bool = True
@@ -138,10 +138,10 @@ class ChatTemplate:
         """
         endings = [self.call_ending, self.ending] if turn.calls else [self.ending]
         for ending in endings:
-            if ending.is_written and rendered.endswith(ending.token + ending.trailer):
-                return rendered.removesuffix(ending.trailer), ending
+            if ending.is_written and rendered.endswith(ending.token + ending.text_after_token):
+                return rendered.removesuffix(ending.text_after_token), ending
         token = endings[0].token
-        answer = rendered.removesuffix(endings[0].trailer).removesuffix(token)
+        answer = rendered.removesuffix(endings[0].text_after_token).removesuffix(token)
         return answer + token, TurnEnding(token)
 
     # Properties that are read from the template's Jinja source
@@ -235,12 +235,12 @@ class ChatTemplate:
         if not tokens or any(token[0] == self.ending.token for token in tokens):
             return self.ending
         last_token = tokens[-1][0]
-        trailer = tail[tokens[-1].end() :]
-        if trailer.strip():
+        text_after_token = tail[tokens[-1].end() :]
+        if text_after_token.strip():
             return self.ending
         # If a turn with two calls has the token twice, then the token closes a call, and not the turn.
         tail_of_two_calls = self._text_after_sentinel(replace(_CALL, calls=_CALL.calls * 2)) or ""
-        return self.ending if tail_of_two_calls.count(last_token) > 1 else TurnEnding(last_token, trailer)
+        return self.ending if tail_of_two_calls.count(last_token) > 1 else TurnEnding(last_token, text_after_token)
 
     def _ending_without_token(self, tail: str, continued_tail: str) -> TurnEnding:
         """Return the ending of a template that closes a turn without a special token.

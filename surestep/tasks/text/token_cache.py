@@ -35,7 +35,7 @@ from ...messages import WrappedLogger
 from ...storage import checkpoints, files
 from ...version import __version__
 from ..readers.source import DataSource
-from .examples import Encoder, TokenizedExample, chunk_records, find_places, locate_tokens
+from .examples import Encoder, TokenizedExample, chunk_records, find_locations, locate_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -87,8 +87,8 @@ class TokenCache:
         return self.rows[:, 1]
 
     @property
-    def labels(self) -> np.ndarray:
-        """The `label` of each example: one integer, whose meaning depends on the task. See `TokenizedExample`."""
+    def task_values(self) -> np.ndarray:
+        """The `task_value` of each example: one integer, whose meaning depends on the task. See `TokenizedExample`."""
         return self.rows[:, 2]
 
     def __len__(self) -> int:
@@ -188,7 +188,7 @@ def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> Non
         with suppress(OSError):
             fcntl.lockf(lock, fcntl.LOCK_EX)
             # Nobody else is writing while the lock is held, so any temporary folder is from a killed job.
-            for leftover in folder.parent.glob(f"{files.draft_path(folder).name}*"):
+            for leftover in folder.parent.glob(f"{files.temporary_path(folder).name}*"):
                 files.delete(leftover)
         if fault := checkpoints.find_damage(folder):
             if (folder / checkpoints.STATE_FILE).exists():
@@ -201,7 +201,7 @@ def _build(source: DataSource, encoder: Encoder, folder: Path) -> None:
 
     All ranks write the same bytes, so it is safe for several to build at once on a file system without locks.
     """
-    temp_folder = files.draft_path(folder).with_suffix(f".{uuid4().hex}")
+    temp_folder = files.temporary_path(folder).with_suffix(f".{uuid4().hex}")
     try:
         temp_folder.mkdir()
         _write_files(source, encoder, temp_folder)
@@ -233,12 +233,12 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
             loss_mask = _concatenate([example.loss_mask for example in examples], np.uint8)
             lengths = np.array([len(example.ids) for example in examples], np.int64)
             starts = token_count + lengths.cumsum() - lengths
-            rows = np.stack([starts, lengths, [example.label for example in examples]], axis=1)
+            rows = np.stack([starts, lengths, [example.task_value for example in examples]], axis=1)
 
             ids_file.write(ids.data)
             loss_mask_file.write(loss_mask.data)
             rows_file.write(rows.data)
-            places_file.write(place_formatter.format(find_places(examples, records)))
+            places_file.write(place_formatter.format(find_locations(examples, records)))
             fingerprint.update(_interleave_by_example(ids, loss_mask, rows))
 
             previous_count = token_count

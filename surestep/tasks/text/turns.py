@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from ...config.files import TooDeep, decode_json
 from ...errors import SurestepError
-from ..readers.records import DataWarnings, is_filled, parse_numbers, parse_numbers_in_dict, parse_text
+from ..readers.records import DataWarnings, is_nonempty, parse_numbers, parse_numbers_in_dict, parse_text
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "train", "training")  # A message sets one of these to 0 or false to be left out of the loss.
@@ -175,7 +175,7 @@ class _TurnReader:
 
     def _find_key(self, *synonyms: str) -> str | None:
         """Return the first of `synonyms` that has a value. Mark it, and any with an equal value, as used."""
-        filled = [key for key in synonyms if is_filled(self._message.get(key))]
+        filled = [key for key in synonyms if is_nonempty(self._message.get(key))]
         if not filled:
             return None
         self._used_keys += [key for key in filled if self._message[key] == self._message[filled[0]]]
@@ -219,7 +219,7 @@ class _TurnReader:
         return "".join(texts), "".join(reasoning)
 
     def _read_assistant_turn(self, content: object, reasoning_in_parts: str, is_call: bool) -> Turn:
-        if content is None and is_filled(self._message.get("refusal")):
+        if content is None and is_nonempty(self._message.get("refusal")):
             content = self._read_text("refusal")
         calls_key = self._find_key("tool_calls", "function_call")
         calls = _read_calls(self._place, self._message[calls_key]) if calls_key else ()
@@ -264,7 +264,7 @@ def _read_call(place: str, call: object) -> ToolCall:
             f'{place}: a tool call should be like {{"name": "add", "arguments": {{"a": 1}}}}, not {str(call)[:80]}.'
         )
     written = function.get("arguments", function.get("parameters"))
-    arguments = parse_json_cell(written) if is_filled(written) else {}
+    arguments = parse_json_cell(written) if is_nonempty(written) else {}
     if not isinstance(arguments, dict):
         raise SurestepError(
             f"{place}: the arguments of {function['name']} should be a JSON object, not {str(written)[:80]}. "

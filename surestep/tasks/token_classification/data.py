@@ -176,7 +176,7 @@ class TaggedTokens(NamedTuple):
 
 
 def _unpack(example: TokenizedExample) -> TaggedTokens:
-    token_count = example.label
+    token_count = example.task_value
     tag_ids = example.ids[token_count:]
     word_has_token = example.loss_mask[token_count:] > 0
     first_tokens = np.full(len(tag_ids), NO_TOKEN)
@@ -348,7 +348,7 @@ class TaggingPredictor(Predictor):
             words = self._encoder.reader.read_words(record)
             sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # These are dummy tags.
         examples = self._encoder.encode_sentences(sentences)
-        token_counts = [example.label for example in examples]
+        token_counts = [example.task_value for example in examples]
         results = map_model_outputs(trainer, examples, token_counts, predict_tags)
         tags = self._encoder.tags
         rows: list[dict[str, object]] = []

@@ -54,7 +54,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
     def create_readers(self) -> None:
         self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
         # Each tag of the training data, with the file and line where it first occurs.
-        self.tag_places = collect_tags({source: self.readers[source] for source in self.sources.train.values()})
+        self.tag_locations = collect_tags({source: self.readers[source] for source in self.sources.train.values()})
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         return load_word_tokenizer(self.loader)
@@ -63,7 +63,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         from transformers import AutoModelForTokenClassification
 
         model_tags = self.loader.config().id2label.values()
-        names = order_tags(self.tag_places, may_add_inside_tags=not self.label_arguments, known=model_tags)
+        names = order_tags(self.tag_locations, may_add_inside_tags=not self.label_arguments, known=model_tags)
         self.tags = TagSet(heads.build_label_map(self.loader, names, self.label_arguments))
         return heads.load_with_head(
             self.loader, AutoModelForTokenClassification, self.tags.exported_names, self.tokenizer
