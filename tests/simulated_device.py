@@ -7,9 +7,9 @@ It has no autocast, streams, pinning or collectives. Importing it changes the pr
 
 import collections
 import contextlib
-import os
 import sys
 
+import accelerate
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -164,7 +164,8 @@ torch.__future__.set_swap_module_params_on_conversion(True)  # model.to() keeps 
 torch.accelerator.empty_cache = lambda: None
 torch.accelerator.synchronize = lambda device=None: note_sync()
 
-os.environ["ACCELERATE_TORCH_DEVICE"] = "sim"  # Accelerate 1.15 does not find it by itself.
+if accelerate.__version__.startswith("1.15."):  # That release does not find the device by itself.
+    accelerate.PartialState.default_device = torch.device("sim")
 
 # surestep is to treat it as it treats CUDA.
 NON_BLOCKING_DEVICES.add("sim")

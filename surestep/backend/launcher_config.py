@@ -3,7 +3,7 @@
 The launcher is the program that starts the ranks, such as `accelerate launch`. Its settings, and the file's optimizer,
 schedule, precision, clipping and batch sizes, are *adopted*: they become ordinary options, so that they mean the same
 under every back end. DeepSpeed gets the rest of the file. Where the user has set one of those options to another value,
-a single error lists all such conflicts.
+a single error lists all such conflicts. Only the kind of optimizer or schedule is taken from the file with a warning.
 """
 
 import copy
@@ -281,7 +281,8 @@ def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
         options.substitution_notes.append("DeepSpeed has no fp16 on a CPU, so bf16 runs in its place")
     for section in _OFFLOAD_SECTIONS:
         offload = zero.get(section, {})
-        if offload.get("device") == "nvme" or offload.get("ratio", 1) != 1:
+        is_partly_on_cpu = offload.get("device") == "cpu" and offload.get("ratio", 1) != 1
+        if offload.get("device") == "nvme" or is_partly_on_cpu:
             zero[section] = {"device": "cpu", "pin_memory": offload.get("pin_memory", False)}
             options.substitution_notes.append(f"{section} goes wholly to CPU memory, where export and EMA can read it")
     if zero.pop("round_robin_gradients", False):
@@ -293,7 +294,7 @@ def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
     if options.stage == 1 and accumulates_in_fp32 and options.config.mixed_precision == "bf16":
         options.stage = 2
         options.substitution_notes.append(
-            "stage 2 runs in place of stage 1, which applies NaN updates with fp32 accumulation"
+            "stage 2 runs in place of stage 1, which does not skip NaN gradients when it accumulates in fp32"
         )
 
 

@@ -75,7 +75,8 @@ class OrderedRunningStats:
             yield
 
     def _swap_in_buffers(self, layer: nn.Module, _: object) -> None:
-        if not (self._updates and layer.training):  # `_updates` is empty outside a step's micro-batches.
+        # `_updates` is empty outside a step's micro-batches. Turning `track_running_stats` off freezes the statistics.
+        if not (self._updates and layer.training and layer.track_running_stats):
             return
         self._real_buffers[layer] = [getattr(layer, name) for name in _BUFFER_NAMES]
         updates = self._updates[-1] if self._is_recording else {}

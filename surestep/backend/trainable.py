@@ -132,7 +132,7 @@ class TrainableParameters:
         _, rejected_names = self._plan_additions(self.freezing.unfreeze_steps)
         if rejected_names:
             raise SurestepError(
-                f"unfreeze names {list_names(rejected_names)}, which no optimizer would take. Give that to one."
+                f"unfreeze names {list_names(rejected_names)}, which no optimizer would take. Add them to an optimizer."
             )
 
     def _refuse_adapter_base(self, unfrozen: Iterable[Parameter]) -> None:

@@ -50,7 +50,9 @@ def drop_mirror_unless_needed(request: Request) -> Request:
     has_path = bool(request.command.eval_only) and isinstance(request.command.eval_only, str)
     if config.mirror and not has_path and not checkpoints.list_checkpoints(Path(config.work_dir)):
         return replace(request, config=config.changed({"resume": True, "overwrite": False}))
-    return replace(request, config=config.changed({"mirror": None}))
+    # A mirror also says that the run in `work_dir` is meant, even the default one. That has to hold without it.
+    run = {"work_dir": config.work_dir} if config.mirror and not has_path else {}
+    return replace(request, config=config.changed({"mirror": None, **run}))
 
 
 def is_run_specified(trainer: Trainer) -> bool:

@@ -162,6 +162,14 @@ def test_batchnorms_statistics_are_those_of_one_process_without_it(tmp_path, mom
     toys.assert_close(tmp_path / "False", tmp_path / "True", 1e-4)
 
 
+def test_statistics_that_are_frozen_by_track_running_stats_stay(tmp_path):
+    parts = batchnorm()
+    norm = parts["model"].norm
+    norm.track_running_stats = False
+    awkward.train(tmp_path, lambda: parts, bitwise=True)
+    assert norm.running_var.tolist() == [1] * awkward.WIDTH
+
+
 class Dot(nn.Module):
     """Its gradient is its input."""
 

@@ -250,6 +250,15 @@ def test_eval_only_scores_the_mirrors_run_on_a_machine_that_has_nothing(tmp_path
     assert json.loads(said[-1])["eval/loss"] == toys.status(tmp_path / "first")["last"]["eval/loss"]
 
 
+def test_eval_only_scores_the_mirrors_run_again_once_it_is_in_the_default_work_dir(tmp_path, said, monkeypatch):
+    flags = [*TOY, "--task", f"{ROOT}/tests/toys.py:task", "--mirror", tmp_path / "far"]
+    surestep(*flags, "--work_dir", tmp_path / "first")
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        surestep(*flags, "--eval_only")
+        assert json.loads(said[-1])["eval/loss"] == toys.status(tmp_path / "first")["last"]["eval/loss"]
+
+
 def test_a_trainer_without_data_loads_from_the_mirror(tmp_path):
     toys.train(tmp_path / "run", mirror=tmp_path / "far")
     made = Trainer(toys.Tagger(), work_dir=tmp_path / "empty", mirror=tmp_path / "far")

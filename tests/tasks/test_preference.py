@@ -1,5 +1,6 @@
 """`preference`, beside TRL."""
 
+import json
 import math
 import shutil
 from types import SimpleNamespace
@@ -242,3 +243,11 @@ def test_an_export_keeps_its_loss_and_another_reference_is_noticed(tmp_path, mod
     for command in (["--max_steps", 4], ["--predict", data]):
         with refused("does not have the weights that the run started from"):
             surestep(*flags, *command)
+
+
+def test_a_model_that_reads_its_dropout_from_its_config_starts_at_its_reference(tmp_path):
+    model = tiny_lms.save(tmp_path / "falcon", "Falcon", hidden_dropout=0.5)
+    pairs = [{"prompt": f"Q{n}", "chosen": f" yes {n}", "rejected": " no"} for n in range(8)]
+    surestep(*preference(model, jsonl(tmp_path / "pairs.jsonl", pairs), tmp_path / "run"), "--max_steps", 1)
+    assert toys.column(tmp_path / "run")[0][1] == pytest.approx(math.log(2), abs=1e-5)
+    assert json.loads((tmp_path / "run/final/config.json").read_text())["hidden_dropout"] == 0.5

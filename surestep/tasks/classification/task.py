@@ -153,7 +153,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
 
         task.collate_fn = ClassificationCollator(self.tokenizer, problem, self.problem_reason)
         task.lengths = problem.input_length if options.streaming else None
-        task.metrics = {"figures": (problem.collect, problem.compute_metrics)}
+        task.metrics = {"label_metrics": (problem.collect, problem.compute_metrics)}
         task.predict_fn = ClassificationPredictor(self.columns, self._create_encoder(self.reader), texts_per_record)
 
 

@@ -5,6 +5,8 @@ DPO and IPO compare the model with a reference, which is the same model with its
 the reference's log-probabilities before the first step.
 """
 
+import copy
+
 import torch
 
 from ...errors import SurestepError
@@ -48,7 +50,7 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         if options.streaming and self.loss.has_reference:
             raise SurestepError(
                 f"{options.loss_type} computes its reference for all pairs before the first step, which a stream does "
-                "not allow. Drop streaming: the token cache is memory-mapped."
+                "not allow. Turn streaming off. The tokenized data is read from disk, so it need not fit in memory."
             )
         self.reader = PreferenceReader(
             options.prompt_column, options.chosen_column, options.rejected_column, options.separator, options.as_chat
@@ -106,9 +108,21 @@ def _disable_dropout(model: torch.nn.Module) -> None:
     The model's config is not changed, so saved models keep their original dropout probabilities.
     """
     for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
             module.p = 0.0
         # Attention layers, and some blocks and routers, keep their dropout or noise as a plain float attribute.
-        for name, value in list(vars(module).items()):
-            if isinstance(value, float) and any(word in name for word in _NOISE_ATTRIBUTES):
-                setattr(module, name, 0.0)
+        vars(module).update(dict.fromkeys(_find_noise_settings(module), 0.0))
+        # Other blocks, such as Falcon's, read it from the config in each pass. They get a copy of that without noise.
+        config = vars(module).get("config")
+        if config is not None and not hasattr(module, "save_pretrained") and _find_noise_settings(config):
+            module.config = copy.copy(config)
+            vars(module.config).update(dict.fromkeys(_find_noise_settings(config), 0.0))
+
+
+def _find_noise_settings(owner: object) -> list[str]:
+    """Return the names of the attributes of a module or a config that hold a dropout probability or a noise level."""
+    return [
+        name
+        for name, value in vars(owner).items()
+        if isinstance(value, float) and value and any(word in name for word in _NOISE_ATTRIBUTES)
+    ]

@@ -93,5 +93,5 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         task.loss_fn = partial(tag_loss, smoothing=self.options.label_smoothing)
         task.lengths = tokens_before_labels if self.options.streaming else None
         # The first function runs on each batch, and the second computes the metrics from all of its results.
-        task.metrics = {"figures": (predict_tags, self.tags.compute_metrics)}
+        task.metrics = {"tag_metrics": (predict_tags, self.tags.compute_metrics)}
         task.predict_fn = TaggingPredictor(self.columns, self._create_encoder(self.reader))
