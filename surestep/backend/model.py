@@ -143,7 +143,9 @@ def compile_in_place(model: nn.Module, option: bool | str) -> None:
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, and afterwards give each of its modules the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
+    # This lists each module after every module that holds it. `ModelWithLoss.named_modules` would not: it leaves out
+    # the model and the companions where the loss holds them, although the loss's train() reaches them.
+    modes = [(module, module.training) for _, module in nn.Module.named_modules(model, remove_duplicate=False)]
     try:
         model.eval()
         yield

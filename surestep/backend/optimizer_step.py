@@ -137,7 +137,8 @@ class FusedAdamStep:
         is_patched = "step" in vars(optimizer)
         if has_hooks or is_patched:
             return False
-        return type(optimizer) in (torch.optim.AdamW, torch.optim.Adam) and not optimizer.defaults["amsgrad"]
+        is_adam = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam)
+        return is_adam and not any(group["amsgrad"] for group in optimizer.param_groups)
 
     def _cache_groups(self) -> bool:
         """Bring `_groups` up to date. Return False if a parameter has no state yet, or a group mixes dtypes or devices.

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger
+from ..messages import WrappedLogger
 from ..storage.files import read_json
 from ..tasks.readers.json_records import decode_json
 from ..tasks.readers.records import InvalidCell, JsonNumber, Record, normalize_column, restore_columns
@@ -34,8 +34,9 @@ _PLAIN_NUMBER = re.compile(r"[-+]?\d*[.,]?\d++([eE][-+]?\d+)?")
 class PredictionFile:
     """The output file at `path`, for the input that is called `input_name`.
 
-    Call `start`, then `add` for each chunk of rows, then `finish`, and in any case `discard`. The rows are always
-    collected as JSON Lines, since the header of a CSV is known only after the last of them.
+    Call `start`, then `add` for each chunk of rows, then `finish`, and in any case `discard`. The rows are first
+    collected in a temporary file, since any of them may bring a new column. Only after the last row is it known what a
+    CSV's header is, and which names are free for the predictions.
     """
 
     def __init__(self, path: Path, input_name: str) -> None:
@@ -43,13 +44,12 @@ class PredictionFile:
         self.input_name = input_name
         self.count = 0  # The number of rows that have been added.
         self._receipt_path = path.with_name(f".{path.name}.surestep")
-        self._temp_jsonl = path.with_name(f".{path.name}.{os.getpid()}.rows")
-        self._temp_csv = path.with_name(f".{path.name}.{os.getpid()}.table")
-        self._temp_receipt = path.with_name(f".{path.name}.{os.getpid()}.record")
+        self._temp_rows = path.with_name(f".{path.name}.{os.getpid()}.rows")
+        self._temp_output = path.with_name(f".{path.name}.{os.getpid()}.output")
+        self._temp_receipt = path.with_name(f".{path.name}.{os.getpid()}.receipt")
         # These two dicts serve as ordered sets.
         self._input_columns: dict[str, None] = {}
         self._new_columns: dict[str, None] = {}
-        self._warn_once = WarnOnce(log)
 
     def check(self) -> str | None:
         """Refuse to replace anything but this input's earlier output. Return that output's SHA-256, if it exists."""
@@ -58,7 +58,7 @@ class PredictionFile:
                 raise SurestepError(f"{self.path} is a folder. Give --predict_to a file's name.")
             receipt = read_json(self._receipt_path) if self._receipt_path.is_file() else {}
             if os.path.lexists(self._receipt_path) and not {"input", "sha256"} <= receipt.keys():
-                raise _replacement_error(self._receipt_path, "is not a record of earlier predictions")
+                raise _replacement_error(self._receipt_path, "is not a receipt for earlier predictions")
             if self.path.is_symlink():
                 raise _replacement_error(self.path, "is a symbolic link")
             if not self.path.exists():
@@ -78,57 +78,65 @@ class PredictionFile:
         """Check that the output may be written, and create the temporary file."""
         self.check()
         self.discard()  # A leftover temporary file could be a link to another file.
-        with self._open(self._temp_jsonl, "x"):
+        with self._open(self._temp_rows, "x"):
             pass
 
     def add(self, records: Sequence[Record], predictions: Sequence[Mapping[str, object]]) -> None:
         """Append one output row for each input row in `records`: its own columns, and then its prediction's."""
-        rows = [restore_columns(values) for _, values in records]
-        for row in rows:
-            self._input_columns |= dict.fromkeys(row)
-        taken_names = set(map(normalize_column, self._input_columns))
-        with self._open(self._temp_jsonl, "a") as file:
-            for row, prediction in zip(rows, predictions, strict=True):
-                new_cells = {self._find_free_name(str(name), taken_names): value for name, value in prediction.items()}
+        with self._open(self._temp_rows, "a") as file:
+            for (_, values), prediction in zip(records, predictions, strict=True):
+                input_cells = restore_columns(values)
+                new_cells = {str(name): value for name, value in prediction.items()}
+                self._input_columns |= dict.fromkeys(input_cells)
                 self._new_columns |= dict.fromkeys(new_cells)
-                file.write(format_json(row | new_cells) + "\n")
-        self.count += len(rows)
+                file.write(f"{format_json(input_cells)}\n{format_json(new_cells)}\n")
+        self.count += len(records)
 
     def finish(self) -> None:
-        """Give the output its name, after converting it to CSV if that is its format."""
+        """Write the collected rows in the output's format, and give the output its name."""
+        new_names = self._name_new_columns()
+        rows = self._read_rows(new_names)
         if self.path.suffix.lower() == ".csv":
-            self._convert_to_csv()
-            self._move_into_place(self._temp_csv)
+            columns = [*self._input_columns, *new_names.values()]
+            # Excel reads UTF-8 only after a byte-order mark.
+            with self._open(self._temp_output, "x", "utf-8-sig") as file:
+                writer = csv.writer(file)
+                writer.writerow(map(format_cell, columns))
+                writer.writerows([format_cell(row.get(name)) for name in columns] for row in rows)
         else:
-            self._move_into_place(self._temp_jsonl)
+            with self._open(self._temp_output, "x") as file:
+                file.writelines(format_json(row) + "\n" for row in rows)
+        self._move_into_place(self._temp_output)
 
     def discard(self) -> None:
         """Delete whichever temporary files are left."""
-        for temp_path in (self._temp_jsonl, self._temp_csv, self._temp_receipt):
+        for temp_path in (self._temp_rows, self._temp_output, self._temp_receipt):
             if os.path.lexists(temp_path):
                 temp_path.unlink()
 
-    def _find_free_name(self, name: str, taken_names: set[str]) -> str:
-        """Put "new_" in front of a prediction's column for as long as the input has a column of that name."""
-        free_name = name
-        while normalize_column(free_name) in taken_names:
-            free_name = f"new_{free_name}"
-        if free_name != name:
-            self._warn_once(f'The file has a column "{name}" already, so the model\'s is called "{free_name}".', name)
-        return free_name
+    def _name_new_columns(self) -> dict[str, str]:
+        """Return the output's name for each column of the predictions.
 
-    def _convert_to_csv(self) -> None:
-        columns = list(self._input_columns | self._new_columns)
-        with (
-            self._open(self._temp_csv, "x", "utf-8-sig") as file,  # Excel reads UTF-8 only after a byte-order mark.
-            self._temp_jsonl.open(encoding="utf-8", newline="\n") as lines,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(map(format_cell, columns))
-            for line_number, line in enumerate(lines, 1):
-                row = decode_json(line, self._temp_jsonl, line_number)
-                assert isinstance(row, dict)
-                writer.writerow([format_cell(row.get(name)) for name in columns])
+        If the input has a column of the same name, "new_" is put in front until no other column has that name.
+        """
+        input_names = set(map(normalize_column, self._input_columns))
+        new_names = {name: name for name in self._new_columns}
+        for name in self._new_columns:
+            if normalize_column(name) in input_names:
+                taken_names = input_names.union(map(normalize_column, new_names.values()))
+                while normalize_column(new_names[name]) in taken_names:
+                    new_names[name] = f"new_{new_names[name]}"
+                log.warning(f'The file has a column "{name}" already, so the model\'s is called "{new_names[name]}".')
+        return new_names
+
+    def _read_rows(self, new_names: Mapping[str, str]) -> Iterator[dict[str, object]]:
+        """Yield the rows that `add` has collected, with the predictions' columns under their `new_names`."""
+        with self._temp_rows.open(encoding="utf-8", newline="\n") as lines:
+            decoded = (decode_json(line, self._temp_rows, number) for number, line in enumerate(lines, 1))
+            for input_cells in decoded:
+                new_cells = next(decoded)  # Each row takes two lines: the input's cells, and then the prediction's.
+                assert isinstance(input_cells, dict) and isinstance(new_cells, dict)
+                yield input_cells | {new_names[name]: value for name, value in new_cells.items()}
 
     def _move_into_place(self, temp_path: Path) -> None:
         """Move the finished file to `path`, after checking again that this replaces no file of the user's."""

@@ -63,6 +63,8 @@ class OptimizerSettings:
             # The schedule has already replaced each group's learning rate with that of the first step.
             for index, (settings, peak_lr) in enumerate(zip(updater.initial_settings, scheduler.base_lrs, strict=True)):
                 sections[f"{title}, group {index}"] = {**settings, "lr": peak_lr}
+            # The user gave no scheduler, so the name of the option that chooses one stands in for its class. A resume
+            # then notices if the user adds or drops a scheduler. Checkpoints store this text, so it must not change.
             sections[f"{title}, schedule"] = {"class": "lr_scheduler"}
         elif updater.name in self._initial_states:
             for index, settings in enumerate(updater.initial_settings):
@@ -128,7 +130,7 @@ class OptimizerSettings:
 
     def _has_schedule_changed(self, updater: Updater, saved: Mapping[str, object]) -> bool:
         """Whether the user's optimizer or scheduler has other settings than those `saved` in the checkpoint."""
-        if updater.name not in self._initial_states:
+        if updater.name not in self._initial_states:  # A built-in Schedule keeps its state, such as a plateau's cuts.
             return False
         prefix = f"{_title(updater)}, "
         return any(saved.get(key, value) != value for key, value in self.description.items() if key.startswith(prefix))

@@ -39,6 +39,36 @@ def test_a_mode_that_a_hook_has_set_comes_back(tmp_path, layout):
     assert_follows(tmp_path, layout.run, resting, expected, stops=(4, 5, 7))
 
 
+class LossHolding(nn.Module):
+    """A loss with a parameter of its own, which also holds another module."""
+
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+        self.scale = nn.Parameter(torch.ones(3))
+
+    def forward(self, logits, batch):
+        return research.cross_entropy(logits * self.scale, batch)
+
+
+def test_a_companion_that_the_loss_holds_is_in_eval_mode_after_an_evaluation(tmp_path):
+    teacher = Net(norm=True, seed=1)
+    loss = LossHolding(teacher)
+    research.trainer(tmp_path, loss_fn=loss, companions={"teacher": teacher}).evaluate(research.pairs(7))
+    assert loss.training
+    assert not any(module.training for module in teacher.modules())
+
+
+def test_an_evaluation_keeps_the_modes_of_a_model_that_the_loss_holds(tmp_path):
+    model = Net(norm=True)
+    model.encoder.eval()
+    modes = [module.training for module in model.modules()]
+    options = {"val_dataset": research.pairs(7), "eval_strategy": "epoch"}
+    research.train(tmp_path, model=model, loss_fn=LossHolding(model), **options)
+    assert model.encoder[1].num_batches_tracked == 0
+    assert [module.training for module in model.modules()] == modes
+
+
 def in_blocks():
     net = Net(norm=True)
     return {"model": nn.Sequential(net.encoder, nn.BatchNorm1d(7), nn.Linear(7, 3))}

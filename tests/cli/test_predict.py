@@ -14,6 +14,7 @@ from surestep.cli.prediction_file import PredictionFile, format_cell
 from surestep.cli.stored_options import filter_options
 from surestep.cli.task_function import BUILT_IN_TASKS, build_options_model, find_task
 from surestep.storage import checkpoints
+from surestep.tasks.readers.records import Record
 from tiny_tasks import predicted
 
 TASK = """
@@ -236,3 +237,24 @@ def test_a_file_that_appears_while_predicting_is_kept(tmp_path, name):
         output.finish()
     output.discard()
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_a_column_that_first_appears_in_a_later_chunk_is_not_mixed_with_predictions(tmp_path, name):
+    output = PredictionFile(tmp_path / name, "new.jsonl")
+    output.start()
+    output.add([Record("line 1", {"text": "a"})], [{"prediction": "first"}])
+    output.add([Record("line 2", {"text": "b", "prediction": "mine"})], [{"prediction": "second"}])
+    output.finish()
+    with output.path.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file) if name == "out.csv" else map(json.loads, file))
+    assert [row.get("prediction", "") for row in rows] == ["", "mine"]
+    assert [row["new_prediction"] for row in rows] == ["first", "second"]
+
+
+def test_a_renamed_prediction_does_not_replace_another_one(tmp_path):
+    output = PredictionFile(tmp_path / "out.jsonl", "new.jsonl")
+    output.start()
+    output.add([Record("line 1", {"score": 1})], [{"score": 2, "new_score": 3}])
+    output.finish()
+    assert json.loads(output.path.read_text()) == {"score": 1, "new_new_score": 2, "new_score": 3}

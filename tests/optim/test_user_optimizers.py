@@ -135,3 +135,16 @@ def test_a_run_resumes_with_a_scheduler_that_has_only_step(tmp_path):
     rest = torch.optim.SGD(model.head.parameters(), 0.1)
     with pytest.raises(SurestepError, match="Halving has no state_dict"):
         toys.trainer(tmp_path / "two", model=model, optimizers=[(optimizer, Halving(optimizer)), rest])
+
+
+@pytest.mark.parametrize("setting", ["amsgrad", "maximize"])
+def test_fused_adam_follows_a_setting_that_only_one_group_has(tmp_path, setting):
+    def recipe():
+        matrices, vectors = split(model := Net())
+        groups = [{"params": matrices}, {"params": vectors, setting: True}]
+        return {"model": model, "optimizers": torch.optim.Adam(groups, 1e-2, betas=(0.9, 0.5), fused=True)}
+
+    given = recipe()
+    expected = plain_loop(given["model"], [given["optimizers"]])
+    research.train(tmp_path, recipe)
+    assert toys.difference(toys.weights(tmp_path), expected) < 2e-5

@@ -122,6 +122,24 @@ def test_parquet_saved_datasets_and_hub_names(tmp_path, monkeypatch):
     assert read("owner/name:main:test") == ROWS
 
 
+def test_a_list_that_starts_with_null_loses_the_keys_that_arrow_adds(tmp_path):
+    import pyarrow.parquet
+
+    rows = [{"calls": [None, {"a": 1}, {"b": 2}]}, {"calls": [None]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet") == rows
+
+
+def test_a_class_id_that_has_no_name_is_refused_with_its_row_and_column(tmp_path):
+    import pyarrow.parquet
+
+    features = {"label": {"_type": "ClassLabel", "names": ["bad", "good"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(pyarrow.table({"label": [1, 2]}, metadata=metadata), tmp_path / "rows.parquet")
+    with pytest.raises(SurestepError, match='row 2: "label" has the class id 2, but the dataset names only 2 classes'):
+        read(tmp_path / "rows.parquet")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -74,6 +74,25 @@ def test_files_as_people_have_them(tmp_path, name):
     assert sentences_in(tmp_path / name) == SENTENCES
 
 
+@pytest.mark.parametrize(
+    ("name", "text_column", "label_column"),
+    [
+        ("tabs.conll", "1", "2"),
+        ("2003.txt", "1", "4"),
+        ("first.bio", "2", "1"),
+        ("counted", "2", "3"),
+        ("a.conllu", "2", "4"),
+    ],
+)
+def test_every_column_of_a_file_without_a_header_goes_by_its_number(tmp_path, name, text_column, label_column):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    source = DataSource(str(tmp_path / name), "train_data", TAGGING_COLUMNS)
+    assert [TaggingReader(text_column, label_column)(record, DataWarnings()) for record in source] == SENTENCES
+    for number in ("0", "11"):
+        with pytest.raises(SurestepError, match=f'label_column is "{number}", but the columns are'):
+            TaggingReader(text_column, number)(source.first_record, DataWarnings())
+
+
 def test_tags_that_datasets_stores_as_numbers_get_their_names(tmp_path):
     import datasets
 

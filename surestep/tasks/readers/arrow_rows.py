@@ -40,7 +40,8 @@ def read_dataset(name: str, dataset: Dataset) -> Iterator[Record]:
     """Yield the rows of a `datasets` dataset as records. `name` identifies the dataset in error messages."""
     class_names = _find_class_names(dataset.features.to_dict() if dataset.features else {})
     for number, row in enumerate(dataset, 1):
-        yield make_record(f"{name} row {number}", _restore_row(row, class_names))
+        place = f"{name} row {number}"
+        yield make_record(place, _restore_row(place, row, class_names))
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
@@ -55,10 +56,11 @@ def read_parquet(path: Path) -> Iterator[Record]:
             json_columns = [column for column in file.schema_arrow if "arrow.json" in str(column.type)]
             rows = (row for batch in file.iter_batches(1000) for row in batch.to_pylist())
             for number, stored_row in enumerate(rows, 1):
-                row = _restore_row(stored_row, class_names)
+                place = f"{path} row {number}"
+                row = _restore_row(place, stored_row, class_names)
                 for column in json_columns:
                     row[column.name] = _decode_json_parts(row[column.name], column.type, path)
-                yield make_record(f"{path} row {number}", row)
+                yield make_record(place, row)
     except (pyarrow.ArrowException, OSError) as error:
         raise SurestepError(f"{path} is not a whole Parquet file: {error} Export it again.") from None
 
@@ -73,11 +75,13 @@ def _find_class_names(features: Mapping[str, dict | list]) -> dict[str, list[str
     return class_names
 
 
-def _restore_row(stored_row: Mapping[str, object], class_names: Mapping[str, list[str]]) -> dict[str, object]:
+def _restore_row(
+    place: str, stored_row: Mapping[str, object], class_names: Mapping[str, list[str]]
+) -> dict[str, object]:
     """Return a row without the null keys that Arrow has added, and with class names in place of class ids."""
     row = {column: _drop_null_keys(value) for column, value in stored_row.items()}
     for column, names in class_names.items():
-        row[column] = _class_ids_to_names(row[column], names)
+        row[column] = _class_ids_to_names(place, column, row[column], names)
     return row
 
 
@@ -89,16 +93,24 @@ def _drop_null_keys(value: object) -> object:
     """
     if isinstance(value, dict):
         return {key: _drop_null_keys(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_drop_null_keys(item) for item in value]
+    if isinstance(value, list):
+        # All items have one type, so a long list of numbers or texts need not be searched.
+        first_item = next((item for item in value if item is not None), None)
+        if isinstance(first_item, dict | list):
+            return [_drop_null_keys(item) for item in value]
     return value
 
 
-def _class_ids_to_names(value: object, names: list[str]) -> object:
+def _class_ids_to_names(place: str, column: str, value: object, names: list[str]) -> object:
     """Replace class ids by their names. `datasets` stores -1 for a row without a class, which becomes None."""
     if isinstance(value, list):
-        return [_class_ids_to_names(item, names) for item in value]
+        return [_class_ids_to_names(place, column, item, names) for item in value]
     if isinstance(value, int):
+        if value >= len(names):
+            raise SurestepError(
+                f'{place}: "{column}" has the class id {value}, but the dataset names only {len(names):,} classes, '
+                "whose ids start at 0. Correct the id, or add its class to the column's ClassLabel."
+            )
         return names[value] if value >= 0 else None
     return value
 

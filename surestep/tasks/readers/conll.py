@@ -39,6 +39,27 @@ def has_one_word_per_line(file: IO[str], path: Path) -> bool:
     return 2 * sentence_rows < len(below_header)
 
 
+class NumberedColumns(dict[str, object]):
+    """The columns of a sentence in a file without a header. Each can be looked up by its name or by its number.
+
+    Iterating gives each column once, under its name.
+    """
+
+    def resolve(self, column: str) -> str:
+        """Return the name of the column whose number is `column`, counting from 1. Any other text is left as it is."""
+        return next((name for number, name in enumerate(self, 1) if str(number) == column), column)
+
+    def __contains__(self, column: object) -> bool:
+        if isinstance(column, str) and column.isdigit():
+            column = self.resolve(column)
+        return super().__contains__(column)
+
+    def __missing__(self, column: str) -> object:
+        if column not in self:
+            raise KeyError(column)
+        return self[self.resolve(column)]
+
+
 class ConllFile:
     """A CoNLL file. The constructor detects its delimiter, its header, and which columns hold the words and tags."""
 
@@ -126,7 +147,8 @@ class ConllFile:
 
     def _make_record(self, first_line: int, sentence: list[Row]) -> Record:
         columns = map(list, zip(*sentence, strict=True))
-        return Record(f"{self._path} line {first_line}", dict(zip(self._columns, columns, strict=True)))
+        values: dict[str, object] = dict(zip(self._columns, columns, strict=True))
+        return Record(f"{self._path} line {first_line}", values if self._header else NumberedColumns(values))
 
 
 def _read_sample(file: IO[str], path: Path) -> list[str]:

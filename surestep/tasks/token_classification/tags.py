@@ -140,8 +140,9 @@ def _check_tags(first_places: Mapping[str, str]) -> None:
         )
     if "-100" in first_places:
         raise SurestepError(
-            f"{first_places['-100']}: this sentence has the tag -100, as labels for tokens do. Give whole words, each "
-            "with its tag. Only the first token of each is trained."
+            f"{first_places['-100']}: this sentence has the tag -100, which suggests that the data is already "
+            "tokenized. Give whole words, with one tag for each. surestep tokenizes them, and trains on the first "
+            "token of each word."
         )
     outliers = [name for name in first_places if not _is_entity_tag(name)]
     has_entities = any(name.startswith(("B-", "I-")) for name in first_places)
@@ -156,7 +157,10 @@ def _check_tags(first_places: Mapping[str, str]) -> None:
     for name, place in first_places.items():
         first = first_spellings.setdefault(name.casefold(), name)
         if first != name:
-            log.warning(f'{place}: the tag "{name}" is trained as another one than "{first}" ({first_places[first]}).')
+            log.warning(
+                f'{place}: the tags "{name}" and "{first}" ({first_places[first]}) differ only in case, and are '
+                "trained as two different tags. If they mean the same, spell them alike."
+            )
 
 
 def _is_entity_tag(name: str) -> bool:
