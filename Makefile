@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests, checks and benchmarks start many processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test quick lint bench docs gpu-check test-oldest
+.PHONY: install demo test quick lint bench docs gpu-check conformance test-oldest
 
 install: .venv/installed
 
@@ -42,6 +42,10 @@ lint: install
 # In .venv if there is one, and else in the environment that is active. It installs nothing.
 gpu-check:
 	$(PYTHON) checks/gpu_check.py
+
+# Every architecture of transformers at a tiny size, against transformers and peft. It writes docs/models.md.
+conformance: install
+	$(BIN)/python checks/conformance.py
 
 # The whole suite, with every dependency at its lower bound in pyproject.toml.
 OLDEST := .venv-oldest

@@ -128,7 +128,8 @@ def tiny_config(model_type: str, task: str, **config_overrides: object) -> PreTr
 def tiny_tokenizer(model_type: str, task: str) -> PreTrainedTokenizerFast:
     """Return a tokenizer with a token for each character. It adds the special tokens that are usual in the task."""
     backend = Tokenizer(models.BPE({token: number for number, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    add_prefix_space = task == "token_classification"  # A tagger's tokenizer has to take a list of words.
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
     backend.decoder = decoders.ByteLevel()
     template = {"causal_lm": "<s> $A", "seq2seq": "$A </s>"}.get(task, "<s> $A </s>")
     backend.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 0), ("</s>", 2)])
@@ -139,6 +140,7 @@ def tiny_tokenizer(model_type: str, task: str) -> PreTrainedTokenizerFast:
         pad_token="<pad>",
         eos_token="</s>",
         unk_token="<unk>",
+        add_prefix_space=add_prefix_space,
         # XLNet classifies from the last position, so its own tokenizer pads on the left.
         padding_side="left" if model_type == "xlnet" else "right",
     )
