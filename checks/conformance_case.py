@@ -101,7 +101,7 @@ def check_architecture(task: str, model_type: str, folder: Path) -> Result:
         result.verdict = NOT_TRAINABLE
         reference = Reference(task, model_type, base)
     except Exception as error:
-        result.reason = describe(error)
+        result.reason = str(error) if isinstance(error, MismatchError) else describe(error)
         result.findings["reference"] = {"verdict": result.verdict, "details": traceback.format_exc()}
         return result
     result.verdict = PASS
@@ -219,6 +219,8 @@ class Reference:
         }
         if self.task == "causal_lm":
             inputs["use_cache"] = False
+        if self.model.config.model_type == "molmo2":  # It insists on being told that no token belongs to an image.
+            inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
         if self.task == "seq2seq":
             # These are the inputs that DataCollatorForSeq2Seq makes. Some models change the labels in place.
             inputs["labels"] = labels.clone()
