@@ -62,6 +62,7 @@ from .run.start import RunInitializer
 from .runtime import Runtime
 from .signals import stopping_on_signals
 from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests, TrainState
+from .storage.formats import ExportSettings
 from .user_types import Batch, Dataset, Example, ModelOutput
 
 if TYPE_CHECKING:
@@ -184,7 +185,7 @@ class Trainer:
             self.loggers.console,
             is_user_code=self._launch.is_user_code,
         )
-        self.eval_runner.probe_chunked_loss()
+        self.eval_runner.probe_model()
         self._spec = RunSpec(
             self.backend,
             self.data_pipeline,
@@ -626,11 +627,22 @@ class Trainer:
             self.saver.drain()
         return self.work_dir / name
 
-    def export(self, folder: str | Path | None = None) -> Path:
-        """Export the weights, averaged if there is an average, to `folder` or to work_dir/final. Return that path."""
+    def export(
+        self, folder: str | Path | None = None, *, dtype: torch.dtype | None = None, merge: bool | None = None
+    ) -> Path:
+        """Save the model for use elsewhere, with its averaged weights if there is an average.
+
+        Args:
+            folder: Where to write it. The default is work_dir/final.
+            dtype: The dtype of the exported weights. By default it is chosen as for best/ and final/.
+            merge: For a peft model, True writes the whole model with the adapter merged in, and False the adapter.
+
+        Returns:
+            The folder.
+        """
         folder = Path(folder or self.work_dir / "final").absolute()
         self._outputs.weights.check_export(folder)
-        self.export_writer.export(folder)
+        self.export_writer.export(folder, settings=ExportSettings(dtype, merge))
         return folder
 
     def log(self, items: Mapping[str, object], prefix: str = "train") -> None:

@@ -26,12 +26,13 @@ from .losses.hf_caller import LABEL_INDICES, PACKED_BATCH, SHIFT_LABELS, TokenLo
 from .losses.packing import (
     Boundaries,
     flash_attention_arguments,
+    has_packable_layers,
     keeps_examples_apart,
     pack_batch,
     packed_positions,
     uses_flash_attention,
 )
-from .losses.probing import probing, sample_token_ids
+from .losses.probing import PROBE_ERRORS, probing, sample_token_ids
 from .optim.schedules import plateau_arguments
 from .replay_loop import AfterStep, Replay
 from .run.bitwise_conditions import NUMERIC_PACKAGES, get_device_name
@@ -70,11 +71,13 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "Boundaries",
     "TokenLoss",
     "flash_attention_arguments",
+    "has_packable_layers",
     "keeps_examples_apart",
     "pack_batch",
     "packed_positions",
     "uses_flash_attention",
     # Calling a model before training, without changing its state
+    "PROBE_ERRORS",
     "probing",
     "sample_token_ids",
     # The names of logged metrics, and the settings of the reduce_on_plateau schedule

@@ -281,10 +281,12 @@ class Backend(ABC):
 
         If `include_frozen` is False, it leaves out the parameters that never train, such as an adapter's base model.
         """
+        model_format = self.model_format
         return {
             strip_compile_prefix(name): value
             for name, value in self.model_with_loss.state_dict(keep_vars=True).items()
-            if self.trainable.is_saved(value, include_frozen) and self.model_format.saves_tensor(name)
+            if self.trainable.is_saved(value, include_frozen or model_format.saves_even_if_frozen(name))
+            and model_format.saves_tensor(name)
         }
 
     @abstractmethod

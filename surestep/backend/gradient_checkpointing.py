@@ -1,6 +1,6 @@
 """The `gradient_checkpointing` option: activations are recomputed in the backward pass, one block at a time.
 
-A transformers model has its own support for this. In any other model, the blocks are the items of the outermost
+Models of transformers and diffusers do this themselves. In any other model, the blocks are the items of the outermost
 `nn.ModuleList` or `nn.Sequential`, and their `forward` is wrapped in place, so that no tensor's name changes.
 """
 
@@ -20,6 +20,9 @@ def enable_gradient_checkpointing(module: nn.Module) -> bool:
     """Turn on checkpointing for the blocks in `module`, and return whether it has any."""
     if getattr(module, "supports_gradient_checkpointing", False):
         module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})  # type: ignore[operator]
+        return True
+    if getattr(module, "_supports_gradient_checkpointing", False):  # This is diffusers' name for the same thing.
+        module.enable_gradient_checkpointing()  # type: ignore[operator]
         return True
     if not isinstance(module, nn.ModuleList | nn.Sequential):
         children_have_blocks = [enable_gradient_checkpointing(child) for child in module.children()]

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config import Config
 from ..errors import SurestepError, did_you_mean
 from ..optim.freezing import Freezing
-from ..storage.model_format import ModelFormat, detect_format
+from ..storage.formats import ModelFormat, detect_format
 from ..storage.tensors import is_fsdp_shard
 from .collectives import broadcast_module
 from .gradient_checkpointing import enable_gradient_checkpointing

@@ -177,10 +177,6 @@ class TrainableParameters:
         # Newly unfrozen parameters are added to an optimizer only in the first step, because a hook may call
         # `add_param_group` for them before then.
         self._refresh_and_notify(steps_done)
-        norm_layers = find_frozen_norm_layers(self.model.module, trainable=())
-        self.model.model_format.warn_of_unexported_state(
-            [name for name, layer in norm_layers.items() if layer.training]
-        )
 
     def apply_changes(self, steps_done: int) -> None:
         """Bring the optimizers and the listeners up to date with all changes so far.

@@ -19,10 +19,13 @@ from ..backend.model_with_loss import loss_tensor_names
 from ..errors import SurestepError
 from ..storage import checkpoints, files
 from ..storage.checkpoints import EXPORT_RECORD_FILE
+from ..storage.formats import ExportSettings
 from ..storage.records import BestMetric, ExportRecord
 from ..storage.run_directory import read_export_record
 from ..storage.weights import LOSS_FILE
 from .model_card import ModelCard
+
+_DEFAULT_SETTINGS = ExportSettings()
 
 
 class WeightsProvenance(Protocol):
@@ -47,7 +50,9 @@ class Exporter:
     has_raw_weights: Callable[[], bool]  # Whether the model holds other weights outside of `evaluating`.
     is_enabled: bool = True  # It is false in a replay that needs no exports.
 
-    def export(self, folder: Path, best: BestMetric | None = None) -> None:
+    def export(
+        self, folder: Path, best: BestMetric | None = None, settings: ExportSettings = _DEFAULT_SETTINGS
+    ) -> None:
         """Export the weights to `folder`. `best` is the metric that they were chosen by, if any. Collective."""
         if not self.is_enabled:
             return
@@ -55,9 +60,9 @@ class Exporter:
         draft = files.temporary_path(folder)
         ranks.on_rank0(lambda: self._prepare_destination(folder))
         with self.evaluating():
-            self._write_weights(folder, draft)
+            self._write_weights(folder, draft, settings)
         if self.has_raw_weights():
-            self._write_weights(folder, draft / "raw")
+            self._write_weights(folder, draft / "raw", settings)
         ranks.on_rank0(lambda: self._publish(folder, best))
 
     def check_exportable(self, is_new_run: bool) -> None:
@@ -70,7 +75,7 @@ class Exporter:
         try:
             model_format.check()
             if is_new_run and model_format.needs_trial_export:
-                self._write_weights(folder, files.temporary_path(folder))
+                self._write_weights(folder, files.temporary_path(folder), _DEFAULT_SETTINGS)
         except SurestepError:
             raise
         except Exception as error:  # transformers and peft raise errors of many classes.
@@ -97,10 +102,10 @@ class Exporter:
             checkpoints.archive(folder)
         files.delete(files.temporary_path(folder))
 
-    def _write_weights(self, folder: Path, draft: Path) -> None:
+    def _write_weights(self, folder: Path, draft: Path, settings: ExportSettings) -> None:
         """Gather the model's current weights, and write them to `draft` on rank 0. Errors name `folder`."""
         model_format = self.backend.model_format
-        weights = self.backend.full_state_dict(model_format.exports_frozen)
+        weights = self.backend.full_state_dict(model_format.exports_frozen(settings))
         # A loss module's tensors get a file of their own, because the plain model has no place for them.
         loss_weights = {
             name: weights.pop(name).clone()
@@ -111,11 +116,12 @@ class Exporter:
         def write() -> None:
             with files.explain_write_errors(folder):
                 draft.mkdir(parents=True)
-                model_format.write(draft, weights)
+                model_format.write(draft, weights, settings)
                 if loss_weights:
                     save_file({name: tensor.contiguous() for name, tensor in loss_weights.items()}, draft / LOSS_FILE)
                 if hasattr(self.tokenizer, "save_pretrained"):
                     self.tokenizer.save_pretrained(draft)
+                model_format.complete_side_files(draft)
 
         self.backend.ranks.on_rank0(write)
 

@@ -1,8 +1,8 @@
 """The `init_from` option: starts a new run from other weights, and reports which tensors were loaded.
 
-Unlike a resume, a warm start takes whatever fits. Tensors are matched by name, after `init_rename` and `init_ignore`.
-`init_optimizer` also takes a checkpoint's optimizer state, and `init_step` its step. The public functions that load
-are collective.
+Tensors are matched by name, after `init_rename`. Every tensor of the model and of the stored weights must have a match,
+unless `init_ignore` names it or it belongs to a new head or a new adapter. `init_optimizer` also takes a checkpoint's
+optimizer state, and `init_step` its step. All ranks must call the public functions that load together.
 """
 
 import tempfile
@@ -22,8 +22,8 @@ from ..storage import checkpoints
 from ..storage.records import CheckpointState
 from ..storage.run_directory import read_export_record
 from ..storage.shards import CheckpointTensors
-from ..storage.tensors import full_shape, matches_any, strip_wrappers
-from ..storage.weights import read_weights, resolve_weights_path
+from ..storage.tensors import full_shape, is_loss_tensor, matches_any, strip_wrappers
+from ..storage.weights import resolve_weights_path
 from .reshard import load_optimizer_state
 
 log = WrappedLogger(__name__)
@@ -38,8 +38,8 @@ def warm_start(backend: Backend, data_pipeline: DataPipeline, progress: Progress
     if not config.init_from or (resumes and backend.model_format.saves_frozen):
         return
     with _fetch_to_disk(config.init_from, backend.ranks) as path:
-        saved = read_weights(path, adapter=not backend.model_format.saves_frozen)
-        loaded_names = _load_what_fits(backend, saved)
+        saved = backend.model_format.read_for_new_run(path)
+        loaded_names = _load_matching(backend, saved, is_new_run=not resumes)
         if resumes:
             return
         backend.model_format.warn_of_other_settings(path)
@@ -55,7 +55,7 @@ def load_starting_weights(backend: Backend) -> None:
     """Load the weights of `init_from` that `warm_start` has skipped because the Trainer was going to resume."""
     if backend.config.init_from and backend.model_format.saves_frozen:
         with _fetch_to_disk(backend.config.init_from, backend.ranks) as path:
-            _load_what_fits(backend, read_weights(path))
+            _load_matching(backend, backend.model_format.read_for_new_run(path), is_new_run=False)
 
 
 def describe_optimizers(backend: Backend) -> dict[str, str]:
@@ -95,11 +95,14 @@ def _download(url: str, scratch: Path) -> Path:
     return target
 
 
-def _load_what_fits(backend: Backend, saved: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Load each tensor that has a match in the model. Return their names in `saved`, by their names in the model."""
+def _load_matching(backend: Backend, saved: Mapping[str, torch.Tensor], is_new_run: bool) -> dict[str, str]:
+    """Load each tensor that has a match in the model. Return their names in `saved`, by their names in the model.
+
+    A new run is refused if a tensor of the model or of `saved` is left over, and nothing says that this is meant.
+    """
     config = backend.config
     live = backend.live_state_dict()
-    live_names = [strip_wrappers(name) for name in live]
+    live_names = {strip_wrappers(name) for name in live}
     saved_names = {_rename_prefix(strip_wrappers(name), config.init_rename): name for name in saved}
     for pattern in config.init_ignore:
         if not any(matches_any(name, [pattern]) for name in (*saved_names, *live_names)):
@@ -110,39 +113,61 @@ def _load_what_fits(backend: Backend, saved: Mapping[str, torch.Tensor]) -> dict
 
     loaded_names = {}
     weights = {}
-    ignored, misshapen, missing = [], [], []
+    ignored, missing = [], []
+    misshapen = {}  # The two shapes of each such tensor.
     for name, tensor in live.items():
-        saved_name = saved_names.get(strip_wrappers(name))
-        if matches_any(strip_wrappers(name), config.init_ignore):
-            ignored.append(name)
-            continue
-        if saved_name is None:
+        plain_name = strip_wrappers(name)
+        if matches_any(plain_name, config.init_ignore):
+            ignored.append(plain_name)
+        elif plain_name not in saved_names:
             missing.append(name)
-            continue
-        value = saved[saved_name]
-        if hasattr(value, "shape") and value.shape != full_shape(tensor):  # A module's extra state has no shape.
-            misshapen.append(f"{name} ({list(value.shape)} there, {list(full_shape(tensor))} here)")
         else:
-            loaded_names[name] = saved_name
-            weights[name] = value
+            value = saved[saved_names[plain_name]]
+            if hasattr(value, "shape") and value.shape != full_shape(tensor):  # A module's extra state has no shape.
+                misshapen[plain_name] = f"{list(value.shape)} there, {list(full_shape(tensor))} here"
+            else:
+                loaded_names[name] = saved_names[plain_name]
+                weights[name] = value
 
-    loaded_ids = {id(live[name]) for name in loaded_names}  # A tied weight may be loaded under another of its names.
-    not_loaded = {
-        "ignored": ignored,
-        "skipped for their shape": misshapen,
-        "missing there": [name for name in missing if id(live[name]) not in loaded_ids],
-        "not in this model": sorted(saved_names.keys() - set(live_names)),
+    # A tied weight may be loaded, or ignored, under another of its names.
+    handled_ids = {id(tensor) for name, tensor in live.items() if name in weights or strip_wrappers(name) in ignored}
+    unused = sorted(saved_names.keys() - live_names)
+    left_over = {
+        "with another shape": list(misshapen),
+        "missing there": [strip_wrappers(name) for name in missing if id(live[name]) not in handled_ids],
+        "not in this model": [name for name in unused if not backend.model_format.may_stay_unused(name)],
     }
-    report = "".join(
-        f"\n  {len(names)} {reason}: {list_names(names, 8)}" for reason, names in not_loaded.items() if names
-    )
     if not weights:
         raise SurestepError(
-            f"init_from {config.init_from} would load nothing:{report}\nUse init_rename to match the names."
+            f"init_from {config.init_from} would load nothing:{_format_report(left_over, misshapen)}\n"
+            "Use init_rename to match the names."
+        )
+
+    def is_meant(name: str) -> bool:
+        is_ignored = is_loss_tensor(name) or matches_any(name, config.init_ignore)
+        return is_ignored or backend.model_format.may_start_afresh(name, saved_names.keys())
+
+    unexplained = {reason: [name for name in names if not is_meant(name)] for reason, names in left_over.items()}
+    if is_new_run and any(unexplained.values()):
+        raise SurestepError(
+            f"init_from {config.init_from} fits the model only in part:{_format_report(unexplained, misshapen)}\n"
+            "If that is meant, name these tensors or their modules in init_ignore. If they only have other names "
+            "there, give init_rename."
         )
     backend.load_weights(weights)
+    report = _format_report({"ignored": ignored, **left_over}, misshapen)
     log.info(f"init_from {config.init_from}: loaded {len(weights)} of the model's {len(live)} tensors.{report}")
     return loaded_names
+
+
+def _format_report(names_by_reason: Mapping[str, list[str]], shapes: Mapping[str, str]) -> str:
+    """Return a line for each reason why some tensors are not loaded. Each line starts with a line break."""
+    report = ""
+    for reason, names in names_by_reason.items():
+        if names:
+            described = [f"{name} ({shapes[name]})" if name in shapes else name for name in names]
+            report += f"\n  {len(names)} {reason}: {list_names(described, 8)}"
+    return report
 
 
 def _rename_prefix(name: str, new_prefixes: Mapping[str, str]) -> str:

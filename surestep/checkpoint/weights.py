@@ -13,11 +13,8 @@ import torch
 from ..backend import Backend
 from ..backend.model_with_loss import loss_tensor_names
 from ..errors import SurestepError
-from ..messages import WrappedLogger
+from ..messages import list_names
 from ..storage.tensors import full_shape, is_loss_tensor, local_part, strip_wrappers
-from ..storage.weights import read_weights
-
-log = WrappedLogger(__name__)
 
 
 @contextmanager
@@ -99,9 +96,10 @@ def has_weights_of(backend: Backend, source: Path) -> bool:
 def read_matching_weights(backend: Backend, source: Path, warns: bool = True) -> dict[str, torch.Tensor]:
     """Return the weights that `source` holds for this model, under the model's names, and averaged if possible.
 
-    It is an error if a trained parameter is missing, or if any tensor has another shape.
+    It is an error if a trained parameter is missing, if any tensor has another shape, or if the model has no place for
+    one of the stored tensors.
     """
-    saved = read_weights(source, adapter=not backend.model_format.saves_frozen, averaged=True)
+    saved = backend.model_format.read(source, averaged=True)
     saved_names = {strip_wrappers(name): name for name in saved}
     live = backend.live_state_dict()
 
@@ -126,13 +124,13 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
             "shape. Give the options that built the model then."
         )
 
+    unused_names = saved_names.keys() - set(map(strip_wrappers, live))
+    unused = [name for name in unused_names if not (is_loss_tensor(name) or backend.model_format.may_stay_unused(name))]
+    if unused:
+        raise SurestepError(
+            f"{source} holds tensors that the model has no place for: {list_names(sorted(unused), 3)}. Give the "
+            "options that built the model then, or take a part of the weights with init_from and init_ignore."
+        )
     if warns:
         backend.model_format.warn_of_other_settings(source)
-        unused_names = saved_names.keys() - set(map(strip_wrappers, live))
-        unused = sorted(name for name in unused_names if not is_loss_tensor(name))
-        if unused:
-            log.warning(
-                f"{source} holds tensors that the model has no place for: {', '.join(unused[:3])} "
-                f"({len(unused)} in all)."
-            )
     return weights

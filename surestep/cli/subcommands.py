@@ -13,6 +13,12 @@ from typing import NoReturn
 
 from ..errors import SurestepError
 
+# The values of `export --dtype`, with torch's name for each.
+DTYPE_NAMES = {
+    "float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16", "float16": "float16",
+    "fp16": "float16",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Subcommand:
@@ -43,6 +49,11 @@ SUBCOMMANDS = {
     "verify": Subcommand("RUN [--step N]", "replay from each checkpoint to the next, and compare every tensor"),
     "fork": Subcommand(
         "RUN NEW [--step N] [--option value ...]", "start a new run from after step N", directory_count=2
+    ),
+    "export": Subcommand(
+        "RUN OUT [--from WEIGHTS] [--as model|adapter] [--dtype TYPE] [--push_to_hub REPO]",
+        "write best, final or a checkpoint as a whole model or as an adapter",
+        directory_count=2,
     ),
     "resume": Subcommand("RUN [--option value ...]", "continue a run with its stored options"),
 }
@@ -102,6 +113,13 @@ def _build_parser(name: str, synopsis: str) -> _Parser:
         parser.add_argument("--data_only", "--data-only", action="store_true", help="list the examples, with no replay")
     if "--plot" in synopsis:
         parser.add_argument("--plot", metavar="FILE", type=_parse_path, help="draw the curves, as .png, .svg or .pdf")
+    if "--from" in synopsis:
+        parser.add_argument(
+            "--from", dest="weights", metavar="WEIGHTS", help="best (the default), final, last, or a name like step_500"
+        )
+        parser.add_argument("--as", dest="kind", choices=["model", "adapter"], default="model", help="default: model")
+        parser.add_argument("--dtype", choices=list(DTYPE_NAMES), help="default: the type that the model came in")
+        parser.add_argument("--push_to_hub", "--push-to-hub", metavar="REPO", help="also upload it, as in owner/name")
     if "--json" in synopsis:
         parser.add_argument("--json", action="store_true", help="write JSON, and nothing else, to standard output")
     return parser

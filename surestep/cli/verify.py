@@ -16,7 +16,7 @@ from ..extension import Replay
 from ..messages import WrappedLogger, show_info
 from ..replay.causes import find_data_changes, find_environment_changes, guess_unrecorded_changes
 from ..replay.compare_logs import ROUNDING_TOLERANCE, MetricComparison, compare_logs
-from ..replay.compare_tensors import TensorComparison, compare_checkpoints, compare_exports
+from ..replay.compare_tensors import TensorComparison, compare_checkpoints, compare_exports, list_tensors
 from ..replay.scratch import borrow_checkpoint, copy_with_links, step_of_checkpoint
 from ..storage import files
 from ..storage.history import MetricsByStep, RunHistory, is_training_line
@@ -172,13 +172,23 @@ class _IntervalCheck:
 
     def _compare_exports_of_step(self, replay: Replay) -> None:
         for name, step in self._export_steps.items():
-            if step == replay.step:
-                self._export_comparisons[f"{name}/"] = self._compare_export(replay, name)
+            comparison = self._compare_export(replay, name) if step == replay.step else None
+            if comparison is not None:
+                self._export_comparisons[f"{name}/"] = comparison
 
-    def _compare_export(self, replay: Replay, name: str) -> TensorComparison:
+    def _compare_export(self, replay: Replay, name: str) -> TensorComparison | None:
+        """Compare an export with the replay's. Return None for an older one with other tensor names or dtypes."""
+        original = self._originals / name
         replayed = replay.scratch / f"replayed_{Path(name).name}"
         replay.export(replayed)
-        comparison = self.ranks.on_rank0(lambda: compare_exports(self._originals / name, replayed))
+
+        def compare() -> TensorComparison | None:
+            is_older = read_export_record(original).get("has_memory_names")
+            if is_older and list_tensors(original) != list_tensors(replayed):
+                return None
+            return compare_exports(original, replayed)
+
+        comparison = self.ranks.on_rank0(compare)
         self.ranks.on_rank0(lambda: files.delete(replayed))
         return comparison
 

@@ -79,7 +79,7 @@ def find_batch_size(
         _placeholder = _reserve_training_memory(model, ranks, resolved.options)  # It is held until the search ends.
         with probing(model, training=True):
             # Test whether the loss can be computed a few tokens at a time, without all logits. Far more then fits.
-            if objective.call_model.needs_probe:
+            if objective.call_model.may_chunk:
                 objective.call_model.probe(forward, ranks.device)
             return _largest_size_that_fits(try_size, len(batches[0]))
 

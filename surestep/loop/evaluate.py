@@ -67,11 +67,18 @@ class Evaluator:
                 backend, objective, data_pipeline.to_device, self.forward
             )
 
-    def probe_chunked_loss(self) -> None:
-        """Test whether the loss can be computed in chunks. The Trainer calls this once the model has been wrapped."""
+    def probe_model(self) -> None:
+        """Refuse a model that does not suit its loss, and test whether the loss can be computed in chunks.
+
+        The Trainer calls this once the model has been wrapped.
+        """
         caller = self.objective.call_model
-        if caller.needs_probe:
-            with self.backend.evaluating():
+        if not caller.runs_probes:
+            return
+        with self.backend.evaluating():
+            for fault in filter(None, self.ranks.gather(caller.find_fault(self.forward, self.ranks.device))):
+                raise SurestepError(fault)
+            if caller.may_chunk:
                 reasons = self.ranks.gather(caller.probe(self.forward, self.ranks.device))
                 caller.apply_probe_results(reasons, self._metrics_read_logits)
 

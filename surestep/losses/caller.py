@@ -27,7 +27,8 @@ Forward: TypeAlias = Callable[[Batch], ModelOutput]  # Runs the prepared model o
 class ModelCaller:
     """Calls a model with a batch, going by the signature of its `forward`."""
 
-    needs_probe = False  # Whether `probe` and `apply_probe_results` must be called before the first batch.
+    runs_probes = False  # Whether `find_fault` must be called before the first batch.
+    may_chunk = False  # Whether `probe` and `apply_probe_results` must be called after it.
     packs_rows = False  # Whether padded batches are packed into one row, so that the model is given no padding.
 
     def __init__(self, model: torch.nn.Module, *, has_loss_fn: bool) -> None:
@@ -124,6 +125,10 @@ class ModelCaller:
             self._dropped_names |= new_names
 
     # The callers that compute the loss in chunks override these three.
+
+    def find_fault(self, forward: Forward, device: torch.device) -> str | None:
+        """Run the model on a few inputs, and return any reason why it cannot be trained on this loss."""
+        return None
 
     def probe(self, forward: Forward, device: torch.device) -> str | None:
         """Find out whether the loss can be computed in chunks on this rank. If not, return the reason."""

@@ -44,7 +44,7 @@ from .hf_inspection import (
 )
 from .linear import CrossEntropySpec
 from .packing import AttentionArguments, keeps_examples_apart, pack_batch, prepare_packed_attention
-from .probing import probing, sample_token_ids
+from .probing import PROBE_ERRORS, probing, sample_token_ids, sees_later_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -62,9 +62,8 @@ _KNOWN_KEYS = {
     *("decoder_input_ids", "decoder_attention_mask", "labels"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 }
-
-# What a model may raise when it is given a probe's batch that it was not written for.
-_PROBE_ERRORS = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError, SurestepError)
+# The settings that make a bidirectional model, such as BERT or XLM, attend only to earlier tokens.
+_CAUSAL_SETTINGS = ("is_decoder", "causal")
 
 
 class TokenLoss:
@@ -111,7 +110,8 @@ class _ChunkingCaller(ModelCaller, ABC):
 
     def __init__(self, model: "PreTrainedModel", loss: TokenLoss | None, config: Config) -> None:
         super().__init__(model, has_loss_fn=loss is not None)
-        self.needs_probe = config.chunked_loss is not False
+        self.runs_probes = True
+        self.may_chunk = config.chunked_loss is not False
         self._model = model
         self._loss = loss or TokenLoss()
         self._user_asked_for_chunks = bool(config.chunked_loss)
@@ -134,7 +134,7 @@ class _ChunkingCaller(ModelCaller, ABC):
         except CannotChunk as error:
             self._spec = None
             return str(error)
-        except _PROBE_ERRORS as error:
+        except PROBE_ERRORS as error:
             self._spec = None
             return f"it fails on a probe batch of token ids ({type(error).__name__}: {error})"
         return None
@@ -196,6 +196,7 @@ class TokenLossCaller(_ChunkingCaller):
 
     def __init__(self, model: "PreTrainedModel", loss: TokenLoss, config: Config) -> None:
         super().__init__(model, loss, config)
+        self._has_mixed_precision = config.mixed_precision != "no"
         self._is_compiled = bool(config.compile) or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
         self._attention_arguments: AttentionArguments | None = None  # Set if the probe has shown that packing works.
 
@@ -212,6 +213,35 @@ class TokenLossCaller(_ChunkingCaller):
             _mark_shapes_as_dynamic([batch[LABEL_INDICES], *inputs.values()])
         with requesting_loss(request):
             return super().__call__(module, inputs)
+
+    def find_fault(self, forward: Forward, device: torch.device) -> str | None:
+        if not self._is_decoder_only:
+            return None
+
+        def get_logits(token_ids: np.ndarray) -> torch.Tensor:
+            return forward({"input_ids": torch.from_numpy(token_ids)[None].to(device), "use_cache": False}).logits[0]
+
+        name = type(unwrap_peft(self._model)).__name__
+        is_16_bit = self._has_mixed_precision or any(weight.element_size() < 4 for weight in self._model.parameters())
+        try:
+            with probing(self._model):
+                is_bidirectional = sees_later_tokens(get_logits, sample_token_ids(self._model), is_16_bit)
+        except torch.OutOfMemoryError:
+            raise
+        except PROBE_ERRORS as error:
+            return (
+                f"{name} cannot be run on token ids alone ({type(error).__name__}: {error}). Give another model, or "
+                "write a task that gives it the other inputs."
+            )
+        if not is_bidirectional:
+            return None
+        config = self._model.config.get_text_config()
+        switches = [f"{setting}=true" for setting in _CAUSAL_SETTINGS if getattr(config, setting, None) is False]
+        way_out = f", or make this one causal with --model_kwargs {switches[0]}" if switches else ""
+        return (
+            f"{name} attends to later tokens, so it would read the token that it is to predict. Give a causal language "
+            f"model{way_out}."
+        )
 
     def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:
         if not self._is_decoder_only:
@@ -259,7 +289,7 @@ class TokenLossCaller(_ChunkingCaller):
             try:
                 unpacked = last_example_states({"input_ids": token_ids})
                 return keeps_examples_apart(run_packed, token_ids.cpu().numpy(), unpacked)
-            except _PROBE_ERRORS:
+            except PROBE_ERRORS:
                 return False
 
     def apply_probe_results(self, reasons: list[str | None], eval_reads_logits: bool) -> None:

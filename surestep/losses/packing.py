@@ -27,8 +27,8 @@ from ..errors import SurestepError
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# Other layer types, such as chunked attention, may count their blocks from the start of the row.
 _PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_SPARSE_ATTENTION_SETTINGS = ("attention_chunk_size", "keep_window_size", "index_topk")
 
 
 class Boundaries(NamedTuple):
@@ -102,6 +102,19 @@ def _sdpa_arguments(boundaries: Boundaries) -> dict[str, object]:
     }
 
 
+def has_packable_layers(model: "PreTrainedModel") -> bool:
+    """Return whether the model's only layers that mix tokens are full or sliding-window attention.
+
+    A recurrent or convolutional layer carries its state from one example to the next. Chunked and sparse attention
+    count from the start of the row, which a probe with a few tokens cannot show.
+    """
+    config = model.config.get_text_config()
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    has_state = getattr(model, "_is_stateful", False)
+    has_sparse_attention = any(getattr(config, name, None) for name in _SPARSE_ATTENTION_SETTINGS)
+    return layer_types <= _PACKABLE_LAYER_TYPES and not has_state and not has_sparse_attention
+
+
 def prepare_packed_attention(
     model: "PreTrainedModel", device: torch.device, *, is_compiled: bool
 ) -> AttentionArguments | None:
@@ -110,10 +123,9 @@ def prepare_packed_attention(
     For SDPA on a CPU, this registers `_PerExampleSdpa` with transformers. The caller must still check with
     `keeps_examples_apart` that the model respects the boundaries.
     """
-    config = model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if not layer_types <= _PACKABLE_LAYER_TYPES or getattr(config, "attention_chunk_size", None):
+    if not has_packable_layers(model):
         return None
+    config = model.config.get_text_config()
     if uses_flash_attention(model):
         return flash_attention_arguments
     if device.type != "cpu" or is_compiled or getattr(config, "_attn_implementation", None) != "sdpa":

@@ -21,10 +21,14 @@ from .. import seeding
 from ..backend.model import eval_mode
 from ..data.dataset_state import restore_container
 from ..data.stream import is_stream
+from ..errors import SurestepError
 from ..user_types import Batch, Dataset, Example
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+# What a model may raise when it is given a probe's batch that it was not written for.
+PROBE_ERRORS = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError, SurestepError)
 
 _CONTAINERS = (list, dict, set, deque)
 _PLAIN_TYPES = (int, float, str, type(None), torch.Tensor, *_CONTAINERS)
@@ -85,6 +89,28 @@ def sample_token_ids(model: "PreTrainedModel") -> np.ndarray:
     """Return two different rows of eight token ids, all within the model's vocabulary."""
     vocab_size = getattr(model.get_input_embeddings(), "num_embeddings", 4)
     return np.array([[1, 2, 3, 1, 3, 2, 2, 1], [3, 1, 1, 2, 1, 3, 2, 3]], np.int64) % vocab_size
+
+
+def sees_later_tokens(get_logits: Callable[[np.ndarray], torch.Tensor], token_ids: np.ndarray, is_16_bit: bool) -> bool:
+    """Return whether a language model's logits depend on the tokens that come after their position.
+
+    In a mixture of experts, other tokens change the rounding a little. So the effect of the later tokens on the earlier
+    logits is compared with the effect of the earlier tokens on the later logits.
+
+    Args:
+        get_logits: Runs the model on one row of token ids, and returns a vector of logits for each.
+        token_ids: Two different rows.
+        is_16_bit: Whether the model computes in 16 bits.
+    """
+    row, other = token_ids
+    middle = len(row) // 2
+    logits = get_logits(row).float()
+    with_other_end = get_logits(np.concatenate([row[:middle], other[middle:]])).float()
+    with_other_start = get_logits(np.concatenate([other[:middle], row[middle:]])).float()
+    effect_of_later = (with_other_end - logits)[:middle].norm()
+    effect_of_earlier = (with_other_start - logits)[middle:].norm()
+    rounding = 1e-5 * logits[:middle].norm()
+    return bool(effect_of_later > rounding + (0.25 if is_16_bit else 1e-3) * effect_of_earlier)
 
 
 def objects_used_by(model: nn.Module, loss_fn: object) -> list[object]:

@@ -5,6 +5,7 @@ The checkpoints may come from different parallel setups, such as DDP and ZeRO-3.
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,3 +105,12 @@ def compare_exports(first: Path, second: Path) -> TensorComparison:
         except (OSError, SafetensorError):
             comparison.add(str(name), math.inf)
     return comparison
+
+
+def list_tensors(export: Path) -> dict[str, torch.dtype]:
+    """Return the dtype of each tensor in an exported model's files, by the tensor's name."""
+    dtypes: dict[str, torch.dtype] = {}
+    for path in sorted(export.rglob("*.safetensors")):
+        with suppress(OSError, SafetensorError):
+            dtypes |= {name: tensor.dtype for name, tensor in load_file(path).items()}
+    return dtypes

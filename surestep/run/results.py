@@ -193,6 +193,9 @@ class WeightsTracker:
                 record["run"] = lineage.stamp()["run"]
         if "base_weights" in stored:
             record["base_weights"] = stored["base_weights"]
+        inference_config = (state.get("task") or {}).get("use") if state else read_export_record(path).get("use")
+        if inference_config:
+            record["use"] = inference_config
 
         has_stale_eval = bool(state) and state["evaluated_at"] != state["step"]
         stale_prefixes = ("test/", "eval/") if has_stale_eval else ("test/",)

@@ -38,7 +38,7 @@ from ..data.pipeline import DataPipeline
 from ..data.stream import StreamPlan
 from ..messages import describe_differences
 from ..optim.settings import OptimizerSettings
-from ..storage.model_format import ModelFormat
+from ..storage.formats import ModelFormat
 from ..storage.records import CheckpointState, Digests, Options, RunRecord, SpecRecord, TaskState
 from ..storage.tensors import LOSS_PREFIX, full_shape
 from ..user_types import Dataset

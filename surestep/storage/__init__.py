@@ -1,6 +1,6 @@
 """The files of a run directory, and how to read and write them safely.
 
-Nothing here needs a Trainer or a process group. Only the modules that handle tensors import torch (model_format,
+Nothing here needs a Trainer or a process group. Only the modules that handle tensors import torch (formats/,
 shards, tensors and weights), so `surestep show` and `surestep compare` start quickly. records.py is the place to begin:
 it lists every key of the JSON files.
 

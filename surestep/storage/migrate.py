@@ -59,6 +59,10 @@ _UNRECORDED_DECISIONS: TaskState = {
     "whole token layers": [],
     "trained tokens": [],
     "problem": "single_label",
+    "auto class": None,
+    "frozen towers": [],
+    "modules without lora": [],
+    "packs examples": True,
 }
 _FORMAT_1_ENCODINGS = ("cp1252", "gb18030", "cp932", "cp949")
 _MAX_CHARACTER_TOKENIZER_BYTES = 1 << 20  # A larger tokenizer.json is a pretrained model's, and is slow to parse.
@@ -331,7 +335,7 @@ def migrate_export_record(stored: Any, place: Path | str) -> ExportRecord:
     check_format(stored, place)
     if stored.get("format") != 1:
         return stored
-    record = stored | {"format": FORMAT}
+    record = stored | {"format": FORMAT, "has_memory_names": True}
     if record.get("use") and isinstance(record["use"], dict):
         record["use"] = record["use"] | {"older_decoding": True}
     return record

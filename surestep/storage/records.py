@@ -131,6 +131,10 @@ TaskState = TypedDict(
         "whole modules": list[str],  # The new modules, such as a head, that train in full beside an adapter.
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
+        "auto class": str | None,  # The transformers class that loads a language model. None is AutoModelForCausalLM.
+        "frozen towers": list[str],  # The modules that text does not pass through, such as a vision tower.
+        "modules without lora": list[str],  # Regular expressions for the modules that get no adapter.
+        "packs examples": bool,  # Whether the `packing` option groups the examples into rows.
         "encodings": list[str],  # The encodings of those data files that are not Unicode.
         "drops invalid records": bool,  # Only in a migrated run: invalid records are skipped, and not refused.
         "date": str,  # The date that a chat template gets as today's, in ISO format.
@@ -298,5 +302,6 @@ class ExportRecord(TypedDict, total=False):
     use: InferenceConfig  # Only for a built-in task: what predicting needs.
     best: BestMetric  # Only in best/ and its snapshots: the metric that the weights were chosen by.
     tested: str | None  # Only after the final test: the fingerprint of the test sets, if they have one.
+    has_memory_names: bool  # Only in a migrated record: the tensors are named as in memory, and not as on the Hub.
     run_at_step: int | None  # Only for weights from `trainer.load()`: the run's step when they were exported.
     checksums: dict[str, FileEntry]  # Only in a remote copy: the weights files' checksums, to verify a download.

@@ -19,12 +19,15 @@ from . import checkpoints, files
 from .shards import CheckpointTensors, load_mapped
 
 LOSS_FILE = "loss_fn.safetensors"  # In an export: the tensors of a loss module.
-BESIDE_ADAPTER_FILE = "beside_adapter.safetensors"  # In an export: trained tensors that peft does not save.
+_BESIDE_ADAPTER_FILE = "beside_adapter.safetensors"  # In an export of format 1: trained tensors that peft leaves out.
 ADAPTER_CONFIG = "adapter_config.json"
 SCHEDULE_FREE = "schedule-free weights"  # The name under which callbacks.pt holds a schedule-free optimizer's average.
 
-# The files in which transformers and peft save weights, in the order of preference.
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "model.safetensors", "pytorch_model.bin")
+# The files in which peft, transformers and diffusers save weights, in the order of preference.
+_WEIGHT_FILES = (
+    "adapter_model.safetensors", "adapter_model.bin", "model.safetensors", "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin",
+)  # fmt: skip
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # Other trainers nest the weights under these.
 
 
@@ -53,16 +56,24 @@ def read_weights(source: Path, adapter: bool = False, averaged: bool = False) ->
         return _read_file(source)
 
     folder = source / "adapter" if adapter and (source / "adapter").is_dir() else source
-    index = files.read_json(folder / "model.safetensors.index.json")
-    names = sorted(set(index.get("weight_map", {}).values()))
-    if not names:
-        names = [name for name in _WEIGHT_FILES if (folder / name).exists()][:1]
+    names = _list_weight_files(folder)
     if not names:
         raise SurestepError(f"{source} holds no weights. Give a checkpoint, an export, or a .pt or .safetensors file.")
     weights: dict[str, torch.Tensor] = {}
-    for path in (*(folder / name for name in names), *source.glob(LOSS_FILE), *folder.glob(BESIDE_ADAPTER_FILE)):
+    for path in (*(folder / name for name in names), *source.glob(LOSS_FILE), *folder.glob(_BESIDE_ADAPTER_FILE)):
         weights |= _read_file(path)
     return weights
+
+
+def _list_weight_files(folder: Path) -> list[str]:
+    """Return the name of the folder's weights file, or the names of its shards. Without weights the list is empty."""
+    for name in _WEIGHT_FILES:
+        if (folder / name).exists():
+            return [name]
+        index = files.read_json(folder / f"{name}.index.json")
+        if index.get("weight_map"):
+            return sorted(set(index["weight_map"].values()))
+    return []
 
 
 def _read_file(path: Path) -> dict[str, torch.Tensor]:
@@ -77,9 +88,11 @@ def _read_file(path: Path) -> dict[str, torch.Tensor]:
             f"{path} is damaged, or holds more than tensors, so loading it could run code ({type(error).__name__}). "
             "Save the model's state_dict() alone, with torch.save or safetensors."
         ) from None
-    for key in _WRAPPER_KEYS:
-        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
-            content = content[key]
+    while isinstance(content, Mapping):
+        nested = [content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)]
+        if not nested:
+            break
+        content = nested[0]
     if not isinstance(content, Mapping):
         raise SurestepError(f"{path} holds a {type(content).__name__}. Save the model's state_dict() instead.")
     return {name: tensor for name, tensor in content.items() if torch.is_tensor(tensor)}

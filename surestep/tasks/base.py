@@ -85,7 +85,9 @@ class LoraOptions:
     lora_rank: Annotated[PositiveInt | None, "Train a LoRA adapter of this rank instead of the whole model."] = None
     lora_alpha: Annotated[PositiveFloat | None, "The LoRA scaling numerator, alpha. Default: twice lora_rank."] = None
     lora_dropout: Annotated[Ratio, "The dropout probability on the adapter's input."] = 0.0
-    lora_targets: Annotated[ListOf[str] | None, "Names of the modules to adapt. Default: all linear layers."] = None
+    lora_targets: Annotated[
+        ListOf[str] | None, "The modules to adapt, by name or regular expression. Default: all linear layers."
+    ] = None
     lora_args: Annotated[
         dict[str, object] | None, "Further arguments for peft's LoraConfig, such as {use_dora: true}."
     ] = None
@@ -229,7 +231,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
     def build(self) -> Task:
         """Open the data, load the model, tokenize the data, adapt the model's layers to it, and return the task."""
-        from .models import lora
+        from .models import lora, source_files
         from .models.pretrained import ModelLoader
         from .models.push import PushToHub
         from .text.sources import DataSources
@@ -250,7 +252,9 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         )
         self.loader = ModelLoader(self.context, options.model, self.model_kwargs, lora_settings, options.quantize)
         self.tokenizer: PreTrainedTokenizerBase = self.load_tokenizer()
+        tokenizer_entries = source_files.tokenizer_entries(self.tokenizer, getattr(options, "truncation", None))
         self.model: PreTrainedModel = self.load_model()
+        self.loader.source.json_entries = tokenizer_entries
 
         self.create_encoders()
         self.train, self.val, self.test = self.sources.datasets(
@@ -259,7 +263,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
         self._resize_embedding()
         self.prepare_model()
-        self.model = self.loader.add_adapter(
+        self.model = self.loader.prepare_for_training(
             self.model, self.peft_task_type, options.lora_export, self.added_tokens, self.new_stop_tokens
         )
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 import research
@@ -141,7 +140,7 @@ def test_a_gan_that_toggles_its_sides(tmp_path, three):
 
 
 @pytest.mark.slow
-def test_what_changes_beside_an_adapter_is_exported_and_named(tmp_path):
+def test_peft_loads_what_has_changed_beside_an_adapter(tmp_path):
     import peft
 
     def adapted():
@@ -149,9 +148,10 @@ def test_what_changes_beside_an_adapter_is_exported_and_named(tmp_path):
         model.head.requires_grad_(True)
         return {"model": model, "val_dataset": research.pairs(7), "eval_strategy": "epoch"}
 
-    figures, said = research.train(tmp_path, adapted)
-    assert "encoder.1.running_mean" in said and "modules_to_save" in said
-    assert len(load_file(tmp_path / "final/beside_adapter.safetensors")) == 5
+    figures, _ = research.train(tmp_path, adapted)
+    by_peft = peft.PeftModel.from_pretrained(Net(norm=True), tmp_path / "final")
+    scorer = research.trainer(tmp_path / "scorer", **adapted() | {"model": by_peft.requires_grad_(True)})
+    assert scorer.evaluate()["loss"] == figures["eval/loss"]
     made = research.trainer(tmp_path, **adapted())
     made.load("final")
     assert made.evaluate()["loss"] == figures["eval/loss"]

@@ -1,4 +1,5 @@
 import http.server
+import json
 import threading
 from functools import partial
 
@@ -32,20 +33,21 @@ def test_every_kind_of_source_gives_the_same_weights(tmp_path, served):
         assert difference(toys.trainer(tmp_path / "new", init_from=source).model.state_dict(), trained) == 0
 
 
-def test_the_report_names_what_was_ignored_missing_or_misshapen(tmp_path, said):
+def test_a_partial_load_is_refused_unless_init_ignore_covers_it(tmp_path, said):
     theirs = {f"net.{name}": tensor + 1 for name, tensor in Tagger(width=5).state_dict().items() if name != "head.bias"}
     save_file(theirs | {"extra": torch.ones(1)}, tmp_path / "w.safetensors")
-    made = toys.trainer(
-        tmp_path, init_from=tmp_path / "w.safetensors", init_rename={"net.": ""}, init_ignore="scale", train_only="head"
-    )
-    for part in (
-        "loaded 2 of",
-        "2 ignored: scale.weight",
-        "embed.weight ([301, 5] there, [301, 13] here)",
-        "1 missing there: head.bias",
-        "1 not in this model: extra",
-    ):
-        assert part in said[-1]
+    options = {"init_from": tmp_path / "w.safetensors", "init_rename": {"net.": ""}, "train_only": "head"}
+    left_over = {
+        "embed": "embed.weight ([301, 5] there, [301, 13] here)",
+        "head.bias": "1 missing there: head.bias",
+        "extra": "1 not in this model: extra",
+    }
+    for forgotten, words in left_over.items():
+        with pytest.raises(SurestepError, match="only in part") as refusal:
+            toys.trainer(tmp_path, init_ignore=["scale", "hidden.weight", *left_over.keys() - {forgotten}], **options)
+        assert words in str(refusal.value)
+    made = toys.trainer(tmp_path, init_ignore=["scale", "hidden.weight", *left_over], **options)
+    assert "loaded 2 of" in said[-1] and "5 ignored" in said[-1]
     assert torch.equal(made.model.head.weight, theirs["net.head.weight"])
     assert [name for name, p in made.model.named_parameters() if p in made.backend.trainable.current] == [
         "head.weight",
@@ -53,6 +55,17 @@ def test_the_report_names_what_was_ignored_missing_or_misshapen(tmp_path, said):
     ]
     with pytest.raises(SurestepError, match="would load nothing"):
         toys.trainer(tmp_path, init_from=tmp_path / "w.safetensors")
+
+
+def test_nested_state_dicts_and_sharded_torch_files_are_read(tmp_path):
+    given = {name: tensor + 1 for name, tensor in Tagger().state_dict().items()}
+    torch.save({"model": {"state_dict": given}}, tmp_path / "nested.pt")
+    for name, tensor in given.items():
+        torch.save({name: tensor}, tmp_path / f"{name}.bin")
+    index = {"weight_map": {name: f"{name}.bin" for name in given}}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    for source in (tmp_path / "nested.pt", tmp_path):
+        assert difference(weights_after_start(tmp_path / "run", source), given) == 0
 
 
 def test_a_file_that_would_run_code_is_refused(tmp_path):

@@ -146,29 +146,6 @@ def test_packing_gives_the_loss_and_gradient_of_separate_examples(tmp_path, tiny
     assert json.loads((tmp_path / "true/epoch_1/state.json").read_text())["identity"]["dataset length"] < 4
 
 
-def test_a_model_that_would_leak_between_packed_examples_is_refused(tmp_path, tiny_models, capsys):
-    from transformers import BloomConfig, BloomForCausalLM
-
-    shutil.copytree(tiny_models / "gpt", tmp_path / "model")
-    BloomForCausalLM(BloomConfig(vocab_size=320, hidden_size=16, n_layer=1, n_head=2)).save_pretrained(
-        tmp_path / "model"
-    )
-    with pytest.raises(SystemExit):
-        data = jsonl(tmp_path / "data.jsonl", sums(40))
-        surestep(
-            "--model",
-            tmp_path / "model",
-            "--train_data",
-            data,
-            "--packing",
-            "--batch_size",
-            1,
-            "--work_dir",
-            tmp_path / "run",
-        )
-    assert "lets packed examples attend to each other" in capsys.readouterr().err
-
-
 def loss_one_at_a_time(folder, records):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

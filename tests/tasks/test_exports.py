@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import tiny_lms
 import toys
@@ -137,45 +136,40 @@ def test_an_adapter_brings_its_own_settings(tmp_path, said):
     assert any("was trained with lora_alpha 64.0, but the model has 4.0" in message for message in said)
 
 
-@pytest.mark.parametrize("differs", ["weights", "tokens", "tokens, merged"])
-def test_an_adapter_brings_its_base_and_tokenizer_where_they_are_not_the_named_ones(tmp_path, said, differs):
-    flags, run = flags_for(tmp_path), tmp_path / "run"
-    if differs == "weights":
-        surestep(*flags, "--work_dir", tmp_path / "whole")
-    more = ["--init_from", tmp_path / "whole/final"] if differs == "weights" else ["--add_tokens", "very"]
-    surestep(*flags, "--lora_rank", 2, *more, *(MERGED if "merged" in differs else []), "--work_dir", run)
+@pytest.mark.parametrize("more", [[], MERGED])
+def test_an_adapter_with_new_tokens_is_exported_merged_and_brings_its_tokenizer(tmp_path, said, more):
+    flags, run, test = flags_for(tmp_path), tmp_path / "run", tmp_path / "test.jsonl"
+    surestep(*flags, "--lora_rank", 2, "--add_tokens", "very", *more, "--work_dir", run)
+    assert not (run / "best/adapter_config.json").exists()
     assert tiny_lms.loss_on(run / "best", TESTED) == pytest.approx(scored(run), abs=1e-4)
-    adapter, test = run / ("best/adapter" if "merged" in differs else "best"), tmp_path / "test.jsonl"
-    surestep("--test_data", test, "--eval_only", adapter)
-    assert json.loads(said[-1])["test/loss"] == pytest.approx(scored(run), abs=1e-6)
+    for given in (["--eval_only", run / "best/adapter"], ["--eval_only", run / "best"]):
+        surestep("--test_data", test, *given)
+        assert json.loads(said[-1])["test/loss"] == pytest.approx(scored(run), abs=1e-5)
     for option in ("--model", "--init_from"):
         on = tmp_path / option[2:]
-        surestep(*flags, option, adapter, "--val_data", test, "--eval_on_start", "--work_dir", on)
+        surestep(*flags, option, run / "best/adapter", "--val_data", test, "--eval_on_start", "--work_dir", on)
         assert toys.column(on, "eval/loss")[0][1] == pytest.approx(scored(run), abs=1e-6)
         assert tiny_lms.loss_on(on / "best", TESTED) == pytest.approx(scored(on), abs=1e-4)
 
 
-def test_an_adapter_on_weights_from_a_file_does_not_name_the_base_that_they_replaced(tmp_path, said):
-    flags, run = flags_for(tmp_path), tmp_path / "run"
+@pytest.mark.parametrize("source", ["final", "final/model.safetensors"])
+def test_an_adapter_on_weights_from_init_from_is_never_put_on_the_base_that_they_replaced(tmp_path, capsys, source):
+    flags, run, test = flags_for(tmp_path), tmp_path / "run", tmp_path / "test.jsonl"
     surestep(*flags, "--work_dir", tmp_path / "whole")
-    weights = tmp_path / "whole/final/model.safetensors"
-    surestep(*flags, "--lora_rank", 2, "--init_from", weights, "--work_dir", run)
-    surestep(*flags, "--lora_rank", 2, "--init_from", weights.parent, "--work_dir", tmp_path / "from_folder")
-    losses = []
-    for adapter in (run / "best", tmp_path / "from_folder/best"):
-        surestep("--test_data", tmp_path / "test.jsonl", "--model", adapter, "--quantize", "4bit", "--eval_only")
-        losses.append(json.loads(said[-1])["test/loss"])
-    assert losses[0] == losses[1]
-    assert not json.loads((run / "best/adapter_config.json").read_text())["base_model_name_or_path"]
+    surestep(*flags, "--lora_rank", 2, "--init_from", tmp_path / "whole" / source, "--work_dir", run)
+    assert tiny_lms.loss_on(run / "best", TESTED) == pytest.approx(scored(run), abs=1e-4)
+    assert "names no base" in refusal(capsys, "--test_data", test, "--model", run / "best/adapter", "--eval_only")
+    again = ["--lora_rank", 2, "--init_from", run / "best", "--val_data", test, "--eval_on_start"]
+    surestep(*flags, *again, "--work_dir", tmp_path / "on")
+    assert toys.column(tmp_path / "on", "eval/loss")[0][1] == pytest.approx(scored(run), abs=1e-5)
 
 
-def test_an_adapter_that_starts_from_a_file_with_only_an_adapter_still_names_its_base(tmp_path):
-    flags = flags_for(tmp_path, "--lora_rank", 2)
-    surestep(*flags, "--work_dir", tmp_path / "first")
-    surestep(*flags, "--init_from", tmp_path / "first/final/adapter_model.safetensors", "--work_dir", tmp_path / "run")
-    first, second = (json.loads((tmp_path / run / "best/adapter_config.json").read_text()) for run in ("first", "run"))
-    assert first["base_model_name_or_path"]
-    assert second["base_model_name_or_path"] == first["base_model_name_or_path"]
+def test_an_older_export_with_the_base_beside_its_adapter_still_loads(tmp_path, said):
+    flags, run = flags_for(tmp_path), tmp_path / "run"
+    surestep(*flags, "--lora_rank", 2, "--work_dir", run)
+    older = shutil.copytree(run / "best", shutil.move(tmp_path / "base", tmp_path / "older"), dirs_exist_ok=True)
+    surestep("--test_data", tmp_path / "test.jsonl", "--model", older, "--eval_only")
+    assert json.loads(said[-1])["test/loss"] == pytest.approx(scored(run), abs=1e-6)
 
 
 @pytest.mark.parametrize("grown", [False, True])
@@ -213,8 +207,7 @@ def test_a_classifiers_adapter_opens_in_a_pipeline(tmp_path, tiny_models, said, 
     scores = [{each["label"]: each["score"] for each in found} for found in results]
     right = [found[label] for found, (_, label) in zip(scores, ROWS[::7], strict=True)]
     assert -torch.tensor(right).log().mean().item() == pytest.approx(scored(run), abs=1e-5)
-    assert (run / "best/adapter_model.safetensors").exists()
-    for given in (["--model", run / "best", "--eval_only"], ["--eval_only", run / "best", *more]):
+    for given in (["--model", run / "best", "--eval_only"], ["--eval_only", run / "best/adapter", *more]):
         surestep("--task", "classification", *data[2:], *given)
         assert json.loads(said[-1])["test/loss"] == pytest.approx(scored(run), abs=1e-5)
 
@@ -319,7 +312,6 @@ def test_a_frozen_base_stays_in_its_16_bits_under_mixed_precision(tmp_path):
         kinds = {(each.requires_grad, each.dtype) for each in trainer.model.parameters()}
         assert kinds == {(True, torch.float32), (False, frozen)}
     trainer.train()
-    assert {each.dtype for each in load_file(tmp_path / "run/best/model.safetensors").values()} == {torch.float32}
     assert tiny_lms.loss_on(tmp_path / "run/best", TESTED) == pytest.approx(scored(tmp_path / "run"), abs=0.03)
 
 

@@ -54,5 +54,5 @@ def test_a_head_of_another_size_is_refused_under_zero3_and_replaced_in_the_other
 def test_an_adapter_trains_a_head_of_another_size_and_nothing_else_whole(tmp_path, start):
     flags = classifier(start / "final", TWO_CLASSES, tmp_path / "run")
     train(*flags, "--lora_rank", 2, "--lora_export", "adapter")
-    settings = json.loads((tmp_path / "run/final/adapter_config.json").read_text())
+    settings = json.loads((tmp_path / "run/final/adapter/adapter_config.json").read_text())
     assert set(settings["modules_to_save"]) - {"pre_classifier", "score"} == {"classifier"}

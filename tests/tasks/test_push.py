@@ -24,6 +24,8 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
+        if "/tree/" not in self.path:  # The client would keep any other answer in the user's cache.
+            return self.answer({"error": "There is no such page"}, 404)
         self.answer([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in self.server.files])
 
     def do_POST(self):
@@ -80,3 +82,10 @@ def test_the_best_model_arrives_whole_also_after_a_failed_upload(tmp_path, hub, 
     local = {path.name: path.read_bytes() for path in (run / "best").iterdir() if path.name != "surestep.json"}
     assert hub.files == local | {"notes.md": b"the user's"} and "model.safetensors" in local
     assert toys.status(run)["status"] == "finished"
+
+
+def test_the_export_command_uploads_what_it_has_written(tmp_path, hub):
+    flags = [*SMALL, "--train_data", jsonl(tmp_path / "data.jsonl", sums(20)), "--max_length", 99, "--sample_tokens", 0]
+    surestep(*flags, "--work_dir", tmp_path / "run")
+    surestep("export", tmp_path / "run", tmp_path / "out", "--dtype", "bf16", "--push_to_hub", "owner/sums")
+    assert hub.files["model.safetensors"] == (tmp_path / "out/model.safetensors").read_bytes()

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ...callbacks import Callback
 from ...errors import SurestepError
-from ...extension import TokenLoss, named_sets, uses_flash_attention
-from ...user_types import Batch, Dataset, Example
+from ...extension import TokenLoss, has_packable_layers, named_sets, uses_flash_attention
+from ...messages import WrappedLogger
+from ...user_types import Batch, Dataset
 from .. import Task
 from ..base import LanguageModelOptions, TaskBuilder, column_names
 from ..context import TaskContext
@@ -29,6 +30,8 @@ from .samples import PromptSamples, ShowSample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+log = WrappedLogger(__name__)
 
 OptionsT = TypeVar("OptionsT", bound=LanguageModelOptions)
 
@@ -55,9 +58,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         return self.loader.tokenizer()
 
     def load_model(self) -> "PreTrainedModel":
-        from transformers import AutoModelForCausalLM
-
-        model = self.loader.load(AutoModelForCausalLM)
+        model = self.loader.load_language_model()
         self.max_length = hub.resolve_length(self.options.max_length, model, self.tokenizer, default=1024)
         return model
 
@@ -126,6 +127,14 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     def create_encoders(self) -> None:
         self.create_language_model_encoder(self.reader)
         self.encoders = {source: self.encoder.with_reader(reader) for source, reader in self.readers.items()}
+        self.packs_examples = self.options.packing and self.context.persist(
+            "packs examples", has_packable_layers(self.model)
+        )
+        if self.options.packing and not self.packs_examples:
+            log.info(
+                f"{type(self.model).__name__} has layers that cannot keep the examples of a row apart. So packing is "
+                "not used, batches are padded, and batch_size counts examples."
+            )
 
     def encoder_for(self, source: DataSource) -> CausalLMEncoder:
         return self.encoders[source]
@@ -136,14 +145,14 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
 
     def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
         train, val = datasets.split_source(
-            source, self.encoders[source], val_share, self.options.packing, self.sources.is_mix
+            source, self.encoders[source], val_share, self.packs_examples, self.sources.is_mix
         )
         return train, self._with_questions(source, val)
 
     def stream_dataset(self, source: DataSource) -> Dataset:
         options = self.options
         return datasets.stream_source(
-            source, self.encoders[source], options.packing, options.shuffle_buffer, options.seed
+            source, self.encoders[source], self.packs_examples, options.shuffle_buffer, options.seed
         )
 
     def _with_questions(self, source: DataSource, dataset: Dataset) -> Dataset:
@@ -165,12 +174,16 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
 
     def complete_task(self, task: Task) -> None:
         options = self.options
-        collate = self._choose_collate()
+        collate: Callable[..., Batch] = packing.collate
+        if self.router_loss.factor:
+            collate = partial(packing.collate_for_routers, max_length=self.max_length)
         metrics: dict[str, object] = {"perplexity": (None, loss.perplexity)}
         callbacks: list[Callback] = []
 
-        if options.packing:
-            callbacks.append(packing.CheckPacking())
+        if self.packs_examples:
+            collate_packed = packing.collate_for_flash_attention if uses_flash_attention(self.model) else collate
+            collate = packing.PackingCollator(collate_packed, collate, has_packable_layers(self.model))
+            callbacks.append(collate)
         if self.generated_eval:
             collate = partial(collate_with_questions, collate=collate)
             metrics["generated"] = (self.generated_eval.collect, self.generated_eval.compute)
@@ -191,18 +204,11 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
             callbacks.append(ShowSample(options.sample_tokens, self.max_length))
 
         task.collate_fn = collate
-        task.loss_fn = self.router_loss if self.router_loss.factor else TokenLoss(may_pack=not options.packing)
+        task.loss_fn = self.router_loss if self.router_loss.factor else TokenLoss(may_pack=not self.packs_examples)
         task.lengths = packing.input_length if options.streaming else None
         task.metrics = metrics
         task.callbacks = callbacks
         task.predict_fn = self.predictor
-
-    def _choose_collate(self) -> Callable[[list[Example]], Batch]:
-        if self.options.packing and uses_flash_attention(self.model):
-            return packing.collate_for_flash_attention
-        if self.router_loss.factor:
-            return partial(packing.collate_for_routers, max_length=self.max_length)
-        return packing.collate
 
     def _completion_column(self) -> str:
         """Return the name of the completion column in the first training source that has one, or else ""."""

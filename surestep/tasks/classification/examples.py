@@ -103,7 +103,8 @@ class ClassificationEncoder(Encoder):
 class ClassificationCollator(Collator):
     """Pads a classifier's examples. `reason` says why the problem was chosen, for the log. It may be empty."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", problem: Problem, reason: str) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", problem: Problem, reason: str, pads_left: bool) -> None:
+        self._pads_left = pads_left
         self._problem = problem
         self._pad_token_id = tokenizer.pad_token_id
         self._uses_token_types = "token_type_ids" in tokenizer.model_input_names
@@ -113,10 +114,10 @@ class ClassificationCollator(Collator):
 
     def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
         inputs = [self._problem.inputs(example) for example in examples]
-        batch = pad_inputs([example.ids for example in inputs], self._pad_token_id)
+        batch = pad_inputs([example.ids for example in inputs], self._pad_token_id, self._pads_left)
         batch["labels"] = torch.from_numpy(self._problem.targets(examples))
         if self._uses_token_types:
-            batch["token_type_ids"] = pad_rows([example.token_type_ids for example in inputs], 0)
+            batch["token_type_ids"] = pad_rows([example.token_type_ids for example in inputs], 0, self._pads_left)
         return batch
 
     def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:

@@ -147,11 +147,11 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
             problem.class_weights = resolve_class_weights(options.class_weights, self.train, problem, self.label_stats)
             if isinstance(problem, SingleLabel):
                 task.batch_weight = problem.batch_weight
-        # For plain cross-entropy, the model's own loss is used.
-        if self.problem_name != SINGLE_LABEL or options.label_smoothing or options.class_weights:
-            task.loss_fn = problem.loss
+        task.loss_fn = problem.loss  # The model's own loss would be rounded to the dtype of its logits.
 
-        task.collate_fn = ClassificationCollator(self.tokenizer, problem, self.problem_reason)
+        # XLNet classifies by the last position of a row, whatever token is there.
+        pads_left = getattr(self.model.config, "summary_type", None) == "last"
+        task.collate_fn = ClassificationCollator(self.tokenizer, problem, self.problem_reason, pads_left)
         task.lengths = problem.input_length if options.streaming else None
         task.metrics = {"label_metrics": (problem.collect, problem.compute_metrics)}
         task.predict_fn = ClassificationPredictor(self.columns, self._create_encoder(self.reader), texts_per_record)

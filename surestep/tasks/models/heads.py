@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...errors import SurestepError
 from ...messages import WrappedLogger, list_names
 from ...storage.files import read_json
+from ...storage.formats.pretrained import HEAD_MODULES
 from .hub import AutoClass
 from .pretrained import ModelLoader
 
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 log = WrappedLogger(__name__)
-
-# The names that transformers' models give to the modules of a head.
-_HEAD_MODULES = ("classifier", "pre_classifier", "score", "pooler", "head", "classification_head")
 
 
 class LabelMap(NamedTuple):
@@ -231,15 +229,18 @@ def load_with_head(
                 "ZeRO-3, transformers cannot replace it. Use ZeRO-2 or fsdp, or a model without a head."
             )
 
+    if hasattr(loader.config(), "pad_token_id"):
+        arguments["pad_token_id"] = tokenizer.pad_token_id
     model = loader.load(
         auto_class,
-        _HEAD_MODULES,
+        HEAD_MODULES,
         id2label=dict(enumerate(labels)),
         label2id={name: row for row, name in enumerate(labels)},
         ignore_mismatched_sizes=True,
-        pad_token_id=tokenizer.pad_token_id,
         **arguments,
     )
+    # A decoder finds a text's last token by this id. An image-text model has it in the config of its language model.
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     loader.base_changes.append("the labels")
     return model
 

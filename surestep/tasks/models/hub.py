@@ -6,17 +6,18 @@ messages that say what to do. Which model is loaded, and with which adapter, is 
 
 import os
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from ...config.types import parse_arguments
 from ...errors import SurestepError, require
-from ...storage.tensors import HALF_DTYPES
+from ...storage.tensors import HALF_DTYPES, full_shape
 from ..context import TaskContext
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 Loaded = TypeVar("Loaded", covariant=True)
 
 UNLIMITED = 10**9  # The length limit of a model whose config states none.
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")  # The names of that limit.
 # The arguments of `from_pretrained` that are texts, even where they look like numbers.
 _TEXT_ARGUMENTS = ("revision", "subfolder", "cache_dir", "variant", "code_revision")
 # The arguments that say where a model's files are, and so also apply to its tokenizer and its config.
@@ -91,10 +93,38 @@ def from_pretrained(auto_class: AutoClass[Loaded], name: str, **arguments: objec
     try:
         return auto_class.from_pretrained(path, **arguments)
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
-        raise SurestepError(
-            f'Cannot load model "{name}": {str(error).strip().splitlines()[0]}\n'
-            "Give the name of a model on huggingface.co, or a folder that save_pretrained wrote."
-        ) from None
+        raise SurestepError(f'Cannot load model "{name}": {_explain_load_error(error, name)}') from None
+
+
+def _explain_load_error(error: BaseException, name: str) -> str:
+    """Return why a model could not be loaded, and what to do about it."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+        return f"it is gated. Accept its terms at https://huggingface.co/{name}, and {log_in}."
+    advice = "Give the name of a model on huggingface.co, or a folder that save_pretrained wrote."
+    if isinstance(error.__cause__, RepositoryNotFoundError):  # The Hub answers so for a private repository too.
+        advice += f" For a private model, {log_in}."
+    # An unsupported architecture is followed by a list of all the supported ones.
+    reason = " ".join(str(error).partition("Model type should be one of")[0].split())
+    return f"{textwrap.shorten(reason, 600)}\n{advice}"
+
+
+def find_file(name: str, file_name: str, model_kwargs: Mapping[str, object]) -> Path | None:
+    """Return the local path of one of a model's files, or None if it has none. A file on the Hub is downloaded."""
+    from transformers.utils import cached_file
+
+    location = location_arguments(model_kwargs)
+    location.pop("trust_remote_code", None)
+    path = cached_file(
+        str(Path(name).expanduser()) if name.startswith("~") else name,
+        file_name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,  # Offline, a file that is not in the cache counts as missing.
+        **location,
+    )
+    return Path(path) if path else None
 
 
 def load_tokenizer(name: str, model_kwargs: Mapping[str, object], **arguments: object) -> "PreTrainedTokenizerBase":
@@ -107,10 +137,17 @@ def load_tokenizer(name: str, model_kwargs: Mapping[str, object], **arguments: o
     return tokenizer
 
 
+class LoadReport(NamedTuple):
+    """The names of the tensors in which a model and its files differ."""
+
+    new: list[str]  # They were missing or had another shape, and so were initialized at random.
+    unexpected: list[str]  # They are in the files, and the model has no place for them.
+
+
 def load_model(
     auto_class: "AutoClass[PreTrainedModel]", name: str, model_kwargs: Mapping[str, object], **defaults: object
-) -> tuple["PreTrainedModel", list[str]]:
-    """Return the model in training mode, and the names of the weights that it had to initialize at random.
+) -> tuple["PreTrainedModel", LoadReport]:
+    """Return the model in training mode, and the report of what did not match.
 
     The user's `model_kwargs` override the task's `defaults`. Unless either gives a dtype, the model is loaded in
     fp32, because many models are stored in 16 bits, in which small updates are lost.
@@ -120,7 +157,7 @@ def load_model(
         arguments["dtype"] = arguments.pop("torch_dtype")
     model, loading_info = from_pretrained(auto_class, name, output_loading_info=True, **arguments)
     resized = [weight_name for weight_name, *_shapes in loading_info["mismatched_keys"]]
-    return model.train(), [*loading_info["missing_keys"], *resized]
+    return model.train(), LoadReport([*loading_info["missing_keys"], *resized], list(loading_info["unexpected_keys"]))
 
 
 def limit_progress_bars() -> None:
@@ -149,8 +186,14 @@ def silence_transformers() -> Iterator[None]:
 
 def context_length(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> int:
     """Return the largest number of tokens that the model can read."""
-    positions = getattr(model.config, "max_position_embeddings", None) or UNLIMITED
-    return min(positions, tokenizer.model_max_length, UNLIMITED)
+    config = model.config.get_text_config()
+    limits = [tokenizer.model_max_length, *(getattr(config, name, None) for name in _LENGTH_SETTINGS)]
+    for name, module in model.named_modules():
+        # In RoBERTa and its relatives, the positions start after the padding token's id.
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
+            limits.append(full_shape(module.weight)[0] - module.padding_idx - 1)
+    # XLNet, which has no limit, gives -1.
+    return min([UNLIMITED, *(limit for limit in limits if limit and limit > 0)])
 
 
 def resolve_length(

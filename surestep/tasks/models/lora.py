@@ -5,6 +5,7 @@ saved adapter if the run starts from one or evaluates one.
 """
 
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -44,6 +45,7 @@ _METADATA_SETTINGS = (
 )
 # The settings that hold names, which stay texts even where they look like numbers or switches.
 _TEXT_SETTINGS = ("modules_to_save", "target_parameters", "exclude_modules", "layers_pattern", "bias")
+_UNFUSED_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 # The other initializations need a pass over the data, or change the base weights, which checkpoints do not save.
 _SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")
 
@@ -72,7 +74,33 @@ def settings_from_options(
         settings[name] = value
     if settings.get("target_modules") == ["all-linear"]:  # This is the default, and peft does not take it as a list.
         del settings["target_modules"]
+    elif targets and not all(map(_is_plain_name, targets)):
+        settings["target_modules"] = _join_as_pattern(targets)
     return settings
+
+
+def _is_plain_name(target: str) -> bool:
+    return bool(re.fullmatch(r"[\w.-]+", target))
+
+
+def _join_as_pattern(targets: Sequence[str]) -> str:
+    """Return one regular expression for these names and expressions. peft takes an expression only on its own."""
+    # The list has been split at its commas, also at those inside an expression such as \d{1,2}.
+    targets = re.split(r",(?![^{]*})", ",".join(targets))
+    pattern = "|".join(_pattern_for_name(target) if _is_plain_name(target) else target for target in targets)
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise SurestepError(
+            f'lora_targets has "{pattern}", which is neither a name nor a regular expression: {error}. Write q_proj, '
+            "or .*q_proj."
+        ) from None
+    return pattern
+
+
+def _pattern_for_name(name: str) -> str:
+    """Return the regular expression for the modules that peft matches with a name from a list."""
+    return rf"(.*\.)?{re.escape(name)}"
 
 
 def merge_settings(user_settings: StateDict, adapter: SavedAdapter, adapter_wins: bool) -> StateDict:
@@ -140,8 +168,10 @@ def find_token_layers(model: "PreTrainedModel") -> dict[str, nn.Module]:
 def find_trained_token_layers(model: "PreTrainedModel", settings: StateDict) -> list[str]:
     """Return the names of the token layers that `settings` already train, in full or through an adapter."""
     targets = list(settings.get("modules_to_save") or ())
-    if isinstance(settings.get("target_modules"), list):
-        targets += settings["target_modules"]
+    target_modules = settings.get("target_modules") or []
+    if isinstance(target_modules, str):  # It is a regular expression.
+        target_modules = [name for name in find_token_layers(model) if re.fullmatch(target_modules, name)]
+    targets += target_modules
     return [name for name in find_token_layers(model) if any(_is_match(name, target) for target in targets)]
 
 
@@ -164,14 +194,37 @@ def _trainable_token_indices(
 # Adding the adapter
 
 
+def find_modules_to_exclude(model: "PreTrainedModel", towers: Sequence[str]) -> list[str]:
+    """Return regular expressions for the modules that must get no adapter, even if they are linear layers.
+
+    These are the `towers`, which text does not pass through, a classifier's head, which trains in full, and the layers
+    that are not called as linear ones: a router that also picks the experts, and those parts of a Mamba block whose
+    weights the block uses directly.
+    """
+    heads = [name for name in ("classifier", "score") if hasattr(model, name)]
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in (*towers, *heads)]
+    for name, module in model.named_modules():
+        class_name = type(module).__name__
+        in_any_layer = re.sub(r"\d+", r"\\d+", re.escape(name))
+        if isinstance(module, nn.Linear) and "Router" in class_name:
+            patterns.append(in_any_layer)
+        elif hasattr(module, "conv1d") and re.search("Mamba|Mixer", class_name):
+            patterns.append(rf"{in_any_layer}\.(out_proj|dt_proj|conv1d)")
+    return list(dict.fromkeys(patterns))
+
+
 def check_module_names(model: "PreTrainedModel", user_settings: StateDict) -> None:
     """Refuse a module name that matches nothing. peft ignores such a name as long as another one matches."""
+    names = [name for name, _ in model.named_modules()]
+    # peft also takes the names that the parts of fused experts have on the Hub.
+    if any(name.endswith("experts.gate_up_proj") for name, _ in model.named_parameters()):
+        names += _UNFUSED_EXPERT_LAYERS
     for setting, option in (("target_modules", "lora_targets"), ("modules_to_save", "modules_to_save")):
         targets = user_settings.get(setting)
         if not isinstance(targets, list):
             continue
         for target in targets:
-            if not any(_is_match(name, target) for name, _ in model.named_modules()):
+            if not any(_is_match(name, target) for name in names):
                 matrices = [name for name, weight in model.named_parameters() if len(full_shape(weight)) == 2]
                 # A matrix called "layers.0.q_proj.weight" belongs to the module "q_proj".
                 choices = ", ".join(dict.fromkeys(name.split(".")[-2] for name in matrices))
@@ -189,6 +242,7 @@ def add_lora(
     settings: StateDict,
     full_modules: Sequence[str],
     tokens: Sequence[int],
+    excluded: Sequence[str],
     revision: object,
 ) -> "PeftModel":
     """Return `model` wrapped in a new LoRA adapter.
@@ -199,6 +253,7 @@ def add_lora(
         settings: The adapter's settings. They must have the rank.
         full_modules: The names of modules that train in full beside the adapter, such as a new head.
         tokens: The ids of the tokens whose rows train beside the adapter.
+        excluded: Regular expressions for the modules that get no adapter, besides those that `settings` exclude.
         revision: The revision of the base model, which peft records in the adapter's config.
     """
     peft = require("peft", "lora")
@@ -213,6 +268,10 @@ def add_lora(
     if not (settings.get("target_modules") or settings.get("target_parameters")):
         settings["target_modules"] = "all-linear"
     settings.setdefault("target_modules", [])
+    if excluded:
+        own = settings.get("exclude_modules") or []
+        own_patterns = [own] if isinstance(own, str) else map(_pattern_for_name, own)
+        settings["exclude_modules"] = "|".join([*own_patterns, *excluded])
     if tokens and not settings.get("trainable_token_indices"):
         settings["trainable_token_indices"] = _trainable_token_indices(model, tokens, settings) or None
 

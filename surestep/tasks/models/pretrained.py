@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger, list_names
-from ...storage.model_format import AdapterWithBaseFormat, MergedAdapterFormat
+from ...messages import WrappedLogger, list_names, rank
+from ...storage.formats import AdapterFormat, PretrainedSource, TransformersFormat
+from ...storage.formats.pretrained import is_in_head
 from ...storage.tensors import full_shape
 from ...user_types import StateDict
 from ..context import TaskContext
-from . import hub, lora
+from . import auto_classes, hub, lora, source_files, towers
 from .rank0_loading import can_load_on_meta, load_on_rank0
-from .saved_adapter import SavedAdapter, is_adapter_file
+from .saved_adapter import SavedAdapter, is_merged_export
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -39,7 +40,7 @@ def embedding_rows(model: "PreTrainedModel") -> int:
 class ModelLoader:
     """Loads a task's tokenizer, config and model, and then fits the model to the run.
 
-    Call `load`, `resize_embedding` and `add_adapter` in that order.
+    Call `load`, `resize_embedding` and `prepare_for_training` in that order.
 
     Args:
         context: The run that the model is for.
@@ -51,7 +52,8 @@ class ModelLoader:
     Attributes:
         name: The Hub name or folder of the model to load. It is empty if neither the user nor an adapter names one.
         base_changes: Phrases that say how the base model of this run differs from the one that an exported adapter
-            would name. If there are any, exports must hold the base too. Tasks add their own changes to the list.
+            would name. If there are any, exports hold the merged model. Tasks add their own changes to the list.
+        source: What exports take over from the model's files. `load` fills it in.
     """
 
     def __init__(
@@ -64,8 +66,12 @@ class ModelLoader:
     ) -> None:
         hub.limit_progress_bars()
         self.context = context
+        wants_lora = "r" in user_settings  # "r" is peft's name for the rank.
+        if is_merged_export(context.eval_path) and not wants_lora:
+            name = context.eval_path  # It may differ from its base in more than its weights, as in its tokens.
         self.name = name or ""
         self.base_changes: list[str] = []
+        self.source = PretrainedSource()
         self._model_kwargs = model_kwargs
         self._quantize = quantize
         self._user_settings = user_settings
@@ -78,7 +84,6 @@ class ModelLoader:
         self._adapter_embedding_rows = 0  # The rows in a saved adapter's own copy of the embedding, or 0 without one.
 
         init_from = context.config.init_from
-        wants_lora = "r" in user_settings  # "r" is peft's name for the rank.
         # `--model` may be an adapter, and so may the weights of `--eval_only` or `--init_from`, which take precedence.
         self._model_adapter = SavedAdapter.find_by_name(name, model_kwargs) if name else None
         self._weights_adapter = SavedAdapter.find_in_weights(context.eval_path or init_from, wants_lora)
@@ -89,10 +94,11 @@ class ModelLoader:
             self._lora_settings = lora.merge_settings(user_settings, self._adapter, adapter_wins)
             self._choose_base(self._adapter)
 
-        if init_from and not SavedAdapter.find_in_weights(init_from, wants_lora):
+        # A file or a URL is not opened here, so it counts as a whole model even if it holds only an adapter.
+        self._is_base_replaced = bool(init_from) and not SavedAdapter.find_in_weights(init_from, wants_lora)
+        if self._is_base_replaced:
             self.base_changes.append("weights from init_from")
-            if not is_adapter_file(init_from):
-                self._base_name = None  # These weights replace those of `--model`, so exports must not name it.
+            self._base_name = None
         if not self.has_lora:
             self._check_options_without_lora()
 
@@ -122,8 +128,8 @@ class ModelLoader:
             self.name = self._base_name = adapter.base_name
         elif is_model or not self.name or (adapter.is_checkpoint and not self.context.eval_path):
             raise SurestepError(
-                f"{adapter.folder} is an adapter that names no base. Give an export of its run as --model, such as "
-                "final/. Or give the base as --model, and an adapter's folder as --init_from."
+                f"{adapter.folder} is an adapter that names no base. Give the merged model as --model, such as its "
+                "run's final/. Or give the base as --model, and an adapter's folder as --init_from."
             )
 
         if is_model or adapter.holds_base:  # The user's `revision` and `subfolder` then do not describe the base.
@@ -135,9 +141,12 @@ class ModelLoader:
     def _check_options_without_lora(self) -> None:
         if self._quantize:
             raise SurestepError("quantize is 4bit, and such weights cannot train. Give --lora_rank, as in QLoRA.")
-        if self._user_settings:
+        if self._user_settings and not (self.context.is_eval or self.context.previous_state):
             options = dict.fromkeys(lora.OPTION_NAMES.get(name, "lora_args") for name in self._user_settings)
-            log.warning(f"{', '.join(options)}: not used without lora_rank, so the whole model trains.")
+            raise SurestepError(
+                f"{' and '.join(options)} would not be used, since there is no lora_rank. Give --lora_rank to train an "
+                "adapter, or leave the LoRA options out to train the whole model."
+            )
 
     @property
     def has_lora(self) -> bool:
@@ -160,7 +169,11 @@ class ModelLoader:
         """Load the tokenizer. A tokenizer that was saved with an adapter is preferred to the base model's."""
         if not self.name:
             raise SurestepError("model is required: give --model, or set it in the config.")
-        return hub.load_tokenizer(self._locate("tokenizer_config.json"), self._model_kwargs, **arguments)
+        location = self._locate("tokenizer_config.json")
+        tokenizer = hub.load_tokenizer(location, self._model_kwargs, **arguments)
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = source_files.read_processor_template(location, self._model_kwargs)
+        return tokenizer
 
     def config(self) -> "PretrainedConfig":
         """Load the model's config. A config that was saved with an adapter is preferred to the base model's."""
@@ -176,6 +189,13 @@ class ModelLoader:
             if folder:
                 return str(folder)
         return self.name
+
+    def load_language_model(self) -> "PreTrainedModel":
+        """Load a model that generates text, with any towers that it has for images or sound."""
+        adapted_modules = self._adapter.list_adapted_modules() if self._adapter else ()
+        class_name = auto_classes.choose_for_causal_lm(self.config(), self.name, adapted_modules)
+        stored_class_name = self.context.persist("auto class", class_name)
+        return self.load(auto_classes.get_auto_class(stored_class_name or auto_classes.CAUSAL_LM))
 
     def load(
         self, auto_class: "hub.AutoClass[PreTrainedModel]", heads: Sequence[str] = (), **arguments: object
@@ -198,9 +218,16 @@ class ModelLoader:
         with self._base_location() as location, hub.silence_transformers() if will_be_replaced else nullcontext():
             load = partial(hub.load_model, auto_class, location, self._model_kwargs, **arguments)
             if context.fsdp_ranks and can_load_on_meta(self.config(), self._model_kwargs):
-                model, self._new_weights = load_on_rank0(load, context.fsdp_ranks)
+                model, report = load_on_rank0(load, context.fsdp_ranks)
             else:
-                model, self._new_weights = load()
+                model, report = load()
+            if rank() == 0 and not context.is_eval:  # No other process writes exports.
+                keeps_dtype = not (self._is_base_replaced or self._asks_for_fp32())
+                self.source = source_files.read_source(
+                    model, location, self._model_kwargs, report.unexpected, keeps_dtype
+                )
+        self._new_weights = report.new
+        self._check_is_filled(model, report)
 
         gets_other_weights = self._adapter or context.config.init_from or not self.evaluates_model_option
         if context.is_predict and self._new_weights and not gets_other_weights:
@@ -215,6 +242,24 @@ class ModelLoader:
                 raise SurestepError(f"{self.name} is quantized, and such weights cannot train. Give --lora_rank.")
             hub.disable_weight_repacking(model)
         return model
+
+    def _asks_for_fp32(self) -> bool:
+        dtype = self._model_kwargs.get("dtype") or self._model_kwargs.get("torch_dtype")
+        return str(dtype).endswith(("float32", "float"))
+
+    def _check_is_filled(self, model: "PreTrainedModel", report: hub.LoadReport) -> None:
+        """Refuse a model that has random weights outside of its head, unless the user's options explain them."""
+        random_weights = sorted(name for name in report.new if not is_in_head(model, name))
+        if not random_weights or self._is_base_replaced or self.context.previous_state:
+            return
+        if self._model_kwargs.get("ignore_mismatched_sizes"):
+            return
+        unused = f" It has {list_names(sorted(report.unexpected), 3)} instead." if report.unexpected else ""
+        raise SurestepError(
+            f"{self.name} has no weights that fit {list_names(random_weights, 3)} of {type(model).__name__}.{unused} "
+            "Check that its files are whole and belong to its config.json. To start those weights at random, give "
+            "--model_kwargs ignore_mismatched_sizes=true."
+        )
 
     @contextmanager
     def _base_location(self) -> Iterator[str]:
@@ -239,7 +284,7 @@ class ModelLoader:
     ) -> list[int]:
         """Grow the embedding to the size of the tokenizer, and return the ids of the rows that nothing has trained.
 
-        Under LoRA, a larger embedding forces exports to hold the base model too. So there the embedding only grows if
+        Under LoRA, a larger embedding forces exports to hold the merged model. So there the embedding only grows if
         the data (`rows_needed`) or a saved adapter needs more rows. A resumed run keeps the size that it began with.
         """
         rows = embedding_rows(model)
@@ -276,9 +321,9 @@ class ModelLoader:
             )
         return max(self._adapter_embedding_rows, rows_for_tokens)
 
-    # The adapter
+    # The towers and the adapter
 
-    def add_adapter(
+    def prepare_for_training(
         self,
         model: "PreTrainedModel",
         task_type: str,
@@ -286,7 +331,7 @@ class ModelLoader:
         added_tokens: Sequence[int],
         new_stop_tokens: Sequence[int],
     ) -> "PreTrainedModel | PeftModel":
-        """Return the model with its LoRA adapter, or as it is if the run has none.
+        """Freeze the towers for images or sound, add the run's LoRA adapter if it has one, and return the model.
 
         Args:
             model: The base model.
@@ -296,8 +341,14 @@ class ModelLoader:
             new_stop_tokens: The end tokens at which the base did not stop. It may never have learned them, so their
                 rows train too.
         """
+        tower_names = self.context.persist("frozen towers", towers.find_towers(model))
+        if tower_names and not self.context.is_eval:
+            log.info(f"The data is text, so these parts stay frozen: {list_names(tower_names, 6)}.")
         if not self.has_lora:
+            towers.freeze(model, tower_names)
+            TransformersFormat(model, self.source).attach_to_model()
             return model
+
         token_layers, tokens = self._choose_token_training(model, added_tokens, new_stop_tokens)
         new_modules = self.context.persist("whole modules", self._find_new_modules())
         full_modules = [*new_modules, *token_layers]
@@ -306,11 +357,15 @@ class ModelLoader:
 
         lora.check_module_names(model, self._user_settings)
         revision = self._model_kwargs.get("revision")
-        peft_model = lora.add_lora(model, task_type, self._lora_settings, full_modules, tokens, revision)
+        # A saved adapter keeps its layers. Those in a tower are frozen below.
+        excluded = [] if self._adapter else lora.find_modules_to_exclude(model, tower_names)
+        excluded = self.context.persist("modules without lora", excluded)
+        peft_model = lora.add_lora(model, task_type, self._lora_settings, full_modules, tokens, excluded, revision)
         self.context.task_state["lora"] = lora.read_settings(peft_model)
         if self._model_adapter:
             self._model_adapter.load_into(peft_model)
-        self._choose_export_format(peft_model, export)
+        frozen_adapter = towers.freeze(peft_model, tower_names)
+        AdapterFormat(peft_model, self.source, self._exports_merged(model, export), frozen_adapter).attach_to_model()
         return peft_model
 
     def _find_new_modules(self) -> list[str]:
@@ -352,16 +407,19 @@ class ModelLoader:
                 full_layers = [name for name in layers if name not in trained_layers]
         return self.context.persist("whole token layers", full_layers), self.context.persist("trained tokens", tokens)
 
-    def _choose_export_format(self, model: "PeftModel", export: str) -> None:
-        """Have exports hold the merged model, the adapter with its base, or (by default) the adapter alone."""
+    def _exports_merged(self, model: "PreTrainedModel", export: str) -> bool:
+        """Return whether exports hold the merged model. They must if the adapter and its base do not make the model."""
         if export == "merged":
-            MergedAdapterFormat(model).attach_to_model()
-        elif self.base_changes:
+            return True
+        if self.base_changes:
             changes = " or ".join(self.base_changes)
-            log.info(f"An adapter cannot carry {changes}, so exports also hold the base weights.")
-            AdapterWithBaseFormat(model).attach_to_model()
-        elif getattr(model, "is_quantized", False):
+            log.info(
+                f"An adapter cannot carry {changes}, so exports hold the merged model, and the adapter in adapter/."
+            )
+            return True
+        if getattr(model, "is_quantized", False):
             log.info(
                 "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "
                 "to merged for an export that scores as it does here."
             )
+        return False

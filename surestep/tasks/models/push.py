@@ -27,20 +27,22 @@ class PushToHub(Observer):
 
     def on_train_start(self, trainer: "Trainer") -> None:
         # This reports a wrong name, or a token that may not write, before any time is spent on training.
-        trainer.runtime.on_rank0(self._create_repository)
+        trainer.runtime.on_rank0(self.create_repository)
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if trainer.finished:
             folder = trainer.runtime.best_export() or trainer.work_dir / "final"
-            trainer.runtime.on_rank0(lambda: self._upload(folder))
+            trainer.runtime.on_rank0(lambda: self.upload(folder))
 
-    def _create_repository(self) -> None:
+    def create_repository(self) -> None:
+        """Create the repository as a private one, unless it exists."""
         from huggingface_hub import HfApi
 
         with self._explain_errors("Check the name, and log in with `hf auth login` or set HF_TOKEN."):
             self.repository = HfApi().create_repo(self.repository, private=True, exist_ok=True).repo_id
 
-    def _upload(self, folder: Path) -> None:
+    def upload(self, folder: Path) -> None:
+        """Replace the model in the repository by the export in `folder`."""
         from huggingface_hub import HfApi
 
         with self._explain_errors(f"The model is whole in {folder}. The same command tries the upload again."):

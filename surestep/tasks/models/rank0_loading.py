@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ...extension import Ranks
+from .hub import LoadReport
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -26,20 +27,20 @@ def can_load_on_meta(config: "PretrainedConfig", model_kwargs: Mapping[str, obje
 
 
 def load_on_rank0(
-    load: Callable[..., tuple["PreTrainedModel", list[str]]], ranks: Ranks
-) -> tuple["PreTrainedModel", list[str]]:
+    load: Callable[..., tuple["PreTrainedModel", LoadReport]], ranks: Ranks
+) -> tuple["PreTrainedModel", LoadReport]:
     """Return what `load` returns, but with real weights only on rank 0. All ranks call this together."""
     if ranks.rank == 0:
-        model, new_weights = load()
+        model, report = load()
     else:
         # transformers chooses kernels by the weights' device, so they are chosen below, off the meta device.
-        model, new_weights = load(device_map="meta", use_kernels=False)
+        model, report = load(device_map="meta", use_kernels=False)
     rank0_uses_kernels = ranks.gather(getattr(model, "use_kernels", False))[0]
     if ranks.rank != 0:
         _replace_meta_tensors(model)
         if rank0_uses_kernels:
             model.eval().set_use_kernels(True)
-    return model.train(), new_weights
+    return model.train(), report
 
 
 def _replace_meta_tensors(model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import SurestepError
+from ...messages import list_names
 from ...storage import checkpoints
 from ...storage.tensors import strip_wrappers
 from ...storage.weights import ADAPTER_CONFIG, read_adapter_settings, read_weights
@@ -21,12 +22,9 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 
-def is_adapter_file(source: str) -> bool:
-    """Return whether `source` is a file on disk that holds LoRA weights, and none of the layers that they adapt."""
-    if not Path(source).is_file():
-        return False
-    names = list(read_weights(Path(source)))
-    return any(".lora_" in name for name in names) and not any(".base_layer." in name for name in names)
+def is_merged_export(source: str | None) -> bool:
+    """Return whether `source` is the folder of a merged export."""
+    return source is not None and Path(source, "adapter", ADAPTER_CONFIG).exists()
 
 
 @dataclass(frozen=True)
@@ -60,13 +58,14 @@ class SavedAdapter:
         """Return the adapter in the weights that `--eval_only` or `--init_from` names, or None if they have none.
 
         A run directory stands for its newest checkpoint. A merged export counts as an adapter only if the user
-        `wants_lora`, since its merged weights serve a model without LoRA as they are.
+        `wants_lora` and its adapter names a base. Otherwise its merged weights serve as they are.
         """
         if not source or "://" in source or not Path(source).is_dir():
             return None
         folder = Path(source)
-        if (folder / "adapter" / ADAPTER_CONFIG).exists():
-            return SavedAdapter(folder / "adapter") if wants_lora else None
+        if is_merged_export(source):
+            adapter = SavedAdapter(folder / "adapter")
+            return adapter if wants_lora and adapter.base_name else None
         run_checkpoints = checkpoints.list_checkpoints(folder)
         adapter = SavedAdapter(run_checkpoints[-1] if run_checkpoints else folder)
         return adapter if adapter.settings else None
@@ -88,7 +87,7 @@ class SavedAdapter:
 
     @property
     def holds_base(self) -> bool:
-        """Whether the folder also holds the base model."""
+        """Whether the folder also holds the base model, as some exports of format 1 do."""
         return (self.folder / "config.json").exists()
 
     @property
@@ -98,6 +97,10 @@ class SavedAdapter:
         if isinstance(indices, dict):  # peft also takes a list for each layer.
             return set().union(*indices.values())
         return set(indices)
+
+    def list_adapted_modules(self) -> set[str]:
+        """Return the names of the base model's modules that the adapter has LoRA weights for."""
+        return {strip_wrappers(name).partition(".lora_")[0] for name in read_weights(self.folder) if ".lora_" in name}
 
     def find_folder_with(self, file_name: str) -> Path | None:
         """Return the folder that has this file: the adapter's own, or the merged export around it."""
@@ -121,10 +124,20 @@ class SavedAdapter:
             # Token rows that only start to train now are not among the saved weights, and keep the base's values.
             current_weights = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
             token_rows = {name: value for name, value in current_weights.items() if "trainable_tokens_delta" in name}
-            peft.set_peft_model_state_dict(model, token_rows | saved_weights)
+            result = peft.set_peft_model_state_dict(model, token_rows | saved_weights)
         except (RuntimeError, ValueError, KeyError, OSError) as error:
             reason = " ".join(str(error).split())[:300]
             raise SurestepError(
                 f"The adapter {self.folder} does not fit its base: {reason} "
                 "Give the task and labels that it was trained with."
             ) from None
+
+        # peft passes over these, and the model would then compute what its base does.
+        missing = [name for name in result.missing_keys if ".lora_" in name]
+        if result.unexpected_keys or missing:
+            names = sorted(map(strip_wrappers, result.unexpected_keys or missing))
+            problem = "has weights that its base has no place for" if result.unexpected_keys else "lacks weights"
+            raise SurestepError(
+                f"The adapter {self.folder} {problem}: {list_names(names, 3)}. Give the base model and the task that "
+                "it was trained with."
+            )

@@ -146,6 +146,36 @@ def example_length(example: TokenizedExample) -> int:
     return len(example.ids)
 
 
+class TargetFix(NamedTuple):
+    """How the tokenizer's ids for a target are corrected, so that the decoder has one start token and one end token."""
+
+    drops_first: bool  # Whether the tokenizer puts the token in front that the decoder starts with anyway.
+    end_id: int | None  # The end token to append, if the tokenizer adds none.
+
+    def apply(self, ids: list[int]) -> list[int]:
+        return ids[self.drops_first :] + ([] if self.end_id is None else [self.end_id])
+
+
+def find_target_fix(
+    model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", decoder_start_id: int | None
+) -> TargetFix:
+    """Compare the special tokens that the tokenizer puts around a target with those that the model needs."""
+    probe = tokenizer(text_target="a", return_special_tokens_mask=True)
+    drops_first = bool(probe.special_tokens_mask[0]) and probe.input_ids[0] == decoder_start_id
+    model_end = model.generation_config.eos_token_id
+    end_ids = model_end if isinstance(model_end, list) else [model_end]
+    if model_end is None:
+        end_ids = [tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id]
+    if end_ids == [None]:
+        raise SurestepError(
+            "Neither the model nor its tokenizer has an end token, so it could not learn to stop. Set eos_token in its "
+            "tokenizer_config.json."
+        )
+    has_end = any(token_id in end_ids for token_id in probe.input_ids[1:])
+    end_id = tokenizer.eos_token_id if tokenizer.eos_token_id in end_ids else end_ids[0]
+    return TargetFix(drops_first, None if has_end else end_id)
+
+
 class Seq2SeqEncoder(Encoder):
     """Tokenizes each record into an example. (An `Encoder` is a preprocessor, and not a part of the model.)
 
@@ -158,6 +188,7 @@ class Seq2SeqEncoder(Encoder):
         max_lengths: The maximum number of tokens in a source, and in a target.
         truncation: "keep_start" or "keep_end", for the source. A target always keeps its start.
         languages: The languages that the tokenizer is set to. They only go into the key of the on-disk token cache.
+        target_fix: The correction of each target's start and end.
     """
 
     def __init__(
@@ -168,6 +199,7 @@ class Seq2SeqEncoder(Encoder):
         max_lengths: tuple[int, int],
         truncation: str,
         languages: object,
+        target_fix: TargetFix,
     ) -> None:
         super().__init__(tokenizer)
         self._reader = reader
@@ -175,12 +207,15 @@ class Seq2SeqEncoder(Encoder):
         self._max_source_length, self._max_target_length = max_lengths
         self._truncation = truncation
         self._languages = languages
+        self._target_fix = target_fix
 
     @property
     def settings(self) -> tuple[object, ...]:
         columns = {"source": self._reader.source_column, "target": self._reader.target_column}
         max_lengths = self._max_source_length, self._max_target_length
-        return "seq2seq", columns, self._prefix, max_lengths, self._truncation, self._languages
+        settings = "seq2seq", columns, self._prefix, max_lengths, self._truncation, self._languages
+        changes_targets = self._target_fix.drops_first or self._target_fix.end_id is not None
+        return (*settings, tuple(self._target_fix)) if changes_targets else settings
 
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
         pairs = [self._reader(record, self.warnings) for record in records]
@@ -233,7 +268,8 @@ class Seq2SeqEncoder(Encoder):
 
     def _tokenize_targets(self, records: Sequence[Record], targets: list[str]) -> list[list[int]]:
         max_length = self._max_target_length
-        all_ids = self.tokenizer(text_target=targets, verbose=False).input_ids
+        fix = self._target_fix
+        all_ids = [fix.apply(ids) for ids in self.tokenizer(text_target=targets, verbose=False).input_ids]
         for index, record in enumerate(records):
             if self._has_unknown_token(all_ids[index]):
                 self.warnings.note(
@@ -243,8 +279,9 @@ class Seq2SeqEncoder(Encoder):
                 self.warnings.note(
                     record.place, f"targets are cut to {max_length} tokens. Raise max_target_length to keep them whole."
                 )
-                truncated = self.tokenizer(text_target=targets[index], truncation=True, max_length=max_length)
-                all_ids[index] = truncated.input_ids
+                length_before_fix = max_length + fix.drops_first - (fix.end_id is not None)
+                truncated = self.tokenizer(text_target=targets[index], truncation=True, max_length=length_before_fix)
+                all_ids[index] = fix.apply(truncated.input_ids)
         return all_ids
 
     def _has_unknown_token(self, ids: list[int]) -> bool:
@@ -306,9 +343,9 @@ class Seq2SeqCollator(Collator):
     ZeRO would do so in 16-bit precision.
     """
 
-    def __init__(self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", decoder_start_id: int | None) -> None:
         self._pad_token_id = tokenizer.pad_token_id
-        self._decoder_start_id = _probe_decoder_start(model)
+        self._decoder_start_id = decoder_start_id
 
     def __call__(self, examples: list[TokenizedExample]) -> Batch:
         return collate_with_questions(examples, self._collate)
@@ -335,7 +372,7 @@ class Seq2SeqCollator(Collator):
         return f"{source} ⟦{target}⟧"
 
 
-def _probe_decoder_start(model: "PreTrainedModel") -> int | None:
+def probe_decoder_start(model: "PreTrainedModel") -> int | None:
     """Return the token that the decoder starts with, or None for mBART, which starts with its target's last token."""
     if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return model.config.decoder_start_token_id

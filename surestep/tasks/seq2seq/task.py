@@ -17,7 +17,7 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..generate import AnswerPredictor, TextGenerator
 from ..generation_metrics import QUESTION_IDS, create_generated_eval
-from ..models import hub
+from ..models import auto_classes, hub
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset
 from ..text.token_cache import load_or_tokenize
@@ -52,21 +52,20 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
 
     def load_model(self) -> "PreTrainedModel":
-        from transformers import AutoModelForSeq2SeqLM
-
         config = self.loader.config()
-        if not config.is_encoder_decoder:
-            raise SurestepError(
-                f"{self.loader.name} is a {config.model_type}, which has no encoder and decoder. Give a model such as "
-                "T5 or BART, or use --task causal_lm."
-            )
+        auto_class = auto_classes.get_auto_class(auto_classes.choose_for_seq2seq(config, self.loader.name))
         if hasattr(config, "router_aux_loss_coef"):
             log.warning("The loss is the targets' cross-entropy. The loss that balances the experts is not trained.")
-        model = self.loader.load(AutoModelForSeq2SeqLM)
+        model = self.loader.load(auto_class)
 
         options, tokenizer = self.options, self.tokenizer
         self.prefix = _resolve_tokenizer_setting(tokenizer, "source_prefix", options.prefix) or ""
         self.languages = _set_languages(tokenizer, model, options.source_lang, options.target_lang)
+        self.decoder_start_id = data.probe_decoder_start(model)
+        self.target_fix = data.find_target_fix(model, tokenizer, self.decoder_start_id)
+        if self.target_fix.end_id is not None and model.generation_config.eos_token_id is None:
+            model.generation_config.eos_token_id = self.target_fix.end_id
+            self.loader.base_changes.append("an end token")
         source_length = hub.resolve_length(options.max_length, model, tokenizer, default=1024)
         target_length = hub.resolve_length(options.max_target_length, model, tokenizer, 256, "max_target_length")
         self.max_lengths = (source_length, target_length)
@@ -82,7 +81,9 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
 
     def _create_encoder(self, reader: Seq2SeqReader) -> Seq2SeqEncoder:
         truncation = self.options.truncation
-        return Seq2SeqEncoder(self.tokenizer, reader, self.prefix, self.max_lengths, truncation, self.languages)
+        return Seq2SeqEncoder(
+            self.tokenizer, reader, self.prefix, self.max_lengths, truncation, self.languages, self.target_fix
+        )
 
     def encoder_for(self, source: DataSource) -> Seq2SeqEncoder:
         return self.encoders[source]
@@ -102,7 +103,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         return self.generated_eval.add_questions(source.name, dataset, questions)
 
     def prepare_model(self) -> None:
-        self.collator = Seq2SeqCollator(self.model, self.tokenizer)
+        self.collator = Seq2SeqCollator(self.tokenizer, self.decoder_start_id)
         if self.languages:
             # A LoRA adapter cannot store the language in the generation config, so exports must include the base model.
             self.loader.base_changes.append("the target's language")

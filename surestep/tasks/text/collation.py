@@ -32,21 +32,22 @@ class Collator(ABC):
         """Return the example as the model will see it, with the part that is trained on in ⟦⟧, for `--dry_run`."""
 
 
-def pad_rows(rows: Rows, pad_value: int) -> torch.Tensor:
-    """Pad `rows` on the right, and return them as one int64 tensor."""
-    is_real = _padding_mask(rows)
+def pad_rows(rows: Rows, pad_value: int, on_left: bool = False) -> torch.Tensor:
+    """Pad `rows`, by default on the right, and return them as one int64 tensor."""
+    is_real = _padding_mask(rows, on_left)
     padded = np.full(is_real.shape, pad_value, np.int64)
     padded[is_real] = np.concatenate(rows)
     return torch.from_numpy(padded)
 
 
-def pad_inputs(rows: Rows, pad_token_id: int) -> dict[str, torch.Tensor]:
-    """Return `input_ids` that are padded on the right, and their `attention_mask`."""
-    attention_mask = torch.from_numpy(_padding_mask(rows).astype(np.int64))
-    return {"input_ids": pad_rows(rows, pad_token_id), "attention_mask": attention_mask}
+def pad_inputs(rows: Rows, pad_token_id: int, on_left: bool = False) -> dict[str, torch.Tensor]:
+    """Return `input_ids` that are padded, by default on the right, and their `attention_mask`."""
+    attention_mask = torch.from_numpy(_padding_mask(rows, on_left).astype(np.int64))
+    return {"input_ids": pad_rows(rows, pad_token_id, on_left), "attention_mask": attention_mask}
 
 
-def _padding_mask(rows: Rows) -> np.ndarray:
+def _padding_mask(rows: Rows, on_left: bool) -> np.ndarray:
     """Return a matrix that is True where a row has a value, and False where it is padded."""
     lengths = np.array([len(row) for row in rows])
-    return np.arange(lengths.max()) < lengths[:, None]
+    is_real = np.arange(lengths.max()) < lengths[:, None]
+    return is_real[:, ::-1] if on_left else is_real

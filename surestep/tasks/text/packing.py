@@ -9,7 +9,7 @@ Even without that option, a padded batch carries a packed copy of itself, which 
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, TypeAlias
@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 from ...callbacks import Callback
-from ...errors import SurestepError
 from ...extension import (
     IGNORE_INDEX,
     LABEL_INDICES,
     PACKED_BATCH,
+    PROBE_ERRORS,
     SHIFT_LABELS,
     Boundaries,
     flash_attention_arguments,
@@ -31,14 +31,19 @@ from ...extension import (
     packed_positions,
     probing,
     sample_token_ids,
+    to_device,
 )
+from ...messages import WrappedLogger
 from .datasets import TokenDataset
 from .token_cache import TokenCache, TokenizedExample, locate_tokens
 
 if TYPE_CHECKING:
     from ...engine import Trainer
 
+log = WrappedLogger(__name__)
+
 Row: TypeAlias = TokenizedExample | list[TokenizedExample]  # A list is a packed row.
+CollateRows: TypeAlias = Callable[[Sequence[Row]], dict[str, object]]
 
 
 def input_length(row: Row) -> int:
@@ -235,25 +240,57 @@ def _all_examples(rows: Sequence[Row]) -> list[TokenizedExample]:
     return list(chain.from_iterable(map(_examples_in, rows)))
 
 
-class CheckPacking(Callback):
-    """Raises an error when training starts, if the model lets the examples of a packed row attend to each other."""
+class PackingCollator(Callback):
+    """Collates packed rows. If the model cannot keep their examples apart, it gives each example a padded row instead.
+
+    It is also a callback, which finds that out with a probe when training starts. Either way a step has the same
+    examples and the same loss.
+
+    Args:
+        collate_packed: Makes a batch from packed rows.
+        collate_padded: Makes a batch from single examples.
+        may_pack: False if the model is known not to keep examples apart.
+    """
+
+    def __init__(self, collate_packed: CollateRows, collate_padded: CollateRows, may_pack: bool) -> None:
+        self._collate_packed = collate_packed
+        self._collate_padded = collate_padded
+        self._packs = may_pack
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, object]:
+        return self._collate_packed(rows) if self._packs else self._collate_padded(_all_examples(rows))
 
     def on_train_start(self, trainer: "Trainer") -> None:
+        if self._packs and not all(trainer.runtime.gather(self._probe(trainer))):
+            self._packs = False
+            log.info(
+                "The model gives other outputs for an example in a packed row, so the examples of the rows are run in "
+                "padded batches. Without packing, a batch needs less memory."
+            )
+
+    def _probe(self, trainer: "Trainer") -> bool:
+        """Return whether an example gets the same logits in a packed row as in a row of its own."""
         runtime = trainer.runtime
 
-        def run_packed(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
-            row = [TokenizedExample(token_ids, np.ones(len(token_ids))) for token_ids in (first, second)]
-            batch = runtime.collate([row, row])  # Some kernels keep examples apart only in a batch of one row.
+        def get_logits(batch: dict[str, object], example_count: int) -> torch.Tensor:
             del batch[SHIFT_LABELS]  # Without labels, the model returns its logits.
-            logits = runtime.forward(batch).logits
-            logits_by_example = logits.reshape(4, -1, logits.shape[-1])
-            return logits_by_example[1::2]  # The second example of each of the two rows.
+            logits = runtime.forward(to_device(batch, runtime.device)).logits
+            return logits.reshape(example_count, -1, logits.shape[-1])
+
+        def make_example(token_ids: np.ndarray) -> TokenizedExample:
+            return TokenizedExample(token_ids, np.ones(len(token_ids)))
+
+        def run_packed(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+            row = [make_example(first), make_example(second)]
+            batch = self._collate_packed([row, row])  # Some kernels keep examples apart only in a batch of one row.
+            return get_logits(batch, 4)[1::2]  # The second example of each of the two rows.
 
         token_ids = sample_token_ids(trainer.model)[:, :4]  # Short enough for a model with very few positions.
         with trainer.evaluating(), probing(trainer.model):
-            is_kept_apart = keeps_examples_apart(run_packed, token_ids)
-        if not is_kept_apart:
-            raise SurestepError(
-                f"{type(trainer.model).__name__} lets packed examples attend to each other. Set packing to false and "
-                'group_by_length to true, or try model_kwargs {attn_implementation: "sdpa"}.'
-            )
+            unpacked = get_logits(self._collate_padded([make_example(token_ids[1])] * 2), 2)
+            # The dtype tells `keeps_examples_apart` how much rounding to allow for.
+            is_fp32 = trainer.config.mixed_precision == "no" and next(trainer.model.parameters()).element_size() >= 4
+            try:
+                return keeps_examples_apart(run_packed, token_ids, unpacked if is_fp32 else unpacked.bfloat16())
+            except PROBE_ERRORS:
+                return False

@@ -25,7 +25,7 @@ from ...messages import WrappedLogger
 from ...user_types import ModelOutput
 from ..models.pretrained import ModelLoader
 from ..predict import Predictor, map_model_outputs
-from ..readers.conll import CONLL
+from ..readers.conll import CONLL, NumberedColumns
 from ..readers.records import (
     DataWarnings,
     EmptyCell,
@@ -109,7 +109,8 @@ def _find_column(record: Record, option: str, named: str | None, usual: Sequence
     `role` describes the column in error messages, as in "the tags".
     """
     if named:
-        return require_column(record, option, named)
+        column = require_column(record, option, named)
+        return record.values.resolve(column) if isinstance(record.values, NumberedColumns) else column
     candidates: list[str] = []
     for group in usual:
         candidates = [name for name in group if name in record.values]

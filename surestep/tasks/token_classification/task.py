@@ -10,7 +10,7 @@ from ...user_types import Dataset
 from .. import Task
 from ..base import TaskBuilder, column_names
 from ..context import TaskContext
-from ..models import heads, hub
+from ..models import auto_classes, heads, hub
 from ..readers.source import DataSource
 from ..text.datasets import LabelledTokenDataset, split_stratified, tokens_before_labels
 from ..text.token_cache import load_or_tokenize
@@ -62,6 +62,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
     def load_model(self) -> "PreTrainedModel":
         from transformers import AutoModelForTokenClassification
 
+        auto_classes.register_tagger_if_missing(self.loader.config(), self.loader.name)
         model_tags = self.loader.config().id2label.values()
         names = order_tags(self.tag_locations, may_add_inside_tags=not self.label_arguments, known=model_tags)
         self.tags = TagSet(heads.build_label_map(self.loader, names, self.label_arguments))

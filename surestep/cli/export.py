@@ -1,0 +1,95 @@
+"""`surestep export RUN OUT`: writes any weights of a run as a whole model or as an adapter, and can upload the result.
+
+The run's model is built again from its stored options, as for a replay, so that it has the tokens, the labels and the
+adapter of the run. The weights are then loaded into it and exported. The run's own folder is only read.
+"""
+
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from ..errors import SurestepError
+from ..messages import WrappedLogger, list_names, show_info
+from ..storage import checkpoints
+from ..storage.history import RunHistory
+from ..storage.run_directory import RunDirectory, is_inside, read_export_record
+from ..tasks.models.push import PushToHub
+from .evaluate import load_weights
+from .rebuild import join_ranks_and_read_run, open_rebuilder
+from .relaunch import enter_launch_directory, require_task
+from .subcommands import DTYPE_NAMES
+
+log = WrappedLogger(__name__)
+
+
+def run(arguments: Namespace) -> int:
+    ranks, history = join_ranks_and_read_run(arguments.run)
+    require_task(history, 'In that code, call trainer.load("best") and trainer.export(folder).')
+    destination = arguments.folders[1].absolute()
+    dtype = getattr(torch, DTYPE_NAMES[arguments.dtype]) if arguments.dtype else None
+    ranks.on_rank0(lambda: _check_destination(destination, history.path))
+    weights = ranks.on_rank0(lambda: _find_weights(history, arguments.weights, wants_exact=dtype is not None))
+    step = ranks.on_rank0(lambda: _read_step(weights))
+
+    uploader = PushToHub(arguments.push_to_hub) if arguments.push_to_hub else None
+    if uploader:
+        ranks.on_rank0(uploader.create_repository)  # This reports a wrong name or token before the slow part.
+
+    with (
+        enter_launch_directory(history, history.launch_of(step), arguments.flags) as flags,
+        open_rebuilder(history, flags, ranks, destination) as rebuilder,
+    ):
+        trainer = rebuilder.trainer_for(rebuilder.segment_of(step), checkpoint=None)
+        is_adapter = hasattr(trainer.model, "peft_config")
+        if arguments.kind == "adapter" and not is_adapter:
+            raise SurestepError(f"{history.path} has trained a whole model, and no adapter. Leave --as adapter out.")
+        load_weights(trainer, weights)
+        with show_info():
+            trainer.export(destination, dtype=dtype, merge=arguments.kind == "model" if is_adapter else None)
+
+    log.info(f"The {arguments.kind} of {weights.name}/ (step {step}) is in {destination}.")
+    if uploader:
+        ranks.on_rank0(lambda: uploader.upload(destination))
+    return 0
+
+
+def _check_destination(destination: Path, run_path: Path) -> None:
+    """Refuse to replace anything but an earlier export. The run's own exports and checkpoints are never replaced."""
+    if destination.is_file():
+        raise SurestepError(f"{destination} is a file. Give a new or empty folder.")
+    is_taken = destination.exists() and any(destination.iterdir())
+    is_reserved = destination.name in ("best", "final") or destination.parent.name == "snapshots"
+    if is_inside(run_path, destination) and is_reserved:
+        raise SurestepError(f"{destination} is for the run's own result. Give another folder.")
+    if is_taken and not read_export_record(destination):
+        raise SurestepError(f"{destination} holds files that are not an export. Give a new or empty folder.")
+
+
+def _find_weights(history: RunHistory, name: str | None, wants_exact: bool) -> Path:
+    """Return the absolute path of the weights that `--from` names, or else of the first of best, final and last.
+
+    An export may have been rounded to 16 bits. With `wants_exact`, the checkpoint of its step is taken if there is one.
+    """
+    choices: dict[str, Path] = {
+        export: history.exports[export] for export in ("best", "final") if export in history.exports
+    }
+    newest = checkpoints.find_newest_intact(RunDirectory(history.path).checkpoints)
+    if newest:
+        choices["last"] = newest
+    choices |= {path.name: path for path in history.checkpoints.values()}
+    choices |= {f"snapshots/{path.name}": path for path in sorted(history.path.glob("snapshots/[!.]*"))}
+    if not choices:
+        raise SurestepError(f"{history.path} has no checkpoint and no export yet. Let it train to its first save.")
+
+    by_path = {path.resolve(): path for path in choices.values()}
+    chosen = choices.get(name or next(iter(choices))) or by_path.get(Path(name or "").resolve())
+    if chosen is None:
+        raise SurestepError(f'{history.path} has no "{name}" to export. It has {list_names(list(choices), 12)}.')
+    if wants_exact:
+        chosen = history.checkpoints.get(_read_step(chosen), chosen)
+    return chosen.absolute()
+
+
+def _read_step(weights: Path) -> int:
+    return (checkpoints.read_state(weights) or read_export_record(weights)).get("step", 0)
