@@ -143,6 +143,18 @@ class Reference:
                 raise MismatchError(f"{folder.name}/ loads with {problem}, such as {min(map(str, names))}")
         return model
 
+    @torch.no_grad()
+    def weights_after_step(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Return the weights less their gradients, after saving them in `folder` and loading them again.
+
+        Loading resets a few values, such as Marian's sinusoidal positions and Youtu's padding row.
+        """
+        stepped = self.load(self.checkpoint)
+        for name, parameter in stepped.named_parameters():
+            parameter -= self.gradients[name]
+        stepped.save_pretrained(folder)
+        return self.load(folder).state_dict()
+
     def use_padded_batch(self) -> None:
         """From now on, run the examples as one padded batch instead of one by one."""
         self.is_padded = True
@@ -298,7 +310,8 @@ class Case:
         run = self._train_and_watch("LoRA", "--lora_rank", 2, "--max_steps", 2, "--lr", 0.01, "--test_data", self.data)
         logged = read_metric(run, "test/loss")
         adapter = run / "final"
-        if (adapter / "adapter").is_dir():
+        is_merged = (adapter / "adapter").is_dir()
+        if is_merged:
             merged = self._open_whole_model(adapter)
             expect_loss("the merged model's test loss", logged, self.reference.evaluate(merged))
             adapter /= "adapter"
@@ -310,7 +323,20 @@ class Case:
             raise MismatchError("the adapter's test loss is the base model's")
         with readable("the adapter"):
             loss = self.reference.evaluate(peft.PeftModel.from_pretrained(base, adapter))
+        if not is_close(logged, loss) and is_merged and not self._peft_reloads_its_own(adapter):
+            return  # The merged model, which was checked above, is then the only way to use the result.
         expect_loss("the adapter's test loss", logged, loss)
+
+    def _peft_reloads_its_own(self, adapter: Path) -> bool:
+        """Tell whether peft alone can save such an adapter and load it again. For a few architectures it cannot."""
+        settings = peft.LoraConfig.from_pretrained(adapter)
+        settings.init_lora_weights = False
+        own = peft.get_peft_model(self.reference.load(self.reference.checkpoint), settings)
+        own.save_pretrained(self.folder / "pefts_own")
+        again = peft.PeftModel.from_pretrained(
+            self.reference.load(self.reference.checkpoint), self.folder / "pefts_own"
+        )
+        return is_close(self.reference.evaluate(own), self.reference.evaluate(again))
 
     def check_packing(self) -> None:
         """A step of packed rows has the loss and the gradient of the examples alone. The run also writes a sample."""
@@ -356,13 +382,14 @@ class Case:
         expect_loss("the loss", read_metric(run, "train/loss"), self.reference.loss)
         with readable("final/"):
             after = self.reference.load(run / "final").state_dict()
+        expected = self.reference.weights_after_step(self.folder / "stepped")
         gradients = self.reference.gradients
         largest = max(gradient.abs().max().item() for gradient in gradients.values() if gradient.numel())
         for name, before in self.reference.model.named_parameters():
             if not before.numel():
                 continue
             size = gradients[name].abs().max().item()
-            error = (before - after[name] - gradients[name]).abs().max().item()
+            error = (after[name] - expected[name]).abs().max().item()
             # Rounding in the backward pass and in the update swamps a gradient that is very small.
             rounding = 1e-5 * largest + 1e-6 * before.abs().max().item()
             if not error <= GRADIENT_TOLERANCE * size + rounding:
@@ -372,9 +399,17 @@ class Case:
         """Open an export, and compare its class, tensors, ties and processor with those of the checkpoint."""
         with readable("final/"):
             model = self.reference.load(export)
-        expect_equal("the config", read_class_and_ties(export), read_class_and_ties(self.saved))
-        expect_equal("the tensors", read_tensor_layout(export), read_tensor_layout(self.saved))
-        expect_equal("the tied weights", find_ties(model), find_ties(self.reference.model))
+        # An adapter on a tied weight changes only one of the two, so merging has to untie them.
+        adapted = read_tensor_layout(export / "adapter") if (export / "adapter").is_dir() else {}
+        adapted_weights = {re.sub(r"^base_model\.model\.(.*)\.lora_.*", r"\1.weight", name) for name in adapted}
+        if adapted_weights.isdisjoint(self.reference.model.all_tied_weights_keys):
+            # A model type that is another's alias is renamed by the class itself, and kept by the Auto classes.
+            loaded = read_class_and_ties(self.reference.checkpoint)
+            model_types = {name: value for name, value in loaded.items() if name.endswith("model_type")}
+            expected_config = read_class_and_ties(self.saved) | model_types
+            expect_equal("the config", read_class_and_ties(export), expected_config)
+            expect_equal("the tensors", read_tensor_layout(export), read_tensor_layout(self.saved))
+            expect_equal("the tied weights", find_ties(model), find_ties(self.reference.model))
         if (self.reference.checkpoint / PROCESSOR_FILE).exists():
             if not (export / PROCESSOR_FILE).exists():
                 raise MismatchError(f"the export lacks {PROCESSOR_FILE}")

@@ -1,6 +1,7 @@
 # A linear head, from 100 labels, on the frozen encoder of configs/vae.yaml's run.
 task: examples/vae.py:classifier
 init_from: runs/vae/final
+init_ignore: [head, posterior, decoder]  # Only the encoder is in both models.
 train_only: [head]
 
 batch_size: 20

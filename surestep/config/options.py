@@ -158,7 +158,7 @@ class InitOptions(Options, title="Starting weights"):
     """Start a new run from the weights in a checkpoint, run directory, export, .pt file or .safetensors file. It may be
     a URL."""
     init_ignore: ListOf[str] = Field(default_factory=list)
-    """Do not load the tensors whose names match these globs from init_from."""
+    """Globs of the tensors that init_from does not load, or that only one of the two models has."""
     init_rename: dict[str, str] = Field(default_factory=dict)
     """Map prefixes of tensor names in init_from to those of the model, as in {encoder.: backbone.}."""
     init_optimizer: bool = False
@@ -437,8 +437,10 @@ class Config(
 
     @model_validator(mode="after")
     def _check_init_from(self) -> Self:
+        # `--init_from none` may switch off the warm start of a config that also says which tensors to ignore.
+        is_switched_off = "init_from" in self.model_fields_set
         for name in ("init_ignore", "init_rename", "init_optimizer", "init_step"):
-            if getattr(self, name) and not self.init_from:
+            if getattr(self, name) and not self.init_from and not (name == "init_ignore" and is_switched_off):
                 raise ValueError(f"{name} is set, but init_from is not. Give init_from, or drop {name}.")
         return self
 

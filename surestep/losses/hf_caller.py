@@ -239,7 +239,7 @@ class TokenLossCaller(_ChunkingCaller):
         switches = [f"{setting}=true" for setting in _CAUSAL_SETTINGS if getattr(config, setting, None) is False]
         way_out = f", or make this one causal with --model_kwargs {switches[0]}" if switches else ""
         return (
-            f"{name} attends to later tokens, so it would read the token that it is to predict. Give a causal language "
+            f"{name} attends to later tokens, so its loss would not be that of predicting them. Give a causal language "
             f"model{way_out}."
         )
 

@@ -107,7 +107,8 @@ def sees_later_tokens(get_logits: Callable[[np.ndarray], torch.Tensor], token_id
     logits = get_logits(row).float()
     with_other_end = get_logits(np.concatenate([row[:middle], other[middle:]])).float()
     with_other_start = get_logits(np.concatenate([other[:middle], row[middle:]])).float()
-    effect_of_later = (with_other_end - logits)[:middle].norm()
+    without_end = get_logits(row[:middle]).float()  # Padding would change a model for which even their number counts.
+    effect_of_later = torch.maximum((with_other_end - logits)[:middle].norm(), (without_end - logits[:middle]).norm())
     effect_of_earlier = (with_other_start - logits)[middle:].norm()
     rounding = 1e-5 * logits[:middle].norm()
     return bool(effect_of_later > rounding + (0.25 if is_16_bit else 1e-3) * effect_of_earlier)

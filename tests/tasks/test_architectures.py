@@ -286,7 +286,7 @@ def test_a_target_has_one_start_token_and_one_end_token(tmp_path, template):
     batch = task.collate_fn([task.train_dataset[0], task.train_dataset[1]])
     short, cut = (tokenizer(text, add_special_tokens=False).input_ids for text in ("abc", "abcd"))
     assert batch["shift_labels"].tolist() == [[*short, 2, -100], [*cut, 2]]
-    assert batch["decoder_input_ids"].tolist() == [[1, *short, 0], [1, *cut]]
+    assert batch["decoder_input_ids"].tolist() == [[1, *short, 2], [1, *cut]]
 
 
 # diffusers

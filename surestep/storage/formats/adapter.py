@@ -16,7 +16,7 @@ from safetensors.torch import load, save_file
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
-from ..tensors import strip_compile_prefix, strip_wrappers
+from ..tensors import matches_any, strip_compile_prefix, strip_wrappers
 from ..weights import ADAPTER_CONFIG, read_adapter_settings, read_weights
 from .base import ExportSettings, ModelFormat, Weights, cast_floats
 from .hub_names import to_hub_names
@@ -47,7 +47,7 @@ class AdapterFormat(TransformersFormat):
         model: The peft model, or a module into which peft has injected its layers.
         source: The files that the base model came from.
         merges: Whether exports hold the merged model, unless they are asked for otherwise.
-        frozen_adapter: The names of the adapter's own tensors that do not train, and must be saved all the same.
+        towers: The modules that the run's data does not reach. An adapter's layers in them are saved, though frozen.
     """
 
     model: "PeftModel"
@@ -58,11 +58,11 @@ class AdapterFormat(TransformersFormat):
         model: torch.nn.Module,
         source: PretrainedSource | None = None,
         merges: bool = False,
-        frozen_adapter: Collection[str] = (),
+        towers: Collection[str] = (),
     ) -> None:
         super().__init__(model, source)
         self._merges = merges
-        self._frozen_adapter = frozen_adapter
+        self._towers = towers
 
     @property
     def base(self) -> "PreTrainedModel | None":
@@ -80,7 +80,7 @@ class AdapterFormat(TransformersFormat):
         return not _QUANTIZER_STATE.search(name)
 
     def saves_even_if_frozen(self, name: str) -> bool:
-        return name in self._frozen_adapter
+        return is_adapter_tensor(name) and matches_any(strip_wrappers(name), self._towers)
 
     # Writing an export
 
@@ -125,7 +125,7 @@ class AdapterFormat(TransformersFormat):
         norms = {name for name, layer in self.model.named_modules() if getattr(layer, "track_running_stats", False)}
         left_out = []
         for name, tensor in weights.items():
-            if id(tensor) in saved_ids or "original_module" in name:
+            if id(tensor) in saved_ids or "original_module" in name or matches_any(strip_wrappers(name), self._towers):
                 continue
             is_statistic = name.rpartition(".")[0] in norms and not name.endswith(("weight", "bias"))
             if name in self.trained or is_statistic:
@@ -254,5 +254,6 @@ def _restore_ties(merged: "PreTrainedModel", base: "PreTrainedModel") -> None:
     # peft has switched the setting off on seeing the untied copies.
     configs = [(merged.config, base.config), (merged.config.get_text_config(), base.config.get_text_config())]
     for config, base_config in configs:
-        if hasattr(base_config, "tie_word_embeddings"):
-            config.tie_word_embeddings = base_config.tie_word_embeddings and are_equal
+        vars(config).pop("tie_word_embeddings", None)
+        if "tie_word_embeddings" in vars(base_config) or not are_equal:
+            config.tie_word_embeddings = are_equal and base_config.tie_word_embeddings

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...callbacks import Callback
-from ...extension import IGNORE_INDEX, TokenLoss, probing, sample_token_ids
+from ...extension import IGNORE_INDEX, PROBE_ERRORS, TokenLoss, probing, sample_token_ids
 from ...messages import WrappedLogger
 from ...user_types import Batch, ModelOutput
 from ..text.token_cache import TokenizedExample
@@ -85,7 +85,10 @@ class CheckLoss(Callback):
         labels = torch.from_numpy(np.where(loss_mask, token_ids, IGNORE_INDEX))[None].to(runtime.device)
         with trainer.evaluating(), probing(trainer.model):
             trained_loss = float(self.loss.training_losses(runtime.forward(task_batch))["loss"])
-            output = runtime.forward({"input_ids": input_ids, "labels": labels, "use_cache": False})
+            try:
+                output = runtime.forward({"input_ids": input_ids, "labels": labels, "use_cache": False})
+            except PROBE_ERRORS:  # The model's own loss may need other inputs, as GIT's needs an image.
+                return
         if getattr(output, "loss", None) is None:
             return
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 
 from ...config.types import parse_arguments
@@ -198,15 +199,17 @@ def find_modules_to_exclude(model: "PreTrainedModel", towers: Sequence[str]) -> 
     """Return regular expressions for the modules that must get no adapter, even if they are linear layers.
 
     These are the `towers`, which text does not pass through, a classifier's head, which trains in full, and the layers
-    that are not called as linear ones: a router that also picks the experts, and those parts of a Mamba block whose
-    weights the block uses directly.
+    that are not called as linear ones: a router that also picks the experts, a layer with groups, and those parts
+    of a Mamba block whose weights the block uses directly.
     """
     heads = [name for name in ("classifier", "score") if hasattr(model, name)]
     patterns = [rf"{re.escape(name)}(\..*)?" for name in (*towers, *heads)]
+    if towers:  # peft shortens "all-linear" to last names, and a tower's "mlp.0" would then match "layers.0".
+        patterns.append(r".*layers\.\d+")
     for name, module in model.named_modules():
         class_name = type(module).__name__
         in_any_layer = re.sub(r"\d+", r"\\d+", re.escape(name))
-        if isinstance(module, nn.Linear) and "Router" in class_name:
+        if isinstance(module, nn.Linear) and re.search("Router|Grouped", class_name):
             patterns.append(in_any_layer)
         elif hasattr(module, "conv1d") and re.search("Mamba|Mixer", class_name):
             patterns.append(rf"{in_any_layer}\.(out_proj|dt_proj|conv1d)")
@@ -281,6 +284,22 @@ def add_lora(
             return peft.get_peft_model(model, peft.LoraConfig(task_type=task_type, **settings), revision=revision)
     except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
         raise SurestepError(f"peft cannot make this adapter. Change lora_targets or lora_args: {error}") from None
+
+
+def can_peft_reload(model: "PeftModel") -> bool:
+    """Return whether peft would load a saved adapter of this model under the names that it has saved.
+
+    As it loads an adapter, peft applies transformers' renamings for older checkpoints. For a few architectures these
+    also change names that were right, and peft then skips those weights with only a warning.
+    """
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+
+    saved = {
+        name.replace(".default", ""): torch.empty(full_shape(weight), device="meta")
+        for name, weight in model.named_parameters()
+        if ".lora_A." in name or ".lora_B." in name
+    }
+    return convert(model, model.peft_config["default"], dict(saved)).keys() == saved.keys()
 
 
 def read_settings(model: "PeftModel") -> StateDict:

@@ -34,7 +34,12 @@ log = WrappedLogger(__name__)
 
 def embedding_rows(model: "PreTrainedModel") -> int:
     """Return the number of rows of the model's input embedding, also where that is sharded."""
-    return full_shape(model.get_input_embeddings().weight)[0]
+    try:
+        return full_shape(model.get_input_embeddings().weight)[0]
+    except (NotImplementedError, AttributeError):
+        raise SurestepError(
+            f"{type(model).__name__} has no embedding for token ids. Give another model, or write a task for it."
+        ) from None
 
 
 class ModelLoader:
@@ -195,7 +200,9 @@ class ModelLoader:
         adapted_modules = self._adapter.list_adapted_modules() if self._adapter else ()
         class_name = auto_classes.choose_for_causal_lm(self.config(), self.name, adapted_modules)
         stored_class_name = self.context.persist("auto class", class_name)
-        return self.load(auto_classes.get_auto_class(stored_class_name or auto_classes.CAUSAL_LM))
+        model = self.load(auto_classes.get_auto_class(stored_class_name or auto_classes.CAUSAL_LM))
+        hub.mark_tokens_as_text(model)
+        return model
 
     def load(
         self, auto_class: "hub.AutoClass[PreTrainedModel]", heads: Sequence[str] = (), **arguments: object
@@ -341,9 +348,13 @@ class ModelLoader:
             new_stop_tokens: The end tokens at which the base did not stop. It may never have learned them, so their
                 rows train too.
         """
-        tower_names = self.context.persist("frozen towers", towers.find_towers(model))
-        if tower_names and not self.context.is_eval:
+        tower_names = towers.find_towers(model)
+        if tower_names and not (self.context.is_eval or self.context.previous_state):
             log.info(f"The data is text, so these parts stay frozen: {list_names(tower_names, 6)}.")
+        # What transformers never saves, such as Marian's sinusoidal positions, must not train either.
+        tower_names = self.context.persist(
+            "frozen towers", [*tower_names, *sorted(model._keys_to_ignore_on_save or ())]
+        )
         if not self.has_lora:
             towers.freeze(model, tower_names)
             TransformersFormat(model, self.source).attach_to_model()
@@ -364,8 +375,8 @@ class ModelLoader:
         self.context.task_state["lora"] = lora.read_settings(peft_model)
         if self._model_adapter:
             self._model_adapter.load_into(peft_model)
-        frozen_adapter = towers.freeze(peft_model, tower_names)
-        AdapterFormat(peft_model, self.source, self._exports_merged(model, export), frozen_adapter).attach_to_model()
+        towers.freeze(peft_model, tower_names)
+        AdapterFormat(peft_model, self.source, self._exports_merged(peft_model, export), tower_names).attach_to_model()
         return peft_model
 
     def _find_new_modules(self) -> list[str]:
@@ -407,7 +418,7 @@ class ModelLoader:
                 full_layers = [name for name in layers if name not in trained_layers]
         return self.context.persist("whole token layers", full_layers), self.context.persist("trained tokens", tokens)
 
-    def _exports_merged(self, model: "PreTrainedModel", export: str) -> bool:
+    def _exports_merged(self, model: "PeftModel", export: str) -> bool:
         """Return whether exports hold the merged model. They must if the adapter and its base do not make the model."""
         if export == "merged":
             return True
@@ -416,6 +427,9 @@ class ModelLoader:
             log.info(
                 f"An adapter cannot carry {changes}, so exports hold the merged model, and the adapter in adapter/."
             )
+            return True
+        if not lora.can_peft_reload(model):
+            log.info("peft would not load all of this model's adapter again, so exports hold the merged model.")
             return True
         if getattr(model, "is_quantized", False):
             log.info(

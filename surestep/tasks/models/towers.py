@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ...storage.formats.pretrained import HEAD_MODULES
+from ...storage.tensors import matches_any, strip_wrappers
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -48,18 +49,11 @@ def find_towers(model: "PreTrainedModel") -> list[str]:
     return list(walk(model, "", is_text=not has_own_decoder))
 
 
-def freeze(model: nn.Module, towers: Sequence[str]) -> list[str]:
-    """Freeze the parameters in `towers`, and return the names of those that were not frozen before.
-
-    `model` may be a peft model, whose names have a prefix.
-    """
-    prefixes = tuple(f"{tower}." for tower in towers)
-    frozen = []
+def freeze(model: nn.Module, names: Sequence[str]) -> None:
+    """Freeze the modules and parameters of these `names` in a model, or in the base of a peft model."""
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and f"{name}.".removeprefix("base_model.model.").startswith(prefixes):
+        if matches_any(strip_wrappers(name), names):
             parameter.requires_grad_(False)
-            frozen.append(name)
-    return frozen
 
 
 def _is_multimodal(model: "PreTrainedModel") -> bool:

@@ -352,10 +352,12 @@ class Seq2SeqCollator(Collator):
 
     def _collate(self, examples: list[TokenizedExample]) -> Batch:
         sources, targets = zip(*map(split_example, examples), strict=True)
+        width = max(map(len, targets))
         decoder_inputs = []
         for target in targets:
             start_id = target[-1] if self._decoder_start_id is None else self._decoder_start_id
-            decoder_inputs.append([start_id, *target[:-1]])
+            # As in transformers, a shorter row keeps its end token. It matters where experts have a limited capacity.
+            decoder_inputs.append([start_id, *target][:width])
         shift_labels = pad_rows(targets, IGNORE_INDEX)
         return {
             **pad_inputs(sources, self._pad_token_id),
@@ -375,7 +377,8 @@ class Seq2SeqCollator(Collator):
 def probe_decoder_start(model: "PreTrainedModel") -> int | None:
     """Return the token that the decoder starts with, or None for mBART, which starts with its target's last token."""
     if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
-        return model.config.decoder_start_token_id
+        start_id = getattr(model.config, "decoder_start_token_id", None)
+        return model.generation_config.decoder_start_token_id if start_id is None else start_id
     # Let the model shift two targets that differ only in their last token. If the shifted rows are equal, they start
     # with a fixed token. If the first row starts with 7, the model has moved the target's last token to the front.
     labels = torch.tensor([[5, 6, 7], [5, 6, 8]])
