@@ -224,20 +224,6 @@ def _drop_keyword(
     return args, {name: value for name, value in kwargs.items() if name != key}
 
 
-def mark_tokens_as_text(model: "PreTrainedModel") -> None:
-    """Tell Molmo 2 in each forward pass that no token belongs to an image, since it does not train without that."""
-    if model.config.model_type == "molmo2":
-        model.base_model.register_forward_pre_hook(_add_token_types, with_kwargs=True)
-
-
-def _add_token_types(
-    module: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, torch.Tensor]
-) -> tuple[tuple[object, ...], dict[str, torch.Tensor]]:
-    if module.training and kwargs.get("mm_token_type_ids") is None:
-        kwargs = kwargs | {"mm_token_type_ids": torch.zeros_like(kwargs["input_ids"])}
-    return args, kwargs
-
-
 def disable_weight_repacking(model: torch.nn.Module) -> None:
     """Keep bitsandbytes from changing the quantized weights.
 

@@ -21,7 +21,7 @@ from ...storage.formats.pretrained import is_in_head
 from ...storage.tensors import full_shape
 from ...user_types import StateDict
 from ..context import TaskContext
-from . import auto_classes, hub, lora, source_files, towers
+from . import auto_classes, hub, lora, quirks, source_files, towers
 from .rank0_loading import can_load_on_meta, load_on_rank0
 from .saved_adapter import SavedAdapter, is_merged_export
 
@@ -200,9 +200,7 @@ class ModelLoader:
         adapted_modules = self._adapter.list_adapted_modules() if self._adapter else ()
         class_name = auto_classes.choose_for_causal_lm(self.config(), self.name, adapted_modules)
         stored_class_name = self.context.persist("auto class", class_name)
-        model = self.load(auto_classes.get_auto_class(stored_class_name or auto_classes.CAUSAL_LM))
-        hub.mark_tokens_as_text(model)
-        return model
+        return self.load(auto_classes.get_auto_class(stored_class_name or auto_classes.CAUSAL_LM))
 
     def load(
         self, auto_class: "hub.AutoClass[PreTrainedModel]", heads: Sequence[str] = (), **arguments: object
@@ -248,6 +246,7 @@ class ModelLoader:
             if not self.has_lora and not context.is_eval:
                 raise SurestepError(f"{self.name} is quantized, and such weights cannot train. Give --lora_rank.")
             hub.disable_weight_repacking(model)
+        quirks.add_hooks(model)
         return model
 
     def _asks_for_fp32(self) -> bool:
