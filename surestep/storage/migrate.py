@@ -13,7 +13,7 @@ state, and records a run's end only in status.json. The missing keys are derived
 empty value, and a resume does not compare empty values.
 
 The built-in tasks no longer decode and tokenize files exactly as they did in format 1. A migrated record lists which of
-the two may have changed under "reader_changes", so that run/reader_changes.py can let the run resume all the same.
+these may have changed under "reader_changes", so that run/reader_changes.py can let the run resume all the same.
 """
 
 import hashlib
@@ -113,10 +113,10 @@ def migrate_state(stored: Any, place: Path | str) -> CheckpointState:
 
 def _find_reader_changes(stored_task_state: Any) -> list[ReaderChange]:
     """Return how the built-in tasks' reading of files has changed since they wrote this task state."""
-    # Format 1 numbered the versions of its tokenization under "edition". The second version is the current one.
+    # Format 1 numbered the versions of its tokenization under "edition". The second version is the last one.
     if stored_task_state.get("edition") == 2:
-        return ["decoding"]
-    return ["decoding", "tokenization"]
+        return ["decoding", "targets"]
+    return ["decoding", "tokenization", "targets"]
 
 
 def redecode_stored_labels(state: CheckpointState, task_state: TaskState) -> list[str]:

@@ -75,8 +75,8 @@ class ForkOrigin(TypedDict, total=False):
 
 # A change between versions of surestep, after which the built-in tasks may make other examples from the same files and
 # options. "decoding" affects the files whose encoding has to be guessed. "tokenization" can affect the records, split
-# and tokens of every file.
-ReaderChange = Literal["decoding", "tokenization"]
+# and tokens of every file. "targets" affects seq2seq with a tokenizer that adds a start token, or no end token.
+ReaderChange = Literal["decoding", "tokenization", "targets"]
 
 
 class SpecRecord(TypedDict, total=False):
@@ -135,6 +135,7 @@ TaskState = TypedDict(
         "frozen towers": list[str],  # The modules that text does not pass through, such as a vision tower.
         "modules without lora": list[str],  # Regular expressions for the modules that get no adapter.
         "packs examples": bool,  # Whether the `packing` option groups the examples into rows.
+        "corrects targets": bool,  # Only for seq2seq: the tokenizer's start or end token of each target is corrected.
         "encodings": list[str],  # The encodings of those data files that are not Unicode.
         "drops invalid records": bool,  # Only in a migrated run: invalid records are skipped, and not refused.
         "date": str,  # The date that a chat template gets as today's, in ISO format.

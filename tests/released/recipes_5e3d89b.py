@@ -73,3 +73,24 @@ def fork_parent():
 
 def fork():
     main("fork fork_parent fork --step 3 --lr 0.03 --save_total_limit 1".split())  # noqa: SIM905
+
+
+# These two ran to their end at step 2, and need a copy of format_1/architecture_inputs. text_only_class.safetensors
+# holds the adapter that the same commit reached when the run was extended to step 4.
+
+
+def _adapt(name, model, steps, *more):
+    flags = ["--model", f"architecture_inputs/{model}", "--train_data", "architecture_inputs/sums.jsonl"]
+    flags += ["--lora_rank", "1", "--optimizer", "sgd", "--lr", "0.5", "--lr_scheduler", "constant"]
+    flags += ["--batch_size", "2", "--val_share", "0", "--log_to", "none", "--log_step", "1"]
+    main([*flags, "--max_steps", str(steps), "--work_dir", name, *more])
+
+
+def text_only_class(steps):
+    """That commit loaded only the language model of Qwen3.5, under other tensor names."""
+    _adapt("text_only_class", "qwen3_5", steps, "--sample_tokens", "0")
+
+
+def unended_targets(steps):
+    """The tokenizer adds no end token, and that commit trained on its targets as they were."""
+    _adapt("unended_targets", "t5", steps, "--task", "seq2seq", "--lora_export", "adapter")

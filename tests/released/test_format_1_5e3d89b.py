@@ -124,3 +124,21 @@ def test_a_taggers_export_predicts_with_its_own_labels():
     shutil.copytree(FORMAT_1 / "tagger/best", "export")
     main(["--model", "export", "--predict", str(FORMAT_1 / "text_inputs/reviews.jsonl"), "--predict_to", "tags.jsonl"])
     assert rows("tags.jsonl") == rows(FORMAT_1 / "tagger_predictions.jsonl")
+
+
+@pytest.mark.slow
+def test_a_run_on_the_text_only_class_keeps_that_class_and_so_does_its_adapter(said):
+    copy("architecture_inputs", "text_only_class")
+    main(["--model", "text_only_class/final", "--test_data", "architecture_inputs/sums.jsonl", "--eval_only"])
+    assert any("made for Qwen3_5ForCausalLM" in message for message in said)
+    recipes.text_only_class(4)
+    reached = load_file("text_only_class/final/adapter_model.safetensors")
+    assert toys.difference(reached, load_file(FORMAT_1 / "text_only_class.safetensors")) < 2e-6
+
+
+@pytest.mark.slow
+def test_a_run_whose_targets_had_no_end_token_resumes_on_the_corrected_ones_and_says_so(said):
+    copy("architecture_inputs", "unended_targets")
+    recipes.unended_targets(4)
+    assert toys.record("unended_targets")["launches"][-1]["resumed_from"] == "step_2"
+    assert sum("older surestep" in message for message in said) == 1

@@ -152,6 +152,10 @@ class TargetFix(NamedTuple):
     drops_first: bool  # Whether the tokenizer puts the token in front that the decoder starts with anyway.
     end_id: int | None  # The end token to append, if the tokenizer adds none.
 
+    @property
+    def changes_targets(self) -> bool:
+        return self.drops_first or self.end_id is not None
+
     def apply(self, ids: list[int]) -> list[int]:
         return ids[self.drops_first :] + ([] if self.end_id is None else [self.end_id])
 
@@ -214,8 +218,7 @@ class Seq2SeqEncoder(Encoder):
         columns = {"source": self._reader.source_column, "target": self._reader.target_column}
         max_lengths = self._max_source_length, self._max_target_length
         settings = "seq2seq", columns, self._prefix, max_lengths, self._truncation, self._languages
-        changes_targets = self._target_fix.drops_first or self._target_fix.end_id is not None
-        return (*settings, tuple(self._target_fix)) if changes_targets else settings
+        return (*settings, tuple(self._target_fix)) if self._target_fix.changes_targets else settings
 
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
         pairs = [self._reader(record, self.warnings) for record in records]

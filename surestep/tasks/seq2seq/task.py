@@ -63,6 +63,8 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         self.languages = _set_languages(tokenizer, model, options.source_lang, options.target_lang)
         self.decoder_start_id = data.probe_decoder_start(model)
         self.target_fix = data.find_target_fix(model, tokenizer, self.decoder_start_id)
+        if self.target_fix.changes_targets:
+            self.context.task_state["corrects targets"] = True
         if self.target_fix.end_id is not None and model.generation_config.eos_token_id is None:
             model.generation_config.eos_token_id = self.target_fix.end_id
             self.loader.base_changes.append("an end token")
