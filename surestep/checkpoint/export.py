@@ -26,6 +26,8 @@ from ..storage.weights import LOSS_FILE
 from .model_card import ModelCard
 
 _DEFAULT_SETTINGS = ExportSettings()
+# The files and folders that one export of a model may have, and the next one may lack.
+_EXPORT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "*_config.json", "adapter", "raw")
 
 
 class WeightsProvenance(Protocol):
@@ -146,9 +148,15 @@ class Exporter:
         with files.explain_write_errors(folder):
             self.write_metadata(draft, record)
             files.sync_contents(draft)
-            if archives_old:
+            if archives_old or _holds_users_files(folder, draft):
                 checkpoints.archive(folder)
             files.publish(draft, folder)
+
+
+def _holds_users_files(old: Path, new: Path) -> bool:
+    """Return whether the user has added something to the export `old`, which replacing it by `new` would delete."""
+    left_over = [path for path in old.glob("[!.]*") if not (new / path.name).exists()]
+    return any(not any(map(path.match, _EXPORT_FILES)) for path in left_over)
 
 
 def _have_same_weights(first: Path, second: Path) -> bool:

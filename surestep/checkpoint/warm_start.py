@@ -155,6 +155,8 @@ def _load_matching(backend: Backend, saved: Mapping[str, torch.Tensor], is_new_r
             "there, give init_rename."
         )
     backend.load_weights(weights)
+    if not backend.model_format.saves_frozen and not unexplained["missing there"]:
+        del left_over["missing there"]  # Stored weights are either an adapter or a base, and rightly lack the other.
     report = _format_report({"ignored": ignored, **left_over}, misshapen)
     log.info(f"init_from {config.init_from}: loaded {len(weights)} of the model's {len(live)} tensors.{report}")
     return loaded_names

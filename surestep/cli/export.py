@@ -50,20 +50,17 @@ def run(arguments: Namespace) -> int:
 
     log.info(f"The {arguments.kind} of {weights.name}/ (step {step}) is in {destination}.")
     if uploader:
-        ranks.on_rank0(lambda: uploader.upload(destination))
+        ranks.on_rank0(lambda: uploader.upload(destination, "`hf upload` can upload it from there."))
     return 0
 
 
 def _check_destination(destination: Path, run_path: Path) -> None:
-    """Refuse to replace anything but an earlier export. The run's own exports and checkpoints are never replaced."""
-    if destination.is_file():
-        raise SurestepError(f"{destination} is a file. Give a new or empty folder.")
-    is_taken = destination.exists() and any(destination.iterdir())
-    is_reserved = destination.name in ("best", "final") or destination.parent.name == "snapshots"
-    if is_inside(run_path, destination) and is_reserved:
+    """Refuse to replace anything, or to take a name that the run uses for its own results."""
+    is_reserved = destination.name in ("best", "final") and is_inside(run_path, destination)
+    if is_reserved or is_inside(run_path / "snapshots", destination):
         raise SurestepError(f"{destination} is for the run's own result. Give another folder.")
-    if is_taken and not read_export_record(destination):
-        raise SurestepError(f"{destination} holds files that are not an export. Give a new or empty folder.")
+    if destination.is_file() or (destination.exists() and any(destination.iterdir())):
+        raise SurestepError(f"{destination} exists already. Give a new or empty folder, or delete it first.")
 
 
 def _find_weights(history: RunHistory, name: str | None, wants_exact: bool) -> Path:

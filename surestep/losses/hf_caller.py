@@ -230,8 +230,8 @@ class TokenLossCaller(_ChunkingCaller):
             raise
         except PROBE_ERRORS as error:
             return (
-                f"{name} cannot be run on token ids alone ({type(error).__name__}: {error}). Give another model, or "
-                "write a task that gives it the other inputs."
+                f"{name} fails on a batch of token ids, with {type(error).__name__}: {error}. Check model_kwargs, the "
+                "precision and the LoRA options. A model that needs other inputs than text needs a task of your own."
             )
         if not is_bidirectional:
             return None

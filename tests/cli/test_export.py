@@ -64,10 +64,10 @@ def test_an_exported_classifier_predicts_as_its_run_does(tmp_path, tiny_models):
 def test_exports_that_are_refused(run, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for words, message in (
-        ([tmp_path], "files that are not an export"),
-        ([tmp_path / "notes.txt"], "is a file"),
+        ([tmp_path], "exists already"),
+        ([tmp_path / "notes.txt"], "exists already"),
         ([run / "final"], "the run's own result"),
-        ([run / "step_2"], "files that are not an export"),
+        ([run.parent / "base"], "exists already"),
         ([tmp_path / "out", "--from", "step_3"], 'no "step_3" to export. It has best, final, last, step_2'),
         ([tmp_path / "out", "--dtype", "int8"], "invalid choice"),
     ):

@@ -178,3 +178,13 @@ def test_save_returns_the_checkpoints_real_path_from_any_hook(tmp_path, hook, ki
     kind(Tagger(), Tokens(8), work_dir=tmp_path, callbacks=[saves], **options).train()
     assert saves.paths and all((path / "state.json").exists() for path in saves.paths)
     assert len(set(saves.paths)) == len(saves.paths)
+
+
+def test_a_file_that_the_user_has_put_into_an_export_outlives_the_next_one(tmp_path):
+    made = toys.trainer(tmp_path)
+    made.train()
+    (tmp_path / "final/model.gguf").write_text("converted")
+    for _ in range(2):
+        made.export()
+    assert [path.read_text() for path in tmp_path.glob("*/model.gguf")] == ["converted"]
+    assert len(list(tmp_path.glob("set_aside_*"))) == 1

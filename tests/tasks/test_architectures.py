@@ -219,6 +219,44 @@ def test_a_merged_export_keeps_embeddings_tied_that_the_adapter_has_left_alone(t
     assert config_of(tmp_path / "run/final")["tie_word_embeddings"]
 
 
+def test_an_image_text_model_is_merged_under_zero3(tmp_path, two):
+    base = save_tiny("gemma3", "causal_lm", tmp_path / "base")
+    flags = language_model(tmp_path, base, "--lora_rank", 2, "--lora_export", "merged", "--deepspeed", "zero3")
+    two.run(train, *flags, "--work_dir", tmp_path / "run")
+    assert tiny_lms.loss_on(tmp_path / "run/best", RECORDS) == pytest.approx(
+        first_and_last(tmp_path / "run")[1], abs=1e-4
+    )
+
+
+def test_qlora_leaves_the_tower_as_it_came(tmp_path):
+    base = save_tiny("qwen3_5", "causal_lm", tmp_path / "base")
+    flags = language_model(tmp_path, base, "--lora_rank", 2, "--lora_export", "merged", "--quantize", "4bit")
+    surestep(*flags, "--work_dir", tmp_path / "run")
+    before, after = stored(base), stored(tmp_path / "run/final")
+    assert all(torch.equal(after[name], before[name]) for name in before if "visual" in name or "lm_head" in name)
+
+
+def test_new_tokens_train_beside_an_fp16_base_in_bf16(tmp_path):
+    base = tiny_lms.save(tmp_path / "base", dtype=torch.float16)
+    flags = language_model(tmp_path, base, "--lora_rank", 2, "--add_tokens", "very", "--mixed_precision", "bf16")
+    surestep(*flags, "--work_dir", tmp_path / "run")
+    assert tiny_lms.loss_on(tmp_path / "run/best", RECORDS) == pytest.approx(
+        first_and_last(tmp_path / "run")[1], abs=0.03
+    )
+
+
+def test_a_language_models_adapter_trains_on_as_a_classifier(tmp_path):
+    surestep(
+        *language_model(tmp_path, tiny_lms.save(tmp_path / "base")), "--lora_rank", 2, "--work_dir", tmp_path / "sft"
+    )
+    flags = ["--task", "classification", "--model", tmp_path / "sft/final", *QUICK, "--lr", 1e-9]
+    surestep(*flags, "--train_data", table(tmp_path / "rows.csv", ROWS), "--work_dir", tmp_path / "run")
+    before = load_file(tmp_path / "sft/final/adapter_model.safetensors")
+    after = load_file(tmp_path / "run/final/adapter/adapter_model.safetensors")
+    assert after.keys() - before.keys() == {"base_model.model.score.weight"}
+    assert toys.difference(before, {name: after[name] for name in before}) < 1e-6
+
+
 # What an export takes over
 
 

@@ -20,7 +20,7 @@ from ..tensors import matches_any, strip_compile_prefix, strip_wrappers
 from ..weights import ADAPTER_CONFIG, read_adapter_settings, read_weights
 from .base import ExportSettings, ModelFormat, Weights, cast_floats
 from .hub_names import to_hub_names
-from .pretrained import TransformersFormat, is_transformers_model
+from .pretrained import TransformersFormat, is_transformers_model, without_weights
 from .source import PretrainedSource
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class AdapterFormat(TransformersFormat):
             vars(config).pop(name, None)
         adapter_config = deepcopy(self.model.peft_config["default"])
         adapter_config.init_lora_weights = True  # Other initializations read the base's weights.
-        with torch.device("meta"):
+        with without_weights():
             empty_base = type(base)(config)
             if empty_base.can_generate():
                 empty_base.generation_config = base.generation_config

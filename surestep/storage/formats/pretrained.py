@@ -7,7 +7,8 @@ An export has the class, the tensor names and the ties of the model that was loa
 import json
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,18 @@ def is_in_head(model: "PreTrainedModel", name: str) -> bool:
         return True
     first_part = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
     return first_part in (*HEAD_MODULES, *_OTHER_HEADS)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Inside the block, a transformers model is built on the meta device, and by this rank alone.
+
+    Under ZeRO-3, transformers would otherwise shard its sub-models as it builds them, and wait for the other ranks.
+    """
+    from transformers.modeling_utils import set_zero3_state
+
+    with torch.device("meta"), set_zero3_state():
+        yield
 
 
 class TransformersFormat(ModelFormat):

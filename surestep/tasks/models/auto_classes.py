@@ -5,12 +5,12 @@ vision tower and has other tensor names. So a language model is loaded with the 
 """
 
 from collections.abc import Collection
+from copy import deepcopy
 from typing import TYPE_CHECKING
-
-import torch
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
+from ...storage.formats.pretrained import without_weights
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -51,8 +51,8 @@ def choose_for_causal_lm(config: "PretrainedConfig", model_name: str, adapted_mo
     chosen = _prefer_named_class(config, model_classes)
 
     if adapted_modules and chosen != CAUSAL_LM and CAUSAL_LM in model_classes:
-        with torch.device("meta"):
-            whole_model = model_classes[chosen](config)
+        with without_weights():
+            whole_model = model_classes[chosen](deepcopy(config))
         if all(name not in adapted_modules for name, _ in whole_model.named_modules() if "." in name):
             log.info(f"The adapter was made for {model_classes[CAUSAL_LM].__name__}, so only that part is loaded.")
             return CAUSAL_LM

@@ -63,10 +63,10 @@ def arguments_for_other_repository(model_kwargs: Mapping[str, object]) -> dict[s
     return {name: value for name, value in model_kwargs.items() if name not in ("revision", "subfolder")}
 
 
-def four_bit_arguments(context: TaskContext, heads: Sequence[str]) -> dict[str, object]:
+def four_bit_arguments(context: TaskContext, skipped: Sequence[str]) -> dict[str, object]:
     """Return the arguments that load a model onto this rank's device as QLoRA does: in NF4, with quantized scales.
 
-    The modules named in `heads` are not quantized.
+    The modules named in `skipped` are not quantized. Without any, transformers skips the output layer.
     """
     require("bitsandbytes", "quantize")
     from transformers import BitsAndBytesConfig
@@ -78,9 +78,9 @@ def four_bit_arguments(context: TaskContext, heads: Sequence[str]) -> dict[str, 
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
-    if heads:
-        nested_heads = [f".*\\.{name}" for name in heads]
-        config.llm_int8_skip_modules = [*heads, *nested_heads]
+    if skipped:
+        nested = [f".*\\.{name}" for name in skipped]
+        config.llm_int8_skip_modules = [*skipped, *nested]
     return {"quantization_config": config, "device_map": {"": context.device}}
 
 

@@ -14,11 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from ...errors import SurestepError
 from ...messages import WrappedLogger, list_names, rank
 from ...storage.formats import AdapterFormat, PretrainedSource, TransformersFormat
 from ...storage.formats.pretrained import is_in_head
-from ...storage.tensors import full_shape
+from ...storage.tensors import HALF_DTYPES, full_shape
 from ...user_types import StateDict
 from ..context import TaskContext
 from . import auto_classes, hub, lora, quirks, source_files, towers
@@ -216,7 +218,10 @@ class ModelLoader:
         if self.has_lora and context.config.mixed_precision != "no":
             arguments["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self._quantize:
-            arguments |= hub.four_bit_arguments(context, heads)
+            # A tower is exported as it is held, so it is not quantized, unless an older run has begun so.
+            keeps_towers = context.previous_state.get("frozen towers") != []
+            unquantized = towers.find_towers_before_loading(auto_class, self.config()) if keeps_towers else []
+            arguments |= hub.four_bit_arguments(context, [*heads, *unquantized])
 
         # If trained weights are about to replace these, transformers' report of a new head would only mislead.
         will_be_replaced = context.is_eval and not self.evaluates_model_option
@@ -365,6 +370,9 @@ class ModelLoader:
         if self._adapter_embedding_rows and not lora.find_trained_token_layers(model, self._lora_settings):
             self.base_changes.append("another embedding")
 
+        if tokens or (self._adapter and self._adapter.trained_tokens):
+            self._match_token_layers_to_autocast(model)
+
         lora.check_module_names(model, self._user_settings)
         revision = self._model_kwargs.get("revision")
         # A saved adapter keeps its layers. Those in a tower are frozen below.
@@ -373,10 +381,18 @@ class ModelLoader:
         peft_model = lora.add_lora(model, task_type, self._lora_settings, full_modules, tokens, excluded, revision)
         self.context.task_state["lora"] = lora.read_settings(peft_model)
         if self._model_adapter:
-            self._model_adapter.load_into(peft_model)
+            is_for_other_task = self._model_adapter.settings.get("task_type") not in (None, task_type)
+            self._model_adapter.load_into(peft_model, has_new_head=is_for_other_task and not self.context.is_eval)
         towers.freeze(peft_model, tower_names)
         AdapterFormat(peft_model, self.source, self._exports_merged(peft_model, export), tower_names).attach_to_model()
         return peft_model
+
+    def _match_token_layers_to_autocast(self, model: "PreTrainedModel") -> None:
+        """Hold fp16 token layers in fp32 under bf16 autocast, and the reverse. peft could not insert their new rows."""
+        autocast_dtype = HALF_DTYPES.get(self.context.config.mixed_precision)
+        for layer in lora.find_token_layers(model).values():
+            if autocast_dtype and layer.get_parameter("weight").dtype not in (autocast_dtype, torch.float32):
+                layer.float()
 
     def _find_new_modules(self) -> list[str]:
         """Return the names of the modules that were initialized at random, and so must train in full."""

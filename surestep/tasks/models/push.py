@@ -32,7 +32,7 @@ class PushToHub(Observer):
     def on_train_end(self, trainer: "Trainer") -> None:
         if trainer.finished:
             folder = trainer.runtime.best_export() or trainer.work_dir / "final"
-            trainer.runtime.on_rank0(lambda: self.upload(folder))
+            trainer.runtime.on_rank0(lambda: self.upload(folder, "The same command tries the upload again."))
 
     def create_repository(self) -> None:
         """Create the repository as a private one, unless it exists."""
@@ -41,11 +41,11 @@ class PushToHub(Observer):
         with self._explain_errors("Check the name, and log in with `hf auth login` or set HF_TOKEN."):
             self.repository = HfApi().create_repo(self.repository, private=True, exist_ok=True).repo_id
 
-    def upload(self, folder: Path) -> None:
-        """Replace the model in the repository by the export in `folder`."""
+    def upload(self, folder: Path, advice: str) -> None:
+        """Replace the model in the repository by the export in `folder`. An error message ends with `advice`."""
         from huggingface_hub import HfApi
 
-        with self._explain_errors(f"The model is whole in {folder}. The same command tries the upload again."):
+        with self._explain_errors(f"The model is whole in {folder}. {advice}"):
             api = HfApi()
             api.upload_folder(
                 repo_id=self.repository,

@@ -115,16 +115,23 @@ class SavedAdapter:
                 return len(weights[key])
         return 0
 
-    def load_into(self, model: "PeftModel") -> None:
-        """Copy the adapter's weights into `model`, which has a new adapter with the same settings."""
+    def load_into(self, model: "PeftModel", has_new_head: bool) -> None:
+        """Copy the adapter's weights into `model`, which has a new adapter with the same settings.
+
+        With `has_new_head`, the model has modules that train in full, and that the saved adapter need not have.
+        """
         import peft
 
         try:
             saved_weights = peft.load_peft_weights(str(self.folder), "cpu")
             # Token rows that only start to train now are not among the saved weights, and keep the base's values.
             current_weights = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-            token_rows = {name: value for name, value in current_weights.items() if "trainable_tokens_delta" in name}
-            result = peft.set_peft_model_state_dict(model, token_rows | saved_weights)
+            new_weights = {
+                name: value
+                for name, value in current_weights.items()
+                if "trainable_tokens_delta" in name or (has_new_head and ".lora_" not in name)
+            }
+            result = peft.set_peft_model_state_dict(model, new_weights | saved_weights)
         except (RuntimeError, ValueError, KeyError, OSError) as error:
             reason = " ".join(str(error).split())[:300]
             raise SurestepError(

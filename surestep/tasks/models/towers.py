@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from ...storage.formats.pretrained import HEAD_MODULES
+from ...storage.formats.pretrained import HEAD_MODULES, without_weights
 from ...storage.tensors import matches_any, strip_wrappers
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
+
+    from .hub import AutoClass
 
 # The words in the names of the nested configs, and of the modules, that are for other inputs than text.
 _OTHER_INPUTS = ("vision", "visual", "image", "video", "audio", "speech", "multi_modal", "perceiver", "vq")
@@ -47,6 +49,19 @@ def find_towers(model: "PreTrainedModel") -> list[str]:
                 yield from walk(child, f"{prefix}{name}.", is_text)
 
     return list(walk(model, "", is_text=not has_own_decoder))
+
+
+def find_towers_before_loading(auto_class: "AutoClass[PreTrainedModel]", config: "PretrainedConfig") -> list[str]:
+    """Return what `find_towers` will for the model of this `config`, followed by the name of its output layer.
+
+    These are the modules that are not to be quantized. The list is empty for a model without towers.
+    """
+    if not any(map(_names_other_input, config.sub_configs)) or getattr(config, "auto_map", None):
+        return []
+    with without_weights():
+        model = auto_class.from_config(config)  # type: ignore[attr-defined]
+    output_layer = model.get_output_embeddings()
+    return [*find_towers(model), *(name for name, module in model.named_modules() if module is output_layer)]
 
 
 def freeze(model: nn.Module, names: Sequence[str]) -> None:
