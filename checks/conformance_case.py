@@ -152,7 +152,7 @@ class Reference:
         stepped = self.load(self.checkpoint)
         for name, parameter in stepped.named_parameters():
             parameter -= self.gradients[name]
-        stepped.save_pretrained(folder)
+        stepped.save_pretrained(folder, save_original_format=False)
         return self.load(folder).state_dict()
 
     def use_padded_batch(self) -> None:

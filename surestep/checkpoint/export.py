@@ -27,7 +27,10 @@ from .model_card import ModelCard
 
 _DEFAULT_SETTINGS = ExportSettings()
 # The files and folders that one export of a model may have, and the next one may lack.
-_EXPORT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "*_config.json", "adapter", "raw")
+_EXPORT_FILES = (
+    "model*.safetensors*", "*adapter*.safetensors", "adapter_config.json", "config.json", "generation_config.json",
+    LOSS_FILE, "adapter", "raw", ".DS_Store",
+)  # fmt: skip
 
 
 class WeightsProvenance(Protocol):
@@ -155,7 +158,7 @@ class Exporter:
 
 def _holds_users_files(old: Path, new: Path) -> bool:
     """Return whether the user has added something to the export `old`, which replacing it by `new` would delete."""
-    left_over = [path for path in old.glob("[!.]*") if not (new / path.name).exists()]
+    left_over = [path for path in old.glob("*") if not (new / path.name).exists()]
     return any(not any(map(path.match, _EXPORT_FILES)) for path in left_over)
 
 

@@ -143,11 +143,13 @@ def _load_matching(backend: Backend, saved: Mapping[str, torch.Tensor], is_new_r
             "Use init_rename to match the names."
         )
 
-    def is_meant(name: str) -> bool:
+    def may_be_left_over(name: str) -> bool:
         is_ignored = is_loss_tensor(name) or matches_any(name, config.init_ignore)
-        return is_ignored or backend.model_format.may_start_afresh(name, saved_names.keys())
+        return is_ignored or backend.model_format.may_be_unmatched(name, saved_names.keys())
 
-    unexplained = {reason: [name for name in names if not is_meant(name)] for reason, names in left_over.items()}
+    unexplained = {
+        reason: [name for name in names if not may_be_left_over(name)] for reason, names in left_over.items()
+    }
     if is_new_run and any(unexplained.values()):
         raise SurestepError(
             f"init_from {config.init_from} fits the model only in part:{_format_report(unexplained, misshapen)}\n"

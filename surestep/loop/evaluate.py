@@ -76,7 +76,7 @@ class Evaluator:
         if not caller.runs_probes:
             return
         with self.backend.evaluating():
-            for fault in filter(None, self.ranks.gather(caller.find_fault(self.forward, self.ranks.device))):
+            for fault in filter(None, self.ranks.gather(caller.find_reason_to_refuse(self.forward, self.ranks.device))):
                 raise SurestepError(fault)
             if caller.may_chunk:
                 reasons = self.ranks.gather(caller.probe(self.forward, self.ranks.device))

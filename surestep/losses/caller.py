@@ -27,7 +27,7 @@ Forward: TypeAlias = Callable[[Batch], ModelOutput]  # Runs the prepared model o
 class ModelCaller:
     """Calls a model with a batch, going by the signature of its `forward`."""
 
-    runs_probes = False  # Whether `find_fault` must be called before the first batch.
+    runs_probes = False  # Whether `find_reason_to_refuse` must be called before the first batch.
     may_chunk = False  # Whether `probe` and `apply_probe_results` must be called after it.
     packs_rows = False  # Whether padded batches are packed into one row, so that the model is given no padding.
 
@@ -124,11 +124,11 @@ class ModelCaller:
             log.info(f"The model's forward does not take {', '.join(sorted(new_names))}: left out of the call.")
             self._dropped_names |= new_names
 
-    # The callers that compute the loss in chunks override these three.
-
-    def find_fault(self, forward: Forward, device: torch.device) -> str | None:
+    def find_reason_to_refuse(self, forward: Forward, device: torch.device) -> str | None:
         """Run the model on a few inputs, and return any reason why it cannot be trained on this loss."""
         return None
+
+    # The callers that compute the loss in chunks override these three.
 
     def probe(self, forward: Forward, device: torch.device) -> str | None:
         """Find out whether the loss can be computed in chunks on this rank. If not, return the reason."""

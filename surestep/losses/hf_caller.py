@@ -214,7 +214,7 @@ class TokenLossCaller(_ChunkingCaller):
         with requesting_loss(request):
             return super().__call__(module, inputs)
 
-    def find_fault(self, forward: Forward, device: torch.device) -> str | None:
+    def find_reason_to_refuse(self, forward: Forward, device: torch.device) -> str | None:
         if not self._is_decoder_only:
             return None
 
@@ -225,7 +225,8 @@ class TokenLossCaller(_ChunkingCaller):
         is_16_bit = self._has_mixed_precision or any(weight.element_size() < 4 for weight in self._model.parameters())
         try:
             with probing(self._model):
-                is_bidirectional = sees_later_tokens(get_logits, sample_token_ids(self._model), is_16_bit)
+                token_ids = sample_token_ids(self._model, first_id=20)  # A model may treat the first ids as padding.
+                is_bidirectional = sees_later_tokens(get_logits, token_ids, is_16_bit)
         except torch.OutOfMemoryError:
             raise
         except PROBE_ERRORS as error:

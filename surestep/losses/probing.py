@@ -85,10 +85,10 @@ def sample_batch(dataset: Dataset, collate_fn: Callable[[list[Example]], Batch],
     return collate_fn([dataset[index] for index in range(min(size, len(dataset)))])
 
 
-def sample_token_ids(model: "PreTrainedModel") -> np.ndarray:
-    """Return two different rows of eight token ids, all within the model's vocabulary."""
+def sample_token_ids(model: "PreTrainedModel", first_id: int = 1) -> np.ndarray:
+    """Return two different rows of eight token ids from `first_id` on, all within the model's vocabulary."""
     vocab_size = getattr(model.get_input_embeddings(), "num_embeddings", 4)
-    return np.array([[1, 2, 3, 1, 3, 2, 2, 1], [3, 1, 1, 2, 1, 3, 2, 3]], np.int64) % vocab_size
+    return (np.array([[0, 1, 2, 0, 2, 1, 1, 0], [2, 0, 0, 1, 0, 2, 1, 2]], np.int64) + first_id) % vocab_size
 
 
 def sees_later_tokens(get_logits: Callable[[np.ndarray], torch.Tensor], token_ids: np.ndarray, is_16_bit: bool) -> bool:

@@ -60,7 +60,7 @@ _UNRECORDED_DECISIONS: TaskState = {
     "trained tokens": [],
     "problem": "single_label",
     "auto class": None,
-    "frozen towers": [],
+    "frozen modules": [],
     "modules without lora": [],
     "packs examples": True,
 }

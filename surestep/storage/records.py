@@ -132,7 +132,7 @@ TaskState = TypedDict(
         "trained tokens": list[int],  # The tokens whose embedding rows train beside an adapter.
         "lora": StateDict,  # The settings of the LoRA adapter.
         "auto class": str | None,  # The transformers class that loads a language model. None is AutoModelForCausalLM.
-        "frozen towers": list[str],  # The modules that text does not pass through, such as a vision tower.
+        "frozen modules": list[str],  # The parts that the task has frozen, such as a vision tower.
         "modules without lora": list[str],  # Regular expressions for the modules that get no adapter.
         "packs examples": bool,  # Whether the `packing` option groups the examples into rows.
         "corrects targets": bool,  # Only for seq2seq: the tokenizer's start or end token of each target is corrected.

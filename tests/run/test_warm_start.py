@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import toys
 from surestep import SurestepError
@@ -96,3 +96,17 @@ def test_a_machine_fetches_the_source_once(tmp_path, three, served, capfd):
         0
     ] * 3
     assert capfd.readouterr().err.count("GET /w.pt") == requests > 0
+
+
+@pytest.mark.slow
+def test_an_adapter_of_another_kind_than_lora_starts_from_a_base_or_from_an_adapter(tmp_path):
+    import peft
+
+    def adapted():
+        return peft.get_peft_model(Tagger(), peft.IA3Config(target_modules=["hidden"], feedforward_modules=[]))
+
+    save_file(Tagger().state_dict(), tmp_path / "base.safetensors")
+    toys.train(tmp_path / "old", model=adapted(), init_from=tmp_path / "base.safetensors")
+    for source in (tmp_path / "old", tmp_path / "old/final"):
+        loaded = peft.get_peft_model_state_dict(toys.trainer(tmp_path / "new", model=adapted(), init_from=source).model)
+        assert difference(loaded, load_file(tmp_path / "old/final/adapter_model.safetensors")) == 0

@@ -110,6 +110,23 @@ def test_a_checkpoint_that_lacks_weights_of_its_body_is_refused(tmp_path):
         surestep(*language_model(tmp_path, base), "--work_dir", tmp_path / "run")
 
 
+def test_a_tensor_that_the_model_has_no_place_for_is_carried_and_stops_no_rank(tmp_path, two):
+    base = tiny_lms.save(tmp_path / "base")
+    save_file(stored(base) | {"v_head.summary.weight": torch.ones(1, 16)}, base / "model.safetensors")
+    two.run(train, *language_model(tmp_path, base), "--work_dir", tmp_path / "run")
+    assert stored(tmp_path / "run/best").keys() == stored(base).keys()
+    surestep(*language_model(tmp_path, base), "--eval_only", tmp_path / "run/best")
+
+
+def test_init_from_a_masked_language_model_gives_a_classifier_its_body(tmp_path):
+    base = save_tiny("albert", "classification", tmp_path / "base")
+    transformers.AlbertForMaskedLM(transformers.AutoConfig.from_pretrained(base)).save_pretrained(tmp_path / "mlm")
+    flags = ["--task", "classification", "--model", base, "--train_data", table(tmp_path / "rows.csv", ROWS), *QUICK]
+    surestep(*flags, "--lr", 1e-9, "--init_from", tmp_path / "mlm", "--work_dir", tmp_path / "run")
+    body = {name: tensor for name, tensor in stored(tmp_path / "mlm").items() if name.startswith("albert.")}
+    assert toys.difference(body, {name: stored(tmp_path / "run/final")[name] for name in body}) < 1e-6
+
+
 def test_a_gated_model_is_named_as_such(tmp_path, monkeypatch):
     from huggingface_hub.errors import GatedRepoError
 
@@ -260,7 +277,11 @@ def test_a_language_models_adapter_trains_on_as_a_classifier(tmp_path):
 # What an export takes over
 
 
-@pytest.mark.parametrize("lora", [[], ["--lora_rank", 2, "--lora_export", "merged"]], ids=["whole", "merged"])
+MERGED = ["--lora_rank", 2, "--lora_export", "merged"]
+ONLY_THE_HEAD = [*MERGED, "--lora_args", "modules_to_save=lm_head", "--freeze", "*lora_*"]
+
+
+@pytest.mark.parametrize("lora", [[], MERGED, ONLY_THE_HEAD], ids=["whole", "merged", "a whole layer"])
 @pytest.mark.parametrize(("lr", "dtype"), [(0.03, torch.bfloat16), (1e-6, torch.float32)])
 def test_a_16_bit_model_comes_out_in_16_bits_unless_that_loses_what_was_learned(tmp_path, lora, lr, dtype):
     base = tiny_lms.save(tmp_path / "base", dtype=torch.bfloat16)

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Collection
 from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,11 +36,6 @@ _QUANTIZER_STATE = re.compile(r"\.weight\.\w*(absmax|quant_)")
 _SCALING_SETTINGS = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
-def is_adapter_tensor(name: str) -> bool:
-    """Return whether the tensor `name` is one that peft has added to the model for LoRA or for new tokens."""
-    return ".lora_" in name or ".trainable_tokens_" in name
-
-
 class AdapterFormat(TransformersFormat):
     """The format of a peft model. Checkpoints leave out the base weights, which are loaded from their own source.
 
@@ -48,6 +44,7 @@ class AdapterFormat(TransformersFormat):
         source: The files that the base model came from.
         merges: Whether exports hold the merged model, unless they are asked for otherwise.
         towers: The modules that the run's data does not reach. An adapter's layers in them are saved, though frozen.
+        shortcoming: Why the adapter and its base do not make the trained model, if they do not.
     """
 
     model: "PeftModel"
@@ -59,10 +56,12 @@ class AdapterFormat(TransformersFormat):
         source: PretrainedSource | None = None,
         merges: bool = False,
         towers: Collection[str] = (),
+        shortcoming: str = "",
     ) -> None:
         super().__init__(model, source)
         self._merges = merges
         self._towers = towers
+        self._shortcoming = shortcoming
 
     @property
     def base(self) -> "PreTrainedModel | None":
@@ -72,6 +71,18 @@ class AdapterFormat(TransformersFormat):
     def _unwrap(self) -> torch.nn.Module:
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
+    @cached_property
+    def _adapter_tensors(self) -> set[str]:
+        """The tensors that peft has added to the model. It keeps each under the name of its adapter."""
+        return {
+            strip_wrappers(name)
+            for name, _ in self.model.named_parameters()
+            if ".modules_to_save." not in name and any(part in self.model.peft_config for part in name.split("."))
+        }
+
+    def _is_adapter_tensor(self, name: str) -> bool:
+        return ".lora_" in name or strip_wrappers(name) in self._adapter_tensors
+
     def is_in_training_mode(self) -> bool:
         # peft's wrapper is new, and therefore in training mode, around a base that from_pretrained left in eval mode.
         return self.model.training and self._unwrap().training
@@ -80,7 +91,7 @@ class AdapterFormat(TransformersFormat):
         return not _QUANTIZER_STATE.search(name)
 
     def saves_even_if_frozen(self, name: str) -> bool:
-        return is_adapter_tensor(name) and matches_any(strip_wrappers(name), self._towers)
+        return bool(self._towers) and self._is_adapter_tensor(name) and matches_any(strip_wrappers(name), self._towers)
 
     # Writing an export
 
@@ -100,6 +111,10 @@ class AdapterFormat(TransformersFormat):
             self._write_merged(folder, weights, settings)
             self._write_adapter(folder / "adapter", weights)
         else:
+            if self._shortcoming:
+                log.warning(
+                    f"{self._shortcoming}. So unlike a merged export, this one is not all of the trained model."
+                )
             self._write_adapter(folder, cast_floats(weights, settings.dtype))
 
     def _write_adapter(self, folder: Path, weights: Weights) -> None:
@@ -149,6 +164,10 @@ class AdapterFormat(TransformersFormat):
 
         # What the adapter has learned is the difference from the base weights that the run has computed with.
         initial = {strip_wrappers(name): tensor for name, tensor in weights.items()}
+        # Of a module that trains in full, peft keeps the untrained original too.
+        initial |= {
+            name.replace(".original_module.", "."): initial[name] for name in initial if ".original_module." in name
+        }
         can_round = self._can_round(merged.state_dict(), initial, settings)
         self._save_whole_model(merged, folder, to_hub_names(merged, merged.state_dict()), settings.dtype, can_round)
 
@@ -191,7 +210,7 @@ class AdapterFormat(TransformersFormat):
     def read(self, source: Path, averaged: bool = False) -> Weights:
         """Return the adapter that `source` holds, or else its base weights."""
         weights = read_weights(source, adapter=True, averaged=averaged)
-        return weights if any(map(is_adapter_tensor, weights)) else self._to_memory_names(source, weights)
+        return weights if any(map(self._is_adapter_tensor, weights)) else self._to_memory_names(source, weights)
 
     def read_for_new_run(self, source: Path) -> Weights:
         """Like `read`, but take a merged export's whole model if its adapter was trained on a base without a name."""
@@ -200,13 +219,13 @@ class AdapterFormat(TransformersFormat):
             return self._to_memory_names(source, read_weights(source))
         return self.read(source)
 
-    def may_start_afresh(self, name: str, stored_names: Collection[str]) -> bool:
+    def may_be_unmatched(self, name: str, stored_names: Collection[str]) -> bool:
         is_stored = name in stored_names
-        if is_adapter_tensor(name):
+        if self._is_adapter_tensor(name):
             return not is_stored  # A new part of the adapter starts out as one that changes nothing.
-        if not is_stored and (".original_module." in name or any(map(is_adapter_tensor, stored_names))):
+        if not is_stored and (".original_module." in name or any(map(self._is_adapter_tensor, stored_names))):
             return True  # A stored adapter does not hold the base.
-        return super().may_start_afresh(name, stored_names)
+        return super().may_be_unmatched(name, stored_names)
 
     def warn_of_other_settings(self, source: Path) -> None:
         saved = read_adapter_settings(source)

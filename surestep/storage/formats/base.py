@@ -114,7 +114,7 @@ class ModelFormat:
         except AttributeError:
             return False
 
-    def may_start_afresh(self, name: str, stored_names: Collection[str]) -> bool:
+    def may_be_unmatched(self, name: str, stored_names: Collection[str]) -> bool:
         """Return whether `init_from` may leave this tensor out, if the stored weights do not match the model in it.
 
         `name` is the tensor's name in the model or among the stored weights.

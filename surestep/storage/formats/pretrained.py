@@ -29,8 +29,6 @@ log = WrappedLogger(__name__)
 
 # The names that transformers' models give to the modules of a head. A pooler only serves the head.
 HEAD_MODULES = ("classifier", "pre_classifier", "score", "pooler", "head", "classification_head")
-# The same for the heads of pretraining tasks, which a classifier's head replaces.
-_OTHER_HEADS = ("lm_head", "cls", "vocab_transform", "vocab_layer_norm", "vocab_projector", "qa_outputs")
 
 
 def is_in_head(model: "PreTrainedModel", name: str) -> bool:
@@ -39,7 +37,7 @@ def is_in_head(model: "PreTrainedModel", name: str) -> bool:
     if model.base_model is not model and hasattr(model, top_module) and top_module != model.base_model_prefix:
         return True
     first_part = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
-    return first_part in (*HEAD_MODULES, *_OTHER_HEADS)
+    return first_part in HEAD_MODULES
 
 
 @contextmanager
@@ -143,20 +141,22 @@ class TransformersFormat(ModelFormat):
         return weights if has_memory_names else from_hub_names(base, weights, model_names)
 
     def may_stay_unused(self, name: str) -> bool:
-        if name in self.source.unused_weights or name.endswith(("rotary_emb.inv_freq", ".position_ids")):
+        if name in self.source.unused_names or name.endswith(("rotary_emb.inv_freq", ".position_ids")):
             return True
         patterns = getattr(self.base, "_keys_to_ignore_on_load_unexpected", None) or ()
         return any(re.search(pattern, name) for pattern in patterns) or super().may_stay_unused(name)
 
-    def may_start_afresh(self, name: str, stored_names: Collection[str]) -> bool:
+    def may_be_unmatched(self, name: str, stored_names: Collection[str]) -> bool:
         base = self.base
         if base is not None:
             if any(re.search(pattern, name) for pattern in base._keys_to_ignore_on_load_missing or ()):
                 return True
             # A classifier may get a new head. A language model's output layer belongs to its vocabulary.
-            if not base.can_generate() and is_in_head(base, name):
+            prefix = f"{base.base_model_prefix}."
+            is_other_head = not name.startswith(prefix) and any(other.startswith(prefix) for other in stored_names)
+            if not base.can_generate() and (is_in_head(base, name) or is_other_head):
                 return True
-        return super().may_start_afresh(name, stored_names)
+        return super().may_be_unmatched(name, stored_names)
 
 
 def is_transformers_model(model: object) -> bool:

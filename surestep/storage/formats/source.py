@@ -5,7 +5,7 @@ has no module for, and the files of an image or audio processor. A built-in task
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -28,12 +28,15 @@ class PretrainedSource:
             exports are not to be cast to their dtypes, as when the user has asked for another dtype.
         unused_weights: The stored tensors of modules that the model does not have, such as a multi-token prediction
             head. Exports hold them unchanged.
+        unused_names: The names of the stored tensors that transformers has reported as unused. Every rank has these,
+            and only the rank that writes exports has the other attributes.
         side_files: The content of the files that are copied into exports, by name.
         json_entries: Entries to set in the JSON files of an export, by file name.
     """
 
     weights: Weights = field(default_factory=dict, repr=False)
     unused_weights: Weights = field(default_factory=dict, repr=False)
+    unused_names: Collection[str] = ()
     side_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     json_entries: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
 

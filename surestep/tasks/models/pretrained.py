@@ -219,7 +219,7 @@ class ModelLoader:
             arguments["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self._quantize:
             # A tower is exported as it is held, so it is not quantized, unless an older run has begun so.
-            keeps_towers = context.previous_state.get("frozen towers") != []
+            keeps_towers = context.previous_state.get("frozen modules") != []
             unquantized = towers.find_towers_before_loading(auto_class, self.config()) if keeps_towers else []
             arguments |= hub.four_bit_arguments(context, [*heads, *unquantized])
 
@@ -236,6 +236,7 @@ class ModelLoader:
                 self.source = source_files.read_source(
                     model, location, self._model_kwargs, report.unexpected, keeps_dtype
                 )
+        self.source.unused_names = report.unexpected
         self._new_weights = report.new
         self._check_is_filled(model, report)
 
@@ -352,15 +353,15 @@ class ModelLoader:
             new_stop_tokens: The end tokens at which the base did not stop. It may never have learned them, so their
                 rows train too.
         """
-        tower_names = towers.find_towers(model)
-        if tower_names and not (self.context.is_eval or self.context.previous_state):
-            log.info(f"The data is text, so these parts stay frozen: {list_names(tower_names, 6)}.")
+        frozen_names = towers.find_towers(model)
+        if frozen_names and not (self.context.is_eval or self.context.previous_state):
+            log.info(f"The data is text, so these parts stay frozen: {list_names(frozen_names, 6)}.")
         # What transformers never saves, such as Marian's sinusoidal positions, must not train either.
-        tower_names = self.context.persist(
-            "frozen towers", [*tower_names, *sorted(model._keys_to_ignore_on_save or ())]
+        frozen_names = self.context.persist(
+            "frozen modules", [*frozen_names, *sorted(model._keys_to_ignore_on_save or ())]
         )
         if not self.has_lora:
-            towers.freeze(model, tower_names)
+            towers.freeze(model, frozen_names)
             TransformersFormat(model, self.source).attach_to_model()
             return model
 
@@ -376,15 +377,24 @@ class ModelLoader:
         lora.check_module_names(model, self._user_settings)
         revision = self._model_kwargs.get("revision")
         # A saved adapter keeps its layers. Those in a tower are frozen below.
-        excluded = [] if self._adapter else lora.find_modules_to_exclude(model, tower_names)
+        excluded = [] if self._adapter else lora.find_modules_to_exclude(model, frozen_names)
         excluded = self.context.persist("modules without lora", excluded)
         peft_model = lora.add_lora(model, task_type, self._lora_settings, full_modules, tokens, excluded, revision)
         self.context.task_state["lora"] = lora.read_settings(peft_model)
         if self._model_adapter:
             is_for_other_task = self._model_adapter.settings.get("task_type") not in (None, task_type)
             self._model_adapter.load_into(peft_model, has_new_head=is_for_other_task and not self.context.is_eval)
-        towers.freeze(peft_model, tower_names)
-        AdapterFormat(peft_model, self.source, self._exports_merged(peft_model, export), tower_names).attach_to_model()
+        towers.freeze(peft_model, frozen_names)
+        shortcoming = self._find_adapter_shortcoming(peft_model)
+        merges = export == "merged" or bool(shortcoming)
+        if shortcoming and export != "merged":
+            log.info(f"{shortcoming}, so exports hold the merged model, and the adapter in adapter/.")
+        elif not merges and getattr(model, "is_quantized", False):
+            log.info(
+                "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "
+                "to merged for an export that scores as it does here."
+            )
+        AdapterFormat(peft_model, self.source, merges, frozen_names, shortcoming).attach_to_model()
         return peft_model
 
     def _match_token_layers_to_autocast(self, model: "PreTrainedModel") -> None:
@@ -433,22 +443,10 @@ class ModelLoader:
                 full_layers = [name for name in layers if name not in trained_layers]
         return self.context.persist("whole token layers", full_layers), self.context.persist("trained tokens", tokens)
 
-    def _exports_merged(self, model: "PeftModel", export: str) -> bool:
-        """Return whether exports hold the merged model. They must if the adapter and its base do not make the model."""
-        if export == "merged":
-            return True
+    def _find_adapter_shortcoming(self, model: "PeftModel") -> str:
+        """Return why the adapter and its base do not make the trained model again, or "" if they do."""
         if self.base_changes:
-            changes = " or ".join(self.base_changes)
-            log.info(
-                f"An adapter cannot carry {changes}, so exports hold the merged model, and the adapter in adapter/."
-            )
-            return True
+            return f"An adapter cannot carry {' or '.join(self.base_changes)}"
         if not lora.can_peft_reload(model):
-            log.info("peft would not load all of this model's adapter again, so exports hold the merged model.")
-            return True
-        if getattr(model, "is_quantized", False):
-            log.info(
-                "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "
-                "to merged for an export that scores as it does here."
-            )
-        return False
+            return "peft would skip some weights of this architecture's adapter as it loads them"
+        return ""

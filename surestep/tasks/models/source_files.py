@@ -45,7 +45,9 @@ def read_source(
         with suppress(SurestepError):  # The weights may be in a form that only transformers reads, such as GGUF.
             source.weights = read_weights(config_file.parent)
     # With another class, the unused tensors are those of the head that has been replaced.
-    if type(model).__name__ in (model.config.architectures or ()):
+    is_same_class = type(model).__name__ in (model.config.architectures or ())
+    drops_layers = any(name.endswith("layers") for name in model_kwargs)  # As in num_hidden_layers=2.
+    if is_same_class and not drops_layers:
         source.unused_weights = _select_unused(model, source.weights, unexpected_names)
     if not (keeps_dtype and source.half_dtype):
         source.weights = {}
