@@ -13,7 +13,8 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger, list_names, show_info
 from ..storage import checkpoints
 from ..storage.history import RunHistory
-from ..storage.run_directory import RunDirectory, is_inside, read_export_record
+from ..storage.run_directory import is_inside, read_export_record
+from ..storage.weights import resolve_weights_path
 from ..tasks.models.push import PushToHub
 from .evaluate import load_weights
 from .rebuild import join_ranks_and_read_run, open_rebuilder
@@ -71,9 +72,8 @@ def _find_weights(history: RunHistory, name: str | None, wants_exact: bool) -> P
     choices: dict[str, Path] = {
         export: history.exports[export] for export in ("best", "final") if export in history.exports
     }
-    newest = checkpoints.find_newest_intact(RunDirectory(history.path).checkpoints)
-    if newest:
-        choices["last"] = newest
+    if history.checkpoints:
+        choices["last"] = history.path  # A run's folder stands for its newest intact checkpoint.
     choices |= {path.name: path for path in history.checkpoints.values()}
     choices |= {f"snapshots/{path.name}": path for path in sorted(history.path.glob("snapshots/[!.]*"))}
     if not choices:
@@ -83,6 +83,8 @@ def _find_weights(history: RunHistory, name: str | None, wants_exact: bool) -> P
     chosen = choices.get(name or next(iter(choices))) or by_path.get(Path(name or "").resolve())
     if chosen is None:
         raise SurestepError(f'{history.path} has no "{name}" to export. It has {list_names(list(choices), 12)}.')
+    if chosen == history.path:
+        chosen = resolve_weights_path(chosen)
     if wants_exact:
         chosen = history.checkpoints.get(_read_step(chosen), chosen)
     return chosen.absolute()

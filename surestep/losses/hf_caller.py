@@ -240,8 +240,8 @@ class TokenLossCaller(_ChunkingCaller):
         switches = [f"{setting}=true" for setting in _CAUSAL_SETTINGS if getattr(config, setting, None) is False]
         way_out = f", or make this one causal with --model_kwargs {switches[0]}" if switches else ""
         return (
-            f"{name} attends to later tokens, so its loss would not be that of predicting them. Give a causal language "
-            f"model{way_out}."
+            f"{name} attends to later tokens, so it could read the tokens that it has to predict. Give a causal "
+            f"language model{way_out}."
         )
 
     def _run_probe(self, forward: Forward, inputs: Batch, labels: torch.Tensor) -> None:

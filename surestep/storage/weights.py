@@ -98,6 +98,11 @@ def _read_file(path: Path) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in content.items() if torch.is_tensor(tensor)}
 
 
+def is_merged_export(source: str | Path | None) -> bool:
+    """Return whether `source` is a model with a LoRA adapter merged in, which keeps that adapter in adapter/."""
+    return source is not None and Path(source, "adapter", ADAPTER_CONFIG).exists()
+
+
 def read_adapter_settings(source: Path) -> StateDict:
     """Return peft's settings of the adapter in an export or in a built-in task's checkpoint. They may be empty."""
     if not source.is_dir():

@@ -18,7 +18,7 @@ from safetensors.torch import load, save_file
 from ...errors import SurestepError
 from ...messages import WrappedLogger
 from ..tensors import matches_any, strip_compile_prefix, strip_wrappers
-from ..weights import ADAPTER_CONFIG, read_adapter_settings, read_weights
+from ..weights import is_merged_export, read_adapter_settings, read_weights
 from .base import ExportSettings, ModelFormat, Weights, cast_floats
 from .hub_names import to_hub_names
 from .pretrained import TransformersFormat, is_transformers_model, without_weights
@@ -214,8 +214,7 @@ class AdapterFormat(TransformersFormat):
 
     def read_for_new_run(self, source: Path) -> Weights:
         """Like `read`, but take a merged export's whole model if its adapter was trained on a base without a name."""
-        is_merged = (source / "adapter" / ADAPTER_CONFIG).exists()
-        if is_merged and not read_adapter_settings(source).get("base_model_name_or_path"):
+        if is_merged_export(source) and not read_adapter_settings(source).get("base_model_name_or_path"):
             return self._to_memory_names(source, read_weights(source))
         return self.read(source)
 

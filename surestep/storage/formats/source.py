@@ -81,7 +81,7 @@ def surviving_update(trained: Weights, initial: Weights, dtype: torch.dtype) -> 
     for name, tensor in trained.items():
         if not tensor.is_floating_point() or not tensor.numel():
             continue
-        if torch.finfo(dtype).max < 1e5 and tensor.abs().max() > torch.finfo(dtype).max:
+        if dtype == torch.float16 and tensor.abs().max() > torch.finfo(dtype).max:
             return 0.0
         if name not in initial or initial[name].shape != tensor.shape:
             continue

@@ -21,11 +21,12 @@ from ...messages import WrappedLogger, list_names, rank
 from ...storage.formats import AdapterFormat, PretrainedSource, TransformersFormat
 from ...storage.formats.pretrained import is_in_head
 from ...storage.tensors import HALF_DTYPES, full_shape
+from ...storage.weights import is_merged_export
 from ...user_types import StateDict
 from ..context import TaskContext
 from . import auto_classes, hub, lora, quirks, source_files, towers
 from .rank0_loading import can_load_on_meta, load_on_rank0
-from .saved_adapter import SavedAdapter, is_merged_export
+from .saved_adapter import SavedAdapter
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -218,9 +219,10 @@ class ModelLoader:
         if self.has_lora and context.config.mixed_precision != "no":
             arguments["dtype"] = "auto"  # A frozen base gains nothing from more bits than it is stored in.
         if self._quantize:
-            # A tower is exported as it is held, so it is not quantized, unless an older run has begun so.
-            keeps_towers = context.previous_state.get("frozen modules") != []
-            unquantized = towers.find_towers_before_loading(auto_class, self.config()) if keeps_towers else []
+            # A vision tower is not quantized, since exports would get its rounded weights. A resumed run that has
+            # recorded no frozen modules began with a quantized tower, and must go on with that.
+            skips_towers = context.previous_state.get("frozen modules") != []
+            unquantized = towers.find_towers_before_loading(auto_class, self.config()) if skips_towers else []
             arguments |= hub.four_bit_arguments(context, [*heads, *unquantized])
 
         # If trained weights are about to replace these, transformers' report of a new head would only mislead.

@@ -14,17 +14,12 @@ from ...errors import SurestepError
 from ...messages import list_names
 from ...storage import checkpoints
 from ...storage.tensors import strip_wrappers
-from ...storage.weights import ADAPTER_CONFIG, read_adapter_settings, read_weights
+from ...storage.weights import ADAPTER_CONFIG, is_merged_export, read_adapter_settings, read_weights
 from ...user_types import StateDict
 from . import hub
 
 if TYPE_CHECKING:
     from peft import PeftModel
-
-
-def is_merged_export(source: str | None) -> bool:
-    """Return whether `source` is the folder of a merged export."""
-    return source is not None and Path(source, "adapter", ADAPTER_CONFIG).exists()
 
 
 @dataclass(frozen=True)

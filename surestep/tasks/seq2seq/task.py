@@ -107,7 +107,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def prepare_model(self) -> None:
         self.collator = Seq2SeqCollator(self.tokenizer, self.decoder_start_id)
         if self.languages:
-            # A LoRA adapter cannot store the language in the generation config, so exports must include the base model.
+            # A LoRA adapter cannot store the language in the generation config, so exports hold the merged model.
             self.loader.base_changes.append("the target's language")
 
     def complete_task(self, task: Task) -> None:
