@@ -61,6 +61,7 @@ class Exporter:
         """Export the weights to `folder`. `best` is the metric that they were chosen by, if any. Collective."""
         if not self.is_enabled:
             return
+        self.backend.model_format.check_settings(settings)
         ranks = self.backend.ranks
         draft = files.temporary_path(folder)
         ranks.on_rank0(lambda: self._prepare_destination(folder))

@@ -42,7 +42,9 @@ def warm_start(backend: Backend, data_pipeline: DataPipeline, progress: Progress
         loaded_names = _load_matching(backend, saved, is_new_run=not resumes)
         if resumes:
             return
-        backend.model_format.warn_of_other_settings(path)
+        other_settings = backend.model_format.describe_other_settings(path)
+        if other_settings:  # The adapter is only a starting point, and the new run trains and exports with its own.
+            log.warning(other_settings)
         state = checkpoints.read_state(path)
         step = (state or read_export_record(path)).get("step")
         if config.init_optimizer:

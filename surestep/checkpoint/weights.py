@@ -84,7 +84,7 @@ def _replace_shards(backend: Backend, others: Sequence[torch.Tensor]) -> Iterato
 def has_weights_of(backend: Backend, source: Path) -> bool:
     """Return whether the model's trained weights equal those of `source`, on every rank."""
     try:
-        weights = read_matching_weights(backend, source, warns=False)
+        weights = read_matching_weights(backend, source)
     except SurestepError:
         return False
     is_equal = all(
@@ -93,11 +93,11 @@ def has_weights_of(backend: Backend, source: Path) -> bool:
     return all(backend.ranks.gather(is_equal))
 
 
-def read_matching_weights(backend: Backend, source: Path, warns: bool = True) -> dict[str, torch.Tensor]:
+def read_matching_weights(backend: Backend, source: Path) -> dict[str, torch.Tensor]:
     """Return the weights that `source` holds for this model, under the model's names, and averaged if possible.
 
-    It is an error if a trained parameter is missing, if any tensor has another shape, or if the model has no place for
-    one of the stored tensors.
+    It is an error if a trained parameter is missing, if any tensor has another shape, if the model has no place for
+    one of the stored tensors, or if an adapter was trained with another scale.
     """
     saved = backend.model_format.read(source, averaged=True)
     saved_names = {strip_wrappers(name): name for name in saved}
@@ -131,6 +131,7 @@ def read_matching_weights(backend: Backend, source: Path, warns: bool = True) ->
             f"{source} holds tensors that the model has no place for: {list_names(sorted(unused), 3)}. Give the "
             "options that built the model then, or take a part of the weights with init_from and init_ignore."
         )
-    if warns:
-        backend.model_format.warn_of_other_settings(source)
+    other_settings = backend.model_format.describe_other_settings(source)
+    if other_settings:
+        raise SurestepError(other_settings)
     return weights

@@ -110,3 +110,15 @@ def test_an_adapter_of_another_kind_than_lora_starts_from_a_base_or_from_an_adap
     for source in (tmp_path / "old", tmp_path / "old/final"):
         loaded = peft.get_peft_model_state_dict(toys.trainer(tmp_path / "new", model=adapted(), init_from=source).model)
         assert difference(loaded, load_file(tmp_path / "old/final/adapter_model.safetensors")) == 0
+
+
+@pytest.mark.slow
+def test_load_refuses_an_adapter_that_was_trained_with_another_scale(tmp_path):
+    import peft
+
+    def adapted(alpha):
+        return peft.get_peft_model(Tagger(), peft.LoraConfig(r=2, lora_alpha=alpha, target_modules=["hidden"]))
+
+    toys.train(tmp_path / "old", model=adapted(4))
+    with pytest.raises(SurestepError, match="trained with lora_alpha 4, but the model has 8"):
+        toys.trainer(tmp_path / "new", model=adapted(8)).load(tmp_path / "old/final")

@@ -227,6 +227,15 @@ def test_targets_adapt_what_they_do_in_peft(tmp_path, model_type, targets, in_pe
     }
 
 
+@pytest.mark.parametrize(
+    ("targets", "words"), [(["q_proj", "w1"], 'names "w1"'), (["gate_proj"], "also targeting up_proj")]
+)
+def test_an_experts_target_that_peft_would_not_adapt_is_refused(tmp_path, targets, words):
+    flags = language_model(tmp_path, save_tiny("qwen3_moe", "causal_lm", tmp_path / "base"), "--lora_rank", 2)
+    with refused(words):
+        surestep(*flags, "--lora_targets", *targets, "--work_dir", tmp_path / "run")
+
+
 def test_a_merged_export_keeps_embeddings_tied_that_the_adapter_has_left_alone(tmp_path):
     base = tiny_lms.save(tmp_path / "base", tie_word_embeddings=True)
     surestep(

@@ -16,7 +16,6 @@ import torch
 from safetensors.torch import load, save_file
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger
 from ..tensors import matches_any, strip_compile_prefix, strip_wrappers
 from ..weights import is_merged_export, read_adapter_settings, read_weights
 from .base import ExportSettings, ModelFormat, Weights, cast_floats
@@ -27,8 +26,6 @@ from .source import PretrainedSource
 if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel
-
-log = WrappedLogger(__name__)
 
 # bitsandbytes lists a quantized weight's scales in the state dict. They belong to the frozen base.
 _QUANTIZER_STATE = re.compile(r"\.weight\.\w*(absmax|quant_)")
@@ -106,15 +103,18 @@ class AdapterFormat(TransformersFormat):
         if self._merges:
             super().check()
 
+    def check_settings(self, settings: ExportSettings) -> None:
+        if self._shortcoming and not self.exports_frozen(settings):
+            raise SurestepError(
+                f"{self._shortcoming}, so the adapter alone would not give the trained model. Export the merged model, "
+                "which also has the adapter in its adapter/ folder."
+            )
+
     def write(self, folder: Path, weights: Weights, settings: ExportSettings) -> None:
         if self.exports_frozen(settings):
             self._write_merged(folder, weights, settings)
             self._write_adapter(folder / "adapter", weights)
         else:
-            if self._shortcoming:
-                log.warning(
-                    f"{self._shortcoming}. So unlike a merged export, this one is not all of the trained model."
-                )
             self._write_adapter(folder, cast_floats(weights, settings.dtype))
 
     def _write_adapter(self, folder: Path, weights: Weights) -> None:
@@ -226,19 +226,20 @@ class AdapterFormat(TransformersFormat):
             return True  # A stored adapter does not hold the base.
         return super().may_be_unmatched(name, stored_names)
 
-    def warn_of_other_settings(self, source: Path) -> None:
+    def describe_other_settings(self, source: Path) -> str | None:
         saved = read_adapter_settings(source)
         adapter = next(iter(self.model.peft_config.values()))
         current = {name: getattr(adapter, name, None) for name in _SCALING_SETTINGS if name in saved}
         # None, False and {} all mean that a setting is off.
         changed = [name for name in current if (saved[name] or None) != (current[name] or None)]
-        if changed:
-            saved_values = ", ".join(f"{name} {saved[name]}" for name in changed)
-            current_values = ", ".join(str(current[name]) for name in changed)
-            log.warning(
-                f"{source} was trained with {saved_values}, but the model has {current_values}. So it does not compute "
-                "what that adapter did. Give the model the same settings."
-            )
+        if not changed:
+            return None
+        saved_values = ", ".join(f"{name} {saved[name]}" for name in changed)
+        current_values = ", ".join(str(current[name]) for name in changed)
+        return (
+            f"{source} was trained with {saved_values}, but the model has {current_values}. So it does not compute "
+            "what that adapter did. Give the model the same settings."
+        )
 
 
 def _rename_dora_magnitudes(tensors: Weights) -> dict[str, torch.Tensor]:

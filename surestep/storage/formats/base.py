@@ -75,6 +75,9 @@ class ModelFormat:
     def check(self) -> None:
         """Raise an error if the model has settings that could not be exported."""
 
+    def check_settings(self, settings: ExportSettings) -> None:
+        """Raise an error if an export with these `settings` would not be the trained model."""
+
     def write(self, folder: Path, weights: Weights, settings: ExportSettings) -> None:
         """Write the full `weights` to an export's `folder`."""
         # safetensors cannot store shared memory. A tied weight is copied for each of its names, so it loads strictly.
@@ -121,8 +124,9 @@ class ModelFormat:
         """
         return name.endswith(".num_batches_tracked")  # BatchNorm has not always had this counter.
 
-    def warn_of_other_settings(self, source: Path) -> None:
-        """Warn if the weights at `source` fit the model by their shapes, but were trained under other settings."""
+    def describe_other_settings(self, source: Path) -> str | None:
+        """Return a message if the weights at `source` were trained with settings that change what they compute."""
+        return None
 
 
 class DiffusersFormat(ModelFormat):

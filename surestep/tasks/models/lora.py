@@ -46,7 +46,6 @@ _METADATA_SETTINGS = (
 )
 # The settings that hold names, which stay texts even where they look like numbers or switches.
 _TEXT_SETTINGS = ("modules_to_save", "target_parameters", "exclude_modules", "layers_pattern", "bias")
-_UNFUSED_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 # The other initializations need a pass over the data, or change the base weights, which checkpoints do not save.
 _SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")
 
@@ -219,19 +218,31 @@ def find_modules_to_exclude(model: "PreTrainedModel", towers: Sequence[str]) -> 
 def check_module_names(model: "PreTrainedModel", user_settings: StateDict) -> None:
     """Refuse a module name that matches nothing. peft ignores such a name as long as another one matches."""
     names = [name for name, _ in model.named_modules()]
-    # peft also takes the names that the parts of fused experts have on the Hub.
-    if any(name.endswith("experts.gate_up_proj") for name, _ in model.named_parameters()):
-        names += _UNFUSED_EXPERT_LAYERS
     for setting, option in (("target_modules", "lora_targets"), ("modules_to_save", "modules_to_save")):
         targets = user_settings.get(setting)
         if not isinstance(targets, list):
             continue
+        if setting == "target_modules":
+            targets = _drop_expert_targets(model, targets)
         for target in targets:
             if not any(_is_match(name, target) for name in names):
                 matrices = [name for name, weight in model.named_parameters() if len(full_shape(weight)) == 2]
                 # A matrix called "layers.0.q_proj.weight" belongs to the module "q_proj".
                 choices = ", ".join(dict.fromkeys(name.split(".")[-2] for name in matrices))
                 raise SurestepError(f'{option} names "{target}", but the model has no such module. It has {choices}.')
+
+
+def _drop_expert_targets(model: "PreTrainedModel", targets: list[str]) -> list[str]:
+    """Return `targets` without those that peft applies to this model's fused experts, such as gate_proj and up_proj."""
+    from peft import LoraConfig
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    config = LoraConfig(target_modules=targets)
+    try:
+        convert_peft_config_for_transformers(config, model, None)
+    except ValueError:  # Only one half of a fused weight is named. `add_lora` reports that in peft's words.
+        return []
+    return [target for target in targets if target in config.target_modules]
 
 
 def _is_match(module_name: str, target: str) -> bool:

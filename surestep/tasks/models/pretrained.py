@@ -200,10 +200,12 @@ class ModelLoader:
 
     def load_language_model(self) -> "PreTrainedModel":
         """Load a model that generates text, with any towers that it has for images or sound."""
-        adapted_modules = self._adapter.list_adapted_modules() if self._adapter else ()
-        class_name = auto_classes.choose_for_causal_lm(self.config(), self.name, adapted_modules)
-        stored_class_name = self.context.persist("auto class", class_name)
-        return self.load(auto_classes.get_auto_class(stored_class_name or auto_classes.CAUSAL_LM))
+        class_name = None
+        if "auto class" not in self.context.previous_state:  # A resumed run keeps the class that it began with.
+            adapted_modules = self._adapter.list_adapted_modules() if self._adapter else ()
+            class_name = auto_classes.choose_for_causal_lm(self.config(), self.name, adapted_modules)
+        class_name = self.context.persist("auto class", class_name)
+        return self.load(auto_classes.get_auto_class(class_name or auto_classes.CAUSAL_LM))
 
     def load(
         self, auto_class: "hub.AutoClass[PreTrainedModel]", heads: Sequence[str] = (), **arguments: object
