@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING
 
 import torch
@@ -24,6 +25,7 @@ from .backend.model import UserModel, eval_mode, make_user_model, place_companio
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
 from .callbacks.base import CallbackList
+from .callbacks.companions import CompanionCheck
 from .callbacks.defaults import build_setup_callbacks, build_training_callbacks, build_weight_averages
 from .callbacks.ema import EMA
 from .callbacks.initial_state import InitialState
@@ -44,24 +46,27 @@ from .loop.banner import format_banner
 from .loop.build_pipeline import PipelineBuilder
 from .loop.evaluate import Evaluator
 from .loop.lazy_modules import materialize_lazy_modules
+from .loop.loss_probe import LossProbe
 from .loop.meter import is_log_step
 from .loop.metrics import check_metrics
 from .loop.objective import Objective, Scalars
+from .loop.resume_check import ResumeCheck
 from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
 from .run.checkpoint_contents import build_checkpoint_parts
+from .run.diff import Change
 from .run.finish import RunFinalizer
 from .run.folder import RunFolder
 from .run.launch import Launch, ResolvedOptions, merge_options
 from .run.outputs import Outputs
 from .run.results import WeightsTracker
 from .run.resume import ResumePlan
-from .run.spec import RunSpec
+from .run.spec import RunSpec, describe_overrides
 from .run.start import RunInitializer
 from .runtime import Runtime
 from .signals import stopping_on_signals
-from .state import SAVE, SAVE_FAILED, STOP, Progress, Requests, TrainState
+from .state import SAVE, SAVE_FAILED, STOP, TIMED_SAVE, Progress, Requests, TrainState
 from .storage.formats import ExportSettings
 from .user_types import Batch, Dataset, Example, ModelOutput
 
@@ -147,6 +152,8 @@ class Trainer:
 
         # 1. The ranks, the model and the run directory, which is all that a callback's on_setup may use.
         self._launch = Launch.start(merge_options(config, positional, options), launch)
+        if launch is None and not self._launch.given_config.given("work_dir"):
+            self._launch = self._launch.with_new_work_dir()
         self.accelerator = self._launch.ranks.accelerator
         self.config: Config = self._launch.options.config.frozen()
         user_model = make_user_model(model, self.config, loss_fn, companions)
@@ -192,13 +199,15 @@ class Trainer:
             val_dataset,
             self.described_options,
             optimizers,
-            self.objective.describe(),
+            self.objective.describe() | describe_overrides(self._find_step_overrides()),
             self._launch.task_state,
         )
+        self._probe = LossProbe(self.backend, self.data_pipeline, self.objective, loss_fn, self._spec.eval_sets)
         self._build_callbacks(callbacks, sample_fn)
 
         # 5. What starts and ends a run, what writes its files, and `runtime`, the interface for tasks and callbacks.
         self._initializer = RunInitializer(self.run, self._spec, resolved, train_dataset)
+        self._resume_check = ResumeCheck(self._initializer, self._probe, self._diff_companions, self._undo_load)
         self._finalizer = RunFinalizer(self.run, self._requests, self.total_steps)
         self._set_outputs(self._build_outputs(resolved))
         self.runtime = Runtime(
@@ -259,6 +268,7 @@ class Trainer:
             self.step_runner.meter,
             self.callbacks,
             resolved.options.adopted_training_options(),
+            self._probe.state_dict,
         )
         saver = CheckpointManager(self.run, self.backend, parts, self._requests, self.run.post_save_jobs)
         namer = CheckpointNamer(self.config, saver, self._progress, self._overrides("maybe_save"))
@@ -280,6 +290,11 @@ class Trainer:
     def _overrides(self, method: str) -> bool:
         """Return whether a subclass has its own version of `method`."""
         return getattr(type(self), method) is not getattr(Trainer, method)
+
+    def _find_step_overrides(self) -> dict[str, object]:
+        """Return those of the methods that compute a step of which a subclass has its own version, by name."""
+        names = ("train_step", "micro_batches", "forward", "backward", "update")
+        return {name: getattr(type(self), name) for name in names if self._overrides(name)}
 
     # The loop
 
@@ -303,21 +318,26 @@ class Trainer:
         """Yield the remaining steps, with their batches. Before each, all ranks stop or save if any rank has asked."""
         record_time = self.step_runner.throughput.lap
         requests = self._requests
+        saver = self.saver
+        saver.restart_clock()
         namer = self._outputs.namer
         progress = self._progress
+        first_step = progress.step
         steps = self.data_pipeline.train_steps(progress.step, progress.stream_position, self.callbacks.has_epoch_hooks)
         # Once on_epoch_start has run, the epoch's first step must follow. Else a resume would call that hook again.
         has_just_started_epoch = False
         with closing(steps):
             for step in steps:
                 record_time("data")
+                if monotonic() >= saver.timed_save_at and progress.step > first_step:
+                    requests.local.add(TIMED_SAVE)
                 self.step_runner.begin_step(step)
                 if requests.agreed & SAVE_FAILED:
-                    self.saver.wait()  # It raises the background save's error.
+                    saver.wait()  # It raises the background save's error.
                 if requests.agreed & STOP and not has_just_started_epoch:
                     return
-                if requests.agreed & SAVE and not has_just_started_epoch:
-                    self._save_current_step()
+                if requests.agreed & (SAVE | TIMED_SAVE) and not has_just_started_epoch:
+                    self._save_current_step(is_timed=not requests.agreed & SAVE)
                 has_just_started_epoch = step.is_epoch_marker
                 self.run.mark_training()
                 namer.begin_step(step)
@@ -412,22 +432,22 @@ class Trainer:
         if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
             self._save_current_step(self._outputs.namer.scheduled_name())
 
-    def _save_current_step(self, name: str | None = None, blocking: bool = False) -> None:
+    def _save_current_step(self, name: str | None = None, blocking: bool = False, is_timed: bool = False) -> None:
         """Save a checkpoint and call on_save, unless this step has a checkpoint already or this is a replay."""
-        self._requests.local.discard(SAVE)
+        self._requests.local.difference_update((SAVE, TIMED_SAVE))
         if self._outputs.is_replay or self.saver.last_step == self._progress.step:
             return
         with self.step_runner.throughput.paused():
             has_hook = self.callbacks.has_hook("on_save")
-            self._write_checkpoint(name or f"step_{self._progress.step}", blocking=blocking or has_hook)
+            self._write_checkpoint(name or f"step_{self._progress.step}", blocking or has_hook, is_timed)
             if has_hook:
                 self.callbacks.fire("on_save")
 
-    def _write_checkpoint(self, name: str, blocking: bool) -> None:
+    def _write_checkpoint(self, name: str, blocking: bool, is_timed: bool = False) -> None:
         """Save the current state under `name`. With `blocking`, return only when the checkpoint is complete."""
         self.step_runner.before_save()
         self.loggers.flush()
-        self.saver.save(name, blocking)
+        self.saver.save(name, blocking, is_timed)
         if blocking:
             self.saver.wait()
 
@@ -438,13 +458,18 @@ class Trainer:
         """Lock the run directory, resume and open the loggers. When the loop has ended, save, export and close."""
         with ExitStack() as stack:
             stack.enter_context(seeding.preserved())
-            plan = stack.enter_context(self._initializer.started(resume, self.saver.drain))
-            stack.enter_context(stopping_on_signals(self.stop))
+            plan = stack.enter_context(self._initializer.planned(resume, self.saver.drain))
             stack.enter_context(self.backend.trainable.training())
+            self._initial_state.capture()
+            plan = self._resume_check.run(plan, self.saver, self._outputs.weights)
+            plan = stack.enter_context(self._initializer.started(plan))
+            if not self._launch.task:  # A script may make another Trainer with the same datasets.
+                stack.callback(self._note_changes_by_training)
+            stack.enter_context(stopping_on_signals(self.stop))
 
             self.finished = False
-            self._initial_state.capture()
-            self.saver.restore(plan.source, plan.is_own_checkpoint)
+            if not plan.is_loaded:
+                self.saver.restore(plan.source, plan.is_own_checkpoint)
             # The logs are cut back to the step that training continues from. A new run keeps none of their lines.
             continues_run = plan.source or self._outputs.weights.is_trained
             last_kept_step = self._progress.step if continues_run else -1
@@ -460,6 +485,22 @@ class Trainer:
             summary = self._end_training(plan)
             log.debug(summary)  # This reaches the rank's log file, which is still open here.
         log.info(summary)  # On the terminal it comes last, after whatever the loggers print as they close.
+
+    def _diff_companions(self) -> list[Change]:
+        checks = [callback for callback in self.callbacks.all if isinstance(callback, CompanionCheck)]
+        return [change for check in checks for change in check.diff()]
+
+    def _undo_load(self) -> bool:
+        """Put the Trainer back as it was before it loaded a checkpoint, and return whether that was possible."""
+        if self._initial_state.has_copy:
+            self._initial_state.restore()
+            self.step_runner.meter.reset()
+            self.saver.restore(None)
+        return self._initial_state.has_copy
+
+    def _note_changes_by_training(self) -> None:
+        self._spec.note_changes_by_training()
+        self._probe.note_changes_by_training()
 
     def _start_training(self, plan: ResumePlan) -> None:
         """Print the run's summary, call on_train_start, and run the checks and evaluations before the first step."""
@@ -650,7 +691,8 @@ class Trainer:
 
         Any one rank may call this. Rank 0's values are the ones that are written.
         """
-        self.loggers.log(items, prefix)
+        if not self._probe.is_running:  # A model or a loss may log, and these passes are no part of the run.
+            self.loggers.log(items, prefix)
 
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
         """Stop all ranks after the current step, with a checkpoint. Any one rank may call this.

@@ -15,6 +15,7 @@ from .data.containers import get_fields, is_dataclass_like, map_tensors, to_devi
 from .data.datasets import named_sets
 from .data.hashing import content_hash
 from .data.loss_weights import IGNORE_INDEX
+from .data.memory_hash import hash_value
 from .data.mix import Mix, weights_by_name
 from .data.plan import DUMMY, LossWeights, MicroBatch, Step
 from .data.preview import decode_with_brackets
@@ -36,6 +37,7 @@ from .losses.probing import PROBE_ERRORS, probing, sample_token_ids
 from .optim.schedules import plateau_arguments
 from .replay_loop import AfterStep, Replay
 from .run.bitwise_conditions import NUMERIC_PACKAGES, get_device_name
+from .run.diff import Kind, describe
 from .run.folder import RunFolder
 from .run.launch import Launch
 from .run.mirror import MirroredRun
@@ -61,6 +63,7 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "content_hash",
     "decode_with_brackets",
     "get_fields",
+    "hash_value",
     "is_dataclass_like",
     "map_tensors",
     "to_device",
@@ -91,6 +94,9 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "destroy_process_groups",
     "find_free_port",
     "read_stored_run",
+    # The kinds of the changes that `trainer.runtime.diff` returns
+    "Kind",
+    "describe",
     # Running past steps again, and the device and package versions that the result depends on
     "NUMERIC_PACKAGES",
     "AfterStep",

@@ -13,15 +13,14 @@ from typing import Protocol, Self
 
 import torch
 
-from . import seeding
+from . import seeding, snapshot
 from .callbacks.base import Callback, Observer
 from .callbacks.ema import ScheduleFree
 from .callbacks.monitor import BestModel
-from .data.dataset_state import preserve_dataset_state
 from .data.plan import Step
 from .engine import Trainer
 from .errors import SurestepError
-from .losses.probing import objects_used_by, restore_attributes
+from .run.diff import Kind, describe
 from .storage.checkpoints import read_state
 from .storage.history import MetricsByStep
 
@@ -108,9 +107,8 @@ class Replay:
             if restore_trainer:
                 # The `schedules` option and hooks set attributes that no checkpoint holds.
                 objective = trainer.objective
-                user_objects = objects_used_by(trainer.model, objective.loss_fn)
-                stack.enter_context(restore_attributes([*user_objects, objective.loss_weights]))
-                stack.enter_context(preserve_dataset_state(trainer.train_dataset))
+                stack.enter_context(snapshot.preserved([trainer.model, objective.loss_fn, objective.loss_weights]))
+                stack.enter_context(snapshot.preserved_data(trainer.train_dataset))
             trainer._spec.compute_digests()
             stack.enter_context(seeding.preserved())
             stack.enter_context(trainer._redirected(self._outputs, self._total_steps or trainer.total_steps))
@@ -143,7 +141,8 @@ class Replay:
     def _load(self, checkpoint: Path) -> None:
         trainer = self.trainer
         state = read_state(checkpoint)
-        mismatches = trainer._spec.checkpoint_mismatches(state, ignore_data=True)
+        # Labels may be spelled differently than an older surestep did, which does not keep the weights from loading.
+        mismatches = describe(trainer.runtime.diff({**state, "task": {}}), Kind.STRUCTURE)
         if mismatches:
             raise SurestepError(
                 f"The task no longer builds the model of the run's {checkpoint.name}: {'; '.join(mismatches[:3])}. "
@@ -254,7 +253,7 @@ class Replay:
         """
         trainer = self.trainer
         with (
-            restore_attributes(objects_used_by(trainer.model, trainer.objective.loss_fn)),
+            snapshot.preserved([trainer.model, trainer.objective.loss_fn]),
             trainer.backend.preserving_loss_scale(),
             trainer._using_callbacks([]),
             torch.compiler.set_stance("force_eager"),

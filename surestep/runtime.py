@@ -21,7 +21,6 @@ from .backend import Backend
 from .checkpoint.warm_start import load_starting_weights
 from .data.batching import split_eval_set
 from .data.containers import to_device
-from .data.hashing import digests_differ
 from .data.mix import Mix
 from .data.pipeline import DataPipeline
 from .data.plan import LossWeights, Step
@@ -33,10 +32,12 @@ from .loop.meter import to_floats
 from .loop.step import StepRunner
 from .optim.joint import schedulers_in
 from .optim.updater import Updater
+from .run.diff import Change, Stored
 from .run.outputs import Outputs
-from .run.spec import TRAINING_DATA, RunSpec, base_weights_differ
+from .run.resume import StoredRun
+from .run.spec import RunSpec
 from .storage import checkpoints
-from .storage.records import CheckpointState, Options, SpecRecord, TaskState
+from .storage.records import CheckpointState, Options, TaskState
 from .storage.run_directory import RunDirectory
 from .user_types import Batch, Dataset, Example, ModelOutput, StateDict
 
@@ -363,28 +364,20 @@ class Runtime:
 
         The list is empty if it can. Collective.
         """
-        return self._spec.checkpoint_mismatches(state)
+        self._spec.compute_digests()
+        return StoredRun(self._spec, {}, state).find_mismatches()
 
-    def data_order_changes(self, state: CheckpointState) -> list[str]:
-        """Return the reasons why this Trainer's steps hold other examples than those of the checkpoint's run."""
-        return self._spec.data_order_changes(state)
+    def diff(self, stored: Stored) -> list[Change]:
+        """Return how this Trainer differs from what a run.json or a state.json says was trained. Collective.
 
-    def option_changes(self, stored: SpecRecord) -> list[str]:
-        """Return how this Trainer differs from a run.json or state.json, in the options that decide the result."""
-        return self._spec.option_changes(stored)
+        That includes data which an older surestep has read differently.
+        """
+        self._spec.compute_digests()
+        return self._spec.diff(stored, accepts_reader_changes=False)
 
     def total_steps_with(self, options: Options) -> int:
         """Return how many steps a run over this Trainer's data has under the stored `options`."""
         return self._pipeline.count_steps(options["max_steps"], options["num_epoch"])  # type: ignore[arg-type]
-
-    def has_other_training_data(self, stored: SpecRecord) -> bool:
-        """Return whether the training set's hash differs from that in a run.json or state.json. Collective."""
-        self._spec.compute_digests()
-        return digests_differ(stored.get("digests", {}).get(TRAINING_DATA, {}), self._spec.digests[TRAINING_DATA])
-
-    def has_other_base_weights(self, stored: SpecRecord) -> bool:
-        """Return whether an adapter's frozen base differs from that of a run.json or state.json. Collective."""
-        return base_weights_differ(stored.get("base_weights", {}), self._spec.base_checksums)
 
 
 def _find_peak_learning_rates(updater: Updater) -> list[float]:

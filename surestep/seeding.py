@@ -66,6 +66,12 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
         _device_generator.manual_seed(mixed)
 
 
+def describe_torch_state() -> list[bytes]:
+    """Return the states of torch's generators, by which a caller can tell whether some code has drawn from them."""
+    generators = filter(None, [torch.default_generator, _device_generator])
+    return [generator.get_state().numpy().tobytes() for generator in generators]
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """Restore the state of every global generator at the end of the block."""

@@ -4,40 +4,35 @@ Companions are frozen models that are used alongside the trained one, such as a 
 only a checksum of each.
 """
 
-from typing import TYPE_CHECKING
-
 from ..backend import Backend
-from ..messages import WrappedLogger
 from ..run.checksums import checksum_companions
+from ..run.diff import Change, Kind
 from .base import Callback
-
-if TYPE_CHECKING:
-    from ..engine import Trainer
-
-log = WrappedLogger(__name__)
 
 
 class CompanionCheck(Callback):
-    """Saves the companions' checksums, and warns if they differ when the run resumes."""
+    """Saves the companions' checksums, and compares them when the run resumes."""
 
     def __init__(self, backend: Backend) -> None:
         self.name = "the companions' checksums"
         self.backend = backend
         self._saved_checksums: dict[str, str] = {}
 
-    def on_train_start(self, trainer: "Trainer") -> None:
-        # This is not checked in `load_state_dict`, because another callback's state may yet restore a companion.
+    def diff(self) -> list[Change]:
+        """Return a change for each companion that differs from the checkpoint's.
+
+        Call it once the whole checkpoint is loaded, since another callback's state may restore a companion.
+        """
         saved = self._saved_checksums
-        self._saved_checksums = {}
-        if not saved:
-            return
-        for name, checksum in checksum_companions(self.backend).items():
-            if name in saved and saved[name] != checksum:
-                log.warning(
-                    f'The companion "{name}" has other weights than it had at the checkpoint, which does not hold '
-                    "them. Build it from a file or under a fixed seed. If a callback changes it, keep it in that "
-                    "callback's state_dict()."
-                )
+        return [
+            Change(
+                Kind.SOURCE_MODEL,
+                name,
+                f'the companion "{name}" has other weights (a callback that changes them must save them in its state)',
+            )
+            for name, checksum in checksum_companions(self.backend).items()
+            if saved.get(name, checksum) != checksum
+        ]
 
     def state_dict(self) -> dict[str, str]:
         return checksum_companions(self.backend)

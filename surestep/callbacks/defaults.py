@@ -14,7 +14,7 @@ from .debug import Flops, LayerNorms, Profiler
 from .ema import EMA, ScheduleFree, find_schedule_free_optimizers
 from .mirror import Mirror
 from .monitor import BestModel, EarlyStop, Monitor, Plateau
-from .periodic import Clock, FinalTest, SampleFn, Sampling, Snapshots
+from .periodic import FinalTest, SampleFn, Sampling, Snapshots, TimeLimit
 from .scheduled_values import ScheduledValues
 from .skip_spikes import SkipSpikes
 
@@ -68,8 +68,8 @@ def build_training_callbacks(
         callbacks.append(Flops())
     if config.snapshot_step:
         callbacks.append(Snapshots(config.snapshot_step))
-    if config.time_limit or config.save_minutes:
-        callbacks.append(Clock())
+    if config.time_limit:
+        callbacks.append(TimeLimit())
     if test_dataset is not None:
         callbacks.append(FinalTest(test_dataset))
     return callbacks

@@ -14,13 +14,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..checkpoint.weights import use_weights_from
 from ..config import Config
 from ..data.datasets import named_sets
 from ..data.mix import Mix
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..optim.schedules import Schedule
-from ..storage import files
+from ..storage import checkpoints, files
 from ..storage.checkpoints import EXPORT_RECORD_FILE
 from ..storage.records import BestMetric, ExportRecord
 from ..storage.run_directory import read_export_record
@@ -71,6 +72,10 @@ class Monitor:
             )
         return metrics.get(self.key)
 
+    def is_stale(self, trainer: "Trainer") -> bool:
+        """Return whether the metric's earlier values were measured on other data, or by other code, than it is now."""
+        return trainer.run.has_stale_metrics and self.prefix == "eval/"
+
     def is_better(self, value: float, best: float | None, margin: float = 0.0) -> bool:
         """Return whether `value` is finite, and improves on `best` by more than `margin`."""
         if not math.isfinite(value):
@@ -118,9 +123,7 @@ class BestModel(Observer):
     def on_train_start(self, trainer: "Trainer") -> None:
         step = trainer.train_state["step"]
         best = self._best_so_far
-        # `data_reader_changed` means that an older surestep read the data differently, so its scores are not
-        # comparable.
-        if best and (best["monitor"] != self.monitor.key or best["step"] > step or trainer.run.data_reader_changed):
+        if best and (best["monitor"] != self.monitor.key or best["step"] > step):
             self._best_so_far = None
 
         record = trainer.run.export_record("best")
@@ -128,12 +131,36 @@ class BestModel(Observer):
             self._restore_export(trainer, self._best_so_far)
             record = trainer.run.export_record("best")
 
+        if self.monitor.is_stale(trainer):
+            self._best_so_far = None
+            if record.get("best") and record["best"]["monitor"] == self.monitor.key:
+                record = self._score_again(trainer, record)
+
         exported = record.get("best")
         self._exported_value = None
         if exported and exported["monitor"] == self.monitor.key:
             self._exported_value = exported["value"]
             if exported["step"] <= step:
                 self._best_so_far = exported
+
+    def _score_again(self, trainer: "Trainer", record: ExportRecord) -> ExportRecord:
+        """Score best/ as this launch evaluates, so that later steps are compared with it fairly. Return its record."""
+        folder = trainer.work_dir / "best"
+        with trainer.evaluating(), use_weights_from(trainer.backend, folder):
+            scores = trainer.eval_runner.score(trainer.val_dataset, "eval of best/", trainer.config.eval_max_batches)
+        metrics = {f"eval/{name}": value for name, value in scores.items()}
+        value = metrics.get(self.monitor.key, math.nan)
+        if not math.isfinite(value):
+            trainer.runtime.on_rank0(lambda: checkpoints.archive(folder))
+            return {}
+        log.info(
+            f"best/ is scored anew: its {self.monitor.key} was {record['best']['value']:.4g} and is now {value:.4g}."
+        )
+        other_metrics = {name: old for name, old in record["figures"].items() if not name.startswith("eval/")}
+        record["figures"] = other_metrics | files.replace_non_finite(metrics)
+        record["best"]["value"] = value
+        trainer.runtime.on_rank0(lambda: trainer.export_writer.write_metadata(folder, record))
+        return record
 
     def _restore_export(self, trainer: "Trainer", best: BestMetric) -> None:
         """Recreate best/, which was moved aside because the run has gone back to a checkpoint from before it."""
@@ -209,9 +236,7 @@ class PatienceCounter(Callback):
         self.bad_count = 0
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if (
-            trainer.run.data_reader_changed
-        ):  # An older surestep measured the earlier values, and read the data differently.
+        if self.monitor.is_stale(trainer):
             self.best = None
             self.bad_count = 0
 

@@ -21,26 +21,15 @@ if TYPE_CHECKING:
 SampleFn = Callable[["Trainer"], Mapping[str, object] | None]
 
 
-class Clock(Observer):
-    """Stops the run at its `time_limit`, and saves it every `save_minutes`. Rank 0's clock decides for all ranks."""
+class TimeLimit(Observer):
+    """Stops the run at its `time_limit`. Rank 0's clock decides for all ranks."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        self._last_checkpoint = trainer.last_checkpoint
-        self._last_saved_at = monotonic()
         self._deadline = _find_deadline(trainer)
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        if trainer.runtime.rank != 0:
-            return
-        now = monotonic()
-        if trainer.last_checkpoint != self._last_checkpoint:
-            self._last_checkpoint = trainer.last_checkpoint
-            self._last_saved_at = now
-        save_minutes = trainer.config.save_minutes
-        if now >= self._deadline:
+        if trainer.runtime.rank == 0 and monotonic() >= self._deadline:
             trainer.stop("time_limit")
-        elif save_minutes and now - self._last_saved_at >= 60 * save_minutes:
-            trainer.save()
 
 
 def _find_deadline(trainer: "Trainer") -> float:

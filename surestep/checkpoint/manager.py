@@ -6,8 +6,10 @@ A thread then writes the copies into a temporary folder, and renames that to the
 """
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -58,19 +60,28 @@ class CheckpointManager:
         self.parts = parts
         self.requests = requests
         self.last_step = -1  # The step of the newest checkpoint in the directory.
+        self.timed_save_at = math.inf  # When `save_minutes` call for the next checkpoint, by `time.monotonic`.
         self._background = BackgroundSave(backend, requests, post_save_jobs)
         self._stager = Stager(backend.ranks)
 
-    def save(self, name: str, blocking: bool) -> None:
+    def restart_clock(self) -> None:
+        """Count the `save_minutes` from now."""
+        minutes = self.backend.config.minutes_between_saves
+        self.timed_save_at = monotonic() + 60 * minutes if minutes else math.inf
+
+    def save(self, name: str, blocking: bool, is_timed: bool = False) -> None:
         """Start to save the current state under `name`. The checkpoint is complete once `wait()` returns.
 
-        With `blocking` the caller is going to wait anyway, so the live tensors are written without a copy.
+        With `blocking` the caller is going to wait anyway, so the live tensors are written without a copy. `is_timed`
+        says that only `save_minutes` call for this checkpoint.
         """
         backend = self.backend
         ranks = backend.ranks
         self.wait()
 
         state, callback_states = self._collect_parts()
+        if is_timed and not backend.config.given("save_minutes"):  # Checkpoints that nobody asked for must not pile up.
+            state["is_timed"] = True
         small_files: dict[str, object] = {CALLBACKS_FILE: callback_states} if ranks.rank == 0 else {}
         shards = ranks.gather(backend.describe_shards())
         checkpoint = self.directory.path / name
@@ -93,6 +104,7 @@ class CheckpointManager:
         self.directory.last_checkpoint = checkpoint
         self.last_step = state["step"]
         self._background.start(checkpoint, staged, state)
+        self.restart_clock()
 
     def _collect_parts(self) -> tuple[CheckpointState, StateDict]:
         """Return the contents of state.json and of callbacks.pt."""

@@ -291,12 +291,7 @@ def _check_can_continue(trainer: Trainer, step: int) -> None:
     state = checkpoints.read_state(trainer.work_dir / f"step_{step}")
     if not state:
         return
-    runtime = trainer.runtime
-    mismatches = runtime.checkpoint_mismatches(state)
-    if "numbering" in runtime.task_state and "numbering" not in (state.get("task") or {}):
-        # "numbering" lists the character or label that each row of the embedding or the head stands for. This
-        # checkpoint lacks that list, so a change of the data could reassign the rows unnoticed.
-        mismatches += runtime.data_order_changes(state)
+    mismatches = trainer.runtime.checkpoint_mismatches(state)
     if mismatches:
         raise SurestepError(
             f"The fork cannot go on from its parent's step {step}: "

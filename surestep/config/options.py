@@ -245,7 +245,8 @@ class SavingOptions(Options, title="Saving and resuming"):
     """The options that decide where and when a run saves, and what it resumes from."""
 
     work_dir: PathOrUrl = "runs/default"
-    """The run directory, which holds the checkpoints, logs and exports."""
+    """The run directory, which holds the checkpoints, logs and exports. The default is that of the command line. A
+    Trainer without a work_dir gets a new folder in runs/."""
     resume: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = True
     """If true, continue from the newest complete checkpoint in work_dir. If false, start a new run, and refuse to
     continue an existing one. A path names the checkpoint to continue from."""
@@ -260,8 +261,9 @@ class SavingOptions(Options, title="Saving and resuming"):
     """The number of epochs between checkpoints, if save_strategy is epoch. It may be a fraction."""
     save_total_limit: PositiveInt | None = None
     """Keep only this many of the newest checkpoints. By default, all are kept."""
-    save_minutes: PositiveFloat | None = None
-    """Also save a checkpoint when this many minutes have passed since the last one."""
+    save_minutes: PositiveFloat | None = 10
+    """Also save a checkpoint when this many minutes have passed since the last one. If the option is left at its
+    default, only the newest two of these are kept, and save_strategy none turns them off."""
     snapshot_step: PositiveInt | None = None
     """Export the weights to snapshots/step_N once in this many steps. save_total_limit does not delete them."""
     mirror: PathOrUrl | None = None
@@ -388,6 +390,11 @@ class Config(
         """Return a validated copy with `values` set. `sources` says where each of them came from, for errors."""
         already_set = {name: getattr(self, name) for name in self.model_fields_set}
         return validate_options(Config, {**already_set, **values}, Config.model_fields, sources or {})
+
+    @property
+    def minutes_between_saves(self) -> float | None:
+        """The `save_minutes` that are in effect."""
+        return self.save_minutes if self.save_strategy != "none" or self.given("save_minutes") else None
 
     def frozen(self) -> "FrozenConfig":
         """Return a copy whose options cannot be assigned to."""

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from .. import seeding
+from .. import seeding, snapshot
 from ..messages import WarnOnce, WrappedLogger
 from ..user_types import Batch, Dataset, Example
 from .batching import split_eval_set
 from .containers import map_tensors
-from .dataset_state import preserve_dataset_state
 from .datasets import check_lengths
 from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
 from .fingerprint import digest_eval_set, warn_if_ranks_differ
@@ -90,7 +89,7 @@ def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
     # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
     if pipeline.sizes.dp_size > 1 and any(pipeline.gather(is_new)):
         pipeline.compared_eval_sets.add(id(eval_set))
-        warn_if_ranks_differ("a set to evaluate", pipeline.gather(digest_eval_set(pipeline, eval_set)))
+        warn_if_ranks_differ("a set to evaluate", pipeline.gather(digest_eval_set(eval_set)))
 
 
 def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.ndarray:
@@ -124,7 +123,7 @@ class ProbingBatchLoader(BatchLoader):
             probes: list[list[ProbeBatch]] = []
             micro.probe_batches = probes
             # The check is optional, and may fail: examples may not be copyable, or a collator may need a full batch.
-            with suppress(Exception), preserve_dataset_state(self.collate_fn):
+            with suppress(Exception), snapshot.preserved_data(self.collate_fn):
                 candidates = [examples]
                 if micro.index == 0:
                     candidates += self._sample_across_dataset(len(examples))
@@ -143,7 +142,7 @@ class ProbingBatchLoader(BatchLoader):
         if self.dataset is None or len(self.dataset) < 2:
             return []
         indices = np.linspace(0, len(self.dataset) - 1, 2 * max(2, batch_size)).round().astype(int).tolist()
-        with preserve_dataset_state(self.dataset):
+        with snapshot.preserved_data(self.dataset):
             return [[self.dataset[index] for index in indices[start::2]] for start in (0, 1)]
 
     def _make_probe(self, examples: list[Example]) -> list[ProbeBatch] | None:

@@ -1,7 +1,7 @@
-"""Hash examples by their content, so that a resume can tell whether it has been given the same data.
+"""Hashes a few examples by their content, by which a stream is recognized on another rank or after a resume.
 
-A digest is a dict with one hash for each field of a few examples. fingerprint.py chooses those examples. Checkpoints
-store digests, so neither the hashes nor the digests' keys may change.
+A digest is a dict of hashes, here one for each field of the examples. Checkpoints store digests, so neither the hashes
+nor the digests' keys may change.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import torch
 from ..user_types import Dataset, Example
 from .containers import get_fields, is_dataclass_like
 
-DIGEST_EXAMPLES = 16  # A digest covers at most this many examples.
+DIGEST_EXAMPLES = 16  # A stream's digest covers this many of its first examples.
 MAX_TUPLE_FIELDS = 8  # A longer tuple or list is one sequence, such as tokens, and not a record with fields.
 
 # A hash for each field of the examples, under a key such as "field labels of 16 examples". A dataset's digest also has

@@ -203,7 +203,7 @@ class StreamReader:
     def __init__(self, stream: Dataset) -> None:
         self._stream = stream
         self._examples = iter(stream)
-        stages = _get_hf_stages(stream)
+        stages = get_hf_stages(stream)
         has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
         # The stages are private to `datasets`. If a release keeps them elsewhere, the state is not trusted.
         has_unknown_stages = type(stream).__module__.startswith("datasets.") and not stages
@@ -233,7 +233,7 @@ class StreamReader:
         return copy.deepcopy(self._stream.state_dict()) if self._is_state_usable else None
 
 
-def _get_hf_stages(stream: Dataset) -> list[object]:
+def get_hf_stages(stream: Dataset) -> list[object]:
     """Return the stages of a Hugging Face `datasets` stream, such as its maps and shuffles. Other streams have none."""
     stages = []
     stage = getattr(stream, "_ex_iterable", None)

@@ -8,10 +8,10 @@ is a dict with one hash for each field of the examples.
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
+from .. import snapshot
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..user_types import Example
-from .dataset_state import preserve_dataset_state
 from .hashing import Digest, digest_examples, intersect_digests
 from .stream import StreamPlan
 
@@ -79,7 +79,7 @@ class RankAgreementCheck:
         if hasattr(stream, "__next__"):
             return {}
         try:
-            with preserve_dataset_state(stream):
+            with snapshot.preserved_data(stream):
                 return intersect_digests(digest, digest_first_step(self._plan))
         except Exception as error:
             log.debug(f"The stream cannot be read again: {type(error).__name__}: {error}")

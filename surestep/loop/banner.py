@@ -56,6 +56,7 @@ def format_banner(backend: Backend, pipeline: DataPipeline, val_dataset: Dataset
         "clipping": _for_each_optimizer(backend, _describe_clipping),
         "precision": _describe_precision(backend, trained),
         "ranks": _describe_ranks(backend, pipeline),
+        "saves": _describe_saves(pipeline),
         "start": start,
     }
     lines = [f"  {name:<13} {text}" for name, text in rows.items() if text]
@@ -112,13 +113,21 @@ def _describe_steps(pipeline: DataPipeline) -> str:
     text = f"{pipeline.total_steps:,}"
     if pipeline.steps_per_epoch:
         text += f" ({pipeline.steps_per_epoch:,} an epoch)"
-    saves_only_by_epoch = pipeline.config.save_strategy == "epoch" and not pipeline.config.save_minutes
-    if pipeline.data.is_stream and saves_only_by_epoch:
-        when = "when the stream ends"
-        if pipeline.data.mix is not None:
-            when = "at the end, since a mix of streams has no epochs"
-        text += f"; saves come only {when}, so consider save_step"
     return text
+
+
+def _describe_saves(pipeline: DataPipeline) -> str:
+    config = pipeline.config
+    times = []
+    if config.save_strategy == "step":
+        times.append("every step" if config.save_step == 1 else f"every {config.save_step:,} steps")
+    elif config.save_strategy == "epoch" and not (pipeline.data.is_stream and pipeline.data.mix is not None):
+        unit = "pass over the stream" if pipeline.data.is_stream else "epoch"
+        times.append(f"every {unit}" if config.save_epoch == 1 else f"every {config.save_epoch:g} epochs")
+    if config.minutes_between_saves:
+        kept = "" if config.given("save_minutes") else " (the newest two are kept)"
+        times.append(f"every {config.minutes_between_saves:g} minutes{kept}")
+    return ", ".join([*times, "when the run ends or is stopped"])
 
 
 def _describe_global_batch(pipeline: DataPipeline) -> str:

@@ -6,10 +6,9 @@ from itertools import chain
 import torch
 from torch.utils.data import DataLoader
 
-from .. import seeding
+from .. import seeding, snapshot
 from ..backend.model import UserModel
 from ..data import user_loader
-from ..data.dataset_state import preserve_dataset_state
 from ..data.datasets import named_sets
 from ..data.loader import BatchLoader
 from ..data.pipeline import BatchToDevice
@@ -40,7 +39,7 @@ def materialize_lazy_modules(
         for module in (model.model_with_loss, *model.companions.values()):
             module.to(to_device.device)
         # Autograd stays on, because a model may take a gradient inside its forward pass.
-        with preserve_dataset_state(dataset), probing(model.model_with_loss, grad=True):
+        with snapshot.preserved_data(dataset), probing(model.model_with_loss, grad=True):
             seeding.reseed(batch_loader.seed, seeding.START, 1)
             batch = to_device(sample_batch(dataset, collate_fn))
             output = objective.call_model(model.module, batch)

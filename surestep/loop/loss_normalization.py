@@ -8,6 +8,7 @@ The first evaluation also collates a few batches in halves, and this module comp
 and tries some common counts, such as the labels that are not 255, to suggest the `batch_weight` that would be right.
 """
 
+import inspect
 import math
 import pickle
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from ..data.containers import get_fields, is_dataclass_like, map_tensors
 from ..data.eval_loader import ProbeBatch
 from ..data.pipeline import BatchToDevice
 from ..losses.caller import Forward
-from ..losses.probing import objects_used_by, probing
+from ..losses.probing import probing
 from ..messages import WrappedLogger
 from ..user_types import Batch
 from .objective import Objective, weight_for
@@ -67,7 +68,7 @@ class LossNormalizationCheck:
         batches = [pieces for pieces in chain.from_iterable(self._ranks.gather(local_batches)) if pieces[0].weights]
         model = self._backend.model
         try:
-            with probing(model, grad=torch.is_grad_enabled(), restore=objects_used_by(model, self._objective.loss_fn)):
+            with probing(model, grad=torch.is_grad_enabled(), restore=[model, self._objective.loss_fn]):
                 warning = self._find_problem(batches, eval_loss)
         except Exception as error:  # The check is optional, and a model may refuse a half, such as a single example.
             log.debug(f"The loss could not be tried on halves: {type(error).__name__}: {error}")
@@ -170,7 +171,7 @@ class LossNormalizationCheck:
 
     def _class_weight_candidates(self) -> list[torch.Tensor]:
         """Return the float vectors that the model or the loss refers to, any of which may hold class weights."""
-        objects = objects_used_by(self._backend.model, self._objective.loss_fn)
+        objects = _list_objects_used_by(self._backend.model, self._objective.loss_fn)
         reachable: list[object] = []
         for value in objects:
             if isinstance(value, nn.Module):
@@ -242,3 +243,13 @@ def _weighted_mean(losses: Sequence[float], weights: Sequence[float]) -> float:
 def _is_close(first: float, second: float, tolerance: float) -> bool:
     both_nan = math.isnan(first) and math.isnan(second)
     return both_nan or math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * 1e-2)
+
+
+def _list_objects_used_by(model: nn.Module, loss_fn: object) -> list[object]:
+    """Return the model, the loss function, and the globals and closure variables that their code refers to."""
+    objects = [model, loss_fn]
+    for function in (getattr(loss_fn, "forward", loss_fn), type(model).forward):
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            variables = inspect.getclosurevars(function)
+            objects += [*variables.globals.values(), *variables.nonlocals.values()]
+    return objects

@@ -4,12 +4,8 @@ Every probe runs inside `probing()`. Its input is a few real examples from `samp
 fixed tokens of `sample_token_ids`.
 """
 
-import copy
-import inspect
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -17,9 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import seeding
+from .. import snapshot
 from ..backend.model import eval_mode
-from ..data.dataset_state import restore_container
 from ..data.stream import is_stream
 from ..errors import SurestepError
 from ..user_types import Batch, Dataset, Example
@@ -29,10 +24,6 @@ if TYPE_CHECKING:
 
 # What a model may raise when it is given a probe's batch that it was not written for.
 PROBE_ERRORS = (TypeError, ValueError, AttributeError, LookupError, RuntimeError, AssertionError, SurestepError)
-
-_CONTAINERS = (list, dict, set, deque)
-_PLAIN_TYPES = (int, float, str, type(None), torch.Tensor, *_CONTAINERS)
-_MAX_RESTORED_NUMEL = 1 << 24  # A larger tensor is assumed to be a lookup table that is never written to.
 
 
 @contextmanager
@@ -47,12 +38,12 @@ def probing(
     With `training`, the passes run as those of a training step do. Afterwards the model's gradients are cleared, and
     its buffers, such as BatchNorm's statistics, get their values back.
 
-    The objects in `restore` get their attributes back too: see `restore_attributes`. Include a model only if it has run
+    The objects in `restore` get their attributes back too: see snapshot.py. Include a model only if it has run
     before. Some layers, such as lazy and 8-bit ones, initialize themselves in their first forward pass, and that must
     not be undone.
     """
     with ExitStack() as stack:
-        stack.enter_context(restore_attributes(restore))
+        stack.enter_context(snapshot.preserved(restore))
         stack.enter_context(torch.set_grad_enabled(grad or training))
         if training:
             stack.enter_context(_temporary_training(model))
@@ -112,72 +103,3 @@ def sees_later_tokens(get_logits: Callable[[np.ndarray], torch.Tensor], token_id
     effect_of_earlier = (with_other_start - logits)[middle:].norm()
     rounding = 1e-5 * logits[:middle].norm()
     return bool(effect_of_later > rounding + (0.25 if is_16_bit else 1e-3) * effect_of_earlier)
-
-
-def objects_used_by(model: nn.Module, loss_fn: object) -> list[object]:
-    """Return the model, the loss function, and the globals and closure variables that their code refers to."""
-    objects = [model, loss_fn]
-    for function in (getattr(loss_fn, "forward", loss_fn), type(model).forward):
-        if inspect.isfunction(function) or inspect.ismethod(function):
-            variables = inspect.getclosurevars(function)
-            objects += [*variables.globals.values(), *variables.nonlocals.values()]
-    return objects
-
-
-@contextmanager
-def restore_attributes(objects: Iterable[object]) -> Iterator[None]:
-    """On exit, restore the random generators, and whatever a forward pass may have collected in `objects`.
-
-    That covers lists of predictions, counters, buffers and objects like an AverageMeter. It leaves out parameters,
-    modules' private attributes and more complex objects, where DeepSpeed keeps its own state.
-    """
-    undo_actions = [action for value in objects for action in _snapshot(value)]
-    try:
-        with seeding.preserved():
-            yield
-    finally:
-        for undo in undo_actions:
-            undo()
-
-
-def _snapshot(value: object, depth: int = 2) -> Iterator[Callable[[], object]]:
-    """Yield functions that put `value` back as it is now. Nested dicts are followed for `depth` levels."""
-    if isinstance(value, torch.Tensor):
-        is_small_and_dense = value.layout == torch.strided and value.numel() <= _MAX_RESTORED_NUMEL
-        if is_small_and_dense and not isinstance(value, nn.Parameter):
-            yield partial(_restore_tensor, value, value.detach().clone())
-    elif isinstance(value, nn.Module):
-        for module in value.modules():
-            yield from _snapshot_module(module)
-    elif isinstance(value, _CONTAINERS):
-        yield partial(restore_container, value, copy.copy(value))
-        if isinstance(value, dict) and depth:
-            for item in list(value.values()):
-                if isinstance(item, _CONTAINERS):
-                    yield from _snapshot(item, depth - 1)
-    elif _is_accumulator(value):
-        yield from _snapshot(vars(value), depth)
-
-
-def _snapshot_module(module: nn.Module) -> Iterator[Callable[[], object]]:
-    """Yield functions that restore the public attributes and the buffers of one module, without its children."""
-    # Names that start with "ds_" are DeepSpeed's.
-    public = {name: value for name, value in vars(module).items() if not name.startswith(("_", "ds_"))}
-    yield partial(vars(module).update, public)
-    yield partial(module._buffers.update, dict(module._buffers))
-    for value in (*public.values(), *module.buffers(recurse=False)):
-        if not isinstance(value, nn.Module):
-            yield from _snapshot(value, depth=1)
-
-
-def _restore_tensor(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    # An unchanged tensor is left alone, because an expanded one cannot be written to.
-    if tensor.shape == values.shape and not torch.equal(tensor, values):
-        tensor.data.copy_(values)
-
-
-def _is_accumulator(value: object) -> bool:
-    """Return whether `value` is an object that holds only numbers, tensors and containers, as an AverageMeter does."""
-    if callable(value) or not hasattr(value, "__dict__"):
-        return False
-    return all(isinstance(attribute, _PLAIN_TYPES) for attribute in vars(value).values())

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..engine import Trainer
 from ..errors import SurestepError
-from ..extension import NUMERIC_PACKAGES, get_device_name, get_versions
+from ..extension import NUMERIC_PACKAGES, Kind, describe, get_device_name, get_versions
 from ..messages import describe_differences
 from ..storage.history import RunHistory, Segment
 from ..storage.records import SpecRecord
@@ -51,7 +51,7 @@ def find_option_changes(trainer: Trainer, history: RunHistory, segments: Sequenc
         options = segment.launch["config"]
         spec: SpecRecord = history.record.copy()
         spec["config"] = options
-        changes += runtime.option_changes(spec)
+        changes += describe(runtime.diff(spec), Kind.SETTING | Kind.SOURCE_MODEL | Kind.STARTING_WEIGHTS)
         run_lengths.append(runtime.total_steps_with(options))
     for length in run_lengths:
         if length != trainer.total_steps:
@@ -77,10 +77,8 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
     later_states = (state for saved_step, state in history.states.items() if saved_step >= step)
     state = next(later_states, history.newest_state)
     stored = state or history.record
-    has_other_content = runtime.has_other_training_data(stored)
-    # These cover the seed, the global batch size and so on, but also the fingerprint of the dataset's content.
-    all_changes = runtime.data_order_changes(state) if state else []
-    order_changes = [change for change in all_changes if "fingerprint" not in change]
+    differences = runtime.diff(stored)
+    order_changes = describe(differences, Kind.DATA_ORDER)
     if order_changes and not allow_other_order:
         raise SurestepError(
             f"The steps no longer hold the examples that the run had: {'; '.join(order_changes)}. Put the data and the "
@@ -88,12 +86,12 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
         )
 
     changes = []
-    if all_changes or has_other_content:
+    if order_changes or describe(differences, Kind.TRAINING_DATA):
         changes = ["the training data has changed since the run read it", *order_changes]
         # "reader_changes" lists how the built-in tasks' reading of files has changed since an older version's run.
         if stored["reader_changes"] and runtime.task_state.get("encodings"):
             changes.append("an older surestep may have decoded its files differently, which --encoding cp1252 repeats")
-    if runtime.has_other_base_weights(stored):
+    if any(difference.name == "the base weights" for difference in differences):
         changes.append("the frozen base weights are not those that the run had")
     return changes
 

@@ -5,6 +5,7 @@ the file. The keys are part of the on-disk format, and `CheckpointState` in stor
 state.json.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -12,7 +13,7 @@ from ..checkpoint.manager import CheckpointPart
 from ..checkpoint.reshard import load_sharded, save_unsharded
 from ..data.sharded_stream import ShardedPlan
 from ..storage.checkpoints import CALLBACKS_FILE, STATE_FILE
-from ..storage.records import AdoptedOptions, MeterState
+from ..storage.records import AdoptedOptions, MeterState, ProbeRecord
 from ..stream_position import StreamPosition
 from ..user_types import StateDict
 from .finish import RunFinalizer
@@ -36,7 +37,12 @@ class Callbacks(Protocol):
 
 
 def build_checkpoint_parts(
-    finalizer: RunFinalizer, spec: RunSpec, meter: Meter, callbacks: Callbacks, adopted: AdoptedOptions
+    finalizer: RunFinalizer,
+    spec: RunSpec,
+    meter: Meter,
+    callbacks: Callbacks,
+    adopted: AdoptedOptions,
+    probe_losses: Callable[[], ProbeRecord | None],
 ) -> list[CheckpointPart]:
     """Return the parts of a Trainer's checkpoints, in the order in which they are saved and loaded.
 
@@ -46,6 +52,7 @@ def build_checkpoint_parts(
         meter: It holds the training metrics since they were last logged.
         callbacks: The Trainer's callbacks.
         adopted: The options that came from a DeepSpeed file or from the launcher, and not from the user's flags.
+        probe_losses: It computes the losses of the fixed batches, by which a resume recognizes the user's code.
     """
     folder = finalizer.folder
     progress = folder.progress
@@ -80,6 +87,7 @@ def build_checkpoint_parts(
         CheckpointPart(STATE_FILE, "task", lambda: folder.launch.task_state),  # Such as a classifier's labels.
         CheckpointPart(STATE_FILE, "ending", finalizer.ending),  # How the run finishes, if it does at this step.
         CheckpointPart(STATE_FILE, "eval_data", spec.eval_fingerprints),
+        CheckpointPart(STATE_FILE, "probe", probe_losses),
         CheckpointPart(STATE_FILE, "adopted", lambda: adopted),
         CheckpointPart(STATE_FILE, "batch_size", lambda: pipeline.sizes.batch_size),
         CheckpointPart(STATE_FILE, "identity", spec.identity),  # What a resume must not change, such as tensor shapes.

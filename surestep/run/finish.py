@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ..messages import WrappedLogger
 from ..state import FINISH, Requests
 from ..storage.records import Ending
+from .diff import AFFECTS_RESULT, Kind, describe
 from .folder import RunFolder
 from .resume import ResumePlan
 
@@ -53,14 +54,17 @@ class RunFinalizer:
         where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
         if not finished:
             command = "the command without overwrite" if folder.launch.given_config.overwrite else "the same command"
+            if folder.launch.has_new_work_dir:
+                command = f'it again with work_dir="{folder.path}"'
             return f"Stopped {where}. The checkpoint is {folder.last_checkpoint}; start {command} to carry on."
         exports = f"The model is in {folder.path / 'final'}"
         if (folder.path / "best").exists():
             exports += f", and the best one in {folder.path / 'best'}"
         if step > plan.step or not plan.source:
             return f"Finished {where}. {exports}"
-        if plan.changes:
-            log.warning(f"No step was trained, so the metrics are those of before: {'; '.join(plan.changes)}.")
+        changes = describe(plan.changes, AFFECTS_RESULT & ~(Kind.LENGTH | Kind.STARTING_WEIGHTS))
+        if changes:
+            log.warning(f"No step was trained, so the metrics are those of before: {'; '.join(changes)}.")
         return f"The run was finished already, {where}, and this launch trained nothing. {exports}"
 
     def _gather_stop_reason(self) -> str | None:

@@ -74,9 +74,8 @@ class RunFolder:
         # Whether the next `train()` moves the directory's existing run aside, for the `overwrite` option. A restarted
         # job must not, since that run is its own.
         self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
-        # Whether this launch has resumed an older surestep's run, whose data files this version reads differently. See
-        # reader_changes.py.
-        self.data_reader_changed = False
+        # Whether the run's earlier metrics were measured on other validation data, or by other code.
+        self.has_stale_metrics = False
         self.last_checkpoint: Path | None = None
         self.post_save_jobs = PostSaveJobs()
         self.mirrors: list[MirroredRun] = []  # Copies of the directory in remote storage, such as S3.

@@ -8,9 +8,11 @@ The options come from four sources, in this order:
 4. It then adds the settings of a DataLoader that the user gave as the training set.
 """
 
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 
 from torch.utils.data import DataLoader
@@ -86,6 +88,7 @@ class Launch:
     task_file: str | None = None  # The source file of the task's function.
     task_state: TaskState = field(default_factory=TaskState)  # What a built-in task stores, such as its labels.
     given_options: Mapping[str, object] = field(default_factory=dict)  # The flags and YAML keys that the user gave.
+    has_new_work_dir: bool = False  # Whether the user has named no `work_dir`, and a new one has been chosen.
 
     @staticmethod
     def start(config: Config, earlier: "Launch | None" = None) -> "Launch":
@@ -105,6 +108,22 @@ class Launch:
         if earlier:
             return replace(earlier, given_config=config, options=options, ranks=ranks)
         return Launch(config, options, ranks, started_at)
+
+    def with_new_work_dir(self) -> "Launch":
+        """Return this launch with a `work_dir` that no run has, for a script that names none. Collective.
+
+        A script can change in ways that no check sees, so it resumes only from a folder that it names.
+        """
+        resume = self.given_config.resume
+        is_in_work_dir = resume is True or (isinstance(resume, str) and not Path(resume).exists())
+        if self.given_config.given("resume") and is_in_work_dir and not self.given_config.mirror:
+            raise SurestepError(
+                f"resume is {resume!r}, but there is no work_dir to resume from. Give the run's folder."
+            )
+        name = self.ranks.on_rank0(lambda: f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}")
+        change = {"work_dir": f"runs/{name}"}
+        options = replace(self.options, config=self.options.config.changed(change))
+        return replace(self, given_config=self.given_config.changed(change), options=options, has_new_work_dir=True)
 
     @property
     def is_user_code(self) -> bool:

@@ -17,9 +17,9 @@ the file is now decoded correctly. Any other change of the labels is refused.
 import os
 from collections.abc import Mapping
 from pathlib import PurePath
+from typing import Any
 
 from ..checkpoint.vocabulary import VOCABULARY_TENSORS
-from ..messages import list_names
 from ..storage.migrate import DATA_OPTIONS, DATA_PATH_OPTIONS, redecode_stored_labels
 from ..storage.records import CheckpointState, Options, SpecRecord, TaskState
 
@@ -61,7 +61,30 @@ class ReaderChanges:
             return False
         return all(_is_same_or_moved(saved[name], current[name]) for name in shared.intersection(DATA_PATH_OPTIONS))
 
-    def update_identity(self, state: CheckpointState, identity: Mapping[str, object]) -> dict[str, object]:
+    def accept(self, stored: Any, current: CheckpointState) -> Any:
+        """Return a state.json or run.json with the `current` data in place of its own, if reader changes apply.
+
+        Comparing with the result then finds only what the user has changed.
+        """
+        if not stored or not self.can_explain_difference(stored):
+            return stored
+        accepted = stored | {"digests": current["digests"]}
+        # A length in epochs follows the size of the training set.
+        if all(stored["config"][name] == self._options[name] for name in ("max_steps", "num_epoch")):
+            accepted["total_steps"] = current["total_steps"]
+            ending = stored["ending"]
+            if ending and ending["total_steps"] == stored["total_steps"]:
+                accepted["ending"] = ending | {"total_steps": current["total_steps"]}
+        if "identity" in stored:
+            accepted["identity"] = self._update_identity(stored, current["identity"])
+            accepted["eval_data"] = current["eval_data"]
+            # A checkpoint is converted to new characters. Labels must be the same, once they are decoded correctly.
+            compares_labels = self._has_labels and self.changes_training_set(stored, current["identity"])
+            numbering = redecode_stored_labels(stored, self._task_state) if compares_labels else []
+            accepted["task"] = stored["task"] | {"numbering": numbering}
+        return accepted
+
+    def _update_identity(self, state: CheckpointState, identity: Mapping[str, object]) -> dict[str, object]:
         """Return the checkpoint's identity, with the current values for the entries that depend on the data."""
         saved = state["identity"]
         updated = {key: value for key, value in saved.items() if key not in _CONTENT_KEYS}
@@ -98,16 +121,6 @@ class ReaderChanges:
             return state["task"]["numbering"] != self._task_state["numbering"]
         # The old characters are not known, so only a change of their number can be seen.
         return any(state["identity"].get(key) != identity.get(key) for key in _VOCABULARY_KEYS)
-
-    def find_label_mismatches(self, state: CheckpointState, identity: Mapping[str, object]) -> list[str]:
-        """Return a reason to refuse the checkpoint if the rows of its head would now stand for other labels."""
-        saved = redecode_stored_labels(
-            state, self._task_state
-        )  # The stored labels, with garbled text decoded correctly.
-        current = self._task_state.get("numbering")
-        if self._has_labels and saved and current and saved != current and self.changes_training_set(state, identity):
-            return [f"the labels were {list_names(saved, 8)} and are now {list_names(current, 8)}"]
-        return []
 
     @property
     def _has_labels(self) -> bool:

@@ -20,9 +20,10 @@ from ..storage.records import ExportRecord
 from ..storage.run_directory import RunDirectory, is_inside, read_export_record
 from ..storage.weights import resolve_weights_path
 from ..user_types import Dataset
+from .checksums import weights_differ
 from .folder import RunFolder
 from .resume import ResumePlan
-from .spec import RunSpec, base_weights_differ
+from .spec import RunSpec
 
 log = WrappedLogger(__name__)
 
@@ -109,7 +110,7 @@ class WeightsTracker:
     def _uses_run_in_work_dir(self) -> bool:
         """Return whether the user means this Trainer, which has not trained yet, to use the run in work_dir.
 
-        A Trainer that only evaluates, and was given no work_dir, has nothing to do with a run in the default one.
+        A command that only evaluates, and was given no work_dir, has nothing to do with a run in the default one.
         """
         config = self.backend.config
         uses_work_dir = config.given("work_dir") or self.spec.data_pipeline.plan is not None
@@ -170,7 +171,7 @@ class WeightsTracker:
             return path, self._describe_stored_weights(path) if path else {}
 
         path, record = self.ranks.on_rank0(find_and_describe)
-        if record.get("base_weights") and base_weights_differ(record["base_weights"], self.spec.base_checksums):
+        if record.get("base_weights") and weights_differ(record["base_weights"], self.spec.base_checksums):
             raise SurestepError(
                 f"{path} holds an adapter that was trained on other base weights than this model's. "
                 "Give the base model that it was trained on, quantized as it was then, or use init_from "

@@ -1,24 +1,36 @@
 """Decides which checkpoint a launch (one start of the program) resumes from, and whether it may. It writes nothing.
 
-`plan_resume` finds the newest intact checkpoint, or the one that the `resume` option names. `StoredRun` compares it
-with the Trainer's `RunSpec` (its options, data and model), and refuses the launch if they are incompatible. The result
-is a `ResumePlan`.
+`find_checkpoint` finds the newest intact checkpoint, or the one that the `resume` option names. `StoredRun` compares it
+with the Trainer's `RunSpec` (its options, data and model), and refuses the launch by the kinds of the differences:
+
+| What differs                                      | Unfinished run | Finished run | Named checkpoint | Fork     |
+|---------------------------------------------------|----------------|--------------|------------------|----------|
+| shapes, labels, the optimizer, an adapter's base  | refused        | refused      | refused          | refused  |
+| the order of the data                             | refused        | refused      | refused          | applies  |
+| training data, code, `model`, a teacher           | refused        | refused      | applies          | applies  |
+| validation data, a setting such as `lr`           | applies        | refused      | applies          | applies  |
+| the starting weights                              | replaced       | refused      | replaced         | replaced |
+
+A finished run that is given a greater length counts as unfinished. `plan_resume` returns the outcome as a `ResumePlan`.
 
 Below, `state` is a checkpoint's state.json, and `record` is the run's run.json. `damage` maps a checkpoint to what is
 corrupt in it, or to None if it is intact. A run that finishes saves its model in final/.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..config import Config
 from ..errors import SurestepError
-from ..messages import WrappedLogger, describe_differences
+from ..messages import WrappedLogger
 from ..storage import checkpoints, files
 from ..storage.checkpoints import DamageCache
 from ..storage.lineage import Lineage, get_run_id
-from ..storage.records import CheckpointState, Ending, RunRecord, SpecRecord
+from ..storage.records import CheckpointState, Ending, RunRecord, extract_spec
 from ..storage.run_directory import RunDirectory, is_inside, read_export_record, resolve_checkpoint
+from .diff import AFFECTS_RESULT, Change, Kind, describe
 from .spec import RunSpec
 
 log = WrappedLogger(__name__)
@@ -38,7 +50,9 @@ class ResumePlan:
     ending: Ending | None = None  # How the run had finished at this step, if it had.
     has_final: bool = False  # Whether the run also wrote final/ when it finished at this step.
     stays_finished: bool = False  # Whether the run had finished, and this launch trains no step.
-    changes: tuple[str, ...] = ()  # Phrases for the changes to the options and data that affect the result.
+    changes: tuple[Change, ...] = ()  # How the launch differs from the checkpoint, or from the finished run.
+    has_stale_metrics: bool = False  # Whether the run's earlier metrics were measured on other data, or by other code.
+    is_loaded: bool = False  # Whether the Trainer has loaded `source` already, to compare its loss.
 
     @property
     def description(self) -> str:
@@ -49,10 +63,25 @@ class ResumePlan:
 
 
 def plan_resume(
-    directory: RunDirectory, resume: bool | str, spec: RunSpec, damage: DamageCache, new_lineage: Lineage
+    directory: RunDirectory,
+    source: Path | None,
+    is_named: bool,
+    spec: RunSpec,
+    new_lineage: Lineage,
+    found_by_loading: Sequence[Change] = (),
+    compares_starting_weights: bool = False,
 ) -> ResumePlan:
-    """Return how the launch begins, or raise a SurestepError. `new_lineage` is used if the directory holds no run."""
-    source = _find_checkpoint(directory, resume, damage)
+    """Return how the launch begins, or raise a SurestepError.
+
+    Args:
+        directory: The run directory.
+        source: The checkpoint to resume from, if there is one.
+        is_named: Whether the `resume` option names that checkpoint.
+        spec: What the Trainer would train.
+        new_lineage: The lineage to use if the directory holds no run.
+        found_by_loading: The changes that only showed once the checkpoint was loaded.
+        compares_starting_weights: Whether a finished run must have begun with the Trainer's weights.
+    """
     if source is None:
         return ResumePlan(new_lineage)
     state = checkpoints.read_state(source)
@@ -62,11 +91,10 @@ def plan_resume(
             f"{source} is from run {get_run_id(state)}, but {directory.path} holds run {lineage.id}. Move that "
             "checkpoint out of the folder to carry on with this run, or give it as resume with another work_dir."
         )
-    is_named = isinstance(resume, str)
     # run.json may be left over from another run that saved no checkpoint. It is then ignored.
     record: RunRecord = directory.record if lineage == Lineage.from_run_record(directory.record) else {}
-    stored = StoredRun(spec, record, state)
-    stored.check(str(source), is_named)
+    stored = StoredRun(spec, record, state, found_by_loading)
+    stored.check(str(source), is_named, compares_starting_weights)
 
     step = state["step"]
     ending = stored.ending if stored.ending and stored.ending["step"] == step else None
@@ -78,17 +106,21 @@ def plan_resume(
     final = read_export_record(directory.path / "final") if lineage else {}
     # If the user has exported loaded weights to final/, "run_at_step" holds the step that the run had reached.
     is_exported = step in (final.get("step"), final.get("run_at_step"))
+    # run.json describes the last launch that trained a step, which may have been killed before it saved one.
+    since_last_launch = [*spec.diff(stored.record or stored.state), *found_by_loading]
     if lineage:
         if ending and not lineage.ending:  # The job was killed after its last save, before updating run.json.
             lineage = replace(lineage, ending=ending | lineage.stamp())
         # If the job was killed, the best model (best/) may be from a later step than the checkpoint. It stays valid
         # only if the lost steps will be trained exactly as before. Otherwise the run records that it went back to
         # `step`, and whatever was saved at later steps no longer counts as part of the run.
-        last_trained = (stored.record or stored.state) if stays_finished else (record or state)
+        trains_differently = trains_other_steps(since_last_launch)
+        if not stays_finished:  # An older surestep's steps may have had other data, which `diff` passes over.
+            trains_differently |= spec.reader_changes.changes_any_data(state, spec.identity(), spec.eval_fingerprints())
         saved_steps = [final.get("step", 0), *map(checkpoints.read_step, directory.checkpoints)]
         if stored.ending:
             saved_steps.append(stored.ending["step"])
-        if is_named or spec.trains_differently(last_trained) or max(saved_steps) > step:
+        if is_named or trains_differently or max(saved_steps) > step:
             lineage = lineage.rewound_to(state)
     return ResumePlan(
         lineage or new_lineage,
@@ -98,8 +130,19 @@ def plan_resume(
         ending=ending,
         has_final=bool(ending and is_exported and record.get("finished")),
         stays_finished=stays_finished,
-        changes=(*spec.option_changes(stored.spec), *spec.diff_data(stored.spec)),
+        changes=tuple(stored.changes),
+        has_stale_metrics=not stays_finished and any(map(_changes_metrics, [*stored.changes, *since_last_launch])),
     )
+
+
+def trains_other_steps(changes: Sequence[Change]) -> bool:
+    """Return whether steps that are trained again would give other weights or metrics, after these `changes`."""
+    kinds = AFFECTS_RESULT & ~Kind.STARTING_WEIGHTS
+    return any(change.kind in kinds and change.name != "patience" for change in changes)
+
+
+def _changes_metrics(change: Change) -> bool:
+    return change.kind in Kind.VALIDATION_DATA | Kind.CODE or change.name == "eval_max_batches"
 
 
 # Finding the checkpoint
@@ -112,7 +155,7 @@ def peek_state(directory: RunDirectory, resume: bool | str) -> CheckpointState:
     return directory.newest_state() if resume else {}
 
 
-def _find_checkpoint(directory: RunDirectory, resume: bool | str, damage: DamageCache) -> Path | None:
+def find_checkpoint(directory: RunDirectory, resume: bool | str, damage: DamageCache) -> Path | None:
     """Return the verified checkpoint to resume from, or None for a new run."""
     if isinstance(resume, str):
         return _find_named_checkpoint(directory, resume, damage)
@@ -160,18 +203,32 @@ def _find_named_checkpoint(directory: RunDirectory, resume: str, damage: DamageC
 
 
 class StoredRun:
-    """Compares a Trainer's `spec` with a run's `record`, which may be empty, and with its checkpoint's `state`."""
+    """Compares a Trainer's `spec` with a run's `record`, which may be empty, and with its checkpoint's `state`.
 
-    def __init__(self, spec: RunSpec, record: RunRecord, state: CheckpointState) -> None:
+    Attributes:
+        changes: How the Trainer differs from the checkpoint, or from the run if that has finished. They include those
+            that were `found_by_loading` the checkpoint.
+    """
+
+    def __init__(
+        self, spec: RunSpec, record: RunRecord, state: CheckpointState, found_by_loading: Sequence[Change] = ()
+    ) -> None:
         self._spec = spec
         # Ignore differences in the data that only come from an older surestep reading the same files differently.
         self.record = spec.accept_reader_changes(record)
         self.state = spec.accept_reader_changes(state)
-        is_finished = self.record.get("finished")
-        # The options, and the hashes of the datasets, that the run's weights were trained with.
-        self.spec: SpecRecord = self.record if is_finished else self.state
+        self._original_state = state
         # The last checkpoint also records how the run finished, since the job may be killed before it writes final/.
-        self.ending = self.record["ending"] if is_finished else self.state["ending"]
+        self.ending = self.record["ending"] if self.record.get("finished") else self.state["ending"]
+
+        self._trained_as = self.state.copy()
+        if self.record.get("finished"):
+            self._trained_as.update(extract_spec(self.record))  # type: ignore[typeddict-item]
+        if self.ending:
+            self._trained_as["total_steps"] = self.ending["total_steps"]
+            self._trained_as["config"] = self._trained_as["config"] | {"patience": self.ending["patience"]}
+        self._trained_as["reader_changes"] = []  # They have been accepted.
+        self.changes = [*spec.diff(self._trained_as), *found_by_loading]
 
     def has_higher_limits(self, ending: Ending) -> bool:
         """Return whether the Trainer has more steps, or more early-stopping patience, than the finished run had."""
@@ -179,21 +236,54 @@ class StoredRun:
             return True
         return (self._spec.options["patience"] or math.inf) > (ending["patience"] or math.inf)
 
-    def check(self, place: str, is_named: bool) -> None:
+    def check(self, place: str, is_named: bool, compares_starting_weights: bool = False) -> None:
         """Raise a SurestepError if the Trainer may not resume from the checkpoint at the path or URL `place`.
 
-        `is_named` says that the `resume` option names it, which is how a user asks to train a finished run further.
+        `is_named` says that the `resume` option names it. That is how a user asks to go on from there with other data
+        or code, or to train a finished run further.
         """
-        mismatches = self._spec.checkpoint_mismatches(self.state)
+        title = f"Cannot resume from {place}:"
+        mismatches = self.find_mismatches()
         if mismatches:
             raise SurestepError(
-                f"{_format_changes(f'Cannot resume from {place}:', mismatches)}\nPut the old values back. To start a "
-                f"new run, {_HOW_TO_START_AGAIN}; init_from starts one from a checkpoint's weights."
+                f"{_format_changes(title, mismatches)}\nPut the old values back. To start a new run, "
+                f"{_HOW_TO_START_AGAIN}; init_from starts one from a checkpoint's weights."
             )
         if not self.ending:
             self._check_length_is_not_outdated()
-        elif not is_named and not self.has_higher_limits(self.ending):
-            self._check_same_result(self.ending, work_dir=place.rpartition("/")[0])
+        if is_named or "forked_from" in self.state:
+            return
+        if self.ending and not self.has_higher_limits(self.ending):
+            self._check_same_result(self.ending, place.rpartition("/")[0], compares_starting_weights)
+
+        kinds = Kind.TRAINING_DATA | Kind.SOURCE_MODEL | Kind.CODE
+        task_options = self._spec.options.keys() - Config.model_fields.keys()
+        if any(change.kind == Kind.SETTING and change.name in task_options for change in self.changes):
+            kinds &= ~Kind.CODE  # A new value of an option applies, and this one may well be meant to change the loss.
+        changes = describe(self.changes, kinds)
+        if changes:
+            fork = "use surestep fork, or " if "task" in self._spec.options else ""
+            raise SurestepError(
+                f"{_format_changes(title, changes)}\nTo go on from there with this change, {fork}name the checkpoint "
+                f"once, as in resume: {place.rpartition('/')[2]}. To start a new run, {_HOW_TO_START_AGAIN}. If you "
+                "have changed nothing, something is random that the checkpoint does not hold, such as a split of the "
+                "data or a teacher. Seed it."
+            )
+
+    def find_mismatches(self) -> list[str]:
+        """Return the differences with which the checkpoint cannot be trained on at all."""
+        # A position in a stream and a reference model's scores are valid only for the data that they are from. So are
+        # the rows of a head, in a checkpoint that does not say what each of them stands for.
+        task = self._original_state["task"]
+        has_unknown_rows = "numbering" in self._spec.task_state and "numbering" not in task
+        is_bound_to_data = self._spec.data_pipeline.data.is_stream or "reference" in task or has_unknown_rows
+        kinds = Kind.STRUCTURE
+        if is_bound_to_data or "forked_from" not in self.state:
+            kinds |= Kind.DATA_ORDER
+        mismatches = describe(self.changes, kinds)
+        if is_bound_to_data or mismatches:
+            mismatches += describe(_select_fingerprints(self.changes), Kind.TRAINING_DATA)
+        return mismatches
 
     def _check_length_is_not_outdated(self) -> None:
         """Raise an error if the Trainer has the run's original number of steps, but the run was extended past that."""
@@ -206,26 +296,36 @@ class StoredRun:
                 f"greater length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
             )
 
-    def _check_same_result(self, ending: Ending, work_dir: str) -> None:
-        """Refuse to present a finished run as the result of other options or data than it was trained with."""
+    def _check_same_result(self, ending: Ending, work_dir: str, compares_starting_weights: bool) -> None:
+        """Refuse to present a finished run as the result of anything else than it was trained with."""
         spec = self._spec
-        changes = spec.option_changes(self.spec)
-        changes += spec.diff_data(self.spec, read_streams=ending["step"] == self.state["step"])
-        changes += describe_differences(
-            {"its length in steps": ending["total_steps"], "patience": ending["patience"]},
-            {"its length in steps": spec.data_pipeline.total_steps, "patience": spec.options["patience"]},
+        found = self.changes
+        if ending["step"] == self.state["step"]:
+            found = [*found, *spec.diff(self._trained_as, read_streams=True)]
+        changes = describe(
+            found, AFFECTS_RESULT if compares_starting_weights else AFFECTS_RESULT & ~Kind.STARTING_WEIGHTS
         )
         # This version of surestep may build another character vocabulary from the same files. A checkpoint is converted
         # to that vocabulary only if the run trains further, so here it counts as a change.
-        if spec.reader_changes.changes_characters(self.state, spec.identity()):
+        if spec.reader_changes.changes_characters(self._original_state, spec.identity()):
             changes.append("this version of surestep reads other characters from its files")
-        if changes:
-            title = f"{work_dir} holds a finished run, which was not trained this way:"
-            raise SurestepError(
-                f"{_format_changes(title, changes)}\nTo train a new one, {_HOW_TO_START_AGAIN}. To train this one "
-                "further, raise its length or patience, or have resume name one of its checkpoints. trainer.load() "
-                "gives its weights."
+        if not changes:
+            return
+        title = f"{work_dir} holds a finished run, which was not trained this way:"
+        message = (
+            f"{_format_changes(title, changes)}\nTo train a new one, {_HOW_TO_START_AGAIN}. To train this one further, "
+            "raise its length or patience, or have resume name one of its checkpoints. trainer.load() gives its "
+            "weights."
+        )
+        if compares_starting_weights:
+            message += (
+                " A model has other weights at each launch, unless torch.manual_seed is called before it is built."
             )
+        raise SurestepError(message)
+
+
+def _select_fingerprints(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if "fingerprint" in change.name]
 
 
 def _format_changes(title: str, changes: list[str]) -> str:

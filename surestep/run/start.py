@@ -1,19 +1,22 @@
 """Begins a launch, which is the first start of a run or a resume. All checks come before the first change on disk.
 
 `RunInitializer` locks the run directory, and downloads from the run's "mirror" (its copy at a URL) if that is newer.
-resume.py then chooses the checkpoint, or refuses the launch. If the run goes back to an earlier checkpoint, the later
-ones are "archived": renamed, and not deleted. Finally the launch is added to run.json, and the user is told what has
-changed since the checkpoint. The Trainer then loads that checkpoint.
+resume.py then chooses the checkpoint, or refuses the launch, and so may loop/resume_check.py. If the run goes back to
+an earlier checkpoint, the later ones are "archived": renamed, and not deleted. Finally the launch is added to run.json,
+and the user is told what has changed since the checkpoint.
 
 Below, `state` is that checkpoint's state.json. A `Lineage` is a run's id, with the steps that the run has gone back to.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from weakref import ReferenceType, ref
+
+import torch
 
 from .. import signals
 from ..checkpoint import vocabulary
@@ -21,21 +24,24 @@ from ..config import Config
 from ..config.secrets import redact
 from ..data.hashing import digests_differ
 from ..data.plan import Step
+from ..data.probe_batches import ProbeSource
 from ..data.skipped_steps import SkippedSteps
+from ..data.stream import NOT_REPEATED_WARNING
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints
 from ..storage.checkpoints import DamageCache
 from ..storage.lineage import Lineage, get_run_id
 from ..storage.records import CheckpointState, LaunchRecord, RunRecord
-from ..storage.run_directory import RunDirectory
+from ..storage.run_directory import RUN_FILE, RunDirectory, read_run_record
 from ..user_types import Dataset
 from .archive import archive_abandoned, archive_run
 from .bitwise_conditions import get_device_name
+from .diff import TRAINING_DATA, Change, Kind, describe
 from .folder import RunFolder
 from .launch import ResolvedOptions
-from .resume import ResumePlan, StoredRun, plan_resume
-from .spec import TRAINING_DATA, RunSpec
+from .resume import ResumePlan, StoredRun, find_checkpoint, plan_resume, trains_other_steps
+from .spec import RunSpec
 
 log = WrappedLogger(__name__)
 
@@ -56,6 +62,8 @@ class RunInitializer:
     spec: RunSpec  # Describes the Trainer's options, data and model, and compares them with a checkpoint's.
     resolved: ResolvedOptions
     train_dataset: Dataset | None
+    _is_named: bool = field(default=False, init=False)  # Whether `resume` names the checkpoint of this launch.
+    _make_plan: Callable[..., ResumePlan] = field(init=False)  # Only rank 0 has it.
 
     @property
     def _config(self) -> Config:
@@ -79,39 +87,80 @@ class RunInitializer:
                 folder.ranks.on_rank0(lambda: self._fetch(self._config.resume, DamageCache()))
 
     @contextmanager
-    def started(self, resume: bool | str | Path | None, drain: Callable[[], None]) -> Iterator[ResumePlan]:
+    def planned(self, resume: bool | str | Path | None, drain: Callable[[], None]) -> Iterator[ResumePlan]:
         """Lock the run directory for one call of `train()`, and yield the plan that says where training begins.
 
         `resume` overrides the option of that name. `drain` waits for background writes, before the lock is released.
         """
-        global _last_started
-        folder = self.folder
-        ranks = folder.ranks
         resume = self._resolve_resume(resume)
+        self._is_named = isinstance(resume, str)
         self.spec.compute_digests()
         self._exit_if_job_was_stopped(resume)
         with ExitStack() as stack:
-            stack.enter_context(folder.locked())
+            stack.enter_context(self.folder.locked())
             stack.callback(drain)
-            plan = ranks.on_rank0(lambda: self._plan(resume))
-            # Up to here, a refused launch has changed nothing.
-            if folder.overwrites:
-                ranks.on_rank0(self._archive_old_run)
-                folder.overwrites = False  # A second train() continues the new run.
-            stack.enter_context(folder.record_launch(plan, self.spec.state_dict(), self._describe_launch()))
+            yield self.folder.ranks.on_rank0(lambda: self._plan(resume))
+
+    def revise_plan(self, changes: Sequence[Change] = (), compares_starting_weights: bool = False) -> ResumePlan:
+        """Plan the launch again, now that more is known about it. See `plan_resume` for the arguments."""
+        return self.folder.ranks.on_rank0(lambda: self._make_plan(changes, compares_starting_weights))
+
+    def needs_same_starting_weights(self, plan: ResumePlan) -> bool:
+        """Return whether the launch would pass a finished run off as the result of the model's present weights.
+
+        A script that trains several folds from unseeded weights passes its finished runs on the way to the one that
+        was cut short. It has other weights for them now, and must be able to go on all the same.
+        """
+        if not (plan.stays_finished and plan.has_final) or self._is_named:
+            return False
+        is_unseeded = not self.folder.launch.task and torch.initial_seed() >= 2**32  # torch's own seeds have 64 bits.
+        return not self.folder.ranks.on_rank0(lambda: is_unseeded and self._was_script_cut_short())
+
+    def _was_script_cut_short(self) -> bool:
+        """Return whether the process that last used this run has left an unfinished one in a folder beside it."""
+
+        def get_last_process(record: RunRecord) -> str | None:
+            return record["launches"][-1].get("process") if record.get("launches") else None
+
+        work_dir = self.folder.path.absolute()
+        processes = {launch.get("process") for launch in read_run_record(work_dir).get("launches", [])}
+        # The folds may be runs/fold_1 and runs/fold_2, or runs/fold_1/model and runs/fold_2/model.
+        for path in [
+            *work_dir.parent.glob(f"*/{RUN_FILE}"),
+            *work_dir.parent.parent.glob(f"*/{work_dir.name}/{RUN_FILE}"),
+        ]:
+            with suppress(SurestepError):
+                record = read_run_record(path.parent)
+                if record and not record["finished"] and get_last_process(record) in processes:
+                    return True
+        return False
+
+    @contextmanager
+    def started(self, plan: ResumePlan) -> Iterator[ResumePlan]:
+        """Prepare the directory for `plan`, and record the launch. Until this call, a launch has changed nothing."""
+        global _last_started
+        folder = self.folder
+        ranks = folder.ranks
+        if folder.overwrites:
+            ranks.on_rank0(self._archive_old_run)
+            folder.overwrites = False  # A second train() continues the new run.
+        state: CheckpointState = checkpoints.read_state(plan.source) if plan.source else {}
+        if state:
+            self.spec.load_state_dict(state)
+        with folder.record_launch(plan, self.spec.state_dict(), self._describe_launch()):
             _last_started = _StartedRun(ref(self), plan.lineage.id)
             ranks.on_rank0(lambda: archive_abandoned(folder.path, plan.lineage, plan.source))
 
             # Under the `bitwise` option, warn of differences that prevent bit-identical results, such as the device.
             self.spec.conditions.report(is_new_run=not plan.source)
-            state: CheckpointState = checkpoints.read_state(plan.source) if plan.source else {}
             self._warn_of_useless_skips(plan, state)
-            folder.data_reader_changed = self._reads_data_differently(plan, state)
+            reads_data_differently = self._reads_data_differently(plan, state)
+            folder.has_stale_metrics = plan.has_stale_metrics or reads_data_differently
             if plan.source:
-                self._report_changes(plan, state)
-                if folder.data_reader_changed:
-                    ranks.gather(None)  # A barrier: all ranks must read the checkpoint before rank 0 converts it.
-                    plan = ranks.on_rank0(lambda: self._adapt_to_reader_changes(plan, state))
+                self._report_changes(plan, state, reads_data_differently)
+            if reads_data_differently:
+                ranks.gather(None)  # A barrier: all ranks must read the checkpoint before rank 0 converts it.
+                plan = ranks.on_rank0(lambda: self._adapt_to_reader_changes(plan, state))
             yield plan
 
     # Before anything changes
@@ -139,7 +188,7 @@ class RunInitializer:
         if not signal_name or not _last_started or _last_started.initializer() is self:
             return
         state = self.folder.read_resume_state(resume)
-        if get_run_id(state) == _last_started.run_id and not self.spec.trains_differently(state):
+        if get_run_id(state) == _last_started.run_id and not trains_other_steps(self.spec.diff(state)):
             return
         log.warning(f"{signal_name} has stopped this job, so the run in {self.folder.path} is not started.")
         signals.exit_job()
@@ -152,11 +201,15 @@ class RunInitializer:
         if folder.overwrites:
             replaced = next(filter(None, [directory.lineage, *mirrored]), None)
             new_lineage = Lineage(replaces=replaced.id if replaced else None)
-            return plan_resume(RunDirectory(folder.path, empty=True), resume, self.spec, damage, new_lineage)
-        if folder.mirrors:
-            self._fetch(resume, damage)
-            directory = RunDirectory(folder.path)
-        return plan_resume(directory, resume, self.spec, damage, Lineage(replaces=directory.record.get("replaces")))
+            directory = RunDirectory(folder.path, empty=True)
+        else:
+            if folder.mirrors:
+                self._fetch(resume, damage)
+                directory = RunDirectory(folder.path)
+            new_lineage = Lineage(replaces=directory.record.get("replaces"))
+        source = find_checkpoint(directory, resume, damage)
+        self._make_plan = partial(plan_resume, directory, source, self._is_named, self.spec, new_lineage)
+        return self._make_plan()
 
     def _fetch(self, resume: bool | str, damage: DamageCache) -> None:
         """Download a mirror's newer checkpoint, but only if this Trainer may resume from it."""
@@ -238,17 +291,18 @@ class RunInitializer:
         if too_late:
             log.warning(f"skip_steps names step {too_late[0]}, but the run ends at step {pipeline.total_steps}.")
 
-    def _report_changes(self, plan: ResumePlan, state: CheckpointState) -> None:
+    def _report_changes(self, plan: ResumePlan, state: CheckpointState, reads_data_differently: bool) -> None:
         """Tell the user what has changed since the checkpoint whose state is `state`."""
-        changed_options = self.spec.diff_options(state)
-        if changed_options:
-            log.info(f"Changed since the checkpoint: {'; '.join(changed_options)}.")
+        settings = describe(plan.changes, Kind.SETTING | Kind.LENGTH | Kind.OTHER | Kind.VALIDATION_DATA)
+        if settings:
+            log.info(f"Changed since the checkpoint: {'; '.join(settings)}.")
         if plan.stays_finished:
             return
-        if self.folder.data_reader_changed:
+        if reads_data_differently:
             self._warn_of_reader_changes(plan, state)
-        elif not self.spec.reader_changes.can_explain_difference(state):
-            self._warn_of_changed_data(plan, state)
+        self._warn_of_accepted_changes(plan)
+        if self.spec.data_pipeline.data.is_stream and not (self._is_named or "forked_from" in state):
+            self.spec.data_pipeline.call_on_next_step(partial(self._check_stream, plan, state))
         total_steps = self.spec.data_pipeline.total_steps
         if plan.step > total_steps:
             log.warning(f"The run is at step {plan.step}, past its new length of {total_steps}, and ends there.")
@@ -264,46 +318,37 @@ class RunInitializer:
             message += f" It has {spec.data_pipeline.total_steps} steps in place of {state['total_steps']}."
         log.warning(f"{message} best/ and patience start afresh.")
 
-    def _warn_of_changed_data(self, plan: ResumePlan, state: CheckpointState) -> None:
-        spec = self.spec
-        changed_sets = spec.diff_data(state)
-        # A fork is a new run that starts from a checkpoint of another run, its parent. It may change the data order.
-        fork_changes = spec.data_order_changes(state) if "forked_from" in state else []
-
-        def warn_of_training_data() -> None:
-            log.warning(
-                f"The training data is not what {plan.source} was trained on, and the run goes on with it. If this "
-                "was to be a new run, stop it and give another work_dir."
+    def _warn_of_accepted_changes(self, plan: ResumePlan) -> None:
+        """Name the changes that only a fork, a named checkpoint or a task's new option gets past the checks."""
+        changes = describe(plan.changes, Kind.TRAINING_DATA | Kind.SOURCE_MODEL | Kind.CODE)
+        order_changes = describe(plan.changes, Kind.DATA_ORDER)
+        if order_changes:
+            message = (
+                f"From step {plan.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
+                f"come twice in this epoch, and others not at all: {'; '.join(order_changes)}."
             )
+            if self.folder.launch.is_user_code:
+                message += " If your task numbers tokens or labels by its data, they must keep their numbers."
+            log.warning(message)
+        elif changes:
+            log.warning(f"From step {plan.step + 1} on, the run trains with these changes: {'; '.join(changes)}.")
 
-        def check_stream(_: Step) -> None:
-            """Compare the hash (digest) of the stream's first examples with the checkpoint's, once a step is loaded.
+    def _check_stream(self, plan: ResumePlan, state: CheckpointState, _: Step) -> None:
+        """Compare the hashes of the stream's first examples with the checkpoint's, once a step has been loaded.
 
-            The new hash exists only if the stream has no `state_dict()`, and so is read again from its epoch's start.
-            """
-            if digests_differ(state["digests"].get(TRAINING_DATA, {}), spec.digests[TRAINING_DATA]):
-                warn_of_training_data()
-
-        if fork_changes:
-            self._warn_of_fork_data(plan, fork_changes)
-        elif any(change.startswith(TRAINING_DATA) for change in changed_sets):
-            warn_of_training_data()
-        elif spec.data_pipeline.data.is_stream:
-            spec.data_pipeline.call_on_next_step(check_stream)
-
-        has_other_digest = any(not change.startswith(TRAINING_DATA) for change in changed_sets)
-        if has_other_digest or state["eval_data"] != spec.eval_fingerprints():
-            what = "The validation data, or the file that it is held out of," if fork_changes else "The validation data"
-            log.warning(f"{what} has changed since the checkpoint. best/ and patience compare with the old metrics.")
-
-    def _warn_of_fork_data(self, plan: ResumePlan, changes: list[str]) -> None:
-        if all("fingerprint" in change for change in changes):
-            log.warning(f"From step {plan.step + 1} on, the fork trains on other data, in its parent's order.")
+        New hashes exist only if the stream has no `state_dict()`, and so was read again from the start of its pass.
+        """
+        spec = self.spec
+        saved = spec.accept_reader_changes(state)["digests"].get(TRAINING_DATA, {})
+        if not any(self.folder.ranks.gather(digests_differ(saved, spec.digests[TRAINING_DATA]))):
             return
-        message = (
-            f"From step {plan.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
-            f"come twice in this epoch, and others not at all: {'; '.join(changes)}."
+        # A stream that could be read beforehand has had its loss compared, so it is the same one, only not seeded.
+        if ProbeSource(spec.data_pipeline).can_read() or self._config.stream_sharding == "own":
+            log.warning(NOT_REPEATED_WARNING)
+            return
+        assert plan.source is not None
+        raise SurestepError(
+            f"Cannot resume from {plan.source}: the training stream begins with other examples. To go on with them, "
+            f"name the checkpoint once, as in resume: {plan.source.name}. If they are meant to differ at each launch, "
+            "give the stream a `fingerprint` attribute. To start a new run, give another work_dir."
         )
-        if self.folder.launch.is_user_code:
-            message += " If your task numbers tokens or labels by its data, they must keep their numbers."
-        log.warning(message)

@@ -12,9 +12,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
@@ -28,6 +28,7 @@ from .records import (
 
 log = WrappedLogger(__name__)
 
+_KEPT_TIMED_CHECKPOINTS = 2
 STATE_FILE = "state.json"
 SHARDS_FILE = "shards.json"  # Lists which rank holds which part of each parameter. Every checkpoint has one.
 CALLBACKS_FILE = "callbacks.pt"
@@ -195,41 +196,56 @@ def find_archive_name(name: str, is_taken: Callable[[str], bool]) -> str:
     return candidate
 
 
+class Saved(NamedTuple):
+    """What the rotation knows of one checkpoint."""
+
+    step: float
+    name: str
+    is_timed: bool  # Whether only the default `save_minutes` called for it.
+
+
+def choose_surplus(older: Sequence[Saved], is_newest_timed: bool, keep: int | None) -> list[str]:
+    """Return the names of those checkpoints to delete that are `older` than the one that has just been saved.
+
+    At most two timed checkpoints stay, and at most `keep` in all. Timed ones go first, since nobody has asked for them.
+    """
+    timed = sorted(saved for saved in older if saved.is_timed)
+    in_order = timed + sorted(saved for saved in older if not saved.is_timed)
+    count = max(0, len(timed) + is_newest_timed - _KEPT_TIMED_CHECKPOINTS, len(in_order) + 1 - keep if keep else 0)
+    return [saved.name for saved in in_order[:count]]
+
+
 class CheckpointRotation:
     """Deletes a run's oldest checkpoints. It caches their steps, so that a save need not read every state.json."""
 
     def __init__(self) -> None:
-        # The step of each entry of the run directory, by name. It is None for an entry that is not a checkpoint.
-        self._steps: dict[str, float | None] = {}
+        self._known: dict[str, Saved | None] = {}  # Each entry of the run directory. It is None if it is no checkpoint.
 
     def rotate(self, newest: Path, keep: int | None, spared: Path | None = None) -> None:
-        """Delete old checkpoints until `keep` are left, counting `newest`, which has just been saved.
+        """Delete the checkpoints that `choose_surplus` names, now that `newest` has been saved.
 
-        Nothing is deleted if `keep` is None. `spared` is never deleted, and neither is a checkpoint of a later step
-        than `newest`, or the target of a symbolic link in the run directory.
+        `spared` is never deleted, and neither is a checkpoint of a later step than `newest`, or the target of a
+        symbolic link in the run directory.
         """
-        if not keep:
-            return
         work_dir = newest.parent
         entries = list(os.scandir(work_dir))
-        self._steps.pop(newest.name, None)  # It may have replaced a folder of the same name.
-        self._steps = {entry.name: self._look_up_step(work_dir / entry.name) for entry in entries}
+        self._known.pop(newest.name, None)  # It may have replaced a folder of the same name.
+        self._known = {entry.name: self._look_up(work_dir / entry.name) for entry in entries}
+        last = self._known.get(newest.name)
+        if last is None:
+            return
 
-        newest_step = read_step(newest)
-        older = sorted(
-            (step, name)
-            for name, step in self._steps.items()
-            if step is not None and step <= newest_step and name != newest.name
-        )
+        older = [saved for saved in self._known.values() if saved and saved.step <= last.step and saved is not last]
         link_targets = {os.path.realpath(entry.path) for entry in entries if entry.is_symlink()}
-        surplus = max(0, len(older) + 1 - keep)
-        for _, name in older[:surplus]:
+        for name in choose_surplus(older, last.is_timed, keep):
             folder = work_dir / name
             is_link_target = not folder.is_symlink() and os.path.realpath(folder) in link_targets
             if folder != spared and not is_link_target:
                 files.delete_atomically(folder)
 
-    def _look_up_step(self, path: Path) -> float | None:
-        if path.name in self._steps:
-            return self._steps[path.name]
-        return read_step(path) if is_checkpoint(path) else None
+    def _look_up(self, path: Path) -> Saved | None:
+        if path.name in self._known:
+            return self._known[path.name]
+        if not is_checkpoint(path):
+            return None
+        return Saved(read_step(path), path.name, bool(read_sealed(path).get("is_timed")))

@@ -31,7 +31,7 @@ FORKED_FROM: Final = "forked_from"
 
 Options = dict[str, object]  # The options of the engine and of the task, by name, as JSON values.
 StoredMetrics = dict[str, float | None]  # Metrics by name. JSON has no NaN or infinity, so those are None.
-# What tells a resume whether a dataset has changed: its length, and its fingerprint or the hashes of some examples.
+# What tells a resume whether a dataset has changed: its length, and its fingerprint or the hashes of its data.
 Digests = dict[str, dict[str, str]]
 
 
@@ -87,10 +87,12 @@ class SpecRecord(TypedDict, total=False):
     total_steps: int  # The planned number of steps.
     digests: Digests  # The digests of the training set and of the validation sets.
     base_weights: dict[str, str]  # Checksums of an adapter's frozen base, by dtype. It is empty without an adapter.
+    # Only where they are known: the checksums of "the starting weights", and of the files of "model".
+    checksums: dict[str, dict[str, str]]
     reader_changes: list[ReaderChange]  # How the built-in tasks have changed since `digests` were taken.
 
 
-SPEC_KEYS: Final = ("config", "objects", "total_steps", "digests", "base_weights", "reader_changes")
+SPEC_KEYS: Final = ("config", "objects", "total_steps", "digests", "base_weights", "checksums", "reader_changes")
 
 
 def extract_spec(record: SpecRecord) -> SpecRecord:
@@ -138,6 +140,7 @@ TaskState = TypedDict(
         "corrects targets": bool,  # Only for seq2seq: the tokenizer's start or end token of each target is corrected.
         "encodings": list[str],  # The encodings of those data files that are not Unicode.
         "drops invalid records": bool,  # Only in a migrated run: invalid records are skipped, and not refused.
+        "model hash": str,  # Only on rank 0: a hash of the weights and the config in the files of `--model`.
         "date": str,  # The date that a chat template gets as today's, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.
     },
@@ -192,6 +195,31 @@ class FileEntry(TypedDict):
     sha256: str  # The checksum of the content.
 
 
+class ProbedLoss(TypedDict):
+    """One computation of a fixed batch's loss. See loop/loss_probe.py."""
+
+    values: list[float] | None  # The loss of each optimizer, or None if computing it raised an error.
+    is_random: bool  # Whether it drew from torch's generators, as dropout does.
+
+
+class ProbedBatch(TypedDict):
+    """The losses of one fixed batch."""
+
+    indices: list[int] | None  # The indices of its examples, if those are numbers.
+    size: int  # The number of its examples.
+    communicates: bool  # Whether the user's code called a collective.
+    # For "train" and "eval" mode: the loss, and then the one with the user's objects as at the launch, if that differs.
+    losses: dict[str, list[ProbedLoss]]
+
+
+class ProbeRecord(TypedDict):
+    """What the user's code computes with a checkpoint's weights."""
+
+    conditions: dict[str, str]  # What decides the random draws and the rounding, such as the device.
+    ranks: int  # The number of ranks.
+    batches: dict[str, ProbedBatch]  # One batch of each dataset, by the dataset's key among the digests.
+
+
 class CheckpointState(SpecRecord, total=False):
     """A checkpoint's state.json: everything about the run at one step, except for the tensors."""
 
@@ -213,6 +241,8 @@ class CheckpointState(SpecRecord, total=False):
     adopted: AdoptedOptions  # Options that a resume keeps, even without the DeepSpeed file that gave them.
     task: TaskState  # A built-in task's state. It is empty for a user's own task.
     bitwise: StateDict  # Only with the `bitwise` option: what bit-identical results depend on, such as the device.
+    probe: ProbeRecord | None  # Only for the user's own code: its losses on fixed batches.
+    is_timed: bool  # Only in a checkpoint that the default `save_minutes` has saved, and that is soon deleted.
     forked_from: ForkOrigin  # Only in the checkpoint that a fork begins with.
     files: dict[str, FileEntry]  # Every other file of the checkpoint, by its relative path.
     sha256: str  # The checksum of the other keys, as they are on disk.

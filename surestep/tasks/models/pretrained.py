@@ -240,6 +240,11 @@ class ModelLoader:
                 self.source = source_files.read_source(
                     model, location, self._model_kwargs, report.unexpected, keeps_dtype
                 )
+                # The engine itself has a checksum of the weights under an adapter.
+                adapter = self._model_adapter.folder if self._model_adapter else None
+                context.task_state["model hash"] = source_files.hash_model(
+                    location, self._model_kwargs, adapter, with_weights=not self.has_lora
+                )
         self.source.unused_names = report.unexpected
         self._new_weights = report.new
         self._check_is_filled(model, report)

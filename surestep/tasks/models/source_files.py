@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import SurestepError
+from ...extension import hash_value
 from ...storage.files import read_json
 from ...storage.formats import PretrainedSource
 from ...storage.formats.base import Weights
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # llama.cpp reads SentencePiece's own file. A licence must often be passed on with the weights.
 _OTHER_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "LICENSE", "LICENSE.txt", "NOTICE")
+# Saving the same model again may change these entries of its config.
+_INCIDENTAL_CONFIG_KEYS = ("transformers_version", "_name_or_path", "dtype", "torch_dtype")
 
 
 def read_source(
@@ -52,6 +56,17 @@ def read_source(
     if not (keeps_dtype and source.half_dtype):
         source.weights = {}
     return source
+
+
+def hash_model(location: str, model_kwargs: Mapping[str, object], adapter: Path | None, with_weights: bool) -> str:
+    """Return a hash of a model's config and weights, and of an `adapter` on it, whatever files they are spread over."""
+    config_file = hub.find_file(location, "config.json", model_kwargs)
+    config = read_json(config_file) if config_file else {}
+    content: list[object] = [{key: value for key, value in config.items() if key not in _INCIDENTAL_CONFIG_KEYS}]
+    for folder in filter(None, [config_file.parent if config_file and with_weights else None, adapter]):
+        with suppress(SurestepError):  # The weights may be in a form that only transformers reads, such as GGUF.
+            content.append(dict(read_weights(folder)))
+    return hash_value(content)
 
 
 def _select_unused(model: "PreTrainedModel", stored: Weights, unexpected_names: Collection[str]) -> Weights:

@@ -1,0 +1,249 @@
+"""Hashes all the data that a dataset holds in memory, without calling its code.
+
+A dataset is searched for the attributes that hold its examples: tensors, arrays, tables, long lists and long texts.
+Each gets a hash of its own. Settings, such as a number of workers or a folder's path, are left out, since they may
+differ between two launches of one run. What a dataset's code makes of its data is checked by loop/loss_probe.py.
+"""
+
+import marshal
+import os
+import sys
+from collections import UserDict, UserList
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import IterableDataset
+
+from ..snapshot import is_users_code
+from ..user_types import Dataset
+from .hashing import Digest, get_fingerprint
+
+_MAX_DEPTH = 8
+_MIN_LIST_LENGTH = 32  # A shorter list is taken for a setting, unless it has an item for each example.
+_MIN_LENGTH = 256  # The same, for a text or a dict.
+_MAX_MAPPED_BYTES = 1 << 28  # Of a larger memory-mapped file, this much is hashed, in evenly spread blocks.
+_BLOCK_BYTES = 1 << 22
+_BLOCK_ROWS = 4096
+
+_NUMBERS = (int, float, bool, type(None))
+
+
+def hash_data_in_memory(dataset: Dataset) -> Digest:
+    """Return a hash for each attribute of `dataset` that holds data, under a key such as "data.labels"."""
+    return dict(_Search().find_data(dataset, "data", size=0, depth=_MAX_DEPTH))
+
+
+def hash_value(value: object) -> str:
+    """Return a hash of everything in `value`, which may be or hold tensors of any size."""
+    return _Search().hash_whole(value)
+
+
+class _Search:
+    """One walk through a dataset's objects."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()  # The ids of the objects that the walk is inside of.
+        self._known: dict[int, tuple[object, str]] = {}  # Many Subsets may share one dataset, which is hashed once.
+
+    def find_data(self, value: Any, path: str, size: float, depth: int) -> Iterator[tuple[str, str]]:
+        """Yield the path and the hash of each piece of data in `value`. `size` is the dataset's length, if known."""
+        if not depth or id(value) in self._open or isinstance(value, (*_NUMBERS, torch.nn.Module)):
+            return
+        if isinstance(value, UserDict | UserList):
+            value = value.data
+        if get_fingerprint(value):
+            yield path, get_fingerprint(value)
+        elif _is_data(value, size):
+            if id(value) not in self._known:
+                self._known[id(value)] = value, self.hash_whole(value)
+            yield path, self._known[id(value)][1]
+        else:
+            if _is_dataset(value):
+                size = _get_length(value)
+            elif not isinstance(value, dict | list | tuple) and not is_users_code(type(value).__module__):
+                size = -1  # Of another library's object, such as a tokenizer or a graph, only arrays count.
+                depth = min(depth, 4)
+            self._open.add(id(value))
+            for name, part in _list_parts(value):
+                yield from self.find_data(part, f"{path}.{name}", size, depth - 1)
+            self._open.remove(id(value))
+
+    def hash_whole(self, value: object) -> str:
+        hasher = xxhash.xxh3_64()
+        self._add(hasher, value)
+        return hasher.hexdigest()
+
+    def _add(self, hasher: xxhash.xxh3_64, value: Any) -> None:
+        """Feed all of `value` to `hasher`. marshal's version 2 gives equal bytes for equal values, and is fast."""
+        if type(value) in _NUMBERS or isinstance(value, bytes):
+            hasher.update(marshal.dumps(value, 2))
+        elif isinstance(value, str | PurePath):
+            hasher.update(marshal.dumps(_without_folder(str(value)), 2))
+        elif isinstance(value, list | tuple):
+            if set(map(type, value)).issubset(_NUMBERS):
+                hasher.update(marshal.dumps(list(value), 2))
+            else:
+                hasher.update(b"[%d" % len(value))
+                for item in value:
+                    self._add(hasher, item)
+        elif isinstance(value, dict | UserDict):
+            for key in sorted(value, key=str):
+                self._add(hasher, key)
+                self._add(hasher, value[key])
+        elif isinstance(value, torch.Tensor):
+            self._add_tensor(hasher, value)
+        elif isinstance(value, np.ndarray | np.generic):
+            self._add_array(hasher, value)
+        elif isinstance(value, set | frozenset):
+            self._add(hasher, sorted(map(self.hash_whole, value)))
+        elif id(value) not in self._open:
+            self._open.add(id(value))
+            self._add_object(hasher, value)
+            self._open.remove(id(value))
+
+    def _add_object(self, hasher: xxhash.xxh3_64, value: Any) -> None:
+        library = _get_library(value)
+        if _is_instance(value, "datasets", "Dataset"):
+            self._add_table(hasher, value.data.table, is_mapped=bool(value.cache_files))
+            if value._indices is not None:  # The rows that select(), filter() or shuffle() has chosen.
+                self._add_table(hasher, value._indices.table, is_mapped=False)
+        elif _is_instance(value, "pyarrow", "Table"):
+            self._add_table(hasher, value, is_mapped=False)
+        elif _is_frame(value):
+            columns = [column for _, column in value.items()] if library == "pandas" and value.ndim == 2 else [value]
+            self._add(hasher, [column.to_numpy() for column in columns])
+        elif _is_instance(value, "PIL.Image", "Image"):
+            # Reading the pixels of an image that is still in its file would load it.
+            self._add(hasher, getattr(value, "filename", "") or value.tobytes())
+        elif library in ("builtins", "datetime", "decimal", "fractions", "uuid", "enum") and not callable(value):
+            is_described_by_address = " at 0x" in repr(value)
+            self._add(hasher, "" if is_described_by_address else repr(value))
+        elif is_users_code(type(value).__module__) and not (_is_dataset(value) or callable(value)):
+            self._add(hasher, dict(_list_parts(value)))  # An example that is an object.
+        else:
+            self._open.remove(id(value))
+            self._add(hasher, dict(self.find_data(value, "", size=float("inf"), depth=_MAX_DEPTH)))
+            self._open.add(id(value))
+
+    def _add_tensor(self, hasher: xxhash.xxh3_64, tensor: torch.Tensor) -> None:
+        if tensor.is_nested:
+            self._add(hasher, tensor.unbind())
+        elif tensor.layout != torch.strided:
+            sparse = tensor.to_sparse_coo().coalesce()
+            self._add(hasher, [sparse.indices(), sparse.values()])
+        elif tensor.is_quantized:
+            self._add_tensor(hasher, tensor.int_repr())
+        elif not tensor.is_meta:
+            if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy has no bf16 or fp8.
+                tensor = tensor.detach().view(torch.int16 if tensor.element_size() == 2 else torch.int8)
+            self._add_array(hasher, tensor.numpy(force=True))
+
+    def _add_array(self, hasher: xxhash.xxh3_64, array: Any) -> None:
+        if array.dtype.kind in "OUT":  # Objects and texts.
+            self._add(hasher, array.tolist())
+            return
+        hasher.update(marshal.dumps(array.shape, 2))
+        if array.nbytes <= _BLOCK_BYTES:
+            hasher.update(array.tobytes())
+            return
+        flat = array.reshape(-1) if array.flags.c_contiguous else array
+        is_mapped = isinstance(array, np.memmap)
+        block = max(1, _BLOCK_BYTES * len(flat) // array.nbytes)
+        for start in _choose_blocks(len(flat), block, array.nbytes if is_mapped else 0):
+            hasher.update(np.ascontiguousarray(flat[start : start + block]).reshape(-1).view(np.uint8).data)
+
+    def _add_table(self, hasher: xxhash.xxh3_64, table: Any, is_mapped: bool) -> None:
+        """Hash the values of an Arrow table, however it is cut into chunks."""
+        for start in _choose_blocks(len(table), _BLOCK_ROWS, table.get_total_buffer_size() if is_mapped else 0):
+            rows = table.slice(start, _BLOCK_ROWS)
+            for name in sorted(rows.column_names):
+                self._add_column(hasher, rows[name].combine_chunks())
+
+    def _add_column(self, hasher: xxhash.xxh3_64, column: Any) -> None:
+        import pyarrow as pa
+
+        if isinstance(column, pa.ExtensionArray):
+            self._add_column(hasher, column.storage)
+        elif isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+            self._add_column(hasher, column.value_lengths())
+            self._add_column(hasher, column.flatten())
+        elif isinstance(column, pa.StructArray):
+            for field in column.flatten():
+                self._add_column(hasher, field)
+        else:
+            self._add_array(hasher, column.to_numpy(zero_copy_only=False))
+
+
+def _choose_blocks(length: int, block: int, mapped_bytes: int) -> range:
+    """Return where each block to hash starts. Those are all blocks, except in a large memory-mapped file."""
+    return range(0, length, block * (1 + mapped_bytes // _MAX_MAPPED_BYTES))
+
+
+def _without_folder(text: str) -> str:
+    """Return only the file's name if `text` is an absolute path, since the data may be elsewhere at the next launch."""
+    if text.startswith("/") and len(text) < _MIN_LENGTH and " " not in text and "\n" not in text:
+        return os.path.basename(text)
+    return text
+
+
+def _is_data(value: Any, size: float) -> bool:
+    """Return whether `value` is data, in a dataset of `size` examples. A size of -1 admits only arrays."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim > 0
+    if size < 0:
+        return False
+    if _is_instance(value, "datasets", "Dataset") or _is_instance(value, "pyarrow", "Table") or _is_frame(value):
+        return True
+    if isinstance(value, list | tuple | range):
+        lists_files = bool(value) and isinstance(value[0], str | PurePath) and "/" in str(value[0])
+        return lists_files or len(value) >= min(size, _MIN_LIST_LENGTH)
+    if isinstance(value, dict):
+        return len(value) >= _MIN_LENGTH or len(value) == size or not size
+    return isinstance(value, str | bytes) and len(value) >= _MIN_LENGTH
+
+
+def _is_dataset(value: object) -> bool:
+    kind = type(value)
+    if isinstance(value, dict | list | tuple | str | bytes) or callable(value):
+        return False
+    if isinstance(value, torch.utils.data.Dataset):
+        return True
+    has_examples = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    return has_examples and is_users_code(kind.__module__)
+
+
+def _get_length(dataset: Dataset) -> float:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or getattr(dataset, "has_stream", False):
+        return float("inf")
+    return len(dataset) or float("inf")
+
+
+def _list_parts(value: Any) -> list[tuple[object, object]]:
+    """Return the items of a container, or the attributes of an object. Functions and classes have none."""
+    if isinstance(value, dict):
+        return [(key, item) for key, item in value.items() if isinstance(key, str)]
+    if isinstance(value, list | tuple):
+        return list(enumerate(value[:_MIN_LIST_LENGTH]))
+    if _get_library(value) in ("builtins", "logging") or isinstance(value, type):
+        return []
+    if _get_library(value) == "surestep" and not _is_dataset(value):  # A dataset may refer to the Trainer.
+        return []
+    slots = [name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()) if "__" not in name]
+    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
+
+
+def _get_library(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _is_frame(value: object) -> bool:
+    return _get_library(value) in ("pandas", "polars") and type(value).__name__ in ("DataFrame", "Series")
+
+
+def _is_instance(value: object, module_name: str, class_name: str) -> bool:
+    """Return whether `value` is an instance of a class of a library, without importing that library."""
+    return isinstance(value, getattr(sys.modules.get(module_name), class_name, ()))
