@@ -55,6 +55,7 @@ from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
 from .run.checkpoint_contents import build_checkpoint_parts
+from .run.code_hash import describe_functions
 from .run.diff import Change
 from .run.finish import RunFinalizer
 from .run.folder import RunFolder
@@ -62,7 +63,7 @@ from .run.launch import Launch, ResolvedOptions, merge_options
 from .run.outputs import Outputs
 from .run.results import WeightsTracker
 from .run.resume import ResumePlan
-from .run.spec import RunSpec, describe_overrides
+from .run.spec import RunSpec
 from .run.start import RunInitializer
 from .runtime import Runtime
 from .signals import stopping_on_signals
@@ -199,7 +200,7 @@ class Trainer:
             val_dataset,
             self.described_options,
             optimizers,
-            self.objective.describe() | describe_overrides(self._find_step_overrides()),
+            self.objective.describe() | self._describe_user_code(callbacks, metrics),
             self._launch.task_state,
         )
         self._probe = LossProbe(self.backend, self.data_pipeline, self.objective, loss_fn, self._spec.eval_sets)
@@ -291,10 +292,16 @@ class Trainer:
         """Return whether a subclass has its own version of `method`."""
         return getattr(type(self), method) is not getattr(Trainer, method)
 
-    def _find_step_overrides(self) -> dict[str, object]:
-        """Return those of the methods that compute a step of which a subclass has its own version, by name."""
-        names = ("train_step", "micro_batches", "forward", "backward", "update")
-        return {name: getattr(type(self), name) for name in names if self._overrides(name)}
+    def _describe_user_code(
+        self, callbacks: Sequence[Callback], metrics: Mapping[str, object] | None
+    ) -> dict[str, str]:
+        """Return the hashes of a subclass's step, of the hooks that run around a step, and of the metrics."""
+        step_methods = ("train_step", "micro_batches", "forward", "backward", "update")
+        hooks = ("on_epoch_start", "on_step_start", "on_before_update", "on_step_end", "on_epoch_end")
+        functions = {name: getattr(self, name) for name in step_methods}
+        functions |= {f"{callback.name}.{hook}": getattr(callback, hook) for callback in callbacks for hook in hooks}
+        functions |= {f"the metric {name}": metric for name, metric in (metrics or {}).items()}
+        return describe_functions(functions)
 
     # The loop
 

@@ -239,7 +239,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, scratch:
     scratch.mkdir(exist_ok=True)
 
     if checkpoint:
-        changes = {"config": launches[-1]["config"], "ending": None, "forked_from": origin}
+        changes = {"config": launches[-1]["config"], "ending": None, "is_timed": False, "forked_from": origin}
         checkpoints.update_state(checkpoint, {**changes, **lineage.stamp()})
         checkpoint.rename(scratch / f"step_{step}")
     best_record = read_export_record(scratch / "best")

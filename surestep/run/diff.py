@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..config import Config
 from ..config.options import BatchOptions, InitOptions, LossOptions, OptimizationOptions
 from ..config.secrets import matches_redacted, redact
-from ..data.hashing import digests_differ
+from ..data.hashing import Digest, digests_differ
 from ..messages import list_names
 from ..storage.records import CheckpointState, RunRecord, SpecRecord
 from ..storage.tensors import LOSS_PREFIX
@@ -117,7 +117,7 @@ def _diff_identity(old: Stored, new: CheckpointState) -> Iterator[Change]:
 def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
     """Compare the hashes of the datasets and of the weights."""
     for name, digest in new["digests"].items():
-        if digests_differ(old["digests"].get(name, {}), digest):
+        if _is_other_data(old["digests"].get(name, {}), digest):
             kind = Kind.TRAINING_DATA if name == TRAINING_DATA else Kind.VALIDATION_DATA
             yield Change(kind, name, f"{name} has changed")
     if "eval_data" in old and old["eval_data"].keys() != new["eval_data"].keys():  # type: ignore[typeddict-item]
@@ -132,6 +132,13 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
     if weights_differ(saved.get(MODEL_FILES, {}), current.get(MODEL_FILES, {})):
         text = f"the weights or the config of the model {new['config'].get('model')} are not those that it began with"
         yield Change(Kind.SOURCE_MODEL, MODEL_FILES, text)
+
+
+def _is_other_data(old: Digest, new: Digest) -> bool:
+    """Return whether two digests are of different data. A dataset may hold the same data under other attributes."""
+    only_old = {value for key, value in old.items() if key.startswith("data") and key not in new}
+    only_new = {value for key, value in new.items() if key.startswith("data") and key not in old}
+    return digests_differ(old, new) or bool(only_old and only_new and only_old.isdisjoint(only_new))
 
 
 def _classify(name: str, old: Stored, new: CheckpointState, evals_steer_training: bool) -> Kind:

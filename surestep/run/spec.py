@@ -4,11 +4,8 @@ A checkpoint and run.json store this description. diff.py compares a stored one 
 decides what follows from the differences.
 """
 
-import hashlib
-import inspect
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -50,7 +47,7 @@ class RunSpec:
     """What one Trainer would train. After all ranks have called `compute_digests`, a rank may compare on its own.
 
     `options` are those of the task and of the engine. `optimizers` is the Trainer's argument of that name, `code`
-    describes the loss function and a custom step, and `task_state` is what a built-in task stores in checkpoints, such
+    describes the loss and the user's functions, and `task_state` is what a built-in task stores in checkpoints, such
     as its labels.
 
     Attributes:
@@ -216,16 +213,6 @@ class RunSpec:
             return {} if is_known else digest_training_stream(pipeline.plan)
         is_unread_stream = pipeline.eval_stream_digests.get(id(self.eval_sets.get(name))) == {}
         return digest_eval_stream(pipeline, self.eval_sets[name]) if is_unread_stream else {}
-
-
-def describe_overrides(methods: Mapping[str, object]) -> dict[str, str]:
-    """Return a hash of the source of each of these methods of a Trainer's subclass, by a name for messages."""
-    description = {}
-    for name, method in methods.items():
-        with suppress(OSError, TypeError):  # Code that was typed at a prompt has no source.
-            source = inspect.getsource(method)  # type: ignore[arg-type]
-            description[f"the source of {name}"] = hashlib.sha256(source.encode()).hexdigest()[:8]
-    return description
 
 
 def _as_before_training(digest: Digest) -> Digest:

@@ -1,16 +1,23 @@
-"""Taking a dataset's digest leaves no trace in the run."""
+"""Data is hashed whole, and reading the batch that stands for a dataset's code leaves no trace in the run."""
 
+import json
 import os
 import random
 import tarfile
+from argparse import Namespace
+from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import toys
 from surestep.data import fingerprint
+from surestep.data.memory_hash import hash_data_in_memory
+from surestep.loop.loss_probe import LossProbe
 from toys import Tokens, difference, weights
 
 pytestmark = pytest.mark.slow
@@ -129,9 +136,10 @@ def test_the_run_trains_as_if_no_digest_had_been_taken(tmp_path, monkeypatch, ki
         return weights(tmp_path / name)
 
     with_digest = train("with")
-    assert any(key.startswith("field") for key in toys.record(tmp_path / "with")["digests"]["the training data"])
-    monkeypatch.setattr(fingerprint, "_digest_indexed", lambda *arguments: {})
-    monkeypatch.setattr(fingerprint, "_digest_sampler", lambda *arguments: ({}, []))
+    probe = json.loads((tmp_path / "with/step_4/state.json").read_text())["probe"]
+    assert kind == "one-shot stream" or probe["batches"]["the training data"]["losses"]["train"][0]["values"]
+    monkeypatch.setattr(LossProbe, "prepare", lambda *arguments: None)
+    monkeypatch.setattr(fingerprint, "_digest_sampler", lambda *arguments: {})
     assert difference(with_digest, train("without")) == 0
 
 
@@ -141,9 +149,75 @@ def test_noise_from_a_generator_of_its_own_is_not_other_data(tmp_path, said):
     assert not any("training data" in message for message in said)
 
 
-def test_a_dataset_with_a_fingerprint_is_not_read(tmp_path):
-    data = OpensLazily()
-    data.fingerprint = "one"
-    made = toys.trainer(tmp_path, data=data)
-    made.save()
-    assert data.opened_by is None
+class Holds:
+    """A user's dataset, with the kind of settings that differ between two launches."""
+
+    def __init__(self, content):
+        self.content = content
+        self.args = Namespace(workers=random.random(), tags=["a", str(random.random())])
+        self.settings = {"job": random.random()}
+        self.root, self.started = f"/scratch/{random.random()}", random.random()
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        raise AssertionError("No example is read.")
+
+
+@dataclass
+class Row:
+    text: str
+    label: int
+
+
+def frame(labels):
+    import pandas as pd
+
+    return pd.DataFrame({"tokens": [[label, 1] for label in labels], "text": "a"})
+
+
+def hub_dataset(labels):
+    """Its chunks differ each time."""
+    import datasets
+
+    cut = random.randrange(1, 999)
+    parts = [[{"ids": [1, label], "text": "a"} for label in part] for part in (labels[:cut], labels[cut:])]
+    return datasets.concatenate_datasets([datasets.Dataset.from_list(part) for part in parts])
+
+
+def sparse(labels):
+    import scipy.sparse
+
+    return Holds(scipy.sparse.csr_matrix(np.array([labels])))
+
+
+HOLDERS = {
+    "tensor": torch.tensor,
+    "bf16": lambda labels: Holds(torch.tensor(labels).bfloat16()),
+    "large strided array": lambda labels: Holds(np.tile(np.array(labels, float), (700, 1)).T),
+    "TensorDataset": lambda labels: TensorDataset(torch.ones(1000, 3), torch.tensor(labels)),
+    "list of dicts": lambda labels: [{"label": label, "x": torch.ones(2), "tags": {"a", "b"}} for label in labels],
+    "objects": lambda labels: Holds([Row("a", label) for label in labels]),
+    "sets": lambda labels: Holds([{label, "a"} for label in labels]),
+    "dates": lambda labels: Holds([date(2020, 1, 1) + timedelta(label) for label in labels]),
+    "files that move": lambda labels: Holds([(f"/{random.random()}/a.png", label) for label in labels]),
+    "dict by id": lambda labels: Holds(dict(random.sample(list(enumerate(labels)), 1000))),
+    "dict of columns": lambda labels: Holds({"labels": labels}),
+    "text": lambda labels: Holds("".join(map(str, labels))),
+    "wrapped": lambda labels: ConcatDataset([Subset(Holds(labels), range(500)), Tokens()]),
+    "DataFrame": lambda labels: Holds(frame(labels)),
+    "datasets": hub_dataset,
+    "datasets' selection": lambda labels: hub_dataset(list(range(1000))).select([3 * label for label in labels]),
+    "scipy": sparse,
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_one_changed_label_of_a_thousand_changes_the_digest_and_nothing_else_does(kind):
+    labels = [index % 5 for index in range(1000)]
+    digest = hash_data_in_memory(HOLDERS[kind](labels))
+    assert hash_data_in_memory(HOLDERS[kind](list(labels))) == digest
+    labels[617] += 1
+    changed = hash_data_in_memory(HOLDERS[kind](labels))
+    assert changed != digest and changed.keys() == digest.keys()

@@ -1,7 +1,7 @@
 """Whatever is done to a run, no result is lost or credited to another.
 
 Random sequences of launches are played on two machines that share a mirror, beside a small model of what the run
-should be. The one weight shows its whole history: where it started, and each step's rate and data.
+should be. The one weight shows its whole history: where it started, and each step's rate, data and code.
 Set HISTORIES to play more of them.
 """
 
@@ -20,18 +20,22 @@ from surestep import SurestepError, Trainer
 
 
 class Drift(torch.nn.Module):
-    def __init__(self, start):
+    def __init__(self, start, pull):
         super().__init__()
+        self.pull = pull  # It stands for the user's code: no option and no tensor shows it.
         self.weight = torch.nn.Parameter(torch.tensor(start, dtype=torch.float64))
 
     def forward(self, x):
-        return -(self.weight**2 / 2 + self.weight * x.mean()) if self.training else (40 * self.weight).sin()
+        if self.training:
+            return -(self.weight**2 / 2 + self.weight * (x.mean() + self.pull))
+        return (40 * self.weight).sin()
 
 
 @dataclass(frozen=True)
 class Options:
     lr: float = 0.1
     fold: float = 1.0
+    pull: float = 0.0
     length: int = 4
 
 
@@ -42,12 +46,13 @@ class Run:
     start: float
     steps: list = field(default_factory=list)
     finished_with: Options | None = None
+    has_final: bool = False  # Whether its last launch that trained has also exported it.
     has_turned: bool = False  # Whether it ever left steps behind, which may have taken its best with them.
 
     def weights(self, steps=None):
         found = [self.start]
         for each in self.steps if steps is None else steps:
-            found.append(found[-1] + each.lr * (found[-1] + each.fold))
+            found.append(found[-1] + each.lr * (found[-1] + each.fold + each.pull))
         return found
 
 
@@ -75,7 +80,10 @@ class World:
         settings = {"optimizer": "sgd", "weight_decay": 0, "max_grad_norm": 0, "batch_size": 1, **toys.CONSTANT}
         settings |= {"save_step": 2, "save_total_limit": 2, "eval_step": 1, "log_step": 1, "log_to": "none"}
         settings |= {"lr": options.lr, "max_steps": options.length, "mirror": str(self.far), "progress": "none"}
-        model, data = Drift(start or self.rng.random()), torch.full((3,), options.fold, dtype=torch.float64)
+        model, data = (
+            Drift(start or self.rng.random(), options.pull),
+            torch.full((3,), options.fold, dtype=torch.float64),
+        )
         return Trainer(model, data, torch.zeros(1), work_dir=folder or self.folder, **settings, **more)
 
     def is_refused(self, act, message):
@@ -90,9 +98,19 @@ class World:
     # What can happen
 
     def change_an_option(self):
-        name, values = self.rng.choice([("lr", [0.1, 0.2]), ("fold", [1.0, 2.0]), ("length", [3, 4, 6, 7, 9])])
+        name, values = self.rng.choice([("lr", [0.1, 0.2]), ("length", [3, 4, 6, 7, 9])])
         self.options = replace(self.options, **{name: self.rng.choice(values)})
         self.launch()
+
+    def change_the_code_or_the_data(self):
+        before = self.options
+        self.options = self.rng.choice([replace(before, fold=3 - before.fold), replace(before, pull=0.5 - before.pull)])
+        self.launch()
+        way_out = self.rng.choice([self.rewind, self.overwrite, None])
+        if way_out:
+            way_out()
+        if self.run.steps:  # Whatever the run has now is what the next launches give.
+            self.options = replace(self.options, fold=self.run.steps[-1].fold, pull=self.run.steps[-1].pull)
 
     def move(self):
         self.machine = 1 - self.machine
@@ -123,7 +141,10 @@ class World:
             assert {path.name for path in other.glob("*")} <= {".lock"}
 
     def launch(self, **more):
-        options, start = self.options, self.rng.random()
+        options = self.options
+        start = (
+            self.run.start if self.run and self.rng.random() < 0.6 and "overwrite" not in more else self.rng.random()
+        )
         run = Run(start) if self.run is None or "overwrite" in more else self.run
         done = int(more["resume"][5:]) if "resume" in more else len(run.steps)
         mishap = self.rng.choice([None, None, toys.StopAt, toys.FinishAt, toys.CrashAt])
@@ -136,8 +157,11 @@ class World:
         was = run.finished_with
         may_go_on = not was or "resume" in more or options.length > was.length
         last = run.steps[-1] if run.steps else options
-        if not may_go_on and options != replace(last, length=was.length):
+        if not may_go_on and (options != replace(last, length=was.length) or (start != run.start and run.has_final)):
             self.is_refused(train, "holds a finished run")
+            return
+        if "resume" not in more and (options.fold, options.pull) != (last.fold, last.pull):
+            self.is_refused(train, "(code or the|training) data has changed")
             return
         end = max(done, min(options.length, at if mishap else math.inf)) if may_go_on else done
         crashes = mishap is toys.CrashAt and end == at
@@ -149,12 +173,12 @@ class World:
                 train()
             run.steps = steps[: max(done, (end - 1) // 2 * 2)]
             run.finished_with = self.ending_at(len(run.steps))
-            run.has_turned = True
+            run.has_turned, run.has_final = True, False
             return
         figures = train()
         is_finished = end >= options.length or (mishap is toys.FinishAt and end == at) or not may_go_on
         run.finished_with = (was if end == len(run.steps) == done and was else options) if is_finished else None
-        run.steps = steps
+        run.steps, run.has_final = steps, is_finished
         self.check(figures)
 
     def ending_at(self, step):
@@ -195,7 +219,9 @@ class World:
 
 
 EVENTS = (
-    ["launch"] * 2 + ["change_an_option"] * 4 + ["move", "rewind"] * 2 + ["overwrite", "export", "borrow_the_mirror"]
+    ["launch", "change_the_code_or_the_data", "move", "rewind"] * 2
+    + ["change_an_option"] * 3
+    + ["overwrite", "export", "borrow_the_mirror"]
 )
 
 

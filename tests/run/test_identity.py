@@ -78,7 +78,7 @@ OTHER_WAYS = {
     "lr was 0.1 and is now 0.5": lambda other: own_sgd(0.5 if other else 0.1),
     "optimizer all was .*0.1.* and is now .*0.5": lambda other: {"optimizers": {"all": {"lr": 0.5 if other else 0.1}}},
     "the training data has changed": lambda other: {"data": fold(other)},
-    "the training data has (c)hanged": lambda other: {"data": Relabelled() if other else Tokens()},
+    "the code or the data has changed": lambda other: {"data": Relabelled() if other else Tokens()},
     "the training data has c(h)anged": lambda other: {"data": sampled(other)},
     "the training data has ch(a)nged": lambda other: {"data": Stream(fold(other))},
     "the validation data has changed": lambda other: {"val": Relabelled(11) if other else Tokens(11)},
@@ -115,8 +115,8 @@ def test_the_same_command_trains_nothing_and_leaves_the_record_alone(tmp_path, s
 def test_a_longer_run_may_change_and_keeps_its_earlier_result(tmp_path, said):
     toys.train(tmp_path, val=Tokens())
     final, best = weights(tmp_path), weights(tmp_path, "best")
-    toys.train(tmp_path, val=Tokens(), data=fold(1), lr=0.02, max_steps=18)
-    assert any("training data is not what" in message for message in said)
+    toys.train(tmp_path, val=Tokens(), lr=0.02, max_steps=18)
+    assert any("lr was 0.01 and is now 0.02" in message for message in said)
     assert (toys.record(tmp_path)["config"]["lr"], toys.record(tmp_path, "final")["step"]) == (0.02, 18)
     assert difference(final, weights(tmp_path, "set_aside_final")) == 0
     assert difference(best, weights(tmp_path, "set_aside_best")) == 0
@@ -128,15 +128,6 @@ def test_a_change_that_is_allowed_but_trains_nothing_is_not_credited(tmp_path, s
     assert any("metrics are those of before: lr was 0.01 and is now 0.5" in message for message in said)
     assert toys.record(tmp_path)["config"]["lr"] == 0.01
     toys.train(tmp_path, patience=5)
-
-
-@pytest.mark.parametrize("kind", [lambda data: data, Stream])
-def test_an_unfinished_run_warns_of_other_data(tmp_path, said, kind):
-    for stop in (2, 3):
-        toys.train(tmp_path, data=kind(fold(0)), stop=stop)
-    assert not any("data" in message.replace(str(tmp_path), "") for message in said)
-    toys.train(tmp_path, data=kind(fold(1)), val=Relabelled(11))
-    assert all(any(words in each for each in said) for words in ("training data is not", "validation data has changed"))
 
 
 @pytest.mark.parametrize(("layout", "hook"), [("single", "on_save"), ("ddp", "on_step_end")], indirect=["layout"])
