@@ -33,12 +33,13 @@ from ..storage import checkpoints
 from ..storage.checkpoints import DamageCache
 from ..storage.lineage import Lineage, get_run_id
 from ..storage.records import CheckpointState, LaunchRecord, RunRecord
-from ..storage.run_directory import RUN_FILE, RunDirectory, read_run_record
+from ..storage.run_directory import RunDirectory
 from ..user_types import Dataset
 from .archive import archive_abandoned, archive_run
 from .bitwise_conditions import get_device_name
 from .diff import TRAINING_DATA, Change, Kind, describe
 from .folder import RunFolder
+from .folds import was_script_cut_short
 from .launch import ResolvedOptions
 from .resume import ResumePlan, StoredRun, find_checkpoint, plan_resume, trains_other_steps
 from .spec import RunSpec
@@ -114,26 +115,7 @@ class RunInitializer:
         if not (plan.stays_finished and plan.has_final) or self._is_named:
             return False
         is_unseeded = not self.folder.launch.task and torch.initial_seed() >= 2**32  # torch's own seeds have 64 bits.
-        return not self.folder.ranks.on_rank0(lambda: is_unseeded and self._was_script_cut_short())
-
-    def _was_script_cut_short(self) -> bool:
-        """Return whether the process that last used this run has left an unfinished one in a folder beside it."""
-
-        def get_last_process(record: RunRecord) -> str | None:
-            return record["launches"][-1].get("process") if record.get("launches") else None
-
-        work_dir = self.folder.path.absolute()
-        processes = {launch.get("process") for launch in read_run_record(work_dir).get("launches", [])}
-        # The folds may be runs/fold_1 and runs/fold_2, or runs/fold_1/model and runs/fold_2/model.
-        for path in [
-            *work_dir.parent.glob(f"*/{RUN_FILE}"),
-            *work_dir.parent.parent.glob(f"*/{work_dir.name}/{RUN_FILE}"),
-        ]:
-            with suppress(SurestepError):
-                record = read_run_record(path.parent)
-                if record and not record["finished"] and get_last_process(record) in processes:
-                    return True
-        return False
+        return not self.folder.ranks.on_rank0(lambda: is_unseeded and was_script_cut_short(self.folder.path))
 
     @contextmanager
     def started(self, plan: ResumePlan) -> Iterator[ResumePlan]:

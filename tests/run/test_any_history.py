@@ -71,10 +71,15 @@ class World:
         self.runs_on = {}  # The run whose checkpoints each machine has.
         self.results = []  # Each finished final and best weight, with the folder that it was written to.
         self.played = []
+        self.last_machine = 0  # The machine that has the run's newest state.
 
     @property
     def folder(self):
         return self.root / f"machine_{self.machine}"
+
+    @property
+    def is_behind(self):
+        return self.machine != self.last_machine
 
     def trainer(self, options, start=None, folder=None, **more):
         settings = {"optimizer": "sgd", "weight_decay": 0, "max_grad_norm": 0, "batch_size": 1, **toys.CONSTANT}
@@ -86,12 +91,13 @@ class World:
         )
         return Trainer(model, data, torch.zeros(1), work_dir=folder or self.folder, **settings, **more)
 
-    def is_refused(self, act, message):
-        """And changes nothing."""
-        before = [toys.contents(each) for each in (self.folder, self.far)]
+    def is_refused(self, act, message, may_fetch=False):
+        """And changes nothing, though a machine that is behind may first fetch the run, to compute its loss."""
+        places = [self.far] if may_fetch else [self.folder, self.far]
+        before = [toys.contents(each) for each in places]
         with pytest.raises(SurestepError, match=message):
             act()
-        for each, held in zip((self.folder, self.far), before, strict=True):
+        for each, held in zip(places, before, strict=True):
             files = {path: value for path, value in toys.contents(each).items() if path.name != ".lock"}
             assert files == {path: value for path, value in held.items() if path.name != ".lock"}
 
@@ -118,6 +124,9 @@ class World:
             self.is_refused(lambda: self.trainer(self.options).train(), "holds another run")
             self.machine = 1 - self.machine
         self.launch()
+        if toys.checkpoints(self.folder):  # Even a launch that was refused may have fetched the run.
+            self.runs_on[self.machine] = self.run
+        self.machine = self.last_machine  # After a refusal, the user goes back.
 
     def rewind(self):
         if self.runs_on.get(self.machine) is self.run and (names := toys.checkpoints(self.folder)):
@@ -158,16 +167,17 @@ class World:
         may_go_on = not was or "resume" in more or options.length > was.length
         last = run.steps[-1] if run.steps else options
         if not may_go_on and (options != replace(last, length=was.length) or (start != run.start and run.has_final)):
-            self.is_refused(train, "holds a finished run")
+            self.is_refused(train, "holds a finished run", self.is_behind)
             return
         if "resume" not in more and (options.fold, options.pull) != (last.fold, last.pull):
-            self.is_refused(train, "(code or the|training) data has changed")
+            self.is_refused(train, "(code or the|training) data has changed", self.is_behind)
             return
         end = max(done, min(options.length, at if mishap else math.inf)) if may_go_on else done
         crashes = mishap is toys.CrashAt and end == at
         steps = run.steps[:done] + [options] * (end - done)
         run.has_turned |= "resume" in more or (done > 0 and options != last)
         self.run = self.runs_on[self.machine] = run
+        self.last_machine = self.machine
         if crashes:
             with pytest.raises(toys.Crash):
                 train()
