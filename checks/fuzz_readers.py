@@ -23,7 +23,7 @@ import torch  # noqa: F401
 with atheris.instrument_imports(include=["surestep", "yaml"]):
     from surestep.backend.launcher_config import read_deepspeed_file
     from surestep.config.files import read_options
-    from surestep.config.secrets import redact_command
+    from surestep.config.secrets import redact
     from surestep.config.types import parse_literal
     from surestep.errors import SurestepError
     from surestep.tasks.causal_lm import formats
@@ -96,7 +96,7 @@ def sheet(content):
 
 def config(content):
     words = content.decode(errors="replace").replace("\0", "").split("\n")
-    redact_command(words), parse_literal(words)
+    redact(words), parse_literal(words)
     read_options(saved("a.yaml", content))
 
 

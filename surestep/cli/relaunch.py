@@ -85,8 +85,10 @@ def build_request(
     request = parse(flags, stored)
     if "work_dir" in request.given_options:
         raise SurestepError(f"The run's folder is {work_dir}, so there is no use for work_dir. Leave it out.")
+    # A value may also have "***" of its own, as a separator does. Given again, it equals the stored one.
+    given_again = {normalize_option_name(word.partition("=")[0]) for word in flags if word.startswith("--")}
     for name, value in request.given_options.items():
-        if value == stored.get(name) and HIDDEN in str(value):
+        if value == stored.get(name) and HIDDEN in str(value) and name not in given_again:
             raise SurestepError(f"The run's {name} held a secret, which was not written down. Give --{name} again.")
     for name, value in request.command:
         if value and name not in ("task", "config", "dry_run"):

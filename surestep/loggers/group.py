@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..backend import Ranks
 from ..config import Config
+from ..config.secrets import redact
 from ..errors import SurestepError, require
 from ..messages import WarnOnce, WrappedLogger, terminal
 from ..state import Progress
@@ -69,7 +70,8 @@ class LoggerGroup:
         try:
             self._is_open = True
             self.ranks.on_rank0(lambda: self._open(keep_up_to_step))
-            self._call_all("log_config", json.loads(json.dumps(options, default=str)))
+            # The options are redacted again, since an object's text or a record of an older version may hold a secret.
+            self._call_all("log_config", redact(json.loads(json.dumps(options, default=str))))
             yield
         except BaseException:
             self._call_all("mark_failed")

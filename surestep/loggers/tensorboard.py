@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..config.secrets import redact
 from ..messages import rank
 from .base import Logger, prepare_items
 from .media import Audio, Histogram, Image
@@ -40,7 +41,7 @@ class TensorBoardLogger(Logger):
                 self.writer.add_scalar(name, value, step)
 
     def log_config(self, config: Mapping[str, object]) -> None:
-        self.log({"config": json.dumps(config, indent=1, default=str)}, self._first_step, None)
+        self.log({"config": json.dumps(redact(config), indent=1, default=str)}, self._first_step, None)
 
     def flush(self) -> None:
         if self.writer is not None:

@@ -1,12 +1,15 @@
 """The logger that sends a run to Weights & Biases."""
 
+import os
+import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
-from ..config.secrets import redact, redact_command
+from ..config.secrets import redact
 from ..errors import require
 from ..messages import rank
 from .base import Logger, prepare_items
@@ -31,9 +34,10 @@ class WandbLogger(Logger):
         init_settings: dict[str, object] = {"name": Path(work_dir).resolve().name}
         for name, value in settings.items():
             if value:
-                init_settings[name] = redact(value) if name in ("notes", "tags") else value
+                init_settings[name] = redact(value) if name in ("name", "notes", "tags") else value
+        init_settings.setdefault("settings", _choose_private_settings())
         original_argv = sys.argv
-        sys.argv = redact_command(sys.argv)  # W&B records the command line, which may hold secrets.
+        sys.argv = redact(sys.argv)  # W&B records the command line, which may hold secrets.
         try:
             self.run = self.wandb.init(dir=str(work_dir), resume="allow", reinit="create_new", **init_settings)
         finally:
@@ -64,7 +68,7 @@ class WandbLogger(Logger):
 
     def log_config(self, config: Mapping[str, object]) -> None:
         if self.run is not None:
-            self.run.config.update(dict(config), allow_val_change=True)
+            self.run.config.update(redact(config), allow_val_change=True)
 
     def log_model(self, folder: Path) -> None:
         """Upload an exported model's folder as an artifact."""
@@ -81,3 +85,17 @@ class WandbLogger(Logger):
         if self.run is not None:
             self.run.finish(exit_code=self._exit_code)
         self._audio_folder.cleanup()
+
+
+def _choose_private_settings() -> dict[str, object]:
+    """Return the W&B settings that keep secrets out of what W&B collects by itself."""
+    settings: dict[str, object] = {}
+    if "WANDB_SAVE_CODE" not in os.environ:
+        settings["save_code"] = False  # An account's default may be to upload the script and the diff as they are.
+    # W&B removes the password from the URL of the git remote, but not a token that stands in the user's place.
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "config", "--get", "remote.origin.url"]
+        url = subprocess.run(command, capture_output=True, timeout=20).stdout.decode(errors="replace").strip()
+        if redact(url) != url:
+            settings["git_remote_url"] = redact(url)
+    return settings

@@ -18,8 +18,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ..config.secrets import list_secrets, redact, redact_command, redact_diff
-from ..messages import package_logger, printable
+from ..config.secrets import redact, redact_diff, register_secrets
+from ..messages import package_logger, printable, terminal
 from ..storage.records import LaunchRecord
 from ..version import __version__
 
@@ -31,20 +31,29 @@ def record_provenance(folder: Path, task_file: str | None) -> LaunchRecord:
 
     `folder` is `launches/N` in the run directory. Without a `task_file`, the running script is the source.
     """
-    source = Path(task_file or getattr(sys.modules["__main__"], "__file__", ""))
+    source = _locate_source(task_file)
     is_users_file = source.is_file() and Path(__file__).parents[1] not in source.resolve().parents
     repository = source.resolve().parent if is_users_file else Path.cwd()
     commit = _run_git(repository, "rev-parse", "HEAD").strip()
     diff = _run_git(repository, "diff", "--no-ext-diff", "HEAD") if commit else ""
-    code = source.read_text("utf-8", "replace") if source.is_file() else ""
+    code = _read_source(source)
+    register_secrets(code)
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": redact_command(sys.argv),
+        "command": redact(sys.argv),
         "versions": dict(get_versions()),
         "git_commit": commit or None,
         "task_file": _write_copy(folder, source.name, redact(code)),
         "git_diff": _write_copy(folder, "git.diff", redact_diff(diff)),
     }
+
+
+def _locate_source(task_file: str | None) -> Path:
+    return Path(task_file or getattr(sys.modules["__main__"], "__file__", ""))
+
+
+def _read_source(source: Path) -> str:
+    return source.read_text("utf-8", "replace") if source.is_file() else ""
 
 
 def _run_git(repository: Path, *arguments: str) -> str:
@@ -89,18 +98,30 @@ def get_job_name() -> str:
 
 
 @contextmanager
-def log_to_file(path: Path) -> Iterator[None]:
-    """Append all of surestep's messages to `path` inside the block, including those that the terminal does not show."""
+def log_to_file(path: Path, task_file: str | None = None) -> Iterator[None]:
+    """Append all of surestep's messages to `path` inside the block, including those that the terminal does not show.
+
+    Secrets are hidden, among them those in the task's source, which an error may quote. They are hidden on the terminal
+    too, since W&B records what is printed.
+    """
+    register_secrets(_read_source(_locate_source(task_file)))
     path.parent.mkdir(exist_ok=True)
     handler = _RedactingFileHandler(path)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     package_logger.addHandler(handler)
+    terminal.addFilter(_redact_message)
     try:
         yield
     finally:
+        terminal.removeFilter(_redact_message)
         package_logger.removeHandler(handler)
         with suppress(OSError):
             handler.close()
+
+
+def _redact_message(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    return True
 
 
 class _RedactingFileHandler(logging.FileHandler):
@@ -108,10 +129,9 @@ class _RedactingFileHandler(logging.FileHandler):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, encoding="utf-8", errors="replace")
-        self._secrets = list_secrets()
 
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redact(super().format(record), self._secrets))
+        return printable(redact(super().format(record)))
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass  # On a full disk, every log line would print a traceback. The next checkpoint reports the problem once.
