@@ -107,7 +107,7 @@ class _Redactor:
 
     def _redact_items(self, items: Sequence[object], names: Sequence[str]) -> list[object]:
         """Redact a list. An item also goes by the flag before it, or by the first item of a (name, value) pair."""
-        redacted = []
+        redacted: list[object] = []
         flags: list[str] = []
         for index, item in enumerate(items):
             if isinstance(item, str) and _FLAG.fullmatch(item):
@@ -135,7 +135,7 @@ def _as_pattern(secret: str) -> str:
 
 
 def _hide(text: str, spans: Sequence[Span]) -> str:
-    parts = []
+    parts: list[str] = []
     position = 0
     for start, end in sorted(spans):
         if start > position or not parts:
