@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config import Config
+from ..config.secrets import redact
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import Ranks, SkippedSteps
@@ -239,7 +240,11 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, scratch:
     scratch.mkdir(exist_ok=True)
 
     if checkpoint:
+<<<<<<< ours
         changes = {"config": launches[-1]["config"], "ending": None, "is_timed": False, "forked_from": origin}
+=======
+        changes = {"config": redact(launches[-1]["config"]), "ending": None, "forked_from": origin}
+>>>>>>> theirs
         checkpoints.update_state(checkpoint, {**changes, **lineage.stamp()})
         checkpoint.rename(scratch / f"step_{step}")
     best_record = read_export_record(scratch / "best")
@@ -253,7 +258,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, scratch:
         **extract_spec(parent.record),
         "forked_from": {**origin, "launches": launches},
     }
-    files.write_json(scratch / RUN_FILE, record)
+    files.write_json(scratch / RUN_FILE, redact(record))
 
     fork_dir.mkdir(parents=True, exist_ok=True)
     for name in _initial_file_names(step):

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from ..config import Config
-from ..config.secrets import redact
+from ..config.secrets import matches_redacted, redact
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import AfterStep, Ranks, Replay
@@ -136,7 +136,7 @@ class Rebuilder:
             return
         source = redact(Path(task_file).read_text("utf-8", "replace"))
         change = f"{task_file} is not what {stored_copy} was"
-        if source != stored_copy.read_text("utf-8") and change not in self.causes:
+        if not matches_redacted(redact(stored_copy.read_text("utf-8")), source) and change not in self.causes:
             self.causes.append(change)
 
 

@@ -197,7 +197,8 @@ class RunFolder:
                 self.ranks.on_every_rank(self._check_is_shared)
                 self.lineage = plan.lineage
                 self._pending_spec = spec
-                stack.enter_context(log_to_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
+                log_file = self.path / "logs" / f"rank_{self.ranks.rank}.log"
+                stack.enter_context(log_to_file(log_file, self.launch.task_file))
                 self.is_training = True
                 yield
             except BaseException as error:
