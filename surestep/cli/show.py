@@ -18,7 +18,7 @@ _MAX_SPIKES_SHOWN = 5
 
 
 def run(arguments: Namespace) -> None:
-    history = RunHistory(arguments.run)
+    history = RunHistory(arguments.run, needs_launches=False)
     summary = summarize(history)
     if arguments.json:
         names = filter(None, [TRAIN_LOSS, find_eval_loss_name(history)])

@@ -11,7 +11,7 @@ from typing import Literal, TypedDict
 from ..storage.files import METRICS_FILE
 from ..storage.history import RunHistory
 from ..storage.records import BestMetric, ForkOrigin, StoredMetrics
-from ..storage.run_directory import read_export_record
+from ..storage.run_directory import STATUS_FILE, read_export_record
 from ..storage.spikes import LossSpikeDetector
 
 TRAIN_LOSS = "train/loss"
@@ -49,7 +49,7 @@ class RunSummary(TypedDict):
     """The main facts about a run."""
 
     run: str  # The path of the run directory.
-    status: str  # The value in status.json, or "killed" or "not started".
+    status: str  # The value in status.json, or "killed", "not started" or "unknown".
     reason: str | None  # Why the run has stopped or failed.
     step: int
     total_steps: int | None
@@ -133,7 +133,12 @@ def format_metric(value: object) -> str:
 def _determine_status(history: RunHistory) -> str:
     if history.is_live():
         return "running"
-    status = history.status.get("status", "not started")
+    status = history.status.get("status")
+    if status is None:  # status.json is missing or damaged.
+        if history.record["finished"]:
+            return "finished"
+        has_started = history.record.get("launches") or (history.path / STATUS_FILE).exists()
+        return "unknown" if has_started else "not started"
     return "killed" if status == "running" else status  # A process that is killed cannot update status.json.
 
 
@@ -143,7 +148,7 @@ def _find_total_steps(history: RunHistory) -> int | None:
 
 
 def _find_epoch(history: RunHistory) -> float:
-    if history.status.get("step") == history.last_step:
+    if history.status.get("step") == history.last_step and "epoch" in history.status:
         return history.status["epoch"]
     logged_epochs = [line["epoch"] for line in history.metrics_by_step.values() if "epoch" in line]
     return logged_epochs[-1] if logged_epochs else 0.0

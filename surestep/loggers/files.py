@@ -5,14 +5,18 @@ media/<name>/step_N.png.
 """
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..messages import WrappedLogger
+from ..storage.checkpoints import archive_copy
 from ..storage.files import replace_non_finite, sync
+from ..storage.history import describe_damaged_lines, parse_metrics_line
 from .base import Logger, prepare_items
 from .media import Audio, Histogram, Image
+
+log = WrappedLogger(__name__)
 
 
 def format_json_line(metrics: Mapping[str, float], step: int, epoch: float) -> str:
@@ -24,16 +28,13 @@ class MetricsFile:
     """Appends lines to metrics.jsonl.
 
     If `keep_up_to_step` is given, the lines of later steps are removed first. Those steps came after the checkpoint
-    that the run resumes from, so they will be trained and logged again.
+    that the run resumes from, so they will be trained and logged again. Damaged lines are removed too, after a copy of
+    the file has been set aside.
     """
 
     def __init__(self, path: Path, keep_up_to_step: int | None) -> None:
         if keep_up_to_step is not None and path.exists():
-            temporary = path.with_name(f".{path.name}")
-            with path.open("rb") as old_file, temporary.open("wb") as new_file:
-                new_file.writelines(line for line in old_file if _parse_step(line) <= keep_up_to_step)
-            sync(temporary)
-            temporary.replace(path)
+            _cut_back(path, keep_up_to_step)
         self._file = path.open("a", encoding="utf-8", buffering=1)
 
     def write(self, metrics: Mapping[str, float], step: int, epoch: float) -> None:
@@ -43,12 +44,22 @@ class MetricsFile:
         self._file.close()
 
 
-def _parse_step(line: bytes) -> float:
-    """Return the step of a line of metrics.jsonl, or infinity if the process was killed while writing the line."""
-    try:
-        return int(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+def _cut_back(path: Path, last_step: int) -> None:
+    """Rewrite the metrics.jsonl at `path` with only the intact lines of the steps up to `last_step`."""
+    temporary = path.with_name(f".{path.name}")
+    damaged_lines = []
+    with path.open("rb") as old_file, temporary.open("wb") as new_file:
+        for number, text in enumerate(old_file, 1):
+            line = parse_metrics_line(text)
+            if line is None and text.strip():
+                damaged_lines.append(number)
+            elif line is not None and line.step <= last_step:
+                new_file.write(text.rstrip() + b"\n")
+    sync(temporary)
+    if damaged_lines:
+        kept = archive_copy(path)
+        log.warning(f"{describe_damaged_lines(path, damaged_lines)} The file as it was is kept as {kept.name}.")
+    temporary.replace(path)
 
 
 class MediaFiles(Logger):

@@ -1,18 +1,18 @@
 """Takes abandoned steps, or a whole run, out of a run directory. Nothing is deleted: it is renamed to `set_aside_*`.
 
-Steps are abandoned when a run is resumed from an earlier checkpoint than its latest one.
+Steps are abandoned when a run is resumed from an earlier checkpoint than its latest one. Damaged records are kept under
+such names too.
 
 Only rank 0 calls these functions, and only while it holds the directory's lock.
 """
 
 import os
-import shutil
 from pathlib import Path
 
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
 from ..storage.lineage import Lineage
-from ..storage.run_directory import ARCHIVING_FOLDER, RUN_FILE, STATUS_FILE, read_export_record
+from ..storage.run_directory import ARCHIVING_FOLDER, RUN_FILE, STATUS_FILE, list_damaged_records, read_export_record
 
 log = WrappedLogger(__name__)
 
@@ -37,7 +37,7 @@ def archive_abandoned(work_dir: Path, lineage: Lineage, source: Path | None) -> 
     ]
     metrics = work_dir / files.METRICS_FILE
     if abandoned and metrics.exists():  # The lines of the abandoned steps are about to be cut from it.
-        shutil.copyfile(metrics, checkpoints.find_archive_path(metrics))
+        checkpoints.archive_copy(metrics)
     for folder in abandoned:
         if not (source and folder.samefile(source)):
             checkpoints.archive(folder)
@@ -50,6 +50,16 @@ def archive_abandoned(work_dir: Path, lineage: Lineage, source: Path | None) -> 
         is_orphan = source is None and record.get("step")
         if record and (is_orphan or not lineage.owns(record)):
             checkpoints.archive(folder)
+
+
+def archive_damaged_records(work_dir: Path) -> None:
+    """Keep a damaged run.json or status.json under another name, and tell the user. Call it before writing new ones."""
+    for file in list_damaged_records(work_dir):
+        # run.json stays until it is replaced: without one, the folder's final/ and logs would not count as a run's.
+        kept = checkpoints.archive_copy(file)
+        if file.name == STATUS_FILE:
+            file.unlink()
+        log.warning(f"{file} is damaged. It is kept as {kept.name}, and a new one is written.")
 
 
 def archive_run(work_dir: Path) -> None:

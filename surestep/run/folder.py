@@ -9,6 +9,7 @@ call them together), unless they say otherwise. storage/run_directory.py is the 
 import copy
 import errno
 import fcntl
+import itertools
 import json
 import os
 import secrets
@@ -47,11 +48,13 @@ from ..storage.run_directory import (
     read_run_record,
     read_status,
 )
-from .archive import finish_archiving_run
+from .archive import archive_damaged_records, finish_archiving_run
+from .job import Job
 from .launch import Launch
 from .mirror import MirroredRun
-from .provenance import get_job_name, log_to_file, record_provenance, was_restarted
+from .provenance import log_to_file, record_provenance
 from .resume import ResumePlan, peek_state
+from .shared_disk import check_weights_are_shared, check_work_dir_is_shared
 
 log = WrappedLogger(__name__)
 
@@ -71,6 +74,8 @@ class RunFolder:
         self.record: RunRecord = {}  # The content of run.json. It is empty until `train()` has been called.
         self.lineage = Lineage()  # The run's id and the steps it went back to. They tell which folders are its own.
         self.is_training = False  # Whether `train()` is running.
+        self.mirrors: list[MirroredRun] = []  # Copies of the directory in remote storage, such as S3.
+        self._job = Job(launch, self.path) if launch.given_config.overwrite else None  # Only `overwrite` needs it.
         # Whether the next `train()` moves the directory's existing run aside, for the `overwrite` option. A restarted
         # job must not, since that run is its own.
         self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
@@ -79,13 +84,16 @@ class RunFolder:
         self.data_reader_changed = False
         self.last_checkpoint: Path | None = None
         self.post_save_jobs = PostSaveJobs()
-        self.mirrors: list[MirroredRun] = []  # Copies of the directory in remote storage, such as S3.
         self._pending_spec: SpecRecord | None = None  # It goes into run.json when the launch trains its first step.
 
     def _is_restarted_job(self) -> bool:
-        """Return whether torch's launcher or SLURM has restarted the job that was the last to use the directory."""
-        last_job = self.ranks.on_rank0(lambda: self._read_last_launch().get("job"))
-        return any(self.ranks.gather(was_restarted())) and last_job == self.ranks.gather(get_job_name())[0]
+        """Return whether the run in the directory, or in a mirror, is this job's own from before a restart."""
+
+        def check() -> bool:
+            records = [read_run_record(self.path), *(mirror.record for mirror in self.mirrors)]
+            return self._job is not None and any(map(self._job.is_restart_of, records))
+
+        return self.ranks.on_rank0(check)
 
     def _read_last_launch(self) -> LaunchRecord:
         launches = read_run_record(self.path).get("launches")
@@ -109,6 +117,9 @@ class RunFolder:
 
     def read_resume_state(self, resume: bool | str) -> CheckpointState:
         """Return the state of the checkpoint that a launch would resume from, be it here or in a mirror."""
+        # A job that was requeued on another machine may find its run only in a mirror, which has been read by now.
+        if self.overwrites and self._is_restarted_job():
+            self.overwrites = False
 
         def read() -> CheckpointState:
             directory = RunDirectory(self.path, empty=self.overwrites)
@@ -144,9 +155,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the directory's lock. It raises a SurestepError if another job has it."""
+        """Hold the directory's lock. It raises a SurestepError if another job has it, or a rank cannot see it."""
         with ExitStack() as stack:
             self.ranks.on_rank0(lambda: stack.enter_context(self._lock_on_rank0()))
+            check_work_dir_is_shared(self.ranks, self.path, self.launch.given_config.timeout)
             yield
 
     @contextmanager
@@ -180,11 +192,14 @@ class RunFolder:
     @contextmanager
     def record_launch(self, plan: ResumePlan, spec: SpecRecord, details: LaunchRecord) -> Iterator[None]:
         """Add this launch to run.json, with these `details`. Inside the block, log to a file and record any failure."""
+        if plan.source:
+            check_weights_are_shared(self.ranks, plan.source, self.launch.given_config.timeout)
 
         def write() -> RunRecord:
             try:
                 files.clean_up(self.path)
                 record = self._build_record(plan, spec, details)
+                archive_damaged_records(self.path)
                 files.write_json(self.path / RUN_FILE, record)
             except OSError as error:
                 raise SurestepError(
@@ -195,7 +210,6 @@ class RunFolder:
         with ExitStack() as stack:
             try:
                 self.record = self.ranks.on_rank0(write)
-                self.ranks.on_every_rank(self._check_is_shared)
                 self.lineage = plan.lineage
                 self._pending_spec = spec
                 stack.enter_context(log_to_file(self.path / "logs" / f"rank_{self.ranks.rank}.log"))
@@ -213,10 +227,13 @@ class RunFolder:
         # The old record may hold a secret that was not known as one when it was written.
         previous: RunRecord = redact(read_run_record(self.path))
         launches = previous.get("launches", [])
+        # If run.json was rebuilt, the launches that it has lost still have their folders.
+        folders = (self.path / "launches" / str(number) for number in itertools.count(len(launches) + 1))
+        unused_folder = next(folder for folder in folders if not folder.exists())
         launch: LaunchRecord = {
-            **record_provenance(self.path / "launches" / str(len(launches) + 1), self.launch.task_file),
+            **record_provenance(unused_folder, self.launch.task_file),
             "process": f"{os.getpid()} on {socket.gethostname()}",
-            "job": get_job_name(),
+            "job": self._job.describe() if self._job else None,
             **details,
             "threads": torch.get_num_threads(),
             "resumed_from": plan.source.name if plan.source else None,
@@ -240,13 +257,6 @@ class RunFolder:
         record["wandb_id"] = self.launch.given_config.wandb_id or previous.get("wandb_id") or secrets.token_hex(4)
         record["launches"] = [*launches, launch]
         return record
-
-    def _check_is_shared(self) -> None:
-        if not self.path.is_dir():
-            raise SurestepError(
-                f"There is no {self.path}, though rank 0 has made its work_dir. Every rank needs the same one, on a "
-                "shared disk. Leave times and process ids out of its name."
-            )
 
     def mark_training(self) -> None:
         """Call this before each step. The first call records the launch's options and code versions as the run's."""

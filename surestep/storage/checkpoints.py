@@ -1,8 +1,8 @@
 """Sealing, finding, verifying, archiving and rotating checkpoint folders.
 
 A folder is "sealed" by writing its state.json last, with the size and the checksum of every other file and a checksum
-of itself. A checkpoint is intact if all of these match. This module does not know what the other files hold, so the
-cache of tokenized datasets can seal its folders in the same way.
+of itself. A checkpoint is intact if all of these match, and every rank's shards are there. Sealing does not depend on
+what the files hold, so the cache of tokenized datasets can seal its folders in the same way.
 
 To "archive" something is to rename it to `set_aside_NAME`. That takes it out of the run without deleting it.
 """
@@ -12,18 +12,21 @@ import json
 import math
 import os
 import re
+import shutil
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from . import files
+from . import files, network_disk
 from .migrate import check_format, migrate_state
 from .records import (
     FORMAT,
     CheckpointState,
     FileEntry,
+    ParallelLayout,
 )
 
 log = WrappedLogger(__name__)
@@ -32,17 +35,27 @@ STATE_FILE = "state.json"
 SHARDS_FILE = "shards.json"  # Lists which rank holds which part of each parameter. Every checkpoint has one.
 CALLBACKS_FILE = "callbacks.pt"
 EXPORT_RECORD_FILE = "surestep.json"  # An exported model, such as best/, has this in place of state.json.
+# The files that each rank writes if the state is sharded. A "*" stands for a prefix that depends on the precision.
+FSDP_RANK_FILE = "fsdp_rank_{rank}.pt"
+ZERO_RANK_FILE = "pytorch_model/*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+_ZERO_3_RANK_FILE = "pytorch_model/zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
 CHECKPOINT_NAME = re.compile(r"(step|epoch)_(\d+)")
 
 
 # Writing
 
 
-def commit(draft: Path, folder: Path, state: Mapping[str, object]) -> None:
+def commit(draft: Path, folder: Path, state: CheckpointState) -> None:
     """Seal `draft`, the temporary folder in which a checkpoint was written, and rename it to `folder`.
 
-    If a checkpoint of another step already has that name, it is archived first.
+    It raises a SurestepError if a rank's files do not arrive in `draft`. If a checkpoint of another step already has
+    the name, that one is archived first.
     """
+    if not network_disk.wait_until(lambda: _find_missing_shards(draft, state["layout"]) is None):
+        raise SurestepError(
+            f"Cannot save {folder}: {_find_missing_shards(draft, state['layout'])}. Older checkpoints are intact. "
+            "Check that work_dir is on a disk that all machines share, then start the same command again."
+        )
     seal(draft, {"format": FORMAT, **state})
     if folder.exists() and read_step(folder) != state["step"]:
         archive(folder)
@@ -121,7 +134,32 @@ def find_damage(folder: Path) -> str | None:
             return f"{path} has {size} bytes instead of {expected['size']}"
         if _hash_file(path) != expected["sha256"]:
             return f"{path} does not match its checksum"
+    # An older surestep sealed whichever files rank 0 could see.
+    return _find_missing_shards(folder, stored["layout"]) if "layout" in stored else None
+
+
+def _find_missing_shards(folder: Path, layout: ParallelLayout) -> str | None:
+    """Say which rank's file is not in a checkpoint of the parallel setup `layout`. Return None if all are there."""
+    patterns = []
+    if layout.get("fsdp"):
+        patterns.append(FSDP_RANK_FILE)
+    if layout["zero_stage"]:
+        patterns.append(ZERO_RANK_FILE)
+    if layout["zero_stage"] == 3:
+        patterns.append(_ZERO_3_RANK_FILE)
+    for rank in range(layout["world"]):
+        for pattern in patterns:
+            name = pattern.format(rank=rank)
+            if not any(map(_is_complete, folder.glob(name))):
+                return f"rank {rank}'s file {folder / name} is missing or incomplete"
     return None
+
+
+def _is_complete(path: Path) -> bool:
+    """Return whether the end of a torch file has arrived. It is a zip file, unless DeepSpeed was told otherwise."""
+    with path.open("rb") as file:
+        start = file.read(2)
+        return zipfile.is_zipfile(file) if start == b"PK" else bool(start)
 
 
 class DamageCache(dict[Path, str | None]):
@@ -178,6 +216,14 @@ def archive(folder: Path) -> None:
     target = find_archive_path(folder)
     folder.rename(target)
     log.warning(f"{folder} is not part of the run from here on. It is kept as {target.name}.")
+
+
+def archive_copy(file: Path) -> Path:
+    """Copy `file` to `set_aside_NAME` before it is rewritten, and return the copy's path."""
+    target = find_archive_path(file)
+    shutil.copyfile(file, target)
+    files.sync(target)
+    return target
 
 
 def find_archive_path(path: Path) -> Path:

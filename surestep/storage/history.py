@@ -7,32 +7,68 @@ from the run's JSON files without locking the directory, so the run may be train
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import SurestepError
+from ..messages import WrappedLogger, list_names
 from . import files
 from .lineage import Lineage
 from .records import CheckpointState, LaunchRecord
-from .run_directory import RUN_FILE, RunDirectory, read_status
+from .run_directory import RUN_FILE, RunDirectory, list_damaged_records, read_status
+
+log = WrappedLogger(__name__)
 
 MetricsByStep = dict[int, dict[str, Any]]  # The lines of metrics.jsonl, merged by step. Users may log any JSON value.
 
 
-def read_metrics(path: Path) -> MetricsByStep:
-    """Return the lines of a metrics.jsonl, in the order of their steps."""
+class MetricsLine(NamedTuple):
+    """One line of metrics.jsonl."""
+
+    step: int
+    metrics: dict[str, Any]
+
+
+def parse_metrics_line(text: bytes) -> MetricsLine | None:
+    """Return a line of metrics.jsonl, or None if it is damaged or empty."""
+    try:
+        metrics = json.loads(text)
+        return MetricsLine(int(metrics.pop("step")), metrics)
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
+        return None
+
+
+def describe_damaged_lines(path: Path, numbers: Sequence[int]) -> str:
+    """Return a sentence which says that these lines of the metrics.jsonl at `path` are left out."""
+    listed = list_names([str(number) for number in numbers], 5)
+    if len(numbers) == 1:
+        return f"Line {listed} of {path} is damaged, and is left out."
+    return f"Lines {listed} of {path} are damaged, and are left out."
+
+
+def read_metrics(path: Path, is_live: bool) -> MetricsByStep:
+    """Return the lines of a metrics.jsonl in the order of their steps, and warn of damaged ones.
+
+    `is_live` says that the run is training, so that an incomplete last line is just being written.
+    """
     if not path.exists():
         return {}
     metrics: MetricsByStep = {}
-    for text in path.read_bytes().splitlines():
-        try:
-            line = json.loads(text)
-            metrics.setdefault(int(line.pop("step")), {}).update(line)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            continue  # The line is being written, or a killed job has left it incomplete.
+    damaged_lines = []
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            line = parse_metrics_line(text)
+            if line is not None:
+                metrics.setdefault(line.step, {}).update(line.metrics)
+            elif is_live and not text.endswith(b"\n"):
+                break
+            elif text.strip():
+                damaged_lines.append(number)
+    if damaged_lines:
+        log.warning(describe_damaged_lines(path, damaged_lines))
     return dict(sorted(metrics.items()))
 
 
@@ -51,12 +87,23 @@ class Segment:
 
 
 class RunHistory:
-    """The run in the directory `path`, as it is at this moment. It raises a SurestepError if there is no run."""
+    """The run in the directory `path`, as it is at this moment. It raises a SurestepError if there is no run.
 
-    def __init__(self, path: Path) -> None:
+    Damaged files get a warning. A damaged run.json has lost the run's launches, which is an error unless
+    `needs_launches` is false.
+    """
+
+    def __init__(self, path: Path, needs_launches: bool = True) -> None:
         directory = RunDirectory(path)
         if not isinstance(directory.record.get("config"), dict):
             raise SurestepError(_explain_missing_run(path))
+        for file in list_damaged_records(path):
+            if needs_launches and file.name == RUN_FILE:
+                raise SurestepError(
+                    f"{file} is damaged, and only it says how the run was started. Restore it from a copy. Or start "
+                    f"the training command or script again with work_dir {path}, which carries on and writes a new one."
+                )
+            log.warning(f"{file} is damaged. The run's other files are used in its place.")
         self.path = path
         self.record = directory.record  # The content of run.json.
         self.status = read_status(path)  # The content of status.json.
@@ -75,7 +122,7 @@ class RunHistory:
 
         exports = {name: directory.export(name) for name in ("best", "final")}
         self.exports = {name: folder for name, folder in exports.items() if folder}  # The saved models that exist.
-        self.metrics_by_step = read_metrics(path / files.METRICS_FILE)
+        self.metrics_by_step = read_metrics(path / files.METRICS_FILE, self.is_live())
 
     def make_paths_absolute(self) -> None:
         """Make all paths absolute. Call this before the process changes its working directory."""
@@ -116,8 +163,12 @@ class RunHistory:
         for launch in self.launches:
             effective = [earlier for earlier in effective if earlier["step"] < launch["step"]]
             effective.append(launch)
-        ends = [*(launch["step"] for launch in effective[1:]), math.inf]
-        return [Segment(launch["step"], end, launch) for launch, end in zip(effective, ends, strict=False)]
+        starts = [launch["step"] for launch in effective]
+        # If run.json was rebuilt, the run has steps from before its first known launch. That one stands in for them.
+        first_logged_step = self.first_logged_step_from(1)
+        if starts and first_logged_step and first_logged_step <= starts[0]:
+            starts[0] = 0
+        return list(map(Segment, starts, [*starts[1:], math.inf], effective))
 
     def segments_between(self, start: int, end: int) -> list[Segment]:
         """Return the segments that hold any of the steps after `start` and up to `end`."""

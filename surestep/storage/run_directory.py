@@ -20,16 +20,40 @@ from .records import (
     RunRecord,
     StatusRecord,
 )
+from .recovery import rebuild_run_record
 
 RUN_FILE = "run.json"
 STATUS_FILE = "status.json"
 # The `overwrite` option moves the old run's files into this folder, and then renames it to set_aside_run. If the folder
 # exists, that move is under way or was interrupted, so what is left in the directory does not count as a run.
 ARCHIVING_FOLDER = ".setting_aside"
+_REQUIRED_RUN_KEYS = {"config", "id", "rewinds", "replaces", "ending", "finished"}
 
 
 def read_run_record(work_dir: Path) -> RunRecord:
-    """Return the run.json of `work_dir` in the current format. It is empty if the file is missing or damaged."""
+    """Return the run.json of `work_dir` in the current format. It is empty if the file is missing.
+
+    If the file is damaged, the record is rebuilt from the checkpoints and exports, and lists no launches.
+    """
+    record = _read_stored_run_record(work_dir)
+    if record.keys() >= _REQUIRED_RUN_KEYS or not (work_dir / RUN_FILE).exists():
+        return record
+    states = [state for state in map(checkpoints.read_state, checkpoints.list_checkpoints(work_dir)) if state]
+    final = read_export_record(work_dir / "final")
+    best = read_export_record(work_dir / "best")
+    return rebuild_run_record(work_dir, states, final, best, read_status(work_dir))
+
+
+def list_damaged_records(work_dir: Path) -> list[Path]:
+    """Return those of run.json and status.json that exist, but are cut short or hold something else."""
+    is_intact = {
+        RUN_FILE: _read_stored_run_record(work_dir).keys() >= _REQUIRED_RUN_KEYS,
+        STATUS_FILE: "status" in read_status(work_dir),
+    }
+    return [work_dir / name for name in is_intact if not is_intact[name] and (work_dir / name).exists()]
+
+
+def _read_stored_run_record(work_dir: Path) -> RunRecord:
     stored = files.read_json(work_dir / RUN_FILE)
     if not needs_migration(stored):
         return migrate_run_record(stored, work_dir, newest={}, status={}, final={})

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 import torch
 
 from ..user_types import StateDict
-from .checkpoints import SHARDS_FILE, read_state
+from .checkpoints import FSDP_RANK_FILE, SHARDS_FILE, ZERO_RANK_FILE, read_state
 
 WEIGHTS_FILE = "pytorch_model.bin"
 
@@ -87,7 +87,7 @@ def accelerate_file(folder: Path, stem: str, index: int) -> Path:
 
 def fsdp_file(folder: Path, rank: int) -> Path:
     """Return a rank's file under FSDP. For each optimizer, it holds the "state_dict" and the "weights" by slot."""
-    return folder / f"fsdp_rank_{rank}.pt"
+    return folder / FSDP_RANK_FILE.format(rank=rank)
 
 
 def load_mapped(path: Path) -> Any:
@@ -186,7 +186,7 @@ class CheckpointTensors(Mapping[str, torch.Tensor]):
             return _OptimizerFile(saved["weights"], saved["state_dict"]["state"])
         if not self._zero_stage:
             return _OptimizerFile([], load_mapped(accelerate_file(self.folder, "optimizer", optimizer))["state"])
-        (path,) = self.folder.glob(f"pytorch_model/*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        (path,) = self.folder.glob(ZERO_RANK_FILE.format(rank=rank))
         saved = load_mapped(path)["optimizer_state_dict"]
         if self._zero_stage < 3:
             return _OptimizerFile(saved["single_partition_of_fp32_groups"], saved["base_optimizer_state"]["state"])

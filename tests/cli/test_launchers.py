@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import toys
-from launching import BIN, ROOT, TOY, Job, accelerate, free_port, run
+from launching import BIN, ROOT, TOY, Job, accelerate, finish, free_port, kill, run, start, wait_for
 
 WRAPPED = ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--fsdp_transformer_layer_cls_to_wrap", "Linear"]
 
@@ -53,6 +53,39 @@ def test_launchers_start_two_real_ranks_that_agree_with_one(tmp_path, launcher, 
     assert output.count(ranks) == 1 and output.count("step 12/12") == 2 and "\r" not in output
     expected = unbroken()
     toys.assert_close(expected, tmp_path / "two")
+
+
+def task_that_waits():
+    is_waiting = "WAITS_FOR_A_NODE" in os.environ and os.environ["WORLD_SIZE"] == "1"
+    return toys.task(mishap="hang" if is_waiting else "")
+
+
+@pytest.mark.slow
+def test_overwrite_carries_on_when_a_node_joins_and_starts_again_for_a_new_job(tmp_path, unbroken):
+    """Nodes are ranked by their addresses, so the one that joins gets rank 0."""
+
+    def node(address, port, is_host, **more):
+        rendezvous = ["--rdzv_backend", "c10d", "--rdzv_id", "same", "--rdzv_endpoint", f"127.0.0.1:{port}"]
+        rendezvous += ["--rdzv_conf", f"last_call_timeout=1,is_host={is_host}", "--local_addr", address]
+        command = [BIN / "torchrun", "--nnodes", "1:2", *rendezvous, "train.py", *TOY, "--overwrite", "--save_step", 2]
+        env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
+        return start([*command, "--work_dir", tmp_path, "--task", f"{__file__}:task_that_waits"], env=env | more)
+
+    port = free_port()
+    first = node("localhost", port, True, WAITS_FOR_A_NODE="1")
+    try:
+        wait_for(lambda: (tmp_path / "hanging").exists() and (tmp_path / "step_4").exists(), first)
+        output = finish(node("127.0.0.1", port, False))
+        finish(first)
+    finally:
+        kill(first)
+    assert "2 processes, DDP" in output  # Only rank 0 says so.
+    assert [launch["step"] for launch in toys.record(tmp_path)["launches"]] == [0, 4]
+    toys.assert_close(unbroken(), tmp_path)
+
+    finish(node("localhost", port, True))
+    assert [launch["step"] for launch in toys.record(tmp_path)["launches"]] == [0]
+    assert len(list(tmp_path.glob("set_aside_run*"))) == 1
 
 
 @pytest.mark.slow

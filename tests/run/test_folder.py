@@ -54,7 +54,7 @@ def test_a_hung_collective_times_out(tmp_path):
 
 @pytest.mark.slow
 def test_max_restarts_recovers_from_a_killed_rank(tmp_path, two):
-    flags = ["--mishap", "die once", "--save_step", 2, "--work_dir", tmp_path / "run"]
+    flags = ["--overwrite", "--mishap", "die once", "--save_step", 2, "--work_dir", tmp_path / "run"]
     run([*torchrun(2, "--max_restarts", 1), "train.py", *TOY, *flags])
     assert [launch["step"] > 0 for launch in json.loads((tmp_path / "run/run.json").read_text())["launches"]] == [
         False,
