@@ -84,19 +84,6 @@ def get_versions() -> dict[str, str]:
     return installed
 
 
-def was_restarted() -> bool:
-    """Return whether torch's launcher or SLURM has restarted this job."""
-    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
-
-
-def get_job_name() -> str:
-    """Return a name that all restarts of this job share. Without a job id, the launcher's process id is used."""
-    job_id = os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    if job_id == "none":
-        job_id = str(os.getppid())
-    return hashlib.sha256(job_id.encode()).hexdigest()[:8]
-
-
 @contextmanager
 def log_to_file(path: Path, task_file: str | None = None) -> Iterator[None]:
     """Append all of surestep's messages to `path` inside the block, including those that the terminal does not show.

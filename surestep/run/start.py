@@ -42,6 +42,7 @@ from .folder import RunFolder
 from .folds import was_script_cut_short
 from .launch import ResolvedOptions
 from .resume import ResumePlan, StoredRun, find_checkpoint, plan_resume, trains_other_steps
+from .shared_disk import check_weights_are_shared
 from .spec import RunSpec
 
 log = WrappedLogger(__name__)
@@ -100,7 +101,10 @@ class RunInitializer:
         with ExitStack() as stack:
             stack.enter_context(self.folder.locked())
             stack.callback(drain)
-            yield self.folder.ranks.on_rank0(lambda: self._plan(resume))
+            plan = self.folder.ranks.on_rank0(lambda: self._plan(resume))
+            if plan.source:
+                check_weights_are_shared(self.folder.ranks, plan.source, self._config.timeout)
+            yield plan
 
     def revise_plan(self, changes: Sequence[Change] = (), compares_starting_weights: bool = False) -> ResumePlan:
         """Plan the launch again, now that more is known about it. See `plan_resume` for the arguments."""
