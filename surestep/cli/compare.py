@@ -76,7 +76,7 @@ def _read_runs(paths: Sequence[Path]) -> list[RunHistory]:
     errors: dict[Path, SurestepError] = {}
     for path in dict.fromkeys(paths):
         try:
-            histories.append(RunHistory(path))
+            histories.append(RunHistory(path, needs_launches=False))
         except SurestepError as error:
             if not path.exists():
                 raise

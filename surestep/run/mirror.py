@@ -27,6 +27,7 @@ from ..storage.lineage import Lineage, Stamped
 from ..storage.records import CheckpointState, RunRecord
 from ..storage.remote import RemoteDirectory, checksum_weights, has_same_weights, without_checksums
 from ..storage.run_directory import RUN_FILE, RunDirectory, is_inside, read_export_record, resolve_checkpoint
+from .archive import archive_damaged_records
 
 log = WrappedLogger(__name__)
 
@@ -278,6 +279,7 @@ class MirroredRun:
             self._download_export(self.lineage or Lineage(), self.work_dir / name)
         self.remote.download_file(self.work_dir / METRICS_FILE)
         if self.record:  # An empty record may mean that a killed upload has truncated the mirror's run.json.
+            archive_damaged_records(self.work_dir)
             self.remote.download_file(self.work_dir / RUN_FILE)
 
     def _download_export(self, lineage: Lineage, folder: Path) -> None:

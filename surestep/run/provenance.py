@@ -5,9 +5,7 @@ user's script, or at the command line the file of the `--task` function. Secrets
 written here.
 """
 
-import hashlib
 import logging
-import os
 import platform
 import subprocess
 import sys

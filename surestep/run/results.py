@@ -23,6 +23,7 @@ from ..user_types import Dataset
 from .checksums import weights_differ
 from .folder import RunFolder
 from .resume import ResumePlan
+from .shared_disk import check_weights_are_shared
 from .spec import RunSpec
 
 log = WrappedLogger(__name__)
@@ -171,6 +172,8 @@ class WeightsTracker:
             return path, self._describe_stored_weights(path) if path else {}
 
         path, record = self.ranks.on_rank0(find_and_describe)
+        if path:
+            check_weights_are_shared(self.ranks, path, self.backend.config.timeout)
         if record.get("base_weights") and weights_differ(record["base_weights"], self.spec.base_checksums):
             raise SurestepError(
                 f"{path} holds an adapter that was trained on other base weights than this model's. "

@@ -206,6 +206,7 @@ def test_overwrite_happens_once_for_a_trainer_and_once_for_a_job(tmp_path, monke
     made = toys.trainer(tmp_path, overwrite=True, callbacks=[toys.StopAt(3), toys.StopAt(5)])
     made.train()
     made.train()
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
     toys.train(tmp_path, overwrite=True)
     assert [launch["step"] for launch in toys.record(tmp_path)["launches"]] == [0, 3, 5]
     toys.assert_same(unbroken(), tmp_path)

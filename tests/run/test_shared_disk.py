@@ -56,6 +56,17 @@ def test_a_named_checkpoint_must_be_the_same_on_each_machine(tmp_path, two, unbr
     assert toys.difference(toys.weights(unbroken()), toys.weights(tmp_path / "shared")) < 1e-5
 
 
+def load_from_own_disk(parent):
+    with chdir(parent / f"machine_{os.environ['RANK']}"):
+        toys.trainer("run").load("final")
+
+
+def test_ranks_do_not_load_different_weights(tmp_path, two):
+    for rank in range(2):
+        toys.train(tmp_path / f"machine_{rank}/run", max_steps=2, seed=rank)
+    assert all("Rank 1 does not have" in str(error) for error in two.attempt(load_from_own_disk, tmp_path))
+
+
 def train_on_a_slow_disk(work_dir):
     """Rank 1 is the first rank of another machine. It finds a new hidden file only when it looks for the third time."""
     made, exists, looks = toys.trainer(work_dir, max_steps=2), Path.exists, []

@@ -96,6 +96,7 @@ def test_show_tells_of_the_damage_and_writes_nothing(tmp_path, said):
     before = toys.contents(run)
     assert spiky.as_json("show", run) == expected | {"layout": None, "seconds_left": None}
     assert all(name in message for name, message in zip(["run.json", "status.json", "Lines"], said[-3:], strict=True))
+    assert spiky.as_json("compare", run)[0]["status"] == "finished"
     with refused("run.json is damaged.*start the training command"):
         surestep("resume", run)
     assert toys.contents(run) == before
@@ -108,6 +109,14 @@ def test_a_rebuilt_run_can_be_verified_and_forked(tmp_path):
     assert spiky.exit_code("verify", run) == 0
     surestep("fork", run, tmp_path / "fork", "--step", 35)
     assert toys.difference(toys.weights(run), toys.weights(tmp_path / "fork")) == 0
+
+
+def test_a_mirrors_copy_takes_the_place_of_a_damaged_run_json(tmp_path):
+    toys.train(tmp_path / "run", mirror=tmp_path / "far", stop=5)
+    damaged = damage(tmp_path / "run/run.json")
+    toys.train(tmp_path / "run", mirror=tmp_path / "far", stop=6)
+    assert [path.read_bytes() for path in tmp_path.glob("run/set_aside_*")] == [damaged]
+    assert len(toys.record(tmp_path / "run")["launches"]) == 2
 
 
 def test_damaged_lines_of_metrics_are_kept_aside(tmp_path, said):
