@@ -22,6 +22,7 @@ from ..backend.buckets import gather_full_tensor, slice_local_shard
 from ..data.containers import map_tensors
 from ..messages import WrappedLogger
 from ..optim.joint import JointOptimizer
+from ..optim.scheduler_adapter import SchedulerAdapter
 from ..optim.updater import Updater
 from ..storage.records import ParallelLayout
 from ..storage.shards import CheckpointTensors, Shard, accelerate_file, load_mapped
@@ -43,7 +44,8 @@ def restore(backend: Backend, folder: Path, layout: ParallelLayout) -> None:
     backend.before_loading()
     with backend.master_weights.in_optimizers(backend.updaters):
         saved = CheckpointTensors(folder)
-        if all(backend.ranks.gather(_has_same_shards(backend, saved, layout))):
+        fits = _has_same_shards(backend, saved, layout) and _has_all_schedulers(backend, folder)
+        if all(backend.ranks.gather(fits)):
             _load_directly(backend, folder)
         else:
             _load_resharded(backend, saved, layout)
@@ -59,6 +61,11 @@ def _has_same_shards(backend: Backend, saved: CheckpointTensors, layout: Paralle
     # A checkpoint may also list parameters that its optimizer held, and that are not trained now.
     names = {entry["name"] for entry in current_entries}
     return backend.can_load(layout) and [entry for entry in saved_entries if entry["name"] in names] == current_entries
+
+
+def _has_all_schedulers(backend: Backend, folder: Path) -> bool:
+    """Return False for a checkpoint of an earlier surestep, which left out a scheduler that is no `LRScheduler`."""
+    return accelerate_file(folder, "scheduler", len(backend.updaters) - 1).exists()
 
 
 def _load_directly(backend: Backend, folder: Path) -> None:
@@ -83,11 +90,22 @@ def _load_resharded(backend: Backend, saved: CheckpointTensors, layout: Parallel
         log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_description}.")
     backend.load_weights(saved)
     load_optimizer_state(saved, backend.shards(), backend.updaters)
-    for index, updater in enumerate(backend.updaters):
-        updater.scheduler.load_state_dict(load_mapped(accelerate_file(saved.folder, "scheduler", index)))
+    _load_schedulers(backend, saved.folder)
     scaler_file = saved.folder / "scaler.pt"  # DeepSpeed keeps its loss scale in its own files.
     if backend.scaler and scaler_file.exists():
         backend.scaler.load_state_dict(load_mapped(scaler_file))
+
+
+def _load_schedulers(backend: Backend, folder: Path) -> None:
+    has_all = _has_all_schedulers(backend, folder)
+    saved_schedulers = []
+    for updater in backend.updaters:
+        if isinstance(updater.scheduler, SchedulerAdapter) and not has_all:
+            updater.scheduler.is_missing_from_checkpoint = True  # optim/settings.py steps it up to the checkpoint.
+        else:
+            saved_schedulers.append(updater.scheduler)
+    for index, scheduler in enumerate(saved_schedulers):
+        scheduler.load_state_dict(load_mapped(accelerate_file(folder, "scheduler", index)))
 
 
 def load_optimizer_state(saved: CheckpointTensors, shards: Sequence[Shard], updaters: Sequence[Updater]) -> None:

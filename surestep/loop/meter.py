@@ -26,6 +26,7 @@ from ..errors import SurestepError
 from ..state import Progress
 from ..storage.records import MeterState
 from ..storage.spikes import LossSpikeDetector
+from .bad_steps import WINDOW, BadSteps
 from .objective import SKIP_UPDATE, LossTerms, Scalar, weight_for
 
 # One value to log: (key, value, weight, factor). A key's mean is sum(value * factor * weight) / sum(weight).
@@ -39,6 +40,8 @@ WeightedValue: TypeAlias = tuple[str, float, float]
 # Each term of the loss has its own weights, so each is averaged under a key with this prefix. "loss" is their sum.
 TERM_PREFIX = "loss:"
 GRAD_NORM = "grad_norm"
+LOSS_SCALE = "fp16:loss scale"  # An entry with this key is not logged. It tells an overflow from a bad gradient.
+MIN_LOSS_SCALE = 2.0**-14  # A gradient that is not finite even at this loss scale has not merely overflowed.
 RECENT_NORMS = 50  # How many gradient norms are kept for the `skip_spikes` option, which skips updates with outliers.
 AFTER_MICRO_BATCHES = 1 << 32  # As a micro-batch's index, this sorts an entry after all others of its step.
 
@@ -101,12 +104,16 @@ def weighted_means(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
 
 
 class Meter:
-    """Keeps the sums for the next log line, and counts the steps that were skipped or not finite."""
+    """Keeps the sums for the next log line, and counts the steps that were skipped or not finite.
 
-    def __init__(self, ranks: Ranks, config: Config, from_cli: bool = False) -> None:
+    A method that reads the pending entries raises a SurestepError if too many steps were bad: see bad_steps.py.
+    """
+
+    def __init__(self, ranks: Ranks, config: Config, total_steps: int, from_cli: bool = False) -> None:
         self.ranks = ranks
         self.config = config
         self.extras: dict[str, float] = {}  # Callbacks put values here, which go into every training line.
+        self._total_steps = total_steps
         self._from_cli = from_cli
         self._is_replaying = False
         self.reset()
@@ -116,9 +123,10 @@ class Meter:
         self.pending: list[PendingEntries] = []
         self.sums: dict[str, list[float]] = {}  # [weighted sum, weight] by key.
         self.skipped = 0
+        self.steps_run = 0  # Those before `init_step` do not count.
         # The latest gradient norms are kept even without `skip_spikes`, because a resumed run may turn that on.
         self.recent_norms: dict[str, list[float]] = {}
-        self._bad_steps_in_a_row = 0
+        self._bad_steps = BadSteps(self.config.max_bad_steps)
         self._recent_losses = LossSpikeDetector()
         # The next log line names any step with a NaN or a loss spike, which its means would hide.
         self._outliers: dict[str, float] = {}
@@ -147,11 +155,17 @@ class Meter:
         for key, total, weight in self._gather(pending).get(step, []):
             sums[key][0] += total
             sums[key][1] += weight
+        sums.pop(LOSS_SCALE, None)
         return weighted_means(sums)
+
+    def check_finished_run(self) -> None:
+        """Raise if too many steps were bad for a run that ends here, which may be early. All ranks call it together."""
+        self._flush()
+        self._check_bad_steps(min(self.steps_run, self._total_steps))
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """Mark the block as a replay of past steps. Errors then suggest no command, as the replay is temporary."""
+        """Mark the block as a replay of past steps. Bad steps do not end a replay, and messages suggest no command."""
         self._is_replaying = True
         try:
             yield
@@ -172,7 +186,9 @@ class Meter:
         return {
             "sums": {key: list(pair) for key, pair in self.sums.items()},
             "skipped": self.skipped,
-            "bad_in_a_row": self._bad_steps_in_a_row,
+            "bad_in_a_row": self._bad_steps.in_a_row,
+            "bad_steps": list(self._bad_steps.latest),
+            "steps_run": self.steps_run,
             "recent": list(self._recent_losses.losses),
             "recent_norms": dict(self.recent_norms),
             "marks": dict(self._outliers),
@@ -182,7 +198,8 @@ class Meter:
         self.pending = []
         self.sums = state["sums"]
         self.skipped = state["skipped"]
-        self._bad_steps_in_a_row = state["bad_in_a_row"]
+        self._bad_steps = BadSteps(self.config.max_bad_steps, state.get("bad_steps", ()), state["bad_in_a_row"])
+        self.steps_run = state.get("steps_run", WINDOW)
         self._recent_losses = LossSpikeDetector(state.get("recent", ()))
         self.recent_norms = dict(state.get("recent_norms", {}))
         self._outliers = dict(state.get("marks", {}))
@@ -190,6 +207,7 @@ class Meter:
     def _flush(self) -> None:
         """Add all ranks' pending entries to the sums."""
         pending, self.pending = self.pending, []
+        self._check_bad_steps(self._total_steps)  # train() may have been called again after it has failed.
         for step, values in self._gather(pending).items():
             self._add_step(step, values)
 
@@ -211,8 +229,12 @@ class Meter:
     def _add_step(self, step: int, values: Sequence[WeightedValue]) -> None:
         """Add one step's finite values to the sums, and look at whether the step went wrong."""
         has_bad_loss = has_bad_gradient = model_asked_to_skip = False
+        may_overflow = self.config.mixed_precision == "fp16"
         terms: dict[str, tuple[float, float]] = {}
         for key, total, weight in values:
+            if key == LOSS_SCALE:
+                may_overflow = total > MIN_LOSS_SCALE
+                continue
             if key.startswith(TERM_PREFIX):
                 term_total, term_weight = terms.get(key, (0.0, 0.0))
                 terms[key] = term_total + total, term_weight + weight
@@ -230,20 +252,24 @@ class Meter:
 
         self.skipped += has_bad_gradient
         # With fp16, a gradient that overflows while the loss is finite only means that the loss scale was too high.
-        is_bad = has_bad_loss or (has_bad_gradient and self.config.mixed_precision != "fp16")
+        is_bad = has_bad_loss or (has_bad_gradient and not may_overflow)
         if is_bad and not model_asked_to_skip:
-            self._bad_steps_in_a_row += 1
+            self._bad_steps.add(step)
             self._outliers.setdefault("nan_step", step)
+            self._check_bad_steps(self._total_steps)
         elif not has_bad_gradient:
-            self._bad_steps_in_a_row = 0
+            self._bad_steps.in_a_row = 0
         if terms and not has_bad_loss:
             self._record_spike(step, sum(total / weight for total, weight in terms.values()))
-        if self._bad_steps_in_a_row >= self.config.max_bad_steps:
-            count = self._bad_steps_in_a_row
+
+    def _check_bad_steps(self, run_length: int) -> None:
+        """Raise if the bad steps so far are too many for a run of `run_length` steps."""
+        failure = self._bad_steps.too_many_in_a_row() or self._bad_steps.too_large_a_share(run_length)
+        if failure and not self._is_replaying:
             raise SurestepError(
-                f"The loss or gradient was NaN or infinite in {count} steps in a row, up to step {step}. "
-                "Those updates were skipped, and the checkpoints are intact. Lower lr, raise max_bad_steps, or look at "
-                f"the first of them with: {self.explain_command(step - count + 1)}"
+                f"The loss or gradient was NaN or infinite in {failure.steps}. Those updates were skipped, and the "
+                f"checkpoints are intact. Correct the data, lower lr, {failure.remedy}, or look at the first of them "
+                f"with: {self.explain_command(failure.first_step)}"
             )
 
     def _record_spike(self, step: int, loss: float) -> None:

@@ -16,19 +16,21 @@ rank that has fewer micro-batches than another also runs dummy batches, at weigh
 This is the hot path: a step of a tiny MLP is benchmarked against a bare loop, so every call and allocation counts.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from .. import seeding
 from ..backend import Backend
+from ..backend.buffer_rollback import BufferRollback
 from ..backend.collectives import SyncContext
 from ..data.pipeline import BatchToDevice
 from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
 from ..errors import SurestepError
-from ..state import RESTORE_LOSS_SCALE, Requests
+from ..state import FINISH, RESTORE_LOSS_SCALE, Requests
 from ..user_types import Batch, ModelOutput
-from .meter import AFTER_MICRO_BATCHES, GRAD_NORM, Meter, log_entries
+from .meter import AFTER_MICRO_BATCHES, GRAD_NORM, LOSS_SCALE, Meter, log_entries
 from .objective import SKIP_UPDATE, LossTerms, Objective, Scalar, warn_of_untrained_parameters, weight_for
 from .step_exchange import StepExchange, sum_weights
 from .throughput import Throughput
@@ -44,7 +46,8 @@ class StepRunner:
         self.ranks = backend.ranks
         self.objective = objective
         self.requests = requests
-        self.meter = Meter(backend.ranks, backend.config, from_cli)
+        self._total_steps = backend.updaters[0].length.total_steps
+        self.meter = Meter(backend.ranks, backend.config, self._total_steps, from_cli)
         self.throughput = Throughput(backend.ranks, backend.config)
         self.step = Step(number=0, epoch=0.0, starts_epoch=False, ends_epoch=False, examples=0, micro_batches=[])
         self.updater = backend.updaters[0]  # The optimizer, with its schedule, whose micro-batches are being run.
@@ -52,6 +55,8 @@ class StepRunner:
         self.grad_norm_filter: Callable[[float], bool] | None = None
         self._to_device = to_device
         self._exchange = StepExchange(self.ranks, bitwise=backend.config.bitwise)
+        self._buffers = BufferRollback(backend.model_with_loss, backend.trainable.count_in_model(trained_only=False))
+        self._is_filtered_out = False  # Whether `grad_norm_filter` has dropped the current update.
         self._micro_batch = MicroBatch(DUMMY, ())
         self._sync_context = SyncContext(self.ranks, is_dummy=False)
         self._last_learning_rates: list[float] = []
@@ -73,6 +78,7 @@ class StepRunner:
         step.micro_batches = micro_batches
         step.total_weights = totals
         self.step = step
+        self._buffers.has_saved = False  # An error may have ended the last step.
         self.requests.agreed = requests
         if requests & RESTORE_LOSS_SCALE:
             self._restore_loss_scale()
@@ -90,6 +96,7 @@ class StepRunner:
         optimizer_index = names.index(optimizer) if optimizer else 0
         self.updater = self.backend.updaters[optimizer_index]
         self.backend.trainable.apply_changes(steps_done=step.number - 1)  # Parameters may have been (un)frozen.
+        self._buffers.before_forward_passes()
         for count, micro in enumerate(step.micro_batches, 1):
             self._micro_batch = micro
             is_last = count == len(step.micro_batches)
@@ -172,20 +179,37 @@ class StepRunner:
         return loss
 
     def update(self, before_update: Callable[[], None]) -> None:
-        """Finish reducing the gradients, call `before_update`, and then clip and step the current optimizer."""
+        """Finish reducing the gradients, call `before_update`, and then clip and step the current optimizer.
+
+        If the update is skipped, the buffers get back the values that they had before the step's forward passes.
+        """
         if self.step.micro_batches:  # The list is empty if no rank has a label in this step.
             self.backend.trainable.apply_changes(steps_done=self.step.number - 1)
             self.backend.finish_gradients(self.updater)
             before_update()
-            grad_norm = self.backend.update(self.updater, self.grad_norm_filter)
+            self._is_filtered_out = False
+            grad_norm = self.backend.update(self.updater, self._passes_filter if self.grad_norm_filter else None)
+            if self._buffers.has_saved:
+                self._buffers.after_update(is_skipped=self._is_filtered_out or _is_not_finite(grad_norm))
             if self.ranks.rank == 0:
-                entry = (self.updater.metric_name(GRAD_NORM), grad_norm, 1.0, 1.0)
-                self.meter.add(self.step.number, [entry], AFTER_MICRO_BATCHES)
+                entries = [(self.updater.metric_name(GRAD_NORM), grad_norm, 1.0, 1.0)]
+                if scaler := self.backend.scaler:  # Its `get_scale` would make the host wait.
+                    scale = scaler.scale(torch.ones((), device=self.ranks.device))
+                    entries.append((LOSS_SCALE, self.ranks.detach_scalar(scale), 1.0, 1.0))
+                self.meter.add(self.step.number, entries, AFTER_MICRO_BATCHES)
         self.throughput.lap("update")
+
+    def _passes_filter(self, grad_norm: float) -> bool:
+        """Ask `grad_norm_filter` whether to make the update, and note its answer."""
+        assert self.grad_norm_filter is not None
+        self._is_filtered_out = not self.grad_norm_filter(grad_norm)
+        return not self._is_filtered_out
 
     def end_step(self, advance_schedulers: bool = True) -> None:
         """End the step. The learning-rate schedules advance even if its update was skipped."""
+        self._buffers.end_step()
         self.backend.end_step()
+        self.meter.steps_run += 1
         self._last_learning_rates = [updater.optimizer.param_groups[0]["lr"] for updater in self.backend.updaters]
         if advance_schedulers:
             for updater in self.backend.updaters:
@@ -203,7 +227,13 @@ class StepRunner:
         return means | learning_rates | self.meter.extras | speeds
 
     def before_save(self) -> None:
-        """Restore fp16's loss scale now if the next step would, so that the checkpoint has the right one."""
+        """Get ready for a checkpoint. All ranks call this together.
+
+        A run that finishes here fails instead if too many of its steps were bad, so that no checkpoint says it has
+        finished. If the next step would restore fp16's loss scale, that is done now, so that the right one is saved.
+        """
+        if self.step.number == self._total_steps or any(self.ranks.gather(FINISH in self.requests.local)):
+            self.meter.check_finished_run()
         if self.backend.scaler and any(self.ranks.gather(RESTORE_LOSS_SCALE in self.requests.local)):
             self._restore_loss_scale()
 
@@ -221,7 +251,7 @@ class StepRunner:
         """
         saved_parts = self.meter, self.grad_norm_filter, self.step
         saved_requests = self.requests.local, self.requests.agreed
-        self.meter = Meter(self.ranks, self.backend.config)
+        self.meter = Meter(self.ranks, self.backend.config, self._total_steps)
         self.grad_norm_filter = lambda grad_norm: False
         self.requests.local = set()
         try:
@@ -233,3 +263,9 @@ class StepRunner:
         finally:
             self.meter, self.grad_norm_filter, self.step = saved_parts
             self.requests.local, self.requests.agreed = saved_requests
+            self._buffers.has_saved = False
+
+
+def _is_not_finite(grad_norm: float | torch.Tensor) -> bool | torch.Tensor:
+    """Return whether the norm is NaN or infinite, without reading it from the device."""
+    return ~grad_norm.isfinite() if isinstance(grad_norm, torch.Tensor) else not math.isfinite(grad_norm)

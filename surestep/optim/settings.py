@@ -16,6 +16,7 @@ from types import FunctionType
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..user_types import StateDict
+from .scheduler_adapter import SchedulerAdapter, unwrap_scheduler
 from .schedules import Schedule
 from .updater import Updater
 
@@ -73,7 +74,7 @@ class OptimizerSettings:
             for number, part in enumerate(getattr(scheduler, "_schedulers", []), 1):
                 sections[f"{title}, schedule {number}"] = _describe_scheduler(part)
         else:  # An earlier Trainer has stepped the scheduler, so it no longer shows what the user had set.
-            sections[f"{title}, schedule"] = {"class": type(scheduler).__name__}
+            sections[f"{title}, schedule"] = {"class": type(unwrap_scheduler(scheduler)).__name__}
 
         description = {}
         for section, settings in sections.items():
@@ -129,9 +130,14 @@ class OptimizerSettings:
                 yield updater, group, settings
 
     def _has_schedule_changed(self, updater: Updater, saved: Mapping[str, object]) -> bool:
-        """Whether the user's optimizer or scheduler has other settings than those `saved` in the checkpoint."""
+        """Whether the user's optimizer or scheduler has other settings than those `saved` in the checkpoint.
+
+        A scheduler of which the checkpoint has no state counts as changed.
+        """
         if updater.name not in self._initial_states:  # A built-in Schedule keeps its state, such as a plateau's cuts.
             return False
+        if isinstance(updater.scheduler, SchedulerAdapter) and updater.scheduler.is_missing_from_checkpoint:
+            return True
         prefix = f"{_title(updater)}, "
         return any(saved.get(key, value) != value for key, value in self.description.items() if key.startswith(prefix))
 
@@ -175,7 +181,12 @@ def _is_unstepped(scheduler: LRScheduler) -> bool:
 
 def _describe_scheduler(scheduler: LRScheduler) -> StateDict:
     """Return the scheduler's class and state, and a few values of any function that its state leaves out."""
-    description = {**scheduler.state_dict(), "class": type(scheduler).__name__}
+    state = scheduler.user_state() if isinstance(scheduler, SchedulerAdapter) else scheduler.state_dict()
+    description = {str(key): value for key, value in state.items()} if isinstance(state, Mapping) else {}
+    for key, value in list(description.items()):
+        if isinstance(value, LRScheduler):  # The user's scheduler wraps one of torch's.
+            description |= {f"{key}.{name}": item for name, item in _describe_scheduler(value).items()}
+    description["class"] = type(unwrap_scheduler(scheduler)).__name__
     lr_lambdas = getattr(scheduler, "lr_lambdas", ())
     functions = [function for function in lr_lambdas if isinstance(function, FunctionType | partial)]
     if functions:

@@ -21,6 +21,7 @@ from ..messages import WrappedLogger
 from ..user_types import StateDict
 from .factory import make_optimizer
 from .joint import optimizers_in, schedulers_in
+from .scheduler_adapter import SchedulerAdapter
 from .schedules import RunLength, Schedule, plateau_arguments
 from .selection import check_globs, find_sparse_embeddings, named_parameters, select_parameters
 from .user_optimizers import is_schedule_free, resolve_optimizer
@@ -56,6 +57,7 @@ class Updater:
     ) -> None:
         self.name = name
         self.options = options
+        self.length = length
         self.is_user_made = is_user_made
         self.max_grad_norm = options.max_grad_norm
         self.loss = options.loss
@@ -94,18 +96,23 @@ class Updater:
         """Step the schedulers after a training step.
 
         Under `lr_interval: epoch`, a scheduler that the user has made is stepped only at the end of an epoch. A
-        built-in Schedule is always stepped, and applies `lr_interval` itself.
+        built-in Schedule is always stepped, and applies `lr_interval` itself. One of timm's is told of both steps and
+        epochs.
         """
         for scheduler in schedulers_in(self.scheduler):
-            if ends_epoch or self.options.lr_interval == "step" or isinstance(scheduler, Schedule):
+            if isinstance(scheduler, SchedulerAdapter) and scheduler.counts_both:
+                scheduler.step_update()
+                if ends_epoch:
+                    scheduler.step()
+            elif ends_epoch or self.options.lr_interval == "step" or isinstance(scheduler, Schedule):
                 scheduler.step()
 
     def reapply_settings(self) -> None:
         """Restore the configured hyperparameters, which loading a checkpoint has overwritten.
 
-        The learning rate comes from the scheduler, unless that is a user's object which has only `step()`.
+        The learning rate comes from the scheduler.
         """
-        learning_rates = iter(self.scheduler.get_last_lr() if hasattr(self.scheduler, "get_last_lr") else [])
+        learning_rates = iter(self.scheduler.get_last_lr())
         for group, settings in zip(self.optimizer.param_groups, self.initial_settings, strict=True):
             group.update(settings, lr=next(learning_rates, settings["lr"]))
 

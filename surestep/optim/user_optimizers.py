@@ -13,13 +13,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..config.options import OptimizationOptions
 from ..errors import SurestepError
-from ..messages import WrappedLogger
 from ..storage.tensors import HALF_DTYPES
 from .joint import JointOptimizer, JointSchedule, optimizers_in
+from .scheduler_adapter import SchedulerAdapter
 from .schedules import RunLength, Schedule, plateau_arguments
 from .selection import ParameterReplacements
-
-log = WrappedLogger(__name__)
 
 
 def resolve_optimizer(
@@ -57,12 +55,14 @@ def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | N
                 f"optimizers holds {item!r}. Give a torch.optim.Optimizer, (optimizer, scheduler), a list of those "
                 "for one loss, or a mapping from names to their settings for a loss each."
             )
-        if isinstance(item, ReduceLROnPlateau):
+        attributes = getattr(item, "__dict__", {}).values()
+        if any(isinstance(part, ReduceLROnPlateau) for part in (item, *attributes)):  # timm's wraps that of torch.
             raise SurestepError(
                 "A ReduceLROnPlateau needs a metric. Leave it out, and set lr_scheduler to reduce_on_plateau."
             )
         class_name = type(item).__name__
-        optimizer = getattr(item, "optimizer", next(iter(schedulers)))
+        held_optimizers = [value for value in attributes if isinstance(value, Optimizer)]
+        optimizer = getattr(item, "optimizer", (held_optimizers or list(schedulers))[0])
         if optimizer not in schedulers:
             raise SurestepError(f"The {class_name} was made for an optimizer that is not in optimizers. Give that one.")
         if schedulers[optimizer] is not None:
@@ -70,16 +70,7 @@ def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | N
                 f"The {class_name} is the second scheduler of one optimizer. Join them in torch's SequentialLR or "
                 "ChainedScheduler."
             )
-        if len(schedulers) > 1 and not hasattr(item, "state_dict"):
-            raise SurestepError(
-                f"The {class_name} has no state_dict(), so a checkpoint of several optimizers cannot hold it. Derive "
-                "it from torch's LRScheduler, or use a LambdaLR."
-            )
-        if not isinstance(item, LRScheduler) and len(schedulers) == 1:
-            log.warning(
-                f"The {class_name} is no torch LRScheduler, so checkpoints leave it out and a resume restarts it."
-            )
-        schedulers[optimizer] = item  # type: ignore[assignment]  # Any object with step() may act as a scheduler.
+        schedulers[optimizer] = item if isinstance(item, LRScheduler) else SchedulerAdapter.of(item, optimizer)
     if not schedulers:
         raise SurestepError(f"optimizers holds {optimizers!r}, and no optimizer. Give one, or leave it out.")
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in schedulers):

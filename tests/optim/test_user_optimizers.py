@@ -119,24 +119,6 @@ def test_what_people_try_first_is_told_what_to_write(tmp_path):
     assert did_you_mean("plot_loss", ["log_flops"]) == "" and "log_flops" in did_you_mean("log_flop", ["log_flops"])
 
 
-def test_a_run_resumes_with_a_scheduler_that_has_only_step(tmp_path):
-    class Halving:
-        def __init__(self, optimizer):
-            self.optimizer = optimizer
-
-        def step(self):
-            self.optimizer.param_groups[0]["lr"] /= 2
-
-    for max_steps in (2, 3):
-        model = toys.Tagger()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        toys.train(tmp_path, model=model, optimizers=(optimizer, Halving(optimizer)), max_steps=max_steps, log_step=1)
-    assert [lr for _, lr in toys.column(tmp_path, "train/lr")] == [0.1, 0.05, 0.025]
-    rest = torch.optim.SGD(model.head.parameters(), 0.1)
-    with pytest.raises(SurestepError, match="Halving has no state_dict"):
-        toys.trainer(tmp_path / "two", model=model, optimizers=[(optimizer, Halving(optimizer)), rest])
-
-
 @pytest.mark.parametrize("setting", ["amsgrad", "maximize"])
 def test_fused_adam_follows_a_setting_that_only_one_group_has(tmp_path, setting):
     def recipe():
