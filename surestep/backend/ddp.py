@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config import Config
@@ -23,6 +24,7 @@ from ..storage.shards import WEIGHTS_FILE, Shard, ShardEntry, accelerate_file
 from ..storage.tensors import strip_compile_prefix
 from ..user_types import StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms
+from .collectives import SyncContext
 from .model import UserModel
 from .optimizer_step import CLIP_EPSILON, FusedAdamStep, clip_gradients, total_norm
 from .precision import upcast_trainable_modules
@@ -38,6 +40,7 @@ class DDPBackend(Backend):
     def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trainable: BuildTrainable) -> None:
         super().__init__(ranks, config, model, build_trainable)
         self._has_updated = False  # Whether `update` has seen gradients in this step.
+        self._zero_or_nan: torch.Tensor | None = None  # Under fp16, it is NaN if a loss of this step was not finite.
         self._set_up_reduction()
         self._on_trainable_change()
         self.trainable.listeners.append(self._on_trainable_change)
@@ -88,6 +91,9 @@ class DDPBackend(Backend):
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         loss = self._propagate_non_finite(loss)
         if self.scaler:
+            if not (SyncContext.current and SyncContext.current.is_dummy):
+                zero_or_nan = loss.detach().float().sum() * 0
+                self._zero_or_nan = zero_or_nan if self._zero_or_nan is None else self._zero_or_nan + zero_or_nan
             loss = self.scaler.scale(loss)
         if len(self.updaters) == 1:
             loss.backward()
@@ -163,9 +169,24 @@ class DDPBackend(Backend):
 
     def end_step(self) -> None:
         if self.scaler and self._has_updated:
-            self.scaler.update()
+            self._update_loss_scale(self.scaler)
         self._has_updated = False
+        self._zero_or_nan = None
         super().end_step()
+
+    def _update_loss_scale(self, scaler: torch.amp.GradScaler) -> None:
+        """Update fp16's loss scale, but do not lower it for a loss that was not finite on some rank. Collective.
+
+        The scaler takes such a loss for an overflow. With a NaN in the data or a `skip_update` every few hundred steps,
+        the scale would fall until all gradients were rounded to 0.
+        """
+        one = torch.ones((), device=self.ranks.device)
+        zero_or_nan = one * 0 if self._zero_or_nan is None else self._zero_or_nan
+        if self.ranks.dp_size > 1:
+            dist.all_reduce(zero_or_nan, group=self.ranks.dp_group)
+        scale_before = scaler.scale(one)  # `get_scale` would make the host wait.
+        scaler.update()
+        scaler.update(torch.where(zero_or_nan.isnan(), scale_before, scaler.scale(one)))
 
     # Weights. Nothing is sharded here, so each `Shard` covers a whole parameter.
 

@@ -28,7 +28,7 @@ from ..backend.collectives import SyncContext
 from ..data.pipeline import BatchToDevice
 from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
 from ..errors import SurestepError
-from ..state import FINISH, RESTORE_LOSS_SCALE, Requests
+from ..state import FINISH, Requests
 from ..user_types import Batch, ModelOutput
 from .meter import AFTER_MICRO_BATCHES, GRAD_NORM, LOSS_SCALE, Meter, log_entries
 from .objective import SKIP_UPDATE, LossTerms, Objective, Scalar, warn_of_untrained_parameters, weight_for
@@ -80,8 +80,6 @@ class StepRunner:
         self.step = step
         self._buffers.has_saved = False  # An error may have ended the last step.
         self.requests.agreed = requests
-        if requests & RESTORE_LOSS_SCALE:
-            self._restore_loss_scale()
 
     def micro_batches(self, step: Step, optimizer: str | None) -> Iterator[Batch]:
         """Yield this rank's batches for the named optimizer: on the device, and each under its own seed.
@@ -147,8 +145,6 @@ class StepRunner:
             # The model may ask to skip this update. The loss is then made NaN, and the gradient reduction carries the
             # NaN to every rank, so all of them skip it.
             loss = loss * torch.where(torch.as_tensor(scalars[SKIP_UPDATE]).bool(), torch.nan, 1.0)
-            if self.backend.scaler and scalars[SKIP_UPDATE]:
-                self.requests.local.add(RESTORE_LOSS_SCALE)
         self.backend.backward(loss, self.updater)
         self.throughput.lap("backward")
 
@@ -227,21 +223,12 @@ class StepRunner:
         return means | learning_rates | self.meter.extras | speeds
 
     def before_save(self) -> None:
-        """Get ready for a checkpoint. All ranks call this together.
+        """Fail a run that finishes here with too many bad steps, before a checkpoint says that it has finished.
 
-        A run that finishes here fails instead if too many of its steps were bad, so that no checkpoint says it has
-        finished. If the next step would restore fp16's loss scale, that is done now, so that the right one is saved.
+        All ranks call this together.
         """
         if self.step.number == self._total_steps or any(self.ranks.gather(FINISH in self.requests.local)):
             self.meter.check_finished_run()
-        if self.backend.scaler and any(self.ranks.gather(RESTORE_LOSS_SCALE in self.requests.local)):
-            self._restore_loss_scale()
-
-    def _restore_loss_scale(self) -> None:
-        """Raise fp16's loss scale again. The scaler has lowered it, taking a `skip_update`'s NaN for an overflow."""
-        self.requests.local.discard(RESTORE_LOSS_SCALE)
-        if scaler := self.backend.scaler:
-            scaler.update(scaler.get_scale() / scaler.get_backoff_factor())
 
     def probe(self, step: Step, train_step: Callable[[Step], None], shrink: float = 1.0) -> dict[str, float]:
         """Run `train_step` on `step` but drop its update, and return its losses and gradient norms, finite or not.

@@ -51,7 +51,6 @@ class SchedulerAdapter(LRScheduler):
         self._has_state_dict = hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")
         self._takes_count = self._check_step_arguments()
         self._check_attributes()
-        self._unwrap_numpy_settings()
         self.state_dict()  # A state that cannot be saved is refused now, and not at the first checkpoint.
 
     @classmethod
@@ -97,20 +96,11 @@ class SchedulerAdapter(LRScheduler):
             self.scheduler.step(self.last_epoch)
         else:
             self.scheduler.step()
-        self._unwrap_numpy_settings()
 
     def step_update(self) -> None:
         """Tell a scheduler with timm's interface that one more training step is done."""
         self._updates += 1
         self.scheduler.step_update(self._updates)
-        self._unwrap_numpy_settings()
-
-    def _unwrap_numpy_settings(self) -> None:
-        """Replace NumPy's numbers in the optimizer's groups, with which a checkpoint could not be loaded."""
-        for group in self.optimizer.param_groups:
-            for key, value in group.items():
-                if isinstance(value, np.generic):
-                    group[key] = value.item()
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -198,3 +188,16 @@ def _unpack(value: Any) -> Any:
 def unwrap_scheduler(scheduler: LRScheduler) -> Any:
     """Return the object that the user has given, if `scheduler` is its adapter."""
     return scheduler.scheduler if isinstance(scheduler, SchedulerAdapter) else scheduler
+
+
+def unwrap_numpy_numbers(scheduler: LRScheduler, optimizer: Optimizer) -> None:
+    """Replace the NumPy numbers that a user's scheduler has computed, with which a checkpoint could not be loaded."""
+    for group in optimizer.param_groups:
+        for key, value in group.items():
+            if isinstance(value, np.generic):
+                group[key] = value.item()
+    schedulers = [scheduler]
+    for part in schedulers:
+        schedulers += getattr(part, "_schedulers", [])
+        if hasattr(part, "_last_lr"):
+            part._last_lr = [lr.item() if isinstance(lr, np.generic) else lr for lr in part._last_lr]

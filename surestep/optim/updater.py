@@ -21,7 +21,7 @@ from ..messages import WrappedLogger
 from ..user_types import StateDict
 from .factory import make_optimizer
 from .joint import optimizers_in, schedulers_in
-from .scheduler_adapter import SchedulerAdapter
+from .scheduler_adapter import SchedulerAdapter, unwrap_numpy_numbers
 from .schedules import RunLength, Schedule, plateau_arguments
 from .selection import check_globs, find_sparse_embeddings, named_parameters, select_parameters
 from .user_optimizers import is_schedule_free, resolve_optimizer
@@ -68,6 +68,9 @@ class Updater:
         self.class_name = " + ".join(class_names)  # For example "Muon + AdamW". Checkpoints store it.
         self.plateau = None if user_scheduler else plateau_arguments(options)
         self.scheduler = user_scheduler or Schedule.from_options(self.optimizer, options, length)
+        self._has_user_scheduler = user_scheduler is not None
+        if self._has_user_scheduler:
+            unwrap_numpy_numbers(self.scheduler, self.optimizer)
 
         # Each group's hyperparameters, as they were when it was first seen.
         self.initial_settings: list[StateDict] = []
@@ -106,6 +109,8 @@ class Updater:
                     scheduler.step()
             elif ends_epoch or self.options.lr_interval == "step" or isinstance(scheduler, Schedule):
                 scheduler.step()
+        if self._has_user_scheduler:
+            unwrap_numpy_numbers(self.scheduler, self.optimizer)
 
     def reapply_settings(self) -> None:
         """Restore the configured hyperparameters, which loading a checkpoint has overwritten.

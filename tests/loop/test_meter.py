@@ -159,12 +159,13 @@ def test_a_model_can_skip_an_update_from_one_rank(tmp_path, layout):
     assert len(column(tmp_path)) == 12
 
 
-def final_scale(work_dir, **options):
-    made = toys.trainer(work_dir, model=Picky(), mixed_precision="fp16", **options)
+def final_scale(work_dir, model, **options):
+    made = toys.trainer(work_dir, model=model, mixed_precision="fp16", **options)
     made.accelerator.scaler.load_state_dict(made.accelerator.scaler.state_dict() | {"scale": 64.0})
     return made.train()["train/skipped_steps"], made.accelerator.scaler.get_scale()
 
 
 @layouts("single", "ddp", "fsdp")
 def test_a_skipped_update_leaves_fp16s_scale_alone(tmp_path, layout):
-    assert layout.run(final_scale, tmp_path, save_step=7) == [(2, 64)] * layout.world
+    for name, model in (("skip_update", Picky()), ("nan", Poisoned("nan", {7}))):
+        assert layout.run(final_scale, tmp_path / name, model, save_step=7) == [(2, 64)] * layout.world

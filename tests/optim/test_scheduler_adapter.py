@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from torch.optim.lr_scheduler import MultiStepLR
+from torch.optim.lr_scheduler import LambdaLR, MultiStepLR
 
 import research
 import toys
@@ -90,6 +90,14 @@ def test_it_resumes_in_every_layout_and_in_another(tmp_path, layout):
 @layouts("single")
 @pytest.mark.parametrize("kind", [OnlyStep, Wrapping])
 def test_without_a_state_dict_its_attributes_are_saved(tmp_path, layout, kind):
+    assert_follows(tmp_path, layout.run, lambda: recipe(kind), plain_weights(kind))
+
+
+@layouts("single")
+def test_a_torch_scheduler_that_computes_with_numpy_resumes_too(tmp_path, layout):
+    def kind(optimizer):
+        return LambdaLR(optimizer, lambda done: np.cos(done / 10))
+
     assert_follows(tmp_path, layout.run, lambda: recipe(kind), plain_weights(kind))
 
 
