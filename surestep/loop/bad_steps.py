@@ -53,7 +53,7 @@ class BadSteps:
             return None
         of_steps = f"{WINDOW} consecutive steps" if run_length > WINDOW else f"the run's {run_length} steps"
         return Failure(
-            f"{len(self.latest)} steps up to step {self.latest[-1]}, which is more than {percent}% of {of_steps}",
+            f"more than {percent}% of {of_steps}: in {len(self.latest)} of them, up to step {self.latest[-1]}",
             self.latest[0],
             "set max_bad_steps to the percentage that you accept",
         )

@@ -119,7 +119,7 @@ def test_a_large_share_fails_early_whatever_the_kills_and_the_log_and_can_be_acc
     steps = [3, *(step for step in range(110, 210) if step % 8 in (1, 2, 6))]
     unbroken = with_bad_steps(tmp_path / "unbroken", steps, max_steps=10**6, log_step=1)
     message = failure_of(unbroken)
-    assert f"21 steps up to step {steps[21]}," in message and message.endswith(f"trainer.explain({steps[1]})")
+    assert f"21 of them, up to step {steps[21]}." in message and message.endswith(f"trainer.explain({steps[1]})")
     assert unbroken.train_state["step"] == steps[21]
 
     with pytest.raises(toys.Crash):
