@@ -531,6 +531,8 @@ class Trainer:
         if finishes_now and not is_evaluated and not self._overrides("maybe_eval"):
             self._evaluate_and_report({})  # The run was stopped between two evaluations.
 
+        if finishes_now:  # This step may have been saved before it was known to be the last.
+            self.step_runner.meter.check_finished_run()
         self._save_current_step(blocking=True)
         self.saver.wait()  # The last step's own save may still be running in the background.
         if ending and finishes_now:

@@ -14,8 +14,7 @@ STOP = 1  # Stop after the current step, with a checkpoint.
 FINISH = 2  # Together with STOP: count the run as finished, and save the final model.
 SAVE = 4  # Save a checkpoint after the current step.
 SAVE_FAILED = 8  # A background save has failed, and every rank must raise its error.
-RESTORE_LOSS_SCALE = 16  # Undo a drop of the fp16 loss scale: GradScaler took a deliberate skip for an overflow.
-TIMED_SAVE = 32  # Save a checkpoint, since `save_minutes` have passed.
+TIMED_SAVE = 16  # Save a checkpoint, since `save_minutes` have passed.
 
 
 def crosses_multiple(before: float, after: float, interval: float) -> bool:

@@ -185,7 +185,8 @@ class LossOptions(Options, title="Losses and averaging"):
     """Change numbers other than the learning rate during the run. For example, {loss_weights.kl_loss: {0: 0, 1000: 1}}
     raises that loss weight from 0 at step 0 to 1 at step 1000."""
     max_bad_steps: PositiveInt = 10
-    """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
+    """Fail after this many steps in a row with a NaN or infinite loss or gradient. More than 20 in 100 such steps fail
+    the run too, and a higher value here raises that share."""
     skip_steps: StepRanges = Field(default_factory=list)
     """Do not train these steps, as in [800, 1200-1210]. All other steps keep their examples and their learning rate."""
     skip_spikes: PositiveFloat | None = None

@@ -26,6 +26,7 @@ from ..data.plan import BatchSizes
 from ..data.stream import is_stream
 from ..messages import list_names
 from ..optim.joint import optimizers_in, schedulers_in
+from ..optim.scheduler_adapter import unwrap_scheduler
 from ..optim.schedules import Schedule
 from ..optim.updater import Updater
 from ..storage.tensors import count_parameters
@@ -254,7 +255,9 @@ def _describe_schedule(updater: Updater) -> str:
             texts.append(_describe_built_in_schedule(updater))
         else:
             interval = "an epoch" if updater.options.lr_interval == "epoch" else "a step"
-            texts.append(f"your {type(scheduler).__name__}, stepped once {interval}")
+            counts_both = getattr(scheduler, "counts_both", False)
+            how = "told of each step and epoch" if counts_both else f"stepped once {interval}"
+            texts.append(f"your {type(unwrap_scheduler(scheduler)).__name__}, {how}")
     return " + ".join(dict.fromkeys(texts))
 
 

@@ -166,6 +166,8 @@ class MeterState(TypedDict):
     sums: dict[str, list[float]]  # For each metric, its weighted sum and its total weight.
     skipped: int  # The number of steps whose update was skipped.
     bad_in_a_row: int  # The number of consecutive steps with a loss or gradient that was not finite.
+    bad_steps: list[int]  # The numbers of the latest such steps. Earlier checkpoints lack this key and the next.
+    steps_run: int  # The number of steps that the run has made, without those before `init_step`.
     recent: list[float]  # The latest losses, against which a loss spike is detected.
     recent_norms: dict[str, list[float]]  # The latest gradient norms, against which a gradient spike is detected.
     marks: dict[str, float]  # Events, such as spikes, that the next log line reports.

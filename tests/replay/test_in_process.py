@@ -248,7 +248,8 @@ def test_a_skipped_step_names_its_example_and_its_module(tmp_path, first, value,
 
 def test_a_nan_that_no_example_has_alone(tmp_path):
     model = nn.Sequential(Root(lambda x: x * (1.5 - len(x)) ** torch.tensor(0.5)), Net())
-    (trainer := spiky.trainer(tmp_path / "run", model=model, max_steps=2, val_dataset=None)).train()
+    trainer = spiky.trainer(tmp_path / "run", model=model, max_steps=2, val_dataset=None, max_bad_steps=100)
+    trainer.train()
     assert "No single example causes that. In the whole step, 0 (Root) is the first" in trainer.explain(2).skipped
 
 
