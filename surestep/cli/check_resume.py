@@ -8,11 +8,10 @@ a hash of every batch, weight and buffer. The first entry in which the two trace
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -23,6 +22,8 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import content_hash, destroy_process_groups, find_free_port
 from ..messages import WrappedLogger, rank
+from ..replay.scratch import choose_scratch_place
+from ..storage.scratch import keep_alive, scratch_folder
 from .build import build_trainer, drop_observers
 from .error_reporting import report_errors
 from .flags import parse
@@ -75,11 +76,9 @@ def check_resume(argv: Sequence[str], work_dir: Path) -> bool:
     """Run the check on the task that the flags `argv` describe. Log the result, and return whether it has passed."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group("gloo")  # These processes only coordinate, and leave the GPUs to their children.
-    # The scratch directory goes beside the run, which is on a disk that all ranks share.
-    work_dir.parent.mkdir(parents=True, exist_ok=True)
-    created = tempfile.mkdtemp(prefix=".check_resume_", dir=work_dir.parent) if rank() == 0 else ""
-    scratch = Path(_gather(created)[0])
-    try:
+    with ExitStack() as stack:
+        created = stack.enter_context(scratch_folder(choose_scratch_place(work_dir))) if rank() == 0 else Path()
+        scratch = _gather(created)[0]
         log.info("Running a few steps straight.")
         straight = _launch(scratch / "straight", argv, stop_half_way=False)
         log.info("Running them again, with a stop and a resume in a new process.")
@@ -88,9 +87,6 @@ def check_resume(argv: Sequence[str], work_dir: Path) -> bool:
         pairs = list(zip(straight, resumed, strict=False))
         first_difference = next((expected for expected, actual in pairs if expected != actual), None)
         differences = [entry for entry in _gather(first_difference) if entry is not None]
-    finally:
-        if rank() == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
 
     if differences:
         _report_difference(differences, stop_step)
@@ -193,5 +189,6 @@ def _train_with_trace(work_dir: str, length: str, *argv: str) -> None:
 
 
 if __name__ == "__main__":
-    with report_errors():
+    # This process goes on for a few steps if its parent is killed, and needs the scratch directory until then.
+    with report_errors(), keep_alive(Path(sys.argv[1]).parent):
         _train_with_trace(*sys.argv[1:])

@@ -1,7 +1,7 @@
 """Writes the output of `--predict`, as JSON Lines or CSV, without ever replacing a file of the user's.
 
-The rows are written to a temporary file, which gets its name only once it is complete. A hidden JSON file beside the
-output, its "receipt", holds the input's name and the output's SHA-256. An existing file is replaced only if its receipt
+The output is written in a scratch folder, and is moved to its place only once it is complete. A hidden JSON file beside
+it, its "receipt", holds the input's name and the output's SHA-256. An existing file is replaced only if its receipt
 shows that `--predict` wrote it for the same input, and that it has not changed since.
 """
 
@@ -11,14 +11,16 @@ import json
 import math
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage.files import read_json
+from ..storage.scratch import remove_abandoned, scratch_folder
 from ..tasks.readers.json_records import decode_json
 from ..tasks.readers.records import InvalidCell, JsonNumber, Record, normalize_column, restore_columns
 
@@ -29,6 +31,8 @@ FORMATS = (".csv", ".jsonl")
 # A spreadsheet evaluates a cell that starts like this. The class has = + - @ and their full-width forms.
 _FORMULA_START = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001
 _PLAIN_NUMBER = re.compile(r"[-+]?\d*[.,]?\d++([eE][-+]?\d+)?")
+# JSON can hold a lone surrogate, which UTF-8 cannot encode. It is written as an escape again.
+_ESCAPE_SURROGATES = "backslashreplace"
 
 
 class PredictionFile:
@@ -36,7 +40,7 @@ class PredictionFile:
 
     Call `start`, then `add` for each chunk of rows, then `finish`, and in any case `discard`. The rows are first
     collected in a temporary file, since any of them may bring a new column. Only after the last row is it known what a
-    CSV's header is, and which names are free for the predictions.
+    CSV's header is, and which names are free for the predictions. That file has no name, so a kill leaves nothing.
     """
 
     def __init__(self, path: Path, input_name: str) -> None:
@@ -44,9 +48,7 @@ class PredictionFile:
         self.input_name = input_name
         self.count = 0  # The number of rows that have been added.
         self._receipt_path = path.with_name(f".{path.name}.surestep")
-        self._temp_rows = path.with_name(f".{path.name}.{os.getpid()}.rows")
-        self._temp_output = path.with_name(f".{path.name}.{os.getpid()}.output")
-        self._temp_receipt = path.with_name(f".{path.name}.{os.getpid()}.receipt")
+        self._rows: IO[str] | None = None  # The temporary file. `start` opens it.
         # These two dicts serve as ordered sets.
         self._input_columns: dict[str, None] = {}
         self._new_columns: dict[str, None] = {}
@@ -77,42 +79,48 @@ class PredictionFile:
     def start(self) -> None:
         """Check that the output may be written, and create the temporary file."""
         self.check()
-        self.discard()  # A leftover temporary file could be a link to another file.
-        with self._open(self._temp_rows, "x"):
-            pass
+        remove_abandoned(self.path.parent)
+        with self._report_write_errors():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._rows = tempfile.TemporaryFile(  # noqa: SIM115
+                "w+", encoding="utf-8", errors=_ESCAPE_SURROGATES, newline="\n", dir=self.path.parent
+            )
 
     def add(self, records: Sequence[Record], predictions: Sequence[Mapping[str, object]]) -> None:
         """Append one output row for each input row in `records`: its own columns, and then its prediction's."""
-        with self._open(self._temp_rows, "a") as file:
+        assert self._rows is not None
+        with self._report_write_errors():
             for (_, values), prediction in zip(records, predictions, strict=True):
                 input_cells = restore_columns(values)
                 new_cells = {str(name): value for name, value in prediction.items()}
                 self._input_columns |= dict.fromkeys(input_cells)
                 self._new_columns |= dict.fromkeys(new_cells)
-                file.write(f"{format_json(input_cells)}\n{format_json(new_cells)}\n")
+                self._rows.write(f"{format_json(input_cells)}\n{format_json(new_cells)}\n")
         self.count += len(records)
 
     def finish(self) -> None:
         """Write the collected rows in the output's format, and give the output its name."""
         new_names = self._name_new_columns()
         rows = self._read_rows(new_names)
-        if self.path.suffix.lower() == ".csv":
-            columns = [*self._input_columns, *new_names.values()]
-            # Excel reads UTF-8 only after a byte-order mark.
-            with self._open(self._temp_output, "x", "utf-8-sig") as file:
-                writer = csv.writer(file)
-                writer.writerow(map(format_cell, columns))
-                writer.writerows([format_cell(row.get(name)) for name in columns] for row in rows)
-        else:
-            with self._open(self._temp_output, "x") as file:
-                file.writelines(format_json(row) + "\n" for row in rows)
-        self._move_into_place(self._temp_output)
+        is_csv = self.path.suffix.lower() == ".csv"
+        encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel reads UTF-8 only after a byte-order mark.
+        with self._report_write_errors(), scratch_folder(self.path.parent) as scratch:
+            draft = scratch / "output"
+            with draft.open("w", encoding=encoding, errors=_ESCAPE_SURROGATES, newline="") as file:
+                if is_csv:
+                    columns = [*self._input_columns, *new_names.values()]
+                    writer = csv.writer(file)
+                    writer.writerow(map(format_cell, columns))
+                    writer.writerows([format_cell(row.get(name)) for name in columns] for row in rows)
+                else:
+                    file.writelines(format_json(row) + "\n" for row in rows)
+            self._move_into_place(draft)
 
     def discard(self) -> None:
-        """Delete whichever temporary files are left."""
-        for temp_path in (self._temp_rows, self._temp_output, self._temp_receipt):
-            if os.path.lexists(temp_path):
-                temp_path.unlink()
+        """Close the temporary file, which deletes it."""
+        if self._rows is not None:
+            with suppress(OSError):  # On a full disk, closing tries the failed write again.
+                self._rows.close()
 
     def _name_new_columns(self) -> dict[str, str]:
         """Return the output's name for each column of the predictions.
@@ -131,39 +139,31 @@ class PredictionFile:
 
     def _read_rows(self, new_names: Mapping[str, str]) -> Iterator[dict[str, object]]:
         """Yield the rows that `add` has collected, with the predictions' columns under their `new_names`."""
-        with self._temp_rows.open(encoding="utf-8", newline="\n") as lines:
-            decoded = (decode_json(line, self._temp_rows, number) for number, line in enumerate(lines, 1))
-            for input_cells in decoded:
-                new_cells = next(decoded)  # Each row takes two lines: the input's cells, and then the prediction's.
-                assert isinstance(input_cells, dict) and isinstance(new_cells, dict)
-                yield input_cells | {new_names[name]: value for name, value in new_cells.items()}
+        assert self._rows is not None
+        self._rows.seek(0)
+        decoded = (decode_json(line, self.path, number) for number, line in enumerate(self._rows, 1))
+        for input_cells in decoded:
+            new_cells = next(decoded)  # Each row takes two lines: the input's cells, and then the prediction's.
+            assert isinstance(input_cells, dict) and isinstance(new_cells, dict)
+            yield input_cells | {new_names[name]: value for name, value in new_cells.items()}
 
-    def _move_into_place(self, temp_path: Path) -> None:
+    def _move_into_place(self, draft: Path) -> None:
         """Move the finished file to `path`, after checking again that this replaces no file of the user's."""
-        digest = _hash_file(temp_path)
+        digest = _hash_file(draft)
         earlier_digest = self.check()
         # The receipt is written first, with the hashes of both the old and the new output. If the process is killed
         # before the output is replaced, the receipt then still matches, and the command can be repeated.
-        with self._open(self._temp_receipt, "x") as file:
-            json.dump({"input": self.input_name, "sha256": digest, "replaces": earlier_digest}, file)
-        with self._report_write_errors():
-            self._temp_receipt.replace(self._receipt_path)
-            if earlier_digest:
-                temp_path.replace(self.path)
-                return
-            try:
-                os.link(temp_path, self.path)  # Unlike a rename, this fails if a file has appeared since the check.
-            except OSError:  # Either that has happened, or the file system has no hard links.
-                self.check()
-                temp_path.replace(self.path)
-
-    @contextmanager
-    def _open(self, temp_path: Path, mode: str, encoding: str = "utf-8") -> Iterator[IO[str]]:
-        with self._report_write_errors():
-            temp_path.parent.mkdir(parents=True, exist_ok=True)
-            # JSON can hold a lone surrogate, which UTF-8 cannot encode. It is written as an escape again.
-            with temp_path.open(mode, encoding=encoding, errors="backslashreplace", newline="") as file:
-                yield file
+        receipt = draft.with_name("receipt")
+        receipt.write_text(json.dumps({"input": self.input_name, "sha256": digest, "replaces": earlier_digest}))
+        receipt.replace(self._receipt_path)
+        if earlier_digest:
+            draft.replace(self.path)
+            return
+        try:
+            os.link(draft, self.path)  # Unlike a rename, this fails if a file has appeared since the check.
+        except OSError:  # Either that has happened, or the file system has no hard links.
+            self.check()
+            draft.replace(self.path)
 
     @contextmanager
     def _report_write_errors(self) -> Iterator[None]:

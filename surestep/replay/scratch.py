@@ -7,9 +7,8 @@ space.
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..errors import SurestepError
@@ -18,6 +17,7 @@ from ..messages import WrappedLogger
 from ..runtime import Runtime
 from ..storage import checkpoints, files
 from ..storage.history import RunHistory
+from ..storage.scratch import scratch_folder
 
 log = WrappedLogger(__name__)
 
@@ -26,21 +26,20 @@ _MAX_COPIED_BYTES = 1 << 20  # A smaller file is copied and not linked, since it
 
 @contextmanager
 def scratch_directory(work_dir: Path, ranks: Ranks | Runtime) -> Iterator[Path]:
-    """Make a hidden directory beside `work_dir`, and delete it on exit. All ranks must call this together.
+    """Make a hidden directory beside `work_dir`, and delete it on exit. All ranks must call this together."""
+    with ExitStack() as stack:
+        yield ranks.on_rank0(lambda: stack.enter_context(scratch_folder(choose_scratch_place(work_dir))))
+        ranks.gather(None)  # Rank 0 waits until no other rank reads from the directory.
 
-    In that place all ranks can reach it, and it can hold hard links to the run's files. If the place is read-only, the
-    system's temporary directory is used.
+
+def choose_scratch_place(work_dir: Path) -> Path | None:
+    """Return the nearest existing folder above `work_dir`, or None for the temporary directory if that is read-only.
+
+    Beside the run, all ranks can reach a scratch directory, and it can hold hard links to the run's files.
     """
     parent = work_dir.resolve().parent
     existing_parent = next(folder for folder in (parent, *parent.parents) if folder.exists())
-    location = existing_parent if os.access(existing_parent, os.W_OK) else None
-    scratch = Path(ranks.on_rank0(lambda: tempfile.mkdtemp(prefix=".surestep_scratch_", dir=location)))
-    try:
-        yield scratch
-        ranks.gather(None)  # Rank 0 waits until no other rank reads from the directory.
-    finally:
-        if ranks.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
+    return existing_parent if os.access(existing_parent, os.W_OK) else None
 
 
 def copy_with_links(source: Path, destination: Path) -> None:

@@ -6,6 +6,8 @@ used for a folder NAME:
 - `.writing_NAME` is the draft.
 - `.replaced_NAME` is the old folder, between the two renames that replace it.
 - `.removing_NAME` is a folder that is being deleted.
+
+The run's lock protects those. What is written without that lock goes into a scratch folder: see scratch.py.
 """
 
 import json
@@ -20,8 +22,10 @@ from typing import Any
 
 from ..errors import SurestepError
 from .records import StoredMetrics
+from .scratch import remove_abandoned
 
 METRICS_FILE = "metrics.jsonl"
+PREDICTIONS_FOLDER = "predictions"
 
 
 def replace_non_finite(metrics: Mapping[str, float | None]) -> StoredMetrics:
@@ -40,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: object) -> None:
     """Replace `path` atomically. Values that JSON cannot hold are written as strings."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = temporary_path(path.with_name(f"{path.name}.{os.getpid()}"))
     try:
         draft.write_text(json.dumps(content, indent=1, default=str) + "\n", encoding="utf-8")
         sync(draft)
@@ -112,7 +116,8 @@ def restore_backups(parent: Path) -> None:
 
 
 def clean_up(parent: Path) -> None:
-    """Delete the hidden folders that a killed job has left in `parent`, after restoring those that are needed."""
+    """Delete what killed jobs have left in and around the run directory `parent`, after restoring what is needed."""
+    remove_abandoned(parent / PREDICTIONS_FOLDER)  # This includes `parent` and the folders above it.
     restore_backups(parent)
     for pattern in (".writing_*", ".removing_*", ".replaced_*"):
         for leftover in parent.glob(pattern):

@@ -1,5 +1,9 @@
 """The token cache: that it holds the tokens of the whole file, and notices damage."""
 
+import multiprocessing
+import os
+import signal
+
 import numpy as np
 import pytest
 
@@ -7,6 +11,7 @@ from command_lines import jsonl
 from surestep import SurestepError
 from surestep.tasks.causal_lm import encoder, formats
 from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text import token_cache
 from surestep.tasks.text.token_cache import load_or_tokenize
 
 
@@ -60,3 +65,21 @@ def test_a_failed_build_leaves_no_draft(tmp_path, tokenizer, cache):
     with pytest.raises(SurestepError, match="line 1201"):
         store_of(jsonl(tmp_path / "a.jsonl", [{"text": "What is"}] * 1200 + [{"text": [1]}]), tokenizer)
     assert [path.suffix for path in cache.iterdir()] == [".lock"]
+
+
+@pytest.mark.slow
+def test_the_draft_of_a_killed_build_is_removed_by_a_run_on_other_data(tmp_path, tokenizer, cache):
+    store_of(data := jsonl(tmp_path / "a.jsonl", [{"text": "What is"}]), tokenizer)
+    whole = set(cache.iterdir())
+    other = jsonl(tmp_path / "b.jsonl", [{"text": "the sum"}])
+
+    def build_and_die():
+        token_cache._write_files = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        store_of(other, tokenizer)
+
+    process = multiprocessing.get_context("fork").Process(target=build_and_die)
+    process.start()
+    process.join()
+    assert any(path.is_dir() for path in set(cache.iterdir()) - whole)
+    store_of(data, tokenizer)
+    assert [path.suffix for path in set(cache.iterdir()) - whole] == [".lock"]

@@ -17,7 +17,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -25,14 +24,14 @@ from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
-from uuid import uuid4
 
 import numpy as np
 from tqdm import tqdm
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
-from ...storage import checkpoints, files
+from ...storage import checkpoints
+from ...storage.scratch import remove_abandoned, scratch_folder
 from ...version import __version__
 from ..readers.source import DataSource
 from .examples import Encoder, TokenizedExample, chunk_records, find_locations, locate_tokens
@@ -125,6 +124,7 @@ def load_or_tokenize(source: DataSource, encoder: Encoder) -> TokenCache:
     The cache is built first if it is missing or damaged.
     """
     folder = _cache_root() / _cache_key(source, encoder)
+    remove_abandoned(folder.parent)
     try:
         if checkpoints.find_damage(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -187,9 +187,6 @@ def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> Non
         # Lustre without flock, NFS without its lock daemon and many FUSE mounts cannot lock. Every rank then builds.
         with suppress(OSError):
             fcntl.lockf(lock, fcntl.LOCK_EX)
-            # Nobody else is writing while the lock is held, so any temporary folder is from a killed job.
-            for leftover in folder.parent.glob(f"{files.temporary_path(folder).name}*"):
-                files.delete(leftover)
         if fault := checkpoints.find_damage(folder):
             if (folder / checkpoints.STATE_FILE).exists():
                 log.warning(f"The token cache of {source.name} is built again, since {fault}.", on_rank0=False)
@@ -201,15 +198,11 @@ def _build(source: DataSource, encoder: Encoder, folder: Path) -> None:
 
     All ranks write the same bytes, so it is safe for several to build at once on a file system without locks.
     """
-    temp_folder = files.temporary_path(folder).with_suffix(f".{uuid4().hex}")
-    try:
-        temp_folder.mkdir()
+    with scratch_folder(folder.parent) as temp_folder:
         _write_files(source, encoder, temp_folder)
         folder.mkdir(exist_ok=True)
         for name in (_IDS, _LOSS_MASK, _ROWS, _PLACES, checkpoints.STATE_FILE):
             (temp_folder / name).replace(folder / name)
-    finally:
-        shutil.rmtree(temp_folder, ignore_errors=True)
 
 
 def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
