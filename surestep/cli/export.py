@@ -4,6 +4,7 @@ The run's model is built again from its stored options, as for a replay, so that
 adapter of the run. The weights are then loaded into it and exported. The run's own folder is only read.
 """
 
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,15 +12,15 @@ import torch
 
 from ..errors import SurestepError
 from ..messages import WrappedLogger, list_names, show_info
-from ..storage import checkpoints
+from ..storage import checkpoints, files
 from ..storage.history import RunHistory
-from ..storage.run_directory import is_inside, read_export_record
+from ..storage.run_directory import RUN_FILE, is_inside, read_export_record
 from ..storage.weights import resolve_weights_path
 from ..tasks.models.push import PushToHub
-from .evaluate import load_weights
 from .rebuild import join_ranks_and_read_run, open_rebuilder
 from .relaunch import enter_launch_directory, require_task
 from .subcommands import DTYPE_NAMES
+from .trained_weights import load_weights
 
 log = WrappedLogger(__name__)
 
@@ -46,8 +47,11 @@ def run(arguments: Namespace) -> int:
         if arguments.kind == "adapter" and not is_adapter:
             raise SurestepError(f"{history.path} has trained a whole model, and no adapter. Leave --as adapter out.")
         load_weights(trainer, weights)
+        draft = rebuilder.folder.with_name("export")
         with show_info():
-            trainer.export(destination, dtype=dtype, merge=arguments.kind == "model" if is_adapter else None)
+            trainer.export(draft, dtype=dtype, merge=arguments.kind == "model" if is_adapter else None)
+        local_paths = list(trainer.runtime.task_state.get("use", {}).get("local_paths", {}))
+        ranks.on_rank0(lambda: _publish(draft, destination.resolve(), local_paths))
 
     log.info(f"The {arguments.kind} of {weights.name}/ (step {step}) is in {destination}.")
     if uploader:
@@ -57,11 +61,32 @@ def run(arguments: Namespace) -> int:
 
 def _check_destination(destination: Path, run_path: Path) -> None:
     """Refuse to replace anything, or to take a name that the run uses for its own results."""
-    is_reserved = destination.name in ("best", "final") and is_inside(run_path, destination)
-    if is_reserved or is_inside(run_path / "snapshots", destination):
+    is_in_a_run = is_inside(run_path, destination) or (destination.parent / RUN_FILE).exists()
+    is_snapshot = destination.parent.name == "snapshots" and (destination.parent.parent / RUN_FILE).exists()
+    is_result = destination.name in ("best", "final") and is_in_a_run
+    if is_result or is_snapshot or is_inside(run_path / "snapshots", destination):
         raise SurestepError(f"{destination} is for the run's own result. Give another folder.")
     if destination.is_file() or (destination.exists() and any(destination.iterdir())):
         raise SurestepError(f"{destination} exists already. Give a new or empty folder, or delete it first.")
+
+
+def _publish(draft: Path, destination: Path, local_paths: list[str]) -> None:
+    """Move the export out of the scratch directory, after recording where the run's `local_paths` are.
+
+    Each is recorded relative to the export too, so that it is still found when both have been moved together.
+    """
+    record = read_export_record(draft)
+    if local_paths and "use" in record:
+        record["use"]["local_paths"] = {
+            name: [os.path.relpath(os.path.realpath(name), destination), os.path.abspath(name)] for name in local_paths
+        }
+        files.write_json(draft / checkpoints.EXPORT_RECORD_FILE, record)
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        draft.rename(destination)  # This replaces an empty folder, and fails if files have appeared in it.
+        files.sync(destination.parent)
+    except OSError as error:
+        raise SurestepError(f"Cannot write {destination}: {error.strerror}. Give another folder.") from None
 
 
 def _find_weights(history: RunHistory, name: str | None, wants_exact: bool) -> Path:

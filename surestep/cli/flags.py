@@ -37,7 +37,7 @@ from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..storage.records import TaskState
 from ..version import __version__
-from .stored_options import load_model_options
+from .stored_options import is_inference, load_model_options, locate_paths
 from .subcommands import SUBCOMMANDS, format_usage
 from .task_function import (
     BUILT_IN_TASKS,
@@ -96,8 +96,12 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     config_dir = Path(config_file).expanduser().parent if config_file else Path()
     file_values, file_sources = _read_config_file(config_file)
     first_words = {name: words[0] if words else True for name, words in flags.items()}
+    user_options = file_values | first_words
+    if is_inference(user_options) and str(user_options.get("work_dir", "")).lower() in _NONE_WORDS:
+        for options in (flags, file_values, user_options):  # No run is meant, even if the YAML file names one.
+            options.pop("work_dir", None)
     # For `--predict` and `--eval_only`, these are the options that were saved with the trained model.
-    model_options = load_model_options(file_values | first_words, BUILT_IN_TASKS)
+    model_options = load_model_options(user_options, BUILT_IN_TASKS)
 
     task_name = task_flag or {**stored, **model_options.defaults, **file_values}.get("task") or DEFAULT_TASK
     function = find_task(str(task_name), config_dir)
@@ -126,6 +130,8 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     try:
         values = _override(values, {name: _parse_flag(name, words, fields[name]) for name, words in flags.items()})
         values |= {name: value for name, value in model_options.overrides.items() if name in task_schema.model_fields}
+        if is_inference(user_options) and is_built_in(function):
+            values |= locate_paths(values, user_options)
         register_secrets(values)
         command = validate(CommandOptions)
         config = validate(Config)

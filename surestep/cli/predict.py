@@ -13,6 +13,7 @@ from pathlib import Path
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..storage.files import PREDICTIONS_FOLDER
 from ..storage.migrate import refuse_ambiguous_decoding
 from ..tasks.predict import RECORDS_PER_CHUNK, Predictor
 from ..tasks.readers.folders import FORMAT_BY_SUFFIX, data_suffix, find_paths
@@ -20,14 +21,16 @@ from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore
 from ..tasks.readers.source import DataSource
 from ..tasks.text.examples import chunk_records
 from .build import build_task_and_trainer
-from .evaluate import drop_mirror_unless_needed, is_run_specified, load_weights
 from .flags import Request
 from .prediction_file import FORMATS, PredictionFile
 from .task_function import CommandOptions
+from .trained_weights import choose_weights, load_weights, prepare_request
 
 log = WrappedLogger(__name__)
 
 Prediction = Mapping[str, object]  # The new columns of one row.
+
+_PREFERRED_WEIGHTS = ("best", "final", "last")
 
 
 def check_predict_options(command: CommandOptions) -> None:
@@ -44,8 +47,9 @@ def check_predict_options(command: CommandOptions) -> None:
 
 def predict(request: Request) -> None:
     """Build the task, load its weights, and write the predictions. All ranks read the input, and rank 0 writes."""
+    request = prepare_request(request, _PREFERRED_WEIGHTS)
     command = request.command
-    task, trainer = build_task_and_trainer(drop_mirror_unless_needed(request))
+    task, trainer = build_task_and_trainer(request)
     predict_fn = task.predict_fn
     if predict_fn is None:
         raise SurestepError(
@@ -53,6 +57,7 @@ def predict(request: Request) -> None:
             "returns a prediction for each."
         )
     predictor = predict_fn if isinstance(predict_fn, Predictor) else None
+    weights = choose_weights(trainer, request, _PREFERRED_WEIGHTS)
     source = _open_input(request, predictor)
     inference_config = trainer.runtime.task_state.get("use", {})
     # "older_decoding" marks a model from an older surestep, which may have decoded its training files differently.
@@ -66,7 +71,7 @@ def predict(request: Request) -> None:
     try:
         if predictor:
             predictor.prepare(trainer, source)
-        description = load_weights(trainer, _choose_weights(trainer, command.eval_only))
+        description = load_weights(trainer, weights)
         log.info(f"Predicting with {description}.")
         with trainer.evaluating():
             for records in chunk_records(source, RECORDS_PER_CHUNK):
@@ -114,34 +119,11 @@ def _choose_output_path(command: CommandOptions, source: DataSource, work_dir: P
     else:
         is_table = bool(source.files) and FORMAT_BY_SUFFIX.get(data_suffix(source.files[0])) in ("table", "workbook")
         stem = Path(source.name.partition(":")[0].replace("*", "all").removesuffix(".gz")).stem
-        path = work_dir / "predictions" / (f"{stem}.csv" if is_table else f"{stem}.jsonl")
+        path = work_dir / PREDICTIONS_FOLDER / (f"{stem}.csv" if is_table else f"{stem}.jsonl")
     # An earlier output inside an input folder would be read as input, and its rows would appear twice.
     if path.is_file() and any(path.samefile(file) for file in source.files):
         raise SurestepError(f"The predictions would replace {path}, which is read. Give another --predict_to.")
     return path
-
-
-def _choose_weights(trainer: Trainer, eval_only: bool | str) -> Path | str | None:
-    """Return which weights to load, or None to keep those that the model was built with.
-
-    A path after `--eval_only` comes first. Otherwise it is the first of "best", "final" and "last" that the run has.
-    """
-    if isinstance(eval_only, str):
-        return Path(eval_only)
-    if not is_run_specified(trainer):
-        return None
-
-    def find_in_run() -> str | None:
-        directory = trainer.runtime.run_directory()
-        for name in ("best", "final"):
-            if directory.export(name):
-                return name
-        return "last" if directory.checkpoints else None
-
-    weights = trainer.runtime.on_rank0(find_in_run)
-    if weights is None:
-        log.warning(f"{trainer.work_dir} holds no run, so the predictions are those of the model as it was loaded.")
-    return weights
 
 
 def _call_predictor(predictor: Predictor, trainer: Trainer, records: list[Record]) -> list[Prediction]:

@@ -22,7 +22,7 @@ from ..config.secrets import HIDDEN
 from ..config.types import parse_bool_or_text, parse_literal
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage import checkpoints
+from ..storage import checkpoints, relative_paths
 from ..storage.files import read_json
 from ..storage.records import InferenceConfig
 from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record
@@ -46,6 +46,8 @@ _DATA_OPTIONS = ("train_data", "val_data", "train_weights", "class_weights", "an
 _BOOLEAN_DATA_OPTIONS = ("streaming", "eval_generate")
 # The options that define the preference task's loss. They are all that `--eval_only` takes from a record.
 _PREFERENCE_LOSS_OPTIONS = ("task", "loss_type", "beta", "simpo_gamma")
+# The options of a built-in task's run that may hold relative paths.
+_PATH_OPTIONS = ("model", "init_from", "chat_template", "train_data", "val_data", "test_data")
 
 
 @dataclass(frozen=True)
@@ -57,16 +59,52 @@ class ModelOptions:
     file: Path | None = None  # The record that `defaults` come from.
 
 
+def is_inference(user_options: Mapping[str, object]) -> bool:
+    """Return whether the options ask for `--predict` or `--eval_only`."""
+    return bool(user_options.get("predict") or parse_bool_or_text(user_options.get("eval_only")))
+
+
 def load_model_options(user_options: Mapping[str, object], built_in_tasks: Collection[str]) -> ModelOptions:
     """Return the options that come with the model that `--predict` or `--eval_only` is to use.
 
     For any other command there are none. `user_options` holds every option of the user's flags and YAML file.
     """
-    if not (user_options.get("predict") or parse_bool_or_text(user_options.get("eval_only"))):
+    if not is_inference(user_options):
         return ModelOptions()
     unchecked = _read_run_options(user_options, built_in_tasks) or _read_export_options(user_options)
     assert unchecked.file is not None
     return replace(unchecked, defaults=filter_options(unchecked.defaults, unchecked.file, user_options, built_in_tasks))
+
+
+def locate_paths(values: Mapping[str, object], user_options: Mapping[str, object]) -> dict[str, object]:
+    """Return those of the option `values` that hold the run's own paths, as they are seen from the current directory.
+
+    The user may have repeated such a path, as by giving the run's YAML file. It is then only looked up from the run's
+    directory if it does not exist in the current one.
+    """
+    eval_only = parse_bool_or_text(user_options.get("eval_only"))
+    folders = [eval_only if isinstance(eval_only, str) else None, user_options.get("work_dir")]
+    paths = [Path(str(folder)).expanduser() for folder in folders if folder]
+    runs = [relative_paths.find_enclosing_run(path) for path in paths if path.exists()]
+    run = next(filter(None, runs), None)
+    if run is None:
+        return {}
+    stored = _read_record(run / RUN_FILE).get("config", {})
+
+    def locate(value: object, is_users: bool) -> object:
+        if isinstance(value, list):
+            return [locate(item, is_users) for item in value]
+        if isinstance(value, dict):
+            return {key: locate(item, is_users) for key, item in value.items()}
+        if not isinstance(value, str) or (is_users and relative_paths.exists(value)):
+            return value
+        return relative_paths.locate(value, run)
+
+    names = [name for name in _PATH_OPTIONS if values.get(name) and values[name] == stored.get(name)]
+    located = {name: locate(values[name], name in user_options) for name in names}
+    if "model" in located:
+        relative_paths.check_not_lost(str(located["model"]), run)
+    return located
 
 
 def read_inference_config(location: object) -> InferenceConfig:
@@ -108,7 +146,8 @@ def _check_one_trained_model(work_dir: Path, base_model: object, user_model: obj
     if user_model in (None, base_model):
         return
     path = Path(str(user_model)).expanduser()
-    if read_export_record(path) and path.resolve() != Path(str(base_model)).resolve():
+    base_path = Path(relative_paths.locate(str(base_model), work_dir))
+    if read_export_record(path) and path.resolve() != base_path.resolve():
         raise SurestepError(
             f"work_dir {work_dir} and model {user_model} are both trained models. Give only one to predict."
         )
@@ -340,7 +379,7 @@ def _filter_kwargs(option: str, kwargs: object, file: Path) -> dict[str, object]
 # their keys.
 _INFERENCE_SCHEMA = {
     "options": {"task": str}, "labels": (list, None), "exported": (list, None), "stops": [int], "texts": [int],
-    "answers": dict, "problem": str,
+    "answers": dict, "problem": str, "local_paths": dict,
 }  # fmt: skip
 # The keys by which a checkpoint or an export names its step and its run. "rewinds" lists the steps to which the run
 # has been rolled back. See storage/lineage.py.

@@ -55,10 +55,10 @@ class CommandOptions(Options, title="Command"):
     model will see them."""
     eval_only: Annotated[bool | str, BeforeValidator(parse_bool_or_text)] = False
     """Instead of training, evaluate this checkpoint, exported model or run directory. Without a path, evaluate the
-    latest checkpoint in work_dir, or the model as it was loaded if there is none."""
+    latest checkpoint in work_dir. With no work_dir, or with work_dir none, evaluate the model as it was loaded."""
     predict: PathOrUrl | None = None
-    """Instead of training, write this file's rows with a prediction for each. It uses the best weights in work_dir, or
-    the model as it was loaded if there are none."""
+    """Instead of training, write this file's rows with a prediction for each. It uses the best weights in work_dir.
+    With no work_dir, or with work_dir none, it uses the model as it was loaded."""
     predict_to: PathOrUrl | None = None
     """The .csv or .jsonl file that predict writes. By default, it is a file in work_dir/predictions."""
     find_lr: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = False

@@ -5,15 +5,19 @@ import json
 import math
 import shutil
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from command_lines import ROWS, classify, jsonl, refused, surestep, table
+from launching import Job
 from surestep import SurestepError
 from surestep.cli.flags import parse
 from surestep.cli.prediction_file import PredictionFile, format_cell
 from surestep.cli.stored_options import filter_options
 from surestep.cli.task_function import BUILT_IN_TASKS, build_options_model, find_task
 from surestep.storage import checkpoints
+from surestep.tasks.predict import RECORDS_PER_CHUNK
 from surestep.tasks.readers.records import Record
 from tiny_tasks import predicted
 
@@ -26,6 +30,11 @@ def task(gives: str = "rows"):
     def predict(trainer, rows):
         return trainer.model(torch.tensor([[float(row["X"])] for row in rows]))[: 1 if gives == "one" else None, 0]
     return Task(torch.nn.Linear(1, 1), data, loss_fn=torch.nn.MSELoss(), predict_fn=None if gives == "no" else predict)
+
+def doubling():
+    made = task()
+    made.predict_fn = lambda trainer, rows: [{"prediction": 2 * int(row["X"]), "score": -1} for row in rows]
+    return made
 
 def sharing(predict: str | None = None):
     print("got", predict)
@@ -239,17 +248,45 @@ def test_a_file_that_appears_while_predicting_is_kept(tmp_path, name):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
-@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
-def test_a_column_that_first_appears_in_a_later_chunk_is_not_mixed_with_predictions(tmp_path, name):
-    output = PredictionFile(tmp_path / name, "new.jsonl")
-    output.start()
-    output.add([Record("line 1", {"text": "a"})], [{"prediction": "first"}])
-    output.add([Record("line 2", {"text": "b", "prediction": "mine"})], [{"prediction": "second"}])
-    output.finish()
-    with output.path.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file) if name == "out.csv" else map(json.loads, file))
-    assert [row.get("prediction", "") for row in rows] == ["", "mine"]
-    assert [row["new_prediction"] for row in rows] == ["first", "second"]
+def write_rows(path, rows):
+    """Writes one file, or for a format with fixed columns a folder in which the last row has a file of its own."""
+    if path.suffix == ".jsonl":
+        return jsonl(path, rows)
+    if path.suffix == ".json":
+        path.write_text(json.dumps(rows))
+        return path
+    (folder := path.with_suffix("")).mkdir()
+    for name, part in (("a", rows[:-1]), ("b", rows[-1:])):
+        if path.suffix == ".csv":
+            table(folder / f"{name}.csv", [row.values() for row in part], list(part[0]))
+        else:
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(part), folder / f"{name}.parquet")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "world"),
+    [
+        *((source, output, 1) for source in ("jsonl", "json", "csv", "parquet") for output in ("csv", "jsonl")),
+        pytest.param("jsonl", "jsonl", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_no_prediction_lands_in_a_column_that_first_appears_in_a_later_chunk(tmp_path, source, output, world):
+    (file := tmp_path / f"doubles_{source}_{output}_{world}.py").write_text(TASK)
+    own = {"prediction": "mine", "Score": "high", "new_prediction": "also mine"}
+    rows = [*({"X": number} for number in range(RECORDS_PER_CHUNK)), {"X": RECORDS_PER_CHUNK, **own}]
+    data, out = write_rows(tmp_path / f"new.{source}", rows), tmp_path / f"out.{output}"
+    flags = ["--task", f"{file}:doubling", "--batch_size", 2, "--predict", data, "--predict_to", out]
+    if world == 1:
+        surestep(*flags)
+    else:
+        with Job(world, *flags) as job:
+            assert job.exit_codes() == [0, 0], job.output
+    with out.open(encoding="utf-8-sig", newline="") as lines:
+        written = list(csv.DictReader(lines) if output == "csv" else map(json.loads, lines))
+    assert [{name: str(value) for name, value in row.items() if value != ""} for row in written] == [
+        {**row, "X": str(row["X"]), "new_new_prediction": str(2 * row["X"]), "new_score": "-1"} for row in rows
+    ]
 
 
 def test_a_renamed_prediction_does_not_replace_another_one(tmp_path):

@@ -143,6 +143,8 @@ def test_a_gated_model_is_named_as_such(tmp_path, monkeypatch):
 def test_a_model_that_sees_later_tokens_is_refused(tmp_path, command):
     base = save_tiny("bert", "causal_lm", tmp_path / "base", is_decoder=False, initializer_range=0.02)
     flags = [*language_model(tmp_path, base), "--work_dir", tmp_path / "run", *command]
+    if "--eval_only" in command:
+        flags += ["--work_dir", "none"]
     if "preference" in command:
         del flags[flags.index("--sample_tokens") : flags.index("--eval_on_start")]
         jsonl(tmp_path / "data.jsonl", [{"prompt": f"Q{n}", "chosen": " yes", "rejected": " no"} for n in range(8)])

@@ -152,7 +152,7 @@ def test_references_listed_in_one_cell_are_named_in_a_warning(tmp_path, said):
 
 @slow
 def test_scoring_with_a_config_for_training_says_why_nothing_is_held_out(tmp_path, said):
-    flags = ["--task", "seq2seq", "--model", encoder_decoder(tmp_path / "base"), "--work_dir", tmp_path / "run"]
+    flags = ["--task", "seq2seq", "--model", encoder_decoder(tmp_path / "base")]
     surestep(*flags, "--test_data", jsonl(tmp_path / "a.jsonl", descriptions(3)), "--val_share", 0.3, "--eval_only")
     assert any("val_share is not used, since there is no train_data" in each for each in said)
 

@@ -7,7 +7,7 @@ of `--model`. The weights of `--eval_only`, `--init_from` and checkpoints are lo
 An export is a model folder that a run writes for use elsewhere, such as best/ or final/.
 """
 
-import tempfile
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -20,6 +20,8 @@ from ...errors import SurestepError
 from ...messages import WrappedLogger, list_names, rank
 from ...storage.formats import AdapterFormat, PretrainedSource, TransformersFormat
 from ...storage.formats.pretrained import is_in_head
+from ...storage.relative_paths import check_not_lost, is_relative_local_path
+from ...storage.scratch import scratch_folder
 from ...storage.tensors import HALF_DTYPES, full_shape
 from ...storage.weights import is_merged_export
 from ...user_types import StateDict
@@ -109,6 +111,9 @@ class ModelLoader:
             self._base_name = None
         if not self.has_lora:
             self._check_options_without_lora()
+        local_paths = [path for path in (name, self._base_name) if path and is_relative_local_path(path)]
+        if local_paths:
+            context.record_for_inference("local_paths", {path: [os.path.abspath(path)] for path in local_paths})
 
     def _choose_base(self, adapter: SavedAdapter) -> None:
         """Decide which base model goes under `adapter`: its own, unless `--model` names another one."""
@@ -133,6 +138,7 @@ class ModelLoader:
             self._base_name = adapter.base_name
             self.base_changes.append(f"the base in {adapter.folder}")
         elif adapter.base_name:
+            check_not_lost(adapter.base_name, adapter.folder)
             self.name = self._base_name = adapter.base_name
         elif is_model or not self.name or (adapter.is_checkpoint and not self.context.eval_path):
             raise SurestepError(
@@ -287,11 +293,11 @@ class ModelLoader:
         if not self._base_folder:
             yield self.name
             return
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             for path in self._base_folder.iterdir():
                 if not path.name.startswith("adapter_"):
-                    Path(folder, path.name).symlink_to(path.resolve())
-            yield folder
+                    (folder / path.name).symlink_to(path.resolve())
+            yield str(folder)
 
     # The embedding
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import SurestepError
 from ...messages import list_names
 from ...storage import checkpoints
+from ...storage.relative_paths import locate
 from ...storage.tensors import strip_wrappers
 from ...storage.weights import ADAPTER_CONFIG, is_merged_export, read_adapter_settings, read_weights
 from ...user_types import StateDict
@@ -70,10 +71,11 @@ class SavedAdapter:
         """The adapter's settings, as peft's adapter_config.json has them."""
         return read_adapter_settings(self.folder)
 
-    @property
+    @cached_property
     def base_name(self) -> str | None:
         """The Hub name or folder of the model that the adapter was trained on, if it names one."""
-        return self.settings.get("base_model_name_or_path")
+        name = self.settings.get("base_model_name_or_path")
+        return locate(name, self.folder) if name else None
 
     @property
     def is_checkpoint(self) -> bool:
