@@ -5,7 +5,6 @@ unless `init_ignore` names it or it belongs to a new head or a new adapter. `ini
 optimizer state, and `init_step` its step. All ranks must call the public functions that load together.
 """
 
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,6 +20,7 @@ from ..state import Progress
 from ..storage import checkpoints
 from ..storage.records import CheckpointState
 from ..storage.run_directory import read_export_record
+from ..storage.scratch import scratch_folder
 from ..storage.shards import CheckpointTensors
 from ..storage.tensors import full_shape, is_loss_tensor, matches_any, strip_wrappers
 from ..storage.weights import resolve_weights_path
@@ -71,7 +71,7 @@ def _fetch_to_disk(source: str, ranks: Ranks) -> Iterator[Path]:
 
     def fetch() -> Path:
         if "://" in source:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            scratch = stack.enter_context(scratch_folder())
             return resolve_weights_path(_download(source, scratch))
         if not Path(source).exists():
             raise SurestepError(f'init_from is "{source}", but there is no such file or folder. Check the path.')

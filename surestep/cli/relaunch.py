@@ -18,6 +18,7 @@ from ..errors import SurestepError
 from ..extension import ConfigConflict
 from ..storage.history import RunHistory
 from ..storage.records import BatchSizes, LaunchRecord
+from ..storage.relative_paths import find_launch_directories
 from .flags import Request, parse
 from .task_function import find_task_only_options
 
@@ -164,18 +165,8 @@ def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Seq
 
 def _find_launch_directory(history: RunHistory, launch: LaunchRecord) -> Path:
     """Return the directory in which most of the launch's relative paths exist. In a tie, the first candidate wins."""
-    candidates = []
-    # The first candidate is the run's path with the relative work_dir removed from its end, such as /a for /a/runs/x.
-    # It is right even if the whole project has been moved.
-    run_path = history.path.resolve()
-    work_dir_parts = Path(str(launch["config"]["work_dir"])).parts
-    depth = len(work_dir_parts)
-    if 0 < depth < len(run_path.parts) and run_path.parts[-depth:] == work_dir_parts:
-        candidates.append(run_path.parents[depth - 1])
-    started_in = launch.get("started_in")
-    if started_in:
-        candidates.append(Path(started_in))
-    candidates.append(Path.cwd())
+    work_dir = str(launch["config"]["work_dir"])
+    candidates = [*find_launch_directories(history.path, work_dir, launch.get("started_in")), Path.cwd()]
 
     options = get_launch_options(launch)
     task_module = str(options["task"]).rpartition(":")[0]

@@ -118,6 +118,8 @@ class InferenceConfig(TypedDict, total=False):
     answers: StateDict  # For language models: the form of the prompts and answers in the training data.
     stops: list[int]  # For language models: the ids of the tokens that end a generation.
     reference: StateDict  # For preference training: a few log-probabilities that identify the reference model.
+    # Only if the model had a relative path: where that folder is, as absolute paths or ones relative to the export.
+    local_paths: dict[str, list[str]]
     older_decoding: bool  # Only in a migrated record: the model may have been trained on garbled text.
 
 

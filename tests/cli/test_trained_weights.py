@@ -201,3 +201,5 @@ def test_a_small_gpt_finds_its_training_text_after_a_move(tmp_path, monkeypatch)
         expected = predictions(tmp_path, "--work_dir", "run")
     monkeypatch.chdir(tmp_path)
     assert predictions(tmp_path, "--work_dir", project.rename("moved") / "run") == expected
+    surestep("export", "moved/run", "exported")
+    assert predictions(tmp_path, "--model", "exported") == expected
