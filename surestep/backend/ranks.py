@@ -6,7 +6,9 @@ Its collectives carry Python values over gloo, on the CPU. Gradients and weights
 
 import copy
 import os
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import ModuleType
 from typing import TypeVar
@@ -112,6 +114,33 @@ class Ranks:
     def on_rank0(self, work: Callable[[], Result]) -> Result:
         """Call `work` on rank 0 alone. Every rank gets its result or its error."""
         return self._call_and_gather(work if self.rank == 0 else None)[0]
+
+    def on_rank0_without_timeout(self, work: Callable[[], Result]) -> Result:
+        """Like `on_rank0`, for work such as an upload, which may rightly take longer than the `timeout` option.
+
+        A thread of rank 0 keeps telling the others that it is busy, so they still fail if that process dies or freezes.
+        """
+        if self.rank != 0:
+            while self.gather(False)[0]:
+                pass
+            return self.on_rank0(work)
+        is_done = threading.Event()
+
+        def send_heartbeats() -> None:
+            while not is_done.wait(self._timeout.total_seconds() / 4):
+                self.gather(True)
+
+        def work_with_heartbeats() -> Result:
+            with ThreadPoolExecutor(1, "surestep-heartbeat") as executor:
+                heartbeats = executor.submit(send_heartbeats)
+                try:
+                    return work()
+                finally:
+                    is_done.set()
+                    heartbeats.result()
+                    self.gather(False)
+
+        return self.on_rank0(work_with_heartbeats if self.dp_size > 1 else work)
 
     def on_each_machine(self, work: Callable[[], Result]) -> Result:
         """Call `work` on the first rank of each machine. Every rank gets its own machine's result, or any error."""

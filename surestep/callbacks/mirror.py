@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..messages import WrappedLogger
 from ..run.mirror import EXPORTS, MirroredRun
 from ..storage.remote import RemoteDirectory
 from ..storage.run_directory import RunDirectory
@@ -10,6 +11,8 @@ from .base import Observer
 
 if TYPE_CHECKING:
     from ..engine import Trainer
+
+log = WrappedLogger(__name__)
 
 
 class Mirror(Observer):
@@ -49,15 +52,27 @@ class Mirror(Observer):
         self._lineage = trainer.run.lineage
         # If the run has gone back to an earlier checkpoint, the mirror must learn that now. Otherwise another machine
         # could resume from the steps that were abandoned.
-        if trainer.runtime.rank == 0 and self._mirrored_run.holds_abandoned_steps(self._lineage):
-            self._mirrored_run.upload(self._lineage, None)
+        if trainer.run.ranks.on_rank0(lambda: self._mirrored_run.holds_abandoned_steps(self._lineage)):
+            trainer.run.ranks.on_rank0_without_timeout(lambda: self._upload_or_log(None))
 
     def _upload_checkpoint(self, checkpoint: Path) -> None:
         """Upload a new checkpoint, and the best model so far (best/). This runs in a background thread of rank 0."""
-        self._mirrored_run.upload(self._lineage, checkpoint, ("best",))
+        self._upload_or_log(checkpoint, ("best",))
+
+    def _upload_or_log(self, checkpoint: Path | None, exports: tuple[str, ...] = ()) -> None:
+        """Upload, and only log a failure, since a later upload makes up for it."""
+        self._mirrored_run.upload(self._lineage, checkpoint, exports)
+        if self._mirrored_run.failure:
+            log.error(
+                f"{self._mirrored_run.failure}\nWhat was not uploaded is only on this machine. The next save, or the "
+                "end of this launch, tries again."
+            )
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if trainer.runtime.rank == 0 and trainer.last_checkpoint:
+        # A failure is raised by `RunFinalizer.close`, so that the other mirrors and callbacks still get their turn.
+        def upload_the_rest() -> None:
             trainer.run.post_save_jobs.finish()
             # `EXPORTS` names the folders of saved models, such as best/ and final/.
             self._mirrored_run.upload(self._lineage, trainer.last_checkpoint, EXPORTS)
+
+        trainer.run.ranks.on_rank0_without_timeout(upload_the_rest)

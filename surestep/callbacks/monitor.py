@@ -9,9 +9,7 @@ which says at which step it was saved, and with which value of the metric.
 
 import math
 import re
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..config import Config
@@ -20,10 +18,8 @@ from ..data.mix import Mix
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
 from ..optim.schedules import Schedule
-from ..storage import files
-from ..storage.checkpoints import EXPORT_RECORD_FILE
+from ..run import export_recovery
 from ..storage.records import BestMetric, ExportRecord
-from ..storage.run_directory import read_export_record
 from ..user_types import Dataset, StateDict
 from .base import Callback, Observer
 
@@ -105,7 +101,7 @@ class BestModel(Observer):
     """Exports the weights to best/ whenever the monitored metric improves.
 
     If the process is killed, best/ can be from a later step than the checkpoint that the run resumes from. So two
-    values are kept. `_exported_value` is the score of best/, which no worse model may replace. `_best_so_far` is the
+    values are kept. `_exported_value` is the score of best/, which no worse model may replace. `best_so_far` is the
     best score up to the current step, and is what checkpoints store.
     """
 
@@ -113,19 +109,19 @@ class BestModel(Observer):
         self.name = "best so far"
         self.monitor = monitor
         self._exported_value: float | None = None
-        self._best_so_far: BestMetric | None = None
+        self.best_so_far: BestMetric | None = None
 
     def on_train_start(self, trainer: "Trainer") -> None:
         step = trainer.train_state["step"]
-        best = self._best_so_far
+        best = self.best_so_far
         # `data_reader_changed` means that an older surestep read the data differently, so its scores are not
         # comparable.
         if best and (best["monitor"] != self.monitor.key or best["step"] > step or trainer.run.data_reader_changed):
-            self._best_so_far = None
+            self.best_so_far = None
 
         record = trainer.run.export_record("best")
-        if self._best_so_far and not record:
-            self._restore_export(trainer, self._best_so_far)
+        if self.best_so_far and not record:
+            self._restore_export(trainer, self.best_so_far)
             record = trainer.run.export_record("best")
 
         exported = record.get("best")
@@ -133,13 +129,15 @@ class BestModel(Observer):
         if exported and exported["monitor"] == self.monitor.key:
             self._exported_value = exported["value"]
             if exported["step"] <= step:
-                self._best_so_far = exported
+                self.best_so_far = exported
 
     def _restore_export(self, trainer: "Trainer", best: BestMetric) -> None:
         """Recreate best/, which was moved aside because the run has gone back to a checkpoint from before it."""
+        export = trainer.work_dir / "best"
+        wanted: ExportRecord = {"step": best["step"], "best": best}
         if best["step"] == trainer.train_state["step"]:
-            trainer.export_writer.export(trainer.work_dir / "best", best)
-        elif not trainer.runtime.on_rank0(lambda: _copy_earlier_best(trainer, best)):
+            trainer.export_writer.export(export, best)
+        elif not export_recovery.rebuild(trainer.run, trainer.export_writer, export, wanted):
             log.warning(
                 f"The weights of step {best['step']}, the best as of this checkpoint, are no longer kept. best/ will "
                 "be chosen among the steps from here on. keep_every_best keeps them all."
@@ -151,52 +149,26 @@ class BestModel(Observer):
         if value is None or step <= trainer.config.best_after_step:
             return
         candidate = BestMetric(monitor=self.monitor.key, value=value, step=step)
-        best_value_so_far = self._best_so_far["value"] if self._best_so_far else None
+        best_value_so_far = self.best_so_far["value"] if self.best_so_far else None
         if self.monitor.is_better(value, best_value_so_far):
-            self._best_so_far = candidate
+            self.best_so_far = candidate
         if not self.monitor.is_better(value, self._exported_value):
             return
 
         self._exported_value = value
-        self._best_so_far = candidate
+        self.best_so_far = candidate
         if trainer.config.keep_every_best:
             trainer.export_writer.export(trainer.work_dir / f"snapshots/best_{step}", candidate)
         # best/ is written last, because once it exists, a resumed run does not export this step again.
         trainer.export_writer.export(trainer.work_dir / "best", candidate)
 
     def state_dict(self) -> StateDict:
-        return dict(self._best_so_far or {})
+        return dict(self.best_so_far or {})
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._best_so_far = None
+        self.best_so_far = None
         if state:
-            self._best_so_far = BestMetric(monitor=state["monitor"], value=state["value"], step=state["step"])
-
-
-def _copy_earlier_best(trainer: "Trainer", best: BestMetric) -> bool:
-    """Look for an export that scored `best`, and copy it to best/. Return whether there was one."""
-    directories = [trainer.work_dir]
-    if trainer.last_checkpoint:  # The run may have resumed from a checkpoint in another directory.
-        directories.append(trainer.last_checkpoint.parent)
-    for directory in directories:
-        for pattern in (f"snapshots/best_{best['step']}", "best", "set_aside_best*"):
-            for source in directory.glob(pattern):
-                record = read_export_record(source)
-                if record.get("best") == best:
-                    record["run"] = trainer.run.lineage.stamp()["run"]  # Mark the copy as belonging to this run.
-                    _copy_export(source, trainer.work_dir / "best", record)
-                    return True
-    return False
-
-
-def _copy_export(source: Path, destination: Path, record: ExportRecord) -> None:
-    """Copy an export atomically, and give the copy `record` as its surestep.json."""
-    temp_dir = files.temporary_path(destination)
-    with files.explain_write_errors(destination):
-        shutil.copytree(source, temp_dir, dirs_exist_ok=True)
-        files.write_json(temp_dir / EXPORT_RECORD_FILE, record)
-        files.sync_contents(temp_dir)
-        files.publish(temp_dir, destination)
+            self.best_so_far = BestMetric(monitor=state["monitor"], value=state["value"], step=state["step"])
 
 
 class PatienceCounter(Callback):

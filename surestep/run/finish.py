@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..state import FINISH, Requests
 from ..storage.records import Ending
@@ -42,17 +43,27 @@ class RunFinalizer:
         """Write the last status.json, clear the requests, and return the line that tells the user how training ended.
 
         `plan` says how this call of `train()` began: from which checkpoint and step, and with which changed options.
+        It is an error if the last upload to a mirror has failed.
         """
         folder = self.folder
         step = folder.progress.step
         ending = folder.record["ending"] if finished else None
         reason = ending["reason"] if ending else self._gather_stop_reason()
-        folder.set_status("finished" if finished else "interrupted", reason=reason)
         self.requests.clear()
-
         where = f"at step {step} of {self.total_steps} ({reason})" if reason else f"at step {step}"
+        command = "the command without overwrite" if folder.launch.given_config.overwrite else "the same command"
+
+        failures = folder.ranks.on_rank0(lambda: [mirror.failure for mirror in folder.mirrors if mirror.failure])
+        if failures:
+            ended, goal = ("finished", "complete the upload") if finished else ("stopped", "carry on")
+            outcome = (
+                f"The run has {ended} {where} in {folder.path}, but its mirror is not up to date. Put that right, and "
+                f"start {command} again to {goal}."
+            )
+            raise SurestepError("\n".join([*failures, outcome]))
+        folder.set_status("finished" if finished else "interrupted", reason=reason)
+
         if not finished:
-            command = "the command without overwrite" if folder.launch.given_config.overwrite else "the same command"
             return f"Stopped {where}. The checkpoint is {folder.last_checkpoint}; start {command} to carry on."
         exports = f"The model is in {folder.path / 'final'}"
         if (folder.path / "best").exists():

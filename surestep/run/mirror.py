@@ -20,12 +20,12 @@ from ..config import Config
 from ..config.secrets import redact
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage import checkpoints, files
+from ..storage import checkpoints, exports, files
 from ..storage.checkpoints import EXPORT_RECORD_FILE, DamageCache
 from ..storage.files import METRICS_FILE
 from ..storage.lineage import Lineage, Stamped
-from ..storage.records import CheckpointState, RunRecord
-from ..storage.remote import RemoteDirectory, checksum_weights, has_same_weights, without_checksums
+from ..storage.records import CheckpointState, ExportRecord, RunRecord
+from ..storage.remote import RemoteDirectory
 from ..storage.run_directory import RUN_FILE, RunDirectory, is_inside, read_export_record, resolve_checkpoint
 
 log = WrappedLogger(__name__)
@@ -75,6 +75,8 @@ class MirroredRun:
         self._has_final = False
         self._is_cache_valid = False  # Whether the three attributes above are current. A failed transfer resets it.
         self._damage: dict[str, str] = {}  # Why a downloaded checkpoint was corrupt, by its state's checksum.
+        self._damaged_exports: set[str] = set()  # The mirror's exports that were corrupt when they were downloaded.
+        self.failure: str | None = None  # Why the latest upload failed, if it did.
 
     def _with_retries(self, action: str, work: Callable[[], Result]) -> Result:
         """Call `work` until it succeeds. `action` completes the message "Could not ... URL"."""
@@ -283,51 +285,72 @@ class MirroredRun:
     def _download_export(self, lineage: Lineage, folder: Path) -> None:
         local = read_export_record(folder)
         remote = self.remote.read_export_record(folder.name)
-        record = without_checksums(remote)
-        if not record or not lineage.owns(record) or record == local:
+        if not remote or not lineage.owns(remote):
             return
-        if local and lineage.owns(local):
-            if local.get("step", 0) > record.get("step", 0):
+        is_local_current = bool(local) and lineage.owns(local)
+        if is_local_current:
+            if local.get("step", 0) > remote.get("step", 0):
                 return
-            if has_same_weights(remote, local, checksum_weights(folder)):  # Only the weights' metrics are new.
-                self.remote.download_file(folder / "README.md", folder.name)
-                files.write_json(folder / EXPORT_RECORD_FILE, record)
+            if exports.have_same_weights(remote, local):
+                if exports.without_checksums(remote) != exports.without_checksums(local):  # Only the metrics are new.
+                    self.remote.download_file(folder / "README.md", folder.name)
+                    files.write_json(folder / EXPORT_RECORD_FILE, remote)
                 return
-        draft = self.remote.download_folder(folder.name, self.work_dir)
-        if not has_same_weights(remote, record, checksum_weights(draft)):
-            log.warning(f"{self.url}/{folder.name} does not match its checksums, and is not fetched.")
-            files.delete(draft)
-            return
-        files.write_json(draft / EXPORT_RECORD_FILE, record)
-        if folder.exists() and (not local or lineage.must_keep(local, record)):
+        # A damaged copy is put in place too, since no worse model may silently take its name. Whatever uses it next
+        # will rebuild or refuse it.
+        draft = self._download_and_verify(folder.name)
+        is_damaged = folder.name in self._damaged_exports
+        if folder.exists() and (not local or is_damaged or lineage.must_keep(local, remote)):
             checkpoints.archive(folder)
         files.publish(draft, folder)
 
+    def _download_and_verify(self, name: str) -> Path:
+        """Download an export into a temporary folder, and note in `_damaged_exports` whether it is corrupt."""
+        draft = self.remote.download_folder(name, self.work_dir)
+        damage = exports.find_damage(draft)
+        self._damaged_exports.discard(name)
+        if damage:
+            log.warning(f"{damage.replace(str(draft), f'{self.url}/{name}')}.")
+            self._damaged_exports.add(name)
+        return draft
+
+    def download_copy(self, export: Path, is_wanted: Callable[[ExportRecord], bool]) -> Path | None:
+        """Download the mirror's copy of `export` into a temporary folder, if it is intact and its record is wanted."""
+
+        def download() -> Path | None:
+            if export.name not in EXPORTS or not is_wanted(self.remote.read_export_record(export.name)):
+                return None
+            draft = self._download_and_verify(export.name)
+            if export.name in self._damaged_exports:
+                files.delete(draft)
+                return None
+            return draft
+
+        return self._with_retries(f"download {export.name} from", download)
+
     # Uploading
 
-    def upload(self, lineage: Lineage, checkpoint: Path | None, exports: tuple[str, ...] = ()) -> None:
+    def upload(self, lineage: Lineage, checkpoint: Path | None, export_names: tuple[str, ...] = ()) -> None:
         """Archive what the run has abandoned in the mirror, and upload run.json, the metrics and these folders.
 
-        `lineage` is the run's lineage when this job began. A failure is logged, and does not stop the training.
+        `lineage` is the run's lineage when this job began. A failure is not raised, but kept in `failure`.
         """
 
         def transfer() -> None:
             self._archive_abandoned(lineage)
             for name in (RUN_FILE, METRICS_FILE):
                 self.remote.upload_file(self.work_dir / name)
-            for name in exports:
-                self._upload_export(lineage, self.work_dir / name)
+            damage = [self._upload_export(lineage, self.work_dir / name) for name in export_names]
             if checkpoint:
                 self._upload_checkpoint(checkpoint)
+            for problem in filter(None, damage):
+                raise SurestepError(f"{problem}, so that export was not uploaded to {self.url}.")
 
-        what = checkpoint.name if checkpoint else RUN_FILE
         try:
-            self._with_retries(f"upload {what} to", transfer)
+            self._with_retries(f"upload {checkpoint.name if checkpoint else RUN_FILE} to", transfer)
+            self.failure = None
         except SurestepError as error:
-            log.error(
-                f"{error}\n{self.work_dir / what} is only on this machine. "
-                "The next save, or the next launch, tries again."
-            )
+            self.failure = str(error)
 
     def holds_abandoned_steps(self, lineage: Lineage) -> bool:
         """Return whether the mirror still holds a replaced run, or steps that `lineage` has abandoned."""
@@ -355,11 +378,15 @@ class MirroredRun:
                 self.remote.archive(name)
                 self.states.pop(name, None)
 
-    def _upload_export(self, lineage: Lineage, folder: Path) -> None:
+    def _upload_export(self, lineage: Lineage, folder: Path) -> str | None:
+        """Upload an export if there is one. If it is damaged, return what is wrong with it instead."""
         local = read_export_record(folder)
-        if local:
-            remote = self.remote.read_export_record(folder.name)
-            self.remote.upload_export(folder, keep_old=lineage.must_keep(remote, local))
+        if not local:
+            return None
+        keep_old = lineage.must_keep(self.remote.read_export_record(folder.name), local)
+        damage = self.remote.upload_export(folder, keep_old, force=folder.name in self._damaged_exports)
+        self._damaged_exports.discard(folder.name)
+        return damage
 
     def _upload_checkpoint(self, folder: Path) -> None:
         """Upload a checkpoint, and then delete those beyond `save_total_limit` and any interrupted uploads."""

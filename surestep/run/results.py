@@ -14,12 +14,13 @@ from ..checkpoint.weights import has_weights_of, read_matching_weights
 from ..data.datasets import named_sets
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage import checkpoints, files
+from ..storage import checkpoints, exports, files
 from ..storage.lineage import get_run_id
 from ..storage.records import ExportRecord
 from ..storage.run_directory import RunDirectory, is_inside, read_export_record
 from ..storage.weights import resolve_weights_path
 from ..user_types import Dataset
+from .export_recovery import find_intact_weights
 from .folder import RunFolder
 from .resume import ResumePlan
 from .spec import RunSpec, base_weights_differ
@@ -86,7 +87,10 @@ class WeightsTracker:
         if self.loaded is not None:
             return None
         if self.is_trained:
-            return self.folder.best_export()
+            best = self.folder.path / "best"
+            if self.folder.best_export() or self.ranks.on_rank0(lambda: exports.has_damaged_record(best)):
+                return find_intact_weights(self.folder, best)
+            return None
         if not self._uses_run_in_work_dir() or self._find_export_matching_model():
             return None
         path, _ = self._locate_and_describe(lambda: _find_preferred_result(self.folder.fetch_directory()))
@@ -162,14 +166,16 @@ class WeightsTracker:
     def _locate_and_describe(self, find: Callable[[], Path | None]) -> tuple[Path | None, ExportRecord]:
         """Call `find` on rank 0, and return its path with a description of the weights there.
 
-        An adapter that was trained on other base weights than the model's is refused.
+        A damaged best/ or final/ gives way to an intact source of the same weights. An adapter that was trained on
+        other base weights than the model's is refused.
         """
-
-        def find_and_describe() -> tuple[Path | None, ExportRecord]:
-            path = find()
-            return path, self._describe_stored_weights(path) if path else {}
-
-        path, record = self.ranks.on_rank0(find_and_describe)
+        found = self.ranks.on_rank0_without_timeout(find)  # It may download the run from a mirror.
+        if found is None:
+            return None, {}
+        path = found
+        if path in (self.folder.path / "best", self.folder.path / "final"):
+            path = find_intact_weights(self.folder, path)
+        record = self.ranks.on_rank0(lambda: self.describe_stored_weights(path))
         if record.get("base_weights") and base_weights_differ(record["base_weights"], self.spec.base_checksums):
             raise SurestepError(
                 f"{path} holds an adapter that was trained on other base weights than this model's. "
@@ -178,7 +184,7 @@ class WeightsTracker:
             )
         return path, record
 
-    def _describe_stored_weights(self, path: Path) -> ExportRecord:
+    def describe_stored_weights(self, path: Path) -> ExportRecord:
         """Return the record for an export of the weights at `path`: a checkpoint, an export, or a plain file."""
         state = checkpoints.read_state(path)
         stored = state or read_export_record(path)
@@ -191,7 +197,7 @@ class WeightsTracker:
             lineage = RunDirectory(self.folder.path).lineage
             if lineage:
                 record["run"] = lineage.stamp()["run"]
-        if "base_weights" in stored:
+        if stored.get("base_weights"):
             record["base_weights"] = stored["base_weights"]
         inference_config = (state.get("task") or {}).get("use") if state else read_export_record(path).get("use")
         if inference_config:

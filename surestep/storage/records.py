@@ -186,7 +186,7 @@ class AdoptedOptions(TypedDict):
 
 
 class FileEntry(TypedDict):
-    """Lets a reader verify one file of a checkpoint."""
+    """Lets a reader verify one file of a checkpoint or an export."""
 
     size: int  # In bytes.
     sha256: str  # The checksum of the content.
@@ -305,4 +305,4 @@ class ExportRecord(TypedDict, total=False):
     tested: str | None  # Only after the final test: the fingerprint of the test sets, if they have one.
     has_memory_names: bool  # Only in a migrated record: the tensors are named as in memory, and not as on the Hub.
     run_at_step: int | None  # Only for weights from `trainer.load()`: the run's step when they were exported.
-    checksums: dict[str, FileEntry]  # Only in a remote copy: the weights files' checksums, to verify a download.
+    checksums: dict[str, FileEntry]  # The weights and the JSON files, by their relative paths. Older exports lack it.

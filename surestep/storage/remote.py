@@ -6,6 +6,9 @@ An object store cannot rename, so the atomic writes of files.py are not possible
   The marker is uploaded last and deleted first, so a folder that has its marker is complete.
 - A folder that replaces a complete one is first uploaded beside it, as NAME.next. One of the two is always complete,
   and readers prefer NAME.next.
+
+With a key that is limited to one prefix, S3 answers "forbidden" when it is asked for an object that does not exist. So
+only listings are used to tell what exists.
 """
 
 import json
@@ -16,32 +19,13 @@ from typing import Any
 
 from ..config.secrets import redact
 from ..errors import SurestepError
-from . import checkpoints, files
+from . import checkpoints, exports, files
 from .checkpoints import EXPORT_RECORD_FILE, SHARDS_FILE, STATE_FILE
 from .migrate import migrate_export_record, migrate_run_record, migrate_state
-from .records import CheckpointState, ExportRecord, FileEntry, RunRecord
+from .records import CheckpointState, ExportRecord, RunRecord
 from .run_directory import RUN_FILE
 
 NEXT_SUFFIX = ".next"
-
-
-def checksum_weights(export: Path) -> dict[str, FileEntry]:
-    """Return the size and the checksum of each weights file of a local export."""
-    return checkpoints.describe_files(export, "*.safetensors")
-
-
-def without_checksums(record: ExportRecord) -> ExportRecord:
-    """Return a remote export's surestep.json without the checksums that the upload added, as it is stored locally."""
-    local = record.copy()
-    local.pop("checksums", None)
-    return local
-
-
-def has_same_weights(remote: ExportRecord, local: ExportRecord, local_checksums: dict[str, FileEntry]) -> bool:
-    """Return whether two exports hold the same weights. If the remote one has no checksums, their steps decide."""
-    if "checksums" in remote:
-        return remote["checksums"] == local_checksums
-    return remote.get("step") == local.get("step")
 
 
 def _marker_name(folder_name: str) -> str:
@@ -67,6 +51,7 @@ class RemoteDirectory:
             raise SurestepError(
                 f'mirror is "{self.url}", but: {error}. surestep\'s "remote" extra brings S3.'
             ) from None
+        self._is_s3 = "s3" in self.fs.protocol
 
     def _path(self, *names: str) -> str:
         return "/".join([self.root, *names])
@@ -75,19 +60,41 @@ class RemoteDirectory:
 
     def list_names(self) -> list[str]:
         """Return the names of the directory's entries. If it does not exist, check that it could be created."""
-        if self.fs.exists(self.root):
-            return [PurePosixPath(path).name for path in self.fs.ls(self.root, detail=False)]
+        names = self._list(self.root)
+        if names:
+            return names
         bucket = self.root.partition("/")[0]  # On a file system without buckets, the path starts with a slash.
         if bucket:
             self._check_bucket(bucket)
             return []
-        for parent in PurePosixPath(self.root).parents:
+        for parent in (self.root, *PurePosixPath(self.root).parents):
             if self.fs.isfile(str(parent)):
                 raise SurestepError(f'mirror is "{self.url}", but {parent} is a file. Give a folder.')
         return []
 
+    def _list(self, path: str) -> list[str]:
+        """Return the names of a folder's entries, or nothing if there is no such folder."""
+        try:
+            entries = self.fs.ls(path, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [PurePosixPath(entry).name for entry in entries if entry != path]
+
+    def _exists(self, *names: str) -> bool:
+        parent, _, name = self._path(*names).rpartition("/")
+        return name in self._list(parent)
+
+    def _find_files(self, path: str) -> list[str]:
+        """Return the paths of all files in a folder, or that of a file itself."""
+        try:
+            return self.fs.find(path)
+        except PermissionError:
+            if self._list(path):
+                raise
+            return []
+
     def _check_bucket(self, bucket: str) -> None:
-        """Refuse a bucket that does not exist, since creating the directory would create a mistyped bucket too."""
+        """Refuse a bucket that does not exist, so that a mistyped one is noticed before any training."""
         try:
             self.fs.ls(bucket, detail=False)
         except FileNotFoundError:
@@ -106,7 +113,7 @@ class RemoteDirectory:
         names = [
             name.removesuffix(NEXT_SUFFIX)
             for name in self.list_names()
-            if _marker_name(name) == STATE_FILE and self.fs.exists(self._path(name, SHARDS_FILE))
+            if _marker_name(name) == STATE_FILE and self._exists(name, SHARDS_FILE)
         ]
         return {name: migrate_state(self._read_marker(name), f"{self.url}/{name}") for name in names}
 
@@ -123,6 +130,10 @@ class RemoteDirectory:
             return json.loads(self.fs.cat_file(self._path(*names)))
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return {}
+        except PermissionError:
+            if self._exists(*names):
+                raise
+            return {}
 
     def download_folder(self, name: str, work_dir: Path) -> Path:
         """Download a checkpoint or an export into a temporary folder in `work_dir`, and return that folder."""
@@ -130,7 +141,7 @@ class RemoteDirectory:
         has_next = self._read_json(name + NEXT_SUFFIX, _marker_name(name))
         source = self._path(name + NEXT_SUFFIX if has_next else name)
         files.delete(draft)
-        for path in self.fs.find(source):
+        for path in self._find_files(source):
             relative = PurePosixPath(path).relative_to(source)
             if ".." not in relative.parts:  # An object's key must not lead out of the folder.
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
@@ -140,17 +151,22 @@ class RemoteDirectory:
     def download_file(self, target: Path, *folders: str) -> None:
         """Replace `target` by the remote file of the same name, if it exists. `folders` are its remote parents."""
         source = self._path(*folders, target.name)
-        if self.fs.exists(source):
+        if self._exists(*folders, target.name):
             draft = files.temporary_path(target)
             self.fs.get_file(source, str(draft))
             draft.replace(target)
 
     # Writing
 
+    def _make_folder(self, path: str) -> None:
+        # S3 has no folders. s3fs would try to create the bucket if the key may use only one prefix of it.
+        if not self._is_s3:
+            self.fs.makedirs(path, exist_ok=True)
+
     def upload_file(self, path: Path) -> None:
         """Upload a file to the top of the directory, if the file exists."""
         if path.exists():
-            self.fs.makedirs(self.root, exist_ok=True)
+            self._make_folder(self.root)
             self.fs.pipe_file(self._path(path.name), path.read_bytes())
 
     def upload_checkpoint(self, folder: Path) -> None:
@@ -164,24 +180,32 @@ class RemoteDirectory:
             self._upload(folder, folder.name, marker_bytes, state)
         self._delete_folder(folder.name + NEXT_SUFFIX)
 
-    def upload_export(self, folder: Path, keep_old: bool) -> None:
-        """Upload an export, unless the same one is there already.
+    def upload_export(self, folder: Path, keep_old: bool, force: bool = False) -> str | None:
+        """Upload an export, unless the same one is there already and `force` is false.
 
-        With `keep_old`, a remote export of that name that has other weights is first moved to `set_aside_NAME`.
+        With `keep_old`, a remote export of that name that has other weights is first moved to `set_aside_NAME`. A
+        damaged export must not replace an intact one, so it is not uploaded, and the result says what is wrong with it.
         """
         name = folder.name
         marker_bytes = (folder / EXPORT_RECORD_FILE).read_bytes()
         local = migrate_export_record(json.loads(marker_bytes), folder)
         remote = migrate_export_record(self._read_json(name, EXPORT_RECORD_FILE), f"{self.url}/{name}")
-        if without_checksums(remote) != local:
-            # This reads all weights, so it is done here, in the background, and not when the export is written.
-            local["checksums"] = checksum_weights(folder)
+        has_same_record = exports.without_checksums(remote) == exports.without_checksums(local)
+        if force or not (has_same_record and exports.have_same_weights(remote, local)):
+            damage = exports.find_damage(folder)
+            if (folder / EXPORT_RECORD_FILE).read_bytes() != marker_bytes:
+                raise OSError(f"{folder} was replaced during its upload")
+            if damage:
+                return damage
+            if "checksums" not in local:
+                local["checksums"] = exports.compute_checksums(folder)
             if remote:
                 self._upload(folder, name + NEXT_SUFFIX, marker_bytes, local)
-                if keep_old and not has_same_weights(remote, local, local["checksums"]):
+                if keep_old and not exports.have_same_weights(remote, local):
                     self._archive_folder(name)
             self._upload(folder, name, marker_bytes, local)
         self._delete_folder(name + NEXT_SUFFIX)
+        return None
 
     def _upload(self, folder: Path, name: str, marker_bytes: bytes, remote_marker: Mapping[str, object]) -> None:
         """Upload `folder` as `name`, with `remote_marker` as the content of its marker.
@@ -196,7 +220,7 @@ class RemoteDirectory:
         for path in sorted(folder.rglob("*"), key=lambda path: path.name != SHARDS_FILE):
             if path.is_file() and path != marker:
                 target = self._path(name, path.relative_to(folder).as_posix())
-                self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                self._make_folder(target.rpartition("/")[0])
                 self.fs.put_file(str(path), target)
         if marker.read_bytes() != marker_bytes:
             raise OSError(f"{folder} was replaced during its upload")
@@ -208,10 +232,15 @@ class RemoteDirectory:
         self._delete_folder(name)
 
     def _delete_folder(self, name: str) -> None:
-        if self.fs.exists(self._path(name)):
-            for path in (self._path(name, _marker_name(name)), self._path(name)):
-                if self.fs.exists(path):
-                    self.fs.rm(path, recursive=True)
+        if not self._exists(name):
+            return
+        folder = self._path(name)
+        if self._exists(name, _marker_name(name)):
+            self.fs.rm(self._path(name, _marker_name(name)))
+        if not self._is_s3:
+            self.fs.rm(folder, recursive=True)
+        elif paths := self._find_files(folder):
+            self.fs.rm(paths)
 
     def archive(self, name: str) -> None:
         """Move a checkpoint or an export, and its NAME.next, to `set_aside_NAME`."""
@@ -232,8 +261,8 @@ class RemoteDirectory:
     def _move(self, name: str, new_name: str) -> None:
         """Move an entry file by file, since S3 cannot copy a folder's placeholder object. The marker goes last."""
         source = self._path(name)
-        for path in sorted(self.fs.find(source), key=lambda path: PurePosixPath(path).name == _marker_name(name)):
+        for path in sorted(self._find_files(source), key=lambda path: PurePosixPath(path).name == _marker_name(name)):
             target = self._path(new_name) + path.removeprefix(source)
-            self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._make_folder(target.rpartition("/")[0])
             self.fs.mv(path, target)
         self._delete_folder(name)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+from contextlib import nullcontext
 
 import fsspec
 import pytest
@@ -14,13 +15,36 @@ import pytest
 import toys
 from command_lines import surestep
 from conftest import layouts
-from launching import ROOT, TOY, free_port, kill, start
+from launching import ROOT, TOY, Job, free_port, kill, start
 from surestep import Callback, SurestepError, Trainer
 from surestep.callbacks.mirror import Mirror
 from surestep.storage.checkpoints import find_damage
 
 pytestmark = pytest.mark.slow
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key-id", "AWS_SECRET_ACCESS_KEY": "test-secret", "AWS_EC2_METADATA_DISABLED": "true"}
+LIMITED = {"key": "limited-key-id", "secret": "limited-secret"}  # It may only use what is inside of runs/team/run.
+
+
+def identities():
+    def identity(key, secret, **rights):
+        return {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], **rights}
+
+    statements = [
+        {"Action": ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"], "Resource": ["arn:aws:s3:::runs/team/run/*"]},
+        {
+            "Action": ["s3:ListBucket"],
+            "Resource": ["arn:aws:s3:::runs"],
+            "Condition": {"StringLike": {"s3:prefix": ["team/run/*"]}},
+        },
+    ]
+    policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
+    return {
+        "identities": [
+            identity(KEYS["AWS_ACCESS_KEY_ID"], KEYS["AWS_SECRET_ACCESS_KEY"], actions=["Admin"]),
+            identity(**LIMITED, policyNames=["one-prefix"]),
+        ],
+        "policies": [{"name": "one-prefix", "content": json.dumps(policy)}],
+    }
 
 
 def settings(port):
@@ -43,14 +67,17 @@ def s3(tmp_path_factory):
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     flags = ["-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    config = tmp_path_factory.mktemp("keys") / "s3.json"
+    config.write_text(json.dumps(identities()))
     flags += [
+        f"-s3.config={config}",
         f"-dir={tmp_path_factory.mktemp('s3')}",
         "-master.volumeSizeLimitMB=64",
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = start([weed, "server", *flags], env=KEYS, stdout=subprocess.DEVNULL)
+        server = start([weed, "server", *flags], stdout=subprocess.DEVNULL)
         try:
             store, deadline = fsspec.filesystem("s3", **settings(ports["s3.port"])), time.monotonic() + 90
             while True:
@@ -104,7 +131,8 @@ def test_a_bad_upload_never_counts_and_is_reported(tmp_path, s3, said, trouble):
         put(source, target)
 
     mirror.fs.put_file = unreliable
-    toys.train(tmp_path / "first", callbacks=[mirror], save_step=2, stop=4)
+    with pytest.raises(SurestepError, match="has stopped at step 4") if trouble == "cut" else nullcontext():
+        toys.train(tmp_path / "first", callbacks=[mirror], save_step=2, stop=4)
     if trouble == "damaged":
         store.pipe_file(f"{url}/step_4/optimizer.bin", b"?")
     train(tmp_path / "second", url, storage, stop=5)
@@ -113,6 +141,76 @@ def test_a_bad_upload_never_counts_and_is_reported(tmp_path, s3, said, trouble):
     assert {"cut": "is only on this machine", "flaky": "attempt 2 of 4", "damaged": "optimizer.bin has 1 bytes"}[
         trouble
     ] in told
+
+
+def test_a_key_that_is_limited_to_one_prefix_suffices(tmp_path, s3, unbroken):
+    (store, storage), url = s3, "s3://runs/team/run"
+    storage = storage | LIMITED
+    for elsewhere in ("runs/team/other/file", "runs/file"):
+        with pytest.raises(PermissionError):
+            fsspec.filesystem("s3", **storage).pipe_file(elsewhere, b"?")
+    train(tmp_path / "first", url, storage, stop=7)
+    train(tmp_path / "second", url, storage)
+    assert "step_7 at step 7" in (tmp_path / "second/logs/rank_0.log").read_text()
+    toys.assert_same(unbroken(eval_step=2), tmp_path / "second")
+    assert sorted(path.split("/")[3] for path in store.glob(f"{url}/*/state.json")) == ["step_10", "step_12"]
+    train(tmp_path / "second", url, storage, resume="step_10", stop=11)
+    assert store.exists(f"{url}/set_aside_final/model.safetensors") and not store.exists(f"{url}/final")
+
+
+def test_a_failed_last_upload_fails_the_job_and_the_same_command_completes_it(tmp_path):
+    run, far = tmp_path / "run", tmp_path / "far"
+    flags = [*TOY, "--work_dir", run, "--task", "tests/callbacks/test_mirror.py:task", "--far", far]
+    with Job(2, *flags) as job:
+        assert all(job.exit_codes())
+    status, trained = toys.status(run), toys.contents(run / "final")
+    assert (
+        status["status"] == "failed" and "finished at step 12" in status["error"] and "line is dead" in status["error"]
+    )
+    assert (tmp_path / "far too/final/surestep.json").exists() and not (far / "final/surestep.json").exists()
+
+    (far / "repaired").touch()
+    with Job(2, *flags) as job:
+        assert job.exit_codes() == [0, 0] and "trained nothing" in job.output
+    assert toys.status(run)["status"] == "finished" and toys.contents(run / "final") == trained
+    assert toys.difference(toys.weights(far), toys.weights(run)) == 0
+
+
+def task(far: str = ""):
+    """The toy with two mirrors, of which the first takes no final/ until it is repaired."""
+    mirror = Mirror(far, pause=0, skip_instance_cache=True)
+    put = mirror.fs.put_file
+
+    def unreliable(source, target):
+        if "/final/" in target and not os.path.exists(f"{far}/repaired"):
+            raise ConnectionResetError("the line is dead")
+        put(source, target)
+
+    mirror.fs.put_file = unreliable
+    made = toys.task()
+    made.callbacks = [mirror, Mirror(f"{far} too")]
+    return made
+
+
+def train_with_a_slow_upload(work_dir, far):
+    mirror = Mirror(str(far), skip_instance_cache=True)
+    put = mirror.fs.put_file
+    made = toys.trainer(work_dir, max_steps=2, callbacks=[mirror], timeout=3)
+
+    def slow(source, target):
+        if target.endswith("final/model.safetensors"):
+            time.sleep(made.config.timeout + 1)
+        put(source, target)
+
+    mirror.fs.put_file = slow
+    made.train()
+
+
+def test_the_last_upload_may_take_longer_than_the_timeout(tmp_path, two):
+    two.run(toys.train, tmp_path / "run", max_steps=2)  # The ranks' first run is slow, and so has no short timeout.
+    two.run(train_with_a_slow_upload, tmp_path / "run", tmp_path / "far")
+    assert toys.status(tmp_path / "run")["status"] == "finished"
+    assert toys.difference(toys.weights(tmp_path / "far"), toys.weights(tmp_path / "run")) == 0
 
 
 def test_an_unreachable_mirror_is_never_a_fresh_start(tmp_path, s3):
@@ -168,14 +266,16 @@ def test_another_runs_mirror_is_refused_with_both_untouched(tmp_path, own_steps,
     assert toys.contents(tmp_path) == before
 
 
-def test_of_two_runs_that_start_on_one_empty_mirror_the_second_uploads_nothing(tmp_path, said):
+def test_of_two_runs_that_start_on_one_empty_mirror_the_second_uploads_nothing(tmp_path):
     class StartsTheOther(Callback):
         def on_train_start(self, trainer):
             toys.train(tmp_path / "first", mirror=tmp_path / "far", max_steps=2)
             self.before = toys.contents(tmp_path / "far")
 
-    toys.train(tmp_path / "second", mirror=tmp_path / "far", save_total_limit=1, callbacks=[other := StartsTheOther()])
-    assert toys.contents(tmp_path / "far") == other.before and any("holds another run" in each for each in said)
+    other = StartsTheOther()
+    with pytest.raises(SurestepError, match="holds another run"):
+        toys.train(tmp_path / "second", mirror=tmp_path / "far", save_total_limit=1, callbacks=[other])
+    assert toys.contents(tmp_path / "far") == other.before
 
 
 def test_a_kill_while_best_is_replaced_leaves_the_old_or_the_new(tmp_path):
@@ -222,7 +322,7 @@ def test_a_kill_before_a_longer_runs_final_is_uploaded_does_not_pass_the_old_one
     assert toys.difference(toys.weights(tmp_path / "first"), toys.weights(tmp_path / "second")) == 0
 
 
-def test_a_damaged_export_is_not_fetched_and_new_figures_replace_no_weights(tmp_path, said):
+def test_a_damaged_export_in_the_mirror_is_rebuilt_and_new_figures_replace_no_weights(tmp_path, said):
     first, far = tmp_path / "first", tmp_path / "far"
     toys.train(first, mirror=far)
     (first / "best/notes.txt").write_text("mine")
@@ -232,8 +332,9 @@ def test_a_damaged_export_is_not_fetched_and_new_figures_replace_no_weights(tmp_
     toys.train(first, mirror=far)
     assert (first / "best/notes.txt").exists() and "test/loss" in toys.record(first, "best")["figures"]
     toys.train(tmp_path / "third", mirror=far)
-    assert any("far/final does not match its checksums" in message for message in said)
-    assert toys.difference(toys.weights(first), toys.weights(tmp_path / "third")) == 0
+    assert any("far/final/model.safetensors has 1 bytes" in message for message in said)
+    for place in (tmp_path / "third", far):
+        assert toys.difference(toys.weights(first), toys.weights(place)) == 0
 
 
 def test_a_mirror_without_checkpoints_still_holds_its_finished_run(tmp_path):
