@@ -7,8 +7,8 @@ An object store cannot rename, so the atomic writes of files.py are not possible
 - A folder that replaces a complete one is first uploaded beside it, as NAME.next. One of the two is always complete,
   and readers prefer NAME.next.
 
-With a key that is limited to one prefix, S3 answers "forbidden" when it is asked for an object that does not exist. So
-only listings are used to tell what exists.
+An S3 key may be limited to the directory's prefix. So nothing here needs a request to the bucket as a whole, such as a
+bulk delete. And only listings tell what exists, since S3 may answer "forbidden" when asked for a missing object.
 """
 
 import json
@@ -236,11 +236,12 @@ class RemoteDirectory:
             return
         folder = self._path(name)
         if self._exists(name, _marker_name(name)):
-            self.fs.rm(self._path(name, _marker_name(name)))
-        if not self._is_s3:
+            self.fs.rm_file(self._path(name, _marker_name(name)))
+        if self._is_s3:
+            for path in self._find_files(folder):
+                self.fs.rm_file(path)
+        else:
             self.fs.rm(folder, recursive=True)
-        elif paths := self._find_files(folder):
-            self.fs.rm(paths)
 
     def archive(self, name: str) -> None:
         """Move a checkpoint or an export, and its NAME.next, to `set_aside_NAME`."""
@@ -264,5 +265,9 @@ class RemoteDirectory:
         for path in sorted(self._find_files(source), key=lambda path: PurePosixPath(path).name == _marker_name(name)):
             target = self._path(new_name) + path.removeprefix(source)
             self._make_folder(target.rpartition("/")[0])
-            self.fs.mv(path, target)
+            if self._is_s3:
+                self.fs.cp_file(path, target)
+                self.fs.rm_file(path)
+            else:
+                self.fs.mv(path, target)
         self._delete_folder(name)

@@ -120,7 +120,7 @@ def test_load_and_test_take_the_same_weights_from_elsewhere_or_refuse(tmp_path, 
     run = tmp_path / "run"
     trained = toys.trainer(run, keep_every_best=True, mirror=tmp_path / "far", **OPTIONS)
     trained.train()
-    good, score = weights(run, "best"), trained.test(Tokens(9))
+    good, score = weights(tmp_path / "far", "best"), trained.test(Tokens(9))
     damage(run / "best", how)
     before = contents(run / "best")
     made = toys.trainer(run, **OPTIONS)

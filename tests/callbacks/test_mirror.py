@@ -26,25 +26,12 @@ LIMITED = {"key": "limited-key-id", "secret": "limited-secret"}  # It may only u
 
 
 def identities():
-    def identity(key, secret, **rights):
-        return {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], **rights}
+    def identity(key, secret, actions):
+        return {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
 
-    statements = [
-        {"Action": ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"], "Resource": ["arn:aws:s3:::runs/team/run/*"]},
-        {
-            "Action": ["s3:ListBucket"],
-            "Resource": ["arn:aws:s3:::runs"],
-            "Condition": {"StringLike": {"s3:prefix": ["team/run/*"]}},
-        },
-    ]
-    policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
-    return {
-        "identities": [
-            identity(KEYS["AWS_ACCESS_KEY_ID"], KEYS["AWS_SECRET_ACCESS_KEY"], actions=["Admin"]),
-            identity(**LIMITED, policyNames=["one-prefix"]),
-        ],
-        "policies": [{"name": "one-prefix", "content": json.dumps(policy)}],
-    }
+    admin = identity(KEYS["AWS_ACCESS_KEY_ID"], KEYS["AWS_SECRET_ACCESS_KEY"], ["Admin"])
+    limited = identity(**LIMITED, actions=[f"{action}:runs/team/run/*" for action in ("Read", "Write", "List")])
+    return {"identities": [admin, limited]}
 
 
 def settings(port):
@@ -143,9 +130,21 @@ def test_a_bad_upload_never_counts_and_is_reported(tmp_path, s3, said, trouble):
     ] in told
 
 
-def test_a_key_that_is_limited_to_one_prefix_suffices(tmp_path, s3, unbroken):
+def test_a_key_that_is_limited_to_one_prefix_suffices(tmp_path, s3, unbroken, monkeypatch):
     (store, storage), url = s3, "s3://runs/team/run"
     storage = storage | LIMITED
+    call = type(store)._call_s3
+
+    async def hides_what_is_missing(self, method, *arguments, **keywords):
+        """AWS answers "forbidden" for a missing object, to a key that may not list the bucket."""
+        try:
+            return await call(self, method, *arguments, **keywords)
+        except FileNotFoundError:
+            if self is store or method not in ("head_object", "get_object"):
+                raise
+            raise PermissionError("Forbidden") from None
+
+    monkeypatch.setattr(type(store), "_call_s3", hides_what_is_missing)
     for elsewhere in ("runs/team/other/file", "runs/file"):
         with pytest.raises(PermissionError):
             fsspec.filesystem("s3", **storage).pipe_file(elsewhere, b"?")
