@@ -86,7 +86,7 @@ class RunInitializer:
         if folder.ranks.on_rank0(is_behind):
             self.spec.compute_digests()
             with folder.locked(), suppress(SurestepError):
-                folder.ranks.on_rank0(lambda: self._fetch(self._config.resume, DamageCache()))
+                folder.ranks.on_rank0_without_timeout(lambda: self._fetch(self._config.resume, DamageCache()))
 
     @contextmanager
     def planned(self, resume: bool | str | Path | None, drain: Callable[[], None]) -> Iterator[ResumePlan]:
@@ -101,7 +101,7 @@ class RunInitializer:
         with ExitStack() as stack:
             stack.enter_context(self.folder.locked())
             stack.callback(drain)
-            plan = self.folder.ranks.on_rank0(lambda: self._plan(resume))
+            plan = self.folder.ranks.on_rank0_without_timeout(lambda: self._plan(resume))  # It may download.
             if plan.source:
                 check_weights_are_shared(self.folder.ranks, plan.source, self._config.timeout)
             yield plan

@@ -24,7 +24,7 @@ LINES = [f"Где мой возврат номер {number}? Карта всё �
 
 @pytest.mark.parametrize("folder", [path.parent for path in sorted(FORMAT_1.glob("*/run.json"))], ids=lambda f: f.name)
 def test_every_released_record_reads_with_the_keys_that_its_type_declares(folder):
-    optional = {"run", "bitwise", "forked_from"}
+    optional = {"run", "bitwise", "forked_from", "checksums", "probe", "is_timed"}
     for checkpoint in checkpoints.list_checkpoints(folder):
         state = checkpoints.read_state(checkpoint)
         assert (
@@ -40,7 +40,7 @@ def test_a_new_run_writes_the_keys_that_the_types_declare(tmp_path):
     toys.train(tmp_path, max_steps=2)
     state = json.loads((tmp_path / "step_2/state.json").read_text())
     assert state["format"] == toys.record(tmp_path)["format"] == toys.record(tmp_path, "final")["format"] == 2
-    assert state.keys() == CheckpointState.__annotations__.keys() - {"bitwise", "forked_from"}
+    assert state.keys() == CheckpointState.__annotations__.keys() - {"bitwise", "forked_from", "is_timed"}
     assert toys.record(tmp_path).keys() == RunRecord.__annotations__.keys() - {"forked_from"}
     assert toys.record(tmp_path, "final").keys() <= ExportRecord.__annotations__.keys()
 
