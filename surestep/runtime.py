@@ -210,6 +210,10 @@ class Runtime:
         """
         return self._ranks.on_rank0(function)
 
+    def on_rank0_without_timeout(self, function: Callable[[], Result]) -> Result:
+        """Like `on_rank0`, for work such as an upload, which may take longer than the `timeout` option allows."""
+        return self._ranks.on_rank0_without_timeout(function)
+
     # The model
 
     @property

@@ -12,6 +12,7 @@ from .base import Callback
 from .companions import CompanionCheck
 from .debug import Flops, LayerNorms, Profiler
 from .ema import EMA, ScheduleFree, find_schedule_free_optimizers
+from .export_check import ExportCheck
 from .mirror import Mirror
 from .monitor import BestModel, EarlyStop, Monitor, Plateau
 from .periodic import FinalTest, SampleFn, Sampling, Snapshots, TimeLimit
@@ -42,7 +43,7 @@ def build_training_callbacks(
 ) -> list[Callback]:
     """Return the callbacks of a Trainer that has a training set. `val_dataset` is None if the loop never evaluates."""
     config = backend.config
-    callbacks: list[Callback] = []
+    callbacks: list[Callback] = [ExportCheck()]
     for updater in backend.updaters:  # Each is one optimizer with its learning rate scheduler.
         if updater.plateau is not None:  # It holds the arguments of a reduce-on-plateau schedule.
             assert isinstance(updater.scheduler, Schedule)

@@ -391,18 +391,16 @@ class MirroredRun:
         return damage
 
     def _upload_checkpoint(self, folder: Path) -> None:
-        """Upload a checkpoint, and then delete those beyond `save_total_limit` and any interrupted uploads."""
+        """Upload a checkpoint, and then delete old ones as the run directory does, and any interrupted uploads."""
         self.remote.upload_checkpoint(folder)
         newest = checkpoints.read_state(folder)
         self.states[folder.name] = newest
-        # Oldest first. The new one sorts after any other of the same step.
-        up_to_newest = sorted(
-            (state["step"], name == folder.name, name)
+        older = [
+            checkpoints.Saved(state["step"], name, state.get("is_timed", False))
             for name, state in self.states.items()
-            if state and state["step"] <= newest["step"]
-        )
-        limit = self.config.save_total_limit
-        surplus = [name for _, _, name in up_to_newest[:-limit]] if limit else []
+            if state and state["step"] <= newest["step"] and name != folder.name
+        ]
+        surplus = checkpoints.choose_surplus(older, newest.get("is_timed", False), self.config.save_total_limit)
         interrupted = [name for name, state in self.states.items() if not state]
         for name in (*surplus, *interrupted):
             self.remote.delete(name)

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, files
+from . import checkpoints, exports, files
 from .lineage import Lineage, Stamped
 from .migrate import migrate_export_record, migrate_run_record, needs_migration
 from .records import (
@@ -154,7 +154,7 @@ class RunDirectory:
             return None
         for folder in (self.path / name, files.backup_path(self.path / name)):
             record = read_export_record(folder)
-            if record:
+            if record or exports.has_damaged_record(folder):  # No other weights may silently stand in for these.
                 lineage = self.lineage or Lineage.from_run_record(self.record)
                 return folder if lineage is None or lineage.owns(record) else None
         return None

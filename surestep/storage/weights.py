@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from ..errors import SurestepError
 from ..user_types import StateDict
-from . import checkpoints, files
+from . import checkpoints, exports, files
 from .shards import CheckpointTensors, load_mapped
 
 LOSS_FILE = "loss_fn.safetensors"  # In an export: the tensors of a loss module.
@@ -32,7 +32,8 @@ _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # Other t
 
 
 def resolve_weights_path(source: Path) -> Path:
-    """Return a run directory's newest intact checkpoint, and any other `source` itself. Checkpoints are verified."""
+    """Return a run directory's newest intact checkpoint, and any other `source` itself. Either is verified."""
+    exports.refuse_if_damaged(source)
     if (source / checkpoints.SHARDS_FILE).exists():
         candidates = [source]
     elif source.is_dir():

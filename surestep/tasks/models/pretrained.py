@@ -18,6 +18,7 @@ import torch
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger, list_names, rank
+from ...storage.exports import refuse_if_damaged
 from ...storage.formats import AdapterFormat, PretrainedSource, TransformersFormat
 from ...storage.formats.pretrained import is_in_head
 from ...storage.relative_paths import check_not_lost, is_relative_local_path
@@ -79,6 +80,8 @@ class ModelLoader:
         wants_lora = "r" in user_settings  # "r" is peft's name for the rank.
         if is_merged_export(context.eval_path) and not wants_lora:
             name = context.eval_path  # It may differ from its base in more than its weights, as in its tokens.
+        if name:
+            refuse_if_damaged(Path(name).expanduser())
         self.name = name or ""
         self.base_changes: list[str] = []
         self.source = PretrainedSource()

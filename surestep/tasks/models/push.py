@@ -32,7 +32,9 @@ class PushToHub(Observer):
     def on_train_end(self, trainer: "Trainer") -> None:
         if trainer.finished:
             folder = trainer.runtime.best_export() or trainer.work_dir / "final"
-            trainer.runtime.on_rank0(lambda: self.upload(folder, "The same command tries the upload again."))
+            trainer.runtime.on_rank0_without_timeout(
+                lambda: self.upload(folder, "The same command tries the upload again.")
+            )
 
     def create_repository(self) -> None:
         """Create the repository as a private one, unless it exists."""
