@@ -55,7 +55,7 @@ from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
 from .run.checkpoint_contents import build_checkpoint_parts
-from .run.code_hash import describe_functions
+from .run.code_hash import describe_functions, select_users_functions
 from .run.diff import Change
 from .run.finish import RunFinalizer
 from .run.folder import RunFolder
@@ -294,14 +294,17 @@ class Trainer:
 
     def _describe_user_code(
         self, callbacks: Sequence[Callback], metrics: Mapping[str, object] | None
-    ) -> dict[str, str]:
-        """Return the hashes of a subclass's step, of the hooks that run around a step, and of the metrics."""
+    ) -> dict[str, object]:
+        """Describe a subclass's own step, the hooks that run around a step, and the metrics."""
         step_methods = ("train_step", "micro_batches", "forward", "backward", "update")
         hooks = ("on_epoch_start", "on_step_start", "on_before_update", "on_step_end", "on_epoch_end")
         functions = {name: getattr(self, name) for name in step_methods}
         functions |= {f"{callback.name}.{hook}": getattr(callback, hook) for callback in callbacks for hook in hooks}
         functions |= {f"the metric {name}": metric for name, metric in (metrics or {}).items()}
-        return describe_functions(functions)
+        own = select_users_functions(functions)
+        # Adding one of these changes the updates. Any other hook may well be added only to watch the run.
+        in_step = [name for name in own if name in step_methods or name.endswith(".on_before_update")]
+        return {**describe_functions(own), "your code inside a step": in_step}
 
     # The loop
 
@@ -457,6 +460,7 @@ class Trainer:
         self.saver.save(name, blocking, is_timed)
         if blocking:
             self.saver.wait()
+            self.saver.restart_clock()
 
     # Before and after the loop
 
@@ -527,7 +531,8 @@ class Trainer:
         ending = plan.ending if plan.stays_finished else self._finalizer.ending()
         self.finished = ending is not None
         finishes_now = self.finished and not self.run.record["finished"]
-        is_evaluated = self._progress.evaluated_at == self._progress.step
+        is_stale = plan.has_stale_metrics and self._progress.step == plan.step
+        is_evaluated = self._progress.evaluated_at == self._progress.step and not is_stale
         if finishes_now and not is_evaluated and not self._overrides("maybe_eval"):
             self._evaluate_and_report({})  # The run was stopped between two evaluations.
 

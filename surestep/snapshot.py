@@ -12,6 +12,7 @@ import random
 import re
 import sys
 import sysconfig
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +20,7 @@ from enum import Enum
 from functools import cache, partial
 from operator import is_
 from pathlib import Path, PurePath
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,19 +31,20 @@ from . import seeding
 
 _MAX_DEPTH = 8
 _MAX_SEARCHED_ITEMS = 200  # A longer container is assumed to hold examples, whose own state is not recorded.
-_MAX_BUFFER_NUMEL = 1 << 24  # A larger buffer is assumed to be a lookup table that is never written to.
-_MAX_TENSOR_NUMEL = 1 << 16  # A larger tensor that is no buffer is assumed to be data.
+_MAX_BUFFER_NUMEL = 1 << 24  # A larger buffer or array is assumed to be a lookup table that is never written to.
+_MAX_TENSOR_NUMEL = 1 << 16  # A larger tensor that is no buffer is only listed in `Snapshot.uncopied_tensors`.
 
 _CONTAINERS = (list, dict, set, deque)
 _GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
 _CONSTANTS = (
-    NoneType, int, float, str, bytes, range, frozenset, Enum, PurePath, re.Pattern, np.ndarray, np.generic, np.dtype,
-    torch.dtype, torch.device, nn.Parameter, random.SystemRandom,
+    NoneType, int, float, str, bytes, range, frozenset, Enum, PurePath, re.Pattern, np.generic, np.dtype, torch.dtype,
+    torch.device, random.SystemRandom,
 )  # fmt: skip
-_PLAIN_TYPES = (int, float, str, NoneType, torch.dtype, torch.Tensor, *_CONTAINERS)
+_PLAIN_TYPES = (*_CONSTANTS, *_CONTAINERS, *_GENERATORS, tuple, np.ndarray, torch.Tensor)
 # These attributes of a module belong to torch, DeepSpeed and FSDP, which keep track of a forward pass in them.
 _TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
 _WRAPPER_PREFIXES = ("ds_", "_ds_", "_z3_", "applied_pre_backward", "__composable", "_is_fsdp", "_fsdp")
+_WRAPPER_METHODS = ("forward", "_original_forward", "_old_forward", "pre_backward_fn", "post_backward_fn")
 _LIBRARY_PATHS = (
     f"{Path(__file__).parent}{os.sep}",  # In an editable install, surestep is not with the other libraries.
     *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
@@ -60,8 +62,6 @@ class _Variable(NamedTuple):
 class Snapshot:
     """The state that can be reached from some objects, as it was when this was made.
 
-    A module's parameters are never recorded.
-
     Args:
         roots: The objects to start from.
         exclude: An object to leave out.
@@ -71,6 +71,8 @@ class Snapshot:
 
     Attributes:
         is_complete: Whether all of the roots' own state could be recorded. That of an open file cannot.
+        has_iterator: Whether an iterator was found. What is taken from one cannot be put back.
+        uncopied_tensors: The parameters and the large tensors that were found. Their values are not recorded.
     """
 
     def __init__(
@@ -83,6 +85,8 @@ class Snapshot:
         self._records_buffers = records_buffers
         self._variables: list[_Variable] = []
         self._generators: list[Any] = []
+        self.has_iterator = False
+        self.uncopied_tensors: list[torch.Tensor] = []
         # For each visited object's id: the object, which keeps that id from being reused, and the result of `_record`.
         self._visited: dict[int, tuple[object, bool]] = {id(exclude): (exclude, True)}
         results = [self._record(root, _MAX_DEPTH, self._variables, enters_libraries) for root in roots]
@@ -141,7 +145,10 @@ class Snapshot:
             self._generators.append(value)
             _add(self._variables, partial(_get_random_state, value), partial(_set_random_state, value))
         elif issubclass(kind, torch.Tensor):
-            _add_tensor(owners, value, _MAX_TENSOR_NUMEL)
+            self._record_tensor(value, owners, _MAX_TENSOR_NUMEL)
+        elif issubclass(kind, np.ndarray):
+            if not enters_libraries:  # A dataset's arrays are its examples.
+                _add_array(owners, value)
         elif issubclass(kind, (tuple, *_CONTAINERS)):
             is_complete = self._record_container(value, depth, owners, enters_libraries)
         elif issubclass(kind, nn.Module):
@@ -170,10 +177,12 @@ class Snapshot:
         would make the two disagree.
         """
         kind = type(value)
+        is_users = is_users_code(kind.__module__)
+        self.has_iterator |= hasattr(kind, "__next__") and not is_users and not hasattr(kind, "write")
         if issubclass(kind, io.IOBase) or not kind.__dictoffset__:
             return callable(value)  # Its state cannot be read, but a compiled function is assumed to have none.
         attributes = object.__getattribute__(value, "__dict__")
-        if not (enters_libraries or is_users_code(kind.__module__)):
+        if not (enters_libraries or is_users or issubclass(kind, Namespace | SimpleNamespace)):
             # A library's object that holds only plain values, such as an AverageMeter, is safe to record.
             is_plain = all(issubclass(type(attribute), _PLAIN_TYPES) for attribute in attributes.values())
             if not is_plain or kind.__module__.startswith("surestep."):
@@ -185,15 +194,25 @@ class Snapshot:
             self._variables += variables
         return is_complete
 
+    def _record_tensor(self, tensor: torch.Tensor, owners: list[_Variable], max_numel: int) -> None:
+        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+        if is_dense and tensor.numel() <= max_numel:
+            _add_tensor(owners, tensor)
+        else:
+            self.uncopied_tensors.append(tensor)
+
     def _record_module(self, module: nn.Module) -> None:
         variables = self._variables
         _add(variables, lambda: _Contents(_get_own_attributes(module)), partial(_set_own_attributes, module))
         for name, buffer in module._buffers.items():
             if self._records_buffers or name in module._non_persistent_buffers_set:
                 _add(variables, partial(module._buffers.get, name), partial(module._buffers.__setitem__, name))
-                if buffer is not None and id(buffer) not in self._visited and self._records_buffers:
-                    _add_tensor(variables, buffer, _MAX_BUFFER_NUMEL)
+                if buffer is not None and id(buffer) not in self._visited:
+                    self._record_tensor(
+                        buffer, variables, _MAX_BUFFER_NUMEL if self._records_buffers else _MAX_TENSOR_NUMEL
+                    )
             self._visited[id(buffer)] = (buffer, True)
+        self.uncopied_tensors += module.parameters(recurse=False)
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         for item in (type(module), *_get_own_attributes(module).values(), *hooks, *module.children()):
             self._record(item, _MAX_DEPTH, variables, enters_libraries=False)
@@ -303,7 +322,7 @@ def _is_same(first: object, second: object) -> bool:
         return torch.equal(first.values, second.values)
     if isinstance(first, _Contents) and isinstance(second, _Contents):
         return _holds_same_items(first.items, second.items)
-    return first is second
+    return first == second if isinstance(first, bytes) else first is second
 
 
 def _holds_same_items(first: Any, second: Any) -> bool:
@@ -331,7 +350,7 @@ def _get_own_attributes(module: nn.Module) -> dict[str, object]:
     return {
         name: value
         for name, value in vars(module).items()
-        if name not in _TORCH_ATTRIBUTES and not name.startswith(_WRAPPER_PREFIXES) and "forward" not in name
+        if name not in _TORCH_ATTRIBUTES and not name.startswith(_WRAPPER_PREFIXES) and name not in _WRAPPER_METHODS
     }
 
 
@@ -346,15 +365,23 @@ def _set_class_attribute(owner: type, name: str, value: object) -> None:
         setattr(owner, name, value)
 
 
-def _add_tensor(variables: list[_Variable], tensor: torch.Tensor, max_numel: int) -> None:
+def _add_tensor(variables: list[_Variable], tensor: torch.Tensor) -> None:
     def write(recorded: _TensorValues) -> None:
         if tensor.shape == recorded.values.shape and not torch.equal(tensor, recorded.values):
             with suppress(RuntimeError):  # An expanded tensor cannot be written to.
                 tensor.data.copy_(recorded.values)
 
-    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-    if is_dense and tensor.numel() <= max_numel:
-        _add(variables, lambda: _TensorValues(tensor.detach().clone()), write)
+    _add(variables, lambda: _TensorValues(tensor.detach().clone()), write)
+
+
+def _add_array(variables: list[_Variable], array: np.ndarray) -> None:
+    def write(recorded: bytes) -> None:
+        if array.nbytes == len(recorded) and array.tobytes() != recorded:
+            array[...] = np.frombuffer(recorded, array.dtype).reshape(array.shape)
+
+    holds_numbers = type(array) is np.ndarray and array.dtype.kind in "biufc"
+    if holds_numbers and array.flags.writeable and array.size <= _MAX_BUFFER_NUMEL:
+        _add(variables, array.tobytes, write)
 
 
 def _get_random_state(generator: Any) -> _RandomState:

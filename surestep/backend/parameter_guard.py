@@ -1,45 +1,34 @@
-"""Undoes what a forward pass does to the parameters, for passes that must leave no trace.
+"""Undoes what a forward pass does to parameters and to other large tensors, for passes that must leave no trace.
 
-Some models write to their parameters in `forward`: an embedding with `max_norm` does, and so does a momentum encoder.
-Copying every parameter beforehand would double the model's memory. So the operations are watched, and a parameter is
-copied only just before one of them writes to it.
+Some models write to them in `forward`: an embedding with `max_norm` does, and so do a momentum encoder and a memory
+bank. Copying them all beforehand would double the model's memory. So the operations are watched, and a tensor is copied
+only just before one of them writes to it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .base import Backend
-
 
 class ParameterGuard(TorchDispatchMode):
-    """Restores the parameters of a back end's model and companions, and notices collectives on the way.
-
-    A sharded model is not watched. Its forward pass sees gathered copies of the parameters, and has collectives anyway.
-    """
+    """Restores the tensors that operations write to, and notices collectives on the way."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.has_seen_collective = False
-        self._is_sharded = backend.shards_model
-        modules = [backend.model_with_loss, *backend.trainable.model.companions.values()]
-        self._parameters = [parameter for module in modules for parameter in module.parameters()]
-        self._unwritten: dict[int, list[torch.Tensor]] = {}  # The parameters' data, by the address of its storage.
+        self._unwritten: dict[int, list[torch.Tensor]] = {}  # The tensors' data, by the address of its storage.
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Watch the block, and afterwards give each parameter the values that it had before."""
-        if self._is_sharded:
-            yield
-            return
+    def protecting(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Watch the block, and afterwards give each of `tensors` the values that it had before."""
         # A subclass, such as a quantized weight, may repack itself in its first pass. That must not be undone.
-        originals = [(parameter, parameter.data) for parameter in self._parameters if _is_plain(parameter)]
+        originals = [(tensor, tensor.data) for tensor in tensors if _is_plain(tensor)]
         for _, data in originals:
             self._unwritten.setdefault(data.untyped_storage().data_ptr(), []).append(data)
         try:
@@ -48,9 +37,9 @@ class ParameterGuard(TorchDispatchMode):
         finally:
             for data, values in self._copies:
                 data.copy_(values)
-            for parameter, data in originals:  # The model may also have assigned to `parameter.data`.
-                if parameter.data_ptr() != data.data_ptr():
-                    parameter.data = data
+            for tensor, data in originals:  # The model may also have assigned to `tensor.data`.
+                if tensor.data_ptr() != data.data_ptr():
+                    tensor.data = data
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
@@ -72,4 +61,6 @@ class ParameterGuard(TorchDispatchMode):
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    )

@@ -253,6 +253,8 @@ class SavingOptions(Options, title="Saving and resuming"):
     continue an existing one. A path names the checkpoint to continue from."""
     overwrite: bool = False
     """Start again in a work_dir that holds a run. That run is moved to set_aside_run/, and nothing is deleted."""
+    compare_loss: bool = True
+    """Note the loss of one fixed batch in each checkpoint, and refuse to resume if your code now gives another."""
     save_strategy: Strategy = "epoch"
     """When checkpoints are saved: step (see save_step), epoch (see save_epoch) or none. A run also saves whenever it
     ends or is stopped."""

@@ -89,7 +89,7 @@ def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
     # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
     if pipeline.sizes.dp_size > 1 and any(pipeline.gather(is_new)):
         pipeline.compared_eval_sets.add(id(eval_set))
-        warn_if_ranks_differ("a set to evaluate", pipeline.gather(digest_eval_set(eval_set)))
+        warn_if_ranks_differ("a set to evaluate", pipeline.gather(digest_eval_set(pipeline, eval_set)))
 
 
 def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.ndarray:

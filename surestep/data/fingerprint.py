@@ -1,25 +1,38 @@
 """Computes a dataset's digest, which reveals if the data has changed before a resume, or differs between ranks.
 
 A digest is a small dict of hashes. If the dataset has a `fingerprint` string of its own, that stands for its content.
-Of any other dataset, all that it holds in memory is hashed (memory_hash.py), and no example is read.
+Of any other dataset, all that it holds in memory is hashed (memory_hash.py). Its code may also read files, which cannot
+all be hashed at every launch, so a few of its examples are loaded and hashed too.
 
 A stream (a dataset without a length) may hold nothing in memory, and may not be readable twice. So its digest also has
 the hashes of its first examples, which are taken as the run uses them. A "plan" decides which examples each step holds.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 from torch.utils.data import DataLoader, Subset
 
-from .. import snapshot
+from .. import seeding, snapshot
 from ..messages import WrappedLogger
 from ..user_types import Dataset
 from .eval_plan import read_eval_batches
-from .hashing import Digest, content_hash, digests_differ, get_fingerprint, intersect_digests
+from .hashing import (
+    DIGEST_EXAMPLES,
+    Digest,
+    content_hash,
+    digest_examples,
+    digests_differ,
+    get_fingerprint,
+    intersect_digests,
+)
+from .loader import BatchLoader, load_steps
+from .loss_weights import BatchWeigher
 from .memory_hash import hash_data_in_memory
 from .mix import Mix
 from .pipeline import DataPipeline
+from .plan import MicroBatch, Step
 from .sharded_stream import ShardedPlan
 from .stream import StreamPlan, is_stream
 from .stream_checks import digest_first_step
@@ -33,18 +46,21 @@ def digest_training_set(pipeline: DataPipeline) -> Digest:
     data = pipeline.data
     if data.dataset is None:
         return {}
-    digest = _digest_dataset(data.mix if data.is_stream and data.mix is not None else data.dataset)
+    if data.is_stream:
+        return _digest_dataset(pipeline, data.dataset if data.mix is None else data.mix, seeding.LOAD)
+    sampler_digest: Digest = {}
+    indices = _spread_indices(pipeline.size)
     if isinstance(pipeline.plan, SampledPlan):
-        digest |= _digest_sampler(pipeline.plan, data.dataset)
-    return digest
+        sampler_digest, indices = _digest_sampler(pipeline.plan, data.dataset)
+    return sampler_digest | _digest_dataset(pipeline, data.dataset, seeding.LOAD, indices)
 
 
-def digest_eval_set(eval_set: Dataset) -> Digest:
+def digest_eval_set(pipeline: DataPipeline, eval_set: Dataset) -> Digest:
     """Return the digest of a dataset or DataLoader to evaluate."""
     if isinstance(eval_set, DataLoader):
         with snapshot.preserved_data(eval_set.sampler, eval_set.batch_sampler, exclude=eval_set.dataset):
             eval_set = unpack_eval_loader(eval_set)[0]
-    return _digest_dataset(eval_set)
+    return _digest_dataset(pipeline, eval_set, seeding.EVAL_LOAD)
 
 
 def warn_if_ranks_differ(description: str, digests: Sequence[Digest]) -> None:
@@ -56,9 +72,12 @@ def warn_if_ranks_differ(description: str, digests: Sequence[Digest]) -> None:
         )
 
 
-def _digest_dataset(dataset: Dataset) -> Digest:
-    has_streams = isinstance(dataset, Mix) and dataset.has_stream
-    digest = {} if has_streams or is_stream(dataset) else {"length": str(len(dataset))}
+def _digest_dataset(
+    pipeline: DataPipeline, dataset: Dataset, purpose: int, indices: Sequence[int] | None = None
+) -> Digest:
+    """Return a dataset's digest. Its examples at `indices` are loaded under a seed for `purpose`."""
+    has_length = not (isinstance(dataset, Mix) and dataset.has_stream) and not is_stream(dataset)
+    digest = {"length": str(len(dataset))} if has_length else {}
     if isinstance(dataset, Subset):
         digest["indices"] = content_hash(np.asarray(dataset.indices))
     fingerprint = get_fingerprint(dataset)
@@ -66,20 +85,59 @@ def _digest_dataset(dataset: Dataset) -> Digest:
         return digest | {"fingerprint": fingerprint}
     if isinstance(dataset, Mix):  # The sets go by their numbers, since their names may come from files.
         for number, part in enumerate(dataset.datasets, 1):
-            digest |= {f"{key} in set {number}": value for key, value in _digest_dataset(part).items()}
+            part_digest = _digest_dataset(pipeline, part, purpose)
+            digest |= {f"{key} in set {number}": value for key, value in part_digest.items()}
         return digest
-    return digest | hash_data_in_memory(dataset)
+    digest |= hash_data_in_memory(dataset)
+    if has_length:
+        digest |= _load_and_digest(pipeline, dataset, indices or _spread_indices(len(dataset)), purpose)
+    return digest
 
 
-def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> Digest:
-    """Return the hash of the sampler's first epoch, unless drawing that would change the sampler, or is random."""
+def _spread_indices(size: int) -> list[int]:
+    """Return a few indices, evenly spaced from the first example to the last."""
+    return np.linspace(0, size - 1, min(size, DIGEST_EXAMPLES)).round().astype(int).tolist()
+
+
+def _load_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
+    """Load the examples at `indices` twice, and return the hashes of the fields that come out the same."""
+    # With `digest_examples` as the collate function, each loaded "batch" is a digest.
+    weigh = BatchWeigher(batch_weight=None, shift=False)  # BatchLoader needs one, but its loss weights go unused.
+    batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, seed_purpose=purpose, repeats_random_draws=True)
+    steps = [Step.unnumbered(len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
+    for step in steps:
+        step.epoch = 1.0  # A training set is read as it is in its first epoch.
+    # If the run has workers, one of them reads. A file that the dataset opened in this process would be inherited by
+    # all of the run's workers, which would then share its offset.
+    num_workers = min(1, pipeline.config.num_workers)
+    try:
+        with snapshot.preserved_data(dataset) as before:
+            before.seed_generators()
+            with closing(load_steps(steps, batch_loader, num_workers, pipeline.to_device.device)) as loaded:
+                first, second = [step.micro_batches[0].batch for step in loaded]
+        return intersect_digests(first, second)
+    except Exception as error:  # A bad example is reported only if training or evaluation reaches it.
+        log.debug(f"The examples have no digest: {type(error).__name__}: {error}")
+        return {}
+
+
+def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[int]]:
+    """Return the digest of the sampler's first epoch, and its first indices.
+
+    Both are empty if drawing from the sampler would change it, or if two draws differ.
+    """
     hashes = set()
     with snapshot.preserved_data(plan.sampler, exclude=dataset) as before:
         if before.is_complete:
             for _ in range(2):
                 plan.order(0)
                 hashes.add(content_hash(plan.samples))
-    return {"sampler": hashes.pop()} if len(hashes) == 1 else {}
+    if len(hashes) != 1:
+        return {}, []
+    indices = plan.samples[:DIGEST_EXAMPLES]
+    if plan.yields_batches:
+        indices = [index for batch in indices for index in batch]
+    return {"sampler": hashes.pop()}, indices[:DIGEST_EXAMPLES]
 
 
 # The first examples of a stream

@@ -1,4 +1,4 @@
-"""Hashes a few examples by their content, by which a stream is recognized on another rank or after a resume.
+"""Hashes a few examples by their content, by which a dataset is recognized on another rank or after a resume.
 
 A digest is a dict of hashes, here one for each field of the examples. Checkpoints store digests, so neither the hashes
 nor the digests' keys may change.
@@ -14,7 +14,7 @@ import torch
 from ..user_types import Dataset, Example
 from .containers import get_fields, is_dataclass_like
 
-DIGEST_EXAMPLES = 16  # A stream's digest covers this many of its first examples.
+DIGEST_EXAMPLES = 16  # A digest covers at most this many examples.
 MAX_TUPLE_FIELDS = 8  # A longer tuple or list is one sequence, such as tokens, and not a record with fields.
 
 # A hash for each field of the examples, under a key such as "field labels of 16 examples". A dataset's digest also has
@@ -67,8 +67,16 @@ def digest_examples(examples: Sequence[Example]) -> Digest:
     hashes_by_field: dict[str, list[str]] = {}
     for example in examples[:DIGEST_EXAMPLES]:
         for name, value in _split_into_fields(example).items():
+            if is_absolute_path(value):  # The data may be elsewhere at the next launch.
+                continue
             hashes_by_field.setdefault(f"field {name}".strip(), []).append(content_hash(value))
     return {f"{field} of {len(hashes)} examples": content_hash(hashes) for field, hashes in hashes_by_field.items()}
+
+
+def is_absolute_path(value: object) -> bool:
+    """Return whether `value` is, or looks like, the absolute path of a file."""
+    text = str(value) if isinstance(value, str | PurePath) else ""
+    return text.startswith("/") and len(text) < 256 and " " not in text and "\n" not in text
 
 
 def _split_into_fields(example: Example) -> Mapping[str, object]:

@@ -6,6 +6,7 @@ differ between two launches of one run. What a dataset's code makes of its data 
 """
 
 import marshal
+import mmap
 import os
 import sys
 from collections import UserDict, UserList
@@ -20,13 +21,14 @@ from torch.utils.data import IterableDataset
 
 from ..snapshot import is_users_code
 from ..user_types import Dataset
-from .hashing import Digest, get_fingerprint
+from .hashing import Digest, get_fingerprint, is_absolute_path
 
 _MAX_DEPTH = 8
 _MIN_LIST_LENGTH = 32  # A shorter list is taken for a setting, unless it has an item for each example.
 _MIN_LENGTH = 256  # The same, for a text or a dict.
-_MAX_MAPPED_BYTES = 1 << 28  # Of a larger memory-mapped file, this much is hashed, in evenly spread blocks.
+_MAX_MAPPED_BYTES = 1 << 29  # About this much of all memory-mapped files is hashed, in evenly spread blocks.
 _BLOCK_BYTES = 1 << 22
+_MAPPED_BLOCK_BYTES = 1 << 16
 _BLOCK_ROWS = 4096
 
 _NUMBERS = (int, float, bool, type(None))
@@ -47,7 +49,8 @@ class _Search:
 
     def __init__(self) -> None:
         self._open: set[int] = set()  # The ids of the objects that the walk is inside of.
-        self._known: dict[int, tuple[object, str]] = {}  # Many Subsets may share one dataset, which is hashed once.
+        self._known: dict[int, tuple[object, str]] = {}  # The objects that were hashed, with their hashes, by id.
+        self._mapped_bytes_left = _MAX_MAPPED_BYTES
 
     def find_data(self, value: Any, path: str, size: float, depth: int) -> Iterator[tuple[str, str]]:
         """Yield the path and the hash of each piece of data in `value`. `size` is the dataset's length, if known."""
@@ -55,12 +58,10 @@ class _Search:
             return
         if isinstance(value, UserDict | UserList):
             value = value.data
-        if get_fingerprint(value):
+        if _is_dataset(value) and get_fingerprint(value):
             yield path, get_fingerprint(value)
         elif _is_data(value, size):
-            if id(value) not in self._known:
-                self._known[id(value)] = value, self.hash_whole(value)
-            yield path, self._known[id(value)][1]
+            yield path, self._hash_once(value)
         else:
             if _is_dataset(value):
                 size = _get_length(value)
@@ -69,8 +70,18 @@ class _Search:
                 depth = min(depth, 4)
             self._open.add(id(value))
             for name, part in _list_parts(value):
-                yield from self.find_data(part, f"{path}.{name}", size, depth - 1)
+                if "cache" not in str(name).lower():  # It fills as the run goes on, and may start as garbage.
+                    yield from self.find_data(part, f"{path}.{name}", size, depth - 1)
             self._open.remove(id(value))
+
+    def _hash_once(self, value: object) -> str:
+        """Return the hash of a value that may come again, such as a vocabulary to which every example refers."""
+        if id(value) not in self._known:
+            self._known[id(value)] = value, ""  # The value may hold a reference to itself.
+            hasher = xxhash.xxh3_64()
+            self._add_compound(hasher, value)
+            self._known[id(value)] = value, hasher.hexdigest()
+        return self._known[id(value)][1]
 
     def hash_whole(self, value: object) -> str:
         hasher = xxhash.xxh3_64()
@@ -79,15 +90,23 @@ class _Search:
 
     def _add(self, hasher: xxhash.xxh3_64, value: Any) -> None:
         """Feed all of `value` to `hasher`. marshal's version 2 gives equal bytes for equal values, and is fast."""
-        if type(value) in _NUMBERS or isinstance(value, bytes):
+        kind = type(value)
+        if kind in _NUMBERS or kind is bytes:
             hasher.update(marshal.dumps(value, 2))
         elif isinstance(value, str | PurePath):
             hasher.update(marshal.dumps(_without_folder(str(value)), 2))
+        elif kind in (list, tuple) and set(map(type, value)).issubset(_NUMBERS):
+            hasher.update(marshal.dumps(list(value), 2))
+        else:
+            hasher.update(self._hash_once(value).encode())
+
+    def _add_compound(self, hasher: xxhash.xxh3_64, value: Any) -> None:
+        if isinstance(value, str | bytes):
+            hasher.update(marshal.dumps(str(value) if isinstance(value, str) else bytes(value), 2))
         elif isinstance(value, list | tuple):
             if set(map(type, value)).issubset(_NUMBERS):
                 hasher.update(marshal.dumps(list(value), 2))
             else:
-                hasher.update(b"[%d" % len(value))
                 for item in value:
                     self._add(hasher, item)
         elif isinstance(value, dict | UserDict):
@@ -101,9 +120,7 @@ class _Search:
         elif isinstance(value, set | frozenset):
             self._add(hasher, sorted(map(self.hash_whole, value)))
         elif id(value) not in self._open:
-            self._open.add(id(value))
             self._add_object(hasher, value)
-            self._open.remove(id(value))
 
     def _add_object(self, hasher: xxhash.xxh3_64, value: Any) -> None:
         library = _get_library(value)
@@ -125,9 +142,7 @@ class _Search:
         elif is_users_code(type(value).__module__) and not (_is_dataset(value) or callable(value)):
             self._add(hasher, dict(_list_parts(value)))  # An example that is an object.
         else:
-            self._open.remove(id(value))
             self._add(hasher, dict(self.find_data(value, "", size=float("inf"), depth=_MAX_DEPTH)))
-            self._open.add(id(value))
 
     def _add_tensor(self, hasher: xxhash.xxh3_64, tensor: torch.Tensor) -> None:
         if tensor.is_nested:
@@ -140,25 +155,28 @@ class _Search:
         elif not tensor.is_meta:
             if tensor.is_floating_point() and tensor.element_size() < 4:  # NumPy has no bf16 or fp8.
                 tensor = tensor.detach().view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-            self._add_array(hasher, tensor.numpy(force=True))
+            # A tensor on a device goes to the host a part at a time. The hash does not depend on where it is.
+            is_large = tensor.ndim and tensor.nbytes > _BLOCK_BYTES
+            for part in tensor.split(max(1, _BLOCK_BYTES * len(tensor) // tensor.nbytes)) if is_large else [tensor]:
+                self._add_array(hasher, part.numpy(force=True))
 
     def _add_array(self, hasher: xxhash.xxh3_64, array: Any) -> None:
         if array.dtype.kind in "OUT":  # Objects and texts.
-            self._add(hasher, array.tolist())
+            self._add_compound(hasher, array.ravel().tolist())
             return
         hasher.update(marshal.dumps(array.shape, 2))
-        if array.nbytes <= _BLOCK_BYTES:
+        is_mapped = _is_mapped(array)
+        if array.nbytes <= _BLOCK_BYTES and not is_mapped:
             hasher.update(array.tobytes())
             return
         flat = array.reshape(-1) if array.flags.c_contiguous else array
-        is_mapped = isinstance(array, np.memmap)
-        block = max(1, _BLOCK_BYTES * len(flat) // array.nbytes)
-        for start in _choose_blocks(len(flat), block, array.nbytes if is_mapped else 0):
+        block = max(1, _MAPPED_BLOCK_BYTES * len(flat) // max(1, array.nbytes))
+        for start in self._choose_blocks(len(flat), block, array.nbytes if is_mapped else 0):
             hasher.update(np.ascontiguousarray(flat[start : start + block]).reshape(-1).view(np.uint8).data)
 
     def _add_table(self, hasher: xxhash.xxh3_64, table: Any, is_mapped: bool) -> None:
         """Hash the values of an Arrow table, however it is cut into chunks."""
-        for start in _choose_blocks(len(table), _BLOCK_ROWS, table.get_total_buffer_size() if is_mapped else 0):
+        for start in self._choose_blocks(len(table), _BLOCK_ROWS, table.get_total_buffer_size() if is_mapped else 0):
             rows = table.slice(start, _BLOCK_ROWS)
             for name in sorted(rows.column_names):
                 self._add_column(hasher, rows[name].combine_chunks())
@@ -177,17 +195,23 @@ class _Search:
         else:
             self._add_array(hasher, column.to_numpy(zero_copy_only=False))
 
+    def _choose_blocks(self, length: int, block: int, mapped_bytes: int) -> range:
+        """Return where each block to hash starts. A memory-mapped file gets at most half of the bytes that are left."""
+        stride = 1 + 2 * mapped_bytes // max(self._mapped_bytes_left, 1)
+        self._mapped_bytes_left -= mapped_bytes // stride
+        return range(0, length, block * stride)
 
-def _choose_blocks(length: int, block: int, mapped_bytes: int) -> range:
-    """Return where each block to hash starts. Those are all blocks, except in a large memory-mapped file."""
-    return range(0, length, block * (1 + mapped_bytes // _MAX_MAPPED_BYTES))
+
+def _is_mapped(array: Any) -> bool:
+    """Return whether a NumPy array is a view of a memory-mapped file."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.obj if isinstance(array, memoryview) else array.base
+    return isinstance(array, mmap.mmap)
 
 
 def _without_folder(text: str) -> str:
     """Return only the file's name if `text` is an absolute path, since the data may be elsewhere at the next launch."""
-    if text.startswith("/") and len(text) < _MIN_LENGTH and " " not in text and "\n" not in text:
-        return os.path.basename(text)
-    return text
+    return os.path.basename(text) if is_absolute_path(text) else text
 
 
 def _is_data(value: Any, size: float) -> bool:
@@ -225,7 +249,7 @@ def _get_length(dataset: Dataset) -> float:
 def _list_parts(value: Any) -> list[tuple[object, object]]:
     """Return the items of a container, or the attributes of an object. Functions and classes have none."""
     if isinstance(value, dict):
-        return [(key, item) for key, item in value.items() if isinstance(key, str)]
+        return [(key, item) for key, item in value.items() if isinstance(key, str | int)]
     if isinstance(value, list | tuple):
         return list(enumerate(value[:_MIN_LIST_LENGTH]))
     if _get_library(value) in ("builtins", "logging") or isinstance(value, type):

@@ -103,8 +103,6 @@ class ProbeSource:
             loader.dataset = None
         step = Step.unnumbered(len(items), [MicroBatch(0, items)])
         step.epoch = 1.0  # A training set is read as it is in its first epoch.
-        # If the run has workers, one of them reads. A file that the dataset opened in this process would be inherited
-        # by all of the run's workers, which would then share its offset.
-        num_workers = min(1, self._pipeline.config.num_workers)
+        num_workers = min(1, self._pipeline.config.num_workers)  # See `_load_and_digest` in fingerprint.py.
         with closing(load_steps([step], loader, num_workers, self._pipeline.to_device.device)) as loaded:
             return next(loaded).micro_batches[0].batch

@@ -27,6 +27,7 @@ from .. import seeding, snapshot
 from ..backend import Backend
 from ..backend.model import eval_mode
 from ..backend.parameter_guard import ParameterGuard
+from ..backend.ranks import is_out_of_memory
 from ..data.containers import map_tensors
 from ..data.memory_hash import hash_value
 from ..data.pipeline import DataPipeline
@@ -88,7 +89,7 @@ class LossProbe:
 
         `stored` is from the checkpoint to resume from. Its examples are used again. Only the first call has an effect.
         """
-        if self._at_launch is not None:
+        if self._at_launch is not None or not self._backend.config.compare_loss:
             return
         self._at_launch = snapshot.Snapshot(self._user_objects, records_buffers=False)
         sources = {name: ProbeSource(self._pipeline, dataset) for name, dataset in self._eval_sets.items()}
@@ -120,19 +121,32 @@ class LossProbe:
 
     def state_dict(self) -> ProbeRecord | None:
         """Return the losses with the model's current weights, for a checkpoint."""
-        if not self._batches:
+        if not self._can_run():
             return None
         batches = {name: self._measure(fixed) for name, fixed in self._batches.items()}
         return {"conditions": self._describe_conditions(), "ranks": self._backend.ranks.dp_size, "batches": batches}
+
+    def _can_run(self) -> bool:
+        """Return whether there are batches, and the passes could be undone.
+
+        They could not if the loss takes examples from an iterator of its own, as in semi-supervised training.
+        """
+        if not self._batches:
+            return False
+        return not any(
+            self._backend.ranks.gather(snapshot.Snapshot(self._user_objects, records_buffers=False).has_iterator)
+        )
 
     # Comparing
 
     def diff(self, stored: ProbeRecord | None) -> list[Change]:
         """Return a change for each batch whose loss is not the `stored` one. The checkpoint must be loaded."""
+        if not stored or not self._can_run():
+            return []
         changes = []
         for name, fixed in self._batches.items():
-            old = stored["batches"].get(name) if stored else None
-            if not stored or not old or old["size"] != len(fixed.items):
+            old = stored["batches"].get(name)
+            if not old or old["size"] != len(fixed.items):
                 continue
             difference = self._compare(fixed, old, stored)
             if difference and name == TRAINING_DATA:
@@ -219,13 +233,18 @@ class LossProbe:
 
     def _compute_loss(self, batch: Batch, mode: str) -> tuple[ProbedLoss, bool]:
         """Return the loss of `batch` in "train" or "eval" mode, and whether the user's code called a collective."""
-        guard = ParameterGuard(self._backend)
+        guard = ParameterGuard()
         try:
-            with self._leaving_no_trace(mode), guard.active():
+            with self._leaving_no_trace(mode, guard):
                 random_state = seeding.describe_torch_state()
-                values = self._run_passes(batch, mode)
+                values = self._run_passes(batch, mode, guard)
                 is_random = seeding.describe_torch_state() != random_state
         except Exception as error:  # The model may compute its loss only in a `train_step` of the user's, for example.
+            if self._backend.shards_model and is_out_of_memory(error):  # The other ranks are waiting for this one.
+                error.add_note(
+                    "This pass computes the loss that a checkpoint notes. Set compare_loss to false to skip it."
+                )
+                raise
             log.debug(f"The probe's loss cannot be computed: {type(error).__name__}: {error}")
             if "require grad" in str(error) and not self._needs_grad and not self._backend.shards_model:
                 self._needs_grad = True  # The loss takes a gradient itself, as a gradient penalty does.
@@ -233,7 +252,7 @@ class LossProbe:
             return {"values": None, "is_random": False}, False
         return {"values": values, "is_random": is_random}, guard.has_seen_collective
 
-    def _run_passes(self, batch: Batch, mode: str) -> list[float]:
+    def _run_passes(self, batch: Batch, mode: str, guard: ParameterGuard) -> list[float]:
         """Return the sum of the loss's terms. In training mode there is one such sum for each optimizer."""
         backend = self._backend
         objective = self._objective
@@ -242,22 +261,29 @@ class LossProbe:
         for optimizer, own_loss in passes:
             on_device = self._pipeline.to_device(_copy_batch(batch), for_training=mode == "train")
             output = objective.call_model(backend.eval_model, backend.cast_inputs(on_device), optimizer)
+            if backend.shards_model:  # The collectives so far have gathered the weights.
+                guard.has_seen_collective = False
             scalars = objective.extract_scalars(backend.cast_output(output), on_device)
             terms = [torch.as_tensor(scalars[key]).detach() for key, _ in objective.loss_terms(scalars, own_loss)]
             values.append(math.fsum(map(float, terms)))
         return values
 
     @contextmanager
-    def _leaving_no_trace(self, mode: str) -> Iterator[None]:
+    def _leaving_no_trace(self, mode: str, guard: ParameterGuard) -> Iterator[None]:
         backend = self._backend
         with ExitStack() as stack:
-            stack.enter_context(snapshot.preserved(self._user_objects)).seed_generators()
+            before = stack.enter_context(snapshot.preserved(self._user_objects))
+            before.seed_generators()
+            # A sharded model's forward pass only sees gathered copies of its parameters.
+            sharded = set(backend.model.parameters()) if backend.shards_model else set()
+            tensors = [tensor for tensor in before.uncopied_tensors if tensor not in sharded]
             if mode == "eval":
                 stack.enter_context(eval_mode(backend.model_with_loss))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.set_grad_enabled(self._needs_grad))
             stack.enter_context(backend.evaluating())
             seeding.reseed(backend.config.seed, seeding.FORWARD)
+            stack.enter_context(guard.protecting(tensors))
             self.is_running = True
             stack.callback(setattr, self, "is_running", False)
             yield
@@ -271,8 +297,10 @@ def _copy_batch(batch: Batch) -> Batch:
 def _find_excess(first: ProbedLoss, second: ProbedLoss, tolerance: float, floor: float) -> float:
     """Return by how much two losses are further apart than rounding explains. It is 0 or less if they are equal."""
     old, new = first["values"], second["values"]
-    if old is None or new is None or len(old) != len(new):
-        return 0.0 if old == new else math.inf
+    if old is None or new is None:  # An error says nothing. If it is the code's, the first step will show it.
+        return 0.0
+    if len(old) != len(new):
+        return math.inf
     excesses = []
     for one, other in zip(old, new, strict=True):
         if math.isfinite(one) and math.isfinite(other):
@@ -283,4 +311,4 @@ def _find_excess(first: ProbedLoss, second: ProbedLoss, tolerance: float, floor:
 
 
 def _format(loss: ProbedLoss) -> str:
-    return " and ".join(f"{value:.6g}" for value in loss["values"]) if loss["values"] else "an error"
+    return " and ".join(f"{value:.6g}" for value in loss["values"] or ())

@@ -1,6 +1,6 @@
 """The part of a launch's check that needs the model: its starting weights, and what it computes from a checkpoint.
 
-run/resume.py has by then compared all that the stored records alone can show. Nothing on disk has changed yet.
+run/resume.py has by then compared all that the stored records alone can show. The run has not been changed yet.
 """
 
 from collections.abc import Callable

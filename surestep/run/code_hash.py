@@ -7,25 +7,30 @@ formatting do not count.
 import inspect
 import sys
 from collections.abc import Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 
 from ..data.memory_hash import hash_value
 from ..snapshot import is_users_code
 
 
-def describe_functions(functions: Mapping[str, object]) -> dict[str, str]:
-    """Return a hash for each of `functions` that the user has written, under a name for messages.
+def select_users_functions(candidates: Mapping[str, object]) -> dict[str, FunctionType]:
+    """Return those of `candidates` that are functions or methods which the user has written, by the same names."""
+    functions = {name: getattr(candidate, "__func__", candidate) for name, candidate in candidates.items()}
+    return {
+        name: function
+        for name, function in functions.items()
+        if isinstance(function, FunctionType) and is_users_code(function.__module__)
+    }
 
-    That name has Python's version, since bytecode is comparable only within one.
-    """
+
+def describe_functions(functions: Mapping[str, FunctionType]) -> dict[str, str]:
+    """Return a hash of each function, under a name with Python's version, on which bytecode depends."""
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     description = {}
     for name, function in functions.items():
-        function = getattr(function, "__func__", function)
-        if inspect.isfunction(function) and is_users_code(function.__module__):
-            function = inspect.unwrap(function)
-            content = _list_contents(function.__code__, function.__doc__)
-            description[f"the code of {name} (Python {version})"] = hash_value(content)[:8]
+        inner = inspect.unwrap(function)
+        content = _list_contents(getattr(inner, "__code__", function.__code__), inner.__doc__)
+        description[f"the code of {name} (Python {version})"] = hash_value(content)[:8]
     return description
 
 

@@ -12,15 +12,16 @@ from typing import NamedTuple
 from ..config import Config
 from ..config.options import BatchOptions, InitOptions, LossOptions, OptimizationOptions
 from ..config.secrets import matches_redacted, redact
-from ..data.hashing import Digest, digests_differ
+from ..data.hashing import Digest
 from ..messages import list_names
 from ..storage.records import CheckpointState, RunRecord, SpecRecord
 from ..storage.tensors import LOSS_PREFIX
 from .checksums import weights_differ
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
-STARTING_WEIGHTS = "the starting weights"  # These two are keys among the checksums.
+STARTING_WEIGHTS = "the starting weights"  # These three are keys among the checksums.
 MODEL_FILES = "model"
+READ_WITH = "the examples' reader"
 
 
 class Kind(Flag):
@@ -116,17 +117,21 @@ def _diff_identity(old: Stored, new: CheckpointState) -> Iterator[Change]:
 
 def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
     """Compare the hashes of the datasets and of the weights."""
+    saved, current = old.get("checksums", {}), new["checksums"]
+    is_other_machine = weights_differ(saved.get(READ_WITH, {}), current.get(READ_WITH, {}))
     for name, digest in new["digests"].items():
-        if _is_other_data(old["digests"].get(name, {}), digest):
+        keys = _find_changed_keys(old["digests"].get(name, {}), digest)
+        if is_other_machine and "length" in digest:  # Loaded examples may be rounded differently there.
+            keys = [key for key in keys if not key.startswith("field")]
+        if keys:
             kind = Kind.TRAINING_DATA if name == TRAINING_DATA else Kind.VALIDATION_DATA
-            yield Change(kind, name, f"{name} has changed")
+            yield Change(kind, name, f"{name} has changed (in {list_names(keys, 3)})")
     if "eval_data" in old and old["eval_data"].keys() != new["eval_data"].keys():  # type: ignore[typeddict-item]
         yield Change(Kind.VALIDATION_DATA, "the validation sets", "there are other validation sets")
 
     if weights_differ(old["base_weights"], new["base_weights"]):
         text = "the frozen base weights are not those that its adapter was trained on"
         yield Change(Kind.STRUCTURE, "the base weights", text)
-    saved, current = old.get("checksums", {}), new["checksums"]
     if weights_differ(saved.get(STARTING_WEIGHTS, {}), current.get(STARTING_WEIGHTS, {})):
         yield Change(Kind.STARTING_WEIGHTS, STARTING_WEIGHTS, "the starting weights are not the same")
     if weights_differ(saved.get(MODEL_FILES, {}), current.get(MODEL_FILES, {})):
@@ -134,11 +139,12 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
         yield Change(Kind.SOURCE_MODEL, MODEL_FILES, text)
 
 
-def _is_other_data(old: Digest, new: Digest) -> bool:
-    """Return whether two digests are of different data. A dataset may hold the same data under other attributes."""
+def _find_changed_keys(old: Digest, new: Digest) -> list[str]:
+    """Return the keys in which two digests differ. A dataset may hold the same data under other attributes."""
+    changed = [key for key, value in new.items() if old.get(key, value) != value]
     only_old = {value for key, value in old.items() if key.startswith("data") and key not in new}
-    only_new = {value for key, value in new.items() if key.startswith("data") and key not in old}
-    return digests_differ(old, new) or bool(only_old and only_new and only_old.isdisjoint(only_new))
+    only_new = {key: value for key, value in new.items() if key.startswith("data") and key not in old}
+    return changed + list(only_new) if only_old and only_old.isdisjoint(only_new.values()) else changed
 
 
 def _classify(name: str, old: Stored, new: CheckpointState, evals_steer_training: bool) -> Kind:

@@ -14,7 +14,7 @@ def was_script_cut_short(work_dir: Path) -> bool:
     """
     work_dir = work_dir.absolute()
     own = read_run_record(work_dir)
-    processes = {launch.get("process") for launch in own["launches"]}
+    processes = {launch.get("process") for launch in own.get("launches", [])}
     patterns = {work_dir.parent: f"*/{RUN_FILE}", work_dir.parent.parent: f"*/{work_dir.name}/{RUN_FILE}"}
     for path in (path for parent, pattern in patterns.items() for path in parent.glob(pattern)):
         with suppress(SurestepError, OSError):  # A folder that cannot be read is not one of this script's.

@@ -142,7 +142,8 @@ def trains_other_steps(changes: Sequence[Change]) -> bool:
 
 
 def _changes_metrics(change: Change) -> bool:
-    return change.kind in Kind.VALIDATION_DATA | Kind.CODE or change.name == "eval_max_batches"
+    is_eval_setting = change.name.startswith(("eval_max_batches", "the code of the metric"))
+    return change.kind in Kind.VALIDATION_DATA | Kind.CODE or is_eval_setting
 
 
 # Finding the checkpoint
@@ -267,7 +268,7 @@ class StoredRun:
                 f"{_format_changes(title, changes)}\nTo go on from there with this change, {fork}name the checkpoint "
                 f"once, as in resume: {place.rpartition('/')[2]}. To start a new run, {_HOW_TO_START_AGAIN}. If you "
                 "have changed nothing, something is random that the checkpoint does not hold, such as a split of the "
-                "data or a teacher. Seed it."
+                "data or a teacher. Seed it. A dataset's `fingerprint` and compare_loss: false turn these checks off."
             )
 
     def find_mismatches(self) -> list[str]:

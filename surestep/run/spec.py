@@ -31,9 +31,10 @@ from ..storage.formats import ModelFormat
 from ..storage.records import CheckpointState, Digests, RunRecord, SpecRecord, TaskState
 from ..storage.tensors import full_shape
 from ..user_types import Dataset
-from .bitwise_conditions import BitwiseConditions
+from .bitwise_conditions import BitwiseConditions, get_device_name
 from .checksums import checksum_base, checksum_companions, checksum_model
-from .diff import MODEL_FILES, STARTING_WEIGHTS, TRAINING_DATA, Change, Stored, diff
+from .diff import MODEL_FILES, READ_WITH, STARTING_WEIGHTS, TRAINING_DATA, Change, Stored, diff
+from .provenance import get_versions
 from .reader_changes import ReaderChanges
 
 Record = TypeVar("Record", CheckpointState, RunRecord)
@@ -62,7 +63,7 @@ class RunSpec:
         val_dataset: Dataset | None,
         options: Mapping[str, object],
         optimizers: object,
-        code: Mapping[str, str],
+        code: Mapping[str, object],
         task_state: TaskState,
     ) -> None:
         self.backend = backend
@@ -82,26 +83,32 @@ class RunSpec:
         }
         self.checksums: dict[str, dict[str, str]] = {}
         self._digests: Digests | None = None
+        self._has_trained = False
         self._read_streams: Digests | None = None
 
     # Hashing
 
     def compute_digests(self) -> None:
-        """Compute the datasets' digests and the checksums of an adapter's base model, once. All ranks must call it."""
-        if self._digests is not None:
+        """Compute the datasets' digests and the checksums of an adapter's base model. All ranks must call this.
+
+        That is done once, and again after each training that a script has run, since the script may edit its data.
+        """
+        if self._digests is not None and not self._has_trained:
             return
+        self._has_trained = False
         ranks = self.backend.ranks
         by_rank = ranks.on_every_rank(self._hash_datasets)
         self._digests = {name: _as_before_training(digest) for name, digest in by_rank[0].items()}
         if not self.data_pipeline.data.is_stream:  # A stream's own check knows whether it may shard itself.
             warn_if_ranks_differ(TRAINING_DATA, [digests[TRAINING_DATA] for digests in by_rank])
         _ = self.base_checksums  # Computing them takes all ranks, and later only rank 0 reads them.
+        self.checksums[READ_WITH] = {"machine": ranks.gather(_describe_machine())[0]}
         model_hash = ranks.gather(self.task_state.get("model hash"))[0]
         if model_hash:
             self.checksums[MODEL_FILES] = {"files": model_hash}
 
     def _hash_datasets(self) -> Digests:
-        digests = {name: digest_eval_set(dataset) for name, dataset in self.eval_sets.items()}
+        digests = {name: digest_eval_set(self.data_pipeline, dataset) for name, dataset in self.eval_sets.items()}
         if isinstance(self.val_dataset, Mix):
             shares = {name: f"{share:.9f}" for name, share in self.val_dataset.shares.items()}
             digests["the weighting of the validation data"] = shares
@@ -113,6 +120,7 @@ class RunSpec:
 
     def note_changes_by_training(self) -> None:
         """Hash the datasets again after the training, for the sake of a later Trainer in this process."""
+        self._has_trained = True
         for name, digest in self._hash_datasets().items():
             before = self.digests.get(name, {})
             _hashes_before_training.update(
@@ -213,6 +221,12 @@ class RunSpec:
             return {} if is_known else digest_training_stream(pipeline.plan)
         is_unread_stream = pipeline.eval_stream_digests.get(id(self.eval_sets.get(name))) == {}
         return digest_eval_stream(pipeline, self.eval_sets[name]) if is_unread_stream else {}
+
+
+def _describe_machine() -> str:
+    """Return a hash of what may change the last bits of an example that is computed, such as a resized image."""
+    versions = get_versions()
+    return content_hash([get_device_name(torch.device("cpu")), versions.get("torch"), versions.get("numpy")])
 
 
 def _as_before_training(digest: Digest) -> Digest:

@@ -87,7 +87,7 @@ class SpecRecord(TypedDict, total=False):
     total_steps: int  # The planned number of steps.
     digests: Digests  # The digests of the training set and of the validation sets.
     base_weights: dict[str, str]  # Checksums of an adapter's frozen base, by dtype. It is empty without an adapter.
-    # Only where they are known: the checksums of "the starting weights", and of the files of "model".
+    # Only where they are known: checksums of "the starting weights", of the files of "model", and of the machine.
     checksums: dict[str, dict[str, str]]
     reader_changes: list[ReaderChange]  # How the built-in tasks have changed since `digests` were taken.
 

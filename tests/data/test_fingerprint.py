@@ -4,6 +4,7 @@ import json
 import os
 import random
 import tarfile
+import tempfile
 from argparse import Namespace
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -139,7 +140,8 @@ def test_the_run_trains_as_if_no_digest_had_been_taken(tmp_path, monkeypatch, ki
     probe = json.loads((tmp_path / "with/step_4/state.json").read_text())["probe"]
     assert kind == "one-shot stream" or probe["batches"]["the training data"]["losses"]["train"][0]["values"]
     monkeypatch.setattr(LossProbe, "prepare", lambda *arguments: None)
-    monkeypatch.setattr(fingerprint, "_digest_sampler", lambda *arguments: {})
+    monkeypatch.setattr(fingerprint, "_load_and_digest", lambda *arguments: {})
+    monkeypatch.setattr(fingerprint, "_digest_sampler", lambda *arguments: ({}, []))
     assert difference(with_digest, train("without")) == 0
 
 
@@ -192,7 +194,29 @@ def sparse(labels):
     return Holds(scipy.sparse.csr_matrix(np.array([labels])))
 
 
+class DotDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+def with_parent(labels):
+    parent = {"rows": []}
+    parent["rows"] += [{"label": label, "parent": parent} for label in labels]
+    return Holds(parent["rows"])
+
+
+def mapped(labels):
+    with tempfile.TemporaryFile() as file:
+        array = np.memmap(file, np.int64, "w+", shape=1000)
+    array[:] = labels
+    return Holds(np.frombuffer(array, np.int64))
+
+
 HOLDERS = {
+    "dict by number": lambda labels: Holds({0: torch.ones(3), 1: torch.tensor(labels)}),
+    "dict with attributes": lambda labels: Holds(DotDict(labels=labels)),
+    "rows that know their parent": with_parent,
+    "memory-mapped": mapped,
+    "large tensor": lambda labels: torch.tensor(labels)[:, None].repeat(1, 700),
     "tensor": torch.tensor,
     "bf16": lambda labels: Holds(torch.tensor(labels).bfloat16()),
     "large strided array": lambda labels: Holds(np.tile(np.array(labels, float), (700, 1)).T),

@@ -1,6 +1,8 @@
 """Other code, weights or data never pass for the same run, and the same program always resumes."""
 
+import argparse
 import copy
+import itertools
 import json
 import os
 import re
@@ -95,7 +97,7 @@ CHANGES = {
         CODE,
         lambda other: {"loss_fn": lambda out, batch: F.cross_entropy(out, batch[1], label_smoothing=other / 9)},
     ),
-    "augmentation": (CODE, lambda other: {"data": Points(noise=0.1 + other / 10)}),
+    "augmentation": ("the training data has changed", lambda other: {"data": Points(noise=0.1 + other / 10)}),
     "own generator": (CODE, lambda other: {"data": Jitters(0.1 + other / 10)}),
     "train_batch_fn": (CODE, lambda other: {"train_batch_fn": lambda batch: (batch[0] * (1 + other), batch[1])}),
     "collator": (CODE, lambda other: {"collate_fn": lambda rows: torch.utils.data.default_collate(rows[other:])}),
@@ -185,6 +187,8 @@ def test_a_finished_run_is_not_the_result_of_another_step_hook_or_metric(tmp_pat
         def backward(self, losses):
             super().backward(losses["loss"] * 3)
 
+    with pytest.raises(SurestepError, match="your code inside a step was"):
+        train(tmp_path, **first | {"kind": Trainer})
     with pytest.raises(SurestepError, match="the code of backward"):
         train(tmp_path, **first | {"kind": Other})
     with pytest.raises(SurestepError, match="the code of the metric acc"):
@@ -240,15 +244,17 @@ class Annealed(nn.Module):
     def __init__(self):
         super().__init__()
         self.net, self.scale = net(), 1.0
+        self.register_buffer("shift", torch.zeros(4), persistent=False)
 
     def forward(self, x):
-        return self.net(x) * self.scale
+        return self.net(x + self.shift) * self.scale
 
 
 def annealed():
     """Hooks set numbers that no checkpoint holds, in each of the places where people keep them."""
     global BETA
     BETA, model, state = 0.0, Annealed(), {"weight": 1.0}
+    args, array = argparse.Namespace(delta=0.0, device=torch.device("cpu"), log=print), np.zeros(2)
 
     class Anneal(Callback):
         gamma = 0.0
@@ -256,11 +262,16 @@ def annealed():
         def on_step_start(self, trainer):
             global BETA
             BETA = model.scale = state["weight"] = self.gamma = 1 + trainer.train_state["step"] / 9
+            args.delta = array[0] = BETA
+            model.shift.fill_(BETA)
 
     anneal = Anneal()
 
     def loss(output, batch):
-        return state["weight"] * cross_entropy(output, batch) + (BETA + anneal.gamma) * output.square().mean()
+        return (
+            state["weight"] * cross_entropy(output, batch)
+            + (BETA + anneal.gamma + args.delta + array[0]) * output.square().mean()
+        )
 
     return {"model": model, "loss_fn": loss, "callbacks": [anneal]}
 
@@ -311,6 +322,54 @@ def test_state_that_training_changes_is_no_other_code_and_saving_leaves_no_trace
     for stop in (2, 4, None, None):
         train(tmp_path / "run", save_step=1, stop=stop, **make())
     toys.assert_same(tmp_path / "unbroken", tmp_path / "run")
+
+
+def stateful_loss(kind):
+    """A loss that keeps state outside the model, which no checkpoint holds."""
+    model = net()
+    model.num_forwards, bank, counts = 0, torch.zeros(70_000, 2), np.zeros(3)
+    teacher, unlabelled = copy.deepcopy(model), itertools.cycle(Points(9).x) if kind == "iterator" else None
+
+    def loss(output, batch):
+        if not output.requires_grad and not model.training:
+            return cross_entropy(output, batch)
+        model.num_forwards += 1
+        counts[0] += 1
+        bank[:8] = 0.5 * bank[:8] + output.detach()
+        teacher[3].bias.data.add_(0.1)
+        target = bank[:8] + teacher(batch[0] + (next(unlabelled) if unlabelled else 0)).detach()
+        return cross_entropy(output, batch) + F.mse_loss(output, target) / (counts[0] + model.num_forwards)
+
+    return {"model": model, "loss_fn": loss, "companions": {"teacher": teacher} if kind == "companion" else None}
+
+
+def train_with_stateful_loss(work_dir, kind, **options):
+    return train(work_dir, **stateful_loss(kind), **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"), [("single", "closure"), ("single", "iterator"), ("fsdp", "companion")], indirect=["layout"]
+)
+def test_saving_leaves_no_trace_in_what_a_loss_keeps(tmp_path, layout, kind):
+    layout.run(train_with_stateful_loss, tmp_path / "never", kind, save_strategy="none")
+    layout.run(train_with_stateful_loss, tmp_path / "always", kind, save_step=1)
+    toys.assert_same(tmp_path / "never", tmp_path / "always")
+
+
+def test_an_edit_between_two_calls_of_train_is_other_data(tmp_path):
+    data = Points()
+    made = trainer(tmp_path, data=data)
+    made.train()
+    data.y[5] ^= 1
+    for launch in (made, trainer(tmp_path, data=data)):
+        with pytest.raises(SurestepError, match=r"the training data has changed \(in data.y"):
+            launch.train()
+
+
+def test_compare_loss_turns_the_comparison_off(tmp_path):
+    train(tmp_path, stop=3)
+    train(tmp_path, loss_fn=smoothed, compare_loss=False)
+    assert checkpoints.read_state(tmp_path / "step_6")["probe"] is None
 
 
 def test_noise_that_cannot_be_seeded_is_no_other_code(tmp_path):
@@ -366,6 +425,21 @@ def test_best_is_scored_anew_on_other_validation_data(tmp_path, val):
     assert (new["step"], new["best"]["value"], new["figures"]["eval/loss"]) == (4, expected, expected)
     last = train(tmp_path, val=val(), patience=1)["eval/loss"]
     assert toys.record(tmp_path, "best")["best"]["value"] == min(expected, last)
+
+
+def test_a_run_that_ends_at_once_reports_the_new_validation_data(tmp_path):
+    train(tmp_path, stop=4)
+    made = trainer(tmp_path, val=Points(40, seed=2), max_steps=4)
+    assert (
+        made.train()["eval/loss"] == made.evaluate()["loss"] == toys.record(tmp_path, "final")["figures"]["eval/loss"]
+    )
+
+
+def test_best_is_scored_anew_by_a_changed_metric(tmp_path):
+    train(tmp_path, stop=4, monitor="error", metrics={"error": lambda output, batch: output[:, 0].abs()})
+    old = toys.record(tmp_path, "best")["best"]["value"]
+    train(tmp_path, stop=5, monitor="error", metrics={"error": lambda output, batch: 100 * output[:, 0].abs()})
+    assert toys.record(tmp_path, "best")["best"]["value"] == pytest.approx(100 * old)
 
 
 # The built-in tasks' model

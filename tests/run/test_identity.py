@@ -78,7 +78,7 @@ OTHER_WAYS = {
     "lr was 0.1 and is now 0.5": lambda other: own_sgd(0.5 if other else 0.1),
     "optimizer all was .*0.1.* and is now .*0.5": lambda other: {"optimizers": {"all": {"lr": 0.5 if other else 0.1}}},
     "the training data has changed": lambda other: {"data": fold(other)},
-    "the code or the data has changed": lambda other: {"data": Relabelled() if other else Tokens()},
+    "the training data has (c)hanged": lambda other: {"data": Relabelled() if other else Tokens()},
     "the training data has c(h)anged": lambda other: {"data": sampled(other)},
     "the training data has ch(a)nged": lambda other: {"data": Stream(fold(other))},
     "the validation data has changed": lambda other: {"val": Relabelled(11) if other else Tokens(11)},
