@@ -55,7 +55,7 @@ from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
 from .run.checkpoint_contents import build_checkpoint_parts
-from .run.code_hash import describe_functions, select_users_functions
+from .run.code_hash import describe_code
 from .run.diff import Change
 from .run.finish import RunFinalizer
 from .run.folder import RunFolder
@@ -200,7 +200,8 @@ class Trainer:
             val_dataset,
             self.described_options,
             optimizers,
-            self.objective.describe() | self._describe_user_code(callbacks, metrics),
+            self.objective.describe()
+            | describe_code(type(self), callbacks, checked_metrics if self._launch.is_user_code else {}),
             self._launch.task_state,
         )
         self._probe = LossProbe(self.backend, self.data_pipeline, self.objective, loss_fn, self._spec.eval_sets)
@@ -291,20 +292,6 @@ class Trainer:
     def _overrides(self, method: str) -> bool:
         """Return whether a subclass has its own version of `method`."""
         return getattr(type(self), method) is not getattr(Trainer, method)
-
-    def _describe_user_code(
-        self, callbacks: Sequence[Callback], metrics: Mapping[str, object] | None
-    ) -> dict[str, object]:
-        """Describe a subclass's own step, the hooks that run around a step, and the metrics."""
-        step_methods = ("train_step", "micro_batches", "forward", "backward", "update")
-        hooks = ("on_epoch_start", "on_step_start", "on_before_update", "on_step_end", "on_epoch_end")
-        functions = {name: getattr(self, name) for name in step_methods}
-        functions |= {f"{callback.name}.{hook}": getattr(callback, hook) for callback in callbacks for hook in hooks}
-        functions |= {f"the metric {name}": metric for name, metric in (metrics or {}).items()}
-        own = select_users_functions(functions)
-        # Adding one of these changes the updates. Any other hook may well be added only to watch the run.
-        in_step = [name for name in own if name in step_methods or name.endswith(".on_before_update")]
-        return {**describe_functions(own), "your code inside a step": in_step}
 
     # The loop
 

@@ -13,8 +13,8 @@ import re
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cache, partial
@@ -57,6 +57,7 @@ class _Variable(NamedTuple):
     read: Callable[[], Any]  # Returns a copy of the current value.
     write: Callable[[Any], object]
     recorded: Any
+    name: str  # It is the same in each launch of a program, such as the name of a global or of an object's class.
 
 
 class Snapshot:
@@ -106,12 +107,39 @@ class Snapshot:
             if not isinstance(variable.recorded, _RandomState)
         )
 
+    def find_changed_numbers(self) -> dict[str, float]:
+        """Return the present value of each number that has changed, under a key that another launch can apply it by."""
+        changed = {}
+        for prefix, variable in self._name_variables():
+            recorded = _get_numbers(variable.recorded)
+            for key, number in _get_numbers(variable.read()).items():
+                if number != recorded.get(key):
+                    changed[f"{prefix}/{key}"] = number
+        return changed
+
+    def _name_variables(self) -> Iterator[tuple[str, _Variable]]:
+        counts: Counter[str] = Counter()
+        for variable in self._variables:
+            if variable.name:
+                counts[variable.name] += 1
+                yield f"{variable.name} {counts[variable.name]}", variable
+
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Go back to the recorded state inside the block, and return to the present state afterwards."""
+    def applied(self, numbers: Mapping[str, float]) -> Iterator[None]:
+        """Go back to the recorded state inside the block, except for `numbers`, a result of `find_changed_numbers`.
+
+        Afterwards the state is the present one again.
+        """
+        by_prefix: dict[str, dict[str, float]] = {}
+        for name, number in numbers.items():
+            prefix, _, key = name.partition("/")
+            by_prefix.setdefault(prefix, {})[key] = number
         present = [variable.read() for variable in self._variables]
         try:
             self.restore()
+            for prefix, variable in self._name_variables():
+                if prefix in by_prefix:
+                    variable.write(_with_numbers(variable.recorded, by_prefix[prefix]))
             yield
         finally:
             for variable, value in zip(self._variables, present, strict=True):
@@ -160,9 +188,13 @@ class Snapshot:
         self._visited[id(value)] = (value, is_complete)
         return is_complete
 
-    def _record_container(self, container: Any, depth: int, owners: list[_Variable], enters_libraries: bool) -> bool:
+    def _record_container(
+        self, container: Any, depth: int, owners: list[_Variable], enters_libraries: bool, name: str = ""
+    ) -> bool:
         if not isinstance(container, tuple):
-            _add(owners, partial(_copy_container, container), partial(_fill_container, container))
+            if isinstance(container, dict) and not name and len(container) <= _MAX_SEARCHED_ITEMS:
+                name = f"dict of {len(container)}"
+            _add(owners, partial(_copy_container, container), partial(_fill_container, container), name)
         if len(container) > _MAX_SEARCHED_ITEMS:
             return True
         items = list(container.values() if isinstance(container, dict) else container)
@@ -189,7 +221,7 @@ class Snapshot:
                 return False
         self._record(kind, depth, self._variables, enters_libraries=False)
         variables: list[_Variable] = []
-        is_complete = self._record_container(attributes, depth, variables, enters_libraries)
+        is_complete = self._record_container(attributes, depth, variables, enters_libraries, kind.__name__)
         if is_complete or not enters_libraries:
             self._variables += variables
         return is_complete
@@ -203,7 +235,12 @@ class Snapshot:
 
     def _record_module(self, module: nn.Module) -> None:
         variables = self._variables
-        _add(variables, lambda: _Contents(_get_own_attributes(module)), partial(_set_own_attributes, module))
+        _add(
+            variables,
+            lambda: _Contents(_get_own_attributes(module)),
+            partial(_set_own_attributes, module),
+            type(module).__name__,
+        )
         for name, buffer in module._buffers.items():
             if self._records_buffers or name in module._non_persistent_buffers_set:
                 _add(variables, partial(module._buffers.get, name), partial(module._buffers.__setitem__, name))
@@ -227,7 +264,7 @@ class Snapshot:
         elif isinstance(code, type) and is_users_code(code.__module__):
             for name, attribute in vars(code).items():
                 if type(attribute) in (int, float, bool):
-                    _add(self._variables, partial(getattr, code, name), partial(_set_class_attribute, code, name))
+                    _add(self._variables, partial(getattr, code, name), partial(_set_class_attribute, code, name), name)
                 if not name.startswith("__") or isinstance(attribute, FunctionType):
                     referents.append(attribute)
             referents += code.__bases__
@@ -241,21 +278,26 @@ class Snapshot:
     def _record_names(self, function: FunctionType) -> list[object]:
         """Record to what the closure variables and the globals of `function` are bound, and return those objects."""
         referents = []
-        for cell in function.__closure__ or ():
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The cell is still empty.
                 referents.append(cell.cell_contents)
-                _add(self._variables, partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents"))
+                _add(
+                    self._variables,
+                    partial(getattr, cell, "cell_contents"),
+                    partial(setattr, cell, "cell_contents"),
+                    name,
+                )
 
         names = _list_names(function.__code__)
         namespaces = [function.__globals__]
-        for name in names:  # As in `settings.BETA`, a name may be a global of another of the user's modules.
+        for name in sorted(names):  # As in `settings.BETA`, a name may be a global of another of the user's modules.
             module = function.__globals__.get(name)
             if type(module) is ModuleType and is_users_code(module.__name__):
                 namespaces.append(vars(module))
         for namespace in namespaces:
-            for name in names & namespace.keys():
+            for name in sorted(names & namespace.keys()):
                 referents.append(namespace[name])
-                _add(self._variables, partial(namespace.get, name), partial(namespace.__setitem__, name))
+                _add(self._variables, partial(namespace.get, name), partial(namespace.__setitem__, name), name)
         return referents
 
 
@@ -301,8 +343,8 @@ def _list_names(code: CodeType) -> frozenset[str]:
 # Reading and writing each kind of state. What has not changed is not written, since it may be read-only.
 
 
-def _add(variables: list[_Variable], read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-    variables.append(_Variable(read, write, read()))
+def _add(variables: list[_Variable], read: Callable[[], Any], write: Callable[[Any], object], name: str = "") -> None:
+    variables.append(_Variable(read, write, read(), name))
 
 
 class _TensorValues(NamedTuple):
@@ -315,6 +357,27 @@ class _RandomState(NamedTuple):
 
 class _Contents(NamedTuple):
     items: Any  # A shallow copy of a container.
+
+
+def _get_numbers(value: object) -> dict[str, float]:
+    """Return the single numbers in a variable's value, by their keys. A bare number has the empty key."""
+    if isinstance(value, _TensorValues):
+        value = value.values.item() if value.values.numel() == 1 else None
+    items = value.items if isinstance(value, _Contents) else {"": value}
+    return {
+        key: item.item() if isinstance(item, np.generic) else item
+        for key, item in items.items()
+        if type(key) is str and issubclass(type(item), int | float | np.floating) and not issubclass(type(item), Enum)
+    }
+
+
+def _with_numbers(value: object, numbers: Mapping[str, float]) -> object:
+    """Return a variable's value with `numbers` in place of those that `_get_numbers` finds."""
+    if isinstance(value, _Contents):
+        return _Contents(value.items | dict(numbers))
+    if isinstance(value, _TensorValues):
+        return _TensorValues(torch.full_like(value.values, numbers[""])) if "" in numbers else value
+    return numbers.get("", value)
 
 
 def _is_same(first: object, second: object) -> bool:
@@ -371,7 +434,7 @@ def _add_tensor(variables: list[_Variable], tensor: torch.Tensor) -> None:
             with suppress(RuntimeError):  # An expanded tensor cannot be written to.
                 tensor.data.copy_(recorded.values)
 
-    _add(variables, lambda: _TensorValues(tensor.detach().clone()), write)
+    _add(variables, lambda: _TensorValues(tensor.detach().clone()), write, "tensor" if tensor.numel() == 1 else "")
 
 
 def _add_array(variables: list[_Variable], array: np.ndarray) -> None:

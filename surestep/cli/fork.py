@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config import Config
-from ..config.secrets import redact
+from ..config.secrets import HIDDEN, redact
 from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import Ranks, SkippedSteps
@@ -65,7 +65,7 @@ def run(arguments: Namespace) -> int:
             if fork.record.get("launches"):
                 return resume(fork, flags)
         else:
-            _create_fork(parent, ranks, step, fork_dir)
+            _create_fork(parent, ranks, step, fork_dir, _list_secret_flags(parent, request))
 
         try:
             trainer = build_trainer(_adapt_request_to_step(request, parent, step))
@@ -162,12 +162,22 @@ def _holds_this_fork(fork_dir: Path, parent: RunHistory, step: int | None) -> bo
     return False
 
 
-def _create_fork(parent: RunHistory, ranks: Ranks, step: int, fork_dir: Path) -> None:
+def _list_secret_flags(parent: RunHistory, request: Request) -> list[str]:
+    """Return the flags for the parent's options that were not written down. A replay of its steps needs them too."""
+    stored = get_launch_options(find_last_launch(parent))
+    return [
+        f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+        for name, value in request.given_options.items()
+        if HIDDEN in str(stored.get(name)) and not isinstance(value, dict)
+    ]
+
+
+def _create_fork(parent: RunHistory, ranks: Ranks, step: int, fork_dir: Path, secret_flags: list[str]) -> None:
     """Make `fork_dir` a run directory that holds the parent's state after `step`. Call it on all ranks."""
     if step and step not in parent.checkpoints:
         log.info(f"Replaying {parent.path} up to step {step}, which has no checkpoint.")
     # The scratch directory is made inside the fork's, so that its files can be moved there by renaming them.
-    with open_rebuilder(parent, [], ranks, fork_dir / RUN_FILE) as rebuilder:
+    with open_rebuilder(parent, secret_flags, ranks, fork_dir / RUN_FILE) as rebuilder:
         checkpoint = _obtain_checkpoint(rebuilder, step) if step else None
         ranks.on_rank0(lambda: _write_fork(parent, step, checkpoint, rebuilder.folder, fork_dir))
 

@@ -5,6 +5,7 @@ nor the digests' keys may change.
 """
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
@@ -16,6 +17,7 @@ from .containers import get_fields, is_dataclass_like
 
 DIGEST_EXAMPLES = 16  # A digest covers at most this many examples.
 MAX_TUPLE_FIELDS = 8  # A longer tuple or list is one sequence, such as tokens, and not a record with fields.
+_ABSOLUTE_PATH = re.compile(r"/(\S{1,500}|.{1,500}\.\w{1,5})")  # One with spaces must end in a file's suffix.
 
 # A hash for each field of the examples, under a key such as "field labels of 16 examples". A dataset's digest also has
 # whatever else is known about it, such as its "length".
@@ -76,7 +78,7 @@ def digest_examples(examples: Sequence[Example]) -> Digest:
 def is_absolute_path(value: object) -> bool:
     """Return whether `value` is, or looks like, the absolute path of a file."""
     text = str(value) if isinstance(value, str | PurePath) else ""
-    return text.startswith("/") and len(text) < 256 and " " not in text and "\n" not in text
+    return text.startswith("/") and bool(_ABSOLUTE_PATH.fullmatch(text))
 
 
 def _split_into_fields(example: Example) -> Mapping[str, object]:

@@ -5,12 +5,15 @@ Each gets a hash of its own. Settings, such as a number of workers or a folder's
 differ between two launches of one run. What a dataset's code makes of its data is checked by loop/loss_probe.py.
 """
 
+import dis
+import inspect
 import marshal
 import mmap
 import os
 import sys
 from collections import UserDict, UserList
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -69,7 +72,7 @@ class _Search:
                 size = -1  # Of another library's object, such as a tokenizer or a graph, only arrays count.
                 depth = min(depth, 4)
             self._open.add(id(value))
-            for name, part in _list_parts(value):
+            for name, part in [*_list_parts(value), *(_list_globals(value) if _is_dataset(value) else ())]:
                 if "cache" not in str(name).lower():  # It fills as the run goes on, and may start as garbage.
                     yield from self.find_data(part, f"{path}.{name}", size, depth - 1)
             self._open.remove(id(value))
@@ -131,8 +134,12 @@ class _Search:
         elif _is_instance(value, "pyarrow", "Table"):
             self._add_table(hasher, value, is_mapped=False)
         elif _is_frame(value):
-            columns = [column for _, column in value.items()] if library == "pandas" and value.ndim == 2 else [value]
-            self._add(hasher, [column.to_numpy() for column in columns])
+            frame = value.obj if type(value).__name__.endswith("GroupBy") else value
+            is_table = library == "pandas" and frame.ndim == 2
+            columns = [column for _, column in frame.items()] if is_table else [frame]
+            index = getattr(frame, "index", None)
+            for column in [*columns, *([index] if _is_frame(index) else [])]:
+                self._add_array(hasher, column.to_numpy())
         elif _is_instance(value, "PIL.Image", "Image"):
             # Reading the pixels of an image that is still in its file would load it.
             self._add(hasher, getattr(value, "filename", "") or value.tobytes())
@@ -225,6 +232,8 @@ def _is_data(value: Any, size: float) -> bool:
     if isinstance(value, list | tuple | range):
         lists_files = bool(value) and isinstance(value[0], str | PurePath) and "/" in str(value[0])
         return lists_files or len(value) >= min(size, _MIN_LIST_LENGTH)
+    if isinstance(value, set | frozenset):
+        return True
     if isinstance(value, dict):
         return len(value) >= _MIN_LENGTH or len(value) == size or not size
     return isinstance(value, str | bytes) and len(value) >= _MIN_LENGTH
@@ -249,7 +258,7 @@ def _get_length(dataset: Dataset) -> float:
 def _list_parts(value: Any) -> list[tuple[object, object]]:
     """Return the items of a container, or the attributes of an object. Functions and classes have none."""
     if isinstance(value, dict):
-        return [(key, item) for key, item in value.items() if isinstance(key, str | int)]
+        return [(key, item) for key, item in value.items() if isinstance(key, str | int | np.integer | tuple)]
     if isinstance(value, list | tuple):
         return list(enumerate(value[:_MIN_LIST_LENGTH]))
     if _get_library(value) in ("builtins", "logging") or isinstance(value, type):
@@ -260,12 +269,29 @@ def _list_parts(value: Any) -> list[tuple[object, object]]:
     return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
 
 
+def _list_globals(dataset: object) -> list[tuple[str, object]]:
+    """Return the globals and closure variables that the user's code names where it fetches an example."""
+    found: dict[str, object] = {}
+    for name in ("__getitem__", "__getitems__", "__iter__"):
+        method = getattr(type(dataset), name, None)
+        if inspect.isfunction(method) and is_users_code(method.__module__):
+            names = {step.argval for step in dis.get_instructions(method) if step.opname == "LOAD_GLOBAL"}
+            found |= {name: method.__globals__[name] for name in names & method.__globals__.keys()}
+            with suppress(ValueError):  # A variable of the closure has no value yet.
+                found |= inspect.getclosurevars(method).nonlocals
+    return sorted(found.items())
+
+
 def _get_library(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
 def _is_frame(value: object) -> bool:
-    return _get_library(value) in ("pandas", "polars") and type(value).__name__ in ("DataFrame", "Series")
+    """Return whether `value` is a table, a column or an index of pandas or polars, or a grouped table."""
+    kind = type(value)
+    if _get_library(value) == "pandas" and kind.__name__.endswith("GroupBy"):
+        return True
+    return _get_library(value) in ("pandas", "polars") and hasattr(kind, "to_numpy") and hasattr(kind, "__len__")
 
 
 def _is_instance(value: object, module_name: str, class_name: str) -> bool:

@@ -7,7 +7,8 @@ forward pass, the loss function, an augmentation, the collator or the dataset's 
 Three things can change a loss although the code is the same, and each is allowed for:
 
 - A hook may have set an attribute, such as the weight of a KL term, that a resumed run only sets again in its next
-  step. So the loss is also computed with the user's objects as they were when the launch began. Either may match.
+  step. So the checkpoint notes such numbers, and the loss is also computed with the user's objects as they were when
+  the launch began, but with those numbers. Either loss may match.
 - Another device draws other dropout masks. So a training loss that is random is also computed in eval mode, and across
   devices only losses that are not random are compared.
 - The code may draw from a generator that cannot be seeded. So a loss that differs is computed several more times, and
@@ -19,6 +20,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
@@ -28,6 +30,7 @@ from ..backend import Backend
 from ..backend.model import eval_mode
 from ..backend.parameter_guard import ParameterGuard
 from ..backend.ranks import is_out_of_memory
+from ..data import before_training
 from ..data.containers import map_tensors
 from ..data.memory_hash import hash_value
 from ..data.pipeline import DataPipeline
@@ -44,10 +47,6 @@ log = WrappedLogger(__name__)
 
 _REPEATS = 8  # How often a loss that differs is computed, to measure its noise.
 _NOISE_FACTOR = 10  # A difference of up to this many times the noise is no change.
-
-# Training may change a dataset, through `set_epoch` or a hook, so that a second Trainer in this process would load
-# another batch from it. This maps the hash of such a batch to the batch from before the training.
-_batches_before_training: dict[str, Batch] = {}
 
 
 @dataclass
@@ -103,8 +102,9 @@ class LossProbe:
             if batch is None:
                 items = source.choose_items()
                 batch = source.load(items)
-            if batch is not None and _batches_before_training:
-                batch = _batches_before_training.get(hash_value(batch), batch)
+            earlier = before_training.recall(source.dataset)
+            if batch is not None and earlier:
+                batch = earlier.get(("batch", hash_value(batch)), batch)
             # Every rank must run the same forward passes, also where one of them could not load the batch.
             if items and all(self._backend.ranks.gather(batch is not None)):
                 self._batches[name] = _FixedBatch(source, items, batch)
@@ -117,14 +117,22 @@ class LossProbe:
             for fixed in self._batches.values():
                 hash_now = hash_value(fixed.source.load(fixed.items))
                 if hash_now != hash_value(fixed.batch):
-                    _batches_before_training[hash_now] = fixed.batch
+                    before_training.note(fixed.source.dataset, {("batch", hash_now): fixed.batch})
 
     def state_dict(self) -> ProbeRecord | None:
         """Return the losses with the model's current weights, for a checkpoint."""
         if not self._can_run():
             return None
-        batches = {name: self._measure(fixed) for name, fixed in self._batches.items()}
-        return {"conditions": self._describe_conditions(), "ranks": self._backend.ranks.dp_size, "batches": batches}
+        assert self._at_launch is not None
+        ranks = self._backend.ranks
+        numbers = ranks.gather(self._at_launch.find_changed_numbers())[0]
+        batches = {name: self._measure(fixed, numbers) for name, fixed in self._batches.items()}
+        return {
+            "conditions": self._describe_conditions(),
+            "ranks": ranks.dp_size,
+            "numbers": numbers,
+            "batches": batches,
+        }
 
     def _can_run(self) -> bool:
         """Return whether there are batches, and the passes could be undone.
@@ -160,7 +168,7 @@ class LossProbe:
         """Return a phrase with the old and the new loss if they differ, and else an empty one."""
         ranks = self._backend.ranks
         has_same_conditions = stored["conditions"] == self._describe_conditions()
-        new = self._measure(fixed)
+        new = self._measure(fixed, stored["numbers"])
         if stored["ranks"] != ranks.dp_size and (old["communicates"] or new["communicates"]):
             return ""  # Such a loss depends on the number of ranks.
         for mode, old_losses in old["losses"].items():
@@ -210,12 +218,12 @@ class LossProbe:
 
     # Computing
 
-    def _measure(self, fixed: _FixedBatch) -> ProbedBatch:
+    def _measure(self, fixed: _FixedBatch, numbers: Mapping[str, float]) -> ProbedBatch:
         assert self._at_launch is not None
         ranks = self._backend.ranks
         states: list[Callable[[], AbstractContextManager[None]]] = [nullcontext]
-        if any(ranks.gather(self._at_launch.has_changed())):
-            states.append(self._at_launch.applied)
+        if numbers or any(ranks.gather(self._at_launch.has_changed())):
+            states.append(partial(self._at_launch.applied, numbers))
         losses: dict[str, list[ProbedLoss]] = {}
         communicates = False
         for mode in ("train", "eval") if fixed.source.is_training else ("eval",):
@@ -283,10 +291,24 @@ class LossProbe:
             stack.enter_context(torch.set_grad_enabled(self._needs_grad))
             stack.enter_context(backend.evaluating())
             seeding.reseed(backend.config.seed, seeding.FORWARD)
+            if not backend.shards_model:  # A `backward()` in the user's code must add to no parameter's gradient.
+                stack.enter_context(_frozen([tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]))
             stack.enter_context(guard.protecting(tensors))
             self.is_running = True
             stack.callback(setattr, self, "is_running", False)
             yield
+
+
+@contextmanager
+def _frozen(parameters: Sequence[torch.nn.Parameter]) -> Iterator[None]:
+    flags = [parameter.requires_grad for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter, flag in zip(parameters, flags, strict=True):
+            parameter.requires_grad_(flag)
 
 
 def _copy_batch(batch: Batch) -> Batch:

@@ -142,7 +142,7 @@ def trains_other_steps(changes: Sequence[Change]) -> bool:
 
 
 def _changes_metrics(change: Change) -> bool:
-    is_eval_setting = change.name.startswith(("eval_max_batches", "the code of the metric"))
+    is_eval_setting = change.name.startswith(("eval_max_batches", "the metric"))
     return change.kind in Kind.VALIDATION_DATA | Kind.CODE or is_eval_setting
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from ..backend import Backend
 from ..checkpoint.warm_start import describe_optimizers
+from ..data import before_training
 from ..data.datasets import named_sets
 from ..data.fingerprint import (
     digest_eval_set,
@@ -38,10 +39,6 @@ from .provenance import get_versions
 from .reader_changes import ReaderChanges
 
 Record = TypeVar("Record", CheckpointState, RunRecord)
-
-# Training may change a dataset, by filling a cache or through a hook. A second Trainer in this process must not take
-# that for other data. So this maps an entry of a digest after the training to its hash from before, if it had one.
-_hashes_before_training: dict[tuple[str, str], str | None] = {}
 
 
 class RunSpec:
@@ -98,7 +95,9 @@ class RunSpec:
         self._has_trained = False
         ranks = self.backend.ranks
         by_rank = ranks.on_every_rank(self._hash_datasets)
-        self._digests = {name: _as_before_training(digest) for name, digest in by_rank[0].items()}
+        self._digests = {
+            name: _as_before_training(digest, self._get_dataset(name)) for name, digest in by_rank[0].items()
+        }
         if not self.data_pipeline.data.is_stream:  # A stream's own check knows whether it may shard itself.
             warn_if_ranks_differ(TRAINING_DATA, [digests[TRAINING_DATA] for digests in by_rank])
         _ = self.base_checksums  # Computing them takes all ranks, and later only rank 0 reads them.
@@ -123,9 +122,11 @@ class RunSpec:
         self._has_trained = True
         for name, digest in self._hash_datasets().items():
             before = self.digests.get(name, {})
-            _hashes_before_training.update(
-                {(key, value): before.get(key) for key, value in digest.items() if value != before.get(key)}
-            )
+            earlier = {(key, value): before.get(key) for key, value in digest.items() if value != before.get(key)}
+            before_training.note(self._get_dataset(name), earlier)
+
+    def _get_dataset(self, name: str) -> Dataset | None:
+        return self.data_pipeline.data.dataset if name == TRAINING_DATA else self.eval_sets.get(name)
 
     def hash_starting_weights(self) -> None:
         """Take the weights that the model holds now as those that the run starts from. All ranks must call this."""
@@ -229,8 +230,9 @@ def _describe_machine() -> str:
     return content_hash([get_device_name(torch.device("cpu")), versions.get("torch"), versions.get("numpy")])
 
 
-def _as_before_training(digest: Digest) -> Digest:
-    hashes = {key: _hashes_before_training.get((key, value), value) for key, value in digest.items()}
+def _as_before_training(digest: Digest, dataset: Dataset) -> Digest:
+    earlier = before_training.recall(dataset)
+    hashes = {key: earlier.get((key, value), value) for key, value in digest.items()}
     return {key: value for key, value in hashes.items() if value is not None}
 
 
@@ -245,6 +247,8 @@ def _describe_model(backend: Backend) -> dict[str, object]:
         "what is trained": f"{len(names)} tensors ({content_hash(names)[:6]})",
         "the model's dropout": sorted({float(vars(layer)["p"]) for layer in dropouts} - {0.0}),
     }
+    norms = [layer for layer in backend.model.modules() if getattr(layer, "track_running_stats", False)]
+    description["BatchNorm's momentum"] = sorted({str(getattr(layer, "momentum", None)) for layer in norms})
     for name, checksum in checksum_companions(backend).items():  # A companion is a frozen model, such as a teacher.
         description[f"the companion {name}"] = checksum
     # This is only for plain modules, since transformers changes its models' activation classes between releases.

@@ -119,7 +119,10 @@ class RunInitializer:
         if not (plan.stays_finished and plan.has_final) or self._is_named:
             return False
         is_unseeded = not self.folder.launch.task and torch.initial_seed() >= 2**32  # torch's own seeds have 64 bits.
-        return not self.folder.ranks.on_rank0(lambda: is_unseeded and was_script_cut_short(self.folder.path))
+        is_passing = self.folder.ranks.on_rank0(lambda: is_unseeded and was_script_cut_short(self.folder.path))
+        if is_passing:
+            log.info("This script is resuming a later run, so this one's unseeded starting weights are not compared.")
+        return not is_passing
 
     @contextmanager
     def started(self, plan: ResumePlan) -> Iterator[ResumePlan]:

@@ -212,7 +212,7 @@ class ProbedBatch(TypedDict):
     indices: list[int] | None  # The indices of its examples, if those are numbers.
     size: int  # The number of its examples.
     communicates: bool  # Whether the user's code called a collective.
-    # For "train" and "eval" mode: the loss, and then the one with the user's objects as at the launch, if that differs.
+    # For "train" and "eval" mode: the loss, and then the one with only the `numbers` changed, if that differs.
     losses: dict[str, list[ProbedLoss]]
 
 
@@ -221,6 +221,7 @@ class ProbeRecord(TypedDict):
 
     conditions: dict[str, str]  # What decides the random draws and the rounding, such as the device.
     ranks: int  # The number of ranks.
+    numbers: dict[str, float]  # The numbers in the user's objects that have changed since the launch began.
     batches: dict[str, ProbedBatch]  # One batch of each dataset, by the dataset's key among the digests.
 
 

@@ -211,7 +211,21 @@ def mapped(labels):
     return Holds(np.frombuffer(array, np.int64))
 
 
+def from_closure(labels):
+    class Reads(Holds):
+        def __getitem__(self, index):
+            return labels[index]
+
+    return Reads(None)
+
+
 HOLDERS = {
+    "closure": from_closure,
+    "set of ids": lambda labels: Holds({index for index, label in enumerate(labels) if label > 2}),
+    "column of strings": lambda labels: Holds(frame(labels).tokens.astype(str).values),
+    "categories": lambda labels: Holds(frame(labels).tokens.astype(str).astype("category").values),
+    "groups": lambda labels: Holds(frame(labels).groupby("text")),
+    "index": lambda labels: Holds(frame([0] * 1000).set_axis(labels)),
     "dict by number": lambda labels: Holds({0: torch.ones(3), 1: torch.tensor(labels)}),
     "dict with attributes": lambda labels: Holds(DotDict(labels=labels)),
     "rows that know their parent": with_parent,
@@ -225,7 +239,7 @@ HOLDERS = {
     "objects": lambda labels: Holds([Row("a", label) for label in labels]),
     "sets": lambda labels: Holds([{label, "a"} for label in labels]),
     "dates": lambda labels: Holds([date(2020, 1, 1) + timedelta(label) for label in labels]),
-    "files that move": lambda labels: Holds([(f"/{random.random()}/a.png", label) for label in labels]),
+    "files that move": lambda labels: Holds([(f"/My Drive/{random.random()}/a.png", label) for label in labels]),
     "dict by id": lambda labels: Holds(dict(random.sample(list(enumerate(labels)), 1000))),
     "dict of columns": lambda labels: Holds({"labels": labels}),
     "text": lambda labels: Holds("".join(map(str, labels))),

@@ -187,12 +187,47 @@ def test_a_finished_run_is_not_the_result_of_another_step_hook_or_metric(tmp_pat
         def backward(self, losses):
             super().backward(losses["loss"] * 3)
 
-    with pytest.raises(SurestepError, match="your code inside a step was"):
+    with pytest.raises(SurestepError, match="your code in the training loop was"):
         train(tmp_path, **first | {"kind": Trainer})
-    with pytest.raises(SurestepError, match="the code of backward"):
+    with pytest.raises(SurestepError, match="backward: its code"):
         train(tmp_path, **first | {"kind": Other})
-    with pytest.raises(SurestepError, match="the code of the metric acc"):
+    with pytest.raises(SurestepError, match="the metric acc: its code"):
         train(tmp_path, **first | {"metrics": {"acc": lambda output, batch: output.argmin(1) == batch[1]}})
+
+
+def test_a_finished_run_is_not_the_result_of_another_callback_that_trains(tmp_path):
+    class Clamp(Callback):
+        def __init__(self, limit):
+            self.limit = limit
+
+        def on_step_end(self, trainer):
+            self.clamp(trainer.model[0].weight.data)
+
+        def clamp(self, weight):
+            weight.clamp_(-self.limit, self.limit)
+
+    first = train(tmp_path, callbacks=[Clamp(0.2)])
+    assert train(tmp_path, callbacks=[Clamp(0.2), toys.StopAt(9)]) == first
+    for callbacks, message in (([], "your code in the training loop was"), ([Clamp(0.3)], "Clamp: limit was 0.2")):
+        with pytest.raises(SurestepError, match=message):
+            train(tmp_path, callbacks=callbacks)
+
+
+@pytest.mark.parametrize("stop", [5, None])
+def test_a_term_whose_weight_starts_at_zero_is_compared(tmp_path, stop):
+    def make(power):
+        model = net()
+        model.beta = 0.0
+
+        def loss(output, batch):
+            return cross_entropy(output, batch) + model.beta * output.abs().pow(power).mean()
+
+        return {"model": model, "loss_fn": loss, "schedules": {"model.beta": {0: 0, 4: 1}}}
+
+    train(tmp_path, stop=stop, **make(2))
+    with pytest.raises(SurestepError, match=CODE):
+        train(tmp_path, **make(1))
+    train(tmp_path, **make(2))
 
 
 # Starting weights
@@ -333,6 +368,9 @@ def stateful_loss(kind):
     def loss(output, batch):
         if not output.requires_grad and not model.training:
             return cross_entropy(output, batch)
+        if kind == "closure":  # As an adversarial step does.
+            with torch.enable_grad():
+                model(batch[0].clone().requires_grad_()).sum().backward()
         model.num_forwards += 1
         counts[0] += 1
         bank[:8] = 0.5 * bank[:8] + output.detach()

@@ -34,6 +34,11 @@ _SETTING = re.compile(
     r"""(?mx) ^ [-+ \t\#]*+ (?:(?:export|ENV)[ ]+)? (?P<name>[\w.-]++) [ \t]*[:=][ \t]*+
     (?P<value> [^\s'"\[{|>] .*? ) (?: [ ]++\#.* | \r )? $"""
 )
+# This matches `user, password = "name", "value"`, and requests' `auth=("name", "value")`.
+_SECOND_OF_PAIR = re.compile(
+    r"""(?x) (?: \w[ ]*,[ ]*(?P<name>\w++) | \bauth ) [ ]*=[ ]* \w{0,20}\(? (?:"[^"\n]*+"|'[^'\n]*+'|\w++) ,[ ]*
+    (?P<quote>['"]) (?P<value>[^\n]{1,2000}?) (?P=quote)"""
+)
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_.]*")
 
 
@@ -43,6 +48,9 @@ def find_secrets(text: str, is_settings: bool = False) -> list[Span]:
     `is_settings` says that the text is no source code or prose, so that in `password: word` the word is a value.
     """
     spans = [*find_known_formats(text), *_find_in_urls(text), *_find_in_headers(text), *_find_named_values(text)]
+    for match in _SECOND_OF_PAIR.finditer(text):
+        if is_secret(match["name"] or "password", match["value"]):
+            spans.append(match.span("value"))
     if is_settings:
         spans += [match.span("value") for match in _SETTING.finditer(text) if is_secret(match["name"], match["value"])]
     return spans
