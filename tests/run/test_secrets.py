@@ -103,6 +103,8 @@ def test_a_secret_in_nested_options_goes_by_what_holds_it():
         ('os.environ["WANDB_API_KEY"] = "{}"', "abc"),
         ('os.getenv("DB_PASSWORD", "{}")', "abc"),
         ('parser.add_argument("--hf_token", type=str, default="{}")', "abc"),
+        ('name, password = user, "{}"', "abc"),
+        ('requests.get(url, auth=("bob", "{}"))', "abc"),
         ('wandb.login(key="{}")', COMMIT),
         (r'"API_KEY = \"{}\"\n",', "abc"),
         ("login({}).", "hf_" + make_up(34, string.ascii_letters)),
@@ -250,3 +252,10 @@ def test_resume_accepts_a_value_with_stars_of_its_own_when_it_is_given_again(tmp
         surestep("resume", tmp_path, "--max_steps", 2)
     surestep("resume", tmp_path, "--max_steps", 2, "--wandb-notes", "a *** b")
     assert toys.status(tmp_path)["step"] == 2
+
+
+def test_a_fork_replays_its_parent_with_the_secret_that_is_given_again(tmp_path):
+    secret = ["--wandb_notes", "postgres://me:made-up-7@db.invalid/x"]
+    surestep(*TOY, "--work_dir", tmp_path / "run", "--max_steps", 4, *secret)
+    surestep("fork", tmp_path / "run", tmp_path / "fork", "--step", 2, *secret)
+    toys.assert_same(tmp_path / "run", tmp_path / "fork")
