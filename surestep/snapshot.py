@@ -13,7 +13,7 @@ import re
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
@@ -251,6 +251,7 @@ class Snapshot:
             self._visited[id(buffer)] = (buffer, True)
         self.uncopied_tensors += module.parameters(recurse=False)
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        hooks += [vars(module).get(name) for name in _WRAPPER_METHODS]
         for item in (type(module), *_get_own_attributes(module).values(), *hooks, *module.children()):
             self._record(item, _MAX_DEPTH, variables, enters_libraries=False)
 
@@ -401,11 +402,14 @@ def _copy_container(container: Any) -> _Contents:
 def _fill_container(container: Any, contents: _Contents) -> None:
     if _holds_same_items(container, contents.items):
         return
-    container.clear()
-    if isinstance(container, list | deque):
-        container.extend(contents.items)
+    if isinstance(container, dict):
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict  # A subclass may refuse to be changed.
+        base.clear(container)
+        for key, item in contents.items.items():
+            base.__setitem__(container, key, item)
     else:
-        container.update(contents.items)
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents.items)
 
 
 def _get_own_attributes(module: nn.Module) -> dict[str, object]:

@@ -264,12 +264,17 @@ class StoredRun:
         changes = describe(self.changes, kinds)
         if changes:
             fork = "use surestep fork, or " if "task" in self._spec.options else ""
-            raise SurestepError(
+            message = (
                 f"{_format_changes(title, changes)}\nTo go on from there with this change, {fork}name the checkpoint "
-                f"once, as in resume: {place.rpartition('/')[2]}. To start a new run, {_HOW_TO_START_AGAIN}. If you "
-                "have changed nothing, something is random that the checkpoint does not hold, such as a split of the "
-                "data or a teacher. Seed it. A dataset's `fingerprint` and compare_loss: false turn these checks off."
+                f"once, as in resume: {place.rpartition('/')[2]}. To start a new run, {_HOW_TO_START_AGAIN}."
             )
+            if not self._spec.task_state:  # The data and the model come from the user's code.
+                message += (
+                    " If you have changed nothing, something is random that the checkpoint does not hold, such as a "
+                    "split of the data or a teacher: seed it. A dataset's `fingerprint` takes the place of its hashes, "
+                    "and compare_loss: false turns the comparison of the loss off."
+                )
+            raise SurestepError(message)
 
     def find_mismatches(self) -> list[str]:
         """Return the differences with which the checkpoint cannot be trained on at all."""

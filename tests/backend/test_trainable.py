@@ -174,7 +174,8 @@ def test_a_companion_is_frozen_in_eval_mode_and_not_saved(tmp_path, layout):
 def test_a_changed_or_shared_companion_is_named(tmp_path):
     research.train(tmp_path, distilled, stop=2)
     assert "other weights" not in research.train(tmp_path, distilled, stop=4)[1]
-    assert 'companion "teacher" has other weights' in research.train(tmp_path, partial(distilled, 2))[1]
+    with pytest.raises(SurestepError, match='companion "teacher" has other weights'):
+        research.train(tmp_path, partial(distilled, 2))
     with pytest.raises(SurestepError, match=r"shares head\.weight with the model"):
         research.trainer(tmp_path, model=(model := Net()), companions={"teacher": model.head})
 

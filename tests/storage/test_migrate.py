@@ -55,6 +55,9 @@ def train_as_format_1_did(work_dir, *flags, edition=2):
     (work_dir / "step_2/state.json").unlink()
     task_state = {key: value for key, value in state["task"].items() if key != "drops invalid records"}
     checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": task_state | {"edition": edition}})
+    run = toys.record(work_dir)
+    run["launches"][-1]["decided"]["edition"] = edition
+    (work_dir / "run.json").write_text(json.dumps(run | {"format": 1}))
     for export in work_dir.glob("*/surestep.json"):
         export.write_text(json.dumps(json.loads(export.read_text()) | {"format": 1}))
     return state

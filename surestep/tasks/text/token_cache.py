@@ -198,7 +198,9 @@ def _build(source: DataSource, encoder: Encoder, folder: Path) -> None:
 
     All ranks write the same bytes, so it is safe for several to build at once on a file system without locks.
     """
-    with scratch_folder(folder.parent) as temp_folder:
+    with scratch_folder(folder.parent) as scratch:
+        temp_folder = scratch / "tokens"  # All files in it get a checksum, so it must hold no others.
+        temp_folder.mkdir()
         _write_files(source, encoder, temp_folder)
         folder.mkdir(exist_ok=True)
         for name in (_IDS, _LOSS_MASK, _ROWS, _PLACES, checkpoints.STATE_FILE):
