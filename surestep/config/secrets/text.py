@@ -36,8 +36,8 @@ _SETTING = re.compile(
 )
 # This matches `user, password = "name", "value"`, and requests' `auth=("name", "value")`.
 _SECOND_OF_PAIR = re.compile(
-    r"""(?x) (?: \bauth | \w[ ]*,[ ]*(?!auth\b)(?P<name>\w++) ) [ ]*=[ ]* (?:\w{0,20}\()? (?:"[^"\n]*+"|'[^'\n]*+'|\w++) ,[ ]*
-    (?P<quote>['"]) (?P<value>[^\n]{1,2000}?) (?P=quote)"""
+    r"""(?x) (?: \bauth | \w[ ]*,[ ]*(?!auth\b)(?P<name>\w++) ) [ ]*=[ ]* (?:\w{0,20}\()?
+    (?: "[^"\n]*+" | '[^'\n]*+' | \w++ ) ,[ ]* (?P<quote>['"]) (?P<value>[^\n]{1,2000}?) (?P=quote)"""
 )
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_.]*")
 
