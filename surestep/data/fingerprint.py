@@ -32,7 +32,7 @@ from .loss_weights import BatchWeigher
 from .memory_hash import hash_data_in_memory
 from .mix import Mix
 from .pipeline import DataPipeline
-from .plan import MicroBatch, Step
+from .plan import BatchSizes, MicroBatch, Step
 from .sharded_stream import ShardedPlan
 from .stream import StreamPlan, is_stream
 from .stream_checks import digest_first_step
@@ -86,6 +86,8 @@ def _digest_dataset(
     if isinstance(dataset, Mix):  # The sets go by their numbers, since their names may come from files.
         for number, part in enumerate(dataset.datasets, 1):
             part_digest = _digest_dataset(pipeline, part, purpose)
+            if is_stream(part) and not get_fingerprint(part):
+                part_digest |= _digest_stream_in_mix(pipeline, part)
             digest |= {f"{key} in set {number}": value for key, value in part_digest.items()}
         return digest
     digest |= hash_data_in_memory(dataset)
@@ -141,6 +143,18 @@ def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[i
 
 
 # The first examples of a stream
+
+
+def _digest_stream_in_mix(pipeline: DataPipeline, stream: Dataset) -> Digest:
+    """Return the digest of a stream's first examples, or an empty one if reading them would change the stream.
+
+    They are read now, because the run's first step may hold no example of a set that has a small share.
+    """
+    sizes = BatchSizes(DIGEST_EXAMPLES, DIGEST_EXAMPLES, pipeline.sizes.seed, drop_last=False, rank=0, dp_size=1)
+    with snapshot.preserved_data(stream) as before:
+        if not before.is_complete or hasattr(stream, "__next__"):
+            return {}
+        return digest_training_stream(StreamPlan(stream, None, sizes, total_steps=1))
 
 
 def digest_training_stream(plan: StreamPlan) -> Digest:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from ..checkpoint.manager import CheckpointManager
 from ..checkpoint.warm_start import load_starting_weights
 from ..errors import SurestepError
-from ..run.checksums import checksum_model
-from ..run.diff import STARTING_WEIGHTS, Change
+from ..run.checksums import checksum_model, weights_differ
+from ..run.diff import OTHER_STARTING_WEIGHTS, STARTING_WEIGHTS, Change
 from ..run.results import WeightsTracker
 from ..run.resume import ResumePlan
 from ..run.start import RunInitializer
@@ -39,30 +39,40 @@ class ResumeCheck:
         state = checkpoints.read_state(plan.source) if plan.source else {}
 
         # A built-in task's model and loss follow from its options and files, which have been compared.
+        compares_weights = False
         if is_user_code or spec.backend.config.init_from:
             if not plan.source:
                 self._hash_new_runs_weights()
             elif weights.has_initial_weights and initializer.needs_same_starting_weights(plan):
+                compares_weights = True
                 if STARTING_WEIGHTS in state.get("checksums", {}):
                     with suppress(SurestepError):  # The weights of `init_from` may be gone by now.
                         load_starting_weights(spec.backend)
                         spec.hash_starting_weights()
-                plan = initializer.revise_plan(compares_starting_weights=True)
-        if not is_user_code:
-            return plan
+        if is_user_code:
+            self.probe.prepare(state.get("probe"))
+        # An older surestep's checkpoint may have to be converted before it can be loaded.
+        if not (is_user_code and plan.source) or initializer.reads_data_differently(plan, state):
+            return initializer.revise_plan(compares_starting_weights=True) if compares_weights else plan
 
-        self.probe.prepare(state.get("probe"))
-        if not plan.source:
-            return plan
+        starting_weights = spec.checksums.get(STARTING_WEIGHTS, {})
         saver.restore(plan.source, plan.is_own_checkpoint)
         changes = [*self.diff_companions(), *self.probe.diff(state.get("probe"))]
+        if compares_weights and weights_differ(spec.checksums.get(STARTING_WEIGHTS, {}), starting_weights):
+            # A model that holds the run's own last weights, as in a notebook, is that run's.
+            if weights_differ(checksum_model(spec.backend), starting_weights):
+                changes.append(OTHER_STARTING_WEIGHTS)
+            else:
+                compares_weights = False
         try:
-            return replace(initializer.revise_plan(changes) if changes else plan, is_loaded=True)
+            if changes or compares_weights:
+                plan = initializer.revise_plan(changes, compares_weights)
         except SurestepError:
             # The user may well go on to start a new run with this model, as the message suggests.
             if not weights.is_trained and not (weights.has_initial_weights and self.undo_load()):
                 _left_with_checkpoint.append((checksum_model(spec.backend), str(plan.source)))
             raise
+        return replace(plan, is_loaded=True)
 
     def _hash_new_runs_weights(self) -> None:
         spec = self.initializer.spec

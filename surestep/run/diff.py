@@ -50,6 +50,9 @@ class Change(NamedTuple):
     text: str  # A phrase for messages, such as "lr was 0.1 and is now 0.2".
 
 
+OTHER_STARTING_WEIGHTS = Change(Kind.STARTING_WEIGHTS, STARTING_WEIGHTS, "the starting weights are not the same")
+
+
 def describe(changes: Iterable[Change], kinds: Kind) -> list[str]:
     """Return the phrases of those `changes` that are of one of the `kinds`."""
     return list(dict.fromkeys(change.text for change in changes if change.kind in kinds))
@@ -121,7 +124,7 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
     is_other_machine = weights_differ(saved.get(READ_WITH, {}), current.get(READ_WITH, {}))
     for name, digest in new["digests"].items():
         keys = _find_changed_keys(old["digests"].get(name, {}), digest)
-        if is_other_machine and "length" in digest:  # Loaded examples may be rounded differently there.
+        if is_other_machine:  # Loaded examples may be rounded differently there.
             keys = [key for key in keys if not key.startswith("field")]
         if keys:
             kind = Kind.TRAINING_DATA if name == TRAINING_DATA else Kind.VALIDATION_DATA
@@ -133,7 +136,7 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
         text = "the frozen base weights are not those that its adapter was trained on"
         yield Change(Kind.STRUCTURE, "the base weights", text)
     if weights_differ(saved.get(STARTING_WEIGHTS, {}), current.get(STARTING_WEIGHTS, {})):
-        yield Change(Kind.STARTING_WEIGHTS, STARTING_WEIGHTS, "the starting weights are not the same")
+        yield OTHER_STARTING_WEIGHTS
     if weights_differ(saved.get(MODEL_FILES, {}), current.get(MODEL_FILES, {})):
         text = f"the weights or the config of the model {new['config'].get('model')} are not those that it began with"
         yield Change(Kind.SOURCE_MODEL, MODEL_FILES, text)

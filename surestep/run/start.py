@@ -22,7 +22,6 @@ from .. import signals
 from ..checkpoint import vocabulary
 from ..config import Config
 from ..config.secrets import redact
-from ..data.hashing import digests_differ
 from ..data.plan import Step
 from ..data.probe_batches import ProbeSource
 from ..data.skipped_steps import SkippedSteps
@@ -37,7 +36,7 @@ from ..storage.run_directory import RunDirectory
 from ..user_types import Dataset
 from .archive import archive_abandoned, archive_run
 from .bitwise_conditions import get_device_name
-from .diff import TRAINING_DATA, Change, Kind, describe
+from .diff import Change, Kind, describe
 from .folder import RunFolder
 from .folds import was_script_cut_short
 from .launch import ResolvedOptions
@@ -143,7 +142,7 @@ class RunInitializer:
             # Under the `bitwise` option, warn of differences that prevent bit-identical results, such as the device.
             self.spec.conditions.report(is_new_run=not plan.source)
             self._warn_of_useless_skips(plan, state)
-            reads_data_differently = self._reads_data_differently(plan, state)
+            reads_data_differently = self.reads_data_differently(plan, state)
             folder.has_stale_metrics = plan.has_stale_metrics or reads_data_differently
             if plan.source:
                 self._report_changes(plan, state, reads_data_differently)
@@ -244,7 +243,7 @@ class RunInitializer:
             details["started_in"] = str(Path.cwd())
         return redact(details)
 
-    def _reads_data_differently(self, plan: ResumePlan, state: CheckpointState) -> bool:
+    def reads_data_differently(self, plan: ResumePlan, state: CheckpointState) -> bool:
         """Return whether the launch continues a run of an older format, whose files surestep now reads differently."""
         if not plan.source or plan.stays_finished:
             return False
@@ -328,8 +327,7 @@ class RunInitializer:
         New hashes exist only if the stream has no `state_dict()`, and so was read again from the start of its pass.
         """
         spec = self.spec
-        saved = spec.accept_reader_changes(state)["digests"].get(TRAINING_DATA, {})
-        if not any(self.folder.ranks.gather(digests_differ(saved, spec.digests[TRAINING_DATA]))):
+        if not any(self.folder.ranks.gather(describe(spec.diff(state), Kind.TRAINING_DATA))):
             return
         # A stream that could be read beforehand has had its loss compared, so it is the same one, only not seeded.
         if ProbeSource(spec.data_pipeline).can_read() or self._config.stream_sharding == "own":

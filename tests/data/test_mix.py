@@ -180,17 +180,18 @@ def test_a_rare_set_that_has_changed_beside_a_stream_is_noticed(tmp_path, rare):
         return Mix({"usual": Counting(), "rare": rare(size)}, [99, 1])
 
     research.train(tmp_path, stop=2, train_dataset=mix(20))
-    assert "is not what" not in research.train(tmp_path, stop=4, train_dataset=mix(20))[1]
+    research.train(tmp_path, stop=4, train_dataset=mix(20))
     changed = mix(21) if rare is Counting else mix(20)
     if rare is not Counting:
         changed.sets["rare"].tensors[0][0] += 1
-    assert research.train(tmp_path, train_dataset=changed)[1].count("The training data is not what") == 1
+    with pytest.raises(SurestepError, match=r"the training data has changed .* in set 2"):
+        research.train(tmp_path, train_dataset=changed)
 
 
 def test_other_weights_of_the_validation_sets_are_noticed(tmp_path):
     research.train(tmp_path, scored, stop=4)
     said = research.train(tmp_path, scored, val_dataset=Mix(sets(), [1, 1, 9]))[1]
-    assert "The validation data has changed" in said
+    assert "the weighting of the validation data has changed" in said and "best/ is scored anew" in said
 
 
 @pytest.mark.parametrize("wrap", [lambda mix: {"all": mix}, DataLoader, lambda mix: Subset(mix, [0, 20])])
