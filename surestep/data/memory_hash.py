@@ -12,8 +12,9 @@ import mmap
 import os
 import sys
 from collections import UserDict, UserList
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -110,8 +111,8 @@ class _Search:
             if set(map(type, value)).issubset(_NUMBERS):
                 hasher.update(marshal.dumps(list(value), 2))
             else:
-                for item in value:
-                    self._add(hasher, item)
+                for start in range(0, len(value), _BLOCK_ROWS):
+                    self._add_examples(hasher, value[start : start + _BLOCK_ROWS])
         elif isinstance(value, dict | UserDict):
             for key in sorted(value, key=str):
                 self._add(hasher, key)
@@ -124,6 +125,20 @@ class _Search:
             self._add(hasher, sorted(map(self.hash_whole, value)))
         elif id(value) not in self._open:
             self._add_object(hasher, value)
+
+    def _add_examples(self, hasher: xxhash.xxh3_64, examples: Sequence[Any]) -> None:
+        """Hash a part of a list. Plain examples that look alike go to marshal together, which is ten times as fast."""
+        first = examples[0]
+        if len(examples) > _MIN_LIST_LENGTH and _is_plain(first) and _is_plain(examples[-1]):
+            with suppress(KeyError, TypeError, ValueError):  # Another example has other keys, or is not plain.
+                rows = list(examples)
+                if type(first) is dict:  # The keys may be in another order at the next launch.
+                    keys = sorted(first)
+                    rows = [keys, list(map(len, examples)), list(map(itemgetter(*keys), examples))]
+                hasher.update(marshal.dumps(rows, 2))
+                return
+        for example in examples:
+            self._add(hasher, example)
 
     def _add_object(self, hasher: xxhash.xxh3_64, value: Any) -> None:
         library = _get_library(value)
@@ -207,6 +222,14 @@ class _Search:
         stride = 1 + 2 * mapped_bytes // max(self._mapped_bytes_left, 1)
         self._mapped_bytes_left -= mapped_bytes // stride
         return range(0, length, block * stride)
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Return whether an example holds only numbers, texts that are no paths, and lists of those."""
+    if type(value) in (list, tuple) or (type(value) is dict and not depth):
+        items = value.values() if isinstance(value, dict) else value
+        return depth < 3 and all(_is_plain(item, depth + 1) for item in items)
+    return type(value) in _NUMBERS or (type(value) is str and not is_absolute_path(value))
 
 
 def _is_mapped(array: Any) -> bool:

@@ -26,6 +26,8 @@ from .user_loader import SampledPlan, unpack_eval_loader
 
 log = WrappedLogger(__name__)
 
+_EVAL_EXAMPLES = 2  # A validation set's batch only has to show the code that evaluation alone runs.
+
 
 class ProbeSource:
     """The dataset and the collator that one fixed batch comes from.
@@ -42,12 +44,12 @@ class ProbeSource:
         self._loader: BatchLoader = pipeline.batch_loader
         self._size = pipeline.sizes.batch_size
         if eval_set is not None:
-            self._size = pipeline.config.eval_batch_size or self._size
+            self._size = min(pipeline.config.eval_batch_size or self._size, _EVAL_EXAMPLES)
             self._loader = replace(self._loader, seed_purpose=seeding.EVAL_LOAD)
         if isinstance(eval_set, DataLoader):
             with snapshot.preserved_data(eval_set.sampler, eval_set.batch_sampler, exclude=eval_set.dataset):
                 self.dataset, collate_fn, loader_size = unpack_eval_loader(eval_set)
-            self._size = loader_size or 1
+            self._size = min(loader_size or 1, _EVAL_EXAMPLES)
             self._loader = replace(self._loader, collate_fn=collate_fn)
 
     @property

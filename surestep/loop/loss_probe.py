@@ -17,10 +17,9 @@ Three things can change a loss although the code is the same, and each is allowe
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 
 import torch
@@ -168,18 +167,23 @@ class LossProbe:
         """Return a phrase with the old and the new loss if they differ, and else an empty one."""
         ranks = self._backend.ranks
         has_same_conditions = stored["conditions"] == self._describe_conditions()
-        new = self._measure(fixed, stored["numbers"])
-        if stored["ranks"] != ranks.dp_size and (old["communicates"] or new["communicates"]):
+        # The first mode is the one that training uses. Eval mode stands in for it where its draws are not the same.
+        comparable = (
+            mode
+            for mode, losses in old["losses"].items()
+            if has_same_conditions or not any(loss["is_random"] for loss in losses)
+        )
+        mode = next(comparable, None)
+        if mode is None:
+            return ""
+        old_losses = old["losses"][mode]
+        new_losses, communicates = self._compute_losses(fixed, mode, stored["numbers"])
+        if stored["ranks"] != ranks.dp_size and any(ranks.gather(old["communicates"] or communicates)):
             return ""  # Such a loss depends on the number of ranks.
-        for mode, old_losses in old["losses"].items():
-            new_losses = new["losses"].get(mode)
-            if not new_losses or (any(loss["is_random"] for loss in old_losses) and not has_same_conditions):
-                continue
-            tolerance, floor = self._choose_tolerance(stored, has_same_conditions)
-            pairs = list(product(old_losses, new_losses))
-            excess = min(_find_excess(first, second, tolerance, floor) for first, second in pairs)
-            if ranks.gather(excess > 0)[0] and ranks.gather(excess > _NOISE_FACTOR * self._find_noise(fixed, mode))[0]:
-                return f"was {_format(old_losses[0])} at the checkpoint and is now {_format(new_losses[0])}"
+        tolerance, floor = self._choose_tolerance(stored, has_same_conditions)
+        excess = min(_find_excess(first, second, tolerance, floor) for first, second in product(old_losses, new_losses))
+        if ranks.gather(excess > 0)[0] and ranks.gather(excess > _NOISE_FACTOR * self._find_noise(fixed, mode))[0]:
+            return f"was {_format(old_losses[0])} at the checkpoint and is now {_format(new_losses[-1])}"
         return ""
 
     def _find_noise(self, fixed: _FixedBatch, mode: str) -> float:
@@ -219,25 +223,28 @@ class LossProbe:
     # Computing
 
     def _measure(self, fixed: _FixedBatch, numbers: Mapping[str, float]) -> ProbedBatch:
-        assert self._at_launch is not None
-        ranks = self._backend.ranks
-        states: list[Callable[[], AbstractContextManager[None]]] = [nullcontext]
-        if numbers or any(ranks.gather(self._at_launch.has_changed())):
-            states.append(partial(self._at_launch.applied, numbers))
-        losses: dict[str, list[ProbedLoss]] = {}
-        communicates = False
-        for mode in ("train", "eval") if fixed.source.is_training else ("eval",):
-            losses[mode] = []
-            for state in states:
-                with state():
-                    loss, has_communicated = self._compute_loss(fixed.batch, mode)
-                communicates |= has_communicated
-                if loss not in losses[mode]:
-                    losses[mode].append(loss)
-            if not any(ranks.gather(any(loss["is_random"] for loss in losses[mode]))):
-                break
+        """Return the batch's entry in a checkpoint. A training loss that is random is computed in eval mode too."""
+        mode = "train" if fixed.source.is_training else "eval"
+        losses = {}
+        losses[mode], communicates = self._compute_losses(fixed, mode, numbers)
+        if mode == "train" and any(self._backend.ranks.gather(any(loss["is_random"] for loss in losses[mode]))):
+            losses["eval"], _ = self._compute_losses(fixed, "eval", numbers)
         indices = list(fixed.items) if all(type(item) is int for item in fixed.items) else None
         return {"indices": indices, "size": len(fixed.items), "communicates": communicates, "losses": losses}
+
+    def _compute_losses(
+        self, fixed: _FixedBatch, mode: str, numbers: Mapping[str, float]
+    ) -> tuple[list[ProbedLoss], bool]:
+        """Like `_compute_loss`, but add the loss with the user's objects as at the launch, except for `numbers`."""
+        assert self._at_launch is not None
+        loss, communicates = self._compute_loss(fixed.batch, mode)
+        losses = [loss]
+        if numbers or any(self._backend.ranks.gather(self._at_launch.has_changed())):
+            with self._at_launch.applied(numbers):
+                as_at_launch, _ = self._compute_loss(fixed.batch, mode)
+            if as_at_launch != loss:
+                losses.append(as_at_launch)
+        return losses, communicates
 
     def _compute_loss(self, batch: Batch, mode: str) -> tuple[ProbedLoss, bool]:
         """Return the loss of `batch` in "train" or "eval" mode, and whether the user's code called a collective."""

@@ -220,6 +220,8 @@ def from_closure(labels):
 
 
 HOLDERS = {
+    "plain rows": lambda labels: [dict(random.sample([("ids", [1, label]), ("text", "a")], 2)) for label in labels],
+    "plain pairs": lambda labels: [("a", label) for label in labels],
     "closure": from_closure,
     "set of ids": lambda labels: Holds({index for index, label in enumerate(labels) if label > 2}),
     "column of strings": lambda labels: Holds(frame(labels).tokens.astype(str).values),
