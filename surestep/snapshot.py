@@ -250,7 +250,7 @@ class Snapshot:
                     )
             self._visited[id(buffer)] = (buffer, True)
         self.uncopied_tensors += module.parameters(recurse=False)
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        hooks: list[object] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         hooks += [vars(module).get(name) for name in _WRAPPER_METHODS]
         for item in (type(module), *_get_own_attributes(module).values(), *hooks, *module.children()):
             self._record(item, _MAX_DEPTH, variables, enters_libraries=False)
@@ -364,7 +364,7 @@ def _get_numbers(value: object) -> dict[str, float]:
     """Return the single numbers in a variable's value, by their keys. A bare number has the empty key."""
     if isinstance(value, _TensorValues):
         value = value.values.item() if value.values.numel() == 1 else None
-    items = value.items if isinstance(value, _Contents) else {"": value}
+    items: dict[object, Any] = value.items if isinstance(value, _Contents) else {"": value}
     return {
         key: item.item() if isinstance(item, np.generic) else item
         for key, item in items.items()

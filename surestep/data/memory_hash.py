@@ -152,7 +152,7 @@ class _Search:
             frame = value.obj if type(value).__name__.endswith("GroupBy") else value
             is_table = library == "pandas" and frame.ndim == 2
             columns = [column for _, column in frame.items()] if is_table else [frame]
-            index = getattr(frame, "index", None)
+            index: Any = getattr(frame, "index", None)
             for column in [*columns, *([index] if _is_frame(index) else [])]:
                 self._add_array(hasher, column.to_numpy())
         elif _is_instance(value, "PIL.Image", "Image"):
