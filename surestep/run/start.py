@@ -23,7 +23,6 @@ from ..checkpoint import vocabulary
 from ..config import Config
 from ..config.secrets import redact
 from ..data.plan import Step
-from ..data.probe_batches import ProbeSource
 from ..data.skipped_steps import SkippedSteps
 from ..data.stream import NOT_REPEATED_WARNING
 from ..errors import SurestepError
@@ -36,7 +35,7 @@ from ..storage.run_directory import RunDirectory
 from ..user_types import Dataset
 from .archive import archive_abandoned, archive_run
 from .bitwise_conditions import get_device_name
-from .diff import Change, Kind, describe
+from .diff import TRAINING_DATA, Change, Kind, describe
 from .folder import RunFolder
 from .folds import was_script_cut_short
 from .launch import ResolvedOptions
@@ -329,8 +328,14 @@ class RunInitializer:
         spec = self.spec
         if not any(self.folder.ranks.gather(describe(spec.diff(state), Kind.TRAINING_DATA))):
             return
-        # A stream that could be read beforehand has had its loss compared, so it is the same one, only not seeded.
-        if ProbeSource(spec.data_pipeline).can_read() or self._config.stream_sharding == "own":
+        # A stream whose loss has been compared is the same one, only not seeded. One that shards itself may shuffle its
+        # shards at each launch, and an older checkpoint has no loss to go by.
+        probe = state.get("probe")
+        losses = (
+            probe["batches"][TRAINING_DATA]["losses"]["train"] if probe and TRAINING_DATA in probe["batches"] else []
+        )
+        is_compared = self._config.compare_loss and any(loss["values"] for loss in losses)
+        if is_compared or self._config.stream_sharding == "own" or "probe" not in state:
             log.warning(NOT_REPEATED_WARNING)
             return
         assert plan.source is not None
