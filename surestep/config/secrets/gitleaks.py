@@ -25,6 +25,7 @@ _REPLACEMENTS = (
     (r"[\w.-]{0,50}?", ""),  # This prefix finds nothing more, and is slow in an engine that backtracks.
     (r"(?:.*|.*(?:[\r\n]{1,2}.*){1,5})", r"(?s:.{0,500}?)"),  # This would backtrack for seconds on a long line.
     (r"""(?:[\x60'"\s;]|\\[nr]|$)""", r"(?!\w)"),  # In a message or a URL, a token may end at any punctuation.
+    (r"\z", r"\Z"),  # This is the end of the text. Only recent releases of `regex` know Go's spelling.
 )
 
 
