@@ -9,7 +9,6 @@ the hashes of its first examples, which are taken as the run uses them. A "plan"
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 
 import numpy as np
 from torch.utils.data import DataLoader, Subset
@@ -27,12 +26,13 @@ from .hashing import (
     get_fingerprint,
     intersect_digests,
 )
-from .loader import BatchLoader, load_steps
+from .loader import BatchLoader
 from .loss_weights import BatchWeigher
 from .memory_hash import hash_data_in_memory
 from .mix import Mix
 from .pipeline import DataPipeline
-from .plan import BatchSizes, MicroBatch, Step
+from .plan import BatchSizes
+from .probe_batches import load_outside_training, spread_indices
 from .sharded_stream import ShardedPlan
 from .stream import StreamPlan, is_stream
 from .stream_checks import digest_first_step
@@ -49,7 +49,7 @@ def digest_training_set(pipeline: DataPipeline) -> Digest:
     if data.is_stream:
         return _digest_dataset(pipeline, data.dataset if data.mix is None else data.mix, seeding.LOAD)
     sampler_digest: Digest = {}
-    indices = _spread_indices(pipeline.size)
+    indices = spread_indices(pipeline.size, DIGEST_EXAMPLES)
     if isinstance(pipeline.plan, SampledPlan):
         sampler_digest, indices = _digest_sampler(pipeline.plan, data.dataset)
     return sampler_digest | _digest_dataset(pipeline, data.dataset, seeding.LOAD, indices)
@@ -92,13 +92,8 @@ def _digest_dataset(
         return digest
     digest |= hash_data_in_memory(dataset)
     if has_length:
-        digest |= _load_and_digest(pipeline, dataset, indices or _spread_indices(len(dataset)), purpose)
+        digest |= _load_and_digest(pipeline, dataset, indices or spread_indices(len(dataset), DIGEST_EXAMPLES), purpose)
     return digest
-
-
-def _spread_indices(size: int) -> list[int]:
-    """Return a few indices, evenly spaced from the first example to the last."""
-    return np.linspace(0, size - 1, min(size, DIGEST_EXAMPLES)).round().astype(int).tolist()
 
 
 def _load_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
@@ -106,17 +101,10 @@ def _load_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence
     # With `digest_examples` as the collate function, each loaded "batch" is a digest.
     weigh = BatchWeigher(batch_weight=None, shift=False)  # BatchLoader needs one, but its loss weights go unused.
     batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, seed_purpose=purpose, repeats_random_draws=True)
-    steps = [Step.unnumbered(len(indices), [MicroBatch(0, indices)]) for _ in range(2)]
-    for step in steps:
-        step.epoch = 1.0  # A training set is read as it is in its first epoch.
-    # If the run has workers, one of them reads. A file that the dataset opened in this process would be inherited by
-    # all of the run's workers, which would then share its offset.
-    num_workers = min(1, pipeline.config.num_workers)
     try:
         with snapshot.preserved_data(dataset) as before:
             before.seed_generators()
-            with closing(load_steps(steps, batch_loader, num_workers, pipeline.to_device.device)) as loaded:
-                first, second = [step.micro_batches[0].batch for step in loaded]
+            first, second = load_outside_training(pipeline, batch_loader, indices, times=2)
         return intersect_digests(first, second)
     except Exception as error:  # A bad example is reported only if training or evaluation reaches it.
         log.debug(f"The examples have no digest: {type(error).__name__}: {error}")

@@ -31,8 +31,8 @@ _MAX_DEPTH = 8
 _MIN_LIST_LENGTH = 32  # A shorter list is taken for a setting, unless it has an item for each example.
 _MIN_LENGTH = 256  # The same, for a text or a dict.
 _MAX_MAPPED_BYTES = 1 << 29  # About this much of all memory-mapped files is hashed, in evenly spread blocks.
-_BLOCK_BYTES = 1 << 22
-_MAPPED_BLOCK_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 22  # At most this much of a tensor or an array is copied at a time.
+_ARRAY_BLOCK_BYTES = 1 << 16  # A large or memory-mapped array is hashed in blocks of this size.
 _BLOCK_ROWS = 4096
 
 _NUMBERS = (int, float, bool, type(None))
@@ -192,7 +192,7 @@ class _Search:
             hasher.update(array.tobytes())
             return
         flat = array.reshape(-1) if array.flags.c_contiguous else array
-        block = max(1, _MAPPED_BLOCK_BYTES * len(flat) // max(1, array.nbytes))
+        block = max(1, _ARRAY_BLOCK_BYTES * len(flat) // max(1, array.nbytes))
         for start in self._choose_blocks(len(flat), block, array.nbytes if is_mapped else 0):
             hasher.update(np.ascontiguousarray(flat[start : start + block]).reshape(-1).view(np.uint8).data)
 

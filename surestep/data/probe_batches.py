@@ -82,8 +82,7 @@ class ProbeSource:
                     plan.sizes = plan.sizes.for_one_rank()
                     items = next(plan.steps([1])).micro_batches[0].items
                     return [item.item() if isinstance(item, np.generic) else item for item in items]
-        size = min(len(self.dataset), 1 if self._pipeline.sizes.budget else self._size)
-        return np.linspace(0, len(self.dataset) - 1, size).round().astype(int).tolist()
+        return spread_indices(len(self.dataset), 1 if self._pipeline.sizes.budget else self._size)
 
     def load(self, items: Sequence[Example]) -> Batch | None:
         """Return the batch of the examples with these indices, or None if it cannot be loaded."""
@@ -103,8 +102,23 @@ class ProbeSource:
             seeding.reseed(loader.seed, seeding.DRAW)
             items = list(islice(self.dataset, len(items)))
             loader.dataset = None
-        step = Step.unnumbered(len(items), [MicroBatch(0, items)])
-        step.epoch = 1.0  # A training set is read as it is in its first epoch.
-        num_workers = min(1, self._pipeline.config.num_workers)  # See `_load_and_digest` in fingerprint.py.
-        with closing(load_steps([step], loader, num_workers, self._pipeline.to_device.device)) as loaded:
-            return next(loaded).micro_batches[0].batch
+        return load_outside_training(self._pipeline, loader, items)[0]
+
+
+def spread_indices(size: int, count: int) -> list[int]:
+    """Return up to `count` indices into a dataset of `size` examples, evenly spaced from its first to its last."""
+    return np.linspace(0, size - 1, min(size, count)).round().astype(int).tolist()
+
+
+def load_outside_training(
+    pipeline: DataPipeline, loader: BatchLoader, items: Sequence[Example], times: int = 1
+) -> list[Batch]:
+    """Load the batch of `items` so many `times`, as the first epoch would. The caller restores the dataset's state."""
+    steps = [Step.unnumbered(len(items), [MicroBatch(0, items)]) for _ in range(times)]
+    for step in steps:
+        step.epoch = 1.0
+    # If the run has workers, one of them reads. A file that the dataset opened in this process would be inherited by
+    # all of the run's workers, which would then share its offset.
+    num_workers = min(1, pipeline.config.num_workers)
+    with closing(load_steps(steps, loader, num_workers, pipeline.to_device.device)) as loaded:
+        return [step.micro_batches[0].batch for step in loaded]

@@ -21,7 +21,7 @@ from .checksums import weights_differ
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
 STARTING_WEIGHTS = "the starting weights"  # These three are keys among the checksums.
 MODEL_FILES = "model"
-READ_WITH = "the examples' reader"
+READ_WITH = "the examples' reader"  # Its hash stands for the CPU and the libraries that loaded the hashed examples.
 
 
 class Kind(Flag):
