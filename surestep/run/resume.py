@@ -102,6 +102,13 @@ def plan_resume(
     if ending:
         may_continue = is_named or stored.has_higher_limits(ending)
         stays_finished = step >= spec.data_pipeline.total_steps or not may_continue
+    other_inputs = describe(stored.changes, Kind.TRAINING_DATA | Kind.VALIDATION_DATA | Kind.SOURCE_MODEL | Kind.CODE)
+    if stays_finished and other_inputs:
+        title = f"The run finished at {source}, so no step would be trained with these changes:"
+        raise SurestepError(
+            f"{_format_changes(title, other_inputs)}\nRaise the run's length, or name an earlier checkpoint. To start "
+            f"a new run, {_HOW_TO_START_AGAIN}."
+        )
 
     final = read_export_record(directory.path / "final") if lineage else {}
     # If the user has exported loaded weights to final/, "run_at_step" holds the step that the run had reached.

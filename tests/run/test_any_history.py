@@ -172,6 +172,11 @@ class World:
         if "resume" not in more and (options.fold, options.pull) != (last.fold, last.pull):
             self.is_refused(train, "(code or the|training) data has changed", self.is_behind)
             return
+        if "resume" in more and done >= options.length:
+            ended_here = done == len(run.steps) if run.has_final else self.ending_at(done)
+            if ended_here and (options.fold, options.pull) != (run.steps[done - 1].fold, run.steps[done - 1].pull):
+                self.is_refused(train, "no step would be trained")
+                return
         end = max(done, min(options.length, at if mishap else math.inf)) if may_go_on else done
         crashes = mishap is toys.CrashAt and end == at
         steps = run.steps[:done] + [options] * (end - done)

@@ -118,6 +118,8 @@ def test_other_code_or_data_is_refused_until_a_checkpoint_is_named(tmp_path, cha
     assert all(way_out in str(refusal.value) for way_out in ("resume", "overwrite", "another work_dir"))
     assert contents(tmp_path) == before
     train(tmp_path, **make(0))
+    with pytest.raises(SurestepError, match="no step would be trained"):
+        train(tmp_path, resume="step_6", **make(1))
     train(tmp_path, resume="step_6", max_steps=9, stop=7, **make(1))
     train(tmp_path, max_steps=9, **make(1))
     assert toys.record(tmp_path, "final")["step"] == 9
