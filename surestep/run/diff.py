@@ -17,6 +17,7 @@ from ..messages import list_names
 from ..storage.records import CheckpointState, RunRecord, SpecRecord
 from ..storage.tensors import LOSS_PREFIX
 from .checksums import weights_differ
+from .reader_changes import is_same_or_moved
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
 STARTING_WEIGHTS = "the starting weights"  # These three are keys among the checksums.
@@ -155,16 +156,17 @@ def _classify(name: str, old: Stored, new: CheckpointState, evals_steer_training
     if name not in new["config"]:
         return Kind.STARTING_WEIGHTS if name.startswith("the companion") else Kind.SETTING
     before, now = old["config"][name], new["config"][name]
-    has_moved = PurePath(str(before)).name == PurePath(str(now)).name
+    has_moved = is_same_or_moved(before, now)
     if name == "model":
         is_hashed = MODEL_FILES in old.get("checksums", {}) and MODEL_FILES in new["checksums"]
         if is_hashed or (old["base_weights"] and new["base_weights"]):
             return Kind.OTHER
         return Kind.SETTING if has_moved else Kind.SOURCE_MODEL
-    if name == "init_from" and now and not (before and has_moved):
+    if name == "init_from" and now and not has_moved:
         return Kind.SOURCE_MODEL  # A resume would ignore these weights.
     if name in Config.model_fields:
         is_setting = name in _SETTINGS or (evals_steer_training and name in _EVAL_SCHEDULE_OPTIONS)
         return Kind.SETTING if is_setting else Kind.LENGTH if name == "patience" else Kind.OTHER
-    is_location = (name == "task" and has_moved) or (name in _DATA_LOCATIONS and TRAINING_DATA in old["digests"])
+    is_same_task = name == "task" and PurePath(str(before)).name == PurePath(str(now)).name  # Its loss is compared.
+    is_location = is_same_task or (name in _DATA_LOCATIONS and TRAINING_DATA in old["digests"])
     return Kind.OTHER if is_location or name.startswith(_POST_TRAINING_PREFIXES) else Kind.SETTING

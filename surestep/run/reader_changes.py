@@ -59,7 +59,7 @@ class ReaderChanges:
             shared.discard("encoding")
         if any(saved[name] != current[name] for name in shared.intersection(DATA_OPTIONS)):
             return False
-        return all(_is_same_or_moved(saved[name], current[name]) for name in shared.intersection(DATA_PATH_OPTIONS))
+        return all(is_same_or_moved(saved[name], current[name]) for name in shared.intersection(DATA_PATH_OPTIONS))
 
     def accept(self, stored: Any, current: CheckpointState) -> Any:
         """Return a state.json or run.json with the `current` data in place of its own, if reader changes apply.
@@ -128,14 +128,14 @@ class ReaderChanges:
         return "labels" in self._task_state.get("use", {})
 
 
-def _is_same_or_moved(saved: object, current: object) -> bool:
+def is_same_or_moved(saved: object, current: object) -> bool:
     """Return whether two values of a path option mean the same files. A file that has moved keeps its name."""
     if saved == current:
         return True
     if isinstance(saved, str) and isinstance(current, str):
         return PurePath(saved).name == PurePath(current).name and not os.path.exists(saved)
     if isinstance(saved, dict) and isinstance(current, dict):
-        return _is_same_or_moved(list(saved.values()), list(current.values()))
+        return is_same_or_moved(list(saved.values()), list(current.values()))
     if isinstance(saved, list) and isinstance(current, list):
-        return len(saved) == len(current) and all(map(_is_same_or_moved, saved, current))
+        return len(saved) == len(current) and all(map(is_same_or_moved, saved, current))
     return False

@@ -259,6 +259,18 @@ def test_other_weights_in_init_from_are_refused_and_missing_ones_are_not(tmp_pat
     assert train(run, init_from=start) == first
 
 
+def test_init_from_of_the_same_name_in_another_folder_is_refused_unless_it_has_moved(tmp_path):
+    first, second = (tmp_path / name / "start.safetensors" for name in "ab")
+    for seed, file in enumerate((first, second)):
+        file.parent.mkdir()
+        save_file(net(seed).state_dict(), file)
+    train(tmp_path / "run", init_from=first, stop=2)
+    with pytest.raises(SurestepError, match="init_from was"):
+        train(tmp_path / "run", init_from=second)
+    first.replace(second)
+    train(tmp_path / "run", init_from=second)
+
+
 def test_a_script_of_several_folds_with_unseeded_weights_resumes(tmp_path):
     def script(callbacks=()):
         torch.seed()
