@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import platform
+import re
 import signal
 import sys
 import tempfile
@@ -228,7 +229,9 @@ def machine(on_gpu):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    on_gpu = parser.parse_args(argv).device == "cuda"
+    parser.add_argument("--rows", default="", help="a regular expression: only rows whose name matches it are run")
+    arguments = parser.parse_args(argv)
+    on_gpu = arguments.device == "cuda"
     if not on_gpu:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
         preloaded = [
@@ -275,7 +278,11 @@ def main(argv=None):
         alone["A small GPT's step"] = partial(checks.speed, "SMALL", *((600, 50) if on_gpu else (6, 2)))
         if on_gpu:
             alone["A larger GPT's step"] = partial(checks.speed, "LARGE", 200, 20)
-        with ThreadPoolExecutor(min(len(together), os.cpu_count() or 1)) as pool:
+        together, alone = (
+            {name: check for name, check in rows.items() if re.search(arguments.rows, name)}
+            for rows in (together, alone)
+        )
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
             results = dict(zip(together, pool.map(outcome, together.values()), strict=True))
         results |= {name: outcome(check) for name, check in alone.items()}
 
