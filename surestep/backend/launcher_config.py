@@ -3,7 +3,7 @@
 The launcher is the program that starts the ranks, such as `accelerate launch`. Its settings, and the file's optimizer,
 schedule, precision, clipping and batch sizes, are *adopted*: they become ordinary options, so that they mean the same
 under every back end. DeepSpeed gets the rest of the file. Where the user has set one of those options to another value,
-a single error lists all such conflicts. Only the kind of optimizer or schedule is taken from the file with a warning.
+a single error lists all such conflicts.
 """
 
 import copy
@@ -15,6 +15,7 @@ from accelerate.utils import parse_flag_from_env
 from ..config import Config
 from ..errors import SurestepError
 from ..messages import WrappedLogger
+from ..optim.factory import find_optimizer_class
 from ..storage.records import AdoptedOptions
 from .deepspeed_file import AUTO, DeepSpeedSection, is_enabled, read_deepspeed_file, without_auto
 from .launcher_settings import (
@@ -162,7 +163,6 @@ def _refuse_model_parallelism(options: LaunchConfig) -> None:
 
 def _adopt(options: LaunchConfig, settings: list[Setting]) -> None:
     """Make each setting an option, or raise one ConfigConflict that lists every contradiction."""
-    _override_optimizer_and_scheduler(options, settings)
     user_config = options.config
     origins: dict[str, str] = {}  # For each adopted option, the name of the setting that it came from.
     conflicts = []
@@ -175,18 +175,6 @@ def _adopt(options: LaunchConfig, settings: list[Setting]) -> None:
         lines = "\n  ".join([f"{options.source} contradicts the options:", *conflicts])
         advice = "Change its settings" if options.source == _LAUNCHER else 'Write "auto" for each of these in the file'
         raise ConfigConflict(f"{lines}\n{advice}, or drop the option.")
-
-
-def _override_optimizer_and_scheduler(options: LaunchConfig, settings: list[Setting]) -> None:
-    """Let an optimizer or a scheduler that the file names replace the user's, whose arguments are then dropped."""
-    user_config = options.config
-    for origin, option, name in settings:
-        if option not in ("optimizer", "lr_scheduler") or not user_config.given(option):
-            continue
-        user_name = getattr(user_config, option)
-        if user_name.lower() != name:
-            options.substitution_notes.append(f"its {origin}, {name}, runs in place of {option} {user_name}")
-            options.config = options.config.changed({option: name, f"{option}_args": {}})
 
 
 def _adopt_setting(options: LaunchConfig, setting: Setting, origins: dict[str, str]) -> list[str]:
@@ -207,6 +195,8 @@ def _adopt_setting(options: LaunchConfig, setting: Setting, origins: dict[str, s
             conflicts.append(f"{setting.origin} is {value}, but {origins[option]} is {options.adopted[option]}")
         options.adopted[option] = value
         origins[option] = setting.origin
+        if option == "optimizer" and user_value is not None and _is_same_optimizer(str(user_value), str(value)):
+            return conflicts
     if user_value is not None and not _is_same_value(user_value, value):
         conflicts.append(f"{setting.origin} is {value}, but {setting.option} is {user_value}")
     return conflicts
@@ -222,6 +212,11 @@ def _adopted_arguments(options: LaunchConfig, option: str, default: dict[str, ob
 def _get_user_value(config: Config, option: str) -> object:
     """Return the option's value if the user has set it, and None if it has its default."""
     return getattr(config, option) if config.given(option) else None
+
+
+def _is_same_optimizer(user_name: str, file_name: str) -> bool:
+    """Return whether two names, such as "adamw_torch" and "adamw", mean one class."""
+    return find_optimizer_class(user_name) is find_optimizer_class(file_name)
 
 
 def _is_same_value(user_value: object, file_value: object) -> bool:

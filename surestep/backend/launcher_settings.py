@@ -1,9 +1,9 @@
 """Translates the settings of a DeepSpeed file and of `accelerate launch` into surestep's options.
 
 The launcher, `accelerate launch`, passes its settings in environment variables. It sets those for its defaults too, so
-only a value that differs from the default counts as the user's choice. Where a setting cannot run as it is, the nearest
-equivalent is chosen, and a sentence about that is appended to the `substitutions` list that these functions take.
-launcher_config.py merges the results with the user's options.
+only a value that differs from the default counts as the user's choice. Where a setting cannot run as it is, one that
+trains alike is chosen, and a sentence about that is appended to the `substitutions` list that these functions take. If
+there is none, the setting is refused. launcher_config.py merges the results with the user's options.
 """
 
 import os
@@ -27,10 +27,10 @@ class Setting(NamedTuple):
 
 # A DeepSpeed file
 
-# torch's Adam or AdamW runs in place of these optimizers of DeepSpeed.
-_ADAM_LIKE = ("adam", "adamw", "fusedadam", "cpuadam", "lion", "lamb", "onebitadam", "onebitlamb", "zerooneadam")
-_TORCH_ADAM_ARGUMENTS = ("betas", "eps", "amsgrad")
-_ADAM_SWITCHES = ("torch_adam", "adam_w_mode")  # These tell DeepSpeed which Adam to use, and are not arguments.
+# torch's Adam or AdamW computes the same update as these optimizers of DeepSpeed.
+_ADAM_NAMES = ("adam", "adamw", "fusedadam", "cpuadam")
+# These tell DeepSpeed which Adam to use and how to keep its tensors. They are no arguments of torch's.
+_ADAM_SWITCHES = ("torch_adam", "adam_w_mode", "set_grad_none", "fp32_optimizer_states")
 _SCHEDULER_OPTIONS = {"warmup_max_lr": "lr", "warmup_num_steps": "warmup_steps"}
 
 
@@ -51,7 +51,7 @@ def take_file_settings(file: DeepSpeedSection, source: str, cpu: bool, substitut
         if is_enabled(file.get(precision)):
             settings.append(Setting(f"{precision}.enabled", "mixed_precision", precision))
 
-    scheduler_settings = _translate_scheduler(file.pop("scheduler", {}), substitutions)
+    scheduler_settings = _translate_scheduler(file.pop("scheduler", {}))
     offload_device = file["zero_optimization"].get("offload_optimizer", {}).get("device", "none")
     steps_on_cpu = cpu or offload_device != "none"
     optimizer_settings = _translate_optimizer(file.pop("optimizer", {}), source, steps_on_cpu, substitutions)
@@ -69,26 +69,30 @@ def _translate_optimizer(
 
     written_name = str(section.get("type", AUTO))
     name = written_name.lower()
-    if name == "lion" and shutil.which("c++"):  # DeepSpeed compiles its Lion at the first use.
+    if name == "lion":
+        if not shutil.which("c++"):
+            raise SurestepError(
+                f'{source}: optimizer.type is "{written_name}", which DeepSpeed has to compile, but there is no c++ '
+                "compiler. Install one, or take the optimizer out of the file and set optimizer to the import path of "
+                "a Lion in plain torch, such as timm.optim.Lion."
+            )
         name = "deepspeed.ops.lion.DeepSpeedCPULion" if steps_on_cpu else "deepspeed.ops.lion.FusedLion"
-    elif name in _ADAM_LIKE:
+    elif name in _ADAM_NAMES:
         # DeepSpeed's "Adam" decouples its weight decay unless it is told not to.
         name = "adamw" if name == "adamw" or arguments.get("adam_w_mode", True) else "adam"
-        dropped = [key for key in arguments if key not in _TORCH_ADAM_ARGUMENTS + _ADAM_SWITCHES]
-        if dropped or not arguments.get("torch_adam"):
-            without = f", without {', '.join(dropped)}" if dropped else ""
+        if not arguments.pop("bias_correction", True):
+            raise SurestepError(
+                f"{source}: optimizer.params.bias_correction is false, but torch's Adam, which runs for DeepSpeed's, "
+                "always corrects the bias. Take that setting out of the file."
+            )
+        if not arguments.get("torch_adam"):
             substitutions.append(
                 f"torch's fused {find_optimizer_class(name).__name__}, which needs no compiler, runs in place of "
-                f"DeepSpeed's {written_name}{without}"
+                f"DeepSpeed's {written_name}"
             )
-        arguments = {key: arguments[key] for key in _TORCH_ADAM_ARGUMENTS if key in arguments}
     elif name != AUTO:
-        try:
-            find_optimizer_class(name)
-        except SurestepError:
-            raise SurestepError(
-                f'{source}: optimizer.type is "{written_name}", but should be AdamW or the like.'
-            ) from None
+        _check_optimizer_exists(written_name, source)
+        name = written_name if "." in name else name  # An import path keeps its case.
 
     if name != AUTO:
         settings.append(Setting("optimizer.type", "optimizer", name))
@@ -98,18 +102,29 @@ def _translate_optimizer(
     return settings
 
 
-def _translate_scheduler(section: DeepSpeedSection, substitutions: list[str]) -> list[Setting]:
+def _check_optimizer_exists(name: str, source: str) -> None:
+    try:
+        find_optimizer_class(name)
+    except SurestepError:
+        advice = 'Write "AdamW", "Lion" or the name of a torch.optim class.'
+        if name.lower().endswith("lamb"):
+            advice += (
+                " Lamb needs the norms of whole tensors, which ZeRO cuts up: to use it, run without DeepSpeed, and set "
+                "optimizer to its import path, such as timm.optim.Lamb."
+            )
+        raise SurestepError(f'{source}: optimizer.type is "{name}", which surestep cannot run. {advice}') from None
+
+
+def _translate_scheduler(section: DeepSpeedSection) -> list[Setting]:
     name = section.get("type", AUTO)
     arguments = section.get("params") or {}
-    if arguments.get("cycle_momentum", name == "OneCycle"):
-        substitutions.append("OneCycle cycles the learning rate alone, not the momentum")
     settings = []
     if name != AUTO:
         settings.append(Setting("scheduler.type", "lr_scheduler", str(name).lower()))
     for key, value in without_auto(arguments).items():
         if key in _SCHEDULER_OPTIONS:
             settings.append(Setting(f"scheduler.params.{key}", _SCHEDULER_OPTIONS[key], value))
-        elif name != AUTO:  # The other arguments mean something only to the scheduler that the file names.
+        else:  # A scheduler that does not take this argument refuses it.
             settings.append(Setting(f"scheduler.params.{key}", f"lr_scheduler_args.{key}", value))
     return settings
 

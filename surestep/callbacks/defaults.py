@@ -4,6 +4,8 @@ A Trainer calls its callbacks in this order: those from `build_weight_averages`,
 the mirror (which keeps a remote copy of the run), and then the user's own.
 """
 
+from collections.abc import Sequence
+
 from ..backend import Backend
 from ..config import Config
 from ..optim.schedules import Schedule
@@ -13,9 +15,10 @@ from .companions import CompanionCheck
 from .debug import Flops, LayerNorms, Profiler
 from .ema import EMA, ScheduleFree, find_schedule_free_optimizers
 from .export_check import ExportCheck
+from .learning_rates import HookLearningRates
 from .mirror import Mirror
 from .monitor import BestModel, EarlyStop, Monitor, Plateau
-from .periodic import FinalTest, SampleFn, Sampling, Snapshots, TimeLimit
+from .periodic import FinalTest, ObservedSampling, SampleFn, Sampling, Snapshots, TimeLimit
 from .scheduled_values import ScheduledValues
 from .skip_spikes import SkipSpikes
 
@@ -39,20 +42,24 @@ def build_weight_averages(backend: Backend) -> list[ScheduleFree | EMA]:
 
 
 def build_training_callbacks(
-    backend: Backend, val_dataset: Dataset | None, test_dataset: Dataset | None, sample_fn: SampleFn | None
+    backend: Backend,
+    val_dataset: Dataset | None,
+    test_dataset: Dataset | None,
+    sample_fn: SampleFn | None,
+    hook_owners: Sequence[object],
 ) -> list[Callback]:
-    """Return the callbacks of a Trainer that has a training set. `val_dataset` is None if the loop never evaluates."""
+    """Return the callbacks of a Trainer that has a training set.
+
+    `val_dataset` is None if the loop never evaluates. `hook_owners` are the Trainer and the callbacks that it was
+    given. If any is the user's own, that may set learning rates and log metrics.
+    """
     config = backend.config
+    has_user_hooks = any(not _is_built_in(type(owner)) for owner in hook_owners)
+    has_user_samples = sample_fn is not None and not _is_built_in(sample_fn)
     callbacks: list[Callback] = [ExportCheck()]
-    for updater in backend.updaters:  # Each is one optimizer with its learning rate scheduler.
-        if updater.plateau is not None:  # It holds the arguments of a reduce-on-plateau schedule.
-            assert isinstance(updater.scheduler, Schedule)
-            monitor = Monitor(config, val_dataset)
-            callbacks.append(Plateau(monitor, updater.metric_name("Plateau"), updater.scheduler, **updater.plateau))
-    if config.monitor or val_dataset is not None:
-        callbacks.append(BestModel(Monitor(config, val_dataset)))
-    if config.patience:
-        callbacks.append(EarlyStop(Monitor(config, val_dataset), config.min_delta))
+    if has_user_hooks:
+        callbacks.append(HookLearningRates(backend))
+    callbacks += _build_monitor_callbacks(backend, val_dataset, user_code_logs=has_user_hooks or has_user_samples)
     if backend.trainable.model.companions:  # These are frozen extra models, such as a distillation teacher.
         callbacks.append(CompanionCheck(backend))
     if config.schedules:
@@ -60,7 +67,8 @@ def build_training_callbacks(
     if config.skip_spikes:
         callbacks.append(SkipSpikes(config.skip_spikes))
     if sample_fn:
-        callbacks.append(Sampling(sample_fn))
+        # A replay leaves the sampling out, unless the monitored metric may come from it.
+        callbacks.append(Sampling(sample_fn) if config.monitor and has_user_samples else ObservedSampling(sample_fn))
     if config.log_layer_norms:
         callbacks.append(LayerNorms())
     if config.profile_steps:
@@ -74,3 +82,26 @@ def build_training_callbacks(
     if test_dataset is not None:
         callbacks.append(FinalTest(test_dataset))
     return callbacks
+
+
+def _build_monitor_callbacks(backend: Backend, val_dataset: Dataset | None, user_code_logs: bool) -> list[Callback]:
+    """Return the Monitor and then the callbacks that follow it, or nothing if the run has none of those."""
+    config = backend.config
+    # An updater is one optimizer with its scheduler. Its `plateau` has the arguments of a reduce-on-plateau schedule.
+    has_plateau = any(updater.plateau is not None for updater in backend.updaters)
+    if not (config.monitor or config.patience or has_plateau or val_dataset is not None):
+        return []
+    monitor = Monitor(config, backend.ranks, val_dataset, user_code_logs)
+    callbacks: list[Callback] = [monitor]
+    for updater in backend.updaters:
+        if updater.plateau is not None:
+            assert isinstance(updater.scheduler, Schedule)
+            callbacks.append(Plateau(monitor, updater.metric_name("Plateau"), updater.scheduler, **updater.plateau))
+    callbacks.append(BestModel(monitor))
+    if config.patience:
+        callbacks.append(EarlyStop(monitor, config.min_delta))
+    return callbacks
+
+
+def _is_built_in(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("surestep.")

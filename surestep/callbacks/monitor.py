@@ -1,7 +1,7 @@
 """The monitored metric, and the three callbacks that act on it.
 
-`BestModel` keeps the best weights in best/. When the metric stops improving, `EarlyStop` ends the run, and `Plateau`
-lowers the learning rate.
+`Monitor` finds its values. `BestModel` keeps the best weights in best/. When the metric stops improving, `EarlyStop`
+ends the run, and `Plateau` lowers the learning rate.
 
 An "export" is a saved model without training state, such as best/. Its "record" is the surestep.json in its folder,
 which says at which step it was saved, and with which value of the metric.
@@ -9,9 +9,10 @@ which says at which step it was saved, and with which value of the metric.
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from ..backend import Ranks
 from ..checkpoint.weights import use_weights_from
 from ..config import Config
 from ..data.datasets import named_sets
@@ -24,54 +25,196 @@ from ..storage import checkpoints, files
 from ..storage.records import BestMetric, ExportRecord
 from ..user_types import Dataset, StateDict
 from .base import Callback, Observer
+from .metric_direction import infer_mode
 
 if TYPE_CHECKING:
     from ..engine import Trainer
 
 log = WrappedLogger(__name__)
 
-# With `monitor_mode: auto`, the words in the metric's name say which direction is better.
-_LOWER_IS_BETTER = {
-    "loss", "perplexity", "ppl", "error", "err", "mae", "mse", "rmse", "wer", "cer", "nll", "fid", "distance",
-}  # fmt: skip
-_HIGHER_IS_BETTER = {
-    "accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "bleu", "rouge", "iou", "psnr", "reward",
-}  # fmt: skip
-# These count only in a name that has no word from `_LOWER_IS_BETTER`, so that "match_loss" is a loss.
-_USUALLY_HIGHER_IS_BETTER = {"chrf", "rouge1", "rouge2", "rougel", "match", "pearson", "spearman"}
 
+class Monitor(Callback):
+    """Finds each new value of the metric that the `monitor` option names, and passes it on to its followers.
 
-class Monitor:
-    """The full name of the metric that the `monitor` option chooses, and the direction in which it improves."""
+    The loop measures most metrics itself, and gives all ranks the same value. Any other comes from `trainer.log`, which
+    a single rank may call. Rank 0's value is then sent to the others, at the cost of a small collective in each step.
 
-    def __init__(self, config: Config, val_dataset: Dataset | None) -> None:
-        self.key = _full_metric_name(config.monitor or "loss", val_dataset)
-        self.prefix = "eval/" if self.key.startswith("eval/") else "train/"
-        if self.prefix == "eval/" and val_dataset is None:
+    Args:
+        config: The run's options.
+        ranks: The run's ranks.
+        val_dataset: The validation set, or None if the loop never evaluates.
+        user_code_logs: Whether there are hooks or a `sample_fn` of the user's, which may log the metric at any step.
+
+    Attributes:
+        key: The metric's full name. If the option leaves out the prefix, that is "eval/" until the user's code is
+            found to log the metric under another.
+        watches_hooks: Whether the metric may come from the user's code. It turns false, on all ranks at the same
+            step, once the loop has measured the metric itself.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks, val_dataset: Dataset | None, user_code_logs: bool) -> None:
+        self.name = "monitored metric"
+        self.ranks = ranks
+        self._given_name = config.monitor or "loss"
+        self._default_key = _full_metric_name(self._given_name, val_dataset)
+        self.key = self._default_key
+        self._loop_evaluates = val_dataset is not None
+        self._user_code_logs = user_code_logs and config.monitor is not None
+        if self.key.startswith("eval/") and not (self._loop_evaluates or self._user_code_logs):
             raise SurestepError(
-                f'The monitored metric is "{self.key}", but this run has no eval. '
-                "Give a validation set and an eval_strategy, or set monitor to train/loss."
+                f'The monitored metric is "{self.key}", but this run has no eval. Give a validation set and an '
+                "eval_strategy, or set monitor to train/loss, or to a metric that a callback logs."
             )
-        mode = _guess_mode(self.key) if config.monitor_mode == "auto" else config.monitor_mode
+        mode = infer_mode(self.key) if config.monitor_mode == "auto" else config.monitor_mode
         if mode is None:
             raise SurestepError(f'monitor is "{config.monitor}". Say which way is better: monitor_mode min or max.')
         self.lower_is_better = mode == "min"
 
-    def read(self, metrics: Mapping[str, float]) -> float | None:
-        """Return the monitored value among a step's new `metrics`, or None if this step has not measured it."""
-        candidates = [name for name in metrics if name.startswith(self.prefix)]
+        self.watches_hooks = self._user_code_logs and self.key != "train/loss"
+        self._logged: dict[str, float] = {}  # What `trainer.log` has got since the last look, under a fitting name.
+        self._has_value = False  # Whether the run has had a value, and so `key` is certain.
+        self._misses = 0  # How many of the loop's evaluations, or log lines, have lacked the metric.
+        self._passed_over: str | None = None  # A fitting name that was logged before the first evaluation.
+        self._has_trained = False
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        self._has_trained = False
+
+    # Called by the Trainer
+
+    def note_evaluation(self, metrics: Mapping[str, float]) -> None:
+        """Take note of the names of the validation set's `metrics`. All ranks call this together."""
+        if self._loop_evaluates and any(self.key == f"eval/{name}" for name in metrics):
+            self.watches_hooks = False
+
+    def note_logged(self, metrics: Mapping[str, float]) -> None:
+        """Keep those of the `metrics` that may be the monitored one. Any one rank may call this."""
+        if self.watches_hooks:
+            self._logged |= {name: value for name, value in metrics.items() if self._fits(name)}
+
+    def fire_and_watch(self, trainer: "Trainer", hook: str, *arguments: object) -> None:
+        """Call `hook` on all callbacks, and act on a value that they log. All ranks call this together."""
+        # What on_train_start or on_save logs does not count, since it depends on where the run is saved and resumed.
+        if not self._has_trained and hook in ("on_epoch_start", "on_step_start"):
+            self._logged = {}
+        trainer.callbacks.fire(hook, *arguments)
+        if hook == "on_save":
+            self._logged = {}
+        elif self.watches_hooks and hook != "on_step_end" and trainer.callbacks.has_hook(hook):
+            # Act while the weights are those that were measured. After on_step_end, `after_step` does.
+            self._pass_on(trainer, self._take_logged_value())
+
+    def after_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+        """Act on a step and its evaluation, whose new `metrics` the loop has measured. All ranks call this together."""
+        self._has_trained = True
+        if self.key in metrics:
+            self.watches_hooks = False
+            self._pass_on(trainer, metrics[self.key])
+            return
+        prefix = "eval/" if self._loop_evaluates and not self.key.startswith("train/") else "train/"
+        names = [name for name in metrics if name.startswith(prefix)]
         # If even the loss is absent, no step since the last log line had a label, and the model reported no metrics.
-        has_loss = any(name.endswith("/loss") for name in candidates)
-        if has_loss and self.key not in metrics:
+        is_miss = bool(names) and any(name.endswith("/loss") for name in names)
+        self._misses += is_miss
+        if self.watches_hooks:
+            self._pass_on(trainer, self._take_logged_value())
+        if is_miss and not self._has_value:
+            self._report_missing(trainer, names)
+
+    def _pass_on(self, trainer: "Trainer", value: float | None) -> None:
+        if value is None:
+            return
+        self._has_value = True
+        for callback in trainer.callbacks.all:
+            if isinstance(callback, Follower):
+                callback.follow(trainer, value)
+
+    # Metrics that the user's code logs
+
+    def _fits(self, name: str) -> bool:
+        """Return whether a logged metric may be the one that is meant: "mrr" fits "eval/mrr" and "sample/mrr"."""
+        if name in (self.key, self._given_name):
+            return True
+        prefix, _, rest = name.partition("/")
+        return rest == self._given_name and prefix not in ("test", "other")  # Those are of other weights or data.
+
+    def _take_logged_value(self) -> float | None:
+        """Return rank 0's new value of the metric, if it has one. The first value decides on `key`. Collective."""
+        logged, self._logged = self._logged, {}
+        if self.ranks.dp_size > 1:
+            has_logged = self.ranks.exchange([len(logged)])[0][0]
+            logged = self.ranks.gather(logged)[0] if has_logged else {}
+        others = sorted(logged.keys() - {self.key})
+        if not others:
+            return logged.get(self.key)
+
+        is_exact = self.key == self._given_name or (self.key.startswith("eval/") and self._has_value)
+        if is_exact or (self.key in logged and self.key == self._default_key):
+            return logged.get(self.key)
+        if self._given_name in others:
+            others = [self._given_name]
+        elif self._has_value or len(others) > 1:
+            names = sorted({*others, self.key} if self._has_value else others)
             raise SurestepError(
-                f'The monitored metric is "{self.key}", but the run logs {", ".join(candidates)}. '
-                f"Set monitor to one of them.{did_you_mean(self.key, candidates)}"
+                f'monitor is "{self._given_name}", but the run logs {" and ".join(names)}. Set it to one of them.'
             )
-        return metrics.get(self.key)
+        elif self._loop_evaluates and not self._misses:  # The first evaluation may yet measure such a metric.
+            self._passed_over = others[0]
+            return None
+        if self._passed_over:
+            raise SurestepError(
+                f'monitor is "{self._given_name}", which was taken for {self.key}, but the evaluation has no such '
+                f'metric. Set monitor to "{self._passed_over}", so that its earlier values count too.'
+            )
+        self.key = others[0]
+        return logged[self.key]
+
+    def _report_missing(self, trainer: "Trainer", names: Sequence[str]) -> None:
+        """Raise, unless the user's code may still log the metric. `names` are those that the loop has measured."""
+        if not self._user_code_logs:
+            raise SurestepError(self._describe_missing(names))
+        if self._misses == 2 and not trainer.runtime.is_replay:
+            log.warning(f"{self._describe_missing(list(trainer.figures))} The run fails at its end if nothing logs it.")
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if trainer.finished and self._has_trained and self.watches_hooks and not self._has_value:
+            names = self.ranks.gather(list(trainer.figures))[0]
+            raise SurestepError(
+                f"{self._describe_missing(names)} final/ is written, but no model was chosen for best/. A callback "
+                "must log the metric on rank 0, in a hook of a step, an evaluation or an epoch."
+            )
+
+    def _describe_missing(self, names: Sequence[str]) -> str:
+        same_name = [name for name in names if name.partition("/")[2] == self._given_name]
+        suggestion = f' Did you mean "{same_name[0]}"?' if same_name else did_you_mean(self.key, names)
+        return (
+            f'The monitored metric is "{self.key}", but the run logs {", ".join(names)}. '
+            f"Set monitor to one of them.{suggestion}"
+        )
+
+    def state_dict(self) -> StateDict:
+        return {
+            "name": self._given_name,
+            "key": self.key if self._has_value else None,
+            "misses": self._misses,
+            "passed_over": self._passed_over,
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if state["name"] != self._given_name:
+            state = {}
+        key = state.get("key")
+        # An "eval/" name follows this launch's validation sets, which may have been renamed.
+        self.key = key if key and not key.startswith("eval/") else self._default_key
+        self._has_value = key == self.key
+        self._misses = state.get("misses", 0)
+        self._passed_over = state.get("passed_over")
+
+    # For the followers
 
     def is_stale(self, trainer: "Trainer") -> bool:
         """Return whether the metric's earlier values were measured on other data, or by other code, than it is now."""
-        return trainer.run.has_stale_metrics and self.prefix == "eval/"
+        return trainer.run.has_stale_metrics and self.key.startswith("eval/")
 
     def is_better(self, value: float, best: float | None, margin: float = 0.0) -> bool:
         """Return whether `value` is finite, and improves on `best` by more than `margin`."""
@@ -95,26 +238,26 @@ def _full_metric_name(monitor: str, val_dataset: Dataset | None) -> str:
     return f"eval/{first_set_prefix}{name}"
 
 
-def _guess_mode(metric: str) -> str | None:
-    """Return "min" or "max" by the words in a metric's name, or None if they say neither or both."""
-    words = set(re.split(r"[^a-z0-9]+", metric.rpartition("/")[2].lower()))
-    if words & _LOWER_IS_BETTER:
-        return None if words & _HIGHER_IS_BETTER else "min"
-    return "max" if words & (_HIGHER_IS_BETTER | _USUALLY_HIGHER_IS_BETTER) else None
+class Follower(Callback):
+    """The base class of the callbacks that act on the monitored metric."""
+
+    def follow(self, trainer: "Trainer", value: float) -> None:
+        """Act on the metric's new `value`, which is the same on all ranks."""
+        raise NotImplementedError
 
 
-class BestModel(Observer):
+class BestModel(Follower, Observer):
     """Exports the weights to best/ whenever the monitored metric improves.
 
     If the process is killed, best/ can be from a later step than the checkpoint that the run resumes from. So two
-    values are kept. `_exported_value` is the score of best/, which no worse model may replace. `best_so_far` is the
+    values are kept. `_exported` has the score of best/, which no worse model may replace. `best_so_far` is the
     best score up to the current step, and is what checkpoints store.
     """
 
     def __init__(self, monitor: Monitor) -> None:
         self.name = "best so far"
         self.monitor = monitor
-        self._exported_value: float | None = None
+        self._exported: BestMetric | None = None
         self.best_so_far: BestMetric | None = None
 
     def on_train_start(self, trainer: "Trainer") -> None:
@@ -133,12 +276,9 @@ class BestModel(Observer):
             if record.get("best") and record["best"]["monitor"] == self.monitor.key:
                 record = self._score_again(trainer, record)
 
-        exported = record.get("best")
-        self._exported_value = None
-        if exported and exported["monitor"] == self.monitor.key:
-            self._exported_value = exported["value"]
-            if exported["step"] <= step:
-                self.best_so_far = exported
+        exported = self._exported = record.get("best")
+        if exported and exported["monitor"] == self.monitor.key and exported["step"] <= step:
+            self.best_so_far = exported
 
     def _score_again(self, trainer: "Trainer", record: ExportRecord) -> ExportRecord:
         """Score best/ as this launch evaluates, so that later steps are compared with it fairly. Return its record."""
@@ -171,19 +311,20 @@ class BestModel(Observer):
                 "be chosen among the steps from here on. keep_every_best keeps them all."
             )
 
-    def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        value = self.monitor.read(figures)
+    def follow(self, trainer: "Trainer", value: float) -> None:
         step = trainer.train_state["step"]
-        if value is None or step <= trainer.config.best_after_step:
+        if step <= trainer.config.best_after_step:
             return
         candidate = BestMetric(monitor=self.monitor.key, value=value, step=step)
         best_value_so_far = self.best_so_far["value"] if self.best_so_far else None
         if self.monitor.is_better(value, best_value_so_far):
             self.best_so_far = candidate
-        if not self.monitor.is_better(value, self._exported_value):
+        exported = self._exported
+        exported_value = exported["value"] if exported and exported["monitor"] == self.monitor.key else None
+        if not self.monitor.is_better(value, exported_value):
             return
 
-        self._exported_value = value
+        self._exported = candidate
         self.best_so_far = candidate
         if trainer.config.keep_every_best:
             trainer.export_writer.export(trainer.work_dir / f"snapshots/best_{step}", candidate)
@@ -199,7 +340,7 @@ class BestModel(Observer):
             self.best_so_far = BestMetric(monitor=state["monitor"], value=state["value"], step=state["step"])
 
 
-class PatienceCounter(Callback):
+class PatienceCounter(Follower):
     """Counts how many values of the monitored metric in a row have not improved on the best one by `margin`."""
 
     def __init__(self, monitor: Monitor, margin: float) -> None:
@@ -213,10 +354,7 @@ class PatienceCounter(Callback):
             self.best = None
             self.bad_count = 0
 
-    def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        value = self.monitor.read(figures)
-        if value is None:
-            return
+    def follow(self, trainer: "Trainer", value: float) -> None:
         if self.monitor.is_better(value, self.best, self.margin):
             self.best = value
             self.bad_count = 0

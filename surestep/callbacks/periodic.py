@@ -13,7 +13,7 @@ from ..data.datasets import named_sets
 from ..data.hashing import get_fingerprint
 from ..storage.files import replace_non_finite
 from ..user_types import Dataset
-from .base import Observer
+from .base import Callback, Observer
 
 if TYPE_CHECKING:
     from ..engine import Trainer
@@ -79,7 +79,7 @@ class Snapshots(Observer):
             trainer.export(trainer.work_dir / "snapshots" / f"step_{step}")
 
 
-class Sampling(Observer):
+class Sampling(Callback):
     """Calls the user's `sample_fn` after each evaluation, and logs what it returns."""
 
     def __init__(self, sample_fn: SampleFn) -> None:
@@ -89,6 +89,10 @@ class Sampling(Observer):
         # This hook runs inside `evaluating()`, which restores the modules' modes, the weights and the RNG states.
         if trainer.train_state["step"] >= trainer.config.sample_from_step:
             trainer.log(self.sample_fn(trainer) or {}, "sample")
+
+
+class ObservedSampling(Sampling, Observer):
+    """Sampling whose results have no effect on the run."""
 
 
 class FinalTest(Observer):

@@ -114,7 +114,8 @@ class LengthOptions(Options, title="Length of the run"):
     """Save a checkpoint and stop this long after the launch, as in 3h50m. The clock keeps running when the launcher
     restarts the processes."""
     patience: PositiveInt | None = None
-    """Finish early after this many evaluations in a row in which the monitored metric did not improve."""
+    """Finish early after this many evaluations, or other values of the monitored metric, in a row that have not
+    improved it."""
     min_delta: NonNegativeFloat = 0.0
     """For patience, an improvement counts only if it is larger than this."""
 
@@ -290,8 +291,8 @@ class EvaluationOptions(Options, title="Evaluation"):
     eval_grad: bool = False
     """Leave autograd on during evaluation, for a loss that computes gradients itself, such as a gradient penalty."""
     monitor: str | None = None
-    """The metric that decides which model is kept in best/, such as accuracy, eval/loss or train/loss. The default is
-    the validation loss."""
+    """The metric that decides which model is kept in best/, such as accuracy, train/loss or one that a callback
+    logs. patience and reduce_on_plateau follow it too. The default is the validation loss."""
     monitor_mode: Annotated[Literal["auto", "min", "max"], normalize_choice(lower="min", higher="max")] = "auto"
     """Whether the monitored metric is better when lower (min) or higher (max). auto infers this from its name."""
     best_after_step: NonNegativeInt = 0

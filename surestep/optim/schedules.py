@@ -11,17 +11,16 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 
 from ..config.options import OptimizationOptions
 from ..config.types import parse_arguments
 from ..errors import SurestepError, did_you_mean, require
-from ..messages import WarnOnce, WrappedLogger
 from ..user_types import StateDict
-
-log = WrappedLogger(__name__)
+from .joint import optimizers_in
+from .user_rates import UserRates, is_edited, make_rate
 
 Curve = Callable[[int], float]  # Maps a number of steps to a factor on the peak learning rate.
 
@@ -38,14 +37,31 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
 
     The learning rate depends on the step alone, so a resume with a new `lr` or a new length takes effect at once.
     Checkpoints store this class's name.
+
+    A rate that the user's code sets takes the place of the default decay. It also stays under a schedule that is
+    constant between its cuts, where later cuts multiply it, as in torch. Under any other, it counts for one step.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, factor: Curve, floor: float = 0.0) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        options: OptimizationOptions,
+        length: RunLength,
+        schedule_free: Sequence[torch.optim.Optimizer],
+    ) -> None:
+        """`schedule_free` lists those of a JointOptimizer's parts that are spared the default decay."""
         # The base class's __init__ is not called: it wraps optimizer.step only to warn about the order of calls.
         self.optimizer = optimizer
-        self.factor = factor
+        self.factor = make_lr_curve(options, *length)
         self.scale = 1.0  # An extra factor, which the Plateau callback lowers when a metric stops improving.
-        self.floor = floor  # The lowest value that the callback may give `scale`.
+        min_lr = options.final_lr or parse_arguments(options.lr_scheduler_args).get("min_lr", 0)
+        self.floor = min_lr / (options.lr or 1)  # The lowest value that the callback may give `scale`.
+
+        self._is_default = has_default_decay(options)
+        self._warmup = _count_warmup_steps(options, length.total_steps)
+        self._is_stepwise = SHAPES.get(options.lr_scheduler) in (constant, milestones, reduce_on_plateau)
+        self._schedule_free = schedule_free
+        self._user_rates = UserRates()
 
         self.base_lrs = [group["lr"] for group in optimizer.param_groups]
         # A second Trainer with the same optimizer must not mistake the decayed learning rates for the peak ones.
@@ -53,52 +69,64 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         if previous and previous.get_last_lr() == self.base_lrs:
             self.base_lrs = previous.base_lrs
         vars(optimizer)["_surestep_schedule"] = self
-
-        self._was_overridden = False  # Whether the user's code had set a learning rate for the last step.
-        self._warn_once = WarnOnce(log)
-        self.step(0)
-
-    @classmethod
-    def from_options(cls, optimizer: torch.optim.Optimizer, options: OptimizationOptions, length: RunLength) -> Self:
-        """Return the schedule that `lr_scheduler` and its related options describe."""
-        min_lr = options.final_lr or parse_arguments(options.lr_scheduler_args).get("min_lr", 0)
-        factor = make_lr_curve(options, length.total_steps, length.steps_per_epoch)
-        return cls(optimizer, factor, floor=min_lr / (options.lr or 1))
+        self._go_to(0)
 
     def step(self, epoch: int | None = None) -> None:
         """Go on by one step, or jump to the step `epoch`. As in torch's schedulers, "epoch" here means a step."""
+        self._collect_user_rates()
         if epoch is None:
-            self._check_for_overrides()
             epoch = self.last_epoch + 1
-        self.last_epoch = epoch
-        factor = self.factor(epoch) * self.scale
-        self._last_lr = [peak_lr * factor for peak_lr in self.base_lrs]
-        for group, lr in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = lr
+            if self._user_rates.by_group and not self._keeps_user_rates():
+                self._user_rates.replace_by_schedule()
+        self._go_to(epoch)
 
-    def _check_for_overrides(self) -> None:
-        """Warn if the user's code has set a learning rate for one step and not for the next.
+    def before_update(self) -> None:
+        """Take in the rates that the user's code has set for this step, and raise if one was dropped."""
+        self._collect_user_rates()
+        self._user_rates.check_before_update()
 
-        A hook that sets the learning rate in every step always overrides the schedule. If it does so only once an
-        epoch, the schedule overwrites its value one step later.
-        """
-        groups = zip(self.optimizer.param_groups, self._last_lr, strict=False)
-        is_overridden = any(group["lr"] is not lr and group["lr"] != lr for group, lr in groups)
-        if self._was_overridden and not is_overridden:
-            self._warn_once(
-                f"Your code set a learning rate for step {self.last_epoch}, and lr_scheduler has replaced it one step "
-                "later. Set it in every on_step_start, or give optimizers=(optimizer, scheduler), with lr_interval "
-                "epoch for one that counts epochs.",
-                key="override",
-            )
-        self._was_overridden = is_overridden
+    def _keeps_user_rates(self) -> bool:
+        return (self._is_default or self._is_stepwise) and self.last_epoch >= self._warmup
+
+    def _collect_user_rates(self) -> None:
+        groups = self.optimizer.param_groups
+        del self._last_lr[len(groups) :]  # A replay may have removed groups.
+        for group, lr in zip(groups, self._last_lr, strict=False):
+            if is_edited(group["lr"], lr):
+                self._user_rates.collect(groups, self._last_lr, self._factors)
+                return
+
+    def _go_to(self, step: int) -> None:
+        self.last_epoch = step
+        groups = self.optimizer.param_groups
+        self._factors = [self.factor(step) * self.scale] * len(groups)
+        if self._schedule_free and self._is_default and step >= self._warmup:
+            parts = optimizers_in(self.optimizer)
+            is_exempt = [part in self._schedule_free for part in parts for _ in part.param_groups]
+            self._factors = [1.0 if exempt else self._factors[0] for exempt in is_exempt]
+        self._last_lr = [peak_lr * factor for peak_lr, factor in zip(self.base_lrs, self._factors, strict=True)]
+        for index, (lr, factor_then) in self._user_rates.by_group.items():
+            if index < len(groups):
+                cuts = self._factors[index] / factor_then if self._is_stepwise and factor_then else 1.0
+                self._last_lr[index] = make_rate(lr * cuts, like=self.base_lrs[index])
+        for group, new_lr in zip(groups, self._last_lr, strict=True):
+            group["lr"] = new_lr
+        if isinstance(self.factor, DeepSpeedCurve):
+            self.factor.set_momentum(groups)
 
     def state_dict(self) -> StateDict:
-        return {"last_epoch": self.last_epoch, "scale": self.scale}
+        self._collect_user_rates()
+        return {"last_epoch": self.last_epoch, "scale": self.scale, **self._user_rates.state_dict(self.base_lrs)}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         self.scale = state_dict.get("scale", 1.0)
-        self.step(state_dict["last_epoch"])
+        self._user_rates.load_state_dict(state_dict, self.base_lrs)
+        self._go_to(state_dict["last_epoch"])
+
+
+def has_default_decay(options: OptimizationOptions) -> bool:
+    """Return whether the linear decay is only the default, and nothing that the user has asked for."""
+    return "lr_scheduler" not in options.model_fields_set and options.final_lr is None
 
 
 # The functions below are the shapes of the schedules. Each returns a curve that starts at 1 when the warm-up ends, and
@@ -220,7 +248,7 @@ def make_lr_curve(options: OptimizationOptions, total_steps: int, steps_per_epoc
         one_cycle = _make_one_cycle_curve(options, total_steps)
         return lambda step: one_cycle(step - step % (interval or 1))
     if name in DEEPSPEED_SCHEDULERS:
-        return _make_deepspeed_curve(options, total_steps)
+        return DeepSpeedCurve(options, total_steps)
     if name not in SHAPES:
         known = [*SHAPES, ONE_CYCLE_NAMES[0]]
         raise SurestepError(
@@ -308,27 +336,45 @@ def _make_one_cycle_curve(options: OptimizationOptions, total_steps: int) -> Cur
     return factor
 
 
-def _make_deepspeed_curve(options: OptimizationOptions, total_steps: int) -> Curve:
-    """Return the curve of a scheduler that a DeepSpeed config names, with the run's warm-up and length filled in."""
-    lr_schedules = require("deepspeed", "deepspeed").runtime.lr_schedules
-    scheduler_class = getattr(lr_schedules, DEEPSPEED_SCHEDULERS[options.lr_scheduler])
-    warmup = _count_warmup_steps(options, total_steps)
-    peak_lr = options.lr or 1.0
-    run_arguments = {"warmup_max_lr": peak_lr, "warmup_num_steps": max(1, warmup), "total_num_steps": total_steps}
-    accepted = inspect.signature(scheduler_class).parameters
-    arguments = {key: value for key, value in run_arguments.items() if key in accepted}
-    dummy_optimizer = torch.optim.Adam([torch.zeros(1)], lr=peak_lr)
-    try:
-        scheduler = scheduler_class(dummy_optimizer, **arguments | parse_arguments(options.lr_scheduler_args))
-    except (TypeError, ValueError) as error:
-        raise SurestepError(
-            f"The scheduler's params are {options.lr_scheduler_args}, but {scheduler_class.__name__} says: {error}"
-        ) from None
-    # DeepSpeed's warm-ups last at least 2 steps, the first at a learning rate of 0. A run without warm-up skips them.
-    first_step = 2 if "warmup_num_steps" in arguments and not warmup else 0
+class DeepSpeedCurve:
+    """The curve of a scheduler that a DeepSpeed config names, with the run's warm-up and length filled in."""
 
-    def factor(step: int) -> float:
-        scheduler.step(max(step, first_step))
-        return dummy_optimizer.param_groups[0]["lr"] / peak_lr
+    def __init__(self, options: OptimizationOptions, total_steps: int) -> None:
+        lr_schedules = require("deepspeed", "deepspeed").runtime.lr_schedules
+        name = DEEPSPEED_SCHEDULERS[options.lr_scheduler]
+        scheduler_class = getattr(lr_schedules, name)
+        if options.final_lr is not None or options.lr_interval == "epoch":
+            option = "lr_interval" if options.final_lr is None else "final_lr"
+            raise SurestepError(
+                f"{option} is {getattr(options, option)}, but DeepSpeed's {name} has no such setting. Drop {option}, "
+                "or take the scheduler out of the DeepSpeed file and set lr_scheduler."
+            )
+        warmup = _count_warmup_steps(options, total_steps)
+        self._peak_lr = options.lr or 1.0
+        offered = {"warmup_max_lr": self._peak_lr, "warmup_num_steps": max(1, warmup), "total_num_steps": total_steps}
+        accepted = inspect.signature(scheduler_class).parameters
+        arguments = {key: value for key, value in offered.items() if key in accepted}
+        dummy_optimizer = torch.optim.Adam([torch.zeros(1)], lr=self._peak_lr)
+        self._group = dummy_optimizer.param_groups[0]
+        try:
+            self._scheduler = scheduler_class(dummy_optimizer, **arguments | parse_arguments(options.lr_scheduler_args))
+        except (TypeError, ValueError) as error:
+            raise SurestepError(
+                f"The scheduler's params are {options.lr_scheduler_args}, but {name} says: {error}"
+            ) from None
+        has_own_warmup = "warmup_num_steps" in arguments
+        self._added_warmup = 0 if has_own_warmup else warmup
+        # DeepSpeed's warm-ups last at least 2 steps, the first at a learning rate of 0. A run without one skips them.
+        self._first_step = 2 if has_own_warmup and not warmup else 0
 
-    return factor
+    def __call__(self, step: int) -> float:
+        self._scheduler.step(max(step, self._first_step))
+        factor = self._group["lr"] / self._peak_lr
+        return factor * step / self._added_warmup if step < self._added_warmup else factor
+
+    def set_momentum(self, groups: Sequence[StateDict]) -> None:
+        """Give the groups the betas of the step that was last asked for, if the scheduler cycles them."""
+        if getattr(self._scheduler, "cycle_momentum", False):
+            for group in groups:
+                if "betas" in group:  # DeepSpeed leaves any other optimizer's momentum alone too.
+                    group["betas"] = self._group["betas"]

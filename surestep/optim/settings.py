@@ -112,7 +112,8 @@ class OptimizerSettings:
         if len(changes) == len(groups):
             for (_, group, settings), group_changes in zip(groups, changes, strict=True):
                 for key, (initial, current) in group_changes.items():
-                    if to_json_settings(settings).get(key) == initial:
+                    # An equal value is left alone, or a built-in schedule would take it for one that a hook has set.
+                    if to_json_settings(settings).get(key) == initial and to_json_settings(group).get(key) != current:
                         group[key] = tuple(current) if isinstance(settings.get(key), tuple) else current
 
         for updater in self.updaters:

@@ -17,19 +17,14 @@ from ..config.options import OptimizationOptions
 from ..config.types import PositiveInt
 from ..config.validation import validate_options
 from ..errors import SurestepError
-from ..messages import WrappedLogger
 from ..user_types import StateDict
 from .factory import make_optimizer
 from .joint import optimizers_in, schedulers_in
 from .scheduler_adapter import SchedulerAdapter, unwrap_numpy_numbers
-from .schedules import RunLength, Schedule, plateau_arguments
+from .schedules import RunLength, Schedule, has_default_decay, plateau_arguments
 from .selection import check_globs, find_sparse_embeddings, named_parameters, select_parameters
-from .user_optimizers import is_schedule_free, resolve_optimizer
+from .user_optimizers import is_schedule_free, make_schedule, resolve_optimizer
 
-log = WrappedLogger(__name__)
-
-OPTIMIZER_OPTIONS = ("optimizer", "optimizer_args", "lr", "weight_decay", "param_groups")
-SCHEDULER_OPTIONS = ("lr_scheduler", "lr_scheduler_args", "warmup_ratio", "warmup_steps", "final_lr")
 SPARSE_OPTIMIZERS = (torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad)  # These take sparse gradients.
 
 
@@ -66,9 +61,12 @@ class Updater:
         self.optimizer, user_scheduler = resolve_optimizer(optimizers, options, length)
         class_names = dict.fromkeys(type(part).__name__ for part in optimizers_in(self.optimizer))
         self.class_name = " + ".join(class_names)  # For example "Muon + AdamW". Checkpoints store it.
+        if has_default_decay(options) and all(map(is_schedule_free, optimizers_in(self.optimizer))):
+            options.lr_scheduler = "constant"  # Its averaging of the weights takes the place of a decay.
         self.plateau = None if user_scheduler else plateau_arguments(options)
-        self.scheduler = user_scheduler or Schedule.from_options(self.optimizer, options, length)
+        self.scheduler = user_scheduler or make_schedule(self.optimizer, options, length)
         self._has_user_scheduler = user_scheduler is not None
+        self._schedules = [part for part in schedulers_in(self.scheduler) if isinstance(part, Schedule)]
         if self._has_user_scheduler:
             unwrap_numpy_numbers(self.scheduler, self.optimizer)
 
@@ -94,6 +92,16 @@ class Updater:
     def metric_name(self, metric: str) -> str:
         """Return the name under which this optimizer's `metric` is logged, such as "lr" or "lr/generator"."""
         return f"{metric}/{self.name}" if self.name else metric
+
+    def peak_learning_rates(self) -> list[float]:
+        """Return each group's learning rate as it was configured, before a schedule or a hook has changed it."""
+        peaks = [peak for scheduler in schedulers_in(self.scheduler) for peak in getattr(scheduler, "base_lrs", ())]
+        return peaks if len(peaks) == len(self.initial_settings) else [group["lr"] for group in self.initial_settings]
+
+    def before_update(self) -> None:
+        """Let the built-in schedules see the learning rates that the user's code has set for this update."""
+        for schedule in self._schedules:
+            schedule.before_update()
 
     def advance(self, ends_epoch: bool) -> None:
         """Step the schedulers after a training step.
@@ -148,8 +156,7 @@ def build_updaters(
         optimizer = make_optimizer(options, model, trained, device)
         updaters.append(Updater(name, optimizer, options, length, is_user_made=False))
 
-    _check_optimizers(model, updaters, config)
-    _warn_of_unused_options(updaters, config)
+    _check_optimizers(model, updaters)
     return updaters
 
 
@@ -162,13 +169,15 @@ def _merge_options(name: str, overrides: Mapping[str, object], config: Config) -
         for key in OptimizationOptions.model_fields
         if key.removesuffix("_args") not in overrides
     }
+    if not config.given("lr_scheduler"):  # The default decay gives way where a chosen one would not.
+        inherited.pop("lr_scheduler", None)
     if "warmup_ratio" in overrides:  # An inherited warmup_steps would take precedence over this ratio.
         inherited["warmup_steps"] = None
     origins = dict.fromkeys(overrides, f'optimizers["{name}"]')
     return validate_options(UpdaterOptions, {**inherited, **overrides}, UpdaterOptions.model_fields, origins)
 
 
-def _check_optimizers(model: nn.Module, updaters: Sequence[Updater], config: Config) -> None:
+def _check_optimizers(model: nn.Module, updaters: Sequence[Updater]) -> None:
     """Check that each optimized tensor is a parameter of the model, and has exactly one optimizer that can step it."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     optimizers = [part for updater in updaters for part in optimizers_in(updater.optimizer)]
@@ -195,23 +204,3 @@ def _check_optimizers(model: nn.Module, updaters: Sequence[Updater], config: Con
                 f"{names[parameter]} has sparse gradients, which {type(optimizer).__name__} cannot take. Set optimizer "
                 "to sparseadam, which leaves the other parameters to AdamW, or build the embedding with sparse=False."
             )
-
-    if any(is_schedule_free(optimizer) for optimizer, _ in assignments) and not config.given("lr_scheduler"):
-        log.warning(
-            "A schedule-free optimizer needs no decay, but the default is linear. Set lr_scheduler to constant."
-        )
-
-
-def _warn_of_unused_options(updaters: Sequence[Updater], config: Config) -> None:
-    """Warn of options that the user has set, but that have no effect on an optimizer or scheduler of their own."""
-
-    def warn(what: str, option_names: Sequence[str]) -> None:
-        unused = [name for name in option_names if config.given(name)]
-        if unused:
-            log.warning(f"Your own {what} keeps its settings, so these options are not used: {', '.join(unused)}.")
-
-    if all(updater.is_user_made for updater in updaters):
-        warn("optimizer", OPTIMIZER_OPTIONS)
-    schedulers = [part for updater in updaters for part in schedulers_in(updater.scheduler)]
-    if not any(isinstance(scheduler, Schedule) for scheduler in schedulers):
-        warn("scheduler", SCHEDULER_OPTIONS)

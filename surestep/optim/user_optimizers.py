@@ -37,10 +37,13 @@ def resolve_optimizer(
         raise SurestepError(
             "reduce_on_plateau lowers the learning rates of all optimizers in a list. Drop their schedulers."
         )
-    parts = [
-        scheduler or Schedule.from_options(optimizer, options, length) for optimizer, scheduler in schedulers.items()
-    ]
+    parts = [scheduler or make_schedule(optimizer, options, length) for optimizer, scheduler in schedulers.items()]
     return joint, JointSchedule(joint, parts)
+
+
+def make_schedule(optimizer: Optimizer, options: OptimizationOptions, length: RunLength) -> Schedule:
+    """Return the built-in schedule that the options describe, for an optimizer that has no scheduler of the user's."""
+    return Schedule(optimizer, options, length, [part for part in optimizers_in(optimizer) if is_schedule_free(part)])
 
 
 def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | None]:

@@ -2,10 +2,13 @@ import json
 import math
 
 import pytest
+import torch
 
+import research
 import toys
+from command_lines import refused, surestep
 from launching import ROOT
-from surestep import SurestepError
+from surestep import SurestepError, Task, Trainer
 from surestep.backend.launcher_config import fill_deepspeed_config, reconcile
 from surestep.config import Config
 from toys import column
@@ -68,6 +71,9 @@ def test_comments_and_trailing_commas_are_read(tmp_path):
         ('{"gradient_clipping": -1}', "gradient_clipping: max_grad_norm is -1"),
         ('{"zero_optimization": {"stage": 4}}', "stage is 4"),
         ('{"tensor_parallel": {"autotp_size": 2}}', "tensor_parallel"),
+        ('{"optimizer": {"type": "Lamb"}}', '"Lamb", which surestep cannot run.*run without DeepSpeed'),
+        ('{"optimizer": {"type": "OneBitAdam"}}', '"OneBitAdam", which surestep cannot run'),
+        ('{"optimizer": {"type": "Adam", "params": {"bias_correction": false}}}', "always corrects the bias"),
     ],
 )
 def test_a_faulty_file_is_explained(tmp_path, content, message):
@@ -120,7 +126,7 @@ OTHERS = {
     "old spellings": {
         "bfloat16": {"enabled": "auto"},
         "zero_optimization": {"stage": 3, "stage3_gather_fp16_weights_on_model_save": True, "sub_group_size": 1e2},
-        "optimizer": {"type": "OneBitAdam", "params": {"lr": "auto", "freeze_step": 100, "cuda_aware": False}},
+        "optimizer": {"type": "FusedAdam", "params": {"lr": "auto", "bias_correction": True, "set_grad_none": True}},
     },
     "everything on": {
         "zero_allow_untested_optimizer": True,
@@ -162,8 +168,64 @@ def test_files_in_other_projects_styles_train_and_export(tmp_path, two, name):
     assert before > after == pytest.approx(column(tmp_path, "eval/loss")[-1][1], abs=0.01)
 
 
-def test_a_scheduler_that_the_file_names_wins_with_a_warning(tmp_path):
-    path = write(tmp_path, {"scheduler": {"type": "WarmupLR"}})
-    reconciled = reconcile(Config(deepspeed=path, lr_scheduler="cosine", lr_scheduler_args={"num_cycles": 2}), cpu=True)
-    assert (reconciled.config.lr_scheduler, reconciled.config.lr_scheduler_args) == ("warmuplr", {})
-    assert "in place of lr_scheduler cosine" in reconciled.substitution_notes[0]
+def test_a_file_does_not_replace_the_optimizer_or_schedule_that_the_options_name(tmp_path):
+    path = write(tmp_path, {"optimizer": ADAM, "scheduler": {"type": "WarmupLR"}})
+    with pytest.raises(SurestepError, match=r"(?s)adamw, but optimizer is sgd.*warmuplr, but lr_scheduler is cosine"):
+        reconcile(Config(deepspeed=path, optimizer="sgd", lr_scheduler="cosine"), cpu=True)
+    same = Config(deepspeed=path, optimizer="adamw_torch", lr_scheduler="WarmupLR")
+    assert reconcile(same, cpu=True).config.optimizer == "adamw"
+
+
+def test_lion_is_refused_where_it_cannot_be_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SurestepError, match=r"no c\+\+ compiler"):
+        reconcile(Config(deepspeed=write(tmp_path, {"optimizer": {"type": "Lion"}})), cpu=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "message"),
+    [
+        ({"optimizer": {"type": "Adam", "params": {"max_coeff": 1}}}, {}, "max_coeff"),
+        ({"scheduler": {"params": {"warmup_type": "log"}}}, {}, "warmup_type"),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, {"final_lr": 1e-3}, "WarmupDecayLR has no such setting"),
+    ],
+)
+def test_a_setting_that_would_be_dropped_is_refused(tmp_path, file, options, message):
+    with pytest.raises(SurestepError, match=message):
+        toys.trainer(tmp_path / "run", deepspeed=write(tmp_path, file), **options)
+
+
+def with_own_objects():
+    model = toys.Tagger()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, betas=(0.8, 0.9))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    return Task(model, toys.Tokens(), collate_fn=toys.pad, optimizers=(optimizer, scheduler))
+
+
+def test_the_users_own_objects_must_agree_with_the_file_and_the_command_line(tmp_path):
+    flags = ["--task", f"{__file__}:with_own_objects", "--max_steps", 1, "--work_dir", tmp_path / "run"]
+    with refused(r"(?s)ds.json sets optimizer to sgd, but your own optimizer.*lr_scheduler to warmuplr"):
+        file = {"optimizer": {"type": "SGD"}, "scheduler": {"type": "WarmupLR"}}
+        surestep(*flags, "--deepspeed", write(tmp_path, file))
+    with refused("the command line or its config sets lr to 0.5, but your own optimizer"):
+        surestep(*flags, "--lr", 0.5)
+    surestep(*flags, "--lr", 1e-2, "--deepspeed", write(tmp_path, {"optimizer": ADAM}), "--log_to", "none")
+    assert toys.status(tmp_path / "run")["status"] == "finished"
+
+
+def without_lr_scheduler(work_dir, **options):
+    options = {key: value for key, value in research.OPTIONS.items() if key != "lr_scheduler"} | options
+    Trainer(research.Net(), research.pairs(), loss_fn=research.cross_entropy, work_dir=work_dir, **options).train()
+
+
+def test_onecycle_cycles_the_momentum_as_deepspeeds_class_does(tmp_path, two):
+    from deepspeed.runtime.lr_schedules import OneCycle
+
+    cycle = {"cycle_min_lr": 1e-3, "cycle_max_lr": 2e-2, "cycle_first_step_size": 4, "cycle_min_mom": 0.3}
+    model = research.Net()
+    optimizer = torch.optim.Adam(model.parameters())
+    expected = research.plain_loop(model, [optimizer], before=OneCycle(optimizer, **cycle).step)
+    path = write(tmp_path, {"zero_optimization": {"stage": 2}, "scheduler": {"type": "OneCycle", "params": cycle}})
+    for stop in (3, 99):
+        two.run(without_lr_scheduler, tmp_path / "run", deepspeed=path, callbacks=[toys.StopAt(stop)])
+    assert toys.difference(toys.weights(tmp_path / "run"), expected) < 2e-5

@@ -11,7 +11,7 @@ import research
 import toys
 from conftest import layouts
 from research import Net, assert_follows, plain_loop
-from surestep import SurestepError
+from surestep import SurestepError, Trainer
 from surestep.errors import did_you_mean
 
 
@@ -130,3 +130,28 @@ def test_fused_adam_follows_a_setting_that_only_one_group_has(tmp_path, setting)
     expected = plain_loop(given["model"], [given["optimizers"]])
     research.train(tmp_path, recipe)
     assert toys.difference(toys.weights(tmp_path), expected) < 2e-5
+
+
+@pytest.mark.parametrize("kind", ["option", "object", "beside Adam"])
+def test_a_schedule_free_optimizer_is_spared_the_default_decay(tmp_path, kind):
+    def make(model):
+        if kind != "beside Adam":
+            return [schedulefree.AdamWScheduleFree(model.parameters(), 1e-2)]
+        body = [*model.encoder.parameters(), *model.middle.parameters()]
+        return [schedulefree.AdamWScheduleFree(body, 1e-2), torch.optim.Adam(model.head.parameters(), 1e-2)]
+
+    def decay_adam(done):
+        for adam in optimizers[1:]:
+            adam.param_groups[0]["lr"] = 1e-2 * (1 - done / research.STEPS)
+
+    optimizers = make(expected := Net())
+    optimizers[0].train()
+    plain_loop(expected, optimizers, before=decay_adam)
+    optimizers[0].eval()
+    options = {key: value for key, value in research.OPTIONS.items() if key != "lr_scheduler"}
+    for stop in (4, 99):
+        model = Net()
+        given = {"optimizer": "schedulefree.AdamWScheduleFree"} if kind == "option" else {"optimizers": make(model)}
+        given |= {"loss_fn": research.cross_entropy, "callbacks": [toys.StopAt(stop)], "work_dir": tmp_path}
+        Trainer(model, research.pairs(), **given, **options).train()
+    assert toys.difference(toys.weights(tmp_path), expected.state_dict()) < 2e-5
