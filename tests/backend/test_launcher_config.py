@@ -229,3 +229,17 @@ def test_onecycle_cycles_the_momentum_as_deepspeeds_class_does(tmp_path, two):
     for stop in (3, 99):
         two.run(without_lr_scheduler, tmp_path / "run", deepspeed=path, callbacks=[toys.StopAt(stop)])
     assert toys.difference(toys.weights(tmp_path / "run"), expected) < 2e-5
+
+
+class TrustRatio(torch.optim.SGD):
+    """Scales each tensor's update by that tensor's norm, as Lamb does."""
+
+    def step(self):
+        for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
+            parameter.grad *= parameter.detach().norm() / parameter.grad.norm()
+        super().step()
+
+
+def test_zero_refuses_any_optimizer_that_needs_whole_tensors(tmp_path, two):
+    for error in two.attempt(toys.train, tmp_path, deepspeed="zero2", optimizer=f"{__name__}.TrustRatio"):
+        assert "TrustRatio works on whole matrices" in str(error)
