@@ -29,6 +29,8 @@ from .callbacks.companions import CompanionCheck
 from .callbacks.defaults import build_setup_callbacks, build_training_callbacks, build_weight_averages
 from .callbacks.ema import EMA
 from .callbacks.initial_state import InitialState
+from .callbacks.learning_rates import keeping_learning_rates
+from .callbacks.monitor import Monitor
 from .callbacks.periodic import SampleFn
 from .checkpoint.export import Exporter
 from .checkpoint.manager import CheckpointManager, CheckpointNamer
@@ -54,6 +56,7 @@ from .loop.resume_check import ResumeCheck
 from .loop.step import StepRunner
 from .messages import WrappedLogger
 from .optim.schedules import RunLength
+from .optim.unused_options import check_unused_options
 from .run.checkpoint_contents import build_checkpoint_parts
 from .run.code_hash import describe_code
 from .run.diff import Change
@@ -148,6 +151,7 @@ class Trainer:
         self.finished = False
         self._progress = Progress()
         self._requests = Requests()
+        self._monitor: Monitor | None = None
         self._has_eval = val_dataset is not None or sample_fn is not None
         self._step_eval_metrics: Mapping[str, float] = {}  # The validation metrics that the current step has measured.
 
@@ -240,6 +244,7 @@ class Trainer:
             )
             backend = build_backend(ranks, resolved.options, user_model, self.data_pipeline.sizes, build_trainable)
 
+        check_unused_options(backend.updaters, self.config, self._launch.find_origins(resolved.options))
         self.backend = backend
         self.model_wrapped = backend.wrapped_model
         self.optimizer = backend.optimizers[0]
@@ -256,7 +261,10 @@ class Trainer:
         if self.train_dataset is not None:
             loop_evaluates = self.config.eval_strategy != "none" or self._overrides("maybe_eval")
             monitored_dataset = self.val_dataset if loop_evaluates else None
-            training_callbacks = build_training_callbacks(self.backend, monitored_dataset, self.test_dataset, sample_fn)
+            training_callbacks = build_training_callbacks(
+                self.backend, monitored_dataset, self.test_dataset, sample_fn, hook_owners=[self, *user_callbacks]
+            )
+        self._monitor = next((callback for callback in training_callbacks if isinstance(callback, Monitor)), None)
         self.callbacks = CallbackList(self, [*self._weight_averages, *training_callbacks, *user_callbacks])
         self._initial_state = InitialState(
             self.backend, self.callbacks, self._progress, keep_copy=not self._launch.task
@@ -347,7 +355,7 @@ class Trainer:
 
     def _run_step(self, step: Step, train_step: Callable[[Step], None], advance_schedulers: bool = True) -> None:
         """Run one step, with its hooks, logging, evaluation and save."""
-        fire = self.callbacks.fire
+        fire = self._fire
         if step.is_epoch_marker:  # This is not a real step. It marks the moment before an epoch's data is loaded.
             fire("on_epoch_start")
             return
@@ -368,6 +376,13 @@ class Trainer:
         if step.ends_epoch:
             fire("on_epoch_end")
         self.maybe_save()
+
+    def _fire(self, hook: str, *arguments: object) -> None:
+        """Call one of the loop's hooks, and act on the monitored metric if that has logged it."""
+        if self._monitor and self._monitor.watches_hooks:
+            self._monitor.fire_and_watch(self, hook, *arguments)
+        else:
+            self.callbacks.fire(hook, *arguments)
 
     def train_step(self, step: Step) -> None:
         """Run the forward and backward passes of one step, and update each optimizer that is due.
@@ -404,12 +419,14 @@ class Trainer:
         self.step_runner.update(partial(self.callbacks.fire, "on_before_update"))
 
     def _evaluate_and_report(self, train_metrics: dict[str, float]) -> None:
-        """Evaluate if that is due, and pass the step's new metrics to on_log, whose hooks save best/ and stop early."""
+        """Evaluate if that is due, and pass the step's new metrics to the monitor, which saves best/, and to on_log."""
         self._step_eval_metrics = {}
         self.maybe_eval()
         new_metrics = train_metrics | {f"eval/{name}": value for name, value in self._step_eval_metrics.items()}
+        if self._monitor:
+            self._monitor.after_step(self, new_metrics)
         if new_metrics:
-            self.callbacks.fire("on_log", new_metrics)
+            self._fire("on_log", new_metrics)
 
     def maybe_eval(self) -> None:
         """Evaluate if `eval_strategy` says so. It is called after every step.
@@ -438,7 +455,8 @@ class Trainer:
             has_hook = self.callbacks.has_hook("on_save")
             self._write_checkpoint(name or f"step_{self._progress.step}", blocking or has_hook, is_timed)
             if has_hook:
-                self.callbacks.fire("on_save")
+                with keeping_learning_rates(self.backend.updaters):
+                    self._fire("on_save")
 
     def _write_checkpoint(self, name: str, blocking: bool, is_timed: bool = False) -> None:
         """Save the current state under `name`. With `blocking`, return only when the checkpoint is complete."""
@@ -608,6 +626,8 @@ class Trainer:
         with self.evaluating():
             self.callbacks.fire("on_eval_start")
             metrics = self.eval_runner.score(dataset, "eval", self.config.eval_max_batches)
+            if self._monitor and is_val_dataset:
+                self._monitor.note_evaluation(metrics)
             self.log(metrics, prefix)
             if prefix == "eval" and (is_val_dataset or self.val_dataset is None):
                 self._progress.evaluated_at = self._progress.step
@@ -693,7 +713,9 @@ class Trainer:
         Any one rank may call this. Rank 0's values are the ones that are written.
         """
         if not self._probe.is_running:  # A model or a loss may log, and these passes are no part of the run.
-            self.loggers.log(items, prefix)
+            metrics = self.loggers.log(items, prefix)
+            if self._monitor:
+                self._monitor.note_logged(metrics)
 
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
         """Stop all ranks after the current step, with a checkpoint. Any one rank may call this.

@@ -35,3 +35,8 @@ def require(module: str, extra: str) -> ModuleType:
             f'run `pip install ".[{extra}]"` in the checkout, or `pip install {module}`.'
         )
     return import_module(module)
+
+
+def is_pruned(error: BaseException) -> bool:
+    """Return whether `error` is Optuna's TrialPruned, with which a sweep ends a trial on purpose."""
+    return any(base.__name__ == "TrialPruned" and base.__module__.startswith("optuna") for base in type(error).__mro__)

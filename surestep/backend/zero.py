@@ -41,6 +41,7 @@ from ..user_types import Batch, ModelOutput, StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms
 from .launcher_config import LaunchConfig, fill_deepspeed_config
 from .model import UserModel
+from .optimizer_slicing import measure_slicing_error
 from .process_group import set_single_process_environment, uses_cpu
 from .ranks import Ranks
 from .trainable import BuildTrainable, TrainableParameters
@@ -369,6 +370,13 @@ def _estimate_hidden_size(model: torch.nn.Module) -> int:
     return max((min(shape[:2]) for shape in shapes if len(shape) > 1), default=1)
 
 
+def _needs_whole_tensors(updater: Updater) -> bool:
+    """Return whether slicing its tensors changes the optimizer's update, as it does LAMB's."""
+    if type(updater.optimizer).__module__.startswith(("torch.", "deepspeed.ops.adam", "deepspeed.ops.lion")):
+        return False  # Of these, only the ones that are refused by name are not elementwise.
+    return measure_slicing_error(updater.optimizer, torch.float32, updater.parameters[0].device) > 1e-4
+
+
 def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
     """Raise for parameters and optimizers that ZeRO cannot train as the user meant."""
     if trainable.freezing.unfreeze_steps:
@@ -385,7 +393,7 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
             "DeepSpeed steps one optimizer in every step, so it cannot run several optimizers or an update "
             "interval. Run this model without --deepspeed: DDP supports both."
         )
-    if updater.class_name.split()[0] in ("Adafactor", "Muon", "SparseAdam"):
+    if updater.class_name.split()[0] in ("Adafactor", "Muon", "SparseAdam") or _needs_whole_tensors(updater):
         raise SurestepError(
             f"optimizer {updater.class_name} works on whole matrices, and ZeRO hands it flat slices. "
             "Use another optimizer, or run without --deepspeed."

@@ -202,7 +202,7 @@ def _estimate_seconds_left(history: RunHistory, status: str) -> float | None:
     For a run that is still training, the estimate uses the wall-clock time of the current launch. Otherwise it uses the
     logged throughput, which leaves out evaluations and saves.
     """
-    if status == "finished":
+    if status in ("finished", "pruned"):
         return 0.0
     total_steps = history.record.get("total_steps")
     if not total_steps:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..backend import Ranks
 from ..config import Config
 from ..config.secrets import redact
-from ..errors import SurestepError, require
+from ..errors import SurestepError, is_pruned, require
 from ..messages import WarnOnce, WrappedLogger, terminal
 from ..state import Progress
 from ..storage.files import METRICS_FILE, read_json, replace_non_finite
@@ -73,8 +73,9 @@ class LoggerGroup:
             # The options are redacted again, since an object's text or a record of an older version may hold a secret.
             self._call_all("log_config", redact(json.loads(json.dumps(options, default=str))))
             yield
-        except BaseException:
-            self._call_all("mark_failed")
+        except BaseException as error:
+            if not is_pruned(error):
+                self._call_all("mark_failed")
             raise
         finally:
             self._close()

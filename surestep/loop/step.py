@@ -183,6 +183,7 @@ class StepRunner:
             self.backend.trainable.apply_changes(steps_done=self.step.number - 1)
             self.backend.finish_gradients(self.updater)
             before_update()
+            self.updater.before_update()
             self._is_filtered_out = False
             grad_norm = self.backend.update(self.updater, self._passes_filter if self.grad_norm_filter else None)
             if self._buffers.has_saved:

@@ -24,7 +24,7 @@ import torch
 
 from ..checkpoint.background import PostSaveJobs
 from ..config.secrets import redact
-from ..errors import SurestepError
+from ..errors import SurestepError, is_pruned
 from ..messages import WrappedLogger
 from ..state import Progress
 from ..storage import checkpoints, files
@@ -308,11 +308,17 @@ class RunFolder:
         """
         log.debug("".join(traceback.format_exception(error)))
         status = read_status(self.path)
+        if status.get("status") == "pruned" and status.get("launch") == self._launch_number:
+            return
         if status.get("status") == "failed" and status.get("launch") == self._launch_number:
             if isinstance(error, RuntimeError):
                 raise SurestepError(
                     f"rank {status['rank']} failed: {status['error']}\nSee {self.path / status['log']}"
                 ) from error
+            return
+
+        if is_pruned(error):
+            self._write_status("pruned", reason=redact(str(error)) or "Optuna has pruned this trial")
             return
 
         rank = self.ranks.rank

@@ -142,6 +142,12 @@ class Launch:
         batch_size = state.get("batch_size") if config.batch_size == "auto" else config.batch_size
         return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, resumes=bool(state))
 
+    def find_origins(self, options: LaunchConfig) -> dict[str, str]:
+        """Return where each option was set, of those that come from outside the user's code and not to their task."""
+        origins = dict.fromkeys(self.given_options, "the command line or its config")
+        origins |= dict.fromkeys(options.adopted, options.adopted_source or options.source)
+        return {name: origin for name, origin in origins.items() if name not in self.task}
+
     def describe(self, config: Config) -> Options:
         """Return the task's options and then the engine's, with secrets redacted, as the run's files record them."""
         # The task's options come first in the order of the keys, and its value wins for a name that both have.

@@ -305,7 +305,7 @@ class RunRecord(SpecRecord, total=False):
 
 # status.json
 
-Status = Literal["running", "finished", "interrupted", "failed"]
+Status = Literal["running", "finished", "interrupted", "pruned", "failed"]
 
 
 class StatusRecord(TypedDict, total=False):
@@ -317,7 +317,7 @@ class StatusRecord(TypedDict, total=False):
     launch: int  # The number of the launch that wrote it, from 1.
     best: BestMetric | None  # The metric of best/.
     last: StoredMetrics  # The latest value of each metric.
-    reason: str | None  # Only when finished or interrupted: why the run stopped before its last step.
+    reason: str | None  # Only when finished, interrupted or pruned: why the run stopped before its last step.
     rank: int  # Only after a failure: the first rank that failed.
     error: str  # Only after a failure: that rank's error message.
     log: str  # Only after a failure: the path of that rank's log, in the run directory.

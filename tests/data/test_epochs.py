@@ -142,20 +142,12 @@ def test_set_epoch_is_found_inside_torchs_wrappers(tmp_path):
 
 
 class Meddles(Callback):
-    def __init__(self, hook):
-        setattr(self, hook, self.set_rate)
-
-    def set_rate(self, trainer):
-        trainer.optimizer.param_groups[0]["lr"] = 1e-4
-
     def on_epoch_end(self, trainer):
         trainer.train_dataset = Scaled()
 
 
 def test_what_a_hook_changes_in_vain_is_named(tmp_path):
-    said = research.train(tmp_path / "once", callbacks=[Meddles("on_epoch_start")])[1]
-    assert said.count("set a learning rate for step 1,") == 1 and "has replaced trainer.train_dataset" in said
-    assert "set a learning rate" not in research.train(tmp_path / "always", callbacks=[Meddles("on_step_start")])[1]
+    assert "has replaced trainer.train_dataset" in research.train(tmp_path / "once", callbacks=[Meddles()])[1]
     loader = torch.utils.data.DataLoader(Scaled(), 2)
     said = research.train(tmp_path / "loader", train_dataset=loader, callbacks=[Grow("on_epoch_start")])[1]
     assert 'set "scale" on trainer.train_dataset, which is a DataLoader' in said
