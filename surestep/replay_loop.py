@@ -199,7 +199,8 @@ class Replay:
                 inspected_step=inspector.step_number if inspector else None,
             )
             progress_bar = trainer.eval_runner.console.counting("replay", last_step - self.step, "step")
-            with closing(steps), progress_bar as advance_bar:
+            with closing(steps), progress_bar as advance_bar, ExitStack() as stack:
+                stack.callback(trainer._assigned_numbers.note_changes_by_training)
                 for step in steps:
                     train_step = trainer.train_step
                     if inspector and step.number == inspector.step_number and not step.is_epoch_marker:

@@ -8,11 +8,12 @@ no generator state, and why a micro-batch gets the same dropout masks on whichev
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
-# What a seed is for. These numbers and the arithmetic in `reseed` decide every run's result, so they never change.
+# What a seed is for. These numbers and the arithmetic in `mix` decide every run's result, so they never change.
 START = 0  # Building the model.
 ORDER = 1  # Shuffling an epoch.
 DRAW = 2  # Reading examples from a training stream.
@@ -24,6 +25,7 @@ EVAL_FORWARD = 7  # An evaluation batch's forward pass.
 HOOK = 8  # A callback's hook.
 EPOCH = 9  # A dataset's `set_epoch`.
 MIX = 10  # Interleaving the datasets of a weighted mixture.
+WORKER = 11  # The seed that a loader worker's `worker_init_fn` sees.
 
 _LOW_64_BITS = (1 << 64) - 1
 
@@ -49,13 +51,7 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
         step: The number of the step, or another counter that suits the purpose, such as the epoch.
         place: The position within the step, such as the index of a micro-batch.
     """
-    # Hash the four numbers into one, with the multipliers of SplitMix64.
-    mixed = seed
-    for part in (purpose, step, place):
-        mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9 + part + 1
-        mixed = (mixed * 0x94D049BB133111EB) & _LOW_64_BITS
-    mixed ^= mixed >> 31
-
+    mixed = mix(seed, purpose, step, place)
     random.seed(mixed)
     # NumPy and torch use the same algorithm, and torch reads only the low 32 bits. NumPy gets the high ones, so that
     # the two do not draw the same numbers.
@@ -64,6 +60,60 @@ def reseed(seed: int, purpose: int, step: int = 0, place: int = 0) -> None:
     torch.default_generator.manual_seed(mixed)
     if _device_generator is not None:
         _device_generator.manual_seed(mixed)
+
+
+def mix(seed: int, *parts: int) -> int:
+    """Hash the numbers into one of 64 bits, with the multipliers of SplitMix64."""
+    mixed = seed
+    for part in parts:
+        mixed = (mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9 + part + 1
+        mixed = (mixed * 0x94D049BB133111EB) & _LOW_64_BITS
+    return mixed ^ (mixed >> 31)
+
+
+def list_global_generators() -> list[object]:
+    """Return the generators that `reseed` seeds."""
+    # The functions of `random` and of `numpy.random` are methods of the global generators.
+    hosts = [function.__self__ for function in (random.random, np.random.rand)]  # type: ignore[attr-defined]
+    return [*hosts, torch.default_generator, _device_generator]
+
+
+# A generator below is a random.Random, a NumPy Generator or RandomState, or a torch.Generator.
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed a generator in place, from a number of up to 64 bits."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.RandomState):
+        try:
+            generator.seed(seed >> 32)
+        except TypeError:  # It was made around another algorithm than its default one.
+            algorithm = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+            generator.set_state(algorithm(seed).state)
+    else:
+        generator.seed(seed)
+
+
+def get_state(generator: Any) -> Any:
+    """Return a copy of a generator's state."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """Give a generator a state that `get_state` has returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def describe_torch_state() -> list[bytes]:

@@ -30,17 +30,17 @@ from torch import nn
 from . import seeding
 
 _MAX_DEPTH = 8
-_MAX_SEARCHED_ITEMS = 200  # A longer container is assumed to hold examples, whose own state is not recorded.
+MAX_SEARCHED_ITEMS = 200  # A longer container is assumed to hold examples, whose own state is not recorded.
 _MAX_BUFFER_NUMEL = 1 << 24  # A larger buffer or array is assumed to be a lookup table that is never written to.
 _MAX_TENSOR_NUMEL = 1 << 16  # A larger tensor that is no buffer is only listed in `Snapshot.uncopied_tensors`.
 
 _CONTAINERS = (list, dict, set, deque)
-_GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
-_CONSTANTS = (
+GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
+CONSTANTS = (
     NoneType, int, float, str, bytes, range, frozenset, Enum, PurePath, re.Pattern, np.generic, np.dtype, torch.dtype,
     torch.device, random.SystemRandom,
 )  # fmt: skip
-_PLAIN_TYPES = (*_CONSTANTS, *_CONTAINERS, *_GENERATORS, tuple, np.ndarray, torch.Tensor)
+_PLAIN_TYPES = (*CONSTANTS, *_CONTAINERS, *GENERATORS, tuple, np.ndarray, torch.Tensor)
 # These attributes of a module belong to torch, DeepSpeed and FSDP, which keep track of a forward pass in them.
 _TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
 _WRAPPER_PREFIXES = ("ds_", "_ds_", "_z3_", "applied_pre_backward", "__composable", "_is_fsdp", "_fsdp")
@@ -148,12 +148,7 @@ class Snapshot:
     def seed_generators(self) -> None:
         """Give each random generator that was found a fixed seed, so that its next draws are the same in every run."""
         for generator in self._generators:
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(0).state
-            elif isinstance(generator, torch.Generator):
-                generator.manual_seed(0)
-            else:
-                generator.seed(0)
+            seeding.seed_generator(generator, 0)
 
     # Finding the state. These methods test type(value), since isinstance() can make a lazy proxy object run code.
 
@@ -163,13 +158,13 @@ class Snapshot:
         A container is restored only together with the object that owns it, so its variable goes into `owners`.
         """
         kind = type(value)
-        if issubclass(kind, _CONSTANTS) or not depth:
+        if issubclass(kind, CONSTANTS) or not depth:
             return True
         if id(value) in self._visited:
             return self._visited[id(value)][1]
         self._visited[id(value)] = (value, True)  # This ends the recursion if something inside refers back to it.
         is_complete = True
-        if issubclass(kind, _GENERATORS):
+        if issubclass(kind, GENERATORS):
             self._generators.append(value)
             _add(self._variables, partial(_get_random_state, value), partial(_set_random_state, value))
         elif issubclass(kind, torch.Tensor):
@@ -192,10 +187,10 @@ class Snapshot:
         self, container: Any, depth: int, owners: list[_Variable], enters_libraries: bool, name: str = ""
     ) -> bool:
         if not isinstance(container, tuple):
-            if isinstance(container, dict) and not name and len(container) <= _MAX_SEARCHED_ITEMS:
+            if isinstance(container, dict) and not name and len(container) <= MAX_SEARCHED_ITEMS:
                 name = f"dict of {len(container)}"
             _add(owners, partial(_copy_container, container), partial(_fill_container, container), name)
-        if len(container) > _MAX_SEARCHED_ITEMS:
+        if len(container) > MAX_SEARCHED_ITEMS:
             return True
         items = list(container.values() if isinstance(container, dict) else container)
         # With a generator expression, all() would stop at the first incomplete item, and not record the rest.
@@ -237,7 +232,7 @@ class Snapshot:
         variables = self._variables
         _add(
             variables,
-            lambda: _Contents(_get_own_attributes(module)),
+            lambda: _Contents(get_own_attributes(module)),
             partial(_set_own_attributes, module),
             type(module).__name__,
         )
@@ -252,7 +247,7 @@ class Snapshot:
         self.uncopied_tensors += module.parameters(recurse=False)
         hooks: list[object] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         hooks += [vars(module).get(name) for name in _WRAPPER_METHODS]
-        for item in (type(module), *_get_own_attributes(module).values(), *hooks, *module.children()):
+        for item in (type(module), *get_own_attributes(module).values(), *hooks, *module.children()):
             self._record(item, _MAX_DEPTH, variables, enters_libraries=False)
 
     def _record_code(self, code: Any, depth: int) -> None:
@@ -289,7 +284,7 @@ class Snapshot:
                     name,
                 )
 
-        names = _list_names(function.__code__)
+        names = list_names_in_code(function.__code__)
         namespaces = [function.__globals__]
         for name in sorted(names):  # As in `settings.BETA`, a name may be a global of another of the user's modules.
             module = function.__globals__.get(name)
@@ -335,9 +330,9 @@ def is_users_code(module_name: object) -> bool:
 
 
 @cache
-def _list_names(code: CodeType) -> frozenset[str]:
+def list_names_in_code(code: CodeType) -> frozenset[str]:
     """Return the names of the globals and attributes that `code` uses, also in the functions that it defines."""
-    inner = [_list_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    inner = [list_names_in_code(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return frozenset(code.co_names).union(*inner)
 
 
@@ -412,7 +407,7 @@ def _fill_container(container: Any, contents: _Contents) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents.items)
 
 
-def _get_own_attributes(module: nn.Module) -> dict[str, object]:
+def get_own_attributes(module: nn.Module) -> dict[str, object]:
     """Return a module's attributes, without torch's, and without a `forward` that a wrapper has put in."""
     return {
         name: value
@@ -422,7 +417,7 @@ def _get_own_attributes(module: nn.Module) -> dict[str, object]:
 
 
 def _set_own_attributes(module: nn.Module, attributes: _Contents) -> None:
-    for name in _get_own_attributes(module).keys() - attributes.items.keys():
+    for name in get_own_attributes(module).keys() - attributes.items.keys():
         del vars(module)[name]
     vars(module).update(attributes.items)
 
@@ -451,16 +446,9 @@ def _add_array(variables: list[_Variable], array: np.ndarray) -> None:
         _add(variables, array.tobytes, write)
 
 
-def _get_random_state(generator: Any) -> _RandomState:
-    if isinstance(generator, np.random.Generator):
-        return _RandomState(generator.bit_generator.state)
-    return _RandomState(generator.getstate() if isinstance(generator, random.Random) else generator.get_state())
+def _get_random_state(generator: object) -> _RandomState:
+    return _RandomState(seeding.get_state(generator))
 
 
-def _set_random_state(generator: Any, recorded: _RandomState) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = recorded.state
-    elif isinstance(generator, random.Random):
-        generator.setstate(recorded.state)
-    else:
-        generator.set_state(recorded.state)
+def _set_random_state(generator: object, recorded: _RandomState) -> None:
+    seeding.set_state(generator, recorded.state)

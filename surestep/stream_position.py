@@ -7,12 +7,15 @@ Checkpoints store these under "stream position", and torch loads them with `weig
 dicts and tuples, and their keys must not change.
 """
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from .user_types import StateDict
 
 # The start of a pass: its epoch, the number of steps before it, and the hash of its first step's examples.
 PassStart = tuple[int, int, str]
+
+# The kind and the state of each random generator that a stream keeps for itself. See data/generators.py.
+GeneratorStates = dict[str, tuple[str, Any]]
 
 # Where one loader worker stands in its part of the current pass, under `stream_sharding: own`.
 WorkerPosition = TypedDict(
@@ -22,6 +25,7 @@ WorkerPosition = TypedDict(
         "state": StateDict | None,  # The last usable `state_dict()` of its copy of the stream, if there is one.
         "state at": NotRequired[int],  # That number of steps ("shares") when "state" was taken.
         "opening": NotRequired[str],  # The hash of the first examples that it read in this pass.
+        "generators": NotRequired[GeneratorStates],  # As they were when "state" was taken, or else when the pass began.
     },
 )
 
@@ -32,6 +36,7 @@ class RankPosition(TypedDict):
     places: dict[int, WorkerPosition]  # The position of each of this rank's workers, by the worker's id.
     last_worker: int  # The worker that has read the last step, or -1 at the start of a pass.
     has_ended: NotRequired[bool]  # Whether that step was the last of its pass.
+    generators: NotRequired[GeneratorStates]  # If it was: the states in which the next pass finds them.
 
 
 class StreamPosition(TypedDict):
@@ -42,6 +47,7 @@ class StreamPosition(TypedDict):
     state: StateDict | None  # The stream's own `state_dict()`. Without one, the position is the start of the pass.
     # Only if "state" is None: how the latest pass began. A resume checks that the stream begins the same way again.
     began: NotRequired[PassStart | None]
+    generators: NotRequired[GeneratorStates]  # The states of the stream's own generators at this position.
 
     # The keys below exist only under `stream_sharding: own`.
     mine: NotRequired[RankPosition]  # While training: this rank's position.

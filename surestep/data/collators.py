@@ -1,20 +1,21 @@
 """Collate examples into a batch, with surestep's default collator or with the user's `collate_fn`."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from types import FunctionType
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger, list_names
+from ..messages import WrappedLogger, list_names
 from ..user_types import Batch, Dataset, Example
 from .containers import get_fields, is_dataclass_like
+from .hashing import MAX_TUPLE_FIELDS
 
 log = WrappedLogger(__name__)
-warn_once = WarnOnce(log)
 
 CollateFn = Callable[[list[Example]], Batch]
 
@@ -34,6 +35,8 @@ def choose_collator(
     if collate_fn is None:
         # A `batch_fn` gets dataclass examples as a list, because it may be the code that collates them.
         return collate if has_batch_fn else collate_dataclasses
+    if isinstance(collate_fn, FunctionType) and collate_fn.__module__.startswith("transformers.data."):
+        return partial(collate_with_same_keys, collate_fn)
     if not type(collate_fn).__module__.startswith("transformers.data."):
         return collate_fn
 
@@ -86,21 +89,35 @@ def collate(examples: list[Example], description: str = "an example") -> Batch:
     return examples
 
 
-def _check_keys(examples: list[Example]) -> None:
-    """Raise an error if an example lacks a key of the first example. Warn of extra keys, which the batch will lack."""
+def _check_keys(examples: Sequence[Example]) -> None:
+    """Raise an error unless all examples have the same keys."""
     keys = examples[0].keys()
     for example in examples:
-        if example.keys() == keys:
-            continue
-        missing = keys - example.keys()
-        if missing:
+        if example.keys() != keys:
+            key = min(map(str, set(keys) ^ set(example.keys())))
             raise SurestepError(
-                f'Only some examples have "{missing.pop()}". Give it to all of them, or give a collate_fn.'
+                f'Only some examples have "{key}". Give it to all of them, take it out of all, or give a collate_fn.'
             )
-        for key in example.keys() - keys:
-            warn_once(
-                f'Only some examples have "{key}", so their batch lacks it. Give it to all of them.', on_rank0=False
-            )
+
+
+def collate_with_same_keys(collator: CollateFn, examples: list[Example]) -> Batch:
+    """Call a library's collator, which goes by the first example's keys, and would drop the others' without a word."""
+    _check_nested_keys(examples)
+    return collator(examples)
+
+
+def _check_nested_keys(values: Sequence[Example]) -> None:
+    first = values[0]
+    if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
+        _check_keys(values)
+        positions = list(first)
+    elif isinstance(first, tuple | list) and any(isinstance(item, Mapping) for item in first[:MAX_TUPLE_FIELDS]):
+        positions = list(range(min(map(len, values))))
+    else:
+        return
+    for position in positions:
+        if isinstance(first[position], Mapping | tuple | list):
+            _check_nested_keys([value[position] for value in values])
 
 
 def collate_dataclasses(examples: list[Example]) -> Batch:
@@ -110,6 +127,7 @@ def collate_dataclasses(examples: list[Example]) -> Batch:
     """
     if not is_dataclass_like(examples[0]):
         return collate(examples)
+    _check_keys([get_fields(example) for example in examples])
     batch = copy.copy(examples[0])
     for name in get_fields(batch):
         column = [getattr(example, name) for example in examples]
@@ -127,17 +145,20 @@ def _collate_without_unused_columns(collator: CollateFn, used: Collection[str], 
         return collator(examples)
 
     def collate_without(dropped: Collection[str]) -> Batch:
-        return collator([{key: example[key] for key in example if key not in dropped} for example in examples])
+        kept = [{key: example[key] for key in example if key not in dropped} for example in examples]
+        return collate_with_same_keys(collator, kept)
 
-    unused = [key for key in examples[0] if key not in used]
+    unused = {key for example in examples for key in example if key not in used}
     try:
         return collate_without(
-            [key for key in unused if any(_is_non_numeric(example.get(key)) for example in examples)]
+            [key for key in unused if any(key in example and _is_non_numeric(example[key]) for example in examples)]
         )
+    except SurestepError:
+        raise
     except (ValueError, RuntimeError, TypeError):
         # A column holds lists of uneven lengths, such as offsets, that the collator does not pad. So try again, and of
         # the unused columns keep only the plain numbers.
-        return collate_without([key for key in unused if not isinstance(examples[0][key], int | float)])
+        return collate_without([key for key in unused if not isinstance(examples[0].get(key), int | float)])
 
 
 def _is_non_numeric(value: object) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
@@ -55,6 +56,39 @@ def map_tensors(function: Callable[[torch.Tensor], object], value: Batch, leaf_m
             object.__setattr__(instance, name, map_tensors(function, item, leaf_method))
         return instance
     return value
+
+
+def take_row(batch: Batch, single: Batch, row: int, count: int) -> Batch:
+    """Return the part of a batch of `count` examples that belongs to the example `row`, as a batch of one.
+
+    `single` is a batch of one example from the same collator. It shows which dimension runs over the examples, and
+    which values belong to the whole batch. A ValueError is raised if a tensor has neither form.
+    """
+    if count == 1:
+        return batch
+    if isinstance(batch, torch.Tensor):
+        for dim, sizes in enumerate(zip(batch.shape, single.shape, strict=True)):
+            if sizes == (count, 1):
+                return batch.narrow(dim, row, 1).clone()
+        if batch.shape != single.shape:
+            raise ValueError(f"A tensor of shape {list(batch.shape)} has no row for each of {count} examples.")
+        return batch
+    if isinstance(batch, Mapping):
+        items = {key: take_row(item, single[key], row, count) for key, item in batch.items()}
+        return items if type(batch) is dict else type(batch)(items)  # type: ignore[call-arg]
+    if isinstance(batch, list | tuple):
+        if (len(batch), len(single)) == (count, 1):
+            return batch[row : row + 1]
+        elements = [take_row(*pair, row, count) for pair in zip(batch, single, strict=True)]
+        return type(batch)(*elements) if hasattr(batch, "_fields") else type(batch)(elements)
+    if is_dataclass_like(batch):
+        instance = copy.copy(batch)
+        for name, item in take_row(get_fields(batch), get_fields(single), row, count).items():
+            object.__setattr__(instance, name, item)
+        return instance
+    if not isinstance(batch, int | float | str | np.generic | None):
+        raise ValueError(f"A {type(batch).__name__} cannot be split into rows.")
+    return batch
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

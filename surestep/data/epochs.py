@@ -15,6 +15,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset
 from .. import seeding
 from ..errors import SurestepError
 from ..user_types import Dataset
+from .generators import OwnGenerators
 from .plan import ShuffledPlan, Step, Steps
 
 
@@ -34,12 +35,11 @@ def plan_with_markers(plan: ShuffledPlan, numbers: Iterable[int], begin_epoch: C
     `begin_epoch` is called after the marker and before the epoch is shuffled. If the run resumes in the middle of an
     epoch, that epoch gets no marker, but `begin_epoch` is still called.
     """
-    steps_per_epoch = plan.steps_per_epoch
-    # Steps are numbered from 1, and epochs from 0.
-    for epoch, epoch_numbers in groupby(numbers, lambda number: (number - 1) // steps_per_epoch):
+    for epoch, epoch_numbers in groupby(numbers, lambda number: plan.locate(number).epoch):
         first = next(epoch_numbers)
-        if first == epoch * steps_per_epoch + 1:
-            yield epoch_marker(first, first / steps_per_epoch, ends_epoch=steps_per_epoch == 1)
+        place = plan.locate(first)
+        if place.step_in_epoch == 0:
+            yield epoch_marker(first, place.epochs_done, ends_epoch=place.ends_epoch)
         begin_epoch(epoch)
         yield from plan.steps(chain([first], epoch_numbers))  # noqa: B031
 
@@ -55,10 +55,12 @@ def load_between_markers(steps: Iterable[Step], load: Callable[[Iterable[Step]],
                 yield from loaded
 
 
-def set_epoch(dataset: Dataset, seed: int, epoch: int) -> None:
+def set_epoch(dataset: Dataset, seed: int, epoch: int, seeds_own_generators: bool = False) -> None:
     """Call `set_epoch` on the dataset, or on those inside it, under a seed that is the same in every process."""
     for index, part in enumerate(find_epoch_aware_datasets(dataset)):
         seeding.reseed(seed, seeding.EPOCH, epoch, index)
+        if seeds_own_generators:
+            OwnGenerators({"dataset": part}).seed(seed, seeding.EPOCH, epoch, index)
         part.set_epoch(epoch)
 
 

@@ -12,6 +12,7 @@ from itertools import chain, count, islice
 
 from .. import seeding
 from ..user_types import Dataset, Example
+from .generators import OwnGenerators
 from .hashing import Digest, digest_examples
 from .plan import DUMMY, BatchSizes, MicroBatch, Step, Steps
 from .stream_checks import Gather, are_all_equal
@@ -38,15 +39,16 @@ def read_eval_batches(
     If `first_digest` is empty, the first batch's hashes are written into it. A resume recognizes the stream by them.
     """
     seeding.reseed(seed, seeding.EVAL_DRAW)
-    examples = islice(stream, max_examples)
-    for index in count():
-        seeding.reseed(seed, seeding.EVAL_DRAW, 1, index)
-        batch = list(islice(examples, batch_size))
-        if not batch:
-            return
-        if not first_digest:
-            first_digest |= digest_examples(batch)
-        yield batch
+    with OwnGenerators({"stream": stream}).preserved():  # Every evaluation gets the same draws.
+        examples = islice(stream, max_examples)
+        for index in count():
+            seeding.reseed(seed, seeding.EVAL_DRAW, 1, index)
+            batch = list(islice(examples, batch_size))
+            if not batch:
+                return
+            if not first_digest:
+                first_digest |= digest_examples(batch)
+            yield batch
 
 
 def plan_stream_eval_rounds(

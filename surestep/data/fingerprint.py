@@ -14,7 +14,8 @@ import numpy as np
 from torch.utils.data import DataLoader, Subset
 
 from .. import seeding, snapshot
-from ..messages import WrappedLogger
+from ..errors import SurestepError
+from ..messages import WrappedLogger, list_names
 from ..user_types import Dataset
 from .eval_plan import read_eval_batches
 from .hashing import (
@@ -33,10 +34,11 @@ from .mix import Mix
 from .pipeline import DataPipeline
 from .plan import BatchSizes
 from .probe_batches import load_outside_training, spread_indices
+from .sampled_plan import SampledPlan
 from .sharded_stream import ShardedPlan
 from .stream import StreamPlan, is_stream
 from .stream_checks import digest_first_step
-from .user_loader import SampledPlan, unpack_eval_loader
+from .user_loader import unpack_eval_loader
 
 log = WrappedLogger(__name__)
 
@@ -63,13 +65,16 @@ def digest_eval_set(pipeline: DataPipeline, eval_set: Dataset) -> Digest:
     return _digest_dataset(pipeline, eval_set, seeding.EVAL_LOAD)
 
 
-def warn_if_ranks_differ(description: str, digests: Sequence[Digest]) -> None:
-    """Warn if the ranks' `digests` of one dataset differ. `description` names that dataset."""
-    if any(digests_differ(digests[0], digest) for digest in digests):
-        log.warning(
-            f"The ranks differ in {description}. surestep distributes the examples by index, so every rank must hold "
-            "the same ones in the same order. Leave out any sharding by rank, and seed any random split."
-        )
+def check_ranks_agree(description: str, digests: Sequence[Digest]) -> None:
+    """Raise an error if the ranks' `digests` of one dataset differ. `description` names that dataset."""
+    for digest in digests:
+        if digests_differ(digests[0], digest):
+            keys = [key for key, value in digest.items() if digests[0].get(key, value) != value]
+            raise SurestepError(
+                f"The ranks differ in {description} (in {list_names(keys, 3)}). surestep distributes the examples by "
+                "index, so every rank must hold the same ones in the same order. Leave out any sharding by rank, and "
+                "seed any random split. If the difference does not matter, give the dataset a `fingerprint` string."
+            )
 
 
 def _digest_dataset(
@@ -120,11 +125,11 @@ def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[i
     with snapshot.preserved_data(plan.sampler, exclude=dataset) as before:
         if before.is_complete:
             for _ in range(2):
-                plan.order(0)
-                hashes.add(content_hash(plan.samples))
+                samples = plan.draw(0, seeds_own_generators=False)  # Their draws say nothing about the data.
+                hashes.add(content_hash(samples))
     if len(hashes) != 1:
         return {}, []
-    indices = plan.samples[:DIGEST_EXAMPLES]
+    indices = samples[:DIGEST_EXAMPLES]
     if plan.yields_batches:
         indices = [index for batch in indices for index in batch]
     return {"sampler": hashes.pop()}, indices[:DIGEST_EXAMPLES]

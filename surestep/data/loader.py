@@ -5,13 +5,15 @@ number of things that its loss averages over, such as labelled tokens.
 
 The work is done by an ordinary DataLoader, used in an unusual way. Its batch sampler yields the planned steps, so each
 "batch of indices" is a whole `Step`, and its dataset is a `BatchLoader`, whose `__getitems__` fills that step in. Every
-micro-batch is loaded under its own seed, so the result is the same with any number of workers.
+micro-batch is loaded under its own seed, so the result is the same with any number of workers. That includes the
+generators that the dataset and the collator keep for themselves (generators.py).
 """
 
 import copy
 import math
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -20,13 +22,16 @@ from accelerate import skip_first_batches
 from accelerate.data_loader import prepare_data_loader
 from torch.utils import data
 
-from .. import seeding
+from .. import seeding, snapshot
 from ..messages import WrappedLogger
 from ..signals import ignore_stop_signals
 from ..user_types import Batch, Dataset, Example
 from .collators import CollateFn
-from .containers import holds_device_tensors
+from .containers import holds_device_tensors, take_row
+from .edits import load_following_edits
 from .epochs import set_epoch
+from .generators import OwnGenerators
+from .hashing import content_hash
 from .loss_weights import BatchWeigher
 from .plan import MicroBatch, Step, Steps
 
@@ -36,6 +41,20 @@ Item = TypeVar("Item")
 
 EVERY_STEP = -1  # As `BatchLoader.inspected_step`, this keeps the examples of all steps.
 STEP_NUMBERS_PER_BATCH = 256
+
+
+@dataclass(frozen=True)
+class WorkerInit:
+    """The `worker_init_fn` of a user's DataLoader, with that loader's dataset and number of workers."""
+
+    function: Callable[[int], None]
+    dataset: Dataset
+    num_workers: int
+
+    def __call__(self, worker_id: int) -> None:
+        # The function looks for the user's dataset in the worker's info, which is frozen and holds surestep's wrapper.
+        object.__setattr__(data.get_worker_info(), "dataset", self.dataset)
+        self.function(worker_id)
 
 
 @dataclass
@@ -50,11 +69,35 @@ class BatchLoader(data.Dataset[Step]):
     repeats_random_draws: bool = False  # Whether every step gets the same random draws, as `overfit_batch` needs.
     epoch: int = -1  # The epoch that this copy of the dataset was last set to, or -1 before the first.
     inspected_step: int | None = None  # The step whose micro-batches keep copies of their examples, for `explain`.
+    worker_init: WorkerInit | None = None
+    # If this is false, the caller has given the dataset's and the collator's own generators fixed seeds.
+    seeds_own_generators: bool = True
+    _generators: OwnGenerators | None = field(default=None, init=False)  # They are looked for at the next load.
+
+    @property
+    def user_objects(self) -> dict[str, object]:
+        """The objects whose code and state decide a batch, by the names that begin the paths of their attributes."""
+        return {"dataset": self.dataset, "collator": self.collate_fn}
+
+    def forget_generators(self) -> None:
+        """Look for the user's generators anew at the next load, since a transform may have been replaced."""
+        self._generators = None
 
     def begin_epoch(self, epoch: int) -> None:
         """Call the dataset's `set_epoch`. This method has another name so that Accelerate does not call it."""
         self.epoch = epoch
-        set_epoch(self.dataset, self.seed, epoch)
+        set_epoch(self.dataset, self.seed, epoch, self.seeds_own_generators)
+        self.forget_generators()
+
+    def begin_worker(self, worker_id: int) -> None:
+        """Prepare this copy in a new loader worker."""
+        ignore_stop_signals()
+        seeding.set_device_generator(None)  # A worker must not touch the GPU, not even to seed it.
+        self.forget_generators()
+        if self.worker_init:
+            self.worker_init(worker_id)
+            if not self.seeds_own_generators:  # The function may have replaced the caller's seeds.
+                snapshot.Snapshot(self.user_objects.values(), enters_libraries=True).seed_generators()
 
     def __getitems__(self, step: Step) -> Step:
         """Set the `batch` and the `weights` of each of the step's micro-batches, and return the step."""
@@ -63,23 +106,53 @@ class BatchLoader(data.Dataset[Step]):
             epoch = math.ceil(step.epoch) - 1
             if epoch != self.epoch:
                 self.begin_epoch(epoch)
-        dataset = self.dataset
+        if self._generators is None:
+            self._generators = OwnGenerators(self.user_objects if self.seeds_own_generators else {})
         seeded_step = 0 if self.repeats_random_draws else step.number
+        is_inspected = self.inspected_step in (step.number, EVERY_STEP)
         for micro in step.micro_batches:
-            seeding.reseed(self.seed, self.seed_purpose, seeded_step, micro.index)
-            if dataset is None:
-                examples = list(micro.items)
-            elif getattr(dataset, "__getitems__", None):
-                examples = dataset.__getitems__(micro.items)
-            else:
-                examples = [dataset[index] for index in micro.items]
-            if self.inspected_step in (step.number, EVERY_STEP):
-                micro.examples = copy.deepcopy(examples)  # The collator may change the originals.
-            micro.batch = self.collate(micro, examples)
-            micro.weights = self.weigh(micro.batch, len(micro.items))
-            if dataset is None:
-                micro.items = range(len(examples))  # This saves a worker from sending the raw examples back.
+            load = partial(self._load, micro, is_inspected)
+            self._generators.call_seeded(load, self.seed, self.seed_purpose, seeded_step, micro.index)
+            if is_inspected and self._is_collated_at_random(micro, self._generators):
+                micro.rows = [(row, self.weigh(row, 1)) for row in self._split_into_rows(micro)]
+            if self.dataset is None:
+                micro.items = range(len(micro.items))  # This saves a worker from sending the raw examples back.
         return step
+
+    def _load(self, micro: MicroBatch, is_inspected: bool) -> None:
+        dataset = self.dataset
+        if dataset is None:  # A collator may take keys out of the examples, and this may be called twice.
+            examples = [dict(item) if type(item) is dict else item for item in micro.items]
+        elif getattr(dataset, "__getitems__", None):
+            examples = dataset.__getitems__(micro.items)
+        else:
+            examples = [dataset[index] for index in micro.items]
+        if is_inspected:
+            micro.examples = copy.deepcopy(examples)  # The collator may change the originals.
+        micro.batch = self.collate(micro, examples)
+        micro.weights = self.weigh(micro.batch, len(micro.items))
+
+    def _is_collated_at_random(self, micro: MicroBatch, generators: OwnGenerators) -> bool:
+        """Return whether the same examples make another batch under other seeds, as with masked language modelling."""
+
+        def hash_batch() -> str:
+            return content_hash(self.collate_fn(copy.deepcopy(list(micro.examples))))
+
+        trained = content_hash(micro.batch)
+        with snapshot.preserved_data(self.collate_fn):
+            hashes = (generators.call_seeded(hash_batch, self.seed, seeding.LOAD, 0, draw) for draw in range(8))
+            return any(other != trained for other in hashes)
+
+    def _split_into_rows(self, micro: MicroBatch) -> list[Batch]:
+        """Return each example's part of the batch, or no parts if the batch has not a row for each example."""
+        try:
+            with snapshot.preserved_data(self.collate_fn):
+                single = self.collate_fn(copy.deepcopy(list(micro.examples[:1])))
+            count = len(micro.examples)
+            return [take_row(micro.batch, single, row, count) for row in range(count)]
+        except Exception as error:  # A collator that mixes examples may need several.
+            log.debug(f"The batch cannot be split into its examples: {type(error).__name__}: {error}")
+            return []
 
     def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
         """Return the batch for `micro`. A subclass can override this to do more with the examples."""
@@ -91,17 +164,32 @@ def load_steps(steps: Iterable[Step], batch_loader: BatchLoader, num_workers: in
     if num_workers and device.type != "cpu" and holds_device_tensors(batch_loader.dataset):
         log.warning("The dataset is on the device, where workers cannot read it. It is loaded in the main process.")
         num_workers = 0
-    yield from _prepare(_make_data_loader(batch_loader, num_workers, device, steps))
+    load = partial(_load_steps, batch_loader=batch_loader, num_workers=num_workers, device=device)
+    if batch_loader.seed_purpose == seeding.LOAD and batch_loader.dataset is not None:
+        yield from load_following_edits(steps, load, batch_loader.user_objects)
+    else:
+        yield from load(steps)
+
+
+def _load_steps(steps: Iterable[Step], batch_loader: BatchLoader, num_workers: int, device: torch.device) -> Steps:
+    batch_loader.forget_generators()
+    first_number = 0
+    if num_workers and batch_loader.worker_init:
+        steps = iter(steps)
+        first = list(islice(steps, 1))
+        first_number = first[0].number if first else 0
+        steps = chain(first, steps)
+    yield from _prepare(_make_data_loader(batch_loader, batch_loader, num_workers, device, steps, first_number))
 
 
 def load_sharded(
-    dataset: data.IterableDataset[Item], num_workers: int, device: torch.device
+    dataset: data.IterableDataset[Item], batch_loader: BatchLoader, num_workers: int, device: torch.device, epoch: int
 ) -> Generator[Item, None, None]:
-    """Yield the items of an IterableDataset that shards itself by rank and worker.
+    """Yield the items of an IterableDataset that shards itself by rank and worker, in the pass `epoch`.
 
     The loader is not prepared by Accelerate, which would have rank 0 read for all ranks.
     """
-    yield from _make_data_loader(dataset, num_workers, device, steps=None)
+    yield from _make_data_loader(dataset, batch_loader, num_workers, device, steps=None, start=epoch)
 
 
 def remaining_step_numbers(steps_done: int, total_steps: int) -> Iterable[int]:
@@ -122,9 +210,21 @@ def remaining_step_numbers(steps_done: int, total_steps: int) -> Iterable[int]:
 
 
 def _make_data_loader(
-    dataset: data.Dataset[Item], num_workers: int, device: torch.device, steps: Iterable[Step] | None
+    dataset: data.Dataset[Item],
+    batch_loader: BatchLoader,
+    num_workers: int,
+    device: torch.device,
+    steps: Iterable[Step] | None,
+    start: int,
 ) -> data.DataLoader[Item]:
-    """Return a DataLoader that gives `dataset` one of the `steps` at a time. Without steps, it iterates over it."""
+    """Return a DataLoader that gives `dataset` one of the `steps` at a time. Without steps, it iterates over it.
+
+    `start` is the number of the step or the pass that the loader begins with.
+    """
+    generator = torch.Generator()  # Without one, starting the loader would draw from the global generator.
+    # It decides the workers' seeds, from which a `worker_init_fn` usually seeds a generator of its own.
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    generator.manual_seed(seeding.mix(batch_loader.seed, seeding.WORKER, start, rank))
     return data.DataLoader(
         dataset,
         batch_size=None if steps is None else 1,  # With a batch sampler, a DataLoader requires its default of 1.
@@ -132,8 +232,8 @@ def _make_data_loader(
         collate_fn=_identity,
         num_workers=num_workers,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_init_worker,
-        generator=torch.Generator(),  # Without one, starting the loader would draw from the global generator.
+        worker_init_fn=batch_loader.begin_worker,
+        generator=generator,
     )
 
 
@@ -144,8 +244,3 @@ def _prepare(loader: data.DataLoader[Item]) -> data.DataLoader[Item]:
 
 def _identity(item: Item) -> Item:
     return item
-
-
-def _init_worker(worker_id: int) -> None:
-    ignore_stop_signals()
-    seeding.set_device_generator(None)  # A worker must not touch the GPU, not even to seed it.

@@ -153,6 +153,7 @@ class MixedStream(IterableDataset[Example]):
         self.mix = mix
         self.seed = seed
         self.fingerprint = mix.fingerprint
+        self.refusal = ""  # It is handed to each set's plan. See StreamPlan.
         shuffle_seed = seed if shuffle else None
         self._streams = [
             dataset if is_stream(dataset) else _DatasetAsStream(dataset, set_index, shuffle_seed)
@@ -194,6 +195,7 @@ class MixedStream(IterableDataset[Example]):
         set_seed = self.seed + ((set_index + 1) << 32)  # Each set's seed differs from the others' and from the run's.
         sizes = BatchSizes(global_batch=1, batch_size=1, seed=set_seed, drop_last=False, rank=0, dp_size=1)
         plan = StreamPlan(self._streams[set_index], None, sizes, total_steps=sys.maxsize)
+        plan.refusal = self.refusal
         return plan.steps(count(num_examples + 1), position)
 
 

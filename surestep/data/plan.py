@@ -76,6 +76,8 @@ class MicroBatch:
     weights: LossWeights = field(default_factory=dict)  # It is empty if the batch has nothing to compute a loss on.
     probe_batches: Sequence[Sequence[ProbeBatch]] = ()  # Whole and halved batches for the normalization check.
     examples: Sequence[Example] = ()  # Copies of the examples before collating, in a step that `explain` inspects.
+    # In such a step, if the collator draws random numbers: each example's part of `batch`, with its loss weights.
+    rows: Sequence[tuple[Batch, LossWeights]] = ()
 
 
 @dataclass(slots=True)
@@ -93,7 +95,7 @@ class Step:
     stream_position: StreamPosition | None = None  # For a stream, where a resume after this step starts reading.
     total_weights: LossWeights = field(default_factory=dict)  # The sum of the micro-batches' weights. The loop sets it.
     is_epoch_marker: bool = False  # Whether this is an empty step that only announces an epoch. See epochs.py.
-    is_skipped: bool = False  # Whether `skip_steps` names this step.
+    is_skipped: bool = False  # Whether `skip_steps` names this step, or a batch sampler has no batch left for it.
 
     @staticmethod
     def unnumbered(num_examples: int, micro_batches: list[MicroBatch]) -> "Step":
@@ -120,6 +122,19 @@ class Plan(Protocol):
 
         Only a stream needs `position`, which is the stream position of the step before the first one.
         """
+
+
+class StepPlace(NamedTuple):
+    """A step's place among the epochs."""
+
+    epoch: int  # The epochs count from 0.
+    step_in_epoch: int  # So do the steps within one.
+    steps_in_epoch: int
+    epochs_done: float  # The number of epochs that are done after the step, such as 1.5.
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.step_in_epoch == self.steps_in_epoch - 1
 
 
 class ShuffledPlan:
@@ -153,6 +168,16 @@ class ShuffledPlan:
             raise SurestepError(
                 f"The training set has {size} examples, fewer than one step of {sizes.global_batch}. {advice}"
             )
+
+    def count_steps(self, num_epoch: float) -> int:
+        """Return the number of steps in the first `num_epoch` epochs."""
+        # The rounding keeps a float error, as in 0.14 * 50, from adding a step.
+        return math.ceil(round(num_epoch * self.steps_per_epoch, 6))
+
+    def locate(self, number: int) -> StepPlace:
+        """Return where in which epoch the step `number` lies."""
+        epoch, index = divmod(number - 1, self.steps_per_epoch)
+        return StepPlace(epoch, index, self.steps_per_epoch, number / self.steps_per_epoch)
 
     def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
         """Yield the steps with these consecutive `numbers`. No earlier step is computed, wherever they start."""

@@ -1,12 +1,12 @@
 """Show an example to the user as the model gets it, for `--dry_run` and for `explain`, which inspects one step."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import compress, groupby
 from typing import TYPE_CHECKING
 
 import torch
 
-from ..user_types import Example
+from ..user_types import Batch, Example
 from .collators import CollateFn
 from .containers import map_tensors
 from .loss_weights import IGNORE_INDEX
@@ -25,7 +25,11 @@ def format_example(
     is_built_in = hasattr(collate_fn, "task_description")  # The built-in tasks' collators describe their own examples.
     if is_built_in and hasattr(collate_fn, "describe") and tokenizer is not None:
         return collate_fn.describe(example, tokenizer)
-    batch = collate_fn([example])
+    return format_batch_of_one(collate_fn([example]), tokenizer, model)
+
+
+def format_batch_of_one(batch: Batch, tokenizer: "PreTrainedTokenizerBase | None", model: torch.nn.Module) -> str:
+    """Like `format_example`, for an example that is collated already."""
     if tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
         return str(map_tensors(lambda tensor: f"{tensor.dtype}{list(tensor.shape)}", batch))
 
@@ -43,6 +47,10 @@ def format_example(
     elif labels is not None and labels.numel() == 1:  # The whole text has one class.
         class_names = getattr(getattr(model, "config", None), "id2label", {})
         suffix = f" ⟦{class_names.get(labels.item(), labels.item())}⟧"
+    attention_mask = batch.get("attention_mask")
+    if torch.is_tensor(attention_mask) and attention_mask.shape == (1, len(tokens)):  # The padding is not shown.
+        is_real = attention_mask[0].tolist()
+        tokens, loss_mask = list(compress(tokens, is_real)), list(compress(loss_mask, is_real))
     return decode_with_brackets(tokenizer, tokens, loss_mask) + suffix
 
 

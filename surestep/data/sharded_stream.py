@@ -20,17 +20,24 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .. import seeding
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger
 from ..stream_position import RankPosition, StreamPosition, WorkerPosition, start_of_pass
 from ..user_types import Dataset, Example
 from .epochs import epoch_marker, set_epoch
+from .generators import OwnGenerators
 from .hashing import Digest, content_hash, digest_examples
 from .loader import BatchLoader, load_sharded
 from .plan import BatchSizes, Step, Steps
-from .stream import NOT_REPEATED_WARNING, LengthFn, StreamPlan, StreamReader, pass_too_short_error, reopen_pass, seek
+from .stream import (
+    OTHER_EXAMPLES,
+    LengthFn,
+    StreamPlan,
+    StreamReader,
+    hash_opening,
+    pass_too_short_error,
+    reopen_pass,
+    seek,
+)
 from .stream_checks import Gather
-
-log = WrappedLogger(__name__)
 
 
 @dataclass
@@ -89,7 +96,6 @@ class ShardedPlan(StreamPlan):
         self._num_workers = num_workers
         self._device = device
         self._gather = gather
-        self._warn_once = WarnOnce(log)
 
     def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
         return self.load_steps(numbers, position, self.batch_loader)
@@ -116,7 +122,7 @@ class ShardedPlan(StreamPlan):
         if rank_position and rank_position.get("has_ended"):  # The checkpoint's step has ended the previous pass.
             starts_as_before = self._reopen_ended_pass(position["epoch"] - 1, rank_position, batch_loader)
             if not starts_as_before and not with_markers:  # An epoch hook may have changed the stream on purpose.
-                log.warning(NOT_REPEATED_WARNING)
+                self.report_lost_position(OTHER_EXAMPLES)
             rank_position = None
 
         for epoch in count(position["epoch"]):
@@ -163,9 +169,9 @@ class ShardedPlan(StreamPlan):
                 return None
         elif position["state"] is None and position["drawn"] >= steps_done:
             return position.get("mine")
-        log.warning(
-            f"The checkpoint was not written with stream_sharding own on {self.sizes.dp_size} ranks with "
-            f"{self._num_workers} workers each, so its place in the stream does not apply. The pass starts again."
+        self.report_lost_position(
+            f"the checkpoint was not written with stream_sharding own on {self.sizes.dp_size} ranks with "
+            f"{self._num_workers} workers each, so its place in the stream does not apply, and the pass starts again"
         )
         return _start_of_rank()
 
@@ -175,8 +181,8 @@ class ShardedPlan(StreamPlan):
         """Yield the steps up to the end of the pass on all ranks, each with this rank's position after it."""
         dataset = _ShareDataset(self, batch_loader, epoch, position["places"], position["last_worker"])
         signatures: dict[tuple[int, int], str] = {}
-        warn_once_per_pass = WarnOnce(log)
-        with closing(load_sharded(dataset, self._num_workers, self._device)) as loaded:
+        has_reported = False
+        with closing(load_sharded(dataset, batch_loader, self._num_workers, self._device, epoch)) as loaded:
             shares = filter(None, loaded)  # A worker yields None to skip its turn.
             next_share = next(shares, None)
             while True:
@@ -201,9 +207,10 @@ class ShardedPlan(StreamPlan):
                     self.first_examples = share.first_digest or self.first_examples
 
                 reports = self._gather(report)
-                self._warn_if_not_sharded(reports, signatures)
-                if not all(report.starts_as_before for report in reports):
-                    warn_once_per_pass(NOT_REPEATED_WARNING)
+                self._check_is_sharded(reports, signatures)
+                if not has_reported and not all(report.starts_as_before for report in reports):
+                    has_reported = True
+                    self.report_lost_position(OTHER_EXAMPLES)
                 step.examples = sum(report.num_examples for report in reports)
                 if not step.examples:
                     return
@@ -212,20 +219,24 @@ class ShardedPlan(StreamPlan):
                 has_ended = not any(report.has_more for report in reports)
                 step.ends_epoch = has_ended
                 step.epoch = float(epoch + 1 if has_ended else epoch)
-                yield step, {**position, "has_ended": has_ended}
                 if has_ended:
+                    # Without workers, the stream's own generators run on into the next pass.
+                    states = OwnGenerators({"stream": self.stream}).get_states()
+                    yield step, {**position, "has_ended": True, "generators": states}
                     return
+                yield step, {**position, "has_ended": False}
 
     def _reopen_ended_pass(self, epoch: int, position: RankPosition, batch_loader: BatchLoader) -> bool:
         """Reread the start of the pass that ended at the checkpoint. Return whether it is unchanged on all ranks."""
         dataset = _ShareDataset(self, batch_loader, epoch, position["places"], last_worker=-1, only_reopens=True)
         set_epoch(self.stream, self.sizes.seed, epoch)
-        shares = list(load_sharded(dataset, self._num_workers, self._device))
+        shares = list(load_sharded(dataset, batch_loader, self._num_workers, self._device, epoch))
+        OwnGenerators({"stream": self.stream}).set_states(position.get("generators", {}))
         starts_as_before = all(share.starts_as_before for share in shares if share)
         return all(self._gather(starts_as_before))
 
-    def _warn_if_not_sharded(self, reports: list[_RankReport], signatures: dict[tuple[int, int], str]) -> None:
-        """Warn if all ranks, or all workers, begin with the same examples, which means that the stream is not sharded.
+    def _check_is_sharded(self, reports: list[_RankReport], signatures: dict[tuple[int, int], str]) -> None:
+        """Raise an error if all ranks, or all workers, begin with the same examples.
 
         `signatures` collects the hash of each worker's first examples, by (rank, worker). Two equal hashes are not
         enough: a stream that draws its shards at random gives two workers the same shard now and then.
@@ -238,11 +249,10 @@ class ShardedPlan(StreamPlan):
         by_worker = [signatures.get((0, worker)) for worker in range(self._num_workers)]
         for reader, shard_by, seen in (("rank", "rank", by_rank), ("loader worker", "get_worker_info()", by_worker)):
             if len(seen) > 1 and len(set(seen)) == 1 and None not in seen:
-                self._warn_once(
-                    f"stream_sharding is own, but the stream gives every {reader} the same first examples, so each is "
-                    f"trained on {len(seen)} times. Unless it draws its shards at random, have it take its part by "
-                    f"{shard_by}, or leave the option out, and surestep distributes the examples.",
-                    key="copies",
+                raise SurestepError(
+                    f"stream_sharding is own, but the stream gives every {reader} the same first examples, so each "
+                    f"would be trained on {len(seen)} times. Have it take its part, or seed its choice of shards, by "
+                    f"{shard_by}. Or leave the option out, and surestep distributes the examples."
                 )
 
 
@@ -276,7 +286,10 @@ class _ShareDataset(IterableDataset[_Share | None]):
         if worker <= self.last_worker:
             yield None  # A new DataLoader starts with worker 0. After a resume, workers that had their turn skip one.
 
-        draws = self._read_shares(worker, position)
+        generators = OwnGenerators({"stream": self.plan.stream})
+        if not position["shares"]:
+            position = {**position, "generators": generators.get_states()}
+        draws = self._read_shares(worker, position, generators)
         starts_as_before = True
         if position["shares"] and position["state"] is None:  # The pass has to be read again from its start.
             # A stream may count its own passes, and a resumed process has missed the earlier ones. That matters only
@@ -291,7 +304,7 @@ class _ShareDataset(IterableDataset[_Share | None]):
         first_hashes: list[str] = []
         for examples, number, reader in draws:
             if number == 1:
-                position = {**position, "opening": content_hash(examples)}
+                position = {**position, "opening": hash_opening(examples)}
             # The signature covers the worker's first share of the run, or its first two if a share is a single example.
             has_all_earlier_hashes = len(first_hashes) == (number - 1) * len(examples)
             if self.epoch == 0 and has_all_earlier_hashes and len(first_hashes) < 2:
@@ -302,7 +315,7 @@ class _ShareDataset(IterableDataset[_Share | None]):
             position = {**position, "shares": number}
             state = reader.get_state()
             if state is not None:
-                position = {**position, "state": state, "state at": number}
+                position = {**position, "state": state, "state at": number, "generators": generators.get_states()}
             is_first_of_run = self.epoch == 0 and number == 1 and worker == 0
             first_digest = digest_examples(examples) if is_first_of_run else {}
             # Examples that all have the same hash cannot tell one worker from another.
@@ -311,11 +324,14 @@ class _ShareDataset(IterableDataset[_Share | None]):
             yield _Share(step, worker, position, starts_as_before, first_digest, signature)
             starts_as_before = True  # A difference is reported only once.
 
-    def _read_shares(self, worker: int, position: WorkerPosition) -> Iterator[_ShareExamples]:
+    def _read_shares(
+        self, worker: int, position: WorkerPosition, generators: OwnGenerators
+    ) -> Iterator[_ShareExamples]:
         """Yield the examples of the worker's shares, from the stream's state in `position` or from the pass's start."""
         sizes = self.plan.sizes
         state = position["state"]
         seek(self.plan.stream, state, self.epoch)
+        generators.set_states(position.get("generators", {}))
         # A stream may shuffle its shards before it takes its part. All ranks and workers must do that alike, so the
         # first example is read under a common seed.
         seeding.reseed(sizes.seed, seeding.DRAW, 0, self.epoch)

@@ -6,6 +6,7 @@ ranks see the stream end at the same step. One pass over the stream is an epoch.
 
 A resume has two ways to get back to its position in the stream. If the stream has a usable `state_dict()`, that state
 is loaded. Otherwise the pass is read again from its start, under the same seeds, and the finished steps are discarded.
+Either way, the random generators that the stream keeps for itself first get back the states that they had there.
 """
 
 import copy
@@ -21,10 +22,11 @@ from torch.utils.data import IterableDataset
 from .. import seeding
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..stream_position import PassStart, StreamPosition, start_of_pass
+from ..stream_position import GeneratorStates, PassStart, StreamPosition, start_of_pass
 from ..user_types import Dataset, Example, StateDict
 from .epochs import epoch_marker, set_epoch
-from .hashing import Digest, content_hash, digest_examples
+from .generators import OwnGenerators
+from .hashing import Digest, content_hash, digest_examples, get_fingerprint
 from .plan import BatchSizes, Steps
 
 log = WrappedLogger(__name__)
@@ -32,9 +34,9 @@ log = WrappedLogger(__name__)
 LengthFn = Callable[[Example], int]
 DrawObserver = Callable[[list[Example]], None]  # It is called with each step's examples as they are read.
 
-NOT_REPEATED_WARNING = (
-    "The stream gives other examples than it did before the checkpoint, so the run does not go on as it would have, "
-    "and some of a pass may come twice. Seed the stream's shuffling, or give it a state_dict()."
+OTHER_EXAMPLES = (
+    "the stream gives other examples than it did before the checkpoint, so some of this pass may come twice and others "
+    "not at all. Seed the stream's shuffling, or give it a state_dict()"
 )
 
 
@@ -64,6 +66,21 @@ class StreamPlan:
         # The hashes of the first step's examples, by which a resume recognizes the stream. They are taken while that
         # step is read for training, since not every stream can be read twice.
         self.first_examples: Digest = {}
+        # A launch sets this if it must fail where it cannot get back to its position. It is the error's text, with
+        # "{problem}" in the place of the reason. Otherwise the user has accepted that, and is only told.
+        self.refusal = ""
+
+    def set_refusal(self, refusal: str) -> None:
+        """Set `refusal`, also for the plans through which a Mix reads its sets."""
+        self.refusal = refusal
+        if type(self.stream).__module__.startswith("surestep.") and hasattr(self.stream, "refusal"):
+            self.stream.refusal = refusal
+
+    def report_lost_position(self, problem: str) -> None:
+        """Refuse to go on without getting back to the checkpoint's position, unless the user has accepted that."""
+        if self.refusal and not get_fingerprint(self.stream):
+            raise SurestepError(self.refusal.replace("{problem}", problem))
+        log.warning(f"The run does not go on as it would have: {problem}.")
 
     def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
         return self.read_steps(numbers, position, self.total_steps)
@@ -90,36 +107,41 @@ class StreamPlan:
         number = position["drawn"]  # The last step that was read.
         last_pass = position.get("began")  # (epoch, steps before it, hash of its first examples), or None.
         if last_pass and last_pass[0] < position["epoch"]:
-            # The checkpoint is at the end of a pass. Reread that pass's start, to check that the stream is
-            # reproducible. If callbacks have epoch hooks there is no warning, as one may have changed it on purpose.
+            # The checkpoint is at the end of a pass. Reread that pass's start, to check that the stream is the same.
+            # That cannot be told if an epoch hook may have changed it since, or if its own generators have run on.
             first_digest = self.first_examples
-            self._reread_pass(last_pass, observer, warn=not with_markers)
+            _, starts_as_before = self._reread_pass(last_pass, observer, OwnGenerators({}))
+            if not (starts_as_before or with_markers or "generators" in position):
+                self.report_lost_position(OTHER_EXAMPLES)
             self.first_examples = first_digest
+        OwnGenerators({"stream": self.stream}).set_states(position.get("generators", {}))
 
         for epoch in count(position["epoch"]):
             state = position["state"] if position["epoch"] == epoch else None
             starts_epoch = state is None
-            if position["state"] is None:
-                position = start_of_pass(epoch, number)
             if starts_epoch and with_markers and number + 1 == wanted:
                 yield epoch_marker(wanted, float(epoch))
+            generators = OwnGenerators({"stream": self.stream})
+            if position["state"] is None:
+                position = _with_generators(start_of_pass(epoch, number), generators.get_states())
             if last_pass and last_pass[0] == epoch:
-                # Pass 0 needs no warning here: a resume compares `first_examples` with the checkpoint's anyway.
-                draws = self._reread_pass(last_pass, observer, warn=epoch > 0)
+                draws, starts_as_before = self._reread_pass(last_pass, observer, generators)
+                if not starts_as_before:
+                    self.report_lost_position(OTHER_EXAMPLES)
             else:
-                draws = self._read_pass(epoch, number, state, observer)
+                draws = self._read_pass(epoch, number, None if state is None else position, observer, generators)
 
             # Reading one step ahead shows which step ends the pass. Nothing is read ahead of the run's last step.
             for draw, next_draw in pairwise(chain(islice(draws, total_steps - number), [None])):
                 assert draw is not None
                 if starts_epoch and position["state"] is None:
-                    last_pass = (epoch, number, content_hash(draw.examples))
+                    last_pass = (epoch, number, hash_opening(draw.examples))
                 number += 1
                 ends_epoch = next_draw is None and number < total_steps
                 if draw.position is not None:
                     position = draw.position
                 elif ends_epoch and position["state"] is None:
-                    position = start_of_pass(epoch + 1, number)
+                    position = _with_generators(start_of_pass(epoch + 1, number), generators.get_states())
 
                 if number == wanted:  # An earlier step is read only to get past it.
                     step = self.sizes.make_step(
@@ -145,14 +167,22 @@ class StreamPlan:
         return [self.length_fn(example) for example in examples] if self.length_fn else None
 
     def _read_pass(
-        self, epoch: int, steps_before: int, state: StateDict | None, observer: DrawObserver | None
+        self,
+        epoch: int,
+        steps_before: int,
+        position: StreamPosition | None,
+        observer: DrawObserver | None,
+        generators: OwnGenerators,
     ) -> Iterator[_StepExamples]:
-        """Yield each step's examples up to the end of the pass `epoch`, from the stream's `state` or from its start."""
+        """Yield each step's examples up to the end of the pass `epoch`, from `position`'s state or from its start."""
         seed = self.sizes.seed
         step_size = self.sizes.global_batch
         self.passes_begun = max(self.passes_begun, epoch + 1)
         set_epoch(self.stream, seed, epoch)
+        state = position["state"] if position else None
         seek(self.stream, state, epoch)
+        if position:  # `set_epoch` may have seeded them for the start of the pass.
+            generators.set_states(position.get("generators", {}))
         seeding.reseed(seed, seeding.DRAW, 0, epoch)
         reader = StreamReader(self.stream)
 
@@ -169,21 +199,30 @@ class StreamPlan:
             if state_after is None:
                 yield _StepExamples(examples, None)
             else:
-                yield _StepExamples(examples, {"epoch": epoch, "drawn": number, "state": state_after})
+                after: StreamPosition = {"epoch": epoch, "drawn": number, "state": state_after}
+                yield _StepExamples(examples, _with_generators(after, generators.get_states()))
 
         if examples and not self.sizes.drop_last:
             yield _StepExamples(examples, None)
         elif number == steps_before + 1 and state is None:  # The whole pass has not filled one step.
             raise pass_too_short_error(epoch, f"{len(examples)} examples, fewer than one step of {step_size}")
 
-    def _reread_pass(self, start: PassStart, observer: DrawObserver | None, *, warn: bool) -> Iterator[_StepExamples]:
-        """Begin again a pass that had begun before the checkpoint. With `warn`, warn if it begins differently."""
+    def _reread_pass(
+        self, start: PassStart, observer: DrawObserver | None, generators: OwnGenerators
+    ) -> tuple[Iterator[_StepExamples], bool]:
+        """Begin again a pass that had begun before the checkpoint. The result is that of `reopen_pass`."""
         epoch, steps_before, first_hash = start
-        draws = self._read_pass(epoch, steps_before, None, observer)
-        draws, starts_as_before = reopen_pass(self.stream, draws, epoch - self.passes_begun, first_hash)
-        if warn and not starts_as_before:
-            log.warning(NOT_REPEATED_WARNING)
-        return draws
+        draws = self._read_pass(epoch, steps_before, None, observer, generators)
+        return reopen_pass(self.stream, draws, epoch - self.passes_begun, first_hash)
+
+
+def _with_generators(position: StreamPosition, states: GeneratorStates) -> StreamPosition:
+    return {**position, "generators": states} if states else position
+
+
+def hash_opening(examples: list[Example]) -> str:
+    """Return the hash by which a resume recognizes the first examples of a pass, also if their files have moved."""
+    return content_hash(digest_examples(examples))
 
 
 def pass_too_short_error(epoch: int, outcome: str) -> SurestepError:
@@ -281,9 +320,11 @@ def reopen_pass(
     not done to an iterator, which would lose those examples.
     """
     if not hasattr(stream, "set_epoch") and not hasattr(stream, "__next__"):
-        for _ in range(missed_passes):
-            next(iter(stream), None)
+        with OwnGenerators({"stream": stream}).preserved():
+            for _ in range(missed_passes):
+                next(iter(stream), None)
     first = next(draws, None)
     if first is None:
         return draws, False
-    return chain([first], draws), content_hash(first.examples) == first_hash
+    # Earlier checkpoints hold the hash of the whole examples.
+    return chain([first], draws), first_hash in (hash_opening(first.examples), content_hash(first.examples))

@@ -8,14 +8,11 @@ is a dict with one hash for each field of the examples.
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
-from .. import snapshot
 from ..errors import SurestepError
-from ..messages import WrappedLogger
 from ..user_types import Example
-from .hashing import Digest, digest_examples, intersect_digests
+from .generators import OwnGenerators
+from .hashing import Digest, digest_examples
 from .stream import StreamPlan
-
-log = WrappedLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -27,63 +24,30 @@ class Gather(Protocol):
 
 
 class RankAgreementCheck:
-    """Checks that all ranks have read the same first examples. It is called with each step's examples as they are read.
+    """Raises an error unless all ranks read the same first examples. All ranks make it, and call it, together.
 
-    If the examples differ and the stream is evidently sharded, a new run stops with an error. A stream that is merely
-    random may be correct, and gets only a warning, as does a resumed run. It is always an error if the ranks read
-    different numbers of examples for a step.
-
-    `plan` is the object that reads the stream and cuts it into steps.
+    It is called with each step's examples as they are read. `plan` reads the stream and cuts it into steps.
     """
 
-    def __init__(self, plan: StreamPlan, gather: Gather, *, is_new_run: bool) -> None:
-        self._plan = plan
+    def __init__(self, plan: StreamPlan, gather: Gather) -> None:
         self._gather = gather
-        self._is_new_run = is_new_run
-        self._ranks_agree: bool | None = None  # It is None until the first step.
-        lost_share = 1 - 1 / plan.sizes.dp_size
-        self._message = (
-            "The training stream gives each rank other examples. surestep has every rank read all of it and keep its "
-            f"share of each step, so a stream that shards itself by rank loses {lost_share:.0%} of its data. For such "
-            "a stream, set stream_sharding to own. In a Mix, leave the sharding out."
-        )
+        self._lost_share = 1 - 1 / plan.sizes.dp_size
+        self._has_checked = False
+        # The stream's own generators may be unseeded, and all ranks must draw alike.
+        generators = OwnGenerators({"stream": plan.stream})
+        generators.set_states(gather(generators.get_states())[0])
 
     def __call__(self, examples: list[Example]) -> None:
-        """Check one step's examples. All ranks call this together."""
-        if self._ranks_agree is None:
-            self._check_first_step(examples)
-        elif not self._ranks_agree and self._counts_differ(examples):  # The ranks would wait for each other forever.
-            raise SurestepError(f"A pass has ended on only some of the ranks. {self._message}")
-
-    def _check_first_step(self, examples: list[Example]) -> None:
-        digest = digest_examples(examples)
-        self._ranks_agree = are_all_equal(self._gather(digest))
-        if self._ranks_agree:
+        if self._has_checked:
             return
-        is_sharded = False
-        if self._is_new_run:
-            # Each rank reads the step again, and keeps the fields that come out the same. If even those differ between
-            # the ranks, the stream is sharded, and not just random.
-            repeatable = self._gather(self._find_repeatable_part(digest))
-            is_sharded = all(repeatable) and not are_all_equal(repeatable)
-        if is_sharded or self._counts_differ(examples):
-            raise SurestepError(self._message)
-        log.warning(f"{self._message} If it only draws from a generator of its own, seed that alike on all ranks.")
-
-    def _counts_differ(self, examples: list[Example]) -> bool:
-        return len(set(self._gather(len(examples)))) > 1
-
-    def _find_repeatable_part(self, digest: Digest) -> Digest:
-        """Return the entries of `digest` that a second reading confirms. An iterator cannot be read a second time."""
-        stream = self._plan.stream
-        if hasattr(stream, "__next__"):
-            return {}
-        try:
-            with snapshot.preserved_data(stream):
-                return intersect_digests(digest, digest_first_step(self._plan))
-        except Exception as error:
-            log.debug(f"The stream cannot be read again: {type(error).__name__}: {error}")
-            return {}
+        self._has_checked = True
+        if not are_all_equal(self._gather(digest_examples(examples))):
+            raise SurestepError(
+                "The training stream gives each rank other examples. surestep has every rank read all of it and keep "
+                f"its share of each step, so a stream that shards itself by rank loses {self._lost_share:.0%} of its "
+                "data. For such a stream, set stream_sharding to own; in a Mix, leave the sharding out. If the stream "
+                "is only random, have it draw from the global generators, or from one that it keeps as an attribute."
+            )
 
 
 def are_all_equal(digests: list[Digest]) -> bool:

@@ -8,21 +8,24 @@ such as labels, that it is the mean of.
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler, Subset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    default_collate,
+)
 
-from .. import seeding
 from ..config import Config
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..stream_position import StreamPosition
 from ..user_types import Batch, Dataset, Example
-from .collators import CollateFn
-from .datasets import TrainingSet, UserBatchSampler
-from .plan import BatchSizes, ShuffledPlan, Steps
+from .collators import CollateFn, collate_with_same_keys
+from .datasets import UserBatchSampler
+from .loader import WorkerInit
 from .stream import is_stream
 
 log = WrappedLogger(__name__)
@@ -55,11 +58,6 @@ def unpack_train_loader(
     else:
         loader_sampler = loader.sampler if batch_sampler is None else batch_sampler
         log.info("Your loader makes its own batches, so global_batch_size and the banner count batches, not examples.")
-    if loader.worker_init_fn is not None:
-        log.warning(
-            "Your loader's worker_init_fn is not called. surestep seeds every batch itself. Move anything else that it "
-            "does, such as opening files or choosing a worker's shards, into the dataset."
-        )
 
     if is_stream(loader.dataset):
         log.info("surestep uses your loader's stream, collator and settings.")
@@ -93,6 +91,13 @@ def unpack_eval_loader(loader: DataLoader[Example]) -> tuple[Dataset, CollateFn,
     return dataset, _get_collate_fn(loader), batch_size
 
 
+def get_worker_init(data: Dataset) -> WorkerInit | None:
+    """Return the `worker_init_fn` of a training or evaluation set, if that is a DataLoader which has one."""
+    if isinstance(data, DataLoader) and data.worker_init_fn is not None:
+        return WorkerInit(data.worker_init_fn, data.dataset, data.num_workers)
+    return None
+
+
 def _has_custom_batch_sampler(loader: DataLoader[Example]) -> bool:
     return loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler
 
@@ -105,70 +110,10 @@ def _is_plain_shuffle(sampler: object, dataset: Dataset) -> bool:
 def _get_collate_fn(loader: DataLoader[Example]) -> CollateFn:
     if loader.batch_sampler is None:  # With batch_size=None, the dataset's items are batches already.
         return partial(_convert_single_item, loader.collate_fn)
+    if loader.collate_fn is default_collate:
+        return partial(collate_with_same_keys, default_collate)
     return loader.collate_fn
 
 
 def _convert_single_item(convert: Callable[[Example], Batch], items: list[Example]) -> Batch:
     return convert(items[0])
-
-
-class SampledPlan(ShuffledPlan):
-    """Decides which examples each step holds, in the order that a user's sampler gives.
-
-    Each epoch's order is drawn from the sampler all at once, under that epoch's seed. With a batch sampler, the base
-    class treats each of the epoch's batches as one example, and puts one into each micro-batch. `steps` then replaces
-    that stand-in with the batch's dataset indices.
-    """
-
-    def __init__(self, training_set: TrainingSet, sizes: BatchSizes) -> None:
-        if training_set.limit:
-            raise SurestepError(
-                "overfit_batch and max_examples count examples, and cannot cut a batch_sampler's batches. Drop one."
-            )
-        sampler: Any = training_set.sampler
-        self.yields_batches = isinstance(sampler, UserBatchSampler)
-        self.sampler = sampler.batch_sampler if self.yields_batches else sampler
-        self.samples: list[Example] = []  # What the sampler has yielded for the current epoch.
-
-        self._samplers = [self.sampler]
-        inner_sampler = getattr(self.sampler, "sampler", None)  # A batch sampler usually wraps one.
-        if inner_sampler:
-            self._samplers.append(inner_sampler)
-        is_distributed = any(getattr(part, "num_replicas", 1) > 1 for part in self._samplers)
-        if is_distributed or not hasattr(self.sampler, "__len__"):
-            raise SurestepError(
-                f"The sampler, a {type(self.sampler).__name__}, must have a length and give the whole epoch on every "
-                "rank. surestep distributes the examples among the ranks itself, so leave out any DistributedSampler."
-            )
-        super().__init__(len(self.sampler), None if self.yields_batches else training_set.lengths, sizes)
-        log.info(
-            "Your sampler decides the order. A run resumes bit-identically, and has the same steps on any number of "
-            "processes, as long as that order comes from the global generators, the sampler's `generator` or "
-            "set_epoch(), and not from the rank."
-        )
-
-    def order(self, epoch: int) -> np.ndarray:
-        seeding.reseed(self.sizes.seed, seeding.ORDER, epoch)
-        for sampler in self._samplers:
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-            generator = getattr(sampler, "generator", None)
-            if isinstance(generator, torch.Generator):
-                generator.manual_seed(int(torch.randint(2**31, ())))
-        self.samples = list(self.sampler)
-        if len(self.samples) != self.size:
-            raise SurestepError(
-                f"The sampler gave {len(self.samples)} items in epoch {epoch + 1}, but its len() was {self.size}."
-            )
-        return np.arange(self.size) if self.yields_batches else np.asarray(self.samples)
-
-    def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
-        for step in super().steps(numbers):
-            if self.yields_batches:
-                step_in_epoch = (step.number - 1) % self.steps_per_epoch
-                first_batch = step_in_epoch * self.sizes.global_batch
-                num_batches = step.examples
-                step.examples = sum(map(len, self.samples[first_batch : first_batch + num_batches]))
-                for micro in step.micro_batches:
-                    micro.items = list(self.samples[micro.items[0]])
-            yield step

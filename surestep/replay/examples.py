@@ -1,6 +1,7 @@
 """Splits a training step into its examples, so that `explain` can show and measure them one by one.
 
-Each example gets a description of where it comes from, its text, and a batch that holds it alone.
+Each example gets a description of where it comes from, its text, and a batch that holds it alone. Where the
+collator draws random numbers, such as masks, that batch is cut out of the one that was trained on.
 """
 
 import copy
@@ -14,7 +15,17 @@ from torch.utils.data import Subset
 
 from .. import seeding
 from ..engine import Trainer
-from ..extension import DUMMY, LossWeights, MicroBatch, Mix, Step, get_fields, is_dataclass_like, map_tensors
+from ..extension import (
+    DUMMY,
+    LossWeights,
+    MicroBatch,
+    Mix,
+    Step,
+    format_batch_of_one,
+    get_fields,
+    is_dataclass_like,
+    map_tensors,
+)
 from ..user_types import Batch, Dataset, Example
 from .explanation import ExampleReport
 
@@ -55,10 +66,16 @@ def _split_micro_batch(trainer: Trainer, step: Step, micro_batch: MicroBatch) ->
     for row, (item, loaded) in enumerate(zip(micro_batch.items, micro_batch.examples, strict=False)):
         key = item.item() if isinstance(item, torch.Tensor | np.generic) else item  # A sampler may yield tensors.
         index = key if isinstance(key, int) and not data.is_stream else None
-        for example, describe_origin in _unpack(loaded):
-            # The collator gets the seed that it had in the step, and a copy, because it may change the example.
-            seeding.reseed(trainer.config.seed, seeding.LOAD, step.number, micro_batch.index)
-            batch, weights = data.collate_and_weigh([copy.deepcopy(example)])
+        parts = _unpack(loaded)
+        for example, describe_origin in parts:
+            if micro_batch.rows and len(parts) == 1:
+                batch, weights = micro_batch.rows[row]
+                text = _describe_row(trainer, batch)
+            else:
+                # The collator gets the seed that it had in the step, and a copy, because it may change the example.
+                seeding.reseed(trainer.config.seed, seeding.LOAD, step.number, micro_batch.index)
+                batch, weights = data.collate_and_weigh([copy.deepcopy(example)])
+                text = _describe_example(trainer, example, batch)
             if describe_origin:
                 place = describe_origin(trainer.tokenizer)
             elif data.is_stream:
@@ -66,7 +83,7 @@ def _split_micro_batch(trainer: Trainer, step: Step, micro_batch: MicroBatch) ->
             else:
                 place = _describe_index(data.dataset, key)
             main_weight = weights.get("", 0)  # The weight of the main loss has the empty key.
-            report = ExampleReport(place, index, _describe_example(trainer, example, batch), main_weight)
+            report = ExampleReport(place, index, text, main_weight)
             yield IsolatedExample(report, map_tensors(torch.Tensor.cpu, batch), weights)
 
 
@@ -106,6 +123,13 @@ def _describe_example(trainer: Trainer, example: Example, batch: Batch) -> str:
     if trainer.tokenizer is not None and isinstance(batch, Mapping) and "input_ids" in batch:
         return trainer.runtime.describe_example(copy.deepcopy(example), trainer.tokenizer)
     return _describe_value(example)
+
+
+def _describe_row(trainer: Trainer, batch: Batch) -> str:
+    """Like `_describe_example`, for an example's part of the batch that was trained on."""
+    if trainer.tokenizer is not None and isinstance(batch, Mapping) and "input_ids" in batch:
+        return format_batch_of_one(batch, trainer.tokenizer, trainer.model)  # type: ignore[arg-type]
+    return _describe_value(map_tensors(lambda tensor: tensor.squeeze(0), batch))
 
 
 def _describe_value(value: object) -> str:

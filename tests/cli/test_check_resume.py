@@ -1,5 +1,3 @@
-import random
-
 import pytest
 
 import toys
@@ -8,16 +6,17 @@ from launching import TOY, Job, run, torchrun
 pytestmark = pytest.mark.slow
 
 
-class OwnGenerator(toys.Tokens):
-    rng = random.Random(0)
+class CountsItsReads(toys.Tokens):
+    reads = 0
 
     def __getitem__(self, index):
-        return super().__getitem__(index) | {"noise": self.rng.random()}
+        self.reads += 1
+        return super().__getitem__(index) | {"noise": self.reads / 100}
 
 
 def careless():
     task = toys.task()
-    task.train_dataset = OwnGenerator()
+    task.train_dataset = CountsItsReads()
     return task
 
 
@@ -27,7 +26,7 @@ def test_a_sound_task_is_the_same_on_two_ranks(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_dataset_with_its_own_generator_is_found(tmp_path):
+def test_a_dataset_with_its_own_counter_is_found(tmp_path):
     flags = ["--task", f"{__file__}:careless", "--check_resume", "--work_dir", tmp_path / "run"]
     with Job(1, *TOY, *flags) as job:
         assert job.exit_codes() == [1]

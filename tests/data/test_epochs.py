@@ -75,6 +75,24 @@ def test_an_attribute_holds_from_the_epochs_first_step(tmp_path, layout, kind, h
     assert_follows(tmp_path, layout.run, partial(growing, kind, hook), expected, stops=(3, 4), num_workers=workers)
 
 
+class GrowsInMidEpoch(Callback):
+    def on_step_end(self, trainer):
+        if trainer.train_state["step"] % 2 == 0:
+            trainer.train_dataset.scale += 1
+
+
+def growing_in_mid_epoch():
+    return {"train_dataset": Scaled(), "callbacks": [GrowsInMidEpoch()]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@layouts("single")
+def test_an_attribute_that_another_hook_sets_holds_from_the_next_step(tmp_path, layout, workers):
+    data = Scaled()
+    expected = plain_loop(Net(), data=data, before=lambda done: setattr(data, "scale", 1 + done // 2))
+    assert_follows(tmp_path, layout.run, growing_in_mid_epoch, expected, num_workers=workers)
+
+
 class StopsAtItsStart(Grow):
     def grow(self, trainer):
         super().grow(trainer)
@@ -116,16 +134,15 @@ def own_half():
 
 
 def evaluate_own_half(work_dir):
-    before = len(toys.messages())
     research.trainer(work_dir).evaluate(own_half()["train_dataset"])
-    return "".join(toys.messages()[before:])
 
 
 @layouts("ddp")
-def test_a_dataset_that_differs_by_rank_is_named(tmp_path, layout):
-    assert "ranks differ" not in layout.run(research.train, tmp_path / "whole", max_steps=1)[0][1]
-    assert "ranks differ in the training data" in layout.run(research.train, tmp_path / "halves", own_half)[0][1]
-    assert "ranks differ in a set to evaluate" in layout.run(evaluate_own_half, tmp_path / "eval")[0]
+def test_a_dataset_that_differs_by_rank_is_refused(tmp_path, layout):
+    for error in layout.attempt(research.train, tmp_path / "halves", own_half):
+        assert isinstance(error, SurestepError) and "ranks differ in the training data" in str(error)
+    for error in layout.attempt(evaluate_own_half, tmp_path / "eval"):
+        assert isinstance(error, SurestepError) and "ranks differ in a set to evaluate" in str(error)
 
 
 class ByEpoch(Scaled):

@@ -13,7 +13,6 @@ import research
 import toys
 from conftest import layouts
 from surestep import Mix, SurestepError
-from surestep.data.collators import collate
 from surestep.data.mix_plan import MixedPlan, fill_slots
 from surestep.data.plan import BatchSizes
 
@@ -198,13 +197,6 @@ def test_other_weights_of_the_validation_sets_are_noticed(tmp_path):
 def test_a_validation_mix_that_would_lose_its_weights_is_refused(tmp_path, wrap):
     with pytest.raises(SurestepError, match="its weights"):
         research.train(tmp_path, val_dataset=wrap(Mix(sets(), WEIGHTS)), eval_strategy="epoch")
-
-
-def test_a_key_that_only_one_set_has_is_not_dropped_in_silence(said):
-    examples = [{"x": 1}, {"x": 2, "of one set": 3}]
-    assert list(collate(examples)) == ["x"] and 'Only some examples have "of one set"' in said[0]
-    with pytest.raises(SurestepError, match='Only some examples have "of one set"'):
-        collate(examples[::-1])
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,16 @@ class CountsItsPasses(Sharded):
         return random.Random(self.passes).sample(found := super().indices(), len(found))
 
 
+class OwnGenerator(Sharded):
+    """Its generator runs on from pass to pass, or gets a seed in each worker."""
+
+    def __init__(self):
+        self.rng = random.Random(3)
+
+    def indices(self):
+        return self.rng.sample(found := super().indices(), len(found))
+
+
 def mapped_at_random():
     import datasets
 
@@ -129,34 +139,63 @@ def test_a_resume_is_exact(tmp_path, layout, kind, workers):
 
 
 @pytest.mark.parametrize("sharding", ["surestep", "own"])
-@pytest.mark.parametrize("kind", [CountsItsPasses, mapped_at_random, Unseeded])
-def test_a_later_pass_resumes_exactly_or_with_a_warning(tmp_path, kind, sharding):
+@pytest.mark.parametrize("kind", [CountsItsPasses, mapped_at_random, OwnGenerator])
+def test_a_later_pass_resumes_exactly(tmp_path, kind, sharding):
     if kind is mapped_at_random and (stream := kind()).state_dict() and list(stream) and not list(stream):
         pytest.skip("this release of datasets cannot read a batched map twice")
     options = OWN | {"stream_sharding": sharding, "max_steps": 18, "loss_fn": torch.nn.CrossEntropyLoss()}
     research.train(tmp_path / "unbroken", partial(recipe, kind), **options)
-    said = [
-        research.train(tmp_path / "broken", partial(recipe, kind), stop, **options)[1] for stop in (7, 10, 12, None)
-    ]
-    assert ["other examples than it did" in each for each in said[1:]] == [kind is Unseeded] * 3
-    if kind is not Unseeded:
-        toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
+    for stop in (7, 10, 12, None):
+        research.train(tmp_path / "broken", partial(recipe, kind), stop, **options)
+    toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
 
 
-def test_what_goes_wrong_is_named(tmp_path, two):
-    def attempt(name, kind, **options):
-        return two.attempt(research.train, tmp_path / name, partial(recipe, kind), **options)
+@pytest.mark.parametrize("sharding", ["surestep", "own"])
+@pytest.mark.parametrize("stop", [2, 5, 7])
+def test_a_stream_that_does_not_repeat_itself_resumes_only_on_the_users_word(tmp_path, sharding, stop):
+    train = partial(research.train, tmp_path, **OWN | {"stream_sharding": sharding})
+    train(train_dataset=Unseeded(), stop=stop)
+    with pytest.raises(SurestepError, match=f"other examples than it did.*resume: step_{stop}.*fingerprint"):
+        train(train_dataset=Unseeded())
+    assert toys.checkpoints(tmp_path) == [f"step_{stop}"]
+    assert "other examples" in train(train_dataset=Unseeded(), stop=8, resume=f"step_{stop}")[1]
+    stream = Unseeded()
+    stream.fingerprint = "the 29 pairs"
+    train(train_dataset=stream)
+    assert toys.status(tmp_path)["status"] == "finished"
 
-    assert all("loses 50% of its data" in str(each) and "own" in str(each) for each in attempt("a", Sharded))
-    assert all(isinstance(each, SurestepError) for each in attempt("a", Sharded))
-    assert "gives each rank other examples" in attempt("b", Unseeded)[0][1]
-    assert "every loader worker the same" in attempt("c", ByRankAlone, num_workers=2, **OWN)[0][1]
-    assert all("ended on only some" in str(each) for each in attempt("e", ShardedAtRandom, global_batch_size=2))
-    attempt("d", Unseeded, stop=2, **OWN)
-    assert "other examples than it did" in attempt("d", Unseeded, stop=4, **OWN)[0][1]
-    assert "The pass starts again" in research.train(tmp_path / "d", partial(recipe, Sharded), **OWN)[1]
+
+def test_what_would_lose_or_repeat_examples_is_refused(tmp_path, two):
+    def assert_refused(message, name, kind, **options):
+        for error in two.attempt(research.train, tmp_path / name, partial(recipe, kind), **options):
+            assert isinstance(error, SurestepError) and message in str(error)
+
+    for name, kind in enumerate((Sharded, Unseeded, ShardedAtRandom)):
+        assert_refused("loses 50% of its data", str(name), kind)
+    assert_refused("every loader worker the same", "c", ByRankAlone, num_workers=2, **OWN)
+    two.run(research.train, tmp_path / "d", partial(recipe, Sharded), stop=2, **OWN)
+    with pytest.raises(SurestepError, match="the pass starts again"):
+        research.train(tmp_path / "d", partial(recipe, Sharded), **OWN)
+    assert (
+        "the pass starts again" in research.train(tmp_path / "d", partial(recipe, Sharded), resume="step_2", **OWN)[1]
+    )
     with pytest.raises(SurestepError, match="has a length and indices"):
         research.trainer(tmp_path, stream_sharding="own")
+
+
+def seed_worker(worker_id):
+    get_worker_info().dataset.rng = random.Random(get_worker_info().seed)
+
+
+def test_worker_init_fn_gives_each_pass_its_own_order(tmp_path):
+    def train(name, stop=None):
+        loader = torch.utils.data.DataLoader(OwnGenerator(), 2, num_workers=1, worker_init_fn=seed_worker)
+        research.train(tmp_path / name, train_dataset=loader, callbacks=[noted := Seen()], stop=stop, **OWN)
+        return [indices for _, indices in noted.steps]
+
+    steps = train("unbroken")
+    assert steps[:5] != steps[5:10]
+    assert train("broken", 7) + train("broken") == steps
 
 
 def evaluated(work_dir):

@@ -14,7 +14,7 @@ from command_lines import refused, surestep
 from conftest import layouts
 from launching import Job
 from spiky import CULPRIT, SPIKE, as_json, assert_explains
-from surestep import Trainer
+from surestep import Callback, Trainer
 
 
 def explain(work_dir, step=SPIKE, *flags):
@@ -160,3 +160,34 @@ def test_an_example_may_be_a_flipped_view_of_an_array(tmp_path):
     options = {"batch_size": 2, "work_dir": tmp_path, "log_to": "none", "loss_fn": lambda output, batch: output.mean()}
     trainer = Trainer(torch.nn.Linear(3, 1), images, collate_fn=lambda rows: torch.tensor(np.stack(rows)), **options)
     assert [example.text for example in trainer.explain(1, data_only=True).examples] == ["[2, 1, 0]"] * 2
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+def test_a_masked_language_models_examples_have_the_masks_that_were_trained(tmp_path, tiny_models, seed):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_models / "bert", mask_token="<cls>")
+    config = transformers.AutoConfig.from_pretrained(tiny_models / "bert")
+    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
+    texts = [dict(tokenizer("What is the sum of one and two? " * (1 + row % 3))) for row in range(8)]
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4, seed=seed)
+    trained = []
+
+    class Note(Callback):
+        def on_step_end(self, trainer):
+            trained.append(trainer.batch)
+
+    options = {"batch_size": 4, "max_steps": 2, "shuffle": False, "log_step": 1, "log_to": "none", "work_dir": tmp_path}
+    model = transformers.BertForMaskedLM(config)
+    trainer = Trainer(model, texts, collate_fn=collator, tokenizer=tokenizer, callbacks=[Note()], **options)
+    trainer.train()
+    batch = trained[1]
+    found = trainer.explain(2)
+    for example in found.examples:
+        tokens, labels, is_real = (batch[key][example.index - 4] for key in ("input_ids", "labels", "attention_mask"))
+        assert example.weight == (labels != -100).sum()
+        shown = example.text.replace("⟦", "").replace("⟧", "")
+        assert shown.replace("\ufffd", "") == tokenizer.decode(tokens[is_real.bool()]).replace("\ufffd", "")
+    total = sum(example.weight for example in found.examples)
+    mean = sum(example.weight * example.loss for example in found.examples if example.weight) / total
+    assert found.is_exact and mean == pytest.approx(toys.column(tmp_path)[1][1], 1e-5)
