@@ -188,9 +188,15 @@ def test_examples_keep_their_draws_lose_their_dropout_and_may_have_no_label(tmp_
         assert each.weight == (batch["labels"] != -100).sum()
         assert each.loss == (pytest.approx(model(**batch)["loss"].item()) if each.weight else None)
     seen = []
-    noisy = toys.trainer(tmp_path / "noisy", max_steps=1, collate_fn=lambda rows: seen.extend(rows) or toys.pad(rows))
+
+    class Note(Callback):
+        def on_step_end(self, trainer):
+            for batch in trainer.runtime.step_batches():
+                seen.extend(zip(batch["index"].tolist(), batch["noise"].tolist(), strict=True))
+
+    noisy = toys.trainer(tmp_path / "noisy", max_steps=1, callbacks=[Note()])
     noisy.train()
-    trained_on = {(each["index"], f"noise: {each['noise']:.4g}") for each in seen}
+    trained_on = {(index, f"noise: {noise:.4g}") for index, noise in seen}
     assert all(
         any(i == each.index and noise in each.text for i, noise in trained_on) for each in noisy.explain(1).examples
     )
