@@ -24,6 +24,7 @@ from .backend import adjust_precision, build_backend
 from .backend.model import UserModel, eval_mode, make_user_model, place_companions_and_loss
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
+from .callbacks.assigned_numbers import AssignedNumbers
 from .callbacks.base import CallbackList
 from .callbacks.companions import CompanionCheck
 from .callbacks.defaults import build_setup_callbacks, build_training_callbacks, build_weight_averages
@@ -213,7 +214,14 @@ class Trainer:
 
         # 5. What starts and ends a run, what writes its files, and `runtime`, the interface for tasks and callbacks.
         self._initializer = RunInitializer(self.run, self._spec, resolved, train_dataset)
-        self._resume_check = ResumeCheck(self._initializer, self._probe, self._diff_companions, self._undo_load)
+        self._resume_check = ResumeCheck(
+            self._initializer,
+            self._probe,
+            self._diff_companions,
+            self._undo_load,
+            self._assigned_numbers.as_in_checkpoint,
+            [model, loss_fn, train_dataset, collate_fn, batch_fn, train_batch_fn],
+        )
         self._finalizer = RunFinalizer(self.run, self._requests, self.total_steps)
         self._set_outputs(self._build_outputs(resolved))
         self.runtime = Runtime(
@@ -265,7 +273,10 @@ class Trainer:
                 self.backend, monitored_dataset, self.test_dataset, sample_fn, hook_owners=[self, *user_callbacks]
             )
         self._monitor = next((callback for callback in training_callbacks if isinstance(callback, Monitor)), None)
-        self.callbacks = CallbackList(self, [*self._weight_averages, *training_callbacks, *user_callbacks])
+        self._assigned_numbers = AssignedNumbers(self, has_hooks=bool(user_callbacks) or type(self) is not Trainer)
+        self.callbacks = CallbackList(
+            self, [*self._weight_averages, *training_callbacks, *user_callbacks, self._assigned_numbers]
+        )
         self._initial_state = InitialState(
             self.backend, self.callbacks, self._progress, keep_copy=not self._launch.task
         )
@@ -517,6 +528,7 @@ class Trainer:
     def _note_changes_by_training(self) -> None:
         self._spec.note_changes_by_training()
         self._probe.note_changes_by_training()
+        self._assigned_numbers.note_changes_by_training()
 
     def _start_training(self, plan: ResumePlan) -> None:
         """Print the run's summary, call on_train_start, and run the checks and evaluations before the first step."""

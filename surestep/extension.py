@@ -18,7 +18,7 @@ from .data.loss_weights import IGNORE_INDEX
 from .data.memory_hash import hash_value
 from .data.mix import Mix, weights_by_name
 from .data.plan import DUMMY, LossWeights, MicroBatch, Step
-from .data.preview import decode_with_brackets
+from .data.preview import decode_with_brackets, format_batch_of_one
 from .data.skipped_steps import SkippedSteps
 from .data.stream import is_stream
 from .loop.meter import GRAD_NORM
@@ -62,6 +62,7 @@ __all__ = [  # noqa: RUF022 (They are grouped by topic.)
     "IGNORE_INDEX",
     "content_hash",
     "decode_with_brackets",
+    "format_batch_of_one",
     "get_fields",
     "hash_value",
     "is_dataclass_like",

@@ -57,8 +57,8 @@ _GENERATORS = "numpy.random.default_rng(), random.Random() or torch.Generator()"
 _CAUSES: dict[Category, _Causes] = {
     "batch": _Causes(
         f"the data is not a function of the seed: an unseeded {_GENERATORS}, or the order of a set or a folder",
-        f"the dataset or collator keeps its own random state or counter, such as a {_GENERATORS}. "
-        "Draw from the global generators, which surestep seeds for each micro-batch",
+        "the dataset or collator keeps its own random state or counter, which surestep cannot seed. "
+        "Draw from the global generators, or from one that is kept as an attribute",
     ),
     "loss": _Causes(
         f"the model draws from an unseeded {_GENERATORS}, or a kernel is not deterministic: set deterministic to true",

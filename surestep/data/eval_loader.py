@@ -20,13 +20,13 @@ from .batching import split_eval_set
 from .containers import map_tensors
 from .datasets import check_lengths
 from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
-from .fingerprint import digest_eval_set, warn_if_ranks_differ
+from .fingerprint import check_ranks_agree, digest_eval_set
 from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
 from .plan import DUMMY, MicroBatch, ProbeBatch, Steps
 from .stream import LengthFn, is_stream
-from .user_loader import unpack_eval_loader
+from .user_loader import get_worker_init, unpack_eval_loader
 
 log = WrappedLogger(__name__)
 warn_once = WarnOnce(log)
@@ -80,16 +80,20 @@ def load_eval_pass(
     batch_loader = loader_class(
         dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.repeats_random_draws
     )
-    return load_steps(rounds, batch_loader, config.num_workers, pipeline.to_device.device), size
+    num_workers = config.num_workers
+    batch_loader.worker_init = get_worker_init(eval_set)
+    if batch_loader.worker_init and not num_workers:  # The dataset may rely on what that function does.
+        num_workers = batch_loader.worker_init.num_workers
+    return load_steps(rounds, batch_loader, num_workers, pipeline.to_device.device), size
 
 
 def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
-    """Before a set's first evaluation, warn if the ranks hold different examples in it. All ranks must call this."""
+    """Before a set's first evaluation, raise if the ranks hold different examples in it. All ranks must call this."""
     is_new = id(eval_set) not in pipeline.compared_eval_sets
     # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
     if pipeline.sizes.dp_size > 1 and any(pipeline.gather(is_new)):
+        check_ranks_agree("a set to evaluate", pipeline.gather(digest_eval_set(pipeline, eval_set)))
         pipeline.compared_eval_sets.add(id(eval_set))
-        warn_if_ranks_differ("a set to evaluate", pipeline.gather(digest_eval_set(pipeline, eval_set)))
 
 
 def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.ndarray:

@@ -4,7 +4,6 @@ A plan decides which examples each step holds (plan.py), and a `BatchLoader` the
 A "stream" is a dataset without a length. A "sharded" stream is one that splits itself among the ranks and workers.
 """
 
-import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -24,11 +23,11 @@ from .loader import EVERY_STEP, BatchLoader, load_steps, remaining_step_numbers
 from .mix import Mix
 from .mix_plan import MixedPlan
 from .plan import BatchSizes, Plan, ShuffledPlan, Step, Steps
+from .sampled_plan import SampledPlan
 from .sharded_stream import ShardedPlan
 from .skipped_steps import SkippedSteps
 from .stream import StreamPlan
 from .stream_checks import Gather, RankAgreementCheck
-from .user_loader import SampledPlan
 
 log = WrappedLogger(__name__)
 
@@ -103,7 +102,9 @@ class DataPipeline:
         # `max_examples` and `overfit_batch` overrule a plain sampler. With a batch sampler, SampledPlan refuses them.
         sampler = training_set.sampler
         if isinstance(sampler, UserBatchSampler) or (sampler is not None and not training_set.limit):
-            return SampledPlan(training_set, self.sizes)
+            plan = SampledPlan(training_set, self.sizes)
+            plan.plan_length(config.max_steps, config.num_epoch)
+            return plan
 
         lengths = training_set.lengths
         if isinstance(dataset, Mix):
@@ -121,8 +122,7 @@ class DataPipeline:
 
     def count_steps(self, max_steps: int | None, num_epoch: float) -> int:
         """Return the length in steps of a run over this data with these two options."""
-        # The rounding keeps a float error, as in 0.14 * 50, from adding a step.
-        return max_steps or math.ceil(round(num_epoch * self.steps_per_epoch, 6))
+        return max_steps or (self.plan.count_steps(num_epoch) if isinstance(self.plan, ShuffledPlan) else 0)
 
     def identity(self) -> dict[str, object]:
         """Return the values that decide which examples a step holds. A resume must find all of them unchanged."""
@@ -174,7 +174,7 @@ class DataPipeline:
             steps = plan.load_steps(numbers, stream_position, batch_loader, with_markers=has_epoch_hooks)
         elif isinstance(plan, StreamPlan):
             # Every rank reads the whole stream, and this checks that they all get the same first examples.
-            check = RankAgreementCheck(plan, self.gather, is_new_run=done == 0) if self.sizes.dp_size > 1 else None
+            check = RankAgreementCheck(plan, self.gather) if self.sizes.dp_size > 1 else None
             steps = plan.read_steps(numbers, stream_position, total_steps, with_markers=has_epoch_hooks, observer=check)
         elif isinstance(plan, ShuffledPlan) and (has_epoch_hooks or find_epoch_aware_datasets(self.data.dataset)):
             steps = plan_with_markers(plan, numbers, partial(self._begin_epoch, batch_loader))

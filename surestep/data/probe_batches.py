@@ -20,9 +20,10 @@ from .epochs import set_epoch
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
 from .plan import MicroBatch, ShuffledPlan, Step
+from .sampled_plan import SampledPlan
 from .sharded_stream import ShardedPlan
 from .stream import get_hf_stages, is_stream
-from .user_loader import SampledPlan, unpack_eval_loader
+from .user_loader import get_worker_init, unpack_eval_loader
 
 log = WrappedLogger(__name__)
 
@@ -45,7 +46,7 @@ class ProbeSource:
         self._size = pipeline.sizes.batch_size
         if eval_set is not None:
             self._size = min(pipeline.config.eval_batch_size or self._size, _EVAL_EXAMPLES)
-            self._loader = replace(self._loader, seed_purpose=seeding.EVAL_LOAD)
+            self._loader = replace(self._loader, seed_purpose=seeding.EVAL_LOAD, worker_init=get_worker_init(eval_set))
         if isinstance(eval_set, DataLoader):
             with snapshot.preserved_data(eval_set.sampler, eval_set.batch_sampler, exclude=eval_set.dataset):
                 self.dataset, collate_fn, loader_size = unpack_eval_loader(eval_set)
@@ -120,5 +121,6 @@ def load_outside_training(
     # If the run has workers, one of them reads. A file that the dataset opened in this process would be inherited by
     # all of the run's workers, which would then share its offset.
     num_workers = min(1, pipeline.config.num_workers)
+    loader = replace(loader, seeds_own_generators=False)  # Stored hashes and losses come from the callers' fixed seeds.
     with closing(load_steps(steps, loader, num_workers, pipeline.to_device.device)) as loaded:
         return [step.micro_batches[0].batch for step in loaded]

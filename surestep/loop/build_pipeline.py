@@ -46,6 +46,7 @@ class PipelineBuilder:
         self.to_device = to_device
         config = resolved.options.config
         order: Iterable[int] | UserBatchSampler | None = sampler
+        worker_init = user_loader.get_worker_init(dataset)
         if isinstance(dataset, DataLoader):
             dataset, loader_collate_fn, order = user_loader.unpack_train_loader(dataset, sampler, config.shuffle)
             collate_fn = collate_fn or loader_collate_fn
@@ -57,7 +58,13 @@ class PipelineBuilder:
         indexed_dataset = None if self.data.is_stream else self.data.dataset
         weigher = _make_weigher(objective, batch_weight)
         self.batch_loader = BatchLoader(
-            indexed_dataset, collate_fn, weigher, config.seed, seeding.LOAD, config.overfit_batch
+            indexed_dataset,
+            collate_fn,
+            weigher,
+            config.seed,
+            seeding.LOAD,
+            config.overfit_batch,
+            worker_init=worker_init,
         )
 
     def data_pipeline(self, ranks: Ranks, freezing: Freezing) -> DataPipeline:

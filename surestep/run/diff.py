@@ -20,8 +20,9 @@ from .checksums import weights_differ
 from .reader_changes import is_same_or_moved
 
 TRAINING_DATA = "the training data"  # The training set's key among the digests.
-STARTING_WEIGHTS = "the starting weights"  # These three are keys among the checksums.
+STARTING_WEIGHTS = "the starting weights"  # These four are keys among the checksums.
 MODEL_FILES = "model"
+SOURCE_FILES = "the task's source files"
 READ_WITH = "the examples' reader"  # Its hash stands for the CPU and the libraries that loaded the hashed examples.
 
 

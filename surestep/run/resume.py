@@ -23,6 +23,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config import Config
+from ..data.hashing import digests_differ
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
@@ -30,7 +31,7 @@ from ..storage.checkpoints import DamageCache
 from ..storage.lineage import Lineage, get_run_id
 from ..storage.records import CheckpointState, Ending, RunRecord, extract_spec
 from ..storage.run_directory import RunDirectory, is_inside, read_export_record, resolve_checkpoint
-from .diff import AFFECTS_RESULT, Change, Kind, describe
+from .diff import AFFECTS_RESULT, SOURCE_FILES, Change, Kind, describe
 from .spec import RunSpec
 
 log = WrappedLogger(__name__)
@@ -266,8 +267,11 @@ class StoredRun:
 
         kinds = Kind.TRAINING_DATA | Kind.SOURCE_MODEL | Kind.CODE
         task_options = self._spec.options.keys() - Config.model_fields.keys()
-        if any(change.kind == Kind.SETTING and change.name in task_options for change in self.changes):
-            kinds &= ~Kind.CODE  # A new value of an option applies, and this one may well be meant to change the loss.
+        has_new_option = any(change.kind == Kind.SETTING and change.name in task_options for change in self.changes)
+        if has_new_option and not digests_differ(
+            self.state.get("checksums", {}).get(SOURCE_FILES, {}), self._spec.checksums.get(SOURCE_FILES, {})
+        ):
+            kinds &= ~Kind.CODE  # The task's code is as it was, so the option is what has changed the loss.
         changes = describe(self.changes, kinds)
         if changes:
             fork = "use surestep fork, or " if "task" in self._spec.options else ""

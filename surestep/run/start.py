@@ -24,7 +24,7 @@ from ..config import Config
 from ..config.secrets import redact
 from ..data.plan import Step
 from ..data.skipped_steps import SkippedSteps
-from ..data.stream import NOT_REPEATED_WARNING
+from ..data.stream import OTHER_EXAMPLES, StreamPlan
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints
@@ -35,7 +35,7 @@ from ..storage.run_directory import RunDirectory
 from ..user_types import Dataset
 from .archive import archive_abandoned, archive_run
 from .bitwise_conditions import get_device_name
-from .diff import TRAINING_DATA, Change, Kind, describe
+from .diff import Change, Kind, describe
 from .folder import RunFolder
 from .folds import was_script_cut_short
 from .launch import ResolvedOptions
@@ -288,8 +288,17 @@ class RunInitializer:
         if reads_data_differently:
             self._warn_of_reader_changes(plan, state)
         self._warn_of_accepted_changes(plan)
-        if self.spec.data_pipeline.data.is_stream and not (self._is_named or "forked_from" in state):
-            self.spec.data_pipeline.call_on_next_step(partial(self._check_stream, plan, state))
+        pipeline = self.spec.data_pipeline
+        if isinstance(pipeline.plan, StreamPlan) and plan.source:
+            refusal = (
+                f"Cannot resume from {plan.source}: {{problem}}. To go on all the same, name the checkpoint once, as "
+                f"in resume: {plan.source.name}. To accept that at every launch, give the stream a `fingerprint` "
+                "string. To start a new run, give another work_dir."
+            )
+            is_accepted = self._is_named or "forked_from" in state or reads_data_differently
+            pipeline.plan.set_refusal("" if is_accepted else refusal)
+            if not is_accepted:
+                pipeline.call_on_next_step(partial(self._check_stream, pipeline.plan, state))
         total_steps = self.spec.data_pipeline.total_steps
         if plan.step > total_steps:
             log.warning(f"The run is at step {plan.step}, past its new length of {total_steps}, and ends there.")
@@ -320,27 +329,10 @@ class RunInitializer:
         elif changes:
             log.warning(f"From step {plan.step + 1} on, the run trains with these changes: {'; '.join(changes)}.")
 
-    def _check_stream(self, plan: ResumePlan, state: CheckpointState, _: Step) -> None:
+    def _check_stream(self, stream_plan: StreamPlan, state: CheckpointState, _: Step) -> None:
         """Compare the hashes of the stream's first examples with the checkpoint's, once a step has been loaded.
 
         New hashes exist only if the stream has no `state_dict()`, and so was read again from the start of its pass.
         """
-        spec = self.spec
-        if not any(self.folder.ranks.gather(describe(spec.diff(state), Kind.TRAINING_DATA))):
-            return
-        # A stream whose loss has been compared is the same one, only not seeded. One that shards itself may shuffle its
-        # shards at each launch, and an older checkpoint has no loss to go by.
-        probe = state.get("probe")
-        losses = (
-            probe["batches"][TRAINING_DATA]["losses"]["train"] if probe and TRAINING_DATA in probe["batches"] else []
-        )
-        is_compared = self._config.compare_loss and any(loss["values"] for loss in losses)
-        if is_compared or self._config.stream_sharding == "own" or "probe" not in state:
-            log.warning(NOT_REPEATED_WARNING)
-            return
-        assert plan.source is not None
-        raise SurestepError(
-            f"Cannot resume from {plan.source}: the training stream begins with other examples. To go on with them, "
-            f"name the checkpoint once, as in resume: {plan.source.name}. If they are meant to differ at each launch, "
-            "give the stream a `fingerprint` attribute. To start a new run, give another work_dir."
-        )
+        if any(self.folder.ranks.gather(describe(self.spec.diff(state), Kind.TRAINING_DATA))):
+            stream_plan.report_lost_position(OTHER_EXAMPLES)
