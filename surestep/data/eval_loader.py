@@ -1,30 +1,20 @@
-"""Load one pass over a validation or test set.
+"""Load one pass over a validation or test set."""
 
-A run's first evaluation also checks how the loss is normalized (loop/loss_normalization.py): the loss of a batch must
-equal the weighted mean of the losses of its two halves. A batch with its halves is called a "probe". The probes are
-collated here, where the individual examples are still available.
-"""
-
-import copy
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
-from .. import seeding, snapshot
+from .. import seeding
 from ..messages import WarnOnce, WrappedLogger
-from ..user_types import Batch, Dataset, Example
+from ..user_types import Dataset
 from .batching import split_eval_set
-from .containers import map_tensors
 from .datasets import check_lengths
 from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
 from .fingerprint import digest_eval_set, warn_if_ranks_differ
-from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
-from .plan import DUMMY, MicroBatch, ProbeBatch, Steps
+from .plan import Steps
 from .stream import LengthFn, is_stream
 from .user_loader import unpack_eval_loader
 
@@ -32,13 +22,10 @@ log = WrappedLogger(__name__)
 warn_once = WarnOnce(log)
 
 
-def load_eval_pass(
-    pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, with_probes: bool = False
-) -> tuple[Steps, int | None]:
+def load_eval_pass(pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None) -> tuple[Steps, int | None]:
     """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known.
 
-    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. `with_probes` adds the probes for
-    the loss normalization check. All ranks must call this together.
+    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. All ranks must call this together.
     """
     config = pipeline.config
     sizes = pipeline.sizes
@@ -76,8 +63,7 @@ def load_eval_pass(
             _warn_of_unused_budget("has no `lengths`", batch_size)
         rounds = plan_eval_rounds(split_eval_set(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
 
-    loader_class = ProbingBatchLoader if with_probes else BatchLoader
-    batch_loader = loader_class(
+    batch_loader = BatchLoader(
         dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.repeats_random_draws
     )
     return load_steps(rounds, batch_loader, config.num_workers, pipeline.to_device.device), size
@@ -113,64 +99,3 @@ def _warn_of_sharded_stream(pipeline: DataPipeline, eval_set: Dataset) -> None:
             "stream shards itself by rank. If it is random instead, seed it alike on all ranks.",
             key=id(eval_set),
         )
-
-
-class ProbingBatchLoader(BatchLoader):
-    """A BatchLoader that also sets `probe_batches` on some micro-batches. Each probe is [whole, first half, second]."""
-
-    def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
-        if _is_probed(micro.index):
-            probes: list[list[ProbeBatch]] = []
-            micro.probe_batches = probes
-            # The check is optional, and may fail: examples may not be copyable, or a collator may need a full batch.
-            with suppress(Exception), snapshot.preserved_data(self.collate_fn):
-                candidates = [examples]
-                if micro.index == 0:
-                    candidates += self._sample_across_dataset(len(examples))
-                for candidate in candidates:
-                    probe = self._make_probe(candidate)
-                    if probe:
-                        probes.append(probe)
-        return self.collate_fn(examples)
-
-    def _sample_across_dataset(self, batch_size: int) -> list[list[Example]]:
-        """Return two batches from all over the dataset.
-
-        In a dataset that is sorted by class, the halves of an ordinary batch are alike, so even a wrongly weighted mean
-        of their losses would pass the check.
-        """
-        if self.dataset is None or len(self.dataset) < 2:
-            return []
-        indices = np.linspace(0, len(self.dataset) - 1, 2 * max(2, batch_size)).round().astype(int).tolist()
-        with snapshot.preserved_data(self.dataset):
-            return [[self.dataset[index] for index in indices[start::2]] for start in (0, 1)]
-
-    def _make_probe(self, examples: list[Example]) -> list[ProbeBatch] | None:
-        """Return the whole batch and its halves, or None if there is only one example or the collator is random."""
-        if len(examples) < 2:
-            return None
-        whole = self._collate_copies(examples)
-        hashes_under_other_seeds = {content_hash(self._collate_copies(examples, draw).batch) for draw in (1, 2, 3)}
-        if hashes_under_other_seeds != {content_hash(whole.batch)}:
-            return None
-        middle = len(examples) // 2
-        return [whole, self._collate_copies(examples[:middle]), self._collate_copies(examples[middle:])]
-
-    def _collate_copies(self, examples: list[Example], draw: int = 0) -> ProbeBatch:
-        """Collate copies of the examples, since a collator may change them. `draw` chooses the seed."""
-        seeding.reseed(self.seed, seeding.EVAL_LOAD, 1, draw)
-        batch = self.collate_fn(_copy_examples(examples))
-        return ProbeBatch(batch, len(examples), self.weigh(batch, len(examples)))
-
-
-def _is_probed(index: int) -> bool:
-    """Whether this is one of the batches 0 to 3, 7, 15, 31 and so on. The first few alone may not reveal a fault."""
-    is_before_power_of_two = index & (index + 1) == 0
-    return index != DUMMY and (index < 4 or is_before_power_of_two)
-
-
-def _copy_examples(examples: list[Example]) -> list[Example]:
-    """Return a deep copy. Tensors are cloned, since for a view deepcopy would copy the whole underlying storage."""
-    clones: dict[int, torch.Tensor] = {}
-    map_tensors(lambda tensor: clones.setdefault(id(tensor), tensor.clone()), examples)
-    return copy.deepcopy(examples, memo=clones)

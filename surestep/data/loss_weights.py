@@ -39,7 +39,7 @@ class BatchWeigher:
         """
         if self.batch_weight is not None:
             return self._check_weights(self.batch_weight(batch), num_examples)
-        num_labels = self._count_labels(batch)
+        num_labels = self.count_labels(batch)
         if num_labels is None:
             return {"": float(num_examples)}
         return {"": float(num_labels)} if num_labels else {}
@@ -55,7 +55,7 @@ class BatchWeigher:
         has_loss = any(weights[key] for key in by_key)
         return weights if has_loss else {}
 
-    def _count_labels(self, batch: Batch) -> int | None:
+    def count_labels(self, batch: Batch) -> int | None:
         """Return the number of labels that the loss covers, or None if the batch has no integer labels."""
         if is_dataclass_like(batch):  # A field that is not in use holds None.
             batch = {name: value for name, value in get_fields(batch).items() if value is not None}

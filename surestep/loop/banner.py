@@ -38,8 +38,10 @@ _MAX_WASTE = 0.1
 _MAX_WASTE_WITH_BATCH_TOKENS = 0.2
 
 
-def format_banner(backend: Backend, pipeline: DataPipeline, val_dataset: Dataset, start: str = "a new run") -> str:
-    """Return the banner. `start` is the text of its last row, which says where the run begins."""
+def format_banner(
+    backend: Backend, pipeline: DataPipeline, val_dataset: Dataset, start: str = "a new run", loss: str = ""
+) -> str:
+    """Return the banner. `start` says where the run begins, and `loss` what the loss is the mean of."""
     trained = _trained_parameters(backend)
     rows = {
         "task": getattr(pipeline.batch_loader.collate_fn, "task_description", ""),  # A built-in task's collator has it.
@@ -48,7 +50,7 @@ def format_banner(backend: Backend, pipeline: DataPipeline, val_dataset: Dataset
         "steps": _describe_steps(pipeline),
         "global batch": _describe_global_batch(pipeline),
         "parameters": _describe_parameters(backend, trained),
-        "loss": _describe_loss_parameters(backend, trained),
+        "loss": "; ".join(filter(None, [loss, _describe_loss_parameters(backend, trained)])),
         "companions": _describe_companions(backend),
         "unfreezes": ", ".join(f"{glob} after step {step:,}" for glob, step in backend.config.unfreeze.items()),
         "statistics": _describe_statistics(backend, trained),

@@ -1,255 +1,266 @@
-"""Checks that the loss is normalized in the way that gradient accumulation and evaluation assume.
+"""Finds out what the user's loss is the mean of, so that the result does not depend on how a step is cut.
 
-Both combine the losses of several batches as a weighted mean. A batch's weight should be the number of items that its
-loss is the mean of. By default that is its number of labels, and the Trainer's `batch_weight` argument overrides it. If
-the weight is right, the loss of a batch equals the weighted mean of the losses of its two halves.
+Gradient accumulation, data parallelism and evaluation all combine the losses of several batches as a weighted mean. A
+batch's weight must be the number of items that its loss is the mean of. Before the first step, loss_check.py computes
+the loss of a few training batches whole and in parts, and finds the count under which the parts add up to the whole.
+The run then weighs its micro-batches by that count, and its checkpoints store it. If no count fits and a step has
+several micro-batches, the run is refused.
 
-The first evaluation also collates a few batches in halves, and this module compares the losses. On a mismatch it warns,
-and tries some common counts, such as the labels that are not 255, to suggest the `batch_weight` that would be right.
+An evaluation starts from the same count. It is confirmed on the first set that is evaluated, because the model may
+read another mask in eval mode, and `train_batch_fn` does not run there.
+
+None of this happens for a built-in task, or if the user has given a `batch_weight`.
 """
 
-import inspect
-import math
-import pickle
-from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import TypeAlias
+from collections.abc import Mapping
+from dataclasses import replace
 
-import torch
-from torch import nn
-
-from .. import seeding
 from ..backend import Backend
-from ..data.containers import get_fields, is_dataclass_like, map_tensors
-from ..data.eval_loader import ProbeBatch
-from ..data.pipeline import BatchToDevice
-from ..losses.caller import Forward
-from ..losses.probing import probing
+from ..data.loss_counts import DEFAULT, EXAMPLES, SUMMED, Count
+from ..data.pipeline import DataPipeline
+from ..data.plan import LossWeights, Step
+from ..data.probe_batches import ProbeSource
+from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..user_types import Batch
+from ..storage.records import LossCountsRecord
+from ..user_types import Batch, Dataset, StateDict
+from .balance import estimate_token_budget
+from .loss_check import Finding, LossCheck
 from .objective import Objective, weight_for
+from .probe_passes import ProbePasses
 
 log = WrappedLogger(__name__)
 
-SplitBatch: TypeAlias = Sequence[ProbeBatch]  # A whole batch, followed by its two halves.
-Losses: TypeAlias = dict[str, float]  # The terms of one batch's loss, by key. It is empty for a batch of weight 0.
 
-_SEEDS_FOR_NOISE = 6  # A loss that is the same under this many seeds is taken to be deterministic.
-_MAX_CLASS_WEIGHT_CANDIDATES = 20
-_IGNORE_LABELS = (255, -1, -100)  # Labels that commonly mean "does not count".
-_PADDING_LABELS = (0, 1)  # Token ids that commonly stand for padding.
+class LossCounts:
+    """The count of each term of the loss, in training or in evaluation.
 
-
-class LossNormalizationCheck:
-    """Compares losses on whole batches with those on their halves.
-
-    All ranks run it together, and on the same batches, because a forward pass may contain collectives. For the same
-    reason they all follow rank 0's decisions.
+    Attributes:
+        by_key: The counts, by the keys of the terms.
+        is_default: Whether the weights that the loader has counted are right as they are.
+        is_after_batch_fn: Whether a count needs the batch that `batch_fn` and `train_batch_fn` make.
+        summed: The keys of the terms that are sums.
     """
 
-    def __init__(self, backend: Backend, objective: Objective, to_device: BatchToDevice, forward: Forward) -> None:
-        self._backend = backend
-        self._ranks = backend.ranks
-        self._objective = objective
-        self._to_device = to_device
-        self._forward = forward
-        dtypes = {parameter.dtype for parameter in backend.model.parameters()}
-        if dtypes & {torch.float16, torch.bfloat16} or backend.config.mixed_precision != "no":
-            self._tolerance = 1e-2
-        elif backend.ranks.device.type == "cpu":
-            self._tolerance = 1e-4
-        else:
-            self._tolerance = 2e-3  # By default a GPU computes convolutions in TF32, which has 10 bits of precision.
+    def __init__(self, by_key: Mapping[str, Count]) -> None:
+        self.by_key = dict(by_key)
+        self.is_default = all(count == DEFAULT for count in by_key.values())
+        self.is_after_batch_fn = any(count.is_after_batch_fn for count in by_key.values())
+        self.summed = [key for key, count in by_key.items() if count == SUMMED]
 
-    def run(self, local_batches: Sequence[SplitBatch], eval_loss: float) -> bool:
-        """Check the split batches of all ranks, and return whether that has led to a warning."""
-        if self._ranks.dp_size > 1:
-            local_batches = _copy_for_sending(local_batches)
-        batches = [pieces for pieces in chain.from_iterable(self._ranks.gather(local_batches)) if pieces[0].weights]
-        model = self._backend.model
-        try:
-            with probing(model, grad=torch.is_grad_enabled(), restore=[model, self._objective.loss_fn]):
-                warning = self._find_problem(batches, eval_loss)
-        except Exception as error:  # The check is optional, and a model may refuse a half, such as a single example.
-            log.debug(f"The loss could not be tried on halves: {type(error).__name__}: {error}")
-            return False
-        if warning:
-            log.warning(warning)
-        return warning is not None
-
-    def _find_problem(self, batches: Sequence[SplitBatch], eval_loss: float) -> str | None:
-        """Return a warning for the first loss that is not the weighted mean of its halves', or for a NaN eval loss."""
-        all_losses = [[self._compute_losses(piece, seed_index=0) for piece in pieces] for pieces in batches]
-        for pieces, losses in zip(batches, all_losses, strict=True):
-            whole, *halves = losses
-            for key, whole_loss in whole.items():
-                weights = [weight_for(half.weights, key) if half.weights else 0.0 for half in pieces[1:]]
-                mean = _weighted_mean([half.get(key, 0.0) for half in halves], weights)
-                # If the whole batch's loss is NaN, it has no labels or the model has diverged, which says nothing about
-                # the weight. If only a half's loss is NaN, that half should have had the weight 0, which is a mismatch.
-                can_compare = any(weights) and math.isfinite(whole_loss)
-                if not self._follow_rank0(can_compare and not _is_close(whole_loss, mean, self._tolerance)):
-                    continue
-                if self._follow_rank0(self._is_noisy(pieces, losses, key)):
-                    return None
-                expression = self._find_weight_expression(batches, all_losses, key)
-                return self._mismatch_warning(key, whole_loss, mean, expression, has_other_terms=len(whole) > 1)
-
-        has_finite_batch = any(math.isfinite(sum(whole.values())) for whole, *_ in all_losses)
-        if math.isnan(eval_loss) and has_finite_batch:
-            return (
-                "The eval loss is NaN, though that of some batches is not. If a batch can have nothing to average "
-                "over, give a batch_weight that is 0 for it, such as lambda batch: (batch[1] != 255).sum()."
-            )
-        return None
-
-    def _follow_rank0(self, decision: bool) -> bool:
-        """Return rank 0's `decision` on every rank."""
-        return self._ranks.gather(decision)[0]
-
-    def _compute_losses(self, piece: ProbeBatch, seed_index: int) -> Losses:
-        """Return the terms of the loss on a whole batch or a half. `seed_index` chooses the random draws."""
-        if not piece.weights:
+    def weigh(self, loaded: Batch, batch: Batch, num_examples: int, default: LossWeights) -> LossWeights:
+        """Return a batch's weights. `loaded` is the collator's batch, `batch` the model's, `default` the loader's."""
+        weights = {}
+        for key, count in self.by_key.items():
+            if count == DEFAULT:
+                weights[key] = weight_for(default, key) if default else 0.0
+                continue
+            try:
+                weights[key] = count.measure(batch if count.is_after_batch_fn else loaded, num_examples)
+            except (LookupError, AttributeError, TypeError, RuntimeError) as error:
+                raise SurestepError(
+                    f'The "{key}" is a mean over {count.describe()}, which cannot be counted in this batch '
+                    f"({type(error).__name__}: {error}). Give batch_weight=lambda batch: <what the loss averages over>."
+                ) from error
+        if not any(weights.values()):
             return {}
-        seeding.reseed(self._backend.config.seed, seeding.EVAL_FORWARD, 1, seed_index)
-        batch = self._to_device(map_tensors(torch.clone, piece.batch))  # A batch_fn or a model may change it in place.
-        scalars = self._objective.extract_scalars(self._forward(batch), batch)
-        return {key: float(torch.as_tensor(scalars[key]).detach()) for key, _ in self._objective.loss_terms(scalars)}
+        if len(set(self.by_key.values())) == 1:  # Other outputs, such as an accuracy, are taken to be over the same.
+            return {"": next(iter(weights.values()))}
+        return {"": float(num_examples)} | weights
 
-    def _is_noisy(self, pieces: SplitBatch, first_losses: Sequence[Losses], key: str) -> bool:
-        """Return whether the loss changes with the seed, in which case a mismatch proves nothing."""
-        is_noisy = False
-        # The loops never end early, because all ranks must make the same forward passes.
-        for seed_index in range(1, _SEEDS_FOR_NOISE):
-            for piece, first in zip(pieces, first_losses, strict=True):
-                if first:
-                    repeated = self._compute_losses(piece, seed_index)
-                    is_noisy |= not _is_close(repeated[key], first[key], self._tolerance / 30)
-        return is_noisy
-
-    def _mismatch_warning(
-        self, key: str, whole_loss: float, mean: float, expression: str | None, *, has_other_terms: bool
-    ) -> str:
-        problem = (
-            f'A batch\'s "{key}" is {whole_loss:.5g}, but the weighted mean of its two halves is {mean:.5g}. '
-            "So eval metrics are not exact, and the gradient depends on how a step is cut into micro-batches. "
-        )
-        weight = expression or "<what the loss averages over>"
-        if has_other_terms:
-            weight = f'{{"{key}": {weight}}}'
-        argument = f"batch_weight=lambda batch: {weight}"
-        if expression:
-            ending = ", with the loss's weights on the host." if "class_weights" in expression else "."
-            return f"{problem}Give {argument}{ending}"
-        if self._to_device.batch_fn:
-            problem += "Weights are counted before batch_fn. "
-        return (
-            f"{problem}If it is a mean, give {argument}, such as (labels != 255).sum() for a void label, or "
-            "class_weights[labels].sum(). If it is a sum, divide it. If it couples a batch's examples, as a "
-            "contrastive or Dice loss does, no weight makes it exact: keep batch_size and eval_batch_size fixed."
-        )
-
-    # Finding the right weight
-
-    def _find_weight_expression(
-        self, batches: Sequence[SplitBatch], all_losses: Sequence[Sequence[Losses]], key: str
-    ) -> str | None:
-        """Return Python code for a weight that makes each batch's loss `key` the mean of its halves', or None."""
-
-        def is_match(expression: str, losses: Sequence[Losses], half_counts: Sequence[Mapping[str, float]]) -> bool:
-            whole, *halves = (piece_losses.get(key, 0.0) for piece_losses in losses)
-            weights = [counts.get(expression, -1) for counts in half_counts]  # -1 if a half lacks this count.
-            return min(weights) >= 0 and _is_close(whole, _weighted_mean(halves, weights), self._tolerance / 3)
-
-        for class_weights in (None, *self._class_weight_candidates()):
-            counts = [[_candidate_counts(half.batch, class_weights) for half in pieces[1:]] for pieces in batches]
-            for expression in counts[0][0]:  # An expression must fit every half, so the first half's are enough to try.
-                pairs = zip(all_losses, counts, strict=True)
-                if all(is_match(expression, losses, half_counts) for losses, half_counts in pairs):
-                    return expression
-        return None
-
-    def _class_weight_candidates(self) -> list[torch.Tensor]:
-        """Return the float vectors that the model or the loss refers to, any of which may hold class weights."""
-        objects = _list_objects_used_by(self._backend.model, self._objective.loss_fn)
-        reachable: list[object] = []
-        for value in objects:
-            if isinstance(value, nn.Module):
-                for module in value.modules():
-                    reachable += [*vars(module).values(), *module.buffers(recurse=False)]
-        tensors = dict.fromkeys(value for value in reachable + objects if isinstance(value, torch.Tensor))
-        vectors = [tensor for tensor in tensors if tensor.ndim == 1 and tensor.is_floating_point()]
-        # The last ones are kept, because the loss's own vectors come after the model's.
-        return [vector.detach().cpu().double() for vector in vectors[-_MAX_CLASS_WEIGHT_CANDIDATES:]]
+    def describe(self) -> str:
+        """Return a text such as "a mean over len(batch[1])"."""
+        texts = {key: _describe_count(count) for key, count in self.by_key.items()}
+        if len(set(texts.values())) == 1:
+            return next(iter(texts.values()))
+        return "; ".join(f"{key} is {text}" for key, text in texts.items())
 
 
-def _candidate_counts(batch: Batch, class_weights: torch.Tensor | None) -> dict[str, float]:
-    """Return what a loss might average over in `batch`, keyed by the Python code that counts it."""
-    if is_dataclass_like(batch):
-        parts = {f"batch.{name}": value for name, value in get_fields(batch).items()}
-    elif isinstance(batch, Mapping):
-        parts = {f'batch["{key}"]': value for key, value in batch.items()}
-    elif isinstance(batch, tuple | list):
-        parts = {f"batch[{index}]": value for index, value in enumerate(batch)}
-    else:
-        parts = {"batch": batch}
-    counts: dict[str, float] = {}
-    for code, value in reversed(parts.items()):  # Labels tend to come last, and the first count that fits is taken.
-        if isinstance(value, torch.Tensor) and value.ndim:
-            counts |= _tensor_counts(code, value.cpu(), class_weights)
-    return counts
+def _describe_count(count: Count) -> str:
+    if count == SUMMED:
+        return "a sum, so the micro-batches' losses are added"
+    if count in (DEFAULT, EXAMPLES):
+        return "a mean over the examples" if count == EXAMPLES else "a mean over the labels, or else the examples"
+    return f"a mean over {count.describe()}" + (", after the batch functions" if count.is_after_batch_fn else "")
 
 
-def _tensor_counts(code: str, tensor: torch.Tensor, class_weights: torch.Tensor | None) -> dict[str, float]:
-    """Return the candidate counts of one tensor, which `code` takes out of the batch."""
-    counts = {f"len({code})": len(tensor), f"{code}.numel()": tensor.numel(), f"{code}.sum()": tensor.sum().item()}
-    if tensor.is_floating_point():
-        counts[f"({code} != 0).sum()"] = (tensor != 0).sum().item()
-        counts[f"{code}.isfinite().sum()"] = tensor.isfinite().sum().item()
-        return counts
+class LossNormalization:
+    """Holds the run's counts, and finds them when they are first needed. All ranks call its methods together.
 
-    labels = tensor.long()
-    for ignored in _IGNORE_LABELS + _PADDING_LABELS:
-        counts[f"({code} != {ignored}).sum()"] = (labels != ignored).sum().item()
-        counts[f"({code}[..., 1:] != {ignored}).sum()"] = (labels[..., 1:] != ignored).sum().item()
-    if class_weights is not None:
-        selections = {code: labels}
-        selections |= {f"{code}[{code} != {ignored}]": labels[labels != ignored] for ignored in _IGNORE_LABELS}
-        for selection_code, selected in selections.items():
-            if ((selected >= 0) & (selected < len(class_weights))).all():
-                counts[f"class_weights[{selection_code}].sum()"] = class_weights[selected].sum().item()
-    return counts
+    Args:
+        is_known: Whether the weights need no check, since the user or a built-in task has given them.
+        has_own_step: Whether a subclass of the Trainer may change the loss before it is back-propagated.
 
-
-def _copy_for_sending(batches: Sequence[SplitBatch]) -> Sequence[SplitBatch]:
-    """Return a copy of the batches on the host, or an empty list if they cannot be pickled.
-
-    Pickling is tried here, because a failure inside the gather would leave the other ranks waiting.
+    Attributes:
+        training: The counts for training.
+        evaluation: The counts for evaluation.
+        awaits_step: Whether the check needs the first step's batches, since the training set can be read only once.
     """
-    try:
-        return pickle.loads(pickle.dumps(map_tensors(torch.Tensor.cpu, batches)))
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return []
+
+    def __init__(
+        self,
+        backend: Backend,
+        pipeline: DataPipeline,
+        objective: Objective,
+        passes: ProbePasses,
+        is_known: bool,
+        has_own_step: bool,
+    ) -> None:
+        self._pipeline = pipeline
+        self._ranks = backend.ranks
+        self._check = LossCheck(backend, pipeline, objective, passes)
+        self._has_own_step = has_own_step
+        # The divisor of one of torch's own losses is known, unless the labels change after they were counted.
+        is_known = is_known or objective.is_sum
+        has_torch_loss = objective.torch_loss is not None
+        to_device = pipeline.to_device
+        self._checks_evaluation = not is_known and not (has_torch_loss and to_device.batch_fn is None)
+        self._checks_training = self._checks_evaluation or (not is_known and to_device.train_batch_fn is not None)
+        self._finding: Finding | None = None
+        self._is_evaluation_checked = False
+        self._is_older_run = False
+        self.awaits_step = False
+        self.training = self.evaluation = LossCounts({})
+
+    # Training
+
+    def prepare_training(self, find_anew: bool = False) -> None:
+        """Find the counts, unless a checkpoint has brought them. Refuse a loss that depends on how a step is cut.
+
+        `find_anew` says that the code or the data is no longer that of the checkpoint.
+        """
+        if find_anew:
+            self._forget()
+        self._find_training_counts()
+        self._refuse_if_cut_matters()
+
+    def check_first_step(self, step: Step) -> None:
+        """Like `prepare_training`, but with the batches of a loaded step. Call it while `awaits_step` is set."""
+        if step.is_epoch_marker or step.is_skipped:
+            return
+        self._adopt(self._check.run_on_step(step))
+        self._refuse_if_cut_matters()
+        if self.describe():  # The banner has been printed by now.
+            log.info(f"The loss is {self.describe()}.")
+
+    def _find_training_counts(self) -> None:
+        if self._finding is None and self._checks_training and self._pipeline.data.dataset is not None:
+            finding = self._check.run(ProbeSource(self._pipeline), {})
+            self.awaits_step = finding is None
+            if finding is not None:
+                self._adopt(finding)
+
+    def _adopt(self, finding: Finding) -> None:
+        self.awaits_step = False
+        if self._has_own_step and SUMMED in finding.counts.values():
+            problem = "The loss is a sum, and your Trainer's own step may divide it or add to it"
+            finding = replace(finding, counts={}, problem=problem)
+        if self._is_older_run:
+            # Other weights would change the scale of the gradient and of the monitored loss in the middle of the run.
+            counts = LossCounts(finding.counts)
+            if self._cut_matters(finding):
+                log.warning(f"{finding.problem}. This run goes on as the earlier version of surestep has begun it.")
+            elif not counts.is_default and finding.differs_from_default:
+                log.warning(
+                    f"The loss is {counts.describe()}. This run goes on with the weights that an earlier version of "
+                    "surestep has begun it with. Give batch_weight to change them, or start a new run."
+                )
+            finding = Finding({}, unchecked="the run was begun by an earlier version")
+            self._is_evaluation_checked = True
+        self._finding = finding
+        self.training = LossCounts(finding.counts)
+        if not self._is_evaluation_checked and self._checks_evaluation:
+            self.evaluation = self.training if self._pipeline.to_device.train_batch_fn is None else LossCounts({})
+
+    def _cut_matters(self, finding: Finding) -> bool:
+        """Return whether no count fits, and a step has micro-batches that the loss does not see together."""
+        if not finding.problem:
+            return False
+        sizes = self._pipeline.sizes
+        lengths = self._pipeline.data.lengths
+        seen_together = sizes.dp_size if finding.gathers else 1
+        if sizes.budget:
+            return lengths is None or estimate_token_budget(sizes, lengths).micro_batches > seen_together
+        return min(sizes.global_batch, self._pipeline.size or sizes.global_batch) > sizes.batch_size * seen_together
+
+    def _refuse_if_cut_matters(self) -> None:
+        finding = self._finding
+        if finding is None or not self._cut_matters(finding):
+            return
+        sizes = self._pipeline.sizes
+        if finding.gathers:
+            remedy = f"set batch_size to {-(-sizes.global_batch // sizes.dp_size)}, so that nothing is accumulated"
+        elif sizes.dp_size > 1:
+            remedy = "call surestep.gather_rows in it, and do not accumulate"
+        else:
+            remedy = f"set batch_size to {sizes.global_batch}, the global_batch_size"
+        raise SurestepError(
+            f"{finding.problem}. So the result would depend on how a step is cut into micro-batches.\n"
+            "If the loss is a mean, add: batch_weight=lambda batch: <the number of items that it averages over>\n"
+            'If it adds up means over different things, return each under a "*_loss" key of its own.\n'
+            f"If it couples the examples of a batch, as in-batch negatives or a Dice loss do, {remedy}. To train on "
+            "the plain mean of the micro-batches' losses all the same, add: batch_weight=lambda batch: 1"
+        )
+
+    def describe(self) -> str:
+        """Return the banner's text about the loss."""
+        if self._finding is None or self._finding.problem:
+            return ""
+        if self._finding.unchecked:
+            return f"taken to be {_describe_count(DEFAULT)}; not checked, since {self._finding.unchecked}"
+        return "" if self.training.is_default else self.training.describe()
+
+    # Evaluation
+
+    def prepare_evaluation(self, dataset: Dataset) -> LossCounts:
+        """Return the counts for an evaluation. The first call confirms them on `dataset`."""
+        if self._checks_evaluation and not self._is_evaluation_checked:
+            self._find_training_counts()
+        if self._checks_evaluation and not self._is_evaluation_checked:
+            self._is_evaluation_checked = True
+            finding = self._check.run(ProbeSource(self._pipeline, dataset), self.evaluation.by_key)
+            if finding is not None and finding.counts:
+                self.evaluation = LossCounts(finding.counts)
+        return self.evaluation
+
+    # Checkpoints
+
+    def state_dict(self) -> StateDict:
+        """Return what has been found so far, as an entry for state.json."""
+        record: LossCountsRecord = {}
+        if self._finding is not None:
+            record["training"] = _to_json(self.training)
+            record["problem"] = self._finding.problem
+            record["unchecked"] = self._finding.unchecked
+            record["gathers"] = self._finding.gathers
+        if self._is_evaluation_checked:
+            record["evaluation"] = _to_json(self.evaluation)
+        return {"loss_counts": record}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """Take over the counts in a checkpoint's state.json, so that a resumed run weighs as it did before."""
+        if not self._checks_training:
+            return
+        record = state.get("loss_counts")
+        self._forget()
+        self._is_older_run = record is None
+        if record and "training" in record:
+            counts = _from_json(record["training"])
+            self._adopt(Finding(counts, record["problem"], record["unchecked"], record["gathers"]))
+        if record and "evaluation" in record and self._checks_evaluation:
+            self.evaluation = LossCounts(_from_json(record["evaluation"]))
+            self._is_evaluation_checked = True
+
+    def _forget(self) -> None:
+        self._finding = None
+        self._is_evaluation_checked = False
+        self._is_older_run = False
+        self.training = self.evaluation = LossCounts({})
 
 
-def _weighted_mean(losses: Sequence[float], weights: Sequence[float]) -> float:
-    """Return the weighted mean, to which a loss of weight 0 adds nothing even if it is NaN."""
-    total_weight = sum(weights)
-    if not total_weight > 0:
-        return math.nan
-    return sum(loss * weight for loss, weight in zip(losses, weights, strict=True) if weight) / total_weight
+def _to_json(counts: LossCounts) -> dict[str, dict[str, object]]:
+    return {key: count._asdict() for key, count in counts.by_key.items()}
 
 
-def _is_close(first: float, second: float, tolerance: float) -> bool:
-    both_nan = math.isnan(first) and math.isnan(second)
-    return both_nan or math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * 1e-2)
-
-
-def _list_objects_used_by(model: nn.Module, loss_fn: object) -> list[object]:
-    """Return the model, the loss function, and the globals and closure variables that their code refers to."""
-    objects = [model, loss_fn]
-    for function in (getattr(loss_fn, "forward", loss_fn), type(model).forward):
-        if inspect.isfunction(function) or inspect.ismethod(function):
-            variables = inspect.getclosurevars(function)
-            objects += [*variables.globals.values(), *variables.nonlocals.values()]
-    return objects
+def _from_json(stored: Mapping[str, Mapping[str, object]]) -> dict[str, Count]:
+    return {key: Count.from_json(fields) for key, fields in stored.items()}

@@ -15,10 +15,8 @@ Three things can change a loss although the code is the same, and each is allowe
   counts as changed only if it lies far outside of their spread.
 """
 
-import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -26,14 +24,12 @@ import torch
 
 from .. import seeding, snapshot
 from ..backend import Backend
-from ..backend.model import eval_mode
 from ..backend.parameter_guard import ParameterGuard
 from ..backend.ranks import is_out_of_memory
 from ..data import before_training
-from ..data.containers import map_tensors
 from ..data.memory_hash import hash_value
 from ..data.pipeline import DataPipeline
-from ..data.probe_batches import ProbeSource
+from ..data.probe_batches import ProbeSource, copy_batch
 from ..messages import WrappedLogger
 from ..run.bitwise_conditions import get_device_name
 from ..run.diff import TRAINING_DATA, Change, Kind
@@ -41,6 +37,7 @@ from ..run.provenance import get_versions
 from ..storage.records import ProbedBatch, ProbedLoss, ProbeRecord
 from ..user_types import Batch, Dataset, Example
 from .objective import Objective
+from .probe_passes import ProbePasses
 
 log = WrappedLogger(__name__)
 
@@ -58,7 +55,7 @@ class _FixedBatch:
 class LossProbe:
     """Computes the losses of the fixed batches without leaving a trace. All ranks call its methods together.
 
-    `loss_fn` is the Trainer's argument. `eval_sets` are the validation sets, by the names that messages give them.
+    `eval_sets` are the validation sets, by the names that messages give them.
     """
 
     def __init__(
@@ -66,21 +63,17 @@ class LossProbe:
         backend: Backend,
         pipeline: DataPipeline,
         objective: Objective,
-        loss_fn: object,
+        passes: ProbePasses,
         eval_sets: Mapping[str, Dataset],
     ) -> None:
-        self.is_running = False
         self._backend = backend
         self._pipeline = pipeline
         self._objective = objective
         self._eval_sets = eval_sets
-        to_device = pipeline.to_device
-        companions = backend.trainable.model.companions.values()
-        self._user_objects = [backend.model, loss_fn, *companions, to_device.batch_fn, to_device.train_batch_fn]
+        self._passes = passes
         self._batches: dict[str, _FixedBatch] = {}
         self._at_launch: snapshot.Snapshot | None = None
         self._data_at_launch: snapshot.Snapshot | None = None
-        self._needs_grad = backend.config.eval_grad
 
     def prepare(self, stored: ProbeRecord | None) -> None:
         """Load the batches and record the user's objects, before a checkpoint or a hook changes them.
@@ -89,7 +82,7 @@ class LossProbe:
         """
         if self._at_launch is not None or not self._backend.config.compare_loss:
             return
-        self._at_launch = snapshot.Snapshot(self._user_objects, records_buffers=False)
+        self._at_launch = snapshot.Snapshot(self._passes.user_objects, records_buffers=False)
         sources = {name: ProbeSource(self._pipeline, dataset) for name, dataset in self._eval_sets.items()}
         sources[TRAINING_DATA] = ProbeSource(self._pipeline)
         stored_batches = stored["batches"] if stored else {}
@@ -134,15 +127,8 @@ class LossProbe:
         }
 
     def _can_run(self) -> bool:
-        """Return whether there are batches, and the passes could be undone.
-
-        They could not if the loss takes examples from an iterator of its own, as in semi-supervised training.
-        """
-        if not self._batches:
-            return False
-        return not any(
-            self._backend.ranks.gather(snapshot.Snapshot(self._user_objects, records_buffers=False).has_iterator)
-        )
+        """Return whether there are batches, and the passes could be undone."""
+        return bool(self._batches) and all(self._backend.ranks.gather(self._passes.can_be_undone()))
 
     # Comparing
 
@@ -250,7 +236,7 @@ class LossProbe:
         """Return the loss of `batch` in "train" or "eval" mode, and whether the user's code called a collective."""
         guard = ParameterGuard()
         try:
-            with self._leaving_no_trace(mode, guard):
+            with self._passes.leaving_no_trace(guard, in_eval_mode=mode == "eval"):
                 random_state = seeding.describe_torch_state()
                 values = self._run_passes(batch, mode, guard)
                 is_random = seeding.describe_torch_state() != random_state
@@ -261,8 +247,7 @@ class LossProbe:
                 )
                 raise
             log.debug(f"The probe's loss cannot be computed: {type(error).__name__}: {error}")
-            if "require grad" in str(error) and not self._needs_grad and not self._backend.shards_model:
-                self._needs_grad = True  # The loss takes a gradient itself, as a gradient penalty does.
+            if self._passes.enables_grad_after(error):
                 return self._compute_loss(batch, mode)
             return {"values": None, "is_random": False}, False
         return {"values": values, "is_random": is_random}, guard.has_seen_collective
@@ -274,53 +259,11 @@ class LossProbe:
         passes = [(updater.name, updater.loss) for updater in backend.updaters] if mode == "train" else [(None, None)]
         values = []
         for optimizer, own_loss in passes:
-            on_device = self._pipeline.to_device(_copy_batch(batch), for_training=mode == "train")
-            output = objective.call_model(backend.eval_model, backend.cast_inputs(on_device), optimizer)
-            if backend.shards_model:  # The collectives so far have gathered the weights.
-                guard.has_seen_collective = False
-            scalars = objective.extract_scalars(backend.cast_output(output), on_device)
+            on_device = self._pipeline.to_device(copy_batch(batch), for_training=mode == "train")
+            scalars = self._passes.compute_scalars(on_device, optimizer, guard)
             terms = [torch.as_tensor(scalars[key]).detach() for key, _ in objective.loss_terms(scalars, own_loss)]
             values.append(math.fsum(map(float, terms)))
         return values
-
-    @contextmanager
-    def _leaving_no_trace(self, mode: str, guard: ParameterGuard) -> Iterator[None]:
-        backend = self._backend
-        with ExitStack() as stack:
-            before = stack.enter_context(snapshot.preserved(self._user_objects))
-            before.seed_generators()
-            # A sharded model's forward pass only sees gathered copies of its parameters.
-            sharded = set(backend.model.parameters()) if backend.shards_model else set()
-            tensors = [tensor for tensor in before.uncopied_tensors if tensor not in sharded]
-            if mode == "eval":
-                stack.enter_context(eval_mode(backend.model_with_loss))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.set_grad_enabled(self._needs_grad))
-            stack.enter_context(backend.evaluating())
-            seeding.reseed(backend.config.seed, seeding.FORWARD)
-            if not backend.shards_model:  # A `backward()` in the user's code must add to no parameter's gradient.
-                stack.enter_context(_frozen([tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]))
-            stack.enter_context(guard.protecting(tensors))
-            self.is_running = True
-            stack.callback(setattr, self, "is_running", False)
-            yield
-
-
-@contextmanager
-def _frozen(parameters: Sequence[torch.nn.Parameter]) -> Iterator[None]:
-    flags = [parameter.requires_grad for parameter in parameters]
-    try:
-        for parameter in parameters:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter, flag in zip(parameters, flags, strict=True):
-            parameter.requires_grad_(flag)
-
-
-def _copy_batch(batch: Batch) -> Batch:
-    """Return a copy that the user's code may change in place."""
-    return map_tensors(lambda item: item.clone() if torch.is_tensor(item) else copy.deepcopy(item), batch, "to")
 
 
 def _find_excess(first: ProbedLoss, second: ProbedLoss, tolerance: float, floor: float) -> float:

@@ -7,6 +7,7 @@ A batch's "weights" (`LossWeights`) are unrelated to that option: for each loss,
 labels, that the loss is the mean of in this batch.
 """
 
+import gc
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
@@ -19,10 +20,8 @@ from ..data.plan import LossWeights
 from ..errors import SurestepError, did_you_mean
 from ..losses.hf_caller import caller_for
 from ..losses.torch_losses import TorchLoss, is_torch_loss
-from ..messages import WrappedLogger, list_names
+from ..messages import list_names
 from ..user_types import Batch, ModelOutput
-
-log = WrappedLogger(__name__)
 
 Scalar: TypeAlias = torch.Tensor | float  # If it is a tensor, it has no dimensions.
 LossTerms: TypeAlias = list[tuple[str, float]]  # The keys of the outputs that the loss adds up, with their factors.
@@ -61,7 +60,7 @@ class Objective:
             self.torch_loss = TorchLoss(loss_fn, self.call_model, may_get_soft_labels)
         self.loss_fn = self.torch_loss or loss_fn
         self.loss_weights = dict(config.loss_weights)
-        # Only torch's losses can be known to have reduction="sum". Any other loss is taken to be a mean.
+        # Whether any other loss is a sum is found out by loss_normalization.py.
         self.is_sum = self.torch_loss is not None and self.torch_loss.is_sum
 
     def describe(self) -> dict[str, str]:
@@ -154,15 +153,18 @@ def _raise_if_target_was_expected(loss_fn: LossFunction, batch: Batch, error: Ex
         ) from error
 
 
-def warn_of_untrained_parameters(
-    loss: torch.Tensor, parameters: Collection[torch.Tensor], autograd_leaf: Callable[[torch.Tensor], torch.Tensor]
+def refuse_untrained_parameters(
+    loss: torch.Tensor,
+    parameters: Collection[torch.Tensor],
+    autograd_leaf: Callable[[torch.Tensor], torch.Tensor],
+    dp_size: int,
 ) -> None:
-    """Warn if the graph of `loss` reaches a parameter that is not among the run's `parameters`.
+    """Raise if `loss` has a gradient for a parameter that is not among the run's `parameters`.
 
     `autograd_leaf` returns the tensor that stands for a parameter in the graph. Under FSDP, that is its gathered copy.
     """
     known = {*parameters, *map(autograd_leaf, parameters)}
-    unknown_shapes = []
+    unknown = set()
     stack = [loss.grad_fn]
     visited = set()
     while stack:
@@ -173,10 +175,21 @@ def warn_of_untrained_parameters(
         stack += [parent for parent, _ in node.next_functions]
         leaf = getattr(node, "variable", None)
         if isinstance(leaf, nn.Parameter) and leaf not in known:
-            unknown_shapes.append(str(list(leaf.shape)))
-    if unknown_shapes:
-        log.warning(
-            f"The loss depends on parameters that are not trained or saved, of shape {list_names(unknown_shapes)}: "
-            "they are not part of the model. To train them, make them part of the model, or of a module that you give "
-            "as loss_fn. If they are a teacher's, name it in companions."
+            unknown.add(leaf)
+    if unknown and dp_size == 1:  # On several ranks, nothing would add up the gradients for an optimizer of the user's.
+        unknown -= _find_parameters_of_any_optimizer()
+    if unknown:
+        shapes = sorted(str(list(parameter.shape)) for parameter in unknown)
+        raise SurestepError(
+            f"The loss uses parameters of shape {list_names(shapes)} that would be neither trained nor saved, since "
+            "they are not part of the model. To train them, make them attributes of the model, or of a module that you "
+            "give as loss_fn; a list of layers must be an nn.ModuleList. If they are a teacher's, name it in "
+            "companions, or call requires_grad_(False) on it."
         )
+
+
+def _find_parameters_of_any_optimizer() -> set[torch.Tensor]:
+    """Return the parameters of all optimizers in this process, since the user may step one in a hook."""
+    optimizers = [value for value in gc.get_objects() if issubclass(type(value), torch.optim.Optimizer)]
+    groups = [group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ())]
+    return {parameter for group in groups for parameter in group["params"]}

@@ -18,6 +18,7 @@ This is the hot path: a step of a tiny MLP is benchmarked against a bare loop, s
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -30,8 +31,9 @@ from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
 from ..errors import SurestepError
 from ..state import FINISH, Requests
 from ..user_types import Batch, ModelOutput
+from .loss_normalization import LossNormalization
 from .meter import AFTER_MICRO_BATCHES, GRAD_NORM, LOSS_SCALE, Meter, log_entries
-from .objective import SKIP_UPDATE, LossTerms, Objective, Scalar, warn_of_untrained_parameters, weight_for
+from .objective import SKIP_UPDATE, LossTerms, Objective, Scalar, refuse_untrained_parameters, weight_for
 from .step_exchange import StepExchange, sum_weights
 from .throughput import Throughput
 
@@ -40,7 +42,13 @@ class StepRunner:
     """Runs the training steps, and keeps track of the current step, optimizer and micro-batch."""
 
     def __init__(
-        self, backend: Backend, objective: Objective, to_device: BatchToDevice, requests: Requests, from_cli: bool
+        self,
+        backend: Backend,
+        objective: Objective,
+        normalization: LossNormalization,
+        to_device: BatchToDevice,
+        requests: Requests,
+        from_cli: bool,
     ) -> None:
         self.backend = backend
         self.ranks = backend.ranks
@@ -54,13 +62,16 @@ class StepRunner:
         # If this is set, it gets the gradient's norm before each update, and returns False to drop the update.
         self.grad_norm_filter: Callable[[float], bool] | None = None
         self._to_device = to_device
+        self._normalization = normalization
+        self._loaded: list[MicroBatch] = []  # The step's micro-batches, if their weights have to wait for `batch_fn`.
+        self._shrink = 1.0  # What `probe` divides the gradient by.
         self._exchange = StepExchange(self.ranks, bitwise=backend.config.bitwise)
         self._buffers = BufferRollback(backend.model_with_loss, backend.trainable.count_in_model(trained_only=False))
         self._is_filtered_out = False  # Whether `grad_norm_filter` has dropped the current update.
         self._micro_batch = MicroBatch(DUMMY, ())
         self._sync_context = SyncContext(self.ranks, is_dummy=False)
         self._last_learning_rates: list[float] = []
-        self._has_checked_graph = False
+        self._checked_updaters: set[str | None] = set()  # The optimizers whose loss's graph has been checked.
 
     def begin_step(self, step: Step) -> None:
         """Make `step` the current one. All ranks call this together.
@@ -69,17 +80,32 @@ class StepRunner:
         other of any request to stop or save.
         """
         requests = sum(self.requests.local)  # Requests, such as to stop or save, are bit flags, so this is their union.
+        if self._normalization.awaits_step:
+            self._normalization.check_first_step(step)
+        counts = self._normalization.training
+        if counts.is_after_batch_fn:  # Until `micro_batches` has counted them, all are taken to have a weight.
+            self._loaded = [micro for micro in step.micro_batches if micro.index != DUMMY]
+            step.micro_batches = [replace(micro, weights={"": 1.0}) for micro in self._loaded]
+        elif not counts.is_default:
+            for micro in step.micro_batches:
+                micro.weights = counts.weigh(micro.batch, micro.batch, len(micro.items) or 1, micro.weights)
+        self.requests.agreed = self._sum_weights(step, requests)
+        self.step = step
+        self._buffers.has_saved = False  # An error may have ended the last step.
+
+    def _sum_weights(self, step: Step, requests: int) -> int:
+        """Set the step's total weights and its dummy batches, and return the union of all ranks' `requests`."""
         # A micro-batch with nothing to average over has a NaN loss, and is never run.
         usable = [micro for micro in step.micro_batches if micro.weights]
         micro_batches = [micro for micro in usable if micro.index != DUMMY]
         totals = sum_weights([micro.weights for micro in micro_batches])
         if self.ranks.dp_size > 1:
             micro_batches, totals, requests = self._exchange.run(step, usable, micro_batches, totals, requests)
+        if self._shrink != 1:
+            totals = {key: total * self._shrink for key, total in totals.items()}
         step.micro_batches = micro_batches
         step.total_weights = totals
-        self.step = step
-        self._buffers.has_saved = False  # An error may have ended the last step.
-        self.requests.agreed = requests
+        return requests
 
     def micro_batches(self, step: Step, optimizer: str | None) -> Iterator[Batch]:
         """Yield this rank's batches for the named optimizer: on the device, and each under its own seed.
@@ -95,16 +121,39 @@ class StepRunner:
         self.updater = self.backend.updaters[optimizer_index]
         self.backend.trainable.apply_changes(steps_done=step.number - 1)  # Parameters may have been (un)frozen.
         self._buffers.before_forward_passes()
+        seed_offset = optimizer_index << 32  # Each optimizer's pass draws its own random numbers.
+        prepared = self._weigh_on_device(step, seed_offset) if self._normalization.training.is_after_batch_fn else None
         for count, micro in enumerate(step.micro_batches, 1):
             self._micro_batch = micro
             is_last = count == len(step.micro_batches)
             is_dummy = micro.index == DUMMY
             self.backend.begin_micro_batch(self.updater, is_last, is_dummy)
-            seed_index = micro.index + (optimizer_index << 32)  # Each optimizer's pass draws its own random numbers.
-            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, seed_index)
+            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, micro.index + seed_offset)
             with SyncContext(self.ranks, is_dummy) as self._sync_context:
-                yield self._to_device(micro.batch, for_training=True)
+                if prepared is None or is_dummy:
+                    yield self._to_device(micro.batch, for_training=True)
+                else:
+                    batch, restore_generators = prepared.pop(micro.index)
+                    restore_generators()
+                    yield batch
         self.backend.end_pass(self.updater, step.number)
+
+    def _weigh_on_device(self, step: Step, seed_offset: int) -> dict[int, tuple[Batch, Callable[[], None]]]:
+        """Run `batch_fn` and `train_batch_fn` on all micro-batches, and count their weights in what those return.
+
+        Returns:
+            For each micro-batch's index: its batch, and a function that puts the generators where it has left them.
+        """
+        prepared = {}
+        step.micro_batches = []
+        for micro in self._loaded:
+            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, micro.index + seed_offset)
+            batch = self._to_device(micro.batch, for_training=True)
+            prepared[micro.index] = batch, seeding.capture()
+            weights = self._normalization.training.weigh(micro.batch, batch, len(micro.items) or 1, micro.weights)
+            step.micro_batches.append(replace(micro, weights=weights))
+        self._sum_weights(step, requests=0)
+        return prepared
 
     def forward(self, batch: Batch) -> ModelOutput:
         """Call the prepared model on `batch`, and return its output. `loss_fn` is not called here."""
@@ -130,6 +179,9 @@ class StepRunner:
         if weights:
             if objective.is_sum:  # With these factors, the weighted mean over the micro-batches is their sum.
                 terms = [(key, factor * weight_for(totals, key) / weight_for(weights, key)) for key, factor in terms]
+            for key in self._normalization.training.summed:  # The same for a loss that has been found to be a sum.
+                if key in scalars:
+                    scalars = scalars | {key: scalars[key] * (weight_for(totals, key) / weight_for(weights, key))}
             self.meter.add(self.step.number, log_entries(self.ranks, scalars, terms, weights), self._micro_batch.index)
 
         loss = self._weighted_loss(scalars, terms, weights, totals)
@@ -138,9 +190,10 @@ class StepRunner:
                 f"The loss ({', '.join(key for key, _ in terms)}) does not depend on a trained parameter. "
                 "Return the tensor itself, not .item() or .detach() of it."
             )
-        if not self._has_checked_graph:
-            self._has_checked_graph = True
-            warn_of_untrained_parameters(loss, self.backend.trainable.names, self.backend.autograd_leaf)
+        if self.updater.name not in self._checked_updaters:
+            backend = self.backend
+            refuse_untrained_parameters(loss, backend.trainable.names, backend.autograd_leaf, self.ranks.dp_size)
+            self._checked_updaters.add(self.updater.name)
         if SKIP_UPDATE in scalars and weights:
             # The model may ask to skip this update. The loss is then made NaN, and the gradient reduction carries the
             # NaN to every rank, so all of them skip it.
@@ -241,15 +294,18 @@ class StepRunner:
         self.meter = Meter(self.ranks, self.backend.config, self._total_steps)
         self.grad_norm_filter = lambda grad_norm: False
         self.requests.local = set()
+        saved_loaded = self._loaded
+        self._shrink = shrink
         try:
             self.begin_step(step)
-            step.total_weights = {key: total * shrink for key, total in step.total_weights.items()}
             train_step(step)
             self.backend.end_step()
             return self.meter.peek(step.number)
         finally:
             self.meter, self.grad_norm_filter, self.step = saved_parts
             self.requests.local, self.requests.agreed = saved_requests
+            self._loaded = saved_loaded
+            self._shrink = 1.0
             self._buffers.has_saved = False
 
 

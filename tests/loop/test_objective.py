@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import research
 import toys
 from conftest import layouts
 from surestep import SurestepError, Trainer
@@ -83,3 +84,41 @@ def test_a_causal_models_labels_are_counted_after_the_shift(tmp_path):
     expected = model(**collate([data[i] for i in range(8)])).loss.item()
     toys.train(tmp_path, model=model, data=data, collate_fn=collate, batch_size=1, max_steps=1)
     assert column(tmp_path) == [(1, pytest.approx(expected, abs=1e-6))]
+
+
+def test_a_parameter_that_nothing_would_train_is_refused(tmp_path):
+    scale = torch.nn.Parameter(torch.ones(3))
+
+    def scaled(logits, batch):
+        return research.cross_entropy(logits * scale, batch)
+
+    with pytest.raises(SurestepError, match=r"parameters of shape \[3\] that would be neither trained nor saved"):
+        research.train(tmp_path, loss_fn=scaled)
+    scale.requires_grad_(False)
+    research.train(tmp_path, loss_fn=scaled)
+    assert toys.difference(toys.weights(tmp_path), research.plain_loop(research.Net())) < 2e-5
+
+
+def test_a_parameter_with_an_optimizer_of_its_own_is_left_to_that(tmp_path):
+    scale = torch.nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([scale], 0.1)
+
+    class StepScale(toys.Callback):
+        def on_step_end(self, trainer):
+            optimizer.step()
+            optimizer.zero_grad()
+
+    research.train(
+        tmp_path, loss_fn=lambda logits, batch: research.cross_entropy(logits * scale, batch), callbacks=[StepScale()]
+    )
+    assert (scale != 1).all()
+
+
+def test_a_parameter_of_the_loss_that_your_optimizer_lacks_is_refused(tmp_path):
+    class Scaled(torch.nn.Linear):
+        def forward(self, logits, batch):
+            return research.cross_entropy(super().forward(logits), batch)
+
+    model = research.Net()
+    with pytest.raises(SurestepError, match=r"No optimizer holds loss_fn\.weight"):
+        research.trainer(tmp_path, model=model, loss_fn=Scaled(3, 3), optimizers=torch.optim.Adam(model.parameters()))
