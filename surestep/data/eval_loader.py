@@ -1,20 +1,23 @@
 """Load one pass over a validation or test set."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 from torch.utils.data import DataLoader
 
 from .. import seeding
+from ..errors import SurestepError
 from ..messages import WarnOnce, WrappedLogger
-from ..user_types import Dataset
+from ..user_types import Dataset, Example
 from .batching import split_eval_set
 from .datasets import check_lengths
 from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
 from .fingerprint import digest_eval_set, warn_if_ranks_differ
+from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
-from .plan import Steps
+from .plan import DUMMY, Steps
 from .stream import LengthFn, is_stream
 from .user_loader import unpack_eval_loader
 
@@ -48,8 +51,7 @@ def load_eval_pass(pipeline: DataPipeline, eval_set: Dataset, max_batches: int |
         # If the run keeps one for this stream, `read_eval_batches` writes it into this dict.
         first_digest = pipeline.eval_stream_digests.get(id(eval_set), {})
         batches = read_eval_batches(dataset, size, batch_size, sizes.seed, first_digest)
-        on_sharded = partial(_warn_of_sharded_stream, pipeline, eval_set)
-        rounds = plan_stream_eval_rounds(batches, sizes, max_batches, pipeline.gather, on_sharded)
+        rounds = _plan_stream_rounds(pipeline, batches, max_batches)
         dataset = None  # A stream's rounds hold the examples themselves, and not indices into a dataset.
     else:
         _compare_across_ranks(pipeline, eval_set)
@@ -92,10 +94,18 @@ def _warn_of_unused_budget(reason: str, batch_size: int) -> None:
     )
 
 
-def _warn_of_sharded_stream(pipeline: DataPipeline, eval_set: Dataset) -> None:
-    if pipeline.config.stream_sharding != "own":
-        pipeline.warn_once(
-            "The eval stream gives each rank other examples, so each scores all that it gets. That is exact if the "
-            "stream shards itself by rank. If it is random instead, seed it alike on all ranks.",
-            key=id(eval_set),
+def _plan_stream_rounds(pipeline: DataPipeline, batches: Iterator[list[Example]], max_batches: int | None) -> Steps:
+    """Yield the rounds over a stream. Raise at the end if it has only seemed to shard itself, by being shuffled."""
+    is_sharded: list[bool] = []
+    checksum = 0  # It does not depend on the order of the examples.
+    on_sharded = partial(is_sharded.append, True)
+    for step in plan_stream_eval_rounds(batches, pipeline.sizes, max_batches, pipeline.gather, on_sharded):
+        (micro,) = step.micro_batches
+        if is_sharded and micro.index != DUMMY:
+            checksum += sum(int(content_hash(example), 16) for example in micro.items)
+        yield step
+    if is_sharded and len(set(pipeline.gather(checksum))) == 1:
+        raise SurestepError(
+            "The eval stream gives every rank the same examples in another order, so each would count "
+            f"{pipeline.sizes.dp_size} times. Do not shuffle it, or seed it alike on all ranks."
         )

@@ -63,7 +63,7 @@ class Count(NamedTuple):
         if not tensor.is_floating_point():
             tensor = tensor.long()  # In a tensor of bytes, -100 would wrap around.
         if self.kind == "other than":
-            return int((tensor != self.value).count_nonzero())
+            return int(torch.as_tensor(tensor != self.value).count_nonzero())
         labels = tensor[tensor != self.value].cpu()
         return torch.tensor(self.class_weights, dtype=torch.float64)[labels].sum().item()
 
@@ -121,7 +121,9 @@ def _list_children(value: Batch) -> list[tuple[tuple[str, Any], Batch]]:
     if isinstance(value, Mapping):
         return [(("item", key), child) for key, child in value.items() if isinstance(key, str | int)]
     if isinstance(value, list | tuple):
-        children: list[tuple[tuple[str, Any], Batch]] = [(("each", None), first) for first in value[:1]]
+        children: list[tuple[tuple[str, Any], Batch]] = []
+        if isinstance(value, list) and value:
+            children.append((("each", None), value[0]))
         if len(value) <= _MAX_INDEXED_ITEMS:
             children += [(("item", index), child) for index, child in enumerate(value)]
         return children

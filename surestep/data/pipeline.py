@@ -13,7 +13,6 @@ from functools import partial
 import torch
 
 from ..config import Config
-from ..messages import WarnOnce, WrappedLogger
 from ..stream_position import StreamPosition
 from ..user_types import Batch
 from .containers import to_device
@@ -29,8 +28,6 @@ from .skipped_steps import SkippedSteps
 from .stream import StreamPlan
 from .stream_checks import Gather, RankAgreementCheck
 from .user_loader import SampledPlan
-
-log = WrappedLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,6 @@ class DataPipeline:
         # What one evaluation must remember for the next is kept here. Each dataset is known by its id().
         self.compared_eval_sets: set[int] = set()  # The sets that the ranks have compared with each other.
         self.eval_stream_digests: dict[int, Digest] = {}  # The hashes of each validation stream's first batch.
-        self.warn_once = WarnOnce(log)
 
     def _choose_plan(self) -> Plan:
         config = self.config

@@ -60,14 +60,14 @@ class Piece:
         paths = [path for path in list_paths(self.batch) if all(kind != "each" for kind, _ in path)]
         tensors = {path: find_tensors(self.batch, path)[0] for path in paths}
         for note in notes:
-            matches = [path for path, tensor in tensors.items() if _holds_same_labels(tensor, note.tensor)]
+            matches: list[Path | None] = [path for path in paths if _holds_same_labels(tensors[path], note.tensor)]
             self.ignored += [(path, note.value, note.is_ignore_index) for path in matches or [None]]
 
 
 def _holds_same_labels(tensor: torch.Tensor, seen: torch.Tensor) -> bool:
     for view in (tensor, tensor[..., 1:]) if tensor.ndim > 1 else (tensor,):
         if view.ndim and view.numel() == seen.numel() and view.is_floating_point() == seen.is_floating_point():
-            return torch.equal(view.flatten().float().nan_to_num(), seen.cpu().flatten().float().nan_to_num())
+            return torch.equal(view.cpu().flatten().float().nan_to_num(), seen.cpu().flatten().float().nan_to_num())
     return False
 
 
@@ -91,6 +91,7 @@ class CountSearch:
     Attributes:
         cuts: Those of the batches that say something about the term.
         errors: For each count, by how much the parts miss the whole, as a root mean square over the batches.
+        divisors: For each mean in the term whose divisor depends on the batch, that divisor in every piece.
     """
 
     def __init__(self, cuts: Sequence[Cut], key: str, preferred: Count, tolerance: float) -> None:
@@ -107,6 +108,7 @@ class CountSearch:
         ]
         self._pieces = [piece for cut in self.cuts for piece in cut]
         self._losses = np.array([piece.losses[key] for piece in self._pieces]).reshape(-1, 3)
+        self.divisors = self._find_divisors()
         self.errors = {count: self.compute_error(count) for count in self._list_counts()} if self.cuts else {}
 
     def _list_counts(self) -> list[Count]:
@@ -140,9 +142,16 @@ class CountSearch:
         """Return the counts under which the parts add up to the whole, with the likeliest first."""
         size = _root_mean_square(self._losses[:, 0])
         spread = _root_mean_square(np.nan_to_num(self._losses[:, 1] - self._losses[:, 2], posinf=0, neginf=0))
-        limit = self._tolerance * size + _SHARE_OF_SPREAD * spread
-        limit = min(limit, _CLEARLY_BETTER * (min(self.errors.values()) + _FP32_ROUNDING * size))
-        fits = [count for count, error in self.errors.items() if error <= limit]
+        rounding = _FP32_ROUNDING * size
+        best_error = min(self.errors.values())
+        if best_error > self._tolerance * size + _SHARE_OF_SPREAD * spread:
+            return []
+        limit = _CLEARLY_BETTER * (best_error + rounding)
+        fits = [
+            count
+            for count, error in self.errors.items()
+            if error <= limit and (error <= _CLEARLY_BETTER * rounding or not self._contradicts_divisors(count))
+        ]
         fits = [count for count in fits if self._matches_divisors(count)] or fits
         return sorted(fits, key=self._rank)
 
@@ -153,21 +162,20 @@ class CountSearch:
         """
         best = min(self.errors, key=self.errors.__getitem__)
         beats_preferred = self.errors[best] * _CLEARLY_BETTER < self.errors[self._preferred]
-        if best == SUMMED and beats_preferred:
+        is_closer_to_sum = self.errors[SUMMED] * 1.5 < self.errors[self._preferred] < math.inf
+        if (best == SUMMED and beats_preferred) or (is_closer_to_sum and not self.divisors):
             return SUMMED
         # No weighted mean lies outside of the parts' losses. Noise may put the whole there, but not always on one side.
         whole, parts = self._losses[:, :1], self._losses[:, 1:]
         is_one_sided = len(whole) > 5 and ((whole > parts).all() or (whole < parts).all())
         if is_one_sided and self.errors[self._preferred] > _LARGE_ERROR * _root_mean_square(whole):
-            is_sum = best == SUMMED and not any(piece.divisors[self._key] for piece in self._pieces)
-            return SUMMED if is_sum else None
+            return None
         matches = [count for count in self.errors if self._matches_divisors(count)]
         if matches:
             return min(matches, key=self._rank)
         return best if beats_preferred and math.isfinite(self.errors[self._preferred]) else self._preferred
 
-    def _list_divisors(self) -> list[np.ndarray]:
-        """Return, for each mean in the term whose divisor depends on the batch, that divisor in every piece."""
+    def _find_divisors(self) -> list[np.ndarray]:
         pieces = [piece for piece in self._pieces if piece.losses[self._key] and math.isfinite(piece.losses[self._key])]
         lengths = {len(piece.divisors[self._key]) for piece in pieces}
         if len(lengths) != 1:
@@ -177,20 +185,21 @@ class CountSearch:
         columns = np.array([known.get(id(piece), unknown) for piece in self._pieces], float).T
         return [column for column in columns if np.nanmin(column) < np.nanmax(column)]
 
-    def _matches_divisors(self, count: Count, exactly: bool = False) -> bool:
-        """Return whether the term was seen to divide by a fixed multiple of `count`, or `exactly` by it."""
-        columns = self._list_divisors()
-        if count == SUMMED or not columns:
-            return False
-        for divisors in columns:
-            is_known = np.isfinite(divisors)
-            counts = self._measure(count)[is_known]
-            if not counts.sum() > 0:
-                return False
-            factor = 1.0 if exactly else divisors[is_known].sum() / counts.sum()
-            if not np.allclose(counts * factor, divisors[is_known], rtol=max(self._tolerance, 1e-4)):
-                return False
-        return True
+    def divides_by_padding(self) -> bool:
+        """Return whether the term divides by more in a whole batch than in both of its parts together."""
+        columns = [column.reshape(-1, 3) for column in self.divisors]
+        return any((column[:, 0] > 1.02 * column[:, 1:].sum(1)).any() for column in columns)
+
+    def _matches_divisors(self, count: Count) -> bool:
+        """Return whether each mean in the term was seen to divide by a fixed multiple of `count`."""
+        tolerance = max(self._tolerance, 1e-4)
+        is_seen = count != SUMMED and bool(self.divisors)
+        return is_seen and all(_is_proportional(self._measure(count), column, tolerance) for column in self.divisors)
+
+    def _contradicts_divisors(self, count: Count) -> bool:
+        """Return whether the term was seen to divide, but by nothing that is even close to a multiple of `count`."""
+        is_seen = count != SUMMED and bool(self.divisors)
+        return is_seen and not any(_is_proportional(self._measure(count), column, 0.05) for column in self.divisors)
 
     def _rank(self, count: Count) -> int:
         """Return a sort key for counts that fit equally well here, but may differ on other batches."""
@@ -205,7 +214,8 @@ class CountSearch:
             return 1
         # Graphs that have all had one size so far may be followed by others.
         has_own_rows = count.kind == "rows" and whole.measure(count, self._key) != whole.num_examples
-        if has_own_rows and not count.is_after_batch_fn and self._matches_divisors(count, exactly=True):
+        is_divisor = any(np.array_equal(self._measure(count), column) for column in self.divisors)
+        if has_own_rows and is_divisor and not count.is_after_batch_fn:
             return 2
         return 3
 
@@ -230,9 +240,16 @@ class CountSearch:
                 continue
             value = {"sum": 0, "not negative": -1, "finite": torch.nan}.get(count.kind, count.value)
             is_mask = count.kind == "sum" or (count.kind == "other than" and count.value is True)
-            if is_mask or (count.path, value) in looked_for:
+            if value is not None and (is_mask or (count.path, value) in looked_for):
                 unseen.append((count.path, value))
         return list(dict.fromkeys(unseen))
+
+
+def _is_proportional(counts: np.ndarray, divisors: np.ndarray, tolerance: float) -> bool:
+    """Return whether `divisors` are a fixed multiple of `counts`, as far as they are known."""
+    is_known = np.isfinite(divisors)
+    counts, divisors = counts[is_known], divisors[is_known]
+    return bool(counts.sum() > 0) and np.allclose(counts * divisors.sum() / counts.sum(), divisors, rtol=tolerance)
 
 
 def _root_mean_square(values: np.ndarray) -> float:

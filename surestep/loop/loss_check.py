@@ -55,6 +55,7 @@ Result = TypeVar("Result")
 _FIRST_CUTS = 3  # So many batches are enough to confirm the expected count.
 _ALL_CUTS = 8  # Another count, or a refusal, needs more evidence.
 _MAX_TIE_BREAKS = 3
+_FURTHER_DRAWS = 3
 # A mixture of experts balances its load over each micro-batch, as BatchNorm normalizes over it. That is by design.
 _EXPERTS = re.compile(r"expert|router|(?<![a-z])moe|moe(?![a-z])|(?<![a-z])aux_loss|balanc")
 
@@ -106,11 +107,16 @@ class LossCheck:
             cuts += self._run_cuts(self._load(source, range(_FIRST_CUTS, _ALL_CUTS)) or [])
         if self._decide(lambda: bool(cuts) and self._all_fit(cuts)):
             return self._conclude(cuts, is_exact=True)
-        sliced = self._run_cuts(self._slice([cut.whole for cut in cuts]))
-        if self._decide(lambda: len(sliced) > 1 and not self._mistakes_mean_for_sum(sliced, cuts)):
-            return self._conclude(sliced, is_exact=True)
-        has_random_batches = self._has_batch_fn or source.has_random_collator
-        return self._conclude(cuts, is_exact=self._decide(lambda: not has_random_batches))
+        has_random_batches = self._decide(lambda: self._has_batch_fn or source.has_random_collator)
+        # Rows of a batch keep its padding, and so would hide that the loss is a mean over that too.
+        counts_padding = self._decide(
+            lambda: any(search.divides_by_padding() for search in self._search(cuts).values())
+        )
+        if has_random_batches or not counts_padding:
+            sliced = self._run_cuts(self._slice([cut.whole for cut in cuts]))
+            if self._decide(lambda: len(sliced) > 1 and not self._mistakes_mean_for_sum(sliced, cuts)):
+                return self._conclude(sliced, is_exact=True)
+        return self._conclude(cuts, is_exact=not has_random_batches)
 
     def run_on_step(self, step: Step) -> Finding:
         """Check the training loss on rows of the batches of a step that is loaded already."""
@@ -220,8 +226,11 @@ class LossCheck:
         all_fits = self._decide(lambda: {key: search.find_fits() for key, search in searches.items()})
         if not all_fits:
             return self._decide(lambda: Finding({}, unchecked=self._failure))
-        if is_exact and not all(all_fits.values()):
-            is_exact = not self._is_random(cuts[0].whole)
+        if not all(all_fits.values()) and self._is_random(cuts[0].whole):
+            is_exact = False
+            if self._decide(lambda: any(not (fits or searches[key].divisors) for key, fits in all_fits.items())):
+                self._average_over_draws(cuts)  # Only the losses themselves can tell whether the term is a sum.
+                searches = self._search(cuts)
         unseen = self._decide(
             lambda: [item for key, fits in all_fits.items() for item in searches[key].find_unseen_values(fits)]
         )
@@ -283,6 +292,16 @@ class LossCheck:
             if math.isfinite(first) or math.isfinite(other)
         )
         return self._decide(lambda: differs)
+
+    def _average_over_draws(self, cuts: Sequence[Cut]) -> None:
+        """Replace each piece's losses by their means over several seeds."""
+        for index, piece in enumerate(chain(*cuts)):
+            draws = [replace(piece, losses={}, divisors={}, ignored=[]) for _ in range(_FURTHER_DRAWS)]
+            for number, draw in enumerate(draws, 1):
+                self._run_piece(draw, seed_index=number * 3 * _ALL_CUTS + index)
+            for key in piece.losses:
+                values = [draw.losses[key] for draw in (piece, *draws) if key in draw.losses]
+                piece.losses[key] = sum(values) / len(values)
 
     # Running the passes
 

@@ -127,7 +127,7 @@ class LossNormalization:
     def prepare_training(self, find_anew: bool = False) -> None:
         """Find the counts, unless a checkpoint has brought them. Refuse a loss that depends on how a step is cut.
 
-        `find_anew` says that the code or the data is no longer that of the checkpoint.
+        `find_anew` says that there is no checkpoint, or that its code or its data was another.
         """
         if find_anew:
             self._forget()

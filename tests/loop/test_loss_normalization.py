@@ -413,6 +413,13 @@ def test_ranks_cut_a_step_unless_the_loss_gathers(tmp_path, layout):
         assert_follows_plain_loop(tmp_path / reduction, recipe, layout.run, batch_size=4)
 
 
+def test_a_mean_over_the_padding_is_refused(tmp_path):
+    data = [x[: 1 + index % 6] for index, (x, _) in enumerate(tags(0))]
+    given = {"train_dataset": data, "collate_fn": partial(pad_sequence, batch_first=True)}
+    with pytest.raises(SurestepError, match="batch_weight"):
+        train(tmp_path, dict, loss_fn=lambda output, x: (output * x[..., :3]).square().mean(), **given)
+
+
 # Random losses
 
 
@@ -508,3 +515,17 @@ def test_a_run_of_an_earlier_version_goes_on_as_it_began(tmp_path, monkeypatch, 
         train(tmp_path / "old", recipe, stop=1, **count_labels)
     assert "earlier version" in train(tmp_path / "old", recipe)
     toys.assert_same(tmp_path / "unbroken", tmp_path / "old")
+
+
+def evaluate_stream(work_dir, is_sharded):
+    trainer = research.trainer(work_dir)
+    rank, examples = trainer.accelerator.process_index, list(research.pairs())
+    return trainer.evaluate(iter(examples[rank::2] if is_sharded else examples[rank:] + examples[:rank]))["loss"]
+
+
+@layouts("ddp")
+def test_an_eval_stream_may_shard_itself_but_not_shuffle_by_rank(tmp_path, layout):
+    x, y = research.pairs().tensors
+    assert layout.run(evaluate_stream, tmp_path, True)[0] == pytest.approx(F.cross_entropy(Net()(x), y).item())
+    for error in layout.attempt(evaluate_stream, tmp_path, False):
+        assert "same examples in another order" in str(error)
