@@ -99,15 +99,22 @@ class CountSearch:
         self._preferred = preferred
         self._tolerance = tolerance
         # A whole batch whose loss is NaN has no labels, or overflows. A part's may be NaN if the part counts for 0.
-        self.cuts = [
+        usable = [
             cut
             for cut in cuts
             if all(key in piece.losses for piece in cut)
             and math.isfinite(cut.whole.losses[key])
             and (math.isfinite(cut.first.losses[key]) or math.isfinite(cut.second.losses[key]))
         ]
+        self._compare(usable)
+        finite = [cut for cut in usable if all(math.isfinite(piece.losses[key]) for piece in cut)]
+        if len(finite) < len(usable) and not self.find_fits():  # The model may give NaN for a single example.
+            self._compare(finite)
+
+    def _compare(self, cuts: list[Cut]) -> None:
+        self.cuts = cuts
         self._pieces = [piece for cut in self.cuts for piece in cut]
-        self._losses = np.array([piece.losses[key] for piece in self._pieces]).reshape(-1, 3)
+        self._losses = np.array([piece.losses[self._key] for piece in self._pieces]).reshape(-1, 3)
         self.divisors = self._find_divisors()
         self.errors = {count: self.compute_error(count) for count in self._list_counts()} if self.cuts else {}
 
