@@ -1,30 +1,23 @@
-"""Load one pass over a validation or test set.
+"""Load one pass over a validation or test set."""
 
-A run's first evaluation also checks how the loss is normalized (loop/loss_normalization.py): the loss of a batch must
-equal the weighted mean of the losses of its two halves. A batch with its halves is called a "probe". The probes are
-collated here, where the individual examples are still available.
-"""
-
-import copy
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
-from .. import seeding, snapshot
+from .. import seeding
+from ..errors import SurestepError
 from ..messages import WarnOnce, WrappedLogger
-from ..user_types import Batch, Dataset, Example
+from ..user_types import Dataset, Example
 from .batching import split_eval_set
-from .containers import map_tensors
 from .datasets import check_lengths
 from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
 from .fingerprint import check_ranks_agree, digest_eval_set
 from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
-from .plan import DUMMY, MicroBatch, ProbeBatch, Steps
+from .plan import DUMMY, Steps
 from .stream import LengthFn, is_stream
 from .user_loader import get_worker_init, unpack_eval_loader
 
@@ -32,13 +25,10 @@ log = WrappedLogger(__name__)
 warn_once = WarnOnce(log)
 
 
-def load_eval_pass(
-    pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, with_probes: bool = False
-) -> tuple[Steps, int | None]:
+def load_eval_pass(pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None) -> tuple[Steps, int | None]:
     """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known.
 
-    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. `with_probes` adds the probes for
-    the loss normalization check. All ranks must call this together.
+    In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. All ranks must call this together.
     """
     config = pipeline.config
     sizes = pipeline.sizes
@@ -61,8 +51,7 @@ def load_eval_pass(
         # If the run keeps one for this stream, `read_eval_batches` writes it into this dict.
         first_digest = pipeline.eval_stream_digests.get(id(eval_set), {})
         batches = read_eval_batches(dataset, size, batch_size, sizes.seed, first_digest)
-        on_sharded = partial(_warn_of_sharded_stream, pipeline, eval_set)
-        rounds = plan_stream_eval_rounds(batches, sizes, max_batches, pipeline.gather, on_sharded)
+        rounds = _plan_stream_rounds(pipeline, batches, max_batches)
         dataset = None  # A stream's rounds hold the examples themselves, and not indices into a dataset.
     else:
         _compare_across_ranks(pipeline, eval_set)
@@ -76,8 +65,7 @@ def load_eval_pass(
             _warn_of_unused_budget("has no `lengths`", batch_size)
         rounds = plan_eval_rounds(split_eval_set(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
 
-    loader_class = ProbingBatchLoader if with_probes else BatchLoader
-    batch_loader = loader_class(
+    batch_loader = BatchLoader(
         dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.repeats_random_draws
     )
     num_workers = config.num_workers
@@ -110,71 +98,18 @@ def _warn_of_unused_budget(reason: str, batch_size: int) -> None:
     )
 
 
-def _warn_of_sharded_stream(pipeline: DataPipeline, eval_set: Dataset) -> None:
-    if pipeline.config.stream_sharding != "own":
-        pipeline.warn_once(
-            "The eval stream gives each rank other examples, so each scores all that it gets. That is exact if the "
-            "stream shards itself by rank. If it is random instead, seed it alike on all ranks.",
-            key=id(eval_set),
+def _plan_stream_rounds(pipeline: DataPipeline, batches: Iterator[list[Example]], max_batches: int | None) -> Steps:
+    """Yield the rounds over a stream. Raise at the end if it has only seemed to shard itself, by being shuffled."""
+    is_sharded: list[bool] = []
+    checksum = 0  # It does not depend on the order of the examples.
+    on_sharded = partial(is_sharded.append, True)
+    for step in plan_stream_eval_rounds(batches, pipeline.sizes, max_batches, pipeline.gather, on_sharded):
+        (micro,) = step.micro_batches
+        if is_sharded and micro.index != DUMMY:
+            checksum += sum(int(content_hash(example), 16) for example in micro.items)
+        yield step
+    if is_sharded and len(set(pipeline.gather(checksum))) == 1:
+        raise SurestepError(
+            "The eval stream gives every rank the same examples in another order, so each would count "
+            f"{pipeline.sizes.dp_size} times. Do not shuffle it, or seed it alike on all ranks."
         )
-
-
-class ProbingBatchLoader(BatchLoader):
-    """A BatchLoader that also sets `probe_batches` on some micro-batches. Each probe is [whole, first half, second]."""
-
-    def collate(self, micro: MicroBatch, examples: list[Example]) -> Batch:
-        if _is_probed(micro.index):
-            probes: list[list[ProbeBatch]] = []
-            micro.probe_batches = probes
-            # The check is optional, and may fail: examples may not be copyable, or a collator may need a full batch.
-            with suppress(Exception), snapshot.preserved_data(self.collate_fn):
-                candidates = [examples]
-                if micro.index == 0:
-                    candidates += self._sample_across_dataset(len(examples))
-                for candidate in candidates:
-                    probe = self._make_probe(candidate)
-                    if probe:
-                        probes.append(probe)
-        return self.collate_fn(examples)
-
-    def _sample_across_dataset(self, batch_size: int) -> list[list[Example]]:
-        """Return two batches from all over the dataset.
-
-        In a dataset that is sorted by class, the halves of an ordinary batch are alike, so even a wrongly weighted mean
-        of their losses would pass the check.
-        """
-        if self.dataset is None or len(self.dataset) < 2:
-            return []
-        indices = np.linspace(0, len(self.dataset) - 1, 2 * max(2, batch_size)).round().astype(int).tolist()
-        with snapshot.preserved_data(self.dataset):
-            return [[self.dataset[index] for index in indices[start::2]] for start in (0, 1)]
-
-    def _make_probe(self, examples: list[Example]) -> list[ProbeBatch] | None:
-        """Return the whole batch and its halves, or None if there is only one example or the collator is random."""
-        if len(examples) < 2:
-            return None
-        whole = self._collate_copies(examples)
-        hashes_under_other_seeds = {content_hash(self._collate_copies(examples, draw).batch) for draw in (1, 2, 3)}
-        if hashes_under_other_seeds != {content_hash(whole.batch)}:
-            return None
-        middle = len(examples) // 2
-        return [whole, self._collate_copies(examples[:middle]), self._collate_copies(examples[middle:])]
-
-    def _collate_copies(self, examples: list[Example], draw: int = 0) -> ProbeBatch:
-        """Collate copies of the examples, since a collator may change them. `draw` chooses the seed."""
-        seeding.reseed(self.seed, seeding.EVAL_LOAD, 1, draw)
-        batch = self.collate_fn(_copy_examples(examples))
-        return ProbeBatch(batch, len(examples), self.weigh(batch, len(examples)))
-
-
-def _is_probed(index: int) -> bool:
-    """Whether this is one of the batches 0 to 3, 7, 15, 31 and so on. The first few alone may not reveal a fault."""
-    is_before_power_of_two = index & (index + 1) == 0
-    return index != DUMMY and (index < 4 or is_before_power_of_two)
-
-
-def _copy_examples(examples: list[Example]) -> list[Example]:
-    """Return a deep copy. Tensors are cloned, since for a view deepcopy would copy the whole underlying storage."""
-    clones: dict[int, torch.Tensor] = {}
-    map_tensors(lambda tensor: clones.setdefault(id(tensor), tensor.clone()), examples)
-    return copy.deepcopy(examples, memo=clones)
