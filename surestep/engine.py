@@ -49,10 +49,12 @@ from .loop.banner import format_banner
 from .loop.build_pipeline import PipelineBuilder
 from .loop.evaluate import Evaluator
 from .loop.lazy_modules import materialize_lazy_modules
+from .loop.loss_normalization import LossNormalization
 from .loop.loss_probe import LossProbe
 from .loop.meter import is_log_step
 from .loop.metrics import check_metrics
 from .loop.objective import Objective, Scalars
+from .loop.probe_passes import ProbePasses
 from .loop.resume_check import ResumeCheck
 from .loop.step import StepRunner
 from .messages import WrappedLogger
@@ -60,7 +62,7 @@ from .optim.schedules import RunLength
 from .optim.unused_options import check_unused_options
 from .run.checkpoint_contents import build_checkpoint_parts
 from .run.code_hash import describe_code
-from .run.diff import Change
+from .run.diff import Change, Kind
 from .run.finish import RunFinalizer
 from .run.folder import RunFolder
 from .run.launch import Launch, ResolvedOptions, merge_options
@@ -99,7 +101,8 @@ class Trainer:
         batch_fn: Transforms each batch once it is on the device, in training and in evaluation.
         train_batch_fn: Transforms each training batch after `batch_fn`, for example to augment it.
         batch_weight: Returns the number of items that a batch's loss is the mean of, such as its labelled tokens, or
-            a mapping with such a number for each loss. Micro-batches and ranks are weighted by it.
+            a mapping with such a number for each loss. Micro-batches and ranks are weighted by it. Without it, the
+            number is found by a check before the first step.
         lengths: The length of each training example, or a function that returns an example's length. Examples of
             similar length then share a micro-batch.
         sampler: A sampler or batch sampler that chooses the order of the training examples.
@@ -187,13 +190,23 @@ class Trainer:
         self._build_pipeline_and_backend(resolved, user_model, pipeline_builder, optimizers)
 
         # 4. What the loop calls: the step runner, the evaluator and the callbacks.
+        self._probe_passes = ProbePasses(self.backend, to_device, self.objective, loss_fn)
+        self._normalization = LossNormalization(
+            self.backend,
+            self.data_pipeline,
+            self.objective,
+            self._probe_passes,
+            is_known=batch_weight is not None or not self._launch.is_user_code,
+            has_own_step=any(map(self._overrides, ("train_step", "forward", "backward"))),
+        )
         self.step_runner = StepRunner(
-            self.backend, self.objective, to_device, self._requests, from_cli=bool(self._launch.task)
+            self.backend, self.objective, self._normalization, to_device, self._requests, bool(self._launch.task)
         )
         self.eval_runner = Evaluator(
             self.backend,
             self.data_pipeline,
             self.objective,
+            self._normalization,
             checked_metrics,
             self.loggers.console,
             is_user_code=self._launch.is_user_code,
@@ -209,7 +222,9 @@ class Trainer:
             | describe_code(type(self), callbacks, checked_metrics if self._launch.is_user_code else {}),
             self._launch.task_state,
         )
-        self._probe = LossProbe(self.backend, self.data_pipeline, self.objective, loss_fn, self._spec.eval_sets)
+        self._probe = LossProbe(
+            self.backend, self.data_pipeline, self.objective, self._probe_passes, self._spec.eval_sets
+        )
         self._build_callbacks(callbacks, sample_fn)
 
         # 5. What starts and ends a run, what writes its files, and `runtime`, the interface for tasks and callbacks.
@@ -290,6 +305,7 @@ class Trainer:
             self.callbacks,
             resolved.options.adopted_training_options(),
             self._probe.state_dict,
+            self._normalization,
         )
         saver = CheckpointManager(self.run, self.backend, parts, self._requests, self.run.post_save_jobs)
         namer = CheckpointNamer(self.config, saver, self._progress, self._overrides("maybe_save"))
@@ -489,6 +505,9 @@ class Trainer:
             stack.enter_context(self.backend.trainable.training())
             self._initial_state.capture()
             plan = self._resume_check.run(plan, self.saver, self._outputs.weights)
+            if not plan.stays_finished:
+                is_changed = any(change.kind in Kind.CODE | Kind.TRAINING_DATA for change in plan.changes)
+                self._normalization.prepare_training(find_anew=is_changed or not plan.source)
             plan = stack.enter_context(self._initializer.started(plan))
             if not self._launch.task:  # A script may make another Trainer with the same datasets.
                 stack.callback(self._note_changes_by_training)
@@ -533,7 +552,8 @@ class Trainer:
     def _start_training(self, plan: ResumePlan) -> None:
         """Print the run's summary, call on_train_start, and run the checks and evaluations before the first step."""
         is_new_run = plan.source is None
-        log.info(format_banner(self.backend, self.data_pipeline, self.val_dataset, plan.description))
+        loss = self._normalization.describe()
+        log.info(format_banner(self.backend, self.data_pipeline, self.val_dataset, plan.description, loss))
         self.export_writer.check_exportable(is_new_run)
         self.callbacks.fire("on_train_start")
         self.backend.trainable.after_start(self._progress.step)
@@ -724,7 +744,7 @@ class Trainer:
 
         Any one rank may call this. Rank 0's values are the ones that are written.
         """
-        if not self._probe.is_running:  # A model or a loss may log, and these passes are no part of the run.
+        if not self._probe_passes.is_running:  # A model or a loss may log, and these passes are no part of the run.
             metrics = self.loggers.log(items, prefix)
             if self._monitor:
                 self._monitor.note_logged(metrics)

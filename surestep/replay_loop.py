@@ -163,6 +163,7 @@ class Replay:
             trainer._initial_state.restore()
             trainer.step_runner.meter.reset()
         self.model.zero_grad()
+        trainer._normalization.prepare_training()
         with trainer._using_callbacks(self._callbacks):
             trainer.callbacks.fire("on_train_start")
             trainer.backend.trainable.after_start(self.step)

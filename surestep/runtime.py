@@ -28,6 +28,7 @@ from .data.preview import format_example
 from .data.sharded_stream import ShardedPlan
 from .loop.banner import format_banner
 from .loop.evaluate import Evaluator
+from .loop.loss_normalization import LossNormalization
 from .loop.meter import to_floats
 from .loop.step import StepRunner
 from .optim.joint import schedulers_in
@@ -55,7 +56,8 @@ class ParameterNorm(NamedTuple):
 class TrainingData:
     """A read-only view of the training set, and of how the run divides it into steps."""
 
-    def __init__(self, pipeline: DataPipeline) -> None:
+    def __init__(self, pipeline: DataPipeline, normalization: LossNormalization) -> None:
+        self._normalization = normalization
         self._pipeline = pipeline
 
     @property
@@ -144,7 +146,11 @@ class TrainingData:
         """
         batch_loader = self._pipeline.batch_loader
         batch = batch_loader.collate_fn(examples)
-        return batch, batch_loader.weigh(batch, len(examples))
+        weights = batch_loader.weigh(batch, len(examples))
+        counts = self._normalization.training
+        if not (counts.is_default or counts.is_after_batch_fn):
+            weights = counts.weigh(batch, batch, len(examples), weights)
+        return batch, weights
 
 
 class Runtime:
@@ -175,7 +181,7 @@ class Runtime:
         self._evaluator = evaluator
         self._spec = spec
         self._get_outputs = get_outputs  # It is a function, because a replay swaps the outputs. See `is_replay`.
-        self.data = TrainingData(pipeline)
+        self.data = TrainingData(pipeline, evaluator.normalization)
 
     # The ranks
 
@@ -266,7 +272,7 @@ class Runtime:
     @property
     def loss_is_sum(self) -> bool:
         """Whether the loss is a sum over the step's examples, as with `reduction="sum"`, and not a mean."""
-        return self._evaluator.objective.is_sum
+        return self._evaluator.objective.is_sum or bool(self._evaluator.normalization.training.summed)
 
     @property
     def has_user_optimizer(self) -> bool:

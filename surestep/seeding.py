@@ -6,7 +6,7 @@ no generator state, and why a micro-batch gets the same dropout masks on whichev
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -122,19 +122,29 @@ def describe_torch_state() -> list[bytes]:
     return [generator.get_state().numpy().tobytes() for generator in generators]
 
 
-@contextmanager
-def preserved() -> Iterator[None]:
-    """Restore the state of every global generator at the end of the block."""
+def capture() -> Callable[[], None]:
+    """Return a function that gives every global generator the state that it has now."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     generators = [torch.default_generator]
     if _device_generator is not None:
         generators.append(_device_generator)
     torch_states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
+
+    return restore
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Restore the state of every global generator at the end of the block."""
+    restore = capture()
+    try:
+        yield
+    finally:
+        restore()

@@ -27,9 +27,11 @@ class SyncContext:
         is_dummy: Whether this rank runs a dummy batch.
         has_gathered: Whether the forward pass has gathered from other ranks. If so, the backward pass has collectives
             too, so even for a dummy batch this rank must backpropagate through the model and the loss.
+        gather_calls: How often `gather_rows` has been called in this process, inside of a context or not.
     """
 
     current: "SyncContext | None" = None
+    gather_calls = 0
 
     def __init__(self, ranks: Ranks, is_dummy: bool) -> None:
         self.ranks = ranks
@@ -54,6 +56,8 @@ def gather_rows(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
         All ranks' rows, and the index among them at which this rank's rows start. On one process, and outside a step
         or an evaluation, the result is `(rows, 0)`.
     """
+    if not torch.compiler.is_compiling():  # A compiled function would be compiled anew for each value.
+        SyncContext.gather_calls += 1
     context = SyncContext.current
     if context is None:
         return rows, 0

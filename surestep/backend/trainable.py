@@ -120,12 +120,12 @@ class TrainableParameters:
         left_out = [
             parameter for parameter in self.by_name.values() if parameter.requires_grad and parameter not in held
         ]
-        self.freezing.freeze(left_out)
         names_in_loss = [self.names[parameter] for parameter in left_out if parameter in self.loss_parameters]
         if names_in_loss:
-            log.warning(
-                f"No optimizer holds {list_names(names_in_loss)}, so that is not trained. Add it to one, or freeze it."
+            raise SurestepError(
+                f"No optimizer holds {list_names(names_in_loss)}, a parameter of loss_fn. Add it to one, or freeze it."
             )
+        self.freezing.freeze(left_out)
 
     def _check_unfreeze_option(self) -> None:
         self._refuse_adapter_base(self.freezing.unfreeze_steps)

@@ -28,7 +28,7 @@ import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -51,17 +51,6 @@ DUMMY = -1
 BUCKET_STEPS = 50
 
 
-class ProbeBatch(NamedTuple):
-    """A whole collated batch or one of its halves, for the loss normalization check.
-
-    That check tests whether the loss of a batch equals the weighted mean of the losses of its halves.
-    """
-
-    batch: Batch
-    examples: int
-    weights: LossWeights
-
-
 @dataclass(slots=True)
 class MicroBatch:
     """The examples of one forward pass."""
@@ -74,7 +63,6 @@ class MicroBatch:
     # The loader sets these.
     batch: Batch = None  # What the collate function has returned.
     weights: LossWeights = field(default_factory=dict)  # It is empty if the batch has nothing to compute a loss on.
-    probe_batches: Sequence[Sequence[ProbeBatch]] = ()  # Whole and halved batches for the normalization check.
     examples: Sequence[Example] = ()  # Copies of the examples before collating, in a step that `explain` inspects.
     # In such a step, if the collator draws random numbers: each example's part of `batch`, with its loss weights.
     rows: Sequence[tuple[Batch, LossWeights]] = ()

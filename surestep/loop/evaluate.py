@@ -7,7 +7,7 @@ which rank ran them.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from fractions import Fraction
 
@@ -17,14 +17,14 @@ from .. import seeding
 from ..backend import Backend
 from ..backend.collectives import SyncContext
 from ..data.datasets import named_sets
-from ..data.eval_loader import ProbeBatch, load_eval_pass
+from ..data.eval_loader import load_eval_pass
 from ..data.pipeline import DataPipeline
 from ..data.plan import DUMMY, MicroBatch
 from ..errors import SurestepError
 from ..loggers.console import Console
 from ..user_types import Batch, Dataset, ModelOutput
-from .loss_normalization import LossNormalizationCheck
-from .meter import Entry, log_entries, to_floats, weighted_means
+from .loss_normalization import LossCounts, LossNormalization
+from .meter import TERM_PREFIX, Entry, log_entries, to_floats, weighted_means
 from .metrics import Metric, MetricAccumulator, average_over_mix, reads_model_output
 from .objective import Objective
 from .per_example import gather_in_order, take_rows
@@ -33,9 +33,9 @@ from .per_example import gather_in_order, take_rows
 class Evaluator:
     """Computes metrics and predictions. All ranks call its methods together, inside `Trainer.evaluating()`.
 
-    `is_user_code` says that the loss and the metrics are the user's own, and not a built-in task's. The first
-    evaluation then checks how the loss is normalized. The metrics are then also given logits, even if a language
-    model's loss is otherwise computed in chunks of tokens so as never to hold them all.
+    `is_user_code` says that the loss and the metrics are the user's own, and not a built-in task's. The metrics
+    are then given logits, even if a language model's loss is otherwise computed in chunks of tokens so as never to hold
+    them all.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Evaluator:
         backend: Backend,
         data_pipeline: DataPipeline,
         objective: Objective,
+        normalization: LossNormalization,
         metrics: dict[str, Metric],
         console: Console,
         is_user_code: bool,
@@ -51,21 +52,12 @@ class Evaluator:
         self.ranks = backend.ranks
         self.data_pipeline = data_pipeline
         self.objective = objective
+        self.normalization = normalization
         self.metrics = metrics
         self.console = console
         # The metrics for which the user has been told that the values of ignored labels are left out.
         self._masked_metrics: set[str] = set()
         self._metrics_read_logits = is_user_code and any(map(reads_model_output, metrics.values()))
-
-        # A loss with reduction="sum" needs no check. Nor does any other of torch's own losses, whose denominator
-        # surestep knows, unless the user's `batch_fn` changes the labels after they were counted.
-        has_batch_fn = data_pipeline.to_device.batch_fn is not None
-        is_normalization_known = objective.is_sum or (objective.torch_loss is not None and not has_batch_fn)
-        self._normalization_check: LossNormalizationCheck | None = None  # It is dropped once it has run.
-        if is_user_code and not is_normalization_known:
-            self._normalization_check = LossNormalizationCheck(
-                backend, objective, data_pipeline.to_device, self.forward
-            )
 
     def probe_model(self) -> None:
         """Refuse a model that does not suit its loss, and test whether the loss can be computed in chunks.
@@ -99,8 +91,6 @@ class Evaluator:
                 set_title = f"{title} {prefix.removesuffix('/')}".strip()
                 for key, value in self._score_dataset(dataset, set_title, max_batches).items():
                     metrics[prefix + key] = value
-        if title != "sanity eval":  # The trial run before training has few batches, so the check is made again.
-            self._normalization_check = None
         return average_over_mix(datasets, metrics, self.metrics) | metrics
 
     def predict(self, dataset: Dataset) -> ModelOutput:
@@ -114,14 +104,14 @@ class Evaluator:
         return gather_in_order(self.ranks, batch_rows, "The model")
 
     def _run_batches(
-        self, dataset: Dataset, title: str, max_batches: int | None = None, *, with_probes: bool = False
+        self, dataset: Dataset, title: str, max_batches: int | None = None, *, counts: LossCounts | None = None
     ) -> Iterator[tuple[MicroBatch, Batch, ModelOutput]]:
         """Yield each of this rank's micro-batches, with its batch on the device and the model's output.
 
         A rank that has run out of batches runs a dummy batch, only to join the collectives. It is yielded without items
-        and weights. With `with_probes`, some batches are also collated in halves, for the loss normalization check.
+        and weights. `counts` replaces the weights that the loader has counted.
         """
-        steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches, with_probes)
+        steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches)
         examples_seen = 0
         with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
@@ -135,6 +125,8 @@ class Evaluator:
                     micro.items = [(micro.index, row) for row in range(len(micro.items))]
                 with SyncContext(self.ranks, is_dummy):
                     batch = self.data_pipeline.to_device(micro.batch)
+                    if counts and not (counts.is_default or is_dummy):
+                        micro.weights = counts.weigh(micro.batch, batch, len(micro.items), micro.weights)
                     yield micro, batch, self.forward(batch)
                 examples_seen += step.examples
                 advance(step.examples)
@@ -143,14 +135,13 @@ class Evaluator:
 
     def _score_dataset(self, dataset: Dataset, title: str, max_batches: int | None) -> dict[str, float]:
         objective = self.objective
-        check = self._normalization_check
+        counts = self.normalization.prepare_evaluation(dataset)
         accumulator = MetricAccumulator(
             self.metrics, objective, self.ranks, self._masked_metrics, bitwise=self.backend.config.bitwise
         )
         entries: list[Entry] = []
-        split_batches: list[Sequence[ProbeBatch]] = []
         batch_count = 0
-        for micro, batch, output in self._run_batches(dataset, title, max_batches, with_probes=check is not None):
+        for micro, batch, output in self._run_batches(dataset, title, max_batches, counts=counts):
             if micro.weights:
                 scalars = objective.extract_scalars(output, batch)
                 # The weight under the key "" applies to every term of the loss.
@@ -161,32 +152,31 @@ class Evaluator:
                 with suppress(Exception):  # The value does not count, but `loss_fn` may gather across the ranks.
                     objective.extract_scalars(output, batch)
             entries += accumulator.add_batch(micro, output, batch)
-            split_batches += micro.probe_batches or []
             del output  # Otherwise its logits would take up memory during the next forward pass.
 
-        means = self._exact_means(entries)
+        means = self._exact_means(entries, counts.summed)
         if objective.is_sum and "loss" in means:  # Each batch had the weight 1, so this turns the mean into the sum.
             means["loss"] *= sum(self.ranks.gather(batch_count))
-        if check is not None:
-            has_warned = check.run(split_batches, means.get("loss", 0.0))
-            if has_warned:  # One warning is enough, also if there are more sets.
-                self._normalization_check = None
         return accumulator.compute(means)
 
-    def _exact_means(self, entries: list[Entry]) -> dict[str, float]:
-        """Return each key's weighted mean over the entries of all ranks. An entry is (key, value, weight, factor)."""
+    def _exact_means(self, entries: list[Entry], summed: list[str]) -> dict[str, float]:
+        """Return each key's weighted mean over the entries of all ranks, or its sum if the key is in `summed`.
+
+        An entry is (key, value, weight, factor).
+        """
+        sum_keys = {prefix + key for key in summed for prefix in ("", TERM_PREFIX)}
         local_sums: dict[str, list[Fraction | float]] = {}  # [weighted sum, weight] by key.
         values = to_floats([value for _, value, _, _ in entries])
         for (key, _, weight, factor), value in zip(entries, values, strict=True):
             if weight:
                 pair = local_sums.setdefault(key, [0, 0])
-                pair[0] += _to_fraction(value * factor * weight)
+                pair[0] += _to_fraction(value * factor * (1 if key in sum_keys else weight))
                 pair[1] += _to_fraction(weight)
         sums: dict[str, list[Fraction | float]] = defaultdict(lambda: [0, 0])
         for rank_sums in self.ranks.accelerator.gather_for_metrics([local_sums], use_gather_object=True):
             for key, (total, weight) in rank_sums.items():
                 sums[key][0] += total
-                sums[key][1] += weight
+                sums[key][1] = 1 if key in sum_keys else sums[key][1] + weight
         return weighted_means({key: [float(total), float(weight)] for key, (total, weight) in sums.items()})
 
 

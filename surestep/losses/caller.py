@@ -47,6 +47,7 @@ class ModelCaller:
         self._min_positional = max(1, len(self._required_names))  # A model always gets a tuple's first item.
         self._dropped_names: set[str] = set()
         self._warn_once = WarnOnce(log)
+        self._is_clear: dict[int, bool] = {}  # What `_check_optional_arguments` has found, by the number of inputs.
 
     def __call__(self, module: Callable[..., ModelOutput], batch: Batch, optimizer: str | None = None) -> ModelOutput:
         """Call `module`, which is the model or a wrapper around it, on `batch`.
@@ -59,7 +60,7 @@ class ModelCaller:
         if isinstance(batch, tuple | list):
             count = self.count_inputs(batch)
             if self.has_loss_fn and count > self._min_positional:
-                self._warn_of_optional_argument(batch, count)
+                self._check_optional_arguments(batch, count)
             return module(*batch[:count])
         if isinstance(batch, Mapping):
             return module(**self._accepted_keywords(batch))
@@ -83,19 +84,25 @@ class ModelCaller:
                 self._log_dropped({f"item {index} of the batch" for index in range(count, len(items))})
         return count
 
-    def _warn_of_optional_argument(self, items: Sequence[object], count: int) -> None:
-        """Warn that a tuple's item goes to an optional parameter of `forward`.
+    def _check_optional_arguments(self, items: Sequence[object], count: int) -> None:
+        """Raise if a tuple's item would go to an optional parameter of `forward`, and may as well be the target.
 
-        That is right for a batch (x, mask, y) and wrong for (x, y, index), and the two cannot be told apart.
+        That is right for a batch (x, mask, y) and wrong for (x, y, index). There is no doubt about a named tuple with
+        the parameters' names, or about a padding mask. The first batch decides.
         """
         names = self._positional_names[:count]
         index = self._min_positional  # This is the first item that `forward` does not require.
-        fields_match = list(getattr(items, "_fields", ())[:count]) == names  # A named tuple leaves no doubt.
-        if index < len(names) and not fields_match:
-            self._warn_once(
-                f'Item {index} of the batch goes to the optional "{names[index]}" of the forward pass, and only the '
-                f"last is left for loss_fn. If item {index} is the target, give batch_fn=lambda batch: "
-                f"batch[:{index + 1}]. If it is meant, take that argument's default away, or make the batch a mapping."
+        if count not in self._is_clear:
+            fields_match = list(getattr(items, "_fields", ())[:count]) == names
+            self._is_clear[count] = (
+                fields_match or index >= len(names) or _is_padding_mask(items[index], names[index], items[0])
+            )
+        if not self._is_clear[count]:
+            raise SurestepError(
+                f'Item {index} of the batch would go to the optional "{names[index]}" of the forward pass, and only '
+                f"the last would be left for loss_fn. If item {index} is the target, give batch_fn=lambda batch: "
+                f'batch[:{index + 1}]. If it is the "{names[index]}", take that argument\'s default away, or make the '
+                "batch a mapping."
             )
 
     def _should_pass_fields(self, fields: Mapping[str, object]) -> bool:
@@ -140,3 +147,13 @@ class ModelCaller:
     def keeping_logits(self) -> AbstractContextManager[None]:
         """Return a context inside which the model's output has its logits."""
         return nullcontext()
+
+
+def _is_padding_mask(item: object, name: str, inputs: object) -> bool:
+    """Return whether the parameter `name` is a mask, and `item` marks one end of each row of `inputs`."""
+    if "mask" not in name or not isinstance(item, torch.Tensor) or not isinstance(inputs, torch.Tensor):
+        return False
+    if item.ndim != 2 or item.shape[1] < 3 or item.shape not in (inputs.shape[:2], inputs.shape[::2]):
+        return False
+    changes = (item[:, 1:] != item[:, :-1]).sum(1)
+    return bool(((item == 0) | (item == 1)).all() and (changes <= 1).all())

@@ -28,8 +28,8 @@ class Meter(Protocol):
     def load_state_dict(self, state: MeterState, /) -> None: ...
 
 
-class Callbacks(Protocol):
-    """The Trainer's callbacks, whose states are stored together."""
+class Stateful(Protocol):
+    """A part whose state is a dict, such as the Trainer's callbacks, whose states are stored together."""
 
     def state_dict(self) -> StateDict: ...
 
@@ -40,9 +40,10 @@ def build_checkpoint_parts(
     finalizer: RunFinalizer,
     spec: RunSpec,
     meter: Meter,
-    callbacks: Callbacks,
+    callbacks: Stateful,
     adopted: AdoptedOptions,
     probe_losses: Callable[[], ProbeRecord | None],
+    loss_counts: Stateful,
 ) -> list[CheckpointPart]:
     """Return the parts of a Trainer's checkpoints, in the order in which they are saved and loaded.
 
@@ -53,6 +54,7 @@ def build_checkpoint_parts(
         callbacks: The Trainer's callbacks.
         adopted: The options that came from a DeepSpeed file or from the launcher, and not from the user's flags.
         probe_losses: It computes the losses of the fixed batches, by which a resume recognizes the user's code.
+        loss_counts: It knows what the user's loss is the mean of.
     """
     folder = finalizer.folder
     progress = folder.progress
@@ -80,6 +82,7 @@ def build_checkpoint_parts(
         CheckpointPart(CALLBACKS_FILE, None, save_callbacks, load_callbacks),
         CheckpointPart(CALLBACKS_FILE, "stream position", save_stream_position, load_stream_position),
         CheckpointPart(STATE_FILE, None, spec.state_dict, spec.load_state_dict),
+        CheckpointPart(STATE_FILE, None, loss_counts.state_dict, loss_counts.load_state_dict),
         # The device, thread count and so on, which the `bitwise` option's bit-identical results depend on.
         CheckpointPart(STATE_FILE, None, spec.conditions.state_dict, spec.conditions.load_state_dict),
         # The rest have no loader. They are read while the Trainer is built, or while the resume is planned.

@@ -225,6 +225,16 @@ class ProbeRecord(TypedDict):
     batches: dict[str, ProbedBatch]  # One batch of each dataset, by the dataset's key among the digests.
 
 
+class LossCountsRecord(TypedDict, total=False):
+    """What the user's loss has been found to be the mean of. See loop/loss_normalization.py."""
+
+    training: dict[str, dict[str, object]]  # For each term of the loss, the fields of its `Count`.
+    evaluation: dict[str, dict[str, object]]
+    problem: str  # If no count fits some term, the sentence that says so.
+    unchecked: str  # If nothing could be found out, the reason.
+    gathers: bool  # Whether the loss sees the batches of the other ranks.
+
+
 class CheckpointState(SpecRecord, total=False):
     """A checkpoint's state.json: everything about the run at one step, except for the tensors."""
 
@@ -247,6 +257,7 @@ class CheckpointState(SpecRecord, total=False):
     task: TaskState  # A built-in task's state. It is empty for a user's own task.
     bitwise: StateDict  # Only with the `bitwise` option: what bit-identical results depend on, such as the device.
     probe: ProbeRecord | None  # Only for the user's own code: its losses on fixed batches.
+    loss_counts: LossCountsRecord  # An earlier version's checkpoint lacks it.
     is_timed: bool  # Only in a checkpoint that the default `save_minutes` has saved, and that is soon deleted.
     forked_from: ForkOrigin  # Only in the checkpoint that a fork begins with.
     files: dict[str, FileEntry]  # Every other file of the checkpoint, by its relative path.

@@ -48,15 +48,21 @@ class LearnedLoss(nn.Module):
         return F.cross_entropy((output["logits"] + self.bias).flatten(0, 1), batch["labels"].flatten())
 
 
+def count_labels(batch):
+    """The weight for the losses here that depend on how a step is cut."""
+    return (batch["labels"] >= 0).sum()
+
+
 def spikes():
-    return {"model": Spiky(), "max_steps": 12, "max_grad_norm": 0, "optimizer_args": {"eps": 1e-20}}
+    options = {"batch_weight": count_labels}
+    return options | {"model": Spiky(), "max_steps": 12, "max_grad_norm": 0, "optimizer_args": {"eps": 1e-20}}
 
 
 def two_optimizers():
     model = TwoLosses()
     rest = [each for name, each in model.named_parameters() if not name.startswith("blocks")]
     sgd = {"optimizer": "sgd", "optimizer_args": {"momentum": 0.9}, "every": 2, "params": rest}
-    return {"model": model, "optimizers": {"blocks": {}, "rest": sgd}}
+    return {"model": model, "optimizers": {"blocks": {}, "rest": sgd}, "batch_weight": count_labels}
 
 
 def own_optimizers():
@@ -243,7 +249,10 @@ def thawing():
 
 
 def gathering():
-    return {"loss_fn": lambda logits, batch: (logits @ gather_rows(logits)[0].T).logsumexp(1).mean()}
+    return {
+        "loss_fn": lambda logits, batch: (logits @ gather_rows(logits)[0].T).logsumexp(1).mean(),
+        "batch_weight": lambda batch: len(batch[0]),
+    }
 
 
 @pytest.mark.parametrize(

@@ -147,13 +147,6 @@ def test_a_loss_module_is_trained_and_saved(tmp_path, layout):
     assert fresh.scale.equal(saved["loss_fn.scale"])
 
 
-def test_parameters_that_nothing_trains_are_named(tmp_path, said):
-    scale, model = nn.Parameter(torch.ones(3)), Net()
-    research.trainer(tmp_path / "a", loss_fn=lambda logits, batch: F.cross_entropy(logits * scale, batch[1])).train()
-    research.trainer(tmp_path / "b", model=model, loss_fn=Tempered(), optimizers=torch.optim.Adam(model.parameters()))
-    assert "not trained or saved, of shape [3]" in "".join(said) and "No optimizer holds loss_fn.scale" in "".join(said)
-
-
 def distilled(seed=1):
     teacher = nn.Sequential(Net(norm=True, seed=seed), nn.Dropout(0.5))
 

@@ -39,10 +39,25 @@ class Masked(Net):
         return super().forward(x)
 
 
-def test_an_item_that_goes_to_an_optional_argument_is_named(tmp_path):
+def test_a_target_that_would_go_to_an_optional_argument_is_refused(tmp_path):
     data = [(x, y, index) for index, (x, y) in enumerate(research.pairs())]
-    assert 'optional "mask"' in research.train(tmp_path / "a", model=Masked(), train_dataset=data)[1]
-    assert "optional" not in research.train(tmp_path / "b", model=Masked())[1]
+    with pytest.raises(SurestepError, match=r'optional "mask".*batch\[:2\]'):
+        research.train(tmp_path / "a", model=Masked(), train_dataset=data)
+    research.train(tmp_path / "a", model=Masked(), train_dataset=data, batch_fn=lambda batch: batch[:2])
+    research.train(tmp_path / "b", model=Masked())
+    for name in "ab":
+        assert toys.difference(toys.weights(tmp_path / name), plain_loop(Net())) < 2e-5
+
+
+def test_a_padding_mask_goes_to_an_optional_mask(tmp_path):
+    class Padded(Net):
+        def forward(self, x, mask=None):
+            return super().forward(x * mask)
+
+    data = [(x, torch.arange(5) <= index % 5, y) for index, (x, y) in enumerate(research.pairs())]
+    research.train(tmp_path, model=Padded(), train_dataset=data, loss_fn=nn.CrossEntropyLoss())
+    expected = plain_loop(Net(), data=[(x * mask, y) for x, mask, y in data])
+    assert toys.difference(toys.weights(tmp_path), expected) < 2e-5
 
 
 def lazy():
@@ -97,4 +112,4 @@ def test_a_tokenized_dataset_may_keep_its_text(tmp_path, tiny_models):
     figures, said = research.train(tmp_path, model=model, max_steps=2, eval_strategy="epoch", **given)
     logits = model.eval()(**tokenizer(texts, padding=True, return_tensors="pt")).logits
     assert figures["eval/loss"] == pytest.approx(F.cross_entropy(logits, torch.arange(9) % 2).item(), 1e-5)
-    assert "does not take text, offset_mapping" in said and "halves" not in said
+    assert "does not take text, offset_mapping" in said
