@@ -12,6 +12,7 @@ them, without changing the run.
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -508,6 +509,8 @@ class Trainer:
             if not plan.stays_finished:
                 is_changed = any(change.kind in Kind.CODE | Kind.TRAINING_DATA for change in plan.changes)
                 self._normalization.prepare_training(find_anew=is_changed or not plan.source)
+                if self._normalization.corrects_older_run:
+                    plan = replace(plan, has_stale_metrics=True)
             plan = stack.enter_context(self._initializer.started(plan))
             if not self._launch.task:  # A script may make another Trainer with the same datasets.
                 stack.callback(self._note_changes_by_training)

@@ -95,6 +95,7 @@ class LossNormalization:
         training: The counts for training.
         evaluation: The counts for evaluation.
         awaits_step: Whether the check needs the first step's batches, since the training set can be read only once.
+        corrects_older_run: Whether the run's earlier losses, by an earlier version of surestep, were weighed wrongly.
     """
 
     def __init__(
@@ -120,6 +121,7 @@ class LossNormalization:
         self._is_evaluation_checked = False
         self._is_older_run = False
         self.awaits_step = False
+        self.corrects_older_run = False
         self.training = self.evaluation = LossCounts({})
 
     # Training
@@ -155,18 +157,12 @@ class LossNormalization:
         if self._has_own_step and SUMMED in finding.counts.values():
             problem = "The loss is a sum, and your Trainer's own step may divide it or add to it"
             finding = replace(finding, counts={}, problem=problem)
-        if self._is_older_run:
-            # Other weights would change the scale of the gradient and of the monitored loss in the middle of the run.
-            counts = LossCounts(finding.counts)
-            if self._cut_matters(finding):
-                log.warning(f"{finding.problem}. This run goes on as the earlier version of surestep has begun it.")
-            elif not counts.is_default and finding.differs_from_default:
-                log.warning(
-                    f"The loss is {counts.describe()}. This run goes on with the weights that an earlier version of "
-                    "surestep has begun it with. Give batch_weight to change them, or start a new run."
-                )
-            finding = Finding({}, unchecked="the run was begun by an earlier version")
-            self._is_evaluation_checked = True
+        if self._is_older_run and finding.differs_from_default and not self._cut_matters(finding):
+            self.corrects_older_run = True
+            log.info(
+                f"The loss is {LossCounts(finding.counts).describe()}. An earlier version of surestep has begun this "
+                "run with other weights for its micro-batches. It goes on with the right ones, so its losses may jump."
+            )
         self._finding = finding
         self.training = LossCounts(finding.counts)
         if not self._is_evaluation_checked and self._checks_evaluation:
@@ -255,6 +251,7 @@ class LossNormalization:
         self._finding = None
         self._is_evaluation_checked = False
         self._is_older_run = False
+        self.corrects_older_run = False
         self.training = self.evaluation = LossCounts({})
 
 

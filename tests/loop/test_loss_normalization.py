@@ -506,15 +506,27 @@ def test_a_resume_and_a_replay_weigh_as_the_run_did(tmp_path, recipe):
     assert unbroken.explain(3).loss == pytest.approx(toys.column(tmp_path / "broken")[2][1])
 
 
-@pytest.mark.parametrize("recipe", [partial(tagging, reduction="sum"), towers])
-def test_a_run_of_an_earlier_version_goes_on_as_it_began(tmp_path, monkeypatch, recipe):
-    count_labels = {"batch_weight": lambda batch: batch[1].numel()}
-    train(tmp_path / "unbroken", recipe, **count_labels)
+def begin_as_an_earlier_version(work_dir, monkeypatch, recipe, **options):
     with monkeypatch.context() as patch:
         patch.setattr(LossNormalization, "state_dict", lambda self: {})
-        train(tmp_path / "old", recipe, stop=1, **count_labels)
-    assert "earlier version" in train(tmp_path / "old", recipe)
-    toys.assert_same(tmp_path / "unbroken", tmp_path / "old")
+        train(work_dir, recipe, stop=1, batch_weight=lambda batch: batch[1].numel(), **options)
+
+
+def test_a_run_of_an_earlier_version_goes_on_with_the_right_weights_and_scores_best_anew(tmp_path, monkeypatch):
+    recipe, options = partial(tagging, reduction="sum"), {"eval_strategy": "step", "eval_step": 1, "lr": 1e-4}
+    train(tmp_path / "new", recipe, **options)
+    begin_as_an_earlier_version(tmp_path / "old", monkeypatch, recipe, **options)
+    said = train(tmp_path / "old", recipe, **options)
+    assert "earlier version" in said and "best/ is scored anew" in said
+    assert toys.column(tmp_path / "old")[-1] == pytest.approx(toys.column(tmp_path / "new")[-1], rel=0.05)
+
+
+def test_a_run_of_an_earlier_version_whose_loss_depends_on_the_cut_needs_a_batch_weight(tmp_path, monkeypatch):
+    begin_as_an_earlier_version(tmp_path, monkeypatch, towers)
+    with pytest.raises(SurestepError, match="batch_weight=lambda batch: 1"):
+        train(tmp_path, towers)
+    train(tmp_path, towers, batch_weight=lambda batch: 1)
+    assert toys.status(tmp_path)["step"] > 1
 
 
 def evaluate_stream(work_dir, is_sharded):
