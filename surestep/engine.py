@@ -11,7 +11,7 @@ them, without changing the run.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -21,7 +21,9 @@ import torch
 
 from . import seeding
 from .backend import adjust_precision, build_backend
+from .backend.full_weights import FullWeights
 from .backend.model import UserModel, eval_mode, make_user_model, place_companions_and_loss
+from .backend.one_thread import in_one_thread
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
 from .callbacks.base import CallbackList
@@ -114,6 +116,7 @@ class Trainer:
 
     # Subclasses and callbacks add attributes of their own, so a new attribute here must avoid names they might choose.
 
+    @in_one_thread()
     def __init__(
         self,
         model: torch.nn.Module,
@@ -241,6 +244,7 @@ class Trainer:
             backend = build_backend(ranks, resolved.options, user_model, self.data_pipeline.sizes, build_trainable)
 
         self.backend = backend
+        self._full_weights = FullWeights(backend)
         self.model_wrapped = backend.wrapped_model
         self.optimizer = backend.optimizers[0]
         # An "updater" is one optimizer with its scheduler and options.
@@ -295,6 +299,7 @@ class Trainer:
 
     # The loop
 
+    @in_one_thread()
     def train(self, resume: bool | str | Path | None = None) -> dict[str, float]:
         """Train until the last step, or until the run is stopped.
 
@@ -507,11 +512,17 @@ class Trainer:
         self.export_writer.check_exportable(is_new_run)
         self.callbacks.fire("on_train_start")
         self.backend.trainable.after_start(self._progress.step)
+        if not plan.stays_finished:
+            self._find_weights_changed_by_forward()
         if self.config.sanity_eval:
             with self.evaluating():
                 self.eval_runner.score(self.val_dataset, "sanity eval", self.config.sanity_eval)
         if self.config.eval_on_start and is_new_run and self._has_eval:
             self.evaluate()
+
+    def _find_weights_changed_by_forward(self) -> None:
+        if self._launch.is_user_code:
+            self.backend.find_weights_changed_by_forward(self._probe.watch_training_pass)
 
     def _end_training(self, plan: ResumePlan) -> str:
         """Save the last step, export final/ if the run has finished, and return a line that says how it ended."""
@@ -571,7 +582,10 @@ class Trainer:
 
         On exit all of that is undone, and the random generators are restored.
         """
-        with seeding.preserved(), self.step_runner.throughput.paused(), ExitStack() as stack:
+        self._full_weights.refuse_if_open("The model was evaluated or exported")
+        with in_one_thread(), seeding.preserved(), self.step_runner.throughput.paused(), ExitStack() as stack:
+            for companion in self.companions.values():
+                stack.enter_context(eval_mode(companion))
             for average in self._weight_averages:
                 stack.enter_context(average.applied())
             with (
@@ -580,6 +594,21 @@ class Trainer:
                 self.backend.evaluating(),
             ):
                 yield
+
+    def full_weights(self, *parts: torch.nn.Module | torch.nn.Parameter) -> AbstractContextManager[None]:
+        """Return a context in which the weights can be read and edited as on one process, on every back end.
+
+        Inside it autograd is off, and each parameter acts as a whole, plain tensor in the dtype that the model was
+        built in. Edits reach the shards and the master weights when it ends, so the model cannot be called before.
+        All ranks enter it together, and must make the same edits. For example, in `on_step_end`::
+
+            with trainer.full_weights():
+                trainer.model.scale.clamp_(max=0.25)
+
+        Args:
+            *parts: The modules or parameters that are needed. The default is all, for which each rank must have room.
+        """
+        return self._full_weights.of(parts)
 
     def _has_raw_weights(self) -> bool:
         """Return whether the model now holds its raw (not averaged) weights, while the EMA has an average as well."""
@@ -637,6 +666,7 @@ class Trainer:
         with self.evaluating():
             return self.eval_runner.predict(dataset)
 
+    @in_one_thread()
     def load(self, weights: str | Path = "best") -> Path:
         """Load weights into the model. This is not allowed while `train()` runs.
 
@@ -704,6 +734,7 @@ class Trainer:
         """
         self._requests.stop(reason, finished)
 
+    @in_one_thread()
     def explain(self, step: int, data_only: bool = False) -> "Explanation":
         """Replay the run up to `step`, and show that step's examples. The Trainer and the run are left unchanged.
 

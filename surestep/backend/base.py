@@ -47,16 +47,25 @@ from ..storage.records import ParallelLayout
 from ..storage.shards import Shard, ShardEntry
 from ..storage.tensors import strip_compile_prefix
 from ..user_types import Batch, ModelOutput, StateDict
-from .collectives import broadcast_buffers, persistent_buffer_names
+from .collectives import broadcast_buffers, broadcast_tensors, persistent_buffer_names
 from .model import UserModel, compile_in_place
 from .precision import MasterWeights
 from .ranks import Ranks
 from .state_hooks import AcceleratorStateHooks
 from .sync_batchnorm import find_batchnorm_layers, syncing_batchnorm
 from .trainable import BuildTrainable
+from .weight_tracker import WeightTracker
 
 AcceptsNorm = Callable[[float], bool]  # Given the gradient norm, returns whether the update should be made.
 ParameterNorms = dict[tuple[str, str], torch.Tensor]  # The key is a parameter's name and "weight_norm" or "grad_norm".
+StandIns = Mapping[torch.Tensor, torch.Tensor]  # For a parameter, the tensor that the user's code gets in its place.
+# Runs the model and the loss on a training batch inside the given context, and then undoes what that has changed.
+RunForward = Callable[[AbstractContextManager[object]], None]
+
+
+def is_checked_pass(passes_done: int) -> bool:
+    """Return whether the next pass is one of the few in which to compare weights, which makes the host wait."""
+    return passes_done < 2 or passes_done % 100 == 0
 
 
 class Prepared(NamedTuple):
@@ -84,6 +93,8 @@ class Backend(ABC):
         schedulers: Accelerate's wrapper of each updater's scheduler.
         scaler: The loss scaler for fp16. It is None in any other precision, and under ZeRO, which has its own.
         master_weights: What the optimizers step in place of 16-bit or sharded parameters. It is empty under ZeRO.
+        changed_by_forward: The parameters that the model or the loss writes to, by name. Like buffers, they get rank
+            0's values after a step, and their earlier values after a skipped one.
         gradient_divisor: The number by which the reduction divides the sum of the ranks' gradients. The loop multiplies
             the loss by the same number, so that the gradients end up summed and not averaged.
     """
@@ -103,6 +114,7 @@ class Backend(ABC):
         self.model_with_loss = model.model_with_loss
         self.model_format = model.model_format
         self.gradient_divisor = ranks.dp_size
+        self.changed_by_forward: dict[str, torch.Tensor] = {}
 
         replaced = self.shard_model(model)
         self.trainable = build_trainable(replaced)
@@ -157,6 +169,27 @@ class Backend(ABC):
     def running_user_code(self) -> AbstractContextManager[None]:
         """Return the context around a user's hook or step, in which sharded parameters behave like full ones."""
         return nullcontext()
+
+    def standing_in_for(self, parameters: Sequence[torch.Tensor]) -> AbstractContextManager[StandIns]:
+        """Return a context that gives a whole, plain tensor for each of `parameters` that is not one. Collective.
+
+        When it ends, the parameters take those tensors' values. full_weights.py uses this.
+        """
+        return nullcontext({})
+
+    def find_weights_changed_by_forward(self, run_forward: RunForward) -> None:
+        """Fill `changed_by_forward`, or raise if such changes would be lost. Collective."""
+        parameters = dict(self.trainable.by_name)
+        for name, companion in self.trainable.model.companions.items():
+            parameters.update(companion.named_parameters(f"companions.{name}"))
+        tracker = WeightTracker(parameters.values(), are_partitioned=self.zero_stage == 3)
+        run_forward(tracker)
+        changed = self.ranks.gather_union([name for name, value in parameters.items() if value in tracker.written])
+        self.changed_by_forward.update({name: parameters[name] for name in changed})
+        self._check_forward_pass(tracker)
+
+    def _check_forward_pass(self, tracker: WeightTracker) -> None:  # noqa: B027
+        """Raise if what `tracker` has seen a forward pass do to the weights does not work on this back end."""
 
     @contextmanager
     def preserving_loss_scale(self) -> Iterator[None]:
@@ -221,10 +254,13 @@ class Backend(ABC):
         """Finish a step, after all of its updates. Collective.
 
         Rank 0 broadcasts its buffers, such as BatchNorm's statistics, so that all ranks evaluate the same model as a
-        checkpoint would hold.
+        checkpoint would hold. So it does with other tensors that forward passes change.
         """
         if self._broadcast_buffer_names:
             broadcast_buffers(self.model_with_loss, self._broadcast_buffer_names, self.ranks)
+        if self.ranks.dp_size > 1:
+            tensors = [*self.changed_by_forward.values(), *self.trainable.model.buffers_of_training_companions()]
+            broadcast_tensors(tensors, self.ranks)
 
     # Helpers for the backward pass
 
@@ -232,19 +268,12 @@ class Backend(ABC):
         """Return the leaf tensor in which autograd accumulates the gradient. Under FSDP it is the gathered copy."""
         return parameter
 
-    def zero_loss(self) -> torch.Tensor:
-        """Return a loss of 0 that depends on every trainable parameter, so that this rank joins each one's reduction.
+    def zero_loss(self, replaced: torch.Tensor | float) -> torch.Tensor:
+        """Return a loss of 0, with whose backward pass this rank still joins the reduction of the gradients.
 
-        The loop uses it when a batch has no targets, and its real loss is therefore a mean over nothing, which is NaN.
+        The loop uses it when a batch has no targets. The `replaced` loss is then a mean over nothing, which is NaN.
         """
-        loss = torch.zeros((), device=self.ranks.device, requires_grad=True)
-        if self.gradient_divisor == 1:  # There is one rank, or a reduction that does not wait for autograd's hooks.
-            return loss
-        for updater in self.updaters:
-            for parameter in updater.parameters:
-                if parameter.requires_grad:
-                    loss = loss + parameter.sum() * 0.0
-        return loss
+        return torch.zeros((), device=self.ranks.device, requires_grad=True)
 
     def _propagate_non_finite(self, loss: torch.Tensor) -> torch.Tensor:
         """Return `loss`, or NaN with NaN gradients if it is not finite. The reduction spreads those to every rank."""

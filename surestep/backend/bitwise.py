@@ -2,7 +2,7 @@
 
 A step's micro-batches do not depend on the number of ranks, but the order in which DDP adds their gradients does. So
 the model is not wrapped in DDP, and ordered_sum.py adds the gradients in a fixed order. running_stats.py does the same
-for BatchNorm. If the user's code still makes the result depend on the number of ranks, a warning says so.
+for BatchNorm. If the user's code still makes the result depend on the number of ranks, an error says so.
 
 FSDP uses the same reduction, with or without `bitwise`, so `FSDPBackend` is a subclass. base.py documents the methods.
 An `Updater` is one optimizer with its schedule, and a *pass* is one optimizer's run through a step's micro-batches.
@@ -20,10 +20,10 @@ from torch import nn
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger, list_names
+from ..messages import list_names
 from ..optim.selection import ParameterReplacements
 from ..optim.updater import Updater
-from .base import Backend, Prepared
+from .base import Backend, Prepared, is_checked_pass
 from .buckets import Bucket, FlatBucket, split_into_buckets
 from .collectives import SyncContext, broadcast_module
 from .ddp import DDPBackend
@@ -35,13 +35,9 @@ from .reducer import find_sparse_adam_parameters
 from .running_stats import OrderedRunningStats
 from .trainable import BuildTrainable
 
-log = WrappedLogger(__name__)
-
 Key = TypeVar("Key")
 
 _ALIGNMENT_BYTES = 64
-# The number of passes, at the start of training, in which to check whether calling the model changes any weight.
-_WATCHED_PASSES = 2
 
 
 class BitwiseBackend(DDPBackend):
@@ -59,8 +55,8 @@ class BitwiseBackend(DDPBackend):
         self.gradient_divisor = 1  # The reduction is a plain sum.
         self._passes_done = 0
         self._earlier_gradients: dict[torch.Tensor, torch.Tensor] = {}  # From a pass that no update has followed.
-        self._running_stats = OrderedRunningStats(self.model_with_loss, ranks) if config.bitwise else None
-        self._warn_once = WarnOnce(log)
+        companions = model.companions.values()
+        self._running_stats = OrderedRunningStats(self.model_with_loss, companions, ranks) if config.bitwise else None
 
     # Setting up
 
@@ -118,15 +114,18 @@ class BitwiseBackend(DDPBackend):
             if parameter.grad is not None:
                 self._earlier_gradients[parameter] = parameter.grad
                 parameter.grad = None
-        if self._passes_done < _WATCHED_PASSES:
+        if is_checked_pass(self._passes_done):
             self._start_watching_weights()
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         if SyncContext.current and SyncContext.current.has_gathered:
-            self._warn_not_bitwise("gather_rows gives the loss the rows of however many ranks there are")
+            self._refuse_if_bitwise("gather_rows gives the loss the rows of however many ranks there are")
         stats_paused = self._running_stats.paused() if self._running_stats else nullcontext()
         with self._sending_gradients(), stats_paused:
             super().backward(loss, updater)
+
+    def _backward_into_all(self, loss: torch.Tensor) -> None:
+        loss.backward()
 
     def _sending_gradients(self) -> AbstractContextManager[None]:
         """Return the context around a backward pass, in which each gradient bucket is sent as soon as it is full."""
@@ -155,7 +154,7 @@ class BitwiseBackend(DDPBackend):
                 "No update was made. Call the same blocks on every rank, or name in fsdp_wrap only modules that always "
                 "run, such as the one around those that do not."
             )
-        if self._passes_done < _WATCHED_PASSES:
+        if is_checked_pass(self._passes_done):
             self._check_watched_weights()
         self._passes_done += 1
 
@@ -167,13 +166,13 @@ class BitwiseBackend(DDPBackend):
 
         if result.late_gradients:
             names = [self.trainable.names[parameter] for parameter in result.late_gradients]
-            self._warn_not_bitwise(
+            self._refuse_if_bitwise(
                 f"the gradient of {list_names(names)} came outside the step's order. Set requires_grad between steps, "
                 "call backward once for each micro-batch, and give checkpoint() use_reentrant=False"
             )
         changed_buffers = self._running_stats.end_pass() if self._running_stats else []
         if changed_buffers:
-            self._warn_not_bitwise(
+            self._refuse_if_bitwise(
                 f"the forward pass changes the buffer {list_names(changed_buffers)}, so its value depends on which "
                 "micro-batches rank 0 runs, and so does all that is computed from it"
             )
@@ -213,7 +212,7 @@ class BitwiseBackend(DDPBackend):
             with using_slice_invariant_kernels(updater.optimizer):
                 updater.optimizer.step()
 
-    # Warnings about user code that makes the result depend on the number of ranks
+    # Errors for user code that makes the result depend on the number of ranks
 
     def _start_watching_weights(self) -> None:
         self._weight_watcher = WeightWatcher(self.trainable.by_name)
@@ -221,13 +220,16 @@ class BitwiseBackend(DDPBackend):
     def _check_watched_weights(self) -> None:
         names = self.ranks.gather_union(self._weight_watcher.changed())
         if names:
-            self._warn_not_bitwise(
-                f"the forward pass changes the weight {list_names(names)}, unless it does so alike for any batch"
+            self._refuse_if_bitwise(
+                f"the forward pass changes the weight {list_names(names)}. Change it in on_step_end instead"
             )
 
-    def _warn_not_bitwise(self, reason: str) -> None:
+    def _refuse_if_bitwise(self, reason: str) -> None:
         if self.config.bitwise:
-            self._warn_once(f"bitwise does not hold from here on: {reason}.")
+            raise SurestepError(
+                f"bitwise cannot hold: {reason}. No update was made. With deterministic in its place, a run still "
+                "repeats exactly on the same number of processes."
+            )
 
     def _describe_parallelism(self) -> list[str]:
         return [*super()._describe_parallelism(), "bitwise"]

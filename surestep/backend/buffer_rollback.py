@@ -9,17 +9,20 @@ tensor's version counter. So the smallest buffers are copied in every step, as m
 larger one, such as a causal mask, is taken for a constant. It is copied once, to the host, and is compared with that
 copy in its first step. From then on only its version counter and its address are watched. Once it is seen to change,
 it too is copied in every step.
+
+The parameters that a forward pass is known to change count as buffers here, and so do the companions' buffers.
 """
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import nn
 
 from ..data.containers import NON_BLOCKING_DEVICES
+from .base import Backend
 from .optimizer_step import foreach_copy
 
 # The smallest buffers are always copied, up to one byte for every 8 of the model's parameters, within these bounds.
@@ -122,8 +125,16 @@ class BufferRollback:
     method is collective: all ranks skip the same updates, and each restores its own buffers.
     """
 
-    def __init__(self, model: nn.Module, parameter_count: int) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: nn.Module,
+        parameter_count: int,
+        companions: Sequence[nn.Module] = (),
+        get_changed_weights: Callable[[], Mapping[str, torch.Tensor]] = dict,
+    ) -> None:
+        """`get_changed_weights` returns the parameters to restore too. It is called before the first step."""
+        self._modules = [model, *companions]
+        self._get_changed_weights = get_changed_weights
         self._free_bytes = min(max(parameter_count // 8, MIN_COPIED_BYTES), MAX_COPIED_BYTES)
         self._listed: list[torch.Tensor | None] = []  # All buffers, as they were when they were last sorted.
         self._copies: list[_Copies] = []
@@ -135,7 +146,10 @@ class BufferRollback:
 
     @cached_property
     def _tables(self) -> list[BufferTable]:
-        return [module._buffers for module in self._model.modules()]
+        weights: BufferTable = dict(self._get_changed_weights())
+        self._changing.update((id(weights), name) for name in weights)
+        modules = dict.fromkeys(module for outermost in self._modules for module in outermost.modules())
+        return [*(module._buffers for module in modules), weights]
 
     def before_forward_passes(self) -> None:
         """Save the buffers, unless that was done in this step already."""
@@ -220,6 +234,19 @@ class BufferRollback:
                     is_safe = buffer.memory.device.type in NON_BLOCKING_DEVICES
                     copies.saved[0].copy_(buffer.host_copy, non_blocking=is_safe)
                     self._copies.append(copies)
+
+
+def build_buffer_rollback(backend: Backend) -> BufferRollback:
+    """Return the rollback for all that a run's forward passes may change."""
+
+    def get_changed_weights() -> dict[str, torch.Tensor]:
+        # With several optimizers, restoring a trained weight could undo an update that was not skipped.
+        left_out = backend.trainable.in_optimizers() if len(backend.updaters) > 1 else set()
+        return {name: weight for name, weight in backend.changed_by_forward.items() if weight not in left_out}
+
+    parameter_count = backend.trainable.count_in_model(trained_only=False)
+    companions = list(backend.trainable.model.companions.values())
+    return BufferRollback(backend.model_with_loss, parameter_count, companions, get_changed_weights)
 
 
 def _is_writable(tensor: torch.Tensor) -> bool:

@@ -126,10 +126,14 @@ def persistent_buffer_names(model: nn.Module) -> list[str]:
 
 
 def broadcast_buffers(model: nn.Module, names: Sequence[str], ranks: Ranks) -> None:
-    """Give all ranks rank 0's values of the named buffers, in one collective for each dtype."""
+    """Give all ranks rank 0's values of the named buffers."""
+    broadcast_tensors([model.get_buffer(name) for name in names], ranks)
+
+
+def broadcast_tensors(tensors: Sequence[torch.Tensor], ranks: Ranks) -> None:
+    """Give all ranks rank 0's values of `tensors`, in one collective for each dtype."""
     buffers_by_dtype = defaultdict(list)
-    for name in names:
-        buffer = model.get_buffer(name)
+    for buffer in tensors:
         buffers_by_dtype[buffer.dtype].append(buffer.data)
     for buffers in buffers_by_dtype.values():
         flat = torch.cat([buffer.reshape(-1) for buffer in buffers]).to(ranks.device)

@@ -96,12 +96,15 @@ class DDPBackend(Backend):
                 self._zero_or_nan = zero_or_nan if self._zero_or_nan is None else self._zero_or_nan + zero_or_nan
             loss = self.scaler.scale(loss)
         if len(self.updaters) == 1:
-            loss.backward()
+            self._backward_into_all(loss)
             return
         # This loss must not add to the gradients of another optimizer's parameters.
         leaves = [self.autograd_leaf(parameter) for parameter in updater.parameters if parameter.requires_grad]
         if leaves:
             loss.backward(inputs=leaves)
+
+    def _backward_into_all(self, loss: torch.Tensor) -> None:
+        self._ddp_reducer.backward(loss)
 
     def finish_gradients(self, updater: Updater) -> None:
         self._ddp_reducer.finish(updater)

@@ -31,7 +31,7 @@ from ..storage.records import ParallelLayout
 from ..storage.shards import WEIGHTS_FILE, Shard, ShardEntry, fsdp_file, load_mapped
 from ..storage.tensors import is_fsdp_shard, local_part
 from ..user_types import StateDict
-from .base import AcceptsNorm, ParameterNorms, Prepared
+from .base import AcceptsNorm, ParameterNorms, Prepared, StandIns
 from .bitwise import BitwiseBackend
 from .buckets import (
     Bucket,
@@ -79,6 +79,9 @@ class FSDPBackend(BitwiseBackend):
         self._parameters_with_gradients: list[nn.Parameter] = []  # `update` sets this for `_gradient_norm`.
         super().__init__(ranks, options.config, model, build_trainable)
         self._sharded.keeps_root_gathered = self._is_in_pass_or_evaluation
+        self._guard.gathered_copies = {
+            leaf.untyped_storage(): self.trainable.names[parameter] for parameter, leaf in self._sharded.leaves.items()
+        }
 
     def _is_in_pass_or_evaluation(self) -> bool:
         return self._evaluation_depth > 0 or not self._reducer.is_between_passes
@@ -367,6 +370,20 @@ class FSDPBackend(BitwiseBackend):
     def changing_shards(self) -> Iterator[None]:
         with self._resharded(), self.master_weights.modifying():
             yield
+
+    @contextmanager
+    def standing_in_for(self, parameters: Sequence[torch.Tensor]) -> Iterator[StandIns]:
+        if not self._reducer.is_between_passes:
+            raise SurestepError(
+                f"FSDP cannot make weights whole in the middle of a micro-batch. {UNGATHERED_WEIGHT_ADVICE}"
+            )
+        parts = {parameter: local_part(parameter) for parameter in parameters if is_fsdp_shard(parameter)}
+        with self._guard.temporarily(enabled=False), self._resharded():
+            stand_ins = {parameter: full.clone() for parameter, full in _gather_parts(parts, self.ranks)}
+            with self._guard.temporarily(enabled=True):  # The block may use other parameters too.
+                yield stand_ins | {self.autograd_leaf(parameter): full for parameter, full in stand_ins.items()}
+            for parameter, full in stand_ins.items():
+                parts[parameter].copy_(slice_local_shard(full, self.ranks))
 
     def live_state_dict(self, include_frozen: bool = True) -> StateDict:
         self._sharded.reshard_all()

@@ -18,6 +18,7 @@ from ..messages import WrappedLogger, list_names
 from ..optim.joint import optimizers_in
 from ..optim.selection import find_sparse_embeddings
 from ..optim.updater import Updater
+from .model import find_layerdrop
 from .optimizer_slicing import measure_slicing_error
 from .precision import HALF_DTYPE_NAMES
 from .ranks import Ranks
@@ -27,7 +28,7 @@ log = WrappedLogger(__name__)
 UNGATHERED_WEIGHT_ADVICE = (
     "Under FSDP, a block's weights are whole only inside its own forward. Use them there, or leave that module out of "
     "fsdp_wrap; with fsdp_wrap none, all weights are whole throughout a step and an eval. Elsewhere, call the model "
-    "inside trainer.evaluating(), on every rank."
+    "inside trainer.evaluating(), or use its weights inside trainer.full_weights(), on every rank."
 )
 
 
@@ -97,11 +98,12 @@ def _check_modules(model: nn.Module, ranks: Ranks) -> None:
             raise SurestepError(
                 f"{name} has a max_norm, which would change only FSDP's temporary copy. Drop one of the two."
             )
-        layerdrop = getattr(module, "layerdrop", 0)
-        if ranks.dp_size > 1 and isinstance(layerdrop, float) and layerdrop:
+    for name, module, probability in find_layerdrop(model):
+        # The speech models of transformers, which have no such attribute, ignore it under FSDP even on one process.
+        if ranks.dp_size > 1 or not hasattr(module, "layerdrop"):
             raise SurestepError(
-                f"{name or 'The model'} has a layerdrop of {layerdrop}, but under FSDP all ranks must run the same "
-                "blocks. Set it to 0, or run without fsdp."
+                f"{name} has a layerdrop of {probability}, but under FSDP all ranks must run the same blocks. Set it "
+                "to 0, or run without fsdp: DDP supports it."
             )
 
 
@@ -135,8 +137,9 @@ def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device)
             "effect. If it looks at whole tensors, as LAMB and Shampoo do, it trains differently than without fsdp."
         )
     elif error and config.bitwise:
-        log.warning(
-            f"bitwise does not hold under FSDP: on this device, {name}'s rounding depends on where a tensor is sharded."
+        raise SurestepError(
+            f"bitwise cannot hold under FSDP: on this device, {name}'s rounding depends on where a tensor is sharded. "
+            "Use another optimizer, or drop fsdp or bitwise."
         )
 
 

@@ -17,6 +17,7 @@ from ..data.containers import map_tensors
 from ..errors import SurestepError
 from ..storage.tensors import local_part
 from .buckets import gather_full_tensor, slice_local_shard
+from .parameter_guard import is_plain
 from .ranks import Ranks
 
 _RANDOM_IN_PLACE = {
@@ -57,6 +58,8 @@ class DTensorGuard(TorchFunctionMode):
         self._ranks = ranks
         self._is_bitwise = is_bitwise
         self.is_enabled = False
+        # The storages of the full tensors that stand for parameters, as in an evaluation, each with the name.
+        self.gathered_copies: Mapping[torch.UntypedStorage, str] = {}
         # Slices of a sharded tensor that look like views but are really copies. The key is the storage's address,
         # which cannot be reused while the slice is held here.
         self._copied_slices: dict[int, torch.Tensor] = {}
@@ -86,7 +89,10 @@ class DTensorGuard(TorchFunctionMode):
         first = args[0] if args else next(iter(kwargs.values()), None)
         if name == "_foreach_norm" and isinstance(first, Sequence) and any(isinstance(item, DTensor) for item in first):
             return self._foreach_norm(func, first, args[1:], kwargs)  # `clip_grad_norm_` calls it.
+        is_data_assignment = name == "__set__" and getattr(func, "__self__", None) is torch.Tensor.data
         if not isinstance(first, DTensor):
+            if is_data_assignment or _is_in_place(name):
+                map_tensors(self._refuse_gathered_copy, first)
             return func(*args, **kwargs)
 
         if _is_in_place(name) and _storage_address(first) in self._copied_slices:
@@ -96,7 +102,7 @@ class DTensorGuard(TorchFunctionMode):
             )
         if not _is_sharded_by_rows(first):
             return self._call_and_reduce(func, args, kwargs)
-        if name == "__set__" and getattr(func, "__self__", None) is torch.Tensor.data:
+        if is_data_assignment:
             self._write_local_shard(first, args[1])
             return None
         if name in _RANDOM_FUNCTIONS or name == "__setitem__" or getattr(func, "__module__", "") == "torch.nn.init":
@@ -104,6 +110,16 @@ class DTensorGuard(TorchFunctionMode):
         result = self._call_and_reduce(func, args, kwargs)
         self._record_copied_slices(result)
         return result
+
+    def _refuse_gathered_copy(self, target: torch.Tensor) -> None:
+        if not is_plain(target):
+            return
+        name = self.gathered_copies.get(target.untyped_storage())
+        if name:
+            raise SurestepError(
+                f"{name} was changed while FSDP had gathered a temporary copy of it, so the change would be lost. "
+                "Edit it inside `with trainer.full_weights():`."
+            )
 
     def _foreach_norm(
         self,

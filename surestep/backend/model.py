@@ -50,6 +50,11 @@ class UserModel:
         ]
         return Freezing(self.model_with_loss, config, companion_parameters)
 
+    def buffers_of_training_companions(self) -> list[torch.Tensor]:
+        """Return the buffers of those modules of the companions that a hook has put in training mode."""
+        modules = [module for companion in self.companions.values() for module in companion.modules()]
+        return [buffer for module in modules if module.training for buffer in module.buffers(recurse=False)]
+
 
 def make_user_model(model: object, config: Config, loss_fn: object = None, companions: object = None) -> UserModel:
     """Check the Trainer's `model`, `loss_fn` and `companions`, and turn on gradient checkpointing if `config` asks."""
@@ -121,6 +126,18 @@ def _check_companions(companions: object, model: nn.Module) -> dict[str, nn.Modu
                 "load it before the Trainer is made, in a script of your own."
             )
     return dict(companions)
+
+
+def find_layerdrop(model: nn.Module) -> list[tuple[str, nn.Module, float]]:
+    """Return the modules that skip some of their layers at random, each with its name and the probability."""
+    found = []
+    for name, module in model.named_modules():
+        # Speech encoders such as wav2vec2's read it from their config, which other modules hold too.
+        config = getattr(module, "config", None) if hasattr(module, "layers") else None
+        probability = getattr(module, "layerdrop", getattr(config, "layerdrop", 0))
+        if isinstance(probability, float) and probability:
+            found.append((name or "The model", module, probability))
+    return found
 
 
 def place_companions_and_loss(model: UserModel, ranks: Ranks) -> None:

@@ -28,7 +28,7 @@ class ParameterGuard(TorchDispatchMode):
     def protecting(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
         """Watch the block, and afterwards give each of `tensors` the values that it had before."""
         # A subclass, such as a quantized weight, may repack itself in its first pass. That must not be undone.
-        originals = [(tensor, tensor.data) for tensor in tensors if _is_plain(tensor)]
+        originals = [(tensor, tensor.data) for tensor in tensors if is_plain(tensor)]
         for _, data in originals:
             self._unwritten.setdefault(data.untyped_storage().data_ptr(), []).append(data)
         try:
@@ -46,21 +46,27 @@ class ParameterGuard(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         self.has_seen_collective |= "c10d" in func.namespace
-        schema = getattr(func, "_schema", None)
-        if schema is not None and schema.is_mutable:
-            for index, argument in enumerate(schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    self._copy_before_write(args[index] if index < len(args) else kwargs.get(argument.name))
+        for tensor in find_written_tensors(func, args, kwargs):
+            for data in self._unwritten.pop(tensor.untyped_storage().data_ptr(), ()):
+                self._copies.append((data, data.to("cpu", copy=True)))
         return func(*args, **kwargs)
 
-    def _copy_before_write(self, target: object) -> None:
-        for tensor in target if isinstance(target, list | tuple) else [target]:
-            if isinstance(tensor, torch.Tensor) and _is_plain(tensor):
-                for data in self._unwritten.pop(tensor.untyped_storage().data_ptr(), ()):
-                    self._copies.append((data, data.to("cpu", copy=True)))
+
+def find_written_tensors(func: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[torch.Tensor]:
+    """Return the plain tensors that an operator's schema says it writes to. The arguments are a dispatch mode's."""
+    schema = getattr(func, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    targets: list[object] = []
+    for index, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            target = args[index] if index < len(args) else kwargs.get(argument.name)
+            targets += target if isinstance(target, list | tuple) else [target]
+    return [target for target in targets if isinstance(target, torch.Tensor) and is_plain(target)]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` is dense, and of no subclass such as a DTensor or a quantized weight."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     )

@@ -55,8 +55,7 @@ class MasterWeights(dict[torch.Tensor, torch.Tensor]):
     def copy_edits_from_model(self) -> None:
         """Where the user's code has changed a weight, for example by clamping or pruning it, update its master."""
         for weight, master in self.copies():
-            is_unchanged = master.to(weight.dtype) == weight
-            master.copy_(torch.where(is_unchanged, master, weight))
+            copy_edits(master, weight)
 
     @contextmanager
     def modifying(self) -> Iterator[None]:
@@ -95,6 +94,13 @@ class MasterWeights(dict[torch.Tensor, torch.Tensor]):
                 master.grad = local_part(parameter.grad).to(master.dtype)
                 parameter.grad = None
         return [self.get(parameter, parameter) for parameter in parameters]
+
+
+def copy_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """Copy the values of `weight` that are not the rounded `master`'s. The others keep their full precision."""
+    weight = weight.to(master.device)
+    is_unchanged = master.to(weight.dtype) == weight
+    master.copy_(torch.where(is_unchanged, master, weight))
 
 
 def check_pure_bf16(model: nn.Module, config: Config, zero_stage: int) -> None:

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import patch_environment
 from accelerate.utils.memory import should_reduce_batch_size
@@ -207,7 +207,6 @@ def _make_accelerator(
             mixed_precision=config.mixed_precision,
             deepspeed_plugin=make_plugin() if make_plugin else None,
             step_scheduler_with_optimizer=False,
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=config.find_unused_parameters)],
         )
 
 

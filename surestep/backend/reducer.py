@@ -3,6 +3,8 @@
 DDP does this during the last backward pass of a step, wherever it can. It cannot with several optimizers, with sparse
 gradients, or for the parameters of a `loss_fn` that is a module. Those gradients are reduced manually after the last
 backward pass, for one `Updater` (an optimizer with its schedule) at a time.
+
+A parameter that no real micro-batch has used, on any rank, ends without a gradient, as it would on one process.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,6 +21,7 @@ from ..optim.updater import Updater
 from .collectives import all_gather_rows, broadcast_module
 from .ranks import Ranks
 from .trainable import TrainableParameters
+from .unused_parameters import UnusedByAllRanks, backward_with_zeros_for_unused
 
 
 class DDPReducer:
@@ -32,11 +35,15 @@ class DDPReducer:
         self._manual = ManualReducer(ranks)
         self._known_to_ddp = self._trainable_in_model()  # DDP has put its hooks on these.
         self._reduced_by_ddp: set[Parameter] = set()
+        self._in_ddp_order: list[Parameter] = []  # The same parameters, in an order that all ranks share.
         self._has_final_buckets = False
         # If parameters were frozen or unfrozen since the last forward pass began, DDP may have reduced nothing.
         self._changed_since_forward = False
         # Look these up now: sparse_embedding.py later sets `sparse` on a table whose gradient still ends up dense.
         self._sparse_tables = find_sparse_embeddings(trainable.model.model_with_loss)
+        self._unused_by_all = UnusedByAllRanks(ranks)
+        # The parameters that this rank's real micro-batches have not used. It is None until the last of them has run.
+        self._unused: set[Parameter] | None = None
         if ddp:
             ddp.broadcast_buffers = False  # `Backend.end_step` broadcasts the persistent buffers instead.
         else:
@@ -60,6 +67,7 @@ class DDPReducer:
             self._reduced_by_ddp = set()
             return
         self._reduced_by_ddp = in_model
+        self._in_ddp_order = [parameter for parameter in self._ddp.parameters() if parameter in in_model]
         if in_model != self._known_to_ddp:
             self._ddp.__setstate__(self._ddp.__getstate__())  # As after unpickling, DDP reads requires_grad again.
             self._known_to_ddp = in_model
@@ -73,19 +81,44 @@ class DDPReducer:
         self._changed_since_forward = False
         if self._ddp:
             self._ddp.require_backward_grad_sync = is_last and bool(self._reduced_by_ddp)  # `no_sync()` sets this.
-        if is_dummy:
-            self._manual.before_dummy_batch()
+        if not is_dummy:
+            self._unused = None
+            return
+        if self._unused is None:
+            self._unused = {parameter for parameter in self._trainable.ever_trained if parameter.grad is None}
+        self._manual.before_dummy_batch()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Back-propagate `loss`. In a step's last pass, also give DDP the gradients that it would wait for in vain."""
+        ddp = self._ddp
+        if ddp is None or not ddp.require_backward_grad_sync:
+            loss.backward()
+            return
+        parameters = self._in_ddp_order
+        if not all(parameter.requires_grad for parameter in parameters):
+            loss.backward()  # If the forward pass has frozen a parameter, `finish` reduces everything.
+            return
+        exchange = self._unused_by_all
+        exchange.begin_reduction()
+        if self._unused:
+            exchange.announce([parameter in self._unused for parameter in parameters])
+        backward_with_zeros_for_unused(loss, parameters, exchange.announce if self._unused is None else None)
+        for index in exchange.finish():
+            parameters[index].grad = None
 
     def finish(self, updater: Updater) -> None:
         """Reduce those of the updater's gradients that DDP has not. Collective."""
         if self._ranks.dp_size == 1:
             return
+        unused, self._unused = self._unused or set(), None
         if self._changed_since_forward:
             remaining = self._trainable.ever_trained
         elif len(self._reduced_by_ddp) < len(self._trainable.current):
             remaining = self._trainable.current - self._reduced_by_ddp
         else:
             return
+        for parameter in unused & remaining:  # A dummy batch has left zeros there.
+            parameter.grad = None
         self._manual.reduce([parameter for parameter in updater.parameters if parameter in remaining])
 
 

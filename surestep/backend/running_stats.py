@@ -6,7 +6,7 @@ statistics, and only writes the running ones. So each micro-batch gives the laye
 values are merged into the real buffers at the end of the *pass*, one optimizer's run through a step's micro-batches.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -46,7 +46,7 @@ class OrderedRunningStats:
     It also detects when a forward pass changes any other persistent buffer, because such changes cannot be reordered.
     """
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, companions: Iterable[nn.Module], ranks: Ranks) -> None:
         self._model = model
         self._ranks = ranks
         self._layers: list[nn.Module] = []
@@ -55,6 +55,8 @@ class OrderedRunningStats:
             if _only_writes_running_stats(module):
                 self._layers.append(module)
                 ordered_buffers.update(f"{layer_name}.{name}".lstrip(".") for name in _BUFFER_NAMES)
+        for companion in companions:  # A hook may put one in training mode.
+            self._layers += filter(_only_writes_running_stats, companion.modules())
         self._watched_buffers = [name for name in persistent_buffer_names(model) if name not in ordered_buffers]
         self._watched_values: list[torch.Tensor] = []  # The watched buffers' values at the start of the pass.
         self._updates: list[dict[nn.Module, _LayerUpdate]] = []  # One entry for each of this rank's micro-batches.
@@ -107,10 +109,7 @@ class OrderedRunningStats:
         self._is_recording = was_recording
 
     def end_pass(self) -> list[str]:
-        """Apply all ranks' updates, and return the names of the other buffers that the pass has changed. Collective.
-
-        Each name is returned only once in a run.
-        """
+        """Apply all ranks' updates, and return the names of the other buffers that the pass has changed. Collective."""
         if self._layers:
             self._apply_updates()
         self._updates = []
@@ -121,9 +120,7 @@ class OrderedRunningStats:
             for name, before in zip(self._watched_buffers, self._watched_values, strict=True)
             if not torch.equal(before.nan_to_num(), self._model.get_buffer(name).nan_to_num())
         ]
-        changed = self._ranks.gather_union(changed_here)
-        self._watched_buffers = [name for name in self._watched_buffers if name not in changed]
-        return changed
+        return self._ranks.gather_union(changed_here)
 
     @torch.no_grad()
     def _apply_updates(self) -> None:

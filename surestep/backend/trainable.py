@@ -156,7 +156,7 @@ class TrainableParameters:
         with self.freezing.applied():
             try:
                 self._has_unapplied_changes = True
-                self._modes.begin_training()
+                self._modes.begin_training(set() if self._has_trained else self.current)
                 yield
             finally:
                 self._has_trained = True
@@ -274,6 +274,8 @@ class TrainableParameters:
     def _refresh_and_notify(self, steps_done: int) -> None:
         """Bring `current` and `ever_trained` up to date, log the trained set if it is new, and call the listeners."""
         self.current = {parameter for parameter in self.in_optimizers() if parameter.requires_grad}
+        if not self.current <= self.ever_trained:
+            self._modes.train_pretrained_parts(self.current, trained_before=self.ever_trained)
         self.ever_trained |= self.current
         frozen_layers = find_frozen_norm_layers(self.model.module, self.current)
         if self.config.freeze_statistics:

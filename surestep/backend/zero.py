@@ -15,8 +15,8 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -38,12 +38,16 @@ from ..storage.records import ParallelLayout
 from ..storage.shards import Shard, ShardEntry, Span
 from ..storage.tensors import HALF_DTYPES, full_shape
 from ..user_types import Batch, ModelOutput, StateDict
-from .base import AcceptsNorm, Backend, ParameterNorms
+from .base import AcceptsNorm, Backend, ParameterNorms, StandIns, is_checked_pass
 from .launcher_config import LaunchConfig, fill_deepspeed_config
-from .model import UserModel
+from .model import UserModel, find_layerdrop
+from .precision import copy_edits
 from .process_group import set_single_process_environment, uses_cpu
 from .ranks import Ranks
 from .trainable import BuildTrainable, TrainableParameters
+from .weight_tracker import WeightTracker
+from .zero_edits import USE_FULL_WEIGHTS, ZeroEdits
+from .zero_unused import UnusedParameters, zero_with_graph_of
 
 _PARTITIONS_ARE_FIXED = (
     "DeepSpeed divides the trained parameters among the ranks once, and cannot follow that. Run without --deepspeed, "
@@ -89,6 +93,12 @@ class ZeroBackend(Backend):
         self._sizes = sizes
         self._half_dtype = HALF_DTYPES.get(options.config.mixed_precision)
         self._is_last_micro_batch = True
+        self._is_in_pass = False
+        self._is_training = False
+        self._edits_were_watched = False  # A pass stops watching for edits, and restores this state when it ends.
+        self._updates_done = 0
+        # DeepSpeed casts the whole model to 16 bits under mixed precision.
+        self._own_dtypes = {parameter: parameter.dtype for parameter in model.model_with_loss.parameters()}
         self.zero_stage = options.stage
         self.shards_model = options.stage == 3
         super().__init__(ranks, options.config, model, build_trainable)
@@ -98,6 +108,9 @@ class ZeroBackend(Backend):
         # DeepSpeed makes a process group of its own, with torch's default timeout.
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))
         self._check_partitions()
+        trained = self.updaters[0].parameters
+        self._edits = ZeroEdits(self.trainable.names, trained, self._find_shard, self.zero_stage, ranks)
+        self._unused = UnusedParameters(trained, self.trainable.names, self.zero_stage, ranks)
 
     # Setting up
 
@@ -120,7 +133,7 @@ class ZeroBackend(Backend):
     def _check_partitions(self) -> None:
         """Raise on all ranks unless every shard holds the same values as the matching part of its parameter."""
         try:
-            pairs = self._shards_by_parameter().items()
+            pairs = [(parameter, self._find_shard(parameter)) for parameter in self.updaters[0].parameters]
             misread = [shard.name for parameter, shard in pairs if not self._matches_parameter(shard, parameter)]
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             misread = [f"the parameters ({type(error).__name__}: {error})"]
@@ -139,6 +152,40 @@ class ZeroBackend(Backend):
             expected = shard.cut_from(parameter.data)
         return torch.equal(shard.values.to(expected).nan_to_num(), expected.nan_to_num())
 
+    def _check_forward_pass(self, tracker: WeightTracker) -> None:
+        names = self.trainable.names
+        empty = self.ranks.gather_union([names[parameter] for parameter in tracker.used_while_empty])
+        if empty:
+            raise SurestepError(
+                f"The model or the loss uses {list_names(empty)} outside the forward of the module that holds it, "
+                f"where ZeRO-3 leaves it empty. {USE_FULL_WEIGHTS} For a loss that needs it, use ZeRO-2."
+            )
+        changed = [name for name, parameter in self.changed_by_forward.items() if hasattr(parameter, "ds_tensor")]
+        if changed:
+            raise SurestepError(
+                f"The forward pass changes {list_names(changed)}, which under ZeRO-3 is a temporary copy, so the "
+                f"change would be lost. {USE_FULL_WEIGHTS} Or make it a buffer, or use ZeRO-2."
+            )
+
+    # Contexts
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._keep_edits()
+        self._is_training = True
+        try:
+            with super().training(), self._unused.recording():
+                yield
+        finally:
+            self._is_training = False
+            self._is_in_pass = False
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return self._edits.temporarily(enabled=False)
+
+    def running_user_code(self) -> AbstractContextManager[None]:
+        return self._edits.temporarily(enabled=True)
+
     @contextmanager
     def preserving_loss_scale(self) -> Iterator[None]:
         scaler_attributes = vars(self._zero_optimizer.loss_scaler)
@@ -152,6 +199,10 @@ class ZeroBackend(Backend):
     # A step
 
     def begin_micro_batch(self, updater: Updater, is_last: bool, is_dummy: bool) -> None:
+        if not self._is_in_pass:
+            self._is_in_pass = True
+            self._edits_were_watched = self._edits.is_enabled
+            self._edits.set_enabled(False)
         self._is_last_micro_batch = is_last
         self._engine.set_gradient_accumulation_boundary(is_last)
 
@@ -167,11 +218,26 @@ class ZeroBackend(Backend):
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         self._engine.backward(self._propagate_non_finite(loss), scale_wrt_gas=False)
+        self._unused.end_backward()
         if not self._is_last_micro_batch:
             self._engine.step()  # Before the end of the step, this only counts the micro-batch.
 
+    def zero_loss(self, replaced: torch.Tensor | float) -> torch.Tensor:
+        loss = super().zero_loss(replaced)
+        if isinstance(replaced, torch.Tensor) and replaced.requires_grad:
+            loss = loss + zero_with_graph_of(replaced, keeps_order=self.zero_stage < 3)
+        return loss
+
+    def end_pass(self, updater: Updater, step: int) -> None:
+        self._leave_pass()
+
+    def _leave_pass(self) -> None:
+        if self._is_in_pass:
+            self._is_in_pass = False
+            self._edits.set_enabled(self._edits_were_watched)
+
     def finish_gradients(self, updater: Updater) -> None:
-        """There is nothing to do, because the last backward pass has reduced the gradients."""
+        self._leave_pass()  # The last backward pass has reduced the gradients.
 
     def parameter_norms(self, updater: Updater) -> ParameterNorms:
         loss_scale = self._zero_optimizer.loss_scale
@@ -182,11 +248,33 @@ class ZeroBackend(Backend):
         return norms
 
     def update(self, updater: Updater, accepts: AcceptsNorm | None) -> float | torch.Tensor:
-        with self._stepping_only_if(accepts) if accepts else nullcontext():
+        with self._edits.temporarily(enabled=False), ExitStack() as stack:
+            self._check_step()
+            if accepts:
+                stack.enter_context(self._stepping_only_if(accepts))
+            if self._unused.never_used:
+                stack.enter_context(self._unused.unchanged_by(self._zero_optimizer.optimizer, self._find_shard))
             self._engine.step()
         if not self._engine.was_step_applied():
             return math.inf
         return self.ranks.detach_scalar(self._engine.get_global_grad_norm())
+
+    def _check_step(self) -> None:
+        """Keep the edits of weights, and raise if the update would be wrong. It takes one message between the hosts."""
+        self._keep_edits()
+        if is_checked_pass(self._updates_done):
+            self._edits.find_unseen_edits()
+        self._updates_done += 1
+        row = [*self._unused.summarize(), len(self._edits.lost)]
+        rows = self.ranks.exchange(row) if self.ranks.dp_size > 1 else [row]
+        checksums, are_usual, lost_counts = zip(*rows, strict=True)
+        self._unused.end_step(checksums, are_usual)
+        if any(lost_counts):
+            self._edits.refuse_lost_edits()
+
+    def _keep_edits(self) -> None:
+        """Bring the master weights up to date. Outside the loop nothing is watched, so any weight may be edited."""
+        self._edits.keep(self.changed_by_forward.values() if self._is_training else self.updaters[0].parameters)
 
     @contextmanager
     def _stepping_only_if(self, accepts: AcceptsNorm) -> Iterator[None]:
@@ -221,6 +309,7 @@ class ZeroBackend(Backend):
     # Weights
 
     def shards(self) -> list[Shard]:
+        self._edits.keep(self.changed_by_forward.values())
         return [self._find_shard(parameter) for parameter in self.updaters[0].parameters]
 
     def _shards_by_parameter(self) -> dict[torch.Tensor, Shard]:
@@ -248,14 +337,69 @@ class ZeroBackend(Backend):
         return Shard(self.trainable.names[parameter], shape, 0, slot, partition, span)
 
     def join_shards(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
+        full = self._join_on_every_rank(shard, values)
+        return full.cpu() if self.ranks.rank == 0 else torch.empty(0)
+
+    def _join_on_every_rank(self, shard: Shard, values: torch.Tensor) -> torch.Tensor:
         full = torch.zeros(shard.shape, dtype=values.dtype, device=self.ranks.device)
         shard.cut_from(full).copy_(values)
         dist.all_reduce(full, group=self.ranks.dp_group)
-        return full.cpu() if self.ranks.rank == 0 else torch.empty(0)
+        return full
+
+    @contextmanager
+    def standing_in_for(self, parameters: Sequence[torch.Tensor]) -> Iterator[StandIns]:
+        if self._is_in_pass:
+            raise SurestepError(f"ZeRO cannot make weights whole in the middle of a micro-batch. {USE_FULL_WEIGHTS}")
+        needing = [
+            parameter
+            for parameter in parameters
+            if hasattr(parameter, "ds_tensor") or parameter.dtype != self._own_dtypes[parameter]
+        ]
+        with self._edits.temporarily(enabled=False), self.changing_shards() if needing else nullcontext():
+            shards = self._shards_by_parameter() if needing else {}
+            stand_ins = {parameter: self._read_full(parameter, shards.get(parameter)) for parameter in needing}
+            with self._edits.temporarily(enabled=True):  # The block may use other parameters too.
+                yield stand_ins
+            self._edits.keep()
+            for parameter, full in stand_ins.items():
+                if parameter in shards:
+                    copy_edits(shards[parameter].values, shards[parameter].cut_from(full))
+                else:
+                    self._write_frozen(parameter, full)
+
+    def _read_full(self, parameter: torch.Tensor, shard: Shard | None) -> torch.Tensor:
+        dtype = self._own_dtypes[parameter]
+        if shard is not None:
+            return self._join_on_every_rank(shard, shard.values).to(dtype)
+        with self.gather_parameter(parameter):
+            return parameter.detach().to(dtype, copy=True)
+
+    def _write_frozen(self, parameter: torch.Tensor, full: torch.Tensor) -> None:
+        """Give a frozen parameter edited values, unless most of the edit would be lost because it has only 16 bits."""
+        if full.dtype != parameter.dtype:
+            rounding = (full.to(parameter.dtype) - full).norm()
+            # The old values were exact in 16 bits, so without any rounding there is no need to gather them again.
+            if rounding > 0 and rounding > 0.5 * (full - self._read_full(parameter, None)).norm():
+                raise SurestepError(
+                    f"The edit of {self.trainable.names[parameter]} is lost to rounding, because DeepSpeed keeps a "
+                    f"frozen weight only in {self.config.mixed_precision}. Take that module out of the model, and name "
+                    "it in companions, which keep their precision."
+                )
+        self._write_without_master(parameter, full)
+
+    def _write_without_master(self, tensor: torch.Tensor, full: torch.Tensor) -> None:
+        if hasattr(tensor, "ds_tensor"):  # ZeRO-3 shards frozen parameters too.
+            partition = _stage3_partition(tensor)
+            start = self.ranks.dp_rank * partition.numel()
+            values = full.reshape(-1)[start : start + partition.numel()]
+            partition[: len(values)].copy_(values)
+        else:
+            tensor.data.copy_(full)
 
     @contextmanager
     def changing_shards(self) -> Iterator[None]:
         if self.zero_stage < 3:
+            self._keep_edits()
             yield
             self._zero_optimizer.update_lp_params()  # This copies the master weights into the model.
             return
@@ -287,6 +431,8 @@ class ZeroBackend(Backend):
         `include_frozen` says whether to include the frozen weights. Trained parameters come from the fp32 master
         weights.
         """
+        self._keep_edits()
+        self._edits.refuse_lost_edits()
         shards = self._shards_by_parameter()
         gathered: dict[torch.Tensor, torch.Tensor] = {}  # With this, tied weights stay one tensor.
         state = {}
@@ -312,13 +458,8 @@ class ZeroBackend(Backend):
                     continue
                 if tensor in shards:
                     shards[tensor].values.copy_(shards[tensor].cut_from(weights[name]))
-                elif hasattr(tensor, "ds_tensor"):  # ZeRO-3 shards frozen parameters too, and has no master for them.
-                    partition = _stage3_partition(tensor)
-                    start = self.ranks.dp_rank * partition.numel()
-                    values = weights[name].reshape(-1)[start : start + partition.numel()]
-                    partition[: len(values)].copy_(values)
                 else:
-                    tensor.data.copy_(weights[name])
+                    self._write_without_master(tensor, weights[name])
 
     # Checkpoints. DeepSpeed's files hold the trained weights, and pytorch_model.bin the buffers and frozen weights.
 
@@ -348,7 +489,10 @@ class ZeroBackend(Backend):
     def load_state(self, folder: Path) -> None:
         # The model's tensors come from pytorch_model.bin and from the master weights, so DeepSpeed is given a function
         # that loads no module state.
-        self.ranks.accelerator.load_state(str(folder), load_module_strict=False, custom_load_fn=lambda src, dst: None)
+        with self._edits.ignored():  # The master weights are loaded first, and differ from the model's for a moment.
+            self.ranks.accelerator.load_state(
+                str(folder), load_module_strict=False, custom_load_fn=lambda src, dst: None
+            )
         self._zero_optimizer.clip_grad = self.updaters[0].max_grad_norm  # Loading has brought back the old value.
 
 
@@ -379,6 +523,12 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
             f"DeepSpeed trains only the model's parameters, and not {list_names(loss_names)}. Move the loss module "
             "into the model, or run without --deepspeed. If that is a teacher, freeze it or name it in companions."
         )
+    for name, module, probability in find_layerdrop(trainable.model.module):
+        if not trainable.current.isdisjoint(module.parameters()):
+            raise SurestepError(
+                f"{name} has a layerdrop of {probability}, but ZeRO needs a gradient for the same parameters in every "
+                "batch. Set it to 0, or run without --deepspeed: DDP supports it."
+            )
     updater = trainable.updaters[0]
     if len(trainable.updaters) > 1 or updater.every > 1:
         raise SurestepError(

@@ -8,13 +8,10 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from .. import seeding
 from ..errors import SurestepError, did_you_mean
-from ..messages import WarnOnce, WrappedLogger
 from ..user_types import StateDict
 
 if TYPE_CHECKING:
     from ..engine import Trainer
-
-log = WrappedLogger(__name__)
 
 
 class Callback:
@@ -135,7 +132,7 @@ class CallbackList:
             else:
                 with trainer.backend.running_user_code():
                     method(trainer, *arguments)
-        self._edit_check.warn_of_changes(hook, before)
+        self._edit_check.refuse_changes(hook, before)
 
     def state_dict(self) -> StateDict:
         return {callback.name: callback.state_dict() for callback in self._stateful}
@@ -176,27 +173,28 @@ class _Snapshot(NamedTuple):
 
 
 class _TrainerEditCheck:
-    """Warns if a hook changes something on the Trainer in a way that has no effect on the run."""
+    """Raises if a hook changes something on the Trainer in a way that has no effect on the run."""
 
     def __init__(self, trainer: "Trainer") -> None:
         self._attributes = vars(trainer)  # A reference, not a copy. In on_setup it has no optimizer yet.
-        self._warn = WarnOnce(log)
 
     def snapshot(self) -> _Snapshot:
         dataset = self._attributes.get("train_dataset")
         wrapper_attributes = set(vars(dataset)) if type(dataset) in _WRAPPERS else set()
         return _Snapshot(list(map(self._attributes.get, _FIXED_ATTRIBUTES)), wrapper_attributes)
 
-    def warn_of_changes(self, hook: str, before: _Snapshot) -> None:
+    def refuse_changes(self, hook: str, before: _Snapshot) -> None:
         after = self.snapshot()
         for name, old, new in zip(_FIXED_ATTRIBUTES, before.fixed_objects, after.fixed_objects, strict=True):
             if old is not None and new is not old:
-                self._warn(f"{hook} has replaced trainer.{name}, but the run keeps the old one. Change that one.")
+                raise SurestepError(
+                    f"{hook} has replaced trainer.{name}, but the run would keep the old one. Change that one instead."
+                )
         if not before.wrapper_attributes:
             return
         for name in after.wrapper_attributes - before.wrapper_attributes:
             wrapper = type(self._attributes["train_dataset"])
-            self._warn(
+            raise SurestepError(
                 f'{hook} has set "{name}" on trainer.train_dataset, which is a {wrapper.__name__} and does not use it. '
                 f"Set it on trainer.train_dataset.{_WRAPPERS[wrapper]}."
             )

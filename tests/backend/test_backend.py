@@ -60,7 +60,7 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing(tmp_path, layout)
     toys.assert_same(tmp_path / "kept", tmp_path / "again")
 
 
-def test_unused_parameters_can_be_allowed(tmp_path, two):
+def test_find_unused_parameters_is_still_accepted(tmp_path, two):
     model = Tagger(0.2)
     model.idle = nn.Linear(2, 2)
     two.run(toys.train, tmp_path / "two", model=model, find_unused_parameters=True)

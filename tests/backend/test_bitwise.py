@@ -135,7 +135,7 @@ def test_one_process_ddp_and_fsdp_give_the_same_bits_and_so_does_a_run_that_move
 
 def test_without_it_the_layouts_differ(tmp_path, three):
     awkward.train(tmp_path / "one")
-    three.run(awkward.train, tmp_path / "three", find_unused_parameters=True)
+    three.run(awkward.train, tmp_path / "three")
     assert toys.difference(toys.weights(tmp_path / "one"), toys.weights(tmp_path / "three")) > 0
 
 
@@ -255,9 +255,9 @@ def gathering():
         (thawing, "the gradient of middle.weight, middle.bias came outside"),
     ],
 )
-def test_a_step_that_cannot_be_exact_is_named_once(tmp_path, three, recipe, words):
-    said = three.run(research.train, tmp_path, recipe, bitwise=True)[0][1]
-    assert said.count("bitwise does not hold") == 1 and words in said
+def test_a_step_that_cannot_be_exact_is_refused(tmp_path, three, recipe, words):
+    for error in three.attempt(research.train, tmp_path, recipe, bitwise=True):
+        assert isinstance(error, SurestepError) and "bitwise cannot hold" in str(error) and words in str(error), error
 
 
 def test_a_gradient_outside_the_order_still_counts(tmp_path, three):

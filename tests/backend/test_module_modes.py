@@ -1,5 +1,7 @@
 """Training and eval modes, and flags that a forward pass sets."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ import research
 import toys
 from conftest import layouts
 from research import Net, assert_follows, plain_loop
-from surestep import Callback, Trainer
+from surestep import Callback, Trainer, seeding
 
 
 class NormEval(Net):
@@ -155,3 +157,62 @@ def test_peft_loads_what_has_changed_beside_an_adapter(tmp_path):
     made = research.trainer(tmp_path, **adapted())
     made.load("final")
     assert made.evaluate()["loss"] == figures["eval/loss"]
+
+
+class Wrapper(nn.Module):
+    """A head on a pretrained encoder, or on its layers alone. It notes the modes in which they run."""
+
+    def __init__(self, folder, whole=True):
+        from transformers import AutoModel
+
+        super().__init__()
+        bert = AutoModel.from_pretrained(folder)
+        torch.manual_seed(0)
+        self.encoder = bert if whole else bert.encoder.layer
+        self.embed, self.head = nn.Linear(5, 16), nn.Linear(16, 3)
+
+    def forward(self, x):
+        hidden = self.embed(x)[:, None]
+        if isinstance(self.encoder, nn.ModuleList):
+            return self.head(self.encoder[1](self.encoder[0](hidden))[:, 0])
+        return self.head(self.encoder(inputs_embeds=hidden).pooler_output)
+
+
+def wrapped(folder, whole=True, frozen=False, **given):
+    model = Wrapper(folder, whole)
+    model.encoder.requires_grad_(not frozen)
+    return {"model": model, "optimizers": torch.optim.SGD(model.parameters(), 0.1), "batch_size": 8, **given}
+
+
+def plain_wrapped(given, trains_from):
+    def before(done):
+        given["model"].encoder.train(done >= trains_from).requires_grad_(done >= trains_from)
+        seeding.reseed(42, seeding.FORWARD, done + 1, 0)
+
+    return plain_loop(given["model"], [given["optimizers"]], before=before)
+
+
+@pytest.mark.parametrize(
+    ("settings", "trains_from"),
+    [({}, 0), ({"whole": False}, 0), ({"frozen": True}, 99), ({"unfreeze": {"encoder": 3}}, 3)],
+)
+def test_a_pretrained_part_has_dropout_while_it_trains(tmp_path, tiny_models, settings, trains_from):
+    recipe = partial(wrapped, tiny_models / "bert", **settings)
+    expected = plain_wrapped(recipe(), trains_from)
+    assert_follows(tmp_path, lambda *arguments: [research.train(*arguments[1:])], recipe, expected, stops=(2, 3, 5))
+
+
+class KeepsItsEncoderInEval(Wrapper):
+    def train(self, mode=True):
+        super().train(mode).encoder.eval()
+        return self
+
+
+def test_a_pretrained_part_that_the_user_keeps_in_eval_mode_stays_so(tmp_path, tiny_models):
+    model = KeepsItsEncoderInEval(tiny_models / "bert")
+    research.train(tmp_path / "whole", model=model, max_steps=1)
+    assert not any(module.training for module in model.encoder.modules())
+    model = Wrapper(tiny_models / "bert").train()
+    model.encoder.encoder.layer[0].eval()
+    research.train(tmp_path / "layer", model=model, max_steps=1)
+    assert [layer.training for layer in model.encoder.encoder.layer] == [False, True]

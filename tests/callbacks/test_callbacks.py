@@ -3,10 +3,11 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import toys
 from conftest import layouts
-from surestep import SurestepError
+from surestep import Callback, SurestepError
 from toys import CONSTANT, Tagger, Tokens, column, difference, weights
 
 
@@ -107,3 +108,17 @@ def test_the_time_limit_ends_before_slurms_job_does(tmp_path, monkeypatch, minut
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 60 * minutes_left))
     toys.train(tmp_path, time_limit="3h50m")
     assert toys.status(tmp_path)["step"] == step
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda trainer: setattr(trainer, "train_dataset", []), "has replaced trainer.train_dataset"),
+        (lambda trainer: setattr(trainer.train_dataset, "scale", 2), 'set "scale" on trainer.train_dataset'),
+    ],
+)
+def test_a_hooks_change_that_the_run_would_ignore_is_refused(tmp_path, change, words):
+    callback = Callback()
+    callback.on_step_end = change
+    with pytest.raises(SurestepError, match=words):
+        toys.train(tmp_path, data=torch.utils.data.Subset(toys.Tokens(), range(16)), callbacks=[callback])
