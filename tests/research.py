@@ -70,6 +70,12 @@ def plain_loop(model, optimizers=None, data=None, loss=cross_entropy, before=Non
     return model.state_dict()
 
 
+def partitioning_all(folder, layout):
+    """Returns the options with which ZeRO-3 keeps no parameter gathered between steps, as in a large model."""
+    (folder / "zero3.json").write_text('{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}')
+    return {"deepspeed": str(folder / "zero3.json")} if layout.name == "zero3" else {}
+
+
 def assert_follows(folder, run, recipe, expected, stops=(4,), tolerance=2e-5, **options):
     """The run gives the plain loop's weights, and the same bits if it is stopped. Returns what it said."""
     said = run(train, folder / "unbroken", recipe, **options)[0][1]

@@ -225,7 +225,7 @@ class ZeroBackend(Backend):
     def zero_loss(self, replaced: torch.Tensor | float) -> torch.Tensor:
         loss = super().zero_loss(replaced)
         if isinstance(replaced, torch.Tensor) and replaced.requires_grad:
-            loss = loss + zero_with_graph_of(replaced, keeps_order=self.zero_stage < 3)
+            loss = loss + zero_with_graph_of(replaced)
         return loss
 
     def end_pass(self, updater: Updater, step: int) -> None:

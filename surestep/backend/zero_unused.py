@@ -108,22 +108,33 @@ class UnusedParameters:
             yield
 
 
-def zero_with_graph_of(loss: torch.Tensor, keeps_order: bool) -> torch.Tensor:
+def zero_with_graph_of(loss: torch.Tensor) -> torch.Tensor:
     """Return a 0 that gives a gradient of zeros to the parameters that `loss`, which may be NaN, depends on.
 
-    With `keeps_order`, the gradients arrive in the order in which those of `loss` would, as on the other ranks.
+    The backward pass visits the same modules in the same order as that of `loss` does on the other ranks.
     """
-    zero = _WithoutGradient.apply(loss) if keeps_order else torch.zeros_like(loss)
+    zero = _WithoutGradient.apply(loss)
     stack = [loss.grad_fn]
     visited = set()
     while stack:
         node = stack.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
-                zero = zero + leaf.sum(dtype=torch.float32) * 0.0
+        if node is None or node in visited:
+            continue
+        visited.add(node)
+        stack += [parent for parent, _ in node.next_functions]
+        node.register_hook(_zero_non_finite_scalars)
+        leaf = getattr(node, "variable", None)
+        # ZeRO-3's parameters are empty here. Its own hook on each module's output turns no gradient into zeros.
+        if isinstance(leaf, torch.nn.Parameter) and not hasattr(leaf, "ds_tensor"):
+            zero = zero + leaf.sum(dtype=torch.float32) * 0.0
     return zero
+
+
+def _zero_non_finite_scalars(gradients: Sequence[torch.Tensor | None], _: object) -> tuple[torch.Tensor | None, ...]:
+    """Stop the NaN that arises where a gradient of zero passes through a mean's division by a count of zero."""
+    return tuple(
+        gradient if gradient is None or gradient.ndim else gradient.nan_to_num(0.0, 0.0, 0.0) for gradient in gradients
+    )
 
 
 class _WithoutGradient(torch.autograd.Function):

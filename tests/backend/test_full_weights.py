@@ -12,16 +12,8 @@ from torch import nn
 import research
 import toys
 from conftest import layouts
-from research import Net, assert_follows, cross_entropy, plain_loop
+from research import Net, assert_follows, cross_entropy, partitioning_all, plain_loop
 from surestep import Callback, SurestepError, Trainer
-
-# With this, ZeRO-3 keeps no parameter gathered between steps, as in a large model.
-ALL_PARTITIONED = '{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}'
-
-
-def partitioning_all(folder, layout):
-    (folder / "zero3.json").write_text(ALL_PARTITIONED)
-    return {"deepspeed": str(folder / "zero3.json")} if layout.name == "zero3" else {}
 
 
 def assert_refused(errors, words):

@@ -140,31 +140,27 @@ def test_zero_refuses_parameters_that_come_and_go(tmp_path, two, deepspeed, word
 
 
 class TwoTasks(Net):
+    """The second loss has a head of its own, and is a mean over nothing in most micro-batches."""
+
     def __init__(self):
         super().__init__()
         self.other_head = nn.Linear(7, 3)
 
-    def forward(self, x):
+    def forward(self, x, y):
         hidden = self.encoder(x)
-        return self.other_head(hidden), self.head(self.middle(hidden))
+        rare_loss = (self.other_head(hidden).square().sum(1) * (y == 0)).sum() / (y == 0).sum()
+        return {"main_loss": F.cross_entropy(self.head(self.middle(hidden)), y), "rare_loss": rare_loss}
 
 
-def with_a_sparse_term():
-    """The second loss has a head of its own, and is a mean over nothing in most micro-batches."""
-
-    def loss(output, batch):
-        is_rare = batch[1] == 0
-        rare_loss = (output[0].square().sum(1) * is_rare).sum() / is_rare.sum()
-        return {"main_loss": F.cross_entropy(output[1], batch[1]), "rare_loss": rare_loss}
-
+def two_tasks():
     def weigh(batch):
         return {"main_loss": len(batch[1]), "rare_loss": int((batch[1] == 0).sum())}
 
-    return {"model": TwoTasks(), "loss_fn": loss, "batch_weight": weigh}
+    return {"model": TwoTasks(), "loss_fn": None, "batch_weight": weigh}
 
 
 @layouts("ddp3", "zero2", "zero3")
 def test_a_loss_term_that_some_ranks_lack(tmp_path, layout):
-    research.train(tmp_path / "one", with_a_sparse_term)
-    layout.run(research.train, tmp_path / "several", with_a_sparse_term)
+    research.train(tmp_path / "one", two_tasks)
+    layout.run(research.train, tmp_path / "several", two_tasks, **research.partitioning_all(tmp_path, layout))
     toys.assert_close(tmp_path / "one", tmp_path / "several")
