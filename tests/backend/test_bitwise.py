@@ -260,8 +260,15 @@ def test_a_step_that_cannot_be_exact_is_refused(tmp_path, three, recipe, words):
         assert isinstance(error, SurestepError) and "bitwise cannot hold" in str(error) and words in str(error), error
 
 
-def test_a_gradient_outside_the_order_still_counts(tmp_path, three):
-    three.run(research.train, tmp_path, thawing, bitwise=True)
+class ReachedTwice(research.Net):
+    def forward(self, x):
+        hidden = self.encoder(x)
+        halves = [torch.utils.checkpoint.checkpoint(self.middle, hidden, use_reentrant=True) / 2 for _ in range(2)]
+        return self.head(sum(halves).tanh())
+
+
+def test_a_gradient_outside_the_order_still_counts_under_fsdp(tmp_path, three):
+    three.run(research.train, tmp_path, model=ReachedTwice(), fsdp=True, fsdp_wrap="none")
     assert toys.difference(toys.weights(tmp_path), research.plain_loop(research.Net())) < 2e-5
 
 

@@ -77,7 +77,10 @@ def train(work_dir, fault="nan", bad_step=BAD_STEP, stop=None, asks_to_skip=Fals
     options = {"max_steps": bad_step + 1, "val_dataset": None, "save_step": 100, "log_step": 100} | options
     data = data_with(fault, bad_step)
     loss = CountingLoss(asks_to_skip)
-    trainer = spiky.trainer(work_dir, stop, model=Stateful(), loss_fn=loss, train_dataset=data, **options)
+    model = Stateful()
+    if options.get("bitwise"):  # It refuses any buffer that changes, except BatchNorm's.
+        model, loss = Net(norm=True), spiky.squared
+    trainer = spiky.trainer(work_dir, stop, model=model, loss_fn=loss, train_dataset=data, **options)
     if is_async:
         trainer.run.ranks.device_is_async = True
     trainer.train()
