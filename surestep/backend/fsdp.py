@@ -377,7 +377,7 @@ class FSDPBackend(BitwiseBackend):
             raise SurestepError(
                 f"FSDP cannot make weights whole in the middle of a micro-batch. {UNGATHERED_WEIGHT_ADVICE}"
             )
-        parts = {parameter: local_part(parameter) for parameter in parameters if is_fsdp_shard(parameter)}
+        parts: LocalParts = {parameter: local_part(parameter) for parameter in parameters if is_fsdp_shard(parameter)}
         with self._guard.temporarily(enabled=False), self._resharded():
             stand_ins = {parameter: full.clone() for parameter, full in _gather_parts(parts, self.ranks)}
             with self._guard.temporarily(enabled=True):  # The block may use other parameters too.

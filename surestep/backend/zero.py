@@ -98,7 +98,9 @@ class ZeroBackend(Backend):
         self._edits_were_watched = False  # A pass stops watching for edits, and restores this state when it ends.
         self._updates_done = 0
         # DeepSpeed casts the whole model to 16 bits under mixed precision.
-        self._own_dtypes = {parameter: parameter.dtype for parameter in model.model_with_loss.parameters()}
+        self._own_dtypes: dict[torch.Tensor, torch.dtype] = {
+            parameter: parameter.dtype for parameter in model.model_with_loss.parameters()
+        }
         self.zero_stage = options.stage
         self.shards_model = options.stage == 3
         super().__init__(ranks, options.config, model, build_trainable)
