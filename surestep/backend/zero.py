@@ -109,10 +109,10 @@ class ZeroBackend(Backend):
         self._zero_optimizer = self._engine.optimizer
         # DeepSpeed makes a process group of its own, with torch's default timeout.
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))
-        self._check_partitions()
         trained = self.updaters[0].parameters
         self._edits = ZeroEdits(self.trainable.names, trained, self._find_shard, self.zero_stage, ranks)
         self._unused = UnusedParameters(trained, self.trainable.names, self.zero_stage, ranks)
+        self._check_partitions()
 
     # Setting up
 
@@ -135,7 +135,7 @@ class ZeroBackend(Backend):
     def _check_partitions(self) -> None:
         """Raise on all ranks unless every shard holds the same values as the matching part of its parameter."""
         try:
-            pairs = [(parameter, self._find_shard(parameter)) for parameter in self.updaters[0].parameters]
+            pairs = self._shards_by_parameter().items()
             misread = [shard.name for parameter, shard in pairs if not self._matches_parameter(shard, parameter)]
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             misread = [f"the parameters ({type(error).__name__}: {error})"]
