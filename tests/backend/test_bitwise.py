@@ -141,7 +141,7 @@ def test_one_process_ddp_and_fsdp_give_the_same_bits_and_so_does_a_run_that_move
 
 def test_without_it_the_layouts_differ(tmp_path, three):
     awkward.train(tmp_path / "one")
-    three.run(awkward.train, tmp_path / "three", find_unused_parameters=True)
+    three.run(awkward.train, tmp_path / "three")
     assert toys.difference(toys.weights(tmp_path / "one"), toys.weights(tmp_path / "three")) > 0
 
 
@@ -264,13 +264,20 @@ def gathering():
         (thawing, "the gradient of middle.weight, middle.bias came outside"),
     ],
 )
-def test_a_step_that_cannot_be_exact_is_named_once(tmp_path, three, recipe, words):
-    said = three.run(research.train, tmp_path, recipe, bitwise=True)[0][1]
-    assert said.count("bitwise does not hold") == 1 and words in said
+def test_a_step_that_cannot_be_exact_is_refused(tmp_path, three, recipe, words):
+    for error in three.attempt(research.train, tmp_path, recipe, bitwise=True):
+        assert isinstance(error, SurestepError) and "bitwise cannot hold" in str(error) and words in str(error), error
 
 
-def test_a_gradient_outside_the_order_still_counts(tmp_path, three):
-    three.run(research.train, tmp_path, thawing, bitwise=True)
+class ReachedTwice(research.Net):
+    def forward(self, x):
+        hidden = self.encoder(x)
+        halves = [torch.utils.checkpoint.checkpoint(self.middle, hidden, use_reentrant=True) / 2 for _ in range(2)]
+        return self.head(sum(halves).tanh())
+
+
+def test_a_gradient_outside_the_order_still_counts_under_fsdp(tmp_path, three):
+    three.run(research.train, tmp_path, model=ReachedTwice(), fsdp=True, fsdp_wrap="none")
     assert toys.difference(toys.weights(tmp_path), research.plain_loop(research.Net())) < 2e-5
 
 
