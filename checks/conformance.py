@@ -105,8 +105,6 @@ def print_result(result: Result, with_details: bool) -> None:
     remarks = [result.reason[:300]] if result.reason else []
     if result.reads_padding:
         remarks.append("reads padding")
-    if result.unused_parameters:
-        remarks.append("needs find_unused_parameters on several ranks")
     line = f"{result.task:21}{result.model_type:28}{result.seconds:5.1f} s  {result.verdict}"
     print(line, *remarks, sep=" | ", flush=True)
     for name, finding in result.findings.items():
@@ -211,11 +209,7 @@ def render_page(results: list[Result], versions: dict[str, str]) -> str:
     results = sorted(results, key=lambda result: (TASKS.index(result.task), result.model_type))
     libraries = ", ".join(f"{name} {number.partition('+')[0]}" for name, number in versions.items())
     parts = [INTRODUCTION.rstrip(), f"These results are for {libraries}.", render_counts(results), "## Passing"]
-    parts.append(
-        "† marks a model that reads its padding in transformers too, so it is compared on the padded batch.\n"
-        "‡ marks one with trainable parameters that text does not reach, which needs `find_unused_parameters` on "
-        "several ranks."
-    )
+    parts.append("† marks a model that reads its padding in transformers too, so it is compared on the padded batch.")
     for task in TASKS:
         passing = [render_name(result) for result in results if result.task == task and result.verdict == PASS]
         parts += [f"### `{task}`", textwrap.fill(", ".join(passing), 140, break_on_hyphens=False)]
@@ -246,7 +240,7 @@ def render_counts(results: list[Result]) -> str:
 
 
 def render_name(result: Result) -> str:
-    return result.model_type + "†" * result.reads_padding + "‡" * bool(result.unused_parameters)
+    return result.model_type + "†" * result.reads_padding
 
 
 def render_reasons(results: list[Result], with_verdict: bool) -> str:

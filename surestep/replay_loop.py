@@ -167,6 +167,7 @@ class Replay:
         with trainer._using_callbacks(self._callbacks):
             trainer.callbacks.fire("on_train_start")
             trainer.backend.trainable.after_start(self.step)
+            trainer._find_weights_changed_by_forward()
             if trainer.config.eval_on_start and not checkpoint and trainer._has_eval:
                 trainer.evaluate()
 

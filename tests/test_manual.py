@@ -101,6 +101,14 @@ def test_a_companion(tmp_path, run):
     assert_trains_to(tmp_path, names["made"][0], plain_loop(Net(), loss=names["distill"]))
 
 
+@example("class Clamp")
+def test_editing_weights(tmp_path, run):
+    model = Net()
+    expected = plain_loop(model, after=lambda _: model.head.bias.data.clamp_(-0.1, 0.1))
+    assert toys.difference(expected, plain_loop(Net())) > 1e-3
+    assert_trains_to(tmp_path, research.trainer(tmp_path, callbacks=[run(tmp_path)["Clamp"]()]), expected)
+
+
 @example("def mixup")
 def test_mixup(tmp_path, run):
     (trainer,), (x, y) = run(tmp_path)["made"], research.pairs(11).tensors

@@ -238,7 +238,7 @@ class HardwareOptions(Options, title="Hardware"):
     timeout: Duration = 1800
     """How long a rank waits for the others before the run fails, in seconds or as in 10m."""
     find_unused_parameters: bool = False
-    """Under DDP, allow trainable parameters that a forward pass does not use."""
+    """This has no effect: DDP handles trainable parameters that a forward pass does not use without it."""
     sync_batchnorm: bool = False
     """Compute BatchNorm statistics over the micro-batches that all ranks run at the same time."""
 

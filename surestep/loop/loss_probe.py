@@ -17,6 +17,7 @@ Three things can change a loss although the code is the same, and each is allowe
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import product
 
@@ -125,6 +126,18 @@ class LossProbe:
             "numbers": numbers,
             "batches": batches,
         }
+
+    def watch_training_pass(self, watcher: AbstractContextManager[object]) -> None:
+        """Compute a training batch's loss inside `watcher`. If the code fails, the first step will show its error."""
+        source = ProbeSource(self._pipeline)
+        if not self._backend.config.compare_loss or source.dataset is None or not source.can_read():
+            return
+        fixed = self._batches.get(TRAINING_DATA)  # A replay has not loaded it.
+        batch = fixed.batch if fixed else source.load(source.choose_items())
+        if all(self._backend.ranks.gather(batch is not None and self._passes.can_be_undone())):
+            guard = ParameterGuard()
+            with suppress(Exception), self._passes.leaving_no_trace(guard), watcher:
+                self._run_passes(batch, "train", guard)
 
     def _can_run(self) -> bool:
         """Return whether there are batches, and the passes could be undone."""

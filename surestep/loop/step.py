@@ -24,7 +24,7 @@ import torch
 
 from .. import seeding
 from ..backend import Backend
-from ..backend.buffer_rollback import BufferRollback
+from ..backend.buffer_rollback import build_buffer_rollback
 from ..backend.collectives import SyncContext
 from ..data.pipeline import BatchToDevice
 from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
@@ -66,7 +66,7 @@ class StepRunner:
         self._loaded: list[MicroBatch] = []  # The step's micro-batches, if their weights have to wait for `batch_fn`.
         self._shrink = 1.0  # What `probe` divides the gradient by.
         self._exchange = StepExchange(self.ranks, bitwise=backend.config.bitwise)
-        self._buffers = BufferRollback(backend.model_with_loss, backend.trainable.count_in_model(trained_only=False))
+        self._buffers = build_buffer_rollback(backend)
         self._is_filtered_out = False  # Whether `grad_norm_filter` has dropped the current update.
         self._micro_batch = MicroBatch(DUMMY, ())
         self._sync_context = SyncContext(self.ranks, is_dummy=False)
@@ -223,7 +223,7 @@ class StepRunner:
             ):
                 value = value * 0.0
             else:
-                value = self.backend.zero_loss()  # A mean over nothing is NaN, and NaN times 0 is NaN.
+                value = self.backend.zero_loss(value)  # A mean over nothing is NaN, and NaN times 0 is NaN.
             loss = value if loss is None else loss + value
         return loss
 

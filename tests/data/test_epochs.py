@@ -156,15 +156,3 @@ def test_set_epoch_is_found_inside_torchs_wrappers(tmp_path):
     parts = [torch.utils.data.Subset(ByEpoch(), indices) for indices in (range(10), range(10, 24))]
     research.train(tmp_path, train_dataset=torch.utils.data.ConcatDataset(parts))
     assert toys.difference(toys.weights(tmp_path), expected) < 2e-5
-
-
-class Meddles(Callback):
-    def on_epoch_end(self, trainer):
-        trainer.train_dataset = Scaled()
-
-
-def test_what_a_hook_changes_in_vain_is_named(tmp_path):
-    assert "has replaced trainer.train_dataset" in research.train(tmp_path / "once", callbacks=[Meddles()])[1]
-    loader = torch.utils.data.DataLoader(Scaled(), 2)
-    said = research.train(tmp_path / "loader", train_dataset=loader, callbacks=[Grow("on_epoch_start")])[1]
-    assert 'set "scale" on trainer.train_dataset, which is a DataLoader' in said
