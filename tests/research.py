@@ -36,7 +36,8 @@ def cross_entropy(logits, batch):
 
 
 def trainer(work_dir, stop=None, **given):
-    arguments = {"model": Net(), "train_dataset": pairs(), "loss_fn": cross_entropy} | OPTIONS | given
+    arguments = {"model": Net(), "train_dataset": pairs(), "loss_fn": cross_entropy}
+    arguments |= toys.over_defaults(OPTIONS, given)
     arguments["callbacks"] = [*given.get("callbacks", ()), *([toys.StopAt(stop)] if stop else [])]
     return Trainer(work_dir=work_dir, **arguments)
 

@@ -34,7 +34,9 @@ def example(words):
         made = []
 
         def trainer(*arguments, **options):
-            made.append(surestep.Trainer(*arguments, **research.OPTIONS | options | {"work_dir": folder}))
+            made.append(
+                surestep.Trainer(*arguments, **toys.over_defaults(research.OPTIONS, options) | {"work_dir": folder})
+            )
             return made[-1]
 
         names = {"torch": torch, "nn": nn, "F": F, "np": np, "math": math, "sklearn": sklearn, "surestep": surestep}

@@ -103,6 +103,18 @@ class CrashAt(StopAt):
             raise Crash
 
 
+def over_defaults(defaults, options):
+    """Leaves out the defaults that an optimizer or a scheduler among the options would overrule."""
+    given = torch.utils._pytree.tree_leaves(options.get("optimizers"))
+    stepped = [each for each in given if hasattr(each, "step")]
+    overruled = set()
+    if stepped and len(stepped) == len(given):
+        overruled |= {"lr", "weight_decay"}
+    if not all(isinstance(each, torch.optim.Optimizer) for each in stepped):
+        overruled |= {"lr_scheduler", "warmup_steps"}
+    return {name: value for name, value in defaults.items() if name not in overruled} | options
+
+
 def trainer(work_dir, *, model=None, data=None, val=None, noisy=True, stop=None, callbacks=(), **options):
     """48 examples, 8 a step, 6 steps an epoch. With `noisy`, dataset, collator and dropout all draw numbers."""
     defaults = {"batch_size": 2, "global_batch_size": 8, "max_steps": 12, "lr": 1e-2, "log_step": 1, "collate_fn": pad}
@@ -113,7 +125,7 @@ def trainer(work_dir, *, model=None, data=None, val=None, noisy=True, stop=None,
         Tokens(11, noisy) if val is None else None if val == () else val,
         work_dir=work_dir,
         callbacks=[*callbacks, *([StopAt(stop)] if stop else [])],
-        **defaults | options,
+        **over_defaults(defaults, options),
     )
 
 

@@ -5,24 +5,21 @@ from collections.abc import Mapping, Sequence
 from ..config import Config
 from ..config.types import parse_arguments
 from ..errors import SurestepError
-from ..messages import WrappedLogger
 from .factory import find_optimizer_class
 from .joint import optimizers_in, schedulers_in
 from .schedules import Schedule
 from .settings import to_json_settings
 from .updater import Updater
 
-log = WrappedLogger(__name__)
-
 _OPTIMIZER_OPTIONS = ("optimizer", "optimizer_args", "lr", "weight_decay", "param_groups")
 _SCHEDULER_OPTIONS = ("lr_scheduler", "lr_scheduler_args", "warmup_ratio", "warmup_steps", "final_lr")
 
 
 def check_unused_options(updaters: Sequence[Updater], config: Config, origins: Mapping[str, str]) -> None:
-    """Refuse an option from outside the user's code that their own optimizer or scheduler would overrule.
+    """Refuse an option that the user's own optimizer or scheduler would overrule.
 
-    `origins` says where each such option was set, as in a DeepSpeed file or on the command line. Any other is a keyword
-    beside the objects themselves, which train as they would in a plain loop, and gets a warning.
+    `origins` says where each option was set, as on the command line. An option that it lacks has gone to the user's
+    task, which may have made those objects with it.
     """
     unused = {}
     if all(updater.is_user_made for updater in updaters):
@@ -42,9 +39,6 @@ def check_unused_options(updaters: Sequence[Updater], config: Config, origins: M
     if conflicts:
         lines = "\n  ".join(["These options would have no effect:", *conflicts])
         raise SurestepError(f"{lines}\nDrop them there, or make your objects with those values.")
-    for what, names in unused.items():
-        if names:
-            log.warning(f"Your own {what} keeps its settings, so these options are not used: {', '.join(names)}.")
 
 
 def _agrees(option: str, config: Config, updaters: Sequence[Updater]) -> bool:

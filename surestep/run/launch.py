@@ -143,8 +143,9 @@ class Launch:
         return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, resumes=bool(state))
 
     def find_origins(self, options: LaunchConfig) -> dict[str, str]:
-        """Return where each option was set, of those that come from outside the user's code and not to their task."""
-        origins = dict.fromkeys(self.given_options, "the command line or its config")
+        """Return where each option was set, but for those that are parameters of the task."""
+        origins = dict.fromkeys(Config.model_fields, "the Trainer's call")
+        origins |= dict.fromkeys(self.given_options, "the command line or its config")
         origins |= dict.fromkeys(options.adopted, options.adopted_source or options.source)
         return {name: origin for name, origin in origins.items() if name not in self.task}
 
