@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from fractions import Fraction
+from functools import partial
 
 import torch
 
@@ -20,14 +21,16 @@ from ..data.datasets import named_sets
 from ..data.eval_loader import ProbeBatch, load_eval_pass
 from ..data.pipeline import DataPipeline
 from ..data.plan import DUMMY, MicroBatch
+from ..data.row_probe import PROBE_SIZES, RowProbe
 from ..errors import SurestepError
 from ..loggers.console import Console
+from ..losses.probing import PROBE_ERRORS, probing
 from ..user_types import Batch, Dataset, ModelOutput
 from .loss_normalization import LossNormalizationCheck
 from .meter import Entry, log_entries, to_floats, weighted_means
-from .metrics import Metric, MetricAccumulator, average_over_mix, reads_model_output
+from .metrics import BatchFunction, Metric, MetricAccumulator, average_over_mix, reads_model_output
 from .objective import Objective
-from .per_example import gather_in_order, take_rows
+from .per_example import NeedsDatasetOrder, copy_to_host, gather_in_order, take_output
 
 
 class Evaluator:
@@ -55,6 +58,7 @@ class Evaluator:
         self.console = console
         # The metrics for which the user has been told that the values of ignored labels are left out.
         self._masked_metrics: set[str] = set()
+        self._metrics_need_order = False  # Whether a metric has rows that batches sorted by length would mix up.
         self._metrics_read_logits = is_user_code and any(map(reads_model_output, metrics.values()))
 
         # A loss with reduction="sum" needs no check. Nor does any other of torch's own losses, whose denominator
@@ -97,7 +101,12 @@ class Evaluator:
         with _explaining_missing_gradients(), logits_context:
             for prefix, dataset in named_sets(datasets).items():
                 set_title = f"{title} {prefix.removesuffix('/')}".strip()
-                for key, value in self._score_dataset(dataset, set_title, max_batches).items():
+                try:
+                    values = self._score_dataset(dataset, set_title, max_batches)
+                except NeedsDatasetOrder:
+                    self._metrics_need_order = True
+                    values = self._score_dataset(dataset, set_title, max_batches)
+                for key, value in values.items():
                     metrics[prefix + key] = value
         if title != "sanity eval":  # The trial run before training has few batches, so the check is made again.
             self._normalization_check = None
@@ -106,22 +115,64 @@ class Evaluator:
     def predict(self, dataset: Dataset) -> ModelOutput:
         """Return the model's outputs for every example, in the dataset's order, on the host of every rank."""
         with self.objective.call_model.keeping_logits():
-            batch_rows = [
-                take_rows(micro, output, "The model", self.ranks.dp_size)
-                for micro, _, output in self._run_batches(dataset, "predict")
-                if micro.items
-            ]
-        return gather_in_order(self.ranks, batch_rows, "The model")
+            try:
+                return self._predict(dataset, in_order=False)
+            except NeedsDatasetOrder:
+                pass  # The second pass starts outside of this block, whose traceback holds the first one's outputs.
+            return self._predict(dataset, in_order=True)
+
+    def _predict(self, dataset: Dataset, in_order: bool) -> ModelOutput:
+        row_probe = RowProbe()
+        batches = self._run_batches(dataset, "predict", row_probe=row_probe, in_order=in_order)
+        outputs = [take_output(micro, output) for micro, _, output in batches if micro.items]
+        return gather_in_order(self.ranks, outputs, partial(self._probe_rows, row_probe), "The model")
+
+    def _probe_rows(self, row_probe: RowProbe, collect: BatchFunction | None = None) -> list[ModelOutput]:
+        """Return the model's outputs for rank 0's probes, or what `collect` makes of them.
+
+        The list is empty if the user's code cannot take those batches. The other ranks only join the collectives.
+        """
+        pipeline = self.data_pipeline
+        is_dummy = self.ranks.dp_rank != 0
+        batches = []
+        with suppress(*PROBE_ERRORS):
+            batches = row_probe.load(pipeline.config.num_workers, self.ranks.device)
+        if not all(self.ranks.gather(bool(batches))):
+            return []
+        outputs = []
+        model = self.backend.model_with_loss
+        user_code = [model, pipeline.to_device.batch_fn, collect]
+        with probing(model, grad=torch.is_grad_enabled(), restore=user_code), suppress(*PROBE_ERRORS):
+            for size, batch in zip(PROBE_SIZES, batches, strict=True):
+                seeding.reseed(pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, 0)
+                with SyncContext(self.ranks, is_dummy):
+                    batch = pipeline.to_device(batch)
+                    output = self.forward(batch)
+                    if not is_dummy:
+                        with suppress(*PROBE_ERRORS):  # Rank 0 must not leave the others alone in the next pass.
+                            outputs.append(copy_to_host(collect(output, batch) if collect else output, size))
+        return self.ranks.gather(outputs if len(outputs) == len(PROBE_SIZES) else [])[0]
 
     def _run_batches(
-        self, dataset: Dataset, title: str, max_batches: int | None = None, *, with_probes: bool = False
+        self,
+        dataset: Dataset,
+        title: str,
+        max_batches: int | None = None,
+        *,
+        row_probe: RowProbe,
+        in_order: bool,
+        with_probes: bool = False,
     ) -> Iterator[tuple[MicroBatch, Batch, ModelOutput]]:
         """Yield each of this rank's micro-batches, with its batch on the device and the model's output.
 
         A rank that has run out of batches runs a dummy batch, only to join the collectives. It is yielded without items
         and weights. With `with_probes`, some batches are also collated in halves, for the loss normalization check.
+
+        `row_probe` is shown the pass. With `in_order`, the examples are not sorted by length.
         """
-        steps, example_count = load_eval_pass(self.data_pipeline, dataset, max_batches, with_probes)
+        steps, example_count = load_eval_pass(
+            self.data_pipeline, dataset, max_batches, with_probes, row_probe=row_probe, in_order=in_order
+        )
         examples_seen = 0
         with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
@@ -150,7 +201,16 @@ class Evaluator:
         entries: list[Entry] = []
         split_batches: list[Sequence[ProbeBatch]] = []
         batch_count = 0
-        for micro, batch, output in self._run_batches(dataset, title, max_batches, with_probes=check is not None):
+        row_probe = RowProbe()
+        batches = self._run_batches(
+            dataset,
+            title,
+            max_batches,
+            row_probe=row_probe,
+            in_order=self._metrics_need_order,
+            with_probes=check is not None,
+        )
+        for micro, batch, output in batches:
             if micro.weights:
                 scalars = objective.extract_scalars(output, batch)
                 # The weight under the key "" applies to every term of the loss.
@@ -171,7 +231,7 @@ class Evaluator:
             has_warned = check.run(split_batches, means.get("loss", 0.0))
             if has_warned:  # One warning is enough, also if there are more sets.
                 self._normalization_check = None
-        return accumulator.compute(means)
+        return accumulator.compute(means, partial(self._probe_rows, row_probe))
 
     def _exact_means(self, entries: list[Entry]) -> dict[str, float]:
         """Return each key's weighted mean over the entries of all ranks. An entry is (key, value, weight, factor)."""

@@ -3,14 +3,15 @@
 Each entry of `metrics` has one of these forms, which docs/losses.md describes with examples:
 
 - `function(output, batch)` returns a value for each example or token. Their mean is accumulated like a loss.
-- `(collect, compute)`: `collect(output, batch)` returns small per-example values. Those of the whole dataset are
-  passed to `compute`, in the dataset's order.
+- `(collect, compute)`: `collect(output, batch)` returns small values, in any number of rows. Those of the whole
+  dataset are passed to `compute`, in the dataset's order.
 - `(None, compute)`: `compute` derives the metric from the other metrics, as perplexity is derived from the loss.
 - A torchmetrics object, alone or as the `compute` of a pair.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -26,7 +27,7 @@ from ..messages import WrappedLogger
 from ..user_types import Batch, Dataset, ModelOutput
 from .meter import Entry
 from .objective import Objective
-from .per_example import BatchRows, gather_in_order, take_rows
+from .per_example import BatchOutput, gather_in_order, take_output
 from .torch_metrics import TorchMetric, compute_over_ranks, is_metric_collection, is_torchmetric
 
 log = WrappedLogger(__name__)
@@ -116,7 +117,7 @@ class MetricAccumulator:
         self._updates_on_rank0 = bitwise and ranks.dp_size > 1
         self._has_updates = False  # Whether this rank's torchmetrics objects have seen a batch.
         self._metrics = {name: self._prepare(metric) for name, metric in metrics.items()}
-        self._collected: dict[str, list[BatchRows]] = {name: [] for name in metrics}
+        self._collected: dict[str, list[BatchOutput]] = {name: [] for name in metrics}
 
     def _prepare(self, metric: Metric) -> Metric:
         """Replace a torchmetrics object with a pair that has a fresh copy of it. Leave any other metric as it is."""
@@ -154,12 +155,16 @@ class MetricAccumulator:
             elif is_torchmetric(compute):
                 self._update(name, compute, collect(output, batch))
             else:
-                rows = take_rows(micro, collect(output, batch), f'The metric "{name}"', self._ranks.dp_size)
-                self._collected[name].append(rows)
+                self._collected[name].append(take_output(micro, collect(output, batch)))
         return entries
 
-    def compute(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Return all metrics. `means` has the losses and the metrics that are means, which the caller has added up."""
+    def compute(
+        self, means: Mapping[str, float], probe: Callable[[BatchFunction], Sequence[ModelOutput]]
+    ) -> dict[str, float]:
+        """Return all metrics. `means` has the losses and the metrics that are means, which the caller has added up.
+
+        `probe` returns what a `collect` function gives for the probes that loop/per_example.py describes.
+        """
         values = dict(means)
         for name, metric in self._metrics.items():
             if not isinstance(metric, tuple):
@@ -170,7 +175,9 @@ class MetricAccumulator:
             elif collect is None:
                 values |= _name_values(name, compute(dict(values)))
             else:
-                collected = gather_in_order(self._ranks, self._collected[name], f'The metric "{name}"')
+                source = f'The metric "{name}"'
+                batches = self._collected[name]
+                collected = gather_in_order(self._ranks, batches, partial(probe, collect), source, keeps_all=True)
                 values |= _name_values(name, compute(*_as_arguments(collected)))
         return values
 
