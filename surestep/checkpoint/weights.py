@@ -96,7 +96,7 @@ def has_weights_of(backend: Backend, source: Path) -> bool:
 def read_matching_weights(backend: Backend, source: Path) -> dict[str, torch.Tensor]:
     """Return the weights that `source` holds for this model, under the model's names, and averaged if possible.
 
-    It is an error if a trained parameter is missing, if any tensor has another shape, if the model has no place for
+    It is an error if a parameter or a buffer is missing, if any tensor has another shape, if the model has no place for
     one of the stored tensors, or if an adapter was trained with another scale.
     """
     saved = backend.model_format.read(source, averaged=True)
@@ -115,13 +115,18 @@ def read_matching_weights(backend: Backend, source: Path) -> dict[str, torch.Ten
 
     wrong = [shard.name for shard in backend.shards() if getattr(weights.get(shard.name), "shape", None) != shard.shape]
     for name, tensor in live.items():
-        is_unchecked = name in weights and name not in wrong and torch.is_tensor(tensor)
-        if is_unchecked and weights[name].shape != full_shape(tensor):
+        if name in wrong or not torch.is_tensor(tensor):
+            continue
+        if name in weights:
+            if weights[name].shape != full_shape(tensor):
+                wrong.append(name)
+        elif not backend.model_format.may_be_missing(strip_wrappers(name)):
             wrong.append(name)
     if wrong:
         raise SurestepError(
             f"{source} does not fit the model: {', '.join(wrong[:3])} ({len(wrong)} in all) is missing or has another "
-            "shape. Give the options that built the model then."
+            "shape. Give the options that built the model then, or take a part of the weights with init_from and "
+            "init_ignore."
         )
 
     unused_names = saved_names.keys() - set(map(strip_wrappers, live))

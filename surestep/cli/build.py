@@ -34,11 +34,11 @@ from .flags import Request
 from .stored_options import INFERENCE_OPTIONS, read_inference_config
 from .task_function import (
     BUILT_IN_TASKS,
+    check_default_is_shared,
     check_stored_value_is_shared,
     convert_shared_value,
     is_built_in,
     list_shared_parameters,
-    warn_of_ignored_default,
 )
 
 CallbackEditor = Callable[[Sequence[Callback]], Sequence[Callback]]
@@ -93,7 +93,7 @@ def _collect_engine_arguments(request: Request, config: Config, context: TaskCon
             if stored_config:
                 check_stored_value_is_shared(parameter, stored_config)
             elif parameter.name not in set_by_user:
-                warn_of_ignored_default(parameter, value)
+                check_default_is_shared(parameter, value)
         arguments[parameter.name] = convert_shared_value(parameter, value)
     return arguments
 

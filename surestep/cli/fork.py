@@ -120,19 +120,10 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
 def _adapt_request_to_step(request: Request, parent: RunHistory, step: int) -> Request:
     """Adapt the request to the step at which the fork begins.
 
-    At any step but 0, the weights come from the parent's checkpoint, so options that choose other weights get a
-    warning. A fork at step 0 has no checkpoint to take the global batch size from, so the parent's global batch size is
-    added to its options.
+    A fork at step 0 has no checkpoint to take the global batch size from, so the parent's is added to its options.
     """
     launch = find_last_launch(parent)
     if step > 0:
-        parent_options = get_launch_options(launch)
-        changed = [name for name, value in request.given_options.items() if value != parent_options.get(name)]
-        without_effect = [name for name in changed if name == "model" or name.startswith("init_")]
-        if without_effect:
-            log.warning(
-                f"The fork has its parent's weights of step {step}, whatever {list_names(without_effect)} says."
-            )
         return request
 
     sizes = launch.get("sizes")
@@ -204,7 +195,7 @@ def _copy_best_model(parent: RunHistory, up_to: int, directory: Path) -> None:
 
 
 def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: int) -> Path:
-    """Replay the parent from `checkpoint`, and save `step`. Warn if the replay may not have repeated the run."""
+    """Replay the parent from `checkpoint`, and save `step`. Refuse a replay that is more than rounding off."""
     parent = rebuilder.history
     start = step_of_checkpoint(checkpoint)
     with rebuilder.replaying(checkpoint, step, writes_exports=True) as replay:
@@ -230,14 +221,17 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
     worst = find_largest_difference(compare_logs(parent.metrics_by_step, rebuilder.metrics_by_step))
     is_trusted = worst.relative_difference == 0 if worst else not causes
     if not is_trusted:
-        verdict = "may not be exactly"
         if worst:
             causes.insert(0, str(worst))
-            if worst.relative_difference >= ROUNDING_TOLERANCE[trainer.config.mixed_precision]:
-                verdict = "is not"
         reasons = "; ".join([*causes, *guess_unrecorded_changes(trainer, start)])
+        if worst and worst.relative_difference >= ROUNDING_TOLERANCE[trainer.config.mixed_precision]:
+            raise SurestepError(
+                f"The fork's step {step} was replayed, and is not the run's: {reasons}. Give --step {start}, which "
+                "needs no replay."
+            )
         log.warning(
-            f"The fork's step {step} was replayed, and {verdict} the run's: {reasons}. A checkpoint's step is exact."
+            f"The fork's step {step} was replayed, and may not be exactly the run's: {reasons}. A checkpoint's step "
+            "is exact."
         )
     return replayed_checkpoint
 

@@ -24,9 +24,6 @@ from pydantic import BeforeValidator, ConfigDict, ValidationError, create_model
 from ..config import Config
 from ..config.types import Options, PathOrUrl, parse_bool_or_text
 from ..errors import SurestepError, did_you_mean
-from ..messages import WrappedLogger
-
-log = WrappedLogger(__name__)
 
 TaskFunction = Callable[..., object]
 
@@ -191,20 +188,21 @@ def _infer_type(parameter: inspect.Parameter) -> object:
     return int | float if default_type in (int, float) else default_type
 
 
-def warn_of_ignored_default(parameter: inspect.Parameter, value: object) -> None:
-    """Warn if a shared parameter's own default is ignored, because the parameter gets the engine's default instead.
+def check_default_is_shared(parameter: inspect.Parameter, value: object) -> None:
+    """Raise an error if a shared parameter's own default would be ignored, because the engine has another.
 
     This is called for options that the user has not given. `value` is the option's value. If it is not the engine's
-    default, the launcher (such as `accelerate launch`) has set it, and there is no warning.
+    default, the launcher (such as `accelerate launch`) has set it, which counts as giving it.
     """
     name, default = parameter.name, parameter.default
     if default is parameter.empty or default is None or value != _get_engine_default(name):
         return
     are_both_empty = not default and not value  # For example, () and [], or False and None.
     if default != convert_shared_value(parameter, value) and not are_both_empty:
-        log.warning(
-            f"The task's parameter {name} is named like an engine option, so it gets the engine's default, {value!r}, "
-            f"and not its own, {default!r}. Give --{name} to set both, or rename it if it means something else."
+        raise SurestepError(
+            f"The task's parameter {name} is named like an engine option, so it would get the engine's default, "
+            f"{value!r}, and not its own, {default!r}. Give --{name} to set both, or drop the parameter's default, or "
+            "rename it if it means something else."
         )
 
 

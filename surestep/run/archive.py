@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
+from ..storage.history import parse_metrics_line
 from ..storage.lineage import Lineage
 from ..storage.run_directory import ARCHIVING_FOLDER, RUN_FILE, STATUS_FILE, list_damaged_records, read_export_record
 
@@ -60,6 +61,23 @@ def archive_damaged_records(work_dir: Path) -> None:
         if file.name == STATUS_FILE:
             file.unlink()
         log.warning(f"{file} is damaged. It is kept as {kept.name}, and a new one is written.")
+
+
+def archive_unshared_metrics(file: Path, replacement: Path) -> None:
+    """Keep a copy of the metrics.jsonl `file` if it has damaged lines, or metrics that its `replacement` lacks."""
+
+    def list_contents(path: Path) -> set[object]:
+        contents: set[object] = set()
+        with path.open("rb") as lines:
+            for text in filter(bytes.strip, lines):
+                line = parse_metrics_line(text)
+                # Values are not compared, since a step that was trained again has taken another time.
+                contents.add((line.step, frozenset(line.metrics)) if line else text)
+        return contents
+
+    if file.exists() and list_contents(file) - list_contents(replacement):
+        kept = checkpoints.archive_copy(file)
+        log.warning(f"{file} has lines that are damaged, or that the mirror's copy lacks. It is kept as {kept.name}.")
 
 
 def archive_run(work_dir: Path) -> None:

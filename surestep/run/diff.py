@@ -32,7 +32,8 @@ class Kind(Flag):
     DATA_ORDER = auto()  # Which examples each step holds: the seed, the size of a step, the length of the dataset.
     TRAINING_DATA = auto()
     VALIDATION_DATA = auto()
-    SOURCE_MODEL = auto()  # The models that the run is made from: `model`, `init_from`, or a teacher.
+    SOURCE_MODEL = auto()  # The content of the models that the run is made from: `model`, `init_from`, or a teacher.
+    IGNORED_WEIGHTS = auto()  # An option that asks for other weights to start from, which a checkpoint would replace.
     CODE = auto()  # What the model and the loss compute.
     STARTING_WEIGHTS = auto()  # The weights that the user's code has built, which a checkpoint replaces.
     SETTING = auto()  # An option that affects the result, such as `lr`, or such a setting of the user's objects.
@@ -72,6 +73,7 @@ _EVAL_SCHEDULE_OPTIONS = ("eval_strategy", "eval_step", "eval_epoch")
 _POST_TRAINING_PREFIXES = ("test_", "sample_tokens", "sample_prompts", "push_to_hub")
 # These options only say where the data is. Its content is compared instead.
 _DATA_LOCATIONS = ("train_data", "val_data", "encoding", "train_weights")
+_INIT_OPTIONS = [name for name in InitOptions.model_fields if name.startswith("init_")]
 _PER_LAUNCH_OPTIONS = ("resume", "overwrite", "work_dir")
 
 Stored = CheckpointState | RunRecord | SpecRecord
@@ -140,7 +142,10 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
         yield OTHER_STARTING_WEIGHTS
     if weights_differ(saved.get(MODEL_FILES, {}), current.get(MODEL_FILES, {})):
         text = f"the weights or the config of the model {new['config'].get('model')} are not those that it began with"
-        yield Change(Kind.SOURCE_MODEL, MODEL_FILES, text)
+        if old["config"].get("model") == new["config"].get("model"):
+            yield Change(Kind.SOURCE_MODEL, MODEL_FILES, f"{text} (the weights come from the checkpoint)")
+        else:
+            yield Change(Kind.IGNORED_WEIGHTS, MODEL_FILES, text)
 
 
 def _find_changed_keys(old: Digest, new: Digest) -> list[str]:
@@ -161,9 +166,10 @@ def _classify(name: str, old: Stored, new: CheckpointState, evals_steer_training
         is_hashed = MODEL_FILES in old.get("checksums", {}) and MODEL_FILES in new["checksums"]
         if is_hashed or (old["base_weights"] and new["base_weights"]):
             return Kind.OTHER
-        return Kind.SETTING if has_moved else Kind.SOURCE_MODEL
-    if name == "init_from" and now and not has_moved:
-        return Kind.SOURCE_MODEL  # A resume would ignore these weights.
+        return Kind.SETTING if has_moved else Kind.IGNORED_WEIGHTS
+    if name in _INIT_OPTIONS and now and not has_moved:
+        # A resume still takes an adapter's base from there, and compares that by its checksums.
+        return Kind.SOURCE_MODEL if old["base_weights"] else Kind.IGNORED_WEIGHTS
     if name in Config.model_fields:
         is_setting = name in _SETTINGS or (evals_steer_training and name in _EVAL_SCHEDULE_OPTIONS)
         return Kind.SETTING if is_setting else Kind.LENGTH if name == "patience" else Kind.OTHER

@@ -51,9 +51,10 @@ from ..storage.run_directory import (
 from .archive import archive_damaged_records, finish_archiving_run
 from .job import Job
 from .launch import Launch
+from .lease import holding_lease
 from .mirror import MirroredRun
 from .provenance import log_to_file, record_provenance
-from .resume import ResumePlan, peek_state
+from .resume import NoStepTrained, ResumePlan, peek_state
 from .shared_disk import check_work_dir_is_shared
 
 log = WrappedLogger(__name__)
@@ -75,10 +76,13 @@ class RunFolder:
         self.lineage = Lineage()  # The run's id and the steps it went back to. They tell which folders are its own.
         self.is_training = False  # Whether `train()` is running.
         self.mirrors: list[MirroredRun] = []  # Copies of the directory in remote storage, such as S3.
-        self._job = Job(launch, self.path) if launch.given_config.overwrite else None  # Only `overwrite` needs it.
+        config = launch.given_config
+        self._job = Job(launch, self.path) if config.overwrite or config.time_limit else None  # Nothing else needs it.
+        # Whether a launcher or SLURM has restarted this job's processes since they last launched this run.
+        self.is_restart = self._job is not None and self._is_restarted_job()
         # Whether the next `train()` moves the directory's existing run aside, for the `overwrite` option. A restarted
         # job must not, since that run is its own.
-        self.overwrites = launch.given_config.overwrite and not self._is_restarted_job()
+        self.overwrites = config.overwrite and not self.is_restart
         # Whether the run's earlier metrics were measured on other validation data, or by other code.
         self.has_stale_metrics = False
         self.last_checkpoint: Path | None = None
@@ -176,12 +180,12 @@ class RunFolder:
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
+                has_locks = error.errno in (errno.EACCES, errno.EAGAIN)
+                if has_locks or not stack.enter_context(holding_lease(self.path / ".lock")):
                     owner = last_launch.get("process", "unknown")
                     raise SurestepError(
                         f"Another live job (process {owner}) is using {self.path}. Stop it, or give another work_dir."
                     ) from None
-                log.warning(f"{self.path} is on a disk without locks ({error.strerror}). Start only one job in it.")
             files.restore_backups(self.path)
             finish_archiving_run(self.path)
             yield
@@ -213,6 +217,8 @@ class RunFolder:
                 stack.enter_context(log_to_file(log_file, self.launch.task_file))
                 self.is_training = True
                 yield
+            except NoStepTrained:
+                raise  # The run is finished, and only this launch is refused.
             except BaseException as error:
                 # A finished run keeps its status if the launch fails before the block is entered.
                 if self.is_training or not plan.has_final:

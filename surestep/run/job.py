@@ -1,6 +1,7 @@
 """Tells a job whose processes were restarted from a new job with the same command line.
 
-The `overwrite` option needs to know: a new job starts the run again, and a restarted one carries on with it.
+The `overwrite` option needs to know: a new job starts the run again, and a restarted one carries on with it. So does
+`time_limit`, which goes on counting through the restarts of torch's launcher.
 
 Two programs restart a job's processes. SLURM does when it requeues the job. torch's elastic launcher does when a rank
 fails, and when a node joins or leaves. Each such start is an "attempt". A launch is a restart if an earlier launch was
@@ -15,10 +16,12 @@ import hashlib
 import os
 import socket
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from ..backend import Ranks
 from ..storage.records import RunRecord
 from .launch import Launch
 
@@ -58,6 +61,23 @@ class Job:
             if shared:
                 return any(attempt != self._attempts[restarter] for restarter, attempt in shared.items())
         return False
+
+
+def measure_earlier_attempts(ranks: Ranks, is_restart: bool) -> float:
+    """Return for how many seconds torch's launchers ran this job before they started these ranks. It is collective.
+
+    `is_restart` says that run.json has an earlier attempt of this job. The launchers outlive restarts, so the age of
+    the oldest one is used.
+    """
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ
+    # The count rises only on a machine where a rank has died, but also if that was before run.json was written.
+    has_lost_a_rank = any(ranks.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+    seconds = 0.0
+    if has_lost_a_rank or (is_restart and is_launched):
+        with suppress(psutil.Error):
+            worker = _find_worker() if is_launched else psutil.Process()
+            seconds = worker.create_time() - (worker.parent() or worker).create_time()
+    return max(ranks.gather(seconds))
 
 
 def _find_attempts() -> dict[str, str]:

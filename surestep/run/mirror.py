@@ -13,6 +13,7 @@ A checkpoint's "state" is its state.json. An "export" is a folder with only the 
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -27,7 +28,7 @@ from ..storage.lineage import Lineage, Stamped
 from ..storage.records import CheckpointState, ExportRecord, RunRecord
 from ..storage.remote import RemoteDirectory
 from ..storage.run_directory import RUN_FILE, RunDirectory, is_inside, read_export_record, resolve_checkpoint
-from .archive import archive_damaged_records
+from .archive import archive_damaged_records, archive_unshared_metrics
 
 log = WrappedLogger(__name__)
 
@@ -279,7 +280,8 @@ class MirroredRun:
     def _download_exports_and_logs(self) -> None:
         for name in EXPORTS:
             self._download_export(self.lineage or Lineage(), self.work_dir / name)
-        self.remote.download_file(self.work_dir / METRICS_FILE)
+        metrics = self.work_dir / METRICS_FILE
+        self.remote.download_file(metrics, before_replacing=partial(archive_unshared_metrics, metrics))
         if self.record:  # An empty record may mean that a killed upload has truncated the mirror's run.json.
             archive_damaged_records(self.work_dir)
             self.remote.download_file(self.work_dir / RUN_FILE)

@@ -20,7 +20,8 @@ from ..storage.records import ExportRecord
 from ..storage.run_directory import RunDirectory, is_inside, read_export_record
 from ..storage.weights import resolve_weights_path
 from ..user_types import Dataset
-from .checksums import weights_differ
+from .checksums import checksum_model, weights_differ
+from .diff import STARTING_WEIGHTS
 from .export_recovery import find_intact_weights
 from .folder import RunFolder
 from .resume import ResumePlan
@@ -54,10 +55,31 @@ class WeightsTracker:
         """Whether this Trainer has trained a run, and has since loaded weights that are not from that run."""
         return self.is_trained and self.loaded is not None and get_run_id(self.loaded) != self.folder.lineage.id
 
+    def check_loaded_weights(self, plan: ResumePlan) -> None:
+        """Refuse a launch whose checkpoint would replace the weights that `load()` has brought, unless that is meant.
+
+        It is meant if they are the checkpoint's, or those that the run began with: a script that loads its starting
+        weights does so again when it resumes. A finished run's own weights are replaced too, since nothing is trained.
+        """
+        if self.loaded is None or not plan.source:
+            return
+        state = checkpoints.read_state(plan.source)
+        is_same_run = get_run_id(self.loaded) == get_run_id(state) and "run" in self.loaded
+        if is_same_run and (plan.stays_finished or self.loaded.get("step") == plan.step):
+            return
+        starting_weights = state.get("checksums", {}).get(STARTING_WEIGHTS, {})
+        is_other_start = weights_differ(starting_weights, checksum_model(self.backend))
+        if is_other_start or (is_same_run and not starting_weights):
+            raise SurestepError(
+                f"train() would go on from {plan.source}, not from the weights that load() has brought. To carry on "
+                'with the run, call trainer.load("last") first, or leave load() out. To train from the loaded weights, '
+                "give another work_dir."
+            )
+
     def begin_training(self, plan: ResumePlan) -> None:
         """Record that the model now holds the run's weights. `train()` calls this once any checkpoint is loaded."""
         if self.loaded is not None and plan.source:
-            log.warning(f"train() goes on from {plan.source}, not from the loaded weights. For those, use init_from.")
+            log.info(f"train() goes on from {plan.source}, whose weights replace the loaded ones.")
         self.backend.model_with_loss.zero_grad()  # A step that failed, or the user's own code, may have left gradients.
         if plan.ending:
             # The run had finished. If it stopped early, its last evaluation may have come after its last checkpoint,

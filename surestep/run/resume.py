@@ -6,12 +6,14 @@ with the Trainer's `RunSpec` (its options, data and model), and refuses the laun
 | What differs                                      | Unfinished run | Finished run | Named checkpoint | Fork     |
 |---------------------------------------------------|----------------|--------------|------------------|----------|
 | shapes, labels, the optimizer, an adapter's base  | refused        | refused      | refused          | refused  |
+| `model` or `init_from` names other weights        | refused        | refused      | refused          | refused  |
 | the order of the data                             | refused        | refused      | refused          | applies  |
-| training data, code, `model`, a teacher           | refused        | refused      | applies          | applies  |
+| training data, code, a teacher                    | refused        | refused      | applies          | applies  |
 | validation data, a setting such as `lr`           | applies        | refused      | applies          | applies  |
 | the starting weights                              | replaced       | refused      | replaced         | replaced |
 
-A finished run that is given a greater length counts as unfinished. `plan_resume` returns the outcome as a `ResumePlan`.
+A finished run that is given a greater length counts as unfinished. No change applies unless a step is trained with it,
+so a launch that would train none is refused. `plan_resume` returns the outcome as a `ResumePlan`.
 
 Below, `state` is a checkpoint's state.json, and `record` is the run's run.json. `damage` maps a checkpoint to what is
 corrupt in it, or to None if it is intact. A run that finishes saves its model in final/.
@@ -23,6 +25,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config import Config
+from ..data.skipped_steps import SkippedSteps
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, files
@@ -37,6 +40,12 @@ log = WrappedLogger(__name__)
 
 _HOW_TO_START_AGAIN = "give another work_dir, or set overwrite to true, which sets this run aside"
 _MAX_LISTED_CHANGES = 8
+# The changes that take effect only through the steps that are trained with them.
+_NEEDS_A_STEP = Kind.SETTING | Kind.DATA_ORDER | Kind.TRAINING_DATA | Kind.SOURCE_MODEL | Kind.CODE
+
+
+class NoStepTrained(SurestepError):
+    """Refuses a launch that would return the results of earlier steps as those of its own settings, data or code."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,18 @@ class ResumePlan:
         if self.stays_finished:
             return f"finished already, at step {self.step:,}"
         return f"resuming from {self.source} at step {self.step:,}" if self.source else "a new run"
+
+    def check_without_a_step(self) -> None:
+        """Raise an error if the launch, which trains no step, has changes that only a step would apply."""
+        # A run that finishes only now is evaluated once more, on the validation data that it has now.
+        kinds = _NEEDS_A_STEP | Kind.VALIDATION_DATA if self.stays_finished else _NEEDS_A_STEP
+        changes = describe(self.changes, kinds)
+        if changes:
+            title = f"The run ends at {self.source}, so no step would be trained with these changes:"
+            raise NoStepTrained(
+                f"{_format_changes(title, changes)}\nRaise the run's length, and its patience if that has run out, or "
+                f"name an earlier checkpoint. To start a new run, {_HOW_TO_START_AGAIN}."
+            )
 
 
 def plan_resume(
@@ -102,13 +123,6 @@ def plan_resume(
     if ending:
         may_continue = is_named or stored.has_higher_limits(ending)
         stays_finished = step >= spec.data_pipeline.total_steps or not may_continue
-    other_inputs = describe(stored.changes, Kind.TRAINING_DATA | Kind.VALIDATION_DATA | Kind.SOURCE_MODEL | Kind.CODE)
-    if stays_finished and other_inputs:
-        title = f"The run finished at {source}, so no step would be trained with these changes:"
-        raise SurestepError(
-            f"{_format_changes(title, other_inputs)}\nRaise the run's length, or name an earlier checkpoint. To start "
-            f"a new run, {_HOW_TO_START_AGAIN}."
-        )
 
     final = read_export_record(directory.path / "final") if lineage else {}
     # If the user has exported loaded weights to final/, "run_at_step" holds the step that the run had reached.
@@ -129,7 +143,7 @@ def plan_resume(
             saved_steps.append(stored.ending["step"])
         if is_named or trains_differently or max(saved_steps) > step:
             lineage = lineage.rewound_to(state)
-    return ResumePlan(
+    plan = ResumePlan(
         lineage or new_lineage,
         source,
         step,
@@ -140,6 +154,9 @@ def plan_resume(
         changes=tuple(stored.changes),
         has_stale_metrics=not stays_finished and any(map(_changes_metrics, [*stored.changes, *since_last_launch])),
     )
+    if stays_finished or step >= spec.data_pipeline.total_steps:
+        plan.check_without_a_step()
+    return plan
 
 
 def trains_other_steps(changes: Sequence[Change]) -> bool:
@@ -239,9 +256,11 @@ class StoredRun:
         self.changes = [*spec.diff(self._trained_as), *found_by_loading]
 
     def has_higher_limits(self, ending: Ending) -> bool:
-        """Return whether the Trainer has more steps, or more early-stopping patience, than the finished run had."""
-        if self._spec.data_pipeline.total_steps > ending["total_steps"]:
-            return True
+        """Return whether a greater length, or more early-stopping patience, gives the finished run steps to train."""
+        total_steps = self._spec.data_pipeline.total_steps
+        return total_steps > ending["total_steps"] or (self._has_more_patience(ending) and total_steps > ending["step"])
+
+    def _has_more_patience(self, ending: Ending) -> bool:
         return (self._spec.options["patience"] or math.inf) > (ending["patience"] or math.inf)
 
     def check(self, place: str, is_named: bool, compares_starting_weights: bool = False) -> None:
@@ -257,12 +276,15 @@ class StoredRun:
                 f"{_format_changes(title, mismatches)}\nPut the old values back. To start a new run, "
                 f"{_HOW_TO_START_AGAIN}; init_from starts one from a checkpoint's weights."
             )
-        if not self.ending:
-            self._check_length_is_not_outdated()
+        is_finished_here = self.ending and self.ending["step"] == self.state["step"]
+        if is_named or not is_finished_here:
+            self._check_length()
         if is_named or "forked_from" in self.state:
+            self._check_skipped_steps()
             return
         if self.ending and not self.has_higher_limits(self.ending):
             self._check_same_result(self.ending, place.rpartition("/")[0], compares_starting_weights)
+        self._check_skipped_steps()
 
         kinds = Kind.TRAINING_DATA | Kind.SOURCE_MODEL | Kind.CODE
         task_options = self._spec.options.keys() - Config.model_fields.keys()
@@ -290,7 +312,7 @@ class StoredRun:
         task = self._original_state["task"]
         has_unknown_rows = "numbering" in self._spec.task_state and "numbering" not in task
         is_bound_to_data = self._spec.data_pipeline.data.is_stream or "reference" in task or has_unknown_rows
-        kinds = Kind.STRUCTURE
+        kinds = Kind.STRUCTURE | Kind.IGNORED_WEIGHTS
         if is_bound_to_data or "forked_from" not in self.state:
             kinds |= Kind.DATA_ORDER
         mismatches = describe(self.changes, kinds)
@@ -298,8 +320,8 @@ class StoredRun:
             mismatches += describe(_select_fingerprints(self.changes), Kind.TRAINING_DATA)
         return mismatches
 
-    def _check_length_is_not_outdated(self) -> None:
-        """Raise an error if the Trainer has the run's original number of steps, but the run was extended past that."""
+    def _check_length(self) -> None:
+        """Raise an error if the checkpoint has had more steps than the Trainer asks for."""
         earlier_ending = self.record.get("ending")
         total_steps = self._spec.data_pipeline.total_steps
         step = self.state["step"]
@@ -308,6 +330,28 @@ class StoredRun:
                 f"The run had finished with this length, and has since been trained on to step {step}. Give the "
                 f"greater length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
             )
+        # An older surestep may have made more steps of the same files, and the user has then shortened nothing.
+        spec = self._spec
+        is_read_differently = spec.reader_changes.changes_any_data(
+            self._original_state, spec.identity(), spec.eval_fingerprints()
+        )
+        if total_steps < step and not is_read_differently:
+            raise SurestepError(
+                f"The run's length is now {total_steps} steps, but its checkpoint has had {step}. Give max_steps "
+                f"{step} to finish it there, or have resume name an earlier checkpoint."
+            )
+
+    def _check_skipped_steps(self) -> None:
+        """Raise an error if `skip_steps` names a step that the checkpoint has trained."""
+        stored = self.state["config"].get("skip_steps")
+        skipped_before = SkippedSteps(stored if isinstance(stored, list) else [])
+        first_new = self._spec.data_pipeline.skipped_steps.first_not_in(skipped_before)
+        step = self.state["step"]
+        if first_new and first_new <= step:
+            raise SurestepError(
+                f"skip_steps names step {first_new}, but the run is at step {step} and has trained it. To undo that, "
+                f"fork the run, or have resume name an earlier checkpoint. Otherwise name only steps after {step}."
+            )
 
     def _check_same_result(self, ending: Ending, work_dir: str, compares_starting_weights: bool) -> None:
         """Refuse to present a finished run as the result of anything else than it was trained with."""
@@ -315,6 +359,8 @@ class StoredRun:
         found = self.changes
         if ending["step"] == self.state["step"]:
             found = [*found, *spec.diff(self._trained_as, read_streams=True)]
+        if self._has_more_patience(ending):  # The run has reached its last step, as it would have with that patience.
+            found = [change for change in found if change.name != "patience"]
         changes = describe(
             found, AFFECTS_RESULT if compares_starting_weights else AFFECTS_RESULT & ~Kind.STARTING_WEIGHTS
         )
@@ -325,10 +371,10 @@ class StoredRun:
         if not changes:
             return
         title = f"{work_dir} holds a finished run, which was not trained this way:"
+        limit = "length or patience" if ending["step"] < ending["total_steps"] else "length"
         message = (
             f"{_format_changes(title, changes)}\nTo train a new one, {_HOW_TO_START_AGAIN}. To train this one further, "
-            "raise its length or patience, or have resume name one of its checkpoints. trainer.load() gives its "
-            "weights."
+            f"raise its {limit}, or have resume name an earlier checkpoint. trainer.load() gives its weights."
         )
         if compares_starting_weights:
             message += (

@@ -23,7 +23,6 @@ from ..checkpoint import vocabulary
 from ..config import Config
 from ..config.secrets import redact
 from ..data.plan import Step
-from ..data.skipped_steps import SkippedSteps
 from ..data.stream import NOT_REPEATED_WARNING
 from ..errors import SurestepError
 from ..messages import WrappedLogger
@@ -140,7 +139,7 @@ class RunInitializer:
 
             # Under the `bitwise` option, warn of differences that prevent bit-identical results, such as the device.
             self.spec.conditions.report(is_new_run=not plan.source)
-            self._warn_of_useless_skips(plan, state)
+            self._warn_of_useless_skips()
             reads_data_differently = self.reads_data_differently(plan, state)
             folder.has_stale_metrics = plan.has_stale_metrics or reads_data_differently
             if plan.source:
@@ -263,17 +262,9 @@ class RunInitializer:
 
     # Messages
 
-    def _warn_of_useless_skips(self, plan: ResumePlan, state: CheckpointState) -> None:
-        """Warn of steps in `skip_steps` that are trained already, or that lie beyond the run's end."""
+    def _warn_of_useless_skips(self) -> None:
+        """Warn of steps in `skip_steps` that lie beyond the run's end."""
         pipeline = self.spec.data_pipeline
-        stored = state["config"].get("skip_steps") if state else None
-        skipped_before = SkippedSteps(stored if isinstance(stored, list) else [])
-        first_new = pipeline.skipped_steps.first_not_in(skipped_before)
-        if first_new and first_new <= plan.step:
-            log.warning(
-                f"skip_steps names step {first_new}, but the run is at step {plan.step} and has trained it. To undo "
-                "that, fork the run, or have resume name an earlier checkpoint."
-            )
         too_late = [steps.start for steps in pipeline.skipped_steps.ranges if steps.start > pipeline.total_steps]
         if too_late:
             log.warning(f"skip_steps names step {too_late[0]}, but the run ends at step {pipeline.total_steps}.")

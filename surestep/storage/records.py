@@ -273,7 +273,7 @@ class LaunchRecord(TypedDict, total=False):
     task_file: str | None  # The path, in the run directory, of a copy of the task file or script.
     git_diff: str | None  # The path, in the run directory, of the uncommitted changes.
     process: str  # Rank 0's process id and host.
-    job: str | None  # Only with `overwrite`: the job and its attempt. See run/job.py.
+    job: str | None  # Only with `overwrite` or `time_limit`: the job and its attempt. See run/job.py.
     layout: str  # The parallel setup, in words.
     device: str | None  # The name of rank 0's device.
     threads: int  # The number of torch's CPU threads.

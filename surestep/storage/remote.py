@@ -13,7 +13,7 @@ bulk delete. And only listings tell what exists, since S3 may answer "forbidden"
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -148,12 +148,19 @@ class RemoteDirectory:
                 self.fs.get_file(path, str(draft / relative))
         return draft
 
-    def download_file(self, target: Path, *folders: str) -> None:
-        """Replace `target` by the remote file of the same name, if it exists. `folders` are its remote parents."""
+    def download_file(
+        self, target: Path, *folders: str, before_replacing: Callable[[Path], None] | None = None
+    ) -> None:
+        """Replace `target` by the remote file of the same name, if it exists. `folders` are its remote parents.
+
+        `before_replacing` is called with the path of the download, while `target` is still as it was.
+        """
         source = self._path(*folders, target.name)
         if self._exists(*folders, target.name):
             draft = files.temporary_path(target)
             self.fs.get_file(source, str(draft))
+            if before_replacing:
+                before_replacing(draft)
             draft.replace(target)
 
     # Writing

@@ -76,11 +76,11 @@ def test_without_a_flag_both_get_the_engines_default(tmp_path):
     assert received == {"bitwise": False, "shuffle": True, "fsdp_wrap": (), "lr": 3e-4}
 
 
-def test_the_engines_default_wins_over_the_tasks_and_the_user_is_told(tmp_path, said):
-    assert build("other_default", tmp_path).config.shuffle is received["shuffle"] is True
+def test_a_default_that_is_not_the_engines_needs_the_flag(tmp_path):
+    with refused("default, True, and not its own, False. Give --shuffle"):
+        surestep(*flags_for("other_default", tmp_path))
     for value in (True, False):
         assert build("other_default", tmp_path, "--shuffle", value).config.shuffle is received["shuffle"] is value
-    assert sum("default, True, and not its own, False. Give --shuffle" in message for message in said) == 1
 
 
 def test_the_task_gets_the_value_in_its_own_type(tmp_path):

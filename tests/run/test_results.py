@@ -120,14 +120,13 @@ def test_a_trainer_whose_run_was_overwritten_leaves_the_new_one_alone(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_script_that_saves_and_loads_before_it_trains_still_resumes(tmp_path, unbroken, said):
+def test_a_script_that_saves_and_loads_before_it_trains_still_resumes(tmp_path, unbroken):
     for stop in (5, None):
         made = toys.trainer(tmp_path, model=scrambled() if stop is None else None, stop=stop)
         assert made.save().exists()
         if stop is None:
-            made.load(unbroken() / "final")
+            made.load("last")
         made.train()
-    assert any("not from the loaded weights" in message for message in said)
     toys.assert_same(unbroken(), tmp_path)
 
 

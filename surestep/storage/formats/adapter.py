@@ -218,6 +218,9 @@ class AdapterFormat(TransformersFormat):
             return self._to_memory_names(source, read_weights(source))
         return self.read(source)
 
+    def may_be_missing(self, name: str) -> bool:
+        return True  # An adapter is stored without its base, which is compared by its checksums.
+
     def may_be_unmatched(self, name: str, stored_names: Collection[str]) -> bool:
         is_stored = name in stored_names
         if self._is_adapter_tensor(name):

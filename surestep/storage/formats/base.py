@@ -117,12 +117,16 @@ class ModelFormat:
         except AttributeError:
             return False
 
+    def may_be_missing(self, name: str) -> bool:
+        """Return whether stored weights are whole without this tensor of the model, which is not trained."""
+        return name.endswith(".num_batches_tracked")  # BatchNorm has not always had this counter.
+
     def may_be_unmatched(self, name: str, stored_names: Collection[str]) -> bool:
         """Return whether `init_from` may leave this tensor out, if the stored weights do not match the model in it.
 
         `name` is the tensor's name in the model or among the stored weights.
         """
-        return name.endswith(".num_batches_tracked")  # BatchNorm has not always had this counter.
+        return ModelFormat.may_be_missing(self, name)
 
     def describe_other_settings(self, source: Path) -> str | None:
         """Return a message if the weights at `source` were trained with settings that change what they compute."""

@@ -146,6 +146,12 @@ class TransformersFormat(ModelFormat):
         patterns = getattr(self.base, "_keys_to_ignore_on_load_unexpected", None) or ()
         return any(re.search(pattern, name) for pattern in patterns) or super().may_stay_unused(name)
 
+    def may_be_missing(self, name: str) -> bool:
+        patterns = getattr(self.base, "_keys_to_ignore_on_load_missing", None) or ()
+        never_saved = getattr(self.base, "_keys_to_ignore_on_save", None) or ()
+        is_computed = name in never_saved or any(re.search(pattern, name) for pattern in patterns)
+        return is_computed or super().may_be_missing(name)
+
     def may_be_unmatched(self, name: str, stored_names: Collection[str]) -> bool:
         base = self.base
         if base is not None:
