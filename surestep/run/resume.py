@@ -371,10 +371,10 @@ class StoredRun:
         if not changes:
             return
         title = f"{work_dir} holds a finished run, which was not trained this way:"
-        limit = "length or patience" if ending["step"] < ending["total_steps"] else "length"
         message = (
             f"{_format_changes(title, changes)}\nTo train a new one, {_HOW_TO_START_AGAIN}. To train this one further, "
-            f"raise its {limit}, or have resume name an earlier checkpoint. trainer.load() gives its weights."
+            "raise its length, or its patience if that has run out, or have resume name an earlier checkpoint. "
+            "trainer.load() gives its weights."
         )
         if compares_starting_weights:
             message += (

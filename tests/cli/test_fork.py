@@ -90,15 +90,17 @@ def test_and_so_do_labels(tmp_path, tiny_models):
         surestep("fork", parent, tmp_path / "other", "--step", 2, "--train_data", with_first("zero"))
 
 
-def test_starting_weights_that_have_changed_are_noticed_also_before_the_first_log_line(parent, tmp_path, said):
+def test_starting_weights_that_have_changed_are_noticed_also_before_the_first_log_line(parent, tmp_path):
     shutil.copytree(parent / "step_10", source := tmp_path / "source")
     run = spiky.run(tmp_path / "run", init_from=source, init_step=True)
     with refused("by init_step the run began after step 10"):
         surestep("fork", run, tmp_path / "fork", "--step", 5)
     run = spiky.run(tmp_path / "other", init_from=source)
     shutil.copytree(parent / "step_20", source, dirs_exist_ok=True)
+    with refused(f"is not the run's.*init_from {source} may not hold.*Give --step 0"):
+        surestep("fork", run, tmp_path / "fork", "--step", 3)
+    shutil.copytree(parent / "step_10", source, dirs_exist_ok=True)
     surestep("fork", run, tmp_path / "fork", "--step", 3, "--global_batch_size", 8)
-    assert any("is not the run's" in each and f"init_from {source} may not hold" in each for each in said)
     assert spiky.as_json("compare", run, tmp_path / "fork")[1]["options"]["global_batch_size"] == "4, 8 from step 4"
 
 

@@ -58,8 +58,9 @@ def test_steps_that_cannot_be_left_out_are_named(tmp_path, said):
     spiky.train(tmp_path, stop=10, skip_steps=["2-3"])
     spiky.train(tmp_path, stop=11, skip_steps=["2-3"])
     assert not any("skip_steps names" in each for each in said)
-    spiky.train(tmp_path, skip_steps=["2-4", 41])
-    assert any("names step 4, but the run is at step 11" in each for each in said)
+    with pytest.raises(SurestepError, match="names step 4, but the run is at step 11"):
+        spiky.train(tmp_path, skip_steps=["2-4", 41])
+    spiky.train(tmp_path, skip_steps=["2-3", 41])
     assert any("names step 41, but the run ends at step 40" in each for each in said)
     with pytest.raises(SurestepError, match="skip_steps was"):
         spiky.train(tmp_path, skip_steps=[9])

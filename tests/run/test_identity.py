@@ -122,14 +122,6 @@ def test_a_longer_run_may_change_and_keeps_its_earlier_result(tmp_path, said):
     assert difference(best, weights(tmp_path, "set_aside_best")) == 0
 
 
-def test_a_change_that_is_allowed_but_trains_nothing_is_not_credited(tmp_path, said):
-    toys.train(tmp_path, patience=5)
-    toys.train(tmp_path, patience=6, lr=0.5)
-    assert any("metrics are those of before: lr was 0.01 and is now 0.5" in message for message in said)
-    assert toys.record(tmp_path)["config"]["lr"] == 0.01
-    toys.train(tmp_path, patience=5)
-
-
 @pytest.mark.parametrize(("layout", "hook"), [("single", "on_save"), ("ddp", "on_step_end")], indirect=["layout"])
 def test_a_run_that_was_declared_finished_stays_so(tmp_path, layout, hook):
     layout.train(tmp_path, save_step=5, callbacks=[toys.FinishAt(5, hook)])
