@@ -48,3 +48,12 @@ def test_a_run_folder_can_be_read_without_torch():
     script += "print(c.find_newest_intact(c.list_checkpoints(Path('tests/released/format_1/zero3'))).name); "
     script += "print('torch' in sys.modules)"
     assert run([sys.executable, "-c", script]).split() == ["step_5", "False"]
+
+
+def test_the_recipes_page_shows_lines_of_the_programs_that_are_tested():
+    for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]:
+        name = re.search(r"\.\./examples/(\w+)\.py", section)[1]
+        assert (ROOT / f"tests/recipes/test_{name}.py").exists()
+        program = {line.strip() for line in (ROOT / f"examples/{name}.py").read_text().splitlines()}
+        shown = re.search(r"(?s)```python\n(.*?)```", section)[1]
+        assert not {line.strip() for line in shown.splitlines()} - program

@@ -110,7 +110,7 @@ def over_defaults(defaults, options):
     overruled = set()
     if stepped and len(stepped) == len(given):
         overruled |= {"lr", "weight_decay"}
-    if not all(isinstance(each, torch.optim.Optimizer) for each in stepped):
+    if stepped and 2 * sum(isinstance(each, torch.optim.Optimizer) for each in stepped) == len(stepped):
         overruled |= {"lr_scheduler", "warmup_steps"}
     return {name: value for name, value in defaults.items() if name not in overruled} | options
 

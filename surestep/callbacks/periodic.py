@@ -3,14 +3,12 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
-import psutil
-
 from ..data.datasets import named_sets
 from ..data.hashing import get_fingerprint
+from ..run.job import measure_earlier_attempts
 from ..storage.files import replace_non_finite
 from ..user_types import Dataset
 from .base import Callback, Observer
@@ -37,21 +35,8 @@ def _find_deadline(trainer: "Trainer") -> float:
     seconds = trainer.config.time_limit
     if not seconds:
         return math.inf
-    # torchrun raises its restart count only on the machine where a rank died, so all ranks' counts are gathered.
-    restart_counts = trainer.runtime.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
-    if any(restart_counts):
-        seconds -= _seconds_before_restart()
+    seconds -= measure_earlier_attempts(trainer.run.ranks, trainer.run.is_restart)
     return min(trainer.run.launch.started_at + seconds, monotonic() + _seconds_left_in_slurm())
-
-
-def _seconds_before_restart() -> float:
-    """Return how long the job ran before this process. torch's launcher outlives restarts, so its age is used."""
-    with suppress(psutil.Error):
-        process = psutil.Process()
-        launcher = process.parent()
-        if launcher:
-            return process.create_time() - launcher.create_time()
-    return 0.0
 
 
 def _seconds_left_in_slurm() -> float:

@@ -91,13 +91,20 @@ def boundaries_by_tokens(lengths: Sequence[float], budget: TokenBudget) -> list[
 
 
 def split_eval_set(
-    size: int, lengths: Sequence[float] | np.ndarray | None, batch_size: int, budget: TokenBudget | None
+    size: int,
+    lengths: Sequence[float] | np.ndarray | None,
+    batch_size: int,
+    budget: TokenBudget | None,
+    in_order: bool = False,
 ) -> Iterator[list[int]]:
     """Split the indices from 0 to `size - 1` into batches for an evaluation, with each index in exactly one.
 
-    If the `lengths` are known, the longest examples come first, and a token `budget` replaces `batch_size`.
+    If the `lengths` are known, a token `budget` replaces `batch_size`, and the longest examples come first unless
+    `in_order` is set.
     """
-    order = np.arange(size) if lengths is None else np.argsort(-np.asarray(lengths[:size], float), kind="stable")
+    order = np.arange(size)
+    if lengths is not None and not in_order:
+        order = np.argsort(-np.asarray(lengths[:size], float), kind="stable")
     if budget and lengths is not None:
         boundaries = _greedy_boundaries(np.asarray(lengths)[order].tolist(), budget)
     else:
@@ -111,10 +118,11 @@ def _greedy_boundaries(lengths: Sequence[float], budget: TokenBudget) -> list[in
     Neighbours in a whole sorted dataset have similar lengths, so `boundaries_by_tokens` would save little padding.
     """
     boundaries = [0]
-    while boundaries[-1] < len(lengths):
-        start = boundaries[-1]
-        capacity = max(1, int(budget.tokens // max(1, lengths[start])))
-        if budget.max_examples:
-            capacity = min(capacity, budget.max_examples)
-        boundaries.append(min(start + capacity, len(lengths)))
-    return boundaries
+    longest = 1.0
+    for index, length in enumerate(lengths):
+        longest = max(longest, length)
+        capacity = min(budget.tokens // longest, budget.max_examples or math.inf)
+        if index - boundaries[-1] >= max(1, capacity):
+            boundaries.append(index)
+            longest = max(1, length)
+    return [*boundaries, len(lengths)] if lengths else boundaries

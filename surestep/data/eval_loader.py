@@ -18,6 +18,7 @@ from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
 from .plan import DUMMY, Steps
+from .row_probe import RowProbe
 from .stream import LengthFn, is_stream
 from .user_loader import get_worker_init, unpack_eval_loader
 
@@ -25,10 +26,13 @@ log = WrappedLogger(__name__)
 warn_once = WarnOnce(log)
 
 
-def load_eval_pass(pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None) -> tuple[Steps, int | None]:
+def load_eval_pass(
+    pipeline: DataPipeline, eval_set: Dataset, max_batches: int | None, *, row_probe: RowProbe, in_order: bool
+) -> tuple[Steps, int | None]:
     """Return the loaded rounds of one pass over `eval_set`, and its number of examples if that is known.
 
     In a round, every rank runs one batch. `eval_set` is a dataset or a DataLoader. All ranks must call this together.
+    `row_probe` is shown the rounds. With `in_order`, the examples are not sorted by length.
     """
     config = pipeline.config
     sizes = pipeline.sizes
@@ -63,7 +67,9 @@ def load_eval_pass(pipeline: DataPipeline, eval_set: Dataset, max_batches: int |
             lengths = _measure_lengths(pipeline.data.length_fn, dataset, size)
         elif budget:
             _warn_of_unused_budget("has no `lengths`", batch_size)
-        rounds = plan_eval_rounds(split_eval_set(size, lengths, batch_size, budget), sizes.rank, sizes.dp_size)
+        rounds = plan_eval_rounds(
+            split_eval_set(size, lengths, batch_size, budget, in_order), sizes.rank, sizes.dp_size
+        )
 
     batch_loader = BatchLoader(
         dataset, collate_fn, train_loader.weigh, train_loader.seed, seeding.EVAL_LOAD, train_loader.repeats_random_draws
@@ -72,6 +78,7 @@ def load_eval_pass(pipeline: DataPipeline, eval_set: Dataset, max_batches: int |
     batch_loader.worker_init = get_worker_init(eval_set)
     if batch_loader.worker_init and not num_workers:  # The dataset may rely on what that function does.
         num_workers = batch_loader.worker_init.num_workers
+    rounds = row_probe.watch(rounds, batch_loader)
     return load_steps(rounds, batch_loader, num_workers, pipeline.to_device.device), size
 
 

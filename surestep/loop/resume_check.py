@@ -41,6 +41,7 @@ class ResumeCheck:
 
     def run(self, plan: ResumePlan, saver: CheckpointManager, weights: WeightsTracker) -> ResumePlan:
         """Return `plan` with any further changes, or raise if they refuse the launch. It may load the checkpoint."""
+        weights.check_loaded_weights(plan)
         launch = self.initializer.folder.launch
         # A built-in task's model and loss follow from its options and files, which have been compared.
         has_own_weights = launch.is_user_code or bool(self.initializer.spec.backend.config.init_from)

@@ -51,7 +51,8 @@ def find_option_changes(trainer: Trainer, history: RunHistory, segments: Sequenc
         options = segment.launch["config"]
         spec: SpecRecord = history.record.copy()
         spec["config"] = options
-        changes += describe(runtime.diff(spec), Kind.SETTING | Kind.SOURCE_MODEL | Kind.STARTING_WEIGHTS)
+        kinds = Kind.SETTING | Kind.SOURCE_MODEL | Kind.IGNORED_WEIGHTS | Kind.STARTING_WEIGHTS
+        changes += describe(runtime.diff(spec), kinds)
         run_lengths.append(runtime.total_steps_with(options))
     for length in run_lengths:
         if length != trainer.total_steps:

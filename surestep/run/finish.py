@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 
 from ..errors import SurestepError
-from ..messages import WrappedLogger
 from ..state import FINISH, Requests
 from ..storage.records import Ending
-from .diff import AFFECTS_RESULT, Kind, describe
 from .folder import RunFolder
 from .resume import ResumePlan
-
-log = WrappedLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,9 +69,7 @@ class RunFinalizer:
             exports += f", and the best one in {folder.path / 'best'}"
         if step > plan.step or not plan.source:
             return f"Finished {where}. {exports}"
-        changes = describe(plan.changes, AFFECTS_RESULT & ~(Kind.LENGTH | Kind.STARTING_WEIGHTS))
-        if changes:
-            log.warning(f"No step was trained, so the metrics are those of before: {'; '.join(changes)}.")
+        plan.check_without_a_step()  # Its patience, or a hook, has finished the run before its first step.
         return f"The run was finished already, {where}, and this launch trained nothing. {exports}"
 
     def _gather_stop_reason(self) -> str | None:
