@@ -24,7 +24,7 @@ LINES = [f"Где мой возврат номер {number}? Карта всё �
 
 @pytest.mark.parametrize("folder", [path.parent for path in sorted(FORMAT_1.glob("*/run.json"))], ids=lambda f: f.name)
 def test_every_released_record_reads_with_the_keys_that_its_type_declares(folder):
-    optional = {"run", "bitwise", "forked_from", "checksums", "probe", "is_timed"}
+    optional = {"run", "bitwise", "forked_from", "checksums", "probe", "is_timed", "loss_counts"}
     for checkpoint in checkpoints.list_checkpoints(folder):
         state = checkpoints.read_state(checkpoint)
         assert (
