@@ -14,16 +14,14 @@ from torch.optim import Optimizer
 
 from ..config import Config
 from ..errors import SurestepError
-from ..messages import WrappedLogger, list_names
+from ..messages import list_names
 from ..optim.joint import optimizers_in
 from ..optim.selection import find_sparse_embeddings
 from ..optim.updater import Updater
 from .model import find_layerdrop
-from .optimizer_slicing import measure_slicing_error
+from .optimizer_slicing import describe_untested_optimizer, measure_slicing_error
 from .precision import HALF_DTYPE_NAMES
 from .ranks import Ranks
-
-log = WrappedLogger(__name__)
 
 UNGATHERED_WEIGHT_ADVICE = (
     "Under FSDP, a block's weights are whole only inside its own forward. Use them there, or leave that module out of "
@@ -108,7 +106,7 @@ def _check_modules(model: nn.Module, ranks: Ranks) -> None:
 
 
 def check_optimizers(updaters: Sequence[Updater], config: Config, device: torch.device) -> None:
-    """Raise if an optimizer would update shards differently from whole tensors, and warn if that cannot be tested.
+    """Raise if an optimizer would update shards differently from whole tensors, or if that cannot be tested.
 
     Each of `updaters` holds an optimizer, which may wrap several others. `device` is where the shards are kept.
     """
@@ -132,11 +130,8 @@ def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device)
             "optimizer, or run without fsdp."
         )
     if math.isnan(error):
-        log.warning(
-            f"FSDP hands {name} some rows of each tensor, and surestep could not build a second {name} to test the "
-            "effect. If it looks at whole tensors, as LAMB and Shampoo do, it trains differently than without fsdp."
-        )
-    elif error and config.bitwise:
+        raise SurestepError(describe_untested_optimizer(optimizer, "FSDP"))
+    if error and config.bitwise:
         raise SurestepError(
             f"bitwise cannot hold under FSDP: on this device, {name}'s rounding depends on where a tensor is sharded. "
             "Use another optimizer, or drop fsdp or bitwise."

@@ -9,7 +9,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch.optim import Optimizer
@@ -63,18 +63,38 @@ def _split_by_kernel(group: StateDict) -> list[StateDict]:
 def measure_slicing_error(optimizer: Optimizer, dtype: torch.dtype, device: torch.device) -> float:
     """Return the largest difference that slicing makes to a weight, in a few steps on random tensors.
 
-    The steps are made by new optimizers of the same class and settings. The result is NaN if those cannot be run.
+    The steps are made by new optimizers of the same settings. They are of its class, or if that takes other arguments,
+    of the one that it has its `step` from. The result is NaN if neither can be run.
     """
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            unsliced = _run_probe(optimizer, dtype, device, cuts=())
-            sliced = _run_probe(optimizer, dtype, device, cuts=_PROBE_CUTS)
+    kinds = type(optimizer).__mro__
+    # torch wraps `step` in each class that it makes an optimizer of, and the wrapper keeps the original's name.
+    step_name = type(optimizer).step.__qualname__
+    stepping_kind = next((kind for kind in kinds if f"{kind.__qualname__}.step" == step_name), None)
+    for kind in filter(None, dict.fromkeys([kinds[0], stepping_kind])):
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # Optimizers raise errors of many kinds.
+            unsliced = _run_probe(kind, optimizer, dtype, device, cuts=())
+            sliced = _run_probe(kind, optimizer, dtype, device, cuts=_PROBE_CUTS)
             return float((unsliced - sliced).abs().max())
-    except Exception:  # Third-party optimizers raise errors of many kinds.
-        return math.nan
+    return math.nan
 
 
-def _run_probe(template: Optimizer, dtype: torch.dtype, device: torch.device, cuts: Sequence[int]) -> torch.Tensor:
+def describe_untested_optimizer(optimizer: Optimizer, backend_name: str) -> str:
+    """Return the error for an optimizer whose slicing error is NaN."""
+    name = type(optimizer).__name__
+    return (
+        f"{backend_name} hands {name} slices of each tensor, which is wrong for an optimizer such as LAMB or Shampoo. "
+        f"surestep tests that on a second {name}, but could not build and step one. Let it be made from parameters "
+        f"and its `defaults` alone, as torch's optimizers are, or run without {backend_name}."
+    )
+
+
+def _run_probe(
+    optimizer_class: Callable[..., Optimizer],
+    template: Optimizer,
+    dtype: torch.dtype,
+    device: torch.device,
+    cuts: Sequence[int],
+) -> torch.Tensor:
     """Train seeded random weights for a few steps with a new optimizer like `template`, and return them concatenated.
 
     Each tensor is first split at the row indices `cuts`, and each slice becomes a parameter of its own.
@@ -89,7 +109,6 @@ def _run_probe(template: Optimizer, dtype: torch.dtype, device: torch.device, cu
         return slices
 
     weights = [torch.nn.Parameter(values) for values in random_slices()]
-    optimizer_class: Callable[..., Optimizer] = type(template)
     accepted = inspect.signature(optimizer_class).parameters
     settings = {key: value for key, value in template.defaults.items() if key in accepted}
     settings["lr"] = 0.1

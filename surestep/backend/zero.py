@@ -41,7 +41,7 @@ from ..user_types import Batch, ModelOutput, StateDict
 from .base import AcceptsNorm, Backend, ParameterNorms, StandIns, is_checked_pass
 from .launcher_config import LaunchConfig, fill_deepspeed_config
 from .model import UserModel, find_layerdrop
-from .optimizer_slicing import measure_slicing_error
+from .optimizer_slicing import describe_untested_optimizer, measure_slicing_error
 from .precision import copy_edits
 from .process_group import set_single_process_environment, uses_cpu
 from .ranks import Ranks
@@ -517,10 +517,13 @@ def _estimate_hidden_size(model: torch.nn.Module) -> int:
 
 
 def _needs_whole_tensors(updater: Updater) -> bool:
-    """Return whether slicing its tensors changes the optimizer's update, as it does LAMB's."""
+    """Return whether slicing its tensors changes the optimizer's update, as it does LAMB's, or raise if unknown."""
     if type(updater.optimizer).__module__.startswith(("torch.", "deepspeed.ops.adam", "deepspeed.ops.lion")):
         return False  # Of these, only the ones that are refused by name are not elementwise.
-    return measure_slicing_error(updater.optimizer, torch.float32, updater.parameters[0].device) > 1e-4
+    error = measure_slicing_error(updater.optimizer, torch.float32, updater.parameters[0].device)
+    if math.isnan(error):
+        raise SurestepError(describe_untested_optimizer(updater.optimizer, "DeepSpeed"))
+    return error > 1e-4
 
 
 def _refuse_unsupported_training(trainable: TrainableParameters) -> None:

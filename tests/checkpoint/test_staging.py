@@ -36,7 +36,7 @@ def train_with_late_writes(work_dir, **options):
 
 def train_without_room(work_dir, **options):
     """The last rank alone has none."""
-    made, before = toys.trainer(work_dir, **OPTIONS | options), len(toys.messages())
+    made, before = toys.trainer(work_dir, stop=99, **OPTIONS | options), len(toys.messages())
     room = 0 if made.accelerator.is_last_process else 1 << 40
     with mock.patch.object(staging, "available_bytes", return_value=room):
         made.train()
