@@ -43,6 +43,7 @@ from .checkpoint.warm_start import warm_start
 from .checkpoint.weights import use_weights_from
 from .config import Config
 from .data.datasets import Lengths
+from .data.generators import OwnGenerators
 from .data.pipeline import BatchToDevice
 from .data.plan import Step
 from .errors import SurestepError
@@ -203,14 +204,20 @@ class Trainer:
             is_known=batch_weight is not None or not self._launch.is_user_code,
             has_own_step=any(map(self._overrides, ("train_step", "forward", "backward"))),
         )
+        user_code = {"model": self.model, "loss_fn": loss_fn, "batch_fn": batch_fn, "train_batch_fn": train_batch_fn}
+        generators = OwnGenerators(
+            user_code if self._launch.is_user_code else {}, self.data_pipeline.data.dataset, enters_libraries=False
+        )
+        from_cli = bool(self._launch.task)
         self.step_runner = StepRunner(
-            self.backend, self.objective, self._normalization, to_device, self._requests, bool(self._launch.task)
+            self.backend, self.objective, self._normalization, to_device, generators, self._requests, from_cli
         )
         self.eval_runner = Evaluator(
             self.backend,
             self.data_pipeline,
             self.objective,
             self._normalization,
+            generators,
             checked_metrics,
             self.loggers.console,
             is_user_code=self._launch.is_user_code,

@@ -1,4 +1,4 @@
-"""Makes the own random generators of a dataset, a collator or a sampler as repeatable as the global ones.
+"""Makes the own random generators of a dataset, a collator, a model or a loss as repeatable as the global ones.
 
 Left alone, such a generator is copied into every loader worker and every rank, which then all draw the same numbers,
 and a resume starts it again from its first draw. So it is seeded for each micro-batch, like the global generators. Code
@@ -10,7 +10,7 @@ A stream is read in order, so its generators are left to run on. Their states ar
 import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,19 +19,23 @@ import torch
 from .. import seeding
 from ..snapshot import GENERATORS
 from ..stream_position import GeneratorStates
-from .attributes import get_instance_dict, walk
+from .attributes import get_instance_dict, is_part_of_data, walk
 
 Result = TypeVar("Result")
+
+_NOTHING_TO_SEED = nullcontext()
 
 
 class OwnGenerators:
     """The generators that can be reached from `roots`, which are the user's objects by name.
 
-    `exclude` is an object to leave out, such as the dataset that a sampler refers to.
+    `exclude` is an object to leave out, such as the dataset that a sampler refers to. Without `enters_libraries`, a
+    library's object is searched only if it is a module, a transform or a container.
     """
 
-    def __init__(self, roots: Mapping[str, object], exclude: object = None) -> None:
+    def __init__(self, roots: Mapping[str, object], exclude: object = None, enters_libraries: bool = True) -> None:
         self._roots = roots
+        self._enters_libraries = enters_libraries
         self._exclude = exclude
         self._self_managed: set[str] = set()  # The paths at which the user's code makes a new generator for each use.
         self._search()
@@ -44,7 +48,7 @@ class OwnGenerators:
         self._streams: dict[str, int] = {}  # For each generator's path, the number that sets its draws apart.
         seen = {id(generator) for generator in seeding.list_global_generators()}
         by_state: dict[str, int] = {}
-        for path, owner, key, value in walk(self._roots, lambda value: value is not self._exclude):
+        for path, owner, key, value in walk(self._roots, self._enters):
             attributes = get_instance_dict(value)
             if attributes is not None:
                 self._sizes.append((attributes, len(attributes)))
@@ -60,6 +64,9 @@ class OwnGenerators:
                 # Generators that were seeded alike, as for an image and its mask, must go on drawing alike.
                 self._streams[path] = by_state.setdefault(repr(_export_state(value)), zlib.crc32(path.encode()))
 
+    def _enters(self, value: object) -> bool:
+        return value is not self._exclude and (self._enters_libraries or is_part_of_data(value))
+
     def call_seeded(self, function: Callable[[], Result], seed: int, purpose: int, step: int, place: int) -> Result:
         """Call `function` with the global generators and these ones seeded. See `seeding.reseed` for the arguments.
 
@@ -67,11 +74,7 @@ class OwnGenerators:
         """
         for is_repeat in (False, True):
             seeding.reseed(seed, purpose, step, place)
-            if self._by_path:
-                with self.preserved():  # Other code may share them, and must not notice whether workers do the loading.
-                    self.seed(seed, purpose, step, place)
-                    result = function()
-            else:
+            with self.seeded(seed, purpose, step, place):
                 result = function()
             if not self._has_changed():
                 break
@@ -95,6 +98,16 @@ class OwnGenerators:
         """Seed these generators, each differently from the global ones."""
         for path, generator in self._by_path.items():
             seeding.seed_generator(generator, seeding.mix(seed, purpose, step, place, self._streams[path]))
+
+    def seeded(self, seed: int, purpose: int, step: int, place: int) -> AbstractContextManager[None]:
+        """Seed these generators for a block. Other code may share them, so they get their states back afterwards."""
+        return self._seeded(seed, purpose, step, place) if self._by_path else _NOTHING_TO_SEED
+
+    @contextmanager
+    def _seeded(self, seed: int, purpose: int, step: int, place: int) -> Iterator[None]:
+        with self.preserved():
+            self.seed(seed, purpose, step, place)
+            yield
 
     @contextmanager
     def preserved(self) -> Iterator[None]:

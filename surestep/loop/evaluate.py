@@ -19,6 +19,7 @@ from ..backend import Backend
 from ..backend.collectives import SyncContext
 from ..data.datasets import named_sets
 from ..data.eval_loader import load_eval_pass
+from ..data.generators import OwnGenerators
 from ..data.pipeline import DataPipeline
 from ..data.plan import DUMMY, MicroBatch
 from ..data.row_probe import PROBE_SIZES, RowProbe
@@ -47,6 +48,7 @@ class Evaluator:
         data_pipeline: DataPipeline,
         objective: Objective,
         normalization: LossNormalization,
+        generators: OwnGenerators,
         metrics: dict[str, Metric],
         console: Console,
         is_user_code: bool,
@@ -56,6 +58,7 @@ class Evaluator:
         self.data_pipeline = data_pipeline
         self.objective = objective
         self.normalization = normalization
+        self._generators = generators  # Those of the model, the loss and the batch functions.
         self.metrics = metrics
         self.console = console
         # The metrics for which the user has been told that the values of ignored labels are left out.
@@ -167,14 +170,15 @@ class Evaluator:
         with closing(steps), self.console.counting(title, example_count) as advance:
             for step in steps:
                 (micro,) = step.micro_batches
-                seeding.reseed(self.data_pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, micro.index)
+                draw = (self.data_pipeline.sizes.seed, seeding.EVAL_FORWARD, 0, micro.index)
+                seeding.reseed(*draw)
                 is_dummy = micro.index == DUMMY
                 if is_dummy:
                     micro.items = ()
                     micro.weights = {}
                 elif isinstance(micro.items, range):  # An iterable dataset has no indices, so make up sort keys.
                     micro.items = [(micro.index, row) for row in range(len(micro.items))]
-                with SyncContext(self.ranks, is_dummy):
+                with SyncContext(self.ranks, is_dummy), self._generators.seeded(*draw):
                     batch = self.data_pipeline.to_device(micro.batch)
                     if counts and not (counts.is_default or is_dummy):
                         micro.weights = counts.weigh(micro.batch, batch, len(micro.items), micro.weights)

@@ -26,6 +26,7 @@ from .. import seeding
 from ..backend import Backend
 from ..backend.buffer_rollback import build_buffer_rollback
 from ..backend.collectives import SyncContext
+from ..data.generators import OwnGenerators
 from ..data.pipeline import BatchToDevice
 from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
 from ..errors import SurestepError
@@ -47,6 +48,7 @@ class StepRunner:
         objective: Objective,
         normalization: LossNormalization,
         to_device: BatchToDevice,
+        generators: OwnGenerators,
         requests: Requests,
         from_cli: bool,
     ) -> None:
@@ -62,6 +64,7 @@ class StepRunner:
         # If this is set, it gets the gradient's norm before each update, and returns False to drop the update.
         self.grad_norm_filter: Callable[[float], bool] | None = None
         self._to_device = to_device
+        self._generators = generators  # Those of the model, the loss and the batch functions.
         self._normalization = normalization
         self._loaded: list[MicroBatch] = []  # The step's micro-batches, if their weights have to wait for `batch_fn`.
         self._shrink = 1.0  # What `probe` divides the gradient by.
@@ -128,8 +131,9 @@ class StepRunner:
             is_last = count == len(step.micro_batches)
             is_dummy = micro.index == DUMMY
             self.backend.begin_micro_batch(self.updater, is_last, is_dummy)
-            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, micro.index + seed_offset)
-            with SyncContext(self.ranks, is_dummy) as self._sync_context:
+            draw = (self.backend.config.seed, seeding.FORWARD, step.number, micro.index + seed_offset)
+            seeding.reseed(*draw)
+            with SyncContext(self.ranks, is_dummy) as self._sync_context, self._generators.seeded(*draw):
                 if prepared is None or is_dummy:
                     yield self._to_device(micro.batch, for_training=True)
                 else:
@@ -147,8 +151,10 @@ class StepRunner:
         prepared = {}
         step.micro_batches = []
         for micro in self._loaded:
-            seeding.reseed(self.backend.config.seed, seeding.FORWARD, step.number, micro.index + seed_offset)
-            batch = self._to_device(micro.batch, for_training=True)
+            seed, place = self.backend.config.seed, micro.index + seed_offset
+            seeding.reseed(seed, seeding.FORWARD, step.number, place)
+            with self._generators.seeded(seed, seeding.FORWARD, step.number, ~place):  # The model gets other draws.
+                batch = self._to_device(micro.batch, for_training=True)
             prepared[micro.index] = batch, seeding.capture()
             weights = self._normalization.training.weigh(micro.batch, batch, len(micro.items) or 1, micro.weights)
             step.micro_batches.append(replace(micro, weights=weights))

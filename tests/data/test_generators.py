@@ -171,3 +171,34 @@ def test_an_unseeded_stream_gives_each_example_once_on_two_ranks_through_a_resum
     inputs = torch.cat([rows for stop in (1, None) for rows in layout.run(read_unseeded, tmp_path, stop)])
     noiseless = (inputs[:, 0] - inputs[:, 1]).sort().values
     assert torch.allclose(noiseless, (X[:, 0] - X[:, 1]).sort().values, atol=1e-5)
+
+
+def noisy_code(is_counted_late=False):
+    """The model, the loss and the augmentation each draw from a generator of their own."""
+    model, for_loss, for_batch = research.Net(), random.Random(1), np.random.default_rng(2)
+    model.noise = torch.Generator().manual_seed(0)
+    model.register_forward_hook(lambda net, _, logits: logits + torch.randn(logits.shape, generator=net.noise))
+
+    def augment(batch):
+        x, y = batch
+        if is_counted_late:  # The loss's count is then known only after this function.
+            y = torch.where(x[:, 0] > 0.5, -100, y)
+        return x * for_batch.uniform(0.5, 1.5), y
+
+    def loss_fn(logits, batch):
+        return research.cross_entropy(logits, batch) * for_loss.uniform(0.9, 1.1)
+
+    return {"model": model, "loss_fn": loss_fn, "train_batch_fn": augment}
+
+
+@pytest.mark.parametrize("is_counted_late", [False, True])
+@layouts("single", "ddp")
+def test_the_generators_of_a_model_a_loss_and_a_batch_function_hold_through_evals_and_resumes(
+    tmp_path, layout, is_counted_late
+):
+    recipe = partial(noisy_code, is_counted_late)
+    research.train(tmp_path / "unbroken", recipe)
+    for stop in (3, None):
+        options = {"val_dataset": research.pairs(5), "eval_strategy": "step", "eval_step": 2}
+        layout.run(research.train, tmp_path / "broken", recipe, stop, **options)
+    assert toys.difference(toys.weights(tmp_path / "unbroken"), toys.weights(tmp_path / "broken")) < 1e-5
