@@ -40,6 +40,8 @@ class Count(NamedTuple):
     skips_first: bool = False  # Whether each row's first element is left out, as for next-token prediction.
     class_weights: tuple[float, ...] = ()
     is_after_batch_fn: bool = False  # Whether it reads the batch that `batch_fn` and `train_batch_fn` have made.
+    # Whether the loss divides by max(count, 1), and has a value without any item, as a detector's does without boxes.
+    is_clamped: bool = False
 
     def measure(self, batch: Batch, num_examples: int) -> float:
         """Return the count for `batch`. A LookupError or an AttributeError means that the batch lacks the tensor."""
@@ -80,7 +82,8 @@ class Count(NamedTuple):
         if self.skips_first:
             tensor += "[..., 1:]"
         code = _CODE[self.kind].format(tensor=tensor, value=self.value)
-        return f"sum({code}{loops})" if loops else code
+        code = f"sum({code}{loops})" if loops else code
+        return f"max({code}, 1)" if self.is_clamped else code
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> "Count":

@@ -47,6 +47,7 @@ class Piece:
         """Return the piece's weight for the loss `key` under `count`, or NaN if that cannot be counted."""
         if count == DEFAULT:
             return weight_for(self.default_weights, key) if self.default_weights else 0.0
+        count = count._replace(is_clamped=False)
         if count not in self.counts:
             try:
                 number = count.measure(self.batch if count.is_after_batch_fn else self.loaded, self.num_examples)
@@ -79,6 +80,14 @@ class Cut(NamedTuple):
     second: Piece
 
 
+class UnseenValue(NamedTuple):
+    """A value to put into the first part of a batch, so that the losses show what they do with it."""
+
+    path: Path
+    value: float
+    fills_part: bool = False  # Otherwise it fills half of the part's tensor.
+
+
 class CountSearch:
     """Compares the counts for one term of the loss.
 
@@ -102,19 +111,22 @@ class CountSearch:
         usable = [
             cut
             for cut in cuts
-            if all(key in piece.losses for piece in cut)
-            and math.isfinite(cut.whole.losses[key])
-            and (math.isfinite(cut.first.losses[key]) or math.isfinite(cut.second.losses[key]))
+            if key in cut.whole.losses
+            and math.isfinite(self._get_loss(cut.whole))
+            and (math.isfinite(self._get_loss(cut.first)) or math.isfinite(self._get_loss(cut.second)))
         ]
         self._compare(usable)
-        finite = [cut for cut in usable if all(math.isfinite(piece.losses[key]) for piece in cut)]
+        finite = [cut for cut in usable if all(math.isfinite(self._get_loss(piece)) for piece in cut)]
         if len(finite) < len(usable) and not self.find_fits():  # The model may give NaN for a single example.
             self._compare(finite)
+
+    def _get_loss(self, piece: Piece) -> float:
+        return piece.losses.get(self._key, 0.0)  # A loss may leave out a term that no example of the batch has.
 
     def _compare(self, cuts: list[Cut]) -> None:
         self.cuts = cuts
         self._pieces = [piece for cut in self.cuts for piece in cut]
-        self._losses = np.array([piece.losses[self._key] for piece in self._pieces]).reshape(-1, 3)
+        self._losses = np.array([self._get_loss(piece) for piece in self._pieces]).reshape(-1, 3)
         self.divisors = self._find_divisors()
         self.errors = {count: self.compute_error(count) for count in self._list_counts()} if self.cuts else {}
 
@@ -125,10 +137,14 @@ class CountSearch:
         if whole.batch is not whole.loaded:  # These come last, because counting them makes the host wait for a GPU.
             transformed = list_counts(whole.batch, values, whole.class_weights)
             counts += [count._replace(is_after_batch_fn=True) for count in transformed]
+        counts += [count._replace(is_clamped=True) for count in counts if count.kind in ("sum", "other than", "rows")]
         return list(dict.fromkeys(counts))
 
     def _measure(self, count: Count) -> np.ndarray:
         return np.array([piece.measure(count, self._key) for piece in self._pieces])
+
+    def _divisor(self, count: Count) -> np.ndarray:
+        return np.maximum(self._measure(count), 1) if count.is_clamped else self._measure(count)
 
     def combine_parts(self, count: Count) -> np.ndarray:
         """Return what the parts of each batch come to under `count`."""
@@ -136,6 +152,8 @@ class CountSearch:
         if count == SUMMED:
             return losses.sum(1)
         weights = self._measure(count).reshape(-1, 3)[:, 1:]
+        if count.is_clamped:
+            return (losses * np.maximum(weights, 1)).sum(1) / np.maximum(weights.sum(1), 1)
         with np.errstate(invalid="ignore", divide="ignore"):
             means = np.where(weights == 0, 0.0, losses * weights).sum(1) / weights.sum(1)
         return np.where(weights.sum(1) == 0, 0.0, means)  # A guarded mean over nothing is 0.
@@ -159,8 +177,19 @@ class CountSearch:
             for count, error in self.errors.items()
             if error <= limit and (error <= _CLEARLY_BETTER * rounding or not self._contradicts_divisors(count))
         ]
+        # A count may be off by an epsilon in the divisor, but a sum has none. What it misses is another term.
+        if self.errors[SUMMED] > self._tolerance * size or (len(fits) > 1 and self._is_lone_mean()):
+            fits = [count for count in fits if count != SUMMED]
         fits = [count for count in fits if self._matches_divisors(count)] or fits
         return sorted(fits, key=self._rank)
+
+    def has_two_parts(self) -> bool:
+        """Return whether the term is other than 0 in both parts of some batch. Else any count comes to the same."""
+        return bool(np.nan_to_num(self._losses[:, 1:]).all(1).any())
+
+    def _is_lone_mean(self) -> bool:
+        """Return whether the term is so rare that it adds up like a sum, although it was seen to take a mean."""
+        return not self.has_two_parts() and any(piece.divisors.get(self._key) for piece in self._pieces)
 
     def find_closest(self) -> Count | None:
         """Return the best count for a loss that cannot add up exactly, such as a random one.
@@ -183,7 +212,7 @@ class CountSearch:
         return best if beats_preferred and math.isfinite(self.errors[self._preferred]) else self._preferred
 
     def _find_divisors(self) -> list[np.ndarray]:
-        pieces = [piece for piece in self._pieces if piece.losses[self._key] and math.isfinite(piece.losses[self._key])]
+        pieces = [piece for piece in self._pieces if self._get_loss(piece) and math.isfinite(self._get_loss(piece))]
         lengths = {len(piece.divisors[self._key]) for piece in pieces}
         if len(lengths) != 1:
             return []
@@ -201,15 +230,17 @@ class CountSearch:
         """Return whether each mean in the term was seen to divide by a fixed multiple of `count`."""
         tolerance = max(self._tolerance, 1e-4)
         is_seen = count != SUMMED and bool(self.divisors)
-        return is_seen and all(_is_proportional(self._measure(count), column, tolerance) for column in self.divisors)
+        return is_seen and all(_is_proportional(self._divisor(count), column, tolerance) for column in self.divisors)
 
     def _contradicts_divisors(self, count: Count) -> bool:
-        """Return whether the term was seen to divide, but by nothing that is even close to a multiple of `count`."""
+        """Return whether a mean in the term was seen to divide by what is not even close to a multiple of `count`."""
         is_seen = count != SUMMED and bool(self.divisors)
-        return is_seen and not any(_is_proportional(self._measure(count), column, 0.05) for column in self.divisors)
+        return is_seen and not all(_is_proportional(self._divisor(count), column, 0.05) for column in self.divisors)
 
     def _rank(self, count: Count) -> int:
         """Return a sort key for counts that fit equally well here, but may differ on other batches."""
+        if count.is_clamped and count != self._preferred:  # It is needed only if a batch without items has a loss.
+            return 4
         whole = self.cuts[0].whole
         is_ignore_index = (
             count.kind in ("other than", "class weights") and (count.path, count.value, True) in whole.ignored
@@ -228,16 +259,17 @@ class CountSearch:
 
     def is_coupled_sum(self) -> bool:
         """Return whether the term takes no mean at all, and a whole's loss is at least that of both parts together."""
-        takes_mean = any(piece.divisors[self._key] for piece in self._pieces)
+        takes_mean = any(piece.divisors.get(self._key) for piece in self._pieces)
         return not takes_mean and bool((self._losses[:, 0] >= self.combine_parts(SUMMED)).all())
 
-    def find_unseen_values(self, fits: Sequence[Count]) -> list[tuple[Path, float]]:
-        """Return the values that some of `fits` leave out, but that none of the batches has, each with its tensor.
+    def find_unseen_values(self, fits: Sequence[Count]) -> list[UnseenValue]:
+        """Return the values that would tell some of `fits` apart, but that none of the batches has.
 
-        These are a value that the code looks for in that tensor, and the 0 of a mask that is all ones.
+        These are a class with another weight, a value that the code looks for in a tensor, the 0 of a mask that is all
+        ones, and what makes the likeliest count 0.
         """
+        unseen = [*self._find_unseen_class(fits), *self._find_emptying_value(fits)]
         looked_for = [(path, value) for path, value, is_certain in self.cuts[0].whole.ignored if not is_certain]
-        unseen = []
         for count in fits:
             if count.kind not in ("sum", "other than", "not negative", "finite"):
                 continue
@@ -248,8 +280,26 @@ class CountSearch:
             value = {"sum": 0, "not negative": -1, "finite": torch.nan}.get(count.kind, count.value)
             is_mask = count.kind == "sum" or (count.kind == "other than" and count.value is True)
             if value is not None and (is_mask or (count.path, value) in looked_for):
-                unseen.append((count.path, value))
+                unseen.append(UnseenValue(count.path, value))
         return list(dict.fromkeys(unseen))
+
+    def _find_unseen_class(self, fits: Sequence[Count]) -> list[UnseenValue]:
+        """If class weights fit as well as none, all labels so far have had one weight. Return a class with another."""
+        weighted = next((count for count in fits if count.kind == "class weights"), None)
+        if weighted is None or all(count.kind == "class weights" for count in fits):
+            return []
+        unweighted = weighted._replace(kind="other than", class_weights=())
+        seen_weight = self._measure(weighted).sum() / max(self._measure(unweighted).sum(), 1)
+        return [UnseenValue(weighted.path, int(np.abs(np.array(weighted.class_weights) - seen_weight).argmax()))]
+
+    def _find_emptying_value(self, fits: Sequence[Count]) -> list[UnseenValue]:
+        """Return what would make a part without items, to see whether that has a loss all the same."""
+        if not fits or DEFAULT in fits or fits[0]._replace(is_clamped=True) not in fits[1:] or self._rank(fits[0]) == 0:
+            return []
+        count = fits[0]
+        if count.kind == "rows" or not self._measure(count).all():
+            return []
+        return [UnseenValue(count.path, count.value or 0, fills_part=True)]
 
 
 def _is_proportional(counts: np.ndarray, divisors: np.ndarray, tolerance: float) -> bool:

@@ -29,7 +29,7 @@ from ..backend.collectives import SyncContext
 from ..backend.parameter_guard import ParameterGuard
 from ..backend.ranks import is_out_of_memory
 from ..data.containers import map_tensors
-from ..data.loss_counts import DEFAULT, SUMMED, Count, Path, find_tensors
+from ..data.loss_counts import DEFAULT, SUMMED, Count, find_tensors
 from ..data.loss_weights import IGNORE_INDEX
 from ..data.pipeline import DataPipeline
 from ..data.plan import DUMMY, Step
@@ -44,7 +44,7 @@ from ..data.probe_batches import (
 from ..losses.reductions import ReductionWatcher
 from ..messages import WrappedLogger
 from ..user_types import Batch
-from .count_search import CountSearch, Cut, Piece
+from .count_search import CountSearch, Cut, Piece, UnseenValue
 from .objective import Objective
 from .probe_passes import ProbePasses
 
@@ -54,7 +54,7 @@ Result = TypeVar("Result")
 
 _FIRST_CUTS = 3  # So many batches are enough to confirm the expected count.
 _ALL_CUTS = 8  # Another count, or a refusal, needs more evidence.
-_MAX_TIE_BREAKS = 3
+_MAX_TIE_BREAKS = 4
 _FURTHER_DRAWS = 3
 # A mixture of experts balances its load over each micro-batch, as BatchNorm normalizes over it. That is by design.
 _EXPERTS = re.compile(r"expert|router|(?<![a-z])moe|moe(?![a-z])|(?<![a-z])aux_loss|balanc")
@@ -169,8 +169,9 @@ class LossCheck:
                 cuts.append(Cut(whole, *parts))
         return cuts
 
-    def _plant(self, cut: Cut, path: Path, value: float) -> Cut | None:
-        """Return a copy of `cut` in which `value` fills half of the first part's tensor, and the same of the whole."""
+    def _plant(self, cut: Cut, unseen: UnseenValue) -> Cut | None:
+        """Return a copy of `cut` that has the value in its first part, and at the same places in the whole."""
+        path, value, fills_part = unseen
         if any(piece.batch is not piece.loaded for piece in cut):
             pieces = [Piece(piece.num_examples, copy_batch(piece.loaded), copy_batch(piece.batch)) for piece in cut]
         else:
@@ -179,7 +180,7 @@ class LossCheck:
             for attribute in ("loaded", "batch") if self._has_batch_fn else ("loaded",):
                 whole, first = (find_tensors(getattr(piece, attribute), path)[0] for piece in pieces[:2])
                 region = [slice(size) for size in first.shape]
-                region[-1] = slice(first.shape[-1] // 2, first.shape[-1])
+                region[-1] = slice(0 if fills_part else first.shape[-1] // 2, first.shape[-1])
                 whole[tuple(region)] = first[tuple(region)] = value
         except (LookupError, AttributeError, TypeError, RuntimeError):
             return None
@@ -204,7 +205,9 @@ class LossCheck:
         if not cuts:  # More batches would fail in the same way, unless it is only their parts that are too small.
             return not self._has_run
         return bool(searches) and all(
-            len(search.cuts) == _FIRST_CUTS and self._preferred.get(key, DEFAULT) in search.find_fits()
+            len(search.cuts) == _FIRST_CUTS
+            and search.has_two_parts()
+            and self._preferred.get(key, DEFAULT) in search.find_fits()
             for key, search in searches.items()
         )
 
@@ -234,8 +237,8 @@ class LossCheck:
         unseen = self._decide(
             lambda: [item for key, fits in all_fits.items() for item in searches[key].find_unseen_values(fits)]
         )
-        for path, value in list(dict(zip(map(repr, unseen), unseen, strict=True)).values())[:_MAX_TIE_BREAKS]:
-            planted = self._plant(max(cuts, key=lambda cut: cut.first.num_examples), path, value)
+        for value in list(dict(zip(map(repr, unseen), unseen, strict=True)).values())[:_MAX_TIE_BREAKS]:
+            planted = self._plant(max(cuts, key=lambda cut: cut.first.num_examples), value)
             if self._on_all_ranks(planted is not None) and planted is not None and self._run_cuts([planted]):
                 for key, search in self._search([*cuts, planted]).items():
                     still_fit = [count for count in search.find_fits() if count in all_fits.get(key, ())]
@@ -406,8 +409,8 @@ def _describe_problem(key: str, search: CountSearch) -> str:
     whole, first, second = search.cuts[0]
     return (
         f'No count of examples, labels or elements makes the "{key}" of a batch follow from that of its parts: it is '
-        f"{whole.losses[key]:.5g} for {whole.num_examples} examples, but {first.losses[key]:.5g} for "
-        f"{first.num_examples} of them and {second.losses[key]:.5g} for the other {second.num_examples}"
+        f"{whole.losses[key]:.5g} for {whole.num_examples} examples, but {first.losses.get(key, 0):.5g} for "
+        f"{first.num_examples} of them and {second.losses.get(key, 0):.5g} for the other {second.num_examples}"
     )
 
 

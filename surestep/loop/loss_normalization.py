@@ -12,8 +12,10 @@ read another mask in eval mode, and `train_batch_fn` does not run there.
 None of this happens for a built-in task, or if the user has given a `batch_weight`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
+
+import torch
 
 from ..backend import Backend
 from ..data.loss_counts import DEFAULT, EXAMPLES, SUMMED, Count
@@ -26,10 +28,14 @@ from ..storage.records import LossCountsRecord
 from ..user_types import Batch, Dataset, StateDict
 from .balance import estimate_token_budget
 from .loss_check import Finding, LossCheck
-from .objective import Objective, weight_for
+from .objective import Objective, Scalars, weight_for
 from .probe_passes import ProbePasses
 
 log = WrappedLogger(__name__)
+
+# The weight of a batch without items, under a clamped count. It adds next to nothing to the step's total, and the
+# batch's loss is scaled up to make up for it.
+_NO_ITEMS = 2.0**-24
 
 
 class LossCounts:
@@ -40,6 +46,7 @@ class LossCounts:
         is_default: Whether the weights that the loader has counted are right as they are.
         is_after_batch_fn: Whether a count needs the batch that `batch_fn` and `train_batch_fn` make.
         summed: The keys of the terms that are sums.
+        clamped: The keys of the terms that have a value even in a batch without items.
     """
 
     def __init__(self, by_key: Mapping[str, Count]) -> None:
@@ -47,6 +54,7 @@ class LossCounts:
         self.is_default = all(count == DEFAULT for count in by_key.values())
         self.is_after_batch_fn = any(count.is_after_batch_fn for count in by_key.values())
         self.summed = [key for key, count in by_key.items() if count == SUMMED]
+        self.clamped = [key for key, count in by_key.items() if count.is_clamped]
 
     def weigh(self, loaded: Batch, batch: Batch, num_examples: int, default: LossWeights) -> LossWeights:
         """Return a batch's weights. `loaded` is the collator's batch, `batch` the model's, `default` the loader's."""
@@ -62,11 +70,24 @@ class LossCounts:
                     f'The "{key}" is a mean over {count.describe()}, which cannot be counted in this batch '
                     f"({type(error).__name__}: {error}). Give batch_weight=lambda batch: <what the loss averages over>."
                 ) from error
+            if count.is_clamped:
+                weights[key] = weights[key] or _NO_ITEMS
         if not any(weights.values()):
             return {}
         if len(set(self.by_key.values())) == 1:  # Other outputs, such as an accuracy, are taken to be over the same.
             return {"": next(iter(weights.values()))}
         return {"": float(num_examples)} | weights
+
+    def scale_empty_terms(self, scalars: Scalars, weights: LossWeights, totals: LossWeights | None = None) -> Scalars:
+        """Return `scalars` such that a clamped term of a batch without items counts as that of one item.
+
+        `totals` are the weights of the whole step, which may have no item either.
+        """
+        for key in self.clamped:
+            if key in scalars and weight_for(weights, key) == _NO_ITEMS:
+                total = min(weight_for(totals, key), 1.0) if totals else 1.0
+                scalars = scalars | {key: torch.as_tensor(scalars[key]).float() * (total / _NO_ITEMS)}
+        return scalars
 
     def describe(self) -> str:
         """Return a text such as "a mean over len(batch[1])"."""
@@ -193,10 +214,21 @@ class LossNormalization:
         raise SurestepError(
             f"{finding.problem}. So the result would depend on how a step is cut into micro-batches.\n"
             "If the loss is a mean, add: batch_weight=lambda batch: <the number of items that it averages over>\n"
-            'If it adds up means over different things, return each under a "*_loss" key of its own.\n'
+            'If it adds up means over different things, return each under a "*_loss" key of its own, and no "loss". '
+            "For a model that is not yours, do that in a loss_fn.\n"
             f"If it couples the examples of a batch, as in-batch negatives or a Dice loss do, {remedy}. To train on "
             "the plain mean of the micro-batches' losses all the same, add: batch_weight=lambda batch: 1"
         )
+
+    def check_optional_terms(self, keys: Set[str]) -> None:
+        """Raise if a term that only some micro-batches of a step have was too rare for the check to see it."""
+        unchecked = sorted(keys - self.training.by_key.keys())
+        if unchecked and self._checks_training:
+            raise SurestepError(
+                f'Only some micro-batches of this step have a "{unchecked[0]}", and none had it when the loss was '
+                "checked at the start, so its weight is unknown. Add: batch_weight=lambda batch: "
+                f'{{"{unchecked[0]}": <the number of items that it averages over>, <the other keys alike>}}'
+            )
 
     def describe(self) -> str:
         """Return the banner's text about the loss."""

@@ -73,6 +73,7 @@ class StepRunner:
         self._is_filtered_out = False  # Whether `grad_norm_filter` has dropped the current update.
         self._micro_batch = MicroBatch(DUMMY, ())
         self._sync_context = SyncContext(self.ranks, is_dummy=False)
+        self._first_terms: LossTerms = []  # The loss's terms in the first micro-batch of the current pass.
         self._last_learning_rates: list[float] = []
         self._checked_updaters: set[str | None] = set()  # The optimizers whose loss's graph has been checked.
 
@@ -124,6 +125,7 @@ class StepRunner:
         self.updater = self.backend.updaters[optimizer_index]
         self.backend.trainable.apply_changes(steps_done=step.number - 1)  # Parameters may have been (un)frozen.
         self._buffers.before_forward_passes()
+        self._first_terms = []
         seed_offset = optimizer_index << 32  # Each optimizer's pass draws its own random numbers.
         prepared = self._weigh_on_device(step, seed_offset) if self._normalization.training.is_after_batch_fn else None
         for count, micro in enumerate(step.micro_batches, 1):
@@ -183,6 +185,11 @@ class StepRunner:
         weights = objective.select_weights(self._micro_batch.weights)  # A dummy batch has none.
         totals = objective.select_weights(self.step.total_weights)
         if weights:
+            self._first_terms = self._first_terms or terms
+            if len(terms) != len(self._first_terms):
+                self._normalization.check_optional_terms(dict(terms).keys() ^ dict(self._first_terms).keys())
+            if self._normalization.training.clamped:
+                scalars = self._normalization.training.scale_empty_terms(scalars, weights, totals)
             if objective.is_sum:  # With these factors, the weighted mean over the micro-batches is their sum.
                 terms = [(key, factor * weight_for(totals, key) / weight_for(weights, key)) for key, factor in terms]
             for key in self._normalization.training.summed:  # The same for a loss that has been found to be a sum.

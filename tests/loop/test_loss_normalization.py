@@ -35,7 +35,8 @@ def compute_loss(given, examples):
         output = given["model"](**batch) if isinstance(batch, dict) else given["model"](batch)
         return sum(value for key, value in output.items() if key.endswith("loss"))
     target = batch[1] if isinstance(given["loss_fn"], nn.Module) else batch
-    return given["loss_fn"](given["model"](batch[0]), target)
+    loss = given["loss_fn"](given["model"](batch[0]), target)
+    return sum(loss.values()) if isinstance(loss, dict) else loss
 
 
 def assert_follows_plain_loop(folder, recipe, run=None, **options):
@@ -541,3 +542,89 @@ def test_an_eval_stream_may_shard_itself_but_not_shuffle_by_rank(tmp_path, layou
     assert layout.run(evaluate_stream, tmp_path, True)[0] == pytest.approx(F.cross_entropy(Net()(x), y).item())
     for error in layout.attempt(evaluate_stream, tmp_path, False):
         assert "same examples in another order" in str(error)
+
+
+# What the first few batches do not show
+
+
+def examples(size=96):
+    generator = seeded()
+    return torch.randn(size, 5, generator=generator), torch.rand(size, generator=generator)
+
+
+def rare_class(divides_by_weights):
+    x, _ = examples(960)
+    data = list(zip(x, (torch.arange(960) == 1) * 2, strict=True))
+
+    def loss(logits, batch):
+        weighted = F.cross_entropy(logits, batch[1], CLASS_WEIGHTS, reduction="mean" if divides_by_weights else "none")
+        return weighted.mean()
+
+    return {"model": Net(), "train_dataset": data, "loss_fn": loss}
+
+
+@pytest.mark.parametrize("divides_by_weights", [True, False])
+def test_class_weights_count_even_if_the_weighted_class_is_rare(tmp_path, divides_by_weights):
+    assert_follows_plain_loop(tmp_path, partial(rare_class, divides_by_weights))
+
+
+def optional_term(is_left_out, every, size=96):
+    x, target = examples(size)
+    has_target = torch.arange(size) % every == 1
+    has_target[[2, 12]] = True
+    data = [(*parts, torch.tensor(0)) for parts in zip(x, target, has_target, strict=True)]
+
+    def loss(output, batch):
+        _, target, mask, labels = batch
+        losses = {"class_loss": F.cross_entropy(output, labels)}
+        if mask.any():
+            losses["value_loss"] = F.mse_loss(output[mask, 0], target[mask])
+        elif not is_left_out:
+            losses["value_loss"] = 0 * output.sum()
+        return losses
+
+    return {"model": Net(), "train_dataset": data, "val_dataset": data[:21], "loss_fn": loss}
+
+
+@pytest.mark.parametrize("every", [4, 19])
+@pytest.mark.parametrize("is_left_out", [True, False])
+def test_a_term_that_only_some_examples_have(tmp_path, is_left_out, every):
+    assert_follows_plain_loop(tmp_path, partial(optional_term, is_left_out, every))
+
+
+def test_a_term_that_was_too_rare_to_be_checked_stops_the_run_before_its_update(tmp_path):
+    with pytest.raises(SurestepError, match=r'batch_weight=lambda batch: \{"value_loss"'):
+        train(tmp_path, partial(optional_term, True, 9999, 9999))
+
+
+def detector(empty, size):
+    x, share = examples(size)
+    has_box = torch.arange(3) <= 3 * share[:, None]
+    has_box[empty] = False
+    data = list(zip(x, has_box.float(), strict=True))
+
+    def loss(logits, batch):
+        return F.binary_cross_entropy_with_logits(logits, batch[1], reduction="sum") / batch[1].sum().clamp(min=1)
+
+    return {"model": Net(), "train_dataset": data, "val_dataset": data[:21], "loss_fn": loss}
+
+
+@pytest.mark.parametrize(("empty", "size"), [(slice(3, 6), 960), (slice(3, 16), 24)])
+@layouts("single", "ddp3")
+def test_micro_batches_without_boxes_keep_their_loss(tmp_path, layout, empty, size):
+    assert "max(batch[1].sum(), 1)" in assert_follows_plain_loop(tmp_path, partial(detector, empty, size), layout.run)
+
+
+def two_means(logits, batch):
+    tags = F.cross_entropy(logits.transpose(1, 2), batch[1], ignore_index=0)
+    return 0.1 * tags + F.cross_entropy(logits[:, 0], (batch[0][:, 0, 0] > 0).long())
+
+
+def sum_and_penalty(logits, batch):
+    return F.cross_entropy(logits.transpose(1, 2), batch[1], reduction="sum") + 0.1
+
+
+@pytest.mark.parametrize("loss_fn", [two_means, sum_and_penalty])
+def test_a_small_term_of_another_kind_is_not_taken_for_rounding(tmp_path, loss_fn):
+    with pytest.raises(SurestepError, match="key of its own"):
+        train(tmp_path, tagging, loss_fn=loss_fn)
