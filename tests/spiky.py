@@ -50,7 +50,7 @@ def task(fault: str = "loud", dropout: float = 0.0):
 def trainer(work_dir, stop=None, callbacks=(), kind=Trainer, **given):
     arguments = {"model": Net(), "train_dataset": pairs(), "val_dataset": pairs(9, None), "loss_fn": squared}
     callbacks = [*callbacks, *([toys.StopAt(stop)] if stop else [])]
-    return kind(work_dir=work_dir, callbacks=callbacks, **arguments | OPTIONS | given)
+    return kind(work_dir=work_dir, callbacks=callbacks, **arguments | toys.over_defaults(OPTIONS, given))
 
 
 def train(work_dir, **options):

@@ -1,4 +1,4 @@
-"""Keeps in checkpoints the numbers that hooks have set on the model, the loss, the training set or the collator.
+"""Keeps in checkpoints the numbers that hooks have set on the model, the loss, the training set, or what loads it.
 
 A hook that anneals a temperature with `model.temperature *= 0.9` changes an attribute that is in no state dict. So a
 checkpoint notes each number that has changed since training began, with the value that it began with. A resume gives it
@@ -20,6 +20,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Sampler
 
 from ..data.attributes import Attribute, get_instance_dict, is_part_of_data, walk
 from ..messages import WrappedLogger, list_names
@@ -146,12 +147,14 @@ class AssignedNumbers(Callback):
         }
         attributes = list(walk(computing, _enters_computing))
         loading = {"train_dataset": pipeline.data.dataset, "collate_fn": pipeline.batch_loader.collate_fn}
-        # A dataset's arrays and the items of its containers are its examples.
-        for attribute in walk(loading, is_part_of_data):
-            is_item = isinstance(attribute.owner, list | dict) and "__builtins__" not in _get_keys(attribute.owner)
-            if not (
-                _is_number(attribute.value) and (is_item or isinstance(attribute.value, torch.Tensor | np.ndarray))
-            ):
+        loading["sampler"] = pipeline.data.sampler
+        # A dataset's arrays, and the items of its lists and of the containers in those, are its examples.
+        for attribute in walk(loading, lambda value: is_part_of_data(value) or isinstance(value, Sampler)):
+            is_in_container = isinstance(attribute.owner, list | dict)
+            is_item = is_in_container and any(name.isdigit() for name in attribute.path.split("."))
+            is_item = is_item and "__builtins__" not in _get_keys(attribute.owner)
+            is_data = is_item or (isinstance(attribute.value, torch.Tensor | np.ndarray) and not _is_sampler(attribute))
+            if not (is_data and _is_number(attribute.value)):
                 attributes.append(attribute)
 
         own_code = _OwnCode(attributes)
@@ -176,6 +179,10 @@ def _enters_computing(value: object) -> bool:
     return is_part_of_data(value) or type(value).__name__.endswith(("Config", "Namespace"))
 
 
+def _is_sampler(attribute: Attribute) -> bool:
+    return isinstance(attribute.owner, Sampler) and attribute.key != "data_source"
+
+
 def _get_keys(container: object) -> Any:
     return dict.keys(container) if isinstance(container, dict) else ()
 
@@ -188,6 +195,8 @@ def _is_number(value: Any) -> bool:
             and value.numel() <= _MAX_NUMEL
             and not (value.is_meta or value.is_complex() or value.requires_grad)
         )
+    if kind is tuple:  # A range, such as that of a random crop's scale.
+        return 0 < len(value) <= 4 and all(type(item) in (int, float) for item in value)
     if kind is np.ndarray:
         return value.dtype.kind in "biuf" and value.size <= _MAX_NUMEL
     return value is None or kind in (int, float, bool) or issubclass(kind, np.integer | np.floating | np.bool_)

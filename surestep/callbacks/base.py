@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Subset
 
 from .. import seeding
+from ..data.generators import OwnGenerators
 from ..errors import SurestepError, did_you_mean
 from ..user_types import StateDict
 
@@ -108,6 +109,10 @@ class CallbackList:
             if count > 1:
                 raise SurestepError(f'{count} callbacks with state are named "{name}". Give each its own `name`.')
 
+        # A callback with a `state_dict` keeps its generators there. Those of any other are seeded for each hook.
+        stateless = [callback for callback in self.all if callback not in self._stateful]
+        self._generators = OwnGenerators({"callbacks": stateless}, trainer.train_dataset, enters_libraries=False)
+
     def has_hook(self, hook: str) -> bool:
         """Return whether any callback overrides `hook`."""
         return bool(self._methods[hook])
@@ -123,14 +128,15 @@ class CallbackList:
         if not methods:
             return
         trainer = self.trainer
-        seeding.reseed(trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
+        draw = (trainer.config.seed, seeding.HOOK, trainer.train_state["step"], HOOKS.index(hook))
+        seeding.reseed(*draw)
         before = self._edit_check.snapshot()
         for method in methods:
             is_built_in = str(getattr(method, "__module__", "")).startswith("surestep.")
             if is_built_in or hook == "on_setup":  # There is no back end yet in on_setup.
                 method(trainer, *arguments)
             else:
-                with trainer.backend.running_user_code():
+                with trainer.backend.running_user_code(), self._generators.seeded(*draw):
                     method(trainer, *arguments)
         self._edit_check.refuse_changes(hook, before)
 

@@ -92,8 +92,8 @@ def _list_parts(value: Any) -> list[Part]:
         members = get_own_attributes(value) | value._modules | buffers
         return [(value, name, member) for name, member in members.items()]
     if issubclass(kind, partial):
-        arguments = [("func", value.func), *enumerate(value.args), *value.keywords.items()]
-        return [(None, key, argument) for key, argument in arguments]
+        fixed: list[Part] = [(None, key, argument) for key, argument in [("func", value.func), *enumerate(value.args)]]
+        return fixed + _list_items(value.keywords)
     if issubclass(kind, MethodType | BuiltinMethodType):
         return [(None, "self", value.__self__), (None, "func", getattr(value, "__func__", None))]
     if issubclass(kind, staticmethod | classmethod):

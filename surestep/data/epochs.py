@@ -59,9 +59,9 @@ def set_epoch(dataset: Dataset, seed: int, epoch: int, seeds_own_generators: boo
     """Call `set_epoch` on the dataset, or on those inside it, under a seed that is the same in every process."""
     for index, part in enumerate(find_epoch_aware_datasets(dataset)):
         seeding.reseed(seed, seeding.EPOCH, epoch, index)
-        if seeds_own_generators:
-            OwnGenerators({"dataset": part}).seed(seed, seeding.EPOCH, epoch, index)
-        part.set_epoch(epoch)
+        generators = OwnGenerators({"dataset": part} if seeds_own_generators else {})
+        with generators.seeded(seed, seeding.EPOCH, epoch, index):
+            part.set_epoch(epoch)
 
 
 def find_epoch_aware_datasets(dataset: Dataset) -> list[Dataset]:

@@ -40,6 +40,11 @@ class OwnGenerators:
         self._self_managed: set[str] = set()  # The paths at which the user's code makes a new generator for each use.
         self._search()
 
+    @property
+    def count(self) -> int:
+        """The number of generators that have been found."""
+        return len(self._by_path)
+
     def _search(self) -> None:
         """Find the generators, and the places where the user's code may yet make one when it first needs it."""
         self._by_path: dict[str, Any] = {}

@@ -12,7 +12,7 @@ generators that the dataset and the collator keep for themselves (generators.py)
 import copy
 import math
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from typing import TypeVar
@@ -108,6 +108,8 @@ class BatchLoader(data.Dataset[Step]):
                 self.begin_epoch(epoch)
         if self._generators is None:
             self._generators = OwnGenerators(self.user_objects if self.seeds_own_generators else {})
+            if self._generators.count and step.micro_batches:
+                self._warm_up(step.micro_batches[0], self._generators)
         seeded_step = 0 if self.repeats_random_draws else step.number
         is_inspected = self.inspected_step in (step.number, EVERY_STEP)
         for micro in step.micro_batches:
@@ -118,6 +120,15 @@ class BatchLoader(data.Dataset[Step]):
             if self.dataset is None:
                 micro.items = range(len(micro.items))  # This saves a worker from sending the raw examples back.
         return step
+
+    def _warm_up(self, micro: MicroBatch, generators: OwnGenerators) -> None:
+        """Load a batch with the generators as the user has seeded them, and drop it.
+
+        What the code draws once and keeps, such as a random projection, is then the same in every process.
+        """
+        with generators.preserved():
+            seeding.reseed(self.seed, self.seed_purpose)
+            self._load(replace(micro), is_inspected=False)
 
     def _load(self, micro: MicroBatch, is_inspected: bool) -> None:
         dataset = self.dataset

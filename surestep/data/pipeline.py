@@ -66,6 +66,7 @@ class DataPipeline:
         self.gather = gather  # It all-gathers a Python object from the ranks.
         self.skipped_steps = SkippedSteps(config.skip_steps)
         self._next_step_callbacks: list[Callable[[Step], None]] = []
+        self._epochs_begun = 0
 
         self.size = min(data.size, config.max_examples or data.size)  # The examples in use, or 0 for a stream.
         self.plan = None if data.dataset is None else self._choose_plan()
@@ -195,6 +196,10 @@ class DataPipeline:
         self._next_step_callbacks.append(callback)
 
     def _begin_epoch(self, batch_loader: BatchLoader, epoch: int) -> None:
+        """Call `set_epoch`, first for any epochs that a resume has left out, since it may shuffle a list in place."""
+        for missed in range(self._epochs_begun, epoch):
+            batch_loader.begin_epoch(missed)
+        self._epochs_begun = epoch + 1
         batch_loader.begin_epoch(epoch)
         if not isinstance(self.plan, SampledPlan):  # That plan checks the length of its sampler instead.
             check_length(self.data.dataset, self.data.size, epoch)

@@ -1,6 +1,8 @@
 """Numbers that hooks set come back in a resume."""
 
 import argparse
+import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -140,4 +142,55 @@ def test_the_size_of_a_table_that_is_not_saved_is_not_restored(tmp_path):
     train(tmp_path / "unbroken", Grows())
     for stop in (4, None):
         train(tmp_path / "broken", Grows(), stop=stop)
+    toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
+
+
+class Drifting:
+    """Its examples depend on a range, a dict of settings, an order that each epoch shuffles again, and a lazy table."""
+
+    def __init__(self):
+        self.pairs, self.order = research.pairs(), list(range(24))
+        self.scale, self.settings = (1.0, 1.5), {"shift": 0.0}
+        self.rng, self.table = np.random.default_rng(0), None
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.order)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        if self.table is None:
+            self.table = self.rng.normal(size=24)
+        x, y = self.pairs[self.order[index]]
+        return x * random.uniform(*self.scale) + self.settings["shift"] + self.table[index], y
+
+
+def collate_scaled(examples, factor):
+    x, y = torch.utils.data.default_collate(examples)
+    return x * factor, y
+
+
+class Drifts(Callback):
+    def __init__(self, sampler, collate):
+        self.sampler, self.collate, self.rng = sampler, collate, random.Random(0)
+
+    def on_epoch_start(self, trainer):
+        data = trainer.train_dataset
+        data.scale = (1.0, data.scale[1] + self.rng.random())
+        data.settings["shift"] += 0.3
+        self.collate.keywords["factor"] *= 0.8
+        self.sampler.weights[:12] *= 3
+
+
+def drifting():
+    sampler, collate = torch.utils.data.WeightedRandomSampler([1.0] * 24, 24), partial(collate_scaled, factor=1.0)
+    given = {"train_dataset": Drifting(), "sampler": sampler, "collate_fn": collate}
+    return given | {"callbacks": [Drifts(sampler, collate)]}
+
+
+def test_what_hooks_and_set_epoch_do_to_the_data_holds_through_a_resume_with_workers(tmp_path):
+    research.train(tmp_path / "unbroken", drifting, max_steps=10)
+    for stop, workers in ((4, 0), (8, 2), (None, 0)):
+        research.train(tmp_path / "broken", drifting, stop, max_steps=10, num_workers=workers)
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")

@@ -54,7 +54,7 @@ def trainer(work_dir, model=None, data=None, val=None, stop=None, callbacks=(), 
     defaults |= {"log_to": "none", "progress": "none", "log_step": 1, "eval_step": 2}
     callbacks = [*callbacks, *([toys.StopAt(stop)] if stop else [])]
     model, data, val = model or net(), data or Points(), val or Points(40, seed=1)
-    return kind(model, data, val, work_dir=work_dir, callbacks=callbacks, **defaults | options)
+    return kind(model, data, val, work_dir=work_dir, callbacks=callbacks, **toys.over_defaults(defaults, options))
 
 
 def train(work_dir, **options):
@@ -100,7 +100,10 @@ CHANGES = {
     "augmentation": ("the training data has changed", lambda other: {"data": Points(noise=0.1 + other / 10)}),
     "own generator": (CODE, lambda other: {"data": Jitters(0.1 + other / 10)}),
     "train_batch_fn": (CODE, lambda other: {"train_batch_fn": lambda batch: (batch[0] * (1 + other), batch[1])}),
-    "collator": (CODE, lambda other: {"collate_fn": lambda rows: torch.utils.data.default_collate(rows[other:])}),
+    "collator": (
+        CODE,
+        lambda other: {"collate_fn": lambda rows: torch.utils.data.default_collate(rows[other:]), "batch_weight": len},
+    ),
     "stream": (f"{CODE}|training data has changed", lambda other: {"data": Streamed(other)}),
     "labels": ("the training data has changed", lambda other: {"data": relabelled() if other else Points()}),
     "teacher": ('companion "?teacher', lambda other: distill(5 + other)),
