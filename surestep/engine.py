@@ -300,7 +300,8 @@ class Trainer:
                 self.backend, monitored_dataset, self.test_dataset, sample_fn, hook_owners=[self, *user_callbacks]
             )
         self._monitor = next((callback for callback in training_callbacks if isinstance(callback, Monitor)), None)
-        self._assigned_numbers = AssignedNumbers(self, has_hooks=bool(user_callbacks) or type(self) is not Trainer)
+        has_hooks = any(self.backend.ranks.gather(bool(user_callbacks) or type(self) is not Trainer))
+        self._assigned_numbers = AssignedNumbers(self, has_hooks)
         self.callbacks = CallbackList(
             self, [*self._weight_averages, *training_callbacks, *user_callbacks, self._assigned_numbers]
         )

@@ -57,7 +57,9 @@ class DDPBackend(Backend):
         uncompiled = getattr(self.wrapped_model, "_orig_mod", self.wrapped_model)
         ddp = uncompiled if isinstance(uncompiled, DistributedDataParallel) else None
         self.eval_model = ddp.module if ddp else self.wrapped_model
-        self._ddp_reducer = DDPReducer(self.ranks, ddp, self.trainable)
+        # A rank with an unused parameter sends DDP's buckets after the model's own collectives, and the others before.
+        may_overlap = not (self.config.sync_batchnorm or self.config.find_unused_parameters)
+        self._ddp_reducer = DDPReducer(self.ranks, ddp, self.trainable, may_overlap)
 
     def _on_trainable_change(self) -> None:
         """Rebuild whatever depends on which parameters train."""

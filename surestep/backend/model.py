@@ -53,7 +53,13 @@ class UserModel:
     def buffers_of_training_companions(self) -> list[torch.Tensor]:
         """Return the buffers of those modules of the companions that a hook has put in training mode."""
         modules = [module for companion in self.companions.values() for module in companion.modules()]
-        return [buffer for module in modules if module.training for buffer in module.buffers(recurse=False)]
+        return [
+            buffer
+            for module in modules
+            if module.training
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set  # A cache may have another size on each rank.
+        ]
 
 
 def make_user_model(model: object, config: Config, loss_fn: object = None, companions: object = None) -> UserModel:

@@ -27,10 +27,16 @@ from .unused_parameters import UnusedByAllRanks, backward_with_zeros_for_unused
 class DDPReducer:
     """Decides which gradients DDP reduces and which are reduced manually, as parameters are (un)frozen."""
 
-    def __init__(self, ranks: Ranks, ddp: DistributedDataParallel | None, trainable: TrainableParameters) -> None:
-        """`ddp` is None on one process, and for a model with nothing to train yet, which Accelerate does not wrap."""
+    def __init__(
+        self, ranks: Ranks, ddp: DistributedDataParallel | None, trainable: TrainableParameters, may_overlap: bool
+    ) -> None:
+        """`ddp` is None on one process, and for a model with nothing to train yet, which Accelerate does not wrap.
+
+        Without `may_overlap`, all gradients are reduced after the backward pass.
+        """
         self._ranks = ranks
         self._ddp = ddp
+        self._may_overlap = may_overlap
         self._trainable = trainable
         self._manual = ManualReducer(ranks)
         self._known_to_ddp = self._trainable_in_model()  # DDP has put its hooks on these.
@@ -63,7 +69,7 @@ class DDPReducer:
 
         # With several optimizers, each has its own backward passes, and DDP would reduce all parameters in each.
         can_use_ddp = len(updaters) == 1 and in_model and sparse.isdisjoint(in_model)
-        if self._ddp is None or not can_use_ddp:
+        if self._ddp is None or not can_use_ddp or not self._may_overlap:
             self._reduced_by_ddp = set()
             return
         self._reduced_by_ddp = in_model

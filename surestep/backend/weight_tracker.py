@@ -35,10 +35,12 @@ class WeightTracker(TorchDispatchMode):
         self._parameters = [parameter for parameter in parameters if is_plain(parameter)]
         self._are_partitioned = are_partitioned
         self._spans = self._list_spans()
+        self._spans_are_stale = False
         self._addresses: list[int] = []  # Where each parameter's values were when this mode was entered.
 
     def __enter__(self) -> Self:
         self._addresses = [parameter.data_ptr() for parameter in self._parameters]
+        self._spans_are_stale = True
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -59,6 +61,9 @@ class WeightTracker(TorchDispatchMode):
             if self._are_partitioned:
                 map_tensors(self._note_if_empty, (args, kwargs))
             self.before_operation()
+        # ZeRO-3 gives a parameter new memory each time that it gathers it, which takes other operations than these.
+        if not (torch.Tag.pointwise in getattr(func, "tags", ()) or func.__name__.startswith(("detach", "copy_"))):
+            self._spans_are_stale = True
         return func(*args, **kwargs)
 
     def before_operation(self) -> None:
@@ -73,8 +78,8 @@ class WeightTracker(TorchDispatchMode):
         return sorted(spans, key=lambda span: span[:2])
 
     def _note_writes(self, tensors: Sequence[torch.Tensor]) -> None:
-        if tensors and self._are_partitioned:  # ZeRO-3 gives a parameter new memory each time that it gathers it.
-            self._spans = self._list_spans()
+        if tensors and self._are_partitioned and self._spans_are_stale:
+            self._spans, self._spans_are_stale = self._list_spans(), False
         for tensor in tensors:
             address = tensor.data_ptr()
             index = bisect_right(self._spans, address, key=lambda span: span[0]) - 1

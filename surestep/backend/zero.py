@@ -112,7 +112,8 @@ class ZeroBackend(Backend):
         self._engine.data_parallel_group.set_timeout(timedelta(seconds=self.config.timeout))
         trained = self.updaters[0].parameters
         self._edits = ZeroEdits(self.trainable.names, trained, self._find_shard, self.zero_stage, ranks)
-        self._unused = UnusedParameters(trained, self.trainable.names, self.zero_stage, ranks)
+        overlaps_comm = self._engine.zero_overlap_comm()
+        self._unused = UnusedParameters(trained, self.trainable.names, self.zero_stage, overlaps_comm, ranks)
         self._check_partitions()
 
     # Setting up
@@ -183,8 +184,13 @@ class ZeroBackend(Backend):
             self._is_training = False
             self._is_in_pass = False
 
-    def evaluating(self) -> AbstractContextManager[None]:
-        return self._edits.temporarily(enabled=False)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        is_in_user_code = self._edits.is_enabled
+        with self._edits.temporarily(enabled=False):
+            yield
+        if is_in_user_code and self.zero_stage < 3:  # It may have edited any weight unseen.
+            self._edits.written.update(self.updaters[0].parameters)
 
     def running_user_code(self) -> AbstractContextManager[None]:
         return self._edits.temporarily(enabled=True)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from ..errors import SurestepError
 from ..messages import list_names
@@ -47,10 +48,20 @@ class ZeroEdits(WeightTracker):
 
     def set_enabled(self, enabled: bool) -> None:
         was_enabled, self.is_enabled = self.is_enabled, enabled
-        if enabled and not was_enabled:
-            self.__enter__()
-        elif was_enabled and not enabled:
-            self.__exit__(None, None, None)
+        if enabled == was_enabled:
+            return
+        # This mode stays below the user's, such as a FlopCounterMode, which may begin or end while it is on.
+        above = []
+        while _get_current_dispatch_mode() not in (None, self):
+            above.append(_pop_mode())
+        try:
+            if enabled:
+                self.__enter__()
+            else:
+                self.__exit__(None, None, None)
+        finally:
+            for mode in reversed(above):
+                _push_mode(mode)
 
     def note_moved(self, parameters: Sequence[torch.Tensor]) -> None:
         super().note_moved(parameters)

@@ -4,7 +4,7 @@ ZeRO steps flat tensors, in which such a parameter has a gradient of zero, and s
 used, such as BERT's pooler, gets its values back after each update. One that is used only in some steps cannot be
 treated right, because it would need a step count of its own in the optimizer.
 
-From stage 2 on, ZeRO also reduces each micro-batch's gradients as they arrive, and mixes them up if the ranks' differ.
+ZeRO also mixes the gradients up if the ranks' differ: in a step, and from stage 2 on in any micro-batch.
 """
 
 import zlib
@@ -31,11 +31,17 @@ class UnusedParameters:
     """Records which of the trained `parameters` each backward pass reaches."""
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], names: Mapping[torch.Tensor, str], stage: int, ranks: Ranks
+        self,
+        parameters: Sequence[torch.Tensor],
+        names: Mapping[torch.Tensor, str],
+        stage: int,
+        overlaps_comm: bool,
+        ranks: Ranks,
     ) -> None:
         self._parameters = parameters
         self._names = names
         self._stage = stage
+        self._overlaps_comm = overlaps_comm
         self._ranks = ranks
         self._arrivals: list[int] = []  # The indices of the parameters, as this backward pass has reached them.
         self._used_in_step: set[int] = set()
@@ -58,8 +64,13 @@ class UnusedParameters:
     def end_backward(self) -> None:
         self._used_in_step.update(self._arrivals)
         if self._stage > 1:  # Stage 3 sorts the gradients of a bucket, and stage 2 does not.
-            order = sorted(self._arrivals) if self._stage == 3 else self._arrivals
+            order = self._arrivals
+            if self._stage == 3:  # It reduces all of a leaf module's parameters, also the experts that were not used.
+                order = sorted(index for index in order if not hasattr(self._parameters[index], "ds_z3_leaf_module"))
             self._checksum = zlib.crc32(array("i", [*order, -1]), self._checksum)
+        else:  # Stage 1 reduces only in the last micro-batch, and leaves out the parameters without a gradient.
+            order = self._arrivals if self._overlaps_comm else []
+            self._checksum = zlib.crc32(array("i", [*order, -1, *sorted(self._used_in_step)]))
         self._arrivals = []
 
     def summarize(self) -> tuple[int, bool]:

@@ -54,7 +54,7 @@ def build_training_callbacks(
     given. If any is the user's own, that may set learning rates and log metrics.
     """
     config = backend.config
-    has_user_hooks = any(not _is_built_in(type(owner)) for owner in hook_owners)
+    has_user_hooks = any(backend.ranks.gather(any(not _is_built_in(type(owner)) for owner in hook_owners)))
     has_user_samples = sample_fn is not None and not _is_built_in(sample_fn)
     callbacks: list[Callback] = [ExportCheck()]
     if has_user_hooks:

@@ -76,8 +76,10 @@ class Monitor(Callback):
         self._misses = 0  # How many of the loop's evaluations, or log lines, have lacked the metric.
         self._passed_over: str | None = None  # A fitting name that was logged before the first evaluation.
         self._has_trained = False
+        self._has_hook: dict[str, bool] = {}  # A script may give a callback to rank 0 alone.
 
     def on_train_start(self, trainer: "Trainer") -> None:
+        self._has_hook = {}
         self._has_trained = False
 
     # Called by the Trainer
@@ -100,9 +102,14 @@ class Monitor(Callback):
         trainer.callbacks.fire(hook, *arguments)
         if hook == "on_save":
             self._logged = {}
-        elif self.watches_hooks and hook != "on_step_end" and trainer.callbacks.has_hook(hook):
+        elif self.watches_hooks and hook != "on_step_end" and self._any_rank_has(trainer, hook):
             # Act while the weights are those that were measured. After on_step_end, `after_step` does.
             self._pass_on(trainer, self._take_logged_value())
+
+    def _any_rank_has(self, trainer: "Trainer", hook: str) -> bool:
+        if hook not in self._has_hook:
+            self._has_hook[hook] = any(self.ranks.gather(trainer.callbacks.has_hook(hook)))
+        return self._has_hook[hook]
 
     def after_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
         """Act on a step and its evaluation, whose new `metrics` the loop has measured. All ranks call this together."""

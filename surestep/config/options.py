@@ -238,7 +238,8 @@ class HardwareOptions(Options, title="Hardware"):
     timeout: Duration = 1800
     """How long a rank waits for the others before the run fails, in seconds or as in 10m."""
     find_unused_parameters: bool = False
-    """This has no effect: DDP handles trainable parameters that a forward pass does not use without it."""
+    """Have DDP reduce the gradients after the backward pass. Unused parameters need this only if they come after
+    gather_rows, and differ between the ranks."""
     sync_batchnorm: bool = False
     """Compute BatchNorm statistics over the micro-batches that all ranks run at the same time."""
 

@@ -17,7 +17,7 @@ Three things can change a loss although the code is the same, and each is allowe
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import product
 
@@ -136,8 +136,12 @@ class LossProbe:
         batch = fixed.batch if fixed else source.load(source.choose_items())
         if all(self._backend.ranks.gather(batch is not None and self._passes.can_be_undone())):
             guard = ParameterGuard()
-            with suppress(Exception), self._passes.leaving_no_trace(guard), watcher:
-                self._run_passes(batch, "train", guard)
+            try:
+                with self._passes.leaving_no_trace(guard), watcher:
+                    self._run_passes(batch, "train", guard)
+            except Exception as error:
+                if self._backend.shards_model and is_out_of_memory(error):  # The other ranks are waiting for this one.
+                    raise
 
     def _can_run(self) -> bool:
         """Return whether there are batches, and the passes could be undone."""

@@ -26,6 +26,7 @@ from .. import seeding
 from ..backend import Backend
 from ..backend.buffer_rollback import build_buffer_rollback
 from ..backend.collectives import SyncContext
+from ..data.containers import map_tensors
 from ..data.generators import OwnGenerators
 from ..data.pipeline import BatchToDevice
 from ..data.plan import DUMMY, LossWeights, MicroBatch, Step
@@ -67,6 +68,7 @@ class StepRunner:
         self._generators = generators  # Those of the model, the loss and the batch functions.
         self._normalization = normalization
         self._loaded: list[MicroBatch] = []  # The step's micro-batches, if their weights have to wait for `batch_fn`.
+        self._padding: list[MicroBatch] = []  # The dummies with which all ranks call `batch_fn` equally often.
         self._shrink = 1.0  # What `probe` divides the gradient by.
         self._exchange = StepExchange(self.ranks, bitwise=backend.config.bitwise)
         self._buffers = build_buffer_rollback(backend)
@@ -94,6 +96,8 @@ class StepRunner:
             for micro in step.micro_batches:
                 micro.weights = counts.weigh(micro.batch, micro.batch, len(micro.items) or 1, micro.weights)
         self.requests.agreed = self._sum_weights(step, requests)
+        if counts.is_after_batch_fn:
+            self._padding = [micro for micro in step.micro_batches if micro.index == DUMMY]
         self.step = step
         self._buffers.has_saved = False  # An error may have ended the last step.
 
@@ -136,8 +140,10 @@ class StepRunner:
             draw = (self.backend.config.seed, seeding.FORWARD, step.number, micro.index + seed_offset)
             seeding.reseed(*draw)
             with SyncContext(self.ranks, is_dummy) as self._sync_context, self._generators.seeded(*draw):
-                if prepared is None or is_dummy:
+                if prepared is None:
                     yield self._to_device(micro.batch, for_training=True)
+                elif is_dummy:
+                    yield map_tensors(torch.clone, prepared[DUMMY][0])
                 else:
                     batch, restore_generators = prepared.pop(micro.index)
                     restore_generators()
@@ -160,7 +166,13 @@ class StepRunner:
             prepared[micro.index] = batch, seeding.capture()
             weights = self._normalization.training.weigh(micro.batch, batch, len(micro.items) or 1, micro.weights)
             step.micro_batches.append(replace(micro, weights=weights))
+        # `batch_fn` may hold collectives, as it does if it calls a sharded model. So it runs for no dummy later on.
+        with self._generators.preserved():
+            spares = [self._to_device(micro.batch, for_training=True) for micro in self._padding]
+        spares += [prepared[micro.index][0] for micro in sorted(step.micro_batches, key=lambda m: bool(m.weights))]
         self._sum_weights(step, requests=0)
+        if any(micro.index == DUMMY for micro in step.micro_batches):
+            prepared[DUMMY] = map_tensors(torch.clone, spares[-1]), seeding.capture()
         return prepared
 
     def forward(self, batch: Batch) -> ModelOutput:
@@ -308,7 +320,7 @@ class StepRunner:
         self.meter = Meter(self.ranks, self.backend.config, self._total_steps)
         self.grad_norm_filter = lambda grad_norm: False
         self.requests.local = set()
-        saved_loaded = self._loaded
+        saved_loaded = self._loaded, self._padding
         self._shrink = shrink
         try:
             self.begin_step(step)
@@ -318,7 +330,7 @@ class StepRunner:
         finally:
             self.meter, self.grad_norm_filter, self.step = saved_parts
             self.requests.local, self.requests.agreed = saved_requests
-            self._loaded = saved_loaded
+            self._loaded, self._padding = saved_loaded
             self._shrink = 1.0
             self._buffers.has_saved = False
 

@@ -93,6 +93,8 @@ class Schedule(torch.optim.lr_scheduler.LRScheduler):
         del self._last_lr[len(groups) :]  # A replay may have removed groups.
         for group, lr in zip(groups, self._last_lr, strict=False):
             if is_edited(group["lr"], lr):
+                if self._is_default:
+                    self._user_rates.refuse_scaling(groups, self._last_lr, self.last_epoch)
                 self._user_rates.collect(groups, self._last_lr, self._factors)
                 return
 

@@ -4,6 +4,7 @@ A schedule writes a new object into each group in every step, so any other objec
 assigned, even if its value is the same. Reading that costs no sync with the device.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class UserRates:
     def __init__(self) -> None:
         self.by_group: dict[int, UserRate] = {}
         self._steps_replaced: Counter[int] = Counter()  # For how many steps in a row a group's rate was replaced.
+        self._ratios: dict[int, tuple[int, float]] = {}  # When each rate was last set, and by what that multiplied it.
 
     def collect(self, groups: Sequence[StateDict], written: list[LearningRate], factors: Sequence[float]) -> None:
         """Note each group whose rate is not the one in `written`, and update that list."""
@@ -44,6 +46,23 @@ class UserRates:
         for index, lr in rates.items():
             self.by_group[index] = UserRate(lr, factors[index])
             groups[index]["lr"] = written[index] = make_rate(lr, like=written[index])
+
+    def refuse_scaling(self, groups: Sequence[StateDict], written: Sequence[LearningRate], step: int) -> None:
+        """Raise if a rate is multiplied by the same number in two steps in a row. Call it before `collect`.
+
+        That is for a run without a chosen schedule, where the user may mean the factors to compound, or not.
+        """
+        for index, (group, old) in enumerate(zip(groups, written, strict=False)):
+            if is_edited(group["lr"], old) and old and group["lr"] != old:
+                ratio = float(group["lr"]) / float(old)
+                last_step, last_ratio = self._ratios.get(index, (step, 0.0))
+                if step == last_step + 1 and math.isclose(ratio, last_ratio, rel_tol=1e-12):
+                    raise SurestepError(
+                        f"Your code multiplies the learning rate of group {index} by {ratio:g} in every step. Set "
+                        "lr_scheduler to constant if the factors are to compound, or to linear if each is to scale "
+                        "that step's rate of the default decay."
+                    )
+                self._ratios[index] = step, ratio
 
     def replace_by_schedule(self) -> None:
         """Forget the rates, since the schedule now writes its own."""

@@ -119,6 +119,10 @@ def test_layerdrop_is_refused_where_all_ranks_must_run_the_same_layers(tmp_path,
         assert isinstance(error, SurestepError) and "speech.encoder has a layerdrop of 0.7" in str(error), error
 
 
+def count_examples(batch):
+    return len(batch[1])
+
+
 class TwoHeads(Net):
     """The first feature of a batch chooses its head."""
 
@@ -131,10 +135,10 @@ class TwoHeads(Net):
 
 
 @pytest.mark.parametrize(
-    ("deepspeed", "words"), [("zero1", "in some steps and not in others"), ("zero2", "mixed up their gradients")]
+    ("deepspeed", "words"), [("zero1", "mixed up their gradients"), ("zero2", "mixed up their gradients")]
 )
 def test_zero_refuses_parameters_that_come_and_go(tmp_path, two, deepspeed, words):
-    given = {"model": TwoHeads(), "batch_size": 4, "deepspeed": deepspeed}
+    given = {"model": TwoHeads(), "batch_size": 4, "batch_weight": count_examples, "deepspeed": deepspeed}
     for error in two.attempt(research.train, tmp_path, **given):
         assert isinstance(error, SurestepError) and words in str(error) and "head.weight" in str(error), error
 

@@ -146,3 +146,17 @@ def test_a_rate_on_one_rank_alone_is_refused_before_it_is_saved(tmp_path, two):
     for error in two.attempt(research.train, tmp_path, on_one_rank):
         assert isinstance(error, SurestepError) and "but [0.01, 0.01] on rank 1" in str(error)
     assert toys.checkpoints(tmp_path) == []
+
+
+class Scales(Callback):
+    def on_step_start(self, trainer):
+        for group in trainer.optimizer.param_groups:
+            group["lr"] *= 0.1
+
+
+def test_a_factor_in_every_step_needs_a_chosen_schedule(tmp_path):
+    with pytest.raises(SurestepError, match=r"by 0\.1 in every step"):
+        toys.train(tmp_path / "default", callbacks=[Scales()])
+    toys.train(tmp_path / "scaled", callbacks=[Scales()], lr_scheduler="linear")
+    toys.train(tmp_path / "plain", lr=1e-3)
+    toys.assert_close(tmp_path / "plain", tmp_path / "scaled")
