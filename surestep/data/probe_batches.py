@@ -36,7 +36,7 @@ log = WrappedLogger(__name__)
 
 _EVAL_EXAMPLES = 2  # A validation set's batch only has to show the code that evaluation alone runs.
 MAX_CUT_EXAMPLES = 8
-_MAX_CUTS = 8
+_MAX_CUTS = 32
 
 LoadedCut = list[tuple[int, Batch]]  # The whole batch and its two parts, each with its number of examples.
 

@@ -54,6 +54,7 @@ Result = TypeVar("Result")
 
 _FIRST_CUTS = 3  # So many batches are enough to confirm the expected count.
 _ALL_CUTS = 8  # Another count, or a refusal, needs more evidence.
+_EXAMPLES_FOR_TERMS = 64  # A loss of named terms gets so many, since a term may apply to few of them.
 _MAX_TIE_BREAKS = 4
 _FURTHER_DRAWS = 3
 # A mixture of experts balances its load over each micro-batch, as BatchNorm normalizes over it. That is by design.
@@ -103,8 +104,9 @@ class LossCheck:
         if cuts is None:
             return None
         cuts = self._run_cuts(cuts)
-        if not self._decide(lambda: self._confirms_preferred(cuts)):
-            cuts += self._run_cuts(self._load(source, range(_FIRST_CUTS, _ALL_CUTS)) or [])
+        cut_count = self._decide(lambda: self._count_needed_cuts(cuts))
+        if cut_count > _FIRST_CUTS:
+            cuts += self._run_cuts(self._load(source, range(_FIRST_CUTS, cut_count)) or [])
         if self._decide(lambda: bool(cuts) and self._all_fit(cuts)):
             return self._conclude(cuts, is_exact=True)
         has_random_batches = self._decide(lambda: self._has_batch_fn or source.has_random_collator)
@@ -199,6 +201,11 @@ class LossCheck:
         keys = dict.fromkeys(key for cut in cuts for key in cut.whole.losses)
         searches = {key: CountSearch(cuts, key, self._preferred.get(key, DEFAULT), tolerance) for key in keys}
         return {key: search for key, search in searches.items() if search.cuts}
+
+    def _count_needed_cuts(self, first_cuts: Sequence[Cut]) -> int:
+        if any(key != "loss" for cut in first_cuts for key in cut.whole.losses):
+            return max(_ALL_CUTS, _EXAMPLES_FOR_TERMS // first_cuts[0].whole.num_examples)
+        return _FIRST_CUTS if self._confirms_preferred(first_cuts) else _ALL_CUTS
 
     def _confirms_preferred(self, cuts: Sequence[Cut]) -> bool:
         searches = self._search(cuts)

@@ -586,10 +586,10 @@ def optional_term(is_left_out, every, size=96):
     return {"model": Net(), "train_dataset": data, "val_dataset": data[:21], "loss_fn": loss}
 
 
-@pytest.mark.parametrize("every", [4, 19])
+@pytest.mark.parametrize(("every", "batch_size"), [(4, 1), (19, 2), (19, 3)])
 @pytest.mark.parametrize("is_left_out", [True, False])
-def test_a_term_that_only_some_examples_have(tmp_path, is_left_out, every):
-    assert_follows_plain_loop(tmp_path, partial(optional_term, is_left_out, every))
+def test_a_term_that_only_some_examples_have(tmp_path, is_left_out, every, batch_size):
+    assert_follows_plain_loop(tmp_path, partial(optional_term, is_left_out, every), batch_size=batch_size)
 
 
 def test_a_term_that_was_too_rare_to_be_checked_stops_the_run_before_its_update(tmp_path):
