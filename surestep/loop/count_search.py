@@ -107,6 +107,7 @@ class CountSearch:
         self._key = key
         self._preferred = preferred
         self._tolerance = tolerance
+        self._all_pieces = [piece for cut in cuts for piece in cut]
         # A whole batch whose loss is NaN has no labels, or overflows. A part's may be NaN if the part counts for 0.
         usable = [
             cut
@@ -180,12 +181,20 @@ class CountSearch:
         # A count may be off by an epsilon in the divisor, but a sum has none. What it misses is another term.
         if self.errors[SUMMED] > self._tolerance * size or (len(fits) > 1 and self._is_lone_mean()):
             fits = [count for count in fits if count != SUMMED]
+        if not self.has_two_parts():
+            fits = [count for count in fits if count == SUMMED or self._is_zero_where_term_is(count)] or fits
         fits = [count for count in fits if self._matches_divisors(count)] or fits
         return sorted(fits, key=self._rank)
 
     def has_two_parts(self) -> bool:
         """Return whether the term is other than 0 in both parts of some batch. Else any count comes to the same."""
         return bool(np.nan_to_num(self._losses[:, 1:]).all(1).any())
+
+    def _is_zero_where_term_is(self, count: Count) -> bool:
+        return all(
+            bool(piece.measure(count, self._key)) == bool(np.nan_to_num(self._get_loss(piece)))
+            for piece in self._all_pieces
+        )
 
     def _is_lone_mean(self) -> bool:
         """Return whether the term is so rare that it adds up like a sum, although it was seen to take a mean."""

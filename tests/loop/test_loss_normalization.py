@@ -572,7 +572,7 @@ def optional_term(is_left_out, every, size=96):
     x, target = examples(size)
     has_target = torch.arange(size) % every == 1
     has_target[[2, 12]] = True
-    data = [(*parts, torch.tensor(0)) for parts in zip(x, target, has_target, strict=True)]
+    data = list(zip(x, target, has_target, torch.arange(size) % 2, strict=True))
 
     def loss(output, batch):
         _, target, mask, labels = batch
