@@ -38,7 +38,7 @@ def save_wide_model(folder, length, layers=2, width=128, vocabulary=VOCABULARY):
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def trl_trainer(baton, kind, folder, steps, sizes, model, records, has_lora, **more):
+def _trl(baton, kind, folder, steps, sizes, model, records, has_lora, **more):
     import datasets
     import trl
 
@@ -61,7 +61,7 @@ def trl_trainer(baton, kind, folder, steps, sizes, model, records, has_lora, **m
     )
 
 
-def our_trainer(baton, folder, steps, sizes, model, records, *flags):
+def _ours(baton, folder, steps, sizes, model, records, *flags):
     data = write(Path(folder, "data.jsonl"), records)
     flags = [*flags, "--model", model, "--model_kwargs", "dtype=float32", "--train_data", data, "--shuffle", False]
     options = dict(zip(("global_batch_size", "batch_size"), sizes, strict=True))
@@ -83,11 +83,11 @@ def wide_step(baton, side, model, rows, length, steps, precision="no"):
     with tempfile.TemporaryDirectory() as folder:
         if side == "trl":
             more = {"max_length": length, "bf16": precision == "bf16"}
-            trainer = trl_trainer(baton, "SFT", folder, steps, (rows, rows), model, records, False, **more)
+            trainer = _trl(baton, "SFT", folder, steps, (rows, rows), model, records, False, **more)
         else:
             flags = ["--max_length", length, "--sample_tokens", 0, "--mixed_precision", precision]
             flags += ["--chunked_loss", side != "plain"]
-            trainer = our_trainer(baton, folder, steps, (rows, rows), model, records, *flags)
+            trainer = _ours(baton, folder, steps, (rows, rows), model, records, *flags)
         return _figures(baton, trainer)
 
 
@@ -108,10 +108,10 @@ def chat_step(baton, side, data, number, size, steps):
     ]
     with tempfile.TemporaryDirectory() as folder:
         if side == "trl":
-            trainer = trl_trainer(baton, "SFT", folder, steps, (16, size), SMOL, records, True)
+            trainer = _trl(baton, "SFT", folder, steps, (16, size), SMOL, records, True)
         else:
             flags = ["--lora_rank", RANK, "--sample_tokens", 0]
-            trainer = our_trainer(baton, folder, steps, (16, size), SMOL, records, *flags)
+            trainer = _ours(baton, folder, steps, (16, size), SMOL, records, *flags)
         return _figures(baton, trainer)
 
 
@@ -127,10 +127,8 @@ def dpo_step(baton, side, data, number, size, steps):
     ]
     with tempfile.TemporaryDirectory() as folder:
         if side == "trl":
-            trainer = trl_trainer(
-                baton, "DPO", folder, steps, (8, size), SMOL, records, True, precompute_ref_log_probs=True
-            )
+            trainer = _trl(baton, "DPO", folder, steps, (8, size), SMOL, records, True, precompute_ref_log_probs=True)
         else:
             flags = ["--task", "preference", "--lora_rank", RANK]
-            trainer = our_trainer(baton, folder, steps, (8, size), SMOL, records, *flags)
+            trainer = _ours(baton, folder, steps, (8, size), SMOL, records, *flags)
         return _figures(baton, trainer)

@@ -5,12 +5,8 @@ import pytest
 import torch
 
 import device_cases
-import tiny_lms
 import toys
-from command_lines import jsonl
 from surestep import Callback, SurestepError, Trainer
-from surestep.cli.build import build_trainer
-from surestep.cli.flags import parse
 from surestep.loop.auto_batch import MARGIN
 
 pytestmark = pytest.mark.gpu
@@ -132,84 +128,3 @@ def test_auto_reserves_nothing_for_an_offloaded_optimizer(tmp_path, one):
     assert isinstance(error, SurestepError) and "do not fit in memory" in str(error)
     one.close()
     assert "train/loss" in one.run(auto_in_little_memory, tmp_path, deepspeed="zero2_offload")[0]
-
-
-def first_gradients(model, data, work_dir, *flags):
-    """Returns whether rows were packed, and the gradients of a step of `causal_lm`."""
-    gradients = {}
-
-    class Reads(Callback):
-        def on_before_update(self, trainer):
-            gradients.update({name: weight.grad.float().cpu() for name, weight in trainer.model.named_parameters()})
-
-    flags = [*flags, "--model", model, "--train_data", data, "--work_dir", work_dir, "--max_steps", 1, "--val_share", 0]
-    flags += ["--batch_size", 8, "--sample_tokens", 0, "--max_grad_norm", 0, "--log_to", "none"]
-    trainer = build_trainer(parse(list(map(str, flags))), lambda given: [*given, Reads()])
-    trainer.train()
-    return trainer.runtime.packs_rows, torch.cat([gradient.flatten() for gradient in gradients.values()])
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "packs"),
-    [
-        ("Llama", {"num_key_value_heads": 1}, True),
-        ("Mistral", {"sliding_window": 3}, True),
-        ("Granite", {"attention_multiplier": 0.9}, True),
-        ("Llama", {"attention_dropout": 1e-9}, False),
-    ],
-)
-def test_rows_without_padding_give_the_gradients_of_padded_ones_in_fp32(tmp_path, kind, settings, packs):
-    model = tiny_lms.save(tmp_path / "model", kind, **settings)
-    records = [{"input_ids": [5 + (n * n + row) % 90 for n in range(4 + 5 * row)]} for row in range(8)]
-    data = jsonl(tmp_path / "data.jsonl", records)
-    was_packed, expected = first_gradients(model, data, tmp_path / "fp32")
-    assert not was_packed
-    for precision in ("bf16", "fp16"):
-        was_packed, found = first_gradients(model, data, tmp_path / precision, "--mixed_precision", precision)
-        assert was_packed == packs
-        assert torch.cosine_similarity(found, expected, 0) > 0.999
-
-
-@pytest.mark.parametrize("more", [[], ["--gradient_checkpointing"], ["--lora_rank", 2]])
-def test_rows_without_padding_resume_to_the_same_bits(tmp_path, more):
-    """The examples are long enough for the kernel to add up several blocks' gradients."""
-    model = tiny_lms.save(tmp_path / "model", hidden_size=128, max_position_embeddings=2048)
-    records = [{"input_ids": [5 + (n * n + row) % 90 for n in range(700 + 37 * row)]} for row in range(16)]
-    flags = ["--model", model, "--train_data", jsonl(tmp_path / "data.jsonl", records), "--max_length", 2048, *more]
-    flags += ["--mixed_precision", "bf16", "--deterministic", "--max_steps", 6, "--batch_size", 4, "--val_share", 0]
-    flags += ["--sample_tokens", 0, "--log_to", "none", "--log_step", 1]
-    for name, stop in (("unbroken", 99), ("broken", 3), ("broken", 99)):
-        words = list(map(str, [*flags, "--work_dir", tmp_path / name]))
-        trainer = build_trainer(parse(words), lambda given, stop=stop: [*given, toys.StopAt(stop)])
-        trainer.train()
-        assert trainer.runtime.packs_rows
-    assert toys.column(tmp_path / "unbroken") == toys.column(tmp_path / "broken")
-    (one,), (other,) = ((tmp_path / name).glob("final/*.safetensors") for name in ("unbroken", "broken"))
-    assert one.read_bytes() == other.read_bytes()
-
-
-def convolutions(work_dir, **options):
-    torch.manual_seed(0)
-    layers = torch.nn.Conv2d(16, 32, 3), torch.nn.Flatten(), torch.nn.Linear(32 * 36, 64), torch.nn.Linear(64, 8)
-    data = list(zip(torch.randn(256, 16, 8, 8), torch.randint(8, (256,)), strict=True))
-    options |= {"batch_size": 64, "max_steps": 8, "log_step": 1, "log_to": "none", "work_dir": work_dir}
-    stop = toys.StopAt(options.pop("stop", 99))
-    loss_fn = torch.nn.CrossEntropyLoss()
-    return Trainer(torch.nn.Sequential(*layers), data, loss_fn=loss_fn, callbacks=[stop], **options).train()
-
-
-def test_tf32_and_cudnn_benchmark_change_only_the_rounding_and_resume(tmp_path, one):
-    one.run(convolutions, tmp_path / "exact", tf32=False, cudnn_benchmark=False)
-    for stop in (3, 99):
-        one.run(convolutions, tmp_path / "fast", tf32=True, cudnn_benchmark=True, stop=stop)
-    one.close()  # Both options belong to the process.
-    exact, fast = ([loss for _, loss in toys.column(tmp_path / name)] for name in ("exact", "fast"))
-    assert fast == pytest.approx(exact, abs=1e-2)
-    assert fast != exact or torch.cuda.get_device_capability() < (8, 0)
-
-
-def test_utilisation_is_the_flops_of_a_second_over_the_peak(tmp_path):
-    figures = convolutions(tmp_path, mixed_precision="bf16", log_flops=True, peak_tflops=500)
-    forward = 2 * (16 * 9 * 32 * 36 + 32 * 36 * 64 + 64 * 8)
-    assert figures["train/flops_per_step"] == 3 * 64 * forward
-    assert figures["train/utilisation"] == pytest.approx(figures["train/tflops_per_second"] / 500)

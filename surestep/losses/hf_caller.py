@@ -258,9 +258,7 @@ class TokenLossCaller(_ChunkingCaller):
         _check_same_loss(losses.sum() / label_count, chunked_loss, "the one in chunks", 2e-2 if is_16_bit else 1e-3)
 
         if self._loss.may_pack:
-            arguments = prepare_packed_attention(
-                self._model, labels.device, is_compiled=self._is_compiled, is_16_bit=is_16_bit
-            )
+            arguments = prepare_packed_attention(self._model, labels.device, is_compiled=self._is_compiled)
             if arguments and not self._probe_packing(forward, arguments, inputs["input_ids"]):
                 log.debug("The model mixes up the examples of one row, so batches are padded.")
                 arguments = None

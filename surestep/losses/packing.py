@@ -6,28 +6,29 @@ Rows are packed in two places, and both use this module:
 - Without that option, a padded batch is packed into one row just before the forward pass, if attention can make use
   of that. The collator prepares a `PackedBatch`, and hf_caller.py hands it to the model.
 
-In a packed row, `position_ids` restart at 0 with each example. Flash attention also takes the boundaries directly. A
-model that uses SDPA gets them through packed_sdpa.py.
+In a packed row, `position_ids` restart at 0 with each example. Flash attention also takes the boundaries directly. On
+a CPU, a kernel call costs so little that SDPA is called once for each example. On a GPU, SDPA needs a mask over the
+whole row, which costs more than padding does, so there a padded batch is left as it is.
 
 Some architectures let a row's examples affect each other, without declaring it. `keeps_examples_apart` tests for that.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..data.loss_weights import IGNORE_INDEX
-from .packed_sdpa import has_varlen_kernel, register_packed_sdpa
+from ..errors import SurestepError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SPARSE_ATTENTION_SETTINGS = ("attention_chunk_size", "keep_window_size", "index_topk")
-_ATTENTION_DROPOUT_SETTINGS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
 
 
 class Boundaries(NamedTuple):
@@ -92,13 +93,12 @@ def flash_attention_arguments(boundaries: Boundaries) -> dict[str, object]:
 
 
 def _sdpa_arguments(boundaries: Boundaries) -> dict[str, object]:
-    """Return the boundaries as `PackedSdpa` takes them."""
+    """Return the boundaries as `_PerExampleSdpa` takes them."""
     return {
         "position_ids": boundaries.position_ids,
         # Without a mask of ones, transformers would build a mask over the whole row from the positions.
         "attention_mask": torch.ones_like(boundaries.position_ids),
         "example_lengths": boundaries.lengths,
-        "example_offsets": boundaries.cu_seqlens,
     }
 
 
@@ -116,25 +116,57 @@ def has_packable_layers(model: "PreTrainedModel") -> bool:
 
 
 def prepare_packed_attention(
-    model: "PreTrainedModel", device: torch.device, *, is_compiled: bool, is_16_bit: bool
+    model: "PreTrainedModel", device: torch.device, *, is_compiled: bool
 ) -> AttentionArguments | None:
     """Return how to give this model a packed batch, or None if packing would be wrong or gain nothing.
 
-    For SDPA, this registers `PackedSdpa` with transformers. The caller must still check with `keeps_examples_apart`
-    that the model respects the boundaries.
+    For SDPA on a CPU, this registers `_PerExampleSdpa` with transformers. The caller must still check with
+    `keeps_examples_apart` that the model respects the boundaries.
     """
     if not has_packable_layers(model):
         return None
     config = model.config.get_text_config()
     if uses_flash_attention(model):
         return flash_attention_arguments
-    if is_compiled or getattr(config, "_attn_implementation", None) != "sdpa":
+    if device.type != "cpu" or is_compiled or getattr(config, "_attn_implementation", None) != "sdpa":
         return None
-    has_dropout = any(getattr(config, name, None) for name in _ATTENTION_DROPOUT_SETTINGS)
-    if device.type != "cpu" and not (has_varlen_kernel(device) and is_16_bit and not has_dropout):
-        return None
-    register_packed_sdpa()
+    from transformers import AttentionInterface
+
+    sdpa = AttentionInterface()["sdpa"]
+    if not isinstance(sdpa, _PerExampleSdpa):
+        AttentionInterface.register("sdpa", _PerExampleSdpa(sdpa))
     return _sdpa_arguments
+
+
+class _PerExampleSdpa:
+    """Wraps transformers' SDPA, and calls it once for each example of a packed row.
+
+    It is registered for the whole process, so a call without `example_lengths` is passed on unchanged.
+    """
+
+    def __init__(self, sdpa: Callable[..., tuple[torch.Tensor, None]]) -> None:
+        self._sdpa = sdpa
+
+    def __call__(
+        self, module: nn.Module, *tensors: torch.Tensor, example_lengths: Sequence[int] = (), **keywords: object
+    ) -> tuple[torch.Tensor, None]:
+        """`tensors` are the query, the key, the value and perhaps the mask, with the tokens in dimension 2."""
+        if not example_lengths:
+            return self._sdpa(module, *tensors, **keywords)
+        mask = tensors[3] if len(tensors) > 3 else keywords.pop("attention_mask", None)
+        # Only a sliding window's mask can be cut up. Any other may depend on the length of the whole row.
+        has_window = getattr(getattr(module, "config", None), "sliding_window", None)
+        window_mask = mask if has_window and isinstance(mask, torch.Tensor) and mask.dtype == torch.bool else None
+        if mask is not window_mask:
+            raise SurestepError("The model makes a mask of its own for a row of examples. Set chunked_loss to false.")
+
+        queries, keys, values = (states.split(example_lengths, dim=2) for states in tensors[:3])
+        spans = [slice(start, stop) for start, stop in pairwise([0, *accumulate(example_lengths)])]
+        outputs = []
+        for query, key, value, span in zip(queries, keys, values, spans, strict=True):
+            example_mask = None if window_mask is None else window_mask[..., span, span]
+            outputs.append(self._sdpa(module, query, key, value, example_mask, **keywords)[0])
+        return torch.cat(outputs, dim=1), None  # Outputs have the tokens in dimension 1. SDPA returns no weights.
 
 
 # Checking that packed examples do not affect each other
