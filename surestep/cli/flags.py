@@ -34,6 +34,7 @@ from ..config.secrets import register_secrets
 from ..config.types import FILES, VERBATIM, Options
 from ..config.validation import explain_unknown_option, validate_options
 from ..errors import SurestepError, did_you_mean
+from ..messages import WrappedLogger
 from ..storage.records import TaskState
 from ..version import __version__
 from .stored_options import is_inference, load_model_options, locate_paths
@@ -49,6 +50,8 @@ from .task_function import (
     is_built_in,
     list_shared_parameters,
 )
+
+log = WrappedLogger(__name__)
 
 Model = TypeVar("Model", bound=Options)
 
@@ -118,7 +121,7 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     unknown = [name for name in sources if name not in fields]
     if unknown:
         raise SurestepError("\n".join(f"{sources[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
-    _refuse_repeated_files(argv, flags, fields)
+    _warn_of_repeated_files(argv, flags, fields)
 
     def validate(model: type[Model]) -> Model:
         own_values = {name: value for name, value in values.items() if name in model.model_fields}
@@ -204,13 +207,13 @@ def _group_by_flag(argv: Sequence[str]) -> dict[str, list[str]]:
     return flags
 
 
-def _refuse_repeated_files(
+def _warn_of_repeated_files(
     argv: Sequence[str], flags: Mapping[str, list[str]], fields: Mapping[str, FieldInfo]
 ) -> None:
     counts = Counter(normalize_option_name(word.partition("=")[0]) for word in argv if word.startswith("--"))
     for name in flags:
         if counts[name] > 1 and FILES in fields[name].metadata:
-            raise SurestepError(f"--{name} is given twice. Keep one, or for several sets write --{name} a b.")
+            log.warning(f"--{name} is given twice, and only the last counts. For several sets, write --{name} a b.")
 
 
 def _parse_early_flag(name: str, flags: Mapping[str, list[str]]) -> str | None:

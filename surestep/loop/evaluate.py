@@ -205,8 +205,8 @@ class Evaluator:
                 scalars = objective.extract_scalars(output, batch)
                 # The weight under the key "" applies to every term of the loss.
                 weights = {"": 1.0} if objective.is_sum else objective.select_weights(micro.weights)
-                scalars = counts.scale_empty_terms(scalars, weights)
-                entries += log_entries(self.ranks, scalars, objective.loss_terms(scalars), weights)
+                scaled = counts.scale_empty_terms(scalars, weights)
+                entries += log_entries(self.ranks, scaled, objective.loss_terms(scalars), weights)
                 batch_count += 1
             elif self.ranks.dp_size > 1:
                 with suppress(Exception):  # The value does not count, but `loss_fn` may gather across the ranks.

@@ -28,7 +28,7 @@ from ..storage.records import LossCountsRecord
 from ..user_types import Batch, Dataset, StateDict
 from .balance import estimate_token_budget
 from .loss_check import Finding, LossCheck
-from .objective import Objective, Scalars, weight_for
+from .objective import Objective, Scalar, weight_for
 from .probe_passes import ProbePasses
 
 log = WrappedLogger(__name__)
@@ -78,7 +78,9 @@ class LossCounts:
             return {"": next(iter(weights.values()))}
         return {"": float(num_examples)} | weights
 
-    def scale_empty_terms(self, scalars: Scalars, weights: LossWeights, totals: LossWeights | None = None) -> Scalars:
+    def scale_empty_terms(
+        self, scalars: dict[str, Scalar], weights: LossWeights, totals: LossWeights | None = None
+    ) -> dict[str, Scalar]:
         """Return `scalars` such that a clamped term of a batch without items counts as that of one item.
 
         `totals` are the weights of the whole step, which may have no item either.

@@ -75,8 +75,6 @@ def test_a_named_checkpoint_or_a_fork_does_not_pass_for_another_model(tmp_path, 
             surestep(*command, "--model", other, "--max_steps", 2)
     copy = shutil.copytree(tiny_models / "gpt", tmp_path / "copy")
     surestep(*flags, "--resume", "step_1", "--model", copy, "--max_steps", 2)
-    with refused("--train_data is given twice"):
-        surestep(*flags, "--train_data", data)
 
 
 def load_whole_and_in_part(folder, **options):
