@@ -284,16 +284,9 @@ class Snapshot:
                     name,
                 )
 
-        names = list_names_in_code(function.__code__)
-        namespaces = [function.__globals__]
-        for name in sorted(names):  # As in `settings.BETA`, a name may be a global of another of the user's modules.
-            module = function.__globals__.get(name)
-            if type(module) is ModuleType and is_users_code(module.__name__):
-                namespaces.append(vars(module))
-        for namespace in namespaces:
-            for name in sorted(names & namespace.keys()):
-                referents.append(namespace[name])
-                _add(self._variables, partial(namespace.get, name), partial(namespace.__setitem__, name), name)
+        for namespace, name in list_globals_of(function):
+            referents.append(namespace[name])
+            _add(self._variables, partial(namespace.get, name), partial(namespace.__setitem__, name), name)
         return referents
 
 
@@ -334,6 +327,17 @@ def list_names_in_code(code: CodeType) -> frozenset[str]:
     """Return the names of the globals and attributes that `code` uses, also in the functions that it defines."""
     inner = [list_names_in_code(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return frozenset(code.co_names).union(*inner)
+
+
+def list_globals_of(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
+    """Return each global variable that `function` names, as its module's namespace and its name."""
+    names = list_names_in_code(function.__code__)
+    namespaces = [function.__globals__]
+    for name in sorted(names):  # As in `settings.BETA`, a name may be a global of another of the user's modules.
+        module = function.__globals__.get(name)
+        if type(module) is ModuleType and is_users_code(module.__name__):
+            namespaces.append(vars(module))
+    return [(namespace, name) for namespace in namespaces for name in sorted(names & namespace.keys())]
 
 
 # Reading and writing each kind of state. What has not changed is not written, since it may be read-only.

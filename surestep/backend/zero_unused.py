@@ -19,6 +19,7 @@ import torch
 from ..errors import SurestepError
 from ..messages import list_names
 from ..storage.shards import Shard
+from .autograd_graph import walk_graph
 from .ranks import Ranks
 
 _ADVICE = (
@@ -125,16 +126,8 @@ def zero_with_graph_of(loss: torch.Tensor) -> torch.Tensor:
     The backward pass visits the same modules in the same order as that of `loss` does on the other ranks.
     """
     zero = _WithoutGradient.apply(loss)
-    stack = [loss.grad_fn]
-    visited = set()
-    while stack:
-        node = stack.pop()
-        if node is None or node in visited:
-            continue
-        visited.add(node)
-        stack += [parent for parent, _ in node.next_functions]
+    for node, leaf in walk_graph(loss):
         node.register_hook(_zero_non_finite_scalars)
-        leaf = getattr(node, "variable", None)
         # ZeRO-3's parameters are empty here. Its own hook on each module's output turns no gradient into zeros.
         if isinstance(leaf, torch.nn.Parameter) and not hasattr(leaf, "ds_tensor"):
             zero = zero + leaf.sum(dtype=torch.float32) * 0.0

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from ..snapshot import CONSTANTS, GENERATORS, MAX_SEARCHED_ITEMS, get_own_attributes, is_users_code, list_names_in_code
+from ..snapshot import CONSTANTS, GENERATORS, MAX_SEARCHED_ITEMS, get_own_attributes, is_users_code, list_globals_of
 
 _MAX_DEPTH = 12  # It is counted anew from each nn.Module.
 _MAX_OBJECTS = 50_000  # The walk goes breadth first, so what it leaves out of a huge graph is the farthest away.
@@ -145,12 +145,6 @@ def _list_variables(function: FunctionType) -> list[Part]:
         with suppress(ValueError):  # The cell is still empty.
             parts.append((cell, name, cell.cell_contents))
 
-    names = list_names_in_code(function.__code__)
-    namespaces = [function.__globals__]
-    for name in sorted(names):  # As in `settings.BETA`, a name may be a global of another of the user's modules.
-        module = function.__globals__.get(name)
-        if type(module) is ModuleType and is_users_code(module.__name__):
-            namespaces.append(vars(module))
-    for namespace in namespaces:
-        parts += [(namespace, name, namespace[name]) for name in sorted(names & namespace.keys())]
+    for namespace, name in list_globals_of(function):
+        parts.append((namespace, name, namespace[name]))
     return parts

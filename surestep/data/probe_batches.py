@@ -57,8 +57,10 @@ class ProbeSource:
         self.dataset = pipeline.data.dataset if eval_set is None else eval_set
         self._loader: BatchLoader = pipeline.batch_loader
         self._size = pipeline.sizes.batch_size
-        # Without gradients, twice a micro-batch fits in memory. Under a token budget, one example may fill one.
-        self._cut_size = 2 if pipeline.sizes.budget else min(2 * self._size, MAX_CUT_EXAMPLES)
+        # Without gradients, twice a micro-batch fits in memory, but the size that "auto" has found is a known limit.
+        # Under a token budget, one example may fill a micro-batch.
+        most_examples = max(self._size, 2) if pipeline.config.batch_size == "auto" else 2 * self._size
+        self._cut_size = 2 if pipeline.sizes.budget else min(most_examples, MAX_CUT_EXAMPLES)
         if eval_set is not None:
             self._size = min(pipeline.config.eval_batch_size or self._size, _EVAL_EXAMPLES)
             self._loader = replace(self._loader, seed_purpose=seeding.EVAL_LOAD, worker_init=get_worker_init(eval_set))

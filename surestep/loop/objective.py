@@ -15,6 +15,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
+from ..backend.autograd_graph import walk_graph
 from ..config import Config
 from ..data.plan import LossWeights
 from ..errors import SurestepError, did_you_mean
@@ -164,18 +165,7 @@ def refuse_untrained_parameters(
     `autograd_leaf` returns the tensor that stands for a parameter in the graph. Under FSDP, that is its gathered copy.
     """
     known = {*parameters, *map(autograd_leaf, parameters)}
-    unknown = set()
-    stack = [loss.grad_fn]
-    visited = set()
-    while stack:
-        node = stack.pop()
-        if node is None or node in visited:
-            continue
-        visited.add(node)
-        stack += [parent for parent, _ in node.next_functions]
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, nn.Parameter) and leaf not in known:
-            unknown.add(leaf)
+    unknown = {leaf for _, leaf in walk_graph(loss) if isinstance(leaf, nn.Parameter) and leaf not in known}
     if unknown and dp_size == 1:  # On several ranks, nothing would add up the gradients for an optimizer of the user's.
         unknown -= _find_parameters_of_any_optimizer()
     if unknown:

@@ -168,3 +168,9 @@ def test_a_loss_term_that_some_ranks_lack(tmp_path, layout):
     research.train(tmp_path / "one", two_tasks)
     layout.run(research.train, tmp_path / "several", two_tasks, **research.partitioning_all(tmp_path, layout))
     toys.assert_close(tmp_path / "one", tmp_path / "several")
+
+
+def test_zero_on_one_rank_refuses_a_parameter_that_only_some_steps_use(tmp_path, one):
+    given = {"model": TwoHeads(), "batch_size": research.SIZE, "batch_weight": count_examples, "deepspeed": "zero2"}
+    (error,) = one.attempt(research.train, tmp_path, **given)
+    assert isinstance(error, SurestepError) and "in some steps and not in others" in str(error), error
