@@ -58,7 +58,20 @@ def measure(baton, side, steps, examples):
     return {"ms": 1e3 * baton.seconds / (steps - lap), "MiB": 1024 * peak_memory(loops.DEVICE)}
 
 
+def time_of_first_update(side):
+    """It goes by the weights, because a loop may run forward passes of its own before the first step."""
+    times = []
+
+    def clock():
+        if not torch.equal(model.layers[0].bias.cpu(), initial_bias):
+            times.append(time.time())
+
+    model = MLP(clock)
+    initial_bias = model.layers[0].bias.detach().clone()
+    with tempfile.TemporaryDirectory() as folder:
+        getattr(loops, side)(model, Rows(1000), 10, folder, BATCH)
+    return times[0]
+
+
 if __name__ == "__main__":
-    times = {}
-    train(sys.argv[1], 10, 1000, lambda step: times.setdefault(step, time.time()))
-    print(times[2])
+    print(time_of_first_update(sys.argv[1]))
