@@ -102,7 +102,7 @@ RECIPES = {
     "fewer micro-batches than ranks": lambda: {"batch_size": 4},
     "unfreezing": lambda: {"unfreeze": {"blocks.1": 2, "embed": 6}, "freeze": "blocks.0"},
     "a loss module": lambda: {"loss_fn": LearnedLoss()},
-    "a gradient penalty": lambda: {"model": Penalized(), "eval_grad": True, "batch_weight": len},
+    "a gradient penalty": lambda: {"model": Penalized(), "eval_grad": True, "batch_weight": count_labels},
     "BatchNorm": batchnorm,
     "BatchNorm without momentum": partial(batchnorm, None),
     "torchmetrics": torchmetric,
