@@ -181,7 +181,7 @@ class CountSearch:
         # A count may be off by an epsilon in the divisor, but a sum has none. What it misses is another term.
         if self.errors[SUMMED] > self._tolerance * size or (len(fits) > 1 and self._is_lone_mean()):
             fits = [count for count in fits if count != SUMMED]
-        if not self.has_two_parts():
+        if np.nan_to_num(self._losses).any() and not self.has_two_parts():
             fits = [count for count in fits if count == SUMMED or self._is_zero_where_term_is(count)] or fits
         fits = [count for count in fits if self._matches_divisors(count)] or fits
         return sorted(fits, key=self._rank)
