@@ -30,8 +30,9 @@ class WandbLogger(Logger):
         if rank() != 0:
             return
 
-        Path(work_dir).mkdir(parents=True, exist_ok=True)
-        init_settings: dict[str, object] = {"name": Path(work_dir).resolve().name}
+        folder = Path(work_dir).resolve()  # W&B's service process keeps the working directory that it began in.
+        folder.mkdir(parents=True, exist_ok=True)
+        init_settings: dict[str, object] = {"name": folder.name}
         for name, value in settings.items():
             if value:
                 init_settings[name] = redact(value) if name in ("name", "notes", "tags") else value
@@ -39,7 +40,7 @@ class WandbLogger(Logger):
         original_argv = sys.argv
         sys.argv = redact(sys.argv)  # W&B records the command line, which may hold secrets.
         try:
-            self.run = self.wandb.init(dir=str(work_dir), resume="allow", reinit="create_new", **init_settings)
+            self.run = self.wandb.init(dir=str(folder), resume="allow", reinit="create_new", **init_settings)
         finally:
             sys.argv = original_argv
         # W&B drops a point whose built-in step does not increase, which happens after a resume. So the training step is
