@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 
 from .. import seeding
 from ..errors import SurestepError
-from ..messages import WarnOnce, WrappedLogger
 from ..user_types import Dataset, Example
 from .batching import split_eval_set
 from .datasets import check_lengths
@@ -21,9 +20,6 @@ from .plan import DUMMY, Steps
 from .row_probe import RowProbe
 from .stream import LengthFn, is_stream
 from .user_loader import get_worker_init, unpack_eval_loader
-
-log = WrappedLogger(__name__)
-warn_once = WarnOnce(log)
 
 
 def load_eval_pass(
@@ -50,7 +46,7 @@ def load_eval_pass(
 
     if is_stream(dataset):
         if budget:
-            _warn_of_unused_budget("is a stream", batch_size)
+            _warn_of_unused_budget(pipeline, "is a stream", batch_size)
         # A stream is a dataset without a length. A resume recognizes it by a digest, the hashes of its first examples.
         # If the run keeps one for this stream, `read_eval_batches` writes it into this dict.
         first_digest = pipeline.eval_stream_digests.get(id(eval_set), {})
@@ -66,7 +62,7 @@ def load_eval_pass(
         elif budget and pipeline.data.length_fn is not None:
             lengths = _measure_lengths(pipeline.data.length_fn, dataset, size)
         elif budget:
-            _warn_of_unused_budget("has no `lengths`", batch_size)
+            _warn_of_unused_budget(pipeline, "has no `lengths`", batch_size)
         rounds = plan_eval_rounds(
             split_eval_set(size, lengths, batch_size, budget, in_order), sizes.rank, sizes.dp_size
         )
@@ -98,8 +94,8 @@ def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.nda
         return np.array([length_fn(dataset[index]) for index in range(size)])
 
 
-def _warn_of_unused_budget(reason: str, batch_size: int) -> None:
-    warn_once(
+def _warn_of_unused_budget(pipeline: DataPipeline, reason: str, batch_size: int) -> None:
+    pipeline.warn_once(
         f"A set to evaluate {reason}, so batch_tokens does not hold for it: its batches have {batch_size} examples. "
         "Give eval_batch_size to choose their size."
     )

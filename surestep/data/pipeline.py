@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 from ..config import Config
+from ..messages import WarnOnce, WrappedLogger
 from ..stream_position import StreamPosition
 from ..user_types import Batch
 from .containers import to_device
@@ -67,6 +68,7 @@ class DataPipeline:
         self.skipped_steps = SkippedSteps(config.skip_steps)
         self._next_step_callbacks: list[Callable[[Step], None]] = []
         self._epochs_begun = 0
+        self.warn_once = WarnOnce(WrappedLogger(__name__))
 
         self.size = min(data.size, config.max_examples or data.size)  # The examples in use, or 0 for a stream.
         self.plan = None if data.dataset is None else self._choose_plan()
