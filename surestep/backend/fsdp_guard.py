@@ -4,8 +4,7 @@ Left to itself, a DTensor silently drops an assignment to `.data` or to some of 
 for every shard, and gives one rank's partial result as its norm. `DTensorGuard` intercepts those calls.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..storage.tensors import local_part
 from .buckets import gather_full_tensor, slice_local_shard
 from .parameter_guard import is_plain
 from .ranks import Ranks
+from .switchable_mode import SwitchableMode
 
 _RANDOM_IN_PLACE = {
     "uniform_",
@@ -44,7 +44,7 @@ _IN_PLACE_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itrued
 _TorchFunction = Callable[..., Any]  # Any function or method of torch.
 
 
-class DTensorGuard(TorchFunctionMode):
+class DTensorGuard(TorchFunctionMode, SwitchableMode):
     """A torch function mode that looks at every call whose first argument is a DTensor.
 
     It is enabled only around the user's code, and never while the model runs, because any torch function mode adds
@@ -71,15 +71,6 @@ class DTensorGuard(TorchFunctionMode):
             self.__exit__(None, None, None)
         self.is_enabled = enabled
         self._copied_slices = {}
-
-    @contextmanager
-    def temporarily(self, *, enabled: bool) -> Iterator[None]:
-        was_enabled = self.is_enabled
-        self.set_enabled(enabled)
-        try:
-            yield
-        finally:
-            self.set_enabled(was_enabled)
 
     def __torch_function__(
         self, func: _TorchFunction, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, object] | None = None

@@ -19,12 +19,13 @@ from ..storage.shards import Shard
 from ..storage.tensors import local_part
 from .precision import copy_edits
 from .ranks import Ranks
+from .switchable_mode import SwitchableMode
 from .weight_tracker import WeightTracker, is_gathered
 
 USE_FULL_WEIGHTS = "Read and edit weights in a hook such as on_step_end, inside `with trainer.full_weights():`."
 
 
-class ZeroEdits(WeightTracker):
+class ZeroEdits(WeightTracker, SwitchableMode):
     """Watches the user's hooks and step while it is enabled. `find_shard` returns a trained parameter's shard."""
 
     def __init__(
@@ -67,15 +68,6 @@ class ZeroEdits(WeightTracker):
         super().note_moved(parameters)
         if self._are_partitioned:  # ZeRO-3 itself moves a parameter if a hook calls the model.
             self.lost.update(filter(self._differs_from_partition, parameters))
-
-    @contextmanager
-    def temporarily(self, *, enabled: bool) -> Iterator[None]:
-        was_enabled = self.is_enabled
-        self.set_enabled(enabled)
-        try:
-            yield
-        finally:
-            self.set_enabled(was_enabled)
 
     def before_operation(self) -> None:
         if self._are_partitioned and (self.written or self.used_while_empty):
