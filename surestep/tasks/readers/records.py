@@ -245,6 +245,9 @@ class DataWarnings:
         self._unused: dict[str, None] = {}  # The names of the unused columns, as an ordered set.
         self._counts: Counter[str] = Counter()
         self._first_places: dict[str, str] = {}
+        # Set this where a record gets other tokens or labels than it did in format 1. A run of that format may then
+        # resume although its data differs. See run/reader_changes.py.
+        self.differs_from_format_1 = False
 
     def note(self, place: str, message: str) -> None:
         """Count the record at `place` as one that `message` applies to."""
