@@ -1,6 +1,6 @@
 """Prints docs/options.md, from the declarations of the options. `make docs` runs this script."""
 
-from surestep.cli.flags import format_default, format_help
+from surestep.cli.flags import describe_task_defaults, format_default, format_help
 from surestep.cli.task_function import BUILT_IN_TASKS, CommandOptions, build_options_model, find_task
 from surestep.config.options import SECTIONS
 
@@ -9,7 +9,8 @@ INTRODUCTION = """# Options
 <!-- Written by `make docs` from surestep/config/options.py and the tasks' signatures. -->
 
 An option has the same name as a `Trainer` keyword, a YAML key and a flag. Flags override YAML, and YAML overrides the
-defaults. The `Command` and `Task` options exist only on the command line.
+defaults. A task's own default for an option, which is listed with the task, replaces the general one.
+The `Command` and `Task` options exist only on the command line.
 
 | Kind | As a flag |
 |---|---|
@@ -23,11 +24,13 @@ A flag for one of `max_steps` and `num_epoch` discards the YAML's value for the 
 `eval_step` without a strategy selects the strategy `step`."""
 
 print(INTRODUCTION)
-task_sections = [build_options_model(find_task(name)) for name in BUILT_IN_TASKS]
-for section in (CommandOptions, *SECTIONS, *task_sections):
+tasks = {build_options_model(task): describe_task_defaults(task) for task in map(find_task, BUILT_IN_TASKS)}
+for section in (CommandOptions, *SECTIONS, *tasks):
     print(f"\n## {section.model_config['title']}\n\n| Option | Default | Meaning |\n|---|---|---|")
     for name, option in section.model_fields.items():
         default = format_default(option)
         default_cell = f"`{default}`" if default else ""
         help_cell = format_help(option).replace("*", r"\*").replace("<", r"\<")
         print(f"| `{name}` | {default_cell} | {help_cell} |")
+    for name, default in tasks.get(section, {}).items():
+        print(f"| `{name}` | `{default}` | The task's default for the option of this name above. |")

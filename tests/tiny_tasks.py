@@ -14,7 +14,7 @@ NO_DROPOUT = ["--model_kwargs", "hidden_dropout_prob=0", "attention_probs_dropou
 
 
 def trainer(*flags, stop=None):
-    words = list(map(str, ["--drop_last", "false", *flags, "--log_to", "none", "--log_step", 1]))
+    words = list(map(str, [*flags, "--log_to", "none", "--log_step", 1]))
     return build_trainer(parse(words), lambda given: [*given, *([toys.StopAt(stop)] if stop else [])])
 
 

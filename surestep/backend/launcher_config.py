@@ -86,7 +86,7 @@ class LaunchConfig:
         """
         if not adopted or adopted["source"] == self.source:
             return self
-        set_now = {option for option in Config.model_fields if self.config.given(option)}
+        set_now = set(filter(self.config.without_task_defaults().given, Config.model_fields))
         kept = {}
         for option, value in adopted["options"].items():
             overriding_options = {option, option.removesuffix("_args"), option.replace("_steps", "_ratio")}
@@ -106,13 +106,15 @@ def reconcile(config: Config, cpu: bool) -> LaunchConfig:
     """
     options = LaunchConfig(config)
     _load_deepspeed_config(options)
+    options.config = config.without_task_defaults()  # A task's default gives way to a setting, and is no conflict.
     _refuse_model_parallelism(options)
     fsdp = read_fsdp_settings(options.substitution_notes)
     options.reshard_after_forward = fsdp.reshard_after_forward
     file_settings = take_file_settings(options.file, options.source, cpu, options.substitution_notes)
     # Without a DeepSpeed file, the user's own `mixed_precision` simply overrides the launcher's.
-    include_precision = options.source != _LAUNCHER or not config.given("mixed_precision")
+    include_precision = options.source != _LAUNCHER or not options.config.given("mixed_precision")
     _adopt(options, file_settings + read_launcher_settings(include_precision) + fsdp.settings)
+    options.config = options.config.with_task_defaults(config.task_defaults)
     _substitute_unsupported_settings(options, cpu)
     _check_choice_of_backend(options)
     return options

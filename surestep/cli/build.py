@@ -12,7 +12,7 @@ import inspect
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -32,16 +32,19 @@ from ..tasks import Task
 from ..tasks.context import TaskContext
 from .flags import Request
 from .stored_options import INFERENCE_OPTIONS, read_inference_config
+from .task_defaults import keep_stored_values, report_kept_values, select_returned_defaults
 from .task_function import (
     BUILT_IN_TASKS,
-    check_default_is_shared,
     check_stored_value_is_shared,
     convert_shared_value,
+    find_parameter_defaults,
     is_built_in,
     list_shared_parameters,
 )
 
 CallbackEditor = Callable[[Sequence[Callback]], Sequence[Callback]]
+
+_NOT_TRAINER_ARGUMENTS = ("trainer_class", "predict_fn", "defaults")  # The other fields of a `Task` are.
 
 
 def build_trainer(request: Request, edit_callbacks: CallbackEditor = list) -> Trainer:
@@ -51,30 +54,53 @@ def build_trainer(request: Request, edit_callbacks: CallbackEditor = list) -> Tr
 
 def build_task_and_trainer(request: Request, edit_callbacks: CallbackEditor = list) -> tuple[Task, Trainer]:
     """Like `build_trainer`, but also return the `Task`. All ranks call this together."""
+    function = request.task_function
+    parameter_defaults = find_parameter_defaults(function)
     launch = replace(
         Launch.start(request.config),
         task={"task": request.command.task, **request.task_options},
-        task_file=inspect.getsourcefile(inspect.unwrap(request.task_function)),
+        task_file=inspect.getsourcefile(inspect.unwrap(function)),
         given_options=request.given_options,
     )
+    as_new_run = launch.options.config
+    context = _build_task_context(request, launch)
+    if parameter_defaults:
+        kept = keep_stored_values(parameter_defaults, _read_stored_config(request, context))
+        launch = Launch.start(request.config.with_task_defaults(kept), launch)
+        if launch.given_config != request.config:
+            context = _build_task_context(request, launch)
+
     config = launch.options.config
     seeding.reseed(config.seed, seeding.START)
     # The task function may change this copy. Its changes are then passed to the Trainer as if the user had set them.
     task_config = config.model_copy(deep=True)
-    context = _build_task_context(request, launch)
     with context.activate():
-        task = request.task_function(**request.task_options, **_collect_engine_arguments(request, task_config, context))
+        task = function(**request.task_options, **_collect_engine_arguments(request, task_config, context))
     if not isinstance(task, Task):
         raise SurestepError(
             f"{request.command.task} returned {type(task).__name__}. "
             "Return surestep.Task(model, train_dataset, val_dataset)."
         )
-
     set_by_task = {name: value for name, value in task_config if value != getattr(config, name)}
-    arguments = {name: value for name, value in vars(task).items() if name not in ("trainer_class", "predict_fn")}
+
+    assigned = task_config.model_fields_set - config.model_fields_set
+    defaults = select_returned_defaults(task.defaults, {*inspect.signature(function).parameters, *assigned})
+    if defaults:
+        sources = dict.fromkeys(defaults, "Task.defaults")
+        as_new_run = as_new_run.with_task_defaults(defaults, sources)
+        launch = launch.with_task_defaults(keep_stored_values(defaults, _read_stored_config(request, context)), sources)
+    if not context.is_eval:
+        report_kept_values(as_new_run.changed(set_by_task), launch.options.config.changed(set_by_task))
+
+    arguments = {name: value for name, value in vars(task).items() if name not in _NOT_TRAINER_ARGUMENTS}
     arguments["callbacks"] = edit_callbacks(task.callbacks)
     trainer_class = task.trainer_class or Trainer
-    return task, trainer_class(**arguments, config=request.config.changed(set_by_task), launch=launch)
+    return task, trainer_class(**arguments, config=launch.given_config.changed(set_by_task), launch=launch)
+
+
+def _read_stored_config(request: Request, context: TaskContext) -> Mapping[str, object]:
+    """Return the options of the run that is resumed, forked or replayed, or none for a new run. It is a collective."""
+    return request.stored_config or context.checkpoint_state.get("config") or {}
 
 
 def _collect_engine_arguments(request: Request, config: Config, context: TaskContext) -> dict[str, object]:
@@ -84,17 +110,11 @@ def _collect_engine_arguments(request: Request, config: Config, context: TaskCon
     """
     function = request.task_function
     values = dict(request.command) | dict(config)
-    set_by_user = request.command.model_fields_set | request.config.model_fields_set
     arguments: dict[str, object] = {"config": config} if "config" in inspect.signature(function).parameters else {}
     for parameter in list_shared_parameters(function):
-        value = values[parameter.name]
-        if not is_built_in(function):  # A built-in task's defaults are only for those who call it from Python.
-            stored_config = request.stored_config or context.checkpoint_state.get("config")
-            if stored_config:
-                check_stored_value_is_shared(parameter, stored_config)
-            elif parameter.name not in set_by_user:
-                check_default_is_shared(parameter, value)
-        arguments[parameter.name] = convert_shared_value(parameter, value)
+        if not is_built_in(function):
+            check_stored_value_is_shared(parameter, _read_stored_config(request, context))
+        arguments[parameter.name] = convert_shared_value(parameter, values[parameter.name])
     return arguments
 
 

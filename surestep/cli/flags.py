@@ -8,7 +8,8 @@ An option's value comes from the first of these that has one:
 1. A flag.
 2. The YAML file that `--config` names.
 3. The options that an existing run or a saved model has recorded, for a command that works on one.
-4. The option's default.
+4. The task's default for it (see task_defaults.py).
+5. The option's default.
 
 Which flags exist depends on the task, and the task may itself be named in any of these places. So the command line's
 words are first grouped by flag, and converted to values only after the task's function has been imported.
@@ -29,7 +30,7 @@ from pydantic.fields import FieldInfo
 
 from ..config import Config
 from ..config.files import normalize_option_name, parse_value, read_options
-from ..config.options import SECTIONS
+from ..config.options import ALTERNATIVES, SECTIONS
 from ..config.secrets import register_secrets
 from ..config.types import FILES, VERBATIM, Options
 from ..config.validation import explain_unknown_option, validate_options
@@ -46,6 +47,7 @@ from .task_function import (
     CommandOptions,
     TaskFunction,
     build_options_model,
+    find_parameter_defaults,
     find_task,
     is_built_in,
     list_shared_parameters,
@@ -55,12 +57,6 @@ log = WrappedLogger(__name__)
 
 Model = TypeVar("Model", bound=Options)
 
-# Each pair holds two ways to say the same thing. Setting either one discards a lower-priority value of the other.
-_ALTERNATIVES = (
-    ("global_batch_size", "gradient_accumulation_steps"),
-    ("warmup_steps", "warmup_ratio"),
-    ("max_steps", "num_epoch"),
-)
 _NONE_WORDS = ("none", "null")
 
 
@@ -107,7 +103,7 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     function = find_task(str(task_name), config_dir)
     task_schema = build_options_model(function)
     if "help" in flags:
-        _print_help([CommandOptions, task_schema, *SECTIONS])
+        _print_help([CommandOptions, task_schema, *SECTIONS], describe_task_defaults(function))
         raise SystemExit(0)
 
     values = _override(_drop_default_nones(stored, task_schema) | model_options.defaults, file_values)
@@ -123,6 +119,8 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
         raise SurestepError("\n".join(f"{sources[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
     _warn_of_repeated_files(argv, flags, fields)
 
+    defaults = find_parameter_defaults(function)
+
     def validate(model: type[Model]) -> Model:
         own_values = {name: value for name, value in values.items() if name in model.model_fields}
         return validate_options(model, own_values, fields, sources)
@@ -134,7 +132,7 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
             values |= locate_paths(values, user_options)
         register_secrets(values)
         command = validate(CommandOptions)
-        config = validate(Config)
+        config = validate(Config).with_task_defaults(defaults, dict.fromkeys(defaults, "the task's default"))
     except SurestepError as error:
         raise _mention_shared_parameter(error, function) from None
     return Request(command, config, function, dict(validate(task_schema)), _select_for_record(values, config_dir))
@@ -159,9 +157,9 @@ def _drop_default_nones(stored: Mapping[str, object], task_schema: type[Options]
 
 
 def _override(values: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
-    """Return `values` updated with `overrides`. Overriding one option of a pair in `_ALTERNATIVES` drops the other."""
+    """Return `values` updated with `overrides`. Overriding one option of a pair in `ALTERNATIVES` drops the other."""
     discarded: set[str] = set()
-    for pair in _ALTERNATIVES:
+    for pair in ALTERNATIVES:
         if any(name in overrides for name in pair):
             discarded.update(pair)
     return {name: value for name, value in values.items() if name not in discarded} | dict(overrides)
@@ -295,8 +293,20 @@ def format_default(option: FieldInfo) -> str:
     """Return an option's default as `--help` shows it. That is "" for an option that is unset by default."""
     if option.is_required():
         return "required"
-    default = option.get_default(call_default_factory=True)
-    if isinstance(default, list):
+    return _format_value(option.get_default(call_default_factory=True))
+
+
+def describe_task_defaults(function: TaskFunction) -> dict[str, str]:
+    """Return a task's defaults for engine options, as `--help` shows them.
+
+    A built-in task chooses its defaults once it has loaded the model, so its function carries a description of them.
+    """
+    defaults = getattr(function, "described_defaults", {}) | find_parameter_defaults(function)
+    return {name: _format_value(default) for name, default in defaults.items()}
+
+
+def _format_value(default: object) -> str:
+    if isinstance(default, list | tuple):
         return ", ".join(map(str, default))
     if isinstance(default, bool):
         return str(default).lower()
@@ -309,14 +319,14 @@ def format_help(option: FieldInfo) -> str:
     return text.replace("\n", " ")
 
 
-def _print_help(sections: Sequence[type[Options]]) -> None:
+def _print_help(sections: Sequence[type[Options]], task_defaults: Mapping[str, str]) -> None:
     print("usage: accelerate launch train.py [--config run.yaml] [--option value ...]")
     print(f"\nOr, for a run that exists:\n{format_usage()}")
     indent = " " * 6
     for section in sections:
         print(f"\n{section.model_config['title']}:")
         for name, option in section.model_fields.items():
-            default = format_default(option)
+            default = task_defaults.get(name) or format_default(option)
             print(f"  --{name} [{default}]" if default else f"  --{name}")
             for line in textwrap.wrap(format_help(option), 100, initial_indent=indent, subsequent_indent=indent):
                 print(line)

@@ -5,7 +5,7 @@ A task function builds the model and the data of a run. "The engine" is the Trai
 
 - A parameter named `config` gets the engine's whole `Config`.
 - A parameter that has the name of a field of `Config` or `CommandOptions` is *shared*. The name stands for one option
-  with one value, which both the engine and the task get.
+  with one value, which both the engine and the task get. The parameter's default replaces the engine's.
 - Any other parameter is an option of the task's own, with a flag and a YAML key of that name.
 
 Nothing here imports torch, though a user's task file may.
@@ -64,6 +64,7 @@ class CommandOptions(Options, title="Command"):
 
 
 ENGINE_FIELDS = {**CommandOptions.model_fields, **Config.model_fields}  # Every option that is not a task's own.
+_DECIDED_BY_USER = ("resume", "overwrite")  # A task's default must not decide what becomes of an existing run.
 
 
 # Importing the function
@@ -188,22 +189,25 @@ def _infer_type(parameter: inspect.Parameter) -> object:
     return int | float if default_type in (int, float) else default_type
 
 
-def check_default_is_shared(parameter: inspect.Parameter, value: object) -> None:
-    """Raise an error if a shared parameter's own default would be ignored, because the engine has another.
-
-    This is called for options that the user has not given. `value` is the option's value. If it is not the engine's
-    default, the launcher (such as `accelerate launch`) has set it, which counts as giving it.
-    """
-    name, default = parameter.name, parameter.default
-    if default is parameter.empty or default is None or value != _get_engine_default(name):
-        return
-    are_both_empty = not default and not value  # For example, () and [], or False and None.
-    if default != convert_shared_value(parameter, value) and not are_both_empty:
-        raise SurestepError(
-            f"The task's parameter {name} is named like an engine option, so it would get the engine's default, "
-            f"{value!r}, and not its own, {default!r}. Give --{name} to set both, or drop the parameter's default, or "
-            "rename it if it means something else."
-        )
+def find_parameter_defaults(function: TaskFunction) -> dict[str, object]:
+    """Return the defaults of the function's shared parameters, which are its defaults for those engine options."""
+    if is_built_in(function):  # The defaults of its parameters are only for those who call it from Python.
+        return {}
+    defaults = {}
+    for parameter in list_shared_parameters(function):
+        name, default = parameter.name, parameter.default
+        engine_default = _get_engine_default(name)
+        are_both_empty = not default and not engine_default  # For example, () and [], or False and None.
+        if default is parameter.empty or default is None or are_both_empty:
+            continue
+        if name in Config.model_fields and name not in _DECIDED_BY_USER:
+            defaults[name] = default
+        elif default != engine_default:
+            raise SurestepError(
+                f"The task's parameter {name} is named like an engine option that only the user may set, but has the "
+                f"default {default!r}. Drop that default, or rename the parameter if it means something else."
+            )
+    return defaults
 
 
 def _get_engine_default(name: str) -> object:

@@ -8,9 +8,9 @@ run directory. Unlike a checkpoint, it has no training state.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from ..errors import SurestepError
 from .types import (
@@ -35,6 +35,13 @@ POSITIONAL = (
     "log_to", "work_dir", "tb_logdir", "save_strategy", "save_step", "save_epoch", "eval_strategy", "eval_step",
     "save_total_limit",
 )  # fmt: skip
+
+# Each pair holds two ways to say the same thing. Setting either one discards a lower-priority value of the other.
+ALTERNATIVES = (
+    ("global_batch_size", "gradient_accumulation_steps"),
+    ("warmup_steps", "warmup_ratio"),
+    ("max_steps", "num_epoch"),
+)
 
 Strategy = Annotated[
     Literal["step", "epoch", "none"], normalize_choice(steps="step", epochs="epoch", no="none", false="none")
@@ -87,8 +94,8 @@ class BatchOptions(Options, title="Batches"):
     """The number of micro-batches that each process runs in one step. A resumed run keeps its stored global batch size
     instead."""
     drop_last: bool = True
-    """Drop the last step of an epoch if it has too few examples. If false, that step is trained, and its loss is
-    averaged over the examples that it has."""
+    """Drop the last step of an epoch if it has too few examples. If false, as in the built-in tasks, that step is
+    trained, and its loss is averaged over the examples that it has."""
     shuffle: bool = True
     """Shuffle the training set in every epoch. If false, the examples come in the dataset's order."""
     stream_sharding: Literal["surestep", "own"] = "surestep"
@@ -128,7 +135,7 @@ class OptimizationOptions(Options, title="Optimization"):
     optimizer_args: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments for the optimizer, such as {betas: [0.9, 0.99]}."""
     lr: NonNegativeFloat = 3e-4
-    """The peak learning rate."""
+    """The peak learning rate. Each built-in task has a default of its own."""
     weight_decay: NonNegativeFloat = 0.01
     """The weight decay. It is not applied to biases or to the weights of normalization layers."""
     max_grad_norm: NonNegativeFloat = 1.0
@@ -387,14 +394,31 @@ class Config(
     For example, `Trainer(model, data, config=Config(lr=1e-3))` is the same as `Trainer(model, data, lr=1e-3)`.
     """
 
+    _task_defaults: dict[str, object] = PrivateAttr(default_factory=dict)
+
     def given(self, name: str) -> bool:
-        """Return whether the user set this option, as opposed to leaving it at its default."""
+        """Return whether the user or the task has set this option, as opposed to leaving it at the engine's default."""
         return name in self.model_fields_set and getattr(self, name) is not None
 
     def changed(self, values: Mapping[str, object], sources: Mapping[str, str] | None = None) -> "Config":
         """Return a validated copy with `values` set. `sources` says where each of them came from, for errors."""
-        already_set = {name: getattr(self, name) for name in self.model_fields_set}
-        return validate_options(Config, {**already_set, **values}, Config.model_fields, sources or {})
+        return _build_config({**self._get_own_values(), **values}, self._task_defaults, sources or {})
+
+    @property
+    def task_defaults(self) -> Mapping[str, object]:
+        """The options whose values are only a task's defaults, with those values."""
+        return self._task_defaults
+
+    def with_task_defaults(self, defaults: Mapping[str, object], sources: Mapping[str, str] | None = None) -> "Config":
+        """Return a validated copy in which `defaults` stand in for the engine's own. An option that is set wins."""
+        return _build_config(self._get_own_values(), {**self._task_defaults, **defaults}, sources or {})
+
+    def without_task_defaults(self) -> "Config":
+        """Return a copy that has only the options which something else than a default has set."""
+        return _build_config(self._get_own_values(), {}, {})
+
+    def _get_own_values(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self.model_fields_set if name not in self._task_defaults}
 
     @property
     def minutes_between_saves(self) -> float | None:
@@ -403,7 +427,7 @@ class Config(
 
     def frozen(self) -> "FrozenConfig":
         """Return a copy whose options cannot be assigned to."""
-        return FrozenConfig.model_construct(set(self.model_fields_set), **dict(self))
+        return _copy_as(FrozenConfig, self)
 
     @model_validator(mode="after")
     def _infer_step_strategy(self) -> Self:
@@ -465,7 +489,7 @@ class FrozenConfig(Config):
     """
 
     def __copy__(self) -> Config:  # type: ignore[override]
-        return Config.model_construct(set(self.model_fields_set), **dict(self))
+        return _copy_as(Config, self)
 
     def __deepcopy__(self, memo: dict[int, object] | None = None) -> Config:  # type: ignore[override]
         return self.__copy__().__deepcopy__(memo)
@@ -475,3 +499,34 @@ class FrozenConfig(Config):
             f"A Trainer's options cannot change once it is made. Give {name}={value!r} to Trainer(...), "
             "or use the schedules option for a number that changes during the run."
         )
+
+
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+
+
+def _copy_as(config_class: type[AnyConfig], config: Config) -> AnyConfig:
+    copy = config_class.model_construct(set(config.model_fields_set), **dict(config))
+    copy._task_defaults.update(config._task_defaults)
+    return copy
+
+
+def _build_config(values: Mapping[str, object], defaults: Mapping[str, object], sources: Mapping[str, str]) -> Config:
+    """Return the config of `values`, with those of a task's `defaults` that `values` do not override."""
+    overridden = {*values, *(f"{name}_args" for name in values)}  # Arguments are meant for one optimizer or schedule.
+    for pair in ALTERNATIVES:
+        if not overridden.isdisjoint(pair):
+            overridden.update(pair)
+    defaults = {name: value for name, value in defaults.items() if name not in overridden}
+    config = validate_options(Config, {**defaults, **values}, Config.model_fields, sources)
+
+    # Some options act differently once they are given, so a default that only repeats the engine's is left out.
+    differing = {name: getattr(config, name) for name in defaults if getattr(config, name) != get_default(name)}
+    if len(differing) < len(defaults):
+        return _build_config(values, differing, sources)
+    config._task_defaults.update(differing)
+    return config
+
+
+def get_default(name: str) -> object:
+    """Return the engine's default for an option."""
+    return Config.model_fields[name].get_default(call_default_factory=True)

@@ -35,12 +35,13 @@ def apply_loader_settings(loader: DataLoader[Example], config: Config) -> Config
     """Return `config` with the training loader's settings in place of the options that the user has not given."""
     batch_sampler = loader.batch_sampler
     settings = {"num_workers": loader.num_workers, "drop_last": getattr(batch_sampler, "drop_last", loader.drop_last)}
-    changes = {name: value for name, value in settings.items() if not config.given(name)}
+    is_given = config.without_task_defaults().given
+    changes = {name: value for name, value in settings.items() if not is_given(name)}
     if type(batch_sampler) is not BatchSampler:
         if config.batch_tokens:
             raise SurestepError("batch_tokens is given, but your loader makes its own batches. Drop one.")
         changes["batch_size"] = 1  # A micro-batch is one of the loader's own batches.
-    elif not config.given("batch_size"):
+    elif not is_given("batch_size"):
         changes["batch_size"] = batch_sampler.batch_size
     return config.changed(changes)
 

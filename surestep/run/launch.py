@@ -6,6 +6,8 @@ The options come from four sources, in this order:
 2. `Launch.start` adds the settings of `accelerate launch` and of a DeepSpeed config, and sets up the process group.
 3. `Launch.resolve` adds the options and batch sizes that are stored in the checkpoint to resume from.
 4. It then adds the settings of a DataLoader that the user gave as the training set.
+
+A `--task` function may have defaults of its own. Each of the four sources overrides those.
 """
 
 import secrets
@@ -109,6 +111,11 @@ class Launch:
             return replace(earlier, given_config=config, options=options, ranks=ranks)
         return Launch(config, options, ranks, started_at)
 
+    def with_task_defaults(self, defaults: Mapping[str, object], sources: Mapping[str, str]) -> "Launch":
+        """Return this launch with a task's `defaults`, which must not concern the process group or the back end."""
+        options = replace(self.options, config=self.options.config.with_task_defaults(defaults, sources))
+        return replace(self, given_config=self.given_config.with_task_defaults(defaults, sources), options=options)
+
     def with_new_work_dir(self) -> "Launch":
         """Return this launch with a `work_dir` that no run has, for a script that names none. Collective.
 
@@ -143,11 +150,12 @@ class Launch:
         return ResolvedOptions(replace(options, config=config.frozen()), global_batch, batch_size, resumes=bool(state))
 
     def find_origins(self, options: LaunchConfig) -> dict[str, str]:
-        """Return where each option was set, but for those that are parameters of the task."""
+        """Return where each option was set, but for those that are parameters or defaults of the task."""
         origins = dict.fromkeys(Config.model_fields, "the Trainer's call")
         origins |= dict.fromkeys(self.given_options, "the command line or its config")
         origins |= dict.fromkeys(options.adopted, options.adopted_source or options.source)
-        return {name: origin for name, origin in origins.items() if name not in self.task}
+        from_task = {*self.task, *options.config.task_defaults}
+        return {name: origin for name, origin in origins.items() if name not in from_task}
 
     def describe(self, config: Config) -> Options:
         """Return the task's options and then the engine's, with secrets redacted, as the run's files record them."""

@@ -5,7 +5,7 @@ order of set-up in base.py.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING
 
 from ..user_types import Batch, Dataset, Example, ModelOutput
@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 class Task:
     """What a `--task` function returns: a model, its data, and the objects that say how to train it.
 
-    Every field except the last two is passed to `Trainer` as the argument of the same name. docs/python.md describes
+    Every field except the last three is passed to `Trainer` as the argument of the same name. docs/python.md describes
     those arguments.
 
     Attributes:
         trainer_class: A subclass of `Trainer` to use in its place, for example one with its own `train_step`.
         predict_fn: The function that `--predict` calls with the trainer and a list of rows. It returns a prediction
             for each row. See docs/predicting.md.
+        defaults: The task's defaults for options of the Trainer, such as `{"lr": 1e-5}`. They apply to a new run,
+            unless the user sets the option, or the task function has a parameter of that name.
     """
 
     model: "torch.nn.Module"
@@ -51,3 +53,4 @@ class Task:
     loggers: Sequence[object] = ()
     trainer_class: "type[Trainer] | None" = None
     predict_fn: Callable[..., object] | None = None
+    defaults: Mapping[str, object] = field(default_factory=dict)

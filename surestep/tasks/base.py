@@ -24,6 +24,7 @@ from ..storage.migrate import refuse_ambiguous_decoding
 from ..user_types import Dataset
 from . import Task
 from .context import TaskContext
+from .defaults import TaskDefaults
 from .option_types import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, Repository
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ DATA_PARAMETERS = ("train_data", "val_data", "test_data", "val_share")
 
 
 def task_function(
-    options_class: type[OptionsT], positional: tuple[str, ...] = ("model", *DATA_PARAMETERS)
+    options_class: type[OptionsT], defaults: TaskDefaults, positional: tuple[str, ...] = ("model", *DATA_PARAMETERS)
 ) -> Callable[[Callable[[OptionsT], Task]], Callable[..., Task]]:
     """Return a decorator that turns `function(options)` into a function with one parameter for each option.
 
@@ -177,6 +178,7 @@ def task_function(
 
     Args:
         options_class: The dataclass that holds the task's options.
+        defaults: The task's defaults for the Trainer's options.
         positional: The options that may also be given by position, in order. All others are keywords.
     """
     keywords = {
@@ -191,9 +193,12 @@ def task_function(
     def decorate(function: Callable[[OptionsT], Task]) -> Callable[..., Task]:
         @wraps(function)
         def call_with_options(*args: object, **kwargs: object) -> Task:
-            return function(options_class(**signature.bind(*args, **kwargs).arguments))
+            options = options_class(**signature.bind(*args, **kwargs).arguments)
+            task = function(options)
+            task.defaults = defaults.choose(task.model, is_pretrained=bool(options.model))
+            return task
 
-        vars(call_with_options)["__signature__"] = signature
+        vars(call_with_options).update(__signature__=signature, described_defaults=defaults.describe())
         return call_with_options
 
     return decorate

@@ -76,9 +76,8 @@ def test_without_a_flag_both_get_the_engines_default(tmp_path):
     assert received == {"bitwise": False, "shuffle": True, "fsdp_wrap": (), "lr": 3e-4}
 
 
-def test_a_default_that_is_not_the_engines_needs_the_flag(tmp_path):
-    with refused("default, True, and not its own, False. Give --shuffle"):
-        surestep(*flags_for("other_default", tmp_path))
+def test_a_default_that_is_not_the_engines_applies_unless_a_flag_is_given(tmp_path):
+    assert build("other_default", tmp_path).config.shuffle is received["shuffle"] is False
     for value in (True, False):
         assert build("other_default", tmp_path, "--shuffle", value).config.shuffle is received["shuffle"] is value
 
