@@ -19,6 +19,10 @@ The `Command` and `Task` options exist only on the command line.
 | mapping | `--optimizer_args eps=1e-6`, `--optimizer_args "{betas: [0.9, 0.99]}"` |
 | unset a value from the YAML | `--max_steps none` |
 
+A repeated flag adds to a list or a mapping, so `--train_data a --train_data b` is `--train_data a b`, and `none`
+discards what came before it. Of single values the last one counts, but two values for `config`, `predict`, a column or
+a task's single data file are refused.
+
 A flag for one of `max_steps` and `num_epoch` discards the YAML's value for the other. The same holds for
 `warmup_steps` and `warmup_ratio`, and for `global_batch_size` and `gradient_accumulation_steps`. `save_step` or
 `eval_step` without a strategy selects the strategy `step`."""

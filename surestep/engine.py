@@ -28,7 +28,7 @@ from .backend.one_thread import in_one_thread
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
 from .callbacks.assigned_numbers import AssignedNumbers
-from .callbacks.base import CallbackList
+from .callbacks.base import CallbackList, is_users_callback
 from .callbacks.companions import CompanionCheck
 from .callbacks.defaults import build_setup_callbacks, build_training_callbacks, build_weight_averages
 from .callbacks.ema import EMA
@@ -42,7 +42,8 @@ from .checkpoint.model_card import ModelCard
 from .checkpoint.warm_start import warm_start
 from .checkpoint.weights import use_weights_from
 from .config import Config
-from .data.datasets import Lengths
+from .data.datasets import Lengths, named_sets
+from .data.fingerprint import check_eval_set_across_ranks
 from .data.generators import OwnGenerators
 from .data.pipeline import BatchToDevice
 from .data.plan import Step
@@ -292,16 +293,17 @@ class Trainer:
         """Put the callbacks that the options ask for in front of the user's."""
         self._weight_averages = build_weight_averages(self.backend)
         self.ema = next((average for average in self._weight_averages if isinstance(average, EMA)), None)
+        has_own_hooks = type(self) is not Trainer or any(map(is_users_callback, user_callbacks))
+        has_user_hooks = any(self.backend.ranks.gather(has_own_hooks))  # A script may give rank 0 alone a callback.
         training_callbacks = []
         if self.train_dataset is not None:
             loop_evaluates = self.config.eval_strategy != "none" or self._overrides("maybe_eval")
             monitored_dataset = self.val_dataset if loop_evaluates else None
             training_callbacks = build_training_callbacks(
-                self.backend, monitored_dataset, self.test_dataset, sample_fn, hook_owners=[self, *user_callbacks]
+                self.backend, monitored_dataset, self.test_dataset, sample_fn, has_user_hooks
             )
         self._monitor = next((callback for callback in training_callbacks if isinstance(callback, Monitor)), None)
-        has_hooks = any(self.backend.ranks.gather(bool(user_callbacks) or type(self) is not Trainer))
-        self._assigned_numbers = AssignedNumbers(self, has_hooks)
+        self._assigned_numbers = AssignedNumbers(self, has_user_hooks)
         self.callbacks = CallbackList(
             self, [*self._weight_averages, *training_callbacks, *user_callbacks, self._assigned_numbers]
         )
@@ -520,6 +522,8 @@ class Trainer:
             self._initial_state.capture()
             plan = self._resume_check.run(plan, self.saver, self._outputs.weights)
             if not plan.stays_finished:
+                for eval_set in [*named_sets(self.val_dataset).values(), *named_sets(self.test_dataset).values()]:
+                    check_eval_set_across_ranks(self.data_pipeline, eval_set)
                 is_changed = any(change.kind in Kind.CODE | Kind.TRAINING_DATA for change in plan.changes)
                 self._normalization.prepare_training(find_anew=is_changed or not plan.source)
                 if self._normalization.corrects_older_run:

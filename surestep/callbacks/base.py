@@ -117,6 +117,10 @@ class CallbackList:
         """Return whether any callback overrides `hook`."""
         return bool(self._methods[hook])
 
+    def has_user_hook(self, hook: str) -> bool:
+        """Return whether any of the user's own code is called for `hook`."""
+        return not all(map(is_built_in, self._methods[hook]))
+
     @property
     def has_epoch_hooks(self) -> bool:
         """Whether a callback runs between two epochs, where it may change the dataset."""
@@ -132,8 +136,7 @@ class CallbackList:
         seeding.reseed(*draw)
         before = self._edit_check.snapshot()
         for method in methods:
-            is_built_in = str(getattr(method, "__module__", "")).startswith("surestep.")
-            if is_built_in or hook == "on_setup":  # There is no back end yet in on_setup.
+            if is_built_in(method) or hook == "on_setup":  # There is no back end yet in on_setup.
                 method(trainer, *arguments)
             else:
                 with trainer.backend.running_user_code(), self._generators.seeded(*draw):
@@ -148,6 +151,17 @@ class CallbackList:
         for callback in self._stateful:
             if callback.name in states:
                 callback.load_state_dict(states[callback.name])
+
+
+def is_built_in(code: object) -> bool:
+    """Return whether a class, a function or a method is surestep's own."""
+    return str(getattr(code, "__module__", "")).startswith("surestep.")
+
+
+def is_users_callback(callback: Callback) -> bool:
+    """Return whether the callback's class, or a hook that was assigned to it, is the user's own."""
+    hooks = [getattr(callback, hook, None) for hook in HOOKS]
+    return not all(map(is_built_in, [type(callback), *hooks]))
 
 
 def _check_callback(callback: object) -> None:

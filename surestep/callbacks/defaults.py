@@ -4,13 +4,11 @@ A Trainer calls its callbacks in this order: those from `build_weight_averages`,
 the mirror (which keeps a remote copy of the run), and then the user's own.
 """
 
-from collections.abc import Sequence
-
 from ..backend import Backend
 from ..config import Config
 from ..optim.schedules import Schedule
 from ..user_types import Dataset
-from .base import Callback
+from .base import Callback, is_built_in
 from .companions import CompanionCheck
 from .debug import Flops, LayerNorms, Profiler
 from .ema import EMA, ScheduleFree, find_schedule_free_optimizers
@@ -46,16 +44,15 @@ def build_training_callbacks(
     val_dataset: Dataset | None,
     test_dataset: Dataset | None,
     sample_fn: SampleFn | None,
-    hook_owners: Sequence[object],
+    has_user_hooks: bool,
 ) -> list[Callback]:
     """Return the callbacks of a Trainer that has a training set.
 
-    `val_dataset` is None if the loop never evaluates. `hook_owners` are the Trainer and the callbacks that it was
-    given. If any is the user's own, that may set learning rates and log metrics.
+    `val_dataset` is None if the loop never evaluates. `has_user_hooks` says whether the user's code runs between
+    the steps on any rank, where it may set learning rates and log metrics.
     """
     config = backend.config
-    has_user_hooks = any(backend.ranks.gather(any(not _is_built_in(type(owner)) for owner in hook_owners)))
-    has_user_samples = sample_fn is not None and not _is_built_in(sample_fn)
+    has_user_samples = sample_fn is not None and not is_built_in(sample_fn)
     callbacks: list[Callback] = [ExportCheck()]
     if has_user_hooks:
         callbacks.append(HookLearningRates(backend))
@@ -101,7 +98,3 @@ def _build_monitor_callbacks(backend: Backend, val_dataset: Dataset | None, user
     if config.patience:
         callbacks.append(EarlyStop(monitor, config.min_delta))
     return callbacks
-
-
-def _is_built_in(code: object) -> bool:
-    return str(getattr(code, "__module__", "")).startswith("surestep.")

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 log = WrappedLogger(__name__)
 
+_GRACE_SHARE = 0.1  # The user's code has at least this share of the run to log the monitored metric for the first time.
+
 
 class Monitor(Callback):
     """Finds each new value of the metric that the `monitor` option names, and passes it on to its followers.
@@ -76,10 +78,12 @@ class Monitor(Callback):
         self._misses = 0  # How many of the loop's evaluations, or log lines, have lacked the metric.
         self._passed_over: str | None = None  # A fitting name that was logged before the first evaluation.
         self._has_trained = False
+        self._has_given_up = False  # Whether this launch has been stopped because nothing logs the metric.
         self._has_hook: dict[str, bool] = {}  # A script may give a callback to rank 0 alone.
 
     def on_train_start(self, trainer: "Trainer") -> None:
         self._has_hook = {}
+        self._has_given_up = False
         self._has_trained = False
 
     # Called by the Trainer
@@ -177,19 +181,37 @@ class Monitor(Callback):
         return logged[self.key]
 
     def _report_missing(self, trainer: "Trainer", names: Sequence[str]) -> None:
-        """Raise, unless the user's code may still log the metric. `names` are those that the loop has measured."""
+        """End the run, unless the user's code may still log the metric. `names` are what the loop has measured."""
         if not self._user_code_logs:
             raise SurestepError(self._describe_missing(names))
-        if self._misses == 2 and not trainer.runtime.is_replay:
-            log.warning(f"{self._describe_missing(list(trainer.figures))} The run fails at its end if nothing logs it.")
+        if not trainer.runtime.is_replay and self._is_overdue(trainer):
+            # The error is raised in on_train_end, after a checkpoint from which the corrected run can go on.
+            self._has_given_up = True
+            trainer.stop(f"{self.key} is not logged")
+
+    def _is_overdue(self, trainer: "Trainer") -> bool:
+        """Return whether the user's code has had enough time to log a first value. All ranks call this together."""
+        state = trainer.train_state
+        if self._misses < 2 or state["step"] <= trainer.config.best_after_step + _GRACE_SHARE * trainer.total_steps:
+            return False
+        has_epoch_hook = any(map(trainer.callbacks.has_user_hook, ("on_epoch_start", "on_epoch_end")))
+        return state["epoch"] > 1 or not any(self.ranks.gather(has_epoch_hook))
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if trainer.finished and self._has_trained and self.watches_hooks and not self._has_value:
-            names = self.ranks.gather(list(trainer.figures))[0]
-            raise SurestepError(
-                f"{self._describe_missing(names)} final/ is written, but no model was chosen for best/. A callback "
-                "must log the metric on rank 0, in a hook of a step, an evaluation or an epoch."
-            )
+        has_ended = trainer.finished or self._has_given_up
+        if not (has_ended and self._has_trained and self.watches_hooks and not self._has_value):
+            return
+        names = self.ranks.gather(list(trainer.figures))[0]
+        outcome = (
+            f"The run has stopped at step {trainer.train_state['step']}, and a corrected one goes on from there. "
+            "If your code first logs the metric later, set best_after_step to just before that step."
+        )
+        if trainer.finished:
+            outcome = "final/ is written, but no model was chosen for best/."
+        raise SurestepError(
+            f"{self._describe_missing(names)} {outcome} A callback must log the metric on rank 0, in a hook of a step, "
+            "an evaluation or an epoch."
+        )
 
     def _describe_missing(self, names: Sequence[str]) -> str:
         same_name = [name for name in names if name.partition("/")[2] == self._given_name]

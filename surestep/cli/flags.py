@@ -35,7 +35,6 @@ from ..config.secrets import register_secrets
 from ..config.types import FILES, VERBATIM, Options
 from ..config.validation import explain_unknown_option, validate_options
 from ..errors import SurestepError, did_you_mean
-from ..messages import WrappedLogger
 from ..storage.records import TaskState
 from ..version import __version__
 from .stored_options import is_inference, load_model_options, locate_paths
@@ -53,11 +52,11 @@ from .task_function import (
     list_shared_parameters,
 )
 
-log = WrappedLogger(__name__)
-
 Model = TypeVar("Model", bound=Options)
+Occurrences = list[list[str]]  # The words after a flag, for each time that it is given.
 
 _NONE_WORDS = ("none", "null")
+_EMPTY_VALUES: tuple[object, ...] = (None, [], {}, ["none"])
 
 
 @dataclass
@@ -91,7 +90,7 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     task_flag = _parse_early_flag("task", flags)
     config_dir = Path(config_file).expanduser().parent if config_file else Path()
     file_values, file_sources = _read_config_file(config_file)
-    first_words = {name: words[0] if words else True for name, words in flags.items()}
+    first_words = {name: words[0] if words else True for name, (*_, words) in flags.items()}
     user_options = file_values | first_words
     if is_inference(user_options) and str(user_options.get("work_dir", "")).lower() in _NONE_WORDS:
         for options in (flags, file_values, user_options):  # No run is meant, even if the YAML file names one.
@@ -117,7 +116,6 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     unknown = [name for name in sources if name not in fields]
     if unknown:
         raise SurestepError("\n".join(f"{sources[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
-    _warn_of_repeated_files(argv, flags, fields)
 
     defaults = find_parameter_defaults(function)
 
@@ -126,7 +124,11 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
         return validate_options(model, own_values, fields, sources)
 
     try:
-        values = _override(values, {name: _parse_flag(name, words, fields[name]) for name, words in flags.items()})
+        users_parameters = () if is_built_in(function) else task_schema.model_fields
+        flag_values = {
+            name: _parse_occurrences(name, flags[name], fields[name], name in users_parameters) for name in flags
+        }
+        values = _override(values, flag_values)
         values |= {name: value for name, value in model_options.overrides.items() if name in task_schema.model_fields}
         if is_inference(user_options) and is_built_in(function):
             values |= locate_paths(values, user_options)
@@ -190,11 +192,12 @@ def _mention_shared_parameter(error: SurestepError, function: TaskFunction) -> S
 # Reading flags
 
 
-def _group_by_flag(argv: Sequence[str]) -> dict[str, list[str]]:
+def _group_by_flag(argv: Sequence[str]) -> dict[str, Occurrences]:
     """Return the words that follow each flag, by option name. Any flag is accepted, since the task is not known yet."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in {word.partition("=")[0] for word in argv if word.startswith("--") and word.strip("-=")}:
-        parser.add_argument(flag, dest=normalize_option_name(flag), nargs="*", default=argparse.SUPPRESS)
+        name = normalize_option_name(flag)
+        parser.add_argument(flag, dest=name, action="append", nargs="*", default=argparse.SUPPRESS)
     namespace, stray_words = parser.parse_known_args(argv)
     if stray_words:
         stray = stray_words[0]
@@ -205,19 +208,60 @@ def _group_by_flag(argv: Sequence[str]) -> dict[str, list[str]]:
     return flags
 
 
-def _warn_of_repeated_files(
-    argv: Sequence[str], flags: Mapping[str, list[str]], fields: Mapping[str, FieldInfo]
-) -> None:
-    counts = Counter(normalize_option_name(word.partition("=")[0]) for word in argv if word.startswith("--"))
-    for name in flags:
-        if counts[name] > 1 and FILES in fields[name].metadata:
-            log.warning(f"--{name} is given twice, and only the last counts. For several sets, write --{name} a b.")
-
-
-def _parse_early_flag(name: str, flags: Mapping[str, list[str]]) -> str | None:
+def _parse_early_flag(name: str, flags: Mapping[str, Occurrences]) -> str | None:
     """Return the value of `--config` or `--task`, which are needed before the other flags can be read."""
-    value = _parse_flag(name, flags[name], CommandOptions.model_fields[name]) if name in flags else None
+    value = _parse_occurrences(name, flags[name], CommandOptions.model_fields[name]) if name in flags else None
     return None if value is None else str(value)
+
+
+def _parse_occurrences(name: str, occurrences: Occurrences, option: FieldInfo, is_users: bool = False) -> object:
+    """Return the value of a flag that may be repeated. `is_users` says that it is a parameter of a user's task.
+
+    Lists and mappings add up, and `none` discards what came before it. Of single values the last one counts, so that a
+    script can append overrides to a command. That is refused where it would leave out data or a file of options.
+    """
+    values: list[object] = []
+    for words in occurrences:
+        value = _parse_flag(name, words, option)
+        if values and (value in _EMPTY_VALUES or values[-1] in _EMPTY_VALUES):
+            values.clear()
+        if not (FILES in option.metadata and value in values):
+            values.append(value)
+    if len(values) == 1:
+        return values[0]
+    if _accepts(option.annotation, list) or _accepts(option.annotation, dict):
+        return _join_values(name, values, option)
+
+    names_data = name in ("config", "predict") or name.endswith(("_data", "_column"))
+    for value in values:
+        if value != values[-1] and (names_data or (is_users and _accepts_path(option) and os.path.exists(str(value)))):
+            raise SurestepError(
+                f"--{name} is given as {value} and as {values[-1]}, but takes one value, so {value} would not be used. "
+                "Give it once."
+            )
+    return values[-1]
+
+
+def _accepts_path(option: FieldInfo) -> bool:
+    return _accepts(option.annotation, str) or _accepts(option.annotation, Path)
+
+
+def _join_values(name: str, values: Sequence[object], option: FieldInfo) -> object:
+    """Join the values of a repeated flag into one list, or into one mapping in which a later key wins."""
+    mappings = [value for value in values if isinstance(value, dict)]
+    if not mappings:
+        return [item for value in values for item in (value if isinstance(value, list) else [value])]
+    if len(mappings) < len(values):
+        raise SurestepError(f"--{name} is given both with and without names. Write name=value each time, or never.")
+    pairs = [pair for mapping in mappings for pair in mapping.items()]
+    _check_set_names(name, [key for key, _ in pairs], option)
+    return dict(pairs)
+
+
+def _check_set_names(name: str, keys: Sequence[object], option: FieldInfo) -> None:
+    repeated = [key for key, count in Counter(keys).items() if count > 1]
+    if repeated and FILES in option.metadata:
+        raise SurestepError(f"--{name} has a name twice: {repeated[0]}. Give each set a name of its own.")
 
 
 def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
@@ -258,8 +302,7 @@ def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
 def _parse_pairs(name: str, words: list[str], option: FieldInfo) -> dict[str, object]:
     """Read words of the form key=value as a mapping."""
     pairs = [word.split("=", 1) for word in words]
-    if FILES in option.metadata and len(dict(pairs)) < len(pairs):
-        raise SurestepError(f"--{name} has a name twice: {' '.join(words)}. Give each set a name of its own.")
+    _check_set_names(name, [key for key, _ in pairs], option)
     # An option that also takes a single path, such as val_data, maps names to paths. Those must stay text.
     if _accepts(option.annotation, str):
         return {key: value for key, value in pairs}

@@ -12,7 +12,7 @@ from ..user_types import Dataset, Example
 from .batching import split_eval_set
 from .datasets import check_lengths
 from .eval_plan import plan_eval_rounds, plan_stream_eval_rounds, read_eval_batches
-from .fingerprint import check_ranks_agree, digest_eval_set
+from .fingerprint import check_eval_set_across_ranks
 from .hashing import content_hash
 from .loader import BatchLoader, load_steps
 from .pipeline import DataPipeline
@@ -54,7 +54,7 @@ def load_eval_pass(
         rounds = _plan_stream_rounds(pipeline, batches, max_batches)
         dataset = None  # A stream's rounds hold the examples themselves, and not indices into a dataset.
     else:
-        _compare_across_ranks(pipeline, eval_set)
+        check_eval_set_across_ranks(pipeline, eval_set)
         size = min(len(dataset), size or len(dataset))
         lengths = getattr(dataset, "lengths", None)
         if lengths is not None:
@@ -76,15 +76,6 @@ def load_eval_pass(
         num_workers = batch_loader.worker_init.num_workers
     rounds = row_probe.watch(rounds, batch_loader)
     return load_steps(rounds, batch_loader, num_workers, pipeline.to_device.device), size
-
-
-def _compare_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
-    """Before a set's first evaluation, raise if the ranks hold different examples in it. All ranks must call this."""
-    is_new = id(eval_set) not in pipeline.compared_eval_sets
-    # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
-    if pipeline.sizes.dp_size > 1 and any(pipeline.gather(is_new)):
-        check_ranks_agree("a set to evaluate", pipeline.gather(digest_eval_set(pipeline, eval_set)))
-        pipeline.compared_eval_sets.add(id(eval_set))
 
 
 def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.ndarray:

@@ -9,6 +9,7 @@ the hashes of its first examples, which are taken as the run uses them. A "plan"
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from torch.utils.data import DataLoader, Subset
@@ -17,6 +18,7 @@ from .. import seeding, snapshot
 from ..errors import SurestepError
 from ..messages import WrappedLogger, list_names
 from ..user_types import Dataset
+from .attributes import is_part_of_data, walk
 from .eval_plan import read_eval_batches
 from .hashing import (
     DIGEST_EXAMPLES,
@@ -65,18 +67,6 @@ def digest_eval_set(pipeline: DataPipeline, eval_set: Dataset) -> Digest:
     return _digest_dataset(pipeline, eval_set, seeding.EVAL_LOAD)
 
 
-def check_ranks_agree(description: str, digests: Sequence[Digest]) -> None:
-    """Raise an error if the ranks' `digests` of one dataset differ. `description` names that dataset."""
-    for digest in digests:
-        if digests_differ(digests[0], digest):
-            keys = [key for key, value in digest.items() if digests[0].get(key, value) != value]
-            raise SurestepError(
-                f"The ranks differ in {description} (in {list_names(keys, 3)}). surestep distributes the examples by "
-                "index, so every rank must hold the same ones in the same order. Leave out any sharding by rank, and "
-                "seed any random split. If the difference does not matter, give the dataset a `fingerprint` string."
-            )
-
-
 def _digest_dataset(
     pipeline: DataPipeline, dataset: Dataset, purpose: int, indices: Sequence[int] | None = None
 ) -> Digest:
@@ -101,11 +91,14 @@ def _digest_dataset(
     return digest
 
 
-def _load_and_digest(pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int) -> Digest:
+def _load_and_digest(
+    pipeline: DataPipeline, dataset: Dataset, indices: Sequence[int], purpose: int, exact_only: bool = False
+) -> Digest:
     """Load the examples at `indices` twice, and return the hashes of the fields that come out the same."""
     # With `digest_examples` as the collate function, each loaded "batch" is a digest.
     weigh = BatchWeigher(batch_weight=None, shift=False)  # BatchLoader needs one, but its loss weights go unused.
-    batch_loader = BatchLoader(dataset, digest_examples, weigh, seed=0, seed_purpose=purpose, repeats_random_draws=True)
+    collate = partial(digest_examples, exact_only=exact_only)
+    batch_loader = BatchLoader(dataset, collate, weigh, seed=0, seed_purpose=purpose, repeats_random_draws=True)
     try:
         with snapshot.preserved_data(dataset) as before:
             before.seed_generators()
@@ -133,6 +126,81 @@ def _digest_sampler(plan: SampledPlan, dataset: Dataset) -> tuple[Digest, list[i
     if plan.yields_batches:
         indices = [index for batch in indices for index in batch]
     return {"sampler": hashes.pop()}, indices[:DIGEST_EXAMPLES]
+
+
+# Comparing the ranks
+
+
+def check_training_set_across_ranks(pipeline: DataPipeline, digest: Digest) -> None:
+    """Raise an error unless all ranks train on the same examples in the same order. All ranks must call this.
+
+    `digest` is this rank's result of `digest_training_set`.
+    """
+    data = pipeline.data
+    if pipeline.sizes.dp_size == 1 or data.dataset is None:
+        return
+    if data.is_stream:  # It may shard itself, so it is checked as it is read. See stream_checks.py.
+        digest = {}
+    digest = digest | _digest_further(pipeline, data.dataset if data.mix is None else data.mix, seeding.LOAD)
+    if isinstance(pipeline.plan, SampledPlan):
+        digest |= _digest_first_epoch(pipeline.plan, data.dataset)
+    _check_ranks_agree("the training data", pipeline.gather(digest))
+
+
+def check_eval_set_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> None:
+    """Raise an error if the ranks hold different examples in a set to evaluate. All ranks must call this.
+
+    Each set is compared once. A stream is not, since it may shard itself.
+    """
+    dataset = eval_set.dataset if isinstance(eval_set, DataLoader) else eval_set
+    is_new = id(eval_set) not in pipeline.compared_eval_sets
+    # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
+    if pipeline.sizes.dp_size > 1 and not is_stream(dataset) and any(pipeline.gather(is_new)):
+        digest = _digest_further(pipeline, dataset, seeding.EVAL_LOAD) | digest_eval_set(pipeline, eval_set)
+        _check_ranks_agree("a set to evaluate", pipeline.gather(digest))
+        pipeline.compared_eval_sets.add(id(eval_set))
+
+
+def _check_ranks_agree(description: str, digests: Sequence[Digest]) -> None:
+    for digest in digests:
+        if digests_differ(digests[0], digest):
+            keys = [key for key, value in digest.items() if digests[0].get(key, value) != value]
+            raise SurestepError(
+                f"The ranks differ in {description} (in {list_names(keys, 3)}). surestep distributes the examples by "
+                "index, so every rank must hold the same ones in the same order. Leave out any sharding by rank, and "
+                "seed any random split or sampler alike on all ranks. If your machines only round the examples "
+                "differently, give the dataset a `fingerprint` string."
+            )
+
+
+def _digest_further(pipeline: DataPipeline, dataset: Dataset, purpose: int) -> Digest:
+    """Return what the ranks compare besides a dataset's stored digest.
+
+    A `fingerprint` says which files a dataset reads, and may not show which part of them each rank has drawn. So the
+    indices of any `Subset` inside the dataset are compared too, and the labels and tokens of a few examples.
+    """
+    digest: Digest = {}
+    if isinstance(dataset, Mix):
+        for number, part in enumerate(dataset.datasets, 1):
+            part_digest = _digest_further(pipeline, part, purpose)
+            if dataset.has_stream and not is_stream(part):
+                part_digest |= _digest_dataset(pipeline, part, purpose)
+            digest |= {f"{key} in set {number}": value for key, value in part_digest.items()}
+    elif get_fingerprint(dataset) and not is_stream(dataset) and not type(dataset).__module__.startswith("surestep."):
+        for attribute in walk({"data": dataset}, is_part_of_data):
+            if issubclass(type(attribute.value), Subset):
+                digest[f"{attribute.path}.indices"] = content_hash(np.asarray(attribute.value.indices))
+        indices = spread_indices(len(dataset), DIGEST_EXAMPLES)
+        digest |= _load_and_digest(pipeline, dataset, indices, purpose, exact_only=True)
+    return digest
+
+
+def _digest_first_epoch(plan: SampledPlan, dataset: Dataset) -> Digest:
+    """Return a hash of the first epoch as training will draw it, or of the sampler's data if a draw would change it."""
+    with snapshot.preserved_data(plan.sampler, exclude=dataset) as before:
+        if before.is_complete:
+            return {"the sampler's order": content_hash(plan.draw(0))}
+    return {f"the sampler's {key}": value for key, value in hash_data_in_memory(plan.sampler).items()}
 
 
 # The first examples of a stream

@@ -64,15 +64,29 @@ def _get_data_attributes(value: object) -> dict[str, object]:
     return {name: item for name, item in attributes.items() if torch.is_tensor(item) or not _has_attributes(item)}
 
 
-def digest_examples(examples: Sequence[Example]) -> Digest:
-    """Return a hash for each field of the first few `examples`."""
+def digest_examples(examples: Sequence[Example], exact_only: bool = False) -> Digest:
+    """Return a hash for each field of the first few `examples`.
+
+    `exact_only` leaves out the fields that another machine might round differently.
+    """
     hashes_by_field: dict[str, list[str]] = {}
     for example in examples[:DIGEST_EXAMPLES]:
         for name, value in _split_into_fields(example).items():
             if is_absolute_path(value):  # The data may be elsewhere at the next launch.
                 continue
+            if exact_only and not _is_exact(value):
+                continue
             hashes_by_field.setdefault(f"field {name}".strip(), []).append(content_hash(value))
     return {f"{field} of {len(hashes)} examples": content_hash(hashes) for field, hashes in hashes_by_field.items()}
+
+
+def _is_exact(value: object) -> bool:
+    """Return whether `value` holds only texts and integers, such as tokens or labels. Bytes may be resized pixels."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_exact, value))
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return str(value.dtype).endswith(("int32", "int64", "bool"))
+    return isinstance(value, int | str)
 
 
 def is_absolute_path(value: object) -> bool:

@@ -26,7 +26,7 @@ from ..stream_position import GeneratorStates, PassStart, StreamPosition, start_
 from ..user_types import Dataset, Example, StateDict
 from .epochs import epoch_marker, set_epoch
 from .generators import OwnGenerators
-from .hashing import Digest, content_hash, digest_examples, get_fingerprint
+from .hashing import Digest, content_hash, digest_examples
 from .plan import BatchSizes, Steps
 
 log = WrappedLogger(__name__)
@@ -78,7 +78,7 @@ class StreamPlan:
 
     def report_lost_position(self, problem: str) -> None:
         """Refuse to go on without getting back to the checkpoint's position, unless the user has accepted that."""
-        if self.refusal and not get_fingerprint(self.stream):
+        if self.refusal:
             raise SurestepError(self.refusal.replace("{problem}", problem))
         log.warning(f"The run does not go on as it would have: {problem}.")
 

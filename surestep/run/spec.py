@@ -17,7 +17,7 @@ from ..checkpoint.warm_start import describe_optimizers
 from ..data import before_training
 from ..data.datasets import named_sets
 from ..data.fingerprint import (
-    check_ranks_agree,
+    check_training_set_across_ranks,
     digest_eval_set,
     digest_eval_stream,
     digest_training_set,
@@ -98,8 +98,7 @@ class RunSpec:
         self._digests = {
             name: _as_before_training(digest, self._get_dataset(name)) for name, digest in by_rank[0].items()
         }
-        if not self.data_pipeline.data.is_stream:  # A stream's own check knows whether it may shard itself.
-            check_ranks_agree(TRAINING_DATA, [digests[TRAINING_DATA] for digests in by_rank])
+        check_training_set_across_ranks(self.data_pipeline, by_rank[ranks.rank][TRAINING_DATA])
         _ = self.base_checksums  # Computing them takes all ranks, and later only rank 0 reads them.
         self.checksums[READ_WITH] = {"machine": ranks.gather(_describe_machine())[0]}
         model_hash = ranks.gather(self.task_state.get("model hash"))[0]

@@ -283,8 +283,7 @@ class RunInitializer:
         if isinstance(pipeline.plan, StreamPlan) and plan.source:
             refusal = (
                 f"Cannot resume from {plan.source}: {{problem}}. To go on all the same, name the checkpoint once, as "
-                f"in resume: {plan.source.name}. To accept that at every launch, give the stream a `fingerprint` "
-                "string. To start a new run, give another work_dir."
+                f"in resume: {plan.source.name}. To start a new run, give another work_dir."
             )
             is_accepted = self._is_named or "forked_from" in state or reads_data_differently
             pipeline.plan.set_refusal("" if is_accepted else refusal)

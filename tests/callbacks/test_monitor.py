@@ -117,7 +117,7 @@ def test_the_evaluations_metric_wins_over_a_callbacks_of_the_same_name(tmp_path)
     [
         ({"callbacks": [Logs("on_step_end", "a"), Logs("on_step_end", "b")]}, "logs a/mrr and b/mrr"),
         ({"callbacks": [Logs("on_step_end")], **EVALS, "eval_step": 3}, 'Set monitor to "train/mrr"'),
-        ({"callbacks": [Logs("on_step_end")], "monitor": "ndcg"}, "final/ is written, but no model was chosen"),
+        ({"callbacks": [Logs("on_step_end")], "monitor": "ndcg", "log_step": 99}, "final/ is written, but no model"),
         ({"callbacks": [Logs("on_save")], "save_strategy": "epoch"}, "in a hook of a step, an evaluation or an epoch"),
     ],
 )

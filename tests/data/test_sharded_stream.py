@@ -155,13 +155,15 @@ def test_a_later_pass_resumes_exactly(tmp_path, kind, sharding):
 def test_a_stream_that_does_not_repeat_itself_resumes_only_on_the_users_word(tmp_path, sharding, stop):
     train = partial(research.train, tmp_path, **OWN | {"stream_sharding": sharding})
     train(train_dataset=Unseeded(), stop=stop)
-    with pytest.raises(SurestepError, match=f"other examples than it did.*resume: step_{stop}.*fingerprint"):
+    with pytest.raises(SurestepError, match=f"other examples than it did.*resume: step_{stop}"):
         train(train_dataset=Unseeded())
     assert toys.checkpoints(tmp_path) == [f"step_{stop}"]
     assert "other examples" in train(train_dataset=Unseeded(), stop=8, resume=f"step_{stop}")[1]
     stream = Unseeded()
     stream.fingerprint = "the 29 pairs"
-    train(train_dataset=stream)
+    with pytest.raises(SurestepError, match=r"other examples than it did.*resume: step_8"):
+        train(train_dataset=stream)
+    train(train_dataset=stream, resume="step_8")
     assert toys.status(tmp_path)["status"] == "finished"
 
 

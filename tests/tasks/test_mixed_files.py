@@ -101,7 +101,6 @@ def test_weights_that_do_not_fit_are_refused(files, count, flags, message):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["sums.jsonl", "--train_data", "faq.csv"], "only the last counts"),
         (["*.jsonl", "sums.jsonl"], "what is scored may have been trained on"),
         (["*.jsonl", "--val_data", "sums.jsonl"], "what is scored may have been trained on"),
         (["sums.jsonl", "faq.csv", "--train_weights", 1, 0, "--val_share", 0], "neither trained nor scored"),
