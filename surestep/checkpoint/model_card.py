@@ -60,6 +60,7 @@ class ModelCard:
         training = {
             "base model": base_model,
             "training data": _list_file_names(self.options.get("train_data")) or None,
+            "records": self.data_pipeline.data.records_summary.replace("\n", "; ") or None,
             "training examples": self.data_pipeline.size or None,
             "steps": record["step"],
             "epochs": record["epoch"],

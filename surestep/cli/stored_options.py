@@ -236,7 +236,7 @@ _ALLOWED_OPTIONS = {
     *INFERENCE_OPTIONS, *_ENGINE_OPTIONS, *_DATA_OPTIONS, *_BOOLEAN_DATA_OPTIONS, "model", "model_kwargs", "val_share",
     "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
     "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
-    "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
+    "keep_overlap", "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
 }  # fmt: skip
 # These are left out without an error, since they cannot change a prediction.
 _IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config")

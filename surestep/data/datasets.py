@@ -47,6 +47,7 @@ class TrainingSet:
         size: The length of `dataset`, or 0 for a stream.
         lengths: Each example's length, if that is known. It is None for a stream.
         length_fn: The function that returns an example's length, if the user gave the lengths as one.
+        records_summary: The dataset's attribute of that name, which says how the rows of its files are used, or "".
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class TrainingSet:
         global_batch: int,
     ) -> None:
         self.sampler = sampler
+        self.records_summary = str(getattr(dataset, "records_summary", ""))
         self.limit = global_batch if config.overfit_batch else config.max_examples
         refuse_wrapped_mix(dataset)
         if sampler is None:  # With a sampler, a dict can be a dataset, whose keys the sampler yields.

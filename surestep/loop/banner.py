@@ -36,6 +36,7 @@ from .balance import estimate_token_budget, even_batch_size, wasted_share
 # The banner warns if the ranks waste more than this share of their time.
 _MAX_WASTE = 0.1
 _MAX_WASTE_WITH_BATCH_TOKENS = 0.2
+_NEXT_LINE = "\n" + " " * 16  # Each further line of a row starts in the column of the first.
 
 
 def format_banner(
@@ -45,6 +46,7 @@ def format_banner(
     trained = _trained_parameters(backend)
     rows = {
         "task": getattr(pipeline.batch_loader.collate_fn, "task_description", ""),  # A built-in task's collator has it.
+        "records": pipeline.data.records_summary.replace("\n", _NEXT_LINE),
         "examples": _describe_examples(pipeline, val_dataset),
         "mix": _describe_mix(pipeline),
         "steps": _describe_steps(pipeline),
@@ -71,6 +73,8 @@ def format_banner(
 
 def _describe_examples(pipeline: DataPipeline, val_dataset: Dataset) -> str:
     text = "a stream for training" if pipeline.data.is_stream else f"{pipeline.size:,} for training"
+    if pipeline.size < pipeline.data.size:
+        text += f" (max_examples leaves out {pipeline.data.size - pipeline.size:,})"
     eval_sizes = []
     for eval_set in named_sets(val_dataset).values():
         dataset: Dataset = eval_set.dataset if isinstance(eval_set, DataLoader) else eval_set
@@ -109,7 +113,7 @@ def _describe_mix(pipeline: DataPipeline) -> str:
             number_format = ",.2f" if passes >= 0.1 else ".2g"
             line += f"; {passes:{number_format}} passes over {len(dataset):,}"
         lines.append(line)
-    return ("\n" + " " * 16).join(lines)  # Each further line starts in the column of the first.
+    return _NEXT_LINE.join(lines)
 
 
 def _describe_steps(pipeline: DataPipeline) -> str:

@@ -47,8 +47,8 @@ class ReaderChanges:
         changes = stored["reader_changes"]
         was_guessed = not stored["config"].get("encoding")
         is_decoded_differently = "decoding" in changes and was_guessed and self._task_state.get("encodings")
-        has_other_targets = "targets" in changes and self._task_state.get("corrects targets")
-        if not (is_decoded_differently or has_other_targets or "tokenization" in changes):
+        is_corrected = "corrections" in changes and self._task_state.get("corrects data")
+        if not (is_decoded_differently or is_corrected or "tokenization" in changes):
             return False
         return self._has_same_data_options(stored["config"])
 

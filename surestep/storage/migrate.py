@@ -115,8 +115,8 @@ def _find_reader_changes(stored_task_state: Any) -> list[ReaderChange]:
     """Return how the built-in tasks' reading of files has changed since they wrote this task state."""
     # Format 1 numbered the versions of its tokenization under "edition". The second version is the last one.
     if stored_task_state.get("edition") == 2:
-        return ["decoding", "targets"]
-    return ["decoding", "tokenization", "targets"]
+        return ["decoding", "corrections"]
+    return ["decoding", "tokenization", "corrections"]
 
 
 def redecode_stored_labels(state: CheckpointState, task_state: TaskState) -> list[str]:
@@ -141,8 +141,7 @@ def _migrate_task_state(stored: Any, config: Options) -> TaskState:
     if "task" not in config:  # The run was started by a user's script, so it has no task.
         return stored
     task_state = _UNRECORDED_DECISIONS | stored
-    if "tokenization" in _find_reader_changes(stored):  # The run may have trained on records that are refused now.
-        task_state["drops invalid records"] = True
+    task_state["began in format 1"] = True
     if task_state.get("use"):
         task_state["use"] = task_state["use"] | {"older_decoding": True}
     for key in ("edition", "own numbering", "router loss"):

@@ -75,8 +75,8 @@ class ForkOrigin(TypedDict, total=False):
 
 # A change between versions of surestep, after which the built-in tasks may make other examples from the same files and
 # options. "decoding" affects the files whose encoding has to be guessed. "tokenization" can affect the records, split
-# and tokens of every file. "targets" affects seq2seq with a tokenizer that adds a start token, or no end token.
-ReaderChange = Literal["decoding", "tokenization", "targets"]
+# and tokens of every file. "corrections" affects only the data of which the task says "corrects data".
+ReaderChange = Literal["decoding", "tokenization", "corrections"]
 
 
 class SpecRecord(TypedDict, total=False):
@@ -139,9 +139,10 @@ TaskState = TypedDict(
         "frozen modules": list[str],  # The parts that the task has frozen, such as a vision tower.
         "modules without lora": list[str],  # Regular expressions for the modules that get no adapter.
         "packs examples": bool,  # Whether the `packing` option groups the examples into rows.
-        "corrects targets": bool,  # Only for seq2seq: the tokenizer's start or end token of each target is corrected.
+        "corrects data": bool,  # Format 1 may have made other examples or another split of the same files.
+        "inputs left out": str,  # The hashes of the inputs that are not trained on since they are scored, in base64.
         "encodings": list[str],  # The encodings of those data files that are not Unicode.
-        "drops invalid records": bool,  # Only in a migrated run: invalid records are skipped, and not refused.
+        "began in format 1": bool,  # Such a run leaves out the records that a new one refuses, and keeps its blocks.
         "model hash": str,  # Only on rank 0: a hash of the weights and the config in the files of `--model`.
         "date": str,  # The date that a chat template gets as today's, in ISO format.
         "reference": StateDict,  # The steps and datasets for which a reference model's scores are stored.

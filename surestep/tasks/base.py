@@ -20,6 +20,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, Literal, TypeVar
 
 from ..config.types import VERBATIM, ListOf, PathOrUrl, PositiveFloat, PositiveInt, Ratio, TextList, normalize_choice
+from ..messages import WrappedLogger
 from ..storage.migrate import refuse_ambiguous_decoding
 from ..user_types import Dataset
 from . import Task
@@ -27,10 +28,15 @@ from .context import TaskContext
 from .option_types import VAL_SHARE, DataPaths, Encoding, MixWeights, Quantization, Repository
 
 if TYPE_CHECKING:
+    import numpy as np
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from .readers.source import DataSource
-    from .text.token_cache import Encoder
+    from .text.examples import Encoder
+    from .text.ledger import Account, LengthLimit
+    from .text.splits import Groups
+
+log = WrappedLogger(__name__)
 
 
 # The options of every built-in task
@@ -68,6 +74,9 @@ class DataOptions:
     ] = None
     test_data: Annotated[DataPaths, "The test data, which is scored once, at the end, with the best model."] = None
     val_share: Annotated[Ratio, "The part of train_data that is held out when there is no val_data."] = VAL_SHARE
+    keep_overlap: Annotated[
+        bool, "Let an input be both trained on and scored, which inflates the scores. Default: it is only scored."
+    ] = False
     train_weights: Annotated[
         MixWeights,
         "With several train_data, each set's share of the examples, as in 3 1 1. Default: proportional to their sizes.",
@@ -211,6 +220,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         new_stop_tokens: The ids of the tokens that should end a generation, but did not for the pretrained model.
         context: Describes the run that the task is built for, and stores what the task saves in checkpoints.
         sources: The files or datasets that the data options name, each as a `DataSource`. `build` sets it.
+        ledger: Says of each record whether it is trained on, scored or left out. `build` sets it.
     """
 
     peft_task_type: ClassVar[str]  # What peft calls this kind of model, such as "CAUSAL_LM".
@@ -244,6 +254,8 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         self.sources = DataSources(
             paths, options.train_weights, self.columns, options.streaming, options.encoding, self.context.is_predict
         )
+        if not options.keep_overlap:
+            self.sources.refuse_shared_files()
         self._record_encodings()
         self.create_readers()
 
@@ -257,9 +269,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         self.loader.source.json_entries = tokenizer_entries
 
         self.create_encoders()
-        self.train, self.val, self.test = self.sources.datasets(
-            options.val_share, self.eval_dataset, self.split_dataset, self.stream_dataset
-        )
+        self._create_datasets()
 
         self._resize_embedding()
         self.prepare_model()
@@ -272,6 +282,31 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         if options.push_to_hub:
             task.callbacks = [*task.callbacks, PushToHub(options.push_to_hub)]
         return task
+
+    def _create_datasets(self) -> None:
+        """Tokenize the sources, decide the use of each record, and make the datasets."""
+        from .text.ledger import Ledger
+        from .text.token_cache import load_or_tokenize
+
+        options, sources = self.options, self.sources
+        self.began_in_format_1 = self.context.persist("began in format 1", False)  # storage/migrate.py stores True.
+        for source in sources.all:
+            self.encoder_for(source).drops_invalid_records = self.began_in_format_1
+
+        self.ledger = Ledger(self.context, options.keep_overlap, self.answer_limit())
+        sources.enter_into(self.ledger, lambda source: load_or_tokenize(source, self.encoder_for(source)))
+        if options.streaming:
+            for source in sources.train.values():
+                self.ledger.add_stream(source, self.encoder_for(source))
+        self.train, self.val, self.test = sources.datasets(
+            self.ledger, options.val_share, self.hold_out, self.make_dataset, self.stream_dataset
+        )
+
+        summary = self.ledger.describe()
+        if self.train is not None:
+            self.train.records_summary = summary  # The banner and the model card show it.
+        if summary and self.context.is_eval and not self.context.is_predict:
+            log.info(summary)
 
     def _record_encodings(self) -> None:
         """Record the files' encodings, so that a resume can tell a file that is decoded differently from an edited one.
@@ -327,20 +362,27 @@ class TaskBuilder(ABC, Generic[OptionsT]):
     def encoder_for(self, source: "DataSource") -> "Encoder":
         """Return the encoder of one source."""
 
-    @abstractmethod
-    def eval_dataset(self, source: "DataSource") -> Dataset:
-        """Return all of `source` as a validation or test set."""
+    def answer_limit(self) -> "LengthLimit | None":
+        """Return the limit on the length of the answers, if the task trains the model to write answers."""
+        return None
+
+    def hold_out(self, groups: "Groups", share: float) -> "np.ndarray":
+        """Return the indices of those groups of records with equal inputs that are held out for validation."""
+        from .text.splits import hold_out_stratified
+
+        return hold_out_stratified(groups, share)
 
     @abstractmethod
-    def split_dataset(self, source: "DataSource", val_share: float) -> tuple[Dataset, Dataset]:
-        """Return `source` as a training set, and the `val_share` of it that is held out for validation."""
+    def make_dataset(self, account: "Account", use: str) -> Dataset:
+        """Return a dataset of those records of one source that have this `use`, such as being trained on."""
 
     def stream_dataset(self, source: "DataSource") -> Dataset:
         """Return `source` as a training set that is tokenized while it is read."""
         from .text.datasets import TokenStream
 
-        # The third argument could pack several examples into one. `list` leaves them as they are.
-        return TokenStream(source, self.encoder_for(source), list, self.options.shuffle_buffer, self.options.seed)
+        # The fourth argument could pack several examples into one. `list` leaves them as they are.
+        options = self.options
+        return TokenStream(source, self.encoder_for(source), self.ledger, list, options.shuffle_buffer, options.seed)
 
     def prepare_model(self) -> None:
         """Make the last changes to the model, once the data is known and before an adapter wraps it."""

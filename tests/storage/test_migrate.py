@@ -53,7 +53,7 @@ def train_as_format_1_did(work_dir, *flags, edition=2):
     for key in ("files", "sha256", "reader_changes"):
         del state[key]
     (work_dir / "step_2/state.json").unlink()
-    task_state = {key: value for key, value in state["task"].items() if key != "drops invalid records"}
+    task_state = {key: value for key, value in state["task"].items() if key != "began in format 1"}
     checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": task_state | {"edition": edition}})
     run = toys.record(work_dir)
     run["launches"][-1]["decided"]["edition"] = edition

@@ -8,7 +8,7 @@ from test_templates import TEMPLATES, tokenizer_for
 from command_lines import jsonl, table
 from launching import ROOT
 from surestep import SurestepError
-from surestep.tasks.causal_lm.datasets import count_record_kinds, find_end_tokens, split_source, stream_source
+from surestep.tasks.causal_lm.datasets import count_record_kinds, find_end_tokens, stream_source
 from surestep.tasks.causal_lm.encoder import CausalLMEncoder
 from surestep.tasks.causal_lm.formats import CAUSAL_LM_COLUMNS, CausalLMReader
 from surestep.tasks.readers.source import DataSource
@@ -221,14 +221,6 @@ def test_a_stream_stops_after_calls_that_its_first_records_do_not_have(tmp_path)
         "<|return|>",
         "<|call|>",
     ]
-
-
-def test_no_chat_is_both_trained_on_and_held_out(tmp_path):
-    forgets = "{% for m in messages[-2:] %}{{ m.content }}</s>{% endfor %}"
-    source = DataSource(
-        str(jsonl(tmp_path / "data.jsonl", [{"messages": TWO_ROUNDS}] * 5)), "train_data", CAUSAL_LM_COLUMNS
-    )
-    assert list(map(len, split_source(source, encoder_for(template=forgets), 0.1))) == [8, 2]
 
 
 @pytest.mark.parametrize("legacy", [False, True])

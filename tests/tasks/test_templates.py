@@ -44,7 +44,7 @@ def tokenizer_for(template):
 
 def encoded(template, record):
     encoder = CausalLMEncoder(tokenizer_for(template), CausalLMReader(None, None, None, None), 10**5, "keep_start")
-    return encoder, encoder.encode([Record("here", record)])
+    return encoder, encoder.encode([Record("here", record)])[0].examples
 
 
 def shown(template, record):
@@ -177,7 +177,7 @@ def verdict(template):
         encoder.warnings = type(encoder.warnings)()
         render = renderer(encoder.tokenizer, record)
         try:
-            examples = encoder.encode([Record("here", record)])
+            examples = encoder.encode([Record("here", record)])[0].examples
         except SurestepError:
             assert not (render and record in CHATS[:2]), "a plain chat must train"
             found = "refused" if render or found == "refused" else "holds" if "tools" in record else found
@@ -342,7 +342,7 @@ def test_a_long_chat_is_rendered_only_as_far_as_it_is_kept(template, monkeypatch
     tokenizer = tokenizer_for((TEMPLATES / template).read_text())
     monkeypatch.setattr(tokenizer, "apply_chat_template", calls := mock.Mock(wraps=tokenizer.apply_chat_template))
     encoder = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 300, "keep_start")
-    examples = encoder.encode([Record("here", record := chat(0, rounds=500))])
+    examples = encoder.encode([Record("here", record := chat(0, rounds=500))])[0].examples
     assert calls.call_count < 60 and all(each.loss_mask.any() for each in examples)
     whole = encoded(tokenizer.chat_template, {"messages": record["messages"][:30]})[1]
     expected = [each.ids[:300].tolist() for each in whole if each.loss_mask[:300].any()]

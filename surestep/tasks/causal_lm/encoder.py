@@ -11,7 +11,7 @@ is the file and line of a record, for messages.
 import copy
 import sys
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -22,10 +22,11 @@ import numpy as np
 from ...errors import SurestepError
 from ..readers.records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record
 from ..text.chats import ChatSplitter, Exchange, UnalignedTurnError, tokenize_finished_chat
-from ..text.examples import Encoder, FixedOrigin, TokenizedExample, backend_without_prefix_space, tokenize_batch
+from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample, backend_without_prefix_space, tokenize_batch
 from ..text.template import PLAIN_TEMPLATE, ChatTemplate, ChatTemplateError, template_sources
 from ..text.turns import Chat, Turn, sort_tool_results
 from .formats import CausalLMReader, RecordContent, TextSegments
+from .inputs import find_input_and_answer
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -59,8 +60,6 @@ class CausalLMEncoder(Encoder):
         stop_tokens: The tokens at which the model stops generating, besides the eos token.
         now: The time for a chat template that writes the date.
         embedding_rows: The size of the model's embedding, which may have rows for more tokens than the tokenizer has.
-        drops_invalid_records: Whether a record that cannot be trained on is left out with a warning. Otherwise it is
-            an error. It is only True for a run that an older surestep began, which may have trained on such records.
     """
 
     def __init__(
@@ -72,7 +71,6 @@ class CausalLMEncoder(Encoder):
         stop_tokens: Collection[str] = (),
         now: datetime | None = None,
         embedding_rows: int = 0,
-        drops_invalid_records: bool = False,
     ) -> None:
         if tokenizer.eos_token is None:
             raise SurestepError("The model's tokenizer has no end token (eos_token), so it is not a language model's.")
@@ -80,7 +78,6 @@ class CausalLMEncoder(Encoder):
         self.read = read
         self.max_length = max_length
         self.truncation = truncation
-        self._drops_invalid_records = drops_invalid_records
         self._read_content: Callable[[Record, DataWarnings], RecordContent] = read
         self._vocab_size = max(len(tokenizer), embedding_rows)
         # Having a bos token does not mean that the tokenizer adds it. So tokenize any text, and look at its first
@@ -96,7 +93,7 @@ class CausalLMEncoder(Encoder):
         self._chat_splitter = ChatSplitter(self.template, self._is_too_long)
         rendered_sources = list(self.template.sources.values())
         sorted_stop_tokens = sorted(self.template.stop_tokens)
-        self.cache_version = (3, rendered_sources, sorted_stop_tokens, self._vocab_size, drops_invalid_records)
+        self.cache_version = (3, rendered_sources, sorted_stop_tokens, self._vocab_size)
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -112,7 +109,6 @@ class CausalLMEncoder(Encoder):
     def without_truncation(self, read: Callable[[Record, DataWarnings], RecordContent], warnings: DataWarnings) -> Self:
         """Return a copy that drops no token and no record. It gets the content from `read`, and has its own counts."""
         encoder = copy.copy(self)
-        encoder._drops_invalid_records = False
         encoder.reset_statistics()
         encoder.warnings = warnings
         encoder.max_length = sys.maxsize
@@ -120,15 +116,16 @@ class CausalLMEncoder(Encoder):
         encoder._chat_splitter = ChatSplitter(self.template)
         return encoder
 
-    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+    def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
         _, first_values = records[0]
         if RUNNING_TEXT in first_values:
             return self._encode_running_text(records)
 
-        prepared = list(self._prepare_all(records))
+        contents = [self._read_content(record, self.warnings) for record in records]
+        prepared = [self._prepare(record.place, content) for record, content in zip(records, contents, strict=True)]
         texts = []
         continuations = []
-        for _, content in prepared:
+        for content in prepared:
             if isinstance(content, TextSegments):
                 texts.append(content.parts[0][0])
                 continuations += [text for text, _ in content.parts[1:]]
@@ -138,40 +135,19 @@ class CausalLMEncoder(Encoder):
         text_ids = self.tokenize(texts)
         continuation_ids = self._tokenize_continuations(continuations)
 
-        examples = []
-        for place, content in prepared:
+        encoded = []
+        for record, original, content in zip(records, contents, prepared, strict=True):
             if isinstance(content, TextSegments):
                 untruncated = [self._join_segments(content, text_ids, continuation_ids)]
             elif isinstance(content, list):
-                untruncated = self._join_chat(place, content, text_ids)
+                untruncated = self._join_chat(record.place, content, text_ids)
             else:
                 untruncated = [content]
-            for index, example in enumerate(untruncated):
-                examples.append(self._truncate_and_count(example, place, task_value=SAME_RECORD if index else 0))
-        return examples
+            encoded.append(self._truncate_and_count(untruncated, original))
+        return encoded
 
-    def kept_records(self, records: Iterable[Record]) -> Iterator[Record]:
-        """Yield the records that `encode` makes examples of. Without `drops_invalid_records`, that is all of them."""
-        checker = copy.copy(self)
-        checker.reset_statistics()
-        for record in records:
-            if not self._drops_invalid_records or any(checker._prepare_all([record])):
-                yield record
-
-    def _prepare_all(self, records: Sequence[Record]) -> Iterator[tuple[str, _Prepared]]:
-        """Yield the place and the checked content of each record."""
-        for record in records:
-            try:
-                yield record.place, self._prepare(record)
-            except SurestepError:
-                if not self._drops_invalid_records:
-                    raise
-                self.warnings.note(record.place, "records that a new run would refuse are left out of this older one.")
-
-    def _prepare(self, record: Record) -> _Prepared:
-        """Read and check a record, and render it if it is a chat."""
-        place, _ = record
-        content = self._read_content(record, self.warnings)
+    def _prepare(self, place: str, content: RecordContent) -> _Prepared:
+        """Check a record's content, and render it if it is a chat."""
         if isinstance(content, Chat):
             return self._render_chat(place, content)
         if isinstance(content, TokenizedExample):
@@ -199,17 +175,20 @@ class CausalLMEncoder(Encoder):
         """Return whether the model has a chat template, and the plain text `prompt` was not written with it."""
         return self.has_own_template and not self.template.special_token_pattern.search(prompt)
 
-    def _truncate_and_count(self, whole: TokenizedExample, place: str, task_value: int) -> TokenizedExample:
+    def _truncate_and_count(self, wholes: list[TokenizedExample], content: RecordContent) -> EncodedRecord:
         kept = slice(self.max_length) if self.truncation == "keep_start" else slice(-self.max_length, None)
-        example = TokenizedExample(whole.ids[kept], whole.loss_mask[kept], task_value, origin=FixedOrigin(place))
-        label_count = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
-        counts = self.counts
-        counts["examples"] += 1
-        counts["tokens"] += len(example.ids)
-        counts["labels"] += label_count
-        counts[f"cut to {self.max_length} tokens"] += len(whole.ids) > self.max_length
-        counts["left with no label"] += label_count == 0
-        return example
+        encoded = EncodedRecord([], *find_input_and_answer(content))
+        examples = []
+        for index, whole in enumerate(wholes):
+            example = TokenizedExample(whole.ids[kept], whole.loss_mask[kept], SAME_RECORD if index else 0)
+            label_count = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
+            self.counts.update(examples=1, tokens=len(example.ids), labels=label_count)
+            if len(whole.ids) > self.max_length:
+                encoded.cut = max(encoded.cut, Cut.END_OF_ANSWER if label_count else Cut.WHOLE_ANSWER)
+                encoded.full_length = max(encoded.full_length, len(whole.ids))
+            examples.append(example)
+        encoded.examples = examples
+        return encoded
 
     # Calling the tokenizer
 
@@ -231,12 +210,12 @@ class CausalLMEncoder(Encoder):
 
     # Plain texts
 
-    def _encode_running_text(self, records: Sequence[Record]) -> list[TokenizedExample]:
+    def _encode_running_text(self, records: Sequence[Record]) -> list[EncodedRecord]:
         """Return an example for each piece of running text. An eos token separates two files."""
         pieces = [(str(values[RUNNING_TEXT]), values[STARTS_FILE], values) for _, values in records]
         opening_ids = self.tokenize(text for text, starts_file, _ in pieces if starts_file)
         continuation_ids = self._tokenize_continuations([text for text, starts_file, _ in pieces if not starts_file])
-        examples = []
+        encoded = []
         for text, starts_file, values in pieces:
             if not starts_file:
                 ids = continuation_ids[text]
@@ -245,8 +224,9 @@ class CausalLMEncoder(Encoder):
             else:
                 ids = self.add_bos(opening_ids[text])
             self.counts.update({PIECE_COUNT_KEY: 1, "tokens": len(ids)})
-            examples.append(TokenizedExample(np.array(ids, np.int32), np.ones(len(ids), bool), TEXT_PIECE))
-        return examples
+            example = TokenizedExample(np.array(ids, np.int32), np.ones(len(ids), bool), TEXT_PIECE)
+            encoded.append(EncodedRecord([example], text))
+        return encoded
 
     def _join_segments(
         self, segments: TextSegments, text_ids: IdsByText, continuation_ids: IdsByText

@@ -20,7 +20,7 @@ from ..readers.source import DataSource
 from ..text.datasets import TokenDataset, select_records
 from ..text.token_cache import TokenizedExample
 from ..text.turns import Chat, Turn
-from .encoder import SAME_RECORD, CausalLMEncoder
+from .encoder import CausalLMEncoder
 from .formats import INSTRUCTION_COLUMNS, PAIR_COLUMNS, CausalLMReader, RecordContent, TextSegments, match_usual_columns
 
 log = WrappedLogger(__name__)
@@ -57,11 +57,9 @@ class PromptEncoder:
         """
         if not isinstance(dataset, TokenDataset):
             return []
-        # `cache.task_values` holds a flag for each example: SAME_RECORD if it continues the previous example's chat.
-        starts_record = dataset.cache.task_values != SAME_RECORD
-        record_of_example = np.cumsum(starts_record)[dataset.indices] - 1  # Records are numbered from 0.
+        record_of_example = dataset.cache.record_of_example[dataset.indices]
         record_numbers, example_counts = np.unique(record_of_example, return_counts=True)
-        records = select_records(self.encoder.with_reader(reader).kept_records(source), record_numbers.tolist())
+        records = select_records(source, record_numbers.tolist())
 
         warnings = DataWarnings()
         questions: list[Question | None] = []
@@ -122,8 +120,8 @@ class PromptEncoder:
         if isinstance(content, TextSegments) and len(content.parts) == 1:
             text, _ = content.parts[0]
             return self.encoder.add_bos(self.encoder.tokenize([text])[text]), []
-        examples = self.encoder.without_truncation(lambda *_: content, warnings).encode([Record(place, {})])
-        return _split_at_last_answer(examples[-1])
+        (encoded,) = self.encoder.without_truncation(lambda *_: content, warnings).encode([Record(place, {})])
+        return _split_at_last_answer(encoded.examples[-1])
 
     def _truncate(self, place: str, prompt: list[int], warnings: DataWarnings) -> Prompt:
         if len(prompt) > self.max_prompt_length:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+
 from ...callbacks import Callback
 from ...errors import SurestepError
 from ...extension import TokenLoss, has_packable_layers, named_sets, uses_flash_attention
@@ -21,6 +23,9 @@ from ..generation_metrics import QUESTION_IDS, collate_with_questions, create_ge
 from ..models import hub
 from ..readers.source import DataSource
 from ..text import packing
+from ..text.datasets import TokenStream
+from ..text.ledger import Account, LengthLimit, is_scored
+from ..text.splits import Groups, hold_out_last
 from . import datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
 from .encoder import PAIR_COUNT_KEY, CausalLMEncoder
@@ -68,6 +73,15 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
             self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
         )
         self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options)
+
+    def answer_limit(self) -> LengthLimit:
+        options = self.options
+        is_given = options.max_length is not None or options.truncation == "keep_end"
+        way_out = "If the model cannot read so much, --truncation keep_end cuts the start of each record instead."
+        return LengthLimit("max_length", self.max_length, is_given, way_out)
+
+    def hold_out(self, groups: Groups, share: float) -> np.ndarray:
+        return hold_out_last(groups, share)
 
     def prepare_model(self) -> None:
         """Have the model stop at the tokens with which the training examples end."""
@@ -139,21 +153,19 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     def encoder_for(self, source: DataSource) -> CausalLMEncoder:
         return self.encoders[source]
 
-    def eval_dataset(self, source: DataSource) -> Dataset:
-        dataset, _ = datasets.split_source(source, self.encoders[source], val_share=0)
-        return self._with_questions(source, dataset)
-
-    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        train, val = datasets.split_source(
-            source, self.encoders[source], val_share, self.packs_examples, self.sources.is_mix
+    def make_dataset(self, account: Account, use: str) -> Dataset:
+        if is_scored(use):
+            return self._with_questions(account.source, datasets.make_dataset(account, use, self.max_length))
+        # The first epoch trains on every token of a running text. A run of format 1 goes on with its random blocks.
+        jitter_from = 0 if self.began_in_format_1 else 1
+        return datasets.make_dataset(
+            account, use, self.max_length, self.packs_examples, self.sources.is_mix, jitter_from
         )
-        return train, self._with_questions(source, val)
 
     def stream_dataset(self, source: DataSource) -> Dataset:
         options = self.options
-        return datasets.stream_source(
-            source, self.encoders[source], self.packs_examples, options.shuffle_buffer, options.seed
-        )
+        arrange = partial(packing.arrange_rows, length=self.max_length, packing=self.packs_examples)
+        return TokenStream(source, self.encoders[source], self.ledger, arrange, options.shuffle_buffer, options.seed)
 
     def _with_questions(self, source: DataSource, dataset: Dataset) -> Dataset:
         """With `eval_generate`, give each example of an evaluation set its question: a prompt and reference answer."""

@@ -13,7 +13,7 @@ from ...errors import SurestepError
 from ..predict import Predictor, map_model_outputs
 from ..readers.records import Record, normalize_column, parse_text
 from ..text.collation import Collator, pad_inputs, pad_rows
-from ..text.examples import Encoder, TokenizedExample, tokenize_batch
+from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample, tokenize_batch
 from .problems import Problem
 from .records import ClassificationReader
 
@@ -55,7 +55,7 @@ class ClassificationEncoder(Encoder):
         columns = {"texts": self.reader.text_columns, "label": self.reader.label_column}
         return "classification", columns, self.problem.names, self.max_length, self._truncation, *self.problem.cache_key
 
-    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+    def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
         label_cells = [self.reader.label_cell(record) for record in records]
         is_multi_hot = bool(self._multi_hot_size)
         if is_multi_hot and self._multi_hot_size != len(self.problem.names):
@@ -64,14 +64,19 @@ class ClassificationEncoder(Encoder):
                 f"{len(self.problem.names)}. Give one for each, or the labels' names."
             )
         labels = [self.problem.parse_label(place, column, value, is_multi_hot) for place, column, value in label_cells]
-        encodings, _ = self.tokenize(records, [self.reader.read_texts(record, self.warnings) for record in records])
-        return [
-            self.problem.make_example(encoding.ids, encoding.type_ids, label)
-            for encoding, label in zip(encodings, labels, strict=True)
+        texts = [self.reader.read_texts(record, self.warnings) for record in records]
+        encodings, truncated = self.tokenize(records, texts)
+        encoded = [
+            # The null character keeps a pair apart from another pair whose texts are divided elsewhere.
+            EncodedRecord([self.problem.make_example(encoding.ids, encoding.type_ids, label)], " \0 ".join(inputs))
+            for encoding, label, inputs in zip(encodings, labels, texts, strict=True)
         ]
+        for index in truncated:
+            encoded[index].cut = Cut.INPUT
+        return encoded
 
-    def tokenize(self, records: Sequence[Record], texts: list[tuple[str, ...]]) -> tuple[list["Encoding"], list[str]]:
-        """Tokenize the `texts` of each record. Return the encodings, and the places of those that were truncated."""
+    def tokenize(self, records: Sequence[Record], texts: list[tuple[str, ...]]) -> tuple[list["Encoding"], list[int]]:
+        """Tokenize the `texts` of each record. Return the encodings, and the indices of those that were truncated."""
         for record, record_texts in zip(records, texts, strict=True):
             self._text_count = self._text_count or len(record_texts)
             if len(record_texts) != self._text_count:
@@ -89,15 +94,10 @@ class ClassificationEncoder(Encoder):
         # An encoding of exactly max_length may have been truncated. Tokenizing it again without the limit shows that.
         at_limit = [index for index, length in enumerate(lengths) if length >= self.max_length]
         untruncated = tokenize_batch(backend, [inputs[index] for index in at_limit], add_special_tokens=True)
-        truncated_places = [
-            records[index].place
-            for index, encoding in zip(at_limit, untruncated, strict=True)
-            if len(encoding) > self.max_length
-        ]
+        truncated = [index for index, whole in zip(at_limit, untruncated, strict=True) if len(whole) > self.max_length]
         self.counts["examples"] += len(encodings)
         self.counts["tokens"] += sum(lengths)
-        self.counts[f"cut to {self.max_length} tokens"] += len(truncated_places)
-        return encodings, truncated_places
+        return encodings, truncated
 
 
 class ClassificationCollator(Collator):
@@ -159,9 +159,9 @@ class ClassificationPredictor(Predictor):
     def __call__(self, trainer: "Trainer", records: Sequence[Record]) -> list[dict[str, object]]:
         problem = self._encoder.problem
         texts = [self._read_texts(record) for record in records]
-        encodings, truncated_places = self._encoder.tokenize(records, texts)
-        for place in truncated_places:
-            self.warnings.note(place, f"texts are cut to max_length {self._encoder.max_length}.")
+        encodings, truncated = self._encoder.tokenize(records, texts)
+        for index in truncated:
+            self.warnings.note(records[index].place, f"texts are cut to max_length {self._encoder.max_length}.")
         examples = [problem.make_example(encoding.ids, encoding.type_ids, None) for encoding in encodings]
         predictions = map_model_outputs(
             trainer, examples, [len(encoding) for encoding in encodings], problem.predictions

@@ -13,8 +13,7 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..models import heads, hub
 from ..readers.source import DataSource
-from ..text.datasets import split_stratified
-from ..text.token_cache import load_or_tokenize
+from ..text.ledger import Account
 from .class_weights import resolve_class_weights
 from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
 from .first_token import keep_only_first_token_in_last_block
@@ -122,12 +121,8 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
     def encoder_for(self, source: DataSource) -> ClassificationEncoder:
         return self.encoders[source]
 
-    def eval_dataset(self, source: DataSource) -> Dataset:
-        return self.problem.dataset_class(load_or_tokenize(source, self.encoders[source]))
-
-    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        cache = load_or_tokenize(source, self.encoders[source])
-        return split_stratified(cache, self.problem.dataset_class, val_share, source.name)
+    def make_dataset(self, account: Account, use: str) -> Dataset:
+        return self.problem.dataset_class(account.cache, account.example_indices(use))
 
     # The rest of the task
 

@@ -16,11 +16,12 @@ from ...errors import SurestepError
 from ...extension import decode_with_brackets
 from ...user_types import Batch
 from ..causal_lm.encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, TOOL_CALL_COUNT_KEY, CausalLMEncoder
+from ..causal_lm.inputs import find_input_and_answer
 from ..readers.records import DataWarnings, Record
 from ..text.chats import common_prefix_length
 from ..text.collation import Collator
-from ..text.datasets import TokenDataset, count_held_out
-from ..text.examples import Encoder, FixedOrigin, TokenizedExample
+from ..text.datasets import TokenDataset
+from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample
 from ..text.packing import collate
 from ..text.token_cache import TokenCache
 from ..text.turns import Chat
@@ -86,40 +87,41 @@ class PreferenceEncoder(Encoder):
     def settings(self) -> tuple[object, ...]:
         return "preference", self.read.settings, self._lm_encoder.max_length, self._lm_encoder.truncation
 
-    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        examples = [example for example in map(self.encode_pair, records) if example]
+    def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
+        encoded = [self.encode_pair(record) for record in records]
+        examples = [example for record in encoded for example in record.examples]
         self.counts["examples"] += len(examples)
         self.counts["tokens"] += sum(len(example.ids) for example in examples)
         self.counts["labels"] += sum(map(_count_answer_tokens, examples))
-        return examples
+        return encoded
 
-    def encode_pair(self, record: Record) -> TokenizedExample | None:
-        """Return the example for one record, or None if truncation leaves nothing of one of its answers."""
+    def encode_pair(self, record: Record) -> EncodedRecord:
+        """Encode one record. It gets no example if truncation leaves nothing of one of its answers."""
         place = record.place
         content = self.read(record, self.warnings)
         if isinstance(content, TextPair):
             whole_sides = self._tokenize_texts(place, content)
+            prompt, answers = content.prompt, f"{content.chosen} {content.rejected}"
         else:
             self.counts[CHAT_COUNT_KEY] += 1
             whole_sides = Sides(*(self._tokenize_chat(place, chat) for chat in content))
+            (prompt, chosen_text), (_, rejected_text) = map(find_input_and_answer, content)
+            answers = f"{chosen_text} {rejected_text}"
 
         max_length = self._lm_encoder.max_length
         chosen, rejected = self._truncate(whole_sides)
+        full_length = max(len(side.ids) for side in whole_sides)
         if not (chosen.loss_mask[1:].any() and rejected.loss_mask[1:].any()):
-            self.warnings.note(
-                place,
-                f"pairs that have no answer within max_length {max_length} are left out. Raise it, or set truncation "
-                "to keep_end.",
-            )
-            return None
+            return EncodedRecord([], prompt, answers, cut=Cut.WHOLE_ANSWER, full_length=full_length)
         if np.array_equal(chosen.ids, rejected.ids):
             self.warnings.note(
                 place, "both sides have the same tokens, so nothing is learned, and they count as wrong."
             )
-        self.counts[f"cut to {max_length} tokens"] += any(len(side.ids) > max_length for side in whole_sides)
         ids = np.concatenate([chosen.ids, rejected.ids])
         loss_mask = np.concatenate([chosen.loss_mask, rejected.loss_mask])
-        return TokenizedExample(ids, loss_mask, len(chosen.ids), origin=FixedOrigin(place))
+        example = TokenizedExample(ids, loss_mask, len(chosen.ids))
+        cut = Cut.END_OF_ANSWER if full_length > max_length else Cut.NOTHING
+        return EncodedRecord([example], prompt, answers, cut=cut, full_length=full_length)
 
     def _tokenize_texts(self, place: str, pair: TextPair) -> Sides:
         """Tokenize each side as one text. Its answer starts at the first token that the bare prompt does not have."""
@@ -141,7 +143,7 @@ class PreferenceEncoder(Encoder):
 
     def _tokenize_chat(self, place: str, chat: Chat) -> TokenizedExample:
         self._chat_encoder.warnings = self.warnings  # `self.warnings` is replaced for each pass over the data.
-        side, *further_examples = self._chat_encoder.encode([Record(place, {"chat": chat})])
+        side, *further_examples = self._chat_encoder.encode([Record(place, {"chat": chat})])[0].examples
         if further_examples:
             raise SurestepError(
                 f"{place}: the chat template writes earlier turns anew before each answer, so several answers cannot "
@@ -194,16 +196,6 @@ class PreferenceDataset(TokenDataset):
 
     def _count_labels(self) -> int:
         return sum(_count_answer_tokens(self[index]) for index in range(len(self)))
-
-
-def split_pairs(cache: TokenCache, share: float, name: str) -> tuple[PreferenceDataset, PreferenceDataset]:
-    """Return the training pairs, and the last `share` of the pairs for validation.
-
-    The split is not random, because files usually list the pairs of one prompt next to each other. So few prompts end
-    up in both parts.
-    """
-    boundary = len(cache) - count_held_out(len(cache), share, name)
-    return PreferenceDataset(cache, np.arange(boundary)), PreferenceDataset(cache, np.arange(boundary, len(cache)))
 
 
 class PreferenceCollator(Collator):

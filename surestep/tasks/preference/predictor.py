@@ -81,7 +81,8 @@ class RewardPredictor(Predictor):
     def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, TokenizedExample]:
         """Return the pairs by the index of their record. A pair without an answer within `max_length` is left out."""
         self.encoder.warnings = warnings
-        pairs = {index: pair for index, pair in enumerate(map(self.encoder.encode_pair, records)) if pair}
+        encoded = map(self.encoder.encode_pair, records)
+        pairs = {index: pair.examples[0] for index, pair in enumerate(encoded) if pair.examples}
         warnings.forget_unused()  # Unused columns are copied to the output, so they need no warning.
         return pairs
 

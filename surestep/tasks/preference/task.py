@@ -19,7 +19,7 @@ from ..causal_lm.task import LanguageModelBuilder
 from ..context import TaskContext
 from ..models import hub
 from ..readers.source import DataSource
-from ..text.token_cache import load_or_tokenize
+from ..text.ledger import Account
 from .data import (
     REFERENCE,
     PreferenceCollator,
@@ -28,7 +28,6 @@ from .data import (
     PreferenceReader,
     count_pairs,
     pair_length,
-    split_pairs,
 )
 from .losses import PreferenceLoss
 from .options import PreferenceOptions
@@ -71,11 +70,8 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
     def encoder_for(self, source: DataSource) -> PreferenceEncoder:
         return self.encoders[source]
 
-    def eval_dataset(self, source: DataSource) -> Dataset:
-        return PreferenceDataset(load_or_tokenize(source, self.encoders[source]))
-
-    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        return split_pairs(load_or_tokenize(source, self.encoders[source]), val_share, source.name)
+    def make_dataset(self, account: Account, use: str) -> Dataset:
+        return PreferenceDataset(account.cache, account.example_indices(use))
 
     def prepare_model(self) -> None:
         super().prepare_model()

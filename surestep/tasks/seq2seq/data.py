@@ -31,10 +31,10 @@ from ..readers.records import (
 from ..readers.source import DataSource
 from ..text.chats import common_prefix_length
 from ..text.collation import Collator, pad_inputs, pad_rows
-from ..text.datasets import TokenDataset, count_held_out, select_records
-from ..text.examples import Encoder, TokenizedExample
+from ..text.datasets import TokenDataset, select_records
+from ..text.examples import EncodedRecord, Encoder, TokenizedExample
 from ..text.sources import DataSources
-from ..text.token_cache import TokenCache
+from ..text.splits import Groups, count_held_out
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -220,7 +220,7 @@ class Seq2SeqEncoder(Encoder):
         settings = "seq2seq", columns, self._prefix, max_lengths, self._truncation, self._languages
         return (*settings, tuple(self._target_fix)) if self._target_fix.changes_targets else settings
 
-    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+    def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
         pairs = [self._reader(record, self.warnings) for record in records]
         sources = [source for source, _ in pairs]
         all_source_ids = self._tokenize_sources(records, sources, self.warnings)
@@ -232,7 +232,7 @@ class Seq2SeqEncoder(Encoder):
         self.counts["examples"] += len(examples)
         self.counts["tokens"] += sum(len(example.ids) for example in examples)
         self.counts["labels"] += sum(map(len, all_target_ids))
-        return examples
+        return [EncodedRecord([example], *pair) for example, pair in zip(examples, pairs, strict=True)]
 
     def prompts(self, records: Sequence[Record], warnings: DataWarnings) -> list[Prompt]:
         """Return the token ids of each record's source, to generate from."""
@@ -310,17 +310,12 @@ class Seq2SeqDataset(TokenDataset):
         return sum(len(split_example(self[index]).target) for index in range(len(self)))
 
 
-def split_by_source(cache: TokenCache, share: float, name: str) -> tuple[Seq2SeqDataset, Seq2SeqDataset]:
-    """Return a training set, and a validation set with the fraction `share` of the distinct source texts.
-
-    All examples of one source text go into the same set. `name` identifies the data in error messages.
-    """
-    source_hashes = np.unique(cache.task_values)  # Sorting by hash puts the sources in a random but fixed order.
-    if share and len(source_hashes) == 1 and len(cache) > 1:
-        raise SurestepError(f"All rows of {name} have the same source. Check --source_column.")
-    held_out_hashes = source_hashes[: count_held_out(len(source_hashes), share, name)]
-    is_held_out = np.isin(cache.task_values, held_out_hashes)
-    return Seq2SeqDataset(cache, np.flatnonzero(~is_held_out)), Seq2SeqDataset(cache, np.flatnonzero(is_held_out))
+def hold_out_by_hash(groups: Groups, share: float) -> np.ndarray:
+    """Pick the fraction `share` of the source texts. Sorting them by their hashes gives a random but fixed order."""
+    if len(groups.task_values) > 1 and len(np.unique(groups.task_values)) == 1:
+        raise SurestepError(f"All rows of {groups.data_name} have the same source. Check --source_column.")
+    count = count_held_out(len(groups.task_values), share, groups.data_name)
+    return np.argsort(groups.task_values, kind="stable")[:count]
 
 
 def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqReader) -> Iterator[Question]:
@@ -328,7 +323,7 @@ def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqRea
 
     The references are read from the file again, since decoding their tokens would lose truncated and unknown text.
     """
-    for index, record in enumerate(select_records(source, dataset.indices.tolist())):
+    for index, record in enumerate(select_records(source, dataset.cache.record_of_example[dataset.indices].tolist())):
         example = dataset[index]
         source_ids, target_ids = split_example(example)
         _, reference = reader(record, DataWarnings())

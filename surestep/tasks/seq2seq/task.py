@@ -8,6 +8,8 @@ file or a dataset.
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ...errors import SurestepError, did_you_mean
 from ...extension import TokenLoss
 from ...messages import WrappedLogger, list_names
@@ -20,7 +22,8 @@ from ..generation_metrics import QUESTION_IDS, create_generated_eval
 from ..models import auto_classes, hub
 from ..readers.source import DataSource
 from ..text.datasets import TokenDataset
-from ..text.token_cache import load_or_tokenize
+from ..text.ledger import Account, LengthLimit, is_scored
+from ..text.splits import Groups
 from . import data
 from .data import Seq2SeqCollator, Seq2SeqDataset, Seq2SeqEncoder, Seq2SeqReader
 from .options import Seq2SeqOptions
@@ -64,7 +67,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         self.decoder_start_id = data.probe_decoder_start(model)
         self.target_fix = data.find_target_fix(model, tokenizer, self.decoder_start_id)
         if self.target_fix.changes_targets:
-            self.context.task_state["corrects targets"] = True
+            self.context.task_state["corrects data"] = True
         if self.target_fix.end_id is not None and model.generation_config.eos_token_id is None:
             model.generation_config.eos_token_id = self.target_fix.end_id
             self.loader.base_changes.append("an end token")
@@ -90,12 +93,15 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def encoder_for(self, source: DataSource) -> Seq2SeqEncoder:
         return self.encoders[source]
 
-    def eval_dataset(self, source: DataSource) -> Dataset:
-        return self._with_questions(source, Seq2SeqDataset(load_or_tokenize(source, self.encoders[source])))
+    def answer_limit(self) -> LengthLimit:
+        return LengthLimit("max_target_length", self.max_lengths[1], self.options.max_target_length is not None)
 
-    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        train, val = data.split_by_source(load_or_tokenize(source, self.encoders[source]), val_share, source.name)
-        return train, self._with_questions(source, val)
+    def hold_out(self, groups: Groups, share: float) -> np.ndarray:
+        return data.hold_out_by_hash(groups, share)
+
+    def make_dataset(self, account: Account, use: str) -> Dataset:
+        dataset = Seq2SeqDataset(account.cache, account.example_indices(use))
+        return self._with_questions(account.source, dataset) if is_scored(use) else dataset
 
     def _with_questions(self, source: DataSource, dataset: TokenDataset) -> TokenDataset:
         """With `eval_generate`, attach each example's prompt and reference answer to a validation or test set."""

@@ -1,4 +1,4 @@
-"""The datasets of the text tasks, and the way that a validation set is held out of one.
+"""The datasets of the text tasks.
 
 `TokenDataset` is a selection of the examples in a token cache, which holds a tokenized data set on disk. `TokenStream`
 tokenizes records (the rows of a data file) as it reads them, for data that is too large to cache.
@@ -6,6 +6,7 @@ tokenizes records (the rows of a data file) as it reads them, for data that is t
 
 import copy
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, TypedDict
@@ -13,12 +14,12 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ...errors import SurestepError
 from ...extension import named_sets
 from ...user_types import Dataset
 from ..readers.records import Record
 from ..readers.source import DataSource
-from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records, find_locations
+from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records
+from .ledger import TRAINED, Ledger, describe_uses
 from .token_cache import TokenCache, log_statistics
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ class TokenStream(IterableDataset[StreamItem]):
     Args:
         source: The file or dataset to read records from.
         encoder: Tokenizes the records into examples.
+        ledger: Decides which records are left out.
         arrange: Makes the items to yield from the examples of one buffer, for example by packing them.
         buffer_size: The number of records in a buffer.
         seed: Decides the shuffling, together with the epoch and the number of the buffer. With None, the stream is not
@@ -102,6 +104,7 @@ class TokenStream(IterableDataset[StreamItem]):
         self,
         source: DataSource,
         encoder: Encoder,
+        ledger: Ledger,
         arrange: Callable[[list[TokenizedExample]], Iterable[StreamItem]],
         buffer_size: int,
         seed: int | None,
@@ -112,6 +115,8 @@ class TokenStream(IterableDataset[StreamItem]):
         self.epoch = 0
         fingerprint_inputs = source.digest(), encoder.settings, buffer_size
         self.fingerprint = hashlib.sha256(repr(fingerprint_inputs).encode()).hexdigest()[:16]
+        self._find_uses = ledger.uses_in_stream
+        self._uses: Counter[str] = Counter()  # How the records of the current pass have been used so far.
         self._arrange = arrange
         self._buffer_size = buffer_size
         self._position = (0, 0)
@@ -132,12 +137,13 @@ class TokenStream(IterableDataset[StreamItem]):
         first_buffer, first_item = self._resume_position
         self._resume_position = (0, 0)
         self.encoder.reset_statistics()
+        self._uses = Counter()
         buffers = enumerate(chunk_records(self.source, self._buffer_size))
         for number, records in islice(buffers, first_buffer, None):
             items = list(self._arrange(self._encode(records)))
             is_first = number == first_buffer
             if self.seed is not None:
-                self._report(len(records), is_first)
+                self._report(is_first)
                 np.random.RandomState([self.seed, self.epoch, number]).shuffle(items)  # type: ignore[arg-type]
             for index in range(first_item if is_first else 0, len(items)):
                 self._position = number, index + 1
@@ -147,21 +153,24 @@ class TokenStream(IterableDataset[StreamItem]):
         """Tokenize `records`, and set each example's `origin` to the file and line that it comes from."""
         examples = []
         for chunk in chunk_records(records):
-            encoded = self.encoder.encode(chunk)
-            for example, place in zip(encoded, find_locations(encoded, chunk), strict=True):
-                example.origin = FixedOrigin(place)
-            examples += encoded
+            encoded = self.encoder.encode_or_leave_out(chunk)
+            uses = self._find_uses(encoded)
+            self._uses.update(uses)
+            for record, result, use in zip(chunk, encoded, uses, strict=True):
+                for example in result.examples if use == TRAINED else ():
+                    example.origin = FixedOrigin(record.place)
+                    examples.append(example)
         return examples
 
-    def _report(self, record_count: int, is_first: bool) -> None:
-        """Log the counts after a pass's first buffer, and after a later one only if it has brought a new warning."""
+    def _report(self, is_first: bool) -> None:
+        """Log the counts after a pass's first buffer, and after a later one if it has a new warning or reason."""
         warnings = self.source.warnings.keyed_messages() | self.encoder.warnings.keyed_messages()
         new_warnings = [message for key, message in warnings.items() if key not in self._reported]
-        self._reported.update(warnings)
-        if is_first:
-            log_statistics(f"{self.source.name}, {record_count:,} streamed records", self.encoder.counts, new_warnings)
-        elif new_warnings:
-            log_statistics(f"{self.source.name}, so far", self.encoder.counts, new_warnings)
+        has_new_use = not self._reported.issuperset(self._uses)
+        self._reported.update(warnings, self._uses)
+        if is_first or new_warnings or has_new_use:
+            title = f"{self.source.name}, {self._uses.total():,} streamed records ({describe_uses(self._uses)})"
+            log_statistics(title, self.encoder.counts, new_warnings)
 
 
 def select_records(source: Iterable[Record], indices: Collection[int]) -> Iterator[Record]:
@@ -186,37 +195,3 @@ def required_embedding_rows(datasets: Iterable[Dataset], tokenizer: "PreTrainedT
             rows_for_part = int(part.cache.ids.max()) + 1 if hasattr(part, "cache") else len(tokenizer)
             required = max(required, rows_for_part)
     return required
-
-
-# Holding out a validation set
-
-
-def count_held_out(size: int, share: float, name: str) -> int:
-    """Return how many of `size` items go to validation, if the fraction `share` is held out.
-
-    At least one item stays for training. `name` identifies the data in error messages.
-    """
-    if not share:
-        return 0
-    if size < 2:
-        raise SurestepError(f"{name} is too small to hold out a part. Give --val_data, or --val_share 0.")
-    train_size = int(round(size * (1 - share), 6))  # The rounding keeps a product such as 89.99999999 from being 89.
-    return min(size - 1, size - train_size)
-
-
-def split_stratified(
-    cache: TokenCache, dataset_class: type[TokenDataset], share: float, name: str
-) -> tuple[TokenDataset, TokenDataset]:
-    """Return a training set and a validation set with the same distribution of the examples' `task_value`.
-
-    The validation set gets the fraction `share` of the examples. They are picked at even intervals from the examples
-    sorted by `task_value`. Holding out the last examples would not do, since files are often sorted by label.
-    """
-    size = len(cache)
-    val_size = count_held_out(size, share, name)
-    shuffled = np.random.RandomState(0).permutation(size)
-    by_label = shuffled[np.argsort(cache.task_values[shuffled], kind="stable")]
-    evenly_spaced = ((np.arange(val_size) + 0.5) * size / max(1, val_size)).astype(int)
-    val_indices = np.sort(by_label[evenly_spaced])
-    train_indices = np.setdiff1d(np.arange(size), val_indices)
-    return dataset_class(cache, train_indices), dataset_class(cache, val_indices)

@@ -7,16 +7,21 @@ step used. The origin is stored as a function that returns this text. That way i
 is left out of any hash of the example.
 """
 
+import copy
+import hashlib
 import json
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..readers.records import DataWarnings, Record
+from ...errors import SurestepError
+from ..readers.records import DataWarnings, LeftOut, Record
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
@@ -82,12 +87,73 @@ def locate_tokens(
     return f"{path} lines {first_line} to {last_line}" if last_line > first_line else f"{path} line {first_line}"
 
 
+class Cut(IntEnum):
+    """What a record loses to a limit on its length when it is trained on."""
+
+    NOTHING = 0
+    INPUT = 1  # A part of its input, or whatever else the user has chosen to give up.
+    END_OF_ANSWER = 2
+    WHOLE_ANSWER = 3  # In a chat, at least one whole answer.
+
+
+@dataclass(slots=True)
+class EncodedRecord:
+    """What an encoder makes of one record. The ledger (ledger.py) decides from this how the record is used."""
+
+    examples: Sequence[TokenizedExample]  # They are trained on. A record whose answer is cut off entirely has none.
+    input_text: str  # What the model is given. Records with the same input stay on one side of a split.
+    answer_text: str = ""  # What the model is to write, in a task where a prompt may have many right answers.
+    eval_examples: Sequence[TokenizedExample] = ()  # If there are any, they are scored in place of `examples`.
+    cut: Cut = Cut.NOTHING
+    full_length: int = 0  # If an answer is cut, the limit that would have kept it whole.
+    left_out: str = ""  # Why the record is not used at all. It follows "left out", and names the option that says so.
+
+
+# The facts that the ledger needs about a record. "input" and "answer" are hashes of those texts, "examples" and
+# "eval_examples" are counts, and "reason" is 0 unless the record is left out.
+RECORD_TABLE = np.dtype(
+    [
+        ("input", "<i8"), ("answer", "<i8"), ("examples", "<i4"), ("eval_examples", "<i4"), ("full_length", "<i4"),
+        ("cut", "<i2"), ("reason", "<i2"),
+    ]
+)  # fmt: skip
+
+
+def tabulate_records(encoded: Sequence[EncodedRecord], reasons: list[str]) -> np.ndarray:
+    """Return a `RECORD_TABLE`. Its reasons are numbered from 1 as in `reasons`, to which new ones are appended."""
+    reasons += sorted({record.left_out for record in encoded} - {"", *reasons})
+    table = np.zeros(len(encoded), RECORD_TABLE)
+    table["input"] = _hash_texts([_normalize(record.input_text) for record in encoded])
+    if any(record.answer_text for record in encoded):
+        table["answer"] = _hash_texts([record.answer_text.strip() for record in encoded])
+        table["answer"][[not record.answer_text for record in encoded]] = 0
+    table["examples"] = [len(record.examples) for record in encoded]
+    table["eval_examples"] = [len(record.eval_examples) for record in encoded]
+    table["full_length"] = [record.full_length for record in encoded]
+    table["cut"] = [record.cut for record in encoded]
+    table["reason"] = [reasons.index(record.left_out) + 1 if record.left_out else 0 for record in encoded]
+    return table
+
+
+def _normalize(text: str) -> str:
+    """Return `text` without its differences of case, white space and Unicode form, which many tokenizers ignore."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def _hash_texts(texts: list[str]) -> np.ndarray:
+    digests = [hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts]
+    return np.frombuffer(b"".join(digests), "<i8")
+
+
 class Encoder(ABC):
     """Turns a task's records into examples. Each task has a subclass."""
 
     # This is part of the token cache's key. Change it whenever a change to the code makes the same records and
     # `settings` give different examples or warnings.
     cache_version: object = 1
+    # Whether a record that cannot be used is left out, and not refused. It is only True for a run that an older
+    # surestep began, which may have trained on such records.
+    drops_invalid_records = False
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
@@ -103,22 +169,28 @@ class Encoder(ABC):
         """
 
     @abstractmethod
-    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
-        """Return an example for each record. An encoder that may return more or fewer must set each `origin`."""
+    def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
+        """Return exactly one `EncodedRecord` for each record."""
+
+    def encode_or_leave_out(self, records: Sequence[Record]) -> list[EncodedRecord]:
+        """Like `encode`, but a record whose reader raises `LeftOut` is marked as left out."""
+        counts, warnings = self.counts.copy(), copy.deepcopy(self.warnings)
+        try:
+            return self.encode(records)
+        except SurestepError as error:
+            if not (isinstance(error, LeftOut) or self.drops_invalid_records):
+                raise
+            self.counts, self.warnings = counts, warnings
+            if len(records) == 1:
+                reason = error.reason if isinstance(error, LeftOut) else "of this older run, as a new one refuses them"
+                return [EncodedRecord((), "", left_out=reason)]
+        middle = len(records) // 2
+        return self.encode_or_leave_out(records[:middle]) + self.encode_or_leave_out(records[middle:])
 
     def reset_statistics(self) -> None:
         """Start with new counts and warnings, for another pass over some data."""
         self.counts = Counter()
         self.warnings = DataWarnings()
-
-
-def find_locations(examples: Sequence[TokenizedExample], records: Sequence[Record]) -> list[str]:
-    """Return the place (file and line) of each of the `examples` that an encoder has just made from `records`."""
-    # If the encoder has set no origins, it has made exactly one example from each record. Otherwise each origin is a
-    # `FixedOrigin`, which needs no tokenizer.
-    if examples and examples[0].origin is _NO_ORIGIN:
-        return [record.place for record in records]
-    return [example.origin(None) for example in examples]
 
 
 def chunk_records(records: Iterable[Record], max_records: int = 500) -> Iterator[list[Record]]:

@@ -7,6 +7,7 @@ the model where packed examples end. losses/packing.py describes how the model r
 Even without that option, a padded batch carries a packed copy of itself, which the model may run to skip the padding.
 """
 
+import hashlib
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
@@ -57,33 +58,45 @@ def input_length(row: Row) -> int:
 
 
 class TokenBlocks:
-    """A dataset of fixed-length blocks, cut from the tokens `start` to `stop` of a tokenized text on disk.
+    """A dataset of fixed-length blocks, cut from a tokenized text on disk.
 
+    `ranges` has the start and the stop of each stretch of the cache's tokens that is used. They are read as one text.
     Block i reads `length` tokens and predicts each one's successor, so an epoch predicts every token but the first.
-    With `jitter`, each block starts up to `length` tokens later, at random, so that epochs do not repeat the same cuts.
+    From the epoch `jitter_from` on, each block starts up to `length` tokens later, at random, so that the epochs do not
+    repeat the same cuts. Such an epoch misses some tokens and has others twice.
     """
 
-    def __init__(self, cache: TokenCache, start: int, stop: int, length: int, jitter: bool) -> None:
+    def __init__(self, cache: TokenCache, ranges: np.ndarray, length: int, jitter_from: int | None) -> None:
         self.cache = cache
-        self.start = start
-        self.stop = stop
         self.length = length
-        self.jitter = jitter
+        self.jitter_from = jitter_from
+        self.epoch = 0
         self.lengths: np.ndarray | None = None  # Blocks are equally long, so there is nothing to sort by.
-        self.fingerprint = f"{cache.fingerprint}[{start}:{stop}]/{length}"
-        self.counts = {"examples": len(self), "tokens": stop - start, "labels": stop - start - 1}
+        self._ends = np.cumsum(ranges[:, 1] - ranges[:, 0])  # Where each range ends in the joined text.
+        self._offsets = ranges[:, 1] - self._ends  # How much further on its tokens are in the cache.
+        self.token_count = int(self._ends[-1])
+        identity = f"{ranges[0, 0]}:{ranges[-1, 1]}"
+        if self._offsets[0] != self._offsets[-1]:  # The ranges have gaps between them.
+            identity = hashlib.sha256(ranges.tobytes()).hexdigest()[:16]
+        self.fingerprint = f"{cache.fingerprint}[{identity}]/{length}"
+        self.counts = {"examples": len(self), "tokens": self.token_count, "labels": self.token_count - 1}
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
 
     def __len__(self) -> int:
-        return math.ceil(max(0, self.stop - self.start - 1) / self.length)
+        return math.ceil(max(0, self.token_count - 1) / self.length)
 
     def __getitem__(self, index: int) -> TokenizedExample:
-        first = self.start + index * self.length
-        if self.jitter:
-            last_full_start = self.stop - self.length - 1
-            first = max(self.start, min(first + np.random.randint(self.length), last_full_start))
-        window = slice(first, min(self.stop, first + self.length + 1))  # The extra token is only predicted.
-        origin = partial(self.cache.place_of_tokens, window)
-        return TokenizedExample(self.cache.ids[window], self.cache.loss_mask[window], origin=origin)
+        first = index * self.length
+        if self.jitter_from is not None and self.epoch >= self.jitter_from:
+            last_full_start = self.token_count - self.length - 1
+            first = max(0, min(first + np.random.randint(self.length), last_full_start))
+        positions = np.arange(first, min(self.token_count, first + self.length + 1))  # The last is only predicted.
+        positions += self._offsets[np.searchsorted(self._ends, positions, "right")]
+        start = int(positions[0])
+        origin = partial(self.cache.place_of_tokens, slice(start, start + len(positions)))
+        return TokenizedExample(self.cache.ids[positions], self.cache.loss_mask[positions], origin=origin)
 
 
 class PackedDataset:

@@ -2,12 +2,14 @@
 
 Each of `train_data`, `val_data` and `test_data` may name several data sets. This module gives them names, finds
 validation and test files in the same folder as the training files, and combines several training sets into a weighted
-`Mix`. The task supplies the functions that tokenize a set. A source (`DataSource`) reads one set's raw rows.
+`Mix`. A source (`DataSource`) reads one set's raw rows. The ledger decides how each is used, and the task supplies the
+functions that tokenize a source and make datasets of it.
 """
 
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from itertools import product
 from pathlib import Path
 
 from ...errors import SurestepError
@@ -18,6 +20,9 @@ from ..option_types import VAL_SHARE
 from ..readers.folders import SPLIT_WORDS, TEST, TRAIN, VALIDATION
 from ..readers.records import RUNNING_TEXT, normalize_column
 from ..readers.source import DataSource
+from .ledger import HELD_OUT, NO_WEIGHT, SCORED, TRAINED, Account, Ledger
+from .splits import SplitRule
+from .token_cache import TokenCache
 
 log = WrappedLogger(__name__)
 
@@ -67,7 +72,6 @@ class DataSources:
         self.all = [*self.train.values(), *self.val.values(), *self.test.values()]
         for source in self.train.values():
             self._log_other_splits(source)
-        self._warn_of_shared_files()
 
     def _resolve_weights(
         self, weights: list[float] | dict[str, float] | None, names: list[str]
@@ -103,20 +107,19 @@ class DataSources:
         train_files = list_names([path.name for path in source.files])
         log.info(f"By the names of its files, {source.name} trains on {train_files}; {others}.")
 
-    def _warn_of_shared_files(self) -> None:
-        """Warn about a training file that is also in another set."""
-        train_source_by_file: dict[Path, DataSource] = {}
-        for source in self.all:
-            file_names = {path.resolve(): path.name for path in source.files if source.reads_whole_file(path)}
-            shared = [path for path in file_names if path in train_source_by_file]
-            if shared:
-                log.warning(
-                    f"{list_names([file_names[path] for path in shared])} is in train_data "
-                    f'"{train_source_by_file[shared[0]].name}", and in {source.option} "{source.name}" too. '
-                    "So what is scored may have been trained on."
+    def refuse_shared_files(self) -> None:
+        """Raise an error if a training file is also a validation or test file."""
+        whole_files = {
+            source: {path.resolve(): path.name for path in source.files if source.reads_whole_file(path)}
+            for source in self.all
+        }
+        for trained, scored in product(self.train.values(), [*self.val.values(), *self.test.values()]):
+            if shared := [name for path, name in whole_files[scored].items() if path in whole_files[trained]]:
+                raise SurestepError(
+                    f'{list_names(shared)} is in train_data "{trained.name}", and in {scored.option} "{scored.name}" '
+                    f"too, so the score would be inflated. Give other {scored.option}, or --keep_overlap to score what "
+                    "is trained on."
                 )
-            if source.option == "train_data":
-                train_source_by_file |= dict.fromkeys(file_names, source)
 
     def columns_apply_to(self, source: DataSource, names: Collection[str | None]) -> bool:
         """Return whether `source` is read from the columns that the user has named in options such as `text_column`.
@@ -141,70 +144,71 @@ class DataSources:
             log.warning(f"{source.name} lacks {' or '.join(sorted(wanted))}, so its columns go by their usual names.")
         return wanted <= columns
 
+    def enter_into(self, ledger: Ledger, tokenize: Callable[[DataSource], TokenCache]) -> None:
+        """Tokenize every source that is not streamed, and add it to the ledger."""
+        for source in [*self.val.values(), *self.test.values()]:
+            try:
+                ledger.add(source, tokenize(source))
+            except SurestepError as error:
+                if self._has_val_data if source.option == "val_data" else self._has_test_data:
+                    raise
+                folder = source.name.rpartition(":")[0]  # The user did not name the file, but only its folder.
+                raise SurestepError(
+                    f'{error}\nThat file is scored because of its name. To leave it out, give "{folder}:{TRAIN}", '
+                    f'and any validation files as --val_data "{folder}:{VALIDATION}".'
+                ) from None
+        if not self.streaming:
+            for source in self.train.values():
+                ledger.add(source, tokenize(source))
+
     def datasets(
         self,
+        ledger: Ledger,
         val_share: float,
-        build_eval: Callable[[DataSource], Dataset],
-        build_split: Callable[[DataSource, float], tuple[Dataset, Dataset]],
+        split_rule: SplitRule,
+        build: Callable[[Account, str], Dataset],
         build_stream: Callable[[DataSource], Dataset],
     ) -> tuple[Dataset, Dataset, Dataset]:
-        """Build the training, validation and test sets.
+        """Settle the ledger, and build the training, validation and test sets.
 
         Args:
+            ledger: The ledger that `enter_into` has filled.
             val_share: The fraction to hold out for validation from each training set that has no validation data.
-            build_eval: Builds a validation or test set from a source.
-            build_split: Builds a training set, and a validation set that holds the given fraction of the source.
+            split_rule: Chooses what is held out.
+            build: Builds a dataset of those records of an account that have the given use.
             build_stream: Builds a training set that is streamed.
 
         Returns:
             The training, validation and test data. Each is a dataset, a `Mix`, a dict of datasets by name, or None.
         """
-        val = self._build_eval_sets(self.val, build_eval, is_explicit=self._has_val_data)
-        test = self._build_eval_sets(self.test, build_eval, is_explicit=self._has_test_data)
         self._warn_if_val_share_is_unused(val_share)
+        val_shares = {
+            source: 0 if self._has_val_data or name in self.val else val_share for name, source in self.train.items()
+        }
+        unweighted = [source for name, source in self.train.items() if self.weights and not self.weights[name]]
+        ledger.settle(val_shares, split_rule, unweighted)
+
+        val = {name: build(ledger.accounts[source], SCORED) for name, source in self.val.items()}
+        test = {name: build(ledger.accounts[source], SCORED) for name, source in self.test.items()}
         train = {}
         for name, source in self.train.items():
             if self.streaming:
                 train[name] = build_stream(source)
                 continue
-            share = 0 if self._has_val_data or name in val else val_share
-            train[name], held_out = build_split(source, share)
-            if len(held_out):
+            account = ledger.accounts[source]
+            train[name] = build(account, NO_WEIGHT if source in unweighted else TRAINED)
+            if val_shares[source] and len(held_out := build(account, HELD_OUT)):
                 val[name] = held_out
         if not self.is_mix:
             return train.get(""), _unwrap_single(val), _unwrap_single(test)
 
         mix = Mix(train, self.weights)
-        unused = [name for name, share in mix.shares.items() if not share and name not in val | test]
-        if unused:
-            log.warning(
-                f"{list_names(unused)} has the weight 0 and no validation part, so it is neither trained nor scored."
-            )
         outside_mix = [name for name in val if name not in train]
         if len(val) > 1 and outside_mix:
             log.info(
                 f"The mix has no set {list_names(outside_mix)}, so there is no mean, and {next(iter(val))} picks best/."
             )
         return mix, _mix_like_training(mix, val), _mix_like_training(mix, test)
-
-    def _build_eval_sets(
-        self, sources: dict[str, DataSource], build: Callable[[DataSource], Dataset], is_explicit: bool
-    ) -> dict[str, Dataset]:
-        """Build a dataset from each source.
-
-        `is_explicit` is False if the user did not name the files, and they were found in the training set's folder. The
-        error for such a file also says how to leave it out.
-        """
-        try:
-            return {name: build(source) for name, source in sources.items()}
-        except SurestepError as error:
-            if is_explicit:
-                raise
-            folder = next(iter(sources.values())).name.rpartition(":")[0]
-            raise SurestepError(
-                f'{error}\nThat file is scored because of its name. To leave it out, give "{folder}:{TRAIN}", '
-                f'and any validation files as --val_data "{folder}:{VALIDATION}".'
-            ) from None
 
     def _warn_if_val_share_is_unused(self, val_share: float) -> None:
         is_set_by_user = val_share not in (0, VAL_SHARE)

@@ -6,7 +6,8 @@ content and of the tokenization settings. Each cache is a folder of flat files, 
     ids         the token ids of all examples, one after the other (int32)
     marks       the loss mask, in the same order (uint8)
     rows        the start, the length and the label of each example (int64)
-    places      a line of text for each example, with its place: the data file and the line that it comes from
+    records     for each record, its number of examples and what else the ledger needs (`RECORD_TABLE`)
+    places      a line of text for each record, with its place: the data file and the line that it comes from
     state.json  the counts, the warnings, a hash of the examples, and the checksums of the other files
 
 A source is a file or a dataset, and an encoder is the task's preprocessor, which tokenizes the source's rows (records).
@@ -33,8 +34,9 @@ from ...messages import WrappedLogger
 from ...storage import checkpoints
 from ...storage.scratch import remove_abandoned, scratch_folder
 from ...version import __version__
+from ..readers.records import RUNNING_TEXT
 from ..readers.source import DataSource
-from .examples import Encoder, TokenizedExample, chunk_records, find_locations, locate_tokens
+from .examples import RECORD_TABLE, Encoder, TokenizedExample, chunk_records, locate_tokens, tabulate_records
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -44,6 +46,7 @@ log = WrappedLogger(__name__)
 _IDS = "ids"
 _LOSS_MASK = "marks"
 _ROWS = "rows"
+_RECORDS = "records"
 _PLACES = "places"
 _LOG_EVERY_TOKENS = 10**7  # How often progress is logged if there is no terminal for a progress bar.
 
@@ -58,11 +61,14 @@ class TokenCache:
         self.counts: dict[str, int] = state["counts"]  # The encoder's totals, such as "examples" and "tokens".
         self.fingerprint: str = state["fingerprint"]  # A hash of the examples.
         self.warnings: list[str] = state["warnings"]
+        self.reasons: list[str] = state["reasons"]  # Why records are left out. `records` numbers them from 1.
+        self.is_running_text: bool = state["is_running_text"]
+        self.differs_from_format_1: bool = state["differs_from_format_1"]
 
     def __reduce__(self) -> tuple[type["TokenCache"], tuple[Path, list[str]]]:
         return TokenCache, (self.folder, self._file_names)  # A spawned DataLoader worker maps the files itself.
 
-    def _map(self, name: str, dtype: type) -> np.ndarray:
+    def _map(self, name: str, dtype: type | np.dtype) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, dtype, "r"))
 
     @cached_property
@@ -90,6 +96,29 @@ class TokenCache:
         """The `task_value` of each example: one integer, whose meaning depends on the task. See `TokenizedExample`."""
         return self.rows[:, 2]
 
+    @cached_property
+    def records(self) -> np.ndarray:
+        """A `RECORD_TABLE` with a row for each record of the source."""
+        return self._map(_RECORDS, RECORD_TABLE)
+
+    @cached_property
+    def first_examples(self) -> np.ndarray:
+        """The index of each record's first example. Any examples that are only for scoring follow its others."""
+        counts = self.records["examples"] + self.records["eval_examples"]
+        return np.cumsum(counts, dtype=np.int64) - counts
+
+    @cached_property
+    def record_of_example(self) -> np.ndarray:
+        """For each example, the index of the record that it comes from."""
+        return np.repeat(np.arange(len(self.records)), self.records["examples"] + self.records["eval_examples"])
+
+    def examples_of(self, is_chosen: np.ndarray, for_training: bool) -> np.ndarray:
+        """Return the indices of the examples with which the records in a mask are trained on, or else scored."""
+        records = self.record_of_example
+        is_for_scoring = np.arange(len(self)) - self.first_examples[records] >= self.records["examples"][records]
+        takes_those = (self.records["eval_examples"] > 0) & (not for_training)
+        return np.flatnonzero(is_chosen[records] & (is_for_scoring == takes_those[records]))
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -112,7 +141,10 @@ class TokenCache:
         return np.flatnonzero(self._map(_PLACES, np.uint8) == ord("\n"))
 
     def _origin(self, index: int, tokenizer: "PreTrainedTokenizerBase") -> str:
-        """Return the place of an example, with the name that its file has now. See `_PlaceFormatter`."""
+        return self.place_of_record(int(self.record_of_example[index]))
+
+    def place_of_record(self, index: int) -> str:
+        """Return the place of a record, with the name that its file has now. See `_PlaceFormatter`."""
         start = self._place_ends[index - 1] + 1 if index else 0
         stored = self._map(_PLACES, np.uint8)[start : self._place_ends[index]].tobytes().decode()
         return re.sub(r"^\d+", lambda number: self._file_names[int(number[0])], stored)
@@ -160,13 +192,14 @@ def _cache_key(source: DataSource, encoder: Encoder) -> str:
     definition = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2]
     key = [
         __version__,
-        _PLACES,  # Older caches have no places file, and this entry gives them a different key.
+        RECORD_TABLE.descr,
         source.digest(),
         encoder.settings,
         hashlib.sha256(definition.encode()).hexdigest(),
         tokenizer.chat_template,
         tokenizer.special_tokens_map,
         encoder.cache_version,
+        encoder.drops_invalid_records,
     ]
     return hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
@@ -203,7 +236,7 @@ def _build(source: DataSource, encoder: Encoder, folder: Path) -> None:
         temp_folder.mkdir()
         _write_files(source, encoder, temp_folder)
         folder.mkdir(exist_ok=True)
-        for name in (_IDS, _LOSS_MASK, _ROWS, _PLACES, checkpoints.STATE_FILE):
+        for name in (_IDS, _LOSS_MASK, _ROWS, _RECORDS, _PLACES, checkpoints.STATE_FILE):
             (temp_folder / name).replace(folder / name)
 
 
@@ -213,17 +246,25 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
     place_formatter = _PlaceFormatter(_list_file_names(source))
     fingerprint = hashlib.sha256()
     token_count = 0
+    reasons: list[str] = []
+    is_running_text = False
     with (
         (folder / _IDS).open("wb") as ids_file,
         (folder / _LOSS_MASK).open("wb") as loss_mask_file,
         (folder / _ROWS).open("wb") as rows_file,
+        (folder / _RECORDS).open("wb") as records_file,
         (folder / _PLACES).open("w", encoding="utf-8") as places_file,
         tqdm(desc="tokenize", unit="token", unit_scale=True, leave=False, disable=not sys.stderr.isatty()) as bar,
     ):
         for records in chunk_records(source):
-            examples = encoder.encode(records)
+            encoded = encoder.encode_or_leave_out(records)
+            assert len(encoded) == len(records)
+            records_file.write(tabulate_records(encoded, reasons).tobytes())
+            places_file.write(place_formatter.format([record.place for record in records]))
+            examples = [example for record in encoded for example in (*record.examples, *record.eval_examples)]
             if not examples:
                 continue
+            is_running_text = RUNNING_TEXT in records[0].values
             ids = _concatenate([example.ids for example in examples], np.int32)
             loss_mask = _concatenate([example.loss_mask for example in examples], np.uint8)
             lengths = np.array([len(example.ids) for example in examples], np.int64)
@@ -233,7 +274,6 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
             ids_file.write(ids.data)
             loss_mask_file.write(loss_mask.data)
             rows_file.write(rows.data)
-            places_file.write(place_formatter.format(find_locations(examples, records)))
             fingerprint.update(_interleave_by_example(ids, loss_mask, rows))
 
             previous_count = token_count
@@ -241,10 +281,18 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
             bar.update(len(ids))
             if bar.disable and token_count // _LOG_EVERY_TOKENS > previous_count // _LOG_EVERY_TOKENS:
                 log.info(f"Tokenized {token_count:,} tokens.", on_rank0=False)
+    if reasons and not token_count:
+        raise SurestepError(f"All records of {source.name} are left out {', or '.join(reasons)}.")
     if not token_count:
         raise SurestepError(f"{source.name} holds no examples. Check the file.")
-    warnings = [*source.warnings.messages(), *encoder.warnings.messages()]
-    state = {"counts": encoder.counts, "fingerprint": fingerprint.hexdigest()[:16], "warnings": warnings}
+    state = {
+        "counts": encoder.counts,
+        "fingerprint": fingerprint.hexdigest()[:16],
+        "warnings": [*source.warnings.messages(), *encoder.warnings.messages()],
+        "reasons": reasons,
+        "is_running_text": is_running_text,
+        "differs_from_format_1": source.warnings.differs_from_format_1 or encoder.warnings.differs_from_format_1,
+    }
     checkpoints.seal(folder, state)  # This writes state.json, with the checksums of the other files.
 
 

@@ -37,7 +37,7 @@ from ..readers.records import (
 )
 from ..readers.source import DataSource
 from ..text.collation import Collator, pad_inputs, pad_rows
-from ..text.examples import Encoder, TokenizedExample, tokenize_batch
+from ..text.examples import EncodedRecord, Encoder, TokenizedExample, tokenize_batch
 from ..text.sources import DataSources
 from .tags import NO_TOKEN, SentenceTags, TagSet
 
@@ -216,12 +216,16 @@ class TaggingEncoder(Encoder):
         columns = {"text": self.reader.text_column, "label": self.reader.label_column}
         return "token_classification", columns, self.tags.ids_by_name, self._max_length
 
-    def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
+    def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
         sentences = []
         for record in records:
             words, tags = self.reader(record, self.warnings)
             sentences.append(Sentence(record.place, words, [self.tags.find_id(record.place, tag) for tag in tags]))
-        return self.encode_sentences(sentences)
+        examples = self.encode_sentences(sentences)
+        return [
+            EncodedRecord([example], " ".join(sentence.words))
+            for sentence, example in zip(sentences, examples, strict=True)
+        ]
 
     def encode_sentences(self, sentences: Sequence[Sentence]) -> list[TokenizedExample]:
         encodings = tokenize_batch(

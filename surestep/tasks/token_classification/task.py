@@ -12,8 +12,8 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..models import auto_classes, heads, hub
 from ..readers.source import DataSource
-from ..text.datasets import LabelledTokenDataset, split_stratified, tokens_before_labels
-from ..text.token_cache import load_or_tokenize
+from ..text.datasets import LabelledTokenDataset, tokens_before_labels
+from ..text.ledger import Account
 from .data import (
     TAGGING_COLUMNS,
     WORDS_KEY,
@@ -80,13 +80,8 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
     def encoder_for(self, source: DataSource) -> TaggingEncoder:
         return self.encoders[source]
 
-    def eval_dataset(self, source: DataSource) -> Dataset:
-        return LabelledTokenDataset(load_or_tokenize(source, self.encoders[source]))
-
-    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        return split_stratified(
-            load_or_tokenize(source, self.encoders[source]), LabelledTokenDataset, val_share, source.name
-        )
+    def make_dataset(self, account: Account, use: str) -> Dataset:
+        return LabelledTokenDataset(account.cache, account.example_indices(use))
 
     def complete_task(self, task: Task) -> None:
         hub.hide_batch_key(self.model, WORDS_KEY)
