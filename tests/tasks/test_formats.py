@@ -8,10 +8,13 @@ from test_templates import TEMPLATES, tokenizer_for
 from command_lines import jsonl, table
 from launching import ROOT
 from surestep import SurestepError
-from surestep.tasks.causal_lm.datasets import count_record_kinds, find_end_tokens, stream_source
+from surestep.tasks.causal_lm.datasets import count_record_kinds, find_end_tokens
 from surestep.tasks.causal_lm.encoder import CausalLMEncoder
 from surestep.tasks.causal_lm.formats import CAUSAL_LM_COLUMNS, CausalLMReader
+from surestep.tasks.context import TaskContext
 from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text.datasets import TokenStream
+from surestep.tasks.text.ledger import Ledger
 from surestep.tasks.text.token_cache import load_or_tokenize
 
 pytestmark = pytest.mark.slow
@@ -217,10 +220,8 @@ def test_a_stream_stops_after_calls_that_its_first_records_do_not_have(tmp_path)
     source = DataSource(
         str(jsonl(tmp_path / "data.jsonl", [{"messages": TWO_ROUNDS}])), "train_data", CAUSAL_LM_COLUMNS
     )
-    assert find_end_tokens(count_record_kinds(stream_source(source, encoder, False, 9, 0)), encoder) == [
-        "<|return|>",
-        "<|call|>",
-    ]
+    stream = TokenStream(source, encoder, Ledger(TaskContext(), False, None), list, 9, 0)
+    assert find_end_tokens(count_record_kinds(stream), encoder) == ["<|return|>", "<|call|>"]
 
 
 @pytest.mark.parametrize("legacy", [False, True])
