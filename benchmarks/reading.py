@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import random
 import tempfile
 import time
+import tracemalloc
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -19,8 +21,11 @@ from surestep.tasks.classification import examples
 from surestep.tasks.classification.labels import LabelStats
 from surestep.tasks.classification.problems import SINGLE_LABEL, SingleLabel
 from surestep.tasks.classification.records import CLASSIFICATION_COLUMNS, ClassificationReader
+from surestep.tasks.context import TaskContext
 from surestep.tasks.models.heads import LabelMap
 from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text.ledger import Ledger
+from surestep.tasks.text.splits import hold_out_stratified
 from surestep.tasks.text.token_cache import load_or_tokenize
 
 datasets.disable_progress_bars()
@@ -92,3 +97,34 @@ def seconds(side, path, has_labels=False):
         began = time.perf_counter()
         (by_datasets if side == "datasets" else by_surestep)(Path(path), tokenizer, has_labels)
         return {"s": time.perf_counter() - began}
+
+
+def tokenized_rows(folder, count):
+    """The token caches of a training and a test file of short rows. The training file repeats some rows of both."""
+    os.environ["SURESTEP_CACHE"] = str(folder)
+    tokenizer, draw, caches = AutoTokenizer.from_pretrained(LABELS), random.Random(0), {}
+    for option, size in (("train_data", count), ("test_data", count // 10)):
+        rows = [{"text": f"row {draw.randrange(2 * count)}", "label": draw.choice("ab")} for _ in range(size)]
+        path = write(folder / f"{option}_{count}.csv", rows)
+        caches[DataSource(str(path), option, CLASSIFICATION_COLUMNS)] = by_surestep(path, tokenizer, has_labels=True)
+    return caches
+
+
+def settling(caches):
+    """The time and the memory to find the equal rows, and to hold out a tenth. They are taken in separate passes."""
+
+    def settle():
+        ledger = Ledger(TaskContext(), keep_overlap=False, limit=None)
+        for source, cache in caches.items():
+            ledger.add(source, cache)
+        ledger.settle(dict.fromkeys(caches, 0.1), hold_out_stratified, unused=())
+        ledger.describe()
+
+    began = time.perf_counter()
+    settle()
+    taken = time.perf_counter() - began
+    tracemalloc.start()
+    settle()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return {"s": taken, "MiB": peak / 2**20}

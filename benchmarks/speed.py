@@ -192,8 +192,19 @@ def formats(data, rounds):
             measure(kind)
 
 
-IN_ORDER = (vocabulary, long_rows, chats, banking, gsm8k, saving, tiny, launch, scale, streaming, tokenizing, formats)
-PARTS = {part.__name__: part for part in IN_ORDER}
+def equal_rows(data, rounds):
+    import reading
+
+    sizes = (1_000_000, 100_000)
+    with tempfile.TemporaryDirectory() as scratch:
+        caches = {size: reading.tokenized_rows(Path(scratch), size) for size in sizes}
+        results = one_by_one(lambda size: reading.settling(caches[size]), sizes, rounds + 3)
+    row("Finding the equal rows among a million, beside 100,000", results, "s", sizes, at_most=12)
+    row("The same, peak memory", results, "MiB", sizes, at_most=12)
+
+
+IN_ORDER = (vocabulary, long_rows, chats, banking, gsm8k, saving, tiny, launch, scale, streaming)
+PARTS = {part.__name__: part for part in (*IN_ORDER, tokenizing, formats, equal_rows)}
 NEEDS = {"banking": ["banking77"], "gsm8k": ["gsm8k"], "tokenizing": ["gsm8k", "banking77"], "formats": ["gsm8k"]}
 NEEDS["chats"] = ["gsm8k"]
 

@@ -82,6 +82,10 @@ class Account:
             self._use_names.append(use)
         self._uses[records] = self._use_names.index(use)
 
+    def change_default_use(self, use: str) -> None:
+        """Give `use` to all records that have not been assigned another."""
+        self._use_names[0] = use
+
     def example_indices(self, use: str) -> np.ndarray:
         """Return the indices in the cache of the examples of the records that have this use."""
         return self.cache.examples_of(self.has_use(use), for_training=not is_scored(use))
@@ -107,7 +111,7 @@ class Account:
         counts = Counter({name: int(total) for name, total in zip(self._use_names, totals, strict=True)})
         if self.cache.is_running_text and counts[HELD_OUT]:
             held_out = int(np.diff(self.token_ranges(HELD_OUT)).sum())
-            counts[TRAINED] += counts[HELD_OUT] - held_out
+            counts[self._use_names[0]] += counts[HELD_OUT] - held_out
             counts[HELD_OUT] = held_out
         return +counts
 
@@ -202,7 +206,7 @@ class Ledger:
             if share := val_shares[account.source]:
                 self._hold_out(account, share, rule)
             if account.source in unused:
-                account.assign(account.has_use(TRAINED), NO_WEIGHT)
+                account.change_default_use(NO_WEIGHT)
         if not self._keep_overlap:
             _leave_out(training, TRAINED, _keys_with_use(training, HELD_OUT), ALSO_SCORED)
             _leave_out(evaluation, SCORED, _keys_with_use(training, TRAINED), ALSO_TRAINED)
@@ -295,8 +299,8 @@ def _describe_accounts(accounts: list[Account], use: str) -> str:
 
 
 def _join(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    """Return the sorted, distinct hashes of all `arrays`."""
-    return np.unique(np.concatenate([np.empty(0, np.int64), *arrays]))
+    """Return the sorted, distinct hashes of all `arrays`. With the counts NumPy sorts, and is much quicker."""
+    return np.unique(np.concatenate([np.empty(0, np.int64), *arrays]), return_counts=True)[0]
 
 
 def _keys_with_use(accounts: list[Account], use: str) -> np.ndarray:
@@ -305,7 +309,9 @@ def _keys_with_use(accounts: list[Account], use: str) -> np.ndarray:
 
 def _is_in_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     """Return `np.isin(keys, sorted_keys)`, without sorting `sorted_keys` again in each call."""
-    return np.searchsorted(sorted_keys, keys, "left") < np.searchsorted(sorted_keys, keys, "right")
+    if not len(sorted_keys):
+        return np.zeros(len(keys), bool)
+    return sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
 
 
 def _leave_out(accounts: list[Account], use: str, sorted_keys: np.ndarray, reason: str) -> None:
@@ -315,17 +321,17 @@ def _leave_out(accounts: list[Account], use: str, sorted_keys: np.ndarray, reaso
 
 def _find_open_prompts(records: np.ndarray) -> np.ndarray:
     """Return the hashes of the inputs that do not tell their records apart, such as the prompt "Write a poem"."""
-    _, distinct_records = np.unique(records["input"] ^ records["answer"], return_index=True)
-    inputs, answer_counts = np.unique(records["input"][distinct_records], return_counts=True)
-    is_open = (answer_counts >= _OPEN_PROMPT_ANSWERS) & (answer_counts > _OPEN_PROMPT_SHARE * len(records))
-    return inputs[is_open | ((len(inputs) == 1) & (answer_counts > 1))]
+    inputs, counts = np.unique(records["input"], return_counts=True)
+    needed = 2 if len(inputs) == 1 else max(_OPEN_PROMPT_ANSWERS, math.floor(_OPEN_PROMPT_SHARE * len(records)) + 1)
+    frequent = inputs[counts >= needed]
+    return frequent[[len(_join([records["answer"][records["input"] == each]])) >= needed for each in frequent]]
 
 
 def _differs_from_format_1(account: Account) -> bool:
     """Return whether format 1, which had no ledger, may have made other datasets of the source."""
     cache = account.cache
     is_held_out = account.has_use(HELD_OUT)
-    has_equal_inputs = is_held_out.any() and len(np.unique(account.keys)) < len(account.keys)
+    has_equal_inputs = is_held_out.any() and len(_join([account.keys])) < len(account.keys)
     is_any_left_out = not account.has_use(TRAINED, HELD_OUT, SCORED, NO_WEIGHT).all()
     has_eval_examples = cache.records["eval_examples"].any()
     return bool(cache.differs_from_format_1 or has_equal_inputs or is_any_left_out or has_eval_examples)
