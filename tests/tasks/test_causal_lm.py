@@ -247,7 +247,7 @@ def test_streaming_resumes_to_the_same_bits_in_its_second_pass(tmp_path, tiny_mo
         "--shuffle_buffer",
         3,
         "--max_steps",
-        6,
+        7,
     ]
     flags += [
         "--batch_size",

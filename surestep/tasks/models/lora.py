@@ -115,17 +115,32 @@ def merge_settings(user_settings: StateDict, adapter: SavedAdapter, adapter_wins
     if not adapter_wins:
         return saved | user_settings
 
-    conflicts = [
-        f"{OPTION_NAMES.get(name, name)} {saved[name]} and not {value}"
-        for name, value in user_settings.items()
-        if name != "lora_dropout" and name in saved and not _are_equal(value, saved[name])
-    ]
+    conflicts = _describe_conflicts(user_settings, adapter)
     if conflicts:
-        log.warning(f"{adapter.folder} was trained with {', '.join(conflicts)}. Its own settings are used.")
+        log.warning(f"{adapter.folder} was trained with {conflicts}. Its own settings are used.")
     merged = user_settings | saved
     if "lora_dropout" in user_settings:
         merged["lora_dropout"] = user_settings["lora_dropout"]
     return merged
+
+
+def check_settings_agree(user_settings: StateDict, adapter: SavedAdapter) -> None:
+    """Refuse settings for a new run that would not apply, since the adapter that it trains further has others."""
+    conflicts = _describe_conflicts(user_settings, adapter)
+    if conflicts:
+        raise SurestepError(
+            f"{adapter.folder} was trained with {conflicts}. Leave that out to train this adapter further. For a new "
+            "adapter on top of it, give the merged model as --model, which `surestep export` writes."
+        )
+
+
+def _describe_conflicts(user_settings: StateDict, adapter: SavedAdapter) -> str:
+    saved = adapter.settings
+    return ", ".join(
+        f"{OPTION_NAMES.get(name, name)} {saved[name]} and not {value}"
+        for name, value in user_settings.items()
+        if name != "lora_dropout" and name in saved and not _is_satisfied(name, value, saved)
+    )
 
 
 def _known_settings() -> set[str]:
@@ -147,11 +162,16 @@ def _check_is_supported(adapter: SavedAdapter) -> None:
         )
 
 
-def _are_equal(first: object, second: object) -> bool:
-    """Compare two values of a setting. The order of a list of names does not matter."""
-    if isinstance(first, list) and isinstance(second, list):
-        return sorted(first) == sorted(second)
-    return first == second
+def _is_satisfied(name: str, value: object, saved: StateDict) -> bool:
+    """Return whether an adapter with the `saved` settings may have been made with this value of the setting `name`."""
+    if name == "target_modules" and saved.get("target_parameters"):
+        return True  # peft turns the targets in a mixture of experts into names of parameters.
+    if name == "exclude_modules" and isinstance(saved[name], str):
+        return True  # `add_lora` joins the names with its own into one pattern.
+    if isinstance(value, list) and isinstance(saved[name], list):
+        # The other lists grow when the adapter is made, as `modules_to_save` does by a new head.
+        return set(value) == set(saved[name]) if name == "target_modules" else set(value) <= set(saved[name])
+    return bool(value == saved[name])
 
 
 # The token layers: the input embedding, and the output layer if the model has one

@@ -93,6 +93,7 @@ class ModelLoader:
         # cannot be loaded from any id or path.
         self._base_name = name
         self._base_folder: Path | None = None  # The folder of an adapter that holds the base to load.
+        self._base_chosen_by: SavedAdapter | None = None  # The adapter that has named the base, if the user has not.
         self._new_weights: list[str] = []  # The weights that `load` had to initialize at random.
         self._adapter_embedding_rows = 0  # The rows in a saved adapter's own copy of the embedding, or 0 without one.
 
@@ -104,6 +105,8 @@ class ModelLoader:
         if self._adapter:
             # Only an adapter in `init_from` is a mere starting point, whose settings the user may change.
             adapter_wins = bool(context.eval_path) or not self._weights_adapter
+            if adapter_wins and not (context.is_eval or context.previous_state):
+                lora.check_settings_agree(user_settings, self._adapter)
             self._lora_settings = lora.merge_settings(user_settings, self._adapter, adapter_wins)
             self._choose_base(self._adapter)
 
@@ -125,6 +128,7 @@ class ModelLoader:
             own_folder = str(adapter.folder) if adapter.holds_base else ""
             self.name = self._base_name = adapter.base_name or own_folder
 
+        self._base_chosen_by = self._model_adapter if user_name else adapter
         if self._model_adapter:
             self._use_base_of(self._model_adapter)
         elif not user_name or not adapter.base_name or Path(user_name).resolve() == Path(adapter.base_name).resolve():
@@ -244,6 +248,8 @@ class ModelLoader:
                 model, report = load_on_rank0(load, context.fsdp_ranks)
             else:
                 model, report = load()
+            if self.has_lora and not self._is_base_replaced:
+                self._check_and_record_base(location)
             if rank() == 0 and not context.is_eval:  # No other process writes exports.
                 keeps_dtype = not (self._is_base_replaced or self._asks_for_fp32())
                 self.source = source_files.read_source(
@@ -272,6 +278,21 @@ class ModelLoader:
             hub.disable_weight_repacking(model)
         quirks.add_hooks(model)
         return model
+
+    def _check_and_record_base(self, location: str) -> None:
+        """Refuse a base that has changed since the adapter that names it was trained, and note it for the next one."""
+        adapter = self._base_chosen_by
+        # The engine compares the base of a checkpoint, and of the weights of `--eval_only`, with its own checksum.
+        is_checked_later = self.context.previous_state or self.context.eval_path
+        expected = adapter.base_hashes if adapter and not is_checked_later else []
+        hashes = source_files.hash_base(location, self._model_kwargs) if expected or rank() == 0 else []
+        if adapter and expected and hashes and set(hashes).isdisjoint(expected):
+            raise SurestepError(
+                f"The adapter {adapter.folder} names {self.name} as its base, but was trained on other weights than "
+                f"that has now. Restore that model. Or give --model BASE --init_from {adapter.folder}, with the right "
+                "base, or with this one to use it all the same."
+            )
+        self.context.record_for_inference("base_hashes", hashes)
 
     def _asks_for_fp32(self) -> bool:
         dtype = self._model_kwargs.get("dtype") or self._model_kwargs.get("torch_dtype")
@@ -443,10 +464,11 @@ class ModelLoader:
             tokens = []
         if self._adapter and self._adapter.trained_tokens:
             left_out = sorted(set(tokens).intersection(added_tokens) - self._adapter.trained_tokens)
-            if left_out:
-                log.warning(
-                    f"The adapter has trained tokens of its own, so the rows of {left_out} do not train. "
-                    "Merge it first."
+            if left_out and not self.context.previous_state:
+                raise SurestepError(
+                    f"The adapter {self._adapter.folder} has trained tokens of its own, and cannot also train the new "
+                    f"tokens {left_out}. Give the merged model as --model, with --lora_rank. That is the folder around "
+                    "adapter/, or what `surestep export` writes."
                 )
             tokens = []
 

@@ -14,6 +14,7 @@ from ...errors import SurestepError
 from ...messages import list_names
 from ...storage import checkpoints
 from ...storage.relative_paths import locate
+from ...storage.run_directory import read_export_record
 from ...storage.tensors import strip_wrappers
 from ...storage.weights import ADAPTER_CONFIG, is_merged_export, read_adapter_settings, read_weights
 from ...user_types import StateDict
@@ -76,6 +77,14 @@ class SavedAdapter:
         """The Hub name or folder of the model that the adapter was trained on, if it names one."""
         name = self.settings.get("base_model_name_or_path")
         return locate(name, self.folder) if name else None
+
+    @property
+    def base_hashes(self) -> list[str]:
+        """The hashes of the base that the adapter was trained on. The list is empty unless its run has noted them."""
+        if self.is_checkpoint:
+            return checkpoints.read_state(self.folder).get("task", {}).get("use", {}).get("base_hashes", [])
+        export = self.find_folder_with(checkpoints.EXPORT_RECORD_FILE)
+        return read_export_record(export).get("use", {}).get("base_hashes", []) if export else []
 
     @property
     def is_checkpoint(self) -> bool:

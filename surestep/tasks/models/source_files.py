@@ -12,12 +12,14 @@ from ...extension import hash_value
 from ...storage.files import read_json
 from ...storage.formats import PretrainedSource
 from ...storage.formats.base import Weights
+from ...storage.tensors import HALF_DTYPES
 from ...storage.weights import read_weights
 from . import hub
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+_BASE_SAMPLE_SIZE = 1024
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # llama.cpp reads SentencePiece's own file. A licence must often be passed on with the weights.
 _OTHER_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "LICENSE", "LICENSE.txt", "NOTICE")
@@ -67,6 +69,25 @@ def hash_model(location: str, model_kwargs: Mapping[str, object], adapter: Path 
         with suppress(SurestepError):  # The weights may be in a form that only transformers reads, such as GGUF.
             content.append(dict(read_weights(folder)))
     return hash_value(content)
+
+
+def hash_base(location: str, model_kwargs: Mapping[str, object]) -> list[str]:
+    """Return hashes by which an adapter recognizes its base's files. The list is empty if those cannot be read.
+
+    They cover a few values from the middle of every tensor, which is quick for a model of any size. Unlike the engine's
+    checksum of the loaded base, they do not depend on the task's head, on added tokens or on quantization. There is one
+    hash for each 16-bit dtype, and a copy of the base in another precision shares one of them.
+    """
+    config_file = hub.find_file(location, "config.json", model_kwargs)
+    samples = []
+    with suppress(SurestepError):  # The weights may be in a form that only transformers reads, such as GGUF.
+        for tensor in read_weights(config_file.parent).values() if config_file else ():
+            if tensor.is_floating_point() and tensor.ndim == 2:
+                samples.append(tensor.flatten()[tensor.numel() // 2 :][:_BASE_SAMPLE_SIZE].float())
+    if not samples:
+        return []
+    # A set is hashed, since the tensors' names, and whether a tied one is stored twice, depend on who saved the files.
+    return [hash_value({hash_value(sample.to(dtype)) for sample in samples}) for dtype in HALF_DTYPES.values()]
 
 
 def _select_unused(model: "PreTrainedModel", stored: Weights, unexpected_names: Collection[str]) -> Weights:
