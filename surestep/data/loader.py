@@ -11,6 +11,7 @@ generators that the dataset and the collator keep for themselves (generators.py)
 
 import copy
 import math
+import traceback
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -190,7 +191,14 @@ def _load_steps(steps: Iterable[Step], batch_loader: BatchLoader, num_workers: i
         first = list(islice(steps, 1))
         first_number = first[0].number if first else 0
         steps = chain(first, steps)
-    yield from _prepare(_make_data_loader(batch_loader, batch_loader, num_workers, device, steps, first_number))
+    try:
+        yield from _prepare(_make_data_loader(batch_loader, batch_loader, num_workers, device, steps, first_number))
+    except Exception as error:
+        # A worker's error is in a reference cycle with torch's iterator, whose workers would live on until that is
+        # collected. They ignore SIGTERM, so the process could then hang when it exits.
+        if num_workers:
+            traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def load_sharded(

@@ -1,3 +1,4 @@
+import multiprocessing
 import random
 from functools import partial
 
@@ -105,7 +106,9 @@ def test_worker_init_fn_is_called_with_the_users_dataset(tmp_path):
         research.train(tmp_path / name, train_dataset=train_set, callbacks=[inputs := Inputs()], stop=stop, **options)
         return inputs.steps
 
+    children = set(multiprocessing.active_children())
     steps = train("unbroken", 2)
+    assert set(multiprocessing.active_children()) <= children  # Also after a worker has failed to hash the examples.
     assert len({draw for step in steps for batch in step for draw in batch}) == 48
     assert train("broken", 1, stop=4) + train("broken", 2) == steps
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
