@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO
 
 from ...errors import SurestepError
-from .records import RECORD_LIMIT, Record, normalize_column, read_lines, record_too_large
-from .tables import Notify, Row
+from .headers import Row, WantedColumns
+from .records import RECORD_LIMIT, DataWarnings, Record, normalize_column, read_lines, record_too_large
+from .tables import Notify
 
 # A marker, and not a real column name. A task that accepts CoNLL files adds it to the `known_columns` that it passes to
 # `DataSource`.
@@ -25,11 +26,13 @@ _TAGS = "tags"
 _CONLLU_COLUMNS = ("id", _WORDS, "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _WORD_HEADERS = ("word", "words", "token", "tokens", "form")
 _TAG_HEADERS = ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos", "entity")
+_ENTITY_TAG = re.compile(r"O|[BIES]-.+")
+_METADATA_COMMENT = re.compile(r"# ?\w[\w.-]*+( \w++)? = ")  # As in "# sent_id = 1" and "# newdoc id = d1".
 _SAMPLE_LINES = 1000  # This many lines at the start of a file are used to detect its delimiter and its columns.
 
 
 def has_one_word_per_line(file: IO[str], path: Path) -> bool:
-    """Return whether a .tsv file is in the CoNLL format, and not a table with a sentence in each row."""
+    """Return whether a file is in the CoNLL format, and not a table with a sentence in each row."""
     lines = [line for line in _read_sample(file, path) if line and not line.startswith("#")]
     below_header = lines[1:]
     sentence_rows = 0  # Counts the rows in which a cell holds several words, or a list such as ['a', 'b'].
@@ -63,8 +66,9 @@ class NumberedColumns(dict[str, object]):
 class ConllFile:
     """A CoNLL file. The constructor detects its delimiter, its header, and which columns hold the words and tags."""
 
-    def __init__(self, file: IO[str], path: Path) -> None:
+    def __init__(self, file: IO[str], path: Path, wanted: WantedColumns) -> None:
         self._path = path
+        self._wanted = wanted
         lines = [line for line in _read_sample(file, path) if line and not line.startswith(("#", "-DOCSTART-"))]
         self.has_tabs = 2 * sum("\t" in line for line in lines) > len(lines)
         # A quotation mark is nearly always a word or a part of one, and is kept. Only a file that a spreadsheet program
@@ -75,10 +79,14 @@ class ConllFile:
         self._is_conllu = self.width == len(_CONLLU_COLUMNS) and rows[0][0][:1].isdigit()
         self._header = rows[0] if rows and self._is_header(rows[0]) else None
         self._columns = self._name_columns(rows)
+        self._last_cells = {row[-1] for row in rows}
 
     def _is_header(self, row: Row) -> bool:
         names = {normalize_column(cell[:100]) for cell in row}
-        return len(row) == self.width and not names.isdisjoint(_WORD_HEADERS) and not names.isdisjoint(_TAG_HEADERS)
+        has_usual_names = not names.isdisjoint(_WORD_HEADERS) and not names.isdisjoint(_TAG_HEADERS)
+        # A single name of the user's could also be the first word, if it is meant for another file.
+        has_named_columns = bool(self._wanted.named_in(row)) and len(self._wanted.known_in(row)) > 1
+        return len(row) == self.width and (has_usual_names or has_named_columns)
 
     def _name_columns(self, rows: list[Row]) -> list[str]:
         """Return a name for each column. Without a header, a column of unknown purpose is named by its number."""
@@ -86,9 +94,13 @@ class ConllFile:
             return list(_CONLLU_COLUMNS)
         if self._header:
             names = [normalize_column(cell[:100]) for cell in self._header]
-            last_tag_column = max(index for index, name in enumerate(names) if name in _TAG_HEADERS)
-            names[last_tag_column] = _TAGS
-            return [_WORDS if name in _WORD_HEADERS else name for name in names]
+            tag_columns = [index for index, name in enumerate(names) if name in _TAG_HEADERS]
+            usual_names = [_WORDS if name in _WORD_HEADERS else name for name in names]
+            if tag_columns:
+                usual_names[tag_columns[-1]] = _TAGS
+            return [
+                name if name in self._wanted.named else usual for name, usual in zip(names, usual_names, strict=True)
+            ]
         if self.width == 2 and _holds_entity_tags(rows, 0) and not _holds_entity_tags(rows, 1):
             return [_TAGS, _WORDS]
 
@@ -101,7 +113,7 @@ class ConllFile:
             names[-1] = _TAGS
         return names
 
-    def records(self, file: IO[str], notify: Notify) -> Iterator[Record]:
+    def records(self, file: IO[str], warnings: DataWarnings, notify: Notify) -> Iterator[Record]:
         """Yield the sentences of `file`, which must be at its start. `notify` logs that a header was skipped."""
         sentence: list[Row] = []
         first_line = 0
@@ -116,8 +128,9 @@ class ConllFile:
                 size = 0
             elif not sentence and cells == self._header:
                 notify(f"{self._path} line {number} is a header, and is left out.")
-            elif not sentence and self._is_comment(line, cells):
-                continue
+            elif line[0] == "#" and self._is_comment(line, cells, starts_sentence=not sentence):
+                if len(cells) == self.width and not re.match(r"# \S+ = ", line):
+                    warnings.differs_from_format_1 = True  # It was read as a word.
             elif len(cells) != self.width:
                 raise SurestepError(
                     f"{self._path} line {number}: {line[:60]!r} has {len(cells)} columns, and most lines have "
@@ -139,11 +152,20 @@ class ConllFile:
         cells = [cell.strip(" ") for cell in re.split(r"\t+", line)]
         return [_unquote(cell) for cell in cells] if self._is_quoted else cells
 
-    def _is_comment(self, line: str, cells: Row) -> bool:
-        """Return whether `line` is a comment, as opposed to a data line whose word is # or a hashtag."""
-        if not line.startswith("#"):
+    def _is_comment(self, line: str, cells: Row, starts_sentence: bool) -> bool:
+        """Return whether a `line` that starts with # is a comment, and not a data line whose word is # or a hashtag."""
+        if _METADATA_COMMENT.match(line):
+            return True
+        if not starts_sentence:
             return False
-        return len(cells) != self.width or cells[0].startswith("# ") or bool(re.match(r"# \S+ = ", line))
+        if self.has_tabs and "\t" in line:
+            return " " in cells[0] or (len(cells) != self.width and cells[-1] not in self._last_cells)
+        if len(cells) != self.width:
+            return not re.fullmatch(r"#[^\W\d]\w*", line)  # A hashtag that lacks its tag is an error.
+        # The words of a comment can be as many as the columns. Only its last one then shows that it is no data line.
+        last = cells[-1]
+        is_tag = last in self._last_cells or last == "#" or last.isupper() or _ENTITY_TAG.fullmatch(last)
+        return cells[0] == "#" and self.width > 1 and not is_tag
 
     def _make_record(self, first_line: int, sentence: list[Row]) -> Record:
         columns = map(list, zip(*sentence, strict=True))
@@ -166,4 +188,4 @@ def _unquote(cell: str) -> str:
 
 
 def _holds_entity_tags(rows: list[Row], column: int) -> bool:
-    return all(re.fullmatch(r"O|[BIES]-.+", row[column]) for row in rows if len(row) > column)
+    return all(_ENTITY_TAG.fullmatch(row[column]) for row in rows if len(row) > column)

@@ -3,9 +3,9 @@
 import glob
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from ...errors import SurestepError
@@ -36,7 +36,18 @@ FORMAT_BY_SUFFIX = {
 _METADATA_FILE = re.compile(
     r"(?i)(dataset[_-](infos?|dict|metadata)|datapackage|config)\.json|thumbs\.db|sample[_-]?submission\.csv"
 )
-_DOCUMENTATION_FILE = re.compile(r"(?i)(readme|licen[cs]e|citation|notice)\b.*")
+_DOCUMENTATION_FILE = re.compile(r"(?i)(readme|licen[cs]e|citation|notice)(\.(txt|md|rst|cff|bib|html|pdf))?")
+# A word in the name of a text file or a sheet which says that it describes the data beside it.
+NOTES_NAME = re.compile(
+    r"(?i)(?<![a-z])(read[ _-]?me|licen[cs]e|citation|notice|notes?|about|info(rmation)?|description|instructions"
+    r"|guide(lines)?|cover|legend|codebook|dictionary|metadata|change(s|log)|labels|classes|vocab|requirements"
+    r"|makefile|dockerfile)(?![a-z])"
+)
+# A file with one of these suffixes, or with none, may hold data.
+_DATA_SUFFIXES = {
+    *FORMAT_BY_SUFFIX, ".txt", ".text", ".md", ".raw", ".tab", ".dat", ".data", ".conll", ".conllu", ".bio", ".iob",
+    ".xls", ".xlsb", ".ods", ".arrow",
+}  # fmt: skip
 
 FilesBySplit = dict[str | None, list[Path]]  # Files whose names suggest no split are under None.
 
@@ -75,11 +86,13 @@ class FileListing:
     name: str  # The folder or glob, as the user wrote it.
     files: list[Path]
     left_out: list[Path] = field(default_factory=list)  # The files that do not seem to be data.
+    _root: Path = Path()  # The common parent folder of all the files.
 
     @staticmethod
     def collect(name: str, paths: list[Path]) -> "FileListing":
         """List the files in `paths`. If some have a suffix in `FORMAT_BY_SUFFIX`, the others are left out."""
         listing = FileListing(name, sorted({file for path in paths for file in _walk(path)}))
+        listing._root = _common_folder(listing.files)
         listing._narrow_to([file for file in listing.files if not _METADATA_FILE.fullmatch(file.name)])
         listing._narrow_to([file for file in listing.files if data_suffix(file) in FORMAT_BY_SUFFIX])
         return listing
@@ -87,6 +100,14 @@ class FileListing:
     def drop_workbooks(self) -> None:
         """Leave out Excel workbooks if there are other data files, since those were most likely exported from them."""
         self._narrow_to([file for file in self.files if not is_workbook(file)])
+
+    def drop_documentation(self) -> bool:
+        """Leave out a README or a licence at the top of a folder of text files. Return whether there was one."""
+        file_count = len(self.files)
+        top = [file for file in self.files if file.absolute().parent == self._root]
+        documentation = {file for file in top if _DOCUMENTATION_FILE.fullmatch(file.name)}
+        self._narrow_to([file for file in self.files if file not in documentation])
+        return len(self.files) < file_count
 
     def _narrow_to(self, kept: list[Path]) -> None:
         """Leave out all files but `kept`, unless that would leave none."""
@@ -127,19 +148,17 @@ class FileListing:
         Each path is taken relative to the files' common parent folder. The first of its components that suggests a
         split decides, so train/test_cases.csv is a training file.
         """
-        root = os.path.commonpath([file.absolute().parent for file in self.files]) if self.files else ""
+        root = _common_folder(self.files)
         by_split: FilesBySplit = {}
         for file in self.files:
-            suggested = map(infer_split, file.absolute().relative_to(root).parts)
-            split = next(filter(None, suggested), None)
-            by_split.setdefault(split, []).append(file)
+            by_split.setdefault(_split_of(file, root), []).append(file)
         return by_split
 
     def _report_unclear_splits(self, by_split: FilesBySplit, split: str) -> None:
         """Raise an error for a folder in which some file names indicate a split and others do not.
 
-        In a folder of many plain text documents, a few may match by accident, as blood_test.txt does. That case only
-        gets a warning, and all files are read.
+        In a folder of many plain text documents, a few may match by accident, as blood_test.txt does. All files are
+        then read. A name that is nothing but the word, such as test.txt or the folder test/, is no accident.
         """
         named_files = []
         for name, files in by_split.items():
@@ -147,28 +166,72 @@ class FileListing:
                 named_files += files
         summary = f'"{self.name}" has, by their names, {_describe_splits(by_split)}.'
         are_documents = data_suffix(named_files[0]) not in FORMAT_BY_SUFFIX
-        if are_documents and 2 * len(named_files) < len(by_split[None]):
-            log.warning(f'{summary} All are read. "{self.name}:{ALL}" says that this is meant.')
+        parts = {part for file in named_files for part in file.absolute().relative_to(self._root).parts}
+        stems = {part.partition(".")[0].lower() for part in parts}
+        is_accident = stems.isdisjoint(chain(*SPLIT_WORDS.values()))
+        if are_documents and is_accident and 2 * len(named_files) < len(by_split[None]):
+            log.info(f"{summary} Those few names are taken for chance, and all files are read.")
             return
         one_split = f'"{self.name}:{split}" for those that are named so, ' if split in by_split else ""
         raise SurestepError(
             f'{summary} Say which are meant: {one_split}"{self.name}:{ALL}" for all, or a file or a glob.'
         )
 
-    def warn_of_doubtful_files(self) -> None:
-        """Warn about selected files that look like a README, or like a copy of another file in a different format."""
-        stems = Counter(file.with_name(file.name.removesuffix(".gz")).with_suffix("") for file in self.files)
-        repeated = [stem.name for stem, count in stems.items() if count > 1]
-        if repeated and data_suffix(self.files[0]) in FORMAT_BY_SUFFIX:
-            log.warning(
-                f"{self.name} has {list_names(repeated)} in several formats, and all are read. If they hold the same "
-                "rows, name one, or give a glob."
+    def refuse_copies(self) -> None:
+        """Refuse files of records whose names differ only in their format, since they likely hold the same rows."""
+        by_stem: dict[Path, Path] = {}
+        for file in self.files:
+            first = by_stem.setdefault(_without_format(file), file)
+            if first != file and data_suffix(file) in FORMAT_BY_SUFFIX:
+                raise SurestepError(
+                    f'"{self.name}" has {first.name} and {file.name}, which may hold the same rows. Name one, or give a '
+                    f'glob such as "{self._glob_like(first)}". If their rows differ, give "{self.name}:{ALL}".'
+                )
+
+    def refuse_left_out_data(self) -> None:
+        """Refuse to go on if a file that is left out because of its format may hold more of the data that is read.
+
+        It does not if its name marks it as notes, as a copy of a file that is read, or as not being for their split.
+        """
+        stems = set(map(_without_format, self.files))
+        splits = {_split_of(file, self._root) for file in self.files}
+        doubtful = [
+            file.name
+            for file in self.left_out
+            if (not file.suffix or not _DATA_SUFFIXES.isdisjoint(suffix.lower() for suffix in file.suffixes))
+            and not (_METADATA_FILE.fullmatch(file.name) or NOTES_NAME.search(file.name))
+            and _without_format(file) not in stems
+            and _split_of(file, self._root) in splits
+        ]
+        if doubtful:
+            raise SurestepError(
+                f'"{self.name}" has {list_names([file.name for file in self.files])}, and also {list_names(doubtful)} in '
+                "another format, which may be data too. Say which files are meant with a glob such as "
+                f'"{self._glob_like(self.files[0])}", or give each format as a set of its own.'
             )
-        documentation = [file.name for file in self.files if _DOCUMENTATION_FILE.fullmatch(file.name)]
-        if 0 < len(documentation) < len(self.files):
-            log.warning(
-                f"{self.name} has {list_names(documentation)}, which is read as data too. A glob can leave it out."
-            )
+
+    def _glob_like(self, file: Path) -> Path:
+        """Return a glob for the files in the folder of `file` that have its format."""
+        return file.with_name("*" + file.name.removeprefix(_without_format(file).name))
+
+
+def _without_format(file: Path) -> Path:
+    """Return the path up to its last data suffix. So a.csv, a.csv.gz and a.xlsx give the same one."""
+    stem = file
+    while stem.suffix:
+        if stem.suffix.lower() in _DATA_SUFFIXES:
+            return stem.with_suffix("")
+        stem = stem.with_suffix("")
+    return file
+
+
+def _common_folder(files: list[Path]) -> Path:
+    return Path(os.path.commonpath([file.absolute().parent for file in files])) if files else Path()
+
+
+def _split_of(file: Path, root: Path) -> str | None:
+    """Return the split that the first component of the file's path below `root` suggests, if any does."""
+    return next(filter(None, map(infer_split, file.absolute().relative_to(root).parts)), None)
 
 
 def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:

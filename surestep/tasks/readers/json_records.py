@@ -13,7 +13,16 @@ from typing import IO
 
 from ...config import files as config_files
 from ...errors import SurestepError
-from .records import RECORD_LIMIT, JsonNumber, Record, make_record, read_lines, record_too_large
+from .records import (
+    RECORD_LIMIT,
+    JsonNaN,
+    JsonNumber,
+    Record,
+    make_record,
+    normalize_column,
+    read_lines,
+    record_too_large,
+)
 
 # White space, the byte-order mark, and the Ctrl+Z that old Windows programs write at the end of a file.
 _BLANK = "\ufeff\x1a \t\n"
@@ -85,6 +94,17 @@ def read_json_start(file: IO[str], path: Path) -> JsonStart:
     raise _explain_error(error, path, number)
 
 
+def read_first_keys(file: IO[str]) -> set[str]:
+    """Return the normalized keys of the first record, if `file` is JSON Lines, and rewind it."""
+    _, text = _read_first_nonblank_line(file)
+    file.seek(0)
+    try:
+        values = config_files.decode_json(text.strip(_BLANK), _DECODER)
+    except ValueError:
+        return set()
+    return set(map(normalize_column, values)) if isinstance(values, dict) else set()
+
+
 def _read_first_nonblank_line(file: IO[str]) -> tuple[int, str]:
     """Return the number and the text of the first line that is not blank. A blank file reads as an empty list."""
     for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 2), ""), 1):
@@ -123,11 +143,11 @@ def _refuse_duplicate_keys(pairs: list[tuple[str, object]]) -> dict[str, object]
     return values
 
 
-# Numbers are kept as strings (`JsonNumber`), so that the labels 1.10 and 1.1 differ. NaN and Infinity become None.
+# Numbers are kept as strings (`JsonNumber`), so that the labels 1.10 and 1.1 differ.
 _DECODER = json.JSONDecoder(
     parse_int=JsonNumber,
     parse_float=JsonNumber,
-    parse_constant=lambda _: None,
+    parse_constant=lambda name: JsonNaN(name) if name == "NaN" else float(name),
     object_pairs_hook=_refuse_duplicate_keys,
 )
 

@@ -7,6 +7,7 @@ messages, such as "train.csv line 12".
 
 import ast
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from typing import IO, NamedTuple, TypeVar
 from warnings import catch_warnings
 
 from ...errors import SurestepError, did_you_mean
-from ...messages import list_names
+from ...messages import list_names, shorten
 
 Candidate = TypeVar("Candidate")
 
@@ -43,6 +44,13 @@ class JsonNumber(str):
     __slots__ = ()
 
 
+class JsonNaN(float):
+    """JSON's NaN, which pandas writes for a missing value. Like null, it is false, and counts as an empty cell."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
 class InvalidCell(str):
     """Stands for a spreadsheet cell without a usable value, such as #DIV/0!. The string says what is wrong with it.
 
@@ -62,6 +70,10 @@ class RowWithUnnamedColumns(dict[str, object]):
     """The values of a table's row, without the columns that have no name. `original` has all of the columns."""
 
     original: dict[str, object]
+
+
+class HeaderlessRow(dict[str, object]):
+    """The values of a row in a table that has no header. The columns are named by their numbers, from 1."""
 
 
 @lru_cache(256)
@@ -97,7 +109,7 @@ def parse_numbers(value: object) -> object:
         return [parse_numbers(item) for item in value]
     if isinstance(value, JsonNumber) and len(value) < 4000:  # Python refuses to parse more than 4,300 digits.
         return json.loads(value)
-    return value
+    return None if isinstance(value, JsonNaN) else value
 
 
 def parse_numbers_in_dict(values: Mapping[str, object]) -> dict[str, object]:
@@ -106,10 +118,10 @@ def parse_numbers_in_dict(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def is_nonempty(value: object) -> bool:
-    """Return whether `value` is neither None nor an empty text, list or dict. So 0 and False are filled."""
+    """Return whether `value` is neither None, NaN nor an empty text, list or dict. So 0 and False are filled."""
     if isinstance(value, str | list | dict):
         return bool(value)
-    return value is not None
+    return value is not None and value == value  # Only NaN differs from itself.
 
 
 def record_too_large(place: str) -> SurestepError:
@@ -139,6 +151,8 @@ def require_column(record: Record, option: str, name: str) -> str:
     place, values = record
     column = normalize_column(name)
     if column not in values:
+        if isinstance(values, HeaderlessRow):
+            raise _missing_header_error(record, f'{option} is "{name}"', f"--{option}")
         raise SurestepError(
             f'{place}: {option} is "{name}", but the columns are {", ".join(values)}.{did_you_mean(name, values)}'
         )
@@ -152,9 +166,23 @@ def pick_only_candidate(record: Record, candidates: Sequence[Candidate], role: s
     """
     if len(candidates) != 1:
         place, values = record
+        if isinstance(values, HeaderlessRow):
+            raise _missing_header_error(record, f"no column is clearly {role}", flags)
         doubt = f"several could be {role}" if candidates else f"none is clearly {role}"
-        raise SurestepError(f"{place}: the columns are {', '.join(values)}, and {doubt}. Say which with {flags}.")
+        message = f"{place}: the columns are {', '.join(values)}, and {doubt}. Say which with {flags}."
+        may_be_table = ".json" not in place and all(isinstance(value, str) for value in values.values())
+        if may_be_table and not candidates:
+            message += " If those are data, and the header is missing, give column numbers, from 1."
+        raise SurestepError(message)
     return candidates[0]
+
+
+def _missing_header_error(record: Record, problem: str, flags: str) -> SurestepError:
+    columns = [f"{number} ({shorten(str(cell), 40)!r})" for number, cell in record.values.items()]
+    return SurestepError(
+        f"{record.place}: {problem}. The header is missing, so the columns are {list_names(columns, 10)}. "
+        f"Give a column's number with {flags}, or add a header."
+    )
 
 
 # Reading a cell
@@ -163,21 +191,27 @@ def pick_only_candidate(record: Record, candidates: Sequence[Candidate], role: s
 class EmptyCell(SurestepError):
     """A column that is needed has no value in one record. `--predict` catches this, and skips the record."""
 
-    def __init__(self, place: str, column: str) -> None:
-        super().__init__(f'{place}: "{column}" is empty. Fill it in, or remove the row.')
+    def __init__(self, place: str, column: str, content: str = "empty") -> None:
+        super().__init__(f'{place}: "{column}" is {content}. Fill it in, or remove the row.')
         self.place = place
         self.column = column
+        self.content = content
 
-    def __reduce__(self) -> tuple[type["EmptyCell"], tuple[str, str]]:
-        return EmptyCell, (self.place, self.column)
+    def __reduce__(self) -> tuple[type["EmptyCell"], tuple[str, str, str]]:
+        return EmptyCell, (self.place, self.column, self.content)
 
 
 def parse_text(place: str, column: str, value: object, may_be_empty: bool = False) -> str:
     """Return a cell's value as text. `may_be_empty` allows a blank text, but not a missing value."""
     if type(value) is str and value.isascii() and 0 < len(value) <= RECORD_LIMIT and not value.isspace():
         return value  # Nearly every cell takes this quick path.
-    is_missing = value is None or value != value  # Only NaN differs from itself.
-    if is_missing or (not may_be_empty and isinstance(value, str) and not value.strip()):
+    if isinstance(value, float) and not math.isfinite(value):
+        if math.isnan(value):
+            raise EmptyCell(place, column, "NaN")
+        raise SurestepError(
+            f'{place}: "{column}" is {json.dumps(value)}, which is not a finite number. Correct it, or remove the row.'
+        )
+    if value is None or (not may_be_empty and isinstance(value, str) and not value.strip()):
         raise EmptyCell(place, column)
     if isinstance(value, InvalidCell):
         raise SurestepError(f'{place}: "{column}" {value}')

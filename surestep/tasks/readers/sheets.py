@@ -1,22 +1,23 @@
 """Reads a sheet of an Excel workbook through openpyxl.
 
-Each row below the header becomes a `Record`, which holds the row's cells as strings, by column name.
+Each row of data becomes a `Record`, which holds the row's cells as strings, by column name.
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, time
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from warnings import catch_warnings
 
 from ...errors import SurestepError, require
 from ...messages import WrappedLogger, list_names
-from .folders import infer_split
+from .folders import NOTES_NAME, TRAIN, infer_split
+from .headers import SAMPLE_ROWS, NumberedRow, Row, WantedColumns, filled_width, find_layout
 from .records import InvalidCell, Record
-from .tables import SAMPLE_ROWS, Notify, NumberedRow, Row, filled_width, find_header, rows_to_records
+from .tables import Notify, rows_to_records
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -33,52 +34,89 @@ _TEXT_RESULT = "str"  # The cell is a formula whose saved result is a string.
 _NOT_COMPUTED = "is a formula that has never been computed. Open the file in a spreadsheet program, and save it."
 
 
-def choose_sheet(path: Path, requested: str | None, split: str) -> str:
+class _SheetSummary(NamedTuple):
+    """What the first rows of a sheet show about it."""
+
+    name: str
+    is_visible: bool
+    header: Row  # Without a header, these are the numbers of the columns.
+    known_names: int  # The number of known column names in the header.
+
+
+def choose_sheet(path: Path, requested: str | None, split: str, wanted: WantedColumns) -> str:
     """Return the name of the sheet to read.
 
-    That is the `requested` sheet, or else the only visible sheet with content, or else the sheet whose name indicates
-    `split`, as "Dev" indicates "validation".
+    That is the `requested` sheet, or else the only one that may hold data, or else the one whose name indicates
+    `split`, as "Dev" indicates "validation". The names of all the others must then indicate other splits.
     """
     with _open_workbook(path, formula_results=False) as book:
         names = [sheet.title for sheet in book.worksheets]
-        visible = [
-            sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible" and _has_content(sheet, path)
-        ]
+        summaries = [] if requested else [_summarize(sheet, path, wanted) for sheet in book.worksheets]
+    filled = [summary for summary in summaries if summary]
+    candidates = [sheet.name for sheet in filled if _may_hold_data(sheet, filled)]
     if requested:
         matches = [name for name in names if name.casefold() == requested.casefold()]
-    elif not visible:
+    elif not filled:
         raise SurestepError(f"{path} has no rows. Give a table with a header line.")
-    elif len(visible) == 1:
-        matches = visible
+    elif len(candidates) == 1:
+        matches = candidates
+    elif all(map(infer_split, candidates)) or split != TRAIN:
+        matches = [name for name in candidates if infer_split(name) == split]
     else:
-        matches = [name for name in visible if infer_split(name) == split]
+        matches = []
     if len(matches) != 1:
-        example = (visible or names)[0]
-        raise SurestepError(f'{path} has the sheets {list_names(names, 20)}. Name one, as in "{path}:{example}".')
-    if not requested and len(visible) > 1:
-        log.warning(
-            f'{path}: only the sheet "{matches[0]}" is read, because its name marks it as the {split} split. '
-            f'To read another one, write "{path}:SHEET".'
+        hidden = [sheet.name for sheet in filled if not sheet.is_visible]
+        listed = list_names([f"{name} (hidden)" if name in hidden else name for name in names], 20)
+        example = (candidates or names)[0]
+        raise SurestepError(
+            f'{path} has the sheets {listed}. Name one, as in "{path}:{example}", or several, each in that way.'
         )
+    if others := [sheet.name for sheet in filled if sheet.name != matches[0]]:
+        log.info(f'{path}: the sheet "{matches[0]}" is read, and not {list_names(others)}.')
     return matches[0]
 
 
-def read_sheet(path: Path, sheet_name: str, known_columns: Collection[str], notify: Notify) -> Iterator[Record]:
-    """Yield a record for each row below the sheet's header.
+def _summarize(sheet: "ReadOnlyWorksheet", path: Path, wanted: WantedColumns) -> _SheetSummary | None:
+    """Return the summary of a sheet, or None if it is empty."""
+    rows = ([_cell_text(cell) for cell in cells] for _, cells in _stored_rows(sheet, path))
+    sample = list(islice((row[: filled_width(row)] for row in rows if filled_width(row)), 50))
+    if not sample:
+        return None
+    header = find_layout(sample, wanted).header
+    return _SheetSummary(sheet.title, sheet.sheet_state == "visible", header, len(wanted.known_in(header)))
 
-    The header is recognized by `known_columns`, the column names that the task understands. `notify` is called with a
-    message about any rows that are skipped, such as a title above the header.
+
+def _may_hold_data(sheet: _SheetSummary, sheets: Sequence[_SheetSummary]) -> bool:
+    """Return whether `sheet` may hold data, and not just notes on another one of `sheets`, or its list of labels."""
+    others = [other for other in sheets if other is not sheet and other.is_visible]
+    if not others or any(other.header == sheet.header for other in others):
+        return True
+    best = max(others, key=lambda other: other.known_names)
+    if not sheet.is_visible:
+        return sheet.known_names >= max(1, best.known_names)
+    if NOTES_NAME.search(sheet.name):
+        return sheet.known_names > best.known_names
+    return bool(sheet.known_names or not best.known_names or len(sheet.header) >= len(best.header))
+
+
+def read_sheet(path: Path, sheet_name: str, wanted: WantedColumns, notify: Notify) -> Iterator[Record]:
+    """Yield a record for each row of data in a sheet.
+
+    The header is recognized by the `wanted` columns. `notify` is called with a message about any rows that are skipped,
+    such as a title above the header.
     """
     rows = _read_rows(path, sheet_name)
     sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
         return
-    header_index, _ = find_header([row for _, row in sample], known_columns)
-    _, header = sample[header_index]
     # A workbook does not store the empty cells at the end of a row.
-    padded_rows = ((number, row + [""] * (len(header) - len(row))) for number, row in chain(sample, rows))
+    layout = find_layout([row for _, row in sample], wanted)
+    if layout.header_index is None:
+        width = max(len(row) for _, row in sample)
+        layout = layout._replace(header=[str(number) for number in range(1, width + 1)])
+    padded_rows = ((number, row + [""] * (len(layout.header) - len(row))) for number, row in chain(sample, rows))
     advice = "Give each column a name, or clear the cells beside them."
-    yield from rows_to_records(padded_rows, header_index, f"{path} row", advice, notify)
+    yield from rows_to_records(padded_rows, layout, f"{path} row", advice, notify)
 
 
 @contextmanager
@@ -96,10 +134,6 @@ def _open_workbook(path: Path, formula_results: bool) -> Iterator["Workbook"]:
         raise SurestepError(
             f"{path} is not a whole Excel workbook: {error}. Save it again as .xlsx without a password, or as CSV."
         ) from None
-
-
-def _has_content(sheet: "ReadOnlyWorksheet", path: Path) -> bool:
-    return any(cell.value is not None for _, cells in _stored_rows(sheet, path) for cell in cells)
 
 
 def _stored_rows(sheet: "ReadOnlyWorksheet", path: Path) -> Iterator[tuple[int, Sequence["ReadOnlyCell"]]]:

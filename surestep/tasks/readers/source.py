@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger, list_names
@@ -17,6 +18,7 @@ from ...text_files import TextFile
 from ...user_types import Dataset
 from .arrow_rows import is_saved_dataset, load_saved_dataset, read_dataset, read_parquet
 from .conll import CONLL, ConllFile, has_one_word_per_line
+from .csv_files import CsvFile, is_table_with_named_columns
 from .folders import (
     ALL,
     FORMAT_BY_SUFFIX,
@@ -30,11 +32,11 @@ from .folders import (
     infer_split,
     is_workbook,
 )
-from .json_records import read_json_records, read_json_start
-from .records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record
+from .headers import WantedColumns
+from .json_records import read_first_keys, read_json_records, read_json_start
+from .records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record, normalize_column
 from .running_text import read_running_text
 from .sheets import choose_sheet, read_sheet
-from .tables import CsvFile
 
 log = WrappedLogger(__name__)
 
@@ -46,6 +48,15 @@ _UNSUPPORTED_SUFFIXES = (
 _ENCODING_ADVICE = (
     "Name the file's encoding with --encoding, such as cp1251 or iso-8859-2, or save the whole file as UTF-8."
 )
+
+
+def find_named_columns(options: Mapping[str, object]) -> set[str]:
+    """Return the names and numbers that a task's options such as `text_column` hold, normalized like column names."""
+    names: list[object] = []
+    for option, value in options.items():
+        if option.endswith("_column") and value is not None:
+            names += value if isinstance(value, list | tuple) else [value]
+    return {normalize_column(str(name)) for name in names} - {""}
 
 
 class DataSource:
@@ -63,6 +74,10 @@ class DataSource:
         streaming: Whether a Hub dataset is streamed, and not downloaded first.
         encoding: The encoding of all text files. By default, it is detected for each file.
         is_predict: Whether the command is `--predict`. The error for a missing file then has a further hint.
+        named_columns: The result of `find_named_columns`. A file with an unknown suffix that has such a column is read
+            as a table or as JSON Lines, whatever the markers say. Numbers among them stand for the columns of a table
+            without a header.
+        quotes: Whether the quotes in a CSV or TSV file "enclose" cells or are "literal". By default, the file decides.
     """
 
     def __init__(
@@ -73,6 +88,8 @@ class DataSource:
         streaming: bool = False,
         encoding: str | None = None,
         is_predict: bool = False,
+        named_columns: Collection[str] = (),
+        quotes: str | None = None,
     ) -> None:
         self.name = name
         self.option = option
@@ -81,7 +98,10 @@ class DataSource:
         self.other_splits: dict[str, str] = {}  # The other splits in the same folder, as in {"test": "data:test"}.
         self.warnings = DataWarnings()  # The warnings of the latest pass over the records.
         self.encodings: set[str] = set()  # The encodings of the files that are not in UTF-8, -16 or -32.
-        self._known_columns = known_columns
+        self._wanted = WantedColumns(known_columns, named_columns)
+        self._quotes = quotes
+        self._differs_from_format_1 = False
+        self._formats: dict[Path, str] = {}  # The format of each text file.
         self._split = _SPLIT_BY_OPTION[option]
         self._is_predict = is_predict or option == "predict"
         self._logged: set[str] = set()
@@ -100,8 +120,9 @@ class DataSource:
         elif paths := find_paths(location):
             self._select_files(location, paths, ":".join(selectors))
             for path in self.files:
-                if self._format_of(path) not in ("parquet", "workbook"):
+                if FORMAT_BY_SUFFIX.get(data_suffix(path)) not in ("parquet", "workbook"):
                     self._inspect_text_file(path, encoding)
+            self._refuse_text_among_records()
             self._report_encodings(encoding)
         else:
             self.dataset = self._load_from_hub(location, selectors, streaming)
@@ -110,6 +131,7 @@ class DataSource:
 
     def __iter__(self) -> Iterator[Record]:
         self.warnings = DataWarnings()
+        self.warnings.differs_from_format_1 = self._differs_from_format_1
         if self.dataset is not None:
             yield from read_dataset(self.name, self.dataset)
             return
@@ -123,17 +145,17 @@ class DataSource:
 
     def _read_file(self, path: Path) -> Iterator[Record]:
         if path in self._sheet_names:
-            yield from read_sheet(path, self._sheet_names[path], self._known_columns, self._log_once)
+            yield from read_sheet(path, self._sheet_names[path], self._wanted, self._log_once)
             return
         if path not in self._text_files:
             yield from read_parquet(path)
             return
         with self._text_files[path].open() as file:
             if path in self._csv_files:
-                yield from self._csv_files[path].records(file, self.warnings, self._log_once)
+                yield from self._csv_files[path].records(file, self._log_once)
             elif path in self._conll_files:
-                yield from self._conll_files[path].records(file, self._log_once)
-            elif self._format_of(path) == "json":
+                yield from self._conll_files[path].records(file, self.warnings, self._log_once)
+            elif self._formats[path] == "json":
                 yield from read_json_records(file, path)
             else:
                 yield from read_running_text(file, path)
@@ -161,8 +183,8 @@ class DataSource:
     def digest(self) -> str:
         """Return a string that identifies the data, for cache keys and fingerprints.
 
-        For files, it is a hash of their content, suffixes, encodings and chosen sheets, so renaming a file does not
-        change it. For a Hub dataset, it is the name and the fingerprint from `datasets`.
+        For files, it is a hash of their content, suffixes, encodings, chosen sheets and `quotes`, so renaming a file
+        does not change it. For a Hub dataset, it is the name and the fingerprint from `datasets`.
         """
         if not self.files:
             return f"{self.name} {getattr(self.dataset, '_fingerprint', '')}"
@@ -177,6 +199,8 @@ class DataSource:
                 raise SurestepError(f"Cannot read {path}: {error.strerror}.") from None
         encodings = [file.encoding for file in self._text_files.values()]
         total.update(repr([*encodings, *self._sheet_names.values()]).encode())
+        if self._quotes and self._csv_files:
+            total.update(self._quotes.encode())
         return total.hexdigest()
 
     # Finding the data
@@ -193,17 +217,20 @@ class DataSource:
             if not selector:
                 self.other_splits = {split: f"{location}:{split}" for split in other_splits if split}
         listing.drop_workbooks()
-        if not selector:
-            if listing.left_out:
-                names = list_names([path.name for path in listing.left_out], 5)
-                log.warning(f"{location} holds files of data, so these others are left out: {names}")
-            listing.warn_of_doubtful_files()
+        listing.refuse_left_out_data()
+        if selector != ALL:
+            listing.refuse_copies()
+            self._differs_from_format_1 |= listing.drop_documentation()
+        if listing.left_out and not selector:
+            names = list_names([path.name for path in listing.left_out], 5)
+            log.warning(f"{location} holds files of data, so these others are left out: {names}")
 
         self.files = listing.files
         for path in self.files:
             _check_is_data_file(path)
             if is_workbook(path):
-                self._sheet_names[path] = choose_sheet(path, selector if is_single_workbook else None, self._split)
+                requested = selector if is_single_workbook else None
+                self._sheet_names[path] = choose_sheet(path, requested, self._split, self._wanted)
 
     def _load_from_hub(self, repository: str, selectors: list[str], streaming: bool) -> Dataset:
         looks_like_hub_name = (
@@ -252,12 +279,32 @@ class DataSource:
 
     # Inspecting the files
 
-    def _format_of(self, path: Path) -> str:
+    def _detect_format(self, file: IO[str], path: Path) -> str:
+        """Return the format of a text file: "table", "json", "conll" or "text". `file` is left at its start."""
+        takes_conll = CONLL in self._wanted.known
+        if takes_conll and data_suffix(path) == ".tsv" and has_one_word_per_line(file, path):
+            return "conll"
         if known_format := FORMAT_BY_SUFFIX.get(data_suffix(path)):
             return known_format
-        if RUNNING_TEXT in self._known_columns:
-            return "text"
-        return "conll" if CONLL in self._known_columns else "table"
+        if self._wanted.named and not read_first_keys(file).isdisjoint(self._wanted.named):
+            self._differs_from_format_1 = True
+            return "json"
+        if not (takes_conll or RUNNING_TEXT in self._wanted.known):
+            return "table"
+        may_be_table = self._wanted.named and not (takes_conll and has_one_word_per_line(file, path))
+        if may_be_table and is_table_with_named_columns(file, path, self._wanted):
+            self._differs_from_format_1 = True
+            return "table"
+        return "conll" if takes_conll else "text"
+
+    def _refuse_text_among_records(self) -> None:
+        """Refuse a set in which only some of the files have the named columns, while the others are running text."""
+        texts = [path.name for path, file_format in self._formats.items() if file_format == "text"]
+        if 0 < len(texts) < len(self.files):
+            raise SurestepError(
+                f'Some files of "{self.name}" have the column {" and ".join(sorted(self._wanted.named))}, but not '
+                f"{list_names(texts)}. Give each table its header, or give the plain text files as a set of their own."
+            )
 
     def _inspect_text_file(self, path: Path, encoding: str | None) -> None:
         """Detect the file's encoding, and any delimiter and header. Malformed data near its start raises an error."""
@@ -265,15 +312,14 @@ class DataSource:
         self._text_files[path] = text_file
         if not text_file.encoding.startswith("utf"):
             self.encodings.add(text_file.encoding)
-        file_format = self._format_of(path)
-        may_be_conll = CONLL in self._known_columns and data_suffix(path) == ".tsv"
         with text_file.open() as file:
+            file_format = self._formats[path] = self._detect_format(file, path)
             if file_format == "json":
                 read_json_start(file, path)
-            elif file_format == "conll" or (may_be_conll and has_one_word_per_line(file, path)):
-                self._conll_files[path] = ConllFile(file, path)
+            elif file_format == "conll":
+                self._conll_files[path] = ConllFile(file, path, self._wanted)
             elif file_format == "table":
-                self._csv_files[path] = CsvFile(file, path, self._known_columns)
+                self._csv_files[path] = CsvFile(file, path, self._wanted, self._quotes)
 
     def _report_encodings(self, given: str | None) -> None:
         """For each encoding that is not Unicode, log one decoded line, so that the user can check the encoding.
