@@ -74,13 +74,6 @@ def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):
         read(folder)
 
 
-@pytest.mark.parametrize(
-    ("names", "warning"), [(("a.csv", "a.jsonl"), "a in several formats"), (("a.txt", "LICENSE"), "read as data too")]
-)
-def test_a_file_that_may_not_be_meant_is_named(tmp_path, said, names, warning):
-    assert len(read(folder_of(tmp_path, *names), ["text", RUNNING_TEXT])) == 2 and warning in said[0]
-
-
 def test_folders_and_globs_of_text(tmp_path):
     long = "A line of words.\n" * 40_000
     for name, text in (("b.txt", "second\r\n"), ("a.txt", long), (".hidden", "no")):

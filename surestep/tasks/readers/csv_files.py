@@ -116,7 +116,7 @@ class CsvFile:
                 raise record_too_large(f"{self._path} line {line}") from None
             raise SurestepError(
                 f"{self._path} line {line}: a quoted cell does not end where it should ({error}). Close the quote, "
-                'and write "" for a quote inside a cell. If no quote in this file encloses a cell, give --quotes literal.'
+                'and write "" for a quote inside a cell. If no quotes here enclose cells, give --quotes literal.'
             ) from None
 
     # Quotes

@@ -184,8 +184,8 @@ class FileListing:
             first = by_stem.setdefault(_without_format(file), file)
             if first != file and data_suffix(file) in FORMAT_BY_SUFFIX:
                 raise SurestepError(
-                    f'"{self.name}" has {first.name} and {file.name}, which may hold the same rows. Name one, or give a '
-                    f'glob such as "{self._glob_like(first)}". If their rows differ, give "{self.name}:{ALL}".'
+                    f'"{self.name}" has {first.name} and {file.name}, which may hold the same rows. Name one, or give '
+                    f'a glob such as "{self._glob_like(first)}". If their rows differ, give "{self.name}:{ALL}".'
                 )
 
     def refuse_left_out_data(self) -> None:
@@ -205,8 +205,8 @@ class FileListing:
         ]
         if doubtful:
             raise SurestepError(
-                f'"{self.name}" has {list_names([file.name for file in self.files])}, and also {list_names(doubtful)} in '
-                "another format, which may be data too. Say which files are meant with a glob such as "
+                f'"{self.name}" has {list_names([file.name for file in self.files])}, and also {list_names(doubtful)} '
+                "in another format, which may be data too. Say which files are meant with a glob such as "
                 f'"{self._glob_like(self.files[0])}", or give each format as a set of its own.'
             )
 

@@ -180,10 +180,9 @@ def refuse_data_above_header(top_rows: Sequence[NumberedRow], profile: ColumnPro
     # blank line below them, or values unlike those of the data. In a table of one column, every title fills it.
     full_rows = [(number, row) for number, row in candidates if _count_filled(row) >= column_count]
     is_set_apart = header_number > above[-1][0] + 1
+    allowed = 1 if column_count == 1 else 0
     if is_set_apart or profile.predictable:
         allowed = 3
-    else:
-        allowed = 1 if column_count == 1 else 0
     if len(full_rows) > allowed:
         doubtful = full_rows
     if doubtful:
