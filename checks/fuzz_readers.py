@@ -55,9 +55,9 @@ def saved(name, content):
     return path
 
 
-def records(name, content):
+def records(name, content, named=()):
     read = formats.CausalLMReader(None, None, None, None)
-    for record in DataSource(str(saved(name, content)), "train_data", formats.CAUSAL_LM_COLUMNS):
+    for record in DataSource(str(saved(name, content)), "train_data", formats.CAUSAL_LM_COLUMNS, named_columns=named):
         if RUNNING_TEXT not in record[1]:
             with contextlib.suppress(SurestepError):
                 read(record, DataWarnings())
@@ -101,14 +101,20 @@ def config(content):
 
 
 def table(content):
-    records("a.tsv" if len(content) % 2 else "a.csv", content)
+    name, named = [("a.csv", ()), ("a.tsv", ()), ("a.csv", ("2",)), ("a.txt", ("text",))][len(content) % 4]
+    records(name, content, named)
 
 
 # Each reader, with the inputs that it starts from.
 READERS = {
     "csv": (
         table,
-        ['Title\n\ntext,label\n"a ""b""\nc",1\n', "sep=;\nprompt;completion\n", 'text\tlabel\n"a\t1\nb"\t0\n'],
+        [
+            'Title\n\ntext,label\n"a ""b""\nc",1\n',
+            "sep=;\nprompt;completion\n",
+            "v1,text,,\n1,a, b,\n",
+            'text\tlabel\n"a\t1\nb"\t0\n',
+        ],
     ),
     "json": (
         partial(records, "a.jsonl"),

@@ -104,7 +104,7 @@ def test_real_cells_of_several_lines_are_read(tmp_path, delimiter, has_labels):
     ]
     draw = random.Random(0)
     texts = ["\n".join(draw.choices(lines, k=draw.randint(2, 3))) + f" {number}" for number in range(500)]
-    texts = [text for text in texts if text.count("1,000") < 2]
+    texts.insert(0, "it is 2700 times 32\nor 86,400 kg\n#### 86,400")
     rows = [[text, draw.choice("ab") if has_labels else f"an answer {index}"] for index, text in enumerate(texts)]
     assert cells_of(exported(tmp_path / "a.csv", [HEADER, *rows], delimiter)) == rows
 
@@ -282,6 +282,8 @@ def test_a_file_that_may_be_more_data_or_a_copy_is_refused(tmp_path, other):
 def test_notes_and_sources_beside_the_data_are_left_out(tmp_path):
     others = ["README.md", "LICENSE", "data_description.txt", "labels.txt", "load.py", "a.xlsx", "a.csv.zip", "all.zip"]
     assert names_read(folder_of(tmp_path, "a.csv", *others)) == ["a.csv"]
+    with pytest.raises(SurestepError, match="may be data too"):
+        names_read(folder_of(tmp_path, *(f"notes-{number}.txt" for number in range(20))))
 
 
 def test_a_readme_among_documents_is_only_read_if_all_files_are_asked_for(tmp_path):

@@ -19,7 +19,8 @@ from .tables import Notify, fits_width, rows_to_records
 
 _SAMPLE_CHARACTERS = 1 << 16
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
-_THOUSANDS_COMMA = re.compile(r"\d,\d{3}\b")
+# A delimiter that is more likely punctuation: one before a space, a dash or a quote, or inside a number such as 1,000.
+_PUNCTUATION = re.compile(r"""[,;|]( |--|['"])|\d,\d{3}\b""")
 _QUOTES_ADVICE = (
     "If quotes enclose the cells of this file, give --quotes enclose. If they are ordinary characters, give --quotes "
     "literal."
@@ -37,8 +38,12 @@ class _CsvOptions(TypedDict, total=False):
 def is_table_with_named_columns(file: IO[str], path: Path, wanted: WantedColumns) -> bool:
     """Return whether a file whose name does not tell its format is a table with a column that the user has named."""
     file.seek(0)
-    sample = _take_sample(read_lines(file, path))
-    file.seek(0)
+    try:
+        sample = _take_sample(read_lines(file, path))
+    except SurestepError:  # A line is too long for a record. Running text may be all in one line.
+        return False
+    finally:
+        file.seek(0)
     _, rows = _detect_delimiter(sample, path, wanted, quotes=None)
     if not rows:
         return False
@@ -100,14 +105,13 @@ class CsvFile:
         """Yield each row that is not blank, with the number of its first line."""
         reader = csv.reader(self._lines(file), strict=True, **self._options)
         line = 1
+        multiline_rows = 0
         try:
             for row in reader:
-                if reader.line_num > line and self._checks_quotes and self._looks_like_several_rows(row):
-                    raise SurestepError(
-                        f"{self._path} line {line}: a quote opens a cell that only ends in line {reader.line_num}, and "
-                        "these lines look like rows of their own. If they are, put that cell in quotes, and write "
-                        f'"" for a quote inside it. {_QUOTES_ADVICE}'
-                    )
+                if reader.line_num > line and self._checks_quotes:
+                    if self._looks_like_several_rows(row, are_multiline_cells_usual=multiline_rows > 10):
+                        raise self._swallowed_rows_error(line, reader.line_num)
+                    multiline_rows += 1
                 if filled_width(row):
                     yield line, row
                 line = reader.line_num + 1
@@ -121,39 +125,54 @@ class CsvFile:
 
     # Quotes
 
-    def _looks_like_several_rows(self, row: Row) -> bool:
+    def _looks_like_several_rows(self, row: Row, are_multiline_cells_usual: bool) -> bool:
         """Return whether a stray quote seems to have joined several lines of the file into `row`.
 
         The best evidence is that most of the lines have a usual value, such as a label, in each predictable column.
-        Failing that, every line must split into a whole row, at delimiters that are not punctuation.
+        Failing that, every line must split into a whole row. A real cell can do so by chance, so that does not count
+        in a file with many cells of several lines, nor for just two lines whose values are unusual.
         """
-        lines = [line for line in self._delimiter.join(row).split("\n") if line.strip()]
-        if len(row) < 2 or len(lines) < 2:
-            return False
         quoted_index = next((index for index, cell in enumerate(row) if "\n" in cell), 0)
+        if len(row) < 2 or self._delimiter not in row[quoted_index]:
+            return False
+        lines = [line for line in self._delimiter.join(row).split("\n") if line.strip()]
+        predictable = [index for index in self._layout.profile.predictable if index != quoted_index]
+        if predictable:
+            usual_lines = sum(self._has_usual_values(line, row, quoted_index) for line in lines)
+            if usual_lines > max(1, len(lines) / 2):
+                return True
+        if are_multiline_cells_usual or len(lines) < (3 if predictable else 2):
+            return False
+        return all(self._is_whole_row(line, row) for line in lines)
+
+    def _has_usual_values(self, line: str, row: Row, quoted_index: int) -> bool:
+        """Return whether `line`, which is one of the lines of `row`, has a usual value in each predictable column."""
+        cells = line.split(self._delimiter)
+        if len(cells) < len(row):
+            return False
+        del cells[quoted_index : quoted_index + len(cells) - len(row)]  # The quoted cell may hold delimiters.
         profile = self._layout.profile
-        predictable = [index for index in profile.predictable if index != quoted_index and index < len(row)]
+        # The row's own value counts too, since the start of a file that is sorted by label has only some labels.
+        return all(
+            profile.fits(index, cells[index]) or cells[index] == row[index] != ""
+            for index in profile.predictable
+            if index != quoted_index and index < len(row)
+        )
 
-        def has_usual_values(line: str) -> bool:
-            cells = line.split(self._delimiter)
-            if len(cells) < len(row):
-                return False
-            del cells[quoted_index : quoted_index + len(cells) - len(row)]  # The quoted cell may hold delimiters.
-            # The row's own value counts too, since the start of a file that is sorted by label has only some labels.
-            return all(profile.fits(index, cells[index]) or cells[index] == row[index] != "" for index in predictable)
+    def _is_whole_row(self, line: str, row: Row) -> bool:
+        """Return whether `line` fills the same columns as `row`, with delimiters that are not just punctuation."""
+        cells = line.split(self._delimiter)
+        if len(cells) != len(row) or any(own and not cell for own, cell in zip(row, cells, strict=True)):
+            return False
+        has_punctuation = any(self._delimiter in match[0] for match in _PUNCTUATION.finditer(line))
+        return self._options["skipinitialspace"] or not has_punctuation
 
-        def is_whole_row(line: str) -> bool:
-            cells = line.split(self._delimiter)
-            if len(cells) != len(row) or any(own and not cell for own, cell in zip(row, cells, strict=True)):
-                return False
-            has_space_after_delimiter = f"{self._delimiter} " in line and not self._options["skipinitialspace"]
-            return not has_space_after_delimiter
-
-        if predictable and sum(map(has_usual_values, lines)) > max(1, len(lines) / 2):
-            return True
-        # Two lines of a real cell split like that by chance, if one has a number such as 1,000 or lacks a space.
-        is_weak_evidence = len(lines) == 2 and (bool(predictable) or bool(_THOUSANDS_COMMA.search(row[quoted_index])))
-        return not is_weak_evidence and all(map(is_whole_row, lines))
+    def _swallowed_rows_error(self, first_line: int, last_line: int) -> SurestepError:
+        return SurestepError(
+            f"{self._path} line {first_line}: a quote opens a cell that only ends in line {last_line}, and these lines "
+            'look like rows of their own. If they are, put that cell in quotes, and write "" for a quote inside it. '
+            f"{_QUOTES_ADVICE}"
+        )
 
     def _has_literal_quotes(self, file: IO[str]) -> bool:
         """Return whether the quotes of a TSV file are ordinary characters. Raise an error if that cannot be told."""

@@ -43,6 +43,7 @@ NOTES_NAME = re.compile(
     r"|guide(lines)?|cover|legend|codebook|dictionary|metadata|change(s|log)|labels|classes|vocab|requirements"
     r"|makefile|dockerfile)(?![a-z])"
 )
+_MAX_NOTES = 10  # More files than this are documents to train on, even if they are called notes-1.txt and so on.
 # A file with one of these suffixes, or with none, may hold data.
 _DATA_SUFFIXES = {
     *FORMAT_BY_SUFFIX, ".txt", ".text", ".md", ".raw", ".tab", ".dat", ".data", ".conll", ".conllu", ".bio", ".iob",
@@ -199,10 +200,12 @@ class FileListing:
             file.name
             for file in self.left_out
             if (not file.suffix or not _DATA_SUFFIXES.isdisjoint(suffix.lower() for suffix in file.suffixes))
-            and not (_METADATA_FILE.fullmatch(file.name) or NOTES_NAME.search(file.name))
+            and not _METADATA_FILE.fullmatch(file.name)
             and _without_format(file) not in stems
             and _split_of(file, self._root) in splits
         ]
+        if len(set(doubtful)) <= _MAX_NOTES:
+            doubtful = [name for name in doubtful if not (NOTES_NAME.search(name) or name.lower().endswith(".md"))]
         if doubtful:
             raise SurestepError(
                 f'"{self.name}" has {list_names([file.name for file in self.files])}, and also {list_names(doubtful)} '

@@ -153,9 +153,10 @@ def require_column(record: Record, option: str, name: str) -> str:
     if column not in values:
         if isinstance(values, HeaderlessRow):
             raise _missing_header_error(record, f'{option} is "{name}"', f"--{option}")
-        raise SurestepError(
-            f'{place}: {option} is "{name}", but the columns are {", ".join(values)}.{did_you_mean(name, values)}'
-        )
+        hint = did_you_mean(name, values)
+        if column.isdecimal() and _may_be_table_row(record):
+            hint = " The first row looks like a header, so give a name. If that row is data, add a header above it."
+        raise SurestepError(f'{place}: {option} is "{name}", but the columns are {", ".join(values)}.{hint}')
     return column
 
 
@@ -170,11 +171,14 @@ def pick_only_candidate(record: Record, candidates: Sequence[Candidate], role: s
             raise _missing_header_error(record, f"no column is clearly {role}", flags)
         doubt = f"several could be {role}" if candidates else f"none is clearly {role}"
         message = f"{place}: the columns are {', '.join(values)}, and {doubt}. Say which with {flags}."
-        may_be_table = ".json" not in place and all(isinstance(value, str) for value in values.values())
-        if may_be_table and not candidates:
+        if not candidates and _may_be_table_row(record):
             message += " If those are data, and the header is missing, give column numbers, from 1."
         raise SurestepError(message)
     return candidates[0]
+
+
+def _may_be_table_row(record: Record) -> bool:
+    return ".json" not in record.place and all(isinstance(value, str) for value in record.values.values())
 
 
 def _missing_header_error(record: Record, problem: str, flags: str) -> SurestepError:
