@@ -1,14 +1,11 @@
-"""Which number and name each class gets, and the warnings of labels that are likely slips."""
+"""Which number and name each class gets."""
 
 import pytest
 
 import toys
-from command_lines import ROWS, classify, jsonl, refused, table
+from command_lines import ROWS, classify, refused, table
 from surestep import SurestepError
-from surestep.tasks.classification.labels import LabelStats
-from surestep.tasks.classification.records import CLASSIFICATION_COLUMNS, ClassificationReader
 from surestep.tasks.models.heads import apply_label_arguments
-from surestep.tasks.readers.source import DataSource
 
 WORDS, DIGITS = ["card", "refund"], ["0", "2"]
 
@@ -61,21 +58,3 @@ def test_the_export_names_what_was_trained_and_another_head_is_warned_of(tmp_pat
     assert sum("was trained on other labels" in message for message in said) == 2
     with refused("a regression needs a number"):
         classify(tiny_models, tmp_path / "c", *flags, "--model_kwargs", "problem_type=regression")
-
-
-@pytest.mark.parametrize(
-    ("labels", "warning"),
-    [
-        ([0, 1] * 20 + [-1] * 2, 'the label "-1" is trained as a class'),
-        (["card", "refund"] * 20 + ["refu"], "come only once, and are trained as classes: 'refu'"),
-        (["card", "refund"] * 20 + ["card\u200d"] * 2, 'is trained as another class than "card"'),
-        ([0, 1] * 20 + ["1" * 5000], "come only once"),
-        ([-1, 0, 1] * 20, None),
-        (["a", "b", "c"], None),
-    ],
-)
-def test_a_label_that_looks_like_a_slip_is_named(tmp_path, said, labels, warning):
-    path = jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": label} for label in labels])
-    survey = LabelStats({DataSource(str(path), "train_data", CLASSIFICATION_COLUMNS): ClassificationReader(None, None)})
-    assert len(survey.label_names("single_label")) == len(set(labels))
-    assert [warning in message for message in said] == [True] * bool(warning)

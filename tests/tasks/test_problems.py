@@ -76,33 +76,31 @@ def test_several_labels_figures_are_scikit_learns(tmp_path, tiny_models):
 
 
 @pytest.mark.parametrize(
-    ("column", "cells", "more", "targets", "warning"),
+    ("column", "cells", "more", "targets"),
     [
-        ("label", ["0.0", "1.0"], [], [0, 1], None),
-        ("score", ["4.75", "3"], [], [4.75, 3], None),
-        ("category", ["1.1", "1.10"], [], [0, 1], None),
-        ("score", ["5", "3"], [], [1, 0], None),
-        ("score", ["5", "3"], ["--problem", "regression"], [5, 3], None),
-        ("score", ["5", "3"], ["--model_kwargs", "problem_type=regression"], [5, 3], None),
-        ("label", ["0.5", "1.5"], ["--problem", "single_label"], [0, 1], None),
-        ("score", ["4,75", "3"], [], [1, 0], "if that is a decimal comma"),
-        ("score", ["4,75", "3"], ["--problem", "regression"], [4.75, 3], None),
-        ("tags", ["['b', 'a']", "[]"], [], [[1, 1], [0, 0]], None),
-        ("labels", ['["b"]', "a"], [], [[0, 1], [1, 0]], None),
-        ("labels", ["[0, 1, 0]", "[1 1 0]"], [], [[0, 1, 0], [1, 1, 0]], None),
-        ("labels", ["[0, 2]", "[1]"], [], [[1, 0, 1], [0, 1, 0]], None),
-        ("labels", ["a|b", "a"], [], [1, 0], "if those are several labels"),
-        ("labels", ["a; b", ""], ["--problem", "multi_label"], [[1, 1], [0, 0]], None),
+        ("label", ["0.0", "1.0"], [], [0, 1]),
+        ("score", ["4.75", "3"], [], [4.75, 3]),
+        ("category", ["1.1", "1.10"], [], [0, 1]),
+        ("score", ["5", "3"], [], [1, 0]),
+        ("score", ["5", "3"], ["--problem", "regression"], [5, 3]),
+        ("score", ["5", "3"], ["--model_kwargs", "problem_type=regression"], [5, 3]),
+        ("label", ["0.5", "1.5"], ["--problem", "single_label"], [0, 1]),
+        ("score", ["4,75", "3"], [], [4.75, 3]),
+        ("score", ["4,75", "3"], ["--problem", "regression"], [4.75, 3]),
+        ("tags", ["['b', 'a']", "[]"], [], [[1, 1], [0, 0]]),
+        ("labels", ['["b"]', "a"], [], [[0, 1], [1, 0]]),
+        ("labels", ["[0, 1, 0]", "[1 1 0]"], [], [[0, 1, 0], [1, 1, 0]]),
+        ("labels", ["[0, 2]", "[1]"], [], [[1, 0, 1], [0, 1, 0]]),
+        ("labels", ["a; b", ""], ["--problem", "multi_label"], [[1, 1], [0, 0]]),
     ],
 )
-def test_the_labels_decide_the_problem(tmp_path, tiny_models, said, column, cells, more, targets, warning):
+def test_the_labels_decide_the_problem(tmp_path, tiny_models, column, cells, more, targets):
     data = table(tmp_path / "a.csv", [("good", cell) for cell in cells], ("text", column))
     made = trainer(*classifier(tiny_models, data, tmp_path / "run"), "--val_share", 0, *more)
     assert (
         made.data_pipeline.batch_loader.collate_fn([made.train_dataset[0], made.train_dataset[1]])["labels"].tolist()
         == targets
     )
-    assert [warning in each for each in said if "Set problem" in each] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +108,7 @@ def test_the_labels_decide_the_problem(tmp_path, tiny_models, said, column, cell
     [
         (["4.75", "2", "N/A"], [], "line 4: .* is 'N/A', but a regression needs a number"),
         (["4.75", "2", ""], [], 'line 4: "label" is empty'),
-        (["4.75", "2", "1,250"], [], "line 4: .* needs a number"),
+        (["4.75", "2", "1,250"], [], "line 4: .* --decimal_mark point"),
         (["[0.2, 0.8]", "[1, 0]"], [], "Several scores for one text"),
         (["[0, 1, 0]", "[1, 0]"], [], "a 0 or a 1 for every label"),
         (["4.75", "2"], ["--class_weights", "balanced"], "class_weights does not apply"),

@@ -201,5 +201,5 @@ def test_tags_that_would_be_misread_are_refused_or_named(tmp_path, tiny_models, 
     surestep(*flags, "--model_kwargs", "{id2label: {0: O, 1: B-PER}}")
     assert sum("words are scored, and not entities" in each for each in said) == 1 and "⟦B-PER⟧" in said[-1]
     by_word = table(tmp_path / "b.csv", [("New", "B-LOC"), ("is", "O")] * 2, ("Word", "Tag"))
-    surestep(*flags, "--train_data", by_word, "--text_column", "Word", "--label_column", "Tag")
-    assert any("has one word" in each for each in said)
+    with refused("has one word"):
+        surestep(*flags, "--train_data", by_word, "--text_column", "Word", "--label_column", "Tag")

@@ -14,8 +14,9 @@ from ..predict import Predictor, map_model_outputs
 from ..readers.records import Record, normalize_column, parse_text
 from ..text.collation import Collator, pad_inputs, pad_rows
 from ..text.examples import Encoder, TokenizedExample, tokenize_batch
-from .problems import Problem
+from .problems import LabelFormat, Problem
 from .records import ClassificationReader
+from .scores import COMMA
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -25,11 +26,7 @@ if TYPE_CHECKING:
 
 
 class ClassificationEncoder(Encoder):
-    """Turns each record into an example, which holds its tokenized text or pair of texts, and its label.
-
-    `multi_hot_size` is the length of the label lists if they have a 0 or a 1 for every label, as in [0, 1, 0]. It is 0
-    if the labels are given by name.
-    """
+    """Turns each record into an example, which holds its tokenized text or pair of texts, and its label."""
 
     def __init__(
         self,
@@ -38,15 +35,15 @@ class ClassificationEncoder(Encoder):
         problem: Problem,
         max_length: int,
         truncation: str,
-        multi_hot_size: int = 0,
+        label_format: LabelFormat | None = None,
     ) -> None:
         super().__init__(tokenizer)
         self.reader = reader
         self.problem = problem
         self.max_length = max_length
-        self.cache_version = (2, problem.aliases) if problem.aliases else 2
+        self._label_format = label_format or LabelFormat()
+        self.cache_version = 3, problem.aliases, self._label_format
         self._truncation = truncation
-        self._multi_hot_size = multi_hot_size
         self._text_count = 0  # The number of texts in the first record, which all others must have too.
         tokenizer.truncation_side = "right" if truncation == "keep_start" else "left"
 
@@ -57,13 +54,9 @@ class ClassificationEncoder(Encoder):
 
     def encode(self, records: Sequence[Record]) -> list[TokenizedExample]:
         label_cells = [self.reader.label_cell(record) for record in records]
-        is_multi_hot = bool(self._multi_hot_size)
-        if is_multi_hot and self._multi_hot_size != len(self.problem.names):
-            raise SurestepError(
-                f"{records[0].place}: the list has a 0 or a 1 for {self._multi_hot_size} labels, but there are "
-                f"{len(self.problem.names)}. Give one for each, or the labels' names."
-            )
-        labels = [self.problem.parse_label(place, column, value, is_multi_hot) for place, column, value in label_cells]
+        labels = [self.problem.parse_label(*cell, self._label_format) for cell in label_cells]
+        if self._label_format.decimal_mark == COMMA and any("." in str(value) for _, _, value in label_cells):
+            self.warnings.differs_from_format_1 = True  # It read 1.250 as 1.25 in any column.
         encodings, _ = self.tokenize(records, [self.reader.read_texts(record, self.warnings) for record in records])
         return [
             self.problem.make_example(encoding.ids, encoding.type_ids, label)
@@ -146,8 +139,7 @@ class ClassificationPredictor(Predictor):
     def _read_texts(self, record: Record) -> tuple[str, ...]:
         place, values = record
         reader = self._encoder.reader
-        label_column = normalize_column(reader.label_column) if reader.label_column else None
-        columns = reader.find_text_columns(record, label_column)
+        columns = reader.find_text_columns(record, [normalize_column(name) for name in reader.label_columns])
         if self._trained_text_counts and len(columns) not in self._trained_text_counts:
             if len(columns) == 2:
                 mismatch = "a pair, but train_data has single texts"

@@ -1,4 +1,4 @@
-"""Parses the label cell of a record as a number, for a regression, or as a list of labels.
+"""Parses the label cell of a record as one class, or as a list of labels. scores.py parses it as a number.
 
 A list of labels either names them, as in ["sport", "news"] or "sport|news", or is multi-hot, as in [0, 1, 0]. In each
 function, `place` and `column` say where the cell is, for error messages.
@@ -9,15 +9,10 @@ import re
 from ...errors import SurestepError
 from ..readers.records import parse_list
 from ..readers.source import DataSource
-from .records import ClassificationReader, missing_label_error, parse_label
+from .records import INDICATOR_VALUES, ClassificationReader, NamedLabels, missing_label_error, parse_label
 
 NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?")
 LABEL_SEPARATOR = re.compile(r"[,;|] ?")
-_AMBIGUOUS_COMMA = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # "1,250" may be 1250 or 1.25.
-_MULTI_HOT_VALUES = {
-    **dict.fromkeys(("0", "0.", "0.0", "false"), False),
-    **dict.fromkeys(("1", "1.", "1.0", "true"), True),
-}
 
 
 def is_missing(value: object) -> bool:
@@ -25,26 +20,29 @@ def is_missing(value: object) -> bool:
     return value is None or value != value  # Only NaN differs from itself.
 
 
-def parse_number(place: str, column: str, value: object) -> float:
-    """Return the cell as a number. A comma is read as a decimal point, unless it could also separate thousands."""
-    text = parse_label(place, column, value)
-    if not _AMBIGUOUS_COMMA.fullmatch(text):
-        text = text.replace(",", ".", 1)
-    if not NUMBER.fullmatch(text) or abs(float(text)) >= 1e18:
+def parse_class(place: str, column: str, value: object) -> str:
+    """Return the one label of a record. With a 0/1 column for each class, that is the column which has the 1."""
+    if not isinstance(value, NamedLabels):
+        return parse_label(place, column, value)
+    if len(value) != 1:
         raise SurestepError(
-            f'{place}: "{column}" is {str(value)[:60]!r}, but a regression needs a number such as 1250.5. Correct it, '
-            "or set problem to single_label if these are classes."
+            f"{place}: this row has {len(value)} labels, but single_label needs one. Correct it, or set problem to "
+            "multi_label."
         )
-    return float(text)
+    return value[0]
 
 
 def multi_hot_width(source: DataSource, reader: ClassificationReader) -> int:
     """Return the number of labels if every record has a multi-hot list of that length, and 0 otherwise."""
+    if reader.indicator_columns:
+        return 0
     width = 0
     for record in source:
         _, _, value = reader.label_cell(record)
+        if isinstance(value, NamedLabels):
+            continue  # The record has left out its list.
         items = parse_list(value) or []
-        is_multi_hot = len(items) >= 2 and all(str(item).lower() in _MULTI_HOT_VALUES for item in items)
+        is_multi_hot = len(items) >= 2 and all(str(item).lower() in INDICATOR_VALUES for item in items)
         if not is_multi_hot or width not in (0, len(items)):
             return 0
         width = len(items)
@@ -53,11 +51,15 @@ def multi_hot_width(source: DataSource, reader: ClassificationReader) -> int:
 
 def parse_labels(place: str, column: str, value: object, is_multi_hot: bool) -> list[str]:
     """Return the names of the labels in a cell. In a multi-hot list, a label's name is its position."""
+    if isinstance(value, NamedLabels):
+        if is_multi_hot:
+            raise missing_label_error(place, f'"{column}" is missing')
+        return value
     items = parse_list(value)
     if items is None:
         items = list(_split_text(place, column, value))
     if is_multi_hot:
-        return [str(position) for position, item in enumerate(items) if _MULTI_HOT_VALUES[str(item).lower()]]
+        return [str(position) for position, item in enumerate(items) if INDICATOR_VALUES[str(item).lower()]]
 
     names = [parse_label(place, column, item) for item in items]
     # Numbers that repeat, or fractions, are not names. They are more likely scores, or a malformed multi-hot list.

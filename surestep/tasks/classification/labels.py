@@ -2,36 +2,35 @@
 
 The problem is single-label, multi-label or a regression. A `place` is the file and line of a record, for messages.
 
-Every distinct label becomes a class, so a typo in the data would silently become one too. This module therefore warns
-of labels that look like mistakes.
+Labels that could be meant for another problem, such as "a|b", are refused until the user sets `problem`. Those that
+look like mistakes are found in label_checks.py.
 """
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import combinations
-from statistics import median
 from typing import TYPE_CHECKING
 
 from ...errors import SurestepError
-from ...messages import WrappedLogger, list_names
+from ...messages import list_names
 from ..context import TaskContext
 from ..readers.records import parse_list
 from ..readers.source import DataSource
-from .label_cells import LABEL_SEPARATOR, NUMBER, is_missing, multi_hot_width, parse_labels, parse_number
+from .label_cells import LABEL_SEPARATOR, is_missing, multi_hot_width, parse_class, parse_labels
 from .options import PROBLEM_BY_TRANSFORMERS_NAME
 from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
-from .records import NO_LABEL, ClassificationReader, parse_label
+from .records import ClassificationReader, parse_label
+from .scores import COMMA, infer_decimal_mark, parse_score, read_number
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
-log = WrappedLogger(__name__)
-
 # In a column with one of these names, labels such as 1.1 and 1.2 are classes of a numbered scheme, and not scores.
 _CLASS_COLUMNS = ("category", "class", "intent", "topic")
+_SCORE_COLUMNS = ("score", "rating", "similarity", "similarity_score")
+_LIST_COLUMNS = ("labels", "tags", "categories", "topics")
+_MAX_SCALE = 20  # This many whole numbers are ordinary classes, as on a scale of stars.
 # The first pass stops counting at this many distinct labels. In a regression, every row may have another value.
 _MAX_COUNTED_LABELS = 100_000
 
@@ -56,7 +55,7 @@ class LabelStats:
         self.first_places: dict[str, str] = {}
         self.is_complete = True
         self._column = ""  # The name of the label column in the latest record.
-        self._first_list_place = ""  # The file and line of the first label cell that holds a list, if any does.
+        self._list_reason = ""  # Says where a record first has a list of labels, if any does.
         for source, reader in readers.items():
             self._count_cells(source, reader)
 
@@ -65,8 +64,8 @@ class LabelStats:
         for record in source:
             place, self._column, value = reader.label_cell(record)
             self.sizes[source] += 1
-            if not self._first_list_place and parse_list(value) is not None:
-                self._first_list_place = place
+            if not self._list_reason and parse_list(value) is not None:
+                self._list_reason = f"{place} has {'a 0/1 column for each' if reader.indicator_columns else 'a list'}"
             is_one_label = not (isinstance(value, list) or is_missing(value)) and str(value).strip()
             if is_one_label and len(self.first_places) < _MAX_COUNTED_LABELS:
                 label = parse_label(place, self._column, value)
@@ -74,6 +73,8 @@ class LabelStats:
                 counts[label] += 1
             else:
                 self.is_complete = False
+        if not self.sizes[source]:
+            raise SurestepError(f"{source.name} holds no rows to train on. Check the file.")
 
     def _total_counts(self) -> Counter[str]:
         return sum(self.counts.values(), Counter())
@@ -82,8 +83,8 @@ class LabelStats:
 
     def suggest_problem(self) -> tuple[str, str]:
         """Return the problem that the labels suggest, and the reason. The reason is empty for ordinary classes."""
-        if self._first_list_place:
-            return MULTI_LABEL, f"{self._first_list_place} has a list"
+        if self._list_reason:
+            return MULTI_LABEL, self._list_reason
         fraction = self._find_fractional_label()
         if not fraction:
             return SINGLE_LABEL, ""
@@ -97,38 +98,67 @@ class LabelStats:
         A few labels that are not numbers do not prevent a regression, which then refuses them with their file and line.
         """
         counts = self._total_counts()
-        numbers = [label for label in counts if NUMBER.fullmatch(label)]
-        if 2 * sum(counts[label] for label in numbers) <= counts.total():
+        numbers = {label: values for label in counts if (values := read_number(label))}
+        if 2 * sum(counts[label] for label in numbers) <= counts.total() or self._may_be_lists_of_numbers():
             return None
-        return next((label for label in numbers if float(label) % 1), None)
+        return next((label for label, values in numbers.items() if any(value % 1 for value in values.values())), None)
 
-    def warn_if_not_classes(self) -> None:
-        """Warn if the labels, which are about to be trained as classes, look like scores or like lists of labels."""
-        labels = list(self.first_places)
-        with_comma = [label for label in labels if re.fullmatch(r"-?\d+,\d+", label)]
-        joined = [label for label in labels if self._joins_other_labels(label)]
-        are_mostly_distinct = len(labels) > 20 and 3 * len(labels) > self.sizes.total()
+    def _may_be_lists_of_numbers(self) -> bool:
+        """Return whether labels such as 2,8 may list the labels 2 and 8, instead of having a decimal comma."""
+        labels = self.first_places
+        if self._column in _SCORE_COLUMNS or not all(re.fullmatch(r"\d+(,\d+)*", label) for label in labels):
+            return False
+        if self._column in _LIST_COLUMNS or not all(map(read_number, labels)):
+            return True
+        # A list names no label twice, and its labels also occur alone. Half stars, as in 3,5 and 4,5, all end alike.
+        lists = [label.split(",") for label in labels if "," in label]
+        have_known_items = all(len(labels.keys() & items) == len(items) for items in lists)
+        return have_known_items and {items[-1] for items in lists} != {"5"}
 
-        if with_comma and all(re.fullmatch(r"-?\d+(,\d+)?", label) for label in labels):
-            example = with_comma[0]
-            alternative = "regression if that is a decimal comma, or multi_label if it parts labels"
-        elif joined:
-            example = joined[0]
+    def refuse_if_not_classes(self) -> None:
+        """Refuse labels that are about to be trained as classes, but look like amounts or like lists of labels."""
+        joined = next(filter(self._joins_other_labels, self.first_places), None)
+        if joined:
+            example = joined
             alternative = "multi_label if those are several labels"
-        elif are_mostly_distinct and all(NUMBER.fullmatch(label.strip("$€£% ")) for label in labels):
-            example = labels[0]
+            if COMMA in read_number(joined):
+                alternative += ", to regression if that is a decimal comma"
+        elif self._are_amounts():
+            example = next(iter(self.first_places))
             alternative = "regression if those are amounts, written as bare numbers"
         else:
             return
-        log.warning(
-            f"{self.first_places[example]}: {example[:60]!r} is trained as one of {len(labels):,} classes. Set problem "
-            f"to {alternative}, or to single_label if classes are meant."
+        raise SurestepError(
+            f"{self.first_places[example]}: {example[:60]!r} would be one of {len(self.first_places):,} classes. Set "
+            f"problem to {alternative}, or to single_label if classes are meant."
         )
 
     def _joins_other_labels(self, label: str) -> bool:
-        """Return whether `label` is like "a|b", where "a" or "b" is a label too."""
-        parts = LABEL_SEPARATOR.split(label)
-        return len(parts) > 1 and any(part in self.first_places for part in parts)
+        """Return whether `label` is like "a|b", where "a" or "b" is a label too, or like "2,8"."""
+        parts = [part for part in LABEL_SEPARATOR.split(label) if part]
+        if len(parts) < 2:
+            return False
+        are_numbers = self._column not in _CLASS_COLUMNS and all(map(str.isdecimal, parts))
+        return any(part in self.first_places for part in parts) or (are_numbers and parts[-1] != "0")
+
+    def _are_amounts(self) -> bool:
+        """Return whether the labels are many different numbers, which do not simply count the classes."""
+        labels = self.first_places
+        if len(labels) <= _MAX_SCALE or self._column in _CLASS_COLUMNS:
+            return False
+        if not all(read_number(label.strip("$€£% ")) for label in labels):
+            return False
+        are_class_ids = labels.keys() <= set(map(str, range(len(labels) + 1)))
+        return self._column in _SCORE_COLUMNS or (3 * len(labels) > self.sizes.total() and not are_class_ids)
+
+    # The scores
+
+    def decimal_mark(self, source: DataSource, reader: ClassificationReader, default: str | None) -> str | None:
+        """Return what `infer_decimal_mark` finds for the scores of any source. A training set is not read again."""
+        if source in self.counts and self.is_complete:
+            return infer_decimal_mark(self.counts[source], default)
+        label_cells = map(reader.label_cell, source)
+        return infer_decimal_mark((str(value).strip() for _, _, value in label_cells), default)
 
     # The classes
 
@@ -139,12 +169,12 @@ class LabelStats:
         """
         if problem == REGRESSION:
             for label, place in self.first_places.items():
-                parse_number(place, self._column, label)
+                parse_score(place, self._column, label, COMMA)  # Either mark shows whether it is a number.
             return [self._column] if self.readers else []
 
         if problem == SINGLE_LABEL:
             if not self.is_complete:
-                self._recount(lambda place, column, value: [parse_label(place, column, value)])
+                self._recount(lambda place, column, value: [parse_class(place, column, value)])
             return self._sorted_labels(minimum=2)
 
         widths = {multi_hot_width(source, reader) for source, reader in self.readers.items()}
@@ -161,21 +191,23 @@ class LabelStats:
         self.first_places = {}
         for source, reader in self.readers.items():
             counts = self.counts[source] = Counter()
+            for label in reader.indicator_columns.values():  # A column is a label even if it never has a 1.
+                self.first_places.setdefault(label, source.name)
             for record in source:
                 for label in parse_cell(*reader.label_cell(record)):
                     self.first_places.setdefault(label, record.place)
                     counts[label] += 1
 
     def _sorted_labels(self, minimum: int) -> list[str]:
-        """Return the labels in order, and warn of likely mistakes. There must be at least `minimum`, 1 or 2."""
+        """Return the labels in order. There must be at least `minimum`, 1 or 2."""
         labels = list(self.first_places)
         if self.readers and len(labels) < minimum:
-            raise SurestepError(
-                f"{list_names([source.name for source in self.readers])} has the labels {labels}, but needs at least "
-                f"{'two' if minimum == 2 else 'one'}. Check --label_column."
-            )
-        _warn_of_disjoint_sources(self.counts)
-        _warn_of_likely_mistakes(self._total_counts(), self.first_places)
+            names = list_names([source.name for source in self.readers])
+            if labels:
+                problem = f"Every row of {names} has the label {labels[0][:60]!r}, but a classifier needs two or more"
+            else:
+                problem = f'No row of {names} has a label, since "{self._column}" is always empty'
+            raise SurestepError(f"{problem}. Check --label_column.")
         if all(re.fullmatch(r"-?\d{1,99}", label) for label in labels):  # Numeric order gives label n the id n.
             return sorted(labels, key=lambda label: (int(label), label))
         return sorted(labels)
@@ -202,8 +234,6 @@ def choose_problem(
         return problem, ""
     if problem != wanted:
         return problem, "the run began so"
-    if problem == SINGLE_LABEL and not reason:
-        label_stats.warn_if_not_classes()
     return problem, reason
 
 
@@ -220,54 +250,3 @@ def _suggest_problem(label_stats: LabelStats, model_config: "PretrainedConfig") 
     if model_knows_labels and model_problem == SINGLE_LABEL and problem != SINGLE_LABEL:
         return SINGLE_LABEL, "the model has these classes"
     return problem, reason
-
-
-def _warn_of_disjoint_sources(counts: Mapping[DataSource, Counter[str]]) -> None:
-    """Warn of the first two sources that have no label in common, as when one has names and the other numbers."""
-    with_several_labels = [source for source in counts if len(counts[source]) > 1]
-    for first, second in combinations(with_several_labels, 2):
-        if counts[first].keys().isdisjoint(counts[second]):
-            log.warning(
-                f"{first.name} has the labels {list_names(sorted(counts[first]))}, and {second.name} none of those but "
-                f"{list_names(sorted(counts[second]))}. All are trained as classes of their own. If they mean the "
-                "same, write them the same."
-            )
-            return
-
-
-def _warn_of_likely_mistakes(counts: Counter[str], places: Mapping[str, str]) -> None:
-    """Warn of a -1 that may mean "no label", of labels that look alike, and of those that occur only once."""
-    reported: set[str] = set()
-    for label in filter(NO_LABEL.fullmatch, counts):
-        # There is no warning where -1 may be a real class. That is so if no label is 0, if a label is -2, or if -1 is
-        # common and no label is 2, as on the scale -1, 0, 1.
-        is_rare = 10 * counts[label] < counts.total()
-        if "0" in counts and "-2" not in counts and ("2" in counts or is_rare):
-            reported.add(label)
-            log.warning(
-                f'{places[label]}: the label "{label}" is trained as a class. If it means no label, remove those rows.'
-            )
-
-    first_by_appearance: dict[str, str] = {}
-    for label, place in places.items():
-        first = first_by_appearance.setdefault(_appearance(label), label)
-        if first != label:
-            reported |= {label, first}
-            log.warning(f'{place}: the label "{label}" is trained as another class than "{first}" ({places[first]}).')
-
-    singletons = [label for label in counts if counts[label] == 1 and label not in reported]
-    if singletons and median(counts.values()) >= 10:
-        examples = list_names([repr(label[:40]) for label in singletons])
-        log.warning(
-            f"These labels come only once, and are trained as classes: {examples} (first at {places[singletons[0]]}). "
-            "Look for a typo, a cut row or a row of totals."
-        )
-
-
-def _appearance(label: str) -> str:
-    """Return the label without what a reader overlooks: case, extra spaces, invisible characters, and a final ".0"."""
-    if re.fullmatch(r"-?[1-9]\d*(\.0+)?|0(\.0+)?", label):
-        return label.partition(".")[0]
-    normalized = unicodedata.normalize("NFKC", label)
-    visible = "".join(character for character in normalized if unicodedata.category(character) != "Cf")
-    return " ".join(visible.casefold().split())

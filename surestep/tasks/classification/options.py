@@ -25,16 +25,38 @@ def _parse_class_weights(value: object) -> object:
     return value
 
 
+def _unwrap_single_name(value: object) -> object:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
 @dataclass(frozen=True, kw_only=True)
-class ClassificationOptions(SmoothingOptions, TruncationOptions, TaskOptions):
+class LabelOptions:
+    """How the labels of a classifier or the tags of a tagger are checked."""
+
+    exact_labels: Annotated[
+        bool, "Train every label as it is written, even if it looks like a mistake, such as Refund beside refund."
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationOptions(LabelOptions, SmoothingOptions, TruncationOptions, TaskOptions):
     """The options of `classification`."""
 
     text_column: Annotated[ListOf[str] | None, "The column of the text, or the two columns of a pair of texts."] = None
-    label_column: Annotated[str | None, "The column of the label."] = None
+    label_column: Annotated[
+        str | list[str] | None,
+        BeforeValidator(_unwrap_single_name),
+        "The column of the label, or a 0/1 column for each label.",
+    ] = None
     problem: Annotated[
         Literal["auto", "single_label", "regression", "multi_label"],
         normalize_choice(**PROBLEM_BY_TRANSFORMERS_NAME),
         "The kind of problem: single_label, regression or multi_label. auto infers it from the labels.",
+    ] = "auto"
+    decimal_mark: Annotated[
+        Literal["auto", "point", "comma"],
+        normalize_choice(**{".": "point", ",": "comma"}),
+        "How a score such as 1,250 or 1.250 is read: point or comma. auto goes by the other scores of its column.",
     ] = "auto"
     class_weights: Annotated[
         Literal["balanced"] | dict[str, PositiveFloat] | None,

@@ -7,7 +7,7 @@ metrics, and the predictions. The rest of the task is the same for all three. A 
 import math
 import re
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from ..models.heads import LabelMap
 from ..predict import Prediction
 from ..text.datasets import LabelledTokenDataset, TokenDataset
 from ..text.token_cache import TokenizedExample
-from .label_cells import parse_labels, parse_number
+from .label_cells import parse_class, parse_labels
 from .metrics import class_metrics, multi_label_metrics, regression_metrics
-from .records import NO_LABEL, missing_label_error, parse_label
+from .records import NO_LABEL, missing_label_error
+from .scores import parse_score
 
 # The values of the `problem` option.
 SINGLE_LABEL = "single_label"
@@ -30,6 +31,13 @@ REGRESSION = "regression"
 MULTI_LABEL = "multi_label"
 
 StoredLabel = int | list[int]  # A parsed label, as it is cached on disk: one integer, or the ids of several labels.
+
+
+class LabelFormat(NamedTuple):
+    """How one source writes its labels, where a single cell does not show that."""
+
+    multi_hot_size: int = 0  # The length of its lists if they have a 0 or a 1 for every label, as in [0, 1, 0].
+    decimal_mark: str | None = None  # The mark by which a score such as 1,250 is read, or None if that is in doubt.
 
 
 class Problem(ABC):
@@ -61,7 +69,7 @@ class Problem(ABC):
     # From a record to a batch
 
     @abstractmethod
-    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> StoredLabel:
+    def parse_label(self, place: str, column: str, value: object, label_format: LabelFormat) -> StoredLabel:
         """Parse a record's label cell. `place` and `column` say where it is, for error messages."""
 
     def label_id(self, place: str, label: str) -> int:
@@ -134,8 +142,8 @@ class SingleLabel(Problem):
 
     transformers_name = "single_label_classification"
 
-    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
-        return self.label_id(place, parse_label(place, column, value))
+    def parse_label(self, place: str, column: str, value: object, label_format: LabelFormat) -> int:
+        return self.label_id(place, parse_class(place, column, value))
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         return np.array([example.task_value for example in examples])
@@ -178,8 +186,8 @@ class Regression(Problem):
     transformers_name = "regression"
     cache_key = (REGRESSION,)
 
-    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> int:
-        return int(np.float64(parse_number(place, column, value)).view(np.int64))
+    def parse_label(self, place: str, column: str, value: object, label_format: LabelFormat) -> int:
+        return int(np.float64(parse_score(place, column, value, label_format.decimal_mark)).view(np.int64))
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         bits = np.array([example.task_value for example in examples], np.int64)
@@ -215,7 +223,13 @@ class MultiLabel(Problem):
     dataset_class = LabelledTokenDataset
     cache_key = (MULTI_LABEL,)
 
-    def parse_label(self, place: str, column: str, value: object, is_multi_hot: bool) -> list[int]:
+    def parse_label(self, place: str, column: str, value: object, label_format: LabelFormat) -> list[int]:
+        is_multi_hot = bool(label_format.multi_hot_size)
+        if is_multi_hot and label_format.multi_hot_size != len(self.names):
+            raise SurestepError(
+                f"{place}: the list has a 0 or a 1 for {label_format.multi_hot_size} labels, but there are "
+                f"{len(self.names)}. Give one for each, or the labels' names."
+            )
         names = parse_labels(place, column, value, is_multi_hot)
         return [int(name) if is_multi_hot else self.label_id(place, name) for name in names]
 

@@ -7,6 +7,7 @@ several labels, or a regression) and the size of the head.
 from typing import TYPE_CHECKING
 
 from ...errors import SurestepError
+from ...messages import list_names
 from ...user_types import Dataset
 from .. import Task
 from ..base import TaskBuilder, column_names
@@ -19,10 +20,12 @@ from .class_weights import resolve_class_weights
 from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
 from .first_token import keep_only_first_token_in_last_block
 from .label_cells import multi_hot_width
+from .label_checks import check_labels
 from .labels import LabelStats, choose_problem
 from .options import PROBLEM_BY_TRANSFORMERS_NAME, ClassificationOptions
-from .problems import MULTI_LABEL, PROBLEM_CLASSES, REGRESSION, SINGLE_LABEL, SingleLabel
+from .problems import MULTI_LABEL, PROBLEM_CLASSES, REGRESSION, SINGLE_LABEL, LabelFormat, SingleLabel
 from .records import CLASSIFICATION_COLUMNS, ClassificationReader, check_text_counts
+from .scores import POINT
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -41,7 +44,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
 
     def known_columns(self) -> set[str]:
         text_columns = self.options.text_column or []
-        return CLASSIFICATION_COLUMNS | column_names([*text_columns, self.options.label_column])
+        return CLASSIFICATION_COLUMNS | column_names([*text_columns, *self.reader.label_columns])
 
     def create_readers(self) -> None:
         self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
@@ -85,6 +88,11 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         """Return the label of each output of the model's head."""
         names = self.label_stats.label_names(self.problem_name)
         if self.problem_name != REGRESSION:
+            if not heads.are_labels_known(self.loader, names, self.label_arguments):
+                if self.problem_name == SINGLE_LABEL and not self.requested_problem:
+                    self.label_stats.refuse_if_not_classes()
+                if not self.options.exact_labels:
+                    check_labels(self.label_stats.counts, self.label_stats.first_places)
             return heads.build_label_map(self.loader, names, self.label_arguments)
 
         # A regression has no classes, but its single output still needs a name in the model's config.
@@ -104,19 +112,48 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
 
     def create_encoders(self) -> None:
         self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
-        self.encoders = {}
-        for source, reader in self.readers.items():
-            multi_hot_size = multi_hot_width(source, reader) if self.problem_name == MULTI_LABEL else 0
-            self.encoders[source] = self._create_encoder(reader, multi_hot_size)
+        label_formats = self._find_label_formats()
+        self.encoders = {
+            source: self._create_encoder(reader, label_formats.get(source)) for source, reader in self.readers.items()
+        }
 
-    def _create_encoder(self, reader: ClassificationReader, multi_hot_size: int = 0) -> ClassificationEncoder:
-        """Return an encoder for the records that `reader` reads.
+    def _find_label_formats(self) -> dict[DataSource, LabelFormat]:
+        """Return how each source writes its scores or its lists of labels."""
+        formats = {}
+        training_marks: set[str | None] = set()
+        for source, reader in self.readers.items():  # The training sets come first.
+            if self.problem_name == MULTI_LABEL:
+                self._check_indicator_columns(source, reader)
+                formats[source] = LabelFormat(multi_hot_size=multi_hot_width(source, reader))
+            elif self.problem_name == REGRESSION and self.options.decimal_mark != "auto":
+                formats[source] = LabelFormat(decimal_mark=self.options.decimal_mark)
+            elif self.problem_name == REGRESSION:
+                is_trained = source in self.label_stats.readers
+                default = next(iter(training_marks)) if len(training_marks) == 1 and not is_trained else None
+                mark = self.label_stats.decimal_mark(source, reader, default)
+                if is_trained:
+                    if heads.has_begun(self.loader):  # If the mark is in doubt, the run has been trained with this one.
+                        mark = mark or POINT
+                    training_marks.add(mark)
+                formats[source] = LabelFormat(decimal_mark=mark)
+        return formats
 
-        A multi-label source may give its labels as lists with a 0 or a 1 for every label, such as [0, 1, 0].
-        `multi_hot_size` is the length of those lists. It is 0 for any other source.
-        """
+    def _check_indicator_columns(self, source: DataSource, reader: ClassificationReader) -> None:
+        """Refuse a table of 0/1 columns that lacks a label, which would then count as applying to none of its rows."""
+        given = {self.problem.label_id(source.name, label) for label in reader.indicator_columns.values()}
+        missing = [name for label_id, name in enumerate(self.problem.names) if label_id not in given]
+        if given and missing:
+            raise SurestepError(
+                f"{source.name} has a 0/1 column for each label, but none for {list_names(missing)}. Add the missing "
+                "columns, or name those that all files have with --label_column."
+            )
+
+    def _create_encoder(
+        self, reader: ClassificationReader, label_format: LabelFormat | None = None
+    ) -> ClassificationEncoder:
+        """Return an encoder for the records that `reader` reads."""
         return ClassificationEncoder(
-            self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, multi_hot_size
+            self.tokenizer, reader, self.problem, self.max_length, self.options.truncation, label_format
         )
 
     def encoder_for(self, source: DataSource) -> ClassificationEncoder:

@@ -8,7 +8,8 @@ A label's exported name is its name in `id2label` of the model that the run save
 data writes it, for example where the data has numbers.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -57,10 +58,14 @@ def pop_label_arguments(model_kwargs: dict[str, object]) -> dict[str, object]:
     return {key: model_kwargs.pop(key) for key in ("id2label", "label2id", "num_labels") if key in model_kwargs}
 
 
-def apply_label_arguments(names: list[str], label_arguments: Mapping[str, object]) -> tuple[list[str], list[str]]:
+def apply_label_arguments(
+    names: list[str], label_arguments: Mapping[str, object], may_rename: bool = False
+) -> tuple[list[str], list[str]]:
     """Order and name the data's labels as `id2label`, `label2id` or `num_labels` ask.
 
     Returns two lists with an entry for each row of the head: the label in the data, and its name in exports.
+    Labels that are numbers may get names. Others get new names only with `may_rename`, since nothing says which of the
+    new names is meant for which label.
     """
     requested = _requested_labels(label_arguments)
     num_labels = label_arguments.get("num_labels")
@@ -78,7 +83,8 @@ def apply_label_arguments(names: list[str], label_arguments: Mapping[str, object
         return row_numbers, requested or row_numbers
 
     # What is left to try is that id2label renames all the labels, in their sorted order.
-    if count != len(names) or set(names).intersection(requested):
+    may_rename = may_rename or not requested or all(re.fullmatch(r"-?[\d.]+|true|false", name, re.I) for name in names)
+    if count != len(names) or set(names).intersection(requested) or not may_rename:
         wanted = f"the labels {list_names(requested, 10)}" if requested else f"{count} labels"
         raise SurestepError(
             f"model_kwargs asks for {wanted}, but train_data has {len(names)}: {list_names(names, 10)}. Make them "
@@ -86,7 +92,7 @@ def apply_label_arguments(names: list[str], label_arguments: Mapping[str, object
         )
     if requested:
         renamings = [f"{name} as {new_name}" for name, new_name in zip(names, requested, strict=True)]
-        log.warning(f"id2label has other names than the data. In sorted order, it exports {list_names(renamings, 10)}.")
+        log.info(f"id2label names the labels in their sorted order: {list_names(renamings, 10)}.")
     return names, requested or names
 
 
@@ -109,6 +115,24 @@ def _requested_labels(label_arguments: Mapping[str, object]) -> list[str]:
 
 
 # Assigning the labels to the rows of the head
+
+
+def has_begun(loader: ModelLoader) -> bool:
+    """Return whether the run is resumed, replayed or evaluated, so that its labels were accepted when it began."""
+    context = loader.context
+    if context.is_eval:
+        return not loader.evaluates_model_option
+    return bool(context.checkpoint_state or context.previous_state)
+
+
+def are_labels_known(loader: ModelLoader, names: Collection[str], label_arguments: Mapping[str, object]) -> bool:
+    """Return whether the run, the model or the user's `id2label` has all of these labels, so that none is a mistake."""
+    known = {
+        *loader.config().id2label.values(),
+        *_requested_labels(label_arguments),
+        *(loader.context.inference_config.get("labels") or ()),
+    }
+    return has_begun(loader) or known.issuperset(names)
 
 
 def build_label_map(loader: ModelLoader, names: list[str], label_arguments: Mapping[str, object]) -> LabelMap:
@@ -157,7 +181,7 @@ def _fit_to_model(
         names = model_labels
     exported = names
     if label_arguments:
-        names, exported = apply_label_arguments(names, label_arguments)
+        names, exported = apply_label_arguments(names, label_arguments, may_rename=has_begun(loader))
 
     if exported != model_labels and set(exported) <= set(model_labels):
         log.warning(

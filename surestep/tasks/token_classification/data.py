@@ -12,6 +12,7 @@ A record is one sentence as it is read from a data file, and its `place` is its 
 
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,7 +22,7 @@ import torch
 
 from ...errors import SurestepError
 from ...extension import IGNORE_INDEX
-from ...messages import WrappedLogger
+from ...messages import list_names
 from ...user_types import ModelOutput
 from ..models.pretrained import ModelLoader
 from ..predict import Predictor, map_model_outputs
@@ -46,8 +47,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from ...engine import Trainer
-
-log = WrappedLogger(__name__)
 
 # The usual column names, in groups by priority: the first group that matches one of a record's columns is used. Named
 # entities have the highest priority among the tags, since many sets also have other kinds of tag.
@@ -133,28 +132,55 @@ def _read_items(record: Record, column: str, may_be_empty: bool) -> list[str]:
     return [parse_text(place, column, item, may_be_empty) for item in items]
 
 
-def collect_tags(readers: Mapping[DataSource, TaggingReader]) -> dict[str, str]:
-    """Read the training sets, and return each of their tags with the place of the first sentence that has it."""
-    first_places: dict[str, str] = {}
-    for source, reader in readers.items():
-        sentence_count = 0
-        max_words = 0
-        for record in source:
-            _, tags = reader(record, DataWarnings())
-            for tag in tags:
-                first_places.setdefault(tag, record.place)
-            sentence_count += 1
-            max_words = max(max_words, len(tags))
-        if max_words == 1 and sentence_count > 1:
-            log.warning(
-                f"Each sentence of {source.name} has one word. If its rows are words, save it as a CoNLL file, with "
-                "a blank line only after each sentence."
+class TagStats:
+    """Reads the tags of the training sets.
+
+    Attributes:
+        first_places: Each tag, with the place of the first sentence that has it.
+        sources_of_single_words: The names of the sets in which every sentence has one word.
+    """
+
+    def __init__(self, readers: Mapping[DataSource, TaggingReader]) -> None:
+        self.first_places: dict[str, str] = {}
+        self.sources_of_single_words: list[str] = []
+        for source, reader in readers.items():
+            sentence_count = 0
+            max_words = 0
+            for record in source:
+                _, tags = reader(record, DataWarnings())
+                for tag in tags:
+                    self.first_places.setdefault(tag, record.place)
+                sentence_count += 1
+                max_words = max(max_words, len(tags))
+            if not sentence_count:
+                raise SurestepError(f"{source.name} holds no sentences to train on. Check the file.")
+            if max_words == 1 and sentence_count > 1:
+                self.sources_of_single_words.append(source.name)
+        if len(self.first_places) == 1:
+            (tag,) = self.first_places
+            raise SurestepError(
+                f"Every word of train_data has the tag {tag[:60]!r}, but a tagger needs two or more. Check "
+                "--label_column."
             )
-    if readers and len(first_places) < 2:
-        raise SurestepError(
-            f"train_data has the tags {list(first_places)}, but needs at least two. Check --label_column."
-        )
-    return first_places
+
+    def refuse_single_words(self) -> None:
+        """Refuse a table with a word in each row, whose words would be trained without their sentences."""
+        if self.sources_of_single_words:
+            raise SurestepError(
+                f"Each sentence of {list_names(self.sources_of_single_words)} has one word. If its rows are words, "
+                "save it as a CoNLL file, with a blank line only after each sentence. To classify words without "
+                "their sentences, give --task classification."
+            )
+
+
+def find_used_tags(readers: Mapping[DataSource, TaggingReader], wanted: set[str]) -> set[str]:
+    """Return those of the `wanted` tags that the sources have."""
+    used: set[str] = set()
+    for source, reader in readers.items():
+        with suppress(SurestepError):  # A faulty record is reported when its source is tokenized.
+            for record in source:
+                used |= wanted.intersection(reader(record, DataWarnings())[1])
+    return used
 
 
 # Examples

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ..base import SmoothingOptions, TaskOptions
+from ..classification.options import LabelOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenClassificationOptions(SmoothingOptions, TaskOptions):
+class TokenClassificationOptions(LabelOptions, SmoothingOptions, TaskOptions):
     """The options of `token_classification`."""
 
     text_column: Annotated[str | None, "The column of the words. Unnamed CoNLL columns go by number."] = None

@@ -17,12 +17,13 @@ from ..models.heads import LabelMap
 log = WrappedLogger(__name__)
 
 OUTSIDE = "O"
-# A word has no token if it was truncated, or if the tokenizer drops its characters. This value then stands for the
-# index of its first token, and for its predicted tag.
+# A word has no token if the tokenizer drops its characters. This value then stands for the index of its first token,
+# and for its predicted tag.
 NO_TOKEN = -1
 _ENTITY_TAG = re.compile(r"([BIESLUM])(?:-(.+))?")
 _RESEMBLES_ENTITY_TAG = re.compile(r"(?i)o|[bi][-_].+")
 _IOBES_PREFIXES = {"L": "E", "U": "S", "M": "I"}  # Translates the prefixes of BILOU and BMES into those of IOBES.
+_TAG_SEPARATOR = re.compile(r"[,;|+/#\s]+")
 _MAX_TAGS = 10_000
 
 SentenceTags = tuple[torch.Tensor, torch.Tensor]  # The predicted and the true tag id of each word.
@@ -112,28 +113,38 @@ def _find_entities(tags: Sequence[tuple[str, str]]) -> Iterator[tuple[str, int, 
         previous_type = entity_type
 
 
-def order_tags(first_places: Mapping[str, str], may_add_inside_tags: bool, known: Collection[str]) -> list[str]:
-    """Check the tags of the training data, and return them in the order of their ids: O first, and then by type.
-
-    Args:
-        first_places: Each tag, with the file and line of the first sentence that has it.
-        may_add_inside_tags: Whether I-X may be added for each B-X, since a small set may happen to lack it.
-        known: The tags of the pretrained model's head. If they include all of the data's tags, no tag is added, so that
-            the head can be kept.
-    """
-    _check_tags(first_places)
-    names = set(first_places)
+def order_tags(names: Collection[str]) -> list[str]:
+    """Return the tags in the order of their ids: O first, and then by type."""
     if all(re.fullmatch(r"-?\d{1,99}", name) for name in names):
         return sorted(names, key=int)
     if not _are_entity_tags(names):
         return sorted(names)
-    if may_add_inside_tags and not names <= set(known):
-        names |= {f"I{name[1:]}" for name in names if name[0] == "B"}
     return sorted(names, key=lambda name: (name != OUTSIDE, name[2:], name))
 
 
-def _check_tags(first_places: Mapping[str, str]) -> None:
-    """Raise an error for tags that suggest a wrong column or a typo, and warn if two tags differ only in case."""
+def find_absent_tags(names: Collection[str]) -> set[str]:
+    """Return the tags that the scheme has for the entity types in `names`, but that a small set may happen to lack."""
+    if not _are_entity_tags(names):
+        return set()
+    entity_tags = set(names) - {OUTSIDE}
+    prefixes = {name[0] for name in entity_tags} | {"B"}
+    if "M" not in prefixes:
+        prefixes.add("I")
+    return {prefix + name[1:] for name in entity_tags for prefix in prefixes} - entity_tags
+
+
+def find_inside_tags(names: Collection[str]) -> set[str]:
+    """Return I-X for each B-X among entity tags."""
+    return {f"I{name[1:]}" for name in names if name[0] == "B"} if _are_entity_tags(names) else set()
+
+
+def is_iob(names: Collection[str]) -> bool:
+    """Return whether the tags are of a scheme that does not mark where an entity ends."""
+    return all(name[0] in "BIO" for name in names)
+
+
+def check_tags(first_places: Mapping[str, str]) -> None:
+    """Refuse tags that suggest a wrong column or a typo. Each comes with the place where it first occurs."""
     if len(first_places) > _MAX_TAGS:
         raise SurestepError(
             f"train_data has {len(first_places):,} tags, and the limit is {_MAX_TAGS:,}. Check --label_column."
@@ -153,13 +164,19 @@ def _check_tags(first_places: Mapping[str, str]) -> None:
             f'{first_places[outliers[0]]}: this sentence has the tag "{shown}", where most are like B-PER, I-PER and '
             f"O. Correct it.{suggestion}"
         )
-    first_spellings: dict[str, str] = {}
+
+
+def refuse_joined_tags(first_places: Mapping[str, str]) -> None:
+    """Refuse a cell with the tags of several entities, such as B-PER,B-LOC or B-PER|LOC."""
+    types = {name[2:] for name in first_places if _is_entity_tag(name)}
     for name, place in first_places.items():
-        first = first_spellings.setdefault(name.casefold(), name)
-        if first != name:
-            log.warning(
-                f'{place}: the tags "{name}" and "{first}" ({first_places[first]}) differ only in case, and are '
-                "trained as two different tags. If they mean the same, spell them alike."
+        parts = [part for part in _TAG_SEPARATOR.split(name) if part]
+        if len(parts) < 2 or not _is_entity_tag(parts[0]) or not any(part[1:2] == "-" for part in parts):
+            continue
+        if all(part == OUTSIDE or part in types or (_is_entity_tag(part) and part[2:]) for part in parts[1:]):
+            raise SurestepError(
+                f'{place}: this sentence has several tags for one word, "{name[:60]}", but a tagger predicts one. '
+                "Keep one of them, or give each layer of tags a column and choose one with --label_column."
             )
 
 

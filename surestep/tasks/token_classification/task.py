@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ...user_types import Dataset
 from .. import Task
 from ..base import TaskBuilder, column_names
+from ..classification.label_checks import refuse_look_alikes
 from ..context import TaskContext
 from ..models import auto_classes, heads, hub
 from ..readers.source import DataSource
@@ -21,13 +22,14 @@ from .data import (
     TaggingEncoder,
     TaggingPredictor,
     TaggingReader,
-    collect_tags,
+    TagStats,
+    find_used_tags,
     load_word_tokenizer,
     predict_tags,
     tag_loss,
 )
 from .options import TokenClassificationOptions
-from .tags import TagSet, order_tags
+from .tags import TagSet, check_tags, find_absent_tags, find_inside_tags, is_iob, order_tags, refuse_joined_tags
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -53,8 +55,7 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
 
     def create_readers(self) -> None:
         self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
-        # Each tag of the training data, with the file and line where it first occurs.
-        self.tag_locations = collect_tags({source: self.readers[source] for source in self.sources.train.values()})
+        self.tag_stats = TagStats({source: self.readers[source] for source in self.sources.train.values()})
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         return load_word_tokenizer(self.loader)
@@ -63,12 +64,35 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         from transformers import AutoModelForTokenClassification
 
         auto_classes.register_tagger_if_missing(self.loader.config(), self.loader.name)
-        model_tags = self.loader.config().id2label.values()
-        names = order_tags(self.tag_locations, may_add_inside_tags=not self.label_arguments, known=model_tags)
+        self._check_tags()
+        names = order_tags(self._complete_tags(set(self.tag_stats.first_places)))
         self.tags = TagSet(heads.build_label_map(self.loader, names, self.label_arguments))
         return heads.load_with_head(
             self.loader, AutoModelForTokenClassification, self.tags.exported_names, self.tokenizer
         )
+
+    def _check_tags(self) -> None:
+        places = self.tag_stats.first_places
+        if not heads.has_begun(self.loader):
+            self.tag_stats.refuse_single_words()
+            refuse_joined_tags(places)
+        check_tags(places)
+        if not (self.options.exact_labels or heads.are_labels_known(self.loader, places, self.label_arguments)):
+            refuse_look_alikes(places, "tag")
+
+    def _complete_tags(self, names: set[str]) -> set[str]:
+        """Return the training sets' tags, and for a new head those of their scheme that they happen to lack."""
+        if self.label_arguments or names <= set(self.loader.config().id2label.values()):
+            return names
+        if heads.has_begun(self.loader):
+            # A run goes on with the tags that it has stored. One that stored none has I-X for each B-X.
+            has_stored_tags = "numbering" in self.context.previous_state or "labels" in self.context.inference_config
+            return names if has_stored_tags else names | find_inside_tags(names)
+        if is_iob(names):
+            names = names | find_inside_tags(names)
+        absent = find_absent_tags(names)
+        scored = [*self.sources.val.values(), *self.sources.test.values()] if absent else []
+        return names | find_used_tags({source: self.readers[source] for source in scored}, absent)
 
     def create_encoders(self) -> None:
         self.max_length = hub.resolve_length(self.options.max_length, self.model, self.tokenizer, default=512)
