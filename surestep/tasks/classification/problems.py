@@ -38,6 +38,7 @@ class LabelFormat(NamedTuple):
 
     multi_hot_size: int = 0  # The length of its lists if they have a 0 or a 1 for every label, as in [0, 1, 0].
     decimal_mark: str | None = None  # The mark by which a score such as 1,250 is read, or None if that is in doubt.
+    is_mark_given: bool = False  # Whether the user has chosen that mark.
 
 
 class Problem(ABC):

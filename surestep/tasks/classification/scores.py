@@ -18,6 +18,7 @@ COMMA = "comma"
 _MARKS = {POINT: ".", COMMA: ","}
 _SPACES = " '\u2019\u00a0\u2009\u202f"  # Spaces and apostrophes separate thousands beside either decimal mark.
 _MAX_SCORE = 1e18
+_PLAIN_SCORE = re.compile(r"-?\d{1,17}(?:\.\d+)?")
 
 
 def _number_pattern(mark: str, separator: str) -> re.Pattern[str]:
@@ -71,7 +72,10 @@ def infer_decimal_mark(cells: Iterable[str], default: str | None = None) -> str 
 
 def parse_score(place: str, column: str, value: object, decimal_mark: str | None) -> float:
     """Return the cell as a number. `decimal_mark` decides a text that can be read in two ways."""
-    values = read_number(parse_label(place, column, value))
+    text = parse_label(place, column, value)
+    if decimal_mark == POINT and _PLAIN_SCORE.fullmatch(text):  # Nearly every score takes this quick path.
+        return float(text)
+    values = read_number(text)
     if not values or max(map(abs, values.values())) >= _MAX_SCORE:
         raise SurestepError(
             f'{place}: "{column}" is {str(value)[:60]!r}, but a regression needs a number such as 1250.5. Correct it, '

@@ -14,8 +14,7 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..models import heads, hub
 from ..readers.source import DataSource
-from ..text.datasets import split_stratified
-from ..text.token_cache import load_or_tokenize
+from ..text.ledger import Account
 from .class_weights import resolve_class_weights
 from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
 from .first_token import keep_only_first_token_in_last_block
@@ -126,14 +125,14 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
                 self._check_indicator_columns(source, reader)
                 formats[source] = LabelFormat(multi_hot_size=multi_hot_width(source, reader))
             elif self.problem_name == REGRESSION and self.options.decimal_mark != "auto":
-                formats[source] = LabelFormat(decimal_mark=self.options.decimal_mark)
+                formats[source] = LabelFormat(decimal_mark=self.options.decimal_mark, is_mark_given=True)
             elif self.problem_name == REGRESSION:
                 is_trained = source in self.label_stats.readers
                 default = next(iter(training_marks)) if len(training_marks) == 1 and not is_trained else None
                 mark = self.label_stats.decimal_mark(source, reader, default)
                 if is_trained:
-                    if heads.has_begun(self.loader):  # If the mark is in doubt, the run has been trained with this one.
-                        mark = mark or POINT
+                    if self.context.previous_state.get("began in format 1"):
+                        mark = mark or POINT  # That is how the run has read a score such as 1.250.
                     training_marks.add(mark)
                 formats[source] = LabelFormat(decimal_mark=mark)
         return formats
@@ -159,12 +158,8 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
     def encoder_for(self, source: DataSource) -> ClassificationEncoder:
         return self.encoders[source]
 
-    def eval_dataset(self, source: DataSource) -> Dataset:
-        return self.problem.dataset_class(load_or_tokenize(source, self.encoders[source]))
-
-    def split_dataset(self, source: DataSource, val_share: float) -> tuple[Dataset, Dataset]:
-        cache = load_or_tokenize(source, self.encoders[source])
-        return split_stratified(cache, self.problem.dataset_class, val_share, source.name)
+    def make_dataset(self, account: Account, use: str) -> Dataset:
+        return self.problem.dataset_class(account.cache, account.example_indices(use))
 
     # The rest of the task
 
