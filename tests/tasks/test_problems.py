@@ -48,6 +48,7 @@ def trained(tmp_path, tiny_models, records, *more):
     from transformers import pipeline
 
     flags = classifier(tiny_models, jsonl(tmp_path / "a.jsonl", records), tmp_path / "run")
+    flags += ["--keep_overlap"]
     train(*flags, "--test_data", test := jsonl(tmp_path / "t.jsonl", records), "--max_steps", 12, "--lr", 0.02, *more)
     found = pipeline("text-classification", str(tmp_path / "run/best"), top_k=None)([each["text"] for each in records])
     return [{each["label"]: each["score"] for each in row} for row in found], predicted(tmp_path / "run", test)

@@ -143,26 +143,23 @@ def test_loss_and_gradient_are_the_models_own_on_first_pieces(tmp_path, tiny_mod
     tiny_tasks.assert_step_is_that_of(made, model, model(**batch, labels=labels).loss)
 
 
-def test_words_past_max_length_count_as_missed(tmp_path, tiny_models, said):
+def test_the_metrics_are_seqevals_on_what_the_export_predicts(tmp_path, tiny_models, said):
     from transformers import pipeline
 
     records = tagged(24)
     flags = tagger(tiny_models, jsonl(tmp_path / "a.jsonl", records), tmp_path / "run")
-    flags += ["--test_data", test := jsonl(tmp_path / "t.jsonl", records), "--max_length", 14, "--monitor", "f1"]
-    train(*flags, "--max_steps", 30, "--lr", 0.02)
-    assert any("words past max_length 14" in each for each in said)
+    flags += ["--test_data", test := jsonl(tmp_path / "t.jsonl", records), "--monitor", "f1", "--keep_overlap"]
+    train(*flags, "--max_steps", 8, "--lr", 0.02)
 
     tag, guessed = pipeline("token-classification", str(tmp_path / "run/best")), []
     for record in records:
-        batch = tag.tokenizer(
-            record["tokens"], is_split_into_words=True, truncation=True, max_length=14, return_tensors="pt"
-        )
+        batch = tag.tokenizer(record["tokens"], is_split_into_words=True, return_tensors="pt")
         numbers, firsts = tag.model(**batch).logits[0].argmax(-1).tolist(), first_pieces(batch, 0)
         words = range(len(record["tokens"]))
-        guessed.append([tag.model.config.id2label[numbers[firsts[at]]] if at in firsts else "O" for at in words])
+        guessed.append([tag.model.config.id2label[numbers[firsts[at]]] for at in words])
     expected = by_seqeval([each["ner_tags"] for each in records], guessed)
     assert {key: figures(tmp_path / "run/best")[f"test/{key}"] for key in expected} == pytest.approx(expected)
-    assert 0.3 < expected["recall"] < 0.9 < expected["precision"]
+    assert expected["f1"] > 0.3
     assert [row["prediction"] for row in predicted(tmp_path / "run", test)] == guessed
     assert tag("two Zanzibar")[0]["entity"] == "B-LOC"
 
@@ -172,8 +169,8 @@ def test_words_past_max_length_count_as_missed(tmp_path, tiny_models, said):
         tmp_path / "n.jsonl", [each | {"ner_tags": list(map(order.index, each["ner_tags"]))} for each in records]
     )
     (tmp_path / "run/best/surestep.json").unlink()  # As in a model from the Hub.
-    flags = ["--task", "token_classification", "--model", tmp_path / "run/best", "--max_length", 14]
-    for more in ([], ["--train_data", numbered]):
+    flags = ["--task", "token_classification", "--model", tmp_path / "run/best"]
+    for more in ([], ["--train_data", numbered, "--keep_overlap"]):
         surestep(
             *flags, "--val_data", numbered, "--eval_only", "--model_kwargs", {"id2label": dict(enumerate(order))}, *more
         )
@@ -186,7 +183,7 @@ def test_words_past_max_length_count_as_missed(tmp_path, tiny_models, said):
 
 
 def test_tags_that_would_be_misread_are_refused_or_named(tmp_path, tiny_models, said):
-    flags = [*tagger(tiny_models, tmp_path / "a.jsonl", tmp_path / "run"), "--dry_run", "--batch_size", 2]
+    flags = [*tagger(tiny_models, tmp_path / "a.jsonl", tmp_path / "run"), "--dry_run", "--keep_overlap"]
     for record, message in (
         ({"tokens": ["a", "b"], "ner_tags": ["O"]}, 'line 9: "tokens" has 2 words, but "ner_tags" has 1'),
         ({"tokens": ["a"], "ner_tags": [-100]}, "line 9: this sentence has the tag -100"),

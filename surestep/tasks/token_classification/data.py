@@ -1,20 +1,19 @@
 """Turns a tagger's sentences into examples, batches, a loss and predictions.
 
-Only the first token of a word is trained on and scored. A word may have no token at all, because it was truncated or
-the tokenizer drops its characters. The metrics must still count such a word, so an example keeps the tag of every word:
+An example is a sentence, or one window of a sentence that is longer than `max_length` (see windows.py). Only the first
+token of a word is trained on and scored. A word has no token at all if the tokenizer drops its characters. The metrics
+must still count such a word, so an example keeps the tag of each of its words:
 
-    ids        the sentence's token ids, and then the tag of each word
-    loss_mask  1 for each token that starts a word, and then 1 for each word that has a token
-    label      the number of tokens
+    ids         the token ids, and then the tag of each word
+    loss_mask   1 for each token that starts one of those words, and then the flags of each word
+    task_value  the number of tokens
 
 A record is one sentence as it is read from a data file, and its `place` is its file and line, for messages.
 """
 
-from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -41,6 +40,7 @@ from ..text.collation import Collator, pad_inputs, pad_rows
 from ..text.examples import EncodedRecord, Encoder, TokenizedExample, tokenize_batch
 from ..text.sources import DataSources
 from .tags import NO_TOKEN, SentenceTags, TagSet
+from .windows import Window, find_first_tokens, find_first_tokens_among_blanks, has_blanks, split_into_windows
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -54,9 +54,13 @@ _WORD_COLUMNS = (("tokens", "words"), ("text", "sentence"))
 _TAG_COLUMNS = (("ner_tags", "ner"), ("tags", "labels", "label"), ("upos",), ("pos_tags", "pos"))
 TAGGING_COLUMNS = {CONLL}.union(*_WORD_COLUMNS, *_TAG_COLUMNS)
 
-# The batch key of a tensor of shape (sentences, words, 2), with each word's tag and the index of its first token.
-# Tags are padded with IGNORE_INDEX, and indices with NO_TOKEN. The tensor is for the metrics, and not for the model.
+# The batch key of a tensor of shape (examples, words, 3), with each word's tag, the index of its first token, and its
+# flags. Tags are padded with IGNORE_INDEX, and indices with NO_TOKEN. The tensor is for the metrics, not for the model.
 WORDS_KEY = "words"
+
+# The flags of a word.
+_HAS_TOKEN = 1
+_CONTINUES = 2  # The word is the first of its window, and its sentence has begun in the example before.
 
 
 # Reading records
@@ -189,7 +193,6 @@ def find_used_tags(readers: Mapping[DataSource, TaggingReader], wanted: set[str]
 class Sentence(NamedTuple):
     """A sentence that is ready to be tokenized."""
 
-    place: str
     words: list[str]
     tag_ids: list[int]
 
@@ -200,15 +203,16 @@ class TaggedTokens(NamedTuple):
     token_ids: np.ndarray
     tag_ids: np.ndarray  # One for each word.
     first_tokens: np.ndarray  # For each word, the index of its first token, or NO_TOKEN.
+    flags: np.ndarray  # One for each word.
 
 
 def _unpack(example: TokenizedExample) -> TaggedTokens:
     token_count = example.task_value
     tag_ids = example.ids[token_count:]
-    word_has_token = example.loss_mask[token_count:] > 0
+    flags = example.loss_mask[token_count:]
     first_tokens = np.full(len(tag_ids), NO_TOKEN)
-    first_tokens[word_has_token] = np.flatnonzero(example.loss_mask[:token_count])
-    return TaggedTokens(example.ids[:token_count], tag_ids, first_tokens)
+    first_tokens[flags & _HAS_TOKEN > 0] = np.flatnonzero(example.loss_mask[:token_count])
+    return TaggedTokens(example.ids[:token_count], tag_ids, first_tokens, flags)
 
 
 def load_word_tokenizer(loader: ModelLoader) -> "PreTrainedTokenizerBase":
@@ -227,7 +231,9 @@ def load_word_tokenizer(loader: ModelLoader) -> "PreTrainedTokenizerBase":
 
 
 class TaggingEncoder(Encoder):
-    """Tokenizes each sentence into an example. Its words are joined into one text first, as they are at inference."""
+    """Tokenizes each sentence into examples. Its words are joined into one text first, as they are at inference."""
+
+    cache_version = 2
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", reader: TaggingReader, tags: TagSet, max_length: int
@@ -236,6 +242,11 @@ class TaggingEncoder(Encoder):
         self.reader = reader
         self.tags = tags
         self._max_length = max_length
+        special_tokens = tokenizer.num_special_tokens_to_add()
+        if max_length <= special_tokens:
+            raise SurestepError(
+                f"max_length is {max_length}, which leaves no room beside {special_tokens} special tokens. Raise it."
+            )
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -246,58 +257,45 @@ class TaggingEncoder(Encoder):
         sentences = []
         for record in records:
             words, tags = self.reader(record, self.warnings)
-            sentences.append(Sentence(record.place, words, [self.tags.find_id(record.place, tag) for tag in tags]))
-        examples = self.encode_sentences(sentences)
+            sentences.append(Sentence(words, [self.tags.find_id(record.place, tag) for tag in tags]))
+        return self.encode_sentences(sentences)
+
+    def encode_sentences(self, sentences: Sequence[Sentence]) -> list[EncodedRecord]:
+        texts = [" ".join(sentence.words) for sentence in sentences]
+        encodings = tokenize_batch(self.tokenizer.backend_tokenizer, texts, add_special_tokens=True, with_offsets=True)
         return [
-            EncodedRecord([example], " ".join(sentence.words))
-            for sentence, example in zip(sentences, examples, strict=True)
+            EncodedRecord([self._make_example(sentence, window) for window in self._windows(sentence, encoding)], text)
+            for sentence, text, encoding in zip(sentences, texts, encodings, strict=True)
         ]
 
-    def encode_sentences(self, sentences: Sequence[Sentence]) -> list[TokenizedExample]:
-        encodings = tokenize_batch(
-            self.tokenizer.backend_tokenizer,
-            [" ".join(sentence.words) for sentence in sentences],
-            add_special_tokens=True,
-            with_offsets=True,
-            max_length=self._max_length,
-        )
-        return [self._make_example(sentence, encoding) for sentence, encoding in zip(sentences, encodings, strict=True)]
-
-    def _make_example(self, sentence: Sentence, encoding: "Encoding") -> TokenizedExample:
+    def _windows(self, sentence: Sentence, encoding: "Encoding") -> Iterable[Window]:
+        first_tokens = find_first_tokens(sentence.words, encoding)
+        if has_blanks(sentence.words):
+            corrected = find_first_tokens_among_blanks(sentence.words, encoding)
+            self.warnings.differs_from_format_1 |= corrected != first_tokens
+            first_tokens = corrected
+        if len(encoding) > self._max_length:
+            self.warnings.differs_from_format_1 = True
+            return split_into_windows(encoding, first_tokens, len(sentence.words), self._max_length)
         token_ids = encoding.ids or [self.tokenizer.pad_token_id]  # A model cannot run on an empty row.
-        word_count = len(sentence.words)
-        first_tokens = _find_first_tokens(sentence.words, encoding)
-        loss_mask = np.zeros(len(token_ids) + word_count, np.uint8)
+        return [Window(token_ids, range(len(sentence.words)), first_tokens)]
+
+    def _make_example(self, sentence: Sentence, window: Window) -> TokenizedExample:
+        token_ids, words, first_tokens = window
+        token_count = len(token_ids)
+        loss_mask = np.zeros(token_count + len(words), np.uint8)
         # The mask has an entry for each token, and then one for each word. See the module's docstring.
-        word_entries = [len(token_ids) + word_index for word_index in first_tokens]
-        loss_mask[[*first_tokens.values(), *word_entries]] = 1
+        word_entries = [token_count + word - words.start for word in first_tokens]
+        loss_mask[[*first_tokens.values(), *word_entries]] = _HAS_TOKEN
+        if words.start:
+            loss_mask[token_count] |= _CONTINUES
 
-        truncated_words = 0
-        if len(token_ids) >= self._max_length:
-            words_reached = max(first_tokens, default=-1) + 1  # Up to and including the last word that has a token.
-            truncated_words = word_count - words_reached
-        if truncated_words:
-            self.warnings.note(
-                sentence.place,
-                f"words past max_length {self._max_length} are not read, and count as missed. Raise it, or split them.",
-            )
         self.counts["examples"] += 1
-        self.counts["tokens"] += len(token_ids)
-        self.counts["words"] += word_count
-        self.counts["past max_length"] += truncated_words
-        self.counts["without a token"] += word_count - len(first_tokens) - truncated_words
-        return TokenizedExample(np.array(token_ids + sentence.tag_ids, np.int32), loss_mask, len(token_ids))
-
-
-def _find_first_tokens(words: list[str], encoding: "Encoding") -> dict[int, int]:
-    """Map the index of each word that has a token to the index of its first token."""
-    # These are the positions of the spaces between the words. A token that starts at one belongs to the word after it.
-    spaces = [end - 1 for end in accumulate(len(word) + 1 for word in words[:-1])]
-    first_tokens: dict[int, int] = {}
-    for token, (sequence_id, (start, _)) in enumerate(zip(encoding.sequence_ids, encoding.offsets, strict=True)):
-        if sequence_id is not None:  # It is None for a special token.
-            first_tokens.setdefault(bisect_right(spaces, start), token)
-    return first_tokens
+        self.counts["tokens"] += token_count
+        self.counts["words"] += len(words)
+        self.counts["without a token"] += len(words) - len(first_tokens)
+        tag_ids = sentence.tag_ids[words.start : words.stop]
+        return TokenizedExample(np.array(token_ids + tag_ids, np.int32), loss_mask, token_count)
 
 
 # Batches, the loss and predictions
@@ -320,7 +318,9 @@ class TaggingCollator(Collator):
             row[sentence.first_tokens[has_token]] = sentence.tag_ids[has_token]
         tag_ids = pad_rows([sentence.tag_ids for sentence in sentences], IGNORE_INDEX)
         first_tokens = pad_rows([sentence.first_tokens for sentence in sentences], NO_TOKEN)
-        return batch | {"labels": torch.from_numpy(labels), WORDS_KEY: torch.stack([tag_ids, first_tokens], dim=-1)}
+        flags = pad_rows([sentence.flags for sentence in sentences], 0)
+        words = torch.stack([tag_ids, first_tokens, flags], dim=-1)
+        return batch | {"labels": torch.from_numpy(labels), WORDS_KEY: words}
 
     def describe(self, example: TokenizedExample, tokenizer: "PreTrainedTokenizerBase") -> str:
         sentence = _unpack(example)
@@ -337,13 +337,31 @@ def tag_loss(output: ModelOutput, batch: Mapping[str, torch.Tensor], smoothing: 
     return torch.nn.functional.cross_entropy(logits, batch["labels"].flatten(), label_smoothing=smoothing)
 
 
-def predict_tags(output: ModelOutput, batch: Mapping[str, torch.Tensor]) -> list[SentenceTags]:
-    """Return the predicted and the true tags of each sentence. For a word without a token, NO_TOKEN is predicted."""
-    true_tags, first_tokens = batch[WORDS_KEY].cpu().unbind(-1)
+def predict_tags(output: ModelOutput, batch: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Return a tensor of shape (words, 3) for each example, with each word's predicted tag, true tag and flags.
+
+    For a word without a token, NO_TOKEN is predicted.
+    """
+    true_tags, first_tokens, flags = batch[WORDS_KEY].cpu().unbind(-1)
     by_token = output.logits.argmax(-1).cpu()
     by_word = by_token.gather(1, first_tokens.clamp(min=0)).where(first_tokens != NO_TOKEN, NO_TOKEN)
-    is_word = true_tags != IGNORE_INDEX
-    return [(by_word[row][is_word[row]], true_tags[row][is_word[row]]) for row in range(len(true_tags))]
+    words = torch.stack([by_word, true_tags, flags], dim=-1)
+    return [row[is_word] for row, is_word in zip(words, true_tags != IGNORE_INDEX, strict=True)]
+
+
+def join_windows(windows: Iterable[torch.Tensor]) -> list[SentenceTags]:
+    """Return the predicted and the true tags of each sentence, from `predict_tags` of its windows in their order."""
+    sentences: list[list[torch.Tensor]] = []
+    for window in windows:
+        if not (sentences and int(window[0, 2]) & _CONTINUES):
+            sentences.append([])
+        sentences[-1].append(window)
+    return [(words[:, 0], words[:, 1]) for words in map(torch.cat, sentences)]
+
+
+def score_windows(windows: Iterable[torch.Tensor], tags: TagSet) -> dict[str, float]:
+    """Return the metrics of the whole sentences, from `predict_tags` of all examples of a set."""
+    return tags.compute_metrics(join_windows(windows))
 
 
 class TaggingPredictor(Predictor):
@@ -352,7 +370,6 @@ class TaggingPredictor(Predictor):
     def __init__(self, known_columns: Collection[str], encoder: TaggingEncoder) -> None:
         super().__init__(known_columns)
         self._encoder = encoder
-        encoder.warnings = self.warnings
 
     def prepare(self, trainer: "Trainer", source: DataSource) -> None:
         """Raise an error for plain text with a sentence on each line, which would be misread as CoNLL.
@@ -377,14 +394,13 @@ class TaggingPredictor(Predictor):
         sentences = []
         for record in records:
             words = self._encoder.reader.read_words(record)
-            sentences.append(Sentence(record.place, words, tag_ids=[0] * len(words)))  # These are dummy tags.
-        examples = self._encoder.encode_sentences(sentences)
+            sentences.append(Sentence(words, tag_ids=[0] * len(words)))  # These are dummy tags.
+        examples = [example for encoded in self._encoder.encode_sentences(sentences) for example in encoded.examples]
         token_counts = [example.task_value for example in examples]
         results = map_model_outputs(trainer, examples, token_counts, predict_tags)
         tags = self._encoder.tags
         rows: list[dict[str, object]] = []
-        for index in range(len(records)):
-            predicted, _ = results[index]
+        for predicted, _ in join_windows(results[index] for index in range(len(examples))):
             tag_ids = tags.fill_missing(predicted).tolist()
             rows.append(
                 {"prediction": [None if tag_id == NO_TOKEN else tags.exported_names[tag_id] for tag_id in tag_ids]}

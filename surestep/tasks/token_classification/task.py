@@ -26,6 +26,7 @@ from .data import (
     find_used_tags,
     load_word_tokenizer,
     predict_tags,
+    score_windows,
     tag_loss,
 )
 from .options import TokenClassificationOptions
@@ -113,5 +114,5 @@ class TokenClassificationBuilder(TaskBuilder[TokenClassificationOptions]):
         task.loss_fn = partial(tag_loss, smoothing=self.options.label_smoothing)
         task.lengths = tokens_before_labels if self.options.streaming else None
         # The first function runs on each batch, and the second computes the metrics from all of its results.
-        task.metrics = {"tag_metrics": (predict_tags, self.tags.compute_metrics)}
+        task.metrics = {"tag_metrics": (predict_tags, partial(score_windows, tags=self.tags))}
         task.predict_fn = TaggingPredictor(self.columns, self._create_encoder(self.reader))
