@@ -1,5 +1,7 @@
 """`token_classification` and its CoNLL files, beside transformers and seqeval."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given
@@ -149,7 +151,7 @@ def test_the_metrics_are_seqevals_on_what_the_export_predicts(tmp_path, tiny_mod
     records = tagged(24)
     flags = tagger(tiny_models, jsonl(tmp_path / "a.jsonl", records), tmp_path / "run")
     flags += ["--test_data", test := jsonl(tmp_path / "t.jsonl", records), "--monitor", "f1", "--keep_overlap"]
-    train(*flags, "--max_steps", 8, "--lr", 0.02)
+    train(*flags, "--max_steps", 30, "--lr", 0.02)
 
     tag, guessed = pipeline("token-classification", str(tmp_path / "run/best")), []
     for record in records:
@@ -174,7 +176,7 @@ def test_the_metrics_are_seqevals_on_what_the_export_predicts(tmp_path, tiny_mod
         surestep(
             *flags, "--val_data", numbered, "--eval_only", "--model_kwargs", {"id2label": dict(enumerate(order))}, *more
         )
-        assert f'"eval/f1": {expected["f1"]:.6f}'[:-1] in said[-1]
+        assert json.loads(said[-1])["eval/f1"] == pytest.approx(expected["f1"])
     (text := tmp_path / "new.txt").write_text("User is bad\ntwo good film\n")
     with refused("For a sentence a line"):
         surestep(*flags, "--predict", text)
@@ -183,7 +185,8 @@ def test_the_metrics_are_seqevals_on_what_the_export_predicts(tmp_path, tiny_mod
 
 
 def test_tags_that_would_be_misread_are_refused_or_named(tmp_path, tiny_models, said):
-    flags = [*tagger(tiny_models, tmp_path / "a.jsonl", tmp_path / "run"), "--dry_run", "--keep_overlap"]
+    flags = [*tagger(tiny_models, tmp_path / "a.jsonl", tmp_path / "run"), "--dry_run", "--batch_size", 2]
+    flags += ["--keep_overlap"]
     for record, message in (
         ({"tokens": ["a", "b"], "ner_tags": ["O"]}, 'line 9: "tokens" has 2 words, but "ner_tags" has 1'),
         ({"tokens": ["a"], "ner_tags": [-100]}, "line 9: this sentence has the tag -100"),

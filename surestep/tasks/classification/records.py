@@ -144,19 +144,20 @@ class ClassificationReader:
     def _find_label_columns(self, record: Record) -> list[str]:
         if self.indicator_columns:
             return [require_column(record, "label_column", column) for column in self.indicator_columns]
-        if self._list_column and not self._may_list_labels_elsewhere(record, self._list_column):
+        if self._list_column and self._leaves_out_list(record, self._list_column):
             return [self._list_column]
         if self.label_columns:
             return [require_column(record, "label_column", self.label_columns[0])]
         advice = "--label_column, which also takes a 0/1 column for each label"
         return [pick_only_candidate(record, _usual_label_columns(record), "the label", advice)]
 
-    def _may_list_labels_elsewhere(self, record: Record, list_column: str) -> bool:
-        """Return whether the record has another label column, or a misspelled `list_column`."""
-        others = record.values.keys() - {list_column}
-        if not self.label_columns and not others.isdisjoint(_LABEL_COLUMNS):
-            return True
-        return any(parse_list(record.values[column]) for column in get_close_matches(list_column, others, cutoff=0.8))
+    def _leaves_out_list(self, record: Record, list_column: str) -> bool:
+        """Return whether the record lacks `list_column`, and has its labels under no other or misspelled name."""
+        values = record.values
+        if list_column in values or not (self.label_columns or values.keys().isdisjoint(_LABEL_COLUMNS)):
+            return False
+        lists = [column for column, value in values.items() if parse_list(value)]
+        return not get_close_matches(list_column, lists, cutoff=0.8)
 
     def find_text_columns(self, record: Record, label_columns: Collection[str]) -> Sequence[str]:
         """Return the column of the text, or the two columns of a pair. The record does not need to have a label."""
