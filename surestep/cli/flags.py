@@ -8,7 +8,8 @@ An option's value comes from the first of these that has one:
 1. A flag.
 2. The YAML file that `--config` names.
 3. The options that an existing run or a saved model has recorded, for a command that works on one.
-4. The option's default.
+4. The task's default for it (see task_defaults.py).
+5. The option's default.
 
 Which flags exist depends on the task, and the task may itself be named in any of these places. So the command line's
 words are first grouped by flag, and converted to values only after the task's function has been imported.
@@ -29,12 +30,11 @@ from pydantic.fields import FieldInfo
 
 from ..config import Config
 from ..config.files import normalize_option_name, parse_value, read_options
-from ..config.options import SECTIONS
+from ..config.options import ALTERNATIVES, SECTIONS
 from ..config.secrets import register_secrets
 from ..config.types import FILES, VERBATIM, Options
 from ..config.validation import explain_unknown_option, validate_options
 from ..errors import SurestepError, did_you_mean
-from ..messages import WrappedLogger
 from ..storage.records import TaskState
 from ..version import __version__
 from .stored_options import is_inference, load_model_options, locate_paths
@@ -46,22 +46,17 @@ from .task_function import (
     CommandOptions,
     TaskFunction,
     build_options_model,
+    find_parameter_defaults,
     find_task,
     is_built_in,
     list_shared_parameters,
 )
 
-log = WrappedLogger(__name__)
-
 Model = TypeVar("Model", bound=Options)
+Occurrences = list[list[str]]  # The words after a flag, for each time that it is given.
 
-# Each pair holds two ways to say the same thing. Setting either one discards a lower-priority value of the other.
-_ALTERNATIVES = (
-    ("global_batch_size", "gradient_accumulation_steps"),
-    ("warmup_steps", "warmup_ratio"),
-    ("max_steps", "num_epoch"),
-)
 _NONE_WORDS = ("none", "null")
+_EMPTY_VALUES: tuple[object, ...] = (None, [], {}, ["none"])
 
 
 @dataclass
@@ -95,7 +90,7 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     task_flag = _parse_early_flag("task", flags)
     config_dir = Path(config_file).expanduser().parent if config_file else Path()
     file_values, file_sources = _read_config_file(config_file)
-    first_words = {name: words[0] if words else True for name, words in flags.items()}
+    first_words = {name: words[0] if words else True for name, (*_, words) in flags.items()}
     user_options = file_values | first_words
     if is_inference(user_options) and str(user_options.get("work_dir", "")).lower() in _NONE_WORDS:
         for options in (flags, file_values, user_options):  # No run is meant, even if the YAML file names one.
@@ -107,7 +102,7 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     function = find_task(str(task_name), config_dir)
     task_schema = build_options_model(function)
     if "help" in flags:
-        _print_help([CommandOptions, task_schema, *SECTIONS])
+        _print_help([CommandOptions, task_schema, *SECTIONS], describe_task_defaults(function))
         raise SystemExit(0)
 
     values = _override(_drop_default_nones(stored, task_schema) | model_options.defaults, file_values)
@@ -121,20 +116,25 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     unknown = [name for name in sources if name not in fields]
     if unknown:
         raise SurestepError("\n".join(f"{sources[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
-    _warn_of_repeated_files(argv, flags, fields)
+
+    defaults = find_parameter_defaults(function)
 
     def validate(model: type[Model]) -> Model:
         own_values = {name: value for name, value in values.items() if name in model.model_fields}
         return validate_options(model, own_values, fields, sources)
 
     try:
-        values = _override(values, {name: _parse_flag(name, words, fields[name]) for name, words in flags.items()})
+        users_parameters = () if is_built_in(function) else task_schema.model_fields
+        flag_values = {
+            name: _parse_occurrences(name, flags[name], fields[name], name in users_parameters) for name in flags
+        }
+        values = _override(values, flag_values)
         values |= {name: value for name, value in model_options.overrides.items() if name in task_schema.model_fields}
         if is_inference(user_options) and is_built_in(function):
             values |= locate_paths(values, user_options)
         register_secrets(values)
         command = validate(CommandOptions)
-        config = validate(Config)
+        config = validate(Config).with_task_defaults(defaults, dict.fromkeys(defaults, "the task's default"))
     except SurestepError as error:
         raise _mention_shared_parameter(error, function) from None
     return Request(command, config, function, dict(validate(task_schema)), _select_for_record(values, config_dir))
@@ -159,9 +159,9 @@ def _drop_default_nones(stored: Mapping[str, object], task_schema: type[Options]
 
 
 def _override(values: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
-    """Return `values` updated with `overrides`. Overriding one option of a pair in `_ALTERNATIVES` drops the other."""
+    """Return `values` updated with `overrides`. Overriding one option of a pair in `ALTERNATIVES` drops the other."""
     discarded: set[str] = set()
-    for pair in _ALTERNATIVES:
+    for pair in ALTERNATIVES:
         if any(name in overrides for name in pair):
             discarded.update(pair)
     return {name: value for name, value in values.items() if name not in discarded} | dict(overrides)
@@ -192,11 +192,12 @@ def _mention_shared_parameter(error: SurestepError, function: TaskFunction) -> S
 # Reading flags
 
 
-def _group_by_flag(argv: Sequence[str]) -> dict[str, list[str]]:
+def _group_by_flag(argv: Sequence[str]) -> dict[str, Occurrences]:
     """Return the words that follow each flag, by option name. Any flag is accepted, since the task is not known yet."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in {word.partition("=")[0] for word in argv if word.startswith("--") and word.strip("-=")}:
-        parser.add_argument(flag, dest=normalize_option_name(flag), nargs="*", default=argparse.SUPPRESS)
+        name = normalize_option_name(flag)
+        parser.add_argument(flag, dest=name, action="append", nargs="*", default=argparse.SUPPRESS)
     namespace, stray_words = parser.parse_known_args(argv)
     if stray_words:
         stray = stray_words[0]
@@ -207,19 +208,60 @@ def _group_by_flag(argv: Sequence[str]) -> dict[str, list[str]]:
     return flags
 
 
-def _warn_of_repeated_files(
-    argv: Sequence[str], flags: Mapping[str, list[str]], fields: Mapping[str, FieldInfo]
-) -> None:
-    counts = Counter(normalize_option_name(word.partition("=")[0]) for word in argv if word.startswith("--"))
-    for name in flags:
-        if counts[name] > 1 and FILES in fields[name].metadata:
-            log.warning(f"--{name} is given twice, and only the last counts. For several sets, write --{name} a b.")
-
-
-def _parse_early_flag(name: str, flags: Mapping[str, list[str]]) -> str | None:
+def _parse_early_flag(name: str, flags: Mapping[str, Occurrences]) -> str | None:
     """Return the value of `--config` or `--task`, which are needed before the other flags can be read."""
-    value = _parse_flag(name, flags[name], CommandOptions.model_fields[name]) if name in flags else None
+    value = _parse_occurrences(name, flags[name], CommandOptions.model_fields[name]) if name in flags else None
     return None if value is None else str(value)
+
+
+def _parse_occurrences(name: str, occurrences: Occurrences, option: FieldInfo, is_users: bool = False) -> object:
+    """Return the value of a flag that may be repeated. `is_users` says that it is a parameter of a user's task.
+
+    Lists and mappings add up, and `none` discards what came before it. Of single values the last one counts, so that a
+    script can append overrides to a command. That is refused where it would leave out data or a file of options.
+    """
+    values: list[object] = []
+    for words in occurrences:
+        value = _parse_flag(name, words, option)
+        if values and (value in _EMPTY_VALUES or values[-1] in _EMPTY_VALUES):
+            values.clear()
+        if not (FILES in option.metadata and value in values):
+            values.append(value)
+    if len(values) == 1:
+        return values[0]
+    if _accepts(option.annotation, list) or _accepts(option.annotation, dict):
+        return _join_values(name, values, option)
+
+    names_data = name in ("config", "predict") or name.endswith(("_data", "_column"))
+    for value in values:
+        if value != values[-1] and (names_data or (is_users and _accepts_path(option) and os.path.exists(str(value)))):
+            raise SurestepError(
+                f"--{name} is given as {value} and as {values[-1]}, but takes one value, so {value} would not be used. "
+                "Give it once."
+            )
+    return values[-1]
+
+
+def _accepts_path(option: FieldInfo) -> bool:
+    return _accepts(option.annotation, str) or _accepts(option.annotation, Path)
+
+
+def _join_values(name: str, values: Sequence[object], option: FieldInfo) -> object:
+    """Join the values of a repeated flag into one list, or into one mapping in which a later key wins."""
+    mappings = [value for value in values if isinstance(value, dict)]
+    if not mappings:
+        return [item for value in values for item in (value if isinstance(value, list) else [value])]
+    if len(mappings) < len(values):
+        raise SurestepError(f"--{name} is given both with and without names. Write name=value each time, or never.")
+    pairs = [pair for mapping in mappings for pair in mapping.items()]
+    _check_set_names(name, [key for key, _ in pairs], option)
+    return dict(pairs)
+
+
+def _check_set_names(name: str, keys: Sequence[object], option: FieldInfo) -> None:
+    repeated = [key for key, count in Counter(keys).items() if count > 1]
+    if repeated and FILES in option.metadata:
+        raise SurestepError(f"--{name} has a name twice: {repeated[0]}. Give each set a name of its own.")
 
 
 def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
@@ -260,8 +302,7 @@ def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
 def _parse_pairs(name: str, words: list[str], option: FieldInfo) -> dict[str, object]:
     """Read words of the form key=value as a mapping."""
     pairs = [word.split("=", 1) for word in words]
-    if FILES in option.metadata and len(dict(pairs)) < len(pairs):
-        raise SurestepError(f"--{name} has a name twice: {' '.join(words)}. Give each set a name of its own.")
+    _check_set_names(name, [key for key, _ in pairs], option)
     # An option that also takes a single path, such as val_data, maps names to paths. Those must stay text.
     if _accepts(option.annotation, str):
         return {key: value for key, value in pairs}
@@ -295,8 +336,20 @@ def format_default(option: FieldInfo) -> str:
     """Return an option's default as `--help` shows it. That is "" for an option that is unset by default."""
     if option.is_required():
         return "required"
-    default = option.get_default(call_default_factory=True)
-    if isinstance(default, list):
+    return _format_value(option.get_default(call_default_factory=True))
+
+
+def describe_task_defaults(function: TaskFunction) -> dict[str, str]:
+    """Return a task's defaults for engine options, as `--help` shows them.
+
+    A built-in task chooses its defaults once it has loaded the model, so its function carries a description of them.
+    """
+    defaults = getattr(function, "described_defaults", {}) | find_parameter_defaults(function)
+    return {name: _format_value(default) for name, default in defaults.items()}
+
+
+def _format_value(default: object) -> str:
+    if isinstance(default, list | tuple):
         return ", ".join(map(str, default))
     if isinstance(default, bool):
         return str(default).lower()
@@ -309,14 +362,14 @@ def format_help(option: FieldInfo) -> str:
     return text.replace("\n", " ")
 
 
-def _print_help(sections: Sequence[type[Options]]) -> None:
+def _print_help(sections: Sequence[type[Options]], task_defaults: Mapping[str, str]) -> None:
     print("usage: accelerate launch train.py [--config run.yaml] [--option value ...]")
     print(f"\nOr, for a run that exists:\n{format_usage()}")
     indent = " " * 6
     for section in sections:
         print(f"\n{section.model_config['title']}:")
         for name, option in section.model_fields.items():
-            default = format_default(option)
+            default = task_defaults.get(name) or format_default(option)
             print(f"  --{name} [{default}]" if default else f"  --{name}")
             for line in textwrap.wrap(format_help(option), 100, initial_indent=indent, subsequent_indent=indent):
                 print(line)
