@@ -7,7 +7,7 @@ import random
 import openpyxl
 import pytest
 
-from command_lines import SMALL, refused, surestep
+from command_lines import SMALL, classify, refused, surestep
 from surestep import SurestepError
 from surestep.tasks.causal_lm.formats import CAUSAL_LM_COLUMNS, CausalLMReader
 from surestep.tasks.classification.records import CLASSIFICATION_COLUMNS, parse_label
@@ -149,6 +149,18 @@ def test_without_numbers_the_message_says_that_the_header_is_missing(tmp_path, k
         pick_only_candidate(record, [], "the label", "--label_column")
     with pytest.raises(SurestepError, match=r"The header is missing.*number with --text_column"):
         require_column(record, "text_column", "text")
+
+
+@pytest.mark.slow
+def test_a_run_trains_and_predicts_on_every_row_of_a_table_without_a_header(tmp_path, tiny_models):
+    path, run = typed(tmp_path / "a.csv", ROWS), tmp_path / "run"
+    with refused("The header is missing"):
+        classify(tiny_models, run, "--train_data", path)
+    numbers = ["--text_column", 1, "--label_column", 2]
+    classify(tiny_models, run, "--train_data", path, *numbers, "--quotes", "enclose", "--max_steps", 1)
+    surestep("--work_dir", run, "--predict", path, "--predict_to", tmp_path / "out.csv")
+    _, *rows = csv.reader(io.StringIO((tmp_path / "out.csv").read_text("utf-8-sig")))
+    assert [row[:2] for row in rows] == ROWS
 
 
 @pytest.mark.parametrize("header", [HEADER, ["v1", "v2"], ["0", "1"], ["Body", "2023"]])
