@@ -18,7 +18,7 @@ from ..storage.migrate import refuse_ambiguous_decoding
 from ..tasks.predict import RECORDS_PER_CHUNK, Predictor
 from ..tasks.readers.folders import FORMAT_BY_SUFFIX, data_suffix, find_paths
 from ..tasks.readers.records import RUNNING_TEXT, Record, parse_numbers, restore_columns
-from ..tasks.readers.source import DataSource
+from ..tasks.readers.source import DataSource, find_named_columns
 from ..tasks.text.examples import chunk_records
 from .build import build_task_and_trainer
 from .flags import Request
@@ -96,8 +96,14 @@ def _open_input(request: Request, predictor: Predictor | None) -> DataSource:
     # The input must consist of rows, so it is never read as one continuous text, even if the task could train on that.
     known_columns = set(predictor.known_columns) - {RUNNING_TEXT} if predictor else set()
     encoding = request.task_options.get("encoding")
+    quotes = request.task_options.get("quotes")
     source = DataSource(
-        str(request.command.predict), "predict", known_columns, encoding=str(encoding) if encoding else None
+        str(request.command.predict),
+        "predict",
+        known_columns,
+        encoding=str(encoding) if encoding else None,
+        named_columns=find_named_columns(request.task_options) if predictor else (),
+        quotes=str(quotes) if quotes and predictor else None,
     )
     if source.first_record is None:
         raise SurestepError(f"{source.name} holds no rows to predict. Check the file.")

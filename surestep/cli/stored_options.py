@@ -239,8 +239,8 @@ _ALLOWED_OPTIONS = {
     "keep_overlap", "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
     "exact_labels", "decimal_mark",
 }  # fmt: skip
-# These are left out without an error, since they cannot change a prediction.
-_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config")
+# These are left out without an error, since they cannot change a prediction, or only describe the run's own files.
+_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config", "quotes")
 _IGNORED_MODEL_KWARGS = ("cache_dir", "offload_folder", "force_download", "token", "use_auth_token")
 
 # A keyword argument that `_KWARGS_RULES` does not list may be a number if its name has one of these words. Under other

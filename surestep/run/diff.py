@@ -72,8 +72,8 @@ _SETTINGS = {
 _EVAL_SCHEDULE_OPTIONS = ("eval_strategy", "eval_step", "eval_epoch")
 # Any option of a task (the `--task` function) may affect the result, except for those with these prefixes.
 _POST_TRAINING_PREFIXES = ("test_", "sample_tokens", "sample_prompts", "push_to_hub")
-# These options only say where the data is. Its content is compared instead.
-_DATA_LOCATIONS = ("train_data", "val_data", "encoding", "train_weights")
+# These options only say where the data is, and how its files are written. Its content is compared instead.
+_DATA_LOCATIONS = ("train_data", "val_data", "encoding", "quotes", "train_weights")
 _INIT_OPTIONS = [name for name in InitOptions.model_fields if name.startswith("init_")]
 _PER_LAUNCH_OPTIONS = ("resume", "overwrite", "work_dir")
 

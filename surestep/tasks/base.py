@@ -83,6 +83,11 @@ class DataOptions:
         "With several train_data, each set's share of the examples, as in 3 1 1. Default: proportional to their sizes.",
     ] = None
     encoding: Annotated[Encoding, "The encoding of the data files, such as cp1251. Default: detected."] = None
+    quotes: Annotated[
+        Literal["enclose", "literal"] | None,
+        "Whether the quotes in CSV and TSV files enclose cells (enclose), or are ordinary characters (literal). "
+        "Default: detected, and a file that leaves doubt is refused.",
+    ] = None
     streaming: Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."] = False
     shuffle_buffer: Annotated[PositiveInt, "With streaming, the number of records that are shuffled together."] = 10_000
     seed: int = 0  # Seeds the shuffling of a stream. The command line fills it in from the Trainer's `seed` option.
@@ -249,6 +254,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         from .models import lora, source_files
         from .models.pretrained import ModelLoader
         from .models.push import PushToHub
+        from .readers.source import find_named_columns
         from .text.sources import DataSources
 
         options = self.options
@@ -257,7 +263,14 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         self.columns = self.known_columns()
         paths = (options.train_data, options.val_data, options.test_data)
         self.sources = DataSources(
-            paths, options.train_weights, self.columns, options.streaming, options.encoding, self.context.is_predict
+            paths,
+            options.train_weights,
+            self.columns,
+            options.streaming,
+            options.encoding,
+            self.context.is_predict,
+            find_named_columns(vars(options)),
+            options.quotes,
         )
         if not options.keep_overlap:
             self.sources.refuse_shared_files()

@@ -105,7 +105,6 @@ def test_weights_that_do_not_fit_are_refused(files, count, flags, message):
         (["*.jsonl", "--val_data", "sums.jsonl"], "what is scored may have been trained on"),
         (["sums.jsonl", "faq.csv", "--train_weights", 1, 0, "--val_share", 0], "neither trained nor scored"),
         (["sums.jsonl", "--streaming", "--val_share", 0.2], "val_share is not used"),
-        (["story.txt", "--text_column", "text"], "the column text is not used"),
         (["faq.csv", "--streaming", "--max_length", 3], "None of the first 20 records"),
     ],
 )

@@ -205,7 +205,9 @@ def _applies(place: str, column: str, value: object) -> bool:
 
 def parse_label(place: str, column: str, value: object) -> str:
     """Return a label as a string, in Unicode's NFC form and without zero-width spaces or surrounding white space."""
-    if value is None or value != value or not str(value).strip():  # Only NaN differs from itself.
+    if value != value:  # Only NaN differs from itself.
+        raise missing_label_error(place, f'"{column}" is NaN')
+    if value is None or not str(value).strip():
         raise missing_label_error(place, f'"{column}" is empty')
     text = parse_text(place, column, value).replace("\u200b", "")  # That is a zero-width space.
     return unicodedata.normalize("NFC", text.strip())

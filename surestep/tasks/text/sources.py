@@ -39,6 +39,8 @@ class DataSources:
         streaming: Whether the training sets are streamed.
         encoding: The encoding of all text files, or None to detect it.
         is_predict: Whether the command is `--predict`, which needs no data options.
+        named_columns: The names and numbers that the user has given in options such as `text_column`.
+        quotes: The value of the option `quotes`.
     """
 
     def __init__(
@@ -49,6 +51,8 @@ class DataSources:
         streaming: bool,
         encoding: str | None,
         is_predict: bool,
+        named_columns: Collection[str],
+        quotes: str | None,
     ) -> None:
         if not (any(options) or is_predict):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
@@ -58,11 +62,14 @@ class DataSources:
         self.weights = self._resolve_weights(weights, list(train_data))
         self._has_val_data = bool(val_data)
         self._has_test_data = bool(test_data)
+        self._is_predict = is_predict
 
         def open_sources(locations: dict[str, str], option: str) -> dict[str, DataSource]:
             is_streamed = streaming and option == "train_data"
             return {
-                name: DataSource(location, option, known_columns, is_streamed, encoding, is_predict)
+                name: DataSource(
+                    location, option, known_columns, is_streamed, encoding, is_predict, named_columns, quotes
+                )
                 for name, location in locations.items()
             }
 
@@ -131,11 +138,12 @@ class DataSources:
         wanted = {normalize_column(name) for name in names if name}
         if not wanted:
             return True
-        # Plain text files (running text) have no columns to choose from. Only the first source logs this warning.
-        if source is self.all[0] and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
-            log.warning(
-                f"{source.name} is read as running text, so the column {' and '.join(sorted(wanted))} is not used. "
-                "If it is a table, end its name with .csv or .tsv."
+        # Plain text files (running text) have no columns to choose from. With `--predict`, the names are for its input.
+        if not self._is_predict and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
+            raise SurestepError(
+                f"{source.name} is read as running text, since it is not a table with the column "
+                f"{' and '.join(sorted(wanted))}. To train on all of its text, name no column. If it is a table, "
+                "check the column's name, or end the file's name with .csv or .tsv."
             )
         if not self.is_mix or not any(wanted <= _first_columns(other) for other in self.train.values()):
             return True
