@@ -14,9 +14,11 @@ import torch
 from ..config.types import parse_arguments
 from ..errors import SurestepError, did_you_mean
 from ..messages import WrappedLogger
+from .models import hub
 from .predict import Prediction, Predictor, map_batches
 from .readers.records import DataWarnings, Record
 from .text.collation import pad_inputs
+from .text.windows import keep_end
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -88,7 +90,7 @@ def sample_tokens(
     tokens = list(prompt)
     with torch.compiler.set_stance("force_eager"):
         for _ in range(max_new_tokens):
-            input_ids = torch.tensor([tokens[-window:]], device=runtime.device)
+            input_ids = torch.tensor([keep_end(tokens, window, trainer.tokenizer.bos_token_id)], device=runtime.device)
             logits = runtime.call_model(input_ids=input_ids, use_cache=False).logits[0, -1].float()
             top = logits.nan_to_num().topk(min(_SAMPLE_TOP_K, len(logits)))
             probabilities = (top.values / _SAMPLE_TEMPERATURE).softmax(-1)
@@ -104,7 +106,7 @@ class Answer(NamedTuple):
     """What the model generated for one prompt."""
 
     text: str
-    is_truncated: bool  # Whether it reached `max_new_tokens` before an end token.
+    is_truncated: bool  # Whether it reached its limit before an end token.
 
 
 class TextGenerator:
@@ -115,7 +117,7 @@ class TextGenerator:
     Args:
         model: The model that will generate. Only its configs and the signature of its forward pass are read here.
         tokenizer: Its tokenizer.
-        max_new_tokens: The largest number of tokens in an answer.
+        max_new_tokens: The largest number of tokens in an answer. An answer also ends where the model's context does.
         generation_kwargs: The user's arguments for `generate`.
         stop_ids: The tokens that end an answer. The default is the model's own end tokens.
 
@@ -144,24 +146,37 @@ class TextGenerator:
         # A decoder that takes no position ids may count the padding on its left as positions.
         self._can_pad = model.config.is_encoder_decoder or "position_ids" in inspect.signature(model.forward).parameters
         # BART and its relatives force an end token at the limit, so their truncated answers are one token shorter.
-        forces_end_token = model.generation_config.forced_eos_token_id is not None
-        self._truncated_length = max_new_tokens - 1 if forces_end_token else max_new_tokens
+        self._forced_tokens = int(model.generation_config.forced_eos_token_id is not None)
+        self._context_length = hub.context_length(model, tokenizer)
+        self._is_encoder_decoder = model.config.is_encoder_decoder
+
+    def answer_limit(self, prompt: Prompt) -> int:
+        """Return the largest number of tokens that the answer to `prompt` may have."""
+        room = self._context_length - (0 if self._is_encoder_decoder else len(prompt))
+        return min(self.max_new_tokens, room)
 
     def __call__(self, trainer: "Trainer", prompts: Sequence[Prompt]) -> list[Answer]:
         """Return the answer to each prompt. All ranks call this together, inside `trainer.evaluating()`."""
         distinct_prompts = list(dict.fromkeys(prompts))
 
         def answer_batch(indices: list[int]) -> list[Answer]:
-            rows = self._generate(trainer, [distinct_prompts[index] for index in indices], self.max_new_tokens)
-            return [self._decode(tokens) for tokens in rows]
+            batch = [distinct_prompts[index] for index in indices]
+            limit = self.answer_limit(batch[0])
+            return [self._decode(tokens, limit) for tokens in self._generate(trainer, batch, limit)]
 
         answers = map_batches(trainer, self._plan_batches(trainer, distinct_prompts), answer_batch, "generate")
         answer_by_prompt = {distinct_prompts[index]: answer for index, answer in answers.items()}
         return [answer_by_prompt[prompt] for prompt in prompts]
 
+    def describe_cut_answers(self) -> str:
+        """Return the warning for answers that have not ended by themselves."""
+        if self.max_new_tokens >= self._context_length:
+            return f"answers are cut off at the end of the {self._context_length} tokens that the model reads."
+        return f"answers are cut off after {self.max_new_tokens} tokens. Raise max_new_tokens."
+
     def check_settings(self, trainer: "Trainer", prompt: Prompt) -> None:
         """Generate two tokens, so that settings which the model refuses are reported before a long evaluation."""
-        max_new_tokens = min(2, self.max_new_tokens)
+        max_new_tokens = min(2, self.answer_limit(prompt))
         try:
             map_batches(trainer, [[0]], lambda _: self._generate(trainer, [prompt], max_new_tokens), "generate")
         except (ValueError, TypeError, IndexError, KeyError) as error:
@@ -169,14 +184,17 @@ class TextGenerator:
             raise SurestepError(f"The model cannot generate. Check generation_kwargs: {reason}") from None
 
     def _plan_batches(self, trainer: "Trainer", prompts: list[Prompt]) -> list[list[int]]:
-        """Batch the prompts as an evaluation would. If they cannot be padded, a batch holds prompts of one length."""
-        batches = trainer.runtime.eval_batches([len(prompt) + self.max_new_tokens for prompt in prompts])
-        if self._can_pad:
-            return batches
-        unpadded_batches = []
-        for batch in batches:
-            unpadded_batches += [list(group) for _, group in groupby(batch, key=lambda index: len(prompts[index]))]
-        return unpadded_batches
+        """Batch the prompts as an evaluation would, but keep apart those whose answers have different limits.
+
+        If prompts cannot be padded, a batch holds prompts of one length.
+        """
+        limits = [self.answer_limit(prompt) for prompt in prompts]
+        lengths = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
+        kinds = limits if self._can_pad else [len(prompt) for prompt in prompts]
+        batches = []
+        for batch in trainer.runtime.eval_batches(lengths):
+            batches += [list(group) for _, group in groupby(sorted(batch, key=kinds.__getitem__), kinds.__getitem__)]
+        return batches
 
     def _generate(self, trainer: "Trainer", prompts: list[Prompt], max_new_tokens: int) -> list[list[int]]:
         settings = dict(self.settings)
@@ -184,10 +202,10 @@ class TextGenerator:
             settings["tokenizer"] = self.tokenizer
         return generate_tokens(trainer, prompts, max_new_tokens, self._pad_id, settings)
 
-    def _decode(self, generated: list[int]) -> Answer:
+    def _decode(self, generated: list[int], limit: int) -> Answer:
         tokens = list(takewhile(lambda token: token not in self._stop_ids, generated))
         text = self.tokenizer.decode(tokens, skip_special_tokens=True).strip()
-        return Answer(text, is_truncated=len(tokens) >= self._truncated_length)
+        return Answer(text, is_truncated=len(tokens) >= limit - self._forced_tokens)
 
 
 def _parse_generation_kwargs(generation_kwargs: Mapping[str, object] | None) -> dict[str, object]:
@@ -240,7 +258,5 @@ class AnswerPredictor(Predictor):
         answers = generator(trainer, prompts)
         for record, answer in zip(records, answers, strict=True):
             if answer.is_truncated:
-                self.warnings.note(
-                    record.place, f"answers are cut off after {generator.max_new_tokens} tokens. Raise max_new_tokens."
-                )
+                self.warnings.note(record.place, generator.describe_cut_answers())
         return [{"prediction": answer.text} for answer in answers]

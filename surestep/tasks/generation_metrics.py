@@ -7,6 +7,7 @@ ids. The answers are generated afterwards, when all ranks compute the metrics to
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from ..messages import WrappedLogger
 from ..user_types import Batch, Dataset, Example, ModelOutput
 from .base import GeneratedEvalOptions
 from .generate import Prompt, TextGenerator
+from .readers.source import DataSource
 from .text.datasets import TokenDataset
 from .text.token_cache import TokenizedExample
 from .text_scores import TextScores, detect_script
@@ -29,6 +31,7 @@ log = WrappedLogger(__name__)
 
 QUESTION_IDS = "questions"  # The key under which a batch has the id of each example's question.
 NO_QUESTION = -1  # The id of an example that has none.
+_BARE_ANSWER_WORDS = 3  # A set's references are bare answers if most of them have no more words than this.
 
 
 class Question(NamedTuple):
@@ -88,12 +91,16 @@ class GeneratedEval(Callback):
     generator: TextGenerator
     trainer: "Trainer"
 
-    def __init__(self, answer_pattern: str | None) -> None:
+    def __init__(self, answer_pattern: str | None, has_given_limit: bool) -> None:
+        self._has_given_limit = has_given_limit  # Whether the user has set `max_new_tokens`.
+        self._has_warned_of_cut_answers = False
         self.scores = TextScores(answer_pattern)
         self.questions: list[Question] = []  # A question's id is its index here.
 
-    def add_questions(self, name: str, dataset: TokenDataset, questions: Iterable[Question | None]) -> TokenDataset:
-        """Register a question, or None, for each example of the dataset that is called `name`.
+    def add_questions(
+        self, source: DataSource, dataset: TokenDataset, questions: Iterable[Question | None]
+    ) -> TokenDataset:
+        """Register a question, or None, for each example of a dataset that comes from `source`.
 
         Returns a view of the dataset whose examples carry the ids of their questions.
         """
@@ -106,37 +113,55 @@ class GeneratedEval(Callback):
             else:
                 question_ids.append(NO_QUESTION)
         if len(dataset):
-            self._check_questions(name, self.questions[first_id:])
+            self._check_questions(source, self.questions[first_id:])
         return DatasetWithQuestions(dataset, question_ids)
 
-    def _check_questions(self, name: str, questions: list[Question]) -> None:
+    def _check_questions(self, source: DataSource, questions: list[Question]) -> None:
+        name = source.name
         if not questions:
             raise SurestepError(
                 f"eval_generate needs prompts with their answers, but {name} has none. Give it such columns or "
                 "chats, or drop the option."
             )
-        for question in questions:
-            if self.scores.extract_answer(question.reference) is None:
-                raise SurestepError(
-                    f"{question.place}: answer_pattern finds nothing in the answer, which ends with "
-                    f"{question.reference[-60:]!r}. Correct the pattern or the record."
-                )
+        self._check_pattern(questions, is_training_data=source.option == "train_data")
         script = detect_script(question.reference for question in questions)
         if script != "latin":
             effect = "BLEU and ROUGE go by characters" if script == "unspaced" else "ROUGE keeps all its letters"
             log.info(f"{name} is mostly in another script than Latin, so {effect}.")
+
+    def _check_pattern(self, questions: list[Question], is_training_data: bool) -> None:
+        """Refuse a reference in which `answer_pattern` finds nothing, unless it is a bare answer such as "11".
+
+        Training data has no bare answers, since a model that learned from them would never write the pattern.
+        """
+        unmatched = [question for question in questions if self.scores.extract_answer(question.reference) is None]
+        word_counts = [len(question.reference.split()) for question in unmatched]
+        is_set_of_bare_answers = len(unmatched) == len(questions) and median(word_counts) <= _BARE_ANSWER_WORDS
+        for question, word_count in zip(unmatched, word_counts, strict=True):
+            is_bare = word_count == 1 or (is_set_of_bare_answers and "\n" not in question.reference)
+            if is_training_data or not is_bare:
+                raise SurestepError(
+                    f"{question.place}: answer_pattern finds nothing in the answer, which ends with "
+                    f"{question.reference[-60:]!r}. Correct the pattern, or write the answer as the pattern has it."
+                )
 
     def set_generator(self, generator: TextGenerator, eval_datasets: Sequence[Dataset]) -> None:
         """Set the generator. This is a separate step, since a task learns its stop tokens from the tokenized data."""
         self.generator = generator
         if not any(map(named_sets, eval_datasets)):
             log.warning("eval_generate is not used, since there is no validation or test set.")
-        limit = generator.max_new_tokens
-        too_long = [question for question in self.questions if question.reference_tokens > limit]
+        if not self._has_given_limit:
+            lengths = [question.reference_tokens for question in self.questions]
+            generator.max_new_tokens = max([generator.max_new_tokens, *lengths])
+        too_long = [
+            question
+            for question in self.questions
+            if question.reference_tokens > generator.answer_limit(question.prompt)
+        ]
         if too_long:
             log.warning(
-                f"{len(too_long):,} of {len(self.questions):,} references are longer than the {limit} tokens that "
-                f"an answer may have (first at {too_long[0].place}). Raise max_new_tokens."
+                f"{len(too_long):,} of {len(self.questions):,} references are longer than their answers may be, the "
+                f"first at {too_long[0].place} with {too_long[0].reference_tokens} tokens. Set max_new_tokens to that."
             )
 
     def on_setup(self, trainer: "Trainer") -> None:
@@ -163,6 +188,10 @@ class GeneratedEval(Callback):
             return {}
 
         answers = self.generator(self.trainer, [group[0].prompt for group in by_source.values()])
+        cut_count = sum(answer.is_truncated for answer in answers)
+        if cut_count and not self._has_warned_of_cut_answers:
+            self._has_warned_of_cut_answers = True
+            log.warning(f"{cut_count:,} of {len(answers):,} {self.generator.describe_cut_answers()}")
         texts = [answer.text for answer in answers]
         references = [[question.reference for question in group] for group in by_source.values()]
         return self.trainer.runtime.on_rank0(lambda: self.scores(texts, references))
@@ -171,7 +200,7 @@ class GeneratedEval(Callback):
 def create_generated_eval(options: GeneratedEvalOptions, is_predict: bool) -> GeneratedEval | None:
     """Return the metric if `eval_generate` is set. Otherwise return None, and report options that need it."""
     if options.eval_generate:
-        return GeneratedEval(options.answer_pattern)
+        return GeneratedEval(options.answer_pattern, has_given_limit=options.max_new_tokens is not None)
     if not is_predict:
         if options.answer_pattern:
             raise SurestepError("answer_pattern is for generated answers. Give --eval_generate too, or drop it.")

@@ -31,7 +31,7 @@ class TextScores:
     """Computes all the metrics of generated texts.
 
     `answer_pattern` is a regular expression for the part of a text that exact match compares. Without one, the whole
-    text is compared.
+    text is compared. A generated text that lacks the pattern is wrong. A reference that lacks it is the answer itself.
     """
 
     def __init__(self, answer_pattern: str | None) -> None:
@@ -59,7 +59,7 @@ class TextScores:
         exact_matches = []
         for text, alternatives in zip(texts, references, strict=True):
             rouge_scores.append(rouge.score_multi(alternatives, text))
-            exact_matches.append(self.extract_answer(text) in map(self.extract_answer, alternatives))
+            exact_matches.append(self.extract_answer(text) in map(self._gold_answer, alternatives))
 
         # sacrebleu takes all first references, then all second ones, and so on, with None where a text has fewer.
         reference_columns: list[Any] = list(zip_longest(*references))
@@ -69,6 +69,10 @@ class TextScores:
             **{name: fmean(scores[name].fmeasure for scores in rouge_scores) for name in ROUGE_TYPES},
             "exact_match": fmean(exact_matches),
         }
+
+    def _gold_answer(self, reference: str) -> str:
+        answer = self.extract_answer(reference)
+        return reference.strip() if answer is None else answer
 
     def extract_answer(self, text: str) -> str | None:
         """Return the part of `text` that exact match compares, or None if the pattern does not match.

@@ -119,17 +119,17 @@ def test_a_hub_models_own_template(tmp_path):
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip("the Hub cannot be reached")
-    (example,) = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 99, "keep_start").encode(
-        [Record("here", MESSAGES)]
-    )
+    encoder = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 99, "keep_start")
+    (example,) = encoder.encode([Record("here", MESSAGES)])[0].examples
     assert example.ids.tolist() == tokenizer.apply_chat_template(MESSAGES["messages"])["input_ids"]
     assert tokenizer.decode(example.ids[example.loss_mask]) == "Hi<|im_end|> Hi! <|im_end|>"
 
 
-def test_the_log_counts_what_was_cut_and_what_lost_its_labels(tmp_path, tiny_models, said):
-    records = [{"prompt": "What" + " and" * count, "completion": " two"} for count in (1, 4, 9)]
-    shown(said, tmp_path, tiny_models / "gpt", records, "--max_length", 6)
-    assert any("6 examples" in message and "4 cut to 6 tokens, 2 left with no label" in message for message in said)
+def test_the_log_counts_what_was_cut_and_what_lost_its_answer(tmp_path, tiny_models, said):
+    records = [{"prompt": "What" + " and" * count, "completion": " two"} for count in (*[1] * 18, 4, 9)]
+    shown(said, tmp_path, tiny_models / "gpt", records, "--max_length", 6, "--val_share", 0)
+    counts = "38 trained on + 2 left out since their answer lies beyond max_length 6; 2 of those"
+    assert any(counts in message for message in said)
     assert any(message.startswith("Padding: 0.0%") for message in said)
 
 

@@ -149,8 +149,6 @@ def test_every_form_gives_the_same_pair(tmp_path, models):
 @pytest.mark.parametrize(
     ("record", "warning", "kept"),
     [
-        ({"prompt": "a" * 99, "chosen": "b", "rejected": "c"}, "no answer within max_length 40 are left out", 2),
-        ({"prompt": "a", "chosen": "b", "rejected": "b"}, "both sides have the same tokens", 3),
         ({"prompt": "a", "chosen": "b", "rejected": ""}, "an answer is empty", 3),
         ({"query_text": "a", "chosen": "b", "rejected": "c"}, "share no start", 3),
         ({"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "their prompts differ", 3),
@@ -195,8 +193,11 @@ def test_the_reference_stays_the_starting_weights_when_a_run_grows_or_gets_anoth
     assert f'"eval/reward_margin": {margin}' in said[-1]
     rows = predicted(tmp_path / "straight", val)
     assert math.isclose(sum(row["chosen_reward"] - row["rejected_reward"] for row in rows) / 5, margin, abs_tol=1e-5)
-    surestep("--task", "preference", "--model", tmp_path / "straight/final", "--val_data", val, "--eval_only")
-    assert any("is its own reference" in each for each in said)
+    export, scoring = tmp_path / "straight/final", ["--task", "preference", "--val_data", val, "--batch_size", 2]
+    with refused("would be its own reference"):
+        surestep(*scoring, "--model", export, "--eval_only")
+    surestep(*scoring, "--model", models / "moved", "--eval_only", export)
+    assert f'"eval/reward_margin": {margin}' in said[-1]
 
 
 def test_pipeline_opens_the_adapter_and_writes_what_predict_does(tmp_path, models):
@@ -218,20 +219,22 @@ def test_keep_end_leaves_both_sides_the_same_prompt(tmp_path, models):
     assert [
         made.data_pipeline.batch_loader.collate_fn.describe(made.train_dataset[i], made.tokenizer) for i in (0, 1)
     ] == [
-        "chosen: 3456789⟦ab</s>⟧\nrejected: 3456789⟦z</s>⟧",
-        "chosen: 56789⟦abcde⟧\nrejected: 56789⟦z</s>⟧",
+        "chosen: <s>456789⟦ab</s>⟧\nrejected: <s>456789⟦z</s>⟧",
+        "chosen: <s>6789⟦abcde⟧\nrejected: <s>6789⟦z</s>⟧",
     ]
 
 
-def test_an_export_keeps_its_loss_and_another_reference_is_noticed(tmp_path, models, said):
+def test_an_export_keeps_its_loss_and_another_reference_is_noticed(tmp_path, models):
     data = jsonl(tmp_path / "a.jsonl", preferences(8))
     more = ["--lora_rank", 2, "--lr", 0.03, "--max_steps", 2]
     train(*preference(models / "base", data, tmp_path / "simpo"), *more, "--loss_type", "simpo", "--beta", 2)
     assert predicted(tmp_path / "simpo", data) == predicted(tmp_path / "no", data, "--model", tmp_path / "simpo/final")
 
     train(*preference(tmp_path / "simpo/final", data, tmp_path / "dpo"), *more)
-    predicted(tmp_path / "no", data, "--model", tmp_path / "dpo/final")
-    assert sum("which was not its reference" in each for each in said) == 1
+    with refused("has a base that was not its reference"):
+        predicted(tmp_path / "no", data, "--model", tmp_path / "dpo/final")
+    way_out = ["--model", tmp_path / "simpo/final", "--eval_only", tmp_path / "dpo/final"]
+    assert predicted(tmp_path / "no", data, *way_out) == predicted(tmp_path / "dpo", data)
 
     shutil.copytree(models / "base", base := tmp_path / "base")
     train(

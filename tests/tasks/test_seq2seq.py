@@ -74,7 +74,7 @@ def test_generated_figures_are_those_of_the_export_one_source_at_a_time(tmp_path
     flags = seq2seq(encoder_decoder(tmp_path / "base"), jsonl(tmp_path / "a.jsonl", descriptions(10)), tmp_path / "run")
     flags += ["--test_data", test, "--prefix", "say: ", "--max_target_length", 16, "--generation_kwargs", "num_beams=2"]
     train(*flags, *LEARNING, "--max_new_tokens", 25)
-    assert any("targets are cut to 16" in each for each in said) and any("tokenizer lacks" in each for each in said)
+    assert any("trained on are truncated" in each for each in said) and any("tokenizer lacks" in each for each in said)
 
     final = tmp_path / "run/final"
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(final), AutoTokenizer.from_pretrained(final)
@@ -143,11 +143,13 @@ def test_no_source_is_in_both_sets_and_a_cut_source_keeps_its_prefix(tmp_path):
 
 
 @slow
-def test_references_listed_in_one_cell_are_named_in_a_warning(tmp_path, said):
-    rows = ["source,target", "a,[sic] a cat", """b,"['a cat', 'the cat']\"""", "c,['a dog' 'the dog']", "d,[a dog]"]
+def test_references_listed_in_one_cell_are_refused_unless_they_are_the_target(tmp_path):
+    rows = ["source,target", "a,[sic] a cat", "e,[1]", """b,"['a cat', 'the cat']\"""", "d,[a dog]"]
     (table := tmp_path / "a.csv").write_text("\n".join(rows))
-    trainer(*seq2seq(encoder_decoder(tmp_path / "base"), table, tmp_path / "run"))
-    assert any("targets look like lists" in each and "Records: 2, first at line 3" in each for each in said)
+    flags = [*seq2seq(encoder_decoder(tmp_path / "base"), table, tmp_path / "run"), "--val_share", 0]
+    with refused('line 4: "target" looks like a list.*--list_targets'):
+        surestep(*flags)
+    assert len(trainer(*flags, "--list_targets").train_dataset) == 4
 
 
 @slow

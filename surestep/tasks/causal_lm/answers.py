@@ -62,10 +62,13 @@ class AnswerSetup:
             end_tokens.insert(0, self.encoder.template.ending.token)
         trained_stops = self.context.inference_config.get("stops", [])
         stop_ids = [*stop_token_ids(self.model), *trained_stops, *tokenizer.convert_tokens_to_ids(end_tokens)]
+        max_new_tokens = self.prompt_encoder.max_new_tokens
+        if self.context.is_predict and not self.options.max_new_tokens:
+            max_new_tokens = max(max_new_tokens, self.encoder.max_length)  # It may have learned answers of that length.
         return TextGenerator(
             self.model,
             tokenizer,
-            self.prompt_encoder.max_new_tokens,
+            max_new_tokens,
             self.options.generation_kwargs,
             list(dict.fromkeys(stop_ids)),
         )

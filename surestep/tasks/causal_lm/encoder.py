@@ -9,24 +9,25 @@ is the file and line of a record, for messages.
 """
 
 import copy
-import sys
 from array import array
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ...errors import SurestepError
 from ..readers.records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record
+from ..text import windows
 from ..text.chats import ChatSplitter, Exchange, UnalignedTurnError, tokenize_finished_chat
 from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample, backend_without_prefix_space, tokenize_batch
 from ..text.template import PLAIN_TEMPLATE, ChatTemplate, ChatTemplateError, template_sources
 from ..text.turns import Chat, Turn, sort_tool_results
 from .formats import CausalLMReader, RecordContent, TextSegments
 from .inputs import find_input_and_answer
+from .long_chats import tokenize_in_excerpts
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -40,7 +41,7 @@ PAIR_COUNT_KEY = "prompts with a completion"
 
 # A language model's targets are its own tokens, so an example's `task_value` is only a flag. It is 0 or one of these
 # values.
-SAME_RECORD = 1  # The example comes from the same chat as the one before it.
+SAME_RECORD = 1  # The example comes from the same record as the one before it.
 TEXT_PIECE = -1  # The example is a piece of running text, which is joined with its neighbors and cut into blocks.
 
 IdsByText = dict[str, list[int]]
@@ -50,7 +51,7 @@ _Prepared = TextSegments | list[list[Exchange]] | TokenizedExample
 
 
 class CausalLMEncoder(Encoder):
-    """Turns records into a language model's examples. One chat may become several examples.
+    """Turns records into a language model's examples. A chat or a long document may become several examples.
 
     Args:
         tokenizer: The model's tokenizer. If it has no chat template, it is given surestep's `PLAIN_TEMPLATE`.
@@ -74,11 +75,12 @@ class CausalLMEncoder(Encoder):
     ) -> None:
         if tokenizer.eos_token is None:
             raise SurestepError("The model's tokenizer has no end token (eos_token), so it is not a language model's.")
+        if max_length < 2:
+            raise SurestepError("max_length is 1, but an example needs a token to read and one to predict. Raise it.")
         super().__init__(tokenizer)
         self.read = read
         self.max_length = max_length
         self.truncation = truncation
-        self._read_content: Callable[[Record, DataWarnings], RecordContent] = read
         self._vocab_size = max(len(tokenizer), embedding_rows)
         # Having a bos token does not mean that the tokenizer adds it. So tokenize any text, and look at its first
         # token. The list is [bos] or empty.
@@ -91,9 +93,10 @@ class CausalLMEncoder(Encoder):
         self.has_own_template = not template_sources(tokenizer)[0].endswith(PLAIN_TEMPLATE)
         self.template = ChatTemplate(tokenizer, stop_tokens, now)
         self._chat_splitter = ChatSplitter(self.template, self._is_too_long)
+        self._whole_chat_splitter = ChatSplitter(self.template)
         rendered_sources = list(self.template.sources.values())
         sorted_stop_tokens = sorted(self.template.stop_tokens)
-        self.cache_version = (3, rendered_sources, sorted_stop_tokens, self._vocab_size)
+        self.cache_version = (5, rendered_sources, sorted_stop_tokens, self._vocab_size)
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -103,26 +106,39 @@ class CausalLMEncoder(Encoder):
         """Return a copy that uses another reader. It shares this encoder's `ChatTemplate`."""
         encoder = copy.copy(self)
         encoder.read = reader
-        encoder._read_content = reader
         return encoder
 
-    def without_truncation(self, read: Callable[[Record, DataWarnings], RecordContent], warnings: DataWarnings) -> Self:
-        """Return a copy that drops no token and no record. It gets the content from `read`, and has its own counts."""
+    def tokenize_whole(self, place: str, content: RecordContent, warnings: DataWarnings) -> list[TokenizedExample]:
+        """Return the examples of one record's content without any limit on their length, and count nothing."""
         encoder = copy.copy(self)
         encoder.reset_statistics()
         encoder.warnings = warnings
-        encoder.max_length = sys.maxsize
-        encoder._read_content = read
-        encoder._chat_splitter = ChatSplitter(self.template)
-        return encoder
+        encoder._chat_splitter = self._whole_chat_splitter
+        return encoder._tokenize_prepared([encoder._prepare(place, content)])[0]
 
     def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
         _, first_values = records[0]
         if RUNNING_TEXT in first_values:
             return self._encode_running_text(records)
 
-        contents = [self._read_content(record, self.warnings) for record in records]
+        contents = [self.read(record, self.warnings) for record in records]
         prepared = [self._prepare(record.place, content) for record, content in zip(records, contents, strict=True)]
+        encoded = []
+        for index, wholes in enumerate(self._tokenize_prepared(prepared)):
+            content = contents[index]
+            result = self._fit(content, wholes)
+            if isinstance(content, Chat) and _has_skipped_answers(content, prepared[index]):
+                self._score_long_chat(records[index].place, content, result)
+            for number, example in enumerate(result.examples):
+                example.task_value = SAME_RECORD if number else 0
+                self.counts["examples"] += 1
+                self.counts["tokens"] += len(example.ids)
+                self.counts["labels"] += _count_labels(example)
+            encoded.append(result)
+        return encoded
+
+    def _tokenize_prepared(self, prepared: list[_Prepared]) -> list[list[TokenizedExample]]:
+        """Return the untruncated examples of each record."""
         texts = []
         continuations = []
         for content in prepared:
@@ -135,16 +151,15 @@ class CausalLMEncoder(Encoder):
         text_ids = self.tokenize(texts)
         continuation_ids = self._tokenize_continuations(continuations)
 
-        encoded = []
-        for record, original, content in zip(records, contents, prepared, strict=True):
+        wholes = []
+        for content in prepared:
             if isinstance(content, TextSegments):
-                untruncated = [self._join_segments(content, text_ids, continuation_ids)]
+                wholes.append([self._join_segments(content, text_ids, continuation_ids)])
             elif isinstance(content, list):
-                untruncated = self._join_chat(record.place, content, text_ids)
+                wholes.append([whole for exchanges in content for whole in self._join_exchanges(exchanges, text_ids)])
             else:
-                untruncated = [content]
-            encoded.append(self._truncate_and_count(untruncated, original))
-        return encoded
+                wholes.append([content])
+        return wholes
 
     def _prepare(self, place: str, content: RecordContent) -> _Prepared:
         """Check a record's content, and render it if it is a chat."""
@@ -175,20 +190,61 @@ class CausalLMEncoder(Encoder):
         """Return whether the model has a chat template, and the plain text `prompt` was not written with it."""
         return self.has_own_template and not self.template.special_token_pattern.search(prompt)
 
-    def _truncate_and_count(self, wholes: list[TokenizedExample], content: RecordContent) -> EncodedRecord:
-        kept = slice(self.max_length) if self.truncation == "keep_start" else slice(-self.max_length, None)
-        encoded = EncodedRecord([], *find_input_and_answer(content))
-        examples = []
-        for index, whole in enumerate(wholes):
-            example = TokenizedExample(whole.ids[kept], whole.loss_mask[kept], SAME_RECORD if index else 0)
-            label_count = int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
-            self.counts.update(examples=1, tokens=len(example.ids), labels=label_count)
-            if len(whole.ids) > self.max_length:
-                encoded.cut = max(encoded.cut, Cut.END_OF_ANSWER if label_count else Cut.WHOLE_ANSWER)
-                encoded.full_length = max(encoded.full_length, len(whole.ids))
-            examples.append(example)
-        encoded.examples = examples
-        return encoded
+    # Fitting a record into max_length
+
+    def _fit(self, content: RecordContent, wholes: list[TokenizedExample]) -> EncodedRecord:
+        """Return the record whose untruncated examples are `wholes`."""
+        record = EncodedRecord(wholes, *find_input_and_answer(content))
+        if not any(map(_count_labels, wholes)):
+            record.examples = ()
+            record.left_out = (
+                f"since they have no {'assistant turn' if isinstance(content, Chat) else 'token'} to learn"
+            )
+            return record
+        if len(wholes) > 1:
+            self.counts["chats whose turns are separate examples"] += 1
+        if all(len(whole.ids) <= self.max_length for whole in wholes):
+            return record
+
+        length, bos_id = self.max_length, self.tokenizer.bos_token_id
+        keeps_end = self.truncation == "keep_end"
+        if not (record.answer_text or isinstance(content, Chat)):  # It has no prompt, so no part of it needs another.
+            kept = windows.split_document(wholes[0], length, bos_id, keeps_end)
+            self.warnings.differs_from_format_1 = True
+        elif keeps_end:
+            kept = [self._keep_end(whole) for whole in wholes]
+            record.cut = Cut.INPUT
+            self.warnings.differs_from_format_1 = True
+        else:
+            kept = [TokenizedExample(whole.ids[:length], whole.loss_mask[:length]) for whole in wholes]
+            record.cut = max(windows.find_cut(whole, length) for whole in wholes)
+            record.full_length = max(map(windows.needed_length, wholes))
+        record.examples = [example for example in kept if _count_labels(example)]
+        if sum(map(_count_labels, kept)) < sum(map(_count_labels, wholes)):
+            record.eval_examples = [window for whole in wholes for window in self._windows_for_scoring(whole)]
+        return record
+
+    def _keep_end(self, whole: TokenizedExample) -> TokenizedExample:
+        if len(whole.ids) <= self.max_length:
+            return whole
+        bos = windows.count_bos(whole.ids, self.tokenizer.bos_token_id, self.max_length)
+        stop = windows.needed_length(whole)
+        return windows.take_window(whole, bos, stop - self.max_length + bos, stop)
+
+    def _windows_for_scoring(self, whole: TokenizedExample) -> list[TokenizedExample]:
+        return windows.windows_for_scoring(whole, self.max_length, self.tokenizer.bos_token_id)
+
+    def _score_long_chat(self, place: str, chat: Chat, record: EncodedRecord) -> None:
+        """Complete the record of a chat whose later answers were not rendered, since they cannot be trained on."""
+        texts = [turn.extract_reasoning().content.strip() for turn in chat.turns]
+        text_ids = self.tokenize(texts)
+        turn_lengths = [len(text_ids[text]) + 1 for text in texts]  # A template adds at least one token to a turn.
+        tokenize = partial(self.tokenize_whole, place, warnings=DataWarnings())
+        eval_examples = []
+        for whole, missing_tokens in tokenize_in_excerpts(chat, turn_lengths, self.max_length, tokenize):
+            eval_examples += self._windows_for_scoring(whole)
+            record.full_length = max(record.full_length, missing_tokens + windows.needed_length(whole))
+        record.eval_examples = eval_examples
 
     # Calling the tokenizer
 
@@ -301,23 +357,6 @@ class CausalLMEncoder(Encoder):
             return False
         return len(self.tokenize([prompt])[prompt]) > self.max_length
 
-    def _join_chat(self, place: str, rendered: list[list[Exchange]], text_ids: IdsByText) -> list[TokenizedExample]:
-        """Return the examples of one chat, without those whose answers would all be truncated away."""
-        examples = [example for exchanges in rendered for example in self._join_exchanges(exchanges, text_ids)]
-        if len(examples) == 1:
-            return examples
-        self.counts["chats whose turns are separate examples"] += 1
-        if self.truncation == "keep_end":
-            return examples
-        trainable = [example for example in examples if example.loss_mask[: self.max_length].any()]
-        if len(trainable) < len(examples):
-            self.warnings.note(
-                place,
-                f"later turns begin beyond max_length {self.max_length}, and are not trained. Raise it, or set "
-                "truncation to keep_end.",
-            )
-        return trainable or examples[:1]
-
     def _join_exchanges(self, exchanges: list[Exchange], text_ids: IdsByText) -> list[TokenizedExample]:
         """Return one example that holds all `exchanges`, after separate examples for answers that cannot be part of it.
 
@@ -343,6 +382,15 @@ class CausalLMEncoder(Encoder):
         if len(separate_examples) == len(exchanges):
             return separate_examples
         return [*separate_examples, _join_spans(spans)]
+
+
+def _count_labels(example: TokenizedExample) -> int:
+    return int(np.count_nonzero(example.loss_mask[1:]))  # Nothing predicts the first token.
+
+
+def _has_skipped_answers(chat: Chat, rendered: _Prepared) -> bool:
+    """Return whether the splitter has passed over answers of the chat, since they begin beyond `max_length`."""
+    return isinstance(rendered, list) and sum(map(len, rendered)) < sum(turn.trained for turn in chat.turns[1:])
 
 
 def _texts_to_tokenize(exchanges: list[Exchange]) -> list[tuple[str, str]]:

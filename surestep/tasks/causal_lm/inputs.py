@@ -26,7 +26,8 @@ def find_input_and_answer(content: RecordContent) -> InputAndAnswer:
         parts = [(repr(content.tools), False)] if content.tools else []
         parts += [(_describe_turn(turn), turn.trained) for turn in content.turns]
     else:  # The record is given as token ids. They are divided wherever the loss mask changes.
-        is_trained = np.append(False, content.loss_mask[1:] > 0) if not content.loss_mask[1:].all() else [True]
+        is_trained = content.loss_mask > 0
+        is_trained[0] = is_trained[:2][-1]  # Nothing predicts the first token, so its own mask says nothing.
         starts = [0, *(np.flatnonzero(np.diff(is_trained)) + 1)]
         spans = np.split(content.ids, starts[1:])
         parts = [(ids.tobytes().hex(), bool(is_trained[start])) for start, ids in zip(starts, spans, strict=True)]

@@ -20,6 +20,7 @@ from ..readers.source import DataSource
 from ..text.datasets import TokenDataset, select_records
 from ..text.token_cache import TokenizedExample
 from ..text.turns import Chat, Turn
+from ..text.windows import keep_end
 from .encoder import CausalLMEncoder
 from .formats import INSTRUCTION_COLUMNS, PAIR_COLUMNS, CausalLMReader, RecordContent, TextSegments, match_usual_columns
 
@@ -34,7 +35,7 @@ class PromptEncoder:
     Args:
         encoder: The encoder of the training examples.
         context_length: The largest number of tokens that the model reads.
-        max_new_tokens: The user's limit on the length of an answer, if there is one.
+        max_new_tokens: The room that a prompt must leave, if the user has limited the length of an answer.
     """
 
     def __init__(self, encoder: CausalLMEncoder, context_length: int, max_new_tokens: int | None) -> None:
@@ -52,8 +53,8 @@ class PromptEncoder:
     def find_questions(self, source: DataSource, dataset: Dataset, reader: CausalLMReader) -> list[Question | None]:
         """Return a question, or None, for each example of `dataset`, which was tokenized from `source`.
 
-        A question is a prompt with its reference answer. Where one chat became several examples, the last of them gets
-        the question. A dataset of blocks that are cut from a plain text file has no questions.
+        A question is a prompt with its reference answer. Where one record became several examples, the last gets the
+        question. A dataset of blocks that are cut from a plain text file has no questions.
         """
         if not isinstance(dataset, TokenDataset):
             return []
@@ -117,11 +118,12 @@ class PromptEncoder:
 
     def _tokenize(self, place: str, content: RecordContent, warnings: DataWarnings) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt and those of the last answer. A single text is all prompt."""
-        if isinstance(content, TextSegments) and len(content.parts) == 1:
+        if isinstance(content, Chat):
+            content = _with_only_last_answer(content)
+        elif isinstance(content, TextSegments) and len(content.parts) == 1:
             text, _ = content.parts[0]
             return self.encoder.add_bos(self.encoder.tokenize([text])[text]), []
-        (encoded,) = self.encoder.without_truncation(lambda *_: content, warnings).encode([Record(place, {})])
-        return _split_at_last_answer(encoded.examples[-1])
+        return _split_at_last_answer(self.encoder.tokenize_whole(place, content, warnings)[-1])
 
     def _truncate(self, place: str, prompt: list[int], warnings: DataWarnings) -> Prompt:
         if len(prompt) > self.max_prompt_length:
@@ -130,7 +132,7 @@ class PromptEncoder:
                 f"prompts are cut to their last {self.max_prompt_length} tokens, so that the model has room for an "
                 f"answer of {self.max_new_tokens}. Lower max_new_tokens to keep more.",
             )
-        return tuple(prompt[-self.max_prompt_length :])
+        return tuple(keep_end(prompt, self.max_prompt_length, self.encoder.tokenizer.bos_token_id))
 
 
 def _split_at_last_answer(example: TokenizedExample) -> tuple[list[int], list[int]]:
@@ -142,6 +144,12 @@ def _split_at_last_answer(example: TokenizedExample) -> tuple[list[int], list[in
     untrained_before = np.flatnonzero(example.loss_mask[:last] == 0)
     first = untrained_before[-1] + 1 if len(untrained_before) else 0
     return example.ids[:first].tolist(), example.ids[first : last + 1].tolist()
+
+
+def _with_only_last_answer(chat: Chat) -> Chat:
+    """Return a copy of the chat in which only the last answer is trained, so that the others are not rendered."""
+    last = max((index for index, turn in enumerate(chat.turns) if turn.trained), default=-1)
+    return replace(chat, turns=[replace(turn, trained=index == last) for index, turn in enumerate(chat.turns)])
 
 
 def _with_trained_last_turn(chat: Chat) -> Chat:

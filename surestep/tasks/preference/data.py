@@ -17,7 +17,8 @@ from ...extension import decode_with_brackets
 from ...user_types import Batch
 from ..causal_lm.encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, TOOL_CALL_COUNT_KEY, CausalLMEncoder
 from ..causal_lm.inputs import find_input_and_answer
-from ..readers.records import DataWarnings, Record
+from ..readers.records import Record
+from ..text import windows
 from ..text.chats import common_prefix_length
 from ..text.collation import Collator
 from ..text.datasets import TokenDataset
@@ -73,55 +74,70 @@ class PreferenceEncoder(Encoder):
 
     The tokens are those that TRL makes. The exception is `truncation="keep_end"`, where TRL would cut the prompts of
     the two sides at different positions.
+
+    A pair that loses answer tokens to `max_length` is scored with its whole answers all the same. It may then be as
+    long as `context_length`, which is the largest number of tokens that the model reads.
     """
 
-    def __init__(self, lm_encoder: CausalLMEncoder, read: PreferenceReader) -> None:
+    def __init__(self, lm_encoder: CausalLMEncoder, read: PreferenceReader, context_length: int) -> None:
         super().__init__(lm_encoder.tokenizer)
         self.read = read
-        self.cache_version = (1, lm_encoder.cache_version)
+        self.cache_version = (2, lm_encoder.cache_version, context_length)
         self._lm_encoder = lm_encoder
-        # The chat of one side must not be truncated on its own, since `_truncate` cuts both sides to the same window.
-        self._chat_encoder = lm_encoder.without_truncation(_unwrap_chat, self.warnings)
+        self._context_length = context_length
 
     @property
     def settings(self) -> tuple[object, ...]:
         return "preference", self.read.settings, self._lm_encoder.max_length, self._lm_encoder.truncation
 
     def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
-        encoded = [self.encode_pair(record) for record in records]
+        encoded = [self._encode_pair(record) for record in records]
         examples = [example for record in encoded for example in record.examples]
         self.counts["examples"] += len(examples)
         self.counts["tokens"] += sum(len(example.ids) for example in examples)
         self.counts["labels"] += sum(map(_count_answer_tokens, examples))
         return encoded
 
-    def encode_pair(self, record: Record) -> EncodedRecord:
-        """Encode one record. It gets no example if truncation leaves nothing of one of its answers."""
-        place = record.place
+    def example_to_score(self, record: Record) -> TokenizedExample:
+        """Return the pair of any record as an evaluation would score it."""
+        sides, _, _ = self._tokenize(record)
+        return _join_sides(self._fit_for_scoring(record.place, sides))
+
+    def _encode_pair(self, record: Record) -> EncodedRecord:
+        """Encode one record. It is not trained on if truncation takes a whole answer, or all that the two differ in."""
+        whole, prompt, answers = self._tokenize(record)
+        if np.array_equal(whole.chosen.ids, whole.rejected.ids):
+            return EncodedRecord((), prompt, answers, left_out="since their two answers are the same")
+        max_length = self._lm_encoder.max_length
+        full_length = max(len(side.ids) for side in whole)
+        if full_length <= max_length:
+            return EncodedRecord([_join_sides(whole)], prompt, answers)
+
+        if self._lm_encoder.truncation == "keep_end":
+            kept = self._cut_prompts(whole, max_length)
+            self.warnings.differs_from_format_1 = True
+        else:
+            kept = Sides(*(TokenizedExample(side.ids[:max_length], side.loss_mask[:max_length]) for side in whole))
+        example = _join_sides(kept)
+        if _count_answer_tokens(example) == _count_answer_tokens(_join_sides(whole)):
+            cut = Cut.INPUT
+        elif np.array_equal(kept.chosen.ids, kept.rejected.ids) or not all(side.loss_mask[1:].any() for side in kept):
+            cut = Cut.WHOLE_ANSWER
+        else:
+            cut = Cut.END_OF_ANSWER
+        eval_examples = [] if cut == Cut.INPUT else [_join_sides(self._fit_for_scoring(record.place, whole))]
+        examples = [] if cut == Cut.WHOLE_ANSWER else [example]
+        return EncodedRecord(examples, prompt, answers, eval_examples, cut, full_length)
+
+    def _tokenize(self, record: Record) -> tuple[Sides, str, str]:
+        """Return the untruncated sides, and the texts of the prompt and of both answers."""
         content = self.read(record, self.warnings)
         if isinstance(content, TextPair):
-            whole_sides = self._tokenize_texts(place, content)
-            prompt, answers = content.prompt, f"{content.chosen} {content.rejected}"
-        else:
-            self.counts[CHAT_COUNT_KEY] += 1
-            whole_sides = Sides(*(self._tokenize_chat(place, chat) for chat in content))
-            (prompt, chosen_text), (_, rejected_text) = map(find_input_and_answer, content)
-            answers = f"{chosen_text} {rejected_text}"
-
-        max_length = self._lm_encoder.max_length
-        chosen, rejected = self._truncate(whole_sides)
-        full_length = max(len(side.ids) for side in whole_sides)
-        if not (chosen.loss_mask[1:].any() and rejected.loss_mask[1:].any()):
-            return EncodedRecord([], prompt, answers, cut=Cut.WHOLE_ANSWER, full_length=full_length)
-        if np.array_equal(chosen.ids, rejected.ids):
-            self.warnings.note(
-                place, "both sides have the same tokens, so nothing is learned, and they count as wrong."
-            )
-        ids = np.concatenate([chosen.ids, rejected.ids])
-        loss_mask = np.concatenate([chosen.loss_mask, rejected.loss_mask])
-        example = TokenizedExample(ids, loss_mask, len(chosen.ids))
-        cut = Cut.END_OF_ANSWER if full_length > max_length else Cut.NOTHING
-        return EncodedRecord([example], prompt, answers, cut=cut, full_length=full_length)
+            return self._tokenize_texts(record.place, content), content.prompt, f"{content.chosen} {content.rejected}"
+        self.counts[CHAT_COUNT_KEY] += 1
+        sides = Sides(*(self._tokenize_chat(record.place, chat) for chat in content))
+        (prompt, chosen_text), (_, rejected_text) = map(find_input_and_answer, content)
+        return sides, prompt, f"{chosen_text} {rejected_text}"
 
     def _tokenize_texts(self, place: str, pair: TextPair) -> Sides:
         """Tokenize each side as one text. Its answer starts at the first token that the bare prompt does not have."""
@@ -132,6 +148,8 @@ class PreferenceEncoder(Encoder):
         prompt_ids, *side_ids = (self._lm_encoder.add_bos(ids_by_text[text]) for text in texts)
         answer_start = common_prefix_length(prompt_ids, *side_ids)
         self.counts[PAIR_COUNT_KEY] += 1
+        if min(map(len, side_ids)) < 2:  # Nothing predicts a first token.
+            raise SurestepError(f"{place}: a side has neither a prompt nor an answer. Fill it in, or remove the row.")
         if self._lm_encoder.bypasses_template(pair.prompt):
             self.warnings.note(
                 place,
@@ -142,8 +160,7 @@ class PreferenceEncoder(Encoder):
         return Sides(*sides)
 
     def _tokenize_chat(self, place: str, chat: Chat) -> TokenizedExample:
-        self._chat_encoder.warnings = self.warnings  # `self.warnings` is replaced for each pass over the data.
-        side, *further_examples = self._chat_encoder.encode([Record(place, {"chat": chat})])[0].examples
+        side, *further_examples = self._lm_encoder.tokenize_whole(place, chat, self.warnings)
         if further_examples:
             raise SurestepError(
                 f"{place}: the chat template writes earlier turns anew before each answer, so several answers cannot "
@@ -156,23 +173,38 @@ class PreferenceEncoder(Encoder):
             loss_mask[len(loss_mask) - trailer_length :] = True
         return TokenizedExample(side.ids, loss_mask)
 
-    def _truncate(self, sides: Sides) -> Sides:
-        """Keep the same window of both sides. With `keep_end`, the prompt still keeps up to half of `max_length`."""
+    def _fit_for_scoring(self, place: str, sides: Sides) -> Sides:
+        """Cut the start of the prompts to fit `max_length`, but exceed that length rather than cut an answer."""
         max_length = self._lm_encoder.max_length
-        start = 0
-        if self._lm_encoder.truncation == "keep_end":
-            excess = max(len(side.ids) for side in sides) - max_length
-            prompt_length = min(int(side.loss_mask.argmax()) for side in sides)
-            start = max(0, min(excess, prompt_length - max_length // 2))
-        window = slice(start, start + max_length)
-        return Sides(*(TokenizedExample(side.ids[window], side.loss_mask[window]) for side in sides))
+        prompt_length = _prompt_length(sides)
+        answer_length = max(len(side.ids) for side in sides) - prompt_length
+        length = max(max_length, answer_length + min(prompt_length, max_length // 2))
+        if length > self._context_length:
+            length = self._context_length
+            self.warnings.note(
+                place,
+                f"answers do not fit with their prompt into the {length} tokens that the model reads. Where such a "
+                "pair is scored, its rewards are those of the answers' starts.",
+            )
+        return self._cut_prompts(sides, length)
+
+    def _cut_prompts(self, sides: Sides, length: int) -> Sides:
+        """Cut the same start off both prompts, down to half of `max_length`, and then the ends of the answers."""
+        excess = max(len(side.ids) for side in sides) - length
+        dropped = max(0, min(excess, _prompt_length(sides) - self._lm_encoder.max_length // 2))
+        bos = windows.count_bos(sides.chosen.ids, self.tokenizer.bos_token_id, self._lm_encoder.max_length // 2)
+        return Sides(
+            *(windows.take_window(side, bos, bos + dropped, min(len(side.ids), dropped + length)) for side in sides)
+        )
 
 
-def _unwrap_chat(record: Record, warnings: DataWarnings) -> Chat:
-    """Return the chat that `_tokenize_chat` has wrapped in `record`. The chat encoder uses this as its reader."""
-    chat = record.values["chat"]
-    assert isinstance(chat, Chat)
-    return chat
+def _prompt_length(sides: Sides) -> int:
+    return min(int(side.loss_mask.argmax()) for side in sides)
+
+
+def _join_sides(sides: Sides) -> TokenizedExample:
+    ids = np.concatenate([side.ids for side in sides])
+    return TokenizedExample(ids, np.concatenate([side.loss_mask for side in sides]), len(sides.chosen.ids))
 
 
 class PreferenceDataset(TokenDataset):

@@ -48,7 +48,7 @@ class RewardPredictor(Predictor):
         if not self._has_pairs:
             return
         for records in chunk_records(source, RECORDS_PER_CHUNK):
-            pairs = list(self._encode_pairs(records, DataWarnings()).values())
+            pairs = self._encode_pairs(records, DataWarnings())
             references = {}
             if self.reference:
                 batches = trainer.runtime.eval_batches([pair_length(pair) for pair in pairs])
@@ -66,23 +66,15 @@ class RewardPredictor(Predictor):
         pairs = self._encode_pairs(records, self.warnings)
         references = self._pending_references.pop(0)
         examples = []
-        for pair_number, pair in enumerate(pairs.values()):
+        for pair_number, pair in enumerate(pairs):
             reference = np.array(references.get(pair_number, (0, 0)), np.float32)  # SimPO and ORPO ignore it.
             examples.append(ExampleWithReference(pair.ids, pair.loss_mask, pair.task_value, reference))
         rewards = map_model_outputs(trainer, examples, list(map(pair_length, examples)), self._read_rewards)
+        return [_compare_rewards(*rewards[pair_number]) for pair_number in range(len(pairs))]
 
-        predictions: list[Prediction] = [
-            {"prediction": None, "chosen_reward": None, "rejected_reward": None} for _ in records
-        ]
-        for pair_number, record_index in enumerate(pairs):
-            predictions[record_index] = _compare_rewards(*rewards[pair_number])
-        return predictions
-
-    def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> dict[int, TokenizedExample]:
-        """Return the pairs by the index of their record. A pair without an answer within `max_length` is left out."""
+    def _encode_pairs(self, records: Sequence[Record], warnings: DataWarnings) -> list[TokenizedExample]:
         self.encoder.warnings = warnings
-        encoded = map(self.encoder.encode_pair, records)
-        pairs = {index: pair.examples[0] for index, pair in enumerate(encoded) if pair.examples}
+        pairs = [self.encoder.example_to_score(record) for record in records]
         warnings.forget_unused()  # Unused columns are copied to the output, so they need no warning.
         return pairs
 

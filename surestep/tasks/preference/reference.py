@@ -170,12 +170,12 @@ class Reference(Callback):
         is_same = np.allclose(original["values"], current["values"], rtol=tolerance, atol=0)
         name = self._model_name
         if self._is_used_as_loaded and not (self._model_is_adapter and is_same):
-            relation = "is scored against its base, which was not its" if self._model_is_adapter else "is its own"
-            log.warning(
-                f"{name} {relation} reference, so these are not its run's rewards. For those, give the model that "
-                f"it was trained from as --model, and add --eval_only {name}."
+            relation = "has a base that was not its" if self._model_is_adapter else "would be its own"
+            raise SurestepError(
+                f"{name} {relation} reference, so it would not get its run's rewards. Give the model that it was "
+                f"trained from as --model, and add --eval_only {name}."
             )
-        elif not is_same:
+        if not is_same:
             raise SurestepError(
                 f"{name}{' with init_from' if trainer.config.init_from else ''} does not have the weights that the run "
                 "started from, which are its reference. Give the model and init_from that it had, as they were."

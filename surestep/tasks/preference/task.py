@@ -65,7 +65,10 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
 
     def create_encoders(self) -> None:
         self.create_language_model_encoder(self.reader.for_prompts())
-        self.encoders = {source: PreferenceEncoder(self.encoder, reader) for source, reader in self.readers.items()}
+        self.encoders = {source: self._create_encoder(reader) for source, reader in self.readers.items()}
+
+    def _create_encoder(self, reader: PreferenceReader) -> PreferenceEncoder:
+        return PreferenceEncoder(self.encoder, reader, self.answers.context_length)
 
     def encoder_for(self, source: DataSource) -> PreferenceEncoder:
         return self.encoders[source]
@@ -77,8 +80,11 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         super().prepare_model()
         self.answers.record_for_inference(self.train_counts, readers={})
         self.answer_predictor = self.answers.create_predictor(self.columns)
-        if router_loss_coefficient(self.model):
-            log.warning("The model has output_router_logits, but the routers' loss is not trained with preferences.")
+        if router_loss_coefficient(self.model) and not (self.context.is_eval or self.began_in_format_1):
+            raise SurestepError(
+                "The model has output_router_logits, but preference does not train the routers' loss. To train "
+                "without it, give --model_kwargs output_router_logits=false."
+            )
 
     def complete_task(self, task: Task) -> None:
         if self.options.lora_dropout:
@@ -94,7 +100,7 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         task.callbacks = [reference] if reference else []
         task.trainer_class = TrainerWithReference
         if self.answer_predictor:
-            encoder = PreferenceEncoder(self.encoder, self.reader)
+            encoder = self._create_encoder(self.reader)
             task.predict_fn = RewardPredictor(encoder, self.loss, reference, self.answer_predictor)
 
 

@@ -7,8 +7,9 @@ hash of the source, which identifies the records that give several references fo
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ from ..readers.source import DataSource
 from ..text.chats import common_prefix_length
 from ..text.collation import Collator, pad_inputs, pad_rows
 from ..text.datasets import TokenDataset, select_records
-from ..text.examples import EncodedRecord, Encoder, TokenizedExample
+from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample
 from ..text.sources import DataSources
 from ..text.splits import Groups, count_held_out
 
@@ -47,6 +48,8 @@ _COLUMN_PAIRS = (
     ("article", "summary"), ("article", "highlights"), ("mr", "ref"),
 )  # fmt: skip
 SEQ2SEQ_COLUMNS = {name for pair in _COLUMN_PAIRS for name in pair}
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"]""")
+_UNKNOWN_CHARACTERS = "the tokenizer lacks some characters, which become its unknown token."
 
 
 # Reading records
@@ -58,6 +61,7 @@ class Seq2SeqReader:
 
     source_column: str | None
     target_column: str | None
+    list_targets: bool = False
 
     def for_source(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
         """Return the reader for one of the run's data sources.
@@ -68,7 +72,7 @@ class Seq2SeqReader:
         is_translation_set = source.first_record and isinstance(source.first_record.values.get("translation"), dict)
         if is_translation_set or sources.columns_apply_to(source, (self.source_column, self.target_column)):
             return self
-        return Seq2SeqReader(None, None)
+        return replace(self, source_column=None, target_column=None)
 
     def __call__(self, record: Record, warnings: DataWarnings) -> tuple[str, str]:
         """Return the source and the target."""
@@ -79,11 +83,10 @@ class Seq2SeqReader:
         warnings.add_unused(values, (source_column, target_column))
         source = parse_text(place, source_column, values[source_column])
         target = parse_text(place, target_column, values[target_column])
-        if parse_list(target):
-            warnings.note(
-                place,
-                "targets look like lists, and each is taken as one text, with its brackets. "
-                "If they hold several references, give each a row of its own, with the same source.",
+        if not self.list_targets and _LIST_OF_TEXTS.match(target) and parse_list(target):
+            raise SurestepError(
+                f'{place}: "{target_column}" looks like a list: {target[:60]}. If it holds several references, give '
+                "each a row of its own, with the same source. If the model is to write such lists, give --list_targets."
             )
         return source, target
 
@@ -193,6 +196,9 @@ class Seq2SeqEncoder(Encoder):
         truncation: "keep_start" or "keep_end", for the source. A target always keeps its start.
         languages: The languages that the tokenizer is set to. They only go into the key of the on-disk token cache.
         target_fix: The correction of each target's start and end.
+        context_length: The largest number of tokens that the model reads. A target is scored up to that length.
+        check_characters: For training data, it is given any sources and targets that have the unknown token, and may
+            refuse them.
     """
 
     def __init__(
@@ -204,8 +210,13 @@ class Seq2SeqEncoder(Encoder):
         truncation: str,
         languages: object,
         target_fix: TargetFix,
+        context_length: int,
+        check_characters: Callable[[list[tuple[str, str]]], None] | None = None,
     ) -> None:
         super().__init__(tokenizer)
+        self.cache_version = (2, context_length, reader.list_targets, check_characters is None)
+        self._context_length = context_length
+        self._check_characters = check_characters
         self._reader = reader
         self._prefix = prefix
         self._max_source_length, self._max_target_length = max_lengths
@@ -222,70 +233,76 @@ class Seq2SeqEncoder(Encoder):
 
     def encode(self, records: Sequence[Record]) -> list[EncodedRecord]:
         pairs = [self._reader(record, self.warnings) for record in records]
-        sources = [source for source, _ in pairs]
-        all_source_ids = self._tokenize_sources(records, sources, self.warnings)
-        all_target_ids = self._tokenize_targets(records, [target for _, target in pairs])
-        examples = []
-        for source, source_ids, target_ids in zip(sources, all_source_ids, all_target_ids, strict=True):
-            ids = np.array(source_ids + target_ids, np.int32)
-            examples.append(TokenizedExample(ids, np.arange(len(ids)) >= len(source_ids), _hash_source(source)))
+        sources = [self._prefix + source for source, _ in pairs]
+        targets = [target for _, target in pairs]
+        all_source_ids = self.tokenizer(sources, verbose=False).input_ids
+        all_target_ids = list(map(self._target_fix.apply, self.tokenizer(text_target=targets, verbose=False).input_ids))
+        encoded = []
+        with_unknown_token = []
+        for record, pair, source_ids, target_ids in zip(records, pairs, all_source_ids, all_target_ids, strict=True):
+            if self._has_unknown_token(source_ids) or self._has_unknown_token(target_ids):
+                with_unknown_token.append(pair)
+                self.warnings.note(record.place, _UNKNOWN_CHARACTERS)
+            encoded.append(self._fit(*pair, source_ids, target_ids))
+        if with_unknown_token and self._check_characters:
+            self._check_characters(with_unknown_token)
+        examples = [record.examples[0] for record in encoded]
         self.counts["examples"] += len(examples)
         self.counts["tokens"] += sum(len(example.ids) for example in examples)
-        self.counts["labels"] += sum(map(len, all_target_ids))
-        return [EncodedRecord([example], *pair) for example, pair in zip(examples, pairs, strict=True)]
+        self.counts["labels"] += sum(min(len(ids), self._max_target_length) for ids in all_target_ids)
+        return encoded
+
+    def _fit(self, source: str, target: str, source_ids: list[int], target_ids: list[int]) -> EncodedRecord:
+        """Return the record with these untruncated ids. A target that is cut for training is still scored whole."""
+        record = EncodedRecord((), source, target)
+        if len(source_ids) > self._max_source_length:
+            source_ids = self._truncate_source(self._prefix + source, source_ids)
+            record.cut = Cut.INPUT
+
+        def make_example(target_length: int) -> TokenizedExample:
+            kept_ids = self._truncate_target(target, target_length) if len(target_ids) > target_length else target_ids
+            ids = np.array(source_ids + kept_ids, np.int32)
+            return TokenizedExample(ids, np.arange(len(ids)) >= len(source_ids), _hash_source(source))
+
+        record.examples = [make_example(self._max_target_length)]
+        if len(target_ids) > self._max_target_length:
+            record.cut = Cut.END_OF_ANSWER
+            record.full_length = len(target_ids)
+            if self._context_length > self._max_target_length:
+                record.eval_examples = [make_example(self._context_length)]
+        return record
 
     def prompts(self, records: Sequence[Record], warnings: DataWarnings) -> list[Prompt]:
         """Return the token ids of each record's source, to generate from."""
-        sources = [self._reader.read_source(record) for record in records]
-        return [tuple(ids) for ids in self._tokenize_sources(records, sources, warnings)]
-
-    def _tokenize_sources(
-        self, records: Sequence[Record], sources: list[str], warnings: DataWarnings
-    ) -> list[list[int]]:
-        texts = [self._prefix + source for source in sources]
+        texts = [self._prefix + self._reader.read_source(record) for record in records]
         max_length = self._max_source_length
-        all_ids = self.tokenizer(texts, verbose=False).input_ids
-        self.tokenizer.truncation_side = "left" if self._truncation == "keep_end" else "right"
-        for index, record in enumerate(records):
-            if self._has_unknown_token(all_ids[index]):
-                warnings.note(
-                    record.place, "sources have characters that the tokenizer lacks, and the model cannot read."
-                )
-            if len(all_ids[index]) > max_length:
-                warnings.note(
-                    record.place, f"sources are cut to {max_length} tokens. Raise max_length to keep them whole."
-                )
-                all_ids[index] = self._truncate_source(texts[index], all_ids[index])
-        self.tokenizer.truncation_side = "right"  # Targets and the saved tokenizer must truncate on the right.
-        return all_ids
+        prompts = []
+        for record, text, ids in zip(records, texts, self.tokenizer(texts, verbose=False).input_ids, strict=True):
+            if self._has_unknown_token(ids):
+                warnings.note(record.place, _UNKNOWN_CHARACTERS)
+            if len(ids) > max_length:
+                warnings.note(record.place, f"sources are cut to max_length {max_length}.")
+            prompts.append(tuple(self._truncate_source(text, ids) if len(ids) > max_length else ids))
+        return prompts
 
     def _truncate_source(self, text: str, whole_ids: list[int]) -> list[int]:
         max_length = self._max_source_length
         if self._truncation == "keep_start" or not self._prefix:
-            return self.tokenizer(text, truncation=True, max_length=max_length).input_ids
+            self.tokenizer.truncation_side = "left" if self._truncation == "keep_end" else "right"
+            ids = self.tokenizer(text, truncation=True, max_length=max_length).input_ids
+            self.tokenizer.truncation_side = "right"  # Targets must be truncated on the right.
+            return ids
         # Keep the prefix, and truncate the source text after it from the left.
         prefix_ids = self.tokenizer(self._prefix.rstrip()).input_ids
         prefix_length = min(max_length - 1, common_prefix_length(prefix_ids, whole_ids))
         tail_length = max_length - prefix_length  # This is at least 1.
         return whole_ids[:prefix_length] + whole_ids[-tail_length:]
 
-    def _tokenize_targets(self, records: Sequence[Record], targets: list[str]) -> list[list[int]]:
-        max_length = self._max_target_length
+    def _truncate_target(self, text: str, max_length: int) -> list[int]:
         fix = self._target_fix
-        all_ids = [fix.apply(ids) for ids in self.tokenizer(text_target=targets, verbose=False).input_ids]
-        for index, record in enumerate(records):
-            if self._has_unknown_token(all_ids[index]):
-                self.warnings.note(
-                    record.place, "targets have characters that the tokenizer lacks, and the model cannot write."
-                )
-            if len(all_ids[index]) > max_length:
-                self.warnings.note(
-                    record.place, f"targets are cut to {max_length} tokens. Raise max_target_length to keep them whole."
-                )
-                length_before_fix = max_length + fix.drops_first - (fix.end_id is not None)
-                truncated = self.tokenizer(text_target=targets[index], truncation=True, max_length=length_before_fix)
-                all_ids[index] = fix.apply(truncated.input_ids)
-        return all_ids
+        length_before_fix = max_length + fix.drops_first - (fix.end_id is not None)
+        self.tokenizer.truncation_side = "right"
+        return fix.apply(self.tokenizer(text_target=text, truncation=True, max_length=length_before_fix).input_ids)
 
     def _has_unknown_token(self, ids: list[int]) -> bool:
         unk_token_id = self.tokenizer.unk_token_id

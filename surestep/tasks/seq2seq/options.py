@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from ...config.types import PositiveInt
+from ...config.types import VERBATIM, PositiveInt, TextList
 from ..base import GeneratedEvalOptions, SmoothingOptions, TaskOptions, TruncationOptions
 
 
@@ -21,3 +21,11 @@ class Seq2SeqOptions(GeneratedEvalOptions, SmoothingOptions, TruncationOptions, 
     target_lang: Annotated[str | None, "For mBART and NLLB: the target's language."] = None
     max_length: Annotated[PositiveInt | None, "The most tokens in a source. Default: up to 1024."] = None
     max_target_length: Annotated[PositiveInt | None, "The most tokens in a target. Default: up to 256."] = None
+    add_tokens: Annotated[
+        TextList[str] | None,
+        VERBATIM,
+        "Tokens to add to the tokenizer, such as characters that it lacks. Their rows of the embedding are trained.",
+    ] = None
+    list_targets: Annotated[
+        bool, "Take a target such as ['a', 'b'] as one text, which the model learns to write with its brackets."
+    ] = False

@@ -6,6 +6,7 @@ that a run writes, such as best/ and final/) keep them. A source is an example's
 file or a dataset.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..text.datasets import TokenDataset
 from ..text.ledger import Account, LengthLimit, is_scored
 from ..text.splits import Groups
 from . import data
+from .characters import CharacterCheck, add_tokens
 from .data import Seq2SeqCollator, Seq2SeqDataset, Seq2SeqEncoder, Seq2SeqReader
 from .options import Seq2SeqOptions
 
@@ -45,20 +47,31 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
 
     def __init__(self, options: Seq2SeqOptions, context: TaskContext) -> None:
         super().__init__(options, context)
-        self.reader = Seq2SeqReader(options.source_column, options.target_column)
+        self.reader = Seq2SeqReader(options.source_column, options.target_column, options.list_targets)
         self.generated_eval = create_generated_eval(options, context.is_predict)
 
     def known_columns(self) -> set[str]:
         return data.SEQ2SEQ_COLUMNS | column_names([self.options.source_column, self.options.target_column])
 
     def create_readers(self) -> None:
-        self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
+        # A run of an older surestep goes on with the targets that it began with.
+        self._is_older_run = bool(self.context.previous_state.get("began in format 1"))
+        reader = replace(self.reader, list_targets=True) if self._is_older_run else self.reader
+        self.readers = {source: reader.for_source(source, self.sources) for source in self.sources.all}
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        tokenizer = super().load_tokenizer()
+        self.added_tokens += add_tokens(tokenizer, self.options.add_tokens or [])
+        return tokenizer
 
     def load_model(self) -> "PreTrainedModel":
         config = self.loader.config()
         auto_class = auto_classes.get_auto_class(auto_classes.choose_for_seq2seq(config, self.loader.name))
-        if hasattr(config, "router_aux_loss_coef"):
-            log.warning("The loss is the targets' cross-entropy. The loss that balances the experts is not trained.")
+        if getattr(config, "output_router_logits", False) and not (self.context.is_eval or self._is_older_run):
+            raise SurestepError(
+                "The model has output_router_logits, but seq2seq does not train the routers' loss. To train without "
+                "it, give --model_kwargs output_router_logits=false."
+            )
         model = self.loader.load(auto_class)
 
         options, tokenizer = self.options, self.tokenizer
@@ -74,6 +87,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         source_length = hub.resolve_length(options.max_length, model, tokenizer, default=1024)
         target_length = hub.resolve_length(options.max_target_length, model, tokenizer, 256, "max_target_length")
         self.max_lengths = (source_length, target_length)
+        self.context_length = hub.context_length(model, tokenizer)
 
         default = options.max_target_length or model.generation_config.max_new_tokens or target_length
         max_new_tokens = hub.resolve_length(options.max_new_tokens, model, tokenizer, default, "max_new_tokens")
@@ -82,19 +96,33 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         return model
 
     def create_encoders(self) -> None:
-        self.encoders = {source: self._create_encoder(reader) for source, reader in self.readers.items()}
+        training_readers = {source: self.readers[source] for source in self.sources.train.values()}
+        check = CharacterCheck(self.tokenizer, training_readers, self.options.streaming, self.options.add_tokens or [])
+        is_checked = not (self.context.is_eval or self._is_older_run)
+        self.encoders = {
+            source: self._create_encoder(reader, check if is_checked and source in training_readers else None)
+            for source, reader in self.readers.items()
+        }
 
-    def _create_encoder(self, reader: Seq2SeqReader) -> Seq2SeqEncoder:
-        truncation = self.options.truncation
+    def _create_encoder(self, reader: Seq2SeqReader, check: CharacterCheck | None = None) -> Seq2SeqEncoder:
         return Seq2SeqEncoder(
-            self.tokenizer, reader, self.prefix, self.max_lengths, truncation, self.languages, self.target_fix
+            self.tokenizer,
+            reader,
+            self.prefix,
+            self.max_lengths,
+            self.options.truncation,
+            self.languages,
+            self.target_fix,
+            self.context_length,
+            check,
         )
 
     def encoder_for(self, source: DataSource) -> Seq2SeqEncoder:
         return self.encoders[source]
 
     def answer_limit(self) -> LengthLimit:
-        return LengthLimit("max_target_length", self.max_lengths[1], self.options.max_target_length is not None)
+        is_given = self.options.max_target_length is not None
+        return LengthLimit("max_target_length", self.max_lengths[1], is_given, self.context_length)
 
     def hold_out(self, groups: Groups, share: float) -> np.ndarray:
         return data.hold_out_by_hash(groups, share)
@@ -108,7 +136,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         if not self.generated_eval:
             return dataset
         questions = data.read_questions(source, dataset, self.readers[source])
-        return self.generated_eval.add_questions(source.name, dataset, questions)
+        return self.generated_eval.add_questions(source, dataset, questions)
 
     def prepare_model(self) -> None:
         self.collator = Seq2SeqCollator(self.tokenizer, self.decoder_start_id)
@@ -124,6 +152,8 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         task.predict_fn = AnswerPredictor(self.columns, self.generator, self._create_encoder(self.reader).prompts)
         if self.generated_eval:
             self.generated_eval.set_generator(self.generator, [self.val, self.test])
+            # The references may have raised the limit. An export is to write the answers that were scored.
+            self.model.generation_config.max_new_tokens = self.generator.max_new_tokens
             task.metrics = {"generated": (self.generated_eval.collect, self.generated_eval.compute)}
             task.callbacks = [self.generated_eval]
 
