@@ -268,7 +268,7 @@ def t5_with_its_own_tokenizer(folder):
     [
         (t5_with_its_own_tokenizer, []),
         (t5_with_its_own_tokenizer, ["--lora_rank", 8]),
-        (partial(encoder_decoder, dropout_rate=0.0), []),
+        (partial(encoder_decoder, kind="Bart", dropout=0.0), []),
     ],
 )
 def test_characters_that_cannot_be_written_are_refused_and_can_be_added(tmp_path, make_model, more):
