@@ -236,12 +236,9 @@ class CausalLMEncoder(Encoder):
 
     def _score_long_chat(self, place: str, chat: Chat, record: EncodedRecord) -> None:
         """Complete the record of a chat whose later answers were not rendered, since they cannot be trained on."""
-        texts = [turn.extract_reasoning().content.strip() for turn in chat.turns]
-        text_ids = self.tokenize(texts)
-        turn_lengths = [len(text_ids[text]) + 1 for text in texts]  # A template adds at least one token to a turn.
-        tokenize = partial(self.tokenize_whole, place, warnings=DataWarnings())
+        tokenize_chat = partial(self.tokenize_whole, place, warnings=DataWarnings())
         eval_examples = []
-        for whole, missing_tokens in tokenize_in_excerpts(chat, turn_lengths, self.max_length, tokenize):
+        for whole, missing_tokens in tokenize_in_excerpts(chat, self.max_length, self.tokenize, tokenize_chat):
             eval_examples += self._windows_for_scoring(whole)
             record.full_length = max(record.full_length, missing_tokens + windows.needed_length(whole))
         record.eval_examples = eval_examples
