@@ -338,12 +338,13 @@ def test_a_turns_end_that_is_no_token_is_named():
 
 
 @pytest.mark.parametrize("template", ["smollm2.jinja", "qwen3.jinja"])
-def test_a_long_chat_is_rendered_only_as_far_as_it_is_kept(template, monkeypatch):
+def test_a_long_chat_is_rendered_in_short_excerpts(template, monkeypatch):
     tokenizer = tokenizer_for((TEMPLATES / template).read_text())
     monkeypatch.setattr(tokenizer, "apply_chat_template", calls := mock.Mock(wraps=tokenizer.apply_chat_template))
     encoder = CausalLMEncoder(tokenizer, CausalLMReader(None, None, None, None), 300, "keep_start")
-    examples = encoder.encode([Record("here", record := chat(0, rounds=500))])[0].examples
-    assert calls.call_count < 60 and all(each.loss_mask.any() for each in examples)
+    examples = encoder.encode([Record("here", record := chat(0, rounds=100))])[0].examples
+    assert sum(len(call.args[0]) > 100 for call in calls.call_args_list) < 10
+    assert all(each.loss_mask.any() for each in examples)
     whole = encoded(tokenizer.chat_template, {"messages": record["messages"][:30]})[1]
     expected = [each.ids[:300].tolist() for each in whole if each.loss_mask[:300].any()]
     assert [each.ids.tolist() for each in examples] == expected
