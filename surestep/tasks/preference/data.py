@@ -17,6 +17,7 @@ from ...extension import decode_with_brackets
 from ...user_types import Batch
 from ..causal_lm.encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, TOOL_CALL_COUNT_KEY, CausalLMEncoder
 from ..causal_lm.inputs import find_input_and_answer
+from ..models.hub import UNLIMITED
 from ..readers.records import Record
 from ..text import windows
 from ..text.chats import common_prefix_length
@@ -79,7 +80,7 @@ class PreferenceEncoder(Encoder):
     long as `context_length`, which is the largest number of tokens that the model reads.
     """
 
-    def __init__(self, lm_encoder: CausalLMEncoder, read: PreferenceReader, context_length: int) -> None:
+    def __init__(self, lm_encoder: CausalLMEncoder, read: PreferenceReader, context_length: int = UNLIMITED) -> None:
         super().__init__(lm_encoder.tokenizer)
         self.read = read
         self.cache_version = (2, lm_encoder.cache_version, context_length)
