@@ -87,10 +87,11 @@ def sample_tokens(
     `window` tokens, so even a tiny one can write a long sample.
     """
     runtime = trainer.runtime
+    tokenizer: PreTrainedTokenizerBase = trainer.tokenizer
     tokens = list(prompt)
     with torch.compiler.set_stance("force_eager"):
         for _ in range(max_new_tokens):
-            input_ids = torch.tensor([keep_end(tokens, window, trainer.tokenizer.bos_token_id)], device=runtime.device)
+            input_ids = torch.tensor([keep_end(tokens, window, tokenizer.bos_token_id)], device=runtime.device)
             logits = runtime.call_model(input_ids=input_ids, use_cache=False).logits[0, -1].float()
             top = logits.nan_to_num().topk(min(_SAMPLE_TOP_K, len(logits)))
             probabilities = (top.values / _SAMPLE_TEMPERATURE).softmax(-1)

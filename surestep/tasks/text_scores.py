@@ -59,7 +59,7 @@ class TextScores:
         exact_matches = []
         for text, alternatives in zip(texts, references, strict=True):
             rouge_scores.append(rouge.score_multi(alternatives, text))
-            exact_matches.append(self.extract_answer(text) in map(self._gold_answer, alternatives))
+            exact_matches.append(self.extract_answer(text) in set(map(self._gold_answer, alternatives)))
 
         # sacrebleu takes all first references, then all second ones, and so on, with None where a text has fewer.
         reference_columns: list[Any] = list(zip_longest(*references))
