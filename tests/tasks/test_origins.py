@@ -82,7 +82,7 @@ def test_a_language_models_losses_are_those_of_transformers(tmp_path, tiny_model
 
 
 def test_pairs_after_some_that_are_left_out(tmp_path, tiny_models):
-    pairs = [{"prompt": f"n{i}n" + " so" * 40 * (i % 3 == 0), "chosen": " Yes", "rejected": " No"} for i in range(40)]
+    pairs = [{"prompt": f"n{i}n", "chosen": " Yes", "rejected": " No" if i % 3 else " Yes"} for i in range(40)]
     flags = ["--task", "preference", "--model", tiny_models / "gpt", "--max_length", 24, *QUIET]
     assert_each_names_its_line(explained(tmp_path, "--train_data", jsonl(tmp_path / "pairs.jsonl", pairs), *flags))
     surestep("verify", tmp_path / "run")
