@@ -237,7 +237,7 @@ _ALLOWED_OPTIONS = {
     "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
     "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "keep_overlap", "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
-    "exact_labels", "decimal_mark",
+    "exact_labels", "decimal_mark", "list_targets",
 }  # fmt: skip
 # These are left out without an error, since they cannot change a prediction, or only describe the run's own files.
 _IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config", "quotes")

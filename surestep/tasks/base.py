@@ -143,7 +143,8 @@ class GenerationOptions:
     """How a model generates its answers, in an evaluation and for `--predict`."""
 
     max_new_tokens: Annotated[
-        PositiveInt | None, "The most tokens in an answer that eval_generate or predict generates. Default: up to 256."
+        PositiveInt | None,
+        "The most tokens in a generated answer. Default: 256, or more where the data has longer ones.",
     ] = None
     generation_kwargs: Annotated[
         dict[str, object] | None,

@@ -77,8 +77,12 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
     def answer_limit(self) -> LengthLimit:
         options = self.options
         is_given = options.max_length is not None or options.truncation == "keep_end"
-        way_out = "If the model cannot read so much, --truncation keep_end cuts the start of each record instead."
-        return LengthLimit("max_length", self.max_length, is_given, way_out)
+        way_out = "To cut the start of each long record instead, give --truncation keep_end."
+        if options.truncation == "keep_end":
+            way_out = ""
+        # The small GPT is built for whatever length is given.
+        largest = self.answers.context_length if self.loader.name else hub.UNLIMITED
+        return LengthLimit("max_length", self.max_length, is_given, largest, way_out)
 
     def hold_out(self, groups: Groups, share: float) -> np.ndarray:
         return hold_out_last(groups, share)
@@ -172,7 +176,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         if not (self.generated_eval and len(dataset)):
             return dataset
         questions = self.answers.prompt_encoder.find_questions(source, dataset, self.readers[source])
-        return self.generated_eval.add_questions(source.name, dataset, questions)
+        return self.generated_eval.add_questions(source, dataset, questions)
 
     # The rest of the task
 

@@ -49,6 +49,7 @@ class LengthLimit:
     option: str
     value: int
     is_given: bool  # Whether the user has chosen the limit or the truncation, and so accepts that answers are cut.
+    largest: int  # The model cannot take a higher limit.
     other_way_out: str = ""  # A sentence for the error, on what to do if the limit cannot be raised.
 
     @property
@@ -145,10 +146,9 @@ class Ledger:
     def add(self, source: DataSource, cache: TokenCache) -> None:
         """Enter the records of a tokenized training, validation or test set."""
         is_training = source.option == "train_data"
-        account = self.accounts[source] = Account(source, cache, TRAINED if is_training else SCORED)
+        self.accounts[source] = Account(source, cache, TRAINED if is_training else SCORED)
         if is_training and self._limit:
             self._check_answers(source.name, cache.records, cache.place_of_record)
-            account.assign(account.has_use(TRAINED) & (cache.records["examples"] == 0), self._limit.reason)
 
     def add_stream(self, source: DataSource, encoder: Encoder) -> None:
         """Enter a training set that is streamed. Only its first records can be checked before training."""
@@ -173,9 +173,12 @@ class Ledger:
             return
         lengths = np.sort(np.where(records["cut"] >= Cut.END_OF_ANSWER, records["full_length"], 0))
         for_most = lengths[len(lengths) - 1 - math.floor(_MAX_LOST_ANSWERS * len(lengths))]
-        serves = f"--{limit.option} {lengths[-1]} would keep all answers whole"
-        if for_most < lengths[-1]:
-            serves += f", and {for_most} would keep {1 - _MAX_LOST_ANSWERS:.0%} of them"
+        if lengths[-1] <= limit.largest:
+            serves = f"--{limit.option} {lengths[-1]} would keep all answers whole"
+        else:
+            serves = f"The longest needs {lengths[-1]} tokens, but the model reads at most {limit.largest}"
+        if for_most < lengths[-1] and for_most <= limit.largest:
+            serves += f", and --{limit.option} {for_most} would keep {1 - _MAX_LOST_ANSWERS:.0%} of the answers whole"
         raise SurestepError(
             f"{is_lost.sum():,} of the {len(records):,} records of {name} have {problem} {limit.option} {limit.value}, "
             f"the first at {place_of_record(int(is_lost.argmax()))}. {serves}. {other_way_out}".strip()
@@ -205,6 +208,8 @@ class Ledger:
             self._check_not_empty(account, TRAINED)
             if share := val_shares[account.source]:
                 self._hold_out(account, share, rule)
+            if self._limit:  # This comes after the split, since a record whose answer is lost can still be scored.
+                account.assign(account.has_use(TRAINED) & (account.cache.records["examples"] == 0), self._limit.reason)
             if account.source in unused:
                 account.change_default_use(NO_WEIGHT)
         if not self._keep_overlap:
@@ -235,7 +240,8 @@ class Ledger:
             account.assign(records[piece:], HELD_OUT)
             return
         keys = records if self._keep_overlap else account.keys[records]
-        values, example_counts = cache.task_values[first_examples], cache.records["examples"][records]
+        values = cache.task_values[first_examples]
+        example_counts = np.maximum(1, cache.records["examples"][records])  # One without its answer counts too.
         account.assign(records[choose_held_out(keys, values, example_counts, rule, share, name)], HELD_OUT)
 
     @staticmethod
