@@ -6,7 +6,7 @@ file and line of a record, for messages.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -26,7 +26,8 @@ from ..readers.records import (
     require_column,
 )
 from ..text.examples import TokenizedExample
-from ..text.turns import Chat, Turn, parse_boolean, parse_json_cell, read_tools, read_turns
+from ..text.media import find_media_columns, refuse_mentioned_media
+from ..text.turns import Chat, Turn, parse_boolean, parse_json_cell, read_tools, read_transcript, read_turns
 
 # The column names that are recognized if the user names none. A pair of names is a prompt and its completion.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -50,8 +51,11 @@ _MASK_COLUMNS = ("completion_mask", "assistant_masks")  # These may come with in
 # The columns of preference data, which holds bad answers as well as good ones. The side columns have the better and the
 # worse answer of a pair. A verdict column says whether a single answer is good, as in KTO.
 _SIDE_COLUMNS = ("chosen", "rejected", "chosen_messages", "rejected_messages")
-_VERDICT_COLUMNS = ("label", "kto_tag")
-_PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS, *_VERDICT_COLUMNS}
+VERDICT_COLUMNS = ("label", "kto_tag")
+_PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS}
+# Columns that add to a prompt. A chat reads the first kind, and only an Alpaca instruction reads the second.
+CHAT_ONLY_COLUMNS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
+_CONTEXT_COLUMNS = ("input", "context")
 _JSON_LIST_OF_OBJECTS = re.compile(r'\[\{\s*"')
 
 
@@ -71,7 +75,8 @@ RecordContent = TextSegments | Chat | TokenizedExample
 class CausalLMReader:
     """Reads the content of a record, from the columns that the user has named or else from the usual ones.
 
-    The fields are the task's options `text_column`, `prompt_column`, `completion_column`, `separator` and `as_chat`.
+    The fields are the task's options `text_column`, `prompt_column`, `completion_column`, `separator`, `as_chat` and
+    `allow_unused`. The last only decides what is refused, and never changes the content.
     """
 
     text: str | None
@@ -79,6 +84,7 @@ class CausalLMReader:
     completion: str | None
     separator: str | None
     as_chat: bool = False
+    allow_unused: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if bool(self.prompt) != bool(self.completion) or (self.text and self.prompt):
@@ -118,13 +124,29 @@ class CausalLMReader:
             content = self._read_content(record, columns, used_columns, warnings)
         except TooDeep as error:
             raise SurestepError(f"{place}: in a cell, {error}. Correct or remove the record.") from None
-        has_answer = "completion" in columns or columns[0] in CHAT_COLUMNS
-        if has_answer and str(values.get("label")) == "0" and not self._has_named_columns:
-            warnings.note(
-                place, 'records whose "label" is 0 are trained on too. If those are bad answers, remove them.'
-            )
-        warnings.add_unused(values, used_columns)
+        if len(values) > len(columns):
+            used_columns += self.allow_unused
+            self._refuse_unused_columns(record, columns, content, used_columns)
+            warnings.add_unused(values, used_columns)
         return content
+
+    def _refuse_unused_columns(
+        self, record: Record, columns: tuple[str, ...], content: RecordContent, used_columns: list[str]
+    ) -> None:
+        """Refuse a record that means something else without one of the columns that are not in `used_columns`."""
+        if isinstance(content, TokenizedExample):
+            return
+        if find_media_columns(tuple(record.values)):
+            if isinstance(content, Chat):
+                refuse_media_of_chat(record, content, used_columns)
+            else:
+                prompts = [text for text, is_trained in content.parts if not is_trained]
+                refuse_mentioned_media(record, used_columns, prompts, [text for text, _ in content.parts])
+        # The label of a plain text is a class, and not a verdict on an answer.
+        if isinstance(content, Chat) or content.is_pair:
+            _refuse_unwanted_answer(record, used_columns)
+        if len(columns) == 2 and not self._has_named_columns:
+            refuse_unused_prompt_columns(record, columns[0], used_columns, isinstance(content, Chat))
 
     def _read_content(
         self, record: Record, columns: tuple[str, ...], used_columns: list[str], warnings: DataWarnings
@@ -135,12 +157,7 @@ class CausalLMReader:
         if columns == (_SEGMENTS,):
             return _read_segments(place, values[_SEGMENTS])
         if self._is_chat(values, columns):
-            return read_chat(record, columns, used_columns, warnings)
-        if len(columns) == 1 and self.as_chat:
-            raise SurestepError(
-                f'{place}: as_chat needs a prompt and a completion, but there is only "{columns[0]}". Drop it, or '
-                "give --prompt_column and --completion_column."
-            )
+            return read_chat(record, columns, used_columns, warnings, self.allow_unused)
         text = parse_text(place, columns[0], values[columns[0]], may_be_empty=True)
         if len(columns) == 1:
             return TextSegments([(text, True)])
@@ -156,7 +173,7 @@ class CausalLMReader:
         ):
             return True
         is_alpaca_format = columns in INSTRUCTION_COLUMNS and not self.prompt
-        return len(columns) == 2 and (self.as_chat or is_alpaca_format)
+        return self.as_chat or is_alpaca_format
 
     def separator_for(self, prompt: str, completion: str, completion_column: str) -> str:
         """Return the text that goes between a prompt and its completion.
@@ -173,7 +190,7 @@ class CausalLMReader:
         """Read a chat that is not from a data file, such as one of `sample_prompts`."""
         for column in CHAT_COLUMNS:
             if column in values:
-                return read_chat(Record(place, values), (column,), [], DataWarnings())
+                return read_chat(Record(place, values), (column,), [], DataWarnings(), self.allow_unused)
         raise SurestepError(f'{place}: {str(values)[:60]} should be a text, or a record with "messages".')
 
     def _refuse_preferences(self, record: Record) -> None:
@@ -193,22 +210,6 @@ class CausalLMReader:
                     "--task preference. To train on the better answers alone, name them: --prompt_column prompt "
                     "--completion_column chosen, or --text_column chosen where that holds the whole chat."
                 )
-        for name in _VERDICT_COLUMNS:
-            value = str(values.get(name)).strip().lower()
-            is_verdict = value in ("true", "false") or (name == "kto_tag" and value in ("0", "1"))
-            if not is_verdict:
-                continue
-            columns = self.columns(record)
-            if len(columns) == 2:
-                flags = f"--prompt_column {columns[0]} --completion_column {columns[1]}"
-            elif columns[0] in CHAT_COLUMNS:
-                flags = f"--text_column {columns[0]}"
-            else:
-                continue  # The label of a plain text is a class, and not a verdict on an answer.
-            raise SurestepError(
-                f'{place}: "{name}" says which answers are good and which are bad, and causal_lm would train on '
-                f"both. Keep only the good records, without that column. To train on all of them, give {flags}."
-            )
 
 
 @lru_cache(64)
@@ -248,21 +249,29 @@ def _is_turn(item: object) -> bool:
     return isinstance(item, dict) and ({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
 
 
-def read_chat(record: Record, columns: tuple[str, ...], used_columns: list[str], warnings: DataWarnings) -> Chat:
+def read_chat(
+    record: Record,
+    columns: tuple[str, ...],
+    used_columns: list[str],
+    warnings: DataWarnings,
+    allow_unused: Collection[str],
+) -> Chat:
     """Read a chat from one column that holds all of it, or from the two columns of a prompt and its answer.
 
     Other columns may add a system turn, tools and template arguments. Their names are appended to `used_columns`.
     """
     place, values = record
     if len(columns) == 1:
-        turns = read_turns(place, values[columns[0]], warnings)
+        turns = _read_whole_chat(record, columns[0], warnings)
     else:
-        turns = _read_prompt_turns(record, columns, used_columns, warnings)
+        transcript = _read_open_transcript(record, columns[0], warnings)
+        turns = transcript or _read_prompt_turns(record, columns, used_columns, warnings)
         answer = values[columns[1]]
         if holds_turns(answer):
             answer_turns = read_turns(place, answer, warnings)
         else:
-            answer_turns = [Turn("assistant", parse_text(place, columns[1], answer), trained=True)]
+            text = parse_text(place, columns[1], answer)
+            answer_turns = [Turn("assistant", text.strip() if transcript else text, trained=True)]
         # Preference sets often repeat the prompt at the start of each answer.
         if _roles_and_contents(answer_turns[: len(turns)]) == _roles_and_contents(turns):
             answer_turns = answer_turns[len(turns) :]
@@ -283,12 +292,44 @@ def read_chat(record: Record, columns: tuple[str, ...], used_columns: list[str],
         problem = f'"{tools_column}" should be a list of JSON schemas, each with a "name"'
         if any(turn.calls for turn in turns):
             raise SurestepError(f"{place}: {problem}, not {str(values[tools_column])[:60]}. Correct it.")
-        warnings.note(place, f"{problem}. It is left out where it is not.")
+        if "tools" not in allow_unused:
+            raise SurestepError(
+                f"{place}: {problem}, not {str(values[tools_column])[:60]}. Correct it. To train without it, give "
+                "--allow_unused tools."
+            )
 
     template_kwargs = parse_json_cell(values.get("chat_template_kwargs") or {})
     if not isinstance(template_kwargs, dict):
         raise SurestepError(f'{place}: "chat_template_kwargs" should be like {{"enable_thinking": false}}.')
     return Chat(turns, tools or [], parse_numbers_in_dict(template_kwargs))
+
+
+def _read_whole_chat(record: Record, column: str, warnings: DataWarnings) -> list[Turn]:
+    """Return the turns of a column that holds a list of them, or a transcript."""
+    place, values = record
+    value = values[column]
+    if column in CHAT_COLUMNS or holds_turns(value):
+        transcript = read_transcript(value) if isinstance(value, str) else None
+        return transcript or read_turns(place, value, warnings)
+    transcript = read_transcript(parse_text(place, column, value, may_be_empty=True))
+    if not transcript:
+        raise SurestepError(
+            f'{place}: as_chat needs a prompt and its answer, but "{column}" is a single text, and no transcript such '
+            'as "Human: ... Assistant: ...". Drop as_chat, or name the columns of the prompt and the answer.'
+        )
+    return transcript
+
+
+def _read_open_transcript(record: Record, column: str, warnings: DataWarnings) -> list[Turn] | None:
+    """Return the turns of a prompt that is a transcript and ends in "Assistant:". For any other, return None."""
+    value = record.values[column]
+    if column == "instruction" or not isinstance(value, str) or not value.rstrip().endswith("Assistant:"):
+        return None
+    turns = read_transcript(parse_text(record.place, column, value))
+    if not turns or turns[-1].content:
+        return None
+    warnings.differs_from_format_1 = True  # It made one user's turn of the whole transcript.
+    return [replace(turn, trained=False) for turn in turns[:-1]]
 
 
 def _read_prompt_turns(
@@ -302,7 +343,7 @@ def _read_prompt_turns(
 
     text_columns = [prompt_column]
     if prompt_column == "instruction":  # In Alpaca's format, the instruction's input follows it.
-        text_columns += [name for name in ("input", "context") if name not in columns and is_nonempty(values.get(name))]
+        text_columns += [name for name in _CONTEXT_COLUMNS if name not in columns and is_nonempty(values.get(name))]
     used_columns += [*text_columns, "history"]
     texts = [parse_text(place, name, values[name], may_be_empty=True) for name in text_columns]
     history = _read_history(place, values["history"]) if values.get("history") else []
@@ -323,6 +364,44 @@ def _read_history(place: str, value: object) -> list[Turn]:
 
 def _roles_and_contents(turns: list[Turn]) -> list[tuple[str, str]]:
     return [(turn.role, turn.content) for turn in turns]
+
+
+# Columns that must not go unused
+
+
+def _refuse_unwanted_answer(record: Record, used_columns: Collection[str]) -> None:
+    place, values = record
+    for name in VERDICT_COLUMNS:
+        if name in values and name not in used_columns and parse_boolean(values[name]) is False:
+            raise SurestepError(
+                f'{place}: "{name}" is {values[name]}, which marks an unwanted answer, and causal_lm would train on '
+                f"it. Keep only the good records. If the column means something else, give --allow_unused {name}."
+            )
+
+
+def refuse_unused_prompt_columns(
+    record: Record, prompt_column: str, used_columns: Collection[str], is_chat: bool
+) -> None:
+    """Refuse a record whose answer would be trained without a part of its prompt, such as its context."""
+    place, values = record
+    for name in _CONTEXT_COLUMNS if is_chat else CHAT_ONLY_COLUMNS + _CONTEXT_COLUMNS:
+        value = values.get(name)
+        if value is None or name in used_columns or not is_nonempty(value) or value in ("[]", "{}"):
+            continue
+        prompt = values[prompt_column]
+        if holds_turns(prompt) or str(value).strip() in str(prompt):  # Such a prompt is complete.
+            continue
+        way_out = "Give --as_chat to read it" if name in CHAT_ONLY_COLUMNS else f'Add it to "{prompt_column}"'
+        raise SurestepError(
+            f'{place}: "{name}" looks like a part of the prompt, but only "{prompt_column}" would be read. {way_out}. '
+            f"To train without it, give --allow_unused {name}."
+        )
+
+
+def refuse_media_of_chat(record: Record, chat: Chat, used_columns: Collection[str]) -> None:
+    """Refuse a chat that refers to an image, a sound or a video in another column of its `record`."""
+    prompts = [turn.content for turn in chat.turns if turn.role != "assistant"]
+    refuse_mentioned_media(record, used_columns, prompts, [turn.content for turn in chat.turns])
 
 
 # Records that bring their own loss mask

@@ -6,11 +6,19 @@ for messages.
 """
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from ...config.files import TooDeep
 from ...errors import SurestepError
-from ..causal_lm.formats import CausalLMReader, holds_turns, read_chat
+from ..causal_lm.formats import (
+    CHAT_ONLY_COLUMNS,
+    CausalLMReader,
+    holds_turns,
+    read_chat,
+    refuse_media_of_chat,
+    refuse_unused_prompt_columns,
+)
 from ..readers.records import (
     DataWarnings,
     Record,
@@ -23,8 +31,9 @@ from ..readers.records import (
 )
 from ..readers.source import DataSource
 from ..text.chats import common_prefix_length
+from ..text.media import find_media_columns, refuse_mentioned_media
 from ..text.sources import DataSources
-from ..text.turns import Chat, Turn, read_turns
+from ..text.turns import Chat, Turn, read_transcript, read_turns
 
 # The column names that are recognized if the user names none. The first that a record has is taken.
 _SIDE_COLUMNS = (
@@ -38,8 +47,6 @@ _PROMPT_COLUMNS = (
     "prompt", "instruction", "question", "conversations", "conversation", "messages", "input", "problem", "query",
 )  # fmt: skip
 PREFERENCE_COLUMNS = set(_PROMPT_COLUMNS).union(*_SIDE_COLUMNS)
-# A record that has a prompt and any of these columns is read as a chat.
-_CHAT_ONLY_COLUMNS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
 
 
 class TextPair(NamedTuple):
@@ -48,6 +55,7 @@ class TextPair(NamedTuple):
     prompt: str
     chosen: str
     rejected: str
+    can_be_chat: bool = True  # Whether `as_chat` could read the record.
 
 
 class ChatPair(NamedTuple):
@@ -69,6 +77,7 @@ class PreferenceReader:
     rejected_column: str | None
     separator: str | None
     as_chat: bool
+    allow_unused: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         names_only_one = bool(self.chosen_column) != bool(self.rejected_column)
@@ -91,7 +100,9 @@ class PreferenceReader:
         """Return a reader for records that have only a prompt, which `--predict` answers."""
         # CausalLMReader wants both column names or neither. `--predict` fills this column with a stand-in answer.
         completion_column = "completion" if self.prompt_column else self.prompt_column
-        return CausalLMReader(None, self.prompt_column, completion_column, self.separator, self.as_chat)
+        return CausalLMReader(
+            None, self.prompt_column, completion_column, self.separator, self.as_chat, self.allow_unused
+        )
 
     def for_source(self, source: DataSource, sources: DataSources) -> "PreferenceReader":
         """Return the reader for one source. With mixed training sets, named columns only apply where they exist."""
@@ -120,18 +131,49 @@ class PreferenceReader:
             used_columns.append(prompt_column)
 
         has_turns = any(holds_turns(values[name]) for name in used_columns)
-        has_chat_columns = prompt_column and any(is_nonempty(values.get(name)) for name in _CHAT_ONLY_COLUMNS)
+        has_chat_columns = prompt_column and any(is_nonempty(values.get(name)) for name in CHAT_ONLY_COLUMNS)
         is_alpaca_format = prompt_column == "instruction" and not self.prompt_column
+        used_columns += self.allow_unused
+        has_media = find_media_columns(tuple(values))
         pair: TextPair | ChatPair
         if self.as_chat or has_turns or has_chat_columns or is_alpaca_format:
             chosen, rejected = (
-                _read_side_as_chat(record, prompt_column, column, used_columns, warnings) for column in side_columns
+                self._read_side_as_chat(record, prompt_column, name, used_columns, warnings) for name in side_columns
             )
-            pair = _mask_shared_turns(place, chosen, rejected, warnings)
+            pair = _mask_shared_turns(place, chosen, rejected)
+            if has_media:
+                refuse_media_of_chat(record, chosen, used_columns)
         else:
             pair = self._read_texts(record, prompt_column, side_columns, warnings)
+            if not (prompt_column or pair.prompt):
+                _refuse_unnamed_prompt(record, used_columns)
+            if has_media:
+                refuse_mentioned_media(record, used_columns, [pair.prompt], [pair.prompt, pair.chosen, pair.rejected])
+        if prompt_column and not self.prompt_column and not holds_turns(values[side_columns[0]]):
+            refuse_unused_prompt_columns(record, prompt_column, used_columns, isinstance(pair, ChatPair))
         warnings.add_unused(values, used_columns)
         return pair
+
+    def _read_side_as_chat(
+        self, record: Record, prompt_column: str | None, column: str, used_columns: list[str], warnings: DataWarnings
+    ) -> Chat:
+        """Return the whole chat of one side. Its `column` holds either just the answer, or the prompt as well."""
+        place, values = record
+        value = values[column]
+        turns = read_turns(place, value, warnings) if holds_turns(value) else read_transcript(str(value))
+        if not prompt_column and not turns:
+            raise SurestepError(
+                f'{place}: "{column}" is a text, with no prompt beside it and no "Human:" and "Assistant:" in it, so '
+                "it cannot be read as a chat. Give --prompt_column, or train on plain texts, without as_chat."
+            )
+        if prompt_column and (not turns or turns[0].role == "assistant"):
+            return read_chat(record, (prompt_column, column), used_columns, warnings, self.allow_unused)
+        chat = read_chat(record, (column,), used_columns, warnings, self.allow_unused)
+        if prompt_column and not holds_turns(value):
+            warnings.differs_from_format_1 = True  # It made one answer of the whole transcript.
+        if prompt_column and prompt_column not in self.allow_unused:
+            _refuse_unless_prompt_is_copy(record, prompt_column, chat, warnings)
+        return chat
 
     def _find_side_columns(self, record: Record) -> tuple[str, str]:
         if self.chosen_column and self.rejected_column:
@@ -154,14 +196,17 @@ class PreferenceReader:
         self, record: Record, prompt_column: str | None, side_columns: tuple[str, str], warnings: DataWarnings
     ) -> TextPair:
         place, values = record
-        chosen, rejected = (parse_text(place, name, values[name], may_be_empty=True) for name in side_columns)
-        if not (chosen.strip() and rejected.strip()):
-            warnings.note(place, "an answer is empty, so it is the end token alone.")
+        chosen_column, rejected_column = side_columns
+        chosen = parse_text(place, chosen_column, values[chosen_column])
+        rejected = parse_text(place, rejected_column, values[rejected_column], may_be_empty=True)
+        if not rejected.strip():
+            warnings.note(place, "a rejected answer is empty, so it is the end token alone.")
         prompt = parse_text(place, prompt_column, values[prompt_column], may_be_empty=True) if prompt_column else ""
         if not prompt:
             if not common_prefix_length(chosen, rejected):
-                warnings.note(place, "the two sides share no start, so they have no prompt. Check --prompt_column.")
-            return _split_off_prompt(chosen, rejected)
+                warnings.note(place, "the two sides share no start, so they are trained without a prompt.")
+            is_transcript = bool(read_transcript(chosen) and read_transcript(rejected))
+            return _split_off_prompt(chosen, rejected)._replace(can_be_chat=is_transcript)
         # Some datasets repeat the prompt in both answers. A short prompt may recur by chance, so it does not count.
         if len(prompt) > 20 and chosen.startswith(prompt) and rejected.startswith(prompt):
             warnings.note(place, "both answers begin with the prompt, which is read only once.")
@@ -190,47 +235,40 @@ def _split_off_prompt(chosen: str, rejected: str) -> TextPair:
     return TextPair(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
 
 
-def _read_side_as_chat(
-    record: Record, prompt_column: str | None, side_column: str, used_columns: list[str], warnings: DataWarnings
-) -> Chat:
-    """Return the whole chat of one side. Its column holds either just the answer, or the prompt as well."""
-    place, values = record
-    if holds_turns(values[side_column]):
-        turns = read_turns(place, values[side_column], warnings)
-        if not prompt_column or turns[0].role != "assistant":
-            if prompt_column:
-                _warn_unless_prompt_is_copy(record, prompt_column, turns, warnings)
-            return read_chat(record, (side_column,), used_columns, warnings)
-    if not prompt_column:
-        raise SurestepError(
-            f'{place}: "{side_column}" is a text, and there is no prompt to make a chat of. Give --prompt_column, or '
-            "give both sides as whole chats or as plain texts."
-        )
-    return read_chat(record, (prompt_column, side_column), used_columns, warnings)
-
-
-def _warn_unless_prompt_is_copy(record: Record, prompt_column: str, turns: list[Turn], warnings: DataWarnings) -> None:
-    """Warn if the prompt's column has text that the chat `turns` lack.
-
-    That text would be lost, since the column is ignored when the sides are whole chats.
-    """
+def _refuse_unless_prompt_is_copy(record: Record, prompt_column: str, chat: Chat, warnings: DataWarnings) -> None:
+    """Refuse a record whose prompt's column has text that the whole `chat` of a side lacks, and that would be lost."""
     place, values = record
     prompt = values[prompt_column]
-    prompt_turns = read_turns(place, prompt, warnings) if holds_turns(prompt) else [Turn("user", str(prompt))]
-    chat_texts = [turn.content.strip() for turn in turns]
-    if not all(turn.content.strip() in chat_texts for turn in prompt_turns if turn.role != "assistant"):
-        warnings.note(
-            place, f'the sides are whole chats, so "{prompt_column}" is not used, though it says other things.'
+    if holds_turns(prompt):
+        prompt_turns = read_turns(place, prompt, warnings)
+    else:
+        prompt_turns = read_transcript(str(prompt)) or [Turn("user", str(prompt))]
+    chat_text = "\n".join(turn.content for turn in chat.turns)
+    if not all(turn.content.strip() in chat_text for turn in prompt_turns if turn.role != "assistant"):
+        raise SurestepError(
+            f'{place}: the sides are whole chats, so "{prompt_column}" would not be read, though it says other things. '
+            f"Add it to both chats. To train without it, give --allow_unused {prompt_column}."
         )
 
 
-def _mask_shared_turns(place: str, chosen: Chat, rejected: Chat, warnings: DataWarnings) -> ChatPair:
+def _refuse_unnamed_prompt(record: Record, used_columns: list[str]) -> None:
+    """Refuse a record of two answers without a prompt, if one of its other columns may be that prompt."""
+    place, values = record
+    if not values.keys().isdisjoint(_PROMPT_COLUMNS):  # The record's prompt is empty.
+        return
+    others = [name for name, value in values.items() if name not in used_columns and type(value) is str and value]
+    if others:
+        raise SurestepError(
+            f"{place}: the two sides share no start, so they have no prompt. Say which of {', '.join(others)} it is "
+            f"with --prompt_column. If there is none, give --allow_unused {' '.join(others)}."
+        )
+
+
+def _mask_shared_turns(place: str, chosen: Chat, rejected: Chat) -> ChatPair:
     """Mark the turns that both chats start with as the prompt, which is not trained on. A last turn is never marked."""
     chosen_turns = [replace(turn, trained=False) for turn in chosen.turns]
     rejected_turns = [replace(turn, trained=False) for turn in rejected.turns]
     shared = min(common_prefix_length(chosen_turns, rejected_turns), len(chosen_turns) - 1, len(rejected_turns) - 1)
-    if chosen_turns[shared].role != "assistant" or rejected_turns[shared].role != "assistant":
-        warnings.note(place, "the two chats differ in a turn that is not the assistant's, so their prompts differ.")
     prompt_turns = chosen_turns[:shared]
     pair = ChatPair(
         replace(chosen, turns=prompt_turns + chosen.turns[shared:]),
@@ -239,4 +277,15 @@ def _mask_shared_turns(place: str, chosen: Chat, rejected: Chat, warnings: DataW
     for chat in pair:
         if not any(turn.trained for turn in chat.turns[1:]):
             raise SurestepError(f"{place}: a side has no prompt, or no assistant turn after it. Give both sides those.")
+    if _read_up_to_answer(pair.chosen, shared) != _read_up_to_answer(pair.rejected, shared):
+        raise SurestepError(
+            f"{place}: the two chats differ in turn {shared + 1}, before their answers, so they answer different "
+            "prompts. Give both the same prompt, or remove the record."
+        )
     return pair
+
+
+def _read_up_to_answer(chat: Chat, start: int) -> list[tuple[str, str]]:
+    """Return the role and the stripped content of each turn from `start` up to the next turn of the assistant."""
+    turns = takewhile(lambda turn: turn.role != "assistant", chat.turns[start:])
+    return [(turn.role, turn.content.strip()) for turn in turns]

@@ -13,9 +13,13 @@ from dataclasses import dataclass, field, replace
 from ...config.files import TooDeep, decode_json
 from ...errors import SurestepError
 from ..readers.records import DataWarnings, is_nonempty, parse_numbers, parse_numbers_in_dict, parse_text
+from .media import refuse_attached_media
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "train", "training")  # A message sets one of these to 0 or false to be left out of the loss.
+# Other programs' ways to keep an answer out of the loss: a verdict or a mask that is false, or ranges of characters.
+_VERDICT_KEYS = ("label", "loss", "loss_mask")
+_RANGE_KEYS = ("train_detail", "training_detail")
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _ROLE_BY_SPEAKER = {
     "system": "system",
@@ -26,6 +30,7 @@ _ROLE_BY_SPEAKER = {
 }
 _BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _INLINE_REASONING = re.compile(r"(?s)\s*(?:<think>)?(.*?)</think>(.*)")
+_TRANSCRIPT_START = re.compile(r"\s*(### )?(Human|User):")
 _DECODER = json.JSONDecoder()
 
 
@@ -65,11 +70,6 @@ class Chat:
     turns: list[Turn]
     tools: list[dict] = field(default_factory=list)  # JSON schemas, each as {"type": "function", "function": {...}}.
     template_kwargs: dict[str, object] = field(default_factory=dict)  # For example, enable_thinking.
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the chat has nothing but roles and their content."""
-        return not (self.tools or self.template_kwargs or any(turn.calls or turn.reasoning for turn in self.turns))
 
 
 def parse_json_cell(value: object) -> object:
@@ -112,6 +112,29 @@ def read_turns(place: str, value: object, warnings: DataWarnings) -> list[Turn]:
         else:
             turns.append(turn)
     return turns
+
+
+def read_transcript(text: str) -> list[Turn] | None:
+    """Read a chat that is written as "Human: ... Assistant: ...", as in hh-rlhf. For any other text, return None.
+
+    The two speakers take turns, so a label that repeats the current speaker is part of the content.
+    """
+    start = _TRANSCRIPT_START.match(text)
+    if not start:
+        return None
+    # A label follows "### ", or else a blank line. Only where the transcript has neither does a line break suffice.
+    before_label = start[1] or ("\n\n" if "\n\nAssistant:" in text else "\n")
+    next_label = {"user": f"{before_label}Assistant:", "assistant": f"{before_label}{start[2]}:"}
+    turns = []
+    role = "user"
+    position = start.end()
+    while (end := text.find(next_label[role], position)) >= 0:
+        turns.append(Turn(role, text[position:end].strip(), trained=role == "assistant"))
+        position = end + len(next_label[role])
+        role = "assistant" if role == "user" else "user"
+    if not turns:
+        return None
+    return [*turns, Turn(role, text[position:].strip(), trained=role == "assistant")]
 
 
 def read_tools(value: object) -> list[dict] | None:
@@ -169,9 +192,31 @@ class _TurnReader:
             turn = Turn(role, text, name=self._read_text("name"), call_id=self._read_text("tool_call_id"))
             # Only an assistant's turns are trained on, so a weight of 0 on this turn needs no "not used" warning.
             self._used_keys += [key for key in _WEIGHT_KEYS if parse_boolean(self._message.get(key)) is False]
+        if len(self._message) > 2:  # Most messages have only a role and a content.
+            self._refuse_unread_keys(turn)
         article = "an" if role == "assistant" else "a"
         self._warnings.add_unused(self._message, self._used_keys, f" of {article} {role} turn")
         return turn
+
+    def _refuse_unread_keys(self, turn: Turn) -> None:
+        """Refuse a message whose other keys ask for something else than what would be trained."""
+        message = self._message
+        refuse_attached_media(self._place, message)
+        if turn.trained:
+            keys = [key for key in _VERDICT_KEYS if parse_boolean(message.get(key)) is False]
+            keys += [key for key in _RANGE_KEYS if is_nonempty(message.get(key))]
+            if keys:
+                raise SurestepError(
+                    f'{self._place}: "{keys[0]}" is {str(message[keys[0]])[:60]}, but the whole answer would be '
+                    'trained on. Give the turn "weight": 0 to keep it out of the loss, or remove that field.'
+                )
+        elif turn.role != "assistant":
+            for key in ("train", "training"):
+                if parse_boolean(message.get(key)):
+                    raise SurestepError(
+                        f'{self._place}: "{key}" is true, but only the turns of the assistant are trained on. Remove '
+                        'that field, or give the text as "segments".'
+                    )
 
     def _find_key(self, *synonyms: str) -> str | None:
         """Return the first of `synonyms` that has a value. Mark it, and any with an equal value, as used."""
@@ -207,8 +252,9 @@ class _TurnReader:
             part_type = part.get("type", "text")
             if part_type not in (*_TEXT_PART_TYPES, *REASONING_KEYS):
                 raise SurestepError(
-                    f'{self._place}: a part has the type "{part_type}", but only text is read. Remove that part.'
+                    f'{self._place}: a part has the type "{part_type}", but only text is read. Remove the record.'
                 )
+            refuse_attached_media(self._place, part)
             key = next((key for key in (part_type, "text", "value", "content") if part.get(key) is not None), "text")
             text = parse_text(self._place, key, part.get(key), may_be_empty=True)
             if part_type in _TEXT_PART_TYPES:
