@@ -166,18 +166,19 @@ def test_alpaca_and_pairs_are_the_chats_that_they_stand_for(tmp_path, said):
     assert read(jsonl(tmp_path / "alpaca.jsonl", [alpaca])) == chat
     pair = jsonl(tmp_path / "pair.jsonl", [{"question": "P", "answer": "B", "system": "S", "history": [["Q", "A"]]}])
     assert read(pair, as_chat=True) == chat and not any("as_chat" in message for message in said)
+    pair = jsonl(tmp_path / "pair.jsonl", [{"question": "P", "answer": "B"}])
     assert read(pair) == [("P\nB</s>", "B</s>")] and sum("give --as_chat" in message for message in said) == 1
 
 
 def test_what_is_not_used_is_named_in_one_warning_also_from_the_cache(tmp_path, said):
     first = {
-        "messages": [turn("user", "Q", train=True), turn("assistant", "A", train_detail=[1])],
+        "messages": [turn("user", "Q", weight=1), turn("assistant", "A", score=[1])],
         "id": 1,
         "empty": "",
     }
     data = jsonl(tmp_path / "data.jsonl", [first, {"messages": TWO_ROUNDS, "images": ["a.png"], "id": 2}])
     read(data), read(data)
-    expected = '"train" of a user turn, "train_detail" of an assistant turn, "id", "images".'
+    expected = '"weight" of a user turn, "score" of an assistant turn, "id", "images".'
     assert [message for message in said if "not used" in message] == [f"{data}: these are not used: {expected}"] * 2
 
 
@@ -186,9 +187,6 @@ def test_what_is_not_used_is_named_in_one_warning_also_from_the_cache(tmp_path, 
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "--prompt_column prompt --completion_column chosen"),
         ({"messages": TWO_ROUNDS, "rejected": TWO_ROUNDS}, '"rejected" makes this a file of preferences'),
-        ({"prompt": "Q", "completion": "A", "label": False}, "--prompt_column prompt --completion_column completion"),
-        ({"messages": TWO_ROUNDS, "label": True}, "would train on both"),
-        ({"instruction": "Q", "output": "A", "kto_tag": "False"}, '"kto_tag" says which answers are good'),
         ({"messages": [START[1], turn("assistant", "A", weight=0.5)]}, "line 1, turn 2: weight is 0.5"),
         ({"messages": [turn("user", [{"type": "image_url", "image_url": "x"}])]}, 'the type "image_url"'),
         (
@@ -208,11 +206,6 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, record, message):
     with pytest.raises(SurestepError) as error:
         read(jsonl(tmp_path / "data.jsonl", [record]))
     assert message in str(error.value)
-
-
-def test_a_label_of_0_beside_a_completion_is_named(tmp_path, said):
-    read(jsonl(tmp_path / "data.jsonl", [{"prompt": "Q", "completion": "A", "label": label} for label in (1, 0)]))
-    assert any("If those are bad answers" in message and "first at line 2" in message for message in said)
 
 
 def test_a_stream_stops_after_calls_that_its_first_records_do_not_have(tmp_path):

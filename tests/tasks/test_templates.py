@@ -133,7 +133,7 @@ def renderer(tokenizer, record):
     return None
 
 
-def check_rule(encoder, record, examples, render):
+def check_rule(encoder, record, examples, render, has_reasoning):
     tokenizer, turns, warnings = encoder.tokenizer, record["messages"], " ".join(encoder.warnings.messages())
     trained = []  # Each stretch that is trained on, with all the tokens before it.
     for example in examples:
@@ -152,7 +152,7 @@ def check_rule(encoder, record, examples, render):
         prompts = [render(turns[:index], add_generation_prompt=True, **each) for each in switches]
         settings = switches[tokenizer(prompts, add_special_tokens=False).input_ids.index(before)]
         assert all(answer.count(text) == 1 for text in said_in(turn))
-        assert turn.get("reasoning_content", "") in answer or "leaves out the reasoning" in warnings
+        assert turn.get("reasoning_content", "") in answer or not has_reasoning
         assert not any(text in answer for other in turns if other is not turn for text in said_in(other))
         # It stops at its last token, and no sooner.
         stops = {encoder.template.ending.token, encoder.template.call_ending.token}
@@ -169,24 +169,32 @@ def order(pair, turns, tokenizer):
     return next((index for index, turn in enumerate(turns) if said_in(turn)[0] in answer), -1)
 
 
+def encode_with_reasoning_if_possible(encoder, record):
+    try:
+        return encoder.encode([Record("here", record)])[0].examples, True
+    except SurestepError as error:
+        if "--allow_unused reasoning" not in str(error):
+            raise
+    reader = CausalLMReader(None, None, None, None, allow_unused=("reasoning", "tools"))
+    return encoder.with_reader(reader).encode([Record("here", record)])[0].examples, False
+
+
 def verdict(template):
     """Whether the rule holds for every chat that the template itself can write. Any other is refused."""
-    encoder = CausalLMEncoder(tokenizer_for(template), CausalLMReader(None, None, None, None), 10**5, "keep_start")
+    reader = CausalLMReader(None, None, None, None, allow_unused=("tools",))
+    encoder = CausalLMEncoder(tokenizer_for(template), reader, 10**5, "keep_start")
     found = "holds, with tools"
     for record in CHATS:
         encoder.warnings = type(encoder.warnings)()
         render = renderer(encoder.tokenizer, record)
         try:
-            examples = encoder.encode([Record("here", record)])[0].examples
+            examples, has_reasoning = encode_with_reasoning_if_possible(encoder, record)
         except SurestepError:
             assert not (render and record in CHATS[:2]), "a plain chat must train"
             found = "refused" if render or found == "refused" else "holds" if "tools" in record else found
             continue
         assert render, "trained on a chat that the template cannot write"
-        if "no generation prompt" in " ".join(encoder.warnings.messages()):
-            found = "refused"
-        else:
-            check_rule(encoder, record, examples, render)
+        check_rule(encoder, record, examples, render, has_reasoning)
     return found
 
 
@@ -249,9 +257,6 @@ CHATML += "{{ '<|assistant|>\n' if add_generation_prompt }}"
             "",
         ),
         ("llama3_1_v2.jinja", turns("Q", "A"), ["⟦A<|eot_id|>⟧"], ""),
-        ("llama3_1.jinja", turns("Q", "Wait", tool_calls=CALL), ["1}}<|eot_id|>⟧"], "the text beside a tool call"),
-        ("smollm2.jinja", turns("Q", "A", thinking="R") | {"tools": TOOLS}, ["⟦A<|im_end|>⟧\n"], "out the reasoning"),
-        ("smollm2.jinja", turns("Q", "A") | {"tools": TOOLS}, ["⟦A<|im_end|>⟧\n"], "leaves out the tools"),
         ("deepseekv3_v2.jinja", turns("Q", "A", name="Ann"), ["⟦A<END>⟧"], "leaves out a turn's name"),
         (
             "qwen3_5_nothink.jinja",
@@ -294,20 +299,20 @@ def test_an_answer_does_not_melt_into_its_prompts_last_token():
 
 def test_a_call_that_the_template_would_drop_is_refused():
     with pytest.raises(
-        SurestepError, match=r"here: the chat template does not write the call of forecast\. .*chat_template"
+        SurestepError, match=r"here: the chat template leaves out the call of forecast\. .*chat_template"
     ):
         shown("smollm2.jinja", chat(0, tools=True))
 
 
-def test_a_plain_chat_trains_where_the_generation_prompt_leads_elsewhere():
+def test_an_answer_follows_a_generation_prompt_that_leads_elsewhere():
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'bot> ' if add_generation_prompt }}"
     )
     examples, warnings = shown(template, turns("Q", "A", "P", "B", weight=0))
-    assert (
-        examples == ["user: Q</s>assistant: ⟦A</s>⟧user: P</s>assistant: B</s>"] and "no generation prompt" in warnings
-    )
+    assert examples == ["user: Q</s>bot> ⟦A</s>⟧"] and not warnings
     with pytest.raises(SurestepError, match="turn 2 does not follow from the template's generation prompt"):
+        shown(template, turns("Q", "A", tool_calls=CALL))
+    with pytest.raises(SurestepError, match="leaves out the reasoning"):
         shown(template, turns("Q", "A", thinking="R"))
 
 
@@ -322,14 +327,15 @@ def parallel(*order):
 
 def test_parallel_calls_are_all_written_and_keep_their_results():
     assert shown("qwen2_5.jinja", parallel("Rome", "Oslo")) == shown("qwen2_5.jinja", parallel("Oslo", "Rome"))
-    with pytest.raises(SurestepError, match="does not write every tool call"):
+    with pytest.raises(SurestepError, match="leaves out a tool call"):
         shown("gptoss.jinja", parallel("Oslo", "Rome"))
 
 
-@pytest.mark.parametrize("template", ["gptoss.jinja", "gemma4.jinja", "qwen3.jinja"])
+@pytest.mark.parametrize("template", ["gptoss.jinja", "gemma4_v10.jinja", "qwen3.jinja"])
 def test_reasoning_in_the_content_is_reasoning(template):
     assert shown(template, turns("Q", "<think>\nR\n</think>\n\nA")) == shown(template, turns("Q", "A", thinking="R"))
-    assert "never closes it" in shown(template, turns("Q", "<think>\nR"))[1]
+    with pytest.raises(SurestepError, match="never closes it"):
+        shown(template, turns("Q", "<think>\nR"))
 
 
 def test_a_turns_end_that_is_no_token_is_named():
