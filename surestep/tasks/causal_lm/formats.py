@@ -55,7 +55,7 @@ VERDICT_COLUMNS = ("label", "kto_tag")
 _PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS}
 # Columns that add to a prompt. A chat reads the first kind, and only an Alpaca instruction reads the second.
 CHAT_ONLY_COLUMNS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
-_CONTEXT_COLUMNS = ("input", "context")
+CONTEXT_COLUMNS = ("input", "context")
 _JSON_LIST_OF_OBJECTS = re.compile(r'\[\{\s*"')
 
 
@@ -343,7 +343,7 @@ def _read_prompt_turns(
 
     text_columns = [prompt_column]
     if prompt_column == "instruction":  # In Alpaca's format, the instruction's input follows it.
-        text_columns += [name for name in _CONTEXT_COLUMNS if name not in columns and is_nonempty(values.get(name))]
+        text_columns += [name for name in CONTEXT_COLUMNS if name not in columns and is_nonempty(values.get(name))]
     used_columns += [*text_columns, "history"]
     texts = [parse_text(place, name, values[name], may_be_empty=True) for name in text_columns]
     history = _read_history(place, values["history"]) if values.get("history") else []
@@ -384,7 +384,7 @@ def refuse_unused_prompt_columns(
 ) -> None:
     """Refuse a record whose answer would be trained without a part of its prompt, such as its context."""
     place, values = record
-    for name in _CONTEXT_COLUMNS if is_chat else CHAT_ONLY_COLUMNS + _CONTEXT_COLUMNS:
+    for name in CONTEXT_COLUMNS if is_chat else CHAT_ONLY_COLUMNS + CONTEXT_COLUMNS:
         value = values.get(name)
         if value is None or name in used_columns or not is_nonempty(value) or value in ("[]", "{}"):
             continue

@@ -27,6 +27,8 @@ _REASONING = _Field("the reasoning", "reasoning")
 _CALL_TEXT = _Field("the text beside a tool call", "call_text")
 _NAME = _Field("a turn's name", "name")
 _CALL = _Field("a tool call")
+_SYSTEM = _Field("a system turn", "system")
+OPTIONAL_FIELDS = tuple(field.name for field in (_TOOLS, _REASONING, _CALL_TEXT, _NAME, _SYSTEM))
 
 
 class DroppedFieldCheck:
@@ -103,8 +105,8 @@ class _Markers:
         separated = turn.extract_reasoning() if turn.role == "assistant" else turn
         content = separated.content
         if content and not turn.calls:
-            name = "system" if turn.role in ("system", "developer") else ""
-            content = self.add(_Field(f"the content of {turn.role} turns", name))
+            is_system = turn.role in ("system", "developer")
+            content = self.add(_SYSTEM if is_system else _Field(f"the content of {turn.role} turns"))
         elif content and is_answer:
             content = self.add(_CALL_TEXT)
         reasoning = self.add(_REASONING) if separated.reasoning and is_answer else separated.reasoning
