@@ -33,7 +33,7 @@ log = WrappedLogger(__name__)
 INFERENCE_OPTIONS = (
     "task", "max_length", "max_target_length", "truncation", "text_column", "label_column", "prompt_column",
     "completion_column", "source_column", "target_column", "chosen_column", "rejected_column", "separator", "as_chat",
-    "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma",
+    "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma", "allow_unused",
 )  # fmt: skip
 # The Trainer options that `--predict` takes from a run.
 _ENGINE_OPTIONS = (

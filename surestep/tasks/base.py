@@ -178,6 +178,10 @@ class LanguageModelOptions(GenerationOptions, TruncationOptions, TaskOptions):
         VERBATIM,
         "Tokens to add to the tokenizer. The embedding grows, and their rows are trained.",
     ] = None
+    allow_unused: Annotated[
+        ListOf[str] | None,
+        "Columns, or parts of chats such as `tools` and `reasoning`, to train without where that would be refused.",
+    ] = None
 
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)

@@ -27,7 +27,7 @@ def encoder_for(record, template=CHATML, allow_unused=(), as_chat=False):
     """The encoder of `preference` if the record has two sides, and otherwise that of `causal_lm`."""
     reader = PreferenceReader(None, None, None, None, as_chat, allow_unused)
     encoder = CausalLMEncoder(tokenizer_for(template), reader.for_prompts(), 10**4, "keep_start")
-    return PreferenceEncoder(encoder, reader) if "chosen" in record else encoder
+    return PreferenceEncoder(encoder, reader, 10**4) if "chosen" in record else encoder
 
 
 def tokens(record, **options):

@@ -149,10 +149,8 @@ def test_every_form_gives_the_same_pair(tmp_path, models):
 @pytest.mark.parametrize(
     ("record", "warning", "kept"),
     [
-        ({"prompt": "a", "chosen": "b", "rejected": ""}, "an answer is empty", 3),
-        ({"query_text": "a", "chosen": "b", "rejected": "c"}, "share no start", 3),
-        ({"chosen": [user("a"), GOOD], "rejected": [user("b"), BAD]}, "their prompts differ", 3),
-        ({"prompt": "x", "chosen": [user("a"), GOOD], "rejected": [user("a"), BAD]}, '"prompt" is not used', 3),
+        ({"prompt": "a", "chosen": "b", "rejected": ""}, "a rejected answer is empty", 3),
+        ({"chosen": "b", "rejected": "c"}, "share no start", 3),
     ],
 )
 def test_a_doubtful_pair_is_named(tmp_path, models, said, record, warning, kept):

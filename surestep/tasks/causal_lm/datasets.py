@@ -69,7 +69,7 @@ def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSource
     `as_chat` only to the sets that have a prompt and a completion.
     """
     if not sources.columns_apply_to(source, (reader.text, reader.prompt, reader.completion)):
-        reader = CausalLMReader(None, None, None, reader.separator, reader.as_chat)
+        reader = replace(reader, text=None, prompt=None, completion=None)
     if sources.is_mix and reader.as_chat and source.first_record and RUNNING_TEXT not in source.first_record.values:
         has_prompt_and_completion = len(reader.columns(source.first_record)) == 2
         reader = replace(reader, as_chat=has_prompt_and_completion)

@@ -21,7 +21,8 @@ import numpy as np
 from ...errors import SurestepError
 from ..readers.records import FOLLOWS_TEXT, RUNNING_TEXT, STARTS_FILE, DataWarnings, Record
 from ..text import windows
-from ..text.chats import ChatSplitter, Exchange, UnalignedTurnError, tokenize_finished_chat
+from ..text.alignment import UnalignedTurnError
+from ..text.chats import ChatSplitter, Exchange
 from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample, backend_without_prefix_space, tokenize_batch
 from ..text.template import PLAIN_TEMPLATE, ChatTemplate, ChatTemplateError, template_sources
 from ..text.turns import Chat, Turn, sort_tool_results
@@ -96,7 +97,7 @@ class CausalLMEncoder(Encoder):
         self._whole_chat_splitter = ChatSplitter(self.template)
         rendered_sources = list(self.template.sources.values())
         sorted_stop_tokens = sorted(self.template.stop_tokens)
-        self.cache_version = (5, rendered_sources, sorted_stop_tokens, self._vocab_size)
+        self.cache_version = (6, rendered_sources, sorted_stop_tokens, self._vocab_size, read.allow_unused)
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -310,15 +311,16 @@ class CausalLMEncoder(Encoder):
     def _render_chat(self, place: str, chat: Chat) -> list[list[Exchange]] | TokenizedExample:
         """Return the exchanges of each of the chat's examples.
 
-        Two kinds of chat have no exchanges, and are returned as one tokenized example. One is a chat without a trained
-        turn. The other is a chat of only roles and contents, for which the template's generation prompt is not a
-        prefix of the text that the template writes with the answer.
+        A chat without a trained turn has no exchanges, and is returned as one tokenized example.
         """
         chat = self.adapt_chat(chat)
         self.counts[CHAT_COUNT_KEY] += 1
         trained_turns = [turn for turn in chat.turns if turn.trained]
         if any(_starts_with_think_tag(turn) and "</think>" not in turn.content for turn in trained_turns):
-            self.warnings.note(place, "an answer opens <think> and never closes it. It is trained as it is written.")
+            raise SurestepError(
+                f"{place}: an answer opens <think> and never closes it, so the model would learn to stop in the middle "
+                "of its reasoning. Close it, or remove the record."
+            )
         if closing_text := self.template.ending.closing_text:
             self.warnings.note(
                 place,
@@ -330,23 +332,15 @@ class CausalLMEncoder(Encoder):
             self.counts[TOOL_CALL_COUNT_KEY] += call_count
 
         try:
-            if examples := self._chat_splitter.split(place, chat, self.warnings):
+            if examples := self._chat_splitter.split(place, chat, self.warnings, self.read.allow_unused):
                 return examples
             text = self.template.text(chat.turns, chat)  # No turn is trained on.
             return _join_spans([(self.tokenize([text])[text], False)])
         except (UnalignedTurnError, ChatTemplateError) as error:
-            if not chat.is_plain:
-                raise SurestepError(
-                    f"{place}: the model's chat template refuses this chat: {str(error).rstrip('.')}. Correct the "
-                    "chat, or give another chat_template."
-                ) from None
-        example = tokenize_finished_chat(place, chat.turns, self.template)
-        self.warnings.note(
-            place,
-            "the template gives no generation prompt that leads to these answers, so they are trained where the "
-            "finished chat has them. Check them with --dry_run, or give another chat_template.",
-        )
-        return example
+            raise SurestepError(
+                f"{place}: the model's chat template refuses this chat: {str(error).rstrip('.')}. Correct the chat, "
+                "or give another chat_template."
+            ) from None
 
     def _is_too_long(self, prompt: str) -> bool:
         """Return whether truncation cuts off everything that follows `prompt`."""

@@ -24,12 +24,13 @@ from ..models import hub
 from ..readers.source import DataSource
 from ..text import packing
 from ..text.datasets import TokenStream
+from ..text.dropped_fields import OPTIONAL_FIELDS
 from ..text.ledger import Account, LengthLimit, is_scored
 from ..text.splits import Groups, hold_out_last
 from . import datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
 from .encoder import PAIR_COUNT_KEY, CausalLMEncoder
-from .formats import CAUSAL_LM_COLUMNS, CausalLMReader
+from .formats import CAUSAL_LM_COLUMNS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS, VERDICT_COLUMNS, CausalLMReader
 from .options import CausalLMOptions
 from .samples import PromptSamples, ShowSample
 
@@ -50,6 +51,16 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
     """
 
     peft_task_type = "CAUSAL_LM"
+
+    @property
+    def allow_unused(self) -> tuple[str, ...]:
+        """The names in the option `allow_unused`, normalized like column names."""
+        names = column_names(self.options.allow_unused or [])
+        if self.context.is_predict:  # Nothing is trained, so it does not matter whether an answer is wanted.
+            names.update(VERDICT_COLUMNS)
+        if self.context.persist("began in format 1", False):  # It trained without these, and every record may have one.
+            names.update(OPTIONAL_FIELDS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS)
+        return tuple(sorted(map(str, names)))
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         tokenizer = self.load_base_tokenizer()
@@ -106,7 +117,12 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     def __init__(self, options: CausalLMOptions, context: TaskContext) -> None:
         super().__init__(options, context)
         self.reader = CausalLMReader(
-            options.text_column, options.prompt_column, options.completion_column, options.separator, options.as_chat
+            options.text_column,
+            options.prompt_column,
+            options.completion_column,
+            options.separator,
+            options.as_chat,
+            self.allow_unused,
         )
         self.generated_eval = create_generated_eval(options, context.is_predict)
 

@@ -152,10 +152,11 @@ class PreferenceEncoder(Encoder):
         if min(map(len, side_ids)) < 2:  # Nothing predicts a first token.
             raise SurestepError(f"{place}: a side has neither a prompt nor an answer. Fill it in, or remove the row.")
         if self._lm_encoder.bypasses_template(pair.prompt):
+            advice = "give --as_chat" if pair.can_be_chat else "give the prompts a column of their own, and --as_chat"
             self.warnings.note(
                 place,
                 "prompts and answers are trained as plain text, without the model's chat template. To train them as "
-                "a user's turn and the assistant's, give --as_chat.",
+                f"a user's turn and the assistant's, {advice}.",
             )
         sides = [TokenizedExample(np.array(ids, np.int32), np.arange(len(ids)) >= answer_start) for ids in side_ids]
         return Sides(*sides)

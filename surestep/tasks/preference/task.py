@@ -52,7 +52,12 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
                 "not allow. Turn streaming off. The tokenized data is read from disk, so it need not fit in memory."
             )
         self.reader = PreferenceReader(
-            options.prompt_column, options.chosen_column, options.rejected_column, options.separator, options.as_chat
+            options.prompt_column,
+            options.chosen_column,
+            options.rejected_column,
+            options.separator,
+            options.as_chat,
+            self.allow_unused,
         )
 
     def known_columns(self) -> set[str]:
