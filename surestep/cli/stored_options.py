@@ -33,7 +33,7 @@ log = WrappedLogger(__name__)
 INFERENCE_OPTIONS = (
     "task", "max_length", "max_target_length", "truncation", "text_column", "label_column", "prompt_column",
     "completion_column", "source_column", "target_column", "chosen_column", "rejected_column", "separator", "as_chat",
-    "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma",
+    "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma", "allow_unused",
 )  # fmt: skip
 # The Trainer options that `--predict` takes from a run.
 _ENGINE_OPTIONS = (
@@ -237,9 +237,10 @@ _ALLOWED_OPTIONS = {
     "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
     "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "keep_overlap", "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
+    "exact_labels", "decimal_mark", "list_targets",
 }  # fmt: skip
-# These are left out without an error, since they cannot change a prediction.
-_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config")
+# These are left out without an error, since they cannot change a prediction, or only describe the run's own files.
+_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config", "quotes")
 _IGNORED_MODEL_KWARGS = ("cache_dir", "offload_folder", "force_download", "token", "use_auth_token")
 
 # A keyword argument that `_KWARGS_RULES` does not list may be a number if its name has one of these words. Under other
