@@ -112,7 +112,7 @@ def test_bad_requests_are_refused_and_leave_nothing(tmp_path, run, tiny_models):
 
 def test_a_run_keeps_its_labels_when_its_data_changes(tmp_path, tiny_models, said):
     data = table(tmp_path / "a.csv", ROWS, ("body", "Category"))
-    classify(tiny_models, tmp_path / "run", "--train_data", data, "--text_column", "body", "--num_epoch", 4)
+    classify(tiny_models, tmp_path / "run", "--train_data", data, "--text_column", "body", "--num_epoch", 8)
     table(data, [(text, label.replace("007", "z")) for text, label in ROWS], ("body", "Category"))
     (new := tmp_path / "new.csv").write_text("id,Customer msg\n1,good film\n2,\n3,bad film\n")
     rows = predicted(tmp_path / "run", new, "--text_column", "Customer msg")

@@ -166,7 +166,10 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, models):
         (["--streaming", "--max_steps", 1], "a stream does not allow"),
         (["--simpo_gamma", 1], "loss_type is dpo"),
         (["--chosen_column", "chosen"], "Give both"),
-        (["--train_data", jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": "b"}])], "--chosen_column"),
+        (
+            ["--train_data", "none", "--train_data", jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": "b"}])],
+            "--chosen_column",
+        ),
     ):
         with refused(message):
             surestep(*flags, *more)

@@ -194,7 +194,20 @@ def test_what_cannot_be_honoured_is_refused_before_the_first_step(tmp_path, tiny
         (["--eval_generate", "--answer_pattern", "("], "no regular expression"),
         (["--answer_pattern", "cat"], "Give --eval_generate too"),
         (["--target_lang", "deu_Latn"], "no tokens for languages"),
-        (["--task", "causal_lm", "--model", tiny_models / "gpt", "--train_data", text, "--eval_generate"], "has none"),
+        (
+            [
+                "--task",
+                "causal_lm",
+                "--model",
+                tiny_models / "gpt",
+                "--train_data",
+                "none",
+                "--train_data",
+                text,
+                "--eval_generate",
+            ],
+            "has none",
+        ),
     ):
         with refused(message):
             surestep(*flags, "--log_to", "none", *more)

@@ -202,4 +202,6 @@ def test_tags_that_would_be_misread_are_refused_or_named(tmp_path, tiny_models, 
     assert sum("words are scored, and not entities" in each for each in said) == 1 and "⟦B-PER⟧" in said[-1]
     by_word = table(tmp_path / "b.csv", [("New", "B-LOC"), ("is", "O")] * 2, ("Word", "Tag"))
     with refused("has one word"):
-        surestep(*flags, "--train_data", by_word, "--text_column", "Word", "--label_column", "Tag")
+        surestep(
+            *flags, "--train_data", "none", "--train_data", by_word, "--text_column", "Word", "--label_column", "Tag"
+        )
