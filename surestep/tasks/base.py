@@ -277,7 +277,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             find_named_columns(vars(options)),
             options.quotes,
         )
-        if not options.keep_overlap:
+        if not (options.keep_overlap or self.context.is_predict or self.context.began_in_format_1):
             self.sources.refuse_shared_files()
         self._record_encodings()
         self.create_readers()
@@ -312,11 +312,10 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         from .text.token_cache import load_or_tokenize
 
         options, sources = self.options, self.sources
-        self.began_in_format_1 = self.context.persist("began in format 1", False)  # storage/migrate.py stores True.
         for source in sources.all:
-            self.encoder_for(source).drops_invalid_records = self.began_in_format_1
+            self.encoder_for(source).drops_invalid_records = self.context.began_in_format_1
 
-        self.ledger = Ledger(self.context, options.keep_overlap, self.answer_limit())
+        self.ledger = Ledger(self.context, options.keep_overlap or self.context.is_predict, self.answer_limit())
         sources.enter_into(self.ledger, lambda source: load_or_tokenize(source, self.encoder_for(source)))
         if options.streaming:
             for source in sources.train.values():

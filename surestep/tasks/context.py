@@ -84,6 +84,11 @@ class TaskContext:
             return self.checkpoint_state.get("task") or {}
         return self.replayed_state or {}
 
+    @cached_property
+    def began_in_format_1(self) -> bool:
+        """Whether an older surestep began the run. It must go on, also with data that a new run would refuse."""
+        return self.persist("began in format 1", False)  # storage/migrate.py stores True.
+
     def persist(self, name: str, value: Value) -> Value:
         """Store a decision for the whole run. Return `value` in a new run, and the stored value after a resume.
 

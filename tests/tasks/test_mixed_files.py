@@ -91,6 +91,7 @@ def test_what_the_sets_are_called(words, names):
         (0, ["a=one.csv", "two.csv"], "give a name to all or to none"),
         (0, ["{a: [one.csv, two.csv]}"], "one file, folder or glob for each name"),
         (2, ["--streaming"], "Give --train_weights"),
+        (1, ["--streaming", "--max_length", 3], "records of the start of .* have an answer that lies beyond"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(files, count, flags, message):
@@ -101,11 +102,8 @@ def test_weights_that_do_not_fit_are_refused(files, count, flags, message):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["*.jsonl", "sums.jsonl"], "what is scored may have been trained on"),
-        (["*.jsonl", "--val_data", "sums.jsonl"], "what is scored may have been trained on"),
-        (["sums.jsonl", "faq.csv", "--train_weights", 1, 0, "--val_share", 0], "neither trained nor scored"),
+        (["sums.jsonl", "faq.csv", "--train_weights", 1, 0, "--val_share", 0], "20 left out by a weight of 0"),
         (["sums.jsonl", "--streaming", "--val_share", 0.2], "val_share is not used"),
-        (["faq.csv", "--streaming", "--max_length", 3], "None of the first 20 records"),
     ],
 )
 def test_what_would_pass_unnoticed_is_named(tmp_path, monkeypatch, files, said, flags, warning):

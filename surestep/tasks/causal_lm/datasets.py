@@ -23,6 +23,7 @@ from ..text.packing import PackedDataset, TokenBlocks
 from ..text.sources import DataSources
 from ..text.template import template_writes_date
 from ..text.token_cache import TokenCache
+from ..text.turns import read_transcript
 from .encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, TOOL_CALL_COUNT_KEY, CausalLMEncoder
 from .formats import CausalLMReader
 from .vocabulary import stop_token_ids
@@ -66,13 +67,14 @@ def adapt_reader(source: DataSource, reader: CausalLMReader, sources: DataSource
     """Return the reader for one source.
 
     If several training sets are mixed, the user's column names only apply to the sets that have those columns, and
-    `as_chat` only to the sets that have a prompt and a completion.
+    `as_chat` only to the sets that have a prompt and a completion, or a transcript.
     """
     if not sources.columns_apply_to(source, (reader.text, reader.prompt, reader.completion)):
         reader = replace(reader, text=None, prompt=None, completion=None)
     if sources.is_mix and reader.as_chat and source.first_record and RUNNING_TEXT not in source.first_record.values:
-        has_prompt_and_completion = len(reader.columns(source.first_record)) == 2
-        reader = replace(reader, as_chat=has_prompt_and_completion)
+        first_column, *other_columns = reader.columns(source.first_record)
+        text = source.first_record.values[first_column]
+        reader = replace(reader, as_chat=bool(other_columns or (isinstance(text, str) and read_transcript(text))))
     return reader
 
 

@@ -58,7 +58,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         names = column_names(self.options.allow_unused or [])
         if self.context.is_predict:  # Nothing is trained, so it does not matter whether an answer is wanted.
             names.update(VERDICT_COLUMNS)
-        if self.context.persist("began in format 1", False):  # It trained without these, and every record may have one.
+        if self.context.began_in_format_1:  # It trained without these, and every record may have one.
             names.update(OPTIONAL_FIELDS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS)
         return tuple(sorted(map(str, names)))
 
@@ -177,7 +177,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         if is_scored(use):
             return self._with_questions(account.source, datasets.make_dataset(account, use, self.max_length))
         # The first epoch trains on every token of a running text. A run of format 1 goes on with its random blocks.
-        jitter_from = 0 if self.began_in_format_1 else 1
+        jitter_from = 0 if self.context.began_in_format_1 else 1
         return datasets.make_dataset(
             account, use, self.max_length, self.packs_examples, self.sources.is_mix, jitter_from
         )

@@ -131,7 +131,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
                 default = next(iter(training_marks)) if len(training_marks) == 1 and not is_trained else None
                 mark = self.label_stats.decimal_mark(source, reader, default)
                 if is_trained:
-                    if self.context.previous_state.get("began in format 1"):
+                    if self.context.began_in_format_1:
                         mark = mark or POINT  # That is how the run has read a score such as 1.250.
                     training_marks.add(mark)
                 formats[source] = LabelFormat(decimal_mark=mark)

@@ -85,7 +85,7 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         super().prepare_model()
         self.answers.record_for_inference(self.train_counts, readers={})
         self.answer_predictor = self.answers.create_predictor(self.columns)
-        if router_loss_coefficient(self.model) and not (self.context.is_eval or self.began_in_format_1):
+        if router_loss_coefficient(self.model) and not (self.context.is_eval or self.context.began_in_format_1):
             raise SurestepError(
                 "The model has output_router_logits, but preference does not train the routers' loss. To train "
                 "without it, give --model_kwargs output_router_logits=false."

@@ -205,14 +205,6 @@ class EmptyCell(SurestepError):
         return EmptyCell, (self.place, self.column, self.content)
 
 
-class LeftOut(SurestepError):
-    """A task's reader raises this for a record that an option leaves out. `reason` follows the words "left out"."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-
 def parse_text(place: str, column: str, value: object, may_be_empty: bool = False) -> str:
     """Return a cell's value as text. `may_be_empty` allows a blank text, but not a missing value."""
     if type(value) is str and value.isascii() and 0 < len(value) <= RECORD_LIMIT and not value.isspace():

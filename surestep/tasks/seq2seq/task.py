@@ -55,8 +55,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
 
     def create_readers(self) -> None:
         # A run of an older surestep goes on with the targets that it began with.
-        self._is_older_run = bool(self.context.previous_state.get("began in format 1"))
-        reader = replace(self.reader, list_targets=True) if self._is_older_run else self.reader
+        reader = replace(self.reader, list_targets=True) if self.context.began_in_format_1 else self.reader
         self.readers = {source: reader.for_source(source, self.sources) for source in self.sources.all}
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -67,7 +66,9 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def load_model(self) -> "PreTrainedModel":
         config = self.loader.config()
         auto_class = auto_classes.get_auto_class(auto_classes.choose_for_seq2seq(config, self.loader.name))
-        if getattr(config, "output_router_logits", False) and not (self.context.is_eval or self._is_older_run):
+        if getattr(config, "output_router_logits", False) and not (
+            self.context.is_eval or self.context.began_in_format_1
+        ):
             raise SurestepError(
                 "The model has output_router_logits, but seq2seq does not train the routers' loss. To train without "
                 "it, give --model_kwargs output_router_logits=false."
@@ -98,7 +99,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def create_encoders(self) -> None:
         training_readers = {source: self.readers[source] for source in self.sources.train.values()}
         check = CharacterCheck(self.tokenizer, training_readers, self.options.streaming, self.options.add_tokens or [])
-        is_checked = not (self.context.is_eval or self._is_older_run)
+        is_checked = not (self.context.is_eval or self.context.began_in_format_1)
         self.encoders = {
             source: self._create_encoder(reader, check if is_checked and source in training_readers else None)
             for source, reader in self.readers.items()

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...errors import SurestepError
-from ..readers.records import DataWarnings, LeftOut, Record
+from ..readers.records import DataWarnings, Record
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
@@ -173,17 +173,16 @@ class Encoder(ABC):
         """Return exactly one `EncodedRecord` for each record."""
 
     def encode_or_leave_out(self, records: Sequence[Record]) -> list[EncodedRecord]:
-        """Like `encode`, but a record whose reader raises `LeftOut` is marked as left out."""
+        """Like `encode`, but with `drops_invalid_records`, a record that it refuses is marked as left out."""
+        if not self.drops_invalid_records:
+            return self.encode(records)
         counts, warnings = self.counts.copy(), copy.deepcopy(self.warnings)
         try:
             return self.encode(records)
-        except SurestepError as error:
-            if not (isinstance(error, LeftOut) or self.drops_invalid_records):
-                raise
+        except SurestepError:
             self.counts, self.warnings = counts, warnings
-            if len(records) == 1:
-                reason = error.reason if isinstance(error, LeftOut) else "of this older run, as a new one refuses them"
-                return [EncodedRecord((), "", left_out=reason)]
+        if len(records) == 1:
+            return [EncodedRecord((), "", left_out="of this older run, since a new run would refuse them")]
         middle = len(records) // 2
         return self.encode_or_leave_out(records[:middle]) + self.encode_or_leave_out(records[middle:])
 

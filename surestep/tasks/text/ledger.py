@@ -161,7 +161,7 @@ class Ledger:
         """Refuse a training set if the length limit takes the answers of too many of its records."""
         limit = self._limit
         assert limit is not None
-        if self._context.is_eval or self._context.previous_state.get("began in format 1"):
+        if self._context.is_eval or self._context.began_in_format_1:
             return  # Nothing is trained, or an older surestep began the run with this limit.
         is_lost = records["cut"] == Cut.WHOLE_ANSWER
         problem, other_way_out = "an answer that lies beyond", limit.other_way_out
@@ -199,7 +199,10 @@ class Ledger:
 
         self._scored_keys = _keys_with_use(evaluation, SCORED)
         trained_keys = _keys_with_use([account for account in training if account.source not in unused], TRAINED)
-        overlap = trained_keys[_is_in_sorted(trained_keys, self._scored_keys) & (not self._keep_overlap)]
+        is_also_scored = _is_in_sorted(trained_keys, self._scored_keys)
+        if self._context.began_in_format_1 and training and is_also_scored.all():
+            self._keep_overlap = True  # The run has scored its own training set from the start, and must go on.
+        overlap = trained_keys[is_also_scored & (not self._keep_overlap)]
         # The decision is stored, so that the training set stays the same if a resume has other files to score.
         stored = self._context.persist("inputs left out", base64.b64encode(overlap.astype("<i8").tobytes()).decode())
         _leave_out(training, TRAINED, np.frombuffer(base64.b64decode(stored), "<i8"), ALSO_SCORED)

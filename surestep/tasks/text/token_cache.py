@@ -282,6 +282,7 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
             if bar.disable and token_count // _LOG_EVERY_TOKENS > previous_count // _LOG_EVERY_TOKENS:
                 log.info(f"Tokenized {token_count:,} tokens.", on_rank0=False)
     if reasons and not token_count:
+        encoder.encode(records)  # If an older run has left out records that are refused now, this says why.
         raise SurestepError(f"All records of {source.name} are left out {', or '.join(reasons)}.")
     if not token_count:
         raise SurestepError(f"{source.name} holds no examples. Check the file.")
