@@ -120,6 +120,7 @@ class InferenceConfig(TypedDict, total=False):
     reference: StateDict  # For preference training: a few log-probabilities that identify the reference model.
     # Only if the model had a relative path: where that folder is, as absolute paths or ones relative to the export.
     local_paths: dict[str, list[str]]
+    base_hashes: list[str]  # Only for an adapter: what identifies the files of its base model.
     older_decoding: bool  # Only in a migrated record: the model may have been trained on garbled text.
 
 
