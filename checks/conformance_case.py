@@ -363,6 +363,7 @@ class Case:
 
     def _flags(self, run: Path) -> list[object]:
         flags = ["--task", self.result.task, "--model", self.reference.checkpoint, "--train_data", self.data]
+        flags += ["--keep_overlap"]  # The same few records are trained on and scored.
         flags += ["--batch_size", len(PAIRS), "--drop_last", "false", "--val_share", 0]
         return [*flags, "--log_to", "none", "--work_dir", run]
 

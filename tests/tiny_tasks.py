@@ -144,4 +144,4 @@ def flags_of(name, folder, tiny_models):
         jsonl(folder / "t.jsonl", records),
     ]
     flags += ["--val_share", 0.25, "--max_steps", 4, "--eval_step", 2, "--batch_size", 2, "--global_batch_size", 6]
-    return [*flags, "--lr", 0.01, *more], data
+    return [*flags, "--keep_overlap", "--lr", 0.01, *more], data

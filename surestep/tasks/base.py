@@ -276,6 +276,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             self.context.is_predict,
             find_named_columns(vars(options)),
             options.quotes,
+            is_strict=not self.context.began_in_format_1,
         )
         if not (options.keep_overlap or self.context.is_predict or self.context.began_in_format_1):
             self.sources.refuse_shared_files()

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-_COMMON_DEFAULTS = {
-    "drop_last": False
-}  # Every example is trained on, also those that do not fill an epoch's last step.
+# Every example is trained on, also those that do not fill an epoch's last step.
+_COMMON_DEFAULTS = {"drop_last": False}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,19 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     data = jsonl(folder / "data.jsonl", RECORDS)
     flags = ["--model", tiny_lms.save(folder / "base", dtype=torch.bfloat16, tie_word_embeddings=True)]
-    flags += ["--train_data", data, "--val_data", data, "--lora_rank", 2, "--lr", 0.03, "--batch_size", 2]
+    flags += [
+        "--train_data",
+        data,
+        "--val_data",
+        data,
+        "--keep_overlap",
+        "--lora_rank",
+        2,
+        "--lr",
+        0.03,
+        "--batch_size",
+        2,
+    ]
     flags += ["--max_steps", 4, "--save_step", 2, "--eval_step", 2, "--sample_tokens", 0, "--log_to", "none"]
     surestep(*flags, "--work_dir", folder / "run")
     return folder / "run"

@@ -20,6 +20,7 @@ from surestep.storage import checkpoints
 RECORDS = sums(8)
 CONFIG = {
     "model": "models/base", "train_data": "data.jsonl", "val_data": "data.jsonl", "lora_rank": 2, "lr": 0.03,
+    "keep_overlap": True,
     "batch_size": 2, "max_steps": 2, "sample_tokens": 0, "max_new_tokens": 4, "log_to": "none",
     "chat_template": "chat.jinja", "work_dir": "runs/lora",
 }  # fmt: skip
@@ -106,7 +107,7 @@ def test_the_model_as_loaded_is_used_where_no_run_is_meant(original, tmp_path, m
 
 def test_a_run_whose_checkpoints_were_deleted_is_used_through_its_exports(tmp_path, tiny_models, said):
     run, data = tmp_path / "run", table(tmp_path / "rows.csv", ROWS)
-    flags = ["--train_data", data, "--val_data", data, "--max_steps", 3]
+    flags = ["--train_data", data, "--val_data", data, "--keep_overlap", "--max_steps", 3]
     classify(tiny_models, run, *flags)
     surestep("--work_dir", run, "--predict", data, "--predict_to", tmp_path / "before.csv")
     for checkpoint in checkpoints.list_checkpoints(run):
@@ -164,7 +165,19 @@ def test_a_relative_base_is_found_from_another_folder(project, tmp_path, said):
 @pytest.mark.slow
 def test_an_adapter_is_trained_on_from_another_folder(project, said):
     data = project / "data.jsonl"
-    flags = ["--train_data", data, "--val_data", data, "--max_steps", 1, "--sample_tokens", 0, "--log_to", "none"]
+    flags = [
+        "--train_data",
+        data,
+        "--val_data",
+        data,
+        "--keep_overlap",
+        "--max_steps",
+        1,
+        "--sample_tokens",
+        0,
+        "--log_to",
+        "none",
+    ]
     surestep("--model", project / "runs/lora/best", *flags, "--eval_on_start", "--work_dir", "second")
     assert toys.column("second", "eval/loss")[0][1] == loss_of(project / "runs/lora")
     second = Path("second").absolute()

@@ -85,7 +85,7 @@ def test_a_run_whose_tokens_have_changed_resumes_on_todays_and_says_so_once(tmp_
     recipes.old_tokens(work_dir)
     assert sum("An older surestep wrote" in message for message in said) == 1
     assert toys.status(work_dir)["step"] == 8 and toys.record(work_dir)["launches"][1]["resumed_from"] == "step_5"
-    assert any("left out of this older one. (Records: 1, first at line 3.)" in message for message in said)
+    assert any("+ 1 left out of this older run" in message for message in said)
     with refused('line 3: "label" says which answers are good'):  # A new run does not get the older one's tokens.
         recipes.old_tokens(tmp_path / "new")
 

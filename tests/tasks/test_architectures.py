@@ -27,7 +27,7 @@ QUICK = ["--max_steps", 2, "--batch_size", 2, "--global_batch_size", 4, "--lr", 
 
 def language_model(folder, model, *more):
     data = jsonl(folder / "data.jsonl", RECORDS)
-    files = ["--train_data", data, "--val_data", data, "--test_data", data]
+    files = ["--train_data", data, "--val_data", data, "--test_data", data, "--keep_overlap"]
     return ["--model", model, *files, *QUICK, "--sample_tokens", 0, "--eval_on_start", *more]
 
 

@@ -41,7 +41,8 @@ def test_plain_text_is_scored_on_its_whole_last_tenth(tmp_path, said):
 
 def shown(said, tmp_path, model, records, *flags):
     """The first example, as --dry_run shows it."""
-    data = jsonl(tmp_path / "data.jsonl", records * 2)
+    data = jsonl(tmp_path / "data.jsonl", records)
+    flags = ("--val_share", 0, *flags)
     surestep(
         "--model", model, "--train_data", data, "--batch_size", 1, "--work_dir", tmp_path / "run", "--dry_run", *flags
     )
@@ -177,7 +178,15 @@ def test_lora_saves_no_base_weights_resumes_and_exports(tmp_path, tiny_models, l
         "--lora_rank",
         2,
     ]
-    flags += ["--test_data", jsonl(tmp_path / "test.jsonl", sums(7)), "--lora_export", export, "--lora_dropout", 0.1]
+    flags += [
+        "--test_data",
+        jsonl(tmp_path / "test.jsonl", sums(7)),
+        "--keep_overlap",
+        "--lora_export",
+        export,
+        "--lora_dropout",
+        0.1,
+    ]
     flags += [
         "--max_steps",
         4,

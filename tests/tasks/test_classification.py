@@ -15,7 +15,18 @@ def test_the_export_gives_the_logged_figures_through_pipeline(tmp_path, tiny_mod
 
     test = [*ROWS[::4], ("good", "NA"), ("bad bad", "007")]
     data = ["--train_data", table(tmp_path / "train.csv", ROWS), "--test_data", table(tmp_path / "test.csv", test)]
-    flags = [*data, "--num_epoch", 4, "--group_by_length", "--monitor", "macro_f1", "--batch_size", 3, *lora]
+    flags = [
+        *data,
+        "--keep_overlap",
+        "--num_epoch",
+        4,
+        "--group_by_length",
+        "--monitor",
+        "macro_f1",
+        "--batch_size",
+        3,
+        *lora,
+    ]
     classify(tiny_models, tmp_path / "run", *flags)
     guessed = [
         result["label"]
@@ -43,6 +54,7 @@ def test_pairs_integer_labels_and_named_validation_sets(tmp_path, tiny_models, s
         for index, (text, _) in enumerate(ROWS)
     ]
     flags = ["--train_data", jsonl(tmp_path / "train.jsonl", records), "--max_steps", 2, "--eval_on_start"]
+    flags += ["--keep_overlap"]
     flags += ["--val_data", f"near={tmp_path / 'train.jsonl'}", f"far={jsonl(tmp_path / 'far.jsonl', records[:3])}"]
     classify(tiny_models, tmp_path / "run", *flags)
     assert json.loads((tmp_path / "run/final/config.json").read_text())["id2label"] == {"0": "1", "1": "2", "2": "10"}

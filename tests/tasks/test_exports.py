@@ -28,6 +28,7 @@ def flags_for(tmp_path, *more, **model):
         jsonl(tmp_path / "train.jsonl", sums(20)),
         "--test_data",
         jsonl(tmp_path / "test.jsonl", TESTED),
+        "--keep_overlap",
     ]
     return ["--model", tiny_lms.save(tmp_path / "base", **model), *data, *QUICK, *more]
 
@@ -200,6 +201,7 @@ def test_a_classifiers_adapter_opens_in_a_pipeline(tmp_path, tiny_models, said, 
     base = shutil.copytree(tiny_models / "bert", tmp_path / "bert")
     transformers.AutoModel.from_config(config).save_pretrained(base)
     data = ["--train_data", table(tmp_path / "train.csv", ROWS), "--test_data", table(tmp_path / "test.csv", ROWS[::7])]
+    data += ["--keep_overlap"]
     classify(
         tmp_path, run := tmp_path / "run", *data, *more, "--lora_rank", 2, "--lora_export", "adapter", "--max_steps", 2
     )
@@ -276,7 +278,18 @@ def test_a_run_keeps_its_date_on_another_day_and_machine(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("packing", [False, True])
 def test_a_mixture_of_experts_trains_on_its_own_loss(tmp_path, said, packing):
     flags = ["--model", tiny_lms.save(tmp_path / "base", **MOE), "--train_data", jsonl(tmp_path / "data.jsonl", TESTED)]
-    flags += ["--val_data", flags[-1], "--eval_on_start", "--max_steps", 1, "--batch_size", 5, "--drop_last", "false"]
+    flags += [
+        "--val_data",
+        flags[-1],
+        "--keep_overlap",
+        "--eval_on_start",
+        "--max_steps",
+        1,
+        "--batch_size",
+        5,
+        "--drop_last",
+        "false",
+    ]
     flags += ["--optimizer", "sgd", "--lr", 1, "--weight_decay", 0, "--max_grad_norm", 0, "--sample_tokens", 2]
     surestep(*flags, "--packing", packing, "--log_to", "none", "--work_dir", tmp_path / "run")
     model, tokenizer = tiny_lms.opened(tmp_path / "base")

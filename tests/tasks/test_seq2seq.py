@@ -57,7 +57,7 @@ def grouped(records):
     return {source: [each["target"] for each in records if each["source"] == source] for source in sources}
 
 
-LEARNING = ["--max_steps", 60, "--lr", 0.03, "--batch_size", 10, "--val_share", 0, "--eval_generate"]
+LEARNING = ["--max_steps", 60, "--lr", 0.03, "--batch_size", 10, "--val_share", 0, "--eval_generate", "--keep_overlap"]
 
 
 def assert_scored(folder, written, references):

@@ -62,7 +62,8 @@ class CsvFile:
 
     def __init__(self, file: IO[str], path: Path, wanted: WantedColumns, quotes: str | None) -> None:
         self._path = path
-        self._checks_quotes = quotes is None
+        self._checks_quotes = quotes is None and wanted.is_strict
+        self._is_strict = wanted.is_strict
         sample = _take_sample(read_lines(file, path))
         self._options, rows = _detect_delimiter(sample, path, wanted, quotes)
         if not rows:
@@ -93,7 +94,7 @@ class CsvFile:
         advice = f"Give every row all its cells, and put quotes around a cell that holds {self._delimiter!r}."
         if len(self._layout.header) > self._layout.width:
             advice += " If the extra cells are a column of their own, give it a name in the header."
-        return rows_to_records(rows, self._layout, f"{self._path} line", advice, notify)
+        return rows_to_records(rows, self._layout, f"{self._path} line", advice, notify, self._is_strict)
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
         """Yield the lines of `file`, from its start."""
@@ -195,6 +196,8 @@ class CsvFile:
         # Both readings give a whole table. With a single column they always do, so that is no evidence against quoting.
         if width == 1:
             return False
+        if not self._is_strict:
+            return True
         escaping_lines = (
             number
             for number, text in enumerate(self._lines_below_title(file), 1)

@@ -116,10 +116,11 @@ class FileListing:
             self.left_out += sorted(set(self.files) - set(kept))
             self.files = kept
 
-    def select_split(self, split: str, is_explicit: bool) -> FilesBySplit:
+    def select_split(self, split: str, is_explicit: bool, is_strict: bool) -> FilesBySplit:
         """Keep only the files of `split`, if the file names indicate splits. Return the files of the other splits.
 
         `is_explicit` means that the user asked for the split, as in "data:test", so it is an error if no file has it.
+        See `WantedColumns` for `is_strict`.
         """
         by_split = self._group_by_split()
         has_named_splits = bool(by_split.keys() - {None})
@@ -132,7 +133,7 @@ class FileListing:
             if len(by_split) < 2 or are_all_for_training:
                 return {}
             if None in by_split:
-                self._report_unclear_splits(by_split, split)
+                self._report_unclear_splits(by_split, split, is_strict)
                 return {}
         if split not in by_split:
             example = next(filter(None, by_split), ALL)
@@ -155,7 +156,7 @@ class FileListing:
             by_split.setdefault(_split_of(file, root), []).append(file)
         return by_split
 
-    def _report_unclear_splits(self, by_split: FilesBySplit, split: str) -> None:
+    def _report_unclear_splits(self, by_split: FilesBySplit, split: str, is_strict: bool) -> None:
         """Raise an error for a folder in which some file names indicate a split and others do not.
 
         In a folder of many plain text documents, a few may match by accident, as blood_test.txt does. All files are
@@ -169,7 +170,7 @@ class FileListing:
         are_documents = data_suffix(named_files[0]) not in FORMAT_BY_SUFFIX
         parts = {part for file in named_files for part in file.absolute().relative_to(self._root).parts}
         stems = {part.partition(".")[0].lower() for part in parts}
-        is_accident = stems.isdisjoint(chain(*SPLIT_WORDS.values()))
+        is_accident = not is_strict or stems.isdisjoint(chain(*SPLIT_WORDS.values()))
         if are_documents and is_accident and 2 * len(named_files) < len(by_split[None]):
             log.info(f"{summary} Those few names are taken for chance, and all files are read.")
             return

@@ -32,6 +32,8 @@ class WantedColumns:
 
     known: Collection[str]  # Every name that the task understands, such as "text" and "label".
     named: Collection[str] = ()  # What the user has given in options such as `text_column`: names or numbers.
+    # Whether a file that may lose rows is refused. It is False for a run that an older surestep began on that file.
+    is_strict: bool = True
 
     @property
     def numbers(self) -> set[int]:

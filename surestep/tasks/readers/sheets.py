@@ -53,14 +53,16 @@ def choose_sheet(path: Path, requested: str | None, split: str, wanted: WantedCo
         names = [sheet.title for sheet in book.worksheets]
         summaries = [] if requested else [_summarize(sheet, path, wanted) for sheet in book.worksheets]
     filled = [summary for summary in summaries if summary]
-    candidates = [sheet.name for sheet in filled if _may_hold_data(sheet, filled)]
+    candidates = [
+        sheet.name for sheet in filled if _may_hold_data(sheet, filled) and (sheet.is_visible or wanted.is_strict)
+    ]
     if requested:
         matches = [name for name in names if name.casefold() == requested.casefold()]
     elif not filled:
         raise SurestepError(f"{path} has no rows. Give a table with a header line.")
     elif len(candidates) == 1:
         matches = candidates
-    elif all(map(infer_split, candidates)) or split != TRAIN:
+    elif all(map(infer_split, candidates)) or split != TRAIN or not wanted.is_strict:
         matches = [name for name in candidates if infer_split(name) == split]
     else:
         matches = []
@@ -116,7 +118,7 @@ def read_sheet(path: Path, sheet_name: str, wanted: WantedColumns, notify: Notif
         layout = layout._replace(header=[str(number) for number in range(1, width + 1)])
     padded_rows = ((number, row + [""] * (len(layout.header) - len(row))) for number, row in chain(sample, rows))
     advice = "Give each column a name, or clear the cells beside them."
-    yield from rows_to_records(padded_rows, layout, f"{path} row", advice, notify)
+    yield from rows_to_records(padded_rows, layout, f"{path} row", advice, notify, wanted.is_strict)
 
 
 @contextmanager

@@ -78,6 +78,7 @@ class DataSource:
             as a table or as JSON Lines, whatever the markers say. Numbers among them stand for the columns of a table
             without a header.
         quotes: Whether the quotes in a CSV or TSV file "enclose" cells or are "literal". By default, the file decides.
+        is_strict: Whether a file or folder that may lose rows is refused. See `WantedColumns`.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class DataSource:
         is_predict: bool = False,
         named_columns: Collection[str] = (),
         quotes: str | None = None,
+        is_strict: bool = True,
     ) -> None:
         self.name = name
         self.option = option
@@ -98,7 +100,7 @@ class DataSource:
         self.other_splits: dict[str, str] = {}  # The other splits in the same folder, as in {"test": "data:test"}.
         self.warnings = DataWarnings()  # The warnings of the latest pass over the records.
         self.encodings: set[str] = set()  # The encodings of the files that are not in UTF-8, -16 or -32.
-        self._wanted = WantedColumns(known_columns, named_columns)
+        self._wanted = WantedColumns(known_columns, named_columns, is_strict)
         self._quotes = quotes
         self._differs_from_format_1 = False
         self._formats: dict[Path, str] = {}  # The format of each text file.
@@ -208,18 +210,21 @@ class DataSource:
     def _select_files(self, location: str, paths: list[Path], selector: str) -> None:
         """Choose the files to read among `paths`, and the sheet of each workbook."""
         listing = FileListing.collect(location, paths)
+        is_strict = self._wanted.is_strict
         is_single_workbook = len(listing.files) == 1 and is_workbook(listing.files[0])  # The selector is then a sheet.
         is_valid_selector = selector in ("", ALL) or is_single_workbook or infer_split(selector)
         if not listing.files or not is_valid_selector:
             raise self._not_found()
         if selector != ALL and not is_single_workbook:
-            other_splits = listing.select_split(infer_split(selector) or self._split, is_explicit=bool(selector))
+            other_splits = listing.select_split(infer_split(selector) or self._split, bool(selector), is_strict)
             if not selector:
                 self.other_splits = {split: f"{location}:{split}" for split in other_splits if split}
         listing.drop_workbooks()
-        listing.refuse_left_out_data()
-        if selector != ALL:
+        if is_strict:
+            listing.refuse_left_out_data()
+        if is_strict and selector != ALL:
             listing.refuse_copies()
+        if selector != ALL:
             self._differs_from_format_1 |= listing.drop_documentation()
         if listing.left_out and not selector:
             names = list_names([path.name for path in listing.left_out], 5)

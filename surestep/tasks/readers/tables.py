@@ -15,12 +15,12 @@ Notify = Callable[[str], None]  # Tells the user how a file is read, such as tha
 
 
 def rows_to_records(
-    rows: Iterator[NumberedRow], layout: TableLayout, place_prefix: str, advice: str, notify: Notify
+    rows: Iterator[NumberedRow], layout: TableLayout, place_prefix: str, advice: str, notify: Notify, is_strict: bool
 ) -> Iterator[Record]:
     """Yield a record for each row of data. None of the `rows` may be blank.
 
     `place_prefix` is followed by a row's number to give its location, as in "a.csv line 12". `advice` ends the error
-    message for a row with the wrong number of cells, and says how to fix it.
+    message for a row with the wrong number of cells, and says how to fix it. See `WantedColumns` for `is_strict`.
     """
     width = layout.width
     if layout.header_index is None:
@@ -33,7 +33,8 @@ def rows_to_records(
     top_rows = list(islice(rows, layout.header_index + 1))
     *title_rows, (header_number, header) = top_rows
     if title_rows:
-        refuse_data_above_header(top_rows, layout.profile, place_prefix)
+        if is_strict:
+            refuse_data_above_header(top_rows, layout.profile, place_prefix)
         titles = " / ".join(" ".join(row).strip() for _, row in title_rows)
         notify(f"{place_prefix} {header_number} is the header. Left out above it: {titles[:200]!r}")
 

@@ -41,6 +41,7 @@ class DataSources:
         is_predict: Whether the command is `--predict`, which needs no data options.
         named_columns: The names and numbers that the user has given in options such as `text_column`.
         quotes: The value of the option `quotes`.
+        is_strict: Whether doubtful files are refused. It is False for a run that an older surestep began on them.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class DataSources:
         is_predict: bool,
         named_columns: Collection[str],
         quotes: str | None,
+        is_strict: bool,
     ) -> None:
         if not (any(options) or is_predict):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
@@ -62,13 +64,13 @@ class DataSources:
         self.weights = self._resolve_weights(weights, list(train_data))
         self._has_val_data = bool(val_data)
         self._has_test_data = bool(test_data)
-        self._is_predict = is_predict
+        self._refuses_unused_columns = is_strict and not is_predict
 
         def open_sources(locations: dict[str, str], option: str) -> dict[str, DataSource]:
             is_streamed = streaming and option == "train_data"
             return {
                 name: DataSource(
-                    location, option, known_columns, is_streamed, encoding, is_predict, named_columns, quotes
+                    location, option, known_columns, is_streamed, encoding, is_predict, named_columns, quotes, is_strict
                 )
                 for name, location in locations.items()
             }
@@ -139,7 +141,7 @@ class DataSources:
         if not wanted:
             return True
         # Plain text files (running text) have no columns to choose from. With `--predict`, the names are for its input.
-        if not self._is_predict and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
+        if self._refuses_unused_columns and all(RUNNING_TEXT in _first_columns(other) for other in self.all):
             raise SurestepError(
                 f"{source.name} is read as running text, since it is not a table with the column "
                 f"{' and '.join(sorted(wanted))}. To train on all of its text, name no column. If it is a table, "
