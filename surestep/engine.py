@@ -28,7 +28,7 @@ from .backend.one_thread import in_one_thread
 from .backend.trainable import TrainableParameters
 from .callbacks import Callback
 from .callbacks.assigned_numbers import AssignedNumbers
-from .callbacks.base import CallbackList, is_users_callback
+from .callbacks.base import CallbackList, is_built_in, is_users_callback
 from .callbacks.companions import CompanionCheck
 from .callbacks.defaults import build_setup_callbacks, build_training_callbacks, build_weight_averages
 from .callbacks.ema import EMA
@@ -293,7 +293,7 @@ class Trainer:
         """Put the callbacks that the options ask for in front of the user's."""
         self._weight_averages = build_weight_averages(self.backend)
         self.ema = next((average for average in self._weight_averages if isinstance(average, EMA)), None)
-        has_own_hooks = type(self) is not Trainer or any(map(is_users_callback, user_callbacks))
+        has_own_hooks = not is_built_in(type(self)) or any(map(is_users_callback, user_callbacks))
         has_user_hooks = any(self.backend.ranks.gather(has_own_hooks))  # A script may give rank 0 alone a callback.
         training_callbacks = []
         if self.train_dataset is not None:

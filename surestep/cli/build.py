@@ -31,7 +31,7 @@ from ..storage.records import CheckpointState, InferenceConfig, RunRecord
 from ..tasks import Task
 from ..tasks.context import TaskContext
 from .flags import Request
-from .stored_options import INFERENCE_OPTIONS, read_inference_config
+from .stored_options import INFERENCE_OPTIONS, read_inference_config, read_newest_state
 from .task_defaults import keep_stored_values, report_kept_values, select_returned_defaults
 from .task_function import (
     BUILT_IN_TASKS,
@@ -172,6 +172,8 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
     )
     if is_eval and not launch.is_user_code:
         context.inference_config = _find_inference_config(context, request.task_options.get("model"))
+        if context.eval_path and request.task_options.get("train_data"):
+            context.evaluated_checkpoint = read_newest_state(context.eval_path)
     if command.task in BUILT_IN_TASKS:
         context.record_for_inference(
             "options", {name: launch.task[name] for name in INFERENCE_OPTIONS if name in launch.task}

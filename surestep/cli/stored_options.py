@@ -24,7 +24,7 @@ from ..errors import SurestepError
 from ..messages import WrappedLogger
 from ..storage import checkpoints, relative_paths
 from ..storage.files import read_json
-from ..storage.records import InferenceConfig
+from ..storage.records import CheckpointState, InferenceConfig
 from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record
 
 log = WrappedLogger(__name__)
@@ -116,6 +116,16 @@ def read_inference_config(location: object) -> InferenceConfig:
     return _locate_inference_config(location)[0]
 
 
+def read_newest_state(location: str) -> CheckpointState:
+    """Return the state of the newest checkpoint of the run that `location` is or lies in, or else its own, if any."""
+    path = Path(location).expanduser()
+    if not path.is_dir():
+        return {}
+    checkpoint = _find_newest_checkpoint(relative_paths.find_enclosing_run(path) or path)
+    _read_record(checkpoint / checkpoints.STATE_FILE)  # This checks its types.
+    return checkpoints.read_state(checkpoint)
+
+
 # Finding the stored options
 
 
@@ -165,6 +175,7 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
     if "options" in read_inference_config(work_dir) and stored.get("model"):
         overrides |= dict.fromkeys(_DATA_OPTIONS, None) | dict.fromkeys(_BOOLEAN_DATA_OPTIONS, False)
         defaults.pop("val_share", None)
+        defaults.pop("quotes", None)  # It describes the run's own files.
     return ModelOptions(defaults, overrides, work_dir / RUN_FILE)
 
 
@@ -237,10 +248,10 @@ _ALLOWED_OPTIONS = {
     "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
     "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "keep_overlap", "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
-    "exact_labels", "decimal_mark", "list_targets",
+    "exact_labels", "decimal_mark", "list_targets", "quotes",
 }  # fmt: skip
-# These are left out without an error, since they cannot change a prediction, or only describe the run's own files.
-_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config", "quotes")
+# These are left out without an error, since they cannot change a prediction.
+_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config")
 _IGNORED_MODEL_KWARGS = ("cache_dir", "offload_folder", "force_download", "token", "use_auth_token")
 
 # A keyword argument that `_KWARGS_RULES` does not list may be a number if its name has one of these words. Under other
@@ -385,10 +396,14 @@ _INFERENCE_SCHEMA = {
 # The keys by which a checkpoint or an export names its step and its run. "rewinds" lists the steps to which the run
 # has been rolled back. See storage/lineage.py.
 _STEP_AND_RUN_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
+_SPLIT_SCHEMA = {"separates_inputs": bool, "inputs_left_out": str}
 _SCHEMAS = {
     RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
     checkpoints.EXPORT_RECORD_FILE: {**_STEP_AND_RUN_SCHEMA, "use": _INFERENCE_SCHEMA},
-    checkpoints.STATE_FILE: {**_STEP_AND_RUN_SCHEMA, "task": ({"use": _INFERENCE_SCHEMA}, None)},
+    checkpoints.STATE_FILE: {
+        **_STEP_AND_RUN_SCHEMA,
+        "task": ({"use": _INFERENCE_SCHEMA, "split": _SPLIT_SCHEMA}, None),
+    },
 }
 
 

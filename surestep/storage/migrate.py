@@ -63,6 +63,7 @@ _UNRECORDED_DECISIONS: TaskState = {
     "frozen modules": [],
     "modules without lora": [],
     "packs examples": True,
+    "split": {"separates_inputs": False, "inputs_left_out": ""},
 }
 _FORMAT_1_ENCODINGS = ("cp1252", "gb18030", "cp932", "cp949")
 _MAX_CHARACTER_TOKENIZER_BYTES = 1 << 20  # A larger tokenizer.json is a pretrained model's, and is slow to parse.

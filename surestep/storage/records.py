@@ -124,6 +124,13 @@ class InferenceConfig(TypedDict, total=False):
     older_decoding: bool  # Only in a migrated record: the model may have been trained on garbled text.
 
 
+class SplitRecord(TypedDict):
+    """How a built-in task chose the records that it trains on. That stays, whichever files are scored later."""
+
+    separates_inputs: bool  # Whether equal inputs were kept on one side of the split.
+    inputs_left_out: str  # The hashes of the inputs that are not trained on since they are scored, in base64.
+
+
 # The decisions that a built-in task keeps for the whole run. Each task writes only its own keys.
 TaskState = TypedDict(
     "TaskState",
@@ -141,7 +148,7 @@ TaskState = TypedDict(
         "modules without lora": list[str],  # Regular expressions for the modules that get no adapter.
         "packs examples": bool,  # Whether the `packing` option groups the examples into rows.
         "corrects data": bool,  # Format 1 may have made other examples or another split of the same files.
-        "inputs left out": str,  # The hashes of the inputs that are not trained on since they are scored, in base64.
+        "split": SplitRecord,
         "encodings": list[str],  # The encodings of those data files that are not Unicode.
         "began in format 1": bool,  # Such a run leaves out the records that a new one refuses, and keeps its blocks.
         "model hash": str,  # Only on rank 0: a hash of the weights and the config in the files of `--model`.

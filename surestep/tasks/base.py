@@ -276,9 +276,9 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             self.context.is_predict,
             find_named_columns(vars(options)),
             options.quotes,
-            is_strict=not self.context.began_in_format_1,
+            older_options=self._find_older_data_options(),
         )
-        if not (options.keep_overlap or self.context.is_predict or self.context.began_in_format_1):
+        if not (options.keep_overlap or self.context.is_predict):
             self.sources.refuse_shared_files()
         self._record_encodings()
         self.create_readers()
@@ -307,6 +307,11 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             task.callbacks = [*task.callbacks, PushToHub(options.push_to_hub)]
         return task
 
+    def _find_older_data_options(self) -> list[str]:
+        """Return the data options whose files a run of format 1 has read. They are not refused for what it accepted."""
+        names = ["train_data", "val_data", "test_data"] if self.context.began_in_format_1 else []
+        return [name for name in names if self.context.has_trained_with(name, getattr(self.options, name))]
+
     def _create_datasets(self) -> None:
         """Tokenize the sources, decide the use of each record, and make the datasets."""
         from .text.ledger import Ledger
@@ -314,9 +319,12 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
         options, sources = self.options, self.sources
         for source in sources.all:
-            self.encoder_for(source).drops_invalid_records = self.context.began_in_format_1
+            self.encoder_for(source).drops_invalid_records = not source.is_strict
 
-        self.ledger = Ledger(self.context, options.keep_overlap or self.context.is_predict, self.answer_limit())
+        context = self.context
+        has_same_data = context.has_trained_with("train_data", options.train_data)  # A fork may have other data.
+        stored_split = context.trained_state.get("split") if has_same_data else None
+        self.ledger = Ledger(context, options.keep_overlap or context.is_predict, self.answer_limit(), stored_split)
         sources.enter_into(self.ledger, lambda source: load_or_tokenize(source, self.encoder_for(source)))
         if options.streaming:
             for source in sources.train.values():

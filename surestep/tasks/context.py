@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, TypeVar
 
 from ..config import Config
@@ -54,6 +55,8 @@ class TaskContext:
     is_predict: bool = False  # With `--predict`, a task needs no data of its own.
     # With `is_eval`, the inference config that was stored with the model in use. It is empty in a training run.
     inference_config: InferenceConfig = field(default_factory=InferenceConfig)
+    # If `eval_path` lies in a run folder, the state.json of that run's newest checkpoint.
+    evaluated_checkpoint: CheckpointState = field(default_factory=CheckpointState)
 
     @staticmethod
     def current() -> "TaskContext":
@@ -84,10 +87,28 @@ class TaskContext:
             return self.checkpoint_state.get("task") or {}
         return self.replayed_state or {}
 
+    @property
+    def trained_state(self) -> TaskState:
+        """The task state of the run that has trained the weights in use, or an empty mapping for a new run."""
+        return self.evaluated_checkpoint.get("task") or self.previous_state
+
+    def has_trained_with(self, option: str, value: object) -> bool:
+        """Return whether the run of `trained_state` had the same files in a data option, wherever they were then."""
+        stored_options = (self.evaluated_checkpoint or self.checkpoint_state).get("config", {})
+        is_same = option not in stored_options or _file_names(stored_options[option]) == _file_names(value)
+        return bool(self.trained_state) and is_same
+
     @cached_property
     def began_in_format_1(self) -> bool:
         """Whether an older surestep began the run. It must go on, also with data that a new run would refuse."""
-        return self.persist("began in format 1", False)  # storage/migrate.py stores True.
+        # storage/migrate.py stores True.
+        self.task_state["began in format 1"] = bool(self.trained_state.get("began in format 1"))
+        return self.task_state["began in format 1"]
+
+    @property
+    def checks_training_data(self) -> bool:
+        """Whether to refuse what would train wrongly. That is pointless in an evaluation, and too late in format 1."""
+        return not (self.is_eval or self.began_in_format_1)
 
     def persist(self, name: str, value: Value) -> Value:
         """Store a decision for the whole run. Return `value` in a new run, and the stored value after a resume.
@@ -125,3 +146,10 @@ class TaskContext:
     def record_for_inference(self, name: str, value: object) -> None:
         """Record something that is needed to use the trained model, under a key of `InferenceConfig`."""
         self.task_state.setdefault("use", {})[name] = value  # type: ignore[literal-required]
+
+
+def _file_names(locations: object) -> list[str]:
+    """Return the last part of each path in the value of a data option."""
+    if isinstance(locations, dict):
+        locations = list(locations.values())
+    return [PurePath(str(each)).name for each in (locations if isinstance(locations, list) else [locations])]

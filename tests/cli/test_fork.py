@@ -83,7 +83,7 @@ def test_and_so_do_labels(tmp_path, tiny_models):
     def with_first(label):
         return table(tmp_path / f"{label}.csv", [("good film", label)] * 3 + ROWS)
 
-    classify(tiny_models, parent := tmp_path / "parent", "--train_data", with_first("Na"), "--save_step", 2)
+    classify(tiny_models, parent := tmp_path / "parent", "--train_data", with_first("other"), "--save_step", 2)
     surestep("fork", parent, fork := tmp_path / "fork", "--step", 2, "--train_data", with_first("NA"))
     assert (fork / "final/config.json").read_text() == (parent / "final/config.json").read_text()
     with refused("has the labels 'zero'"):

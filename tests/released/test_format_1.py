@@ -86,7 +86,7 @@ def test_a_run_whose_tokens_have_changed_resumes_on_todays_and_says_so_once(tmp_
     assert sum("An older surestep wrote" in message for message in said) == 1
     assert toys.status(work_dir)["step"] == 8 and toys.record(work_dir)["launches"][1]["resumed_from"] == "step_5"
     assert any("+ 1 left out of this older run" in message for message in said)
-    with refused('line 3: "label" says which answers are good'):  # A new run does not get the older one's tokens.
+    with refused('line 3: "label" is False, which marks an unwanted'):  # A new run does not get the older one's tokens.
         recipes.old_tokens(tmp_path / "new")
 
 

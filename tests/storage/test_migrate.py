@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 import toys
-from command_lines import SMALL, jsonl, refused, surestep
+from command_lines import SMALL, jsonl, refused, sums, surestep
 from recipes import FORMAT_1
 from surestep.storage import checkpoints
 from surestep.storage.records import FORMAT, CheckpointState, ExportRecord, RunRecord
@@ -53,7 +53,7 @@ def train_as_format_1_did(work_dir, *flags, edition=2):
     for key in ("files", "sha256", "reader_changes"):
         del state[key]
     (work_dir / "step_2/state.json").unlink()
-    task_state = {key: value for key, value in state["task"].items() if key != "began in format 1"}
+    task_state = {key: value for key, value in state["task"].items() if key not in ("began in format 1", "split")}
     checkpoints.seal(work_dir / "step_2", state | {"format": 1, "task": task_state | {"edition": edition}})
     run = toys.record(work_dir)
     run["launches"][-1]["decided"]["edition"] = edition
@@ -64,11 +64,24 @@ def train_as_format_1_did(work_dir, *flags, edition=2):
 
 
 @pytest.mark.slow
+def test_an_older_run_keeps_its_training_set_and_scores_none_of_it(tmp_path, said):
+    flags = [*SMALL, "--max_length", 64, "--sample_tokens", 0, "--train_data", jsonl(tmp_path / "a.jsonl", sums(20))]
+    flags += ["--val_data", jsonl(tmp_path / "b.jsonl", sums(25)[15:])]
+    train_as_format_1_did(tmp_path / "old", *flags, "--keep_overlap")
+    surestep(*flags, "--work_dir", tmp_path / "old")
+    assert any("20 records = 20 trained on" in each and "10 records = 5 scored + 5 left out" in each for each in said)
+    assert sum("An older surestep wrote" in each for each in said) == 1
+    with refused("c.jsonl line 1"):  # A file that the run has not read before is checked like any other.
+        surestep(*flags, "--work_dir", tmp_path / "old", "--test_data", jsonl(tmp_path / "c.jsonl", [{}, *sums(30)]))
+
+
+@pytest.mark.slow
 def test_a_small_gpt_whose_letters_were_garbled_one_for_one_trains_on_as_it_would_have(tmp_path):
     (data := tmp_path / "a.txt").write_text("\n".join(LINES * 4), "cp1251")
     flags = [*SMALL, "--train_data", data, "--sample_tokens", 0, "--lr_scheduler", "constant"]
     train_as_format_1_did(tmp_path / "old", *flags)
     surestep(*flags, "--work_dir", tmp_path / "old")
+    train_as_format_1_did(tmp_path / "garbled", *flags)
     surestep(*flags, "--work_dir", tmp_path / "garbled", "--encoding", "cp1252")
     assert toys.difference(toys.weights(tmp_path / "old"), toys.weights(tmp_path / "garbled")) == 0
     right, garbled = (AutoTokenizer.from_pretrained(tmp_path / name / "final") for name in ("old", "garbled"))

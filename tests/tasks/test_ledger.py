@@ -135,8 +135,8 @@ def test_rows_that_come_twice_do_not_inflate_the_accuracy(tmp_path, tiny_models)
 def test_an_input_that_would_fill_the_validation_set_stays_in_training(rule):
     for position in range(0, 70, 3):
         keys = np.insert(np.arange(70), position, np.full(30, -1))
-        is_held_out = choose_held_out(keys, np.zeros(100, int), np.ones(100, int), rule, 0.1, "rows")
-        assert is_held_out.sum() == 7 and -1 not in keys[is_held_out]
+        held_out = choose_held_out(keys, np.zeros(100, int), np.ones(100, int), rule, 0.1, "rows")
+        assert len(held_out) == 7 and -1 not in keys[held_out]
 
 
 def test_no_chat_is_both_trained_on_and_held_out(tmp_path, tiny_models):
@@ -238,3 +238,49 @@ def test_a_test_set_that_comes_later_is_scored_without_what_was_trained_on(tmp_p
         test_loss(sums(20)[2:])
     surestep(*flags, "--max_steps", 6)  # The training set stays the same without the validation file.
     assert toys.status(tmp_path / "run")["step"] == 6
+
+
+@pytest.mark.parametrize("where", ["run", "run/final", "run/epoch_1"])
+def test_an_evaluation_by_path_or_with_keep_overlap_has_the_runs_own_split(tmp_path, said, where):
+    flags = [
+        *SMALL,
+        "--max_length",
+        64,
+        "--sample_tokens",
+        0,
+        "--train_data",
+        jsonl(tmp_path / "a.jsonl", sums(20) * 2),
+    ]
+    surestep(*flags, "--work_dir", tmp_path / "run", "--test_data", jsonl(tmp_path / "test.jsonl", sums(20)[17:]))
+    logged = toys.status(tmp_path / "run")["last"]["eval/loss"]
+    flags += ["--test_data", jsonl(tmp_path / "later.jsonl", sums(21)), "--eval_only", tmp_path / where]
+    for more, scored in (([], "6 scored + 15 left out"), (["--keep_overlap"], "21 scored")):
+        said.clear()
+        surestep(*flags, *more)
+        assert json.loads(said[-1])["eval/loss"] == pytest.approx(logged)
+        assert any(f"test_data: 21 records = {scored}" in message for message in said)
+
+
+def test_one_book_among_short_texts_is_not_held_out(tmp_path):
+    texts = [{"text": f"Text {number}."} for number in range(20)] + [{"text": "A long book. " * 50}]
+    made = find_task("causal_lm")(str(jsonl(tmp_path / "a.jsonl", texts)), max_length=16)
+    assert len(made.val_dataset) == 2 and len(made.train_dataset) > 50
+
+
+def test_a_set_of_one_input_in_a_mix_holds_out_nothing(tmp_path):
+    files = [jsonl(tmp_path / "sums.jsonl", sums(20)), jsonl(tmp_path / "one.jsonl", sums(31)[30:] * 10)]
+    made = find_task("causal_lm")(list(map(str, files)))
+    assert "30 records = 28 trained on + 2 held out" in made.train_dataset.records_summary
+
+
+def test_a_stream_resumes_on_the_same_records_whatever_is_scored_then(tmp_path, said):
+    flags = [*SMALL, "--max_length", 64, "--sample_tokens", 0, "--lr_scheduler", "constant", "--streaming"]
+    flags += ["--train_data", jsonl(tmp_path / "a.jsonl", sums(60)), "--val_data", jsonl(tmp_path / "b.jsonl", sums(5))]
+    surestep(*flags, "--work_dir", tmp_path / "straight")
+    surestep(*flags, "--work_dir", tmp_path / "run", "--max_steps", 2)
+    surestep(*flags, "--work_dir", tmp_path / "run", "--test_data", jsonl(tmp_path / "c.jsonl", sums(25)))
+    assert toys.column(tmp_path / "run", "train/loss")[-1][0] == 4
+    last, straight = (toys.column(tmp_path / name, "eval/loss")[-1] for name in ("run", "straight"))
+    assert last == straight and any("has not left out 20 inputs of" in message for message in said)
+    with refused("The first 60 records of .* would all be left out"):
+        surestep(*flags, "--work_dir", tmp_path / "new", "--test_data", jsonl(tmp_path / "d.jsonl", sums(60)))

@@ -1,8 +1,8 @@
 """Builds a language model's datasets from its data sources.
 
-Running text (a plain text file) is cut into blocks of `max_length` tokens. Any other record becomes one example. The
-exception is a chat whose template rewrites earlier turns, or whose turns cannot form one token sequence for another
-reason: it becomes several examples. With the `packing` option, several examples share a row of the batch.
+Running text (a plain text file) is cut into blocks of `max_length` tokens. Any other record becomes one example, or
+several if it is a long document, or a chat whose turns cannot form one token sequence. With the `packing` option,
+several examples share a row of the batch.
 """
 
 from collections import Counter

@@ -42,7 +42,7 @@ PAIR_COUNT_KEY = "prompts with a completion"
 
 # A language model's targets are its own tokens, so an example's `task_value` is only a flag. It is 0 or one of these
 # values.
-SAME_RECORD = 1  # The example comes from the same record as the one before it.
+SAME_RECORD = 1  # The example comes from the same record as the one before it. Only fingerprints still hash this.
 TEXT_PIECE = -1  # The example is a piece of running text, which is joined with its neighbors and cut into blocks.
 
 IdsByText = dict[str, list[int]]

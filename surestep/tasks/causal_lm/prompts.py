@@ -53,7 +53,7 @@ class PromptEncoder:
     def find_questions(self, source: DataSource, dataset: Dataset, reader: CausalLMReader) -> list[Question | None]:
         """Return a question, or None, for each example of `dataset`, which was tokenized from `source`.
 
-        A question is a prompt with its reference answer. Where one record became several examples, the last gets the
+        A question is a prompt with its reference answer. Where one record became several examples, the first gets the
         question. A dataset of blocks that are cut from a plain text file has no questions.
         """
         if not isinstance(dataset, TokenDataset):
@@ -65,8 +65,8 @@ class PromptEncoder:
         warnings = DataWarnings()
         questions: list[Question | None] = []
         for record, count in zip(records, example_counts.tolist(), strict=True):
-            questions += [None] * (count - 1)
             questions.append(self._make_question(record.place, reader(record, DataWarnings()), warnings))
+            questions += [None] * (count - 1)
         for warning in warnings.messages():
             log.warning(f"{source.name}: {warning}")
         return questions

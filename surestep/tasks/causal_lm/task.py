@@ -6,6 +6,7 @@ model, and telling the model at which tokens to stop. `CausalLMBuilder` adds the
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -61,6 +62,12 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         if self.context.began_in_format_1:  # It trained without these, and every record may have one.
             names.update(OPTIONAL_FIELDS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS)
         return tuple(sorted(map(str, names)))
+
+    def allow_unused_in(self, source: DataSource) -> tuple[str, ...]:
+        """Return `allow_unused` for one source. A run of format 1 goes on without the columns that it did not read."""
+        if source.is_strict or not source.first_record:
+            return self.allow_unused
+        return *self.allow_unused, *(name for name in source.first_record.values if name not in VERDICT_COLUMNS)
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         tokenizer = self.load_base_tokenizer()
@@ -131,7 +138,10 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         return CAUSAL_LM_COLUMNS | column_names([options.text_column, options.prompt_column, options.completion_column])
 
     def create_readers(self) -> None:
-        self.readers = {source: datasets.adapt_reader(source, self.reader, self.sources) for source in self.sources.all}
+        self.readers = {}
+        for source in self.sources.all:
+            reader = replace(self.reader, allow_unused=self.allow_unused_in(source))
+            self.readers[source] = datasets.adapt_reader(source, reader, self.sources)
 
     # The model
 

@@ -6,6 +6,7 @@ the reference's log-probabilities before the first step.
 """
 
 import copy
+from dataclasses import replace
 
 import torch
 
@@ -66,7 +67,10 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         return PREFERENCE_COLUMNS | column_names(named)
 
     def create_readers(self) -> None:
-        self.readers = {source: self.reader.for_source(source, self.sources) for source in self.sources.all}
+        self.readers = {}
+        for source in self.sources.all:
+            reader = replace(self.reader, allow_unused=self.allow_unused_in(source))
+            self.readers[source] = reader.for_source(source, self.sources)
 
     def create_encoders(self) -> None:
         self.create_language_model_encoder(self.reader.for_prompts())
@@ -85,7 +89,7 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         super().prepare_model()
         self.answers.record_for_inference(self.train_counts, readers={})
         self.answer_predictor = self.answers.create_predictor(self.columns)
-        if router_loss_coefficient(self.model) and not (self.context.is_eval or self.context.began_in_format_1):
+        if router_loss_coefficient(self.model) and self.context.checks_training_data:
             raise SurestepError(
                 "The model has output_router_logits, but preference does not train the routers' loss. To train "
                 "without it, give --model_kwargs output_router_logits=false."

@@ -101,6 +101,7 @@ class DataSource:
         self.warnings = DataWarnings()  # The warnings of the latest pass over the records.
         self.encodings: set[str] = set()  # The encodings of the files that are not in UTF-8, -16 or -32.
         self._wanted = WantedColumns(known_columns, named_columns, is_strict)
+        self.is_strict = is_strict
         self._quotes = quotes
         self._differs_from_format_1 = False
         self._formats: dict[Path, str] = {}  # The format of each text file.
@@ -210,7 +211,7 @@ class DataSource:
     def _select_files(self, location: str, paths: list[Path], selector: str) -> None:
         """Choose the files to read among `paths`, and the sheet of each workbook."""
         listing = FileListing.collect(location, paths)
-        is_strict = self._wanted.is_strict
+        is_strict = self.is_strict
         is_single_workbook = len(listing.files) == 1 and is_workbook(listing.files[0])  # The selector is then a sheet.
         is_valid_selector = selector in ("", ALL) or is_single_workbook or infer_split(selector)
         if not listing.files or not is_valid_selector:

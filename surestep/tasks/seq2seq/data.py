@@ -329,10 +329,10 @@ class Seq2SeqDataset(TokenDataset):
 
 def hold_out_by_hash(groups: Groups, share: float) -> np.ndarray:
     """Pick the fraction `share` of the source texts. Sorting them by their hashes gives a random but fixed order."""
-    if len(groups.task_values) > 1 and len(np.unique(groups.task_values)) == 1:
+    hashes = np.unique(groups.task_values)
+    if len(hashes) == 1 and len(groups.task_values) > 1:
         raise SurestepError(f"All rows of {groups.data_name} have the same source. Check --source_column.")
-    count = count_held_out(len(groups.task_values), share, groups.data_name)
-    return np.argsort(groups.task_values, kind="stable")[:count]
+    return np.flatnonzero(np.isin(groups.task_values, hashes[: count_held_out(len(hashes), share, groups.data_name)]))
 
 
 def read_questions(source: DataSource, dataset: TokenDataset, reader: Seq2SeqReader) -> Iterator[Question]:

@@ -66,9 +66,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def load_model(self) -> "PreTrainedModel":
         config = self.loader.config()
         auto_class = auto_classes.get_auto_class(auto_classes.choose_for_seq2seq(config, self.loader.name))
-        if getattr(config, "output_router_logits", False) and not (
-            self.context.is_eval or self.context.began_in_format_1
-        ):
+        if getattr(config, "output_router_logits", False) and self.context.checks_training_data:
             raise SurestepError(
                 "The model has output_router_logits, but seq2seq does not train the routers' loss. To train without "
                 "it, give --model_kwargs output_router_logits=false."
@@ -99,7 +97,7 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
     def create_encoders(self) -> None:
         training_readers = {source: self.readers[source] for source in self.sources.train.values()}
         check = CharacterCheck(self.tokenizer, training_readers, self.options.streaming, self.options.add_tokens or [])
-        is_checked = not (self.context.is_eval or self.context.began_in_format_1)
+        is_checked = self.context.checks_training_data
         self.encoders = {
             source: self._create_encoder(reader, check if is_checked and source in training_readers else None)
             for source, reader in self.readers.items()

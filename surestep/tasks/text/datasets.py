@@ -113,7 +113,9 @@ class TokenStream(IterableDataset[StreamItem]):
         self.encoder = copy.copy(encoder)  # Several streams may be read alternately, and each needs its own counts.
         self.seed = seed
         self.epoch = 0
-        fingerprint_inputs = source.digest(), encoder.settings, buffer_size
+        fingerprint_inputs: tuple[object, ...] = source.digest(), encoder.settings, buffer_size
+        if encoder.warnings.differs_from_format_1:  # The ledger has encoded the first records, which shows that.
+            fingerprint_inputs += ("corrected",)
         self.fingerprint = hashlib.sha256(repr(fingerprint_inputs).encode()).hexdigest()[:16]
         self._find_uses = ledger.uses_in_stream
         self._uses: Counter[str] = Counter()  # How the records of the current pass have been used so far.

@@ -16,11 +16,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...errors import SurestepError
+from ...messages import WrappedLogger
+from ...storage.records import SplitRecord
 from ..context import TaskContext
 from ..readers.source import DataSource
 from .examples import Cut, EncodedRecord, Encoder, chunk_records, tabulate_records
 from .splits import SplitRule, choose_held_out, count_held_out
 from .token_cache import TokenCache
+
+log = WrappedLogger(__name__)
 
 # The uses of a record. Any other use is a reason why it is left out, and is worded to follow "left out".
 TRAINED = "trained on"
@@ -124,16 +128,24 @@ class Ledger:
         context: Stores the decisions that a resume must keep.
         keep_overlap: Whether an input may be both trained on and scored.
         limit: The limit on the length of answers, if the task has answers.
+        stored_split: How the training records were chosen, if the run has begun.
     """
 
-    def __init__(self, context: TaskContext, keep_overlap: bool, limit: LengthLimit | None) -> None:
+    def __init__(
+        self,
+        context: TaskContext,
+        keep_overlap: bool,
+        limit: LengthLimit | None,
+        stored_split: SplitRecord | None = None,
+    ) -> None:
         self.accounts: dict[DataSource, Account] = {}
         self._context = context
         self._keep_overlap = keep_overlap
         self._limit = limit
-        self._has_streams = False
+        self._stored_split = stored_split
+        self._stream_starts: dict[DataSource, np.ndarray] = {}  # A `RECORD_TABLE` of each stream's first records.
         self._open_prompts = np.empty(0, np.int64)
-        self._scored_keys = np.empty(0, np.int64)
+        self._keys_left_out = np.empty(0, np.int64)
 
     @property
     def _training(self) -> list[Account]:
@@ -152,17 +164,21 @@ class Ledger:
 
     def add_stream(self, source: DataSource, encoder: Encoder) -> None:
         """Enter a training set that is streamed. Only its first records can be checked before training."""
-        self._has_streams = True
-        if self._limit and (records := next(chunk_records(source), None)):
-            table = tabulate_records(encoder.encode_or_leave_out(records), [])
+        records = next(chunk_records(source), None)
+        if not records:
+            return
+        table = self._stream_starts[source] = tabulate_records(encoder.encode_or_leave_out(records), [])
+        if self._limit:
             self._check_answers(f"the start of {source.name}", table, lambda index: records[index].place)
+        if encoder.warnings.differs_from_format_1:
+            self._context.task_state["corrects data"] = True
 
     def _check_answers(self, name: str, records: np.ndarray, place_of_record: Callable[[int], str]) -> None:
         """Refuse a training set if the length limit takes the answers of too many of its records."""
         limit = self._limit
         assert limit is not None
-        if self._context.is_eval or self._context.began_in_format_1:
-            return  # Nothing is trained, or an older surestep began the run with this limit.
+        if not self._context.checks_training_data:
+            return
         is_lost = records["cut"] == Cut.WHOLE_ANSWER
         problem, other_way_out = "an answer that lies beyond", limit.other_way_out
         if is_lost.mean() <= _MAX_LOST_ANSWERS and not limit.is_given:
@@ -192,32 +208,31 @@ class Ledger:
         `unused` are the training sets that have the weight 0 in a mix. They may still give a validation set.
         """
         training, evaluation = self._training, self._evaluation
-        sets_with_prompts = training or evaluation  # A stream's records are not known yet.
-        self._open_prompts = _join(_find_open_prompts(account.cache.records) for account in sets_with_prompts)
+        tables = [*(account.cache.records for account in training), *self._stream_starts.values()]
+        self._open_prompts = _sorted_unique(map(_find_open_prompts, tables))
         for account in self.accounts.values():
             account.keys = self._keys_of(account.cache.records)
 
-        self._scored_keys = _keys_with_use(evaluation, SCORED)
-        trained_keys = _keys_with_use([account for account in training if account.source not in unused], TRAINED)
-        is_also_scored = _is_in_sorted(trained_keys, self._scored_keys)
-        if self._context.began_in_format_1 and training and is_also_scored.all():
-            self._keep_overlap = True  # The run has scored its own training set from the start, and must go on.
-        overlap = trained_keys[is_also_scored & (not self._keep_overlap)]
-        # The decision is stored, so that the training set stays the same if a resume has other files to score.
-        stored = self._context.persist("inputs left out", base64.b64encode(overlap.astype("<i8").tobytes()).decode())
-        _leave_out(training, TRAINED, np.frombuffer(base64.b64decode(stored), "<i8"), ALSO_SCORED)
-
+        split = self._context.task_state["split"] = self._stored_split or self._choose_split(unused)
+        self._keys_left_out = np.frombuffer(base64.b64decode(split["inputs_left_out"]), "<i8")
+        _leave_out(training, TRAINED, self._keys_left_out, ALSO_SCORED)
         for account in training:
             self._check_not_empty(account, TRAINED)
-            if share := val_shares[account.source]:
-                self._hold_out(account, share, rule)
+            # In a mix, the other sets can give the validation data if one is too small for that.
+            may_hold_out_nothing = len(training) > 1 and split["separates_inputs"] and not account.cache.is_running_text
+            is_skipped = may_hold_out_nothing and len(_keys_with_use([account], TRAINED)) < 2
+            if val_shares[account.source] and not is_skipped:
+                self._hold_out(account, val_shares[account.source], rule, split["separates_inputs"])
             if self._limit:  # This comes after the split, since a record whose answer is lost can still be scored.
                 account.assign(account.has_use(TRAINED) & (account.cache.records["examples"] == 0), self._limit.reason)
             if account.source in unused:
                 account.change_default_use(NO_WEIGHT)
-        if not self._keep_overlap:
+        if split["separates_inputs"]:
             _leave_out(training, TRAINED, _keys_with_use(training, HELD_OUT), ALSO_SCORED)
-            _leave_out(evaluation, SCORED, _keys_with_use(training, TRAINED), ALSO_TRAINED)
+        if not self._keep_overlap:
+            self._score_nothing_that_is_trained_on()
+            self._check_streams()
+
         for account in training:
             if account.source not in unused:
                 self._check_not_empty(account, TRAINED)
@@ -226,11 +241,48 @@ class Ledger:
         if any(map(_differs_from_format_1, self.accounts.values())):
             self._context.task_state["corrects data"] = True
 
+    def _choose_split(self, unused: Collection[DataSource]) -> SplitRecord:
+        """Return a new run's choice. It is stored, so that later files to score do not change the training set."""
+        keys = _keys_with_use([] if self._keep_overlap else self._evaluation, SCORED)
+        if not self._stream_starts:  # Only the keys that occur are worth storing. A stream may have any.
+            used = [account for account in self._training if account.source not in unused]
+            keys = keys[_is_in_sorted(keys, _keys_with_use(used, TRAINED))]
+        encoded_keys = base64.b64encode(keys.astype("<i8").tobytes()).decode()
+        return {"separates_inputs": not self._keep_overlap, "inputs_left_out": encoded_keys}
+
+    def _score_nothing_that_is_trained_on(self) -> None:
+        """Leave out of the scores what is trained on. There is only such a thing if the run has begun."""
+        trained_keys = _keys_with_use(self._training, TRAINED)
+        for account in self.accounts.values():
+            if account.cache.is_running_text and account.source.option == "train_data":
+                continue  # Its held-out part begins inside a piece whose start is trained on.
+            is_for_scoring = account.has_use(HELD_OUT, SCORED)
+            is_overlap = is_for_scoring & _is_in_sorted(account.keys, trained_keys)
+            # A run of format 1 that has scored nothing but its training data from the start must be able to go on.
+            if account.source.is_strict or (is_overlap != is_for_scoring).any():
+                account.assign(is_overlap, ALSO_TRAINED)
+
+    def _check_streams(self) -> None:
+        for source, records in self._stream_starts.items():
+            if _is_in_sorted(self._keys_of(records), self._keys_left_out).all():
+                raise SurestepError(
+                    f"The first {len(records):,} records of {source.name} would all be left out {ALSO_SCORED}. Score "
+                    "other data, or give --keep_overlap."
+                )
+        for account in self._evaluation if self._stream_starts else ():
+            is_unknown = account.has_use(SCORED) & ~_is_in_sorted(account.keys, self._keys_left_out)
+            if is_unknown.any():
+                log.warning(
+                    f"The stream has not left out {is_unknown.sum():,} inputs of {account.source.name} from the start. "
+                    "If it has them, their scores are inflated. To look for them, give --eval_only --streaming false "
+                    "--val_share 0."
+                )
+
     def _keys_of(self, records: np.ndarray) -> np.ndarray:
         is_open = np.isin(records["input"], self._open_prompts)
         return np.where(is_open, records["input"] ^ records["answer"], records["input"])
 
-    def _hold_out(self, account: Account, share: float, rule: SplitRule) -> None:
+    def _hold_out(self, account: Account, share: float, rule: SplitRule, separates_inputs: bool) -> None:
         cache, name = account.cache, account.source.name
         records = np.flatnonzero(account.has_use(TRAINED))
         first_examples = cache.first_examples[records]
@@ -242,7 +294,7 @@ class Ledger:
             account.boundary = int(cache.rows[first_examples[piece], 0] + lengths[piece] - ends[piece]) + trained_tokens
             account.assign(records[piece:], HELD_OUT)
             return
-        keys = records if self._keep_overlap else account.keys[records]
+        keys = account.keys[records] if separates_inputs else None
         values = cache.task_values[first_examples]
         example_counts = np.maximum(1, cache.records["examples"][records])  # One without its answer counts too.
         account.assign(records[choose_held_out(keys, values, example_counts, rule, share, name)], HELD_OUT)
@@ -256,9 +308,9 @@ class Ledger:
     def uses_in_stream(self, encoded: list[EncodedRecord]) -> list[str]:
         """Return the use of each of the records that a stream has just read."""
         uses = [TRAINED if record.examples or not self._limit else self._limit.reason for record in encoded]
-        if len(self._scored_keys) and not self._keep_overlap:
+        if len(self._keys_left_out):
             keys = self._keys_of(tabulate_records(encoded, []))
-            for index in np.flatnonzero(_is_in_sorted(keys, self._scored_keys)):
+            for index in np.flatnonzero(_is_in_sorted(keys, self._keys_left_out)):
                 uses[index] = ALSO_SCORED
         return [record.left_out or use for record, use in zip(encoded, uses, strict=True)]
 
@@ -267,10 +319,10 @@ class Ledger:
     def describe(self) -> str:
         """Return a line for the training data, and one for the validation and test files if there are any."""
         training = _describe_accounts(self._training, TRAINED)
-        if self._has_streams:
+        if self._stream_starts:
             training = "streamed"
-            if self._evaluation and not self._keep_overlap:
-                training += ", without the inputs that are scored"
+            if len(self._keys_left_out):
+                training += f", without {len(self._keys_left_out):,} inputs that are for scoring"
         scored = {
             option: _describe_accounts([each for each in self._evaluation if each.source.option == option], SCORED)
             for option in ("val_data", "test_data")
@@ -307,13 +359,13 @@ def _describe_accounts(accounts: list[Account], use: str) -> str:
     return f"{text}; {cut_count:,} of those {use} are truncated" if cut_count else text
 
 
-def _join(arrays: Iterable[np.ndarray]) -> np.ndarray:
+def _sorted_unique(arrays: Iterable[np.ndarray]) -> np.ndarray:
     """Return the sorted, distinct hashes of all `arrays`. With the counts NumPy sorts, and is much quicker."""
     return np.unique(np.concatenate([np.empty(0, np.int64), *arrays]), return_counts=True)[0]
 
 
 def _keys_with_use(accounts: list[Account], use: str) -> np.ndarray:
-    return _join(account.keys[account.has_use(use)] for account in accounts)
+    return _sorted_unique(account.keys[account.has_use(use)] for account in accounts)
 
 
 def _is_in_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
@@ -333,14 +385,12 @@ def _find_open_prompts(records: np.ndarray) -> np.ndarray:
     inputs, counts = np.unique(records["input"], return_counts=True)
     needed = 2 if len(inputs) == 1 else max(_OPEN_PROMPT_ANSWERS, math.floor(_OPEN_PROMPT_SHARE * len(records)) + 1)
     frequent = inputs[counts >= needed]
-    return frequent[[len(_join([records["answer"][records["input"] == each]])) >= needed for each in frequent]]
+    return frequent[[len(_sorted_unique([records["answer"][records["input"] == each]])) >= needed for each in frequent]]
 
 
 def _differs_from_format_1(account: Account) -> bool:
     """Return whether format 1, which had no ledger, may have made other datasets of the source."""
     cache = account.cache
-    is_held_out = account.has_use(HELD_OUT)
-    has_equal_inputs = is_held_out.any() and len(_join([account.keys])) < len(account.keys)
     is_any_left_out = not account.has_use(TRAINED, HELD_OUT, SCORED, NO_WEIGHT).all()
     has_eval_examples = cache.records["eval_examples"].any()
-    return bool(cache.differs_from_format_1 or has_equal_inputs or is_any_left_out or has_eval_examples)
+    return bool(cache.differs_from_format_1 or is_any_left_out or has_eval_examples)

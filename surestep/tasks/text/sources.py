@@ -41,7 +41,7 @@ class DataSources:
         is_predict: Whether the command is `--predict`, which needs no data options.
         named_columns: The names and numbers that the user has given in options such as `text_column`.
         quotes: The value of the option `quotes`.
-        is_strict: Whether doubtful files are refused. It is False for a run that an older surestep began on them.
+        older_options: The data options whose files an older surestep has read for this run. Doubts about them pass.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class DataSources:
         is_predict: bool,
         named_columns: Collection[str],
         quotes: str | None,
-        is_strict: bool,
+        older_options: Collection[str],
     ) -> None:
         if not (any(options) or is_predict):
             raise SurestepError("train_data is required: give --train_data FILE, or set it in the config.")
@@ -64,10 +64,11 @@ class DataSources:
         self.weights = self._resolve_weights(weights, list(train_data))
         self._has_val_data = bool(val_data)
         self._has_test_data = bool(test_data)
-        self._refuses_unused_columns = is_strict and not is_predict
+        self._refuses_unused_columns = not (older_options or is_predict)
 
         def open_sources(locations: dict[str, str], option: str) -> dict[str, DataSource]:
             is_streamed = streaming and option == "train_data"
+            is_strict = option not in older_options
             return {
                 name: DataSource(
                     location, option, known_columns, is_streamed, encoding, is_predict, named_columns, quotes, is_strict
@@ -123,7 +124,8 @@ class DataSources:
             for source in self.all
         }
         for trained, scored in product(self.train.values(), [*self.val.values(), *self.test.values()]):
-            if shared := [name for path, name in whole_files[scored].items() if path in whole_files[trained]]:
+            shared = [name for path, name in whole_files[scored].items() if path in whole_files[trained]]
+            if shared and (trained.is_strict or scored.is_strict):
                 raise SurestepError(
                     f'{list_names(shared)} is in train_data "{trained.name}", and in {scored.option} "{scored.name}" '
                     f"too, so the score would be inflated. Give other {scored.option}, or --keep_overlap to score what "

@@ -25,22 +25,30 @@ SplitRule = Callable[[Groups, float], np.ndarray]
 
 
 def choose_held_out(
-    keys: np.ndarray, task_values: np.ndarray, example_counts: np.ndarray, rule: SplitRule, share: float, name: str
+    keys: np.ndarray | None,
+    task_values: np.ndarray,
+    example_counts: np.ndarray,
+    rule: SplitRule,
+    share: float,
+    name: str,
 ) -> np.ndarray:
-    """Return a mask of the records to hold out. The arrays have an entry for each record. Equal keys are a group."""
-    _, first_records, group_of_record, sizes = np.unique(
-        keys, return_index=True, return_inverse=True, return_counts=True
-    )
+    """Return the indices of the records to hold out. The arrays have an entry for each record.
+
+    Records with equal `keys` form a group. Without keys, each record is a group of its own.
+    """
+    if keys is None:
+        return rule(Groups(task_values, example_counts, name), share)
+    _, first_records, group_of_record = np.unique(keys, return_index=True, return_inverse=True)
+    examples_by_group = np.bincount(group_of_record, example_counts).astype(int)
     candidates = np.argsort(first_records)
-    # An input that is repeated so often that it would fill the validation set by itself stays in training.
-    fits = sizes[candidates] <= count_held_out(len(keys), share, name)
+    # A group that would overfill the validation set by itself stays in training, like one book among short texts.
+    fits = examples_by_group[candidates] <= count_held_out(int(example_counts.sum()), share, name)
     if fits.sum() > 1:
         candidates = candidates[fits]
-    examples_by_group = np.bincount(group_of_record, example_counts).astype(int)
     groups = Groups(task_values[first_records[candidates]], examples_by_group[candidates], name)
-    is_held_out = np.zeros(len(sizes), bool)
+    is_held_out = np.zeros(len(first_records), bool)
     is_held_out[candidates[rule(groups, share)]] = True
-    return is_held_out[group_of_record]
+    return np.flatnonzero(is_held_out[group_of_record])
 
 
 def count_held_out(size: int, share: float, name: str) -> int:

@@ -116,8 +116,8 @@ class TokenCache:
         """Return the indices of the examples with which the records in a mask are trained on, or else scored."""
         records = self.record_of_example
         is_for_scoring = np.arange(len(self)) - self.first_examples[records] >= self.records["examples"][records]
-        takes_those = (self.records["eval_examples"] > 0) & (not for_training)
-        return np.flatnonzero(is_chosen[records] & (is_for_scoring == takes_those[records]))
+        wants_scoring_examples = (self.records["eval_examples"] > 0) & (not for_training)
+        return np.flatnonzero(is_chosen[records] & (is_for_scoring == wants_scoring_examples[records]))
 
     def __len__(self) -> int:
         return len(self.rows)
