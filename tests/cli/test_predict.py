@@ -125,7 +125,7 @@ def test_a_run_keeps_its_labels_when_its_data_changes(tmp_path, tiny_models, sai
 
 @pytest.mark.parametrize(("column", "seen"), [("response", "Hi\\n'"), ("completion", "Hi'")])
 def test_an_export_knows_what_follows_a_prompt(tmp_path, tiny_models, said, column, seen):
-    data = jsonl(tmp_path / "a.jsonl", [{"prompt": "Hi", column: "good"}] * 10)
+    data = jsonl(tmp_path / "a.jsonl", [{"prompt": f"Hi {i}", column: "good"} for i in range(10)])
     surestep("--model", tiny_models / "gpt", "--train_data", data, "--work_dir", tmp_path / "run", "--log_to", "none")
     predicted(tmp_path / "none", jsonl(tmp_path / "p.jsonl", [{"prompt": "Hi"}]), "--model", tmp_path / "run/final")
     assert any(each.startswith("The first prompt") and each.endswith(seen) for each in said)
