@@ -172,8 +172,9 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
     )
     if is_eval and not launch.is_user_code:
         context.inference_config = _find_inference_config(context, request.task_options.get("model"))
-        if context.eval_path and request.task_options.get("train_data"):
-            context.evaluated_checkpoint = read_newest_state(context.eval_path)
+        weights = context.eval_path or (None if context.checkpoint_state else request.task_options.get("model"))
+        if weights and not context.is_predict:
+            context.evaluated_checkpoint = read_newest_state(str(weights))
     if command.task in BUILT_IN_TASKS:
         context.record_for_inference(
             "options", {name: launch.task[name] for name in INFERENCE_OPTIONS if name in launch.task}

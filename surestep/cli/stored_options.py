@@ -396,7 +396,7 @@ _INFERENCE_SCHEMA = {
 # The keys by which a checkpoint or an export names its step and its run. "rewinds" lists the steps to which the run
 # has been rolled back. See storage/lineage.py.
 _STEP_AND_RUN_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
-_SPLIT_SCHEMA = {"separates_inputs": bool, "inputs_left_out": str}
+_SPLIT_SCHEMA = {"val_shares": [(int, float)], "separates_inputs": bool, "inputs_left_out": str}
 _SCHEMAS = {
     RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
     checkpoints.EXPORT_RECORD_FILE: {**_STEP_AND_RUN_SCHEMA, "use": _INFERENCE_SCHEMA},

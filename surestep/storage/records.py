@@ -124,9 +124,11 @@ class InferenceConfig(TypedDict, total=False):
     older_decoding: bool  # Only in a migrated record: the model may have been trained on garbled text.
 
 
-class SplitRecord(TypedDict):
+class SplitRecord(TypedDict, total=False):
     """How a built-in task chose the records that it trains on. That stays, whichever files are scored later."""
 
+    digest: str  # A hash of the inputs of the training sets. Of a stream, only the first ones are hashed.
+    val_shares: list[float]  # The share that is held out of each training set.
     separates_inputs: bool  # Whether equal inputs were kept on one side of the split.
     inputs_left_out: str  # The hashes of the inputs that are not trained on since they are scored, in base64.
 

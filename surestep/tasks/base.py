@@ -322,8 +322,9 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             self.encoder_for(source).drops_invalid_records = not source.is_strict
 
         context = self.context
-        has_same_data = context.has_trained_with("train_data", options.train_data)  # A fork may have other data.
-        stored_split = context.trained_state.get("split") if has_same_data else None
+        stored_split = context.trained_state.get("split")
+        if stored_split and "digest" not in stored_split and "train_data" not in self._find_older_data_options():
+            stored_split = None  # Of a run of format 1, only the names of the files tell whether the data is its own.
         self.ledger = Ledger(context, options.keep_overlap or context.is_predict, self.answer_limit(), stored_split)
         sources.enter_into(self.ledger, lambda source: load_or_tokenize(source, self.encoder_for(source)))
         if options.streaming:
@@ -338,6 +339,8 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             self.train.records_summary = summary  # The banner and the model card show it.
         if summary and self.context.is_eval and not self.context.is_predict:
             log.info(summary)
+            if stored_split and not sources.train and not options.keep_overlap:
+                log.warning("Without the run's train_data, records that it has trained on are scored like any other.")
 
     def _record_encodings(self) -> None:
         """Record the files' encodings, so that a resume can tell a file that is decoded differently from an edited one.

@@ -55,7 +55,7 @@ class TaskContext:
     is_predict: bool = False  # With `--predict`, a task needs no data of its own.
     # With `is_eval`, the inference config that was stored with the model in use. It is empty in a training run.
     inference_config: InferenceConfig = field(default_factory=InferenceConfig)
-    # If `eval_path` lies in a run folder, the state.json of that run's newest checkpoint.
+    # If the weights that `--eval_only` scores lie in a run folder, the state.json of that run's newest checkpoint.
     evaluated_checkpoint: CheckpointState = field(default_factory=CheckpointState)
 
     @staticmethod

@@ -284,3 +284,36 @@ def test_a_stream_resumes_on_the_same_records_whatever_is_scored_then(tmp_path, 
     assert last == straight and any("has not left out 20 inputs of" in message for message in said)
     with refused("The first 60 records of .* would all be left out"):
         surestep(*flags, "--work_dir", tmp_path / "new", "--test_data", jsonl(tmp_path / "d.jsonl", sums(60)))
+
+
+def test_what_a_run_has_trained_on_is_never_held_out_later(tmp_path, said):
+    data, val = jsonl(tmp_path / "a.jsonl", sums(40)), jsonl(tmp_path / "b.jsonl", sums(45)[40:])
+    flags = [*SMALL, "--max_length", 64, "--sample_tokens", 0, "--train_data", data]
+    test = ["--test_data", val, "--eval_only"]
+    surestep(*flags, "--work_dir", tmp_path / "whole", "--val_data", val)
+    surestep(*flags, "--work_dir", tmp_path / "whole", *test)
+    assert "test/loss" in json.loads(said[-1]) and "eval/loss" not in json.loads(said[-1])
+    with refused("val_share is 0.1, but the run has held out 0 of"):
+        surestep("fork", tmp_path / "whole", tmp_path / "fork", "--val_data", "none", "--max_steps", 6)
+
+    surestep(*flags, *(run := ["--work_dir", tmp_path / "run"]))
+    with refused("val_share is 0.3, but the run has held out 0.1"):
+        surestep(*flags, *run, "--val_share", 0.3, "--eval_only")
+    surestep(*flags, *run, "--val_data", val, "--max_steps", 6)
+    assert any("examples      36 for training, 5 for eval" in message for message in said)
+    jsonl(data, sums(20) + sums(40)[:19:-1])
+    surestep(*flags, *run, *test)
+    assert "eval/loss" not in json.loads(said[-1])
+
+
+@pytest.mark.parametrize("form", ["transcript", "sentences", "repeated"])
+def test_pairs_of_one_prompt_stay_together_whatever_their_answers_share(tmp_path, tiny_models, form):
+    def pair(number, opening):
+        question = f"What is the sum of {number} and two?"
+        start = f"\n\nHuman: {question}\n\nAssistant:" if form == "transcript" else question
+        sides = {"chosen": f"{start} It is {opening}good", "rejected": f"{start} It is {opening}bad"}
+        return sides | ({"prompt": question} if form == "repeated" else {})
+
+    data = jsonl(tmp_path / "a.jsonl", [pair(number, opening) for opening in ("", "so ") for number in range(10)])
+    made = find_task("preference")(str(tiny_models / "gpt"), str(data))
+    assert places(made.val_dataset, made.tokenizer) == {f"{data} line 10", f"{data} line 20"}

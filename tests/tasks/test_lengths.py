@@ -147,7 +147,7 @@ def test_the_advised_length_keeps_every_answer(tmp_path, llama, task, option, ma
         task(model=model, train_data=data, val_share=0, **{option: length}).train_dataset.records_summary
         for length in (advised, advised - 1)
     ]
-    assert summaries[0].endswith("10 records = 10 trained on") and "1 of those trained on are truncated" in summaries[1]
+    assert summaries[0].endswith("10 records = 10 trained on") and "1 of those in use are truncated" in summaries[1]
 
 
 @slow

@@ -74,7 +74,7 @@ def test_generated_figures_are_those_of_the_export_one_source_at_a_time(tmp_path
     flags = seq2seq(encoder_decoder(tmp_path / "base"), jsonl(tmp_path / "a.jsonl", descriptions(10)), tmp_path / "run")
     flags += ["--test_data", test, "--prefix", "say: ", "--max_target_length", 16, "--generation_kwargs", "num_beams=2"]
     train(*flags, *LEARNING, "--max_new_tokens", 25)
-    assert any("trained on are truncated" in each for each in said) and any("tokenizer lacks" in each for each in said)
+    assert any("in use are truncated" in each for each in said) and any("tokenizer lacks" in each for each in said)
 
     final = tmp_path / "run/final"
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(final), AutoTokenizer.from_pretrained(final)

@@ -134,7 +134,11 @@ class PreferenceEncoder(Encoder):
         """Return the untruncated sides, and the texts of the prompt and of both answers."""
         content = self.read(record, self.warnings)
         if isinstance(content, TextPair):
-            return self._tokenize_texts(record.place, content), content.prompt, f"{content.chosen} {content.rejected}"
+            return (
+                self._tokenize_texts(record.place, content),
+                content.question or content.prompt,
+                f"{content.chosen} {content.rejected}",
+            )
         self.counts[CHAT_COUNT_KEY] += 1
         sides = Sides(*(self._tokenize_chat(record.place, chat) for chat in content))
         (prompt, chosen_text), (_, rejected_text) = map(find_input_and_answer, content)

@@ -5,6 +5,7 @@ the start that both sides share. The sides are either plain texts or chats. A `p
 for messages.
 """
 
+import re
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -47,6 +48,7 @@ _PROMPT_COLUMNS = (
     "prompt", "instruction", "question", "conversations", "conversation", "messages", "input", "problem", "query",
 )  # fmt: skip
 PREFERENCE_COLUMNS = set(_PROMPT_COLUMNS).union(*_SIDE_COLUMNS)
+_WHOLE_SENTENCES = re.compile(r"(?s).*\S(?:[.?!:](?!\S)|[\u3002\uff1f\uff01\n])")
 
 
 class TextPair(NamedTuple):
@@ -56,6 +58,8 @@ class TextPair(NamedTuple):
     chosen: str
     rejected: str
     can_be_chat: bool = True  # Whether `as_chat` could read the record.
+    # If `prompt` is the start that the two sides share, the part of it that is not the opening of both answers.
+    question: str = ""
 
 
 class ChatPair(NamedTuple):
@@ -205,12 +209,13 @@ class PreferenceReader:
         if not prompt:
             if not common_prefix_length(chosen, rejected):
                 warnings.note(place, "the two sides share no start, so they are trained without a prompt.")
+            pair = _split_off_prompt(chosen, rejected)
             is_transcript = bool(read_transcript(chosen) and read_transcript(rejected))
-            return _split_off_prompt(chosen, rejected)._replace(can_be_chat=is_transcript)
+            return pair._replace(can_be_chat=is_transcript, question=_find_question(pair.prompt))
         # Some datasets repeat the prompt in both answers. A short prompt may recur by chance, so it does not count.
         if len(prompt) > 20 and chosen.startswith(prompt) and rejected.startswith(prompt):
             warnings.note(place, "both answers begin with the prompt, which is read only once.")
-            return _split_off_prompt(chosen, rejected)
+            return _split_off_prompt(chosen, rejected)._replace(question=prompt)
 
         separator = self.separator
         if separator is None:  # The answers continue a column called "prompt" directly, as they do in TRL.
@@ -233,6 +238,15 @@ def _split_off_prompt(chosen: str, rejected: str) -> TextPair:
     """Take the start that both texts share as their prompt. As in TRL, a space at its end goes with the answers."""
     prompt = chosen[: common_prefix_length(chosen, rejected)].removesuffix(" ")
     return TextPair(prompt, chosen[len(prompt) :], rejected[len(prompt) :])
+
+
+def _find_question(shared_start: str) -> str:
+    """Return the start of two texts without its last answer, if it is a transcript, or else its unfinished sentence."""
+    turns = read_transcript(shared_start)
+    if turns and turns[-1].role == "assistant":
+        return " ".join(turn.content for turn in turns[:-1])
+    whole_sentences = _WHOLE_SENTENCES.match(shared_start)
+    return whole_sentences[0] if whole_sentences else shared_start
 
 
 def _refuse_unless_prompt_is_copy(record: Record, prompt_column: str, chat: Chat, warnings: DataWarnings) -> None:

@@ -130,8 +130,8 @@ class CsvFile:
         """Return whether a stray quote seems to have joined several lines of the file into `row`.
 
         The best evidence is that most of the lines have a usual value, such as a label, in each predictable column.
-        Failing that, every line must split into a whole row. A real cell can do so by chance, so that does not count
-        in a file with many cells of several lines, nor for just two lines whose values are unusual.
+        Failing that, nearly every line must split into a whole row. A real cell can do so by chance, so that does not
+        count in a file with many cells of several lines, nor for just two lines whose values are unusual.
         """
         quoted_index = next((index for index, cell in enumerate(row) if "\n" in cell), 0)
         if len(row) < 2 or self._delimiter not in row[quoted_index]:
@@ -144,7 +144,7 @@ class CsvFile:
                 return True
         if are_multiline_cells_usual or len(lines) < (3 if predictable else 2):
             return False
-        return all(self._is_whole_row(line, row) for line in lines)
+        return sum(self._is_whole_row(line, row) for line in lines) > 0.8 * len(lines)
 
     def _has_usual_values(self, line: str, row: Row, quoted_index: int) -> bool:
         """Return whether `line`, which is one of the lines of `row`, has a usual value in each predictable column."""

@@ -258,6 +258,7 @@ class Seq2SeqEncoder(Encoder):
         if len(source_ids) > self._max_source_length:
             source_ids = self._truncate_source(self._prefix + source, source_ids)
             record.cut = Cut.INPUT
+            record.cuts_eval_examples = True
 
         def make_example(target_length: int) -> TokenizedExample:
             kept_ids = self._truncate_target(target, target_length) if len(target_ids) > target_length else target_ids

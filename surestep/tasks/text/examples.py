@@ -106,6 +106,7 @@ class EncodedRecord:
     eval_examples: Sequence[TokenizedExample] = ()  # If there are any, they are scored in place of `examples`.
     cut: Cut = Cut.NOTHING
     full_length: int = 0  # If an answer is cut, the limit that would have kept it whole.
+    cuts_eval_examples: bool = False  # Whether even `eval_examples` lack a part of the input.
     left_out: str = ""  # Why the record is not used at all. It follows "left out", and names the option that says so.
 
 
@@ -114,7 +115,7 @@ class EncodedRecord:
 RECORD_TABLE = np.dtype(
     [
         ("input", "<i8"), ("answer", "<i8"), ("examples", "<i4"), ("eval_examples", "<i4"), ("full_length", "<i4"),
-        ("cut", "<i2"), ("reason", "<i2"),
+        ("cut", "i1"), ("is_scored_cut", "?"), ("reason", "<i2"),
     ]
 )  # fmt: skip
 
@@ -131,6 +132,7 @@ def tabulate_records(encoded: Sequence[EncodedRecord], reasons: list[str]) -> np
     table["eval_examples"] = [len(record.eval_examples) for record in encoded]
     table["full_length"] = [record.full_length for record in encoded]
     table["cut"] = [record.cut for record in encoded]
+    table["is_scored_cut"] = [record.cuts_eval_examples if record.eval_examples else record.cut for record in encoded]
     table["reason"] = [reasons.index(record.left_out) + 1 if record.left_out else 0 for record in encoded]
     return table
 

@@ -8,6 +8,7 @@ leaves such records out of training. A run that has begun may have trained on th
 """
 
 import base64
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,6 +20,7 @@ from ...errors import SurestepError
 from ...messages import WrappedLogger
 from ...storage.records import SplitRecord
 from ..context import TaskContext
+from ..option_types import VAL_SHARE
 from ..readers.source import DataSource
 from .examples import Cut, EncodedRecord, Encoder, chunk_records, tabulate_records
 from .splits import SplitRule, choose_held_out, count_held_out
@@ -213,7 +215,8 @@ class Ledger:
         for account in self.accounts.values():
             account.keys = self._keys_of(account.cache.records)
 
-        split = self._context.task_state["split"] = self._stored_split or self._choose_split(unused)
+        split = self._context.task_state["split"] = self._find_split(list(val_shares.values()), unused)
+        run_shares = dict(zip(val_shares, split["val_shares"], strict=True))
         self._keys_left_out = np.frombuffer(base64.b64decode(split["inputs_left_out"]), "<i8")
         _leave_out(training, TRAINED, self._keys_left_out, ALSO_SCORED)
         for account in training:
@@ -221,8 +224,8 @@ class Ledger:
             # In a mix, the other sets can give the validation data if one is too small for that.
             may_hold_out_nothing = len(training) > 1 and split["separates_inputs"] and not account.cache.is_running_text
             is_skipped = may_hold_out_nothing and len(_keys_with_use([account], TRAINED)) < 2
-            if val_shares[account.source] and not is_skipped:
-                self._hold_out(account, val_shares[account.source], rule, split["separates_inputs"])
+            if run_shares[account.source] and not is_skipped:
+                self._hold_out(account, run_shares[account.source], rule, split["separates_inputs"])
             if self._limit:  # This comes after the split, since a record whose answer is lost can still be scored.
                 account.assign(account.has_use(TRAINED) & (account.cache.records["examples"] == 0), self._limit.reason)
             if account.source in unused:
@@ -241,14 +244,41 @@ class Ledger:
         if any(map(_differs_from_format_1, self.accounts.values())):
             self._context.task_state["corrects data"] = True
 
-    def _choose_split(self, unused: Collection[DataSource]) -> SplitRecord:
-        """Return a new run's choice. It is stored, so that later files to score do not change the training set."""
+    def _find_split(self, val_shares: list[float], unused: Collection[DataSource]) -> SplitRecord:
+        """Return the split of a run that has begun, if it suits the training data, and otherwise choose a new one."""
+        context, stored = self._context, self._stored_split
+        tables = [*(account.cache.records for account in self._training), *self._stream_starts.values()]
+        digest = hashlib.sha256(b"".join(table["input"].tobytes() for table in tables)).hexdigest()[:16]
+        if stored and stored.get("digest", digest) == digest:  # Format 1 has stored neither the digest nor the shares.
+            return stored | {"digest": digest, "val_shares": self._keep_shares(stored, val_shares)}
+        if stored and tables and context.is_eval and (context.eval_path or context.checkpoint_state):
+            log.warning("train_data is not what the run was trained on, so no part of it is scored as held out.")
+            return stored | {"digest": digest, "val_shares": [0] * len(val_shares)}
+
         keys = _keys_with_use([] if self._keep_overlap else self._evaluation, SCORED)
         if not self._stream_starts:  # Only the keys that occur are worth storing. A stream may have any.
             used = [account for account in self._training if account.source not in unused]
             keys = keys[_is_in_sorted(keys, _keys_with_use(used, TRAINED))]
-        encoded_keys = base64.b64encode(keys.astype("<i8").tobytes()).decode()
-        return {"separates_inputs": not self._keep_overlap, "inputs_left_out": encoded_keys}
+        return {
+            "digest": digest,
+            "val_shares": val_shares,
+            "separates_inputs": not self._keep_overlap,
+            "inputs_left_out": base64.b64encode(keys.astype("<i8").tobytes()).decode(),
+        }
+
+    def _keep_shares(self, stored: SplitRecord, val_shares: list[float]) -> list[float]:
+        """Return the shares that a run holds out. Others would put records that it has trained on into validation."""
+        stored_shares = stored.get("val_shares", val_shares)
+        is_eval = self._context.is_eval
+        for share, stored_share in zip(val_shares, stored_shares, strict=True):
+            # An evaluation that lacks the run's own options has the default share, which the user has not asked for.
+            if share not in (0, stored_share) and not (is_eval and share == VAL_SHARE):
+                raise SurestepError(
+                    f"val_share is {share:g}, but the run has held out {stored_share:g} of its training data, and has "
+                    f"trained on the rest. Give --val_data, or --val_share {stored_share:g}."
+                )
+        has_val_data = any(source.option == "val_data" for source in self.accounts)
+        return stored_shares if is_eval or has_val_data else val_shares  # A fork may go on to train on all records.
 
     def _score_nothing_that_is_trained_on(self) -> None:
         """Leave out of the scores what is trained on. There is only such a thing if the run has begun."""
@@ -274,8 +304,7 @@ class Ledger:
             if is_unknown.any():
                 log.warning(
                     f"The stream has not left out {is_unknown.sum():,} inputs of {account.source.name} from the start. "
-                    "If it has them, their scores are inflated. To look for them, give --eval_only --streaming false "
-                    "--val_share 0."
+                    "If it has them, their scores are inflated. To look for them, give --eval_only --streaming false."
                 )
 
     def _keys_of(self, records: np.ndarray) -> np.ndarray:
@@ -318,13 +347,17 @@ class Ledger:
 
     def describe(self) -> str:
         """Return a line for the training data, and one for the validation and test files if there are any."""
-        training = _describe_accounts(self._training, TRAINED)
+        training = _describe_accounts(self._training)
         if self._stream_starts:
             training = "streamed"
             if len(self._keys_left_out):
                 training += f", without {len(self._keys_left_out):,} inputs that are for scoring"
+        if len(self._open_prompts):
+            training += (
+                f"; for {len(self._open_prompts):,} prompts with many answers, only equal answers count as equal"
+            )
         scored = {
-            option: _describe_accounts([each for each in self._evaluation if each.source.option == option], SCORED)
+            option: _describe_accounts([each for each in self._evaluation if each.source.option == option])
             for option in ("val_data", "test_data")
         }
         lines = [
@@ -346,17 +379,16 @@ def _describe(counts: Counter[str], unit: str) -> str:
     return f"{counts.total():,} {unit} = {describe_uses(counts)}"
 
 
-def _describe_accounts(accounts: list[Account], use: str) -> str:
+def _describe_accounts(accounts: list[Account]) -> str:
     counts_by_unit: dict[str, Counter[str]] = {}
     cut_count = 0
     for account in accounts:
         counts_by_unit.setdefault(account.unit, Counter()).update(account.count_uses())
         records = account.cache.records
-        # A record that has examples of its own for scoring is scored in full.
-        is_cut = (records["cut"] != Cut.NOTHING) & ((use == TRAINED) | (records["eval_examples"] == 0))
-        cut_count += int((is_cut & account.has_use(use)).sum())
+        cut_count += np.count_nonzero(records["cut"][account.has_use(TRAINED)])
+        cut_count += np.count_nonzero(records["is_scored_cut"][account.has_use(HELD_OUT, SCORED)])
     text = ", and ".join(_describe(counts, unit) for unit, counts in counts_by_unit.items())
-    return f"{text}; {cut_count:,} of those {use} are truncated" if cut_count else text
+    return f"{text}; {cut_count:,} of those in use are truncated" if cut_count else text
 
 
 def _sorted_unique(arrays: Iterable[np.ndarray]) -> np.ndarray:

@@ -195,7 +195,8 @@ class DataSources:
         """
         self._warn_if_val_share_is_unused(val_share)
         val_shares = {
-            source: 0 if self._has_val_data or name in self.val else val_share for name, source in self.train.items()
+            source: 0 if self.streaming or self._has_val_data or name in self.val else val_share
+            for name, source in self.train.items()
         }
         unweighted = [source for name, source in self.train.items() if self.weights and not self.weights[name]]
         ledger.settle(val_shares, split_rule, unweighted)
@@ -209,7 +210,7 @@ class DataSources:
                 continue
             account = ledger.accounts[source]
             train[name] = build(account, NO_WEIGHT if source in unweighted else TRAINED)
-            if val_shares[source] and len(held_out := build(account, HELD_OUT)):
+            if val_shares[source] and account.has_use(HELD_OUT).any() and len(held_out := build(account, HELD_OUT)):
                 val[name] = held_out
         if not self.is_mix:
             return train.get(""), _unwrap_single(val), _unwrap_single(test)
