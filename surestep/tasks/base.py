@@ -33,8 +33,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from .readers.source import DataSource
+    from .text.accounts import Account
     from .text.examples import Encoder
-    from .text.ledger import Account, LengthLimit
+    from .text.length_limit import LengthLimit
     from .text.splits import Groups
 
 log = WrappedLogger(__name__)

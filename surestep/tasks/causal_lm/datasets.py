@@ -16,9 +16,9 @@ from ..context import TaskContext
 from ..models.pretrained import embedding_rows
 from ..readers.records import RUNNING_TEXT
 from ..readers.source import DataSource
+from ..text.accounts import Account
 from ..text.datasets import TokenDataset, TokenStream
 from ..text.examples import chunk_records
-from ..text.ledger import Account
 from ..text.packing import PackedDataset, TokenBlocks
 from ..text.sources import DataSources
 from ..text.template import template_writes_date

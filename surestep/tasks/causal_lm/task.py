@@ -24,9 +24,10 @@ from ..generation_metrics import QUESTION_IDS, collate_with_questions, create_ge
 from ..models import hub
 from ..readers.source import DataSource
 from ..text import packing
+from ..text.accounts import Account, is_scored
 from ..text.datasets import TokenStream
 from ..text.dropped_fields import OPTIONAL_FIELDS
-from ..text.ledger import Account, LengthLimit, is_scored
+from ..text.length_limit import LengthLimit
 from ..text.splits import Groups, hold_out_last
 from . import datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup

@@ -14,7 +14,7 @@ from ..base import TaskBuilder, column_names
 from ..context import TaskContext
 from ..models import heads, hub
 from ..readers.source import DataSource
-from ..text.ledger import Account
+from ..text.accounts import Account
 from .class_weights import resolve_class_weights
 from .examples import ClassificationCollator, ClassificationEncoder, ClassificationPredictor
 from .first_token import keep_only_first_token_in_last_block

@@ -20,7 +20,7 @@ from ..causal_lm.task import LanguageModelBuilder
 from ..context import TaskContext
 from ..models import hub
 from ..readers.source import DataSource
-from ..text.ledger import Account
+from ..text.accounts import Account
 from .data import (
     REFERENCE,
     PreferenceCollator,

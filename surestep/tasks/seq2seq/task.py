@@ -22,8 +22,9 @@ from ..generate import AnswerPredictor, TextGenerator
 from ..generation_metrics import QUESTION_IDS, create_generated_eval
 from ..models import auto_classes, hub
 from ..readers.source import DataSource
+from ..text.accounts import Account, is_scored
 from ..text.datasets import TokenDataset
-from ..text.ledger import Account, LengthLimit, is_scored
+from ..text.length_limit import LengthLimit
 from ..text.splits import Groups
 from . import data
 from .characters import CharacterCheck, add_tokens

@@ -18,8 +18,9 @@ from ...extension import named_sets
 from ...user_types import Dataset
 from ..readers.records import Record
 from ..readers.source import DataSource
+from .accounts import TRAINED, describe_uses
 from .examples import Encoder, FixedOrigin, TokenizedExample, chunk_records
-from .ledger import TRAINED, Ledger, describe_uses
+from .ledger import Ledger
 from .token_cache import TokenCache, log_statistics
 
 if TYPE_CHECKING:

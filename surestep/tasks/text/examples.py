@@ -107,7 +107,7 @@ class EncodedRecord:
     cut: Cut = Cut.NOTHING
     full_length: int = 0  # If an answer is cut, the limit that would have kept it whole.
     cuts_eval_examples: bool = False  # Whether even `eval_examples` lack a part of the input.
-    left_out: str = ""  # Why the record is not used at all. It follows "left out", and names the option that says so.
+    left_out: str = ""  # Why the record is not used at all. It is worded to follow "left out".
 
 
 # The facts that the ledger needs about a record. "input" and "answer" are hashes of those texts, "examples" and

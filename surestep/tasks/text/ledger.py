@@ -1,6 +1,6 @@
 """The ledger, which accounts for every record (row of a data file) that a built-in task reads.
 
-Each record is trained on, scored, or left out for a reason that names an option. The datasets are made from the
+Each record is trained on, scored, or left out for a reason that is named. The datasets are made from the
 ledger's entries, so the counts that it shows are those of the data in use.
 
 The ledger also keeps scores honest: no input is both trained on and scored, unless `keep_overlap` is set. A new run
@@ -10,9 +10,7 @@ leaves such records out of training. A run that has begun may have trained on th
 import base64
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -22,105 +20,28 @@ from ...storage.records import SplitRecord
 from ..context import TaskContext
 from ..option_types import VAL_SHARE
 from ..readers.source import DataSource
-from .examples import Cut, EncodedRecord, Encoder, chunk_records, tabulate_records
+from .accounts import (
+    ALSO_SCORED,
+    ALSO_TRAINED,
+    HELD_OUT,
+    NO_WEIGHT,
+    SCORED,
+    TRAINED,
+    Account,
+    describe_accounts,
+    describe_counts,
+)
+from .examples import EncodedRecord, Encoder, chunk_records, tabulate_records
+from .length_limit import LengthLimit
 from .splits import SplitRule, choose_held_out, count_held_out
 from .token_cache import TokenCache
 
 log = WrappedLogger(__name__)
 
-# The uses of a record. Any other use is a reason why it is left out, and is worded to follow "left out".
-TRAINED = "trained on"
-HELD_OUT = "held out"
-SCORED = "scored"
-ALSO_SCORED = "since the same input is scored (keep_overlap keeps them)"
-ALSO_TRAINED = "since the run has trained on the same input (keep_overlap keeps them)"
-NO_WEIGHT = "by a weight of 0 in train_weights"
-
-_MAX_LOST_ANSWERS = 0.05  # The share of a training set's records whose answers may be lost to the length limit.
 # A prompt such as "Write a poem" asks for any answer, so its records are only equal if their answers are too. A prompt
 # counts as such if it has this many different answers, and they are more than this share of a set's records.
 _OPEN_PROMPT_ANSWERS = 20
 _OPEN_PROMPT_SHARE = 0.1
-
-
-def is_scored(use: str) -> bool:
-    """Return whether the records with this use form a validation or test set."""
-    return use in (HELD_OUT, SCORED)
-
-
-@dataclass(frozen=True)
-class LengthLimit:
-    """The option that limits the length of a task's answers."""
-
-    option: str
-    value: int
-    is_given: bool  # Whether the user has chosen the limit or the truncation, and so accepts that answers are cut.
-    largest: int  # The model cannot take a higher limit.
-    other_way_out: str = ""  # A sentence for the error, on what to do if the limit cannot be raised.
-
-    @property
-    def reason(self) -> str:
-        return f"since their answer lies beyond {self.option} {self.value}"
-
-
-class Account:
-    """The use of each record of one tokenized data source.
-
-    Attributes:
-        keys: A hash for each record, which is the same for those that must not be on both sides of a split.
-        boundary: In running text, which is split by tokens, the position of the first token that is held out.
-    """
-
-    def __init__(self, source: DataSource, cache: TokenCache, default_use: str) -> None:
-        self.source = source
-        self.cache = cache
-        self.keys = cache.records["input"]
-        self.boundary = len(cache.ids)
-        self._use_names = [default_use, *cache.reasons]
-        self._uses = cache.records["reason"].astype(np.int16)  # Indices into `_use_names`.
-
-    def has_use(self, *uses: str) -> np.ndarray:
-        """Return a mask of the records that have one of these uses."""
-        return np.isin(self._uses, [index for index, name in enumerate(self._use_names) if name in uses])
-
-    def assign(self, records: np.ndarray, use: str) -> None:
-        """Give `records`, which is a mask or an array of indices, a new use."""
-        if use not in self._use_names:
-            self._use_names.append(use)
-        self._uses[records] = self._use_names.index(use)
-
-    def change_default_use(self, use: str) -> None:
-        """Give `use` to all records that have not been assigned another."""
-        self._use_names[0] = use
-
-    def example_indices(self, use: str) -> np.ndarray:
-        """Return the indices in the cache of the examples of the records that have this use."""
-        return self.cache.examples_of(self.has_use(use), for_training=not is_scored(use))
-
-    def token_ranges(self, use: str) -> np.ndarray:
-        """Return the start and the stop of each stretch of running text that has this use."""
-        # The piece that the boundary lies in is listed as held out, but the tokens before the boundary are trained on.
-        rows = self.cache.rows[self.cache.examples_of(self.has_use(use, HELD_OUT), for_training=True)]
-        limits = (self.boundary, None) if use == HELD_OUT else (None, self.boundary)
-        ranges = np.stack([rows[:, 0], rows[:, 0] + rows[:, 1]], axis=1).clip(*limits)
-        return ranges[ranges[:, 0] < ranges[:, 1]]
-
-    @property
-    def unit(self) -> str:
-        return "tokens of running text" if self.cache.is_running_text else "records"
-
-    def count_uses(self) -> Counter[str]:
-        """Return how many records have each use. Running text has no records of its own, so its tokens are counted."""
-        weights = None
-        if self.cache.is_running_text:
-            weights = np.bincount(self.cache.record_of_example, self.cache.lengths, len(self._uses))
-        totals = np.bincount(self._uses, weights, len(self._use_names))
-        counts = Counter({name: int(total) for name, total in zip(self._use_names, totals, strict=True)})
-        if self.cache.is_running_text and counts[HELD_OUT]:
-            held_out = int(np.diff(self.token_ranges(HELD_OUT)).sum())
-            counts[self._use_names[0]] += counts[HELD_OUT] - held_out
-            counts[HELD_OUT] = held_out
-        return +counts
 
 
 class Ledger:
@@ -161,8 +82,8 @@ class Ledger:
         """Enter the records of a tokenized training, validation or test set."""
         is_training = source.option == "train_data"
         self.accounts[source] = Account(source, cache, TRAINED if is_training else SCORED)
-        if is_training and self._limit:
-            self._check_answers(source.name, cache.records, cache.place_of_record)
+        if is_training and self._limit and self._context.checks_training_data:
+            self._limit.check_answers(source.name, cache.records, cache.place_of_record)
 
     def add_stream(self, source: DataSource, encoder: Encoder) -> None:
         """Enter a training set that is streamed. Only its first records can be checked before training."""
@@ -170,37 +91,10 @@ class Ledger:
         if not records:
             return
         table = self._stream_starts[source] = tabulate_records(encoder.encode_or_leave_out(records), [])
-        if self._limit:
-            self._check_answers(f"the start of {source.name}", table, lambda index: records[index].place)
+        if self._limit and self._context.checks_training_data:
+            self._limit.check_answers(f"the start of {source.name}", table, lambda index: records[index].place)
         if encoder.warnings.differs_from_format_1:
             self._context.task_state["corrects data"] = True
-
-    def _check_answers(self, name: str, records: np.ndarray, place_of_record: Callable[[int], str]) -> None:
-        """Refuse a training set if the length limit takes the answers of too many of its records."""
-        limit = self._limit
-        assert limit is not None
-        if not self._context.checks_training_data:
-            return
-        is_lost = records["cut"] == Cut.WHOLE_ANSWER
-        problem, other_way_out = "an answer that lies beyond", limit.other_way_out
-        if is_lost.mean() <= _MAX_LOST_ANSWERS and not limit.is_given:
-            is_lost = records["cut"] >= Cut.END_OF_ANSWER
-            problem = "an answer that is cut off by"
-            other_way_out = f"To train on the cut answers, give --{limit.option} {limit.value}."
-        if is_lost.mean() <= _MAX_LOST_ANSWERS:
-            return
-        lengths = np.sort(np.where(records["cut"] >= Cut.END_OF_ANSWER, records["full_length"], 0))
-        for_most = lengths[len(lengths) - 1 - math.floor(_MAX_LOST_ANSWERS * len(lengths))]
-        if lengths[-1] <= limit.largest:
-            serves = f"--{limit.option} {lengths[-1]} would keep all answers whole"
-        else:
-            serves = f"The longest needs {lengths[-1]} tokens, but the model reads at most {limit.largest}"
-        if for_most < lengths[-1] and for_most <= limit.largest:
-            serves += f", and --{limit.option} {for_most} would keep {1 - _MAX_LOST_ANSWERS:.0%} of the answers whole"
-        raise SurestepError(
-            f"{is_lost.sum():,} of the {len(records):,} records of {name} have {problem} {limit.option} {limit.value}, "
-            f"the first at {place_of_record(int(is_lost.argmax()))}. {serves}. {other_way_out}".strip()
-        )
 
     # Deciding the uses
 
@@ -332,7 +226,9 @@ class Ledger:
     def _check_not_empty(account: Account, use: str) -> None:
         counts = account.count_uses()
         if not counts[use]:
-            raise SurestepError(f"Nothing of {account.source.name} would be {use}: {_describe(counts, account.unit)}.")
+            raise SurestepError(
+                f"Nothing of {account.source.name} would be {use}: {describe_counts(counts, account.unit)}."
+            )
 
     def uses_in_stream(self, encoded: list[EncodedRecord]) -> list[str]:
         """Return the use of each of the records that a stream has just read."""
@@ -347,7 +243,7 @@ class Ledger:
 
     def describe(self) -> str:
         """Return a line for the training data, and one for the validation and test files if there are any."""
-        training = _describe_accounts(self._training)
+        training = describe_accounts(self._training)
         if self._stream_starts:
             training = "streamed"
             if len(self._keys_left_out):
@@ -357,7 +253,7 @@ class Ledger:
                 f"; for {len(self._open_prompts):,} prompts with many answers, only equal answers count as equal"
             )
         scored = {
-            option: _describe_accounts([each for each in self._evaluation if each.source.option == option])
+            option: describe_accounts([each for each in self._evaluation if each.source.option == option])
             for option in ("val_data", "test_data")
         }
         lines = [
@@ -365,30 +261,6 @@ class Ledger:
             "; ".join(f"{option}: {text}" for option, text in scored.items() if text),
         ]
         return "\n".join(filter(None, lines))
-
-
-def describe_uses(counts: Counter[str]) -> str:
-    """Return a text such as "9 trained on + 1 left out since ...". The counts of the records in use come first."""
-    in_use = [use for use in (TRAINED, HELD_OUT, SCORED) if counts[use]]
-    parts = [f"{counts[use]:,} {use}" for use in in_use]
-    parts += [f"{count:,} left out {reason}" for reason, count in counts.items() if count and reason not in in_use]
-    return " + ".join(parts)
-
-
-def _describe(counts: Counter[str], unit: str) -> str:
-    return f"{counts.total():,} {unit} = {describe_uses(counts)}"
-
-
-def _describe_accounts(accounts: list[Account]) -> str:
-    counts_by_unit: dict[str, Counter[str]] = {}
-    cut_count = 0
-    for account in accounts:
-        counts_by_unit.setdefault(account.unit, Counter()).update(account.count_uses())
-        records = account.cache.records
-        cut_count += np.count_nonzero(records["cut"][account.has_use(TRAINED)])
-        cut_count += np.count_nonzero(records["is_scored_cut"][account.has_use(HELD_OUT, SCORED)])
-    text = ", and ".join(_describe(counts, unit) for unit, counts in counts_by_unit.items())
-    return f"{text}; {cut_count:,} of those in use are truncated" if cut_count else text
 
 
 def _sorted_unique(arrays: Iterable[np.ndarray]) -> np.ndarray:

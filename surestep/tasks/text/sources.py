@@ -20,7 +20,8 @@ from ..option_types import VAL_SHARE
 from ..readers.folders import SPLIT_WORDS, TEST, TRAIN, VALIDATION
 from ..readers.records import RUNNING_TEXT, normalize_column
 from ..readers.source import DataSource
-from .ledger import HELD_OUT, NO_WEIGHT, SCORED, TRAINED, Account, Ledger
+from .accounts import HELD_OUT, NO_WEIGHT, SCORED, TRAINED, Account
+from .ledger import Ledger
 from .splits import SplitRule
 from .token_cache import TokenCache
 

@@ -13,8 +13,8 @@ from ..classification.label_checks import refuse_look_alikes
 from ..context import TaskContext
 from ..models import auto_classes, heads, hub
 from ..readers.source import DataSource
+from ..text.accounts import Account
 from ..text.datasets import LabelledTokenDataset, tokens_before_labels
-from ..text.ledger import Account
 from .data import (
     TAGGING_COLUMNS,
     WORDS_KEY,
