@@ -106,7 +106,7 @@ def test_only_answers_and_their_end_token_are_trained_on(tmp_path, tiny_models, 
 def test_templates_that_mark_nothing_trim_or_rewrite(tmp_path, tiny_models, said, template, expected):
     shutil.copytree(tiny_models / "gpt", tmp_path / "model")
     (tmp_path / "model/chat_template.jinja").write_text(template)
-    assert shown(said, tmp_path, tmp_path / "model", [MESSAGES]) == expected
+    assert shown(said, tmp_path, tmp_path / "model", [MESSAGES], "--allow_unused", "system") == expected
 
 
 def test_a_hub_models_own_template(tmp_path):
@@ -129,7 +129,7 @@ def test_a_hub_models_own_template(tmp_path):
 def test_the_log_counts_what_was_cut_and_what_lost_its_answer(tmp_path, tiny_models, said):
     records = [{"prompt": "What" + " and" * count, "completion": " two"} for count in (*[1] * 18, 4, 9)]
     shown(said, tmp_path, tiny_models / "gpt", records, "--max_length", 6, "--val_share", 0)
-    counts = "38 trained on + 2 left out since their answer lies beyond max_length 6; 2 of those"
+    counts = "19 trained on + 1 left out since their answer lies beyond max_length 6; 1 of those"
     assert any(counts in message for message in said)
     assert any(message.startswith("Padding: 0.0%") for message in said)
 

@@ -90,6 +90,7 @@ def test_an_unknown_encoding_is_refused(tmp_path):
 def test_the_option_reaches_the_tokens_and_the_cache_tells_encodings_apart(tmp_path, tiny_models, said):
     (tmp_path / "a.csv").write_text("text\n" + "Где мой\n" * 9, "cp1251")
     flags = [*SMALL, "--model", tiny_models / "gpt", "--train_data", tmp_path / "a.csv", "--dry_run"]
+    flags += ["--val_share", 0]
     for more, is_right in (([], True), (["--encoding", "cp1252"], False)):
         surestep(*flags, *more)
         assert ("де мой" in said[-1]) == is_right

@@ -194,6 +194,11 @@ def test_a_stream_leaves_out_what_is_scored(tmp_path, tiny_models, said):
     assert any("20 streamed records (15 trained on + 5 left out" in message for message in said)
 
 
+def test_a_stream_whose_first_answers_are_too_long_is_refused(tmp_path):
+    with pytest.raises(SurestepError, match=r"20 of the 20 records of the start of .* an answer that lies beyond"):
+        find_task("causal_lm")(str(jsonl(tmp_path / "a.jsonl", sums(20))), streaming=True, max_length=3)
+
+
 def test_one_file_as_both_needs_the_option(tmp_path, tiny_models):
     data, copy = (str(jsonl(tmp_path / name, sums(9))) for name in ("a.jsonl", "b.jsonl"))
     build = find_task("causal_lm")

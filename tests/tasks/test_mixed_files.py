@@ -91,7 +91,6 @@ def test_what_the_sets_are_called(words, names):
         (0, ["a=one.csv", "two.csv"], "give a name to all or to none"),
         (0, ["{a: [one.csv, two.csv]}"], "one file, folder or glob for each name"),
         (2, ["--streaming"], "Give --train_weights"),
-        (1, ["--streaming", "--max_length", 3], "records of the start of .* have an answer that lies beyond"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(files, count, flags, message):
