@@ -53,7 +53,7 @@ def test_a_damaged_file_is_noticed_and_built_again(tmp_path, tokenizer, said, da
     data = jsonl(tmp_path / "a.jsonl", [{"text": f"What is {number}?"} for number in range(20)])
     store = store_of(data, tokenizer)
     whole = {path: path.read_bytes() for path in store.folder.iterdir()}
-    assert len(whole) == 5 and np.any(store.ids)
+    assert len(whole) == 6 and np.any(store.ids)
     for path in whole:
         DAMAGES[damage](path)
         store_of(data, tokenizer)

@@ -64,6 +64,9 @@ class LabelStats:
         for record in source:
             place, self._column, value = reader.label_cell(record)
             self.sizes[source] += 1
+            if type(value) is str and value in counts and len(self.first_places) < _MAX_COUNTED_LABELS:
+                counts[value] += 1  # Nearly every cell takes this quick path, since it is a label that has come before.
+                continue
             if not self._list_reason and parse_list(value) is not None:
                 self._list_reason = f"{place} has {'a 0/1 column for each' if reader.indicator_columns else 'a list'}"
             is_one_label = not (isinstance(value, list) or is_missing(value)) and str(value).strip()

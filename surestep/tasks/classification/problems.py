@@ -7,6 +7,7 @@ metrics, and the predictions. The rest of the task is the same for all three. A 
 import math
 import re
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -90,7 +91,7 @@ class Problem(ABC):
     def make_example(self, ids: list[int], token_type_ids: list[int], label: StoredLabel | None) -> TokenizedExample:
         """Return the example of a tokenized text and its parsed label, which is None for a text to predict."""
         assert not isinstance(label, list)
-        return TokenizedExample(np.array(ids), np.array(token_type_ids), label or 0)
+        return TokenizedExample(np.array(ids, np.int32), np.frombuffer(bytes(token_type_ids), np.uint8), label or 0)
 
     def inputs(self, example: TokenizedExample) -> TokenizedExample:
         """Return the part of an example that the model reads."""
@@ -144,7 +145,16 @@ class SingleLabel(Problem):
     transformers_name = "single_label_classification"
 
     def parse_label(self, place: str, column: str, value: object, label_format: LabelFormat) -> int:
-        return self.label_id(place, parse_class(place, column, value))
+        if type(value) is not str:
+            return self.label_id(place, parse_class(place, column, value))
+        if value not in self._ids_by_cell:
+            self._ids_by_cell[value] = self.label_id(place, parse_class(place, column, value))
+        return self._ids_by_cell[value]
+
+    @cached_property
+    def _ids_by_cell(self) -> dict[str, int]:
+        """The cells that have been parsed. A file has few different ones, and parsing each again takes time."""
+        return {}
 
     def targets(self, examples: list[TokenizedExample]) -> np.ndarray:
         return np.array([example.task_value for example in examples])
