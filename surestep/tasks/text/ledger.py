@@ -126,8 +126,9 @@ class Ledger:
                 account.change_default_use(NO_WEIGHT)
         if split["separates_inputs"]:
             _leave_out(training, TRAINED, _keys_with_use(training, HELD_OUT), ALSO_SCORED)
-        if not self._keep_overlap:
+        if self._stored_split and not self._keep_overlap:
             self._score_nothing_that_is_trained_on()
+        if not self._keep_overlap:
             self._check_streams()
 
         for account in training:
@@ -175,16 +176,16 @@ class Ledger:
         return stored_shares if is_eval or has_val_data else val_shares  # A fork may go on to train on all records.
 
     def _score_nothing_that_is_trained_on(self) -> None:
-        """Leave out of the scores what is trained on. There is only such a thing if the run has begun."""
+        """Score nothing that is trained on. This is for a run that has begun, whose training set must stay."""
         trained_keys = _keys_with_use(self._training, TRAINED)
         for account in self.accounts.values():
             if account.cache.is_running_text and account.source.option == "train_data":
                 continue  # Its held-out part begins inside a piece whose start is trained on.
-            is_for_scoring = account.has_use(HELD_OUT, SCORED)
-            is_overlap = is_for_scoring & _is_in_sorted(account.keys, trained_keys)
+            scored = np.flatnonzero(account.has_use(HELD_OUT, SCORED))
+            is_overlap = _is_in_sorted(account.keys[scored], trained_keys)
             # A run of format 1 that has scored nothing but its training data from the start must be able to go on.
-            if account.source.is_strict or (is_overlap != is_for_scoring).any():
-                account.assign(is_overlap, ALSO_TRAINED)
+            if account.source.is_strict or not is_overlap.all():
+                account.assign(scored[is_overlap], ALSO_TRAINED)
 
     def _check_streams(self) -> None:
         for source, records in self._stream_starts.items():
@@ -273,10 +274,17 @@ def _keys_with_use(accounts: list[Account], use: str) -> np.ndarray:
 
 
 def _is_in_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
-    """Return `np.isin(keys, sorted_keys)`, without sorting `sorted_keys` again in each call."""
-    if not len(sorted_keys):
-        return np.zeros(len(keys), bool)
-    return sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
+    """Return `np.isin(keys, sorted_keys)`, several times as fast.
+
+    The keys are hashes, so a table of the last bits of `sorted_keys` rules out most of the others without a search.
+    """
+    mask = (1 << (8 * len(sorted_keys)).bit_length()) - 1
+    has_last_bits = np.zeros(mask + 1, bool)
+    has_last_bits[sorted_keys & mask] = True
+    is_in = has_last_bits[keys & mask]
+    candidates = keys[is_in]
+    is_in[is_in] = sorted_keys.take(np.searchsorted(sorted_keys, candidates), mode="clip") == candidates
+    return is_in
 
 
 def _leave_out(accounts: list[Account], use: str, sorted_keys: np.ndarray, reason: str) -> None:

@@ -38,9 +38,11 @@ def choose_held_out(
     """
     if keys is None:
         return rule(Groups(task_values, example_counts, name), share)
-    _, first_records, group_of_record = np.unique(keys, return_index=True, return_inverse=True)
+    distinct_keys, group_of_record = np.unique(keys, return_inverse=True)
+    first_records = np.full(len(distinct_keys), len(keys))  # `return_index` would need a slower sort.
+    np.minimum.at(first_records, group_of_record, np.arange(len(keys)))
     examples_by_group = np.bincount(group_of_record, example_counts).astype(int)
-    candidates = np.argsort(first_records)
+    candidates = group_of_record[np.sort(first_records)]
     # A group that would overfill the validation set by itself stays in training, like one book among short texts.
     fits = examples_by_group[candidates] <= count_held_out(int(example_counts.sum()), share, name)
     if fits.sum() > 1:
