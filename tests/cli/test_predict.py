@@ -214,7 +214,6 @@ def test_the_allow_list_knows_every_option_of_a_built_in_task(tmp_path, task):
     assert stored.keys() - filter_options(stored, tmp_path, (), BUILT_IN_TASKS).keys() == {
         "test_data",
         "push_to_hub",
-        "quotes",
     }
 
 
