@@ -24,6 +24,7 @@ from surestep.tasks.classification.records import CLASSIFICATION_COLUMNS, Classi
 from surestep.tasks.context import TaskContext
 from surestep.tasks.models.heads import LabelMap
 from surestep.tasks.readers.source import DataSource
+from surestep.tasks.text.examples import EncodedRecord, tabulate_records
 from surestep.tasks.text.ledger import Ledger
 from surestep.tasks.text.splits import hold_out_stratified
 from surestep.tasks.text.token_cache import load_or_tokenize
@@ -111,7 +112,12 @@ def tokenized_rows(folder, count):
 
 
 def settling(caches):
-    """The time and the memory to find the equal rows, and to hold out a tenth. They are taken in separate passes."""
+    """The time and the memory to match the rows' hashes and to hold out a tenth, and that time with the hashing."""
+    chunk = [EncodedRecord((), f"row {number}") for number in range(500)]
+    began = time.perf_counter()
+    for _ in range(sum(len(cache.records) for cache in caches.values()) // len(chunk)):
+        tabulate_records(chunk, [])
+    hashing = time.perf_counter() - began
 
     def settle():
         ledger = Ledger(TaskContext(), keep_overlap=False, limit=None)
@@ -127,4 +133,4 @@ def settling(caches):
     settle()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return {"s": taken, "MiB": peak / 2**20}
+    return {"s": taken, "s in all": hashing + taken, "MiB": peak / 2**20}

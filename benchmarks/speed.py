@@ -199,7 +199,8 @@ def equal_rows(data, rounds):
     with tempfile.TemporaryDirectory() as scratch:
         caches = {size: reading.tokenized_rows(Path(scratch), size) for size in sizes}
         results = one_by_one(lambda size: reading.settling(caches[size]), sizes, rounds + 3)
-    row("Finding the equal rows among a million, beside 100,000", results, "s", sizes, at_most=12)
+    row("Finding the equal rows among a million, beside 100,000", results, "s in all", sizes, at_most=12)
+    row("The same without the hashing", results, "s", sizes, at_most=12)
     row("The same, peak memory", results, "MiB", sizes, at_most=12)
 
 

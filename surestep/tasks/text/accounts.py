@@ -42,7 +42,7 @@ class Account:
 
     def has_use(self, *uses: str) -> np.ndarray:
         """Return a mask of the records that have one of these uses."""
-        return np.isin(self._uses, [index for index, name in enumerate(self._use_names) if name in uses])
+        return np.array([name in uses for name in self._use_names])[self._uses]
 
     def assign(self, records: np.ndarray, use: str) -> None:
         """Give `records`, which is a mask or an array of indices, a new use."""

@@ -203,8 +203,10 @@ class Ledger:
                 )
 
     def _keys_of(self, records: np.ndarray) -> np.ndarray:
-        is_open = np.isin(records["input"], self._open_prompts)
-        return np.where(is_open, records["input"] ^ records["answer"], records["input"])
+        keys = records["input"].copy()
+        is_open = _is_in_sorted(keys, self._open_prompts)
+        keys[is_open] ^= records["answer"][is_open]
+        return keys
 
     def _hold_out(self, account: Account, share: float, rule: SplitRule, separates_inputs: bool) -> None:
         cache, name = account.cache, account.source.name
@@ -294,6 +296,8 @@ def _leave_out(accounts: list[Account], use: str, sorted_keys: np.ndarray, reaso
 
 def _find_open_prompts(records: np.ndarray) -> np.ndarray:
     """Return the hashes of the inputs that do not tell their records apart, such as the prompt "Write a poem"."""
+    if not records["answer"].any():
+        return np.empty(0, np.int64)
     inputs, counts = np.unique(records["input"], return_counts=True)
     needed = 2 if len(inputs) == 1 else max(_OPEN_PROMPT_ANSWERS, math.floor(_OPEN_PROMPT_SHARE * len(records)) + 1)
     frequent = inputs[counts >= needed]
