@@ -104,7 +104,7 @@ def describe_accounts(accounts: list[Account]) -> str:
     for account in accounts:
         counts_by_unit.setdefault(account.unit, Counter()).update(account.count_uses())
         records = account.cache.records
-        cut_count += np.count_nonzero(records["cut"][account.has_use(TRAINED)])
-        cut_count += np.count_nonzero(records["is_scored_cut"][account.has_use(HELD_OUT, SCORED)])
+        cut_count += int(np.count_nonzero(records["cut"][account.has_use(TRAINED)]))
+        cut_count += int(np.count_nonzero(records["is_scored_cut"][account.has_use(HELD_OUT, SCORED)]))
     text = ", and ".join(describe_counts(counts, unit) for unit, counts in counts_by_unit.items())
     return f"{text}; {cut_count:,} of those in use are truncated" if cut_count else text
