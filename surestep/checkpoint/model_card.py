@@ -12,6 +12,7 @@ import yaml
 
 from ..data.pipeline import DataPipeline
 from ..storage.records import ExportRecord, Options
+from ..storage.relative_paths import list_file_names
 from ..version import __version__
 
 _SHOWN_OPTIONS = (
@@ -59,7 +60,7 @@ class ModelCard:
         results = {name: value for name, value in record["figures"].items() if name.startswith(("eval/", "test/"))}
         training = {
             "base model": base_model,
-            "training data": _list_file_names(self.options.get("train_data")) or None,
+            "training data": ", ".join(list_file_names(self.options.get("train_data"))) or None,
             "records": self.data_pipeline.data.records_summary.replace("\n", "; ") or None,
             "training examples": self.data_pipeline.size or None,
             "steps": record["step"],
@@ -76,15 +77,6 @@ class ModelCard:
             _format_table("Training", training),
         ]
         (folder / "README.md").write_text("\n".join(filter(None, sections)) + "\n", encoding="utf-8")
-
-
-def _list_file_names(paths: object) -> str:
-    """Return the file names in a data option, which is one path, a list of paths, or a mapping of names to paths."""
-    if isinstance(paths, dict):
-        paths = list(paths.values())
-    if not isinstance(paths, list):
-        return Path(str(paths)).name if paths else ""
-    return ", ".join(Path(str(path)).name for path in paths)
 
 
 def _format_table(title: str, rows: Mapping[str, object]) -> str:

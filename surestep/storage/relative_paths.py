@@ -127,3 +127,10 @@ def _look_up(record: object, *keys: str) -> object:
     for key in keys:
         record = record.get(key) if isinstance(record, Mapping) else None
     return record
+
+
+def list_file_names(paths: object) -> list[str]:
+    """Return the file names in a data option, which is one path, a list of paths, or a mapping of names to paths."""
+    if isinstance(paths, dict):
+        paths = list(paths.values())
+    return [Path(str(path)).name for path in (paths if isinstance(paths, list) else [paths]) if path]

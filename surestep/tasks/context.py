@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from pathlib import PurePath
 from typing import TYPE_CHECKING, TypeVar
 
 from ..config import Config
@@ -22,6 +21,7 @@ from ..errors import SurestepError
 from ..messages import list_names
 from ..storage.migrate import redecode_stored_labels
 from ..storage.records import CheckpointState, InferenceConfig, TaskState
+from ..storage.relative_paths import list_file_names
 
 if TYPE_CHECKING:
     import torch
@@ -95,7 +95,7 @@ class TaskContext:
     def has_trained_with(self, option: str, value: object) -> bool:
         """Return whether the run of `trained_state` had the same files in a data option, wherever they were then."""
         stored_options = (self.evaluated_checkpoint or self.checkpoint_state).get("config", {})
-        is_same = option not in stored_options or _file_names(stored_options[option]) == _file_names(value)
+        is_same = option not in stored_options or list_file_names(stored_options[option]) == list_file_names(value)
         return bool(self.trained_state) and is_same
 
     @cached_property
@@ -146,10 +146,3 @@ class TaskContext:
     def record_for_inference(self, name: str, value: object) -> None:
         """Record something that is needed to use the trained model, under a key of `InferenceConfig`."""
         self.task_state.setdefault("use", {})[name] = value  # type: ignore[literal-required]
-
-
-def _file_names(locations: object) -> list[str]:
-    """Return the last part of each path in the value of a data option."""
-    if isinstance(locations, dict):
-        locations = list(locations.values())
-    return [PurePath(str(each)).name for each in (locations if isinstance(locations, list) else [locations])]

@@ -78,6 +78,11 @@ class Ledger:
     def _evaluation(self) -> list[Account]:
         return [account for source, account in self.accounts.items() if source.option != "train_data"]
 
+    @property
+    def _training_tables(self) -> list[np.ndarray]:
+        """The `RECORD_TABLE` of each training set. That of a stream has only its first records."""
+        return [*(account.cache.records for account in self._training), *self._stream_starts.values()]
+
     def add(self, source: DataSource, cache: TokenCache) -> None:
         """Enter the records of a tokenized training, validation or test set."""
         is_training = source.option == "train_data"
@@ -104,8 +109,7 @@ class Ledger:
         `unused` are the training sets that have the weight 0 in a mix. They may still give a validation set.
         """
         training, evaluation = self._training, self._evaluation
-        tables = [*(account.cache.records for account in training), *self._stream_starts.values()]
-        self._open_prompts = _sorted_unique(map(_find_open_prompts, tables))
+        self._open_prompts = _sorted_unique(map(_find_open_prompts, self._training_tables))
         for account in self.accounts.values():
             account.keys = self._keys_of(account.cache.records)
 
@@ -142,7 +146,7 @@ class Ledger:
     def _find_split(self, val_shares: list[float], unused: Collection[DataSource]) -> SplitRecord:
         """Return the split of a run that has begun, if it suits the training data, and otherwise choose a new one."""
         context, stored = self._context, self._stored_split
-        tables = [*(account.cache.records for account in self._training), *self._stream_starts.values()]
+        tables = self._training_tables
         digest = hashlib.sha256(b"".join(table["input"].tobytes() for table in tables)).hexdigest()[:16]
         if stored and stored.get("digest", digest) == digest:  # Format 1 has stored neither the digest nor the shares.
             return stored | {"digest": digest, "val_shares": self._keep_shares(stored, val_shares)}
@@ -267,7 +271,7 @@ class Ledger:
 
 
 def _sorted_unique(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    """Return the sorted, distinct hashes of all `arrays`. With the counts NumPy sorts, and is much quicker."""
+    """Return the sorted, distinct hashes of all `arrays`. Asking for counts makes NumPy use a much faster method."""
     return np.unique(np.concatenate([np.empty(0, np.int64), *arrays]), return_counts=True)[0]
 
 
