@@ -283,10 +283,15 @@ def test_a_stream_resumes_on_the_same_records_whatever_is_scored_then(tmp_path, 
     flags += ["--train_data", jsonl(tmp_path / "a.jsonl", sums(60)), "--val_data", jsonl(tmp_path / "b.jsonl", sums(5))]
     surestep(*flags, "--work_dir", tmp_path / "straight")
     surestep(*flags, "--work_dir", tmp_path / "run", "--max_steps", 2)
-    surestep(*flags, "--work_dir", tmp_path / "run", "--test_data", jsonl(tmp_path / "c.jsonl", sums(25)))
+    later = [*flags, "--work_dir", tmp_path / "run", "--test_data", jsonl(tmp_path / "c.jsonl", sums(25))]
+    with refused("has 20 inputs that the run did not keep out of its stream"):
+        surestep(*later)
+    surestep(*later, "--eval_only", "--streaming", "false")
+    assert any("test_data: 25 records = 5 scored + 20 left out" in message for message in said)
+    surestep(*later, "--keep_overlap")
     assert toys.column(tmp_path / "run", "train/loss")[-1][0] == 4
     last, straight = (toys.column(tmp_path / name, "eval/loss")[-1] for name in ("run", "straight"))
-    assert last == straight and any("has not left out 20 inputs of" in message for message in said)
+    assert last == straight
     with refused("The first 60 records of .* would all be left out"):
         surestep(*flags, "--work_dir", tmp_path / "new", "--test_data", jsonl(tmp_path / "d.jsonl", sums(60)))
 

@@ -200,11 +200,15 @@ class Ledger:
                 )
         for account in self._evaluation if self._stream_starts else ():
             is_unknown = account.has_use(SCORED) & ~_is_in_sorted(account.keys, self._keys_left_out)
-            if is_unknown.any():
-                log.warning(
-                    f"The stream has not left out {is_unknown.sum():,} inputs of {account.source.name} from the start. "
-                    "If it has them, their scores are inflated. To look for them, give --eval_only --streaming false."
-                )
+            if not is_unknown.any():
+                continue
+            problem = (
+                f"{account.source.name} has {is_unknown.sum():,} inputs that the run did not keep out of its stream, "
+                "so it may have trained on them. To score only the others, give --eval_only --streaming false."
+            )
+            if account.source.is_strict:
+                raise SurestepError(f"{problem} To score them all, give --keep_overlap.")
+            log.warning(problem)  # A run of format 1 must be able to go on with the files that it has scored.
 
     def _keys_of(self, records: np.ndarray) -> np.ndarray:
         keys = records["input"].copy()
