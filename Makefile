@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # The tests, checks and benchmarks start many processes, and each would compile what it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test quick lint bench docs gpu-check conformance test-oldest
+.PHONY: install demo test quick lint bench docs serve-docs gpu-check conformance test-oldest
 
 install: .venv/installed
 
@@ -43,7 +43,7 @@ lint: install
 gpu-check:
 	$(PYTHON) checks/gpu_check.py
 
-# Every architecture of transformers at a tiny size, against transformers and peft. It writes docs/models.md.
+# Every architecture of transformers at a tiny size, against transformers and peft. It writes docs/reference/models.md.
 conformance: install
 	$(BIN)/python checks/conformance.py
 
@@ -60,11 +60,14 @@ $(OLDEST)/installed: pyproject.toml
 test-oldest: $(OLDEST)/installed .venv/s3/bin/weed
 	PATH="$(abspath $(OLDEST))/bin:$$PATH" $(PYTEST)
 
-# DATA holds banking77/ and gsm8k/; docs/performance.md says where they come from.
+# DATA holds banking77/ and gsm8k/; docs/benchmarks.md says where they come from.
 DATA ?= ../shared/data
 bench: install
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python benchmarks/speed.py --data $(DATA)
 
 docs: install
-	$(BIN)/python docs/make_options.py > docs/options.md
+	$(BIN)/python docs/make_options.py > docs/reference/options.md
+	$(BIN)/mkdocs build
+
+serve-docs: install
+	$(BIN)/mkdocs serve
