@@ -88,8 +88,8 @@ def read_settings(path: Path) -> str:
         raise SurestepError(f"{path} is longer than the limit of {SETTINGS_LIMIT:,} characters. Check the path.")
     if text_file.sample_line:
         log.warning(
-            f"{path} is not Unicode, and is taken as {text_file.encoding}: {text_file.sample_line}. If that is "
-            "wrong, save it as UTF-8."
+            f"{path} is not Unicode, so it is read as {text_file.encoding}: {text_file.sample_line}. If that is wrong, "
+            "save the file as UTF-8."
         )
     return text.rstrip("\x1a")
 
@@ -102,7 +102,7 @@ def _open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
             is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
             yield gzip.GzipFile(fileobj=file) if is_gzipped else file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise SurestepError(f"{path} is a cut or damaged gzip file ({error}). Copy it again.") from error
+        raise SurestepError(f"{path} is a truncated or damaged gzip file ({error}). Copy it again.") from error
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise SurestepError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 

@@ -100,7 +100,9 @@ def _render_rows(dots: Sequence[_Dot]) -> list[str]:
 def check_plot_path(path: Path) -> None:
     """Refuse an unknown image format or a missing matplotlib, before any work is done."""
     if path.suffix.lower() not in _IMAGE_SUFFIXES:
-        raise SurestepError(f'The plot is to be "{path}", but its name should end with {", ".join(_IMAGE_SUFFIXES)}.')
+        raise SurestepError(
+            f'Cannot write a plot to "{path}". The file\'s name should end with {", ".join(_IMAGE_SUFFIXES)}.'
+        )
     require("matplotlib", "plots")
 
 

@@ -56,7 +56,8 @@ _GENERATORS = "numpy.random.default_rng(), random.Random() or torch.Generator()"
 # These are in causal order: within a step, a different batch changes the loss, which then changes the weights.
 _CAUSES: dict[Category, _Causes] = {
     "batch": _Causes(
-        f"the data is not a function of the seed: an unseeded {_GENERATORS}, or the order of a set or a folder",
+        f"the data depends on something other than the seed, such as an unseeded {_GENERATORS}, or the order of a "
+        "Python set or a directory listing",
         "the dataset or collator keeps its own random state or counter, which surestep cannot seed. "
         "Draw from the global generators, or from one that is kept as an attribute",
     ),
@@ -67,7 +68,8 @@ _CAUSES: dict[Category, _Causes] = {
     ),
     "tensor": _Causes(
         "the starting weights are not seeded, or a kernel is not deterministic: set deterministic to true",
-        "an optimizer or callback keeps state that is not in its state_dict(), or a callback changes weights at launch",
+        "an optimizer or callback keeps state that is not in its state_dict(), or a callback changes weights at every "
+        "start or resume",
     ),
 }
 
@@ -79,7 +81,7 @@ def check_resume(argv: Sequence[str], work_dir: Path) -> bool:
     with ExitStack() as stack:
         created = stack.enter_context(scratch_folder(choose_scratch_place(work_dir))) if rank() == 0 else Path()
         scratch = _gather(created)[0]
-        log.info("Running a few steps straight.")
+        log.info("Running a few steps without interruption.")
         straight = _launch(scratch / "straight", argv, stop_half_way=False)
         log.info("Running them again, with a stop and a resume in a new process.")
         stop_step = _launch(scratch / "resumed", argv, stop_half_way=True)[-1].step
@@ -92,7 +94,10 @@ def check_resume(argv: Sequence[str], work_dir: Path) -> bool:
         _report_difference(differences, stop_step)
         return False
     last_step = pairs[-1][0].step
-    log.info(f"The same: every batch, loss and tensor up to step {last_step}, with a resume after step {stop_step}.")
+    log.info(
+        f"The check passed: every batch, loss and tensor is bit-identical up to step {last_step}, with a resume after "
+        f"step {stop_step}."
+    )
     return True
 
 
@@ -105,7 +110,7 @@ def _report_difference(differences: list[_TraceEntry], stop_step: int) -> None:
     else:
         when = "before any resume"
         cause = _CAUSES[first.category].before_stop
-    log.error(f"Not the same: {first.name} differs first, at step {first.step}, {when}.\nLikely cause: {cause}.")
+    log.error(f"The check failed: {first.name} differs first, at step {first.step}, {when}.\nLikely cause: {cause}.")
 
 
 def _launch(work_dir: Path, argv: Sequence[str], *, stop_half_way: bool) -> list[_TraceEntry]:

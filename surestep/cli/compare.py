@@ -84,7 +84,7 @@ def _read_runs(paths: Sequence[Path]) -> list[RunHistory]:
     if not histories:
         raise next(iter(errors.values()))
     for path in errors:
-        log.warning(f"{path} is not a run folder, and is left out.")
+        log.warning(f"{path} is not a run directory, and is left out.")
     return histories
 
 

@@ -26,7 +26,7 @@ log = WrappedLogger(__name__)
 def run(arguments: Namespace) -> None:
     step = arguments.step
     ranks, history = join_ranks_and_read_run(arguments.run)
-    require_task(history, f"Make its Trainer as it did, and call trainer.explain({step}).")
+    require_task(history, f"Create the Trainer as that code did, and call trainer.explain({step}).")
     check_step(history, step, arguments.data_only)
 
     # The code that builds the model may print, and with --json the standard output must hold nothing but the result.

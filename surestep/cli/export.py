@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> int:
         trainer = rebuilder.trainer_for(rebuilder.segment_of(step), checkpoint=None)
         is_adapter = hasattr(trainer.model, "peft_config")
         if arguments.kind == "adapter" and not is_adapter:
-            raise SurestepError(f"{history.path} has trained a whole model, and no adapter. Leave --as adapter out.")
+            raise SurestepError(f"{history.path} trained a full model, not an adapter. Remove --as adapter.")
         load_weights(trainer, weights)
         draft = rebuilder.folder.with_name("export")
         with show_info():
@@ -65,9 +65,9 @@ def _check_destination(destination: Path, run_path: Path) -> None:
     is_snapshot = destination.parent.name == "snapshots" and (destination.parent.parent / RUN_FILE).exists()
     is_result = destination.name in ("best", "final") and is_in_a_run
     if is_result or is_snapshot or is_inside(run_path / "snapshots", destination):
-        raise SurestepError(f"{destination} is for the run's own result. Give another folder.")
+        raise SurestepError(f"{destination} is reserved for a run's own exported models. Give another folder.")
     if destination.is_file() or (destination.exists() and any(destination.iterdir())):
-        raise SurestepError(f"{destination} exists already. Give a new or empty folder, or delete it first.")
+        raise SurestepError(f"{destination} already exists. Give a new or empty folder, or delete it first.")
 
 
 def _publish(draft: Path, destination: Path, local_paths: list[str]) -> None:
@@ -102,7 +102,9 @@ def _find_weights(history: RunHistory, name: str | None, wants_exact: bool) -> P
     choices |= {path.name: path for path in history.checkpoints.values()}
     choices |= {f"snapshots/{path.name}": path for path in sorted(history.path.glob("snapshots/[!.]*"))}
     if not choices:
-        raise SurestepError(f"{history.path} has no checkpoint and no export yet. Let it train to its first save.")
+        raise SurestepError(
+            f"{history.path} has no checkpoint and no exported model yet. Let it train until it saves one."
+        )
 
     by_path = {path.resolve(): path for path in choices.values()}
     chosen = choices.get(name or next(iter(choices))) or by_path.get(Path(name or "").resolve())

@@ -59,7 +59,10 @@ def find_lr(request: Request) -> int:
     if plot_path:
         runtime.on_rank0(lambda: _plot(losses, suggested, plot_path))
     if suggested is None:
-        log.warning("The loss falls at no rate by more than its noise. Try a larger global_batch_size, which has less.")
+        log.warning(
+            "At no learning rate did the loss fall by more than its noise, so there is no suggestion. Try a larger "
+            "global_batch_size, which reduces the noise."
+        )
         return 1
     _print_suggestion(runtime, suggested)
     return 0
@@ -77,7 +80,7 @@ def _run_sweep(request: Request) -> tuple[LossCurve, Runtime]:
     with command_scratch_directory(Path(request.config.work_dir), Ranks(Config())) as scratch:
         trainer = build_scratch_trainer(request, scratch, **options)
         if trainer.train_dataset is None:
-            raise SurestepError("find_lr trains a little, but there is nothing to train on. Give --train_data.")
+            raise SurestepError("find_lr trains for a few steps, but there is nothing to train on. Give --train_data.")
         # `Replay` drives the Trainer's loop in the scratch directory. The number of steps is passed to it directly,
         # because setting the max_steps option might contradict a DeepSpeed config file.
         with hide_info(), Replay(trainer, scratch, metrics_by_step={}, total_steps=STEPS).entered() as replay:
@@ -86,7 +89,7 @@ def _run_sweep(request: Request) -> tuple[LossCurve, Runtime]:
 
     if len(sweep.losses) <= BASELINE_STEPS:
         raise SurestepError(
-            "find_lr met hardly a finite loss, even at the lowest learning rates. Check the data with --dry_run."
+            "find_lr got too few finite losses, even at the lowest learning rates. Check the data with --dry_run."
         )
     return sweep.losses, trainer.runtime
 
@@ -156,7 +159,10 @@ def _print_suggestion(runtime: Runtime, exponent: float) -> None:
     log.info(f"The loss is lowest at a learning rate of {best:.2g}. Try a third of that, {how_to_set}.")
     main = runtime.main_learning_rate()
     if main and any(peak != main for peak in runtime.peak_learning_rates()):
-        log.info(f"The other groups' learning rates were swept along. Multiply them by {suggested / main:.1g} too.")
+        log.info(
+            "The other groups' learning rates were scaled by the same factor during the sweep. Multiply them by "
+            f"{suggested / main:.1g} too."
+        )
 
 
 # The charts
@@ -177,7 +183,7 @@ def _print_chart(losses: LossCurve, suggested: float | None) -> None:
         nearest = min(smoothed, key=lambda exponent: abs(exponent - suggested))
         marker[nearest] = smoothed[nearest]
     rows = render_chart({"*": curve, "!": marker}, lambda exponent: f"{10**exponent:.1g}")
-    log.info("\n".join([f"The loss over {len(losses)} steps, by the learning rate:", *rows]))
+    log.info("\n".join([f"The loss over {len(losses)} steps, plotted against the learning rate:", *rows]))
 
 
 def _plot(losses: LossCurve, suggested: float | None, path: Path) -> None:

@@ -40,7 +40,9 @@ def require_task(history: RunHistory, advice: str) -> None:
     if "task" not in history.record["config"]:
         script = Path(history.launches[-1]["command"][0]).name if history.launches else ""
         maker = f"the script {script}" if script.endswith(".py") else "Python code"
-        raise SurestepError(f"{history.path} was made by {maker}, so its record names no task to build. {advice}")
+        raise SurestepError(
+            f"{history.path} was made by {maker}, so this command cannot rebuild its model and data. {advice}"
+        )
 
 
 def find_last_launch(history: RunHistory) -> LaunchRecord:
@@ -85,15 +87,17 @@ def build_request(
     stored = {name: _drop_hidden_entries(value) for name, value in options.items()}
     request = parse(flags, stored)
     if "work_dir" in request.given_options:
-        raise SurestepError(f"The run's folder is {work_dir}, so there is no use for work_dir. Leave it out.")
+        raise SurestepError(
+            f"The run directory is already given as {work_dir}, so work_dir cannot be set too. Remove that option."
+        )
     # A value may also have "***" of its own, as a separator does. Given again, it equals the stored one.
     given_again = {normalize_option_name(word.partition("=")[0]) for word in flags if word.startswith("--")}
     for name, value in request.given_options.items():
         if value == stored.get(name) and HIDDEN in str(value) and name not in given_again:
-            raise SurestepError(f"The run's {name} held a secret, which was not written down. Give --{name} again.")
+            raise SurestepError(f"The run's {name} held a secret, which was not saved. Give --{name} again.")
     for name, value in request.command:
         if value and name not in ("task", "config", "dry_run"):
-            raise SurestepError(f"--{name} does not go with this command. Give it to train.py, with --work_dir.")
+            raise SurestepError(f"--{name} cannot be used with this command. Give it to train.py, with --work_dir.")
     request.config = request.config.changed({"work_dir": work_dir})
     if launch:
         request.stored_config = launch["config"]
@@ -111,8 +115,8 @@ def _check_renamed_parameters(request: Request, launch: LaunchRecord) -> None:
     if lost and new_parameters and not request.given_options.keys() & new_parameters:
         value = launch["asked"][lost[0]]
         raise SurestepError(
-            f"The run gave its task {lost[0]}={value}, and that name now belongs to the engine. Give the value under "
-            f"the parameter's new name, as in --{new_parameters[0]} {value}."
+            f"The run gave its task {lost[0]}={value}, and that name is now an option of the engine. Give the value "
+            f"under the parameter's new name, as in --{new_parameters[0]} {value}."
         )
 
 
@@ -158,8 +162,8 @@ def enter_launch_directory(history: RunHistory, launch: LaunchRecord, flags: Seq
             yield list(flags)
     except ConfigConflict as error:
         raise SurestepError(
-            f"{error}\nThe run's stored options include those that it read from that file when it was launched. "
-            "Restore the file, or give the new values as flags."
+            f"{error}\nThe run's stored options include those that it read from that file when it was started. Restore "
+            "the file, or give the new values as flags."
         ) from None
 
 

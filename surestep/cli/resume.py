@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
 
 def resume(history: RunHistory, flags: Sequence[str]) -> int:
     """Train the run further, with `flags` overriding its stored options. Return the exit code."""
-    require_task(history, "Start that again, and it carries on.")
+    require_task(history, "Run that code again to resume it.")
     launch = find_last_launch(history)  # A launch is one start of the run: the first, or a resume.
     options = get_launch_options(launch)
     if not history.checkpoints:  # Otherwise the global batch size is restored from the checkpoint.
@@ -35,7 +35,10 @@ def resume(history: RunHistory, flags: Sequence[str]) -> int:
     with enter_launch_directory(history, launch, flags) as absolute_flags:
         request = build_training_request(options, absolute_flags, history.path, launch)
         if request.config.overwrite:
-            raise SurestepError(f"overwrite would set {history.path} aside. To start again, fork it with --step 0.")
+            raise SurestepError(
+                f"overwrite cannot be used with resume, since it would move the run in {history.path} out of the way. "
+                "To start again, fork the run with --step 0."
+            )
         _warn_if_launcher_is_missing(history, launch)
         return train.run(request, absolute_flags)
 
@@ -46,6 +49,6 @@ def _warn_if_launcher_is_missing(history: RunHistory, launch: LaunchRecord) -> N
     is_single_process = os.environ.get("WORLD_SIZE", "1") == "1"
     if is_single_process and process_count != "1" and not history.record.get("finished"):
         log.warning(
-            f"The run had {launch['layout']}, and goes on with one. For several, write: accelerate launch "
+            f"The run had {launch['layout']}, but is resuming with one process. To use several, run: accelerate launch "
             f"--num_processes {process_count} -m surestep resume {history.path}"
         )

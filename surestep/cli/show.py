@@ -97,9 +97,9 @@ def _format_anomalies(summary: RunSummary, has_task: bool) -> list[str]:
         first, last = spike["first_step"], spike["step"]
         where = f"at step {last}" if first == last else f"in steps {first} to {last}"
         loss, usual = format_metric(spike["loss"]), format_metric(spike["usual"])
-        lines.append(f"Spike {where}: the loss is {loss}, where {usual} is usual.")
+        lines.append(f"Spike {where}: the loss is {loss}, up from about {usual}.")
     if len(spikes) > _MAX_SPIKES_SHOWN:
-        lines.append(f"There are {len(spikes) - _MAX_SPIKES_SHOWN} lower ones, which --json lists.")
+        lines.append(f"There are {len(spikes) - _MAX_SPIKES_SHOWN} smaller spikes, which --json lists.")
 
     for reason in ("not finite", "skip_spikes"):
         steps = [str(skipped["step"]) for skipped in summary["skipped"] if skipped["why"] == reason]
@@ -110,9 +110,11 @@ def _format_anomalies(summary: RunSummary, has_task: bool) -> list[str]:
 
     suspect_steps = [spike["step"] for spike in spikes] + [skipped["step"] for skipped in summary["skipped"]]
     if suspect_steps and has_task:
-        lines.append(f"Look inside: surestep explain {shlex.quote(summary['run'])} --step {suspect_steps[0]}")
+        lines.append(
+            f"To see that step's examples: surestep explain {shlex.quote(summary['run'])} --step {suspect_steps[0]}"
+        )
     elif suspect_steps:  # A script has made this run, and only that script can build its Trainer.
-        lines.append(f"Look inside: trainer.explain({suspect_steps[0]})")
+        lines.append(f"To see that step's examples: trainer.explain({suspect_steps[0]})")
     return lines
 
 

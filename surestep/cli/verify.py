@@ -34,7 +34,7 @@ UNPROVEN = 3  # The results differ, but by no more than another parallel setup, 
 
 def run(arguments: Namespace) -> int:
     ranks, history = join_ranks_and_read_run(arguments.run)
-    require_task(history, "trainer.explain(step) compares a replay with the log.")
+    require_task(history, "In that code, call trainer.explain(step), which compares a replay with the logged metrics.")
     intervals = _choose_intervals(history, arguments.step)
     _, last_step = intervals[-1]
 
@@ -61,8 +61,8 @@ def run(arguments: Namespace) -> int:
 
     if environment_changes:
         log.warning(
-            f"The run is not proven, since {'; '.join(dict.fromkeys(environment_changes))}. The same bits need the "
-            "run's own layout, or bitwise."
+            f"The run could not be verified exactly, since {'; '.join(dict.fromkeys(environment_changes))}. "
+            "Bit-identical results need the run's own parallel setup, or a run that was trained with bitwise."
         )
         return UNPROVEN
     summary = f"{history.path} is verified from step {verified_from + 1} to step {last_step}."
@@ -80,7 +80,7 @@ def _choose_intervals(history: RunHistory, step: int | None) -> list[tuple[int, 
     beginning = history.record.get("forked_from", {}).get("step", history.segments[0].start)
     ends = sorted(saved_step for saved_step in history.checkpoints if saved_step > beginning)
     if not ends:
-        raise SurestepError(f"{history.path} has no checkpoint to compare a replay with yet. Wait for its first save.")
+        raise SurestepError(f"{history.path} has no checkpoint yet to compare a replay with. Wait until it saves one.")
     intervals = list(pairwise([beginning, *ends]))
     if step is None:
         return intervals
@@ -205,19 +205,19 @@ class _IntervalCheck:
         ]
         if not tensor_lines and self._find_first_differing_metric(tolerance=0) is None:
             tensor_count = sum(comparison.count for comparison in comparisons.values())
-            return IDENTICAL, f"{title}: the same bits in all {tensor_count:,} tensors{self._describe_coverage()}."
+            return IDENTICAL, f"{title}: bit-identical in all {tensor_count:,} tensors{self._describe_coverage()}."
 
         first_difference = self._find_first_differing_metric(self._tolerance)
         if self.environment_changes and first_difference is None:
             headline = (
-                f"{title}: not the same bits, but every logged metric is within {self._tolerance:g} of its value."
+                f"{title}: not bit-identical, but every logged metric is within {self._tolerance:g} of its value."
             )
-            warnings = [f"  Beware: {change}." for change in self._input_changes]
+            warnings = [f"  Note: {change}." for change in self._input_changes]
             return UNPROVEN, "\n".join([headline, *tensor_lines, *warnings])
 
         cause = "; ".join([*self._input_changes, *self.environment_changes, *self._unrecorded_changes])
         if not cause:
-            cause = "the run's device made an error, its files were changed, or the task does not repeat itself"
+            cause = "the run's device made an error, its files were changed, or the task is not deterministic"
         metric_line = self._describe_first_difference(first_difference)
         return DIFFERENT, "\n".join(
             [f"{title}: NOT THE SAME.", metric_line, *tensor_lines, f"  The likely cause: {cause}."]
@@ -234,12 +234,12 @@ class _IntervalCheck:
 
     def _describe_coverage(self) -> str:
         """Return the end of the sentence about an identical interval, which says what else was compared."""
-        exports = f", with {' and '.join(self._export_comparisons)}" if self._export_comparisons else ""
+        exports = f", including {' and '.join(self._export_comparisons)}" if self._export_comparisons else ""
         logged_steps = [step for step, line in self._replayed_log_lines().items() if is_training_line(line)]
         missing = sum(not is_training_line(self.history.metrics_by_step.get(step, {})) for step in logged_steps)
         if missing:
-            return f"{exports}. The log lacks {missing} of its {len(logged_steps)} lines"
-        return f"{exports}, and the same log"
+            return f"{exports}. The run's log lacks {missing} of its {len(logged_steps)} lines"
+        return f"{exports}, and in the logged metrics"
 
     def _describe_first_difference(self, difference: MetricComparison | None) -> str:
         if difference is None:
@@ -255,8 +255,8 @@ class _IntervalCheck:
 def _describe_differing_tensors(subject: str, comparison: TensorComparison) -> str:
     amount = "which is missing or unreadable"
     if comparison.largest_difference < math.inf:
-        amount = f"by {comparison.largest_difference:.1g} of its largest value"
+        amount = f"at {comparison.largest_difference:.1g} of its largest value"
     return (
-        f"  {comparison.differing:,} of {comparison.count:,} tensors differ in {subject}; most of all "
+        f"  {comparison.differing:,} of {comparison.count:,} tensors differ in {subject}. The largest difference is in "
         f"{comparison.worst_name}, {amount}."
     )

@@ -70,8 +70,8 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
     run_layout = history.launch_of(step)["layout"]
     if runtime.data.is_sharded_stream and not run_layout.startswith(f"{runtime.dp_size} process"):
         raise SurestepError(
-            f"With stream_sharding own, a step's examples depend on the processes, and the run had {run_layout}. "
-            "Launch this with as many."
+            "With stream_sharding own, a step's examples depend on the number of processes, and the run had "
+            f"{run_layout}. Launch this command with the same number."
         )
 
     # The first checkpoint from that step on says what the step was trained with.
@@ -82,8 +82,8 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
     order_changes = describe(differences, Kind.DATA_ORDER)
     if order_changes and not allow_other_order:
         raise SurestepError(
-            f"The steps no longer hold the examples that the run had: {'; '.join(order_changes)}. Put the data and the "
-            "options back as they were."
+            f"The steps no longer contain the examples that the run had: {'; '.join(order_changes)}. Restore the "
+            "original data and options."
         )
 
     changes = []
@@ -91,7 +91,9 @@ def find_data_changes(trainer: Trainer, history: RunHistory, step: int, allow_ot
         changes = ["the training data has changed since the run read it", *order_changes]
         # "reader_changes" lists how the built-in tasks' reading of files has changed since an older version's run.
         if stored["reader_changes"] and runtime.task_state.get("encodings"):
-            changes.append("an older surestep may have decoded its files differently, which --encoding cp1252 repeats")
+            changes.append(
+                "an older surestep may have decoded its files differently, which --encoding cp1252 reproduces"
+            )
     if any(difference.name == "the base weights" for difference in differences):
         changes.append("the frozen base weights are not those that the run had")
     return changes
@@ -101,5 +103,5 @@ def guess_unrecorded_changes(trainer: Trainer, start_step: int) -> list[str]:
     """Return further possible reasons why a replay from `start_step` differs, which the run's files cannot confirm."""
     init_from = trainer.config.init_from
     if init_from and start_step == 0:
-        return [f"init_from {init_from} may not hold the weights that it held"]
+        return [f"init_from {init_from} may not hold the same weights as when the run started"]
     return []

@@ -22,7 +22,7 @@ from .inspector import SKIPPED_BY_OPTION, StepInspector
 def check_step(history: RunHistory | None, step: object, data_only: bool) -> None:
     """Refuse a step that the run does not have, or, unless `data_only` is set, has not reached yet."""
     if isinstance(step, bool) or not isinstance(step, int) or step < 1:
-        raise SurestepError(f"step is {step!r}, but should be the number of a step, from 1 on.")
+        raise SurestepError(f"step is {step!r}, but should be a step number, starting at 1.")
     if history is None:
         return
     total_steps = history.record.get("total_steps", math.inf)
@@ -34,8 +34,8 @@ def check_step(history: RunHistory | None, step: object, data_only: bool) -> Non
     unlogged_steps = 0 if history.record.get("finished") else log_step
     if step > history.last_step + unlogged_steps and not data_only:
         raise SurestepError(
-            f"step is {step}, but {history.path} has only come to step {history.last_step}. With data_only, a later "
-            "step's examples are listed."
+            f"step is {step}, but {history.path} has only reached step {history.last_step}. To list the examples of a "
+            "later step, give data_only."
         )
 
 
@@ -43,9 +43,12 @@ def list_examples(trainer: Trainer, history: RunHistory | None, step: int, check
     """List the examples of `step` without a replay. A streaming dataset is read from `checkpoint`'s position."""
     explanation = Explanation(step)
     if history:
-        explanation.notes += [f"Beware: {change}." for change in find_data_changes(trainer, history, step)]
+        explanation.notes += [f"Note: {change}." for change in find_data_changes(trainer, history, step)]
     if trainer.callbacks.has_epoch_hooks:
-        explanation.notes.append("No hook has run. What yours change in the dataset shows only in a replay.")
+        explanation.notes.append(
+            "No callback has run, so any change that your callbacks make to the dataset is missing here. To see it, "
+            "leave out data_only."
+        )
     loaded_step = trainer.runtime.data.load_step(step, checkpoint)
     explanation.examples = [example.report for example in isolate_examples(trainer, loaded_step)]
     if loaded_step.is_skipped:
@@ -68,7 +71,7 @@ def explain_step(
     """
     trainer = replay.trainer
     if replay.step >= step:
-        raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
+        raise SurestepError(f"step is {step}, but the run began after step {replay.step}, because of init_step.")
     logged_step = history.first_logged_step_from(step)
     last_step = logged_step if logged_step and logged_step <= same_options_until else step
     causes = [
@@ -80,7 +83,7 @@ def explain_step(
     explanation = _inspect_step(replay, step, last_step)
     explanation.replayed_from = start
     if any(metric.startswith("skipped/") for metric in replay.metrics_by_step.get(step, {})):
-        explanation.skipped = "skip_spikes has found its gradient too large"
+        explanation.skipped = "skip_spikes found its gradient too large"
 
     comparisons = compare_logs(history.metrics_by_step, replay.metrics_by_step)
     if any(comparison.relative_difference for comparison in comparisons):
@@ -102,7 +105,7 @@ def _inspect_step(replay: Replay, step: int, last_step: int) -> Explanation:
         is_raised_on_all_ranks = replay.trainer.runtime.dp_size == 1 or isinstance(error, SurestepError)
         if not (inspector.has_reached_step and is_raised_on_all_ranks):
             raise
-        inspector.explanation.notes.append(f"The replay has ended with an error: {type(error).__name__}: {error}")
+        inspector.explanation.notes.append(f"The replay ended with an error: {type(error).__name__}: {error}")
     return inspector.explanation
 
 
@@ -114,9 +117,9 @@ def _report_exactness(
     start = f"the checkpoint of step {explanation.replayed_from}" if explanation.replayed_from else "the start"
     worst = find_largest_difference(comparisons)
     if worst is None:
-        notes.append(f"Replayed from {start}. The log has no line since then to confirm that.")
+        notes.append(f"Replayed from {start}. No metrics were logged since then, so the replay cannot be checked.")
         if causes:
-            notes.append(f"Beware: {'; '.join(causes)}.")
+            notes.append(f"Note: {'; '.join(causes)}.")
         return
 
     explanation.gap = worst.relative_difference
@@ -125,13 +128,17 @@ def _report_exactness(
     if explanation.is_exact:
         last_line = {comparison.metric: comparison.logged for comparison in comparisons if comparison.step == last_step}
         loss = last_line.get("train/loss")
-        of_loss = f", whose loss is {loss:.4g}" if loss else ""
-        notes.append(f"Replayed from {start}, with the log's metrics to the bit up to step {last_step}{of_loss}.")
+        of_loss = f" (loss {loss:.4g})" if loss else ""
+        notes.append(
+            f"Replayed from {start}. The metrics are bit-identical to the log up to step {last_step}{of_loss}."
+        )
     else:
-        verdict = "and IT IS NOT THE RUN THAT WAS LOGGED"
+        verdict = "and THE REPLAY DIFFERS FROM THE LOGGED RUN"
         if explanation.gap < tolerance:
             verdict = f"within {explanation.gap:.1g} of the log"
-        cause = "; ".join(causes) or "the code or a random draw is not what it was, which --check_resume can show"
+        cause = "; ".join(causes) or (
+            "the code has changed, or a random draw is not reproducible, which --check_resume can show"
+        )
         notes.append(f"Replayed from {start}, {verdict}: {worst}. The likely cause: {cause}.")
     if last_step < explanation.step:
         notes.append(f"The log has no line for step {explanation.step} itself.")
@@ -156,6 +163,6 @@ def _report_if_examples_do_not_add_up(explanation: Explanation, loss_is_sum: boo
         combined = sum(loss * weight for loss, weight in zip(losses, weights, strict=True)) / sum(weights)
     if abs(combined - explanation.loss) > 0.05 * abs(explanation.loss):
         explanation.notes.append(
-            f"One by one, the examples come to a loss of {combined:.4g}. In the step there is more at work, such as "
-            "dropout, BatchNorm, a collator's draws, or a loss that compares examples."
+            f"Run one at a time, the examples give a loss of {combined:.4g}. The step's loss also depends on something "
+            "else, such as dropout, BatchNorm, randomness in the collator, or a loss that compares examples."
         )

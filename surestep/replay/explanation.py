@@ -57,7 +57,7 @@ class Explanation:
     def __str__(self) -> str:
         title = f"Step {self.step} has {len(self.examples)} examples"
         if self.loss is not None:
-            title += f", the loss {_format_number(self.loss)} and the gradient norm {_format_number(self.grad_norm)}"
+            title += f", a loss of {_format_number(self.loss)} and a gradient norm of {_format_number(self.grad_norm)}"
         lines = [f"{title}."]
         if self.skipped:
             lines.append(f"It was skipped: {self.skipped}.")

@@ -62,10 +62,10 @@ class NaNFinder:
             # What a submodule receives was computed by its caller.
             caller = self._running[-1]
             if fault and not caller.input_fault:
-                self._blame(f"{caller.title} is the first to give {fault}, which it hands to {title}")
+                self._blame(f"{caller.title} is the first to produce {fault}, which it passes to {title}")
             self._watch_backward(caller.title, inputs)
         elif fault and self._origin_in_input is None:
-            self._origin_in_input = f"the input holds {fault}"
+            self._origin_in_input = f"the input contains {fault}"
         self._running.append(_RunningModule(title, fault))
 
     def _after_forward(self, title: str, module: nn.Module, inputs: object, output: object) -> None:
@@ -73,7 +73,7 @@ class NaNFinder:
         if self._origin_in_model is None and not input_fault:
             fault = _find_fault(output)
             if fault:
-                self._blame(f"{title} is the first to give {fault}")
+                self._blame(f"{title} is the first to produce {fault}")
         self._watch_backward(title, output)
 
     def _watch_backward(self, title: str, results: object) -> None:
@@ -90,7 +90,7 @@ class NaNFinder:
 
     def _after_backward(self, title: str, operation: str, grad_inputs: object, grad_outputs: object) -> None:
         if self._origin_in_model is None and _is_finite(grad_outputs) and not _is_finite(grad_inputs):
-            self._blame(f"{title} is the first to give a gradient that is not finite, in {operation}")
+            self._blame(f"{title} is the first to produce a gradient that is not finite, in {operation}")
 
 
 def _find_float_tensors(value: object) -> list[torch.Tensor]:

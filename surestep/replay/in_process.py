@@ -30,11 +30,16 @@ def explain_in_process(trainer: Trainer, step: int, data_only: bool) -> Explanat
     if runtime.is_training:
         raise SurestepError("explain() cannot be called while this Trainer trains. Call it from another process.")
     if trainer.train_dataset is None:
-        raise SurestepError("explain() needs the run's training set. Make the Trainer as it was made for train().")
+        raise SurestepError(
+            "explain() needs the run's training set. Create the Trainer with the same arguments as for train()."
+        )
     history = runtime.on_rank0(lambda: _read_history(trainer.work_dir, is_optional=data_only))
     check_step(history, step, data_only)
     if step > trainer.total_steps:
-        raise SurestepError(f"step is {step}, but this Trainer has {trainer.total_steps}. Give it the run's length.")
+        raise SurestepError(
+            f"step is {step}, but this Trainer has only {trainer.total_steps} steps. Create it with the same training "
+            "length as the run."
+        )
 
     with scratch_directory(trainer.work_dir, runtime) as scratch, hide_info(), runtime.data.preserving_epoch():
         checkpoint = None
@@ -63,7 +68,7 @@ def _replay_and_explain(
     if checkpoint is None and not replay.can_begin_without_checkpoint:
         raise SurestepError(
             f"No checkpoint comes before step {step}, and this Trainer no longer has its starting state. It keeps that "
-            f"only for a model of up to {MAX_BYTES >> 20} MiB that is not sharded. Make the Trainer anew, and call "
+            f"only for a model of up to {MAX_BYTES >> 20} MiB that is not sharded. Create a new Trainer, and call "
             "explain() before train()."
         )
     start = step_of_checkpoint(checkpoint)

@@ -84,7 +84,7 @@ class StepInspector(Callback):
                 if not self.replay.can_continue_after_error:
                     raise
                 self.replay.model.zero_grad()
-                report.fault = f"alone, it raises {type(error).__name__}: {error}"
+                report.fault = f"when run alone, it raises {type(error).__name__}: {error}"
                 return
 
             report.loss = metrics.get("loss")
@@ -105,7 +105,7 @@ class StepInspector(Callback):
         with NaNFinder(self.replay.model) as finder:
             self._probe(step, shrink)
         origins = self.trainer.runtime.gather(finder.origin)
-        return next(filter(None, origins), "no module gives a NaN, so it begins in the loss")
+        return next(filter(None, origins), "no module produces a NaN, so it begins in the loss")
 
     # The whole step
 
@@ -123,7 +123,7 @@ class StepInspector(Callback):
         if explanation.loss is None:
             explanation.skipped = "none of its examples has a label"
         elif metrics.get(SKIP_UPDATE):
-            explanation.skipped = "the model has asked for that"
+            explanation.skipped = "the model asked to skip the update"
         elif not math.isfinite(explanation.loss + explanation.grad_norm):
             explanation.skipped = f"its loss or gradient was not finite. {self._explain_nan(as_loaded)}"
         else:
@@ -160,7 +160,7 @@ class StepInspector(Callback):
             if report.fault == common_fault:
                 report.clear_results()
         self.explanation.notes.append(
-            f"Alone, {count} of the examples fail alike, and have no metrics: {common_fault}."
+            f"When run alone, {count} of the examples fail in the same way, so they have no metrics: {common_fault}."
         )
 
     def _clear_faults_of_successful_step(self) -> None:
@@ -168,7 +168,7 @@ class StepInspector(Callback):
         faulty = [report for report in self.explanation.examples if report.fault]
         if faulty:
             self.explanation.notes.append(
-                f"{len(faulty)} of the examples cannot be run alone, and have no metrics: {faulty[0].fault}."
+                f"{len(faulty)} of the examples cannot be run alone, so they have no metrics: {faulty[0].fault}."
             )
         for report in faulty:
             report.clear_results()

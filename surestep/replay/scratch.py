@@ -90,11 +90,11 @@ def copy_latest_checkpoint(history: RunHistory, up_to: int, directory: Path) -> 
         try:
             return borrow_checkpoint(checkpoint, directory)
         except SurestepError as error:
-            log.warning(f"{error}. The replay starts before it.")
+            log.warning(f"{error}. The replay starts from an earlier point.")
     if first_segment.start:
         raise SurestepError(
-            f"{history.path} began at step {first_segment.start}, from another run's checkpoint, and has none of step "
-            f"{up_to} or before. Look at that run, or at a later step."
+            f"{history.path} began at step {first_segment.start}, from another run's checkpoint, and has no checkpoint "
+            f"at or before step {up_to}. Use that other run, or choose a later step."
         )
     return None
 

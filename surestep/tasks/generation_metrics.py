@@ -120,14 +120,18 @@ class GeneratedEval(Callback):
         name = source.name
         if not questions:
             raise SurestepError(
-                f"eval_generate needs prompts with their answers, but {name} has none. Give it such columns or "
-                "chats, or drop the option."
+                f"eval_generate needs prompts with their answers, but {name} has none. Give data with prompt and "
+                "completion columns or with chats, or remove eval_generate."
             )
         self._check_pattern(questions, is_training_data=source.option == "train_data")
         script = detect_script(question.reference for question in questions)
         if script != "latin":
-            effect = "BLEU and ROUGE go by characters" if script == "unspaced" else "ROUGE keeps all its letters"
-            log.info(f"{name} is mostly in another script than Latin, so {effect}.")
+            effect = (
+                "BLEU and ROUGE are computed on characters instead of words"
+                if script == "unspaced"
+                else "ROUGE keeps non-Latin letters instead of dropping them"
+            )
+            log.info(f"{name} is mostly in a non-Latin script, so {effect}.")
 
     def _check_pattern(self, questions: list[Question], is_training_data: bool) -> None:
         """Refuse a reference in which `answer_pattern` finds nothing, unless it is a bare answer such as "11".
@@ -142,7 +146,8 @@ class GeneratedEval(Callback):
             if is_training_data or not is_bare:
                 raise SurestepError(
                     f"{question.place}: answer_pattern finds nothing in the answer, which ends with "
-                    f"{question.reference[-60:]!r}. Correct the pattern, or write the answer as the pattern has it."
+                    f"{question.reference[-60:]!r}. Correct the pattern, or write the answer so that the pattern "
+                    "matches it."
                 )
 
     def set_generator(self, generator: TextGenerator, eval_datasets: Sequence[Dataset]) -> None:
@@ -160,8 +165,9 @@ class GeneratedEval(Callback):
         ]
         if too_long:
             log.warning(
-                f"{len(too_long):,} of {len(self.questions):,} references are longer than their answers may be, the "
-                f"first at {too_long[0].place} with {too_long[0].reference_tokens} tokens. Set max_new_tokens to that."
+                f"{len(too_long):,} of {len(self.questions):,} reference answers are longer than a generated answer "
+                f"may be. The first is at {too_long[0].place}, with {too_long[0].reference_tokens} tokens. Set "
+                "max_new_tokens to at least that."
             )
 
     def on_setup(self, trainer: "Trainer") -> None:
@@ -203,7 +209,11 @@ def create_generated_eval(options: GeneratedEvalOptions, is_predict: bool) -> Ge
         return GeneratedEval(options.answer_pattern, has_given_limit=options.max_new_tokens is not None)
     if not is_predict:
         if options.answer_pattern:
-            raise SurestepError("answer_pattern is for generated answers. Give --eval_generate too, or drop it.")
+            raise SurestepError(
+                "answer_pattern applies only to generated answers. Give --eval_generate too, or remove answer_pattern."
+            )
         if options.max_new_tokens or options.generation_kwargs:
-            log.info("max_new_tokens and generation_kwargs are for eval_generate and predict, and neither is given.")
+            log.info(
+                "max_new_tokens and generation_kwargs are not used, since they apply only to eval_generate and predict."
+            )
     return None

@@ -42,7 +42,7 @@ class TextScores:
             self.pattern = re.compile(answer_pattern) if answer_pattern else None
         except re.error as error:
             raise SurestepError(
-                f'answer_pattern is "{answer_pattern}", which is no regular expression: {error}.'
+                f'answer_pattern is "{answer_pattern}", which is not a valid regular expression: {error}.'
             ) from None
 
     def __call__(self, texts: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:

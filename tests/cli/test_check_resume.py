@@ -22,7 +22,10 @@ def careless():
 
 def test_a_sound_task_is_the_same_on_two_ranks(tmp_path):
     output = run([*torchrun(2), "train.py", *TOY, "--check_resume", "--work_dir", tmp_path / "run"])
-    assert "The same: every batch, loss and tensor up to step 6, with a resume after step 3" in output
+    assert (
+        "The check passed: every batch, loss and tensor is bit-identical up to step 6, with a resume after step 3"
+        in output
+    )
     assert not list(tmp_path.iterdir())
 
 

@@ -69,17 +69,17 @@ def test_an_exported_classifier_predicts_as_its_run_does(tmp_path, tiny_models):
     surestep("--model", tmp_path / "out", "--predict", data, "--predict_to", tmp_path / "of_export.csv")
     assert (tmp_path / "of_run.csv").read_text() == (tmp_path / "of_export.csv").read_text()
     assert json.loads((tmp_path / "out/surestep.json").read_text())["step"] == 3
-    with refused("whole model, and no adapter"):
+    with refused("full model, not an adapter"):
         surestep("export", tmp_path / "run", tmp_path / "other", "--as", "adapter")
 
 
 def test_exports_that_are_refused(run, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for words, message in (
-        ([tmp_path], "exists already"),
-        ([tmp_path / "notes.txt"], "exists already"),
-        ([run / "final"], "the run's own result"),
-        ([run.parent / "base"], "exists already"),
+        ([tmp_path], "already exists"),
+        ([tmp_path / "notes.txt"], "already exists"),
+        ([run / "final"], "a run's own exported models"),
+        ([run.parent / "base"], "already exists"),
         ([tmp_path / "out", "--from", "step_3"], 'no "step_3" to export. It has best, final, last, step_2'),
         ([tmp_path / "out", "--dtype", "int8"], "invalid choice"),
     ):

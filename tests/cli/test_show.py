@@ -51,7 +51,9 @@ def test_show_of_a_run_that_is_stopped_failed_or_cut_in_a_line(tmp_path, said):
     assert "failed, at step 2 of 40" in said[-1] and "Crash" in said[-1]
     spiky.train(tmp_path / "nan", train_dataset=spiky.pairs(fault="nan"))
     surestep("show", tmp_path / "nan")
-    assert said[-1].endswith(f"Skipped (not finite): step {SPIKE}.\nLook inside: trainer.explain({SPIKE})")
+    assert said[-1].endswith(
+        f"Skipped (not finite): step {SPIKE}.\nTo see that step's examples: trainer.explain({SPIKE})"
+    )
 
 
 def test_noise_and_a_falling_curve_have_no_spikes():
@@ -74,7 +76,7 @@ def test_compare_has_only_the_options_that_differ(runs, tmp_path, said):
     colors = {color[:3] for _, color in Image.open(picture).getcolors(10**6)}
     assert {(31, 119, 180), (255, 127, 14)} <= colors  # matplotlib's first two.
     surestep("compare", *runs, picture)
-    assert "curves.png is not a run folder" in said[-2]
+    assert "curves.png is not a run directory" in said[-2]
     assert said[-1].splitlines()[0].split() == "run lr skip_steps status step train/loss eval/loss best".split()  # noqa: SIM905
     with refused("should end with .png"):
         surestep("compare", *runs, "--plot", "curves.txt")
@@ -126,4 +128,4 @@ def flat_task():
 
 def test_find_lr_suggests_nothing_where_nothing_is_learned(tmp_path, said):
     assert spiky.exit_code("--task", "test_show:flat_task", "--find_lr", "--work_dir", tmp_path / "run") == 1
-    assert "falls at no rate" in said[-1]
+    assert "At no learning rate did the loss fall" in said[-1]

@@ -28,8 +28,9 @@ def test_a_sound_run_is_verified_and_untouched(sound, said):
     before = toys.contents(sound)
     assert exit_code("verify", sound) == 0 and toys.contents(sound) == before
     # Each of 6 parameters has a weight, an average, two moments and a count. Both exports have a raw/.
-    assert "Steps 1 to 10: the same bits in all 30 tensors, and the same log." in said
-    assert "Steps 31 to 40: the same bits in all 54 tensors, with best/ and final/, and the same log." in said
+    assert "Steps 1 to 10: bit-identical in all 30 tensors, and in the logged metrics." in said
+    last = "Steps 31 to 40: bit-identical in all 54 tensors, including best/ and final/, and in the logged metrics."
+    assert last in said
     assert exit_code("verify", sound, "--step", 20) == 0 and "from step 11 to step 20" in said[-1]
 
 
@@ -40,7 +41,7 @@ def flip_a_bit(tensor):
 @pytest.mark.parametrize(
     ("file", "pick", "name"),
     [
-        ("pytorch_model.bin", lambda content: content["head.bias"], "most of all head.bias"),
+        ("pytorch_model.bin", lambda content: content["head.bias"], "largest difference is in head.bias"),
         ("optimizer.bin", lambda content: content["state"][0]["exp_avg"], "exp_avg of encoder.0.weight"),
         ("callbacks.pt", lambda content: content["EMA"]["middle.bias"], "EMA/middle.bias"),
     ],
@@ -67,7 +68,7 @@ def test_it_claims_only_what_it_has_compared(sound, tmp_path, said):
     run = spiky.run(tmp_path / "run", init_from=sound / "step_20", init_step=True, snapshot_step=25)
     (run / "metrics.jsonl").write_text("")
     assert exit_code("verify", run) == 0 and "from step 21 to step 40" in said[-1]
-    assert any("with snapshots/step_25/. The log lacks 2 of its 2 lines" in each for each in said)
+    assert any("including snapshots/step_25/. The run's log lacks 2 of its 2 lines" in each for each in said)
     (run / "snapshots/step_25/model.safetensors").unlink()
     assert exit_code("verify", run) == 1 and "missing or unreadable" in said[-1]
 
@@ -94,7 +95,7 @@ def test_a_changed_data_file_is_placed_by_the_log(tmp_path, said):
     assert exit_code("verify", work_dir) == 1
     assert "step that differs is 3" in said[-1] and "the training data has changed" in said[-1]
     jsonl(data, rows[:-5])
-    with refused("no longer hold the examples.*dataset length was 36"):
+    with refused("no longer contain the examples.*dataset length was 36"):
         surestep("explain", work_dir, "--step", 3)
 
 
@@ -102,7 +103,7 @@ def test_a_changed_data_file_is_placed_by_the_log(tmp_path, said):
 def test_a_run_is_proven_in_its_own_layout_and_not_in_another(tmp_path, layout, said):
     layout.run(spiky.run, tmp_path / "run", max_steps=20, batch_size=1, global_batch_size=6, enable_ema=True)
     assert layout.team.run(exit_code, "verify", tmp_path / "run") == [0] * layout.world
-    assert exit_code("verify", tmp_path / "run") == 3 and "not proven" in said[-1]
+    assert exit_code("verify", tmp_path / "run") == 3 and "could not be verified exactly" in said[-1]
 
 
 def test_a_bitwise_run_is_proven_on_one_process(tmp_path, three):

@@ -82,7 +82,7 @@ def test_a_damaged_checkpoint_is_passed_over(work_dir, tmp_path, said):
 def test_a_replay_that_is_not_the_run_says_so(work_dir):
     found = explain(work_dir, SPIKE, "--fault", "none at all")
     assert found["is_exact"] is False and found["gap"] > 0.9
-    assert "IT IS NOT THE RUN THAT WAS LOGGED" in found["notes"][0]
+    assert "THE REPLAY DIFFERS FROM THE LOGGED RUN" in found["notes"][0]
 
 
 def test_the_step_that_failed_a_run_is_explained(tmp_path):
@@ -90,7 +90,7 @@ def test_the_step_that_failed_a_run_is_explained(tmp_path):
         spiky.run(tmp_path / "run", fault="nan", max_bad_steps=1)
     found = explain(tmp_path / "run")
     assert (found["examples"][0]["index"], found["examples"][0]["loss"]) == (CULPRIT, "NaN")
-    assert f"In index {CULPRIT}, the input holds a NaN" in found["skipped"]
+    assert f"In index {CULPRIT}, the input contains a NaN" in found["skipped"]
 
 
 def test_a_run_is_found_from_another_folder_and_after_a_move(tmp_path, monkeypatch):
@@ -141,15 +141,15 @@ def test_what_cannot_be_explained_is_refused(work_dir, tmp_path):
     for words, message in (
         ([work_dir], "needs a step. Write: surestep explain RUN --step N"),
         ([work_dir, "--step", "x"], '"x" is not the number of a step'),
-        ([work_dir, "--step", 0], "from 1 on"),
+        ([work_dir, "--step", 0], "starting at 1"),
         ([work_dir, "--step", 41], "has 40 steps"),
         (["--step", 1, "--lr", 1, work_dir], r"0 folder\(s\) before its options"),
-        ([work_dir, "--step", 1, "--work_dir", "x"], "no use for work_dir"),
-        ([work_dir, "--step", 1, "--seed", 1], "no longer hold the examples.*seed was 42"),
+        ([work_dir, "--step", 1, "--work_dir", "x"], "work_dir cannot be set too"),
+        ([work_dir, "--step", 1, "--seed", 1], "no longer contain the examples.*seed was 42"),
         ([work_dir / "step_10", "--step", 1], f"Give the run's folder, {work_dir}"),
         ([work_dir.parent, "--step", 1], f"such as {work_dir}"),
         ([stopped, "--step", 1], "there is no .*run.json"),
-        ([tmp_path / "from python", "--step", 2], r"names no task.*trainer\.explain\(2\)"),
+        ([tmp_path / "from python", "--step", 2], r"cannot rebuild its model and data.*trainer\.explain\(2\)"),
     ):
         with refused(message):
             surestep("explain", *words)

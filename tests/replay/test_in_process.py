@@ -86,7 +86,7 @@ def test_a_run_that_crashed_before_its_first_save_trains_the_same_after_it(tmp_p
         spiky.train(tmp_path / "run", callbacks=[toys.CrashAt(7)], enable_ema=True)
     trainer = spiky.trainer(tmp_path / "run", enable_ema=True)
     assert trainer.explain(4).is_exact
-    with pytest.raises(SurestepError, match="has only come to step 7"):
+    with pytest.raises(SurestepError, match="has only reached step 7"):
         trainer.explain(20)
     trainer.train()
     toys.assert_same(tmp_path / "run", tmp_path / "unbroken")
@@ -95,7 +95,7 @@ def test_a_run_that_crashed_before_its_first_save_trains_the_same_after_it(tmp_p
 def test_a_large_model_needs_a_new_trainer_before_the_first_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(initial_state, "MAX_BYTES", 100)
     (trainer := spiky.trainer(tmp_path / "run")).train()
-    with pytest.raises(SurestepError, match="Make the Trainer anew"):
+    with pytest.raises(SurestepError, match="Create a new Trainer"):
         trainer.explain(3)
     assert trainer.explain(11).is_exact and len(trainer.explain(3, data_only=True).examples) == spiky.SIZE
 
@@ -230,15 +230,15 @@ class Around(nn.Module):
 @pytest.mark.parametrize(
     ("first", "value", "words"),
     [
-        (lambda: Root(lambda x: (x + 20).log()), -30, "0 (Root) is the first to give a NaN"),
-        (lambda: Root(torch.exp), 200, "0 (Root) is the first to give an infinity"),
-        (Around, -30, "0 (Around) is the first to give a NaN, which it hands to 0.inner (Identity)"),
+        (lambda: Root(lambda x: (x + 20).log()), -30, "0 (Root) is the first to produce a NaN"),
+        (lambda: Root(torch.exp), 200, "0 (Root) is the first to produce an infinity"),
+        (Around, -30, "0 (Around) is the first to produce a NaN, which it passes to 0.inner (Identity)"),
         (
             lambda: Root(lambda x: x.abs().sqrt()),
             0,
-            "0 (Root) is the first to give a gradient that is not finite, in Sq",
+            "0 (Root) is the first to produce a gradient that is not finite, in Sq",
         ),
-        (nn.Identity, None, "no module gives a NaN, so it begins in the loss"),
+        (nn.Identity, None, "no module produces a NaN, so it begins in the loss"),
     ],
 )
 def test_a_skipped_step_names_its_example_and_its_module(tmp_path, first, value, words):
@@ -268,7 +268,7 @@ def test_a_model_that_needs_several_examples_blames_only_the_one_that_stands_out
     ).train()
     sound, spoilt = trainer.explain(3), trainer.explain(SPIKE)
     assert not any(each.fault or each.loss for each in sound.examples) and "cannot be run alone" in str(sound)
-    assert f"In index {CULPRIT}, the input holds a NaN" in spoilt.skipped and spoilt.examples[0].index == CULPRIT
+    assert f"In index {CULPRIT}, the input contains a NaN" in spoilt.skipped and spoilt.examples[0].index == CULPRIT
 
 
 def test_a_nan_that_the_input_holds_on_purpose_is_not_blamed(tmp_path):
@@ -279,7 +279,7 @@ def test_a_nan_that_the_input_holds_on_purpose_is_not_blamed(tmp_path):
             tmp_path / "run", model=nn.Sequential(clean, Root(torch.exp), Net()), train_dataset=data
         )
     ).train()
-    assert "1 (Root) is the first to give an infinity" in trainer.explain(SPIKE).skipped
+    assert "1 (Root) is the first to produce an infinity" in trainer.explain(SPIKE).skipped
 
 
 def test_the_example_that_crashed_a_run(tmp_path):

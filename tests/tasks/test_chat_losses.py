@@ -118,7 +118,7 @@ def test_naming_the_columns_does_not_make_an_answer_wanted():
         ({"question": "Q", "answer": "A"}, "system", "Give --as_chat"),
         ({"question": "Q", "chosen": "A", "rejected": "B"}, "context", "a part of the prompt"),
         ({"chosen": "A", "rejected": "B"}, "post", "--prompt_column"),
-        ({"chosen": turns("Q", "A")["messages"], "rejected": turns("Q", "B")["messages"]}, "prompt", "whole chats"),
+        ({"chosen": turns("Q", "A")["messages"], "rejected": turns("Q", "B")["messages"]}, "prompt", "complete chats"),
         (turns("Q", "A"), "tools", "JSON schemas"),
     ],
 )

@@ -77,9 +77,9 @@ def test_pairs_integer_labels_and_named_validation_sets(tmp_path, tiny_models, s
         (
             ("text", "label", "class"),
             [("fine", "NA", "NA")],
-            "the columns are text, label, class, and several could be the label. Say which with --label_column",
+            "the columns are text, label, class, and several could be the label. Choose with --label_column",
         ),
-        (("words", "label"), [("fine", "NA")], "none is clearly the text. Say which with --text_column"),
+        (("words", "label"), [("fine", "NA")], "none is clearly the text. Choose with --text_column"),
     ],
 )
 def test_a_doubt_is_an_error_with_file_line_and_cause(tmp_path, tiny_models, capsys, header, rows, message):

@@ -61,7 +61,7 @@ def test_unicode_needs_no_warning_and_is_not_overruled(tmp_path, said, encoding)
     path = saved(tmp_path / "a.csv", "Где Spaß 退款", encoding, 3)
     assert read(path)[-1]["text"] == "Где Spaß 退款" and not said
     assert read(path, encoding="cp1251")[-1]["text"] == "Где Spaß 退款"
-    assert "encoding is only for files that are not" in said[0]
+    assert "encoding applies only to files that are not Unicode" in said[0]
 
 
 def test_a_stray_byte_in_utf_8_is_shown_and_can_be_found(tmp_path, said):

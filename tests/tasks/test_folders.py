@@ -46,8 +46,8 @@ def test_a_name_that_only_contains_the_word_says_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (("tickets.csv", "test.csv"), "Say which are meant"),
-        (("train.csv", "test.csv", "labels.csv"), "labels.csv for nothing in particular"),
+        (("tickets.csv", "test.csv"), "Say which files to read:"),
+        (("train.csv", "test.csv", "labels.csv"), "labels.csv for no particular split"),
         (("dev.csv", "test.csv"), "has no file that is named for train"),
     ],
 )
@@ -70,7 +70,7 @@ def test_links_are_followed_and_a_broken_one_is_refused(tmp_path):
     (other / "back").symlink_to(folder)
     assert files_read(folder) == ["a.csv", "b.csv"]
     (folder / "c.csv").symlink_to("gone.csv")
-    with pytest.raises(SurestepError, match=r"c\.csv is a link that leads nowhere"):
+    with pytest.raises(SurestepError, match=r"c\.csv is a broken symbolic link"):
         read(folder)
 
 

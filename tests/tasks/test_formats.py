@@ -179,14 +179,16 @@ def test_what_is_not_used_is_named_in_one_warning_also_from_the_cache(tmp_path, 
     data = jsonl(tmp_path / "data.jsonl", [first, {"messages": TWO_ROUNDS, "images": ["a.png"], "id": 2}])
     read(data), read(data)
     expected = '"weight" of a user turn, "score" of an assistant turn, "id", "images".'
-    assert [message for message in said if "not used" in message] == [f"{data}: these are not used: {expected}"] * 2
+    assert [message for message in said if "not used" in message] == [
+        f"{data}: these fields are not used: {expected}"
+    ] * 2
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "--prompt_column prompt --completion_column chosen"),
-        ({"messages": TWO_ROUNDS, "rejected": TWO_ROUNDS}, '"rejected" makes this a file of preferences'),
+        ({"messages": TWO_ROUNDS, "rejected": TWO_ROUNDS}, '"rejected" marks this as preference data'),
         ({"messages": [START[1], turn("assistant", "A", weight=0.5)]}, "line 1, turn 2: weight is 0.5"),
         ({"messages": [turn("user", [{"type": "image_url", "image_url": "x"}])]}, 'the type "image_url"'),
         (
@@ -196,10 +198,10 @@ def test_what_is_not_used_is_named_in_one_warning_also_from_the_cache(tmp_path, 
         ({"messages": [START[1], {"role": "assistant", "content": None}]}, '"content" is empty'),
         ({"instruction": "Q", "output": "A", "history": ["x"]}, "list of pairs"),
         ({"messages": TRL, "tools": '[{"name": "add"'}, 'line 1: "tools" should be a list of JSON schemas'),
-        ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "without shifting them"),
+        ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "Do not shift the labels"),
         ({"input_ids": [5, 6], "labels": [6]}, "has 1 numbers, but input_ids has 2"),
         ({"input_ids": [5, 60000]}, "input_ids has 60000"),
-        ({"input_ids": [5, 1.5]}, "whole numbers"),
+        ({"input_ids": [5, 1.5]}, "list of integers"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(tmp_path, record, message):

@@ -64,7 +64,7 @@ def test_labels_that_look_like_mistakes_are_refused(labels, message):
 
 
 def test_sets_without_a_common_label_are_refused():
-    with pytest.raises(SurestepError, match=r"0\.csv has the labels 0, 1, and 1\.csv none of those"):
+    with pytest.raises(SurestepError, match=r"0\.csv has the labels 0, 1, but 1\.csv has only other labels"):
         check(["0", "1"], ["bad", "good"])
 
 
@@ -125,7 +125,7 @@ def test_id2label_does_not_guess_which_name_is_for_which_word(tmp_path, build):
 
 @pytest.mark.parametrize(
     ("cells", "message"),
-    [([], "a.csv holds no rows"), (["[]", "[]"], "No row of .* has a label"), (["a", "a"], "Every row .* label 'a'")],
+    [([], "a.csv has no rows"), (["[]", "[]"], "No row of .* has a label"), (["a", "a"], "Every row .* label 'a'")],
 )
 def test_too_few_labels_are_refused_with_the_cause(tmp_path, build, cells, message):
     with pytest.raises(SurestepError, match=message):

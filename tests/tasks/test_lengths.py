@@ -140,7 +140,7 @@ def test_a_cut_prompt_keeps_its_start_token():
 def test_the_advised_length_keeps_every_answer(tmp_path, llama, task, option, make):
     model = str(encoder_decoder(tmp_path / "t5")) if task is seq2seq else llama
     data = str(jsonl(tmp_path / "a.jsonl", [make("x" * 4 * number + str(number)) for number in range(10)]))
-    with pytest.raises(SurestepError, match="would keep all answers whole") as refusal:
+    with pytest.raises(SurestepError, match="would keep all answers complete") as refusal:
         task(model=model, train_data=data, **({} if task is seq2seq else {option: 20}))
     advised = int(re.search(rf"--{option} (\d+) would", str(refusal.value))[1])
     summaries = [

@@ -88,7 +88,7 @@ def test_what_the_sets_are_called(words, names):
         (2, ["--train_weights", "sums=1", "faqs=2"], 'Did you mean "faq"'),
         (1, ["--train_weights", 0], "train_data is not several sets"),
         (0, ["a=one.csv", "a=two.csv"], "has a name twice"),
-        (0, ["a=one.csv", "two.csv"], "give a name to all or to none"),
+        (0, ["a=one.csv", "two.csv"], "give a name to all of them or to none"),
         (0, ["{a: [one.csv, two.csv]}"], "one file, folder or glob for each name"),
         (2, ["--streaming"], "Give --train_weights"),
     ],

@@ -206,7 +206,7 @@ def test_a_remark_in_an_unnamed_column_never_joins_a_label_or_a_text(tmp_path):
     *_, last = source_of(typed(tmp_path / "a.csv", rows))
     assert last.values == {"text": "late", "label": "fee", "column_3": "check this"}
     for doubtful in ([[label, text, remark] for text, label, remark in rows], [*rows[:-1], ["so", " late", "fee"]]):
-        with pytest.raises(SurestepError, match=r"line 62: 3 cells, but the header has 2.*give it a name"):
+        with pytest.raises(SurestepError, match=r"line 62: this row has 3 cells, but the header has 2.*give it a name"):
             cells_of(typed(tmp_path / "a.csv", doubtful))
 
 
@@ -306,7 +306,7 @@ def test_a_readme_among_documents_is_only_read_if_all_files_are_asked_for(tmp_pa
 
 def test_a_test_file_among_documents_is_not_trained_on(tmp_path):
     assert len(names_read(folder_of(tmp_path, "a.txt", "b.txt", "c.txt", "d.txt", "e.txt", "blood_test.txt"))) == 6
-    with pytest.raises(SurestepError, match="Say which are meant"):
+    with pytest.raises(SurestepError, match="Say which files to read:"):
         names_read(folder_of(tmp_path, "test.txt"))
 
 

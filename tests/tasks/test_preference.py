@@ -150,7 +150,7 @@ def test_every_form_gives_the_same_pair(tmp_path, models):
     ("record", "warning", "kept"),
     [
         ({"prompt": "a", "chosen": "b", "rejected": ""}, "a rejected answer is empty", 3),
-        ({"chosen": "b", "rejected": "c"}, "share no start", 3),
+        ({"chosen": "b", "rejected": "c"}, "have no common prefix", 3),
     ],
 )
 def test_a_doubtful_pair_is_named(tmp_path, models, said, record, warning, kept):
@@ -163,7 +163,7 @@ def test_a_doubtful_pair_is_named(tmp_path, models, said, record, warning, kept)
 def test_what_cannot_be_honoured_is_refused(tmp_path, models):
     flags = preference(models / "base", jsonl(tmp_path / "a.jsonl", preferences(4)), tmp_path / "run")
     for more, message in (
-        (["--streaming", "--max_steps", 1], "a stream does not allow"),
+        (["--streaming", "--max_steps", 1], "not possible with streaming"),
         (["--simpo_gamma", 1], "loss_type is dpo"),
         (["--chosen_column", "chosen"], "Give both"),
         (
@@ -232,7 +232,7 @@ def test_an_export_keeps_its_loss_and_another_reference_is_noticed(tmp_path, mod
     assert predicted(tmp_path / "simpo", data) == predicted(tmp_path / "no", data, "--model", tmp_path / "simpo/final")
 
     train(*preference(tmp_path / "simpo/final", data, tmp_path / "dpo"), *more)
-    with refused("has a base that was not its reference"):
+    with refused("has a base model that was not its reference model"):
         predicted(tmp_path / "no", data, "--model", tmp_path / "dpo/final")
     way_out = ["--model", tmp_path / "simpo/final", "--eval_only", tmp_path / "dpo/final"]
     assert predicted(tmp_path / "no", data, *way_out) == predicted(tmp_path / "dpo", data)

@@ -191,7 +191,7 @@ def test_what_cannot_be_honoured_is_refused_before_the_first_step(tmp_path, tiny
         (["--generation_kwargs", "temperature=0.5"], "needs do_sample"),
         (["--eval_generate", "--generation_kwargs", "repetition_penalty=-1.0"], "Check generation_kwargs"),
         (["--eval_generate", "--answer_pattern", "#### (.+)"], r"line \d+: answer_pattern finds nothing"),
-        (["--eval_generate", "--answer_pattern", "("], "no regular expression"),
+        (["--eval_generate", "--answer_pattern", "("], "not a valid regular expression"),
         (["--answer_pattern", "cat"], "Give --eval_generate too"),
         (["--target_lang", "deu_Latn"], "no tokens for languages"),
         (

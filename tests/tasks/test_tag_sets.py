@@ -64,7 +64,7 @@ def test_tags_that_look_alike_need_exact_labels(head_tags):
 
 def test_a_file_without_sentences_is_refused_as_such(head_tags, tmp_path, tiny_models):
     (tmp_path / "a.csv").write_text("tokens,tags\n")
-    with pytest.raises(SurestepError, match=r"a\.csv holds no sentences"):
+    with pytest.raises(SurestepError, match=r"a\.csv has no sentences"):
         token_classification(str(tiny_models / "bert"), str(tmp_path / "a.csv"))
     with pytest.raises(SurestepError, match="Every word of train_data has the tag 'O'"):
         head_tags(["O", "O"])

@@ -178,7 +178,7 @@ def test_the_metrics_are_seqevals_on_what_the_export_predicts(tmp_path, tiny_mod
         )
         assert json.loads(said[-1])["eval/f1"] == pytest.approx(expected["f1"])
     (text := tmp_path / "new.txt").write_text("User is bad\ntwo good film\n")
-    with refused("For a sentence a line"):
+    with refused("For one sentence per line"):
         surestep(*flags, "--predict", text)
     with refused("was trained on single words"):
         surestep(*flags, "--task", "classification", "--predict", text)
@@ -197,9 +197,9 @@ def test_tags_that_would_be_misread_are_refused_or_named(tmp_path, tiny_models, 
             surestep(*flags)
     jsonl(tmp_path / "a.jsonl", [{"tokens": ["a", "b"], "ner_tags": [0, 1]}] * 4)
     surestep(*flags)
-    assert sum("words are scored, and not entities" in each for each in said) == 1
+    assert sum("count single words instead of entities" in each for each in said) == 1
     surestep(*flags, "--model_kwargs", "{id2label: {0: O, 1: B-PER}}")
-    assert sum("words are scored, and not entities" in each for each in said) == 1 and "⟦B-PER⟧" in said[-1]
+    assert sum("count single words instead of entities" in each for each in said) == 1 and "⟦B-PER⟧" in said[-1]
     by_word = table(tmp_path / "b.csv", [("New", "B-LOC"), ("is", "O")] * 2, ("Word", "Tag"))
     with refused("has one word"):
         surestep(

@@ -58,7 +58,7 @@ def test_a_damaged_file_is_noticed_and_built_again(tmp_path, tokenizer, said, da
         DAMAGES[damage](path)
         store_of(data, tokenizer)
         assert {path: path.read_bytes() for path in store.folder.iterdir()} == whole
-    assert sum("is built again" in message for message in said) == (5 if damage == "deleted" else 6)
+    assert sum("is being rebuilt" in message for message in said) == (5 if damage == "deleted" else 6)
 
 
 def test_a_failed_build_leaves_no_draft(tmp_path, tokenizer, cache):

@@ -74,7 +74,7 @@ def test_a_workbook_that_may_not_be_read_is_not_called_damaged(tmp_path):
 
 
 def test_a_cell_beside_the_table_is_not_dropped(tmp_path):
-    with pytest.raises(SurestepError, match=r"a\.xlsx row 3: 3 cells, but the header has 2"):
+    with pytest.raises(SurestepError, match=r"a\.xlsx row 3: this row has 3 cells, but the header has 2"):
         read(workbook(tmp_path / "a.xlsx", one=[HEADER, ["a", "1"], ["b", "c", "2"]]))
 
 
@@ -89,5 +89,5 @@ def with_last_row_at(folder, number):
 def test_rows_are_read_as_far_as_a_spreadsheet_goes_and_not_counted_for_ever(tmp_path):
     assert read(with_last_row_at(tmp_path, 1_048_576)) == [{"text": "a", "label": "1"}]
     for number in (1_048_577, 10**70):
-        with pytest.raises(SurestepError, match=r'a\.xlsx: the sheet "one" goes on past the limit of 1,048,576 rows'):
+        with pytest.raises(SurestepError, match=r'a\.xlsx: the sheet "one" has more than 1,048,576 rows'):
             read(with_last_row_at(tmp_path, number))

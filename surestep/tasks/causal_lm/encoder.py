@@ -75,9 +75,14 @@ class CausalLMEncoder(Encoder):
         embedding_rows: int = 0,
     ) -> None:
         if tokenizer.eos_token is None:
-            raise SurestepError("The model's tokenizer has no end token (eos_token), so it is not a language model's.")
+            raise SurestepError(
+                "The model's tokenizer has no end token (eos_token), which a language model needs. Check that --model "
+                "is a causal language model."
+            )
         if max_length < 2:
-            raise SurestepError("max_length is 1, but an example needs a token to read and one to predict. Raise it.")
+            raise SurestepError(
+                "max_length is 1, but an example needs a token to read and one to predict. Increase max_length."
+            )
         super().__init__(tokenizer)
         self.read = read
         self.max_length = max_length
@@ -170,7 +175,7 @@ class CausalLMEncoder(Encoder):
             unknown_ids = content.ids[(content.ids < 0) | (content.ids >= self._vocab_size)]
             if unknown_ids.size:
                 raise SurestepError(
-                    f"{place}: input_ids has {unknown_ids[0]}, but the model has the tokens 0 to "
+                    f"{place}: input_ids has {unknown_ids[0]}, but the model's token ids go from 0 to "
                     f"{self._vocab_size - 1}. Tokenize with this model's tokenizer, or give the text."
                 )
             return content
@@ -181,7 +186,7 @@ class CausalLMEncoder(Encoder):
                 self.warnings.note(
                     place,
                     "prompts and completions are trained as plain text, without the model's chat template. To train "
-                    "them as a user's turn and the answer, give --as_chat.",
+                    "them as a user turn and an assistant turn, give --as_chat.",
                 )
         # Empty parts are dropped, unless all parts are empty.
         filled_parts = [(text, is_trained) for text, is_trained in content.parts if text]
@@ -199,7 +204,7 @@ class CausalLMEncoder(Encoder):
         if not any(map(_count_labels, wholes)):
             record.examples = ()
             record.left_out = (
-                f"since they have no {'assistant turn' if isinstance(content, Chat) else 'token'} to learn"
+                f"since they have no {'assistant turn' if isinstance(content, Chat) else 'token'} to train on"
             )
             return record
         if len(wholes) > 1:
@@ -324,8 +329,8 @@ class CausalLMEncoder(Encoder):
         if closing_text := self.template.ending.closing_text:
             self.warnings.note(
                 place,
-                f"the template ends a turn with {closing_text}, which is not a token. It is trained as text, and "
-                f"{self.tokenizer.eos_token} after it. To have the model stop there, give "
+                f"the template ends a turn with {closing_text}, which is not a token of this tokenizer. It is trained "
+                f"as ordinary text, followed by {self.tokenizer.eos_token}. To have the model stop there, give "
                 f"--add_tokens '{closing_text}'.",
             )
         if call_count := sum(len(turn.calls) for turn in trained_turns):

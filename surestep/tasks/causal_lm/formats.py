@@ -91,7 +91,8 @@ class CausalLMReader:
             raise SurestepError("Give either --text_column, or both --prompt_column and --completion_column.")
         if self.as_chat and self.separator is not None:
             raise SurestepError(
-                "as_chat has the template join a prompt and its completion. Drop separator, or as_chat."
+                "separator cannot be used with as_chat, where the chat template joins a prompt and its completion. "
+                "Remove one of the two options."
             )
 
     @property
@@ -200,15 +201,15 @@ class CausalLMReader:
             return
         if is_nonempty(values.get("preferred_output")):
             raise SurestepError(
-                f'{place}: "preferred_output" makes this a file of preferences, which causal_lm does not learn from. '
-                'Give --task preference. Or add each better answer to its input\'s "messages", and save those alone.'
+                f'{place}: "preferred_output" marks this as preference data, which causal_lm does not train on. Give '
+                '--task preference. Or add each better answer to its input\'s "messages", and save those alone.'
             )
         for name in _SIDE_COLUMNS:
             if is_nonempty(values.get(name)):
                 raise SurestepError(
-                    f'{place}: "{name}" makes this a file of preferences, which causal_lm does not learn from. Give '
-                    "--task preference. To train on the better answers alone, name them: --prompt_column prompt "
-                    "--completion_column chosen, or --text_column chosen where that holds the whole chat."
+                    f'{place}: "{name}" marks this as preference data, which causal_lm does not train on. Give --task '
+                    "preference. To train on the better answers alone, name them: --prompt_column prompt "
+                    "--completion_column chosen, or --text_column chosen if that column holds the whole chat."
                 )
 
 
@@ -314,8 +315,8 @@ def _read_whole_chat(record: Record, column: str, warnings: DataWarnings) -> lis
     transcript = read_transcript(parse_text(place, column, value, may_be_empty=True))
     if not transcript:
         raise SurestepError(
-            f'{place}: as_chat needs a prompt and its answer, but "{column}" is a single text, and no transcript such '
-            'as "Human: ... Assistant: ...". Drop as_chat, or name the columns of the prompt and the answer.'
+            f'{place}: as_chat needs a prompt and its answer, but "{column}" is a single text, not a transcript such '
+            'as "Human: ... Assistant: ...". Remove as_chat, or name the columns of the prompt and the answer.'
         )
     return transcript
 
@@ -433,8 +434,8 @@ def _read_tokens(place: str, values: Mapping[str, object], used_columns: list[st
             arrays[column] = _read_integers(place, column, values[column])
             if len(arrays[column]) != len(ids):
                 raise SurestepError(
-                    f'{place}: "{column}" has {len(arrays[column])} numbers, but input_ids has {len(ids)}. '
-                    "Give one for each."
+                    f'{place}: "{column}" has {len(arrays[column])} numbers, but input_ids has {len(ids)}. Give one '
+                    "number for each token."
                 )
 
     labels = arrays.get("labels", ids)
@@ -447,11 +448,11 @@ def _read_tokens(place: str, values: Mapping[str, object], used_columns: list[st
     if mismatches.size:
         index = mismatches[0]
         raise SurestepError(
-            f"{place}: label {index + 1} is {labels[index]}, but its token is {ids[index]}. Give each token "
-            f"itself or {IGNORE_INDEX} as its label, without shifting them."
+            f"{place}: label {index + 1} is {labels[index]}, but its token is {ids[index]}. Each label should be the "
+            f"token's own id or {IGNORE_INDEX}. Do not shift the labels."
         )
     if not is_real.any():
-        raise SurestepError(f'{place}: "attention_mask" hides every token. Remove the record.')
+        raise SurestepError(f'{place}: "attention_mask" masks every token. Remove the record.')
     return TokenizedExample(ids[is_real], loss_mask[is_real])
 
 
@@ -463,5 +464,5 @@ def _read_integers(place: str, column: str, value: object) -> np.ndarray:
         numbers = np.zeros(0)
     is_flat_list = numbers.ndim == 1 and len(numbers) > 0
     if not is_flat_list or not (np.abs(numbers) < 2**31).all() or (numbers % 1).any():
-        raise SurestepError(f'{place}: "{column}" should be a list of whole numbers, not {str(value)[:60]}.')
+        raise SurestepError(f'{place}: "{column}" should be a list of integers, not {str(value)[:60]}.')
     return numbers.astype(np.int32)

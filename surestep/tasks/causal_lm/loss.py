@@ -99,7 +99,8 @@ class CheckLoss(Callback):
         tolerance = 1e-4 if is_fp32 else 2e-2
         if not any(math.isclose(own_loss, loss, rel_tol=tolerance) for loss in (trained_loss, unshifted_loss)):
             log.warning(
-                f"On a probe example, the model's own loss is {own_loss:.5f}, and the one that is trained here is "
-                f"{trained_loss:.5f}. Whatever else the model adds to the next token's cross-entropy is not trained. "
-                "To train it, give the model and batches with labels to a Trainer, or to a task of your own."
+                f"On a small test input, the model's own loss is {own_loss:.5f}, but the loss that this task trains is "
+                f"{trained_loss:.5f}. Any term that the model adds to the next-token cross-entropy is not trained. To "
+                "train on the model's own loss, give the model and batches with labels to a Trainer, or write a task "
+                "of your own."
             )

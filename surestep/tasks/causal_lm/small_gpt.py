@@ -25,7 +25,8 @@ def collect_characters(readers: Mapping[DataSource, CausalLMReader]) -> set[str]
     has_stream = any(source.dataset is not None and not hasattr(source.dataset, "__len__") for source in readers)
     if not readers or has_stream:
         raise SurestepError(
-            "The small GPT takes its vocabulary from a train_data that it can read whole. Give one, or --model."
+            "Without --model, a small GPT is trained from scratch, and its vocabulary is built from all of train_data. "
+            "Give --train_data without streaming, or give --model."
         )
     characters: set[str] = set()
     for source, reader in readers.items():
@@ -42,7 +43,10 @@ def _texts_in(record: Record, reader: CausalLMReader) -> list[str]:
         return [text for text, _ in content.parts]
     if isinstance(content, Chat):
         return [f"{turn.role.capitalize()}:\n{turn.content}" for turn in content.turns]
-    raise SurestepError(f"{record.place}: input_ids are the tokens of some model. Give that as --model.")
+    raise SurestepError(
+        f"{record.place}: this record is already tokenized (input_ids), but no model is given. Give the model whose "
+        "tokenizer was used as --model."
+    )
 
 
 def create_tokenizer(characters: Iterable[str]) -> "PreTrainedTokenizerBase":

@@ -84,7 +84,9 @@ def _copy_template(
 ) -> list[int]:
     other_tokenizer = hub.load_tokenizer(model_name, hub.arguments_for_other_repository(model_kwargs))
     if not other_tokenizer.chat_template:
-        raise SurestepError(f'chat_template is "{model_name}", but that model has none. Name its instruct version.')
+        raise SurestepError(
+            f'chat_template is "{model_name}", but that model has no chat template. Give its instruct version instead.'
+        )
     tokenizer.chat_template = other_tokenizer.chat_template
 
     existing = _added_token_texts(tokenizer)
@@ -95,7 +97,7 @@ def _copy_template(
         if text.strip() and text not in existing and any(text in template for template in templates):
             new_tokens.append(token)
     if new_tokens:
-        log.info(f"The template of {model_name} brings the tokens {', '.join(map(str, new_tokens))}.")
+        log.info(f"The chat template of {model_name} adds the tokens {', '.join(map(str, new_tokens))}.")
     return add_tokens(tokenizer, new_tokens)
 
 
@@ -114,7 +116,10 @@ def add_stop_tokens(model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBas
     new_ids = [token_id for token_id in ids if token_id not in old_ids]
     if new_ids:
         model.generation_config.eos_token_id = [*new_ids, *old_ids]
-        log.info(f"Answers end with {', '.join(tokenizer.convert_ids_to_tokens(new_ids))}, so exports stop there too.")
+        log.info(
+            f"Answers end with {', '.join(tokenizer.convert_ids_to_tokens(new_ids))}, so exported models stop "
+            "generating there too."
+        )
     return new_ids
 
 

@@ -23,7 +23,10 @@ def resolve_class_weights(
     if isinstance(option, Mapping):
         weights = _named_weights(option, problem)
     elif train is None:
-        raise SurestepError("class_weights is balanced, which goes by the training set. Give --train_data, or drop it.")
+        raise SurestepError(
+            "class_weights is balanced, which needs the class counts of the training set. Give --train_data, or remove "
+            "class_weights."
+        )
     else:
         weights = _balanced_weights(train, problem, label_stats)
     listed = [f"{name} {weight:.4g}" for name, weight in zip(problem.exported_names, weights, strict=True)]

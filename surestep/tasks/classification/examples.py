@@ -105,7 +105,7 @@ class ClassificationCollator(Collator):
         self._uses_token_types = "token_type_ids" in tokenizer.model_input_names
         self.task_description = problem.describe()
         if reason:
-            self.task_description += f", since {reason}; `problem` overrides that"
+            self.task_description += f", since {reason} (set `problem` to override that)"
 
     def __call__(self, examples: list[TokenizedExample]) -> dict[str, torch.Tensor]:
         inputs = [self._problem.inputs(example) for example in examples]
@@ -155,7 +155,7 @@ class ClassificationPredictor(Predictor):
         texts = [self._read_texts(record) for record in records]
         encodings, truncated = self._encoder.tokenize(records, texts)
         for index in truncated:
-            self.warnings.note(records[index].place, f"texts are cut to max_length {self._encoder.max_length}.")
+            self.warnings.note(records[index].place, f"texts are truncated to max_length {self._encoder.max_length}.")
         examples = [problem.make_example(encoding.ids, encoding.type_ids, None) for encoding in encodings]
         predictions = map_model_outputs(
             trainer, examples, [len(encoding) for encoding in encodings], problem.predictions

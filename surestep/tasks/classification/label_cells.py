@@ -75,7 +75,7 @@ def parse_labels(place: str, column: str, value: object, is_multi_hot: bool) -> 
 def _split_text(place: str, column: str, value: object) -> list[str]:
     """Split a cell such as "a, b" or "[a|b]" into its labels. An empty text has none."""
     if is_missing(value):
-        raise missing_label_error(place, f'"{column}" is empty, and not []')
+        raise missing_label_error(place, f'"{column}" is empty (write [] for a row to which no label applies)')
     if not str(value).strip():
         return []
     text = parse_label(place, column, value)

@@ -39,8 +39,8 @@ def refuse_look_alikes(places: Mapping[str, str], kind: str) -> None:
         first = first_by_appearance.setdefault(_appearance(label), label)
         if first != label:
             raise SurestepError(
-                f"{place}: the {kind} {label[:60]!r} looks like {first[:60]!r} ({places[first]}). Write them alike, or "
-                f"give --exact_labels if they are two {kind}s."
+                f"{place}: the {kind} {label[:60]!r} looks like {first[:60]!r} ({places[first]}). Spell them the same "
+                f"way, or give --exact_labels if they are two different {kind}s."
             )
 
 
@@ -70,7 +70,7 @@ def _refuse_unlabelled_rows(counts: Counter[str], places: Mapping[str, str]) -> 
         is_rare = 10 * counts[label] < counts.total()
         if "0" in counts and "-2" not in counts and ("2" in counts or is_rare):
             raise SurestepError(
-                f"{places[label]}: the label is {label}, which usually means that a row has none. Remove such rows "
+                f"{places[label]}: the label is {label}, which usually means that a row has no label. Remove such rows "
                 f"({counts[label]:,} in all), or give --exact_labels if it is a class."
             )
 
@@ -81,9 +81,9 @@ def _refuse_disjoint_sources(counts: Mapping[DataSource, Counter[str]]) -> None:
     for first, second in combinations(with_several_labels, 2):
         if counts[first].keys().isdisjoint(counts[second]):
             raise SurestepError(
-                f"{first.name} has the labels {list_names(sorted(counts[first]))}, and {second.name} none of those but "
-                f"{list_names(sorted(counts[second]))}. Write the same classes alike, or give --exact_labels if all "
-                "are different classes."
+                f"{first.name} has the labels {list_names(sorted(counts[first]))}, but {second.name} has only other "
+                f"labels: {list_names(sorted(counts[second]))}. Spell each class the same way in both, or give "
+                "--exact_labels if all are different classes."
             )
 
 

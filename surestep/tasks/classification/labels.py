@@ -68,7 +68,9 @@ class LabelStats:
                 counts[value] += 1  # Nearly every cell takes this quick path, since it is a label that has come before.
                 continue
             if not self._list_reason and parse_list(value) is not None:
-                self._list_reason = f"{place} has {'a 0/1 column for each' if reader.indicator_columns else 'a list'}"
+                self._list_reason = (
+                    f"{place} has {'0/1 label columns' if reader.indicator_columns else 'a list of labels'}"
+                )
             is_one_label = not (isinstance(value, list) or is_missing(value)) and str(value).strip()
             if is_one_label and len(self.first_places) < _MAX_COUNTED_LABELS:
                 label = parse_label(place, self._column, value)
@@ -77,7 +79,7 @@ class LabelStats:
             else:
                 self.is_complete = False
         if not self.sizes[source]:
-            raise SurestepError(f"{source.name} holds no rows to train on. Check the file.")
+            raise SurestepError(f"{source.name} has no rows to train on. Check the file.")
 
     def _total_counts(self) -> Counter[str]:
         return sum(self.counts.values(), Counter())
@@ -133,7 +135,7 @@ class LabelStats:
             return
         raise SurestepError(
             f"{self.first_places[example]}: {example[:60]!r} would be one of {len(self.first_places):,} classes. Set "
-            f"problem to {alternative}, or to single_label if classes are meant."
+            f"problem to {alternative}, or to single_label if they really are classes."
         )
 
     def _joins_other_labels(self, label: str) -> bool:
@@ -232,11 +234,12 @@ def choose_problem(
     if requested:
         if problem != requested:
             raise SurestepError(
-                f"problem is {requested}, but this run began as {problem}. Leave it out, or give another work_dir."
+                f"problem is {requested}, but this run began as {problem}. Remove that option, or give another "
+                "work_dir."
             )
         return problem, ""
     if problem != wanted:
-        return problem, "the run began so"
+        return problem, "the run began that way"
     return problem, reason
 
 
@@ -245,7 +248,7 @@ def _suggest_problem(label_stats: LabelStats, model_config: "PretrainedConfig") 
     by_head_size = REGRESSION if model_config.num_labels == 1 else SINGLE_LABEL
     model_problem = PROBLEM_BY_TRANSFORMERS_NAME.get(model_config.problem_type, by_head_size)
     if not label_stats.readers:
-        return model_problem, "the model says so"
+        return model_problem, "the model's config says so"
 
     problem, reason = label_stats.suggest_problem()
     labels = set(label_stats.first_places)

@@ -82,7 +82,9 @@ class Problem(ABC):
             raise missing_label_error(place, f"the label is {label}")
         is_number = re.fullmatch(r"[-+\d.]+", label)  # A number that resembles another one is no typo.
         suggestion = "" if is_number else did_you_mean(label[:100], self.ids)
-        advice = suggestion or f" Those are {list_names(self.names, 10)}. Correct it, or train on examples of it."
+        advice = suggestion or (
+            f" Those labels are {list_names(self.names, 10)}. Correct it, or train on examples of it."
+        )
         raise SurestepError(
             f'{place}: the label "{label[:100]}" is not among the {len(self.names)} labels of train_data or the model.'
             f"{advice}"
@@ -239,7 +241,7 @@ class MultiLabel(Problem):
         if is_multi_hot and label_format.multi_hot_size != len(self.names):
             raise SurestepError(
                 f"{place}: the list has a 0 or a 1 for {label_format.multi_hot_size} labels, but there are "
-                f"{len(self.names)}. Give one for each, or the labels' names."
+                f"{len(self.names)}. Give one number for each label, or give the labels' names."
             )
         names = parse_labels(place, column, value, is_multi_hot)
         return [int(name) if is_multi_hot else self.label_id(place, name) for name in names]

@@ -148,7 +148,7 @@ class ClassificationReader:
             return [self._list_column]
         if self.label_columns:
             return [require_column(record, "label_column", self.label_columns[0])]
-        advice = "--label_column, which also takes a 0/1 column for each label"
+        advice = "--label_column, which also takes several columns of 0s and 1s, one for each label"
         return [pick_only_candidate(record, _usual_label_columns(record), "the label", advice)]
 
     def _leaves_out_list(self, record: Record, list_column: str) -> bool:
@@ -216,8 +216,8 @@ def parse_label(place: str, column: str, value: object) -> str:
 def missing_label_error(place: str, reason: str) -> SurestepError:
     """Return the error for a row that has no label. `reason` describes the cell, as in "the label is -1"."""
     return SurestepError(
-        f"{place}: {reason}, so this row has no label. Fill it in, or remove the row. A file whose labels are hidden "
-        "cannot be scored, so leave it out."
+        f"{place}: {reason}, so this row has no label. Fill it in, or remove the row. If this is a test file whose "
+        "labels are hidden, it cannot be evaluated, so leave it out."
     )
 
 

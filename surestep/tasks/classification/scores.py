@@ -89,6 +89,6 @@ def parse_score(place: str, column: str, value: object, decimal_mark: str | None
         raise SurestepError(
             f'{place}: "{column}" is {value!r}, and the other scores do not show whether that is {values[POINT]:g} or '
             f"{values[COMMA]:g}. Give --decimal_mark point for the first, or --decimal_mark comma for the second. If "
-            "these are no scores, set problem."
+            "these are not scores, set problem to single_label or multi_label."
         )
     return next(iter(values.values()))

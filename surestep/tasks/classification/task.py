@@ -80,7 +80,7 @@ class ClassificationBuilder(TaskBuilder[ClassificationOptions]):
         else:
             return
         raise SurestepError(
-            f"{option} does not apply, since the problem is {self.problem_name}. Drop it, or set problem."
+            f"{option} does not apply, since the problem is {self.problem_name}. Remove that option, or change problem."
         )
 
     def _build_label_map(self) -> heads.LabelMap:
@@ -196,6 +196,7 @@ def _requested_problem(problem: str, problem_type: object) -> str | None:
     from_model_kwargs = PROBLEM_BY_TRANSFORMERS_NAME.get(str(problem_type))
     if from_model_kwargs is None or problem not in ("auto", from_model_kwargs):
         raise SurestepError(
-            f"model_kwargs has problem_type {problem_type}, and problem is {problem}. Give problem alone."
+            f"model_kwargs has problem_type {problem_type}, and problem is {problem}. Remove problem_type from "
+            "model_kwargs, and set only problem."
         )
     return from_model_kwargs

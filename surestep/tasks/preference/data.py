@@ -154,13 +154,18 @@ class PreferenceEncoder(Encoder):
         answer_start = common_prefix_length(prompt_ids, *side_ids)
         self.counts[PAIR_COUNT_KEY] += 1
         if min(map(len, side_ids)) < 2:  # Nothing predicts a first token.
-            raise SurestepError(f"{place}: a side has neither a prompt nor an answer. Fill it in, or remove the row.")
+            raise SurestepError(
+                f"{place}: the chosen or rejected side has neither a prompt nor an answer. Fill it in, or remove the "
+                "row."
+            )
         if self._lm_encoder.bypasses_template(pair.prompt):
-            advice = "give --as_chat" if pair.can_be_chat else "give the prompts a column of their own, and --as_chat"
+            advice = (
+                "give --as_chat" if pair.can_be_chat else "put the prompts in a column of their own, and give --as_chat"
+            )
             self.warnings.note(
                 place,
-                "prompts and answers are trained as plain text, without the model's chat template. To train them as "
-                f"a user's turn and the assistant's, {advice}.",
+                "prompts and answers are trained as plain text, without the model's chat template. To train them as a "
+                f"user turn and an assistant turn, {advice}.",
             )
         sides = [TokenizedExample(np.array(ids, np.int32), np.arange(len(ids)) >= answer_start) for ids in side_ids]
         return Sides(*sides)
@@ -169,8 +174,8 @@ class PreferenceEncoder(Encoder):
         side, *further_examples = self._lm_encoder.tokenize_whole(place, chat, self.warnings)
         if further_examples:
             raise SurestepError(
-                f"{place}: the chat template writes earlier turns anew before each answer, so several answers cannot "
-                "be scored in one row. Let the two sides differ only in their last turn."
+                f"{place}: the chat template rewrites earlier turns before each answer, so several answers cannot be "
+                "scored in one row. Make the chosen and rejected chats differ only in their last turn."
             )
         self.counts[TOOL_CALL_COUNT_KEY] += sum(len(turn.calls) for turn in chat.turns if turn.trained)
         loss_mask = side.loss_mask.copy()
@@ -189,8 +194,8 @@ class PreferenceEncoder(Encoder):
             length = self._context_length
             self.warnings.note(
                 place,
-                f"answers do not fit with their prompt into the {length} tokens that the model reads. Where such a "
-                "pair is scored, its rewards are those of the answers' starts.",
+                f"answers do not fit with their prompt into the {length} tokens that the model reads. When such a "
+                "pair is evaluated, its rewards cover only the beginning of each answer.",
             )
         return self._cut_prompts(sides, length)
 

@@ -32,7 +32,9 @@ class PreferenceLoss(TokenLoss):
     def __init__(self, loss_type: str, beta: float, gamma: float | None) -> None:
         super().__init__(may_pack=True)
         if gamma is not None and loss_type != "simpo":
-            raise SurestepError(f"simpo_gamma is given, but loss_type is {loss_type}. Set that to simpo, or drop it.")
+            raise SurestepError(
+                f"simpo_gamma is given, but loss_type is {loss_type}. Set loss_type to simpo, or remove simpo_gamma."
+            )
         self.loss_type = loss_type
         self.beta = beta
         self.gamma = 0.5 if gamma is None else gamma

@@ -86,7 +86,9 @@ class PreferenceReader:
     def __post_init__(self) -> None:
         names_only_one = bool(self.chosen_column) != bool(self.rejected_column)
         if names_only_one or (self.chosen_column and self.chosen_column == self.rejected_column):
-            raise SurestepError("Give both --chosen_column and --rejected_column, with two names, or neither.")
+            raise SurestepError(
+                "Give both --chosen_column and --rejected_column, with two different names, or neither."
+            )
         self.for_prompts()  # Creating a CausalLMReader checks the other options.
 
     @property
@@ -204,11 +206,11 @@ class PreferenceReader:
         chosen = parse_text(place, chosen_column, values[chosen_column])
         rejected = parse_text(place, rejected_column, values[rejected_column], may_be_empty=True)
         if not rejected.strip():
-            warnings.note(place, "a rejected answer is empty, so it is the end token alone.")
+            warnings.note(place, "a rejected answer is empty, so it consists of only the end token.")
         prompt = parse_text(place, prompt_column, values[prompt_column], may_be_empty=True) if prompt_column else ""
         if not prompt:
             if not common_prefix_length(chosen, rejected):
-                warnings.note(place, "the two sides share no start, so they are trained without a prompt.")
+                warnings.note(place, "chosen and rejected have no common prefix, so they are trained without a prompt.")
             pair = _split_off_prompt(chosen, rejected)
             is_transcript = bool(read_transcript(chosen) and read_transcript(rejected))
             return pair._replace(can_be_chat=is_transcript, question=_find_question(pair.prompt))
@@ -260,8 +262,8 @@ def _refuse_unless_prompt_is_copy(record: Record, prompt_column: str, chat: Chat
     chat_text = "\n".join(turn.content for turn in chat.turns)
     if not all(turn.content.strip() in chat_text for turn in prompt_turns if turn.role != "assistant"):
         raise SurestepError(
-            f'{place}: the sides are whole chats, so "{prompt_column}" would not be read, though it says other things. '
-            f"Add it to both chats. To train without it, give --allow_unused {prompt_column}."
+            f'{place}: chosen and rejected are complete chats, so "{prompt_column}" would not be read, although it has '
+            f"text that they lack. Add it to both chats. To train without it, give --allow_unused {prompt_column}."
         )
 
 
@@ -273,8 +275,8 @@ def _refuse_unnamed_prompt(record: Record, used_columns: list[str]) -> None:
     others = [name for name, value in values.items() if name not in used_columns and type(value) is str and value]
     if others:
         raise SurestepError(
-            f"{place}: the two sides share no start, so they have no prompt. Say which of {', '.join(others)} it is "
-            f"with --prompt_column. If there is none, give --allow_unused {' '.join(others)}."
+            f"{place}: chosen and rejected have no common prefix, so they have no prompt. Choose the prompt from "
+            f"{', '.join(others)} with --prompt_column. If there is none, give --allow_unused {' '.join(others)}."
         )
 
 
@@ -290,7 +292,10 @@ def _mask_shared_turns(place: str, chosen: Chat, rejected: Chat) -> ChatPair:
     )
     for chat in pair:
         if not any(turn.trained for turn in chat.turns[1:]):
-            raise SurestepError(f"{place}: a side has no prompt, or no assistant turn after it. Give both sides those.")
+            raise SurestepError(
+                f"{place}: the chosen or rejected chat has no prompt, or no assistant turn after it. Give each chat a "
+                "prompt and an answer."
+            )
     if _read_up_to_answer(pair.chosen, shared) != _read_up_to_answer(pair.rejected, shared):
         raise SurestepError(
             f"{place}: the two chats differ in turn {shared + 1}, before their answers, so they answer different "

@@ -91,12 +91,15 @@ class Reference(Callback):
     def on_train_start(self, trainer: Trainer) -> None:
         if not self._is_restored:
             if trainer.config.init_step:
-                log.warning("init_from is this run's reference, and not the model that its earlier steps started from.")
+                log.warning(
+                    "This run's reference model has the weights of init_from, not those that its earlier steps started "
+                    "from."
+                )
             self._score_datasets(trainer)
         if any(np.isnan(values).any() for values in _needed_values(trainer)):
             raise SurestepError(
-                f"{trainer.last_checkpoint} lacks the reference's log-probabilities of some pairs. Give that "
-                "checkpoint as --resume, and they are computed."
+                f"{trainer.last_checkpoint} lacks the reference model's log-probabilities of some pairs. Give that "
+                "checkpoint as --resume to compute them."
             )
         context = self.context
         if context.checkpoint_state:
@@ -109,7 +112,7 @@ class Reference(Callback):
         eval_sets = [eval_set for key, eval_set in _eval_sets(trainer).items() if key not in scored_sets]
         count = sum(map(len, train_batches)) + sum(size for _, size in eval_sets)
         if count:
-            log.info(f"Computing the reference's log-probabilities of {count:,} pairs.")
+            log.info(f"Computing the reference model's log-probabilities of {count:,} pairs.")
 
         if train_batches:
             dataset: Dataset = trainer.runtime.data.dataset
@@ -144,7 +147,9 @@ class Reference(Callback):
         with trainer.evaluating(), model.disable_adapter() if uses_base else nullcontext():
             values = map_model_outputs(trainer, pairs, None, read_output, batches, "reference")
         if not np.isfinite(list(values.values())).all():
-            raise SurestepError("The starting model gives some answers no finite probability. Try bf16 or fp32.")
+            raise SurestepError(
+                "The starting model gives some answers a log-probability that is not finite. Try bf16 or fp32."
+            )
         return values
 
     def _check_starting_weights(self, trainer: Trainer) -> None:
@@ -170,15 +175,16 @@ class Reference(Callback):
         is_same = np.allclose(original["values"], current["values"], rtol=tolerance, atol=0)
         name = self._model_name
         if self._is_used_as_loaded and not (self._model_is_adapter and is_same):
-            relation = "has a base that was not its" if self._model_is_adapter else "would be its own"
+            relation = "has a base model that was not its" if self._model_is_adapter else "would be its own"
             raise SurestepError(
-                f"{name} {relation} reference, so it would not get its run's rewards. Give the model that it was "
-                f"trained from as --model, and add --eval_only {name}."
+                f"{name} {relation} reference model, so its rewards would differ from those in its training run. Give "
+                f"the model that it was trained from as --model, and add --eval_only {name}."
             )
         if not is_same:
             raise SurestepError(
                 f"{name}{' with init_from' if trainer.config.init_from else ''} does not have the weights that the run "
-                "started from, which are its reference. Give the model and init_from that it had, as they were."
+                "started from, which are its reference model. Give the same model and init_from as the run had, with "
+                "unchanged weights."
             )
 
     # Checkpoints
@@ -195,7 +201,7 @@ class Reference(Callback):
             saved = state[key].numpy()
             if len(saved) != len(pairs):  # A resume checks the data earlier, but a replay of the run's steps does not.
                 raise SurestepError(
-                    f"The run had {len(saved):,} pairs, and there are now {len(pairs):,}. Put the data back."
+                    f"The run had {len(saved):,} pairs, and there are now {len(pairs):,}. Restore the original data."
                 )
             # NaN marks a pair that the checkpoint's run had not scored. Such a pair keeps any value computed since.
             np.copyto(pairs.reference, saved, where=~np.isnan(saved))

@@ -49,8 +49,9 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         self.loss = PreferenceLoss(options.loss_type, options.beta, options.simpo_gamma)
         if options.streaming and self.loss.has_reference:
             raise SurestepError(
-                f"{options.loss_type} computes its reference for all pairs before the first step, which a stream does "
-                "not allow. Turn streaming off. The tokenized data is read from disk, so it need not fit in memory."
+                f"{options.loss_type} computes the reference model's log-probabilities for all pairs before the first "
+                "step, which is not possible with streaming. Turn streaming off. The tokenized data is read from disk, "
+                "so it need not fit in memory."
             )
         self.reader = PreferenceReader(
             options.prompt_column,
@@ -91,8 +92,8 @@ class PreferenceBuilder(LanguageModelBuilder[PreferenceOptions]):
         self.answer_predictor = self.answers.create_predictor(self.columns)
         if router_loss_coefficient(self.model) and self.context.checks_training_data:
             raise SurestepError(
-                "The model has output_router_logits, but preference does not train the routers' loss. To train "
-                "without it, give --model_kwargs output_router_logits=false."
+                "The model has output_router_logits, but preference does not train the router's auxiliary loss. To "
+                "train without it, give --model_kwargs output_router_logits=false."
             )
 
     def complete_task(self, task: Task) -> None:

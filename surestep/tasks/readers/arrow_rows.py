@@ -33,7 +33,7 @@ def load_saved_dataset(folder: Path) -> Dataset:
     try:
         return load_from_disk(str(folder))
     except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
-        raise SurestepError(f"{folder} is not a whole saved dataset: {error}. Save or copy it again.") from None
+        raise SurestepError(f"{folder} is not a complete saved dataset: {error}. Save or copy it again.") from None
 
 
 def read_dataset(name: str, dataset: Dataset) -> Iterator[Record]:
@@ -62,7 +62,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
                     row[column.name] = _decode_json_parts(row[column.name], column.type, path)
                 yield make_record(place, row)
     except (pyarrow.ArrowException, OSError) as error:
-        raise SurestepError(f"{path} is not a whole Parquet file: {error} Export it again.") from None
+        raise SurestepError(f"{path} is not a complete Parquet file: {error} Export it again.") from None
 
 
 def _find_class_names(features: Mapping[str, dict | list]) -> dict[str, list[str]]:

@@ -133,7 +133,7 @@ class ConllFile:
                     warnings.differs_from_format_1 = True  # It was read as a word.
             elif len(cells) != self.width:
                 raise SurestepError(
-                    f"{self._path} line {number}: {line[:60]!r} has {len(cells)} columns, and most lines have "
+                    f"{self._path} line {number}: {line[:60]!r} has {len(cells)} columns, but most lines have "
                     f"{self.width}. Give each line one word with its tags, and leave a blank line after a sentence."
                 )
             elif not self._is_conllu or cells[0].isdigit():  # In CoNLL-U, ids such as 3-4 and 5.1 are not words.

@@ -120,8 +120,9 @@ class CsvFile:
             if "field limit" in str(error):
                 raise record_too_large(f"{self._path} line {line}") from None
             raise SurestepError(
-                f"{self._path} line {line}: a quoted cell does not end where it should ({error}). Close the quote, "
-                'and write "" for a quote inside a cell. If no quotes here enclose cells, give --quotes literal.'
+                f"{self._path} line {line}: a quoted cell does not end where it should ({error}). Close the quote, and "
+                'write "" for a quote inside a cell. If the quotes in this file are ordinary characters, give --quotes '
+                "literal."
             ) from None
 
     # Quotes

@@ -138,8 +138,8 @@ class FileListing:
         if split not in by_split:
             example = next(filter(None, by_split), ALL)
             raise SurestepError(
-                f'"{self.name}" has no file that is named for {split}, but {_describe_splits(by_split)}. Name a file, '
-                f'or a split, as in "{self.name}:{example}".'
+                f'"{self.name}" has no file that is named for {split}. It has {_describe_splits(by_split)}. Name a '
+                f'file, or a split, as in "{self.name}:{example}".'
             )
         self.files = by_split.pop(split)
         return by_split
@@ -166,17 +166,20 @@ class FileListing:
         for name, files in by_split.items():
             if name is not None:
                 named_files += files
-        summary = f'"{self.name}" has, by their names, {_describe_splits(by_split)}.'
+        summary = f'Judging by the file names, "{self.name}" has {_describe_splits(by_split)}.'
         are_documents = data_suffix(named_files[0]) not in FORMAT_BY_SUFFIX
         parts = {part for file in named_files for part in file.absolute().relative_to(self._root).parts}
         stems = {part.partition(".")[0].lower() for part in parts}
         is_accident = not is_strict or stems.isdisjoint(chain(*SPLIT_WORDS.values()))
         if are_documents and is_accident and 2 * len(named_files) < len(by_split[None]):
-            log.info(f"{summary} Those few names are taken for chance, and all files are read.")
+            log.info(
+                f"{summary} So few files are named for a split that this is treated as a coincidence, and all files "
+                "are read."
+            )
             return
-        one_split = f'"{self.name}:{split}" for those that are named so, ' if split in by_split else ""
+        one_split = f'"{self.name}:{split}" for the files of that split, ' if split in by_split else ""
         raise SurestepError(
-            f'{summary} Say which are meant: {one_split}"{self.name}:{ALL}" for all, or a file or a glob.'
+            f'{summary} Say which files to read: {one_split}"{self.name}:{ALL}" for all, or a file or a glob.'
         )
 
     def refuse_copies(self) -> None:
@@ -210,8 +213,8 @@ class FileListing:
         if doubtful:
             raise SurestepError(
                 f'"{self.name}" has {list_names([file.name for file in self.files])}, and also {list_names(doubtful)} '
-                "in another format, which may be data too. Say which files are meant with a glob such as "
-                f'"{self._glob_like(self.files[0])}", or give each format as a set of its own.'
+                "in another format, which may be data too. Say which files to read with a glob such as "
+                f'"{self._glob_like(self.files[0])}", or give each format as a separate dataset.'
             )
 
     def _glob_like(self, file: Path) -> Path:
@@ -262,5 +265,5 @@ def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _describe_splits(by_split: FilesBySplit) -> str:
     parts = []
     for split, files in by_split.items():
-        parts.append(f"{list_names([file.name for file in files])} for {split or 'nothing in particular'}")
+        parts.append(f"{list_names([file.name for file in files])} for {split or 'no particular split'}")
     return "; ".join(parts)

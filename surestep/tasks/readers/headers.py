@@ -192,7 +192,7 @@ def refuse_data_above_header(top_rows: Sequence[NumberedRow], profile: ColumnPro
         raise SurestepError(
             f"{place_prefix} {number}: {' | '.join(row)[:80]!r} looks like data, but is above what looks like the "
             f"header, {' | '.join(header)[:80]!r}. Make the header the first row, and remove any title. If the header "
-            "is missing, add one, or give the columns by number, from 1."
+            "is missing, add one, or give the columns by number, starting at 1."
         )
 
 

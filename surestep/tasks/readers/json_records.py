@@ -46,7 +46,8 @@ def read_json_records(file: IO[str], path: Path) -> Iterator[Record]:
             document = decode_json((start.text + file.read()).rstrip("\x1a"), path, start.line)
         except MemoryError:
             raise SurestepError(
-                f"{path} is one JSON document, which is read whole and does not fit in memory. Save it as JSON Lines."
+                f"{path} is one JSON document, which has to be read all at once and does not fit in memory. Save it as "
+                "JSON Lines."
             ) from None
         yield from _unpack_document(document, str(path))
         return
@@ -185,6 +186,6 @@ def _explain_error(error: ValueError, path: Path, first_line: int) -> SurestepEr
     place = f"{path} line {first_line + error.lineno - 1}"
     if error.msg.startswith("Unterminated") or error.pos >= len(error.doc.rstrip()):
         return SurestepError(f"{place}: the JSON is cut off. Complete or remove that record, or copy the file again.")
-    hint = " Write one record a line, or one list of them." if error.msg == "Extra data" else ""
+    hint = " Write one record per line, or a single list of records." if error.msg == "Extra data" else ""
     excerpt = error.doc[error.pos : error.pos + 20]
     return SurestepError(f"{place}: {error.msg.removesuffix(' at')} at {excerpt!r}. Correct the JSON.{hint}")

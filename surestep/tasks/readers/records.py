@@ -94,7 +94,9 @@ def restore_columns(values: Mapping[str, object]) -> dict[str, object]:
 def make_record(place: str, values: object) -> Record:
     """Make a record of a decoded JSON object or an Arrow row. Anything but a dict is an error."""
     if not isinstance(values, dict):
-        raise SurestepError(f'{place}: {str(values)[:40]!r} is not a record. Write each as {{"text": ...}}.')
+        raise SurestepError(
+            f'{place}: {str(values)[:40]!r} is not a record. Write each as a JSON object, such as {{"text": ...}}.'
+        )
     normalized = {normalize_column(key): value for key, value in values.items()}
     if len(normalized) < len(values):
         raise SurestepError(f"{place}: two of the keys {list(values)} differ only in case or spaces. Rename one.")
@@ -170,9 +172,9 @@ def pick_only_candidate(record: Record, candidates: Sequence[Candidate], role: s
         if isinstance(values, HeaderlessRow):
             raise _missing_header_error(record, f"no column is clearly {role}", flags)
         doubt = f"several could be {role}" if candidates else f"none is clearly {role}"
-        message = f"{place}: the columns are {', '.join(values)}, and {doubt}. Say which with {flags}."
+        message = f"{place}: the columns are {', '.join(values)}, and {doubt}. Choose with {flags}."
         if not candidates and _may_be_table_row(record):
-            message += " If those are data, and the header is missing, give column numbers, from 1."
+            message += " If the file has no header and that row is data, give column numbers, starting at 1."
         raise SurestepError(message)
     return candidates[0]
 
@@ -196,7 +198,10 @@ class EmptyCell(SurestepError):
     """A column that is needed has no value in one record. `--predict` catches this, and skips the record."""
 
     def __init__(self, place: str, column: str, content: str = "empty") -> None:
-        super().__init__(f'{place}: "{column}" is {content}. Fill it in, or remove the row.')
+        super().__init__(
+            f'{place}: "{column}" is {content}. Fill it in, or remove the row. Such rows are not skipped in training '
+            "or evaluation, so filter out any others too, for example with dropna() in pandas."
+        )
         self.place = place
         self.column = column
         self.content = content
@@ -229,7 +234,8 @@ def parse_text(place: str, column: str, value: object, may_be_empty: bool = Fals
             text.encode()
         except UnicodeEncodeError as error:  # JSON can escape a lone surrogate, which tokenizers cannot take.
             raise SurestepError(
-                f'{place}: "{column}" holds half a character, {text[error.start]!r}. Remove it.'
+                f'{place}: "{column}" contains half of a Unicode character (the lone surrogate {text[error.start]!r}). '
+                "Remove it."
             ) from None
     return text
 
@@ -318,7 +324,7 @@ class DataWarnings:
         """
         messages = {}
         if self._unused:
-            message = f"these are not used: {list_names(list(self._unused), 20)}."
+            message = f"these fields are not used: {list_names(list(self._unused), 20)}."
             messages[message] = message
         for message, place in self._first_places.items():
             messages[message] = f"{message} (Records: {self._counts[message]:,}, first at {place}.)"

@@ -71,7 +71,7 @@ def choose_sheet(path: Path, requested: str | None, split: str, wanted: WantedCo
         listed = list_names([f"{name} (hidden)" if name in hidden else name for name in names], 20)
         example = (candidates or names)[0]
         raise SurestepError(
-            f'{path} has the sheets {listed}. Name one, as in "{path}:{example}", or several, each in that way.'
+            f'{path} has the sheets {listed}. Name one, as in "{path}:{example}". To read several, list each that way.'
         )
     if others := [sheet.name for sheet in filled if sheet.name != matches[0]]:
         log.info(f'{path}: the sheet "{matches[0]}" is read, and not {list_names(others)}.')
@@ -117,7 +117,7 @@ def read_sheet(path: Path, sheet_name: str, wanted: WantedColumns, notify: Notif
         width = max(len(row) for _, row in sample)
         layout = layout._replace(header=[str(number) for number in range(1, width + 1)])
     padded_rows = ((number, row + [""] * (len(layout.header) - len(row))) for number, row in chain(sample, rows))
-    advice = "Give each column a name, or clear the cells beside them."
+    advice = "Give each column a name, or clear the cells outside the named columns."
     yield from rows_to_records(padded_rows, layout, f"{path} row", advice, notify, wanted.is_strict)
 
 
@@ -134,7 +134,7 @@ def _open_workbook(path: Path, formula_results: bool) -> Iterator["Workbook"]:
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have errors of their own.
         raise SurestepError(
-            f"{path} is not a whole Excel workbook: {error}. Save it again as .xlsx without a password, or as CSV."
+            f"{path} is not a readable Excel workbook: {error}. Save it again as .xlsx without a password, or as CSV."
         ) from None
 
 
@@ -145,8 +145,8 @@ def _stored_rows(sheet: "ReadOnlyWorksheet", path: Path) -> Iterator[tuple[int, 
         # openpyxl yields every empty row on the way to a stored one, so a huge row number would take hours.
         if number > _MAX_ROWS:
             raise SurestepError(
-                f'{path}: the sheet "{sheet.title}" goes on past the limit of {_MAX_ROWS:,} rows, which is also '
-                "Excel's. Write the data as CSV."
+                f'{path}: the sheet "{sheet.title}" has more than {_MAX_ROWS:,} rows, which is Excel\'s limit too. '
+                "Save the data as CSV."
             )
         if cells:
             yield number, cells

@@ -229,7 +229,7 @@ class DataSource:
             self._differs_from_format_1 |= listing.drop_documentation()
         if listing.left_out and not selector:
             names = list_names([path.name for path in listing.left_out], 5)
-            log.warning(f"{location} holds files of data, so these others are left out: {names}")
+            log.warning(f"{location} contains data files, so these other files are left out: {names}")
 
         self.files = listing.files
         for path in self.files:
@@ -253,7 +253,8 @@ class DataSource:
             dataset = load_dataset(repository, *selectors[:-1], streaming=streaming)
         except Exception as error:  # The Hub's client raises many kinds.
             raise SurestepError(
-                f'{self.option} is "{self.name}", which is not a file here, and the Hub says: {error}'
+                f'{self.option} is "{self.name}", which is not a local file, and loading it from the Hugging Face Hub '
+                f"failed: {error}"
             ) from None
         return self._select_dataset_split(dataset, selectors[-1:])
 
@@ -276,11 +277,14 @@ class DataSource:
             "Give a file, a folder, a glob, or a Hub name such as owner/name."
         )
         if re.search(r"\.\w+[ ,]", self.name):
-            message += " Several are a list, as in [a.jsonl, b.csv]."
+            message += " Give several files as a list, as in [a.jsonl, b.csv]."
         if "=" in self.name:
-            message += " Among several sets, give a name to all or to none."
+            message += " With several datasets, give a name to all of them or to none."
         if self._is_predict:
-            message += " To predict without the run's data, give its --task, and its best/ as --model, but no work_dir."
+            message += (
+                " To predict without the run's data, give the run's --task, give its best/ folder as --model, and "
+                "leave out work_dir."
+            )
         return SurestepError(message)
 
     # Inspecting the files
@@ -309,7 +313,7 @@ class DataSource:
         if 0 < len(texts) < len(self.files):
             raise SurestepError(
                 f'Some files of "{self.name}" have the column {" and ".join(sorted(self._wanted.named))}, but not '
-                f"{list_names(texts)}. Give each table its header, or give the plain text files as a set of their own."
+                f"{list_names(texts)}. Give each table its header, or give the plain text files as a separate dataset."
             )
 
     def _inspect_text_file(self, path: Path, encoding: str | None) -> None:
@@ -342,24 +346,25 @@ class DataSource:
             shown = max(files, key=lambda file: sum(not letter.isascii() for letter in file.sample_line))
             subject = str(shown.path)
             if len(files) > 1:
-                subject += f", like {len(files) - 1:,} more of {self.name},"
+                subject += f", like {len(files) - 1:,} more of the files of {self.name},"
             if not shown.sample_line:
                 log.warning(
-                    f"{subject} is Unicode, and is read as {encoding}. encoding is only for files that are not."
+                    f"{subject} is Unicode, and is read as {encoding}. The option encoding applies only to files that "
+                    "are not Unicode."
                 )
             elif given:
                 log.info(f"{subject} is read as {encoding}: {shown.sample_line}.")
             else:
                 log.warning(
-                    f"{subject} is not Unicode, and is taken as {encoding}: {shown.sample_line}. If those letters "
-                    "are wrong, name its encoding with --encoding, such as cp1251 or iso-8859-2."
+                    f"{subject} is not Unicode, so it is read as {encoding}: {shown.sample_line}. If those letters are "
+                    "wrong, name its encoding with --encoding, such as cp1251 or iso-8859-2."
                 )
 
 
 def _check_is_data_file(path: Path) -> None:
     """Raise an error for a broken link, an unreadable file, a Git LFS pointer, or an unsupported binary format."""
     if not path.exists():
-        raise SurestepError(f"{path} is a link that leads nowhere. Mend or remove it.")
+        raise SurestepError(f"{path} is a broken symbolic link. Fix or remove it.")
     try:
         with path.open("rb") as file:
             start = file.read(23)
@@ -369,5 +374,6 @@ def _check_is_data_file(path: Path) -> None:
         raise SurestepError(f"{path} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository.")
     if data_suffix(path) in _UNSUPPORTED_SUFFIXES:
         raise SurestepError(
-            f"{path} is a {data_suffix(path)} file. Save it as CSV, .xlsx, JSON Lines, Parquet or plain text."
+            f"{path} is a {data_suffix(path)} file, which surestep cannot read. Save it as CSV, .xlsx, JSON Lines, "
+            "Parquet or plain text."
         )

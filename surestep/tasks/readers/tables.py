@@ -26,7 +26,9 @@ def rows_to_records(
     if layout.header_index is None:
         for number, row in rows:
             if len(row) != width and not fits_width(row, width):
-                raise SurestepError(f"{place_prefix} {number}: {len(row)} cells, but most rows have {width}. {advice}")
+                raise SurestepError(
+                    f"{place_prefix} {number}: this row has {len(row)} cells, but most rows have {width}. {advice}"
+                )
             yield Record(f"{place_prefix} {number}", HeaderlessRow(zip(layout.header, row, strict=False)))
         return
 
@@ -36,7 +38,7 @@ def rows_to_records(
         if is_strict:
             refuse_data_above_header(top_rows, layout.profile, place_prefix)
         titles = " / ".join(" ".join(row).strip() for _, row in title_rows)
-        notify(f"{place_prefix} {header_number} is the header. Left out above it: {titles[:200]!r}")
+        notify(f"{place_prefix} {header_number} is the header. The text above it is left out: {titles[:200]!r}")
 
     # An unnamed first column stays unnamed, and is not in the records, since that is how pandas writes its index.
     original_names = [
@@ -59,7 +61,7 @@ def rows_to_records(
             if not _has_remark(row, layout):
                 cell_count = max(filled_width(row), min(len(row), width))
                 raise SurestepError(
-                    f"{place_prefix} {number}: {cell_count} cells, but the header has {width}. {advice}"
+                    f"{place_prefix} {number}: this row has {cell_count} cells, but the header has {width}. {advice}"
                 )
             names = all_names
         if width > 1 and row[last].lstrip()[:1].lower() == last_initial and _repeats_header(row, header_cells):

@@ -89,8 +89,8 @@ class _Aligner:
                 return RenderedTurn(
                     self._template.text(self._history, thinking_chat, add_generation_prompt=True),
                     text,
-                    f"turns with reasoning are trained after the prompt of {_ENABLE_THINKING}=True. Give that in use "
-                    "too.",
+                    "turns with reasoning are trained after the prompt that the chat template writes with "
+                    f"{_ENABLE_THINKING}=True. Pass that argument at inference too.",
                     differs_from_format_1=not exact,
                 )
         elif template_kwargs[_ENABLE_THINKING] is False and self._text_after_prompt(replace(turn, reasoning=""), exact):

@@ -54,7 +54,9 @@ class ChatSplitter:
             )
         messages = set()
         if trained_indices[:1] == [0]:
-            messages.add("an assistant turn that opens a chat has no prompt, so it is read and not trained on.")
+            messages.add(
+                "an assistant turn that opens a chat has no prompt, so it is used as context and not trained on."
+            )
             del trained_indices[0]
 
         examples: list[list[Exchange]] = []

@@ -32,18 +32,18 @@ class LengthLimit:
         problem, other_way_out = "an answer that lies beyond", self.other_way_out
         if is_lost.mean() <= _MAX_LOST_ANSWERS and not self.is_given:
             is_lost = records["cut"] >= Cut.END_OF_ANSWER
-            problem = "an answer that is cut off by"
-            other_way_out = f"To train on the cut answers, give --{self.option} {self.value}."
+            problem = "an answer that is truncated by"
+            other_way_out = f"To train on the truncated answers, give --{self.option} {self.value}."
         if is_lost.mean() <= _MAX_LOST_ANSWERS:
             return
         lengths = np.sort(np.where(records["cut"] >= Cut.END_OF_ANSWER, records["full_length"], 0))
         for_most = lengths[len(lengths) - 1 - math.floor(_MAX_LOST_ANSWERS * len(lengths))]
         if lengths[-1] <= self.largest:
-            serves = f"--{self.option} {lengths[-1]} would keep all answers whole"
+            serves = f"--{self.option} {lengths[-1]} would keep all answers complete"
         else:
-            serves = f"The longest needs {lengths[-1]} tokens, but the model reads at most {self.largest}"
+            serves = f"The longest record needs {lengths[-1]} tokens, but the model reads at most {self.largest}"
         if for_most < lengths[-1] and for_most <= self.largest:
-            serves += f", and --{self.option} {for_most} would keep {1 - _MAX_LOST_ANSWERS:.0%} of the answers whole"
+            serves += f", and --{self.option} {for_most} would keep {1 - _MAX_LOST_ANSWERS:.0%} of the answers complete"
         raise SurestepError(
             f"{is_lost.sum():,} of the {len(records):,} records of {name} have {problem} {self.option} {self.value}, "
             f"the first at {place_of_record(int(is_lost.argmax()))}. {serves}. {other_way_out}".strip()

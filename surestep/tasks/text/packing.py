@@ -277,8 +277,8 @@ class PackingCollator(Callback):
         if self._packs and not all(trainer.runtime.gather(self._probe(trainer))):
             self._packs = False
             log.info(
-                "The model gives other outputs for an example in a packed row, so the examples of the rows are run in "
-                "padded batches. Without packing, a batch needs less memory."
+                "This model's outputs for an example change when it is packed with others, so each packed row is "
+                "unpacked and run as padded examples. Without packing, a batch needs less memory."
             )
 
     def _probe(self, trainer: "Trainer") -> bool:

@@ -222,7 +222,7 @@ def _build_under_lock(source: DataSource, encoder: Encoder, folder: Path) -> Non
             fcntl.lockf(lock, fcntl.LOCK_EX)
         if fault := checkpoints.find_damage(folder):
             if (folder / checkpoints.STATE_FILE).exists():
-                log.warning(f"The token cache of {source.name} is built again, since {fault}.", on_rank0=False)
+                log.warning(f"The token cache of {source.name} is being rebuilt, since {fault}.", on_rank0=False)
             _build(source, encoder, folder)
 
 
@@ -285,7 +285,7 @@ def _write_files(source: DataSource, encoder: Encoder, folder: Path) -> None:
         encoder.encode(records)  # If an older run has left out records that are refused now, this says why.
         raise SurestepError(f"All records of {source.name} are left out {', or '.join(reasons)}.")
     if not token_count:
-        raise SurestepError(f"{source.name} holds no examples. Check the file.")
+        raise SurestepError(f"{source.name} has no examples. Check the file.")
     state = {
         "counts": encoder.counts,
         "fingerprint": fingerprint.hexdigest()[:16],

@@ -252,7 +252,8 @@ class _TurnReader:
             part_type = part.get("type", "text")
             if part_type not in (*_TEXT_PART_TYPES, *REASONING_KEYS):
                 raise SurestepError(
-                    f'{self._place}: a part has the type "{part_type}", but only text is read. Remove the record.'
+                    f'{self._place}: a part of the content has the type "{part_type}", but only text is supported. '
+                    "Remove the record."
                 )
             refuse_attached_media(self._place, part)
             key = next((key for key in (part_type, "text", "value", "content") if part.get(key) is not None), "text")
@@ -261,7 +262,7 @@ class _TurnReader:
                 texts.append(text)
             else:
                 reasoning.append(text)
-            self._warnings.add_unused(part, ("type", key), " of a part")
+            self._warnings.add_unused(part, ("type", key), " of a content part")
         return "".join(texts), "".join(reasoning)
 
     def _read_assistant_turn(self, content: object, reasoning_in_parts: str, is_call: bool) -> Turn:
@@ -286,7 +287,7 @@ class _TurnReader:
         is_trained = parse_boolean(self._message[key])
         if is_trained is None:
             raise SurestepError(
-                f"{self._place}: {key} is {self._message[key]}, but a turn is trained on or not. Write 0 or 1."
+                f"{self._place}: {key} is {self._message[key]}, but a turn is either trained on or not. Write 0 or 1."
             )
         return is_trained
 

@@ -92,8 +92,8 @@ class TaggingReader:
         tags = [tag.strip() for tag in _read_items(record, tag_column, may_be_empty=False)]
         if len(tags) != len(words):
             raise SurestepError(
-                f'{record.place}: "{word_column}" has {len(words)} words, but "{tag_column}" has {len(tags)}. '
-                "Give a tag for each."
+                f'{record.place}: "{word_column}" has {len(words)} words, but "{tag_column}" has {len(tags)}. Give one '
+                "tag for each word."
             )
         warnings.add_unused(record.values, (word_column, tag_column))
         return words, tags
@@ -157,7 +157,7 @@ class TagStats:
                 sentence_count += 1
                 max_words = max(max_words, len(tags))
             if not sentence_count:
-                raise SurestepError(f"{source.name} holds no sentences to train on. Check the file.")
+                raise SurestepError(f"{source.name} has no sentences to train on. Check the file.")
             if max_words == 1 and sentence_count > 1:
                 self.sources_of_single_words.append(source.name)
         if len(self.first_places) == 1:
@@ -245,7 +245,8 @@ class TaggingEncoder(Encoder):
         special_tokens = tokenizer.num_special_tokens_to_add()
         if max_length <= special_tokens:
             raise SurestepError(
-                f"max_length is {max_length}, which leaves no room beside {special_tokens} special tokens. Raise it."
+                f"max_length is {max_length}, which leaves no room for text after the {special_tokens} special tokens. "
+                "Increase max_length."
             )
 
     @property
@@ -383,8 +384,8 @@ class TaggingPredictor(Predictor):
         tags = self._encoder.tags
         if {*tags.ids_by_name, *tags.exported_names, "_", "-", "?"}.isdisjoint(last_column):
             raise SurestepError(
-                f'{place}: "{last_column[0][:40]}" is none of the model\'s tags, so this is no CoNLL file of words and '
-                'tags. For a sentence a line, give a .csv or .jsonl file with a column "text".'
+                f'{place}: "{last_column[0][:40]}" is not one of the model\'s tags, so this is not a CoNLL file of '
+                'words and tags. For one sentence per line, give a .csv or .jsonl file with a column "text".'
             )
 
     def check_record(self, record: Record) -> None:

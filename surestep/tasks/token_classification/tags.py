@@ -42,14 +42,14 @@ class TagSet:
         may_mean_entities = any(map(_RESEMBLES_ENTITY_TAG.fullmatch, self.exported_names))
         if not self._marks_entities and (may_mean_entities or all(map(str.isdigit, self.exported_names))):
             log.warning(
-                f"The tags {list_names(self.exported_names, 5)} are not like B-PER, I-PER and O, so words are scored, "
-                "and not entities. Numbers can be named with model_kwargs, as in "
+                f"The tags {list_names(self.exported_names, 5)} are not like B-PER, I-PER and O, so the metrics count "
+                "single words instead of entities. If the tags are numbers, name them with model_kwargs, as in "
                 "{id2label: {0: O, 1: B-PER, 2: I-PER}}."
             )
 
     def describe(self) -> str:
         """Return the task as a phrase for the summary that is logged when a run starts."""
-        return f"{len(self.names):,} tags, scored by {'entities' if self._marks_entities else 'words'}"
+        return f"{len(self.names):,} tags, evaluated per {'entity' if self._marks_entities else 'word'}"
 
     def find_id(self, place: str, tag: str) -> int:
         """Return the id of `tag`. `place` is the sentence's file and line, for the error about an unknown tag."""
@@ -161,8 +161,8 @@ def check_tags(first_places: Mapping[str, str]) -> None:
         shown = outliers[0][:60]
         suggestion = did_you_mean(shown.replace("0", "O"), set(first_places) - set(outliers))
         raise SurestepError(
-            f'{first_places[outliers[0]]}: this sentence has the tag "{shown}", where most are like B-PER, I-PER and '
-            f"O. Correct it.{suggestion}"
+            f'{first_places[outliers[0]]}: this sentence has the tag "{shown}", but most tags are like B-PER, I-PER '
+            f"and O. Correct it.{suggestion}"
         )
 
 
