@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> int:
         return UNPROVEN
     summary = f"{history.path} is verified from step {verified_from + 1} to step {last_step}."
     if history.last_step > max(history.checkpoints):
-        summary += f" The steps after {last_step} have no checkpoint yet."
+        summary += f" The steps after {max(history.checkpoints)} have no checkpoint yet."
     log.info(summary)
     return IDENTICAL
 

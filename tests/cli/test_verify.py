@@ -34,6 +34,12 @@ def test_a_sound_run_is_verified_and_untouched(sound, said):
     assert exit_code("verify", sound, "--step", 20) == 0 and "from step 11 to step 20" in said[-1]
 
 
+def test_the_steps_without_a_checkpoint_are_those_after_the_newest(copy, said):
+    shutil.rmtree(copy / "step_40")
+    assert exit_code("verify", copy, "--step", 20) == 0
+    assert said[-1].endswith("to step 20. The steps after 30 have no checkpoint yet.")
+
+
 def flip_a_bit(tensor):
     tensor.view(torch.int32).view(-1)[0] ^= 1
 
