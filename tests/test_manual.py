@@ -1,4 +1,4 @@
-"""The manual's Python examples, run as they are written."""
+"""The Python examples of the guides, run as they are written."""
 
 import math
 import re
@@ -10,18 +10,19 @@ import sklearn.metrics
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from safetensors.torch import load_file
 from torch import nn
 
 import research
 import surestep
 import toys
+from command_lines import jsonl, sums
 from launching import ROOT
 from research import Net, plain_loop
 
-PAGES = ("python", "losses", "data", "mixing", "optimization", "custom_training", "memory")
-BLOCKS = [
-    block for page in PAGES for block in re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())
-]
+PAGES = "own_model callbacks losses datasets mixing optimization custom_training memory logging"
+TEXT = "".join((ROOT / f"docs/guides/{page}.md").read_text() for page in PAGES.split())
+BLOCKS = re.findall(r"(?s)```python.*?\n(.*?)```", TEXT)
 TESTED = set()
 
 
@@ -53,11 +54,33 @@ def assert_trains_to(folder, trainer, expected):
     assert toys.difference(toys.weights(folder), expected) < 2e-5
 
 
-@example("runs/first")
+@example("This resumes")
 def test_the_first_trainer(tmp_path, run, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run(tmp_path, model=toys.Tagger(), train_dataset=toys.Tokens(), val_dataset=toys.Tokens(11), pad=toys.pad)
     assert names["trainer"].finished and toys.status(tmp_path / "runs/first")["step"] == 18
+
+
+@example('trainer.load("best")')
+def test_loading_a_trained_model(tmp_path, run):
+    toys.train(tmp_path, noisy=False)
+    examples, expected = [toys.Tokens()[0]], toys.Tagger()
+    expected.load_state_dict(load_file(tmp_path / "best/model.safetensors"))
+    outputs = run(tmp_path, model=toys.Tagger(), pad=toys.pad, examples=examples)["outputs"]
+    assert torch.allclose(outputs["logits"], expected(**toys.pad(examples))["logits"])
+
+
+@pytest.mark.slow
+@example("def with_my_callback")
+def test_a_task_that_starts_from_a_built_in_one(tmp_path, run):
+    task = run(tmp_path, MyCallback=Noisier)["with_my_callback"](str(jsonl(tmp_path / "sums.jsonl", sums(20))))
+    assert isinstance(task.callbacks[-1], Noisier) and task.model.peft_config["default"].r == 8
+
+
+@example("def sample(")
+def test_media(tmp_path, run):
+    run(tmp_path)["made"][0].train()
+    assert {"grid", "voice", "caption"} <= {path.name for path in (tmp_path / "media/sample").iterdir()}
 
 
 @example("def build(")
@@ -157,12 +180,25 @@ def test_a_curriculum(tmp_path, run):
     assert_trains_to(tmp_path, research.trainer(tmp_path, train_dataset=kind(research.pairs())), expected)
 
 
-@example("class Noisier")
-def test_an_attribute_that_a_callback_keeps(tmp_path, run):
+class Noisier(surestep.Callback):
+    noise = 0.0
+
+    def on_train_start(self, trainer):
+        trainer.train_dataset.noise = self.noise
+
+    def on_epoch_start(self, trainer):
+        trainer.train_dataset.noise = self.noise = self.noise + 0.1
+
+    def state_dict(self):
+        return {"noise": self.noise}
+
+    def load_state_dict(self, state):
+        self.noise = state["noise"]
+
+
+def test_an_attribute_that_a_callback_keeps(tmp_path):
     for stop, noise in ((4, 0.2), (5, 0.2), (None, 0.3)):
-        research.train(
-            tmp_path, stop=stop, train_dataset=(data := research.pairs()), callbacks=[run(tmp_path)["Noisier"]()]
-        )
+        research.train(tmp_path, stop=stop, train_dataset=(data := research.pairs()), callbacks=[Noisier()])
         assert data.noise == pytest.approx(noise)
 
 

@@ -1,4 +1,4 @@
-"""docs/spike.md, run as it is written. Its output must be what the page shows, but for the last digits."""
+"""The walk-through of docs/guides/debugging.md. Its output must be what the page shows, but for the last digits."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ from command_lines import surestep
 from launching import ROOT
 from spiky import as_json
 
-PAGE = (ROOT / "docs/spike.md").read_text()
+PAGE = (ROOT / "docs/guides/debugging.md").read_text()
 DECIMAL = r"\d+\.\d+"
 
 

@@ -214,7 +214,7 @@ def test_each_turn_is_trained_as_it_must_be_generated(rewrites):
     # The manual's counts are those of the releases that CI runs on.
     pinned = (ROOT / "constraints.txt").read_text().split()
     if all(f"{name}=={version(name)}" in pinned for name in ("trl", "transformers")):
-        assert row in (ROOT / "docs/chats.md").read_text()
+        assert row in (ROOT / "docs/benchmarks.md").read_text()
 
 
 def turns(*texts, **last):
