@@ -2,16 +2,30 @@
 
 import ast
 import graphlib
+import inspect
 import re
 import sys
 
 import grimp
 
 from launching import ROOT, run
+from surestep.cli.task_function import BUILT_IN_TASKS, CommandOptions, find_task
+from surestep.config import Config
 
 
 def test_the_options_page_is_current():
     assert run([sys.executable, "docs/make_options.py"]) == (ROOT / "docs/options.md").read_text(), "run `make docs`"
+
+
+def test_the_options_page_has_every_option_once_with_its_type_and_meaning():
+    page = (ROOT / "docs/options.md").read_text()
+    rows = re.findall(r"(?m)^`(\w+)` \| (.*?) \| .*? \| (.*)$", page)
+    expected = {*Config.model_fields, *CommandOptions.model_fields}
+    for task in BUILT_IN_TASKS:
+        expected.update(inspect.signature(find_task(task)).parameters)
+    assert sorted(name for name, _, _ in rows) == sorted(expected)
+    assert not [name for name, kind, meaning in rows if "value" in kind or not meaning.endswith(".") or "|" in meaning]
+    assert "](" not in page
 
 
 def test_no_files_import_each_other_in_a_circle():

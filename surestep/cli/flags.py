@@ -19,7 +19,6 @@ import argparse
 import glob
 import os
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,15 +29,17 @@ from pydantic.fields import FieldInfo
 
 from ..config import Config
 from ..config.files import normalize_option_name, parse_value, read_options
-from ..config.options import ALTERNATIVES, SECTIONS
+from ..config.options import ALTERNATIVES
 from ..config.secrets import register_secrets
 from ..config.types import FILES, VERBATIM, Options
 from ..config.validation import explain_unknown_option, validate_options
 from ..errors import SurestepError, did_you_mean
 from ..storage.records import TaskState
 from ..version import __version__
+from .help import format_help
+from .option_catalog import describe_option
 from .stored_options import is_inference, load_model_options, locate_paths
-from .subcommands import SUBCOMMANDS, format_usage
+from .subcommands import SUBCOMMANDS
 from .task_function import (
     BUILT_IN_TASKS,
     DEFAULT_TASK,
@@ -98,16 +99,16 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     # For `--predict` and `--eval_only`, these are the options that were saved with the trained model.
     model_options = load_model_options(user_options, BUILT_IN_TASKS)
 
-    task_name = task_flag or {**stored, **model_options.defaults, **file_values}.get("task") or DEFAULT_TASK
-    function = find_task(str(task_name), config_dir)
+    task_name = task_flag or {**stored, **model_options.defaults, **file_values}.get("task")
+    function = find_task(str(task_name or DEFAULT_TASK), config_dir)
     task_schema = build_options_model(function)
     if "help" in flags:
-        _print_help([CommandOptions, task_schema, *SECTIONS], describe_task_defaults(function))
+        print(format_help([word for words in flags["help"] for word in words], function if task_name else None))
         raise SystemExit(0)
 
     values = _override(_drop_default_nones(stored, task_schema) | model_options.defaults, file_values)
     sources = {  # Where each option's value comes from, for errors.
-        **dict.fromkeys(values, "the run's record"),
+        **dict.fromkeys(values, "the run's stored options"),
         **dict.fromkeys(model_options.defaults, str(model_options.file)),
         **file_sources,
         **{name: f"--{name}" for name in flags},
@@ -201,11 +202,23 @@ def _group_by_flag(argv: Sequence[str]) -> dict[str, Occurrences]:
     namespace, stray_words = parser.parse_known_args(argv)
     if stray_words:
         stray = stray_words[0]
-        hint = " A command is the first word." if stray in SUBCOMMANDS else did_you_mean(stray, SUBCOMMANDS)
-        raise SurestepError(f'"{stray}" is not a flag. Write --name value, or --config {stray} for a YAML file.{hint}')
+        if stray in SUBCOMMANDS:
+            raise SurestepError(f'The command "{stray}" must be the first word, as in `surestep {stray} RUN`.')
+        raise SurestepError(f'"{stray}" is not a flag or a command. {_advise_on_stray_word(stray)}')
     flags = vars(namespace)
     flags.pop("local_rank", None)  # The deepspeed launcher adds it.
     return flags
+
+
+def _advise_on_stray_word(word: str) -> str:
+    if word.lower().endswith((".yaml", ".yml", ".json")):
+        return f"For a file of options, write --config {word}."
+    if word == "train":
+        return "Training needs no command, so leave that word out."
+    flag = {"eval": "--eval_only", "evaluate": "--eval_only", "predict": "--predict FILE", "version": "--version"}
+    if word in flag:
+        return f"Write {flag[word]} instead."
+    return f"Write an option as --name value, or see `surestep --help`.{did_you_mean(word, SUBCOMMANDS)}"
 
 
 def _parse_early_flag(name: str, flags: Mapping[str, Occurrences]) -> str | None:
@@ -261,7 +274,7 @@ def _join_values(name: str, values: Sequence[object], option: FieldInfo) -> obje
 def _check_set_names(name: str, keys: Sequence[object], option: FieldInfo) -> None:
     repeated = [key for key, count in Counter(keys).items() if count > 1]
     if repeated and FILES in option.metadata:
-        raise SurestepError(f"--{name} has a name twice: {repeated[0]}. Give each set a name of its own.")
+        raise SurestepError(f"--{name} has a name twice: {repeated[0]}. Give each dataset a name of its own.")
 
 
 def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
@@ -274,7 +287,7 @@ def _parse_flag(name: str, words: list[str], option: FieldInfo) -> object:
     takes_text = _accepts(option.annotation, str)
     if not words:
         if not _accepts(option.annotation, bool):
-            raise SurestepError(f"--{name} needs a value. {format_help(option)}")
+            raise SurestepError(f"--{name} needs a value. {describe_option(name, option).text}")
         return True
     is_single = len(words) == 1
     is_none = is_single and words[0].lower() in _NONE_WORDS
@@ -327,49 +340,3 @@ def _accepts(annotation: object, value_type: type) -> bool:
     if annotation is value_type or origin is value_type:
         return True
     return origin not in (list, dict) and any(_accepts(member, value_type) for member in get_args(annotation))
-
-
-# Help
-
-
-def format_default(option: FieldInfo) -> str:
-    """Return an option's default as `--help` shows it. That is "" for an option that is unset by default."""
-    if option.is_required():
-        return "required"
-    return _format_value(option.get_default(call_default_factory=True))
-
-
-def describe_task_defaults(function: TaskFunction) -> dict[str, str]:
-    """Return a task's defaults for engine options, as `--help` shows them.
-
-    A built-in task chooses its defaults once it has loaded the model, so its function carries a description of them.
-    """
-    defaults = getattr(function, "described_defaults", {}) | find_parameter_defaults(function)
-    return {name: _format_value(default) for name, default in defaults.items()}
-
-
-def _format_value(default: object) -> str:
-    if isinstance(default, list | tuple):
-        return ", ".join(map(str, default))
-    if isinstance(default, bool):
-        return str(default).lower()
-    return "" if default in (None, {}) else str(default)
-
-
-def format_help(option: FieldInfo) -> str:
-    """Return an option's help text on one line. A task option gives it as a string in its `Annotated` type."""
-    text = option.description or next((item for item in option.metadata if isinstance(item, str)), "")
-    return text.replace("\n", " ")
-
-
-def _print_help(sections: Sequence[type[Options]], task_defaults: Mapping[str, str]) -> None:
-    print("usage: accelerate launch train.py [--config run.yaml] [--option value ...]")
-    print(f"\nOr, for a run that exists:\n{format_usage()}")
-    indent = " " * 6
-    for section in sections:
-        print(f"\n{section.model_config['title']}:")
-        for name, option in section.model_fields.items():
-            default = task_defaults.get(name) or format_default(option)
-            print(f"  --{name} [{default}]" if default else f"  --{name}")
-            for line in textwrap.wrap(format_help(option), 100, initial_indent=indent, subsequent_indent=indent):
-                print(line)

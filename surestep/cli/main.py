@@ -6,6 +6,7 @@ not wait for torch.
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from ..startup import fast_imports
@@ -32,6 +33,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run_command(argv: Sequence[str]) -> int | None:
+    if not argv:
+        # The exit code is that of a usage error, so that a job whose arguments were lost does not count as done.
+        with suppress(SystemExit):
+            _run_command(["--help"])
+        return 2
+    if argv[0] == "help":
+        argv = ["--help", *argv[1:]]
+
     arguments = parse_subcommand(argv)
     if arguments is not None:
         with fast_imports():

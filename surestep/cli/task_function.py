@@ -22,7 +22,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, ValidationError, create_model
 
 from ..config import Config
-from ..config.types import Options, PathOrUrl, parse_bool_or_text
+from ..config.types import Options, PathOrUrl, TypeName, parse_bool_or_text
 from ..errors import SurestepError, did_you_mean
 
 TaskFunction = Callable[..., object]
@@ -37,29 +37,30 @@ BUILT_IN_TASKS = {
 }
 
 
-class CommandOptions(Options, title="Command"):
+class CommandOptions(Options, title="Commands"):
     """The options that only the command line has. They choose the task, and what is done with it."""
 
-    config: str | None = None
+    config: Annotated[str | None, TypeName("path")] = None
     """A YAML file of options. Flags override its values."""
     task: str = DEFAULT_TASK
-    """The task to run: causal_lm, classification, token_classification, seq2seq, preference, or your own function as
+    """What to train: causal_lm, classification, token_classification, seq2seq, preference, or your own function as
     file.py:function or module:function."""
     check_resume: bool = False
-    """Instead of training, check in a scratch directory that this task resumes with bit-identical results."""
+    """Instead of training, check in a temporary directory that this task resumes with bit-identical results."""
     dry_run: bool = False
     """Instead of training, show the options, the sizes of the datasets, the padding, and the first examples as the
     model will see them."""
-    eval_only: Annotated[bool | str, BeforeValidator(parse_bool_or_text)] = False
-    """Instead of training, evaluate this checkpoint, exported model or run directory. Without a path, evaluate the
-    latest checkpoint in work_dir. With no work_dir, or with work_dir none, evaluate the model as it was loaded."""
+    eval_only: Annotated[bool | Annotated[str, TypeName("path")], BeforeValidator(parse_bool_or_text)] = False
+    """Instead of training, evaluate a checkpoint, exported model or run directory. Without a path, evaluate the latest
+    checkpoint in work_dir, or the model as it was loaded if work_dir is not given or is none. With a work_dir or a path
+    inside a run, the task, model and data options come from that run."""
     predict: PathOrUrl | None = None
-    """Instead of training, write this file's rows with a prediction for each. It uses the best weights in work_dir.
-    With no work_dir, or with work_dir none, it uses the model as it was loaded."""
+    """Instead of training, write this file's rows with a prediction for each. It uses the best weights in work_dir, or
+    the model as it was loaded if work_dir is not given or is none."""
     predict_to: PathOrUrl | None = None
-    """The .csv or .jsonl file that predict writes. By default, it is a file in work_dir/predictions."""
+    """The .csv or .jsonl file that predict writes. Default: a file in work_dir/predictions."""
     find_lr: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = False
-    """Instead of training, sweep the learning rate over a short scratch run, and suggest one. With a file name, also
+    """Instead of training, sweep the learning rate over a short temporary run, and suggest one. With a file name, also
     plot the loss."""
 
 
@@ -100,7 +101,10 @@ def _import_file(task: str, source: str, config_dir: Path) -> ModuleType:
         module = import_module(file.stem)
         if Path(getattr(module, "__file__", "")).resolve() == file:
             return module
-    raise SurestepError(f'{source} cannot be imported as "{file.stem}": the name is taken. Rename the file.')
+    raise SurestepError(
+        f'{source} cannot be imported as "{file.stem}", because another module has that name, or because it contains a '
+        "dot. Rename the file."
+    )
 
 
 def _import_by_name(task: str, source: str) -> ModuleType:
@@ -108,7 +112,9 @@ def _import_by_name(task: str, source: str) -> ModuleType:
     try:
         return import_module(source)
     except ModuleNotFoundError as error:
-        raise SurestepError(f'task is "{task}", but: {error}. Install it, or give a file\'s path.') from None
+        raise SurestepError(
+            f'task is "{task}", but importing it failed: {error}. Install it, or give path/to/file.py:function.'
+        ) from None
 
 
 def is_built_in(function: TaskFunction) -> bool:
@@ -144,8 +150,7 @@ def build_options_model(function: TaskFunction) -> type[Options]:
         if annotation is parameter.empty:
             annotation = str if default in (..., None) else type(default)
         fields[parameter.name] = (annotation, default)
-    title = f"Task {function.__name__}"
-    return create_model("Task", __base__=_TaskOptions, __cls_kwargs__={"title": title}, **fields)
+    return create_model("Task", __base__=_TaskOptions, **fields)
 
 
 # Parameters that are shared with the engine
@@ -205,7 +210,7 @@ def find_parameter_defaults(function: TaskFunction) -> dict[str, object]:
         elif default != engine_default:
             raise SurestepError(
                 f"The task's parameter {name} is named like an engine option that only the user may set, but has the "
-                f"default {default!r}. Drop that default, or rename the parameter if it means something else."
+                f"default {default!r}. Remove that default, or rename the parameter if it means something else."
             )
     return defaults
 
@@ -240,6 +245,6 @@ def check_stored_value_is_shared(parameter: inspect.Parameter, stored_config: Ma
     if stored_config[name] != engine_value:
         raise SurestepError(
             f"The run was trained with {name}={stored_config[name]!r} for the task and {name}={engine_value!r} for the "
-            "engine, but a parameter that is named like an engine option now shares its value. To go on with this run, "
+            "engine, but a parameter that is named like an engine option now shares its value. To resume this run, "
             f"rename the task's parameter, for example to task_{name}, and give the task's value as --task_{name}."
         )

@@ -24,6 +24,7 @@ from .types import (
     PositiveInt,
     Ratio,
     StepRanges,
+    TypeName,
     normalize_choice,
     parse_bool_or_text,
 )
@@ -80,32 +81,31 @@ class BatchOptions(Options, title="Batches"):
     """The options that decide which examples each step holds, and how they are loaded."""
 
     batch_size: PositiveInt | Literal["auto"] = 8
-    """The number of examples in a micro-batch on one process. With auto, it is the largest that fits in memory, up to
+    """The number of examples in a micro-batch on one process. auto picks the largest that fits in memory, up to
     global_batch_size (which then defaults to 32)."""
     batch_tokens: PositiveInt | None = None
-    """Split each step into micro-batches of at most this many tokens, padding included. global_batch_size then defaults
-    to 32."""
+    """Split each step into micro-batches of at most this many tokens, padding included. Unless batch_size is given,
+    global_batch_size then defaults to 32."""
     eval_batch_size: PositiveInt | None = None
     """The number of examples in an evaluation batch. By default, it follows batch_size or batch_tokens."""
     global_batch_size: PositiveInt | None = None
-    """The number of examples in one optimizer step, over all processes. The default is batch_size x
-    gradient_accumulation_steps x the number of processes."""
+    """The number of examples in one optimizer step, over all processes. Default: batch_size times
+    gradient_accumulation_steps times the number of processes."""
     gradient_accumulation_steps: PositiveInt | None = None
-    """The number of micro-batches that each process runs in one step. A resumed run keeps its stored global batch size
+    """The number of micro-batches that each process runs in one step. A resumed run keeps its global batch size
     instead."""
     drop_last: bool = True
-    """Drop the last step of an epoch if it has too few examples. If false, as in the built-in tasks, that step is
-    trained, and its loss is averaged over the examples that it has."""
+    """Skip the last step of an epoch if it has too few examples."""
     shuffle: bool = True
-    """Shuffle the training set in every epoch. If false, the examples come in the dataset's order."""
+    """Shuffle the training set in every epoch."""
     stream_sharding: Literal["surestep", "own"] = "surestep"
-    """How a streamed training set is split among the processes. With surestep, every rank reads the whole stream and
-    keeps its part. Choose own if the stream itself gives each rank and loader worker its part, as webdataset does."""
+    """Who splits a streamed training set. With surestep, each process reads the whole stream and keeps its part. Choose
+    own if the stream shards itself by process and worker, as webdataset does."""
     group_by_length: bool = False
-    """Put examples of similar length into the same step. This needs the examples' lengths (the Trainer's `lengths`),
-    which the built-in tasks provide."""
+    """Put examples of similar length into the same step, to reduce padding. Your own dataset needs the Trainer's
+    `lengths` for this."""
     num_workers: NonNegativeInt = 0
-    """The number of data loader processes for each rank. Results do not depend on it."""
+    """The number of DataLoader workers for each process. Results do not depend on it."""
     seed: Annotated[NonNegativeInt, Field(lt=2**32)] = 42
     """The seed for the order of the data and for all random numbers."""
 
@@ -118,11 +118,11 @@ class LengthOptions(Options, title="Length of the run"):
     max_steps: PositiveInt | None = None
     """The number of optimizer steps. It overrides num_epoch."""
     time_limit: Duration | None = None
-    """Save a checkpoint and stop this long after the launch, as in 3h50m. The clock keeps running when the launcher
-    restarts the processes."""
+    """Save a checkpoint and stop after this long, as in 3h50m. The clock keeps running when the launcher restarts the
+    processes."""
     patience: PositiveInt | None = None
-    """Finish early after this many evaluations, or other values of the monitored metric, in a row that have not
-    improved it."""
+    """Stop early after this many evaluations in a row, or other values of the monitored metric, without an
+    improvement."""
     min_delta: NonNegativeFloat = 0.0
     """For patience, an improvement counts only if it is larger than this."""
 
@@ -131,29 +131,31 @@ class OptimizationOptions(Options, title="Optimization"):
     """The options of the optimizer and of the learning rate schedule."""
 
     optimizer: str = "adamw"
-    """The optimizer: adamw, adam, sgd, rmsprop, adafactor, muon, any other class in torch.optim, or an import path."""
+    """The optimizer: adamw, adam, sgd, rmsprop, adafactor, muon, any other class in torch.optim, adamw_8bit or
+    paged_adamw_8bit (which need bitsandbytes), or an import path."""
     optimizer_args: dict[str, Any] = Field(default_factory=dict)
     """Further keyword arguments for the optimizer, such as {betas: [0.9, 0.99]}."""
     lr: NonNegativeFloat = 3e-4
-    """The peak learning rate. Each built-in task has a default of its own."""
+    """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0.01
     """The weight decay. It is not applied to biases or to the weights of normalization layers."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     lr_scheduler: Annotated[str, normalize_choice(none="constant_with_warmup")] = "linear"
-    """The learning rate schedule: linear, cosine, constant, onecycle, warmup_stable_decay, or another name from
-    docs/optimization.md."""
+    """The learning rate schedule: linear, cosine, constant, constant_with_warmup, cosine_with_restarts,
+    cosine_with_min_lr, cosine_warmup_with_min_lr, polynomial, inverse_sqrt, warmup_stable_decay, two_cosine, onecycle,
+    milestones or reduce_on_plateau."""
     lr_scheduler_args: dict[str, Any] = Field(default_factory=dict)
-    """Further keyword arguments for the learning rate schedule."""
+    """Further arguments for the schedule, such as {milestones: [1000, 2000], gamma: 0.1}."""
     warmup_ratio: Ratio = 0.0
     """The fraction of the run over which the learning rate rises from 0 to its peak."""
     warmup_steps: NonNegativeInt | None = None
     """The length of the warm-up in steps. It overrides warmup_ratio."""
     final_lr: NonNegativeFloat | None = None
-    """The learning rate that the schedule decays to. The default is 0."""
+    """The learning rate that the schedule decays to. Default: 0, or about 0 for polynomial and onecycle."""
     lr_interval: Literal["step", "epoch"] = "step"
-    """Whether the learning rate changes every step or once an epoch after the warm-up. This is also the unit of
-    the milestones in lr_scheduler_args, and how often a scheduler of your own is stepped."""
+    """Whether the learning rate changes every step or, after the warm-up, once an epoch. This also applies to
+    milestones and to your own scheduler."""
     param_groups: dict[str, GroupSettings] = Field(default_factory=dict)
     """Set lr and weight_decay for the parameters whose names match a glob, as in {"head.*": {lr: 1e-3}}. The first
     matching glob applies."""
@@ -163,10 +165,10 @@ class InitOptions(Options, title="Starting weights"):
     """The options that decide which weights a run starts from, and which of them it trains."""
 
     init_from: PathOrUrl | None = None
-    """Start a new run from the weights in a checkpoint, run directory, export, .pt file or .safetensors file. It may be
-    a URL."""
+    """Start a new run from the weights in a checkpoint, run directory, exported model, .pt file or .safetensors file.
+    It may be a URL."""
     init_ignore: ListOf[str] = Field(default_factory=list)
-    """Globs of the tensors that init_from does not load, or that only one of the two models has."""
+    """Globs of the tensors that init_from should not load, or that only one of the two models has."""
     init_rename: dict[str, str] = Field(default_factory=dict)
     """Map prefixes of tensor names in init_from to those of the model, as in {encoder.: backbone.}."""
     init_optimizer: bool = False
@@ -193,10 +195,10 @@ class LossOptions(Options, title="Losses and averaging"):
     """Change numbers other than the learning rate during the run. For example, {loss_weights.kl_loss: {0: 0, 1000: 1}}
     raises that loss weight from 0 at step 0 to 1 at step 1000."""
     max_bad_steps: PositiveInt = 10
-    """Fail after this many steps in a row with a NaN or infinite loss or gradient. More than 20 in 100 such steps fail
-    the run too, and a higher value here raises that share."""
+    """Fail after this many steps in a row with a NaN or infinite loss or gradient. More than 20 such steps in 100 also
+    fail the run, and a value above 20 raises that limit."""
     skip_steps: StepRanges = Field(default_factory=list)
-    """Do not train these steps, as in [800, 1200-1210]. All other steps keep their examples and their learning rate."""
+    """Do not train these steps, as in [800, 1200-1210]. All other steps keep their examples and learning rate."""
     skip_spikes: PositiveFloat | None = None
     """Skip an update whose gradient norm is this many standard deviations (such as 6) above the recent norms."""
     enable_ema: bool = False
@@ -207,18 +209,19 @@ class LossOptions(Options, title="Losses and averaging"):
     ema_warmup: NonNegativeInt = 10
     """Limit the EMA decay at step s to (1 + s) / (ema_warmup + s). 0 turns this warm-up off."""
     ema_interval: PositiveInt = 1
-    """Update the moving average once in this many steps, with the decay raised to that power."""
+    """Update the moving average every N steps, with the decay raised to the power N."""
 
 
 class HardwareOptions(Options, title="Hardware"):
     """The options for precision, parallelism, memory and determinism."""
 
     mixed_precision: Precision = "no"
-    """The precision to compute in: no (fp32), bf16 or fp16. By default, the launcher or the DeepSpeed file decides."""
+    """The precision to compute in, where no means fp32. If it is not given, the launcher or the DeepSpeed file
+    decides."""
     pure_bf16: bool = False
     """Update bf16 weights directly, without fp32 master weights. That halves the memory, but small updates are lost to
     rounding."""
-    deepspeed: PathOrUrl | None = None
+    deepspeed: Annotated[PathOrUrl | None, TypeName("name or path")] = None
     """Train with DeepSpeed. Give a JSON file, or one of zero1, zero2, zero2_offload, zero3 and zero3_offload."""
     fsdp: bool = False
     """Shard the weights, gradients and optimizer state over the processes, with torch's FSDP2."""
@@ -228,14 +231,14 @@ class HardwareOptions(Options, title="Hardware"):
     fsdp_offload: bool = False
     """Keep FSDP's shards in CPU memory, and run the optimizer there."""
     gradient_checkpointing: bool = False
-    """Save memory by computing each block's activations again in the backward pass."""
+    """Save memory by recomputing each block's activations in the backward pass."""
     chunked_loss: bool | None = None
     """Compute a transformers language model's loss in chunks, without holding all logits at once. By default, only the
     built-in tasks do so."""
     compile: Annotated[bool | str, BeforeValidator(parse_bool_or_text)] = False
     """Compile the model with torch.compile. Give true, or the name of a compiler backend."""
     tf32: bool = False
-    """Allow TF32 matrix products on a GPU. They are faster than fp32, and less exact."""
+    """Allow TF32 matrix multiplications on a GPU. They are faster than fp32, and less exact."""
     cudnn_benchmark: bool = False
     """Let cuDNN time its kernels and pick the fastest. A resumed run may then not be bit-identical."""
     deterministic: bool = False
@@ -243,42 +246,43 @@ class HardwareOptions(Options, title="Hardware"):
     bitwise: bool = False
     """Give bit-identical results on any number of processes, with or without FSDP. This turns deterministic on."""
     timeout: Duration = 1800
-    """How long a rank waits for the others before the run fails, in seconds or as in 10m."""
+    """How long a process waits for the others before the run fails, in seconds or as in 10m."""
     find_unused_parameters: bool = False
-    """Have DDP reduce the gradients after the backward pass. Unused parameters need this only if they come after
-    gather_rows, and differ between the ranks."""
+    """Have DDP reduce gradients only after the backward pass. This is needed only if layers after gather_rows are used
+    on some processes and not on others."""
     sync_batchnorm: bool = False
-    """Compute BatchNorm statistics over the micro-batches that all ranks run at the same time."""
+    """Compute BatchNorm statistics over the micro-batches of all processes."""
 
 
 class SavingOptions(Options, title="Saving and resuming"):
     """The options that decide where and when a run saves, and what it resumes from."""
 
     work_dir: PathOrUrl = "runs/default"
-    """The run directory, which holds the checkpoints, logs and exports. The default is that of the command line. A
-    Trainer without a work_dir gets a new folder in runs/."""
+    """The run directory, for checkpoints, logs and the trained model (best/ and final/). In Python, the default is a
+    new directory in runs/."""
     resume: Annotated[bool | PathOrUrl, BeforeValidator(parse_bool_or_text)] = True
-    """If true, continue from the newest complete checkpoint in work_dir. If false, start a new run, and refuse to
-    continue an existing one. A path names the checkpoint to continue from."""
+    """If true, continue from the latest complete checkpoint in work_dir. If false, start a new run, and fail if
+    work_dir already has one. A path names the checkpoint to continue from."""
     overwrite: bool = False
-    """Start again in a work_dir that holds a run. That run is moved to set_aside_run/, and nothing is deleted."""
+    """Start again in a work_dir that already has a run. That run is moved to set_aside_run/, and nothing is deleted."""
     compare_loss: bool = True
-    """Note the loss of one fixed batch in each checkpoint, and refuse to resume if your code now gives another."""
+    """Record the loss of one fixed batch in each checkpoint, and refuse to resume if your code now computes a different
+    loss."""
     save_strategy: Strategy = "epoch"
-    """When checkpoints are saved: step (see save_step), epoch (see save_epoch) or none. A run also saves whenever it
-    ends or is stopped."""
+    """When checkpoints are saved: every save_step steps, every save_epoch epochs, or at neither. A run also saves when
+    it ends or is stopped."""
     save_step: PositiveInt = 500
-    """The number of steps between checkpoints, if save_strategy is step."""
+    """Save a checkpoint every N steps. Giving this sets save_strategy to step, unless that or save_epoch is given."""
     save_epoch: PositiveFloat = 1
-    """The number of epochs between checkpoints, if save_strategy is epoch. It may be a fraction."""
+    """Save a checkpoint every N epochs. It may be a fraction."""
     save_total_limit: PositiveInt | None = None
     """Keep only this many of the newest checkpoints. By default, all are kept."""
     save_minutes: PositiveFloat | None = 10
-    """Also save a checkpoint when this many minutes have passed since the last one. If the option is left at its
-    default, only the newest two of these are kept, and save_strategy none turns them off."""
+    """Also save a checkpoint this many minutes after the last one. Unless you set this yourself, only the newest two of
+    these are kept, and save_strategy none turns them off."""
     snapshot_step: PositiveInt | None = None
-    """Export the weights to snapshots/step_N once in this many steps. save_total_limit does not delete them."""
-    mirror: PathOrUrl | None = None
+    """Every N steps, export the model to a directory in snapshots/. save_total_limit does not delete these."""
+    mirror: Annotated[PathOrUrl | None, TypeName("URL or path")] = None
     """Copy checkpoints to this fsspec URL, such as s3://bucket/run, and resume from there."""
 
 
@@ -286,23 +290,24 @@ class EvaluationOptions(Options, title="Evaluation"):
     """The options that decide when a run evaluates, and which of its models is the best."""
 
     eval_strategy: Strategy = "epoch"
-    """When the model is evaluated: step (see eval_step), epoch (see eval_epoch) or none. Unless it is none, the model
-    is also evaluated after the last step."""
+    """When the model is evaluated: every eval_step steps, every eval_epoch epochs, or never. Unless it is none, the
+    model is also evaluated after the last step."""
     eval_step: PositiveInt = 500
-    """The number of steps between evaluations, if eval_strategy is step."""
+    """Evaluate every N steps. Giving this sets eval_strategy to step, unless that or eval_epoch is given."""
     eval_epoch: PositiveFloat = 1
-    """The number of epochs between evaluations, if eval_strategy is epoch. It may be a fraction."""
+    """Evaluate every N epochs. It may be a fraction."""
     eval_on_start: bool = False
     """Also evaluate before the first step."""
     eval_max_batches: PositiveInt | None = None
-    """Evaluate only this many batches from the start of each validation set, counted over all processes."""
+    """Evaluate only the first N batches of each validation set, counted over all processes."""
     eval_grad: bool = False
     """Leave autograd on during evaluation, for a loss that computes gradients itself, such as a gradient penalty."""
     monitor: str | None = None
-    """The metric that decides which model is kept in best/, such as accuracy, train/loss or one that a callback
-    logs. patience and reduce_on_plateau follow it too. The default is the validation loss."""
+    """The metric that decides which model is kept in best/, such as accuracy or train/loss. patience and
+    reduce_on_plateau follow it too. Default: the validation loss."""
     monitor_mode: Annotated[Literal["auto", "min", "max"], normalize_choice(lower="min", higher="max")] = "auto"
-    """Whether the monitored metric is better when lower (min) or higher (max). auto infers this from its name."""
+    """Whether a lower (min) or a higher (max) value of the monitored metric is better. auto infers this from its
+    name."""
     best_after_step: NonNegativeInt = 0
     """Look for the best model only after this step."""
     keep_every_best: bool = False
@@ -313,23 +318,24 @@ class LoggingOptions(Options, title="Logging"):
     """The options that decide where metrics go, and how often."""
 
     log_to: ListOf[LoggerName] = Field(default_factory=lambda: ["tensorboard"])  # type: ignore[arg-type]
-    """Send metrics to tensorboard, wandb, both, or none. They always go to the console and to metrics.jsonl."""
+    """Where metrics are sent, besides the console and metrics.jsonl."""
     log_step: PositiveInt = 50
     """The number of steps between log lines. A logged loss is the weighted mean since the previous line."""
     tb_logdir: PathOrUrl | None = None
-    """Write TensorBoard events to tb_logdir/<work_dir's name>. By default, they go to work_dir/tensorboard."""
+    """Write TensorBoard events to a subdirectory of this one that is named like work_dir. Default:
+    work_dir/tensorboard."""
     progress: ProgressStyle = "auto"
-    """How progress is shown: bar, plain, json or none. auto shows a bar on a terminal, and plain lines elsewhere."""
+    """How progress is shown. auto shows a bar on a terminal, and plain lines elsewhere."""
     sample_from_step: NonNegativeInt = 0
     """Do not call the Trainer's sample_fn before this step. From then on, it is called after each evaluation."""
     wandb_project: str | None = None
-    """The W&B project. The default is WANDB_PROJECT, or else W&B's own choice."""
+    """The W&B project. Default: WANDB_PROJECT, or else W&B's own choice."""
     wandb_entity: str | None = None
     """The W&B team or user that owns the run."""
     wandb_id: str | None = None
-    """The id of the W&B run. By default, the first launch makes a new one, and later launches keep it."""
+    """The id of the W&B run. By default, a new run gets a new id, and keeps it when it resumes."""
     wandb_name: str | None = None
-    """The name of the W&B run. The default is the name of work_dir."""
+    """The name of the W&B run. Default: the name of work_dir."""
     wandb_notes: str | None = None
     """A description of the W&B run."""
     wandb_tags: ListOf[str] = Field(default_factory=list)
@@ -338,41 +344,42 @@ class LoggingOptions(Options, title="Logging"):
     """Upload final/ and best/ as W&B artifacts when the run finishes."""
 
 
-class DebuggingOptions(Options, title="Finding problems"):
+class DebuggingOptions(Options, title="Debugging"):
     """The options for finding bugs and bottlenecks."""
 
     overfit_batch: bool = False
     """Train on the same first examples in every step. The loss should fall to about 0."""
     max_examples: PositiveInt | None = None
-    """Train only on this many examples from the start of the training set."""
+    """Train only on the first N examples of the training set."""
     sanity_eval: NonNegativeInt = 0
     """Evaluate this many batches before training, without logging the result, so that errors show up early."""
     profile_steps: Annotated[ListOf[PositiveInt], Field(max_length=2)] = Field(default_factory=list)
     """Run torch.profiler from the first of these steps to the second, as in 10,12."""
     log_timings: bool = False
-    """Log how long a step spends on data loading, the forward pass, the backward pass and the update. On a GPU, this
-    synchronizes with the device."""
+    """Log the time spent on data loading, the forward pass, the backward pass and the update. This synchronizes with
+    the GPU."""
     log_layer_norms: bool = False
     """Log the norms of each layer's parameters and gradients."""
     log_flops: bool = False
-    """Log an estimate of the FLOPs, and also the device's utilization if its peak is known."""
+    """Log an estimate of the FLOPs, and the device's utilization if its peak is known."""
     peak_tflops: PositiveFloat | None = None
     """The peak TFLOPS of one device, for log_flops. The 16-bit peaks of V100, A100, L40S, H100 and H200 are
     built in."""
 
 
-SECTIONS = (
-    BatchOptions,
-    LengthOptions,
-    OptimizationOptions,
-    InitOptions,
-    LossOptions,
-    HardwareOptions,
-    SavingOptions,
-    EvaluationOptions,
-    LoggingOptions,
-    DebuggingOptions,
-)
+# The sections, by the names of their help topics.
+SECTIONS: dict[str, type[Options]] = {
+    "batches": BatchOptions,
+    "length": LengthOptions,
+    "optimization": OptimizationOptions,
+    "weights": InitOptions,
+    "losses": LossOptions,
+    "hardware": HardwareOptions,
+    "saving": SavingOptions,
+    "evaluation": EvaluationOptions,
+    "logging": LoggingOptions,
+    "debugging": DebuggingOptions,
+}
 
 
 # The bases are in the reverse order of SECTIONS, because pydantic lists the fields of the last base first.
@@ -442,7 +449,8 @@ class Config(
     def _check_deterministic(self) -> Self:
         if self.deterministic and self.cudnn_benchmark:
             raise ValueError(
-                "deterministic and cudnn_benchmark are both true, but timing picks other kernels each time. Drop one."
+                "deterministic and cudnn_benchmark are both true, but cudnn_benchmark may pick different kernels "
+                "in each run. Remove one of the two options."
             )
         return self
 
@@ -450,25 +458,26 @@ class Config(
     def _check_bitwise(self) -> Self:
         conflicts = {
             "deterministic is false": self.given("deterministic") and not self.deterministic,
-            "cudnn_benchmark picks other kernels each time": self.cudnn_benchmark,
-            "sync_batchnorm takes its statistics over however many ranks there are": self.sync_batchnorm,
-            "with stream_sharding own, a step's examples depend on the ranks": self.stream_sharding == "own",
+            "cudnn_benchmark may pick different kernels in each run": self.cudnn_benchmark,
+            "the statistics of sync_batchnorm depend on the number of processes": self.sync_batchnorm,
+            "with stream_sharding own, a step's examples depend on the number of processes": self.stream_sharding
+            == "own",
         }
         for conflict, applies in conflicts.items():
             if self.bitwise and applies:
-                raise ValueError(f"bitwise is true, but {conflict}. Drop one of the two.")
+                raise ValueError(f"bitwise is true, but {conflict}. Remove one of the two options.")
         return self
 
     @model_validator(mode="after")
     def _check_batch_tokens(self) -> Self:
         if self.batch_tokens and self.batch_size == "auto":
-            raise ValueError("batch_tokens is given, but batch_size auto would find a size itself. Drop one.")
+            raise ValueError("batch_tokens is given, but batch_size auto would find a size itself. Give only one.")
         return self
 
     @model_validator(mode="after")
     def _check_shuffle(self) -> Self:
         if self.group_by_length and not self.shuffle:
-            raise ValueError("shuffle is false, but group_by_length draws an order of its own. Drop one.")
+            raise ValueError("shuffle is false, but group_by_length reorders the examples. Give only one of the two.")
         return self
 
     @model_validator(mode="after")
@@ -477,7 +486,7 @@ class Config(
         is_switched_off = "init_from" in self.model_fields_set
         for name in ("init_ignore", "init_rename", "init_optimizer", "init_step"):
             if getattr(self, name) and not self.init_from and not (name == "init_ignore" and is_switched_off):
-                raise ValueError(f"{name} is set, but init_from is not. Give init_from, or drop {name}.")
+                raise ValueError(f"{name} is set, but init_from is not. Give init_from, or remove {name}.")
         return self
 
 
@@ -496,7 +505,7 @@ class FrozenConfig(Config):
 
     def __setattr__(self, name: str, value: object) -> None:
         raise SurestepError(
-            f"A Trainer's options cannot change once it is made. Give {name}={value!r} to Trainer(...), "
+            f"A Trainer's options cannot change after it is created. Give {name}={value!r} to Trainer(...), "
             "or use the schedules option for a number that changes during the run."
         )
 

@@ -6,6 +6,7 @@ usual spellings of its values and checks their range, which makes an option beha
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -24,6 +25,13 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
+
+
+@dataclass(frozen=True)
+class TypeName:
+    """Goes into an option's `Annotated`, and names its type for the help where the Python type would say too little."""
+
+    name: str
 
 
 def normalize_choice(**aliases: str) -> BeforeValidator:
@@ -103,11 +111,11 @@ NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_parse_integer)]
 PositiveFloat = Annotated[float, Field(gt=0)]
 NonNegativeFloat = Annotated[float, Field(ge=0)]
 Ratio = Annotated[float, Field(ge=0, le=1)]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration)]  # In seconds.
-PathOrUrl = Annotated[str, Field(min_length=1), BeforeValidator(_expand_home)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_parse_duration), TypeName("duration")]  # In seconds.
+PathOrUrl = Annotated[str, Field(min_length=1), BeforeValidator(_expand_home), TypeName("path")]
 ListOf = Annotated[list[Item], BeforeValidator(_split_into_list)]  # It also takes one item, or the text "a,b".
 TextList = Annotated[list[Item], BeforeValidator(_wrap_in_list)]  # It also takes one item, and never splits a text.
-StepRanges = ListOf[Annotated[str, BeforeValidator(_normalize_step_range)]]
+StepRanges = ListOf[Annotated[str, BeforeValidator(_normalize_step_range), TypeName("steps")]]
 
 # These markers go into an option's `Annotated`, and tell the command line how to read the words after its flag.
 VERBATIM = object()  # Every word is free text, in which commas and brackets have no meaning.

@@ -19,7 +19,17 @@ from dataclasses import dataclass, fields
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, Literal, TypeVar
 
-from ..config.types import VERBATIM, ListOf, PathOrUrl, PositiveFloat, PositiveInt, Ratio, TextList, normalize_choice
+from ..config.types import (
+    VERBATIM,
+    ListOf,
+    PathOrUrl,
+    PositiveFloat,
+    PositiveInt,
+    Ratio,
+    TextList,
+    TypeName,
+    normalize_choice,
+)
 from ..messages import WrappedLogger
 from ..storage.migrate import refuse_ambiguous_decoding
 from ..user_types import Dataset
@@ -43,10 +53,17 @@ log = WrappedLogger(__name__)
 
 # The options of every built-in task
 
+ModelName = Annotated[str | None, TypeName("name or path")]
+MODEL_HELP = "The model or LoRA adapter to train: a Hugging Face Hub name or a folder."
+MAX_LENGTH_HELP = "The maximum number of tokens in an example. The default never exceeds the model's context."
+AddedTokens = Annotated[
+    TextList[str] | None, VERBATIM, "Tokens to add to the tokenizer. Their embeddings are trained, also with LoRA."
+]
 LoraExport = Annotated[
     Literal["adapter", "merged"],
     normalize_choice(),
-    "What best/ and final/ hold: the adapter alone (adapter), or the base model with the adapter merged in (merged).",
+    "Whether best/ and final/ contain only the adapter, or the base model with the adapter merged in. "
+    "An adapter that could not be loaded by itself is always merged.",
 ]
 
 
@@ -54,12 +71,14 @@ LoraExport = Annotated[
 class ModelOptions:
     """Which model is trained, and where the result is uploaded."""
 
-    model: Annotated[str | None, "The model or adapter to train, by Hub name or folder. It is required."] = None
+    model: Annotated[ModelName, f"{MODEL_HELP} It is required."] = None
     model_kwargs: Annotated[
         dict[str, object] | None,
         "Keyword arguments for from_pretrained, such as {dtype: bfloat16, attn_implementation: sdpa}.",
     ] = None
-    push_to_hub: Annotated[Repository, "Upload the finished model to this repository, as in owner/name."] = None
+    push_to_hub: Annotated[
+        Repository, "When the run finishes, upload best/ (or else final/) to this Hub repository, as in owner/name."
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,28 +87,31 @@ class DataOptions:
 
     train_data: Annotated[
         DataPaths,
-        "The training data: a file, folder, glob, saved datasets folder or Hub name. Several are mixed. "
-        "It is required for training.",
+        "The training data: a file (such as CSV, JSONL, Parquet or text), folder, glob or Hub dataset. "
+        "Several are mixed. It is required for training.",
     ] = None
     val_data: Annotated[
-        DataPaths, "The validation data. Several sets are scored separately, and can be named: name=file name=file."
+        DataPaths,
+        "The validation data. Several datasets are evaluated separately, and can be named: news=a.csv forum=b.csv.",
     ] = None
-    test_data: Annotated[DataPaths, "The test data, which is scored once, at the end, with the best model."] = None
-    val_share: Annotated[Ratio, "The part of train_data that is held out when there is no val_data."] = VAL_SHARE
+    test_data: Annotated[DataPaths, "The test data, on which the best model is evaluated once, at the end."] = None
+    val_share: Annotated[
+        Ratio, "The fraction of train_data that is held out for validation when there is no val_data."
+    ] = VAL_SHARE
     keep_overlap: Annotated[
-        bool, "Let an input be both trained on and scored, which inflates the scores. Default: it is only scored."
+        bool, "Also train on inputs that occur in the validation or test data, which inflates the metrics."
     ] = False
     train_weights: Annotated[
         MixWeights,
-        "With several train_data, each set's share of the examples, as in 3 1 1. Default: proportional to their sizes.",
+        "Each training dataset's share of the examples, as in 3 1 1. Default: proportional to their sizes.",
     ] = None
     encoding: Annotated[Encoding, "The encoding of the data files, such as cp1251. Default: detected."] = None
     quotes: Annotated[
         Literal["enclose", "literal"] | None,
-        "Whether the quotes in CSV and TSV files enclose cells (enclose), or are ordinary characters (literal). "
-        "Default: detected, and a file that leaves doubt is refused.",
+        "Whether quotes in CSV and TSV files enclose cells, or are ordinary characters. "
+        "Default: detected, and an ambiguous file is refused.",
     ] = None
-    streaming: Annotated[bool, "Read and tokenize train_data while training. Needs max_steps."] = False
+    streaming: Annotated[bool, "Read and tokenize train_data during training. This needs max_steps."] = False
     shuffle_buffer: Annotated[PositiveInt, "With streaming, the number of records that are shuffled together."] = 10_000
     seed: int = 0  # Seeds the shuffling of a stream. The command line fills it in from the Trainer's `seed` option.
 
@@ -99,7 +121,9 @@ class LoraOptions:
     """Whether a LoRA adapter is trained in place of the whole model, and with which settings."""
 
     lora_rank: Annotated[PositiveInt | None, "Train a LoRA adapter of this rank instead of the whole model."] = None
-    lora_alpha: Annotated[PositiveFloat | None, "The LoRA scaling numerator, alpha. Default: twice lora_rank."] = None
+    lora_alpha: Annotated[
+        PositiveFloat | None, "LoRA's alpha, which scales the adapter's output. Default: twice lora_rank."
+    ] = None
     lora_dropout: Annotated[Ratio, "The dropout probability on the adapter's input."] = 0.0
     lora_targets: Annotated[
         ListOf[str] | None, "The modules to adapt, by name or regular expression. Default: all linear layers."
@@ -108,14 +132,16 @@ class LoraOptions:
         dict[str, object] | None, "Further arguments for peft's LoraConfig, such as {use_dora: true}."
     ] = None
     lora_export: LoraExport = "merged"
-    quantize: Annotated[Quantization, "Give 4bit to hold the frozen base in 4 bits, as QLoRA does."] = None
+    quantize: Annotated[Quantization, "Load the frozen base model in 4 bits, as in QLoRA. This needs bitsandbytes."] = (
+        None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(LoraOptions, DataOptions, ModelOptions):
-    """The options that every built-in task has. `--help` lists the groups from the last base class to the first."""
+    """The options that every built-in task has."""
 
-    max_length: Annotated[PositiveInt | None, "The most tokens in one example. Default: up to 512."] = None
+    max_length: Annotated[PositiveInt | None, f"{MAX_LENGTH_HELP} Default 512."] = None
 
 
 # The options of some built-in tasks
@@ -128,7 +154,7 @@ class TruncationOptions:
     truncation: Annotated[
         Literal["keep_start", "keep_end"],
         normalize_choice(start="keep_start", end="keep_end"),
-        "Which part of an example longer than max_length is kept: keep_start or keep_end.",
+        "Which part of an example is kept if it is longer than max_length.",
     ] = "keep_start"
 
 
@@ -145,7 +171,7 @@ class GenerationOptions:
 
     max_new_tokens: Annotated[
         PositiveInt | None,
-        "The most tokens in a generated answer. Default: 256, or more where the data has longer ones.",
+        "The maximum number of tokens in a generated answer. Default: usually 256, or more for longer references.",
     ] = None
     generation_kwargs: Annotated[
         dict[str, object] | None,
@@ -172,16 +198,14 @@ class LanguageModelOptions(GenerationOptions, TruncationOptions, TaskOptions):
 
     lora_export: LoraExport = "adapter"
     chat_template: Annotated[
-        PathOrUrl | None, "The chat template: a Jinja file, or a model whose template is taken."
+        PathOrUrl | None,
+        TypeName("name or path"),
+        "A Jinja file, or a model whose chat template is used. Default: the tokenizer's template.",
     ] = None
-    add_tokens: Annotated[
-        TextList[str] | None,
-        VERBATIM,
-        "Tokens to add to the tokenizer. The embedding grows, and their rows are trained.",
-    ] = None
+    add_tokens: AddedTokens = None
     allow_unused: Annotated[
         ListOf[str] | None,
-        "Columns, or parts of chats such as `tools` and `reasoning`, to train without where that would be refused.",
+        "Columns, or parts of chats such as `tools`, that may go unused. Losing them is otherwise an error.",
     ] = None
 
 
@@ -341,7 +365,10 @@ class TaskBuilder(ABC, Generic[OptionsT]):
         if summary and self.context.is_eval and not self.context.is_predict:
             log.info(summary)
             if stored_split and not sources.train and not options.keep_overlap:
-                log.warning("Without the run's train_data, records that it has trained on are scored like any other.")
+                log.warning(
+                    "The run's train_data is not given, so records that the model was trained on cannot be left out "
+                    "of this evaluation. Give --train_data to leave them out."
+                )
 
     def _record_encodings(self) -> None:
         """Record the files' encodings, so that a resume can tell a file that is decoded differently from an edited one.

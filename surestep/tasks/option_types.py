@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from ..config.types import FILES, NonNegativeFloat, PathOrUrl, parse_bool_or_text
+from ..config.types import FILES, NonNegativeFloat, PathOrUrl, TypeName, parse_bool_or_text
 
 VAL_SHARE = 0.1  # The default share of the training data that is held out for validation.
 
@@ -23,7 +23,7 @@ def _parse_data_paths(value: object) -> object:
         if any(isinstance(path, list | dict) for path in value.values()):
             raise ValueError("should have one file, folder or glob for each name")
         if any(isinstance(name, bool) for name in value):
-            raise ValueError("should have quotes around a name such as no, which YAML takes for false")
+            raise ValueError("should have quotes around a name such as no, which YAML reads as false")
         return {str(name): path for name, path in value.items()}
     if isinstance(value, list | tuple) and len(value) == 1:
         return value[0]
@@ -67,7 +67,10 @@ def _parse_repository(value: object) -> object:
 
 
 DataPaths = Annotated[
-    PathOrUrl | list[PathOrUrl] | dict[str, PathOrUrl] | None, BeforeValidator(_parse_data_paths), FILES
+    PathOrUrl | list[PathOrUrl] | dict[str, PathOrUrl] | None,
+    BeforeValidator(_parse_data_paths),
+    FILES,
+    TypeName("paths"),
 ]
 MixWeights = Annotated[list[NonNegativeFloat] | dict[str, NonNegativeFloat] | None, BeforeValidator(_parse_mix_weights)]
 Encoding = Annotated[str | None, BeforeValidator(_parse_encoding)]

@@ -65,7 +65,7 @@ def test_flags_take_lists_mappings_and_none(tmp_path):
         ("optimizer_args:\n  eps: 1\n  eps: 2", [], 'line 3: "eps" is set twice'),
         ("lr: [", [], "run.yaml line 1"),
         ("lr: nan", [], "finite"),
-        ("", ["--lr"], "--lr needs a value"),
+        ("", ["--lr"], "--lr needs a value. The peak learning rate"),
         ("", ["--task", "nowhere.py:task"], "no file nowhere.py"),
         ("", ["--task", "toys:tsak"], 'Did you mean "task"'),
     ],
@@ -75,15 +75,25 @@ def test_a_mistake_is_named_with_its_place_and_our_option(tmp_path, text, flags,
         read(tmp_path, text, *flags)
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run.yaml"], "write --config run.yaml"),
+        (["train", "--lr", "1"], "Training needs no command"),
+        (["predict", "new.csv"], "Write --predict FILE instead"),
+        (["shwo", "runs/a"], 'Did you mean "show"'),
+        (["runs/a", "show"], '"runs/a" is not a flag or a command'),
+        (["show"], 'The command "show" must be the first word'),
+    ],
+)
+def test_a_word_that_is_no_flag_gets_a_way_out(words, message):
+    with pytest.raises(SurestepError, match=message):
+        parse(words)
+
+
 def test_keywords_are_checked_like_flags():
     with pytest.raises(SurestepError, match=r'learning_rate.*"lr"'):
         Trainer(Tagger(), learning_rate=1)
-
-
-def test_help_lists_the_tasks_options(capsys):
-    with pytest.raises(SystemExit):
-        parse(["--task", "test_flags:task", "-h"])
-    assert "--name [x]\n      Its help." in capsys.readouterr().out
 
 
 def test_each_key_of_a_llama_factory_or_trl_config_is_answered_with_an_option_of_ours(tmp_path):

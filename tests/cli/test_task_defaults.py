@@ -156,19 +156,6 @@ def test_no_default_sets_a_run_aside(tmp_path):
         surestep(*flags_for("overwrites", tmp_path))
 
 
-@pytest.mark.parametrize(
-    ("task", "shown"),
-    [
-        ("has_parameters", ["--lr [0.001]", "--max_steps [6]", "--drop_last [true]"]),
-        ("preference", ["--lr [1e-06; 1e-05 with LoRA]", "--drop_last [false]"]),
-    ],
-)
-def test_help_shows_the_tasks_defaults(capsys, task, shown):
-    with pytest.raises(SystemExit):
-        parse(flags_for(task, "run", "--help"))
-    assert set(shown) <= set(map(str.strip, capsys.readouterr().out.splitlines()))
-
-
 # The built-in tasks
 
 

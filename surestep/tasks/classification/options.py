@@ -33,9 +33,7 @@ def _unwrap_single_name(value: object) -> object:
 class LabelOptions:
     """How the labels of a classifier or the tags of a tagger are checked."""
 
-    exact_labels: Annotated[
-        bool, "Train every label as it is written, even if it looks like a mistake, such as Refund beside refund."
-    ] = False
+    exact_labels: Annotated[bool, "Accept labels that look like typing mistakes, such as Refund beside refund."] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,15 +49,15 @@ class ClassificationOptions(LabelOptions, SmoothingOptions, TruncationOptions, T
     problem: Annotated[
         Literal["auto", "single_label", "regression", "multi_label"],
         normalize_choice(**PROBLEM_BY_TRANSFORMERS_NAME),
-        "The kind of problem: single_label, regression or multi_label. auto infers it from the labels.",
+        "The kind of problem. auto infers it from the labels.",
     ] = "auto"
     decimal_mark: Annotated[
         Literal["auto", "point", "comma"],
         normalize_choice(**{".": "point", ",": "comma"}),
-        "How a score such as 1,250 or 1.250 is read: point or comma. auto goes by the other scores of its column.",
+        "The decimal mark in regression targets such as 1,250. auto infers it from the rest of the column.",
     ] = "auto"
     class_weights: Annotated[
         Literal["balanced"] | dict[str, PositiveFloat] | None,
         BeforeValidator(_parse_class_weights),
-        "The labels' weights in the loss: balanced, or a mapping such as {spam: 5}. Unlisted labels have weight 1.",
+        "The labels' weights in the loss, as in {spam: 5}, where the others have 1. balanced uses inverse frequencies.",
     ] = None

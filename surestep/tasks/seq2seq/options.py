@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from ...config.types import VERBATIM, PositiveInt, TextList
-from ..base import GeneratedEvalOptions, SmoothingOptions, TaskOptions, TruncationOptions
+from ...config.types import PositiveInt
+from ..base import MAX_LENGTH_HELP, AddedTokens, GeneratedEvalOptions, SmoothingOptions, TaskOptions, TruncationOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +19,11 @@ class Seq2SeqOptions(GeneratedEvalOptions, SmoothingOptions, TruncationOptions, 
     ] = None
     source_lang: Annotated[str | None, "For mBART and NLLB: the source's language, such as eng_Latn."] = None
     target_lang: Annotated[str | None, "For mBART and NLLB: the target's language."] = None
-    max_length: Annotated[PositiveInt | None, "The most tokens in a source. Default: up to 1024."] = None
-    max_target_length: Annotated[PositiveInt | None, "The most tokens in a target. Default: up to 256."] = None
-    add_tokens: Annotated[
-        TextList[str] | None,
-        VERBATIM,
-        "Tokens to add to the tokenizer, such as characters that it lacks. Their rows of the embedding are trained.",
+    max_length: Annotated[PositiveInt | None, f"{MAX_LENGTH_HELP} Default 1024, for the source alone."] = None
+    max_target_length: Annotated[
+        PositiveInt | None, "The maximum number of tokens in a target. Default: up to 256."
     ] = None
+    add_tokens: AddedTokens = None
     list_targets: Annotated[
-        bool, "Take a target such as ['a', 'b'] as one text, which the model learns to write with its brackets."
+        bool, "Accept a target that looks like a list, and train on it as one text, brackets included."
     ] = False

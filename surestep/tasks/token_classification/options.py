@@ -11,5 +11,5 @@ from ..classification.options import LabelOptions
 class TokenClassificationOptions(LabelOptions, SmoothingOptions, TaskOptions):
     """The options of `token_classification`."""
 
-    text_column: Annotated[str | None, "The column of the words. Unnamed CoNLL columns go by number."] = None
-    label_column: Annotated[str | None, "The column of the tags. Unnamed CoNLL columns go by number."] = None
+    text_column: Annotated[str | None, "The column of the words, or its number in a CoNLL file."] = None
+    label_column: Annotated[str | None, "The column of the tags, or its number in a CoNLL file."] = None
