@@ -17,7 +17,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from ..config.options import SECTIONS
-from ..config.types import TypeName
+from ..config.types import Options, TypeName
 from ..tasks.base import GeneratedEvalOptions, LoraOptions, ModelOptions
 from .task_function import (
     BUILT_IN_TASKS,
@@ -84,7 +84,8 @@ def list_topics(task: TaskFunction | None = None) -> list[Topic]:
     topics += [Topic(name, title, _INTRODUCTIONS.get(name, "")) for name, title in _SHARED_TOPICS.items()]
     topics += [Topic(name, str(section.model_config["title"])) for name, section in SECTIONS.items()]
     by_name = {topic.name: topic for topic in topics}
-    for topic_name, section in {"commands": CommandOptions, **SECTIONS}.items():
+    sections: dict[str, type[Options]] = {"commands": CommandOptions, **SECTIONS}
+    for topic_name, section in sections.items():
         for name, declaration in section.model_fields.items():
             option = describe_option(name, declaration)
             defaults = {task_name: own[name] for task_name, own in task_defaults.items() if name in own}
@@ -140,7 +141,7 @@ def _choose_topic(name: str, task_names: Sequence[str]) -> str:
     if len(task_names) == 1:
         return task_names[0]
     for topic, group in {"model": ModelOptions, "lora": LoraOptions, "generation": GeneratedEvalOptions}.items():
-        if name in group.__dataclass_fields__:
+        if name in [declaration.name for declaration in dataclasses.fields(group)]:
             return topic
     return {"chat_template": "model", "add_tokens": "model", "label_smoothing": "losses"}.get(name, "data")
 

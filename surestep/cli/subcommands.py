@@ -174,7 +174,8 @@ def parse_subcommand(argv: Sequence[str]) -> argparse.Namespace | None:
     if flags and not subcommand.takes_options:
         parser.error(f"{name} has no option {flags[0]}")
     if not folders or subcommand.directory_count not in (None, len(folders)):
-        parser.error(f"{name} got {len(folders)} folder(s) before its options")
+        needed = {None: "at least one run directory", 1: "one run directory", 2: "two directories"}
+        parser.error(f"{name} needs {needed[subcommand.directory_count]} before its options, but got {len(folders)}")
     if subcommand.needs_step and arguments.step is None:
         parser.error(f"{name} needs a step")
     return argparse.Namespace(**vars(arguments), subcommand=name, folders=folders, run=folders[0], flags=flags)
