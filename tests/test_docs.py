@@ -14,11 +14,11 @@ from surestep.config import Config
 
 
 def test_the_options_page_is_current():
-    assert run([sys.executable, "docs/make_options.py"]) == (ROOT / "docs/options.md").read_text(), "run `make docs`"
+    assert run([sys.executable, "docs/make_options.py"]) == (ROOT / "docs/reference/options.md").read_text(), "run `make docs`"
 
 
 def test_the_options_page_has_every_option_once_with_its_type_and_meaning():
-    page = (ROOT / "docs/options.md").read_text()
+    page = (ROOT / "docs/reference/options.md").read_text()
     rows = re.findall(r"(?m)^`(\w+)` \| (.*?) \| .*? \| (.*)$", page)
     expected = {*Config.model_fields, *CommandOptions.model_fields}
     for task in BUILT_IN_TASKS:

@@ -78,7 +78,8 @@ def test_a_task_that_starts_from_a_built_in_one(tmp_path, run):
 
 
 @example("def sample(")
-def test_media(tmp_path, run):
+def test_media(tmp_path, run, monkeypatch):
+    monkeypatch.setitem(research.OPTIONS, "eval_strategy", "epoch")
     run(tmp_path)["made"][0].train()
     assert {"grid", "voice", "caption"} <= {path.name for path in (tmp_path / "media/sample").iterdir()}
 

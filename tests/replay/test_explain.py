@@ -143,7 +143,7 @@ def test_what_cannot_be_explained_is_refused(work_dir, tmp_path):
         ([work_dir, "--step", "x"], '"x" is not the number of a step'),
         ([work_dir, "--step", 0], "starting at 1"),
         ([work_dir, "--step", 41], "has 40 steps"),
-        (["--step", 1, "--lr", 1, work_dir], r"0 folder\(s\) before its options"),
+        (["--step", 1, "--lr", 1, work_dir], "needs one run directory before its options, but got 0"),
         ([work_dir, "--step", 1, "--work_dir", "x"], "work_dir cannot be set too"),
         ([work_dir, "--step", 1, "--seed", 1], "no longer contain the examples.*seed was 42"),
         ([work_dir / "step_10", "--step", 1], f"Give the run's folder, {work_dir}"),
