@@ -146,7 +146,7 @@ class Replay:
         if mismatches:
             raise SurestepError(
                 f"The task no longer builds the model of the run's {checkpoint.name}: {'; '.join(mismatches[:3])}. "
-                "Put its code and data back as they were."
+                "Restore the code and data that the run was trained with."
             )
         # The Trainer may be ahead of the checkpoint, and train parameters that were still frozen then.
         trainer.backend.trainable.undo_additions_since(state.get("trained", {}))

@@ -142,7 +142,7 @@ def test_a_stock_classifier_needs_no_wrapper(tmp_path):
 
 
 def test_a_set_smaller_than_one_step_is_an_error(tmp_path):
-    with pytest.raises(SurestepError, match=r"5 examples, fewer than one step of 8.*drop_last"):
+    with pytest.raises(SurestepError, match=r"5 examples, fewer than the 8 that one step needs.*drop_last"):
         toys.trainer(tmp_path, data=Tokens(5))
 
 

@@ -50,7 +50,10 @@ class BitwiseBackend(DDPBackend):
 
     def __init__(self, ranks: Ranks, config: Config, model: UserModel, build_trainable: BuildTrainable) -> None:
         if config.bitwise and ranks.device.type == "mps":
-            raise SurestepError("bitwise adds gradients in float64, which Apple's MPS lacks. Drop it, or use the CPU.")
+            raise SurestepError(
+                "bitwise adds gradients in float64, which Apple's MPS does not support. Turn bitwise off, or train on "
+                "the CPU."
+            )
         super().__init__(ranks, config, model, build_trainable)
         self.gradient_divisor = 1  # The reduction is a plain sum.
         self._passes_done = 0
@@ -119,7 +122,9 @@ class BitwiseBackend(DDPBackend):
 
     def backward(self, loss: torch.Tensor, updater: Updater) -> None:
         if SyncContext.current and SyncContext.current.has_gathered:
-            self._refuse_if_bitwise("gather_rows gives the loss the rows of however many ranks there are")
+            self._refuse_if_bitwise(
+                "the loss calls gather_rows, so the rows that it sees depend on the number of ranks"
+            )
         stats_paused = self._running_stats.paused() if self._running_stats else nullcontext()
         with self._sending_gradients(), stats_paused:
             super().backward(loss, updater)
@@ -152,7 +157,7 @@ class BitwiseBackend(DDPBackend):
             raise SurestepError(
                 "The ranks have called different blocks of the model in this step, so FSDP gathered the wrong weights. "
                 "No update was made. Call the same blocks on every rank, or name in fsdp_wrap only modules that always "
-                "run, such as the one around those that do not."
+                "run, such as the parent of the modules that are sometimes skipped."
             )
         if is_checked_pass(self._passes_done):
             self._check_watched_weights()
@@ -167,14 +172,15 @@ class BitwiseBackend(DDPBackend):
         if result.late_gradients:
             names = [self.trainable.names[parameter] for parameter in result.late_gradients]
             self._refuse_if_bitwise(
-                f"the gradient of {list_names(names)} came outside the step's order. Set requires_grad between steps, "
-                "call backward once for each micro-batch, and give checkpoint() use_reentrant=False"
+                f"the gradient of {list_names(names)} arrived outside the fixed order in which a step's gradients are "
+                "summed. Change requires_grad only between steps, call backward once for each micro-batch, and give "
+                "checkpoint() use_reentrant=False"
             )
         changed_buffers = self._running_stats.end_pass() if self._running_stats else []
         if changed_buffers:
             self._refuse_if_bitwise(
                 f"the forward pass changes the buffer {list_names(changed_buffers)}, so its value depends on which "
-                "micro-batches rank 0 runs, and so does all that is computed from it"
+                "micro-batches rank 0 runs, and so does everything that is computed from it"
             )
 
     def _call_order_checksum(self) -> float:
@@ -227,8 +233,8 @@ class BitwiseBackend(DDPBackend):
     def _refuse_if_bitwise(self, reason: str) -> None:
         if self.config.bitwise:
             raise SurestepError(
-                f"bitwise cannot hold: {reason}. No update was made. With deterministic in its place, a run still "
-                "repeats exactly on the same number of processes."
+                f"bitwise cannot guarantee bit-identical results: {reason}. No update was made. If you set "
+                "deterministic instead of bitwise, a run is still exactly reproducible on the same number of processes."
             )
 
     def _describe_parallelism(self) -> list[str]:

@@ -65,8 +65,8 @@ def gather_rows(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
     dummy_flags, shapes = zip(*context.ranks.gather((context.is_dummy, tuple(rows.shape))), strict=True)
     if rows.ndim == 0 or len({shape[1:] for shape in shapes}) > 1:
         raise SurestepError(
-            f"gather_rows was given the shapes {[list(shape) for shape in shapes]}. It takes rows: every size "
-            "but the first must be the same on all ranks. Pool or pad them."
+            f"gather_rows was given the shapes {[list(shape) for shape in shapes]}. It concatenates along the first "
+            "dimension, so all other dimensions must have the same size on every rank. Pool or pad the tensors first."
         )
     counts = [0 if is_dummy else shape[0] for is_dummy, shape in zip(dummy_flags, shapes, strict=True)]
     gathered = AllGatherRows.apply(rows, counts, context.ranks)

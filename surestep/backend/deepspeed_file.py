@@ -123,7 +123,7 @@ def _normalize(value: object) -> object:
 def _check_settings(name: str, settings: DeepSpeedSection) -> None:
     for key, value in settings.items():
         if key in _SECTIONS and not isinstance(value, dict) and value != AUTO:
-            raise SurestepError(f'{name}: "{key}" is {value!r}, but should be a section in braces.')
+            raise SurestepError(f'{name}: "{key}" is {value!r}, but should be a JSON object, in braces.')
         if key in _KNOWN_KEYS:
             continue
         for known_key in _KNOWN_KEYS:

@@ -269,7 +269,7 @@ class FSDPBackend(BitwiseBackend):
         names = [self.trainable.names[parameter] for parameter in sharded if parameter.grad is not None]
         if names:
             raise SurestepError(
-                f"The loss has read this rank's shard of {list_names(names)}, and not the whole. "
+                f"The loss has read this rank's shard of {list_names(names)}, and not the full tensor. "
                 f"{UNGATHERED_WEIGHT_ADVICE}"
             )
 
@@ -278,7 +278,7 @@ class FSDPBackend(BitwiseBackend):
         if untrained:
             names = sorted(self.trainable.names[parameter] for parameter in untrained)
             raise SurestepError(
-                f"{list_names(names)} got a gradient that no optimizer takes. Under FSDP, set requires_grad between "
+                f"{list_names(names)} got a gradient, but is in no optimizer. Under FSDP, change requires_grad between "
                 "steps, as in on_step_start, and not inside the forward pass."
             )
 
@@ -375,7 +375,7 @@ class FSDPBackend(BitwiseBackend):
     def standing_in_for(self, parameters: Sequence[torch.Tensor]) -> Iterator[StandIns]:
         if not self._reducer.is_between_passes:
             raise SurestepError(
-                f"FSDP cannot make weights whole in the middle of a micro-batch. {UNGATHERED_WEIGHT_ADVICE}"
+                f"FSDP cannot gather the full weights in the middle of a micro-batch. {UNGATHERED_WEIGHT_ADVICE}"
             )
         parts: LocalParts = {parameter: local_part(parameter) for parameter in parameters if is_fsdp_shard(parameter)}
         with self._guard.temporarily(enabled=False), self._resharded():
@@ -484,8 +484,9 @@ def _refuse_moved_shards(masters: Mapping[nn.Parameter, torch.Tensor]) -> None:
         should_share = parameter.dtype == master.dtype and master.numel() > 0
         if should_share and local_part(parameter).data_ptr() != master.data_ptr():
             raise SurestepError(
-                "FSDP has moved its shards, as it may in load_state_dict or to(), and the optimizer no longer reaches "
-                "them. Do that before the Trainer is made, or use init_from or trainer.load()."
+                "FSDP has reallocated its shards, which load_state_dict() and to() can cause, so the optimizer no "
+                "longer updates them. Make that call before you create the Trainer, or load weights with init_from or "
+                "trainer.load()."
             )
 
 

@@ -44,8 +44,8 @@ def find_blocks(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Module]:
             blocks[name] = module
     if tied_names and globs:
         log.warning(
-            f"fsdp_wrap: {list_names(sorted(tied_names))} shares weights with another module, and is gathered with the "
-            "rest."
+            f"fsdp_wrap: {list_names(sorted(tied_names))} shares weights with another module, so it is gathered with "
+            "the rest of the model, and not as a block of its own."
         )
     return blocks
 
@@ -58,7 +58,8 @@ def _find_by_globs(model: nn.Module, globs: Sequence[str]) -> dict[str, nn.Modul
             class_names = [type(module).__name__ for module in modules.values()]
             known = list(dict.fromkeys([*map(strip_wrappers, modules), *class_names]))
             raise SurestepError(
-                f'fsdp_wrap has "{glob}", which is neither the name nor the class of a module. They are like '
+                f'fsdp_wrap has "{glob}", which is neither the name nor the class of a module. The model\'s modules '
+                "have names such as "
                 f"{list_names([strip_wrappers(name) for name in modules if name], 5)}.{did_you_mean(glob, known)}"
             )
 

@@ -24,9 +24,10 @@ from .precision import HALF_DTYPE_NAMES
 from .ranks import Ranks
 
 UNGATHERED_WEIGHT_ADVICE = (
-    "Under FSDP, a block's weights are whole only inside its own forward. Use them there, or leave that module out of "
-    "fsdp_wrap; with fsdp_wrap none, all weights are whole throughout a step and an eval. Elsewhere, call the model "
-    "inside trainer.evaluating(), or use its weights inside trainer.full_weights(), on every rank."
+    "Under FSDP, a block's full weights are available only inside its own forward. Use them there, or leave that "
+    "module out of fsdp_wrap; with fsdp_wrap none, all weights stay gathered throughout a step and an evaluation. "
+    "Elsewhere, call the model inside trainer.evaluating(), or use its weights inside trainer.full_weights(), on every "
+    "rank."
 )
 
 
@@ -63,7 +64,7 @@ def refuse_gradient_hooks(parameters: Iterable[torch.Tensor], names: Mapping[tor
     for parameter in parameters:
         if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
             raise SurestepError(
-                f"FSDP cannot shard {names[parameter]}, which has a hook for its gradient: that would never be called. "
+                f"FSDP cannot shard {names[parameter]}, because it has a gradient hook, which FSDP would never call. "
                 "Change the gradient in on_before_update, or run without fsdp."
             )
 
@@ -78,15 +79,15 @@ def _check_meta_tensors(model: nn.Module, ranks: Ranks) -> None:
     attributes = ranks.gather_union(local_attributes)
     if attributes:
         raise SurestepError(
-            f"{list_names(attributes)} is on the meta device, and FSDP sends out only parameters and buffers. "
-            "Make it a buffer."
+            f"{list_names(attributes)} is on the meta device, and FSDP broadcasts only parameters and buffers. Make it "
+            "a buffer."
         )
     tensors = chain(model.named_parameters(), model.named_buffers())
     missing_on_rank0 = ranks.gather([name for name, tensor in tensors if tensor.is_meta])[0]
     if missing_on_rank0:
         raise SurestepError(
-            f"{list_names(missing_on_rank0)} is on the meta device on rank 0, which hands out the values. Load it "
-            "there."
+            f"{list_names(missing_on_rank0)} is on the meta device on rank 0, which broadcasts the values to the other "
+            "ranks. Load its real values on rank 0."
         )
 
 
@@ -94,7 +95,8 @@ def _check_modules(model: nn.Module, ranks: Ranks) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise SurestepError(
-                f"{name} has a max_norm, which would change only FSDP's temporary copy. Drop one of the two."
+                f"{name} has a max_norm, which would change only FSDP's temporary copy. Remove max_norm, or run "
+                "without fsdp."
             )
     for name, module, probability in find_layerdrop(model):
         # The speech models of transformers, which have no such attribute, ignore it under FSDP even on one process.
@@ -126,15 +128,15 @@ def _check_optimizer(optimizer: Optimizer, config: Config, device: torch.device)
     rounding_tolerance = 0.1 if dtype in HALF_DTYPE_NAMES else 1e-4
     if error > rounding_tolerance:
         raise SurestepError(
-            f"optimizer {name} works on whole tensors, and FSDP hands it some of their rows. Use another "
-            "optimizer, or run without fsdp."
+            f"optimizer {name} needs whole tensors, but FSDP gives it only a shard of each. Use another optimizer, or "
+            "run without fsdp."
         )
     if math.isnan(error):
         raise SurestepError(describe_untested_optimizer(optimizer, "FSDP"))
     if error and config.bitwise:
         raise SurestepError(
-            f"bitwise cannot hold under FSDP: on this device, {name}'s rounding depends on where a tensor is sharded. "
-            "Use another optimizer, or drop fsdp or bitwise."
+            f"bitwise cannot guarantee bit-identical results under FSDP: on this device, {name}'s rounding depends on "
+            "where a tensor is sharded. Use another optimizer, or turn off fsdp or bitwise."
         )
 
 
@@ -147,8 +149,9 @@ def explaining_sharding_errors() -> Iterator[None]:
         message = str(error)
         if "out of bounds for storage of size 0" in message or "data is not allocated yet" in message:
             raise SurestepError(
-                "A weight was needed after FSDP had freed its block. A block must return its results as tensors, "
-                "or in tuples, lists, dicts or dataclasses. Leave any other out of fsdp_wrap, or set that to none."
+                "A weight was needed after FSDP had freed its block. A block must return its results as tensors, or in "
+                "tuples, lists, dicts or dataclasses. Leave a block that returns anything else out of fsdp_wrap, or "
+                "set fsdp_wrap to none."
             ) from error
         if "mixed torch.Tensor and DTensor" in message:
             raise SurestepError(

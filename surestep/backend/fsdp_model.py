@@ -190,8 +190,8 @@ class ShardedModel(nn.Module):
                 first_leaf = self.leaves.setdefault(parameter, leaf)
                 if leaf is not first_leaf or is_fsdp_shard(leaf):
                     raise SurestepError(
-                        f"The FSDP of torch {torch.__version__} keeps its parameters in a way that surestep cannot "
-                        "follow, so nothing would train. Install the torch release in constraints.txt, or use "
+                        f"The FSDP of torch {torch.__version__} stores its parameters in a way that surestep does not "
+                        "support, so nothing would train. Install the torch release in constraints.txt, or use "
                         "--deepspeed zero3."
                     )
             unit.reshard()
@@ -346,7 +346,7 @@ class _ReplacedParameter(nn.Parameter):
     def __torch_function__(cls, *_: object, **__: object) -> None:
         raise SurestepError(
             "A parameter was used that FSDP has replaced by a sharded one. Take parameters from the model when you "
-            "need them, and not before the Trainer is made."
+            "need them, and not before the Trainer is created."
         )
 
 

@@ -53,8 +53,8 @@ class FullWeights:
         """Raise inside a block, where `action` would not see the edits that have been made so far."""
         if self._open:
             raise SurestepError(
-                f"{action} inside trainer.full_weights(), whose edits reach the model only when it ends. Do that "
-                "after the with block."
+                f"{action} inside trainer.full_weights(), whose edits reach the model only when the block ends. Do "
+                "that after the with block."
             )
 
     def _select(self, parts: Sequence[nn.Module | torch.Tensor]) -> list[torch.Tensor]:

@@ -156,7 +156,7 @@ def _refuse_model_parallelism(options: LaunchConfig) -> None:
     for key, size in sizes.items():
         if size not in (None, 0, 1, AUTO):
             raise SurestepError(
-                f"{options.source} asks for {key}, which surestep does not support. Take it out of the file."
+                f"{options.source} asks for {key}, which surestep does not support. Remove it from the file."
             )
 
 
@@ -176,7 +176,7 @@ def _adopt(options: LaunchConfig, settings: list[Setting]) -> None:
     if conflicts:
         lines = "\n  ".join([f"{options.source} contradicts the options:", *conflicts])
         advice = "Change its settings" if options.source == _LAUNCHER else 'Write "auto" for each of these in the file'
-        raise ConfigConflict(f"{lines}\n{advice}, or drop the option.")
+        raise ConfigConflict(f"{lines}\n{advice}, or remove the option.")
 
 
 def _adopt_setting(options: LaunchConfig, setting: Setting, origins: dict[str, str]) -> list[str]:
@@ -275,13 +275,15 @@ def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
     zero = options.file["zero_optimization"]
     if cpu and options.stage and options.config.mixed_precision == "fp16":
         options.config = options.config.changed({"mixed_precision": "bf16"})
-        options.substitution_notes.append("DeepSpeed has no fp16 on a CPU, so bf16 runs in its place")
+        options.substitution_notes.append("DeepSpeed has no fp16 on a CPU, so bf16 is used instead")
     for section in _OFFLOAD_SECTIONS:
         offload = zero.get(section, {})
         is_partly_on_cpu = offload.get("device") == "cpu" and offload.get("ratio", 1) != 1
         if offload.get("device") == "nvme" or is_partly_on_cpu:
             zero[section] = {"device": "cpu", "pin_memory": offload.get("pin_memory", False)}
-            options.substitution_notes.append(f"{section} goes wholly to CPU memory, where export and EMA can read it")
+            options.substitution_notes.append(
+                f"{section} offloads everything to CPU memory, where exporting and EMA can read it"
+            )
     if zero.pop("round_robin_gradients", False):
         # With this setting, DeepSpeed's map from parameters to partitions is wrong, so saved weights would be too.
         options.substitution_notes.append(
@@ -291,7 +293,7 @@ def _substitute_unsupported_settings(options: LaunchConfig, cpu: bool) -> None:
     if options.stage == 1 and accumulates_in_fp32 and options.config.mixed_precision == "bf16":
         options.stage = 2
         options.substitution_notes.append(
-            "stage 2 runs in place of stage 1, which does not skip NaN gradients when it accumulates in fp32"
+            "stage 2 is used instead of stage 1, which does not skip NaN gradients when it accumulates in fp32"
         )
 
 
@@ -301,13 +303,15 @@ def _check_choice_of_backend(options: LaunchConfig) -> None:
         raise SurestepError(f"fsdp is on, and {options.source} asks for ZeRO-{options.stage}. Keep one of the two.")
     if config.bitwise and options.stage:
         raise SurestepError(
-            f"bitwise cannot hold under ZeRO-{options.stage}, which adds and clips gradients in an order of its own. "
-            "Give --fsdp in place of DeepSpeed: it shards the model, stays bit-identical, and resumes ZeRO's "
-            "checkpoints."
+            f"bitwise cannot guarantee bit-identical results under ZeRO-{options.stage}, which adds and clips "
+            "gradients in an order of its own. Use --fsdp instead of DeepSpeed: it shards the model, stays "
+            "bit-identical, and resumes ZeRO's checkpoints."
         )
     fsdp_options = [option for option in ("fsdp_wrap", "fsdp_offload") if getattr(config, option)]
     if fsdp_options and not config.fsdp:
-        log.warning(f"{', '.join(fsdp_options)}: not used without fsdp, so the model is not sharded by it.")
+        log.warning(
+            f"fsdp is off, so the model is not sharded and these options have no effect: {', '.join(fsdp_options)}."
+        )
 
 
 # The config that is passed to DeepSpeed

@@ -45,7 +45,7 @@ def take_file_settings(file: DeepSpeedSection, source: str, cpu: bool, substitut
 
     if is_enabled(file.pop("amp", None)):
         file["fp16"] = {"enabled": True}
-        substitutions.append("DeepSpeed's fp16 runs in place of Apex AMP")
+        substitutions.append("DeepSpeed's fp16 is used instead of Apex AMP")
     file["bf16"] = file.pop("bfloat16", file.get("bf16", {}))  # DeepSpeed accepts both spellings.
     for precision in ("fp16", "bf16"):
         if is_enabled(file.get(precision)):
@@ -73,7 +73,7 @@ def _translate_optimizer(
         if not shutil.which("c++"):
             raise SurestepError(
                 f'{source}: optimizer.type is "{written_name}", which DeepSpeed has to compile, but there is no c++ '
-                "compiler. Install one, or take the optimizer out of the file and set optimizer to the import path of "
+                "compiler. Install one, or remove the optimizer from the file and set optimizer to the import path of "
                 "a Lion in plain torch, such as timm.optim.Lion."
             )
         name = "deepspeed.ops.lion.DeepSpeedCPULion" if steps_on_cpu else "deepspeed.ops.lion.FusedLion"
@@ -82,12 +82,12 @@ def _translate_optimizer(
         name = "adamw" if name == "adamw" or arguments.get("adam_w_mode", True) else "adam"
         if not arguments.pop("bias_correction", True):
             raise SurestepError(
-                f"{source}: optimizer.params.bias_correction is false, but torch's Adam, which runs for DeepSpeed's, "
-                "always corrects the bias. Take that setting out of the file."
+                f"{source}: optimizer.params.bias_correction is false, but torch's Adam, which is used instead of "
+                "DeepSpeed's, always corrects the bias. Remove that setting from the file."
             )
         if not arguments.get("torch_adam"):
             substitutions.append(
-                f"torch's fused {find_optimizer_class(name).__name__}, which needs no compiler, runs in place of "
+                f"torch's fused {find_optimizer_class(name).__name__}, which needs no compiler, is used instead of "
                 f"DeepSpeed's {written_name}"
             )
     elif name != AUTO:
@@ -109,8 +109,8 @@ def _check_optimizer_exists(name: str, source: str) -> None:
         advice = 'Write "AdamW", "Lion" or the name of a torch.optim class.'
         if name.lower().endswith("lamb"):
             advice += (
-                " Lamb needs the norms of whole tensors, which ZeRO cuts up: to use it, run without DeepSpeed, and set "
-                "optimizer to its import path, such as timm.optim.Lamb."
+                " Lamb needs the norms of whole tensors, which ZeRO partitions: to use it, run without DeepSpeed, and "
+                "set optimizer to its import path, such as timm.optim.Lamb."
             )
         raise SurestepError(f'{source}: optimizer.type is "{name}", which surestep cannot run. {advice}') from None
 
@@ -186,7 +186,7 @@ def read_fsdp_settings(substitutions: list[str]) -> FSDPSettings:
     if _get_fsdp_variable("ACTIVATION_CHECKPOINTING").lower() == "true":
         options["gradient_checkpointing"] = True
     if strategy in _UNSHARDED_STRATEGIES:
-        substitutions.append("DDP runs in place of FSDP's NO_SHARD")
+        substitutions.append("DDP is used instead of FSDP's NO_SHARD")
     else:
         options |= _translate_sharding(strategy, substitutions)
     # The word "its" means the launcher, which the error message about a conflict names just before this text.
@@ -206,7 +206,7 @@ def _translate_sharding(strategy: str, substitutions: list[str]) -> dict[str, ob
         options["fsdp_wrap"] = wrapped_classes
 
     if _get_fsdp_variable("VERSION") == "1":
-        substitutions.append("FSDP2 runs in place of FSDP1")
+        substitutions.append("FSDP2 is used instead of FSDP1")
     if strategy in _HYBRID_STRATEGIES:
         substitutions.append("the model is sharded over all ranks, and not within each machine")
     if wrap_policy == "size_based_wrap":

@@ -83,8 +83,8 @@ def combine_with_loss(model: nn.Module, loss: nn.Module | None, companions: Mapp
         return model
     if combined.loss_tensors() and any(is_loss_tensor(name) for name in model.state_dict()):
         raise SurestepError(
-            f'The model has a part named "{LOSS_PREFIX}", which is also the name that the tensors of your loss_fn are '
-            "saved under. Rename that part, or give it as loss_fn."
+            f'The model has a submodule named "{LOSS_PREFIX}", which is also the name that the tensors of your loss_fn '
+            "are saved under. Rename that submodule, or give it as loss_fn."
         )
     return combined
 

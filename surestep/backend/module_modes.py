@@ -150,4 +150,7 @@ def describe_updating_frozen_stats(frozen_layers: Mapping[str, nn.Module]) -> st
     names = [name for name, layer in frozen_layers.items() if layer.training]
     if not names:
         return ""
-    return f"the running statistics of frozen {list_names(names)} still move; freeze_statistics stops them"
+    return (
+        f"the running statistics of frozen {list_names(names)} are still updated; set freeze_statistics to freeze them "
+        "too"
+    )

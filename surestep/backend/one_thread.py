@@ -22,8 +22,8 @@ def in_one_thread() -> Iterator[None]:
     if not lock.acquire(blocking=False):
         raise SurestepError(
             f'The thread "{threading.current_thread().name}" uses a Trainer while another thread does. They would '
-            "share the process's random generators, and both get other results. Run them one after another, or each "
-            "in a process of its own (with Optuna, leave n_jobs at 1)."
+            "share the process's random generators, and the results of both would change. Run them one after another, "
+            "or each in a process of its own (with Optuna, leave n_jobs at 1)."
         )
     try:
         yield

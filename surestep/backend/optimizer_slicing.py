@@ -82,9 +82,9 @@ def describe_untested_optimizer(optimizer: Optimizer, backend_name: str) -> str:
     """Return the error for an optimizer whose slicing error is NaN."""
     name = type(optimizer).__name__
     return (
-        f"{backend_name} hands {name} slices of each tensor, which is wrong for an optimizer such as LAMB or Shampoo. "
-        f"surestep tests that on a second {name}, but could not build and step one. Let it be made from parameters "
-        f"and its `defaults` alone, as torch's optimizers are, or run without {backend_name}."
+        f"{backend_name} gives {name} slices of each tensor, which is wrong for an optimizer such as LAMB or Shampoo. "
+        f"surestep tests for this on a second {name}, but could not construct and step one. Make it constructible from "
+        f"parameters and its `defaults` alone, as torch's optimizers are, or run without {backend_name}."
     )
 
 

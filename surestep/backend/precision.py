@@ -107,11 +107,11 @@ def check_pure_bf16(model: nn.Module, config: Config, zero_stage: int) -> None:
     """Raise if `pure_bf16` would have no effect."""
     if zero_stage or config.mixed_precision == "fp16":
         reason = "DeepSpeed" if zero_stage else "mixed_precision fp16"
-        raise SurestepError(f"pure_bf16 is true, but {reason} always steps fp32 weights. Drop one of the two.")
+        raise SurestepError(f"pure_bf16 is true, but {reason} always updates fp32 weights. Turn off one of the two.")
     if not any(parameter.dtype == torch.bfloat16 for parameter in model.parameters() if parameter.requires_grad):
         raise SurestepError(
-            "pure_bf16 is true, but no weight that trains is in bf16. Load the model that way, as with "
-            "--model_kwargs dtype=bfloat16, or drop pure_bf16."
+            "pure_bf16 is true, but no trainable weight is in bf16. Load the model in bf16, for example with "
+            "--model_kwargs dtype=bfloat16, or turn off pure_bf16."
         )
 
 
@@ -126,7 +126,7 @@ def upcast_trainable_modules(model: nn.Module) -> None:
             if tensor.dtype in HALF_DTYPE_NAMES:
                 tensor.data = tensor.data.float()
     if modules:
-        log.warning("The model has 16-bit weights. With mixed_precision fp16, those that train are kept in fp32.")
+        log.warning("The model has 16-bit weights. With mixed_precision fp16, the trainable ones are kept in fp32.")
 
 
 def _has_trainable_half_parameter(module: nn.Module) -> bool:

@@ -25,7 +25,10 @@ def find_batchnorm_layers(model: nn.Module) -> list[nn.Module]:
     if not layers:
         raise SurestepError("sync_batchnorm is true, but the model has no BatchNorm layer. Leave the option out.")
     if any(isinstance(layer, nn.SyncBatchNorm) for layer in layers):
-        raise SurestepError("sync_batchnorm does what convert_sync_batchnorm has done to the model. Keep one.")
+        raise SurestepError(
+            "sync_batchnorm is true, but the model has already been converted with convert_sync_batchnorm, which does "
+            "the same. Use only one of the two."
+        )
     return layers
 
 

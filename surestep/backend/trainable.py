@@ -123,7 +123,7 @@ class TrainableParameters:
         names_in_loss = [self.names[parameter] for parameter in left_out if parameter in self.loss_parameters]
         if names_in_loss:
             raise SurestepError(
-                f"No optimizer holds {list_names(names_in_loss)}, a parameter of loss_fn. Add it to one, or freeze it."
+                f"{list_names(names_in_loss)}, a parameter of loss_fn, is in no optimizer. Add it to one, or freeze it."
             )
         self.freezing.freeze(left_out)
 
@@ -132,7 +132,8 @@ class TrainableParameters:
         _, rejected_names = self._plan_additions(self.freezing.unfreeze_steps)
         if rejected_names:
             raise SurestepError(
-                f"unfreeze names {list_names(rejected_names)}, which no optimizer would take. Add them to an optimizer."
+                f"unfreeze names {list_names(rejected_names)}, which would be in no optimizer. Add them to an "
+                "optimizer."
             )
 
     def _refuse_adapter_base(self, unfrozen: Iterable[Parameter]) -> None:
@@ -144,8 +145,9 @@ class TrainableParameters:
         ]
         if names and not self.model.model_format.saves_frozen:
             raise SurestepError(
-                f"{list_names(sorted(names))} cannot start to train during the run: checkpoints and exports of an "
-                "adapter hold only what trained from the start. Name it in the adapter's modules_to_save."
+                f"{list_names(sorted(names))} cannot be unfrozen during the run, because an adapter's checkpoints and "
+                "exported models contain only the parameters that were trainable from the start. List it in the "
+                "adapter's modules_to_save."
             )
 
     # During the run
@@ -246,13 +248,14 @@ class TrainableParameters:
         self._apply_additions(additions)
         if additions and len(self.updaters) == 1 and self.updaters[0].is_user_made:
             log.warning(
-                f"{list_names(additions[0]['names'])} now trains, but your optimizer did not hold it. It has joined "
-                "the first group, with that group's settings. For others, give it to the optimizer from the start."
+                f"{list_names(additions[0]['names'])} is now trainable, but was not in your optimizer. It has been "
+                "added to the first parameter group, with that group's settings. To use other settings, give it to the "
+                "optimizer from the start."
             )
         if rejected_names:
             self._warn_once(
-                f"requires_grad was set for {list_names(rejected_names)}, but no optimizer holds that, so it stays "
-                "frozen. Give it to one from the start.",
+                f"requires_grad was set for {list_names(rejected_names)}, but it is in no optimizer, so it stays "
+                "frozen. Give it to an optimizer from the start.",
                 key=frozenset(rejected_names),
             )
         self._set_flags({self.by_name[name]: False for name in rejected_names})
@@ -284,7 +287,7 @@ class TrainableParameters:
             self._logged_sets.add(frozenset(self.current))
             count = count_parameters(self.current)
             total = count_parameters(self._parameters)
-            message = f"From step {steps_done + 1}, {count:,} of {total:,} parameters train"
+            message = f"From step {steps_done + 1}, {count:,} of {total:,} parameters are trainable"
             note = describe_updating_frozen_stats(frozen_layers)
             log.info(f"{message}; {note}." if note else f"{message}.")
         for listener in self.listeners:
@@ -326,15 +329,15 @@ class TrainableParameters:
         already_applied = len(self._additions)
         if saved_additions[:already_applied] != self._additions:
             raise SurestepError(
-                "Parameters have joined this Trainer's optimizer since the checkpoint. Make a new Trainer, with a new "
-                "optimizer if it is your own, to go back there."
+                "Parameters have been added to this Trainer's optimizer since the checkpoint was saved. To go back to "
+                "that checkpoint, create a new Trainer, and a new optimizer too if you pass your own."
             )
         saved_flags = {
             self.by_name[name]: flag for name, flag in state.get("moved", {}).items() if name in self.by_name
         }
         flags_differ = any(parameter.requires_grad != flag for parameter, flag in saved_flags.items())
         if self.no_changes_reason and (saved_additions or flags_differ):
-            raise SurestepError(f"This run has changed which parameters train. {self.no_changes_reason}")
+            raise SurestepError(f"This run has changed which parameters are trainable. {self.no_changes_reason}")
         self._apply_additions(saved_additions[already_applied:])  # type: ignore[arg-type]
 
         # The user's program may have set flags outside of training. Between two train() calls that is a new decision,

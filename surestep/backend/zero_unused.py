@@ -89,7 +89,7 @@ class UnusedParameters:
         if not ranks_agree:
             names = self._list_names(used - set.intersection(*used_by_rank)) or "other parameters, or in another order"
             raise SurestepError(
-                f"The ranks' batches have not used the same parameters ({names}), so ZeRO-{self._stage} has mixed up "
+                f"The ranks' batches did not use the same parameters ({names}), so ZeRO-{self._stage} has mixed up "
                 f"their gradients. {_ADVICE}"
             )
         if self._always_used is None:

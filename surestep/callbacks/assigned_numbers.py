@@ -85,7 +85,10 @@ class AssignedNumbers(Callback):
             if not _is_same(value, present.get(path, _ABSENT)):
                 _write(found, path, value, trainer.accelerator.device)
         if kept:
-            log.info(f"Set anew by this launch, and so not taken from the checkpoint: {list_names(kept)}.")
+            log.info(
+                "These attributes now start with different values than before, so they are not restored from the "
+                f"checkpoint: {list_names(kept)}."
+            )
 
     def state_dict(self) -> StateDict:
         """Return each rank's changed numbers, with their values at the start. All ranks call this together."""

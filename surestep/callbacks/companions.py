@@ -77,7 +77,8 @@ class CompanionCheck(Callback):
             Change(
                 Kind.SOURCE_MODEL,
                 name,
-                f'the companion "{name}" has other weights (a callback that changes them must save them in its state)',
+                f'the companion "{name}" has different weights (a callback that changes them must save them in its '
+                "state)",
             )
             for name, checksum in checksum_companions(self.backend).items()
             if saved.get(name, checksum) != checksum

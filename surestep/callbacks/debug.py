@@ -113,5 +113,5 @@ class Profiler(Observer):
         sort_by = "self_device_time_total" if ranks.device_is_async else "self_cpu_time_total"
         table = self._profile.key_averages().table(sort_by=sort_by, row_limit=40)
         path.with_suffix(".txt").write_text(table, "utf-8")
-        log.info(f"The profile is in {path}, for Perfetto, with a table beside it.")
+        log.info(f"The profiler's trace is in {path}; open it in Perfetto. A summary table is beside it.")
         self._profile = None

@@ -78,7 +78,10 @@ class EMA(Callback):
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Return the average as full tensors by name, so that any parallel setup can load it."""
         if self.is_applied:
-            raise SurestepError("save() inside evaluating() would save the average as the weights. Call it outside.")
+            raise SurestepError(
+                "save() inside evaluating() would save the EMA weights as the model's own. Call it outside the with "
+                "block."
+            )
         self._track_trained_parameters()
         pairs = zip(self.shards, self.average, strict=True)
         return {shard.name: self.backend.join_shards(shard, average) for shard, average in pairs}

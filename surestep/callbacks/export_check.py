@@ -60,7 +60,9 @@ class ExportCheck(Observer):
         if source:
             log.warning(f"{damage}. {export} was rebuilt from {source}.")
         elif "step" not in wanted or wanted["step"] > trainer.train_state["step"]:
-            log.warning(f"{damage}. The run has not reached that export's step yet, and will write it again.")
+            log.warning(
+                f"{damage}. The run has not reached the step of that exported model yet, and will write it again."
+            )
             run.ranks.on_rank0(lambda: checkpoints.archive(export))
         else:
             outcome = (
@@ -68,7 +70,7 @@ class ExportCheck(Observer):
             )
             raise SurestepError(
                 f"{damage}, and no checkpoint or copy has the same weights. Restore {export} from a backup. Or move it "
-                f"out of {run.path} and start the same command again: {outcome}."
+                f"out of {run.path} and run the same command again: {outcome}."
             )
 
 

@@ -64,8 +64,9 @@ class Mirror(Observer):
         self._mirrored_run.upload(self._lineage, checkpoint, exports)
         if self._mirrored_run.failure:
             log.error(
-                f"{self._mirrored_run.failure}\nWhat was not uploaded is only on this machine. The next save, or the "
-                "end of this launch, tries again."
+                f"{self._mirrored_run.failure}\n"
+                "The files that were not uploaded exist only on this machine. The upload is tried again at the next "
+                "save, or when training ends or stops."
             )
 
     def on_train_end(self, trainer: "Trainer") -> None:

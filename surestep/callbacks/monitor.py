@@ -64,12 +64,15 @@ class Monitor(Callback):
         self._user_code_logs = user_code_logs and config.monitor is not None
         if self.key.startswith("eval/") and not (self._loop_evaluates or self._user_code_logs):
             raise SurestepError(
-                f'The monitored metric is "{self.key}", but this run has no eval. Give a validation set and an '
+                f'The monitored metric is "{self.key}", but this run has no evaluation. Give a validation set and an '
                 "eval_strategy, or set monitor to train/loss, or to a metric that a callback logs."
             )
         mode = infer_mode(self.key) if config.monitor_mode == "auto" else config.monitor_mode
         if mode is None:
-            raise SurestepError(f'monitor is "{config.monitor}". Say which way is better: monitor_mode min or max.')
+            raise SurestepError(
+                f'monitor is "{config.monitor}", and its name does not show whether lower or higher is better. Set '
+                "monitor_mode to min or max."
+            )
         self.lower_is_better = mode == "min"
 
         self.watches_hooks = self._user_code_logs and self.key != "train/loss"
@@ -174,7 +177,7 @@ class Monitor(Callback):
             return None
         if self._passed_over:
             raise SurestepError(
-                f'monitor is "{self._given_name}", which was taken for {self.key}, but the evaluation has no such '
+                f'monitor is "{self._given_name}", which was taken to mean {self.key}, but the evaluation has no such '
                 f'metric. Set monitor to "{self._passed_over}", so that its earlier values count too.'
             )
         self.key = others[0]
@@ -203,8 +206,8 @@ class Monitor(Callback):
             return
         names = self.ranks.gather(list(trainer.figures))[0]
         outcome = (
-            f"The run has stopped at step {trainer.train_state['step']}, and a corrected one goes on from there. "
-            "If your code first logs the metric later, set best_after_step to just before that step."
+            f"The run has stopped at step {trainer.train_state['step']}, and resumes from there once you have "
+            "corrected this. If your code first logs the metric later, set best_after_step to just before that step."
         )
         if trainer.finished:
             outcome = "final/ is written, but no model was chosen for best/."
@@ -320,7 +323,8 @@ class BestModel(Follower, Observer):
             trainer.runtime.on_rank0(lambda: checkpoints.archive(folder))
             return {}
         log.info(
-            f"best/ is scored anew: its {self.monitor.key} was {record['best']['value']:.4g} and is now {value:.4g}."
+            f"best/ was evaluated again: its {self.monitor.key} was {record['best']['value']:.4g} and is now "
+            f"{value:.4g}."
         )
         other_metrics = {name: old for name, old in record["figures"].items() if not name.startswith("eval/")}
         record["figures"] = other_metrics | files.replace_non_finite(metrics)
@@ -337,7 +341,7 @@ class BestModel(Follower, Observer):
         elif not export_recovery.rebuild(trainer.run, trainer.export_writer, export, wanted):
             log.warning(
                 f"The weights of step {best['step']}, the best as of this checkpoint, are no longer kept. best/ will "
-                "be chosen among the steps from here on. keep_every_best keeps them all."
+                "be chosen among the steps from here on. Set keep_every_best to keep the weights of every best step."
             )
 
     def follow(self, trainer: "Trainer", value: float) -> None:
@@ -441,4 +445,6 @@ class Plateau(PatienceCounter):
         schedule = self.schedule
         schedule.scale = max(schedule.scale * self.factor, schedule.floor)
         schedule.step(schedule.last_epoch)  # This applies the new scale without advancing the schedule.
-        log.info(f"{self.monitor.key} is on a plateau: the learning rate is now {schedule.get_last_lr()[0]:.3g}.")
+        log.info(
+            f"{self.monitor.key} has reached a plateau, so the learning rate is now {schedule.get_last_lr()[0]:.3g}."
+        )

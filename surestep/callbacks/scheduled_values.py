@@ -47,8 +47,9 @@ class ScheduledValues(Callback):
         for target, setters in self._setters.items():
             if not setters:
                 raise SurestepError(
-                    f'schedules names "{target}", but there is no such number. Write loss_weights.KEY, '
-                    "model.ATTRIBUTE, model.MODULE_GLOB.ATTRIBUTE, optimizer.SETTING or callbacks.NAME.ATTRIBUTE."
+                    f'schedules names "{target}", but no numeric setting or attribute has that name. Write '
+                    "loss_weights.KEY, model.ATTRIBUTE, model.MODULE_GLOB.ATTRIBUTE, optimizer.SETTING or "
+                    "callbacks.NAME.ATTRIBUTE."
                 )
         self._set_values(trainer)
 

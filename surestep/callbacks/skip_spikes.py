@@ -45,7 +45,10 @@ class SkipSpikes(Callback):
             self._spikes = {}
         step = trainer.train_state["step"]
         if step >= MIN_NORMS and not self._recent_norms:
-            log.warning(f"skip_spikes has no earlier norms to go by, and skips nothing up to step {step + MIN_NORMS}.")
+            log.warning(
+                "skip_spikes has no earlier gradient norms to compare with, so it skips nothing up to step "
+                f"{step + MIN_NORMS}."
+            )
         step_runner.grad_norm_filter = partial(self._should_update, step_runner)
 
     def _should_update(self, step_runner: StepRunner, norm: float) -> bool:
@@ -90,8 +93,8 @@ class SkipSpikes(Callback):
             trainer.log({metric: norm}, "skipped")
             if not trainer.runtime.is_replay:  # When a step is rerun, the original run has warned already.
                 log.warning(
-                    f"Step {step} is skipped: its {metric} is {norm:.4g}, and skip_spikes allows {limit:.4g}. "
-                    f"To see why: {meter.explain_command(step)}"
+                    f"Step {step} is skipped: its {metric} is {norm:.4g}, and skip_spikes allows at most {limit:.4g}. "
+                    f"To see why, run: {meter.explain_command(step)}"
                 )
 
     def state_dict(self) -> dict[str, list[float]]:

@@ -87,7 +87,10 @@ def _load_resharded(backend: Backend, saved: CheckpointTensors, layout: Parallel
     # A change of the parameter groups alone is not worth a message, except under ZeRO, where it changes the partitions.
     is_same_setup = {**layout, "groups": None} == {**backend.layout(), "groups": None}
     if not is_same_setup or backend.has_flat_partitions:
-        log.info(f"The checkpoint has another layout, and is converted as it loads: now {backend.layout_description}.")
+        log.info(
+            "The checkpoint was saved with a different parallel setup, and is converted as it loads. The setup is now "
+            f"{backend.layout_description}."
+        )
     backend.load_weights(saved)
     load_optimizer_state(saved, backend.shards(), backend.updaters)
     _load_schedulers(backend, saved.folder)

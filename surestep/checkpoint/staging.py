@@ -79,7 +79,9 @@ class Stager:
             available = min(memory.available for memory in memories)
             left = max(0, available - sum(memory.reserved for memory in memories))
             if left < 2 * needed:
-                return f"a copy of {needed / GIB:.1f} GiB would take over half of the {left / GIB:.1f} GiB left"
+                return (
+                    f"a copy of {needed / GIB:.1f} GiB would take over half of the {left / GIB:.1f} GiB of free memory"
+                )
         return None
 
 

@@ -42,9 +42,12 @@ def convert_checkpoint(backend: Backend, source: Path, target: Path, characters:
     work_dir = target.parent
     state = checkpoints.read_state(source)
     if "numbering" in state["task"]:
-        outcome = "Those that it had keep their embeddings, and new ones start from the mean."
+        outcome = "Characters that it already had keep their embeddings, and new ones start from the mean embedding."
     else:
-        outcome = "The run did not record which it had, so their embeddings start afresh. The other weights are kept."
+        outcome = (
+            "The run did not record its old characters, so their embeddings are reinitialized. The other weights are "
+            "kept."
+        )
     new_rows = full_shape(backend.live_state_dict()[VOCABULARY_TENSORS[0]])[0]
     originals = checkpoints.find_archive_path(work_dir / "old_vocabulary")
     with files.explain_write_errors(target):
@@ -54,7 +57,10 @@ def convert_checkpoint(backend: Backend, source: Path, target: Path, characters:
             if (work_dir / name).exists():
                 (work_dir / name).rename(originals / name)
         files.publish(files.temporary_path(target), target)
-    log.warning(f"The model now has other characters. {outcome} The old checkpoint and any best/ are in {originals}.")
+    log.warning(
+        f"The model now has a different character vocabulary. {outcome} The old checkpoint and any best/ are in "
+        f"{originals}."
+    )
 
 
 def _map_rows(old: Sequence[str] | None, new: Sequence[str], old_rows: int, new_rows: int) -> list[int | None]:

@@ -109,7 +109,7 @@ def _load_matching(backend: Backend, saved: Mapping[str, torch.Tensor], is_new_r
     for pattern in config.init_ignore:
         if not any(matches_any(name, [pattern]) for name in (*saved_names, *live_names)):
             raise SurestepError(
-                f'init_ignore has "{pattern}", which matches nothing. The names are like '
+                f'init_ignore has "{pattern}", which matches nothing. The saved tensors have names such as '
                 f"{list_names(list(saved_names), 8)}."
             )
 
@@ -135,7 +135,7 @@ def _load_matching(backend: Backend, saved: Mapping[str, torch.Tensor], is_new_r
     handled_ids = {id(tensor) for name, tensor in live.items() if name in weights or strip_wrappers(name) in ignored}
     unused = sorted(saved_names.keys() - live_names)
     left_over = {
-        "with another shape": list(misshapen),
+        "with a different shape": list(misshapen),
         "missing there": [strip_wrappers(name) for name in missing if id(live[name]) not in handled_ids],
         "not in this model": [name for name in unused if not backend.model_format.may_stay_unused(name)],
     }
@@ -154,9 +154,9 @@ def _load_matching(backend: Backend, saved: Mapping[str, torch.Tensor], is_new_r
     }
     if is_new_run and any(unexplained.values()):
         raise SurestepError(
-            f"init_from {config.init_from} fits the model only in part:{_format_report(unexplained, misshapen)}\n"
-            "If that is meant, name these tensors or their modules in init_ignore. If they only have other names "
-            "there, give init_rename."
+            f"init_from {config.init_from} matches only part of the model:{_format_report(unexplained, misshapen)}\n"
+            "If that is intended, list these tensors or their modules in init_ignore. If they only have different "
+            "names there, map the names with init_rename."
         )
     backend.load_weights(weights)
     if not backend.model_format.saves_frozen and not unexplained["missing there"]:
@@ -191,7 +191,8 @@ def _load_optimizer(
     has_same_optimizers = all(identity.get(key) == name for key, name in describe_optimizers(backend).items())
     if not isinstance(saved, CheckpointTensors) or not has_same_optimizers:
         raise SurestepError(
-            f"init_optimizer needs a checkpoint of the same kind of optimizer, and {backend.config.init_from} is none."
+            f"init_optimizer needs a checkpoint of the same kind of optimizer, and {backend.config.init_from} is not "
+            "one."
         )
     shards = [replace(shard, name=loaded_names[shard.name]) for shard in backend.shards() if shard.name in loaded_names]
     with backend.master_weights.in_optimizers(backend.updaters):
@@ -203,8 +204,9 @@ def _advance_to(step: int | None, backend: Backend, pipeline: DataPipeline, prog
     if step is None or step >= pipeline.total_steps:
         found = "no step" if step is None else f"step {step}"
         raise SurestepError(
-            f"init_step needs a checkpoint or export from before this run's last step, {pipeline.total_steps}, but "
-            f"{backend.config.init_from} has {found}. Make the run longer, or drop init_step."
+            "init_step needs a checkpoint or an exported model from before this run's last step, "
+            f"{pipeline.total_steps}, but {backend.config.init_from} has {found}. Make the run longer, or remove "
+            "init_step."
         )
     progress.advance(step, step / pipeline.steps_per_epoch if pipeline.steps_per_epoch else 0.0)
     for updater in backend.updaters:

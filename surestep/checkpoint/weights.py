@@ -124,17 +124,18 @@ def read_matching_weights(backend: Backend, source: Path) -> dict[str, torch.Ten
             wrong.append(name)
     if wrong:
         raise SurestepError(
-            f"{source} does not fit the model: {', '.join(wrong[:3])} ({len(wrong)} in all) is missing or has another "
-            "shape. Give the options that built the model then, or take a part of the weights with init_from and "
-            "init_ignore."
+            f"{source} does not fit the model: {', '.join(wrong[:3])} ({len(wrong)} in all) is missing or has a "
+            "different shape. Use the options that the model was built with when these weights were saved, or load "
+            "only part of the weights with init_from and init_ignore."
         )
 
     unused_names = saved_names.keys() - set(map(strip_wrappers, live))
     unused = [name for name in unused_names if not (is_loss_tensor(name) or backend.model_format.may_stay_unused(name))]
     if unused:
         raise SurestepError(
-            f"{source} holds tensors that the model has no place for: {list_names(sorted(unused), 3)}. Give the "
-            "options that built the model then, or take a part of the weights with init_from and init_ignore."
+            f"{source} contains tensors that the model does not have: {list_names(sorted(unused), 3)}. Use the options "
+            "that the model was built with when these weights were saved, or load only part of the weights with "
+            "init_from and init_ignore."
         )
     other_settings = backend.model_format.describe_other_settings(source)
     if other_settings:

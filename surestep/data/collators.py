@@ -47,7 +47,8 @@ def choose_collator(
     unused = [name for name in columns if name not in used]
     if unused:
         log.info(
-            f"The model does not take {list_names(unused)}: left out where {type(collate_fn).__name__} cannot stack it."
+            f"The model does not take {list_names(unused)}. Such columns are left out of a batch if "
+            f"{type(collate_fn).__name__} cannot stack them."
         )
     return partial(_collate_without_unused_columns, collate_fn, used)
 
@@ -83,7 +84,10 @@ def collate(examples: list[Example], description: str = "an example") -> Batch:
         if is_numeric_array or isinstance(first, torch.Tensor):
             return default_collate(examples)
     except (RuntimeError, ValueError, TypeError) as error:
-        raise SurestepError(f"Cannot stack {description} into a batch: {error}. Give a collate_fn that pads.") from None
+        raise SurestepError(
+            f"Cannot stack {description} into a batch: {error}. If the examples differ in length, give a collate_fn "
+            "that pads them."
+        ) from None
     if isinstance(first, list) and isinstance(leaf, torch.Tensor | np.ndarray):
         return [collate(list(column), description) for column in zip(*examples, strict=True)]
     return examples
@@ -96,7 +100,8 @@ def _check_keys(examples: Sequence[Example]) -> None:
         if example.keys() != keys:
             key = min(map(str, set(keys) ^ set(example.keys())))
             raise SurestepError(
-                f'Only some examples have "{key}". Give it to all of them, take it out of all, or give a collate_fn.'
+                f'Only some examples have the key "{key}". Add it to all of them, remove it from all of them, or give '
+                "a collate_fn."
             )
 
 

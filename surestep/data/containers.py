@@ -71,7 +71,9 @@ def take_row(batch: Batch, single: Batch, row: int, count: int) -> Batch:
             if sizes == (count, 1):
                 return batch.narrow(dim, row, 1).clone()
         if batch.shape != single.shape:
-            raise ValueError(f"A tensor of shape {list(batch.shape)} has no row for each of {count} examples.")
+            raise ValueError(
+                f"A tensor of shape {list(batch.shape)} does not have one row for each of {count} examples."
+            )
         return batch
     if isinstance(batch, Mapping):
         items = {key: take_row(item, single[key], row, count) for key, item in batch.items()}

@@ -86,11 +86,14 @@ class TrainingSet:
         """Return the dataset that the steps of `mix` are read from, and its lengths."""
         if self.sampler is not None and mix.weights:
             raise SurestepError(
-                "A sampler, or a DataLoader that does not shuffle, decides the order, and the Mix would lose its "
-                "weights. Give the Mix itself."
+                "A sampler, or a DataLoader that does not shuffle, decides the order, so the weights of the Mix would "
+                "be ignored. Pass the Mix itself as the training set."
             )
         if mix.has_stream and config.stream_sharding == "own":
-            raise SurestepError("stream_sharding is own, but a Mix needs every rank to read all of each set. Drop one.")
+            raise SurestepError(
+                "stream_sharding is own, but a Mix needs every rank to read all of each dataset. Remove "
+                "stream_sharding, or do not use a Mix."
+            )
         if mix.has_stream:
             return MixedStream(mix, config.seed, shuffle=config.shuffle), lengths
         if not self.limit or (self.limit >= len(mix) and not config.overfit_batch):
@@ -108,13 +111,19 @@ class TrainingSet:
 
     def _check_order_options(self, config: Config) -> None:
         if self.sampler is not None and (self.is_stream or config.group_by_length):
-            raise SurestepError("A sampler decides the order, so it goes with neither a stream nor group_by_length.")
+            raise SurestepError(
+                "A sampler decides the order of the examples, so it cannot be combined with a stream or with "
+                "group_by_length."
+            )
         if self.sampler is not None and not config.shuffle:
-            raise SurestepError("shuffle is false, but a sampler decides the order. Drop one.")
+            raise SurestepError(
+                "shuffle is false, but a sampler decides the order of the examples. Remove either the shuffle option "
+                "or the sampler."
+            )
         if config.stream_sharding == "own" and self.size and not self.limit:
             raise SurestepError(
-                "stream_sharding is own, but the training set has a length and indices, and surestep distributes those "
-                "among the ranks. Leave the option out, or give an IterableDataset."
+                "stream_sharding is own, but the training set is a map-style dataset, whose examples surestep itself "
+                "distributes among the ranks. Leave the option out, or give an IterableDataset."
             )
 
     def _resolve_lengths(self, lengths: Lengths | None, config: Config) -> np.ndarray | None:
@@ -122,8 +131,8 @@ class TrainingSet:
         has_list_of_lengths = lengths is not None and not callable(lengths)
         if self.is_stream and (not config.max_steps or config.group_by_length or has_list_of_lengths):
             raise SurestepError(
-                "The training set is a stream, whose length is unknown. Give max_steps, leave group_by_length off, "
-                "and give `lengths`, if at all, as a function of one example."
+                "The training set is a stream, whose length is unknown. Set max_steps and leave group_by_length off. "
+                "If you give `lengths`, it must be a function of one example."
             )
         if not self.size:
             return None
@@ -133,7 +142,7 @@ class TrainingSet:
             return check_lengths(lengths, self.size)
         if config.group_by_length:
             raise SurestepError(
-                "group_by_length needs each example's length. Give `lengths`, or a dataset that has it."
+                "group_by_length needs each example's length. Give `lengths`, or a dataset with a `lengths` attribute."
             )
         return None
 
@@ -161,7 +170,8 @@ class TrainingSet:
 def _refuse_dict_of_sets(dataset: Dataset) -> None:
     if isinstance(dataset, dict) and dataset and all(isinstance(name, str) for name in dataset):
         raise SurestepError(
-            f"The training set is a dict of {', '.join(list(dataset)[:5])}. For several sets, give Mix(sets)."
+            f"The training set is a dict of {', '.join(list(dataset)[:5])}. To train on several datasets, wrap the "
+            "dict in surestep.Mix."
         )
 
 
@@ -200,12 +210,13 @@ def make_token_budget(config: Config, training_set: TrainingSet) -> TokenBudget 
     has_examples = training_set.size or training_set.is_stream
     if has_examples and lengths is None and not training_set.length_fn:
         raise SurestepError(
-            "batch_tokens needs each example's length. Give `lengths`, or a training set that has it, or batch_size."
+            "batch_tokens needs each example's length. Give `lengths`, or a training set with a `lengths` attribute, "
+            "or use batch_size instead."
         )
     if lengths is not None:
         num_longer = np.count_nonzero(lengths > max_tokens)
         if num_longer:
-            problem = f"{num_longer:,} training example(s) are longer, up to {lengths.max():,}"
+            problem = f"{num_longer:,} training example(s) are longer, up to {lengths.max():,} tokens"
             log.warning(_format_too_long_warning(max_tokens, problem))
     if training_set.is_stream and training_set.length_fn:
         training_set.length_fn = _WarningLengthFn(training_set.length_fn, max_tokens)
@@ -224,13 +235,13 @@ class _WarningLengthFn:
     def __call__(self, example: Example) -> int:
         length = self._length_fn(example)
         if length > self._max_tokens:
-            problem = f"the stream has an example of {length:,}"
+            problem = f"the stream has an example of {length:,} tokens"
             self._warn_once(_format_too_long_warning(self._max_tokens, problem), key="too long")
         return length
 
 
 def _format_too_long_warning(max_tokens: int, problem: str) -> str:
     return (
-        f"batch_tokens is {max_tokens:,}, but {problem}. Such an example is a micro-batch of its own, and needs more "
-        "memory than the others. Raise batch_tokens, or shorten the examples, as max_length does."
+        f"batch_tokens is {max_tokens:,}, but {problem}. Such an example gets a micro-batch of its own, and needs more "
+        "memory than the others. Raise batch_tokens, or truncate the examples, for instance with max_length."
     )

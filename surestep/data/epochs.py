@@ -85,9 +85,10 @@ def check_length(dataset: Dataset, planned_length: int, epoch: int) -> None:
     length = _measure_length(dataset)
     if length != planned_length:
         raise SurestepError(
-            f"The training set had {planned_length} examples, and has {length} in epoch {epoch + 1}. The steps and the "
-            "schedule were planned from the first number. Keep the length, and map each index to an example that is "
-            "in use, as in examples[index % in_use]. Or make it an IterableDataset, whose passes may have any length."
+            f"The training set had {planned_length} examples at the start, but has {length} in epoch {epoch + 1}. The "
+            "steps and the schedule were planned from the first number. Keep the length constant, and map each index "
+            "to an example that is in use, as in examples[index % in_use]. Or make it an IterableDataset, whose passes "
+            "may have any length."
         )
 
 

@@ -87,8 +87,8 @@ def _measure_lengths(length_fn: LengthFn, dataset: Dataset, size: int) -> np.nda
 
 def _warn_of_unused_budget(pipeline: DataPipeline, reason: str, batch_size: int) -> None:
     pipeline.warn_once(
-        f"A set to evaluate {reason}, so batch_tokens does not hold for it: its batches have {batch_size} examples. "
-        "Give eval_batch_size to choose their size."
+        f"An evaluation dataset {reason}, so batch_tokens does not apply to it: its batches have {batch_size} "
+        "examples. Give eval_batch_size to choose their size."
     )
 
 
@@ -104,6 +104,6 @@ def _plan_stream_rounds(pipeline: DataPipeline, batches: Iterator[list[Example]]
         yield step
     if is_sharded and len(set(pipeline.gather(checksum))) == 1:
         raise SurestepError(
-            "The eval stream gives every rank the same examples in another order, so each would count "
-            f"{pipeline.sizes.dp_size} times. Do not shuffle it, or seed it alike on all ranks."
+            "The evaluation stream gives every rank the same examples in a different order, so each would be counted "
+            f"{pipeline.sizes.dp_size} times. Do not shuffle it, or use the same seed on all ranks."
         )

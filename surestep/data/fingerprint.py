@@ -105,7 +105,7 @@ def _load_and_digest(
             first, second = load_outside_training(pipeline, batch_loader, indices, times=2)
         return intersect_digests(first, second)
     except Exception as error:  # A bad example is reported only if training or evaluation reaches it.
-        log.debug(f"The examples have no digest: {type(error).__name__}: {error}")
+        log.debug(f"The examples cannot be hashed: {type(error).__name__}: {error}")
         return {}
 
 
@@ -157,7 +157,7 @@ def check_eval_set_across_ranks(pipeline: DataPipeline, eval_set: Dataset) -> No
     # An id can be reused on one rank and not on another, so the ranks have to agree on whether the set is new.
     if pipeline.sizes.dp_size > 1 and not is_stream(dataset) and any(pipeline.gather(is_new)):
         digest = _digest_further(pipeline, dataset, seeding.EVAL_LOAD) | digest_eval_set(pipeline, eval_set)
-        _check_ranks_agree("a set to evaluate", pipeline.gather(digest))
+        _check_ranks_agree("an evaluation dataset", pipeline.gather(digest))
         pipeline.compared_eval_sets.add(id(eval_set))
 
 
@@ -167,9 +167,9 @@ def _check_ranks_agree(description: str, digests: Sequence[Digest]) -> None:
             keys = [key for key, value in digest.items() if digests[0].get(key, value) != value]
             raise SurestepError(
                 f"The ranks differ in {description} (in {list_names(keys, 3)}). surestep distributes the examples by "
-                "index, so every rank must hold the same ones in the same order. Leave out any sharding by rank, and "
-                "seed any random split or sampler alike on all ranks. If your machines only round the examples "
-                "differently, give the dataset a `fingerprint` string."
+                "index, so every rank must have the same ones in the same order. Leave out any sharding by rank, and "
+                "give any random split or sampler the same seed on all ranks. If the examples differ only by "
+                "floating-point rounding between your machines, give the dataset a `fingerprint` string."
             )
 
 
@@ -250,5 +250,5 @@ def _digest_twice(stream: Dataset, read_digest: Callable[[], Digest]) -> Digest:
         with snapshot.preserved_data(stream):
             return intersect_digests(read_digest(), read_digest())
     except Exception as error:
-        log.debug(f"The stream has no digest: {type(error).__name__}: {error}")
+        log.debug(f"The stream cannot be hashed: {type(error).__name__}: {error}")
         return {}

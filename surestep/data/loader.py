@@ -174,7 +174,10 @@ class BatchLoader(data.Dataset[Step]):
 def load_steps(steps: Iterable[Step], batch_loader: BatchLoader, num_workers: int, device: torch.device) -> Steps:
     """Yield the `steps` with their batches filled in. Close the generator to end its workers."""
     if num_workers and device.type != "cpu" and holds_device_tensors(batch_loader.dataset):
-        log.warning("The dataset is on the device, where workers cannot read it. It is loaded in the main process.")
+        log.warning(
+            "The dataset is on the training device, where DataLoader workers cannot read it, so it is loaded in the "
+            "main process."
+        )
         num_workers = 0
     load = partial(_load_steps, batch_loader=batch_loader, num_workers=num_workers, device=device)
     if batch_loader.seed_purpose == seeding.LOAD and batch_loader.dataset is not None:

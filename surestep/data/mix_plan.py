@@ -185,7 +185,7 @@ class MixedStream(IterableDataset[Example]):
                 try:
                     step: Step = next(readers[set_index])
                 except SurestepError as error:
-                    raise SurestepError(f'In the set "{list(self.mix.sets)[set_index]}": {error}') from error
+                    raise SurestepError(f'In the dataset "{list(self.mix.sets)[set_index]}": {error}') from error
                 progress[set_index] = (step.number, step.stream_position)
                 yield step.micro_batches[0].items[0]
 

@@ -154,7 +154,8 @@ class ShuffledPlan:
         if not self.steps_per_epoch:
             advice = "Lower batch_size or global_batch_size, or set drop_last to false." if size else "Check the data."
             raise SurestepError(
-                f"The training set has {size} examples, fewer than one step of {sizes.global_batch}. {advice}"
+                f"The training set has {size} examples, fewer than the {sizes.global_batch} that one step needs. "
+                f"{advice}"
             )
 
     def count_steps(self, num_epoch: float) -> int:

@@ -116,7 +116,7 @@ class ProbeSource:
                 before.seed_generators()
                 return load()
         except Exception as error:  # A bad example is reported only if training or evaluation reaches it.
-            log.debug(f"The probe's batch cannot be loaded: {type(error).__name__}: {error}")
+            log.debug(f"The batch for checking the loss cannot be loaded: {type(error).__name__}: {error}")
             return None
 
     def _load(self, loader: BatchLoader, items: Sequence[Example]) -> Batch:

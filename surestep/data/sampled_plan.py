@@ -36,7 +36,8 @@ class SampledPlan(ShuffledPlan):
     def __init__(self, training_set: TrainingSet, sizes: BatchSizes) -> None:
         if training_set.limit:
             raise SurestepError(
-                "overfit_batch and max_examples count examples, and cannot cut a batch_sampler's batches. Drop one."
+                "overfit_batch and max_examples count examples, and cannot split the batches of a batch_sampler. "
+                "Remove either the option or the batch_sampler."
             )
         sampler: Any = training_set.sampler
         self.yields_batches = isinstance(sampler, UserBatchSampler)
@@ -155,7 +156,8 @@ class SampledPlan(ShuffledPlan):
                 batches = self._draw_for_training(place.epoch)
                 if not batches:
                     raise SurestepError(
-                        f"The batch sampler gave no batch in epoch {place.epoch + 1}. Each iter() must start it again."
+                        f"The batch sampler gave no batch in epoch {place.epoch + 1}. Each call of iter() must restart "
+                        "it from the beginning."
                     )
             yield self._make_step(number, place, self._select_batches(batches, place))
 

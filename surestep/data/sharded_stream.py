@@ -141,7 +141,9 @@ class ShardedPlan(StreamPlan):
                     if number is None:
                         return
             if starts_epoch:
-                raise pass_too_short_error(epoch, f"no rank or worker its {self.share_size} examples")
+                raise pass_too_short_error(
+                    epoch, f"no rank or worker the {self.share_size} examples that it needs for a step"
+                )
             rank_position = None
 
     def gather_positions(self, position: StreamPosition | None) -> StreamPosition | None:
@@ -171,7 +173,8 @@ class ShardedPlan(StreamPlan):
             return position.get("mine")
         self.report_lost_position(
             f"the checkpoint was not written with stream_sharding own on {self.sizes.dp_size} ranks with "
-            f"{self._num_workers} workers each, so its place in the stream does not apply, and the pass starts again"
+            f"{self._num_workers} workers each, so its position in the stream does not apply, and the pass over the "
+            "stream starts again"
         )
         return _start_of_rank()
 
@@ -247,12 +250,15 @@ class ShardedPlan(StreamPlan):
         signatures |= latest
         by_rank = [signatures.get((rank, 0)) for rank in range(self.sizes.dp_size)]
         by_worker = [signatures.get((0, worker)) for worker in range(self._num_workers)]
-        for reader, shard_by, seen in (("rank", "rank", by_rank), ("loader worker", "get_worker_info()", by_worker)):
+        for reader, shard_by, seen in (
+            ("rank", "the rank", by_rank),
+            ("loader worker", "get_worker_info()", by_worker),
+        ):
             if len(seen) > 1 and len(set(seen)) == 1 and None not in seen:
                 raise SurestepError(
                     f"stream_sharding is own, but the stream gives every {reader} the same first examples, so each "
-                    f"would be trained on {len(seen)} times. Have it take its part, or seed its choice of shards, by "
-                    f"{shard_by}. Or leave the option out, and surestep distributes the examples."
+                    f"would be trained on {len(seen)} times. Use {shard_by} to select the stream's part of the data, "
+                    "or to seed its choice of shards. Or leave the option out, and surestep distributes the examples."
                 )
 
 

@@ -35,8 +35,8 @@ LengthFn = Callable[[Example], int]
 DrawObserver = Callable[[list[Example]], None]  # It is called with each step's examples as they are read.
 
 OTHER_EXAMPLES = (
-    "the stream gives other examples than it did before the checkpoint, so some of this pass may come twice and others "
-    "not at all. Seed the stream's shuffling, or give it a state_dict()"
+    "the stream gives different examples than it did before the checkpoint, so some examples of this pass may be seen "
+    "twice and others not at all. Seed the stream's shuffling, or give it a state_dict()"
 )
 
 
@@ -80,7 +80,7 @@ class StreamPlan:
         """Refuse to go on without getting back to the checkpoint's position, unless the user has accepted that."""
         if self.refusal:
             raise SurestepError(self.refusal.replace("{problem}", problem))
-        log.warning(f"The run does not go on as it would have: {problem}.")
+        log.warning(f"The resumed run will differ from an uninterrupted one: {problem}.")
 
     def steps(self, numbers: Iterable[int], position: StreamPosition | None = None) -> Steps:
         return self.read_steps(numbers, position, self.total_steps)
@@ -205,7 +205,9 @@ class StreamPlan:
         if examples and not self.sizes.drop_last:
             yield _StepExamples(examples, None)
         elif number == steps_before + 1 and state is None:  # The whole pass has not filled one step.
-            raise pass_too_short_error(epoch, f"{len(examples)} examples, fewer than one step of {step_size}")
+            raise pass_too_short_error(
+                epoch, f"{len(examples)} examples, fewer than the {step_size} that one step needs"
+            )
 
     def _reread_pass(
         self, start: PassStart, observer: DrawObserver | None, generators: OwnGenerators
@@ -228,8 +230,8 @@ def hash_opening(examples: list[Example]) -> str:
 def pass_too_short_error(epoch: int, outcome: str) -> SurestepError:
     """Return the error for a pass that did not fill a single step. `outcome` says what it gave."""
     return SurestepError(
-        f"Pass {epoch + 1} over the stream gave {outcome}. Each iter() must start it again. Else lower batch_size or "
-        "max_steps, or set drop_last to false."
+        f"Pass {epoch + 1} over the stream gave {outcome}. Each call of iter() must restart the stream from the "
+        "beginning. If it does, lower batch_size or max_steps, or set drop_last to false."
     )
 
 

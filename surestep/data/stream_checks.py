@@ -43,10 +43,11 @@ class RankAgreementCheck:
         self._has_checked = True
         if not are_all_equal(self._gather(digest_examples(examples))):
             raise SurestepError(
-                "The training stream gives each rank other examples. surestep has every rank read all of it and keep "
-                f"its share of each step, so a stream that shards itself by rank loses {self._lost_share:.0%} of its "
-                "data. For such a stream, set stream_sharding to own; in a Mix, leave the sharding out. If the stream "
-                "is only random, have it draw from the global generators, or from one that it keeps as an attribute."
+                "The training stream gives each rank different examples. surestep has every rank read all of it and "
+                f"keep its share of each step, so a stream that shards itself by rank loses {self._lost_share:.0%} of "
+                "its data. For such a stream, set stream_sharding to own; in a Mix, leave the sharding out. If the "
+                "stream is only random, have it draw from the global random number generators, or from one that it "
+                "keeps as an attribute."
             )
 
 

@@ -39,7 +39,10 @@ def apply_loader_settings(loader: DataLoader[Example], config: Config) -> Config
     changes = {name: value for name, value in settings.items() if not is_given(name)}
     if type(batch_sampler) is not BatchSampler:
         if config.batch_tokens:
-            raise SurestepError("batch_tokens is given, but your loader makes its own batches. Drop one.")
+            raise SurestepError(
+                "batch_tokens is given, but your DataLoader makes its own batches. Remove batch_tokens, or pass the "
+                "dataset instead of the DataLoader."
+            )
         changes["batch_size"] = 1  # A micro-batch is one of the loader's own batches.
     elif not is_given("batch_size"):
         changes["batch_size"] = batch_sampler.batch_size
@@ -58,14 +61,20 @@ def unpack_train_loader(
         loader_sampler: Iterable[Example] = batch_sampler.sampler
     else:
         loader_sampler = loader.sampler if batch_sampler is None else batch_sampler
-        log.info("Your loader makes its own batches, so global_batch_size and the banner count batches, not examples.")
+        log.info(
+            "Your DataLoader makes its own batches, so global_batch_size and the startup summary count batches, not "
+            "examples."
+        )
 
     if is_stream(loader.dataset):
-        log.info("surestep uses your loader's stream, collator and settings.")
+        log.info("surestep uses your DataLoader's stream, collator and settings.")
     elif _is_plain_shuffle(loader_sampler, loader.dataset):
         if not shuffle:
-            raise SurestepError("shuffle is false, but your loader shuffles. Drop one.")
-        log.info("surestep uses your loader's dataset, collator and settings, and orders the examples by `seed`.")
+            raise SurestepError(
+                "shuffle is false, but your DataLoader shuffles. Remove the shuffle option, or turn off shuffling in "
+                "the DataLoader."
+            )
+        log.info("surestep uses your DataLoader's dataset, collator and settings, and orders the examples by `seed`.")
     elif sampler is None and (shuffle or type(loader_sampler) is not SequentialSampler):
         # The loader's own order is kept. With `shuffle: false`, a sequential sampler is what surestep does anyway.
         sampler = loader_sampler

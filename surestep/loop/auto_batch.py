@@ -87,7 +87,7 @@ def find_batch_size(
         largest_size = min(ranks.on_every_rank(search))
     release_memory()
     size = even_batch_size(resolved.global_batch, largest_size, ranks.dp_size)
-    log.info(f"batch_size auto: micro-batches of {size}.")
+    log.info(f"batch_size auto chose a micro-batch size of {size}.")
     return size
 
 
@@ -127,7 +127,8 @@ def _refuse_if_sharded(model: torch.nn.Module, options: LaunchConfig) -> None:
         )
     if options.config.fsdp:
         raise SurestepError(
-            "batch_size auto tries sizes on the whole model, which under FSDP no rank holds. Give it as a number."
+            "batch_size auto tries sizes on the whole model, but under FSDP no rank has the whole model. Give "
+            "batch_size as a number."
         )
 
 

@@ -186,7 +186,7 @@ class Evaluator:
                 examples_seen += step.examples
                 advance(step.examples)
         if not examples_seen:
-            raise SurestepError(f"The {title} set is empty. Check the data, or leave the set out.")
+            raise SurestepError(f"The {title} dataset is empty. Check the data, or leave that dataset out.")
 
     def _score_dataset(self, dataset: Dataset, title: str, max_batches: int | None) -> dict[str, float]:
         objective = self.objective
@@ -254,5 +254,6 @@ def _explaining_missing_gradients() -> Iterator[None]:
         if torch.is_grad_enabled() or "require grad" not in str(error):
             raise
         raise SurestepError(
-            f"The model or its loss takes a gradient in eval, where autograd is off ({error}). Set eval_grad to true."
+            f"The model or its loss computes a gradient during evaluation, where autograd is off ({error}). Set "
+            "eval_grad to true."
         ) from error

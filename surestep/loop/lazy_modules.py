@@ -47,8 +47,8 @@ def materialize_lazy_modules(
                 objective.extract_scalars(output, batch)
     if still_lazy := _lazy_names(model.model_with_loss):
         raise SurestepError(
-            f"{list_names(still_lazy)} is lazy, and has no shape yet: no pass over the data in eval mode reaches it. "
-            "Call the model on one batch before you make the Trainer."
+            f"{list_names(still_lazy)} is lazy and still uninitialized, because no forward pass in eval mode reaches "
+            "it. Call the model on one batch before you create the Trainer."
         )
 
 

@@ -99,7 +99,7 @@ class LossCheck:
         """
         self._begin(source.is_training, preferred)
         if not self._on_all_ranks(self._passes.can_be_undone()):
-            return Finding({}, unchecked="the loss takes from an iterator")
+            return Finding({}, unchecked="the loss reads from an iterator")
         cuts = self._load(source, range(_FIRST_CUTS))
         if cuts is None:
             return None
@@ -124,7 +124,7 @@ class LossCheck:
         """Check the training loss on rows of the batches of a step that is loaded already."""
         self._begin(is_training=True, preferred={})
         if not self._on_all_ranks(self._passes.can_be_undone()):
-            return Finding({}, unchecked="the loss takes from an iterator")
+            return Finding({}, unchecked="the loss reads from an iterator")
         own = []
         for micro in step.micro_batches[:_ALL_CUTS]:
             size = min(len(micro.items), MAX_CUT_EXAMPLES)
@@ -135,7 +135,7 @@ class LossCheck:
         ranks = self._backend.ranks
         batches = sorted(chain(*ranks.gather(_if_picklable(own) if ranks.dp_size > 1 else own)), key=lambda row: row[0])
         wholes = [Piece(size, batch, None) for _, size, batch in (batches * _ALL_CUTS)[:_ALL_CUTS]]
-        self._failure = "its batches cannot be cut into parts"
+        self._failure = "its batches cannot be split into parts"
         wholes = [whole for index, whole in enumerate(wholes) if self._run_piece(whole, index)]
         return self._conclude(self._run_cuts(self._slice(wholes)), is_exact=True)
 
@@ -336,11 +336,14 @@ class LossCheck:
                     self._compute_losses(piece, guard)
         except Exception as error:  # A model may refuse a single example. A real fault will show in the first step.
             if self._backend.shards_model and is_out_of_memory(error):  # The other ranks are waiting for this one.
-                error.add_note("This pass checks what the loss is the mean of. Give batch_weight to skip it.")
+                error.add_note(
+                    "This happened in an extra forward pass that checks how the loss is normalized. Give batch_weight "
+                    "to skip the check."
+                )
                 raise
             if self._passes.enables_grad_after(error):
                 return self._run_piece(piece, seed_index, times)
-            log.debug(f"The loss of a probe batch cannot be computed: {type(error).__name__}: {error}")
+            log.debug(f"The loss normalization check cannot compute a batch's loss: {type(error).__name__}: {error}")
             failure = f"computing it outside of a step raises {type(error).__name__}"
         self._failure = failure or self._failure
         has_worked = self._on_all_ranks(failure is None)
@@ -415,9 +418,10 @@ def _add_offsets(trailing_dims: int, layer: nn.Module, inputs: object, output: B
 def _describe_problem(key: str, search: CountSearch) -> str:
     whole, first, second = search.cuts[0]
     return (
-        f'No count of examples, labels or elements makes the "{key}" of a batch follow from that of its parts: it is '
-        f"{whole.losses[key]:.5g} for {whole.num_examples} examples, but {first.losses.get(key, 0):.5g} for "
-        f"{first.num_examples} of them and {second.losses.get(key, 0):.5g} for the other {second.num_examples}"
+        f'Cannot tell how the "{key}" is normalized. No weighting by examples, labels or elements gives a batch\'s '
+        f"value from the values of its parts: it is {whole.losses[key]:.5g} for {whole.num_examples} examples, but "
+        f"{first.losses.get(key, 0):.5g} for {first.num_examples} of them and {second.losses.get(key, 0):.5g} for the "
+        f"other {second.num_examples}"
     )
 
 

@@ -102,9 +102,12 @@ class LossCounts:
 def _describe_count(count: Count) -> str:
     if count == SUMMED:
         return "a sum, so the micro-batches' losses are added"
-    if count in (DEFAULT, EXAMPLES):
-        return "a mean over the examples" if count == EXAMPLES else "a mean over the labels, or else the examples"
-    return f"a mean over {count.describe()}" + (", after the batch functions" if count.is_after_batch_fn else "")
+    if count == EXAMPLES:
+        return "a mean over the examples"
+    if count == DEFAULT:
+        return "a mean over the labels, or over the examples if there are none"
+    when = ", counted after batch_fn and train_batch_fn" if count.is_after_batch_fn else ""
+    return f"a mean over {count.describe()}{when}"
 
 
 class LossNormalization:
@@ -183,8 +186,9 @@ class LossNormalization:
         if self._is_older_run and finding.differs_from_default and not self._cut_matters(finding):
             self.corrects_older_run = True
             log.info(
-                f"The loss is {LossCounts(finding.counts).describe()}. An earlier version of surestep has begun this "
-                "run with other weights for its micro-batches. It goes on with the right ones, so its losses may jump."
+                f"The loss is {LossCounts(finding.counts).describe()}. An earlier version of surestep started this "
+                "run, and weighted its micro-batches differently. The run continues with the correct weighting, so its "
+                "loss may jump."
             )
         self._finding = finding
         self.training = LossCounts(finding.counts)
@@ -214,12 +218,12 @@ class LossNormalization:
         else:
             remedy = f"set batch_size to {sizes.global_batch}, the global_batch_size"
         raise SurestepError(
-            f"{finding.problem}. So the result would depend on how a step is cut into micro-batches.\n"
+            f"{finding.problem}. So the result would depend on how a step is split into micro-batches.\n"
             "If the loss is a mean, add: batch_weight=lambda batch: <the number of items that it averages over>\n"
             'If it adds up means over different things, return each under a "*_loss" key of its own, and no "loss". '
             "For a model that is not yours, do that in a loss_fn.\n"
             f"If it couples the examples of a batch, as in-batch negatives or a Dice loss do, {remedy}. To train on "
-            "the plain mean of the micro-batches' losses all the same, add: batch_weight=lambda batch: 1"
+            "the plain mean of the micro-batches' losses anyway, add: batch_weight=lambda batch: 1"
         )
 
     def check_optional_terms(self, keys: Set[str]) -> None:
@@ -228,8 +232,8 @@ class LossNormalization:
         if unchecked and self._checks_training:
             raise SurestepError(
                 f'Only some micro-batches of this step have a "{unchecked[0]}", and none had it when the loss was '
-                "checked at the start, so its weight is unknown. Add: batch_weight=lambda batch: "
-                f'{{"{unchecked[0]}": <the number of items that it averages over>, <the other keys alike>}}'
+                "checked at the start, so it is not known how to weight it. Add: batch_weight=lambda batch: "
+                f'{{"{unchecked[0]}": <the number of items that it averages over>, <the same for the other keys>}}'
             )
 
     def describe(self) -> str:
@@ -237,7 +241,7 @@ class LossNormalization:
         if self._finding is None or self._finding.problem:
             return ""
         if self._finding.unchecked:
-            return f"taken to be {_describe_count(DEFAULT)}; not checked, since {self._finding.unchecked}"
+            return f"assumed to be {_describe_count(DEFAULT)}; not checked, since {self._finding.unchecked}"
         return "" if self.training.is_default else self.training.describe()
 
     # Evaluation

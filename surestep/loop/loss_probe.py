@@ -260,10 +260,11 @@ class LossProbe:
         except Exception as error:  # The model may compute its loss only in a `train_step` of the user's, for example.
             if self._backend.shards_model and is_out_of_memory(error):  # The other ranks are waiting for this one.
                 error.add_note(
-                    "This pass computes the loss that a checkpoint notes. Set compare_loss to false to skip it."
+                    "This happened in an extra forward pass, whose loss is saved in checkpoints to detect changed code "
+                    "or data on resume. Set compare_loss to false to skip it."
                 )
                 raise
-            log.debug(f"The probe's loss cannot be computed: {type(error).__name__}: {error}")
+            log.debug(f"The loss for compare_loss cannot be computed: {type(error).__name__}: {error}")
             if self._passes.enables_grad_after(error):
                 return self._compute_loss(batch, mode)
             return {"values": None, "is_random": False}, False

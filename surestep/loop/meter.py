@@ -268,8 +268,8 @@ class Meter:
         if failure and not self._is_replaying:
             raise SurestepError(
                 f"The loss or gradient was NaN or infinite in {failure.steps}. Those updates were skipped, and the "
-                f"checkpoints are intact. Correct the data, lower lr, {failure.remedy}, or look at the first of them "
-                f"with: {self.explain_command(failure.first_step)}"
+                f"checkpoints are intact. Correct the data, lower lr, {failure.remedy}, or inspect the first of those "
+                f"steps with: {self.explain_command(failure.first_step)}"
             )
 
     def _record_spike(self, step: int, loss: float) -> None:

@@ -188,8 +188,8 @@ class MetricAccumulator:
         values = torch.as_tensor(metric(output, batch)).detach()
         if values.ndim == 0:
             raise SurestepError(
-                f'The metric "{name}" returned one number, and a mean of means is not exact. '
-                "Return a value for each example or token."
+                f'The metric "{name}" returned one number for the batch, but a mean of batch means is not exact. '
+                "Return one value for each example or token."
             )
         labels = find_target(batch, self._objective.call_model)
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
@@ -210,7 +210,10 @@ class MetricAccumulator:
             return values
         if name not in self._masked_metrics:
             self._masked_metrics.add(name)
-            log.info(f'The metric "{name}" has a value for each label. Those of the label {ignore_index} are left out.')
+            log.info(
+                f'The metric "{name}" returns one value for each label. The values where the label is {ignore_index} '
+                "are ignored."
+            )
         return values[mask.to(values.device)]
 
     # torchmetrics objects
@@ -221,8 +224,9 @@ class MetricAccumulator:
         target = find_target(batch, self._objective.call_model)
         if not (isinstance(predictions, torch.Tensor) and isinstance(target, torch.Tensor)):
             raise SurestepError(
-                "A torchmetrics object alone gets the model's output or its \"logits\", and the batch's target, but "
-                "one of them is not there. Give (lambda output, batch: (predictions, target), metric)."
+                "A torchmetrics object on its own is called with the model's output or its \"logits\", and the batch's "
+                "target, but one of them is missing. Select them yourself with a pair: (lambda output, batch: "
+                "(predictions, target), metric)."
             )
         # Per-token logits have the classes in the last dimension. torchmetrics wants them second, as torch's losses do.
         has_classes_last = predictions.ndim > 2 and predictions.shape[:-1] == target.shape
@@ -249,9 +253,9 @@ class MetricAccumulator:
         except (RuntimeError, ValueError) as error:
             shapes = [list(argument.shape) for argument in arguments if isinstance(argument, torch.Tensor)]
             raise SurestepError(
-                f'The metric "{name or type(metric).__name__}" was given tensors of the shapes {shapes}, and says: '
-                f"{error} Give it an ignore_index for labels that do not count, or choose its arguments with "
-                "(lambda output, batch: (predictions, target), metric)."
+                f'The metric "{name or type(metric).__name__}" was given tensors of the shapes {shapes}, and raised: '
+                f"{error} Give it an ignore_index for labels that do not count, or choose its arguments with (lambda "
+                "output, batch: (predictions, target), metric)."
             ) from None
 
 

@@ -118,8 +118,8 @@ class Objective:
         if not keys or keys[0] not in scalars:
             expected = f'"{only}"' if only else '"loss" or "*_loss"'
             raise SurestepError(
-                f"The model returned no {expected}; its single numbers are {list(scalars)}. "
-                "Put the labels in the batch, or give loss_fn(output, batch)."
+                f"The model returned no {expected}; its scalar outputs are {list(scalars)}. Put the labels in the "
+                "batch, or give loss_fn(output, batch)."
             )
         for key in self.loss_weights:
             if key not in keys and not only:

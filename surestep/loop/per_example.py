@@ -92,7 +92,7 @@ def gather_in_order(
         joined = _BatchJoiner(batches, source, keeps_all, has_probed=True).join(outputs, probes, "output")
     if joined is None:
         raise SurestepError(
-            f"{source} returned nothing that has rows. Return a tensor or a list with values for the batch's examples, "
+            f"{source} returned no per-example values. Return a tensor or a list with values for the batch's examples, "
             "or several in a tuple or a mapping."
         )
     return joined
@@ -202,8 +202,8 @@ class _BatchJoiner:
             if part.ndim == ndim - 1:  # A `squeeze()` has taken away the dimension of a single row.
                 return part[None]
             raise SurestepError(
-                f"{self._source} returned {name} with {ndim} dimensions, and also with {part.ndim}. If a squeeze() "
-                "takes them away, give it the one to remove."
+                f"{self._source} returned {name} with {ndim} dimensions, and also with {part.ndim}. If squeeze() is "
+                "the cause, pass it the dimension to remove."
             )
 
         return self._concatenate(list(map(move_rows_first, parts)), list(map(move_rows_first, probes)))
@@ -232,9 +232,9 @@ class _BatchJoiner:
         if len(matching) > 1 and sizes != {1}:
             size, shape = shapes[0]
             raise SurestepError(
-                f"{self._source} returned {name} with the shape {list(shape)} for {size} examples, and did not run on "
-                f"{PROBE_SIZES[0]} and {PROBE_SIZES[1]} copies of one, so it is not known which dimension holds the "
-                "examples. Give another eval_batch_size."
+                f"{self._source} returned {name} with the shape {list(shape)} for {size} examples, and failed on "
+                f"batches of {PROBE_SIZES[0]} and {PROBE_SIZES[1]} copies of one example, so it is not known which is "
+                "the batch dimension. Try a different eval_batch_size."
             )
         return matching[0] if matching else 0
 

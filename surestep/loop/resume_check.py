@@ -117,8 +117,9 @@ class ResumeCheck:
         for checksum, source in _left_with_checkpoint:
             if checksum == spec.checksums[STARTING_WEIGHTS] and not spec.backend.config.init_from:
                 raise SurestepError(
-                    f"The model still has the weights of {source}, which a refused train() had loaded to compare its "
-                    "loss. Build the model and any optimizer anew. To start from those weights, give them as init_from."
+                    f"The model still has the weights of {source}, which an earlier train() loaded to compare the loss "
+                    "before it refused to resume. Build the model and any optimizer again. To start from those "
+                    "weights, give them as init_from."
                 )
 
 

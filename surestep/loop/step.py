@@ -123,7 +123,8 @@ class StepRunner:
         names = [updater.name for updater in self.backend.updaters]
         if optimizer not in names and (optimizer is not None or len(names) > 1):
             raise SurestepError(
-                f"micro_batches was given the optimizer {optimizer!r}, but the run's are {names}. Name one."
+                f"micro_batches was given the optimizer {optimizer!r}, but the run's optimizers are {names}. Pass one "
+                "of those names."
             )
         optimizer_index = names.index(optimizer) if optimizer else 0
         self.updater = self.backend.updaters[optimizer_index]
@@ -212,8 +213,8 @@ class StepRunner:
         loss = self._weighted_loss(scalars, terms, weights, totals)
         if not isinstance(loss, torch.Tensor) or not loss.requires_grad:
             raise SurestepError(
-                f"The loss ({', '.join(key for key, _ in terms)}) does not depend on a trained parameter. "
-                "Return the tensor itself, not .item() or .detach() of it."
+                f"The loss ({', '.join((key for key, _ in terms))}) does not depend on any trainable parameter. Return "
+                "the tensor itself, not .item() or .detach() of it."
             )
         if self.updater.name not in self._checked_updaters:
             backend = self.backend

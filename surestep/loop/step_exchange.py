@@ -30,7 +30,8 @@ def sum_weights(all_weights: Sequence[LossWeights]) -> LossWeights:
     for weights in all_weights[1:]:
         if weights.keys() != totals.keys():
             raise SurestepError(
-                f"batch_weight gave the keys {_named_keys(totals)}, then {_named_keys(weights)}. Always give the same."
+                f"batch_weight gave the keys {_named_keys(totals)}, then {_named_keys(weights)}. It must return the "
+                "same keys for every batch."
             )
         for key, weight in weights.items():
             totals[key] += weight
@@ -130,7 +131,9 @@ class StepExchange:
 def _fill_slots(totals: LossWeights) -> list[float]:
     """Return the weights' values, padded with zeros to the same length on every rank."""
     if len(totals) > _WEIGHT_SLOTS:
-        raise SurestepError(f"batch_weight gave {len(_named_keys(totals))} weights. Give fewer than {_WEIGHT_SLOTS}.")
+        raise SurestepError(
+            f"batch_weight gave {len(_named_keys(totals))} weights. It must return fewer than {_WEIGHT_SLOTS}."
+        )
     return [*totals.values()] + [0.0] * (_WEIGHT_SLOTS - len(totals))
 
 

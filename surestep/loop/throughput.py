@@ -110,7 +110,7 @@ class Throughput:
         data_share = self._data_seconds_since_launch / self._seconds_since_launch
         if (self._config.log_timings or is_long_run_on_host) and data_share > 0.5:
             self._warn_once(
-                f"The loader is the bottleneck: {data_share:.0%} of the time goes to waiting for data. "
-                f"Raise num_workers from {self._config.num_workers}, or prepare the examples beforehand.",
+                f"Data loading is the bottleneck: {data_share:.0%} of the time goes to waiting for data. Raise "
+                f"num_workers from {self._config.num_workers}, or prepare the examples beforehand.",
                 key="slow loader",
             )

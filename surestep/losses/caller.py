@@ -99,10 +99,10 @@ class ModelCaller:
             )
         if not self._is_clear[count]:
             raise SurestepError(
-                f'Item {index} of the batch would go to the optional "{names[index]}" of the forward pass, and only '
-                f"the last would be left for loss_fn. If item {index} is the target, give batch_fn=lambda batch: "
-                f'batch[:{index + 1}]. If it is the "{names[index]}", take that argument\'s default away, or make the '
-                "batch a mapping."
+                f'Item {index} of the batch would be passed as the optional argument "{names[index]}" of the model\'s '
+                f"forward, and only the last item would be left for loss_fn. If item {index} is the target, give "
+                f'batch_fn=lambda batch: batch[:{index + 1}]. If it is the "{names[index]}", remove that argument\'s '
+                "default value, or make the batch a mapping."
             )
 
     def _should_pass_fields(self, fields: Mapping[str, object]) -> bool:
@@ -121,14 +121,15 @@ class ModelCaller:
         if not accepted:
             raise SurestepError(
                 f"The batch has the keys {list(batch)}, but the model's forward takes {sorted(self.parameter_names)}. "
-                "Rename one side."
+                "Rename the keys or the arguments so that they match."
             )
         self._log_dropped(batch.keys() - self.parameter_names)
         return accepted
 
     def _log_dropped(self, names: set[str]) -> None:
         if new_names := names - self._dropped_names:
-            log.info(f"The model's forward does not take {', '.join(sorted(new_names))}: left out of the call.")
+            names_text = ", ".join(sorted(new_names))
+            log.info(f"The model's forward does not take {names_text}. Such keys are left out of the call.")
             self._dropped_names |= new_names
 
     def find_reason_to_refuse(self, forward: Forward, device: torch.device) -> str | None:

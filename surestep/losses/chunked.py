@@ -56,17 +56,17 @@ def chunked_cross_entropy(
     if hidden.ndim < 2 or labels.shape != hidden.shape[:-1] or labels.is_floating_point():
         raise SurestepError(
             f"chunked_cross_entropy was given hidden states of shape {list(hidden.shape)}, and {labels.dtype} labels "
-            f"of shape {list(labels.shape)}. Give one whole number for each hidden vector."
+            f"of shape {list(labels.shape)}. Give one integer label for each hidden vector."
         )
     if reduction not in ("mean", "sum", "none"):
         raise SurestepError(f'chunked_cross_entropy has reduction {reduction!r}. Give "mean", "sum" or "none".')
     if any(map(torch.is_tensor, (scale, soft_cap, label_smoothing))):
         raise SurestepError(
             "chunked_cross_entropy takes plain numbers for scale, soft_cap and label_smoothing, and a tensor there "
-            "would get no gradient. Apply one that trains inside the head's forward."
+            "would get no gradient. Apply a trainable value inside the head's forward."
         )
     if not 0 <= label_smoothing <= 1:
-        raise SurestepError(f"chunked_cross_entropy has label_smoothing {label_smoothing}. Give one from 0 to 1.")
+        raise SurestepError(f"chunked_cross_entropy has label_smoothing {label_smoothing}. Give a value from 0 to 1.")
     row_losses = partial(head_losses, head, CrossEntropySpec(scale, soft_cap, label_smoothing))
     return reduce_over_labels(row_losses, hidden, labels, None, reduction)
 

@@ -92,7 +92,7 @@ def caller_for(model: "PreTrainedModel | nn.Module", loss_fn: object, config: Co
         return TokenLossCaller(model, loss_fn, config)
     if not config.chunked_loss:
         return ModelCaller(model, has_loss_fn=loss_fn is not None)
-    advice = "Drop the option. A model of your own can call surestep.chunked_cross_entropy in its forward."
+    advice = "Turn off chunked_loss. A model of your own can call surestep.chunked_cross_entropy in its forward."
     get_head = getattr(model, "get_output_embeddings", None)
     if get_head is None or get_head() is None:
         raise SurestepError(
@@ -136,7 +136,7 @@ class _ChunkingCaller(ModelCaller, ABC):
             return str(error)
         except PROBE_ERRORS as error:
             self._spec = None
-            return f"it fails on a probe batch of token ids ({type(error).__name__}: {error})"
+            return f"it fails on a test batch of token ids ({type(error).__name__}: {error})"
         return None
 
     @abstractmethod
@@ -150,7 +150,10 @@ class _ChunkingCaller(ModelCaller, ABC):
             report = log.warning if self._user_asked_for_chunks else log.info
             report(f"The model's loss is computed from the full logits, and not in chunks: {reason}.")
         elif eval_reads_logits:
-            log.info("The loss is computed in chunks. Eval holds all logits, since the metrics may read them.")
+            log.info(
+                "The loss is computed in chunks. Evaluation still computes the full logits, since the metrics may read "
+                "them."
+            )
 
     @contextmanager
     def keeping_logits(self) -> Iterator[None]:
@@ -232,7 +235,7 @@ class TokenLossCaller(_ChunkingCaller):
         except PROBE_ERRORS as error:
             return (
                 f"{name} fails on a batch of token ids, with {type(error).__name__}: {error}. Check model_kwargs, the "
-                "precision and the LoRA options. A model that needs other inputs than text needs a task of your own."
+                "precision and the LoRA options. A model that needs inputs other than text needs a task of your own."
             )
         if not is_bidirectional:
             return None
@@ -255,12 +258,12 @@ class TokenLossCaller(_ChunkingCaller):
         chunked_loss = forward({**inputs, SHIFT_LABELS: labels}).loss
         if chunked_loss.ndim:  # The reduction is "none".
             chunked_loss = chunked_loss.sum() / label_count
-        _check_same_loss(losses.sum() / label_count, chunked_loss, "the one in chunks", 2e-2 if is_16_bit else 1e-3)
+        _check_same_loss(losses.sum() / label_count, chunked_loss, "the chunked loss", 2e-2 if is_16_bit else 1e-3)
 
         if self._loss.may_pack:
             arguments = prepare_packed_attention(self._model, labels.device, is_compiled=self._is_compiled)
             if arguments and not self._probe_packing(forward, arguments, inputs["input_ids"]):
-                log.debug("The model mixes up the examples of one row, so batches are padded.")
+                log.debug("Packed examples affect each other in this model, so batches are padded instead.")
                 arguments = None
             self._attention_arguments = arguments
 
@@ -360,13 +363,13 @@ class ModelLossCaller(_ChunkingCaller):
         cross_entropy = F.cross_entropy(output.logits.flatten(0, 1).float(), shift_labels.flatten())
         _check_same_loss(output["loss"], cross_entropy, "the cross-entropy of its logits", 2e-6)
         self._spec = spec
-        _check_same_loss(cross_entropy, forward(batch).loss, "the one in chunks", 2e-2 if is_16_bit else 1e-3)
+        _check_same_loss(cross_entropy, forward(batch).loss, "the chunked loss", 2e-2 if is_16_bit else 1e-3)
 
 
 def _check_same_loss(model_loss: torch.Tensor, other_loss: torch.Tensor, other_name: str, tolerance: float) -> None:
     expected, actual = float(model_loss), float(other_loss)
     if not math.isclose(actual, expected, rel_tol=tolerance, abs_tol=tolerance):
-        raise CannotChunk(f"on a probe batch its own loss is {expected:.6g}, and {other_name} is {actual:.6g}")
+        raise CannotChunk(f"on a test batch its own loss is {expected:.6g}, and {other_name} is {actual:.6g}")
 
 
 def _mark_shapes_as_dynamic(values: Iterable[object]) -> None:

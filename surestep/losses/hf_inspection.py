@@ -73,7 +73,7 @@ def infer_spec(model: "PreTrainedModel", forward: Forward, batch: Batch, label_s
     with _replacing_outputs(head, lambda output: _wide_values_like(output).as_subclass(RecordingTensor)) as outputs:
         output = forward(batch)
     if not isinstance(output, Mapping) or "logits" not in output:
-        raise CannotChunk("its output has no logits by that name")
+        raise CannotChunk('its output has no "logits" key')
     if len(outputs) != 1 or outputs[0].shape[:-1] != batch["input_ids"].shape:
         raise CannotChunk("it does not call its output layer once, with a vector for each token")
 

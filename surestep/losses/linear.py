@@ -143,7 +143,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise SurestepError(
-                "create_graph is true, but the gradient of a loss in chunks cannot be differentiated again. Set "
+                "create_graph is true, but the gradient of a chunked loss cannot be differentiated again. Set "
                 "chunked_loss to false, or compute this loss with F.cross_entropy."
             )
         # The stored gradients are scaled in place, so a second backward pass has to compute them again.

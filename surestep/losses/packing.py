@@ -158,7 +158,10 @@ class _PerExampleSdpa:
         has_window = getattr(getattr(module, "config", None), "sliding_window", None)
         window_mask = mask if has_window and isinstance(mask, torch.Tensor) and mask.dtype == torch.bool else None
         if mask is not window_mask:
-            raise SurestepError("The model makes a mask of its own for a row of examples. Set chunked_loss to false.")
+            raise SurestepError(
+                "The model builds its own attention mask, which does not work with examples packed into one row. Set "
+                "chunked_loss to false."
+            )
 
         queries, keys, values = (states.split(example_lengths, dim=2) for states in tensors[:3])
         spans = [slice(start, stop) for start, stop in pairwise([0, *accumulate(example_lengths)])]

@@ -94,9 +94,9 @@ class TorchLoss:
     def _refuse_if_unsupported(self) -> None:
         call = f"criterion({', '.join(self._tensor_names)})"
         if self._family == "ctc":
-            problem = "takes lengths too"
+            problem = "also needs sequence lengths"
         elif self.setting("reduction") == "none":
-            problem = 'has reduction "none", which gives no single number'
+            problem = 'has reduction "none", which does not give a scalar'
             call += ".mean()"
         else:
             return
@@ -134,7 +134,8 @@ class TorchLoss:
         if is_elementwise and tensors[0].shape != tensors[1].shape:
             raise SurestepError(
                 f"loss_fn, a {self._name}, compares element by element, but got {self._describe_tensors(tensors)}. "
-                "torch would broadcast them, or fail. Give both one shape, as with squeeze(-1) in the model."
+                "torch would broadcast them, or fail. Give both the same shape, for example with squeeze(-1) in the "
+                "model."
             )
 
         self._last_target_was_soft = isinstance(target, torch.Tensor) and target.is_floating_point()
@@ -154,15 +155,15 @@ class TorchLoss:
         keys = f", with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
         return SurestepError(
             f"loss_fn, a {self._name}, takes the tensors {', '.join(self._tensor_names)}, but the model returned "
-            f"{_describe_value(output)} and the batch is {_describe_value(batch)}{keys}. Say which they are: "
-            "loss_fn=lambda output, batch: criterion(output[0], batch[1]), or the like."
+            f"{_describe_value(output)} and the batch is {_describe_value(batch)}{keys}. Select the tensors yourself, "
+            "as in loss_fn=lambda output, batch: criterion(output[0], batch[1])."
         )
 
     def _rejected_tensors_error(self, tensors: Sequence[torch.Tensor], error: Exception) -> SurestepError:
-        message = f"loss_fn, a {self._name}, got {self._describe_tensors(tensors)}, and says: {error}."
+        message = f"loss_fn, a {self._name}, got {self._describe_tensors(tensors)}, and raised: {error}."
         logits, target = tensors[0], tensors[-1]
         if self._family in _CLASSIFICATION_LOSSES and logits.ndim > 2 and logits.shape[:-1] == target.shape:
-            message += " It wants the classes second: return logits.movedim(-1, 1)."
+            message += " It expects the classes in dimension 1: return logits.movedim(-1, 1)."
         return SurestepError(message)
 
     def _describe_tensors(self, tensors: Sequence[torch.Tensor]) -> str:
@@ -192,7 +193,8 @@ class TorchLoss:
         if len(labels) and (labels.min() < 0 or labels.max() >= len(self._class_weights)):
             raise SurestepError(
                 f"A batch has labels from {labels.min()} to {labels.max()}, but loss_fn has weights for "
-                f"{len(self._class_weights)} classes. Give one for each class, and any void label as ignore_index."
+                f"{len(self._class_weights)} classes. Give one weight for each class, and pass a label that should be "
+                "ignored as ignore_index."
             )
         total = self._class_weights[labels].sum().item()
         return {"": total, _SOFT_LABELS: target.numel()} if self._labels_may_soften else total

@@ -63,8 +63,8 @@ def adopt_user_groups(updater: Updater, names: Mapping[Tensor, str]) -> list[Par
     for group in new_groups:
         if any(parameter not in names for parameter in group["params"]):
             raise SurestepError(
-                "add_param_group was given tensors that were not parameters of the model when the Trainer was made. "
-                "Build every layer before that, frozen, and set requires_grad when it is to train."
+                "add_param_group was given tensors that were not parameters of the model when the Trainer was created. "
+                "Build every layer before that, frozen, and set requires_grad when it should start training."
             )
         group_names = [names[parameter] for parameter in group["params"]]
         additions.append({"optimizer": updater.name, "names": group_names, "group": to_json_settings(group)})

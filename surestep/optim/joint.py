@@ -32,7 +32,7 @@ class JointOptimizer(Optimizer):
     def add_param_group(self, param_group: StateDict) -> None:
         raise SurestepError(
             "add_param_group cannot tell which of the run's optimizers is meant. Give that optimizer the parameters "
-            "from the start, frozen, and set requires_grad when they are to train."
+            "from the start, frozen, and set requires_grad when they should start training."
         )
 
     def step(self, closure: object = None) -> None:  # type: ignore[override]

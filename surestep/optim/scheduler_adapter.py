@@ -79,7 +79,9 @@ class SchedulerAdapter(LRScheduler):
 
     def _check_attributes(self) -> None:
         if not self._has_state_dict and not hasattr(self.scheduler, "__dict__"):
-            raise SurestepError(f"A checkpoint cannot hold the {self._name}. Give it state_dict and load_state_dict.")
+            raise SurestepError(
+                f"The {self._name} cannot be saved in a checkpoint. Give it state_dict and load_state_dict methods."
+            )
         groups = self.optimizer.param_groups
         for name, value in getattr(self.scheduler, "__dict__", {}).items():
             if value is groups or any(value is group for group in groups):
@@ -162,7 +164,7 @@ class SchedulerAdapter(LRScheduler):
         if isinstance(value, list | tuple | set) and type(value) in (list, tuple, set):
             return type(value)(self._pack(item, place) for item in value)
         raise SurestepError(
-            f"A checkpoint cannot hold the {self._name}, because {place} has a {type(value).__name__}. Give it "
+            f"The {self._name} cannot be saved in a checkpoint, because {place} has a {type(value).__name__}. Give it "
             "load_state_dict, and a state_dict that returns only numbers, strings, arrays, tensors, lists and dicts."
         )
 

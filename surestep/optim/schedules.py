@@ -267,7 +267,9 @@ def _make_builtin_curve(options: OptimizationOptions, total_steps: int, interval
     final_factor = _pop_final_factor(options, arguments)
     warmup = _count_warmup_steps(options, total_steps)
     if not interval and total_steps:
-        raise SurestepError("lr_interval is epoch, but a stream's epochs have no known length. Use step.")
+        raise SurestepError(
+            "lr_interval is epoch, but a stream's epochs have no known length. Set lr_interval to step."
+        )
     try:
         if "milestones" in arguments:
             arguments["milestones"] = [milestone * interval for milestone in arguments["milestones"]]
@@ -319,7 +321,7 @@ def _make_one_cycle_curve(options: OptimizationOptions, total_steps: int) -> Cur
     try:
         unknown = arguments.keys() - accepted
         if unknown:
-            raise TypeError(f"it has no {unknown.pop()}")
+            raise TypeError(f"it has no argument {unknown.pop()}")
         dummy_optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(
             dummy_optimizer, max_lr=1.0, total_steps=max(total_steps, 1), cycle_momentum=False, **arguments
@@ -348,8 +350,8 @@ class DeepSpeedCurve:
         if options.final_lr is not None or options.lr_interval == "epoch":
             option = "lr_interval" if options.final_lr is None else "final_lr"
             raise SurestepError(
-                f"{option} is {getattr(options, option)}, but DeepSpeed's {name} has no such setting. Drop {option}, "
-                "or take the scheduler out of the DeepSpeed file and set lr_scheduler."
+                f"{option} is {getattr(options, option)}, but DeepSpeed's {name} has no such setting. Remove {option}, "
+                "or remove the scheduler from the DeepSpeed file and set lr_scheduler."
             )
         warmup = _count_warmup_steps(options, total_steps)
         self._peak_lr = options.lr or 1.0
@@ -362,7 +364,7 @@ class DeepSpeedCurve:
             self._scheduler = scheduler_class(dummy_optimizer, **arguments | parse_arguments(options.lr_scheduler_args))
         except (TypeError, ValueError) as error:
             raise SurestepError(
-                f"The scheduler's params are {options.lr_scheduler_args}, but {name} says: {error}"
+                f"The scheduler's params are {options.lr_scheduler_args}, but {name} raised: {error}"
             ) from None
         has_own_warmup = "warmup_num_steps" in arguments
         self._added_warmup = 0 if has_own_warmup else warmup

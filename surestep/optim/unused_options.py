@@ -38,7 +38,7 @@ def check_unused_options(updaters: Sequence[Updater], config: Config, origins: M
     ]
     if conflicts:
         lines = "\n  ".join(["These options would have no effect:", *conflicts])
-        raise SurestepError(f"{lines}\nDrop them there, or make your objects with those values.")
+        raise SurestepError(f"{lines}\nRemove them there, or create your optimizer or scheduler with those values.")
 
 
 def _agrees(option: str, config: Config, updaters: Sequence[Updater]) -> bool:

@@ -189,8 +189,8 @@ def _check_optimizers(model: nn.Module, updaters: Sequence[Updater]) -> None:
     for parameter, count in Counter(parameter for _, parameter in assignments).items():
         if parameter not in names:
             raise SurestepError(
-                f"An optimizer holds a tensor of shape {list(parameter.shape)} that is no parameter of the model or of "
-                "loss_fn. Make it part of one of them."
+                f"An optimizer contains a tensor of shape {list(parameter.shape)} that is not a parameter of the model "
+                "or of loss_fn. Make it part of one of them."
             )
         if count > 1:
             raise SurestepError(f"{names[parameter]} belongs to {count} optimizers. Give each parameter to one.")
@@ -201,6 +201,7 @@ def _check_optimizers(model: nn.Module, updaters: Sequence[Updater]) -> None:
         needs_dense = is_from_torch and not isinstance(optimizer, SPARSE_OPTIMIZERS)
         if parameter in sparse and parameter.requires_grad and needs_dense:
             raise SurestepError(
-                f"{names[parameter]} has sparse gradients, which {type(optimizer).__name__} cannot take. Set optimizer "
-                "to sparseadam, which leaves the other parameters to AdamW, or build the embedding with sparse=False."
+                f"{names[parameter]} has sparse gradients, which {type(optimizer).__name__} does not support. Set "
+                "optimizer to sparseadam, which leaves the other parameters to AdamW, or build the embedding with "
+                "sparse=False."
             )

@@ -35,7 +35,7 @@ def resolve_optimizer(
         return joint, None
     if plateau_arguments(options) is not None:
         raise SurestepError(
-            "reduce_on_plateau lowers the learning rates of all optimizers in a list. Drop their schedulers."
+            "reduce_on_plateau lowers the learning rates of all optimizers in a list. Remove their schedulers."
         )
     parts = [scheduler or make_schedule(optimizer, options, length) for optimizer, scheduler in schedulers.items()]
     return joint, JointSchedule(joint, parts)
@@ -55,8 +55,8 @@ def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | N
             continue
         if not schedulers or not hasattr(item, "step"):
             raise SurestepError(
-                f"optimizers holds {item!r}. Give a torch.optim.Optimizer, (optimizer, scheduler), a list of those "
-                "for one loss, or a mapping from names to their settings for a loss each."
+                f"optimizers contains {item!r}. Give a torch.optim.Optimizer, (optimizer, scheduler), a list of those "
+                "for one loss, or a mapping from names to their settings, for optimizers that each have their own loss."
             )
         attributes = getattr(item, "__dict__", {}).values()
         if any(isinstance(part, ReduceLROnPlateau) for part in (item, *attributes)):  # timm's wraps that of torch.
@@ -67,7 +67,10 @@ def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | N
         held_optimizers = [value for value in attributes if isinstance(value, Optimizer)]
         optimizer = getattr(item, "optimizer", (held_optimizers or list(schedulers))[0])
         if optimizer not in schedulers:
-            raise SurestepError(f"The {class_name} was made for an optimizer that is not in optimizers. Give that one.")
+            raise SurestepError(
+                f"The {class_name} was created for an optimizer that is not in optimizers. Pass that optimizer too, or "
+                "create the scheduler for the one that you pass."
+            )
         if schedulers[optimizer] is not None:
             raise SurestepError(
                 f"The {class_name} is the second scheduler of one optimizer. Join them in torch's SequentialLR or "
@@ -75,9 +78,13 @@ def _pair_with_schedulers(optimizers: object) -> dict[Optimizer, LRScheduler | N
             )
         schedulers[optimizer] = item if isinstance(item, LRScheduler) else SchedulerAdapter.of(item, optimizer)
     if not schedulers:
-        raise SurestepError(f"optimizers holds {optimizers!r}, and no optimizer. Give one, or leave it out.")
+        raise SurestepError(
+            f"optimizers is {optimizers!r}, which contains no optimizer. Give one, or leave the argument out."
+        )
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in schedulers):
-        raise SurestepError("LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another.")
+        raise SurestepError(
+            "LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another optimizer."
+        )
     return schedulers
 
 

@@ -59,8 +59,8 @@ class UserRates:
                 if step == last_step + 1 and math.isclose(ratio, last_ratio, rel_tol=1e-12):
                     raise SurestepError(
                         f"Your code multiplies the learning rate of group {index} by {ratio:g} in every step. Set "
-                        "lr_scheduler to constant if the factors are to compound, or to linear if each is to scale "
-                        "that step's rate of the default decay."
+                        "lr_scheduler to constant if the factors should compound, or to linear if each should scale "
+                        "the learning rate that the default linear decay gives for that step."
                     )
                 self._ratios[index] = step, ratio
 
@@ -78,8 +78,8 @@ class UserRates:
             if self._steps_replaced[index] == 1:
                 raise SurestepError(
                     f"Your code has set the learning rate of group {index} once, but the schedule computes a new one "
-                    "for every step, and would drop yours. Set lr_scheduler to constant, without a warm-up, to keep "
-                    "yours. Or set the rate in every on_step_start."
+                    "for every step, and would overwrite yours. Set lr_scheduler to constant, without a warm-up, to "
+                    "keep yours. Or set the learning rate in every on_step_start."
                 )
             del self._steps_replaced[index]
 

@@ -83,14 +83,14 @@ class BitwiseConditions:
             micro_batch = f"batch_size {current['batch_size']}"
         sizes = f"{micro_batch} and global_batch_size {self._pipeline.sizes.global_batch}"
         log.info(
-            f"bitwise: any layout gives these bits on {current['the device']}, with {current[THREAD_COUNT]} thread(s) "
-            f"a process, torch {current['torch']}, {sizes}."
+            f"bitwise: results are bit-identical for any parallel setup on {current['the device']}, with "
+            f"{current[THREAD_COUNT]} thread(s) per process, torch {current['torch']}, {sizes}."
         )
         self._warn_if_ranks_differ()
         if is_new_run and self._batch_sizes_depend_on_layout():
             log.warning(
-                "bitwise: the batch sizes have followed from this layout. A resume keeps them, but a new run on "
-                f"another needs {sizes} for the same bits."
+                "bitwise: the batch sizes were derived from this parallel setup. A resume keeps them, but a new run on "
+                f"a different setup needs {sizes} to be bit-identical."
             )
 
     def _warn_if_ranks_differ(self) -> None:
@@ -100,7 +100,7 @@ class BitwiseConditions:
                 expected = by_rank[0].get(name)
                 if conditions.get(name) != expected:
                     values = f"{expected} on rank 0 and {conditions.get(name)} on rank {rank}"
-                    log.warning(f"bitwise does not hold: {name} is {values}.")
+                    log.warning(f"bitwise cannot guarantee bit-identical results: {name} is {values}.")
                     return
 
     def _batch_sizes_depend_on_layout(self) -> bool:
@@ -122,10 +122,13 @@ class BitwiseConditions:
         if state["step"] >= self._pipeline.total_steps or not (saved or current):
             return
         if not current:
-            log.warning("The run has had bitwise so far, and goes on without it: its bits now depend on the layout.")
+            log.warning(
+                "The run has used bitwise so far, and continues without it, so its exact results now depend on the "
+                "parallel setup."
+            )
             return
         if not saved:
-            log.warning(f"bitwise holds only from here on: steps up to {state['step']:,} were made without it.")
+            log.warning(f"bitwise applies only from here on: steps up to {state['step']:,} were trained without it.")
             return
         # A package that only one of the two launches had installed is not compared.
         changes = describe_differences({name: saved.get(name, value) for name, value in current.items()}, current)
@@ -133,6 +136,6 @@ class BitwiseConditions:
             threads = saved[THREAD_COUNT]
             hint = f" OMP_NUM_THREADS={threads} sets the thread count." if threads != current[THREAD_COUNT] else ""
             log.warning(
-                f"bitwise does not hold across this resume: {'; '.join(changes)}. The run goes on, but may not end "
-                f"with the bits of an unbroken one.{hint}"
+                f"bitwise cannot guarantee bit-identical results across this resume: {'; '.join(changes)}. The run "
+                f"continues, but its result may differ from that of an uninterrupted run.{hint}"
             )

@@ -134,7 +134,7 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
             kind = Kind.TRAINING_DATA if name == TRAINING_DATA else Kind.VALIDATION_DATA
             yield Change(kind, name, f"{name} has changed (in {list_names(keys, 3)})")
     if "eval_data" in old and old["eval_data"].keys() != new["eval_data"].keys():  # type: ignore[typeddict-item]
-        yield Change(Kind.VALIDATION_DATA, "the validation sets", "there are other validation sets")
+        yield Change(Kind.VALIDATION_DATA, "the validation sets", "the validation sets are not the same ones")
 
     if weights_differ(old["base_weights"], new["base_weights"]):
         text = "the frozen base weights are not those that its adapter was trained on"
@@ -142,7 +142,10 @@ def _diff_contents(old: Stored, new: CheckpointState) -> Iterator[Change]:
     if weights_differ(saved.get(STARTING_WEIGHTS, {}), current.get(STARTING_WEIGHTS, {})):
         yield OTHER_STARTING_WEIGHTS
     if weights_differ(saved.get(MODEL_FILES, {}), current.get(MODEL_FILES, {})):
-        text = f"the weights or the config of the model {new['config'].get('model')} are not those that it began with"
+        text = (
+            f"the weights or the config of the model {new['config'].get('model')} are not those that the run started "
+            "with"
+        )
         if old["config"].get("model") == new["config"].get("model"):
             yield Change(Kind.SOURCE_MODEL, MODEL_FILES, f"{text} (the weights come from the checkpoint)")
         else:

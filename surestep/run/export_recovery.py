@@ -87,7 +87,7 @@ def find_intact_weights(run: RunFolder, export: Path) -> Path:
             return export
     raise SurestepError(
         f"{damage}, and no intact copy of it was found. Restore {export} from a backup, or give the path of other "
-        "weights. If the run has a checkpoint of that step, its training command rebuilds the folder."
+        "weights. If the run has a checkpoint of that step, running its training command again rebuilds the folder."
     )
 
 

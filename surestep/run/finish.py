@@ -54,23 +54,23 @@ class RunFinalizer:
 
         failures = folder.ranks.on_rank0(lambda: [mirror.failure for mirror in folder.mirrors if mirror.failure])
         if failures:
-            ended, goal = ("finished", "complete the upload") if finished else ("stopped", "carry on")
+            ended, goal = ("finished", "complete the upload") if finished else ("stopped", "resume")
             outcome = (
-                f"The run has {ended} {where} in {folder.path}, but its mirror is not up to date. Put that right, and "
-                f"start {command} again to {goal}."
+                f"The run has {ended} {where} in {folder.path}, but its mirror is not up to date. Fix the problem "
+                f"above, and run {command} again to {goal}."
             )
             raise SurestepError("\n".join([*failures, outcome]))
         folder.set_status("finished" if finished else "interrupted", reason=reason)
 
         if not finished:
-            return f"Stopped {where}. The checkpoint is {folder.last_checkpoint}; start {command} to carry on."
+            return f"Stopped {where}. The checkpoint is {folder.last_checkpoint}; run {command} to resume."
         exports = f"The model is in {folder.path / 'final'}"
         if (folder.path / "best").exists():
             exports += f", and the best one in {folder.path / 'best'}"
         if step > plan.step or not plan.source:
             return f"Finished {where}. {exports}"
         plan.check_without_a_step()  # Its patience, or a hook, has finished the run before its first step.
-        return f"The run was finished already, {where}, and this launch trained nothing. {exports}"
+        return f"The run had already finished {where}, so nothing was trained. {exports}"
 
     def _gather_stop_reason(self) -> str | None:
         """Return the first rank's reason for stopping before the last step, if there is one."""

@@ -175,7 +175,9 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = stack.enter_context((self.path / ".lock").open("a"))
             except OSError as error:
-                raise SurestepError(f"Cannot use work_dir {self.path}: {error.strerror}. Give another.") from None
+                raise SurestepError(
+                    f"Cannot use work_dir {self.path}: {error.strerror}. Give another work_dir."
+                ) from None
             last_launch = self._read_last_launch()  # This also refuses a newer format, before anything is changed.
             try:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -331,8 +333,8 @@ class RunFolder:
         timed_out = isinstance(error, RuntimeError) and self.ranks.dp_size > 1 and "timed out" in str(error).lower()
         if timed_out:
             message = (
-                f"Rank {rank} waited {self.launch.given_config.timeout:g} s for the others at step "
-                f"{self.progress.step}. Look for the one that hangs in {self.path / 'logs'}, or raise timeout."
+                f"Rank {rank} waited {self.launch.given_config.timeout:g} s for the other ranks at step "
+                f"{self.progress.step}. Look for the rank that hangs in {self.path / 'logs'}, or raise timeout."
             )
         elif isinstance(error, SurestepError):
             message = str(error)

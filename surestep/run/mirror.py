@@ -107,7 +107,7 @@ class MirroredRun:
         if the caller only wants the run's weights.
         """
         if self.remote.root == str(self.work_dir.resolve()):
-            raise SurestepError(f"mirror is {self.url}, which is work_dir itself. Give a place on another disk.")
+            raise SurestepError(f"mirror is {self.url}, which is work_dir itself. Give a location on another disk.")
         self._with_retries("read", self._refresh)
         mirrored = self.lineage
         has_checkpoint = any(self.states.values())
@@ -119,20 +119,22 @@ class MirroredRun:
         elif overwrites:
             if self.record.get("config", {}).get("work_dir") != self.config.work_dir:
                 raise SurestepError(
-                    f"overwrite would set aside the run in {self.url}, which was not trained in {self.work_dir}. "
-                    "Give the new run a mirror of its own."
+                    f"overwrite would move the run in {self.url} to set_aside_run_ID/, but that run was not trained in "
+                    f"{self.work_dir}. Give the new run a mirror of its own."
                 )
         elif trains and not has_checkpoint:
             raise SurestepError(
-                f"{self.url} holds a finished run, but no checkpoint to carry on from. Give another mirror."
+                f"{self.url} holds a finished run, but no checkpoint to resume from. Give another mirror."
             )
         elif isinstance(resume, str) and not is_inside(self.work_dir, resolve_checkpoint(self.work_dir, resume)):
             raise SurestepError(
-                f"resume is {resume}, but {self.url} has checkpoints of its own. "
-                "Drop the resume option to carry on from those, or give another mirror."
+                f"resume is {resume}, but {self.url} has checkpoints of its own. Remove the resume option to resume "
+                "from those, or give another mirror."
             )
         if not resume and not overwrites:
-            raise SurestepError(f"resume is false, but {self.url} already holds a run. Give another mirror, or resume.")
+            raise SurestepError(
+                f"resume is false, but {self.url} already holds a run. Give another mirror, or set resume to true."
+            )
         return mirrored
 
     def _refresh(self) -> None:
@@ -159,8 +161,8 @@ class MirroredRun:
     def _make_other_run_error(self) -> SurestepError:
         trained_in = self.record.get("config", {}).get("work_dir", "another folder")
         return SurestepError(
-            f"The mirror {self.url} holds another run than {self.work_dir}: one that was trained in {trained_in}. "
-            "Give each run a mirror of its own. To carry on with that one, give an empty work_dir."
+            f"The mirror {self.url} holds a different run from the one in {self.work_dir}: it was trained in "
+            f"{trained_in}. Give each run a mirror of its own. To resume the mirror's run, give an empty work_dir."
         )
 
     # Downloading
@@ -229,14 +231,14 @@ class MirroredRun:
                     failures.append(failure)
                     continue
             for failure in failures:
-                log.warning(f"{failure}. Going back to {folder.name}.")
+                log.warning(f"{failure}. Falling back to {folder.name}.")
             if is_ahead:
                 self._with_retries("download from", self._download_exports_and_logs)
             if not is_local:
                 self._publish_checkpoint(folder, damage)
             return
         if failures and not directory.states:
-            lines = "\n  ".join(["No checkpoint is whole:", *failures])
+            lines = "\n  ".join(["No checkpoint is complete and undamaged:", *failures])
             raise SurestepError(f"{lines}\nRestore one from a copy, or start over with another mirror.")
 
     def _list_candidates(
@@ -271,7 +273,7 @@ class MirroredRun:
         """Rename the downloaded checkpoint to `folder`, after archiving any folder of that name."""
         if folder.exists():
             if damage[folder]:
-                log.warning(f"{damage[folder]}. The mirror's copy is whole.")
+                log.warning(f"{damage[folder]}. The mirror's copy is intact.")
             checkpoints.archive(folder)
         files.publish(files.temporary_path(folder), folder)
         damage[folder] = None
@@ -348,7 +350,7 @@ class MirroredRun:
             if checkpoint:
                 self._upload_checkpoint(checkpoint)
             for problem in filter(None, damage):
-                raise SurestepError(f"{problem}, so that export was not uploaded to {self.url}.")
+                raise SurestepError(f"{problem}, so that exported model was not uploaded to {self.url}.")
 
         try:
             self._with_retries(f"upload {checkpoint.name if checkpoint else RUN_FILE} to", transfer)

@@ -71,15 +71,15 @@ class WeightsTracker:
         is_other_start = weights_differ(starting_weights, checksum_model(self.backend))
         if is_other_start or (is_same_run and not starting_weights):
             raise SurestepError(
-                f"train() would go on from {plan.source}, not from the weights that load() has brought. To carry on "
-                'with the run, call trainer.load("last") first, or leave load() out. To train from the loaded weights, '
-                "give another work_dir."
+                f"train() would resume from {plan.source}, not from the weights that load() has loaded. To resume the "
+                'run, call trainer.load("last") first, or leave load() out. To train from the loaded weights, give '
+                "another work_dir."
             )
 
     def begin_training(self, plan: ResumePlan) -> None:
         """Record that the model now holds the run's weights. `train()` calls this once any checkpoint is loaded."""
         if self.loaded is not None and plan.source:
-            log.info(f"train() goes on from {plan.source}, whose weights replace the loaded ones.")
+            log.info(f"train() resumes from {plan.source}, whose weights replace the loaded ones.")
         self.backend.model_with_loss.zero_grad()  # A step that failed, or the user's own code, may have left gradients.
         if plan.ending:
             # The run had finished. If it stopped early, its last evaluation may have come after its last checkpoint,
@@ -119,7 +119,7 @@ class WeightsTracker:
             return None
         path, _ = self._locate_and_describe(lambda: _find_preferred_result(self.folder.fetch_directory()))
         if path:
-            log.info(f"This Trainer has trained nothing, so test() scores {path}.")
+            log.info(f"This Trainer has trained nothing, so test() evaluates {path}.")
         return path
 
     def warn_if_initial_weights(self, method: str) -> None:
@@ -130,8 +130,8 @@ class WeightsTracker:
         holds_run = self.ranks.on_rank0(lambda: RunDirectory(self.folder.path).holds_run)
         if holds_run and not self._find_export_matching_model():
             log.warning(
-                f"{method}() uses the weights that the model was given, not those of the run in {self.folder.path}. "
-                'For the run\'s, call trainer.load("best"), "final" or "last" first.'
+                f"{method}() uses the weights that the model was given, not those of the run in {self.folder.path}. To "
+                'use the run\'s weights, call trainer.load("best"), "final" or "last" first.'
             )
 
     def _uses_run_in_work_dir(self) -> bool:
@@ -203,9 +203,8 @@ class WeightsTracker:
         record = self.ranks.on_rank0(lambda: self.describe_stored_weights(path))
         if record.get("base_weights") and weights_differ(record["base_weights"], self.spec.base_checksums):
             raise SurestepError(
-                f"{path} holds an adapter that was trained on other base weights than this model's. "
-                "Give the base model that it was trained on, quantized as it was then, or use init_from "
-                "to take it all the same."
+                f"{path} contains an adapter that was trained on different base weights from this model's. Give the "
+                "base model that it was trained on, quantized as it was then, or use init_from to load it anyway."
             )
         return path, record
 
@@ -279,8 +278,9 @@ class WeightsTracker:
         is_from_that_run = directory.lineage and get_run_id(record) and directory.lineage.owns(record)
         if directory.holds_run and not is_from_that_run:
             raise SurestepError(
-                f"{folder} is for the result of the run in {run_directory}, and the model's weights are not that "
-                'run\'s. Call trainer.load("best"), "final" or "last" first, or export to another folder.'
+                f"{folder} is reserved for the result of the run in {run_directory}, but the model's current weights "
+                'are not from that run. Call trainer.load("best"), "final" or "last" first, or export to another '
+                "folder."
             )
         return directory.newest_state().get("step")
 
@@ -320,8 +320,8 @@ class WeightsTracker:
                 log.warning(f"save() writes nothing: {directory.path} holds a run, which train() has not resumed yet.")
                 return directory.checkpoints[-1]
             raise SurestepError(
-                f"save() would put other weights among the checkpoints of the run in {directory.path}. "
-                "Use export(folder) to keep them."
+                f"save() would put unrelated weights among the checkpoints of the run in {directory.path}. Use "
+                "export(folder) to keep them."
             )
 
         self.spec.compute_digests()  # The checkpoint will store these hashes of the datasets.

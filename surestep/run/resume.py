@@ -39,7 +39,7 @@ from .spec import RunSpec
 
 log = WrappedLogger(__name__)
 
-_HOW_TO_START_AGAIN = "give another work_dir, or set overwrite to true, which sets this run aside"
+_HOW_TO_START_AGAIN = "give another work_dir, or set overwrite to true, which moves this run to set_aside_run/"
 _MAX_LISTED_CHANGES = 8
 # The changes that take effect only through the steps that are trained with them.
 _NEEDS_A_STEP = Kind.SETTING | Kind.DATA_ORDER | Kind.TRAINING_DATA | Kind.SOURCE_MODEL | Kind.CODE
@@ -68,7 +68,7 @@ class ResumePlan:
     def description(self) -> str:
         """A phrase for the summary that is printed when training starts."""
         if self.stays_finished:
-            return f"finished already, at step {self.step:,}"
+            return f"already finished at step {self.step:,}"
         return f"resuming from {self.source} at step {self.step:,}" if self.source else "a new run"
 
     def check_without_a_step(self) -> None:
@@ -79,8 +79,9 @@ class ResumePlan:
         if changes:
             title = f"The run ends at {self.source}, so no step would be trained with these changes:"
             raise NoStepTrained(
-                f"{_format_changes(title, changes)}\nRaise the run's length, and its patience if that has run out, or "
-                f"name an earlier checkpoint. To start a new run, {_HOW_TO_START_AGAIN}."
+                f"{_format_changes(title, changes)}\n"
+                "Make the run longer (and raise patience, if it stopped early), or set resume to an earlier "
+                f"checkpoint. To start a new run, {_HOW_TO_START_AGAIN}."
             )
 
 
@@ -111,7 +112,8 @@ def plan_resume(
     if lineage and not lineage.wrote(state):
         raise SurestepError(
             f"{source} is from run {get_run_id(state)}, but {directory.path} holds run {lineage.id}. Move that "
-            "checkpoint out of the folder to carry on with this run, or give it as resume with another work_dir."
+            "checkpoint out of the run directory to resume this run, or set resume to that checkpoint and give another "
+            "work_dir."
         )
     # run.json may be left over from another run that saved no checkpoint. It is then ignored.
     record: RunRecord = directory.record if lineage == Lineage.from_run_record(directory.record) else {}
@@ -190,19 +192,19 @@ def find_checkpoint(directory: RunDirectory, resume: bool | str, damage: DamageC
     has_logs = not directory.is_empty and metrics.exists() and metrics.stat().st_size > 0
     if not resume and (directory.holds_run or has_logs):
         raise SurestepError(
-            f"resume is false, but {work_dir} already holds a run. Set resume to true to carry on; or "
+            f"resume is false, but {work_dir} already holds a run. Set resume to true to continue it; or "
             f"{_HOW_TO_START_AGAIN}."
         )
     broken_links = directory.list_broken_links()
     if broken_links:
-        problem = f"{broken_links[-1]} is a link to {broken_links[-1].readlink()}, which is not there"
+        problem = f"{broken_links[-1]} is a link to {broken_links[-1].readlink()}, which does not exist"
         if not directory.checkpoints:
-            raise SurestepError(f"{problem}. Bring that disk back to carry on; or {_HOW_TO_START_AGAIN}.")
-        log.warning(f"{problem}. The run goes on from the newest of its other checkpoints.")
+            raise SurestepError(f"{problem}. Make that path available again to resume; or {_HOW_TO_START_AGAIN}.")
+        log.warning(f"{problem}. The run resumes from the newest of its other checkpoints.")
     if directory.has_final and not directory.checkpoints:
         raise SurestepError(
-            f"{work_dir} holds a finished run, but no checkpoint to carry on from. Give another work_dir, with "
-            f"init_from {work_dir / 'final'} to start from its weights; or set overwrite to true to start again."
+            f"{work_dir} holds a finished run, but no checkpoint to resume from. Give another work_dir, with init_from "
+            f"{work_dir / 'final'} to start from its weights; or set overwrite to true to start again."
         )
     return checkpoints.find_newest_intact(directory.checkpoints, lambda folder: damage[folder])
 
@@ -216,11 +218,13 @@ def _find_named_checkpoint(directory: RunDirectory, resume: str, damage: DamageC
             "work_dir."
         )
     if directory.is_empty and is_inside(work_dir, folder):
-        raise SurestepError(f"overwrite would set {folder} aside, which resume names. Drop one of the two options.")
+        raise SurestepError(
+            f"resume names {folder}, but overwrite would move it to set_aside_run/. Remove one of the two options."
+        )
     if directory.states and not is_inside(work_dir, folder):
         raise SurestepError(
-            f"resume is {resume}, but {work_dir} has checkpoints of its own. "
-            "Drop the resume option to carry on from those, or give another work_dir."
+            f"resume is {resume}, but {work_dir} has checkpoints of its own. Remove the resume option to resume from "
+            "those, or give another work_dir."
         )
     return folder
 
@@ -274,8 +278,9 @@ class StoredRun:
         mismatches = self.find_mismatches()
         if mismatches:
             raise SurestepError(
-                f"{_format_changes(title, mismatches)}\nPut the old values back. To start a new run, "
-                f"{_HOW_TO_START_AGAIN}; init_from starts one from a checkpoint's weights."
+                f"{_format_changes(title, mismatches)}\n"
+                f"To resume, restore the old values. To start a new run, {_HOW_TO_START_AGAIN}; init_from starts one "
+                "from a checkpoint's weights."
             )
         is_finished_here = self.ending and self.ending["step"] == self.state["step"]
         if is_named or not is_finished_here:
@@ -298,14 +303,15 @@ class StoredRun:
         if changes:
             fork = "use surestep fork, or " if "task" in self._spec.options else ""
             message = (
-                f"{_format_changes(title, changes)}\nTo go on from there with this change, {fork}name the checkpoint "
-                f"once, as in resume: {place.rpartition('/')[2]}. To start a new run, {_HOW_TO_START_AGAIN}."
+                f"{_format_changes(title, changes)}\n"
+                f"To resume with this change, {fork}confirm it by naming the checkpoint once, as in resume: "
+                f"{place.rpartition('/')[2]}. To start a new run, {_HOW_TO_START_AGAIN}."
             )
             if not self._spec.task_state:  # The data and the model come from the user's code.
                 message += (
-                    " If you have changed nothing, something is random that the checkpoint does not hold, such as a "
-                    "split of the data or a teacher: seed it. A dataset's `fingerprint` takes the place of its hashes, "
-                    "and compare_loss: false turns the comparison of the loss off."
+                    " If you have changed nothing, something that the checkpoint does not save is random, such as a "
+                    "split of the data or a teacher model: seed it. If a dataset has a `fingerprint` attribute, that "
+                    "is compared instead of its examples, and compare_loss: false turns off the comparison of the loss."
                 )
             raise SurestepError(message)
 
@@ -331,8 +337,9 @@ class StoredRun:
         step = self.state["step"]
         if earlier_ending and earlier_ending["total_steps"] == total_steps and total_steps < step:
             raise SurestepError(
-                f"The run had finished with this length, and has since been trained on to step {step}. Give the "
-                f"greater length to carry on, or max_steps {step} to finish it there. Its earlier result is in final/."
+                f"The run finished at this length before, and has since been trained further, to step {step}. Give the "
+                f"greater length to resume it, or set max_steps to {step} to finish it there. Its earlier result is in "
+                "final/."
             )
         # An older surestep may have made more steps of the same files, and the user has then shortened nothing.
         spec = self._spec
@@ -341,8 +348,8 @@ class StoredRun:
         )
         if total_steps < step and not is_read_differently:
             raise SurestepError(
-                f"The run's length is now {total_steps} steps, but its checkpoint has had {step}. Give max_steps "
-                f"{step} to finish it there, or have resume name an earlier checkpoint."
+                f"The run's length is now {total_steps} steps, but its checkpoint is already at step {step}. Set "
+                f"max_steps to {step} to finish it there, or set resume to an earlier checkpoint."
             )
 
     def _check_skipped_steps(self) -> None:
@@ -354,7 +361,7 @@ class StoredRun:
         if first_new and first_new <= step:
             raise SurestepError(
                 f"skip_steps names step {first_new}, but the run is at step {step} and has trained it. To undo that, "
-                f"fork the run, or have resume name an earlier checkpoint. Otherwise name only steps after {step}."
+                f"fork the run, or set resume to an earlier checkpoint. Otherwise name only steps after {step}."
             )
 
     def _check_same_result(self, ending: Ending, work_dir: str, compares_starting_weights: bool) -> None:
@@ -371,18 +378,20 @@ class StoredRun:
         # This version of surestep may build another character vocabulary from the same files. A checkpoint is converted
         # to that vocabulary only if the run trains further, so here it counts as a change.
         if spec.reader_changes.changes_characters(self._original_state, spec.identity()):
-            changes.append("this version of surestep reads other characters from its files")
+            changes.append("this version of surestep builds a different character vocabulary from its files")
         if not changes:
             return
-        title = f"{work_dir} holds a finished run, which was not trained this way:"
+        title = f"{work_dir} holds a finished run that was trained differently:"
         message = (
-            f"{_format_changes(title, changes)}\nTo train a new one, {_HOW_TO_START_AGAIN}. To train this one further, "
-            "raise its length, or its patience if that has run out, or have resume name an earlier checkpoint. "
-            "trainer.load() gives its weights."
+            f"{_format_changes(title, changes)}\n"
+            f"To train a new one, {_HOW_TO_START_AGAIN}. To train this one further, make it longer (or raise patience, "
+            "if it stopped early), or set resume to an earlier checkpoint. To use its weights in Python, call "
+            "trainer.load()."
         )
         if compares_starting_weights:
             message += (
-                " A model has other weights at each launch, unless torch.manual_seed is called before it is built."
+                " A model gets different initial weights each time the script runs, unless torch.manual_seed is called "
+                "before it is built."
             )
         raise SurestepError(message)
 

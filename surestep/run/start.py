@@ -176,7 +176,7 @@ class RunInitializer:
         state = self.folder.read_resume_state(resume)
         if get_run_id(state) == _last_started.run_id and not trains_other_steps(self.spec.diff(state)):
             return
-        log.warning(f"{signal_name} has stopped this job, so the run in {self.folder.path} is not started.")
+        log.warning(f"{signal_name} stopped this job, so the run in {self.folder.path} is not started.")
         signals.exit_job()
 
     def _plan(self, resume: bool | str) -> ResumePlan:
@@ -282,8 +282,8 @@ class RunInitializer:
         pipeline = self.spec.data_pipeline
         if isinstance(pipeline.plan, StreamPlan) and plan.source:
             refusal = (
-                f"Cannot resume from {plan.source}: {{problem}}. To go on all the same, name the checkpoint once, as "
-                f"in resume: {plan.source.name}. To start a new run, give another work_dir."
+                f"Cannot resume from {plan.source}: {{problem}}. To resume anyway, confirm it by naming the checkpoint "
+                f"once, as in resume: {plan.source.name}. To start a new run, give another work_dir."
             )
             is_accepted = self._is_named or "forked_from" in state or reads_data_differently
             pipeline.plan.set_refusal("" if is_accepted else refusal)
@@ -296,13 +296,13 @@ class RunInitializer:
     def _warn_of_reader_changes(self, plan: ResumePlan, state: CheckpointState) -> None:
         spec = self.spec
         message = (
-            f"An older surestep wrote {plan.source}, and made other records, tokens or splits of its files than this "
-            f"one does, unless the files have changed. From step {plan.step + 1} on, the run uses the data as it is "
-            "read now."
+            f"An older surestep wrote {plan.source}, and either it read the data files into different records, tokens "
+            f"or splits than this version does, or the files have changed. From step {plan.step + 1} on, the run uses "
+            "the data as it is read now."
         )
         if state["total_steps"] != spec.data_pipeline.total_steps:
-            message += f" It has {spec.data_pipeline.total_steps} steps in place of {state['total_steps']}."
-        log.warning(f"{message} best/ and patience start afresh.")
+            message += f" It has {spec.data_pipeline.total_steps} steps instead of {state['total_steps']}."
+        log.warning(f"{message} The choice of best/ and the patience count start over.")
 
     def _warn_of_accepted_changes(self, plan: ResumePlan) -> None:
         """Name the changes that only a fork, a named checkpoint or a task's new option gets past the checks."""
@@ -310,11 +310,11 @@ class RunInitializer:
         order_changes = describe(plan.changes, Kind.DATA_ORDER)
         if order_changes:
             message = (
-                f"From step {plan.step + 1} on, the fork's steps hold other examples than its parent's, so some may "
-                f"come twice in this epoch, and others not at all: {'; '.join(order_changes)}."
+                f"From step {plan.step + 1} on, the fork's steps contain different examples from its parent's, so some "
+                f"may be seen twice in this epoch, and others not at all: {'; '.join(order_changes)}."
             )
             if self.folder.launch.is_user_code:
-                message += " If your task numbers tokens or labels by its data, they must keep their numbers."
+                message += " If your task derives token or label ids from its data, those ids must stay the same."
             log.warning(message)
         elif changes:
             log.warning(f"From step {plan.step + 1} on, the run trains with these changes: {'; '.join(changes)}.")

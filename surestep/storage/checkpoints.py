@@ -55,7 +55,7 @@ def commit(draft: Path, folder: Path, state: CheckpointState) -> None:
     if not network_disk.wait_until(lambda: _find_missing_shards(draft, state["layout"]) is None):
         raise SurestepError(
             f"Cannot save {folder}: {_find_missing_shards(draft, state['layout'])}. Older checkpoints are intact. "
-            "Check that work_dir is on a disk that all machines share, then start the same command again."
+            "Check that work_dir is on a disk that all machines share, then run the same command again."
         )
     seal(draft, {"format": FORMAT, **state})
     if folder.exists() and read_step(folder) != state["step"]:
@@ -200,11 +200,11 @@ def find_newest_intact(folders: list[Path], verify: Callable[[Path], str | None]
         damage = verify(folder)
         if damage is None:
             for problem in problems:
-                log.warning(f"{problem}. Going back to {folder}.")
+                log.warning(f"{problem}. Falling back to {folder}.")
             return folder
         problems.append(damage)
     if problems:
-        lines = "\n  ".join(["No checkpoint is whole:", *problems])
+        lines = "\n  ".join(["No checkpoint is complete and undamaged:", *problems])
         raise SurestepError(f"{lines}\nRestore one from a copy, or start over in another work_dir.")
     return None
 
@@ -216,7 +216,7 @@ def archive(folder: Path) -> None:
     """Rename `folder` to `set_aside_NAME`, and tell the user."""
     target = find_archive_path(folder)
     folder.rename(target)
-    log.warning(f"{folder} is not part of the run from here on. It is kept as {target.name}.")
+    log.warning(f"{folder} is no longer part of the run. It was renamed to {target.name}.")
 
 
 def archive_copy(file: Path) -> Path:

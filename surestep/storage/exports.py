@@ -104,7 +104,7 @@ def find_cut_weights(folder: Path) -> str | None:
         try:
             safe_open(path, "numpy")  # It checks the file's length against its header, and reads no tensor.
         except SafetensorError:
-            return f"{path} is cut or damaged"
+            return f"{path} is truncated or damaged"
     return None
 
 

@@ -137,8 +137,8 @@ def explain_write_errors(folder: Path) -> Iterator[None]:
         if cause is None and not is_from_torch_save:
             raise
         raise SurestepError(
-            f"Cannot write {folder}: {cause or error}. Older checkpoints are intact. "
-            "Free some space or correct the permissions, then start the same command again."
+            f"Cannot write {folder}: {cause or error}. Older checkpoints are intact. Free some space or correct the "
+            "permissions, then run the same command again."
         ) from error
 
 

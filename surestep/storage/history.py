@@ -100,10 +100,11 @@ class RunHistory:
         for file in list_damaged_records(path):
             if needs_launches and file.name == RUN_FILE:
                 raise SurestepError(
-                    f"{file} is damaged, and only it says how the run was started. Restore it from a copy. Or start "
-                    f"the training command or script again with work_dir {path}, which carries on and writes a new one."
+                    f"{file} is damaged, and no other file records how the run was started. Restore it from a copy. Or "
+                    f"run the training command or script again with work_dir {path}, which resumes the run and writes "
+                    "a new file."
                 )
-            log.warning(f"{file} is damaged. The run's other files are used in its place.")
+            log.warning(f"{file} is damaged. The run's other files are used instead.")
         self.path = path
         self.record = directory.record  # The content of run.json.
         self.status = read_status(path)  # The content of status.json.
@@ -194,10 +195,10 @@ class RunHistory:
 
 def _explain_missing_run(path: Path) -> str:
     if (path.parent / RUN_FILE).exists():
-        return f"{path} is a part of a run. Give the run's folder, {path.parent}."
+        return f"{path} is inside a run directory. Give the run directory itself, {path.parent}."
     runs_inside = sorted(file.parent.name for file in path.glob(f"*/{RUN_FILE}"))
     if runs_inside:
-        return f"{path} is not a run, but holds some. Give one, such as {path / runs_inside[0]}."
+        return f"{path} is not a run directory, but contains some. Give one of them, such as {path / runs_inside[0]}."
     file = path / RUN_FILE
     problem = f"{file} is damaged" if file.exists() else f"there is no {file}"
-    return f"{path} is not a run folder: {problem}. Give the work_dir of a run."
+    return f"{path} is not a run directory: {problem}. Give the work_dir of a run."

@@ -73,7 +73,10 @@ def check_format(stored: Any, place: Path | str) -> None:
     """Refuse the JSON object `stored`, which was read at `place`, if a newer surestep wrote it."""
     version = stored.get("format")
     if isinstance(version, int) and version > FORMAT:
-        raise SurestepError(f"{place} has format {version}, and this surestep reads up to {FORMAT}. Upgrade surestep.")
+        raise SurestepError(
+            f"{place} has format {version}, and this version of surestep reads formats up to {FORMAT}. Upgrade "
+            "surestep."
+        )
 
 
 def needs_migration(stored: Any) -> bool:
@@ -348,8 +351,8 @@ def refuse_ambiguous_decoding(source_name: str, guessed_encodings: Collection[st
     """
     for encoding in sorted(set(guessed_encodings).difference(_FORMAT_1_ENCODINGS)):
         raise SurestepError(
-            f"{source_name} is in {encoding}, which the older surestep that trained this model took for cp1252 unless "
-            f"it was told. If the model was trained on Unicode files or with --encoding, give --encoding {encoding}. "
-            "If it was trained on such a file as this, it has learned the garbled text: give --encoding cp1252, or "
-            "better, train it again."
+            f"{source_name} is encoded in {encoding}. The older surestep that trained this model read such files as "
+            "cp1252, unless --encoding was given. If the model was trained on Unicode files or with --encoding, give "
+            f"--encoding {encoding}. If it was trained on a file like this one, it has learned the garbled text: give "
+            "--encoding cp1252, or better, train it again."
         )

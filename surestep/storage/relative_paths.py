@@ -66,9 +66,9 @@ def check_not_lost(name: str, folder: Path) -> None:
     locations = _list_recorded_locations(name, folder)
     if locations and not os.path.exists(name):
         raise SurestepError(
-            f'{folder} was trained on the folder "{name}", which is no longer at {locations[-1]}. Give its new place '
-            "as --model, and the trained weights as --work_dir, --eval_only or --init_from. An export of a whole "
-            "model needs no base: give it alone as --model."
+            f'{folder} was trained from the base model in the folder "{name}", which is no longer at {locations[-1]}. '
+            "Give its new location as --model, and the trained weights as --work_dir, --eval_only or --init_from. An "
+            "exported full model needs no base model: give it alone as --model."
         )
 
 

@@ -49,7 +49,7 @@ class RemoteDirectory:
             self.fs, self.root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **storage_options})
         except (ImportError, ValueError) as error:
             raise SurestepError(
-                f'mirror is "{self.url}", but: {error}. surestep\'s "remote" extra brings S3.'
+                f'mirror is "{self.url}", but: {error}. For S3, install surestep\'s "remote" extra.'
             ) from None
         self._is_s3 = "s3" in self.fs.protocol
 

@@ -59,7 +59,10 @@ def read_weights(source: Path, adapter: bool = False, averaged: bool = False) ->
     folder = source / "adapter" if adapter and (source / "adapter").is_dir() else source
     names = _list_weight_files(folder)
     if not names:
-        raise SurestepError(f"{source} holds no weights. Give a checkpoint, an export, or a .pt or .safetensors file.")
+        raise SurestepError(
+            f"{source} holds no weights. Give a checkpoint, an exported model such as final/, or a .pt or .safetensors "
+            "file."
+        )
     weights: dict[str, torch.Tensor] = {}
     for path in (*(folder / name for name in names), *source.glob(LOSS_FILE), *folder.glob(_BESIDE_ADAPTER_FILE)):
         weights |= _read_file(path)
@@ -86,8 +89,8 @@ def _read_file(path: Path) -> dict[str, torch.Tensor]:
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError, KeyError) as error:
         raise SurestepError(
-            f"{path} is damaged, or holds more than tensors, so loading it could run code ({type(error).__name__}). "
-            "Save the model's state_dict() alone, with torch.save or safetensors."
+            f"{path} is damaged, or contains objects other than tensors, so loading it could run code "
+            f"({type(error).__name__}). Save the model's state_dict() alone, with torch.save or safetensors."
         ) from None
     while isinstance(content, Mapping):
         nested = [content[key] for key in _WRAPPER_KEYS if isinstance(content.get(key), Mapping)]
@@ -135,6 +138,6 @@ def check_loadable(path: Path) -> None:
     except UnpicklingError:
         classes = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
         raise SurestepError(
-            f"A state_dict() of a callback or stream holds {classes}, which cannot be loaded without running code. "
+            f"A state_dict() of a callback or stream contains {classes}, which cannot be loaded without running code. "
             "Return only tensors, numbers, text, lists and dicts."
         ) from None

@@ -133,7 +133,7 @@ def test_one_process_ddp_and_fsdp_give_the_same_bits_and_so_does_a_run_that_move
     said.append(train(tmp_path / "moved")[1])
     for folder in {folder for _, folder, _, _ in launches}:
         assert_same_bits(tmp_path / "one", tmp_path / folder, ("final", "best"))
-    assert "does not hold" not in "".join(said) and "not trained or saved" not in "".join(said)
+    assert "cannot guarantee" not in "".join(said) and "not trained or saved" not in "".join(said)
     if "spikes" in name:
         norms = [norm for _, norm in toys.column(tmp_path / "one", "train/grad_norm")]
         assert min(norms) < 1e-7 and max(norms) > 1e6 and toys.column(tmp_path / "one", "train/skipped_steps")
@@ -261,12 +261,14 @@ def gathering():
         (counting, "the forward pass changes the buffer seen,"),
         (gathering, "gather_rows"),
         (renormed, "changes the weight 0.weight"),
-        (thawing, "the gradient of middle.weight, middle.bias came outside"),
+        (thawing, "the gradient of middle.weight, middle.bias arrived outside"),
     ],
 )
 def test_a_step_that_cannot_be_exact_is_refused(tmp_path, three, recipe, words):
     for error in three.attempt(research.train, tmp_path, recipe, bitwise=True):
-        assert isinstance(error, SurestepError) and "bitwise cannot hold" in str(error) and words in str(error), error
+        assert isinstance(error, SurestepError) and "bitwise cannot guarantee" in str(error) and words in str(error), (
+            error
+        )
 
 
 class ReachedTwice(research.Net):
@@ -284,8 +286,8 @@ def test_a_gradient_outside_the_order_still_counts_under_fsdp(tmp_path, three):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"deepspeed": "zero1"}, "bitwise cannot hold under ZeRO-1.* --fsdp"),
-        ({"deepspeed": "zero2"}, "bitwise cannot hold under ZeRO-2.* --fsdp"),
+        ({"deepspeed": "zero1"}, "bitwise cannot guarantee .* under ZeRO-1.* --fsdp"),
+        ({"deepspeed": "zero2"}, "bitwise cannot guarantee .* under ZeRO-2.* --fsdp"),
         ({"deterministic": False}, "deterministic is false"),
         ({"cudnn_benchmark": True}, "cudnn_benchmark"),
         ({"sync_batchnorm": True}, "sync_batchnorm"),

@@ -228,19 +228,19 @@ def mistake(name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("LARS", "optimizer Layerwise works on whole tensors"),
-        ("Adafactor", "optimizer Adafactor works on whole tensors"),
-        ("a hook", "head.weight, which has a hook"),
+        ("LARS", "optimizer Layerwise needs whole tensors"),
+        ("Adafactor", "optimizer Adafactor needs whole tensors"),
+        ("a hook", "head.weight, because it has a gradient hook"),
         ("layerdrop", "layerdrop of 0.1"),
         ("an old parameter", "FSDP has replaced"),
         ("a shard in the loss", "this rank's shard of encoder.0.weight"),
-        ("a block's weight", "whole only inside its own forward"),
+        ("a block's weight", "available only inside its own forward"),
         ("other blocks", "called different blocks"),
-        ("thawing", "set requires_grad between steps"),
+        ("thawing", "change requires_grad between steps"),
         ("an edit in a block", "changes encoder.0.weight"),
         ("an edit elsewhere", "changes head.weight"),
         ("a hidden output", "must return its results as tensors"),
-        ("auto", "Give it as a number"),
+        ("auto", "Give batch_size as a number"),
         ("ZeRO", "Keep one of the two"),
     ],
 )
@@ -290,9 +290,9 @@ def test_a_launchers_settings_become_options(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "words", "shards"),
     [
-        ({"VERSION": 1}, "in place of FSDP1", True),
+        ({"VERSION": 1}, "instead of FSDP1", True),
         ({"SHARDING_STRATEGY": "HYBRID_SHARD"}, "over all ranks", True),
-        ({"SHARDING_STRATEGY": "NO_SHARD"}, "DDP runs", False),
+        ({"SHARDING_STRATEGY": "NO_SHARD"}, "DDP is used", False),
         ({"AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}, "not by size", True),
         ({"IGNORED_MODULES": "head"}, "sharded too", True),
     ],

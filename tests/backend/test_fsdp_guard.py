@@ -118,7 +118,7 @@ class HooksLate(Callback):
         trainer.model.head.weight.register_hook(torch.zeros_like)
 
 
-@pytest.mark.parametrize(("callback", "words"), [(ZeroesRows, "Assign to it"), (HooksLate, "has a hook")])
+@pytest.mark.parametrize(("callback", "words"), [(ZeroesRows, "Assign to it"), (HooksLate, "has a gradient hook")])
 def test_what_would_be_lost_is_refused(tmp_path, three, callback, words):
     for error in three.attempt(research.train, tmp_path, callbacks=[callback()], fsdp=True):
         assert isinstance(error, SurestepError) and words in str(error), error

@@ -97,7 +97,7 @@ def test_accelerates_example_files_train_unchanged(tmp_path, two, path):
     before = len(two.run(toys.messages)[0])
     ran = two.run(toys.train, tmp_path, deepspeed=path, global_batch_size=None, batch_size=4, warmup_steps=4)
     assert ran == [(2, int(path.stem[10]))] * 2
-    assert sum("runs in" in message for message in two.run(toys.messages)[0][before:]) == 1
+    assert sum("is used instead" in message for message in two.run(toys.messages)[0][before:]) == 1
     rates = [math.log(done + 1) / math.log(4) if done < 4 else (12 - done) / 8 for done in range(12)]
     assert [lr for _, lr in column(tmp_path, "train/lr")] == pytest.approx([1e-2 * rate for rate in rates])
     assert column(tmp_path)[-1][1] < column(tmp_path)[0][1]

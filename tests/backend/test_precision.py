@@ -101,7 +101,7 @@ def test_a_weight_that_a_hook_changes_stays_changed(tmp_path):
 
 
 def test_pure_bf16_is_refused_where_it_would_mean_nothing(tmp_path):
-    with pytest.raises(SurestepError, match="no weight that trains is in bf16"):
+    with pytest.raises(SurestepError, match="no trainable weight is in bf16"):
         research.trainer(tmp_path, pure_bf16=True)
-    with pytest.raises(SurestepError, match="fp16 always steps fp32 weights"):
+    with pytest.raises(SurestepError, match="fp16 always updates fp32 weights"):
         research.trainer(tmp_path, pure_bf16=True, mixed_precision="fp16", **in_bf16())

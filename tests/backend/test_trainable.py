@@ -39,8 +39,8 @@ def test_a_hook_thaws_and_freezes(tmp_path, layout, own):
     model = Net()
     expected = plain_loop(model, before=lambda done: model.encoder.requires_grad_(3 <= done < 6))
     said = assert_follows(tmp_path, layout.run, partial(thawed_by_a_hook, own), expected, stops=(3, 4, 7))
-    assert "From step 4, 111 of 111 parameters train" in said
-    assert ("joined the first group" in said) == (own == "the trained ones")
+    assert "From step 4, 111 of 111 parameters are trainable" in said
+    assert ("added to the first parameter group" in said) == (own == "the trained ones")
 
 
 class AddGroup(Callback):
@@ -82,7 +82,7 @@ def test_unfreeze_with_statistics_and_an_average(tmp_path, layout):
     options = {"unfreeze": {"encoder": 4}, "freeze_statistics": True}
     options |= {"enable_ema": True, "ema_decay": 0.5, "ema_warmup": 1}
     said = assert_follows(tmp_path, layout.run, with_batchnorm, expected, stops=(2, 4, 5), **options)
-    assert "encoder after step 4" in said and "still move" not in said
+    assert "encoder after step 4" in said and "are still updated" not in said
 
 
 def test_a_run_with_thawed_layers_changes_its_layout(tmp_path, two):
@@ -98,7 +98,7 @@ def test_freezing_does_not_outlive_its_trainer(tmp_path, said):
     made = research.trainer(tmp_path / "head", model=model, train_only="head")
     made.train()
     assert made.get_model_param_count(trainable_only=True) == 21
-    assert "running statistics of frozen encoder.1 still move; freeze_statistics" in "".join(said)
+    assert "running statistics of frozen encoder.1 are still updated; set freeze_statistics" in "".join(said)
     assert model.middle.weight.equal(first["middle.weight"]) and all(p.requires_grad for p in model.parameters())
     research.trainer(tmp_path / "all", model=model).train()
     assert not model.middle.weight.equal(first["middle.weight"])
@@ -166,8 +166,8 @@ def test_a_companion_is_frozen_in_eval_mode_and_not_saved(tmp_path, layout):
 
 def test_a_changed_or_shared_companion_is_named(tmp_path):
     research.train(tmp_path, distilled, stop=2)
-    assert "other weights" not in research.train(tmp_path, distilled, stop=4)[1]
-    with pytest.raises(SurestepError, match='companion "teacher" has other weights'):
+    assert "different weights" not in research.train(tmp_path, distilled, stop=4)[1]
+    with pytest.raises(SurestepError, match='companion "teacher" has different weights'):
         research.train(tmp_path, partial(distilled, 2))
     with pytest.raises(SurestepError, match=r"shares head\.weight with the model"):
         research.trainer(tmp_path, model=(model := Net()), companions={"teacher": model.head})

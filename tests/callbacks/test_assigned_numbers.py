@@ -96,7 +96,7 @@ def train(work_dir, model, *callbacks, **options):
 def test_a_new_starting_value_replaces_the_checkpoints(tmp_path, said):
     assert train(tmp_path, Tempered(), stop=2) == 1 / 4
     assert train(tmp_path, Tempered(8.0), stop=3) == 4
-    assert any("not taken from the checkpoint: model.temperature" in message for message in said)
+    assert any("not restored from the checkpoint: model.temperature" in message for message in said)
     assert train(tmp_path, Tempered(8.0), stop=4) == 2
 
 

@@ -50,7 +50,7 @@ def test_a_training_figure_can_pick_the_best(tmp_path):
     ("options", "message"),
     [
         ({"monitor": "accuracy"}, "the run logs eval/loss"),
-        ({"monitor": "score"}, "monitor_mode min or max"),
+        ({"monitor": "score"}, "monitor_mode to min or max"),
         ({"monitor": "loss", "val": ()}, "has no eval"),
     ],
 )

@@ -63,4 +63,4 @@ def test_a_slow_loader_gets_a_hint(tmp_path, said):
         line[f"train/{phase}_ms"] > 0 for phase in ("forward", "backward", "update")
     )
     assert line["train/tokens_per_second"] > line["train/examples_per_second"]
-    assert sum("The loader is the bottleneck" in message for message in said) == 1
+    assert sum("Data loading is the bottleneck" in message for message in said) == 1

@@ -179,7 +179,7 @@ def test_a_damaged_export_never_replaces_the_mirrors(tmp_path):
             if "eval/loss" in figures:
                 damage(trainer.work_dir / "best", "flip")
 
-    with pytest.raises(SurestepError, match="does not match its checksum, so that export was not uploaded"):
+    with pytest.raises(SurestepError, match="does not match its checksum, so that exported model was not uploaded"):
         toys.train(tmp_path / "run", stop=4, callbacks=[Damages()], **options)
     assert weight_files(tmp_path / "far/best") == good and "step_4" in toys.checkpoints(tmp_path / "far")
 

@@ -125,7 +125,7 @@ def test_a_bad_upload_never_counts_and_is_reported(tmp_path, s3, said, trouble):
     train(tmp_path / "second", url, storage, stop=5)
     told = "\n".join(said)
     assert f"second/step_{4 if trouble == 'flaky' else 2} at step" in told
-    assert {"cut": "is only on this machine", "flaky": "attempt 2 of 4", "damaged": "optimizer.bin has 1 bytes"}[
+    assert {"cut": "only on this machine", "flaky": "attempt 2 of 4", "damaged": "optimizer.bin has 1 bytes"}[
         trouble
     ] in told
 
@@ -170,7 +170,7 @@ def test_a_failed_last_upload_fails_the_job_and_the_same_command_completes_it(tm
 
     (far / "repaired").touch()
     with Job(2, *flags) as job:
-        assert job.exit_codes() == [0, 0] and "trained nothing" in job.output
+        assert job.exit_codes() == [0, 0] and "nothing was trained" in job.output
     assert toys.status(run)["status"] == "finished" and toys.contents(run / "final") == trained
     assert toys.difference(toys.weights(far), toys.weights(run)) == 0
 
@@ -245,10 +245,10 @@ def test_overwrite_and_going_back_delete_nothing_in_a_store(tmp_path, s3):
 @pytest.mark.parametrize(
     ("own_steps", "options", "message"),
     [
-        (2, {}, "holds another run"),
-        (8, {"save_total_limit": 1}, "holds another run"),
-        (2, {"resume": "step_2"}, "holds another run"),
-        (2, {"overwrite": True}, "holds another run"),
+        (2, {}, "holds a different run"),
+        (8, {"save_total_limit": 1}, "holds a different run"),
+        (2, {"resume": "step_2"}, "holds a different run"),
+        (2, {"overwrite": True}, "holds a different run"),
         (0, {"overwrite": True}, "was not trained in"),
         (0, {"lr": 0.5}, "holds a finished run"),
     ],
@@ -272,7 +272,7 @@ def test_of_two_runs_that_start_on_one_empty_mirror_the_second_uploads_nothing(t
             self.before = toys.contents(tmp_path / "far")
 
     other = StartsTheOther()
-    with pytest.raises(SurestepError, match="holds another run"):
+    with pytest.raises(SurestepError, match="holds a different run"):
         toys.train(tmp_path / "second", mirror=tmp_path / "far", save_total_limit=1, callbacks=[other])
     assert toys.contents(tmp_path / "far") == other.before
 
@@ -307,7 +307,7 @@ def test_a_damaged_only_checkpoint_is_fetched_again(tmp_path, unbroken, said, da
     toys.train(tmp_path / "run", mirror=tmp_path / "far", stop=5)
     (tmp_path / "run/step_5" / damaged).write_text("?")
     toys.train(tmp_path / "run", mirror=tmp_path / "far")
-    assert any(f"step_5/{damaged}" in message and "mirror's copy is whole" in message for message in said)
+    assert any(f"step_5/{damaged}" in message and "mirror's copy is intact" in message for message in said)
     toys.assert_same(unbroken(), tmp_path / "run")
 
 

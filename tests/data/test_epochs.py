@@ -117,7 +117,7 @@ class Longer(Scaled):
 
 
 def test_a_length_that_changes_is_refused(tmp_path):
-    with pytest.raises(SurestepError, match="had 8 examples, and has 16 in epoch 2"):
+    with pytest.raises(SurestepError, match="had 8 examples at the start, but has 16 in epoch 2"):
         research.train(tmp_path, train_dataset=Longer(), num_workers=1)
 
 
@@ -125,7 +125,7 @@ def test_the_order_cannot_change_on_a_resume_or_be_given_twice(tmp_path):
     research.train(tmp_path, stop=2)
     with pytest.raises(SurestepError, match="shuffle was absent and is now False"):
         research.train(tmp_path, shuffle=False)
-    with pytest.raises(SurestepError, match="your loader shuffles"):
+    with pytest.raises(SurestepError, match="your DataLoader shuffles"):
         research.trainer(tmp_path, train_dataset=torch.utils.data.DataLoader(Scaled(), 2, True), shuffle=False)
 
 
@@ -142,7 +142,7 @@ def test_a_dataset_that_differs_by_rank_is_refused(tmp_path, layout):
     for error in layout.attempt(research.train, tmp_path / "halves", own_half):
         assert isinstance(error, SurestepError) and "ranks differ in the training data" in str(error)
     for error in layout.attempt(evaluate_own_half, tmp_path / "eval"):
-        assert isinstance(error, SurestepError) and "ranks differ in a set to evaluate" in str(error)
+        assert isinstance(error, SurestepError) and "ranks differ in an evaluation dataset" in str(error)
 
 
 class ByEpoch(Scaled):

@@ -190,7 +190,7 @@ def test_a_rare_set_that_has_changed_beside_a_stream_is_noticed(tmp_path, rare):
 def test_other_weights_of_the_validation_sets_are_noticed(tmp_path):
     research.train(tmp_path, scored, stop=4)
     said = research.train(tmp_path, scored, val_dataset=Mix(sets(), [1, 1, 9]))[1]
-    assert "the weighting of the validation data has changed" in said and "best/ is scored anew" in said
+    assert "the weighting of the validation data has changed" in said and "best/ was evaluated again" in said
 
 
 @pytest.mark.parametrize("wrap", [lambda mix: {"all": mix}, DataLoader, lambda mix: Subset(mix, [0, 20])])
@@ -203,8 +203,8 @@ def test_a_validation_mix_that_would_lose_its_weights_is_refused(tmp_path, wrap)
     ("make", "message"),
     [
         (lambda: Mix(list(sets().values())), "takes datasets by name"),
-        (sets, r"For several sets, give Mix\(sets\)"),
-        (lambda: Mix({"a": Counting(), "b": Counting(0)}, [1, 1]), 'In the set "b": Pass 1'),
+        (sets, r"wrap the dict in surestep\.Mix"),
+        (lambda: Mix({"a": Counting(), "b": Counting(0)}, [1, 1]), 'In the dataset "b": Pass 1'),
         (lambda: Mix(sets(), [1, 2]), "Give one number for each"),
         (lambda: Mix(sets(), {"larg": 1}), 'Did you mean "large"'),
         (lambda: Mix(sets(), [1, -1, 1]), "numbers of 0 or more"),
@@ -212,7 +212,7 @@ def test_a_validation_mix_that_would_lose_its_weights_is_refused(tmp_path, wrap)
         (lambda: Mix({"a": [], "b": [1]}), '"a" has no examples'),
         (lambda: Mix({"a": Counting(), "b": [1]}), "Give weights"),
         (lambda: Subset(Mix(sets(), WEIGHTS), range(9)), "inside a Subset would lose its weights"),
-        (lambda: DataLoader(Mix(sets(), WEIGHTS), 2), "would lose its weights"),
+        (lambda: DataLoader(Mix(sets(), WEIGHTS), 2), "weights of the Mix would be ignored"),
     ],
 )
 def test_what_would_lose_the_shares_is_refused(tmp_path, make, message):

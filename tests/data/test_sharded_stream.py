@@ -134,7 +134,7 @@ def test_a_resume_is_exact(tmp_path, layout, kind, workers):
     pass_ends = next(line["step"] for line in toys.lines(tmp_path / "unbroken") if line["epoch"] == 1)
     for stop in (1, 4, pass_ends, None):
         said = train(tmp_path / "broken", stop=stop)[0][1]
-        assert "starts again" not in said and "other examples" not in said
+        assert "starts again" not in said and "different examples" not in said
     toys.assert_same(tmp_path / "unbroken", tmp_path / "broken")
 
 
@@ -155,13 +155,13 @@ def test_a_later_pass_resumes_exactly(tmp_path, kind, sharding):
 def test_a_stream_that_does_not_repeat_itself_resumes_only_on_the_users_word(tmp_path, sharding, stop):
     train = partial(research.train, tmp_path, **OWN | {"stream_sharding": sharding})
     train(train_dataset=Unseeded(), stop=stop)
-    with pytest.raises(SurestepError, match=f"other examples than it did.*resume: step_{stop}"):
+    with pytest.raises(SurestepError, match=f"different examples than it did.*resume: step_{stop}"):
         train(train_dataset=Unseeded())
     assert toys.checkpoints(tmp_path) == [f"step_{stop}"]
-    assert "other examples" in train(train_dataset=Unseeded(), stop=8, resume=f"step_{stop}")[1]
+    assert "different examples" in train(train_dataset=Unseeded(), stop=8, resume=f"step_{stop}")[1]
     stream = Unseeded()
     stream.fingerprint = "the 29 pairs"
-    with pytest.raises(SurestepError, match=r"other examples than it did.*resume: step_8"):
+    with pytest.raises(SurestepError, match=r"different examples than it did.*resume: step_8"):
         train(train_dataset=stream)
     train(train_dataset=stream, resume="step_8")
     assert toys.status(tmp_path)["status"] == "finished"
@@ -176,12 +176,12 @@ def test_what_would_lose_or_repeat_examples_is_refused(tmp_path, two):
         assert_refused("loses 50% of its data", str(name), kind)
     assert_refused("every loader worker the same", "c", ByRankAlone, num_workers=2, **OWN)
     two.run(research.train, tmp_path / "d", partial(recipe, Sharded), stop=2, **OWN)
-    with pytest.raises(SurestepError, match="the pass starts again"):
+    with pytest.raises(SurestepError, match="the stream starts again"):
         research.train(tmp_path / "d", partial(recipe, Sharded), **OWN)
     assert (
-        "the pass starts again" in research.train(tmp_path / "d", partial(recipe, Sharded), resume="step_2", **OWN)[1]
+        "the stream starts again" in research.train(tmp_path / "d", partial(recipe, Sharded), resume="step_2", **OWN)[1]
     )
-    with pytest.raises(SurestepError, match="has a length and indices"):
+    with pytest.raises(SurestepError, match="is a map-style dataset"):
         research.trainer(tmp_path, stream_sharding="own")
 
 

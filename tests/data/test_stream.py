@@ -101,7 +101,7 @@ def test_a_datasets_stream_resumes_also_with_a_shuffle_buffer(tmp_path, shuffled
 
 
 def test_a_stream_needs_max_steps_and_must_start_again(tmp_path):
-    with pytest.raises(SurestepError, match="Give max_steps"):
+    with pytest.raises(SurestepError, match="Set max_steps"):
         toys.trainer(tmp_path, data=Stream(), max_steps=None)
     with pytest.raises(SurestepError, match="Pass 2 over the stream gave 0 examples"):
         toys.train(tmp_path, data=iter(Stream()))

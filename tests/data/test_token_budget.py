@@ -106,4 +106,4 @@ def test_what_it_cannot_go_with_is_refused(tmp_path, options, message):
 
 def test_an_eval_set_without_lengths_is_named(tmp_path, said):
     toys.train(tmp_path, **BUDGET | {"lengths": list(map(len, toys.Tokens().rows))})
-    assert sum("batch_tokens does not hold for it: its batches have 8" in each for each in said) == 1
+    assert sum("batch_tokens does not apply to it: its batches have 8" in each for each in said) == 1

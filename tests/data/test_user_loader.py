@@ -193,5 +193,5 @@ def test_a_key_that_only_some_examples_have_is_refused(tmp_path, kind, row):
         from transformers.data.data_collator import default_data_collator
 
         options["collate_fn"] = default_data_collator
-    with pytest.raises(SurestepError, match='Only some examples have "label"'):
+    with pytest.raises(SurestepError, match='Only some examples have the key "label"'):
         research.train(tmp_path, loss_fn=lambda output, batch: output.mean(), **options)

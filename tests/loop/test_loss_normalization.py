@@ -341,7 +341,7 @@ def made_labels(is_stock):
 @pytest.mark.parametrize("layout,is_stock", [("single", True), ("single", False), ("ddp", False)], indirect=["layout"])
 def test_labels_that_train_batch_fn_makes(tmp_path, layout, is_stock):
     said = assert_follows_plain_loop(tmp_path, partial(made_labels, is_stock), layout.run)
-    assert "(batch[1] != -100).sum(), after the batch functions" in said
+    assert "(batch[1] != -100).sum(), counted after batch_fn" in said
 
 
 def test_random_labels_are_counted_as_they_are_trained_on(tmp_path):
@@ -518,7 +518,7 @@ def test_a_run_of_an_earlier_version_goes_on_with_the_right_weights_and_scores_b
     train(tmp_path / "new", recipe, **options)
     begin_as_an_earlier_version(tmp_path / "old", monkeypatch, recipe, **options)
     said = train(tmp_path / "old", recipe, **options)
-    assert "earlier version" in said and "best/ is scored anew" in said
+    assert "earlier version" in said and "best/ was evaluated again" in said
     assert toys.column(tmp_path / "old")[-1] == pytest.approx(toys.column(tmp_path / "new")[-1], rel=0.05)
 
 
@@ -541,7 +541,7 @@ def test_an_eval_stream_may_shard_itself_but_not_shuffle_by_rank(tmp_path, layou
     x, y = research.pairs().tensors
     assert layout.run(evaluate_stream, tmp_path, True)[0] == pytest.approx(F.cross_entropy(Net()(x), y).item())
     for error in layout.attempt(evaluate_stream, tmp_path, False):
-        assert "same examples in another order" in str(error)
+        assert "same examples in a different order" in str(error)
 
 
 # What the first few batches do not show

@@ -120,5 +120,5 @@ def test_a_parameter_of_the_loss_that_your_optimizer_lacks_is_refused(tmp_path):
             return research.cross_entropy(super().forward(logits), batch)
 
     model = research.Net()
-    with pytest.raises(SurestepError, match=r"No optimizer holds loss_fn\.weight"):
+    with pytest.raises(SurestepError, match=r"loss_fn\.weight.* is in no optimizer"):
         research.trainer(tmp_path, model=model, loss_fn=Scaled(3, 3), optimizers=torch.optim.Adam(model.parameters()))

@@ -167,7 +167,7 @@ def test_a_metric_may_collect_one_row_for_a_whole_batch(tmp_path):
 
 
 def test_a_square_output_of_a_model_that_cannot_be_probed_is_refused(tmp_path):
-    with pytest.raises(SurestepError, match=r"shape \[4, 4\] for 4 examples.*another eval_batch_size"):
+    with pytest.raises(SurestepError, match=r"shape \[4, 4\] for 4 examples.*different eval_batch_size"):
         predictor(tmp_path, lambda x: x.view(4, 1).expand(4, 4), batch_size=4)(8)
     assert predictor(tmp_path, lambda x: x.view(4, 1).expand(4, 5), batch_size=4)(8).shape == (8, 5)
 

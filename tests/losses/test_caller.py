@@ -41,7 +41,7 @@ class Masked(Net):
 
 def test_a_target_that_would_go_to_an_optional_argument_is_refused(tmp_path):
     data = [(x, y, index) for index, (x, y) in enumerate(research.pairs())]
-    with pytest.raises(SurestepError, match=r'optional "mask".*batch\[:2\]'):
+    with pytest.raises(SurestepError, match=r'optional argument "mask".*batch\[:2\]'):
         research.train(tmp_path / "a", model=Masked(), train_dataset=data)
     research.train(tmp_path / "a", model=Masked(), train_dataset=data, batch_fn=lambda batch: batch[:2])
     research.train(tmp_path / "b", model=Masked())

@@ -204,7 +204,7 @@ def test_what_reads_logits_gets_them_or_is_refused(tmp_path, said):
     model = model_of("Llama")
     metrics = {"top": lambda output, batch: output.logits.amax((1, 2)) > 0}
     made = trainer(tmp_path / "a", model, metrics=metrics)
-    assert made.train()["eval/top"] == 1 and any("Eval holds all logits" in each for each in said)
+    assert made.train()["eval/top"] == 1 and any("Evaluation still computes the full logits" in each for each in said)
     assert made.predict(EXAMPLES[:1])["logits"].shape == (1, 30, VOCABULARY)
     batch = with_labels(EXAMPLES)
     output = model(**batch)

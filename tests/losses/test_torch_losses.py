@@ -91,7 +91,7 @@ def test_what_cannot_be_meant_is_refused_with_what_to_write(tmp_path):
     for index, (given, words) in enumerate(
         [
             ({"loss_fn": nn.MSELoss(reduction="none")}, r"criterion\(input, target\)\.mean\(\)"),
-            ({"loss_fn": nn.CTCLoss()}, "takes lengths too"),
+            ({"loss_fn": nn.CTCLoss()}, "also needs sequence lengths"),
             ({"loss_fn": nn.MSELoss(), "model": Net(outputs=1), "train_dataset": column}, "would broadcast"),
             ({"loss_fn": nn.CrossEntropyLoss(), "train_dataset": tokens}, r"movedim\(-1, 1\)"),
             ({"loss_fn": None}, r"loss_fn=nn\.CrossEntropyLoss\(\)"),

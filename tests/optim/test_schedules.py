@@ -99,5 +99,5 @@ def test_any_other_number_follows_a_schedule(tmp_path, layout):
 
 
 def test_a_scheduled_name_that_is_no_number_is_an_error(tmp_path):
-    with pytest.raises(SurestepError, match="no such number"):
+    with pytest.raises(SurestepError, match="no numeric setting or attribute"):
         toys.train(tmp_path, schedules={"model.drop.q": {0: 1}})

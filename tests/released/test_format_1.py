@@ -71,7 +71,7 @@ def test_a_run_that_was_declared_finished_stays_so_and_gives_its_weights(tmp_pat
 
 def test_its_mirror_is_known_for_its_own(tmp_path):
     far, work_dir = shutil.copytree(recipes.FORMAT_1 / "plateau", tmp_path / "far"), copied("finished", tmp_path)
-    with pytest.raises(SurestepError, match="holds another run"):
+    with pytest.raises(SurestepError, match="holds a different run"):
         recipes.finished(work_dir, mirror=far)
     far = shutil.copytree(work_dir, tmp_path / "own")
     recipes.finished(work_dir, mirror=far, max_steps=6)

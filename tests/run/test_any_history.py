@@ -121,7 +121,7 @@ class World:
     def move(self):
         self.machine = 1 - self.machine
         if self.runs_on.get(self.machine, self.run) is not self.run:  # It still has the run that was overwritten.
-            self.is_refused(lambda: self.trainer(self.options).train(), "holds another run")
+            self.is_refused(lambda: self.trainer(self.options).train(), "holds a different run")
             self.machine = 1 - self.machine
         self.launch()
         if toys.checkpoints(self.folder):  # Even a launch that was refused may have fetched the run.
@@ -139,7 +139,7 @@ class World:
     def export(self):
         if self.run and self.runs_on.get(self.machine) is self.run:
             made = self.trainer(self.options)
-            self.is_refused(made.export, "not that run's")
+            self.is_refused(made.export, "not from that run")
             made.load("last")
             assert among(weight_in(made.export(self.root / "exported")), self.run.weights()[-1:])
 

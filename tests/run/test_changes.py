@@ -458,14 +458,14 @@ def test_a_dataset_that_training_has_changed_resumes_in_the_same_process_but_an_
 def test_a_generator_with_other_examples_is_refused_when_they_come(tmp_path):
     for stop in (2, 3):
         train(tmp_path, data=iter(Streamed(0)), stop=stop)
-    with pytest.raises(SurestepError, match="the stream gives other examples"):
+    with pytest.raises(SurestepError, match="the stream gives different examples"):
         train(tmp_path, data=iter(Streamed(1)))
     assert toys.checkpoints(tmp_path) == ["step_2", "step_3"]
 
 
 def test_a_stream_whose_loss_is_not_compared_is_refused_by_its_examples(tmp_path):
     train(tmp_path, data=Streamed(0), stop=2, compare_loss=False)
-    with pytest.raises(SurestepError, match="the stream gives other examples"):
+    with pytest.raises(SurestepError, match="the stream gives different examples"):
         train(tmp_path, data=Streamed(1), compare_loss=False)
 
 

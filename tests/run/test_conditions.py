@@ -13,8 +13,8 @@ import research
     [
         ({}, {"batch_size": 4}, "batch_size was 2 and is now 4"),
         ({}, {"mixed_precision": "bf16"}, "mixed_precision was no and is now bf16"),
-        ({}, {"bitwise": False}, "goes on without it"),
-        ({"bitwise": False}, {}, "steps up to 3 were made without it"),
+        ({}, {"bitwise": False}, "continues without it"),
+        ({"bitwise": False}, {}, "steps up to 3 were trained without it"),
     ],
 )
 def test_a_resume_with_other_options_warns(tmp_path, first, then, words):
@@ -24,7 +24,7 @@ def test_a_resume_with_other_options_warns(tmp_path, first, then, words):
 
 def test_a_resume_with_other_threads_warns_and_one_with_the_same_does_not(tmp_path):
     research.train(tmp_path, stop=3, bitwise=True)
-    assert "does not hold" not in research.train(tmp_path, stop=5, bitwise=True)[1]
+    assert "cannot guarantee" not in research.train(tmp_path, stop=5, bitwise=True)[1]
     torch.set_num_threads(2)
     try:
         said = research.train(tmp_path, bitwise=True)[1]

@@ -106,7 +106,7 @@ def test_the_same_command_trains_nothing_and_leaves_the_record_alone(tmp_path, s
     record, lines, results = toys.record(tmp_path), toys.lines(tmp_path), contents(tmp_path / "final")
     said.clear()
     toys.train(tmp_path, test_dataset=Tokens(9), log_step=3, num_workers=1, save_total_limit=5)
-    assert "finished already, at step 12, and this launch trained nothing" in said[-1]
+    assert "already finished at step 12, so nothing was trained" in said[-1]
     assert not any("resuming" in message for message in said)
     assert toys.record(tmp_path) | {"launches": 0} == record | {"launches": 0}
     assert (toys.lines(tmp_path), contents(tmp_path / "final")) == (lines, results)
@@ -144,7 +144,7 @@ def test_the_weights_that_it_was_declared_finished_with_are_evaluated(tmp_path):
 def test_the_first_command_is_refused_once_the_run_has_been_trained_past_it(tmp_path):
     toys.train(tmp_path)
     toys.train(tmp_path, max_steps=20, stop=14)
-    with pytest.raises(SurestepError, match="since been trained on to step 14"):
+    with pytest.raises(SurestepError, match="since been trained further, to step 14"):
         toys.train(tmp_path)
 
 
@@ -219,7 +219,7 @@ def test_overwrite_with_one_of_the_runs_own_checkpoints_is_refused(tmp_path, unb
     shutil.copytree(unbroken(), tmp_path / "run")
     with pytest.raises(SystemExit):
         surestep(*TOY, "--work_dir", tmp_path / "run", "--overwrite", "--resume", "epoch_1")
-    assert re.search("overwrite would set .*epoch_1 aside", capsys.readouterr().err)
+    assert re.search("epoch_1, but overwrite would move it", capsys.readouterr().err)
 
 
 # An adapter's base

@@ -52,7 +52,7 @@ def test_a_longer_run_whose_patience_has_run_out_does_not_pass_for_one_with_anot
 def test_what_the_checkpoint_has_made_impossible_is_refused(tmp_path, layout):
     save_file(toys.Tagger().state_dict(), other := tmp_path / "other.safetensors")
     run = layout.train(tmp_path / "run", stop=4)
-    assert_refused(layout, run, "length is now 3 steps, but its checkpoint has had 4", max_steps=3)
+    assert_refused(layout, run, "length is now 3 steps, but its checkpoint is already at step 4", max_steps=3)
     assert_refused(layout, run, "no step would be trained", max_steps=4, lr=0.5)
     assert_refused(layout, run, "skip_steps names step 2", skip_steps=[2, 7])
     assert_refused(layout, run, "init_from was None and is now", init_from=other, resume="step_4")
@@ -71,7 +71,7 @@ def test_a_named_checkpoint_or_a_fork_does_not_pass_for_another_model(tmp_path, 
     flags = ["--train_data", data, "--work_dir", run := tmp_path / "run", "--batch_size", 2, "--log_to", "none"]
     surestep(*flags, "--model", tiny_models / "gpt", "--max_steps", 1)
     for command in ([*flags, "--resume", "step_1"], ["fork", run, tmp_path / "fork"]):
-        with refused("(?s)other are not those that it began with.*init_from"):
+        with refused("(?s)other are not those that the run started with.*init_from"):
             surestep(*command, "--model", other, "--max_steps", 2)
     copy = shutil.copytree(tiny_models / "gpt", tmp_path / "copy")
     surestep(*flags, "--resume", "step_1", "--model", copy, "--max_steps", 2)
@@ -113,7 +113,7 @@ def test_a_checkpoint_replaces_loaded_weights_only_if_the_run_began_with_them(tm
         layout.run(load_and_train, run, weights, stop)
         for wrong in (second, run / "step_2") if stop == 4 else (second,):
             for error in layout.attempt(load_and_train, run, wrong):
-                assert "not from the weights that load() has brought" in str(error)
+                assert "not from the weights that load() has loaded" in str(error)
     assert toys.difference(toys.weights(run), research.plain_loop(research.Net(seed=1))) < 2e-5
 
 

@@ -33,7 +33,7 @@ def scrambled():
 def look_back(work_dir, **options):
     made = toys.trainer(work_dir, model=scrambled(), **OPTIONS, **options)
     scores = [made.evaluate()["loss"], made.test(Tokens(9))["loss"], made.evaluate()["loss"]]
-    with pytest.raises(SurestepError, match=r"weights are not that run's.*load"):
+    with pytest.raises(SurestepError, match=r"weights are not from that run.*load"):
         made.export()
     for name in ("best", "final", "last", work_dir / "best"):
         made.load(name)
@@ -71,7 +71,7 @@ def test_an_export_of_loaded_weights_says_what_they_are_and_keeps_the_old_result
     assert not list(tmp_path.glob("set_aside*"))
     made.load("best")
     assert made.evaluate()["loss"] == best["best"]["value"] != made.figures["eval/loss"]
-    with pytest.raises(SurestepError, match="other weights among the checkpoints"):
+    with pytest.raises(SurestepError, match="unrelated weights among the checkpoints"):
         made.save()
     made.export()
     toys.train(tmp_path, **OPTIONS)
@@ -96,13 +96,13 @@ def test_other_runs_weights_replace_no_result(tmp_path, unbroken):
     theirs = shutil.copytree(unbroken(), tmp_path / "theirs")
     made = toys.trainer(tmp_path / "mine", lr=0.5)
     made.train()
-    with pytest.raises(SurestepError, match="not that run's"):
+    with pytest.raises(SurestepError, match="not from that run"):
         made.export(theirs / "best")
     made.export(tmp_path / "out")
     made.load(theirs / "final")
     made.test(Tokens(9))
     assert "test/loss" not in made.figures
-    with pytest.raises(SurestepError, match="not that run's"):
+    with pytest.raises(SurestepError, match="not from that run"):
         made.export()
     made.export(tmp_path / "out")
     assert difference(weights(tmp_path, "set_aside_out"), weights(tmp_path / "mine")) == 0

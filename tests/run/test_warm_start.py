@@ -43,7 +43,7 @@ def test_a_partial_load_is_refused_unless_init_ignore_covers_it(tmp_path, said):
         "extra": "1 not in this model: extra",
     }
     for forgotten, words in left_over.items():
-        with pytest.raises(SurestepError, match="only in part") as refusal:
+        with pytest.raises(SurestepError, match="only part of the model") as refusal:
             toys.trainer(tmp_path, init_ignore=["scale", "hidden.weight", *left_over.keys() - {forgotten}], **options)
         assert words in str(refusal.value)
     made = toys.trainer(tmp_path, init_ignore=["scale", "hidden.weight", *left_over], **options)

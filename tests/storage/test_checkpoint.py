@@ -57,7 +57,7 @@ def test_any_damaged_file_is_named_and_the_checkpoint_before_serves(tmp_path, sa
         copy = shutil.copytree(tmp_path / "stopped", tmp_path / file.name)
         DAMAGE[damage](copy / "step_8" / file.name)
         toys.train(copy, save_step=4)
-        assert any(f"step_8/{file.name}" in message and "Going back" in message for message in said)
+        assert any(f"step_8/{file.name}" in message and "Falling back" in message for message in said)
         toys.assert_same(tmp_path / "unbroken", copy)
 
 
@@ -74,7 +74,7 @@ def test_damage_in_any_layout_and_never_a_silent_fresh_start(tmp_path, layout, u
     toys.assert_same(expected, run)
     for name in checkpoints(run):
         flip_largest(run / name)
-    assert all("No checkpoint is whole" in str(error) for error in layout.attempt(toys.train, run))
+    assert all("No checkpoint is complete" in str(error) for error in layout.attempt(toys.train, run))
 
 
 def test_a_kill_between_any_two_disk_operations_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
@@ -209,7 +209,7 @@ def test_links_to_a_disk_that_is_gone_are_no_fresh_start(tmp_path):
     toys.train(tmp_path, stop=5)
     shutil.rmtree(tmp_path / "step_5")
     (tmp_path / "step_5").symlink_to("/unmounted/step_5")
-    with pytest.raises(SurestepError, match="step_5 is a link to /unmounted/step_5, which is not there"):
+    with pytest.raises(SurestepError, match="step_5 is a link to /unmounted/step_5, which does not exist"):
         toys.train(tmp_path)
 
 

@@ -35,7 +35,7 @@ def test_a_finished_run_stays_that_finished_run(tmp_path, unbroken, said, kind):
     assert toys.contents(run) == before
 
     toys.train(run)
-    assert "was finished already" in said[-1]
+    assert "had already finished" in said[-1]
     for name, content in damaged.items():
         assert (run / f"set_aside_{name}").read_bytes() == content
         assert any(f"{name} is damaged. It is kept as set_aside_{name}" in message for message in said)
@@ -97,7 +97,7 @@ def test_show_tells_of_the_damage_and_writes_nothing(tmp_path, said):
     assert spiky.as_json("show", run) == expected | {"layout": None, "seconds_left": None}
     assert all(name in message for name, message in zip(["run.json", "status.json", "Lines"], said[-3:], strict=True))
     assert spiky.as_json("compare", run)[0]["status"] == "finished"
-    with refused("run.json is damaged.*start the training command"):
+    with refused("run.json is damaged.*run the training command"):
         surestep("resume", run)
     assert toys.contents(run) == before
 

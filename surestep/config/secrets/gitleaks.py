@@ -54,7 +54,10 @@ def list_services() -> set[str]:
 def _read_rules() -> list[dict[str, Any]]:
     package = find_spec("maskerlogger")
     if package is None or package.origin is None:
-        raise SurestepError("The rules that find secrets are not installed. Run: pip install maskerlogger")
+        raise SurestepError(
+            "The maskerlogger package, whose rules surestep uses to redact secrets, is not installed. Run: pip install "
+            "maskerlogger"
+        )
     rules = tomllib.loads((Path(package.origin).parent / "config" / "gitleaks.toml").read_text("utf-8"))["rules"]
     # A rule with a path is only meant for one kind of file.
     return [rule for rule in rules if rule["id"] not in _UNUSED_RULES and "path" not in rule]
