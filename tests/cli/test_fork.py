@@ -52,7 +52,7 @@ def test_a_fork_begins_before_a_step_that_it_leaves_out(parent, tmp_path, step, 
     for _ in range(2):
         surestep("fork", parent, tmp_path, *step, "--skip_steps", SPIKE)
     assert_is_the_plain_loop(tmp_path, without=[SPIKE])
-    assert toys.record(tmp_path)["forked_from"]["step"] == SPIKE - 1 and "finished already" in said[-1]
+    assert toys.record(tmp_path)["forked_from"]["step"] == SPIKE - 1 and "already finished" in said[-1]
 
 
 def test_steps_to_skip_are_added_to_the_parents(tmp_path):
@@ -114,7 +114,7 @@ def test_a_fork_keeps_an_earlier_best(tmp_path):
 
 def test_a_fork_may_take_other_data_and_a_resume_of_it_may_not(parent, tmp_path, said):
     surestep("fork", parent, tmp_path, "--step", 20, "--seed", 1, "--max_steps", 30)
-    assert any("hold other examples" in each and "seed was 42 and is now 1" in each for each in said)
+    assert any("contain different examples" in each and "seed was 42 and is now 1" in each for each in said)
     assert spiky.as_json("explain", tmp_path, "--step", 15)["is_exact"]
     assert spiky.as_json("explain", tmp_path, "--step", 25)["is_exact"]
     with refused("seed was 1 and is now 2"):

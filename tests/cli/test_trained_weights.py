@@ -129,7 +129,7 @@ def test_weights_with_extra_layers_are_not_loaded(tmp_path, name):
     save_file(deeper.model.state_dict(), tmp_path / "weights.safetensors")
     deeper.export(tmp_path / "export")
     before = trainer.model[0].weight.clone()
-    with pytest.raises(SurestepError, match=r"no place for: 2\.bias.*2\.weight"):
+    with pytest.raises(SurestepError, match=r"does not have: 2\.bias.*2\.weight"):
         trainer.load(tmp_path / name)
     assert torch.equal(trainer.model[0].weight, before)
 
@@ -195,7 +195,7 @@ def test_a_copied_adapter_finds_its_base_and_a_lost_base_is_not_looked_up_on_the
     base = (original / "models/base").rename(tmp_path / "new_place")
     try:
         for flags in (["--work_dir", run], ["--model", run / "best"], ["--eval_only", run]):
-            with refused('trained on the folder "models/base", which is no longer at'):
+            with refused('trained from the base model in the folder "models/base", which is no longer at'):
                 predictions(tmp_path, *flags)
         assert predictions(tmp_path, "--work_dir", run, "--model", base) == expected
         assert predictions(tmp_path, "--eval_only", run / "best", "--model", base) == expected

@@ -146,7 +146,7 @@ def test_what_cannot_be_explained_is_refused(work_dir, tmp_path):
         (["--step", 1, "--lr", 1, work_dir], "needs one run directory before its options, but got 0"),
         ([work_dir, "--step", 1, "--work_dir", "x"], "work_dir cannot be set too"),
         ([work_dir, "--step", 1, "--seed", 1], "no longer contain the examples.*seed was 42"),
-        ([work_dir / "step_10", "--step", 1], f"Give the run's folder, {work_dir}"),
+        ([work_dir / "step_10", "--step", 1], f"Give the run directory itself, {work_dir}"),
         ([work_dir.parent, "--step", 1], f"such as {work_dir}"),
         ([stopped, "--step", 1], "there is no .*run.json"),
         ([tmp_path / "from python", "--step", 2], r"cannot rebuild its model and data.*trainer\.explain\(2\)"),
