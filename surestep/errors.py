@@ -6,6 +6,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
+from .library_output import hiding_kernel_advice
+
 
 class SurestepError(ValueError):
     """A mistake in the user's options, data or code.
@@ -34,7 +36,8 @@ def require(module: str, extra: str) -> ModuleType:
             f'{module} is not installed. It comes with surestep\'s "{extra}" extra: '
             f'run `pip install ".[{extra}]"` in the checkout, or `pip install {module}`.'
         )
-    return import_module(module)
+    with hiding_kernel_advice():
+        return import_module(module)
 
 
 def is_pruned(error: BaseException) -> bool:

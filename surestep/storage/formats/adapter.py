@@ -20,7 +20,7 @@ from ..tensors import matches_any, strip_compile_prefix, strip_wrappers
 from ..weights import is_merged_export, read_adapter_settings, read_weights
 from .base import ExportSettings, ModelFormat, Weights, cast_floats
 from .hub_names import to_hub_names
-from .pretrained import TransformersFormat, is_transformers_model, without_weights
+from .pretrained import TransformersFormat, is_transformers_model, save_pretrained, without_weights
 from .source import PretrainedSource
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class AdapterFormat(TransformersFormat):
         if not hasattr(self.model, "save_pretrained"):  # peft has injected its layers into a plain module.
             ModelFormat.write(self, folder, weights, ExportSettings())
             return
-        self.model.save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
+        save_pretrained(self.model, folder, state_dict=dict(weights), save_embedding_layers=False)
 
         # peft loads any tensor of the model that it finds in an adapter's file, so those that it leaves out are added.
         left_out = {name: weights[name].detach().clone().contiguous() for name in self._find_left_out(weights)}

@@ -5,15 +5,17 @@ An export has the class, the tensor names and the ties of the model that was loa
 """
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
+from ...library_output import hiding_transformers_bars
 from ...messages import WrappedLogger
 from .. import checkpoints, files
 from ..run_directory import read_export_record
@@ -52,6 +54,19 @@ def without_weights() -> Iterator[None]:
         yield
 
 
+def save_pretrained(model: "PreTrainedModel", folder: Path, **arguments: object) -> None:
+    """Call the model's `save_pretrained`, without a progress bar and without a warning from DeepSpeed.
+
+    To unwrap the model, transformers has Accelerate import DeepSpeed whenever that is installed. On a machine without
+    an accelerator, the import warns that it has found none, unless it is told to use the CPU.
+    """
+    from accelerate.utils import patch_environment
+
+    would_warn = "DS_ACCELERATOR" not in os.environ and not torch.accelerator.is_available()
+    with hiding_transformers_bars(), patch_environment(ds_accelerator="cpu") if would_warn else nullcontext():
+        model.save_pretrained(folder, **arguments)
+
+
 class TransformersFormat(ModelFormat):
     """The format of a transformers model, whose exports `from_pretrained` opens."""
 
@@ -77,7 +92,7 @@ class TransformersFormat(ModelFormat):
 
     def write(self, folder: Path, weights: Weights, settings: ExportSettings) -> None:
         if self.base is None or getattr(self.base, "is_quantized", False):
-            self.model.save_pretrained(folder, state_dict=dict(weights))
+            save_pretrained(self.model, folder, state_dict=dict(weights))
             return
         stored = to_hub_names(self.base, weights)
         # The body's names have a prefix if the model has a head, and the source may have had none.
@@ -105,7 +120,7 @@ class TransformersFormat(ModelFormat):
         tensors = self.source.cast_like_stored(stored) if can_round else cast_floats(stored, dtype)
         written_dtype = main_dtype(tensors)
         tensors = cast_floats(self.source.unused_weights, dtype) | tensors
-        model.save_pretrained(folder, state_dict=tensors, save_original_format=False)
+        save_pretrained(model, folder, state_dict=tensors, save_original_format=False)
 
         # The config has the dtype of the model in memory, and `from_pretrained` would convert the weights to that.
         config = files.read_json(folder / "config.json")

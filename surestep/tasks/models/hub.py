@@ -4,11 +4,9 @@ These are thin wrappers around transformers' `from_pretrained`. They choose its 
 messages that say what to do. Which model is loaded, and with which adapter, is decided in pretrained.py.
 """
 
-import os
-import sys
+import logging
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
@@ -17,6 +15,7 @@ import torch
 
 from ...config.types import parse_arguments
 from ...errors import SurestepError, require
+from ...library_output import hiding_kernel_advice, holding_back, show_held_back
 from ...storage.tensors import HALF_DTYPES, full_shape
 from ..context import TaskContext
 
@@ -91,7 +90,8 @@ def from_pretrained(auto_class: AutoClass[Loaded], name: str, **arguments: objec
     """Call `auto_class.from_pretrained`, and raise a SurestepError if there is nothing to load under `name`."""
     path = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
-        return auto_class.from_pretrained(path, **arguments)
+        with hiding_kernel_advice():
+            return auto_class.from_pretrained(path, **arguments)
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         raise SurestepError(f'Cannot load model "{name}": {_explain_load_error(error, name)}') from None
 
@@ -142,6 +142,7 @@ class LoadReport(NamedTuple):
 
     new: list[str]  # They were missing or had another shape, and so were initialized at random.
     unexpected: list[str]  # They are in the files, and the model has no place for them.
+    table: Sequence[logging.LogRecord] = ()  # transformers' own report of them, which has not been shown yet.
 
 
 def load_model(
@@ -155,30 +156,15 @@ def load_model(
     arguments = {"dtype": "float32", **defaults, **model_kwargs}
     if "torch_dtype" in arguments:  # Many users still know `dtype` by this name.
         arguments["dtype"] = arguments.pop("torch_dtype")
-    model, loading_info = from_pretrained(auto_class, name, output_loading_info=True, **arguments)
-    resized = [weight_name for weight_name, *_shapes in loading_info["mismatched_keys"]]
-    return model.train(), LoadReport([*loading_info["missing_keys"], *resized], list(loading_info["unexpected_keys"]))
-
-
-def limit_progress_bars() -> None:
-    """Let transformers show its progress bars only on rank 0, and only in a terminal."""
-    from transformers.utils import logging
-
-    if not sys.stderr.isatty() or int(os.environ.get("RANK", 0)):
-        logging.disable_progress_bar()
-
-
-@contextmanager
-def silence_transformers() -> Iterator[None]:
-    """Hide transformers' warnings inside the block, such as its report of newly initialized weights."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
     try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
+        with holding_back("transformers.modeling_utils", "LOAD REPORT") as table:
+            model, loading_info = from_pretrained(auto_class, name, output_loading_info=True, **arguments)
+    except Exception:
+        show_held_back(table)  # transformers' errors refer to it.
+        raise
+    resized = [weight_name for weight_name, *_shapes in loading_info["mismatched_keys"]]
+    new = [*loading_info["missing_keys"], *resized]
+    return model.train(), LoadReport(new, list(loading_info["unexpected_keys"]), table)
 
 
 # A loaded model

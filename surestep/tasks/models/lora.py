@@ -16,6 +16,7 @@ from torch import nn
 
 from ...config.types import parse_arguments
 from ...errors import SurestepError, did_you_mean, require
+from ...library_output import hiding_kernel_advice
 from ...messages import WrappedLogger
 from ...storage.tensors import full_shape
 from ...user_types import StateDict
@@ -310,7 +311,7 @@ def add_lora(
         settings["trainable_token_indices"] = _trainable_token_indices(model, tokens, settings) or None
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), hiding_kernel_advice():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects this itself for GPT-2's layers.
             return peft.get_peft_model(model, peft.LoraConfig(task_type=task_type, **settings), revision=revision)
     except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:

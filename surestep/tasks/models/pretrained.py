@@ -9,7 +9,7 @@ An export is a model folder that a run writes for use elsewhere, such as best/ o
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...errors import SurestepError
+from ...library_output import limiting_progress_bars, show_held_back
 from ...messages import WrappedLogger, list_names, rank
 from ...storage.exports import refuse_if_damaged
 from ...storage.formats import AdapterFormat, PretrainedSource, TransformersFormat
@@ -48,6 +49,11 @@ def embedding_rows(model: "PreTrainedModel") -> int:
         ) from None
 
 
+def _list_modules(weight_names: Sequence[str]) -> str:
+    """Name the modules that hold these weights, as in "classifier, pre_classifier"."""
+    return list_names(sorted({name.rpartition(".")[0] or name for name in weight_names}), 5)
+
+
 class ModelLoader:
     """Loads a task's tokenizer, config and model, and then fits the model to the run.
 
@@ -75,8 +81,8 @@ class ModelLoader:
         user_settings: StateDict,
         quantize: str | None,
     ) -> None:
-        hub.limit_progress_bars()
         self.context = context
+        self._limiting_bars = partial(limiting_progress_bars, context.config.progress)
         wants_lora = "r" in user_settings  # "r" is peft's name for the rank.
         if is_merged_export(context.eval_path) and not wants_lora:
             name = context.eval_path  # It may differ from its base in more than its weights, as in its tokens.
@@ -99,7 +105,8 @@ class ModelLoader:
 
         init_from = context.config.init_from
         # `--model` may be an adapter, and so may the weights of `--eval_only` or `--init_from`, which take precedence.
-        self._model_adapter = SavedAdapter.find_by_name(name, model_kwargs) if name else None
+        with self._limiting_bars():
+            self._model_adapter = SavedAdapter.find_by_name(name, model_kwargs) if name else None
         self._weights_adapter = SavedAdapter.find_in_weights(context.eval_path or init_from, wants_lora)
         self._adapter = self._weights_adapter or self._model_adapter
         if self._adapter:
@@ -191,9 +198,10 @@ class ModelLoader:
         if not self.name:
             raise SurestepError("model is required: give --model, or set it in the config.")
         location = self._locate("tokenizer_config.json")
-        tokenizer = hub.load_tokenizer(location, self._model_kwargs, **arguments)
-        if not tokenizer.chat_template:
-            tokenizer.chat_template = source_files.read_processor_template(location, self._model_kwargs)
+        with self._limiting_bars():
+            tokenizer = hub.load_tokenizer(location, self._model_kwargs, **arguments)
+            if not tokenizer.chat_template:
+                tokenizer.chat_template = source_files.read_processor_template(location, self._model_kwargs)
         return tokenizer
 
     def config(self) -> "PretrainedConfig":
@@ -201,7 +209,8 @@ class ModelLoader:
         from transformers import AutoConfig
 
         location = hub.location_arguments(self._model_kwargs)
-        return hub.from_pretrained(AutoConfig, self._locate("config.json"), **location)
+        with self._limiting_bars():
+            return hub.from_pretrained(AutoConfig, self._locate("config.json"), **location)
 
     def _locate(self, file_name: str) -> str:
         """Return the folder of a saved adapter that has this file, or else the model's name."""
@@ -240,14 +249,13 @@ class ModelLoader:
             unquantized = towers.find_towers_before_loading(auto_class, self.config()) if skips_towers else []
             arguments |= hub.four_bit_arguments(context, [*heads, *unquantized])
 
-        # If trained weights are about to replace these, transformers' report of a new head would only mislead.
-        will_be_replaced = context.is_eval and not self.evaluates_model_option
-        with self._base_location() as location, hub.silence_transformers() if will_be_replaced else nullcontext():
+        with self._base_location() as location, self._limiting_bars():
             load = partial(hub.load_model, auto_class, location, self._model_kwargs, **arguments)
             if context.fsdp_ranks and can_load_on_meta(self.config(), self._model_kwargs):
                 model, report = load_on_rank0(load, context.fsdp_ranks)
             else:
                 model, report = load()
+            self._report_differences(model, report, heads)
             if self.has_lora and not self._is_base_replaced:
                 self._check_and_record_base(location)
             if rank() == 0 and not context.is_eval:  # No other process writes exports.
@@ -278,6 +286,30 @@ class ModelLoader:
             hub.disable_weight_repacking(model)
         quirks.add_hooks(model)
         return model
+
+    def _report_differences(self, model: "PreTrainedModel", report: hub.LoadReport, heads: Sequence[str]) -> None:
+        """Tell the user which weights are new, and which of the stored ones are not used.
+
+        Fine-tuning usually replaces the head that a model was pretrained with, and one line says so. Any other
+        difference between the model and its files gets transformers' own warning.
+        """
+        context = self.context
+        if context.is_eval and not self.evaluates_model_option:
+            return  # Trained weights are about to replace these.
+        is_resumed = bool(context.previous_state)
+        gets_trained_weights = bool(is_resumed or self._adapter or context.config.init_from)
+        may_have_new_head = bool(heads) and (gets_trained_weights or not context.is_eval)
+        own_modules = {name for part in (model, model.base_model) for name, _ in part.named_children()} - set(heads)
+        prefix = f"{model.base_model_prefix}."
+        are_new_expected = all(may_have_new_head and is_in_head(model, name) for name in report.new)
+        unused_modules = {name.removeprefix(prefix).partition(".")[0] for name in report.unexpected}
+        if not (are_new_expected and own_modules.isdisjoint(unused_modules)):
+            show_held_back(report.table)
+            return
+        if report.new and not gets_trained_weights:
+            log.info(f"The model gets a new head, which starts with random weights: {_list_modules(report.new)}.")
+        if report.unexpected and not is_resumed:
+            log.info(f"This task does not need these parts of {self.name}: {_list_modules(report.unexpected)}.")
 
     def _check_and_record_base(self, location: str) -> None:
         """Refuse a base that has changed since the adapter that names it was trained, and note it for the next one."""
