@@ -73,7 +73,7 @@ def make_user_model(model: object, config: Config, loss_fn: object = None, compa
     _refuse_several_devices(module)
     if any(is_fsdp_shard(parameter) for parameter in module.parameters()):
         raise SurestepError(
-            "The model is sharded already, by an earlier Trainer or by fully_shard. Build it anew, and leave the "
+            "The model is sharded already, by an earlier Trainer or by fully_shard. Build a new one, and leave the "
             "sharding to the fsdp option. init_from gives it the weights of an earlier run."
         )
     if config.gradient_checkpointing and not enable_gradient_checkpointing(module):
@@ -159,7 +159,7 @@ def compile_in_place(model: nn.Module, option: bool | str) -> None:
     name = "inductor" if option is True else str(option)
     known = torch.compiler.list_backends(exclude_tags=())
     if name not in known:
-        raise SurestepError(f'compile is "{name}", but should be true, false or a back end.{did_you_mean(name, known)}')
+        raise SurestepError(f'compile is "{name}", but should be true, false or a backend.{did_you_mean(name, known)}')
     model.compile(backend=name)
 
 

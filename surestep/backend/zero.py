@@ -51,8 +51,8 @@ from .zero_edits import USE_FULL_WEIGHTS, ZeroEdits
 from .zero_unused import UnusedParameters, zero_with_graph_of
 
 _PARTITIONS_ARE_FIXED = (
-    "DeepSpeed divides the trained parameters among the ranks once, and cannot follow that. Run without --deepspeed, "
-    "or train in two runs, the second with init_from."
+    "DeepSpeed divides the trained parameters among the ranks once, and cannot change them later. Run without "
+    "--deepspeed, or train in two runs, the second with init_from."
 )
 
 
@@ -358,7 +358,9 @@ class ZeroBackend(Backend):
     @contextmanager
     def standing_in_for(self, parameters: Sequence[torch.Tensor]) -> Iterator[StandIns]:
         if self._is_in_pass:
-            raise SurestepError(f"ZeRO cannot make weights whole in the middle of a micro-batch. {USE_FULL_WEIGHTS}")
+            raise SurestepError(
+                f"ZeRO cannot gather the full weights in the middle of a micro-batch. {USE_FULL_WEIGHTS}"
+            )
         needing = [
             parameter
             for parameter in parameters
@@ -556,19 +558,19 @@ def _refuse_unsupported_training(trainable: TrainableParameters) -> None:
         )
     if updater.class_name.split()[0] in ("Adafactor", "Muon", "SparseAdam") or _needs_whole_tensors(updater):
         raise SurestepError(
-            f"optimizer {updater.class_name} works on whole matrices, and ZeRO hands it flat slices. "
+            f"optimizer {updater.class_name} works on whole matrices, and ZeRO gives it flattened slices. "
             "Use another optimizer, or run without --deepspeed."
         )
     was_in_stage3 = hasattr(next(trainable.model.module.parameters()), "_z3_optimizer")
     was_in_stage1_or_2 = hasattr(updater.parameters[0], "_hp_mapping")
     if was_in_stage3 or was_in_stage1_or_2:
-        raise SurestepError("This model belongs to an earlier DeepSpeed run. Build it anew for a second Trainer.")
+        raise SurestepError("This model belongs to an earlier DeepSpeed run. Build a new model for a second Trainer.")
     if isinstance(updater.optimizer, JointOptimizer):
         raise SurestepError(
             f"DeepSpeed steps one optimizer, not {updater.class_name}. Run without --deepspeed: DDP supports a list."
         )
     if is_schedule_free(updater.optimizer):
         raise SurestepError(
-            f"{updater.class_name} changes the weights for eval, which it cannot do to ZeRO's slices. Use another "
-            "optimizer, or run without --deepspeed."
+            f"{updater.class_name} changes the weights for evaluation, which it cannot do to ZeRO's shards. Use "
+            "another optimizer, or run without --deepspeed."
         )

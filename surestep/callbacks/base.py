@@ -167,7 +167,7 @@ def is_users_callback(callback: Callback) -> bool:
 def _check_callback(callback: object) -> None:
     """Refuse an object that is not a Callback, or that has a misspelled hook."""
     if not isinstance(callback, Callback):
-        raise SurestepError(f"callbacks holds {callback!r}, which is not an instance of surestep.Callback.")
+        raise SurestepError(f"callbacks contains {callback!r}, which is not an instance of surestep.Callback.")
     for method in dir(callback):
         if method.startswith("on_") and method not in HOOKS and callable(getattr(callback, method)):
             raise SurestepError(
@@ -208,7 +208,8 @@ class _TrainerEditCheck:
         for name, old, new in zip(_FIXED_ATTRIBUTES, before.fixed_objects, after.fixed_objects, strict=True):
             if old is not None and new is not old:
                 raise SurestepError(
-                    f"{hook} has replaced trainer.{name}, but the run would keep the old one. Change that one instead."
+                    f"{hook} has replaced trainer.{name}, but the run would keep the old one. Modify the "
+                    "existing object instead."
                 )
         if not before.wrapper_attributes:
             return

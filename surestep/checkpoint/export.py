@@ -148,7 +148,9 @@ class Exporter:
         holds_other_files = not (folder / EXPORT_RECORD_FILE).exists() and any(folder.glob("*"))
         is_outside_run = folder.parent != Path(self.backend.config.work_dir)
         if folder.is_file() or (holds_other_files and is_outside_run):
-            raise SurestepError(f"{folder} holds files that are not an export. Export to a new or empty folder.")
+            raise SurestepError(
+                f"{folder} contains files other than an exported model. Export to a new or empty folder."
+            )
         files.delete(files.temporary_path(folder))
 
     def _write_weights(

@@ -22,18 +22,18 @@ _STREAM_STEPS_MEASURED = 20  # If the length of an epoch is unknown, padding is 
 
 
 def dry_run(request: Request) -> None:
-    """Build the Trainer, and log its options, its start-up summary, the padding, the dataset sizes and examples."""
+    """Build the Trainer, and log its options, its startup summary, the padding, the dataset sizes and examples."""
     # The `mirror` option is turned off, so that the remote copy of the run is not touched.
     trainer = build_trainer(replace(request, config=request.config.changed({"mirror": None})))
     runtime = trainer.runtime
     if runtime.data.dataset is None:
         raise SurestepError("dry_run shows the training data, but there is none. Give --train_data.")
     _show_options(trainer.described_options)
+    log.info("\nThis is a dry run, so nothing is trained. Without --dry_run, this is what would run:")
     log.info(runtime.describe_run())
     _show_padding(runtime)
     _show_dataset_sizes(trainer)
-    for title, example in _pick_examples(runtime.data).items():
-        log.info(f"\n{title}:\n{runtime.describe_example(example, trainer.tokenizer)}")
+    _show_examples(trainer)
 
 
 def _show_options(options: Mapping[str, object]) -> None:
@@ -46,18 +46,18 @@ def _show_padding(runtime: Runtime) -> None:
     steps = list(islice(runtime.data.planned_steps(), step_count))
     padded_tokens = sum(step.padded_tokens for step in steps)
     if runtime.packs_rows:
-        log.info("Padding: 0.0%, since a micro-batch is run as one row.")
+        log.info("Padding: 0.0%, since the examples of a micro-batch are packed into one row.")
     elif padded_tokens:
         real_tokens = sum(step.tokens for step in steps)
-        log.info(f"Padding: {1 - real_tokens / padded_tokens:.1%} of the first {len(steps)} steps.")
+        log.info(f"Padding: {1 - real_tokens / padded_tokens:.1%} of the tokens in the first {len(steps)} steps.")
 
 
 def _show_dataset_sizes(trainer: Trainer) -> None:
     data = trainer.runtime.data
     splits = {
-        "train": data.dataset if data.mix is None else data.mix,
-        "eval": trainer.val_dataset,
-        "test": trainer.test_dataset,
+        "Training set": data.dataset if data.mix is None else data.mix,
+        "Validation set": trainer.val_dataset,
+        "Test set": trainer.test_dataset,
     }
     for split, datasets in splits.items():
         for metric_prefix, dataset in named_sets(datasets).items():
@@ -70,6 +70,16 @@ def _describe_size(dataset: Dataset) -> str:
     if not counts:
         counts = {"examples": len(dataset) if hasattr(dataset, "__len__") else "streamed"}
     return ", ".join(f"{count} {unit}" for unit, count in counts.items())
+
+
+def _show_examples(trainer: Trainer) -> None:
+    runtime = trainer.runtime
+    examples = _pick_examples(runtime.data)
+    texts = {title: runtime.describe_example(example, trainer.tokenizer) for title, example in examples.items()}
+    if any("⟦" in text for text in texts.values()):
+        log.info("\nBelow, double brackets mark what the model is trained to predict.")
+    for title, text in texts.items():
+        log.info(f"\n{title}:\n{text}")
 
 
 def _pick_examples(data: TrainingData) -> dict[str, Example]:

@@ -20,7 +20,7 @@ def run(request: Request, argv: Sequence[str]) -> int:
     if command.find_lr:
         for name in ("check_resume", "dry_run", "eval_only", "predict"):
             if getattr(command, name):
-                raise SurestepError(f"find_lr does not go with {name}. Give one of them.")
+                raise SurestepError(f"find_lr cannot be combined with {name}. Give one of them.")
         return find_lr(request)
     if command.check_resume:
         is_identical = check_resume(argv, Path(request.config.work_dir))

@@ -40,15 +40,15 @@ class Mix(ConcatDataset[Example]):
             raise SurestepError('Mix takes datasets by name, as in Mix({"news": news, "code": code}).')
         for name, dataset in sets.items():
             if isinstance(dataset, DataLoader | Mix | str | Mapping) or dataset is None:
-                raise SurestepError(f'Mix: "{name}" is a {type(dataset).__name__}. Give each set as a dataset.')
+                raise SurestepError(f'Mix: "{name}" is a {type(dataset).__name__}. Each entry must be a dataset.')
             refuse_wrapped_mix(dataset)
             if not is_stream(dataset) and not len(dataset):
-                raise SurestepError(f'Mix: "{name}" has no examples. Check the data, or leave the set out.')
+                raise SurestepError(f'Mix: "{name}" has no examples. Check the data, or leave that dataset out.')
         self.sets = dict(sets)
         self.datasets: list[Dataset] = list(sets.values())
         self.has_stream = any(map(is_stream, self.datasets))
         if self.has_stream and weights is None:
-            raise SurestepError("Mix: a stream has no size to go by. Give weights.")
+            raise SurestepError("Mix: a stream has no size, so its share of the examples is unknown. Give weights.")
         self.weights = None if weights is None else weights_by_name(list(sets), weights, "weights")
         self.cumulative_sizes = [] if self.has_stream else self.cumsum(self.datasets)
 
@@ -117,13 +117,15 @@ def weights_by_name(names: Sequence[str], weights: object, option: str) -> dict[
         for key in weights:
             if key not in names:
                 raise SurestepError(
-                    f'{option} names "{key}", but the sets are {", ".join(names)}.{did_you_mean(str(key), names)}'
+                    f'{option} names "{key}", but the datasets are {", ".join(names)}.{did_you_mean(str(key), names)}'
                 )
         values = [weights[name] for name in names if name in weights]
     else:
         values = np.atleast_1d(np.asarray(weights, object)).tolist()
     if len(values) != len(names):
-        raise SurestepError(f"{option} is {weights}, but the sets are {', '.join(names)}. Give one number for each.")
+        raise SurestepError(
+            f"{option} is {weights}, but the datasets are {', '.join(names)}. Give one number for each."
+        )
     # The upper bound keeps their sum finite.
     are_valid = all(isinstance(value, Real) and 0 <= float(value) < 1e300 for value in values)
     if not are_valid or not any(values):
@@ -153,8 +155,8 @@ def refuse_wrapped_mix(dataset: Dataset) -> None:
     for part in parts:
         if isinstance(part, Mix) and part.weights:
             raise SurestepError(
-                f"A Mix inside a {type(dataset).__name__} would lose its weights. Cut or join its sets before you mix "
-                "them, or hold a part out with Mix.split()."
+                f"A Mix inside a {type(dataset).__name__} would lose its weights. Subset or concatenate its datasets "
+                "before you mix them, or hold a part out with Mix.split()."
             )
         refuse_wrapped_mix(part)
 
@@ -167,5 +169,5 @@ def refuse_wrapped_eval_mix(eval_data: Dataset | Mapping[str, Dataset]) -> None:
         refuse_wrapped_mix(dataset)
         if dataset is not eval_data and isinstance(dataset, Mix) and dataset.weights:
             raise SurestepError(
-                "A Mix inside a mapping or a DataLoader would be scored without its weights. Give the Mix itself."
+                "A Mix inside a mapping or a DataLoader would be evaluated without its weights. Give the Mix itself."
             )

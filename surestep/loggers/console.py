@@ -12,7 +12,7 @@ from .files import format_json_line
 
 log = WrappedLogger(__name__)
 
-_SHORT_NAMES = {"examples_per_second": "examples/s", "tokens_per_second": "tokens/s", "memory_gb": "GiB"}
+_SHORT_NAMES = {"examples_per_second": "examples/s", "tokens_per_second": "tokens/s"}
 
 
 class Console:
@@ -75,7 +75,10 @@ def _format_metrics(metrics: Mapping[str, float], prefix: str | None) -> str:
     parts = []
     for full_name, value in metrics.items():
         name = full_name[prefix_length:]
-        parts.append(f"{_SHORT_NAMES.get(name, name)} {_format_number(value)}")
+        if name == "memory_gb":
+            parts.append(f"memory {value:.2f} GiB")
+        else:
+            parts.append(f"{_SHORT_NAMES.get(name, name)} {_format_number(value)}")
     return "  ".join(parts)
 
 

@@ -58,7 +58,7 @@ def _cut_back(path: Path, last_step: int) -> None:
     sync(temporary)
     if damaged_lines:
         kept = archive_copy(path)
-        log.warning(f"{describe_damaged_lines(path, damaged_lines)} The file as it was is kept as {kept.name}.")
+        log.warning(f"{describe_damaged_lines(path, damaged_lines)} The original file is kept as {kept.name}.")
     temporary.replace(path)
 
 

@@ -34,7 +34,9 @@ class LoggerGroup:
     def __init__(self, config: Config, ranks: Ranks, progress: Progress, user_loggers: Sequence[object]) -> None:
         for logger in user_loggers:
             if not callable(getattr(logger, "log", None)) or isinstance(logger, type):
-                raise SurestepError(f"loggers holds {logger!r}, which is not an object with log(items, step, prefix).")
+                raise SurestepError(
+                    f"loggers contains {logger!r}, which is not an object with log(items, step, prefix)."
+                )
         self.config = config
         self.ranks = ranks
         self.progress = progress
@@ -166,7 +168,7 @@ class LoggerGroup:
                 getattr(logger, method)(*arguments)
         except Exception as error:
             self._warn_once(
-                f"{type(logger).__name__}.{method} failed, and training goes on: {type(error).__name__}: {error}",
+                f"{type(logger).__name__}.{method} failed, and training continues: {type(error).__name__}: {error}",
                 key=f"{type(logger)}.{method}",
             )
 

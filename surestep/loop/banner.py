@@ -1,4 +1,4 @@
-"""The banner that is printed before the first step: a table of what is about to run.
+"""The startup summary, or banner, that is printed before the first step: a table of what is about to run.
 
 Each `_describe_...` function returns the text of one row. A row whose text is empty is left out.
 
@@ -55,13 +55,13 @@ def format_banner(
         "loss": "; ".join(filter(None, [loss, _describe_loss_parameters(backend, trained)])),
         "companions": _describe_companions(backend),
         "unfreezes": ", ".join(f"{glob} after step {step:,}" for glob, step in backend.config.unfreeze.items()),
-        "statistics": _describe_statistics(backend, trained),
+        "norm layers": _describe_statistics(backend, trained),
         "optimizer": _for_each_optimizer(backend, _describe_optimizer),
         "schedule": _for_each_optimizer(backend, _describe_schedule),
         "clipping": _for_each_optimizer(backend, _describe_clipping),
         "precision": _describe_precision(backend, trained),
-        "ranks": _describe_ranks(backend, pipeline),
-        "saves": _describe_saves(pipeline),
+        "hardware": _describe_ranks(backend, pipeline),
+        "checkpoints": _describe_saves(pipeline),
         "start": start,
     }
     lines = [f"  {name:<13} {text}" for name, text in rows.items() if text]
@@ -81,7 +81,7 @@ def _describe_examples(pipeline: DataPipeline, val_dataset: Dataset) -> str:
         if not is_stream(dataset):
             eval_sizes.append(f"{len(dataset):,}")
     if eval_sizes:
-        text += f", {' + '.join(eval_sizes)} for eval"
+        text += f", {' + '.join(eval_sizes)} for validation"
     return text
 
 
@@ -119,7 +119,7 @@ def _describe_mix(pipeline: DataPipeline) -> str:
 def _describe_steps(pipeline: DataPipeline) -> str:
     text = f"{pipeline.total_steps:,}"
     if pipeline.steps_per_epoch:
-        text += f" ({pipeline.steps_per_epoch:,} an epoch)"
+        text += f" ({pipeline.steps_per_epoch:,} per epoch)"
     return text
 
 
@@ -132,19 +132,21 @@ def _describe_saves(pipeline: DataPipeline) -> str:
         unit = "pass over the stream" if pipeline.data.is_stream else "epoch"
         times.append(f"every {unit}" if config.save_epoch == 1 else f"every {config.save_epoch:g} epochs")
     if config.minutes_between_saves:
-        kept = "" if config.given("save_minutes") else " (the newest two are kept)"
+        kept = "" if config.given("save_minutes") else " (keeping the newest two of those)"
         times.append(f"every {config.minutes_between_saves:g} minutes{kept}")
-    return ", ".join([*times, "when the run ends or is stopped"])
+    last = "when the run ends or is stopped"
+    return f"{', '.join(times)}, and {last}" if times else last
 
 
 def _describe_global_batch(pipeline: DataPipeline) -> str:
     sizes = pipeline.sizes
     micro_batches = f"micro-batches of up to {sizes.budget or sizes.batch_size}"
     if not sizes.budget:
-        micro_batches += f", {sizes.accumulation} a rank"
+        micro_batches += f", {sizes.accumulation} per process"
     elif pipeline.data.lengths is not None:
-        micro_batches += f", about {estimate_token_budget(sizes, pipeline.data.lengths).micro_batches:.0f} a step"
-    return f"{sizes.global_batch:,} ({micro_batches})"
+        micro_batches += f", about {estimate_token_budget(sizes, pipeline.data.lengths).micro_batches:.0f} per step"
+    unit = "example" if sizes.global_batch == 1 else "examples"
+    return f"{sizes.global_batch:,} {unit} per step ({micro_batches})"
 
 
 # The model
@@ -161,7 +163,7 @@ def _describe_parameters(backend: Backend, trained: set[nn.Parameter]) -> str:
     trained_count = count_parameters(trained)
     text = f"{total_count:,}"
     if trained_count != total_count:
-        text += f" ({trained_count:,} trained)"
+        text += f" ({trained_count:,} trainable)"
     if eval_mode_count := sum(not module.training for module in backend.model.modules()):
         text += f"; {eval_mode_count} modules stay in eval mode"
     return text
@@ -178,7 +180,7 @@ def _describe_loss_parameters(backend: Backend, trained: set[nn.Parameter]) -> s
         return ""
     return (
         f"trains {count_parameters(parameters.values()):,} parameters of its own: {list_names(list(parameters))}. "
-        "If they are a teacher's, name it in companions"
+        "If they belong to a teacher model, give that in companions, which keeps it frozen"
     )
 
 
@@ -205,9 +207,9 @@ def _describe_precision(backend: Backend, trained: set[nn.Parameter]) -> str:
     trained_dtypes = _name_low_precisions([parameter for parameter in parameters if parameter in trained])
     frozen_dtypes = _name_low_precisions([parameter for parameter in parameters if parameter not in trained])
     if trained_dtypes:
-        parts.append(f"{trained_dtypes} weights {'without' if backend.config.pure_bf16 else 'with'} fp32 masters")
+        parts.append(f"{trained_dtypes} weights {'without' if backend.config.pure_bf16 else 'with'} fp32 master copies")
     elif frozen_dtypes:
-        parts.append("trained weights in fp32")
+        parts.append("trainable weights in fp32")
     if frozen_dtypes:
         parts.append(f"frozen weights: {frozen_dtypes}")
     return "; ".join(parts) or "fp32"
@@ -260,9 +262,9 @@ def _describe_schedule(updater: Updater) -> str:
         if isinstance(scheduler, Schedule):
             texts.append(_describe_built_in_schedule(updater))
         else:
-            interval = "an epoch" if updater.options.lr_interval == "epoch" else "a step"
+            interval = "per epoch" if updater.options.lr_interval == "epoch" else "per step"
             counts_both = getattr(scheduler, "counts_both", False)
-            how = "told of each step and epoch" if counts_both else f"stepped once {interval}"
+            how = "called at each step and each epoch" if counts_both else f"stepped once {interval}"
             texts.append(f"your {type(unwrap_scheduler(scheduler)).__name__}, {how}")
     return " + ".join(dict.fromkeys(texts))
 
@@ -276,7 +278,7 @@ def _describe_built_in_schedule(updater: Updater) -> str:
     elif options.warmup_ratio:
         text += f", after a warm-up of {options.warmup_ratio:.0%} of the run"
     if updater.is_user_made and is_linear:  # Users who bring an optimizer may not expect this default decay.
-        text += "; lr_scheduler constant keeps your learning rate"
+        text += "; set lr_scheduler to constant to keep your learning rate"
     return text
 
 
@@ -297,8 +299,8 @@ def _describe_ranks(backend: Backend, pipeline: DataPipeline) -> str:
         wasted = estimate_token_budget(sizes, pipeline.data.lengths).wasted_share
         if wasted > _MAX_WASTE_WITH_BATCH_TOKENS:
             parts.append(
-                f"warning: waiting takes about {wasted:.0%} of their time, so lower batch_tokens or raise "
-                "global_batch_size"
+                f"warning: waiting for each other takes about {wasted:.0%} of their time, so lower batch_tokens or "
+                "raise global_batch_size"
             )
     return "; ".join(parts)
 
@@ -308,7 +310,7 @@ def _imbalance_notes(sizes: BatchSizes, *, bitwise: bool) -> list[str]:
     notes = []
     micro_batch_count = math.ceil(sizes.global_batch / sizes.batch_size)
     if micro_batch_count < sizes.dp_size:
-        notes.append(f"only {micro_batch_count} can work on a step")
+        notes.append(f"only {micro_batch_count} can work on a step, since it has too few micro-batches")
     wasted = wasted_share(sizes)
     if wasted > _MAX_WASTE:
         even_size = even_batch_size(sizes.global_batch, sizes.batch_size, sizes.dp_size)

@@ -108,8 +108,8 @@ class TransformersFormat(ModelFormat):
         surviving = surviving_update(trained, initial, half_dtype)
         if not surviving >= MIN_SURVIVING_UPDATE:  # This is also so for NaN.
             log.info(
-                f"The model came in {_dtype_name(half_dtype)}, but rounding to that would keep only {surviving:.0%} of "
-                "the change in its weights. So this export is in float32."
+                f"The pretrained model is stored in {_dtype_name(half_dtype)}, but rounding to that would keep only "
+                f"{surviving:.0%} of the change in its weights. So the trained model is saved in float32."
             )
         return surviving >= MIN_SURVIVING_UPDATE
 

@@ -110,6 +110,6 @@ def register_tagger_if_missing(config: "PretrainedConfig", model_name: str) -> N
     attributes = {"config_class": type(config), "__module__": classifier.__module__}
     taggers._extra_content[type(config)] = type(name, (GenericForTokenClassification, *other_bases), attributes)
     log.warning(
-        f"transformers has no tagger for a {config.model_type} such as {model_name}, so surestep supplies one. Use the "
-        "trained model with --predict, since transformers alone cannot open it."
+        f"transformers has no token classifier for a {config.model_type} such as {model_name}, so surestep supplies "
+        "one. Use the trained model with --predict, since transformers alone cannot open it."
     )

@@ -185,8 +185,8 @@ def _fit_to_model(
 
     if exported != model_labels and set(exported) <= set(model_labels):
         log.warning(
-            f"{loader.name} knows the labels of id2label by other numbers. Numbers in the data are read by "
-            f"id2label, but the model and its exports keep their own order: {list_names(model_labels, 10)}."
+            f"{loader.name} gives the labels of id2label other numbers. Numbers in the data are read by "
+            f"id2label, but the model keeps its own order, also when it is saved: {list_names(model_labels, 10)}."
         )
         name_in_data = dict(zip(exported, names, strict=True))
         names = [name_in_data.get(name, name) for name in model_labels]
@@ -214,8 +214,8 @@ def _warn_if_head_has_other_labels(source: str, old_labels: list[str], new_label
     changes = [f"{old} for {new}" for old, new in zip(old_labels, new_labels, strict=True) if old != new]
     if changes and not old_labels[0].startswith("LABEL_"):  # transformers calls unnamed labels LABEL_0 and so on.
         log.warning(
-            f"The head of {source} was trained on other labels, and starts with its row of {list_names(changes)}. Its "
-            "first metrics mean little, until it has learned the new ones."
+            f"The head of {source} was trained on other labels, and starts with its weights of {list_names(changes)}. "
+            "Its first metrics mean little, until it has learned the new labels."
         )
 
 

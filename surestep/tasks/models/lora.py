@@ -69,7 +69,7 @@ def settings_from_options(
             raise SurestepError(f'lora_args has "{name}", which has an option of its own: give --{OPTION_NAMES[name]}.')
         if name not in _known_settings():
             suggestion = did_you_mean(name, _known_settings())
-            raise SurestepError(f'lora_args has "{name}", which peft\'s LoraConfig lacks.{suggestion}')
+            raise SurestepError(f'lora_args has "{name}", which is not a setting of peft\'s LoraConfig.{suggestion}')
         if name in ("modules_to_save", "target_parameters") and isinstance(value, str):
             value = [part.strip() for part in value.split(",")]
         settings[name] = value
@@ -153,7 +153,7 @@ def _check_is_supported(adapter: SavedAdapter) -> None:
     peft_type = adapter.settings.get("peft_type", "LORA")
     if peft_type != "LORA":
         raise SurestepError(
-            f"{adapter.folder} is a {peft_type} adapter, but only LoRA is read. Merge it with peft first."
+            f"{adapter.folder} is a {peft_type} adapter, but only LoRA is supported. Merge it with peft first."
         )
     initialization = adapter.settings.get("init_lora_weights", True)
     if initialization not in _SUPPORTED_INITIALIZATIONS:

@@ -141,7 +141,7 @@ class ModelLoader:
         elif not user_name or not adapter.base_name or Path(user_name).resolve() == Path(adapter.base_name).resolve():
             self._use_base_of(adapter)
         elif adapter.holds_base:
-            log.warning(f"{adapter.folder} holds a base of its own, but the adapter is put on {user_name}.")
+            log.warning(f"{adapter.folder} contains its own base model, but the adapter is applied to {user_name}.")
 
     def _use_base_of(self, adapter: SavedAdapter) -> None:
         is_model = adapter is self._model_adapter
@@ -156,8 +156,8 @@ class ModelLoader:
             self.name = self._base_name = adapter.base_name
         elif is_model or not self.name or (adapter.is_checkpoint and not self.context.eval_path):
             raise SurestepError(
-                f"{adapter.folder} is an adapter that names no base. Give the merged model as --model, such as its "
-                "run's final/. Or give the base as --model, and an adapter's folder as --init_from."
+                f"{adapter.folder} is an adapter that names no base model. Give the merged model as --model, such as "
+                "its run's final/. Or give the base as --model, and an adapter's folder as --init_from."
             )
 
         if is_model or adapter.holds_base:  # The user's `revision` and `subfolder` then do not describe the base.
@@ -168,7 +168,9 @@ class ModelLoader:
 
     def _check_options_without_lora(self) -> None:
         if self._quantize:
-            raise SurestepError("quantize is 4bit, and such weights cannot train. Give --lora_rank, as in QLoRA.")
+            raise SurestepError(
+                "quantize is 4bit, and quantized weights cannot be trained. Give --lora_rank, as in QLoRA."
+            )
         if self._user_settings and not (self.context.is_eval or self.context.previous_state):
             options = dict.fromkeys(lora.OPTION_NAMES.get(name, "lora_args") for name in self._user_settings)
             raise SurestepError(
@@ -276,13 +278,15 @@ class ModelLoader:
         if context.is_predict and self._new_weights and not gets_other_weights:
             raise SurestepError(
                 f"{self.name} has no trained {list_names(sorted(self._new_weights))}, so it would predict at random. "
-                "Give the work_dir of a run, or an export such as best/ as --model."
+                "Give the work_dir of a run, or a trained model such as its best/ as --model."
             )
         if self.has_lora and location != self._base_name:  # peft writes this name into the adapter's config.
             model.name_or_path = model.config.name_or_path = self._base_name or ""
         if getattr(model, "is_quantized", False):
             if not self.has_lora and not context.is_eval:
-                raise SurestepError(f"{self.name} is quantized, and such weights cannot train. Give --lora_rank.")
+                raise SurestepError(
+                    f"{self.name} is quantized, and quantized weights cannot be trained. Give --lora_rank."
+                )
             hub.disable_weight_repacking(model)
         quirks.add_hooks(model)
         return model
@@ -340,7 +344,7 @@ class ModelLoader:
         unused = f" It has {list_names(sorted(report.unexpected), 3)} instead." if report.unexpected else ""
         raise SurestepError(
             f"{self.name} has no weights that fit {list_names(random_weights, 3)} of {type(model).__name__}.{unused} "
-            "Check that its files are whole and belong to its config.json. To start those weights at random, give "
+            "Check that its files are complete and belong to its config.json. To start those weights at random, give "
             "--model_kwargs ignore_mismatched_sizes=true."
         )
 
@@ -400,7 +404,7 @@ class ModelLoader:
         if rows_for_tokens > max(embedding_rows(model), len(tokenizer), self._adapter_embedding_rows):
             raise SurestepError(
                 f"{self._adapter.folder} has {rows_for_tokens:,} tokens, and the tokenizer {len(tokenizer):,}. Give "
-                "the add_tokens and chat_template of its run, or one of that run's exports."
+                "the add_tokens and chat_template of its run, or give that run's best/ or final/."
             )
         return max(self._adapter_embedding_rows, rows_for_tokens)
 
@@ -459,11 +463,11 @@ class ModelLoader:
         shortcoming = self._find_adapter_shortcoming(peft_model)
         merges = export == "merged" or bool(shortcoming)
         if shortcoming and export != "merged":
-            log.info(f"{shortcoming}, so exports hold the merged model, and the adapter in adapter/.")
+            log.info(f"{shortcoming}, so the model is saved merged, with the adapter in its adapter/ folder.")
         elif not merges and getattr(model, "is_quantized", False):
             log.info(
-                "The adapter is trained on the quantized base. Load that the same way to use it, or set lora_export "
-                "to merged for an export that scores as it does here."
+                "The adapter is trained on the quantized base model. To use it, load the base model with the same "
+                "quantization. Or set lora_export to merged, which saves a model that gets the same metrics as here."
             )
         AdapterFormat(peft_model, self.source, merges, frozen_names, shortcoming).attach_to_model()
         return peft_model
@@ -518,7 +522,7 @@ class ModelLoader:
     def _find_adapter_shortcoming(self, model: "PeftModel") -> str:
         """Return why the adapter and its base do not make the trained model again, or "" if they do."""
         if self.base_changes:
-            return f"An adapter cannot carry {' or '.join(self.base_changes)}"
+            return f"An adapter cannot store {' or '.join(self.base_changes)}"
         if not lora.can_peft_reload(model):
             return "peft would skip some weights of this architecture's adapter as it loads them"
         return ""

@@ -47,7 +47,7 @@ class PushToHub(Observer):
         """Replace the model in the repository by the export in `folder`. An error message ends with `advice`."""
         from huggingface_hub import HfApi
 
-        with self._explain_errors(f"The model is whole in {folder}. {advice}"):
+        with self._explain_errors(f"The complete model is in {folder}. {advice}"):
             api = HfApi()
             api.upload_folder(
                 repo_id=self.repository,
@@ -64,4 +64,6 @@ class PushToHub(Observer):
             yield
         except Exception as error:  # The Hub's client raises errors of many unrelated classes.
             reason = " ".join(str(error).split())
-            raise SurestepError(f'push_to_hub is "{self.repository}", but: {reason}\n{advice}') from None
+            raise SurestepError(
+                f'push_to_hub is "{self.repository}", but the request failed: {reason}\n{advice}'
+            ) from None
