@@ -89,39 +89,94 @@ log = WrappedLogger(__name__)
 
 
 class Trainer:
-    """Trains and evaluates a model, on one process or many. `train()` resumes from `work_dir` if that has a run.
+    """Trains and evaluates a model, on one process or many. `train()` resumes the run in `work_dir`, if there is one.
 
-    All ranks make the Trainer and call its methods together, unless a method says otherwise. docs/python.md is the
-    manual, and docs/options.md lists the options.
+    Start the script with `python`, `accelerate launch`, `torchrun` or `deepspeed`. All ranks create the Trainer and
+    call its methods together, unless a method says otherwise. The model exists before the Trainer does, so call
+    `torch.manual_seed` before you build it if its starting weights must be reproducible.
+
+    The Trainer acts on the `resume` option as soon as it is created: it downloads the run from a `mirror`, takes its
+    batch sizes from the checkpoint, and skips `init_from` if there is a checkpoint.
+
+    Trainers in one process share its random generators. So they may run one after another, or one inside another's
+    hook, and in any thread. They may not run in two threads at once: the second one raises an error.
 
     Args:
-        model: The module to train. Without a `loss_fn` it must return its loss, as a number or in a mapping.
+        model: The module to train. A batch that is a mapping is passed as `model(**batch)`, and a tuple as
+            `model(*batch)`. Without a `loss_fn`, the model must return its loss, as a single number or in a mapping.
+            The Trainer trains on the key `loss`, or else on the sum of the `*_loss` keys, each multiplied by its entry
+            in the `loss_weights` option. Every single number in the mapping is logged.
         train_dataset: A map-style or iterable dataset, a weighted `Mix` of several, or a DataLoader. Without one, the
             Trainer can only evaluate and predict.
         val_dataset: The validation set, or a mapping of names to several.
-        *positional: Options by position, starting with `batch_size`. docs/python.md gives their order.
-        test_dataset: A set that is scored with the best weights when the run finishes.
-        collate_fn: Makes a batch from a list of examples.
-        loss_fn: Computes the loss as `loss_fn(output, batch)`. It may also be a module, or one of torch's losses.
+        *positional: Options by position, in this order: `batch_size`, `weight_decay`, `lr`, `warmup_ratio`,
+            `num_workers`, `lr_scheduler`, `enable_ema`, `num_epoch`, `log_to`, `work_dir`, `tb_logdir`,
+            `save_strategy`, `save_step`, `save_epoch`, `eval_strategy`, `eval_step`, `save_total_limit`.
+        test_dataset: A dataset that is evaluated with the best weights when the run finishes.
+        collate_fn: Makes a batch from a list of examples, as `collate_fn(examples)`.
+        loss_fn: Computes the loss as `loss_fn(output, batch)`, for a model that returns none. It may also be a module,
+            whose parameters then train too. One of torch's losses, such as `nn.CrossEntropyLoss()`, is called with the
+            model's output, or its `"logits"`, and the batch's target, such as the `y` of `(x, y)`.
         batch_fn: Transforms each batch once it is on the device, in training and in evaluation.
         train_batch_fn: Transforms each training batch after `batch_fn`, for example to augment it.
         batch_weight: Returns the number of items that a batch's loss is the mean of, such as its labelled tokens, or
-            a mapping with such a number for each loss. Micro-batches and ranks are weighted by it. Without it, the
-            number is found by a check before the first step.
-        lengths: The length of each training example, or a function that returns an example's length. Examples of
-            similar length then share a micro-batch.
+            a mapping with such a number for each loss. It gets the batch on the CPU, before `batch_fn`. Micro-batches
+            and ranks are weighted by it. Without it, the number is found by a check before the first step.
+        lengths: One length for each training example, or a function that returns an example's length. Examples of
+            similar length then share a micro-batch. The default is the dataset's `lengths` attribute, if it has one.
+            Validation and test sets use that attribute too.
         sampler: A sampler or batch sampler that chooses the order of the training examples.
-        optimizers: Your own optimizer, an `(optimizer, scheduler)` pair or a list of those, or a mapping of names to
-            several optimizers with a loss each.
-        companions: Modules by name, such as a teacher, that go to the device but are neither trained nor saved.
-        metrics: The evaluation's metrics, by name. docs/losses.md describes their forms.
-        sample_fn: Called with the Trainer after each evaluation. The text and media that it returns are logged.
-        tokenizer: It is saved with every exported model, and decodes the examples that `explain()` shows.
-        callbacks: Your `Callback`s, which run after the built-in ones.
-        loggers: Your own loggers, in addition to those that `log_to` names.
-        config: Several options at once. Keywords override it.
+        optimizers: Your own optimizer, an `(optimizer, scheduler)` pair, or a list of those, which share one loss. For
+            several optimizers with a loss each, as in a GAN, give a mapping of names to optimizers or to their
+            settings, such as `{"critic": {"lr": 2e-3}, "generator": {"every": 5}}`.
+        companions: Frozen modules by name, such as a teacher, that you call yourself. They are moved to the device and
+            put in eval mode, and are neither trained nor saved.
+        metrics: The metrics to compute in each evaluation, by name. Each has one of these forms:
+
+            - `function(output, batch)` returns a value for each example or token, and the metric is their mean.
+            - In a pair `(collect, compute)`, `collect(output, batch)` returns small values, such as the predictions
+              and the labels. `compute` gets those of the whole dataset, in its order, and returns a number or a
+              mapping of several.
+            - In `(None, compute)`, `compute` gets the other metrics by name, as for a perplexity from the loss.
+            - A torchmetrics object gets the model's output, or its `"logits"`, and the target. It may also be the
+              `compute` of a pair.
+        sample_fn: Called as `sample_fn(trainer)` on every rank after each evaluation, in eval mode and without
+            gradients. It returns a mapping of names to numbers, text, `Image`, `Audio` or `Histogram`, which is logged.
+        tokenizer: A tokenizer to save with every exported model. It also decodes the examples that `explain()` shows.
+        callbacks: Your `Callback` objects, which run after the built-in ones.
+        loggers: Your own loggers, in addition to those that the `log_to` option names. A logger is any object with a
+            method `log(items, step, prefix)`, which is called on rank 0.
+        config: Several options at once, as a `Config`. Keywords override it.
         launch: The ranks and the task that the command line has set up. Scripts leave it out.
-        **options: Any option, by its name.
+        **options: Any option, by its name, such as `lr=3e-4`.
+
+    Attributes:
+        model (torch.nn.Module): Your module, without any wrapper.
+        model_wrapped (torch.nn.Module): The DDP, FSDP or DeepSpeed wrapper around the model.
+        batch (Batch): This rank's last micro-batch.
+        output (ModelOutput): The model's output for that micro-batch.
+        accelerator (accelerate.Accelerator): The run's `Accelerator`.
+        optimizer (torch.optim.Optimizer): The optimizer, as `Accelerator.prepare` returned it. If the run has several,
+            this is the first.
+        optimizers (dict[str, torch.optim.Optimizer]): All optimizers, by name.
+        lr_scheduler (object): The scheduler of `optimizer`, as `Accelerator.prepare` returned it.
+        companions (Mapping[str, torch.nn.Module]): The `companions`, by name.
+        config (Config): The run's options. It is frozen, but a copy of it is not.
+        work_dir (Path): The run directory. Without the `work_dir` option, it is a new directory under `runs/`.
+        total_steps (int): The number of steps in the whole run.
+        finished (bool): Whether the run has finished. It is false during training, and after a stop before the end.
+        runtime (Runtime): The ranks, the prepared model and the training data, for callbacks and tasks.
+
+    Examples:
+        ```python
+        from surestep import Trainer
+
+        trainer = Trainer(
+            model, train_dataset, val_dataset, loss_fn=nn.CrossEntropyLoss(), lr=3e-4, num_epoch=3, work_dir="runs/a"
+        )
+        trainer.train()
+        print(trainer.evaluate()["loss"])
+        ```
     """
 
     # Subclasses and callbacks add attributes of their own, so a new attribute here must avoid names they might choose.
@@ -349,8 +404,13 @@ class Trainer:
     def train(self, resume: bool | str | Path | None = None) -> dict[str, float]:
         """Train until the last step, or until the run is stopped.
 
+        By default, training continues from the newest complete checkpoint in `work_dir`. When the run finishes, the
+        model is exported to `final/` there. The global random generators are left as they were before the call.
+
         Args:
-            resume: Overrides the `resume` option: True for the newest checkpoint, False for none, or a checkpoint.
+            resume: Overrides the `resume` option. True continues from the newest checkpoint, False starts a new run,
+                and a path names a checkpoint. A value that would undo what the Trainer did for that option when it
+                was created is an error. Give it to `Trainer` instead.
 
         Returns:
             The latest value of every metric, as in `figures`.
@@ -431,6 +491,19 @@ class Trainer:
         """Run the forward and backward passes of one step, and update each optimizer that is due.
 
         Override this for a step of your own, and build it from `micro_batches`, `forward`, `backward` and `update`.
+
+        Args:
+            step: The step to run. `step.number` is its number, from 1.
+
+        Examples:
+            ```python
+            class MyTrainer(Trainer):
+                def train_step(self, step):
+                    for batch in self.micro_batches(step):
+                        losses = self.forward(batch)
+                        self.backward(losses["loss"] + penalty(self.model))
+                    self.update()
+            ```
         """
         for updater in self.backend.updaters:
             if step.number % updater.every == 0:
@@ -441,7 +514,9 @@ class Trainer:
     def micro_batches(self, step: Step, optimizer: str | None = None) -> Iterator[Batch]:
         """Yield this rank's micro-batches of `step` on the device, and seed the random generators for each.
 
-        If the run has several optimizers, `optimizer` names the one that these passes are for.
+        Args:
+            step: The step that `train_step` was given.
+            optimizer: The name of the optimizer that these passes are for, if the run has several.
         """
         for batch in self.step_runner.micro_batches(step, optimizer):
             self.batch = batch
@@ -449,12 +524,23 @@ class Trainer:
             yield batch
 
     def forward(self, batch: Batch) -> Scalars:
-        """Call the model and `loss_fn` on `batch`, and return the losses and other scalar outputs by name."""
+        """Call the model and `loss_fn` on one micro-batch. This is for use in `train_step`.
+
+        Args:
+            batch: A micro-batch from `micro_batches`.
+
+        Returns:
+            The losses and the output's other single numbers, by name.
+        """
         self.output = self.step_runner.forward(batch)
         return self.objective.extract_scalars(self.output, batch)
 
     def backward(self, losses: torch.Tensor | Mapping[str, object]) -> None:
-        """Weight, log and back-propagate a loss, or a mapping of losses. Call it once for each micro-batch."""
+        """Weight, log and back-propagate a loss. Call it once for each micro-batch in `train_step`.
+
+        Args:
+            losses: One loss, or a mapping such as `forward` returns.
+        """
         self.step_runner.backward(losses)
 
     def update(self) -> None:
@@ -472,9 +558,10 @@ class Trainer:
             self._fire("on_log", new_metrics)
 
     def maybe_eval(self) -> None:
-        """Evaluate if `eval_strategy` says so. It is called after every step.
+        """Evaluate if `eval_strategy` says so. The loop calls this after every step.
 
-        An override calls `evaluate()` whenever it wants to, and must decide alike on all ranks.
+        Override it to evaluate at times of your own, by calling `evaluate()`. All ranks must make the same decision.
+        An override replaces `eval_strategy`, including its evaluation of the last step.
         """
         config = self.config
         if not self._has_eval or config.eval_strategy == "none":
@@ -484,7 +571,10 @@ class Trainer:
             self._step_eval_metrics = self.evaluate()
 
     def maybe_save(self) -> None:
-        """Save if `save_strategy` says so. It is called last in every step. An override calls `save()` to save."""
+        """Save a checkpoint if `save_strategy` says so. The loop calls this last in every step.
+
+        Override it to save at times of your own, by calling `save()`. The run still saves when it ends or is stopped.
+        """
         config = self.config
         if self._progress.is_due(config.save_strategy, config.save_step, config.save_epoch):
             self._save_current_step(self._outputs.namer.scheduled_name())
@@ -625,7 +715,7 @@ class Trainer:
 
     @property
     def figures(self) -> dict[str, float]:
-        """The latest value of every logged metric, by names such as "eval/loss"."""
+        """The latest value of every logged metric, by its name with the prefix, as in `figures["eval/loss"]`."""
         return self._progress.figures
 
     @figures.setter
@@ -634,18 +724,33 @@ class Trainer:
 
     @property
     def last_checkpoint(self) -> Path | None:
-        """The checkpoint that this Trainer has last saved or resumed from."""
+        """The checkpoint that this Trainer has last saved or resumed from, or None if there is none."""
         return self.run.last_checkpoint
 
     def get_model_param_count(self, trainable_only: bool = False) -> int:
-        """Return the number of parameters of the whole model, also where it is sharded. A tied weight counts once."""
+        """Count the parameters of the whole model, also if it is sharded. A tied weight counts once.
+
+        Args:
+            trainable_only: Whether to leave out the frozen parameters.
+
+        Returns:
+            The number of parameters.
+        """
         return self.backend.trainable.count_in_model(trainable_only)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch to eval mode and to the averaged weights, if any, and turn off autograd unless `eval_grad` is set.
+        """Return a context in which the model is as it is in an evaluation.
 
-        On exit all of that is undone, and the random generators are restored.
+        Inside it, the model is in eval mode, and autograd is off unless the `eval_grad` option is set. If the run has
+        an EMA or a schedule-free optimizer, the model has the averaged weights. On exit all of that is undone, and the
+        random generators are restored.
+
+        Examples:
+            ```python
+            with trainer.evaluating():
+                logits = trainer.runtime.forward(trainer.runtime.collate(examples)).logits
+            ```
         """
         self._full_weights.refuse_if_open("The model was evaluated or exported")
         with in_one_thread(), seeding.preserved(), self.step_runner.throughput.paused(), ExitStack() as stack:
@@ -661,17 +766,23 @@ class Trainer:
                 yield
 
     def full_weights(self, *parts: torch.nn.Module | torch.nn.Parameter) -> AbstractContextManager[None]:
-        """Return a context in which the weights can be read and edited as on one process, on every back end.
+        """Return a context in which the weights can be read and edited as on one process, with every backend.
 
-        Inside it autograd is off, and each parameter acts as a whole, plain tensor in the dtype that the model was
-        built in. Edits reach the shards and the master weights when it ends, so the model cannot be called before.
-        All ranks enter it together, and must make the same edits. For example, in `on_step_end`::
-
-            with trainer.full_weights():
-                trainer.model.scale.clamp_(max=0.25)
+        Inside it, autograd is off, and each parameter acts as a full, plain tensor in the dtype that the model was
+        built in. Edits reach the shards and the master weights when the block ends. So call the model only after the
+        block, and keep no views of the weights beyond it. All ranks enter it together, and must make the same edits.
 
         Args:
-            *parts: The modules or parameters that are needed. The default is all, for which each rank must have room.
+            *parts: The modules or parameters that are needed. The default is the whole model, for which each rank must
+                then have enough memory.
+
+        Examples:
+            ```python
+            class Clamp(Callback):
+                def on_step_end(self, trainer):
+                    with trainer.full_weights(trainer.model.head):
+                        trainer.model.head.bias.clamp_(-0.1, 0.1)
+            ```
         """
         return self._full_weights.of(parts)
 
@@ -682,12 +793,15 @@ class Trainer:
     def evaluate(self, dataset: Dataset | None = None) -> dict[str, float]:
         """Evaluate the model, and log the metrics. Every example counts exactly once, on any number of ranks.
 
+        Before `train()` or `load()`, this evaluates the model as you gave it, even if `work_dir` has a run.
+
         Args:
-            dataset: A dataset, or a mapping of names to several. The default is the validation set. Metrics are
-                logged under "eval/", or under "other/" if they would be mistaken for the run's validation metrics.
+            dataset: A dataset, or a mapping of names to several. The default is the validation set. Metrics are logged
+                under `eval/`, or under `other/` if they would be mistaken for the run's validation metrics, as those
+                of another dataset would.
 
         Returns:
-            The metrics, without that prefix. Every rank gets the same.
+            The metrics without that prefix, as in `{"loss": 1.93}`. Every rank gets the same.
         """
         if not self._outputs.evaluates:  # A replay may skip the evaluations.
             self._progress.evaluated_at = self._progress.step  # It also decides which steps log training metrics.
@@ -713,11 +827,19 @@ class Trainer:
         return metrics
 
     eval_loop = evaluate
+    """Another name for `evaluate`."""
 
     def test(self, dataset: Dataset) -> dict[str, float]:
-        """Return the metrics over all of `dataset`, and log them under "test/".
+        """Evaluate the run's best weights on all of `dataset`, and log the metrics under `test/`.
 
-        The run's best weights are tested, unless `load()` has chosen others. The model then gets its own weights back.
+        If the run has no best weights, its latest are used. If `load()` has chosen weights, those are used. The model
+        gets its own weights back afterwards.
+
+        Args:
+            dataset: The test set.
+
+        Returns:
+            The metrics, without the prefix. Every rank gets the same.
         """
         weights = self._outputs.weights
         source = weights.find_weights_to_test()
@@ -728,7 +850,18 @@ class Trainer:
         return metrics
 
     def predict(self, dataset: Dataset) -> ModelOutput:
-        """Return the model's outputs for every example, in the dataset's order. Every rank gets them, on the CPU."""
+        """Run the model on a dataset in eval mode, and return its outputs.
+
+        Before `train()` or `load()`, this uses the model as you gave it, even if `work_dir` has a run.
+
+        Args:
+            dataset: The examples to predict.
+
+        Returns:
+            The outputs for all examples, in the dataset's order and on the CPU. Every rank gets them. They have the
+                structure of the model's output, without single numbers such as the loss. In each tensor, the first
+                dimension has the examples' rows, and an example may have any number of rows.
+        """
         self._outputs.weights.warn_if_initial_weights("predict")
         with self.evaluating():
             return self.eval_runner.predict(dataset)
@@ -738,10 +871,18 @@ class Trainer:
         """Load weights into the model. This is not allowed while `train()` runs.
 
         Args:
-            weights: "best", "final" or "last" for the run's own, or the path of an export, a checkpoint or a file.
+            weights: `"best"`, `"final"` or `"last"` (the newest checkpoint) for the run's own weights. Or the path of
+                an exported model, a checkpoint or a weights file.
 
         Returns:
             The path that the weights were read from.
+
+        Examples:
+            ```python
+            trainer = Trainer(model, work_dir="runs/a")
+            trainer.load("best")
+            outputs = trainer.predict(examples)
+            ```
         """
         self._initial_state.capture()
         path = self._outputs.weights.load(weights)
@@ -750,9 +891,12 @@ class Trainer:
         return path
 
     def save(self) -> Path:
-        """Save a checkpoint, and return its path.
+        """Save a checkpoint.
 
         While `train()` runs, any one rank may call this, and the save happens once the current step is complete.
+
+        Returns:
+            The checkpoint's path.
         """
         if self.run.is_training:
             self._requests.local.add(SAVE)
@@ -769,11 +913,11 @@ class Trainer:
     def export(
         self, folder: str | Path | None = None, *, dtype: torch.dtype | None = None, merge: bool | None = None
     ) -> Path:
-        """Save the model for use elsewhere, with its averaged weights if there is an average.
+        """Save the model for use elsewhere, without training state. If the run has averaged weights, those are saved.
 
         Args:
-            folder: Where to write it. The default is work_dir/final.
-            dtype: The dtype of the exported weights. By default it is chosen as for best/ and final/.
+            folder: Where to write it. The default is `final/` in `work_dir`.
+            dtype: The dtype of the exported weights. By default it is chosen as for `best/` and `final/`.
             merge: For a peft model, True writes the whole model with the adapter merged in, and False the adapter.
 
         Returns:
@@ -785,9 +929,13 @@ class Trainer:
         return folder
 
     def log(self, items: Mapping[str, object], prefix: str = "train") -> None:
-        """Send numbers, text and media to every logger, at the current step and under names that start with `prefix`.
+        """Send values to every logger, at the current step.
 
-        Any one rank may call this. Rank 0's values are the ones that are written.
+        Any one rank may call this. Only rank 0's values are written.
+
+        Args:
+            items: Numbers, text, `Image`, `Audio` or `Histogram` objects, by name.
+            prefix: The start of their logged names. By default, `{"kl": 0.1}` is logged as `train/kl`.
         """
         if not self._probe_passes.is_running:  # A model or a loss may log, and these passes are no part of the run.
             metrics = self.loggers.log(items, prefix)
@@ -795,11 +943,12 @@ class Trainer:
                 self._monitor.note_logged(metrics)
 
     def stop(self, reason: str = "trainer.stop()", finished: bool = False) -> None:
-        """Stop all ranks after the current step, with a checkpoint. Any one rank may call this.
+        """Stop all ranks after the current step, and save a checkpoint. Any one rank may call this.
 
         Args:
-            reason: The text that is shown to the user, and written to status.json.
-            finished: Whether the run then counts as finished. If so, final/ is exported, and a restart trains no more.
+            reason: The text that is shown to the user, and written to `status.json`.
+            finished: Whether the run then counts as finished. If so, the model is exported to `final/`, and starting
+                the run again trains no further.
         """
         self._requests.stop(reason, finished)
 

@@ -10,9 +10,10 @@ from .library_output import hiding_kernel_advice
 
 
 class SurestepError(ValueError):
-    """A mistake in the user's options, data or code.
+    """A mistake in the options, the data or your code, which you can correct. It is a `ValueError`.
 
-    Its message says which value is wrong, where, and how to fix it. The command line prints it without a traceback.
+    Its message says which value is wrong, where, and how to fix it. The command line prints it without a traceback,
+    and exits with code 2.
     """
 
 

@@ -104,25 +104,45 @@ def show_info() -> AbstractContextManager[None]:
 
 
 class WrappedLogger:
-    """A logger for code that runs on all ranks.
+    """Prints messages from code that runs on all ranks, without disturbing a progress bar.
 
-    By default only rank 0's message is shown. With `on_rank0=False`, every rank that makes the call shows it, with its
-    rank in front.
+    By default only rank 0's message is shown. With `on_rank0=False`, every rank that makes the call shows it, and the
+    other ranks put their number in front. During a run, messages also go to its log file.
+
+    Args:
+        name: The name of the Python logger, which becomes a child of the logger `surestep`.
+
+    Examples:
+        ```python
+        from surestep.loggers import WrappedLogger
+
+        log = WrappedLogger(__name__)
+        log.info("The data is ready.")
+        ```
     """
 
     def __init__(self, name: str = "user") -> None:
         self._logger = package_logger.getChild(name.removeprefix("surestep."))
 
     def debug(self, message: str, on_rank0: bool = True) -> None:
+        """Write a message to the run's log file, and not to the terminal."""
         self._logger.debug(message, extra={"every_rank": not on_rank0})
 
     def info(self, message: str, on_rank0: bool = True) -> None:
+        """Print a message on standard output, or on standard error if the `progress` option is json.
+
+        Args:
+            message: The text.
+            on_rank0: Whether only rank 0 prints it.
+        """
         self._logger.info(message, extra={"every_rank": not on_rank0})
 
     def warning(self, message: str, on_rank0: bool = True) -> None:
+        """Print a message on standard error, after "warning:"."""
         self._logger.warning(message, extra={"every_rank": not on_rank0})
 
     def error(self, message: str, on_rank0: bool = True) -> None:
+        """Print a message on standard error, after "error:". It raises no exception."""
         self._logger.error(message, extra={"every_rank": not on_rank0})
 
 

@@ -154,15 +154,26 @@ class TrainingData:
 
 
 class Runtime:
-    """The ranks, the prepared model and the run's files, as a task or a callback needs them.
+    """`trainer.runtime`: the ranks, the prepared model and the run's files, as a task or a callback needs them.
 
-    A Trainer has its runtime once it is built, so from `on_train_start` on, and not yet in `on_setup`.
+    It works the same on one process and under DDP, FSDP and DeepSpeed. The built-in tasks and commands use only this,
+    the Trainer's methods, and `surestep.extension`, which has what needs no Trainer, such as `to_device`, `probing` and
+    `Replay`. So your own code can do all that they do.
 
-    For example, this computes the logits of some examples, also where the model is sharded::
+    A Trainer has its runtime once it is built, so from `on_train_start` on, and not yet in `on_setup`. A method that is
+    marked "Collective" must be called by all ranks, in the same order. A rank may call the others alone.
 
+    Attributes:
+        data (TrainingData): The training set, and the steps that the run divides it into.
+
+    Examples:
+        This computes the logits of some examples, also if the model is sharded.
+
+        ```python
         runtime = trainer.runtime
         with trainer.evaluating():
             logits = runtime.forward(runtime.collate(examples)).logits
+        ```
     """
 
     def __init__(
@@ -202,17 +213,31 @@ class Runtime:
 
     @property
     def parallel_layout(self) -> str:
-        """The number of processes and the back end, as text for the start-up summary and for run.json."""
+        """The number of processes and the backend, as a text such as "2 processes, ZeRO-2"."""
         return self._backend.layout_description
 
     def gather(self, value: Result) -> list[Result]:
-        """Return every rank's `value`, in the order of the ranks. The values are pickled. Collective."""
+        """Collect one value from every rank. Collective.
+
+        Args:
+            value: This rank's value. It is pickled.
+
+        Returns:
+            Every rank's value, in the order of the ranks.
+        """
         return self._ranks.gather(value)
 
     def on_rank0(self, function: Callable[[], Result]) -> Result:
-        """Call `function` on rank 0 alone, and return its result on every rank. Collective.
+        """Call a function on rank 0 alone, and give its result to every rank. Collective.
 
-        If it raises a SurestepError or an OSError, every rank raises a SurestepError with that message.
+        Args:
+            function: It is called without arguments.
+
+        Returns:
+            What the function returned on rank 0.
+
+        Raises:
+            SurestepError: On every rank, if the function raises a SurestepError or an OSError.
         """
         return self._ranks.on_rank0(function)
 
@@ -238,13 +263,26 @@ class Runtime:
         return self._evaluator.objective.call_model.packs_rows
 
     def collate(self, examples: Sequence[Example]) -> Batch:
-        """Make a batch with the run's `collate_fn`, and move it to the device. `batch_fn` is not applied."""
+        """Make a batch with the run's `collate_fn`, and move it to the device. `batch_fn` is not applied.
+
+        Args:
+            examples: Examples such as the datasets have.
+
+        Returns:
+            The batch, which `forward` takes.
+        """
         return to_device(self._pipeline.batch_loader.collate_fn(list(examples)), self.device)
 
     def forward(self, batch: Batch) -> ModelOutput:
-        """Call the model on `batch` as an evaluation does, and return its output. `loss_fn` is not called.
+        """Call the model on a batch as an evaluation does. `loss_fn` is not called.
 
-        Use it inside `trainer.evaluating()`. It is collective where the model `is_sharded`.
+        Use it inside `trainer.evaluating()`. It is collective if the model `is_sharded`.
+
+        Args:
+            batch: A batch on the device.
+
+        Returns:
+            The model's output.
         """
         return self._evaluator.forward(batch)
 
@@ -253,9 +291,16 @@ class Runtime:
         return self._backend.eval_model(*arguments, **keywords)
 
     def score(self, dataset: Dataset, title: str = "test") -> dict[str, float]:
-        """Return the metrics over all of `dataset`, with the weights that the model now has. Nothing is logged.
+        """Evaluate the model's current weights on all of `dataset`, without logging anything. Collective.
 
-        `title` names the set in the progress bar and in errors. Use it inside `trainer.evaluating()`. Collective.
+        Use it inside `trainer.evaluating()`.
+
+        Args:
+            dataset: The dataset to evaluate on.
+            title: What the progress bar and error messages call the dataset.
+
+        Returns:
+            The metrics, by name.
         """
         return self._evaluator.score(dataset, title)
 
@@ -326,11 +371,19 @@ class Runtime:
     # What the user sees
 
     def progress_bar(self, title: str, total: int | None) -> AbstractContextManager[Callable[[int], object]]:
-        """Return a context that shows a bar over `total` examples, if bars are on. It yields a function to advance."""
+        """Return a context that shows a progress bar, if the `progress` option allows bars.
+
+        Args:
+            title: The text in front of the bar.
+            total: The number of examples, or None if that is unknown.
+
+        Returns:
+            A context that yields a function. Call that with a number of examples to advance the bar.
+        """
         return self._get_outputs().loggers.console.counting(title, total)
 
     def describe_run(self) -> str:
-        """Return the summary that `train()` prints first: the model, parallel setup, data and optimizers."""
+        """Return the startup summary that `train()` prints: the data, the model, the optimizers and the hardware."""
         return format_banner(self._backend, self._pipeline, self._spec.val_dataset)
 
     def describe_example(self, example: Example, tokenizer: object) -> str:
@@ -370,7 +423,7 @@ class Runtime:
     # Comparing this Trainer with a stored run
 
     def checkpoint_mismatches(self, state: CheckpointState) -> list[str]:
-        """Return the reasons why this Trainer cannot go on from the checkpoint whose state.json is `state`.
+        """Return the reasons why this Trainer cannot resume from the checkpoint whose state.json is `state`.
 
         The list is empty if it can. Collective.
         """

@@ -18,14 +18,39 @@ if TYPE_CHECKING:
 class Callback:
     """The base class for code that runs at fixed points of the training loop. Override the hooks that you need.
 
-    Hooks run on every rank, and get the Trainer as their argument. `trainer.batch` and `trainer.output` belong to the
-    rank's last micro-batch. The random generators are seeded from the step before each hook, so a hook draws the same
-    numbers after a resume. A callback that has state keeps it in checkpoints by way of `state_dict`.
+    Hooks run on every rank, in the order in which they are listed here, and get the Trainer as their argument.
+    `trainer.batch` and `trainer.output` belong to the rank's last micro-batch. A hook may modify the Trainer's `model`,
+    `train_dataset`, `optimizer` and `lr_scheduler`, but may not replace them.
+
+    The random generators are seeded from the step before each hook, so a hook draws the same numbers after a resume.
+    So are a callback's own generators, unless it has a `state_dict`, which must then contain them.
+
+    Examples:
+        ```python
+        from surestep import Callback
+
+
+        class Count(Callback):
+            seen = 0
+
+            def on_step_end(self, trainer):
+                self.seen += 1
+
+            def state_dict(self):
+                return {"seen": self.seen}
+
+            def load_state_dict(self, state):
+                self.seen = state["seen"]
+        ```
     """
 
     @property
     def name(self) -> str:
-        """The key under which `state_dict()` is saved. Set it to tell two callbacks of one class apart."""
+        """The key under which `state_dict()` is saved. The default is the name of the class.
+
+        Since states are saved by name, adding or reordering callbacks never breaks a resume. Set it if two callbacks
+        of one class have state.
+        """
         return vars(self).get("name", type(self).__name__)
 
     @name.setter
@@ -33,7 +58,11 @@ class Callback:
         vars(self)["name"] = name
 
     def on_setup(self, trainer: "Trainer") -> None:
-        """Called while the Trainer is being made, before it looks for a checkpoint or builds an optimizer."""
+        """Called while the Trainer is being created, before it looks for a checkpoint or builds an optimizer.
+
+        The Trainer has `model`, `accelerator`, `work_dir` and the datasets. Its `config` still lacks the values that
+        come from a checkpoint or from your DataLoader.
+        """
 
     def on_train_start(self, trainer: "Trainer") -> None:
         """Called at the start of every `train()`, after any checkpoint is loaded."""
@@ -45,19 +74,31 @@ class Callback:
         """Called before each step."""
 
     def on_before_update(self, trainer: "Trainer") -> None:
-        """Called when the step's gradients are complete, and not yet clipped."""
+        """Called when the step's gradients are complete, and not yet clipped.
+
+        Under DeepSpeed, read a gradient with `deepspeed.utils.safe_get_full_grad`. Under FSDP it is a DTensor.
+        """
 
     def on_step_end(self, trainer: "Trainer") -> None:
         """Called after the optimizer's update."""
 
     def on_eval_start(self, trainer: "Trainer") -> None:
-        """Called before an evaluation. The model is in eval mode, with the averaged (EMA) weights if there are any."""
+        """Called before an evaluation, inside `trainer.evaluating()`.
+
+        The model is in eval mode, with the averaged weights if there are any. A change of a module's mode is undone
+        after the evaluation, so make a lasting one in `on_log`.
+        """
 
     def on_eval_end(self, trainer: "Trainer") -> None:
-        """Called after an evaluation, still in eval mode. Its metrics are in `trainer.figures`."""
+        """Called after an evaluation, still inside `trainer.evaluating()`. Its metrics are in `trainer.figures`."""
 
     def on_log(self, trainer: "Trainer", figures: Mapping[str, float]) -> None:
-        """Called once in each step that has logged or evaluated. `figures` are the new metrics, such as "eval/loss"."""
+        """Called once in each step that has logged or evaluated. `best/` is already up to date with the new metrics.
+
+        Args:
+            trainer: The Trainer.
+            figures: The new metrics, by names such as `train/loss` and `eval/loss`.
+        """
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
         """Called after an epoch's last step and its evaluation, and before its save."""
@@ -69,14 +110,22 @@ class Callback:
         """
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """Called after everything is saved. `trainer.finished` is false if the run was stopped before its end."""
+        """Called after the last save and export. `trainer.finished` is false if the run stopped before its end."""
 
     def state_dict(self) -> StateDict:
-        """Return the tensors, numbers, text, lists and dicts to keep in a checkpoint. Rank 0's are the ones saved."""
+        """Return the state to keep in a checkpoint. Rank 0's state is the one that is saved.
+
+        Returns:
+            A dict that may contain tensors, numbers, text, lists and dicts.
+        """
         return {}
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Restore what `state_dict()` returned on rank 0. It is called on every rank."""
+        """Restore the state from a checkpoint. It is called on every rank.
+
+        Args:
+            state: What `state_dict()` returned on rank 0.
+        """
 
 
 class Observer(Callback):

@@ -21,15 +21,22 @@ from .stream import is_stream
 class Mix(ConcatDataset[Example]):
     """Several datasets by name, to give to a Trainer as its training, validation or test set.
 
-    In training, every step holds each set's share of the examples. In an evaluation, each set is scored by itself, and
-    the overall metrics are the mean of the sets' metrics, weighted by the shares. For example::
-
-        train, val = Mix({"news": news, "forum": forum}, weights={"news": 3, "forum": 1}).split(0.1)
+    In training, every step has each dataset's share of the examples. In an evaluation, each dataset is evaluated
+    separately, with metrics such as `eval/news/loss`. The overall metrics are their means, weighted by the shares.
 
     Args:
         sets: The datasets, by name. The collator must be able to put examples of all of them into one batch.
-        weights: Each set's relative share of the examples, by name or in the order of `sets`. Without weights, the
-            shares are proportional to the sets' sizes. A Mix that has a stream needs weights.
+        weights: Each dataset's relative share of the examples, by name or in the order of `sets`. Without weights, the
+            shares are proportional to the datasets' sizes. If any dataset is a stream, which has no length, weights
+            are required.
+
+    Examples:
+        ```python
+        from surestep import Mix, Trainer
+
+        train, val = Mix({"news": news, "forum": forum}, weights={"news": 3, "forum": 1}).split(0.1)
+        Trainer(model, train, val, max_steps=20).train()
+        ```
     """
 
     def __init__(
@@ -59,14 +66,14 @@ class Mix(ConcatDataset[Example]):
 
     @property
     def shares(self) -> dict[str, float]:
-        """Each set's share of the examples, by name. The shares add up to 1."""
+        """Each dataset's share of the examples, by name. The shares add up to 1."""
         weights = self.weights or {name: len(dataset) for name, dataset in self.sets.items()}
         total = math.fsum(weights.values())
         return {name: weight / total for name, weight in weights.items()}
 
     @cached_property
     def lengths(self) -> np.ndarray | None:
-        """The lengths of all sets' examples, in order, or None unless every set has `lengths`."""
+        """The lengths of all examples, in order, or None unless every dataset has `lengths`."""
         if self.has_stream:
             return None
         known = [lengths for lengths in map(_get_lengths, self.datasets) if lengths is not None]
@@ -74,20 +81,20 @@ class Mix(ConcatDataset[Example]):
 
     @property
     def fingerprint(self) -> str | None:
-        """A hash of the sets' `fingerprint` strings, which identify their content, or None unless every set has one."""
+        """A hash of the datasets' `fingerprint` strings, which identify their content, or None if any lacks one."""
         fingerprints = [getattr(dataset, "fingerprint", None) for dataset in self.datasets]
         if all(isinstance(fingerprint, str) for fingerprint in fingerprints):
             return content_hash(fingerprints)
         return None
 
     def split(self, share: float = 0.1) -> tuple["Mix", "Mix"]:
-        """Hold out a part of each set for validation. The part is drawn at random, but is the same in every run.
+        """Hold out a part of each dataset for validation. The part is drawn at random, but is the same in every run.
 
         Args:
-            share: The fraction of each set to hold out. At least one example is held out, and at least one is kept.
+            share: The fraction of each dataset to hold out. At least one example is held out, and at least one is kept.
 
         Returns:
-            The Mix to train on, and the Mix to validate on. Each set has the same share in both.
+            The Mix to train on, and the Mix to validate on. Each dataset has the same share in both.
         """
         if not 0 < share < 1:
             raise SurestepError(f"Mix.split({share}) needs a share between 0 and 1.")

@@ -17,11 +17,22 @@ _CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
 
 
 class Image:
-    """A picture to log. `pixels` holds it as RGB bytes of shape (H, W, 3).
+    """An image to log, with `trainer.log` or from a `sample_fn`.
 
-    `picture` is a PIL image, a matplotlib figure, or an array or tensor of shape (H, W), (C, H, W) or (H, W, C). A
-    batch of shape (N, C, H, W) or (N, H, W, C) is laid out as a grid. Values are uint8 or lie from 0 to 1; any other
-    range is rescaled.
+    Args:
+        picture: A PIL image, a matplotlib figure, or an array or tensor of shape (H, W), (C, H, W) or (H, W, C). A
+            batch of shape (N, C, H, W) or (N, H, W, C) is laid out as a grid. Values are uint8 or lie from 0 to 1; any
+            other range is rescaled.
+
+    Attributes:
+        pixels (numpy.ndarray): The image as RGB bytes of shape (H, W, 3).
+
+    Examples:
+        ```python
+        from surestep.loggers import Image
+
+        trainer.log({"grid": Image(generated)}, "sample")
+        ```
     """
 
     def __init__(self, picture: Any) -> None:
@@ -49,7 +60,12 @@ class Image:
 
 
 class Audio:
-    """A sound to log: one channel of samples from -1 to 1, at `rate` samples a second."""
+    """A sound to log, with `trainer.log` or from a `sample_fn`.
+
+    Args:
+        samples: One channel, as a tensor, an array or a list. Values outside of -1 to 1 are clipped.
+        rate: The sample rate in Hz.
+    """
 
     def __init__(self, samples: object, rate: int) -> None:
         self.samples = np.nan_to_num(_to_numpy(samples).squeeze()).clip(-1, 1)
@@ -67,7 +83,11 @@ class Audio:
 
 
 class Histogram:
-    """The distribution of the finite numbers among `values`, in 64 bins."""
+    """A distribution to log, in 64 bins, with `trainer.log` or from a `sample_fn`.
+
+    Args:
+        values: A tensor, an array or a list of any shape. Values that are not finite are left out.
+    """
 
     def __init__(self, values: object) -> None:
         flat = _to_numpy(values).ravel().astype(float)

@@ -17,9 +17,13 @@ from .media import Audio, Histogram, Image, Loggable
 
 
 class WandbLogger(Logger):
-    """Starts or resumes a W&B run on rank 0, and does nothing on the other ranks.
+    """Starts or resumes a Weights & Biases run on rank 0, and does nothing on the other ranks.
 
-    `settings` are passed to `wandb.init`, except for empty ones. The run is named after `work_dir` by default.
+    A Trainer creates its own if the `log_to` option names wandb. You can also use one without a Trainer.
+
+    Args:
+        work_dir: The folder in which W&B keeps its files. By default, the W&B run is named after it.
+        **settings: Arguments for `wandb.init`, such as `project` and `id`. Empty ones are left out.
     """
 
     def __init__(self, work_dir: str | Path, **settings: object) -> None:
@@ -49,6 +53,13 @@ class WandbLogger(Logger):
         self.run.define_metric("*", step_metric="step")
 
     def log(self, items: Mapping[str, object], step: int, prefix: str | None = "train") -> None:
+        """Log values at a step.
+
+        Args:
+            items: Numbers, text, `Image`, `Audio` or `Histogram` objects, by name.
+            step: The training step.
+            prefix: The start of their logged names, as in `train/loss`. With None, the names are used as they are.
+        """
         if self.run is not None:
             converted = {name: self._to_wandb(value) for name, value in prepare_items(items, prefix).items()}
             self.run.log({**converted, "step": step})
@@ -68,6 +79,7 @@ class WandbLogger(Logger):
         return value
 
     def log_config(self, config: Mapping[str, object]) -> None:
+        """Add a run's options to the W&B run's config, without any secrets in them."""
         if self.run is not None:
             self.run.config.update(redact(config), allow_val_change=True)
 
@@ -83,6 +95,7 @@ class WandbLogger(Logger):
         self._exit_code = 1
 
     def close(self) -> None:
+        """Finish the W&B run."""
         if self.run is not None:
             self.run.finish(exit_code=self._exit_code)
         self._audio_folder.cleanup()
