@@ -14,6 +14,10 @@ Keywords = dict[str, torch.Tensor]
 
 def add_hooks(model: "PreTrainedModel") -> None:
     """Register the hooks that this model needs. Most models need none."""
+    if getattr(model, "loss_type", "") is None:
+        # transformers infers the loss from the class's name. For one such as GPT2LMHeadModel, it would warn of a
+        # setting that the user has never made, and then take this loss.
+        model.loss_type = "ForCausalLM"
     if model.config.model_type == "molmo2":
         model.base_model.register_forward_pre_hook(_mark_tokens_as_text, with_kwargs=True)
     if model.config.model_type == "nllb-moe":
