@@ -177,7 +177,7 @@ def test_the_banner_and_last_line_say_what_runs_and_where_it_ends(tmp_path, said
     toys.train(tmp_path, stop=5)
     toys.train(tmp_path)
     banner = [message for message in said if message.startswith("surestep run")][-1]
-    for fact in ("48 for training", "12 (6 an epoch)", "global batch  8", "4,311", "fp32", "1 process", "step_5"):
+    for fact in ("48 for training", "12 (6 per epoch)", "global batch  8", "4,311", "fp32", "1 process", "step_5"):
         assert fact in banner
     assert str(tmp_path / "final") in said[-1]
 

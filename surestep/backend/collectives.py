@@ -49,12 +49,14 @@ class SyncContext:
 def gather_rows(rows: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Concatenate `rows` from all ranks along the first dimension, with gradients. Every rank must call it.
 
+    Call it in the model's `forward` or in `loss_fn`, equally often on every rank, as for in-batch negatives.
+
     Args:
         rows: This rank's tensor. Its number of rows may differ between the ranks, but its other sizes may not.
 
     Returns:
         All ranks' rows, and the index among them at which this rank's rows start. On one process, and outside a step
-        or an evaluation, the result is `(rows, 0)`.
+            or an evaluation, the result is `(rows, 0)`.
     """
     if not torch.compiler.is_compiling():  # A compiled function would be compiled anew for each value.
         SyncContext.gather_calls += 1

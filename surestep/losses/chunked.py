@@ -47,6 +47,9 @@ def chunked_cross_entropy(
         label_smoothing: As in `F.cross_entropy`.
         scale: The head's outputs are multiplied by this.
         soft_cap: If given, the scaled logits become `soft_cap * tanh(logits / soft_cap)`.
+
+    Returns:
+        The loss, which is a single number unless `reduction` is "none".
     """
     if not isinstance(head, nn.Module):
         raise SurestepError(

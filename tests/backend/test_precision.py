@@ -51,7 +51,7 @@ def plain(make=lambda net: [torch.optim.Adam(net.parameters(), 1e-4)]):
 def test_small_updates_add_up_and_resume_to_the_same_bits(tmp_path, layout):
     assert toys.difference(plain(), Rounded().net.state_dict()) > 5e-4
     said = research.assert_follows(tmp_path, layout.run, in_bf16, plain(), tolerance=1e-6)
-    assert "bf16 weights with fp32 masters" in said
+    assert "bf16 weights with fp32 master copies" in said
 
 
 def here(function, *arguments, **options):

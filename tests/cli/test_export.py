@@ -91,6 +91,6 @@ def test_exports_that_are_refused(run, tmp_path):
 def test_an_adapter_that_would_not_give_the_trained_model_is_not_exported_alone(tmp_path, tiny_models):
     data = table(tmp_path / "rows.csv", ROWS)
     classify(tiny_models, tmp_path / "run", "--train_data", data, "--max_steps", 1, "--lora_rank", 2)
-    with refused("cannot carry the labels.*Export the merged model"):
+    with refused("cannot store the labels.*Export the merged model"):
         surestep("export", tmp_path / "run", tmp_path / "out", "--as", "adapter")
     assert {path.name for path in tmp_path.iterdir()} == {"rows.csv", "run"}

@@ -31,7 +31,7 @@ def test_a_list_is_clipped_together_and_a_scheduler_steps_by_epoch(tmp_path, lay
     (sgd, halving), adam = given["optimizers"]
     expected = plain_loop(given["model"], [sgd, adam], after=lambda done: done % 3 or halving.step())
     said = assert_follows(tmp_path, layout.run, a_list, expected, stops=(3, 4), lr_interval="epoch")
-    assert "your SGD at lr 0.1 + Adam at lr 0.01" in said and "your StepLR, stepped once an epoch + constant" in said
+    assert "your SGD at lr 0.1 + Adam at lr 0.01" in said and "your StepLR, stepped once per epoch + constant" in said
 
 
 @layouts("single")
@@ -103,7 +103,7 @@ def test_the_banner_says_what_a_bare_optimizer_gets(tmp_path):
     said = research.train(
         tmp_path, model=model, optimizers=torch.optim.SGD(model.parameters(), 0.3), lr_scheduler="linear"
     )[1]
-    assert all(part in said for part in ("your SGD at lr 0.3", "linear decay to 0; lr_scheduler constant", "norm of 1"))
+    assert all(part in said for part in ("your SGD at lr 0.3", "linear decay to 0; set lr_scheduler", "norm of 1"))
 
 
 def test_what_people_try_first_is_told_what_to_write(tmp_path):

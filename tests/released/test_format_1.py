@@ -110,7 +110,7 @@ def test_a_run_whose_files_read_differently_resumes_on_todays_records(tmp_path, 
 @pytest.mark.parametrize("pure", [False, True])
 def test_a_run_in_bf16_gains_masters_unless_pure_bf16_is_set(tmp_path, said, pure):
     recipes.in_bf16(work_dir := copied("in_bf16", tmp_path), pure_bf16=pure)
-    assert any("with fp32 masters" in message for message in said) != pure
+    assert any("with fp32 master copies" in message for message in said) != pure
     weights = toys.weights(work_dir)
     assert weights["weight"].dtype == (torch.bfloat16 if pure else torch.float32)
     assert toys.difference(weights, load_file(recipes.FORMAT_1 / "in_bf16.safetensors")) < 5e-3

@@ -593,7 +593,7 @@ def test_a_run_saves_every_ten_minutes_and_keeps_two_of_those(tmp_path, four_min
         train(tmp_path, max_steps=30, callbacks=[four_minutes_a_step, toys.CrashAt(20)], mirror=far, **options)
     assert toys.checkpoints(far) == toys.checkpoints(tmp_path)
     assert sorted(json.loads(path.read_text())["step"] for path in tmp_path.glob("step_*/state.json")) == kept
-    assert bool(re.search(r"saves .*every \d+ minutes", "\n".join(said))) == bool(kept)
+    assert bool(re.search(r"checkpoints .*every \d+ minutes", "\n".join(said))) == bool(kept)
     train(tmp_path, max_steps=30, **options)
     train(far.parent / "unbroken", max_steps=30)
     toys.assert_same(far.parent / "unbroken", tmp_path)

@@ -310,7 +310,7 @@ def test_what_a_run_has_trained_on_is_never_held_out_later(tmp_path, said):
     with refused("val_share is 0.3, but the run has held out 0.1"):
         surestep(*flags, *run, "--val_share", 0.3, "--eval_only")
     surestep(*flags, *run, "--val_data", val, "--max_steps", 6)
-    assert any("examples      36 for training, 5 for eval" in message for message in said)
+    assert any("examples      36 for training, 5 for validation" in message for message in said)
     jsonl(data, sums(20) + sums(40)[:19:-1])
     surestep(*flags, *run, *test)
     assert "eval/loss" not in json.loads(said[-1])

@@ -83,7 +83,7 @@ def test_what_the_sets_are_called(words, names):
 @pytest.mark.parametrize(
     ("count", "flags", "message"),
     [
-        (3, ["--train_weights", 1, 2], "the sets are sums, faq, story. Give one number for each"),
+        (3, ["--train_weights", 1, 2], "the datasets are sums, faq, story. Give one number for each"),
         (1, ["--train_weights", 1, 2], "train_data is not several sets"),
         (2, ["--train_weights", "sums=1", "faqs=2"], 'Did you mean "faq"'),
         (1, ["--train_weights", 0], "train_data is not several sets"),

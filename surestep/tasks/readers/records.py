@@ -282,6 +282,11 @@ def _unquote(item: str) -> str:
 # Warnings
 
 
+def is_about_unused_fields(message: str) -> bool:
+    """Return whether a message of `DataWarnings` only lists unused fields, such as an id, which most files have."""
+    return " are not used: " in message
+
+
 class DataWarnings:
     """Collects the warnings about one data source, so that each is shown once, however many records cause it."""
 
