@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 
 import torch
@@ -11,14 +11,21 @@ from torch.optim import Optimizer
 
 from ..config.options import OptimizationOptions
 from ..config.types import parse_arguments
-from ..errors import SurestepError, did_you_mean
+from ..errors import SurestepError, did_you_mean, require
 from ..startup import fast_imports
 from ..storage.tensors import full_shape, matches_any
 from ..user_types import StateDict
 from .joint import JointOptimizer
-from .selection import NamedParameters, find_no_decay_parameters, find_sparse_embeddings, find_vocabulary_weights
+from .selection import (
+    NamedParameters,
+    find_embedding_weights,
+    find_no_decay_parameters,
+    find_sparse_embeddings,
+    find_vocabulary_weights,
+)
 
 FUSED_ADAM_DEVICES = {"cpu", "cuda"}  # The device types on which Adam and AdamW use their fused kernel by default.
+_EIGHT_BIT_CLASSES = {"adamw_8bit": "AdamW8bit", "paged_adamw_8bit": "PagedAdamW8bit"}  # They are in eight_bit.py.
 
 
 def make_optimizer(
@@ -37,6 +44,8 @@ def make_optimizer(
     `mid_run` says that `named` holds only parameters that were unfrozen during the run.
     """
     optimizer_class = find_optimizer_class(options.optimizer)
+    if options.optimizer.lower() in _EIGHT_BIT_CLASSES:
+        return _make_8bit_optimizer(optimizer_class, options, model, named, device)
     if optimizer_class is torch.optim.Muon:
         supported = _select_for_muon(model, named, mid_run)
     elif optimizer_class is torch.optim.SparseAdam:
@@ -58,7 +67,12 @@ def make_optimizer(
 
 
 def find_optimizer_class(name: str) -> type[Optimizer]:
-    """Return the class that `name` means: one of torch.optim's, in upper or lower case, or an import path."""
+    """Return the class that `name` means: one of torch.optim's, in any case, an 8-bit AdamW, or an import path."""
+    if name.lower() in _EIGHT_BIT_CLASSES:
+        require("bitsandbytes", "quantize")
+        from . import eight_bit
+
+        return getattr(eight_bit, _EIGHT_BIT_CLASSES[name.lower()])
     torch_classes = {
         key.lower(): value for key, value in vars(torch.optim).items() if inspect.isclass(value) and key != "Optimizer"
     }
@@ -73,14 +87,34 @@ def find_optimizer_class(name: str) -> type[Optimizer]:
             raise SurestepError(f'optimizer is "{name}", but: {error}. Check the import path.') from None
     if not (inspect.isclass(optimizer_class) and issubclass(optimizer_class, Optimizer)):
         raise SurestepError(
-            f'optimizer is "{name}", but should be a torch.optim class or the import path of '
-            f"one.{did_you_mean(name, torch_classes)}"
+            f'optimizer is "{name}", but should be a torch.optim class, adamw_8bit, paged_adamw_8bit, or the import '
+            f"path of an optimizer class.{did_you_mean(name, [*torch_classes, *_EIGHT_BIT_CLASSES])}"
         )
     if optimizer_class is torch.optim.LBFGS:
         raise SurestepError(
             "optimizer LBFGS repeats the forward pass inside its step, which surestep cannot do. Use another."
         )
     return optimizer_class
+
+
+def _make_8bit_optimizer(
+    optimizer_class: type[Optimizer],
+    options: OptimizationOptions,
+    model: nn.Module,
+    named: NamedParameters,
+    device: torch.device,
+) -> Optimizer:
+    from .eight_bit import check_device
+
+    check_device(device)
+    sparse = find_sparse_embeddings(model)
+    for name, parameter in named.items():
+        if parameter in sparse:
+            raise SurestepError(
+                f"{name} has sparse gradients, which {options.optimizer} cannot take. Build the embedding with "
+                "sparse=False, or set optimizer to sparseadam."
+            )
+    return _instantiate(optimizer_class, options, model, named, device, in_32_bits=find_embedding_weights(model))
 
 
 def _select_for_muon(model: nn.Module, named: NamedParameters, mid_run: bool) -> NamedParameters:
@@ -103,12 +137,13 @@ def _instantiate(
     model: nn.Module,
     named: NamedParameters,
     device: torch.device,
+    in_32_bits: Collection[torch.Tensor] = frozenset(),
 ) -> Optimizer:
     signature = inspect.signature(optimizer_class).parameters
     arguments = _parse_arguments(options.optimizer_args, signature)
     misplaced = {"lr", "weight_decay"} & arguments.keys()
     if misplaced:
-        raise SurestepError(f"optimizer_args holds {misplaced.pop()}, which is an option of its own. Move it there.")
+        raise SurestepError(f"optimizer_args has {misplaced.pop()}, which is an option of its own. Move it there.")
 
     has_fused_kernel = issubclass(optimizer_class, torch.optim.Adam) and "fused" in signature  # AdamW is a subclass.
     can_fuse = device.type in FUSED_ADAM_DEVICES and all(parameter.is_floating_point() for parameter in named.values())
@@ -118,7 +153,7 @@ def _instantiate(
     construct: Callable[..., Optimizer] = optimizer_class  # Its signature is not the base class's.
     try:
         with fast_imports():  # The first optimizer imports torch._dynamo.
-            return construct(_make_param_groups(options, model, named), lr=options.lr, **arguments)
+            return construct(_make_param_groups(options, model, named, in_32_bits), lr=options.lr, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:
         accepted = list(signature)[1:]  # The first argument is the parameters.
         raise SurestepError(
@@ -150,15 +185,18 @@ def _parse_arguments(
     return {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
 
 
-def _make_param_groups(options: OptimizationOptions, model: nn.Module, named: NamedParameters) -> list[StateDict]:
+def _make_param_groups(
+    options: OptimizationOptions, model: nn.Module, named: NamedParameters, in_32_bits: Collection[torch.Tensor]
+) -> list[StateDict]:
     """Return up to two groups for each rule of `param_groups`, one with weight decay and one without.
 
-    The parameters that match no rule come first. Checkpoints depend on the order of the groups.
+    The parameters that match no rule come first. Checkpoints depend on the order of the groups. `in_32_bits` are the
+    parameters whose state an 8-bit optimizer must not quantize, and they get further groups.
     """
     no_decay = find_no_decay_parameters(model)
     sparse = find_sparse_embeddings(model)
     rules = list(options.param_groups.items())
-    groups: dict[tuple[int, bool], StateDict] = {}
+    groups: dict[tuple[int, bool, bool], StateDict] = {}
     for name, parameter in named.items():
         settings = {"lr": options.lr, "weight_decay": options.weight_decay}
         rule_index = -1  # This stands for no rule, and sorts first.
@@ -171,6 +209,9 @@ def _make_param_groups(options: OptimizationOptions, model: nn.Module, named: Na
         is_undecayed = parameter in no_decay or (parameter in sparse and settings["weight_decay"] != 0)
         if is_undecayed:
             settings["weight_decay"] = 0.0
-        group = groups.setdefault((rule_index, is_undecayed), {**settings, "undecayed": is_undecayed, "params": []})
+        if parameter in in_32_bits:
+            settings["optim_bits"] = 32
+        key = (rule_index, is_undecayed, parameter in in_32_bits)
+        group = groups.setdefault(key, {**settings, "undecayed": is_undecayed, "params": []})
         group["params"].append(parameter)
     return [groups[key] for key in sorted(groups)]

@@ -79,6 +79,11 @@ def find_sparse_embeddings(model: nn.Module) -> set[nn.Parameter]:
     return {weight for weight, count in uses.items() if count == sparse_uses[weight]}
 
 
+def find_embedding_weights(model: nn.Module) -> set[Tensor]:
+    """Return the weights of the embeddings."""
+    return {layer.weight for layer in _embedding_layers(model)}
+
+
 def find_vocabulary_weights(model: nn.Module) -> set[Tensor]:
     """Return the weights of the embeddings, and of a transformers model's output layer."""
     layers = _embedding_layers(model)
