@@ -72,7 +72,7 @@ class TooDeep(ValueError):
     """Raised for a value whose lists and mappings nest more than `DEPTH_LIMIT` levels deep."""
 
     def __init__(self) -> None:
-        super().__init__(f"lists and mappings lie inside each other more deeply than the limit of {DEPTH_LIMIT} levels")
+        super().__init__(f"lists and mappings are nested more deeply than the limit of {DEPTH_LIMIT} levels")
 
 
 def decode_json(text: str, decoder: json.JSONDecoder) -> Any:
@@ -148,7 +148,7 @@ class _StrictLoader(yaml.SafeLoader):
             return super().construct_object(node, deep)
         except (ValueError, LookupError, AttributeError, TypeError, OverflowError):
             # PyYAML raises these, not YAMLError, for a scalar that is invalid for its type, like the date 2026-13-45.
-            problem = f"{str(node.value)[:60]} is no {node.tag.rpartition(':')[2]}"
+            problem = f"{str(node.value)[:60]} is not a valid {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
@@ -173,7 +173,7 @@ def _explain_yaml_error(error: yaml.YAMLError, source: str) -> SurestepError:
     location = f"{source} line {mark.line + 1}" if mark else source
     problem = getattr(error, "problem", None) or str(error).splitlines()[0]
     if isinstance(error, _LimitExceeded):
-        return SurestepError(f"{location}: {problem}. Write the value plainly.")
+        return SurestepError(f"{location}: {problem}. Simplify the value.")
     return SurestepError(
         f"{location}: {problem}. Write each `name: value` once, indent with spaces, and put quotes around a value that "
         "starts with * or holds a colon."

@@ -41,7 +41,9 @@ _DEFAULT_GLOBAL_BATCH = 32  # For `batch_size: auto` and `batch_tokens`, which i
 def merge_options(config: Config | None, positional: Sequence[object], keywords: Mapping[str, object]) -> Config:
     """Combine the Trainer's `config` with the options that it got by position and by keyword, which override it."""
     if config is not None and not isinstance(config, Config):
-        raise SurestepError(f"config is a {type(config).__name__}, but should be a surestep.Config. Or give keywords.")
+        raise SurestepError(
+            f"config is a {type(config).__name__}, but should be a surestep.Config. Options can also be keywords."
+        )
     if len(positional) > len(POSITIONAL):
         raise SurestepError(
             f"Trainer takes {len(POSITIONAL)} options by position, not {len(positional)}. Name the rest."
@@ -58,7 +60,7 @@ def merge_options(config: Config | None, positional: Sequence[object], keywords:
 def _reject_optimizer_objects(options: Mapping[str, object]) -> None:
     """Explain the common mistake of giving an optimizer or a scheduler to an option that takes its name."""
     optimizer = options.get("optimizer")
-    scheduler = options.get("lr_scheduler", options.get("scheduler"))
+    scheduler = options.get("lr_scheduler")
     if isinstance(optimizer, type):
         path = f"{optimizer.__module__}.{optimizer.__name__}"
         raise SurestepError(f'optimizer takes a name, not the class itself. Write optimizer="{path}".')
@@ -125,7 +127,7 @@ class Launch:
         is_in_work_dir = resume is True or (isinstance(resume, str) and not Path(resume).exists())
         if self.given_config.given("resume") and is_in_work_dir and not self.given_config.mirror:
             raise SurestepError(
-                f"resume is {resume!r}, but there is no work_dir to resume from. Give the run's folder."
+                f"resume is {resume!r}, but there is no work_dir to resume from. Give the run directory as work_dir."
             )
         name = self.ranks.on_rank0(lambda: f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}")
         change = {"work_dir": f"runs/{name}"}
