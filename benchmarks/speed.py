@@ -1,4 +1,4 @@
-"""surestep beside its peers, taking turns in one run. Prints the table of docs/performance.md."""
+"""surestep beside its peers, taking turns in one run. Prints the figures for docs/benchmarks.md."""
 
 import argparse
 import json

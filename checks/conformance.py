@@ -1,4 +1,4 @@
-"""Checks surestep on a tiny model of every architecture that transformers maps to a task, and writes docs/models.md.
+"""Checks a tiny model of every architecture that transformers maps to a task, and writes docs/reference/models.md.
 
     python checks/conformance.py --json results.json      # everything, which also writes the page
     python checks/conformance.py --only llama t5          # a few model types, with their tracebacks
@@ -41,7 +41,7 @@ from tiny_architectures import TASKS, architectures, save_tiny
 
 import surestep
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/models.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/models.md"
 REQUIRED_SHARE = 0.95
 TIMEOUT_SECONDS = 180
 MEMORY_LIMIT_BYTES = 6 * 2**30
@@ -68,9 +68,9 @@ def main() -> int:
 
     if {(result.task, result.model_type) for result in results} == set(all_cases):
         PAGE.write_text(render_page(results, versions))
-        print("Wrote docs/models.md.")
+        print("Wrote docs/reference/models.md.")
     elif arguments.from_json:
-        print("These results do not cover every architecture, so docs/models.md is left as it is.")
+        print("These results do not cover every architecture, so docs/reference/models.md is left as it is.")
     verdicts = Counter(result.verdict for result in results)
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
     counted = sum(verdicts[verdict] for verdict in COUNTED)
@@ -205,7 +205,7 @@ settings that they do not. Sparse attention that picks its top tokens keeps all 
 
 
 def render_page(results: list[Result], versions: dict[str, str]) -> str:
-    """Return the text of docs/models.md."""
+    """Return the text of docs/reference/models.md."""
     results = sorted(results, key=lambda result: (TASKS.index(result.task), result.model_type))
     libraries = ", ".join(f"{name} {number.partition('+')[0]}" for name, number in versions.items())
     parts = [INTRODUCTION.rstrip(), f"These results are for {libraries}.", render_counts(results), "## Passing"]

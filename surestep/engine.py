@@ -70,6 +70,7 @@ from .run.code_hash import describe_code
 from .run.diff import Change, Kind
 from .run.finish import RunFinalizer
 from .run.folder import RunFolder
+from .run.foreign_call import explains_foreign_arguments
 from .run.launch import Launch, ResolvedOptions, merge_options
 from .run.outputs import Outputs
 from .run.results import WeightsTracker
@@ -181,6 +182,7 @@ class Trainer:
 
     # Subclasses and callbacks add attributes of their own, so a new attribute here must avoid names they might choose.
 
+    @explains_foreign_arguments
     @in_one_thread()
     def __init__(
         self,

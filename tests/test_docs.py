@@ -14,7 +14,9 @@ from surestep.config import Config
 
 
 def test_the_options_page_is_current():
-    assert run([sys.executable, "docs/make_options.py"]) == (ROOT / "docs/reference/options.md").read_text(), "run `make docs`"
+    assert run([sys.executable, "docs/make_options.py"]) == (ROOT / "docs/reference/options.md").read_text(), (
+        "run `make docs`"
+    )
 
 
 def test_the_options_page_has_every_option_once_with_its_type_and_meaning():
@@ -65,9 +67,27 @@ def test_a_run_folder_can_be_read_without_torch():
 
 
 def test_the_recipes_page_shows_lines_of_the_programs_that_are_tested():
-    for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]:
+    for section in (ROOT / "docs/guides/recipes.md").read_text().split("\n## ")[1:]:
         name = re.search(r"\.\./examples/(\w+)\.py", section)[1]
         assert (ROOT / f"tests/recipes/test_{name}.py").exists()
         program = {line.strip() for line in (ROOT / f"examples/{name}.py").read_text().splitlines()}
         shown = re.search(r"(?s)```python\n(.*?)```", section)[1]
         assert not {line.strip() for line in shown.splitlines()} - program
+
+
+def test_the_messages_that_the_troubleshooting_page_quotes_are_in_the_code():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "surestep").rglob("*.py")]
+    texts = [str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    tables = (ROOT / "docs/troubleshooting.md").read_text().partition("## Symptoms")[0]
+    quoted = re.findall(r"`(.+?)`", " ".join(re.findall(r"(?m)^\| (`.*?`) \|", tables)))
+    assert len(quoted) > 30
+    assert not [part for part in quoted if not any(part in text for text in texts)]
+
+
+def test_the_commands_that_the_manual_shows_have_only_flags_that_exist():
+    known = {option.name for topic in list_topics() for option in topic.options}
+    known |= {"help", "version", "step", "json", "plot", "data_only", "from", "as", "dtype"}  # These are no options.
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
+        commands = re.findall(r"(?m)(?:^|`|\$ |-m )surestep ([^`\n]*)", page.read_text().replace("\\\n", ""))
+        flags = re.findall(r"--(\w+)", " ".join(command for command in commands if ".py:" not in command))
+        assert not set(flags) - known - {"option"}, page

@@ -107,3 +107,18 @@ def test_the_script_that_is_ported_from_lightning_trains_the_same_weights(clone)
     (checkpoint,) = clone.glob("lightning_logs/*/checkpoints/*.ckpt")
     expected = {name.removeprefix("net."): value for name, value in torch.load(checkpoint)["state_dict"].items()}
     torch.testing.assert_close(load_file(clone / "runs/ported/final/model.safetensors"), expected)
+
+
+def test_the_axolotl_config_is_translated_as_shown(clone):
+    config, command, shown, *_ = blocks_of("docs/start/from_trl.md")
+    follow([config], clone)
+    output = run(["bash", "-c", command.text], code=None, cwd=clone)
+    assert set(shown.text.splitlines()) <= set(output.splitlines())
+
+
+def test_the_config_that_replaces_a_trl_script_trains_an_adapter_of_the_same_form(clone):
+    *_, script, config = blocks_of("docs/start/from_trl.md")
+    follow([script._replace(title=""), config, Block("bash", "", "surestep --config sft.yaml")], clone)
+    folders = [clone / "runs/trl/checkpoint-2", clone / "runs/sft/final"]
+    theirs, ours = (load_file(folder / "adapter_model.safetensors") for folder in folders)
+    assert {name: value.shape for name, value in ours.items()} == {name: value.shape for name, value in theirs.items()}

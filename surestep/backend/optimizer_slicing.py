@@ -66,6 +66,9 @@ def measure_slicing_error(optimizer: Optimizer, dtype: torch.dtype, device: torc
     The steps are made by new optimizers of the same settings. They are of its class, or if that takes other arguments,
     of the one that it has its `step` from. The result is NaN if neither can be run.
     """
+    # bitsandbytes scales its 8-bit state in blocks that a slice would cut, but only in tensors larger than the probe's.
+    if getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8:
+        return math.inf
     kinds = type(optimizer).__mro__
     # torch wraps `step` in each class that it makes an optimizer of, and the wrapper keeps the original's name.
     step_name = type(optimizer).step.__qualname__

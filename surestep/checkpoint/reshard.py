@@ -32,6 +32,8 @@ from ..user_types import StateDict
 log = WrappedLogger(__name__)
 
 SHARDED_KEY = "was sharded by FSDP"  # In callbacks.pt, a DTensor is stored as {SHARDED_KEY: its full tensor}.
+# bitsandbytes' optimizers save their tensors in a mapping under this key. The tensors must keep their dtypes.
+_BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
 _SCALAR_STATE_KEYS = ("mu_product", "eta", "mu")  # NAdam and ASGD keep these scalars for each parameter.
 
 
@@ -121,7 +123,9 @@ def load_optimizer_state(saved: CheckpointTensors, shards: Sequence[Shard], upda
         parameter = shard.tensor
         for key, value in saved.optimizer_state(shard.name).items():
             state = updater.optimizer.state[parameter]
-            if not torch.is_tensor(value):
+            if key == _BITSANDBYTES_STATE:
+                state.update({name: tensor.to(parameter.device, copy=True) for name, tensor in value.items()})
+            elif not torch.is_tensor(value):
                 state[key] = value
             elif _is_scalar_state(key, value, shard):
                 state[key] = value.to(_find_scalar_device(updater, parameter), copy=True)

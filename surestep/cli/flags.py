@@ -29,10 +29,11 @@ from pydantic.fields import FieldInfo
 
 from ..config import Config
 from ..config.files import normalize_option_name, parse_value, read_options
+from ..config.foreign.hints import explain_foreign_config, explain_unknown_option, is_foreign_config
 from ..config.options import ALTERNATIVES
 from ..config.secrets import register_secrets
 from ..config.types import FILES, VERBATIM, Options
-from ..config.validation import explain_unknown_option, validate_options
+from ..config.validation import validate_options
 from ..errors import SurestepError, did_you_mean
 from ..storage.records import TaskState
 from ..version import __version__
@@ -115,8 +116,19 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     }
     fields = ENGINE_FIELDS | task_schema.model_fields
     unknown = [name for name in sources if name not in fields]
+    if is_foreign_config(file_values, fields):
+
+        def find_options(task: str) -> dict[str, FieldInfo]:
+            return ENGINE_FIELDS | build_options_model(find_task(task, config_dir)).model_fields
+
+        named_task = str(task_name) if task_flag or file_values.get("task") else None
+        raise SurestepError(explain_foreign_config(str(config_file), file_values, named_task, find_options))
     if unknown:
-        raise SurestepError("\n".join(f"{sources[name]}: {explain_unknown_option(name, fields)}" for name in unknown))
+        given = values | first_words
+        hints = {
+            name: explain_unknown_option(name, given, fields, "flag" if name in flags else "yaml") for name in unknown
+        }
+        raise SurestepError("\n".join(f"{sources[name]}: {hint}" for name, hint in hints.items()))
 
     defaults = find_parameter_defaults(function)
 

@@ -10,9 +10,9 @@ A default is for a new run. A run that exists keeps the value that it has, since
 from collections.abc import Collection, Mapping
 
 from ..config import Config
+from ..config.foreign.hints import explain_unknown_option
 from ..config.options import HardwareOptions
 from ..config.secrets import HIDDEN
-from ..config.validation import explain_unknown_option
 from ..errors import SurestepError
 from ..messages import WrappedLogger
 
@@ -29,7 +29,7 @@ def select_returned_defaults(defaults: Mapping[str, object], seen: Collection[st
     """
     for name in defaults:
         if name not in Config.model_fields:
-            raise SurestepError(f"Task.defaults: {explain_unknown_option(name, Config.model_fields)}")
+            raise SurestepError(f"Task.defaults: {explain_unknown_option(name, defaults, Config.model_fields)}")
         if name in _USED_BEFORE_TASK:
             raise SurestepError(
                 f"Task.defaults has {name}, which is needed before the task function is called. Give the function a "

@@ -1,7 +1,7 @@
 """Declares every option of the Trainer: its type, its default, its help text, and the checks between options.
 
 An option has the same name as a Trainer keyword, as a YAML key and as a flag. The options are declared in sections,
-which `Config` joins. `--help` and docs/options.md are generated from the sections' titles and the fields' docstrings.
+which `Config` joins. `--help` and the manual's options page are generated from their titles and the fields' docstrings.
 
 A "step" is always an optimizer step. An "export" is a model that is saved for inference, such as best/ or final/ in the
 run directory. Unlike a checkpoint, it has no training state.
@@ -396,7 +396,7 @@ class Config(
     BatchOptions,
     title="Config",
 ):
-    """All the options of a run. docs/options.md lists them.
+    """All the options of a run. docs/reference/options.md lists them.
 
     For example, `Trainer(model, data, config=Config(lr=1e-3))` is the same as `Trainer(model, data, lr=1e-3)`.
     """

@@ -1,6 +1,6 @@
 """The user's `metrics`, accumulated over one pass through a dataset.
 
-Each entry of `metrics` has one of these forms, which docs/losses.md describes with examples:
+Each entry of `metrics` has one of these forms, which docs/guides/losses.md describes with examples:
 
 - `function(output, batch)` returns a value for each example or token. Their mean is accumulated like a loss.
 - `(collect, compute)`: `collect(output, batch)` returns small values, in any number of rows. Those of the whole

@@ -30,6 +30,6 @@ class TaskDefaults:
         return {**_COMMON_DEFAULTS, "lr": lr}
 
     def describe(self) -> dict[str, object]:
-        """Return the defaults as `--help` and docs/options.md show them."""
+        """Return the defaults as `--help` and docs/reference/options.md show them."""
         from_scratch = f"; {self.scratch_lr:g} without a model" if self.scratch_lr else ""
         return {**_COMMON_DEFAULTS, "lr": f"{self.lr:g}; {self.lora_lr:g} with LoRA{from_scratch}"}

@@ -1,12 +1,9 @@
-import re
 from typing import Annotated
 
 import pytest
 
 from surestep import SurestepError, Trainer
 from surestep.cli.flags import parse
-from surestep.cli.task_function import build_options_model, find_task
-from surestep.config import Config
 from toys import Tagger
 
 
@@ -94,22 +91,3 @@ def test_a_word_that_is_no_flag_gets_a_way_out(words, message):
 def test_keywords_are_checked_like_flags():
     with pytest.raises(SurestepError, match=r'learning_rate.*"lr"'):
         Trainer(Tagger(), learning_rate=1)
-
-
-def test_each_key_of_a_llama_factory_or_trl_config_is_answered_with_an_option_of_ours(tmp_path):
-    keys = [
-        "model_name_or_path", "trust_remote_code", "stage", "finetuning_type", "lora_target", "dataset", "template",
-        "cutoff_len", "max_samples", "dataloader_num_workers", "output_dir", "logging_steps", "save_steps",
-        "overwrite_output_dir", "save_only_model", "report_to", "per_device_train_batch_size", "learning_rate",
-        "num_train_epochs", "lr_scheduler_type", "bf16", "ddp_timeout", "resume_from_checkpoint", "val_size",
-        "eval_steps", "quantization_bit", "adapter_name_or_path", "additional_target", "flash_attn", "neat_packing",
-        "dataset_name", "use_peft", "lora_r", "lora_target_modules", "lora_modules_to_save", "use_dora", "load_in_4bit",
-        "dtype", "attn_implementation", "max_seq_length", "dataset_text_field", "chat_template_path", "hub_model_id",
-        "model_revision", "run_name",
-    ]  # fmt: skip
-    (tmp_path / "run.yaml").write_text("".join(f"{key}: 1\n" for key in keys))
-    with pytest.raises(SurestepError) as error:
-        parse(["--config", str(tmp_path / "run.yaml")])
-    ours = {"task", *Config.model_fields, *build_options_model(find_task("causal_lm")).model_fields, "val_dataset"}
-    for key, line in zip(keys, str(error.value).splitlines(), strict=True):
-        assert re.search(rf'"{key}" is not a surestep option; [^"]*"(\w+)', line)[1] in ours

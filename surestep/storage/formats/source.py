@@ -14,7 +14,7 @@ import torch
 from .base import Weights
 
 # An export is written in 16 bits only if at least this part of the change in the weights survives the rounding.
-# docs/exports.md has the measurement behind this number.
+# docs/benchmarks.md has the measurement behind this number.
 MIN_SURVIVING_UPDATE = 0.8
 _SAMPLE_SIZE = 1 << 16  # The number of each tensor's values on which that is measured.
 

@@ -1,8 +1,8 @@
 """Reads a language model's records, and tells from their columns which format they have.
 
-A record holds a text, a prompt with its completion, a chat, or token ids. docs/fine_tuning.md and docs/chats.md list
-the formats. Running text (a plain text file) has no columns to choose from, so it is not read here. A `place` is the
-file and line of a record, for messages.
+A record holds a text, a prompt with its completion, a chat, or token ids. docs/tasks/causal_lm.md and
+docs/guides/chats.md list the formats. Running text (a plain text file) has no columns to choose from, so it is not read
+here. A `place` is the file and line of a record, for messages.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The losses of DPO, IPO, SimPO and ORPO. docs/preferences.md has their formulas.
+"""The losses of DPO, IPO, SimPO and ORPO. docs/tasks/preference.md has their formulas.
 
 A batch of n pairs has 2n rows: first the chosen answers, then the rejected ones. The engine computes each token's
 cross-entropy, and the functions here sum that into the log-probability of each answer.

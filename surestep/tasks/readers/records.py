@@ -282,9 +282,8 @@ def _unquote(item: str) -> str:
 # Warnings
 
 
-def is_about_unused_fields(message: str) -> bool:
-    """Return whether a message of `DataWarnings` only lists unused fields, such as an id, which most files have."""
-    return " are not used: " in message
+# How the message about unused fields begins. Most files have one, such as an id, so it is not shown as a warning.
+UNUSED_FIELDS = "these fields are not used: "
 
 
 class DataWarnings:
@@ -329,7 +328,7 @@ class DataWarnings:
         """
         messages = {}
         if self._unused:
-            message = f"these fields are not used: {list_names(list(self._unused), 20)}."
+            message = f"{UNUSED_FIELDS}{list_names(list(self._unused), 20)}."
             messages[message] = message
         for message, place in self._first_places.items():
             messages[message] = f"{message} (Records: {self._counts[message]:,}, first at {place}.)"

@@ -34,7 +34,7 @@ from ...messages import WrappedLogger
 from ...storage import checkpoints
 from ...storage.scratch import remove_abandoned, scratch_folder
 from ...version import __version__
-from ..readers.records import RUNNING_TEXT, is_about_unused_fields
+from ..readers.records import RUNNING_TEXT, UNUSED_FIELDS
 from ..readers.source import DataSource
 from .examples import RECORD_TABLE, Encoder, TokenizedExample, chunk_records, locate_tokens, tabulate_records
 
@@ -175,7 +175,7 @@ def log_statistics(name: str, counts: Mapping[str, int], warnings: Iterable[str]
     summary = ", ".join(f"{count:,} {description}" for description, count in counts.items())
     log.info(f"{name}: {summary}.")
     for warning in warnings:
-        show = log.info if is_about_unused_fields(warning) else log.warning
+        show = log.info if warning.startswith(UNUSED_FIELDS) else log.warning
         show(f"{name}: {warning}")
 
 
