@@ -9,6 +9,7 @@ import sys
 import grimp
 
 from launching import ROOT, run
+from surestep.cli.option_catalog import list_topics
 from surestep.cli.task_function import BUILT_IN_TASKS, CommandOptions, find_task
 from surestep.config import Config
 
