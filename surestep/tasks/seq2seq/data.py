@@ -34,8 +34,10 @@ from ..text.chats import common_prefix_length
 from ..text.collation import Collator, pad_inputs, pad_rows
 from ..text.datasets import TokenDataset, select_records
 from ..text.examples import Cut, EncodedRecord, Encoder, TokenizedExample
+from ..text.media import refuse_mentioned_media
 from ..text.sources import DataSources
 from ..text.splits import Groups, count_held_out
+from ..text.verdicts import refuse_unwanted_answer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -62,6 +64,7 @@ class Seq2SeqReader:
     source_column: str | None
     target_column: str | None
     list_targets: bool = False
+    allow_unused: tuple[str, ...] = ()  # Columns that may go unread, although a record seems to depend on them.
 
     def for_source(self, source: DataSource, sources: DataSources) -> "Seq2SeqReader":
         """Return the reader for one of the run's data sources.
@@ -80,9 +83,12 @@ class Seq2SeqReader:
         place, values = record
         source_column = self._find_column(record, "source", needs_partner=True)
         target_column = self._find_column(record, "target", needs_partner=True)
-        warnings.add_unused(values, (source_column, target_column))
+        used_columns = (source_column, target_column, *self.allow_unused)
+        warnings.add_unused(values, used_columns)
         source = parse_text(place, source_column, values[source_column])
         target = parse_text(place, target_column, values[target_column])
+        refuse_mentioned_media(record, used_columns, [source], [source, target])
+        refuse_unwanted_answer(record, used_columns)
         if not self.list_targets and _LIST_OF_TEXTS.match(target) and parse_list(target):
             raise SurestepError(
                 f'{place}: "{target_column}" looks like a list: {target[:60]}. If it holds several references, give '
@@ -214,7 +220,7 @@ class Seq2SeqEncoder(Encoder):
         check_characters: Callable[[list[tuple[str, str]]], None] | None = None,
     ) -> None:
         super().__init__(tokenizer)
-        self.cache_version = (2, context_length, reader.list_targets, check_characters is None)
+        self.cache_version = (3, context_length, reader.list_targets, reader.allow_unused, check_characters is None)
         self._context_length = context_length
         self._check_characters = check_characters
         self._reader = reader
@@ -282,7 +288,7 @@ class Seq2SeqEncoder(Encoder):
             if self._has_unknown_token(ids):
                 warnings.note(record.place, _UNKNOWN_CHARACTERS)
             if len(ids) > max_length:
-                warnings.note(record.place, f"sources are cut to max_length {max_length}.")
+                warnings.note(record.place, f"sources are truncated to max_length {max_length}.")
             prompts.append(tuple(self._truncate_source(text, ids) if len(ids) > max_length else ids))
         return prompts
 
@@ -405,4 +411,7 @@ def probe_decoder_start(model: "PreTrainedModel") -> int | None:
             return first_row[0]
         if first_row[0] == 7:
             return None
-    raise SurestepError(f"{type(model).__name__} shifts its labels in a way of its own. Write a task for it.")
+    raise SurestepError(
+        f"{type(model).__name__} makes its decoder inputs from its labels in a way that seq2seq does not support. "
+        "Write your own task for it."
+    )

@@ -48,7 +48,8 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
 
     def __init__(self, options: Seq2SeqOptions, context: TaskContext) -> None:
         super().__init__(options, context)
-        self.reader = Seq2SeqReader(options.source_column, options.target_column, options.list_targets)
+        allow_unused = tuple(sorted(column_names(options.allow_unused or [])))
+        self.reader = Seq2SeqReader(options.source_column, options.target_column, options.list_targets, allow_unused)
         self.generated_eval = create_generated_eval(options, context.is_predict)
 
     def known_columns(self) -> set[str]:
@@ -58,6 +59,9 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         # A run of an older surestep goes on with the targets that it began with.
         reader = replace(self.reader, list_targets=True) if self.context.began_in_format_1 else self.reader
         self.readers = {source: reader.for_source(source, self.sources) for source in self.sources.all}
+        for source, reader in self.readers.items():
+            if not source.is_strict and source.first_record:  # Such a run has trained without its other columns.
+                self.readers[source] = replace(reader, allow_unused=(*reader.allow_unused, *source.first_record.values))
 
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         tokenizer = super().load_tokenizer()
@@ -69,8 +73,8 @@ class Seq2SeqBuilder(TaskBuilder[Seq2SeqOptions]):
         auto_class = auto_classes.get_auto_class(auto_classes.choose_for_seq2seq(config, self.loader.name))
         if getattr(config, "output_router_logits", False) and self.context.checks_training_data:
             raise SurestepError(
-                "The model has output_router_logits, but seq2seq does not train the routers' loss. To train without "
-                "it, give --model_kwargs output_router_logits=false."
+                "The model has output_router_logits, but seq2seq does not train the routers' auxiliary loss. To train "
+                "without it, give --model_kwargs output_router_logits=false."
             )
         model = self.loader.load(auto_class)
 
