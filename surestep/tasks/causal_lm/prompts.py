@@ -23,6 +23,7 @@ from ..text.turns import Chat, Turn
 from ..text.windows import keep_end
 from .encoder import CausalLMEncoder
 from .formats import INSTRUCTION_COLUMNS, PAIR_COLUMNS, CausalLMReader, RecordContent, TextSegments, match_usual_columns
+from .template_kwargs import with_default_kwargs
 
 log = WrappedLogger(__name__)
 
@@ -36,16 +37,24 @@ class PromptEncoder:
         encoder: The encoder of the training examples.
         context_length: The largest number of tokens that the model reads.
         max_new_tokens: The room that a prompt must leave, if the user has limited the length of an answer.
+        template_kwargs: The `chat_template_kwargs` that all training chats had.
     """
 
-    def __init__(self, encoder: CausalLMEncoder, context_length: int, max_new_tokens: int | None) -> None:
+    def __init__(
+        self,
+        encoder: CausalLMEncoder,
+        context_length: int,
+        max_new_tokens: int | None,
+        template_kwargs: Mapping[str, object],
+    ) -> None:
         self.encoder = encoder
+        self.template_kwargs = template_kwargs
         self.max_new_tokens = max_new_tokens or min(256, context_length // 2)
         self.max_prompt_length = context_length - self.max_new_tokens
         if self.max_prompt_length < 1:
             raise SurestepError(
-                f"max_new_tokens is {self.max_new_tokens}, but the model reads at most {context_length} tokens. "
-                "Lower it."
+                f"max_new_tokens is {self.max_new_tokens}, but the model's context length is {context_length} tokens, "
+                "which leaves no room for a prompt. Lower max_new_tokens."
             )
 
     # For eval_generate
@@ -119,7 +128,7 @@ class PromptEncoder:
     def _tokenize(self, place: str, content: RecordContent, warnings: DataWarnings) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt and those of the last answer. A single text is all prompt."""
         if isinstance(content, Chat):
-            content = _with_only_last_answer(content)
+            content = with_default_kwargs(_with_only_last_answer(content), self.template_kwargs)
         elif isinstance(content, TextSegments) and len(content.parts) == 1:
             text, _ = content.parts[0]
             return self.encoder.add_bos(self.encoder.tokenize([text])[text]), []
@@ -129,8 +138,8 @@ class PromptEncoder:
         if len(prompt) > self.max_prompt_length:
             warnings.note(
                 place,
-                f"prompts are cut to their last {self.max_prompt_length} tokens, so that the model has room for an "
-                f"answer of {self.max_new_tokens}. Lower max_new_tokens to keep more.",
+                f"prompts are truncated to their last {self.max_prompt_length} tokens, so that the model has room for "
+                f"an answer of {self.max_new_tokens} tokens. Lower max_new_tokens to keep more.",
             )
         return tuple(keep_end(prompt, self.max_prompt_length, self.encoder.tokenizer.bos_token_id))
 

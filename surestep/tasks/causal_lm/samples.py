@@ -16,6 +16,7 @@ from ..generate import Prompt, generate_tokens, sample_tokens
 from ..text.template import ChatTemplateError
 from ..text.turns import Chat, Turn
 from .encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, CausalLMEncoder
+from .template_kwargs import with_default_kwargs
 from .vocabulary import stop_token_ids
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ class PromptSamples:
         completion_column: The name of the training data's completion column. It decides the separator after a prompt.
         max_new_tokens: The largest number of tokens in an answer.
         context_length: The largest number of tokens that the model reads.
+        template_kwargs: The `chat_template_kwargs` that all training chats had.
     """
 
     def __init__(
@@ -86,17 +88,20 @@ class PromptSamples:
         completion_column: str,
         max_new_tokens: int,
         context_length: int,
+        template_kwargs: Mapping[str, object],
     ) -> None:
         if not max_new_tokens:
-            raise SurestepError("sample_prompts is given, but sample_tokens is 0. Raise it.")
+            raise SurestepError("sample_prompts is given, but sample_tokens is 0. Raise sample_tokens.")
         self.prompts = prompts
         self.max_new_tokens = max_new_tokens
         self.context_length = context_length
-        self.prompt_ids = [_encode_prompt(prompt, encoder, train_counts, completion_column) for prompt in prompts]
+        self.prompt_ids = [
+            _encode_prompt(prompt, encoder, train_counts, completion_column, template_kwargs) for prompt in prompts
+        ]
         for number, ids in enumerate(self.prompt_ids, 1):
             if not 0 < len(ids) < context_length:
                 raise SurestepError(
-                    f"sample_prompts: prompt {number} has {len(ids)} tokens. Give 1 to {context_length - 1}."
+                    f"sample_prompts: prompt {number} has {len(ids)} tokens. It must have 1 to {context_length - 1}."
                 )
 
     def __call__(self, trainer: "Trainer") -> dict[str, str]:
@@ -113,7 +118,11 @@ class PromptSamples:
 
 
 def _encode_prompt(
-    prompt: str | Mapping[str, object], encoder: CausalLMEncoder, train_counts: Counter[str], completion_column: str
+    prompt: str | Mapping[str, object],
+    encoder: CausalLMEncoder,
+    train_counts: Counter[str],
+    completion_column: str,
+    template_kwargs: Mapping[str, object],
 ) -> Prompt:
     """Tokenize one of `sample_prompts` in the format of the training examples' prompts."""
     if isinstance(prompt, str) and not train_counts[CHAT_COUNT_KEY]:
@@ -122,6 +131,7 @@ def _encode_prompt(
         return tuple(encoder.add_bos(encoder.tokenize([text])[text]))
 
     chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.read_chat("sample_prompts", prompt)
+    chat = with_default_kwargs(chat, template_kwargs)
     try:
         text = encoder.template.text(chat.turns, encoder.adapt_chat(chat), add_generation_prompt=True)
     except ChatTemplateError as error:
