@@ -25,7 +25,7 @@ from ..messages import WrappedLogger, list_names
 from ..replay.causes import find_data_changes, find_environment_changes, guess_unrecorded_changes
 from ..replay.compare_logs import ROUNDING_TOLERANCE, compare_logs, find_largest_difference
 from ..replay.scratch import copy_with_links, step_of_checkpoint
-from ..storage import checkpoints, files
+from ..storage import checkpoints, files, trained_inputs
 from ..storage.history import RunHistory
 from ..storage.lineage import Lineage
 from ..storage.records import FORMAT, ForkOrigin, extract_spec
@@ -44,7 +44,7 @@ NOT_INHERITED = ("mirror", "push_to_hub", "wandb_id", "wandb_name")
 _UNCHANGEABLE = {
     "resume": "Leave it out",
     "overwrite": "Leave it out",
-    "gradient_accumulation_steps": "Give global_batch_size for another size of a step",
+    "gradient_accumulation_steps": "Give --global_batch_size to change the number of examples in a step",
 }
 
 
@@ -89,12 +89,12 @@ def _build_request(parent: RunHistory, flags: list[str], fork_dir: Path) -> Requ
     request = build_training_request(inherited, flags, fork_dir, launch)
     for name, advice in _UNCHANGEABLE.items():
         if name in request.given_options and request.given_options[name] != parent_options.get(name):
-            raise SurestepError(f"{name} does not go with fork. {advice}.")
+            raise SurestepError(f"{name} cannot be changed in a fork. {advice}.")
     if request.command.dry_run:
-        raise SurestepError("--dry_run does not go with fork. Leave it out.")
+        raise SurestepError("--dry_run cannot be used with fork. Leave it out.")
     dropped = [name for name in NOT_INHERITED if parent_options.get(name) and name not in request.given_options]
     if dropped:
-        log.warning(f"The fork does not take its parent's {list_names(dropped, 4)}. Give it its own, if it needs one.")
+        log.warning(f"The fork does not inherit its parent's {list_names(dropped, 4)}. Give it its own, if needed.")
     return request
 
 
@@ -104,7 +104,7 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
     If the fork's `skip_steps` names a step that the parent has trained, the fork begins before that step.
     """
     if requested_step is not None and requested_step > parent.last_step:
-        raise SurestepError(f"step is {requested_step}, but {parent.path} has only come to step {parent.last_step}.")
+        raise SurestepError(f"step is {requested_step}, but {parent.path} has only reached step {parent.last_step}.")
     latest_step = parent.last_step if requested_step is None else requested_step
     skipped_by_fork = SkippedSteps(request.config.skip_steps)
     for segment in parent.segments_between(0, latest_step):
@@ -112,7 +112,7 @@ def _choose_step(parent: RunHistory, request: Request, requested_step: int | Non
         skipped_by_parent = SkippedSteps(parent_config.skip_steps)
         newly_skipped = skipped_by_fork.first_not_in(skipped_by_parent, segment.start)
         if newly_skipped and newly_skipped <= min(latest_step, segment.end):
-            log.info(f"The fork begins after step {newly_skipped - 1}, so that step {newly_skipped} can be left out.")
+            log.info(f"The fork begins after step {newly_skipped - 1}, so that step {newly_skipped} can be skipped.")
             return newly_skipped - 1
     return max(parent.checkpoints, default=0) if requested_step is None else requested_step
 
@@ -143,12 +143,12 @@ def _holds_this_fork(fork_dir: Path, parent: RunHistory, step: int | None) -> bo
     if origin.get("id") == parent.id and step in (None, origin["step"]):
         return True
     if fork_dir.is_file():
-        raise SurestepError(f"{fork_dir} already holds a file. Give the fork a new folder.")
+        raise SurestepError(f"{fork_dir} is a file. Give the fork a new directory.")
     if directory.record or directory.states or (fork_dir / files.METRICS_FILE).exists():
-        raise SurestepError(f"{fork_dir} already holds a run. Give the fork a new folder.")
+        raise SurestepError(f"{fork_dir} already holds a run. Give the fork a new directory.")
     if parent.path.resolve() in fork_dir.resolve().parents:
         raise SurestepError(
-            f"{fork_dir} lies inside {parent.path}, which a fork leaves as it is. Give a folder beside it."
+            f"{fork_dir} lies inside {parent.path}, which a fork must not change. Give a directory outside it."
         )
     return False
 
@@ -201,7 +201,7 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
     with rebuilder.replaying(checkpoint, step, writes_exports=True) as replay:
         trainer = replay.trainer
         if replay.step > step:
-            raise SurestepError(f"step is {step}, but by init_step the run began after step {replay.step}.")
+            raise SurestepError(f"step is {step}, but init_step made the run begin after step {replay.step}.")
         causes = [  # The known reasons why the replay might differ from the parent's run.
             *find_data_changes(trainer, parent, step),
             *rebuilder.causes,
@@ -226,12 +226,12 @@ def _replay_to_checkpoint(rebuilder: Rebuilder, checkpoint: Path | None, step: i
         reasons = "; ".join([*causes, *guess_unrecorded_changes(trainer, start)])
         if worst and worst.relative_difference >= ROUNDING_TOLERANCE[trainer.config.mixed_precision]:
             raise SurestepError(
-                f"The fork's step {step} was replayed, and is not the run's: {reasons}. Give --step {start}, which "
-                "needs no replay."
+                f"The fork's step {step} has no checkpoint and was trained again, but the result differs from the "
+                f"run's: {reasons}. Give --step {start}, which needs no replay."
             )
         log.warning(
-            f"The fork's step {step} was replayed, and may not be exactly the run's: {reasons}. A checkpoint's step "
-            "is exact."
+            f"The fork's step {step} has no checkpoint and was trained again, but the result may not be exactly the "
+            f"run's: {reasons}. A fork at a step that has a checkpoint is exact."
         )
     return replayed_checkpoint
 
@@ -268,7 +268,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, scratch:
 
 def _initial_file_names(step: int) -> list[str]:
     """Return what a new fork's directory holds. run.json comes last, because it marks the fork as complete."""
-    return [f"step_{step}", "best", files.METRICS_FILE, RUN_FILE]
+    return [f"step_{step}", "best", trained_inputs.FOLDER, files.METRICS_FILE, RUN_FILE]
 
 
 def _copy_log(parent: RunHistory, last_step: int, path: Path) -> None:
@@ -290,8 +290,8 @@ def _check_can_continue(trainer: Trainer, step: int) -> None:
     """Refuse a fork whose Trainer has no steps left, or does not fit the parent's checkpoint."""
     if trainer.total_steps <= step:
         raise SurestepError(
-            f"The fork would begin after step {step}, and has only {trainer.total_steps}. Give it a greater max_steps "
-            "or num_epoch, or an earlier step."
+            f"The fork would begin after step {step}, but has only {trainer.total_steps} steps in total. Give it a "
+            "greater max_steps or num_epoch, or an earlier step."
         )
     state = checkpoints.read_state(trainer.work_dir / f"step_{step}")
     if not state:
@@ -299,9 +299,9 @@ def _check_can_continue(trainer: Trainer, step: int) -> None:
     mismatches = trainer.runtime.checkpoint_mismatches(state)
     if mismatches:
         raise SurestepError(
-            f"The fork cannot go on from its parent's step {step}: "
-            f"{list_names(mismatches, 8)}. Leave that as it was, or "
-            "fork with --step 0, and with init_from for the parent's weights."
+            f"The fork cannot continue from its parent's step {step}: "
+            f"{list_names(mismatches, 8)}. Undo that change, or "
+            "fork with --step 0 and give the parent's weights as --init_from."
         )
 
 

@@ -21,8 +21,8 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import AfterStep, Ranks, Replay
 from ..messages import hide_info
-from ..replay.scratch import copy_latest_checkpoint, step_of_checkpoint
-from ..storage import checkpoints, files
+from ..replay.scratch import copy_latest_checkpoint, copy_with_links, step_of_checkpoint
+from ..storage import checkpoints, files, trained_inputs
 from ..storage.history import MetricsByStep, RunHistory, Segment
 from ..storage.records import LaunchRecord
 from .build import build_scratch_trainer, command_scratch_directory
@@ -67,6 +67,7 @@ class Rebuilder:
         self._flags = flags
         self._trainer: Trainer | None = None
         self._trainer_options: dict[str, object] = {}
+        ranks.on_rank0(self._copy_trained_inputs)
 
     def segment_of(self, step: int) -> Segment:
         """Return the segment that holds `step`."""
@@ -91,7 +92,7 @@ class Rebuilder:
         gc.collect()  # The previous Trainer may fill the GPU.
         request = build_request(options, self._flags, self.folder, segment.launch)
         if request.command.dry_run:
-            raise SurestepError("--dry_run does not go with this command. Leave it out.")
+            raise SurestepError("--dry_run cannot be used with this command. Leave it out.")
         # The task must make the same decisions as in the original run, such as its list of labels. A launch records
         # them under "decided", but without the long entries, so those come from the newest checkpoint.
         newest_task_state = self.history.newest_state.get("task") or {}
@@ -122,6 +123,12 @@ class Rebuilder:
                 checkpoint = replay.save()
             del replay  # Otherwise its Trainer would stay in memory while the next one is built.
 
+    def _copy_trained_inputs(self) -> None:
+        """Give the replays the run's lists of trained inputs, by which a fork has chosen what it evaluates."""
+        source = self.history.path / trained_inputs.FOLDER
+        if source.is_dir():
+            copy_with_links(source, self.folder / trained_inputs.FOLDER)
+
     def _delete_other_checkpoints(self, checkpoint: Path | None) -> None:
         """Leave only `checkpoint` in `folder`, since a task and its Trainer read the newest one that they find."""
         for other in set(checkpoints.list_checkpoints(self.folder)) - {checkpoint}:
@@ -135,7 +142,7 @@ class Rebuilder:
         if not (is_own_launch and task_file and stored_copy.is_file()):
             return
         source = redact(Path(task_file).read_text("utf-8", "replace"))
-        change = f"{task_file} is not what {stored_copy} was"
+        change = f"{task_file} differs from its saved copy {stored_copy}"
         if not matches_redacted(redact(stored_copy.read_text("utf-8")), source) and change not in self.causes:
             self.causes.append(change)
 

@@ -11,9 +11,10 @@ Nothing here imports torch.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ from ..config.secrets import HIDDEN
 from ..config.types import parse_bool_or_text, parse_literal
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage import checkpoints, relative_paths
+from ..storage import checkpoints, relative_paths, trained_inputs
 from ..storage.files import read_json
 from ..storage.records import CheckpointState, InferenceConfig
-from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record
+from ..storage.run_directory import RUN_FILE, RunDirectory, read_export_record, read_run_record
 
 log = WrappedLogger(__name__)
 
@@ -35,7 +36,7 @@ INFERENCE_OPTIONS = (
     "completion_column", "source_column", "target_column", "chosen_column", "rejected_column", "separator", "as_chat",
     "max_new_tokens", "generation_kwargs", "loss_type", "beta", "simpo_gamma", "allow_unused",
 )  # fmt: skip
-# The Trainer options that `--predict` takes from a run.
+# The Trainer options that are taken from a run.
 _ENGINE_OPTIONS = (
     "init_from", "seed", "mixed_precision", "batch_size", "batch_tokens", "eval_batch_size", "drop_last", "max_steps",
     "chunked_loss",
@@ -44,8 +45,13 @@ _ENGINE_OPTIONS = (
 # read, unless the model cannot be built without them.
 _DATA_OPTIONS = ("train_data", "val_data", "train_weights", "class_weights", "answer_pattern", "sample_prompts")
 _BOOLEAN_DATA_OPTIONS = ("streaming", "eval_generate")
-# The options that define the preference task's loss. They are all that `--eval_only` takes from a record.
-_PREFERENCE_LOSS_OPTIONS = ("task", "loss_type", "beta", "simpo_gamma")
+# The options that `--eval_only` takes from a run only together with its `train_data`.
+_TRAIN_DATA_OPTIONS = ("train_data", "train_weights", "val_share", "streaming", "quotes", "sample_prompts")
+# The options that turn a run's base into its model. An export that is given as `--model` is that model already.
+_BASE_MODEL_OPTIONS = (
+    "model", "model_kwargs", "init_from", "quantize", "chat_template", "add_tokens", "lora_rank", "lora_alpha",
+    "lora_dropout", "lora_targets", "lora_args", "layers", "heads", "width", "dropout",
+)  # fmt: skip
 # The options of a built-in task's run that may hold relative paths.
 _PATH_OPTIONS = ("model", "init_from", "chat_template", "train_data", "val_data", "test_data")
 
@@ -71,9 +77,30 @@ def load_model_options(user_options: Mapping[str, object], built_in_tasks: Colle
     """
     if not is_inference(user_options):
         return ModelOptions()
-    unchecked = _read_run_options(user_options, built_in_tasks) or _read_export_options(user_options)
-    assert unchecked.file is not None
-    return replace(unchecked, defaults=filter_options(unchecked.defaults, unchecked.file, user_options, built_in_tasks))
+    run = _find_named_run(user_options)
+    if run:
+        sources = [_read_run_options(run, user_options, built_in_tasks)]
+    else:
+        export = _read_export_options(user_options)
+        sources = [_read_options_around_export(export, user_options), export]
+    defaults: dict[str, object] = {}
+    for source in sources:
+        if source.file:
+            defaults |= filter_options(source.defaults, source.file, user_options, built_in_tasks)
+    return ModelOptions(defaults, sources[-1].overrides, sources[-1].file)
+
+
+def find_own_run(location: object) -> Path | None:
+    """Return the run directory that `location` is, or that has written the checkpoint or export at `location`."""
+    path = Path(str(location)).expanduser()
+    run = relative_paths.find_enclosing_run(path) if location and path.is_dir() else None
+    if run is None or run.samefile(path):
+        return run and path
+    # Any other model may lie below a run directory too, such as a base model under `work_dir: .`.
+    folder = path.parent if path.name == "adapter" else path
+    record = _read_record(folder / checkpoints.EXPORT_RECORD_FILE) or _read_record(folder / checkpoints.STATE_FILE)
+    ids = {record.get("run", {}).get("id"), _read_record(run / RUN_FILE).get("id")} - {None}
+    return run if record and len(ids) < 2 else None
 
 
 def locate_paths(values: Mapping[str, object], user_options: Mapping[str, object]) -> dict[str, object]:
@@ -82,11 +109,7 @@ def locate_paths(values: Mapping[str, object], user_options: Mapping[str, object
     The user may have repeated such a path, as by giving the run's YAML file. It is then only looked up from the run's
     directory if it does not exist in the current one.
     """
-    eval_only = parse_bool_or_text(user_options.get("eval_only"))
-    folders = [eval_only if isinstance(eval_only, str) else None, user_options.get("work_dir")]
-    paths = [Path(str(folder)).expanduser() for folder in folders if folder]
-    runs = [relative_paths.find_enclosing_run(path) for path in paths if path.exists()]
-    run = next(filter(None, runs), None)
+    run = _find_named_run(user_options) or find_own_run(user_options.get("model"))
     if run is None:
         return {}
     stored = _read_record(run / RUN_FILE).get("config", {})
@@ -117,35 +140,58 @@ def read_inference_config(location: object) -> InferenceConfig:
 
 
 def read_newest_state(location: str) -> CheckpointState:
-    """Return the state of the newest checkpoint of the run that `location` is or lies in, or else its own, if any."""
+    """Return the state of the newest checkpoint of the run that `location` belongs to, or else its own, if any.
+
+    If the run's checkpoints have been deleted, this has only the options and the task's state of its last launch.
+    """
     path = Path(location).expanduser()
     if not path.is_dir():
         return {}
-    checkpoint = _find_newest_checkpoint(relative_paths.find_enclosing_run(path) or path)
+    folder = find_own_run(path) or path
+    checkpoint = _find_newest_checkpoint(folder)
     _read_record(checkpoint / checkpoints.STATE_FILE)  # This checks its types.
-    return checkpoints.read_state(checkpoint)
+    state = checkpoints.read_state(checkpoint)
+    launches = [] if state else read_run_record(folder).get("launches", [])
+    if launches and launches[-1].get("decided"):
+        return {"config": launches[-1].get("config", {}), "task": launches[-1]["decided"]}
+    return state
 
 
 # Finding the stored options
 
 
-def _read_run_options(user_options: Mapping[str, object], built_in_tasks: Collection[str]) -> ModelOptions | None:
-    """Return the options from the run.json in `work_dir`, or None if the user has named no run."""
-    work_dir = Path(str(user_options.get("work_dir"))).expanduser()
-    file = work_dir / RUN_FILE
-    stored = _read_record(file).get("config", {}) if user_options.get("work_dir") else {}
-    if not stored:
-        return None
-    if user_options.get("predict") and "task" in stored:
-        task = user_options.get("task")
-        if stored["task"] not in built_in_tasks:  # The allow-list refuses this task, unless the user names one.
-            return ModelOptions({"task": stored["task"]}, file=file)
-        if task in (None, stored["task"]):
-            _check_one_trained_model(work_dir, stored.get("model"), user_options.get("model"))
-            return _select_for_predict(work_dir, stored)
-        if str(task) in built_in_tasks:
-            raise SurestepError(f"task is {task}, but {work_dir} holds a run of {stored['task']}. Leave it out.")
-    return ModelOptions(file=file)
+def _get_eval_path(user_options: Mapping[str, object]) -> str | None:
+    """Return the path after `--eval_only`, if there is one."""
+    eval_only = parse_bool_or_text(user_options.get("eval_only"))
+    return eval_only if isinstance(eval_only, str) else None
+
+
+def _find_named_run(user_options: Mapping[str, object]) -> Path | None:
+    """Return the run that the path after `--eval_only` belongs to, or else the run in `work_dir`, if any."""
+    work_dir = Path(str(user_options["work_dir"])).expanduser() if user_options.get("work_dir") else None
+    runs = [find_own_run(_get_eval_path(user_options)), work_dir]
+    return next((run for run in runs if run and _read_record(run / RUN_FILE).get("config")), None)
+
+
+def _read_run_options(run: Path, user_options: Mapping[str, object], built_in_tasks: Collection[str]) -> ModelOptions:
+    """Return the options from the run.json of `run`."""
+    file = run / RUN_FILE
+    stored = _read_record(file)["config"]
+    task = user_options.get("task")
+    names_weights = _get_eval_path(user_options) is not None
+    if "task" not in stored:  # A Python script has trained the run.
+        return ModelOptions()
+    if stored["task"] not in built_in_tasks:  # The allow-list refuses this task, unless the user names one.
+        return ModelOptions({"task": stored["task"]}, file=file)
+    if task not in (None, stored["task"]):
+        if str(task) in built_in_tasks and not names_weights:
+            raise SurestepError(f"task is {task}, but {run} holds a run of {stored['task']}. Leave --task out.")
+        return ModelOptions()
+    if not names_weights:
+        _check_one_trained_model(run, stored.get("model"), user_options.get("model"))
+    if user_options.get("predict"):
+        return _select_for_predict(run, stored)
+    return ModelOptions(_select_for_eval(run, stored, user_options), file=file)
 
 
 def _check_one_trained_model(work_dir: Path, base_model: object, user_model: object) -> None:
@@ -159,16 +205,74 @@ def _check_one_trained_model(work_dir: Path, base_model: object, user_model: obj
     base_path = Path(relative_paths.locate(str(base_model), work_dir))
     if read_export_record(path) and path.resolve() != base_path.resolve():
         raise SurestepError(
-            f"work_dir {work_dir} and model {user_model} are both trained models. Give only one to predict."
+            f"work_dir {work_dir} and model {user_model} are both trained models. Give only one of them."
         )
+
+
+def _select_task_options(stored: Mapping[str, object]) -> dict[str, object]:
+    """Return the task's own options among those of a run, and the Trainer's that are needed to use its model."""
+    options = {name: value for name, value in stored.items() if name not in Config.model_fields}
+    for name in _ENGINE_OPTIONS:
+        if name in stored and stored[name] != Config.model_fields[name].default:
+            options[name] = stored[name]
+    return options
+
+
+def _select_for_eval(run: Path, stored: Mapping[str, object], user_options: Mapping[str, object]) -> dict[str, object]:
+    """Return the options with which a run's built-in task is built again for an evaluation.
+
+    If the user gives validation or test data, only that is evaluated. Otherwise the run's own is, which may be a part
+    of its training data.
+    """
+    options = _select_task_options(stored)
+    has_users_data = "val_data" in user_options or "test_data" in user_options
+    keeps_overlap = parse_bool_or_text(user_options.get("keep_overlap", stored.get("keep_overlap"))) is True
+
+    task_state = read_newest_state(str(run)).get("task") or {}
+    split = task_state.get("split", {})
+    has_list = not split.get("has_unlisted_inputs") and trained_inputs.read(run, split.get("trained_inputs"))
+    lost = {name: _find_lost_path(stored.get(name), run) for name in ("train_data", "val_data", "test_data")}
+    if not (stored.get("model") or "numbering" in task_state):
+        purpose, way_out = "for the model's vocabulary", "the run's best/ as --model"
+    elif not (has_list or keeps_overlap):
+        purpose, way_out = "to leave out the records that were trained on", "--keep_overlap to evaluate all records"
+    elif stored.get("class_weights") and "class_weights" not in user_options:
+        purpose, way_out = "for the class weights of the loss", "--class_weights none"
+    elif not (has_users_data or (lost["train_data"] and stored.get("val_data"))):
+        purpose, way_out = "for the run's validation set", "other data to evaluate as --test_data"
+    else:
+        purpose = way_out = ""
+
+    unused = ["val_data", "test_data"] if has_users_data else []
+    if "train_data" in user_options or not purpose:
+        unused += _TRAIN_DATA_OPTIONS
+    elif "val_data" in user_options:
+        unused.append("val_share")
+    for name, path in lost.items():
+        if path and name not in unused:
+            problem = f'The run in {run} had "{path}" as its {name}, which no longer exists.'
+            if name == "train_data":
+                raise SurestepError(
+                    f"{problem} It is needed {purpose}. Give its new location as --train_data, or give {way_out}."
+                )
+            raise SurestepError(f"{problem} Give the data to evaluate as --{name}.")
+    return {name: value for name, value in options.items() if name not in unused}
+
+
+def _find_lost_path(paths: object, run: Path) -> str | None:
+    """Return the first path in a run's data option that does not exist, and cannot be a dataset on the Hub."""
+    if isinstance(paths, dict):
+        paths = list(paths.values())
+    for path in map(str, filter(None, paths if isinstance(paths, list) else [paths])):
+        may_be_on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w-]+(\.\d[\w-]*)*(:.*)?", path)
+        if not (may_be_on_hub or relative_paths.exists(os.path.expanduser(relative_paths.locate(path, run)))):
+            return path
+    return None
 
 
 def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOptions:
     """Return the options with which a run's built-in task is built again for predicting."""
-    defaults = {name: value for name, value in stored.items() if name not in Config.model_fields}
-    for name in _ENGINE_OPTIONS:
-        if name in stored and stored[name] != Config.model_fields[name].default:
-            defaults[name] = stored[name]
+    defaults = _select_task_options(stored)
     overrides: dict[str, object] = {"test_data": None, "push_to_hub": None}
     # The training data is still needed in two cases: if the run has stored no `InferenceConfig`, and if it has no
     # `model`, because it trains the built-in character-level GPT, which takes its vocabulary from the data.
@@ -181,20 +285,35 @@ def _select_for_predict(work_dir: Path, stored: Mapping[str, object]) -> ModelOp
 
 def _read_export_options(user_options: Mapping[str, object]) -> ModelOptions:
     """Return the options that are stored with the weights at the path of `--eval_only`, or else of `--model`."""
-    eval_only = parse_bool_or_text(user_options.get("eval_only"))
-    location = eval_only if isinstance(eval_only, str) else user_options.get("model")
-    inference_config, file = _locate_inference_config(location)
+    eval_path = _get_eval_path(user_options)
+    if eval_path and "://" not in eval_path and not Path(eval_path).expanduser().exists():
+        raise SurestepError(
+            f'eval_only is "{eval_path}", which does not exist. Give a run directory, a checkpoint or a saved model.'
+        )
+    inference_config, file = _locate_inference_config(eval_path or user_options.get("model"))
     options = inference_config.get("options", {})
     if options and "task" not in options:
         raise _malformed_error(file, "its options name no task")
-    task = user_options.get("task")
-    if not options or task not in (None, options["task"]):
-        return ModelOptions(file=file)
-    if user_options.get("predict"):
-        return ModelOptions(options, file=file)
-    if task == "preference":
-        return ModelOptions({name: options[name] for name in _PREFERENCE_LOSS_OPTIONS if name in options}, file=file)
-    return ModelOptions(file=file)
+    if not options or user_options.get("task") not in (None, options["task"]):
+        return ModelOptions()
+    if eval_path and file.name == checkpoints.STATE_FILE:  # A checkpoint has only the weights of its model.
+        stored = _read_record(file).get("config", {})
+        options = {name: stored[name] for name in _BASE_MODEL_OPTIONS if name in stored} | options
+    elif eval_path and not (file.parent / "adapter_config.json").exists():  # An adapter names its own base.
+        options = {"model": str(file.parent)} | options
+    return ModelOptions(options, file=file)
+
+
+def _read_options_around_export(export: ModelOptions, user_options: Mapping[str, object]) -> ModelOptions:
+    """Return what an evaluation of `--model` takes from the run that has exported it, such as the data."""
+    is_evaluated = export.defaults and not (user_options.get("predict") or _get_eval_path(user_options))
+    run = find_own_run(user_options.get("model")) if is_evaluated else None
+    stored = _read_record(run / RUN_FILE).get("config", {}) if run else {}
+    if not run or stored.get("task") != export.defaults["task"]:
+        return ModelOptions()
+    options = _select_for_eval(run, stored | {"model": user_options["model"]}, user_options)
+    options = {name: value for name, value in options.items() if name not in _BASE_MODEL_OPTIONS}
+    return ModelOptions(options, file=run / RUN_FILE)
 
 
 def _locate_inference_config(location: object) -> tuple[InferenceConfig, Path]:
@@ -248,10 +367,10 @@ _ALLOWED_OPTIONS = {
     "encoding", "packing", "shuffle_buffer", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "lora_export",
     "lora_args", "quantize", "layers", "heads", "width", "dropout", "sample_tokens", "chat_template", "add_tokens",
     "keep_overlap", "label_smoothing", "problem", "prefix", "source_lang", "target_lang",
-    "exact_labels", "decimal_mark", "list_targets", "quotes",
+    "exact_labels", "decimal_mark", "list_targets", "quotes", "test_data",
 }  # fmt: skip
-# These are left out without an error, since they cannot change a prediction.
-_IGNORED_OPTIONS = ("test_data", "push_to_hub", "predict_to", "config")
+# These are left out without an error, since they cannot change a prediction or a metric.
+_IGNORED_OPTIONS = ("push_to_hub", "predict_to", "config")
 _IGNORED_MODEL_KWARGS = ("cache_dir", "offload_folder", "force_download", "token", "use_auth_token")
 
 # A keyword argument that `_KWARGS_RULES` does not list may be a number if its name has one of these words. Under other
@@ -352,8 +471,8 @@ def filter_options(
             continue
         if name not in _ALLOWED_OPTIONS:
             raise SurestepError(
-                f"{file} sets {name!r}, which is not taken from a stored record. Give --{name} yourself, or remove it "
-                "from the file."
+                f"{file} sets {name!r}, which is not taken from a saved file, since that may be untrusted. Give "
+                f"--{name} yourself, or remove it from the file."
             )
         if name == "task" and not (isinstance(value, str) and value in built_in_tasks):
             raise SurestepError(
@@ -377,8 +496,8 @@ def _filter_kwargs(option: str, kwargs: object, file: Path) -> dict[str, object]
             rule = _is_numeric
         if rule is None or not rule(value):
             raise SurestepError(
-                f"{file} sets {name!r} in {option}, and a stored option may hold only plain settings. Give --{option} "
-                f"yourself, with all the entries that you trust, or --{option} none."
+                f"{file} sets {name!r} in {option}, which is not taken from a saved file, since that may be untrusted. "
+                f"Give --{option} yourself, with all the entries that you trust, or --{option} none."
             )
         allowed[name] = value
     return allowed
@@ -391,17 +510,28 @@ def _filter_kwargs(option: str, kwargs: object, file: Path) -> dict[str, object]
 # their keys.
 _INFERENCE_SCHEMA = {
     "options": {"task": str}, "labels": (list, None), "exported": (list, None), "stops": [int], "texts": [int],
-    "answers": dict, "problem": str, "local_paths": dict,
+    "answers": dict, "problem": str, "local_paths": dict, "chat_template_kwargs": dict,
 }  # fmt: skip
 # The keys by which a checkpoint or an export names its step and its run. "rewinds" lists the steps to which the run
 # has been rolled back. See storage/lineage.py.
 _STEP_AND_RUN_SCHEMA = {"step": int, "run": {"id": str, "rewinds": [int]}}
-_SPLIT_SCHEMA = {"val_shares": [(int, float)], "separates_inputs": bool, "inputs_left_out": str}
+_SPLIT_SCHEMA = {
+    "val_shares": [(int, float)], "separates_inputs": bool, "inputs_left_out": str, "inputs_held_out": str,
+    "trained_inputs": str,
+}  # fmt: skip
+_LAUNCH_SCHEMA = {"config": dict, "decided": {"split": _SPLIT_SCHEMA}}
 _SCHEMAS = {
-    RUN_FILE: {"config": {"task": str}, "id": str, "rewinds": [int], "launches": [dict], "ending": (dict, None)},
+    RUN_FILE: {
+        "config": {"task": str},
+        "id": str,
+        "rewinds": [int],
+        "launches": [_LAUNCH_SCHEMA],
+        "ending": (dict, None),
+    },
     checkpoints.EXPORT_RECORD_FILE: {**_STEP_AND_RUN_SCHEMA, "use": _INFERENCE_SCHEMA},
     checkpoints.STATE_FILE: {
         **_STEP_AND_RUN_SCHEMA,
+        "config": dict,
         "task": ({"use": _INFERENCE_SCHEMA, "split": _SPLIT_SCHEMA}, None),
     },
 }

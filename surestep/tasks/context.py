@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..config import Config
@@ -57,6 +58,7 @@ class TaskContext:
     inference_config: InferenceConfig = field(default_factory=InferenceConfig)
     # If the weights that `--eval_only` scores lie in a run folder, the state.json of that run's newest checkpoint.
     evaluated_checkpoint: CheckpointState = field(default_factory=CheckpointState)
+    evaluated_run: Path | None = None  # That run directory.
 
     @staticmethod
     def current() -> "TaskContext":
@@ -91,6 +93,11 @@ class TaskContext:
     def trained_state(self) -> TaskState:
         """The task state of the run that has trained the weights in use, or an empty mapping for a new run."""
         return self.evaluated_checkpoint.get("task") or self.previous_state
+
+    @property
+    def run_directory(self) -> Path:
+        """The directory of the run that `trained_state` belongs to."""
+        return self.evaluated_run or Path(self.config.work_dir)
 
     def has_trained_with(self, option: str, value: object) -> bool:
         """Return whether the run of `trained_state` had the same files in a data option, wherever they were then."""
@@ -137,7 +144,7 @@ class TaskContext:
             if "forked_from" in self.checkpoint_state:
                 raise SurestepError(
                     f"The data has the {kind} {list_names(list(map(repr, unknown)), 10)}, for which the run's model "
-                    "has no place. Take them out, or fork with --step 0."
+                    "has no weights. Remove them from the data, or fork with --step 0."
                 )
             numbering = names
         self.task_state["numbering"] = numbering

@@ -75,7 +75,7 @@ def test_characters_keep_their_numbers_in_a_fork_with_a_corrected_file(tmp_path)
     surestep("fork", parent, fork := tmp_path / "fork", "--step", 2, "--train_data", with_first("What"))
     surestep("resume", fork, "--max_steps", 5)
     assert (fork / "final/tokenizer.json").read_text() == (parent / "final/tokenizer.json").read_text()
-    with refused("has the characters '#', for which the run's model has no place"):
+    with refused("has the characters '#', for which the run's model has no weights"):
         surestep("fork", parent, tmp_path / "other", "--step", 2, "--train_data", with_first("What #"))
 
 
@@ -93,11 +93,11 @@ def test_and_so_do_labels(tmp_path, tiny_models):
 def test_starting_weights_that_have_changed_are_noticed_also_before_the_first_log_line(parent, tmp_path):
     shutil.copytree(parent / "step_10", source := tmp_path / "source")
     run = spiky.run(tmp_path / "run", init_from=source, init_step=True)
-    with refused("by init_step the run began after step 10"):
+    with refused("init_step made the run begin after step 10"):
         surestep("fork", run, tmp_path / "fork", "--step", 5)
     run = spiky.run(tmp_path / "other", init_from=source)
     shutil.copytree(parent / "step_20", source, dirs_exist_ok=True)
-    with refused(f"is not the run's.*init_from {source} may not hold.*Give --step 0"):
+    with refused(f"differs from the run's.*init_from {source} may not hold.*Give --step 0"):
         surestep("fork", run, tmp_path / "fork", "--step", 3)
     shutil.copytree(parent / "step_10", source, dirs_exist_ok=True)
     surestep("fork", run, tmp_path / "fork", "--step", 3, "--global_batch_size", 8)
@@ -126,7 +126,7 @@ def test_a_fork_sends_nothing_to_its_parents_mirror(tmp_path, said):
     before = toys.contents(tmp_path / "mirror")
     surestep("fork", parent, tmp_path / "fork", "--step", 25)
     assert spiky.exit_code("verify", parent) == 0 and toys.contents(tmp_path / "mirror") == before
-    assert any("does not take its parent's mirror" in each for each in said)
+    assert any("does not inherit its parent's mirror" in each for each in said)
 
 
 def test_a_zero_run_is_forked_on_its_ranks(tmp_path, two):
@@ -142,17 +142,17 @@ def test_forks_that_are_refused(parent, tmp_path):
         ([other], "already holds a run"),
         ([parent], "already holds a run"),
         ([parent / "inside"], "lies inside"),
-        ([tmp_path / "new", "--step", 41], "has only come to step 40"),
+        ([tmp_path / "new", "--step", 41], "has only reached step 40"),
         ([tmp_path / "new", "--lrr", 1], 'Did you mean "lr"'),
-        ([tmp_path / "new", "--gradient_accumulation_steps", 4], "Give global_batch_size"),
-        ([tmp_path / "new", "--overwrite"], "overwrite does not go with fork"),
+        ([tmp_path / "new", "--gradient_accumulation_steps", 4], "Give --global_batch_size"),
+        ([tmp_path / "new", "--overwrite"], "overwrite cannot be changed in a fork"),
     ):
         with refused(message):
             surestep("fork", parent, *words)
     assert list(tmp_path.iterdir()) == [other] and toys.contents(other) == before
     with refused("greater max_steps"):
         surestep("fork", parent, tmp_path / "new")
-    with refused("cannot go on from its parent's step 20: optimizer was AdamW and is now SGD"):
+    with refused("cannot continue from its parent's step 20: optimizer was AdamW and is now SGD"):
         surestep("fork", parent, tmp_path / "new", "--step", 20, "--optimizer", "sgd")
     assert list(tmp_path.iterdir()) == [other]
     surestep("fork", parent, tmp_path / "new", "--max_steps", 42)

@@ -211,10 +211,7 @@ def test_a_malformed_record_is_named(storing, options):
 @pytest.mark.parametrize("task", BUILT_IN_TASKS)
 def test_the_allow_list_knows_every_option_of_a_built_in_task(tmp_path, task):
     stored = dict.fromkeys(build_options_model(find_task(task)).model_fields)
-    assert stored.keys() - filter_options(stored, tmp_path, (), BUILT_IN_TASKS).keys() == {
-        "test_data",
-        "push_to_hub",
-    }
+    assert stored.keys() - filter_options(stored, tmp_path, (), BUILT_IN_TASKS).keys() == {"push_to_hub"}
 
 
 def test_only_the_same_inputs_unchanged_output_is_replaced(tmp_path, run, monkeypatch):

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -29,12 +29,14 @@ from ..text.datasets import TokenStream
 from ..text.dropped_fields import OPTIONAL_FIELDS
 from ..text.length_limit import LengthLimit
 from ..text.splits import Groups, hold_out_last
+from ..text.verdicts import VERDICT_COLUMNS
 from . import datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
 from .encoder import PAIR_COUNT_KEY, CausalLMEncoder
-from .formats import CAUSAL_LM_COLUMNS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS, VERDICT_COLUMNS, CausalLMReader
+from .formats import CAUSAL_LM_COLUMNS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS, CausalLMReader
 from .options import CausalLMOptions
 from .samples import PromptSamples, ShowSample
+from .template_kwargs import find_common_kwargs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -53,6 +55,7 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
     """
 
     peft_task_type = "CAUSAL_LM"
+    readers: dict[DataSource, Any]  # `create_readers` sets it. Each subclass has its own kind of reader.
 
     @property
     def allow_unused(self) -> tuple[str, ...]:
@@ -91,12 +94,18 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         self.encoder = datasets.create_encoder(
             self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
         )
-        self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options)
+        template_kwargs = self.context.inference_config.get("chat_template_kwargs", {})
+        if self.sources.train:
+            train_readers = {source: self.readers[source] for source in self.sources.train.values()}
+            template_kwargs = find_common_kwargs(train_readers, self.options.streaming)
+        if template_kwargs:
+            self.context.record_for_inference("chat_template_kwargs", template_kwargs)
+        self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options, template_kwargs)
 
     def answer_limit(self) -> LengthLimit:
         options = self.options
         is_given = options.max_length is not None or options.truncation == "keep_end"
-        way_out = "To cut the start of each long record instead, give --truncation keep_end."
+        way_out = "To truncate the start of each long record instead, give --truncation keep_end."
         if options.truncation == "keep_end":
             way_out = ""
         # The small GPT is built for whatever length is given.
@@ -121,6 +130,8 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
 
 class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
     """Builds the `causal_lm` task. It trains the pretrained `model`, or a new small GPT if no model is given."""
+
+    readers: dict[DataSource, CausalLMReader]
 
     def __init__(self, options: CausalLMOptions, context: TaskContext) -> None:
         super().__init__(options, context)
@@ -151,11 +162,12 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
             return super().load_base_tokenizer()
         if self.options.lora_rank or self.options.chat_template:
             option = "lora_rank" if self.options.lora_rank else "chat_template"
-            raise SurestepError(f"{option} is for a trained model, but no model is given. Give --model.")
+            raise SurestepError(f"{option} needs a pretrained model, but no model is given. Give --model.")
         if self.context.is_predict and self.loader.evaluates_model_option:
             raise SurestepError("predict needs a trained model. Give the work_dir of a run, or --model.")
         train_readers = {source: self.readers[source] for source in self.sources.train.values()}
-        characters = sorted(small_gpt.collect_characters(train_readers))
+        characters = None if train_readers else self.context.trained_state.get("numbering")
+        characters = characters or sorted(small_gpt.collect_characters(train_readers))
         return small_gpt.create_tokenizer(self.context.persist_id_order("characters", characters))
 
     def load_model(self) -> "PreTrainedModel":
@@ -177,7 +189,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
         )
         if self.options.packing and not self.packs_examples:
             log.info(
-                f"{type(self.model).__name__} has layers that cannot keep the examples of a row apart. So packing is "
+                f"{type(self.model).__name__} has layers that cannot keep packed examples separate. So packing is "
                 "not used, batches are padded, and batch_size counts examples."
             )
 
@@ -242,6 +254,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
                 self._completion_column(),
                 options.sample_tokens,
                 self.answers.context_length,
+                self.answers.template_kwargs,
             )
         elif options.sample_tokens:
             callbacks.append(ShowSample(options.sample_tokens, self.max_length))

@@ -5,6 +5,7 @@ ledger's entries, so the counts that it shows are those of the data in use.
 
 The ledger also keeps scores honest: no input is both trained on and scored, unless `keep_overlap` is set. A new run
 leaves such records out of training. A run that has begun may have trained on them, so there they are not scored.
+trained_inputs.py remembers what it has trained on, even if its training files have changed or are gone.
 """
 
 import base64
@@ -14,8 +15,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from ...callbacks import Callback
 from ...errors import SurestepError
 from ...messages import WrappedLogger
+from ...storage import trained_inputs
 from ...storage.records import SplitRecord
 from ..context import TaskContext
 from ..option_types import VAL_SHARE
@@ -35,6 +38,7 @@ from .examples import EncodedRecord, Encoder, chunk_records, tabulate_records
 from .length_limit import LengthLimit
 from .splits import SplitRule, choose_held_out, count_held_out
 from .token_cache import TokenCache
+from .trained_inputs import SaveTrainedInputs, TrainedInputs
 
 log = WrappedLogger(__name__)
 
@@ -52,6 +56,9 @@ class Ledger:
         keep_overlap: Whether an input may be both trained on and scored.
         limit: The limit on the length of answers, if the task has answers.
         stored_split: How the training records were chosen, if the run has begun.
+
+    Attributes:
+        callbacks: The callbacks that a task needs in order to store what it trains on. `settle` sets them.
     """
 
     def __init__(
@@ -62,10 +69,13 @@ class Ledger:
         stored_split: SplitRecord | None = None,
     ) -> None:
         self.accounts: dict[DataSource, Account] = {}
+        self.callbacks: list[Callback] = []
         self._context = context
         self._keep_overlap = keep_overlap
         self._limit = limit
         self._stored_split = stored_split
+        # What the run or its parent has trained on so far, if that is known.
+        self._earlier = TrainedInputs.read(context.run_directory, (stored_split or {}).get("trained_inputs"))
         self._stream_starts: dict[DataSource, np.ndarray] = {}  # A `RECORD_TABLE` of each stream's first records.
         self._open_prompts = np.empty(0, np.int64)
         self._keys_left_out = np.empty(0, np.int64)
@@ -115,23 +125,34 @@ class Ledger:
 
         split = self._context.task_state["split"] = self._find_split(list(val_shares.values()), unused)
         run_shares = dict(zip(val_shares, split["val_shares"], strict=True))
-        self._keys_left_out = np.frombuffer(base64.b64decode(split["inputs_left_out"]), "<i8")
+        self._keys_left_out = _decode_keys(split["inputs_left_out"])
         _leave_out(training, TRAINED, self._keys_left_out, ALSO_SCORED)
+        has_other_data = bool(self._stored_split) and not self._is_stored_data(split["digest"])
+        if has_other_data and self._earlier and not (self._keep_overlap or self._context.is_eval):
+            split["inputs_held_out"] = _encode_keys(self._choose_untrained_keys(self._earlier, run_shares, rule))
         for account in training:
             self._check_not_empty(account, TRAINED)
             # In a mix, the other sets can give the validation data if one is too small for that.
             may_hold_out_nothing = len(training) > 1 and split["separates_inputs"] and not account.cache.is_running_text
             is_skipped = may_hold_out_nothing and len(_keys_with_use([account], TRAINED)) < 2
             if run_shares[account.source] and not is_skipped:
-                self._hold_out(account, run_shares[account.source], rule, split["separates_inputs"])
+                self._hold_out(account, run_shares[account.source], rule, split)
             if self._limit:  # This comes after the split, since a record whose answer is lost can still be scored.
                 account.assign(account.has_use(TRAINED) & (account.cache.records["examples"] == 0), self._limit.reason)
             if account.source in unused:
                 account.change_default_use(NO_WEIGHT)
         if split["separates_inputs"]:
             _leave_out(training, TRAINED, _keys_with_use(training, HELD_OUT), ALSO_SCORED)
+        self._check_earlier_inputs(split, has_other_data)
+        earlier = self._earlier or TrainedInputs(np.empty(0, np.int64), np.empty(0, np.int64))
+        trained_keys = _sorted_unique([*map(_list_trained_keys, training), earlier.trained])
         if self._stored_split and not self._keep_overlap:
-            self._score_nothing_that_is_trained_on()
+            self._score_nothing_that_is_trained_on(trained_keys)
+        if len(trained_keys) and not self._context.is_eval:
+            held_out_keys = _sorted_unique([_keys_with_use(training, HELD_OUT), earlier.held_out])
+            content = TrainedInputs(trained_keys, held_out_keys).to_bytes()
+            split["trained_inputs"] = trained_inputs.name_for(content)
+            self.callbacks = [SaveTrainedInputs(content)]
         if not self._keep_overlap:
             self._check_streams()
 
@@ -148,10 +169,10 @@ class Ledger:
         context, stored = self._context, self._stored_split
         tables = self._training_tables
         digest = hashlib.sha256(b"".join(table["input"].tobytes() for table in tables)).hexdigest()[:16]
-        if stored and stored.get("digest", digest) == digest:  # Format 1 has stored neither the digest nor the shares.
+        if stored and self._is_stored_data(digest):
             return stored | {"digest": digest, "val_shares": self._keep_shares(stored, val_shares)}
         if stored and tables and context.is_eval and (context.eval_path or context.checkpoint_state):
-            log.warning("train_data is not what the run was trained on, so no part of it is scored as held out.")
+            log.warning("train_data is not what the run was trained on, so no part of it is used for validation.")
             return stored | {"digest": digest, "val_shares": [0] * len(val_shares)}
 
         keys = _keys_with_use([] if self._keep_overlap else self._evaluation, SCORED)
@@ -162,8 +183,12 @@ class Ledger:
             "digest": digest,
             "val_shares": val_shares,
             "separates_inputs": not self._keep_overlap,
-            "inputs_left_out": base64.b64encode(keys.astype("<i8").tobytes()).decode(),
+            "inputs_left_out": _encode_keys(keys),
         }
+
+    def _is_stored_data(self, digest: str) -> bool:
+        """Return whether the stored split is one of this training data. Format 1 has stored no digest."""
+        return (self._stored_split or {}).get("digest", digest) == digest
 
     def _keep_shares(self, stored: SplitRecord, val_shares: list[float]) -> list[float]:
         """Return the shares that a run holds out. Others would put records that it has trained on into validation."""
@@ -179,14 +204,64 @@ class Ledger:
         has_val_data = any(source.option == "val_data" for source in self.accounts)
         return stored_shares if is_eval or has_val_data else val_shares  # A fork may go on to train on all records.
 
-    def _score_nothing_that_is_trained_on(self) -> None:
+    def _choose_untrained_keys(
+        self, earlier: TrainedInputs, shares: Mapping[DataSource, float], rule: SplitRule
+    ) -> np.ndarray:
+        """Return the keys that a fork with other data holds out: its parent's, and the share of the new inputs.
+
+        Of running text, it returns all pieces that the parent has not trained on. `_hold_out` takes the last of them.
+        """
+        chosen = []
+        for account in self._training:
+            if not shares[account.source]:
+                continue
+            is_untrained = account.has_use(TRAINED) & ~_has_keys(account, earlier.trained)
+            is_chosen = is_untrained & (account.cache.is_running_text | _has_keys(account, earlier.held_out))
+            new = np.flatnonzero(is_untrained & ~is_chosen)
+            if len(_sorted_unique([account.keys[new]])) > 1:
+                is_chosen[_choose_records(account, new, shares[account.source], rule, separates_inputs=True)] = True
+            chosen.append(account.keys[is_chosen])
+        return _sorted_unique(chosen)
+
+    def _check_earlier_inputs(self, split: SplitRecord, has_other_data: bool) -> None:
+        """Note in `split` if the run has trained on inputs that are not known, and say what follows for its metrics."""
+        context, stored = self._context, self._stored_split or {}
+        # Some of the inputs that were trained on can only be known from the file, and not from the training data.
+        needs_file = has_other_data or "inputs_held_out" in stored
+        is_unknown = needs_file and (self._earlier is None or stored.get("has_unlisted_inputs", False))
+        if is_unknown or self._stream_starts:
+            split["has_unlisted_inputs"] = True
+        if self._keep_overlap:
+            return
+        if not stored:
+            if "options" in context.inference_config:
+                log.info("The model is outside its run directory, so records that it was trained on are not left out.")
+        elif context.is_eval:
+            if not self._training_tables and (self._earlier is None or stored.get("has_unlisted_inputs")):
+                raise SurestepError(
+                    "The records that the run has trained on would inflate the metrics, and its run directory has no "
+                    "complete list of them. Give its training files as --train_data, so that those records are left "
+                    "out, or --keep_overlap to evaluate all records."
+                )
+        elif "forked_from" in context.checkpoint_state:
+            if is_unknown:
+                log.warning(
+                    "The fork has other train_data than its parent, whose run directory has no complete list of the "
+                    "records that it has trained on. If the fork evaluates any of those, its metrics are inflated."
+                )
+            if any(split["val_shares"]) and not len(_keys_with_use(self._training, HELD_OUT)):
+                raise SurestepError(
+                    "The fork cannot hold out a part of train_data for validation, since its parent has trained on "
+                    "those records. Give --val_data, or --val_share 0 to train without validation."
+                )
+
+    def _score_nothing_that_is_trained_on(self, trained_keys: np.ndarray) -> None:
         """Score nothing that is trained on. This is for a run that has begun, whose training set must stay."""
-        trained_keys = _keys_with_use(self._training, TRAINED)
         for account in self.accounts.values():
             if account.cache.is_running_text and account.source.option == "train_data":
                 continue  # Its held-out part begins inside a piece whose start is trained on.
             scored = np.flatnonzero(account.has_use(HELD_OUT, SCORED))
-            is_overlap = _is_in_sorted(account.keys[scored], trained_keys)
+            is_overlap = _has_keys(account, trained_keys)[scored]
             # A run of format 1 that has scored nothing but its training data from the start must be able to go on.
             if account.source.is_strict or not is_overlap.all():
                 account.assign(scored[is_overlap], ALSO_TRAINED)
@@ -195,19 +270,20 @@ class Ledger:
         for source, records in self._stream_starts.items():
             if _is_in_sorted(self._keys_of(records), self._keys_left_out).all():
                 raise SurestepError(
-                    f"The first {len(records):,} records of {source.name} would all be left out {ALSO_SCORED}. Score "
-                    "other data, or give --keep_overlap."
+                    f"The first {len(records):,} records of {source.name} would all be left out {ALSO_SCORED}. "
+                    "Evaluate on other data, or give --keep_overlap."
                 )
         for account in self._evaluation if self._stream_starts else ():
             is_unknown = account.has_use(SCORED) & ~_is_in_sorted(account.keys, self._keys_left_out)
             if not is_unknown.any():
                 continue
             problem = (
-                f"{account.source.name} has {is_unknown.sum():,} inputs that the run did not keep out of its stream, "
-                "so it may have trained on them. To score only the others, give --eval_only --streaming false."
+                f"{account.source.name} has {is_unknown.sum():,} inputs that the run did not keep out of its streamed "
+                "training data, so it may have trained on them. To evaluate only those that it has not trained on, "
+                "give --eval_only --streaming false."
             )
             if account.source.is_strict:
-                raise SurestepError(f"{problem} To score them all, give --keep_overlap.")
+                raise SurestepError(f"{problem} To evaluate them all, give --keep_overlap.")
             log.warning(problem)  # A run of format 1 must be able to go on with the files that it has scored.
 
     def _keys_of(self, records: np.ndarray) -> np.ndarray:
@@ -216,22 +292,27 @@ class Ledger:
         keys[is_open] ^= records["answer"][is_open]
         return keys
 
-    def _hold_out(self, account: Account, share: float, rule: SplitRule, separates_inputs: bool) -> None:
-        cache, name = account.cache, account.source.name
+    def _hold_out(self, account: Account, share: float, rule: SplitRule, split: SplitRecord) -> None:
+        cache = account.cache
         records = np.flatnonzero(account.has_use(TRAINED))
-        first_examples = cache.first_examples[records]
+        is_allowed = np.ones(len(records), bool)
+        if "inputs_held_out" in split:
+            is_allowed = _is_in_sorted(account.keys[records], _decode_keys(split["inputs_held_out"]))
         if cache.is_running_text:  # Each record is one piece of the text. The last tokens are held out.
+            first_examples = cache.first_examples[records]
             lengths = cache.lengths[first_examples]
             ends = np.cumsum(lengths)
-            trained_tokens = int(ends[-1]) - count_held_out(int(ends[-1]), share, name)
+            trained_tokens = int(ends[-1]) - count_held_out(int(ends[-1]), share, account.source.name)
+            trained_tokens = int(ends[~is_allowed].max(initial=trained_tokens))
             piece = int(np.searchsorted(ends, trained_tokens, "right"))
-            account.boundary = int(cache.rows[first_examples[piece], 0] + lengths[piece] - ends[piece]) + trained_tokens
-            account.assign(records[piece:], HELD_OUT)
-            return
-        keys = account.keys[records] if separates_inputs else None
-        values = cache.task_values[first_examples]
-        example_counts = np.maximum(1, cache.records["examples"][records])  # One without its answer counts too.
-        account.assign(records[choose_held_out(keys, values, example_counts, rule, share, name)], HELD_OUT)
+            if piece < len(records):
+                piece_end = int(cache.rows[first_examples[piece], 0] + lengths[piece])
+                account.boundary = piece_end - int(ends[piece]) + trained_tokens
+                account.assign(records[piece:], HELD_OUT)
+        elif "inputs_held_out" in split:
+            account.assign(records[is_allowed], HELD_OUT)
+        else:
+            account.assign(_choose_records(account, records, share, rule, split["separates_inputs"]), HELD_OUT)
 
     @staticmethod
     def _check_not_empty(account: Account, use: str) -> None:
@@ -258,10 +339,11 @@ class Ledger:
         if self._stream_starts:
             training = "streamed"
             if len(self._keys_left_out):
-                training += f", without {len(self._keys_left_out):,} inputs that are for scoring"
+                training += f", without {len(self._keys_left_out):,} inputs that are evaluated"
         if len(self._open_prompts):
             training += (
-                f"; for {len(self._open_prompts):,} prompts with many answers, only equal answers count as equal"
+                f"; for {len(self._open_prompts):,} prompts with many answers, "
+                "records count as duplicates only if their answers are equal too"
             )
         scored = {
             option: describe_accounts([each for each in self._evaluation if each.source.option == option])
@@ -295,6 +377,41 @@ def _is_in_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     candidates = keys[is_in]
     is_in[is_in] = sorted_keys.take(np.searchsorted(sorted_keys, candidates), mode="clip") == candidates
     return is_in
+
+
+def _has_keys(account: Account, sorted_keys: np.ndarray) -> np.ndarray:
+    """Return a mask of the records that `sorted_keys` has, whichever prompts counted as open when those were made."""
+    inputs, answers = account.cache.records["input"], account.cache.records["answer"]
+    return _is_in_sorted(inputs, sorted_keys) | _is_in_sorted(inputs ^ answers, sorted_keys)
+
+
+def _encode_keys(keys: np.ndarray) -> str:
+    return base64.b64encode(keys.astype("<i8").tobytes()).decode()
+
+
+def _decode_keys(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<i8")
+
+
+def _list_trained_keys(account: Account) -> np.ndarray:
+    """Return the keys of the records that are trained on, including a piece of running text whose start is."""
+    is_trained = account.has_use(TRAINED)
+    cache = account.cache
+    if cache.is_running_text:
+        held_out = np.flatnonzero(account.has_use(HELD_OUT))
+        is_trained[held_out] = cache.rows[cache.first_examples[held_out], 0] < account.boundary
+    return account.keys[is_trained]
+
+
+def _choose_records(
+    account: Account, records: np.ndarray, share: float, rule: SplitRule, separates_inputs: bool
+) -> np.ndarray:
+    """Return those of `records`, which are indices, that `rule` holds out."""
+    cache = account.cache
+    keys = account.keys[records] if separates_inputs else None
+    values = cache.task_values[cache.first_examples[records]]
+    example_counts = np.maximum(1, cache.records["examples"][records])  # One without its answer counts too.
+    return records[choose_held_out(keys, values, example_counts, rule, share, account.source.name)]
 
 
 def _leave_out(accounts: list[Account], use: str, sorted_keys: np.ndarray, reason: str) -> None:
