@@ -38,7 +38,7 @@ def check_predict_options(command: CommandOptions) -> None:
     if command.predict_to and not command.predict:
         raise SurestepError("predict_to is given, but there is nothing to predict. Give --predict FILE.")
     if command.predict and (command.dry_run or command.check_resume):
-        raise SurestepError("predict goes with neither dry_run nor check_resume. Give one of them.")
+        raise SurestepError("--predict cannot be combined with --dry_run or --check_resume. Give only one of them.")
     if command.predict and command.predict_to:
         if Path(command.predict_to).suffix.lower() not in FORMATS:
             raise SurestepError(f'predict_to is "{command.predict_to}", but should end with {" or ".join(FORMATS)}.')
@@ -128,7 +128,7 @@ def _choose_output_path(command: CommandOptions, source: DataSource, work_dir: P
         path = work_dir / PREDICTIONS_FOLDER / (f"{stem}.csv" if is_table else f"{stem}.jsonl")
     # An earlier output inside an input folder would be read as input, and its rows would appear twice.
     if path.is_file() and any(path.samefile(file) for file in source.files):
-        raise SurestepError(f"The predictions would replace {path}, which is read. Give another --predict_to.")
+        raise SurestepError(f"The predictions would replace {path}, which is an input. Give another --predict_to.")
     return path
 
 

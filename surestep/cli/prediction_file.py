@@ -60,7 +60,7 @@ class PredictionFile:
                 raise SurestepError(f"{self.path} is a folder. Give --predict_to a file's name.")
             receipt = read_json(self._receipt_path) if self._receipt_path.is_file() else {}
             if os.path.lexists(self._receipt_path) and not {"input", "sha256"} <= receipt.keys():
-                raise _replacement_error(self._receipt_path, "is not a receipt for earlier predictions")
+                raise _replacement_error(self._receipt_path, "--predict has not written")
             if self.path.is_symlink():
                 raise _replacement_error(self.path, "is a symbolic link")
             if not self.path.exists():
@@ -134,7 +134,7 @@ class PredictionFile:
                 taken_names = input_names.union(map(normalize_column, new_names.values()))
                 while normalize_column(new_names[name]) in taken_names:
                     new_names[name] = f"new_{new_names[name]}"
-                log.warning(f'The file has a column "{name}" already, so the model\'s is called "{new_names[name]}".')
+                log.warning(f'The file has a column "{name}" already, so the new one is called "{new_names[name]}".')
         return new_names
 
     def _read_rows(self, new_names: Mapping[str, str]) -> Iterator[dict[str, object]]:

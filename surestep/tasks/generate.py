@@ -172,8 +172,8 @@ class TextGenerator:
     def describe_cut_answers(self) -> str:
         """Return the warning for answers that have not ended by themselves."""
         if self.max_new_tokens >= self._context_length:
-            return f"answers are cut off at the end of the {self._context_length} tokens that the model reads."
-        return f"answers are cut off after {self.max_new_tokens} tokens. Raise max_new_tokens."
+            return f"answers are truncated at the model's context length of {self._context_length} tokens."
+        return f"answers are truncated after {self.max_new_tokens} tokens. Raise max_new_tokens."
 
     def check_settings(self, trainer: "Trainer", prompt: Prompt) -> None:
         """Generate two tokens, so that settings which the model refuses are reported before a long evaluation."""

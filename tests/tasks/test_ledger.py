@@ -107,7 +107,7 @@ def test_the_ledger_adds_up_for_any_files_and_options(tmp_path, models, seed):
         ("train_data", "trained on"): len(trained),
         ("train_data", "held out"): len(held_out),
         ("train_data", "left out"): len(left_out),
-        **{(f"{name}_data", use): len(read[name]) for name in ("val", "test") for use in ("read", "scored")},
+        **{(f"{name}_data", use): len(read[name]) for name in ("val", "test") for use in ("read", "evaluated")},
     }
     assert +shown_counts(made.train_dataset.records_summary) == +Counter(expected)
 
@@ -219,11 +219,11 @@ def test_the_banner_the_dry_run_and_the_model_card_show_the_ledger(tmp_path, sai
         "--test_data",
         jsonl(tmp_path / "b.jsonl", sums(4)),
     ]
-    line = "train_data: 24 records = 18 trained on + 2 held out + 4 left out since the same input is scored"
+    line = "train_data: 24 records = 18 trained on + 2 held out + 4 left out since the same input is evaluated"
     for more in (["--dry_run"], []):
         said.clear()
         surestep(*flags, *more)
-        assert sum(line in message and "test_data: 4 records = 4 scored" in message for message in said) == 1
+        assert sum(line in message and "test_data: 4 records = 4 evaluated" in message for message in said) == 1
     assert line in (tmp_path / "run/final/README.md").read_text()
 
 
@@ -238,8 +238,8 @@ def test_a_test_set_that_comes_later_is_scored_without_what_was_trained_on(tmp_p
 
     unseen = sums(2) + sums(25)[20:]
     assert test_loss(sums(25)) == test_loss(unseen) != test_loss(sums(25), "--keep_overlap")
-    assert any("25 records = 7 scored + 18 left out since the run has trained on" in message for message in said)
-    with refused("Nothing of .*test.jsonl would be scored"):
+    assert any("25 records = 7 evaluated + 18 left out since the run has trained on" in message for message in said)
+    with refused("Nothing of .*test.jsonl would be evaluated"):
         test_loss(sums(20)[2:])
     surestep(*flags, "--max_steps", 6)  # The training set stays the same without the validation file.
     assert toys.status(tmp_path / "run")["step"] == 6
@@ -259,7 +259,7 @@ def test_an_evaluation_by_path_or_with_keep_overlap_has_the_runs_own_split(tmp_p
     surestep(*flags, "--work_dir", tmp_path / "run", "--test_data", jsonl(tmp_path / "test.jsonl", sums(20)[17:]))
     logged = toys.status(tmp_path / "run")["last"]["eval/loss"]
     flags += ["--test_data", jsonl(tmp_path / "later.jsonl", sums(21)), "--eval_only", tmp_path / where]
-    for more, scored in (([], "6 scored + 15 left out"), (["--keep_overlap"], "21 scored")):
+    for more, scored in (([], "6 evaluated + 15 left out"), (["--keep_overlap"], "21 evaluated")):
         said.clear()
         surestep(*flags, *more)
         assert json.loads(said[-1])["eval/loss"] == pytest.approx(logged)
@@ -287,7 +287,7 @@ def test_a_stream_resumes_on_the_same_records_whatever_is_scored_then(tmp_path, 
     with refused("has 20 inputs that the run did not keep out of its stream"):
         surestep(*later)
     surestep(*later, "--eval_only", "--streaming", "false")
-    assert any("test_data: 25 records = 5 scored + 20 left out" in message for message in said)
+    assert any("test_data: 25 records = 5 evaluated + 20 left out" in message for message in said)
     surestep(*later, "--keep_overlap")
     assert toys.column(tmp_path / "run", "train/loss")[-1][0] == 4
     last, straight = (toys.column(tmp_path / name, "eval/loss")[-1] for name in ("run", "straight"))

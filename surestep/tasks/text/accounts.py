@@ -13,10 +13,10 @@ from .token_cache import TokenCache
 # The uses of a record. Any other use is a reason why it is left out, and is worded to follow "left out".
 TRAINED = "trained on"
 HELD_OUT = "held out"
-SCORED = "scored"
-ALSO_SCORED = "since the same input is scored (keep_overlap keeps them)"
-ALSO_TRAINED = "since the run has trained on the same input (keep_overlap keeps them)"
-NO_WEIGHT = "by a weight of 0 in train_weights"
+SCORED = "evaluated"
+ALSO_SCORED = "since the same input is evaluated (--keep_overlap keeps them)"
+ALSO_TRAINED = "since the run has trained on the same input (--keep_overlap keeps them)"
+NO_WEIGHT = "since their weight in train_weights is 0"
 
 
 def is_scored(use: str) -> bool:

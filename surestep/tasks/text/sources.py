@@ -91,15 +91,16 @@ class DataSources:
         if not weights:
             if self.is_mix and self.streaming:
                 raise SurestepError(
-                    "With streaming, the sets have no sizes to go by. Give --train_weights, such as 1 1."
+                    "With streaming, the sizes of the datasets in train_data are unknown, so they cannot be mixed by "
+                    "size. Give --train_weights, such as 1 1."
                 )
             return None
         if self.is_mix:
             return weights_by_name(names, weights, "train_weights")
         if isinstance(weights, Mapping) or len(weights) > 1 or not weights[0]:
             raise SurestepError(
-                f"train_weights is {weights}, but train_data is not several sets. Give those, as in --train_data "
-                "a.jsonl b.csv. A folder or a quoted glob is one set."
+                f"train_weights is {weights}, but train_data is not several datasets. List those, as in "
+                "--train_data a.jsonl b.csv. A folder or a quoted glob counts as one dataset."
             )
         return None
 
@@ -129,8 +130,8 @@ class DataSources:
             if shared and (trained.is_strict or scored.is_strict):
                 raise SurestepError(
                     f'{list_names(shared)} is in train_data "{trained.name}", and in {scored.option} "{scored.name}" '
-                    f"too, so the score would be inflated. Give other {scored.option}, or --keep_overlap to score what "
-                    "is trained on."
+                    f"too, so the metrics would be inflated. Give other {scored.option}, or --keep_overlap to evaluate "
+                    "on training data."
                 )
 
     def columns_apply_to(self, source: DataSource, names: Collection[str | None]) -> bool:
@@ -154,7 +155,7 @@ class DataSources:
             return True
         columns = _first_columns(source)
         if not wanted <= columns and RUNNING_TEXT not in columns:
-            log.warning(f"{source.name} lacks {' or '.join(sorted(wanted))}, so its columns go by their usual names.")
+            log.warning(f"{source.name} lacks {' or '.join(sorted(wanted))}, so the default column names are used.")
         return wanted <= columns
 
     def enter_into(self, ledger: Ledger, tokenize: Callable[[DataSource], TokenCache]) -> None:
@@ -167,7 +168,7 @@ class DataSources:
                     raise
                 folder = source.name.rpartition(":")[0]  # The user did not name the file, but only its folder.
                 raise SurestepError(
-                    f'{error}\nThat file is scored because of its name. To leave it out, give "{folder}:{TRAIN}", '
+                    f'{error}\nThat file is evaluated because of its name. To leave it out, give "{folder}:{TRAIN}", '
                     f'and any validation files as --val_data "{folder}:{VALIDATION}".'
                 ) from None
         if not self.streaming:
@@ -220,7 +221,8 @@ class DataSources:
         outside_mix = [name for name in val if name not in train]
         if len(val) > 1 and outside_mix:
             log.info(
-                f"The mix has no set {list_names(outside_mix)}, so there is no mean, and {next(iter(val))} picks best/."
+                f"No dataset in train_data is called {list_names(outside_mix)}, so the validation metrics are not "
+                f"averaged, and best/ is chosen by {next(iter(val))}."
             )
         return mix, _mix_like_training(mix, val), _mix_like_training(mix, test)
 
@@ -232,7 +234,7 @@ class DataSources:
         if self.val:
             reason = "there are validation files"
         elif self.train:
-            reason = "a stream holds nothing out. Give --val_data"
+            reason = "nothing is held out of streamed data. Give --val_data"
         else:
             reason = "there is no train_data"
         log.warning(f"val_share is not used, since {reason}.")
@@ -249,7 +251,9 @@ def name_sets(value: DataOption, option: str) -> dict[str, str]:
         return {"": value} if value else {}
     repeated = [path for path, count in Counter(map(Path, value)).items() if count > 1]
     if repeated:
-        raise SurestepError(f"{option} has {repeated[0]} twice. Give it once. train_weights sets how often it comes.")
+        raise SurestepError(
+            f"{option} has {repeated[0]} twice. Give it once. train_weights sets how often a dataset is sampled."
+        )
 
     # Every set starts with its shortest name. Sets whose names clash move on to their next candidate.
     names, *longer_choices = zip(*map(_candidate_names, value), strict=True)
@@ -257,7 +261,7 @@ def name_sets(value: DataOption, option: str) -> dict[str, str]:
         counts = Counter(names)
         names = tuple(longer if counts[name] > 1 else name for name, longer in zip(names, longer_names, strict=True))
     if len(set(names)) < len(names):
-        raise SurestepError(f"{option} has sets that would be called the same. Name them, as in a=FILE b=FILE.")
+        raise SurestepError(f"{option} has datasets with the same name. Name them, as in a=FILE b=FILE.")
     return dict(zip(names, value, strict=True))
 
 

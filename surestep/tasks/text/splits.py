@@ -68,7 +68,8 @@ def count_held_out(size: int, share: float, name: str) -> int:
 
 def _too_small(name: str) -> SurestepError:
     return SurestepError(
-        f"{name} is too small to hold out a part: it needs two different inputs. Give --val_data, or --val_share 0."
+        f"{name} is too small to hold out a part for validation, which needs at least two different inputs. "
+        "Give --val_data, or --val_share 0."
     )
 
 
