@@ -31,7 +31,7 @@ from ..storage.records import CheckpointState, InferenceConfig, RunRecord
 from ..tasks import Task
 from ..tasks.context import TaskContext
 from .flags import Request
-from .stored_options import INFERENCE_OPTIONS, read_inference_config, read_newest_state
+from .stored_options import INFERENCE_OPTIONS, find_own_run, read_inference_config, read_newest_state
 from .task_defaults import keep_stored_values, report_kept_values, select_returned_defaults
 from .task_function import (
     BUILT_IN_TASKS,
@@ -175,6 +175,7 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
         weights = context.eval_path or (None if context.checkpoint_state else request.task_options.get("model"))
         if weights and not context.is_predict:
             context.evaluated_checkpoint = read_newest_state(str(weights))
+            context.evaluated_run = find_own_run(weights)
     if command.task in BUILT_IN_TASKS:
         context.record_for_inference(
             "options", {name: launch.task[name] for name in INFERENCE_OPTIONS if name in launch.task}

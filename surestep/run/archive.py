@@ -20,7 +20,7 @@ log = WrappedLogger(__name__)
 # What a run writes to its directory, other than checkpoints. run.json is last, so that it is moved last.
 _RUN_ENTRIES = (
     STATUS_FILE, files.METRICS_FILE, "logs", "launches", "tensorboard", "wandb", "media", "profile", "best", "final",
-    "snapshots", RUN_FILE,
+    "snapshots", "trained_inputs", RUN_FILE,
 )  # fmt: skip
 
 

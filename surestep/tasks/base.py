@@ -56,6 +56,10 @@ log = WrappedLogger(__name__)
 ModelName = Annotated[str | None, TypeName("name or path")]
 MODEL_HELP = "The model or LoRA adapter to train: a Hugging Face Hub name or a folder."
 MAX_LENGTH_HELP = "The maximum number of tokens in an example. The default never exceeds the model's context."
+AllowedUnused = Annotated[
+    ListOf[str] | None,
+    "Columns, or parts of chats such as `tools`, that may go unused. Losing them is otherwise an error.",
+]
 AddedTokens = Annotated[
     TextList[str] | None, VERBATIM, "Tokens to add to the tokenizer. Their embeddings are trained, also with LoRA."
 ]
@@ -203,10 +207,7 @@ class LanguageModelOptions(GenerationOptions, TruncationOptions, TaskOptions):
         "A Jinja file, or a model whose chat template is used. Default: the tokenizer's template.",
     ] = None
     add_tokens: AddedTokens = None
-    allow_unused: Annotated[
-        ListOf[str] | None,
-        "Columns, or parts of chats such as `tools`, that may go unused. Losing them is otherwise an error.",
-    ] = None
+    allow_unused: AllowedUnused = None
 
 
 OptionsT = TypeVar("OptionsT", bound=TaskOptions)
@@ -328,6 +329,7 @@ class TaskBuilder(ABC, Generic[OptionsT]):
 
         task = Task(self.model, self.train, self.val, test_dataset=self.test, tokenizer=self.tokenizer, callbacks=[])
         self.complete_task(task)
+        task.callbacks = [*task.callbacks, *self.ledger.callbacks]
         if options.push_to_hub:
             task.callbacks = [*task.callbacks, PushToHub(options.push_to_hub)]
         return task
@@ -364,11 +366,6 @@ class TaskBuilder(ABC, Generic[OptionsT]):
             self.train.records_summary = summary  # The banner and the model card show it.
         if summary and self.context.is_eval and not self.context.is_predict:
             log.info(summary)
-            if stored_split and not sources.train and not options.keep_overlap:
-                log.warning(
-                    "The run's train_data is not given, so records that the model was trained on cannot be left out "
-                    "of this evaluation. Give --train_data to leave them out."
-                )
 
     def _record_encodings(self) -> None:
         """Record the files' encodings, so that a resume can tell a file that is decoded differently from an edited one.

@@ -129,7 +129,8 @@ def test_a_taggers_export_predicts_with_its_own_labels():
 @pytest.mark.slow
 def test_a_run_on_the_text_only_class_keeps_that_class_and_so_does_its_adapter(said):
     copy("architecture_inputs", "text_only_class")
-    main(["--model", "text_only_class/final", "--test_data", "architecture_inputs/sums.jsonl", "--eval_only"])
+    trained_on = ["--test_data", "architecture_inputs/sums.jsonl", "--keep_overlap"]
+    main(["--model", "text_only_class/final", *trained_on, "--eval_only"])
     assert any("made for Qwen3_5ForCausalLM" in message for message in said)
     recipes.text_only_class(4)
     reached = load_file("text_only_class/final/adapter_model.safetensors")

@@ -69,7 +69,9 @@ def test_an_older_run_keeps_its_training_set_and_scores_none_of_it(tmp_path, sai
     flags += ["--val_data", jsonl(tmp_path / "b.jsonl", sums(25)[15:])]
     train_as_format_1_did(tmp_path / "old", *flags, "--keep_overlap")
     surestep(*flags, "--work_dir", tmp_path / "old")
-    assert any("20 records = 20 trained on" in each and "10 records = 5 scored + 5 left out" in each for each in said)
+    assert any(
+        "20 records = 20 trained on" in each and "10 records = 5 evaluated + 5 left out" in each for each in said
+    )
     assert sum("An older surestep wrote" in each for each in said) == 1
     with refused("c.jsonl line 1"):  # A file that the run has not read before is checked like any other.
         surestep(*flags, "--work_dir", tmp_path / "old", "--test_data", jsonl(tmp_path / "c.jsonl", [{}, *sums(30)]))

@@ -84,9 +84,9 @@ def test_what_the_sets_are_called(words, names):
     ("count", "flags", "message"),
     [
         (3, ["--train_weights", 1, 2], "the datasets are sums, faq, story. Give one number for each"),
-        (1, ["--train_weights", 1, 2], "train_data is not several sets"),
+        (1, ["--train_weights", 1, 2], "train_data is not several datasets"),
         (2, ["--train_weights", "sums=1", "faqs=2"], 'Did you mean "faq"'),
-        (1, ["--train_weights", 0], "train_data is not several sets"),
+        (1, ["--train_weights", 0], "train_data is not several datasets"),
         (0, ["a=one.csv", "a=two.csv"], "has a name twice"),
         (0, ["a=one.csv", "two.csv"], "give a name to all of them or to none"),
         (0, ["{a: [one.csv, two.csv]}"], "one file, folder or glob for each name"),

@@ -40,8 +40,14 @@ class AnswerSetup:
     """
 
     def __init__(
-        self, context: TaskContext, model: "PreTrainedModel", encoder: CausalLMEncoder, options: GenerationOptions
+        self,
+        context: TaskContext,
+        model: "PreTrainedModel",
+        encoder: CausalLMEncoder,
+        options: GenerationOptions,
+        template_kwargs: StateDict,
     ) -> None:
+        self.template_kwargs = template_kwargs
         self.context = context
         self.model = model
         self.encoder = encoder
@@ -52,7 +58,7 @@ class AnswerSetup:
     @cached_property
     def prompt_encoder(self) -> PromptEncoder:
         """The encoder of prompts. It is made on demand, so that `max_new_tokens` is only checked where it is used."""
-        return PromptEncoder(self.encoder, self.context_length, self.options.max_new_tokens)
+        return PromptEncoder(self.encoder, self.context_length, self.options.max_new_tokens, self.template_kwargs)
 
     def create_generator(self) -> TextGenerator:
         """Return a generator that stops at the end of a turn or a text, even if the model's config lacks that token."""

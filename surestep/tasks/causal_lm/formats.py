@@ -28,6 +28,7 @@ from ..readers.records import (
 from ..text.examples import TokenizedExample
 from ..text.media import find_media_columns, refuse_mentioned_media
 from ..text.turns import Chat, Turn, parse_boolean, parse_json_cell, read_tools, read_transcript, read_turns
+from ..text.verdicts import refuse_unwanted_answer
 
 # The column names that are recognized if the user names none. A pair of names is a prompt and its completion.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -49,9 +50,8 @@ CAUSAL_LM_COLUMNS = {RUNNING_TEXT, _INPUT_IDS, _SEGMENTS, *CHAT_COLUMNS, *TEXT_C
 
 _MASK_COLUMNS = ("completion_mask", "assistant_masks")  # These may come with input_ids.
 # The columns of preference data, which holds bad answers as well as good ones. The side columns have the better and the
-# worse answer of a pair. A verdict column says whether a single answer is good, as in KTO.
+# worse answer of a pair.
 _SIDE_COLUMNS = ("chosen", "rejected", "chosen_messages", "rejected_messages")
-VERDICT_COLUMNS = ("label", "kto_tag")
 _PREFERENCE_COLUMNS = {"preferred_output", *_SIDE_COLUMNS}
 # Columns that add to a prompt. A chat reads the first kind, and only an Alpaca instruction reads the second.
 CHAT_ONLY_COLUMNS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "history")
@@ -145,7 +145,7 @@ class CausalLMReader:
                 refuse_mentioned_media(record, used_columns, prompts, [text for text, _ in content.parts])
         # The label of a plain text is a class, and not a verdict on an answer.
         if isinstance(content, Chat) or content.is_pair:
-            _refuse_unwanted_answer(record, used_columns)
+            refuse_unwanted_answer(record, used_columns)
         if len(columns) == 2 and not self._has_named_columns:
             refuse_unused_prompt_columns(record, columns[0], used_columns, isinstance(content, Chat))
 
@@ -368,16 +368,6 @@ def _roles_and_contents(turns: list[Turn]) -> list[tuple[str, str]]:
 
 
 # Columns that must not go unused
-
-
-def _refuse_unwanted_answer(record: Record, used_columns: Collection[str]) -> None:
-    place, values = record
-    for name in VERDICT_COLUMNS:
-        if name in values and name not in used_columns and parse_boolean(values[name]) is False:
-            raise SurestepError(
-                f'{place}: "{name}" is {values[name]}, which marks an unwanted answer, and causal_lm would train on '
-                f"it. Keep only the good records. If the column means something else, give --allow_unused {name}."
-            )
 
 
 def refuse_unused_prompt_columns(

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ...config.types import PositiveInt
-from ..base import MAX_LENGTH_HELP, AddedTokens, GeneratedEvalOptions, SmoothingOptions, TaskOptions, TruncationOptions
+from ..base import (
+    MAX_LENGTH_HELP,
+    AddedTokens,
+    AllowedUnused,
+    GeneratedEvalOptions,
+    SmoothingOptions,
+    TaskOptions,
+    TruncationOptions,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,7 @@ class Seq2SeqOptions(GeneratedEvalOptions, SmoothingOptions, TruncationOptions, 
         PositiveInt | None, "The maximum number of tokens in a target. Default: up to 256."
     ] = None
     add_tokens: AddedTokens = None
+    allow_unused: AllowedUnused = None
     list_targets: Annotated[
         bool, "Accept a target that looks like a list, and train on it as one text, brackets included."
     ] = False
