@@ -59,7 +59,9 @@ class Console:
         """Print one line of metrics, whose names start with `prefix`. In any style, it also goes to the log file."""
         metrics_text = _format_metrics(metrics, prefix)
         step_text = f"{step}/{self._total_steps}" if self._total_steps else str(step)
-        message = f"step {step_text}  epoch {epoch:.2f}  {prefix or ''}  {metrics_text}"
+        message = f"{prefix or ''}  {metrics_text}"
+        if step or self._total_steps:  # Weights that are only loaded and evaluated are not those of step 0.
+            message = f"step {step_text}  epoch {epoch:.2f}  {message}"
         if self.style == "json":
             print(format_json_line(metrics, step, epoch), flush=True)
         elif self._bar is not None and prefix == "train":

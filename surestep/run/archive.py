@@ -109,7 +109,7 @@ def finish_archiving_run(work_dir: Path) -> None:
             path.rename(moved)
     target = checkpoints.find_archive_path(work_dir / "run")
     collecting.rename(target)
-    log.warning(f"The previous run in {work_dir} was moved to {target}.")
+    log.info(f"The previous run in {work_dir} was moved to {target}.")
 
 
 def _is_link_that_would_break(path: Path, moving: list[Path]) -> bool:

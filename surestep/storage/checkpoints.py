@@ -216,7 +216,7 @@ def archive(folder: Path) -> None:
     """Rename `folder` to `set_aside_NAME`, and tell the user."""
     target = find_archive_path(folder)
     folder.rename(target)
-    log.warning(f"{folder} is no longer part of the run. It was renamed to {target.name}.")
+    log.info(f"{folder} is no longer part of the run. It was renamed to {target.name}.")
 
 
 def archive_copy(file: Path) -> Path:
