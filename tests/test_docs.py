@@ -7,8 +7,10 @@ import re
 import sys
 
 import grimp
+import yaml
 
 from launching import ROOT, run
+from surestep.cli.flags import parse
 from surestep.cli.option_catalog import list_topics
 from surestep.cli.task_function import BUILT_IN_TASKS, CommandOptions, find_task
 from surestep.config import Config
@@ -92,3 +94,12 @@ def test_the_commands_that_the_manual_shows_have_only_flags_that_exist():
         commands = re.findall(r"(?m)(?:^|`|\$ |-m )surestep ([^`\n]*)", page.read_text().replace("\\\n", ""))
         flags = re.findall(r"--(\w+)", " ".join(command for command in commands if ".py:" not in command))
         assert not set(flags) - known - {"option"}, page
+
+
+def test_the_yaml_of_the_guides_is_valid(tmp_path):
+    pages = "".join(page.read_text() for page in (ROOT / "docs/guides").glob("*.md"))
+    blocks = re.findall(r"(?s)```yaml\n(.*?)```", pages)
+    assert len(blocks) >= 6
+    for block in blocks:
+        (tmp_path / "run.yaml").write_text(block)
+        assert set(yaml.safe_load(block)) <= set(parse(["--config", str(tmp_path / "run.yaml")]).given_options)

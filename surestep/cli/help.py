@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 
 from ..config.files import normalize_option_name
-from ..config.foreign.hints import explain_unknown_option
+from ..config.foreign.hints import explain_unknown_name
 from ..errors import SurestepError, did_you_mean
 from .option_catalog import BOOLEAN, TASK_SUMMARIES, Option, Topic, join_words, list_own_options, list_topics
 from .subcommands import HELP_WIDTH, SUBCOMMANDS, format_subcommand_help, format_usage
@@ -135,7 +135,7 @@ def _look_up(word: str, topics: Sequence[Topic], task: TaskFunction | None) -> s
         problem = f'There is no help topic "{word}".{suggestion}'
     else:
         known = {option.name: None for topic in topics for option in topic.options}
-        problem = f"There is no such help topic, and {explain_unknown_option(name, {name: 'VALUE'}, known, 'flag')}"
+        problem = f"There is no such help topic, and {explain_unknown_name(name, known)}"
     raise SurestepError(f"{problem}\nThe topics are {join_words([*topic_names, 'all'], 'and')}.")
 
 

@@ -134,6 +134,7 @@ def test_help_is_found_where_a_newcomer_looks(shown):
         ("optimisation", 'no help topic "optimisation". Did you mean "optimization"'),
         ("save_stratgy", 'Did you mean "save_strategy"'),
         ("learning_rate", '"lr"'),
+        ("evals_per_epoch", "Give --evals_per_epoch with its value"),
         ("xyz", "The topics are commands, model, .* and all"),
     ],
 )

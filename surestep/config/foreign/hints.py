@@ -64,6 +64,16 @@ def explain_unknown_option(name: str, values: Mapping[str, object], known: Known
     return f'"{name}" is not an option.{suggestion or where_to_look}'
 
 
+def explain_unknown_name(name: str, known: Known) -> str:
+    """Like `explain_unknown_option`, for a flag whose value is not known, as in `--help NAME`."""
+    if not find_rule(name):
+        return explain_unknown_option(name, {name: "VALUE"}, known, "flag")
+    outcomes = apply_rule(Setting(name, "VALUE", {}, None, known))
+    ours = [f'"{option}"' for outcome in outcomes if isinstance(outcome, dict) for option in outcome]
+    advice = f"See {' and '.join(ours)}." if ours else f"Give --{name} with its value to see what replaces it."
+    return f'"{name}" is another library\'s name. {advice}'
+
+
 def _may_be_misspelling(name: str, other: str) -> bool:
     """Return whether two names differ only in spelling. With another word, as in galore_rank, it is another setting."""
     words, other_words = name.lower().split("_"), other.split("_")
