@@ -25,7 +25,8 @@ line and its built-in tasks. All built-in tasks have them, unless the option or 
 counts, but two values for `config`, `predict`, a column or a task's single data file are refused.
 
 A flag for `max_steps` or `num_epoch` discards the YAML's value for the other. The same applies to `warmup_steps` and
-`warmup_ratio`, and to `global_batch_size` and `gradient_accumulation_steps`."""
+`warmup_ratio`, to `global_batch_size` and `gradient_accumulation_steps`, and to the intervals and strategies for saving
+and evaluating."""
 
 TOPICS = list_topics()
 

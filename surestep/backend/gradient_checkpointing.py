@@ -19,7 +19,9 @@ from .running_stats import find_layers_with_running_stats
 def enable_gradient_checkpointing(module: nn.Module) -> bool:
     """Turn on checkpointing for the blocks in `module`, and return whether it has any."""
     if getattr(module, "supports_gradient_checkpointing", False):
-        module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})  # type: ignore[operator]
+        # Newer releases of transformers have renamed the method, and warn of the old name.
+        enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
+        enable({"use_reentrant": False})  # type: ignore[operator]
         return True
     if getattr(module, "_supports_gradient_checkpointing", False):  # This is diffusers' name for the same thing.
         module.enable_gradient_checkpointing()  # type: ignore[operator]

@@ -27,7 +27,7 @@ from ..engine import Trainer
 from ..errors import SurestepError
 from ..extension import Launch, Ranks, read_stored_run
 from ..replay.scratch import scratch_directory
-from ..storage.records import CheckpointState, InferenceConfig, RunRecord
+from ..storage.records import CheckpointState, InferenceConfig, RunRecord, SplitRecord
 from ..tasks import Task
 from ..tasks.context import TaskContext
 from .flags import Request
@@ -176,11 +176,24 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
         if weights and not context.is_predict:
             context.evaluated_checkpoint = read_newest_state(str(weights))
             context.evaluated_run = find_own_run(weights)
+    if not is_eval and not launch.is_user_code:
+        context.earlier_run = _find_earlier_run(request, config)
     if command.task in BUILT_IN_TASKS:
         context.record_for_inference(
             "options", {name: launch.task[name] for name in INFERENCE_OPTIONS if name in launch.task}
         )
     return context
+
+
+def _find_earlier_run(request: Request, config: Config) -> tuple[Path, SplitRecord] | None:
+    """Return the directory and the split of the run that has trained the starting weights, if it had the same task."""
+    weights = config.init_from or request.task_options.get("model")
+    run = find_own_run(weights)
+    if run is None or run.resolve() == Path(config.work_dir).resolve():
+        return None
+    state = read_newest_state(str(weights))
+    split = (state.get("task") or {}).get("split")
+    return (run, split) if split and state.get("config", {}).get("task") == request.command.task else None
 
 
 def _find_inference_config(context: TaskContext, model: object) -> InferenceConfig:

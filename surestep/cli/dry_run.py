@@ -1,7 +1,7 @@
 """`--dry_run`: shows the options and the data that a run would train with, without training."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import islice
 
@@ -28,7 +28,7 @@ def dry_run(request: Request) -> None:
     runtime = trainer.runtime
     if runtime.data.dataset is None:
         raise SurestepError("dry_run shows the training data, but there is none. Give --train_data.")
-    _show_options(trainer.described_options)
+    _show_options(trainer.described_options, request.given_options)
     log.info("\nThis is a dry run, so nothing is trained. Without --dry_run, this is what would run:")
     log.info(runtime.describe_run())
     _show_padding(runtime)
@@ -36,9 +36,12 @@ def dry_run(request: Request) -> None:
     _show_examples(trainer)
 
 
-def _show_options(options: Mapping[str, object]) -> None:
-    lines = [f"  {name}: {json.dumps(value, default=str, ensure_ascii=False)}" for name, value in options.items()]
-    log.info("\n".join(["Options:", *lines]))
+def _show_options(options: Mapping[str, object], given: Collection[str]) -> None:
+    """Log each option that was given on a line of its own, and then all others in one paragraph."""
+    texts = {name: f"{name}: {json.dumps(value, default=str, ensure_ascii=False)}" for name, value in options.items()}
+    others = ", ".join(text for name, text in texts.items() if name not in given)
+    lines = [f"  {text}" for name, text in texts.items() if name in given]
+    log.info("\n".join(["Options:", *lines, f"The other options are {others}."]))
 
 
 def _show_padding(runtime: Runtime) -> None:

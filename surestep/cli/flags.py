@@ -172,11 +172,20 @@ def _drop_default_nones(stored: Mapping[str, object], task_schema: type[Options]
 
 
 def _override(values: Mapping[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
-    """Return `values` updated with `overrides`. Overriding one option of a pair in `ALTERNATIVES` drops the other."""
+    """Return `values` updated with `overrides`, and without those that would keep an override from having an effect.
+
+    Those are the other option of a pair in `ALTERNATIVES`, and for an interval such as `eval_step`, the strategy and
+    the interval in the other unit.
+    """
     discarded: set[str] = set()
     for pair in ALTERNATIVES:
         if any(name in overrides for name in pair):
             discarded.update(pair)
+    for action in ("save", "eval"):
+        for unit, other_unit in (("step", "epoch"), ("epoch", "step")):
+            schedule = {f"{action}_strategy", f"{action}_{other_unit}"}
+            if f"{action}_{unit}" in overrides and schedule.isdisjoint(overrides):
+                discarded |= schedule
     return {name: value for name, value in values.items() if name not in discarded} | dict(overrides)
 
 

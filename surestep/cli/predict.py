@@ -89,7 +89,7 @@ def predict(request: Request) -> None:
         warnings += predictor.warnings.messages()
     for warning in warnings:
         log.warning(f"{source.name}: {warning}")
-    log.info(f"Wrote {output.count:,} predictions to {output.path}.")
+    log.info(f"Wrote the predictions for {output.count:,} rows to {output.path}.")
 
 
 def _open_input(request: Request, predictor: Predictor | None) -> DataSource:

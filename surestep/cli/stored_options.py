@@ -510,7 +510,8 @@ def _filter_kwargs(option: str, kwargs: object, file: Path) -> dict[str, object]
 # their keys.
 _INFERENCE_SCHEMA = {
     "options": {"task": str}, "labels": (list, None), "exported": (list, None), "stops": [int], "texts": [int],
-    "answers": dict, "problem": str, "local_paths": dict, "chat_template_kwargs": dict,
+    "answers": dict, "problem": str, "local_paths": dict,
+    "chat_defaults": {"system": [str], "tools": [dict], "template_kwargs": dict},
 }  # fmt: skip
 # The keys by which a checkpoint or an export names its step and its run. "rewinds" lists the steps to which the run
 # has been rolled back. See storage/lineage.py.

@@ -107,6 +107,14 @@ def extract_spec(record: SpecRecord) -> SpecRecord:
 # A built-in task's state
 
 
+class ChatDefaults(TypedDict, total=False):
+    """What all training chats had in common. A prompt that lacks one of these is given it."""
+
+    system: list[str]  # The role and the content of the system turn, or nothing.
+    tools: list[dict]
+    template_kwargs: StateDict
+
+
 class InferenceConfig(TypedDict, total=False):
     """What a built-in task needs in order to predict with a trained model. Each task writes only its own keys."""
 
@@ -116,7 +124,7 @@ class InferenceConfig(TypedDict, total=False):
     exported: list[str]  # The same labels, under the names that the exported model's id2label gives them.
     texts: list[int]  # For classification: how many texts an example had in training (1, 2 or both).
     answers: StateDict  # For language models: the form of the prompts and answers in the training data.
-    chat_template_kwargs: StateDict  # For language models: the template arguments that all training chats had.
+    chat_defaults: ChatDefaults  # For language models.
     stops: list[int]  # For language models: the ids of the tokens that end a generation.
     reference: StateDict  # For preference training: a few log-probabilities that identify the reference model.
     # Only if the model had a relative path: where that folder is, as absolute paths or ones relative to the export.
@@ -132,7 +140,7 @@ class SplitRecord(TypedDict, total=False):
     val_shares: list[float]  # The share that is held out of each training set.
     separates_inputs: bool  # Whether equal inputs were kept on one side of the split.
     inputs_left_out: str  # The hashes of the inputs that are not trained on since they are scored, in base64.
-    inputs_held_out: str  # Only in a fork with other data: the hashes of the inputs that it may hold out, in base64.
+    inputs_held_out: str  # Only if the weights were trained on other data: the inputs that may be held out, likewise.
     trained_inputs: str  # Only where there is one: the name of the file that lists the trained inputs.
     has_unlisted_inputs: bool  # Only if that file lacks some, such as those of a stream.
 

@@ -21,7 +21,7 @@ from ..config import Config
 from ..errors import SurestepError
 from ..messages import list_names
 from ..storage.migrate import redecode_stored_labels
-from ..storage.records import CheckpointState, InferenceConfig, TaskState
+from ..storage.records import CheckpointState, InferenceConfig, SplitRecord, TaskState
 from ..storage.relative_paths import list_file_names
 
 if TYPE_CHECKING:
@@ -59,6 +59,8 @@ class TaskContext:
     # If the weights that `--eval_only` scores lie in a run folder, the state.json of that run's newest checkpoint.
     evaluated_checkpoint: CheckpointState = field(default_factory=CheckpointState)
     evaluated_run: Path | None = None  # That run directory.
+    # If `model` or `init_from` lies in a run of the same task, that run's directory and how it has split its data.
+    earlier_run: tuple[Path, SplitRecord] | None = None
 
     @staticmethod
     def current() -> "TaskContext":

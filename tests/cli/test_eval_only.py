@@ -202,7 +202,7 @@ def test_a_forks_validation_file_is_evaluated_without_its_parents_records(tmp_pa
     flags = ["--train_data", renamed(tmp_path / "other.jsonl", sums(40)[30:]), "--max_steps", 4]
     surestep("fork", run, fork, *flags, "--val_data", renamed(tmp_path / "val.jsonl", sums(24)))
     assert toys.status(fork)["last"]["eval/loss"] == loss(fork / "final", HELD_OUT + NEW)
-    with refused("its parent has trained on.*--val_data"):
+    with refused("starting weights were trained on.*--val_data"):
         surestep("fork", run, tmp_path / "less", "--train_data", renamed(tmp_path / "less.jsonl", TRAINED), *flags[2:])
 
 
@@ -226,3 +226,53 @@ def test_a_fork_on_running_text_holds_out_only_what_follows_its_parents_text(tmp
     surestep("fork", tmp_path / "run", tmp_path / "fork", "--train_data", tmp_path / "second", "--max_steps", 4)
     last_file = 3 + 5  # The end token, the start token and a space come before its letters.
     assert any(f"trained on + {last_file} held out" in message for message in said)
+
+
+def test_corrected_labels_leave_the_held_out_records_as_they_were(tmp_path, tiny_models, evaluate, said):
+    rows = [(f"{text} {number}", label) for number, (text, label) in enumerate(ROWS)]
+    data, run = table(tmp_path / "a.csv", rows), tmp_path / "run"
+    classify(tiny_models, run, "--train_data", data, "--max_steps", 1)
+    before = evaluate("--eval_only", run)
+    table(data, [(text, "NA") for text, _ in rows[:2]] + rows[2:])
+    assert evaluate("--eval_only", run) == before
+
+    surestep("fork", run, tmp_path / "fork", "--max_steps", 2, "--lr", 0)
+    flags = ["--train_data", data, "--max_steps", 1, "--lr", 0]
+    classify(tiny_models, tmp_path / "again", *flags, "--init_from", run / "final")
+    for folder in ("fork", "again"):
+        assert toys.status(tmp_path / folder)["last"]["eval/loss"] == pytest.approx(before["eval/loss"], abs=1e-6)
+
+
+# New runs that start from a run's model
+
+
+def test_a_run_from_another_runs_model_evaluates_nothing_that_the_other_trained_on(tmp_path, base):
+    flags = ["--model", train(tmp_path, base) / "final", *COLUMNS, *QUIET]
+    added = sums(30)[20:]
+    flags += ["--train_data", renamed(tmp_path / "more.jsonl", HELD_OUT + added + TRAINED[6:])]
+    for name, more, validation in (
+        ("split", [], HELD_OUT + added[-1:]),
+        ("file", ["--val_data", renamed(tmp_path / "val.jsonl", TRAINED[:6] + sums(32)[30:])], sums(32)[30:]),
+    ):
+        run = tmp_path / name
+        surestep(*flags, *more, "--work_dir", run)
+        surestep("resume", run, "--max_steps", 3)
+        assert toys.status(run)["last"]["eval/loss"] == loss(run / "final", validation)
+        surestep("verify", run)
+
+
+def test_a_second_run_on_the_same_short_text_holds_out_the_same_end(tmp_path, base):
+    (tmp_path / "text.txt").write_text("It is very good. " * 10)
+    flags = [*QUIET, "--max_length", 16, "--train_data", tmp_path / "text.txt"]
+    surestep("--model", base, *flags, "--work_dir", tmp_path / "first")
+    surestep("--model", tmp_path / "first/final", *flags, "--lr", 0, "--work_dir", tmp_path / "second")
+    first, second = (toys.status(tmp_path / name)["last"]["eval/loss"] for name in ("first", "second"))
+    assert second == pytest.approx(first, abs=1e-6)
+
+
+def test_another_task_may_use_the_same_prompts(tmp_path, base, said):
+    run = train(tmp_path, base, "--val_share", 0)
+    pairs = [{"prompt": f"{record['question']}\n", "chosen": record["answer"], "rejected": "No"} for record in sums(20)]
+    flags = ["--task", "preference", "--train_data", jsonl(tmp_path / "pairs.jsonl", pairs), "--max_steps", 1]
+    surestep(*flags, "--model", run / "final", "--work_dir", tmp_path / "dpo", "--log_to", "none")
+    assert any("20 records = 18 trained on + 2 held out" in message for message in said)

@@ -91,3 +91,18 @@ def test_a_word_that_is_no_flag_gets_a_way_out(words, message):
 def test_keywords_are_checked_like_flags():
     with pytest.raises(SurestepError, match=r'learning_rate.*"lr"'):
         Trainer(Tagger(), learning_rate=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ("eval_epoch: 0.5", ["--eval_step", "3"], ("step", 3, 1)),
+        ("eval_strategy: epoch", ["--eval_step", "3"], ("step", 3, 1)),
+        ("eval_strategy: step\neval_step: 9", ["--eval_epoch", "2"], ("epoch", 500, 2)),
+        ("eval_step: 9", ["--eval_strategy", "step", "--eval_epoch", "2"], ("step", 9, 2)),
+    ],
+)
+def test_a_flag_for_an_interval_overrides_the_files_schedule(tmp_path, text, flags, expected):
+    (tmp_path / "run.yaml").write_text(text)
+    config = parse(["--config", str(tmp_path / "run.yaml"), *flags]).config
+    assert (config.eval_strategy, config.eval_step, config.eval_epoch) == expected

@@ -350,3 +350,8 @@ def test_training_arguments_by_position_are_translated_too(keywords):
 def test_a_keyword_gets_a_hint_for_python(keywords, message):
     with pytest.raises(SurestepError, match=re.escape(message)):
         Trainer(toys.Tagger(), **keywords)
+
+
+def test_a_single_file_is_not_given_as_the_validation_data_too():
+    options, _ = translated("model_name_or_path: m\ndataset_name: qa.jsonl\neval_strategy: steps\nlearning_rate: 1e-4")
+    assert_has(options, train_data="qa.jsonl", val_share=0.1, val_data=None)

@@ -1,4 +1,4 @@
-"""A model is prompted with the `chat_template_kwargs` that all of its training chats had."""
+"""A model is prompted with what all of its training chats had, such as their `chat_template_kwargs`."""
 
 from unittest import mock
 
@@ -82,3 +82,21 @@ def test_a_preference_run_is_prompted_likewise(tmp_path, prompts):
     model = train(tmp_path, pairs, "--task", "preference", "--as_chat")
     tiny_tasks.predicted(tmp_path / "run", jsonl(tmp_path / "new.jsonl", [{"prompt": "Hi"}]))
     assert prompts == {rendered(model, OFF)}
+
+
+@pytest.mark.parametrize(("last", "expected"), [("Be brief", "Be brief"), ("Be kind", None)], ids=["all", "differ"])
+def test_a_prompt_gets_the_system_turn_that_all_chats_had(tmp_path, prompts, last, expected):
+    def prompt_with(system):
+        _, tokenizer = tiny_lms.opened(model)
+        turns = [{"role": "system", "content": system}, *QUESTION] if system else QUESTION
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        return tuple(tokenizer(text, add_special_tokens=False).input_ids)
+
+    records = [chat(f"Say {number}") | {"system": text} for number, text in enumerate(["Be brief"] * 4 + [last])]
+    model = train(tmp_path, records, "--sample_prompts", "Hi", "--sample_tokens", 2)
+    tiny_tasks.predicted(tmp_path / "run", jsonl(tmp_path / "new.jsonl", [{"prompt": "Hi"}]))
+    assert prompts == {prompt_with(expected)}
+
+    prompts.clear()
+    tiny_tasks.predicted(tmp_path / "run", jsonl(tmp_path / "new.jsonl", [{"prompt": "Hi", "system": "Be loud"}]))
+    assert prompts == {prompt_with("Be loud")}

@@ -42,6 +42,7 @@ _COLUMN_OPTIONS = {
 }
 # The keys of a dataset's entry that say where it is, or what surestep detects itself.
 _UNDERSTOOD_KEYS = {"path", "name", "split", "train_on_split", "data_files", "ds_type", "type", *_COLUMN_OPTIONS}
+_USUAL_MESSAGE_FIELDS = ({"role": "from", "content": "value"}, {"role": "role", "content": "content"})
 _ONLY_ANSWERS = (
     "Only the answers of chats and of prompt-completion pairs are trained on. To train on the prompts too, put each "
     "whole text in one column, and name it in `text_column`."
@@ -64,7 +65,7 @@ def _saved_adapter(setting: Setting) -> list[Outcome]:
     return [{"model": setting.value}]
 
 
-def _attention(setting: Setting) -> Outcome:
+def _attention(setting: Setting) -> Outcome | list[Outcome]:
     switches = {"flash_attention": "flash_attention_2", "sdp_attention": "sdpa", "flex_attention": "flex_attention"}
     names = {"fa2": "flash_attention_2", "fa3": "flash_attention_3", "disabled": "eager"}
     if setting.value in (False, "auto"):
@@ -72,7 +73,10 @@ def _attention(setting: Setting) -> Outcome:
     if "xformers" in (setting.value, setting.name.removesuffix("_attention")):
         return Unneeded("torch's own attention kernel is used.")
     name = switches.get(setting.name) or names.get(setting.value, setting.value)
-    return {"model_kwargs": {"attn_implementation": name}}
+    options = {"model_kwargs": {"attn_implementation": name}}
+    if str(name).startswith("flash"):
+        return [options, Differs("It needs a GPU and flash-attn. Without them, remove it from `model_kwargs`.")]
+    return options
 
 
 def _rope_scaling(setting: Setting) -> Outcome:
@@ -204,6 +208,8 @@ def _describe_entry(entry: Mapping[str, Any], setting: Setting) -> list[Outcome]
     others = sorted(entry.keys() - _UNDERSTOOD_KEYS)
     if entry.get("roles_to_train") == ["assistant"]:
         others.remove("roles_to_train")
+    if entry.get("message_property_mappings") in _USUAL_MESSAGE_FIELDS:
+        others.remove("message_property_mappings")
     if others:
         outcomes.append(
             Unmatched(f"Not used for {path}: {', '.join(others)}. `dry_run` shows what would be trained on.")
@@ -211,7 +217,7 @@ def _describe_entry(entry: Mapping[str, Any], setting: Setting) -> list[Outcome]
     return outcomes
 
 
-def _hub_dataset(setting: Setting) -> Outcome:
+def _hub_dataset(setting: Setting) -> Outcome | list[Outcome]:
     """Translate dataset_name, of TRL or of transformers' example scripts, with its config and its splits."""
     if setting.get("datasets"):
         return Unneeded("datasets overrides it.")
@@ -220,7 +226,10 @@ def _hub_dataset(setting: Setting) -> Outcome:
     strategy = setting.get("eval_strategy", "evaluation_strategy", default="no")
     if setting.library and (setting.get("do_eval") or strategy not in ("no", False)):
         split = setting.get("dataset_test_split", default="test" if setting.library == TRL else "validation")
-        options["val_data"] = _locate(entry | {"split": split}, None)[0]
+        val_data = _locate(entry | {"split": split}, None)[0]
+        if val_data == options["train_data"]:  # A single file has no splits.
+            return [options, {"val_share": 0.1}, Differs("It has no test split, so a part of it is held out.")]
+        options["val_data"] = val_data
     return options
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ...storage.records import ChatDefaults
 from ...user_types import StateDict
 from ..base import GenerationOptions
 from ..context import TaskContext
@@ -45,9 +46,9 @@ class AnswerSetup:
         model: "PreTrainedModel",
         encoder: CausalLMEncoder,
         options: GenerationOptions,
-        template_kwargs: StateDict,
+        chat_defaults: ChatDefaults,
     ) -> None:
-        self.template_kwargs = template_kwargs
+        self.chat_defaults = chat_defaults
         self.context = context
         self.model = model
         self.encoder = encoder
@@ -58,7 +59,7 @@ class AnswerSetup:
     @cached_property
     def prompt_encoder(self) -> PromptEncoder:
         """The encoder of prompts. It is made on demand, so that `max_new_tokens` is only checked where it is used."""
-        return PromptEncoder(self.encoder, self.context_length, self.options.max_new_tokens, self.template_kwargs)
+        return PromptEncoder(self.encoder, self.context_length, self.options.max_new_tokens, self.chat_defaults)
 
     def create_generator(self) -> TextGenerator:
         """Return a generator that stops at the end of a turn or a text, even if the model's config lacks that token."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...errors import SurestepError
 from ...messages import WrappedLogger
+from ...storage.records import ChatDefaults
 from ...user_types import Dataset
 from ..generate import Prompt
 from ..generation_metrics import Question
@@ -21,9 +22,9 @@ from ..text.datasets import TokenDataset, select_records
 from ..text.token_cache import TokenizedExample
 from ..text.turns import Chat, Turn
 from ..text.windows import keep_end
+from .chat_defaults import with_defaults
 from .encoder import CausalLMEncoder
 from .formats import INSTRUCTION_COLUMNS, PAIR_COLUMNS, CausalLMReader, RecordContent, TextSegments, match_usual_columns
-from .template_kwargs import with_default_kwargs
 
 log = WrappedLogger(__name__)
 
@@ -37,7 +38,7 @@ class PromptEncoder:
         encoder: The encoder of the training examples.
         context_length: The largest number of tokens that the model reads.
         max_new_tokens: The room that a prompt must leave, if the user has limited the length of an answer.
-        template_kwargs: The `chat_template_kwargs` that all training chats had.
+        chat_defaults: What all training chats had in common, such as a system turn.
     """
 
     def __init__(
@@ -45,10 +46,10 @@ class PromptEncoder:
         encoder: CausalLMEncoder,
         context_length: int,
         max_new_tokens: int | None,
-        template_kwargs: Mapping[str, object],
+        chat_defaults: ChatDefaults,
     ) -> None:
         self.encoder = encoder
-        self.template_kwargs = template_kwargs
+        self.chat_defaults = chat_defaults
         self.max_new_tokens = max_new_tokens or min(256, context_length // 2)
         self.max_prompt_length = context_length - self.max_new_tokens
         if self.max_prompt_length < 1:
@@ -128,7 +129,7 @@ class PromptEncoder:
     def _tokenize(self, place: str, content: RecordContent, warnings: DataWarnings) -> tuple[list[int], list[int]]:
         """Return the tokens of the prompt and those of the last answer. A single text is all prompt."""
         if isinstance(content, Chat):
-            content = with_default_kwargs(_with_only_last_answer(content), self.template_kwargs)
+            content = with_defaults(_with_only_last_answer(content), self.chat_defaults)
         elif isinstance(content, TextSegments) and len(content.parts) == 1:
             text, _ = content.parts[0]
             return self.encoder.add_bos(self.encoder.tokenize([text])[text]), []

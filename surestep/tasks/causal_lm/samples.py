@@ -12,11 +12,12 @@ from ...callbacks import Callback
 from ...errors import SurestepError
 from ...extension import named_sets
 from ...messages import WrappedLogger
+from ...storage.records import ChatDefaults
 from ..generate import Prompt, generate_tokens, sample_tokens
 from ..text.template import ChatTemplateError
 from ..text.turns import Chat, Turn
+from .chat_defaults import with_defaults
 from .encoder import CHAT_COUNT_KEY, PAIR_COUNT_KEY, CausalLMEncoder
-from .template_kwargs import with_default_kwargs
 from .vocabulary import stop_token_ids
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class PromptSamples:
         completion_column: The name of the training data's completion column. It decides the separator after a prompt.
         max_new_tokens: The largest number of tokens in an answer.
         context_length: The largest number of tokens that the model reads.
-        template_kwargs: The `chat_template_kwargs` that all training chats had.
+        chat_defaults: What all training chats had in common, such as a system turn.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class PromptSamples:
         completion_column: str,
         max_new_tokens: int,
         context_length: int,
-        template_kwargs: Mapping[str, object],
+        chat_defaults: ChatDefaults,
     ) -> None:
         if not max_new_tokens:
             raise SurestepError("sample_prompts is given, but sample_tokens is 0. Raise sample_tokens.")
@@ -96,7 +97,7 @@ class PromptSamples:
         self.max_new_tokens = max_new_tokens
         self.context_length = context_length
         self.prompt_ids = [
-            _encode_prompt(prompt, encoder, train_counts, completion_column, template_kwargs) for prompt in prompts
+            _encode_prompt(prompt, encoder, train_counts, completion_column, chat_defaults) for prompt in prompts
         ]
         for number, ids in enumerate(self.prompt_ids, 1):
             if not 0 < len(ids) < context_length:
@@ -122,7 +123,7 @@ def _encode_prompt(
     encoder: CausalLMEncoder,
     train_counts: Counter[str],
     completion_column: str,
-    template_kwargs: Mapping[str, object],
+    chat_defaults: ChatDefaults,
 ) -> Prompt:
     """Tokenize one of `sample_prompts` in the format of the training examples' prompts."""
     if isinstance(prompt, str) and not train_counts[CHAT_COUNT_KEY]:
@@ -131,7 +132,7 @@ def _encode_prompt(
         return tuple(encoder.add_bos(encoder.tokenize([text])[text]))
 
     chat = Chat([Turn("user", prompt)]) if isinstance(prompt, str) else encoder.read.read_chat("sample_prompts", prompt)
-    chat = with_default_kwargs(chat, template_kwargs)
+    chat = with_defaults(chat, chat_defaults)
     try:
         text = encoder.template.text(chat.turns, encoder.adapt_chat(chat), add_generation_prompt=True)
     except ChatTemplateError as error:

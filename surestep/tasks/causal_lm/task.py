@@ -32,11 +32,11 @@ from ..text.splits import Groups, hold_out_last
 from ..text.verdicts import VERDICT_COLUMNS
 from . import datasets, loss, small_gpt, vocabulary
 from .answers import AnswerSetup
+from .chat_defaults import find_chat_defaults
 from .encoder import PAIR_COUNT_KEY, CausalLMEncoder
 from .formats import CAUSAL_LM_COLUMNS, CHAT_ONLY_COLUMNS, CONTEXT_COLUMNS, CausalLMReader
 from .options import CausalLMOptions
 from .samples import PromptSamples, ShowSample
-from .template_kwargs import find_common_kwargs
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -94,13 +94,13 @@ class LanguageModelBuilder(TaskBuilder[OptionsT]):
         self.encoder = datasets.create_encoder(
             self.context, self.model, self.tokenizer, reader, self.max_length, self.options.truncation
         )
-        template_kwargs = self.context.inference_config.get("chat_template_kwargs", {})
+        chat_defaults = self.context.inference_config.get("chat_defaults", {})
         if self.sources.train:
             train_readers = {source: self.readers[source] for source in self.sources.train.values()}
-            template_kwargs = find_common_kwargs(train_readers, self.options.streaming)
-        if template_kwargs:
-            self.context.record_for_inference("chat_template_kwargs", template_kwargs)
-        self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options, template_kwargs)
+            chat_defaults = find_chat_defaults(train_readers, self.options.streaming)
+        if chat_defaults:
+            self.context.record_for_inference("chat_defaults", chat_defaults)
+        self.answers = AnswerSetup(self.context, self.model, self.encoder, self.options, chat_defaults)
 
     def answer_limit(self) -> LengthLimit:
         options = self.options
@@ -254,7 +254,7 @@ class CausalLMBuilder(LanguageModelBuilder[CausalLMOptions]):
                 self._completion_column(),
                 options.sample_tokens,
                 self.answers.context_length,
-                self.answers.template_kwargs,
+                self.answers.chat_defaults,
             )
         elif options.sample_tokens:
             callbacks.append(ShowSample(options.sample_tokens, self.max_length))

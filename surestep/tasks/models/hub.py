@@ -104,7 +104,9 @@ def _explain_load_error(error: BaseException, name: str) -> str:
     if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
         return f"it is gated. Accept its terms at https://huggingface.co/{name}, and {log_in}."
     advice = "Give the name of a model on huggingface.co, or a folder that save_pretrained wrote."
-    if isinstance(error.__cause__, RepositoryNotFoundError):  # The Hub answers so for a private repository too.
+    if isinstance(error, ImportError):
+        advice = "Install that package, or remove what needs it, such as attn_implementation in model_kwargs."
+    elif isinstance(error.__cause__, RepositoryNotFoundError):  # The Hub answers so for a private repository too.
         advice += f" For a private model, {log_in}."
     # An unsupported architecture is followed by a list of all the supported ones.
     reason = " ".join(str(error).partition("Model type should be one of")[0].split())

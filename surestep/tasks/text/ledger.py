@@ -74,8 +74,12 @@ class Ledger:
         self._keep_overlap = keep_overlap
         self._limit = limit
         self._stored_split = stored_split
-        # What the run or its parent has trained on so far, if that is known.
-        self._earlier = TrainedInputs.read(context.run_directory, (stored_split or {}).get("trained_inputs"))
+        # The split with which the weights have been trained so far: the run's own, or for a new run that of the run
+        # whose model it starts from. `_earlier` has the inputs that they were trained on, if those are known.
+        run, self._earlier_split = context.run_directory, stored_split or SplitRecord()
+        if not stored_split and context.earlier_run and not context.previous_state:
+            run, self._earlier_split = context.earlier_run
+        self._earlier = TrainedInputs.read(run, self._earlier_split.get("trained_inputs"))
         self._stream_starts: dict[DataSource, np.ndarray] = {}  # A `RECORD_TABLE` of each stream's first records.
         self._open_prompts = np.empty(0, np.int64)
         self._keys_left_out = np.empty(0, np.int64)
@@ -127,8 +131,8 @@ class Ledger:
         run_shares = dict(zip(val_shares, split["val_shares"], strict=True))
         self._keys_left_out = _decode_keys(split["inputs_left_out"])
         _leave_out(training, TRAINED, self._keys_left_out, ALSO_SCORED)
-        has_other_data = bool(self._stored_split) and not self._is_stored_data(split["digest"])
-        if has_other_data and self._earlier and not (self._keep_overlap or self._context.is_eval):
+        has_other_data = self._differs_from_earlier_data(split, run_shares, rule)
+        if has_other_data and self._earlier and not self._keep_overlap:
             split["inputs_held_out"] = _encode_keys(self._choose_untrained_keys(self._earlier, run_shares, rule))
         for account in training:
             self._check_not_empty(account, TRAINED)
@@ -148,6 +152,8 @@ class Ledger:
         trained_keys = _sorted_unique([*map(_list_trained_keys, training), earlier.trained])
         if self._stored_split and not self._keep_overlap:
             self._score_nothing_that_is_trained_on(trained_keys)
+        elif not self._keep_overlap:
+            self._score_nothing_that_is_trained_on(earlier.trained)
         if len(trained_keys) and not self._context.is_eval:
             held_out_keys = _sorted_unique([_keys_with_use(training, HELD_OUT), earlier.held_out])
             content = TrainedInputs(trained_keys, held_out_keys).to_bytes()
@@ -190,6 +196,31 @@ class Ledger:
         """Return whether the stored split is one of this training data. Format 1 has stored no digest."""
         return (self._stored_split or {}).get("digest", digest) == digest
 
+    def _differs_from_earlier_data(
+        self, split: SplitRecord, shares: Mapping[DataSource, float], rule: SplitRule
+    ) -> bool:
+        """Return whether the usual choice of records to hold out may include some that the weights were trained on."""
+        earlier_split = self._earlier_split
+        if not earlier_split or "inputs_held_out" in split:
+            return False
+        if earlier_split.get("digest", split["digest"]) != split["digest"]:
+            return True
+        had_other_split = "inputs_held_out" in earlier_split or earlier_split.get("val_shares") != split["val_shares"]
+        if had_other_split and not self._stored_split:
+            return True
+        return split["separates_inputs"] and self._would_hold_out_trained(shares, rule)
+
+    def _would_hold_out_trained(self, shares: Mapping[DataSource, float], rule: SplitRule) -> bool:
+        """Return whether `rule` now picks a record that was trained on, as it may once labels have been corrected."""
+        for account in self._training:
+            records = np.flatnonzero(account.has_use(TRAINED))
+            can_split = shares[account.source] and len(_sorted_unique([account.keys[records]])) > 1
+            if self._earlier and can_split and not account.cache.is_running_text:
+                chosen = _choose_records(account, records, shares[account.source], rule, separates_inputs=True)
+                if _is_in_sorted(account.keys[chosen], self._earlier.trained).any():
+                    return True
+        return False
+
     def _keep_shares(self, stored: SplitRecord, val_shares: list[float]) -> list[float]:
         """Return the shares that a run holds out. Others would put records that it has trained on into validation."""
         stored_shares = stored.get("val_shares", val_shares)
@@ -207,9 +238,9 @@ class Ledger:
     def _choose_untrained_keys(
         self, earlier: TrainedInputs, shares: Mapping[DataSource, float], rule: SplitRule
     ) -> np.ndarray:
-        """Return the keys that a fork with other data holds out: its parent's, and the share of the new inputs.
+        """Return the keys to hold out of changed data: those that were held out before, and a share of the new inputs.
 
-        Of running text, it returns all pieces that the parent has not trained on. `_hold_out` takes the last of them.
+        Of running text, it returns all pieces that have not been trained on. `_hold_out` takes the last of them.
         """
         chosen = []
         for account in self._training:
@@ -225,7 +256,7 @@ class Ledger:
 
     def _check_earlier_inputs(self, split: SplitRecord, has_other_data: bool) -> None:
         """Note in `split` if the run has trained on inputs that are not known, and say what follows for its metrics."""
-        context, stored = self._context, self._stored_split or {}
+        context, stored = self._context, self._earlier_split
         # Some of the inputs that were trained on can only be known from the file, and not from the training data.
         needs_file = has_other_data or "inputs_held_out" in stored
         is_unknown = needs_file and (self._earlier is None or stored.get("has_unlisted_inputs", False))
@@ -243,16 +274,17 @@ class Ledger:
                     "complete list of them. Give its training files as --train_data, so that those records are left "
                     "out, or --keep_overlap to evaluate all records."
                 )
-        elif "forked_from" in context.checkpoint_state:
+        elif "forked_from" in context.checkpoint_state or not self._stored_split:
             if is_unknown:
                 log.warning(
-                    "The fork has other train_data than its parent, whose run directory has no complete list of the "
-                    "records that it has trained on. If the fork evaluates any of those, its metrics are inflated."
+                    "The starting weights come from a run with other train_data, whose directory has no complete list "
+                    "of the records that it has trained on. If this run evaluates any of those, its metrics are "
+                    "inflated."
                 )
             if any(split["val_shares"]) and not len(_keys_with_use(self._training, HELD_OUT)):
                 raise SurestepError(
-                    "The fork cannot hold out a part of train_data for validation, since its parent has trained on "
-                    "those records. Give --val_data, or --val_share 0 to train without validation."
+                    "No part of train_data can be held out for validation, since the starting weights were trained on "
+                    "those records. Give --val_data, --val_share 0 to train without validation, or --keep_overlap."
                 )
 
     def _score_nothing_that_is_trained_on(self, trained_keys: np.ndarray) -> None:
