@@ -290,6 +290,8 @@ def _write(found: _Found, path: str, value: Value, device: torch.device) -> None
         owner, present = found.owners.get(owner_path), None
         if owner is None:
             return
+    if isinstance(owner, nn.Embedding) and key == "sparse":
+        return  # No hook has set it. backend/sparse_embedding.py does, for as long as the loop runs.
 
     if isinstance(value, dict):
         value = _make_array(value, device)

@@ -236,6 +236,14 @@ def test_a_large_embedding_accumulates_by_rows_to_the_same_gradient(tmp_path, tw
         assert_close(tmp_path / "plain", shared)
 
 
+def test_a_large_embedding_resumes_beside_a_callback(tmp_path):
+    """Checkpoints keep what hooks assign, and must not take the embedding's `sparse` flag for such a value."""
+    expected = train_large_table(tmp_path / "unbroken", tied=False)
+    train_large_table(tmp_path / "resumed", tied=False, stop=2, save_step=1)
+    assert train_large_table(tmp_path / "resumed", tied=False, resume="step_1") == expected
+    assert toys.difference(toys.weights(tmp_path / "unbroken"), toys.weights(tmp_path / "resumed")) == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_weights_train_with_fp16_as_their_fp32_copies_do(tmp_path, dtype):
     toys.train(tmp_path / "half", model=Tagger(0.2).to(dtype), mixed_precision="fp16")
