@@ -1,5 +1,6 @@
 """`Callback`, which defines the hooks of the training loop, and `CallbackList`, which calls them."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -213,15 +214,37 @@ def is_users_callback(callback: Callback) -> bool:
     return not all(map(is_built_in, [type(callback), *hooks]))
 
 
+# The hooks of transformers and Lightning, each with ours that runs at the same point.
+_OTHER_LIBRARIES_HOOKS = {
+    "on_init_end": "on_setup", "on_train_begin": "on_train_start", "on_fit_start": "on_train_start",
+    "on_epoch_begin": "on_epoch_start", "on_train_epoch_start": "on_epoch_start", "on_step_begin": "on_step_start",
+    "on_train_batch_start": "on_step_start", "on_pre_optimizer_step": "on_before_update",
+    "on_before_optimizer_step": "on_before_update", "on_optimizer_step": "on_step_end",
+    "on_train_batch_end": "on_step_end", "on_validation_start": "on_eval_start", "on_evaluate": "on_eval_end",
+    "on_validation_end": "on_eval_end", "on_validation_epoch_end": "on_eval_end", "on_train_epoch_end": "on_epoch_end",
+    "on_fit_end": "on_train_end",
+}  # fmt: skip
+
+
 def _check_callback(callback: object) -> None:
-    """Refuse an object that is not a Callback, or that has a misspelled hook."""
+    """Refuse an object that is not a Callback, or that has a hook with a wrong name or wrong parameters."""
     if not isinstance(callback, Callback):
         raise SurestepError(f"callbacks contains {callback!r}, which is not an instance of surestep.Callback.")
-    for method in dir(callback):
-        if method.startswith("on_") and method not in HOOKS and callable(getattr(callback, method)):
-            raise SurestepError(
-                f"{callback.name}.{method} is not a hook, and would never run.{did_you_mean(method, HOOKS)}"
-            )
+    for name in dir(callback):
+        method = getattr(callback, name) if name.startswith("on_") else None
+        if callable(method) and name not in HOOKS:
+            ours = _OTHER_LIBRARIES_HOOKS.get(name)
+            hint = f" Ours is called {ours}." if ours else did_you_mean(name, HOOKS)
+            raise SurestepError(f"{callback.name}.{name} is not a hook, and would never run.{hint}")
+        if inspect.ismethod(method):
+            arguments = ["trainer", "figures"] if name == "on_log" else ["trainer"]
+            try:
+                inspect.signature(method, follow_wrapped=False).bind(*arguments)
+            except TypeError:
+                raise SurestepError(
+                    f"{callback.name}.{name} has other parameters than that hook is called with. Define it as "
+                    f"{name}(self, {', '.join(arguments)})."
+                ) from None
 
 
 def _find_overrides(callbacks: Sequence[Callback], hook: str) -> list[Callable[..., None]]:

@@ -13,6 +13,7 @@ from ..config.foreign.libraries import TRANSFORMERS_DEFAULTS
 from ..config.foreign.rule import OFF, TRANSFORMERS
 from ..config.foreign.translation import Known, translate
 from ..errors import SurestepError
+from ..snapshot import list_names_in_code
 
 Arguments = ParamSpec("Arguments")
 
@@ -29,6 +30,20 @@ _PORT_CALLBACK = (
     "trainer.train_state has the step."
 )
 
+# The methods of those Trainers that subclasses override, each with what takes its place. Ours would never call them.
+_METHOD_ADVICE = {
+    "compute_loss": "Give Trainer a loss_fn(output, batch) instead.",
+    "training_step": "Override train_step instead.",
+    "prediction_step": "Give Trainer metrics instead, or call predict().",
+    "evaluation_loop": "Give Trainer metrics instead.",
+    "create_optimizer": "Give Trainer your optimizer as optimizers instead.",
+    "create_scheduler": "Give Trainer optimizers=(optimizer, scheduler) instead.",
+    "create_optimizer_and_scheduler": "Give Trainer optimizers=(optimizer, scheduler) instead.",
+    "get_train_dataloader": "Give Trainer your DataLoader as train_dataset instead.",
+    "get_eval_dataloader": "Give Trainer your DataLoader as val_dataset instead.",
+    "_get_train_sampler": "Give Trainer your sampler as sampler instead.",
+}
+
 
 def explains_foreign_arguments(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
     """Decorate the Trainer's `__init__`, so that all arguments meant for another Trainer are refused in one error.
@@ -41,12 +56,24 @@ def explains_foreign_arguments(init: Callable[Arguments, None]) -> Callable[Argu
 
     @wraps(init)
     def checked_init(*positional: Arguments.args, **keywords: Arguments.kwargs) -> None:
-        problems = _find_problems(positional, keywords, known)
+        problems = _find_uncalled_methods(type(positional[0])) + _find_problems(positional, keywords, known)
         if problems:
             raise SurestepError("\n".join(problems))
         init(*positional, **keywords)
 
     return checked_init
+
+
+def _find_uncalled_methods(trainer_class: type) -> list[str]:
+    """Return a message for each method of another Trainer that a subclass defines, unless its own code uses it."""
+    members = [member for base in trainer_class.__mro__ for member in vars(base).values()]
+    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return [
+        f"{trainer_class.__name__}.{name} would never be called, since surestep's Trainer has no such method. {advice}"
+        for name, advice in _METHOD_ADVICE.items()
+        if hasattr(trainer_class, name)
+        and not any(name in list_names_in_code(other.__code__) for other in functions if other.__name__ != name)
+    ]
 
 
 def _find_problems(positional: Sequence[object], keywords: Mapping[str, Any], known: Known) -> list[str]:
@@ -55,6 +82,11 @@ def _find_problems(positional: Sequence[object], keywords: Mapping[str, Any], kn
         for name, value in keywords.items()
         if name not in known and not _derives_from(value, "transformers", "TrainingArguments")
     ]
+    warmup_steps = keywords.get("warmup_steps")
+    if isinstance(warmup_steps, float) and 0 < warmup_steps < 1:
+        problems.append(f"warmup_steps is {warmup_steps}. For a share of the run, write warmup_ratio={warmup_steps}.")
+    if keywords.get("max_steps") == -1:
+        problems.append("max_steps is -1. Leave it out to train for num_epoch epochs.")
     callbacks = keywords.get("callbacks")
     for callback in callbacks if isinstance(callbacks, list | tuple) else ():
         is_lightnings = any(_derives_from(callback, name, "Callback") for name in ("lightning", "pytorch_lightning"))

@@ -13,7 +13,7 @@ import yaml
 import tiny_lms
 import toys
 from command_lines import jsonl, refused, sums, surestep
-from surestep import SurestepError, Trainer
+from surestep import Callback, SurestepError, Trainer
 from surestep.cli.flags import parse
 from surestep.cli.task_function import BUILT_IN_TASKS, ENGINE_FIELDS, build_options_model, find_task
 from surestep.config import Config
@@ -355,3 +355,53 @@ def test_a_keyword_gets_a_hint_for_python(keywords, message):
 def test_a_single_file_is_not_given_as_the_validation_data_too():
     options, _ = translated("model_name_or_path: m\ndataset_name: qa.jsonl\neval_strategy: steps\nlearning_rate: 1e-4")
     assert_has(options, train_data="qa.jsonl", val_share=0.1, val_data=None)
+
+
+def test_a_percentage_for_validation_is_not_contradicted_by_a_split():
+    text = "model_name_or_path: m\ndataset_name: d\ndo_train: true\ndo_eval: true\nvalidation_split_percentage: 5"
+    assert_has(translated(text)[0], train_data="d", val_share=0.05, val_data=None)
+
+
+def test_the_notes_show_no_secret_either():
+    text = "base_model: m\nnum_epochs: 1\ndatasets: [{path: 'https://me:hunter2pass99@host/d.jsonl', type: sharegpt}]"
+    assert "host/d.jsonl" in error_for(text) and "hunter2pass99" not in error_for(text)
+
+
+def test_a_subclass_with_compute_loss_is_refused_unless_it_calls_that(tmp_path):
+    class Ported(Trainer):
+        def compute_loss(self, batch):
+            return self.forward(batch)["loss"]
+
+    class Calling(Ported):
+        def train_step(self, step):
+            for batch in self.micro_batches(step):
+                self.backward(self.compute_loss(batch))
+            self.update()
+
+    options = {"collate_fn": toys.pad, "max_steps": 1, "log_to": "none", "work_dir": tmp_path}
+    with pytest.raises(SurestepError, match=r"Ported.compute_loss would never be called.*loss_fn"):
+        Ported(toys.Tagger(), toys.Tokens(), **options)
+    Calling(toys.Tagger(), toys.Tokens(), **options).train()
+    assert toys.status(tmp_path)["step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("on_train_begin", "Ours is called on_train_start"),
+        ("on_evaluate", "Ours is called on_eval_end"),
+        ("on_log", r"Define it as on_log\(self, trainer, figures\)"),
+    ],
+)
+def test_a_half_ported_callback_is_refused_before_training(tmp_path, name, message):
+    callback = type("Ported", (Callback,), {name: lambda self, args, state, control, **kwargs: None})()
+    with pytest.raises(SurestepError, match=message):
+        toys.trainer(tmp_path, callbacks=[callback])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"), [({"warmup_steps": 0.1}, "warmup_ratio=0.1"), ({"max_steps": -1}, "Leave it out")]
+)
+def test_a_value_that_only_transformers_takes_gets_a_hint(keywords, message):
+    with pytest.raises(SurestepError, match=message):
+        Trainer(toys.Tagger(), **keywords)

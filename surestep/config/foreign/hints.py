@@ -104,7 +104,7 @@ def _advise(name: str, values: Mapping[str, object], known: Known, syntax: Synta
         advice = f". Write {' '.join(format_option(key, item, syntax) for key, item in options.items())} instead."
     else:
         advice = ". Leave it out." if all(isinstance(note, Unneeded) for note in notes) else "."
-    return " ".join([advice, *(note.text for note in notes)])
+    return " ".join([advice, *(redact(note.text) for note in notes)])
 
 
 def format_option(name: str, value: object, syntax: Syntax) -> str:
@@ -202,7 +202,9 @@ def format_notes(translation: Translation) -> list[str]:
     lines = []
     for kind, heading in _HEADINGS.items():
         notes = [
-            f"- {', '.join(names)}. {note.text}" for note, names in translation.notes.items() if type(note) is kind
+            f"- {', '.join(names)}. {redact(note.text)}"
+            for note, names in translation.notes.items()
+            if type(note) is kind
         ]
         if notes:
             lines += ["", heading, *(textwrap.fill(note, _WIDTH, subsequent_indent="  ") for note in notes)]

@@ -53,7 +53,7 @@ class Unmatched(Note):
 Outcome = dict[str, Any] | Note
 Rule = Callable[[Setting], Outcome | Sequence[Outcome]]
 
-OFF = Unneeded("Empty, turned off, or at its default.")
+OFF = Unneeded("These are empty, turned off, or at their defaults.")
 
 
 def table(rules: Mapping[str, Rule | Note | str]) -> dict[str, Rule]:

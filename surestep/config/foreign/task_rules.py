@@ -225,6 +225,8 @@ def _hub_dataset(setting: Setting) -> Outcome | list[Outcome]:
     options = {"train_data": _locate(entry | {"split": setting.get("dataset_train_split")}, "train")[0]}
     strategy = setting.get("eval_strategy", "evaluation_strategy", default="no")
     if setting.library and (setting.get("do_eval") or strategy not in ("no", False)):
+        if setting.get("validation_split_percentage"):
+            return [options, Differs("A part of it is held out. To use a validation split, name it in `val_data`.")]
         split = setting.get("dataset_test_split", default="test" if setting.library == TRL else "validation")
         val_data = _locate(entry | {"split": split}, None)[0]
         if val_data == options["train_data"]:  # A single file has no splits.

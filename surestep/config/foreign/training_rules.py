@@ -358,7 +358,7 @@ TRAINING_RULES = table({
     "metric_for_best_model": "monitor",
     "greater_is_better": lambda setting: {"monitor_mode": "max" if setting.value else "min"},
     "load_best_model_at_end": Unneeded("best/ holds the best model by `monitor`, and final/ the last one."),
-    "do_train": unless([True], Unmatched("The run would train. `eval_only` only evaluates.")),
+    "do_train": unless([True], Unmatched("Training is the default. Use `eval_only` to evaluate without it.")),
     "do_eval": Unneeded("Validation data is evaluated as `eval_strategy` says."),
     "do_predict": if_on(
         Unmatched(
@@ -370,7 +370,7 @@ TRAINING_RULES = table({
     "prediction_loss_only include_for_metrics batch_eval_metrics label_names": Unneeded(
         "Metrics are computed batch by batch, and no logits are kept."
     ),
-    "remove_unused_columns": Unneeded("No columns are removed from the data. `collate_fn` gets all of them."),
+    "remove_unused_columns": Unneeded("Columns that the model does not take are left out of its batches."),
     "length_column_name": unless(["length"], Unmatched("No column is read for it. Give the lengths as `lengths`.")),
     "reload_dataloaders_every_n_epochs": if_on(Unmatched("The dataset stays the same object for the whole run.")),
     # Logging.
