@@ -39,7 +39,7 @@ from ..storage.records import TaskState
 from ..version import __version__
 from .help import format_help
 from .option_catalog import describe_option
-from .stored_options import is_inference, load_model_options, locate_paths
+from .stored_options import is_inference, is_work_dir_unrelated, load_model_options, locate_paths
 from .subcommands import SUBCOMMANDS
 from .task_function import (
     BUILT_IN_TASKS,
@@ -94,7 +94,8 @@ def parse(argv: Sequence[str], stored: Mapping[str, object] | None = None) -> Re
     file_values, file_sources = _read_config_file(config_file)
     first_words = {name: words[0] if words else True for name, (*_, words) in flags.items()}
     user_options = file_values | first_words
-    if is_inference(user_options) and str(user_options.get("work_dir", "")).lower() in _NONE_WORDS:
+    has_no_work_dir = str(user_options.get("work_dir", "")).lower() in _NONE_WORDS
+    if is_inference(user_options) and (has_no_work_dir or is_work_dir_unrelated(user_options)):
         for options in (flags, file_values, user_options):  # No run is meant, even if the YAML file names one.
             options.pop("work_dir", None)
     # For `--predict` and `--eval_only`, these are the options that were saved with the trained model.

@@ -70,6 +70,22 @@ def is_inference(user_options: Mapping[str, object]) -> bool:
     return bool(user_options.get("predict") or parse_bool_or_text(user_options.get("eval_only")))
 
 
+def is_work_dir_unrelated(user_options: Mapping[str, object]) -> bool:
+    """Return whether `--eval_only` names the weights of another run than that in `work_dir`."""
+    path, work_dir = _get_eval_path(user_options), user_options.get("work_dir")
+    if not (path and work_dir) or user_options.get("predict"):
+        return False
+    run_id = _read_record(Path(str(work_dir)).expanduser() / RUN_FILE).get("id")
+    weights_id = _read_weights_record(Path(path).expanduser()).get("run", {}).get("id")
+    return bool(run_id and weights_id) and run_id != weights_id
+
+
+def _read_weights_record(path: Path) -> dict[str, Any]:
+    """Return the record of the checkpoint or export at `path`, or nothing if it is neither."""
+    folder = path.parent if path.name == "adapter" else path
+    return _read_record(folder / checkpoints.EXPORT_RECORD_FILE) or _read_record(folder / checkpoints.STATE_FILE)
+
+
 def load_model_options(user_options: Mapping[str, object], built_in_tasks: Collection[str]) -> ModelOptions:
     """Return the options that come with the model that `--predict` or `--eval_only` is to use.
 
@@ -97,8 +113,7 @@ def find_own_run(location: object) -> Path | None:
     if run is None or run.samefile(path):
         return run and path
     # Any other model may lie below a run directory too, such as a base model under `work_dir: .`.
-    folder = path.parent if path.name == "adapter" else path
-    record = _read_record(folder / checkpoints.EXPORT_RECORD_FILE) or _read_record(folder / checkpoints.STATE_FILE)
+    record = _read_weights_record(path)
     ids = {record.get("run", {}).get("id"), _read_record(run / RUN_FILE).get("id")} - {None}
     return run if record and len(ids) < 2 else None
 
@@ -191,7 +206,15 @@ def _read_run_options(run: Path, user_options: Mapping[str, object], built_in_ta
         _check_one_trained_model(run, stored.get("model"), user_options.get("model"))
     if user_options.get("predict"):
         return _select_for_predict(run, stored)
-    return ModelOptions(_select_for_eval(run, stored, user_options), file=file)
+    options = _select_for_eval(run, stored, user_options)
+    # A complete model is evaluated as it was saved, since the files that it was made from may have changed or be gone.
+    # Only preferences need the starting weights, as their reference.
+    export = Path(_get_eval_path(user_options) or run).expanduser()
+    is_complete_model = bool(read_export_record(export)) and not (export / "adapter_config.json").exists()
+    if is_complete_model and stored["task"] != "preference" and user_options.keys().isdisjoint(_BASE_MODEL_OPTIONS):
+        options = {name: value for name, value in options.items() if name not in _BASE_MODEL_OPTIONS}
+        options["model"] = str(export)
+    return ModelOptions(options, file=file)
 
 
 def _check_one_trained_model(work_dir: Path, base_model: object, user_model: object) -> None:
@@ -226,7 +249,10 @@ def _select_for_eval(run: Path, stored: Mapping[str, object], user_options: Mapp
     """
     options = _select_task_options(stored)
     has_users_data = "val_data" in user_options or "test_data" in user_options
-    keeps_overlap = parse_bool_or_text(user_options.get("keep_overlap", stored.get("keep_overlap"))) is True
+    if any(user_options[name] != stored.get(name) for name in user_options.keys() & {"val_data", "test_data"}):
+        # The run's consent to an overlap was for its own files.
+        options.pop("keep_overlap", None)
+    keeps_overlap = parse_bool_or_text(user_options.get("keep_overlap", options.get("keep_overlap"))) is True
 
     task_state = read_newest_state(str(run)).get("task") or {}
     split = task_state.get("split", {})

@@ -21,7 +21,7 @@ from ..config import Config
 from ..config.secrets import redact
 from ..errors import SurestepError
 from ..messages import WrappedLogger
-from ..storage import checkpoints, exports, files
+from ..storage import checkpoints, exports, files, trained_inputs
 from ..storage.checkpoints import EXPORT_RECORD_FILE, DamageCache
 from ..storage.files import METRICS_FILE
 from ..storage.lineage import Lineage, Stamped
@@ -282,6 +282,7 @@ class MirroredRun:
     def _download_exports_and_logs(self) -> None:
         for name in EXPORTS:
             self._download_export(self.lineage or Lineage(), self.work_dir / name)
+        self.remote.download_new_files(self.work_dir / trained_inputs.FOLDER)
         metrics = self.work_dir / METRICS_FILE
         self.remote.download_file(metrics, before_replacing=partial(archive_unshared_metrics, metrics))
         if self.record:  # An empty record may mean that a killed upload has truncated the mirror's run.json.
@@ -346,6 +347,7 @@ class MirroredRun:
             self._archive_abandoned(lineage)
             for name in (RUN_FILE, METRICS_FILE):
                 self.remote.upload_file(self.work_dir / name)
+            self.remote.upload_new_files(self.work_dir / trained_inputs.FOLDER)
             damage = [self._upload_export(lineage, self.work_dir / name) for name in export_names]
             if checkpoint:
                 self._upload_checkpoint(checkpoint)

@@ -142,6 +142,9 @@ class SplitRecord(TypedDict, total=False):
     inputs_left_out: str  # The hashes of the inputs that are not trained on since they are scored, in base64.
     inputs_held_out: str  # Only if the weights were trained on other data: the inputs that may be held out, likewise.
     trained_inputs: str  # Only where there is one: the name of the file that lists the trained inputs.
+    # Only if the weights were trained on inputs that the run's own data lacks: those of them that are in its validation
+    # and test data. A resume thus evaluates the same records even without that file.
+    inherited_inputs: str
     has_unlisted_inputs: bool  # Only if that file lacks some, such as those of a stream.
 
 

@@ -163,6 +163,13 @@ class RemoteDirectory:
                 before_replacing(draft)
             draft.replace(target)
 
+    def download_new_files(self, folder: Path) -> None:
+        """Download the files that the remote folder of the same name has, and `folder` lacks."""
+        for name in self._list(self._path(folder.name)):
+            if name != ".." and not (folder / name).exists():
+                folder.mkdir(exist_ok=True)
+                self.download_file(folder / name, folder.name)
+
     # Writing
 
     def _make_folder(self, path: str) -> None:
@@ -175,6 +182,13 @@ class RemoteDirectory:
         if path.exists():
             self._make_folder(self.root)
             self.fs.pipe_file(self._path(path.name), path.read_bytes())
+
+    def upload_new_files(self, folder: Path) -> None:
+        """Upload the files of `folder` that the remote folder of the same name lacks."""
+        for path in folder.glob("[!.]*"):
+            if not self._exists(folder.name, path.name):
+                self._make_folder(self._path(folder.name))
+                self.fs.put_file(str(path), self._path(folder.name, path.name))
 
     def upload_checkpoint(self, folder: Path) -> None:
         """Upload a checkpoint, unless the same one is there already."""

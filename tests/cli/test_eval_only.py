@@ -192,7 +192,7 @@ def test_a_fork_with_more_data_holds_out_only_what_was_never_trained_on(tmp_path
     shutil.rmtree(run)
     metrics = evaluate("--eval_only", fork, "--test_data", renamed(tmp_path / "test.jsonl", sums(30)))
     assert metrics["test/loss"] == loss(fork / "final", validation)
-    shutil.rmtree(fork / trained_inputs.FOLDER)  # A mirror does not have it.
+    shutil.rmtree(fork / trained_inputs.FOLDER)
     surestep("resume", fork, "--max_steps", 5)
     assert toys.status(fork)["last"]["eval/loss"] == loss(fork / "final", validation)
 
@@ -276,3 +276,51 @@ def test_another_task_may_use_the_same_prompts(tmp_path, base, said):
     flags = ["--task", "preference", "--train_data", jsonl(tmp_path / "pairs.jsonl", pairs), "--max_steps", 1]
     surestep(*flags, "--model", run / "final", "--work_dir", tmp_path / "dpo", "--log_to", "none")
     assert any("20 records = 18 trained on + 2 held out" in message for message in said)
+
+
+# What else must not change a result
+
+
+def test_a_fork_that_is_resumed_from_its_mirror_still_leaves_out_its_parents_records(tmp_path, base, evaluate):
+    run, fork = train(tmp_path, base), tmp_path / "fork"
+    test = renamed(tmp_path / "val.jsonl", sums(24))
+    flags = ["--train_data", renamed(tmp_path / "other.jsonl", sums(40)[30:]), "--val_data", test]
+    flags += ["--mirror", tmp_path / "mirror"]
+    surestep("fork", run, fork, *flags, "--max_steps", 4)
+    shutil.rmtree(fork)
+    surestep("--model", base, *COLUMNS, *QUIET, *flags, "--max_steps", 5, "--work_dir", fork)
+    expected = loss(fork / "final", HELD_OUT + NEW)
+    assert toys.status(fork)["last"]["eval/loss"] == expected
+    assert evaluate("--eval_only", fork, "--test_data", test)["test/loss"] == expected
+
+    shutil.rmtree(fork / trained_inputs.FOLDER)  # The fork's own training file lacks its parent's records.
+    with refused("trained_inputs/.*--keep_overlap"):
+        surestep("--eval_only", fork, "--test_data", test)
+
+
+def test_without_a_list_a_changed_training_file_is_refused(tmp_path, base):
+    run = train(tmp_path, base)
+    shutil.rmtree(run / trained_inputs.FOLDER)
+    renamed(tmp_path / "train.jsonl", (TRAINED + HELD_OUT)[::-1])
+    for flags in ways_to_name(run):
+        with refused("unchanged files.*--keep_overlap"):
+            surestep(*flags)
+
+
+def test_another_runs_work_dir_has_no_effect(run, tmp_path, base, evaluate):
+    other = train(tmp_path, base, "--max_length", 12, "--truncation", "keep_end", "--lora_rank", 1)
+    copy, test = shutil.copytree(run / "best", tmp_path / "copy"), renamed(tmp_path / "test.jsonl", TRAINED)
+    assert evaluate("--eval_only", copy, "--work_dir", other, "--test_data", test)["test/loss"] == loss(copy, TRAINED)
+
+
+def test_a_complete_model_needs_nothing_that_it_was_made_from(tmp_path, base, evaluate):
+    start = shutil.copytree(base, tmp_path / "base")
+    run = train(tmp_path, start, "--init_from", start)
+    shutil.rmtree(start)
+    assert evaluate("--eval_only", run / "best")["eval/loss"] == loss(run / "best", HELD_OUT)
+
+
+def test_a_runs_keep_overlap_does_not_apply_to_a_new_file(tmp_path, base, evaluate):
+    run = train(tmp_path, base, "--keep_overlap")
+    metrics = evaluate("--eval_only", run, "--test_data", renamed(tmp_path / "test.jsonl", TRAINED + NEW))
+    assert metrics["test/loss"] == loss(run / "final", NEW)

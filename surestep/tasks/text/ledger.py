@@ -148,17 +148,7 @@ class Ledger:
         if split["separates_inputs"]:
             _leave_out(training, TRAINED, _keys_with_use(training, HELD_OUT), ALSO_SCORED)
         self._check_earlier_inputs(split, has_other_data)
-        earlier = self._earlier or TrainedInputs(np.empty(0, np.int64), np.empty(0, np.int64))
-        trained_keys = _sorted_unique([*map(_list_trained_keys, training), earlier.trained])
-        if self._stored_split and not self._keep_overlap:
-            self._score_nothing_that_is_trained_on(trained_keys)
-        elif not self._keep_overlap:
-            self._score_nothing_that_is_trained_on(earlier.trained)
-        if len(trained_keys) and not self._context.is_eval:
-            held_out_keys = _sorted_unique([_keys_with_use(training, HELD_OUT), earlier.held_out])
-            content = TrainedInputs(trained_keys, held_out_keys).to_bytes()
-            split["trained_inputs"] = trained_inputs.name_for(content)
-            self.callbacks = [SaveTrainedInputs(content)]
+        self._separate_from_trained_inputs(split)
         if not self._keep_overlap:
             self._check_streams()
 
@@ -177,7 +167,7 @@ class Ledger:
         digest = hashlib.sha256(b"".join(table["input"].tobytes() for table in tables)).hexdigest()[:16]
         if stored and self._is_stored_data(digest):
             return stored | {"digest": digest, "val_shares": self._keep_shares(stored, val_shares)}
-        if stored and tables and context.is_eval and (context.eval_path or context.checkpoint_state):
+        if stored and tables and context.is_eval and (context.evaluated_checkpoint or context.checkpoint_state):
             log.warning("train_data is not what the run was trained on, so no part of it is used for validation.")
             return stored | {"digest": digest, "val_shares": [0] * len(val_shares)}
 
@@ -257,9 +247,7 @@ class Ledger:
     def _check_earlier_inputs(self, split: SplitRecord, has_other_data: bool) -> None:
         """Note in `split` if the run has trained on inputs that are not known, and say what follows for its metrics."""
         context, stored = self._context, self._earlier_split
-        # Some of the inputs that were trained on can only be known from the file, and not from the training data.
-        needs_file = has_other_data or "inputs_held_out" in stored
-        is_unknown = needs_file and (self._earlier is None or stored.get("has_unlisted_inputs", False))
+        is_unknown = has_other_data and (self._earlier is None or stored.get("has_unlisted_inputs", False))
         if is_unknown or self._stream_starts:
             split["has_unlisted_inputs"] = True
         if self._keep_overlap:
@@ -268,11 +256,15 @@ class Ledger:
             if "options" in context.inference_config:
                 log.info("The model is outside its run directory, so records that it was trained on are not left out.")
         elif context.is_eval:
-            if not self._training_tables and (self._earlier is None or stored.get("has_unlisted_inputs")):
+            # The training files can stand in for the list, if they are the run's own and it has trained on no others.
+            lacks_inputs = self._earlier is None and (has_other_data or "inherited_inputs" in stored)
+            if stored.get("has_unlisted_inputs") or "digest" not in stored:  # No hash tells whose files they are.
+                lacks_inputs = not self._training_tables
+            if lacks_inputs:
                 raise SurestepError(
                     "The records that the run has trained on would inflate the metrics, and its run directory has no "
-                    "complete list of them. Give its training files as --train_data, so that those records are left "
-                    "out, or --keep_overlap to evaluate all records."
+                    "complete list of them. Restore its trained_inputs/ folder, or give the unchanged files that it "
+                    "was trained on as --train_data, or give --keep_overlap to evaluate all records."
                 )
         elif "forked_from" in context.checkpoint_state or not self._stored_split:
             if is_unknown:
@@ -286,6 +278,28 @@ class Ledger:
                     "No part of train_data can be held out for validation, since the starting weights were trained on "
                     "those records. Give --val_data, --val_share 0 to train without validation, or --keep_overlap."
                 )
+
+    def _separate_from_trained_inputs(self, split: SplitRecord) -> None:
+        """Evaluate nothing that the weights have been trained on, and list those inputs for later commands."""
+        earlier = self._earlier or TrainedInputs(np.empty(0, np.int64), np.empty(0, np.int64))
+        own_keys = _sorted_unique(map(_list_trained_keys, self._training))
+        inherited_keys = earlier.trained[~_is_in_sorted(earlier.trained, own_keys)]
+        is_list_missing = self._earlier is None and "inherited_inputs" in split
+        if is_list_missing:
+            inherited_keys = _decode_keys(split["inherited_inputs"])
+        elif len(inherited_keys):
+            scored = [account.cache.records for account in self._evaluation]
+            keys = _sorted_unique(key for table in scored for key in (table["input"], table["input"] ^ table["answer"]))
+            split["inherited_inputs"] = _encode_keys(keys[_is_in_sorted(keys, inherited_keys)])
+
+        trained_keys = _sorted_unique([own_keys, inherited_keys])
+        if not self._keep_overlap:  # A new run has already left its own overlaps out of training.
+            self._score_nothing_that_is_trained_on(trained_keys if self._stored_split else earlier.trained)
+        if len(trained_keys) and not (self._context.is_eval or is_list_missing):
+            held_out_keys = _sorted_unique([_keys_with_use(self._training, HELD_OUT), earlier.held_out])
+            content = TrainedInputs(trained_keys, held_out_keys).to_bytes()
+            split["trained_inputs"] = trained_inputs.name_for(content)
+            self.callbacks = [SaveTrainedInputs(content)]
 
     def _score_nothing_that_is_trained_on(self, trained_keys: np.ndarray) -> None:
         """Score nothing that is trained on. This is for a run that has begun, whose training set must stay."""
