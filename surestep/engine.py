@@ -673,7 +673,10 @@ class Trainer:
             self._find_weights_changed_by_forward()
         if self.config.sanity_eval:
             with self.evaluating():
-                self.eval_runner.score(self.val_dataset, "sanity eval", self.config.sanity_eval)
+                self.eval_runner.score(self.val_dataset, "sanity check", self.config.sanity_eval)
+        # A user's metrics may fail on an untrained model or on a single batch, so only a built-in task's are tried.
+        if self._monitor and is_new_run and self._has_eval and not self._launch.is_user_code:
+            self._monitor.check_name(self)
         if self.config.eval_on_start and is_new_run and self._has_eval:
             self.evaluate()
 

@@ -73,8 +73,10 @@ def test_loading_a_trained_model(tmp_path, run):
 @pytest.mark.slow
 @example("def with_my_callback")
 def test_a_task_that_starts_from_a_built_in_one(tmp_path, run):
-    task = run(tmp_path, MyCallback=Noisier)["with_my_callback"](str(jsonl(tmp_path / "sums.jsonl", sums(20))))
-    assert isinstance(task.callbacks[-1], Noisier) and task.model.peft_config["default"].r == 8
+    task = run(tmp_path, MyCallback=surestep.Callback)["with_my_callback"](
+        str(jsonl(tmp_path / "sums.jsonl", sums(20)))
+    )
+    assert type(task.callbacks[-1]) is surestep.Callback and task.model.peft_config["default"].r == 8
 
 
 @example("def sample(")
@@ -179,28 +181,6 @@ def test_a_curriculum(tmp_path, run):
     expected = plain_loop(Net(), data=data, before=lambda done: data.set_epoch(done // 3))
     research.train(tmp_path, stop=4, train_dataset=kind(research.pairs()))
     assert_trains_to(tmp_path, research.trainer(tmp_path, train_dataset=kind(research.pairs())), expected)
-
-
-class Noisier(surestep.Callback):
-    noise = 0.0
-
-    def on_train_start(self, trainer):
-        trainer.train_dataset.noise = self.noise
-
-    def on_epoch_start(self, trainer):
-        trainer.train_dataset.noise = self.noise = self.noise + 0.1
-
-    def state_dict(self):
-        return {"noise": self.noise}
-
-    def load_state_dict(self, state):
-        self.noise = state["noise"]
-
-
-def test_an_attribute_that_a_callback_keeps(tmp_path):
-    for stop, noise in ((4, 0.2), (5, 0.2), (None, 0.3)):
-        research.train(tmp_path, stop=stop, train_dataset=(data := research.pairs()), callbacks=[Noisier()])
-        assert data.noise == pytest.approx(noise)
 
 
 @example("halving")

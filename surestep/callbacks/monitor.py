@@ -96,6 +96,18 @@ class Monitor(Callback):
         if self._loop_evaluates and any(self.key == f"eval/{name}" for name in metrics):
             self.watches_hooks = False
 
+    def check_name(self, trainer: "Trainer") -> None:
+        """Raise an error before training if the evaluation will lack the metric. All ranks call this together."""
+        if self._given_name == "loss" or not self.key.startswith("eval/") or self._user_code_logs:
+            return
+        for max_batches in (1, trainer.config.eval_max_batches):  # One batch usually gives every metric.
+            with trainer.evaluating():
+                metrics = trainer.eval_runner.score(trainer.val_dataset, "sanity check", max_batches)
+            names = [f"eval/{name}" for name in metrics]
+            if self.key in names:
+                return
+        raise SurestepError(self._describe_missing(names))
+
     def note_logged(self, metrics: Mapping[str, float]) -> None:
         """Keep those of the `metrics` that may be the monitored one. Any one rank may call this."""
         if self.watches_hooks:

@@ -195,7 +195,8 @@ class GeneratedEval(Callback):
 
         answers = self.generator(self.trainer, [group[0].prompt for group in by_source.values()])
         cut_count = sum(answer.is_truncated for answer in answers)
-        if cut_count and not self._has_warned_of_cut_answers:
+        is_before_training = self.trainer.runtime.is_training and not self.trainer.train_state["step"]
+        if cut_count and not (self._has_warned_of_cut_answers or is_before_training):
             self._has_warned_of_cut_answers = True
             log.warning(f"{cut_count:,} of {len(answers):,} {self.generator.describe_cut_answers()}")
         texts = [answer.text for answer in answers]

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 import toys
+from command_lines import ROWS, classify, refused, table
 from conftest import layouts
 from surestep import Callback, SurestepError
 
@@ -46,3 +47,14 @@ def test_an_epoch_hook_has_the_first_epoch(tmp_path):
     assert toys.status(tmp_path / "logs")["best"]["step"] == 18
     with pytest.raises(SurestepError, match="stopped at step 7"):
         train(tmp_path / "does not", "ndcg", 1, "on_epoch_end")
+
+
+def test_a_built_in_task_refuses_a_wrong_name_before_its_first_step(tmp_path, tiny_models):
+    flags = ["--train_data", table(tmp_path / "a.csv", ROWS), "--max_steps", 3]
+    with refused(r'"eval/f1", but the run logs .*eval/macro_f1'):
+        classify(tiny_models, tmp_path / "run", *flags, "--monitor", "f1")
+    assert toys.status(tmp_path / "run")["step"] == 0
+
+    classify(tiny_models, tmp_path / "run", *flags, "--monitor", "macro_f1")
+    classify(tiny_models, tmp_path / "unchecked", *flags)
+    assert toys.difference(toys.weights(tmp_path / "run"), toys.weights(tmp_path / "unchecked")) == 0
