@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
         if arguments.kind == "adapter" and not is_adapter:
             raise SurestepError(f"{history.path} trained a full model, not an adapter. Remove --as adapter.")
         load_weights(trainer, weights)
-        draft = rebuilder.folder.with_name("export")
+        draft = rebuilder.scratch / "export"
         with show_info():
             trainer.export(draft, dtype=dtype, merge=arguments.kind == "model" if is_adapter else None)
         local_paths = list(trainer.runtime.task_state.get("use", {}).get("local_paths", {}))

@@ -50,6 +50,7 @@ class Rebuilder:
     """Builds and replays the Trainers of one run. All ranks use it together. Get one from `open_rebuilder`.
 
     Attributes:
+        scratch: The scratch directory.
         folder: The work_dir of these Trainers, inside the scratch directory.
         segments: The run's segments. Neighbours that have the same options are merged.
         metrics_by_step: The metrics that the replays have logged, by step.
@@ -60,7 +61,8 @@ class Rebuilder:
     def __init__(self, history: RunHistory, flags: Sequence[str], ranks: Ranks, scratch: Path) -> None:
         self.history = history
         self.ranks = ranks
-        self.folder = scratch / "run"
+        self.scratch = scratch
+        self.folder = scratch / "run" / history.path.resolve().name  # A model card shows this name.
         self.segments = _merge_segments(history.segments)
         self.metrics_by_step: MetricsByStep = {}
         self.causes: list[str] = []

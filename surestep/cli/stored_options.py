@@ -249,8 +249,7 @@ def _select_for_eval(run: Path, stored: Mapping[str, object], user_options: Mapp
     """
     options = _select_task_options(stored)
     has_users_data = "val_data" in user_options or "test_data" in user_options
-    if any(user_options[name] != stored.get(name) for name in user_options.keys() & {"val_data", "test_data"}):
-        # The run's consent to an overlap was for its own files.
+    if not _list_data_files(user_options) <= _list_data_files(stored):  # The run's consent was for its own files.
         options.pop("keep_overlap", None)
     keeps_overlap = parse_bool_or_text(user_options.get("keep_overlap", options.get("keep_overlap"))) is True
 
@@ -283,6 +282,12 @@ def _select_for_eval(run: Path, stored: Mapping[str, object], user_options: Mapp
                 )
             raise SurestepError(f"{problem} Give the data to evaluate as --{name}.")
     return {name: value for name, value in options.items() if name not in unused}
+
+
+def _list_data_files(options: Mapping[str, object]) -> set[str]:
+    """Return the names of the files in the data options, without their folders."""
+    paths = [options.get(name) for name in ("train_data", "val_data", "test_data")]
+    return {name for value in paths for name in relative_paths.list_file_names(value)}
 
 
 def _find_lost_path(paths: object, run: Path) -> str | None:

@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> int:
         open_rebuilder(history, flags, ranks, history.path) as rebuilder,
     ):
         if ranks.on_rank0(history.is_live):  # `on_rank0` calls a function on rank 0, and gives all ranks the result.
-            scratch = rebuilder.folder.parent
+            scratch = rebuilder.scratch
             history.checkpoints = ranks.on_rank0(lambda: _copy_needed_checkpoints(history, intervals, scratch))
         for start, end in intervals:
             check = _IntervalCheck(rebuilder, start, end)
@@ -117,7 +117,7 @@ class _IntervalCheck:
         self._tolerance = 0.0  # The relative difference of a metric that such rounding can explain.
         self._input_changes: list[str] = []  # Changes to the data or to the task's code. They add no tolerance.
         self._unrecorded_changes: list[str] = []  # Possible changes that the run has no record to check against.
-        self._originals = rebuilder.folder.with_name("originals")  # It holds copies of the run's files.
+        self._originals = rebuilder.scratch / "originals"  # It holds copies of the run's files.
         self._export_steps: dict[str, int] = {}  # The step of each export that the run wrote in this interval.
         self._checkpoint_comparisons: dict[str, TensorComparison] = {}
         self._export_comparisons: dict[str, TensorComparison] = {}

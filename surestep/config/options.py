@@ -124,7 +124,7 @@ class LengthOptions(Options, title="Length of the run"):
     """Stop early after this many evaluations in a row, or other values of the monitored metric, without an
     improvement."""
     min_delta: NonNegativeFloat = 0.0
-    """For patience, an improvement counts only if it is larger than this."""
+    """For patience, a value is an improvement only if it beats the last improvement by more than this."""
 
 
 class OptimizationOptions(Options, title="Optimization"):

@@ -20,7 +20,7 @@ Arguments = ParamSpec("Arguments")
 # TrainingArguments fills these in itself, so they differ from their defaults even if the user has not given them.
 _FILLED_IN = ("accelerator_config", "fsdp_config", "do_eval", "disable_tqdm", "local_rank")
 _CALLBACK_ADVICE = {
-    "EarlyStoppingCallback": "Give patience and monitor instead.",
+    "EarlyStoppingCallback": "Give patience and monitor instead, and min_delta for its threshold.",
     "EarlyStopping": "Give patience and monitor instead.",
     "ModelCheckpoint": "Give monitor, save_step and save_total_limit instead.",
     "LearningRateMonitor": "Leave it out, since the learning rate is always logged.",

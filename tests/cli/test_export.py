@@ -1,6 +1,7 @@
 """`surestep export` writes any weights of a run so that transformers and peft alone open them."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -51,6 +52,12 @@ def test_any_weights_come_out_as_a_model_or_an_adapter_with_the_logged_loss(run,
     logged = dict(toys.column(run, "eval/loss"))[step]
     assert tiny_lms.loss_on(tmp_path / "out", RECORDS, dtype="float32") == pytest.approx(logged, abs=1e-5)
     assert files_of(run) == before and [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_the_model_card_has_the_runs_name(run, tmp_path):
+    renamed = shutil.copytree(run, tmp_path / "export")
+    surestep("export", renamed, tmp_path / "out")
+    assert "\n# export\n" in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize(("more", "dtype"), [([], torch.bfloat16), (["--dtype", "fp16"], torch.float16)])

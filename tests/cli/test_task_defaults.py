@@ -188,7 +188,7 @@ def test_the_learning_rate_follows_what_is_trained(tmp_path, tiny_models, said):
         said.clear()
         surestep(*flags_for(task, tmp_path / "new", *data, *flags, "--dry_run"))
         shown = "\n".join(said)
-        assert f"  lr: {lr}\n" in shown and "  drop_last: false\n" in shown and f"lr {lr:g}" in shown
+        assert f" lr: {lr}," in shown and " drop_last: false," in shown and f"lr {lr:g}" in shown
 
 
 class RecordTexts(Callback):

@@ -124,7 +124,7 @@ def test_what_a_record_loses_is_reported():
 def test_a_cut_prompt_keeps_its_start_token():
     encoder = CausalLMEncoder(tiny_lms.llama_tokenizer(), READER, 10, "keep_start")
     record = Record("here", {"prompt": "0123456789"})
-    (prompt,) = PromptEncoder(encoder, 10, 5).encode_prompts([record], READER, {}, DataWarnings())
+    (prompt,) = PromptEncoder(encoder, 10, 5, {}).encode_prompts([record], READER, {}, DataWarnings())
     assert encoder.tokenizer.decode(prompt) == "<s>6789"
 
 

@@ -101,7 +101,10 @@ def test_weights_that_do_not_fit_are_refused(files, count, flags, message):
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
-        (["sums.jsonl", "faq.csv", "--train_weights", 1, 0, "--val_share", 0], "20 left out by a weight of 0"),
+        (
+            ["sums.jsonl", "faq.csv", "--train_weights", 1, 0, "--val_share", 0],
+            "20 left out since their weight in train_weights is 0",
+        ),
         (["sums.jsonl", "--streaming", "--val_share", 0.2], "val_share is not used"),
     ],
 )
