@@ -241,7 +241,7 @@ def _write_fork(parent: RunHistory, step: int, checkpoint: Path | None, scratch:
     lineage = Lineage()  # This is a new run id. Its `stamp()` marks a checkpoint or a saved model as this run's.
     origin = ForkOrigin(run=str(parent.path), id=parent.id, step=step)
     launches = [segment.launch for segment in parent.segments_between(0, step)]
-    scratch.mkdir(exist_ok=True)
+    scratch.mkdir(parents=True, exist_ok=True)
 
     if checkpoint:
         changes = {"config": redact(launches[-1]["config"]), "ending": None, "is_timed": False, "forked_from": origin}

@@ -73,7 +73,7 @@ def test_its_state_survives_being_loaded_by_the_parameters_names(tmp_path):
 
 
 def refusal(work_dir, **options):
-    with pytest.raises(SurestepError, match="AdamW8bit (works on|needs) whole"):
+    with pytest.raises(SurestepError, match=r"AdamW8bit (works on|needs) whole"):
         trainer(work_dir, **options)
 
 
