@@ -302,7 +302,7 @@ class Ledger:
             self.callbacks = [SaveTrainedInputs(content)]
 
     def _score_nothing_that_is_trained_on(self, trained_keys: np.ndarray) -> None:
-        """Score nothing that is trained on. This is for a run that has begun, whose training set must stay."""
+        """Leave out the validation and test records that have one of these keys, since training cannot be undone."""
         for account in self.accounts.values():
             if account.cache.is_running_text and account.source.option == "train_data":
                 continue  # Its held-out part begins inside a piece whose start is trained on.

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 
 class TrainedInputs(NamedTuple):
-    """The sorted keys of a run's records, and of those of the runs that it was forked from. See `Account.keys`."""
+    """The sorted keys of a run's records, and of the runs whose weights it started from. See `Account.keys`."""
 
     trained: np.ndarray
-    held_out: np.ndarray  # A fork holds these out too.
+    held_out: np.ndarray  # A run that starts from these weights holds them out too.
 
     @classmethod
     def read(cls, run: Path, name: str | None) -> Self | None:
