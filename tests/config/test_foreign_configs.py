@@ -405,3 +405,10 @@ def test_a_half_ported_callback_is_refused_before_training(tmp_path, name, messa
 def test_a_value_that_only_transformers_takes_gets_a_hint(keywords, message):
     with pytest.raises(SurestepError, match=message):
         Trainer(toys.Tagger(), **keywords)
+
+
+def test_a_broken_list_of_datasets_is_named(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/dataset_info.json").write_text('{"mine": {"file_name": "a.jsonl"},}')
+    text = "model_name_or_path: m\nstage: sft\nfinetuning_type: lora\ndataset: mine"
+    assert "data/dataset_info.json line 1 is not valid JSON" in error_for(text)

@@ -248,7 +248,10 @@ def _named_datasets(setting: Setting) -> list[Outcome]:
         return [{option: setting.value}]
     directory = Path(setting.get("dataset_dir", default="data"))
     index = directory / "dataset_info.json"
-    definitions = json.loads(read_settings(index)) if index.is_file() else {}
+    try:
+        definitions = json.loads(read_settings(index)) if index.is_file() else {}
+    except json.JSONDecodeError as error:
+        return [Unmatched(f"{index} line {error.lineno} is not valid JSON. Correct it, or add `{option}` yourself.")]
     paths: list[str] = []
     outcomes: list[Outcome] = []
     for name in as_list(setting.value):
