@@ -176,7 +176,7 @@ def _build_task_context(request: Request, launch: Launch) -> TaskContext:
         if weights and not context.is_predict:
             context.evaluated_checkpoint = read_newest_state(str(weights))
             context.evaluated_run = find_own_run(weights)
-    if not is_eval and not launch.is_user_code:
+    if not (is_eval or launch.is_user_code or context.previous_state):
         context.earlier_run = _find_earlier_run(request, config)
     if command.task in BUILT_IN_TASKS:
         context.record_for_inference(

@@ -249,7 +249,7 @@ def _select_for_eval(run: Path, stored: Mapping[str, object], user_options: Mapp
     """
     options = _select_task_options(stored)
     has_users_data = "val_data" in user_options or "test_data" in user_options
-    if not _list_data_files(user_options) <= _list_data_files(stored):  # The run's consent was for its own files.
+    if not _list_data_files(user_options) <= _list_data_files(stored):  # The run set it for its own files only.
         options.pop("keep_overlap", None)
     keeps_overlap = parse_bool_or_text(user_options.get("keep_overlap", options.get("keep_overlap"))) is True
 
@@ -292,9 +292,7 @@ def _list_data_files(options: Mapping[str, object]) -> set[str]:
 
 def _find_lost_path(paths: object, run: Path) -> str | None:
     """Return the first path in a run's data option that does not exist, and cannot be a dataset on the Hub."""
-    if isinstance(paths, dict):
-        paths = list(paths.values())
-    for path in map(str, filter(None, paths if isinstance(paths, list) else [paths])):
+    for path in relative_paths.list_paths(paths):
         may_be_on_hub = re.fullmatch(r"[\w-][\w.-]*/[\w-]+(\.\d[\w-]*)*(:.*)?", path)
         if not (may_be_on_hub or relative_paths.exists(os.path.expanduser(relative_paths.locate(path, run)))):
             return path

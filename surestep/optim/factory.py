@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from ..config.options import OptimizationOptions
 from ..config.types import parse_arguments
 from ..errors import SurestepError, did_you_mean, require
-from ..library_output import hiding_kernel_advice
 from ..startup import fast_imports
 from ..storage.tensors import full_shape, matches_any
 from ..user_types import StateDict
@@ -70,8 +69,7 @@ def make_optimizer(
 def find_optimizer_class(name: str) -> type[Optimizer]:
     """Return the class that `name` means: one of torch.optim's, in any case, an 8-bit AdamW, or an import path."""
     if name.lower() in _EIGHT_BIT_CLASSES:
-        with hiding_kernel_advice():
-            require("bitsandbytes", "quantize")
+        require("bitsandbytes", "quantize")
         from . import eight_bit
 
         return getattr(eight_bit, _EIGHT_BIT_CLASSES[name.lower()])

@@ -129,8 +129,13 @@ def _look_up(record: object, *keys: str) -> object:
     return record
 
 
-def list_file_names(paths: object) -> list[str]:
-    """Return the file names in a data option, which is one path, a list of paths, or a mapping of names to paths."""
+def list_paths(paths: object) -> list[str]:
+    """Return the paths in a data option, which is one path, a list of paths, or a mapping of names to paths."""
     if isinstance(paths, dict):
         paths = list(paths.values())
-    return [Path(str(path)).name for path in (paths if isinstance(paths, list) else [paths]) if path]
+    return [str(path) for path in (paths if isinstance(paths, list) else [paths]) if path]
+
+
+def list_file_names(paths: object) -> list[str]:
+    """Return the names of the files in a data option, without their folders."""
+    return [Path(path).name for path in list_paths(paths)]

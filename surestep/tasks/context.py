@@ -59,7 +59,7 @@ class TaskContext:
     # If the weights that `--eval_only` scores lie in a run folder, the state.json of that run's newest checkpoint.
     evaluated_checkpoint: CheckpointState = field(default_factory=CheckpointState)
     evaluated_run: Path | None = None  # That run directory.
-    # If `model` or `init_from` lies in a run of the same task, that run's directory and how it has split its data.
+    # For a new run whose `model` or `init_from` lies in a run of the same task: that run's directory and its split.
     earlier_run: tuple[Path, SplitRecord] | None = None
 
     @staticmethod

@@ -6,8 +6,8 @@ from typing import Any
 from .rule import AXOLOTL, LLAMA_FACTORY, TRANSFORMERS, TRL, as_list
 from .task_rules import PREFERENCE_LOSSES
 
-# Settings that give a library away. The first library that has one of the config's settings is taken.
-_TELLTALES = {
+# The settings by which each library's configs are recognized. The first library that matches is taken.
+_IDENTIFYING_SETTINGS = {
     AXOLOTL: "base_model micro_batch_size sequence_len val_set_size evals_per_epoch saves_per_epoch",
     LLAMA_FACTORY: "stage finetuning_type cutoff_len template lora_target dataset_dir",
     TRL: "use_peft lora_r packing dataset_text_field dataset_num_proc dataset_train_split dataset_test_split datasets "
@@ -26,7 +26,7 @@ TRANSFORMERS_DEFAULTS = {
 
 def detect_library(config: Mapping[str, Any]) -> str:
     """Return the library that a config was written for."""
-    for library, names in _TELLTALES.items():
+    for library, names in _IDENTIFYING_SETTINGS.items():
         if config.keys() & names.split():
             return library
     # transformers' example scripts take a dataset_name too, but do not train without do_train.

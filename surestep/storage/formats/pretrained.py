@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,7 +63,8 @@ def save_pretrained(model: "PreTrainedModel", folder: Path, **arguments: object)
     from accelerate.utils import patch_environment
 
     would_warn = "DS_ACCELERATOR" not in os.environ and not torch.accelerator.is_available()
-    with hiding_transformers_bars(), patch_environment(ds_accelerator="cpu") if would_warn else nullcontext():
+    environment = {"ds_accelerator": "cpu"} if would_warn else {}
+    with hiding_transformers_bars(), patch_environment(**environment):
         model.save_pretrained(folder, **arguments)
 
 

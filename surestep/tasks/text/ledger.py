@@ -77,7 +77,7 @@ class Ledger:
         # The split with which the weights have been trained so far: the run's own, or for a new run that of the run
         # whose model it starts from. `_earlier` has the inputs that they were trained on, if those are known.
         run, self._earlier_split = context.run_directory, stored_split or SplitRecord()
-        if not stored_split and context.earlier_run and not context.previous_state:
+        if context.earlier_run:
             run, self._earlier_split = context.earlier_run
         self._earlier = TrainedInputs.read(run, self._earlier_split.get("trained_inputs"))
         self._stream_starts: dict[DataSource, np.ndarray] = {}  # A `RECORD_TABLE` of each stream's first records.
@@ -258,7 +258,7 @@ class Ledger:
         elif context.is_eval:
             # The training files can stand in for the list, if they are the run's own and it has trained on no others.
             lacks_inputs = self._earlier is None and (has_other_data or "inherited_inputs" in stored)
-            if stored.get("has_unlisted_inputs") or "digest" not in stored:  # No hash tells whose files they are.
+            if stored.get("has_unlisted_inputs") or "digest" not in stored:  # No stored hash identifies its files.
                 lacks_inputs = not self._training_tables
             if lacks_inputs:
                 raise SurestepError(
