@@ -324,3 +324,28 @@ def test_a_runs_keep_overlap_does_not_apply_to_a_new_file(tmp_path, base, evalua
     run = train(tmp_path, base, "--keep_overlap")
     metrics = evaluate("--eval_only", run, "--test_data", renamed(tmp_path / "test.jsonl", TRAINED + NEW))
     assert metrics["test/loss"] == loss(run / "final", NEW)
+
+
+def test_a_streamed_runs_model_is_evaluated_only_on_what_the_stream_left_out(tmp_path, base):
+    val = renamed(tmp_path / "val.jsonl", HELD_OUT)
+    model = train(tmp_path, base, "--streaming", "--val_data", val) / "final"
+    flags = [*COLUMNS, *QUIET, "--train_data", tmp_path / "train.jsonl"]
+    other_val = ["--streaming", "--val_data", renamed(tmp_path / "other.jsonl", TRAINED[:2])]
+    for more in (["--val_share", 0.2], other_val):
+        with refused("may have been trained on the records.*--keep_overlap.*copy the model"):
+            surestep(*flags, *more, "--model", model, "--work_dir", tmp_path / "refused")
+
+    surestep(*flags, "--model", model, "--val_data", val, "--work_dir", tmp_path / "same")
+    assert toys.status(tmp_path / "same")["last"]["eval/loss"] == loss(tmp_path / "same/final", HELD_OUT)
+    surestep(*flags, "--model", shutil.copytree(model, tmp_path / "copy"), "--work_dir", tmp_path / "copied")
+    assert toys.status(tmp_path / "copied")["status"] == "finished"
+
+
+def test_a_fork_with_other_data_is_refused_if_its_parents_list_is_lost(tmp_path, base):
+    run = train(tmp_path, base)
+    shutil.rmtree(run / trained_inputs.FOLDER)
+    flags = ["--train_data", renamed(tmp_path / "other.jsonl", (TRAINED + HELD_OUT)[::-1]), "--max_steps", 4]
+    with refused("may have been trained on the records.*--keep_overlap"):
+        surestep("fork", run, tmp_path / "fork", *flags)
+    surestep("fork", run, tmp_path / "fork", *flags, "--keep_overlap")
+    assert toys.status(tmp_path / "fork")["step"] == 4

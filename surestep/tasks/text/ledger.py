@@ -245,9 +245,10 @@ class Ledger:
         return _sorted_unique(chosen)
 
     def _check_earlier_inputs(self, split: SplitRecord, has_other_data: bool) -> None:
-        """Note in `split` if the run has trained on inputs that are not known, and say what follows for its metrics."""
+        """Note in `split` if the weights were trained on unknown inputs, and refuse to evaluate what may be those."""
         context, stored = self._context, self._earlier_split
-        is_unknown = has_other_data and (self._earlier is None or stored.get("has_unlisted_inputs", False))
+        has_complete_list = self._earlier is not None and not stored.get("has_unlisted_inputs")
+        is_unknown = not has_complete_list and (has_other_data or context.earlier_run is not None)
         if is_unknown or self._stream_starts:
             split["has_unlisted_inputs"] = True
         if self._keep_overlap:
@@ -268,16 +269,27 @@ class Ledger:
                 )
         elif "forked_from" in context.checkpoint_state or not self._stored_split:
             if is_unknown:
-                log.warning(
-                    "The starting weights come from a run with other train_data, whose directory has no complete list "
-                    "of the records that it has trained on. If this run evaluates any of those, its metrics are "
-                    "inflated."
-                )
+                self._refuse_unchecked_evaluation()
             if any(split["val_shares"]) and not len(_keys_with_use(self._training, HELD_OUT)):
                 raise SurestepError(
                     "No part of train_data can be held out for validation, since the starting weights were trained on "
                     "those records. Give --val_data, --val_share 0 to train without validation, or --keep_overlap."
                 )
+
+    def _refuse_unchecked_evaluation(self) -> None:
+        """Refuse to evaluate any record, except those that the earlier run is known to have kept out of training."""
+        evaluated = _sorted_unique([_keys_with_use(self._training, HELD_OUT), _keys_with_use(self._evaluation, SCORED)])
+        kept_out = _decode_keys(self._earlier_split.get("inputs_left_out", ""))
+        if _is_in_sorted(evaluated, kept_out).all():
+            return
+        way_out = "Give --keep_overlap to evaluate them anyway."
+        if self._context.earlier_run:
+            way_out += " If that run's data is unrelated, copy the model out of its directory, and start from the copy."
+        raise SurestepError(
+            "The starting weights may have been trained on the records that this run would evaluate, which would "
+            "inflate its metrics. Their run has no complete list of its records: it streamed them, an older surestep "
+            f"trained it, or its trained_inputs/ folder is lost. {way_out}"
+        )
 
     def _separate_from_trained_inputs(self, split: SplitRecord) -> None:
         """Evaluate nothing that the weights have been trained on, and list those inputs for later commands."""
